@@ -1,0 +1,1 @@
+"""Split a Hugging Face model across devices, prove it equals one device, and measure it."""

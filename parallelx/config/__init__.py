@@ -1,0 +1,1 @@
+"""The typed schema, and the checks that a config passes before anything runs."""

@@ -1,0 +1,174 @@
+"""Every config key, with its type and default. The files in conf/ hold only what differs from these."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+Dtype = Literal["float32", "bfloat16", "float16", "float64"]
+Schedule = Literal["gpipe", "1f1b", "interleaved", "zbv"]
+Count = Annotated[int, Field(ge=1, strict=True)]
+CountOrZero = Annotated[int, Field(ge=0, strict=True)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", protected_namespaces=(), coerce_numbers_to_str=True)
+
+
+class Shape(Section):
+    batch_size: Count | None = None
+    seq_len: Count | None = None
+
+
+class ModelConfig(Section):
+    name: str = "auto"
+    name_or_path: str | None = None
+    revision: str | None = None
+    weights: Literal["pretrained", "random"] = "pretrained"
+    size: Literal["full", "tiny"] = "full"
+    # A transformers class name. The default is the one that the checkpoint's config names.
+    architecture: str | None = None
+    # A preset's transformers config, so that random weights need no hub.
+    dimensions: dict[str, Any] = {}
+    config: dict[str, Any] = {}
+    random_if_unavailable: bool = False
+    unsupported_dtypes: list[Dtype] = []
+    benchmark: Shape = Shape()
+    trust_remote_code: bool = False
+    allow_pickle: bool = False
+
+
+class Layout(Section):
+    """How many ways each axis of the device mesh splits, and how."""
+
+    data: Count = 1
+    tensor: Count = 1
+    pipeline: Count = 1
+    zero: Annotated[int, Field(ge=0, le=3, strict=True)] = 0
+    microbatches: Count | None = None
+    schedule: Schedule = "1f1b"
+    stage_layers: list[Count] | None = None
+    # A tensor plan in YAML, as saved beside a result, to prove and use instead of a derived one.
+    plan: str | None = None
+    auto: bool = False
+    devices: Count | None = None
+
+    @property
+    def world_size(self) -> int:
+        return self.data * self.tensor * self.pipeline
+
+    @property
+    def stages(self) -> int:
+        """Pipeline stages in all: the looping schedules put two on each rank."""
+        return self.pipeline * (2 if self.pipeline > 1 and self.schedule in ("interleaved", "zbv") else 1)
+
+    @property
+    def name(self) -> str:
+        """A short label such as `dp2_tp2`."""
+        data = {0: f"dp{self.data}", 3: f"fsdp{self.data}"}.get(self.zero, f"dp{self.data}_zero{self.zero}")
+        axes = [(data, self.data), (f"tp{self.tensor}", self.tensor), (f"pp{self.pipeline}", self.pipeline)]
+        return "auto" if self.auto else "_".join(label for label, size in axes if size > 1) or "single"
+
+
+class BackendConfig(Section):
+    """Keys other than `name` are the arguments of `hydra.utils.instantiate`."""
+
+    model_config = ConfigDict(extra="allow", serialize_by_alias=True)
+
+    name: str = "custom"
+    target: str = Field("parallelx.backends.torch.TorchBackend", alias="_target_")
+
+
+class CompileConfig(Section):
+    name: Literal["none", "inductor", "aot_eager", "cudagraphs"] = "none"
+    mode: str | None = None
+
+
+class TaskConfig(Section):
+    """One set of keys for every task, so that a sweep over tasks can set any of them."""
+
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    name: str = "auto"
+    target: str | None = Field(None, alias="_target_")
+    batch_size: Count | None = None
+    seq_len: Count | None = None
+
+    prompts: Annotated[
+        list[Annotated[str, Field(min_length=1)]],
+        Field(min_length=1),
+        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    ] = ["Hello, I'm a language model,"]
+    max_new_tokens: Count = 20
+    # Prompt and new tokens together; when set it replaces max_new_tokens.
+    max_length: Count | None = None
+    cache: Literal["dynamic", "static"] = "dynamic"
+    sample: bool = False
+    temperature: Positive = 1.0
+    top_k: CountOrZero = 50
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+
+    steps: Count = 3
+    accumulate: Count = 1
+    clip: Annotated[float, Field(ge=0)] | None = 1.0
+    lr: Positive = 1e-4
+    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    activation_checkpointing: bool = False
+    dropout: bool = False
+    save: bool = False
+    resume: str | None = None
+
+    # Settings of a task from outside this package.
+    options: dict[str, Any] = {}
+
+
+class DataConfig(Section):
+    name: Literal["synthetic", "text"] = "synthetic"
+    path: str | None = None
+    field: str = "text"
+
+
+class MeasureConfig(Section):
+    warmup: CountOrZero = 1
+    # 0 turns measurement off.
+    repeats: CountOrZero = 3
+    # Time the plain model too, for the speed-up.
+    baseline: bool = True
+    # One device's peak FLOP/s, for utilisation. The default is a measured matrix multiplication.
+    peak_flops: Positive | None = None
+
+
+class WandbConfig(Section):
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    project: str = "parallelx"
+    entity: str | None = None
+    group: str | None = None
+    tags: list[str] = []
+
+
+class SweepConfig(Section):
+    fail_fast: bool = False
+    resume: bool = True
+
+
+class Config(Section):
+    model: ModelConfig = ModelConfig()
+    parallel: Layout = Layout()
+    backend: BackendConfig = BackendConfig()
+    compile: CompileConfig = CompileConfig()
+    task: TaskConfig = TaskConfig()
+    data: DataConfig = DataConfig()
+    measure: MeasureConfig = MeasureConfig()
+    wandb: WandbConfig = WandbConfig()
+    sweep: SweepConfig = SweepConfig()
+
+    dtype: Dtype = "float32"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    tf32: bool = False
+    shared_memory: bool = True
+    patch: str | None = None
+    verify: bool = True
+    save_tensors: bool = False
+    dry_run: bool = False
+    timeout: Positive = 600
+    seed: Annotated[int, Field(ge=0, lt=2**32, strict=True)] = 0

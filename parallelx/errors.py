@@ -1,0 +1,20 @@
+"""Failures that are explained in a sentence instead of a traceback."""
+
+
+class UserError(Exception):
+    """The request or one of its files is at fault. The message names the cause and the fix."""
+
+
+class ConfigError(UserError):
+    """Everything that is wrong with a config."""
+
+    def __init__(self, problems: list[str]) -> None:
+        super().__init__(problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        return " ".join(self.problems)
+
+
+class Unsupported(Exception):
+    """The request is sound, but this backend or model cannot do it. Gives the verdict `unsupported`."""

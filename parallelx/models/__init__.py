@@ -1,0 +1,1 @@
+"""Models and their inputs: configs, tiny twins, weights and batches."""

@@ -1,0 +1,1 @@
+"""Shows results: terminal, W&B, CSV and HTML."""

@@ -1,0 +1,141 @@
+"""The record of one job, stored as result.json."""
+
+import json
+import math
+import os
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from pydantic import TypeAdapter, ValidationError
+
+from parallelx.errors import UserError
+
+FORMAT = 1
+FILE_NAME = "result.json"
+
+Verdict = Literal["pass", "fail", "unsupported", "error", "unverified"]
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+
+
+@dataclass
+class Check:
+    """One comparison. `error` is None when it is not a finite number; `where` is the first thing that differs."""
+
+    name: str
+    passed: bool
+    error: float | None
+    limit: float | None
+    where: str | None = None
+    detail: str | None = None
+
+
+@dataclass
+class LayerError:
+    """How far one module's output, or one parameter's gradient, is from the reference's."""
+
+    name: str
+    error: float | None
+    limit: float | None
+
+
+@dataclass
+class RankUsage:
+    rank: int
+    device: str
+    parameter_bytes: int
+    peak_memory_bytes: int
+    optimizer_bytes: int = 0
+
+
+@dataclass
+class TrainStep:
+    step: int
+    loss: float | None
+    grad_norm: float | None
+    tokens_per_second: float | None = None
+    reference_loss: float | None = None
+    reference_grad_norm: float | None = None
+    reference_tokens_per_second: float | None = None
+
+
+@dataclass
+class Result:
+    """What a job found. docs/results.md describes every field."""
+
+    verdict: Verdict
+    reason: str | None = None
+    checks: list[Check] = field(default_factory=list)
+    metrics: dict[str, Any] = field(default_factory=dict)
+    ranks: list[RankUsage] = field(default_factory=list)
+    output: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    layers: list[LayerError] = field(default_factory=list)
+    steps: list[TrainStep] = field(default_factory=list)
+    traceback: str | None = None
+    # Equal for jobs that ran the same model, task, inputs and dtype, whose speeds can be compared.
+    work: str | None = None
+    # Where the record lies. Not stored, so that a result folder can be moved.
+    folder: Path | None = field(default=None, compare=False)
+
+    @property
+    def succeeded(self) -> bool:
+        return self.verdict in ("pass", "unverified")
+
+    def to_dict(self) -> dict[str, Any]:
+        record = asdict(self)
+        del record["folder"]
+        return {"format": FORMAT, **_without_non_finite(record)}
+
+    def save(self, folder: Path) -> None:
+        write_atomically(folder / FILE_NAME, json.dumps(self.to_dict(), indent=2) + "\n")
+        self.folder = folder
+
+    @classmethod
+    def load(cls, path: Path | str) -> "Result":
+        """Read a result.json, or the one in a folder."""
+        path = Path(path)
+        if path.is_dir():
+            path /= FILE_NAME
+        try:
+            record = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise UserError(f"{path} cannot be read ({error}). Run that job again, or remove the file.") from error
+        if not isinstance(record, dict) or not isinstance(record.get("format"), int):
+            raise UserError(f"{path} is not a parallelx result: it has no format number.")
+        if record["format"] > FORMAT:
+            raise UserError(f"{path} has format {record['format']}, from a later release. Upgrade parallelx.")
+        known = {item.name: record[item.name] for item in fields(cls) if item.name in record}
+        try:
+            return _RESULT.validate_python({**known, "folder": path.parent})
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(map(str, first["loc"]))
+            raise UserError(f"{path} is damaged ({place}: {first['msg']}). Run that job again.") from error
+
+
+_RESULT = TypeAdapter(Result)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Replace `path` in one step, so that a crash or a full disk leaves the earlier file whole."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _without_non_finite(value: Any) -> Any:
+    """JSON has no NaN or infinity; they are stored as null."""
+    if isinstance(value, dict):
+        return {key: _without_non_finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_non_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

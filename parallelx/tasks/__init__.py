@@ -1,0 +1,1 @@
+"""What a job does with a model. A task knows no backend."""
