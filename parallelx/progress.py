@@ -1,0 +1,28 @@
+"""Lets any code in a worker tell the parent that it is still getting somewhere."""
+
+import time
+from collections.abc import Callable
+
+Listener = Callable[[str | None], None]
+
+_QUIET_SECONDS = 0.2
+
+_listener: Listener | None = None
+_quiet_until = 0.0
+
+
+def report(text: str | None = None) -> None:
+    """Restart the job's timeout and, given `text`, say what is being done. Does nothing outside a worker."""
+    global _quiet_until
+    if _listener is None:
+        return
+    now = time.monotonic()
+    if text is None and now < _quiet_until:
+        return
+    _quiet_until = now + _QUIET_SECONDS
+    _listener(text)
+
+
+def set_listener(listener: Listener | None) -> None:
+    global _listener
+    _listener = listener

@@ -1,0 +1,89 @@
+"""Puts a worker's end into one sentence, and tells a cause from its consequences."""
+
+import contextlib
+import errno
+import pickle
+import re
+import signal
+import traceback
+from dataclasses import dataclass
+
+from parallelx.errors import Unsupported, UserError
+
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|cannot allocate memory|bad_alloc", re.IGNORECASE)
+_OUT_OF_DISK = re.compile(r"no space left on device|disk quota exceeded", re.IGNORECASE)
+_PEER_GONE = re.compile(
+    r"(closed|reset) by (remote )?peer|connection (was likely closed|closed|refused)|broken pipe|socket closed"
+    r"|remote process exited|ncclRemoteError|communicator was aborted|gloo.transport|Dist(Network|Store)Error",
+    re.IGNORECASE,
+)
+_LONGEST_MESSAGE = 300
+
+
+class WorkerFailed(Exception):
+    """A worker crashed, hung or was lost. `reason` starts with its name."""
+
+    def __init__(self, reason: str, traceback: str = "") -> None:
+        super().__init__(reason, traceback)
+        self.reason = reason
+        self.traceback = traceback
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception as plain data, since unpickling one of torch's would import torch in the parent."""
+
+    what_happened: str
+    traceback: str
+    may_be_consequence: bool
+    pickled_explanation: bytes | None
+    """The exception itself, where it is one that explains itself to the user."""
+
+    @classmethod
+    def from_exception(cls, error: BaseException) -> "Raised":
+        text = "".join(traceback.format_exception(error))
+        summary = _summarize(error)
+        peer_gone = isinstance(error, ConnectionError) or bool(_PEER_GONE.search(summary))
+        return cls(_describe(error, summary), text, peer_gone, _pickle_explanation(error))
+
+    def to_exception(self, name: str, note: str = "") -> Exception:
+        if self.pickled_explanation:
+            with contextlib.suppress(Exception):
+                return pickle.loads(self.pickled_explanation)
+        return WorkerFailed(f"{name} {self.what_happened}{note}", self.traceback)
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code} before it finished"
+    if code == -signal.SIGKILL:
+        return "was killed by SIGKILL, probably out of memory"
+    try:
+        return f"was killed by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"was killed by signal {-code}"
+
+
+def _summarize(error: BaseException) -> str:
+    message = " ".join(str(error).split())
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def _describe(error: BaseException, summary: str) -> str:
+    short = summary if len(summary) <= _LONGEST_MESSAGE else summary[:_LONGEST_MESSAGE] + "..."
+    number = error.errno if isinstance(error, OSError) else None
+    if isinstance(error, MemoryError) or number == errno.ENOMEM or _OUT_OF_MEMORY.search(summary):
+        return f"ran out of memory ({short})"
+    if number in (errno.ENOSPC, errno.EDQUOT) or _OUT_OF_DISK.search(summary):
+        return f"ran out of disk space ({short})"
+    return f"raised {short}"
+
+
+def _pickle_explanation(error: BaseException) -> bytes | None:
+    if isinstance(error, UserError | Unsupported):
+        with contextlib.suppress(Exception):
+            return pickle.dumps(error)
+    return None

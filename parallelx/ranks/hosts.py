@@ -1,0 +1,108 @@
+"""The places where the parent can have workers forked."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Protocol
+
+from parallelx.ranks.channel import Channel
+from parallelx.ranks.messages import Preload, Request, Start, Surroundings
+from parallelx.ranks.processes import kill_session
+
+_BOOT = """
+import json, sys
+sys.path[:], arguments = json.loads(sys.argv.pop())
+from parallelx.ranks.keeper import keep
+keep(**arguments)
+"""
+_SERVER_ENVIRONMENT = {
+    # Without this, a library that calls torch.cuda.is_available() on import leaves CUDA unusable after a fork.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",
+}
+_CLEAN_UP_SECONDS = 10.0
+
+
+class Host(Protocol):
+    channel: Channel
+
+    def send(self, request: Request) -> None: ...
+
+    def describe_loss(self) -> str:
+        """What became of its workers, now that the channel has closed."""
+
+    def abandon(self) -> None:
+        """End its workers without waiting for an answer."""
+
+
+class LocalHost:
+    """A fork server on this machine, and the scratch folder that its keeper removes."""
+
+    def __init__(self, modules: list[str]) -> None:
+        self.scratch = Path(tempfile.mkdtemp(prefix="parallelx-")).absolute()
+        self._modules = modules
+        self._lifeline_reader, self._lifeline = os.pipe()
+        self._start()
+
+    def _start(self) -> None:
+        self.scratch.mkdir(mode=0o700, exist_ok=True)
+        surroundings = Surroundings.current()
+        # The package's own folder comes last, in case it was found through a working folder that has since changed.
+        import_path = [*surroundings.import_path, str(Path(__file__).parents[2])]
+        ours, theirs = socket.socketpair()
+        arguments = {"lifeline": self._lifeline_reader, "control": theirs.fileno(), "scratch": str(self.scratch)}
+        with theirs, open(self.scratch / "server.log", "wb") as log:
+            # In its own session, so that Ctrl-C reaches only the parent.
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", _BOOT, json.dumps([import_path, arguments])],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=surroundings.environment | _SERVER_ENVIRONMENT,
+                pass_fds=(self._lifeline_reader, theirs.fileno()),
+                start_new_session=True,
+            )
+        self.channel = Channel(ours)
+        self.channel.send(Preload(self._modules))
+
+    def revive(self) -> None:
+        """Between jobs, replace the server if it has died."""
+        self.channel.receive()
+        if self.channel.closed:
+            old_keeper = self._keeper
+            kill_session(old_keeper.pid)
+            self._start()
+            old_keeper.kill()
+            old_keeper.wait()
+
+    def send(self, request: Request) -> None:
+        if isinstance(request, Start):
+            request = dataclasses.replace(request, surroundings=Surroundings.current())
+        self.channel.send(request)
+
+    def describe_loss(self) -> str:
+        last_words = ""
+        with contextlib.suppress(OSError, IndexError):
+            last_words = f" (its last output: {(self.scratch / 'server.log').read_text().splitlines()[-1]})"
+        return f"was lost because the server that forks it died{last_words}"
+
+    def abandon(self) -> None:
+        self.channel.close()
+        kill_session(self._keeper.pid)
+
+    def disown(self) -> None:
+        """Close this process's ends. The keeper cleans up once nobody holds them."""
+        self.channel.close()
+        os.close(self._lifeline)
+        os.close(self._lifeline_reader)
+
+    def close(self) -> None:
+        self.disown()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._keeper.wait(_CLEAN_UP_SECONDS)

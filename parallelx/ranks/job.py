@@ -1,0 +1,187 @@
+"""Watches one job's workers until all have returned, or one has failed and is known to be the first."""
+
+import contextlib
+import pickle
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from parallelx.ranks import stacks
+from parallelx.ranks.channel import wait
+from parallelx.ranks.failures import WorkerFailed, describe_exit
+from parallelx.ranks.hosts import Host
+from parallelx.ranks.messages import DumpStacks, Event, Start, Stop
+
+OnProgress = Callable[[str], None]
+
+_START_SECONDS = 600.0  # the server's imports do not count against the timeout, and can be slow on a network disk
+_CAUSE_SECONDS = 3.0  # how long the news of a cause may lag behind its consequence
+_STACK_SECONDS = 2.0
+_STACK_SETTLE_SECONDS = 0.2  # a dump arrives in pieces, with no end mark
+_STOP_SECONDS = 5.0
+_LOG_TAIL_BYTES = 4000
+
+
+@dataclass
+class Worker:
+    name: str
+    log: Path
+    host: Host
+    started: bool = False
+    last_progress: float = 0.0
+    activity: str | None = None
+    stack: str = ""
+    log_tail: bytes = b""
+    end: Event | None = None
+
+    @property
+    def returned(self) -> bool:
+        return self.end is not None and self.end.kind == "returned"
+
+    @property
+    def failure_may_be_consequence(self) -> bool:
+        assert self.end is not None
+        if self.end.kind == "raised":
+            return self.end.data.may_be_consequence
+        # gloo and NCCL abort the process when one of their own threads loses a peer.
+        return self.end.kind == "exited" and self.end.data == -signal.SIGABRT
+
+
+class Job:
+    def __init__(self, number: int, workers: list[Worker], *, timeout: float, on_progress: OnProgress | None) -> None:
+        self._number = number
+        self._workers = workers
+        self._timeout = timeout
+        self._on_progress = on_progress
+        self._shown: str | None = None
+        self._failed: list[Worker] = []
+        self._busy_hosts = {worker.host for worker in workers}
+
+    def run(self, requests: dict[Host, Start]) -> list[Any]:
+        try:
+            for worker in self._workers:
+                _append(worker.log, b"")
+            for host, request in requests.items():
+                host.send(request)
+            failure = self._watch()
+            for host in self._busy_hosts:
+                host.send(Stop(self._number))
+            if all(worker.started for worker in self._workers):
+                self._listen_until(lambda: not self._busy_hosts, _STOP_SECONDS)
+            else:
+                self._listen_until(self._only_importing_hosts_are_busy, _STOP_SECONDS)
+        finally:
+            for host in self._busy_hosts:
+                host.abandon()
+        if failure:
+            raise failure
+        return [pickle.loads(worker.end.data) for worker in self._workers if worker.end]
+
+    def _only_importing_hosts_are_busy(self) -> bool:
+        return not any(worker.host in self._busy_hosts for worker in self._workers if worker.started or worker.end)
+
+    def _watch(self) -> Exception | None:
+        self._listen_until(lambda: bool(self._failed) or all(w.started for w in self._workers), _START_SECONDS)
+        if not self._failed and (late := [worker for worker in self._workers if not worker.started]):
+            return WorkerFailed(f"{late[0].name} did not start within {_START_SECONDS:g} s")
+        while self._running() and not self._failed:
+            remaining = max(worker.last_progress for worker in self._workers) + self._timeout - time.monotonic()
+            if remaining <= 0:
+                return self._explain_hang()
+            self._listen(remaining)
+        return self._explain_failure() if self._failed else None
+
+    def _running(self) -> list[Worker]:
+        return [worker for worker in self._workers if worker.end is None]
+
+    def _listen_until(self, done: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not done() and (remaining := deadline - time.monotonic()) > 0:
+            self._listen(remaining)
+
+    def _listen(self, seconds: float) -> None:
+        channels = [host.channel for host in self._busy_hosts]
+        wait(channels, seconds=0 if any(channel.closed for channel in channels) else seconds)
+        for host in list(self._busy_hosts):
+            for event in host.channel.receive():
+                if event.job == self._number:
+                    self._record(host, event)
+            if host.channel.closed:
+                for number, worker in enumerate(self._workers):
+                    if worker.host is host:
+                        self._record(host, Event(self._number, number, "lost", host.describe_loss()))
+                host.abandon()
+                self._busy_hosts.discard(host)
+
+    def _record(self, host: Host, event: Event) -> None:
+        worker = self._workers[event.worker]
+        match event.kind:
+            case "stopped":
+                self._busy_hosts.discard(host)
+            case "started":
+                worker.started = True
+                worker.last_progress = time.monotonic()
+            case "progress":
+                worker.last_progress = time.monotonic()
+                worker.activity = event.data or worker.activity
+                if self._on_progress and event.data and event.data != self._shown:
+                    self._shown = event.data
+                    self._on_progress(event.data)
+            case "log":
+                worker.log_tail = (worker.log_tail + event.data)[-_LOG_TAIL_BYTES:]
+                _append(worker.log, event.data)
+            case "stack":
+                worker.stack += event.data.decode(errors="replace")
+                _append(worker.log, event.data)
+            case _ if worker.end is None:
+                worker.end = event
+                worker.last_progress = time.monotonic()
+                if not worker.returned:
+                    self._failed.append(worker)
+
+    def _explain_failure(self) -> Exception:
+        def causes() -> list[Worker]:
+            return [worker for worker in self._failed if not worker.failure_may_be_consequence]
+
+        note = self._note_early_returns()
+        self._listen_until(lambda: bool(causes()) or not self._running(), _CAUSE_SECONDS)
+        worker = (causes() or self._failed)[0]
+        assert worker.end is not None
+        if worker.end.kind == "raised":
+            return worker.end.data.to_exception(worker.name, "" if causes() else note)
+        what_happened = describe_exit(worker.end.data) if worker.end.kind == "exited" else worker.end.data
+        return WorkerFailed(f"{worker.name} {what_happened}", worker.log_tail.decode(errors="replace") + worker.stack)
+
+    def _explain_hang(self) -> Exception:
+        hung = self._running()
+        for worker in hung:
+            worker.stack = ""
+        for host in self._busy_hosts:
+            host.send(DumpStacks())
+        self._listen_until(lambda: all(worker.stack or worker.end for worker in hung), _STACK_SECONDS)
+        self._listen_until(lambda: False, _STACK_SETTLE_SECONDS)
+        hung = self._running() or hung
+        worker = max(hung, key=lambda worker: (stacks.suspicion(worker.stack), -worker.last_progress))
+        frame = stacks.innermost_frame(worker.stack)
+        reason = f"{worker.name} made no progress for {self._timeout:g} s"
+        reason += f" in {frame.function}" if frame else " and does not respond"
+        if worker.activity:
+            reason += f" (last report: {worker.activity})"
+        if stacks.suspicion(worker.stack) is stacks.Suspicion.WAITING and len(self._workers) > 1:
+            reason += self._note_early_returns() or ", and every other rank is waiting in a collective too"
+        return WorkerFailed(reason, worker.stack)
+
+    def _note_early_returns(self) -> str:
+        returned = [worker.name for worker in self._workers if worker.returned]
+        return f", after {returned[0]} had already returned" if returned else ""
+
+
+def _append(log: Path, data: bytes) -> None:
+    # A full disk must not hide the job's own outcome.
+    with contextlib.suppress(OSError):
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with open(log, "ab") as file:
+            file.write(data)

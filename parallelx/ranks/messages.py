@@ -1,0 +1,88 @@
+"""What the parent and a fork server say to each other."""
+
+import os
+import sys
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from parallelx.ranks.context import Rank
+
+# Left by torchrun for the process it started. A worker that saw them would look for torchrun's store, or take
+# the reference for one rank of many.
+_LAUNCH_PREFIXES = ("TORCHELASTIC_", "ROLE_", "GROUP_RANK", "GROUP_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_LAUNCH_NAMES = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LOCAL_SIZE", "PARALLELX_CLUSTER_KEY"}
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a worker would inherit had it been started just now, instead of forked from an older process."""
+
+    folder: str
+    import_path: list[str]
+    environment: dict[str, str]
+
+    @classmethod
+    def current(cls) -> "Surroundings":
+        environment = {
+            name: value
+            for name, value in os.environ.items()
+            if name not in _LAUNCH_NAMES and not name.startswith(_LAUNCH_PREFIXES)
+        }
+        return cls(os.getcwd(), [str(entry) for entry in sys.path], environment)
+
+
+@dataclass(frozen=True)
+class Preload:
+    modules: list[str]
+
+
+@dataclass(frozen=True)
+class Start:
+    """Fork a worker for each of `ranks`. None stands for a lone worker, whose function takes no Rank."""
+
+    job: int
+    function: str
+    pickled_args: bytes
+    ranks: list[Rank | None]
+    extra_environment: dict[str, str] = field(default_factory=dict)
+    surroundings: Surroundings | None = None
+    """Filled in on the machine that forks."""
+
+
+@dataclass(frozen=True)
+class DumpStacks:
+    pass
+
+
+@dataclass(frozen=True)
+class Stop:
+    """End every process of the job, then answer `stopped`."""
+
+    job: int
+
+
+Request = Preload | Start | DumpStacks | Stop
+
+EventKind = Literal[
+    "started",
+    "progress",  # text or None
+    "log",  # bytes of stdout and stderr
+    "stack",  # bytes from faulthandler
+    "returned",  # the pickled value
+    "raised",  # failures.Raised
+    "exited",  # exit code, or minus the signal
+    "lost",  # why the worker can no longer be watched
+    "stopped",
+]
+
+
+@dataclass(frozen=True)
+class Event:
+    job: int
+    worker: int
+    kind: EventKind
+    data: Any = None
+
+
+def worker_number(rank: Rank | None) -> int:
+    return rank.rank if rank else 0
