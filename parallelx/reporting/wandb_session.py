@@ -1,0 +1,100 @@
+"""What W&B runs and W&B Reports share: a quiet client, a deadline, and the link from a folder to its run."""
+
+import contextlib
+import io
+import json
+import netrc
+import os
+import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from pydantic import TypeAdapter
+from pydantic.dataclasses import dataclass
+
+from parallelx.reporting.text import one_line
+from parallelx.result import write_atomically
+
+LINK_FILE = Path("wandb", "run.json")
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class RunLink:
+    """Which W&B run belongs to the result in a folder. A job that is run again gets a new one."""
+
+    id: str
+    project: str
+    entity: str | None
+    uploaded: bool
+    # Relative to the job's folder, so that the folder can be moved.
+    directory: str
+
+    def save(self, folder: Path) -> None:
+        write_atomically(folder / LINK_FILE, json.dumps(asdict(self), indent=2) + "\n")
+
+    @classmethod
+    def load(cls, folder: Path) -> "RunLink | None":
+        try:
+            return _LINK.validate_json((folder / LINK_FILE).read_bytes())
+        except (OSError, ValueError):
+            return None
+
+
+_LINK = TypeAdapter(RunLink)
+
+
+def call_quietly(action: Callable[[], Value], *, seconds: float) -> Value:
+    """Run `action` with W&B's messages dropped. Raises TimeoutError after `seconds`: some of its waits have no end."""
+    # Otherwise even an offline run may contact W&B, to report the client's own errors.
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    # Imported before the redirection, because it wraps whichever streams it finds.
+    import wandb  # noqa: F401
+
+    outcome: Future[Value] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(action())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    worker = threading.Thread(target=work, name="wandb", daemon=True)
+    with contextlib.redirect_stderr(io.StringIO()):
+        worker.start()
+        worker.join(seconds)
+    if not outcome.done():
+        raise TimeoutError(f"no answer in {seconds:g} s")
+    return outcome.result()
+
+
+def client_settings() -> Any:
+    """The client's own settings, from its environment variables and settings files."""
+    import wandb
+
+    return wandb.setup().settings
+
+
+def has_key() -> bool:
+    """Looks where the client looks. `wandb.login` would answer too, but it calls the server."""
+    settings = client_settings()
+    if settings.api_key or settings.identity_token_file:
+        return True
+    path = os.environ.get("NETRC")
+    try:
+        entries = netrc.netrc(Path(path or "~/.netrc").expanduser())
+    except (OSError, netrc.NetrcParseError):
+        return False
+    entry = entries.authenticators(urlsplit(settings.base_url).netloc)
+    return bool(entry and entry[2])
+
+
+def explain(error: BaseException) -> str:
+    """The first line of an error, without anything as long and unbroken as a key."""
+    first_line = str(error).strip().partition("\n")[0] or type(error).__name__
+    return one_line(re.sub(r"[A-Za-z0-9_]{40,}", "***", first_line), 160).rstrip(".")
