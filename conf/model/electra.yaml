@@ -1,5 +1,6 @@
 name: electra
 name_or_path: google/electra-base-discriminator
+# The checkpoint has no masked-LM head, so that head starts from random weights.
 architecture: ElectraForMaskedLM
 dimensions:
   model_type: electra

@@ -1,5 +1,6 @@
 name: gpt2-classifier
 name_or_path: openai-community/gpt2
+# The checkpoint has no classification head, so that head starts from random weights.
 architecture: GPT2ForSequenceClassification
 dimensions:
   model_type: gpt2

@@ -38,7 +38,7 @@ _JSON_TYPES = {
 # Decoding runs a buffer ahead of the rows. Marking bad bytes with a character that no valid file decodes to, instead
 # of raising, blames the right line and spares a job that never reaches it.
 _MARK_BAD_BYTES = "parallelx.mark"
-codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udcff", error.end))
 
 
 class Example(NamedTuple):

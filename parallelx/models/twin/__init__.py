@@ -3,27 +3,54 @@
 import copy
 from collections.abc import Iterator
 
+import transformers
 from transformers import PreTrainedConfig
 
+from parallelx.models.catalogue import language_model_classes
 from parallelx.models.twin.layers import LAYERS, TOWER_LAYERS, fewer_layers
-from parallelx.models.twin.quirks import QUIRKS
-from parallelx.models.twin.sizes import smaller_sizes
+from parallelx.models.twin.quirks import QUIRKS, missing_fields
+from parallelx.models.twin.sizes import hidden_size, smaller_overrides, smaller_sizes
 from parallelx.models.twin.tokens import move_special_tokens
 
 
 def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
     """The config of a tiny twin. `config` is left as it is."""
-    twin = copy.deepcopy(config)
+    twin = _language_model(copy.deepcopy(config))
     parts = list(_parts(twin, LAYERS))
+    hidden_sizes = {hidden_size(vars(part)) for part, _ in parts}
     for part, layers in parts:
-        # Writing to the dict skips validation, which would refuse the half-shrunk states on the way.
-        fields = vars(part)
-        fields.pop("quantization_config", None)
-        fields |= smaller_sizes(fields) | fewer_layers(fields, layers)
-        fields |= copy.deepcopy(QUIRKS.get(part.model_type, {}))
+        _shrink_part(part, layers, hidden_sizes)
     move_special_tokens([vars(part) for part, _ in parts])
     # Rebuilding validates the twin and recomputes derived fields, so a saved twin loads back unchanged.
-    return type(config).from_dict(twin.to_dict())
+    return type(twin).from_dict(twin.to_dict())
+
+
+def _language_model(config: PreTrainedConfig) -> PreTrainedConfig:
+    """The text part of a multimodal config that names no class, where the type's language model takes only that."""
+    text = getattr(config, "text_config", None)
+    name = language_model_classes().get(config.model_type) if text and not config.architectures else None
+    if text and name and getattr(transformers, name).config_class is type(text):
+        text.architectures = [name]
+        return text
+    return config
+
+
+def _shrink_part(part: PreTrainedConfig, layers: int, hidden_sizes: set[int | None]) -> None:
+    # Writing to the dict skips validation, which would refuse the half-shrunk states on the way.
+    fields = vars(part)
+    fields.pop("quantization_config", None)
+    if by_layer := part.to_dict().get("per_layer_config"):
+        # As a list, settings that differ by layer are cut like any other field with an entry for each layer.
+        part.per_layer_config = None
+        by_number = {int(layer): overrides for layer, overrides in by_layer.items()}
+        fields["layer_overrides"] = [by_number.get(layer, {}) for layer in range(part.num_hidden_layers)]
+    fields |= copy.deepcopy(missing_fields(part.model_type or type(part).__name__, fields))
+    fields |= fewer_layers(fields, layers)
+    kept_overrides = [smaller_overrides(overrides, fields) for overrides in fields.pop("layer_overrides", [])]
+    fields |= smaller_sizes(fields, hidden_sizes)
+    fields |= copy.deepcopy(QUIRKS.get(part.model_type, {}))
+    if kept_overrides:
+        part.per_layer_config = dict(enumerate(kept_overrides))
 
 
 def _parts(config: PreTrainedConfig, layers: int) -> Iterator[tuple[PreTrainedConfig, int]]:

@@ -10,17 +10,23 @@ LAYERS = 4
 TOWER_LAYERS = 1
 
 _DEPTH = re.compile(
-    r"num_hidden_layers|num_layers|n_layers?|depth|num_blocks|(num_)?(\w+_)?(en|de)coder_layers"
-    r"|num_self_attends_per_block|num_layers_per_stack"
+    r"num_hidden_layers|num_layers|n_layers?|depth|num_blocks|(?!num_sparse)(\w+_)?(en|de)coder_layers"
+    r"|num_self_attends_per_block"
 )
 # Lists that name some of the layers, as opposed to lists with an entry for each.
 _LAYER_NUMBERS = re.compile(
     r"\w+_(idxs|layer_ids|layer_indices|attn_indexes|layers_indices)|attn_layer_indices"
     r"|(cross_attention|mlp_only|moe|index)_layers"
 )
-_LEADING_COUNT = re.compile(r"first_k_dense_replace|num_dense_(layers|blocks)|max_window_layers|moe_layer_start_index")
+_COUNTED_FROM_ONE = {"ple_layer_ids"}
+_LEADING_COUNT = re.compile(
+    r"first_k_dense_replace|num_dense_(layers|blocks)|max_window_layers|moe_layer_start_index"
+    r"|loop_layer_index_(start|end)"
+)
 _TRAILING_COUNT = re.compile(r"num_kv_shared_layers")
-_PERIOD = re.compile(r"\w+_every_n_layers|_?sliding_window_pattern|\w+_(period|interval|sparse_step)|layer_group_size")
+_PERIOD = re.compile(
+    r"\w+_every_n_layers|_?sliding_window_pattern|\w+_(period|interval|sparse_step)|layer_group_size|n_layers_per_\w+"
+)
 # Lists whose entry for a layer is the number of the layer that it borrows from.
 _SOURCES = re.compile(r"\w+_source_layers")
 # Lists that can be as long as the model is deep by chance.
@@ -40,6 +46,8 @@ def fewer_layers(fields: dict[str, Any], layers: int) -> dict[str, Any]:
         tuple(_trait(name, value, layer, depth) for name, value in fields.items()) for layer in range(depth)
     ]
     kept = _choose(kinds, layers)
+    for name in filter(_SOURCES.fullmatch, fields):
+        kept = sorted(kept + list({fields[name][layer] for layer in kept} - set(kept)))
     changes |= {name: len(kept) for name, value in depths.items() if value == depth}
     for name, value in fields.items():
         if _trait(name, value, 0, depth) is not None:
@@ -60,20 +68,21 @@ def _trait(name: str, value: Any, layer: int, depth: int) -> Hashable:
             return layer >= depth - value
     elif isinstance(value, list | tuple):
         if _LAYER_NUMBERS.fullmatch(name):
-            return layer in value
+            return layer + (name in _COUNTED_FROM_ONE) in value
         if len(value) == depth and not _NOT_PER_LAYER.fullmatch(name):
             return value[layer] == layer if _SOURCES.fullmatch(name) else repr(value[layer])
     return None
 
 
 def _choose(kinds: list[tuple[Hashable, ...]], layers: int) -> list[int]:
-    """The first layer of each kind, topped up with the commonest kinds, in the model's order."""
+    """The first layer of each kind, then later ones whose kinds take turns, in the model's order."""
     kept = [layer for layer, kind in enumerate(kinds) if kinds.index(kind) == layer]
     while len(kept) < layers:
+        later = range(max(kept) + 1, len(kinds))
+        spare = [layer for layer in range(len(kinds)) if layer not in kept]
+        count = Counter(kinds[layer] for layer in kept)
         # A model that is shallower than its twin repeats layers.
-        spare = [layer for layer in range(len(kinds)) if layer not in kept] or list(range(len(kinds)))
-        frequency = Counter(kinds[layer] for layer in spare)
-        kept.append(max(spare, key=lambda layer: frequency[kinds[layer]]))
+        kept.append(min(later or spare or kept, key=lambda layer: count[kinds[layer]]))
     return sorted(kept)
 
 
@@ -81,9 +90,10 @@ def _for_kept_layers(name: str, value: Any, kept: list[int], depth: int) -> Any:
     if type(value) is int:
         return sum(bool(_trait(name, value, layer, depth)) for layer in kept)
     if _LAYER_NUMBERS.fullmatch(name):
-        return [new for new, old in enumerate(kept) if old in value]
+        first = int(name in _COUNTED_FROM_ONE)
+        return [new + first for new, old in enumerate(kept) if old + first in value]
     if _SOURCES.fullmatch(name):
-        return [max(new for new, old in enumerate(kept) if old <= value[layer]) for layer in kept]
+        return [kept.index(value[layer]) for layer in kept]
     return type(value)(value[layer] for layer in kept)
 
 
@@ -91,9 +101,12 @@ def _shorter_periods(fields: dict[str, Any]) -> dict[str, Any]:
     """Make 'every nth layer' happen within the twin."""
     changes = {}
     for name, period in fields.items():
-        if _PERIOD.fullmatch(name) and type(period) is int and period > LAYERS:
-            changes[name] = LAYERS
+        if _PERIOD.fullmatch(name) and type(period) is int and period > 2:
             offset = name.replace("_period", "_offset")
             if offset != name and offset in fields:
-                changes[offset] = fields[offset] * LAYERS // period
+                # Offsets set two patterns against each other, which takes more than two layers to show.
+                changes[name] = min(period, LAYERS)
+                changes[offset] = fields[offset] * changes[name] // period
+            else:
+                changes[name] = 2
     return changes

@@ -4,6 +4,7 @@ Sizes that mean different things differ, so that code which mixes two of them up
 """
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 HIDDEN = 64
@@ -11,6 +12,9 @@ HEADS = 4
 HEAD_SIZE = HIDDEN // HEADS
 # For models whose heads do not add up to the hidden size.
 WIDE_HEAD_SIZE = 24
+# The two parts of a head that is only partly rotated.
+ROTARY_PART = 8
+PLAIN_PART = 12
 FEED_FORWARD = 160
 VOCABULARY = 101
 POSITIONS = 256
@@ -20,33 +24,36 @@ WINDOW = 8
 _HIDDEN = r"hidden_size|d_model|n_embd|dim|emb_dim"
 _HEADS = r"(\w+_)?attention_heads(_per_layer)?|(\w+_)?(num|n)_heads?|linear_num_value_heads|n_mamba_heads"
 _KEY_VALUE_HEADS = r"(\w+_)?(key_value|kv|key)_heads|kv_n_heads|num_query_groups"
-_HEAD_SIZE = r"((swa|global|attention)_)?head_(dim|size)|d_kv|d_head|dim_head|kv_channels"
+_HEAD_SIZE = r"((swa|global|attention)_)?head_(dim|size)|d_kv|d_head|dim_head|kv_channels|mamba_(d_head|head_?dim)"
 
 # The first pattern that matches a field's whole name gives its size.
 _FIXED = {
     r"(\w+_)?vocab_size(_per_layer_input)?|encoder_hash_byte_group_vocab|ngram_vocab_size_base": VOCABULARY,
     r"max_(\w+_)?position_embeddings|n_positions|n_ctx|max_seq_len|max_target_positions|context_length": POSITIONS,
-    r"rotary_dim|qk_rope_head_dim": 8,
-    r"qk_nope_head_dim": 12,
-    r"qk_head_dim": 20,
+    r"rotary_dim|qk_rope_head_dim": ROTARY_PART,
+    r"qk_nope_head_dim": PLAIN_PART,
+    r"qk_head_dim": ROTARY_PART + PLAIN_PART,
+    r"query_pre_attn_scalar|indexer_head_dim": WIDE_HEAD_SIZE,
+    r"mamba_d_ssm": 96,
     r"q_lora_rank|o_lora_rank": 48,
     r"kv_lora_rank": 24,
-    r"\w+_rank|d_rel": 12,
-    r"(v|linear(_key|_value)?|index|indexer)_head_dim": HEAD_SIZE,
+    r"\w+_rank|\w+_lowrank|d_rel": 12,
+    r"(v|linear(_key|_value)?|index)_head_dim": HEAD_SIZE,
     r"(moe|expert)_(intermediate|ffn_hidden)_size": 40,
     r"(\w+_)?shared_(experts?_)?intermediate_size": 56,
     r"(\w+_)?(intermediate_size(_mlp)?|ffn_dim|ffn_hidden_size)|d_ff|dff|dim_ff|d_inner|n_inner|hidden_dim"
-    r"|feed_forward_size": FEED_FORWARD,
+    r"|feed_forward_size|mlp_dim": FEED_FORWARD,
     r"(num|n|moe_num)_(local_|routed_)?experts": EXPERTS,
     r"num_experts_per_tok(en)?|moe_(k|top_?k)|n_group|num_expert_group|zero_expert_num|o_groups": 2,
-    r"topk_group|num_random_blocks": 1,
+    r"topk_group|num_random_blocks|depths|index_num_sink_tokens": 1,
     r"(mamba_)?n_?groups": 2,
     r"(ssm_)?state_size|mamba_d_state": 12,
     r"sliding_window(_size)?|(attention|keep)_window(_size)?|window_size|local_attention(_window_len)?"
-    r"|(mamba_|attention_)?chunk_size|\w+_attn_chunk_length|index_topk|indexer_budget": WINDOW,
-    r"local_radius|global_block_size|num_global_tokens": 4,
-    r"block_size": 2,
-    r"image_size": 32,
+    r"|(mamba_|attention_)?chunk_size|\w+_attn_chunk_length|index_topk|indexer_budget|compress_rates": WINDOW,
+    r"local_radius|(global|index)_block_size|num_global_tokens|index_compression": 4,
+    r"block_sizes?|index_topk_blocks|index_num_local_tokens|num_sparse_(en|de)coder_layers|num_filters": 2,
+    r"image_size|conv_dim|(output|nemo_conv)_channels|num_latents|codebook_(size|dim)": 32,
+    r"index_pool_size": 16,
     r"patch_size": 8,
 }
 # Widths that often equal the hidden size. Where one differs, the model has a projection that the twin must keep.
@@ -54,41 +61,102 @@ _SIDE_WIDTH = re.compile(
     r"\w*(embed|embedding|emb)_(size|dim)|\w+_hidden_(size|dim)|hidden_size_\w+|word_embed_proj_dim|lru_width"
     r"|intra_bottleneck_size|prediction_head_size|prompt_mid_dim|d_latents|projection_dim|output_dim|input_size"
 )
+# Widths at which one part of a model takes another's output.
+_JOINING_WIDTH = re.compile(r"(?!\w*ffn)\w+_hidden_size|hidden_size_global|adapter_(in|out)_dim")
 
 
-def smaller_sizes(fields: dict[str, Any]) -> dict[str, Any]:
-    """The fields that change when a config is made narrow."""
-    changes = {}
+def hidden_size(fields: dict[str, Any]) -> int | None:
+    return _first(_HIDDEN, fields)
+
+
+def smaller_sizes(fields: dict[str, Any], hidden_sizes: Collection[int | None] = ()) -> dict[str, Any]:
+    """The fields that change when a config is made narrow. `hidden_sizes` are those of the model's other parts."""
+    changes: dict[str, Any] = {}
     for name, value in fields.items():
         if type(value) is int:
-            changes[name] = _size(name, value, fields)
-        elif isinstance(value, list | tuple) and value and all(type(entry) is int for entry in value):
+            is_another_parts = _JOINING_WIDTH.fullmatch(name) and value in hidden_sizes
+            changes[name] = HIDDEN if is_another_parts else _size(name, value, fields)
+        elif isinstance(value, list | tuple) and all(type(entry) is int for entry in value):
             changes[name] = type(value)(_size(name, entry, fields) for entry in value)
+        elif isinstance(value, dict) and all(type(entry) is int for entry in value.values()):
+            changes[name] = {key: _size(name, entry, fields) for key, entry in value.items()}
     if isinstance(fields.get("hidden_sizes"), list | tuple):
         changes |= _convolution_stages(fields)
-    return {name: value for name, value in changes.items() if value != fields[name]}
+    if fields.get("rope_parameters"):
+        changes["rope_parameters"] = _rotary(fields["rope_parameters"], fields, changes.get("head_dim", HEAD_SIZE))
+    return changes
+
+
+def smaller_overrides(overrides: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+    """One layer's own settings. A head or window that is larger than in the other layers stays larger."""
+    smaller = overrides | {name: size for name, size in smaller_sizes(fields | overrides).items() if name in overrides}
+    for name in ("head_dim", "sliding_window"):
+        if fields.get(name) and (overrides.get(name) or 0) > fields[name] and "qk_rope_head_dim" not in fields:
+            smaller[name] = _size(name, fields[name], fields) * 2 if name == "head_dim" else WINDOW + 4
+    return smaller
 
 
 def _size(name: str, value: int, fields: dict[str, Any]) -> int:
     # Zero and negative values are switches.
     if value <= 0:
         return value
-    hidden, heads = _first(_HIDDEN, fields), _first("num_attention_heads", fields) or _first(_HEADS, fields)
     if re.fullmatch(_HIDDEN, name):
         return HIDDEN
     if re.fullmatch(_KEY_VALUE_HEADS, name):
-        own_heads = fields.get(re.sub("key_value", "attention", name).replace("key", "value")) or heads
-        return HEADS if value == own_heads else min(value, HEADS // 2)
+        own_heads = fields.get(name.replace("key_value", "attention").replace("key", "value"))
+        is_ungrouped = value == (own_heads if "key" in name and own_heads else _heads(fields))
+        return HEADS if is_ungrouped and value > 1 else min(value, HEADS // 2)
     if re.fullmatch(_HEADS, name):
         return HEADS if value > 1 else 1
     if re.fullmatch(_HEAD_SIZE, name):
-        return WIDE_HEAD_SIZE if heads and hidden and value != hidden // heads else HEAD_SIZE
+        return _head_size(name, value, fields)
+    if name == "original_max_position_embeddings":
+        return POSITIONS // 2 if value < fields.get("max_position_embeddings", 0) else POSITIONS
     for pattern, size in _FIXED.items():
         if re.fullmatch(pattern, name):
             return size if size in (VOCABULARY, POSITIONS) else min(value, size)
     if _SIDE_WIDTH.fullmatch(name):
-        return HIDDEN if value == hidden or not hidden else HIDDEN // 2 if value < hidden else HIDDEN * 2
+        hidden = hidden_size(fields) or value
+        return HIDDEN if value == hidden else HIDDEN // 2 if value < hidden else HIDDEN * 2
     return value
+
+
+def _heads(fields: dict[str, Any]) -> int | None:
+    return _first("num_attention_heads", fields) or _first(_HEADS, fields)
+
+
+def _head_size(name: str, value: int, fields: dict[str, Any]) -> int:
+    # Latent attention records its rotary or its whole query size here.
+    if "qk_nope_head_dim" in fields:
+        return ROTARY_PART if value == fields.get("qk_rope_head_dim") else ROTARY_PART + PLAIN_PART
+    # Some heads must add up to a width of their own.
+    if "mamba" in name or "state_size" in fields:
+        width = "mamba_d_ssm"
+        if not fields.get(width):
+            return HIDDEN * (_first("(mamba_)?expand", fields) or 2) // HEADS
+    else:
+        width = "attention_hidden_size"
+    if fields.get(width) and name != "kv_channels":
+        return _size(width, fields[width], fields) // HEADS
+    hidden, heads = hidden_size(fields), _heads(fields)
+    return WIDE_HEAD_SIZE if hidden and heads and value != hidden // heads else HEAD_SIZE
+
+
+def _rotary(rope: dict[str, Any], fields: dict[str, Any], head_size: int) -> dict[str, Any]:
+    """Rotary settings, or a set of them for each kind of layer, with their lists cut to the twin's frequencies."""
+    frequencies = int(head_size * (rope.get("partial_rotary_factor") or 1)) // 2
+    smaller = {}
+    for name, value in rope.items():
+        if isinstance(value, dict):
+            value = _rotary(value, fields, head_size)
+        elif name in ("short_factor", "long_factor"):
+            value = [value[index * len(value) // frequencies] for index in range(frequencies)]
+        elif name == "mrope_section":
+            value = [len(range(axis, frequencies, len(value))) for axis in range(len(value))]
+        elif name == "original_max_position_embeddings":
+            value = _size(name, value, fields)
+        smaller[name] = value
+    return smaller
 
 
 def _first(pattern: str, fields: dict[str, Any]) -> int | None:
