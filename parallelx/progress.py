@@ -1,7 +1,9 @@
 """Lets any code in a worker tell the parent that it is still getting somewhere."""
 
+import contextlib
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 Listener = Callable[[str | None], None]
 
@@ -26,3 +28,22 @@ def report(text: str | None = None) -> None:
 def set_listener(listener: Listener | None) -> None:
     global _listener
     _listener = listener
+
+
+@contextlib.contextmanager
+def waiting(text: str) -> Iterator[None]:
+    """Count as making progress for as long as the block runs. Only for work that has a timeout of its own."""
+    done = threading.Event()
+
+    def keep_reporting() -> None:
+        while not done.wait(1):
+            report()
+
+    report(text)
+    thread = threading.Thread(target=keep_reporting, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

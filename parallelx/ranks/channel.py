@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from typing import Any
 
 _LENGTH = struct.Struct("!Q")
-_READ_BYTES = 1 << 18
 _LONGEST_POLL_SECONDS = 86400.0  # poll() takes milliseconds in a C int
 
 
@@ -18,7 +17,7 @@ class Channel:
         connection.setblocking(False)
         self.socket = connection
         self.closed = False
-        self._inbox = bytearray()
+        self._expect(None)
         self._outbox: deque[memoryview] = deque()
 
     @property
@@ -28,7 +27,7 @@ class Channel:
     def send(self, message: Any) -> None:
         """Send what the socket takes now. `wait` sends the rest."""
         if not self.closed:
-            self._outbox.append(memoryview(frame(message)))
+            self._outbox.extend(map(memoryview, frame(message)))
             self.flush()
 
     def flush(self) -> None:
@@ -46,24 +45,31 @@ class Channel:
 
     def receive(self) -> list[Any]:
         """The messages that have fully arrived. Sets `closed` once the peer is gone."""
+        messages = []
         while not self.closed:
             try:
-                data = self.socket.recv(_READ_BYTES)
+                count = self.socket.recv_into(self._unfilled)
             except BlockingIOError:
                 break
             except OSError:
-                data = b""
-            if not data:
+                count = 0
+            self._unfilled = self._unfilled[count:]
+            if count == 0:
                 self.close()
-            self._inbox += data
-        messages = []
-        while len(self._inbox) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(self._inbox)[0]
-            if len(self._inbox) < end:
-                break
-            messages.append(pickle.loads(memoryview(self._inbox)[_LENGTH.size : end]))
-            del self._inbox[:end]
+            elif self._unfilled:
+                continue
+            elif self._reading_length:
+                self._expect(_LENGTH.unpack(self._inbox)[0])
+            else:
+                messages.append(pickle.loads(self._inbox))
+                self._expect(None)
         return messages
+
+    def _expect(self, length: int | None) -> None:
+        """Make room for a message of `length` bytes or, given None, for the next length."""
+        self._reading_length = length is None
+        self._inbox = bytearray(length or _LENGTH.size)
+        self._unfilled: memoryview = memoryview(self._inbox)
 
     def close(self) -> None:
         self.closed = True
@@ -71,9 +77,9 @@ class Channel:
         self.socket.close()
 
 
-def frame(message: Any) -> bytes:
+def frame(message: Any) -> tuple[bytes, bytes]:
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return _LENGTH.pack(len(data)) + data
+    return _LENGTH.pack(len(data)), data
 
 
 def wait(channels: Iterable[Channel], *, seconds: float | None = None, files: Iterable[int] = ()) -> None:

@@ -15,6 +15,8 @@ from parallelx.ranks.channel import Channel
 from parallelx.ranks.messages import Preload, Request, Start, Surroundings
 from parallelx.ranks.processes import kill_session
 
+STARTUP_MODULES = ["parallelx.preload"]
+
 _BOOT = """
 import json, sys
 sys.path[:], arguments = json.loads(sys.argv.pop())

@@ -4,20 +4,16 @@ import atexit
 import itertools
 import os
 import pickle
-import sys
 import threading
 from pathlib import Path
 from typing import Any
 
-from parallelx.ranks.context import Rank
-from parallelx.ranks.hosts import LocalHost
+from parallelx.ranks.cluster import get_lead
+from parallelx.ranks.hosts import STARTUP_MODULES, Host, LocalHost
 from parallelx.ranks.job import Job, OnProgress, Worker
+from parallelx.ranks.lead import Lead
 from parallelx.ranks.messages import Preload, Start
-
-STARTUP_MODULES = ["parallelx.preload"]
-
-_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
-_LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
+from parallelx.ranks.placement import LOOPBACK_ONLY, Place, place_across_machines, place_on_one_machine
 
 
 class Launcher:
@@ -27,18 +23,21 @@ class Launcher:
     `timeout` is the seconds for which no worker may call `progress.report`, and `on_progress` gets its texts.
     """
 
-    def __init__(self, modules: list[str]) -> None:
+    def __init__(self, modules: list[str], lead: Lead | None = None) -> None:
         self._local = LocalHost(modules)
+        self._lead = lead
         self._job_numbers = itertools.count()
         self._lock = threading.Lock()
         self.scratch: Path = self._local.scratch
-        self.world_size: int | None = None
+        self.world_size: int | None = lead.membership.world_size if lead else None
 
     def preload(self, modules: list[str]) -> None:
         """Have the server import these, so that later workers need not. Returns at once."""
         with self._lock:
             self._local.revive()
             self._local.send(Preload(modules))
+            if self._lead:
+                self._lead.preload(modules)
 
     def call(
         self, function: str, *args: Any, name: str, logs: Path, timeout: float, on_progress: OnProgress | None = None
@@ -48,7 +47,7 @@ class Launcher:
             self._local.revive()
             number = next(self._job_numbers)
             worker = Worker(name, logs / f"{name}.log", self._local)
-            request = Start(number, function, _pickle(args), [None], _LOOPBACK_ONLY)
+            request = Start(number, function, _pickle(args), [None], LOOPBACK_ONLY)
             return Job(number, [worker], timeout=timeout, on_progress=on_progress).run({self._local: request})[0]
 
     def run_ranks(
@@ -65,13 +64,27 @@ class Launcher:
             self._local.revive()
             number = next(self._job_numbers)
             store = self.scratch / f"store-{number}"
-            ranks = [Rank(rank, world_size, rank, world_size, f"file://{store}") for rank in range(world_size)]
-            workers = [Worker(f"rank {rank}", logs / f"rank{rank}.log", self._local) for rank in range(world_size)]
-            request = Start(number, function, _pickle(args), list(ranks), _LOOPBACK_ONLY)
+            pickled_args = _pickle(args)
+            workers: list[Worker] = []
+            requests: dict[Host, Start] = {}
+            for host, (rank, environment) in self._place(world_size, store):
+                workers.append(Worker(f"rank {rank.rank}", logs / f"rank{rank.rank}.log", host))
+                requests.setdefault(host, Start(number, function, pickled_args, [], environment)).ranks.append(rank)
             try:
-                return Job(number, workers, timeout=timeout, on_progress=on_progress).run({self._local: request})
+                return Job(number, workers, timeout=timeout, on_progress=on_progress).run(requests)
             finally:
                 store.unlink(missing_ok=True)
+
+    def _place(self, world_size: int, store: Path) -> list[tuple[Host, Place]]:
+        if self._lead is None:
+            return [(self._local, place) for place in place_on_one_machine(world_size, store)]
+        followers = self._lead.followers(world_size)
+        if any(follower.hello.node != 0 for follower in followers):
+            places = place_across_machines(followers, self._lead.membership.lead_address)
+        else:
+            places = place_on_one_machine(world_size, store)
+        hosts: list[Host] = [self._local, *followers]
+        return list(zip(hosts, places, strict=True))
 
     def close(self) -> None:
         self._local.close()
@@ -91,7 +104,7 @@ def get_launcher() -> Launcher:
     """This process's launcher. The first call starts the server, and does not wait for its imports."""
     global _launcher
     if _launcher is None:
-        _launcher = Launcher(STARTUP_MODULES)
+        _launcher = Launcher(STARTUP_MODULES, get_lead())
     return _launcher
 
 

@@ -1,4 +1,4 @@
-"""What the parent and a fork server say to each other."""
+"""What the parent and a fork server say to each other, directly or through a follower."""
 
 import os
 import sys
@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from parallelx.ranks.context import Rank
+
+JOIN_SECONDS = 300.0  # how long the lead and a follower wait for each other
 
 # Left by torchrun for the process it started. A worker that saw them would look for torchrun's store, or take
 # the reference for one rank of many.
@@ -29,6 +31,16 @@ class Surroundings:
             if name not in _LAUNCH_NAMES and not name.startswith(_LAUNCH_PREFIXES)
         }
         return cls(os.getcwd(), [str(entry) for entry in sys.path], environment)
+
+
+@dataclass(frozen=True)
+class Hello:
+    """A follower's first message to the lead."""
+
+    rank: int
+    node: int
+    host_name: str
+    interface: str | None
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,8 @@ def run(
 
     def send(kind: EventKind, data: Any) -> None:
         with sending:
-            connection.sendall(frame((kind, data)))
+            for piece in frame((kind, data)):
+                connection.sendall(piece)
 
     os.dup2(log, 1)
     os.dup2(log, 2)
