@@ -13,6 +13,8 @@ _LONGEST_POLL_SECONDS = 86400.0  # poll() takes milliseconds in a C int
 
 
 class Channel:
+    _unfilled: memoryview
+
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self.socket = connection
@@ -69,7 +71,7 @@ class Channel:
         """Make room for a message of `length` bytes or, given None, for the next length."""
         self._reading_length = length is None
         self._inbox = bytearray(length or _LENGTH.size)
-        self._unfilled: memoryview = memoryview(self._inbox)
+        self._unfilled = memoryview(self._inbox)
 
     def close(self) -> None:
         self.closed = True
