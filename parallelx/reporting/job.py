@@ -1,7 +1,9 @@
 """Reads what a job was, and what it measured, from a result whose config may be partial or invalid."""
 
-import math
+import os
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from parallelx.config.schema import Layout
@@ -69,7 +71,7 @@ def setting(result: Result, key: str) -> Any:
 
 def finite(value: Any) -> float | None:
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    return value if is_number and abs(value) < math.inf else None
+    return value if is_number and abs(value) <= sys.float_info.max else None
 
 
 def metric(result: Result, name: str) -> float | None:
@@ -103,6 +105,11 @@ def throughput(result: Result) -> tuple[float, str] | None:
 def peak_memory(result: Result) -> float | None:
     """The peak of the rank that used most, in bytes."""
     return metric(result, "peak_memory_bytes") or max((rank.peak_memory_bytes for rank in result.ranks), default=None)
+
+
+def location(result: Result, start: Path) -> str:
+    """The job's folder as seen from `start`, so that a shared report does not show the user's own paths."""
+    return os.path.relpath(result.folder, start) if result.folder else ""
 
 
 def _layout(result: Result) -> Layout | None:

@@ -1,6 +1,8 @@
 """Logs one finished W&B run for one result."""
 
 import contextlib
+import gc
+import itertools
 import os
 import secrets
 import shlex
@@ -24,6 +26,7 @@ LOCAL_SECONDS = 20.0
 # After a failure, the jobs that follow go straight to offline instead of each waiting for the server.
 RETRY_AFTER_SECONDS = 600.0
 MAX_TAG_LENGTH = 64
+RUNS_BETWEEN_COLLECTIONS = 25
 
 # The job is over and ran in other processes, so nothing that the client could observe here describes it.
 NO_PROBING: dict[str, Any] = {
@@ -50,6 +53,7 @@ class _Outage:
 
 
 _outage = _Outage()
+_run_numbers = itertools.count(1)
 
 
 def log_result(result: Result, folder: Path, settings: WandbConfig, *, group: str | None = None) -> str:
@@ -98,6 +102,9 @@ def _log(result: Result, folder: Path, settings: WandbConfig, group: str | None,
     """Returns the line for the screen when online, and the run's directory when offline."""
     import wandb
 
+    # Finished runs are reference cycles, which Python by itself would let pile up for hundreds of jobs.
+    if next(_run_numbers) % RUNS_BETWEEN_COLLECTIONS == 0:
+        gc.collect()
     job, run_id = Job.of(result), secrets.token_hex(6)
     tags = [job.model, job.task, job.layout, job.backend, job.dtype, result.verdict, *settings.tags]
     if job.compile != "none":
@@ -122,8 +129,7 @@ def _log(result: Result, folder: Path, settings: WandbConfig, group: str | None,
             ),
         )
     except Exception:
-        for abandoned in folder.glob(f"wandb/*run-*-{run_id}"):
-            shutil.rmtree(abandoned, ignore_errors=True)
+        _discard(folder, run_id)
         raise
 
     directory = Path(run.dir).parent
@@ -132,17 +138,26 @@ def _log(result: Result, folder: Path, settings: WandbConfig, group: str | None,
     uploaded, line = online, f"W&B: {run.url}" if online else to_sync
     try:
         _fill(run, result, folder)
-    finally:
-        try:
-            run.finish()
-        except TimeoutError as error:
-            if not online:
-                raise
-            # The server has part of this run already, so a second, offline run would show the job twice.
-            _note_outage(error)
-            uploaded, line = False, f"W&B upload timed out. To finish it: wandb sync --include-online {to_sync}"
+    except Exception:
+        with contextlib.suppress(TimeoutError):
+            run.finish(exit_code=1)
+        _discard(folder, run_id)
+        raise
+    try:
+        run.finish()
+    except TimeoutError as error:
+        if not online:
+            raise
+        # The local file is complete and the server has part of it, so a second run would show the job twice.
+        _note_outage(error)
+        uploaded, line = False, f"W&B upload timed out. To finish it: wandb sync --include-online {to_sync}"
     RunLink(run_id, project, entity, uploaded, str(directory.relative_to(folder))).save(folder)
     return line
+
+
+def _discard(folder: Path, run_id: str) -> None:
+    for abandoned in folder.glob(f"wandb/*run-*-{run_id}"):
+        shutil.rmtree(abandoned, ignore_errors=True)
 
 
 def _fill(run: Any, result: Result, folder: Path) -> None:

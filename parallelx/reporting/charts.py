@@ -1,0 +1,176 @@
+"""The report's three charts, as inline SVG."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from parallelx.reporting import text
+from parallelx.reporting.job import finite, peak_memory, throughput
+from parallelx.reporting.markup import Markup, join, tag
+from parallelx.reporting.ranking import Entry, Group, speed, step_seconds
+from parallelx.result import LayerError
+
+WIDTH, HEIGHT = 480, 280
+LEFT, RIGHT, TOP, BOTTOM = 62, 462, 14, 236
+SUSPECT_COLOURS = 4
+MAX_CURVE_POINTS = 400
+# Values are clamped to this, so that a diverged run cannot overflow an axis.
+LARGEST = 1e100
+
+
+@dataclass
+class Axis:
+    title: str
+    ticks: list[float]
+    label: Callable[[float], str] = lambda value: f"{value:,.6g}"
+
+    @classmethod
+    def covering(cls, title: str, values: Sequence[float], *, whole: bool = False) -> "Axis":
+        """An axis with about five round ticks."""
+        low, high = max(min(*values, LARGEST), -LARGEST), min(max(*values, -LARGEST), LARGEST)
+        rough = max((high - low) / 5, abs(high) * 1e-4, 1 if whole else 1e-12)
+        power = 10.0 ** math.floor(math.log10(rough))
+        step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+        first = math.floor(low / step)
+        return cls(title, [index * step for index in range(first, max(math.ceil(high / step), first + 1) + 1)])
+
+    def share(self, value: float) -> float:
+        low, high = self.ticks[0], self.ticks[-1]
+        return (min(max(value, low), high) - low) / (high - low)
+
+
+@dataclass
+class Plot:
+    across: Axis
+    up: Axis
+
+    def x(self, value: float) -> float:
+        return LEFT + self.across.share(value) * (RIGHT - LEFT)
+
+    def y(self, value: float) -> float:
+        return BOTTOM - self.up.share(value) * (BOTTOM - TOP)
+
+    def line(self, style: str, points: Sequence[tuple[float, float]], title: str) -> Markup:
+        stride = math.ceil(len(points) / MAX_CURVE_POINTS) or 1
+        kept = [*points[::stride], *points[-1:]]
+        path = " ".join(f"{self.x(x):.1f},{self.y(y):.1f}" for x, y in kept)
+        return tag(f"polyline.{style}", tag("title", title), points=path)
+
+    def draw(self, *marks: object) -> Markup:
+        frame = [
+            tag("text.title", self.across.title, x=(LEFT + RIGHT) / 2, y=HEIGHT - 6),
+            tag("text.title", self.up.title, transform=f"translate(12 {(TOP + BOTTOM) / 2}) rotate(-90)"),
+        ]
+        for tick in self.up.ticks:
+            frame.append(tag("line.grid", x1=LEFT, x2=RIGHT, y1=self.y(tick), y2=self.y(tick)))
+            frame.append(tag("text.up", self.up.label(tick), x=LEFT - 8, y=self.y(tick) + 4))
+        frame += [tag("text", self.across.label(tick), x=self.x(tick), y=BOTTOM + 18) for tick in self.across.ticks]
+        label = f"{self.up.title} against {self.across.title}"
+        return tag("svg", frame, marks, viewBox=f"0 0 {WIDTH} {HEIGHT}", role="img", aria_label=label)
+
+
+def throughput_chart(group: Group) -> Markup | None:
+    """Each ranked job as a dot, numbered with its place. Best is top left."""
+    entries = [entry for entry in group.ranked if peak_memory(entry.result)]
+    if not entries:
+        return None
+    rates = [rate for entry in entries if (rate := throughput(entry.result))]
+    if len(rates) == len(entries) and len({unit for _, unit in rates}) == 1:
+        unit, heights = rates[0][1], [rate for rate, _ in rates]
+    else:
+        unit, heights = "steps/s", [1 / step_seconds(entry.result) for entry in entries]
+    peaks = [peak_memory(entry.result) or 0 for entry in entries]
+    scale, memory_unit = (2**30, "GiB") if max(peaks) >= 2**31 else (2**20, "MiB")
+    plot = Plot(
+        Axis.covering(f"peak memory of the largest rank, {memory_unit}", [0, max(peaks) / scale * 1.05]),
+        Axis.covering(unit, [0, max(heights) * 1.05]),
+    )
+    points = [(plot.x(peak / scale), plot.y(height)) for peak, height in zip(peaks, heights, strict=True)]
+    leaders, dots = [], []
+    for entry, peak, (x, y), (badge_x, badge_y) in zip(entries, peaks, points, _badge_spots(points), strict=True):
+        leaders.append(tag("line.leader", x1=x, y1=y, x2=badge_x, y2=badge_y))
+        dots.append(
+            tag(
+                "g.dot.best" if entry.place == 1 else "g.dot",
+                tag("title", f"{entry.label}: {speed(entry.result)}, {text.size(peak)}"),
+                tag("circle", cx=x, cy=y, r=4),
+                tag("text", entry.place, x=badge_x, y=badge_y + 4),
+            )
+        )
+    return plot.draw(leaders, reversed(dots))
+
+
+def _badge_spots(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    """For each point, the nearest place for its number that is clear of the points and of the other numbers."""
+    taken = list(points)
+    for x, y in points:
+        around = (
+            (x + radius * math.cos(angle), y + radius * math.sin(angle))
+            for radius in (14, 28, 42)
+            for angle in map(math.radians, (0, 180, -35, 215, 35, 145, -90, 90))
+        )
+        inside = (spot for spot in around if LEFT < spot[0] < WIDTH - 8 and TOP - 6 < spot[1] < BOTTOM)
+        clear = (spot for spot in inside if all(math.dist(spot, other) > 13 for other in taken))
+        taken.append(next(clear, (x + 14, y)))
+    return taken[len(points) :]
+
+
+def loss_chart(group: Group) -> Markup | None:
+    """Each job's loss over a broad band that is the reference's, so that a curve which leaves it stands out."""
+    curves = [(entry, points) for entry in group.entries if (points := _losses(entry, "loss"))]
+    if not curves:
+        return None
+    reference = max((_losses(entry, "reference_loss") for entry in group.entries), key=len)
+    steps, losses = zip(*reference, *(point for _, points in curves for point in points), strict=True)
+    plot = Plot(Axis.covering("step", steps, whole=True), Axis.covering("loss", losses))
+    lines = [plot.line("reference", reference, "reference")]
+    keys = [("reference", "reference")] if reference else []
+    # Correct curves lie on one another, so they share a colour and leave the others to the suspects.
+    passed = [plot.line("correct", points, entry.label) for entry, points in curves if entry.result.verdict == "pass"]
+    if passed:
+        lines += passed
+        keys.append(("correct", f"{text.count(len(passed), 'job')} that passed"))
+    suspects = [(entry, points) for entry, points in curves if entry.result.verdict != "pass"]
+    for (entry, points), colour in zip(suspects, itertools.cycle(range(SUSPECT_COLOURS))):
+        keys.append((f"suspect{colour}", f"{entry.label} ({entry.result.verdict})"))
+        lines.append(plot.line(keys[-1][0], points, keys[-1][1]))
+    return join(plot.draw(lines), _legend(keys))
+
+
+def layer_chart(layers: Sequence[LayerError]) -> Markup | None:
+    """Error against depth on a log scale. An exact layer lies on the floor, and one that overflowed on the ceiling."""
+    if not layers:
+        return None
+    sizes = [value for layer in layers for value in (layer.error, layer.limit) if finite(value) and value and value > 0]
+    exponents = [math.log10(value) for value in sizes] or [0]
+    up = Axis.covering("error", [min(exponents) - 0.3, max(exponents) + 0.3], whole=True)
+    up.label = lambda exponent: f"1e{exponent:.0f}"
+    plot = Plot(Axis.covering("layer, in the order compared", [0, len(layers)], whole=True), up)
+
+    def height(value: float | None) -> float:
+        if value is None or finite(value) is None:
+            return math.inf
+        return math.log10(value) if value > 0 else -math.inf
+
+    limits = [(index, height(layer.limit)) for index, layer in enumerate(layers, 1) if layer.limit is not None]
+    marks = [plot.line("limit", limits, "limit")]
+    for index, layer in enumerate(layers, 1):
+        error = "not finite" if layer.error is None else text.scientific(layer.error)
+        tip = tag("title", f"{layer.name}: {error} (limit {text.scientific(layer.limit)})")
+        style = "circle.over" if exceeds(layer) else "circle.within"
+        marks.append(tag(style, tip, cx=plot.x(index), cy=plot.y(height(layer.error)), r=4 if len(layers) < 80 else 2))
+    keys = [("within", "within its limit"), ("over", "over its limit"), ("limit", "limit")]
+    return join(plot.draw(marks), _legend(keys))
+
+
+def exceeds(layer: LayerError) -> bool:
+    return layer.error is None or (layer.limit is not None and not layer.error <= layer.limit)
+
+
+def _losses(entry: Entry, name: str) -> list[tuple[float, float]]:
+    return [(step.step, loss) for step in entry.result.steps if (loss := finite(getattr(step, name))) is not None]
+
+
+def _legend(keys: list[tuple[str, str]]) -> Markup:
+    return tag("ul.legend", (tag("li", tag(f"i.{style}"), name) for style, name in keys))

@@ -1,0 +1,66 @@
+"""Turns a set of results into the comparison table, report.csv and report.html."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.text import Text
+
+from parallelx.errors import UserError
+from parallelx.reporting import text
+from parallelx.reporting.baseline import Changes
+from parallelx.reporting.csv_table import render_csv
+from parallelx.reporting.job import peak_memory, speedup
+from parallelx.reporting.page import render_page
+from parallelx.reporting.ranking import Group, group_results, speed, step_seconds
+from parallelx.reporting.terminal import Screen, plain_table, short_path, verdict_label
+from parallelx.result import Result, write_atomically
+
+CSV_NAME, PAGE_NAME = "report.csv", "report.html"
+
+
+def publish(
+    results: Sequence[Result], folder: Path, *, unreadable: Sequence[str] = (), changes: Changes | None = None
+) -> None:
+    """Print the table and write both files in `folder`. Raises UserError if they cannot be written."""
+    groups, screen = group_results(results), Screen()
+    for group in groups:
+        _show_group(screen, group)
+    if changes:
+        screen.show()
+        screen.show(Text(changes.summary, "bold red" if changes.regressions else "bold green"))
+        for style, title, lines in (("red", "REGRESSION", changes.regressions), ("dim", "note", changes.notes)):
+            for line in lines:
+                screen.show(Text.assemble((f"  {title} ", style), text.one_line(line, 400)))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / CSV_NAME, render_csv(groups, folder))
+        write_atomically(folder / PAGE_NAME, render_page(groups, folder, unreadable, changes))
+    except OSError as error:
+        raise UserError(f"The report cannot be written in {folder} ({error.strerror}).") from error
+    screen.show()
+    screen.show(Text.assemble(("Report  ", "bold"), f"{short_path(folder / PAGE_NAME)} (and {CSV_NAME})"))
+
+
+def _show_group(screen: Screen, group: Group) -> None:
+    measures = ("throughput", "step", "speed-up", "peak")
+    table = plain_table("#", "setup", "verdict", *measures, numeric=("#", *measures))
+    for entry in group.entries:
+        result = entry.result
+        timings = [speed(result), text.seconds(step_seconds(result)), text.ratio(speedup(result))]
+        table.add_row(
+            str(entry.place or text.MISSING),
+            Text(entry.label, "bold" if entry.place == 1 else ""),
+            verdict_label(result),
+            *(timings if entry.place else [text.MISSING] * len(timings)),
+            text.size(peak_memory(result)),
+        )
+    screen.show()
+    screen.show(Text.assemble((group.title, "bold"), ". ", group.answer))
+    screen.show(table)
+    # Below the table, where a long reason cannot squeeze the columns; jobs with one reason share a line.
+    remarks: dict[str, list[str]] = {}
+    for entry in group.entries:
+        if entry.remark:
+            remarks.setdefault(entry.remark, []).append(entry.label)
+    for remark, labels in remarks.items():
+        screen.show(Text(f"   {', '.join(labels)}: {text.one_line(remark, 300)}", "dim"))

@@ -1,0 +1,160 @@
+"""Publishes a comparison as a W&B Report over the runs that its jobs logged."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+from importlib.util import find_spec
+from os.path import commonpath
+from pathlib import Path
+from typing import Any
+
+from parallelx.errors import UserError
+from parallelx.reporting import text
+from parallelx.reporting.job import metric, setting
+from parallelx.reporting.ranking import Entry, Group, group_results
+from parallelx.reporting.terminal import short_path
+from parallelx.reporting.wandb_session import RunLink, call_quietly, client_settings, explain, has_key
+from parallelx.result import Result
+
+PUBLISH_SECONDS = 120.0
+MAX_LISTED_RUNS = 3
+AXES = ("parallel.data", "parallel.tensor", "parallel.pipeline")
+# Panels lie on a grid 24 units wide.
+HALF, FULL, PANEL_HEIGHT = 12, 24, 9
+
+
+def publish_to_wandb(results: Sequence[Result]) -> str:
+    """Save the Report and return lines for the screen, its URL among them. Raises UserError with the fix."""
+    if find_spec("wandb_workspaces") is None:
+        raise UserError("--wandb needs wandb-workspaces: pip install 'parallelx[reports]'")
+    links = {result.folder: link for result in results if result.folder and (link := RunLink.load(result.folder))}
+    if not links:
+        raise UserError("None of these jobs has a W&B run. Run them with wandb.mode=online or wandb.mode=offline.")
+    waiting = [folder / link.directory for folder, link in links.items() if not _on_server(folder, link)]
+    if waiting:
+        raise UserError(
+            f"{len(waiting)} of {text.count(len(links), 'run')} must be uploaded to W&B first. "
+            "Run this, then the report again:\n  " + "\n  ".join(["wandb login", *_sync_commands(waiting)])
+        )
+    groups = group_results([result for result in results if result.folder in links])
+    try:
+        url = call_quietly(lambda: _save(groups, links), seconds=PUBLISH_SECONDS)
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"W&B did not take the report ({explain(error)}). report.html is complete.") from error
+    left_out = len(results) - len(links)
+    return f"W&B Report: {url}" + (f"\nLeft out: {text.count(left_out, 'job')} with no W&B run." if left_out else "")
+
+
+def _on_server(folder: Path, link: RunLink) -> bool:
+    directory = folder / link.directory
+    # `wandb sync` leaves a marker, and `wandb clean` removes only the runs that have one.
+    return link.uploaded or not directory.exists() or any(directory.glob("*.wandb.synced"))
+
+
+def _sync_commands(directories: list[Path]) -> list[str]:
+    offline = [directory for directory in directories if directory.name.startswith("offline-")]
+    interrupted = [directory for directory in directories if directory not in offline]
+    commands = []
+    if len(offline) > MAX_LISTED_RUNS:
+        root = Path(commonpath([directory.absolute() for directory in offline]))
+        # The search must not sweep up, and upload, runs that are not part of this report.
+        if len(offline) == sum(not any(run.glob("*.synced")) for run in root.rglob("offline-run-*")):
+            commands.append(
+                f"find {shlex.quote(short_path(root))} -type d -name 'offline-run-*' -exec wandb sync {{}} +"
+            )
+            offline = []
+    for flags, listed in (([], offline), (["--include-online"], interrupted)):
+        if listed:
+            commands.append(shlex.join(["wandb", "sync", *flags, *map(short_path, listed)]))
+    return commands
+
+
+def _save(groups: list[Group], links: dict[Path, RunLink]) -> str:
+    # wandb-workspaces itself ignores offline mode, and would prompt for a missing key.
+    if (mode := client_settings().mode) in ("offline", "dryrun", "disabled"):
+        raise UserError(f"W&B is set to {mode}. Unset WANDB_MODE or run `wandb online`, then run the report again.")
+    if not has_key():
+        raise UserError("No W&B key is set up. Run `wandb login`, then the report again.")
+    import wandb
+    import wandb_workspaces.reports.v2 as wr
+
+    default_entity = "" if all(link.entity for link in links.values()) else wandb.Api().default_entity or ""
+
+    def grid(name: str, entries: list[Entry], panels: list[Any]) -> Any:
+        ids = defaultdict(list)
+        for link in (links[entry.result.folder] for entry in entries if entry.result.folder):
+            ids[link.entity or default_entity, link.project].append(link.id)
+        runsets = [
+            wr.Runset(entity=entity, project=project, name=name, filters=f"Metric('ID') in {run_ids!r}")
+            for (entity, project), run_ids in ids.items()
+        ]
+        return wr.PanelGrid(runsets=runsets, panels=panels)
+
+    blocks: list[Any] = [
+        wr.H1("Fastest correct configuration"),
+        wr.UnorderedList([f"{group.title}. {group.answer}" for group in groups]),
+    ]
+    for group in groups:
+        trained = [entry for entry in group.entries if any(step.loss is not None for step in entry.result.steps)]
+        if group.ranked or trained:
+            blocks.append(wr.H2(group.title))
+        if group.ranked:
+            blocks.append(grid("Correct and validly timed", group.ranked, _speed_panels(wr, group.ranked)))
+        if trained:
+            blocks.append(grid("Trained", trained, [_loss_panel(wr, trained)]))
+    every_job = [
+        wr.WeavePanelSummaryTable(table_name="checks", layout=wr.Layout(w=FULL, h=PANEL_HEIGHT)),
+        wr.RunComparer(diff_only=True, layout=wr.Layout(y=PANEL_HEIGHT, w=FULL, h=PANEL_HEIGHT)),
+    ]
+    entries = [entry for group in groups for entry in group.entries]
+    blocks += [wr.H1("Every job and its checks"), grid("Every job", entries, every_job)]
+
+    home = next(iter(links.values()))
+    report = wr.Report(
+        entity=home.entity or default_entity,
+        project=home.project,
+        title="parallelx comparison",
+        description=f"{text.count(len(entries), 'job')}: {', '.join(sorted({entry.job.model for entry in entries}))}",
+        width="fluid",
+        blocks=blocks,
+    )
+    return str(report.save().url)
+
+
+def _speed_panels(wr: Any, entries: list[Entry]) -> list[Any]:
+    """Built only from keys that every one of these runs has."""
+
+    def shared(*names: str) -> list[str]:
+        return [name for name in names if all(metric(entry.result, name) is not None for entry in entries)]
+
+    rate = shared("tokens_per_second", "examples_per_second", "step_seconds")[0]
+    axes = [key for key in AXES if all(setting(entry.result, key) is not None for entry in entries)]
+    columns = [*map(wr.Config, axes), *map(wr.SummaryMetric, shared("peak_memory_bytes", rate))]
+    panels = [
+        wr.BarPlot(title=rate, metrics=[rate], max_runs_to_show=len(entries), layout=wr.Layout(w=HALF, h=PANEL_HEIGHT)),
+        wr.ParallelCoordinatesPlot(
+            columns=[wr.ParallelCoordinatesPlotColumn(column) for column in columns],
+            layout=wr.Layout(y=PANEL_HEIGHT, w=FULL, h=PANEL_HEIGHT),
+        ),
+    ]
+    if shared("peak_memory_bytes"):
+        panels.append(
+            wr.ScatterPlot(
+                title=f"{rate} against peak memory",
+                x=wr.SummaryMetric("peak_memory_bytes"),
+                y=wr.SummaryMetric(rate),
+                layout=wr.Layout(x=HALF, w=HALF, h=PANEL_HEIGHT),
+            )
+        )
+    return panels
+
+
+def _loss_panel(wr: Any, entries: list[Entry]) -> Any:
+    keys = ["train/loss"]
+    if any(step.reference_loss is not None for entry in entries for step in entry.result.steps):
+        keys.append("train/reference_loss")
+    return wr.LinePlot(
+        title="Loss", x="train/step", y=keys, max_runs_to_show=len(entries), layout=wr.Layout(w=FULL, h=PANEL_HEIGHT)
+    )

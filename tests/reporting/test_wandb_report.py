@@ -1,0 +1,96 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from parallelx.config.schema import WandbConfig
+from parallelx.report import main
+from parallelx.reporting.wandb_run import log_result
+from tests.reporting.samples import make_result, save_all
+from tests.reporting.wandb_files import read_run
+
+pytest.importorskip("wandb_workspaces")
+
+
+def log_all(folder, results, mode):
+    for result in save_all(folder, results):
+        log_result(result, result.folder, WandbConfig(mode=mode), group="sweep")
+    return results
+
+
+def selected_ids(grid):
+    (runset,) = grid["runSets"]
+    (condition,) = runset["filters"]["filters"]
+    assert (condition["key"], condition["op"]) == ({"section": "run", "name": "name"}, "IN")
+    return condition["value"]
+
+
+def keys_of(panel):
+    config = panel["config"]
+    if panel["viewType"] == "Weave":
+        return ["summary:" + config["panel2Config"]["exp"]["fromOp"]["inputs"]["key"]["val"]]
+    axes = [config[axis] for axis in ("xAxis", "yAxis") if axis in config]
+    return [*axes, *config.get("metrics", []), *(column["accessor"] for column in config.get("columns", []))]
+
+
+def has_key(run, key):
+    section, _, name = key.rpartition(":")
+    if section == "config":
+        first, second = name.split(".value.")
+        return second in run.config[first]
+    return name in run.summary if section == "summary" else any(name in row for row in run.history)
+
+
+def test_every_panel_finds_its_keys_in_exactly_these_runs(logged_in, tmp_path, capsys):
+    images = {"tokens_per_second": None, "examples_per_second": 9.0}
+    ranked = [make_result(), make_result(task="train", data=2), make_result(model="resnet", metrics=images)]
+    unranked = [make_result("fail", task="train", tensor=2), make_result("error", pipeline=2)]
+    log_all(tmp_path / "sweep", ranked + unranked, "online")
+    log_all(tmp_path / "other", [make_result()], "online")
+
+    assert main([str(tmp_path / "sweep"), "--wandb"]) == 0
+    assert f"{logged_in.url}/team/parallelx/reports/" in capsys.readouterr().out
+    runs = {run.id: run for run in (read_run(result.folder) for result in ranked + unranked)}
+    (report,) = logged_in.reports
+    grids = [block["metadata"] for block in report["blocks"] if block["type"] == "panel-grid"]
+    assert set(selected_ids(grids[-1])) == set(runs)
+    kinds = set()
+    for grid in grids:
+        selected = [runs[run_id] for run_id in selected_ids(grid)]
+        for panel in grid["panelBankSectionConfig"]["panels"]:
+            kinds.add(panel["viewType"])
+            assert keys_of(panel) or panel["viewType"] == "Run Comparer"
+            assert [(run.name, key) for run in selected for key in keys_of(panel) if not has_key(run, key)] == []
+            if panel["viewType"] == "Bar Chart":
+                assert {run.summary["verdict"] for run in selected} == {"pass"}
+    charts = {"Bar Chart", "Scatter Plot", "Parallel Coordinates Plot", "Run History Line Plot"}
+    assert kinds == {*charts, "Run Comparer", "Weave"}
+
+
+@pytest.mark.parametrize("jobs", [1, 4])
+def test_offline_runs_get_a_sync_command_that_works(logged_in, tmp_path, capsys, jobs):
+    folder = tmp_path / "my sweep"
+    log_all(folder, [make_result(data=size + 1) for size in range(jobs)], "offline")
+    assert main([str(folder), "--wandb"]) == 2
+    assert logged_in.operations == [] and (folder / "report.html").exists()
+
+    command = capsys.readouterr().err.splitlines()[-1]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(command, shell=True, check=True, cwd=tmp_path, env={**os.environ, "PATH": path}, timeout=60)
+    assert len(logged_in.finished_ids) == jobs
+    assert main([str(folder), "--wandb"]) == 0
+
+
+def test_jobs_without_runs_are_explained(server, tmp_path, capsys):
+    save_all(tmp_path, [make_result()])
+    assert main([str(tmp_path), "--wandb"]) == 2
+    assert "None of these jobs has a W&B run" in capsys.readouterr().err
+
+
+def test_a_refusal_is_a_sentence(logged_in, tmp_path, capsys):
+    log_all(tmp_path, [make_result()], "online")
+    logged_in.failures["upsertView"] = 403
+    assert main([str(tmp_path), "--wandb"]) == 2
+    assert "W&B did not take the report" in capsys.readouterr().err
