@@ -1,0 +1,76 @@
+"""Which slices of a tensor each rank holds."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+Ranges = tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Along `dim`, which has `size` entries, rank r holds `ranges[r]`, packed in that order.
+
+    Several ranges describe a fused weight. Ranks may overlap, as they do on a shared key/value head.
+    """
+
+    dim: int
+    size: int
+    ranges: tuple[Ranges, ...]
+
+    @classmethod
+    def even(cls, dim: int, size: int, ranks: int) -> "Cut":
+        return cls(dim, size, tuple((span,) for span in spans(size, ranks)))
+
+    @classmethod
+    def of_indices(cls, dim: int, size: int, indices: Iterable[Sequence[int]]) -> "Cut":
+        return cls(dim, size, tuple(_runs(held) for held in indices))
+
+    def along(self, dim: int) -> "Cut":
+        return Cut(dim, self.size, self.ranges)
+
+    def width(self, rank: int) -> int:
+        return sum(stop - start for start, stop in self.ranges[rank])
+
+    @functools.cached_property
+    def widths(self) -> list[int]:
+        return [self.width(rank) for rank in range(len(self.ranges))]
+
+    def index(self, rank: int, device: torch.device | None = None) -> torch.Tensor:
+        return torch.cat([torch.arange(start, stop, device=device) for start, stop in self.ranges[rank]])
+
+    def holders(self) -> torch.Tensor:
+        """How many ranks hold each entry."""
+        return torch.cat([self.index(rank) for rank in range(len(self.ranges))]).bincount(minlength=self.size)
+
+    @property
+    def overlaps(self) -> bool:
+        return sum(self.widths) > self.size
+
+    def take(self, whole: torch.Tensor, rank: int) -> torch.Tensor:
+        """Rank's share of `whole`; a view where the share is one range."""
+        pieces = [whole.narrow(self.dim, start, stop - start) for start, stop in self.ranges[rank]]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, self.dim)
+
+    def join(self, shares: Sequence[torch.Tensor], *, prefer: int = 0) -> torch.Tensor:
+        """The inverse of `take`. Where ranks overlap, the copy of rank `prefer` stands."""
+        shape = list(shares[0].shape)
+        shape[self.dim] = self.size
+        whole = shares[0].new_empty(shape)
+        for rank in sorted(range(len(shares)), key=lambda rank: rank == prefer):
+            whole.index_copy_(self.dim, self.index(rank, whole.device), shares[rank])
+        return whole
+
+
+def spans(size: int, parts: int) -> list[tuple[int, int]]:
+    """`size` entries in `parts` consecutive spans whose lengths differ by at most one, longest first."""
+    each, spare = divmod(size, parts)
+    return list(itertools.pairwise(part * each + min(part, spare) for part in range(parts + 1)))
+
+
+def _runs(indices: Sequence[int]) -> Ranges:
+    runs = (list(run) for _, run in itertools.groupby(enumerate(indices), key=lambda pair: pair[1] - pair[0]))
+    return tuple((run[0][1], run[-1][1] + 1) for run in runs)

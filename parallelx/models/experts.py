@@ -1,0 +1,59 @@
+"""Recognises mixture-of-experts weights that are stacked in one tensor, by their shapes."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import nn
+
+from parallelx.models.cut import Cut, spans
+from parallelx.models.structure import has_parameters
+
+
+@dataclass(frozen=True)
+class ExpertStack:
+    """A module that holds, for every expert, matrices into an inner width and one back out of it."""
+
+    width: int
+    # For each parameter that has the inner width: its dim, and how many projections are fused along it.
+    dims: dict[str, tuple[int, int]]
+
+    # Experts are this wide in a sketch, where their real width would take too long.
+    narrow_width: ClassVar[int] = 17
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "ExpertStack | None":
+        shapes = {name: parameter.shape for name, parameter in module.named_parameters(recurse=False)}
+        stacks = [name for name, shape in shapes.items() if len(shape) == 3 and min(shape) > 1]
+        if len(stacks) < 2 or any(has_parameters(child) for child in module.children()):
+            return None
+        # The last stack leads back out, so its inner width is on the other dim than that of the rest.
+        for inward in (1, 2):
+            width, outer = shapes[stacks[-1]][3 - inward], shapes[stacks[-1]][inward]
+            if all(shapes[name][3 - inward] == outer and shapes[name][inward] % width == 0 for name in stacks[:-1]):
+                hidden = getattr(module, "hidden_dim", getattr(module, "hidden_size", outer))
+                if outer != hidden:
+                    continue
+                dims = {name: (inward, shapes[name][inward] // width) for name in stacks[:-1]}
+                biases = {f"{name}_bias": (1, parts) for name, (_, parts) in dims.items() if f"{name}_bias" in shapes}
+                return cls(width, dims | biases | {stacks[-1]: (3 - inward, 1)})
+        return None
+
+    def narrowed(self, name: str, shape: torch.Size) -> torch.Size:
+        if name not in self.dims:
+            return shape
+        dim, parts = self.dims[name]
+        return torch.Size(parts * self.narrow_width if at == dim else size for at, size in enumerate(shape))
+
+    def cuts(self, width: int, ranks: int, *, interleaved: bool) -> dict[str, Cut]:
+        """Fused projections lie one after the other, or alternate feature by feature."""
+
+        def ranges(parts: int, start: int, stop: int) -> tuple[tuple[int, int], ...]:
+            if interleaved:
+                return ((start * parts, stop * parts),)
+            return tuple((part * width + start, part * width + stop) for part in range(parts))
+
+        return {
+            name: Cut(dim, parts * width, tuple(ranges(parts, *span) for span in spans(width, ranks)))
+            for name, (dim, parts) in self.dims.items()
+        }

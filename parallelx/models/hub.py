@@ -1,0 +1,58 @@
+"""Finds a model's files: in a folder, in the Hugging Face cache, or on the hub."""
+
+import functools
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from parallelx import progress
+from parallelx.config.schema import ModelConfig
+from parallelx.errors import UserError
+
+_DESCRIPTION = ["*.json", "*.txt", "*.model"]
+_SAFETENSORS = ["model.safetensors", "model-*.safetensors", "model.safetensors-*"]
+_PICKLES = ["pytorch_model*.bin"]
+
+
+def local_folder(settings: ModelConfig, *, weights: bool) -> Path:
+    """The folder with the model's config and tokenizer and, if asked for, its weights."""
+    name = settings.name_or_path
+    if not name:
+        raise UserError(f"model={settings.name} names no checkpoint. Set model.name_or_path to a hub id or a folder.")
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        if name.startswith((".", "/", "~")) or name.count("/") > 1:
+            raise UserError(f"There is no folder {name}. Set model.name_or_path to a hub id or a model's folder.")
+        patterns = _DESCRIPTION + ["*.py"] * settings.trust_remote_code + _SAFETENSORS * weights
+        folder = _download(name, settings.revision, tuple(patterns))
+        if weights and settings.allow_pickle and not _has(folder, _SAFETENSORS):
+            folder = _download(name, settings.revision, tuple(_PICKLES))
+    if not (folder / "config.json").exists():
+        raise UserError(f"{name} has no config.json. Point model.name_or_path at a folder from save_pretrained.")
+    if weights and not _has(folder, _SAFETENSORS) and not (settings.allow_pickle and _has(folder, _PICKLES)):
+        raise UserError(
+            f"{name} has no safetensors weights. Set model.weights=random, or, if it has pickled weights "
+            "(which can run code) and you trust them, model.allow_pickle=true."
+        )
+    return folder
+
+
+def _has(folder: Path, patterns: list[str]) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in patterns)
+
+
+@functools.cache
+def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
+    fetch = functools.partial(
+        snapshot_download, name, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]
+    )
+    try:
+        # A download has its own time-outs, and may rightly take longer than the job's.
+        with progress.waiting(f"fetching {name}"):
+            return Path(fetch())
+    except Exception as error:
+        cause = str(error).strip().splitlines()[0][:160]
+        raise UserError(
+            f"{name} is not a folder and cannot be downloaded ({cause}). "
+            "Check the id and your access to it, or set model.weights=random."
+        ) from error

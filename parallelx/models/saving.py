@@ -1,0 +1,128 @@
+"""Writes a checkpoint folder so that a save which does not finish leaves the earlier one whole."""
+
+import contextlib
+import copy
+import ctypes
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from parallelx.errors import UserError
+
+# Of the training state, which lies in this subfolder.
+FORMAT = 1
+TRAINING = "training"
+# The writer holds one file's tensors at a time.
+FILE_BYTES = 2**30
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def write_tensors(folder: Path, stem: str, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """As transformers lays them out: one file, or several and an index."""
+    folder.mkdir(parents=True, exist_ok=True)
+    files: list[list[str]] = []
+    pending: dict[str, torch.Tensor] = {}
+    total = 0
+
+    def flush() -> None:
+        save_file(pending, folder / f"{stem}-{len(files)}.partial", metadata={"format": "pt"})
+        files.append(list(pending))
+        pending.clear()
+
+    for name, tensor in tensors:
+        if pending and total // FILE_BYTES < (total + tensor.nbytes) // FILE_BYTES:
+            flush()
+        pending[name] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        total += tensor.nbytes
+    flush()
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(files):
+        file = f"{stem}-{number + 1:05}-of-{len(files):05}.safetensors" if len(files) > 1 else f"{stem}.safetensors"
+        (folder / f"{stem}-{number}.partial").rename(folder / file)
+        weight_map |= dict.fromkeys(names, file)
+    if len(files) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def write_description(folder: Path, model: Any, dtype: torch.dtype) -> None:
+    """The config files that `from_pretrained` reads."""
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__.removeprefix("FSDP")], dtype
+    config.save_pretrained(folder)
+    if model.can_generate():
+        # Not save_pretrained, which refuses the odd settings that some published models carry.
+        model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def read_training_state(folder: Path) -> dict[str, Any]:
+    path = folder / TRAINING / "state.json"
+    try:
+        state = json.loads(path.read_bytes())
+        version = state["format"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"{folder} has no training state ({error}). Save one with task=train task.save=true."
+        ) from error
+    if version > FORMAT:
+        raise UserError(f"{path} has format {version}, from a later release. Upgrade parallelx.")
+    return state
+
+
+@contextlib.contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder that takes the place of `folder`, in one step, if the block ends well."""
+    folder = folder.resolve()
+    if folder.exists() and (not folder.is_dir() or (any(folder.iterdir()) and not (folder / "config.json").exists())):
+        raise UserError(
+            f"{folder} holds something other than a checkpoint, and saving would replace it. Choose another."
+        )
+    partial = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        _carry_over(folder, partial)
+        for path in partial.rglob("*"):
+            _flush(path)
+        _swap(partial, folder)
+        _flush(folder.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _carry_over(old: Path, new: Path) -> None:
+    """Keep what else the user has in the folder, such as a tokenizer, but no weights of the earlier save."""
+    for path in old.iterdir() if old.exists() else ():
+        is_saved = path.name == TRAINING or (path.name.startswith("model") and ".safetensors" in path.name)
+        if not is_saved and not (new / path.name).exists():
+            (shutil.copytree if path.is_dir() else shutil.copy2)(path, new / path.name)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _swap(partial: Path, folder: Path) -> None:
+    if not folder.exists():
+        partial.rename(folder)
+        return
+    exchange = getattr(ctypes.CDLL(None), "renameat2", None)
+    if exchange and exchange(_AT_FDCWD, bytes(partial), _AT_FDCWD, bytes(folder), _RENAME_EXCHANGE) == 0:
+        return
+    # Without an atomic exchange (NFS, macOS), a kill between these two renames leaves the earlier save here.
+    earlier = folder.with_name(f"{folder.name}.earlier")
+    shutil.rmtree(earlier, ignore_errors=True)
+    folder.rename(earlier)
+    partial.rename(folder)
+    shutil.rmtree(earlier)

@@ -1,0 +1,186 @@
+"""Turns the `model` section of a config into a transformers config, class and tokenizer."""
+
+import contextlib
+import copy
+import difflib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+from parallelx.config.schema import ModelConfig
+from parallelx.errors import ConfigError, UserError
+from parallelx.models import hub
+from parallelx.models.catalogue import language_model_classes
+from parallelx.models.structure import aliases, assign
+from parallelx.models.twin import shrink
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """All that any process needs to build the same model."""
+
+    settings: ModelConfig
+    seed: int = 0
+
+    @property
+    def pretrained(self) -> bool:
+        return self.settings.weights == "pretrained" and self.settings.size == "full"
+
+    def folder(self, *, weights: bool = False) -> Path:
+        return hub.local_folder(self.settings, weights=weights)
+
+    @functools.cached_property
+    def config(self) -> PreTrainedConfig:
+        settings = self.settings
+        try:
+            if settings.dimensions and not self.pretrained:
+                base = AutoConfig.for_model(**copy.deepcopy(settings.dimensions))
+            else:
+                base = AutoConfig.from_pretrained(self.folder(), trust_remote_code=settings.trust_remote_code)
+        except (OSError, ValueError, TypeError) as error:
+            raise UserError(_config_trouble(settings, error)) from error
+        config = _override(base, settings.config)
+        if settings.size == "full":
+            return config
+        # Overrides come first so that the twin keeps what they switch on, and again so that sizes hold.
+        return _override(shrink(config), {key: v for key, v in settings.config.items() if not key.endswith("token_id")})
+
+    @functools.cached_property
+    def model_class(self) -> type[PreTrainedModel]:
+        config = self.config
+        name = self.settings.architecture or next(iter(config.architectures or []), None)
+        name = name or language_model_classes().get(config.model_type)
+        if name is None:
+            raise UserError("The model's config names no class. Set model.architecture to a transformers class.")
+        if self.settings.trust_remote_code:
+            for reference in getattr(config, "auto_map", {}).values():
+                if isinstance(reference, str) and reference.endswith(f".{name}"):
+                    return transformers.dynamic_module_utils.get_class_from_dynamic_module(reference, self.folder())
+        if not hasattr(transformers, name):
+            close = difflib.get_close_matches(name, dir(transformers), n=1)
+            fix = f"Did you mean model.architecture={close[0]}?" if close else "Set model.architecture."
+            raise UserError(f"transformers {transformers.__version__} has no class {name}. {fix}")
+        return getattr(transformers, name)
+
+    def tokenizer(self) -> Any | None:
+        """The model's tokenizer; None for a tiny twin, whose vocabulary is its own, or where there is none."""
+        if self.settings.size == "tiny" or not self.settings.name_or_path:
+            return None
+        try:
+            folder = self.folder()
+        except UserError:
+            return None
+        # Without its files, transformers builds a tokenizer with an empty vocabulary.
+        if not any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model")):
+            return None
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=self.settings.trust_remote_code)
+
+    def options(self, dtype: torch.dtype | str) -> dict[str, Any]:
+        """Arguments that every way of building the model takes."""
+        # The grouped matrix product of experts has no float64 kernel.
+        return {"dtype": dtype, **({"experts_implementation": "eager"} if dtype == torch.float64 else {})}
+
+    def skeleton(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+        """The model with real buffers, and its parameters on the meta device."""
+        with torch.random.fork_rng(devices=[]), _parameters_on_meta():
+            torch.default_generator.manual_seed(self.seed)
+            model = self.model_class._from_config(copy.deepcopy(self.config), **self.options(dtype))
+        _widen_fragile_modules(model, dtype)
+        if self.pretrained and model.can_generate() and (self.folder() / "generation_config.json").exists():
+            model.generation_config = GenerationConfig.from_pretrained(self.folder())
+        return model.eval()
+
+    def from_pretrained(self, dtype: torch.dtype | str, **options: Any) -> tuple[PreTrainedModel, set[str]]:
+        """The checkpoint as transformers loads it, and the names of the tensors that it lacks."""
+        try:
+            model, info = self.model_class.from_pretrained(
+                self.folder(weights=True),
+                config=copy.deepcopy(self.config),
+                output_loading_info=True,
+                use_kernels=False,
+                **self.options(dtype),
+                **options,
+            )
+        except RuntimeError as error:
+            if "mismatch" not in str(error):
+                raise
+            raise UserError(
+                f"The weights of {self.settings.name_or_path} do not have the shapes that its config asks for. "
+                "Drop the model.config overrides that change shapes, or set model.weights=random."
+            ) from error
+        return model, set(info["missing_keys"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Classes from remote code cannot be unpickled before they are loaded, so each process looks them up.
+        cached = ("config", "model_class") if self.settings.trust_remote_code else ()
+        return {key: value for key, value in vars(self).items() if key not in cached}
+
+
+def _config_trouble(settings: ModelConfig, error: Exception) -> str:
+    if "trust_remote_code" in str(error):
+        return f"{settings.name_or_path} brings its own code. If you trust it, set model.trust_remote_code=true."
+    return f"The config of {settings.name_or_path or settings.name} cannot be read: {str(error).splitlines()[0][:200]}"
+
+
+def _override(config: PreTrainedConfig, overrides: dict[str, Any]) -> PreTrainedConfig:
+    """Rebuild rather than assign, so that values which a config derives from others follow."""
+    if not overrides:
+        return config
+    values = config.to_dict()
+    known = {*values, *config.attribute_map, "num_labels", "attn_implementation", *_OPTIONAL_KEYS}
+    if unknown := [key for key in overrides if key not in known]:
+        raise ConfigError([_unknown_key(key, known, config) for key in unknown])
+    changes = {config.attribute_map.get(key, key): value for key, value in overrides.items()}
+    if "num_labels" in changes:
+        values = {key: value for key, value in values.items() if key not in ("id2label", "label2id")}
+    depth = changes.get(config.attribute_map.get("num_hidden_layers", "num_hidden_layers"))
+    if isinstance(depth, int):
+        for key, kinds in values.items():
+            if key.endswith("layer_types") and kinds:
+                values[key] = (list(kinds) * depth)[:depth]
+    for key, value in changes.items():
+        values[key] = {**values[key], **value} if isinstance(values.get(key), dict) and value else value
+    try:
+        return type(config).from_dict(values)
+    except Exception as error:
+        raise ConfigError([f"model.config is refused by transformers: {' '.join(str(error).split())}"]) from error
+
+
+# Read by many models, but absent from a config until they are set.
+_OPTIONAL_KEYS = ("tie_word_embeddings", "pad_token_id", "bos_token_id", "eos_token_id", "is_decoder", "head_dim")
+
+
+def _unknown_key(key: str, known: set[str], config: PreTrainedConfig) -> str:
+    close = difflib.get_close_matches(key, known, n=1)
+    hint = f" Did you mean model.config.{close[0]}?" if close else ""
+    return f"model.config.{key} is not a key of {type(config).__name__}.{hint}"
+
+
+@contextlib.contextmanager
+def _parameters_on_meta() -> Iterator[None]:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+        if parameter is None or parameter.is_meta:
+            return None
+        return nn.Parameter(parameter.detach().to("meta"), requires_grad=parameter.requires_grad)
+
+    handle = nn.modules.module.register_module_parameter_registration_hook(to_meta)
+    try:
+        yield
+    finally:
+        handle.remove()
+
+
+def _widen_fragile_modules(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Keep in float32 the modules that `from_pretrained` keeps in float32."""
+    fragile = [*(model._keep_in_fp32_modules_strict or [])] if dtype.itemsize == 2 else []
+    fragile += (model._keep_in_fp32_modules or []) if dtype == torch.float16 else []
+    for name, names in aliases(model).items():
+        if any(part in name for part in fragile):
+            assign(model, names, model.get_parameter(name).detach().float())

@@ -1,0 +1,108 @@
+"""What any transformers model is made of, read from its modules and never from its name."""
+
+import copy
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+
+def output_dim(module: nn.Module) -> int | None:
+    """Which dim of a linear layer's weight runs over its outputs; None if the module is not a linear layer."""
+    if type(module).forward is Conv1D.forward:
+        return 1
+    if type(module).forward is nn.Linear.forward:
+        return 0
+    return 0 if isinstance(module, nn.Linear) and _acts_as_linear(module) else None
+
+
+def _acts_as_linear(module: nn.Linear) -> bool:
+    """Subclasses of Linear range from a respelt matrix product to a whole router, so try one."""
+    probe = copy.copy(module)
+    weight, bias, inputs = torch.arange(6.0).view(3, 2), torch.arange(3.0), torch.arange(8.0).view(1, 4, 2)
+    probe._parameters = {"weight": nn.Parameter(weight), "bias": nn.Parameter(bias)}
+    try:
+        return torch.equal(type(module).forward(probe, inputs), nn.functional.linear(inputs, weight, bias))
+    except Exception:
+        return False
+
+
+def has_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def block_names(model: nn.Module) -> list[str]:
+    """The model's repeated layers: the members of its outermost module lists."""
+    return list(_blocks(model, "", nn.ModuleList)) or list(_blocks(model, "", nn.Sequential))
+
+
+def _blocks(module: nn.Module, path: str, container: type[nn.Module]) -> Iterator[str]:
+    for name, child in module.named_children():
+        if not isinstance(module, container) or isinstance(child, container):
+            yield from _blocks(child, join(path, name), container)
+        elif inner := _sole_stack(child):
+            yield from (join(path, name, inner, member) for member, _ in child.get_submodule(inner).named_children())
+        elif has_parameters(child):
+            yield join(path, name)
+
+
+def _sole_stack(block: nn.Module) -> str | None:
+    """The name of a block's only child if that is a stack of like layers, as in a ResNet stage."""
+    children = dict(block.named_children())
+    if len(children) != 1 or next(block.parameters(recurse=False), None) is not None:
+        return None
+    name, stack = children.popitem()
+    is_stack = isinstance(stack, nn.ModuleList | nn.Sequential) and len(stack) > 1
+    return name if is_stack and len({type(layer) for layer in stack.children()}) == 1 else None
+
+
+def join(*parts: str) -> str:
+    return ".".join(part for part in parts if part)
+
+
+def relative(name: str, ancestor: str) -> str:
+    return name[len(ancestor) :].lstrip(".")
+
+
+def ancestors(name: str) -> Iterator[str]:
+    """`name` itself, then each module that holds it, innermost first."""
+    while name:
+        yield name
+        name = name.rpartition(".")[0]
+
+
+def common_ancestor(names: list[str]) -> str:
+    return next((a for a in ancestors(names[0]) if all(a in ancestors(name) for name in names[1:])), "")
+
+
+def aliases(model: nn.Module) -> dict[str, list[str]]:
+    """Each parameter's first name, with every name it goes by: tied weights have several."""
+    names: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(id(parameter), []).append(name)
+    return {group[0]: group for group in names.values()}
+
+
+def owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """The module that holds the parameter or buffer `name`, and the attribute it holds it under."""
+    path, _, attribute = name.rpartition(".")
+    return model.get_submodule(path), attribute
+
+
+def lookup(model: nn.Module, name: str) -> torch.Tensor:
+    return functools.reduce(getattr, name.split("."), model)  # type: ignore[arg-type,return-value]
+
+
+def assign(model: nn.Module, names: list[str], value: torch.Tensor) -> None:
+    """Make `value` the parameter behind all of `names`, which keeps tied weights tied."""
+    parameter = nn.Parameter(value, requires_grad=lookup(model, names[0]).requires_grad)
+    for name in names:
+        setattr(*owner(model, name), parameter)
+
+
+def stored_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The buffers that belong in a checkpoint."""
+    stored = model.state_dict(keep_vars=True).keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in stored}

@@ -1,0 +1,116 @@
+"""Runs a sketch once and records what each call of some chosen modules reads."""
+
+import collections
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from parallelx.planning.plan import Call
+from parallelx.planning.sketch import Sketch
+from parallelx.trees import map_tensors, tensors
+
+
+@dataclass(frozen=True)
+class Source:
+    """A parameter (no call), one of the tensors that a call returned, or any other that it made (no output)."""
+
+    name: str
+    call: Call | None = None
+    output: int | None = None
+
+
+class Flow(TorchDispatchMode):
+    """Every tensor is marked with the sources it was computed from; a call's outputs start afresh.
+
+    Marks follow operators rather than the autograd graph, so they also see integers and detached values.
+    They sit on storages, so a write through a view marks the base. A mark is a bit set over `_sources`.
+    """
+
+    def __init__(self, sketch: Sketch, nodes: list[str], *, encoder: str | None = None) -> None:
+        super().__init__()
+        self._sources: list[Source] = []
+        self._reads: dict[Call, int] = {}
+        self._counts: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._entry = ""
+        self._open: list[tuple[Call, int]] = []
+        self.output_counts: dict[Call, int] = {}
+        model = sketch.model
+        for name, parameter in model.named_parameters():
+            self._mark(parameter, self._add(Source(name)))
+        with contextlib.ExitStack() as hooks:
+            for name in nodes:
+                module = model.get_submodule(name)
+                hooks.enter_context(module.register_forward_pre_hook(lambda *_, name=name: self._enter(name)))
+                hooks.enter_context(module.register_forward_hook(lambda _, __, output: self._leave(output)))
+            if encoder:
+                module = model.get_submodule(encoder)
+                hooks.enter_context(module.register_forward_pre_hook(lambda *_: setattr(self, "_entry", encoder)))
+                hooks.enter_context(module.register_forward_hook(lambda *_: setattr(self, "_entry", "")))
+            with self:
+                self.output = sketch.run()
+        self._final = self._marks(tensors(self.output))
+
+    @property
+    def calls(self) -> list[Call]:
+        """In the order in which they ran."""
+        return list(self._reads)
+
+    def reads(self, call: Call | None) -> list[Source]:
+        """What a call read from outside itself; for None, what the model's output was computed from."""
+        return [s for s in self._unpack(self._reads[call] if call else self._final) if call is None or s.call != call]
+
+    def sources_of(self, tensor: torch.Tensor) -> list[Source]:
+        return list(self._unpack(self._marks([tensor])))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__
+        takes_only_shape = name.endswith("_like") or name.startswith("new_")
+        marks = 0 if takes_only_shape else self._marks(tensors((args, kwargs)))
+        if self._open:
+            call, inside = self._open[-1]
+            self._reads[call] |= marks
+            marks = inside
+        if not func.is_view:
+            for tensor in tensors(result):
+                self._mark(tensor, marks | self._marks([tensor]))
+        return result
+
+    def _enter(self, name: str) -> None:
+        call = (self._entry, name, self._counts[self._entry, name])
+        self._counts[self._entry, name] += 1
+        self._reads[call] = 0
+        self._open.append((call, self._add(Source(name, call))))
+
+    def _leave(self, output: Any) -> Any:
+        # Copies, because a module may hand back its own input, whose mark must stay.
+        output = map_tensors(torch.clone, output)
+        call, _ = self._open.pop()
+        self.output_counts[call] = len(tensors(output))
+        for index, tensor in enumerate(tensors(output)):
+            self._mark(tensor, self._add(Source(call[1], call, index)))
+        return output
+
+    def _add(self, source: Source) -> int:
+        self._sources.append(source)
+        return 1 << (len(self._sources) - 1)
+
+    def _mark(self, tensor: torch.Tensor, marks: int) -> None:
+        tensor.untyped_storage().marks = (self._sources, marks)  # type: ignore[attr-defined]
+
+    def _marks(self, values: list[torch.Tensor]) -> int:
+        combined = 0
+        for tensor in values:
+            table, marks = getattr(tensor.untyped_storage(), "marks", (None, 0))
+            combined |= marks if table is self._sources else 0
+        return combined
+
+    def _unpack(self, marks: int) -> Iterator[Source]:
+        while marks:
+            lowest = marks & -marks
+            yield self._sources[lowest.bit_length() - 1]
+            marks ^= lowest

@@ -1,0 +1,58 @@
+"""Makes a module see one rank's heads. The proof and the ranks run this same code."""
+
+import contextlib
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallelx.planning.plan import Argument, Split
+
+
+def localise(
+    scope: nn.Module, split: Split, rank: int, enter: Callable[[torch.Tensor], torch.Tensor] = lambda whole: whole
+) -> contextlib.ExitStack:
+    """Set the split's attributes and cut its arguments, after `enter`. Closing the returned stack undoes both."""
+    undo = contextlib.ExitStack()
+    for path, values in split.attributes.items():
+        *parents, name = path.split(".")
+        holder: Any = functools.reduce(getattr, parents, scope)
+        if not isinstance(holder, nn.Module):
+            # A config is shared by the whole model, so this module gets a copy of its own.
+            module = functools.reduce(getattr, parents[:-1], scope)
+            undo.callback(setattr, module, parents[-1], holder)
+            holder = copy.copy(holder)
+            setattr(module, parents[-1], holder)
+        undo.callback(setattr, holder, name, getattr(holder, name))
+        setattr(holder, name, values[rank])
+
+    names = argument_names(scope)
+
+    def share(name: str | None, value: Any) -> Any:
+        argument = split.arguments.get(name or "")
+        return _take(argument, value, rank, enter) if argument and isinstance(value, torch.Tensor) else value
+
+    def cut_arguments(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        positional = tuple(share(names[at] if at < len(names) else None, value) for at, value in enumerate(args))
+        return positional, {name: share(name, value) for name, value in kwargs.items()}
+
+    if split.arguments:
+        undo.enter_context(scope.register_forward_pre_hook(cut_arguments, with_kwargs=True))
+    return undo
+
+
+def argument_names(module: nn.Module) -> list[str]:
+    return list(inspect.signature(type(module).forward).parameters)[1:]
+
+
+def _take(argument: Argument, value: torch.Tensor, rank: int, enter: Callable) -> torch.Tensor:
+    cut = argument.cut
+    if argument.folded:
+        unfolded = enter(value).unflatten(cut.dim, (-1, cut.size))
+        return cut.along(cut.dim + 1).take(unfolded, rank).flatten(cut.dim, cut.dim + 1)
+    # T5's first layer makes the position bias for all the others, so it arrives cut already.
+    return cut.take(enter(value), rank) if value.shape[cut.dim] == cut.size else value

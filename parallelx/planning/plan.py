@@ -1,0 +1,92 @@
+"""A plan: how one model splits under one layout."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from parallelx.models.cut import Cut
+from parallelx.models.structure import join
+
+# One call of a module: the entry point that was running ("" or the encoder), the module, and which call of it.
+Call = tuple[str, str, int]
+
+
+@dataclass
+class Argument:
+    """A tensor with an entry per head that a module is handed, such as a position bias."""
+
+    cut: Cut
+    # The dim runs over the batch and the heads together.
+    folded: bool = False
+
+
+@dataclass
+class Split:
+    """How each of the like modules `scopes` is split. All other names are relative to a scope.
+
+    paired     `columns` compute a share of their outputs, `row` reads that share, and its outputs are summed
+    experts    the scope computes with a share of every expert, and its outputs are summed
+    gathered   the scope is a linear layer that computes a share of its outputs, which are then joined
+    embedding  the scope looks up the tokens in its share of the vocabulary, and the results are summed
+    """
+
+    kind: Literal["paired", "experts", "gathered", "embedding"]
+    scopes: list[str]
+    cuts: dict[str, Cut]
+    columns: list[str] = field(default_factory=list)
+    row: str | None = None
+    # Whole on every rank but applied to that rank's share, so their gradients are summed.
+    shared: list[str] = field(default_factory=list)
+    # Likewise for the outputs [start, stop) of layers that every rank computes whole, such as a latent key.
+    shared_outputs: dict[str, tuple[int, int]] = field(default_factory=dict)
+    # Head counts and widths, with each rank's value.
+    attributes: dict[str, list[int]] = field(default_factory=dict)
+    arguments: dict[str, Argument] = field(default_factory=dict)
+
+
+@dataclass
+class TensorPlan:
+    ranks: int
+    splits: list[Split]
+    # Matrices that stay whole on every rank, under the reason.
+    replicated: dict[str, list[str]] = field(default_factory=dict)
+    # Gathered layers whose pair could not be proved, under the reason. They save memory but cost more collectives.
+    unpaired: dict[str, list[str]] = field(default_factory=dict)
+
+    def cuts(self) -> dict[str, Cut]:
+        return {join(scope, name): cut for s in self.splits for scope in s.scopes for name, cut in s.cuts.items()}
+
+    def shared(self) -> set[str]:
+        return {join(scope, name) for split in self.splits for scope in split.scopes for name in split.shared}
+
+
+@dataclass
+class Stage:
+    rank: int
+    calls: list[Call]
+    blocks: int
+    # Share of the model's estimated cost.
+    cost: float
+    parameters: list[str]
+    # Outputs, as (call, which of its tensors), that no later stage reads.
+    unneeded: set[tuple[Call, int]]
+
+
+@dataclass
+class PipelinePlan:
+    stages: list[Stage]
+    # The encoder, which `generate` calls on its own.
+    encoder: str | None = None
+
+    def owners(self) -> dict[str, list[int]]:
+        """The pipeline ranks that hold each parameter."""
+        ranks: dict[str, set[int]] = {}
+        for stage in self.stages:
+            for name in stage.parameters:
+                ranks.setdefault(name, set()).add(stage.rank)
+        return {name: sorted(held) for name, held in ranks.items()}
+
+
+@dataclass
+class Plan:
+    tensor: TensorPlan | None = None
+    pipeline: PipelinePlan | None = None

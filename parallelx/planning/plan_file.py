@@ -1,0 +1,79 @@
+"""plan.yaml: a plan as people read it, and as they may hand it back."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import TypeAdapter, ValidationError
+
+from parallelx.errors import UserError
+from parallelx.models.structure import join
+from parallelx.planning.plan import Plan, Split, TensorPlan
+
+_SPLITS = TypeAdapter(list[Split])
+
+
+def to_yaml(plan: Plan) -> str:
+    document: dict[str, Any] = {}
+    if plan.tensor:
+        document["tensor"] = {
+            "ranks": plan.tensor.ranks,
+            "splits": _SPLITS.dump_python(plan.tensor.splits, mode="json", exclude_defaults=True),
+            "replicated": plan.tensor.replicated,
+            "unpaired": plan.tensor.unpaired,
+        }
+    if plan.pipeline:
+        document["pipeline"] = {
+            "stages": [
+                {
+                    "rank": stage.rank,
+                    "layers": stage.blocks,
+                    "cost_share": round(stage.cost, 3),
+                    "modules": list(dict.fromkeys(name for _, name, _ in stage.calls)),
+                }
+                for stage in plan.pipeline.stages
+            ],
+            "held_by_several_ranks": {name: ranks for name, ranks in plan.pipeline.owners().items() if len(ranks) > 1},
+        }
+    header = "# A cut lists, for each rank, the [start, stop) ranges that it holds. Vectors without a cut stay whole.\n"
+    return header + yaml.dump(document, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=120)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_list(self, data: Any) -> yaml.SequenceNode:
+        """Ranges on one line, however deeply they nest."""
+        return self.represent_sequence(
+            "tag:yaml.org,2002:seq", data, flow_style=not any(isinstance(item, dict) for item in data)
+        )
+
+
+_Dumper.add_representer(list, _Dumper.represent_list)
+
+
+def read_tensor_plan(path: Path, ranks: int, shapes: dict[str, tuple[int, ...]]) -> TensorPlan:
+    """`shapes` are those of the model's parameters, under all their names."""
+    try:
+        splits = _SPLITS.validate_python(yaml.safe_load(path.read_bytes())["tensor"]["splits"])
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UserError(f"{path}: tensor.splits.{'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
+    except (OSError, yaml.YAMLError, KeyError, TypeError) as error:
+        cause = " ".join(str(error).split())
+        raise UserError(
+            f"{path} is not a tensor plan ({cause}). Start from the plan.yaml of an earlier run."
+        ) from error
+    plan = TensorPlan(ranks, splits)
+    for name in [*plan.cuts(), *plan.shared()]:
+        if name not in shapes:
+            raise UserError(f"{path} names {name}, which the model does not have. Is it another model's plan?")
+    for name, cut in plan.cuts().items():
+        inside = all(0 <= start < stop <= cut.size for held in cut.ranges for start, stop in held)
+        if len(cut.ranges) != ranks:
+            raise UserError(f"{path} cuts {name} for {len(cut.ranges)} ranks. Set parallel.tensor to that.")
+        if shapes[name][cut.dim :][:1] != (cut.size,) or not inside or not all(cut.ranges) or not cut.holders().all():
+            raise UserError(f"{path}: the ranges of {name} must cover dim {cut.dim} of its shape {shapes[name]}.")
+    for split in splits:
+        layers = [*split.columns, split.row] if split.kind == "paired" else [""] * (split.kind != "experts")
+        if uncut := [layer for layer in layers if layer is None or join(layer, "weight") not in split.cuts]:
+            raise UserError(f"{path}: the split of {split.scopes[0]} needs a cut for {join(uncut[0] or '', 'weight')}.")
+    return plan

@@ -1,0 +1,41 @@
+"""The way into planning."""
+
+from pathlib import Path
+
+from torch import nn
+
+from parallelx.config.schema import Layout
+from parallelx.errors import UserError
+from parallelx.models.inputs import Batch
+from parallelx.planning.plan import Plan, TensorPlan
+from parallelx.planning.plan_file import read_tensor_plan
+from parallelx.planning.proof import Proof
+from parallelx.planning.sketch import Sketch
+from parallelx.planning.stages import plan_stages
+from parallelx.planning.tensor import TensorPlanner
+
+
+def make_plan(model: nn.Module, layout: Layout, example: Batch) -> Plan:
+    """Plan `layout` for a model, whose weights are not read and may be on the meta device."""
+    if layout.tensor == layout.pipeline == 1:
+        return Plan()
+    sketch = Sketch(model, example)
+    return Plan(
+        pipeline=plan_stages(sketch, layout) if layout.pipeline > 1 else None,
+        tensor=_plan_tensor(model, sketch, layout) if layout.tensor > 1 else None,
+    )
+
+
+def _plan_tensor(model: nn.Module, sketch: Sketch, layout: Layout) -> TensorPlan:
+    planner = TensorPlanner(sketch, layout.tensor)
+    if layout.plan is None:
+        return planner.derive()
+    shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters(remove_duplicate=False)}
+    splits = read_tensor_plan(Path(layout.plan), layout.tensor, shapes).splits
+    wrong = Proof(sketch, sketch.run, layout.tensor).first_wrong([split for split in splits if split.kind == "paired"])
+    if wrong:
+        raise UserError(
+            f"{layout.plan}: the split of {wrong.scopes[0]} is wrong, for the ranks' partial outputs do not sum to "
+            "the whole. Correct its cuts and attributes, or drop parallel.plan to derive a plan."
+        )
+    return planner.explain(splits)

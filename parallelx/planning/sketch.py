@@ -1,0 +1,125 @@
+"""A model's sketch: its real modules, sizes and `forward` in float64, with almost no memory for weights."""
+
+import copy
+import functools
+import inspect
+import random
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+
+from parallelx.errors import Unsupported
+from parallelx.models.experts import ExpertStack
+from parallelx.models.inputs import Batch, place
+from parallelx.models.structure import block_names, output_dim
+
+_RANK = 12
+# Planning runs on the job's own inputs, cropped to about this many activations.
+_ACTIVATIONS = 2**19
+
+
+class LowRank:
+    """Stands in for a linear layer's product. A split that holds for random factors holds for any weight."""
+
+    def __init__(self, down: torch.Tensor, up: torch.Tensor) -> None:
+        self.down, self.up = down, up
+
+    def reduce(self, inputs: torch.Tensor, features: torch.Tensor | None = None) -> torch.Tensor:
+        """The first half of the product, for inputs that hold only the given features."""
+        down = self.down if features is None else self.down[features]
+        return inputs.double() @ down / len(self.down) ** 0.5
+
+    def expand(self, reduced: torch.Tensor) -> torch.Tensor:
+        return (reduced @ self.up[1:] + self.up[0]) * (0.5 / _RANK**0.5)
+
+    def __call__(self, input: torch.Tensor) -> torch.Tensor:
+        return self.expand(self.reduce(input)).to(input.dtype)
+
+
+class Sketch:
+    def __init__(self, model: nn.Module, example: Batch) -> None:
+        self._offsets = random.Random(0)
+        longest = max(sum(parameter.shape) for parameter in model.parameters())
+        self._pool = _pool(1 << (longest * (_RANK + 2)).bit_length())
+        stacks = {name: ExpertStack.of(module) for name, module in model.named_modules()}
+        self.experts = {name: stack for name, stack in stacks.items() if stack}
+        shapes = {id(parameter): parameter.shape for parameter in model.parameters()}
+        for name, stack in self.experts.items():
+            for key, parameter in model.get_submodule(name).named_parameters(recurse=False):
+                shapes[id(parameter)] = stack.narrowed(key, parameter.shape)
+        stand_ins = {key: nn.Parameter(self.tensor(shape), requires_grad=False) for key, shape in shapes.items()}
+        self.model = copy.deepcopy(model, stand_ins).eval()
+        self.blocks = block_names(self.model)
+        self.linears: dict[str, LowRank] = {}
+        for name, module in self.model.named_modules():
+            for key, buffer in module.named_buffers(recurse=False):
+                setattr(module, key, buffer.to("cpu", torch.float64 if buffer.is_floating_point() else None))
+            if hasattr(getattr(module, "config", None), "_experts_implementation"):
+                module.config._experts_implementation = "eager"
+            if (dim := output_dim(module)) is not None:
+                outputs, inputs = module.weight.shape[dim], module.weight.shape[1 - dim]
+                down, up = self._values(inputs * _RANK), self._values(outputs * (_RANK + 1))
+                module.forward = self.linears[name] = LowRank(down.view(inputs, -1), up.view(-1, outputs))
+        self.inputs = place(self._crop(example), torch.device("cpu"), torch.float64)
+
+    def tensor(self, shape: torch.Size) -> torch.Tensor:
+        """Random values of any shape, as overlapping windows on one short vector."""
+        values = self._values(sum(shape) + 1)
+        if sum(size > 1 for size in shape) <= 1:
+            return (1 + 0.2 * values[: shape.numel()]).view(shape)
+        return (values / max(shape[1:]) ** 0.5).as_strided(shape, [1] * len(shape))
+
+    def run(self, **extra: torch.Tensor) -> Any:
+        return repeatably(self.model, self.inputs | extra | without_cache(self.model))
+
+    def _values(self, count: int) -> torch.Tensor:
+        start = self._offsets.randrange(len(self._pool) - count)
+        return torch.from_numpy(self._pool[start : start + count])
+
+    def _crop(self, example: Batch) -> Batch:
+        batch = {name: value[:2] for name, value in example.items() if name not in _TARGETS}
+        if self.model.config.is_encoder_decoder and "decoder_input_ids" not in batch:
+            source = example.get("labels", example.get("input_ids", torch.ones(len(next(iter(batch.values()))), 4)))
+            batch["decoder_input_ids"] = source[:2].long().clamp(min=0)
+        if "input_ids" not in batch:
+            return batch
+        width = getattr(self.model.config.get_text_config(), "hidden_size", 1024)
+        length = max(8, _ACTIVATIONS // (width * max(1, len(self.blocks))))
+        batch = {name: value[:, :length] if value.ndim == 2 else value for name, value in batch.items()}
+        if batch["input_ids"].shape[1] == 1:
+            # With one token, attention would not depend on its queries and keys.
+            batch = {name: value.repeat(1, 4) if value.shape[1:] == (1,) else value for name, value in batch.items()}
+        if "attention_mask" in batch and batch["attention_mask"].ndim == 2:
+            batch["attention_mask"] = batch["attention_mask"].sort(descending=True).values.clone()
+            batch["attention_mask"][:, :4] = 1
+        return batch
+
+
+_TARGETS = ("labels", "start_positions", "end_positions")
+
+
+@functools.cache
+def _pool(size: int) -> numpy.ndarray:
+    return numpy.random.default_rng(0).standard_normal(size)
+
+
+def repeatably(module: nn.Module, arguments: dict[str, Any]) -> Any:
+    """Call a module with a fixed seed: some draw random numbers even in evaluation."""
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return module(**arguments)
+
+
+def without_cache(model: nn.Module) -> dict[str, bool]:
+    """The argument that stops a model from building a cache, if it would build one."""
+    accepted = inspect.signature(type(model).forward).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+    caches = getattr(model.config.get_text_config(), "use_cache", False) and takes_any
+    return {"use_cache": False} if "use_cache" in accepted or caches else {}
+
+
+def cannot_plan(error: Exception) -> Unsupported:
+    cause = str(error).strip().partition("\n")[0][:200]
+    return Unsupported(f"The model's forward fails on the planner's inputs ({type(error).__name__}: {cause}).")

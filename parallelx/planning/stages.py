@@ -1,0 +1,164 @@
+"""Cuts a model into pipeline stages, by the calls that its own `forward` makes."""
+
+import collections
+import contextlib
+import itertools
+from typing import Any
+
+from torch import nn
+
+from parallelx.config.schema import Layout
+from parallelx.errors import ConfigError, Unsupported
+from parallelx.models.randomness import is_dropout
+from parallelx.models.structure import aliases, ancestors, common_ancestor, has_parameters
+from parallelx.planning.flow import Flow
+from parallelx.planning.plan import Call, PipelinePlan, Stage
+from parallelx.planning.sketch import Sketch, cannot_plan
+from parallelx.trees import tensors
+
+# A lookup multiplies nothing, but its table takes memory, and time in every update.
+_EMBEDDING_COST = 0.1
+
+
+def plan_stages(sketch: Sketch, layout: Layout) -> PipelinePlan:
+    model = sketch.model
+    units = _units(sketch)
+    encoder = _encoder_name(model)
+    costs: collections.Counter[str] = collections.Counter()
+    try:
+        with _counting_costs(model, units, costs):
+            flow = Flow(sketch, units, encoder=encoder)
+    except Exception as error:
+        raise cannot_plan(error) from error
+
+    layers = _layers(flow.calls, set(sketch.blocks))
+    repeats = collections.Counter(name for _, name, _ in flow.calls)
+    layer_costs = [sum(costs[name] / repeats[name] for _, name, _ in layer) for layer in layers]
+    bounds = _bounds(layer_costs, _allowed_cuts(flow, layers), layout)
+    calls = [[call for layer in layers[start:stop] for call in layer] for start, stop in itertools.pairwise(bounds)]
+    reads = [{source for call in stage for source in flow.reads(call)} for stage in calls]
+    reads[-1].update(flow.reads(None))
+
+    first_name = {alias: name for name, names in aliases(model).items() for alias in names}
+    held = [
+        {source.name for source in sources if source.call is None}
+        | {first_name[p] for _, name, _ in stage for p, _ in model.get_submodule(name).named_parameters(prefix=name)}
+        for stage, sources in zip(calls, reads, strict=True)
+    ]
+    # Parameters that nothing uses still belong in a checkpoint.
+    held[-1] |= set(first_name.values()).difference(*held)
+
+    stages = []
+    for index, (start, stop) in enumerate(itertools.pairwise(bounds)):
+        wanted = {(source.call, source.output) for later in reads[index + 1 :] for source in later}
+        made = {
+            (call, out) for earlier in calls[: index + 1] for call in earlier for out in range(flow.output_counts[call])
+        }
+        stages.append(
+            Stage(
+                rank=_rank_of(index, layout),
+                calls=calls[index],
+                blocks=stop - start,
+                cost=sum(layer_costs[start:stop]) / max(sum(layer_costs), 1),
+                parameters=[name for name in dict.fromkeys(first_name.values()) if name in held[index]],
+                unneeded=made - wanted,
+            )
+        )
+    return PipelinePlan(stages, encoder)
+
+
+def _units(sketch: Sketch) -> list[str]:
+    """The modules that run on one stage only. The code between them runs on every stage that gets that far."""
+    blocks = set(sketch.blocks)
+    return sketch.blocks + [
+        name
+        for name, module in sketch.model.named_modules()
+        if blocks.isdisjoint(ancestors(name))
+        and next(module.children(), None) is None
+        # Two stages would draw different masks.
+        and (has_parameters(module) or is_dropout(module))
+    ]
+
+
+def _encoder_name(model: Any) -> str | None:
+    if not model.config.is_encoder_decoder:
+        return None
+    return next(name for name, module in model.named_modules() if module is model.get_encoder()) or None
+
+
+def _counting_costs(model: nn.Module, units: list[str], costs: collections.Counter[str]) -> contextlib.ExitStack:
+    """Add up each unit's multiplications while the model runs."""
+
+    def count(unit: str, module: nn.Module, output: Any) -> None:
+        if not (outputs := tensors(output)) or outputs[0].ndim < 2:
+            return
+        features = outputs[0].shape[1 if isinstance(module, nn.modules.conv._ConvNd) else -1]
+        size = sum(parameter.numel() for parameter in module.parameters(recurse=False) if parameter.ndim > 1)
+        weight = _EMBEDDING_COST if isinstance(module, nn.Embedding) else 1
+        costs[unit] += int(size * weight) * (outputs[0].numel() // max(features, 1))
+
+    hooks = contextlib.ExitStack()
+    for unit in units:
+        for module in model.get_submodule(unit).modules():
+            hooks.enter_context(module.register_forward_hook(lambda m, _, out, unit=unit: count(unit, m, out)))
+    return hooks
+
+
+def _layers(calls: list[Call], blocks: set[str]) -> list[list[Call]]:
+    """One list per call of a block, with the calls around it that belong to it: embeddings, final norm, head."""
+    positions = [index for index, call in enumerate(calls) if call[1] in blocks]
+    starts = [0]
+    for previous, following in itertools.pairwise(positions):
+        start = previous + 1
+        for index in range(previous + 1, following):
+            before, after = (common_ancestor([calls[index][1], calls[other][1]]) for other in (previous, following))
+            start = index + 1 if len(before) > len(after) else start
+        starts.append(start)
+    return [calls[start:stop] for start, stop in itertools.pairwise([*starts, len(calls)])]
+
+
+def _allowed_cuts(flow: Flow, layers: list[list[Call]]) -> list[int]:
+    """Only what a call returns can be sent on. Layers that share a value any other way must stay together."""
+    layer_of = {call: index for index, layer in enumerate(layers) for call in layer}
+    allowed = set(range(1, len(layers)))
+    for call, index in [*layer_of.items(), (None, len(layers) - 1)]:
+        for source in flow.reads(call):
+            if source.call is not None and source.output is None:
+                allowed -= set(range(layer_of[source.call] + 1, index + 1))
+    return sorted(allowed)
+
+
+def _bounds(costs: list[float], allowed: list[int], layout: Layout) -> list[int]:
+    """Where each stage starts, and where the last one ends."""
+    count, total = layout.stages, len(costs)
+    if total < count:
+        fix = "parallel.pipeline" + (" or choose parallel.schedule=1f1b" if count > layout.pipeline else "")
+        raise ConfigError([f"The layout has {count} pipeline stages, but the model has {total} layers. Lower {fix}."])
+    if layout.stage_layers:
+        bounds = [0, *itertools.accumulate(layout.stage_layers)]
+        if bounds[-1] != total:
+            raise ConfigError([f"parallel.stage_layers adds up to {bounds[-1]}; make it the model's {total} layers."])
+        if not set(bounds[1:-1]) <= set(allowed):
+            raise ConfigError([f"parallel.stage_layers parts layers that share values. Cut after one of {allowed}."])
+        return bounds
+    if len(allowed) < count - 1:
+        raise Unsupported(f"The model's layers share values that they do not return, so it cannot form {count} stages.")
+    prefix = [0.0, *itertools.accumulate(costs)]
+    # For each end, the cuts with the least sum of squared stage costs: that evens out all stages, not only the worst.
+    best: dict[int, tuple[float, list[int]]] = {0: (0.0, [0])}
+    for ends in [allowed] * (count - 1) + [[total]]:
+        best = {
+            end: min(
+                (score + (prefix[end] - prefix[at]) ** 2, [*cuts, end])
+                for at, (score, cuts) in best.items()
+                if at < end
+            )
+            for end in ends
+            if end > min(best)
+        }
+    return best[total][1]
+
+
+def _rank_of(stage: int, layout: Layout) -> int:
+    turn, rank = divmod(stage, layout.pipeline)
+    return layout.pipeline - 1 - rank if turn and layout.schedule == "zbv" else rank

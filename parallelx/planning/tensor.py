@@ -1,0 +1,212 @@
+"""Derives a model's tensor plan: pairs where they can be proved, single layers where not, and the vocabulary."""
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallelx import progress
+from parallelx.errors import Unsupported
+from parallelx.models.cut import Cut
+from parallelx.models.structure import aliases, ancestors, join, output_dim, owner
+from parallelx.planning.attributes import numbers
+from parallelx.planning.experts import split_experts
+from parallelx.planning.flow import Flow
+from parallelx.planning.heads import Unsplittable
+from parallelx.planning.localise import argument_names
+from parallelx.planning.paired import column_cuts, split_pair
+from parallelx.planning.pairs import Pair, find_pairs
+from parallelx.planning.plan import Split, TensorPlan
+from parallelx.planning.proof import Proof, close
+from parallelx.planning.sketch import Sketch, cannot_plan
+
+
+class TensorPlanner:
+    def __init__(self, sketch: Sketch, ranks: int) -> None:
+        self._sketch, self._ranks = sketch, ranks
+        self._model = sketch.model
+        self._blocks = set(sketch.blocks)
+        self._aliases = {alias: names for names in aliases(self._model).values() for alias in names}
+        self._embeddings = self._token_embeddings()
+        self._arguments: dict[str, dict[str, Any]] = {}
+        # Why a scope is not split in the best way.
+        self._reasons: dict[str, str] = {}
+        try:
+            with self._recording_arguments():
+                self._flow = Flow(sketch, [*sketch.linears, *self._embeddings, *sketch.experts])
+        except Exception as error:
+            raise cannot_plan(error) from error
+        self._called = {name for _, name, _ in self._flow.calls}
+        self._read_directly = {
+            alias
+            for call in [*self._flow.calls, None]
+            for source in self._flow.reads(call)
+            if source.call is None
+            and not (call and any(call[1] in ancestors(alias) for alias in self._aliases[source.name]))
+            for alias in self._aliases[source.name]
+        }
+
+    def derive(self) -> TensorPlan:
+        splits = self._paired()
+        proof = Proof(self._sketch, self._sketch.run, self._ranks)
+        while wrong := proof.first_wrong(splits):
+            splits.remove(wrong)
+            self._reasons |= dict.fromkeys(wrong.scopes, "its split holds alone, but not within the whole model")
+        splits += self._alike({name: name for name in self._sketch.experts}, self._experts, self._shapes)
+        splits += self._single_layers(taken=TensorPlan(self._ranks, splits).cuts().keys())
+        if not splits:
+            raise Unsupported("No layer of this model can be split by tensor; use the data or pipeline axis.")
+        return self.explain(splits)
+
+    def explain(self, splits: list[Split]) -> TensorPlan:
+        """The plan of `splits`, with the reason for each matrix that they leave whole."""
+        plan = TensorPlan(self._ranks, splits)
+        cut = {alias for name in plan.cuts() for alias in self._aliases[name]}
+        for name, parameter in self._model.named_parameters():
+            if name not in cut and sum(size > 1 for size in parameter.shape) > 1:
+                plan.replicated.setdefault(self._why_whole(name), []).append(name)
+        for split in splits:
+            for scope in split.scopes if split.kind == "gathered" else []:
+                if reason := self._reason(scope):
+                    plan.unpaired.setdefault(reason, []).append(scope)
+        return plan
+
+    def _paired(self) -> list[Split]:
+        free = {name for name in self._sketch.linears if self._is_free(name) and not self._is_tied(name)}
+        pairs = find_pairs(self._flow, free, self._blocks)
+        taken: set[str] = set()
+
+        def split(pair: Pair) -> Split:
+            scope = self._model.get_submodule(pair.scope)
+            found = split_pair(self._sketch, self._flow, pair, self._arguments.get(pair.scope, {}), self._ranks)
+            idle = [name for name, _ in scope.named_modules(prefix=pair.scope) if name in free - self._called]
+            if idle and found.attributes:
+                raise Unsplittable("it has layers that the job's inputs do not use, and that need its whole width")
+            return found
+
+        def kind(pair: Pair) -> Hashable:
+            arguments = self._arguments.get(pair.scope, {})
+            given = tuple((name, getattr(value, "shape", None)) for name, value in arguments.items())
+            counts = tuple(numbers(self._model.get_submodule(pair.scope)).items())
+            layers = dataclasses.replace(pair, scope="", outside=frozenset())
+            return layers, bool(pair.outside), self._shapes(pair.scope), counts, given
+
+        splits = []
+        for found in self._alike({pair: pair.scope for pair in pairs}, split, kind):
+            layers = {join(scope, name) for scope in found.scopes for name in [*found.columns, str(found.row)]}
+            if taken.isdisjoint(layers):
+                taken |= layers
+                splits.append(found)
+        return splits
+
+    def _experts(self, name: str) -> Split:
+        if not self._is_free(name):
+            raise Unsplittable("its weights are used outside it")
+        return split_experts(self._sketch, name, self._arguments.get(name, {}), self._ranks)
+
+    def _alike(
+        self, scopes: dict[Any, str], split: Callable[[Any], Split], kind: Callable[[Any], Hashable]
+    ) -> list[Split]:
+        """Derive one split for each kind of scope, so that the search does not grow with the model's depth."""
+        kinds = collections.defaultdict(list)
+        for item in scopes:
+            kinds[kind(item)].append(item)
+        splits = []
+        for items in kinds.values():
+            names = [scopes[item] for item in items]
+            progress.report()
+            try:
+                splits.append(dataclasses.replace(split(items[0]), scopes=names))
+            except Unsplittable as reason:
+                self._reasons |= dict.fromkeys(names, str(reason))
+        return splits
+
+    def _single_layers(self, taken: Any) -> list[Split]:
+        """Embeddings, the head, and block layers that are in no pair. Tied layers split together or not at all."""
+        cuts: dict[str, Cut] = {}
+        for name, module in self._model.named_modules():
+            if f"{name}.weight" in self._aliases and f"{name}.weight" not in taken and self._splits_alone(name, module):
+                dim = output_dim(module) or 0
+                cuts[name] = Cut.even(dim, module.weight.shape[dim], self._ranks)  # type: ignore[index]
+        cut_of = {id(self._model.get_submodule(name)): cut for name, cut in cuts.items()}
+        splits: dict[Hashable, Split] = {}
+        for name, cut in cuts.items():
+            holders = [owner(self._model, alias)[0] for alias in self._aliases[f"{name}.weight"]]
+            if all(cut_of.get(id(holder)) == cut for holder in holders):
+                own = column_cuts(self._model.get_submodule(name), cut)
+                split = Split("embedding" if name in self._embeddings else "gathered", [], own)
+                splits.setdefault((split.kind, *own.items()), split).scopes.append(name)
+        return list(splits.values())
+
+    def _splits_alone(self, name: str, module: Any) -> bool:
+        if name in self._embeddings:
+            return self._is_free(name) and len(module.weight) >= self._ranks and _is_lookup(module)
+        if name not in self._sketch.linears or not self._is_free(name):
+            return False
+        dim = output_dim(module) or 0
+        outputs, inputs = module.weight.shape[dim], module.weight.shape[1 - dim]
+        is_head = module is self._model.get_output_embeddings() or self._is_tied(name)
+        # A router or a gate is too small to repay a collective.
+        is_large = outputs >= 8 and outputs * 16 >= inputs and not self._blocks.isdisjoint(ancestors(name))
+        return outputs >= self._ranks and (is_head or is_large)
+
+    def _token_embeddings(self) -> list[str]:
+        vocabulary = getattr(self._model.config.get_text_config(), "vocab_size", None)
+        return [
+            name
+            for name, module in self._model.named_modules()
+            if isinstance(module, nn.Embedding)
+            and module.num_embeddings == vocabulary
+            and "pos" not in name.rpartition(".")[2]
+        ]
+
+    def _is_free(self, name: str) -> bool:
+        """Whether the module's parameters are used through its own `forward` alone."""
+        return self._read_directly.isdisjoint(key for key, _ in self._model.get_submodule(name).named_parameters(name))
+
+    def _is_tied(self, name: str) -> bool:
+        return len({id(owner(self._model, alias)[0]) for alias in self._aliases[f"{name}.weight"]}) > 1
+
+    def _shapes(self, scope: str) -> Hashable:
+        module = self._model.get_submodule(scope)
+        return type(module), tuple((name, parameter.shape) for name, parameter in module.named_parameters())
+
+    def _reason(self, name: str) -> str | None:
+        return next((self._reasons[scope] for scope in ancestors(name) if scope in self._reasons), None)
+
+    def _why_whole(self, name: str) -> str:
+        module = name.rpartition(".")[0]
+        if module in self._sketch.linears or module in self._embeddings:
+            if not self._is_free(module):
+                return "the model reads the weight itself, not through its layer"
+            return "too small, or outside the blocks: a collective would cost more than the split saves"
+        return self._reason(module) or "not a linear layer, token embedding or stack of experts"
+
+    def _recording_arguments(self) -> contextlib.ExitStack:
+        def record(name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+            if name not in self._arguments:
+                self._arguments[name] = dict(zip(argument_names(module), args, strict=False)) | kwargs
+
+        hooks = contextlib.ExitStack()
+        for name, module in self._model.named_modules():
+            if name in self._sketch.experts or next(module.children(), None) is not None:
+                hook = module.register_forward_pre_hook(lambda *call, name=name: record(name, *call), with_kwargs=True)
+                hooks.enter_context(hook)
+        return hooks
+
+
+def _is_lookup(embedding: Any) -> bool:
+    """Whether shifting a token and the table together leaves the output alone, as a rank's share relies on."""
+    whole, padding, last = embedding.weight, embedding.padding_idx, len(embedding.weight) - 1
+    try:
+        expected = embedding(torch.tensor([[last - 1, last]]))
+        embedding.weight, embedding.padding_idx = nn.Parameter(whole[-2:], requires_grad=False), None
+        return embedding.max_norm is None and close(embedding(torch.tensor([[0, 1]])), expected)
+    except Exception:
+        return False
+    finally:
+        embedding.weight, embedding.padding_idx = whole, padding

@@ -1,0 +1,36 @@
+"""Walks the nested tuples, lists and dicts that modules take and return."""
+
+from collections.abc import Callable
+from dataclasses import is_dataclass
+from typing import Any
+
+import torch
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """A copy of `tree` with `function` applied to everything that is not a container."""
+    if isinstance(tree, dict):
+        items = {key: map_leaves(function, value) for key, value in tree.items()}
+        # transformers' outputs are dicts and dataclasses at once.
+        return type(tree)(**items) if is_dataclass(tree) else items
+    if isinstance(tree, tuple | list) and not isinstance(tree, torch.Size):
+        values = [map_leaves(function, value) for value in tree]
+        return type(tree)(*values) if hasattr(tree, "_fields") else type(tree)(values)
+    return function(tree)
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """Everything in `tree` that is not a container, in the order that `map_leaves` visits it."""
+    if isinstance(tree, dict):
+        tree = list(tree.values())
+    if isinstance(tree, tuple | list) and not isinstance(tree, torch.Size):
+        return [leaf for item in tree for leaf in leaves(item)]
+    return [tree]
+
+
+def tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
