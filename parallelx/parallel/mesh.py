@@ -1,0 +1,62 @@
+"""This rank's place in the layout: its device, and a group for each axis."""
+
+import functools
+import os
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from parallelx.config.schema import Layout
+from parallelx.errors import UserError
+from parallelx.parallel.group import Clock, Group
+from parallelx.parallel.shared_memory import SharedMemory
+
+# Innermost last: tensor ranks talk the most, so they are neighbours.
+AXES = ("pipeline", "data", "tensor")
+
+
+class Mesh:
+    """Made by all ranks together, once the default process group exists. One rank alone needs none."""
+
+    def __init__(self, layout: Layout, device: torch.device, *, shared_memory: bool = True) -> None:
+        ranks = dist.get_world_size() if dist.is_initialized() else 1
+        if layout.world_size not in (1, ranks):
+            raise UserError(f"The layout {layout.name} needs {layout.world_size} ranks, but {ranks} are running.")
+        self.layout, self.device, self.clock = layout, device, Clock(device)
+        self._shared_memory = shared_memory
+        self._spin = int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) <= (os.cpu_count() or 1)
+        self.world = self._group(dist.group.WORLD if layout.world_size > 1 else None)
+        self.pipeline, self.data, self.tensor = (self._axis(axis) for axis in AXES)
+
+    @functools.cached_property
+    def device_mesh(self) -> DeviceMesh:
+        """Has only the axes that split."""
+        sizes = {axis: getattr(self.layout, axis) for axis in AXES if getattr(self.layout, axis) > 1}
+        return init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+    def _axis(self, axis: str) -> Group:
+        size = getattr(self.layout, axis)
+        if size == self.world.size:
+            return self.world
+        return self._group(self.device_mesh.get_group(axis) if size > 1 else None)
+
+    def _group(self, process_group: dist.ProcessGroup | None) -> Group:
+        group = Group(process_group, self.device, self.clock)
+        if process_group is None or group.uses_nccl or not self._shared_memory:
+            return group
+        return Group(process_group, self.device, self.clock, SharedMemory.connect(process_group, spin=self._spin))
+
+
+def start_process_group(
+    device_type: str, *, local_rank: int, local_ranks: int, **rendezvous: str | int
+) -> torch.device:
+    """Choose this rank's device and join the others. NCCL refuses two ranks on one GPU, so those use gloo."""
+    device, backend = torch.device("cpu"), "gloo"
+    if device_type == "cuda":
+        device = torch.device("cuda", local_rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+        backend = "nccl" if local_ranks <= torch.cuda.device_count() else "gloo"
+    if not dist.is_initialized():
+        dist.init_process_group(backend, device_id=device if backend == "nccl" else None, **rendezvous)  # type: ignore[arg-type]
+    return device

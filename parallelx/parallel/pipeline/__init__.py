@@ -1,0 +1,1 @@
+"""The pipeline axis: stages that each run the whole model's `forward`, with stand-ins for the rest."""

@@ -1,0 +1,177 @@
+"""Training through a pipeline, on torch's schedules."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed import pipelining
+
+from parallelx.models.inputs import Batch
+from parallelx.parallel import parcel
+from parallelx.parallel.mesh import Mesh
+from parallelx.parallel.pipeline.relay import Relay
+from parallelx.parallel.pipeline.stage import Transcript
+
+# A micro-batch, and what its loss is multiplied by.
+Weighted = tuple[Batch, float]
+
+
+class Schedule:
+    """torch's stages exchange tensors of fixed shapes. Ours pack a transcript into one vector, padded to the
+    longest in the step, so micro-batches may differ in shape and a stage may send any number of tensors."""
+
+    def __init__(self, model: nn.Module, relay: Relay, mesh: Mesh, *, split_backward: bool) -> None:
+        self._model, self._relay = model, relay
+        self._group, self._layout, self._device = mesh.pipeline, mesh.layout, mesh.device
+        self._split_backward = split_backward
+        # For each shape of micro-batch, the description of the transcript after each stage.
+        self._descriptions: dict[Hashable, dict[int, Any]] = {}
+        self._built: tuple[Hashable, Any] | None = None
+        self._microbatches: list[Weighted] = []
+        self._wires: dict[int, tuple[int, torch.dtype]] = {}
+        self._losses: list[torch.Tensor] = []
+        self._dtype: torch.dtype | None = None
+
+    def step(self, microbatches: list[Weighted], autocast: torch.dtype | None) -> torch.Tensor:
+        """Forward and backward. Returns the sum of the weighted losses on the last stage, and zero elsewhere."""
+        self._microbatches, self._dtype, self._losses = microbatches, autocast, []
+        described = [self._describe(batch) for batch, _ in microbatches]
+        self._wires = {stage: _wire([each[stage] for each in described]) for stage in described[0]}
+        key = (len(microbatches), *self._wires.items())
+        if self._built is None or self._built[0] != key:
+            self._built = (key, self._build(len(microbatches)))
+        numbers = torch.zeros(len(microbatches), device=self._group.wire)
+        clock = self._group.clock
+        clock.seconds -= clock.now() * clock.running
+        self._built[1].step(*[numbers] * (0 in self._relay.stages.own), target=numbers, return_outputs=False)
+        clock.seconds += clock.now() * clock.running
+        return sum(self._losses, torch.zeros((), device=self._device))
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self._device.type, self._dtype, enabled=self._dtype is not None)
+
+    def _describe(self, batch: Batch) -> dict[int, Any]:
+        """Learn the shapes at this rank's cuts, by one forward for each shape of input."""
+        key = tuple((name, getattr(value, "shape", value)) for name, value in batch.items()), self._dtype
+        if key not in self._descriptions:
+            self._descriptions[key] = descriptions = {}
+
+            def run(stage: int, received: Transcript) -> Any:
+                if stage > 0:
+                    descriptions[stage - 1] = parcel.describe(received)[0]
+                if stage == self._relay.stages.last:
+                    return None
+                transcript = self._relay.run_stage(stage, received, batch)
+                descriptions[stage] = parcel.describe(transcript)[0]
+                return transcript
+
+            devices = [self._device] * (self._device.type == "cuda")
+            with torch.no_grad(), self._autocast(), torch.random.fork_rng(devices):
+                self._relay.relay(run)
+        return self._descriptions[key]
+
+    def _build(self, count: int) -> Any:
+        def example(cut: int) -> torch.Tensor:
+            size, dtype = self._wires.get(cut, (1, torch.float32))
+            return torch.empty(size, dtype=dtype, device=self._group.wire, requires_grad=cut >= 0)
+
+        stages = [
+            _TimedStage(
+                _StageModule(self._model, functools.partial(self._forward, stage), count),
+                stage,
+                self._layout.stages,
+                self._group.wire,
+                input_args=(example(stage - 1),),
+                output_args=(example(stage),),
+                group=self._group.process_group,
+                # With this, the backward for the inputs does the weights' part too.
+                dw_builder=None if self._split_backward else lambda: lambda: None,
+            )
+            for stage in self._relay.stages.own
+        ]
+        for stage in stages:
+            stage.clock = self._group.clock
+        kind: Any = {
+            "gpipe": pipelining.ScheduleGPipe,
+            "1f1b": pipelining.Schedule1F1B if count >= self._layout.stages else pipelining.ScheduleGPipe,
+            "interleaved": pipelining.ScheduleInterleaved1F1B,
+            "zbv": pipelining.ScheduleZBVZeroBubble,
+        }[self._layout.schedule]
+        return kind(
+            stages if len(stages) > 1 else stages[0], count, loss_fn=lambda loss, _: loss.sum(), scale_grads=False
+        )
+
+    def _forward(self, stage: int, index: int, wire: torch.Tensor) -> torch.Tensor:
+        batch, weight = self._microbatches[index]
+        received = _unpack(self._describe(batch)[stage - 1], wire.to(self._device)) if stage > 0 else {}
+        with self._autocast():
+            output = self._relay.run_stage(stage, received, batch)
+        if stage != self._relay.stages.last:
+            description, sent = parcel.describe(output)
+            if parcel.sent_blanks(description) != parcel.sent_blanks(self._describe(batch)[stage]):
+                raise RuntimeError("The shapes between stages depend on the inputs' values, not only on their shapes.")
+            return _pack(sent, *self._wires[stage]).to(self._group.wire)
+        loss = output["loss"].float() * weight
+        self._losses.append(loss.detach())
+        return loss.view(1).to(self._group.wire).clone()
+
+
+class _StageModule(nn.Module):
+    """Every schedule runs a stage's micro-batches in order, so counting calls tells which one this is."""
+
+    def __init__(self, model: nn.Module, forward: Callable[[int, torch.Tensor], torch.Tensor], count: int) -> None:
+        super().__init__()
+        self.model, self._forward, self._indices = model, forward, itertools.cycle(range(count))
+
+    def forward(self, wire: torch.Tensor) -> torch.Tensor:
+        return self._forward(next(self._indices), wire)
+
+
+class _TimedStage(pipelining.PipelineStage):
+    """What is left of a step without its stages' own work is time spent sending, receiving and waiting."""
+
+    clock: Any
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        start = self.clock.now()
+        yield
+        self.clock.seconds -= (self.clock.now() - start) * self.clock.running
+
+    def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+        with self._working():
+            return super().forward_one_chunk(*args, **kwargs)
+
+    def backward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+        with self._working():
+            return super().backward_one_chunk(*args, **kwargs)
+
+    def backward_weight_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+        with self._working():
+            return super().backward_weight_one_chunk(*args, **kwargs)
+
+
+def _wire(descriptions: list[Any]) -> tuple[int, torch.dtype]:
+    """The length and dtype of a vector that holds any of these transcripts exactly."""
+    blanks = [parcel.sent_blanks(description) for description in descriptions]
+    dtypes = {blank.dtype if blank.dtype.is_floating_point else torch.float64 for each in blanks for blank in each}
+    return max(sum(blank.shape.numel() for blank in each) for each in blanks), functools.reduce(
+        torch.promote_types, dtypes
+    )
+
+
+def _pack(sent: list[torch.Tensor], size: int, dtype: torch.dtype) -> torch.Tensor:
+    flat = [tensor.reshape(-1).to(dtype) for tensor in sent]
+    wire = torch.cat([*flat, flat[0].new_zeros(size - sum(map(len, flat)))])
+    # A stage whose parameters are all frozen must still take part in the backward.
+    return wire if wire.requires_grad else wire.requires_grad_()
+
+
+def _unpack(description: Any, wire: torch.Tensor) -> Transcript:
+    sizes = [blank.shape.numel() for blank in parcel.sent_blanks(description)]
+    pieces = iter(wire.split([*sizes, len(wire) - sum(sizes)]))
+    return parcel.restore(description, lambda blank: next(pieces).view(blank.shape).to(blank.dtype))

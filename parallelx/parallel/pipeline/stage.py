@@ -1,0 +1,130 @@
+"""Runs one stage by running the model's own `forward`.
+
+Calls that belong to earlier stages are answered from a transcript of what they returned there. The stage adds
+its own calls to the transcript, and stops the `forward` after its last one.
+"""
+
+import collections
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import Cache
+
+from parallelx.errors import Unsupported
+from parallelx.parallel.parcel import Blank, Local
+from parallelx.planning.plan import Call, PipelinePlan
+from parallelx.trees import leaves, map_leaves
+
+Transcript = dict[Call, Any]
+
+
+class _EndOfStage(BaseException):
+    """Not an Exception, so that no handler in the model's code can swallow it."""
+
+
+@dataclass
+class _Run:
+    stage: int
+    transcript: Transcript
+    entry: str
+    counts: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)
+
+
+class Stages:
+    def __init__(self, model: nn.Module, plan: PipelinePlan, rank: int, device: torch.device) -> None:
+        self.plan, self._device = plan, device
+        self.own = [index for index, stage in enumerate(plan.stages) if stage.rank == rank]
+        self.last = len(plan.stages) - 1
+        self._stage_of = {call: index for index, stage in enumerate(plan.stages) for call in stage.calls}
+        self._run: _Run | None = None
+        for name in {name for _, name, _ in self._stage_of}:
+            _intercept_calls(model.get_submodule(name), functools.partial(self._call, name))
+
+    @property
+    def running(self) -> bool:
+        return self._run is not None
+
+    def run(self, stage: int, received: Transcript, forward: Callable[[], Any], entry: str = "") -> Any:
+        """The last stage returns what `forward` does; the others, the transcript for the next."""
+        self._run = run = _Run(stage, dict(received), entry)
+        try:
+            output = forward()
+        except _EndOfStage:
+            output = None
+        finally:
+            self._run = None
+        return output if stage == self.last else self._without_unneeded(run)
+
+    @contextlib.contextmanager
+    def inside(self, entry: str) -> Iterator[None]:
+        """Calls are counted per entry point, so they match whether the encoder runs alone or within the model."""
+        assert self._run is not None
+        run, outer = self._run, self._run.entry
+        run.entry = entry
+        try:
+            yield
+        finally:
+            run.entry = outer
+
+    def _call(self, name: str, compute: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+        run = self._run
+        if run is None:
+            return compute(*args, **kwargs)
+        call = (run.entry, name, run.counts[run.entry, name])
+        run.counts[run.entry, name] += 1
+        if call not in self._stage_of:
+            raise Unsupported(f"The model now calls {name} more often than when its pipeline was planned.")
+        stage = self._stage_of[call]
+        if stage > run.stage:
+            raise _EndOfStage
+        if stage < run.stage:
+            return map_leaves(lambda leaf: self._stand_in(leaf, (args, kwargs)), run.transcript[call])
+        output = compute(*args, **kwargs)
+        if stage != self.last:
+            run.transcript[call] = self._kept(call, output, stage, copy=call != self.plan.stages[stage].calls[-1])
+            if call == self.plan.stages[stage].calls[-1]:
+                raise _EndOfStage
+        return output
+
+    def _stand_in(self, leaf: Any, arguments: Any) -> Any:
+        if isinstance(leaf, Blank):
+            return torch.zeros(leaf.shape, dtype=leaf.dtype, device=self._device)
+        if isinstance(leaf, Local):
+            return find_cache(arguments)
+        # A copy, as the code that follows may write into it while it is still to be sent on.
+        return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
+
+    def _kept(self, call: Call, output: Any, stage: int, *, copy: bool = False) -> Any:
+        unneeded, position = self.plan.stages[stage].unneeded, itertools.count()
+
+        def keep(leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor | Blank):
+                return leaf
+            if (call, next(position)) in unneeded:
+                return Blank(leaf.shape, leaf.dtype)
+            return leaf.clone() if copy and isinstance(leaf, torch.Tensor) else leaf
+
+        return map_leaves(keep, output)
+
+    def _without_unneeded(self, run: _Run) -> Transcript:
+        return {call: self._kept(call, output, run.stage) for call, output in run.transcript.items()}
+
+
+def find_cache(arguments: Any) -> Cache | None:
+    return next((leaf for leaf in leaves(arguments) if isinstance(leaf, Cache)), None)
+
+
+def _intercept_calls(module: nn.Module, handler: Callable) -> None:
+    """Wrap `__call__`, not `forward`: a stand-in must run none of the module's hooks, and a real call all of them."""
+    base = type(module)
+
+    def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return handler(functools.partial(base.__call__, self), args, kwargs)
+
+    module.__class__ = type(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})

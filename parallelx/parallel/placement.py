@@ -1,0 +1,174 @@
+"""Where every parameter lives, and the operations that need to know: loading, joining, tying and the norm."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from parallelx import progress
+from parallelx.models.cut import Cut
+from parallelx.models.structure import aliases, ancestors, assign, lookup, owner, stored_buffers
+from parallelx.models.weights import Weights
+from parallelx.parallel import data
+from parallelx.parallel.mesh import Mesh
+from parallelx.planning.plan import Plan
+
+
+@dataclass(frozen=True)
+class Place:
+    # Tied weights have several names; the first is the one in use everywhere else.
+    names: list[str]
+    shape: torch.Size
+    dtype: torch.dtype
+    cut: Cut | None
+    # The pipeline ranks that hold it.
+    owners: list[int]
+
+    def share_shape(self, tensor_rank: int) -> torch.Size:
+        shape = list(self.shape)
+        if self.cut:
+            shape[self.cut.dim] = self.cut.width(tensor_rank)
+        return torch.Size(shape)
+
+
+def places_of(model: nn.Module, plan: Plan) -> dict[str, Place]:
+    """`model` is not split yet."""
+    cuts = plan.tensor.cuts() if plan.tensor else {}
+    owners = plan.pipeline.owners() if plan.pipeline else {}
+    places = {}
+    for name, names in aliases(model).items():
+        parameter, cut = model.get_parameter(name), next((cuts[alias] for alias in names if alias in cuts), None)
+        places[name] = Place(names, parameter.shape, parameter.dtype, cut, owners.get(name, [0]))
+    return places
+
+
+class Placement:
+    """Methods that return whole tensors or sums are collective: all ranks call them together."""
+
+    def __init__(self, model: nn.Module, plan: Plan, mesh: Mesh) -> None:
+        self._model, self._plan, self._mesh = model, plan, mesh
+        self.places = places_of(model, plan)
+        self.held = {name: place for name, place in self.places.items() if mesh.pipeline.rank in place.owners}
+        self._buffers = list(stored_buffers(model))
+
+    def load(self, names: list[str], weights: Weights) -> None:
+        """Read this rank's share of the named parameters. Those of other stages become zeros that take no memory."""
+        device, rank = self._mesh.device, self._mesh.tensor.rank
+        for name in names:
+            place = self.places[name]
+            if name in self.held:
+                share = weights.read(name, place.cut, rank)
+                stored = share.to(device, place.dtype, copy=True, memory_format=torch.contiguous_format)
+                assign(self._model, place.names, stored)
+                progress.report()
+                continue
+            # Code between layers may still ask for its dtype or shape.
+            absent = torch.zeros((), dtype=place.dtype, device=device).expand(place.share_shape(rank))
+            for module, attribute in (owner(self._model, alias) for alias in place.names):
+                delattr(module, attribute)
+                setattr(module, attribute, absent)
+
+    def load_buffers(self, weights: Weights) -> None:
+        for name, buffer in list(self._model.named_buffers(remove_duplicate=False)):
+            values = weights.read(name).to(buffer.dtype, copy=True) if name in weights else buffer
+            setattr(*owner(self._model, name), values.to(self._mesh.device))
+
+    def parameter(self, name: str) -> torch.Tensor:
+        return lookup(self._model, name)
+
+    def whole(self, select: Callable[[str, torch.Tensor], torch.Tensor | None]) -> Iterator[tuple[str, torch.Tensor]]:
+        """What `select` gives for each parameter (itself, its gradient), whole and in the model's own order.
+
+        A rank uses its own copy wherever it has one, so that replicas which have drifted apart show.
+        """
+        mesh = self._mesh
+        selected = {name: select(name, self.parameter(name)) for name in self.held}
+        present = mesh.pipeline.gather_objects({name for name, value in selected.items() if value is not None})
+        for name, place in self.places.items():
+            holders = [rank for rank, names in enumerate(present) if name in names]
+            if not holders:
+                continue
+            value = selected.get(name)
+            whole = None if value is None else self._join(place, value)
+            if len(holders) < mesh.pipeline.size:
+                empty = torch.empty(place.shape, dtype=place.dtype, device=mesh.device)
+                sent = whole.contiguous() if whole is not None and mesh.pipeline.rank == holders[0] else empty
+                received = mesh.pipeline.broadcast(sent, holders[0])
+                whole = received if whole is None else whole
+            progress.report()
+            assert whole is not None
+            yield name, whole
+
+    def whole_buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each from the stage that runs its module, where running statistics are kept up."""
+        stages = self._plan.pipeline.stages if self._plan.pipeline else []
+        ranks = {module: stage.rank for stage in stages for _, module, _ in stage.calls}
+        for name in self._buffers:
+            source = next((ranks[module] for module in ancestors(name) if module in ranks), 0)
+            yield name, self._mesh.pipeline.broadcast(lookup(self._model, name).contiguous().clone(), source)
+
+    def share_like_parameter(self, name: str, source: Weights, key: str) -> torch.Tensor:
+        """This rank's part of the stored tensor `key`, which has the shape of the parameter `name`."""
+        values = source.read(key, self.places[name].cut, self._mesh.tensor.rank)
+        return data.shard_like(self.parameter(name).detach(), values, self._mesh.data)
+
+    def sum_tied_gradients(self) -> None:
+        """A parameter that several stages use has a copy on each, and its gradient is the sum of theirs."""
+        group = self._mesh.pipeline
+        for name, place in self.held.items():
+            parameter = self.parameter(name)
+            if len(place.owners) == 1 or not parameter.requires_grad:
+                continue
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradient, (first, *others) = data.local(parameter.grad), place.owners
+            if len(place.owners) == group.size:
+                group.all_reduce(gradient)
+            elif group.rank == first:
+                for peer in others:
+                    gradient += group.receive(torch.empty_like(gradient), peer)
+                for peer in others:
+                    group.send(gradient, peer)
+            else:
+                group.send(gradient, first)
+                group.receive(gradient, first)
+
+    def gradient_norm(self) -> torch.Tensor:
+        """The norm of the whole model's gradient, with each element counted once however many ranks hold it."""
+        mesh = self._mesh
+        counted = []
+        for name, place in self.held.items():
+            gradient = self.parameter(name).grad
+            if (
+                gradient is None
+                or place.owners[0] != mesh.pipeline.rank
+                or (place.cut is None and mesh.tensor.rank > 0)
+            ):
+                continue
+            if place.cut and place.cut.overlaps:
+                holders = place.cut.holders()[place.cut.index(mesh.tensor.rank)].to(mesh.device, gradient.dtype)
+                gradient = data.unshard(gradient, mesh.data).movedim(place.cut.dim, -1) * holders.rsqrt()
+            if isinstance(gradient, DTensor) or mesh.data.rank == 0:
+                counted.append(data.local(gradient))
+        squares = [_sum_of_squares(gradient) for gradient in counted]
+        total = torch.stack(squares).sum() if squares else torch.zeros((), dtype=torch.float64, device=mesh.device)
+        return mesh.world.all_reduce(total.view(1)).sqrt().view(())
+
+    def _join(self, place: Place, value: torch.Tensor) -> torch.Tensor:
+        share, tensor = data.unshard(value, self._mesh.data), self._mesh.tensor
+        if place.cut is None:
+            return share
+        return place.cut.join(tensor.gather_uneven(share, place.cut.dim, place.cut.widths), prefer=tensor.rank)
+
+
+def _sum_of_squares(tensor: torch.Tensor) -> torch.Tensor:
+    """Row by row, then in float64: on CPU, one long float32 sum loses its small terms."""
+    rows = tensor.flatten(1) if tensor.ndim > 1 else tensor.view(1, -1)
+    return (
+        torch.linalg.vector_norm(rows, dim=1, dtype=torch.promote_types(tensor.dtype, torch.float32))
+        .double()
+        .square()
+        .sum()
+    )

@@ -1,0 +1,42 @@
+"""Joins the outputs for parts of a batch into the output for the whole."""
+
+from typing import Any, TypedDict
+
+import torch
+
+from parallelx.parallel import parcel
+from parallelx.parallel.mesh import Mesh
+from parallelx.trees import leaves, map_leaves
+
+
+class Rows(TypedDict):
+    """A model's output, with how many targets its loss is the mean of."""
+
+    output: Any
+    targets: int
+
+
+def join(parts: list[Rows]) -> Rows | None:
+    if len(parts) <= 1:
+        return parts[0] if parts else None
+    targets = sum(part["targets"] for part in parts)
+
+    def joined(values: tuple[Any, ...]) -> Any:
+        if not isinstance(values[0], torch.Tensor):
+            return values[0]
+        if values[0].ndim:
+            return torch.cat(values)
+        weighted = [value * part["targets"] for value, part in zip(values, parts, strict=True) if part["targets"]]
+        return sum(weighted) / targets if targets else values[0]
+
+    columns = zip(*(leaves(part["output"]) for part in parts), strict=True)
+    output = map_leaves(lambda _: joined(next(columns)), parts[0]["output"])
+    return Rows(output=output, targets=targets)
+
+
+def from_all(value: Any, mesh: Mesh) -> list[Any]:
+    """Every data rank's nested value, without those that are None."""
+    if mesh.data.size == 1:
+        return [value]
+    values = [parcel.broadcast(mesh.data, value, source, mesh.device) for source in range(mesh.data.size)]
+    return [value for value in values if value is not None]

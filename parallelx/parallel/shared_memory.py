@@ -1,0 +1,113 @@
+"""Exchanges tensors between CPU ranks on one Linux host, an order of magnitude sooner than gloo."""
+
+import ctypes
+import errno
+import mmap
+import os
+import secrets
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+SLOT_BYTES = 2**20
+_SEMAPHORE_BYTES = 128
+_TOKEN_BYTES = 64
+_SPIN_SECONDS = 0.005
+_TIMEOUT_SECONDS = 1800
+
+
+class SharedMemory:
+    """Each rank has two slots, used in turn, and a semaphore for each that counts its peers' arrivals.
+
+    Two are enough: a rank returns to a slot only after every peer has arrived at the other, and so has finished
+    reading this one. Semaphores order the writes on any processor, which plain flags do not.
+    """
+
+    def __init__(self, memory: mmap.mmap, rank: int, size: int, *, spin: bool) -> None:
+        self._size, self._rank, self._turn = size, rank, 0
+        self._spin_seconds = _SPIN_SECONDS if spin else 0
+        self._libc = ctypes.CDLL(None, use_errno=True)
+        data = torch.frombuffer(memory, dtype=torch.uint8)
+        header = _header_bytes(size)
+        self._slots = data[header:].view(2, size, SLOT_BYTES)
+        self._views: dict[tuple[torch.Size, torch.dtype], list[tuple[torch.Tensor, ...]]] = {}
+        base = data.data_ptr() + _SEMAPHORE_BYTES
+        self._semaphores = [
+            [ctypes.c_void_p(base + (turn * size + peer) * _SEMAPHORE_BYTES) for peer in range(size)] for turn in (0, 1)
+        ]
+        for semaphores in self._semaphores:
+            self._libc.sem_init(semaphores[rank], 1, 0)
+
+    @classmethod
+    def connect(cls, group: dist.ProcessGroup, *, spin: bool) -> "SharedMemory | None":
+        """Called by all of a group's ranks. None, for all of them, unless all can map the same memory."""
+        rank, size = group.rank(), group.size()
+        length = _header_bytes(size) + 2 * size * SLOT_BYTES
+        offer: list[tuple[str, bytes] | None] = [None]
+        descriptor = shared = None
+        if rank == 0 and sys.platform == "linux":
+            # A memfd has no name in /dev/shm, so nothing is left behind however the ranks end.
+            descriptor, token = os.memfd_create("parallelx"), secrets.token_bytes(_TOKEN_BYTES)
+            os.write(descriptor, token)
+            os.ftruncate(descriptor, length)
+            offer = [(f"/proc/{os.getpid()}/fd/{descriptor}", token)]
+        dist.broadcast_object_list(offer, group=group, group_src=0)
+        if offer[0] and (memory := _attach(*offer[0], length)):
+            shared = cls(memory, rank, size, spin=spin)
+        attached = torch.tensor(int(shared is not None))
+        dist.all_reduce(attached, group=group)
+        if descriptor is not None:
+            os.close(descriptor)
+        return shared if attached == size else None
+
+    def exchange(self, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Every rank's `tensor`, of at most SLOT_BYTES, as views that last until the next exchange."""
+        views = self._views.get((tensor.shape, tensor.dtype)) or self._make_views(tensor)
+        self._turn ^= 1
+        slots, semaphores = views[self._turn], self._semaphores[self._turn]
+        slots[self._rank].copy_(tensor)
+        for peer, semaphore in enumerate(semaphores):
+            if peer != self._rank:
+                self._libc.sem_post(semaphore)
+        for _ in range(self._size - 1):
+            if self._libc.sem_trywait(semaphores[self._rank]):
+                self._wait(semaphores[self._rank])
+        return slots
+
+    def _make_views(self, tensor: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
+        if len(self._views) > 256:
+            self._views.clear()
+        # Views made in inference mode could not be written outside it.
+        with torch.inference_mode(False):
+            slots = self._slots[:, :, : tensor.nbytes].view(tensor.dtype).view(2, self._size, *tensor.shape)
+            self._views[tensor.shape, tensor.dtype] = views = [turn.unbind() for turn in slots]
+        return views
+
+    def _wait(self, semaphore: ctypes.c_void_p) -> None:
+        """Spin briefly, since waking from sleep takes longer than most waits; then leave the core to others."""
+        until = time.perf_counter() + self._spin_seconds
+        while time.perf_counter() < until:
+            if not self._libc.sem_trywait(semaphore):
+                return
+            os.sched_yield()
+        deadline = (ctypes.c_long * 2)(int(time.time()) + _TIMEOUT_SECONDS, 0)
+        while self._libc.sem_timedwait(semaphore, deadline):
+            if ctypes.get_errno() != errno.EINTR:
+                raise TimeoutError(f"a peer did not reach a collective within {_TIMEOUT_SECONDS} s")
+
+
+def _header_bytes(size: int) -> int:
+    return (1 + 2 * size) * _SEMAPHORE_BYTES
+
+
+def _attach(path: str, token: bytes, length: int) -> mmap.mmap | None:
+    """On another host the same path is another file or none, which the token tells."""
+    try:
+        if not os.readlink(path).startswith("/memfd:parallelx"):
+            return None
+        with open(path, "r+b") as file:
+            return mmap.mmap(file.fileno(), length) if file.read(_TOKEN_BYTES) == token else None
+    except OSError:
+        return None

@@ -1,0 +1,1 @@
+"""The tensor axis: layers that compute with a share of their weights."""

@@ -1,0 +1,81 @@
+"""The three differentiable collectives that tensor parallelism needs."""
+
+from typing import Any
+
+import torch
+
+from parallelx.parallel.group import Group
+
+# Operators take only plain values, so a compiled graph names its group by a position here.
+_GROUPS: list[Group] = []
+
+
+@torch.library.custom_op("parallelx::all_reduce", mutates_args=())
+def _all_reduce(tensor: torch.Tensor, group: int) -> torch.Tensor:
+    return _GROUPS[group].all_reduce(tensor.clone(memory_format=torch.contiguous_format))
+
+
+@torch.library.custom_op("parallelx::all_gather", mutates_args=())
+def _all_gather(tensor: torch.Tensor, group: int, widths: list[int]) -> torch.Tensor:
+    return torch.cat(_GROUPS[group].gather_uneven(tensor, -1, widths), -1)
+
+
+_all_reduce.register_fake(lambda tensor, group: tensor.new_empty(tensor.shape))
+_all_gather.register_fake(lambda tensor, group, widths: tensor.new_empty(*tensor.shape[:-1], sum(widths)))
+
+
+class Collectives:
+    """Outside the split, every rank holds the same values and the same gradients. These keep it so."""
+
+    def __init__(self, group: Group) -> None:
+        self.group, self.rank = group, group.rank
+        self._index = len(_GROUPS)
+        _GROUPS.append(group)
+
+    def enter(self, whole: torch.Tensor) -> torch.Tensor:
+        """Hand a whole tensor to code that computes a share; its gradient is then a sum over ranks."""
+        return _Enter.apply(whole, self._index) if whole.requires_grad and torch.is_grad_enabled() else whole
+
+    def sum(self, partial: torch.Tensor) -> torch.Tensor:
+        """Sum a fresh tensor over the ranks; it may be overwritten."""
+        if partial.requires_grad or torch.compiler.is_compiling():
+            return _Sum.apply(partial, self._index)
+        return self.group.all_reduce(partial.contiguous())
+
+    def gather(self, share: torch.Tensor, widths: list[int]) -> torch.Tensor:
+        """Join the ranks' shares of the last dim."""
+        if share.requires_grad or torch.compiler.is_compiling():
+            return _Gather.apply(share, self._index, widths, self.rank)
+        return torch.cat(self.group.gather_uneven(share, -1, widths), -1)
+
+
+class _Enter(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, whole: torch.Tensor, group: int) -> torch.Tensor:
+        context.group = group
+        return whole.view_as(whole)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _all_reduce(gradient, context.group), None
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, partial: torch.Tensor, group: int) -> torch.Tensor:
+        return _all_reduce(partial, group)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, share: torch.Tensor, group: int, widths: list[int], rank: int) -> torch.Tensor:
+        context.start, context.width = sum(widths[:rank]), widths[rank]
+        return _all_gather(share, group, widths)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        return gradient.narrow(-1, context.start, context.width), None, None, None

@@ -1,0 +1,114 @@
+"""Applies a tensor plan's splits. Modules keep their class and name; only the split layers' `forward` changes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallelx.models.cut import Cut
+from parallelx.models.structure import output_dim
+from parallelx.parallel.tensor.collectives import Collectives
+from parallelx.planning.localise import localise
+from parallelx.planning.plan import Split, TensorPlan
+from parallelx.trees import map_tensors
+
+
+def split_layers(model: nn.Module, plan: TensorPlan, collectives: Collectives) -> None:
+    """Make the layers expect their share of the weights, which is loaded separately."""
+    appliers = {"paired": _pair, "experts": _experts, "gathered": _gathered, "embedding": _embedding}
+    for split in plan.splits:
+        for scope in split.scopes:
+            appliers[split.kind](model.get_submodule(scope), split, collectives)
+    # Last, since a layer with shared outputs may itself be gathered.
+    for split in plan.splits:
+        for scope in split.scopes:
+            for name, span in split.shared_outputs.items():
+                _share_outputs(model.get_submodule(scope).get_submodule(name), *span, collectives)
+
+
+def _pair(scope: nn.Module, split: Split, collectives: Collectives) -> None:
+    localise(scope, split, collectives.rank, collectives.enter).pop_all()
+    entered: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def enter(input: torch.Tensor) -> torch.Tensor:
+        """Columns that read the same tensor, as queries, keys and values do, share one sum of its gradient."""
+        if not input.requires_grad:
+            return input
+        if not entered or entered[0][0] is not input:
+            entered[:] = [(input, collectives.enter(input))]
+        return entered[0][1]
+
+    for name in split.columns:
+        column = scope.get_submodule(name)
+        column.forward = lambda input, forward=_own_outputs(column): forward(enter(input))
+
+    row: Any = scope.get_submodule(str(split.row))
+    transposed = output_dim(row) == 1
+
+    def row_forward(input: torch.Tensor) -> torch.Tensor:
+        if entered:
+            entered.clear()
+        output = collectives.sum(input @ row.weight if transposed else nn.functional.linear(input, row.weight))
+        # After the sum, so that it counts once and every rank gets its whole gradient.
+        return output if row.bias is None else output + row.bias.to(output.dtype)
+
+    row.forward = row_forward
+
+
+def _own_outputs(layer: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    """The layer's product at whatever width its weight has. Conv1D's own `forward` insists on the original."""
+    if output_dim(layer) == 1:
+        return lambda input: nn.functional.linear(input, layer.weight.T, layer.bias)
+    return layer.forward
+
+
+def _share_outputs(layer: nn.Module, start: int, stop: int, collectives: Collectives) -> None:
+    forward = layer.forward
+
+    def sharing(input: torch.Tensor) -> torch.Tensor:
+        output = forward(input)
+        if not output.requires_grad:
+            return output
+        return torch.cat([output[..., :start], collectives.enter(output[..., start:stop]), output[..., stop:]], -1)
+
+    layer.forward = sharing
+
+
+def _gathered(layer: nn.Module, split: Split, collectives: Collectives) -> None:
+    forward, widths = _own_outputs(layer), split.cuts["weight"].widths
+    layer.forward = lambda input: collectives.gather(forward(collectives.enter(input)), widths)
+
+
+def _experts(experts: Any, split: Split, collectives: Collectives) -> None:
+    forward, ranks = experts.forward, collectives.group.size
+
+    @functools.wraps(forward)
+    def summing(*args: Any, **kwargs: Any) -> torch.Tensor:
+        args, kwargs = map_tensors(collectives.enter, (args, kwargs))
+        biases = {name: experts._parameters[name] for name in split.shared}
+        experts._parameters.update({name: bias / ranks for name, bias in biases.items()})
+        try:
+            return collectives.sum(forward(*args, **kwargs))
+        finally:
+            experts._parameters.update(biases)
+
+    experts.forward = summing
+
+
+def _embedding(embedding: Any, split: Split, collectives: Collectives) -> None:
+    cut: Cut = split.cuts["weight"]
+    ((start, stop),) = cut.ranges[collectives.rank]
+    forward, padding = embedding.forward, embedding.padding_idx
+    embedding.padding_idx = padding - start if padding is not None and start <= padding < stop else None
+    # Ids outside the vocabulary go to the first or last rank, whose lookup refuses them as the whole one would.
+    lowest = start if start > 0 else torch.iinfo(torch.int32).min
+    highest = stop if stop < cut.size else torch.iinfo(torch.int32).max
+
+    def look_up(input: torch.Tensor) -> torch.Tensor:
+        elsewhere = (input < lowest) | (input >= highest)
+        found = forward((input - start).masked_fill(elsewhere, 0))
+        return collectives.sum(found.masked_fill(elsewhere.unsqueeze(-1), 0))
+
+    embedding.forward = look_up
