@@ -1,1 +1,29 @@
 """Split a Hugging Face model across devices, prove it equals one device, and measure it."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from parallelx.api import run
+    from parallelx.config.schema import Layout
+    from parallelx.parallel.checkpoint import load_checkpoint, save_checkpoint
+    from parallelx.parallel.parallelize import parallelize
+    from parallelx.result import Result
+
+__all__ = ["Layout", "Result", "load_checkpoint", "parallelize", "run", "save_checkpoint"]
+
+_HOMES = {
+    "Layout": "config.schema",
+    "Result": "result",
+    "load_checkpoint": "parallel.checkpoint",
+    "parallelize": "parallel.parallelize",
+    "run": "api",
+    "save_checkpoint": "parallel.checkpoint",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imported on use, so that the process which only starts jobs never loads torch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'parallelx' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"parallelx.{_HOMES[name]}"), name)

@@ -123,7 +123,7 @@ class TaskConfig(Section):
 
 
 class DataConfig(Section):
-    name: Literal["synthetic", "text"] = "synthetic"
+    name: Literal["synthetic", "text", "prompts"] = "synthetic"
     path: str | None = None
     field: str = "text"
 
@@ -168,6 +168,8 @@ class Config(Section):
     shared_memory: bool = True
     patch: str | None = None
     verify: bool = True
+    # What the reference may use. The default is the memory that is free.
+    reference_memory_gb: Positive | None = None
     save_tensors: bool = False
     dry_run: bool = False
     timeout: Positive = 600

@@ -1,0 +1,2 @@
+name: torch
+_target_: parallelx.backends.torch.TorchBackend

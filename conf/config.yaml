@@ -1,0 +1,29 @@
+# Every key, with its type and default, is in parallelx/config/schema.py and docs/configuration.md.
+defaults:
+  - schema
+  - model: gpt2
+  - parallel: single
+  - backend: torch
+  - compile: none
+  - task: auto
+  - data: synthetic
+  - _self_
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+hydra:
+  run:
+    dir: ${parallelx.new_folder:}
+  sweep:
+    # The folder of the same command's interrupted sweep, if there is one.
+    dir: ${parallelx.sweep_folder:${sweep.resume}}
+    subdir: ${hydra.job.num}
+  callbacks:
+    sweep:
+      _target_: parallelx.sweep.SweepCallback
+  job:
+    name: parallelx
+    chdir: false
+  help:
+    app_name: parallelx

@@ -1,0 +1,2 @@
+data: 2
+pipeline: 2

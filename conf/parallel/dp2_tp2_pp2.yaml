@@ -1,0 +1,3 @@
+data: 2
+tensor: 2
+pipeline: 2

@@ -1,0 +1,2 @@
+# generate if the model can, else forward
+name: auto

@@ -1,0 +1,2 @@
+name: checkpoint
+_target_: parallelx.tasks.checkpoint.Checkpoint

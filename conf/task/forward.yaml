@@ -1,0 +1,2 @@
+name: forward
+_target_: parallelx.tasks.forward.Forward

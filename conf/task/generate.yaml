@@ -1,0 +1,2 @@
+name: generate
+_target_: parallelx.tasks.generate.Generate

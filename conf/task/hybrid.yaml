@@ -1,0 +1,2 @@
+name: hybrid
+_target_: parallelx.tasks.hybrid.Hybrid

@@ -1,0 +1,2 @@
+name: train
+_target_: parallelx.tasks.train.Train

@@ -1,0 +1,27 @@
+"""Jobs from Python."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from parallelx.config.compose import compose
+from parallelx.config.schema import Config
+from parallelx.ranks.launcher import get_launcher
+from parallelx.reporting.wandb_run import log_result
+from parallelx.result import Result
+from parallelx.runner import run_job
+
+
+def run(overrides: Sequence[str] = (), *, config_dir: str | None = None) -> Result:
+    """Run one job as `python -m parallelx` would, without printing. Raises ConfigError for bad overrides."""
+    launcher = get_launcher()
+    config, composed = compose(list(overrides), config_dir=config_dir, cluster_ranks=launcher.world_size)
+    return run_config(config, Path(composed.hydra.run.dir))
+
+
+def run_config(config: Config, folder: Path) -> Result:
+    """The same, for a config that was built in code."""
+    folder = folder.absolute()
+    result = run_job(config, folder)
+    result.save(folder)
+    log_result(result, folder, config.wandb)
+    return result

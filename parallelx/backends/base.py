@@ -1,0 +1,40 @@
+"""What a backend provides."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Protocol
+
+import torch
+
+from parallelx.config.schema import Config
+from parallelx.job import Job, Runner
+from parallelx.models.inputs import Batch
+from parallelx.parallel.mesh import Mesh
+from parallelx.planning.plan import Plan
+
+
+class Engine(Runner, Protocol):
+    """One rank of a split model."""
+
+    # Sentences for the result, on what the engine did that the user might not expect.
+    notes: list[str]
+
+    def held_parameters(self) -> list[torch.Tensor]:
+        """The weights that this rank stores, as plain tensors."""
+
+    def held_moments(self) -> list[torch.Tensor]:
+        """Likewise, Adam's two moments."""
+
+    def computes(self, module: str) -> bool:
+        """Whether the named module's output is real on this rank, and not a stand-in for another stage's."""
+
+
+class Backend(ABC):
+    """Built from the `backend` config by `hydra.utils.instantiate`, in every process that needs it."""
+
+    def plan(self, config: Config, skeleton: Any, example: Batch) -> Plan:
+        """Runs once, before any weights load. Raises Unsupported for a job that this backend cannot do."""
+        return Plan()
+
+    @abstractmethod
+    def build(self, job: Job, mesh: Mesh) -> Engine:
+        """Runs on every rank, once the process group exists."""

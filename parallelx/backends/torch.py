@@ -1,0 +1,139 @@
+"""Our own backend: derived plans, applied with plain PyTorch."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+from parallelx.backends.base import Backend
+from parallelx.config.schema import Config
+from parallelx.errors import Unsupported
+from parallelx.job import INITIAL_LOSS_SCALE, Job, NamedTensors
+from parallelx.models.inputs import Batch, place
+from parallelx.models.randomness import Randomness, set_training
+from parallelx.models.structure import ancestors
+from parallelx.models.weights import weights_of
+from parallelx.parallel import batches, data
+from parallelx.parallel.checkpoint import load_checkpoint, optimizer_state, save_checkpoint
+from parallelx.parallel.mesh import Mesh
+from parallelx.parallel.model import ParallelModel
+from parallelx.planning.plan import Plan
+from parallelx.planning.planner import make_plan
+
+_STEPS_BEFORE_SCALE_GROWS = 2000
+
+
+class TorchBackend(Backend):
+    def plan(self, config: Config, skeleton: Any, example: Batch) -> Plan:
+        if config.task.dropout and config.parallel.pipeline > 1 and Randomness(skeleton).skips_layers:
+            raise Unsupported(
+                "LayerDrop skips layers at random, which stages cannot agree on; set it to 0 in model.config."
+            )
+        return make_plan(skeleton, config.parallel, example)
+
+    def build(self, job: Job, mesh: Mesh) -> "TorchEngine":
+        return TorchEngine(job, mesh)
+
+
+class TorchEngine:
+    def __init__(self, job: Job, mesh: Mesh) -> None:
+        self._job, self._mesh, self._settings = job, mesh, job.config.task
+        self.notes: list[str] = []
+        self.model = job.model.skeleton(job.weight_dtype)
+        self._randomness = Randomness(self.model)
+        self._randomness.switch(on=False)
+        weights = weights_of(job.model, self.model, job.scratch)
+        self.parallel = ParallelModel(
+            self.model, job.plan, mesh, weights, activation_checkpointing=self._settings.activation_checkpointing
+        )
+        self._loss_scale = INITIAL_LOSS_SCALE if job.autocast == torch.float16 else 1.0
+        self._steps_at_scale = 0
+
+    def own_rows(self, rows: int) -> slice:
+        return batches.own_rows(rows, rank=self._mesh.data.rank, ranks=self._mesh.data.size)
+
+    def set_training(self, training: bool) -> None:
+        set_training(self.model, training)
+
+    def enable_dropout(self) -> None:
+        self._randomness.switch(on=True)
+        self.parallel.seed_dropout(self._job.config.seed)
+
+    def forward(self, batch: Batch, *, gather: bool) -> Any:
+        with torch.no_grad(), self._autocast():
+            return self.parallel(**self._place(batch), gather=gather)
+
+    def generate(self, batch: Batch, **options: Any) -> Any:
+        with self._autocast():
+            return self.parallel.generate(**self._place(batch), **options)
+
+    def train_step(self, batch: Batch, inspect: Callable[[NamedTensors], None] | None = None) -> tuple[float, float]:
+        scale = self._loss_scale
+        loss = self.parallel.step(
+            self._place(batch), accumulate=self._settings.accumulate, autocast=self._job.autocast, loss_scale=scale
+        )
+        if inspect:
+            inspect((name, gradient / scale) for name, gradient in self.parallel.whole_gradients())
+        norm = self.parallel.clip_grad_norm_(self._settings.clip, loss_scale=scale).item()
+        if self._job.autocast != torch.float16 or self._update_scale(overflowed=not math.isfinite(norm)):
+            self._optimizer.step()
+        return loss.item(), norm
+
+    def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return self.parallel.whole_parameters()
+
+    def save(self, folder: Path, progress: dict[str, Any] | None = None) -> None:
+        # The saved config must have the model's own dropout.
+        with self._randomness.as_configured():
+            if progress is None:
+                return save_checkpoint(self.parallel, folder)
+            scaling = {"loss_scale": self._loss_scale, "steps_at_scale": self._steps_at_scale}
+            return save_checkpoint(self.parallel, folder, self._optimizer, extra=progress | scaling)
+
+    def resume(self, folder: Path) -> None:
+        extra = load_checkpoint(self.parallel, folder, self._optimizer)
+        if self._job.autocast == torch.float16 and extra["loss_scale"] != 1:
+            self._loss_scale, self._steps_at_scale = extra["loss_scale"], extra["steps_at_scale"]
+
+    def held_parameters(self) -> list[torch.Tensor]:
+        return [data.local(parameter) for parameter in self.model.parameters()]
+
+    def held_moments(self) -> list[torch.Tensor]:
+        states = optimizer_state(self._optimizer).values() if self._job.trains else []
+        return [data.local(value) for state in states for key, value in state.items() if key != "step"]
+
+    def computes(self, module: str) -> bool:
+        return self._own_modules is None or not self._own_modules.isdisjoint(ancestors(module))
+
+    @functools.cached_property
+    def _own_modules(self) -> set[str] | None:
+        pipeline, rank = self._job.plan.pipeline, self._mesh.pipeline.rank
+        return (
+            {name for stage in pipeline.stages if stage.rank == rank for _, name, _ in stage.calls}
+            if pipeline
+            else None
+        )
+
+    @functools.cached_property
+    def _optimizer(self) -> Any:
+        parameters, options = list(self.model.parameters()), {**self._job.adamw, "fused": True}
+        if self._mesh.layout.zero == 1 and self._mesh.data.size > 1:
+            return ZeroRedundancyOptimizer(parameters, torch.optim.AdamW, self._mesh.data.process_group, **options)  # type: ignore[arg-type]
+        return torch.optim.AdamW(parameters, **options)  # type: ignore[arg-type]
+
+    def _update_scale(self, *, overflowed: bool) -> bool:
+        """As torch's GradScaler, which cannot see an overflow on another rank. Returns whether to take the step."""
+        self._steps_at_scale = 0 if overflowed else (self._steps_at_scale + 1) % _STEPS_BEFORE_SCALE_GROWS
+        if self._steps_at_scale == 0:
+            self._loss_scale *= 0.5 if overflowed else 2.0
+        return not overflowed
+
+    def _place(self, batch: Batch) -> Batch:
+        return place(batch, self._mesh.device, self._job.weight_dtype)
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self._mesh.device.type, self._job.autocast, enabled=self._job.autocast is not None)

@@ -1,0 +1,117 @@
+"""The command line: checks the overrides, has Hydra run each job, and shows the results."""
+
+import argparse
+import re
+import signal
+import sys
+from pathlib import Path
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from parallelx import sweep
+from parallelx.config.compose import CONF, compose, lenient, plain
+from parallelx.config.schema import WandbConfig
+from parallelx.config.validate import validate
+from parallelx.errors import ConfigError, UserError
+from parallelx.ranks import cluster
+from parallelx.ranks.launcher import get_launcher
+from parallelx.reporting.compare import publish
+from parallelx.reporting.terminal import Progress, Screen, show_line, show_problems, show_result
+from parallelx.reporting.wandb_run import log_result
+from parallelx.result import Result
+from parallelx.runner import run_job
+
+_REFUSED, _INTERRUPTED = 2, 130
+
+
+class _Stop(BaseException):
+    """Leaves Hydra with an exit status. Hydra would catch an Exception, and print its traceback."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
+def main() -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        sys.argv[1:] = _checked_arguments(sys.argv[1:])
+        status = _run_hydra()
+        if started := sweep.Sweep.current:
+            results = started.results()
+            publish(results, started.folder)
+            started.finish()
+            status = status or int(any(result.verdict in ("fail", "error") for result in results))
+        return status
+    except ConfigError as error:
+        show_problems(error.problems)
+        return _REFUSED
+    except UserError as error:
+        Screen(stderr=True).show(str(error))
+        return 1
+    except KeyboardInterrupt:
+        Screen(stderr=True).show("Interrupted." + " The same command resumes the sweep." * bool(sweep.Sweep.current))
+        return _INTERRUPTED
+
+
+def _checked_arguments(arguments: list[str]) -> list[str]:
+    """Hydra stops at the first mistake and suggests nothing, so look at the overrides before it does."""
+    # Some launchers add --local_rank. The environment says the same.
+    text = re.sub(r"\0--local[-_]rank[=\0]-?\d+", "", "".join(f"\0{argument}" for argument in arguments))
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--multirun", "-m", action="store_true")
+    parser.add_argument("--config-dir", "-cd")
+    arguments = text.split("\0")[1:]
+    known, for_hydra = parser.parse_known_intermixed_args(arguments)
+    if for_hydra:
+        return [lenient(argument) for argument in arguments]
+    compose(known.overrides, config_dir=known.config_dir, sweep=known.multirun, cluster_ranks=get_launcher().world_size)
+    flags = ["--multirun"] * known.multirun + ([f"--config-dir={known.config_dir}"] if known.config_dir else [])
+    return flags + [lenient(override) for override in known.overrides]
+
+
+def _run_hydra() -> int:
+    try:
+        hydra.main(str(CONF), "config", version_base="1.3")(_job)()
+    except _Stop as stop:
+        return stop.status
+    return 0
+
+
+def _job(composed: DictConfig) -> None:
+    # hydra-submitit-launcher calls this in every task of the Slurm job.
+    if cluster.is_follower():
+        return cluster.follow()
+    runtime = HydraConfig.get()
+    folder, in_sweep = Path(runtime.runtime.output_dir), runtime.mode == RunMode.MULTIRUN
+    values = plain(composed)
+    if in_sweep and (earlier := sweep.finished_result(folder, values)):
+        return show_line(earlier)
+    try:
+        config = validate(values, cluster_ranks=get_launcher().world_size)
+    except ConfigError as error:
+        result, settings = Result("error", str(error), config=values), WandbConfig(**values["wandb"])
+    else:
+        with Progress() as progress:
+            result, settings = (
+                run_job(config, folder, progress.update if not in_sweep or sys.stderr.isatty() else None),
+                config.wandb,
+            )
+    try:
+        result.save(folder)
+    except OSError as error:
+        show_result(result)
+        Screen(stderr=True).show(f"result.json cannot be written in {folder} ({error.strerror}). Make room there.")
+        raise _Stop(1) from error
+    if not in_sweep:
+        show_result(result)
+        Screen().show(log_result(result, folder, settings))
+        raise _Stop(int(not result.succeeded))
+    show_line(result)
+    log_result(result, folder, settings, group="-".join(Path(runtime.sweep.dir).parts[-2:]).strip("/-"))
+    sweep.mark_finished(folder, values)
+    if values["sweep"]["fail_fast"] and result.verdict in ("fail", "error"):
+        raise _Stop(1)

@@ -1,0 +1,123 @@
+"""Hydra's side of the config: where conf/ is, and composing overrides with every mistake in them reported."""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from parallelx.config.schema import Config
+from parallelx.config.validate import suggest, validate
+from parallelx.errors import ConfigError
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries conf/ inside the package; a checkout has it alongside.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+_OPEN_SECTIONS = ("model.config.", "model.dimensions.", "task.options.")
+
+
+def new_folder() -> str:
+    """The random part keeps jobs that start in the same second apart."""
+    return f"outputs/{time.strftime('%Y-%m-%d/%H-%M-%S')}-{secrets.token_hex(2)}"
+
+
+ConfigStore.instance().store(name="schema", node=Config().model_dump())
+OmegaConf.register_new_resolver("parallelx.new_folder", new_folder, use_cache=True, replace=True)
+
+
+def plain(config: DictConfig) -> dict[str, Any]:
+    """The job's part of a composed config, with interpolations resolved."""
+    try:
+        values = {key: config[key] for key in config if key != "hydra"}
+        return {
+            str(key): OmegaConf.to_container(v, resolve=True) if OmegaConf.is_config(v) else v
+            for key, v in values.items()
+        }
+    except OmegaConfBaseException as error:
+        fix = r"To mean the characters ${, write \${."
+        raise ConfigError([f"{error.full_key} cannot be resolved ({_first_line(error)}). {fix}"]) from error
+
+
+def lenient(override: str) -> str:
+    """Hydra insists on + for a new key and refuses it for a known one. Accept both where people cannot know."""
+    bare = override.lstrip("+")
+    return f"++{bare}" if bare.startswith(_OPEN_SECTIONS) else bare if bare.startswith("experiment=") else override
+
+
+def compose(
+    overrides: list[str], *, config_dir: str | None = None, sweep: bool = False, cluster_ranks: int | None = None
+) -> tuple[Config, DictConfig]:
+    """Raises ConfigError with every problem. Of a sweep, every name is checked, and the first job's values."""
+    with _own_hydra():
+        search = [f"hydra.searchpath=['file://{Path(config_dir).resolve()}']"] if config_dir else []
+        problems: list[str] = []
+        try:
+            if search:
+                hydra.compose("config", search)
+            usable = [fixed for text in overrides if (fixed := _checked(lenient(text), problems, sweep=sweep))]
+            composed = hydra.compose("config", search + usable, return_hydra_config=True)
+            is_sweep = sweep or str(composed.hydra.mode).endswith("MULTIRUN")
+            config = validate(plain(composed), cluster_ranks=cluster_ranks, combinations=not is_sweep)
+        except ConfigError as error:
+            problems += error.problems
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
+            problems.append(" ".join(str(error.__cause__ or error).split("Config search path")[0].split()))
+    if problems:
+        raise ConfigError(problems)
+    return config, composed
+
+
+def _checked(text: str, problems: list[str], *, sweep: bool) -> str | None:
+    """A form of one override that Hydra will compose, leaving a mistaken key for the schema to explain."""
+    loader = GlobalHydra.instance().config_loader()
+    try:
+        (override,) = OverridesParser.create(loader).parse_overrides([text])
+    except HydraException:
+        problems.append(
+            f"{text} is not of the form key=value. Quote text for both the shell and Hydra: 'key=\"a, b?\"'."
+        )
+        return None
+    key, first = override.key_or_group, text
+    if override.is_sweep_override():
+        values = list(override.sweep_string_iterator()) if override.is_discrete_sweep() else []
+        if not sweep:
+            problems.append(f"{text} gives several values. Add -m to run them all, or quote it: '{key}=\"a, b\"'.")
+        if not values:
+            problems += [f"{text} matches nothing."] * override.is_discrete_sweep()
+            return None
+        first = f"{text.partition('=')[0]}={values[0]}"
+    else:
+        values = [override.value()] if isinstance(override.value(), str | int | float) else []
+    if options := loader.get_group_options(key):
+        unknown = [value for value in values if value not in options]
+        hub_hint = " For any other model, set model=auto model.name_or_path=ID." * (key == "model")
+        problems += [
+            f"{key}={value} does not exist. {suggest(value, options, key + '={}')}{hub_hint}" for value in unknown
+        ]
+        return None if unknown else first
+    return first if override.is_delete() or key.startswith(("hydra.", "backend.")) else f"++{first.lstrip('+')}"
+
+
+@contextlib.contextmanager
+def _own_hydra() -> Iterator[None]:
+    """The caller may be a Hydra application itself."""
+    outer = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with hydra.initialize_config_dir(str(CONF), job_name="parallelx", version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = outer
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

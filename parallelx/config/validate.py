@@ -1,0 +1,111 @@
+"""Turns a composed config into the typed one, or lists everything that is wrong with it."""
+
+import copy
+import difflib
+import re
+import typing
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from parallelx.config.schema import Config
+from parallelx.errors import ConfigError
+
+# Each rank is a process with its own copy of torch's state.
+MOST_LOCAL_RANKS = 64
+
+
+def validate(values: dict[str, Any], *, cluster_ranks: int | None = None, combinations: bool = True) -> Config:
+    """`cluster_ranks` is how many ranks torchrun or Slurm started. `combinations` also checks keys against each other."""
+    values, problems = copy.deepcopy(values), []
+    try:
+        config = Config.model_validate(values)
+    except ValidationError as error:
+        problems = list(dict.fromkeys(_explain(item) for item in error.errors()))
+        # With the bad keys at their defaults, the rest can still be checked.
+        for item in error.errors():
+            _remove(values, item["loc"])
+        config = Config.model_validate(values)
+    if problems := problems + (list(_conflicts(config, cluster_ranks)) if combinations else []):
+        raise ConfigError(problems)
+    return config
+
+
+def suggest(word: object, options: Iterable[str], template: str = "{}") -> str:
+    options = sorted(options)
+    close = difflib.get_close_matches(str(word), options, n=1, cutoff=0.6)
+    return f"Did you mean {template.format(close[0])}?" if close else f"Choose from: {', '.join(options)}."
+
+
+def _explain(error: Any) -> str:
+    key, given = ".".join(str(part) for part in error["loc"]), error["input"]
+    if error["type"] == "extra_forbidden":
+        return f"{key} is not a key. {_suggest_key(key)}"
+    if error["type"] == "literal_error":
+        options = re.findall(r"'([^']*)'", error["ctx"]["expected"])
+        return f"{key}={given} is not allowed. {suggest(_SHORT_NAMES.get(str(given), given), options, key + '={}')}"
+    return f"{key}={given} {error['msg'].replace('Input should', 'should')}."
+
+
+_SHORT_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64", "gpu": "cuda"}
+
+
+def _suggest_key(key: str) -> str:
+    section, _, name = key.rpartition(".")
+    keys = list(_keys(Config))
+    if elsewhere := [known for known in keys if known.rpartition(".")[2] == name and "benchmark" not in known]:
+        return f"Did you mean {elsewhere[0]}?"
+    siblings = [known.rpartition(".")[2] for known in keys if known.rpartition(".")[0] == section]
+    return suggest(name, siblings, f"{section}.{{}}" if section else "{}")
+
+
+def _keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + (field.alias or name)
+        kind = field.annotation
+        if typing.get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, BaseModel):
+            yield from _keys(kind, f"{prefix}{name}.")
+
+
+def _remove(values: dict[str, Any], location: tuple) -> None:
+    first, *rest = location
+    if rest and isinstance(values.get(first), dict):
+        _remove(values[first], tuple(rest))
+    else:
+        values.pop(first, None)
+
+
+def _conflicts(config: Config, cluster_ranks: int | None) -> Iterator[str]:
+    layout, model, task = config.parallel, config.model, config.task
+    ranks = (layout.devices or 1) if layout.auto else layout.world_size
+    if not config.dry_run and cluster_ranks is None and ranks > MOST_LOCAL_RANKS:
+        yield (
+            f"The layout needs {ranks} ranks (parallel.data x tensor x pipeline), and one machine runs at most "
+            f"{MOST_LOCAL_RANKS}. Lower them, start the job with torchrun or Slurm, or set dry_run=true."
+        )
+    if not config.dry_run and cluster_ranks is not None and ranks > cluster_ranks:
+        yield f"The layout needs {ranks} ranks, but {cluster_ranks} were started. Start more, or lower its sizes."
+    if layout.auto and layout.devices is None:
+        yield "parallel=auto needs to know how many devices it may use. Set parallel.devices."
+    if layout.devices and not layout.auto and layout.devices != ranks:
+        yield f"parallel.devices={layout.devices}, but the layout has {ranks} ranks. Drop it, or set parallel=auto."
+    if layout.stage_layers and len(layout.stage_layers) != layout.stages:
+        yield (
+            f"parallel.stage_layers has {len(layout.stage_layers)} entries, but the layout has {layout.stages} "
+            "pipeline stages. Give one number for each stage; interleaved and zbv have two stages on each rank."
+        )
+    if layout.plan and layout.tensor == 1:
+        yield "parallel.plan is a tensor plan, but parallel.tensor is 1. Set it to the plan's number of ranks."
+    if not model.name_or_path and not (model.dimensions and (model.weights == "random" or model.size == "tiny")):
+        yield f"model={model.name} names no checkpoint. Set model.name_or_path to a hub id or a folder."
+    if config.data.name == "text" and not config.data.path:
+        yield "data=text needs a file. Set data.path to a .txt or .jsonl file."
+    if config.data.name != "text" and config.data.path:
+        yield f"data.path is set, but data={config.data.name} reads no file. Set data=text."
+    if task.resume and task.name in ("auto", "forward", "generate", "hybrid", "checkpoint"):
+        yield "task.resume goes on with training. Set task=train, or load the weights with model.name_or_path."
+    for key, path in (("data.path", config.data.path), ("parallel.plan", layout.plan), ("task.resume", task.resume)):
+        if path and not Path(path).exists():
+            yield f"{key}={path} does not exist. A relative path starts at the working folder."

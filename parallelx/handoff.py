@@ -1,0 +1,71 @@
+"""What the phases of a job tell the parent, which imports neither torch nor transformers."""
+
+import pickle
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from parallelx.config.schema import Config
+from parallelx.result import Check, LayerError, RankUsage, TrainStep
+
+T = TypeVar("T")
+
+
+class Sealed(Generic[T]):
+    """A value that the parent carries from one phase to the next without opening it."""
+
+    def __init__(self, value: T) -> None:
+        self._bytes = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+
+    def open(self) -> T:
+        return pickle.loads(self._bytes)
+
+
+@dataclass
+class Trial:
+    """One comparison of the split model with the reference. A job's first is measured; any others check its logic."""
+
+    job: Sealed
+    # Equal for trials that can share a reference.
+    work: str
+    label: str
+    # The widest dtype in which the plain model fits, and the kind of device it fits on.
+    widest: str
+    reference_device: str
+    is_measured: bool = False
+    # The plain model fits on one device of the job's kind, so it can be timed there.
+    has_baseline: bool = False
+    # Its rounding could hide a bug, so the next trial must run too.
+    is_coarse: bool = False
+
+
+@dataclass
+class Prepared:
+    config: Config
+    trials: list[Trial]
+    environment: dict[str, Any]
+    metrics: dict[str, Any]
+    notes: list[str]
+    # Worth importing in the fork server, for the phases and jobs to come.
+    modules: list[str]
+
+
+@dataclass
+class Referenced:
+    reference: Sealed
+    # What the plain model observed, which the ranks follow where they must see the same prefix.
+    guide: dict[str, Any]
+    is_coarse: bool
+    notes: list[str]
+
+
+@dataclass
+class Judged:
+    checks: list[Check] = field(default_factory=list)
+    layers: list[LayerError] = field(default_factory=list)
+    metrics: dict[str, Any] = field(default_factory=dict)
+    ranks: list[RankUsage] = field(default_factory=list)
+    output: dict[str, Any] = field(default_factory=dict)
+    steps: list[TrainStep] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    # The failed checks whose `where` is an output, and could be a module.
+    unlocated: list[str] = field(default_factory=list)

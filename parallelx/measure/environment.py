@@ -1,0 +1,46 @@
+"""The software and hardware that a result was measured on."""
+
+import contextlib
+import platform
+import re
+import subprocess
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from parallelx.measure.timing import usable_cores
+
+
+def describe_environment(device_type: str) -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for package in ("parallelx", "torch", "transformers", "deepspeed"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    gpus = (
+        [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+        if device_type == "cuda"
+        else []
+    )
+    return {"versions": versions, "devices": gpus or [_processor()], "cores": usable_cores(), "commit": _commit()}
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.processor() or platform.machine()
+
+
+def _commit() -> str | None:
+    """Of parallelx itself, where it runs from a checkout."""
+    root = Path(__file__).parents[2]
+    if not (root / ".git").exists():
+        return None
+    with contextlib.suppress(OSError):
+        return (
+            subprocess.run(["git", "-C", root, "rev-parse", "HEAD"], capture_output=True, text=True).stdout.strip()
+            or None
+        )
+    return None

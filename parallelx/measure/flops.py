@@ -1,0 +1,33 @@
+"""The two halves of model FLOP/s utilisation: what the model needs, and what a device can do."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from parallelx.measure.timing import time_once
+from parallelx.parallel.group import Group
+
+
+def training_flops(forward: Callable[[], object]) -> int:
+    """A backward takes twice the forward. Recomputation is not the model's work, and is not counted."""
+    uncounted = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
+    with FlopCounterMode(display=False, custom_mapping=uncounted) as counter:
+        forward()
+    return 3 * counter.get_total_flops()
+
+
+def _attention_flops(query: torch.Size, key: torch.Size, value: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * query[:-1].numel() * key[-2] * (query[-1] + value[-1])
+
+
+def peak_flops(dtype: torch.dtype, world: Group, device: torch.device) -> float:
+    """The best of a few large matrix products, with all ranks busy at once."""
+    size = 8192 if device.type == "cuda" else 256 if dtype.itemsize == 2 else 640
+    matrix = torch.ones(size, size, dtype=dtype, device=device)
+    return (
+        2
+        * size**3
+        / min(time_once(lambda: torch.nn.functional.linear(matrix, matrix), world, device) for _ in range(4))
+    )

@@ -1,0 +1,82 @@
+"""Times a piece of work on one rank, and combines the ranks' times."""
+
+import contextlib
+import math
+import os
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from parallelx import progress
+from parallelx.config.schema import MeasureConfig
+from parallelx.parallel.group import Group
+
+
+@dataclass
+class Timing:
+    warmup: list[float] = field(default_factory=list)
+    repeats: list[float] = field(default_factory=list)
+    collective_seconds: float | None = None
+
+
+def time_once(work: Callable[[], object], world: Group, device: torch.device) -> float:
+    """The ranks start together, and the clock stops when the device has finished."""
+    world.barrier()
+    _synchronise(device)
+    start = time.perf_counter()
+    work()
+    _synchronise(device)
+    seconds = time.perf_counter() - start
+    progress.report()
+    return seconds
+
+
+def time_work(work: Callable[[], object], settings: MeasureConfig, world: Group, device: torch.device) -> Timing:
+    timing, clock = Timing(), world.clock
+    timing.warmup = [time_once(work, world, device) for _ in range(settings.warmup)]
+    spent = []
+
+    def clocked() -> None:
+        clock.running, clock.seconds = True, 0.0
+        work()
+        clock.running = False
+        spent.append(clock.seconds)
+
+    # On CUDA the clock must synchronise at every collective, so it runs in a pass of its own.
+    is_free = device.type == "cpu"
+    timing.repeats = [time_once(clocked if is_free else work, world, device) for _ in range(settings.repeats)]
+    if not is_free and world.size > 1:
+        time_once(clocked, world, device)
+    # An engine that does its own communication never starts our clock.
+    timing.collective_seconds = statistics.median(spent) if any(spent) else None
+    return timing
+
+
+def slowest(times: list[list[float]]) -> list[float]:
+    """For each repeat, the time of the rank that took longest."""
+    return [max(repeat) for repeat in zip(*times, strict=True)]
+
+
+def spread(seconds: list[float]) -> float:
+    """The interquartile range."""
+    if len(seconds) < 2:
+        return 0.0
+    lower, _, upper = statistics.quantiles(seconds, n=4, method="inclusive")
+    return upper - lower
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def _synchronise(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

@@ -1,0 +1,71 @@
+"""Times a task on one rank or on the plain model, and turns all their times into a result's metrics."""
+
+import statistics
+from dataclasses import dataclass, field
+from typing import Any
+
+from parallelx.measure import memory
+from parallelx.measure.timing import Timing, slowest, spread, time_work
+from parallelx.parallel.mesh import Mesh
+from parallelx.tasks.base import Run, Task
+
+
+@dataclass
+class Measurement:
+    timings: dict[str, Timing] = field(default_factory=dict)
+    tokens: int = 0
+    examples: int = 0
+    peak_memory_bytes: int = 0
+    # What a training step needs, counted on the plain model; and what a rank's device can do in a second.
+    flops: int | None = None
+    peak_flops: float | None = None
+    has_own_hardware: bool = True
+
+
+def measure(task: Task, run: Run, mesh: Mesh) -> Measurement:
+    measurement, settings = Measurement(), run.job.config.measure
+    for name, timed in task.timed(run).items() if settings.repeats else ():
+        measurement.timings[name] = time_work(timed.call, settings, mesh.world, mesh.device)
+        if name == "step":
+            measurement.tokens, measurement.examples = timed.tokens, timed.examples
+    measurement.peak_memory_bytes = memory.peak_bytes(mesh.device)
+    return measurement
+
+
+def metrics_of(ranks: list[Measurement], plain: Measurement | None) -> dict[str, Any]:
+    is_valid = all(rank.has_own_hardware for rank in ranks) and "step" in ranks[0].timings
+    metrics: dict[str, Any] = {"timing_valid": is_valid, "speedup": None}
+    metrics["peak_memory_bytes"] = max(rank.peak_memory_bytes for rank in ranks)
+    if "step" not in ranks[0].timings:
+        return metrics
+    steps = [rank.timings["step"] for rank in ranks]
+    seconds = slowest([timing.repeats for timing in steps])
+    median = statistics.median(seconds)
+    metrics |= {
+        "step_seconds": median,
+        "step_seconds_min": min(seconds),
+        "step_seconds_max": max(seconds),
+        "step_seconds_spread": spread(seconds),
+        "repeats": len(seconds),
+        "warmup_seconds": sum(slowest([timing.warmup for timing in steps])),
+        "tokens_per_second": ranks[0].tokens / median if ranks[0].tokens else None,
+        "examples_per_second": ranks[0].examples / median,
+    }
+    if "first_token" in ranks[0].timings:
+        first = slowest([rank.timings["first_token"].repeats for rank in ranks])
+        metrics["time_to_first_token_seconds"] = statistics.median(first)
+    if len(ranks) > 1 and (spent := [timing.collective_seconds for timing in steps if timing.collective_seconds]):
+        metrics |= {"collective_seconds": statistics.fmean(spent), "collective_share": statistics.fmean(spent) / median}
+    if plain and "step" in plain.timings:
+        alone = statistics.median(plain.timings["step"].repeats)
+        metrics |= {
+            "reference_step_seconds": alone,
+            "reference_tokens_per_second": plain.tokens / alone if plain.tokens else None,
+            "reference_peak_memory_bytes": plain.peak_memory_bytes,
+        }
+        if is_valid:
+            # By rate, since a near tie can end a row early.
+            metrics["speedup"] = alone / median * (ranks[0].tokens / plain.tokens if plain.tokens else 1)
+        if is_valid and plain.flops and ranks[0].peak_flops:
+            metrics["mfu"] = plain.flops / median / sum(rank.peak_flops or 0 for rank in ranks)
+    return metrics

@@ -1,0 +1,14 @@
+"""Imported once by the fork server, so that no process forked from it has to."""
+
+import os
+
+# Tokenizers' threads do not survive a fork, and progress bars would only fill the logs.
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+import torch._dynamo  # noqa: F401
+from transformers import AutoModel, PreTrainedTokenizerFast, masking_utils, modeling_layers  # noqa: F401
+
+from parallelx.backends import torch as torch_backend  # noqa: F401
+from parallelx.phases import judge, prepare, rank, reference  # noqa: F401
+from parallelx.tasks import checkpoint, hybrid  # noqa: F401

@@ -1,0 +1,103 @@
+"""A multirun's folder: which of its jobs have finished, so that an interrupted sweep goes on where it stopped."""
+
+import fcntl
+import hashlib
+import json
+import sys
+from pathlib import Path
+from typing import IO, Any
+
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
+
+from parallelx.config.compose import new_folder
+from parallelx.errors import UserError
+from parallelx.result import Result, write_atomically
+
+# In the sweep's folder from its start to its end, holding a digest of the command, and locked while it runs.
+_UNFINISHED = ".unfinished"
+# In a job's folder once its result is saved and logged, holding a digest of its config.
+_DONE = ".done"
+
+
+class Sweep:
+    """The multirun that this process started."""
+
+    current: "Sweep | None" = None
+
+    def __init__(self, folder: Path, *, resume: bool) -> None:
+        self.folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+        # Only an interrupted sweep is resumed. After a finished one, code or data may have changed.
+        if not (resume and _was_interrupted(folder)):
+            for marker in folder.rglob(_DONE):
+                marker.unlink()
+        self._lock: IO[str] = (folder / _UNFINISHED).open("w")
+        self._lock.write(_digest(_command()))
+        self._lock.flush()
+        _try_lock(self._lock)
+
+    def results(self) -> list[Result]:
+        folders = sorted(
+            (marker.parent for marker in self.folder.rglob(_DONE)), key=lambda path: (len(str(path)), path)
+        )
+        return [Result.load(folder) for folder in folders]
+
+    def finish(self) -> None:
+        (self.folder / _UNFINISHED).unlink(missing_ok=True)
+        self._lock.close()
+
+
+class SweepCallback(Callback):
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        Sweep.current = Sweep(Path(config.hydra.sweep.dir), resume=config.sweep.resume)
+
+    def on_job_end(self, config: DictConfig, job_return: Any, **kwargs: Any) -> None:
+        # Hydra would keep two whole configs for every job until the sweep ends.
+        job_return.cfg = job_return.hydra_cfg = None
+
+
+def finished_result(folder: Path, values: dict[str, Any]) -> Result | None:
+    try:
+        return Result.load(folder) if (folder / _DONE).read_text() == _digest(values) else None
+    except (OSError, UserError):
+        return None
+
+
+def mark_finished(folder: Path, values: dict[str, Any]) -> None:
+    write_atomically(folder / _DONE, _digest(values))
+
+
+def _sweep_folder(resume: bool) -> str:
+    earlier = sorted(Path("outputs").glob(f"*/*/{_UNFINISHED}"), reverse=True) if resume else []
+    return next((str(marker.parent) for marker in earlier if _was_interrupted(marker.parent)), None) or new_folder()
+
+
+def _was_interrupted(folder: Path) -> bool:
+    try:
+        with (folder / _UNFINISHED).open() as marker:
+            return marker.read() == _digest(_command()) and _try_lock(marker)
+    except OSError:
+        return False
+
+
+def _try_lock(file: IO[str]) -> bool:
+    try:
+        fcntl.lockf(file, (fcntl.LOCK_EX if file.writable() else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError:
+        # Some network file systems have no locks.
+        pass
+    return True
+
+
+def _command() -> list[str]:
+    return sorted(sys.argv[1:])
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+OmegaConf.register_new_resolver("parallelx.sweep_folder", _sweep_folder, use_cache=True, replace=True)

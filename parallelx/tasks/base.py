@@ -1,0 +1,76 @@
+"""What a task provides. The same code runs on the ranks and on the reference."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from parallelx.config.schema import Config
+from parallelx.job import Job, Runner, Workload
+from parallelx.models.inputs import Inputs
+from parallelx.result import Check
+from parallelx.verify.compare import Evidence
+from parallelx.verify.observation import Observation
+
+
+@dataclass
+class Run:
+    """One run of a task on one runner."""
+
+    job: Job
+    runner: Runner
+    observation: Observation
+    is_reference: bool
+    # The values that the plain model observed; None for the plain model itself, and when nothing is verified.
+    guide: dict[str, Any] | None = None
+
+
+@dataclass
+class Timed:
+    """A piece of work to time, and the tokens and examples in it."""
+
+    call: Callable[[], object]
+    tokens: int = 0
+    examples: int = 0
+
+
+class Task(ABC):
+    trains: ClassVar[bool] = False
+    generates: ClassVar[bool] = False
+    # Its checks are bit for bit, so there is no question of rounding.
+    exact: ClassVar[bool] = False
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.settings = config, config.task
+
+    @abstractmethod
+    def workload(self, inputs: Inputs) -> Workload: ...
+
+    @abstractmethod
+    def observe(self, run: Run) -> None:
+        """Do the task once, and record what `check` needs."""
+
+    @abstractmethod
+    def check(self, job: Job, evidence: Evidence) -> list[Check]: ...
+
+    def finish(self, run: Run) -> None:  # noqa: B027 (optional)
+        """What follows the comparison and comes before timing, on the ranks and on the timed plain model."""
+
+    def timed(self, run: Run) -> dict[str, Timed]:
+        """What to time after `observe`: "step", and perhaps "first_token"."""
+        return {}
+
+    def retrace(self, run: Run) -> None:
+        """Run the model as `observe` did, so that the first module that differs can be found."""
+        if run.job.workload.batches:
+            run.runner.set_training(self.trains)
+            run.runner.forward(run.job.workload.batches[0], gather=False)
+
+    def output(self, job: Job, observation: Observation) -> dict[str, Any]:
+        """The `output` of result.json."""
+        return {}
+
+    def shape(self) -> tuple[int, int]:
+        """Rows and length: as set, or small enough to be quick."""
+        length = self.settings.seq_len or (16 if self.config.model.size == "tiny" else 32)
+        return self.settings.batch_size or 4, length

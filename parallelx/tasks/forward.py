@@ -1,0 +1,77 @@
+"""One forward pass in evaluation mode."""
+
+from typing import Any
+
+import torch
+
+from parallelx.job import Job, Workload
+from parallelx.models.inputs import Batch, Inputs, batch_rows, batch_tokens
+from parallelx.result import Check
+from parallelx.tasks.base import Run, Task, Timed
+from parallelx.verify.compare import Evidence
+from parallelx.verify.observation import Observation
+
+
+class Forward(Task):
+    def workload(self, inputs: Inputs) -> Workload:
+        rows, length = self.shape()
+        if self.config.data.name == "prompts":
+            rows = self.settings.batch_size or len(self.settings.prompts)
+        return Workload([inputs.batch(rows, length, labels=False)])
+
+    def observe(self, run: Run) -> None:
+        record_outputs(run, run.job.workload.batches[0])
+
+    def check(self, job: Job, evidence: Evidence) -> list[Check]:
+        return check_outputs(evidence, job.workload.batches[0])
+
+    def timed(self, run: Run) -> dict[str, Timed]:
+        batch = run.job.workload.batches[0]
+        return {"step": Timed(lambda: run.runner.forward(batch, gather=False), batch_tokens(batch), batch_rows(batch))}
+
+    def output(self, job: Job, observation: Observation) -> dict[str, Any]:
+        """For a decoder that was given real text, the likeliest next token of each row."""
+        batch = job.workload.batches[0]
+        is_decoder = job.model.model_class.can_generate() and "decoder_input_ids" not in batch
+        if self.config.data.name == "synthetic" or not is_decoder or "attention_mask" not in batch:
+            return {}
+        last = batch["attention_mask"].sum(1) - 1
+        tokens = observation["logits"][torch.arange(len(last)), last].argmax(-1, keepdim=True).tolist()
+        return with_text(job, batch, tokens)
+
+
+def record_outputs(run: Run, batch: Batch) -> None:
+    """The model's first output is recorded as `logits`, whatever it calls it, and the others under their names."""
+    output = run.runner.forward(batch, gather=True)
+    found = {
+        name: value
+        for name, value in output.items()
+        if isinstance(value, torch.Tensor)
+        and value.is_floating_point()
+        and value.shape[:1] == (batch_rows(batch),)
+        # An encoder's states reach the logits, and are checked through them.
+        and "loss" not in name
+        and not name.startswith("encoder_")
+    }
+    first = "logits" if "logits" in found else next(iter(found), None)
+    run.observation.values["outputs"] = names = ["logits" if name == first else name for name in found]
+    for name, value in zip(names, found.values(), strict=True):
+        run.observation.record(name, value)
+
+
+def check_outputs(evidence: Evidence, batch: Batch, *, noise: float = 0.0) -> list[Check]:
+    """Outputs at padding mean nothing, and attention kernels differ on them."""
+    is_about_input = "attention_mask" in batch and "decoder_input_ids" not in batch
+    mask = batch["attention_mask"].bool() if is_about_input else None
+    return [evidence.output(name, mask=mask, noise=noise) for name in evidence.truth.values["outputs"] or ["logits"]]
+
+
+def with_text(job: Job, prompts: Batch, tokens: list[list[int]]) -> dict[str, Any]:
+    output: dict[str, Any] = {"token_ids": tokens}
+    if tokenizer := job.model.tokenizer():
+        output["text"] = tokenizer.batch_decode(tokens, skip_special_tokens=True)
+        if "input_ids" in prompts:
+            real = prompts.get("attention_mask", torch.ones_like(prompts["input_ids"])).bool()
+            rows = [row[keep].tolist() for row, keep in zip(prompts["input_ids"], real, strict=True)]
+            output["prompts"] = tokenizer.batch_decode(rows, skip_special_tokens=True)
+    return output

@@ -1,0 +1,130 @@
+"""Real AdamW steps, perhaps saved at the end or resumed from a save."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from parallelx import progress
+from parallelx.errors import ConfigError
+from parallelx.job import Job, NamedTensors, Workload
+from parallelx.models.inputs import Inputs, batch_rows, batch_tokens
+from parallelx.models.saving import read_training_state
+from parallelx.result import Check
+from parallelx.tasks.base import Run, Task, Timed
+from parallelx.tasks.forward import check_outputs, record_outputs
+from parallelx.verify.compare import Evidence
+from parallelx.verify.observation import Observation
+from parallelx.verify.saved import check_saved
+
+
+class Train(Task):
+    """A resumed run is compared with a reference that trains from the start without interruption."""
+
+    trains = True
+
+    def workload(self, inputs: Inputs) -> Workload:
+        rows, length = self.shape()
+        done = self._steps_done()
+        return Workload(
+            [inputs.batch(rows, length, labels=True) for _ in range(done + self.settings.steps)], steps_done=done
+        )
+
+    def observe(self, run: Run) -> None:
+        runner, observation, workload = run.runner, run.observation, run.job.workload
+        runner.set_training(True)
+        if self.settings.resume and not run.is_reference:
+            runner.resume(Path(self.settings.resume))
+        steps = [
+            self._step(run, index)
+            for index in range(0 if run.is_reference else workload.steps_done, len(workload.batches))
+        ]
+        observation.values["loss"], observation.values["gradient norm"], observation.values["seconds"] = map(
+            list, zip(*steps, strict=True)
+        )
+        observation.record_all("weight", runner.weights(), store=self.config.verify)
+        if self.settings.save and not run.is_reference:
+            runner.save(run.job.folder / "model", {"steps": len(workload.batches), "run": self._identity()})
+
+    def finish(self, run: Run) -> None:
+        """With dropout on no two runs are alike, but replicas must still stay equal."""
+        if self.settings.dropout:
+            run.runner.set_training(True)
+            run.runner.enable_dropout()
+            for batch in run.job.workload.batches[:2]:
+                run.runner.train_step(batch)
+            run.observation.record_all("weights after dropout", run.runner.weights(), store=False)
+
+    def check(self, job: Job, evidence: Evidence) -> list[Check]:
+        return self.check_with_noise(job, evidence)[0]
+
+    def check_with_noise(self, job: Job, evidence: Evidence) -> tuple[list[Check], float]:
+        """Also returns the plain model's error in its gradients, which bounds that of what is computed from them."""
+        workload = job.workload
+        gradients, noise = evidence.gradients()
+        weights, _ = evidence.weights(self.settings.lr * len(workload.batches))
+        batch = workload.batches[workload.steps_done]
+        seen = {
+            name: value for name, value in batch.items() if not (job.model.config.is_encoder_decoder and "mask" in name)
+        }
+        checks = [
+            *check_outputs(evidence, seen, noise=noise if workload.steps_done else 0.0),
+            gradients,
+            evidence.series("gradient norm", noise=noise, first_step=workload.steps_done),
+            evidence.series("loss", noise=noise, first_step=workload.steps_done),
+            weights,
+        ]
+        saved = [check_saved(job, job.folder / "model", evidence.ours)] if self.settings.save else []
+        return checks + saved, noise
+
+    def timed(self, run: Run) -> dict[str, Timed]:
+        batch = run.job.workload.batches[0]
+        run.runner.set_training(True)
+        return {"step": Timed(lambda: run.runner.train_step(batch), batch_tokens(batch), batch_rows(batch))}
+
+    def output(self, job: Job, observation: Observation) -> dict[str, Any]:
+        return {"losses": observation.values["loss"]}
+
+    def _step(self, run: Run, index: int) -> tuple[float, float, float]:
+        workload = run.job.workload
+        batch, is_first, recording = workload.batches[index], index == workload.steps_done, 0.0
+        progress.report(None if run.is_reference else f"training step {index + 1} of {len(workload.batches)}")
+
+        def inspect(gradients: NamedTensors) -> None:
+            nonlocal recording
+            began = time.perf_counter()
+            run.observation.record_all("grad", gradients)
+            recording = time.perf_counter() - began
+
+        is_recorded = is_first and (self.config.verify or self.config.save_tensors)
+        if is_recorded:
+            record_outputs(run, batch)
+        start = time.perf_counter()
+        loss, norm = run.runner.train_step(batch, inspect if is_recorded else None)
+        return loss, norm, time.perf_counter() - start - recording
+
+    def _identity(self) -> dict[str, Any]:
+        """What a resumed run must share with the saved one to be on the same loss curve."""
+        config, (rows, length) = self.config, self.shape()
+        return {
+            **{f"model.{key}": getattr(config.model, key) for key in ("name_or_path", "weights", "size", "config")},
+            **{f"task.{key}": getattr(config.task, key) for key in ("lr", "weight_decay", "clip")},
+            "task.batch_size": rows,
+            "task.seq_len": length,
+            "data": config.data.name,
+            "seed": config.seed,
+        }
+
+    def _steps_done(self) -> int:
+        if not self.settings.resume:
+            return 0
+        saved = read_training_state(Path(self.settings.resume))["extra"]
+        if "steps" not in saved:
+            raise ConfigError([f"{self.settings.resume} was not saved by task=train. Load it with model.name_or_path."])
+        changed = [
+            f"The saved run had {key}={saved['run'][key]}, and this one has {value}. Set it back, or set verify=false."
+            for key, value in self._identity().items()
+            if saved["run"].get(key, value) != value
+        ]
+        if changed and self.config.verify:
+            raise ConfigError(changed)
+        return saved["steps"]

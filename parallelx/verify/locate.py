@@ -1,0 +1,105 @@
+"""Names the first module whose output differs, from a second run with a hook on every module."""
+
+import collections
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from parallelx.models.cut import Cut
+from parallelx.models.structure import join
+from parallelx.planning.plan import Plan
+from parallelx.result import LayerError
+from parallelx.trees import tensors
+from parallelx.verify.compare import Tolerance
+
+_PROJECTIONS = 8
+_MOST_ROWS = 256
+
+
+@dataclass
+class Call:
+    """One output of a module, with its last dim projected onto a few fixed directions."""
+
+    name: str
+    time: int
+    shape: tuple[int, ...]
+    rows: Any
+
+
+@contextlib.contextmanager
+def tracing(model: nn.Module, computes: Callable[[str], bool], plan: Plan | None = None) -> Iterator[list[Call]]:
+    """Given the plan, a whole model also records each rank's share of the outputs of column layers."""
+    splits = plan.tensor.splits if plan and plan.tensor else []
+    cuts: dict[str, Cut] = {
+        join(scope, name): split.cuts[f"{name}.weight"].along(-1)
+        for split in splits
+        for scope in split.scopes
+        for name in split.columns
+    }
+    calls: list[Call] = []
+
+    @torch.compiler.disable
+    def record(name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
+        value = next((tensor for tensor in tensors(output) if tensor.is_floating_point() and tensor.ndim > 1), None)
+        if value is None or not value.numel() or isinstance(value, DTensor):
+            return
+        cut, now = cuts.get(name), time.time_ns()
+        for share in [value, *(cut.take(value, rank) for rank in range(len(cut.ranges)))] if cut else [value]:
+            projected = share.detach().double() @ _directions(share.shape[-1]).to(share.device)
+            calls.append(
+                Call(name, now, tuple(share.shape[1:]), projected.nan_to_num(1e30, 1e30, 1e30).flatten(1).cpu().numpy())
+            )
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name and computes(name):
+                hooks.enter_context(module.register_forward_hook(functools.partial(record, name)))
+        yield calls
+
+
+@functools.lru_cache(64)
+def _directions(width: int) -> torch.Tensor:
+    return torch.randn(width, _PROJECTIONS, generator=torch.Generator().manual_seed(width), dtype=torch.float64)
+
+
+def error_by_module(
+    ours: list[Call], truth: list[Call], yardstick: list[Call], tolerance: Tolerance
+) -> list[LayerError]:
+    """Modules in the order they ran, or for those that differ, in the order they first did.
+
+    Each row is compared with the nearest that the reference's module ever gave, so it does not matter how a backend
+    divides the batch. Outputs of another shape, such as those inside a split, are passed over.
+    """
+    known = collections.defaultdict(list)
+    for call in truth:
+        known[call.name, call.shape].append(torch.from_numpy(call.rows))
+    candidates = {key: torch.cat(rows) for key, rows in known.items()}
+
+    def errors(calls: list[Call]) -> Iterator[tuple[Call, float]]:
+        for call in calls:
+            if (expected := candidates.get((call.name, call.shape))) is not None:
+                rows = torch.from_numpy(call.rows)[:: math.ceil(len(call.rows) / _MOST_ROWS)]
+                distances, nearest = torch.cdist(rows, expected, compute_mode="donot_use_mm_for_euclid_dist").min(1)
+                size = expected[nearest].norm().clamp(min=1e-30)
+                yield call, math.inf if rows.max() >= 1e30 > expected.max() else float(distances.norm() / size)
+
+    noises: dict[str, float] = collections.defaultdict(float)
+    for call, error in errors(yardstick):
+        noises[call.name] = max(noises[call.name], min(error, 1.0))
+    layers: dict[str, LayerError] = {}
+    for call, error in errors(sorted(ours, key=lambda call: call.time)):
+        limit, earlier = tolerance.limit(noises[call.name]), layers.get(call.name)
+        if earlier is None or (earlier.error or 0) <= limit < error:
+            layers.pop(call.name, None)
+            layers[call.name] = LayerError(call.name, error, limit)
+        elif (earlier.error or 0) < error <= limit:
+            earlier.error = error
+    return list(layers.values())

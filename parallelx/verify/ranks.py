@@ -1,0 +1,92 @@
+"""Checks on the ranks themselves: that replicas agree, and that the work was split as asked."""
+
+import math
+from dataclasses import dataclass
+
+import numpy
+from torch import nn
+
+from parallelx.config.schema import Layout
+from parallelx.job import Job
+from parallelx.models.inputs import batch_rows
+from parallelx.models.structure import ancestors, block_names
+from parallelx.parallel.placement import places_of
+from parallelx.result import Check
+from parallelx.verify.compare import FLOAT32_EPSILON, verdict_on
+from parallelx.verify.observation import Observation
+
+# Replicas do the same sums in the same order, so they should agree to the bit. This allows for unlike processors.
+_REPLICA_LIMIT = 4 * FLOAT32_EPSILON
+
+
+@dataclass
+class Holdings:
+    """Counted on the live model, after any patch."""
+
+    parameters: int
+    optimizer_moments: int
+    # The most rows in any call of the model.
+    rows: int
+
+
+def check_replicas(observations: list[Observation]) -> Check:
+    """Every rank must see the same outputs, gradients and weights as rank 0, whose are compared with the reference."""
+    first, worst = observations[0], 0.0
+    for name, expected in first.fingerprints.items():
+        for rank, other in enumerate(observations[1:], 1):
+            actual = other.fingerprints.get(name)
+            if actual is None or actual.shape != expected.shape:
+                error = math.inf
+            else:
+                error = float(numpy.abs(actual - expected).max() / max(numpy.sqrt(numpy.mean(expected**2)), 1e-30))
+            if not error <= _REPLICA_LIMIT:
+                kind, _, where = name.partition(".")
+                check = verdict_on("replicas", error, _REPLICA_LIMIT, where or kind)
+                check.detail = f"rank {rank} and rank 0 have different {kind}"
+                return check
+            worst = max(worst, error)
+    return verdict_on("replicas", worst, _REPLICA_LIMIT, "")
+
+
+def check_sharding(job: Job, skeleton: nn.Module, holdings: list[Holdings]) -> Check:
+    """`error` and `limit` are shares of the whole model's parameters."""
+    layout = job.config.parallel
+    whole = sum(parameter.numel() for parameter in skeleton.parameters())
+    allowed = _allowed_parameters(job, skeleton, whole)
+    rank = max(
+        range(len(holdings)), key=lambda rank: (holdings[rank].parameters > allowed[rank], holdings[rank].parameters)
+    )
+    check = verdict_on("sharding", holdings[rank].parameters / whole, allowed[rank] / whole, f"rank {rank}")
+    check.detail = f"rank {rank} holds {holdings[rank].parameters / whole:.0%} of the parameters"
+    if check.passed and (trouble := _data_axis_trouble(job, holdings, allowed)):
+        return Check("sharding", False, None, None, f"the data axis of {layout.name}", trouble)
+    return check
+
+
+def _data_axis_trouble(job: Job, holdings: list[Holdings], allowed: list[float]) -> str | None:
+    layout, workload = job.config.parallel, job.workload
+    rows = max(map(batch_rows, filter(None, [*workload.batches, workload.prompts])))
+    if (most := max(held.rows for held in holdings)) > math.ceil(rows / layout.data):
+        return f"a rank ran {most} of the batch's {rows} rows"
+    once = sum(allowed) / (1 if layout.zero == 3 else layout.data)
+    if layout.zero and sum(held.optimizer_moments for held in holdings) > 2 * once * 1.1:
+        return "the optimizer's state is not sharded"
+    return None
+
+
+def _allowed_parameters(job: Job, skeleton: nn.Module, whole: int) -> list[float]:
+    layout: Layout = job.config.parallel
+    shards = layout.data if layout.zero == 3 else 1
+    if (layout.tensor > 1 and not job.plan.tensor) or (layout.pipeline > 1 and not job.plan.pipeline):
+        # Another engine splits by a plan of its own. Most of the saving that the blocks offer must be there.
+        blocks = set(block_names(skeleton))
+        inside = sum(p.numel() for name, p in skeleton.named_parameters() if not blocks.isdisjoint(ancestors(name)))
+        return [(whole - 0.5 * inside * (1 - 1 / (layout.tensor * layout.pipeline))) / shards] * layout.world_size
+    places = places_of(skeleton, job.plan).values()
+
+    def allowed(rank: int) -> float:
+        stage, share = rank // (layout.data * layout.tensor), rank % layout.tensor
+        shapes = [place.share_shape(share) or (1,) for place in places if stage in place.owners]
+        return sum(math.ceil(shape[0] / shards) * math.prod(shape[1:]) for shape in shapes)
+
+    return [allowed(rank) for rank in range(layout.world_size)]
