@@ -69,7 +69,7 @@ class TorchEngine:
 
     def generate(self, batch: Batch, **options: Any) -> Any:
         with self._autocast():
-            return self.parallel.generate(**self._place(batch), **options)
+            return self.parallel.generate(**self._place(batch) | options)
 
     def train_step(self, batch: Batch, inspect: Callable[[NamedTensors], None] | None = None) -> tuple[float, float]:
         scale = self._loss_scale

@@ -96,7 +96,7 @@ def _checked(text: str, problems: list[str], *, sweep: bool) -> str | None:
             return None
         first = f"{text.partition('=')[0]}={values[0]}"
     else:
-        values = [override.value()] if isinstance(override.value(), str | int | float) else []
+        values = [str(override.value())] if isinstance(override.value(), str | int | float) else []
     if options := loader.get_group_options(key):
         unknown = [value for value in values if value not in options]
         hub_hint = " For any other model, set model=auto model.name_or_path=ID." * (key == "model")

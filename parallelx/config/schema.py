@@ -76,7 +76,7 @@ class BackendConfig(Section):
     model_config = ConfigDict(extra="allow", serialize_by_alias=True)
 
     name: str = "custom"
-    target: str = Field("parallelx.backends.torch.TorchBackend", alias="_target_")
+    target: str = Field(default="parallelx.backends.torch.TorchBackend", alias="_target_")
 
 
 class CompileConfig(Section):
@@ -90,7 +90,7 @@ class TaskConfig(Section):
     model_config = ConfigDict(serialize_by_alias=True)
 
     name: str = "auto"
-    target: str | None = Field(None, alias="_target_")
+    target: str | None = Field(default=None, alias="_target_")
     batch_size: Count | None = None
     seq_len: Count | None = None
 

@@ -18,7 +18,7 @@ MOST_LOCAL_RANKS = 64
 
 
 def validate(values: dict[str, Any], *, cluster_ranks: int | None = None, combinations: bool = True) -> Config:
-    """`cluster_ranks` is how many ranks torchrun or Slurm started. `combinations` also checks keys against each other."""
+    """`cluster_ranks` is how many torchrun or Slurm started. `combinations` also checks keys against each other."""
     values, problems = copy.deepcopy(values), []
     try:
         config = Config.model_validate(values)

@@ -92,7 +92,7 @@ def owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:
 
 
 def lookup(model: nn.Module, name: str) -> torch.Tensor:
-    return functools.reduce(getattr, name.split("."), model)  # type: ignore[arg-type,return-value]
+    return functools.reduce(getattr, name.split("."), model)  # type: ignore[return-value]
 
 
 def assign(model: nn.Module, names: list[str], value: torch.Tensor) -> None:

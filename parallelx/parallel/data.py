@@ -1,12 +1,13 @@
 """The data axis: torch's DDP and FSDP2, with their traffic sent through our groups where that is not NCCL."""
 
+import types
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -54,6 +55,16 @@ def shard(module: nn.Module, mesh: Mesh) -> None:
     if not mesh.data.uses_nccl:
         module.set_custom_all_gather(_AllGather(mesh.data))  # type: ignore[operator]
         module.set_custom_reduce_scatter(_ReduceScatter(mesh.data))  # type: ignore[operator]
+
+
+def open_root(model: Any) -> None:
+    """`generate` calls an encoder directly, past the root's hook that starts FSDP and brings in the embeddings."""
+    if not hasattr(model, "start_fsdp"):
+        model.start_fsdp = types.MethodType(lambda _: None, model)
+        register_fsdp_forward_method(model, "start_fsdp")
+        with torch.no_grad():
+            model.start_fsdp()
+    model.unshard()
 
 
 class _Collective:

@@ -100,8 +100,7 @@ class ParallelModel(nn.Module):
         if is_looped and (arguments.get("num_beams") or self.module.generation_config.num_beams or 1) > 1:
             raise UserError("Beam search needs one stage per rank. Choose the schedule 1f1b or gpipe.")
         if self._is_sharded:
-            # `generate` calls the encoder directly, past the hook that would bring in the embeddings.
-            self.module.unshard()
+            data.open_root(self.module)
         try:
             return generate_rows(self.module, self.mesh, arguments, gather=gather, in_step=self._is_sharded)
         finally:

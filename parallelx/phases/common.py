@@ -10,6 +10,7 @@ from hydra.utils import get_object, instantiate
 from parallelx.backends.base import Backend
 from parallelx.config.schema import Config
 from parallelx.errors import ConfigError
+from parallelx.measure.timing import usable_cores
 from parallelx.tasks.base import Task
 
 
@@ -17,6 +18,11 @@ def configure_torch(config: Config, threads: int) -> None:
     torch.set_num_threads(max(1, threads))
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
     torch.manual_seed(config.seed)
+
+
+def configure_checking(config: Config) -> None:
+    """For work that is not timed. On a tiny twin, threads would spend longer meeting than working."""
+    configure_torch(config, 1 if config.model.size == "tiny" else usable_cores())
 
 
 def task_of(config: Config) -> Task:

@@ -8,9 +8,9 @@ from safetensors.torch import save_file
 from parallelx import progress
 from parallelx.handoff import Judged, Referenced, Sealed, Trial
 from parallelx.job import Job
-from parallelx.measure.timing import slowest, usable_cores
+from parallelx.measure.timing import slowest
 from parallelx.models.inputs import batch_tokens, place
-from parallelx.phases.common import configure_torch, task_of
+from parallelx.phases.common import configure_checking, task_of
 from parallelx.phases.measurement import Measurement, metrics_of
 from parallelx.phases.rank import RankReport
 from parallelx.result import LayerError, TrainStep
@@ -26,7 +26,7 @@ def judge(
     trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankReport]], plain: Sealed[Measurement] | None
 ) -> Judged:
     job: Job = trial.job.open()
-    configure_torch(job.config, usable_cores())
+    configure_checking(job.config)
     task, reports = task_of(job.config), [report.open() for report in sealed]
     ours, judged = reports[0].observation, Judged(notes=reports[0].notes)
     if trial.is_measured:
@@ -44,7 +44,9 @@ def judge(
     variants, observations = reference.variants, reference.observations
     evidence = Evidence(
         ours,
-        *(observations[variant] for variant in (variants.plain, variants.truth, variants.yardstick)),
+        plain=observations[variants.plain],
+        truth=observations[variants.truth],
+        yardstick=observations[variants.yardstick],
         dtype=job.rounding,
         plain_runner=lambda: plain_runner(job, variants.plain, torch.device(job.device_type)),
     )
@@ -61,7 +63,7 @@ def judge(
 
 def locate(trial: Trial, referenced: Referenced, traces: list[Sealed[list[Call]]]) -> list[LayerError]:
     job: Job = trial.job.open()
-    configure_torch(job.config, usable_cores())
+    configure_checking(job.config)
     variants, calls = referenced.reference.open().variants, []
     for variant in (variants.truth, variants.yardstick):
         runner = plain_runner(job, variant, torch.device(trial.reference_device))

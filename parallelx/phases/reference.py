@@ -13,7 +13,7 @@ from parallelx.job import Job
 from parallelx.measure.flops import training_flops
 from parallelx.measure.timing import usable_cores
 from parallelx.parallel.mesh import Mesh
-from parallelx.phases.common import configure_torch, task_of
+from parallelx.phases.common import configure_checking, configure_torch, task_of
 from parallelx.phases.measurement import Measurement, measure
 from parallelx.tasks.base import Run
 from parallelx.verify.observation import Observation
@@ -23,7 +23,7 @@ from parallelx.verify.reference import Kinks, Reference, Variant, Variants, kink
 
 def observe_reference(trial: Trial, folder: Path) -> Referenced:
     job: Job = trial.job.open()
-    configure_torch(job.config, usable_cores())
+    configure_checking(job.config)
     dtype, notes = job.config.dtype, []
     plain = Variant(dtype)
     variants = Variants(plain, plain, plain) if task_of(job.config).exact else Variants.of(dtype, trial.widest)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
 
 from parallelx.models.cut import Cut
 from parallelx.planning.heads import Unsplittable
@@ -29,12 +28,12 @@ def split_experts(sketch: Sketch, name: str, arguments: dict[str, Any], ranks: i
             total = sum(
                 repeatably(module, map_tensors(torch.clone, arguments)) for _ in _as_ranks(module, cuts, scaled, ranks)
             )
-            if isinstance(whole, torch.Tensor) and close(total, whole):
+            if isinstance(whole, torch.Tensor) and close(torch.as_tensor(total), whole):
                 return Split("experts", [name], stack.cuts(stack.width, ranks, interleaved=interleaved), shared=scaled)
     raise Unsplittable("the ranks' partial outputs do not sum to the whole")
 
 
-def _as_ranks(module: nn.Module, cuts: dict[str, Cut], scaled: list[str], ranks: int) -> Iterator[int]:
+def _as_ranks(module: Any, cuts: dict[str, Cut], scaled: list[str], ranks: int) -> Iterator[int]:
     original: dict[str, Any] = dict(module._parameters)
     try:
         for rank in range(ranks):

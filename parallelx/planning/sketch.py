@@ -50,7 +50,7 @@ class Sketch:
             for key, parameter in model.get_submodule(name).named_parameters(recurse=False):
                 shapes[id(parameter)] = stack.narrowed(key, parameter.shape)
         stand_ins = {key: nn.Parameter(self.tensor(shape), requires_grad=False) for key, shape in shapes.items()}
-        self.model = copy.deepcopy(model, stand_ins).eval()
+        self.model: Any = copy.deepcopy(model, stand_ins).eval()
         self.blocks = block_names(self.model)
         self.linears: dict[str, LowRank] = {}
         for name, module in self.model.named_modules():
@@ -112,7 +112,7 @@ def repeatably(module: nn.Module, arguments: dict[str, Any]) -> Any:
         return module(**arguments)
 
 
-def without_cache(model: nn.Module) -> dict[str, bool]:
+def without_cache(model: Any) -> dict[str, Any]:
     """The argument that stops a model from building a cache, if it would build one."""
     accepted = inspect.signature(type(model).forward).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())

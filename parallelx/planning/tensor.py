@@ -131,7 +131,7 @@ class TensorPlanner:
         for name, module in self._model.named_modules():
             if f"{name}.weight" in self._aliases and f"{name}.weight" not in taken and self._splits_alone(name, module):
                 dim = output_dim(module) or 0
-                cuts[name] = Cut.even(dim, module.weight.shape[dim], self._ranks)  # type: ignore[index]
+                cuts[name] = Cut.even(dim, module.weight.shape[dim], self._ranks)
         cut_of = {id(self._model.get_submodule(name)): cut for name, cut in cuts.items()}
         splits: dict[Hashable, Split] = {}
         for name, cut in cuts.items():
@@ -173,7 +173,7 @@ class TensorPlanner:
 
     def _shapes(self, scope: str) -> Hashable:
         module = self._model.get_submodule(scope)
-        return type(module), tuple((name, parameter.shape) for name, parameter in module.named_parameters())
+        return id(type(module)), tuple((name, parameter.shape) for name, parameter in module.named_parameters())
 
     def _reason(self, name: str) -> str | None:
         return next((self._reasons[scope] for scope in ancestors(name) if scope in self._reasons), None)

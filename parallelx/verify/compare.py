@@ -73,7 +73,7 @@ class Evidence:
                 "nothing. Use a wider dtype."
             )
         limit = self.tolerance.limit(own_noise, noise)
-        actual = self.ours[ours or name] if (ours or name) in self.ours else None
+        actual = self.ours.get(ours or name)
         if actual is None or actual.shape != truth.shape:
             found = "missing" if actual is None else f"of shape {tuple(actual.shape)}"
             return Check(name, False, None, limit, name, f"{found}, where the reference has {tuple(truth.shape)}")
@@ -129,9 +129,7 @@ class Evidence:
         self, title: str, prefix: str, scales: dict[str, float], floors: dict[str, float]
     ) -> tuple[Check, float]:
         def error(observation: Observation, name: str) -> float:
-            pair = [
-                each[f"{prefix}.{name}"] if f"{prefix}.{name}" in each else None for each in (observation, self.truth)
-            ]
+            pair = [each.get(f"{prefix}.{name}") for each in (observation, self.truth)]
             present = [tensor for tensor in pair if tensor is not None]
             if len(present) < 2:
                 return math.inf if prefix == "weight" else sum(map(_root_mean_square, present)) / scales[name]

@@ -34,7 +34,10 @@ class Observation:
         for name, tensor in tensors:
             self.record(f"{prefix}.{name}", tensor, store=store)
 
-    def __contains__(self, name: str) -> bool:
+    def get(self, name: str) -> torch.Tensor | None:
+        return self[name] if name in self.stored else None
+
+    def __contains__(self, name: object) -> bool:
         return name in self.stored
 
     def __getitem__(self, name: str) -> torch.Tensor:

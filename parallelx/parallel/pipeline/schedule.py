@@ -79,6 +79,7 @@ class Schedule:
             size, dtype = self._wires.get(cut, (1, torch.float32))
             return torch.empty(size, dtype=dtype, device=self._group.wire, requires_grad=cut >= 0)
 
+        splits_backward = self._split_backward and self._is_chain()
         stages = [
             _TimedStage(
                 _StageModule(self._model, functools.partial(self._forward, stage), count),
@@ -89,7 +90,7 @@ class Schedule:
                 output_args=(example(stage),),
                 group=self._group.process_group,
                 # With this, the backward for the inputs does the weights' part too.
-                dw_builder=None if self._split_backward else lambda: lambda: None,
+                dw_builder=None if splits_backward else lambda: lambda: None,
             )
             for stage in self._relay.stages.own
         ]
@@ -104,6 +105,12 @@ class Schedule:
         return kind(
             stages if len(stages) > 1 else stages[0], count, loss_fn=lambda loss, _: loss.sum(), scale_grads=False
         )
+
+    def _is_chain(self) -> bool:
+        """torch's split of the backward fails where one weight reaches several layers, as T5's position bias does."""
+        names = [name for stage in self._relay.stages.plan.stages for _, name, _ in stage.calls]
+        cuts = (description for each in self._descriptions.values() for description in each.values())
+        return len(set(names)) == len(names) and all(len(parcel.sent_blanks(cut)) == 1 for cut in cuts)
 
     def _forward(self, stage: int, index: int, wire: torch.Tensor) -> torch.Tensor:
         batch, weight = self._microbatches[index]

@@ -40,9 +40,12 @@ def _pair(scope: nn.Module, split: Split, collectives: Collectives) -> None:
             entered[:] = [(input, collectives.enter(input))]
         return entered[0][1]
 
+    def column_forward(product: Callable, input: torch.Tensor) -> torch.Tensor:
+        return product(enter(input))
+
     for name in split.columns:
         column = scope.get_submodule(name)
-        column.forward = lambda input, forward=_own_outputs(column): forward(enter(input))
+        column.forward = functools.partial(column_forward, _own_outputs(column))
 
     row: Any = scope.get_submodule(str(split.row))
     transposed = output_dim(row) == 1
