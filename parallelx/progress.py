@@ -1,6 +1,7 @@
 """Lets any code in a worker tell the parent that it is still getting somewhere."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -31,12 +32,12 @@ def set_listener(listener: Listener | None) -> None:
 
 
 @contextlib.contextmanager
-def waiting(text: str) -> Iterator[None]:
-    """Count as making progress for as long as the block runs. Only for work that has a timeout of its own."""
-    done = threading.Event()
+def waiting(text: str, at_most: float = math.inf) -> Iterator[None]:
+    """Count as making progress while the block runs. Work with no timeout of its own needs `at_most` seconds."""
+    done, deadline = threading.Event(), time.monotonic() + at_most
 
     def keep_reporting() -> None:
-        while not done.wait(1):
+        while not done.wait(1) and time.monotonic() < deadline:
             report()
 
     report(text)

@@ -81,7 +81,14 @@ class BackendConfig(Section):
 
 class CompileConfig(Section):
     name: Literal["none", "inductor", "aot_eager", "cudagraphs"] = "none"
+    # One of inductor's modes, such as max-autotune.
     mode: str | None = None
+    # Compile the model's forward as a whole, and not block by block.
+    whole: bool = False
+    # Also require torch.allclose to the plain model, with this rtol and atol.
+    closeness: Positive | None = None
+    # Seconds for which one compilation counts as progress.
+    timeout: Positive = 1800
 
 
 class TaskConfig(Section):

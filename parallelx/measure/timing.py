@@ -13,6 +13,7 @@ import torch
 
 from parallelx import progress
 from parallelx.config.schema import MeasureConfig
+from parallelx.measure import memory
 from parallelx.parallel.group import Group
 
 
@@ -21,6 +22,9 @@ class Timing:
     warmup: list[float] = field(default_factory=list)
     repeats: list[float] = field(default_factory=list)
     collective_seconds: float | None = None
+    # Only where there is a rival: the peak of one run alone, and the rival's own timing.
+    peak_memory_bytes: int = 0
+    rival: "Timing | None" = None
 
 
 def time_once(work: Callable[[], object], world: Group, device: torch.device) -> float:
@@ -35,9 +39,15 @@ def time_once(work: Callable[[], object], world: Group, device: torch.device) ->
     return seconds
 
 
-def time_work(work: Callable[[], object], settings: MeasureConfig, world: Group, device: torch.device) -> Timing:
-    timing, clock = Timing(), world.clock
-    timing.warmup = [time_once(work, world, device) for _ in range(settings.warmup)]
+def time_work(
+    work: Callable[[], object],
+    settings: MeasureConfig,
+    world: Group,
+    device: torch.device,
+    rival: Callable[[], object] | None = None,
+) -> Timing:
+    """`work` and its `rival` take turns, so that a change in the machine's load falls on both."""
+    timing, clock = Timing(rival=Timing() if rival else None), world.clock
     spent = []
 
     def clocked() -> None:
@@ -48,7 +58,16 @@ def time_work(work: Callable[[], object], settings: MeasureConfig, world: Group,
 
     # On CUDA the clock must synchronise at every collective, so it runs in a pass of its own.
     is_free = device.type == "cpu"
-    timing.repeats = [time_once(clocked if is_free else work, world, device) for _ in range(settings.repeats)]
+    for turn in range(settings.warmup + settings.repeats):
+        is_warmup, weighs = turn < settings.warmup, rival is not None and turn == 0
+        for record, call in ((timing.rival, rival), (timing, clocked if is_free and not is_warmup else work)):
+            if record is None or call is None:
+                continue
+            if weighs:
+                memory.reset_peak(device)
+            (record.warmup if is_warmup else record.repeats).append(time_once(call, world, device))
+            if weighs:
+                record.peak_memory_bytes = memory.peak_bytes(device)
     if not is_free and world.size > 1:
         time_once(clocked, world, device)
     # An engine that does its own communication never starts our clock.

@@ -6,6 +6,8 @@ import torch
 from safetensors.torch import save_file
 
 from parallelx import progress
+from parallelx.compiling.closeness import check_closeness
+from parallelx.compiling.record import check_compiled, compile_metrics
 from parallelx.handoff import Judged, Referenced, Sealed, Trial
 from parallelx.job import Job
 from parallelx.measure.timing import slowest
@@ -29,14 +31,21 @@ def judge(
     configure_checking(job.config)
     task, reports = task_of(job.config), [report.open() for report in sealed]
     ours, judged = reports[0].observation, Judged(notes=reports[0].notes)
+    compilations = [report.compilation for report in reports if report.compilation]
+    # Even with verify=false: a time that was not the compiled code's must not be shown as one.
+    compiled = [check_compiled(compilations)] if compilations else []
     if trial.is_measured:
         judged.metrics = metrics_of([report.measurement for report in reports], plain.open() if plain else None)
+        if compilations:
+            judged.metrics |= compile_metrics(compilations)
+            judged.notes += compilations[0].notes
         judged.ranks = [report.usage for report in reports]
         judged.output = task.output(job, ours)
         judged.steps = _training_steps(job, reports, referenced.guide if referenced else None)
         if job.config.save_tensors:
             _save_tensors(job, ours)
     if referenced is None:
+        judged.checks = [check for check in compiled if not check.passed]
         return judged
 
     progress.report("comparing")
@@ -57,6 +66,9 @@ def judge(
     if len(reports) > 1:
         judged.checks.append(check_replicas([report.observation for report in reports]))
         judged.checks.append(check_sharding(job, job.model.skeleton(), [report.holdings for report in reports]))
+    if trial.is_measured and (tolerance := job.config.compile.closeness):
+        judged.checks.append(check_closeness(job, evidence, tolerance))
+    judged.checks += compiled
     judged.unlocated = [check.name for check in judged.checks if not check.passed and check.where in evidence.truth]
     return judged
 

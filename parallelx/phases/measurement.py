@@ -4,6 +4,7 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
+from parallelx.compiling.compiler import Compiler
 from parallelx.measure import memory
 from parallelx.measure.timing import Timing, slowest, spread, time_work
 from parallelx.parallel.mesh import Mesh
@@ -22,13 +23,16 @@ class Measurement:
     has_own_hardware: bool = True
 
 
-def measure(task: Task, run: Run, mesh: Mesh) -> Measurement:
+def measure(task: Task, run: Run, mesh: Mesh, compiler: Compiler | None = None) -> Measurement:
     measurement, settings = Measurement(), run.job.config.measure
     for name, timed in task.timed(run).items() if settings.repeats else ():
-        measurement.timings[name] = time_work(timed.call, settings, mesh.world, mesh.device)
+        eager = compiler.eager()(timed.call) if compiler and name == "step" else None
+        measurement.timings[name] = time_work(timed.call, settings, mesh.world, mesh.device, rival=eager)
         if name == "step":
             measurement.tokens, measurement.examples = timed.tokens, timed.examples
-    measurement.peak_memory_bytes = memory.peak_bytes(mesh.device)
+    # The process's own peak may be that of an eager run.
+    alone = measurement.timings.get("step", Timing()).peak_memory_bytes
+    measurement.peak_memory_bytes = alone or memory.peak_bytes(mesh.device)
     return measurement
 
 
@@ -56,6 +60,8 @@ def metrics_of(ranks: list[Measurement], plain: Measurement | None) -> dict[str,
         metrics["time_to_first_token_seconds"] = statistics.median(first)
     if len(ranks) > 1 and (spent := [timing.collective_seconds for timing in steps if timing.collective_seconds]):
         metrics |= {"collective_seconds": statistics.fmean(spent), "collective_share": statistics.fmean(spent) / median}
+    if eager := [timing.rival for timing in steps if timing.rival]:
+        metrics |= _against_eager(steps, eager, is_valid=is_valid)
     if plain and "step" in plain.timings:
         alone = statistics.median(plain.timings["step"].repeats)
         metrics |= {
@@ -69,3 +75,14 @@ def metrics_of(ranks: list[Measurement], plain: Measurement | None) -> dict[str,
         if is_valid and plain.flops and ranks[0].peak_flops:
             metrics["mfu"] = plain.flops / median / sum(rank.peak_flops or 0 for rank in ranks)
     return metrics
+
+
+def _against_eager(compiled: list[Timing], eager: list[Timing], *, is_valid: bool) -> dict[str, Any]:
+    compiled_seconds, eager_seconds = (slowest([timing.repeats for timing in side]) for side in (compiled, eager))
+    compiled_peak, eager_peak = (max(timing.peak_memory_bytes for timing in side) for side in (compiled, eager))
+    gains = [before / after for before, after in zip(eager_seconds, compiled_seconds, strict=True)]
+    return {
+        "eager_step_seconds": statistics.median(eager_seconds),
+        "compile_speedup": statistics.median(gains) if is_valid else None,
+        "compile_memory_ratio": compiled_peak / eager_peak,
+    }

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from parallelx import progress
+from parallelx.compiling.support import check_compilable, modules_to_preload
 from parallelx.config.schema import Config
 from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.handoff import Prepared, Sealed, Trial
@@ -37,6 +38,7 @@ def prepare(config: Config, folder: Path, scratch: Path) -> Prepared:
     config = _resolved(config, spec)
     progress.report("planning")
     job, skeleton = _make_job(config, spec, device_type, folder, scratch)
+    check_compilable(job, runs_model=not task_of(config).exact)
     if job.plan.tensor or job.plan.pipeline:
         (folder / "plan.yaml").write_text(to_yaml(job.plan))
     notes += summarise(job.plan, skeleton)
@@ -54,7 +56,7 @@ def prepare(config: Config, folder: Path, scratch: Path) -> Prepared:
         environment=describe_environment(device_type),
         metrics={"model_parameter_bytes": sum(parameter.nbytes for parameter in skeleton.parameters())},
         notes=notes,
-        modules=[] if config.model.trust_remote_code else [spec.model_class.__module__],
+        modules=modules_to_preload(config) + ([] if config.model.trust_remote_code else [spec.model_class.__module__]),
     )
 
 

@@ -8,6 +8,8 @@ import torch.distributed as dist
 
 from parallelx import progress
 from parallelx.backends.base import Engine
+from parallelx.compiling.compiler import Compiler
+from parallelx.compiling.record import Compilation
 from parallelx.handoff import Sealed, Trial
 from parallelx.job import Job
 from parallelx.measure import memory
@@ -32,12 +34,14 @@ class RankReport:
     usage: RankUsage
     measurement: Measurement
     notes: list[str]
+    compilation: Compilation | None
 
 
 def run_rank(rank: Rank, trial: Trial, guide: dict[str, Any] | None) -> Sealed[RankReport]:
     job: Job = trial.job.open()
     task = task_of(job.config)
     engine, mesh = _start(rank, job)
+    compiler = Compiler(engine.model, job, mesh) if job.config.compile.name != "none" else None
     loading_peak = memory.peak_bytes(mesh.device)
 
     progress.report(f"running {job.config.task.name} in {job.config.dtype}")
@@ -49,6 +53,8 @@ def run_rank(rank: Rank, trial: Trial, guide: dict[str, Any] | None) -> Sealed[R
     with count_rows:
         task.observe(run)
     task.finish(run)
+    if compiler:
+        compiler.end_checked_run()
     parameters, moments = engine.held_parameters(), engine.held_moments()
     holdings = Holdings(sum(map(torch.numel, parameters)), sum(map(torch.numel, moments)), max(rows))
 
@@ -57,7 +63,7 @@ def run_rank(rank: Rank, trial: Trial, guide: dict[str, Any] | None) -> Sealed[R
         progress.report("timing")
         if job.config.measure.repeats and not task.exact:
             memory.reset_peak(mesh.device)
-        measurement = measure(task, run, mesh)
+        measurement = measure(task, run, mesh, compiler)
         measurement.peak_memory_bytes = max(measurement.peak_memory_bytes, loading_peak)
         available = torch.cuda.device_count() if mesh.device.type == "cuda" else usable_cores()
         measurement.has_own_hardware = rank.local_world_size <= available
@@ -65,15 +71,24 @@ def run_rank(rank: Rank, trial: Trial, guide: dict[str, Any] | None) -> Sealed[R
             measurement.peak_flops = job.config.measure.peak_flops or peak_flops(job.dtype, mesh.world, mesh.device)
     usage = RankUsage(rank.rank, str(mesh.device), _bytes(parameters), measurement.peak_memory_bytes, _bytes(moments))
     _stop(mesh)
-    return Sealed(RankReport(observation, holdings, usage, measurement, engine.notes))
+    return Sealed(
+        RankReport(observation, holdings, usage, measurement, engine.notes, compiler.report() if compiler else None)
+    )
 
 
 def trace_rank(rank: Rank, trial: Trial, guide: dict[str, Any] | None) -> Sealed[list[Call]]:
     """After a failure: run again, recording every module's output."""
     job: Job = trial.job.open()
     engine, mesh = _start(rank, job)
+    task, run = task_of(job.config), Run(job, engine, Observation(None), is_reference=False, guide=guide)
     with tracing(engine.model, engine.computes) as calls:
-        task_of(job.config).retrace(Run(job, engine, Observation(None), is_reference=False, guide=guide))
+        task.retrace(run)
+    if job.config.compile.name != "none":
+        # A hook inside a block would change what is compiled, so a fault that needs the compiler is traced to a block.
+        blocks = set(Compiler(engine.model, job, mesh, only_blocks=True).blocks)
+        with tracing(engine.model, lambda name: name in blocks and engine.computes(name)) as compiled_calls:
+            task.retrace(run)
+        calls += compiled_calls
     _stop(mesh)
     return Sealed(calls)
 

@@ -122,9 +122,16 @@ def find_cache(arguments: Any) -> Cache | None:
 
 def _intercept_calls(module: nn.Module, handler: Callable) -> None:
     """Wrap `__call__`, not `forward`: a stand-in must run none of the module's hooks, and a real call all of them."""
-    base = type(module)
+    base: Any = type(module)
+    module.__class__ = _intercepting(base)
+    module.__dict__["_stage_handler"] = handler
 
-    def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return handler(functools.partial(base.__call__, self), args, kwargs)
 
-    module.__class__ = type(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})
+@functools.cache
+def _intercepting(base: Any) -> type[nn.Module]:
+    """One subclass for each class, since only blocks of the same class can share a compiled graph."""
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._stage_handler(functools.partial(base.__call__, self), args, kwargs)
+
+    return type(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})

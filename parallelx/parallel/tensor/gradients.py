@@ -19,7 +19,7 @@ def sum_shared_gradients(model: nn.Module, plan: TensorPlan, group: Group) -> No
     watched = WeakIdKeyDictionary()
 
     def watch(names: list[str], *_: object) -> None:
-        for name in names:
+        for name in names if torch.is_grad_enabled() else ():
             parameter = lookup(model, name)
             if parameter.requires_grad and parameter not in watched:
                 watched[parameter] = parameter.register_hook(functools.partial(_sum, group, partial[name]))

@@ -40,12 +40,13 @@ def _pair(scope: nn.Module, split: Split, collectives: Collectives) -> None:
             entered[:] = [(input, collectives.enter(input))]
         return entered[0][1]
 
-    def column_forward(product: Callable, input: torch.Tensor) -> torch.Tensor:
-        return product(enter(input))
+    def entering(product: Callable) -> Callable:
+        """A closure, since dynamo tells partials apart by identity and would compile every block anew."""
+        return lambda input: product(enter(input))
 
     for name in split.columns:
         column = scope.get_submodule(name)
-        column.forward = functools.partial(column_forward, _own_outputs(column))
+        column.forward = entering(_own_outputs(column))
 
     row: Any = scope.get_submodule(str(split.row))
     transposed = output_dim(row) == 1

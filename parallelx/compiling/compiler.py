@@ -1,0 +1,164 @@
+"""Compiles a model in place, block by block or whole, and notices every call that ran no graph."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallelx.compiling import dynamo
+from parallelx.compiling.record import Compilation
+from parallelx.compiling.support import can_compile_whole
+from parallelx.errors import Unsupported
+from parallelx.job import Job
+from parallelx.models.structure import block_names
+from parallelx.parallel.mesh import Mesh
+from parallelx.parallel.pipeline.stage import find_cache
+
+_MODEL = "the model's forward"
+
+
+class Compiler:
+    """Replaces `forward` and leaves `__call__` alone, where pipeline stages, FSDP and gradient hooks do their work.
+
+    Like blocks share one graph. A decoding step is too short to leave the code between blocks to Python, so it is
+    compiled whole where the layout allows. The prompt, which fills the cache, runs eagerly.
+    """
+
+    def __init__(self, model: nn.Module, job: Job, mesh: Mesh, *, only_blocks: bool = False) -> None:
+        self._job, self._settings = job, job.config.compile
+        self.blocks = block_names(model)
+        # A copy through the host, as between ranks that share a GPU, cannot be captured.
+        self._can_capture = mesh.device.type == "cuda" and (mesh.tensor.size == 1 or mesh.tensor.uses_nccl)
+        if self._settings.name == "cudagraphs" and not self._can_capture:
+            raise Unsupported("compile=cudagraphs needs a GPU for each tensor rank; choose compile=inductor.")
+        self._decodes_whole = can_compile_whole(job.config.parallel) and not only_blocks
+        self._is_whole = self._decodes_whole and (
+            self._settings.whole or self._settings.name == "cudagraphs" or not self.blocks
+        )
+        self._is_eager = self._is_decoding = False
+        self._filled_cache: Callable[[], object] = lambda: None
+        # Calls with a cache: those for a prompt, and decoding steps.
+        self._cached_calls = [0, 0]
+        # How often each graph has run.
+        self._runs: list[int] = []
+        self._total_runs = 0
+        self._checked_runs: list[int] | None = None
+        self._faults: dict[str, str] = {}
+
+        dynamo.configure(len(self.blocks))
+        self._stopwatch = dynamo.Stopwatch(self._settings.timeout)
+        for name in self.blocks:
+            self._compile_block(name, model.get_submodule(name))
+        self._compile_model(model)
+
+    @contextlib.contextmanager
+    def eager(self) -> Iterator[None]:
+        before, self._is_eager = self._is_eager, True
+        try:
+            yield
+        finally:
+            self._is_eager = before
+
+    def end_checked_run(self) -> None:
+        """From here on, only the graphs that have run so far may run."""
+        self._checked_runs = list(self._runs)
+        if not self._total_runs:
+            self._faults.setdefault(_MODEL, "no compiled graph ran")
+        prompts, steps = self._cached_calls
+        if prompts and not steps:
+            self._faults.setdefault(_MODEL, "no decoding step ran, and the prompt is not compiled")
+
+    def report(self) -> Compilation:
+        compilation = dynamo.read_counters()
+        compilation.seconds, compilation.graphs = self._stopwatch.seconds, len(self._runs)
+        compilation.faults |= self._faults
+        if self._checked_runs is not None and sum(map(bool, self._runs)) > sum(map(bool, self._checked_runs)):
+            compilation.faults["the timed run"] = "it ran a graph that the checked run did not"
+        if dynamo.skipped_cuda_graphs() and self._settings.name == "cudagraphs":
+            compilation.faults["CUDA graphs"] = "torch declined to capture a graph; the rank's log says why"
+        elif dynamo.skipped_cuda_graphs():
+            compilation.notes.append("Some compiled graphs ran without CUDA graphs; the rank's log says why.")
+        return compilation
+
+    def _compile_block(self, name: str, block: nn.Module) -> None:
+        forward = block.forward
+        compiled = self._watched(name, forward)
+
+        @functools.wraps(forward)
+        def choose(*args: Any, **kwargs: Any) -> Any:
+            # While the whole model is traced, a block is part of its graph.
+            is_plain = torch.compiler.is_compiling() or self._is_eager
+            return (forward if is_plain else compiled)(*args, **kwargs)
+
+        block.forward = choose
+
+    def _compile_model(self, model: nn.Module) -> None:
+        forward = model.forward
+        compiled = self._watched(_MODEL, forward)
+
+        @functools.wraps(forward)
+        def choose(*args: Any, **kwargs: Any) -> Any:
+            cache = find_cache(kwargs)
+            self._is_decoding = cache is not None and cache is self._filled_cache()
+            if cache is not None:
+                self._filled_cache = weakref.ref(cache)
+                self._cached_calls[self._is_decoding] += 1
+            if self._is_eager or (cache is not None and not self._is_decoding):
+                with self.eager():
+                    return forward(*args, **kwargs)
+            if not (self._is_whole or (self._is_decoding and self._decodes_whole)):
+                return forward(*args, **kwargs)
+            if self._can_capture:
+                torch.compiler.cudagraph_mark_step_begin()
+            return compiled(*args, **kwargs)
+
+        model.forward = choose
+
+    def _watched(self, name: str, forward: Callable) -> Callable:
+        compiled = torch.compile(forward, backend=self._backend, dynamic=None if self._shapes_vary else False)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            before = self._total_runs
+            output = compiled(*args, **kwargs)
+            if self._total_runs == before:
+                self._faults.setdefault(name, "it ran eagerly, with no compiled graph")
+            return output
+
+        return run
+
+    @functools.cached_property
+    def _backend(self) -> Callable:
+        """One object for all blocks, since dynamo shares a graph only under the same backend."""
+
+        def backend(graph: Any, inputs: list[Any]) -> Callable:
+            settings, index = self._settings, len(self._runs)
+            compiled = dynamo.compile_graph(
+                graph, inputs, backend=settings.name, mode=settings.mode, cuda_graphs=self._wants_cuda_graphs()
+            )
+            self._runs.append(0)
+
+            def counted(*args: Any) -> Any:
+                self._runs[index] += 1
+                self._total_runs += 1
+                return compiled(*args)
+
+            return counted
+
+        return backend
+
+    def _wants_cuda_graphs(self) -> bool:
+        """Never for a block: a replay overwrites the output of the last, which may still be in use."""
+        is_whole = self._is_whole or (self._is_decoding and self._decodes_whole)
+        mode, is_static = self._settings.mode, self._is_decoding and self._job.config.task.cache == "static"
+        return self._can_capture and is_whole and (dynamo.mode_uses_cuda_graphs(mode) if mode else is_static)
+
+    @functools.cached_property
+    def _shapes_vary(self) -> bool:
+        """Fixed shapes make the fastest code, so sizes are left open only where they keep changing."""
+        workload = self._job.workload
+        shapes = {tuple(value.shape for value in batch.values()) for batch in workload.batches}
+        return len(shapes) > 1 or (workload.prompts is not None and self._job.config.task.cache == "dynamic")

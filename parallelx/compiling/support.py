@@ -1,0 +1,47 @@
+"""Which jobs can be compiled, known before any weights load."""
+
+import os
+import shutil
+
+import torch
+
+from parallelx.config.schema import Config, Layout
+from parallelx.errors import ConfigError, Unsupported
+from parallelx.job import Job
+
+
+def can_compile_whole(layout: Layout) -> bool:
+    """Stages and sharded weights act between blocks, with code that cannot be traced."""
+    return layout.pipeline == 1 and layout.zero < 2
+
+
+def check_compilable(job: Job, *, runs_model: bool) -> None:
+    config, settings = job.config, job.config.compile
+    if settings.closeness and not (runs_model and job.workload.batches):
+        raise Unsupported("compile.closeness compares the outputs for a batch; choose task=forward or task=train.")
+    if settings.name == "none":
+        return
+    if not runs_model:
+        raise Unsupported(f"task={config.task.name} never runs the model, so it cannot be compiled; set compile=none.")
+    if not job.workload.batches and job.workload.new_tokens == 1:
+        raise Unsupported("Generation is compiled from the second new token on; raise task.max_new_tokens.")
+    if settings.name == "cudagraphs" and job.device_type != "cuda":
+        raise Unsupported("compile=cudagraphs needs a CUDA device; choose compile=inductor.")
+    if (settings.name == "cudagraphs" or settings.whole) and not can_compile_whole(config.parallel):
+        key = "compile.whole=true" if settings.whole else "compile=cudagraphs"
+        raise Unsupported(
+            f"{key} needs the whole forward in one graph, which {config.parallel.name} divides; "
+            "compile=inductor compiles it block by block."
+        )
+    if settings.mode and settings.mode not in (modes := list(torch._inductor.list_mode_options())):
+        raise ConfigError([f"compile.mode={settings.mode} is not a mode of inductor. Choose from: {', '.join(modes)}."])
+    if settings.name == "inductor" and job.device_type == "cpu" and not _has_cpp_compiler():
+        raise Unsupported("On CPU, compile=inductor needs a C++ compiler; install g++, or name another in CXX.")
+
+
+def modules_to_preload(config: Config) -> list[str]:
+    return ["parallelx.compiling.preload"] * (config.compile.name != "none")
+
+
+def _has_cpp_compiler() -> bool:
+    return any(map(shutil.which, [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"]))
