@@ -104,7 +104,7 @@ class _Phases:
     def __enter__(self) -> "_Phases":
         self._folder.mkdir(parents=True, exist_ok=True)
         # An earlier job's verdict must not outlive a job that is killed in the same folder.
-        for name in (FILE_NAME, "plan.yaml", "tensors.safetensors"):
+        for name in (FILE_NAME, "plan.yaml", "ds_config.json", "tensors.safetensors"):
             (self._folder / name).unlink(missing_ok=True)
         self._scratch = Path(tempfile.mkdtemp(dir=self._launcher.scratch))
         return self

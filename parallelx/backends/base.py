@@ -13,7 +13,7 @@ from parallelx.planning.plan import Plan
 
 
 class Engine(Runner, Protocol):
-    """One rank of a split model."""
+    """One rank of a split model. It may also have `checks`, a list of Checks of its own that count in the verdict."""
 
     # Sentences for the result, on what the engine did that the user might not expect.
     notes: list[str]
@@ -34,6 +34,13 @@ class Backend(ABC):
     def plan(self, config: Config, skeleton: Any, example: Batch) -> Plan:
         """Runs once, before any weights load. Raises Unsupported for a job that this backend cannot do."""
         return Plan()
+
+    def check(self, job: Job) -> None:  # noqa: B027 (optional)
+        """Runs once, after `plan`, for settings that can only be judged against the whole job."""
+
+    def modules(self) -> list[str]:
+        """Slow imports for the fork server. All later jobs inherit them, so they must not touch CUDA or patch torch."""
+        return []
 
     @abstractmethod
     def build(self, job: Job, mesh: Mesh) -> Engine:

@@ -68,6 +68,9 @@ def judge(
         judged.checks.append(check_sharding(job, job.model.skeleton(), [report.holdings for report in reports]))
     if trial.is_measured and (tolerance := job.config.compile.closeness):
         judged.checks.append(check_closeness(job, evidence, tolerance))
+    # Each of an engine's own checks stands for the rank on which it went worst.
+    own = zip(*(report.checks for report in reports), strict=True)
+    judged.checks += [min(checks, key=lambda check: check.passed) for checks in own]
     judged.checks += compiled
     judged.unlocated = [check.name for check in judged.checks if not check.passed and check.where in evidence.truth]
     return judged

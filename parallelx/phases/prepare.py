@@ -38,6 +38,7 @@ def prepare(config: Config, folder: Path, scratch: Path) -> Prepared:
     config = _resolved(config, spec)
     progress.report("planning")
     job, skeleton = _make_job(config, spec, device_type, folder, scratch)
+    backend_of(config).check(job)
     check_compilable(job, runs_model=not task_of(config).exact)
     if job.plan.tensor or job.plan.pipeline:
         (folder / "plan.yaml").write_text(to_yaml(job.plan))
@@ -56,7 +57,9 @@ def prepare(config: Config, folder: Path, scratch: Path) -> Prepared:
         environment=describe_environment(device_type),
         metrics={"model_parameter_bytes": sum(parameter.nbytes for parameter in skeleton.parameters())},
         notes=notes,
-        modules=modules_to_preload(config) + ([] if config.model.trust_remote_code else [spec.model_class.__module__]),
+        modules=backend_of(config).modules()
+        + modules_to_preload(config)
+        + ([] if config.model.trust_remote_code else [spec.model_class.__module__]),
     )
 
 

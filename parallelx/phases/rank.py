@@ -19,7 +19,7 @@ from parallelx.parallel.mesh import Mesh, start_process_group
 from parallelx.phases.common import backend_of, configure_torch, patch_of, task_of
 from parallelx.phases.measurement import Measurement, measure
 from parallelx.ranks.context import Rank
-from parallelx.result import RankUsage
+from parallelx.result import Check, RankUsage
 from parallelx.tasks.base import Run
 from parallelx.trees import tensors
 from parallelx.verify.locate import Call, tracing
@@ -35,6 +35,7 @@ class RankReport:
     measurement: Measurement
     notes: list[str]
     compilation: Compilation | None
+    checks: list[Check]
 
 
 def run_rank(rank: Rank, trial: Trial, guide: dict[str, Any] | None) -> Sealed[RankReport]:
@@ -71,9 +72,8 @@ def run_rank(rank: Rank, trial: Trial, guide: dict[str, Any] | None) -> Sealed[R
             measurement.peak_flops = job.config.measure.peak_flops or peak_flops(job.dtype, mesh.world, mesh.device)
     usage = RankUsage(rank.rank, str(mesh.device), _bytes(parameters), measurement.peak_memory_bytes, _bytes(moments))
     _stop(mesh)
-    return Sealed(
-        RankReport(observation, holdings, usage, measurement, engine.notes, compiler.report() if compiler else None)
-    )
+    compilation, checks = compiler.report() if compiler else None, getattr(engine, "checks", [])
+    return Sealed(RankReport(observation, holdings, usage, measurement, engine.notes, compilation, checks))
 
 
 def trace_rank(rank: Rank, trial: Trial, guide: dict[str, Any] | None) -> Sealed[list[Call]]:

@@ -15,6 +15,7 @@ from parallelx.parallel import parcel
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.pipeline.relay import Relay
 from parallelx.parallel.pipeline.stage import Transcript
+from parallelx.parallel.pipeline.wire import fitting, pack, unpack
 
 # A micro-batch, and what its loss is multiplied by.
 Weighted = tuple[Batch, float]
@@ -40,7 +41,7 @@ class Schedule:
         """Forward and backward. Returns the sum of the weighted losses on the last stage, and zero elsewhere."""
         self._microbatches, self._dtype, self._losses = microbatches, autocast, []
         described = [self._describe(batch) for batch, _ in microbatches]
-        self._wires = {stage: _wire([each[stage] for each in described]) for stage in described[0]}
+        self._wires = {stage: fitting([each[stage] for each in described]) for stage in described[0]}
         key = (len(microbatches), *self._wires.items())
         if self._built is None or self._built[0] != key:
             self._built = (key, self._build(len(microbatches)))
@@ -114,14 +115,14 @@ class Schedule:
 
     def _forward(self, stage: int, index: int, wire: torch.Tensor) -> torch.Tensor:
         batch, weight = self._microbatches[index]
-        received = _unpack(self._describe(batch)[stage - 1], wire.to(self._device)) if stage > 0 else {}
+        received = unpack(self._describe(batch)[stage - 1], wire.to(self._device)) if stage > 0 else {}
         with self._autocast():
             output = self._relay.run_stage(stage, received, batch)
         if stage != self._relay.stages.last:
             description, sent = parcel.describe(output)
             if parcel.sent_blanks(description) != parcel.sent_blanks(self._describe(batch)[stage]):
                 raise RuntimeError("The shapes between stages depend on the inputs' values, not only on their shapes.")
-            return _pack(sent, *self._wires[stage]).to(self._group.wire)
+            return pack(sent, *self._wires[stage]).to(self._group.wire)
         loss = output["loss"].float() * weight
         self._losses.append(loss.detach())
         return loss.view(1).to(self._group.wire).clone()
@@ -160,25 +161,3 @@ class _TimedStage(pipelining.PipelineStage):
     def backward_weight_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
         with self._working():
             return super().backward_weight_one_chunk(*args, **kwargs)
-
-
-def _wire(descriptions: list[Any]) -> tuple[int, torch.dtype]:
-    """The length and dtype of a vector that holds any of these transcripts exactly."""
-    blanks = [parcel.sent_blanks(description) for description in descriptions]
-    dtypes = {blank.dtype if blank.dtype.is_floating_point else torch.float64 for each in blanks for blank in each}
-    return max(sum(blank.shape.numel() for blank in each) for each in blanks), functools.reduce(
-        torch.promote_types, dtypes
-    )
-
-
-def _pack(sent: list[torch.Tensor], size: int, dtype: torch.dtype) -> torch.Tensor:
-    flat = [tensor.reshape(-1).to(dtype) for tensor in sent]
-    wire = torch.cat([*flat, flat[0].new_zeros(size - sum(map(len, flat)))])
-    # A stage whose parameters are all frozen must still take part in the backward.
-    return wire if wire.requires_grad else wire.requires_grad_()
-
-
-def _unpack(description: Any, wire: torch.Tensor) -> Transcript:
-    sizes = [blank.shape.numel() for blank in parcel.sent_blanks(description)]
-    pieces = iter(wire.split([*sizes, len(wire) - sum(sizes)]))
-    return parcel.restore(description, lambda blank: next(pieces).view(blank.shape).to(blank.dtype))
