@@ -22,7 +22,7 @@ from parallelx.models.spec import ModelSpec
 from parallelx.models.weights import PretrainedWeights
 from parallelx.phases.common import backend_of, configure_torch, patch_of, task_of
 from parallelx.planning.plan_file import to_yaml
-from parallelx.planning.summary import summarise
+from parallelx.planning.summary import plan_metrics, summarise
 
 _DEFAULT_TASKS = {"generate": "parallelx.tasks.generate.Generate", "forward": "parallelx.tasks.forward.Forward"}
 # Bytes per byte of weights: with gradients and Adam's moments, and with room for activations.
@@ -55,7 +55,8 @@ def prepare(config: Config, folder: Path, scratch: Path) -> Prepared:
         config=config.model_copy(update={"task": shown}),
         trials=_trials(job, sum(parameter.numel() for parameter in skeleton.parameters()), notes),
         environment=describe_environment(device_type),
-        metrics={"model_parameter_bytes": sum(parameter.nbytes for parameter in skeleton.parameters())},
+        metrics={"model_parameter_bytes": sum(parameter.nbytes for parameter in skeleton.parameters())}
+        | plan_metrics(job.plan, skeleton),
         notes=notes,
         modules=backend_of(config).modules()
         + modules_to_preload(config)

@@ -21,6 +21,15 @@ def block_share(plan: TensorPlan, model: nn.Module, kinds: tuple[str, ...] | Non
     return max(held) / whole if whole else 1.0
 
 
+def plan_metrics(plan: Plan, model: nn.Module) -> dict[str, float]:
+    if plan.tensor is None:
+        return {}
+    return {
+        "block_share": block_share(plan.tensor, model),
+        "block_share_without_gathered": block_share(plan.tensor, model, ("paired", "experts")),
+    }
+
+
 def summarise(plan: Plan, model: nn.Module) -> list[str]:
     if plan.tensor is None:
         return []
