@@ -12,7 +12,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from parallelx import sweep
-from parallelx.config.compose import CONF, compose, lenient, plain
+from parallelx.config.compose import CONF, asks_for_sweep, compose, lenient, plain
 from parallelx.config.schema import WandbConfig
 from parallelx.config.validate import validate
 from parallelx.errors import ConfigError, UserError
@@ -68,7 +68,8 @@ def _checked_arguments(arguments: list[str]) -> list[str]:
     known, for_hydra = parser.parse_known_intermixed_args(arguments)
     if for_hydra:
         return [lenient(argument) for argument in arguments]
-    compose(known.overrides, config_dir=known.config_dir, sweep=known.multirun, cluster_ranks=get_launcher().world_size)
+    is_sweep = known.multirun or asks_for_sweep(known.overrides, known.config_dir)
+    compose(known.overrides, config_dir=known.config_dir, sweep=is_sweep, cluster_ranks=get_launcher().world_size)
     flags = ["--multirun"] * known.multirun + ([f"--config-dir={known.config_dir}"] if known.config_dir else [])
     return flags + [lenient(override) for override in known.overrides]
 

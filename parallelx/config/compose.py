@@ -32,6 +32,10 @@ def new_folder() -> str:
 
 ConfigStore.instance().store(name="schema", node=Config().model_dump())
 OmegaConf.register_new_resolver("parallelx.new_folder", new_folder, use_cache=True, replace=True)
+# A tiny twin has too few positions for a preset's benchmark shape, so it keeps the task's default.
+OmegaConf.register_new_resolver(
+    "parallelx.unless_tiny", lambda value, *, _root_: None if _root_.model.size == "tiny" else value, replace=True
+)
 
 
 def plain(config: DictConfig) -> dict[str, Any]:
@@ -58,15 +62,14 @@ def compose(
 ) -> tuple[Config, DictConfig]:
     """Raises ConfigError with every problem. Of a sweep, every name is checked, and the first job's values."""
     with _own_hydra():
-        search = [f"hydra.searchpath=['file://{Path(config_dir).resolve()}']"] if config_dir else []
+        search = _search_path(config_dir)
         problems: list[str] = []
         try:
             if search:
                 hydra.compose("config", search)
             usable = [fixed for text in overrides if (fixed := _checked(lenient(text), problems, sweep=sweep))]
             composed = hydra.compose("config", search + usable, return_hydra_config=True)
-            is_sweep = sweep or str(composed.hydra.mode).endswith("MULTIRUN")
-            config = validate(plain(composed), cluster_ranks=cluster_ranks, combinations=not is_sweep)
+            config = validate(plain(composed), cluster_ranks=cluster_ranks, combinations=not sweep)
         except ConfigError as error:
             problems += error.problems
         except (HydraException, OmegaConfBaseException, ValueError) as error:
@@ -74,6 +77,20 @@ def compose(
     if problems:
         raise ConfigError(problems)
     return config, composed
+
+
+def asks_for_sweep(overrides: list[str], config_dir: str | None) -> bool:
+    """Whether an experiment, or `hydra.mode`, makes this a multirun without -m. `compose` reports any mistake."""
+    deciding = [lenient(text) for text in overrides if text.lstrip("+").startswith(("experiment=", "hydra.mode="))]
+    if deciding:
+        with _own_hydra(), contextlib.suppress(HydraException, OmegaConfBaseException, ValueError):
+            composed = hydra.compose("config", _search_path(config_dir) + deciding, return_hydra_config=True)
+            return str(composed.hydra.mode).endswith("MULTIRUN")
+    return False
+
+
+def _search_path(config_dir: str | None) -> list[str]:
+    return [f"hydra.searchpath=['file://{Path(config_dir).resolve()}']"] if config_dir else []
 
 
 def _checked(text: str, problems: list[str], *, sweep: bool) -> str | None:

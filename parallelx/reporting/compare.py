@@ -8,6 +8,7 @@ from rich.text import Text
 from parallelx.errors import UserError
 from parallelx.reporting import text
 from parallelx.reporting.baseline import Changes
+from parallelx.reporting.compiled import geometric_means
 from parallelx.reporting.csv_table import render_csv
 from parallelx.reporting.job import peak_memory, speedup
 from parallelx.reporting.page import render_page
@@ -25,6 +26,9 @@ def publish(
     groups, screen = group_results(results), Screen()
     for group in groups:
         _show_group(screen, group)
+    if means := geometric_means(results):
+        screen.show()
+        screen.show(Text("\n".join(means), "bold"))
     if changes:
         screen.show()
         screen.show(Text(changes.summary, "bold red" if changes.regressions else "bold green"))
