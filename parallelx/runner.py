@@ -12,6 +12,7 @@ from parallelx.errors import Unsupported, UserError
 from parallelx.handoff import Judged, Prepared, Referenced, Trial
 from parallelx.ranks.failures import WorkerFailed
 from parallelx.ranks.launcher import get_launcher
+from parallelx.redaction import redact, redact_files
 from parallelx.references import References
 from parallelx.result import FILE_NAME, Check, Result
 
@@ -35,6 +36,9 @@ def run_job(config: Config, folder: Path, on_progress: Callable[[str], None] | N
     if failed := [check for check in result.checks if not check.passed]:
         result.notes += [result.reason] if result.reason else []
         result.verdict, result.reason = "fail", _explain(failed[0])
+    result.reason, result.traceback, result.notes = redact([result.reason, result.traceback, result.notes])
+    result.config = redact(result.config)
+    redact_files([*folder.glob("logs/*.log"), *folder.glob(".hydra/*.yaml")])
     result.metrics["job_seconds"] = time.perf_counter() - start
     return result
 
