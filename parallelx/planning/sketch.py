@@ -32,7 +32,7 @@ class LowRank:
         return inputs.double() @ down / len(self.down) ** 0.5
 
     def expand(self, reduced: torch.Tensor) -> torch.Tensor:
-        return (reduced @ self.up[1:] + self.up[0]) * (0.5 / _RANK**0.5)
+        return (reduced @ self.up[1:]).add_(self.up[0]).mul_(0.5 / _RANK**0.5)
 
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
         return self.expand(self.reduce(input)).to(input.dtype)

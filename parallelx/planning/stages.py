@@ -20,17 +20,21 @@ from parallelx.trees import tensors
 _EMBEDDING_COST = 0.1
 
 
-def plan_stages(sketch: Sketch, layout: Layout) -> PipelinePlan:
-    model = sketch.model
+def follow_units(sketch: Sketch) -> tuple[Flow, collections.Counter[str]]:
+    """What each unit reads and costs, which no layout changes."""
     units = _units(sketch)
-    encoder = _encoder_name(model)
     costs: collections.Counter[str] = collections.Counter()
     try:
-        with _counting_costs(model, units, costs):
-            flow = Flow(sketch, units, encoder=encoder)
+        with _counting_costs(sketch.model, units, costs):
+            return Flow(sketch, units, encoder=_encoder_name(sketch.model)), costs
     except Exception as error:
         raise cannot_plan(error) from error
 
+
+def plan_stages(
+    sketch: Sketch, layout: Layout, followed: tuple[Flow, collections.Counter[str]] | None = None
+) -> PipelinePlan:
+    model, (flow, costs) = sketch.model, followed or follow_units(sketch)
     layers = _layers(flow.calls, set(sketch.blocks))
     repeats = collections.Counter(name for _, name, _ in flow.calls)
     layer_costs = [sum(costs[name] / repeats[name] for _, name, _ in layer) for layer in layers]
@@ -64,7 +68,7 @@ def plan_stages(sketch: Sketch, layout: Layout) -> PipelinePlan:
                 unneeded=made - wanted,
             )
         )
-    return PipelinePlan(stages, encoder)
+    return PipelinePlan(stages, _encoder_name(model))
 
 
 def _units(sketch: Sketch) -> list[str]:

@@ -50,12 +50,20 @@ class TensorPlanner:
             for alias in self._aliases[source.name]
         }
 
+    def draft(self, ranks: int) -> TensorPlan:
+        """For any number of ranks, and only for estimates: each split is proved alone, not within the whole model."""
+        self._ranks, self._reasons = ranks, {}
+        return self._completed(self._paired())
+
     def derive(self) -> TensorPlan:
         splits = self._paired()
         proof = Proof(self._sketch, self._sketch.run, self._ranks)
         while wrong := proof.first_wrong(splits):
             splits.remove(wrong)
             self._reasons |= dict.fromkeys(wrong.scopes, "its split holds alone, but not within the whole model")
+        return self._completed(splits)
+
+    def _completed(self, splits: list[Split]) -> TensorPlan:
         splits += self._alike({name: name for name in self._sketch.experts}, self._experts, self._shapes)
         splits += self._single_layers(taken=TensorPlan(self._ranks, splits).cuts().keys())
         if not splits:
