@@ -49,6 +49,42 @@ class RankUsage:
 
 
 @dataclass
+class PredictedMemory:
+    """For each of `ranks` like ranks. The parts do not all peak at once, so their sum can exceed the peak."""
+
+    first_rank: int
+    ranks: int
+    weights_bytes: int
+    gradients_bytes: int
+    optimizer_bytes: int
+    activations_bytes: int
+    cache_bytes: int
+    # Gathered weights, gradients on their way to being summed, and what collectives send and receive.
+    buffers_bytes: int
+    # On CPU, the interpreter and its libraries.
+    process_bytes: int
+    peak_bytes: int
+
+
+@dataclass
+class Candidate:
+    """A layout that `parallel=auto` considered. `status` becomes a verdict once the layout has been checked."""
+
+    name: str
+    # Its keys under `parallel`.
+    layout: dict[str, Any]
+    status: str
+    predicted_peak_bytes: int | None = None
+    estimated_seconds: float | None = None
+    measured_seconds: float | None = None
+    reason: str | None = None
+
+    @property
+    def overrides(self) -> str:
+        return " ".join(f"parallel.{key}={value}" for key, value in self.layout.items())
+
+
+@dataclass
 class TrainStep:
     step: int
     loss: float | None
@@ -74,6 +110,8 @@ class Result:
     notes: list[str] = field(default_factory=list)
     layers: list[LayerError] = field(default_factory=list)
     steps: list[TrainStep] = field(default_factory=list)
+    prediction: list[PredictedMemory] = field(default_factory=list)
+    candidates: list[Candidate] = field(default_factory=list)
     traceback: str | None = None
     # Equal for jobs that ran the same model, task, inputs and dtype, whose speeds can be compared.
     work: str | None = None

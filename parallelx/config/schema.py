@@ -52,6 +52,8 @@ class Layout(Section):
     plan: str | None = None
     auto: bool = False
     devices: Count | None = None
+    # How many of the most promising layouts `auto` times.
+    candidates: Count = 4
 
     @property
     def world_size(self) -> int:
@@ -177,6 +179,8 @@ class Config(Section):
     verify: bool = True
     # What the reference may use. The default is the memory that is free.
     reference_memory_gb: Positive | None = None
+    # Each device's memory, for refusing a job and for choosing a layout. The default is what this machine has.
+    device_memory_gb: Positive | None = None
     save_tensors: bool = False
     dry_run: bool = False
     timeout: Positive = 600
