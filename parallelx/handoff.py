@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from parallelx.config.schema import Config
-from parallelx.result import Check, LayerError, RankUsage, TrainStep
+from parallelx.result import Candidate, Check, LayerError, PredictedMemory, RankUsage, TrainStep
 
 T = TypeVar("T")
 
@@ -46,6 +46,21 @@ class Prepared:
     metrics: dict[str, Any]
     notes: list[str]
     # Worth importing in the fork server, for the phases and jobs to come.
+    modules: list[str]
+    prediction: list[PredictedMemory] = field(default_factory=list)
+    # The plan in a few lines, for a dry run, which has no trials.
+    outline: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Surveyed:
+    config: Config
+    # Those that fit, by the cost model; then those that are too large, smallest first; then the invalid.
+    candidates: list[Candidate]
+    environment: dict[str, Any]
+    notes: list[str]
+    # Why the job is refused, if no layout fits.
+    shortage: str | None
     modules: list[str]
 
 

@@ -9,12 +9,13 @@ from typing import Any
 
 from parallelx.config.schema import Config
 from parallelx.errors import Unsupported, UserError
-from parallelx.handoff import Judged, Prepared, Referenced, Trial
+from parallelx.handoff import Judged, Prepared, Referenced, Surveyed, Trial
 from parallelx.ranks.failures import WorkerFailed
 from parallelx.ranks.launcher import get_launcher
 from parallelx.redaction import redact, redact_files
 from parallelx.references import References
 from parallelx.result import FILE_NAME, Check, Result
+from parallelx.search import choose_layout
 
 _REFERENCES = References()
 
@@ -25,7 +26,10 @@ def run_job(config: Config, folder: Path, on_progress: Callable[[str], None] | N
     result = Result("error", config=config.model_dump(mode="json"))
     try:
         with _Phases(config, folder, on_progress) as phases:
-            _run(phases, result)
+            if config.parallel.auto:
+                result = _search(phases, config, result, folder, on_progress)
+            else:
+                _run(phases, result)
     except Unsupported as refusal:
         result.verdict, result.reason = "unsupported", str(refusal)
     except (UserError, OSError) as error:
@@ -33,7 +37,7 @@ def run_job(config: Config, folder: Path, on_progress: Callable[[str], None] | N
     except WorkerFailed as failure:
         result.reason, result.traceback = failure.reason, failure.traceback
     # A difference that was found stands, whatever went wrong afterwards.
-    if failed := [check for check in result.checks if not check.passed]:
+    if result.verdict != "fail" and (failed := [check for check in result.checks if not check.passed]):
         result.notes += [result.reason] if result.reason else []
         result.verdict, result.reason = "fail", _explain(failed[0])
     result.reason, result.traceback, result.notes = redact([result.reason, result.traceback, result.notes])
@@ -43,10 +47,30 @@ def run_job(config: Config, folder: Path, on_progress: Callable[[str], None] | N
     return result
 
 
+def _search(
+    phases: "_Phases", config: Config, result: Result, folder: Path, on_progress: Callable[[str], None] | None
+) -> Result:
+    """`result` is filled in for the case that no layout can be tried."""
+    surveyed = phases.survey()
+    result.config, result.environment = surveyed.config.model_dump(mode="json"), surveyed.environment
+    result.candidates = surveyed.candidates
+
+    def run(chosen: Config, place: Path) -> Result:
+        tell = (lambda text: on_progress(f"{chosen.parallel.name}: {text}")) if on_progress else None
+        return run_job(chosen, place, tell)
+
+    return choose_layout(config, surveyed, folder, run)
+
+
 def _run(phases: "_Phases", result: Result) -> None:
     prepared = phases.prepare()
     result.config, result.environment = prepared.config.model_dump(mode="json"), prepared.environment
-    result.work, result.metrics, result.notes = prepared.trials[0].work, prepared.metrics, prepared.notes
+    result.metrics, result.notes, result.prediction = prepared.metrics, prepared.notes, prepared.prediction
+    if prepared.config.dry_run:
+        result.verdict, result.reason = "unverified", "This was a dry run: no weights were loaded and nothing was run."
+        result.output = {"plan": prepared.outline}
+        return
+    result.work = prepared.trials[0].work
 
     for trial in prepared.trials:
         referenced = phases.reference(trial) if prepared.config.verify else None
@@ -116,10 +140,17 @@ class _Phases:
     def __exit__(self, *_: object) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
+    def survey(self) -> Surveyed:
+        return self._open_model("survey:survey")
+
     def prepare(self) -> Prepared:
-        prepared: Prepared = self._call("prepare:prepare", self._config, self._folder, self._scratch)
-        self._launcher.preload(prepared.modules)
-        return prepared
+        return self._open_model("prepare:prepare")
+
+    def _open_model(self, function: str) -> Any:
+        on_cluster = self._launcher.world_size is not None
+        found = self._call(function, self._config, self._folder, self._scratch, on_cluster)
+        self._launcher.preload(found.modules)
+        return found
 
     def reference(self, trial: Trial) -> Referenced:
         folder = self._launcher.scratch / "references" / f"{trial.work}-{trial.widest}-{trial.reference_device}"

@@ -12,6 +12,7 @@ from parallelx import progress
 from parallelx.compiling.support import check_compilable, modules_to_preload
 from parallelx.config.schema import Config
 from parallelx.errors import ConfigError, Unsupported, UserError
+from parallelx.estimating.outline import outline
 from parallelx.handoff import Prepared, Sealed, Trial
 from parallelx.job import Job
 from parallelx.measure.environment import describe_environment
@@ -21,6 +22,8 @@ from parallelx.models.randomness import batch_norms
 from parallelx.models.spec import ModelSpec
 from parallelx.models.weights import PretrainedWeights
 from parallelx.phases.common import backend_of, configure_torch, patch_of, task_of
+from parallelx.phases.forecast import Forecast, process_bytes
+from parallelx.planning.plan import Plan
 from parallelx.planning.plan_file import to_yaml
 from parallelx.planning.summary import plan_metrics, summarise
 
@@ -29,21 +32,25 @@ _DEFAULT_TASKS = {"generate": "parallelx.tasks.generate.Generate", "forward": "p
 _TRAINING_FOOTPRINT, _INFERENCE_FOOTPRINT = 5.0, 1.4
 
 
-def prepare(config: Config, folder: Path, scratch: Path) -> Prepared:
-    configure_torch(config, 1)
+def prepare(config: Config, folder: Path, scratch: Path, on_cluster: bool) -> Prepared:
+    baseline = process_bytes()
     notes: list[str] = []
-    patch_of(config)
-    device_type = _device_type(config)
-    spec = _available_model(config, notes)
-    config = _resolved(config, spec)
+    job, skeleton = resolve_job(config, folder, scratch, notes)
+    config, spec, device_type = job.config, job.model, job.device_type
     progress.report("planning")
-    job, skeleton = _make_job(config, spec, device_type, folder, scratch)
+    forecast = Forecast(job, skeleton, process_bytes=baseline, on_cluster=on_cluster)
+    job.plan = forecast.plan()
     backend_of(config).check(job)
     check_compilable(job, runs_model=not task_of(config).exact)
-    if job.plan.tensor or job.plan.pipeline:
+    if job.plan.tensor or job.plan.pipeline or config.dry_run:
         (folder / "plan.yaml").write_text(to_yaml(job.plan))
     notes += summarise(job.plan, skeleton)
-    if spec.pretrained and (missing := PretrainedWeights(spec, skeleton, scratch).missing):
+    prediction = forecast.predict(job.plan)
+    if config.dry_run:
+        notes += forecast.findings(prediction)
+    else:
+        forecast.refuse_if_too_large(prediction)
+    if spec.pretrained and not config.dry_run and (missing := PretrainedWeights(spec, skeleton, scratch).missing):
         notes.append(f"The checkpoint lacks {len(missing)} tensors, such as {missing[0]}; they are seeded and random.")
     if job.trains and batch_norms(skeleton):
         notes.append("Batch norm uses its running statistics, in the reference too: a split batch has other ones.")
@@ -53,10 +60,15 @@ def prepare(config: Config, folder: Path, scratch: Path) -> Prepared:
         shown.seq_len = task_of(config).shape()[1]
     return Prepared(
         config=config.model_copy(update={"task": shown}),
-        trials=_trials(job, sum(parameter.numel() for parameter in skeleton.parameters()), notes),
+        trials=[]
+        if config.dry_run
+        else _trials(job, sum(parameter.numel() for parameter in skeleton.parameters()), notes),
         environment=describe_environment(device_type),
         metrics={"model_parameter_bytes": sum(parameter.nbytes for parameter in skeleton.parameters())}
-        | plan_metrics(job.plan, skeleton),
+        | plan_metrics(job.plan, skeleton)
+        | ({"predicted_peak_memory_bytes": max(group.peak_bytes for group in prediction)} if prediction else {}),
+        prediction=prediction,
+        outline=outline(job, skeleton) if config.dry_run else [],
         notes=notes,
         modules=backend_of(config).modules()
         + modules_to_preload(config)
@@ -64,7 +76,18 @@ def prepare(config: Config, folder: Path, scratch: Path) -> Prepared:
     )
 
 
+def resolve_job(config: Config, folder: Path, scratch: Path, notes: list[str]) -> tuple[Job, Any]:
+    """The job, as yet without a plan, and its model's skeleton."""
+    configure_torch(config, 1)
+    patch_of(config)
+    device_type = _device_type(config)
+    spec = _available_model(config, notes)
+    return _unplanned_job(_resolved(config, spec), spec, device_type, folder, scratch)
+
+
 def _device_type(config: Config) -> str:
+    if config.device == "cuda" and config.dry_run:
+        return "cuda"
     if config.device == "cuda" and not torch.cuda.is_available():
         raise ConfigError([f"device=cuda, but torch {torch.__version__} finds no GPU. Set device=auto or device=cpu."])
     return "cuda" if config.device != "cpu" and torch.cuda.is_available() else "cpu"
@@ -72,11 +95,12 @@ def _device_type(config: Config) -> str:
 
 def _available_model(config: Config, notes: list[str]) -> ModelSpec:
     spec = ModelSpec(config.model, config.seed)
-    if spec.pretrained and config.model.random_if_unavailable:
+    if spec.pretrained and (config.model.random_if_unavailable or (config.dry_run and config.model.dimensions)):
         try:
-            spec.folder(weights=True)
+            spec.folder(weights=not config.dry_run)
         except UserError:
-            notes.append(f"{config.model.name_or_path} cannot be downloaded, so the weights are random.")
+            instead = "its sizes are the preset's" if config.dry_run else "the weights are random"
+            notes.append(f"{config.model.name_or_path} cannot be downloaded, so {instead}.")
             return ModelSpec(config.model.model_copy(update={"weights": "random"}), config.seed)
     return spec
 
@@ -95,12 +119,11 @@ def _resolved(config: Config, spec: ModelSpec) -> Config:
     return config
 
 
-def _make_job(config: Config, spec: ModelSpec, device_type: str, folder: Path, scratch: Path) -> tuple[Job, Any]:
+def _unplanned_job(config: Config, spec: ModelSpec, device_type: str, folder: Path, scratch: Path) -> tuple[Job, Any]:
     task = task_of(config)
     skeleton = spec.skeleton(torch.float32 if task.trains and "16" in config.dtype else getattr(torch, config.dtype))
     workload = task.workload(Inputs(spec, skeleton, config.data, config.task.prompts))
-    plan = backend_of(config).plan(config, skeleton, workload.example)
-    return Job(config, spec, workload, plan, task.trains, device_type, folder, scratch), skeleton
+    return Job(config, spec, workload, Plan(), task.trains, device_type, folder, scratch), skeleton
 
 
 def _trials(job: Job, parameters: int, notes: list[str]) -> list[Trial]:
@@ -171,7 +194,11 @@ def _twin(job: Job, dtype: str) -> Job:
     config.model = config.model.model_copy(update=changes)
     config.parallel = config.parallel.model_copy(update={"stage_layers": None, "plan": None})
     config.task = config.task.model_copy(update={"seq_len": None, "max_length": None, "max_new_tokens": 8})
-    return _make_job(config, ModelSpec(config.model, config.seed), job.device_type, job.folder, job.scratch)[0]
+    twin, skeleton = _unplanned_job(
+        config, ModelSpec(config.model, config.seed), job.device_type, job.folder, job.scratch
+    )
+    twin.plan = backend_of(config).plan(config, skeleton, twin.workload.example)
+    return twin
 
 
 def _work(job: Job) -> str:

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from parallelx.reporting import text
+from parallelx.reporting.forecast import MAX_CANDIDATES, candidate_rows, memory_rows
 from parallelx.reporting.job import Job, finite, listed_output, metric, peak_memory, speedup, throughput
 from parallelx.reporting.text import one_line
 from parallelx.result import FILE_NAME, Check, Result
@@ -90,13 +91,16 @@ def show_result(result: Result) -> None:
     if result.checks:
         screen.show()
         screen.show(_checks(result.checks))
+    _show_forecast(screen, result)
     screen.show()
     sections = {
+        "Plan": [one_line(line) for line in listed_output(result, "plan")],
         "Note": [one_line(note) for note in result.notes],
         "Output": _generated(result),
         "Loss": _losses(result),
         "Speed": _speed(result),
         "Memory": _memory(result),
+        "Use": [one_line(line) for line in listed_output(result, "overrides")],
         "Files": _files(result),
     }
     for title, lines in sections.items():
@@ -144,6 +148,22 @@ def short_path(path: Path) -> str:
     """Relative to the working folder where it lies inside it."""
     whole, here = path.absolute(), Path.cwd()
     return one_line(whole.relative_to(here) if whole.is_relative_to(here) else whole)
+
+
+def _show_forecast(screen: Screen, result: Result) -> None:
+    def show(header: list[str], *rows: list[str]) -> None:
+        table = plain_table(*header, numeric=tuple(name for name in header[1:] if name != "status"))
+        for row in rows:
+            table.add_row(*row)
+        screen.show()
+        screen.show(table)
+
+    if result.candidates:
+        show(*candidate_rows(result.candidates))
+    if len(result.candidates) > MAX_CANDIDATES:
+        screen.show(f"and {len(result.candidates) - MAX_CANDIDATES} more in {FILE_NAME}")
+    if result.prediction and result.config.get("dry_run"):
+        show(*memory_rows(result.prediction))
 
 
 def _checks(checks: list[Check]) -> Table:
@@ -232,6 +252,8 @@ def _memory(result: Result) -> list[str]:
         lines.append(line)
     if len(result.ranks) > MAX_RANKS:
         lines.append(f"and {text.count(len(result.ranks) - MAX_RANKS, 'rank')} with no higher peak")
+    if lines and (predicted := metric(result, "predicted_peak_memory_bytes")):
+        lines.append(f"predicted peak {text.size(predicted)}")
     if lines and (reference := metric(result, "reference_peak_memory_bytes")):
         lines.append(f"plain model: peak {text.size(reference)}")
     return lines

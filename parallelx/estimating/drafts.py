@@ -1,0 +1,48 @@
+"""Plans for many layouts of one model, sharing the work that does not depend on the layout."""
+
+import functools
+from typing import Any
+
+from parallelx.config.schema import Layout
+from parallelx.models.inputs import Batch
+from parallelx.planning.plan import PipelinePlan, Plan, TensorPlan
+from parallelx.planning.sketch import Sketch
+from parallelx.planning.stages import follow_units, plan_stages
+from parallelx.planning.tensor import TensorPlanner
+
+# The planner's own rows would keep a model this large busy for many seconds.
+LARGE_MODEL_PARAMETERS = 2 * 10**9
+_FEW_TOKENS = 3
+
+
+class Drafts:
+    """A draft is never run: it skips the proof of all splits together, which takes a whole forward for each rank."""
+
+    def __init__(self, skeleton: Any, example: Batch) -> None:
+        self._skeleton, self._example = skeleton, example
+        self._tensor: dict[int, TensorPlan] = {}
+        self._pipeline: dict[tuple, PipelinePlan] = {}
+
+    def plan(self, layout: Layout) -> Plan:
+        """Raises what the planner does for a layout that the model cannot take."""
+        stages = (layout.pipeline, layout.schedule, *(layout.stage_layers or []))
+        if layout.pipeline > 1 and stages not in self._pipeline:
+            self._pipeline[stages] = plan_stages(self._sketch, layout, self._units)
+        if layout.tensor > 1 and layout.tensor not in self._tensor:
+            self._tensor[layout.tensor] = self._tensor_planner.draft(layout.tensor)
+        return Plan(self._tensor.get(layout.tensor), self._pipeline.get(stages))
+
+    @functools.cached_property
+    def _sketch(self) -> Sketch:
+        example = self._example
+        if "input_ids" in example and self._skeleton.num_parameters() > LARGE_MODEL_PARAMETERS:
+            example = {name: value[:, :_FEW_TOKENS] if value.ndim == 2 else value for name, value in example.items()}
+        return Sketch(self._skeleton, example)
+
+    @functools.cached_property
+    def _units(self) -> Any:
+        return follow_units(self._sketch)
+
+    @functools.cached_property
+    def _tensor_planner(self) -> TensorPlanner:
+        return TensorPlanner(self._sketch, 1)

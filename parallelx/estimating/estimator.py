@@ -1,0 +1,50 @@
+"""The way into estimating: one job's memory and time under any layout."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from parallelx.config.schema import Layout
+from parallelx.errors import Unsupported
+from parallelx.estimating.division import Division
+from parallelx.estimating.holdings import Parameters
+from parallelx.estimating.memory import MemoryModel
+from parallelx.estimating.probe import Pass, probe
+from parallelx.estimating.speed import step_seconds
+from parallelx.job import Job
+from parallelx.planning.plan import Plan
+from parallelx.result import PredictedMemory
+
+
+@dataclasses.dataclass
+class Estimate:
+    memory: list[PredictedMemory]
+    seconds: float
+
+
+class Estimator:
+    """The job's own layout and plan are not read. `process_bytes` is what a CPU rank needs without a model."""
+
+    def __init__(self, job: Job, skeleton: Any, process_bytes: int) -> None:
+        self._job, self._skeleton, self._parameters = job, skeleton, Parameters(skeleton)
+        self._process_bytes = process_bytes if job.device_type == "cpu" else None
+        self.notes: list[str] = []
+
+    def estimate(self, layout: Layout, plan: Plan) -> Estimate:
+        job = self._job
+        config = job.config.model_copy(update={"parallel": layout})
+        held = self._parameters.by_pipeline_rank(plan, layout.pipeline)
+        divisions = [Division(run, plan, config) for run in self._passes]
+        model = MemoryModel(config, self._parameters, trains=job.trains, process_bytes=self._process_bytes)
+        return Estimate(
+            [model.predict(rank, own, divisions) for rank, own in enumerate(held)],
+            step_seconds(config, job.device_type, held, divisions),
+        )
+
+    @functools.cached_property
+    def _passes(self) -> list[Pass]:
+        try:
+            return probe(self._job, self._skeleton)
+        except Unsupported as trouble:
+            self.notes.append(f"The prediction leaves out activations, cache and time, because {trouble}.")
+            return []

@@ -1,0 +1,43 @@
+"""The parameters that each pipeline rank holds."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from parallelx.estimating.division import widest_share
+from parallelx.models.structure import aliases, ancestors, block_names
+from parallelx.planning.plan import Plan
+
+
+@dataclass(frozen=True)
+class Held:
+    name: str
+    # After the tensor split, and before the data axis shards it.
+    nbytes: float
+    # What loading reads beside it: a float32 source, of which a share of the columns touches every page.
+    source_bytes: float
+    # FSDP gathers a block at a time. "" is everything else, which stays gathered throughout a step.
+    block: str
+    is_tied_across_stages: bool
+
+
+class Parameters:
+    def __init__(self, skeleton: nn.Module) -> None:
+        self.blocks = block_names(skeleton)
+        blocks, parameters = set(self.blocks), dict(skeleton.named_parameters())
+        self._aliases = aliases(skeleton)
+        self._sizes = {name: (value.numel(), value.itemsize) for name, value in parameters.items()}
+        self._homes = {name: next((a for a in ancestors(name) if a in blocks), "") for name in parameters}
+        self.buffer_bytes = sum(buffer.nbytes for buffer in skeleton.buffers())
+
+    def by_pipeline_rank(self, plan: Plan, ranks: int) -> list[list[Held]]:
+        cuts = plan.tensor.cuts() if plan.tensor else {}
+        owners = plan.pipeline.owners() if plan.pipeline else {}
+        held: list[list[Held]] = [[] for _ in range(ranks)]
+        for name, names in self._aliases.items():
+            cut = next((cuts[alias] for alias in names if alias in cuts), None)
+            (count, itemsize), share, holders = self._sizes[name], widest_share(cut), owners.get(name, [0])
+            source = 4 * count * (share if cut and cut.dim == 0 else 1)
+            for rank in holders:
+                held[rank].append(Held(name, count * itemsize * share, source, self._homes[name], len(holders) > 1))
+        return held

@@ -1,0 +1,199 @@
+"""Predicts each rank's memory, by playing the traced forward and then its mirror image as the backward."""
+
+import collections
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy
+
+from parallelx.config.schema import Config
+from parallelx.estimating.division import Division
+from parallelx.estimating.holdings import Held, Parameters
+from parallelx.estimating.trace import NEVER
+from parallelx.result import PredictedMemory
+
+# glibc gives larger blocks back to the system when they are freed. Smaller ones stay in the process's heap.
+_HEAP_LIMIT = 32 * 2**20
+
+
+class _Timeline:
+    """Bytes in use at each moment of a forward and backward, by what they are for."""
+
+    def __init__(self, end: int) -> None:
+        self.end = 2 * end + 1
+        self._changes: dict[tuple[str, bool], numpy.ndarray] = collections.defaultdict(
+            lambda: numpy.zeros(self.end + 2)
+        )
+
+    def add(self, part: str, first: Any, last: Any, sizes: Any, *, copies: float = 1) -> None:
+        """Tensors that live from `first` to `last`, both included. Each argument is a number or an array."""
+        first, last, sizes = numpy.broadcast_arrays(*map(numpy.atleast_1d, (first, last, sizes)))
+        for is_large in (False, True):
+            chosen = (sizes >= _HEAP_LIMIT) == is_large
+            numpy.add.at(self._changes[part, is_large], first[chosen].astype(int), sizes[chosen] * copies)
+            numpy.add.at(self._changes[part, is_large], last[chosen].astype(int) + 1, -sizes[chosen] * copies)
+
+    def hold(self, part: str, sizes: Any, *, copies: float = 1) -> None:
+        self.add(part, 0, self.end, sizes, copies=copies)
+
+    def peak_of(self, part: str) -> float:
+        return _highest(changes for key, changes in self._changes.items() if key[0] == part)
+
+    def peak(self, *, has_heap: bool) -> float:
+        if not has_heap:
+            return _highest(self._changes.values())
+        return sum(_highest(c for key, c in self._changes.items() if key[1] == is_large) for is_large in (False, True))
+
+
+def _highest(changes: Iterable[numpy.ndarray]) -> float:
+    return float(numpy.cumsum(sum(changes, numpy.zeros(1))).max())
+
+
+class MemoryModel:
+    """`process_bytes` is what a CPU rank needs before it has a model, and None for a GPU."""
+
+    def __init__(self, config: Config, parameters: Parameters, *, trains: bool, process_bytes: int | None) -> None:
+        self._layout, self._parameters, self._trains, self._process = config.parallel, parameters, trains, process_bytes
+        self._recomputes = config.task.activation_checkpointing
+        self._shards = self._layout.data if self._layout.zero >= 2 else 1
+
+    def predict(self, rank: int, held: list[Held], divisions: list[Division]) -> PredictedMemory:
+        """For the ranks of pipeline rank `rank`. Without divisions, activations are left out."""
+        layout, is_cpu = self._layout, self._process is not None
+        whole = sum(each.nbytes for each in held)
+        weights = whole / self._shards + self._parameters.buffer_bytes
+        gradients = whole / self._shards * self._trains
+        optimizer = 2 * whole / (layout.data if layout.zero else 1) * self._trains
+        timelines = [self._timeline(rank, held, division) for division in divisions]
+        working = max((timeline.peak(has_heap=is_cpu) for timeline in timelines), default=gradients)
+        peak = max(weights + optimizer + working, self._loading(held) if is_cpu else 0)
+        count = layout.data * layout.tensor
+        parts = {
+            "weights": weights,
+            "gradients": gradients,
+            "optimizer": optimizer,
+            **{
+                part: max((timeline.peak_of(part) for timeline in timelines), default=0)
+                for part in ("activations", "cache", "buffers")
+            },
+            "process": self._process or 0,
+            "peak": peak + (self._process or 0),
+        }
+        return PredictedMemory(rank * count, count, **{f"{name}_bytes": round(size) for name, size in parts.items()})
+
+    def _loading(self, held: list[Held]) -> float:
+        """Blocks load first, and each is sharded once it is whole."""
+        loaded, peak = 0.0, 0.0
+        for _, members in itertools.groupby(sorted(held, key=lambda each: not each.block), lambda each: each.block):
+            unit = 0.0
+            for each in members:
+                unit += each.nbytes
+                peak = max(peak, loaded + unit + each.source_bytes)
+            loaded += unit / self._shards
+        return peak
+
+    def _timeline(self, rank: int, held: list[Held], division: Division) -> _Timeline:
+        timeline = _Timeline(division.trace.end)
+        if division.run.trains:
+            self._training(timeline, rank, division)
+            self._gradients(timeline, rank, held, division)
+        else:
+            self._inference(timeline, rank, division)
+            # A job that also trains keeps its last gradients while it generates.
+            timeline.hold("gradients", [each.nbytes / self._shards for each in held], copies=self._trains)
+        for exchange in division.exchanges:
+            if division.rank_at[exchange.time] == rank:
+                # A gather stacks the shares, and then joins them.
+                copies = 1 + exchange.gathers / self._layout.tensor
+                timeline.add("buffers", exchange.time, exchange.time, exchange.nbytes * division.rows, copies=copies)
+        if self._shards > 1:
+            self._gathered_weights(timeline, held, division)
+        return timeline
+
+    def _inference(self, timeline: _Timeline, rank: int, division: Division) -> None:
+        tensors, sizes, end = division.trace.tensors, division.sizes, division.trace.end
+        own, is_cache = division.rank_at[tensors.born] == rank, tensors.growth > 0
+        passing, cached, output = own & ~is_cache, own & is_cache, own & ~is_cache & (tensors.died == NEVER)
+        timeline.add("activations", tensors.born[passing], _last_moment(division)[passing], sizes[passing])
+        # The prompt's pass builds the cache, which has its full size only when those activations are gone.
+        timeline.add("cache", tensors.born[cached], end, (sizes * numpy.minimum(tensors.growth, 1))[cached])
+        timeline.add("cache", end + 1, timeline.end, (sizes * tensors.growth)[cached])
+        if division.microbatches > 1:
+            timeline.add("activations", 0, end, sizes[output], copies=division.microbatches - 1)
+            timeline.add("buffers", end, end, sizes[output] * division.microbatches)
+
+    def _training(self, timeline: _Timeline, rank: int, division: Division) -> None:
+        tensors, sizes, mirror = division.trace.tensors, division.sizes, 2 * division.trace.end
+        own, born = division.rank_at[tensors.born] == rank, tensors.born
+        kept = own & tensors.saved
+        if self._recomputes:
+            block_end = numpy.zeros(division.trace.end + 1, int)
+            for span in (span for block in self._parameters.blocks for span in division.trace.calls.get(block, [])):
+                block_end[span.start : span.stop] = span.stop
+            inside = tensors.last_read < block_end[born]
+            again = kept & inside
+            timeline.add("activations", mirror - block_end[born][again], mirror - born[again], sizes[again])
+            kept = (kept | (own & tensors.learned & (block_end[born] > 0))) & ~inside
+        timeline.add(
+            "activations", born[own], numpy.where(kept, mirror - born, _last_moment(division))[own], sizes[own]
+        )
+        # A tensor's gradient lives from the backward of its last reader to the backward of its maker.
+        learned = own & tensors.learned
+        timeline.add("activations", mirror - tensors.last_read[learned], mirror - born[learned], sizes[learned])
+        timeline.hold("activations", sizes[kept], copies=self._in_flight(rank, division.microbatches) - 1)
+        for sender, receiver, size in division.cuts:
+            # Each side has a buffer for every micro-batch, and keeps what it sent until the step ends.
+            timeline.hold("buffers", size, copies=2 * division.microbatches * (rank in (sender, receiver)))
+
+    def _in_flight(self, rank: int, microbatches: int) -> float:
+        """How many micro-batches have had their forward on this rank and wait for their backward."""
+        ranks = self._layout.pipeline
+        most = {
+            "gpipe": microbatches,
+            "1f1b": ranks - rank if microbatches >= ranks else microbatches,
+            "interleaved": ranks - rank + (ranks - 1) / 2,
+            "zbv": ranks,
+        }
+        return min(microbatches, most[self._layout.schedule])
+
+    def _gradients(self, timeline: _Timeline, rank: int, held: list[Held], division: Division) -> None:
+        mirror = 2 * division.trace.end
+        # DDP's buckets, or the sum over earlier micro-batches, are there all along. New gradients are added to them.
+        is_standing = division.parts * division.microbatches > 1 or (self._layout.data > 1 and self._shards == 1)
+        standing, passing = [], []
+        for each in held:
+            uses = [time for time in division.trace.uses.get(each.name, []) if division.rank_at[time] == rank]
+            if not uses:
+                continue
+            made, complete = mirror - uses[-1], mirror - uses[0]
+            standing.append((0 if is_standing else complete, timeline.end, each.nbytes / self._shards))
+            passing.append((made, complete if is_standing or self._shards > 1 else complete - 1, each.nbytes))
+            if made < complete:
+                # A weight that is used twice gets two gradients, and their sum is a third tensor.
+                passing += [(complete, complete, each.nbytes)] * 2
+        if standing:
+            timeline.add("gradients", *zip(*standing, strict=True))
+            timeline.add("buffers", *zip(*passing, strict=True))
+
+    def _gathered_weights(self, timeline: _Timeline, held: list[Held], division: Division) -> None:
+        """FSDP gathers into a buffer and copies out of it, and copies gradients into a buffer to reduce them."""
+        rest = [each.nbytes for each in held if not each.block]
+        blocks = collections.Counter[str]()
+        for each in held:
+            blocks[each.block] += int(each.nbytes) * bool(each.block)
+        largest, end = max(blocks.values(), default=0), division.trace.end
+        timeline.hold("buffers", rest)
+        timeline.add("buffers", 0, 0, sum(rest))
+        if self._layout.zero == 2:
+            timeline.hold("buffers", [each.nbytes for each in held if each.block])
+        timeline.hold("buffers", largest, copies=2)
+        if division.run.trains:
+            timeline.add("buffers", timeline.end, timeline.end, [*rest, sum(rest)])
+            timeline.add("buffers", end, timeline.end, largest, copies=2)
+
+
+def _last_moment(division: Division) -> numpy.ndarray:
+    """The last operator of the forward during which each tensor is alive."""
+    tensors = division.trace.tensors
+    return numpy.clip(tensors.died - 1, tensors.born, division.trace.end)

@@ -1,0 +1,124 @@
+"""Traces a job's model on one short row, and stretches the sizes to the job's length."""
+
+import copy
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallelx.errors import Unsupported
+from parallelx.estimating.trace import Recorder, Trace, stand_in
+from parallelx.job import Job
+from parallelx.models.inputs import IGNORED_LABEL, Batch, batch_rows, place
+from parallelx.models.randomness import Randomness, set_training
+from parallelx.planning.sketch import without_cache
+
+_PRIMES = (5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
+# A row with fewer activations than the first is traced at its own length. One with more than the second never is.
+_CHEAP_ACTIVATIONS, _MOST_ACTIVATIONS = 2**21, 2**29
+
+
+@dataclass
+class Pass:
+    """One way in which a job runs its model. `new_tokens` is set for generation, whose trace is of the prompt."""
+
+    trace: Trace
+    rows: int
+    length: int
+    trains: bool = False
+    new_tokens: int = 0
+
+
+def probe(job: Job, skeleton: nn.Module) -> list[Pass]:
+    """Raises Unsupported for a model whose `forward` needs real weights."""
+    workload, passes = job.workload, []
+    if workload.batches:
+        passes.append(_pass(job, skeleton, workload.batches[0], trains=job.trains, new_tokens=0))
+    if workload.prompts:
+        passes.append(_pass(job, skeleton, workload.prompts, trains=False, new_tokens=workload.new_tokens))
+    return passes
+
+
+def _pass(job: Job, skeleton: nn.Module, batch: Batch, *, trains: bool, new_tokens: int) -> Pass:
+    lengths = {value.shape[1] for value in batch.values() if _is_sequence(value)}
+    length = max(lengths, default=1)
+    activations = length * sum(max(parameter.shape) for parameter in skeleton.parameters() if parameter.ndim > 1)
+    shortened = {prime: own for prime, own in zip(_free_primes(skeleton), sorted(lengths), strict=False) if prime < own}
+    # Some models insist on their length, or on a multiple of a window.
+    attempts = [shortened] * (activations > _CHEAP_ACTIVATIONS) + [{}] * (activations < _MOST_ACTIVATIONS)
+    for stretch in attempts:
+        try:
+            trace = _trace(job, skeleton, _one_row(batch, stretch), stretch, trains=trains, new_tokens=new_tokens)
+            return Pass(trace, batch_rows(batch), length, trains, new_tokens)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    raise Unsupported(f"the model's forward fails without its weights ({cause})")
+
+
+def _is_sequence(value: torch.Tensor) -> bool:
+    return value.ndim == 2 and not value.is_floating_point()
+
+
+def _free_primes(model: Any) -> list[int]:
+    counts = [value for value in vars(model.config.get_text_config()).values() if type(value) is int and value < 64]
+    sizes = {size for parameter in model.parameters() for size in parameter.shape}.union(filter(None, counts))
+    return [prime for prime in _PRIMES if all(size % prime for size in sizes)]
+
+
+def _one_row(batch: Batch, stretch: dict[int, int]) -> Batch:
+    probe_length = {own: prime for prime, own in stretch.items()}
+    row = {
+        name: (value[:1, : probe_length.get(value.shape[1])] if _is_sequence(value) else value[:1]).clone()
+        for name, value in batch.items()
+    }
+    if "attention_mask" in row:
+        # With any padding in the batch, attention builds a mask for every row.
+        row["attention_mask"].fill_(1)[:, -1] = batch["attention_mask"].min()
+    if "labels" in row and _is_sequence(row["labels"]):
+        row["labels"].masked_fill_(row["labels"] == IGNORED_LABEL, 0)
+    return row
+
+
+def _trace(job: Job, skeleton: Any, row: Batch, stretch: dict[int, int], *, trains: bool, new_tokens: int) -> Trace:
+    stand_ins = {id(p): nn.Parameter(stand_in(p.shape, p.dtype), p.requires_grad) for p in skeleton.parameters()}
+    model = copy.deepcopy(skeleton, stand_ins)
+    for module in model.modules():
+        if hasattr(getattr(module, "config", None), "_experts_implementation"):
+            module.config._experts_implementation = "eager"
+    # With dropout the CPU's attention keeps every score, which a GPU's does not.
+    Randomness(model).switch(on=trains and job.config.task.dropout and job.device_type == "cpu")
+    set_training(model, trains)
+    inputs: dict[str, Any] = place(row, torch.device("cpu"), job.weight_dtype)
+    inputs |= _generation_arguments(model) if new_tokens else without_cache(model)
+    recorder = Recorder(model, stretch)
+    autocast = torch.autocast("cpu", job.autocast, enabled=job.autocast is not None)
+    with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(trains), autocast, recorder.recording():
+        output = model(**inputs)
+    if new_tokens:
+        prompt = 1 if model.config.is_encoder_decoder else row["input_ids"].shape[1]
+        _mark_cache(recorder, output, stretch.get(prompt, prompt), new_tokens)
+    return recorder.trace()
+
+
+def _generation_arguments(model: Any) -> dict[str, Any]:
+    """What `generate` adds to its first call."""
+    arguments: dict[str, Any] = dict.fromkeys(without_cache(model), True)
+    if "logits_to_keep" in inspect.signature(model.forward).parameters:
+        arguments["logits_to_keep"] = 1
+    if model.config.is_encoder_decoder:
+        arguments["decoder_input_ids"] = torch.zeros(1, 1, dtype=torch.long)
+    return arguments
+
+
+def _mark_cache(recorder: Recorder, output: Any, prompt: int, new_tokens: int) -> None:
+    """Keys and values grow with each token, up to a sliding window. Recurrent and cross-attention states do not."""
+    whole = output.get("past_key_values", output.get("cache_params"))
+    growing = getattr(whole, "self_attention_cache", whole)
+    for cache in (growing, getattr(whole, "cross_attention_cache", None)):
+        for layer in getattr(cache, "layers", []):
+            last = min(prompt + new_tokens, getattr(layer, "sliding_window", None) or prompt + new_tokens)
+            for name, value in vars(layer).items():
+                if isinstance(value, torch.Tensor) and (allocation := recorder.allocation_of(value)):
+                    allocation.growth = last / prompt if cache is growing and name in ("keys", "values") else 1.0

@@ -1,0 +1,47 @@
+"""The memory that a job's ranks have, and whether a prediction fits in it."""
+
+import math
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from parallelx.config.schema import Config
+from parallelx.measure.memory import free_bytes
+from parallelx.result import PredictedMemory
+
+
+def gigabytes(nbytes: float) -> str:
+    return f"{nbytes / 1e9:,.0f} GB" if nbytes >= 1e11 else f"{nbytes / 1e9:.3g} GB"
+
+
+@dataclass(frozen=True)
+class Room:
+    nbytes: float
+    # How many such memories the ranks are dealt out to; None where each rank has its own.
+    count: int | None
+    description: str
+
+    @classmethod
+    def of(cls, config: Config, device_type: str, *, on_cluster: bool) -> "Room | None":
+        """None for GPUs that this machine does not have. A cluster's ranks are given a device or a machine each."""
+        if config.device_memory_gb:
+            return cls(config.device_memory_gb * 1e9, None, "on each device (device_memory_gb)")
+        if device_type == "cpu":
+            free = free_bytes("cpu") + psutil.swap_memory().free
+            return cls(free, None if on_cluster else 1, "free on this machine")
+        if not torch.cuda.is_available():
+            return None
+        count = None if on_cluster or config.dry_run else torch.cuda.device_count()
+        return cls(torch.cuda.get_device_properties(0).total_memory, count, "on each GPU")
+
+    def __str__(self) -> str:
+        return f"the {gigabytes(self.nbytes)} {self.description}"
+
+    def needed(self, prediction: list[PredictedMemory]) -> float:
+        """Of one such memory. Forked ranks share most of what a process starts with."""
+        ranks = sum(group.ranks for group in prediction)
+        if self.count is None or ranks <= self.count:
+            return max(group.peak_bytes for group in prediction)
+        total = sum(group.ranks * (group.peak_bytes - group.process_bytes) for group in prediction)
+        return total / ranks * math.ceil(ranks / self.count)
