@@ -1,0 +1,1 @@
+"""DeepSpeed's engines. Nothing here imports DeepSpeed until a job asks for it."""

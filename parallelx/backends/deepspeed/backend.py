@@ -1,0 +1,112 @@
+"""Chooses among DeepSpeed's engines, and refuses early what none of them can do."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from parallelx.backends.base import Backend, Engine
+from parallelx.backends.deepspeed.hybrid import HybridEngine
+from parallelx.backends.deepspeed.inference import InferenceEngine
+from parallelx.backends.deepspeed.library import admit_float64, import_deepspeed, start_deepspeed
+from parallelx.backends.deepspeed.pipeline import PipelineEngine
+from parallelx.backends.deepspeed.settings import Settings
+from parallelx.backends.deepspeed.training import TrainingEngine
+from parallelx.backends.engine import NO_RESUME
+from parallelx.backends.refusals import refuse_our_tensor_plan, refusing, task_does
+from parallelx.backends.torch import TorchBackend
+from parallelx.config.schema import Config
+from parallelx.errors import Unsupported
+from parallelx.job import Job
+from parallelx.models.inputs import Batch
+from parallelx.models.whole import whole_model
+from parallelx.parallel.mesh import Mesh
+from parallelx.planning.plan import Plan
+
+# DeepSpeed, and what it imports only once an engine starts.
+_SLOW_IMPORTS = (
+    "deepspeed",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "deepspeed.module_inject.auto_ep_layer",
+    "deepspeed.ops.op_builder.all_ops",
+    "distutils.ccompiler",
+)
+
+
+class DeepSpeedBackend(Backend):
+    _is_hybrid = False
+
+    def __init__(
+        self,
+        offload: Literal["none", "optimizer", "all"] = "none",
+        compiled_ops: bool = False,
+        ds_config: str | Path | None = None,
+    ) -> None:
+        self.settings = Settings(offload, compiled_ops, str(ds_config) if ds_config else None, self._is_hybrid)
+
+    def modules(self) -> list[str]:
+        # DeepSpeed picks its accelerator on import, so where there could be a GPU, each rank imports it afresh.
+        return [] if torch.accelerator.current_accelerator() else [__name__, *_SLOW_IMPORTS]
+
+    def plan(self, config: Config, skeleton: Any, example: Batch) -> Plan:
+        deepspeed = import_deepspeed(config.device)
+        refuse_our_tensor_plan(config, "DeepSpeed")
+        if config.task.resume:
+            raise Unsupported(NO_RESUME)
+        if config.parallel.pipeline > 1:
+            _check_pipeline(config)
+            return TorchBackend().plan(config, skeleton, example)
+        if config.parallel.tensor > 1 and (self._is_inference(config) or not getattr(skeleton, "tp_plan", None)):
+            with refusing(f"DeepSpeed's AutoTP cannot split {type(skeleton).__name__}", "backend=torch derives a plan"):
+                deepspeed.module_inject.auto_tp.AutoTP.tp_parser(skeleton)
+        return Plan()
+
+    def check(self, job: Job) -> None:
+        self.settings.check(job)
+        if job.dtype == torch.float64:
+            raise Unsupported("DeepSpeed does not run in float64; choose dtype=float32, or backend=torch.")
+
+    def build(self, job: Job, mesh: Mesh) -> Engine:
+        deepspeed = start_deepspeed(mesh, compiled_ops=self.settings.compiled_ops)
+        if job.dtype == torch.float64:
+            admit_float64(deepspeed)
+        if mesh.pipeline.size > 1:
+            return PipelineEngine(deepspeed, job, mesh, self.settings)
+        model = whole_model(job.model, job.weight_dtype)
+        if self._is_hybrid:
+            return HybridEngine(deepspeed, job, mesh, self.settings, model)
+        if self._is_inference(job.config):
+            engine: InferenceEngine | TrainingEngine = InferenceEngine(deepspeed, job, mesh, model)
+        else:
+            engine = TrainingEngine(deepspeed, job, mesh, self.settings, model)
+        if mesh.tensor.size > 1:
+            engine.try_forward("DeepSpeed's AutoTP")
+        return engine
+
+    def _is_inference(self, config: Config) -> bool:
+        """`init_inference` has no ZeRO-3, cannot give its weights back, and reads another kind of config."""
+        needs_weights = task_does(config, "trains") or task_does(config, "exact")
+        return not (needs_weights or config.parallel.zero == 3 or self.settings.ds_config)
+
+
+class DeepSpeedHybridBackend(DeepSpeedBackend):
+    _is_hybrid = True
+
+    def plan(self, config: Config, skeleton: Any, example: Batch) -> Plan:
+        if not task_does(config, "generates"):
+            raise Unsupported("DeepSpeed's hybrid engine is for task=hybrid and generate; use backend=deepspeed.")
+        if config.parallel.tensor > 1 or config.parallel.pipeline > 1:
+            raise Unsupported("DeepSpeed's hybrid engine trains on the data axis only; use backend=deepspeed or torch.")
+        return super().plan(config, skeleton, example)
+
+
+def _check_pipeline(config: Config) -> None:
+    layout = config.parallel
+    limits = {
+        "cannot generate": task_does(config, "generates"),
+        "cannot be combined with AutoTP": layout.tensor > 1,
+        "refuses ZeRO 2 and 3": layout.zero > 1,
+        f"runs 1f1b here, not {layout.schedule}": layout.schedule != "1f1b",
+    }
+    if limit := next((limit for limit, applies in limits.items() if applies), None):
+        raise Unsupported(f"DeepSpeed's pipeline engine {limit}; use backend=torch.")

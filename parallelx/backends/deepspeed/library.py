@@ -1,0 +1,37 @@
+"""Imports DeepSpeed and joins it to the ranks."""
+
+import importlib.util
+import os
+from typing import Any
+
+import torch
+
+from parallelx.backends.refusals import refuse_shared_gpu
+from parallelx.errors import UserError
+from parallelx.parallel.mesh import Mesh
+
+
+def import_deepspeed(device: str) -> Any:
+    if importlib.util.find_spec("deepspeed") is None:
+        raise UserError("DeepSpeed is not installed. Install it with: DS_BUILD_OPS=0 pip install deepspeed")
+    if device == "cpu":
+        # Read once, on import. Without it DeepSpeed takes any GPU that it finds.
+        os.environ["DS_ACCELERATOR"] = "cpu"
+    return importlib.import_module("deepspeed")
+
+
+def start_deepspeed(mesh: Mesh, *, compiled_ops: bool) -> Any:
+    refuse_shared_gpu(mesh, "DeepSpeed")
+    deepspeed = import_deepspeed(mesh.device.type)
+    if not compiled_ops:
+        # On CPU it would compile its shared-memory all-reduce here, for over a minute.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
+    return deepspeed
+
+
+def admit_float64(deepspeed: Any) -> None:
+    """Only for the second look at a float32 run's logic. It lifts a check on dtypes, and changes no arithmetic."""
+    accelerator = deepspeed.accelerator.get_accelerator()
+    dtypes = [*accelerator.supported_dtypes(), torch.float64]
+    accelerator.supported_dtypes = lambda: dtypes

@@ -1,0 +1,163 @@
+"""DeepSpeed's config, generated from ours and merged with the user's."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from parallelx.backends.engine import part_count
+from parallelx.config.schema import Config
+from parallelx.errors import ConfigError
+from parallelx.job import INITIAL_LOSS_SCALE, Job
+from parallelx.parallel.batches import most_rows
+from parallelx.result import write_atomically
+
+FILE_NAME = "ds_config.json"
+# DeepSpeed measures the gradient norm only when it clips, and by default clips at 1.
+_NO_CLIPPING = 1e30
+_SHORTEST_OUTPUT_LIMIT = 1024
+
+# The keys that decide what a job computes or how it is split, with the key of ours that sets each.
+_SET_BY = {
+    "train_batch_size": "task.batch_size",
+    "train_micro_batch_size_per_gpu": "task.batch_size",
+    "gradient_accumulation_steps": "task.accumulate",
+    "gradient_clipping": "task.clip",
+    "optimizer": "task.lr and task.weight_decay",
+    "scheduler": "task.lr",
+    "fp16.enabled": "dtype",
+    "bf16.enabled": "dtype",
+    "bfloat16.enabled": "dtype",
+    "torch_autocast.enabled": "dtype",
+    "torch_autocast.dtype": "dtype",
+    "zero_optimization.stage": "parallel.zero",
+    "tensor_parallel.autotp_size": "parallel.tensor",
+    "hybrid_engine.enabled": "backend",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The keys of conf/backend/deepspeed.yaml."""
+
+    offload: Literal["none", "optimizer", "all"]
+    compiled_ops: bool
+    ds_config: str | None
+    is_hybrid: bool
+
+    def check(self, job: Job) -> None:
+        """Raises every problem at once."""
+        problems = list(self._offload_problems(job.config))
+        ours, theirs = self._generated(job), self._users()
+        for key, value in theirs.items():
+            if (owner := _owner(key)) and value != ours.get(key, False):
+                wanted = f"needs {json.dumps(ours[key])}" if key in ours else "does not use it"
+                problems.append(
+                    f"{self.ds_config} sets {key} to {json.dumps(value)}, but the job {wanted}. "
+                    f'Remove it or make it "auto", and set {owner}.'
+                )
+        if problems:
+            raise ConfigError(problems)
+
+    def for_initialize(self, job: Job) -> dict[str, Any]:
+        flat = self._generated(job) | {key: value for key, value in self._users().items() if not _owner(key)}
+        nested: dict[str, Any] = {}
+        for key, value in flat.items():
+            *sections, name = key.split(".")
+            section = nested
+            for part in sections:
+                section = section.setdefault(part, {})
+            section[name] = value
+        return nested
+
+    def _generated(self, job: Job) -> dict[str, Any]:
+        layout, parts, on_gpu = job.config.parallel, part_count(job), job.device_type == "cuda"
+        rows = -(-most_rows(job.workload.example, layout.data) // parts)
+        stage = zero_stage(job)
+        flat: dict[str, Any] = {
+            "train_micro_batch_size_per_gpu": rows,
+            "gradient_accumulation_steps": parts,
+            "gradient_clipping": job.config.task.clip or _NO_CLIPPING,
+            "fp16.enabled": job.weight_dtype == torch.float16,
+            "bf16.enabled": job.weight_dtype == torch.bfloat16,
+            "zero_optimization.stage": stage,
+        }
+        if job.autocast:
+            flat |= {"torch_autocast.enabled": True, "torch_autocast.dtype": job.config.dtype}
+        if job.autocast == torch.float16:
+            flat["fp16.initial_scale_power"] = int(INITIAL_LOSS_SCALE).bit_length() - 1
+        if stage:
+            # Overlap needs CUDA streams. DeepSpeed's default buckets take 2 GB each, whatever the model's size.
+            flat["zero_optimization.overlap_comm"] = on_gpu and layout.pipeline == 1
+            flat["zero_optimization.reduce_bucket_size"] = 200_000_000 if on_gpu else 5_000_000
+        if stage == 3:
+            # By default every tensor under 100,000 elements stays whole, which is not the layout asked for.
+            flat["zero_optimization.stage3_param_persistence_threshold"] = 0
+        for state in {"none": [], "optimizer": ["optimizer"], "all": ["optimizer", "param"]}[self.offload]:
+            if job.trains or state == "param":
+                flat[f"zero_optimization.offload_{state}.device"] = "cpu"
+                flat[f"zero_optimization.offload_{state}.pin_memory"] = on_gpu
+        if stage and not self.compiled_ops:
+            flat["zero_force_ds_cpu_optimizer"] = False
+        if layout.tensor > 1:
+            # A vocabulary-parallel head would leave each rank with a share of the logits.
+            flat |= {"tensor_parallel.autotp_size": layout.tensor, "tensor_parallel.vocab_parallel_lm_head": False}
+        if self.is_hybrid:
+            flat |= {"hybrid_engine.enabled": True, "hybrid_engine.max_out_tokens": output_limit(job)}
+        return flat
+
+    def _users(self) -> dict[str, Any]:
+        if self.ds_config is None:
+            return {}
+        try:
+            given = json.loads(Path(self.ds_config).expanduser().read_bytes())
+        except (OSError, ValueError) as error:
+            raise ConfigError([f"backend.ds_config={self.ds_config} cannot be read as JSON ({error})."]) from error
+        if not isinstance(given, dict):
+            raise ConfigError([f"backend.ds_config={self.ds_config} must hold a JSON object."])
+        # "auto" is how configs written for transformers' Trainer leave a value to the script.
+        return {key: value for key, value in _flattened(given) if value != "auto"}
+
+    def _offload_problems(self, config: Config) -> Iterator[str]:
+        least_stage = {"none": 0, "optimizer": 1, "all": 3}.get(self.offload)
+        if least_stage is None:
+            raise ConfigError([f"backend.offload={self.offload} is not allowed. Choose from: none, optimizer, all."])
+        if config.parallel.zero < least_stage:
+            yield f"backend.offload={self.offload} is part of ZeRO. Set parallel.zero to at least {least_stage}."
+
+
+def zero_stage(job: Job) -> int:
+    """Stages 1 and 2 shard only what training needs."""
+    layout = job.config.parallel
+    if job.trains and layout.pipeline > 1 and layout.data == 1:
+        # On one data rank stage 1 shards nothing, and unlike stage 0 it clips by the norm over all pipeline stages.
+        return 1
+    return layout.zero if job.trains or layout.zero == 3 else 0
+
+
+def output_limit(job: Job) -> int:
+    prompt = (job.workload.prompts or {}).get("input_ids")
+    return max(_SHORTEST_OUTPUT_LIMIT, job.workload.new_tokens + (0 if prompt is None else prompt.shape[1]))
+
+
+def save_config(job: Job, config: dict[str, Any]) -> None:
+    """From rank 0, and for the job's first trial only: the others run in wider dtypes."""
+    written = job.scratch / FILE_NAME
+    if torch.distributed.get_rank() == 0 and not written.exists():
+        written.touch()
+        write_atomically(job.folder / FILE_NAME, json.dumps(config, indent=2) + "\n")
+
+
+def _owner(key: str) -> str | None:
+    return _SET_BY.get(key) or _SET_BY.get(key.partition(".")[0])
+
+
+def _flattened(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

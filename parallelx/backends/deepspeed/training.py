@@ -1,0 +1,135 @@
+"""`deepspeed.initialize`: ZeRO on the data axis and AutoTP on the tensor axis."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallelx.backends.deepspeed.settings import Settings, save_config
+from parallelx.backends.engine import BaseEngine
+from parallelx.backends.refusals import refusing
+from parallelx.job import INITIAL_LOSS_SCALE, Job
+from parallelx.models.structure import owner
+from parallelx.parallel.mesh import Mesh
+
+Select = Callable[[Any], torch.Tensor | None]
+
+
+class TrainingEngine(BaseEngine):
+    title, advice = "DeepSpeed", "try backend=torch"
+
+    def __init__(self, deepspeed: Any, job: Job, mesh: Mesh, settings: Settings, model: Any) -> None:
+        super().__init__(job, mesh, model)
+        self.deepspeed = deepspeed
+        self._names = [name for name, _ in model.named_parameters()]
+        self._norm = math.nan
+        self._adamw: Any = None
+        module, config = self.module(), settings.for_initialize(job)
+        self._uses_cpu_adam = settings.compiled_ops and "offload_optimizer" in config["zero_optimization"]
+        save_config(job, config)
+        with refusing(f"{self.title} cannot start on {type(model).__name__}", self.advice):
+            # A function, since AutoTP replaces the parameters that an optimizer made now would hold.
+            self.wrapper, *_ = deepspeed.initialize(
+                model=module, optimizer=self._make_optimizer if job.trains else None, config=config
+            )
+        if scaler := self.wrapper.torch_autocast_z0_gradscaler:
+            # It has no setting for where this scale starts.
+            scaler.load_state_dict(scaler.state_dict() | {"scale": INITIAL_LOSS_SCALE})
+        self._watch_clipping()
+        self.set_training(False)
+
+    def module(self) -> nn.Module:
+        """What DeepSpeed is given."""
+        return self.model
+
+    def backward(self, loss: torch.Tensor, *, is_last: bool) -> None:
+        self.wrapper.backward(loss * self.wrapper.gradient_accumulation_steps())
+        if is_last:
+            self.read_loss_scale()
+        else:
+            # Only counts the part.
+            self.wrapper.step()
+
+    def update(self) -> float:
+        self.wrapper.step()
+        return self.gradient_norm()
+
+    def read_loss_scale(self) -> None:
+        scaler = self.wrapper.torch_autocast_z0_gradscaler
+        self.loss_scale = scaler.get_scale() if scaler else float(getattr(self.wrapper.optimizer, "loss_scale", 1.0))
+
+    def gradient_norm(self) -> float:
+        """The norm that DeepSpeed itself clipped the last step by."""
+        norm = self.wrapper.get_global_grad_norm()
+        return float(self._norm if norm is None else norm)
+
+    def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        def gathered(parameter: Any) -> torch.Tensor:
+            with self.deepspeed.zero.GatheredParameters([parameter]):
+                return parameter.data.clone() if hasattr(parameter, "ds_id") else parameter.data
+
+        self._release()
+        return self._whole(gathered)
+
+    def gradients(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return self._whole(self.gradient)
+
+    def gradient(self, parameter: Any) -> torch.Tensor | None:
+        return self.deepspeed.utils.safe_get_full_grad(parameter) if parameter.requires_grad else None
+
+    def held_parameters(self) -> list[torch.Tensor]:
+        """ZeRO-3 keeps a rank's share beside the parameter, which is then empty."""
+        self._release()
+        parameters = list(self.model.parameters())
+        return [each.data for each in parameters] + [each.ds_tensor for each in parameters if hasattr(each, "ds_id")]
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:  # type: ignore[override]
+        return self._adamw
+
+    def _make_optimizer(self, parameters: Any) -> torch.optim.Optimizer:
+        parameters, adam = [each for each in parameters if each.requires_grad], self.deepspeed.ops.adam
+        if self._uses_cpu_adam:
+            self._adamw = adam.DeepSpeedCPUAdam(parameters, **self.job.adamw)
+        else:
+            self._adamw = torch.optim.AdamW(parameters, **self.job.adamw, fused=True)  # type: ignore[arg-type]
+        return self._adamw
+
+    def _watch_clipping(self) -> None:
+        """Without ZeRO, DeepSpeed computes the norm and drops it. This process has no other engine."""
+        runtime = self.deepspeed.runtime.engine
+        clip = runtime.clip_grad_norm_
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            self._norm = clip(*args, **kwargs)
+            return self._norm
+
+        runtime.clip_grad_norm_ = watched
+
+    def _release(self) -> None:
+        """ZeRO-3 holds on to whole weights that it expects to need again."""
+        if self.wrapper.zero_optimization_partition_weights():
+            self.wrapper.empty_partition_cache()
+
+    def _whole(self, select: Select) -> Iterator[tuple[str, torch.Tensor]]:
+        for name in self._names:
+            module, attribute = owner(self.model, name)
+            parameter = getattr(module, attribute)
+            value = select(parameter)
+            if value is not None and hasattr(module, "gather_params"):
+                value = _join_tensor_shares(module, parameter, value)
+            if value is not None:
+                yield name, value
+
+
+def _join_tensor_shares(layer: Any, parameter: nn.Parameter, share: torch.Tensor) -> torch.Tensor:
+    """An AutoTP layer can only join its own parameters, in place, so `share` stands in for one meanwhile."""
+    own = parameter.data
+    parameter.data = share.to(own.dtype)
+    try:
+        layer.gather_params([each if each is parameter else None for each in layer.parameters(recurse=False)])
+        return parameter.data
+    finally:
+        parameter.data = own
