@@ -20,6 +20,8 @@ def configure(blocks: int) -> None:
     # Blocks share their code, and so one limit, but those that index a cache by layer need a graph each.
     config.recompile_limit *= max(1, blocks)
     config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, config.recompile_limit)
+    # Otherwise a block with a hook inside, such as a patch adds, would run the graph of a block without it.
+    config.skip_nnmodule_hook_guards = False
     # Each block's backward is a graph of its own already, so DDP can overlap its buckets unaided.
     config.optimize_ddp = False
     # Split layers remember their input during a call, which a recomputed forward need not repeat.
@@ -79,7 +81,7 @@ def read_counters() -> Compilation:
     if breaks:
         compilation.notes.append(f"The commonest graph break is: {_first_line(breaks.most_common(1)[0][0])}.")
     if compilation.cache_hits:
-        compilation.notes.append("Inductor's cache was warm, so compile_seconds is less than a first run's.")
+        compilation.notes.append("Some graphs came from inductor's cache, so compiling them took less time.")
     return compilation
 
 
