@@ -31,6 +31,9 @@ class Engine(Runner, Protocol):
 class Backend(ABC):
     """Built from the `backend` config by `hydra.utils.instantiate`, in every process that needs it."""
 
+    # Without it, training that a ReLU's rounding leaves in doubt is checked again in float32, on smaller inputs.
+    has_float64 = True
+
     def plan(self, config: Config, skeleton: Any, example: Batch) -> Plan:
         """Runs once, before any weights load. Raises Unsupported for a job that this backend cannot do."""
         return Plan()

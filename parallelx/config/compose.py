@@ -36,6 +36,9 @@ OmegaConf.register_new_resolver("parallelx.new_folder", new_folder, use_cache=Tr
 OmegaConf.register_new_resolver(
     "parallelx.unless_tiny", lambda value, *, _root_: None if _root_.model.size == "tiny" else value, replace=True
 )
+OmegaConf.register_new_resolver(
+    "parallelx.if_equal", lambda value, wanted, then, otherwise: then if value == wanted else otherwise, replace=True
+)
 
 
 def plain(config: DictConfig) -> dict[str, Any]:

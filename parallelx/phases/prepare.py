@@ -146,12 +146,20 @@ def _trials(job: Job, parameters: int, notes: list[str]) -> list[Trial]:
     if widest != "float64":
         notes.append(f"The plain model does not fit in float64, so rounding is judged in {widest}.")
     for dtype in ["float32"] * job.is_coarse + ["float64"] * (job.trains and config.dtype != "float64"):
+        if dtype == "float64" and not backend_of(config).has_float64:
+            return trials + _trials_without_kinks(job)
         fits = getattr(torch, dtype).itemsize <= getattr(torch, widest).itemsize
         logic = _in_dtype(job, dtype) if fits else _twin(job, dtype)
         trials.append(
             _trial(logic, widest, device) if fits else _trial(logic, "float64", job.device_type, "tiny twin, ")
         )
     return trials
+
+
+def _trials_without_kinks(job: Job) -> list[Trial]:
+    """With this few values, hardly ever is one within rounding of a ReLU's kink. If one is, the next trial runs."""
+    twins = [_twin(job, "float32", seed=(job.config.seed + number) % 2**32, seq_len=4) for number in (1, 2)]
+    return [_trial(twin, "float64", job.device_type, f"small copy, seed {twin.config.seed}, ") for twin in twins]
 
 
 def _trial(job: Job, widest: str, device: str, label: str = "") -> Trial:
@@ -187,13 +195,14 @@ def _in_dtype(job: Job, dtype: str) -> Job:
     return dataclasses.replace(job, config=config, workload=workload)
 
 
-def _twin(job: Job, dtype: str) -> Job:
+def _twin(job: Job, dtype: str, *, seed: int | None = None, seq_len: int | None = None) -> Job:
     config = _in_dtype(job, dtype).config
+    config.seed = config.seed if seed is None else seed
     depth = {"num_hidden_layers": config.parallel.stages} if config.parallel.stages > 4 else {}
     changes = {"size": "tiny", "dimensions": job.model.config.to_dict(), "config": depth}
     config.model = config.model.model_copy(update=changes)
     config.parallel = config.parallel.model_copy(update={"stage_layers": None, "plan": None})
-    config.task = config.task.model_copy(update={"seq_len": None, "max_length": None, "max_new_tokens": 8})
+    config.task = config.task.model_copy(update={"seq_len": seq_len, "max_length": None, "max_new_tokens": 8})
     twin, skeleton = _unplanned_job(
         config, ModelSpec(config.model, config.seed), job.device_type, job.folder, job.scratch
     )

@@ -8,7 +8,7 @@ import torch
 from parallelx.backends.base import Backend, Engine
 from parallelx.backends.deepspeed.hybrid import HybridEngine
 from parallelx.backends.deepspeed.inference import InferenceEngine
-from parallelx.backends.deepspeed.library import admit_float64, import_deepspeed, start_deepspeed
+from parallelx.backends.deepspeed.library import import_deepspeed, start_deepspeed
 from parallelx.backends.deepspeed.pipeline import PipelineEngine
 from parallelx.backends.deepspeed.settings import Settings
 from parallelx.backends.deepspeed.training import TrainingEngine
@@ -34,6 +34,7 @@ _SLOW_IMPORTS = (
 
 
 class DeepSpeedBackend(Backend):
+    has_float64 = False
     _is_hybrid = False
 
     def __init__(
@@ -68,8 +69,6 @@ class DeepSpeedBackend(Backend):
 
     def build(self, job: Job, mesh: Mesh) -> Engine:
         deepspeed = start_deepspeed(mesh, compiled_ops=self.settings.compiled_ops)
-        if job.dtype == torch.float64:
-            admit_float64(deepspeed)
         if mesh.pipeline.size > 1:
             return PipelineEngine(deepspeed, job, mesh, self.settings)
         model = whole_model(job.model, job.weight_dtype)

@@ -28,10 +28,3 @@ def start_deepspeed(mesh: Mesh, *, compiled_ops: bool) -> Any:
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
     return deepspeed
-
-
-def admit_float64(deepspeed: Any) -> None:
-    """Only for the second look at a float32 run's logic. It lifts a check on dtypes, and changes no arithmetic."""
-    accelerator = deepspeed.accelerator.get_accelerator()
-    dtypes = [*accelerator.supported_dtypes(), torch.float64]
-    accelerator.supported_dtypes = lambda: dtypes
