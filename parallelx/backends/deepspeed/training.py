@@ -11,7 +11,7 @@ from parallelx.backends.deepspeed.settings import Settings, save_config
 from parallelx.backends.engine import BaseEngine
 from parallelx.backends.refusals import refusing
 from parallelx.job import INITIAL_LOSS_SCALE, Job
-from parallelx.models.structure import owner
+from parallelx.models.structure import block_names, owner
 from parallelx.parallel.mesh import Mesh
 
 Select = Callable[[Any], torch.Tensor | None]
@@ -29,6 +29,10 @@ class TrainingEngine(BaseEngine):
         module, config = self.module(), settings.for_initialize(job)
         self._uses_cpu_adam = settings.compiled_ops and "offload_optimizer" in config["zero_optimization"]
         save_config(job, config)
+        if job.config.compile.name != "none" and mesh.layout.zero == 3:
+            # ZeRO-3 then gathers a block's weights at once, with no hooks inside it to break the graph.
+            for block in block_names(model):
+                deepspeed.utils.set_z3_leaf_module(model.get_submodule(block), True)
         with refusing(f"{self.title} cannot start on {type(model).__name__}", self.advice):
             # A function, since AutoTP replaces the parameters that an optimizer made now would hold.
             self.wrapper, *_ = deepspeed.initialize(
