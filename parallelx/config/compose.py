@@ -32,10 +32,6 @@ def new_folder() -> str:
 
 ConfigStore.instance().store(name="schema", node=Config().model_dump())
 OmegaConf.register_new_resolver("parallelx.new_folder", new_folder, use_cache=True, replace=True)
-# A tiny twin has too few positions for a preset's benchmark shape, so it keeps the task's default.
-OmegaConf.register_new_resolver(
-    "parallelx.unless_tiny", lambda value, *, _root_: None if _root_.model.size == "tiny" else value, replace=True
-)
 OmegaConf.register_new_resolver(
     "parallelx.if_equal", lambda value, wanted, then, otherwise: then if value == wanted else otherwise, replace=True
 )
