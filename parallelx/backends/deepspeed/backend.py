@@ -28,8 +28,6 @@ _SLOW_IMPORTS = (
     "deepspeed",
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "deepspeed.module_inject.auto_ep_layer",
-    "deepspeed.ops.op_builder.all_ops",
-    "distutils.ccompiler",
 )
 
 

@@ -1,5 +1,6 @@
 """Imports DeepSpeed and joins it to the ranks."""
 
+import collections
 import importlib.util
 import os
 from typing import Any
@@ -24,7 +25,7 @@ def start_deepspeed(mesh: Mesh, *, compiled_ops: bool) -> Any:
     refuse_shared_gpu(mesh, "DeepSpeed")
     deepspeed = import_deepspeed(mesh.device.type)
     if not compiled_ops:
-        # On CPU it would compile its shared-memory all-reduce here, for over a minute.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # Otherwise it runs the compiler to probe its ops, and on CPU builds its all-reduce, for over a minute.
+        deepspeed.ops.__compatible_ops__ = collections.defaultdict(bool)
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
     return deepspeed

@@ -23,7 +23,7 @@ class TrainingEngine(BaseEngine):
     def __init__(self, deepspeed: Any, job: Job, mesh: Mesh, settings: Settings, model: Any) -> None:
         super().__init__(job, mesh, model)
         self.deepspeed = deepspeed
-        self._names = [name for name, _ in model.named_parameters()]
+        self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         self._norm = math.nan
         self._adamw: Any = None
         module, config = self.module(), settings.for_initialize(job)
@@ -90,7 +90,7 @@ class TrainingEngine(BaseEngine):
         return [each.data for each in parameters] + [each.ds_tensor for each in parameters if hasattr(each, "ds_id")]
 
     @property
-    def optimizer(self) -> torch.optim.Optimizer:  # type: ignore[override]
+    def optimizer(self) -> torch.optim.Optimizer:
         return self._adamw
 
     def _make_optimizer(self, parameters: Any) -> torch.optim.Optimizer:
@@ -118,14 +118,19 @@ class TrainingEngine(BaseEngine):
             self.wrapper.empty_partition_cache()
 
     def _whole(self, select: Select) -> Iterator[tuple[str, torch.Tensor]]:
-        for name in self._names:
+        for name, shape in self._shapes.items():
             module, attribute = owner(self.model, name)
             parameter = getattr(module, attribute)
             value = select(parameter)
-            if value is not None and hasattr(module, "gather_params"):
+            if value is None:
+                continue
+            if hasattr(module, "gather_params"):
                 value = _join_tensor_shares(module, parameter, value)
-            if value is not None:
-                yield name, value
+            elif isinstance(module, nn.Embedding) and value.shape != shape:
+                # AutoTP slices T5's position bias by head, and leaves a plain embedding that cannot join itself.
+                widths = self.mesh.tensor.gather_objects(value.shape[1])
+                value = torch.cat(self.mesh.tensor.gather_uneven(value, 1, widths), 1)
+            yield name, value
 
 
 def _join_tensor_shares(layer: Any, parameter: nn.Parameter, share: torch.Tensor) -> torch.Tensor:

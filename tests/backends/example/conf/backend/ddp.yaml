@@ -1,0 +1,3 @@
+name: ddp
+_target_: ddp_backend.DDPBackend
+bucket_mb: 25

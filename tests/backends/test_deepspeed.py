@@ -1,0 +1,73 @@
+import json
+import sys
+
+import pytest
+
+from parallelx.backends.deepspeed.library import import_deepspeed
+from parallelx.errors import UserError
+
+# Five rows in two parts on two ranks: unequal label counts, which a mean of means would get wrong.
+UNEVEN = "task.batch_size=5 task.accumulate=2"
+
+
+@pytest.mark.parametrize("model", ["llama", "gpt2"])
+@pytest.mark.parametrize("layout", [*(f"dp2 parallel.zero={stage}" for stage in range(4)), "pp2"])
+def test_training_passes(run, model, layout):
+    result = run(model, f"backend=deepspeed task=train parallel={layout} {UNEVEN if model == 'gpt2' else ''}")
+    assert result.verdict == "pass", result.reason
+
+
+@pytest.mark.parametrize(("model", "task"), [("llama", "train"), ("bert", "train"), ("llama", "generate")])
+def test_autotp_passes(run, model, task):
+    result = run(model, f"backend=deepspeed parallel=tp2 task={task}")
+    assert result.verdict == "pass", result.reason
+
+
+def test_the_hybrid_engine_says_that_it_injected_nothing(run):
+    result = run("qwen2", "backend=deepspeed_hybrid parallel=fsdp2 task=hybrid")
+    assert result.verdict == "pass", result.reason
+    assert any("own generate" in note for note in result.notes)
+
+
+@pytest.mark.parametrize(
+    ("model", "job", "reason"),
+    [
+        ("gpt2", "backend=deepspeed parallel=tp2", "backend=torch"),
+        ("llama", "backend=deepspeed parallel=pp2 task=generate", "cannot generate"),
+        ("llama", "backend=deepspeed parallel=dp2_pp2 parallel.zero=2 task=train", "refuses ZeRO 2"),
+        ("llama", "backend=deepspeed dtype=float64", "float64"),
+        ("llama", "backend=deepspeed_hybrid task=train", "task=hybrid"),
+        ("llama", "backend=deepspeed_hybrid task=generate device=cpu", "not been implemented on CPU"),
+    ],
+)
+def test_what_it_cannot_do_is_unsupported(run, model, job, reason):
+    result = run(model, job)
+    assert result.verdict == "unsupported"
+    assert reason in result.reason
+
+
+def test_a_users_config_is_merged_and_saved(run, tmp_path):
+    own = tmp_path / "own.json"
+    own.write_text(json.dumps({"gradient_clipping": "auto", "zero_optimization": {"reduce_bucket_size": 5000}}))
+    layout = "parallel=dp2 parallel.zero=2 backend.offload=optimizer"
+    result = run("llama", f"backend=deepspeed task=train task.clip=0.5 {layout} backend.ds_config={own}")
+    assert result.verdict == "pass", result.reason
+    saved = json.loads((tmp_path / "ds_config.json").read_text())
+    zero = saved["zero_optimization"]
+    assert (saved["gradient_clipping"], zero["stage"], zero["reduce_bucket_size"]) == (0.5, 2, 5000)
+    assert zero["offload_optimizer"]["device"] == "cpu"
+
+
+def test_every_conflict_is_named(run, tmp_path):
+    own = tmp_path / "own.json"
+    own.write_text(json.dumps({"bf16": {"enabled": True}, "zero_optimization": {"stage": 2}}))
+    result = run("llama", f"backend=deepspeed task=train parallel=dp2 backend.offload=all backend.ds_config={own}")
+    assert result.verdict == "error"
+    for key in ("bf16.enabled", "zero_optimization.stage", "backend.offload"):
+        assert key in result.reason
+
+
+def test_without_deepspeed_the_error_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "deepspeed", None)
+    with pytest.raises(UserError, match="pip install deepspeed"):
+        import_deepspeed("auto")
