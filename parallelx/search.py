@@ -10,6 +10,9 @@ from parallelx.result import Candidate, Result
 
 RunJob = Callable[[Config, Path], Result]
 
+# The cost model is rough, but a layout that it puts this many times behind the best will not win.
+_WORTH_TIMING = 4
+
 
 def choose_layout(config: Config, surveyed: Surveyed, folder: Path, run: RunJob) -> Result:
     """The chosen layout's own result, with what became of the others. Raises Unsupported if there is none to try."""
@@ -22,7 +25,7 @@ def choose_layout(config: Config, surveyed: Surveyed, folder: Path, run: RunJob)
     shortlist = _shortlist(fitting, config.parallel.candidates) or candidates[:1]
     if not fitting:
         notes.append("No layout fits. This is the one that needs the least memory.")
-    elif len(shortlist) > 1 and (obstacle := _time(config, shortlist, folder, run)):
+    elif len(fitting) > 1 and (obstacle := _time(config, shortlist, folder, run)):
         notes.append(f"The layouts are in the cost model's order and not by measured speed, because {obstacle}.")
     else:
         shortlist.sort(key=lambda candidate: candidate.measured_seconds or float("inf"))
@@ -50,6 +53,8 @@ def choose_layout(config: Config, surveyed: Surveyed, folder: Path, run: RunJob)
 
 def _shortlist(fitting: list[Candidate], count: int) -> list[Candidate]:
     """The cost model errs most between different meshes, so each has a turn before a second ZeRO stage does."""
+    slowest = _WORTH_TIMING * min((candidate.estimated_seconds or 0 for candidate in fitting), default=0)
+    fitting = [candidate for candidate in fitting if (candidate.estimated_seconds or 0) <= slowest]
     first_of_mesh: dict[tuple[int, int], Candidate] = {}
     for candidate in fitting:
         first_of_mesh.setdefault((candidate.layout["tensor"], candidate.layout["pipeline"]), candidate)

@@ -15,6 +15,9 @@ from parallelx.job import Job
 from parallelx.planning.plan import Plan
 from parallelx.result import PredictedMemory
 
+# What a CPU rank's resident set gains from running any model at all: torch's kernels, and their working space.
+_KERNEL_BYTES, _TRAINING_KERNEL_BYTES = 35 * 2**20, 90 * 2**20
+
 
 @dataclasses.dataclass
 class Estimate:
@@ -23,11 +26,12 @@ class Estimate:
 
 
 class Estimator:
-    """The job's own layout and plan are not read. `process_bytes` is what a CPU rank needs without a model."""
+    """The job's own layout and plan are not read. `process_bytes` is what a CPU rank starts with."""
 
     def __init__(self, job: Job, skeleton: Any, process_bytes: int) -> None:
         self._job, self._skeleton, self._parameters = job, skeleton, Parameters(skeleton)
-        self._process_bytes = process_bytes if job.device_type == "cpu" else None
+        kernels = _TRAINING_KERNEL_BYTES if job.trains else _KERNEL_BYTES
+        self._process_bytes = process_bytes + kernels if job.device_type == "cpu" else None
         self.notes: list[str] = []
 
     def estimate(self, layout: Layout, plan: Plan) -> Estimate:

@@ -43,7 +43,9 @@ class _Timeline:
     def peak(self, *, has_heap: bool) -> float:
         if not has_heap:
             return _highest(self._changes.values())
-        return sum(_highest(c for key, c in self._changes.items() if key[1] == is_large) for is_large in (False, True))
+        # Gradients seldom fit the holes that activations leave in the heap, so each part keeps its own high mark.
+        heap = sum(_highest([changes]) for (_, is_large), changes in self._changes.items() if not is_large)
+        return heap + _highest(changes for (_, is_large), changes in self._changes.items() if is_large)
 
 
 def _highest(changes: Iterable[numpy.ndarray]) -> float:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from parallelx.planning.sketch import without_cache
 _PRIMES = (5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
 # A row with fewer activations than the first is traced at its own length. One with more than the second never is.
 _CHEAP_ACTIVATIONS, _MOST_ACTIVATIONS = 2**21, 2**29
+_CHUNKS = re.compile(r"(attention_window|block_size|chunk_length|chunk_size)$")
 
 
 @dataclass
@@ -46,9 +48,10 @@ def _pass(job: Job, skeleton: nn.Module, batch: Batch, *, trains: bool, new_toke
     length = max(lengths, default=1)
     activations = length * sum(max(parameter.shape) for parameter in skeleton.parameters() if parameter.ndim > 1)
     shortened = {prime: own for prime, own in zip(_free_primes(skeleton), sorted(lengths), strict=False) if prime < own}
-    # Some models insist on their length, or on a multiple of a window.
+    # Some models insist on their length, and those that work in chunks take another path on a short row.
     attempts = [shortened] * (activations > _CHEAP_ACTIVATIONS) + [{}] * (activations < _MOST_ACTIVATIONS)
-    for stretch in attempts:
+    is_chunked = any(value and _CHUNKS.search(key) for key, value in vars(job.model.config.get_text_config()).items())
+    for stretch in reversed(attempts) if is_chunked else attempts:
         try:
             trace = _trace(job, skeleton, _one_row(batch, stretch), stretch, trains=trains, new_tokens=new_tokens)
             return Pass(trace, batch_rows(batch), length, trains, new_tokens)

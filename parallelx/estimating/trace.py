@@ -29,7 +29,7 @@ class Allocation:
     """Times are counted in operators. The size is for one row at the job's length."""
 
     born: int
-    nbytes: float
+    bytes: float
     # False for what is made from weights alone, such as their 16-bit copies.
     per_row: bool
     # Computed from weights, unlike a mask: it has a gradient, and a tensor split can divide it.

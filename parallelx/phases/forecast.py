@@ -1,6 +1,7 @@
 """Before any weights load: what a job will need, whether it fits, and which layouts would."""
 
 import dataclasses
+import traceback
 from typing import Any
 
 import psutil
@@ -18,8 +19,6 @@ from parallelx.phases.common import backend_of
 from parallelx.planning.plan import Plan
 from parallelx.result import Candidate, PredictedMemory
 
-# What a rank's resident set gains from running any model at all: torch's kernels, and their working space.
-_KERNEL_BYTES = 75 * 2**20
 # A job is refused only if it would not fit even with a prediction this much too high.
 _DOUBT = 0.15
 # Tracing a model with fewer parameters than this would take a good part of its whole job.
@@ -29,8 +28,8 @@ _MOST_DOUBLINGS, _MOST_TRIES = 16, 4
 
 
 def process_bytes() -> int:
-    """What a CPU rank needs without a model. Call it first thing in a phase, which is forked as the ranks are."""
-    return psutil.Process().memory_info().rss + _KERNEL_BYTES
+    """What a CPU rank starts with. Call it first thing in a phase, which is forked as the ranks are."""
+    return psutil.Process().memory_info().rss
 
 
 class Forecast:
@@ -62,6 +61,12 @@ class Forecast:
         try:
             return self._estimator.estimate(layout, plan if self._is_ours else self._drafts.plan(layout)).memory
         except (Unsupported, UserError):
+            return []
+        except Exception:
+            # A job that could run must not end for want of a prediction.
+            if config.dry_run:
+                raise
+            traceback.print_exc()
             return []
 
     def findings(self, prediction: list[PredictedMemory]) -> list[str]:

@@ -1,0 +1,47 @@
+"""Compares the choice of `parallel=auto` with an exhaustive sweep, for GPT-2 on two devices. Needs a quiet machine.
+
+Arguments are overrides for every job. Checks are off, since they change no timing and take most of the time.
+"""
+
+import sys
+import tempfile
+
+import parallelx
+from parallelx.result import Result
+
+LIMIT = 0.10
+COMMON = ["model=gpt2", "verify=false", "measure.baseline=false", "task.steps=1", "task.max_new_tokens=10"]
+
+
+def run(*overrides: str) -> Result:
+    with tempfile.TemporaryDirectory() as folder:
+        result = parallelx.run([*COMMON, *overrides, *sys.argv[1:], "wandb.mode=disabled", f"hydra.run.dir={folder}"])
+    if not result.succeeded or not result.metrics["timing_valid"]:
+        sys.exit(f"{' '.join(overrides)} has no valid timing ({result.verdict}: {result.reason})")
+    return result
+
+
+def compare(task: str) -> bool:
+    """The choice is judged by the sweep's own timing of it, so that no run is both chosen and scored by one timing."""
+    candidates = run(f"task={task}", "parallel=auto", "parallel.devices=2").candidates
+    swept = {
+        candidate.name: run(f"task={task}", *candidate.overrides.split()).metrics["step_seconds"]
+        for candidate in candidates
+        if candidate.status not in ("invalid", "too large")
+    }
+    chosen, best = next(each.name for each in candidates if each.status in ("pass", "unverified")), min(swept.values())
+    for name, seconds in sorted(swept.items(), key=lambda item: item[1]):
+        mark = "chosen" * (name == chosen)
+        print(f"| `{task}` | `{name}` | {seconds * 1000:,.0f} | {seconds / best - 1:+.1%} | {mark} |", flush=True)
+    return swept[chosen] <= best * (1 + LIMIT)
+
+
+def main() -> int:
+    print("| Task | Layout | Step, ms | Behind the best | `auto` |\n| --- | --- | ---: | ---: | --- |")
+    close = [compare(task) for task in ("generate", "train")]
+    print(f"\nThe choice is within {LIMIT:.0%} of the best for {sum(close)} of {len(close)} tasks.")
+    return int(not all(close))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

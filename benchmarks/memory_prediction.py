@@ -1,0 +1,64 @@
+"""Compares predicted with measured peak memory, rank by rank. Arguments are further cases, which replace these."""
+
+import sys
+import tempfile
+
+import parallelx
+
+LIMIT = 0.15
+# The memory model was written against these.
+DEVELOPMENT = [
+    "model=gpt2 parallel=single task=generate",
+    "model=gpt2 parallel=tp2 task=forward task.seq_len=256",
+    "model=gpt2 parallel=single task=train task.batch_size=2 task.seq_len=128",
+    "model=distilgpt2 parallel=dp2 task=train",
+    "model=distilgpt2 parallel=fsdp2 task=train",
+    "model=distilgpt2 parallel=pp2 task=train task.seq_len=64",
+    "model=bert parallel=tp2 task=train task.batch_size=2 task.seq_len=128",
+    "model=t5-small parallel=pp2 task=generate",
+]
+# These were first run once it was finished.
+HELD_OUT = [
+    "model=smollm2 parallel=tp2 task=generate task.batch_size=8",
+    "model=smollm2 parallel=pp2 task=train task.batch_size=2 task.seq_len=128 parallel.schedule=gpipe",
+    "model=roberta parallel=dp2 task=forward task.seq_len=256",
+    "model=albert parallel=single task=train task.batch_size=2 task.seq_len=256",
+    "model=t5-small parallel=dp2 parallel.zero=1 task=train task.seq_len=128",
+    "model=distilbert parallel=single task=train task.seq_len=256 task.activation_checkpointing=true",
+    "model=llama-68m model.weights=random parallel=tp2_pp2 task=train task.seq_len=64",
+    "model=resnet34 model.weights=random parallel=dp2 task=train task.batch_size=8",
+    "model=gpt2 parallel=fsdp2 task=forward",
+]
+QUICK = [
+    "device=cpu",
+    "verify=false",
+    "measure.baseline=false",
+    "measure.warmup=0",
+    "measure.repeats=1",
+    "task.steps=1",
+]
+
+
+def compare(case: str) -> bool:
+    """Print a row for the rank whose prediction is furthest off."""
+    with tempfile.TemporaryDirectory() as folder:
+        result = parallelx.run([*QUICK, *case.split(), "wandb.mode=disabled", f"hydra.run.dir={folder}"])
+    if not result.succeeded or not result.prediction:
+        print(f"| `{case}` | {result.verdict}: {result.reason} | | |", flush=True)
+        return False
+    predicted = [group.peak_bytes for group in result.prediction for _ in range(group.ranks)]
+    pairs = zip(predicted, (usage.peak_memory_bytes for usage in result.ranks), strict=True)
+    ours, measured = max(pairs, key=lambda pair: abs(pair[0] / pair[1] - 1))
+    print(f"| `{case}` | {ours / 2**20:,.0f} | {measured / 2**20:,.0f} | {ours / measured - 1:+.1%} |", flush=True)
+    return abs(ours / measured - 1) <= LIMIT
+
+
+def main() -> int:
+    print("| Case | Predicted MiB | Measured MiB | Error |\n| --- | ---: | ---: | ---: |")
+    close = [compare(case) for case in sys.argv[1:] or HELD_OUT + DEVELOPMENT]
+    print(f"\n{sum(close)} of {len(close)} cases are within {LIMIT:.0%}.")
+    return int(not all(close))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
