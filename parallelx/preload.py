@@ -6,7 +6,9 @@ import os
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
-import torch._dynamo  # noqa: F401
+import numpy.ctypeslib  # noqa: F401
+import torch._dynamo
+import torch.utils.serialization.config  # noqa: F401
 from transformers import AutoModel, PreTrainedTokenizerFast, masking_utils, modeling_layers  # noqa: F401
 
 from parallelx.backends import torch as torch_backend  # noqa: F401

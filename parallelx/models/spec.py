@@ -1,24 +1,21 @@
 """Turns the `model` section of a config into a transformers config, class and tokenizer."""
 
-import contextlib
 import copy
 import difflib
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from parallelx.config.schema import ModelConfig
 from parallelx.errors import ConfigError, UserError
 from parallelx.models import hub
 from parallelx.models.catalogue import language_model_classes
-from parallelx.models.structure import aliases, assign
+from parallelx.models.skeleton import build_skeleton
 from parallelx.models.twin import shrink
 
 
@@ -89,13 +86,14 @@ class ModelSpec:
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         """The model with real buffers, and its parameters on the meta device."""
-        with torch.random.fork_rng(devices=[]), _parameters_on_meta():
-            torch.default_generator.manual_seed(self.seed)
-            model = self.model_class._from_config(copy.deepcopy(self.config), **self.options(dtype))
-        _widen_fragile_modules(model, dtype)
+        construct = functools.partial(self.model_class._from_config, copy.deepcopy(self.config), **self.options(dtype))
+        try:
+            model = build_skeleton(construct, dtype, self.seed)
+        except ImportError as error:
+            raise UserError(" ".join(str(error).split())[:300]) from error
         if self.pretrained and model.can_generate() and (self.folder() / "generation_config.json").exists():
             model.generation_config = GenerationConfig.from_pretrained(self.folder())
-        return model.eval()
+        return model
 
     def from_pretrained(self, dtype: torch.dtype | str, **options: Any) -> tuple[PreTrainedModel, set[str]]:
         """The checkpoint as transformers loads it, and the names of the tensors that it lacks."""
@@ -161,26 +159,3 @@ def _unknown_key(key: str, known: set[str], config: PreTrainedConfig) -> str:
     close = difflib.get_close_matches(key, known, n=1)
     hint = f" Did you mean model.config.{close[0]}?" if close else ""
     return f"model.config.{key} is not a key of {type(config).__name__}.{hint}"
-
-
-@contextlib.contextmanager
-def _parameters_on_meta() -> Iterator[None]:
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
-        if parameter is None or parameter.is_meta:
-            return None
-        return nn.Parameter(parameter.detach().to("meta"), requires_grad=parameter.requires_grad)
-
-    handle = nn.modules.module.register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        handle.remove()
-
-
-def _widen_fragile_modules(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Keep in float32 the modules that `from_pretrained` keeps in float32."""
-    fragile = [*(model._keep_in_fp32_modules_strict or [])] if dtype.itemsize == 2 else []
-    fragile += (model._keep_in_fp32_modules or []) if dtype == torch.float16 else []
-    for name, names in aliases(model).items():
-        if any(part in name for part in fragile):
-            assign(model, names, model.get_parameter(name).detach().float())

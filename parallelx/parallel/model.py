@@ -29,6 +29,7 @@ from parallelx.parallel.tensor.gradients import sum_shared_gradients
 from parallelx.parallel.tensor.layers import split_layers
 from parallelx.planning.plan import Plan
 from parallelx.planning.sketch import without_cache
+from parallelx.trees import map_tensors
 
 
 class ParallelModel(nn.Module):
@@ -76,6 +77,7 @@ class ParallelModel(nn.Module):
         With `gather`, every rank gets the output for all rows. Gradients are recorded only under a purely
         tensor-parallel layout; `step` works under all.
         """
+        inputs = map_tensors(lambda value: value.to(self.mesh.device), inputs)
         batch = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor) and value.ndim}
         options = self._without_cache | {name: value for name, value in inputs.items() if name not in batch}
         if self.mesh.data.size == self.mesh.pipeline.size == 1:
@@ -94,8 +96,11 @@ class ParallelModel(nn.Module):
             joined = rows.join(rows.from_all(self._relay.share(joined) if self._relay else joined, self.mesh))
         return joined and joined["output"]
 
-    def generate(self, *, gather: bool = True, **arguments: Any) -> Any:
+    def generate(self, inputs: torch.Tensor | None = None, *, gather: bool = True, **arguments: Any) -> Any:
         """transformers' own `generate`. Every stage gets the result; with `gather`, for all data ranks' rows."""
+        if inputs is not None:
+            arguments[self.module.main_input_name] = inputs
+        arguments = map_tensors(lambda value: value.to(self.mesh.device), arguments)
         is_looped = self.mesh.layout.stages > self.mesh.pipeline.size
         if is_looped and (arguments.get("num_beams") or self.module.generation_config.num_beams or 1) > 1:
             raise UserError("Beam search needs one stage per rank. Choose the schedule 1f1b or gpipe.")

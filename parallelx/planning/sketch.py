@@ -13,6 +13,7 @@ from torch import nn
 from parallelx.errors import Unsupported
 from parallelx.models.experts import ExpertStack
 from parallelx.models.inputs import Batch, place
+from parallelx.models.randomness import Randomness, set_training
 from parallelx.models.structure import block_names, output_dim
 
 _RANK = 12
@@ -64,6 +65,18 @@ class Sketch:
                 module.forward = self.linears[name] = LowRank(down.view(inputs, -1), up.view(-1, outputs))
         self.inputs = place(self._crop(example), torch.device("cpu"), torch.float64)
 
+    def train(self) -> None:
+        """Take the training path, where BigBird, for one, gives each head its own random blocks.
+
+        Some models train only at certain lengths, which the cropped inputs need not have; they stay as they were.
+        """
+        Randomness(self.model).switch(on=False)
+        set_training(self.model, True)
+        try:
+            self.run()
+        except Exception:
+            self.model.eval()
+
     def tensor(self, shape: torch.Size) -> torch.Tensor:
         """Random values of any shape, as overlapping windows on one short vector."""
         values = self._values(sum(shape) + 1)
@@ -79,7 +92,7 @@ class Sketch:
         return torch.from_numpy(self._pool[start : start + count])
 
     def _crop(self, example: Batch) -> Batch:
-        batch = {name: value[:2] for name, value in example.items() if name not in _TARGETS}
+        batch = {name: value[:2] for name, value in example.items() if name not in TARGETS}
         if self.model.config.is_encoder_decoder and "decoder_input_ids" not in batch:
             source = example.get("labels", example.get("input_ids", torch.ones(len(next(iter(batch.values()))), 4)))
             batch["decoder_input_ids"] = source[:2].long().clamp(min=0)
@@ -97,7 +110,7 @@ class Sketch:
         return batch
 
 
-_TARGETS = ("labels", "start_positions", "end_positions")
+TARGETS = ("labels", "start_positions", "end_positions")
 
 
 @functools.cache
