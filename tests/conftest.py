@@ -1,4 +1,36 @@
+import itertools
 import os
+
+import pytest
+
+import parallelx
 
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["WANDB_MODE"] = "offline"
+# Idle threads would spin, and take the cores from the other ranks of a test.
+os.environ["OMP_WAIT_POLICY"] = "passive"
+
+
+@pytest.fixture
+def job(tmp_path):
+    """Runs an untimed job on real ranks. Overrides are separated by spaces."""
+    numbers = itertools.count()
+
+    def run(overrides, *more):
+        folder = tmp_path / f"job{next(numbers)}"
+        defaults = ["wandb.mode=disabled", "measure.repeats=0", "timeout=120", f"hydra.run.dir='{folder}'"]
+        return parallelx.run([*defaults, *overrides.split(), *more])
+
+    return run
+
+
+@pytest.fixture
+def tiny(job):
+    """The same on a tiny twin. The first word is a preset, or @ and a transformers model type."""
+
+    def run(overrides, *more):
+        model, _, rest = overrides.partition(" ")
+        chosen = f"model=auto model.dimensions.model_type={model[1:]}" if model[0] == "@" else f"model={model}"
+        return job(f"{chosen} model.size=tiny {rest}", *more)
+
+    return run

@@ -1,0 +1,117 @@
+"""The command line, as a user runs it."""
+
+import json
+import shutil
+import signal
+import time
+
+import pytest
+
+from parallelx.measure.timing import usable_cores
+from parallelx.result import Result
+from tests.helpers import ROOT, command, finish, start
+from tests.reporting.wandb_files import read_run, read_runs
+
+TINY = "model=gpt2 model.size=tiny"
+
+
+def results(folder):
+    return [Result.load(path) for path in sorted(folder.glob("outputs/**/result.json"))]
+
+
+def test_two_jobs_at_once_each_get_a_folder_a_verdict_and_a_wandb_run(tmp_path):
+    arguments = ["-m", "parallelx", "--local_rank=0", *TINY.split(), "parallel=tp2"]
+    good, bad = start(arguments, tmp_path), start([*arguments, "patch=tests.faults.bias_twice"], tmp_path)
+    (status, screen), (bad_status, bad_screen) = finish(good), finish(bad)
+    assert (status, bad_status) == (0, 1)
+    assert "PASS" in screen
+    assert "Warning" not in screen
+    assert "FAIL" in bad_screen
+    assert "transformer.h.1.mlp.c_proj" in bad_screen
+
+    failed, passed = sorted(results(tmp_path), key=lambda result: result.verdict)
+    for result in (failed, passed):
+        run = read_run(result.folder)
+        assert run.finished
+        assert run.config["parallel"]["tensor"] == 2
+        assert run.summary["verdict"] == result.verdict
+        assert run.summary["tokens_per_second"] == pytest.approx(result.metrics["tokens_per_second"])
+        assert (result.folder / "logs" / "rank1.log").exists()
+    stored = json.loads((passed.folder / "result.json").read_text())
+    assert (stored["format"], stored["reason"], stored["config"]["task"]["name"]) == (1, None, "generate")
+    assert [len(row) for row in stored["output"]["token_ids"]] == [20, 20]
+    assert {"rank", "device", "parameter_bytes", "peak_memory_bytes"} <= stored["ranks"][1].keys()
+    assert {"time_to_first_token_seconds", "collective_seconds", "step_seconds_spread"} <= stored["metrics"].keys()
+
+
+def test_a_bad_config_is_refused_without_a_traceback(tmp_path):
+    status, screen = command("model=gtp2 parallel.tensr=2", tmp_path)
+    assert status == 2
+    assert "2 problems" in screen
+    assert "Traceback" not in screen
+    assert not (tmp_path / "outputs").exists()
+
+
+def test_no_speed_up_is_claimed_when_ranks_outnumber_cores(tiny):
+    ranks = usable_cores() + 1
+    if ranks > 8:
+        pytest.skip("needs a machine with few cores")
+    result = tiny(f"gpt2 parallel.data={ranks} device=cpu task=train measure.repeats=2")
+    assert (result.verdict, result.metrics["timing_valid"], result.metrics["speedup"]) == ("pass", False, None)
+    alone = tiny("gpt2 device=cpu task=train measure.repeats=2").metrics
+    assert alone["timing_valid"]
+    assert min(alone["speedup"], alone["mfu"]) > 0
+
+
+def test_a_killed_sweep_resumes_and_records_every_job(tmp_path):
+    patches = "null,tests.faults.rank_raises,tests.faults.nan"
+    sweep = f"-m {TINY} task=forward measure.repeats=0 parallel=tp2 patch={patches} seed=0,1"
+    first = start(["-m", "parallelx", *sweep.split()], tmp_path)
+    while len(list(tmp_path.glob("outputs/**/.done"))) < 2 and first.poll() is None:
+        time.sleep(0.02)
+    first.send_signal(signal.SIGKILL)
+    finish(first)
+    finished = {
+        marker.parent: (marker.parent / "result.json").stat().st_mtime_ns
+        for marker in tmp_path.glob("outputs/**/.done")
+    }
+    assert 2 <= len(finished) < 6
+
+    status, screen = command(sweep, tmp_path)
+    assert status == 1
+    assert [result.verdict for result in results(tmp_path)] == ["pass", "pass", "error", "error", "fail", "fail"], (
+        screen
+    )
+    assert {folder: (folder / "result.json").stat().st_mtime_ns for folder in finished} == finished
+    assert len(list(tmp_path.glob("outputs/*/*/report.html"))) == 1
+    runs = [run for result in results(tmp_path) for run in read_runs(result.folder) if run.finished]
+    assert len(runs) == 6
+    assert len({run.group for run in runs}) == 1
+
+
+def test_fail_fast_stops_a_sweep_and_an_impossible_job_is_recorded(tmp_path):
+    status, _ = command(f"-m {TINY} wandb.mode=disabled parallel.data=100000,1 sweep.fail_fast=true", tmp_path)
+    (result,) = results(tmp_path)
+    assert (status, result.verdict) == (1, "error")
+    assert "100000 ranks" in result.reason
+
+
+def test_jobs_that_differ_only_in_layout_share_a_reference(tiny):
+    first, second = (tiny(f"gpt2 task=forward seed=4321 parallel={layout}") for layout in ("tp2", "pp2"))
+    assert [(result.folder / "logs" / "reference.log").exists() for result in (first, second)] == [True, False]
+    assert first.work == second.work != tiny("gpt2 task=forward seed=4322").work
+
+
+def test_the_wheel_runs_from_any_folder(tmp_path):
+    source = tmp_path / "source"
+    for name in ("parallelx", "conf"):
+        shutil.copytree(ROOT / name, source / name)
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    status, output = finish(start(["-m", "pip", "install", "--no-deps", "--target", "site", source], tmp_path))
+    assert status == 0, output
+    shutil.rmtree(source)
+    job = ["-m", "parallelx", *TINY.split(), "parallel=tp2", "wandb.mode=disabled", "measure.repeats=0"]
+    status, output = finish(start(job, tmp_path, path=tmp_path / "site"))
+    assert status == 0, output
+    assert results(tmp_path)[0].environment["commit"] is None

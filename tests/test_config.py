@@ -1,0 +1,71 @@
+import re
+
+import pytest
+
+from parallelx.config.compose import CONF, compose
+from parallelx.config.schema import Config
+from parallelx.errors import ConfigError
+from tests.helpers import ROOT
+
+
+def problems(overrides):
+    with pytest.raises(ConfigError) as refusal:
+        compose(overrides.split())
+    return refusal.value.problems
+
+
+@pytest.mark.parametrize("path", sorted(CONF.glob("*/*.yaml")), ids=lambda path: f"{path.parent.name}={path.stem}")
+def test_every_config_composes(path):
+    config, _ = compose([f"{path.parent.name}={path.stem}"], sweep=True)
+    if path.parent.name != "experiment":
+        assert getattr(config, path.parent.name).name == path.stem
+
+
+def test_every_problem_is_listed_at_once_with_a_fix():
+    found = problems(
+        "model=gtp2 parallel.tensr=2 dtype=bf16 task.steps=many batch_size=2 data=text parallel.data=100000"
+    )
+    expected = [
+        "Did you mean model=gpt2?",
+        "Did you mean parallel.tensor?",
+        "task.steps=many should be a valid integer",
+        "Did you mean dtype=bfloat16?",
+        "Did you mean task.batch_size?",
+        "one machine runs at most 64",
+        "Set data.path",
+    ]
+    assert len(found) == len(expected)
+    assert all(any(text in problem for problem in found) for text in expected)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "text"),
+    [
+        ("parallel.tensor=0", "greater than or equal to 1"),
+        ("parallel.tensor=true", "valid integer"),
+        ("parallel.zero=4", "less than or equal to 3"),
+        ("parallel=pp2 parallel.stage_layers=[4]", "has 2 pipeline stages"),
+        ("paralel=tp2", "Did you mean parallel?"),
+        ("parallel=auto", "Set parallel.devices"),
+        ("model=auto", "Set model.name_or_path"),
+        ("model=gpt2,bert", "Add -m"),
+        ("gpt2", "key=value"),
+        ("task.prompts=[]", "at least 1 item"),
+        ("task.prompts='${HOME}'", "cannot be resolved"),
+        ("data=text data.path=nowhere.txt", "does not exist"),
+    ],
+)
+def test_a_mistake_is_named(overrides, text):
+    assert text in " ".join(problems(overrides))
+
+
+def test_model_config_keys_need_no_plus_and_allow_one():
+    config, _ = compose(["model=gpt2-classifier", "model.config.n_layer=2", "+model.config.pad_token_id=3"])
+    assert (config.model.config["n_layer"], config.model.config["pad_token_id"]) == (2, 3)
+
+
+def test_the_docs_name_every_key():
+    words = set(re.findall(r"\w+", (ROOT / "docs/configuration.md").read_text()))
+    sections = Config().model_dump()
+    keys = {*sections, *(key for section in sections.values() if isinstance(section, dict) for key in section)}
+    assert keys - words == set()

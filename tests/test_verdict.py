@@ -1,0 +1,119 @@
+"""Every check is seen to fail on a planted fault, and to name the place."""
+
+import pytest
+
+from tests.helpers import check, failed_checks, passed
+
+FORWARD_FAULTS = {
+    "bias_twice": "transformer.h.1.mlp.c_proj",
+    "dropped_all_reduce": "transformer.h.2.attn.c_proj",
+    "qkv_cut_wrongly": "transformer.h.1.attn.c_attn",
+    "off_by_a_thousandth": "transformer.h.2.mlp",
+    "nan": "transformer.h.1.ln_2",
+    "one_rank_wrong": "transformer.h.3.ln_1",
+    "last_rank_alone_wrong": "lm_head",
+    "mean_instead_of_sum": "transformer.h.0.mlp.c_proj",
+    "vocabulary_out_of_order": "lm_head",
+    "embedding_shifted": "transformer.wte",
+    "one_position_wrong": "transformer.ln_f",
+    "rounded_to_bfloat16": "transformer.h.0.mlp",
+}
+both_dtypes = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+
+
+@pytest.mark.parametrize("fault", FORWARD_FAULTS)
+@both_dtypes
+def test_a_planted_fault_fails_at_its_module(tiny, fault, dtype):
+    result = tiny(f"gpt2 parallel=tp2 task=forward dtype={dtype} patch=tests.faults.{fault}")
+    assert set(failed_checks(result).values()) == {FORWARD_FAULTS[fault]}
+    assert FORWARD_FAULTS[fault] in result.reason
+    assert result.layers
+
+
+@both_dtypes
+def test_a_harmless_patch_passes(tiny, dtype):
+    passed(tiny(f"gpt2 parallel=tp2 task=forward dtype={dtype} patch=tests.faults.harmless"))
+
+
+@pytest.mark.parametrize(
+    ("layout", "dtype"), [("tp2", "float32"), ("tp2", "bfloat16"), ("pp2", "float32"), ("dp2", "float32")]
+)
+def test_a_right_result_that_was_never_sharded_fails(tiny, layout, dtype):
+    result = tiny(f"gpt2 parallel={layout} task=forward dtype={dtype} backend._target_=tests.faults.UnshardedBackend")
+    assert check(result, "logits").passed
+    assert "sharding" in failed_checks(result)
+
+
+@pytest.mark.parametrize("layout", ["pp2", "dp2_tp2"])
+def test_a_fault_is_located_when_the_batch_is_divided(tiny, layout):
+    result = tiny(f"gpt2 parallel={layout} task=forward patch=tests.faults.off_by_a_thousandth")
+    assert failed_checks(result) == {"logits": "transformer.h.2.mlp"}
+
+
+def test_a_fault_that_shows_only_when_decoding_is_located(tiny):
+    result = tiny("gpt2 parallel=tp2 patch=tests.faults.wrong_only_when_decoding")
+    assert failed_checks(result)["logits"] == "transformer.h.1.mlp"
+
+
+@both_dtypes
+def test_other_tokens_from_the_right_logits_are_no_near_tie(tiny, dtype):
+    result = tiny(f"gpt2 parallel=tp2 dtype={dtype} patch=tests.faults.other_decoding_rule")
+    assert check(result, "logits").passed
+    assert failed_checks(result)["tokens"].startswith("token ")
+
+
+def test_a_near_tie_in_16_bits_passes_and_says_so(tiny):
+    result = passed(tiny("gpt2 parallel=tp2 dtype=bfloat16 task.sample=true task.batch_size=32"))
+    assert "near tie" in check(result, "tokens").detail
+
+
+@pytest.mark.parametrize(
+    ("fault", "overrides", "name", "where"),
+    [
+        ("tied_gradient_not_summed", "gpt2 parallel=pp2", "gradients", "transformer.wte.weight"),
+        ("tied_gradient_not_summed", "gpt2 parallel=pp2 dtype=bfloat16", "gradients", "transformer.wte.weight"),
+        ("mean_of_means", "gpt2 parallel=dp2 task.batch_size=3", "gradients", "transformer.ln_f.bias"),
+        ("clip_norm_per_stage", "gpt2 parallel=pp2 task.clip=0.1", "weights", "transformer.wte.weight"),
+        ("replica_drifts", "gpt2 parallel=dp2", "replicas", "transformer.ln_f.bias"),
+        ("input_gradient_not_summed", "gpt2 parallel=tp2", "gradients", "transformer.ln_f.bias"),
+        ("shared_gradient_not_summed", "@qwen3 parallel=tp2", "gradients", "model.layers.3.self_attn.k_norm.weight"),
+        ("no_weight_decay", "gpt2 parallel=tp2 task.weight_decay=0.1", "weights", "transformer.wte.weight"),
+        ("dropout_out_of_step", "gpt2 parallel=tp2 task.dropout=true", "replicas", "transformer.wpe.weight"),
+        ("scrambled_save", "gpt2 parallel=tp2 task.save=true", "saved model", "transformer.h.1.attn.c_attn.weight"),
+    ],
+)
+def test_a_training_fault_that_leaves_the_first_loss_alone_fails(tiny, fault, overrides, name, where):
+    result = tiny(f"{overrides} task=train patch=tests.faults.{fault}")
+    assert failed_checks(result)[name] == where
+    assert result.steps[0].loss == pytest.approx(
+        result.steps[0].reference_loss, rel=1e-2 if "16" in overrides else 1e-6
+    )
+
+
+def test_a_scrambled_checkpoint_fails(tiny):
+    result = tiny("gpt2 parallel=tp2 task=checkpoint patch=tests.faults.scrambled_save")
+    assert failed_checks(result) == {"saved model": "transformer.h.1.attn.c_attn.weight"}
+
+
+def test_relu_training_is_also_checked_in_float64(tiny):
+    result = passed(tiny("t5-small parallel=tp2 task=train task.batch_size=32"))
+    assert check(result, "gradients (float64)").limit <= 1e-4
+
+
+def test_the_twin_answers_for_logic_where_the_wide_model_does_not_fit(tiny):
+    overrides = "gpt2 parallel=tp2 task=forward dtype=bfloat16 reference_memory_gb=0.0008"
+    result = passed(tiny(overrides))
+    assert any("tiny twin" in note for note in result.notes)
+    faulty = tiny(f"{overrides} patch=tests.faults.off_by_a_thousandth")
+    assert failed_checks(faulty) == {"logits (tiny twin, float32)": "transformer.h.2.mlp"}
+
+
+def test_without_room_for_a_reference_there_is_no_pass(tiny):
+    result = tiny("gpt2 parallel=tp2 reference_memory_gb=0.00001")
+    assert result.verdict == "error"
+    assert "verify=false" in result.reason
+
+
+def test_with_checks_off_the_verdict_is_unverified(tiny):
+    result = tiny("gpt2 parallel=tp2 verify=false patch=tests.faults.bias_twice")
+    assert (result.verdict, result.checks, result.succeeded) == ("unverified", [], True)
