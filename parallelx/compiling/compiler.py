@@ -161,4 +161,5 @@ class Compiler:
         """Fixed shapes make the fastest code, so sizes are left open only where they keep changing."""
         workload = self._job.workload
         shapes = {tuple(value.shape for value in batch.values()) for batch in workload.batches}
-        return len(shapes) > 1 or (workload.prompts is not None and self._job.config.task.cache == "dynamic")
+        # Even a static cache counts its length in a Python number, where it has a sliding window.
+        return len(shapes) > 1 or workload.prompts is not None
