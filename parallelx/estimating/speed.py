@@ -69,7 +69,7 @@ class _Step:
         if layout.zero >= 2:
             # A training step makes three such passes: it gathers once or twice, and reduces once.
             share = 2 / 3 if layout.zero == 2 and division.run.trains else 1
-            seconds += [share * self._sharded_pass(held) for held in self.held]
+            return seconds + share * numpy.array([self._sharded_pass(held) for held in self.held])
         return seconds
 
     def _sharded_pass(self, held: list[Held]) -> float:
