@@ -64,9 +64,7 @@ def compose(
         search = _search_path(config_dir)
         problems: list[str] = []
         try:
-            if search:
-                hydra.compose("config", search)
-            usable = [fixed for text in overrides if (fixed := _checked(lenient(text), problems, sweep=sweep))]
+            usable = [fixed for text in overrides if (fixed := _checked(lenient(text), search, problems, sweep=sweep))]
             composed = hydra.compose("config", search + usable, return_hydra_config=True)
             config = validate(plain(composed), cluster_ranks=cluster_ranks, combinations=not sweep)
         except ConfigError as error:
@@ -92,7 +90,7 @@ def _search_path(config_dir: str | None) -> list[str]:
     return [f"hydra.searchpath=['file://{Path(config_dir).resolve()}']"] if config_dir else []
 
 
-def _checked(text: str, problems: list[str], *, sweep: bool) -> str | None:
+def _checked(text: str, search: list[str], problems: list[str], *, sweep: bool) -> str | None:
     """A form of one override that Hydra will compose, leaving a mistaken key for the schema to explain."""
     loader = GlobalHydra.instance().config_loader()
     try:
@@ -113,7 +111,7 @@ def _checked(text: str, problems: list[str], *, sweep: bool) -> str | None:
         first = f"{text.partition('=')[0]}={values[0]}"
     else:
         values = [str(override.value())] if isinstance(override.value(), str | int | float) else []
-    if options := loader.get_group_options(key):
+    if options := loader.get_group_options(key, config_name="config" if search else None, overrides=search):
         unknown = [value for value in values if value not in options]
         hub_hint = " For any other model, set model=auto model.name_or_path=ID." * (key == "model")
         problems += [
