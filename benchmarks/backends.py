@@ -24,8 +24,6 @@ BACKENDS = ("torch", "transformers", "deepspeed", "deepspeed_hybrid")
 LAYOUTS = {
     "single": ["parallel=single"],
     "dp2": ["parallel=dp2"],
-    "dp2 zero=1": ["parallel=dp2", "parallel.zero=1"],
-    "dp2 zero=2": ["parallel=dp2", "parallel.zero=2"],
     "fsdp2": ["parallel=fsdp2"],
     "tp2": ["parallel=tp2"],
     "pp2": ["parallel=pp2"],
@@ -76,8 +74,8 @@ def cases(model: str) -> Iterator[Case]:
             yield from (Case(model, backend, layout, task) for task in tasks)
 
 
-def run(models: list[str], outputs: Path) -> None:
-    for case in (case for model in models for case in cases(model)):
+def run(models: list[str], backends: list[str], outputs: Path) -> None:
+    for case in (case for model in models for case in cases(model) if case.backend in backends):
         if not (case.folder(outputs) / FILE_NAME).exists():
             result = run_config(case.config(), case.folder(outputs))
             print(f"{result.verdict:11} {' '.join(case)}  {result.reason or ''}", flush=True)
@@ -120,10 +118,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("action", choices=["run", "tables"])
     parser.add_argument("models", nargs="*", default=list(MODELS))
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
     parser.add_argument("--outputs", type=Path, default=ROOT / "outputs" / "backends")
     arguments = parser.parse_args()
     if arguments.action == "run":
-        run(arguments.models, arguments.outputs)
+        run(arguments.models, arguments.backends, arguments.outputs)
     else:
         write_tables(arguments.outputs)
 

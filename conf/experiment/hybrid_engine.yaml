@@ -1,10 +1,10 @@
 # @package _global_
-# The RLHF loop on llama-7b less 8 layers: on DeepSpeed's hybrid engine, on plain ZeRO-3 and on our FSDP.
-# It trains, so it needs about 80 GB over the ranks; task=generate needs 10.
+# Greedy generation from llama-7b less 8 layers: on DeepSpeed's hybrid engine, on plain ZeRO-3 and on our FSDP.
+# task=hybrid trains in between too, which takes about 80 GB over the ranks.
 defaults:
   - override /model: llama-7b
   - override /parallel: fsdp2
-  - override /task: hybrid
+  - override /task: generate
 
 dtype: float16
 model:
@@ -12,7 +12,6 @@ model:
     num_hidden_layers: ${parallelx.if_equal:${model.size},tiny,2,24}
 task:
   max_length: 100
-  steps: 1
 
 hydra:
   mode: MULTIRUN

@@ -69,7 +69,8 @@ class TransformersBackend(Backend):
         engine = TransformersEngine(job, mesh, model if mesh.world.size > 1 else model.to(mesh.device))
         if mesh.tensor.size > 1 or engine.shards_weights:
             engine.checks.append(check_dtensors(model, job.model.skeleton(), mesh))
-        if mesh.tensor.size > 1 or mesh.pipeline.size > 1:
+        if mesh.world.size > 1:
+            # FSDP needs this too: it must be entered at the root before `generate` calls an encoder.
             engine.try_forward(_NAME)
         return engine
 

@@ -102,6 +102,7 @@ def _check_pipeline(config: Config) -> None:
     limits = {
         "cannot generate": task_does(config, "generates"),
         "cannot be combined with AutoTP": layout.tensor > 1,
+        "cannot scale a float16 loss under autocast": task_does(config, "trains") and config.dtype == "float16",
         "refuses ZeRO 2 and 3": layout.zero > 1,
         f"runs 1f1b here, not {layout.schedule}": layout.schedule != "1f1b",
     }

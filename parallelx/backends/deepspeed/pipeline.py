@@ -117,11 +117,10 @@ class PipelineEngine(TrainingEngine):
         step = self.wrapper._take_model_step
 
         def inspected(*args: Any, **kwargs: Any) -> None:
-            self.read_loss_scale()
             if not (self.job.config.task.clip or zero_stage(self.job)):
-                self._unclipped_norm = self._placement.gradient_norm().item() / self.loss_scale
+                self._unclipped_norm = self._placement.gradient_norm().item()
             if self._inspect:
-                self._inspect((name, gradient / self.loss_scale) for name, gradient in self.gradients())
+                self._inspect(self.gradients())
             step(*args, **kwargs)
 
         self.wrapper._take_model_step = inspected

@@ -11,7 +11,7 @@ import torch
 from parallelx.backends.engine import part_count
 from parallelx.config.schema import Config
 from parallelx.errors import ConfigError
-from parallelx.job import INITIAL_LOSS_SCALE, Job
+from parallelx.job import Job
 from parallelx.parallel.batches import most_rows
 from parallelx.result import write_atomically
 
@@ -87,8 +87,6 @@ class Settings:
         }
         if job.autocast:
             flat |= {"torch_autocast.enabled": True, "torch_autocast.dtype": job.config.dtype}
-        if job.autocast == torch.float16:
-            flat["fp16.initial_scale_power"] = int(INITIAL_LOSS_SCALE).bit_length() - 1
         if stage:
             # Overlap needs CUDA streams. DeepSpeed's default buckets take 2 GB each, whatever the model's size.
             flat["zero_optimization.overlap_comm"] = on_gpu and layout.pipeline == 1

@@ -38,9 +38,12 @@ class TrainingEngine(BaseEngine):
             self.wrapper, *_ = deepspeed.initialize(
                 model=module, optimizer=self._make_optimizer if job.trains else None, config=config
             )
-        if scaler := self.wrapper.torch_autocast_z0_gradscaler:
+        self._scaler = self.wrapper.torch_autocast_z0_gradscaler or getattr(
+            self.wrapper.optimizer, "torch_autocast_gradscaler", None
+        )
+        if self._scaler:
             # It has no setting for where this scale starts.
-            scaler.load_state_dict(scaler.state_dict() | {"scale": INITIAL_LOSS_SCALE})
+            self._scaler.load_state_dict(self._scaler.state_dict() | {"scale": INITIAL_LOSS_SCALE})
         self._watch_clipping()
         self.set_training(False)
 
@@ -50,19 +53,15 @@ class TrainingEngine(BaseEngine):
 
     def backward(self, loss: torch.Tensor, *, is_last: bool) -> None:
         self.wrapper.backward(loss * self.wrapper.gradient_accumulation_steps())
-        if is_last:
-            self.read_loss_scale()
-        else:
+        if self._scaler:
+            self.loss_scale = self._scaler.get_scale()
+        if not is_last:
             # Only counts the part.
             self.wrapper.step()
 
     def update(self) -> float:
         self.wrapper.step()
         return self.gradient_norm()
-
-    def read_loss_scale(self) -> None:
-        scaler = self.wrapper.torch_autocast_z0_gradscaler
-        self.loss_scale = scaler.get_scale() if scaler else float(getattr(self.wrapper.optimizer, "loss_scale", 1.0))
 
     def gradient_norm(self) -> float:
         """The norm that DeepSpeed itself clipped the last step by."""
