@@ -18,7 +18,9 @@ def check_closeness(job: Job, evidence: Evidence, tolerance: float) -> Check:
 
 
 def _errors(job: Job, evidence: Evidence) -> Iterator[tuple[str, float]]:
-    plain, ours = evidence.plain, evidence.ours
+    # The plain model's float32 training run has ReLUs flipped on purpose, to show the worst that rounding can do.
+    plain = evidence.truth if job.trains and job.rounding == torch.float32 else evidence.plain
+    ours = evidence.ours
     batch = job.workload.batches[job.workload.steps_done]
     mask = None if job.model.config.is_encoder_decoder else batch.get("attention_mask")
     for name in plain.values["outputs"]:
