@@ -76,7 +76,7 @@ def test_clipping_uses_one_global_norm(tiny):
         tiny("@llama parallel=tp2_pp2 task=train task.clip=0.01 model.config.num_key_value_heads=1 save_tensors=true")
     )
     norm = torch.cat([gradient.flatten() for gradient in plain_gradients(result).values()]).double().norm()
-    assert result.steps[0].grad_norm == pytest.approx(norm, rel=1e-5)
+    assert result.steps[0].grad_norm == pytest.approx(norm.item(), rel=1e-5)
     assert norm > 0.01
 
 

@@ -48,7 +48,12 @@ class TorchEngine:
         self._randomness.switch(on=False)
         weights = weights_of(job.model, self.model, job.scratch)
         self.parallel = ParallelModel(
-            self.model, job.plan, mesh, weights, activation_checkpointing=self._settings.activation_checkpointing
+            self.model,
+            job.plan,
+            mesh,
+            weights,
+            activation_checkpointing=self._settings.activation_checkpointing,
+            for_decoding=job.workload.prompts is not None and not job.trains,
         )
         # A compiled backward is one node, which cannot be run for the inputs and the weights in turn.
         self.parallel.split_backward &= job.config.compile.name == "none"
@@ -70,8 +75,11 @@ class TorchEngine:
             return self.parallel(**self._place(batch), gather=gather)
 
     def generate(self, batch: Batch, **options: Any) -> Any:
-        with self._autocast():
-            return self.parallel.generate(**self._place(batch) | options)
+        job = self._job
+        # It saves a little on every operator, but its tensors cannot later be trained, sharded or compiled against.
+        is_final = not job.trains and job.config.parallel.zero < 2 and job.config.compile.name == "none"
+        with torch.inference_mode() if is_final else self._autocast():
+            return self.parallel.generate(None, **self._place(batch) | options)
 
     def train_step(self, batch: Batch, inspect: Callable[[NamedTensors], None] | None = None) -> tuple[float, float]:
         scale = self._loss_scale

@@ -47,6 +47,7 @@ class ParallelModel(nn.Module):
         *,
         activation_checkpointing: bool = False,
         shifts_labels: bool = False,
+        for_decoding: bool = False,
     ) -> None:
         super().__init__()
         self.module, self.plan, self.mesh = module, plan, mesh
@@ -68,7 +69,7 @@ class ParallelModel(nn.Module):
         if plan.pipeline:
             stages = Stages(module, plan.pipeline, mesh.pipeline.rank, mesh.device)
             self._relay = Relay(module, stages, mesh.pipeline, mesh.device)
-        self._load(blocks, weights)
+        self._load(blocks, weights, for_decoding=for_decoding and not self._is_sharded)
         self.train(module.training)
 
     def forward(self, *, gather: bool = False, **inputs: Any) -> Any | None:
@@ -176,7 +177,7 @@ class ParallelModel(nn.Module):
         if self.plan.tensor and randomness:
             separate_dropout(self.module, self.plan.tensor, mesh.tensor.rank, mesh.device)
 
-    def _load(self, blocks: list[str], weights: Weights) -> None:
+    def _load(self, blocks: list[str], weights: Weights, *, for_decoding: bool) -> None:
         """Block by block, so that under FSDP a rank never holds more than one block whole."""
         members: dict[str, list[str]] = {name: [] for name in [*blocks, ""]}
         for name, place in self.placement.places.items():
@@ -185,7 +186,7 @@ class ParallelModel(nn.Module):
         shared = {alias for name in members[""] for alias in self.placement.places[name].names}
         self.placement.load_buffers(weights)
         for home, names in members.items():
-            self.placement.load(names, weights)
+            self.placement.load(names, weights, for_decoding=for_decoding)
             # A block that shares a weight with another part of the model is sharded with the rest.
             is_own = shared.isdisjoint(name for name, _ in self.module.get_submodule(home).named_parameters(home))
             if self._is_sharded and (not home or (is_own and any(name in self.placement.held for name in names))):

@@ -90,7 +90,7 @@ def _shifts_labels(model: Any, example: dict[str, torch.Tensor]) -> bool:
     """Whether a decoder's loss skips each row's first label. Most do and some do not, so ask its sketch."""
     if not model.can_generate() or model.config.is_encoder_decoder or "input_ids" not in example:
         return False
-    sketch = Sketch(model, example)
+    sketch = Sketch.of(model, example)
     labels = sketch.inputs["input_ids"].clone()
     with_first = sketch.run(labels=labels.clone())["loss"]
     labels[:, 0] = IGNORED_LABEL

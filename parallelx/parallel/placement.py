@@ -53,15 +53,22 @@ class Placement:
         self.held = {name: place for name, place in self.places.items() if mesh.pipeline.rank in place.owners}
         self._buffers = list(stored_buffers(model))
 
-    def load(self, names: list[str], weights: Weights) -> None:
+    def load(self, names: list[str], weights: Weights, *, for_decoding: bool = False) -> None:
         """Read this rank's share of the named parameters. Those of other stages become zeros that take no memory."""
         device, rank = self._mesh.device, self._mesh.tensor.rank
         for name in names:
             place = self.places[name]
             if name in self.held:
                 share = weights.read(name, place.cut, rank)
-                stored = share.to(device, place.dtype, copy=True, memory_format=torch.contiguous_format)
-                assign(self._model, place.names, stored)
+                # A CPU multiplies one vector by a tall float32 matrix a third faster when its columns are contiguous.
+                is_tall = share.ndim == 2 and len(share) >= 2 * share.shape[1] and place.dtype == torch.float32
+                strides = (1, len(share)) if for_decoding and is_tall and device.type == "cpu" else None
+                stored = torch.empty(share.shape, dtype=place.dtype, device=device)
+                assign(
+                    self._model,
+                    place.names,
+                    (stored.as_strided(share.shape, strides) if strides else stored).copy_(share),
+                )
                 progress.report()
                 continue
             # Code between layers may still ask for its dtype or shape.

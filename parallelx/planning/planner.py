@@ -10,7 +10,7 @@ from parallelx.models.inputs import Batch
 from parallelx.planning.plan import Plan, TensorPlan
 from parallelx.planning.plan_file import read_tensor_plan
 from parallelx.planning.proof import Proof
-from parallelx.planning.sketch import TARGETS, Sketch
+from parallelx.planning.sketch import Sketch
 from parallelx.planning.stages import plan_stages
 from parallelx.planning.tensor import TensorPlanner
 
@@ -19,9 +19,7 @@ def make_plan(model: nn.Module, layout: Layout, example: Batch) -> Plan:
     """Plan `layout` for a model, whose weights are not read and may be on the meta device."""
     if layout.tensor == layout.pipeline == 1:
         return Plan()
-    sketch = Sketch(model, example)
-    if model.training or any(name in example for name in TARGETS):
-        sketch.train()
+    sketch = Sketch.of(model, example)
     return Plan(
         pipeline=plan_stages(sketch, layout) if layout.pipeline > 1 else None,
         tensor=_plan_tensor(model, sketch, layout) if layout.tensor > 1 else None,

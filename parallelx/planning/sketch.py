@@ -1,5 +1,6 @@
 """A model's sketch: its real modules, sizes and `forward` in float64, with almost no memory for weights."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -15,6 +16,7 @@ from parallelx.models.experts import ExpertStack
 from parallelx.models.inputs import Batch, place
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.models.structure import block_names, output_dim
+from parallelx.trees import tensors
 
 _RANK = 12
 # Planning runs on the job's own inputs, cropped to about this many activations.
@@ -40,8 +42,8 @@ class LowRank:
 
 
 class Sketch:
-    def __init__(self, model: nn.Module, example: Batch) -> None:
-        self._offsets = random.Random(0)
+    def __init__(self, model: nn.Module, example: Batch, dtype: torch.dtype = torch.float64) -> None:
+        self._offsets, self._dtype = random.Random(0), dtype
         longest = max(sum(parameter.shape) for parameter in model.parameters())
         self._pool = _pool(1 << (longest * (_RANK + 2)).bit_length())
         stacks = {name: ExpertStack.of(module) for name, module in model.named_modules()}
@@ -56,30 +58,37 @@ class Sketch:
         self.linears: dict[str, LowRank] = {}
         for name, module in self.model.named_modules():
             for key, buffer in module.named_buffers(recurse=False):
-                setattr(module, key, buffer.to("cpu", torch.float64 if buffer.is_floating_point() else None))
+                setattr(module, key, buffer.to("cpu", dtype if buffer.is_floating_point() else None))
             if hasattr(getattr(module, "config", None), "_experts_implementation"):
                 module.config._experts_implementation = "eager"
             if (dim := output_dim(module)) is not None:
                 outputs, inputs = module.weight.shape[dim], module.weight.shape[1 - dim]
                 down, up = self._values(inputs * _RANK), self._values(outputs * (_RANK + 1))
                 module.forward = self.linears[name] = LowRank(down.view(inputs, -1), up.view(-1, outputs))
-        self.inputs = place(self._crop(example), torch.device("cpu"), torch.float64)
+        self.inputs = place(self._crop(example), torch.device("cpu"), dtype)
 
-    def train(self) -> None:
-        """Take the training path, where BigBird, for one, gives each head its own random blocks.
+    @classmethod
+    def of(cls, model: nn.Module, example: Batch) -> "Sketch":
+        """The best sketch that runs.
 
-        Some models train only at certain lengths, which the cropped inputs need not have; they stay as they were.
+        For training it takes the training path, where BigBird, for one, gives each head its own random blocks; but
+        some models train only at lengths that the cropped inputs do not have. A few cannot run in float64.
         """
-        Randomness(self.model).switch(on=False)
-        set_training(self.model, True)
-        try:
-            self.run()
-        except Exception:
-            self.model.eval()
+        trains = model.training or any(name in example for name in _TARGETS)
+        for dtype in (torch.float64, torch.float32):
+            sketch = cls(model, example, dtype)
+            Randomness(sketch.model).switch(on=False)
+            for training in dict.fromkeys([trains, False]):
+                set_training(sketch.model, training)
+                # If none runs, the planner says why.
+                with contextlib.suppress(Exception):
+                    if not tensors(sketch.run())[0].isnan().any():
+                        return sketch
+        return sketch
 
     def tensor(self, shape: torch.Size) -> torch.Tensor:
         """Random values of any shape, as overlapping windows on one short vector."""
-        values = self._values(sum(shape) + 1)
+        values = self._values(sum(shape) + 1).to(self._dtype)
         if sum(size > 1 for size in shape) <= 1:
             return (1 + 0.2 * values[: shape.numel()]).view(shape)
         return (values / max(shape[1:]) ** 0.5).as_strided(shape, [1] * len(shape))
@@ -92,7 +101,7 @@ class Sketch:
         return torch.from_numpy(self._pool[start : start + count])
 
     def _crop(self, example: Batch) -> Batch:
-        batch = {name: value[:2] for name, value in example.items() if name not in TARGETS}
+        batch = {name: value[:2] for name, value in example.items() if name not in _TARGETS}
         if self.model.config.is_encoder_decoder and "decoder_input_ids" not in batch:
             source = example.get("labels", example.get("input_ids", torch.ones(len(next(iter(batch.values()))), 4)))
             batch["decoder_input_ids"] = source[:2].long().clamp(min=0)
@@ -110,7 +119,7 @@ class Sketch:
         return batch
 
 
-TARGETS = ("labels", "start_positions", "end_positions")
+_TARGETS = ("labels", "start_positions", "end_positions")
 
 
 @functools.cache
