@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import os
 import re
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -27,6 +28,8 @@ def twin(model_type: str) -> list[str]:
 
 def run_grid(jobs: dict[str, list[str]], options: argparse.Namespace) -> dict[str, Result]:
     """Each job's name is its folder. Those whose names share a first part run together, to share references."""
+    # Idle threads would spin, and take the cores from the other worker.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     batches = collections.defaultdict(list)
     for name, overrides in jobs.items():
         saved = options.folder / name / FILE_NAME
