@@ -43,12 +43,32 @@ def train(split, whole):
     return f"logits off by {logits:.2g}, update of {worst} by {errors[worst]:.2g}; {share_held(split, whole)}"
 
 
+def norm(split, whole):
+    """The norm that DeepSpeed clips by, from the call that its `step` makes."""
+    tensor_parallel = {"autotp_size": 2, "vocab_parallel_lm_head": False}
+    config = {"train_micro_batch_size_per_gpu": 2, "tensor_parallel": tensor_parallel}
+    engine, *_ = deepspeed.initialize(model=split, optimizer=lambda own: torch.optim.SGD(own, lr=1.0), config=config)
+    engine.backward(engine(TOKENS, labels=TOKENS).loss)
+    found = deepspeed.runtime.utils.clip_grad_norm_(split.parameters(), 1.0, mpu=engine.mpu)
+    whole(TOKENS, labels=TOKENS).loss.backward()
+    true = torch.nn.utils.clip_grad_norm_(whole.parameters(), 1.0)
+    uncounted = [
+        name
+        for name, parameter in split.named_parameters()
+        if parameter.shape != whole.get_parameter(name).shape
+        and not deepspeed.runtime.utils.is_model_parallel_parameter(parameter)
+    ]
+    return f"the gradient norm is off by {distance(found, true):.2g}; split, but counted on one rank: {uncounted}"
+
+
+TASKS = {task.__name__: task for task in (generate, train, norm)}
+
 if __name__ == "__main__":
     deepspeed.ops.__compatible_ops__ = collections.defaultdict(bool)
     deepspeed.init_distributed("gloo")
     for case in sys.argv[1:]:
         model_type, task = case.split(":")
         try:
-            show(case, {"generate": generate, "train": train}[task](small_model(model_type), small_model(model_type)))
+            show(case, TASKS[task](small_model(model_type), small_model(model_type)))
         except Exception as error:
             show(case, f"{type(error).__name__}: {error}")
