@@ -2,12 +2,14 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
-from transformers import BartConfig, BartForCausalLM, Qwen3Config, Qwen3ForCausalLM
+from transformers import BartConfig, BartForCausalLM, BertConfig, BertForPreTraining, Qwen3Config, Qwen3ForCausalLM
 
 import parallelx
+from parallelx.errors import UserError
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()
@@ -48,4 +50,29 @@ for model_class, config in ((Qwen3ForCausalLM, qwen), (BartForCausalLM, bart)):
             torch.manual_seed(rank)
             assert torch.equal(model.generate(tokens, max_new_tokens=4, **options), text)
         print(f"equal under {layout}", flush=True)
+
+
+def refuses(cause, call, *args, **kwargs):
+    with pytest.raises(UserError, match=cause):
+        call(*args, **kwargs)
+
+
+torch.manual_seed(0)
+original = BartForCausalLM(copy.deepcopy(bart))
+model = parallelx.parallelize(original, "pp2", batch, device="cpu")
+model.step(batch)
+# Dropout has not touched the generator that a data loader would shuffle with.
+assert len(set(model.mesh.world.gather_objects(torch.rand(()).item()))) == 1
+refuses("different batches", model.step, {name: value.roll(rank, 0) for name, value in batch.items()})
+refuses("output_hidden_states", model, **batch, output_hidden_states=True)
+refuses("Add it to example_inputs", model, **batch, encoder_hidden_states=torch.ones(3, 2, 32))
+refuses("neither one row", model, **batch, position_ids=torch.ones(2, 9))
+refuses("one rank's share", original.save_pretrained, "share")
+
+model = parallelx.parallelize(Qwen3ForCausalLM(qwen), "dp2", batch, device="cpu")
+assert len(model(position_ids=torch.arange(9)[None], input_ids=tokens, gather=True).logits) == 3
+
+two_losses = batch | {"next_sentence_label": torch.tensor([0, 1, 1])}
+bert = BertForPreTraining(BertConfig(**sizes, num_attention_heads=4, intermediate_size=48))
+refuses("not one mean", parallelx.parallelize(bert, "dp2", two_losses, device="cpu").step, two_losses)
 dist.barrier()

@@ -34,7 +34,7 @@ def most_rows(batch: Batch, ranks: int) -> int:
 
 
 def take_rows(batch: Batch, start: int, stop: int) -> Batch:
-    return {name: value[start:stop] for name, value in batch.items()}
+    return {name: value[start:stop] if len(value) > 1 else value for name, value in batch.items()}
 
 
 def target_count(batch: Batch, *, shifted: bool = False) -> int:

@@ -51,10 +51,22 @@ def average_gradients(parameters: Iterable[nn.Parameter], group: Group) -> None:
 
 def shard(module: nn.Module, mesh: Mesh) -> None:
     """Shard the module's parameters that are not sharded yet. ZeRO 2 keeps them whole from forward to backward."""
+    # FSDP wants one dtype in each group, and T5 keeps some layers in float32 when the rest is float16.
+    dtypes = {parameter.dtype for parameter in module.parameters() if not isinstance(parameter, DTensor)}
+    for child in module.children() if len(dtypes) > 1 else ():
+        _shard_float32_parts(child, mesh)
     fully_shard(module, mesh=mesh.device_mesh["data"], reshard_after_forward=mesh.layout.zero == 3)
     if not mesh.data.uses_nccl:
         module.set_custom_all_gather(_AllGather(mesh.data))  # type: ignore[operator]
         module.set_custom_reduce_scatter(_ReduceScatter(mesh.data))  # type: ignore[operator]
+
+
+def _shard_float32_parts(module: nn.Module, mesh: Mesh) -> None:
+    own = [parameter for parameter in module.parameters(recurse=False) if not isinstance(parameter, DTensor)]
+    if own and all(parameter.dtype == torch.float32 for parameter in own):
+        return shard(module, mesh)
+    for child in module.children():
+        _shard_float32_parts(child, mesh)
 
 
 def open_root(model: Any) -> None:

@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 from parallelx.errors import UserError
 from parallelx.models.inputs import batch_rows
 from parallelx.parallel import batches, rows
+from parallelx.parallel.dropout import generator_of
 from parallelx.parallel.mesh import Mesh
-from parallelx.parallel.tensor.dropout import generator_of
 
 
 def generate_rows(model: Any, mesh: Mesh, arguments: dict[str, Any], *, gather: bool, in_step: bool) -> Any:

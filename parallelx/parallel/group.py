@@ -53,7 +53,9 @@ class Group:
     ) -> None:
         self.process_group, self.clock, self._shared = process_group, clock, shared
         self.rank, self.size = (process_group.rank(), process_group.size()) if process_group else (0, 1)
-        self.uses_nccl = bool(process_group) and device.type == "cuda" and "nccl" in dist.get_backend(process_group)
+        self.uses_nccl = (
+            bool(process_group) and device.type == "cuda" and "nccl" in dist.get_backend_config(process_group)
+        )
         # gloo cannot send CUDA tensors, so ranks that share a GPU stage their transfers on the host.
         self.wire = device if self.uses_nccl or not process_group else torch.device("cpu")
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from parallelx.config.schema import Layout
+from parallelx.cores import usable_cores
 from parallelx.errors import UserError
 from parallelx.parallel.group import Clock, Group
 from parallelx.parallel.shared_memory import SharedMemory
@@ -25,7 +26,7 @@ class Mesh:
             raise UserError(f"The layout {layout.name} needs {layout.world_size} ranks, but {ranks} are running.")
         self.layout, self.device, self.clock = layout, device, Clock(device)
         self._shared_memory = shared_memory
-        self._spin = int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) <= (os.cpu_count() or 1)
+        self._spin = int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) <= usable_cores()
         self.world = self._group(dist.group.WORLD if layout.world_size > 1 else None)
         self.pipeline, self.data, self.tensor = (self._axis(axis) for axis in AXES)
 

@@ -17,6 +17,7 @@ from parallelx.models.randomness import Randomness
 from parallelx.models.structure import ancestors, block_names
 from parallelx.models.weights import Weights
 from parallelx.parallel import batches, data, rows
+from parallelx.parallel.dropout import OwnRandomness, separate_dropout
 from parallelx.parallel.generation import generate_rows
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.pipeline.relay import Relay
@@ -24,7 +25,6 @@ from parallelx.parallel.pipeline.schedule import Schedule
 from parallelx.parallel.pipeline.stage import Stages
 from parallelx.parallel.placement import Placement
 from parallelx.parallel.tensor.collectives import Collectives
-from parallelx.parallel.tensor.dropout import separate_dropout
 from parallelx.parallel.tensor.gradients import sum_shared_gradients
 from parallelx.parallel.tensor.layers import split_layers
 from parallelx.planning.plan import Plan
@@ -46,18 +46,19 @@ class ParallelModel(nn.Module):
         weights: Weights,
         *,
         activation_checkpointing: bool = False,
-        shifts_labels: bool = False,
         for_decoding: bool = False,
     ) -> None:
         super().__init__()
         self.module, self.plan, self.mesh = module, plan, mesh
         self.placement = Placement(module, plan, mesh)
-        self._shifts_labels = shifts_labels
+        # A job's batches have no label on a first token, so for them this makes no difference.
+        self._shifts_labels = False
         self._without_cache = without_cache(module)
         self._is_sharded = mesh.data.size > 1 and mesh.layout.zero >= 2
         # torch's split of the backward in two relies on a plain graph over weights that stay in place.
         self.split_backward = not (self._is_sharded or activation_checkpointing)
         self._relay = None
+        self._randomness: contextlib.AbstractContextManager = contextlib.nullcontext()
 
         blocks = block_names(module)
         if plan.tensor:
@@ -82,9 +83,10 @@ class ParallelModel(nn.Module):
         batch = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor) and value.ndim}
         options = self._without_cache | {name: value for name, value in inputs.items() if name not in batch}
         if self.mesh.data.size == self.mesh.pipeline.size == 1:
-            return self.module(**batch, **options)
+            with self._randomness:
+                return self.module(**batch, **options)
         outputs = []
-        with torch.no_grad():
+        with torch.no_grad(), self._randomness:
             for piece in self._deal(batch, self._microbatches(batch, default=self.mesh.pipeline.size)):
                 given = piece.batch | options
                 output = self._relay.forward(given) if self._relay else self.module(**given)
@@ -135,10 +137,11 @@ class ParallelModel(nn.Module):
         loss = torch.zeros((), device=mesh.device)
         for part in range(accumulate):
             microbatches = weighted[part * count : (part + 1) * count]
-            if self._relay:
-                loss += self._schedule.step(microbatches, autocast)
-            else:
-                loss += self._backward(*microbatches[0], autocast, is_last=part == accumulate - 1)
+            with self._randomness:
+                if self._relay:
+                    loss += self._schedule.step(microbatches, autocast)
+                else:
+                    loss += self._backward(*microbatches[0], autocast, is_last=part == accumulate - 1)
             progress.report()
         if self._relay:
             self._reshard()
@@ -173,7 +176,7 @@ class ParallelModel(nn.Module):
             raise UserError(
                 "LayerDrop skips layers at random, which stages cannot agree on. Set it to 0 in the config."
             )
-        torch.manual_seed(seed + mesh.pipeline.rank * mesh.data.size + mesh.data.rank)
+        self._randomness = OwnRandomness(seed + mesh.pipeline.rank * mesh.data.size + mesh.data.rank, mesh.device)
         if self.plan.tensor and randomness:
             separate_dropout(self.module, self.plan.tensor, mesh.tensor.rank, mesh.device)
 

@@ -11,12 +11,9 @@ from torch import nn
 
 from parallelx.config.schema import Layout
 from parallelx.errors import UserError
-from parallelx.models.inputs import IGNORED_LABEL
-from parallelx.models.weights import HeldWeights
+from parallelx.parallel.guarded import GuardedModel
 from parallelx.parallel.mesh import Mesh, start_process_group
-from parallelx.parallel.model import ParallelModel
 from parallelx.planning.planner import make_plan
-from parallelx.planning.sketch import Sketch
 
 _AXES = {"dp": "data", "fsdp": "data", "tp": "tensor", "pp": "pipeline"}
 
@@ -28,7 +25,7 @@ def parallelize(
     *,
     device: str = "auto",
     activation_checkpointing: bool = False,
-) -> ParallelModel:
+) -> GuardedModel:
     """Split a transformers model in place. Every rank calls this with the same arguments.
 
     `layout` is a Layout, its fields, or a name such as "dp2_tp2". `example_inputs` are keyword arguments of the
@@ -43,16 +40,8 @@ def parallelize(
     mesh = Mesh(layout, _join_ranks(layout, device))
     example = {name: value.cpu() for name, value in example_inputs.items() if isinstance(value, torch.Tensor)}
     plan = make_plan(model, layout, example)
-    shifts_labels = _shifts_labels(model, example)
     _copy_from_first_rank(model, mesh)
-    parallel = ParallelModel(
-        model,
-        plan,
-        mesh,
-        HeldWeights(model),
-        activation_checkpointing=activation_checkpointing,
-        shifts_labels=shifts_labels,
-    )
+    parallel = GuardedModel(model, plan, mesh, example, activation_checkpointing=activation_checkpointing)
     parallel.seed_dropout(int(mesh.world.broadcast(torch.randint(2**31, (1,)), 0)))
     return parallel
 
@@ -84,14 +73,3 @@ def _copy_from_first_rank(model: nn.Module, mesh: Mesh) -> None:
         first = mesh.world.broadcast(tensor.clone(memory_format=torch.contiguous_format), 0)
         if not torch.equal(first, tensor):
             tensor.copy_(first)
-
-
-def _shifts_labels(model: Any, example: dict[str, torch.Tensor]) -> bool:
-    """Whether a decoder's loss skips each row's first label. Most do and some do not, so ask its sketch."""
-    if not model.can_generate() or model.config.is_encoder_decoder or "input_ids" not in example:
-        return False
-    sketch = Sketch.of(model, example)
-    labels = sketch.inputs["input_ids"].clone()
-    with_first = sketch.run(labels=labels.clone())["loss"]
-    labels[:, 0] = IGNORED_LABEL
-    return bool(with_first == sketch.run(labels=labels)["loss"])

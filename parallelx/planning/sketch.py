@@ -93,8 +93,9 @@ class Sketch:
             return (1 + 0.2 * values[: shape.numel()]).view(shape)
         return (values / max(shape[1:]) ** 0.5).as_strided(shape, [1] * len(shape))
 
-    def run(self, **extra: torch.Tensor) -> Any:
-        return repeatably(self.model, self.inputs | extra | without_cache(self.model))
+    def run(self, inputs: Batch | None = None) -> Any:
+        given = self.inputs if inputs is None else place(inputs, torch.device("cpu"), self._dtype)
+        return repeatably(self.model, given | without_cache(self.model))
 
     def _values(self, count: int) -> torch.Tensor:
         start = self._offsets.randrange(len(self._pool) - count)

@@ -1,4 +1,4 @@
-"""Gives each tensor rank its own dropout masks inside a split, and the same masks as its peers outside."""
+"""Which ranks draw the same dropout masks: tensor ranks do, except inside a split, and no others."""
 
 from typing import Any
 
@@ -10,6 +10,25 @@ from parallelx.planning.plan import TensorPlan
 
 def generator_of(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else torch.default_generator
+
+
+class OwnRandomness:
+    """A stream for the model alone. The caller's generators, which may be shuffling data, stay equal across ranks."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self._generators = list(dict.fromkeys([torch.default_generator, generator_of(device)]))
+        self._states = [torch.Generator(each.device).manual_seed(seed).get_state() for each in self._generators]
+
+    def __enter__(self) -> None:
+        self._swap()
+
+    def __exit__(self, *_: object) -> None:
+        self._swap()
+
+    def _swap(self) -> None:
+        for index, generator in enumerate(self._generators):
+            state, self._states[index] = self._states[index], generator.get_state()
+            generator.set_state(state)
 
 
 def separate_dropout(model: nn.Module, plan: TensorPlan, rank: int, device: torch.device) -> None:
