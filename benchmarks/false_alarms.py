@@ -1,4 +1,4 @@
-"""Runs correct jobs over many seeds, models, dtypes, layouts and tasks. Exits 1 if any does not pass."""
+"""Runs correct jobs over many seeds, models, dtypes, layouts and tasks. Exits 1 on any fail or error."""
 
 import random
 import sys
@@ -32,7 +32,7 @@ def main() -> int:
         if check.limit and check.error is not None and not check.name.startswith("sharding")
     )
     print(f"{tally(results)}. The closest to its limit, at {closest[0]:.0%}, was {closest[2]} in {closest[1]}.")
-    return int(any(result.verdict != "pass" for result in results.values()))
+    return int(any(result.verdict in ("fail", "error") for result in results.values()))
 
 
 if __name__ == "__main__":

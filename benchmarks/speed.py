@@ -15,7 +15,7 @@ from grid import fill, machine, table
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import parallelx
-from parallelx.measure.timing import usable_cores
+from parallelx.cores import usable_cores
 
 ON_GPU = torch.cuda.is_available()
 RANKS, NEW_TOKENS = 2, 32

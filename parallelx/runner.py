@@ -80,6 +80,8 @@ def _run(phases: "_Phases", result: Result) -> None:
             _name_first_module(result, judged, phases.locate(trial, referenced))
         if referenced is None or not (trial.is_coarse or referenced.is_coarse):
             break
+    else:
+        result.notes.append("Rounding could flip a ReLU even in the widest run, so the limits on gradients are loose.")
     result.verdict = "pass" if prepared.config.verify else "unverified"
     result.reason = None if prepared.config.verify else "The checks were turned off with verify=false."
 

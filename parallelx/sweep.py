@@ -1,9 +1,14 @@
 """A multirun's folder: which of its jobs have finished, so that an interrupted sweep goes on where it stopped."""
 
 import fcntl
+import functools
 import hashlib
+import itertools
 import json
+import re
 import sys
+from collections.abc import Iterable
+from importlib import metadata
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,7 +21,7 @@ from parallelx.result import Result, write_atomically
 
 # In the sweep's folder from its start to its end, holding a digest of the command, and locked while it runs.
 _UNFINISHED = ".unfinished"
-# In a job's folder once its result is saved and logged, holding a digest of its config.
+# In a job's folder once its result is saved and logged, holding a digest of its config, code and files.
 _DONE = ".done"
 
 
@@ -59,13 +64,13 @@ class SweepCallback(Callback):
 
 def finished_result(folder: Path, values: dict[str, Any]) -> Result | None:
     try:
-        return Result.load(folder) if (folder / _DONE).read_text() == _digest(values) else None
+        return Result.load(folder) if (folder / _DONE).read_text() == _job_digest(values) else None
     except (OSError, UserError):
         return None
 
 
 def mark_finished(folder: Path, values: dict[str, Any]) -> None:
-    write_atomically(folder / _DONE, _digest(values))
+    write_atomically(folder / _DONE, _job_digest(values))
 
 
 def _sweep_folder(resume: bool) -> str:
@@ -94,6 +99,32 @@ def _try_lock(file: IO[str]) -> bool:
 
 def _command() -> list[str]:
     return sorted(sys.argv[1:])
+
+
+def _job_digest(values: dict[str, Any]) -> str:
+    """A verdict stands only while the code and the files that it was reached on are unchanged."""
+
+    def setting(key: str) -> str:
+        section, _, name = key.rpartition(".")
+        return str((values[section] if section else values).get(name) or "")
+
+    files: list[Iterable[Path]] = [Path(__file__).parent.rglob("*.py")]
+    for key in ("patch", "backend._target_", "task._target_"):
+        if top := re.split(r"[.:]", setting(key))[0]:
+            files += [itertools.chain(Path(root).glob(f"{top}.py"), Path(root, top).rglob("*.py")) for root in sys.path]
+    for key in ("model.name_or_path", "data.path", "parallel.plan", "task.resume", "backend.ds_config"):
+        if name := setting(key):
+            path = Path(name).expanduser()
+            files.append(itertools.chain([path], path.glob("*")))
+    stamps = {str(file.resolve()): file.stat().st_mtime_ns for file in itertools.chain(*files) if file.is_file()}
+    return _digest([values, stamps, _library_versions()])
+
+
+@functools.cache
+def _library_versions() -> list[str]:
+    return [
+        found.version for name in ("torch", "transformers", "deepspeed") for found in metadata.distributions(name=name)
+    ]
 
 
 def _digest(value: Any) -> str:

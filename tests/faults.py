@@ -173,6 +173,19 @@ def optimizer_not_restored(model):
     checkpoint._load_optimizer = lambda *_: None
 
 
+def step_restored_wrongly(model):
+    load = checkpoint._load_optimizer
+
+    def load_one_ahead(model, optimizer, stored, counters):
+        load(model, optimizer, stored, {name: {"step": counter["step"] + 1} for name, counter in counters.items()})
+
+    checkpoint._load_optimizer = load_one_ahead
+
+
+def bart_layer_off(model):
+    _change_output(model.model.decoder.layers[1].fc2, lambda output: output * 1.001)
+
+
 def _on_rank_1(model, action):
     if dist.get_rank() == 1:
         model.transformer.h[2].register_forward_pre_hook(lambda *_: action())

@@ -43,6 +43,12 @@ def test_training_resumes_under_another_layout(tiny, first, second):
     assert [step.step for step in rest.steps] == [3, 4]
 
 
+def test_a_bad_restore_fails_where_16_bit_noise_would_hide_it(tiny):
+    saved = passed(tiny("gpt2 task=train dtype=bfloat16 task.save=true")).folder / "model"
+    result = tiny(f"gpt2 task=train dtype=bfloat16 task.resume={saved} patch=tests.faults.step_restored_wrongly")
+    assert failed_checks(result)["restored state"] == "step.transformer.wte.weight"
+
+
 def test_a_resume_that_is_off_the_curve_does_not_pass(tiny):
     saved = passed(tiny("gpt2 task=train task.save=true")).folder / "model"
     resume = f"gpt2 task=train parallel=tp2 task.resume={saved}"

@@ -1,13 +1,16 @@
 """The command line, as a user runs it."""
 
 import json
+import os
 import shutil
 import signal
 import time
 
 import pytest
 
-from parallelx.measure.timing import usable_cores
+from parallelx import sweep
+from parallelx.config.schema import Config
+from parallelx.cores import usable_cores
 from parallelx.result import Result
 from tests.helpers import ROOT, command, finish, start
 from tests.reporting.wandb_files import read_run, read_runs
@@ -65,8 +68,8 @@ def test_no_speed_up_is_claimed_when_ranks_outnumber_cores(tiny):
 
 def test_a_killed_sweep_resumes_and_records_every_job(tmp_path):
     patches = "null,tests.faults.rank_raises,tests.faults.nan"
-    sweep = f"-m {TINY} task=forward measure.repeats=0 parallel=tp2 patch={patches} seed=0,1"
-    first = start(["-m", "parallelx", *sweep.split()], tmp_path)
+    overrides = f"-m {TINY} task=forward measure.repeats=0 parallel=tp2 patch={patches} seed=0,1"
+    first = start(["-m", "parallelx", *overrides.split()], tmp_path)
     while len(list(tmp_path.glob("outputs/**/.done"))) < 2 and first.poll() is None:
         time.sleep(0.02)
     first.send_signal(signal.SIGKILL)
@@ -77,7 +80,7 @@ def test_a_killed_sweep_resumes_and_records_every_job(tmp_path):
     }
     assert 2 <= len(finished) < 6
 
-    status, screen = command(sweep, tmp_path)
+    status, screen = command(overrides, tmp_path)
     assert status == 1
     assert [result.verdict for result in results(tmp_path)] == ["pass", "pass", "error", "error", "fail", "fail"], (
         screen
@@ -87,6 +90,17 @@ def test_a_killed_sweep_resumes_and_records_every_job(tmp_path):
     runs = [run for result in results(tmp_path) for run in read_runs(result.folder) if run.finished]
     assert len(runs) == 6
     assert len({run.group for run in runs}) == 1
+
+
+def test_a_finished_job_runs_again_if_its_patch_has_changed(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    values = Config(patch="my_kernel.apply").model_dump()
+    (tmp_path / "my_kernel.py").write_text("def apply(model): pass")
+    Result("pass").save(tmp_path)
+    sweep.mark_finished(tmp_path, values)
+    assert sweep.finished_result(tmp_path, values).verdict == "pass"
+    os.utime(tmp_path / "my_kernel.py", (0, 0))
+    assert sweep.finished_result(tmp_path, values) is None
 
 
 def test_fail_fast_stops_a_sweep_and_an_impossible_job_is_recorded(tmp_path):

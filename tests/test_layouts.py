@@ -25,7 +25,7 @@ def test_attention_and_mlp_both_split(tiny, model):
         "gpt2 parallel=pp2 parallel.schedule=gpipe parallel.stage_layers=[1,3] task=train dtype=bfloat16",
         "gpt2 parallel=tp2 model.config.add_cross_attention=true task=hybrid task.max_new_tokens=6",
         "gpt2 parallel=tp4 dtype=float64 task.cache=static shared_memory=false task.max_new_tokens=6",
-        "t5-small parallel=fsdp2 task=generate",
+        "t5-small parallel=fsdp2 task=generate dtype=float16",
         "t5-small parallel=tp2_pp2 task=generate task.cache=static task.max_new_tokens=6",
         "t5-small parallel=pp2 parallel.schedule=interleaved task=train task.activation_checkpointing=true",
         "distilbert parallel=fsdp2 task=checkpoint",

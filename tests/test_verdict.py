@@ -1,8 +1,10 @@
 """Every check is seen to fail on a planted fault, and to name the place."""
 
 import pytest
+import torch
 
-from tests.helpers import check, failed_checks, passed
+from parallelx.models.whole import whole_model
+from tests.helpers import check, failed_checks, passed, twin_spec
 
 FORWARD_FAULTS = {
     "bias_twice": "transformer.h.1.mlp.c_proj",
@@ -48,6 +50,17 @@ def test_a_right_result_that_was_never_sharded_fails(tiny, layout, dtype):
 def test_a_fault_is_located_when_the_batch_is_divided(tiny, layout):
     result = tiny(f"gpt2 parallel={layout} task=forward patch=tests.faults.off_by_a_thousandth")
     assert failed_checks(result) == {"logits": "transformer.h.2.mlp"}
+
+
+def test_a_banned_token_does_not_drown_a_fault(job, tmp_path):
+    model = whole_model(twin_spec("bart"), torch.float32)
+    model.final_logits_bias[0, 1] = -1e9
+    model.save_pretrained(tmp_path / "banned")
+    overrides = f"model=auto model.name_or_path={tmp_path}/banned parallel=tp2 task=forward"
+    passed(job(overrides))
+    assert failed_checks(job(overrides, "patch=tests.faults.bart_layer_off")) == {
+        "logits": "model.decoder.layers.1.fc2"
+    }
 
 
 def test_a_fault_that_shows_only_when_decoding_is_located(tiny):

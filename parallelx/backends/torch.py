@@ -79,7 +79,8 @@ class TorchEngine:
         # It saves a little on every operator, but its tensors cannot later be trained, sharded or compiled against.
         is_final = not job.trains and job.config.parallel.zero < 2 and job.config.compile.name == "none"
         with torch.inference_mode() if is_final else self._autocast():
-            return self.parallel.generate(None, **self._place(batch) | options)
+            arguments: dict[str, Any] = {**self._place(batch), **options}
+            return self.parallel.generate(**arguments)
 
     def train_step(self, batch: Batch, inspect: Callable[[NamedTensors], None] | None = None) -> tuple[float, float]:
         scale = self._loss_scale

@@ -1,8 +1,6 @@
 """Times a piece of work on one rank, and combines the ranks' times."""
 
 import contextlib
-import math
-import os
 import statistics
 import time
 from collections.abc import Callable
@@ -22,6 +20,8 @@ class Timing:
     warmup: list[float] = field(default_factory=list)
     repeats: list[float] = field(default_factory=list)
     collective_seconds: float | None = None
+    # Time for which the process was ready to run but had no core.
+    starved_seconds: float = 0.0
     # Only where there is a rival: the peak of one run alone, and the rival's own timing.
     peak_memory_bytes: int = 0
     rival: "Timing | None" = None
@@ -48,7 +48,7 @@ def time_work(
 ) -> Timing:
     """`work` and its `rival` take turns, so that a change in the machine's load falls on both."""
     timing, clock = Timing(rival=Timing() if rival else None), world.clock
-    spent = []
+    spent, starved_before = [], _starved_seconds()
 
     def clocked() -> None:
         clock.running, clock.seconds = True, 0.0
@@ -68,6 +68,7 @@ def time_work(
             (record.warmup if is_warmup else record.repeats).append(time_once(call, world, device))
             if weighs:
                 record.peak_memory_bytes = memory.peak_bytes(device)
+    timing.starved_seconds = _starved_seconds() - starved_before
     if not is_free and world.size > 1:
         time_once(clocked, world, device)
     # An engine that does its own communication never starts our clock.
@@ -88,12 +89,14 @@ def spread(seconds: list[float]) -> float:
     return upper - lower
 
 
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
+def was_disturbed(timing: Timing) -> bool:
+    return timing.starved_seconds > 0.02 + 0.1 * sum(timing.warmup + timing.repeats)
+
+
+def _starved_seconds() -> float:
+    with contextlib.suppress(OSError):
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    return 0.0
 
 
 def _synchronise(device: torch.device) -> None:

@@ -20,7 +20,8 @@ IGNORED_LABEL = -100
 
 
 def batch_rows(batch: Batch) -> int:
-    return len(next(iter(batch.values())))
+    """A tensor with one row, such as position ids, may serve them all."""
+    return max(len(value) for value in batch.values())
 
 
 def batch_tokens(batch: Batch) -> int:
@@ -118,6 +119,9 @@ class Inputs:
                 yield from (row.text for row in read_examples(Path(str(self._data.path)), self._data.field))
 
     def _encode(self, text: str, length: int) -> list[int]:
+        if self.tokenizer is None and self._spec.pretrained:
+            name = self._spec.settings.name_or_path
+            raise UserError(f"{name} has no tokenizer to read text with. Save one there, or set data=synthetic.")
         if self.tokenizer is None:
             # Without a tokenizer, bytes stand in for tokens, so a tiny twin can still read a user's file.
             return self._vocabulary[torch.tensor(list(text.encode()[:length])) % len(self._vocabulary)].tolist()

@@ -9,8 +9,8 @@ from hydra.utils import get_object, instantiate
 
 from parallelx.backends.base import Backend
 from parallelx.config.schema import Config
+from parallelx.cores import usable_cores
 from parallelx.errors import ConfigError
-from parallelx.measure.timing import usable_cores
 from parallelx.tasks.base import Task
 
 

@@ -10,7 +10,7 @@ from parallelx.compiling.closeness import check_closeness
 from parallelx.compiling.record import check_compiled, compile_metrics
 from parallelx.handoff import Judged, Referenced, Sealed, Trial
 from parallelx.job import Job
-from parallelx.measure.timing import slowest
+from parallelx.measure.timing import slowest, was_disturbed
 from parallelx.models.inputs import batch_tokens, place
 from parallelx.phases.common import configure_checking, task_of
 from parallelx.phases.measurement import Measurement, metrics_of
@@ -35,7 +35,11 @@ def judge(
     # Even with verify=false: a time that was not the compiled code's must not be shown as one.
     compiled = [check_compiled(compilations)] if compilations else []
     if trial.is_measured:
-        judged.metrics = metrics_of([report.measurement for report in reports], plain.open() if plain else None)
+        ranks, baseline = [report.measurement for report in reports], plain.open() if plain else None
+        judged.metrics = metrics_of(ranks, baseline)
+        timings = [timing for each in filter(None, [*ranks, baseline]) for timing in each.timings.values()]
+        if judged.metrics["timing_valid"] and any(map(was_disturbed, timings)):
+            judged.notes.append("Other programs took the cores during timing. Run it again on a quiet machine.")
         if compilations:
             judged.metrics |= compile_metrics(compilations)
             judged.notes += compilations[0].notes
@@ -51,13 +55,15 @@ def judge(
     progress.report("comparing")
     reference: Reference = referenced.reference.open()
     variants, observations = reference.variants, reference.observations
+    # Samples can be drawn again only on the kind of device that drew them.
+    replay_device = job.device_type if job.config.task.sample else trial.reference_device
     evidence = Evidence(
         ours,
         plain=observations[variants.plain],
         truth=observations[variants.truth],
         yardstick=observations[variants.yardstick],
         dtype=job.rounding,
-        plain_runner=lambda: plain_runner(job, variants.plain, torch.device(job.device_type)),
+        plain_runner=lambda: plain_runner(job, variants.plain, torch.device(replay_device)),
     )
     judged.checks = task.check(job, evidence)
     if not judged.checks:

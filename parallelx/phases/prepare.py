@@ -169,7 +169,7 @@ def _trial(job: Job, widest: str, device: str, label: str = "") -> Trial:
         label + ("tf32" if job.uses_tf32 else job.config.dtype),
         widest,
         device,
-        is_coarse=job.is_coarse,
+        is_coarse=job.is_coarse and not task_of(job.config).exact,
     )
 
 
@@ -199,7 +199,8 @@ def _twin(job: Job, dtype: str, *, seed: int | None = None, seq_len: int | None 
     config = _in_dtype(job, dtype).config
     config.seed = config.seed if seed is None else seed
     depth = {"num_hidden_layers": config.parallel.stages} if config.parallel.stages > 4 else {}
-    changes = {"size": "tiny", "dimensions": job.model.config.to_dict(), "config": depth}
+    kernels = {key: value for key, value in config.model.config.items() if key == "attn_implementation"}
+    changes = {"size": "tiny", "dimensions": job.model.config.to_dict(), "config": depth | kernels}
     config.model = config.model.model_copy(update=changes)
     config.parallel = config.parallel.model_copy(update={"stage_layers": None, "plan": None})
     config.task = config.task.model_copy(update={"seq_len": seq_len, "max_length": None, "max_new_tokens": 8})
@@ -217,7 +218,7 @@ def _work(job: Job) -> str:
     files = sorted(job.model.folder(weights=True).iterdir()) if job.model.pretrained else []
     is_local = job.model.pretrained and Path(str(config.model.name_or_path)).expanduser().is_dir()
     facts = [
-        job.model.model_class.__name__,
+        [job.model.model_class.__name__, config.model.config],
         {
             key: value
             for key, value in job.model.config.to_dict().items()

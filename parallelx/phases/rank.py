@@ -10,11 +10,11 @@ from parallelx import progress
 from parallelx.backends.base import Engine
 from parallelx.compiling.compiler import Compiler
 from parallelx.compiling.record import Compilation
+from parallelx.cores import usable_cores
 from parallelx.handoff import Sealed, Trial
 from parallelx.job import Job
 from parallelx.measure import memory
 from parallelx.measure.flops import peak_flops
-from parallelx.measure.timing import usable_cores
 from parallelx.parallel.mesh import Mesh, start_process_group
 from parallelx.phases.common import backend_of, configure_torch, patch_of, task_of
 from parallelx.phases.measurement import Measurement, measure

@@ -7,11 +7,11 @@ import torch
 
 from parallelx import progress
 from parallelx.config.schema import Layout
+from parallelx.cores import usable_cores
 from parallelx.errors import Unsupported
 from parallelx.handoff import Referenced, Sealed, Trial
 from parallelx.job import Job
 from parallelx.measure.flops import training_flops
-from parallelx.measure.timing import usable_cores
 from parallelx.parallel.mesh import Mesh
 from parallelx.phases.common import configure_checking, configure_torch, task_of
 from parallelx.phases.measurement import Measurement, measure

@@ -24,6 +24,14 @@ class Run:
     # The values that the plain model observed; None for the plain model itself, and when nothing is verified.
     guide: dict[str, Any] | None = None
 
+    def save_model(self, progress: dict[str, Any] | None = None) -> None:
+        """Write the job's model/ folder, with the tokenizer if there is one."""
+        folder = self.job.folder / "model"
+        self.runner.save(folder, progress)
+        is_writer = self.observation.folder is not None
+        if is_writer and (tokenizer := self.job.model.tokenizer()):
+            tokenizer.save_pretrained(folder)
+
 
 @dataclass
 class Timed:

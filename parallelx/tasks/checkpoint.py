@@ -21,7 +21,7 @@ class Checkpoint(Task):
         if run.is_reference:
             run.observation.record_all("buffer", stored_buffers(run.runner.model).items())
         else:
-            run.runner.save(run.job.folder / "model")
+            run.save_model()
 
     def check(self, job: Job, evidence: Evidence) -> list[Check]:
         return [check_saved(job, job.folder / "model", evidence.plain)]

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from parallelx.job import Job, Workload
+from parallelx.errors import Unsupported
+from parallelx.job import Job, Runner, Workload
 from parallelx.models.inputs import Batch, Inputs, batch_rows, batch_tokens
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
@@ -23,7 +24,7 @@ class Forward(Task):
         record_outputs(run, run.job.workload.batches[0])
 
     def check(self, job: Job, evidence: Evidence) -> list[Check]:
-        return check_outputs(evidence, job.workload.batches[0])
+        return check_outputs(job, evidence, job.workload.batches[0])
 
     def timed(self, run: Run) -> dict[str, Timed]:
         batch = run.job.workload.batches[0]
@@ -40,30 +41,36 @@ class Forward(Task):
         return with_text(job, batch, tokens)
 
 
-def record_outputs(run: Run, batch: Batch) -> None:
-    """The model's first output is recorded as `logits`, whatever it calls it, and the others under their names."""
-    output = run.runner.forward(batch, gather=True)
+def outputs_of(runner: Runner, batch: Batch) -> dict[str, torch.Tensor]:
+    """The model's first output is named `logits`, whatever it calls it; the others keep their names."""
     found = {
         name: value
-        for name, value in output.items()
-        if isinstance(value, torch.Tensor)
-        and value.is_floating_point()
-        and value.shape[:1] == (batch_rows(batch),)
+        for name, value in runner.forward(batch, gather=True).items()
+        if isinstance(value, torch.Tensor) and value.is_floating_point() and value.shape[:1] == (batch_rows(batch),)
         # An encoder's states reach the logits, and are checked through them.
-        and "loss" not in name
-        and not name.startswith("encoder_")
+        if "loss" not in name and not name.startswith("encoder_")
     }
-    first = "logits" if "logits" in found else next(iter(found), None)
-    run.observation.values["outputs"] = names = ["logits" if name == first else name for name in found]
-    for name, value in zip(names, found.values(), strict=True):
+    if not found:
+        raise Unsupported("The model returns no tensor with a row for each example, so there is nothing to compare.")
+    first = "logits" if "logits" in found else next(iter(found))
+    return {"logits" if name == first else name: value for name, value in found.items()}
+
+
+def record_outputs(run: Run, batch: Batch) -> None:
+    outputs = outputs_of(run.runner, batch)
+    run.observation.values["outputs"] = list(outputs)
+    for name, value in outputs.items():
         run.observation.record(name, value)
 
 
-def check_outputs(evidence: Evidence, batch: Batch, *, noise: float = 0.0) -> list[Check]:
+def check_outputs(job: Job, evidence: Evidence, batch: Batch, *, noise: float = 0.0) -> list[Check]:
+    return [evidence.output(name, mask=unpadded(job, batch), noise=noise) for name in evidence.truth.values["outputs"]]
+
+
+def unpadded(job: Job, batch: Batch) -> torch.Tensor | None:
     """Outputs at padding mean nothing, and attention kernels differ on them."""
-    is_about_input = "attention_mask" in batch and "decoder_input_ids" not in batch
-    mask = batch["attention_mask"].bool() if is_about_input else None
-    return [evidence.output(name, mask=mask, noise=noise) for name in evidence.truth.values["outputs"] or ["logits"]]
+    has_mask = "attention_mask" in batch and not job.model.config.is_encoder_decoder
+    return batch["attention_mask"].bool() if has_mask else None
 
 
 def with_text(job: Job, prompts: Batch, tokens: list[list[int]]) -> dict[str, Any]:

@@ -1,20 +1,23 @@
 """Real AdamW steps, perhaps saved at the end or resumed from a save."""
 
 import time
+import zlib
 from pathlib import Path
 from typing import Any
 
 from parallelx import progress
 from parallelx.errors import ConfigError
 from parallelx.job import Job, NamedTensors, Workload
-from parallelx.models.inputs import Inputs, batch_rows, batch_tokens
+from parallelx.models.inputs import Batch, Inputs, batch_rows, batch_tokens
 from parallelx.models.saving import read_training_state
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
-from parallelx.tasks.forward import check_outputs, record_outputs
+from parallelx.tasks.forward import check_outputs, outputs_of, record_outputs, unpadded
 from parallelx.verify.compare import Evidence
 from parallelx.verify.observation import Observation
-from parallelx.verify.saved import check_saved
+from parallelx.verify.saved import check_restored, check_saved
+
+_TRAINED = "logits of the trained model"
 
 
 class Train(Task):
@@ -24,16 +27,18 @@ class Train(Task):
 
     def workload(self, inputs: Inputs) -> Workload:
         rows, length = self.shape()
-        done = self._steps_done()
-        return Workload(
-            [inputs.batch(rows, length, labels=True) for _ in range(done + self.settings.steps)], steps_done=done
-        )
+        first = inputs.batch(rows, length, labels=True)
+        done = self._steps_done(first)
+        rest = [inputs.batch(rows, length, labels=True) for _ in range(done + self.settings.steps - 1)]
+        return Workload([first, *rest], steps_done=done)
 
     def observe(self, run: Run) -> None:
         runner, observation, workload = run.runner, run.observation, run.job.workload
         runner.set_training(True)
         if self.settings.resume and not run.is_reference:
             runner.resume(Path(self.settings.resume))
+            if self.config.verify:
+                self._compare_restored(run, Path(self.settings.resume))
         steps = [
             self._step(run, index)
             for index in range(0 if run.is_reference else workload.steps_done, len(workload.batches))
@@ -42,8 +47,11 @@ class Train(Task):
             list, zip(*steps, strict=True)
         )
         observation.record_all("weight", runner.weights(), store=self.config.verify)
+        if self.config.verify:
+            # An engine may go on computing with other weights than those it reports.
+            observation.record(_TRAINED, outputs_of(runner, workload.batches[-1])["logits"])
         if self.settings.save and not run.is_reference:
-            runner.save(run.job.folder / "model", {"steps": len(workload.batches), "run": self._identity()})
+            run.save_model({"steps": len(workload.batches), "run": self._identity(workload.batches[0])})
 
     def finish(self, run: Run) -> None:
         """With dropout on no two runs are alike, but replicas must still stay equal."""
@@ -63,18 +71,17 @@ class Train(Task):
         gradients, noise = evidence.gradients()
         weights, _ = evidence.weights(self.settings.lr * len(workload.batches))
         batch = workload.batches[workload.steps_done]
-        seen = {
-            name: value for name, value in batch.items() if not (job.model.config.is_encoder_decoder and "mask" in name)
-        }
         checks = [
-            *check_outputs(evidence, seen, noise=noise if workload.steps_done else 0.0),
+            *check_outputs(job, evidence, batch, noise=noise if workload.steps_done else 0.0),
             gradients,
             evidence.series("gradient norm", noise=noise, first_step=workload.steps_done),
             evidence.series("loss", noise=noise, first_step=workload.steps_done),
             weights,
+            evidence.output(_TRAINED, mask=unpadded(job, workload.batches[-1]), noise=noise),
         ]
         saved = [check_saved(job, job.folder / "model", evidence.ours)] if self.settings.save else []
-        return checks + saved, noise
+        restored = [evidence.ours.values["restored"]] if self.settings.resume else []
+        return restored + checks + saved, noise
 
     def timed(self, run: Run) -> dict[str, Timed]:
         batch = run.job.workload.batches[0]
@@ -83,6 +90,13 @@ class Train(Task):
 
     def output(self, job: Job, observation: Observation) -> dict[str, Any]:
         return {"losses": observation.values["loss"]}
+
+    def _compare_restored(self, run: Run, source: Path) -> None:
+        """Saving again must give what was loaded. It is compared at once, as this job may overwrite its source."""
+        again = run.job.scratch / "restored"
+        run.runner.save(again, {})
+        if run.observation.folder:
+            run.observation.values["restored"] = check_restored(source, again)
 
     def _step(self, run: Run, index: int) -> tuple[float, float, float]:
         workload = run.job.workload
@@ -102,7 +116,7 @@ class Train(Task):
         loss, norm = run.runner.train_step(batch, inspect if is_recorded else None)
         return loss, norm, time.perf_counter() - start - recording
 
-    def _identity(self) -> dict[str, Any]:
+    def _identity(self, first: Batch) -> dict[str, Any]:
         """What a resumed run must share with the saved one to be on the same loss curve."""
         config, (rows, length) = self.config, self.shape()
         return {
@@ -110,11 +124,12 @@ class Train(Task):
             **{f"task.{key}": getattr(config.task, key) for key in ("lr", "weight_decay", "clip")},
             "task.batch_size": rows,
             "task.seq_len": length,
-            "data": config.data.name,
+            "dtype": config.dtype,
+            "data with checksum": zlib.crc32(b"".join(value.numpy().tobytes() for value in first.values())),
             "seed": config.seed,
         }
 
-    def _steps_done(self) -> int:
+    def _steps_done(self, first: Batch) -> int:
         if not self.settings.resume:
             return 0
         saved = read_training_state(Path(self.settings.resume))["extra"]
@@ -122,7 +137,7 @@ class Train(Task):
             raise ConfigError([f"{self.settings.resume} was not saved by task=train. Load it with model.name_or_path."])
         changed = [
             f"The saved run had {key}={saved['run'][key]}, and this one has {value}. Set it back, or set verify=false."
-            for key, value in self._identity().items()
+            for key, value in self._identity(first).items()
             if saved["run"].get(key, value) != value
         ]
         if changed and self.config.verify:

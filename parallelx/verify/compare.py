@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from parallelx.errors import UserError
+from parallelx.errors import Unsupported, UserError
 from parallelx.job import Runner
 from parallelx.result import Check, LayerError
 from parallelx.verify.observation import Observation
@@ -37,9 +37,9 @@ class Tolerance:
 
     def limit(self, *noises: float) -> float:
         if not all(map(math.isfinite, noises)):
-            raise UserError(
-                "The plain model itself overflows or gives NaN at this dtype, so there is nothing to compare with. "
-                "Try dtype=bfloat16 or float32."
+            raise Unsupported(
+                "The plain model itself overflows or gives NaN at this dtype, so there is nothing to compare with; "
+                "try dtype=bfloat16 or float32."
             )
         return min(self.multiple * max(self.floor, *noises), self.ceiling)
 
@@ -67,7 +67,8 @@ class Evidence:
         """Compare the vectors along the last dim at the positions in `mask`."""
         truth = self.truth[name]
         own_noise = self._output_error(self.yardstick[name], truth, mask)
-        if self.tolerance.limit(own_noise) > self.tolerance.too_noisy:
+        # After training steps, outputs also carry the noise of the gradients, and the weights have their own check.
+        if self.tolerance.limit(own_noise) > (1.0 if noise else self.tolerance.too_noisy):
             raise UserError(
                 f"The plain model's own {name} are off by {own_noise:.2g} at this dtype, so a comparison would prove "
                 "nothing. Use a wider dtype."
@@ -115,10 +116,13 @@ class Evidence:
     def _output_error(self, actual: torch.Tensor, truth: torch.Tensor, mask: torch.Tensor | None) -> float:
         """The worst position's error; in 16 bits, where single positions are erratic, the mean one."""
         width = truth.shape[-1] if truth.ndim > 1 else 1
-        squares = [
-            torch.stack([(ours - true).square().sum(-1), true.square().sum(-1)])
-            for ours, true in _chunks(actual.reshape(-1, width), truth.reshape(-1, width))
-        ]
+        usual, squares = _usual_size(truth), []
+        for ours, true in _chunks(actual.reshape(-1, width), truth.reshape(-1, width)):
+            # An outlier, such as a token banned with -1e9, is judged by its own size and cannot drown the others.
+            shrink = (usual / true.abs()).clamp_(max=1)
+            squares.append(
+                torch.stack([(ours - true).mul_(shrink).square_().sum(-1), (true * shrink).square_().sum(-1)])
+            )
         errors, sizes = torch.cat(squares, 1)
         if mask is not None and mask.shape == truth.shape[:-1]:
             errors, sizes = errors[mask.flatten()], sizes[mask.flatten()]
@@ -162,11 +166,18 @@ def _chunks(actual: torch.Tensor, truth: torch.Tensor) -> Iterator[tuple[torch.T
     for ours, true in zip(actual.split(rows), truth.split(rows), strict=True):
         ours, true = ours.double(), true.double()
         # Some heads rule tokens out with the lowest number there is. Where both do, they agree.
-        ruled_out = true < -1e30
-        if ruled_out.any():
-            ruled_out &= ours <= max(-1e30, torch.finfo(actual.dtype).min)
+        lowest = max(-1e30, torch.finfo(actual.dtype).min)
+        if (ruled_out := true <= lowest).any():
+            ruled_out &= ours <= lowest
             ours, true = ours.masked_fill(ruled_out, 0), true.masked_fill(ruled_out, 0)
         yield ours, true
+
+
+def _usual_size(truth: torch.Tensor) -> float:
+    """Ten times the median magnitude, leaving out zeros and values that only mask."""
+    sample = truth.reshape(-1)[:: truth.numel() // 2**16 | 1].abs().double()
+    ordinary = sample[(sample > 0) & (sample < 1e4)]
+    return 10 * float(ordinary.median()) if len(ordinary) else 1e4
 
 
 def _distance(actual: torch.Tensor, truth: torch.Tensor) -> float:

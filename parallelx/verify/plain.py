@@ -49,7 +49,11 @@ class PlainRunner:
         self._scaler.unscale_(self._optimizer)
         if inspect:
             inspect((name, weight.grad) for name, weight in self.model.named_parameters() if weight.grad is not None)
-        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._job.config.task.clip or float("inf"))
+        # In float64: on CPU a float32 norm of a large tensor is off by 1e-4, and would loosen the limits.
+        gradients = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
+        norm = torch.stack([torch.linalg.vector_norm(gradient, dtype=torch.float64) for gradient in gradients]).norm()
+        if clip := self._job.config.task.clip:
+            torch.nn.utils.clip_grads_with_norm_(self.model.parameters(), clip, norm.to(self._job.weight_dtype))
         self._scaler.step(self._optimizer)
         self._scaler.update()
         return loss.item(), norm.item()

@@ -5,6 +5,8 @@ from pathlib import Path
 import torch
 
 from parallelx.job import Job
+from parallelx.models.saving import TRAINING, read_training_state
+from parallelx.models.weights import StoredWeights
 from parallelx.result import Check
 from parallelx.verify.observation import Observation
 
@@ -28,6 +30,16 @@ def check_saved(job: Job, folder: Path, expected: Observation) -> Check:
     wrong += [name for name, _ in model.named_parameters() if name not in wanted]
     detail = f"{len(wrong)} of {len(wanted)} tensors differ" if wrong else f"{len(wanted)} tensors, bit for bit"
     return Check("saved model", not wrong, len(wrong), 0, next(iter(wrong), None), detail)
+
+
+def check_restored(source: Path, again: Path) -> Check:
+    """A checkpoint and its copy by way of the ranks. In 16 bits, the loss curve is too noisy to show a bad restore."""
+    counters, copied = (read_training_state(folder)["counters"] for folder in (source, again))
+    wrong = [f"step.{name}" for name in counters if counters[name] != copied.get(name)]
+    for part, stem in ((".", "model"), (TRAINING, "optimizer")):
+        stored, copy = (StoredWeights.in_folder(folder / part, stem) for folder in (source, again))
+        wrong += [key for key in stored.places if key not in copy or not _same_bits(copy.read(key), stored.read(key))]
+    return Check("restored state", not wrong, len(wrong), 0, next(iter(wrong), None))
 
 
 def _same_bits(actual: torch.Tensor, expected: torch.Tensor) -> bool:
