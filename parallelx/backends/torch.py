@@ -55,8 +55,6 @@ class TorchEngine:
             activation_checkpointing=self._settings.activation_checkpointing,
             for_decoding=job.workload.prompts is not None and not job.trains,
         )
-        # A compiled backward is one node, which cannot be run for the inputs and the weights in turn.
-        self.parallel.split_backward &= job.config.compile.name == "none"
         self._loss_scale = INITIAL_LOSS_SCALE if job.autocast == torch.float16 else 1.0
         self._steps_at_scale = 0
 

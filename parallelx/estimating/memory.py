@@ -170,12 +170,16 @@ class MemoryModel:
                 continue
             made, complete = mirror - uses[-1], mirror - uses[0]
             standing.append((0 if is_standing else complete, timeline.end, each.nbytes / self._shards))
+            if self._layout.pipeline > 1 and self._shards == 1:
+                # A pipeline adds its products straight into the sum.
+                continue
             passing.append((made, complete if is_standing or self._shards > 1 else complete - 1, each.nbytes))
             if made < complete:
                 # A weight that is used twice gets two gradients, and their sum is a third tensor.
                 passing += [(complete, complete, each.nbytes)] * 2
         if standing:
             timeline.add("gradients", *zip(*standing, strict=True))
+        if passing:
             timeline.add("buffers", *zip(*passing, strict=True))
 
     def _gathered_weights(self, timeline: _Timeline, held: list[Held], division: Division) -> None:

@@ -14,7 +14,7 @@ from parallelx import progress
 from parallelx.errors import UserError
 from parallelx.models.inputs import Batch
 from parallelx.models.randomness import Randomness
-from parallelx.models.structure import ancestors, block_names
+from parallelx.models.structure import ancestors, block_names, output_dim
 from parallelx.models.weights import Weights
 from parallelx.parallel import batches, data, rows
 from parallelx.parallel.dropout import OwnRandomness, separate_dropout
@@ -24,6 +24,7 @@ from parallelx.parallel.pipeline.relay import Relay
 from parallelx.parallel.pipeline.schedule import Schedule
 from parallelx.parallel.pipeline.stage import Stages
 from parallelx.parallel.placement import Placement
+from parallelx.parallel.products import LateGradients, use_product
 from parallelx.parallel.tensor.collectives import Collectives
 from parallelx.parallel.tensor.gradients import sum_shared_gradients
 from parallelx.parallel.tensor.layers import split_layers
@@ -55,12 +56,13 @@ class ParallelModel(nn.Module):
         self._shifts_labels = False
         self._without_cache = without_cache(module)
         self._is_sharded = mesh.data.size > 1 and mesh.layout.zero >= 2
-        # torch's split of the backward in two relies on a plain graph over weights that stay in place.
-        self.split_backward = not (self._is_sharded or activation_checkpointing)
         self._relay = None
         self._randomness: contextlib.AbstractContextManager = contextlib.nullcontext()
 
         blocks = block_names(module)
+        for layer in module.modules() if plan.pipeline else ():
+            if output_dim(layer) is not None:
+                use_product(layer)
         if plan.tensor:
             split_layers(module, plan.tensor, Collectives(mesh.tensor))
             sum_shared_gradients(module, plan.tensor, mesh.tensor)
@@ -222,7 +224,9 @@ class ParallelModel(nn.Module):
     @functools.cached_property
     def _schedule(self) -> Schedule:
         assert self._relay is not None
-        return Schedule(self.module, self._relay, self.mesh, split_backward=self.split_backward)
+        # FSDP reduces a block's gradients as soon as its backward ends, so they cannot wait.
+        late = None if self._is_sharded else LateGradients(self.module, on_request=self.mesh.layout.schedule == "zbv")
+        return Schedule(self.module, self._relay, self.mesh, late)
 
     def _reshard(self) -> None:
         """FSDP leaves weights whole after a forward that no backward follows."""

@@ -16,6 +16,7 @@ from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.pipeline.relay import Relay
 from parallelx.parallel.pipeline.stage import Transcript
 from parallelx.parallel.pipeline.wire import fitting, pack, unpack
+from parallelx.parallel.products import LateGradients
 
 # A micro-batch, and what its loss is multiplied by.
 Weighted = tuple[Batch, float]
@@ -25,10 +26,10 @@ class Schedule:
     """torch's stages exchange tensors of fixed shapes. Ours pack a transcript into one vector, padded to the
     longest in the step, so micro-batches may differ in shape and a stage may send any number of tensors."""
 
-    def __init__(self, model: nn.Module, relay: Relay, mesh: Mesh, *, split_backward: bool) -> None:
+    def __init__(self, model: nn.Module, relay: Relay, mesh: Mesh, late: LateGradients | None) -> None:
         self._model, self._relay = model, relay
         self._group, self._layout, self._device = mesh.pipeline, mesh.layout, mesh.device
-        self._split_backward = split_backward
+        self._late = late
         # For each shape of micro-batch, the description of the transcript after each stage.
         self._descriptions: dict[Hashable, dict[int, Any]] = {}
         self._built: tuple[Hashable, Any] | None = None
@@ -47,9 +48,10 @@ class Schedule:
             self._built = (key, self._build(len(microbatches)))
         numbers = torch.zeros(len(microbatches), device=self._group.wire)
         clock = self._group.clock
-        clock.seconds -= clock.now() * clock.running
-        self._built[1].step(*[numbers] * (0 in self._relay.stages.own), target=numbers, return_outputs=False)
-        clock.seconds += clock.now() * clock.running
+        with self._late.collecting() if self._late else contextlib.nullcontext():
+            clock.seconds -= clock.now() * clock.running
+            self._built[1].step(*[numbers] * (0 in self._relay.stages.own), target=numbers, return_outputs=False)
+            clock.seconds += clock.now() * clock.running
         return sum(self._losses, torch.zeros((), device=self._device))
 
     def _autocast(self) -> torch.autocast:
@@ -80,7 +82,8 @@ class Schedule:
             size, dtype = self._wires.get(cut, (1, torch.float32))
             return torch.empty(size, dtype=dtype, device=self._group.wire, requires_grad=cut >= 0)
 
-        splits_backward = self._split_backward and self._is_chain()
+        # torch's own split of the backward fails where a weight reaches several layers, as T5's position bias does.
+        weights_part = self._late.catch_up if self._late else lambda: None
         stages = [
             _TimedStage(
                 _StageModule(self._model, functools.partial(self._forward, stage), count),
@@ -90,8 +93,7 @@ class Schedule:
                 input_args=(example(stage - 1),),
                 output_args=(example(stage),),
                 group=self._group.process_group,
-                # With this, the backward for the inputs does the weights' part too.
-                dw_builder=None if splits_backward else lambda: lambda: None,
+                dw_builder=lambda: weights_part,
             )
             for stage in self._relay.stages.own
         ]
@@ -106,12 +108,6 @@ class Schedule:
         return kind(
             stages if len(stages) > 1 else stages[0], count, loss_fn=lambda loss, _: loss.sum(), scale_grads=False
         )
-
-    def _is_chain(self) -> bool:
-        """torch's split of the backward fails where one weight reaches several layers, as T5's position bias does."""
-        names = [name for stage in self._relay.stages.plan.stages for _, name, _ in stage.calls]
-        cuts = (description for each in self._descriptions.values() for description in each.values())
-        return len(set(names)) == len(names) and all(len(parcel.sent_blanks(cut)) == 1 for cut in cuts)
 
     def _forward(self, stage: int, index: int, wire: torch.Tensor) -> torch.Tensor:
         batch, weight = self._microbatches[index]

@@ -9,6 +9,7 @@ from torch import nn
 
 from parallelx.models.cut import Cut
 from parallelx.models.structure import output_dim
+from parallelx.parallel.products import product, use_product
 from parallelx.parallel.tensor.collectives import Collectives
 from parallelx.planning.localise import localise
 from parallelx.planning.plan import Split, TensorPlan
@@ -40,13 +41,14 @@ def _pair(scope: nn.Module, split: Split, collectives: Collectives) -> None:
             entered[:] = [(input, collectives.enter(input))]
         return entered[0][1]
 
-    def entering(product: Callable) -> Callable:
+    def entering(forward: Callable) -> Callable:
         """A closure, since dynamo tells partials apart by identity and would compile every block anew."""
-        return lambda input: product(enter(input))
+        return lambda input: forward(enter(input))
 
     for name in split.columns:
         column = scope.get_submodule(name)
-        column.forward = entering(_own_outputs(column))
+        use_product(column)
+        column.forward = entering(column.forward)
 
     row: Any = scope.get_submodule(str(split.row))
     transposed = output_dim(row) == 1
@@ -54,18 +56,11 @@ def _pair(scope: nn.Module, split: Split, collectives: Collectives) -> None:
     def row_forward(input: torch.Tensor) -> torch.Tensor:
         if entered:
             entered.clear()
-        output = collectives.sum(input @ row.weight if transposed else nn.functional.linear(input, row.weight))
+        output = collectives.sum(product(row, input, None, transposed=transposed))
         # After the sum, so that it counts once and every rank gets its whole gradient.
         return output if row.bias is None else output + row.bias.to(output.dtype)
 
     row.forward = row_forward
-
-
-def _own_outputs(layer: Any) -> Callable[[torch.Tensor], torch.Tensor]:
-    """The layer's product at whatever width its weight has. Conv1D's own `forward` insists on the original."""
-    if output_dim(layer) == 1:
-        return lambda input: nn.functional.linear(input, layer.weight.T, layer.bias)
-    return layer.forward
 
 
 def _share_outputs(layer: nn.Module, start: int, stop: int, collectives: Collectives) -> None:
@@ -81,7 +76,8 @@ def _share_outputs(layer: nn.Module, start: int, stop: int, collectives: Collect
 
 
 def _gathered(layer: nn.Module, split: Split, collectives: Collectives) -> None:
-    forward, widths = _own_outputs(layer), split.cuts["weight"].widths
+    use_product(layer)
+    forward, widths = layer.forward, split.cuts["weight"].widths
     layer.forward = lambda input: collectives.gather(forward(collectives.enter(input)), widths)
 
 

@@ -1,0 +1,125 @@
+"""A linear layer's product, whose weight gradient a pipeline may put off.
+
+Micro-batch by micro-batch, autograd would allocate a whole gradient for each weight, fill it from a few rows, and add
+it to the sum. Here the rows wait until there are enough for one efficient product straight into the sum.
+"""
+
+import collections
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallelx.models.structure import ancestors, block_names, output_dim
+
+_ENOUGH_ROWS = 512
+
+
+def product(layer: Any, input: torch.Tensor, bias: torch.Tensor | None, *, transposed: bool) -> torch.Tensor:
+    """At whatever width the layer's weight has. Conv1D's weight is `transposed`."""
+    weight = layer.weight
+    later = None if torch.compiler.is_compiling() else layer.__dict__.get("late_gradients")
+    if later is None or not torch.is_grad_enabled() or not _is_plain(weight):
+        return nn.functional.linear(input, weight.T if transposed else weight, bias)
+    device = input.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    return _Product.apply(input.to(dtype), weight, None if bias is None else bias.to(dtype), later, transposed)
+
+
+def use_product(layer: Any) -> None:
+    transposed = output_dim(layer) == 1
+    layer.forward = lambda input: product(layer, input, layer.bias, transposed=transposed)
+
+
+class LateGradients:
+    """With `on_request`, no weight gradient is computed during the backward, only by `catch_up`."""
+
+    def __init__(self, model: nn.Module, *, on_request: bool) -> None:
+        self._on_request = on_request
+        self._waiting: dict[torch.Tensor, list[tuple[torch.Tensor, torch.Tensor]]] = collections.defaultdict(list)
+        self._layers = [module for module in model.modules() if output_dim(module) is not None]
+        blocks = set(block_names(model))
+        self._embeddings = [
+            module
+            for name, module in model.named_modules()
+            if isinstance(module, nn.Embedding) and blocks.isdisjoint(ancestors(name))
+        ]
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        """When this ends, every parameter's `grad` is complete."""
+        # An embedding's gradient is a few rows. On CUDA, summing those has no fixed order, and replicas would drift.
+        sparse = [
+            embedding
+            for embedding in self._embeddings
+            if _is_plain(embedding.weight) and embedding.weight.is_cpu
+            if not (embedding.sparse or embedding.scale_grad_by_freq)
+        ]
+        try:
+            self._switch(sparse, on=True)
+            yield
+            self.catch_up(least_rows=0)
+        finally:
+            self._switch(sparse, on=False)
+            self._waiting.clear()
+        for embedding in sparse:
+            if embedding.weight.grad is not None:
+                embedding.weight.grad = embedding.weight.grad.to_dense()
+
+    def add(self, weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+        """The weight's gradient is to grow by `left.T @ right`."""
+        self._waiting[weight].append((left, right))
+        if not self._on_request:
+            self._compute(weight, _ENOUGH_ROWS)
+
+    def catch_up(self, least_rows: int = _ENOUGH_ROWS) -> None:
+        for weight in list(self._waiting):
+            self._compute(weight, least_rows)
+
+    @torch.no_grad()
+    def _compute(self, weight: torch.Tensor, least_rows: int) -> None:
+        if sum(len(left) for left, _ in self._waiting[weight]) < least_rows:
+            return
+        sides = zip(*self._waiting.pop(weight), strict=True)
+        left, right = (parts[0] if len(parts) == 1 else torch.cat(parts) for parts in sides)
+        if weight.grad is not None and not weight.grad.is_sparse and left.dtype == weight.dtype:
+            weight.grad.addmm_(left.T, right)
+        else:
+            gradient = (left.T @ right).to(weight.dtype)
+            weight.grad = gradient if weight.grad is None else gradient.add_(weight.grad)
+
+    def _switch(self, embeddings: list[nn.Embedding], *, on: bool) -> None:
+        for layer in self._layers:
+            layer.__dict__["late_gradients"] = self if on else None
+        for embedding in embeddings:
+            embedding.sparse = on
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, input: torch.Tensor, weight: torch.Tensor, bias: Any, later: LateGradients, transposed: bool
+    ) -> torch.Tensor:
+        matrix = (weight.T if transposed else weight).to(input.dtype)
+        context.save_for_backward(input, matrix)
+        context.weight, context.later, context.transposed = weight, later, transposed
+        # Written into a tensor of its own, as a view could not be changed in place by the code that follows.
+        output = input.new_empty(*input.shape[:-1], len(matrix))
+        torch.mm(input.reshape(-1, input.shape[-1]), matrix.T, out=output.view(-1, len(matrix)))
+        return output if bias is None else output.add_(bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        input, matrix = context.saved_tensors
+        outputs, inputs = gradient.reshape(-1, len(matrix)), input.detach().reshape(-1, input.shape[-1])
+        context.later.add(context.weight, *((inputs, outputs) if context.transposed else (outputs, inputs)))
+        wants_input, _, wants_bias, *_ = context.needs_input_grad
+        return gradient @ matrix if wants_input else None, None, outputs.sum(0) if wants_bias else None, None, None
+
+
+def _is_plain(weight: torch.Tensor) -> bool:
+    """A weight with a hook, or one computed from another, must get its gradient from autograd."""
+    has_hooks = weight._backward_hooks or weight._post_accumulate_grad_hooks
+    return type(weight) is nn.Parameter and weight.requires_grad and not has_hooks
