@@ -6,6 +6,8 @@ Arguments are overrides for every job. Checks are off, since they change no timi
 import sys
 import tempfile
 
+from grid import fill, machine, table
+
 import parallelx
 from parallelx.result import Result
 
@@ -21,7 +23,7 @@ def run(*overrides: str) -> Result:
     return result
 
 
-def compare(task: str) -> bool:
+def compare(task: str, rows: list[list[str]]) -> bool:
     """The choice is judged by the sweep's own timing of it, so that no run is both chosen and scored by one timing."""
     candidates = run(f"task={task}", "parallel=auto", "parallel.devices=2").candidates
     swept = {
@@ -32,13 +34,17 @@ def compare(task: str) -> bool:
     chosen, best = next(each.name for each in candidates if each.status in ("pass", "unverified")), min(swept.values())
     for name, seconds in sorted(swept.items(), key=lambda item: item[1]):
         mark = "chosen" * (name == chosen)
-        print(f"| `{task}` | `{name}` | {seconds * 1000:,.0f} | {seconds / best - 1:+.1%} | {mark} |", flush=True)
+        rows.append([f"`{task}`", f"`{name}`", f"{seconds * 1000:,.0f}", f"{seconds / best - 1:+.1%}", mark])
     return swept[chosen] <= best * (1 + LIMIT)
 
 
 def main() -> int:
-    print("| Task | Layout | Step, ms | Behind the best | `auto` |\n| --- | --- | ---: | ---: | --- |")
-    close = [compare(task) for task in ("generate", "train")]
+    rows: list[list[str]] = []
+    close = [compare(task, rows) for task in ("generate", "train")]
+    text = table(["Task", "Layout", "Step, ms", "Behind the best", "`auto`"], rows)
+    print(text)
+    if len(sys.argv) == 1:
+        fill("choosing-a-layout.md", "auto", f"{text}\n\nMeasured on {machine(run('model.size=tiny').environment)}.")
     print(f"\nThe choice is within {LIMIT:.0%} of the best for {sum(close)} of {len(close)} tasks.")
     return int(not all(close))
 

@@ -3,7 +3,7 @@
 import random
 import sys
 
-from grid import parser, run_grid, tally, twin
+from grid import fill, parser, run_grid, tally, twin
 
 MODELS = ["gpt2", "bert", "t5", "llama", "qwen3", "phi3", "opt", "bloom", "bart"]
 DTYPES = ["float32", "bfloat16", "float16", "float64"]
@@ -31,7 +31,12 @@ def main() -> int:
         for check in result.checks
         if check.limit and check.error is not None and not check.name.startswith("sharding")
     )
-    print(f"{tally(results)}. The closest to its limit, at {closest[0]:.0%}, was {closest[2]} in {closest[1]}.")
+    text = (
+        f"{tally(results)}. The check closest to its limit, at {closest[0]:.0%}, was `{closest[2]}` in `{closest[1]}`."
+    )
+    others = [f"- `{name}`: {result.reason}" for name, result in results.items() if result.verdict != "pass"]
+    print(text)
+    fill("verdict.md", "false alarms", "\n".join([text, *[""] * bool(others), *others]))
     return int(any(result.verdict in ("fail", "error") for result in results.values()))
 
 

@@ -25,7 +25,8 @@ MODELS = {
     "gpt2": {"model_type": "gpt2", "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "eos_token_id": None},
 }
 DECODE = ["task=generate", "task.batch_size=1", f"task.max_new_tokens={NEW_TOKENS}"]
-DECODE += ["task.cache=static", "compile=inductor", "compile.mode=reduce-overhead"] * ON_GPU
+COMPILED = ["task.cache=static", "compile=inductor"]
+DECODE += COMPILED * ON_GPU
 TRAIN = ["task=train", "task.batch_size=8", "task.seq_len=64", "task.steps=1"]
 
 
@@ -45,6 +46,7 @@ class Case:
     overrides: list[str]
     # Each peer, with the speed-up over it that is aimed for.
     peers: dict[Peer, float | None] = field(default_factory=dict)
+    also_compiled: bool = False
 
 
 WHOLE = Peer("one process on all cores", "plain", ranks=1, shares=RANKS)
@@ -52,7 +54,9 @@ ONE_RANK = Peer("one rank", "plain", ranks=1)
 TRANSFORMERS, AUTOTP = Peer("transformers' tensor parallelism", "transformers"), Peer("DeepSpeed AutoTP", "autotp")
 PIPELINE = Peer("DeepSpeed's pipeline engine", "deepspeed-pipeline")
 CASES = {
-    "decode": Case("llama", "decoding, tp2", [*DECODE, "parallel=tp2"], {TRANSFORMERS: 3, AUTOTP: 1.4, WHOLE: 1.6}),
+    "decode": Case(
+        "llama", "decoding, tp2", [*DECODE, "parallel=tp2"], {TRANSFORMERS: 3, AUTOTP: 1.4, WHOLE: 1.6}, True
+    ),
     "decode-gpt2": Case("gpt2", "decoding, tp2", [*DECODE, "parallel=tp2"], {WHOLE: 1.6}),
     "tp2": Case("llama", "training, tp2", [*TRAIN, "parallel=tp2"], {TRANSFORMERS: 1.15, AUTOTP: 1.15}),
     "pp2": Case(
@@ -74,34 +78,42 @@ def main() -> None:
     options = arguments.parse_args()
     rows = []
     for name in options.cases or CASES:
-        case, folder = CASES[name], options.folder.absolute()
-        model, decodes = saved_model(case.model, folder), "task=generate" in case.overrides
-        repeats = options.repeats * (3 if decodes else 1)
-        ours = parallelx.run(
-            [
-                *["model=auto", f"model.name_or_path='{model}'", f"dtype={options.dtype}", *case.overrides],
-                *["save_tensors=true", "wandb.mode=disabled", "measure.baseline=false", f"measure.repeats={repeats}"],
-                f"hydra.run.dir='{folder / 'jobs' / name}'",
-            ]
-        )
-        if ours.verdict != "pass" or not ours.metrics["timing_valid"]:
-            raise SystemExit(f"{name}: {ours.reason or 'the ranks outnumber the devices, so there is nothing to time'}")
-        seconds, fastest, slowest = (ours.metrics[f"step_seconds{end}"] for end in ("", "_min", "_max"))
-        lead = [case.model, case.title, f"{ours.metrics['tokens_per_second']:.0f}"]
-        for peer, target in case.peers.items():
-            settings = [model, ours.folder / "tensors.safetensors", options.dtype]
-            theirs = time_peer(peer, [*settings, usable_cores() // RANKS * peer.shares, repeats, NEW_TOKENS * decodes])
-            spread = f"{min(theirs) / slowest:.2f} to {max(theirs) / fastest:.2f}"
-            ratio = f"{statistics.median(theirs) / seconds:.2f}x ({spread})"
-            rows.append([*lead, peer.label, ratio, f"{target}x"])
-            print(*rows[-1], sep=" | ", flush=True)
-        if decodes:
-            read, ceiling = bytes_per_token(model, options.dtype) * NEW_TOKENS / seconds, memory_bandwidth()
-            rows.append([*lead, f"memory reads at {ceiling / 1e9:.0f} GB/s", f"{read / ceiling:.0%}", "65%"])
-            print(*rows[-1], sep=" | ", flush=True)
+        case_rows, environment = compare(CASES[name], options, options.folder.absolute() / "jobs" / name)
+        print(*(" | ".join(row) for row in case_rows), sep="\n", flush=True)
+        rows += case_rows
     if not options.cases:
         text = table(["Model", "Work", "Our tokens/s", "Against", "Our speed (range)", "Target"], rows)
-        fill("performance.md", "speed", f"{text}\n\nMeasured in {options.dtype} on {machine(ours.environment)}.")
+        fill("performance.md", "speed", f"{text}\n\nMeasured in {options.dtype} on {machine(environment)}.")
+
+
+def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[list[list[str]], dict]:
+    model, decodes = saved_model(case.model, options.folder.absolute()), "task=generate" in case.overrides
+    repeats = options.repeats * (3 if decodes else 1)
+    common = ["model=auto", f"model.name_or_path='{model}'", f"dtype={options.dtype}", f"hydra.run.dir='{folder}'"]
+    common += ["save_tensors=true", "wandb.mode=disabled", "measure.baseline=false", f"measure.repeats={repeats}"]
+    variants = {case.title: []} | ({f"{case.title}, compiled": COMPILED} if case.also_compiled and not ON_GPU else {})
+    ours = {title: parallelx.run([*common, *case.overrides, *more]) for title, more in variants.items()}
+    for result in ours.values():
+        if result.verdict != "pass" or not result.metrics["timing_valid"]:
+            raise SystemExit(f"{case.title}: {result.reason or 'the ranks outnumber the devices'}")
+    settings, threads = [model, folder / "tensors.safetensors", options.dtype], usable_cores() // RANKS
+    peers = {
+        peer: time_peer(peer, [*settings, threads * peer.shares, repeats, NEW_TOKENS * decodes]) for peer in case.peers
+    }
+    ceiling = memory_bandwidth() if decodes else None
+    rows = []
+    for title, result in ours.items():
+        seconds, fastest, slowest = (result.metrics[f"step_seconds{end}"] for end in ("", "_min", "_max"))
+        lead = [case.model, title, f"{result.metrics['tokens_per_second']:.0f}"]
+        for peer, theirs in peers.items():
+            spread = f"{min(theirs) / slowest:.2f} to {max(theirs) / fastest:.2f}"
+            rows.append(
+                [*lead, peer.label, f"{statistics.median(theirs) / seconds:.2f}x ({spread})", f"{case.peers[peer]}x"]
+            )
+        if ceiling:
+            read = bytes_per_token(model, options.dtype) * NEW_TOKENS / seconds
+            rows.append([*lead, f"memory reads at {ceiling / 1e9:.0f} GB/s", f"{read / ceiling:.0%}", "65%"])
+    return rows, result.environment
 
 
 def saved_model(name: str, folder: Path) -> Path:
