@@ -69,21 +69,21 @@ CASES = {
 
 def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__)
-    arguments.add_argument("cases", nargs="*", help=f"some of {', '.join(CASES)}; the docs are then left alone")
+    arguments.add_argument("cases", nargs="*", help=f"some of {', '.join(CASES)}; the others keep their last figures")
     arguments.add_argument("--dtype", default="bfloat16" if ON_GPU else "float32")
     arguments.add_argument(
         "--repeats", type=int, default=3, help="timed training steps; decoding gets three times as many"
     )
     arguments.add_argument("--folder", type=Path, default=Path("outputs/speed"))
     options = arguments.parse_args()
-    rows = []
     for name in options.cases or CASES:
-        case_rows, environment = compare(CASES[name], options, options.folder.absolute() / "jobs" / name)
-        print(*(" | ".join(row) for row in case_rows), sep="\n", flush=True)
-        rows += case_rows
-    if not options.cases:
-        text = table(["Model", "Work", "Our tokens/s", "Against", "Our speed (range)", "Target"], rows)
-        fill("performance.md", "speed", f"{text}\n\nMeasured in {options.dtype} on {machine(environment)}.")
+        rows, environment = compare(CASES[name], options, options.folder.absolute() / "jobs" / name)
+        print(*(" | ".join(row) for row in rows), sep="\n", flush=True)
+        (options.folder / f"{name}.json").write_text(json.dumps(rows))
+    measured = [options.folder / f"{name}.json" for name in CASES]
+    rows = [row for path in measured if path.exists() for row in json.loads(path.read_text())]
+    text = table(["Model", "Work", "Our tokens/s", "Against", "Our speed (range)", "Target"], rows)
+    fill("performance.md", "speed", f"{text}\n\nMeasured in {options.dtype} on {machine(environment)}.")
 
 
 def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[list[list[str]], dict]:

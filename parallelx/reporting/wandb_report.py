@@ -26,7 +26,7 @@ HALF, FULL, PANEL_HEIGHT = 12, 24, 9
 def publish_to_wandb(results: Sequence[Result]) -> str:
     """Save the Report and return lines for the screen, its URL among them. Raises UserError with the fix."""
     if find_spec("wandb_workspaces") is None:
-        raise UserError("--wandb needs wandb-workspaces: pip install 'parallelx[reports]'")
+        raise UserError("--wandb needs wandb-workspaces: pip install wandb-workspaces")
     links = {result.folder: link for result in results if result.folder and (link := RunLink.load(result.folder))}
     if not links:
         raise UserError("None of these jobs has a W&B run. Run them with wandb.mode=online or wandb.mode=offline.")
