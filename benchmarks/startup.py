@@ -18,6 +18,8 @@ import torch, torch.distributed as dist, transformers
 dist.init_process_group("gloo")
 transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=4, n_embd=64, n_head=4, vocab_size=101))
 dist.all_reduce(torch.ones(1))
+dist.barrier()
+dist.destroy_process_group()
 """
 SWEEP = ["model=gpt2,bert,llama-68m", "model.size=tiny", "task=forward,train", "parallel=tp2,pp2,dp2,fsdp2"]
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
@@ -25,18 +27,22 @@ TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0
 
 def seconds(arguments: list[str], folder: str) -> float:
     start = time.perf_counter()
-    subprocess.run([sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
+    done = subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{' '.join(arguments)} failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}")
     return time.perf_counter() - start
 
 
 def sweep(overrides: list[str], folder: str, name: str) -> tuple[float, list[Path]]:
     total = seconds(["-m", "parallelx", "-m", *overrides, "wandb.mode=offline", f"hydra.sweep.dir={name}"], folder)
-    return total, sorted(Path(folder, name).glob("*/result.json"), key=lambda path: path.stat().st_mtime)
+    return total, list(Path(folder, name).glob("*/result.json"))
 
 
-def further_job(results: list[Path]) -> float:
-    """From one result to the next, so Hydra and W&B count too."""
-    return (results[-1].stat().st_mtime - results[0].stat().st_mtime) / (len(results) - 1)
+def further_job(task: str, folder: str, more: int = 12) -> float:
+    """How much longer the whole command takes for each job, so Hydra and W&B count too."""
+    job = ["model=gpt2", "model.size=tiny", "parallel=tp2", f"task={task}"]
+    few, many = (sweep([*job, f"seed=range({count})"], folder, f"{task}{count}")[0] for count in (2, 2 + more))
+    return (many - few) / more
 
 
 def main() -> None:
@@ -46,8 +52,7 @@ def main() -> None:
         start = statistics.median(seconds([*TORCHRUN, "least.py"], folder) for _ in range(3))
         rows = []
         for task in ("forward", "generate"):
-            seeds = ["model=gpt2", "model.size=tiny", "parallel=tp2", f"task={task}", "seed=range(8)"]
-            each = further_job(sweep(seeds, folder, task)[1])
+            each = further_job(task, folder)
             rows.append(
                 [f"a further `{task}` job at tp2", f"{each:.2f} s", f"{start:.1f} s to start 2 ranks", start / each]
             )

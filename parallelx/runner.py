@@ -160,10 +160,7 @@ class _Phases:
 
     def run_and_judge(self, trial: Trial, referenced: Referenced | None) -> Judged:
         reports = self._ranks("rank:run_rank", trial, referenced and referenced.guide)
-        measure = self._config.measure
-        has_baseline = trial.is_measured and measure.baseline and measure.repeats and trial.has_baseline
-        plain = self._call("reference:time_plain", trial) if has_baseline else None
-        return self._call("judge:judge", trial, referenced, reports, plain)
+        return self._call("judge:judge", trial, referenced, reports)
 
     def locate(self, trial: Trial, referenced: Referenced) -> list[Any]:
         if self._watch["on_progress"]:

@@ -110,13 +110,13 @@ def _job_digest(values: dict[str, Any]) -> str:
 
     files: list[Iterable[Path]] = [Path(__file__).parent.rglob("*.py")]
     for key in ("patch", "backend._target_", "task._target_"):
-        if top := re.split(r"[.:]", setting(key))[0]:
+        if (top := re.split(r"[.:]", setting(key))[0]) not in ("", "parallelx"):
             files += [itertools.chain(Path(root).glob(f"{top}.py"), Path(root, top).rglob("*.py")) for root in sys.path]
     for key in ("model.name_or_path", "data.path", "parallel.plan", "task.resume", "backend.ds_config"):
         if name := setting(key):
             path = Path(name).expanduser()
             files.append(itertools.chain([path], path.glob("*")))
-    stamps = {str(file.resolve()): file.stat().st_mtime_ns for file in itertools.chain(*files) if file.is_file()}
+    stamps = {str(file.absolute()): file.stat().st_mtime_ns for file in itertools.chain(*files) if file.is_file()}
     return _digest([values, stamps, _library_versions()])
 
 

@@ -13,8 +13,9 @@ from parallelx.job import Job
 from parallelx.measure.timing import slowest, was_disturbed
 from parallelx.models.inputs import batch_tokens, place
 from parallelx.phases.common import configure_checking, task_of
-from parallelx.phases.measurement import Measurement, metrics_of
+from parallelx.phases.measurement import metrics_of
 from parallelx.phases.rank import RankReport
+from parallelx.phases.reference import time_plain
 from parallelx.result import LayerError, TrainStep
 from parallelx.tasks.base import Run
 from parallelx.verify.compare import Evidence, Tolerance
@@ -24,10 +25,11 @@ from parallelx.verify.ranks import check_replicas, check_sharding
 from parallelx.verify.reference import Reference, plain_runner
 
 
-def judge(
-    trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankReport]], plain: Sealed[Measurement] | None
-) -> Judged:
+def judge(trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankReport]]) -> Judged:
     job: Job = trial.job.open()
+    # First, while this process is still fresh and its peak memory is the plain model's.
+    is_timed = trial.has_baseline and job.config.measure.baseline and job.config.measure.repeats
+    baseline = time_plain(job) if is_timed else None
     configure_checking(job.config)
     task, reports = task_of(job.config), [report.open() for report in sealed]
     ours, judged = reports[0].observation, Judged(notes=reports[0].notes)
@@ -35,7 +37,7 @@ def judge(
     # Even with verify=false: a time that was not the compiled code's must not be shown as one.
     compiled = [check_compiled(compilations)] if compilations else []
     if trial.is_measured:
-        ranks, baseline = [report.measurement for report in reports], plain.open() if plain else None
+        ranks = [report.measurement for report in reports]
         judged.metrics = metrics_of(ranks, baseline)
         timings = [timing for each in filter(None, [*ranks, baseline]) for timing in each.timings.values()]
         if judged.metrics["timing_valid"] and any(map(was_disturbed, timings)):

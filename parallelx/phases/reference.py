@@ -69,9 +69,8 @@ def _works(job: Job, reference: Reference, variant: Variant, trial: Trial, folde
     return not any(observation[name].isnan().any() for name in observation.stored)
 
 
-def time_plain(trial: Trial) -> Sealed[Measurement]:
+def time_plain(job: Job) -> Measurement:
     """On CPU, one process gets as many threads as the ranks have together."""
-    job: Job = trial.job.open()
     ranks, cores = job.config.parallel.world_size, usable_cores()
     configure_torch(job.config, min(cores, max(1, cores // ranks) * ranks))
     progress.report("timing the plain model")
@@ -81,4 +80,4 @@ def time_plain(trial: Trial) -> Sealed[Measurement]:
     measurement = measure(task, run, Mesh(Layout(), device))
     if task.trains and not task.generates:
         measurement.flops = training_flops(lambda: run.runner.forward(job.workload.batches[0], gather=False))
-    return Sealed(measurement)
+    return measurement
