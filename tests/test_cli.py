@@ -61,9 +61,10 @@ def test_no_speed_up_is_claimed_when_ranks_outnumber_cores(tiny):
         pytest.skip("needs a machine with few cores")
     result = tiny(f"gpt2 parallel.data={ranks} device=cpu task=train measure.repeats=2")
     assert (result.verdict, result.metrics["timing_valid"], result.metrics["speedup"]) == ("pass", False, None)
-    alone = tiny("gpt2 device=cpu task=train measure.repeats=2").metrics
-    assert alone["timing_valid"]
-    assert min(alone["speedup"], alone["mfu"]) > 0
+    alone = tiny("gpt2 device=cpu task=train measure.repeats=2")
+    assert alone.metrics["timing_valid"]
+    assert alone.metrics["mfu"] > 0
+    assert (alone.metrics["speedup"] is None) == any("took the cores" in note for note in alone.notes)
 
 
 def test_a_killed_sweep_resumes_and_records_every_job(tmp_path):

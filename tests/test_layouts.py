@@ -47,6 +47,7 @@ def test_attention_and_mlp_both_split(tiny, model):
         "@mixtral parallel=tp2 task=train",
         "@gpt_oss parallel=tp2 task=train",
         "@deepseek_v3 parallel=tp2 task=train",
+        "@inkling_text parallel=tp2 task=train",
         "@olmo2 parallel=tp2 task=train",
         "@gemma3_text parallel=pp2 task=generate",
     ],

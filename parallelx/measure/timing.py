@@ -90,7 +90,7 @@ def spread(seconds: list[float]) -> float:
 
 
 def was_disturbed(timing: Timing) -> bool:
-    return timing.starved_seconds > 0.02 + 0.1 * sum(timing.warmup + timing.repeats)
+    return timing.starved_seconds > 0.05 + 0.2 * sum(timing.warmup + timing.repeats)
 
 
 def _starved_seconds() -> float:

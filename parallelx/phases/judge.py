@@ -41,7 +41,8 @@ def judge(trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankR
         judged.metrics = metrics_of(ranks, baseline)
         timings = [timing for each in filter(None, [*ranks, baseline]) for timing in each.timings.values()]
         if judged.metrics["timing_valid"] and any(map(was_disturbed, timings)):
-            judged.notes.append("Other programs took the cores during timing. Run it again on a quiet machine.")
+            judged.metrics["speedup"] = None
+            judged.notes.append("Other programs took the cores during timing, so no speed-up is claimed.")
         if compilations:
             judged.metrics |= compile_metrics(compilations)
             judged.notes += compilations[0].notes

@@ -209,6 +209,9 @@ class TensorPlanner:
 
 def _is_lookup(embedding: Any) -> bool:
     """Whether shifting a token and the table together leaves the output alone, as a rank's share relies on."""
+    if len(list(embedding.parameters())) > 1:
+        # Any other parameter, such as that of a built-in norm, would get the gradient of one rank's tokens only.
+        return False
     whole, padding, last = embedding.weight, embedding.padding_idx, len(embedding.weight) - 1
     try:
         expected = embedding(torch.tensor([[last - 1, last]]))
