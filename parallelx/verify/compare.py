@@ -93,11 +93,14 @@ class Evidence:
 
     def weights(self, step_size: float) -> tuple[Check, float]:
         """Errors are measured against `step_size`, about how far Adam has moved each weight."""
-        names = self.truth.names("weight")
-        rounding = {
-            name: FLOAT32_EPSILON * _root_mean_square(self.truth[f"weight.{name}"]) / step_size for name in names
-        }
-        return self._parameters("weights", "weight", dict.fromkeys(names, step_size), rounding)
+        floors = {}
+        for name in self.truth.names("weight"):
+            weight = self.truth[f"weight.{name}"]
+            floors[name] = FLOAT32_EPSILON * _root_mean_square(weight) / step_size
+            if self.dtype.itemsize == 2:
+                # Rounding can turn one small gradient's sign, and Adam then takes full steps the other way.
+                floors[name] = max(floors[name], 2 / math.sqrt(max(1, weight.numel())) / self.tolerance.multiple)
+        return self._parameters("weights", "weight", dict.fromkeys(floors, step_size), floors)
 
     def series(self, name: str, *, noise: float, first_step: int = 0) -> Check:
         """One number per step. A single number's error can be small by luck, so `noise` gives it a floor."""
