@@ -18,3 +18,8 @@ class ConfigError(UserError):
 
 class Unsupported(Exception):
     """The request is sound, but this backend or model cannot do it. Gives the verdict `unsupported`."""
+
+
+def first_line(error: object) -> str:
+    """Enough of a library's message to quote in a sentence of ours."""
+    return str(error).strip().partition("\n")[0][:200].rstrip(".")

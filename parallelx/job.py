@@ -57,6 +57,9 @@ class Job:
         """16-bit training is mixed precision: float32 weights, with products in this dtype."""
         return self.dtype if self.trains and self.dtype.itemsize == 2 else None
 
+    def autocasting(self, device: torch.device) -> torch.autocast:
+        return torch.autocast(device.type, self.autocast, enabled=self.autocast is not None)
+
     @property
     def weight_dtype(self) -> torch.dtype:
         return torch.float32 if self.autocast else self.dtype

@@ -178,7 +178,7 @@ class BaseEngine:
         return place(batch, self.mesh.device, self.job.weight_dtype)
 
     def autocast(self) -> contextlib.AbstractContextManager:
-        return torch.autocast(self.mesh.device.type, self.job.autocast, enabled=self.job.autocast is not None)
+        return self.job.autocasting(self.mesh.device)
 
 
 def part_count(job: Job) -> int:

@@ -69,14 +69,14 @@ class TorchEngine:
         self.parallel.seed_dropout(self._job.config.seed)
 
     def forward(self, batch: Batch, *, gather: bool) -> Any:
-        with torch.no_grad(), self._autocast():
+        with torch.no_grad(), self._job.autocasting(self._mesh.device):
             return self.parallel(**self._place(batch), gather=gather)
 
     def generate(self, batch: Batch, **options: Any) -> Any:
         job = self._job
         # It saves a little on every operator, but its tensors cannot later be trained, sharded or compiled against.
         is_final = not job.trains and job.config.parallel.zero < 2 and job.config.compile.name == "none"
-        with torch.inference_mode() if is_final else self._autocast():
+        with torch.inference_mode() if is_final else job.autocasting(self._mesh.device):
             arguments: dict[str, Any] = {**self._place(batch), **options}
             return self.parallel.generate(**arguments)
 
@@ -143,6 +143,3 @@ class TorchEngine:
 
     def _place(self, batch: Batch) -> Batch:
         return place(batch, self._mesh.device, self._job.weight_dtype)
-
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self._mesh.device.type, self._job.autocast, enabled=self._job.autocast is not None)

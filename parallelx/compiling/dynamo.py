@@ -11,6 +11,7 @@ from torch._dynamo import config, lookup_backend, utils
 
 from parallelx import progress
 from parallelx.compiling.record import Compilation
+from parallelx.errors import first_line
 
 # Dynamo's names for code that it cannot trace. It breaks the graph there; anything else is an error.
 _GRAPH_BREAKS = ("Unsupported", "UserError")
@@ -76,14 +77,10 @@ def read_counters() -> Compilation:
     for frame in frames:
         if frame.fail_type and frame.fail_type not in _GRAPH_BREAKS:
             compilation.faults.setdefault(
-                str(frame.co_name), f"an error was suppressed ({frame.fail_type}: {_first_line(frame.fail_reason)})"
+                str(frame.co_name), f"an error was suppressed ({frame.fail_type}: {first_line(frame.fail_reason)})"
             )
     if breaks:
-        compilation.notes.append(f"The commonest graph break is: {_first_line(breaks.most_common(1)[0][0])}.")
+        compilation.notes.append(f"The commonest graph break is: {first_line(breaks.most_common(1)[0][0])}.")
     if compilation.cache_hits:
         compilation.notes.append("Some graphs came from inductor's cache, so compiling them took less time.")
     return compilation
-
-
-def _first_line(text: str | None) -> str:
-    return (text or "").strip().partition("\n")[0][:200].rstrip(".")

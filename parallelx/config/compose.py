@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from parallelx.config.schema import Config
 from parallelx.config.validate import suggest, validate
-from parallelx.errors import ConfigError
+from parallelx.errors import ConfigError, first_line
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries conf/ inside the package; a checkout has it alongside.
@@ -47,7 +47,7 @@ def plain(config: DictConfig) -> dict[str, Any]:
         }
     except OmegaConfBaseException as error:
         fix = r"To mean the characters ${, write \${."
-        raise ConfigError([f"{error.full_key} cannot be resolved ({_first_line(error)}). {fix}"]) from error
+        raise ConfigError([f"{error.full_key} cannot be resolved ({first_line(error)}). {fix}"]) from error
 
 
 def lenient(override: str) -> str:
@@ -131,7 +131,3 @@ def _own_hydra() -> Iterator[None]:
             yield
     finally:
         GlobalHydra.instance().hydra = outer
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]

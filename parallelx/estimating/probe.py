@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from parallelx.errors import Unsupported
+from parallelx.errors import Unsupported, first_line
 from parallelx.estimating.trace import Recorder, Trace, stand_in
 from parallelx.job import Job
 from parallelx.models.inputs import IGNORED_LABEL, Batch, batch_rows, place
@@ -56,7 +56,7 @@ def _pass(job: Job, skeleton: nn.Module, batch: Batch, *, trains: bool, new_toke
             trace = _trace(job, skeleton, _one_row(batch, stretch), stretch, trains=trains, new_tokens=new_tokens)
             return Pass(trace, batch_rows(batch), length, trains, new_tokens)
         except Exception as error:
-            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+            cause = f"{type(error).__name__}: {first_line(error)}"
     raise Unsupported(f"the model's forward fails without its weights ({cause})")
 
 
@@ -96,7 +96,7 @@ def _trace(job: Job, skeleton: Any, row: Batch, stretch: dict[int, int], *, trai
     inputs: dict[str, Any] = place(row, torch.device("cpu"), job.weight_dtype)
     inputs |= _generation_arguments(model) if new_tokens else without_cache(model)
     recorder = Recorder(model, stretch)
-    autocast = torch.autocast("cpu", job.autocast, enabled=job.autocast is not None)
+    autocast = job.autocasting(torch.device("cpu"))
     with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(trains), autocast, recorder.recording():
         output = model(**inputs)
     if new_tokens:

@@ -7,7 +7,7 @@ from huggingface_hub import snapshot_download
 
 from parallelx import progress
 from parallelx.config.schema import ModelConfig
-from parallelx.errors import UserError
+from parallelx.errors import UserError, first_line
 
 _DESCRIPTION = ["*.json", "*.txt", "*.model"]
 _SAFETENSORS = ["model.safetensors", "model-*.safetensors", "model.safetensors-*"]
@@ -51,8 +51,7 @@ def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Pat
         with progress.waiting(f"fetching {name}"):
             return Path(fetch())
     except Exception as error:
-        cause = str(error).strip().splitlines()[0][:160]
         raise UserError(
-            f"{name} is not a folder and cannot be downloaded ({cause}). "
+            f"{name} is not a folder and cannot be downloaded ({first_line(error)}). "
             "Check the id and your access to it, or set model.weights=random."
         ) from error

@@ -12,7 +12,7 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from parallelx.config.schema import ModelConfig
-from parallelx.errors import ConfigError, UserError
+from parallelx.errors import ConfigError, UserError, first_line
 from parallelx.models import hub
 from parallelx.models.catalogue import language_model_classes
 from parallelx.models.skeleton import build_skeleton
@@ -124,7 +124,7 @@ class ModelSpec:
 def _config_trouble(settings: ModelConfig, error: Exception) -> str:
     if "trust_remote_code" in str(error):
         return f"{settings.name_or_path} brings its own code. If you trust it, set model.trust_remote_code=true."
-    return f"The config of {settings.name_or_path or settings.name} cannot be read: {str(error).splitlines()[0][:200]}"
+    return f"The config of {settings.name_or_path or settings.name} cannot be read: {first_line(error)}"
 
 
 def _override(config: PreTrainedConfig, overrides: dict[str, Any]) -> PreTrainedConfig:

@@ -25,7 +25,7 @@ def save_checkpoint(
     """Write a plain Hugging Face folder from rank 0. With an optimizer, its state and `extra` go in training/."""
     placement = model.placement
     weights = itertools.chain(model.whole_parameters(), placement.whole_buffers())
-    moments, counters = _optimizer_state(model, optimizer) if optimizer else (iter(()), {})
+    moments, counters = _state_to_save(model, optimizer) if optimizer else (iter(()), {})
     trouble = None
     if model.mesh.world.rank == 0:
         try:
@@ -74,7 +74,7 @@ def _own(optimizer: Any) -> torch.optim.Optimizer:
     return optimizer.optim if isinstance(optimizer, ZeroRedundancyOptimizer) else optimizer
 
 
-def _optimizer_state(model: ParallelModel, optimizer: Any) -> tuple[Iterator[tuple[str, torch.Tensor]], dict]:
+def _state_to_save(model: ParallelModel, optimizer: Any) -> tuple[Iterator[tuple[str, torch.Tensor]], dict]:
     """The tensors that are shaped like their parameter, as `key.parameter`, and each parameter's step counters."""
     placement, mesh, states = model.placement, model.mesh, optimizer_state(optimizer)
     counters: dict[str, dict[str, float]] = {}

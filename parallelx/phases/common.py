@@ -10,7 +10,7 @@ from hydra.utils import get_object, instantiate
 from parallelx.backends.base import Backend
 from parallelx.config.schema import Config
 from parallelx.cores import usable_cores
-from parallelx.errors import ConfigError
+from parallelx.errors import ConfigError, first_line
 from parallelx.tasks.base import Task
 
 
@@ -45,7 +45,7 @@ def _import(key: str, path: str) -> Any:
     try:
         found = get_object(path.replace(":", "."))
     except Exception as error:
-        cause = str(error.__cause__ or error).partition("\n")[0]
+        cause = first_line(error.__cause__ or error)
         fix = "Give a dotted path that can be imported from the working folder or PYTHONPATH."
         raise ConfigError([f"{key}={path} cannot be imported ({cause}). {fix}"]) from error
     if not callable(found):

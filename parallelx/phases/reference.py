@@ -8,7 +8,7 @@ import torch
 from parallelx import progress
 from parallelx.config.schema import Layout
 from parallelx.cores import usable_cores
-from parallelx.errors import Unsupported
+from parallelx.errors import Unsupported, first_line
 from parallelx.handoff import Referenced, Sealed, Trial
 from parallelx.job import Job
 from parallelx.measure.flops import training_flops
@@ -33,7 +33,7 @@ def observe_reference(trial: Trial, folder: Path) -> Referenced:
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError, KeyError, AssertionError) as error:
         if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
             raise
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        cause = f"{type(error).__name__}: {first_line(error)}"
         raise Unsupported(f"The plain transformers model itself cannot do this job in {dtype} ({cause}).") from error
     if variants.truth != plain and not _works(job, reference, variants.truth, trial, folder):
         widest = "float32" if job.dtype.itemsize == 2 and variants.truth.dtype == "float64" else dtype

@@ -8,7 +8,7 @@ from parallelx.errors import ConfigError
 from parallelx.handoff import Surveyed
 from parallelx.measure.environment import describe_environment
 from parallelx.phases.forecast import Forecast, process_bytes
-from parallelx.phases.prepare import resolve_job
+from parallelx.phases.resolve import resolve_job
 
 
 def survey(config: Config, folder: Path, scratch: Path, on_cluster: bool) -> Surveyed:

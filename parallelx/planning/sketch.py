@@ -11,7 +11,7 @@ import numpy
 import torch
 from torch import nn
 
-from parallelx.errors import Unsupported
+from parallelx.errors import Unsupported, first_line
 from parallelx.models.experts import ExpertStack
 from parallelx.models.inputs import Batch, place
 from parallelx.models.randomness import Randomness, set_training
@@ -144,5 +144,5 @@ def without_cache(model: Any) -> dict[str, Any]:
 
 
 def cannot_plan(error: Exception) -> Unsupported:
-    cause = str(error).strip().partition("\n")[0][:200]
-    return Unsupported(f"The model's forward fails on the planner's inputs ({type(error).__name__}: {cause}).")
+    cause = f"{type(error).__name__}: {first_line(error)}"
+    return Unsupported(f"The model's forward fails on the planner's inputs ({cause}).")

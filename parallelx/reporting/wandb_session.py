@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 from pydantic import TypeAdapter
 from pydantic.dataclasses import dataclass
 
+from parallelx.errors import first_line
 from parallelx.reporting.text import one_line
 from parallelx.result import write_atomically
 
@@ -96,5 +97,4 @@ def has_key() -> bool:
 
 def explain(error: BaseException) -> str:
     """The first line of an error, without anything as long and unbroken as a key."""
-    first_line = str(error).strip().partition("\n")[0] or type(error).__name__
-    return one_line(re.sub(r"[A-Za-z0-9_]{40,}", "***", first_line), 160).rstrip(".")
+    return one_line(first_line(re.sub(r"[A-Za-z0-9_]{40,}", "***", str(error))) or type(error).__name__, 160)

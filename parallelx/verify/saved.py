@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from parallelx.errors import first_line
 from parallelx.job import Job
 from parallelx.models.saving import TRAINING, read_training_state
 from parallelx.models.weights import StoredWeights
@@ -18,8 +19,7 @@ def check_saved(job: Job, folder: Path, expected: Observation) -> Check:
             folder, dtype=job.weight_dtype, output_loading_info=True, use_kernels=False
         )
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0][:200]
-        return Check("saved model", False, None, None, folder.name, f"transformers cannot load it: {cause}")
+        return Check("saved model", False, None, None, folder.name, f"transformers cannot load it: {first_line(error)}")
     for kind in ("missing", "unexpected"):
         if names := sorted(info[f"{kind}_keys"]):
             return Check("saved model", False, None, None, names[0], f"{len(names)} {kind} tensors")

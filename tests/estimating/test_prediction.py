@@ -8,7 +8,7 @@ from parallelx.config.compose import compose
 from parallelx.estimating import probe
 from parallelx.estimating.estimator import Estimator
 from parallelx.estimating.room import Room
-from parallelx.phases.prepare import resolve_job
+from parallelx.phases.resolve import resolve_job
 from parallelx.planning.plan import Plan
 from parallelx.result import PredictedMemory
 
