@@ -89,7 +89,8 @@ def _job(composed: DictConfig) -> None:
     runtime = HydraConfig.get()
     folder, in_sweep = Path(runtime.runtime.output_dir), runtime.mode == RunMode.MULTIRUN
     values = plain(composed)
-    if in_sweep and (earlier := sweep.finished_result(folder, values)):
+    digest = sweep.job_digest(values) if in_sweep else ""
+    if in_sweep and (earlier := sweep.finished_result(folder, digest)):
         return show_line(earlier)
     try:
         config = validate(values, cluster_ranks=get_launcher().world_size)
@@ -113,6 +114,6 @@ def _job(composed: DictConfig) -> None:
         raise _Stop(int(not result.succeeded))
     show_line(result)
     log_result(result, folder, settings, group="-".join(Path(runtime.sweep.dir).parts[-2:]).strip("/-"))
-    sweep.mark_finished(folder, values)
+    sweep.mark_finished(folder, digest)
     if values["sweep"]["fail_fast"] and result.verdict in ("fail", "error"):
         raise _Stop(1)

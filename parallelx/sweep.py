@@ -23,6 +23,7 @@ from parallelx.result import Result, write_atomically
 _UNFINISHED = ".unfinished"
 # In a job's folder once its result is saved and logged, holding a digest of its config, code and files.
 _DONE = ".done"
+_CODE_SUFFIXES = {".py", ".so", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h"}
 
 
 class Sweep:
@@ -62,15 +63,15 @@ class SweepCallback(Callback):
         job_return.cfg = job_return.hydra_cfg = None
 
 
-def finished_result(folder: Path, values: dict[str, Any]) -> Result | None:
+def finished_result(folder: Path, digest: str) -> Result | None:
     try:
-        return Result.load(folder) if (folder / _DONE).read_text() == _job_digest(values) else None
+        return Result.load(folder) if (folder / _DONE).read_text() == digest else None
     except (OSError, UserError):
         return None
 
 
-def mark_finished(folder: Path, values: dict[str, Any]) -> None:
-    write_atomically(folder / _DONE, _job_digest(values))
+def mark_finished(folder: Path, digest: str) -> None:
+    write_atomically(folder / _DONE, digest)
 
 
 def _sweep_folder(resume: bool) -> str:
@@ -101,30 +102,40 @@ def _command() -> list[str]:
     return sorted(sys.argv[1:])
 
 
-def _job_digest(values: dict[str, Any]) -> str:
-    """A verdict stands only while the code and the files that it was reached on are unchanged."""
+def job_digest(values: dict[str, Any]) -> str:
+    """A verdict stands only while its code and files are unchanged. Take this before the job reads them."""
 
     def setting(key: str) -> str:
         section, _, name = key.rpartition(".")
         return str((values[section] if section else values).get(name) or "")
 
-    files: list[Iterable[Path]] = [Path(__file__).parent.rglob("*.py")]
+    files: list[Iterable[Path]] = []
     for key in ("patch", "backend._target_", "task._target_"):
         if (top := re.split(r"[.:]", setting(key))[0]) not in ("", "parallelx"):
-            files += [itertools.chain(Path(root).glob(f"{top}.py"), Path(root, top).rglob("*.py")) for root in sys.path]
+            files += [_code_of(top, Path(root)) for root in sys.path]
     for key in ("model.name_or_path", "data.path", "parallel.plan", "task.resume", "backend.ds_config"):
         if name := setting(key):
             path = Path(name).expanduser()
             files.append(itertools.chain([path], path.glob("*")))
-    stamps = {str(file.absolute()): file.stat().st_mtime_ns for file in itertools.chain(*files) if file.is_file()}
-    return _digest([values, stamps, _library_versions()])
+    return _digest([values, _stamps(itertools.chain(*files)), _imported_code()])
+
+
+def _code_of(top: str, root: Path) -> list[Path]:
+    """A package's source files; for a lone module, also those beside it, which it may import or compile."""
+    near = root.iterdir() if (root / f"{top}.py").exists() else (root / top).rglob("*")
+    return [file for file in near if file.suffix in _CODE_SUFFIXES]
+
+
+def _stamps(files: Iterable[Path]) -> dict[str, int]:
+    return {str(file.absolute()): file.stat().st_mtime_ns for file in files if file.is_file()}
 
 
 @functools.cache
-def _library_versions() -> list[str]:
-    return [
-        found.version for name in ("torch", "transformers", "deepspeed") for found in metadata.distributions(name=name)
-    ]
+def _imported_code() -> str:
+    """Taken once, since the server goes on running the code that it imported at the start."""
+    libraries = ("torch", "transformers", "deepspeed")
+    versions = [found.version for name in libraries for found in metadata.distributions(name=name)]
+    return _digest([versions, _stamps(Path(__file__).parent.rglob("*.py"))])
 
 
 def _digest(value: Any) -> str:

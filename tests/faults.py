@@ -1,5 +1,6 @@
 """Faults to plant with `patch=tests.faults.NAME`. Unless they say otherwise they are for GPT-2."""
 
+import itertools
 import os
 import resource
 import signal
@@ -167,6 +168,49 @@ def scrambled_save(model):
         )
 
     checkpoint.write_tensors = write_scrambled
+
+
+def head_count_changed(model):
+    model.config.n_head = 1
+
+
+def saves_nothing(model):
+    TorchEngine.save = lambda *_: None
+
+
+def buffer_saved_wrongly(model):
+    """For BART. Adding the same to every logit leaves the loss alone."""
+    save = TorchEngine.save
+
+    def shift_then_save(*args):
+        model.final_logits_bias += 1
+        save(*args)
+
+    TorchEngine.save = shift_then_save
+
+
+def right_only_once(model):
+    calls = itertools.count()
+    _change_output(model.transformer.ln_f, lambda output: output * (1.01 if next(calls) else 1))
+
+
+def generates_rightly_only_once(model):
+    prompts = []
+
+    def change(output):
+        prompts.extend([output] * (output.shape[1] > 1))
+        return output if len(prompts) == 1 else -output
+
+    _change_output(model.transformer.ln_f, change)
+
+
+def one_rank_reports_another_loss(model):
+    step = ParallelModel.step
+    ParallelModel.step = lambda *args, **kwargs: step(*args, **kwargs) * (1 + dist.get_rank())
+
+
+def nan_with_dropout(model):
+    _change_output(model.transformer.ln_f, lambda output: output * torch.nan if model.transformer.drop.p else output)
 
 
 def optimizer_not_restored(model):

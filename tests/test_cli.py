@@ -93,15 +93,17 @@ def test_a_killed_sweep_resumes_and_records_every_job(tmp_path):
     assert len({run.group for run in runs}) == 1
 
 
-def test_a_finished_job_runs_again_if_its_patch_has_changed(tmp_path, monkeypatch):
+@pytest.mark.parametrize("file", ["my_kernel.py", "beside_it.cu"])
+def test_a_finished_job_runs_again_if_its_patch_has_changed(tmp_path, monkeypatch, file):
     monkeypatch.syspath_prepend(tmp_path)
     values = Config(patch="my_kernel.apply").model_dump()
     (tmp_path / "my_kernel.py").write_text("def apply(model): pass")
+    (tmp_path / "beside_it.cu").touch()
     Result("pass").save(tmp_path)
-    sweep.mark_finished(tmp_path, values)
-    assert sweep.finished_result(tmp_path, values).verdict == "pass"
-    os.utime(tmp_path / "my_kernel.py", (0, 0))
-    assert sweep.finished_result(tmp_path, values) is None
+    sweep.mark_finished(tmp_path, sweep.job_digest(values))
+    assert sweep.finished_result(tmp_path, sweep.job_digest(values)).verdict == "pass"
+    os.utime(tmp_path / file, (0, 0))
+    assert sweep.finished_result(tmp_path, sweep.job_digest(values)) is None
 
 
 def test_fail_fast_stops_a_sweep_and_an_impossible_job_is_recorded(tmp_path):

@@ -92,6 +92,9 @@ def test_a_near_tie_in_16_bits_passes_and_says_so(tiny):
         ("shared_gradient_not_summed", "@qwen3 parallel=tp2", "gradients", "model.layers.3.self_attn.k_norm.weight"),
         ("no_weight_decay", "gpt2 parallel=tp2 task.weight_decay=0.1", "weights", "transformer.wte.weight"),
         ("dropout_out_of_step", "gpt2 parallel=tp2 task.dropout=true", "replicas", "transformer.wpe.weight"),
+        ("one_rank_reports_another_loss", "gpt2 parallel=dp2", "replicas", "loss"),
+        ("nan_with_dropout", "gpt2 parallel=tp2 task.dropout=true", "dropout", "a step with dropout"),
+        ("buffer_saved_wrongly", "@bart parallel=tp2 task.save=true", "saved model", "final_logits_bias"),
         ("scrambled_save", "gpt2 parallel=tp2 task.save=true", "saved model", "transformer.h.1.attn.c_attn.weight"),
     ],
 )
@@ -106,6 +109,33 @@ def test_a_training_fault_that_leaves_the_first_loss_alone_fails(tiny, fault, ov
 def test_a_scrambled_checkpoint_fails(tiny):
     result = tiny("gpt2 parallel=tp2 task=checkpoint patch=tests.faults.scrambled_save")
     assert failed_checks(result) == {"saved model": "transformer.h.1.attn.c_attn.weight"}
+
+
+def test_a_save_with_the_right_tensors_and_another_config_fails(tiny):
+    result = tiny("gpt2 parallel=tp2 task=checkpoint patch=tests.faults.head_count_changed")
+    assert failed_checks(result) == {"saved model": "config.n_head"}
+
+
+def test_an_earlier_save_does_not_pass_for_this_one(tiny, tmp_path):
+    overrides = f"gpt2 parallel=tp2 task=checkpoint hydra.run.dir={tmp_path}/same"
+    passed(tiny(overrides))
+    passed(tiny(overrides))
+    assert failed_checks(tiny(overrides, "patch=tests.faults.saves_nothing")) == {"saved model": "model.safetensors"}
+
+
+def test_a_forward_that_is_right_only_the_first_time_fails(tiny):
+    result = tiny("gpt2 parallel=tp2 task=forward patch=tests.faults.right_only_once")
+    assert failed_checks(result) == {"logits": "logits"}
+    assert "a later one" in result.reason
+
+
+def test_timed_generation_that_gives_other_tokens_fails(tiny):
+    result = tiny("gpt2 parallel=tp2 measure.repeats=1 patch=tests.faults.generates_rightly_only_once")
+    assert failed_checks(result) == {"tokens": "a timed run"}
+
+
+def test_one_flipped_adam_step_in_16_bits_is_no_fault(tiny):
+    passed(tiny("@bloom parallel=pp2 task=hybrid dtype=float16 seed=34"))
 
 
 def test_relu_training_is_also_checked_in_float64(tiny):

@@ -29,7 +29,7 @@ def judge(trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankR
     job: Job = trial.job.open()
     # First, while this process is still fresh and its peak memory is the plain model's.
     is_timed = trial.has_baseline and job.config.measure.baseline and job.config.measure.repeats
-    baseline = time_plain(job) if is_timed else None
+    baseline = time_plain(job, referenced.guide if referenced else None) if is_timed else None
     configure_checking(job.config)
     task, reports = task_of(job.config), [report.open() for report in sealed]
     ours, judged = reports[0].observation, Judged(notes=reports[0].notes)

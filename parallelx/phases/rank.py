@@ -70,6 +70,8 @@ def run_rank(rank: Rank, trial: Trial, guide: dict[str, Any] | None) -> Sealed[R
         measurement.has_own_hardware = rank.local_world_size <= available
         if job.trains and measurement.timings:
             measurement.peak_flops = job.config.measure.peak_flops or peak_flops(job.dtype, mesh.world, mesh.device)
+    if job.config.verify:
+        task.observe_again(run)
     usage = RankUsage(rank.rank, str(mesh.device), _bytes(parameters), measurement.peak_memory_bytes, _bytes(moments))
     _stop(mesh)
     compilation, checks = compiler.report() if compiler else None, getattr(engine, "checks", [])

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -69,13 +70,15 @@ def _works(job: Job, reference: Reference, variant: Variant, trial: Trial, folde
     return not any(observation[name].isnan().any() for name in observation.stored)
 
 
-def time_plain(job: Job) -> Measurement:
+def time_plain(job: Job, guide: dict[str, Any] | None) -> Measurement:
     """On CPU, one process gets as many threads as the ranks have together."""
     ranks, cores = job.config.parallel.world_size, usable_cores()
     configure_torch(job.config, min(cores, max(1, cores // ranks) * ranks))
     progress.report("timing the plain model")
     device = torch.device(job.device_type)
     run, task = Run(job, PlainRunner(job, device), Observation(None), is_reference=True), task_of(job.config)
+    # It need not generate once more only to count its tokens. After training, they would be other ones.
+    run.observation.values.update(guide if guide and not task.trains else {})
     task.finish(run)
     measurement = measure(task, run, Mesh(Layout(), device))
     if task.trains and not task.generates:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 from parallelx.config.schema import Config
@@ -27,10 +28,17 @@ class Run:
     def save_model(self, progress: dict[str, Any] | None = None) -> None:
         """Write the job's model/ folder, with the tokenizer if there is one."""
         folder = self.job.folder / "model"
+        if self.observation.folder is None:
+            return self.runner.save(folder, progress)
+        earlier = _weight_files(folder)
         self.runner.save(folder, progress)
-        is_writer = self.observation.folder is not None
-        if is_writer and (tokenizer := self.job.model.tokenizer()):
+        self.observation.values["files not rewritten"] = sorted(name for name, *_ in earlier & _weight_files(folder))
+        if tokenizer := self.job.model.tokenizer():
             tokenizer.save_pretrained(folder)
+
+
+def _weight_files(folder: Path) -> set[tuple[str, int, int]]:
+    return {(path.name, (stat := path.stat()).st_ino, stat.st_mtime_ns) for path in folder.glob("model*.safetensors")}
 
 
 @dataclass
@@ -67,6 +75,9 @@ class Task(ABC):
     def timed(self, run: Run) -> dict[str, Timed]:
         """What to time after `observe`: "step", and perhaps "first_token"."""
         return {}
+
+    def observe_again(self, run: Run) -> None:  # noqa: B027 (optional)
+        """On the ranks, after timing. A stale buffer or a replayed graph is right the first time only."""
 
     def retrace(self, run: Run) -> None:
         """Run the model as `observe` did, so that the first module that differs can be found."""

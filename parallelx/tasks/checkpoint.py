@@ -24,4 +24,4 @@ class Checkpoint(Task):
             run.save_model()
 
     def check(self, job: Job, evidence: Evidence) -> list[Check]:
-        return [check_saved(job, job.folder / "model", evidence.plain)]
+        return [check_saved(job, evidence, evidence.plain)]

@@ -23,8 +23,20 @@ class Forward(Task):
     def observe(self, run: Run) -> None:
         record_outputs(run, run.job.workload.batches[0])
 
+    def observe_again(self, run: Run) -> None:
+        first = run.observation
+        for name, value in outputs_of(run.runner, run.job.workload.batches[0]).items():
+            first.record(f"again.{name}", value, store=name in first and not value.cpu().equal(first[name]))
+
     def check(self, job: Job, evidence: Evidence) -> list[Check]:
-        return check_outputs(job, evidence, job.workload.batches[0])
+        batch = job.workload.batches[0]
+        checks = check_outputs(job, evidence, batch)
+        for index, first in enumerate(checks):
+            if first.passed and (again := f"again.{first.name}") in evidence.ours:
+                later = evidence.output(first.name, mask=unpadded(job, batch), ours=again)
+                later.detail = "the first call was right, and a later one was not"
+                checks[index] = first if later.passed else later
+        return checks
 
     def timed(self, run: Run) -> dict[str, Timed]:
         batch = run.job.workload.batches[0]

@@ -20,6 +20,7 @@ Tokens = list[list[int]]
 
 class Generate(Task):
     generates = True
+    _last_timed: torch.Tensor | None = None
 
     def workload(self, inputs: Inputs) -> Workload:
         settings = self.settings
@@ -51,6 +52,11 @@ class Generate(Task):
             name, mask=unfinished, ours=name if tokens == expected else f"led.{name}", noise=noise
         )
         title = name.replace("logits", "tokens")
+        if closeness.passed and evidence.ours.values.get("timed tokens differ"):
+            return [
+                closeness,
+                Check(title, False, None, None, "a timed run", "its tokens are not the first run's"),
+            ]
         if tokens == expected:
             return [closeness, Check(title, True, 0, 0, detail="the same as the plain model's")]
         parted = [
@@ -67,10 +73,22 @@ class Generate(Task):
     def timed(self, run: Run, name: str = "logits") -> dict[str, Timed]:
         job, runner = run.job, run.runner
         tokens = run.observation.values.get(name) or self.decode(job, runner)[0]
+
+        def step() -> None:
+            self._last_timed = self._generate(job, runner)
+
         return {
-            "step": Timed(lambda: self._generate(job, runner), sum(map(len, tokens)), len(tokens)),
+            "step": Timed(step, sum(map(len, tokens)), len(tokens)),
             "first_token": Timed(lambda: self._generate(job, runner, max_new_tokens=1)),
         }
+
+    def observe_again(self, run: Run) -> None:
+        if self._last_timed is not None:
+            tokens = run.observation.values["logits"]
+            timed = self._last_timed[:, -max(map(len, tokens)) :]
+            run.observation.record("tokens.timed", timed, store=False)
+            rows = zip(timed.tolist(), tokens, strict=True)
+            run.observation.values["timed tokens differ"] = any(row[: len(own)] != own for row, own in rows)
 
     def retrace(self, run: Run) -> None:
         self.decode(run.job, run.runner, forced=run.guide["logits"] if run.guide else None)
@@ -99,6 +117,7 @@ class Generate(Task):
             "pad_token_id": workload.pad_token_id,
             "do_sample": settings.sample,
             "num_beams": 1,
+            "return_dict_in_generate": False,
             # On CUDA transformers would compile a static-cache run by itself; here that is what `compile` is for.
             "disable_compile": True,
         }

@@ -1,15 +1,19 @@
 """Real AdamW steps, perhaps saved at the end or resumed from a save."""
 
+import math
 import time
 import zlib
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from parallelx import progress
 from parallelx.errors import ConfigError
 from parallelx.job import Job, NamedTensors, Workload
 from parallelx.models.inputs import Batch, Inputs, batch_rows, batch_tokens
 from parallelx.models.saving import read_training_state
+from parallelx.models.structure import lookup, stored_buffers
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
 from parallelx.tasks.forward import check_outputs, outputs_of, record_outputs, unpadded
@@ -39,6 +43,7 @@ class Train(Task):
             runner.resume(Path(self.settings.resume))
             if self.config.verify:
                 self._compare_restored(run, Path(self.settings.resume))
+        buffers = {name: value.clone() for name, value in stored_buffers(runner.model).items() if run.is_reference}
         steps = [
             self._step(run, index)
             for index in range(0 if run.is_reference else workload.steps_done, len(workload.batches))
@@ -47,6 +52,12 @@ class Train(Task):
             list, zip(*steps, strict=True)
         )
         observation.record_all("weight", runner.weights(), store=self.config.verify)
+        for name in ("loss", "gradient norm"):
+            observation.record(name, torch.tensor(observation.values[name]), store=False)
+        # A save must have those buffers that training leaves alone.
+        observation.record_all(
+            "buffer", ((name, value) for name, value in buffers.items() if value.equal(lookup(runner.model, name)))
+        )
         if self.config.verify:
             # An engine may go on computing with other weights than those it reports.
             observation.record(_TRAINED, outputs_of(runner, workload.batches[-1])["logits"])
@@ -54,12 +65,14 @@ class Train(Task):
             run.save_model({"steps": len(workload.batches), "run": self._identity(workload.batches[0])})
 
     def finish(self, run: Run) -> None:
-        """With dropout on no two runs are alike, but replicas must still stay equal."""
+        """With dropout on no two runs are alike, but the numbers must stay finite and the replicas equal."""
         if self.settings.dropout:
             run.runner.set_training(True)
             run.runner.enable_dropout()
-            for batch in run.job.workload.batches[:2]:
-                run.runner.train_step(batch)
+            steps = [run.runner.train_step(batch) for batch in run.job.workload.batches[:2]]
+            # A float16 step may overflow, and is then skipped.
+            numbers = [number for step in steps for number in step[: 1 if run.job.autocast == torch.float16 else 2]]
+            run.observation.values["finite with dropout"] = all(map(math.isfinite, numbers))
             run.observation.record_all("weights after dropout", run.runner.weights(), store=False)
 
     def check(self, job: Job, evidence: Evidence) -> list[Check]:
@@ -79,7 +92,11 @@ class Train(Task):
             weights,
             evidence.output(_TRAINED, mask=unpadded(job, workload.batches[-1]), noise=noise),
         ]
-        saved = [check_saved(job, job.folder / "model", evidence.ours)] if self.settings.save else []
+        if self.settings.dropout:
+            is_finite = evidence.ours.values["finite with dropout"]
+            detail = "the loss and its gradient are finite" if is_finite else "the loss or its gradient is not finite"
+            checks.append(Check("dropout", is_finite, None, None, None if is_finite else "a step with dropout", detail))
+        saved = [check_saved(job, evidence, evidence.ours)] if self.settings.save else []
         restored = [evidence.ours.values["restored"]] if self.settings.resume else []
         return restored + checks + saved, noise
 

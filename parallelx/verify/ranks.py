@@ -69,8 +69,11 @@ def _data_axis_trouble(job: Job, holdings: list[Holdings], allowed: list[float])
     if (most := max(held.rows for held in holdings)) > math.ceil(rows / layout.data):
         return f"a rank ran {most} of the batch's {rows} rows"
     once = sum(allowed) / (1 if layout.zero == 3 else layout.data)
-    if layout.zero and sum(held.optimizer_moments for held in holdings) > 2 * once * 1.1:
+    moments = sum(held.optimizer_moments for held in holdings)
+    if layout.zero and moments > 2 * once * 1.1:
         return "the optimizer's state is not sharded"
+    if layout.zero and job.trains and not moments:
+        return "the engine shows no optimizer state, so it cannot be seen to be sharded"
     return None
 
 

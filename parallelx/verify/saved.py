@@ -1,6 +1,9 @@
 """Checks a saved folder the way its user would open it."""
 
+import json
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -9,11 +12,18 @@ from parallelx.job import Job
 from parallelx.models.saving import TRAINING, read_training_state
 from parallelx.models.weights import StoredWeights
 from parallelx.result import Check
+from parallelx.verify.compare import Evidence
 from parallelx.verify.observation import Observation
 
+# Saving or loading sets these, and they say nothing of what the model computes.
+_BOOKKEEPING = {"dtype", "architectures", "_name_or_path", "transformers_version", "_from_model_config"}
 
-def check_saved(job: Job, folder: Path, expected: Observation) -> Check:
-    """Plain `from_pretrained` must find every weight, bit for bit the one that `expected` recorded."""
+
+def check_saved(job: Job, evidence: Evidence, weights: Observation) -> Check:
+    """Plain `from_pretrained` must find the job's config, and bit for bit the plain model's buffers and `weights`."""
+    folder = job.folder / "model"
+    if stale := evidence.ours.values["files not rewritten"]:
+        return Check("saved model", False, None, None, stale[0], "this file is an earlier save's")
     try:
         model, info = job.model.model_class.from_pretrained(
             folder, dtype=job.weight_dtype, output_loading_info=True, use_kernels=False
@@ -23,9 +33,15 @@ def check_saved(job: Job, folder: Path, expected: Observation) -> Check:
     for kind in ("missing", "unexpected"):
         if names := sorted(info[f"{kind}_keys"]):
             return Check("saved model", False, None, None, names[0], f"{len(names)} {kind} tensors")
-    loaded = model.state_dict()
-    wanted = {name: f"{kind}.{name}" for kind in ("weight", "buffer") for name in expected.names(kind)}
-    wrong = [name for name, key in wanted.items() if name not in loaded or not _same_bits(loaded[name], expected[key])]
+    if changed := next(_changed_settings(model, job.model.skeleton()), None):
+        return Check("saved model", False, None, None, *changed)
+    loaded, sources = model.state_dict(), {"weight": weights, "buffer": evidence.plain}
+    wanted = {name: kind for kind, source in sources.items() for name in source.names(kind)}
+    wrong = [
+        name
+        for name, kind in wanted.items()
+        if name not in loaded or not _same_bits(loaded[name], sources[kind][f"{kind}.{name}"])
+    ]
     # A parameter too many is a tie that has come apart.
     wrong += [name for name, _ in model.named_parameters() if name not in wanted]
     detail = f"{len(wrong)} of {len(wanted)} tensors differ" if wrong else f"{len(wanted)} tensors, bit for bit"
@@ -40,6 +56,25 @@ def check_restored(source: Path, again: Path) -> Check:
         stored, copy = (StoredWeights.in_folder(folder / part, stem) for folder in (source, again))
         wrong += [key for key in stored.places if key not in copy or not _same_bits(copy.read(key), stored.read(key))]
     return Check("restored state", not wrong, len(wrong), 0, next(iter(wrong), None))
+
+
+def _changed_settings(saved: Any, original: Any) -> Iterator[tuple[str, str]]:
+    """Each setting that the save has changed, and how. A head count can change while every tensor keeps its shape."""
+    for part in ["config", *["generation_config"] * original.can_generate()]:
+        # By way of JSON, as the saved one has come, where tuples become lists and keys text.
+        found, expected = (
+            json.loads(json.dumps(getattr(each, part).to_dict(), default=str)) for each in (saved, original)
+        )
+        yield from _differences(part, found, expected)
+
+
+def _differences(name: str, found: Any, expected: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(found, dict) and isinstance(expected, dict):
+        for key in expected:
+            if key not in _BOOKKEEPING:
+                yield from _differences(f"{name}.{key}", found.get(key), expected[key])
+    elif found != expected:
+        yield name, f"it is {found!r}, where the model's is {expected!r}"
 
 
 def _same_bits(actual: torch.Tensor, expected: torch.Tensor) -> bool:
