@@ -149,3 +149,26 @@ def test_left_padded_rows_equal_their_solo_runs(tiny, tmp_path, overrides):
     ):
         prompt = row[mask.bool()].unsqueeze(0)
         assert model.generate(prompt, max_new_tokens=20)[0, prompt.shape[1] :].tolist() == ours
+
+
+def test_a_kernel_size_that_equals_the_head_count_is_not_divided(tiny):
+    """A norm follows it, so halving it changes the output by only 1e-5."""
+    passed(tiny("@inkling2_text parallel=tp2 task=train"))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        pytest.param("nllb-moe", id="casts a layer as it runs"),
+        pytest.param("fsmt", id="writes into its labels"),
+        pytest.param("qwen2_audio", id="asks another stage's part for its device"),
+    ],
+)
+def test_a_model_with_odd_habits_trains_through_a_pipeline(tiny, model):
+    passed(tiny(f"@{model} parallel=pp2 task=train task.steps=2"))
+
+
+def test_reversible_layers_are_refused_by_a_pipeline(tiny):
+    result = tiny("@reformer parallel=pp2 task=train")
+    assert result.verdict == "unsupported"
+    assert "reversible" in result.reason

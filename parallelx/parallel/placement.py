@@ -98,7 +98,8 @@ class Placement:
             if not holders:
                 continue
             value = selected.get(name)
-            whole = None if value is None else self._join(place, value)
+            # A model may cast a layer as it runs, as NLLB's router does, and other stages cannot know.
+            whole = None if value is None else self._join(place, value).to(place.dtype)
             if len(holders) < mesh.pipeline.size:
                 empty = torch.empty(place.shape, dtype=place.dtype, device=mesh.device)
                 sent = whole.contiguous() if whole is not None and mesh.pipeline.rank == holders[0] else empty

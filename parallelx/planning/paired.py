@@ -1,5 +1,6 @@
 """Turns a pair of column and row layers into a proved split."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from parallelx.planning.plan import Argument, Split
 from parallelx.planning.proof import Proof
 from parallelx.planning.sketch import Sketch, repeatably
 from parallelx.trees import map_tensors
+
+# An error below this is float64's rounding.
+_EXACT = 1e-12
 
 
 def split_pair(sketch: Sketch, flow: Flow, pair: Pair, arguments: dict[str, Any], ranks: int) -> Split:
@@ -47,8 +51,18 @@ def split_pair(sketch: Sketch, flow: Flow, pair: Pair, arguments: dict[str, Any]
     proof = Proof(sketch, lambda: repeatably(scope, map_tensors(torch.clone, arguments)), ranks)
     for split.attributes in guess_attributes(scope, heads, dealt, columns):
         if proof.first_wrong([split]) is None:
-            return split
+            return _without_harmful_attributes(split, proof)
     raise Unsplittable("the ranks' partial outputs do not sum to the whole")
+
+
+def _without_harmful_attributes(split: Split, proof: Proof) -> Split:
+    """A number that equals a head count by chance, and whose effect a norm all but cancels, gets past the proof."""
+    error = proof.error
+    for path in list(split.attributes):
+        fewer = dataclasses.replace(split, attributes={key: v for key, v in split.attributes.items() if key != path})
+        if error > _EXACT and proof.first_wrong([fewer]) is None and proof.error < error / 2:
+            split, error = fewer, proof.error
+    return split
 
 
 def column_cuts(layer: nn.Module, outputs: Cut, prefix: str = "") -> dict[str, Cut]:

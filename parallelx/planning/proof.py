@@ -28,6 +28,8 @@ class Proof:
 
     def __init__(self, sketch: Sketch, run: Callable[[], Any], ranks: int) -> None:
         self._sketch, self._run, self._ranks = sketch, run, ranks
+        # The largest relative error in the sums of the last splits that held.
+        self.error = 0.0
         self._whole: dict[str, list[torch.Tensor]] = collections.defaultdict(list)
         with contextlib.ExitStack() as stack:
             for name, product in sketch.linears.items():
@@ -52,11 +54,16 @@ class Proof:
             except Exception:
                 # A module that is given the wrong widths can fail in any way at all.
                 return entered[-1]
+        worst = 0.0
         for row, split in split_of.items():
             for call, whole in enumerate(self._whole[row]):
                 if (row, call) not in sums or not close(sums[row, call], whole):
                     return split
-        return None if output_holds else entered[-1]
+                worst = max(worst, float((sums[row, call] - whole).norm() / whole.norm().clamp(min=1e-300)))
+        if not output_holds:
+            return entered[-1]
+        self.error = worst
+        return None
 
     def _record(self, name: str, product: LowRank, input: torch.Tensor) -> torch.Tensor:
         self._whole[name].append(product.reduce(input))

@@ -16,7 +16,7 @@ from parallelx.verify.compare import Evidence
 from parallelx.verify.observation import Observation
 
 # Saving or loading sets these, and they say nothing of what the model computes.
-_BOOKKEEPING = {"dtype", "architectures", "_name_or_path", "transformers_version", "_from_model_config"}
+_BOOKKEEPING = {"dtype", "architectures", "_name_or_path", "transformers_version", "_from_model_config", "model_type"}
 
 
 def check_saved(job: Job, evidence: Evidence, weights: Observation) -> Check:
@@ -33,7 +33,7 @@ def check_saved(job: Job, evidence: Evidence, weights: Observation) -> Check:
     for kind in ("missing", "unexpected"):
         if names := sorted(info[f"{kind}_keys"]):
             return Check("saved model", False, None, None, names[0], f"{len(names)} {kind} tensors")
-    if changed := next(_changed_settings(model, job.model.skeleton()), None):
+    if changed := next(_changed_settings(folder, model, job.model.skeleton()), None):
         return Check("saved model", False, None, None, *changed)
     loaded, sources = model.state_dict(), {"weight": weights, "buffer": evidence.plain}
     wanted = {name: kind for kind, source in sources.items() for name in source.names(kind)}
@@ -58,8 +58,11 @@ def check_restored(source: Path, again: Path) -> Check:
     return Check("restored state", not wrong, len(wrong), 0, next(iter(wrong), None))
 
 
-def _changed_settings(saved: Any, original: Any) -> Iterator[tuple[str, str]]:
+def _changed_settings(folder: Path, saved: Any, original: Any) -> Iterator[tuple[str, str]]:
     """Each setting that the save has changed, and how. A head count can change while every tensor keeps its shape."""
+    # Loading by class puts that class's type in place of the one that AutoModel would read.
+    kind = json.loads((folder / "config.json").read_bytes()).get("model_type")
+    yield from _differences("config.model_type", kind, original.config.model_type)
     for part in ["config", *["generation_config"] * original.can_generate()]:
         # By way of JSON, as the saved one has come, where tuples become lists and keys text.
         found, expected = (

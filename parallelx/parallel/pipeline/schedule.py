@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.distributed import pipelining
 
+from parallelx.errors import Unsupported
 from parallelx.models.inputs import Batch
 from parallelx.parallel import parcel
 from parallelx.parallel.mesh import Mesh
@@ -17,6 +18,7 @@ from parallelx.parallel.pipeline.relay import Relay
 from parallelx.parallel.pipeline.stage import Transcript
 from parallelx.parallel.pipeline.wire import fitting, pack, unpack
 from parallelx.parallel.products import LateGradients
+from parallelx.trees import map_tensors
 
 # A micro-batch, and what its loss is multiplied by.
 Weighted = tuple[Batch, float]
@@ -50,7 +52,13 @@ class Schedule:
         clock = self._group.clock
         with self._late.collecting() if self._late else contextlib.nullcontext():
             clock.seconds -= clock.now() * clock.running
-            self._built[1].step(*[numbers] * (0 in self._relay.stages.own), target=numbers, return_outputs=False)
+            try:
+                self._built[1].step(*[numbers] * (0 in self._relay.stages.own), target=numbers, return_outputs=False)
+            except RuntimeError as error:
+                # torch wraps whatever a stage raises.
+                if isinstance(error.__cause__, Unsupported):
+                    raise error.__cause__ from None
+                raise
             clock.seconds += clock.now() * clock.running
         return sum(self._losses, torch.zeros((), device=self._device))
 
@@ -113,7 +121,8 @@ class Schedule:
         batch, weight = self._microbatches[index]
         received = unpack(self._describe(batch)[stage - 1], wire.to(self._device)) if stage > 0 else {}
         with self._autocast():
-            output = self._relay.run_stage(stage, received, batch)
+            # Copies, since a model that writes into its labels would spoil what other micro-batches keep for backward.
+            output = self._relay.run_stage(stage, received, map_tensors(torch.clone, batch))
         if stage != self._relay.stages.last:
             description, sent = parcel.describe(output)
             if parcel.sent_blanks(description) != parcel.sent_blanks(self._describe(batch)[stage]):

@@ -14,9 +14,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import Cache
+from transformers import Cache, PreTrainedModel
 
 from parallelx.errors import Unsupported
+from parallelx.models.structure import has_parameters
 from parallelx.parallel.parcel import Blank, Local
 from parallelx.planning.plan import Call, PipelinePlan
 from parallelx.trees import leaves, map_leaves
@@ -33,6 +34,7 @@ class _Run:
     stage: int
     transcript: Transcript
     entry: str
+    records_gradients: bool = field(default_factory=torch.is_grad_enabled)
     counts: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)
 
 
@@ -43,6 +45,9 @@ class Stages:
         self.last = len(plan.stages) - 1
         self._stage_of = {call: index for index, stage in enumerate(plan.stages) for call in stage.calls}
         self._run: _Run | None = None
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel) and module is not model:
+                _answer_without_parameters(module, device)
         for name in {name for _, name, _ in self._stage_of}:
             _intercept_calls(model.get_submodule(name), functools.partial(self._call, name))
 
@@ -80,6 +85,12 @@ class Stages:
         run.counts[run.entry, name] += 1
         if call not in self._stage_of:
             raise Unsupported(f"The model now calls {name} more often than when its pipeline was planned.")
+        # Forward-mode gradients are off only inside an autograd function, whose backward would pass the stages by.
+        if run.records_gradients and not torch._C._is_fwd_grad_enabled():
+            raise Unsupported(
+                f"The model runs {name} inside a backward pass of its own making, as reversible layers do, "
+                "which stages cannot divide; train it on the tensor axis."
+            )
         stage = self._stage_of[call]
         if stage > run.stage:
             raise _EndOfStage
@@ -118,6 +129,14 @@ class Stages:
 
 def find_cache(arguments: Any) -> Cache | None:
     return next((leaf for leaf in leaves(arguments) if isinstance(leaf, Cache)), None)
+
+
+def _answer_without_parameters(part: PreTrainedModel, device: torch.device) -> None:
+    """A part of the model finds its device and dtype from its parameters, which may all go to other stages."""
+    if has_parameters(part):
+        base = type(part)
+        answers = {"device": device, "dtype": part.dtype, "__module__": base.__module__}
+        part.__class__ = type(base.__name__, (base,), answers)
 
 
 def _intercept_calls(module: nn.Module, handler: Callable) -> None:
