@@ -1,5 +1,6 @@
 """Where every parameter lives, and the operations that need to know: loading, joining, tying and the norm."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from parallelx.models.cut import Cut
 from parallelx.models.structure import aliases, ancestors, assign, lookup, owner, stored_buffers
 from parallelx.models.weights import Weights
 from parallelx.parallel import data
+from parallelx.parallel.decoding_memory import DecodingMemory
 from parallelx.parallel.mesh import Mesh
 from parallelx.planning.plan import Plan
 
@@ -60,15 +62,11 @@ class Placement:
             place = self.places[name]
             if name in self.held:
                 share = weights.read(name, place.cut, rank)
-                # A CPU multiplies one vector by a tall float32 matrix a third faster when its columns are contiguous.
-                is_tall = share.ndim == 2 and len(share) >= 2 * share.shape[1] and place.dtype == torch.float32
-                strides = (1, len(share)) if for_decoding and is_tall and device.type == "cpu" else None
-                stored = torch.empty(share.shape, dtype=place.dtype, device=device)
-                assign(
-                    self._model,
-                    place.names,
-                    (stored.as_strided(share.shape, strides) if strides else stored).copy_(share),
-                )
+                if for_decoding and device.type == "cpu":
+                    stored = self._decoding_memory.empty(share.shape, place.dtype)
+                else:
+                    stored = torch.empty(share.shape, dtype=place.dtype, device=device)
+                assign(self._model, place.names, stored.copy_(share))
                 progress.report()
                 continue
             # Code between layers may still ask for its dtype or shape.
@@ -163,6 +161,11 @@ class Placement:
         squares = [_sum_of_squares(gradient) for gradient in counted]
         total = torch.stack(squares).sum() if squares else torch.zeros((), dtype=torch.float64, device=mesh.device)
         return mesh.world.all_reduce(total.view(1)).sqrt().view(())
+
+    @functools.cached_property
+    def _decoding_memory(self) -> DecodingMemory:
+        rank = self._mesh.tensor.rank
+        return DecodingMemory([place.share_shape(rank).numel() * place.dtype.itemsize for place in self.held.values()])
 
     def _join(self, place: Place, value: torch.Tensor) -> torch.Tensor:
         share, tensor = data.unshard(value, self._mesh.data), self._mesh.tensor

@@ -37,7 +37,7 @@ class LateGradients:
     """With `on_request`, no weight gradient is computed during the backward, only by `catch_up`."""
 
     def __init__(self, model: nn.Module, *, on_request: bool) -> None:
-        self._on_request = on_request
+        self.on_request = on_request
         self._waiting: dict[torch.Tensor, list[tuple[torch.Tensor, torch.Tensor]]] = collections.defaultdict(list)
         self._layers = [module for module in model.modules() if output_dim(module) is not None]
         blocks = set(block_names(model))
@@ -70,8 +70,11 @@ class LateGradients:
 
     def add(self, weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
         """The weight's gradient is to grow by `left.T @ right`."""
+        # Rows that complete a set wait for the next micro-batch. After the last, all stages then work at once.
+        if not self.on_request:
+            self._compute(weight, _ENOUGH_ROWS)
         self._waiting[weight].append((left, right))
-        if not self._on_request:
+        if not self.on_request and len(left) >= _ENOUGH_ROWS:
             self._compute(weight, _ENOUGH_ROWS)
 
     def catch_up(self, least_rows: int = _ENOUGH_ROWS) -> None:

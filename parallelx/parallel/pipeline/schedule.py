@@ -91,7 +91,7 @@ class Schedule:
             return torch.empty(size, dtype=dtype, device=self._group.wire, requires_grad=cut >= 0)
 
         # torch's own split of the backward fails where a weight reaches several layers, as T5's position bias does.
-        weights_part = self._late.catch_up if self._late else lambda: None
+        weights_part = self._late.catch_up if self._late and self._late.on_request else lambda: None
         stages = [
             _TimedStage(
                 _StageModule(self._model, functools.partial(self._forward, stage), count),

@@ -1,0 +1,32 @@
+"""Stores a CPU rank's weights for decoding, where each token reads all of them once and does little else."""
+
+import contextlib
+import mmap
+
+import torch
+
+_CACHE_LINE = 64
+
+
+class DecodingMemory:
+    """One mapping in huge pages. With 4 KiB pages, looking up addresses takes up to a tenth of a token's time."""
+
+    def __init__(self, sizes: list[int]) -> None:
+        self._memory = mmap.mmap(-1, max(1, sum(map(_aligned, sizes))), flags=mmap.MAP_PRIVATE)
+        self._used = 0
+        # Only Linux has the advice, and not every kernel takes it.
+        with contextlib.suppress(AttributeError, OSError):
+            self._memory.madvise(mmap.MADV_HUGEPAGE)  # type: ignore[attr-defined, unused-ignore]
+
+    def empty(self, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+        if not shape.numel():
+            return torch.empty(shape, dtype=dtype)
+        flat = torch.frombuffer(self._memory, dtype=dtype, count=shape.numel(), offset=self._used)
+        self._used += _aligned(flat.nbytes)
+        # A CPU multiplies one vector by a tall float32 matrix a third faster when its columns are contiguous.
+        is_tall = len(shape) == 2 and shape[0] >= 2 * shape[1] and dtype == torch.float32
+        return flat.view(shape[::-1]).T if is_tall else flat.view(shape)
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // _CACHE_LINE) * _CACHE_LINE
