@@ -23,6 +23,9 @@ SIZES = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12,
 MODELS = {
     "llama": {"model_type": "llama", "intermediate_size": 3072, **SIZES},
     "gpt2": {"model_type": "gpt2", "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "eos_token_id": None},
+    "llama-7b": {"model_type": "llama", "eos_token_id": None},
+    # As many of its layers as train, beside their reference, in 80 GB.
+    "llama-7b-4": {"model_type": "llama", "num_hidden_layers": 4},
 }
 DECODE = ["task=generate", "task.batch_size=1", f"task.max_new_tokens={NEW_TOKENS}"]
 COMPILED = ["task.cache=static", "compile=inductor"]
@@ -47,9 +50,11 @@ class Case:
     # Each peer, with the speed-up over it that is aimed for.
     peers: dict[Peer, float | None] = field(default_factory=dict)
     also_compiled: bool = False
+    ranks: int = RANKS
 
 
 WHOLE = Peer("one process on all cores", "plain", ranks=1, shares=RANKS)
+EAGER = Peer("eager transformers", "plain", ranks=1)
 ONE_RANK = Peer("one rank", "plain", ranks=1)
 TRANSFORMERS, AUTOTP = Peer("transformers' tensor parallelism", "transformers"), Peer("DeepSpeed AutoTP", "autotp")
 PIPELINE = Peer("DeepSpeed's pipeline engine", "deepspeed-pipeline")
@@ -64,7 +69,18 @@ CASES = {
     ),
     "dp2": Case("llama", "training, dp2", [*TRAIN, "parallel=dp2"], {Peer("plain DDP", "ddp"): 0.97}),
     "fsdp2": Case("llama", "training, fsdp2", [*TRAIN, "parallel=fsdp2"], {Peer("plain FSDP2", "fsdp2"): 0.97}),
+    "one-decode": Case("llama-7b" if ON_GPU else "llama", "decoding, one device", DECODE, {EAGER: 2}, ranks=1),
+    "one-train": Case(
+        "llama-7b-4" if ON_GPU else "llama",
+        "training, one device",
+        [*TRAIN, *["task.batch_size=2", "task.seq_len=2048", "compile=inductor"] * ON_GPU, "measure.baseline=true"],
+        ranks=1,
+    ),
 }
+# Without names: on CUDA those that there are GPUs for, and on CPU those that split.
+DEFAULT_CASES = [
+    name for name, case in CASES.items() if (case.ranks <= torch.cuda.device_count() if ON_GPU else case.ranks > 1)
+]
 
 
 def main() -> None:
@@ -76,7 +92,7 @@ def main() -> None:
     )
     arguments.add_argument("--folder", type=Path, default=Path("outputs/speed"))
     options = arguments.parse_args()
-    for name in options.cases or CASES:
+    for name in options.cases or DEFAULT_CASES:
         rows, environment = compare(CASES[name], options, options.folder.absolute() / "jobs" / name)
         print(*(" | ".join(row) for row in rows), sep="\n", flush=True)
         (options.folder / f"{name}.json").write_text(json.dumps(rows))
@@ -96,11 +112,11 @@ def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[list
     for result in ours.values():
         if result.verdict != "pass" or not result.metrics["timing_valid"]:
             raise SystemExit(f"{case.title}: {result.reason or 'the ranks outnumber the devices'}")
-    settings, threads = [model, folder / "tensors.safetensors", options.dtype], usable_cores() // RANKS
+    settings, threads = [model, folder / "tensors.safetensors", options.dtype], usable_cores() // case.ranks
     peers = {
         peer: time_peer(peer, [*settings, threads * peer.shares, repeats, NEW_TOKENS * decodes]) for peer in case.peers
     }
-    ceiling = memory_bandwidth() if decodes else None
+    ceiling = memory_bandwidth(case.ranks) if decodes else None
     rows = []
     for title, result in ours.items():
         seconds, fastest, slowest = (result.metrics[f"step_seconds{end}"] for end in ("", "_min", "_max"))
@@ -113,6 +129,8 @@ def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[list
         if ceiling:
             read = bytes_per_token(model, options.dtype) * NEW_TOKENS / seconds
             rows.append([*lead, f"memory reads at {ceiling / 1e9:.0f} GB/s", f"{read / ceiling:.0%}", "65%"])
+        if utilisation := result.metrics.get("mfu"):
+            rows.append([*lead, "the fastest matrix product's FLOP/s", f"{utilisation:.0%}", "45%"])
     return rows, result.environment
 
 
@@ -143,7 +161,7 @@ def bytes_per_token(folder: Path, dtype: str) -> int:
     return sum(p.numel() for layer in layers for p in layer.parameters(recurse=False)) * getattr(torch, dtype).itemsize
 
 
-def memory_bandwidth() -> float:
+def memory_bandwidth(ranks: int) -> float:
     """The fastest of several ways to read a gigabyte, with every core or, on CUDA, every rank's GPU."""
     matrix = torch.ones(2**16, 2**12, device="cuda" if ON_GPU else "cpu")
     times = []
@@ -151,7 +169,7 @@ def memory_bandwidth() -> float:
         start = time.perf_counter()
         read().cpu()
         times.append(time.perf_counter() - start)
-    return matrix.nbytes / min(times) * (RANKS if ON_GPU else 1)
+    return matrix.nbytes / min(times) * (ranks if ON_GPU else 1)
 
 
 if __name__ == "__main__":
