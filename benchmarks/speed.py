@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import parallelx
 from parallelx.cores import usable_cores
+from parallelx.result import Result
 
 ON_GPU = torch.cuda.is_available()
 RANKS, NEW_TOKENS = 2, 32
@@ -88,8 +89,9 @@ def main() -> None:
     arguments.add_argument("cases", nargs="*", help=f"some of {', '.join(CASES)}; the others keep their last figures")
     arguments.add_argument("--dtype", default="bfloat16" if ON_GPU else "float32")
     arguments.add_argument(
-        "--repeats", type=int, default=3, help="timed training steps; decoding gets three times as many"
+        "--repeats", type=int, default=2, help="timed training steps in a round; decoding gets three times as many"
     )
+    arguments.add_argument("--rounds", type=int, default=3, help="how often each contender has its turn")
     arguments.add_argument("--folder", type=Path, default=Path("outputs/speed"))
     options = arguments.parse_args()
     for name in options.cases or DEFAULT_CASES:
@@ -108,30 +110,40 @@ def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[list
     common = ["model=auto", f"model.name_or_path='{model}'", f"dtype={options.dtype}", f"hydra.run.dir='{folder}'"]
     common += ["save_tensors=true", "wandb.mode=disabled", "measure.baseline=false", f"measure.repeats={repeats}"]
     variants = {case.title: []} | ({f"{case.title}, compiled": COMPILED} if case.also_compiled and not ON_GPU else {})
-    ours = {title: parallelx.run([*common, *case.overrides, *more]) for title, more in variants.items()}
-    for result in ours.values():
-        if result.verdict != "pass" or not result.metrics["timing_valid"]:
-            raise SystemExit(f"{case.title}: {result.reason or 'the ranks outnumber the devices'}")
     settings, threads = [model, folder / "tensors.safetensors", options.dtype], usable_cores() // case.ranks
-    peers = {
-        peer: time_peer(peer, [*settings, threads * peer.shares, repeats, NEW_TOKENS * decodes]) for peer in case.peers
-    }
-    ceiling = memory_bandwidth(case.ranks) if decodes else None
+    ours: dict[str, list[Result]] = {title: [] for title in variants}
+    peers: dict[Peer, list[float]] = {peer: [] for peer in case.peers}
+    ceilings = []
+    # A shared machine's speed drifts from minute to minute, so each ratio is taken within a round.
+    for turn in range(options.rounds):
+        for title, more in variants.items():
+            result = parallelx.run([*common, *case.overrides, *more, f"verify={turn == 0}"])
+            if not result.succeeded or not result.metrics["timing_valid"]:
+                raise SystemExit(f"{case.title}: {result.reason or 'the ranks outnumber the devices'}")
+            ours[title].append(result)
+        for peer, times in peers.items():
+            arguments = [*settings, threads * peer.shares, repeats, NEW_TOKENS * decodes]
+            times.append(statistics.median(time_peer(peer, arguments)))
+        ceilings += [memory_bandwidth(case.ranks)] if decodes else []
     rows = []
-    for title, result in ours.items():
-        seconds, fastest, slowest = (result.metrics[f"step_seconds{end}"] for end in ("", "_min", "_max"))
-        lead = [case.model, title, f"{result.metrics['tokens_per_second']:.0f}"]
+    for title, results in ours.items():
+        seconds = [result.metrics["step_seconds"] for result in results]
+        lead = [case.model, title, f"{statistics.median(each.metrics['tokens_per_second'] for each in results):.0f}"]
         for peer, theirs in peers.items():
-            spread = f"{min(theirs) / slowest:.2f} to {max(theirs) / fastest:.2f}"
-            rows.append(
-                [*lead, peer.label, f"{statistics.median(theirs) / seconds:.2f}x ({spread})", f"{case.peers[peer]}x"]
-            )
-        if ceiling:
-            read = bytes_per_token(model, options.dtype) * NEW_TOKENS / seconds
-            rows.append([*lead, f"memory reads at {ceiling / 1e9:.0f} GB/s", f"{read / ceiling:.0%}", "65%"])
-        if utilisation := result.metrics.get("mfu"):
-            rows.append([*lead, "the fastest matrix product's FLOP/s", f"{utilisation:.0%}", "45%"])
+            ratios = [their / our for their, our in zip(theirs, seconds, strict=True)]
+            rows.append([*lead, peer.label, with_range(ratios, "{:.2f}x"), f"{case.peers[peer]}x"])
+        if ceilings:
+            read = bytes_per_token(model, options.dtype) * NEW_TOKENS
+            shares = [read / our / ceiling for our, ceiling in zip(seconds, ceilings, strict=True)]
+            label = f"memory reads at {statistics.median(ceilings) / 1e9:.0f} GB/s"
+            rows.append([*lead, label, with_range(shares, "{:.0%}"), "65%"])
+        if all(shares := [result.metrics.get("mfu") for result in results]):
+            rows.append([*lead, "the fastest matrix product's FLOP/s", with_range(shares, "{:.0%}"), "45%"])
     return rows, result.environment
+
+
+def with_range(values: list[float], form: str) -> str:
+    return "{} ({} to {})".format(*(form.format(pick(values)) for pick in (statistics.median, min, max)))
 
 
 def saved_model(name: str, folder: Path) -> Path:

@@ -63,6 +63,7 @@ def run_rank(rank: Rank, trial: Trial, guide: dict[str, Any] | None) -> Sealed[R
     if trial.is_measured:
         progress.report("timing")
         if job.config.measure.repeats and not task.exact:
+            observation.flush()
             memory.reset_peak(mesh.device)
         measurement = measure(task, run, mesh, compiler)
         measurement.peak_memory_bytes = max(measurement.peak_memory_bytes, loading_peak)

@@ -58,6 +58,8 @@ def _observe(job: Job, reference: Reference, variant: Variant, trial: Trial, fol
         task_of(job.config).observe(run)
     reference.has_kinks |= isinstance(kinks, Kinks) and kinks.found
     reference.observations[variant] = run.observation
+    if trial.is_measured and job.config.measure.repeats:
+        run.observation.flush()
 
 
 def _works(job: Job, reference: Reference, variant: Variant, trial: Trial, folder: Path) -> bool:

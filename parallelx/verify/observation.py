@@ -1,6 +1,7 @@
 """What one run of a task produced: tensors on disk, small values, and a fingerprint of each tensor."""
 
 import math
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,11 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
+from parallelx import progress
 from parallelx.job import NamedTensors
 
 _FINGERPRINT = 64
+_LARGE_FILE_BYTES = 2**20
 
 
 @dataclass
@@ -33,6 +36,14 @@ class Observation:
     def record_all(self, prefix: str, tensors: NamedTensors, *, store: bool = True) -> None:
         for name, tensor in tensors:
             self.record(f"{prefix}.{name}", tensor, store=store)
+
+    def flush(self) -> None:
+        """Put the large files on disk now. The kernel would do so half a minute later, during the timing."""
+        for path in self.folder.glob("*.safetensors") if self.folder else ():
+            if path.stat().st_size >= _LARGE_FILE_BYTES:
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+                progress.report()
 
     def get(self, name: str) -> torch.Tensor | None:
         return self[name] if name in self.stored else None
