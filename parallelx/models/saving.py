@@ -90,9 +90,9 @@ def replacing(folder: Path) -> Iterator[Path]:
         yield partial
         _carry_over(folder, partial)
         for path in partial.rglob("*"):
-            _flush(path)
+            flush_to_disk(path)
         _swap(partial, folder)
-        _flush(folder.parent)
+        flush_to_disk(folder.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
@@ -105,7 +105,7 @@ def _carry_over(old: Path, new: Path) -> None:
             (shutil.copytree if path.is_dir() else shutil.copy2)(path, new / path.name)
 
 
-def _flush(path: Path) -> None:
+def flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -5,14 +5,14 @@ import mmap
 
 import torch
 
-_CACHE_LINE = 64
+from parallelx.parallel.parcel import aligned
 
 
 class DecodingMemory:
     """One mapping in huge pages. With 4 KiB pages, looking up addresses takes up to a tenth of a token's time."""
 
     def __init__(self, sizes: list[int]) -> None:
-        self._memory = mmap.mmap(-1, max(1, sum(map(_aligned, sizes))), flags=mmap.MAP_PRIVATE)
+        self._memory = mmap.mmap(-1, max(1, sum(map(aligned, sizes))), flags=mmap.MAP_PRIVATE)
         self._used = 0
         # Only Linux has the advice, and not every kernel takes it.
         with contextlib.suppress(AttributeError, OSError):
@@ -22,11 +22,7 @@ class DecodingMemory:
         if not shape.numel():
             return torch.empty(shape, dtype=dtype)
         flat = torch.frombuffer(self._memory, dtype=dtype, count=shape.numel(), offset=self._used)
-        self._used += _aligned(flat.nbytes)
+        self._used += aligned(flat.nbytes)
         # A CPU multiplies one vector by a tall float32 matrix a third faster when its columns are contiguous.
         is_tall = len(shape) == 2 and shape[0] >= 2 * shape[1] and dtype == torch.float32
         return flat.view(shape[::-1]).T if is_tall else flat.view(shape)
-
-
-def _aligned(nbytes: int) -> int:
-    return -(-nbytes // _CACHE_LINE) * _CACHE_LINE

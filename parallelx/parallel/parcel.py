@@ -68,27 +68,28 @@ def _pack(tree: Any, wire: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     description, sent = describe(tree)
     text = torch.frombuffer(bytearray(pickle.dumps(description)), dtype=torch.uint8)
     parts = [text, *(tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in sent)]
-    body = torch.empty(sum(_aligned(len(part)) for part in parts), dtype=torch.uint8, device=wire)
+    body = torch.empty(sum(aligned(len(part)) for part in parts), dtype=torch.uint8, device=wire)
     start = 0
     for part in parts:
         body[start : start + len(part)] = part
-        start += _aligned(len(part))
+        start += aligned(len(part))
     return torch.tensor([len(text), len(body)], device=wire), body
 
 
 def _unpack(fill: Callable[[torch.Tensor], torch.Tensor], wire: torch.device, device: torch.device) -> Any:
     text_bytes, body_bytes = fill(torch.empty(2, dtype=torch.int64, device=wire)).tolist()
     body = fill(torch.empty(body_bytes, dtype=torch.uint8, device=wire))
-    start = _aligned(text_bytes)
+    start = aligned(text_bytes)
 
     def read(blank: Blank) -> torch.Tensor:
         nonlocal start
         part = body[start : start + blank.shape.numel() * blank.dtype.itemsize]
-        start += _aligned(len(part))
+        start += aligned(len(part))
         return part.view(blank.dtype).view(blank.shape).to(device)
 
     return restore(pickle.loads(body[:text_bytes].cpu().numpy().tobytes()), read)
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
+    """Rounded up to whole cache lines, so that a tensor of any dtype can start after it."""
     return -(-size // _ALIGNMENT) * _ALIGNMENT

@@ -1,7 +1,6 @@
 """What one run of a task produced: tensors on disk, small values, and a fingerprint of each tensor."""
 
 import math
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from parallelx import progress
 from parallelx.job import NamedTensors
+from parallelx.models.saving import flush_to_disk
 
 _FINGERPRINT = 64
 _LARGE_FILE_BYTES = 2**20
@@ -41,8 +41,7 @@ class Observation:
         """Put the large files on disk now. The kernel would do so half a minute later, during the timing."""
         for path in self.folder.glob("*.safetensors") if self.folder else ():
             if path.stat().st_size >= _LARGE_FILE_BYTES:
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
+                flush_to_disk(path)
                 progress.report()
 
     def get(self, name: str) -> torch.Tensor | None:
