@@ -174,6 +174,17 @@ def head_count_changed(model):
     model.config.n_head = 1
 
 
+def saved_as_another_type(model):
+    write = checkpoint.write_description
+
+    def write_then_rename(folder, *args):
+        write(folder, *args)
+        config = folder / "config.json"
+        config.write_text(config.read_text().replace('"model_type": "gpt2"', '"model_type": "gpt_bigcode"'))
+
+    checkpoint.write_description = write_then_rename
+
+
 def saves_nothing(model):
     TorchEngine.save = lambda *_: None
 

@@ -116,6 +116,11 @@ def test_a_save_with_the_right_tensors_and_another_config_fails(tiny):
     assert failed_checks(result) == {"saved model": "config.n_head"}
 
 
+def test_a_save_that_names_another_model_type_fails(tiny):
+    result = tiny("gpt2 task=checkpoint patch=tests.faults.saved_as_another_type")
+    assert failed_checks(result) == {"saved model": "config.model_type"}
+
+
 def test_an_earlier_save_does_not_pass_for_this_one(tiny, tmp_path):
     overrides = f"gpt2 parallel=tp2 task=checkpoint hydra.run.dir={tmp_path}/same"
     passed(tiny(overrides))
