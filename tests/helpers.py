@@ -64,5 +64,12 @@ def finish(process):
     return process.returncode, output
 
 
-def command(overrides, folder, *more):
-    return finish(start(["-m", "parallelx", *overrides.split(), *more], folder))
+def command(overrides, folder, *more, module="parallelx"):
+    return finish(start(["-m", module, *overrides.split(), *more], folder))
+
+
+def torchrun(ranks, script, folder, *arguments):
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    status, output = finish(start([*launch, script, *arguments], folder))
+    assert status == 0, output
+    return output

@@ -6,14 +6,7 @@ import pytest
 import torch
 import transformers
 
-from tests.helpers import ROOT, finish, start
-
-
-def torchrun(ranks, script, folder, *arguments):
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    status, output = finish(start([*launch, script, *arguments], folder))
-    assert status == 0, output
-    return output
+from tests.helpers import ROOT, torchrun
 
 
 def test_the_example_in_the_docs_trains_and_saves(tmp_path):

@@ -1,0 +1,2 @@
+name: last_logits
+_target_: last_logits.LastLogits
