@@ -8,7 +8,7 @@ from grid import fill, machine, table
 from parallelx.reporting import text
 from parallelx.reporting.collect import find_results, load_results
 from parallelx.reporting.compiled import geometric_means
-from parallelx.reporting.job import Job, metric, setting, speedup
+from parallelx.reporting.labels import Job, metric, setting, speedup
 from parallelx.result import Result
 
 HEADER = ["Model", "Task", "Batch x length", "Verdict", "Closeness", "Eager", "Compiled", "Speed-up", "Memory"]

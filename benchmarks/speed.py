@@ -15,8 +15,8 @@ from grid import fill, machine, table
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import parallelx
-from parallelx.cores import usable_cores
 from parallelx.result import Result
+from parallelx.utils.cores import usable_cores
 
 ON_GPU = torch.cuda.is_available()
 RANKS, NEW_TOKENS = 2, 32

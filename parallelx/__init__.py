@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from parallelx.api import run
+    from parallelx.checkpoint.state import load_checkpoint, save_checkpoint
     from parallelx.config.schema import Layout
-    from parallelx.parallel.checkpoint import load_checkpoint, save_checkpoint
-    from parallelx.parallel.parallelize import parallelize
+    from parallelx.frontend.parallelize import parallelize
     from parallelx.result import Result
 
 __all__ = ["Layout", "Result", "load_checkpoint", "parallelize", "run", "save_checkpoint"]
@@ -15,10 +15,10 @@ __all__ = ["Layout", "Result", "load_checkpoint", "parallelize", "run", "save_ch
 _HOMES = {
     "Layout": "config.schema",
     "Result": "result",
-    "load_checkpoint": "parallel.checkpoint",
-    "parallelize": "parallel.parallelize",
+    "load_checkpoint": "checkpoint.state",
+    "parallelize": "frontend.parallelize",
     "run": "api",
-    "save_checkpoint": "parallel.checkpoint",
+    "save_checkpoint": "checkpoint.state",
 }
 
 

@@ -2,13 +2,13 @@
 
 import sys
 
-from parallelx.ranks import cluster
+from parallelx.ranks.cluster import roles
 from parallelx.ranks.launcher import get_launcher
 
 
 def main() -> int:
-    if cluster.is_follower():
-        cluster.follow()
+    if roles.is_follower():
+        roles.follow()
         return 0
     # The fork server imports torch while this process imports Hydra and composes.
     get_launcher()

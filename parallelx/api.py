@@ -6,18 +6,18 @@ from pathlib import Path
 
 from parallelx.config.compose import compose
 from parallelx.config.schema import Config
-from parallelx.ranks import cluster
+from parallelx.jobs.runner import run_job
+from parallelx.ranks.cluster import roles
 from parallelx.ranks.launcher import get_launcher
 from parallelx.reporting.wandb_run import log_result
 from parallelx.result import Result
-from parallelx.runner import run_job
 
 
 def run(overrides: Sequence[str] = (), *, config_dir: str | None = None) -> Result:
     """Run one job as `python -m parallelx` would, without printing. Raises ConfigError for bad overrides."""
-    if cluster.is_follower():
+    if roles.is_follower():
         # Under torchrun or Slurm the script goes on in rank 0 alone. This process hosts workers until that ends.
-        cluster.follow()
+        roles.follow()
         sys.exit()
     launcher = get_launcher()
     config, composed = compose(list(overrides), config_dir=config_dir, cluster_ranks=launcher.world_size)

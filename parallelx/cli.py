@@ -16,13 +16,13 @@ from parallelx.config.compose import CONF, asks_for_sweep, compose, lenient, pla
 from parallelx.config.schema import WandbConfig
 from parallelx.config.validate import validate
 from parallelx.errors import ConfigError, UserError
-from parallelx.ranks import cluster
+from parallelx.jobs.runner import run_job
+from parallelx.ranks.cluster import roles
 from parallelx.ranks.launcher import get_launcher
 from parallelx.reporting.compare import publish
 from parallelx.reporting.terminal import Progress, Screen, show_line, show_problems, show_result
 from parallelx.reporting.wandb_run import log_result
 from parallelx.result import Result
-from parallelx.runner import run_job
 
 _REFUSED, _INTERRUPTED = 2, 130
 
@@ -84,8 +84,8 @@ def _run_hydra() -> int:
 
 def _job(composed: DictConfig) -> None:
     # hydra-submitit-launcher calls this in every task of the Slurm job.
-    if cluster.is_follower():
-        return cluster.follow()
+    if roles.is_follower():
+        return roles.follow()
     runtime = HydraConfig.get()
     folder, in_sweep = Path(runtime.runtime.output_dir), runtime.mode == RunMode.MULTIRUN
     values = plain(composed)

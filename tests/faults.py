@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from parallelx.backends.torch import TorchBackend, TorchEngine
+from parallelx.checkpoint import state
 from parallelx.config.schema import Layout
-from parallelx.parallel import checkpoint
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.model import ParallelModel
 from parallelx.parallel.placement import Placement
@@ -160,14 +160,14 @@ def dropout_out_of_step(model):
 
 
 def scrambled_save(model):
-    write = checkpoint.write_tensors
+    write = state.write_tensors
 
     def write_scrambled(folder, stem, tensors):
         write(
             folder, stem, ((name, t.roll(32, 1) if name.endswith("1.attn.c_attn.weight") else t) for name, t in tensors)
         )
 
-    checkpoint.write_tensors = write_scrambled
+    state.write_tensors = write_scrambled
 
 
 def head_count_changed(model):
@@ -175,14 +175,14 @@ def head_count_changed(model):
 
 
 def saved_as_another_type(model):
-    write = checkpoint.write_description
+    write = state.write_description
 
     def write_then_rename(folder, *args):
         write(folder, *args)
         config = folder / "config.json"
         config.write_text(config.read_text().replace('"model_type": "gpt2"', '"model_type": "gpt_bigcode"'))
 
-    checkpoint.write_description = write_then_rename
+    state.write_description = write_then_rename
 
 
 def saves_nothing(model):
@@ -225,16 +225,16 @@ def nan_with_dropout(model):
 
 
 def optimizer_not_restored(model):
-    checkpoint._load_optimizer = lambda *_: None
+    state._load_optimizer = lambda *_: None
 
 
 def step_restored_wrongly(model):
-    load = checkpoint._load_optimizer
+    load = state._load_optimizer
 
     def load_one_ahead(model, optimizer, stored, counters):
         load(model, optimizer, stored, {name: {"step": counter["step"] + 1} for name, counter in counters.items()})
 
-    checkpoint._load_optimizer = load_one_ahead
+    state._load_optimizer = load_one_ahead
 
 
 def bart_layer_off(model):
@@ -263,25 +263,25 @@ def rank_hangs(model):
 
 
 def killed_while_saving(model):
-    write = checkpoint.write_description
+    write = state.write_description
 
     def write_then_die(*args):
         write(*args)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    checkpoint.write_description = write_then_die
+    state.write_description = write_then_die
 
 
 def disk_fills_while_saving(model):
     """The kernel refuses writes past this size, as it would on a full disk."""
-    write = checkpoint.write_tensors
+    write = state.write_tensors
 
     def write_limited(*args):
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, resource.RLIM_INFINITY))
         write(*args)
 
-    checkpoint.write_tensors = write_limited
+    state.write_tensors = write_limited
 
 
 def rank_shows_token(model):

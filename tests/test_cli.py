@@ -10,8 +10,8 @@ import pytest
 
 from parallelx import sweep
 from parallelx.config.schema import Config
-from parallelx.cores import usable_cores
 from parallelx.result import Result
+from parallelx.utils.cores import usable_cores
 from tests.helpers import ROOT, command, finish, start
 from tests.reporting.wandb_files import read_run, read_runs
 

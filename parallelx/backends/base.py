@@ -6,8 +6,8 @@ from typing import Any, Protocol
 import torch
 
 from parallelx.config.schema import Config
-from parallelx.job import Job, Runner
-from parallelx.models.inputs import Batch
+from parallelx.data.batch import Batch
+from parallelx.jobs.job import Job, Runner
 from parallelx.parallel.mesh import Mesh
 from parallelx.planning.plan import Plan
 

@@ -12,19 +12,21 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from parallelx import progress
 from parallelx.backends.refusals import refusing
+from parallelx.checkpoint.files import replacing, write_description, write_tensors
+from parallelx.data import outputs, splitting
+from parallelx.data.batch import Batch, place
 from parallelx.errors import Unsupported
-from parallelx.job import INITIAL_LOSS_SCALE, Job, NamedTensors
-from parallelx.models.inputs import Batch, place
+from parallelx.jobs.job import INITIAL_LOSS_SCALE, Job, NamedTensors
 from parallelx.models.randomness import Randomness, set_training
-from parallelx.models.saving import replacing, write_description, write_tensors
 from parallelx.models.structure import stored_buffers
-from parallelx.parallel import batches, data, rows
+from parallelx.parallel import data
+from parallelx.parallel.comm import serialize
 from parallelx.parallel.generation import generate_rows
 from parallelx.parallel.mesh import Mesh
 from parallelx.planning.sketch import without_cache
 from parallelx.result import Check
+from parallelx.utils import progress
 
 NO_RESUME = "parallelx can resume training on backend=torch only; load the weights with model.name_or_path instead."
 
@@ -55,7 +57,7 @@ class BaseEngine:
         return self.mesh.data.size > 1 and self.mesh.layout.zero == 3
 
     def own_rows(self, rows: int) -> slice:
-        return batches.own_rows(rows, rank=self.mesh.data.rank, ranks=self.mesh.data.size)
+        return splitting.own_rows(rows, rank=self.mesh.data.rank, ranks=self.mesh.data.size)
 
     def set_training(self, training: bool) -> None:
         set_training(self.model, training)
@@ -157,21 +159,21 @@ class BaseEngine:
         if self.model.config.is_encoder_decoder and not {"decoder_input_ids", "labels"} & example.keys():
             example = example | {"decoder_input_ids": torch.zeros(1, 1, dtype=torch.long)}
         with refusing(f"{engine} splits {self.job.model.model_class.__name__} into something that cannot run"):
-            self.forward(batches.take_rows(example, 0, 1), gather=False)
+            self.forward(splitting.take_rows(example, 0, 1), gather=False)
 
-    def deal(self, batch: Batch, pieces: int) -> list[batches.Piece]:
-        return batches.deal(batch, rank=self.mesh.data.rank, ranks=self.mesh.data.size, pieces=pieces)
+    def deal(self, batch: Batch, pieces: int) -> list[splitting.Piece]:
+        return splitting.deal(batch, rank=self.mesh.data.rank, ranks=self.mesh.data.size, pieces=pieces)
 
     def weigh(self, batch: Batch, parts: int) -> list[tuple[Batch, float]]:
         """This rank's rows in parts, with loss weights whose mean over data ranks gives the whole batch's loss."""
         batch = self.place(batch)
-        return [(part, share * self.mesh.data.size) for part, share in batches.weigh(batch, self.deal(batch, parts))]
+        return [(part, share * self.mesh.data.size) for part, share in splitting.weigh(batch, self.deal(batch, parts))]
 
-    def counted(self, piece: batches.Piece, output: Any) -> rows.Rows | None:
-        return None if piece.is_filler else rows.Rows(output=output, targets=batches.target_count(piece.batch))
+    def counted(self, piece: splitting.Piece, output: Any) -> outputs.Rows | None:
+        return None if piece.is_filler else outputs.Rows(output=output, targets=splitting.target_count(piece.batch))
 
-    def join_data_ranks(self, own: rows.Rows | None) -> Any:
-        joined = rows.join(rows.from_all(own, self.mesh))
+    def join_data_ranks(self, own: outputs.Rows | None) -> Any:
+        joined = outputs.join(serialize.all_gather(self.mesh.data, own, self.mesh.device))
         return joined and joined["output"]
 
     def place(self, batch: Batch) -> Batch:
@@ -185,7 +187,7 @@ def part_count(job: Job) -> int:
     """How many forward passes make one step on a rank: no more than it has rows."""
     layout = job.config.parallel
     microbatches = (layout.microbatches or layout.pipeline * (4 if job.trains else 1)) if layout.pipeline > 1 else 1
-    return min(job.config.task.accumulate * microbatches, batches.most_rows(job.workload.example, layout.data))
+    return min(job.config.task.accumulate * microbatches, splitting.most_rows(job.workload.example, layout.data))
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:

@@ -10,15 +10,16 @@ import torch
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from parallelx.backends.base import Backend
+from parallelx.checkpoint.state import load_checkpoint, optimizer_state, save_checkpoint
 from parallelx.config.schema import Config
+from parallelx.data import splitting
+from parallelx.data.batch import Batch, place
 from parallelx.errors import Unsupported
-from parallelx.job import INITIAL_LOSS_SCALE, Job, NamedTensors
-from parallelx.models.inputs import Batch, place
+from parallelx.jobs.job import INITIAL_LOSS_SCALE, Job, NamedTensors
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.models.structure import ancestors
 from parallelx.models.weights import weights_of
-from parallelx.parallel import batches, data
-from parallelx.parallel.checkpoint import load_checkpoint, optimizer_state, save_checkpoint
+from parallelx.parallel import data
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.model import ParallelModel
 from parallelx.planning.plan import Plan
@@ -59,7 +60,7 @@ class TorchEngine:
         self._steps_at_scale = 0
 
     def own_rows(self, rows: int) -> slice:
-        return batches.own_rows(rows, rank=self._mesh.data.rank, ranks=self._mesh.data.size)
+        return splitting.own_rows(rows, rank=self._mesh.data.rank, ranks=self._mesh.data.size)
 
     def set_training(self, training: bool) -> None:
         set_training(self.model, training)

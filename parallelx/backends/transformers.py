@@ -17,11 +17,11 @@ from torch.distributed.tensor import DTensor
 from parallelx.backends.base import Backend
 from parallelx.backends.engine import NO_RESUME, BaseEngine
 from parallelx.backends.refusals import refuse_our_tensor_plan, refuse_shared_gpu, refusing, task_does
+from parallelx.checkpoint.files import replacing, write_description, write_tensors
 from parallelx.config.schema import Config, Layout
+from parallelx.data.batch import Batch
 from parallelx.errors import ConfigError, Unsupported, UserError
-from parallelx.job import Job
-from parallelx.models.inputs import Batch
-from parallelx.models.saving import replacing, write_description, write_tensors
+from parallelx.jobs.job import Job
 from parallelx.models.structure import ancestors, block_names, stored_buffers
 from parallelx.models.weights import PretrainedWeights, weights_of
 from parallelx.parallel.mesh import Mesh

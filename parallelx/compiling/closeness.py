@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from parallelx.job import Job
+from parallelx.jobs.job import Job
 from parallelx.result import Check
 from parallelx.verify.compare import Evidence, verdict_on
 

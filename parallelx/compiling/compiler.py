@@ -13,7 +13,7 @@ from parallelx.compiling import dynamo
 from parallelx.compiling.record import Compilation
 from parallelx.compiling.support import can_compile_whole
 from parallelx.errors import Unsupported
-from parallelx.job import Job
+from parallelx.jobs.job import Job
 from parallelx.models.structure import block_names
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.pipeline.stage import find_cache

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch._dynamo import config, lookup_backend, utils
 
-from parallelx import progress
 from parallelx.compiling.record import Compilation
 from parallelx.errors import first_line
+from parallelx.utils import progress
 
 # Dynamo's names for code that it cannot trace. It breaks the graph there; anything else is an error.
 _GRAPH_BREAKS = ("Unsupported", "UserError")

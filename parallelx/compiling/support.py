@@ -7,7 +7,7 @@ import torch
 
 from parallelx.config.schema import Config, Layout
 from parallelx.errors import ConfigError, Unsupported
-from parallelx.job import Job
+from parallelx.jobs.job import Job
 
 
 def can_compile_whole(layout: Layout) -> bool:

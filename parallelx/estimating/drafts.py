@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from parallelx.config.schema import Layout
-from parallelx.models.inputs import Batch
+from parallelx.data.batch import Batch
 from parallelx.planning.plan import PipelinePlan, Plan, TensorPlan
 from parallelx.planning.sketch import Sketch
 from parallelx.planning.stages import follow_units, plan_stages

@@ -11,7 +11,7 @@ from parallelx.estimating.holdings import Parameters
 from parallelx.estimating.memory import MemoryModel
 from parallelx.estimating.probe import Pass, probe
 from parallelx.estimating.speed import step_seconds
-from parallelx.job import Job
+from parallelx.jobs.job import Job
 from parallelx.planning.plan import Plan
 from parallelx.result import PredictedMemory
 

@@ -3,7 +3,7 @@
 import collections
 from typing import Any
 
-from parallelx.job import Job
+from parallelx.jobs.job import Job
 
 _ZERO = ("nothing is sharded", "the optimizer's state is sharded", *["weights, gradients and state are sharded"] * 2)
 _SPLITS = {

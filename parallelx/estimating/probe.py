@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from parallelx.data.batch import IGNORED_LABEL, Batch, batch_rows, place
 from parallelx.errors import Unsupported, first_line
 from parallelx.estimating.trace import Recorder, Trace, stand_in
-from parallelx.job import Job
-from parallelx.models.inputs import IGNORED_LABEL, Batch, batch_rows, place
+from parallelx.jobs.job import Job
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.planning.sketch import without_cache
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from parallelx.cores import usable_cores
+from parallelx.utils.cores import usable_cores
 
 
 def describe_environment(device_type: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from parallelx.measure.timing import time_once
-from parallelx.parallel.group import Group
+from parallelx.parallel.comm.group import Group
 
 
 def training_flops(forward: Callable[[], object]) -> int:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
-from parallelx import progress
 from parallelx.config.schema import MeasureConfig
 from parallelx.measure import memory
-from parallelx.parallel.group import Group
+from parallelx.parallel.comm.group import Group
+from parallelx.utils import progress
 
 
 @dataclass

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from parallelx import progress
 from parallelx.config.schema import ModelConfig
 from parallelx.errors import UserError, first_line
+from parallelx.utils import progress
 
 _DESCRIPTION = ["*.json", "*.txt", "*.model"]
 _SAFETENSORS = ["model.safetensors", "model-*.safetensors", "model.safetensors-*"]

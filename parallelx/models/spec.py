@@ -15,7 +15,7 @@ from parallelx.config.schema import ModelConfig
 from parallelx.errors import ConfigError, UserError, first_line
 from parallelx.models import hub
 from parallelx.models.catalogue import language_model_classes
-from parallelx.models.skeleton import build_skeleton
+from parallelx.models.meta import build_skeleton
 from parallelx.models.twin import shrink
 
 

@@ -3,10 +3,10 @@
 import torch
 from transformers import PreTrainedModel
 
-from parallelx import progress
 from parallelx.models.spec import ModelSpec
 from parallelx.models.structure import aliases, assign
 from parallelx.models.weights import RandomWeights
+from parallelx.utils import progress
 
 
 def whole_model(spec: ModelSpec, dtype: torch.dtype) -> PreTrainedModel:

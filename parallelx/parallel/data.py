@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from parallelx.parallel.group import Group
+from parallelx.parallel.comm.group import Group
 from parallelx.parallel.mesh import Mesh
 
 

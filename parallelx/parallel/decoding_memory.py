@@ -5,7 +5,7 @@ import mmap
 
 import torch
 
-from parallelx.parallel.parcel import aligned
+from parallelx.parallel.comm.serialize import aligned
 
 
 class DecodingMemory:

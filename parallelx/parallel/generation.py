@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from parallelx.data import splitting
+from parallelx.data.batch import batch_rows
 from parallelx.errors import UserError
-from parallelx.models.inputs import batch_rows
-from parallelx.parallel import batches, rows
+from parallelx.parallel.comm import serialize
 from parallelx.parallel.dropout import generator_of
 from parallelx.parallel.mesh import Mesh
 
@@ -29,9 +30,9 @@ def generate_rows(model: Any, mesh: Mesh, arguments: dict[str, Any], *, gather: 
     if mesh.data.size == 1:
         return model.generate(**arguments)
 
-    (piece,) = batches.deal(batch, rank=mesh.data.rank, ranks=mesh.data.size)
+    (piece,) = splitting.deal(batch, rank=mesh.data.rank, ranks=mesh.data.size)
     total = batch_rows(batch)
-    first = batches.own_rows(total, rank=mesh.data.rank, ranks=mesh.data.size).start
+    first = splitting.own_rows(total, rank=mesh.data.rank, ranks=mesh.data.size).start
     draws = (
         _WholeBatchDraws(first, batch_rows(piece.batch), total) if setting("do_sample") else contextlib.nullcontext()
     )
@@ -51,7 +52,7 @@ def _gather(output: Any, mesh: Mesh, padding: int) -> Any:
     """Ranks may have stopped at different steps; the shorter outputs are padded."""
     if output is not None and not isinstance(output, torch.Tensor):
         output = type(output)(**{key: output[key] for key in ("sequences", "scores", "logits") if key in output})
-    parts = rows.from_all(output, mesh)
+    parts = serialize.all_gather(mesh.data, output, mesh.device)
     sequences = [part if isinstance(part, torch.Tensor) else part.sequences for part in parts]
     length = max(tokens.shape[1] for tokens in sequences)
     joined = torch.cat(

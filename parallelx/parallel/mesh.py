@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from parallelx.config.schema import Layout
-from parallelx.cores import usable_cores
 from parallelx.errors import UserError
-from parallelx.parallel.group import Clock, Group
-from parallelx.parallel.shared_memory import SharedMemory
+from parallelx.parallel.comm.group import Clock, Group
+from parallelx.parallel.comm.shared_memory import SharedMemory
+from parallelx.utils.cores import usable_cores
 
 # Innermost last: tensor ranks talk the most, so they are neighbours.
 AXES = ("pipeline", "data", "tensor")

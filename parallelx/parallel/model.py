@@ -10,27 +10,29 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 
-from parallelx import progress
+from parallelx.data import splitting
+from parallelx.data.batch import Batch
 from parallelx.errors import UserError
-from parallelx.models.inputs import Batch
 from parallelx.models.randomness import Randomness
 from parallelx.models.structure import ancestors, block_names, output_dim
 from parallelx.models.weights import Weights
-from parallelx.parallel import batches, data, rows
+from parallelx.parallel import data
+from parallelx.parallel.comm import serialize
+from parallelx.parallel.deferred_weight_grads import LateGradients, use_product
 from parallelx.parallel.dropout import OwnRandomness, separate_dropout
 from parallelx.parallel.generation import generate_rows
 from parallelx.parallel.mesh import Mesh
-from parallelx.parallel.pipeline.relay import Relay
+from parallelx.parallel.pipeline.inference import Relay
 from parallelx.parallel.pipeline.schedule import Schedule
 from parallelx.parallel.pipeline.stage import Stages
 from parallelx.parallel.placement import Placement
-from parallelx.parallel.products import LateGradients, use_product
 from parallelx.parallel.tensor.collectives import Collectives
 from parallelx.parallel.tensor.gradients import sum_shared_gradients
 from parallelx.parallel.tensor.layers import split_layers
 from parallelx.planning.plan import Plan
 from parallelx.planning.sketch import without_cache
-from parallelx.trees import map_tensors
+from parallelx.utils import progress
+from parallelx.utils.trees import map_tensors
 
 
 class ParallelModel(nn.Module):
@@ -87,18 +89,19 @@ class ParallelModel(nn.Module):
         if self.mesh.data.size == self.mesh.pipeline.size == 1:
             with self._randomness:
                 return self.module(**batch, **options)
-        outputs = []
+        parts = []
         with torch.no_grad(), self._randomness:
             for piece in self._deal(batch, self._microbatches(batch, default=self.mesh.pipeline.size)):
                 given = piece.batch | options
                 output = self._relay.forward(given) if self._relay else self.module(**given)
                 if output is not None and not piece.is_filler:
-                    targets = batches.target_count(piece.batch, shifted=self._shifts_labels)
-                    outputs.append(rows.Rows(output=output, targets=targets))
+                    targets = splitting.target_count(piece.batch, shifted=self._shifts_labels)
+                    parts.append(outputs.Rows(output=output, targets=targets))
         self._reshard()
-        joined = rows.join(outputs)
+        joined = outputs.join(parts)
         if gather:
-            joined = rows.join(rows.from_all(self._relay.share(joined) if self._relay else joined, self.mesh))
+            own = self._relay.share(joined) if self._relay else joined
+            joined = outputs.join(serialize.all_gather(self.mesh.data, own, self.mesh.device))
         return joined and joined["output"]
 
     def generate(self, inputs: torch.Tensor | None = None, *, gather: bool = True, **arguments: Any) -> Any:
@@ -126,13 +129,13 @@ class ParallelModel(nn.Module):
         mesh = self.mesh
         self.module.zero_grad()
         batch = {name: value.to(mesh.device) for name, value in batch.items()}
-        accumulate = min(accumulate, batches.most_rows(batch, mesh.data.size))
+        accumulate = min(accumulate, splitting.most_rows(batch, mesh.data.size))
         count = self._microbatches(batch, default=4 * mesh.pipeline.size, parts=accumulate)
         # DDP and FSDP average over data ranks, where these weights need a sum.
         scale = loss_scale * mesh.data.size
         weighted = [
             (piece | self._without_cache, weight * scale)
-            for piece, weight in batches.weigh(
+            for piece, weight in splitting.weigh(
                 batch, self._deal(batch, accumulate * count), shifted=self._shifts_labels
             )
         ]
@@ -197,15 +200,15 @@ class ParallelModel(nn.Module):
             if self._is_sharded and (not home or (is_own and any(name in self.placement.held for name in names))):
                 data.shard(self.module.get_submodule(home), self.mesh)
 
-    def _deal(self, batch: Batch, pieces: int) -> list[batches.Piece]:
-        return batches.deal(batch, rank=self.mesh.data.rank, ranks=self.mesh.data.size, pieces=pieces)
+    def _deal(self, batch: Batch, pieces: int) -> list[splitting.Piece]:
+        return splitting.deal(batch, rank=self.mesh.data.rank, ranks=self.mesh.data.size, pieces=pieces)
 
     def _microbatches(self, batch: Batch, *, default: int, parts: int = 1) -> int:
         """The same on every rank, and no more than there are rows unless the schedule insists."""
         layout = self.mesh.layout
         if not self._relay:
             return 1
-        count = min(layout.microbatches or default, batches.most_rows(batch, layout.data * parts))
+        count = min(layout.microbatches or default, splitting.most_rows(batch, layout.data * parts))
         rounds = max(1, count // layout.pipeline) if layout.schedule == "interleaved" else 1
         return count if count % rounds == 0 else count - count % layout.pipeline
 

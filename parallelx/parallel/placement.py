@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from parallelx import progress
 from parallelx.models.cut import Cut
 from parallelx.models.structure import aliases, ancestors, assign, lookup, owner, stored_buffers
 from parallelx.models.weights import Weights
@@ -16,6 +15,7 @@ from parallelx.parallel import data
 from parallelx.parallel.decoding_memory import DecodingMemory
 from parallelx.parallel.mesh import Mesh
 from parallelx.planning.plan import Plan
+from parallelx.utils import progress
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from parallelx.planning.heads import Unsplittable
 from parallelx.planning.plan import Split
 from parallelx.planning.proof import close
 from parallelx.planning.sketch import Sketch, repeatably
-from parallelx.trees import map_tensors
+from parallelx.utils.trees import map_tensors
 
 
 def split_experts(sketch: Sketch, name: str, arguments: dict[str, Any], ranks: int) -> Split:

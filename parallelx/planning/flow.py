@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from parallelx.planning.plan import Call
 from parallelx.planning.sketch import Sketch
-from parallelx.trees import map_tensors, tensors
+from parallelx.utils.trees import map_tensors, tensors
 
 
 @dataclass(frozen=True)

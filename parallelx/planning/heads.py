@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from parallelx.models.cut import spans
-from parallelx.planning.pairs import Pair
+from parallelx.planning.find_pairs import Pair
 
 
 class Unsplittable(Exception):

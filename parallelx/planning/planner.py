@@ -5,8 +5,8 @@ from pathlib import Path
 from torch import nn
 
 from parallelx.config.schema import Layout
+from parallelx.data.batch import Batch
 from parallelx.errors import UserError
-from parallelx.models.inputs import Batch
 from parallelx.planning.plan import Plan, TensorPlan
 from parallelx.planning.plan_file import read_tensor_plan
 from parallelx.planning.proof import Proof

@@ -14,7 +14,7 @@ from parallelx.models.structure import join, owner
 from parallelx.planning.localise import localise
 from parallelx.planning.plan import Split
 from parallelx.planning.sketch import LowRank, Sketch
-from parallelx.trees import tensors
+from parallelx.utils.trees import tensors
 
 # Many models compute norms and softmax in float32 whatever their dtype. A wrong split is off by about one.
 _TOLERANCE = 1e-4

@@ -11,12 +11,12 @@ import numpy
 import torch
 from torch import nn
 
+from parallelx.data.batch import Batch, place
 from parallelx.errors import Unsupported, first_line
 from parallelx.models.experts import ExpertStack
-from parallelx.models.inputs import Batch, place
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.models.structure import block_names, output_dim
-from parallelx.trees import tensors
+from parallelx.utils.trees import tensors
 
 _RANK = 12
 # Planning runs on the job's own inputs, cropped to about this many activations.

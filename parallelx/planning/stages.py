@@ -14,7 +14,7 @@ from parallelx.models.structure import aliases, ancestors, common_ancestor, has_
 from parallelx.planning.flow import Flow
 from parallelx.planning.plan import Call, PipelinePlan, Stage
 from parallelx.planning.sketch import Sketch, cannot_plan
-from parallelx.trees import tensors
+from parallelx.utils.trees import tensors
 
 # A lookup multiplies nothing, but its table takes memory, and time in every update.
 _EMBEDDING_COST = 0.1

@@ -9,20 +9,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from parallelx import progress
 from parallelx.errors import Unsupported
 from parallelx.models.cut import Cut
 from parallelx.models.structure import aliases, ancestors, join, output_dim, owner
 from parallelx.planning.attributes import numbers
 from parallelx.planning.experts import split_experts
+from parallelx.planning.find_pairs import Pair, find_pairs
 from parallelx.planning.flow import Flow
 from parallelx.planning.heads import Unsplittable
 from parallelx.planning.localise import argument_names
-from parallelx.planning.paired import column_cuts, split_pair
-from parallelx.planning.pairs import Pair, find_pairs
 from parallelx.planning.plan import Split, TensorPlan
 from parallelx.planning.proof import Proof, close
 from parallelx.planning.sketch import Sketch, cannot_plan
+from parallelx.planning.split_pair import column_cuts, split_pair
+from parallelx.utils import progress
 
 
 class TensorPlanner:

@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import Protocol
 
 from parallelx.ranks.channel import Channel
+from parallelx.ranks.local.processes import kill_session
 from parallelx.ranks.messages import Preload, Request, Start, Surroundings
-from parallelx.ranks.processes import kill_session
 
-STARTUP_MODULES = ["parallelx.preload"]
+STARTUP_MODULES = ["parallelx.ranks.local.preload"]
 
 _BOOT = """
 import json, sys
 sys.path[:], arguments = json.loads(sys.argv.pop())
-from parallelx.ranks.keeper import keep
+from parallelx.ranks.local.keeper import keep
 keep(**arguments)
 """
 _SERVER_ENVIRONMENT = {

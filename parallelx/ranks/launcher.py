@@ -8,12 +8,12 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from parallelx.ranks.cluster import get_lead
+from parallelx.ranks.cluster.lead import Lead
+from parallelx.ranks.cluster.roles import get_lead
 from parallelx.ranks.hosts import STARTUP_MODULES, Host, LocalHost
-from parallelx.ranks.job import Job, OnProgress, Worker
-from parallelx.ranks.lead import Lead
 from parallelx.ranks.messages import Preload, Start
 from parallelx.ranks.placement import LOOPBACK_ONLY, Place, place_across_machines, place_on_one_machine
+from parallelx.ranks.watcher import Job, OnProgress, Worker
 
 
 class Launcher:

@@ -3,9 +3,9 @@
 import sys
 from pathlib import Path
 
+from parallelx.ranks.cluster.lead import FollowerHost
+from parallelx.ranks.cluster.network import free_port
 from parallelx.ranks.context import Rank
-from parallelx.ranks.lead import FollowerHost
-from parallelx.ranks.network import free_port
 
 _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from parallelx.reporting import text
-from parallelx.reporting.job import Job
+from parallelx.reporting.labels import Job
 from parallelx.reporting.ranking import Group, agree, hardware, is_rankable, is_slower, settings, step_seconds
 from parallelx.result import Result
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from parallelx.reporting import text
-from parallelx.reporting.job import finite, peak_memory, throughput
+from parallelx.reporting.labels import finite, peak_memory, throughput
 from parallelx.reporting.markup import Markup, join, tag
 from parallelx.reporting.ranking import Entry, Group, speed, step_seconds
 from parallelx.result import LayerError

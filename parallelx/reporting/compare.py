@@ -10,7 +10,7 @@ from parallelx.reporting import text
 from parallelx.reporting.baseline import Changes
 from parallelx.reporting.compiled import geometric_means
 from parallelx.reporting.csv_table import render_csv
-from parallelx.reporting.job import peak_memory, speedup
+from parallelx.reporting.labels import peak_memory, speedup
 from parallelx.reporting.page import render_page
 from parallelx.reporting.ranking import Group, group_results, speed, step_seconds
 from parallelx.reporting.terminal import Screen, plain_table, short_path, verdict_label

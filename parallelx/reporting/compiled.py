@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 
 from parallelx.reporting import text
-from parallelx.reporting.job import Job, speedup
+from parallelx.reporting.labels import Job, speedup
 from parallelx.result import Result
 
 

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from parallelx.reporting.job import finite, location, peak_memory, setting, speedup
+from parallelx.reporting.labels import finite, location, peak_memory, setting, speedup
 from parallelx.reporting.ranking import Entry, Group
 from parallelx.reporting.text import one_line
 

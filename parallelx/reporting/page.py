@@ -7,7 +7,7 @@ from pathlib import Path
 
 from parallelx.reporting import charts, text
 from parallelx.reporting.baseline import Changes
-from parallelx.reporting.job import listed_output, location, peak_memory, speedup
+from parallelx.reporting.labels import listed_output, location, peak_memory, speedup
 from parallelx.reporting.markup import Markup, join, table, tag
 from parallelx.reporting.ranking import Entry, Group, speed, step_seconds
 from parallelx.result import VERDICTS, Result

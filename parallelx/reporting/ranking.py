@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from parallelx.reporting import text
-from parallelx.reporting.job import Job, metric, speedup, throughput, timing_is_valid
+from parallelx.reporting.labels import Job, metric, speedup, throughput, timing_is_valid
 from parallelx.result import VERDICTS, Result
 
 # The config sections that say what is computed, and those that change neither the answer nor its cost.

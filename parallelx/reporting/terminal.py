@@ -12,7 +12,7 @@ from rich.text import Text
 
 from parallelx.reporting import text
 from parallelx.reporting.forecast import MAX_CANDIDATES, candidate_rows, memory_rows
-from parallelx.reporting.job import Job, finite, listed_output, metric, peak_memory, speedup, throughput
+from parallelx.reporting.labels import Job, finite, listed_output, metric, peak_memory, speedup, throughput
 from parallelx.reporting.text import one_line
 from parallelx.result import FILE_NAME, Check, Result
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from parallelx.errors import UserError
 from parallelx.reporting import text
-from parallelx.reporting.job import metric, setting
+from parallelx.reporting.labels import metric, setting
 from parallelx.reporting.ranking import Entry, Group, group_results
 from parallelx.reporting.terminal import short_path
 from parallelx.reporting.wandb_session import RunLink, call_quietly, client_settings, explain, has_key

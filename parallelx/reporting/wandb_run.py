@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from parallelx.config.schema import WandbConfig
-from parallelx.reporting.job import Job, finite, listed_output, speedup
+from parallelx.reporting.labels import Job, finite, listed_output, speedup
 from parallelx.reporting.terminal import short_path
 from parallelx.reporting.text import one_line, printable
 from parallelx.reporting.wandb_session import LINK_FILE, RunLink, call_quietly, client_settings, explain, has_key

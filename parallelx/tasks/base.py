@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from parallelx.config.schema import Config
-from parallelx.job import Job, Runner, Workload
-from parallelx.models.inputs import Inputs
+from parallelx.data.inputs import Inputs
+from parallelx.jobs.job import Job, Runner, Workload
 from parallelx.result import Check
 from parallelx.verify.compare import Evidence
 from parallelx.verify.observation import Observation

@@ -1,7 +1,7 @@
 """Saves the split model as a plain Hugging Face folder."""
 
-from parallelx.job import Job, Workload
-from parallelx.models.inputs import Inputs
+from parallelx.data.inputs import Inputs
+from parallelx.jobs.job import Job, Workload
 from parallelx.models.structure import stored_buffers
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
+from parallelx.data.batch import Batch, batch_rows, batch_tokens
+from parallelx.data.inputs import Inputs
 from parallelx.errors import Unsupported
-from parallelx.job import Job, Runner, Workload
-from parallelx.models.inputs import Batch, Inputs, batch_rows, batch_tokens
+from parallelx.jobs.job import Job, Runner, Workload
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
 from parallelx.verify.compare import Evidence

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from transformers import LogitsProcessor, LogitsProcessorList
 
+from parallelx.data.batch import batch_rows
+from parallelx.data.inputs import Inputs
 from parallelx.errors import ConfigError
-from parallelx.job import Job, Runner, Workload
-from parallelx.models.inputs import Inputs, batch_rows
+from parallelx.jobs.job import Job, Runner, Workload
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
 from parallelx.tasks.forward import with_text

@@ -3,8 +3,8 @@
 from typing import Any
 
 from parallelx.config.schema import Config
-from parallelx.job import Job, Workload
-from parallelx.models.inputs import Inputs
+from parallelx.data.inputs import Inputs
+from parallelx.jobs.job import Job, Workload
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
 from parallelx.tasks.generate import Generate

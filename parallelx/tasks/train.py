@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
-from parallelx import progress
+from parallelx.checkpoint.files import read_training_state
+from parallelx.data.batch import Batch, batch_rows, batch_tokens
+from parallelx.data.inputs import Inputs
 from parallelx.errors import ConfigError
-from parallelx.job import Job, NamedTensors, Workload
-from parallelx.models.inputs import Batch, Inputs, batch_rows, batch_tokens
-from parallelx.models.saving import read_training_state
+from parallelx.jobs.job import Job, NamedTensors, Workload
 from parallelx.models.structure import lookup, stored_buffers
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
 from parallelx.tasks.forward import check_outputs, outputs_of, record_outputs, unpadded
+from parallelx.utils import progress
 from parallelx.verify.compare import Evidence
 from parallelx.verify.observation import Observation
 from parallelx.verify.saved import check_restored, check_saved

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from parallelx.errors import Unsupported, UserError
-from parallelx.job import Runner
+from parallelx.jobs.job import Runner
 from parallelx.result import Check, LayerError
 from parallelx.verify.observation import Observation
 

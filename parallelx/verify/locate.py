@@ -17,7 +17,7 @@ from parallelx.models.cut import Cut
 from parallelx.models.structure import join
 from parallelx.planning.plan import Plan
 from parallelx.result import LayerError
-from parallelx.trees import tensors
+from parallelx.utils.trees import tensors
 from parallelx.verify.compare import Tolerance
 
 _PROJECTIONS = 8

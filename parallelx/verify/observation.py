@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from parallelx import progress
-from parallelx.job import NamedTensors
-from parallelx.models.saving import flush_to_disk
+from parallelx.checkpoint.files import flush_to_disk
+from parallelx.jobs.job import NamedTensors
+from parallelx.utils import progress
 
 _FINGERPRINT = 64
 _LARGE_FILE_BYTES = 2**20

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from parallelx.job import INITIAL_LOSS_SCALE, Job, NamedTensors
-from parallelx.models.inputs import Batch, place
+from parallelx.data.batch import Batch, place
+from parallelx.jobs.job import INITIAL_LOSS_SCALE, Job, NamedTensors
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.models.whole import whole_model
 from parallelx.planning.sketch import without_cache

@@ -7,8 +7,8 @@ import numpy
 from torch import nn
 
 from parallelx.config.schema import Layout
-from parallelx.job import Job
-from parallelx.models.inputs import batch_rows
+from parallelx.data.batch import batch_rows
+from parallelx.jobs.job import Job
 from parallelx.models.structure import ancestors, block_names
 from parallelx.parallel.placement import places_of
 from parallelx.result import Check

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from parallelx.job import Job
+from parallelx.jobs.job import Job
 from parallelx.verify.observation import Observation
 from parallelx.verify.plain import PlainRunner
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from parallelx.checkpoint.files import TRAINING, read_training_state
 from parallelx.errors import first_line
-from parallelx.job import Job
-from parallelx.models.saving import TRAINING, read_training_state
+from parallelx.jobs.job import Job
 from parallelx.models.weights import StoredWeights
 from parallelx.result import Check
 from parallelx.verify.compare import Evidence

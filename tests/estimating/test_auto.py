@@ -1,9 +1,9 @@
 from pathlib import Path
 
 from parallelx.config.schema import Config, Layout
-from parallelx.handoff import Surveyed
+from parallelx.estimating.search import choose_layout
+from parallelx.jobs.handoff import Surveyed
 from parallelx.result import Candidate, Result
-from parallelx.search import choose_layout
 from tests.helpers import passed
 
 MESHES = {"dp2": (2, 1, 1), "tp2": (1, 2, 1), "pp2": (1, 1, 2)}

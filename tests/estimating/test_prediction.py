@@ -7,8 +7,8 @@ import torch
 from parallelx.config.compose import compose
 from parallelx.estimating import probe
 from parallelx.estimating.estimator import Estimator
-from parallelx.estimating.room import Room
-from parallelx.phases.resolve import resolve_job
+from parallelx.estimating.memory_budget import Room
+from parallelx.jobs.resolve import resolve_job
 from parallelx.planning.plan import Plan
 from parallelx.result import PredictedMemory
 

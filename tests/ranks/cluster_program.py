@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 from parallelx.errors import UserError
-from parallelx.ranks import cluster, hosts
+from parallelx.ranks import hosts
+from parallelx.ranks.cluster import roles
 from parallelx.ranks.failures import WorkerFailed
 from parallelx.ranks.launcher import get_launcher
 
@@ -21,8 +22,8 @@ def run_job(function: str, world_size: int, *args: object) -> object:
 
 def main() -> None:
     hosts.STARTUP_MODULES[:] = sys.argv[2:]
-    if cluster.is_follower():
-        cluster.follow()
+    if roles.is_follower():
+        roles.follow()
     else:
         print(json.dumps([run_job(*job) for job in json.loads(sys.argv[1])], default=vars))
     assert "torch" not in sys.modules

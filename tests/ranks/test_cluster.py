@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from parallelx.errors import UserError
-from parallelx.ranks.membership import first_host, read_membership
-from parallelx.ranks.network import free_port
+from parallelx.ranks.cluster.membership import first_host, read_membership
+from parallelx.ranks.cluster.network import free_port
 from tests.ranks.helpers import eventually, running
 
 PROGRAM = ["-m", "tests.ranks.cluster_program"]

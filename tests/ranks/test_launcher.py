@@ -5,10 +5,10 @@ import time
 import psutil
 import pytest
 
-from parallelx import progress
 from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.ranks.failures import WorkerFailed
 from parallelx.ranks.launcher import Launcher
+from parallelx.utils import progress
 from tests.ranks.helpers import WORKERS, eventually, is_alive
 
 

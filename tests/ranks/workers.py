@@ -12,8 +12,8 @@ from typing import Any
 
 import psutil
 
-from parallelx import progress
 from parallelx.ranks.context import Rank
+from parallelx.utils import progress
 
 
 def echo(value: Any) -> Any:

@@ -16,9 +16,9 @@ from parallelx.backends.engine import NO_RESUME
 from parallelx.backends.refusals import refuse_our_tensor_plan, refusing, task_does
 from parallelx.backends.torch import TorchBackend
 from parallelx.config.schema import Config
+from parallelx.data.batch import Batch
 from parallelx.errors import Unsupported
-from parallelx.job import Job
-from parallelx.models.inputs import Batch
+from parallelx.jobs.job import Job
 from parallelx.models.whole import whole_model
 from parallelx.parallel.mesh import Mesh
 from parallelx.planning.plan import Plan

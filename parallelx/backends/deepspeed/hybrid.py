@@ -5,7 +5,7 @@ from typing import Any
 from parallelx.backends.deepspeed.settings import Settings
 from parallelx.backends.deepspeed.training import TrainingEngine
 from parallelx.backends.refusals import refusing
-from parallelx.job import Job
+from parallelx.jobs.job import Job
 from parallelx.parallel.mesh import Mesh
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from parallelx.backends.deepspeed.settings import output_limit, save_config
 from parallelx.backends.engine import BaseEngine
 from parallelx.backends.refusals import refusing
-from parallelx.job import Job
+from parallelx.jobs.job import Job
 from parallelx.parallel.mesh import Mesh
 
 

@@ -10,14 +10,15 @@ from torch import nn
 from parallelx.backends.deepspeed.settings import Settings, zero_stage
 from parallelx.backends.deepspeed.training import TrainingEngine
 from parallelx.backends.engine import part_count
-from parallelx.job import Job, NamedTensors
-from parallelx.models.inputs import Batch
+from parallelx.data import outputs
+from parallelx.data.batch import Batch
+from parallelx.jobs.job import Job, NamedTensors
 from parallelx.models.structure import ancestors
 from parallelx.models.weights import weights_of
-from parallelx.parallel import parcel, rows
+from parallelx.parallel.comm import serialize
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.pipeline import wire
-from parallelx.parallel.pipeline.relay import Relay
+from parallelx.parallel.pipeline.inference import Relay
 from parallelx.parallel.pipeline.stage import Stages
 from parallelx.parallel.placement import Placement
 
@@ -73,10 +74,12 @@ class PipelineEngine(TrainingEngine):
         self._microbatches, self._outputs = [(piece.batch, None) for piece in pieces], []
         self.wrapper.eval_batch(self._numbers(), compute_loss=False, reduce_output=None)
         counted = [self.counted(*pair) for pair in zip(pieces, self._outputs, strict=False)]
-        own, self._outputs = rows.join([each for each in counted if each]), []
+        own, self._outputs = outputs.join([each for each in counted if each]), []
         if not gather:
             return own and own["output"]
-        return self.join_data_ranks(parcel.broadcast(self.mesh.pipeline, own, self._relay.last_rank, self.mesh.device))
+        return self.join_data_ranks(
+            serialize.broadcast(self.mesh.pipeline, own, self._relay.last_rank, self.mesh.device)
+        )
 
     def train_step(self, batch: Batch, inspect: Callable[[NamedTensors], None] | None = None) -> tuple[float, float]:
         parts = self.weigh(batch, part_count(self.job))
@@ -105,7 +108,7 @@ class PipelineEngine(TrainingEngine):
         received = wire.unpack(description, message[1]) if stage else {}
         output = self._relay.run_stage(stage, received, batch | self.options)
         if stage < self._relay.last_rank:
-            description, sent = parcel.describe(output)
+            description, sent = serialize.describe(output)
             return _header(number, description).to(self.mesh.device), wire.pack(sent, *wire.fitting([description]))
         if weight is None:
             self._outputs.append(output)

@@ -10,9 +10,9 @@ import torch
 
 from parallelx.backends.engine import part_count
 from parallelx.config.schema import Config
+from parallelx.data.splitting import most_rows
 from parallelx.errors import ConfigError
-from parallelx.job import Job
-from parallelx.parallel.batches import most_rows
+from parallelx.jobs.job import Job
 from parallelx.result import write_atomically
 
 FILE_NAME = "ds_config.json"

@@ -10,7 +10,7 @@ from torch import nn
 from parallelx.backends.deepspeed.settings import Settings, save_config
 from parallelx.backends.engine import BaseEngine
 from parallelx.backends.refusals import refusing
-from parallelx.job import INITIAL_LOSS_SCALE, Job
+from parallelx.jobs.job import INITIAL_LOSS_SCALE, Job
 from parallelx.models.structure import block_names, owner
 from parallelx.parallel.mesh import Mesh
 

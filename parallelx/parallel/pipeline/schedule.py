@@ -10,15 +10,15 @@ import torch
 from torch import nn
 from torch.distributed import pipelining
 
+from parallelx.data.batch import Batch
 from parallelx.errors import Unsupported
-from parallelx.models.inputs import Batch
-from parallelx.parallel import parcel
+from parallelx.parallel.comm import serialize
+from parallelx.parallel.deferred_weight_grads import LateGradients
 from parallelx.parallel.mesh import Mesh
-from parallelx.parallel.pipeline.relay import Relay
+from parallelx.parallel.pipeline.inference import Relay
 from parallelx.parallel.pipeline.stage import Transcript
 from parallelx.parallel.pipeline.wire import fitting, pack, unpack
-from parallelx.parallel.products import LateGradients
-from parallelx.trees import map_tensors
+from parallelx.utils.trees import map_tensors
 
 # A micro-batch, and what its loss is multiplied by.
 Weighted = tuple[Batch, float]
@@ -73,11 +73,11 @@ class Schedule:
 
             def run(stage: int, received: Transcript) -> Any:
                 if stage > 0:
-                    descriptions[stage - 1] = parcel.describe(received)[0]
+                    descriptions[stage - 1] = serialize.describe(received)[0]
                 if stage == self._relay.stages.last:
                     return None
                 transcript = self._relay.run_stage(stage, received, batch)
-                descriptions[stage] = parcel.describe(transcript)[0]
+                descriptions[stage] = serialize.describe(transcript)[0]
                 return transcript
 
             devices = [self._device] * (self._device.type == "cuda")
@@ -124,8 +124,8 @@ class Schedule:
             # Copies, since a model that writes into its labels would spoil what other micro-batches keep for backward.
             output = self._relay.run_stage(stage, received, map_tensors(torch.clone, batch))
         if stage != self._relay.stages.last:
-            description, sent = parcel.describe(output)
-            if parcel.sent_blanks(description) != parcel.sent_blanks(self._describe(batch)[stage]):
+            description, sent = serialize.describe(output)
+            if serialize.sent_blanks(description) != serialize.sent_blanks(self._describe(batch)[stage]):
                 raise RuntimeError("The shapes between stages depend on the inputs' values, not only on their shapes.")
             return pack(sent, *self._wires[stage]).to(self._group.wire)
         loss = output["loss"].float() * weight

@@ -18,9 +18,9 @@ from transformers import Cache, PreTrainedModel
 
 from parallelx.errors import Unsupported
 from parallelx.models.structure import has_parameters
-from parallelx.parallel.parcel import Blank, Local
+from parallelx.parallel.comm.serialize import Blank, Local
 from parallelx.planning.plan import Call, PipelinePlan
-from parallelx.trees import leaves, map_leaves
+from parallelx.utils.trees import leaves, map_leaves
 
 Transcript = dict[Call, Any]
 

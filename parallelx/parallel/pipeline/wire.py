@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from parallelx.parallel import parcel
+from parallelx.parallel.comm import serialize
 from parallelx.parallel.pipeline.stage import Transcript
 
 
 def fitting(descriptions: list[Any]) -> tuple[int, torch.dtype]:
     """The length and dtype of a vector that holds any of these transcripts exactly."""
-    blanks = [parcel.sent_blanks(description) for description in descriptions]
+    blanks = [serialize.sent_blanks(description) for description in descriptions]
     dtypes = {blank.dtype if blank.dtype.is_floating_point else torch.float64 for each in blanks for blank in each}
     return max(sum(blank.shape.numel() for blank in each) for each in blanks), functools.reduce(
         torch.promote_types, dtypes
@@ -26,6 +26,6 @@ def pack(sent: list[torch.Tensor], size: int, dtype: torch.dtype) -> torch.Tenso
 
 
 def unpack(description: Any, wire: torch.Tensor) -> Transcript:
-    sizes = [blank.shape.numel() for blank in parcel.sent_blanks(description)]
+    sizes = [blank.shape.numel() for blank in serialize.sent_blanks(description)]
     pieces = iter(wire.split([*sizes, len(wire) - sum(sizes)]))
-    return parcel.restore(description, lambda blank: next(pieces).view(blank.shape).to(blank.dtype))
+    return serialize.restore(description, lambda blank: next(pieces).view(blank.shape).to(blank.dtype))

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from parallelx.parallel.group import Group
+from parallelx.parallel.comm.group import Group
 
 # Operators take only plain values, so a compiled graph names its group by a position here.
 _GROUPS: list[Group] = []

@@ -8,7 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from parallelx.models.cut import Cut
 from parallelx.models.structure import ancestors, block_names, lookup
-from parallelx.parallel.group import Group
+from parallelx.parallel.comm.group import Group
 from parallelx.planning.plan import TensorPlan
 
 

@@ -9,11 +9,11 @@ from torch import nn
 
 from parallelx.models.cut import Cut
 from parallelx.models.structure import output_dim
-from parallelx.parallel.products import product, use_product
+from parallelx.parallel.deferred_weight_grads import product, use_product
 from parallelx.parallel.tensor.collectives import Collectives
 from parallelx.planning.localise import localise
 from parallelx.planning.plan import Split, TensorPlan
-from parallelx.trees import map_tensors
+from parallelx.utils.trees import map_tensors
 
 
 def split_layers(model: nn.Module, plan: TensorPlan, collectives: Collectives) -> None:

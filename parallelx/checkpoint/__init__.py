@@ -1,0 +1,1 @@
+"""Saves and loads weights and training state, under any layout."""

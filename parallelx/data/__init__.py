@@ -1,0 +1,1 @@
+"""The batch, its sources, and its division among ranks and micro-batches."""

@@ -1,0 +1,188 @@
+"""Batches for any model: seeded synthetic rows, prompts, or rows of a text file."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from parallelx.config.schema import DataConfig
+from parallelx.data.batch import IGNORED_LABEL, Batch, batch_rows
+from parallelx.data.text import read_examples
+from parallelx.errors import ConfigError, Unsupported, UserError
+from parallelx.models.spec import ModelSpec
+
+
+class Inputs:
+    """Makes successive batches that fit one model."""
+
+    def __init__(self, spec: ModelSpec, skeleton: PreTrainedModel, data: DataConfig, prompts: list[str]) -> None:
+        self._spec, self._model, self._data, self._prompts = spec, skeleton, data, prompts
+        self._config = skeleton.config.get_text_config()
+        self._accepted = inspect.signature(skeleton.forward).parameters
+        self._generator = torch.Generator().manual_seed(spec.seed)
+        self._texts: Iterator[str] | None = None
+        self.is_encoder_decoder = skeleton.config.is_encoder_decoder
+        self.is_text = skeleton.main_input_name == "input_ids"
+
+    @functools.cached_property
+    def tokenizer(self) -> Any | None:
+        return self._spec.tokenizer() if self.is_text else None
+
+    @property
+    def pad_token_id(self) -> int:
+        for name in ("pad_token_id", "eos_token_id"):
+            token = getattr(self._config, name, None)
+            token = token[0] if isinstance(token, list) and token else token
+            if isinstance(token, int) and 0 <= token < self._config.vocab_size:
+                return token
+        return 0
+
+    def batch(self, rows: int, length: int, *, labels: bool) -> Batch:
+        """The next batch, padded on the right."""
+        if self.is_text:
+            self.check_length(length, "task.seq_len")
+        batch = self._token_inputs(rows, length, side="right") if self.is_text else self._signal_inputs(rows)
+        if labels:
+            batch |= self._labels(batch, rows, length)
+        elif self.is_encoder_decoder:
+            batch["decoder_input_ids"] = self._tokens(rows, max(2, length * 3 // 4))
+        return batch | self._context(rows)
+
+    def prompts(self, rows: int | None, length: int) -> Batch:
+        """What to generate from. A decoder continues its input, so its padding goes on the left."""
+        if not self.is_text:
+            return self._signal_inputs(rows or 2)
+        side = "right" if self.is_encoder_decoder else "left"
+        if self._data.name != "text" and self.tokenizer is not None:
+            texts = itertools.islice(itertools.cycle(self._prompts), rows or len(self._prompts))
+            batch = self._pad([self.tokenizer(text)["input_ids"] for text in texts], side)
+        else:
+            batch = self._token_inputs(rows or 2, length, side=side)
+        return batch | self._context(batch_rows(batch))
+
+    def check_length(self, length: int, setting: str) -> None:
+        """Refuse more positions than the model was made for."""
+        limit = getattr(self._config, "max_position_embeddings", None)
+        if not isinstance(limit, int) or limit <= 0:
+            return
+        for name, module in self._model.named_modules():
+            # RoBERTa and its kin number positions from after the padding token.
+            if "position" in name and getattr(module, "num_embeddings", 0) == limit and module.padding_idx is not None:
+                limit -= module.padding_idx + 1
+        if length > limit:
+            raise ConfigError([f"The job needs {length} positions, but the model has {limit}. Lower {setting}."])
+
+    def _token_inputs(self, rows: int, length: int, *, side: str) -> Batch:
+        if self._data.name == "synthetic":
+            lengths = torch.randint(max(min(2, length), length // 2), length + 1, (rows,), generator=self._generator)
+            lengths[0] = length
+            if rows > 1 and length > 2:
+                lengths[-1].clamp_(max=length - 1)
+            sequences = [self._tokens(1, int(count))[0].tolist() for count in lengths]
+            if self.is_encoder_decoder and isinstance(getattr(self._config, "eos_token_id", None), int):
+                # Their classification heads read the state at the end token.
+                sequences = [[*sequence[:-1], self._config.eos_token_id] for sequence in sequences]
+        else:
+            self._texts = self._texts or self._read_texts()
+            sequences = [self._encode(text, length) for text in itertools.islice(self._texts, rows)]
+        return self._pad(sequences, side)
+
+    def _read_texts(self) -> Iterator[str]:
+        """A source with fewer rows than the job needs is read again from its start."""
+        while True:
+            if self._data.name == "prompts":
+                yield from self._prompts
+            else:
+                yield from (row.text for row in read_examples(Path(str(self._data.path)), self._data.field))
+
+    def _encode(self, text: str, length: int) -> list[int]:
+        if self.tokenizer is None and self._spec.pretrained:
+            name = self._spec.settings.name_or_path
+            raise UserError(f"{name} has no tokenizer to read text with. Save one there, or set data=synthetic.")
+        if self.tokenizer is None:
+            # Without a tokenizer, bytes stand in for tokens, so a tiny twin can still read a user's file.
+            return self._vocabulary[torch.tensor(list(text.encode()[:length])) % len(self._vocabulary)].tolist()
+        return self.tokenizer(text, truncation=True, max_length=length)["input_ids"]
+
+    def _pad(self, sequences: list[list[int]], side: str) -> Batch:
+        if not all(sequences):
+            raise UserError("A prompt or row of text has no tokens. Remove it, or give it some words.")
+        if max(map(max, sequences)) >= self._config.vocab_size:
+            raise UserError("The tokenizer has more tokens than the model. Drop the override of vocab_size.")
+        pad = functools.partial(torch.nn.utils.rnn.pad_sequence, batch_first=True, padding_side=side)
+        rows = [torch.tensor(sequence) for sequence in sequences]
+        batch = {"input_ids": pad(rows, padding_value=self.pad_token_id)}
+        if "attention_mask" in self._accepted:
+            batch["attention_mask"] = pad([torch.ones_like(row) for row in rows])
+        return batch
+
+    @functools.cached_property
+    def _vocabulary(self) -> torch.Tensor:
+        """Token ids with no special meaning."""
+        settings = self._model.config.to_dict() | self._config.to_dict()
+        special = [value for key, value in settings.items() if key.endswith(("token_id", "token_index", "pad_index"))]
+        ids = [token for value in special for token in (value if isinstance(value, list) else [value])]
+        tokens = torch.arange(self._config.vocab_size)
+        return tokens[~torch.isin(tokens, torch.tensor([token for token in ids if isinstance(token, int)]))]
+
+    def _tokens(self, rows: int, length: int) -> torch.Tensor:
+        return self._vocabulary[torch.randint(len(self._vocabulary), (rows, length), generator=self._generator)]
+
+    def _signal_inputs(self, rows: int) -> Batch:
+        config, name = self._model.config, self._model.main_input_name
+        if self._data.name != "synthetic":
+            raise ConfigError([f"data={self._data.name} gives text, but the model reads {name}. Set data=synthetic."])
+        if name == "pixel_values":
+            config = getattr(config, "encoder", config)
+            size = getattr(config, "image_size", None) or (32 if self._spec.settings.size == "tiny" else 224)
+            shape = (getattr(config, "num_channels", 3), *(size if isinstance(size, list | tuple) else (size, size)))
+        elif name == "input_features" and hasattr(config, "max_source_positions"):
+            shape = (config.num_mel_bins, 2 * config.max_source_positions)
+        elif name == "input_values":
+            shape = (4000,)
+        else:
+            raise Unsupported(f"parallelx cannot make the input {name}; use parallelx.parallelize with your own.")
+        return {name: torch.randn(rows, *shape, generator=self._generator)}
+
+    def _context(self, rows: int) -> Batch:
+        """A decoder's cross-attention runs only if there is something to attend to."""
+        if not getattr(self._config, "add_cross_attention", False) or self.is_encoder_decoder:
+            return {}
+        return {"encoder_hidden_states": torch.randn(rows, 5, self._config.hidden_size, generator=self._generator)}
+
+    def _labels(self, batch: Batch, rows: int, length: int) -> Batch:
+        kind, generator = type(self._model).__name__, self._generator
+        if "start_positions" in self._accepted:
+            ends = torch.randint(2, (rows,), generator=generator)
+            return {"start_positions": torch.zeros_like(ends), "end_positions": ends}
+        if "labels" not in self._accepted:
+            raise Unsupported(f"{kind} has no loss to train on; set model.architecture to a class with a head.")
+        classes = self._model.config.num_labels
+        if kind.endswith("Classification") and "Token" not in kind:
+            if classes == 1:
+                return {"labels": torch.randn(rows, generator=generator)}
+            return {"labels": torch.randint(classes, (rows,), generator=generator)}
+        if not self.is_text:
+            if not self.is_encoder_decoder:
+                raise Unsupported(f"parallelx cannot make labels for {kind}; use parallelx.parallelize with your own.")
+            return {"labels": self._tokens(rows, length)}
+        tokens = batch["input_ids"]
+        ignored = batch.get("attention_mask", torch.ones_like(tokens)) == 0
+        labels = tokens.clone()
+        if kind.endswith("TokenClassification"):
+            labels = torch.randint(classes, tokens.shape, generator=generator)
+        elif not self._model.can_generate():
+            # Masked language modelling: some tokens are replaced and only those are predicted.
+            ignored[:, 1:] |= torch.rand(tokens.shape, generator=generator)[:, 1:] > 0.3
+            batch["input_ids"] = tokens.where(ignored, self._tokens(*tokens.shape))
+        elif not self.is_encoder_decoder:
+            # Most decoders never predict a first token and a few do. Without its label, both count alike.
+            ignored[:, 0] = True
+        if ignored.all():
+            raise UserError("A batch has no token to predict. Use longer rows of text, or raise task.seq_len.")
+        return {"labels": labels.masked_fill(ignored, IGNORED_LABEL)}

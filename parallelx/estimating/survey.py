@@ -1,0 +1,32 @@
+"""The first phase of `parallel=auto`: every layout of the devices, with its predicted memory and time."""
+
+from pathlib import Path
+
+from parallelx.config.schema import Config
+from parallelx.errors import ConfigError
+from parallelx.estimating.forecast import Forecast, process_bytes
+from parallelx.jobs.handoff import Surveyed
+from parallelx.jobs.resolve import resolve_job
+from parallelx.measure.environment import describe_environment
+from parallelx.utils import progress
+
+
+def survey(config: Config, folder: Path, scratch: Path, on_cluster: bool) -> Surveyed:
+    baseline = process_bytes()
+    job, skeleton = resolve_job(config, folder, scratch, notes=[])
+    forecast = Forecast(job, skeleton, process_bytes=baseline, on_cluster=on_cluster)
+    progress.report("comparing layouts")
+    devices = config.parallel.devices or 1
+    candidates, notes, shortage = forecast.candidates(devices, forecast.room), [], None
+    if not candidates:
+        raise ConfigError([f"No layout of {devices} devices has the sizes and ZeRO stage that are set. Drop them."])
+    # A prime number of devices, say, may suit none of the model's axes.
+    while (
+        candidates[0].status == "invalid" and devices > 1 and (fewer := forecast.candidates(devices - 1, forecast.room))
+    ):
+        devices, candidates = devices - 1, fewer + candidates
+        notes = [f"The model can take no layout of {config.parallel.devices} devices, so {devices} are used."]
+    if candidates[0].status == "too large" and forecast.room and not config.dry_run:
+        shortage = f"No layout of {devices} devices fits in {forecast.room}. {forecast.way_out(devices)}"
+    modules = [] if config.model.trust_remote_code else [job.model.model_class.__module__]
+    return Surveyed(job.config, candidates, describe_environment(job.device_type), notes, shortage, modules)

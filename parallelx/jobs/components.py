@@ -1,0 +1,53 @@
+"""What every phase starts with."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from hydra.errors import InstantiationException
+from hydra.utils import get_object, instantiate
+
+from parallelx.backends.base import Backend
+from parallelx.config.schema import Config
+from parallelx.errors import ConfigError, first_line
+from parallelx.tasks.base import Task
+from parallelx.utils.cores import usable_cores
+
+
+def configure_torch(config: Config, threads: int) -> None:
+    torch.set_num_threads(max(1, threads))
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
+    torch.manual_seed(config.seed)
+
+
+def configure_checking(config: Config) -> None:
+    """For work that is not timed. On a tiny twin, threads would spend longer meeting than working."""
+    configure_torch(config, 1 if config.model.size == "tiny" else usable_cores())
+
+
+def task_of(config: Config) -> Task:
+    return _import("task._target_", str(config.task.target))(config)
+
+
+def backend_of(config: Config) -> Backend:
+    _import("backend._target_", config.backend.target)
+    try:
+        return instantiate(config.backend.model_dump(exclude={"name"}), _convert_="all")
+    except InstantiationException as error:
+        raise ConfigError([f"The backend cannot be built from its config: {error.__cause__}."]) from error
+
+
+def patch_of(config: Config) -> Callable[[Any], object] | None:
+    return _import("patch", config.patch) if config.patch else None
+
+
+def _import(key: str, path: str) -> Any:
+    try:
+        found = get_object(path.replace(":", "."))
+    except Exception as error:
+        cause = first_line(error.__cause__ or error)
+        fix = "Give a dotted path that can be imported from the working folder or PYTHONPATH."
+        raise ConfigError([f"{key}={path} cannot be imported ({cause}). {fix}"]) from error
+    if not callable(found):
+        raise ConfigError([f"{key}={path} is not a function or class. Add its name to the path."])
+    return found

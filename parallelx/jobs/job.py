@@ -1,0 +1,117 @@
+"""A prepared job, and what runs it: the types that tasks, backends and the verdict share."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from parallelx.config.schema import Config
+from parallelx.data.batch import Batch
+from parallelx.models.spec import ModelSpec
+from parallelx.planning.plan import Plan
+
+NamedTensors = Iterable[tuple[str, torch.Tensor]]
+
+# With Adam's usual 1e-8, rounding noise in a gradient near zero becomes a full-size step.
+ADAM_EPSILON = 1e-6
+# Low enough that a sound model does not overflow, so that no run skips a step that another takes.
+INITIAL_LOSS_SCALE = 1024.0
+
+
+@dataclass
+class Workload:
+    """The inputs of a job: global batches for forward and training, and prompts to generate from."""
+
+    batches: list[Batch] = field(default_factory=list)
+    prompts: Batch | None = None
+    new_tokens: int = 0
+    pad_token_id: int = 0
+    # The batches that the run being resumed has already trained on.
+    steps_done: int = 0
+
+    @property
+    def example(self) -> Batch:
+        return self.batches[0] if self.batches else self.prompts or {}
+
+
+@dataclass
+class Job:
+    config: Config
+    model: ModelSpec
+    workload: Workload
+    plan: Plan
+    trains: bool
+    device_type: str
+    # Where the job's files go, and a folder that lasts as long as the job. Both exist on rank 0's machine only.
+    folder: Path
+    scratch: Path
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.config.dtype)
+
+    @property
+    def autocast(self) -> torch.dtype | None:
+        """16-bit training is mixed precision: float32 weights, with products in this dtype."""
+        return self.dtype if self.trains and self.dtype.itemsize == 2 else None
+
+    def autocasting(self, device: torch.device) -> torch.autocast:
+        return torch.autocast(device.type, self.autocast, enabled=self.autocast is not None)
+
+    @property
+    def weight_dtype(self) -> torch.dtype:
+        return torch.float32 if self.autocast else self.dtype
+
+    @property
+    def uses_tf32(self) -> bool:
+        return self.config.tf32 and self.device_type == "cuda" and self.dtype == torch.float32
+
+    @property
+    def rounding(self) -> torch.dtype:
+        """The dtype whose rounding errors the job has. TF32 keeps as many digits as float16."""
+        return torch.float16 if self.uses_tf32 else self.dtype
+
+    @property
+    def is_coarse(self) -> bool:
+        return self.rounding.itemsize == 2
+
+    @property
+    def adamw(self) -> dict[str, float]:
+        return {"lr": self.config.task.lr, "weight_decay": self.config.task.weight_decay, "eps": ADAM_EPSILON}
+
+
+class Runner(Protocol):
+    """A model as a task sees it, whether split by a backend or whole as the reference.
+
+    All ranks call each method together, with the global batch on the CPU. Dropout starts switched off.
+    """
+
+    # The transformers model, under its original module names.
+    model: Any
+
+    def own_rows(self, rows: int) -> slice:
+        """The rows of a global batch that this rank runs."""
+
+    def set_training(self, training: bool) -> None: ...
+
+    def enable_dropout(self) -> None: ...
+
+    def forward(self, batch: Batch, *, gather: bool) -> Any:
+        """With `gather`, the model's output for all rows on every rank. Without, whatever is at hand."""
+
+    def generate(self, batch: Batch, **options: Any) -> Any:
+        """What transformers' `generate` returns, for all rows on every rank."""
+
+    def train_step(self, batch: Batch, inspect: Callable[[NamedTensors], None] | None = None) -> tuple[float, float]:
+        """One AdamW step. Returns the loss and the gradient norm; `inspect` gets whole gradients before clipping."""
+
+    def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each parameter whole, under its first name, on every rank. A rank uses its own copy where it has one."""
+
+    def save(self, folder: Path, progress: dict[str, Any] | None = None) -> None:
+        """Write a Hugging Face folder from rank 0; given `progress`, with that and the optimizer's state."""
+
+    def resume(self, folder: Path) -> None:
+        """Go on from what `save` wrote."""

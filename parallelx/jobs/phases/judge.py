@@ -1,0 +1,127 @@
+"""Phase 4: compare what the ranks observed with the reference, in a process that no patch or backend has touched."""
+
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from parallelx.compiling.closeness import check_closeness
+from parallelx.compiling.record import check_compiled, compile_metrics
+from parallelx.data.batch import batch_tokens, place
+from parallelx.jobs.components import configure_checking, task_of
+from parallelx.jobs.handoff import Judged, Referenced, Sealed, Trial
+from parallelx.jobs.job import Job
+from parallelx.jobs.phases.measurement import metrics_of
+from parallelx.jobs.phases.rank import RankReport
+from parallelx.jobs.phases.reference import time_plain
+from parallelx.measure.timing import slowest, was_disturbed
+from parallelx.result import LayerError, TrainStep
+from parallelx.tasks.base import Run
+from parallelx.utils import progress
+from parallelx.verify.compare import Evidence, Tolerance
+from parallelx.verify.locate import Call, error_by_module, tracing
+from parallelx.verify.observation import Observation
+from parallelx.verify.ranks import check_replicas, check_sharding
+from parallelx.verify.reference import Reference, plain_runner
+
+
+def judge(trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankReport]]) -> Judged:
+    job: Job = trial.job.open()
+    # First, while this process is still fresh and its peak memory is the plain model's.
+    is_timed = trial.has_baseline and job.config.measure.baseline and job.config.measure.repeats
+    baseline = time_plain(job, referenced.guide if referenced else None) if is_timed else None
+    configure_checking(job.config)
+    task, reports = task_of(job.config), [report.open() for report in sealed]
+    ours, judged = reports[0].observation, Judged(notes=reports[0].notes)
+    compilations = [report.compilation for report in reports if report.compilation]
+    # Even with verify=false: a time that was not the compiled code's must not be shown as one.
+    compiled = [check_compiled(compilations)] if compilations else []
+    if trial.is_measured:
+        ranks = [report.measurement for report in reports]
+        judged.metrics = metrics_of(ranks, baseline)
+        timings = [timing for each in filter(None, [*ranks, baseline]) for timing in each.timings.values()]
+        if judged.metrics["timing_valid"] and any(map(was_disturbed, timings)):
+            judged.metrics["speedup"] = None
+            judged.notes.append("Other programs took the cores during timing, so no speed-up is claimed.")
+        if compilations:
+            judged.metrics |= compile_metrics(compilations)
+            judged.notes += compilations[0].notes
+        judged.ranks = [report.usage for report in reports]
+        judged.output = task.output(job, ours)
+        judged.steps = _training_steps(job, reports, referenced.guide if referenced else None)
+        if job.config.save_tensors:
+            _save_tensors(job, ours)
+    if referenced is None:
+        judged.checks = [check for check in compiled if not check.passed]
+        return judged
+
+    progress.report("comparing")
+    reference: Reference = referenced.reference.open()
+    variants, observations = reference.variants, reference.observations
+    # Samples can be drawn again only on the kind of device that drew them.
+    replay_device = job.device_type if job.config.task.sample else trial.reference_device
+    evidence = Evidence(
+        ours,
+        plain=observations[variants.plain],
+        truth=observations[variants.truth],
+        yardstick=observations[variants.yardstick],
+        dtype=job.rounding,
+        plain_runner=lambda: plain_runner(job, variants.plain, torch.device(replay_device)),
+    )
+    judged.checks = task.check(job, evidence)
+    if not judged.checks:
+        raise RuntimeError(f"{type(task).__name__}.check made no check, so nothing was proved.")
+    judged.layers = evidence.layers
+    if len(reports) > 1:
+        judged.checks.append(check_replicas([report.observation for report in reports]))
+        judged.checks.append(check_sharding(job, job.model.skeleton(), [report.holdings for report in reports]))
+    if trial.is_measured and (tolerance := job.config.compile.closeness):
+        judged.checks.append(check_closeness(job, evidence, tolerance))
+    # Each of an engine's own checks stands for the rank on which it went worst.
+    own = zip(*(report.checks for report in reports), strict=True)
+    judged.checks += [min(checks, key=lambda check: check.passed) for checks in own]
+    judged.checks += compiled
+    judged.unlocated = [check.name for check in judged.checks if not check.passed and check.where in evidence.truth]
+    return judged
+
+
+def locate(trial: Trial, referenced: Referenced, traces: list[Sealed[list[Call]]]) -> list[LayerError]:
+    job: Job = trial.job.open()
+    configure_checking(job.config)
+    variants, calls = referenced.reference.open().variants, []
+    for variant in (variants.truth, variants.yardstick):
+        runner = plain_runner(job, variant, torch.device(trial.reference_device))
+        with tracing(runner.model, lambda _: True, job.plan) as trace:
+            task_of(job.config).retrace(Run(job, runner, Observation(None), is_reference=True, guide=referenced.guide))
+        calls.append(trace)
+        del runner
+    ours = [call for trace in traces for call in trace.open()]
+    return error_by_module(ours, calls[0], calls[1], Tolerance.of(job.rounding))
+
+
+def _training_steps(job: Job, reports: list[RankReport], plain: dict[str, Any] | None) -> list[TrainStep]:
+    values, workload = reports[0].observation.values, job.workload
+    if "loss" not in values:
+        return []
+    seconds = slowest([report.observation.values["seconds"] for report in reports])
+    steps = []
+    for offset, index in enumerate(range(workload.steps_done, len(workload.batches))):
+        tokens = batch_tokens(workload.batches[index])
+        step = TrainStep(
+            index + 1, values["loss"][offset], values["gradient norm"][offset], tokens / seconds[offset] or None
+        )
+        if plain:
+            step.reference_loss, step.reference_grad_norm = plain["loss"][index], plain["gradient norm"][index]
+            step.reference_tokens_per_second = tokens / plain["seconds"][index] or None
+        steps.append(step)
+    return steps
+
+
+def _save_tensors(job: Job, ours: Observation) -> None:
+    workload = job.workload
+    batch = workload.batches[workload.steps_done] if workload.batches else workload.example
+    saved = {
+        f"input.{name}": value.clone() for name, value in place(batch, torch.device("cpu"), job.weight_dtype).items()
+    }
+    saved |= {name: ours[name] for name in ours.stored if name == "logits" or name.startswith("grad.")}
+    save_file({name: value.contiguous() for name, value in saved.items()}, job.folder / "tensors.safetensors")

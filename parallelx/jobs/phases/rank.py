@@ -1,0 +1,126 @@
+"""Phase 3: one rank builds its share of the model, does the task for the verdict, and is then timed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from parallelx.backends.base import Engine
+from parallelx.compiling.compiler import Compiler
+from parallelx.compiling.record import Compilation
+from parallelx.jobs.components import backend_of, configure_torch, patch_of, task_of
+from parallelx.jobs.handoff import Sealed, Trial
+from parallelx.jobs.job import Job
+from parallelx.jobs.phases.measurement import Measurement, measure
+from parallelx.measure import memory
+from parallelx.measure.flops import peak_flops
+from parallelx.parallel.mesh import Mesh, start_process_group
+from parallelx.ranks.context import Rank
+from parallelx.result import Check, RankUsage
+from parallelx.tasks.base import Run
+from parallelx.utils import progress
+from parallelx.utils.cores import usable_cores
+from parallelx.utils.trees import tensors
+from parallelx.verify.locate import Call, tracing
+from parallelx.verify.observation import Observation
+from parallelx.verify.ranks import Holdings
+
+
+@dataclass
+class RankReport:
+    observation: Observation
+    holdings: Holdings
+    usage: RankUsage
+    measurement: Measurement
+    notes: list[str]
+    compilation: Compilation | None
+    checks: list[Check]
+
+
+def run_rank(rank: Rank, trial: Trial, guide: dict[str, Any] | None) -> Sealed[RankReport]:
+    job: Job = trial.job.open()
+    task = task_of(job.config)
+    engine, mesh = _start(rank, job)
+    compiler = Compiler(engine.model, job, mesh) if job.config.compile.name != "none" else None
+    loading_peak = memory.peak_bytes(mesh.device)
+
+    progress.report(f"running {job.config.task.name} in {job.config.dtype}")
+    observation = Observation(job.scratch / "ours" / trial.label if rank.rank == 0 else None)
+    run, rows = Run(job, engine, observation, is_reference=False, guide=guide), [0]
+    count_rows = engine.model.register_forward_pre_hook(
+        lambda _, args, kwargs: rows.extend(len(value) for value in tensors((args, kwargs))[:1]), with_kwargs=True
+    )
+    with count_rows:
+        task.observe(run)
+    task.finish(run)
+    if compiler:
+        compiler.end_checked_run()
+    parameters, moments = engine.held_parameters(), engine.held_moments()
+    holdings = Holdings(sum(map(torch.numel, parameters)), sum(map(torch.numel, moments)), max(rows))
+
+    measurement = Measurement()
+    if trial.is_measured:
+        progress.report("timing")
+        if job.config.measure.repeats and not task.exact:
+            observation.flush()
+            memory.reset_peak(mesh.device)
+        measurement = measure(task, run, mesh, compiler)
+        measurement.peak_memory_bytes = max(measurement.peak_memory_bytes, loading_peak)
+        available = torch.cuda.device_count() if mesh.device.type == "cuda" else usable_cores()
+        measurement.has_own_hardware = rank.local_world_size <= available
+        if job.trains and measurement.timings:
+            measurement.peak_flops = job.config.measure.peak_flops or peak_flops(job.dtype, mesh.world, mesh.device)
+    if job.config.verify:
+        task.observe_again(run)
+    usage = RankUsage(rank.rank, str(mesh.device), _bytes(parameters), measurement.peak_memory_bytes, _bytes(moments))
+    _stop(mesh)
+    compilation, checks = compiler.report() if compiler else None, getattr(engine, "checks", [])
+    return Sealed(RankReport(observation, holdings, usage, measurement, engine.notes, compilation, checks))
+
+
+def trace_rank(rank: Rank, trial: Trial, guide: dict[str, Any] | None) -> Sealed[list[Call]]:
+    """After a failure: run again, recording every module's output."""
+    job: Job = trial.job.open()
+    engine, mesh = _start(rank, job)
+    task, run = task_of(job.config), Run(job, engine, Observation(None), is_reference=False, guide=guide)
+    with tracing(engine.model, engine.computes) as calls:
+        task.retrace(run)
+    if job.config.compile.name != "none":
+        # A hook inside a block would change what is compiled, so a fault that needs the compiler is traced to a block.
+        blocks = set(Compiler(engine.model, job, mesh, only_blocks=True).blocks)
+        with tracing(engine.model, lambda name: name in blocks and engine.computes(name)) as compiled_calls:
+            task.retrace(run)
+        calls += compiled_calls
+    _stop(mesh)
+    return Sealed(calls)
+
+
+def _start(rank: Rank, job: Job) -> tuple[Engine, Mesh]:
+    config = job.config
+    configure_torch(config, usable_cores() // rank.local_world_size)
+    progress.report(f"loading the model on {rank.world_size} {'rank' if rank.world_size == 1 else 'ranks'}")
+    device = start_process_group(
+        job.device_type,
+        local_rank=rank.local_rank,
+        local_ranks=rank.local_world_size,
+        init_method=rank.init_method,
+        rank=rank.rank,
+        world_size=rank.world_size,
+    )
+    mesh = Mesh(config.parallel, device, shared_memory=config.shared_memory)
+    engine = backend_of(config).build(job, mesh)
+    if patch := patch_of(config):
+        patch(engine.model)
+    return engine, mesh
+
+
+def _stop(mesh: Mesh) -> None:
+    """A rank that left early would look to its peers like a crash."""
+    mesh.world.barrier()
+    if mesh.world.uses_nccl:
+        dist.destroy_process_group()
+
+
+def _bytes(held: list[torch.Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in held)

@@ -1,0 +1,88 @@
+"""Phase 2: the plain model, observed for the verdict and timed for the speed-up."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from parallelx.config.schema import Layout
+from parallelx.errors import Unsupported, first_line
+from parallelx.jobs.components import configure_checking, configure_torch, task_of
+from parallelx.jobs.handoff import Referenced, Sealed, Trial
+from parallelx.jobs.job import Job
+from parallelx.jobs.phases.measurement import Measurement, measure
+from parallelx.measure.flops import training_flops
+from parallelx.parallel.mesh import Mesh
+from parallelx.tasks.base import Run
+from parallelx.utils import progress
+from parallelx.utils.cores import usable_cores
+from parallelx.verify.observation import Observation
+from parallelx.verify.plain import PlainRunner
+from parallelx.verify.reference import Kinks, Reference, Variant, Variants, kinks_for, plain_runner
+
+
+def observe_reference(trial: Trial, folder: Path) -> Referenced:
+    job: Job = trial.job.open()
+    configure_checking(job.config)
+    dtype, notes = job.config.dtype, []
+    plain = Variant(dtype)
+    variants = Variants(plain, plain, plain) if task_of(job.config).exact else Variants.of(dtype, trial.widest)
+    reference = Reference(variants, {})
+    try:
+        _observe(job, reference, plain, trial, folder)
+    except (RuntimeError, ValueError, TypeError, IndexError, AttributeError, KeyError, AssertionError) as error:
+        if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
+            raise
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise Unsupported(f"The plain transformers model itself cannot do this job in {dtype} ({cause}).") from error
+    if variants.truth != plain and not _works(job, reference, variants.truth, trial, folder):
+        widest = "float32" if job.dtype.itemsize == 2 and variants.truth.dtype == "float64" else dtype
+        notes.append(
+            f"The plain model fails or overflows in {variants.truth.dtype}, so rounding is judged in {widest}."
+        )
+        reference.variants = Variants.of(dtype, widest)
+    for variant in reference.variants:
+        if variant not in reference.observations:
+            _observe(job, reference, variant, trial, folder)
+    return Referenced(Sealed(reference), reference.observations[plain].values, reference.has_kinks, notes)
+
+
+def _observe(job: Job, reference: Reference, variant: Variant, trial: Trial, folder: Path) -> None:
+    progress.report(f"running the plain model in {variant.dtype}")
+    shutil.rmtree(folder / str(variant), ignore_errors=True)
+    plain = reference.observations.get(reference.variants.plain)
+    runner = plain_runner(job, variant, torch.device(trial.reference_device))
+    run = Run(job, runner, Observation(folder / str(variant)), is_reference=True, guide=plain.values if plain else None)
+    with kinks_for(job, reference.variants, variant) as kinks:
+        task_of(job.config).observe(run)
+    reference.has_kinks |= isinstance(kinks, Kinks) and kinks.found
+    reference.observations[variant] = run.observation
+    if trial.is_measured and job.config.measure.repeats:
+        run.observation.flush()
+
+
+def _works(job: Job, reference: Reference, variant: Variant, trial: Trial, folder: Path) -> bool:
+    """Some models have kernels or constants that do not survive float64."""
+    try:
+        _observe(job, reference, variant, trial, folder)
+    except (RuntimeError, ValueError, TypeError):
+        return False
+    observation = reference.observations[variant]
+    return not any(observation[name].isnan().any() for name in observation.stored)
+
+
+def time_plain(job: Job, guide: dict[str, Any] | None) -> Measurement:
+    """On CPU, one process gets as many threads as the ranks have together."""
+    ranks, cores = job.config.parallel.world_size, usable_cores()
+    configure_torch(job.config, min(cores, max(1, cores // ranks) * ranks))
+    progress.report("timing the plain model")
+    device = torch.device(job.device_type)
+    run, task = Run(job, PlainRunner(job, device), Observation(None), is_reference=True), task_of(job.config)
+    # It need not generate once more only to count its tokens. After training, they would be other ones.
+    run.observation.values.update(guide if guide and not task.trains else {})
+    task.finish(run)
+    measurement = measure(task, run, Mesh(Layout(), device))
+    if task.trains and not task.generates:
+        measurement.flops = training_flops(lambda: run.runner.forward(job.workload.batches[0], gather=False))
+    return measurement

@@ -1,0 +1,129 @@
+"""Which comparisons with the reference a job needs, and which jobs can share one."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+
+import torch
+
+from parallelx.errors import UserError
+from parallelx.jobs.components import backend_of, task_of
+from parallelx.jobs.handoff import Sealed, Trial
+from parallelx.jobs.job import Job
+from parallelx.jobs.resolve import unplanned_job
+from parallelx.measure.memory import free_bytes
+from parallelx.models.spec import ModelSpec
+
+# Bytes per byte of weights: with gradients and Adam's moments, and with room for activations.
+_TRAINING_FOOTPRINT, _INFERENCE_FOOTPRINT = 5.0, 1.4
+
+
+def trials_of(job: Job, parameters: int, notes: list[str]) -> list[Trial]:
+    """The job itself, then the same in wider dtypes for as long as rounding could hide a bug."""
+    config = job.config
+    try:
+        device, widest = _room_for_reference(job, parameters)
+    except UserError:
+        if config.verify:
+            raise
+        device, widest = "none", config.dtype
+    trials = [_trial(job, widest, device)]
+    trials[0].is_measured, trials[0].has_baseline = True, device == job.device_type and not task_of(config).exact
+    if not config.verify:
+        return trials
+    if device != job.device_type:
+        notes.append("The plain model does not fit on one GPU, so the reference ran on the CPU and was not timed.")
+    if task_of(config).exact:
+        return trials
+    if widest != "float64":
+        notes.append(f"The plain model does not fit in float64, so rounding is judged in {widest}.")
+    for dtype in ["float32"] * job.is_coarse + ["float64"] * (job.trains and config.dtype != "float64"):
+        if dtype == "float64" and not backend_of(config).has_float64:
+            return trials + _trials_without_kinks(job)
+        fits = getattr(torch, dtype).itemsize <= getattr(torch, widest).itemsize
+        logic = _in_dtype(job, dtype) if fits else _twin(job, dtype)
+        trials.append(
+            _trial(logic, widest, device) if fits else _trial(logic, "float64", job.device_type, "tiny twin, ")
+        )
+    return trials
+
+
+def _trials_without_kinks(job: Job) -> list[Trial]:
+    """With this few values, hardly ever is one within rounding of a ReLU's kink. If one is, the next trial runs."""
+    twins = [_twin(job, "float32", seed=(job.config.seed + number) % 2**32, seq_len=4) for number in (1, 2)]
+    return [_trial(twin, "float64", job.device_type, f"small copy, seed {twin.config.seed}, ") for twin in twins]
+
+
+def _trial(job: Job, widest: str, device: str, label: str = "") -> Trial:
+    return Trial(
+        Sealed(job),
+        _work(job),
+        label + ("tf32" if job.uses_tf32 else job.config.dtype),
+        widest,
+        device,
+        is_coarse=job.is_coarse and not task_of(job.config).exact,
+    )
+
+
+def _room_for_reference(job: Job, parameters: int) -> tuple[str, str]:
+    footprint = parameters * (_TRAINING_FOOTPRINT if job.trains else _INFERENCE_FOOTPRINT)
+    own, limit = job.weight_dtype.itemsize, job.config.reference_memory_gb
+    for device in dict.fromkeys([job.device_type, "cpu"]):
+        room = limit * 1e9 if limit else free_bytes(device)
+        for dtype, size in (("float64", 8), ("float32", 4), (job.config.dtype, own)):
+            if size >= own and footprint * size <= room:
+                return device, dtype
+    raise UserError(
+        f"The reference needs about {footprint * own / 1e9:.1f} GB on one device, and {room / 1e9:.1f} GB are free. "
+        "Check the layout with model.size=tiny or fewer layers, and measure this size with verify=false."
+    )
+
+
+def _in_dtype(job: Job, dtype: str) -> Job:
+    """Only the first trial leaves files. A save in another dtype would not be on this one's loss curve."""
+    task = job.config.task.model_copy(update={"save": False, "resume": None})
+    config = job.config.model_copy(update={"dtype": dtype, "task": task, "tf32": False, "save_tensors": False})
+    workload = dataclasses.replace(job.workload, batches=job.workload.batches[job.workload.steps_done :], steps_done=0)
+    return dataclasses.replace(job, config=config, workload=workload)
+
+
+def _twin(job: Job, dtype: str, *, seed: int | None = None, seq_len: int | None = None) -> Job:
+    config = _in_dtype(job, dtype).config
+    config.seed = config.seed if seed is None else seed
+    depth = {"num_hidden_layers": config.parallel.stages} if config.parallel.stages > 4 else {}
+    kernels = {key: value for key, value in config.model.config.items() if key == "attn_implementation"}
+    changes = {"size": "tiny", "dimensions": job.model.config.to_dict(), "config": depth | kernels}
+    config.model = config.model.model_copy(update=changes)
+    config.parallel = config.parallel.model_copy(update={"stage_layers": None, "plan": None})
+    config.task = config.task.model_copy(update={"seq_len": seq_len, "max_length": None, "max_new_tokens": 8})
+    twin, skeleton = unplanned_job(
+        config, ModelSpec(config.model, config.seed), job.device_type, job.folder, job.scratch
+    )
+    twin.plan = backend_of(config).plan(config, skeleton, twin.workload.example)
+    return twin
+
+
+def _work(job: Job) -> str:
+    """A digest of everything that decides what the plain model computes."""
+    config, workload = job.config, job.workload
+    ours_alone = {"accumulate", "activation_checkpointing", "save", "resume", "prompts", "batch_size", "seq_len"}
+    files = sorted(job.model.folder(weights=True).iterdir()) if job.model.pretrained else []
+    is_local = job.model.pretrained and Path(str(config.model.name_or_path)).expanduser().is_dir()
+    facts = [
+        [job.model.model_class.__name__, config.model.config],
+        {
+            key: value
+            for key, value in job.model.config.to_dict().items()
+            if key not in ("transformers_version", "_name_or_path")
+        },
+        [config.model.name_or_path, config.model.revision] if job.model.pretrained else None,
+        [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if is_local and file.is_file()],
+        config.task.model_dump(exclude=ours_alone),
+        [config.dtype, config.tf32, config.seed, workload.new_tokens, workload.steps_done],
+    ]
+    digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode())
+    for batch in filter(None, [*workload.batches, workload.prompts]):
+        for name, value in batch.items():
+            digest.update(f"{name}{tuple(value.shape)}".encode() + value.numpy().tobytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,66 @@
+"""Turns a config into a job: its model, its task and its inputs."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from parallelx.config.schema import Config
+from parallelx.data.inputs import Inputs
+from parallelx.errors import ConfigError, Unsupported, UserError
+from parallelx.jobs.components import configure_torch, patch_of, task_of
+from parallelx.jobs.job import Job
+from parallelx.models.spec import ModelSpec
+from parallelx.planning.plan import Plan
+
+_DEFAULT_TASKS = {"generate": "parallelx.tasks.generate.Generate", "forward": "parallelx.tasks.forward.Forward"}
+
+
+def resolve_job(config: Config, folder: Path, scratch: Path, notes: list[str]) -> tuple[Job, Any]:
+    """The job, as yet without a plan, and its model's skeleton."""
+    configure_torch(config, 1)
+    patch_of(config)
+    device_type = _device_type(config)
+    spec = _available_model(config, notes)
+    return unplanned_job(_resolved(config, spec), spec, device_type, folder, scratch)
+
+
+def _device_type(config: Config) -> str:
+    if config.device == "cuda" and config.dry_run:
+        return "cuda"
+    if config.device == "cuda" and not torch.cuda.is_available():
+        raise ConfigError([f"device=cuda, but torch {torch.__version__} finds no GPU. Set device=auto or device=cpu."])
+    return "cuda" if config.device != "cpu" and torch.cuda.is_available() else "cpu"
+
+
+def _available_model(config: Config, notes: list[str]) -> ModelSpec:
+    spec = ModelSpec(config.model, config.seed)
+    if spec.pretrained and (config.model.random_if_unavailable or (config.dry_run and config.model.dimensions)):
+        try:
+            spec.folder(weights=not config.dry_run)
+        except UserError:
+            instead = "its sizes are the preset's" if config.dry_run else "the weights are random"
+            notes.append(f"{config.model.name_or_path} cannot be downloaded, so {instead}.")
+            return ModelSpec(config.model.model_copy(update={"weights": "random"}), config.seed)
+    return spec
+
+
+def _resolved(config: Config, spec: ModelSpec) -> Config:
+    task, can_generate = config.task, spec.model_class.can_generate()
+    if task.target is None:
+        name = "generate" if can_generate else "forward"
+        task = task.model_copy(update={"name": name, "target": _DEFAULT_TASKS[name]})
+    model = spec.settings.model_copy(update={"weights": "pretrained" if spec.pretrained else "random"})
+    config = config.model_copy(update={"task": task, "model": model})
+    if task_of(config).generates and not can_generate:
+        raise Unsupported(f"{spec.model_class.__name__} does not generate; choose task=forward or task=train.")
+    if config.dtype in config.model.unsupported_dtypes:
+        raise Unsupported(f"{config.model.name} cannot run in {config.dtype}, even unsplit; choose dtype=float32.")
+    return config
+
+
+def unplanned_job(config: Config, spec: ModelSpec, device_type: str, folder: Path, scratch: Path) -> tuple[Job, Any]:
+    task = task_of(config)
+    skeleton = spec.skeleton(torch.float32 if task.trains and "16" in config.dtype else getattr(torch, config.dtype))
+    workload = task.workload(Inputs(spec, skeleton, config.data, config.task.prompts))
+    return Job(config, spec, workload, Plan(), task.trains, device_type, folder, scratch), skeleton

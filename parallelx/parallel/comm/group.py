@@ -1,0 +1,160 @@
+"""The ranks along one axis, and their collectives: over shared memory, NCCL, or gloo."""
+
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from parallelx.parallel.comm.shared_memory import SLOT_BYTES, SharedMemory
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Clock:
+    """Adds up the time that a rank spends in collectives, waiting included, while it is running."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.running = False
+        self.seconds = 0.0
+        self._device = device
+
+    def now(self) -> float:
+        if self.running and self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        return time.perf_counter()
+
+
+def _collective(method: Callable[Concatenate["Group", P], T]) -> Callable[Concatenate["Group", P], T]:
+    @functools.wraps(method)
+    def timed(self: "Group", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if not self.clock.running:
+            return method(self, *args, **kwargs)
+        start = self.clock.now()
+        result = method(self, *args, **kwargs)
+        self.clock.seconds += self.clock.now() - start
+        return result
+
+    return timed
+
+
+class Group:
+    """Peers are named by their rank in the group. Tensors are contiguous and are not part of an autograd graph."""
+
+    def __init__(
+        self,
+        process_group: dist.ProcessGroup | None,
+        device: torch.device,
+        clock: Clock,
+        shared: SharedMemory | None = None,
+    ) -> None:
+        self.process_group, self.clock, self._shared = process_group, clock, shared
+        self.rank, self.size = (process_group.rank(), process_group.size()) if process_group else (0, 1)
+        self.uses_nccl = (
+            bool(process_group) and device.type == "cuda" and "nccl" in dist.get_backend_config(process_group)
+        )
+        # gloo cannot send CUDA tensors, so ranks that share a GPU stage their transfers on the host.
+        self.wire = device if self.uses_nccl or not process_group else torch.device("cpu")
+
+    @property
+    def transport(self) -> str:
+        return "nccl" if self.uses_nccl else "shared memory" if self._shared else "gloo"
+
+    @_collective
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sum in place. Every rank gets the same bits."""
+        if self.size == 1:
+            return tensor
+        staged = tensor if tensor.device == self.wire else tensor.to(self.wire)
+        if self._shared is None:
+            dist.all_reduce(staged, group=self.process_group)
+        elif staged.nbytes <= SLOT_BYTES:
+            _sum(self._shared.exchange(staged), out=staged)
+        else:
+            for piece in _pieces(staged):
+                _sum(self._shared.exchange(piece), out=piece)
+        return tensor if staged is tensor else tensor.copy_(staged)
+
+    @_collective
+    def all_gather(self, tensor: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        """Every rank's tensor, all of one shape, stacked."""
+        out = tensor.new_empty(self.size, *tensor.shape) if out is None else out
+        staged = out if out.device == self.wire else torch.empty_like(out, device=self.wire)
+        rows, flat = staged.view(self.size, tensor.numel()), tensor.to(self.wire).view(-1)
+        if self.size == 1:
+            rows.copy_(flat)
+        elif self._shared is None:
+            dist.all_gather(list(rows), flat, group=self.process_group)
+        else:
+            for piece, *targets in zip(_pieces(flat), *map(_pieces, rows), strict=True):
+                for target, slot in zip(targets, self._shared.exchange(piece), strict=True):
+                    target.copy_(slot)
+        return out if staged is out else out.copy_(staged)
+
+    @_collective
+    def reduce_scatter(self, tensor: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        """The sum over ranks of this rank's part of `tensor`, which is `size` equal parts."""
+        parts = tensor.view(self.size, -1).to(self.wire)
+        if self._shared is None:
+            dist.all_reduce(parts, group=self.process_group)
+            return out.copy_(parts[self.rank].view_as(out))
+        staged = out if out.device == self.wire else torch.empty_like(out, device=self.wire)
+        step = SLOT_BYTES // (self.size * tensor.itemsize)
+        for piece, target in zip(parts.split(step, dim=1), staged.view(-1).split(step), strict=True):
+            _sum([slot[self.rank] for slot in self._shared.exchange(piece)], out=target)
+        return out if staged is out else out.copy_(staged)
+
+    def gather_uneven(self, tensor: torch.Tensor, dim: int, sizes: list[int]) -> list[torch.Tensor]:
+        """Every rank's tensor, where rank r's has `sizes[r]` entries along `dim`."""
+        if tensor.shape[dim] < max(sizes):
+            shape = list(tensor.shape)
+            shape[dim] = max(sizes) - shape[dim]
+            tensor = torch.cat([tensor, tensor.new_zeros(shape)], dim)
+        gathered = self.all_gather(tensor.contiguous())
+        return [padded.narrow(dim, 0, size) for padded, size in zip(gathered, sizes, strict=True)]
+
+    @_collective
+    def broadcast(self, tensor: torch.Tensor, source: int) -> torch.Tensor:
+        if self.size == 1:
+            return tensor
+        staged = tensor.to(self.wire)
+        if self._shared is None:
+            dist.broadcast(staged, group=self.process_group, group_src=source)
+        else:
+            for piece in _pieces(staged):
+                piece.copy_(self._shared.exchange(piece)[source])
+        return tensor if staged is tensor else tensor.copy_(staged)
+
+    @_collective
+    def send(self, tensor: torch.Tensor, peer: int) -> None:
+        dist.send(tensor.to(self.wire), group=self.process_group, group_dst=peer)
+
+    @_collective
+    def receive(self, tensor: torch.Tensor, peer: int) -> torch.Tensor:
+        staged = tensor.to(self.wire)
+        dist.recv(staged, group=self.process_group, group_src=peer)
+        return tensor if staged is tensor else tensor.copy_(staged)
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.process_group)
+        return values
+
+    def barrier(self) -> None:
+        self.all_reduce(torch.zeros(1, device=self.wire)).item()
+
+
+def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    return iter(tensor.view(-1).split(SLOT_BYTES // tensor.itemsize) if tensor.numel() else ())
+
+
+def _sum(parts: Any, *, out: torch.Tensor) -> None:
+    if len(parts) == 2:
+        torch.add(parts[0], parts[1], out=out)
+    else:
+        # torch.sum accumulates 16-bit values in float32, which repeated addition would not.
+        torch.sum(torch.stack(parts), 0, out=out)

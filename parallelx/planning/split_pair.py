@@ -1,0 +1,117 @@
+"""Turns a pair of column and row layers into a proved split."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallelx.models.cut import Cut
+from parallelx.models.structure import output_dim
+from parallelx.planning.attributes import guess_attributes
+from parallelx.planning.find_pairs import Pair
+from parallelx.planning.flow import Flow
+from parallelx.planning.heads import Dependence, Heads, Unsplittable, used_along
+from parallelx.planning.plan import Argument, Split
+from parallelx.planning.proof import Proof
+from parallelx.planning.sketch import Sketch, repeatably
+from parallelx.utils.trees import map_tensors
+
+# An error below this is float64's rounding.
+_EXACT = 1e-12
+
+
+def split_pair(sketch: Sketch, flow: Flow, pair: Pair, arguments: dict[str, Any], ranks: int) -> Split:
+    """`arguments` are those of one real call of the pair's scope. Raises Unsplittable."""
+    scope = sketch.model.get_submodule(pair.scope)
+    try:
+        dependence = Dependence(scope, pair, arguments, lambda given: scope(**given))
+        heads = dependence.heads()
+    except (RuntimeError, TypeError, KeyError, IndexError) as error:
+        raise Unsplittable("gradients do not reach from its output layer back to its input layers") from error
+    dealt = heads.deal(ranks)
+    features = [(start * heads.size, stop * heads.size) for start, stop in dealt]
+    reached = [dependence.of(*span) for span in features]
+
+    split = Split("paired", [pair.scope], {}, list(pair.columns), pair.row)
+    columns = [_cut([masks[name] for masks in reached], dim=0) for name in pair.columns]
+    for name, cut in zip(pair.columns, columns, strict=True):
+        if not all(cut.widths) or not cut.holders().all():
+            raise Unsplittable(f"some outputs of {name} belong to no head")
+        split.cuts |= column_cuts(scope.get_submodule(name), cut, f"{name}.")
+    row_dim = 1 - (output_dim(scope.get_submodule(pair.row)) or 0)
+    split.cuts[f"{pair.row}.weight"] = Cut(row_dim, dependence.width, tuple((span,) for span in features))
+    _add_parameters(split, pair, reached)
+    _add_latents(split, pair, dependence)
+    _add_arguments(split, [name for name in arguments if name in reached[0]], reached, heads, dealt)
+    cut_sources = {source.name for name in split.arguments for source in flow.sources_of(arguments[name])}
+    if strangers := pair.outside - cut_sources:
+        raise Unsplittable(f"all its heads use {min(strangers)}, which lies outside it")
+
+    proof = Proof(sketch, lambda: repeatably(scope, map_tensors(torch.clone, arguments)), ranks)
+    for split.attributes in guess_attributes(scope, heads, dealt, columns):
+        if proof.first_wrong([split]) is None:
+            return _without_harmful_attributes(split, proof)
+    raise Unsplittable("the ranks' partial outputs do not sum to the whole")
+
+
+def _without_harmful_attributes(split: Split, proof: Proof) -> Split:
+    """A number that equals a head count by chance, and whose effect a norm all but cancels, gets past the proof."""
+    error = proof.error
+    for path in list(split.attributes):
+        fewer = dataclasses.replace(split, attributes={key: v for key, v in split.attributes.items() if key != path})
+        if error > _EXACT and proof.first_wrong([fewer]) is None and proof.error < error / 2:
+            split, error = fewer, proof.error
+    return split
+
+
+def column_cuts(layer: nn.Module, outputs: Cut, prefix: str = "") -> dict[str, Cut]:
+    """The cuts of a linear layer's parameters that leave each rank the given outputs."""
+    cuts = {f"{prefix}weight": outputs.along(output_dim(layer) or 0)}
+    return cuts | ({f"{prefix}bias": outputs.along(0)} if getattr(layer, "bias", None) is not None else {})
+
+
+def _cut(masks: list[torch.Tensor], dim: int) -> Cut:
+    held = [used_along(mask, dim).nonzero().flatten().tolist() for mask in masks]
+    return Cut.of_indices(dim, masks[0].shape[dim], held)
+
+
+def _differing_cut(masks: list[torch.Tensor]) -> Cut | None:
+    """The cut along the first dim where the ranks use different entries, if there is one."""
+    cuts = (_cut(masks, dim) for dim in range(masks[0].ndim))
+    return next((cut for cut in cuts if len(set(cut.ranges)) > 1 and all(cut.widths) and cut.holders().all()), None)
+
+
+def _add_parameters(split: Split, pair: Pair, reached: list[dict[str, torch.Tensor]]) -> None:
+    for name in pair.parameters:
+        cut = _differing_cut([masks[name] for masks in reached]) if name in reached[0] else None
+        if name in pair.used_elsewhere and (cut is None or cut.overlaps):
+            raise Unsplittable(f"{name} is used both by all its heads and elsewhere")
+        if cut:
+            split.cuts[name] = cut
+        else:
+            split.shared.append(name)
+
+
+def _add_latents(split: Split, pair: Pair, dependence: Dependence) -> None:
+    if not pair.latents:
+        return
+    direct, through_columns = dependence.of(0, dependence.width), dependence.of_columns()
+    for name in pair.latents:
+        ranges = _cut([direct[name]], 0).ranges[0] if name in direct else ()
+        # A column sums its input's gradient already, and nothing may be summed twice.
+        if len(ranges) != 1 or name not in through_columns or (direct[name] & through_columns[name]).any():
+            raise Unsplittable(f"the outputs of {name} are used both by all its heads and by its other layers")
+        split.shared_outputs[name] = ranges[0]
+
+
+def _add_arguments(
+    split: Split, names: list[str], reached: list[dict[str, torch.Tensor]], heads: Heads, dealt: list[tuple[int, int]]
+) -> None:
+    for name in names:
+        cut = _differing_cut([masks[name] for masks in reached])
+        if cut is not None and cut.size % heads.count == 0:
+            by_head = Cut(cut.dim, heads.count, tuple((span,) for span in dealt))
+            split.arguments[name] = Argument(
+                by_head, folded=cut.dim == 0 and (cut.size > heads.count or reached[0][name].ndim == 3)
+            )

@@ -1,0 +1,1 @@
+"""Ranks on several machines, under torchrun or Slurm."""

@@ -1,0 +1,1 @@
+"""The fork server on one machine, and its workers."""

@@ -1,0 +1,38 @@
+"""The process above the fork server, which cleans up however the parent ends.
+
+The server cannot do this itself: it may be dead, or seconds deep in an import.
+"""
+
+import os
+import shutil
+import signal
+import socket
+import traceback
+
+from parallelx.ranks.local.processes import adopt_orphans, kill_session, reap_children
+from parallelx.ranks.local.server import serve
+
+# Schedulers send these to every process of a job. The keeper has to outlast the parent.
+_IGNORED_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def keep(*, lifeline: int, control: int, scratch: str) -> None:
+    """Run a server on the socket `control` until the pipe `lifeline`, which only the parent holds, closes."""
+    adopt_orphans()
+    if os.fork() == 0:
+        try:
+            os.close(lifeline)
+            os.set_inheritable(control, False)
+            serve(socket.socket(fileno=control))
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+    os.close(control)
+    for number in _IGNORED_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    os.read(lifeline, 1)
+    kill_session(os.getpid())
+    reap_children()
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)

@@ -1,0 +1,28 @@
+"""Imported once by the fork server, so that no process forked from it has to."""
+
+import contextlib
+import importlib
+import os
+
+# Tokenizers' threads do not survive a fork, and progress bars would only fill the logs.
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+import numpy.ctypeslib  # noqa: F401
+import omegaconf._impl  # noqa: F401
+import torch._dynamo
+import torch.utils.serialization.config  # noqa: F401
+from transformers import AutoModel, PreTrainedTokenizerFast, masking_utils, modeling_layers  # noqa: F401
+
+from parallelx.backends import torch as torch_backend  # noqa: F401
+from parallelx.jobs.phases import (
+    judge,  # noqa: F401
+    prepare,  # noqa: F401
+    rank,  # noqa: F401
+    reference,  # noqa: F401
+)
+from parallelx.tasks import checkpoint, hybrid  # noqa: F401
+
+# An optimizer's first step imports it, in the releases of torch that have it.
+with contextlib.suppress(ImportError):
+    importlib.import_module("torch.profiler._cupti_monitor")

@@ -1,0 +1,172 @@
+"""The fork server: imports the heavy libraries once, forks workers, and relays what they say.
+
+It has one thread and does no tensor work, which is what makes forking it safe.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import signal
+import socket
+import traceback
+from dataclasses import dataclass
+
+from parallelx.ranks.channel import Channel, wait
+from parallelx.ranks.context import Rank
+from parallelx.ranks.local import worker
+from parallelx.ranks.local.processes import adopt_orphans, kill_session, reap_children
+from parallelx.ranks.messages import DumpStacks, Event, EventKind, Preload, Request, Start, Stop, worker_number
+
+_PIPE_BYTES = 1 << 16
+
+
+@dataclass
+class _Child:
+    job: int
+    number: int
+    channel: Channel
+    pipes: dict[EventKind, int]
+
+    def close(self) -> None:
+        self.channel.close()
+        for pipe in self.pipes.values():
+            os.close(pipe)
+
+
+class _Server:
+    def __init__(self, control: socket.socket) -> None:
+        self._parent = Channel(control)
+        self._children: dict[int, _Child] = {}
+        self._environment_before_imports = dict(os.environ)
+        self._wakeup, self._wakeup_writer = socket.socketpair()
+        self._wakeup.setblocking(False)
+        self._wakeup_writer.setblocking(False)
+
+    def run(self) -> None:
+        # A dead worker's children may hold its pipes open, so only SIGCHLD tells that it died.
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
+        while not self._parent.closed:
+            children = self._children.values()
+            wait(
+                [self._parent, *(child.channel for child in children)],
+                files=[self._wakeup.fileno(), *(pipe for child in children for pipe in child.pipes.values())],
+            )
+            self._report_exits()
+            for child in children:
+                self._relay(child)
+            for request in self._parent.receive():
+                self._handle(request)
+        self._stop()
+
+    def _handle(self, request: Request) -> None:
+        match request:
+            case Preload(modules):
+                _preload(modules)
+            case Start():
+                for rank in request.ranks:
+                    try:
+                        self._fork(request, rank)
+                    except OSError as error:
+                        self._parent.send(Event(request.job, worker_number(rank), "lost", f"could not start: {error}"))
+                        break
+            case DumpStacks():
+                for pid in self._children:
+                    os.kill(pid, worker.DUMP_SIGNAL)
+            case Stop(job):
+                self._stop()
+                self._parent.send(Event(job, 0, "stopped"))
+
+    def _fork(self, request: Start, rank: Rank | None) -> None:
+        with contextlib.ExitStack() as worker_ends, contextlib.ExitStack() as undo:
+            ours, theirs = socket.socketpair()
+            worker_ends.callback(theirs.close)
+            child = _Child(request.job, worker_number(rank), Channel(ours), {})
+            undo.callback(child.close)
+            writers = {}
+            kind: EventKind
+            for kind in ("log", "stack"):
+                child.pipes[kind], writers[kind] = os.pipe()
+                worker_ends.callback(os.close, writers[kind])
+                os.set_blocking(child.pipes[kind], False)
+            pid = os.fork()
+            if pid == 0:
+                try:
+                    child.close()
+                    self._let_go()
+                    worker.run(
+                        request,
+                        rank,
+                        connection=theirs,
+                        log=writers["log"],
+                        stack=writers["stack"],
+                        environment_defaults=self._set_by_imports(),
+                    )
+                except BaseException:
+                    traceback.print_exc()
+                finally:
+                    os._exit(1)
+            undo.pop_all()
+        self._children[pid] = child
+        self._parent.send(Event(child.job, child.number, "started"))
+
+    def _let_go(self) -> None:
+        """In a new worker, drop what belongs to the server."""
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        self._wakeup.close()
+        self._wakeup_writer.close()
+        self._parent.close()
+        for sibling in self._children.values():
+            sibling.close()
+
+    def _set_by_imports(self) -> dict[str, str]:
+        return dict(os.environ.items() - self._environment_before_imports.items())
+
+    def _relay(self, child: _Child) -> None:
+        messages = child.channel.receive()
+        for kind, pipe in list(child.pipes.items()):
+            with contextlib.suppress(BlockingIOError):
+                if data := os.read(pipe, _PIPE_BYTES):
+                    self._parent.send(Event(child.job, child.number, kind, data))
+                else:
+                    os.close(child.pipes.pop(kind))
+        for kind, data in messages:
+            self._parent.send(Event(child.job, child.number, kind, data))
+
+    def _report_exits(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._wakeup.recv(_PIPE_BYTES)
+        while self._children:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if pid == 0:
+                return
+            if child := self._children.pop(pid, None):
+                self._relay(child)
+                child.close()
+                self._parent.send(Event(child.job, child.number, "exited", os.waitstatus_to_exitcode(status)))
+
+    def _stop(self) -> None:
+        kill_session(os.getsid(0))
+        reap_children()
+        for child in self._children.values():
+            self._relay(child)
+            child.close()
+        self._children.clear()
+
+
+def _preload(modules: list[str]) -> None:
+    # Collecting while importing is wasted time, and collecting later would make each worker copy these pages.
+    gc.disable()
+    for module in modules:
+        # A worker that needs the module imports it again, and reports the error.
+        with contextlib.suppress(Exception, SystemExit):
+            importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+
+
+def serve(control: socket.socket) -> None:
+    adopt_orphans()
+    _Server(control).run()

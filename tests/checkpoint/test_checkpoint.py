@@ -1,0 +1,97 @@
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from parallelx.checkpoint import files
+from parallelx.errors import UserError
+from parallelx.models.weights import StoredWeights
+from parallelx.models.whole import whole_model
+from tests.helpers import failed_checks, passed, twin_spec
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "layout"), [("gpt2", "dp2_tp2 parallel.zero=3"), ("phi3", "tp2_pp2"), ("mixtral", "tp2")]
+)
+def test_a_split_model_saves_in_the_original_order(job, tmp_path, model_type, layout):
+    original = whole_model(twin_spec(model_type), torch.float32)
+    original.save_pretrained(tmp_path / "original", max_shard_size="300KB")
+    result = passed(job(f"model=auto model.name_or_path={tmp_path}/original task=checkpoint parallel={layout}"))
+    saved = transformers.AutoModelForCausalLM.from_pretrained(result.folder / "model")
+    torch.testing.assert_close(saved.state_dict(), original.state_dict(), rtol=0, atol=0)
+    changed = {key for key, value in original.config.to_dict().items() if saved.config.to_dict()[key] != value}
+    assert changed <= {"_name_or_path"}
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("tp2_pp2", "fsdp2"), ("dp2 parallel.zero=1", "tp2"), ("fsdp2", "dp2_pp2 parallel.zero=1")],
+)
+def test_training_resumes_under_another_layout(tiny, first, second):
+    whole = passed(tiny("gpt2 task=train task.steps=4 task.lr=0.003"))
+    start = passed(tiny(f"gpt2 task=train task.steps=2 task.lr=0.003 task.save=true parallel={first}"))
+    rest = passed(
+        tiny(f"gpt2 task=train task.steps=2 task.lr=0.003 task.resume={start.folder}/model parallel={second}")
+    )
+    assert start.output["losses"] + rest.output["losses"] == pytest.approx(whole.output["losses"], rel=1e-5)
+    assert [step.step for step in rest.steps] == [3, 4]
+
+
+def test_a_bad_restore_fails_where_16_bit_noise_would_hide_it(tiny):
+    saved = passed(tiny("gpt2 task=train dtype=bfloat16 task.save=true")).folder / "model"
+    result = tiny(f"gpt2 task=train dtype=bfloat16 task.resume={saved} patch=tests.faults.step_restored_wrongly")
+    assert failed_checks(result)["restored state"] == "step.transformer.wte.weight"
+
+
+def test_a_resume_that_is_off_the_curve_does_not_pass(tiny):
+    saved = passed(tiny("gpt2 task=train task.save=true")).folder / "model"
+    resume = f"gpt2 task=train parallel=tp2 task.resume={saved}"
+    assert "weights" in failed_checks(tiny(f"{resume} patch=tests.faults.optimizer_not_restored"))
+    assert "task.lr=0.0001" in tiny(f"{resume} task.lr=0.1").reason
+    (saved / "training" / "state.json").write_text(json.dumps({"format": 99}))
+    assert "Upgrade parallelx" in tiny(resume).reason
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("killed_while_saving", "rank 0 was killed"), ("disk_fills_while_saving", "could not be written")],
+)
+def test_a_save_that_does_not_finish_leaves_the_earlier_one_whole(tiny, fault, cause):
+    folder = passed(tiny("gpt2 parallel=tp2 task=checkpoint")).folder
+    before = contents(folder / "model")
+    result = tiny(f"gpt2 parallel=tp2 task=checkpoint seed=1 patch=tests.faults.{fault} hydra.run.dir={folder}")
+    assert result.verdict == "error"
+    assert cause in result.reason
+    assert contents(folder / "model") == before
+
+
+def test_a_new_save_replaces_the_weights_and_keeps_other_files(tmp_path, monkeypatch):
+    weights = {f"w{index}": torch.full((100,), float(index)) for index in range(5)}
+
+    def save():
+        with files.replacing(tmp_path / "model") as partial:
+            files.write_tensors(partial, "model", weights.items())
+            (partial / "config.json").write_text("{}")
+
+    save()
+    assert load_file(tmp_path / "model" / "model.safetensors").keys() == weights.keys()
+    (tmp_path / "model" / "tokenizer.json").write_text("mine")
+    monkeypatch.setattr(files, "FILE_BYTES", 1000)
+    save()
+    assert not (tmp_path / "model" / "model.safetensors").exists()
+    assert (tmp_path / "model" / "tokenizer.json").read_text() == "mine"
+    stored = StoredWeights.in_folder(tmp_path / "model")
+    torch.testing.assert_close({name: stored.read(name) for name in stored.places}, weights)
+
+
+def test_a_folder_of_other_files_is_not_replaced(tmp_path):
+    (tmp_path / "thesis.tex").write_text("mine")
+    with pytest.raises(UserError, match="other than a checkpoint"), files.replacing(tmp_path):
+        pass
+    assert (tmp_path / "thesis.tex").read_text() == "mine"

@@ -1,0 +1,37 @@
+import pytest
+import torch
+
+from parallelx.config.schema import Layout
+from parallelx.parallel.comm.shared_memory import SLOT_BYTES
+from parallelx.parallel.mesh import Mesh, start_process_group
+from parallelx.ranks.launcher import get_launcher
+
+
+def exercise(rank, shared_memory):
+    torch.set_num_threads(1)
+    size = rank.world_size
+    place = {"init_method": rank.init_method, "rank": rank.rank, "world_size": size}
+    device = start_process_group("cpu", local_rank=rank.rank, local_ranks=size, **place)
+    group = Mesh(Layout(tensor=size), device, shared_memory=shared_memory).tensor
+    for length in (1, 7, SLOT_BYTES // 4, SLOT_BYTES // 2 + 5):
+        for dtype in (torch.float32, torch.bfloat16, torch.int64):
+            every = torch.randint(50, (size, size * length), generator=torch.Generator().manual_seed(length)).to(dtype)
+            own = every[rank.rank]
+            assert torch.equal(group.all_reduce(own.clone()), every.sum(0))
+            assert torch.equal(group.all_gather(own), every)
+            assert torch.equal(group.broadcast(own.clone(), size - 1), every[-1])
+            scattered = group.reduce_scatter(own.clone(), torch.empty(length, dtype=dtype))
+            assert torch.equal(scattered, every.sum(0).view(size, -1)[rank.rank])
+    # A rank that runs ahead must not overwrite what a slower one has yet to read.
+    for turn in range(300):
+        assert group.all_reduce(torch.full((64,), float(turn + rank.rank)))[-1] == size * turn + sum(range(size))
+    group.barrier()
+    return group.transport
+
+
+@pytest.mark.parametrize(("ranks", "shared_memory"), [(2, True), (3, True), (2, False)])
+def test_collectives(tmp_path, ranks, shared_memory):
+    used = get_launcher().run_ranks(
+        "tests.parallel.test_group:exercise", shared_memory, world_size=ranks, logs=tmp_path, timeout=120
+    )
+    assert used == ["shared memory" if shared_memory else "gloo"] * ranks
