@@ -8,7 +8,7 @@ from grid import fill, machine, table
 from parallelx.reporting import text
 from parallelx.reporting.collect import find_results, load_results
 from parallelx.reporting.compiled import geometric_means
-from parallelx.reporting.labels import Job, metric, setting, speedup
+from parallelx.reporting.labels import JobLabels, metric, setting, speedup
 from parallelx.result import Result
 
 HEADER = ["Model", "Task", "Batch x length", "Verdict", "Closeness", "Eager", "Compiled", "Speed-up", "Memory"]
@@ -16,7 +16,7 @@ HEADER += ["Compiling", "Graphs", "Breaks"]
 
 
 def row(result: Result) -> list[str]:
-    job, is_cached = Job.of(result), bool(metric(result, "compile_cache_hits"))
+    job, is_cached = JobLabels.of(result), bool(metric(result, "compile_cache_hits"))
     return [
         job.model,
         job.task,
@@ -35,12 +35,14 @@ def row(result: Result) -> list[str]:
 
 def section(results: list[Result]) -> str:
     setups = {
-        f"{machine(result.environment)}; {Job.of(result).dtype}, {Job.of(result).setup}; "
+        f"{machine(result.environment)}; {JobLabels.of(result).dtype}, {JobLabels.of(result).setup}; "
         f"{setting(result, 'measure.warmup')} warm-up and {setting(result, 'measure.repeats')} timed turns."
         for result in results
         if result.environment
     }
-    remarks = geometric_means(results) + [f"{Job.of(each).work}: {each.reason}" for each in results if each.reason]
+    remarks = geometric_means(results) + [
+        f"{JobLabels.of(each).work}: {each.reason}" for each in results if each.reason
+    ]
     parts = [*sorted(setups), table(HEADER, list(map(row, results))), "\n".join(f"- {line}" for line in remarks)]
     return "\n\n".join(filter(None, parts))
 

@@ -100,7 +100,7 @@ def other_decoding_rule(model):
 class UnshardedBackend(TorchBackend):
     """Computes the right result, by running the whole model on every rank."""
 
-    def plan(self, config, skeleton, example):
+    def plan(self, config, meta_model, example):
         return Plan()
 
     def build(self, job, mesh):
@@ -143,7 +143,7 @@ def replica_drifts(model):
 
 
 def input_gradient_not_summed(model):
-    collectives.Collectives.enter = lambda self, whole: whole
+    collectives.Collectives.copy_to_tensor_ranks = lambda self, whole: whole
 
 
 def shared_gradient_not_summed(model):

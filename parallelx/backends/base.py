@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 
 from parallelx.config.schema import Config
-from parallelx.data.batch import Batch
+from parallelx.data.batch import ModelInputs
 from parallelx.jobs.job import Job, Runner
 from parallelx.parallel.mesh import Mesh
 from parallelx.planning.plan import Plan
@@ -34,7 +34,7 @@ class Backend(ABC):
     # Without it, training that a ReLU's rounding leaves in doubt is checked again in float32, on smaller inputs.
     has_float64 = True
 
-    def plan(self, config: Config, skeleton: Any, example: Batch) -> Plan:
+    def plan(self, config: Config, meta_model: Any, example: ModelInputs) -> Plan:
         """Runs once, before any weights load. Raises Unsupported for a job that this backend cannot do."""
         return Plan()
 

@@ -15,12 +15,12 @@ from torch.distributed.tensor import DTensor
 from parallelx.backends.refusals import refusing
 from parallelx.checkpoint.files import replacing, write_description, write_tensors
 from parallelx.data import outputs, splitting
-from parallelx.data.batch import Batch, place
+from parallelx.data.batch import ModelInputs, place
 from parallelx.errors import Unsupported
 from parallelx.jobs.job import INITIAL_LOSS_SCALE, Job, NamedTensors
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.models.structure import stored_buffers
-from parallelx.parallel import data
+from parallelx.parallel import data_parallel
 from parallelx.parallel.comm import serialize
 from parallelx.parallel.generation import generate_rows
 from parallelx.parallel.mesh import Mesh
@@ -67,18 +67,20 @@ class BaseEngine:
         self._randomness.switch(on=True)
         torch.manual_seed(self.job.config.seed + self.mesh.world.rank // self.mesh.tensor.size)
 
-    def forward(self, batch: Batch, *, gather: bool) -> Any:
+    def forward(self, batch: ModelInputs, *, gather: bool) -> Any:
         (piece,) = self.deal(self.place(batch), 1)
         with torch.no_grad(), self.autocast():
             output = self.wrapper(**piece.batch, **self.options)
         return self.join_data_ranks(self.counted(piece, output)) if gather else output
 
-    def generate(self, batch: Batch, **options: Any) -> Any:
+    def generate(self, batch: ModelInputs, **options: Any) -> Any:
         with self.autocast():
             arguments = self.place(batch) | options
             return generate_rows(self.model, self.mesh, arguments, gather=True, in_step=self.shards_weights)
 
-    def train_step(self, batch: Batch, inspect: Callable[[NamedTensors], None] | None = None) -> tuple[float, float]:
+    def train_step(
+        self, batch: ModelInputs, inspect: Callable[[NamedTensors], None] | None = None
+    ) -> tuple[float, float]:
         parts = self.weigh(batch, part_count(self.job))
         total = torch.zeros(1, device=self.mesh.device)
         for number, (part, weight) in enumerate(parts, 1):
@@ -102,7 +104,9 @@ class BaseEngine:
         if self.job.autocast == torch.float16 and not math.isfinite(norm):
             self.loss_scale /= 2
         else:
-            torch._foreach_mul_(list(map(data.local, gradients)), min(1.0, clip / (norm + 1e-6)) / self.loss_scale)
+            torch._foreach_mul_(
+                list(map(data_parallel.local, gradients)), min(1.0, clip / (norm + 1e-6)) / self.loss_scale
+            )
             self.optimizer.step()
         self.model.zero_grad()
         return norm
@@ -128,7 +132,7 @@ class BaseEngine:
             with replacing(folder) as partial:
                 write_tensors(partial, "model", itertools.chain(weights, stored_buffers(self.model).items()))
                 # An engine may have divided the head counts in the live model's config.
-                write_description(partial, self.job.model.skeleton(), self.job.weight_dtype)
+                write_description(partial, self.job.model.meta_model(), self.job.weight_dtype)
         # Joining the weights takes every rank.
         collections.deque(weights, maxlen=0)
 
@@ -136,11 +140,13 @@ class BaseEngine:
         raise Unsupported(NO_RESUME)
 
     def held_parameters(self) -> list[torch.Tensor]:
-        return [data.local(parameter) for parameter in self.model.parameters()]
+        return [data_parallel.local(parameter) for parameter in self.model.parameters()]
 
     def held_moments(self) -> list[torch.Tensor]:
         states = self.optimizer.state.values() if self.job.trains else []
-        return [data.local(state[key]) for state in states for key in ("exp_avg", "exp_avg_sq") if key in state]
+        return [
+            data_parallel.local(state[key]) for state in states for key in ("exp_avg", "exp_avg_sq") if key in state
+        ]
 
     def computes(self, module: str) -> bool:
         return True
@@ -161,13 +167,16 @@ class BaseEngine:
         with refusing(f"{engine} splits {self.job.model.model_class.__name__} into something that cannot run"):
             self.forward(splitting.take_rows(example, 0, 1), gather=False)
 
-    def deal(self, batch: Batch, pieces: int) -> list[splitting.Piece]:
-        return splitting.deal(batch, rank=self.mesh.data.rank, ranks=self.mesh.data.size, pieces=pieces)
+    def deal(self, batch: ModelInputs, pieces: int) -> list[splitting.Piece]:
+        return splitting.split_batch(batch, rank=self.mesh.data.rank, ranks=self.mesh.data.size, pieces=pieces)
 
-    def weigh(self, batch: Batch, parts: int) -> list[tuple[Batch, float]]:
+    def weigh(self, batch: ModelInputs, parts: int) -> list[tuple[ModelInputs, float]]:
         """This rank's rows in parts, with loss weights whose mean over data ranks gives the whole batch's loss."""
         batch = self.place(batch)
-        return [(part, share * self.mesh.data.size) for part, share in splitting.weigh(batch, self.deal(batch, parts))]
+        return [
+            (part, share * self.mesh.data.size)
+            for part, share in splitting.loss_weights(batch, self.deal(batch, parts))
+        ]
 
     def counted(self, piece: splitting.Piece, output: Any) -> outputs.Rows | None:
         return None if piece.is_filler else outputs.Rows(output=output, targets=splitting.target_count(piece.batch))
@@ -176,7 +185,7 @@ class BaseEngine:
         joined = outputs.join(serialize.all_gather(self.mesh.data, own, self.mesh.device))
         return joined and joined["output"]
 
-    def place(self, batch: Batch) -> Batch:
+    def place(self, batch: ModelInputs) -> ModelInputs:
         return place(batch, self.mesh.device, self.job.weight_dtype)
 
     def autocast(self) -> contextlib.AbstractContextManager:
@@ -204,5 +213,5 @@ def _norm(gradients: list[torch.Tensor], mesh: Mesh) -> float:
         elif isinstance(gradient, DTensor):
             axes = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
             shards = math.prod(size for size, placement in axes if not placement.is_replicate())
-        total += torch.linalg.vector_norm(data.local(gradient), dtype=torch.float64).square() * shards
+        total += torch.linalg.vector_norm(data_parallel.local(gradient), dtype=torch.float64).square() * shards
     return (mesh.world.all_reduce(total) / mesh.world.size).sqrt().item()

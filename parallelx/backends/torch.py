@@ -13,13 +13,13 @@ from parallelx.backends.base import Backend
 from parallelx.checkpoint.state import load_checkpoint, optimizer_state, save_checkpoint
 from parallelx.config.schema import Config
 from parallelx.data import splitting
-from parallelx.data.batch import Batch, place
+from parallelx.data.batch import ModelInputs, place
 from parallelx.errors import Unsupported
 from parallelx.jobs.job import INITIAL_LOSS_SCALE, Job, NamedTensors
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.models.structure import ancestors
 from parallelx.models.weights import weights_of
-from parallelx.parallel import data
+from parallelx.parallel import data_parallel
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.model import ParallelModel
 from parallelx.planning.plan import Plan
@@ -29,12 +29,12 @@ _STEPS_BEFORE_SCALE_GROWS = 2000
 
 
 class TorchBackend(Backend):
-    def plan(self, config: Config, skeleton: Any, example: Batch) -> Plan:
-        if config.task.dropout and config.parallel.pipeline > 1 and Randomness(skeleton).skips_layers:
+    def plan(self, config: Config, meta_model: Any, example: ModelInputs) -> Plan:
+        if config.task.dropout and config.parallel.pipeline > 1 and Randomness(meta_model).skips_layers:
             raise Unsupported(
                 "LayerDrop skips layers at random, which stages cannot agree on; set it to 0 in model.config."
             )
-        return make_plan(skeleton, config.parallel, example)
+        return make_plan(meta_model, config.parallel, example)
 
     def build(self, job: Job, mesh: Mesh) -> "TorchEngine":
         return TorchEngine(job, mesh)
@@ -44,7 +44,7 @@ class TorchEngine:
     def __init__(self, job: Job, mesh: Mesh) -> None:
         self._job, self._mesh, self._settings = job, mesh, job.config.task
         self.notes: list[str] = []
-        self.model = job.model.skeleton(job.weight_dtype)
+        self.model = job.model.meta_model(job.weight_dtype)
         self._randomness = Randomness(self.model)
         self._randomness.switch(on=False)
         weights = weights_of(job.model, self.model, job.scratch)
@@ -69,11 +69,11 @@ class TorchEngine:
         self._randomness.switch(on=True)
         self.parallel.seed_dropout(self._job.config.seed)
 
-    def forward(self, batch: Batch, *, gather: bool) -> Any:
+    def forward(self, batch: ModelInputs, *, gather: bool) -> Any:
         with torch.no_grad(), self._job.autocasting(self._mesh.device):
             return self.parallel(**self._place(batch), gather=gather)
 
-    def generate(self, batch: Batch, **options: Any) -> Any:
+    def generate(self, batch: ModelInputs, **options: Any) -> Any:
         job = self._job
         # It saves a little on every operator, but its tensors cannot later be trained, sharded or compiled against.
         is_final = not job.trains and job.config.parallel.zero < 2 and job.config.compile.name == "none"
@@ -81,7 +81,9 @@ class TorchEngine:
             arguments: dict[str, Any] = {**self._place(batch), **options}
             return self.parallel.generate(**arguments)
 
-    def train_step(self, batch: Batch, inspect: Callable[[NamedTensors], None] | None = None) -> tuple[float, float]:
+    def train_step(
+        self, batch: ModelInputs, inspect: Callable[[NamedTensors], None] | None = None
+    ) -> tuple[float, float]:
         scale = self._loss_scale
         loss = self.parallel.step(
             self._place(batch), accumulate=self._settings.accumulate, autocast=self._job.autocast, loss_scale=scale
@@ -110,11 +112,11 @@ class TorchEngine:
             self._loss_scale, self._steps_at_scale = extra["loss_scale"], extra["steps_at_scale"]
 
     def held_parameters(self) -> list[torch.Tensor]:
-        return [data.local(parameter) for parameter in self.model.parameters()]
+        return [data_parallel.local(parameter) for parameter in self.model.parameters()]
 
     def held_moments(self) -> list[torch.Tensor]:
         states = optimizer_state(self._optimizer).values() if self._job.trains else []
-        return [data.local(value) for state in states for key, value in state.items() if key != "step"]
+        return [data_parallel.local(value) for state in states for key, value in state.items() if key != "step"]
 
     def computes(self, module: str) -> bool:
         return self._own_modules is None or not self._own_modules.isdisjoint(ancestors(module))
@@ -142,5 +144,5 @@ class TorchEngine:
             self._loss_scale *= 0.5 if overflowed else 2.0
         return not overflowed
 
-    def _place(self, batch: Batch) -> Batch:
+    def _place(self, batch: ModelInputs) -> ModelInputs:
         return place(batch, self._mesh.device, self._job.weight_dtype)

@@ -19,7 +19,7 @@ from parallelx.backends.engine import NO_RESUME, BaseEngine
 from parallelx.backends.refusals import refuse_our_tensor_plan, refuse_shared_gpu, refusing, task_does
 from parallelx.checkpoint.files import replacing, write_description, write_tensors
 from parallelx.config.schema import Config, Layout
-from parallelx.data.batch import Batch
+from parallelx.data.batch import ModelInputs
 from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.jobs.job import Job
 from parallelx.models.structure import ancestors, block_names, stored_buffers
@@ -39,8 +39,8 @@ class TransformersBackend(Backend):
     def modules(self) -> list[str]:
         return [__name__]
 
-    def plan(self, config: Config, skeleton: Any, example: Batch) -> Plan:
-        layout, kind = config.parallel, type(skeleton).__name__
+    def plan(self, config: Config, meta_model: Any, example: ModelInputs) -> Plan:
+        layout, kind = config.parallel, type(meta_model).__name__
         refuse_our_tensor_plan(config, "transformers")
         if config.task.resume:
             raise Unsupported(NO_RESUME)
@@ -50,10 +50,10 @@ class TransformersBackend(Backend):
         if layout.data > 1 and layout.zero in (1, 2):
             raise Unsupported(f"{_NAME} has parallel.zero 0 and 3 only; use backend=torch or deepspeed.")
         for size, plan, title in ((layout.tensor, "tp_plan", "tensor"), (layout.data, "fsdp_plan", "data-parallel")):
-            if size > 1 and not (getattr(skeleton, plan, None) or self._options.get(plan)):
+            if size > 1 and not (getattr(meta_model, plan, None) or self._options.get(plan)):
                 raise Unsupported(f"{_NAME} has no {title} plan for {kind}; backend=torch derives one.")
         if layout.pipeline > 1:
-            _check_pipeline(config, skeleton)
+            _check_pipeline(config, meta_model)
         return Plan()
 
     def build(self, job: Job, mesh: Mesh) -> "TransformersEngine":
@@ -68,7 +68,7 @@ class TransformersBackend(Backend):
             model = spec.model_class.from_pretrained(folder, **options)
         engine = TransformersEngine(job, mesh, model if mesh.world.size > 1 else model.to(mesh.device))
         if mesh.tensor.size > 1 or engine.shards_weights:
-            engine.checks.append(check_dtensors(model, job.model.skeleton(), mesh))
+            engine.checks.append(check_dtensors(model, job.model.meta_model(), mesh))
         if mesh.world.size > 1:
             # FSDP needs this too: it must be entered at the root before `generate` calls an encoder.
             engine.try_forward(_NAME)
@@ -88,12 +88,12 @@ class TransformersBackend(Backend):
 
 
 class TransformersEngine(BaseEngine):
-    def forward(self, batch: Batch, *, gather: bool) -> Any:
+    def forward(self, batch: ModelInputs, *, gather: bool) -> Any:
         output = super().forward(batch, gather=gather)
         self._reshard()
         return output
 
-    def generate(self, batch: Batch, **options: Any) -> Any:
+    def generate(self, batch: ModelInputs, **options: Any) -> Any:
         if isinstance(self.model, FSDPModule):
             # `generate` calls the encoder directly, past the hook that would bring in the embeddings.
             self.model.unshard()
@@ -134,9 +134,9 @@ class TransformersEngine(BaseEngine):
                 module.reshard()
 
 
-def check_dtensors(model: Any, skeleton: Any, mesh: Mesh) -> Check:
+def check_dtensors(model: Any, meta_model: Any, mesh: Mesh) -> Check:
     """A share that is a plain tensor would be clipped, updated and saved as if it were the whole."""
-    shapes = {name: parameter.shape for name, parameter in skeleton.named_parameters(remove_duplicate=False)}
+    shapes = {name: parameter.shape for name, parameter in meta_model.named_parameters(remove_duplicate=False)}
     parameters = dict(model.named_parameters())
     sharded = [
         name for name, each in parameters.items() if isinstance(each, DTensor) and each.to_local().shape != each.shape
@@ -150,16 +150,16 @@ def check_dtensors(model: Any, skeleton: Any, mesh: Mesh) -> Check:
     return Check("dtensors", bool(sharded), None, None, None if sharded else "the whole model", detail)
 
 
-def _check_pipeline(config: Config, skeleton: Any) -> None:
-    layout, base = config.parallel, skeleton.base_model
+def _check_pipeline(config: Config, meta_model: Any) -> None:
+    layout, base = config.parallel, meta_model.base_model
     if task_does(config, "trains"):
         raise Unsupported(f"The pipeline of {_NAME} has no backward pass; use backend=torch or deepspeed.")
-    layers = f"{skeleton.base_model_prefix}.layers"
-    is_decoder = skeleton.can_generate() and not skeleton.config.is_encoder_decoder and base is not skeleton
-    if not is_decoder or not any(layers in ancestors(block) for block in block_names(skeleton)):
+    layers = f"{meta_model.base_model_prefix}.layers"
+    is_decoder = meta_model.can_generate() and not meta_model.config.is_encoder_decoder and base is not meta_model
+    if not is_decoder or not any(layers in ancestors(block) for block in block_names(meta_model)):
         raise Unsupported(
             f"The pipeline of {_NAME} needs a decoder with its blocks in `{layers}`, which "
-            f"{type(skeleton).__name__} is not; use backend=torch."
+            f"{type(meta_model).__name__} is not; use backend=torch."
         )
     if layout.stage_layers or layout.stages > layout.pipeline or (layout.microbatches or 1) > 1:
         raise Unsupported(
@@ -170,16 +170,16 @@ def _check_pipeline(config: Config, skeleton: Any) -> None:
 
 def _checkpoint(job: Job) -> Path:
     """transformers splits a model while it loads it, so seeded weights are written out first, once per machine."""
-    spec, skeleton = job.model, job.model.skeleton(job.weight_dtype)
-    weights = weights_of(spec, skeleton, job.scratch)
+    spec, meta_model = job.model, job.model.meta_model(job.weight_dtype)
+    weights = weights_of(spec, meta_model, job.scratch)
     if isinstance(weights, PretrainedWeights) and not weights.missing:
         return spec.folder(weights=True)
     folder = job.scratch / f"seeded-{zlib.crc32(repr(spec).encode()):x}-{job.config.dtype}"
     job.scratch.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not (folder / "config.json").exists():
-            stored = itertools.chain(skeleton.named_parameters(), stored_buffers(skeleton).items())
+            stored = itertools.chain(meta_model.named_parameters(), stored_buffers(meta_model).items())
             tensors = ((name, weights.read(name) if name in weights else own) for name, own in stored)
             write_tensors(folder, "model", tensors)
-            write_description(folder, skeleton, job.weight_dtype)
+            write_description(folder, meta_model, job.weight_dtype)
     return folder

@@ -22,7 +22,7 @@ from parallelx.checkpoint.files import (
 )
 from parallelx.errors import UserError
 from parallelx.models.weights import StoredWeights
-from parallelx.parallel import data
+from parallelx.parallel import data_parallel
 from parallelx.parallel.model import ParallelModel
 
 
@@ -64,7 +64,9 @@ def load_checkpoint(model: ParallelModel, folder: Path | str, optimizer: Any | N
             raise UserError(f"{folder} has no {name} of shape {tuple(place.shape)}. It was saved from another model.")
     placement.load_buffers(weights)
     for name in placement.held:
-        data.local(placement.parameter(name)).copy_(data.local(placement.share_like_parameter(name, weights, name)))
+        data_parallel.local(placement.parameter(name)).copy_(
+            data_parallel.local(placement.share_like_parameter(name, weights, name))
+        )
     if optimizer:
         _load_optimizer(
             model, _own(optimizer), StoredWeights.in_folder(folder / TRAINING, "optimizer"), state["counters"]

@@ -11,7 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from parallelx.config.schema import DataConfig
-from parallelx.data.batch import IGNORED_LABEL, Batch, batch_rows
+from parallelx.data.batch import IGNORED_LABEL, ModelInputs, batch_rows
 from parallelx.data.text import read_examples
 from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.models.spec import ModelSpec
@@ -20,14 +20,14 @@ from parallelx.models.spec import ModelSpec
 class Inputs:
     """Makes successive batches that fit one model."""
 
-    def __init__(self, spec: ModelSpec, skeleton: PreTrainedModel, data: DataConfig, prompts: list[str]) -> None:
-        self._spec, self._model, self._data, self._prompts = spec, skeleton, data, prompts
-        self._config = skeleton.config.get_text_config()
-        self._accepted = inspect.signature(skeleton.forward).parameters
+    def __init__(self, spec: ModelSpec, meta_model: PreTrainedModel, data: DataConfig, prompts: list[str]) -> None:
+        self._spec, self._model, self._data, self._prompts = spec, meta_model, data, prompts
+        self._config = meta_model.config.get_text_config()
+        self._accepted = inspect.signature(meta_model.forward).parameters
         self._generator = torch.Generator().manual_seed(spec.seed)
         self._texts: Iterator[str] | None = None
-        self.is_encoder_decoder = skeleton.config.is_encoder_decoder
-        self.is_text = skeleton.main_input_name == "input_ids"
+        self.is_encoder_decoder = meta_model.config.is_encoder_decoder
+        self.is_text = meta_model.main_input_name == "input_ids"
 
     @functools.cached_property
     def tokenizer(self) -> Any | None:
@@ -42,7 +42,7 @@ class Inputs:
                 return token
         return 0
 
-    def batch(self, rows: int, length: int, *, labels: bool) -> Batch:
+    def batch(self, rows: int, length: int, *, labels: bool) -> ModelInputs:
         """The next batch, padded on the right."""
         if self.is_text:
             self.check_length(length, "task.seq_len")
@@ -53,7 +53,7 @@ class Inputs:
             batch["decoder_input_ids"] = self._tokens(rows, max(2, length * 3 // 4))
         return batch | self._context(rows)
 
-    def prompts(self, rows: int | None, length: int) -> Batch:
+    def prompts(self, rows: int | None, length: int) -> ModelInputs:
         """What to generate from. A decoder continues its input, so its padding goes on the left."""
         if not self.is_text:
             return self._signal_inputs(rows or 2)
@@ -77,7 +77,7 @@ class Inputs:
         if length > limit:
             raise ConfigError([f"The job needs {length} positions, but the model has {limit}. Lower {setting}."])
 
-    def _token_inputs(self, rows: int, length: int, *, side: str) -> Batch:
+    def _token_inputs(self, rows: int, length: int, *, side: str) -> ModelInputs:
         if self._data.name == "synthetic":
             lengths = torch.randint(max(min(2, length), length // 2), length + 1, (rows,), generator=self._generator)
             lengths[0] = length
@@ -109,7 +109,7 @@ class Inputs:
             return self._vocabulary[torch.tensor(list(text.encode()[:length])) % len(self._vocabulary)].tolist()
         return self.tokenizer(text, truncation=True, max_length=length)["input_ids"]
 
-    def _pad(self, sequences: list[list[int]], side: str) -> Batch:
+    def _pad(self, sequences: list[list[int]], side: str) -> ModelInputs:
         if not all(sequences):
             raise UserError("A prompt or row of text has no tokens. Remove it, or give it some words.")
         if max(map(max, sequences)) >= self._config.vocab_size:
@@ -133,7 +133,7 @@ class Inputs:
     def _tokens(self, rows: int, length: int) -> torch.Tensor:
         return self._vocabulary[torch.randint(len(self._vocabulary), (rows, length), generator=self._generator)]
 
-    def _signal_inputs(self, rows: int) -> Batch:
+    def _signal_inputs(self, rows: int) -> ModelInputs:
         config, name = self._model.config, self._model.main_input_name
         if self._data.name != "synthetic":
             raise ConfigError([f"data={self._data.name} gives text, but the model reads {name}. Set data=synthetic."])
@@ -149,13 +149,13 @@ class Inputs:
             raise Unsupported(f"parallelx cannot make the input {name}; use parallelx.parallelize with your own.")
         return {name: torch.randn(rows, *shape, generator=self._generator)}
 
-    def _context(self, rows: int) -> Batch:
+    def _context(self, rows: int) -> ModelInputs:
         """A decoder's cross-attention runs only if there is something to attend to."""
         if not getattr(self._config, "add_cross_attention", False) or self.is_encoder_decoder:
             return {}
         return {"encoder_hidden_states": torch.randn(rows, 5, self._config.hidden_size, generator=self._generator)}
 
-    def _labels(self, batch: Batch, rows: int, length: int) -> Batch:
+    def _labels(self, batch: ModelInputs, rows: int, length: int) -> ModelInputs:
         kind, generator = type(self._model).__name__, self._generator
         if "start_positions" in self._accepted:
             ends = torch.randint(2, (rows,), generator=generator)

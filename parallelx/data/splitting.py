@@ -3,18 +3,18 @@
 import itertools
 from dataclasses import dataclass
 
-from parallelx.data.batch import IGNORED_LABEL, Batch, batch_rows
+from parallelx.data.batch import IGNORED_LABEL, ModelInputs, batch_rows
 from parallelx.models.cut import spans
 
 
 @dataclass(frozen=True)
 class Piece:
-    batch: Batch
+    batch: ModelInputs
     # Ranks must all run as many pieces. A piece with no rows of its own borrows one, and counts for nothing.
     is_filler: bool
 
 
-def deal(batch: Batch, *, rank: int, ranks: int, pieces: int = 1) -> list[Piece]:
+def split_batch(batch: ModelInputs, *, rank: int, ranks: int, pieces: int = 1) -> list[Piece]:
     """Rank's rows, in consecutive pieces whose sizes differ by at most one."""
     first, last = spans(batch_rows(batch), ranks)[rank]
     return [
@@ -24,20 +24,20 @@ def deal(batch: Batch, *, rank: int, ranks: int, pieces: int = 1) -> list[Piece]
 
 
 def own_rows(rows: int, *, rank: int, ranks: int) -> slice:
-    """The rows that `deal` gives a rank in one piece."""
+    """The rows that `split_batch` gives a rank in one piece."""
     start, stop = spans(rows, ranks)[rank]
     return slice(start, stop) if start < stop else slice(0, 1)
 
 
-def most_rows(batch: Batch, ranks: int) -> int:
+def most_rows(batch: ModelInputs, ranks: int) -> int:
     return -(-batch_rows(batch) // ranks)
 
 
-def take_rows(batch: Batch, start: int, stop: int) -> Batch:
+def take_rows(batch: ModelInputs, start: int, stop: int) -> ModelInputs:
     return {name: value[start:stop] if len(value) > 1 else value for name, value in batch.items()}
 
 
-def target_count(batch: Batch, *, shifted: bool = False) -> int:
+def target_count(batch: ModelInputs, *, shifted: bool = False) -> int:
     """How many terms the model's loss is the mean of. A `shifted` loss never predicts a row's first label."""
     labels = batch.get("labels")
     if labels is None or labels.is_floating_point():
@@ -45,7 +45,7 @@ def target_count(batch: Batch, *, shifted: bool = False) -> int:
     return int(((labels[:, 1:] if shifted else labels) != IGNORED_LABEL).sum())
 
 
-def weigh(batch: Batch, pieces: list[Piece], *, shifted: bool = False) -> list[tuple[Batch, float]]:
+def loss_weights(batch: ModelInputs, pieces: list[Piece], *, shifted: bool = False) -> list[tuple[ModelInputs, float]]:
     """Each piece with its share of the global batch's targets: a mean of the pieces' means would be wrong."""
     total = target_count(batch, shifted=shifted)
     if total == 0:
@@ -57,7 +57,7 @@ def weigh(batch: Batch, pieces: list[Piece], *, shifted: bool = False) -> list[t
     return weighted
 
 
-def _labelled_row(batch: Batch, shifted: bool) -> Batch:
+def _labelled_row(batch: ModelInputs, shifted: bool) -> ModelInputs:
     """The mean over no targets is NaN, which a weight of zero would not hide."""
     rows = (take_rows(batch, row, row + 1) for row in itertools.count())
     return next(row for row in rows if target_count(row, shifted=shifted))

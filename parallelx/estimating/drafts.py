@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from parallelx.config.schema import Layout
-from parallelx.data.batch import Batch
+from parallelx.data.batch import ModelInputs
 from parallelx.planning.plan import PipelinePlan, Plan, TensorPlan
 from parallelx.planning.sketch import Sketch
 from parallelx.planning.stages import follow_units, plan_stages
@@ -18,8 +18,8 @@ _FEW_TOKENS = 3
 class Drafts:
     """A draft is never run: it skips the proof of all splits together, which takes a whole forward for each rank."""
 
-    def __init__(self, skeleton: Any, example: Batch) -> None:
-        self._skeleton, self._example = skeleton, example
+    def __init__(self, meta_model: Any, example: ModelInputs) -> None:
+        self._meta_model, self._example = meta_model, example
         self._tensor: dict[int, TensorPlan] = {}
         self._pipeline: dict[tuple, PipelinePlan] = {}
 
@@ -35,9 +35,9 @@ class Drafts:
     @functools.cached_property
     def _sketch(self) -> Sketch:
         example = self._example
-        if "input_ids" in example and self._skeleton.num_parameters() > LARGE_MODEL_PARAMETERS:
+        if "input_ids" in example and self._meta_model.num_parameters() > LARGE_MODEL_PARAMETERS:
             example = {name: value[:, :_FEW_TOKENS] if value.ndim == 2 else value for name, value in example.items()}
-        return Sketch(self._skeleton, example)
+        return Sketch(self._meta_model, example)
 
     @functools.cached_property
     def _units(self) -> Any:

@@ -28,8 +28,8 @@ class Estimate:
 class Estimator:
     """The job's own layout and plan are not read. `process_bytes` is what a CPU rank starts with."""
 
-    def __init__(self, job: Job, skeleton: Any, process_bytes: int) -> None:
-        self._job, self._skeleton, self._parameters = job, skeleton, Parameters(skeleton)
+    def __init__(self, job: Job, meta_model: Any, process_bytes: int) -> None:
+        self._job, self._meta_model, self._parameters = job, meta_model, Parameters(meta_model)
         kernels = _TRAINING_KERNEL_BYTES if job.trains else _KERNEL_BYTES
         self._process_bytes = process_bytes + kernels if job.device_type == "cpu" else None
         self.notes: list[str] = []
@@ -48,7 +48,7 @@ class Estimator:
     @functools.cached_property
     def _passes(self) -> list[Pass]:
         try:
-            return probe(self._job, self._skeleton)
+            return probe(self._job, self._meta_model)
         except Unsupported as trouble:
             self.notes.append(f"The prediction leaves out activations, cache and time, because {trouble}.")
             return []

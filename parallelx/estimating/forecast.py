@@ -12,7 +12,7 @@ from parallelx.errors import Unsupported, UserError
 from parallelx.estimating.drafts import LARGE_MODEL_PARAMETERS, Drafts
 from parallelx.estimating.estimator import Estimator
 from parallelx.estimating.layouts import AXES, layouts_of
-from parallelx.estimating.memory_budget import Room, gigabytes
+from parallelx.estimating.memory_budget import MemoryBudget, gigabytes
 from parallelx.jobs.components import backend_of
 from parallelx.jobs.job import Job
 from parallelx.planning.plan import Plan
@@ -35,27 +35,29 @@ def process_bytes() -> int:
 class Forecast:
     """The job's own plan is not read, so it may be made before that exists."""
 
-    def __init__(self, job: Job, skeleton: Any, *, process_bytes: int, on_cluster: bool) -> None:
-        self._job, self._config, self._skeleton = job, job.config, skeleton
+    def __init__(self, job: Job, meta_model: Any, *, process_bytes: int, on_cluster: bool) -> None:
+        self._job, self._config, self._meta_model = job, job.config, meta_model
         self._backend = backend_of(job.config)
         self._is_ours = isinstance(self._backend, TorchBackend)
-        self._drafts = Drafts(skeleton, job.workload.example)
-        self._estimator = Estimator(job, skeleton, process_bytes)
-        self._parameters = sum(parameter.numel() for parameter in skeleton.parameters())
-        self.room = Room.of(job.config, job.device_type, on_cluster=on_cluster)
+        self._drafts = Drafts(meta_model, job.workload.example)
+        self._estimator = Estimator(job, meta_model, process_bytes)
+        self._parameters = sum(parameter.numel() for parameter in meta_model.parameters())
+        self.budget = MemoryBudget.of(job.config, job.device_type, on_cluster=on_cluster)
 
     def plan(self) -> Plan:
         """The job's plan. A dry run of a large model makes do with a draft."""
         config = self._config
         if config.dry_run and self._is_ours and not config.parallel.plan and self._parameters > LARGE_MODEL_PARAMETERS:
             return self._drafts.plan(config.parallel)
-        return self._backend.plan(config, self._skeleton, self._job.workload.example)
+        return self._backend.plan(config, self._meta_model, self._job.workload.example)
 
     def predict(self, plan: Plan) -> list[PredictedMemory]:
         """Empty where a prediction would cost more than it is worth, or cannot be made."""
         config, layout = self._config, self._config.parallel
         if not (config.dry_run or config.device_memory_gb):
-            is_clear = self.room is None or self._parameters * self._job.weight_dtype.itemsize < self.room.nbytes / 8
+            is_clear = (
+                self.budget is None or self._parameters * self._job.weight_dtype.itemsize < self.budget.nbytes / 8
+            )
             if self._parameters < _SMALL_MODEL_PARAMETERS or (is_clear and not self._is_ours):
                 return []
         try:
@@ -74,73 +76,73 @@ class Forecast:
         backend = self._config.backend.name
         if not prediction:
             return [f"There is no prediction: only {backend} knows how it splits this model."]
-        if self.room is None:
+        if self.budget is None:
             fit = "Set device_memory_gb to learn whether the job fits."
         else:
-            needed = gigabytes(self.room.needed(prediction))
-            fit = self._shortage(prediction) or f"The job needs about {needed} and fits in {self.room}."
+            needed = gigabytes(self.budget.needed(prediction))
+            fit = self._shortage(prediction) or f"The job needs about {needed} and fits in {self.budget}."
         theirs = f"The prediction is for the torch backend's split; {backend} may need more or less."
         return [*self._estimator.notes, *[theirs] * (not self._is_ours), fit]
 
     def refuse_if_too_large(self, prediction: list[PredictedMemory]) -> None:
-        if not prediction or self.room is None:
+        if not prediction or self.budget is None:
             return
         # Of another engine's memory, only the weights are certain.
         certain = [dataclasses.replace(group, peak_bytes=group.weights_bytes, process_bytes=0) for group in prediction]
-        if self.room.needed(prediction if self._is_ours else certain) * (1 - _DOUBT) > self.room.nbytes:
+        if self.budget.needed(prediction if self._is_ours else certain) * (1 - _DOUBT) > self.budget.nbytes:
             raise Unsupported(f"{self._shortage(prediction)} To run it anyway, raise device_memory_gb.")
 
     def _shortage(self, prediction: list[PredictedMemory]) -> str | None:
         """If the job does not fit: by how much, and what would."""
-        if self.room is None or (needed := self.room.needed(prediction)) <= self.room.nbytes:
+        if self.budget is None or (needed := self.budget.needed(prediction)) <= self.budget.nbytes:
             return None
         way_out = self.way_out(self._config.parallel.world_size)
-        return f"The job needs about {gigabytes(needed)} and does not fit in {self.room}. {way_out}"
+        return f"The job needs about {gigabytes(needed)} and does not fit in {self.budget}. {way_out}"
 
     def way_out(self, devices: int) -> str:
         """The fastest layout that fits on `devices`, or else on the fewest doublings of them."""
-        assert self.room is not None
+        assert self.budget is not None
         progress.report("looking for a layout that fits")
-        room, tries = self.room, []
-        if room.count:
+        budget, tries = self.budget, []
+        if budget.count:
             # Ranks that share a memory each bring copies, so fewer of them may fit where more do not.
-            tries = [(count, room) for count in dict.fromkeys([devices, room.count])]
-        apart = dataclasses.replace(room, count=None)
+            tries = [(count, budget) for count in dict.fromkeys([devices, budget.count])]
+        apart = dataclasses.replace(budget, count=None)
         tries += [(devices * 2**doublings, apart) for doublings in range(_MOST_DOUBLINGS + 1)]
         least = self._parameters * self._job.weight_dtype.itemsize * (4 if self._job.trains else 1)
         hopeful = [(count, each) for count, each in tries if (each.count or count) * each.nbytes >= least]
         for count, each in hopeful[:_MOST_TRIES]:
             if best := next((found for found in self.candidates(count, each) if found.status == "fits"), None):
-                is_at_hand = each.count or (count == devices and not room.count)
+                is_at_hand = each.count or (count == devices and not budget.count)
                 place = "" if is_at_hand else f" on {count} devices that each have that much to themselves"
                 return f"The layout {best.name} would fit{place}: {best.overrides}."
         smaller = "task.activation_checkpointing=true, task.accumulate, " if self._job.trains else "a 16-bit dtype, "
         return f"No layout was found that would. Try {smaller}or a lower task.batch_size or task.seq_len."
 
-    def candidates(self, devices: int, room: Room | None) -> list[Candidate]:
+    def candidates(self, devices: int, budget: MemoryBudget | None) -> list[Candidate]:
         """Every layout of `devices`: first those that fit, fastest first; then those that do not; then the invalid."""
         layouts = layouts_of(devices, self._config.parallel, trains=self._job.trains)
         order = {"fits": 0, "too large": 1, "invalid": 2}
         return sorted(
-            (self._candidate(layout, room) for layout in layouts),
+            (self._candidate(layout, budget) for layout in layouts),
             key=lambda each: (
                 order[each.status],
                 each.estimated_seconds if each.status == "fits" else each.predicted_peak_bytes or 0,
             ),
         )
 
-    def _candidate(self, layout: Layout, room: Room | None) -> Candidate:
+    def _candidate(self, layout: Layout, budget: MemoryBudget | None) -> Candidate:
         progress.report()
         candidate = Candidate(layout.name, layout.model_dump(include=AXES), "invalid")
         try:
             if not self._is_ours:
                 config = self._config.model_copy(update={"parallel": layout})
-                self._backend.plan(config, self._skeleton, self._job.workload.example)
+                self._backend.plan(config, self._meta_model, self._job.workload.example)
             estimate = self._estimator.estimate(layout, self._drafts.plan(layout))
         except (Unsupported, UserError) as refusal:
             candidate.reason = str(refusal)
             return candidate
-        candidate.status = "fits" if room is None or room.needed(estimate.memory) <= room.nbytes else "too large"
+        candidate.status = "fits" if budget is None or budget.needed(estimate.memory) <= budget.nbytes else "too large"
         candidate.predicted_peak_bytes = max(group.peak_bytes for group in estimate.memory)
         candidate.estimated_seconds = estimate.seconds
         return candidate

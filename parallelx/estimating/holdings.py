@@ -22,13 +22,13 @@ class Held:
 
 
 class Parameters:
-    def __init__(self, skeleton: nn.Module) -> None:
-        self.blocks = block_names(skeleton)
-        blocks, parameters = set(self.blocks), dict(skeleton.named_parameters())
-        self._aliases = aliases(skeleton)
+    def __init__(self, meta_model: nn.Module) -> None:
+        self.blocks = block_names(meta_model)
+        blocks, parameters = set(self.blocks), dict(meta_model.named_parameters())
+        self._aliases = aliases(meta_model)
         self._sizes = {name: (value.numel(), value.itemsize) for name, value in parameters.items()}
         self._homes = {name: next((a for a in ancestors(name) if a in blocks), "") for name in parameters}
-        self.buffer_bytes = sum(buffer.nbytes for buffer in skeleton.buffers())
+        self.buffer_bytes = sum(buffer.nbytes for buffer in meta_model.buffers())
 
     def by_pipeline_rank(self, plan: Plan, ranks: int) -> list[list[Held]]:
         cuts = plan.tensor.cuts() if plan.tensor else {}

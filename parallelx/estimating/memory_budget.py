@@ -16,14 +16,14 @@ def gigabytes(nbytes: float) -> str:
 
 
 @dataclass(frozen=True)
-class Room:
+class MemoryBudget:
     nbytes: float
     # How many such memories the ranks are dealt out to; None where each rank has its own.
     count: int | None
     description: str
 
     @classmethod
-    def of(cls, config: Config, device_type: str, *, on_cluster: bool) -> "Room | None":
+    def of(cls, config: Config, device_type: str, *, on_cluster: bool) -> "MemoryBudget | None":
         """None for GPUs that this machine does not have. A cluster's ranks are given a device or a machine each."""
         if config.device_memory_gb:
             return cls(config.device_memory_gb * 1e9, None, "on each device (device_memory_gb)")

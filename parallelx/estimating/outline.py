@@ -14,12 +14,12 @@ _SPLITS = {
 }
 
 
-def outline(job: Job, skeleton: Any) -> list[str]:
+def outline(job: Job, meta_model: Any) -> list[str]:
     layout, plan = job.config.parallel, job.plan
     devices = f"{layout.world_size} {job.device_type} {'rank' if layout.world_size == 1 else 'ranks'}"
     rows, *length = next(iter(job.workload.example.values())).shape
     batch = " x ".join(map(str, [rows, *length]))
-    lines = [f"{type(skeleton).__name__}, {skeleton.num_parameters():,} parameters, batch {batch}, on {devices}"]
+    lines = [f"{type(meta_model).__name__}, {meta_model.num_parameters():,} parameters, batch {batch}, on {devices}"]
     if layout.data > 1:
         lines.append(f"data {layout.data}: ZeRO {layout.zero}, {_ZERO[layout.zero]}")
     if plan.tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from parallelx.data.batch import IGNORED_LABEL, Batch, batch_rows, place
+from parallelx.data.batch import IGNORED_LABEL, ModelInputs, batch_rows, place
 from parallelx.errors import Unsupported, first_line
 from parallelx.estimating.trace import Recorder, Trace, stand_in
 from parallelx.jobs.job import Job
@@ -33,27 +33,29 @@ class Pass:
     new_tokens: int = 0
 
 
-def probe(job: Job, skeleton: nn.Module) -> list[Pass]:
+def probe(job: Job, meta_model: nn.Module) -> list[Pass]:
     """Raises Unsupported for a model whose `forward` needs real weights."""
     workload, passes = job.workload, []
     if workload.batches:
-        passes.append(_pass(job, skeleton, workload.batches[0], trains=job.trains, new_tokens=0))
+        passes.append(_pass(job, meta_model, workload.batches[0], trains=job.trains, new_tokens=0))
     if workload.prompts:
-        passes.append(_pass(job, skeleton, workload.prompts, trains=False, new_tokens=workload.new_tokens))
+        passes.append(_pass(job, meta_model, workload.prompts, trains=False, new_tokens=workload.new_tokens))
     return passes
 
 
-def _pass(job: Job, skeleton: nn.Module, batch: Batch, *, trains: bool, new_tokens: int) -> Pass:
+def _pass(job: Job, meta_model: nn.Module, batch: ModelInputs, *, trains: bool, new_tokens: int) -> Pass:
     lengths = {value.shape[1] for value in batch.values() if _is_sequence(value)}
     length = max(lengths, default=1)
-    activations = length * sum(max(parameter.shape) for parameter in skeleton.parameters() if parameter.ndim > 1)
-    shortened = {prime: own for prime, own in zip(_free_primes(skeleton), sorted(lengths), strict=False) if prime < own}
+    activations = length * sum(max(parameter.shape) for parameter in meta_model.parameters() if parameter.ndim > 1)
+    shortened = {
+        prime: own for prime, own in zip(_free_primes(meta_model), sorted(lengths), strict=False) if prime < own
+    }
     # Some models insist on their length, and those that work in chunks take another path on a short row.
     attempts = [shortened] * (activations > _CHEAP_ACTIVATIONS) + [{}] * (activations < _MOST_ACTIVATIONS)
     is_chunked = any(value and _CHUNKS.search(key) for key, value in vars(job.model.config.get_text_config()).items())
     for stretch in reversed(attempts) if is_chunked else attempts:
         try:
-            trace = _trace(job, skeleton, _one_row(batch, stretch), stretch, trains=trains, new_tokens=new_tokens)
+            trace = _trace(job, meta_model, _one_row(batch, stretch), stretch, trains=trains, new_tokens=new_tokens)
             return Pass(trace, batch_rows(batch), length, trains, new_tokens)
         except Exception as error:
             cause = f"{type(error).__name__}: {first_line(error)}"
@@ -70,7 +72,7 @@ def _free_primes(model: Any) -> list[int]:
     return [prime for prime in _PRIMES if all(size % prime for size in sizes)]
 
 
-def _one_row(batch: Batch, stretch: dict[int, int]) -> Batch:
+def _one_row(batch: ModelInputs, stretch: dict[int, int]) -> ModelInputs:
     probe_length = {own: prime for prime, own in stretch.items()}
     row = {
         name: (value[:1, : probe_length.get(value.shape[1])] if _is_sequence(value) else value[:1]).clone()
@@ -84,9 +86,11 @@ def _one_row(batch: Batch, stretch: dict[int, int]) -> Batch:
     return row
 
 
-def _trace(job: Job, skeleton: Any, row: Batch, stretch: dict[int, int], *, trains: bool, new_tokens: int) -> Trace:
-    stand_ins = {id(p): nn.Parameter(stand_in(p.shape, p.dtype), p.requires_grad) for p in skeleton.parameters()}
-    model = copy.deepcopy(skeleton, stand_ins)
+def _trace(
+    job: Job, meta_model: Any, row: ModelInputs, stretch: dict[int, int], *, trains: bool, new_tokens: int
+) -> Trace:
+    stand_ins = {id(p): nn.Parameter(stand_in(p.shape, p.dtype), p.requires_grad) for p in meta_model.parameters()}
+    model = copy.deepcopy(meta_model, stand_ins)
     for module in model.modules():
         if hasattr(getattr(module, "config", None), "_experts_implementation"):
             module.config._experts_implementation = "eager"

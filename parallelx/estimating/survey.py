@@ -13,20 +13,22 @@ from parallelx.utils import progress
 
 def survey(config: Config, folder: Path, scratch: Path, on_cluster: bool) -> Surveyed:
     baseline = process_bytes()
-    job, skeleton = resolve_job(config, folder, scratch, notes=[])
-    forecast = Forecast(job, skeleton, process_bytes=baseline, on_cluster=on_cluster)
+    job, meta_model = resolve_job(config, folder, scratch, notes=[])
+    forecast = Forecast(job, meta_model, process_bytes=baseline, on_cluster=on_cluster)
     progress.report("comparing layouts")
     devices = config.parallel.devices or 1
-    candidates, notes, shortage = forecast.candidates(devices, forecast.room), [], None
+    candidates, notes, shortage = forecast.candidates(devices, forecast.budget), [], None
     if not candidates:
         raise ConfigError([f"No layout of {devices} devices has the sizes and ZeRO stage that are set. Drop them."])
     # A prime number of devices, say, may suit none of the model's axes.
     while (
-        candidates[0].status == "invalid" and devices > 1 and (fewer := forecast.candidates(devices - 1, forecast.room))
+        candidates[0].status == "invalid"
+        and devices > 1
+        and (fewer := forecast.candidates(devices - 1, forecast.budget))
     ):
         devices, candidates = devices - 1, fewer + candidates
         notes = [f"The model can take no layout of {config.parallel.devices} devices, so {devices} are used."]
-    if candidates[0].status == "too large" and forecast.room and not config.dry_run:
-        shortage = f"No layout of {devices} devices fits in {forecast.room}. {forecast.way_out(devices)}"
+    if candidates[0].status == "too large" and forecast.budget and not config.dry_run:
+        shortage = f"No layout of {devices} devices fits in {forecast.budget}. {forecast.way_out(devices)}"
     modules = [] if config.model.trust_remote_code else [job.model.model_class.__module__]
     return Surveyed(job.config, candidates, describe_environment(job.device_type), notes, shortage, modules)

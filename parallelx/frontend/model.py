@@ -8,7 +8,7 @@ import torch
 
 from parallelx.checkpoint.state import save_checkpoint
 from parallelx.data import splitting
-from parallelx.data.batch import IGNORED_LABEL, Batch, batch_rows
+from parallelx.data.batch import IGNORED_LABEL, ModelInputs, batch_rows
 from parallelx.errors import UserError
 from parallelx.models.weights import HeldWeights
 from parallelx.parallel.mesh import Mesh
@@ -23,7 +23,9 @@ _PROBE_TOKENS = 16
 
 
 class GuardedModel(ParallelModel):
-    def __init__(self, module: Any, plan: Plan, mesh: Mesh, example: Batch, *, activation_checkpointing: bool) -> None:
+    def __init__(
+        self, module: Any, plan: Plan, mesh: Mesh, example: ModelInputs, *, activation_checkpointing: bool
+    ) -> None:
         sketch = Sketch.of(module, example)
         super().__init__(module, plan, mesh, HeldWeights(module), activation_checkpointing=activation_checkpointing)
         self._sketch, self._planned_inputs = sketch, set(example)
@@ -43,7 +45,7 @@ class GuardedModel(ParallelModel):
         return super().generate(inputs, gather=gather, **arguments)
 
     def step(
-        self, batch: Batch, *, accumulate: int = 1, autocast: torch.dtype | None = None, loss_scale: float = 1.0
+        self, batch: ModelInputs, *, accumulate: int = 1, autocast: torch.dtype | None = None, loss_scale: float = 1.0
     ) -> torch.Tensor:
         divides = self._divides_rows or accumulate > 1
         batch = self._checked(dict(batch), divides=divides)
@@ -58,7 +60,7 @@ class GuardedModel(ParallelModel):
     def _divides_rows(self) -> bool:
         return self.mesh.data.size > 1 or self.mesh.pipeline.size > 1
 
-    def _checked(self, inputs: dict[str, Any], *, divides: bool) -> Batch:
+    def _checked(self, inputs: dict[str, Any], *, divides: bool) -> ModelInputs:
         batch = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor) and value.ndim}
         if not batch:
             return batch
@@ -80,7 +82,7 @@ class GuardedModel(ParallelModel):
             )
         return batch
 
-    def _learn_weighting(self, batch: Batch) -> None:
+    def _learn_weighting(self, batch: ModelInputs) -> None:
         """Parts of a batch are weighted by their labels, which is right only if the loss is a mean over those.
 
         The sketch tells whether it is, and whether it skips each row's first label, as most decoders do.
@@ -93,12 +95,12 @@ class GuardedModel(ParallelModel):
             return self._compare_losses(probe)
         self._compare_losses(_uneven_rows(batch, None))
 
-    def _compare_losses(self, probe: Batch) -> None:
-        pieces = splitting.deal(probe, rank=0, ranks=1, pieces=2)
+    def _compare_losses(self, probe: ModelInputs) -> None:
+        pieces = splitting.split_batch(probe, rank=0, ranks=1, pieces=2)
         whole, *losses = (float(self._sketch.run(part)["loss"]) for part in [probe, *(each.batch for each in pieces)])
 
         def error(shifted: bool) -> float:
-            weights = [weight for _, weight in splitting.weigh(probe, pieces, shifted=shifted)]
+            weights = [weight for _, weight in splitting.loss_weights(probe, pieces, shifted=shifted)]
             return abs(sum(weight * loss for weight, loss in zip(weights, losses, strict=True)) - whole)
 
         self._shifts_labels = probe.get("labels", torch.empty(0)).ndim == 2 and error(True) < error(False)
@@ -110,7 +112,7 @@ class GuardedModel(ParallelModel):
         self._weighable.add(frozenset(probe))
 
 
-def _uneven_rows(batch: Batch, tokens: int | None) -> Batch:
+def _uneven_rows(batch: ModelInputs, tokens: int | None) -> ModelInputs:
     """Three rows, of which the last has only two labels and the others have all."""
     rows = torch.tensor([0, 0, batch_rows(batch) - 1])
     probe = {name: value.cpu()[rows.clamp(max=len(value) - 1)] for name, value in batch.items()}
@@ -125,7 +127,7 @@ def _uneven_rows(batch: Batch, tokens: int | None) -> Batch:
     return probe
 
 
-def _checksum(batch: Batch) -> torch.Tensor:
+def _checksum(batch: ModelInputs) -> torch.Tensor:
     samples = [
         value.detach().flatten()[:: value.numel() // 2**16 + 1].double().cpu() for _, value in sorted(batch.items())
     ]

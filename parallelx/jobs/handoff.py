@@ -68,7 +68,7 @@ class Surveyed:
 class Referenced:
     reference: Sealed
     # What the plain model observed, which the ranks follow where they must see the same prefix.
-    guide: dict[str, Any]
+    reference_values: dict[str, Any]
     is_coarse: bool
     notes: list[str]
 

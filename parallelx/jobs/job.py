@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from parallelx.config.schema import Config
-from parallelx.data.batch import Batch
+from parallelx.data.batch import ModelInputs
 from parallelx.models.spec import ModelSpec
 from parallelx.planning.plan import Plan
 
@@ -24,15 +24,15 @@ INITIAL_LOSS_SCALE = 1024.0
 class Workload:
     """The inputs of a job: global batches for forward and training, and prompts to generate from."""
 
-    batches: list[Batch] = field(default_factory=list)
-    prompts: Batch | None = None
+    batches: list[ModelInputs] = field(default_factory=list)
+    prompts: ModelInputs | None = None
     new_tokens: int = 0
     pad_token_id: int = 0
     # The batches that the run being resumed has already trained on.
     steps_done: int = 0
 
     @property
-    def example(self) -> Batch:
+    def example(self) -> ModelInputs:
         return self.batches[0] if self.batches else self.prompts or {}
 
 
@@ -98,13 +98,15 @@ class Runner(Protocol):
 
     def enable_dropout(self) -> None: ...
 
-    def forward(self, batch: Batch, *, gather: bool) -> Any:
+    def forward(self, batch: ModelInputs, *, gather: bool) -> Any:
         """With `gather`, the model's output for all rows on every rank. Without, whatever is at hand."""
 
-    def generate(self, batch: Batch, **options: Any) -> Any:
+    def generate(self, batch: ModelInputs, **options: Any) -> Any:
         """What transformers' `generate` returns, for all rows on every rank."""
 
-    def train_step(self, batch: Batch, inspect: Callable[[NamedTensors], None] | None = None) -> tuple[float, float]:
+    def train_step(
+        self, batch: ModelInputs, inspect: Callable[[NamedTensors], None] | None = None
+    ) -> tuple[float, float]:
         """One AdamW step. Returns the loss and the gradient norm; `inspect` gets whole gradients before clipping."""
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:

@@ -17,7 +17,7 @@ _DEFAULT_TASKS = {"generate": "parallelx.tasks.generate.Generate", "forward": "p
 
 
 def resolve_job(config: Config, folder: Path, scratch: Path, notes: list[str]) -> tuple[Job, Any]:
-    """The job, as yet without a plan, and its model's skeleton."""
+    """The job, as yet without a plan, and its model on the meta device."""
     configure_torch(config, 1)
     patch_of(config)
     device_type = _device_type(config)
@@ -61,6 +61,8 @@ def _resolved(config: Config, spec: ModelSpec) -> Config:
 
 def unplanned_job(config: Config, spec: ModelSpec, device_type: str, folder: Path, scratch: Path) -> tuple[Job, Any]:
     task = task_of(config)
-    skeleton = spec.skeleton(torch.float32 if task.trains and "16" in config.dtype else getattr(torch, config.dtype))
-    workload = task.workload(Inputs(spec, skeleton, config.data, config.task.prompts))
-    return Job(config, spec, workload, Plan(), task.trains, device_type, folder, scratch), skeleton
+    meta_model = spec.meta_model(
+        torch.float32 if task.trains and "16" in config.dtype else getattr(torch, config.dtype)
+    )
+    workload = task.workload(Inputs(spec, meta_model, config.data, config.task.prompts))
+    return Job(config, spec, workload, Plan(), task.trains, device_type, folder, scratch), meta_model

@@ -159,7 +159,7 @@ class _Phases:
         return _REFERENCES.get(folder, lambda: self._call("jobs.phases.reference:observe_reference", trial, folder))
 
     def run_and_judge(self, trial: Trial, referenced: Referenced | None) -> Judged:
-        reports = self._ranks("jobs.phases.rank:run_rank", trial, referenced and referenced.guide)
+        reports = self._ranks("jobs.phases.rank:run_rank", trial, referenced and referenced.reference_values)
         return self._call("jobs.phases.judge:judge", trial, referenced, reports)
 
     def locate(self, trial: Trial, referenced: Referenced) -> list[Any]:
@@ -169,7 +169,7 @@ class _Phases:
             "jobs.phases.judge:locate",
             trial,
             referenced,
-            self._ranks("jobs.phases.rank:trace_rank", trial, referenced.guide),
+            self._ranks("jobs.phases.rank:trace_rank", trial, referenced.reference_values),
         )
 
     def _call(self, function: str, *args: Any) -> Any:

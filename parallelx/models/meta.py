@@ -14,7 +14,7 @@ from parallelx.models.structure import aliases, assign, owner
 _INITIALISERS = ("normal_", "uniform_", "kaiming_uniform_", "kaiming_normal_", "trunc_normal_", "erfinv_", "clamp_")
 
 
-def build_skeleton(construct: Callable[[], PreTrainedModel], dtype: torch.dtype, seed: int) -> PreTrainedModel:
+def build_meta_model(construct: Callable[[], PreTrainedModel], dtype: torch.dtype, seed: int) -> PreTrainedModel:
     """Parameters go to the meta device as they are made. Buffers stay real, since no checkpoint has them all."""
     with torch.random.fork_rng(devices=[]), _parameters_on_meta(), _SkipInitialisers():
         torch.default_generator.manual_seed(seed)

@@ -15,7 +15,7 @@ from parallelx.config.schema import ModelConfig
 from parallelx.errors import ConfigError, UserError, first_line
 from parallelx.models import hub
 from parallelx.models.catalogue import language_model_classes
-from parallelx.models.meta import build_skeleton
+from parallelx.models.meta import build_meta_model
 from parallelx.models.twin import shrink
 
 
@@ -84,16 +84,19 @@ class ModelSpec:
         # The grouped matrix product of experts has no float64 kernel.
         return {"dtype": dtype, **({"experts_implementation": "eager"} if dtype == torch.float64 else {})}
 
-    def skeleton(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    def meta_model(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         """The model with real buffers, and its parameters on the meta device."""
         construct = functools.partial(self.model_class._from_config, copy.deepcopy(self.config), **self.options(dtype))
         try:
-            model = build_skeleton(construct, dtype, self.seed)
+            model = build_meta_model(construct, dtype, self.seed)
         except ImportError as error:
             raise UserError(" ".join(str(error).split())[:300]) from error
         if self.pretrained and model.can_generate() and (self.folder() / "generation_config.json").exists():
             model.generation_config = GenerationConfig.from_pretrained(self.folder())
         return model
+
+    # Its released name.
+    skeleton = meta_model
 
     def from_pretrained(self, dtype: torch.dtype | str, **options: Any) -> tuple[PreTrainedModel, set[str]]:
         """The checkpoint as transformers loads it, and the names of the tensors that it lacks."""

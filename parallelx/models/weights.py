@@ -44,10 +44,10 @@ class RandomWeights:
 
     _CHUNK = 2**22
 
-    def __init__(self, skeleton: nn.Module, seed: int) -> None:
+    def __init__(self, meta_model: nn.Module, seed: int) -> None:
         self._seed = seed
-        self._shapes = {name: parameter.shape for name, parameter in skeleton.named_parameters()}
-        self._moments = {name: _moments(*owner(skeleton, name)) for name in self._shapes}
+        self._shapes = {name: parameter.shape for name, parameter in meta_model.named_parameters()}
+        self._moments = {name: _moments(*owner(meta_model, name)) for name in self._shapes}
 
     def __contains__(self, name: str) -> bool:
         return name in self._shapes
@@ -123,18 +123,18 @@ class StoredWeights:
 class PretrainedWeights:
     """A checkpoint under the model's own parameter names. What it lacks, such as a new head, is drawn at random."""
 
-    def __init__(self, spec: ModelSpec, skeleton: nn.Module, scratch: Path) -> None:
+    def __init__(self, spec: ModelSpec, meta_model: nn.Module, scratch: Path) -> None:
         stored = StoredWeights.in_folder(spec.folder(weights=True))
-        self._random = RandomWeights(skeleton, spec.seed)
+        self._random = RandomWeights(meta_model, spec.seed)
         self._sources: dict[str, tuple[StoredWeights, str]] = {}
-        wanted = aliases(skeleton) | {name: [name] for name in stored_buffers(skeleton)}
-        shapes = {name: tuple(tensor.shape) for name, tensor in skeleton.state_dict().items()}
+        wanted = aliases(meta_model) | {name: [name] for name in stored_buffers(meta_model)}
+        shapes = {name: tuple(tensor.shape) for name, tensor in meta_model.state_dict().items()}
         for name, names in wanted.items():
-            keys = (key for alias in names for key in _spellings(alias, str(skeleton.base_model_prefix)))
+            keys = (key for alias in names for key in _spellings(alias, str(meta_model.base_model_prefix)))
             key = next((key for key in keys if stored.shapes.get(key) == shapes[name]), None)
             if key is not None:
                 self._sources[name] = (stored, key)
-        if unresolved := [name for name in aliases(skeleton) if name not in self._sources]:
+        if unresolved := [name for name in aliases(meta_model) if name not in self._sources]:
             converted = StoredWeights([_convert(spec, [*wanted.keys() - self._sources.keys()], scratch)])
             self._sources |= {name: (converted, name) for name in converted.places}
         self.missing = [name for name in unresolved if name not in self._sources]
@@ -167,5 +167,5 @@ def _convert(spec: ModelSpec, names: list[str], scratch: Path) -> Path:
     return path
 
 
-def weights_of(spec: ModelSpec, skeleton: nn.Module, scratch: Path) -> Weights:
-    return PretrainedWeights(spec, skeleton, scratch) if spec.pretrained else RandomWeights(skeleton, spec.seed)
+def weights_of(spec: ModelSpec, meta_model: nn.Module, scratch: Path) -> Weights:
+    return PretrainedWeights(spec, meta_model, scratch) if spec.pretrained else RandomWeights(meta_model, spec.seed)

@@ -14,7 +14,7 @@ def whole_model(spec: ModelSpec, dtype: torch.dtype) -> PreTrainedModel:
     if spec.pretrained:
         model, missing = spec.from_pretrained(dtype)
     else:
-        model = spec.skeleton(dtype)
+        model = spec.meta_model(dtype)
         missing = set(aliases(model))
     random = RandomWeights(model, spec.seed)
     for name, names in aliases(model).items():

@@ -17,23 +17,25 @@ from parallelx.models.structure import ancestors, block_names, output_dim
 _ENOUGH_ROWS = 512
 
 
-def product(layer: Any, input: torch.Tensor, bias: torch.Tensor | None, *, transposed: bool) -> torch.Tensor:
+def deferrable_linear(layer: Any, input: torch.Tensor, bias: torch.Tensor | None, *, transposed: bool) -> torch.Tensor:
     """At whatever width the layer's weight has. Conv1D's weight is `transposed`."""
     weight = layer.weight
-    later = None if torch.compiler.is_compiling() else layer.__dict__.get("late_gradients")
-    if later is None or not torch.is_grad_enabled() or not _is_plain(weight):
+    deferred = None if torch.compiler.is_compiling() else layer.__dict__.get("deferred_grads")
+    if deferred is None or not torch.is_grad_enabled() or not _is_plain(weight):
         return nn.functional.linear(input, weight.T if transposed else weight, bias)
     device = input.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    return _Product.apply(input.to(dtype), weight, None if bias is None else bias.to(dtype), later, transposed)
+    return _DeferredLinear.apply(
+        input.to(dtype), weight, None if bias is None else bias.to(dtype), deferred, transposed
+    )
 
 
-def use_product(layer: Any) -> None:
+def use_deferrable_linear(layer: Any) -> None:
     transposed = output_dim(layer) == 1
-    layer.forward = lambda input: product(layer, input, layer.bias, transposed=transposed)
+    layer.forward = lambda input: deferrable_linear(layer, input, layer.bias, transposed=transposed)
 
 
-class LateGradients:
+class DeferredWeightGrads:
     """With `on_request`, no weight gradient is computed during the backward, only by `catch_up`."""
 
     def __init__(self, model: nn.Module, *, on_request: bool) -> None:
@@ -95,19 +97,24 @@ class LateGradients:
 
     def _switch(self, embeddings: list[nn.Embedding], *, on: bool) -> None:
         for layer in self._layers:
-            layer.__dict__["late_gradients"] = self if on else None
+            layer.__dict__["deferred_grads"] = self if on else None
         for embedding in embeddings:
             embedding.sparse = on
 
 
-class _Product(torch.autograd.Function):
+class _DeferredLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, input: torch.Tensor, weight: torch.Tensor, bias: Any, later: LateGradients, transposed: bool
+        context: Any,
+        input: torch.Tensor,
+        weight: torch.Tensor,
+        bias: Any,
+        deferred: DeferredWeightGrads,
+        transposed: bool,
     ) -> torch.Tensor:
         matrix = (weight.T if transposed else weight).to(input.dtype)
         context.save_for_backward(input, matrix)
-        context.weight, context.later, context.transposed = weight, later, transposed
+        context.weight, context.deferred, context.transposed = weight, deferred, transposed
         # Written into a tensor of its own, as a view could not be changed in place by the code that follows.
         output = input.new_empty(*input.shape[:-1], len(matrix))
         torch.mm(input.reshape(-1, input.shape[-1]), matrix.T, out=output.view(-1, len(matrix)))
@@ -117,7 +124,7 @@ class _Product(torch.autograd.Function):
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         input, matrix = context.saved_tensors
         outputs, inputs = gradient.reshape(-1, len(matrix)), input.detach().reshape(-1, input.shape[-1])
-        context.later.add(context.weight, *((inputs, outputs) if context.transposed else (outputs, inputs)))
+        context.deferred.add(context.weight, *((inputs, outputs) if context.transposed else (outputs, inputs)))
         wants_input, _, wants_bias, *_ = context.needs_input_grad
         return gradient @ matrix if wants_input else None, None, outputs.sum(0) if wants_bias else None, None, None
 

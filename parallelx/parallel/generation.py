@@ -30,7 +30,7 @@ def generate_rows(model: Any, mesh: Mesh, arguments: dict[str, Any], *, gather: 
     if mesh.data.size == 1:
         return model.generate(**arguments)
 
-    (piece,) = splitting.deal(batch, rank=mesh.data.rank, ranks=mesh.data.size)
+    (piece,) = splitting.split_batch(batch, rank=mesh.data.rank, ranks=mesh.data.size)
     total = batch_rows(batch)
     first = splitting.own_rows(total, rank=mesh.data.rank, ranks=mesh.data.size).start
     draws = (

@@ -10,19 +10,19 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 
-from parallelx.data import splitting
-from parallelx.data.batch import Batch
+from parallelx.data import outputs, splitting
+from parallelx.data.batch import ModelInputs
 from parallelx.errors import UserError
 from parallelx.models.randomness import Randomness
 from parallelx.models.structure import ancestors, block_names, output_dim
 from parallelx.models.weights import Weights
-from parallelx.parallel import data
+from parallelx.parallel import data_parallel
 from parallelx.parallel.comm import serialize
-from parallelx.parallel.deferred_weight_grads import LateGradients, use_product
+from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads, use_deferrable_linear
 from parallelx.parallel.dropout import OwnRandomness, separate_dropout
 from parallelx.parallel.generation import generate_rows
 from parallelx.parallel.mesh import Mesh
-from parallelx.parallel.pipeline.inference import Relay
+from parallelx.parallel.pipeline.inference import PipelineInference
 from parallelx.parallel.pipeline.schedule import Schedule
 from parallelx.parallel.pipeline.stage import Stages
 from parallelx.parallel.placement import Placement
@@ -58,13 +58,13 @@ class ParallelModel(nn.Module):
         self._shifts_labels = False
         self._without_cache = without_cache(module)
         self._is_sharded = mesh.data.size > 1 and mesh.layout.zero >= 2
-        self._relay = None
+        self._pipeline = None
         self._randomness: contextlib.AbstractContextManager = contextlib.nullcontext()
 
         blocks = block_names(module)
         for layer in module.modules() if plan.pipeline else ():
             if output_dim(layer) is not None:
-                use_product(layer)
+                use_deferrable_linear(layer)
         if plan.tensor:
             split_layers(module, plan.tensor, Collectives(mesh.tensor))
             sum_shared_gradients(module, plan.tensor, mesh.tensor)
@@ -73,7 +73,7 @@ class ParallelModel(nn.Module):
                 _recompute_in_backward(module.get_submodule(block))
         if plan.pipeline:
             stages = Stages(module, plan.pipeline, mesh.pipeline.rank, mesh.device)
-            self._relay = Relay(module, stages, mesh.pipeline, mesh.device)
+            self._pipeline = PipelineInference(module, stages, mesh.pipeline, mesh.device)
         self._load(blocks, weights, for_decoding=for_decoding and not self._is_sharded)
         self.train(module.training)
 
@@ -93,14 +93,14 @@ class ParallelModel(nn.Module):
         with torch.no_grad(), self._randomness:
             for piece in self._deal(batch, self._microbatches(batch, default=self.mesh.pipeline.size)):
                 given = piece.batch | options
-                output = self._relay.forward(given) if self._relay else self.module(**given)
+                output = self._pipeline.forward(given) if self._pipeline else self.module(**given)
                 if output is not None and not piece.is_filler:
                     targets = splitting.target_count(piece.batch, shifted=self._shifts_labels)
                     parts.append(outputs.Rows(output=output, targets=targets))
         self._reshard()
         joined = outputs.join(parts)
         if gather:
-            own = self._relay.share(joined) if self._relay else joined
+            own = self._pipeline.share(joined) if self._pipeline else joined
             joined = outputs.join(serialize.all_gather(self.mesh.data, own, self.mesh.device))
         return joined and joined["output"]
 
@@ -113,14 +113,14 @@ class ParallelModel(nn.Module):
         if is_looped and (arguments.get("num_beams") or self.module.generation_config.num_beams or 1) > 1:
             raise UserError("Beam search needs one stage per rank. Choose the schedule 1f1b or gpipe.")
         if self._is_sharded:
-            data.open_root(self.module)
+            data_parallel.open_root(self.module)
         try:
             return generate_rows(self.module, self.mesh, arguments, gather=gather, in_step=self._is_sharded)
         finally:
             self._reshard()
 
     def step(
-        self, batch: Batch, *, accumulate: int = 1, autocast: torch.dtype | None = None, loss_scale: float = 1.0
+        self, batch: ModelInputs, *, accumulate: int = 1, autocast: torch.dtype | None = None, loss_scale: float = 1.0
     ) -> torch.Tensor:
         """Forward and backward on the model's own loss, in `accumulate` parts. Returns that loss on every rank.
 
@@ -135,7 +135,7 @@ class ParallelModel(nn.Module):
         scale = loss_scale * mesh.data.size
         weighted = [
             (piece | self._without_cache, weight * scale)
-            for piece, weight in splitting.weigh(
+            for piece, weight in splitting.loss_weights(
                 batch, self._deal(batch, accumulate * count), shifted=self._shifts_labels
             )
         ]
@@ -143,15 +143,15 @@ class ParallelModel(nn.Module):
         for part in range(accumulate):
             microbatches = weighted[part * count : (part + 1) * count]
             with self._randomness:
-                if self._relay:
+                if self._pipeline:
                     loss += self._schedule.step(microbatches, autocast)
                 else:
                     loss += self._backward(*microbatches[0], autocast, is_last=part == accumulate - 1)
             progress.report()
-        if self._relay:
+        if self._pipeline:
             self._reshard()
             if mesh.data.size > 1 and not self._is_sharded:
-                data.average_gradients(self.module.parameters(), mesh.data)
+                data_parallel.average_gradients(self.module.parameters(), mesh.data)
             self.placement.sum_tied_gradients()
         return mesh.data.all_reduce(mesh.pipeline.all_reduce(loss.view(1))).view(()) / scale
 
@@ -159,7 +159,9 @@ class ParallelModel(nn.Module):
         """Undo `loss_scale` and clip by the whole model's norm, which is returned as it was before clipping."""
         norm = self.placement.gradient_norm() / loss_scale
         factor = (max_norm / (norm + 1e-6)).clamp(max=1.0) if max_norm else torch.ones_like(norm)
-        gradients = [data.local(parameter.grad) for parameter in self.module.parameters() if parameter.grad is not None]
+        gradients = [
+            data_parallel.local(parameter.grad) for parameter in self.module.parameters() if parameter.grad is not None
+        ]
         if gradients and (max_norm or loss_scale != 1):
             torch._foreach_mul_(
                 gradients, (factor / loss_scale).to(torch.promote_types(gradients[0].dtype, torch.float32))
@@ -177,7 +179,7 @@ class ParallelModel(nn.Module):
         """Tensor ranks draw the same masks, except inside a split; data ranks and stages draw their own."""
         mesh = self.mesh
         randomness = Randomness(self.module)
-        if self._relay and randomness.skips_layers:
+        if self._pipeline and randomness.skips_layers:
             raise UserError(
                 "LayerDrop skips layers at random, which stages cannot agree on. Set it to 0 in the config."
             )
@@ -198,21 +200,21 @@ class ParallelModel(nn.Module):
             # A block that shares a weight with another part of the model is sharded with the rest.
             is_own = shared.isdisjoint(name for name, _ in self.module.get_submodule(home).named_parameters(home))
             if self._is_sharded and (not home or (is_own and any(name in self.placement.held for name in names))):
-                data.shard(self.module.get_submodule(home), self.mesh)
+                data_parallel.shard(self.module.get_submodule(home), self.mesh)
 
-    def _deal(self, batch: Batch, pieces: int) -> list[splitting.Piece]:
-        return splitting.deal(batch, rank=self.mesh.data.rank, ranks=self.mesh.data.size, pieces=pieces)
+    def _deal(self, batch: ModelInputs, pieces: int) -> list[splitting.Piece]:
+        return splitting.split_batch(batch, rank=self.mesh.data.rank, ranks=self.mesh.data.size, pieces=pieces)
 
-    def _microbatches(self, batch: Batch, *, default: int, parts: int = 1) -> int:
+    def _microbatches(self, batch: ModelInputs, *, default: int, parts: int = 1) -> int:
         """The same on every rank, and no more than there are rows unless the schedule insists."""
         layout = self.mesh.layout
-        if not self._relay:
+        if not self._pipeline:
             return 1
         count = min(layout.microbatches or default, splitting.most_rows(batch, layout.data * parts))
         rounds = max(1, count // layout.pipeline) if layout.schedule == "interleaved" else 1
         return count if count % rounds == 0 else count - count % layout.pipeline
 
-    def _backward(self, batch: Batch, weight: float, dtype: torch.dtype | None, *, is_last: bool) -> torch.Tensor:
+    def _backward(self, batch: ModelInputs, weight: float, dtype: torch.dtype | None, *, is_last: bool) -> torch.Tensor:
         replicated = self._replicated
         with replicated.no_sync() if replicated and not is_last else contextlib.nullcontext():
             with torch.autocast(self.mesh.device.type, dtype, enabled=dtype is not None):
@@ -222,14 +224,22 @@ class ParallelModel(nn.Module):
 
     @functools.cached_property
     def _replicated(self) -> Any | None:
-        return data.replicate(self.module, self.mesh) if self.mesh.data.size > 1 and not self._is_sharded else None
+        return (
+            data_parallel.replicate(self.module, self.mesh)
+            if self.mesh.data.size > 1 and not self._is_sharded
+            else None
+        )
 
     @functools.cached_property
     def _schedule(self) -> Schedule:
-        assert self._relay is not None
+        assert self._pipeline is not None
         # FSDP reduces a block's gradients as soon as its backward ends, so they cannot wait.
-        late = None if self._is_sharded else LateGradients(self.module, on_request=self.mesh.layout.schedule == "zbv")
-        return Schedule(self.module, self._relay, self.mesh, late)
+        late = (
+            None
+            if self._is_sharded
+            else DeferredWeightGrads(self.module, on_request=self.mesh.layout.schedule == "zbv")
+        )
+        return Schedule(self.module, self._pipeline, self.mesh, late)
 
     def _reshard(self) -> None:
         """FSDP leaves weights whole after a forward that no backward follows."""

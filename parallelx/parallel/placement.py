@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from parallelx.models.cut import Cut
 from parallelx.models.structure import aliases, ancestors, assign, lookup, owner, stored_buffers
 from parallelx.models.weights import Weights
-from parallelx.parallel import data
+from parallelx.parallel import data_parallel
 from parallelx.parallel.decoding_memory import DecodingMemory
 from parallelx.parallel.mesh import Mesh
 from parallelx.planning.plan import Plan
@@ -118,7 +118,7 @@ class Placement:
     def share_like_parameter(self, name: str, source: Weights, key: str) -> torch.Tensor:
         """This rank's part of the stored tensor `key`, which has the shape of the parameter `name`."""
         values = source.read(key, self.places[name].cut, self._mesh.tensor.rank)
-        return data.shard_like(self.parameter(name).detach(), values, self._mesh.data)
+        return data_parallel.shard_like(self.parameter(name).detach(), values, self._mesh.data)
 
     def sum_tied_gradients(self) -> None:
         """A parameter that several stages use has a copy on each, and its gradient is the sum of theirs."""
@@ -129,7 +129,7 @@ class Placement:
                 continue
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            gradient, (first, *others) = data.local(parameter.grad), place.owners
+            gradient, (first, *others) = data_parallel.local(parameter.grad), place.owners
             if len(place.owners) == group.size:
                 group.all_reduce(gradient)
             elif group.rank == first:
@@ -155,9 +155,9 @@ class Placement:
                 continue
             if place.cut and place.cut.overlaps:
                 holders = place.cut.holders()[place.cut.index(mesh.tensor.rank)].to(mesh.device, gradient.dtype)
-                gradient = data.unshard(gradient, mesh.data).movedim(place.cut.dim, -1) * holders.rsqrt()
+                gradient = data_parallel.unshard(gradient, mesh.data).movedim(place.cut.dim, -1) * holders.rsqrt()
             if isinstance(gradient, DTensor) or mesh.data.rank == 0:
-                counted.append(data.local(gradient))
+                counted.append(data_parallel.local(gradient))
         squares = [_sum_of_squares(gradient) for gradient in counted]
         total = torch.stack(squares).sum() if squares else torch.zeros((), dtype=torch.float64, device=mesh.device)
         return mesh.world.all_reduce(total.view(1)).sqrt().view(())
@@ -168,7 +168,7 @@ class Placement:
         return DecodingMemory([place.share_shape(rank).numel() * place.dtype.itemsize for place in self.held.values()])
 
     def _join(self, place: Place, value: torch.Tensor) -> torch.Tensor:
-        share, tensor = data.unshard(value, self._mesh.data), self._mesh.tensor
+        share, tensor = data_parallel.unshard(value, self._mesh.data), self._mesh.tensor
         if place.cut is None:
             return share
         return place.cut.join(tensor.gather_uneven(share, place.cut.dim, place.cut.widths), prefer=tensor.rank)

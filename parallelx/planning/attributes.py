@@ -20,13 +20,13 @@ _MOST_GUESSES = 100
 
 
 def guess_attributes(
-    scope: nn.Module, heads: Heads, dealt: list[tuple[int, int]], columns: list[Cut]
+    scope: nn.Module, heads: Heads, head_spans: list[tuple[int, int]], columns: list[Cut]
 ) -> Iterator[dict[str, list[int]]]:
     """Sets of attribute values for each rank, likeliest first."""
     if heads.size == 1:
         yield {}
     per_group = heads.count // heads.groups
-    queries = [stop - start for start, stop in dealt]
+    queries = [stop - start for start, stop in head_spans]
     groups = [max(1, count // per_group) for count in queries]
     ratio = (per_group, [count // held for count, held in zip(queries, groups, strict=True)])
     meanings = [

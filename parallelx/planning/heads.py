@@ -30,21 +30,21 @@ class Heads:
     size: int
     groups: int
 
-    def deal(self, ranks: int) -> list[tuple[int, int]]:
+    def spans_by_rank(self, ranks: int) -> list[tuple[int, int]]:
         """Each rank's span of heads: whole groups if there are enough, or else a part of one group."""
         per_group = self.count // self.groups
         if self.groups >= ranks:
             return [(start * per_group, stop * per_group) for start, stop in spans(self.groups, ranks)]
-        dealt = [
+        head_spans = [
             (group * per_group + start, group * per_group + stop)
             for group, (first, last) in enumerate(spans(ranks, self.groups))
             for start, stop in spans(per_group, last - first)
         ]
         if self.count == 1:
             raise Unsplittable("every feature between its layers depends on all the others")
-        if any(start == stop for start, stop in dealt):
+        if any(start == stop for start, stop in head_spans):
             raise Unsplittable(f"its {self.count} heads are too few for {ranks} ranks")
-        return dealt
+        return head_spans
 
 
 class Dependence:

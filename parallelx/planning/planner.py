@@ -5,7 +5,7 @@ from pathlib import Path
 from torch import nn
 
 from parallelx.config.schema import Layout
-from parallelx.data.batch import Batch
+from parallelx.data.batch import ModelInputs
 from parallelx.errors import UserError
 from parallelx.planning.plan import Plan, TensorPlan
 from parallelx.planning.plan_file import read_tensor_plan
@@ -15,7 +15,7 @@ from parallelx.planning.stages import plan_stages
 from parallelx.planning.tensor import TensorPlanner
 
 
-def make_plan(model: nn.Module, layout: Layout, example: Batch) -> Plan:
+def make_plan(model: nn.Module, layout: Layout, example: ModelInputs) -> Plan:
     """Plan `layout` for a model, whose weights are not read and may be on the meta device."""
     if layout.tensor == layout.pipeline == 1:
         return Plan()

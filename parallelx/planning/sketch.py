@@ -11,7 +11,7 @@ import numpy
 import torch
 from torch import nn
 
-from parallelx.data.batch import Batch, place
+from parallelx.data.batch import ModelInputs, place
 from parallelx.errors import Unsupported, first_line
 from parallelx.models.experts import ExpertStack
 from parallelx.models.randomness import Randomness, set_training
@@ -42,7 +42,7 @@ class LowRank:
 
 
 class Sketch:
-    def __init__(self, model: nn.Module, example: Batch, dtype: torch.dtype = torch.float64) -> None:
+    def __init__(self, model: nn.Module, example: ModelInputs, dtype: torch.dtype = torch.float64) -> None:
         self._offsets, self._dtype = random.Random(0), dtype
         longest = max(sum(parameter.shape) for parameter in model.parameters())
         self._pool = _pool(1 << (longest * (_RANK + 2)).bit_length())
@@ -68,7 +68,7 @@ class Sketch:
         self.inputs = place(self._crop(example), torch.device("cpu"), dtype)
 
     @classmethod
-    def of(cls, model: nn.Module, example: Batch) -> "Sketch":
+    def of(cls, model: nn.Module, example: ModelInputs) -> "Sketch":
         """The best sketch that runs.
 
         For training it takes the training path, where BigBird, for one, gives each head its own random blocks; but
@@ -93,7 +93,7 @@ class Sketch:
             return (1 + 0.2 * values[: shape.numel()]).view(shape)
         return (values / max(shape[1:]) ** 0.5).as_strided(shape, [1] * len(shape))
 
-    def run(self, inputs: Batch | None = None) -> Any:
+    def run(self, inputs: ModelInputs | None = None) -> Any:
         given = self.inputs if inputs is None else place(inputs, torch.device("cpu"), self._dtype)
         return repeatably(self.model, given | without_cache(self.model))
 
@@ -101,7 +101,7 @@ class Sketch:
         start = self._offsets.randrange(len(self._pool) - count)
         return torch.from_numpy(self._pool[start : start + count])
 
-    def _crop(self, example: Batch) -> Batch:
+    def _crop(self, example: ModelInputs) -> ModelInputs:
         batch = {name: value[:2] for name, value in example.items() if name not in _TARGETS}
         if self.model.config.is_encoder_decoder and "decoder_input_ids" not in batch:
             source = example.get("labels", example.get("input_ids", torch.ones(len(next(iter(batch.values()))), 4)))

@@ -29,8 +29,8 @@ def split_pair(sketch: Sketch, flow: Flow, pair: Pair, arguments: dict[str, Any]
         heads = dependence.heads()
     except (RuntimeError, TypeError, KeyError, IndexError) as error:
         raise Unsplittable("gradients do not reach from its output layer back to its input layers") from error
-    dealt = heads.deal(ranks)
-    features = [(start * heads.size, stop * heads.size) for start, stop in dealt]
+    head_spans = heads.spans_by_rank(ranks)
+    features = [(start * heads.size, stop * heads.size) for start, stop in head_spans]
     reached = [dependence.of(*span) for span in features]
 
     split = Split("paired", [pair.scope], {}, list(pair.columns), pair.row)
@@ -43,13 +43,13 @@ def split_pair(sketch: Sketch, flow: Flow, pair: Pair, arguments: dict[str, Any]
     split.cuts[f"{pair.row}.weight"] = Cut(row_dim, dependence.width, tuple((span,) for span in features))
     _add_parameters(split, pair, reached)
     _add_latents(split, pair, dependence)
-    _add_arguments(split, [name for name in arguments if name in reached[0]], reached, heads, dealt)
+    _add_arguments(split, [name for name in arguments if name in reached[0]], reached, heads, head_spans)
     cut_sources = {source.name for name in split.arguments for source in flow.sources_of(arguments[name])}
     if strangers := pair.outside - cut_sources:
         raise Unsplittable(f"all its heads use {min(strangers)}, which lies outside it")
 
     proof = Proof(sketch, lambda: repeatably(scope, map_tensors(torch.clone, arguments)), ranks)
-    for split.attributes in guess_attributes(scope, heads, dealt, columns):
+    for split.attributes in guess_attributes(scope, heads, head_spans, columns):
         if proof.first_wrong([split]) is None:
             return _without_harmful_attributes(split, proof)
     raise Unsplittable("the ranks' partial outputs do not sum to the whole")
@@ -106,12 +106,16 @@ def _add_latents(split: Split, pair: Pair, dependence: Dependence) -> None:
 
 
 def _add_arguments(
-    split: Split, names: list[str], reached: list[dict[str, torch.Tensor]], heads: Heads, dealt: list[tuple[int, int]]
+    split: Split,
+    names: list[str],
+    reached: list[dict[str, torch.Tensor]],
+    heads: Heads,
+    head_spans: list[tuple[int, int]],
 ) -> None:
     for name in names:
         cut = _differing_cut([masks[name] for masks in reached])
         if cut is not None and cut.size % heads.count == 0:
-            by_head = Cut(cut.dim, heads.count, tuple((span,) for span in dealt))
+            by_head = Cut(cut.dim, heads.count, tuple((span,) for span in head_spans))
             split.arguments[name] = Argument(
                 by_head, folded=cut.dim == 0 and (cut.size > heads.count or reached[0][name].ndim == 3)
             )

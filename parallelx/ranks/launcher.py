@@ -12,8 +12,8 @@ from parallelx.ranks.cluster.lead import Lead
 from parallelx.ranks.cluster.roles import get_lead
 from parallelx.ranks.hosts import STARTUP_MODULES, Host, LocalHost
 from parallelx.ranks.messages import Preload, Start
-from parallelx.ranks.placement import LOOPBACK_ONLY, Place, place_across_machines, place_on_one_machine
-from parallelx.ranks.watcher import Job, OnProgress, Worker
+from parallelx.ranks.placement import LOOPBACK_ONLY, RankSlot, place_across_machines, place_on_one_machine
+from parallelx.ranks.watcher import OnProgress, Watcher, Worker
 
 
 class Launcher:
@@ -48,7 +48,7 @@ class Launcher:
             number = next(self._job_numbers)
             worker = Worker(name, logs / f"{name}.log", self._local)
             request = Start(number, function, _pickle(args), [None], LOOPBACK_ONLY)
-            return Job(number, [worker], timeout=timeout, on_progress=on_progress).run({self._local: request})[0]
+            return Watcher(number, [worker], timeout=timeout, on_progress=on_progress).run({self._local: request})[0]
 
     def run_ranks(
         self,
@@ -71,11 +71,11 @@ class Launcher:
                 workers.append(Worker(f"rank {rank.rank}", logs / f"rank{rank.rank}.log", host))
                 requests.setdefault(host, Start(number, function, pickled_args, [], environment)).ranks.append(rank)
             try:
-                return Job(number, workers, timeout=timeout, on_progress=on_progress).run(requests)
+                return Watcher(number, workers, timeout=timeout, on_progress=on_progress).run(requests)
             finally:
                 store.unlink(missing_ok=True)
 
-    def _place(self, world_size: int, store: Path) -> list[tuple[Host, Place]]:
+    def _place(self, world_size: int, store: Path) -> list[tuple[Host, RankSlot]]:
         if self._lead is None:
             return [(self._local, place) for place in place_on_one_machine(world_size, store)]
         followers = self._lead.followers(world_size)

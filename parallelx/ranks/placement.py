@@ -10,15 +10,15 @@ from parallelx.ranks.context import Rank
 _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
 
-Place = tuple[Rank, dict[str, str]]
+RankSlot = tuple[Rank, dict[str, str]]
 """A rank, and what to add to its environment."""
 
 
-def place_on_one_machine(world_size: int, store: Path) -> list[Place]:
+def place_on_one_machine(world_size: int, store: Path) -> list[RankSlot]:
     return [(Rank(rank, world_size, rank, world_size, f"file://{store}"), LOOPBACK_ONLY) for rank in range(world_size)]
 
 
-def place_across_machines(followers: list[FollowerHost], lead_address: str) -> list[Place]:
+def place_across_machines(followers: list[FollowerHost], lead_address: str) -> list[RankSlot]:
     nodes = [0, *(follower.hello.node for follower in followers)]
     remote = [follower for follower in followers if follower.hello.node != 0]
     interfaces = {0: remote[0].lead_interface} | {follower.hello.node: follower.hello.interface for follower in remote}

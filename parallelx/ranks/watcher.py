@@ -50,7 +50,7 @@ class Worker:
         return self.end.kind == "exited" and self.end.data == -signal.SIGABRT
 
 
-class Job:
+class Watcher:
     def __init__(self, number: int, workers: list[Worker], *, timeout: float, on_progress: OnProgress | None) -> None:
         self._number = number
         self._workers = workers

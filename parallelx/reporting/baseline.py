@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from parallelx.reporting import text
-from parallelx.reporting.labels import Job
-from parallelx.reporting.ranking import Group, agree, hardware, is_rankable, is_slower, settings, step_seconds
+from parallelx.reporting.labels import JobLabels
+from parallelx.reporting.ranking import Ranking, agree, hardware, is_rankable, is_slower, settings, step_seconds
 from parallelx.result import Result
 
 
@@ -24,10 +24,10 @@ class Changes:
         return f"{found}; {text.count(self.matched, 'job')} matched the baseline."
 
 
-def compare_with_baseline(groups: Sequence[Group], baseline: Sequence[Result], *, tolerance: float) -> Changes:
+def compare_with_baseline(groups: Sequence[Ranking], baseline: Sequence[Result], *, tolerance: float) -> Changes:
     earlier: dict[tuple[str, str], list[tuple[Result, dict[str, Any]]]] = defaultdict(list)
     for result in baseline:
-        job = Job.of(result)
+        job = JobLabels.of(result)
         earlier[job.model, job.setup].append((result, settings(result)))
 
     changes = Changes()
@@ -42,7 +42,7 @@ def compare_with_baseline(groups: Sequence[Group], baseline: Sequence[Result], *
             changes.matched += bool(matches)
             _compare_verdicts(name, entry.result, matches, changes)
             _compare_speeds(name, entry.result, matches, tolerance, changes)
-    missing = dict.fromkeys(Job.of(result).name for result in baseline if id(result) not in seen)
+    missing = dict.fromkeys(JobLabels.of(result).name for result in baseline if id(result) not in seen)
     changes.notes += [f"{name}: only in the baseline." for name in missing]
     return changes
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from parallelx.reporting import text
 from parallelx.reporting.labels import finite, peak_memory, throughput
 from parallelx.reporting.markup import Markup, join, tag
-from parallelx.reporting.ranking import Entry, Group, speed, step_seconds
+from parallelx.reporting.ranking import Entry, Ranking, speed, step_seconds
 from parallelx.result import LayerError
 
 WIDTH, HEIGHT = 480, 280
@@ -70,7 +70,7 @@ class Plot:
         return tag("svg", frame, marks, viewBox=f"0 0 {WIDTH} {HEIGHT}", role="img", aria_label=label)
 
 
-def throughput_chart(group: Group) -> Markup | None:
+def throughput_chart(group: Ranking) -> Markup | None:
     """Each ranked job as a dot, numbered with its place. Best is top left."""
     entries = [entry for entry in group.ranked if peak_memory(entry.result)]
     if not entries:
@@ -116,7 +116,7 @@ def _badge_spots(points: list[tuple[float, float]]) -> list[tuple[float, float]]
     return taken[len(points) :]
 
 
-def loss_chart(group: Group) -> Markup | None:
+def loss_chart(group: Ranking) -> Markup | None:
     """Each job's loss over a broad band that is the reference's, so that a curve which leaves it stands out."""
     curves = [(entry, points) for entry in group.entries if (points := _losses(entry, "loss"))]
     if not curves:

@@ -12,7 +12,7 @@ from parallelx.reporting.compiled import geometric_means
 from parallelx.reporting.csv_table import render_csv
 from parallelx.reporting.labels import peak_memory, speedup
 from parallelx.reporting.page import render_page
-from parallelx.reporting.ranking import Group, group_results, speed, step_seconds
+from parallelx.reporting.ranking import Ranking, group_results, speed, step_seconds
 from parallelx.reporting.terminal import Screen, plain_table, short_path, verdict_label
 from parallelx.result import Result, write_atomically
 
@@ -45,7 +45,7 @@ def publish(
     screen.show(Text.assemble(("Report  ", "bold"), f"{short_path(folder / PAGE_NAME)} (and {CSV_NAME})"))
 
 
-def _show_group(screen: Screen, group: Group) -> None:
+def _show_group(screen: Screen, group: Ranking) -> None:
     measures = ("throughput", "step", "speed-up", "peak")
     table = plain_table("#", "setup", "verdict", *measures, numeric=("#", *measures))
     for entry in group.entries:

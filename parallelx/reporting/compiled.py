@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 
 from parallelx.reporting import text
-from parallelx.reporting.labels import Job, speedup
+from parallelx.reporting.labels import JobLabels, speedup
 from parallelx.result import Result
 
 
@@ -12,7 +12,7 @@ def geometric_means(results: Sequence[Result]) -> list[str]:
     """A sentence for each compiler and task that was timed in several jobs. It says how many had no speed-up."""
     groups: dict[tuple[str, str], list[float | None]] = {}
     for result in results:
-        if (job := Job.of(result)).compile != "none":
+        if (job := JobLabels.of(result)).compile != "none":
             groups.setdefault((job.compile, job.task), []).append(speedup(result, "compile_speedup"))
     return [
         f"{compiler}, {task}: {text.ratio(statistics.geometric_mean(gains))} over eager, the geometric mean of "

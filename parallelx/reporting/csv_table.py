@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from parallelx.reporting.labels import finite, location, peak_memory, setting, speedup
-from parallelx.reporting.ranking import Entry, Group
+from parallelx.reporting.ranking import Entry, Ranking
 from parallelx.reporting.text import one_line
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
@@ -16,7 +16,7 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 METRICS = ("timing_valid", "step_seconds", "tokens_per_second", "examples_per_second", "speedup", "peak_memory_bytes")
 
 
-def render_csv(groups: Sequence[Group], folder: Path) -> str:
+def render_csv(groups: Sequence[Ranking], folder: Path) -> str:
     rows = [_row(group, entry, folder) for group in groups for entry in group.entries]
     columns = list(dict.fromkeys(column for row in rows for column in row))
     file = io.StringIO()
@@ -27,7 +27,7 @@ def render_csv(groups: Sequence[Group], folder: Path) -> str:
     return file.getvalue()
 
 
-def _row(group: Group, entry: Entry, folder: Path) -> dict[str, Any]:
+def _row(group: Ranking, entry: Entry, folder: Path) -> dict[str, Any]:
     result = entry.result
     metrics = {**dict.fromkeys(METRICS), **result.metrics, "peak_memory_bytes": peak_memory(result)}
     metrics |= {name: speedup(result, name) for name in ("speedup", "compile_speedup") if name in metrics}

@@ -12,7 +12,7 @@ from parallelx.result import Result
 
 
 @dataclass(frozen=True)
-class Job:
+class JobLabels:
     """The labels of one job. A default (`torch`, no compiler, `1f1b`) is left out of the longer names."""
 
     model: str
@@ -24,7 +24,7 @@ class Job:
     compile: str
 
     @classmethod
-    def of(cls, result: Result) -> "Job":
+    def of(cls, result: Result) -> "JobLabels":
         def label(key: str, default: str) -> str:
             value = setting(result, key)
             return one_line(value) if isinstance(value, str) and value else default

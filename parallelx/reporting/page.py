@@ -9,7 +9,7 @@ from parallelx.reporting import charts, text
 from parallelx.reporting.baseline import Changes
 from parallelx.reporting.labels import listed_output, location, peak_memory, speedup
 from parallelx.reporting.markup import Markup, join, table, tag
-from parallelx.reporting.ranking import Entry, Group, speed, step_seconds
+from parallelx.reporting.ranking import Entry, Ranking, speed, step_seconds
 from parallelx.result import VERDICTS, Result
 
 HEAD = Markup(
@@ -20,12 +20,12 @@ HEAD = Markup(
 MAX_TEXT_ROWS = 8
 
 
-def render_page(groups: Sequence[Group], folder: Path, unreadable: Sequence[str], changes: Changes | None) -> str:
+def render_page(groups: Sequence[Ranking], folder: Path, unreadable: Sequence[str], changes: Changes | None) -> str:
     return _Page(groups, folder).render(unreadable, changes)
 
 
 class _Page:
-    def __init__(self, groups: Sequence[Group], folder: Path) -> None:
+    def __init__(self, groups: Sequence[Ranking], folder: Path) -> None:
         self.groups, self.folder = groups, folder
         self.jobs = [(group, entry) for group in groups for entry in group.entries]
         self.anchors = {id(entry): f"job-{index}" for index, (_, entry) in enumerate(self.jobs)}
@@ -68,7 +68,7 @@ class _Page:
             by_setup, key=lambda job: (job.backend != "torch", job.backend, job.layout != "single", job.setup)
         )
 
-        def cell(group: Group, setup: str) -> list[Markup]:
+        def cell(group: Ranking, setup: str) -> list[Markup]:
             return [
                 self.link(
                     entry,
@@ -86,7 +86,7 @@ class _Page:
         )
         return tag("div.card.matrix", table(["", *headers], rows), key)
 
-    def ranking(self, group: Group) -> Markup | None:
+    def ranking(self, group: Ranking) -> Markup | None:
         if not group.ranked:
             return None
         rows = (
@@ -132,7 +132,7 @@ class _Page:
             cards.append(tag("div.card", title, tag("div.pair", tag("div", chart), story) if chart else story))
         return join(cards)
 
-    def details(self, group: Group, entry: Entry) -> Markup:
+    def details(self, group: Ranking, entry: Entry) -> Markup:
         result = entry.result
         prompts, texts = listed_output(result, "prompts"), listed_output(result, "text")
         samples = [
@@ -166,7 +166,7 @@ def _section(anchor: str, title: str, hint: str, content: Markup | None) -> Mark
     return tag("section", tag("h2", title), tag("p.quiet", hint) if hint else None, content, id=anchor)
 
 
-def _answer(group: Group) -> Markup:
+def _answer(group: Ranking) -> Markup:
     if not group.ranked:
         return tag("div.card.answer.none", tag("h3", group.title), tag("p.quiet", group.answer))
     best = group.ranked[0]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from parallelx.reporting import text
-from parallelx.reporting.labels import Job, metric, speedup, throughput, timing_is_valid
+from parallelx.reporting.labels import JobLabels, metric, speedup, throughput, timing_is_valid
 from parallelx.result import VERDICTS, Result
 
 # The config sections that say what is computed, and those that change neither the answer nor its cost.
@@ -19,7 +19,7 @@ DEFAULT_TOLERANCE = 0.1
 @dataclass
 class Entry:
     result: Result
-    job: Job
+    job: JobLabels
     # The setup, with whatever else tells it from others in its group.
     label: str
     place: int | None = None
@@ -37,7 +37,7 @@ class Entry:
 
 
 @dataclass
-class Group:
+class Ranking:
     """Jobs that did the same work on the same hardware, fastest first."""
 
     title: str
@@ -68,16 +68,16 @@ class Group:
         return f"Fastest correct: {best.label} ({', '.join(facts)}).{tied}"
 
 
-def group_results(results: Sequence[Result]) -> list[Group]:
-    entries = [Entry(result, job := Job.of(result), job.setup) for result in results]
-    groups: dict[tuple[str | None, str, str], Group] = {}
+def group_results(results: Sequence[Result]) -> list[Ranking]:
+    entries = [Entry(result, job := JobLabels.of(result), job.setup) for result in results]
+    groups: dict[tuple[str | None, str, str], Ranking] = {}
     # Jobs that never ran come last, so that they can join the group that they were meant for.
     for entry in sorted(entries, key=lambda entry: not _ran(entry.result)):
         result = entry.result
         group = None if _ran(result) else _intended_group(entry, groups.values())
         if group is None:
             key = (result.work, entry.job.work, hardware(result))
-            group = groups.setdefault(key, Group(entry.job.work, result.work, hardware(result)))
+            group = groups.setdefault(key, Ranking(entry.job.work, result.work, hardware(result)))
         group.entries.append(entry)
     for group in groups.values():
         _rank(group)
@@ -146,7 +146,7 @@ def _work_settings(result: Result) -> dict[str, Any]:
     return {key: value for key, value in settings(result).items() if key.split(".")[0] in WORK_SECTIONS}
 
 
-def _intended_group(entry: Entry, groups: Iterable[Group]) -> Group | None:
+def _intended_group(entry: Entry, groups: Iterable[Ranking]) -> Ranking | None:
     wanted, machine = _work_settings(entry.result), _machine(entry.result)
     fitting = [
         group
@@ -159,7 +159,7 @@ def _intended_group(entry: Entry, groups: Iterable[Group]) -> Group | None:
     return fitting[0] if len(fitting) == 1 else None
 
 
-def _rank(group: Group) -> None:
+def _rank(group: Ranking) -> None:
     def order(entry: Entry) -> tuple[int, float]:
         return (
             (0, step_seconds(entry.result)) if is_rankable(entry.result) else (1, VERDICTS.index(entry.result.verdict))
@@ -180,7 +180,7 @@ def _tell_entries_apart(entries: list[Entry]) -> None:
             entry.label = f"{entry.label} {difference}".strip()
 
 
-def _tell_groups_apart(groups: Iterable[Group]) -> None:
+def _tell_groups_apart(groups: Iterable[Ranking]) -> None:
     namesakes = defaultdict(list)
     for group in groups:
         namesakes[group.title].append(group)

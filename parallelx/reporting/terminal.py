@@ -12,7 +12,7 @@ from rich.text import Text
 
 from parallelx.reporting import text
 from parallelx.reporting.forecast import MAX_CANDIDATES, candidate_rows, memory_rows
-from parallelx.reporting.labels import Job, finite, listed_output, metric, peak_memory, speedup, throughput
+from parallelx.reporting.labels import JobLabels, finite, listed_output, metric, peak_memory, speedup, throughput
 from parallelx.reporting.text import one_line
 from parallelx.result import FILE_NAME, Check, Result
 
@@ -85,7 +85,7 @@ class Progress:
 
 def show_result(result: Result) -> None:
     screen = Screen()
-    screen.show(Text.assemble(verdict_label(result), "  ", (Job.of(result).name, "bold")))
+    screen.show(Text.assemble(verdict_label(result), "  ", (JobLabels.of(result).name, "bold")))
     if result.reason:
         screen.show(text.printable(result.reason))
     if result.checks:
@@ -123,7 +123,7 @@ def show_line(result: Result) -> None:
         facts.append(one_line(result.reason, 300))
     line = Text.assemble(verdict_label(result))
     line.align("left", len("UNSUPPORTED "))
-    Screen().show(Text.assemble(line, Job.of(result).name, "  ", (", ".join(facts), "dim")))
+    Screen().show(Text.assemble(line, JobLabels.of(result).name, "  ", (", ".join(facts), "dim")))
 
 
 def show_problems(problems: list[str]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from parallelx.errors import UserError
 from parallelx.reporting import text
 from parallelx.reporting.labels import metric, setting
-from parallelx.reporting.ranking import Entry, Group, group_results
+from parallelx.reporting.ranking import Entry, Ranking, group_results
 from parallelx.reporting.terminal import short_path
 from parallelx.reporting.wandb_session import RunLink, call_quietly, client_settings, explain, has_key
 from parallelx.result import Result
@@ -71,7 +71,7 @@ def _sync_commands(directories: list[Path]) -> list[str]:
     return commands
 
 
-def _save(groups: list[Group], links: dict[Path, RunLink]) -> str:
+def _save(groups: list[Ranking], links: dict[Path, RunLink]) -> str:
     # wandb-workspaces itself ignores offline mode, and would prompt for a missing key.
     if (mode := client_settings().mode) in ("offline", "dryrun", "disabled"):
         raise UserError(f"W&B is set to {mode}. Unset WANDB_MODE or run `wandb online`, then run the report again.")

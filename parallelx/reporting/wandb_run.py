@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from parallelx.config.schema import WandbConfig
-from parallelx.reporting.labels import Job, finite, listed_output, speedup
+from parallelx.reporting.labels import JobLabels, finite, listed_output, speedup
 from parallelx.reporting.terminal import short_path
 from parallelx.reporting.text import one_line, printable
 from parallelx.reporting.wandb_session import LINK_FILE, RunLink, call_quietly, client_settings, explain, has_key
@@ -105,7 +105,7 @@ def _log(result: Result, folder: Path, settings: WandbConfig, group: str | None,
     # Finished runs are reference cycles, which Python by itself would let pile up for hundreds of jobs.
     if next(_run_numbers) % RUNS_BETWEEN_COLLECTIONS == 0:
         gc.collect()
-    job, run_id = Job.of(result), secrets.token_hex(6)
+    job, run_id = JobLabels.of(result), secrets.token_hex(6)
     tags = [job.model, job.task, job.layout, job.backend, job.dtype, result.verdict, *settings.tags]
     if job.compile != "none":
         tags.append(job.compile)

@@ -23,7 +23,12 @@ class Run:
     observation: Observation
     is_reference: bool
     # The values that the plain model observed; None for the plain model itself, and when nothing is verified.
-    guide: dict[str, Any] | None = None
+    reference_values: dict[str, Any] | None = None
+
+    @property
+    def guide(self) -> dict[str, Any] | None:
+        """The released name of `reference_values`."""
+        return self.reference_values
 
     def save_model(self, progress: dict[str, Any] | None = None) -> None:
         """Write the job's model/ folder, with the tokenizer if there is one."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from parallelx.data.batch import Batch, batch_rows, batch_tokens
+from parallelx.data.batch import ModelInputs, batch_rows, batch_tokens
 from parallelx.data.inputs import Inputs
 from parallelx.errors import Unsupported
 from parallelx.jobs.job import Job, Runner, Workload
@@ -54,7 +54,7 @@ class Forward(Task):
         return with_text(job, batch, tokens)
 
 
-def outputs_of(runner: Runner, batch: Batch) -> dict[str, torch.Tensor]:
+def outputs_of(runner: Runner, batch: ModelInputs) -> dict[str, torch.Tensor]:
     """The model's first output is named `logits`, whatever it calls it; the others keep their names."""
     found = {
         name: value
@@ -69,24 +69,24 @@ def outputs_of(runner: Runner, batch: Batch) -> dict[str, torch.Tensor]:
     return {"logits" if name == first else name: value for name, value in found.items()}
 
 
-def record_outputs(run: Run, batch: Batch) -> None:
+def record_outputs(run: Run, batch: ModelInputs) -> None:
     outputs = outputs_of(run.runner, batch)
     run.observation.values["outputs"] = list(outputs)
     for name, value in outputs.items():
         run.observation.record(name, value)
 
 
-def check_outputs(job: Job, evidence: Evidence, batch: Batch, *, noise: float = 0.0) -> list[Check]:
+def check_outputs(job: Job, evidence: Evidence, batch: ModelInputs, *, noise: float = 0.0) -> list[Check]:
     return [evidence.output(name, mask=unpadded(job, batch), noise=noise) for name in evidence.truth.values["outputs"]]
 
 
-def unpadded(job: Job, batch: Batch) -> torch.Tensor | None:
+def unpadded(job: Job, batch: ModelInputs) -> torch.Tensor | None:
     """Outputs at padding mean nothing, and attention kernels differ on them."""
     has_mask = "attention_mask" in batch and not job.model.config.is_encoder_decoder
     return batch["attention_mask"].bool() if has_mask else None
 
 
-def with_text(job: Job, prompts: Batch, tokens: list[list[int]]) -> dict[str, Any]:
+def with_text(job: Job, prompts: ModelInputs, tokens: list[list[int]]) -> dict[str, Any]:
     output: dict[str, Any] = {"token_ids": tokens}
     if tokenizer := job.model.tokenizer():
         output["text"] = tokenizer.batch_decode(tokens, skip_special_tokens=True)

@@ -37,7 +37,7 @@ class Generate(Task):
 
     def observe(self, run: Run, name: str = "logits") -> None:
         """Logits are compared on the same prefix, so a run that leaves the plain model's text is led along it too."""
-        expected = run.guide[name] if run.guide else None
+        expected = run.reference_values[name] if run.reference_values else None
         tokens, logits = self.decode(run.job, run.runner, forced=expected if run.is_reference else None)
         run.observation.values[name] = tokens
         run.observation.record(name, logits)
@@ -92,7 +92,7 @@ class Generate(Task):
             run.observation.values["timed tokens differ"] = any(row[: len(own)] != own for row, own in rows)
 
     def retrace(self, run: Run) -> None:
-        self.decode(run.job, run.runner, forced=run.guide["logits"] if run.guide else None)
+        self.decode(run.job, run.runner, forced=run.reference_values["logits"] if run.reference_values else None)
 
     def output(self, job: Job, observation: Observation, name: str = "logits") -> dict[str, Any]:
         return with_text(job, job.workload.prompts or {}, observation.values[name])

@@ -72,7 +72,9 @@ class Hybrid(Task):
         return generation | {"step": Timed(turn, generation["step"].tokens, generation["step"].examples)}
 
     def retrace(self, run: Run) -> None:
-        self._generate.decode(run.job, run.runner, forced=run.guide[_BEFORE] if run.guide else None)
+        self._generate.decode(
+            run.job, run.runner, forced=run.reference_values[_BEFORE] if run.reference_values else None
+        )
         super().retrace(run)
 
     def output(self, job: Job, observation: Observation) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from parallelx.checkpoint.files import read_training_state
-from parallelx.data.batch import Batch, batch_rows, batch_tokens
+from parallelx.data.batch import ModelInputs, batch_rows, batch_tokens
 from parallelx.data.inputs import Inputs
 from parallelx.errors import ConfigError
 from parallelx.jobs.job import Job, NamedTensors, Workload
@@ -134,7 +134,7 @@ class Train(Task):
         loss, norm = run.runner.train_step(batch, inspect if is_recorded else None)
         return loss, norm, time.perf_counter() - start - recording
 
-    def _identity(self, first: Batch) -> dict[str, Any]:
+    def _identity(self, first: ModelInputs) -> dict[str, Any]:
         """What a resumed run must share with the saved one to be on the same loss curve."""
         config, (rows, length) = self.config, self.shape()
         return {
@@ -147,7 +147,7 @@ class Train(Task):
             "seed": config.seed,
         }
 
-    def _steps_done(self, first: Batch) -> int:
+    def _steps_done(self, first: ModelInputs) -> int:
         if not self.settings.resume:
             return 0
         saved = read_training_state(Path(self.settings.resume))["extra"]

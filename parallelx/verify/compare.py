@@ -32,7 +32,7 @@ class Tolerance:
     def of(cls, dtype: torch.dtype) -> "Tolerance":
         if dtype.itemsize == 2:
             return cls(4, torch.finfo(dtype).eps / 2, too_noisy=1.0)
-        # A float64 model still computes its loss and many norms in float32, so float32 is its yardstick too.
+        # A float64 model still computes its loss and many norms in float32, so float32 sets its limits too.
         return cls(10, FLOAT32_EPSILON, ceiling=1e-4 if dtype == torch.float64 else math.inf)
 
     def limit(self, *noises: float) -> float:
@@ -52,7 +52,7 @@ class Evidence:
     # The plain model at the job's dtype, the widest run of it, and the run whose distance from that is the noise.
     plain: Observation
     truth: Observation
-    yardstick: Observation
+    noise_run: Observation
     dtype: torch.dtype
     plain_runner: Callable[[], Runner]
     layers: list[LayerError] = field(default_factory=list)
@@ -61,12 +61,17 @@ class Evidence:
     def tolerance(self) -> Tolerance:
         return Tolerance.of(self.dtype)
 
+    @property
+    def yardstick(self) -> Observation:
+        """The released name of `noise_run`."""
+        return self.noise_run
+
     def output(
         self, name: str, *, mask: torch.Tensor | None = None, ours: str | None = None, noise: float = 0.0
     ) -> Check:
         """Compare the vectors along the last dim at the positions in `mask`."""
         truth = self.truth[name]
-        own_noise = self._output_error(self.yardstick[name], truth, mask)
+        own_noise = self._output_error(self.noise_run[name], truth, mask)
         # After training steps, outputs also carry the noise of the gradients, and the weights have their own check.
         if self.tolerance.limit(own_noise) > (1.0 if noise else self.tolerance.too_noisy):
             raise UserError(
@@ -109,7 +114,7 @@ class Evidence:
         def errors(values: list[float]) -> list[float]:
             return [abs(value - true) / max(abs(true), 1e-3) for value, true in zip(values, truth, strict=True)]
 
-        limit = self.tolerance.limit(*errors(self.yardstick.values[name][first_step:]), noise)
+        limit = self.tolerance.limit(*errors(self.noise_run.values[name][first_step:]), noise)
         found = errors(self.ours.values[name])
         step = next((step for step, error in enumerate(found) if not error <= limit), None)
         return verdict_on(
@@ -142,7 +147,7 @@ class Evidence:
                 return math.inf if prefix == "weight" else sum(map(_root_mean_square, present)) / scales[name]
             return _distance(*present) / scales[name]
 
-        noises = {name: error(self.yardstick, name) for name in scales}
+        noises = {name: error(self.noise_run, name) for name in scales}
         # A small parameter's error, too, can be small by luck.
         typical = math.sqrt(statistics.fmean(noise**2 for noise in noises.values()))
         layers = [

@@ -25,7 +25,7 @@ _MOST_ROWS = 256
 
 
 @dataclass
-class Call:
+class ModuleOutput:
     """One output of a module, with its last dim projected onto a few fixed directions."""
 
     name: str
@@ -35,7 +35,9 @@ class Call:
 
 
 @contextlib.contextmanager
-def tracing(model: nn.Module, computes: Callable[[str], bool], plan: Plan | None = None) -> Iterator[list[Call]]:
+def tracing(
+    model: nn.Module, computes: Callable[[str], bool], plan: Plan | None = None
+) -> Iterator[list[ModuleOutput]]:
     """Given the plan, a whole model also records each rank's share of the outputs of column layers."""
     splits = plan.tensor.splits if plan and plan.tensor else []
     cuts: dict[str, Cut] = {
@@ -44,7 +46,7 @@ def tracing(model: nn.Module, computes: Callable[[str], bool], plan: Plan | None
         for scope in split.scopes
         for name in split.columns
     }
-    calls: list[Call] = []
+    calls: list[ModuleOutput] = []
 
     @torch.compiler.disable
     def record(name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
@@ -55,7 +57,9 @@ def tracing(model: nn.Module, computes: Callable[[str], bool], plan: Plan | None
         for share in [value, *(cut.take(value, rank) for rank in range(len(cut.ranges)))] if cut else [value]:
             projected = share.detach().double() @ _directions(share.shape[-1]).to(share.device)
             calls.append(
-                Call(name, now, tuple(share.shape[1:]), projected.nan_to_num(1e30, 1e30, 1e30).flatten(1).cpu().numpy())
+                ModuleOutput(
+                    name, now, tuple(share.shape[1:]), projected.nan_to_num(1e30, 1e30, 1e30).flatten(1).cpu().numpy()
+                )
             )
 
     with contextlib.ExitStack() as hooks:
@@ -71,7 +75,7 @@ def _directions(width: int) -> torch.Tensor:
 
 
 def error_by_module(
-    ours: list[Call], truth: list[Call], yardstick: list[Call], tolerance: Tolerance
+    ours: list[ModuleOutput], truth: list[ModuleOutput], noise_run: list[ModuleOutput], tolerance: Tolerance
 ) -> list[LayerError]:
     """Modules in the order they ran, or for those that differ, in the order they first did.
 
@@ -83,7 +87,7 @@ def error_by_module(
         known[call.name, call.shape].append(torch.from_numpy(call.rows))
     candidates = {key: torch.cat(rows) for key, rows in known.items()}
 
-    def errors(calls: list[Call]) -> Iterator[tuple[Call, float]]:
+    def errors(calls: list[ModuleOutput]) -> Iterator[tuple[ModuleOutput, float]]:
         for call in calls:
             if (expected := candidates.get((call.name, call.shape))) is not None:
                 rows = torch.from_numpy(call.rows)[:: math.ceil(len(call.rows) / _MOST_ROWS)]
@@ -92,7 +96,7 @@ def error_by_module(
                 yield call, math.inf if rows.max() >= 1e30 > expected.max() else float(distances.norm() / size)
 
     noises: dict[str, float] = collections.defaultdict(float)
-    for call, error in errors(yardstick):
+    for call, error in errors(noise_run):
         noises[call.name] = max(noises[call.name], min(error, 1.0))
     layers: dict[str, LayerError] = {}
     for call, error in errors(sorted(ours, key=lambda call: call.time)):

@@ -60,7 +60,7 @@ class Observation:
 
 
 def _fingerprint(tensor: torch.Tensor) -> torch.Tensor:
-    """Weighted sums of consecutive runs. No two neighbours weigh the same, so a change of order shows too."""
+    """A position-weighted checksum of each of 64 runs of values, so that a permutation changes it."""
     flat = tensor.view(-1).to(torch.promote_types(tensor.dtype, torch.float32)).nan_to_num(1e4, 1e4, -1e4)
     length = max(1, math.ceil(len(flat) / _FINGERPRINT))
     whole = len(flat) - len(flat) % length

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from parallelx.data.batch import Batch, place
+from parallelx.data.batch import ModelInputs, place
 from parallelx.jobs.job import INITIAL_LOSS_SCALE, Job, NamedTensors
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.models.whole import whole_model
@@ -33,15 +33,17 @@ class PlainRunner:
     def enable_dropout(self) -> None:
         self._randomness.switch(on=True)
 
-    def forward(self, batch: Batch, *, gather: bool) -> Any:
+    def forward(self, batch: ModelInputs, *, gather: bool) -> Any:
         with torch.no_grad(), self._autocast():
             return self.model(**self._place(batch), **self._options)
 
-    def generate(self, batch: Batch, **options: Any) -> Any:
+    def generate(self, batch: ModelInputs, **options: Any) -> Any:
         with self._autocast():
             return self.model.generate(**self._place(batch), **options)
 
-    def train_step(self, batch: Batch, inspect: Callable[[NamedTensors], None] | None = None) -> tuple[float, float]:
+    def train_step(
+        self, batch: ModelInputs, inspect: Callable[[NamedTensors], None] | None = None
+    ) -> tuple[float, float]:
         self._optimizer.zero_grad()
         with self._autocast():
             loss = self.model(**self._place(batch), **self._options).loss
@@ -67,7 +69,7 @@ class PlainRunner:
     def resume(self, folder: Path) -> None:
         raise NotImplementedError("The reference trains without interruption; it resumes nothing.")
 
-    def _place(self, batch: Batch) -> Batch:
+    def _place(self, batch: ModelInputs) -> ModelInputs:
         return place(batch, self._device, self._job.weight_dtype)
 
     def _autocast(self) -> torch.autocast:

@@ -48,11 +48,11 @@ def check_replicas(observations: list[Observation]) -> Check:
     return verdict_on("replicas", worst, _REPLICA_LIMIT, "")
 
 
-def check_sharding(job: Job, skeleton: nn.Module, holdings: list[Holdings]) -> Check:
+def check_sharding(job: Job, meta_model: nn.Module, holdings: list[Holdings]) -> Check:
     """`error` and `limit` are shares of the whole model's parameters."""
     layout = job.config.parallel
-    whole = sum(parameter.numel() for parameter in skeleton.parameters())
-    allowed = _allowed_parameters(job, skeleton, whole)
+    whole = sum(parameter.numel() for parameter in meta_model.parameters())
+    allowed = _allowed_parameters(job, meta_model, whole)
     rank = max(
         range(len(holdings)), key=lambda rank: (holdings[rank].parameters > allowed[rank], holdings[rank].parameters)
     )
@@ -77,15 +77,15 @@ def _data_axis_trouble(job: Job, holdings: list[Holdings], allowed: list[float])
     return None
 
 
-def _allowed_parameters(job: Job, skeleton: nn.Module, whole: int) -> list[float]:
+def _allowed_parameters(job: Job, meta_model: nn.Module, whole: int) -> list[float]:
     layout: Layout = job.config.parallel
     shards = layout.data if layout.zero == 3 else 1
     if (layout.tensor > 1 and not job.plan.tensor) or (layout.pipeline > 1 and not job.plan.pipeline):
         # Another engine splits by a plan of its own. Most of the saving that the blocks offer must be there.
-        blocks = set(block_names(skeleton))
-        inside = sum(p.numel() for name, p in skeleton.named_parameters() if not blocks.isdisjoint(ancestors(name)))
+        blocks = set(block_names(meta_model))
+        inside = sum(p.numel() for name, p in meta_model.named_parameters() if not blocks.isdisjoint(ancestors(name)))
         return [(whole - 0.5 * inside * (1 - 1 / (layout.tensor * layout.pipeline))) / shards] * layout.world_size
-    places = places_of(skeleton, job.plan).values()
+    places = places_of(meta_model, job.plan).values()
 
     def allowed(rank: int) -> float:
         stage, share = rank // (layout.data * layout.tensor), rank % layout.tensor

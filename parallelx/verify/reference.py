@@ -31,7 +31,7 @@ class Variants:
 
     plain: Variant
     truth: Variant
-    yardstick: Variant
+    noise_run: Variant
 
     @classmethod
     def of(cls, dtype: str, widest: str) -> "Variants":
@@ -43,7 +43,7 @@ class Variants:
         return cls(plain, Variant(widest), plain)
 
     def __iter__(self) -> Iterator[Variant]:
-        return iter(dict.fromkeys([self.plain, self.truth, self.yardstick]))
+        return iter(dict.fromkeys([self.plain, self.truth, self.noise_run]))
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Reference:
     variants: Variants
     observations: dict[Variant, Observation]
     # Rounding could switch a ReLU on or off, which makes the limits on gradients loose.
-    has_kinks: bool = False
+    has_relu_flips: bool = False
 
 
 def plain_runner(job: Job, variant: Variant, device: torch.device) -> PlainRunner:
@@ -66,7 +66,7 @@ def plain_runner(job: Job, variant: Variant, device: torch.device) -> PlainRunne
     return runner
 
 
-class Kinks(TorchFunctionMode):
+class ReluFlips(TorchFunctionMode):
     """Flips every ReLU whose input is within rounding of zero.
 
     A correct float32 run may flip any of them, and a flip changes a gradient by far more than rounding does.
@@ -89,7 +89,7 @@ class Kinks(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def kinks_for(job: Job, variants: Variants, variant: Variant) -> Kinks | contextlib.nullcontext:
+def relu_flips_for(job: Job, variants: Variants, variant: Variant) -> ReluFlips | contextlib.nullcontext:
     """In 16 bits, flips are so many that the plain model shows their effect unaided."""
-    needed = job.trains and job.rounding == torch.float32 and variant == variants.yardstick
-    return Kinks() if needed else contextlib.nullcontext()
+    needed = job.trains and job.rounding == torch.float32 and variant == variants.noise_run
+    return ReluFlips() if needed else contextlib.nullcontext()

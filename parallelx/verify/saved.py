@@ -33,7 +33,7 @@ def check_saved(job: Job, evidence: Evidence, weights: Observation) -> Check:
     for kind in ("missing", "unexpected"):
         if names := sorted(info[f"{kind}_keys"]):
             return Check("saved model", False, None, None, names[0], f"{len(names)} {kind} tensors")
-    if changed := next(_changed_settings(folder, model, job.model.skeleton()), None):
+    if changed := next(_changed_settings(folder, model, job.model.meta_model()), None):
         return Check("saved model", False, None, None, *changed)
     loaded, sources = model.state_dict(), {"weight": weights, "buffer": evidence.plain}
     wanted = {name: kind for kind, source in sources.items() for name in source.names(kind)}

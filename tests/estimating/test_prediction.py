@@ -7,7 +7,7 @@ import torch
 from parallelx.config.compose import compose
 from parallelx.estimating import probe
 from parallelx.estimating.estimator import Estimator
-from parallelx.estimating.memory_budget import Room
+from parallelx.estimating.memory_budget import MemoryBudget
 from parallelx.jobs.resolve import resolve_job
 from parallelx.planning.plan import Plan
 from parallelx.result import PredictedMemory
@@ -23,16 +23,16 @@ def unplanned(overrides):
 
 
 def predicted(overrides):
-    job, skeleton = unplanned(overrides)
-    return Estimator(job, skeleton, 0).estimate(job.config.parallel, Plan()).memory[0]
+    job, meta_model = unplanned(overrides)
+    return Estimator(job, meta_model, 0).estimate(job.config.parallel, Plan()).memory[0]
 
 
 @pytest.mark.parametrize("model", ["gpt2", "bert", "t5-small"])
 def test_a_short_row_stretched_is_the_long_row(model, monkeypatch):
-    job, skeleton = unplanned(f"model={model} task=train task.seq_len=48")
-    (whole,) = probe.probe(job, skeleton)
+    job, meta_model = unplanned(f"model={model} task=train task.seq_len=48")
+    (whole,) = probe.probe(job, meta_model)
     monkeypatch.setattr(probe, "_CHEAP_ACTIVATIONS", 0)
-    (short,) = probe.probe(job, skeleton)
+    (short,) = probe.probe(job, meta_model)
     saved = [run.trace.tensors.bytes[run.trace.tensors.saved].sum() for run in (whole, short)]
     assert saved[1] == pytest.approx(saved[0], rel=0.02)
     assert short.trace.flops.sum() == pytest.approx(whole.trace.flops.sum(), rel=0.02)
@@ -54,9 +54,9 @@ def test_recomputing_and_accumulating_save_activations():
 
 
 def test_a_model_that_cannot_be_traced_is_still_predicted_by_its_weights():
-    job, skeleton = unplanned("model=gpt2 task=train")
-    skeleton.transformer.ln_f.register_forward_hook(lambda *_: 1 / 0)
-    estimator = Estimator(job, skeleton, 0)
+    job, meta_model = unplanned("model=gpt2 task=train")
+    meta_model.transformer.ln_f.register_forward_hook(lambda *_: 1 / 0)
+    estimator = Estimator(job, meta_model, 0)
     (memory,) = estimator.estimate(job.config.parallel, Plan()).memory
     assert memory.peak_bytes == pytest.approx(4 * memory.weights_bytes, rel=0.01)
     assert "ZeroDivisionError" in estimator.notes[0]
@@ -64,7 +64,7 @@ def test_a_model_that_cannot_be_traced_is_still_predicted_by_its_weights():
 
 def test_ranks_on_one_machine_share_its_memory():
     four = [PredictedMemory(0, 4, 0, 0, 0, 0, 0, 0, process_bytes=10, peak_bytes=110)]
-    machine = Room(1000, 1, "")
+    machine = MemoryBudget(1000, 1, "")
     assert machine.needed(four) == 400
     assert dataclasses.replace(machine, count=None).needed(four) == 110
 

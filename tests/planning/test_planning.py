@@ -17,7 +17,7 @@ from tests.helpers import twin_spec
 
 def plan_of(model_type, config=None, **layout):
     spec = twin_spec(model_type, **config or {})
-    model = spec.skeleton()
+    model = spec.meta_model()
     return make_plan(model, Layout(**layout), Inputs(spec, model, DataConfig(), []).batch(2, 16, labels=False))
 
 

@@ -16,7 +16,7 @@ from parallelx.backends.engine import NO_RESUME
 from parallelx.backends.refusals import refuse_our_tensor_plan, refusing, task_does
 from parallelx.backends.torch import TorchBackend
 from parallelx.config.schema import Config
-from parallelx.data.batch import Batch
+from parallelx.data.batch import ModelInputs
 from parallelx.errors import Unsupported
 from parallelx.jobs.job import Job
 from parallelx.models.whole import whole_model
@@ -47,17 +47,19 @@ class DeepSpeedBackend(Backend):
         # DeepSpeed picks its accelerator on import, so where there could be a GPU, each rank imports it afresh.
         return [] if torch.accelerator.current_accelerator() else [__name__, *_SLOW_IMPORTS]
 
-    def plan(self, config: Config, skeleton: Any, example: Batch) -> Plan:
+    def plan(self, config: Config, meta_model: Any, example: ModelInputs) -> Plan:
         deepspeed = import_deepspeed(config.device)
         refuse_our_tensor_plan(config, "DeepSpeed")
         if config.task.resume:
             raise Unsupported(NO_RESUME)
         if config.parallel.pipeline > 1:
             _check_pipeline(config)
-            return TorchBackend().plan(config, skeleton, example)
-        if config.parallel.tensor > 1 and (self._is_inference(config) or not getattr(skeleton, "tp_plan", None)):
-            with refusing(f"DeepSpeed's AutoTP cannot split {type(skeleton).__name__}", "backend=torch derives a plan"):
-                deepspeed.module_inject.auto_tp.AutoTP.tp_parser(skeleton)
+            return TorchBackend().plan(config, meta_model, example)
+        if config.parallel.tensor > 1 and (self._is_inference(config) or not getattr(meta_model, "tp_plan", None)):
+            with refusing(
+                f"DeepSpeed's AutoTP cannot split {type(meta_model).__name__}", "backend=torch derives a plan"
+            ):
+                deepspeed.module_inject.auto_tp.AutoTP.tp_parser(meta_model)
         return Plan()
 
     def check(self, job: Job) -> None:
@@ -89,12 +91,12 @@ class DeepSpeedBackend(Backend):
 class DeepSpeedHybridBackend(DeepSpeedBackend):
     _is_hybrid = True
 
-    def plan(self, config: Config, skeleton: Any, example: Batch) -> Plan:
+    def plan(self, config: Config, meta_model: Any, example: ModelInputs) -> Plan:
         if not task_does(config, "generates"):
             raise Unsupported("DeepSpeed's hybrid engine is for task=hybrid and generate; use backend=deepspeed.")
         if config.parallel.tensor > 1 or config.parallel.pipeline > 1:
             raise Unsupported("DeepSpeed's hybrid engine trains on the data axis only; use backend=deepspeed or torch.")
-        return super().plan(config, skeleton, example)
+        return super().plan(config, meta_model, example)
 
 
 def _check_pipeline(config: Config) -> None:

@@ -11,14 +11,14 @@ from parallelx.backends.deepspeed.settings import Settings, zero_stage
 from parallelx.backends.deepspeed.training import TrainingEngine
 from parallelx.backends.engine import part_count
 from parallelx.data import outputs
-from parallelx.data.batch import Batch
+from parallelx.data.batch import ModelInputs
 from parallelx.jobs.job import Job, NamedTensors
 from parallelx.models.structure import ancestors
 from parallelx.models.weights import weights_of
 from parallelx.parallel.comm import serialize
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.pipeline import wire
-from parallelx.parallel.pipeline.inference import Relay
+from parallelx.parallel.pipeline.inference import PipelineInference
 from parallelx.parallel.pipeline.stage import Stages
 from parallelx.parallel.placement import Placement
 
@@ -31,16 +31,16 @@ class PipelineEngine(TrainingEngine):
 
     def __init__(self, deepspeed: Any, job: Job, mesh: Mesh, settings: Settings) -> None:
         assert job.plan.pipeline is not None
-        model = job.model.skeleton(job.weight_dtype)
+        model = job.model.meta_model(job.weight_dtype)
         self._placement = Placement(model, job.plan, mesh)
         stages = Stages(model, job.plan.pipeline, mesh.pipeline.rank, mesh.device)
-        self._relay = Relay(model, stages, mesh.pipeline, mesh.device)
+        self._pipeline = PipelineInference(model, stages, mesh.pipeline, mesh.device)
         self._own_modules = {name for _, name, _ in job.plan.pipeline.stages[mesh.pipeline.rank].calls}
         weights = weights_of(job.model, model, job.scratch)
         self._placement.load_buffers(weights)
         self._placement.load(list(self._placement.places), weights)
         # Each with the weight of its loss, or None where its output is wanted.
-        self._microbatches: list[tuple[Batch, float | None]] = []
+        self._microbatches: list[tuple[ModelInputs, float | None]] = []
         self._outputs: list[Any] = []
         self._inspect: Callable[[NamedTensors], None] | None = None
         # Without clipping or ZeRO, the norm that DeepSpeed computes has no effect, so it is not held against it.
@@ -69,7 +69,7 @@ class PipelineEngine(TrainingEngine):
             layers.append(pipe.LayerSpec(_Stage, [held[name] for name in held if name not in tied], self._run_stage))
         return pipe.PipelineModule(layers, self.mesh.pipeline.size, partition_method="uniform", dynamic_shape=True)
 
-    def forward(self, batch: Batch, *, gather: bool) -> Any:
+    def forward(self, batch: ModelInputs, *, gather: bool) -> Any:
         pieces = self.deal(self.place(batch), part_count(self.job))
         self._microbatches, self._outputs = [(piece.batch, None) for piece in pieces], []
         self.wrapper.eval_batch(self._numbers(), compute_loss=False, reduce_output=None)
@@ -78,10 +78,12 @@ class PipelineEngine(TrainingEngine):
         if not gather:
             return own and own["output"]
         return self.join_data_ranks(
-            serialize.broadcast(self.mesh.pipeline, own, self._relay.last_rank, self.mesh.device)
+            serialize.broadcast(self.mesh.pipeline, own, self._pipeline.last_rank, self.mesh.device)
         )
 
-    def train_step(self, batch: Batch, inspect: Callable[[NamedTensors], None] | None = None) -> tuple[float, float]:
+    def train_step(
+        self, batch: ModelInputs, inspect: Callable[[NamedTensors], None] | None = None
+    ) -> tuple[float, float]:
         parts = self.weigh(batch, part_count(self.job))
         # DeepSpeed takes the mean over micro-batches.
         self._microbatches, self._inspect = [(part, weight * len(parts)) for part, weight in parts], inspect
@@ -106,8 +108,8 @@ class PipelineEngine(TrainingEngine):
         number, description = pickle.loads(message[0].cpu().numpy().tobytes())
         batch, weight = self._microbatches[number]
         received = wire.unpack(description, message[1]) if stage else {}
-        output = self._relay.run_stage(stage, received, batch | self.options)
-        if stage < self._relay.last_rank:
+        output = self._pipeline.run_stage(stage, received, batch | self.options)
+        if stage < self._pipeline.last_rank:
             description, sent = serialize.describe(output)
             return _header(number, description).to(self.mesh.device), wire.pack(sent, *wire.fitting([description]))
         if weight is None:

@@ -19,7 +19,7 @@ from parallelx.result import LayerError, TrainStep
 from parallelx.tasks.base import Run
 from parallelx.utils import progress
 from parallelx.verify.compare import Evidence, Tolerance
-from parallelx.verify.locate import Call, error_by_module, tracing
+from parallelx.verify.locate import ModuleOutput, error_by_module, tracing
 from parallelx.verify.observation import Observation
 from parallelx.verify.ranks import check_replicas, check_sharding
 from parallelx.verify.reference import Reference, plain_runner
@@ -29,7 +29,7 @@ def judge(trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankR
     job: Job = trial.job.open()
     # First, while this process is still fresh and its peak memory is the plain model's.
     is_timed = trial.has_baseline and job.config.measure.baseline and job.config.measure.repeats
-    baseline = time_plain(job, referenced.guide if referenced else None) if is_timed else None
+    baseline = time_plain(job, referenced.reference_values if referenced else None) if is_timed else None
     configure_checking(job.config)
     task, reports = task_of(job.config), [report.open() for report in sealed]
     ours, judged = reports[0].observation, Judged(notes=reports[0].notes)
@@ -48,7 +48,7 @@ def judge(trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankR
             judged.notes += compilations[0].notes
         judged.ranks = [report.usage for report in reports]
         judged.output = task.output(job, ours)
-        judged.steps = _training_steps(job, reports, referenced.guide if referenced else None)
+        judged.steps = _training_steps(job, reports, referenced.reference_values if referenced else None)
         if job.config.save_tensors:
             _save_tensors(job, ours)
     if referenced is None:
@@ -64,7 +64,7 @@ def judge(trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankR
         ours,
         plain=observations[variants.plain],
         truth=observations[variants.truth],
-        yardstick=observations[variants.yardstick],
+        noise_run=observations[variants.noise_run],
         dtype=job.rounding,
         plain_runner=lambda: plain_runner(job, variants.plain, torch.device(replay_device)),
     )
@@ -74,7 +74,7 @@ def judge(trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankR
     judged.layers = evidence.layers
     if len(reports) > 1:
         judged.checks.append(check_replicas([report.observation for report in reports]))
-        judged.checks.append(check_sharding(job, job.model.skeleton(), [report.holdings for report in reports]))
+        judged.checks.append(check_sharding(job, job.model.meta_model(), [report.holdings for report in reports]))
     if trial.is_measured and (tolerance := job.config.compile.closeness):
         judged.checks.append(check_closeness(job, evidence, tolerance))
     # Each of an engine's own checks stands for the rank on which it went worst.
@@ -85,14 +85,16 @@ def judge(trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankR
     return judged
 
 
-def locate(trial: Trial, referenced: Referenced, traces: list[Sealed[list[Call]]]) -> list[LayerError]:
+def locate(trial: Trial, referenced: Referenced, traces: list[Sealed[list[ModuleOutput]]]) -> list[LayerError]:
     job: Job = trial.job.open()
     configure_checking(job.config)
     variants, calls = referenced.reference.open().variants, []
-    for variant in (variants.truth, variants.yardstick):
+    for variant in (variants.truth, variants.noise_run):
         runner = plain_runner(job, variant, torch.device(trial.reference_device))
         with tracing(runner.model, lambda _: True, job.plan) as trace:
-            task_of(job.config).retrace(Run(job, runner, Observation(None), is_reference=True, guide=referenced.guide))
+            task_of(job.config).retrace(
+                Run(job, runner, Observation(None), is_reference=True, reference_values=referenced.reference_values)
+            )
         calls.append(trace)
         del runner
     ours = [call for trace in traces for call in trace.open()]

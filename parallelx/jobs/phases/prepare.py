@@ -22,24 +22,24 @@ from parallelx.utils import progress
 def prepare(config: Config, folder: Path, scratch: Path, on_cluster: bool) -> Prepared:
     baseline = process_bytes()
     notes: list[str] = []
-    job, skeleton = resolve_job(config, folder, scratch, notes)
+    job, meta_model = resolve_job(config, folder, scratch, notes)
     config, spec, device_type = job.config, job.model, job.device_type
     progress.report("planning")
-    forecast = Forecast(job, skeleton, process_bytes=baseline, on_cluster=on_cluster)
+    forecast = Forecast(job, meta_model, process_bytes=baseline, on_cluster=on_cluster)
     job.plan = forecast.plan()
     backend_of(config).check(job)
     check_compilable(job, runs_model=not task_of(config).exact)
     if job.plan.tensor or job.plan.pipeline or config.dry_run:
         (folder / "plan.yaml").write_text(to_yaml(job.plan))
-    notes += summarise(job.plan, skeleton)
+    notes += summarise(job.plan, meta_model)
     prediction = forecast.predict(job.plan)
     if config.dry_run:
         notes += forecast.findings(prediction)
     else:
         forecast.refuse_if_too_large(prediction)
-    if spec.pretrained and not config.dry_run and (missing := PretrainedWeights(spec, skeleton, scratch).missing):
+    if spec.pretrained and not config.dry_run and (missing := PretrainedWeights(spec, meta_model, scratch).missing):
         notes.append(f"The checkpoint lacks {len(missing)} tensors, such as {missing[0]}; they are seeded and random.")
-    if job.trains and batch_norms(skeleton):
+    if job.trains and batch_norms(meta_model):
         notes.append("Batch norm uses its running statistics, in the reference too: a split batch has other ones.")
     example = job.workload.prompts or job.workload.example
     shown = config.task.model_copy(update={"batch_size": batch_rows(example)})
@@ -49,13 +49,13 @@ def prepare(config: Config, folder: Path, scratch: Path, on_cluster: bool) -> Pr
         config=config.model_copy(update={"task": shown}),
         trials=[]
         if config.dry_run
-        else trials_of(job, sum(parameter.numel() for parameter in skeleton.parameters()), notes),
+        else trials_of(job, sum(parameter.numel() for parameter in meta_model.parameters()), notes),
         environment=describe_environment(device_type),
-        metrics={"model_parameter_bytes": sum(parameter.nbytes for parameter in skeleton.parameters())}
-        | plan_metrics(job.plan, skeleton)
+        metrics={"model_parameter_bytes": sum(parameter.nbytes for parameter in meta_model.parameters())}
+        | plan_metrics(job.plan, meta_model)
         | ({"predicted_peak_memory_bytes": max(group.peak_bytes for group in prediction)} if prediction else {}),
         prediction=prediction,
-        outline=outline(job, skeleton) if config.dry_run else [],
+        outline=outline(job, meta_model) if config.dry_run else [],
         notes=notes,
         modules=backend_of(config).modules()
         + modules_to_preload(config)

@@ -22,7 +22,7 @@ from parallelx.tasks.base import Run
 from parallelx.utils import progress
 from parallelx.utils.cores import usable_cores
 from parallelx.utils.trees import tensors
-from parallelx.verify.locate import Call, tracing
+from parallelx.verify.locate import ModuleOutput, tracing
 from parallelx.verify.observation import Observation
 from parallelx.verify.ranks import Holdings
 
@@ -38,7 +38,7 @@ class RankReport:
     checks: list[Check]
 
 
-def run_rank(rank: Rank, trial: Trial, guide: dict[str, Any] | None) -> Sealed[RankReport]:
+def run_rank(rank: Rank, trial: Trial, reference_values: dict[str, Any] | None) -> Sealed[RankReport]:
     job: Job = trial.job.open()
     task = task_of(job.config)
     engine, mesh = _start(rank, job)
@@ -47,7 +47,7 @@ def run_rank(rank: Rank, trial: Trial, guide: dict[str, Any] | None) -> Sealed[R
 
     progress.report(f"running {job.config.task.name} in {job.config.dtype}")
     observation = Observation(job.scratch / "ours" / trial.label if rank.rank == 0 else None)
-    run, rows = Run(job, engine, observation, is_reference=False, guide=guide), [0]
+    run, rows = Run(job, engine, observation, is_reference=False, reference_values=reference_values), [0]
     count_rows = engine.model.register_forward_pre_hook(
         lambda _, args, kwargs: rows.extend(len(value) for value in tensors((args, kwargs))[:1]), with_kwargs=True
     )
@@ -79,11 +79,14 @@ def run_rank(rank: Rank, trial: Trial, guide: dict[str, Any] | None) -> Sealed[R
     return Sealed(RankReport(observation, holdings, usage, measurement, engine.notes, compilation, checks))
 
 
-def trace_rank(rank: Rank, trial: Trial, guide: dict[str, Any] | None) -> Sealed[list[Call]]:
+def trace_rank(rank: Rank, trial: Trial, reference_values: dict[str, Any] | None) -> Sealed[list[ModuleOutput]]:
     """After a failure: run again, recording every module's output."""
     job: Job = trial.job.open()
     engine, mesh = _start(rank, job)
-    task, run = task_of(job.config), Run(job, engine, Observation(None), is_reference=False, guide=guide)
+    task, run = (
+        task_of(job.config),
+        Run(job, engine, Observation(None), is_reference=False, reference_values=reference_values),
+    )
     with tracing(engine.model, engine.computes) as calls:
         task.retrace(run)
     if job.config.compile.name != "none":

@@ -19,7 +19,7 @@ from parallelx.utils import progress
 from parallelx.utils.cores import usable_cores
 from parallelx.verify.observation import Observation
 from parallelx.verify.plain import PlainRunner
-from parallelx.verify.reference import Kinks, Reference, Variant, Variants, kinks_for, plain_runner
+from parallelx.verify.reference import Reference, ReluFlips, Variant, Variants, plain_runner, relu_flips_for
 
 
 def observe_reference(trial: Trial, folder: Path) -> Referenced:
@@ -45,7 +45,7 @@ def observe_reference(trial: Trial, folder: Path) -> Referenced:
     for variant in reference.variants:
         if variant not in reference.observations:
             _observe(job, reference, variant, trial, folder)
-    return Referenced(Sealed(reference), reference.observations[plain].values, reference.has_kinks, notes)
+    return Referenced(Sealed(reference), reference.observations[plain].values, reference.has_relu_flips, notes)
 
 
 def _observe(job: Job, reference: Reference, variant: Variant, trial: Trial, folder: Path) -> None:
@@ -53,10 +53,16 @@ def _observe(job: Job, reference: Reference, variant: Variant, trial: Trial, fol
     shutil.rmtree(folder / str(variant), ignore_errors=True)
     plain = reference.observations.get(reference.variants.plain)
     runner = plain_runner(job, variant, torch.device(trial.reference_device))
-    run = Run(job, runner, Observation(folder / str(variant)), is_reference=True, guide=plain.values if plain else None)
-    with kinks_for(job, reference.variants, variant) as kinks:
+    run = Run(
+        job,
+        runner,
+        Observation(folder / str(variant)),
+        is_reference=True,
+        reference_values=plain.values if plain else None,
+    )
+    with relu_flips_for(job, reference.variants, variant) as flips:
         task_of(job.config).observe(run)
-    reference.has_kinks |= isinstance(kinks, Kinks) and kinks.found
+    reference.has_relu_flips |= isinstance(flips, ReluFlips) and flips.found
     reference.observations[variant] = run.observation
     if trial.is_measured and job.config.measure.repeats:
         run.observation.flush()
@@ -72,7 +78,7 @@ def _works(job: Job, reference: Reference, variant: Variant, trial: Trial, folde
     return not any(observation[name].isnan().any() for name in observation.stored)
 
 
-def time_plain(job: Job, guide: dict[str, Any] | None) -> Measurement:
+def time_plain(job: Job, reference_values: dict[str, Any] | None) -> Measurement:
     """On CPU, one process gets as many threads as the ranks have together."""
     ranks, cores = job.config.parallel.world_size, usable_cores()
     configure_torch(job.config, min(cores, max(1, cores // ranks) * ranks))
@@ -80,7 +86,7 @@ def time_plain(job: Job, guide: dict[str, Any] | None) -> Measurement:
     device = torch.device(job.device_type)
     run, task = Run(job, PlainRunner(job, device), Observation(None), is_reference=True), task_of(job.config)
     # It need not generate once more only to count its tokens. After training, they would be other ones.
-    run.observation.values.update(guide if guide and not task.trains else {})
+    run.observation.values.update(reference_values if reference_values and not task.trains else {})
     task.finish(run)
     measurement = measure(task, run, Mesh(Layout(), device))
     if task.trains and not task.generates:

@@ -23,7 +23,7 @@ def trials_of(job: Job, parameters: int, notes: list[str]) -> list[Trial]:
     """The job itself, then the same in wider dtypes for as long as rounding could hide a bug."""
     config = job.config
     try:
-        device, widest = _room_for_reference(job, parameters)
+        device, widest = _reference_budget(job, parameters)
     except UserError:
         if config.verify:
             raise
@@ -40,7 +40,7 @@ def trials_of(job: Job, parameters: int, notes: list[str]) -> list[Trial]:
         notes.append(f"The plain model does not fit in float64, so rounding is judged in {widest}.")
     for dtype in ["float32"] * job.is_coarse + ["float64"] * (job.trains and config.dtype != "float64"):
         if dtype == "float64" and not backend_of(config).has_float64:
-            return trials + _trials_without_kinks(job)
+            return trials + _trials_without_relu_flips(job)
         fits = getattr(torch, dtype).itemsize <= getattr(torch, widest).itemsize
         logic = _in_dtype(job, dtype) if fits else _twin(job, dtype)
         trials.append(
@@ -49,7 +49,7 @@ def trials_of(job: Job, parameters: int, notes: list[str]) -> list[Trial]:
     return trials
 
 
-def _trials_without_kinks(job: Job) -> list[Trial]:
+def _trials_without_relu_flips(job: Job) -> list[Trial]:
     """With this few values, hardly ever is one within rounding of a ReLU's kink. If one is, the next trial runs."""
     twins = [_twin(job, "float32", seed=(job.config.seed + number) % 2**32, seq_len=4) for number in (1, 2)]
     return [_trial(twin, "float64", job.device_type, f"small copy, seed {twin.config.seed}, ") for twin in twins]
@@ -66,16 +66,16 @@ def _trial(job: Job, widest: str, device: str, label: str = "") -> Trial:
     )
 
 
-def _room_for_reference(job: Job, parameters: int) -> tuple[str, str]:
+def _reference_budget(job: Job, parameters: int) -> tuple[str, str]:
     footprint = parameters * (_TRAINING_FOOTPRINT if job.trains else _INFERENCE_FOOTPRINT)
     own, limit = job.weight_dtype.itemsize, job.config.reference_memory_gb
     for device in dict.fromkeys([job.device_type, "cpu"]):
-        room = limit * 1e9 if limit else free_bytes(device)
+        budget = limit * 1e9 if limit else free_bytes(device)
         for dtype, size in (("float64", 8), ("float32", 4), (job.config.dtype, own)):
-            if size >= own and footprint * size <= room:
+            if size >= own and footprint * size <= budget:
                 return device, dtype
     raise UserError(
-        f"The reference needs about {footprint * own / 1e9:.1f} GB on one device, and {room / 1e9:.1f} GB are free. "
+        f"The reference needs about {footprint * own / 1e9:.1f} GB on one device, and {budget / 1e9:.1f} GB are free. "
         "Check the layout with model.size=tiny or fewer layers, and measure this size with verify=false."
     )
 
@@ -97,10 +97,10 @@ def _twin(job: Job, dtype: str, *, seed: int | None = None, seq_len: int | None 
     config.model = config.model.model_copy(update=changes)
     config.parallel = config.parallel.model_copy(update={"stage_layers": None, "plan": None})
     config.task = config.task.model_copy(update={"seq_len": seq_len, "max_length": None, "max_new_tokens": 8})
-    twin, skeleton = unplanned_job(
+    twin, meta_model = unplanned_job(
         config, ModelSpec(config.model, config.seed), job.device_type, job.folder, job.scratch
     )
-    twin.plan = backend_of(config).plan(config, skeleton, twin.workload.example)
+    twin.plan = backend_of(config).plan(config, meta_model, twin.workload.example)
     return twin
 
 

@@ -15,7 +15,7 @@ from parallelx.parallel.pipeline.stage import Stages, Transcript, find_cache
 from parallelx.utils.trees import map_leaves
 
 
-class Relay:
+class PipelineInference:
     """Takes over the model's `forward`. Every rank calls it with the same inputs, so `generate` runs unchanged."""
 
     def __init__(self, model: nn.Module, stages: Stages, group: Group, device: torch.device) -> None:
@@ -46,7 +46,7 @@ class Relay:
         finally:
             self._only = None
 
-    def relay(self, run: Callable[[int, Transcript], Any]) -> Any | None:
+    def run_stages(self, run: Callable[[int, Transcript], Any]) -> Any | None:
         """Call `run` for each of this rank's stages in turn, with what the stage before returned."""
         ranks = [stage.rank for stage in self.stages.plan.stages]
         carried: Any = {}
@@ -81,5 +81,5 @@ class Relay:
                 caches[stage].advance(args, kwargs)
             return carried
 
-        output = self.relay(run)
+        output = self.run_stages(run)
         return self.share(output, cache) if self._broadcasts else output

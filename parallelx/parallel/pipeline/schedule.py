@@ -10,26 +10,28 @@ import torch
 from torch import nn
 from torch.distributed import pipelining
 
-from parallelx.data.batch import Batch
+from parallelx.data.batch import ModelInputs
 from parallelx.errors import Unsupported
 from parallelx.parallel.comm import serialize
-from parallelx.parallel.deferred_weight_grads import LateGradients
+from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads
 from parallelx.parallel.mesh import Mesh
-from parallelx.parallel.pipeline.inference import Relay
+from parallelx.parallel.pipeline.inference import PipelineInference
 from parallelx.parallel.pipeline.stage import Transcript
 from parallelx.parallel.pipeline.wire import fitting, pack, unpack
 from parallelx.utils.trees import map_tensors
 
 # A micro-batch, and what its loss is multiplied by.
-Weighted = tuple[Batch, float]
+Weighted = tuple[ModelInputs, float]
 
 
 class Schedule:
     """torch's stages exchange tensors of fixed shapes. Ours pack a transcript into one vector, padded to the
     longest in the step, so micro-batches may differ in shape and a stage may send any number of tensors."""
 
-    def __init__(self, model: nn.Module, relay: Relay, mesh: Mesh, late: LateGradients | None) -> None:
-        self._model, self._relay = model, relay
+    def __init__(
+        self, model: nn.Module, pipeline: PipelineInference, mesh: Mesh, late: DeferredWeightGrads | None
+    ) -> None:
+        self._model, self._pipeline = model, pipeline
         self._group, self._layout, self._device = mesh.pipeline, mesh.layout, mesh.device
         self._late = late
         # For each shape of micro-batch, the description of the transcript after each stage.
@@ -53,7 +55,7 @@ class Schedule:
         with self._late.collecting() if self._late else contextlib.nullcontext():
             clock.seconds -= clock.now() * clock.running
             try:
-                self._built[1].step(*[numbers] * (0 in self._relay.stages.own), target=numbers, return_outputs=False)
+                self._built[1].step(*[numbers] * (0 in self._pipeline.stages.own), target=numbers, return_outputs=False)
             except RuntimeError as error:
                 # torch wraps whatever a stage raises.
                 if isinstance(error.__cause__, Unsupported):
@@ -65,7 +67,7 @@ class Schedule:
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, self._dtype, enabled=self._dtype is not None)
 
-    def _describe(self, batch: Batch) -> dict[int, Any]:
+    def _describe(self, batch: ModelInputs) -> dict[int, Any]:
         """Learn the shapes at this rank's cuts, by one forward for each shape of input."""
         key = tuple((name, getattr(value, "shape", value)) for name, value in batch.items()), self._dtype
         if key not in self._descriptions:
@@ -74,15 +76,15 @@ class Schedule:
             def run(stage: int, received: Transcript) -> Any:
                 if stage > 0:
                     descriptions[stage - 1] = serialize.describe(received)[0]
-                if stage == self._relay.stages.last:
+                if stage == self._pipeline.stages.last:
                     return None
-                transcript = self._relay.run_stage(stage, received, batch)
+                transcript = self._pipeline.run_stage(stage, received, batch)
                 descriptions[stage] = serialize.describe(transcript)[0]
                 return transcript
 
             devices = [self._device] * (self._device.type == "cuda")
             with torch.no_grad(), self._autocast(), torch.random.fork_rng(devices):
-                self._relay.relay(run)
+                self._pipeline.run_stages(run)
         return self._descriptions[key]
 
     def _build(self, count: int) -> Any:
@@ -103,7 +105,7 @@ class Schedule:
                 group=self._group.process_group,
                 dw_builder=lambda: weights_part,
             )
-            for stage in self._relay.stages.own
+            for stage in self._pipeline.stages.own
         ]
         for stage in stages:
             stage.clock = self._group.clock
@@ -122,8 +124,8 @@ class Schedule:
         received = unpack(self._describe(batch)[stage - 1], wire.to(self._device)) if stage > 0 else {}
         with self._autocast():
             # Copies, since a model that writes into its labels would spoil what other micro-batches keep for backward.
-            output = self._relay.run_stage(stage, received, map_tensors(torch.clone, batch))
-        if stage != self._relay.stages.last:
+            output = self._pipeline.run_stage(stage, received, map_tensors(torch.clone, batch))
+        if stage != self._pipeline.stages.last:
             description, sent = serialize.describe(output)
             if serialize.sent_blanks(description) != serialize.sent_blanks(self._describe(batch)[stage]):
                 raise RuntimeError("The shapes between stages depend on the inputs' values, not only on their shapes.")

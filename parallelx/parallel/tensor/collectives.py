@@ -32,24 +32,24 @@ class Collectives:
         self._index = len(_GROUPS)
         _GROUPS.append(group)
 
-    def enter(self, whole: torch.Tensor) -> torch.Tensor:
+    def copy_to_tensor_ranks(self, whole: torch.Tensor) -> torch.Tensor:
         """Hand a whole tensor to code that computes a share; its gradient is then a sum over ranks."""
-        return _Enter.apply(whole, self._index) if whole.requires_grad and torch.is_grad_enabled() else whole
+        return _Copy.apply(whole, self._index) if whole.requires_grad and torch.is_grad_enabled() else whole
 
-    def sum(self, partial: torch.Tensor) -> torch.Tensor:
+    def reduce_from_tensor_ranks(self, partial: torch.Tensor) -> torch.Tensor:
         """Sum a fresh tensor over the ranks; it may be overwritten."""
         if partial.requires_grad or torch.compiler.is_compiling():
-            return _Sum.apply(partial, self._index)
+            return _Reduce.apply(partial, self._index)
         return self.group.all_reduce(partial.contiguous())
 
-    def gather(self, share: torch.Tensor, widths: list[int]) -> torch.Tensor:
+    def gather_from_tensor_ranks(self, share: torch.Tensor, widths: list[int]) -> torch.Tensor:
         """Join the ranks' shares of the last dim."""
         if share.requires_grad or torch.compiler.is_compiling():
             return _Gather.apply(share, self._index, widths, self.rank)
         return torch.cat(self.group.gather_uneven(share, -1, widths), -1)
 
 
-class _Enter(torch.autograd.Function):
+class _Copy(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, whole: torch.Tensor, group: int) -> torch.Tensor:
         context.group = group
@@ -60,7 +60,7 @@ class _Enter(torch.autograd.Function):
         return _all_reduce(gradient, context.group), None
 
 
-class _Sum(torch.autograd.Function):
+class _Reduce(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, partial: torch.Tensor, group: int) -> torch.Tensor:
         return _all_reduce(partial, group)

@@ -9,7 +9,7 @@ from torch import nn
 
 from parallelx.models.cut import Cut
 from parallelx.models.structure import output_dim
-from parallelx.parallel.deferred_weight_grads import product, use_product
+from parallelx.parallel.deferred_weight_grads import deferrable_linear, use_deferrable_linear
 from parallelx.parallel.tensor.collectives import Collectives
 from parallelx.planning.localise import localise
 from parallelx.planning.plan import Split, TensorPlan
@@ -30,7 +30,7 @@ def split_layers(model: nn.Module, plan: TensorPlan, collectives: Collectives) -
 
 
 def _pair(scope: nn.Module, split: Split, collectives: Collectives) -> None:
-    localise(scope, split, collectives.rank, collectives.enter).pop_all()
+    localise(scope, split, collectives.rank, collectives.copy_to_tensor_ranks).pop_all()
     entered: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def enter(input: torch.Tensor) -> torch.Tensor:
@@ -38,7 +38,7 @@ def _pair(scope: nn.Module, split: Split, collectives: Collectives) -> None:
         if not input.requires_grad:
             return input
         if not entered or entered[0][0] is not input:
-            entered[:] = [(input, collectives.enter(input))]
+            entered[:] = [(input, collectives.copy_to_tensor_ranks(input))]
         return entered[0][1]
 
     def entering(forward: Callable) -> Callable:
@@ -47,7 +47,7 @@ def _pair(scope: nn.Module, split: Split, collectives: Collectives) -> None:
 
     for name in split.columns:
         column = scope.get_submodule(name)
-        use_product(column)
+        use_deferrable_linear(column)
         column.forward = entering(column.forward)
 
     row: Any = scope.get_submodule(str(split.row))
@@ -56,7 +56,7 @@ def _pair(scope: nn.Module, split: Split, collectives: Collectives) -> None:
     def row_forward(input: torch.Tensor) -> torch.Tensor:
         if entered:
             entered.clear()
-        output = collectives.sum(product(row, input, None, transposed=transposed))
+        output = collectives.reduce_from_tensor_ranks(deferrable_linear(row, input, None, transposed=transposed))
         # After the sum, so that it counts once and every rank gets its whole gradient.
         return output if row.bias is None else output + row.bias.to(output.dtype)
 
@@ -70,15 +70,19 @@ def _share_outputs(layer: nn.Module, start: int, stop: int, collectives: Collect
         output = forward(input)
         if not output.requires_grad:
             return output
-        return torch.cat([output[..., :start], collectives.enter(output[..., start:stop]), output[..., stop:]], -1)
+        return torch.cat(
+            [output[..., :start], collectives.copy_to_tensor_ranks(output[..., start:stop]), output[..., stop:]], -1
+        )
 
     layer.forward = sharing
 
 
 def _gathered(layer: nn.Module, split: Split, collectives: Collectives) -> None:
-    use_product(layer)
+    use_deferrable_linear(layer)
     forward, widths = layer.forward, split.cuts["weight"].widths
-    layer.forward = lambda input: collectives.gather(forward(collectives.enter(input)), widths)
+    layer.forward = lambda input: collectives.gather_from_tensor_ranks(
+        forward(collectives.copy_to_tensor_ranks(input)), widths
+    )
 
 
 def _experts(experts: Any, split: Split, collectives: Collectives) -> None:
@@ -86,11 +90,11 @@ def _experts(experts: Any, split: Split, collectives: Collectives) -> None:
 
     @functools.wraps(forward)
     def summing(*args: Any, **kwargs: Any) -> torch.Tensor:
-        args, kwargs = map_tensors(collectives.enter, (args, kwargs))
+        args, kwargs = map_tensors(collectives.copy_to_tensor_ranks, (args, kwargs))
         biases = {name: experts._parameters[name] for name in split.shared}
         experts._parameters.update({name: bias / ranks for name, bias in biases.items()})
         try:
-            return collectives.sum(forward(*args, **kwargs))
+            return collectives.reduce_from_tensor_ranks(forward(*args, **kwargs))
         finally:
             experts._parameters.update(biases)
 
@@ -109,6 +113,6 @@ def _embedding(embedding: Any, split: Split, collectives: Collectives) -> None:
     def look_up(input: torch.Tensor) -> torch.Tensor:
         elsewhere = (input < lowest) | (input >= highest)
         found = forward((input - start).masked_fill(elsewhere, 0))
-        return collectives.sum(found.masked_fill(elsewhere.unsqueeze(-1), 0))
+        return collectives.reduce_from_tensor_ranks(found.masked_fill(elsewhere.unsqueeze(-1), 0))
 
     embedding.forward = look_up

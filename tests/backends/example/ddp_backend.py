@@ -11,7 +11,7 @@ class DDPBackend(Backend):
     def __init__(self, bucket_mb):
         self.bucket_mb = bucket_mb
 
-    def plan(self, config, skeleton, example):
+    def plan(self, config, meta_model, example):
         layout = config.parallel
         if layout.tensor > 1 or layout.pipeline > 1 or layout.zero:
             raise Unsupported("DDP only copies the model; choose parallel=dp2.")
