@@ -16,8 +16,20 @@ class ConfigError(UserError):
         return " ".join(self.problems)
 
 
+class NoLabels(UserError, ValueError):
+    """A batch has nothing to train on."""
+
+
+class OutOfStep(UserError):
+    """The ranks made different calls, where all must make the same."""
+
+
 class Unsupported(Exception):
     """The request is sound, but this backend or model cannot do it. Gives the verdict `unsupported`."""
+
+
+class Refused(UserError, Unsupported):
+    """What a job would report as `unsupported`, raised in a user's own script."""
 
 
 def first_line(error: object) -> str:

@@ -15,6 +15,7 @@ from parallelx.checkpoint import state
 from parallelx.config.schema import Layout
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.model import ParallelModel
+from parallelx.parallel.passes import SplitPasses
 from parallelx.parallel.placement import Placement
 from parallelx.parallel.tensor import collectives, gradients
 from parallelx.planning.plan import Plan
@@ -113,12 +114,16 @@ def tied_gradient_not_summed(model):
 
 def mean_of_means(model):
     """Only in the gradient: the reported loss stays right."""
-    backward = ParallelModel._backward
+    train = SplitPasses.train
 
-    def backward_equally(self, batch, weight, dtype, *, is_last):
-        return backward(self, batch, 1.0, dtype, is_last=is_last) * weight
+    def train_equally(self, pieces, loss):
+        def mean_of_pieces(index, output):
+            loss(index, output)
+            return output.loss / self.mesh.data.size
 
-    ParallelModel._backward = backward_equally
+        train(self, pieces, mean_of_pieces)
+
+    SplitPasses.train = train_equally
 
 
 def clip_norm_per_stage(model):
@@ -225,16 +230,17 @@ def nan_with_dropout(model):
 
 
 def optimizer_not_restored(model):
-    state._load_optimizer = lambda *_: None
+    state.load_optimizer = lambda *_: None
 
 
 def step_restored_wrongly(model):
-    load = state._load_optimizer
+    load = state.load_optimizer
 
-    def load_one_ahead(model, optimizer, stored, counters):
-        load(model, optimizer, stored, {name: {"step": counter["step"] + 1} for name, counter in counters.items()})
+    def load_one_ahead(model, optimizer, stored, saved):
+        counters = {name: {"step": counter["step"] + 1} for name, counter in saved["counters"].items()}
+        load(model, optimizer, stored, saved | {"counters": counters})
 
-    state._load_optimizer = load_one_ahead
+    state.load_optimizer = load_one_ahead
 
 
 def bart_layer_off(model):

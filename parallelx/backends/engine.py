@@ -14,10 +14,11 @@ from torch.distributed.tensor import DTensor
 
 from parallelx.backends.refusals import refusing
 from parallelx.checkpoint.files import replacing, write_description, write_tensors
-from parallelx.data import outputs, splitting
-from parallelx.data.batch import ModelInputs, place
+from parallelx.data import splitting
+from parallelx.data.batch import Batch, ModelInputs, place
+from parallelx.data.splitting import DividedBatch, Piece
 from parallelx.errors import Unsupported
-from parallelx.jobs.job import INITIAL_LOSS_SCALE, Job, NamedTensors
+from parallelx.jobs.job import Job, NamedTensors
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.models.structure import stored_buffers
 from parallelx.parallel import data_parallel
@@ -26,13 +27,17 @@ from parallelx.parallel.generation import generate_rows
 from parallelx.parallel.mesh import Mesh
 from parallelx.planning.sketch import without_cache
 from parallelx.result import Check
+from parallelx.training.loss_scale import LossScaler
+from parallelx.training.model_loss import ModelLoss
+from parallelx.training.optimizer import build_optimizer
+from parallelx.training.step import OnOutput, TrainingStep
 from parallelx.utils import progress
 
 NO_RESUME = "parallelx can resume training on backend=torch only; load the weights with model.name_or_path instead."
 
 
 class BaseEngine:
-    """Does what a careful user's script does around an engine: deals out rows, weighs the loss, steps AdamW.
+    """Does what a careful user's script does around an engine: divides the rows, weights the losses, steps AdamW.
 
     `model` is the transformers model on this rank's device. Its parameters are whole tensors or DTensors, and the
     engine averages their gradients over the data axis. `wrapper` is what to call in its place, if anything.
@@ -43,13 +48,24 @@ class BaseEngine:
         self.wrapper = model if wrapper is None else wrapper
         self.notes: list[str] = []
         self.checks: list[Check] = []
-        self.loss_scale = INITIAL_LOSS_SCALE if job.autocast == torch.float16 else 1.0
+        self.scaler = LossScaler.for_autocast(job.autocast)
+        self.forward_pieces = 1
+        self._training_step = TrainingStep(model, mesh.layout, mesh.device)
+        self._inspect: Callable[[NamedTensors], None] | None = None
         self.options = without_cache(model)
         self._randomness = Randomness(model)
         self._randomness.switch(on=False)
         if job.trains and job.config.task.activation_checkpointing:
             with refusing("transformers cannot recompute this model's activations"):
                 model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    @property
+    def loss_scale(self) -> float:
+        return self.scaler.scale
+
+    @loss_scale.setter
+    def loss_scale(self, scale: float) -> None:
+        self.scaler.scale = scale
 
     @property
     def shards_weights(self) -> bool:
@@ -68,10 +84,12 @@ class BaseEngine:
         torch.manual_seed(self.job.config.seed + self.mesh.world.rank // self.mesh.tensor.size)
 
     def forward(self, batch: ModelInputs, *, gather: bool) -> Any:
-        (piece,) = self.deal(self.place(batch), 1)
-        with torch.no_grad(), self.autocast():
-            output = self.wrapper(**piece.batch, **self.options)
-        return self.join_data_ranks(self.counted(piece, output)) if gather else output
+        divided, own_loss = self.divide(batch)
+        pieces = divided.pieces(self.forward_pieces)
+        results = self.run_forward(pieces, lambda index, output: own_loss.result(pieces[index], output))
+        results = [result for result, piece in zip(results, pieces, strict=False) if not piece.is_filler]
+        results = self.gather(results) if gather else results
+        return own_loss.join(results) if results else None
 
     def generate(self, batch: ModelInputs, **options: Any) -> Any:
         with self.autocast():
@@ -81,18 +99,28 @@ class BaseEngine:
     def train_step(
         self, batch: ModelInputs, inspect: Callable[[NamedTensors], None] | None = None
     ) -> tuple[float, float]:
-        parts = self.weigh(batch, part_count(self.job))
-        total = torch.zeros(1, device=self.mesh.device)
-        for number, (part, weight) in enumerate(parts, 1):
+        divided, own_loss = self.divide(batch)
+        self._inspect = inspect
+        loss = self._training_step(_EnginePasses(self), divided, part_count(self.job), own_loss)
+        return loss.item(), self.finish_step()
+
+    def run_forward(self, pieces: list[Piece], keep: OnOutput) -> list[Any]:
+        """What `keep` gives for each piece's output, where this rank has one."""
+        with torch.no_grad(), self.autocast():
+            return [keep(index, self.wrapper(**piece.batch)) for index, piece in enumerate(pieces)]
+
+    def run_backward(self, pieces: list[Piece], loss: OnOutput) -> None:
+        for index, piece in enumerate(pieces):
             with self.autocast():
-                loss = self.wrapper(**part, **self.options)["loss"].float() * weight
-            self.backward(loss, is_last=number == len(parts))
-            total += loss.detach()
+                value = loss(index, self.wrapper(**piece.batch))
+            self.backward(value, is_last=index == len(pieces) - 1)
             progress.report()
-        if inspect:
-            inspect((name, gradient / self.loss_scale) for name, gradient in self.gradients())
-        norm = self.update()
-        return self.mesh.data.all_reduce(total).item() / self.mesh.data.size, norm
+
+    def finish_step(self) -> float:
+        """Show the gradients to whoever asked, and update. Returns their norm."""
+        if self._inspect:
+            self._inspect((name, gradient / self.loss_scale) for name, gradient in self.gradients())
+        return self.update()
 
     def backward(self, loss: torch.Tensor, *, is_last: bool) -> None:
         (loss * self.loss_scale).backward()
@@ -101,12 +129,9 @@ class BaseEngine:
         """Clip, step and clear the gradients. Returns their norm before clipping."""
         gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
         norm, clip = _norm(gradients, self.mesh) / self.loss_scale, self.job.config.task.clip or math.inf
-        if self.job.autocast == torch.float16 and not math.isfinite(norm):
-            self.loss_scale /= 2
-        else:
-            torch._foreach_mul_(
-                list(map(data_parallel.local, gradients)), min(1.0, clip / (norm + 1e-6)) / self.loss_scale
-            )
+        factor = min(1.0, clip / (norm + 1e-6)) / self.loss_scale
+        if self.scaler.update(norm):
+            data_parallel.scale_gradients(self.model, factor)
             self.optimizer.step()
         self.model.zero_grad()
         return norm
@@ -153,11 +178,7 @@ class BaseEngine:
 
     @functools.cached_property
     def optimizer(self) -> torch.optim.Optimizer:
-        """One fused call cannot mix meshes, or DTensors with plain tensors, so each kind has its own group."""
-        groups = collections.defaultdict(list)
-        for parameter in self.model.parameters():
-            groups[getattr(parameter, "device_mesh", None)].append(parameter)
-        return torch.optim.AdamW([{"params": group} for group in groups.values()], **self.job.adamw, fused=True)  # type: ignore[arg-type]
+        return build_optimizer(self.model.parameters(), self.job.adamw)
 
     def try_forward(self, engine: str) -> None:
         """An engine may accept a model and leave it unable to run. Asked before any patch or compiler is involved."""
@@ -165,31 +186,45 @@ class BaseEngine:
         if self.model.config.is_encoder_decoder and not {"decoder_input_ids", "labels"} & example.keys():
             example = example | {"decoder_input_ids": torch.zeros(1, 1, dtype=torch.long)}
         with refusing(f"{engine} splits {self.job.model.model_class.__name__} into something that cannot run"):
-            self.forward(splitting.take_rows(example, 0, 1), gather=False)
+            self.forward(Batch(example, self.model.config).take(0, 1), gather=False)
 
-    def deal(self, batch: ModelInputs, pieces: int) -> list[splitting.Piece]:
-        return splitting.split_batch(batch, rank=self.mesh.data.rank, ranks=self.mesh.data.size, pieces=pieces)
+    def divide(self, batch: ModelInputs) -> tuple[DividedBatch, ModelLoss]:
+        whole = Batch(self.place(batch) | self.options, self.model.config)
+        divided = splitting.split_batch(whole, rank=self.mesh.data.rank, ranks=self.mesh.data.size)
+        return divided, ModelLoss(self.model, whole)
 
-    def weigh(self, batch: ModelInputs, parts: int) -> list[tuple[ModelInputs, float]]:
-        """This rank's rows in parts, with loss weights whose mean over data ranks gives the whole batch's loss."""
-        batch = self.place(batch)
-        return [
-            (part, share * self.mesh.data.size)
-            for part, share in splitting.loss_weights(batch, self.deal(batch, parts))
-        ]
+    def gather(self, results: list[Any]) -> list[Any]:
+        """Every data rank's list, one after another."""
+        return [item for each in serialize.all_gather(self.mesh.data, results, self.mesh.device) for item in each]
 
-    def counted(self, piece: splitting.Piece, output: Any) -> outputs.Rows | None:
-        return None if piece.is_filler else outputs.Rows(output=output, targets=splitting.target_count(piece.batch))
-
-    def join_data_ranks(self, own: outputs.Rows | None) -> Any:
-        joined = outputs.join(serialize.all_gather(self.mesh.data, own, self.mesh.device))
-        return joined and joined["output"]
+    def sum_losses(self, values: torch.Tensor) -> torch.Tensor:
+        return self.mesh.data.all_reduce(values)
 
     def place(self, batch: ModelInputs) -> ModelInputs:
         return place(batch, self.mesh.device, self.job.weight_dtype)
 
     def autocast(self) -> contextlib.AbstractContextManager:
         return self.job.autocasting(self.mesh.device)
+
+
+class _EnginePasses:
+    """An engine as `training.step.Passes`. The engine scales the loss itself, in `backward`."""
+
+    loss_scale = 1.0
+
+    def __init__(self, engine: BaseEngine) -> None:
+        self._engine, self._data = engine, engine.mesh.data
+        self.sum, self.computing_loss = engine.sum_losses, engine.autocast
+
+    def infer(self, pieces: list[Piece], keep: OnOutput) -> tuple[list[Any], int]:
+        return self._engine.gather(self._engine.run_forward(pieces, keep)), self._data.rank * len(pieces)
+
+    def train(self, pieces: list[Piece], loss: OnOutput) -> None:
+        # The engine averages over the data ranks, where these losses are to be summed.
+        self._engine.run_backward(pieces, lambda index, output: loss(index, output) * self._data.size)
+
+    def scale_gradients(self, factor: float) -> None:
+        data_parallel.scale_gradients(self._engine.model, factor)
 
 
 def part_count(job: Job) -> int:

@@ -1,21 +1,19 @@
 """Our own backend: derived plans, applied with plain PyTorch."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from parallelx.backends.base import Backend
-from parallelx.checkpoint.state import load_checkpoint, optimizer_state, save_checkpoint
+from parallelx.checkpoint.state import load_checkpoint, save_checkpoint
 from parallelx.config.schema import Config
 from parallelx.data import splitting
 from parallelx.data.batch import ModelInputs, place
 from parallelx.errors import Unsupported
-from parallelx.jobs.job import INITIAL_LOSS_SCALE, Job, NamedTensors
+from parallelx.jobs.job import Job, NamedTensors
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.models.structure import ancestors
 from parallelx.models.weights import weights_of
@@ -24,15 +22,19 @@ from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.model import ParallelModel
 from parallelx.planning.plan import Plan
 from parallelx.planning.planner import make_plan
-
-_STEPS_BEFORE_SCALE_GROWS = 2000
+from parallelx.planning.sketch import without_cache
+from parallelx.training.loss_scale import LossScaler
+from parallelx.training.optimizer import build_optimizer, local_optimizer
 
 
 class TorchBackend(Backend):
     def plan(self, config: Config, meta_model: Any, example: ModelInputs) -> Plan:
-        if config.task.dropout and config.parallel.pipeline > 1 and Randomness(meta_model).skips_layers:
+        layout = config.parallel
+        must_agree = layout.pipeline > 1 or (layout.data > 1 and layout.zero >= 2)
+        if config.task.dropout and must_agree and Randomness(meta_model).skips_layers:
             raise Unsupported(
-                "LayerDrop skips layers at random, which stages cannot agree on; set it to 0 in model.config."
+                "LayerDrop skips layers at random, which stages and FSDP's ranks cannot agree on; set it to 0 in "
+                "model.config."
             )
         return make_plan(meta_model, config.parallel, example)
 
@@ -56,8 +58,8 @@ class TorchEngine:
             activation_checkpointing=self._settings.activation_checkpointing,
             for_decoding=job.workload.prompts is not None and not job.trains,
         )
-        self._loss_scale = INITIAL_LOSS_SCALE if job.autocast == torch.float16 else 1.0
-        self._steps_at_scale = 0
+        self._scaler = LossScaler.for_autocast(job.autocast)
+        self._options = without_cache(self.model)
 
     def own_rows(self, rows: int) -> slice:
         return splitting.own_rows(rows, rank=self._mesh.data.rank, ranks=self._mesh.data.size)
@@ -71,7 +73,7 @@ class TorchEngine:
 
     def forward(self, batch: ModelInputs, *, gather: bool) -> Any:
         with torch.no_grad(), self._job.autocasting(self._mesh.device):
-            return self.parallel(**self._place(batch), gather=gather)
+            return self.parallel(**self._place(batch), **self._options, gather=gather)
 
     def generate(self, batch: ModelInputs, **options: Any) -> Any:
         job = self._job
@@ -84,14 +86,14 @@ class TorchEngine:
     def train_step(
         self, batch: ModelInputs, inspect: Callable[[NamedTensors], None] | None = None
     ) -> tuple[float, float]:
-        scale = self._loss_scale
+        scale = self._scaler.scale
         loss = self.parallel.step(
             self._place(batch), accumulate=self._settings.accumulate, autocast=self._job.autocast, loss_scale=scale
         )
         if inspect:
             inspect((name, gradient / scale) for name, gradient in self.parallel.whole_gradients())
         norm = self.parallel.clip_grad_norm_(self._settings.clip, loss_scale=scale).item()
-        if self._job.autocast != torch.float16 or self._update_scale(overflowed=not math.isfinite(norm)):
+        if self._scaler.update(norm):
             self._optimizer.step()
         return loss.item(), norm
 
@@ -103,19 +105,19 @@ class TorchEngine:
         with self._randomness.as_configured():
             if progress is None:
                 return save_checkpoint(self.parallel, folder)
-            scaling = {"loss_scale": self._loss_scale, "steps_at_scale": self._steps_at_scale}
-            return save_checkpoint(self.parallel, folder, self._optimizer, extra=progress | scaling)
+            return save_checkpoint(self.parallel, folder, self._optimizer, extra=progress | self._scaler.state_dict())
 
     def resume(self, folder: Path) -> None:
-        extra = load_checkpoint(self.parallel, folder, self._optimizer)
-        if self._job.autocast == torch.float16 and extra["loss_scale"] != 1:
-            self._loss_scale, self._steps_at_scale = extra["loss_scale"], extra["steps_at_scale"]
+        self._scaler.load_state_dict(load_checkpoint(self.parallel, folder, self._optimizer))
+        # A job's settings are those of its config.
+        for group in self._optimizer.param_groups:
+            group.update(self._job.adamw)
 
     def held_parameters(self) -> list[torch.Tensor]:
         return [data_parallel.local(parameter) for parameter in self.model.parameters()]
 
     def held_moments(self) -> list[torch.Tensor]:
-        states = optimizer_state(self._optimizer).values() if self._job.trains else []
+        states = local_optimizer(self._optimizer).state.values() if self._job.trains else []
         return [data_parallel.local(value) for state in states for key, value in state.items() if key != "step"]
 
     def computes(self, module: str) -> bool:
@@ -132,17 +134,9 @@ class TorchEngine:
 
     @functools.cached_property
     def _optimizer(self) -> Any:
-        parameters, options = list(self.model.parameters()), {**self._job.adamw, "fused": True}
-        if self._mesh.layout.zero == 1 and self._mesh.data.size > 1:
-            return ZeroRedundancyOptimizer(parameters, torch.optim.AdamW, self._mesh.data.process_group, **options)  # type: ignore[arg-type]
-        return torch.optim.AdamW(parameters, **options)  # type: ignore[arg-type]
-
-    def _update_scale(self, *, overflowed: bool) -> bool:
-        """As torch's GradScaler, which cannot see an overflow on another rank. Returns whether to take the step."""
-        self._steps_at_scale = 0 if overflowed else (self._steps_at_scale + 1) % _STEPS_BEFORE_SCALE_GROWS
-        if self._steps_at_scale == 0:
-            self._loss_scale *= 0.5 if overflowed else 2.0
-        return not overflowed
+        is_zero_1 = self._mesh.layout.zero == 1 and self._mesh.data.size > 1
+        shard_over = self._mesh.data.process_group if is_zero_1 else None
+        return build_optimizer(self.model.parameters(), self._job.adamw, shard_over=shard_over)
 
     def _place(self, batch: ModelInputs) -> ModelInputs:
         return place(batch, self._mesh.device, self._job.weight_dtype)

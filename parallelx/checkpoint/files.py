@@ -79,7 +79,8 @@ def read_training_state(folder: Path) -> dict[str, Any]:
 def replacing(folder: Path) -> Iterator[Path]:
     """Yield an empty folder that takes the place of `folder`, in one step, if the block ends well."""
     folder = folder.resolve()
-    if folder.exists() and (not folder.is_dir() or (any(folder.iterdir()) and not (folder / "config.json").exists())):
+    is_checkpoint = any(any(folder.glob(name)) for name in ("config.json", "adapter_config.json", "*/adapter_model.*"))
+    if folder.exists() and (not folder.is_dir() or (any(folder.iterdir()) and not is_checkpoint)):
         raise UserError(
             f"{folder} holds something other than a checkpoint, and saving would replace it. Choose another."
         )
@@ -99,8 +100,10 @@ def replacing(folder: Path) -> Iterator[Path]:
 
 def _carry_over(old: Path, new: Path) -> None:
     """Keep what else the user has in the folder, such as a tokenizer, but no weights of the earlier save."""
+    # An adapter that is saved beside its base model does not replace that.
+    has_model = any(new.glob("model*.safetensors"))
     for path in old.iterdir() if old.exists() else ():
-        is_saved = path.name == TRAINING or (path.name.startswith("model") and ".safetensors" in path.name)
+        is_saved = path.name == TRAINING or (has_model and path.match("model*.safetensors*"))
         if not is_saved and not (new / path.name).exists():
             (shutil.copytree if path.is_dir() else shutil.copy2)(path, new / path.name)
 

@@ -1,8 +1,13 @@
 """Every config key, with its type and default. The files in conf/ hold only what differs from these."""
 
+import math
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from parallelx.config.axes import AXES
+from parallelx.errors import UserError
 
 Dtype = Literal["float32", "bfloat16", "float16", "float64"]
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zbv"]
@@ -55,9 +60,24 @@ class Layout(Section):
     # How many of the most promising layouts `auto` times.
     candidates: Count = 4
 
+    @classmethod
+    def from_name(cls, name: str) -> "Layout":
+        """The layout whose `name` this is, with its parts in any order."""
+        keys = {axis.label: axis.name for axis in AXES} | {"fsdp": "data", "zero": "zero"}
+        parts = [re.fullmatch(rf"({'|'.join(keys)})(\d+)", part) for part in name.split("_") if name != "single"]
+        values = {keys[part[1]]: int(part[2]) for part in parts if part}
+        if len(values) < len(parts):
+            raise UserError(f"{name!r} is not a layout. Join axes, each once, as in 'dp2_tp2_pp2', or pass a Layout.")
+        return cls.model_validate({"zero": 3 if "fsdp" in name else 0} | values)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The number of ranks along each axis."""
+        return {axis.name: getattr(self, axis.name) for axis in AXES}
+
     @property
     def world_size(self) -> int:
-        return self.data * self.tensor * self.pipeline
+        return math.prod(self.sizes.values())
 
     @property
     def stages(self) -> int:
@@ -67,9 +87,10 @@ class Layout(Section):
     @property
     def name(self) -> str:
         """A short label such as `dp2_tp2`."""
-        data = {0: f"dp{self.data}", 3: f"fsdp{self.data}"}.get(self.zero, f"dp{self.data}_zero{self.zero}")
-        axes = [(data, self.data), (f"tp{self.tensor}", self.tensor), (f"pp{self.pipeline}", self.pipeline)]
-        return "auto" if self.auto else "_".join(label for label, size in axes if size > 1) or "single"
+        parts = {axis.name: f"{axis.label}{size}" for axis in AXES if (size := self.sizes[axis.name]) > 1}
+        if "data" in parts and self.zero:
+            parts["data"] = f"fsdp{self.data}" if self.zero == 3 else f"dp{self.data}_zero{self.zero}"
+        return "auto" if self.auto else "_".join(parts.values()) or "single"
 
 
 class BackendConfig(Section):

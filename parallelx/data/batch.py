@@ -1,14 +1,125 @@
-"""A batch: the keyword arguments of one call of a model."""
+"""A batch: the keyword arguments of one call of a model, and which of them belong to which rows."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
 
 import torch
 
-ModelInputs = dict[str, torch.Tensor]
+from parallelx.data import media
+from parallelx.utils.trees import leaves, map_tensors
+
+ModelInputs = dict[str, Any]
 IGNORED_LABEL = -100
 
+# What a loss is the mean over. Most decoders shift their labels, and so never predict a row's first.
+Targets = Literal["labels", "shifted labels", "rows"]
+TARGETS: tuple[Targets, ...] = get_args(Targets)
 
-def batch_rows(batch: ModelInputs) -> int:
-    """A tensor with one row, such as position ids, may serve them all."""
-    return max(len(value) for value in batch.values())
+# These run along the sequence and have no rows, whatever their length.
+_POSITIONS = ("cache_position", "logits_to_keep")
+_PLAIN = (type(None), bool, int, float, str, torch.dtype)
+
+
+class Batch(dict[str, Any]):
+    """Each entry has a row for each example, belongs to images or sounds, or is an option that every piece gets.
+
+    `config` is the model's, whose placeholder tokens say which row each image belongs to.
+    """
+
+    def __init__(self, inputs: Mapping[str, Any], config: Any = None) -> None:
+        super().__init__(inputs)
+        self.config = config
+        self.rows = batch_rows(self)
+
+    def row_dim(self, name: str) -> int | None:
+        """The dim along which the entry has one row for each example; None if it has none."""
+        value = self[name]
+        if name in _POSITIONS or name in self.media_names:
+            return None
+        if isinstance(value, torch.Tensor):
+            dim = _row_dim(name, value)
+            return dim if value.ndim and value.shape[dim] == self.rows else None
+        # A list may hold an id or a weight for each row, for the user's loss; or the numbers of some layers.
+        is_option = name.startswith("output_") or name.endswith("_layer")
+        return 0 if isinstance(value, list) and len(value) == self.rows and not is_option else None
+
+    def is_option(self, name: str) -> bool:
+        """Whether the entry holds for any rows: a setting, a scalar, or one row that serves them all."""
+        if name in self.media_names or self.row_dim(name) is not None:
+            return False
+        value = self[name]
+        if isinstance(value, torch.Tensor):
+            return name in _POSITIONS or not value.ndim or value.shape[_row_dim(name, value)] == 1
+        return all(isinstance(leaf, _PLAIN) for leaf in leaves(value))
+
+    @functools.cached_property
+    def media_names(self) -> list[str]:
+        return media.entry_names(self, self.config)
+
+    @functools.cached_property
+    def indivisible(self) -> str | None:
+        """Why the rows cannot be parted, if they cannot."""
+        for name, value in self.items():
+            if name.startswith("cu_seq") and value is not None:
+                return f"{name} describes the batch as a whole"
+            if self.row_dim(name) is None and not self.is_option(name) and name not in self._media_bounds:
+                return f"{name} has neither one row nor one for each example"
+        return None
+
+    def take(self, start: int, stop: int) -> "Batch":
+        """Rows [start, stop), with their images and with every option."""
+        if (start, stop) == (0, self.rows):
+            return self
+        taken = {}
+        for name, value in self.items():
+            if bounds := self._media_bounds.get(name):
+                # A model takes rows without images only if it is given no such argument.
+                if bounds[start] < bounds[stop]:
+                    taken[name] = value[bounds[start] : bounds[stop]]
+            elif (dim := self.row_dim(name)) is None:
+                taken[name] = value
+            else:
+                taken[name] = value[:, start:stop] if dim else value[start:stop]
+        return Batch(taken, self.config)
+
+    def count(self, targets: Targets) -> int:
+        """How many terms a loss over `targets` has. Without class labels, it has one for each row."""
+        labels = self.get("labels")
+        if targets == "rows" or not isinstance(labels, torch.Tensor) or labels.is_floating_point():
+            return self.rows
+        if targets == "shifted labels" and labels.ndim > 1:
+            labels = labels[..., 1:] if self.get("shift_labels") is None else self["shift_labels"]
+        return int((labels != IGNORED_LABEL).sum())
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(map_tensors(lambda value: value.to(device), dict(self)), self.config)
+
+    def with_options(self, **options: Any) -> "Batch":
+        return Batch({**self, **options}, self.config)
+
+    def __getattr__(self, name: str) -> Any:
+        """Entries are attributes too, as in the batches that transformers' tokenizers return."""
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    @functools.cached_property
+    def _media_bounds(self) -> dict[str, list[int]]:
+        return media.bounds_by_row(self, self.config) if self.media_names else {}
+
+
+def batch_rows(batch: Mapping[str, Any]) -> int:
+    """How many examples the batch has. A tensor with one row, such as position ids, may serve them all."""
+    for name in ("input_ids", "inputs_embeds"):
+        if isinstance(batch.get(name), torch.Tensor):
+            return len(batch[name])
+    sizes = [
+        value.shape[_row_dim(name, value)]
+        for name, value in batch.items()
+        if isinstance(value, torch.Tensor) and value.ndim and name not in _POSITIONS
+    ]
+    return max(sizes, default=0)
 
 
 def batch_tokens(batch: ModelInputs) -> int:
@@ -19,4 +130,10 @@ def batch_tokens(batch: ModelInputs) -> int:
 
 
 def place(batch: ModelInputs, device: torch.device, dtype: torch.dtype) -> ModelInputs:
-    return {name: value.to(device, dtype if value.is_floating_point() else None) for name, value in batch.items()}
+    """The batch on `device`, with its floating-point tensors in `dtype`."""
+    return map_tensors(lambda value: value.to(device, dtype if value.is_floating_point() else None), batch)
+
+
+def _row_dim(name: str, value: torch.Tensor) -> int:
+    """Positions in time, height and width are stacked before the rows."""
+    return 1 if name == "position_ids" and value.ndim == 3 else 0

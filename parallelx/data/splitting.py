@@ -1,63 +1,71 @@
-"""Deals a global batch out to data ranks and micro-batches, so that every row counts exactly once."""
+"""Divides a batch among data ranks and micro-batches, so that every row counts exactly once."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from parallelx.data.batch import IGNORED_LABEL, ModelInputs, batch_rows
+from parallelx.data.batch import Batch, ModelInputs, Targets, batch_rows
 from parallelx.models.cut import spans
 
 
 @dataclass(frozen=True)
 class Piece:
-    batch: ModelInputs
-    # Ranks must all run as many pieces. A piece with no rows of its own borrows one, and counts for nothing.
-    is_filler: bool
+    """The rows of one forward pass."""
+
+    batch: Batch
+    # All ranks run as many pieces, to make the same collective calls. A filler has borrowed rows, which do not count.
+    is_filler: bool = False
 
 
-def split_batch(batch: ModelInputs, *, rank: int, ranks: int, pieces: int = 1) -> list[Piece]:
-    """Rank's rows, in consecutive pieces whose sizes differ by at most one."""
-    first, last = spans(batch_rows(batch), ranks)[rank]
-    return [
-        Piece(take_rows(batch, first + start, first + stop) if start < stop else take_rows(batch, 0, 1), start == stop)
-        for start, stop in spans(last - first, pieces)
-    ]
+@dataclass(frozen=True)
+class DividedBatch:
+    """A global batch as one data rank sees it."""
+
+    # This rank's rows, or borrowed ones if it has none.
+    own: Batch
+    has_rows: bool
+    # The most pieces that any rank's rows can form.
+    most_pieces: int
+    # The number of targets in all ranks' rows.
+    count: Callable[[Targets], int]
+    # Returns all ranks' rows as one batch, and this rank's part of that. Local batches are gathered and padded for it.
+    join: Callable[[], tuple[Batch, "DividedBatch"]]
+    # Every data rank holds the whole batch, and that of the first counts.
+    is_whole: bool = False
+
+    def pieces(self, count: int) -> list[Piece]:
+        """This rank's rows, in consecutive pieces whose sizes differ by at most one."""
+        own = self.own
+        filled = min(count, self.most_pieces, 1 if own.indivisible else own.rows) if self.has_rows else 0
+        real = [Piece(own.take(*span)) for span in spans(own.rows, filled)] if filled else []
+        if len(real) == count:
+            return real
+        borrowed = own if self.is_whole or own.indivisible else own.take(0, 1)
+        return real + [Piece(borrowed, is_filler=True)] * (count - len(real))
+
+
+def split_batch(batch: Batch, *, rank: int, ranks: int, sizes: list[int] | None = None) -> DividedBatch:
+    """Give each data rank consecutive rows: equal shares, or `sizes[rank]` of them."""
+    if batch.indivisible:
+        return keep_whole(batch, rank=rank)
+    sizes = sizes or [stop - start for start, stop in spans(batch.rows, ranks)]
+    start, stop = list(itertools.pairwise([0, *itertools.accumulate(sizes)]))[rank]
+    own = batch.take(start, stop) if start < stop else batch.take(0, 1)
+    divided: DividedBatch = DividedBatch(own, start < stop, max(sizes), batch.count, lambda: (batch, divided))
+    return divided
+
+
+def keep_whole(batch: Batch, *, rank: int) -> DividedBatch:
+    """Give the first data rank all rows, as one piece. The others run the same rows as a filler."""
+    divided: DividedBatch = DividedBatch(batch, rank == 0, 1, batch.count, lambda: (batch, divided), is_whole=True)
+    return divided
 
 
 def own_rows(rows: int, *, rank: int, ranks: int) -> slice:
-    """The rows that `split_batch` gives a rank in one piece."""
+    """The rows that `split_batch` gives a rank."""
     start, stop = spans(rows, ranks)[rank]
     return slice(start, stop) if start < stop else slice(0, 1)
 
 
 def most_rows(batch: ModelInputs, ranks: int) -> int:
     return -(-batch_rows(batch) // ranks)
-
-
-def take_rows(batch: ModelInputs, start: int, stop: int) -> ModelInputs:
-    return {name: value[start:stop] if len(value) > 1 else value for name, value in batch.items()}
-
-
-def target_count(batch: ModelInputs, *, shifted: bool = False) -> int:
-    """How many terms the model's loss is the mean of. A `shifted` loss never predicts a row's first label."""
-    labels = batch.get("labels")
-    if labels is None or labels.is_floating_point():
-        return batch_rows(batch)
-    return int(((labels[:, 1:] if shifted else labels) != IGNORED_LABEL).sum())
-
-
-def loss_weights(batch: ModelInputs, pieces: list[Piece], *, shifted: bool = False) -> list[tuple[ModelInputs, float]]:
-    """Each piece with its share of the global batch's targets: a mean of the pieces' means would be wrong."""
-    total = target_count(batch, shifted=shifted)
-    if total == 0:
-        raise ValueError("The batch has no labels to train on: all are -100.")
-    weighted = []
-    for piece in pieces:
-        count = 0 if piece.is_filler else target_count(piece.batch, shifted=shifted)
-        weighted.append((piece.batch if count else _labelled_row(batch, shifted), count / total))
-    return weighted
-
-
-def _labelled_row(batch: ModelInputs, shifted: bool) -> ModelInputs:
-    """The mean over no targets is NaN, which a weight of zero would not hide."""
-    rows = (take_rows(batch, row, row + 1) for row in itertools.count())
-    return next(row for row in rows if target_count(row, shifted=shifted))

@@ -11,7 +11,7 @@ from parallelx.config.schema import Layout
 from parallelx.errors import Unsupported, UserError
 from parallelx.estimating.drafts import LARGE_MODEL_PARAMETERS, Drafts
 from parallelx.estimating.estimator import Estimator
-from parallelx.estimating.layouts import AXES, layouts_of
+from parallelx.estimating.layouts import SEARCHED, layouts_of
 from parallelx.estimating.memory_budget import MemoryBudget, gigabytes
 from parallelx.jobs.components import backend_of
 from parallelx.jobs.job import Job
@@ -133,7 +133,7 @@ class Forecast:
 
     def _candidate(self, layout: Layout, budget: MemoryBudget | None) -> Candidate:
         progress.report()
-        candidate = Candidate(layout.name, layout.model_dump(include=AXES), "invalid")
+        candidate = Candidate(layout.name, layout.model_dump(include=SEARCHED), "invalid")
         try:
             if not self._is_ours:
                 config = self._config.model_copy(update={"parallel": layout})

@@ -3,26 +3,32 @@
 import math
 from collections.abc import Iterator
 
+from parallelx.config.axes import AXES
 from parallelx.config.schema import Layout
 
-AXES = {"data", "tensor", "pipeline", "zero"}
+# The keys that a search chooses.
+SEARCHED = {*(axis.name for axis in AXES), "zero"}
 
 
 def layouts_of(devices: int, settings: Layout, *, trains: bool) -> Iterator[Layout]:
-    """Every way to share the devices among the three axes, with the schedule and micro-batches of `settings`.
+    """Every way to share the devices among the axes, with the schedule and micro-batches of `settings`.
 
     Under `auto`, sizes and a ZeRO stage that `settings` gives are kept too.
     """
     kept = settings.model_dump(include={"schedule", "microbatches"})
-    pinned = settings.model_dump(include=AXES, exclude_defaults=True) if settings.auto else {}
-    for pipeline in _divisors(devices):
-        for tensor in _divisors(devices // pipeline):
-            data = devices // pipeline // tensor
-            # Without training there are only weights to shard.
-            for zero in [0] if data == 1 else [0, 1, 2, 3] if trains else [0, 3]:
-                sizes = {"data": data, "tensor": tensor, "pipeline": pipeline, "zero": zero}
-                if sizes.items() >= pinned.items():
-                    yield Layout.model_validate(sizes | kept)
+    pinned = settings.model_dump(include=SEARCHED, exclude_defaults=True) if settings.auto else {}
+    for sizes in _factorisations(devices, [axis.name for axis in reversed(AXES)]):
+        # Without training there are only weights to shard.
+        for zero in [0] if sizes["data"] == 1 else [0, 1, 2, 3] if trains else [0, 3]:
+            if (chosen := sizes | {"zero": zero}).items() >= pinned.items():
+                yield Layout.model_validate(chosen | kept)
+
+
+def _factorisations(devices: int, axes: list[str]) -> Iterator[dict[str, int]]:
+    first, *rest = axes
+    for size in _divisors(devices) if rest else [devices]:
+        for others in _factorisations(devices // size, rest) if rest else [{}]:
+            yield {first: size, **others}
 
 
 def _divisors(number: int) -> list[int]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from parallelx.config.axes import AXES
 from parallelx.config.schema import Config
 from parallelx.errors import Unsupported
 from parallelx.jobs.handoff import Surveyed
@@ -55,9 +56,9 @@ def _shortlist(fitting: list[Candidate], count: int) -> list[Candidate]:
     """The cost model errs most between different meshes, so each has a turn before a second ZeRO stage does."""
     slowest = _WORTH_TIMING * min((candidate.estimated_seconds or 0 for candidate in fitting), default=0)
     fitting = [candidate for candidate in fitting if (candidate.estimated_seconds or 0) <= slowest]
-    first_of_mesh: dict[tuple[int, int], Candidate] = {}
+    first_of_mesh: dict[tuple[int, ...], Candidate] = {}
     for candidate in fitting:
-        first_of_mesh.setdefault((candidate.layout["tensor"], candidate.layout["pipeline"]), candidate)
+        first_of_mesh.setdefault(tuple(candidate.layout[axis.name] for axis in AXES), candidate)
     firsts = list(first_of_mesh.values())
     return (firsts + [candidate for candidate in fitting if candidate not in firsts])[:count]
 

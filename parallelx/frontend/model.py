@@ -1,139 +1,210 @@
 """A split model in a user's hands. No reference watches it, so it refuses what would be silently wrong."""
 
 import contextlib
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
+from transformers import DynamicCache
 
 from parallelx.checkpoint.state import save_checkpoint
-from parallelx.data import splitting
-from parallelx.data.batch import IGNORED_LABEL, ModelInputs, batch_rows
-from parallelx.errors import UserError
+from parallelx.data.batch import Batch, ModelInputs
+from parallelx.data.splitting import DividedBatch, keep_whole, split_batch
+from parallelx.errors import Refused, Unsupported, UserError
+from parallelx.frontend import generation, shares
+from parallelx.frontend.agreement import check_agreement, copy_from_first_rank
+from parallelx.frontend.direct_calls import DirectCalls
+from parallelx.frontend.divisibility import Divisibility, Division
+from parallelx.frontend.inputs import InputRules, named_arguments
+from parallelx.frontend.local_batches import divide_local
+from parallelx.frontend.optimizers import WatchedParameters
+from parallelx.frontend.unrecorded import Refusing, mark_missing_cache, unrecorded
+from parallelx.models.structure import transformers_model
 from parallelx.models.weights import HeldWeights
 from parallelx.parallel.mesh import Mesh
-from parallelx.parallel.model import ParallelModel
+from parallelx.parallel.model import ParallelModel, Purpose
+from parallelx.parallel.placement import Placement
 from parallelx.planning.plan import Plan
-from parallelx.planning.sketch import Sketch
-
-# These bring no parameter into play that the example's forward did not.
-_HARMLESS = {"labels", "start_positions", "end_positions", "attention_mask", "position_ids", "token_type_ids"}
-_HARMLESS |= {"decoder_input_ids", "decoder_attention_mask"}
-_PROBE_TOKENS = 16
+from parallelx.training.model_loss import ModelLoss
+from parallelx.training.step import LossFunction
 
 
 class GuardedModel(ParallelModel):
+    """What `parallelize` returns. Attributes that it lacks, such as `config`, are those of `module`."""
+
+    # The first thing that Trainer and DistributedDataParallel each read.
+    hf_device_map = _ddp_params_and_buffers_to_ignore = shares.OTHER_TRAINERS
+    __deepcopy__ = Refusing("A split model cannot be copied. Copy it before parallelize, and split both.")
+
     def __init__(
-        self, module: Any, plan: Plan, mesh: Mesh, example: ModelInputs, *, activation_checkpointing: bool
+        self, module: Any, plan: Plan, mesh: Mesh, example: ModelInputs, *, batches: str, activation_checkpointing: bool
     ) -> None:
-        sketch = Sketch.of(module, example)
+        divisibility, originals = Divisibility(module, example), list(module.parameters())
         super().__init__(module, plan, mesh, HeldWeights(module), activation_checkpointing=activation_checkpointing)
-        self._sketch, self._planned_inputs = sketch, set(example)
-        self._weighable: set[frozenset[str]] = set()
-        if mesh.world.size > 1:
-            module.save_pretrained = _refuse_to_save_a_share
+        self._divisibility, self._example = divisibility, example
+        self._is_local = batches == "local"
+        self._rules = InputRules(self, example)
+        self._direct_calls = DirectCalls(self, self._check_direct_call)
+        self.seed_dropout(int(mesh.world.broadcast(torch.randint(2**31, (1,)), 0)))
+        if self._has_shares:
+            shares.guard_shares(self)
+        self._remember(replaced=originals if self.is_sharded else [])
 
-    def forward(self, *, gather: bool = False, **inputs: Any) -> Any | None:
-        batch = self._checked(inputs, divides=self._divides_rows)
-        if "labels" in batch and self._divides_rows:
-            self._learn_weighting(batch)
-        return super().forward(gather=gather, **inputs)
+    @property
+    def data_rank(self) -> int:
+        """With `data_size`, what a DistributedSampler takes as `rank` and `num_replicas`."""
+        return self.mesh.data.rank
 
-    def generate(self, inputs: torch.Tensor | None = None, *, gather: bool = True, **arguments: Any) -> Any:
-        given = {} if inputs is None else {self.module.main_input_name: inputs}
-        self._checked(given | arguments, divides=self.mesh.data.size > 1)
-        return super().generate(inputs, gather=gather, **arguments)
+    @property
+    def data_size(self) -> int:
+        return self.mesh.data.size
+
+    def forward(self, *args: Any, gather: bool = False, **inputs: Any) -> Any | None:
+        inputs = named_arguments(self.module, args, inputs)
+        with self._calling(("forward", gather), inputs):
+            if not self.divides_rows:
+                return super().forward(**inputs)
+            returns_dict = inputs.pop("return_dict", None)
+            output = super().forward(gather=gather, **self._rules.for_pieces(self._with_cache(inputs)))
+        output = mark_missing_cache(unrecorded(output, self.module))
+        as_tuple = not (self.module.config.return_dict if returns_dict is None else returns_dict)
+        return output.to_tuple() if as_tuple and output is not None else output
+
+    def generate(self, *args: Any, gather: bool | None = None, **arguments: Any) -> Any:
+        """transformers' own `generate`, for the rows that were passed: all, or with local batches this rank's."""
+        arguments = generation.named_arguments(self.module, args, arguments)
+        gather = not self._is_local if gather is None else gather
+        with self._calling(("generate", gather), arguments):
+            generation.check_arguments(self, arguments)
+            if self._is_local and self.data_size > 1:
+                return generation.generate_local(self, arguments, gather=gather)
+            obstacle = generation.obstacle_to_dividing(self, arguments) if self.data_size > 1 else None
+            _warn_of(obstacle)
+            output = self.generate_rows(arguments, gather=gather, rows="whole" if obstacle else "divided")
+        return mark_missing_cache(output) if self.data_size > 1 else output
 
     def step(
-        self, batch: ModelInputs, *, accumulate: int = 1, autocast: torch.dtype | None = None, loss_scale: float = 1.0
+        self,
+        batch: Mapping[str, Any],
+        loss_fn: LossFunction | None = None,
+        *,
+        accumulate: int = 1,
+        autocast: torch.dtype | None = None,
+        loss_scale: float = 1.0,
     ) -> torch.Tensor:
-        divides = self._divides_rows or accumulate > 1
-        batch = self._checked(dict(batch), divides=divides)
-        if divides:
-            self._learn_weighting(batch)
-        return super().step(batch, accumulate=accumulate, autocast=autocast, loss_scale=loss_scale)
+        if not isinstance(batch, Mapping):
+            raise UserError(f"A batch is a dict of the model's keyword arguments, not a {type(batch).__name__}.")
+        if not isinstance(accumulate, int) or accumulate < 1:
+            raise UserError(f"accumulate={accumulate!r} is not a number of parts. Pass a whole number from 1.")
+        with self._calling(("step", loss_fn is None, accumulate, autocast, loss_scale), batch):
+            self._rules.check_trainable(batch, is_divided=self.divides_rows or accumulate > 1)
+            settings: dict[str, Any] = {"accumulate": accumulate, "autocast": autocast, "loss_scale": loss_scale}
+            return super().step(self._rules.for_pieces(batch), loss_fn, **settings)
 
     def save_pretrained(self, folder: Path | str) -> None:
         save_checkpoint(self, folder)
 
+    def begin(self, *call: Any, inputs: Mapping[str, Any] | None = None) -> None:
+        stepped, watched = self._watched.stepped, self._watched
+        watched.stepped = None if stepped is None else False
+        check_agreement(self.mesh, (call, self.module.training), inputs or {}, is_local=self._is_local, stepped=stepped)
+        self.data_axis.reshard()
+        if (now := shares.structure_of(self)) != self._structure:
+            if self._has_shares:
+                shares.refuse_change(self._structure, now)
+            # Every rank has the whole model, so it is enough to start over from the first one's.
+            copy_from_first_rank(self.module.to(self.mesh.device), self.mesh)
+            self._divisibility = Divisibility(self.module, self._example)
+            self.placement = Placement(self.module, self.plan, self.mesh)
+            self._remember(replaced=[])
+        if not self.plan.pipeline:
+            self.placement.follow_dtypes()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or "_structure" not in vars(self):
+                raise
+            return getattr(self.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Setting `loss_function` or `generation_config` here must reach the model that uses it."""
+        is_ours = name.startswith("_") or name in vars(self) or name in self._modules or hasattr(type(self), name)
+        if not is_ours and "_structure" in vars(self) and hasattr(transformers_model(self.module), name):
+            return setattr(transformers_model(self.module), name, value)
+        return super().__setattr__(name, value)
+
     @property
-    def _divides_rows(self) -> bool:
-        return self.mesh.data.size > 1 or self.mesh.pipeline.size > 1
+    def _has_shares(self) -> bool:
+        return bool(self.plan.tensor or self.plan.pipeline or self.is_sharded)
 
-    def _checked(self, inputs: dict[str, Any], *, divides: bool) -> ModelInputs:
-        batch = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor) and value.ndim}
-        if not batch:
-            return batch
-        for option, is_partial in (
-            ("output_hidden_states", self.plan.pipeline),
-            ("output_attentions", self.plan.pipeline or self.plan.tensor),
-        ):
-            if is_partial and inputs.get(option, getattr(self.module.config, option, False)):
-                raise UserError(f"{option} would give only one rank's part under this layout. Turn it off.")
-        if self.plan.pipeline and (new := sorted(batch.keys() - self._planned_inputs - _HARMLESS)):
-            raise UserError(f"The stages were planned without the input {new[0]}. Add it to example_inputs.")
-        if divides and (odd := [name for name, value in batch.items() if len(value) not in (1, batch_rows(batch))]):
-            raise UserError(f"{odd[0]} has neither one row nor one for each example, so the batch cannot be divided.")
-        checksums = self.mesh.world.all_gather(_checksum(batch).to(self.mesh.device))
-        if not torch.allclose(checksums, checksums[0], rtol=1e-9, atol=0, equal_nan=True):
-            raise UserError(
-                "The ranks were given different batches. Pass every rank the whole global batch: seed their data "
-                "loaders alike, and use no DistributedSampler."
-            )
-        return batch
+    @contextlib.contextmanager
+    def _calling(self, call: tuple, inputs: Mapping[str, Any]) -> Iterator[None]:
+        self.begin(*call, inputs=inputs)
+        self._rules.check(inputs, is_local=self._is_local)
+        with as_user_errors(), self._direct_calls.suspended():
+            yield
 
-    def _learn_weighting(self, batch: ModelInputs) -> None:
-        """Parts of a batch are weighted by their labels, which is right only if the loss is a mean over those.
+    def _check_direct_call(self, inputs: Mapping[str, Any]) -> None:
+        if self._has_shares and (now := shares.structure_of(self)) != self._structure:
+            shares.refuse_change(self._structure, now)
+        self._rules.check(inputs, is_local=False)
 
-        The sketch tells whether it is, and whether it skips each row's first label, as most decoders do.
-        """
-        if frozenset(batch) in self._weighable:
-            return
-        probe = _uneven_rows(batch, _PROBE_TOKENS)
-        # Some inputs cannot be shortened.
-        with contextlib.suppress(RuntimeError, ValueError, IndexError):
-            return self._compare_losses(probe)
-        self._compare_losses(_uneven_rows(batch, None))
+    def _remember(self, *, replaced: list[Any]) -> None:
+        held = {name: self.placement.parameter(name) for name in self.placement.held}
+        self._watched = WatchedParameters(
+            list(held.values()),
+            cut=[parameter for name, parameter in held.items() if self.placement.held[name].cut],
+            replaced=replaced,
+            is_partial=bool(self.plan.tensor or self.plan.pipeline),
+        )
+        self._divisibility.accept_changes()
+        self._structure = shares.structure_of(self)
 
-    def _compare_losses(self, probe: ModelInputs) -> None:
-        pieces = splitting.split_batch(probe, rank=0, ranks=1, pieces=2)
-        whole, *losses = (float(self._sketch.run(part)["loss"]) for part in [probe, *(each.batch for each in pieces)])
+    def _divide(self, batch: Batch, purpose: Purpose) -> tuple[DividedBatch, ModelLoss]:
+        rank, ranks = self.data_rank, self.data_size
+        is_local = self._is_local and ranks > 1
+        can_part = batch.rows > (0 if is_local else 1)
+        obstacle = self._rules.obstacle(batch) or (None if is_local else batch.indivisible)
+        division = self._divisibility.of(batch) if can_part and not obstacle else Division(obstacle=obstacle)
+        if is_local:
+            divided, division = divide_local(batch, division, self.mesh)
+            if division.obstacle and purpose == "own rows":
+                divided = dataclasses.replace(divided, most_pieces=1, is_whole=True)
+            elif division.obstacle:
+                divided = keep_whole(divided.join()[0], rank=rank)
+            elif purpose == "all rows":
+                divided = divided.join()[1]
+        elif division.obstacle or not can_part:
+            divided = keep_whole(batch, rank=rank)
+        else:
+            divided = split_batch(batch, rank=rank, ranks=ranks)
+        _warn_of(division.obstacle)
+        return divided, ModelLoss(self.module, divided.own, division.reduction)
 
-        def error(shifted: bool) -> float:
-            weights = [weight for _, weight in splitting.loss_weights(probe, pieces, shifted=shifted)]
-            return abs(sum(weight * loss for weight, loss in zip(weights, losses, strict=True)) - whole)
-
-        self._shifts_labels = probe.get("labels", torch.empty(0)).ndim == 2 and error(True) < error(False)
-        if not error(self._shifts_labels) <= 2e-6 * abs(whole):
-            raise UserError(
-                f"The loss of {type(self.module).__name__} is not one mean over its labels or rows, so it cannot be "
-                "computed in parts. Drop its auxiliary loss, or use a tensor-parallel layout without accumulation."
-            )
-        self._weighable.add(frozenset(probe))
-
-
-def _uneven_rows(batch: ModelInputs, tokens: int | None) -> ModelInputs:
-    """Three rows, of which the last has only two labels and the others have all."""
-    rows = torch.tensor([0, 0, batch_rows(batch) - 1])
-    probe = {name: value.cpu()[rows.clamp(max=len(value) - 1)] for name, value in batch.items()}
-    if "input_ids" in probe:
-        probe = {
-            name: value[:, :tokens] if value.ndim == 2 and not value.is_floating_point() else value
-            for name, value in probe.items()
-        }
-    if "labels" in probe and not probe["labels"].is_floating_point():
-        probe["labels"] = labels = probe["labels"].clamp(min=0).contiguous()
-        labels.view(3, -1)[2, 2:] = IGNORED_LABEL
-    return probe
+    def _with_cache(self, inputs: ModelInputs) -> ModelInputs:
+        """Each stage would make a cache of its own and drop it, so one that is asked for is made here."""
+        model = transformers_model(self.module)
+        is_wanted = self.plan.pipeline and inputs.get("use_cache") and not self._rules.has_cache(inputs)
+        is_decoder = model.can_generate() and not model.config.is_encoder_decoder
+        if is_wanted and is_decoder and model._supports_default_dynamic_cache():
+            return inputs | {self._rules.cache_name: DynamicCache(config=model.config)}
+        return inputs
 
 
-def _checksum(batch: ModelInputs) -> torch.Tensor:
-    samples = [
-        value.detach().flatten()[:: value.numel() // 2**16 + 1].double().cpu() for _, value in sorted(batch.items())
-    ]
-    values = torch.cat(samples).nan_to_num(0, 0, 0).abs()
-    return (values @ torch.arange(1, len(values) + 1, dtype=torch.float64).sqrt()).view(1)
+@contextlib.contextmanager
+def as_user_errors() -> Iterator[None]:
+    """A script has no verdict, so what a job would call unsupported is a refusal like any other."""
+    try:
+        yield
+    except Unsupported as error:
+        raise Refused(str(error)) from error
 
 
-def _refuse_to_save_a_share(*_: Any, **__: Any) -> NoReturn:
-    raise UserError("This is one rank's share of the model. Call save_pretrained on what parallelize returned.")
+def _warn_of(obstacle: str | None) -> None:
+    if obstacle:
+        warnings.warn(f"The batch runs whole, not divided among ranks or in parts: {obstacle}.", stacklevel=2)

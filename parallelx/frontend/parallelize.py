@@ -1,9 +1,8 @@
 """Splits a model inside a user's own torchrun script."""
 
 import os
-import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -11,11 +10,11 @@ from torch import nn
 
 from parallelx.config.schema import Layout
 from parallelx.errors import UserError
-from parallelx.frontend.model import GuardedModel
+from parallelx.frontend.agreement import copy_from_first_rank
+from parallelx.frontend.model import GuardedModel, as_user_errors
+from parallelx.frontend.shares import is_split
 from parallelx.parallel.mesh import Mesh, start_process_group
 from parallelx.planning.planner import make_plan
-
-_AXES = {"dp": "data", "fsdp": "data", "tp": "tensor", "pp": "pipeline"}
 
 
 def parallelize(
@@ -23,36 +22,31 @@ def parallelize(
     layout: Layout | Mapping[str, Any] | str,
     example_inputs: Mapping[str, Any],
     *,
+    batches: Literal["global", "local"] = "global",
     device: str = "auto",
     activation_checkpointing: bool = False,
 ) -> GuardedModel:
-    """Split a transformers model in place. Every rank calls this with the same arguments.
+    """Split a transformers or PEFT model in place. Every rank calls this, and gets rank 0's weights.
 
     `layout` is a Layout, its fields, or a name such as "dp2_tp2". `example_inputs` are keyword arguments of the
-    model that take the paths that later inputs will. Every rank gets rank 0's weights. Build the optimizer
-    afterwards, from the returned model's parameters.
+    model that take the paths that later inputs will. With `batches="global"` every rank is given the whole batch;
+    with "local", each data rank is given its own rows.
     """
-    layout = _layout(layout)
+    layout = Layout.from_name(layout) if isinstance(layout, str) else Layout.model_validate(layout)
+    if batches not in ("global", "local"):
+        raise UserError(f"batches={batches!r} is not allowed. Choose 'global' or 'local'.")
     if layout.zero == 1:
         raise UserError("ZeRO 1 is a kind of optimizer: use zero=0 with torch's ZeroRedundancyOptimizer.")
+    if isinstance(model, GuardedModel) or is_split(model):
+        raise UserError("The model is split already. To change its layout, save it and split a fresh copy.")
     if any(parameter.is_meta for parameter in model.parameters()):
         raise UserError("The model has no weights yet. Load it on the CPU first.")
     mesh = Mesh(layout, _join_ranks(layout, device))
-    example = {name: value.cpu() for name, value in example_inputs.items() if isinstance(value, torch.Tensor)}
-    plan = make_plan(model, layout, example)
-    _copy_from_first_rank(model, mesh)
-    parallel = GuardedModel(model, plan, mesh, example, activation_checkpointing=activation_checkpointing)
-    parallel.seed_dropout(int(mesh.world.broadcast(torch.randint(2**31, (1,)), 0)))
-    return parallel
-
-
-def _layout(given: Layout | Mapping[str, Any] | str) -> Layout:
-    if not isinstance(given, str):
-        return Layout.model_validate(given)
-    parts = [re.fullmatch(r"(dp|fsdp|tp|pp)(\d+)", part) for part in given.split("_") if given != "single"]
-    if not all(parts):
-        raise UserError(f"{given!r} is not a layout. Join axes as in 'dp2_tp2_pp2', or pass a parallelx.Layout.")
-    return Layout(**{_AXES[part[1]]: int(part[2]) for part in parts if part}, zero=3 * ("fsdp" in given))  # type: ignore[arg-type]
+    example = _common_example(example_inputs, mesh)
+    copy_from_first_rank(model, mesh)
+    with as_user_errors():
+        plan = make_plan(model, layout, example)
+    return GuardedModel(model, plan, mesh, example, batches=batches, activation_checkpointing=activation_checkpointing)
 
 
 def _join_ranks(layout: Layout, device: str) -> torch.device:
@@ -67,9 +61,11 @@ def _join_ranks(layout: Layout, device: str) -> torch.device:
     return start_process_group(device_type, local_rank=local_rank, local_ranks=local_ranks)
 
 
-def _copy_from_first_rank(model: nn.Module, mesh: Mesh) -> None:
-    """A head that the checkpoint lacks was drawn at random, and differently on each rank."""
-    for tensor in model.state_dict().values():
-        first = mesh.world.broadcast(tensor.clone(memory_format=torch.contiguous_format), 0)
-        if not torch.equal(first, tensor):
-            tensor.copy_(first)
+def _common_example(given: Mapping[str, Any], mesh: Mesh) -> dict[str, torch.Tensor]:
+    """The example with the most inputs. Ranks that planned from their own rows could cut the model differently."""
+    example = {name: v.detach().cpu() for name, v in given.items() if isinstance(v, torch.Tensor) and v.ndim}
+    sizes = mesh.world.gather_objects(sum(value.numel() > 0 for value in example.values()))
+    if not max(sizes):
+        raise UserError("example_inputs has no tensor with rows. Pass the keyword arguments of one call of the model.")
+    source = sizes.index(max(sizes))
+    return mesh.world.gather_objects(example if mesh.world.rank == source else None)[source]

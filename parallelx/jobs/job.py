@@ -16,8 +16,6 @@ NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 # With Adam's usual 1e-8, rounding noise in a gradient near zero becomes a full-size step.
 ADAM_EPSILON = 1e-6
-# Low enough that a sound model does not overflow, so that no run skips a step that another takes.
-INITIAL_LOSS_SCALE = 1024.0
 
 
 @dataclass

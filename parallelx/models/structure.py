@@ -1,8 +1,10 @@
 """What any transformers model is made of, read from its modules and never from its name."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,6 +20,11 @@ def output_dim(module: nn.Module) -> int | None:
     return 0 if isinstance(module, nn.Linear) and _acts_as_linear(module) else None
 
 
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether the layer is just its product, so that ours can replace it: no own `forward`, no computed weight."""
+    return output_dim(module) is not None and "forward" not in vars(module) and "weight" in module._parameters
+
+
 def _acts_as_linear(module: nn.Linear) -> bool:
     """Subclasses of Linear range from a respelt matrix product to a whole router, so try one."""
     probe = copy.copy(module)
@@ -27,6 +34,11 @@ def _acts_as_linear(module: nn.Linear) -> bool:
         return torch.equal(type(module).forward(probe, inputs), nn.functional.linear(inputs, weight, bias))
     except Exception:
         return False
+
+
+def transformers_model(model: Any) -> Any:
+    """The model itself, or the one inside a PEFT model."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
 def has_parameters(module: nn.Module) -> bool:
@@ -106,3 +118,13 @@ def stored_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
     """The buffers that belong in a checkpoint."""
     stored = model.state_dict(keep_vars=True).keys()
     return {name: buffer for name, buffer in model.named_buffers() if name in stored}
+
+
+@contextlib.contextmanager
+def statistics_restored(model: nn.Module) -> Iterator[None]:
+    """For an extra forward in training mode, which must not count in batch norm's running statistics."""
+    norms = [module for module in model.modules() if module.training and vars(module).get("track_running_stats")]
+    saved = [(buffer, buffer.clone()) for module in norms for buffer in module.buffers()]
+    yield
+    for buffer, values in saved:
+        buffer.copy_(values)

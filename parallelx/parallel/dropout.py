@@ -1,7 +1,12 @@
 """Which ranks draw the same dropout masks: tensor ranks do, except inside a split, and no others."""
 
+import contextlib
+import hashlib
+import random
+from collections.abc import Iterator
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
 
@@ -12,23 +17,59 @@ def generator_of(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else torch.default_generator
 
 
-class OwnRandomness:
-    """A stream for the model alone. The caller's generators, which may be shuffling data, stay equal across ranks."""
+class RandomStreams:
+    """Random numbers for the model alone. The caller's generators, which may be shuffling data, are left as they were.
 
-    def __init__(self, seed: int, device: torch.device) -> None:
-        self._generators = list(dict.fromkeys([torch.default_generator, generator_of(device)]))
-        self._states = [torch.Generator(each.device).manual_seed(seed).get_state() for each in self._generators]
+    Each stage of each piece of each call has a seed of its own, so a piece that runs twice draws the same masks,
+    whatever the order. Until there is a `seed`, the model draws from the caller's generators.
+    """
 
-    def __enter__(self) -> None:
-        self._swap()
+    def __init__(self, device: torch.device) -> None:
+        self.seed: int | None = None
+        self.calls = 0
+        self._device = device
+        self._piece: tuple[int, int] | None = None
 
-    def __exit__(self, *_: object) -> None:
-        self._swap()
+    def advance(self) -> None:
+        self.calls += 1
 
-    def _swap(self) -> None:
-        for index, generator in enumerate(self._generators):
-            state, self._states[index] = self._states[index], generator.get_state()
-            generator.set_state(state)
+    @contextlib.contextmanager
+    def piece(self, data_rank: int, index: int) -> Iterator[None]:
+        if self.seed is None:
+            yield
+            return
+        outer, states = self._piece, generator_states(self._device)
+        self._piece = data_rank, index
+        try:
+            self.start_stage(0)
+            yield
+        finally:
+            self._piece = outer
+            set_generator_states(states, self._device)
+
+    def start_stage(self, stage: int) -> None:
+        if self._piece is not None:
+            digest = hashlib.blake2b(repr((self.seed, self.calls, self._piece, stage)).encode(), digest_size=7)
+            seed = int.from_bytes(digest.digest())
+            for generator in {torch.default_generator, generator_of(self._device)}:
+                generator.manual_seed(seed)
+            # Speech models mask their inputs with numpy's.
+            numpy.random.seed(seed % 2**32)
+            random.seed(seed)
+
+
+def generator_states(device: torch.device) -> dict[str, Any]:
+    """The states of torch's, numpy's and Python's global generators."""
+    own = {"cpu": torch.get_rng_state(), device.type: generator_of(device).get_state()}
+    return own | {"numpy": numpy.random.get_state(), "python": random.getstate()}
+
+
+def set_generator_states(states: dict[str, Any], device: torch.device) -> None:
+    torch.set_rng_state(states["cpu"])
+    if device.type in states:
+        generator_of(device).set_state(states[device.type])
+    numpy.random.set_state(states["numpy"])
+    random.setstate(states["python"])
 
 
 def separate_dropout(model: nn.Module, plan: TensorPlan, rank: int, device: torch.device) -> None:

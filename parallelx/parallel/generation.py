@@ -1,51 +1,98 @@
 """transformers' own `generate` on a split model, with the same draws as on one device."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from parallelx.data import splitting
-from parallelx.data.batch import batch_rows
-from parallelx.errors import UserError
+from parallelx.data.batch import Batch
+from parallelx.data.splitting import keep_whole, own_rows, split_batch
+from parallelx.models.structure import transformers_model
 from parallelx.parallel.comm import serialize
+from parallelx.parallel.comm.group import Group
 from parallelx.parallel.dropout import generator_of
 from parallelx.parallel.mesh import Mesh
 
+# The prompts are a global batch that the data ranks divide, one that each runs whole, or this rank's own.
+Rows = Literal["divided", "whole", "own"]
 
-def generate_rows(model: Any, mesh: Mesh, arguments: dict[str, Any], *, gather: bool, in_step: bool) -> Any:
-    """Generate for this data rank's rows. `in_step` keeps finished ranks running, for weights that are sharded."""
-    batch = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor) and value.ndim > 1}
-    settings = arguments.get("generation_config") or model.generation_config
 
-    def setting(name: str) -> Any:
-        return arguments.get(name, getattr(settings, name, None))
+def generation_setting(model: Any, arguments: dict[str, Any], name: str) -> Any:
+    """A setting as `generate` resolves it: from its arguments, the config among them, or the model's."""
+    if name in arguments:
+        return arguments[name]
+    values = (getattr(config, name, None) for config in (arguments.get("generation_config"), model.generation_config))
+    return next((value for value in values if value is not None), None)
 
-    if setting("do_sample"):
-        # Ranks that drew different tokens would go on to sum outputs for different texts.
+
+def prompts_of(model: Any, arguments: dict[str, Any]) -> Batch:
+    """The arguments that are tensors for the model, and not settings such as a list of end tokens."""
+    settings = vars(model.generation_config)
+    prompts = {name: v for name, v in arguments.items() if isinstance(v, torch.Tensor) and name not in settings}
+    return Batch(prompts, transformers_model(model).config)
+
+
+def generate_rows(
+    model: Any, mesh: Mesh, arguments: dict[str, Any], *, gather: bool, in_step: bool, rows: Rows = "divided"
+) -> Any:
+    """Generate on this data rank. `in_step` keeps finished ranks running, for weights that are sharded."""
+    samples = generation_setting(model, arguments, "do_sample")
+    rank, ranks = mesh.data.rank, mesh.data.size
+    if samples or model.training:
+        # Ranks that drew different tokens or masks would go on to sum outputs for different texts.
         generator = generator_of(mesh.device)
         generator.set_state(mesh.world.broadcast(generator.get_state(), 0))
-    if mesh.data.size == 1:
+    if ranks == 1:
         return model.generate(**arguments)
 
-    (piece,) = splitting.split_batch(batch, rank=mesh.data.rank, ranks=mesh.data.size)
-    total = batch_rows(batch)
-    first = splitting.own_rows(total, rank=mesh.data.rank, ranks=mesh.data.size).start
-    draws = (
-        _WholeBatchDraws(first, batch_rows(piece.batch), total) if setting("do_sample") else contextlib.nullcontext()
-    )
-    with draws:
-        output = model.generate(**arguments | piece.batch | ({"synced_gpus": True} if in_step else {}))
-    if not gather:
-        return None if piece.is_filler else output
-    if (setting("num_beams") or 1) > 1 and not isinstance(output, torch.Tensor):
-        raise UserError("The scores of a beam search cannot be gathered. Pass gather=False, or ask for tokens only.")
-    ends = setting("eos_token_id")
-    padding = setting("pad_token_id")
-    padding = (ends[0] if isinstance(ends, list) else ends or 0) if padding is None else padding
-    return _gather(None if piece.is_filler else output, mesh, padding)
+    prompts = prompts_of(model, arguments)
+    options = {name: value for name, value in arguments.items() if name not in prompts}
+    if rows == "divided" and prompts.rows:
+        batch = split_batch(prompts, rank=rank, ranks=ranks)
+        first, total = own_rows(prompts.rows, rank=rank, ranks=ranks).start, prompts.rows
+    else:
+        batch = keep_whole(prompts, rank=rank)
+        sizes = mesh.data.gather_objects(prompts.rows) if rows == "own" and samples else []
+        first, total = sum(sizes[:rank]), sum(sizes) or prompts.rows
+    is_part = batch.own.rows < total or not batch.is_whole
+    with contextlib.ExitStack() as stack:
+        if samples and is_part:
+            stack.enter_context(_WholeBatchDraws(first, batch.own.rows, total))
+        # Rows that have ended go on to draw samples and to have scores on one device, and so they do here.
+        wants_steps = samples or generation_setting(model, arguments, "return_dict_in_generate")
+        if in_step or (wants_steps and is_part and has_stock_loop(model)):
+            stack.enter_context(_ending_together(transformers_model(model), mesh.data))
+            options.pop("synced_gpus", None)
+        output = model.generate(**batch.own, **options)
+    if not gather or batch.is_whole:
+        return output if gather or batch.has_rows else None
+    padding = generation_setting(model, arguments, "pad_token_id")
+    ends = generation_setting(model, arguments, "eos_token_id")
+    if padding is None or (not padding and (generation_setting(model, arguments, "num_beams") or 1) > 1):
+        # Beam search takes a padding token of 0 for none.
+        padding = 0 if ends is None else torch.as_tensor(ends).flatten()[0]
+    return _gather(output if batch.has_rows else None, mesh, int(padding))
+
+
+def has_stock_loop(model: Any) -> bool:
+    """Whether the model decodes with transformers' general loop, and not with one of its own as Whisper does."""
+    return type(transformers_model(model)).generate.__module__.startswith("transformers.generation")
+
+
+@contextlib.contextmanager
+def _ending_together(model: Any, group: Group) -> Iterator[None]:
+    """Decode until the rows of every data rank have ended. `synced_gpus` would leave the ended ones without scores."""
+
+    def has_unfinished(is_finished: Any, *_: Any, **__: Any) -> bool:
+        return bool(group.all_reduce(torch.tensor([float(not is_finished)], device=group.wire)))
+
+    model._has_unfinished_sequences = has_unfinished
+    try:
+        yield
+    finally:
+        del model._has_unfinished_sequences
 
 
 def _gather(output: Any, mesh: Mesh, padding: int) -> Any:

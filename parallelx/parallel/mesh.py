@@ -3,18 +3,17 @@
 import functools
 import os
 
+import numpy
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from parallelx.config.axes import AXES, MESH_ORDER
 from parallelx.config.schema import Layout
 from parallelx.errors import UserError
 from parallelx.parallel.comm.group import Clock, Group
 from parallelx.parallel.comm.shared_memory import SharedMemory
 from parallelx.utils.cores import usable_cores
-
-# Innermost last: tensor ranks talk the most, so they are neighbours.
-AXES = ("pipeline", "data", "tensor")
 
 
 class Mesh:
@@ -28,16 +27,22 @@ class Mesh:
         self._shared_memory = shared_memory
         self._spin = int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) <= usable_cores()
         self.world = self._group(dist.group.WORLD if layout.world_size > 1 else None)
-        self.pipeline, self.data, self.tensor = (self._axis(axis) for axis in AXES)
+        self.groups = {name: self._axis(name) for name in MESH_ORDER}
+        self.data, self.tensor, self.pipeline = (self.groups[name] for name in ("data", "tensor", "pipeline"))
+
+    def row_share(self, rank: int) -> tuple[int, ...]:
+        """Which rows a rank of the world sees: its place along the axes that divide rows."""
+        places = numpy.unravel_index(rank, [self.layout.sizes[name] for name in MESH_ORDER])
+        return tuple(int(places[MESH_ORDER.index(axis.name)]) for axis in AXES if axis.divides == "rows")
 
     @functools.cached_property
     def device_mesh(self) -> DeviceMesh:
         """Has only the axes that split."""
-        sizes = {axis: getattr(self.layout, axis) for axis in AXES if getattr(self.layout, axis) > 1}
+        sizes = {name: size for name in MESH_ORDER if (size := self.layout.sizes[name]) > 1}
         return init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
     def _axis(self, axis: str) -> Group:
-        size = getattr(self.layout, axis)
+        size = self.layout.sizes[axis]
         if size == self.world.size:
             return self.world
         return self._group(self.device_mesh.get_group(axis) if size > 1 else None)

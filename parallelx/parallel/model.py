@@ -1,38 +1,39 @@
 """A model split over a mesh: the one object that jobs and users' scripts both drive."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 
-from parallelx.data import outputs, splitting
-from parallelx.data.batch import ModelInputs
+from parallelx.data.batch import Batch
+from parallelx.data.splitting import DividedBatch, split_batch
 from parallelx.errors import UserError
-from parallelx.models.randomness import Randomness
-from parallelx.models.structure import ancestors, block_names, output_dim
+from parallelx.models.structure import block_names, is_plain_linear, transformers_model
 from parallelx.models.weights import Weights
 from parallelx.parallel import data_parallel
-from parallelx.parallel.comm import serialize
 from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads, use_deferrable_linear
-from parallelx.parallel.dropout import OwnRandomness, separate_dropout
-from parallelx.parallel.generation import generate_rows
+from parallelx.parallel.dropout import RandomStreams, separate_dropout
+from parallelx.parallel.generation import Rows, generate_rows, generation_setting
 from parallelx.parallel.mesh import Mesh
+from parallelx.parallel.passes import SplitPasses
 from parallelx.parallel.pipeline.inference import PipelineInference
 from parallelx.parallel.pipeline.schedule import Schedule
-from parallelx.parallel.pipeline.stage import Stages
+from parallelx.parallel.pipeline.stage import Stages, find_cache
 from parallelx.parallel.placement import Placement
 from parallelx.parallel.tensor.collectives import Collectives
 from parallelx.parallel.tensor.gradients import sum_shared_gradients
 from parallelx.parallel.tensor.layers import split_layers
 from parallelx.planning.plan import Plan
 from parallelx.planning.sketch import without_cache
-from parallelx.utils import progress
+from parallelx.training.model_loss import ModelLoss
+from parallelx.training.step import LossFunction, TrainingStep
 from parallelx.utils.trees import map_tensors
+
+# What a batch is divided for: a training step, or a forward whose output has this rank's rows or all.
+Purpose = Literal["step", "own rows", "all rows"]
 
 
 class ParallelModel(nn.Module):
@@ -54,28 +55,25 @@ class ParallelModel(nn.Module):
         super().__init__()
         self.module, self.plan, self.mesh = module, plan, mesh
         self.placement = Placement(module, plan, mesh)
-        # A job's batches have no label on a first token, so for them this makes no difference.
-        self._shifts_labels = False
-        self._without_cache = without_cache(module)
-        self._is_sharded = mesh.data.size > 1 and mesh.layout.zero >= 2
+        self.streams = RandomStreams(mesh.device)
+        self.data_axis = data_parallel.DataAxis(module, mesh)
+        self._training_step = TrainingStep(module, mesh.layout, mesh.device)
+        self.stages: Stages | None = None
         self._pipeline = None
-        self._randomness: contextlib.AbstractContextManager = contextlib.nullcontext()
 
-        blocks = block_names(module)
         for layer in module.modules() if plan.pipeline else ():
-            if output_dim(layer) is not None:
+            if is_plain_linear(layer):
                 use_deferrable_linear(layer)
         if plan.tensor:
             split_layers(module, plan.tensor, Collectives(mesh.tensor))
             sum_shared_gradients(module, plan.tensor, mesh.tensor)
-        if activation_checkpointing:
-            for block in blocks:
-                _recompute_in_backward(module.get_submodule(block))
+        for block in block_names(module) if activation_checkpointing else ():
+            _recompute_in_backward(module.get_submodule(block))
         if plan.pipeline:
-            stages = Stages(module, plan.pipeline, mesh.pipeline.rank, mesh.device)
-            self._pipeline = PipelineInference(module, stages, mesh.pipeline, mesh.device)
-        self._load(blocks, weights, for_decoding=for_decoding and not self._is_sharded)
-        self.train(module.training)
+            self.stages = Stages(module, plan.pipeline, mesh.pipeline.rank, mesh.device, self.streams.start_stage)
+            self._pipeline = PipelineInference(module, self.stages, mesh.pipeline, mesh.device)
+        self._load(weights, for_decoding=for_decoding and not self.is_sharded)
+        self.training = module.training
 
     def forward(self, *, gather: bool = False, **inputs: Any) -> Any | None:
         """The model's output for this rank's rows, on the last stage; None on other stages and without rows.
@@ -83,169 +81,140 @@ class ParallelModel(nn.Module):
         With `gather`, every rank gets the output for all rows. Gradients are recorded only under a purely
         tensor-parallel layout; `step` works under all.
         """
-        inputs = map_tensors(lambda value: value.to(self.mesh.device), inputs)
-        batch = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor) and value.ndim}
-        options = self._without_cache | {name: value for name, value in inputs.items() if name not in batch}
-        if self.mesh.data.size == self.mesh.pipeline.size == 1:
-            with self._randomness:
-                return self.module(**batch, **options)
-        parts = []
-        with torch.no_grad(), self._randomness:
-            for piece in self._deal(batch, self._microbatches(batch, default=self.mesh.pipeline.size)):
-                given = piece.batch | options
-                output = self._pipeline.forward(given) if self._pipeline else self.module(**given)
-                if output is not None and not piece.is_filler:
-                    targets = splitting.target_count(piece.batch, shifted=self._shifts_labels)
-                    parts.append(outputs.Rows(output=output, targets=targets))
-        self._reshard()
-        joined = outputs.join(parts)
-        if gather:
-            own = self._pipeline.share(joined) if self._pipeline else joined
-            joined = outputs.join(serialize.all_gather(self.mesh.data, own, self.mesh.device))
-        return joined and joined["output"]
+        self.streams.advance()
+        if not self.divides_rows:
+            with self.streams.piece(0, 0):
+                return self.module(**self._batch(inputs))
+        batch, own_loss = self._divide(
+            self._batch(without_cache(self.module) | inputs), "all rows" if gather else "own rows"
+        )
+        pieces = batch.pieces(self._microbatches(batch, default=self.mesh.pipeline.size))
+        passes = self._passes(batch)
+        if batch.is_whole:
+            outputs = passes.forward(pieces, lambda _, output: output)
+            if gather and self._pipeline:
+                return self._pipeline.share(next(iter(outputs), None), find_cache(inputs))
+            return outputs[0] if outputs and (gather or batch.has_rows) else None
+        with own_loss.deferred():
+            results = passes.forward(pieces, lambda index, output: own_loss.result(pieces[index], output))
+        results = [result for result, piece in zip(results, pieces, strict=False) if not piece.is_filler]
+        results = passes.gather(results) if gather else results
+        with torch.no_grad():
+            return own_loss.join(results) if results else None
 
     def generate(self, inputs: torch.Tensor | None = None, *, gather: bool = True, **arguments: Any) -> Any:
         """transformers' own `generate`. Every stage gets the result; with `gather`, for all data ranks' rows."""
         if inputs is not None:
             arguments[self.module.main_input_name] = inputs
+        return self.generate_rows(arguments, gather=gather)
+
+    def generate_rows(self, arguments: dict[str, Any], *, gather: bool, rows: Rows = "divided") -> Any:
         arguments = map_tensors(lambda value: value.to(self.mesh.device), arguments)
         is_looped = self.mesh.layout.stages > self.mesh.pipeline.size
-        if is_looped and (arguments.get("num_beams") or self.module.generation_config.num_beams or 1) > 1:
+        if is_looped and (generation_setting(self.module, arguments, "num_beams") or 1) > 1:
             raise UserError("Beam search needs one stage per rank. Choose the schedule 1f1b or gpipe.")
-        if self._is_sharded:
-            data_parallel.open_root(self.module)
-        try:
-            return generate_rows(self.module, self.mesh, arguments, gather=gather, in_step=self._is_sharded)
-        finally:
-            self._reshard()
+        with self.data_axis.root_unsharded():
+            return generate_rows(self.module, self.mesh, arguments, gather=gather, in_step=self.is_sharded, rows=rows)
 
     def step(
-        self, batch: ModelInputs, *, accumulate: int = 1, autocast: torch.dtype | None = None, loss_scale: float = 1.0
+        self,
+        batch: Mapping[str, Any],
+        loss_fn: LossFunction | None = None,
+        *,
+        accumulate: int = 1,
+        autocast: torch.dtype | None = None,
+        loss_scale: float = 1.0,
     ) -> torch.Tensor:
-        """Forward and backward on the model's own loss, in `accumulate` parts. Returns that loss on every rank.
+        """Clear the gradients, and run forward and backward in `accumulate` parts. Returns the loss on every rank.
 
-        Afterwards each parameter's `grad` is `loss_scale` times its share of the whole batch's gradient.
+        The loss is the model's own unless `loss_fn` is given. Afterwards each parameter's `grad` is `loss_scale`
+        times its share of the whole batch's gradient.
         """
-        mesh = self.mesh
-        self.module.zero_grad()
-        batch = {name: value.to(mesh.device) for name, value in batch.items()}
-        accumulate = min(accumulate, splitting.most_rows(batch, mesh.data.size))
-        count = self._microbatches(batch, default=4 * mesh.pipeline.size, parts=accumulate)
-        # DDP and FSDP average over data ranks, where these weights need a sum.
-        scale = loss_scale * mesh.data.size
-        weighted = [
-            (piece | self._without_cache, weight * scale)
-            for piece, weight in splitting.loss_weights(
-                batch, self._deal(batch, accumulate * count), shifted=self._shifts_labels
-            )
-        ]
-        loss = torch.zeros((), device=mesh.device)
-        for part in range(accumulate):
-            microbatches = weighted[part * count : (part + 1) * count]
-            with self._randomness:
-                if self._pipeline:
-                    loss += self._schedule.step(microbatches, autocast)
-                else:
-                    loss += self._backward(*microbatches[0], autocast, is_last=part == accumulate - 1)
-            progress.report()
-        if self._pipeline:
-            self._reshard()
-            if mesh.data.size > 1 and not self._is_sharded:
-                data_parallel.average_gradients(self.module.parameters(), mesh.data)
-            self.placement.sum_tied_gradients()
-        return mesh.data.all_reduce(mesh.pipeline.all_reduce(loss.view(1))).view(()) / scale
+        self.streams.advance()
+        given = self._batch({**batch, **without_cache(self.module)})
+        if self.divides_rows or accumulate > 1:
+            divided, own_loss = self._divide(given, "step")
+        else:
+            divided, own_loss = split_batch(given, rank=0, ranks=1), ModelLoss(self.module, given)
+        accumulate = min(accumulate, divided.most_pieces)
+        count = self._microbatches(divided, default=4 * self.mesh.pipeline.size, parts=accumulate)
+        passes = self._passes(divided, microbatches=count, autocast=autocast, loss_scale=loss_scale)
+        with torch.enable_grad():
+            return self._training_step(passes, divided, accumulate * count, own_loss, loss_fn)
 
     def clip_grad_norm_(self, max_norm: float | None, *, loss_scale: float = 1.0) -> torch.Tensor:
         """Undo `loss_scale` and clip by the whole model's norm, which is returned as it was before clipping."""
+        self.begin("clip_grad_norm_", max_norm, loss_scale)
         norm = self.placement.gradient_norm() / loss_scale
-        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0) if max_norm else torch.ones_like(norm)
-        gradients = [
-            data_parallel.local(parameter.grad) for parameter in self.module.parameters() if parameter.grad is not None
-        ]
-        if gradients and (max_norm or loss_scale != 1):
-            torch._foreach_mul_(
-                gradients, (factor / loss_scale).to(torch.promote_types(gradients[0].dtype, torch.float32))
-            )
+        if max_norm or loss_scale != 1:
+            factor = (max_norm / (norm + 1e-6)).clamp(max=1.0) if max_norm else 1.0
+            data_parallel.scale_gradients(self.module, factor / loss_scale)
         return norm
 
     def whole_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Each parameter as the unsplit model has it, one at a time."""
+        self.begin("whole_parameters")
         return self.placement.whole(lambda _, parameter: parameter)
 
     def whole_gradients(self) -> Iterator[tuple[str, torch.Tensor]]:
+        self.begin("whole_gradients")
         return self.placement.whole(lambda _, parameter: parameter.grad)
 
     def seed_dropout(self, seed: int) -> None:
         """Tensor ranks draw the same masks, except inside a split; data ranks and stages draw their own."""
-        mesh = self.mesh
-        randomness = Randomness(self.module)
-        if self._pipeline and randomness.skips_layers:
-            raise UserError(
-                "LayerDrop skips layers at random, which stages cannot agree on. Set it to 0 in the config."
-            )
-        self._randomness = OwnRandomness(seed + mesh.pipeline.rank * mesh.data.size + mesh.data.rank, mesh.device)
-        if self.plan.tensor and randomness:
-            separate_dropout(self.module, self.plan.tensor, mesh.tensor.rank, mesh.device)
+        if self.plan.tensor and self.streams.seed is None:
+            separate_dropout(self.module, self.plan.tensor, self.mesh.tensor.rank, self.mesh.device)
+        self.streams.seed = seed
 
-    def _load(self, blocks: list[str], weights: Weights, *, for_decoding: bool) -> None:
-        """Block by block, so that under FSDP a rank never holds more than one block whole."""
-        members: dict[str, list[str]] = {name: [] for name in [*blocks, ""]}
-        for name, place in self.placement.places.items():
-            homes = {next((module for module in ancestors(alias) if module in members), "") for alias in place.names}
-            members[homes.pop() if len(homes) == 1 else ""].append(name)
-        shared = {alias for name in members[""] for alias in self.placement.places[name].names}
+    def begin(self, *call: Any) -> None:
+        """Called first by whatever all ranks do together. A job's ranks run the same code, and need no check."""
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.data_axis.is_sharded
+
+    @property
+    def divides_rows(self) -> bool:
+        return self.mesh.data.size > 1 or self.mesh.pipeline.size > 1
+
+    def _batch(self, inputs: Mapping[str, Any]) -> Batch:
+        return Batch(inputs, transformers_model(self.module).config).to(self.mesh.device)
+
+    def _divide(self, batch: Batch, purpose: Purpose) -> tuple[DividedBatch, ModelLoss]:
+        """This rank's part of the batch, and how to put the model's loss together again.
+
+        A job's batches have no label on a first token, and its verdict shows any loss that is not a mean over labels.
+        """
+        return split_batch(batch, rank=self.mesh.data.rank, ranks=self.mesh.data.size), ModelLoss(self.module, batch)
+
+    def _load(self, weights: Weights, *, for_decoding: bool) -> None:
+        """Unit by unit, so that under FSDP a rank never holds more than one block whole."""
         self.placement.load_buffers(weights)
-        for home, names in members.items():
+        for unit, names in self.data_axis.units().items():
             self.placement.load(names, weights, for_decoding=for_decoding)
-            # A block that shares a weight with another part of the model is sharded with the rest.
-            is_own = shared.isdisjoint(name for name, _ in self.module.get_submodule(home).named_parameters(home))
-            if self._is_sharded and (not home or (is_own and any(name in self.placement.held for name in names))):
-                data_parallel.shard(self.module.get_submodule(home), self.mesh)
+            if not unit or any(name in self.placement.held for name in names):
+                self.data_axis.shard(unit)
 
-    def _deal(self, batch: ModelInputs, pieces: int) -> list[splitting.Piece]:
-        return splitting.split_batch(batch, rank=self.mesh.data.rank, ranks=self.mesh.data.size, pieces=pieces)
-
-    def _microbatches(self, batch: ModelInputs, *, default: int, parts: int = 1) -> int:
+    def _microbatches(self, batch: DividedBatch, *, default: int, parts: int = 1) -> int:
         """The same on every rank, and no more than there are rows unless the schedule insists."""
         layout = self.mesh.layout
         if not self._pipeline:
             return 1
-        count = min(layout.microbatches or default, splitting.most_rows(batch, layout.data * parts))
+        count = min(layout.microbatches or default, -(-batch.most_pieces // parts))
         rounds = max(1, count // layout.pipeline) if layout.schedule == "interleaved" else 1
         return count if count % rounds == 0 else count - count % layout.pipeline
 
-    def _backward(self, batch: ModelInputs, weight: float, dtype: torch.dtype | None, *, is_last: bool) -> torch.Tensor:
-        replicated = self._replicated
-        with replicated.no_sync() if replicated and not is_last else contextlib.nullcontext():
-            with torch.autocast(self.mesh.device.type, dtype, enabled=dtype is not None):
-                loss = (replicated or self.module)(**batch)["loss"].float() * weight
-            loss.backward()
-        return loss.detach()
+    def _passes(self, batch: DividedBatch, **settings: Any) -> SplitPasses:
+        parts = (self.module, self.mesh, self.placement, self.data_axis, self.streams, self._pipeline, self._schedule)
+        return SplitPasses(*parts, is_whole=batch.is_whole, **settings)
 
     @functools.cached_property
-    def _replicated(self) -> Any | None:
-        return (
-            data_parallel.replicate(self.module, self.mesh)
-            if self.mesh.data.size > 1 and not self._is_sharded
-            else None
-        )
-
-    @functools.cached_property
-    def _schedule(self) -> Schedule:
-        assert self._pipeline is not None
+    def _schedule(self) -> Schedule | None:
+        if self._pipeline is None:
+            return None
         # FSDP reduces a block's gradients as soon as its backward ends, so they cannot wait.
-        late = (
-            None
-            if self._is_sharded
-            else DeferredWeightGrads(self.module, on_request=self.mesh.layout.schedule == "zbv")
-        )
-        return Schedule(self.module, self._pipeline, self.mesh, late)
-
-    def _reshard(self) -> None:
-        """FSDP leaves weights whole after a forward that no backward follows."""
-        for module in self.module.modules() if self._is_sharded else ():
-            if isinstance(module, FSDPModule):
-                module.reshard()
+        deferred = DeferredWeightGrads(self.module, on_request=self.mesh.layout.schedule == "zbv")
+        return Schedule(self.module, self._pipeline, self.mesh, None if self.is_sharded else deferred)
 
 
 def _recompute_in_backward(block: nn.Module) -> None:

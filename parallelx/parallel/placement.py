@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -56,7 +56,7 @@ class Placement:
         self._buffers = list(stored_buffers(model))
 
     def load(self, names: list[str], weights: Weights, *, for_decoding: bool = False) -> None:
-        """Read this rank's share of the named parameters. Those of other stages become zeros that take no memory."""
+        """Read this rank's share of the named parameters. Those of other stages become NaN, in no memory."""
         device, rank = self._mesh.device, self._mesh.tensor.rank
         for name in names:
             place = self.places[name]
@@ -66,11 +66,17 @@ class Placement:
                     stored = self._decoding_memory.empty(share.shape, place.dtype)
                 else:
                     stored = torch.empty(share.shape, dtype=place.dtype, device=device)
-                assign(self._model, place.names, stored.copy_(share))
+                if (parameter := self.parameter(name)).is_meta:
+                    assign(self._model, place.names, stored.copy_(share))
+                else:
+                    # In place, so that an optimizer or a hook that already has the parameter stays attached to it.
+                    parameter.grad, parameter.data = None, stored.copy_(share)
                 progress.report()
                 continue
             # Code between layers may still ask for its dtype or shape.
-            absent = torch.zeros((), dtype=place.dtype, device=device).expand(place.share_shape(rank))
+            absent = torch.full((), torch.nan, dtype=place.dtype, device=device).expand(place.share_shape(rank))
+            if not (parameter := self.parameter(name)).is_meta:
+                parameter.grad, parameter.data = None, absent
             for module, attribute in (owner(self._model, alias) for alias in place.names):
                 delattr(module, attribute)
                 setattr(module, attribute, absent)
@@ -79,6 +85,12 @@ class Placement:
         for name, buffer in list(self._model.named_buffers(remove_duplicate=False)):
             values = weights.read(name).to(buffer.dtype, copy=True) if name in weights else buffer
             setattr(*owner(self._model, name), values.to(self._mesh.device))
+
+    def follow_dtypes(self) -> None:
+        """Take note of a cast of the model. All ranks must hold every parameter, or a share of it."""
+        for name, parameter in self._model.named_parameters():
+            if parameter.dtype != self.places[name].dtype:
+                self.places[name] = self.held[name] = replace(self.places[name], dtype=parameter.dtype)
 
     def parameter(self, name: str) -> torch.Tensor:
         return lookup(self._model, name)
@@ -172,6 +184,11 @@ class Placement:
         if place.cut is None:
             return share
         return place.cut.join(tensor.gather_uneven(share, place.cut.dim, place.cut.widths), prefer=tensor.rank)
+
+
+def is_absent(parameter: torch.Tensor) -> bool:
+    """Whether this is what is left of a parameter that another pipeline stage holds."""
+    return not isinstance(parameter, DTensor) and not any(parameter.stride()) and bool(parameter.sum().isnan())
 
 
 def _sum_of_squares(tensor: torch.Tensor) -> torch.Tensor:

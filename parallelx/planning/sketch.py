@@ -5,17 +5,18 @@ import copy
 import functools
 import inspect
 import random
+from collections.abc import Mapping
 from typing import Any
 
 import numpy
 import torch
 from torch import nn
 
-from parallelx.data.batch import ModelInputs, place
+from parallelx.data.batch import Batch, ModelInputs, batch_rows, place
 from parallelx.errors import Unsupported, first_line
 from parallelx.models.experts import ExpertStack
 from parallelx.models.randomness import Randomness, set_training
-from parallelx.models.structure import block_names, output_dim
+from parallelx.models.structure import block_names, is_plain_linear, output_dim, transformers_model
 from parallelx.utils.trees import tensors
 
 _RANK = 12
@@ -61,7 +62,12 @@ class Sketch:
                 setattr(module, key, buffer.to("cpu", dtype if buffer.is_floating_point() else None))
             if hasattr(getattr(module, "config", None), "_experts_implementation"):
                 module.config._experts_implementation = "eager"
-            if (dim := output_dim(module)) is not None:
+                # Stages send these when they are asked for. Here they would look like values that layers share.
+                for flag in ("output_router_logits", "output_hidden_states"):
+                    if getattr(module.config, flag, False):
+                        setattr(module.config, flag, False)
+            if is_plain_linear(module):
+                dim = output_dim(module) or 0
                 outputs, inputs = module.weight.shape[dim], module.weight.shape[1 - dim]
                 down, up = self._values(inputs * _RANK), self._values(outputs * (_RANK + 1))
                 module.forward = self.linears[name] = LowRank(down.view(inputs, -1), up.view(-1, outputs))
@@ -102,14 +108,22 @@ class Sketch:
         return torch.from_numpy(self._pool[start : start + count])
 
     def _crop(self, example: ModelInputs) -> ModelInputs:
-        batch = {name: value[:2] for name, value in example.items() if name not in _TARGETS}
+        whole = Batch({name: value for name, value in example.items() if name not in _TARGETS}, self.model.config)
+        # Rows with images cannot be shortened, and the first ones may have none.
+        is_kept = whole.media_names or whole.indivisible
+        batch = dict(whole if is_kept else whole.take(0, min(2, whole.rows)))
+        rows = batch_rows(batch)
         if self.model.config.is_encoder_decoder and "decoder_input_ids" not in batch:
-            source = example.get("labels", example.get("input_ids", torch.ones(len(next(iter(batch.values()))), 4)))
-            batch["decoder_input_ids"] = source[:2].long().clamp(min=0)
-        if "input_ids" not in batch:
+            source: Any = example.get(
+                "labels", example.get("input_ids", torch.ones(len(next(iter(batch.values()))), 4))
+            )
+            batch["decoder_input_ids"] = source[:rows].long().clamp(min=0)
+        if "input_ids" not in batch or is_kept:
             return batch
         width = getattr(self.model.config.get_text_config(), "hidden_size", 1024)
         length = max(8, _ACTIVATIONS // (width * max(1, len(self.blocks))))
+        if any((value.ndim > 2 and "mask" in name) or name == "cache_position" for name, value in batch.items()):
+            return batch
         batch = {name: value[:, :length] if value.ndim == 2 else value for name, value in batch.items()}
         if batch["input_ids"].shape[1] == 1:
             # With one token, attention would not depend on its queries and keys.
@@ -135,9 +149,14 @@ def repeatably(module: nn.Module, arguments: dict[str, Any]) -> Any:
         return module(**arguments)
 
 
+def forward_parameters(model: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(type(model).forward).parameters
+
+
 def without_cache(model: Any) -> dict[str, Any]:
     """The argument that stops a model from building a cache, if it would build one."""
-    accepted = inspect.signature(type(model).forward).parameters
+    model = transformers_model(model)
+    accepted = forward_parameters(model)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
     caches = getattr(model.config.get_text_config(), "use_cache", False) and takes_any
     return {"use_cache": False} if "use_cache" in accepted or caches else {}

@@ -34,3 +34,11 @@ def leaves(tree: Any) -> list[Any]:
 
 def tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def named_tensors(tree: Any, path: tuple = ()) -> list[tuple[tuple, torch.Tensor]]:
+    """Each tensor with the keys and indices that lead to it."""
+    if isinstance(tree, dict | tuple | list):
+        items = tree.items() if isinstance(tree, dict) else enumerate(tree)
+        return [found for key, item in items for found in named_tensors(item, (*path, key))]
+    return [(path, tree)] if isinstance(tree, torch.Tensor) else []

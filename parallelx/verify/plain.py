@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from parallelx.data.batch import ModelInputs, place
-from parallelx.jobs.job import INITIAL_LOSS_SCALE, Job, NamedTensors
+from parallelx.jobs.job import Job, NamedTensors
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.models.whole import whole_model
 from parallelx.planning.sketch import without_cache
+from parallelx.training.loss_scale import INITIAL_LOSS_SCALE
 
 
 class PlainRunner:

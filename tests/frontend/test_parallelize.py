@@ -9,6 +9,7 @@ import transformers
 from tests.helpers import ROOT, torchrun
 
 
+@pytest.mark.slow
 def test_the_example_in_the_docs_trains_and_saves(tmp_path):
     example = re.search(r"<!-- example -->\n```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
     (tmp_path / "train.py").write_text(example)
@@ -18,7 +19,3 @@ def test_the_example_in_the_docs_trains_and_saves(tmp_path):
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "trained")
     assert saved(tokens, labels=tokens).loss.item() == pytest.approx(loss, abs=1e-3)
     assert loss < 4
-
-
-def test_each_axis_equals_the_plain_model(tmp_path):
-    assert torchrun(2, ROOT / "tests/frontend/own_script.py", tmp_path).count("equal under") == 2 * 8

@@ -10,9 +10,8 @@ from torch import nn
 from parallelx.backends.deepspeed.settings import Settings, zero_stage
 from parallelx.backends.deepspeed.training import TrainingEngine
 from parallelx.backends.engine import part_count
-from parallelx.data import outputs
-from parallelx.data.batch import ModelInputs
-from parallelx.jobs.job import Job, NamedTensors
+from parallelx.data.splitting import Piece
+from parallelx.jobs.job import Job
 from parallelx.models.structure import ancestors
 from parallelx.models.weights import weights_of
 from parallelx.parallel.comm import serialize
@@ -21,6 +20,7 @@ from parallelx.parallel.pipeline import wire
 from parallelx.parallel.pipeline.inference import PipelineInference
 from parallelx.parallel.pipeline.stage import Stages
 from parallelx.parallel.placement import Placement
+from parallelx.training.step import OnOutput
 
 # A micro-batch's number and the description of its transcript, pickled; then the transcript as one vector.
 Message = tuple[torch.Tensor, ...]
@@ -39,13 +39,13 @@ class PipelineEngine(TrainingEngine):
         weights = weights_of(job.model, model, job.scratch)
         self._placement.load_buffers(weights)
         self._placement.load(list(self._placement.places), weights)
-        # Each with the weight of its loss, or None where its output is wanted.
-        self._microbatches: list[tuple[ModelInputs, float | None]] = []
-        self._outputs: list[Any] = []
-        self._inspect: Callable[[NamedTensors], None] | None = None
+        self._pieces: list[Piece] = []
+        # What the last stage does with a piece's output. It returns the loss.
+        self._on_output: OnOutput = lambda index, output: None
         # Without clipping or ZeRO, the norm that DeepSpeed computes has no effect, so it is not held against it.
         self._unclipped_norm: float | None = None
         super().__init__(deepspeed, job, mesh, settings, model)
+        self.forward_pieces = part_count(job)
         self._pause_before_steps()
         if zero_stage(job) > mesh.layout.zero:
             self.notes.append(
@@ -69,26 +69,30 @@ class PipelineEngine(TrainingEngine):
             layers.append(pipe.LayerSpec(_Stage, [held[name] for name in held if name not in tied], self._run_stage))
         return pipe.PipelineModule(layers, self.mesh.pipeline.size, partition_method="uniform", dynamic_shape=True)
 
-    def forward(self, batch: ModelInputs, *, gather: bool) -> Any:
-        pieces = self.deal(self.place(batch), part_count(self.job))
-        self._microbatches, self._outputs = [(piece.batch, None) for piece in pieces], []
-        self.wrapper.eval_batch(self._numbers(), compute_loss=False, reduce_output=None)
-        counted = [self.counted(*pair) for pair in zip(pieces, self._outputs, strict=False)]
-        own, self._outputs = outputs.join([each for each in counted if each]), []
-        if not gather:
-            return own and own["output"]
-        return self.join_data_ranks(
-            serialize.broadcast(self.mesh.pipeline, own, self._pipeline.last_rank, self.mesh.device)
-        )
+    def run_forward(self, pieces: list[Piece], keep: OnOutput) -> list[Any]:
+        kept = []
 
-    def train_step(
-        self, batch: ModelInputs, inspect: Callable[[NamedTensors], None] | None = None
-    ) -> tuple[float, float]:
-        parts = self.weigh(batch, part_count(self.job))
-        # DeepSpeed takes the mean over micro-batches.
-        self._microbatches, self._inspect = [(part, weight * len(parts)) for part, weight in parts], inspect
-        loss = self.wrapper.train_batch(self._numbers()).item()
-        return loss, self.gradient_norm() if self._unclipped_norm is None else self._unclipped_norm
+        def on_output(index: int, output: Any) -> torch.Tensor:
+            kept.append(keep(index, output))
+            return torch.zeros((), device=self.mesh.device)
+
+        self._pieces, self._on_output = pieces, on_output
+        self.wrapper.eval_batch(self._numbers(), compute_loss=False, reduce_output=None)
+        return kept
+
+    def run_backward(self, pieces: list[Piece], loss: OnOutput) -> None:
+        """This also updates. DeepSpeed takes the mean over micro-batches."""
+        self._pieces, self._on_output = pieces, lambda index, output: loss(index, output) * len(pieces)
+        self.wrapper.train_batch(self._numbers())
+
+    def finish_step(self) -> float:
+        return self.gradient_norm() if self._unclipped_norm is None else self._unclipped_norm
+
+    def gather(self, results: list[Any]) -> list[Any]:
+        return super().gather(self._pipeline.share(results))
+
+    def sum_losses(self, values: torch.Tensor) -> torch.Tensor:
+        return super().sum_losses(self.mesh.pipeline.all_reduce(values))
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         return self._placement.whole(lambda _, parameter: parameter)
@@ -101,21 +105,18 @@ class PipelineEngine(TrainingEngine):
 
     def _numbers(self) -> Iterator[tuple[Message, torch.Tensor]]:
         """Every stage has the micro-batches, so DeepSpeed's loader only says which comes next."""
-        return (((_header(number, None),), torch.zeros(1)) for number in range(len(self._microbatches)))
+        return (((_header(number, None),), torch.zeros(1)) for number in range(len(self._pieces)))
 
     def _run_stage(self, message: Message) -> Message | torch.Tensor:
         stage = self.mesh.pipeline.rank
         number, description = pickle.loads(message[0].cpu().numpy().tobytes())
-        batch, weight = self._microbatches[number]
         received = wire.unpack(description, message[1]) if stage else {}
-        output = self._pipeline.run_stage(stage, received, batch | self.options)
+        output = self._pipeline.run_stage(stage, received, self._pieces[number].batch)
         if stage < self._pipeline.last_rank:
             description, sent = serialize.describe(output)
-            return _header(number, description).to(self.mesh.device), wire.pack(sent, *wire.fitting([description]))
-        if weight is None:
-            self._outputs.append(output)
-            return torch.zeros((), device=self.mesh.device)
-        return output["loss"].float() * weight
+            packed = wire.pack(sent, *wire.fitting([description]), self.mesh.device)
+            return _header(number, description).to(self.mesh.device), packed
+        return self._on_output(number, output)
 
     def _pause_before_steps(self) -> None:
         """`train_batch` runs the optimizer too, and has no hook at which the gradients could be read."""

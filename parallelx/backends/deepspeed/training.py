@@ -10,9 +10,11 @@ from torch import nn
 from parallelx.backends.deepspeed.settings import Settings, save_config
 from parallelx.backends.engine import BaseEngine
 from parallelx.backends.refusals import refusing
-from parallelx.jobs.job import INITIAL_LOSS_SCALE, Job
+from parallelx.jobs.job import Job
 from parallelx.models.structure import block_names, owner
 from parallelx.parallel.mesh import Mesh
+from parallelx.training.loss_scale import INITIAL_LOSS_SCALE
+from parallelx.training.optimizer import build_optimizer
 
 Select = Callable[[Any], torch.Tensor | None]
 
@@ -97,7 +99,7 @@ class TrainingEngine(BaseEngine):
         if self._uses_cpu_adam:
             self._adamw = adam.DeepSpeedCPUAdam(parameters, **self.job.adamw)
         else:
-            self._adamw = torch.optim.AdamW(parameters, **self.job.adamw, fused=True)  # type: ignore[arg-type]
+            self._adamw = build_optimizer(parameters, self.job.adamw)
         return self._adamw
 
     def _watch_clipping(self) -> None:

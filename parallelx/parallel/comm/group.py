@@ -2,16 +2,20 @@
 
 import functools
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from parallelx.parallel.comm.shared_memory import SLOT_BYTES, SharedMemory
+from parallelx.errors import OutOfStep
+from parallelx.parallel.comm.shared_memory import OUT_OF_STEP, SLOT_BYTES, SharedMemory
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_ALL_REDUCE, _ALL_GATHER, _REDUCE_SCATTER, _BROADCAST, _OBJECTS, _BARRIER = range(1, 7)
 
 
 class Clock:
@@ -69,42 +73,44 @@ class Group:
         if self.size == 1:
             return tensor
         staged = tensor if tensor.device == self.wire else tensor.to(self.wire)
+        tag = self._tag(_ALL_REDUCE, tensor)
         if self._shared is None:
             dist.all_reduce(staged, group=self.process_group)
         elif staged.nbytes <= SLOT_BYTES:
-            _sum(self._shared.exchange(staged), out=staged)
+            _sum(self._shared.exchange(staged, tag), out=staged)
         else:
             for piece in _pieces(staged):
-                _sum(self._shared.exchange(piece), out=piece)
+                _sum(self._shared.exchange(piece, tag), out=piece)
         return tensor if staged is tensor else tensor.copy_(staged)
 
     @_collective
-    def all_gather(self, tensor: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    def all_gather(self, tensor: torch.Tensor, out: torch.Tensor | None = None, label: int = 0) -> torch.Tensor:
         """Every rank's tensor, all of one shape, stacked."""
         out = tensor.new_empty(self.size, *tensor.shape) if out is None else out
         staged = out if out.device == self.wire else torch.empty_like(out, device=self.wire)
         rows, flat = staged.view(self.size, tensor.numel()), tensor.to(self.wire).view(-1)
+        tag = self._tag(_ALL_GATHER, tensor, label)
         if self.size == 1:
             rows.copy_(flat)
         elif self._shared is None:
             dist.all_gather(list(rows), flat, group=self.process_group)
         else:
             for piece, *targets in zip(_pieces(flat), *map(_pieces, rows), strict=True):
-                for target, slot in zip(targets, self._shared.exchange(piece), strict=True):
+                for target, slot in zip(targets, self._shared.exchange(piece, tag), strict=True):
                     target.copy_(slot)
         return out if staged is out else out.copy_(staged)
 
     @_collective
-    def reduce_scatter(self, tensor: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    def reduce_scatter(self, tensor: torch.Tensor, out: torch.Tensor, label: int = 0) -> torch.Tensor:
         """The sum over ranks of this rank's part of `tensor`, which is `size` equal parts."""
-        parts = tensor.view(self.size, -1).to(self.wire)
+        parts, tag = tensor.view(self.size, -1).to(self.wire), self._tag(_REDUCE_SCATTER, tensor, label)
         if self._shared is None:
             dist.all_reduce(parts, group=self.process_group)
             return out.copy_(parts[self.rank].view_as(out))
         staged = out if out.device == self.wire else torch.empty_like(out, device=self.wire)
         step = SLOT_BYTES // (self.size * tensor.itemsize)
         for piece, target in zip(parts.split(step, dim=1), staged.view(-1).split(step), strict=True):
-            _sum([slot[self.rank] for slot in self._shared.exchange(piece)], out=target)
+            _sum([slot[self.rank] for slot in self._shared.exchange(piece, tag)], out=target)
         return out if staged is out else out.copy_(staged)
 
     def gather_uneven(self, tensor: torch.Tensor, dim: int, sizes: list[int]) -> list[torch.Tensor]:
@@ -120,12 +126,12 @@ class Group:
     def broadcast(self, tensor: torch.Tensor, source: int) -> torch.Tensor:
         if self.size == 1:
             return tensor
-        staged = tensor.to(self.wire)
+        staged, tag = tensor.to(self.wire), self._tag(_BROADCAST, tensor, source)
         if self._shared is None:
             dist.broadcast(staged, group=self.process_group, group_src=source)
         else:
             for piece in _pieces(staged):
-                piece.copy_(self._shared.exchange(piece)[source])
+                piece.copy_(self._shared.exchange(piece, tag)[source])
         return tensor if staged is tensor else tensor.copy_(staged)
 
     @_collective
@@ -141,11 +147,31 @@ class Group:
     def gather_objects(self, value: Any) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
+            # Objects take another way than tensors, so a rank that sends a tensor now would never be met.
+            self.all_gather(torch.zeros(1, device=self.wire), label=_OBJECTS)
             dist.all_gather_object(values, value, group=self.process_group)
         return values
 
     def barrier(self) -> None:
-        self.all_reduce(torch.zeros(1, device=self.wire)).item()
+        self.all_gather(torch.zeros(1, device=self.wire), label=_BARRIER)[0].item()
+
+    def _tag(self, operation: int, tensor: torch.Tensor, label: int = 0) -> int:
+        """A number that differs between collectives. Shared memory compares it in passing, and gloo here.
+
+        Under NCCL that would stall the host at every collective, so only the calls of the model are compared.
+        """
+        tag = hash((operation, tensor.numel(), _dtype_code(tensor.dtype), label))
+        if self._shared is None and self.size > 1 and not self.uses_nccl:
+            tags = torch.empty(self.size, 1, dtype=torch.int64)
+            dist.all_gather(list(tags), torch.tensor([tag]), group=self.process_group)
+            if (tags != tag).any():
+                raise OutOfStep(OUT_OF_STEP)
+        return tag
+
+
+@functools.cache
+def _dtype_code(dtype: torch.dtype) -> int:
+    return zlib.crc32(str(dtype).encode())
 
 
 def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

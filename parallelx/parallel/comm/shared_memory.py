@@ -11,6 +11,12 @@ import time
 import torch
 import torch.distributed as dist
 
+from parallelx.errors import OutOfStep
+
+OUT_OF_STEP = (
+    "The ranks entered different collectives. Every rank must make the same calls in the same order, and the model "
+    "must run the same layers on all: look for code that only some ranks reach."
+)
 SLOT_BYTES = 2**20
 _SEMAPHORE_BYTES = 128
 _TOKEN_BYTES = 64
@@ -33,6 +39,11 @@ class SharedMemory:
         header = _header_bytes(size)
         self._slots = data[header:].view(2, size, SLOT_BYTES)
         self._views: dict[tuple[torch.Size, torch.dtype], list[tuple[torch.Tensor, ...]]] = {}
+        # Each rank's tag lies in the unused end of its semaphore's line.
+        lines = memoryview(memory)[_SEMAPHORE_BYTES:header].cast("q")[
+            _SEMAPHORE_BYTES // 8 - 1 :: _SEMAPHORE_BYTES // 8
+        ]
+        self._tags = lines[:size], lines[size:]
         base = data.data_ptr() + _SEMAPHORE_BYTES
         self._semaphores = [
             [ctypes.c_void_p(base + (turn * size + peer) * _SEMAPHORE_BYTES) for peer in range(size)] for turn in (0, 1)
@@ -62,18 +73,25 @@ class SharedMemory:
             os.close(descriptor)
         return shared if attached == size else None
 
-    def exchange(self, tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """Every rank's `tensor`, of at most SLOT_BYTES, as views that last until the next exchange."""
+    def exchange(self, tensor: torch.Tensor, tag: int) -> tuple[torch.Tensor, ...]:
+        """Every rank's `tensor`, of at most SLOT_BYTES, as views that last until the next exchange.
+
+        Raises OutOfStep, on all ranks, unless all give the same `tag`.
+        """
         views = self._views.get((tensor.shape, tensor.dtype)) or self._make_views(tensor)
         self._turn ^= 1
         slots, semaphores = views[self._turn], self._semaphores[self._turn]
         slots[self._rank].copy_(tensor)
+        tags = self._tags[self._turn]
+        tags[self._rank] = tag
         for peer, semaphore in enumerate(semaphores):
             if peer != self._rank:
                 self._libc.sem_post(semaphore)
         for _ in range(self._size - 1):
             if self._libc.sem_trywait(semaphores[self._rank]):
                 self._wait(semaphores[self._rank])
+        if tags.tolist().count(tag) != self._size:
+            raise OutOfStep(OUT_OF_STEP)
         return slots
 
     def _make_views(self, tensor: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers import Cache
 
+from parallelx.models.structure import transformers_model
 from parallelx.parallel.comm import serialize
 from parallelx.parallel.comm.group import Group
 from parallelx.parallel.pipeline.cache import StageCache
@@ -24,8 +25,10 @@ class PipelineInference:
         self._model = model
         self._broadcasts = True
         self._only: tuple[int, Transcript] | None = None
-        for entry in {"", stages.plan.encoder or ""}:
-            module = model.get_submodule(entry)
+        # PEFT's `generate` goes straight to the transformers model inside it.
+        entries = {model: "", transformers_model(model): ""}
+        entries |= {model.get_submodule(name): name for name in filter(None, [stages.plan.encoder])}
+        for module, entry in entries.items():
             module.forward = functools.update_wrapper(
                 functools.partial(self._enter, entry, module.forward), module.forward
             )

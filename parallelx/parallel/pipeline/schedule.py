@@ -10,18 +10,20 @@ import torch
 from torch import nn
 from torch.distributed import pipelining
 
-from parallelx.data.batch import ModelInputs
-from parallelx.errors import Unsupported
+from parallelx.data.batch import Batch
+from parallelx.errors import Unsupported, UserError
+from parallelx.models.structure import statistics_restored, transformers_model
 from parallelx.parallel.comm import serialize
 from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.pipeline.inference import PipelineInference
 from parallelx.parallel.pipeline.stage import Transcript
 from parallelx.parallel.pipeline.wire import fitting, pack, unpack
+from parallelx.training.step import OnOutput
 from parallelx.utils.trees import map_tensors
 
-# A micro-batch, and what its loss is multiplied by.
-Weighted = tuple[ModelInputs, float]
+# Gives the autocast and the random stream of the micro-batch with that index.
+Running = Callable[[int], contextlib.AbstractContextManager]
 
 
 class Schedule:
@@ -29,48 +31,50 @@ class Schedule:
     longest in the step, so micro-batches may differ in shape and a stage may send any number of tensors."""
 
     def __init__(
-        self, model: nn.Module, pipeline: PipelineInference, mesh: Mesh, late: DeferredWeightGrads | None
+        self, model: nn.Module, pipeline: PipelineInference, mesh: Mesh, deferred: DeferredWeightGrads | None
     ) -> None:
         self._model, self._pipeline = model, pipeline
         self._group, self._layout, self._device = mesh.pipeline, mesh.layout, mesh.device
-        self._late = late
+        self._deferred = deferred
         # For each shape of micro-batch, the description of the transcript after each stage.
         self._descriptions: dict[Hashable, dict[int, Any]] = {}
         self._built: tuple[Hashable, Any] | None = None
-        self._microbatches: list[Weighted] = []
         self._wires: dict[int, tuple[int, torch.dtype]] = {}
-        self._losses: list[torch.Tensor] = []
-        self._dtype: torch.dtype | None = None
+        self._sharding = mesh.data if mesh.layout.zero >= 2 and mesh.data.size > 1 else None
 
-    def step(self, microbatches: list[Weighted], autocast: torch.dtype | None) -> torch.Tensor:
-        """Forward and backward. Returns the sum of the weighted losses on the last stage, and zero elsewhere."""
-        self._microbatches, self._dtype, self._losses = microbatches, autocast, []
-        described = [self._describe(batch) for batch, _ in microbatches]
+    def step(self, microbatches: list[Batch], loss: OnOutput, running: Running) -> None:
+        """Forward and backward. `loss` is called on the last stage, with each micro-batch's index and output."""
+        self._microbatches, self._loss, self._running = microbatches, loss, running
+        self._described = described = [self._describe(index) for index in range(len(microbatches))]
         self._wires = {stage: fitting([each[stage] for each in described]) for stage in described[0]}
         key = (len(microbatches), *self._wires.items())
         if self._built is None or self._built[0] != key:
             self._built = (key, self._build(len(microbatches)))
         numbers = torch.zeros(len(microbatches), device=self._group.wire)
         clock = self._group.clock
-        with self._late.collecting() if self._late else contextlib.nullcontext():
+        with self._deferred.collecting() if self._deferred else contextlib.nullcontext():
             clock.seconds -= clock.now() * clock.running
             try:
                 self._built[1].step(*[numbers] * (0 in self._pipeline.stages.own), target=numbers, return_outputs=False)
             except RuntimeError as error:
                 # torch wraps whatever a stage raises.
-                if isinstance(error.__cause__, Unsupported):
+                if isinstance(error.__cause__, Unsupported | UserError):
                     raise error.__cause__ from None
                 raise
             clock.seconds += clock.now() * clock.running
-        return sum(self._losses, torch.zeros((), device=self._device))
 
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self._device.type, self._dtype, enabled=self._dtype is not None)
-
-    def _describe(self, batch: ModelInputs) -> dict[int, Any]:
+    def _describe(self, index: int) -> dict[int, Any]:
         """Learn the shapes at this rank's cuts, by one forward for each shape of input."""
-        key = tuple((name, getattr(value, "shape", value)) for name, value in batch.items()), self._dtype
-        if key not in self._descriptions:
+        batch = self._microbatches[index]
+        with self._running(index):
+            device = self._device.type
+            dtype = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        key = repr([[(name, *_form(value)) for name, value in batch.items()], dtype, self._model_form()])
+        is_new = key not in self._descriptions
+        if self._sharding:
+            # A forward takes every rank that holds a shard of the weights.
+            is_new = bool(self._sharding.all_reduce(torch.tensor([float(is_new)], device=self._sharding.wire)))
+        if is_new:
             self._descriptions[key] = descriptions = {}
 
             def run(stage: int, received: Transcript) -> Any:
@@ -82,10 +86,15 @@ class Schedule:
                 descriptions[stage] = serialize.describe(transcript)[0]
                 return transcript
 
-            devices = [self._device] * (self._device.type == "cuda")
-            with torch.no_grad(), self._autocast(), torch.random.fork_rng(devices):
+            with torch.no_grad(), statistics_restored(self._model), self._running(index):
                 self._pipeline.run_stages(run)
         return self._descriptions[key]
+
+    def _model_form(self) -> list[Any]:
+        """What a user can change about the model that changes what its stages send."""
+        model = transformers_model(self._model)
+        outputs = [value for name, value in vars(model.config).items() if "output_" in name]
+        return [model.training, outputs]
 
     def _build(self, count: int) -> Any:
         def example(cut: int) -> torch.Tensor:
@@ -93,7 +102,7 @@ class Schedule:
             return torch.empty(size, dtype=dtype, device=self._group.wire, requires_grad=cut >= 0)
 
         # torch's own split of the backward fails where a weight reaches several layers, as T5's position bias does.
-        weights_part = self._late.catch_up if self._late and self._late.on_request else lambda: None
+        weights_part = self._deferred.catch_up if self._deferred and self._deferred.on_request else lambda: None
         stages = [
             _TimedStage(
                 _StageModule(self._model, functools.partial(self._forward, stage), count),
@@ -120,19 +129,30 @@ class Schedule:
         )
 
     def _forward(self, stage: int, index: int, wire: torch.Tensor) -> torch.Tensor:
-        batch, weight = self._microbatches[index]
-        received = unpack(self._describe(batch)[stage - 1], wire.to(self._device)) if stage > 0 else {}
-        with self._autocast():
+        described = self._described[index]
+        received = unpack(described[stage - 1], wire.to(self._device)) if stage > 0 else {}
+        with self._running(index):
             # Copies, since a model that writes into its labels would spoil what other micro-batches keep for backward.
-            output = self._pipeline.run_stage(stage, received, map_tensors(torch.clone, batch))
-        if stage != self._pipeline.stages.last:
-            description, sent = serialize.describe(output)
-            if serialize.sent_blanks(description) != serialize.sent_blanks(self._describe(batch)[stage]):
-                raise RuntimeError("The shapes between stages depend on the inputs' values, not only on their shapes.")
-            return pack(sent, *self._wires[stage]).to(self._group.wire)
-        loss = output["loss"].float() * weight
-        self._losses.append(loss.detach())
-        return loss.view(1).to(self._group.wire).clone()
+            output = self._pipeline.run_stage(stage, received, map_tensors(torch.clone, self._microbatches[index]))
+            if stage == self._pipeline.stages.last:
+                return _reaching(wire, self._loss(index, output).float().view(1).to(self._group.wire))
+        description, sent = serialize.describe(output)
+        if serialize.sent_blanks(description) != serialize.sent_blanks(described[stage]):
+            raise Unsupported("The shapes between stages depend on the inputs' values; use another axis.")
+        packed = pack(sent, *self._wires[stage], self._device).to(self._group.wire)
+        return _reaching(wire, packed) if stage > 0 and not any(each.requires_grad for each in sent) else packed
+
+
+def _reaching(wire: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+    """`output`, with a gradient for `wire` even if it does not depend on that: the stage before waits for one."""
+    return output + wire[:0].sum().to(output.dtype)
+
+
+def _form(value: Any) -> list[Any]:
+    """An input without its values. A list has an entry for each row, or is a setting such as the layers to output."""
+    if isinstance(value, torch.Tensor):
+        return [value.shape, value.dtype]
+    return [len(value)] if isinstance(value, list) and not all(type(item) is int for item in value) else [value]
 
 
 class _StageModule(nn.Module):

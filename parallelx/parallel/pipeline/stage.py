@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import Cache, PreTrainedModel
+from transformers.utils.output_capturing import _active_collector
 
-from parallelx.errors import Unsupported
+from parallelx.errors import Unsupported, UserError
 from parallelx.models.structure import has_parameters
 from parallelx.parallel.comm.serialize import Blank, Local
 from parallelx.planning.plan import Call, PipelinePlan
@@ -39,12 +40,22 @@ class _Run:
 
 
 class Stages:
-    def __init__(self, model: nn.Module, plan: PipelinePlan, rank: int, device: torch.device) -> None:
-        self.plan, self._device = plan, device
+    def __init__(
+        self,
+        model: nn.Module,
+        plan: PipelinePlan,
+        rank: int,
+        device: torch.device,
+        on_start: Callable[[int], None] = lambda stage: None,
+    ) -> None:
+        self.plan, self._device, self._on_start = plan, device, on_start
+        # For outputs that the plan did not see being read, such as every layer's hidden states.
+        self.sends_everything = False
         self.own = [index for index, stage in enumerate(plan.stages) if stage.rank == rank]
         self.last = len(plan.stages) - 1
         self._stage_of = {call: index for index, stage in enumerate(plan.stages) for call in stage.calls}
         self._run: _Run | None = None
+        self._own_modules = {name for stage in self.own for _, name, _ in plan.stages[stage].calls}
         for module in model.modules():
             if isinstance(module, PreTrainedModel) and module is not model:
                 _answer_without_parameters(module, device)
@@ -58,6 +69,7 @@ class Stages:
     def run(self, stage: int, received: Transcript, forward: Callable[[], Any], entry: str = "") -> Any:
         """The last stage returns what `forward` does; the others, the transcript for the next."""
         self._run = run = _Run(stage, dict(received), entry)
+        self._on_start(stage)
         try:
             output = forward()
         except _EndOfStage:
@@ -80,6 +92,8 @@ class Stages:
     def _call(self, name: str, compute: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         run = self._run
         if run is None:
+            if name not in self._own_modules:
+                raise UserError(f"{name} is on another pipeline stage. Call the whole model, on every rank.")
             return compute(*args, **kwargs)
         call = (run.entry, name, run.counts[run.entry, name])
         run.counts[run.entry, name] += 1
@@ -95,9 +109,14 @@ class Stages:
         if stage > run.stage:
             raise _EndOfStage
         if stage < run.stage:
+            for kind, values in run.transcript.get(_recorded_by(call), {}).items():
+                _recorded()[kind].extend(values)
             return map_leaves(lambda leaf: self._stand_in(leaf, (args, kwargs)), run.transcript[call])
+        before = {kind: len(values) for kind, values in _recorded().items()}
         output = compute(*args, **kwargs)
         if stage != self.last:
+            if before:
+                run.transcript[_recorded_by(call)] = {kind: _recorded()[kind][count:] for kind, count in before.items()}
             run.transcript[call] = self._kept(call, output, stage, copy=call != self.plan.stages[stage].calls[-1])
             if call == self.plan.stages[stage].calls[-1]:
                 raise _EndOfStage
@@ -105,7 +124,9 @@ class Stages:
 
     def _stand_in(self, leaf: Any, arguments: Any) -> Any:
         if isinstance(leaf, Blank):
-            return torch.zeros(leaf.shape, dtype=leaf.dtype, device=self._device)
+            # NaN, so that a value which is read after all cannot pass for a result.
+            filling = torch.nan if leaf.dtype.is_floating_point else 0
+            return torch.full(leaf.shape, filling, dtype=leaf.dtype, device=self._device)
         if isinstance(leaf, Local):
             return find_cache(arguments)
         # A copy, as the code that follows may write into it while it is still to be sent on.
@@ -117,7 +138,7 @@ class Stages:
         def keep(leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor | Blank):
                 return leaf
-            if (call, next(position)) in unneeded:
+            if (call, next(position)) in unneeded and not self.sends_everything:
                 return Blank(leaf.shape, leaf.dtype)
             return leaf.clone() if copy and isinstance(leaf, torch.Tensor) else leaf
 
@@ -129,6 +150,17 @@ class Stages:
 
 def find_cache(arguments: Any) -> Cache | None:
     return next((leaf for leaf in leaves(arguments) if isinstance(leaf, Cache)), None)
+
+
+def _recorded() -> dict[str, list[Any]]:
+    """The lists in which transformers' hooks are collecting hidden states or router logits. A stand-in runs no hook."""
+    return {kind: values for kind, values in (_active_collector.get() or {}).items() if isinstance(values, list)}
+
+
+def _recorded_by(call: Call) -> Call:
+    """Where a transcript has what the hooks collected during `call`."""
+    entry, name, count = call
+    return entry, f"{name} (recorded)", count
 
 
 def _answer_without_parameters(part: PreTrainedModel, device: torch.device) -> None:

@@ -1,0 +1,79 @@
+"""Checks that the ranks of a user's script are doing the same thing, before any of them reads another's data."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallelx.errors import OutOfStep, UserError
+from parallelx.parallel.comm.group import Group
+from parallelx.parallel.mesh import Mesh
+from parallelx.utils.trees import leaves
+
+_DIFFERENT_CALLS = (
+    "The ranks are in different calls of the model, or gave it different settings. Every rank must make each call, "
+    "in the same order and the same training mode: look for code that only some ranks reach."
+)
+_DIFFERENT_BATCHES = (
+    "The ranks were given different batches. Pass every rank the whole global batch, or split the model with "
+    'batches="local" to give each data rank its own rows.'
+)
+_DIFFERENT_ROWS = (
+    "Ranks that hold parts of one model were given different batches. Give the sampler "
+    "num_replicas=model.data_size and rank=model.data_rank, and draw any augmentation alike."
+)
+_DIFFERENT_UPDATES = (
+    "Some ranks stepped their optimizer and others did not, so their weights no longer belong together. torch's "
+    "GradScaler sees only one rank's overflow: pass loss_scale to step, and skip the update where the norm from "
+    "model.clip_grad_norm_ is not finite."
+)
+
+
+def check_agreement(mesh: Mesh, call: Any, inputs: Mapping[str, Any], *, is_local: bool, stepped: bool | None) -> None:
+    """Raise on every rank unless all are in the same `call`, with the same `inputs` where they should be.
+
+    `stepped` is whether this rank's optimizer has stepped since the last call, or None if it never has.
+    """
+    if mesh.world.size == 1:
+        return
+    own = [checksum({"call": call}), checksum(inputs), mesh.pipeline.rank, -1 if stepped is None else stepped]
+    calls, batches, stages, steps = mesh.world.all_gather(torch.tensor(own, device=mesh.world.wire)).T.tolist()
+    if len(set(calls)) > 1:
+        raise OutOfStep(_DIFFERENT_CALLS)
+    shares = [mesh.row_share(rank) if is_local else () for rank in range(len(batches))]
+    if len(set(zip(shares, batches, strict=True))) > len(set(shares)):
+        raise UserError(_DIFFERENT_ROWS if is_local else _DIFFERENT_BATCHES)
+    # A stage with nothing to train may have no optimizer.
+    if {0, 1} <= set(steps) or len(set(zip(stages, steps, strict=True))) > len(set(stages)):
+        raise OutOfStep(_DIFFERENT_UPDATES)
+
+
+def check_same_inputs(group: Group, inputs: Mapping[str, Any]) -> None:
+    """For a call of `.module` itself, which not every data rank need make."""
+    if group.size > 1 and len(group.all_gather(torch.tensor([checksum(inputs)], device=group.wire)).unique()) > 1:
+        raise UserError(
+            "Ranks that hold parts of one model called it with different inputs. Call what parallelize returned: "
+            "it keeps their samples alike, and can give each data rank its own rows."
+        )
+
+
+def checksum(inputs: Mapping[str, Any]) -> int:
+    """Of every tensor's bytes and every plain value. Other objects count by their class."""
+    total = 0
+    for leaf in leaves(sorted(inputs.items())):
+        if isinstance(leaf, torch.Tensor):
+            total = zlib.crc32(leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data, total)
+            leaf = str(leaf.shape)
+        is_plain = isinstance(leaf, bool | int | float | str | torch.dtype)
+        total = zlib.crc32(repr(leaf if is_plain else type(leaf)).encode(), total)
+    return total
+
+
+def copy_from_first_rank(model: nn.Module, mesh: Mesh) -> None:
+    """A head that the checkpoint lacks was drawn at random, and differently on each rank."""
+    for tensor in model.state_dict().values() if mesh.world.size > 1 else ():
+        first = mesh.world.broadcast(tensor.clone(memory_format=torch.contiguous_format), 0)
+        if not torch.equal(first, tensor):
+            tensor.copy_(first)

@@ -1,0 +1,176 @@
+"""Proves that a model's output and loss for a batch can be put together from those for its pieces."""
+
+import contextlib
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from parallelx.data.batch import IGNORED_LABEL, TARGETS, Batch, ModelInputs
+from parallelx.data.joining import join_outputs
+from parallelx.data.splitting import split_batch
+from parallelx.models.randomness import batch_norms, set_training
+from parallelx.models.structure import transformers_model
+from parallelx.planning.sketch import Sketch
+from parallelx.training.model_loss import ModelLoss, Reduction
+from parallelx.utils.trees import named_tensors
+
+_PROBE_TOKENS = 16
+_REDUCTIONS: tuple[Reduction, ...] = (*TARGETS, "sum")
+
+
+class Division(NamedTuple):
+    """How the model's loss reduces its rows, or why they must run together."""
+
+    reduction: Reduction = "labels"
+    obstacle: str | None = None
+
+
+class Divisibility:
+    """Runs three rows through the model's sketch, whole and in two pieces, once for each form of batch."""
+
+    def __init__(self, model: Any, example: ModelInputs) -> None:
+        """`model` is not split yet."""
+        self._model, self._inner = model, transformers_model(model)
+        self._sketch = Sketch.of(model, example)
+        self._known: dict[Hashable, Division] = {}
+        self.accept_changes()
+
+    def accept_changes(self) -> None:
+        """Take the model's present `forward` and hooks for ours, which the sketch need not have."""
+        self._forward, self._hooks = vars(self._inner).get("forward"), set(self._inner._forward_hooks)
+
+    def of(self, batch: Batch) -> Division:
+        if obstacle := self._obstacle(batch):
+            return Division(obstacle=obstacle)
+        settings = [_plain_attributes(each) for each in self._holders(self._inner)]
+        has_own_function = "_loss_function" in vars(self._inner)
+        key = repr([sorted((name, _form(value)) for name, value in batch.items()), settings, has_own_function])
+        if key not in self._known:
+            copy = transformers_model(self._sketch.model)
+            for holder, values in zip(self._holders(copy), settings, strict=True):
+                vars(holder).update(values)
+            set_training(copy, self._inner.training)
+            vars(copy).pop("_loss_function", None)
+            # The user's function may keep state, and is always given the whole batch. What counts is how it is used.
+            vars(copy).update({"_loss_function": _no_mean} if has_own_function else {})
+            self._known[key] = self._prove(batch.to(torch.device("cpu")))
+        return self._known[key]
+
+    def _obstacle(self, batch: Batch) -> str | None:
+        """What no probe would show."""
+        if any(norm.training for norm in batch_norms(self._model)):
+            return "batch norm in training mode takes its statistics over all rows (put it in eval mode)"
+        if vars(self._inner).get("forward") is not self._forward or set(self._inner._forward_hooks) - self._hooks:
+            return "the model's forward was changed or hooked after parallelize (do that before)"
+        positions = [batch[name] for name in ("start_positions", "end_positions") if batch.get(name) is not None]
+        if "input_ids" in batch and any((each >= batch["input_ids"].shape[1]).any() for each in positions):
+            return "the loss leaves out answers that lie past the end of their row"
+        return None
+
+    def _prove(self, batch: Batch) -> Division:
+        trouble = "the model's output for a row depends on the others, or its loss is not a mean over labels or rows"
+        # Some inputs cannot be shortened, and some models do not run wholly in float64.
+        for tokens, precise in ((_PROBE_TOKENS, True), (None, True), (_PROBE_TOKENS, False), (None, False)):
+            with contextlib.suppress(Exception), _InFloat64() if precise else contextlib.nullcontext():
+                reduction = self._find_reduction(_uneven_rows(batch, tokens), precise=precise)
+                return Division(reduction) if reduction else Division(obstacle=f"{trouble} (pass a loss_fn instead)")
+        return Division(obstacle="the model could not be tried on a few of its rows")
+
+    def _find_reduction(self, probe: Batch, *, precise: bool) -> Reduction | None:
+        whole, pieces = self._run(probe), split_batch(probe, rank=0, ranks=1).pieces(2)
+        own_loss = ModelLoss(self._sketch.model, probe)
+        with own_loss.deferred():
+            results = [own_loss.result(piece, self._run(piece.batch)) for piece in pieces]
+        for own_loss.reduction in _REDUCTIONS:
+            for result, piece in zip(results, pieces, strict=True):
+                result["targets"] = own_loss.targets(piece)
+            # Outputs that have no rows cannot even be concatenated.
+            with contextlib.suppress(RuntimeError):
+                if _matches(own_loss.join(results), whole, precise=precise):
+                    return own_loss.reduction
+        return None
+
+    def _run(self, batch: Batch) -> Any:
+        # Some models write into their labels.
+        return self._sketch.run({name: v.clone() if isinstance(v, torch.Tensor) else v for name, v in batch.items()})
+
+    @staticmethod
+    def _holders(model: Any) -> list[Any]:
+        return [model, model.config, model.config.get_text_config()]
+
+
+class _InFloat64(TorchFunctionMode):
+    """Keeps in float64 what transformers computes in float32, so that a term with a tiny coefficient still shows."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args = [torch.float64 if value is torch.float32 else value for value in args]
+        kwargs = {name: torch.float64 if value is torch.float32 else value for name, value in (kwargs or {}).items()}
+        return (torch.Tensor.double if func is torch.Tensor.float else func)(*args, **kwargs)
+
+
+def _uneven_rows(batch: Batch, tokens: int | None) -> Batch:
+    """Three of the batch's rows. The last has only two labels, and the others have all, even at padding."""
+    probe = _three_rows(batch)
+    is_text = "input_ids" in probe and not batch.media_names
+    for name, value in probe.items():
+        if is_text and isinstance(value, torch.Tensor) and value.ndim == 2 and not value.is_floating_point():
+            probe[name] = value[:, :tokens].clone()
+    mask: Any = probe.get("attention_mask")
+    if is_text and mask is not None and mask.ndim == 2 and mask.shape[1] > 3:
+        mask.fill_(1)[1, -1] = 0
+    for name in ("labels", "shift_labels"):
+        labels = probe.get(name)
+        if isinstance(labels, torch.Tensor) and not labels.is_floating_point():
+            probe[name] = labels = labels.clamp(min=0).contiguous()
+            labels.view(3, -1)[2, 2:] = IGNORED_LABEL
+    for name in probe.keys() & {"start_positions", "end_positions"}:
+        probe[name] = probe[name].clamp(max=1)
+    return Batch(probe, batch.config)
+
+
+def _three_rows(batch: Batch) -> ModelInputs:
+    rows = [0, batch.rows // 2, batch.rows - 1]
+
+    def select(name: str, value: Any) -> Any:
+        if (dim := batch.row_dim(name)) is None:
+            return value
+        return [value[row] for row in rows] if isinstance(value, list) else value.index_select(dim, torch.tensor(rows))
+
+    # A local batch that cannot be parted is still one of several.
+    kept = {name: v for name, v in batch.items() if batch.row_dim(name) is not None or batch.is_option(name)}
+    if not batch.indivisible:
+        taken = [batch.take(row, row + 1) for row in rows]
+        kept |= {name: join_outputs([each.get(name) for each in taken]) for name in batch.media_names}
+    return {name: select(name, value) for name, value in kept.items()}
+
+
+def _matches(joined: Any, whole: Any, *, precise: bool) -> bool:
+    found = dict(named_tensors(joined))
+    for path, expected in named_tensors(whole):
+        if path not in found or found[path].shape != expected.shape:
+            return False
+        exact = 1e-9 if precise and expected.dtype == torch.float64 else 2e-6
+        actual, expected = (each.double().nan_to_num(0, 0, 0) for each in (found[path], expected))
+        if not (actual - expected).norm() <= (1e-4 if expected.ndim else exact) * expected.norm():
+            return False
+    return all(value.isfinite() for _, value in named_tensors(whole) if not value.ndim)
+
+
+def _no_mean(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """Stands in for a user's `loss_function`."""
+    values = (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
+    return next(value for value in values if value.is_floating_point()).nan_to_num(0, 0, 0).tanh().norm()
+
+
+def _plain_attributes(holder: Any) -> dict[str, Any]:
+    """The settings that a user may change between steps, such as a coefficient."""
+    is_plain = (type(None), bool, int, float, str)
+    return {name: value for name, value in vars(holder).items() if isinstance(value, is_plain) and name[0] != "_"}
+
+
+def _form(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"{value.dtype} {value.ndim}"
+    return repr(value) if value is None or isinstance(value, bool) else type(value).__name__

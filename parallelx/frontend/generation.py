@@ -1,0 +1,85 @@
+"""Which arguments of `generate` let the data ranks divide the rows, and which no split can take."""
+
+import inspect
+from typing import Any
+
+import torch
+
+from parallelx.data.joining import join_batches
+from parallelx.errors import UserError
+from parallelx.frontend.local_batches import gather_batches, own_or_borrowed
+from parallelx.frontend.unrecorded import mark_missing_cache
+from parallelx.models.structure import transformers_model
+from parallelx.parallel.generation import generation_setting, has_stock_loop, prompts_of
+from parallelx.parallel.model import ParallelModel
+from parallelx.utils.trees import leaves
+
+_PLAIN = (type(None), bool, int, float, str)
+# The first is only read. The others are used alike for every row.
+_ROWLESS_OBJECTS = ("generation_config", "tokenizer", "compile_config", "watermarking_config")
+
+
+def check_arguments(model: ParallelModel, arguments: dict[str, Any]) -> None:
+    def setting(name: str) -> Any:
+        return generation_setting(model.module, arguments, name)
+
+    must_agree = model.plan.tensor or model.plan.pipeline or model.is_sharded
+    by_clock = setting("max_time") or any(
+        hasattr(each, "max_time") for each in arguments.get("stopping_criteria") or ()
+    )
+    if must_agree and by_clock:
+        raise UserError("With max_time the ranks would stop at different tokens. Use max_new_tokens.")
+    is_assisted = any(setting(name) for name in ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit"))
+    if model.plan.pipeline and is_assisted:
+        raise UserError("Assisted generation rewinds the cache, which pipeline stages cannot. Use the tensor axis.")
+    if model.plan.pipeline and getattr(getattr(model.module, "active_peft_config", None), "is_prompt_learning", False):
+        raise UserError("PEFT adds a learned prompt outside the pipeline's stages. Generate on another axis.")
+
+
+def obstacle_to_dividing(model: ParallelModel, arguments: dict[str, Any]) -> str | None:
+    """Why every data rank must generate for all rows, if it must. A callback may count or remember rows."""
+
+    def setting(name: str) -> Any:
+        return generation_setting(model.module, arguments, name)
+
+    prompts = prompts_of(model.module, arguments)
+    for name, value in arguments.items():
+        is_plain = all(isinstance(leaf, _PLAIN) for leaf in leaves(value))
+        if not (is_plain or name in prompts or name in _ROWLESS_OBJECTS or name.endswith("_token_id")):
+            return f"{name} may depend on which row is which"
+    if isinstance(setting("decoder_start_token_id"), list | torch.Tensor):
+        return "decoder_start_token_id has an entry for each row"
+    is_searching = (setting("num_beams") or 1) > 1
+    is_detailed = is_searching or setting("output_hidden_states") or setting("output_attentions")
+    if setting("return_dict_in_generate") and is_detailed:
+        return "the scores of beams, hidden states and attentions cannot be gathered"
+    if not has_stock_loop(model.module):
+        return f"{type(transformers_model(model.module)).__name__} has a decoding loop of its own"
+    if setting("do_sample") and is_searching:
+        return "sampled beams draw until the last row ends"
+    return prompts.indivisible
+
+
+def named_arguments(model: Any, args: tuple, arguments: dict[str, Any]) -> dict[str, Any]:
+    """All arguments by name, with the prompt under the name that the model's `forward` has for it."""
+    inner = transformers_model(model)
+    arguments = dict(zip(inspect.signature(inner.generate).parameters, args, strict=False)) | arguments
+    if (prompt := arguments.pop("inputs", None)) is not None:
+        arguments[inner.main_input_name] = prompt
+    return arguments
+
+
+def generate_local(model: ParallelModel, arguments: dict[str, Any], *, gather: bool) -> Any:
+    """Generate for this data rank's own prompts or, with `gather`, for all ranks' as one batch."""
+    mesh, prompts = model.mesh, prompts_of(model.module, arguments).to(model.mesh.device)
+    options = {name: value for name, value in arguments.items() if name not in prompts}
+    if gather:
+        # A decoder continues its prompt, so padding goes before it.
+        joined = join_batches(gather_batches(prompts, mesh), pad_left=not prompts.config.is_encoder_decoder)
+        if obstacle := obstacle_to_dividing(model, joined | options):
+            raise UserError(f"The data ranks' prompts cannot be joined, since {obstacle}. Pass gather=False.")
+        return mark_missing_cache(model.generate_rows(joined | options, gather=True))
+    sizes = mesh.data.gather_objects(prompts.rows)
+    held = prompts if all(sizes) or not any(sizes) else own_or_borrowed(prompts, sizes, mesh)
+    output = model.generate_rows(held | options, gather=True, rows="own")
+    return output if held is prompts else None

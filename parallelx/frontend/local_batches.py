@@ -1,0 +1,62 @@
+"""`batches="local"`: what the data ranks must tell each other when each is given its own rows."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from parallelx.data.batch import TARGETS, Batch, Targets
+from parallelx.data.joining import join_batches
+from parallelx.data.splitting import DividedBatch, split_batch
+from parallelx.errors import UserError
+from parallelx.frontend.divisibility import Division
+from parallelx.parallel.mesh import Mesh
+
+
+class _Summary(NamedTuple):
+    rows: int
+    most_pieces: int
+    targets: dict[Targets, int]
+    division: Division
+    items_in_batch: float | None
+
+
+def divide_local(batch: Batch, division: Division, mesh: Mesh) -> tuple[DividedBatch, Division]:
+    """This rank's rows as a part of all ranks', and the `division` that holds for them all.
+
+    Only counts are exchanged. The rows themselves travel if the result's `join` is called.
+    """
+    items = batch.get("num_items_in_batch")
+    targets = {kind: batch.count(kind) for kind in TARGETS}
+    own = _Summary(batch.rows, 1 if batch.indivisible else batch.rows, targets, division, items and float(items))
+    summaries = mesh.data.gather_objects(own)
+    sizes, filled = [each.rows for each in summaries], [each for each in summaries if each.rows]
+    if not filled:
+        raise UserError("No data rank was given any rows.")
+    if len({each.items_in_batch for each in filled}) > 1:
+        raise UserError("num_items_in_batch differs between the data ranks. Drop it, or pass the count over all.")
+    divisions = sorted({each.division for each in filled}, key=lambda each: (each.obstacle is None, repr(each)))
+    division = divisions[0]
+    if len(divisions) > 1 and division.obstacle is None:
+        division = Division(obstacle="the model reduces its loss differently on the ranks' rows")
+
+    def join() -> tuple[Batch, DividedBatch]:
+        whole = join_batches(gather_batches(batch, mesh))
+        return whole, split_batch(whole, rank=mesh.data.rank, ranks=mesh.data.size, sizes=sizes)
+
+    held = batch if len(filled) == len(sizes) else own_or_borrowed(batch, sizes, mesh)
+    most_pieces = max(each.most_pieces for each in filled)
+    divided = DividedBatch(held, batch.rows > 0, most_pieces, lambda kind: sum(s.targets[kind] for s in filled), join)
+    return divided, division
+
+
+def own_or_borrowed(batch: Batch, sizes: list[int], mesh: Mesh) -> Batch:
+    """The batch, or for a rank without rows one of another's to run as a filler."""
+    source = next(rank for rank, rows in enumerate(sizes) if rows)
+    lent = None if mesh.data.rank != source else batch if batch.indivisible else batch.take(0, 1)
+    borrowed = gather_batches(Batch(lent or {}, batch.config), mesh)[source]
+    return batch if batch.rows else borrowed
+
+
+def gather_batches(batch: Batch, mesh: Mesh) -> list[Batch]:
+    sent: dict[str, Any] = dict(batch.to(torch.device("cpu")))
+    return [Batch(each, batch.config).to(mesh.device) for each in mesh.data.gather_objects(sent)]

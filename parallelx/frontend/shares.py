@@ -1,0 +1,83 @@
+"""Stops a rank's share of a model from being saved, copied, wrapped or rebuilt as if it were the whole."""
+
+import functools
+import weakref
+from typing import Any
+
+from torch import nn
+
+from parallelx.errors import UserError
+from parallelx.frontend.unrecorded import Refusing
+from parallelx.models.structure import join, owner, transformers_model
+from parallelx.parallel.model import ParallelModel
+
+_BEFORE = "Do that before parallelize."
+_SHARE = "This is one rank's share of the model"
+_REFUSED_METHODS = {
+    "save_pretrained": f"{_SHARE}. Call save_pretrained on what parallelize returned.",
+    "resize_token_embeddings": f"{_SHARE}, which cannot be resized. {_BEFORE}",
+    "resize_position_embeddings": f"{_SHARE}, which cannot be resized. {_BEFORE}",
+    "merge_and_unload": f"{_SHARE}. Save the adapter, and merge it into a plain model.",
+    "merge_adapter": f"{_SHARE}. Save the adapter, and merge it into a plain model.",
+    "__deepcopy__": f"{_SHARE}, and a copy would go on using its weights. Copy it before parallelize, and split both.",
+}
+_STATE_DICT = (
+    f"{_SHARE}, so its state_dict would pass parts for whole tensors. Use parallelx.save_checkpoint and "
+    "load_checkpoint, or dict(model.whole_parameters())."
+)
+OTHER_TRAINERS = Refusing(
+    "Trainer, accelerate and DistributedDataParallel divide and sum on their own, and cannot drive a model that "
+    "parallelize has split. Train it with model.step(batch) in a loop of your own."
+)
+
+_SPLIT: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def is_split(model: nn.Module) -> bool:
+    return any(module in _SPLIT for module in model.modules())
+
+
+def guard_shares(model: ParallelModel) -> None:
+    """For a model whose ranks do not each hold all of it. FSDP's own state_dict is right, being of DTensors."""
+    _SPLIT.add(model.module)
+    for module in {model.module, transformers_model(model.module)}:
+        vars(module)["_ddp_params_and_buffers_to_ignore"] = OTHER_TRAINERS
+        for name, message in _REFUSED_METHODS.items():
+            if hasattr(module, name) or name == "__deepcopy__":
+                vars(module)[name] = Refusing(message)
+    places, held = model.placement.places, model.placement.held
+    parts = [alias for name, place in places.items() if place.cut or name not in held for alias in place.names]
+    holders = {owner(model.module, name)[0] for name in parts}
+    for module in {model.module, *holders} if model.plan.tensor or model.plan.pipeline else ():
+        refuse = functools.partial(_raise, _STATE_DICT)
+        module.register_state_dict_pre_hook(refuse)
+        module.register_load_state_dict_pre_hook(refuse)
+        vars(module)["__deepcopy__"] = Refusing(_REFUSED_METHODS["__deepcopy__"])
+
+
+def structure_of(model: ParallelModel) -> dict[str, Any]:
+    """What the split relies on, by name: each module and shape, and the `forward` and hooks of the split layers."""
+    root, plan = model.module, model.plan
+    found: dict[str, Any] = {name or "the model": id(module) for name, module in root.named_modules()}
+    found |= {name: parameter.shape for name, parameter in root.named_parameters()}
+    for split in plan.tensor.splits if plan.tensor else ():
+        for scope in split.scopes:
+            for name in [*split.columns, split.row or ""]:
+                layer = root.get_submodule(join(scope, name))
+                # These would see one rank's features.
+                hooks = layer._forward_pre_hooks if name == split.row else layer._forward_hooks if name else {}
+                found[f"The forward or a hook of {join(scope, name)}"] = id(vars(layer).get("forward")), list(hooks)
+    if plan.pipeline:
+        found["The model's forward"] = id(vars(transformers_model(root)).get("forward"))
+    if plan.pipeline or model.is_sharded:
+        found["The dtype"] = next((parameter.dtype for parameter in root.parameters()), None)
+    return found
+
+
+def refuse_change(before: dict[str, Any], now: dict[str, Any]) -> None:
+    changed = next(name for name in {**now, **before} if before.get(name) != now.get(name))
+    raise UserError(f"{changed} was changed after the model was split, which its plan does not cover. {_BEFORE}")
+
+
+def _raise(message: str, *_: Any) -> None:
+    raise UserError(message)

@@ -1,0 +1,70 @@
+"""Stand-ins for what a layout's output lacks. Each says so when it is used, where None or no gradient would not."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from parallelx.errors import UserError
+from parallelx.utils.trees import map_tensors
+
+_BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_LEAVES_THE_GRAPH = (torch.Tensor.detach, torch.Tensor.data.__get__, torch.Tensor.__reduce_ex__)  # type: ignore[attr-defined]
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
+
+class Unrecorded(torch.Tensor):
+    """An output whose gradients were not recorded. What is computed from it is one too, and refuses `backward`."""
+
+    @classmethod
+    def __torch_function__(cls, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _BACKWARD:
+            raise UserError(
+                "Under a data or pipeline split, a call of the model records no gradients. Train with "
+                "model.step(batch, loss_fn=...), or detach() the output if the model is not to learn from it."
+            )
+        if func in _LEAVES_THE_GRAPH:
+            return func(args[0].as_subclass(torch.Tensor), *args[1:])
+        return super().__torch_function__(func, types, args, kwargs or {})
+
+    def __format__(self, spec: str) -> str:
+        return format(self.detach(), spec)
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return repr(self.detach())
+
+
+def unrecorded(output: Any, model: torch.nn.Module) -> Any:
+    """Mark the output, if the plain model would have recorded gradients for it."""
+    if not torch.is_grad_enabled() or not any(parameter.requires_grad for parameter in model.parameters()):
+        return output
+    return map_tensors(lambda v: v.detach().as_subclass(Unrecorded) if v.is_floating_point() else v, output)
+
+
+class Refusing:
+    """Raises on any use."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise UserError(self._message)
+
+    __call__ = __iter__ = __getitem__ = __len__ = refuse
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self.refuse()
+
+
+def mark_missing_cache(output: Any) -> Any:
+    """A decoding loop that was handed None would pass it on, and go on from the last token alone."""
+    fields = [field.name for field in dataclasses.fields(output)] if dataclasses.is_dataclass(output) else []
+    for name in (name for name in CACHE_NAMES if name in fields and getattr(output, name) is None):
+        vars(output)[name] = Refusing(
+            "This output has no cache, as its rows ran in pieces. Pass use_cache=True or a cache of your own, "
+            "with which the batch runs whole."
+        )
+    return output

@@ -1,0 +1,112 @@
+"""Runs a batch's pieces through a split model, forward or forward and backward."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallelx.data.splitting import Piece
+from parallelx.models.structure import statistics_restored
+from parallelx.parallel import data_parallel
+from parallelx.parallel.comm import serialize
+from parallelx.parallel.dropout import RandomStreams
+from parallelx.parallel.mesh import Mesh
+from parallelx.parallel.pipeline.inference import PipelineInference
+from parallelx.parallel.pipeline.schedule import Schedule
+from parallelx.parallel.placement import Placement
+from parallelx.training.step import OnOutput
+from parallelx.utils import progress
+
+
+@dataclass
+class SplitPasses:
+    """The passes of one call of the model. See `training.step.Passes`."""
+
+    module: nn.Module
+    mesh: Mesh
+    placement: Placement
+    data_axis: data_parallel.DataAxis
+    streams: RandomStreams
+    pipeline: PipelineInference | None = None
+    schedule: Schedule | None = None
+    # How many pieces go through the pipeline in one run of its schedule.
+    microbatches: int = 1
+    autocast: torch.dtype | None = None
+    loss_scale: float = 1.0
+    # Every data rank runs the same rows, and so draws the same masks.
+    is_whole: bool = False
+
+    def forward(self, pieces: list[Piece], keep: OnOutput) -> list[Any]:
+        """What `keep` gives for each of this data rank's pieces, on the last stage. The other stages get none."""
+        kept = []
+        for index, piece in enumerate(pieces):
+            with torch.no_grad(), self._running(index):
+                output = self.pipeline.forward(piece.batch) if self.pipeline else self.module(**piece.batch)
+                kept += [] if output is None else [keep(index, output)]
+        self.data_axis.reshard()
+        return kept
+
+    def infer(self, pieces: list[Piece], keep: OnOutput) -> tuple[list[Any], int]:
+        with statistics_restored(self.module):
+            kept = self.forward(pieces, keep)
+        return self.gather(kept), self.mesh.data.rank * len(pieces)
+
+    def gather(self, kept: list[Any]) -> list[Any]:
+        """The lists of all data ranks' last stages, one after another, on every rank."""
+        kept = self.pipeline.share(kept) if self.pipeline else kept
+        return [item for each in serialize.all_gather(self.mesh.data, kept, self.mesh.device) for item in each]
+
+    def train(self, pieces: list[Piece], loss: OnOutput) -> None:
+        def scaled_loss(index: int, output: Any) -> torch.Tensor:
+            # The data axis averages over its ranks, where these losses are to be summed.
+            return loss(index, output) * (self.loss_scale * self.mesh.data.size)
+
+        self.module.zero_grad()
+        with self.data_axis.reducing():
+            for first in range(0, len(pieces), self.microbatches):
+                if self.schedule:
+                    self._run_schedule(self.schedule, pieces, first, scaled_loss)
+                else:
+                    self._run_piece(pieces, first, scaled_loss)
+                progress.report()
+        if self.schedule:
+            self.placement.sum_tied_gradients()
+
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        return self.mesh.data.all_reduce(self.mesh.pipeline.all_reduce(values))
+
+    def scale_gradients(self, factor: float) -> None:
+        data_parallel.scale_gradients(self.module, factor)
+
+    @contextlib.contextmanager
+    def computing_loss(self) -> Iterator[None]:
+        with self._autocasting(), self.streams.piece(0, -1):
+            yield
+
+    def _run_piece(self, pieces: list[Piece], index: int, loss: OnOutput) -> None:
+        def forward() -> torch.Tensor:
+            with self._running(index):
+                return loss(index, self.module(**pieces[index].batch))
+
+        self.data_axis.backward(forward, is_last=index == len(pieces) - 1)
+
+    def _run_schedule(self, schedule: Schedule, pieces: list[Piece], first: int, loss: OnOutput) -> None:
+        schedule.step(
+            [piece.batch for piece in pieces[first : first + self.microbatches]],
+            lambda index, output: loss(first + index, output),
+            lambda index: self._running(first + index),
+        )
+
+    @contextlib.contextmanager
+    def _running(self, index: int) -> Iterator[None]:
+        with self._autocasting(), self.streams.piece(0 if self.is_whole else self.mesh.data.rank, index):
+            yield
+        # Under the caller's autocast, weights that were cast without gradients would be kept for the next pass.
+        torch.clear_autocast_cache()
+
+    def _autocasting(self) -> contextlib.AbstractContextManager:
+        """Without a dtype of its own, the call stays under the caller's autocast, if there is one."""
+        return torch.autocast(self.mesh.device.type, self.autocast) if self.autocast else contextlib.nullcontext()

@@ -1,0 +1,259 @@
+"""One forward and backward over a divided batch, with the gradients that one device would have for the whole.
+
+A loss that is a sum over pieces takes one pass. Any other takes two: get its inputs without gradients, differentiate
+it whole, then run each piece backward from its part of that gradient.
+"""
+
+import contextlib
+import functools
+import numbers
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.autograd.graph import get_gradient_edge
+
+from parallelx.config.schema import Layout
+from parallelx.data.batch import Batch
+from parallelx.data.splitting import DividedBatch, Piece
+from parallelx.errors import NoLabels, UserError
+from parallelx.training.model_loss import ModelLoss, PieceResult
+from parallelx.utils.trees import map_tensors, named_tensors, tensors
+
+# Returns (total, count) for any rows, or one tensor for the whole batch.
+LossFunction = Callable[[Any, Batch], torch.Tensor | tuple[torch.Tensor, Any]]
+# Called with a piece's index and its output, on the rank that has that output.
+OnOutput = Callable[[int, Any], Any]
+
+
+class Passes(Protocol):
+    """How an engine runs pieces. All ranks call each method together."""
+
+    # What the engine multiplies every loss by, so that 16-bit gradients do not underflow.
+    loss_scale: float
+
+    def infer(self, pieces: list[Piece], keep: OnOutput) -> tuple[list[Any], int]:
+        """Forward without gradients. Returns what `keep` gave for every data rank's pieces, on every rank, and the
+        index of this rank's first."""
+
+    def train(self, pieces: list[Piece], loss: OnOutput) -> None:
+        """Forward and backward. The gradients become those of the sum of all ranks' losses."""
+
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        """Add up the values of the ranks that get outputs."""
+
+    def scale_gradients(self, factor: float) -> None: ...
+
+    def computing_loss(self) -> contextlib.AbstractContextManager:
+        """The autocast and the random stream for a loss that every rank computes alike."""
+
+
+_READS_WEIGHTS = (
+    "loss_fn reaches the model's weights other than through `output`, and a rank has only a part of them or of the "
+    "rows. Ask for what it needs as an output (output_hidden_states=True), and leave penalties to weight decay."
+)
+
+
+class TrainingStep:
+    """Runs the steps of one model, and remembers which of the user's losses need two passes."""
+
+    def __init__(self, model: nn.Module, layout: Layout, device: torch.device) -> None:
+        self._model, self._layout, self._device = model, layout, device
+        self._needs_whole_batch: set[Hashable] = set()
+
+    def __call__(
+        self, passes: Passes, batch: DividedBatch, count: int, own_loss: ModelLoss, loss_fn: LossFunction | None = None
+    ) -> torch.Tensor:
+        """Run this rank's rows in `count` pieces. Returns the whole batch's loss."""
+        is_undivided = self._layout.data == self._layout.pipeline == count == 1
+        if loss_fn is None:
+            if own_loss.reduction != "sum" and not batch.count(own_loss.reduction):
+                raise NoLabels("The batch has no labels to train on: all are -100.")
+            if is_undivided or batch.is_whole or not own_loss.needs_whole_batch:
+                return self._weighted(passes, batch, count, own_loss)
+        elif is_undivided:
+            return self._undivided(passes, batch, loss_fn)
+        elif not batch.is_whole and _identity(loss_fn) not in self._needs_whole_batch:
+            if (loss := self._summed(passes, batch, count, loss_fn)) is not None:
+                return loss
+            self._needs_whole_batch.add(_identity(loss_fn))
+        return self._whole(passes, batch, count, own_loss, loss_fn)
+
+    def _weighted(self, passes: Passes, batch: DividedBatch, count: int, own_loss: ModelLoss) -> torch.Tensor:
+        """The model's own loss, where that is a mean or a sum."""
+        pieces, total, count_all = batch.pieces(count), self._zeros(1), functools.cache(batch.count)
+        weights = [own_loss.weight(piece, count_all) for piece in pieces]
+
+        def piece_loss(index: int, output: Any) -> torch.Tensor:
+            loss = _own_loss(output)
+            if not weights[index]:
+                return _zero_loss(output)
+            total.add_(loss.detach(), alpha=weights[index])
+            return loss * weights[index]
+
+        passes.train(pieces, piece_loss)
+        return passes.sum(total)[0].float()
+
+    def _undivided(self, passes: Passes, batch: DividedBatch, loss_fn: LossFunction) -> torch.Tensor:
+        """The user's loss, in either form, where one piece has all rows."""
+        pieces, total = batch.pieces(1), self._zeros(1)
+
+        def piece_loss(_: int, output: Any) -> torch.Tensor:
+            given = _graph_nodes(output)
+            loss = _as_scalar(loss_fn(output, pieces[0].batch))
+            if self._layout.world_size > 1 and self._has_weight(_other_leaves(loss, given)):
+                raise UserError(_READS_WEIGHTS)
+            total.add_(loss.detach())
+            return loss
+
+        passes.train(pieces, piece_loss)
+        return total[0].float()
+
+    def _summed(self, passes: Passes, batch: DividedBatch, count: int, loss_fn: LossFunction) -> torch.Tensor | None:
+        """Try the user's loss piece by piece. Returns None, on every rank, if it turns out to need the whole batch."""
+        pieces, sums = batch.pieces(count), self._zeros(4)
+        total, counted, is_no_sum, reads_weights = sums
+        # The real count is known only at the end. This one keeps 16-bit gradients at their usual size until then.
+        divisor = batch.count("labels") or 1
+
+        def piece_loss(index: int, output: Any) -> torch.Tensor:
+            value: Any = None
+            # Before the loss, which may write into the output.
+            given, zero = _graph_nodes(output), _zero_loss(output)
+            # A loss of pairs may well fail on a piece. If it fails on the whole batch too, every rank sees that.
+            with contextlib.suppress(Exception):
+                value = loss_fn(output, pieces[index].batch)
+            others = _other_leaves(value, given)
+            reads_weights.add_(self._has_weight(others))
+            if others or not _is_total_and_count(value):
+                is_no_sum.add_(1)
+                return zero
+            loss, number = _as_scalar(value[0]), float(value[1])
+            is_counted = not pieces[index].is_filler and (number or loss.isfinite())
+            if is_counted:
+                total.add_(loss.detach())
+                counted.add_(number)
+            # A mean over no targets, multiplied by their count, is NaN.
+            is_usable = loss.requires_grad and (is_counted or loss.isfinite())
+            return loss * (1 / divisor if is_counted else 0) if is_usable else zero
+
+        passes.train(pieces, piece_loss)
+        sums.copy_(passes.sum(sums))
+        if reads_weights:
+            raise UserError(_READS_WEIGHTS)
+        if is_no_sum:
+            return None
+        if not counted:
+            raise NoLabels("loss_fn counted nothing to train on in the whole batch.")
+        if counted != divisor:
+            passes.scale_gradients(divisor / float(counted))
+        return (total / counted).float()
+
+    def _whole(
+        self, passes: Passes, batch: DividedBatch, count: int, own_loss: ModelLoss, loss_fn: LossFunction | None
+    ) -> torch.Tensor:
+        """Any loss, in two passes."""
+        whole, batch = batch.join()
+        pieces = batch.pieces(count)
+
+        def result(index: int, output: Any) -> PieceResult:
+            return own_loss.result(pieces[index], output, only_loss=loss_fn is None)
+
+        def keep(index: int, output: Any) -> PieceResult | None:
+            kept = result(index, output)
+            return None if pieces[index].is_filler else kept
+
+        with own_loss.deferred():
+            results, first = passes.infer(pieces, keep)
+        results = map_tensors(lambda value: value.detach().requires_grad_(value.is_floating_point()), results)
+        with passes.computing_loss():
+            # Copies, which the loss may write into as it could into a model's outputs.
+            output = own_loss.join([map_tensors(torch.clone, each) for each in results if each is not None])
+            loss = _own_loss(output) if loss_fn is None else _as_scalar(loss_fn(output, whole))
+        if self._has_weight(_other_leaves(loss, _graph_nodes(results))):
+            raise UserError(_READS_WEIGHTS)
+        # This also gives a loss's own parameters, such as a learned temperature, their gradients on every rank.
+        (loss * passes.loss_scale).backward()
+        gradients = [
+            {path: value.grad for path, value in named_tensors(each) if value.grad is not None} for each in results
+        ]
+        used, gradients, loss = set().union(*gradients), gradients[first : first + count], loss.detach().float()
+        del results, output
+
+        def piece_loss(index: int, output: Any) -> torch.Tensor:
+            terms = []
+            # Every piece goes back through the same outputs, since FSDP's ranks must reduce the same layers.
+            for path, value in named_tensors(result(index, output)):
+                if path in gradients[index] and value.requires_grad:
+                    terms.append((_widened(value) * gradients[index][path]).sum() / passes.loss_scale)
+                elif path in used and value.requires_grad:
+                    terms.append(_zero_loss(value if value.ndim else output))
+            return torch.stack(terms).sum() if terms else _zero_loss(output)
+
+        with own_loss.deferred():
+            passes.train(pieces, piece_loss)
+        return loss
+
+    def _has_weight(self, leaves: list[torch.Tensor]) -> bool:
+        return bool(leaves) and not set(map(id, leaves)).isdisjoint(map(id, self._model.parameters()))
+
+    def _zeros(self, count: int) -> torch.Tensor:
+        return torch.zeros(count, dtype=torch.float64, device=self._device)
+
+
+def _own_loss(output: Any) -> torch.Tensor:
+    if output.get("loss") is None:
+        raise UserError("The model returned no loss. Put labels in the batch, or pass a loss_fn.")
+    return _as_scalar(output["loss"])
+
+
+def _is_total_and_count(value: Any) -> bool:
+    """A count that has a gradient of its own makes the loss a quotient, which is no sum."""
+    if not isinstance(value, tuple | list) or len(value) != 2 or not isinstance(value[0], torch.Tensor):
+        return False
+    count = torch.as_tensor(value[1]) if isinstance(value[1], torch.Tensor | numbers.Real) else None
+    return count is not None and value[0].numel() == count.numel() == 1 and not count.requires_grad
+
+
+def _as_scalar(loss: Any) -> torch.Tensor:
+    if isinstance(loss, tuple | list) and len(loss) == 2 and isinstance(loss[1], torch.Tensor | numbers.Real):
+        loss = _as_scalar(loss[0]) / loss[1]
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+        raise UserError(f"A loss must be one number in a tensor, or (total, count); this one is {found}.")
+    return _widened(loss).view(())
+
+
+def _widened(value: torch.Tensor) -> torch.Tensor:
+    return value.to(torch.promote_types(value.dtype, torch.float32))
+
+
+def _zero_loss(output: Any) -> torch.Tensor:
+    """A zero that still runs the backward, for the ranks that wait for it. It reads no value, as 0 x NaN is NaN."""
+    values = [value for value in tensors(output) if value.is_floating_point()]
+    first = max(values, key=lambda value: (value.requires_grad, value.ndim > 0))
+    return _widened(first.flatten()[:0].sum())
+
+
+def _graph_nodes(tree: Any) -> set[Any]:
+    return {get_gradient_edge(value).node for value in tensors(tree) if value.requires_grad}
+
+
+def _other_leaves(loss: Any, given: set[Any]) -> list[torch.Tensor]:
+    """The tensors that `loss` has gradients for by a way that does not lead through the nodes `given`."""
+    seen, waiting, leaves = set(given), list(_graph_nodes(loss)), []
+    while waiting:
+        node: Any = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            leaves += [node.variable] if hasattr(node, "variable") else []
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return leaves
+
+
+def _identity(loss_fn: Any) -> Any:
+    """The same for a lambda or a partial that is made anew in every step."""
+    while isinstance(loss_fn, functools.partial):
+        loss_fn = loss_fn.func
+    return getattr(loss_fn, "__code__", type(loss_fn))

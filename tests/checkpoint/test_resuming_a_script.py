@@ -1,0 +1,69 @@
+"""A script that resumes from a checkpoint goes on as an unbroken one does."""
+
+import random
+
+import numpy
+import torch
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+import parallelx
+from tests.frontend import losses
+from tests.frontend.scripts import assert_same, on_ranks, refused, rows, small, split
+
+
+def build(layout, kind, **settings):
+    model = split(small(**settings), layout)
+    temperature = torch.nn.Parameter(torch.ones(()).view(1))
+    vectors, matrices = (
+        [each for each in model.parameters() if (each.ndim == 2) == wanted] for wanted in (False, True)
+    )
+    groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "lr": 0.03}, {"params": [temperature]}]
+    if kind == "zero":
+        return model, ZeroRedundancyOptimizer(groups, torch.optim.AdamW, lr=0.01), temperature
+    return model, getattr(torch.optim, kind)(groups, lr=0.01), temperature
+
+
+def train(model, optimizer, temperature):
+    """Its data comes from every global generator, and its rate falls."""
+    seed = int(torch.randint(99, ())) + numpy.random.randint(99) + random.randrange(99)
+    temperature.grad = None
+    loss = model.step(rows(seed=seed), loss_fn=lambda *call: losses.dpo(*call) * temperature)
+    optimizer.step()
+    for group in optimizer.param_groups:
+        group["lr"] /= 2
+    return loss
+
+
+def assert_resumes(first, second, kind, **settings):
+    run = build(first, kind, **settings)
+    numpy.random.seed(0)
+    random.seed(0)
+    train(*run)
+    parallelx.save_checkpoint(run[0], "out", run[1], extra={"temperature": run[2].item()})
+    expected = [train(*run) for _ in range(3)]
+    model, optimizer, temperature = build(second, kind, **settings)
+    model.streams.seed += 1
+    temperature.data.fill_(parallelx.load_checkpoint(model, "out", optimizer)["temperature"])
+    assert [group["lr"] for group in optimizer.param_groups] == [0.005, 0.015, 0.005]
+    assert_same(
+        torch.stack([train(model, optimizer, temperature) for _ in range(3)]), torch.stack(expected), limit=2e-5
+    )
+
+
+@on_ranks()
+def test_with_dropout_under_the_same_layout(layout):
+    assert_resumes(layout, layout, "AdamW", attention_dropout=0.3)
+
+
+@on_ranks("dp2", change=["tp2 pp2 NAdam", "pp2 fsdp2 AdamW", "dp2 dp2 zero"])
+def test_under_another_layout(layout, change):
+    assert_resumes(*change.split())
+
+
+@on_ranks("pp2")
+def test_another_optimizer_is_refused(layout):
+    model, optimizer, _ = build(layout, "AdamW")
+    parallelx.save_checkpoint(model, "out", optimizer)
+    for other in (torch.optim.AdamW(model.parameters()), build(layout, "SGD")[1]):
+        with refused("3 parameter groups"):
+            parallelx.load_checkpoint(model, "out", other)
