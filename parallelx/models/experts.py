@@ -1,5 +1,6 @@
 """Recognises mixture-of-experts weights that are stacked in one tensor, by their shapes."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -8,6 +9,9 @@ from torch import nn
 
 from parallelx.models.cut import Cut, spans
 from parallelx.models.structure import has_parameters
+
+# torch's `grouped_mm` takes only rows of a multiple of this many bytes.
+ROW_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,9 @@ class ExpertStack:
         stacks = [name for name, shape in shapes.items() if len(shape) == 3 and min(shape) > 1]
         if len(stacks) < 2 or any(has_parameters(child) for child in module.children()):
             return None
+        # Like squares are the blocks of block-diagonal matrices, unless the module says that they are experts.
+        if len({size for name in stacks for size in shapes[name][1:]}) == 1 and not hasattr(module, "num_experts"):
+            return None
         # The last stack leads back out, so its inner width is on the other dim than that of the rest.
         for inward in (1, 2):
             width, outer = shapes[stacks[-1]][3 - inward], shapes[stacks[-1]][inward]
@@ -45,8 +52,14 @@ class ExpertStack:
         dim, parts = self.dims[name]
         return torch.Size(parts * self.narrow_width if at == dim else size for at, size in enumerate(shape))
 
-    def cuts(self, width: int, ranks: int, *, interleaved: bool) -> dict[str, Cut]:
-        """Fused projections lie one after the other, or alternate feature by feature."""
+    @property
+    def unit(self) -> int:
+        """Shares are multiples of this many features, so they are aligned in every dtype in which the whole is."""
+        return math.gcd(self.width, ROW_ALIGNMENT // torch.bfloat16.itemsize)
+
+    def cuts(self, width: int, ranks: int, *, interleaved: bool, unit: int = 1) -> dict[str, Cut]:
+        """Each rank's share, in whole units. Fused projections lie one after the other, or alternate by feature."""
+        shares = [(start * unit, stop * unit) for start, stop in spans(width // unit, ranks)]
 
         def ranges(parts: int, start: int, stop: int) -> tuple[tuple[int, int], ...]:
             if interleaved:
@@ -54,6 +67,6 @@ class ExpertStack:
             return tuple((part * width + start, part * width + stop) for part in range(parts))
 
         return {
-            name: Cut(dim, parts * width, tuple(ranges(parts, *span) for span in spans(width, ranks)))
+            name: Cut(dim, parts * width, tuple(ranges(parts, *span) for span in shares))
             for name, (dim, parts) in self.dims.items()
         }

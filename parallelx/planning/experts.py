@@ -17,8 +17,10 @@ from parallelx.utils.trees import map_tensors
 def split_experts(sketch: Sketch, name: str, arguments: dict[str, Any], ranks: int) -> Split:
     """Prove a packing on the sketch's narrowed experts, and return its cuts at their real width."""
     module, stack = sketch.model.get_submodule(name), sketch.experts[name]
-    if stack.width < ranks or not arguments:
-        raise Unsplittable("its experts are too narrow, or did not run")
+    if not arguments:
+        raise Unsplittable("its experts did not run")
+    if stack.width < ranks * stack.unit:
+        raise Unsplittable(f"its experts are too narrow for {ranks} shares that keep the alignment of grouped_mm")
     whole = repeatably(module, map_tensors(torch.clone, arguments))
     # Biases added after the last product are not cut. Each rank adds an equal part of them.
     scaled = [key for key, _ in module.named_parameters(recurse=False) if key not in stack.dims]
@@ -29,7 +31,8 @@ def split_experts(sketch: Sketch, name: str, arguments: dict[str, Any], ranks: i
                 repeatably(module, map_tensors(torch.clone, arguments)) for _ in _as_ranks(module, cuts, scaled, ranks)
             )
             if isinstance(whole, torch.Tensor) and close(torch.as_tensor(total), whole):
-                return Split("experts", [name], stack.cuts(stack.width, ranks, interleaved=interleaved), shared=scaled)
+                aligned = stack.cuts(stack.width, ranks, interleaved=interleaved, unit=stack.unit)
+                return Split("experts", [name], aligned, shared=scaled)
     raise Unsplittable("the ranks' partial outputs do not sum to the whole")
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from parallelx.models.structure import owner
 from parallelx.planning.plan import Argument, Split
 
 
@@ -43,6 +44,29 @@ def localise(
     if split.arguments:
         undo.enter_context(scope.register_forward_pre_hook(cut_arguments, with_kwargs=True))
     return undo
+
+
+def keep_localised(scope: nn.Module, split: Split, rank: int) -> None:
+    """Give the rank's attributes also to any module that later takes the place of one in `scope`.
+
+    BigBird, for one, builds a new attention module from its config when it meets a short input.
+    """
+    for path, values in split.attributes.items():
+        parent, _, name = path.rpartition(".")
+        if parent and "config" not in parent.split("."):
+            holder, child = owner(scope, parent)
+            vars(holder).setdefault("_rank_attributes", {}).setdefault(child, {})[name] = values[rank]
+            _watch_replacements()
+
+
+@functools.cache
+def _watch_replacements() -> None:
+    def pass_on(holder: nn.Module, child: str, module: nn.Module | None) -> None:
+        for name, value in vars(holder).get("_rank_attributes", {}).get(child, {}).items():
+            if hasattr(module, name):
+                setattr(module, name, value)
+
+    nn.modules.module.register_module_module_registration_hook(pass_on)
 
 
 def argument_names(module: nn.Module) -> list[str]:

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from parallelx.errors import UserError
 from parallelx.models.cut import Cut
+from parallelx.models.experts import ROW_ALIGNMENT
 from parallelx.models.structure import output_dim
 from parallelx.parallel.deferred_weight_grads import deferrable_linear, use_deferrable_linear
 from parallelx.parallel.tensor.collectives import Collectives
-from parallelx.planning.localise import localise
+from parallelx.planning.localise import keep_localised, localise
 from parallelx.planning.plan import Split, TensorPlan
 from parallelx.utils.trees import map_tensors
 
@@ -31,6 +33,7 @@ def split_layers(model: nn.Module, plan: TensorPlan, collectives: Collectives) -
 
 def _pair(scope: nn.Module, split: Split, collectives: Collectives) -> None:
     localise(scope, split, collectives.rank, collectives.copy_to_tensor_ranks).pop_all()
+    keep_localised(scope, split, collectives.rank)
     entered: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def enter(input: torch.Tensor) -> torch.Tensor:
@@ -86,6 +89,7 @@ def _gathered(layer: nn.Module, split: Split, collectives: Collectives) -> None:
 
 
 def _experts(experts: Any, split: Split, collectives: Collectives) -> None:
+    _refuse_unaligned(experts, split)
     forward, ranks = experts.forward, collectives.group.size
 
     @functools.wraps(forward)
@@ -99,6 +103,19 @@ def _experts(experts: Any, split: Split, collectives: Collectives) -> None:
             experts._parameters.update(biases)
 
     experts.forward = summing
+
+
+def _refuse_unaligned(experts: Any, split: Split) -> None:
+    """A derived plan keeps the alignment that `grouped_mm` needs; a user's may not."""
+    if getattr(getattr(experts, "config", None), "_experts_implementation", None) not in ("grouped_mm", "auto"):
+        return
+    for name, cut in split.cuts.items():
+        unit = ROW_ALIGNMENT // experts.get_parameter(name).itemsize
+        if cut.size % unit == 0 and any(width % unit for width in cut.widths):
+            raise UserError(
+                f"The plan cuts {split.scopes[0]}.{name} into widths {cut.widths}, but grouped_mm needs multiples of "
+                f"{unit}. Correct its cuts, or drop parallel.plan to derive a plan."
+            )
 
 
 def _embedding(embedding: Any, split: Split, collectives: Collectives) -> None:
