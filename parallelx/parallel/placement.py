@@ -70,7 +70,9 @@ class Placement:
                 progress.report()
                 continue
             # Code between layers may still ask for its dtype or shape.
-            absent = torch.zeros((), dtype=place.dtype, device=device).expand(place.share_shape(rank))
+            # Or rescale it in place, as RWKV does, which torch allows of overlapping windows but not of `expand`.
+            shape = place.share_shape(rank)
+            absent = torch.zeros(sum(shape) + 1, dtype=place.dtype, device=device).as_strided(shape, [1] * len(shape))
             for module, attribute in (owner(self._model, alias) for alias in place.names):
                 delattr(module, attribute)
                 setattr(module, attribute, absent)
