@@ -14,7 +14,7 @@ from parallelx.planning.heads import Heads
 # These can equal a head count or a width by chance, and are never divided.
 _PER_HEAD_OR_UNRELATED = re.compile(
     r"idx|layer|position|window|chunk|block|bucket|len|rot|rope|rank|distance|per_head|proj_dim|_tp$"
-    r"|(?<!all_)head_(dim|size)"
+    r"|kernel|conv\w*_width|(?<!all_)head_(dim|size)"
 )
 _MOST_GUESSES = 100
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from parallelx.data.batch import ModelInputs
 from parallelx.planning.plan import Call
 from parallelx.planning.sketch import Sketch
 from parallelx.utils.trees import map_tensors, tensors
@@ -30,14 +31,24 @@ class Flow(TorchDispatchMode):
     They sit on storages, so a write through a view marks the base. A mark is a bit set over `_sources`.
     """
 
-    def __init__(self, sketch: Sketch, nodes: list[str], *, encoder: str | None = None) -> None:
+    def __init__(
+        self,
+        sketch: Sketch,
+        nodes: list[str],
+        *,
+        encoder: str | None = None,
+        entry: str = "",
+        inputs: ModelInputs | None = None,
+    ) -> None:
         super().__init__()
         self._sources: list[Source] = []
         self._reads: dict[Call, int] = {}
         self._counts: collections.Counter[tuple[str, str]] = collections.Counter()
-        self._entry = ""
+        self._entry = entry
         self._open: list[tuple[Call, int]] = []
         self.output_counts: dict[Call, int] = {}
+        # Outputs, as (call, which of its tensors), that are not floating-point: positions, indices and masks.
+        self.discrete_outputs: set[tuple[Call, int]] = set()
         model = sketch.model
         for name, parameter in model.named_parameters():
             self._mark(parameter, self._add(Source(name)))
@@ -49,9 +60,9 @@ class Flow(TorchDispatchMode):
             if encoder:
                 module = model.get_submodule(encoder)
                 hooks.enter_context(module.register_forward_pre_hook(lambda *_: setattr(self, "_entry", encoder)))
-                hooks.enter_context(module.register_forward_hook(lambda *_: setattr(self, "_entry", "")))
+                hooks.enter_context(module.register_forward_hook(lambda *_: setattr(self, "_entry", entry)))
             with self:
-                self.output = sketch.run()
+                self.output = sketch.run(inputs)
         self._final = self._marks(tensors(self.output))
 
     @property
@@ -93,6 +104,8 @@ class Flow(TorchDispatchMode):
         self.output_counts[call] = len(tensors(output))
         for index, tensor in enumerate(tensors(output)):
             self._mark(tensor, self._add(Source(call[1], call, index)))
+            if not tensor.is_floating_point():
+                self.discrete_outputs.add((call, index))
         return output
 
     def _add(self, source: Source) -> int:

@@ -8,6 +8,8 @@ from parallelx.models.structure import join
 
 # One call of a module: the entry point that was running ("" or the encoder), the module, and which call of it.
 Call = tuple[str, str, int]
+# The entry point of a `forward` with inputs that only `generate` gives it. No module can have this name.
+GENERATION = ".generate"
 
 
 @dataclass
@@ -76,6 +78,8 @@ class PipelinePlan:
     stages: list[Stage]
     # The encoder, which `generate` calls on its own.
     encoder: str | None = None
+    # Inputs that `generate` adds, with which the model makes other calls: those of the entry point GENERATION.
+    generation_inputs: tuple[str, ...] = ()
 
     def owners(self) -> dict[str, list[int]]:
         """The pipeline ranks that hold each parameter."""

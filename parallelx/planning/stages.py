@@ -5,14 +5,17 @@ import contextlib
 import itertools
 from typing import Any
 
+import torch
 from torch import nn
 
 from parallelx.config.schema import Layout
+from parallelx.data.batch import ModelInputs
 from parallelx.errors import ConfigError, Unsupported
 from parallelx.models.randomness import is_dropout
 from parallelx.models.structure import aliases, ancestors, common_ancestor, has_parameters
-from parallelx.planning.flow import Flow
-from parallelx.planning.plan import Call, PipelinePlan, Stage
+from parallelx.planning.flow import Flow, Source
+from parallelx.planning.generation import generation_inputs
+from parallelx.planning.plan import GENERATION, Call, PipelinePlan, Stage
 from parallelx.planning.sketch import Sketch, cannot_plan
 from parallelx.utils.trees import tensors
 
@@ -40,8 +43,16 @@ def plan_stages(
     layer_costs = [sum(costs[name] / repeats[name] for _, name, _ in layer) for layer in layers]
     bounds = _bounds(layer_costs, _allowed_cuts(flow, layers), layout)
     calls = [[call for layer in layers[start:stop] for call in layer] for start, stop in itertools.pairwise(bounds)]
-    reads = [{source for call in stage for source in flow.reads(call)} for stage in calls]
-    reads[-1].update(flow.reads(None))
+    reads, output_counts = _reads(flow, calls), flow.output_counts
+    inputs, added = generation_inputs(sketch)
+    if added and (generating := _follow_generation(sketch, inputs)):
+        placed = _placed_alike(generating, calls)
+        # In front, because a stage's last call is where an ordinary forward stops.
+        calls = [more + own for more, own in zip(placed, calls, strict=True)]
+        reads = [more | own for more, own in zip(_reads(generating, placed), reads, strict=True)]
+        output_counts = output_counts | generating.output_counts
+    else:
+        added = ()
 
     first_name = {alias: name for name, names in aliases(model).items() for alias in names}
     held = [
@@ -52,12 +63,12 @@ def plan_stages(
     # Parameters that nothing uses still belong in a checkpoint.
     held[-1] |= set(first_name.values()).difference(*held)
 
+    # Positions are small, and decoding may read those that a forward over whole sequences does not.
+    positions = {(call, out) for call, out in flow.discrete_outputs if call[1] not in sketch.blocks}
     stages = []
     for index, (start, stop) in enumerate(itertools.pairwise(bounds)):
         wanted = {(source.call, source.output) for later in reads[index + 1 :] for source in later}
-        made = {
-            (call, out) for earlier in calls[: index + 1] for call in earlier for out in range(flow.output_counts[call])
-        }
+        made = {(call, out) for earlier in calls[: index + 1] for call in earlier for out in range(output_counts[call])}
         stages.append(
             Stage(
                 rank=_rank_of(index, layout),
@@ -65,10 +76,41 @@ def plan_stages(
                 blocks=stop - start,
                 cost=sum(layer_costs[start:stop]) / max(sum(layer_costs), 1),
                 parameters=[name for name in dict.fromkeys(first_name.values()) if name in held[index]],
-                unneeded=made - wanted,
+                unneeded=made - wanted - positions,
             )
         )
-    return PipelinePlan(stages, _encoder_name(model))
+    return PipelinePlan(stages, _encoder_name(model), added)
+
+
+def _reads(flow: Flow, calls: list[list[Call]]) -> list[set[Source]]:
+    """What each stage reads. The last one also makes the model's output."""
+    reads = [{source for call in stage for source in flow.reads(call)} for stage in calls]
+    reads[-1].update(flow.reads(None))
+    return reads
+
+
+def _follow_generation(sketch: Sketch, inputs: ModelInputs) -> Flow | None:
+    """The flow of a step of `generate`, or None if the model cannot take one."""
+    # Not in float64, which such a path need not survive even if the ordinary one does.
+    narrower = Sketch(sketch.model, sketch.inputs, torch.float32)
+    with contextlib.suppress(Exception):
+        return Flow(narrower, _units(narrower), entry=GENERATION, inputs=inputs)
+    return None
+
+
+def _placed_alike(flow: Flow, planned: list[list[Call]]) -> list[list[Call]]:
+    """The calls of another flow by stage: where they are planned, or else with the call before them."""
+    stage_of = {call[1:]: index for index, stage in enumerate(planned) for call in stage}
+    planned_counts = collections.Counter(name for name, _ in stage_of)
+    counts = collections.Counter(name for _, name, _ in flow.calls)
+    placed: list[list[Call]] = [[] for _ in planned]
+    stage = 0
+    for call in flow.calls:
+        # If a module is called more often here, as a shared dropout may be, its calls cannot be matched by number.
+        if counts[call[1]] == planned_counts[call[1]]:
+            stage = max(stage, stage_of[call[1:]])
+        placed[stage].append(call)
+    return placed
 
 
 def _units(sketch: Sketch) -> list[str]:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -16,6 +17,7 @@ from parallelx.planning.attributes import numbers
 from parallelx.planning.experts import split_experts
 from parallelx.planning.find_pairs import Pair, find_pairs
 from parallelx.planning.flow import Flow
+from parallelx.planning.generation import decoding_proof
 from parallelx.planning.heads import Unsplittable
 from parallelx.planning.localise import argument_names
 from parallelx.planning.plan import Split, TensorPlan
@@ -23,6 +25,7 @@ from parallelx.planning.proof import Proof, close
 from parallelx.planning.sketch import Sketch, cannot_plan
 from parallelx.planning.split_pair import column_cuts, split_pair
 from parallelx.utils import progress
+from parallelx.utils.trees import tensors
 
 
 class TensorPlanner:
@@ -33,6 +36,8 @@ class TensorPlanner:
         self._aliases = {alias: names for names in aliases(self._model).values() for alias in names}
         self._embeddings = self._token_embeddings()
         self._arguments: dict[str, dict[str, Any]] = {}
+        # For each module that returns indices, the tensors that it was first given and those that it returned.
+        self._selections: dict[str, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
         # Why a scope is not split in the best way.
         self._reasons: dict[str, str] = {}
         try:
@@ -58,10 +63,17 @@ class TensorPlanner:
     def derive(self) -> TensorPlan:
         splits = self._paired()
         proof = Proof(self._sketch, self._sketch.run, self._ranks)
+        self._drop_wrong(splits, proof, "its split holds alone, but not within the whole model")
+        if decoding := decoding_proof(self._sketch, splits, self._ranks):
+            self._drop_wrong(
+                splits, decoding, "its split holds in a forward, but not with the state that generation keeps"
+            )
+        return self._completed(splits)
+
+    def _drop_wrong(self, splits: list[Split], proof: Proof, reason: str) -> None:
         while wrong := proof.first_wrong(splits):
             splits.remove(wrong)
-            self._reasons |= dict.fromkeys(wrong.scopes, "its split holds alone, but not within the whole model")
-        return self._completed(splits)
+            self._reasons |= dict.fromkeys(wrong.scopes, reason)
 
     def _completed(self, splits: list[Split]) -> TensorPlan:
         splits += self._alike({name: name for name in self._sketch.experts}, self._experts, self._shapes)
@@ -90,6 +102,7 @@ class TensorPlanner:
 
         def split(pair: Pair) -> Split:
             scope = self._model.get_submodule(pair.scope)
+            self._refuse_idle_selection(pair)
             found = split_pair(self._sketch, self._flow, pair, self._arguments.get(pair.scope, {}), self._ranks)
             idle = [name for name, _ in scope.named_modules(prefix=pair.scope) if name in free - self._called]
             if idle and found.attributes:
@@ -101,7 +114,8 @@ class TensorPlanner:
             given = tuple((name, getattr(value, "shape", None)) for name, value in arguments.items())
             counts = tuple(numbers(self._model.get_submodule(pair.scope)).items())
             layers = dataclasses.replace(pair, scope="", outside=frozenset())
-            return layers, bool(pair.outside), self._shapes(pair.scope), counts, given
+            selects = any(pair.scope in ancestors(name) for name in self._selections)
+            return layers, bool(pair.outside), self._shapes(pair.scope), counts, given, selects
 
         splits = []
         for found in self._alike({pair: pair.scope for pair in pairs}, split, kind):
@@ -110,6 +124,17 @@ class TensorPlanner:
                 taken |= layers
                 splits.append(found)
         return splits
+
+    def _refuse_idle_selection(self, pair: Pair) -> None:
+        """Sparse attention keeps every key of a short input, so a proof on one says nothing of how it picks keys."""
+        columns = {join(pair.scope, name) for name in pair.columns}
+
+        def from_columns(values: list[torch.Tensor]) -> bool:
+            return any(source.name in columns for value in values for source in self._flow.sources_of(value))
+
+        for name, (given, returned) in self._selections.items():
+            if pair.scope in ancestors(name) and from_columns(given) and not from_columns(returned):
+                raise Unsplittable("it picks keys by its heads, but only on inputs longer than the planner's")
 
     def _experts(self, name: str) -> Split:
         if not self._is_free(name):
@@ -199,8 +224,15 @@ class TensorPlanner:
             if name not in self._arguments:
                 self._arguments[name] = dict(zip(argument_names(module), args, strict=False)) | kwargs
 
+        def record_selection(name: str, _: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
+            if (returned := tensors(output)) and not returned[0].is_floating_point():
+                self._selections.setdefault(name, (tensors((args, kwargs)), returned))
+
         hooks = contextlib.ExitStack()
         for name, module in self._model.named_modules():
+            hooks.enter_context(
+                module.register_forward_hook(functools.partial(record_selection, name), with_kwargs=True)
+            )
             if name in self._sketch.experts or next(module.children(), None) is not None:
                 hook = module.register_forward_pre_hook(lambda *call, name=name: record(name, *call), with_kwargs=True)
                 hooks.enter_context(hook)
