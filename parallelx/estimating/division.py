@@ -11,7 +11,7 @@ from parallelx.config.schema import Config
 from parallelx.estimating.probe import Pass
 from parallelx.models.cut import Cut
 from parallelx.models.structure import join
-from parallelx.planning.plan import Plan, Split
+from parallelx.planning.plan import GENERATION, Plan, Split
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,13 @@ class Division:
         assert plan.pipeline is not None
         tensors, made = self.trace.tensors, collections.Counter[str]()
         for before, stage in itertools.pairwise(plan.pipeline.stages):
-            made.update(name for _, name, _ in before.calls)
-            spans = (span for _, name, _ in stage.calls for span in self.trace.calls.get(name, [])[made[name] :])
+            made.update(name for entry, name, _ in before.calls if entry != GENERATION)
+            spans = (
+                span
+                for entry, name, _ in stage.calls
+                if entry != GENERATION
+                for span in self.trace.calls.get(name, [])[made[name] :]
+            )
             start = next((span.start for span in spans), self.trace.end)
             self.rank_at[start:] = stage.rank
             crosses = tensors.learned & tensors.per_row & (tensors.born < start) & (tensors.last_read >= start)
