@@ -19,6 +19,7 @@ from transformers import Cache, PreTrainedModel
 from parallelx.errors import Unsupported
 from parallelx.models.structure import has_parameters
 from parallelx.parallel.comm.serialize import Blank, Local
+from parallelx.parallel.pipeline.state import find_caches
 from parallelx.planning.plan import Call, PipelinePlan
 from parallelx.utils.trees import leaves, map_leaves
 
@@ -34,6 +35,7 @@ class _Run:
     stage: int
     transcript: Transcript
     entry: str
+    on_call: Callable[[Call, Any], None] | None
     records_gradients: bool = field(default_factory=torch.is_grad_enabled)
     counts: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)
 
@@ -55,9 +57,19 @@ class Stages:
     def running(self) -> bool:
         return self._run is not None
 
-    def run(self, stage: int, received: Transcript, forward: Callable[[], Any], entry: str = "") -> Any:
-        """The last stage returns what `forward` does; the others, the transcript for the next."""
-        self._run = run = _Run(stage, dict(received), entry)
+    def run(
+        self,
+        stage: int,
+        received: Transcript,
+        forward: Callable[[], Any],
+        entry: str = "",
+        on_call: Callable[[Call, Any], None] | None = None,
+    ) -> Any:
+        """The last stage returns what `forward` does; the others, the transcript for the next.
+
+        `on_call` sees each call's arguments, to follow a state. The plan knows none, so all outputs are then kept.
+        """
+        self._run = run = _Run(stage, dict(received), entry, on_call)
         try:
             output = forward()
         except _EndOfStage:
@@ -94,11 +106,13 @@ class Stages:
         stage = self._stage_of[call]
         if stage > run.stage:
             raise _EndOfStage
+        if run.on_call:
+            run.on_call(call, (args, kwargs))
         if stage < run.stage:
             return map_leaves(lambda leaf: self._stand_in(leaf, (args, kwargs)), run.transcript[call])
         output = compute(*args, **kwargs)
         if stage != self.last:
-            run.transcript[call] = self._kept(call, output, stage, copy=call != self.plan.stages[stage].calls[-1])
+            run.transcript[call] = self._kept(call, output, run, copy=call != self.plan.stages[stage].calls[-1])
             if call == self.plan.stages[stage].calls[-1]:
                 raise _EndOfStage
         return output
@@ -107,12 +121,12 @@ class Stages:
         if isinstance(leaf, Blank):
             return torch.zeros(leaf.shape, dtype=leaf.dtype, device=self._device)
         if isinstance(leaf, Local):
-            return find_cache(arguments)
+            return next(iter(find_caches(arguments)), None)
         # A copy, as the code that follows may write into it while it is still to be sent on.
         return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
 
-    def _kept(self, call: Call, output: Any, stage: int, *, copy: bool = False) -> Any:
-        unneeded, position = self.plan.stages[stage].unneeded, itertools.count()
+    def _kept(self, call: Call, output: Any, run: _Run, *, copy: bool = False) -> Any:
+        unneeded, position = () if run.on_call else self.plan.stages[run.stage].unneeded, itertools.count()
 
         def keep(leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor | Blank):
@@ -124,7 +138,7 @@ class Stages:
         return map_leaves(keep, output)
 
     def _without_unneeded(self, run: _Run) -> Transcript:
-        return {call: self._kept(call, output, run.stage) for call, output in run.transcript.items()}
+        return {call: self._kept(call, output, run) for call, output in run.transcript.items()}
 
 
 def find_cache(arguments: Any) -> Cache | None:
