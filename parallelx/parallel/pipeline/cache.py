@@ -1,42 +1,159 @@
-"""A stage's key/value cache, which holds its own layers only."""
+"""A key/value cache under a pipeline, of which each rank fills its own layers only.
 
+Between layers, models read how far the cache has got from one layer of each kind, which may belong to another
+rank. So the stage that fills such a layer reports its progress, and the other ranks keep count in their copy of it.
+"""
+
+import contextlib
 import copy
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
-from transformers import Cache
+from transformers import Cache, DynamicCache, EncoderDecoderCache, StaticCache, cache_utils
+
+from parallelx.errors import UserError
+from parallelx.utils.trees import map_tensors
+
+
+class Progress(NamedTuple):
+    """How far one layer of a cache has got."""
+
+    rows: int
+    # Of its keys.
+    length: int
+    # Of its recurrent states, with whether each of those has begun.
+    steps: int = 0
+    states: tuple[bool, ...] = ()
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.length or self.steps)
 
 
 class StageCache:
-    """Models read the cache's length from its first layer, which a later stage never fills.
+    """What a pipeline remembers about one cache. It is kept on the cache, so that a copy of that has it too."""
 
-    So the first absent layer of each kind is fed one number per token, to keep count.
-    """
-
-    def __init__(self, cache: Cache) -> None:
-        self.cache = cache
-        self._counters: list[Any] | None = None
+    def __init__(self, cache: Cache, owner: str, layer_types: list[str]) -> None:
+        self.owner = owner
+        self.divisible = is_divisible(cache)
+        self._watched = _watched_layers(cache, layer_types) if self.divisible else []
 
     @classmethod
-    def of(cls, cache: Any, stages: list[int]) -> dict[int, "StageCache"]:
-        """A rank's second stage gets a cache of its own, or it would see lengths that its first has advanced."""
-        if not hasattr(cache, "stage_caches"):
-            # A shallow copy shares the layers, and makes no reference cycle that would keep them alive.
-            cache.stage_caches = {stage: cls(copy.deepcopy(cache)) for stage in stages[1:]} | {
-                stages[0]: cls(copy.copy(cache))
-            }
-        return cache.stage_caches
+    def of(cls, cache: Any, owner: str, layer_types: list[str]) -> "StageCache":
+        """`owner` names one rank of one split model. A cache that anything else has filled is refused."""
+        known = getattr(cache, "stage_cache", None)
+        if known is None or known.owner != owner:
+            if any(_progress(layer).has_begun for part in _parts(cache) for layer in getattr(part, "layers", ())):
+                raise UserError(
+                    "The cache was filled by something other than this split model, whose ranks each keep their own "
+                    "part of it. Pass an empty cache, and fill it by calling the split model on the earlier tokens."
+                )
+            known = cache.stage_cache = cls(cache, owner, layer_types)
+        return known
 
-    def advance(self, args: tuple, kwargs: dict[str, Any]) -> None:
-        """Call after the stage has run on the given arguments of the model."""
-        if self._counters is None:
-            layers = getattr(self.cache, "self_attention_cache", self.cache).layers
-            firsts = {type(layer): layer for layer in reversed(layers)}.values()
-            self._counters = [layer for layer in firsts if getattr(layer, "is_initialized", True) is False]
-        given = (
-            kwargs.get(name) for name in ("decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds")
+    def progress(self, cache: Cache) -> dict[int, Progress]:
+        """How far each layer that the model may ask about has got."""
+        layers = _layers(cache)
+        return {index: _progress(layers[index]) for index in self._watched if index < len(layers)}
+
+    def catch_up(self, cache: Cache, reported: dict[int, Progress], device: torch.device) -> None:
+        """Bring the layers of other ranks as far as those ranks have reported, with one number for each token."""
+        for index, (rows, length, steps, states) in reported.items():
+            layer = _layer(cache, index)
+            if length and (missing := length - _length(layer)) > 0:
+                if layer.is_initialized and layer.keys.ndim == 4:
+                    marks = [_zeros_like(held, missing) for held in (layer.keys, layer.values)]
+                else:
+                    marks = [torch.zeros(rows, 1, missing, 1, device=device)] * 2
+                layer.update(*marks)
+            if states:
+                layer.cumulative_length_linear.fill_(steps)
+                layer.has_previous_state.update(enumerate(states))
+
+    def snapshot(self, cache: Cache) -> dict[int, Any]:
+        """Copies of the layers that the model may ask about, which keep their present lengths."""
+        return {index: _frozen(_layer(cache, index)) for index in self._watched}
+
+    @contextlib.contextmanager
+    def rewound(self, cache: Cache, earlier: dict[int, Any]) -> Iterator[None]:
+        """Put layers of a snapshot in place: a rank's second stage must not see lengths that its first advanced."""
+        layers = _layers(cache)
+        present = {index: layers[index] for index in earlier}
+        try:
+            for index, layer in earlier.items():
+                layers[index] = layer
+            yield
+        finally:
+            for index, layer in present.items():
+                layers[index] = layer
+
+
+def is_divisible(cache: Any) -> bool:
+    """Whether all that a cache holds is in transformers' own layers, each of which serves one layer of the model."""
+    return all(
+        type(part) in (Cache, DynamicCache, StaticCache)
+        and all(
+            type(layer).__module__ == cache_utils.__name__ and "Quantized" not in type(layer).__name__
+            for layer in part.layers
         )
-        tokens = next(value for value in (*given, *args) if value is not None)
-        for layer in self._counters:
-            marks = torch.zeros(len(tokens), 1, tokens.shape[1], 1, device=tokens.device)
-            layer.update(marks, marks)
+        for part in _parts(cache)
+    )
+
+
+def give_absent_layers_rows(cache: Cache, device: torch.device) -> None:
+    """Give unfilled layers keys of no length, for code that crops every layer or, like Whisper's, regroups its rows."""
+    layers = [layer for part in _parts(cache) for layer in part.layers]
+    rows = max((_progress(layer).rows for layer in layers), default=0)
+    for layer in layers:
+        if not getattr(layer, "is_initialized", True):
+            layer.keys = layer.values = torch.zeros(rows, 1, 0, 1, device=device)
+
+
+def _parts(cache: Any) -> list[Any]:
+    return [cache.self_attention_cache, cache.cross_attention_cache] if type(cache) is EncoderDecoderCache else [cache]
+
+
+def _layers(cache: Any) -> list[Any]:
+    return getattr(cache, "self_attention_cache", cache).layers
+
+
+def _layer(cache: Any, index: int) -> Any:
+    """A cache that was made without a config adds its layers as they are first used."""
+    part = getattr(cache, "self_attention_cache", cache)
+    while len(part.layers) <= index:
+        part.layers.append(part.layer_class_to_replicate())
+    return part.layers[index]
+
+
+def _watched_layers(cache: Any, layer_types: list[str]) -> list[int]:
+    """The first layer of each kind, in the cache and in the model's config, and the last recurrent one."""
+    part = getattr(cache, "self_attention_cache", cache)
+    layers = part.layers
+    listed = layer_types if part.layer_class_to_replicate else layer_types[: len(layers)]
+    kinds = [(type(layer), getattr(layer, "sliding_window", None)) for layer in layers]
+    recurrent = [index for index, layer in enumerate(layers) if hasattr(layer, "has_previous_state")]
+    return sorted({0, *map(kinds.index, kinds), *map(listed.index, listed), *recurrent[-1:]})
+
+
+def _progress(layer: Any) -> Progress:
+    length = _length(layer)
+    rows = len(layer.keys) if length else 0
+    if hasattr(layer, "has_previous_state"):
+        return Progress(rows, length, int(layer.cumulative_length_linear), tuple(layer.has_previous_state.values()))
+    return Progress(rows, length)
+
+
+def _length(layer: Any) -> int:
+    return int(layer.get_seq_length()) if isinstance(layer, cache_utils.CacheLayerMixin) else 0
+
+
+def _zeros_like(held: torch.Tensor, length: int) -> torch.Tensor:
+    return held.new_zeros(*held.shape[:2], length, held.shape[3])
+
+
+def _frozen(layer: Any) -> Any:
+    """Counters are advanced in place, so they are copied; keys and states are shared."""
+    frozen = copy.copy(layer)
+    vars(frozen).update(map_tensors(lambda value: value if value.ndim else value.clone(), vars(layer)))
+    return frozen

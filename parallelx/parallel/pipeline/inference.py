@@ -1,6 +1,7 @@
 """Inference through a pipeline: each call of the model, or of its encoder, passes from stage to stage."""
 
 import functools
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,10 @@ from transformers import Cache
 
 from parallelx.parallel.comm import serialize
 from parallelx.parallel.comm.group import Group
-from parallelx.parallel.pipeline.cache import StageCache
-from parallelx.parallel.pipeline.stage import Stages, Transcript, find_cache
+from parallelx.parallel.pipeline import state
+from parallelx.parallel.pipeline.cache import StageCache, give_absent_layers_rows, is_divisible
+from parallelx.parallel.pipeline.stage import Stages, Transcript
+from parallelx.planning.plan import GENERATION
 from parallelx.utils.trees import map_leaves
 
 
@@ -22,6 +25,11 @@ class PipelineInference:
         self.stages, self._group, self._device = stages, group, device
         self.last_rank = stages.plan.stages[-1].rank
         self._model = model
+        self._name = uuid.uuid4().hex
+        config: Any = model.config
+        self._caches_by_default = bool(getattr(config.get_text_config(decoder=True), "use_cache", False))
+        self._layer_types = list(getattr(config.get_text_config(decoder=True), "layer_types", None) or ())
+        self._unshared_cache: Any = None
         self._broadcasts = True
         self._only: tuple[int, Transcript] | None = None
         for entry in {"", stages.plan.encoder or ""}:
@@ -61,9 +69,9 @@ class PipelineInference:
         return None
 
     def share(self, output: Any, cache: Cache | None = None) -> Any:
-        """The last stage's output on every rank, with that rank's own cache in it."""
-        output = serialize.broadcast(self._group, output, self.last_rank, self._device)
-        return map_leaves(lambda leaf: cache if isinstance(leaf, serialize.Local | Cache) else leaf, output)
+        """The last stage's output on every rank, with that rank's own cache in it: by default the last `forward`'s."""
+        cache, self._unshared_cache = self._unshared_cache if cache is None else cache, None
+        return _with_cache(self._broadcast(output), cache)
 
     def _enter(self, entry: str, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         if self.stages.running:
@@ -71,15 +79,86 @@ class PipelineInference:
                 return forward(*args, **kwargs)
         if self._only:
             return self.stages.run(*self._only, lambda: forward(*args, **kwargs))
-        cache = find_cache(kwargs)
-        caches = {} if cache is None else StageCache.of(cache, self.stages.own)
+        caches = state.find_caches((args, kwargs))
+        may_make_cache = not caches and not entry and self._uses_cache(kwargs)
+        if (extra := self.stages.plan.generation_inputs) and all(kwargs.get(name) is not None for name in extra):
+            entry = GENERATION
+        if len(caches) == 1 and isinstance(caches[0], Cache) and self._known(caches[0]).divisible:
+            output = self._run_with_own_layers(entry, functools.partial(forward, *args, **kwargs), caches[0])
+            if self._known(caches[0]).divisible:
+                return output
+        if caches or may_make_cache:
+            return self._run_with_whole_state(entry, forward, (args, kwargs))
+        self._remember(None)
+        output = self.run_stages(
+            lambda stage, received: self.stages.run(stage, received, lambda: forward(*args, **kwargs), entry)
+        )
+        return self.share(output) if self._broadcasts else output
 
-        def run(stage: int, received: Transcript) -> Any:
-            own = {name: caches[stage].cache for name, value in kwargs.items() if isinstance(value, Cache)}
-            carried = self.stages.run(stage, received, lambda: forward(*args, **kwargs | own), entry)
-            if caches:
-                caches[stage].advance(args, kwargs)
-            return carried
+    def _run_with_own_layers(self, entry: str, forward: Callable[[], Any], cache: Any) -> Any:
+        """Each stage fills its own layers of the cache, and passes on how far it got with those that others read."""
+        known = self._known(cache)
+        earlier = known.snapshot(cache) if len(self.stages.own) > 1 else {}
+        before = known.progress(cache)
+        is_first = not any(each.has_begun for each in before.values())
 
-        output = self.run_stages(run)
-        return self.share(output, cache) if self._broadcasts else output
+        def run(stage: int, received: Any) -> Any:
+            transcript, reported, divisible = received or ({}, {}, True)
+            if stage == self.stages.own[0]:
+                carried = self.stages.run(stage, transcript, forward, entry)
+            else:
+                with known.rewound(cache, {index: earlier[index] for index in reported}):
+                    carried = self.stages.run(stage, transcript, forward, entry)
+            advanced = {index: now for index, now in known.progress(cache).items() if now != before.get(index)}
+            return carried, advanced | reported, divisible and (not is_first or is_divisible(cache))
+
+        output, *news = self.run_stages(run) or (None, None, None)
+        shared, reported, known.divisible = self._broadcast((output if self._broadcasts else None, *news))
+        if known.divisible:
+            known.catch_up(cache, reported, self._device)
+            if is_first:
+                give_absent_layers_rows(cache, self._device)
+        else:
+            # The model has added layers of its own kind, which may read any other. The call starts again, undivided.
+            cache.reset()
+        self._remember(cache)
+        return _with_cache(shared, cache) if self._broadcasts else output
+
+    def _run_with_whole_state(self, entry: str, forward: Callable, arguments: tuple[tuple, dict[str, Any]]) -> Any:
+        """For a cache or state of the model's own kind or making, which every rank gets whole."""
+
+        def run(stage: int, received: Any) -> Any:
+            transcript, packed = received or ({}, None)
+            # Every stage starts from the caches as the call found them.
+            args, kwargs = state.with_copied_caches(arguments) if len(self.stages.own) > 1 else arguments
+            follower = state.CacheFollower(next(reversed(transcript), None), packed, self._device)
+            carried = self.stages.run(stage, transcript, lambda: forward(*args, **kwargs), entry, follower)
+            if stage == self.stages.last:
+                return state.pack(carried, state.find_caches((args, kwargs)))
+            return carried, follower.packed()
+
+        output = state.unpack(self._broadcast(self.run_stages(run)), state.find_caches(arguments), self._device)
+        cache = next(iter(state.find_caches((arguments, output))), None)
+        if isinstance(cache, Cache) and not state.find_caches(arguments):
+            cache.stage_cache = StageCache(cache, self._name, self._layer_types)
+        self._remember(cache)
+        return output if self._broadcasts or self._group.rank == self.last_rank else None
+
+    def _known(self, cache: Cache) -> StageCache:
+        return StageCache.of(cache, self._name, self._layer_types)
+
+    def _uses_cache(self, kwargs: dict[str, Any]) -> bool:
+        if kwargs.get("use_cache") is None:
+            return self._caches_by_default
+        return kwargs["use_cache"]
+
+    def _remember(self, cache: Any) -> None:
+        """Keep the cache of an output that is not shared yet, for `share` to put in it."""
+        self._unshared_cache = None if self._broadcasts else cache
+
+    def _broadcast(self, tree: Any) -> Any:
+        return serialize.broadcast(self._group, tree, self.last_rank, self._device)
+
+
+def _with_cache(output: Any, cache: Any) -> Any:
+    return map_leaves(lambda leaf: cache if isinstance(leaf, serialize.Local | Cache) else leaf, output)
