@@ -25,6 +25,7 @@ from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.pipeline.inference import PipelineInference
 from parallelx.parallel.pipeline.schedule import Schedule
 from parallelx.parallel.pipeline.stage import Stages
+from parallelx.parallel.pipeline.state import carries_state
 from parallelx.parallel.placement import Placement
 from parallelx.parallel.tensor.collectives import Collectives
 from parallelx.parallel.tensor.gradients import sum_shared_gradients
@@ -91,7 +92,8 @@ class ParallelModel(nn.Module):
                 return self.module(**batch, **options)
         parts = []
         with torch.no_grad(), self._randomness:
-            for piece in self._deal(batch, self._microbatches(batch, default=self.mesh.pipeline.size)):
+            count = 1 if carries_state(options) else self._microbatches(batch, default=self.mesh.pipeline.size)
+            for piece in self._deal(batch, count):
                 given = piece.batch | options
                 output = self._pipeline.forward(given) if self._pipeline else self.module(**given)
                 if output is not None and not piece.is_filler:
@@ -109,9 +111,6 @@ class ParallelModel(nn.Module):
         if inputs is not None:
             arguments[self.module.main_input_name] = inputs
         arguments = map_tensors(lambda value: value.to(self.mesh.device), arguments)
-        is_looped = self.mesh.layout.stages > self.mesh.pipeline.size
-        if is_looped and (arguments.get("num_beams") or self.module.generation_config.num_beams or 1) > 1:
-            raise UserError("Beam search needs one stage per rank. Choose the schedule 1f1b or gpipe.")
         if self._is_sharded:
             data_parallel.open_root(self.module)
         try:
