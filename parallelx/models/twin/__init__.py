@@ -2,15 +2,21 @@
 
 import copy
 from collections.abc import Iterator
+from typing import Any
 
 import transformers
-from transformers import PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 from parallelx.models.catalogue import language_model_classes
 from parallelx.models.twin.layers import LAYERS, TOWER_LAYERS, fewer_layers
-from parallelx.models.twin.quirks import QUIRKS, missing_fields
+from parallelx.models.twin.quirks import QUIRKS, REQUIRED, missing_fields
 from parallelx.models.twin.sizes import hidden_size, smaller_overrides, smaller_sizes
 from parallelx.models.twin.tokens import move_special_tokens
+
+
+def default_config(dimensions: dict[str, Any]) -> PreTrainedConfig:
+    """The config of the `model_type` in `dimensions`, with its defaults for all that they leave out."""
+    return AutoConfig.for_model(**copy.deepcopy(REQUIRED.get(dimensions.get("model_type", ""), {}) | dimensions))
 
 
 def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
@@ -26,12 +32,18 @@ def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def _language_model(config: PreTrainedConfig) -> PreTrainedConfig:
-    """The text part of a multimodal config that names no class, where the type's language model takes only that."""
-    text = getattr(config, "text_config", None)
-    name = language_model_classes().get(config.model_type) if text and not config.architectures else None
-    if text and name and getattr(transformers, name).config_class is type(text):
-        text.architectures = [name]
-        return text
+    """The part of a composite config that names no class, where the type's language model takes only that part."""
+    parts = [value for value in vars(config).values() if isinstance(value, PreTrainedConfig)]
+    name = language_model_classes().get(config.model_type) if parts and not config.architectures else None
+    if name is None:
+        return config
+    model_class = getattr(transformers, name)
+    # A class may inherit the composite's config class, and name the part's only in its constructor.
+    taken = (model_class.config_class, model_class.__init__.__annotations__.get("config"))
+    for part in parts:
+        if type(part) in taken and type(part) is not type(config):
+            part.architectures = [name]
+            return part
     return config
 
 

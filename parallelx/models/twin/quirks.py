@@ -28,20 +28,28 @@ _UNSET: dict[str, dict[str, Any]] = {
     "xmod": {"default_language": "en_XX"},
 }
 
+# Without these the config class refuses its own defaults, so they are given to its constructor.
+REQUIRED: dict[str, dict[str, Any]] = {
+    "gemma4_assistant": {
+        "text_config": {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    },
+}
+
 # These replace what the rules give.
 QUIRKS: dict[str, dict[str, Any]] = {
     # Its cache cannot be built from its own config.
     "blt": {"use_cache": False},
-    # Three sections that must add up to the depth.
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    # Three sections that must add up to the depth. Its scales are divided by initializer_range, and random ones
+    # near 1 would then magnify rounding until no comparison holds.
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "initializer_range": 1.0},
     # Two stacks, each run several times; num_hidden_layers is then rewritten to count the runs.
     "hrm_text": {"num_hidden_layers": 2, "num_layers_per_stack": None, "L_cycles": 2},
     # Keys are rounded in blocks of 16, and the index heads come from one key/value group.
     "kolibri1_1": {"head_dim": 32, "index_num_heads": 2},
     # Axial positions train at one sequence length only, and unseeded hashing differs from run to run.
     "reformer": {"axial_pos_embds": False, "axial_pos_embds_dim": [16, 48], "hash_seed": 0, "num_buckets": 4},
-    # Its cache rounds the query width, half the hidden size, up to a multiple of 64, and breaks the backward pass.
-    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "use_cache": False},
+    # Its cache rounds the query width, half the hidden size, up to a multiple of 64.
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128},
 }
 
 
