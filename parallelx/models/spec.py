@@ -12,11 +12,11 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from parallelx.config.schema import ModelConfig
-from parallelx.errors import ConfigError, UserError, first_line
+from parallelx.errors import ConfigError, Unsupported, UserError, first_line
 from parallelx.models import hub
 from parallelx.models.catalogue import language_model_classes
 from parallelx.models.meta import build_meta_model
-from parallelx.models.twin import shrink
+from parallelx.models.twin import default_config, shrink
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class ModelSpec:
         settings = self.settings
         try:
             if settings.dimensions and not self.pretrained:
-                base = AutoConfig.for_model(**copy.deepcopy(settings.dimensions))
+                base = default_config(settings.dimensions)
             else:
                 base = AutoConfig.from_pretrained(self.folder(), trust_remote_code=settings.trust_remote_code)
         except (OSError, ValueError, TypeError) as error:
@@ -90,7 +90,7 @@ class ModelSpec:
         try:
             model = build_meta_model(construct, dtype, self.seed)
         except ImportError as error:
-            raise UserError(" ".join(str(error).split())[:300]) from error
+            raise Unsupported(" ".join(str(error).split())[:300]) from error
         if self.pretrained and model.can_generate() and (self.folder() / "generation_config.json").exists():
             model.generation_config = GenerationConfig.from_pretrained(self.folder())
         return model
