@@ -5,10 +5,11 @@ from typing import Any
 
 from parallelx.data.batch import Batch, ModelInputs
 from parallelx.errors import UserError
-from parallelx.frontend.unrecorded import CACHE_NAMES, Refusing
+from parallelx.frontend.unrecorded import Refusing
 from parallelx.models.randomness import Randomness
 from parallelx.models.structure import transformers_model
 from parallelx.parallel.model import ParallelModel
+from parallelx.parallel.pipeline.state import carries_state
 from parallelx.planning.sketch import forward_parameters
 from parallelx.utils.trees import leaves, tensors
 
@@ -23,7 +24,6 @@ class InputRules:
         self._accepted = forward_parameters(self._inner)
         self._planned = set(example) | _HARMLESS
         self._may_skip_layers = (model.plan.pipeline or model.is_sharded) and Randomness(model.module).skips_layers
-        self.cache_name = next((name for name in CACHE_NAMES if name in self._accepted), "past_key_values")
 
     def check(self, inputs: Mapping[str, Any], *, is_local: bool) -> None:
         """Refuse what the layout would get wrong, and have the stages send what this call asks for."""
@@ -62,11 +62,8 @@ class InputRules:
         is_tuple = inputs.get("return_dict") is False or not self._inner.config.return_dict
         return {**inputs, "return_dict": True} if is_tuple else dict(inputs)
 
-    def has_cache(self, inputs: Mapping[str, Any]) -> bool:
-        return any(inputs.get(name) is not None for name in CACHE_NAMES)
-
     def obstacle(self, batch: Batch) -> str | None:
-        return "a cache holds all rows" if batch.get("use_cache") or self.has_cache(batch) else None
+        return "a cache holds all rows" if carries_state(batch) else None
 
     def _asks_for(self, option: str, inputs: Mapping[str, Any]) -> bool:
         holders = [inputs.get("generation_config"), getattr(self._inner, "generation_config", None), self._inner.config]

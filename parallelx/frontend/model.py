@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import DynamicCache
 
 from parallelx.checkpoint.state import save_checkpoint
 from parallelx.data.batch import Batch, ModelInputs
@@ -68,7 +67,7 @@ class GuardedModel(ParallelModel):
             if not self.divides_rows:
                 return super().forward(**inputs)
             returns_dict = inputs.pop("return_dict", None)
-            output = super().forward(gather=gather, **self._rules.for_pieces(self._with_cache(inputs)))
+            output = super().forward(gather=gather, **self._rules.for_pieces(inputs))
         output = mark_missing_cache(unrecorded(output, self.module))
         as_tuple = not (self.module.config.return_dict if returns_dict is None else returns_dict)
         return output.to_tuple() if as_tuple and output is not None else output
@@ -185,15 +184,6 @@ class GuardedModel(ParallelModel):
             divided = split_batch(batch, rank=rank, ranks=ranks)
         _warn_of(division.obstacle)
         return divided, ModelLoss(self.module, divided.own, division.reduction)
-
-    def _with_cache(self, inputs: ModelInputs) -> ModelInputs:
-        """Each stage would make a cache of its own and drop it, so one that is asked for is made here."""
-        model = transformers_model(self.module)
-        is_wanted = self.plan.pipeline and inputs.get("use_cache") and not self._rules.has_cache(inputs)
-        is_decoder = model.can_generate() and not model.config.is_encoder_decoder
-        if is_wanted and is_decoder and model._supports_default_dynamic_cache():
-            return inputs | {self._rules.cache_name: DynamicCache(config=model.config)}
-        return inputs
 
 
 @contextlib.contextmanager

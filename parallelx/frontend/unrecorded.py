@@ -11,7 +11,7 @@ from parallelx.utils.trees import map_tensors
 
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _LEAVES_THE_GRAPH = (torch.Tensor.detach, torch.Tensor.data.__get__, torch.Tensor.__reduce_ex__)  # type: ignore[attr-defined]
-CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class Unrecorded(torch.Tensor):
@@ -62,7 +62,7 @@ class Refusing:
 def mark_missing_cache(output: Any) -> Any:
     """A decoding loop that was handed None would pass it on, and go on from the last token alone."""
     fields = [field.name for field in dataclasses.fields(output)] if dataclasses.is_dataclass(output) else []
-    for name in (name for name in CACHE_NAMES if name in fields and getattr(output, name) is None):
+    for name in (name for name in _CACHE_NAMES if name in fields and getattr(output, name) is None):
         vars(output)[name] = Refusing(
             "This output has no cache, as its rows ran in pieces. Pass use_cache=True or a cache of your own, "
             "with which the batch runs whole."

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
+from transformers.utils.output_capturing import _active_collector
 
 
 def output_dim(module: nn.Module) -> int | None:
@@ -39,6 +40,11 @@ def _acts_as_linear(module: nn.Linear) -> bool:
 def transformers_model(model: Any) -> Any:
     """The model itself, or the one inside a PEFT model."""
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def recorded_outputs() -> dict[str, list[Any]]:
+    """The lists in which transformers' hooks are collecting hidden states or router logits, during a forward."""
+    return {kind: values for kind, values in (_active_collector.get() or {}).items() if isinstance(values, list)}
 
 
 def has_parameters(module: nn.Module) -> bool:

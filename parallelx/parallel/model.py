@@ -10,18 +10,17 @@ from torch.utils.checkpoint import checkpoint
 
 from parallelx.data.batch import Batch
 from parallelx.data.splitting import DividedBatch, split_batch
-from parallelx.errors import UserError
 from parallelx.models.structure import block_names, is_plain_linear, transformers_model
 from parallelx.models.weights import Weights
 from parallelx.parallel import data_parallel
 from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads, use_deferrable_linear
 from parallelx.parallel.dropout import RandomStreams, separate_dropout
-from parallelx.parallel.generation import Rows, generate_rows, generation_setting
+from parallelx.parallel.generation import Rows, generate_rows
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.passes import SplitPasses
 from parallelx.parallel.pipeline.inference import PipelineInference
 from parallelx.parallel.pipeline.schedule import Schedule
-from parallelx.parallel.pipeline.stage import Stages, find_cache
+from parallelx.parallel.pipeline.stage import Stages
 from parallelx.parallel.placement import Placement
 from parallelx.parallel.tensor.collectives import Collectives
 from parallelx.parallel.tensor.gradients import sum_shared_gradients
@@ -93,7 +92,7 @@ class ParallelModel(nn.Module):
         if batch.is_whole:
             outputs = passes.forward(pieces, lambda _, output: output)
             if gather and self._pipeline:
-                return self._pipeline.share(next(iter(outputs), None), find_cache(inputs))
+                return self._pipeline.share(next(iter(outputs), None))
             return outputs[0] if outputs and (gather or batch.has_rows) else None
         with own_loss.deferred():
             results = passes.forward(pieces, lambda index, output: own_loss.result(pieces[index], output))
@@ -110,9 +109,6 @@ class ParallelModel(nn.Module):
 
     def generate_rows(self, arguments: dict[str, Any], *, gather: bool, rows: Rows = "divided") -> Any:
         arguments = map_tensors(lambda value: value.to(self.mesh.device), arguments)
-        is_looped = self.mesh.layout.stages > self.mesh.pipeline.size
-        if is_looped and (generation_setting(self.module, arguments, "num_beams") or 1) > 1:
-            raise UserError("Beam search needs one stage per rank. Choose the schedule 1f1b or gpipe.")
         with self.data_axis.root_unsharded():
             return generate_rows(self.module, self.mesh, arguments, gather=gather, in_step=self.is_sharded, rows=rows)
 

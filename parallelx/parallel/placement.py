@@ -74,7 +74,10 @@ class Placement:
                 progress.report()
                 continue
             # Code between layers may still ask for its dtype or shape.
-            absent = torch.full((), torch.nan, dtype=place.dtype, device=device).expand(place.share_shape(rank))
+            # Or rescale it in place, as RWKV does, which torch allows of overlapping windows but not of `expand`.
+            shape = place.share_shape(rank)
+            absent = torch.full([sum(shape) + 1], torch.nan, dtype=place.dtype, device=device)
+            absent = absent.as_strided(shape, [1] * len(shape))
             if not (parameter := self.parameter(name)).is_meta:
                 parameter.grad, parameter.data = None, absent
             for module, attribute in (owner(self._model, alias) for alias in place.names):
@@ -188,7 +191,7 @@ class Placement:
 
 def is_absent(parameter: torch.Tensor) -> bool:
     """Whether this is what is left of a parameter that another pipeline stage holds."""
-    return not isinstance(parameter, DTensor) and not any(parameter.stride()) and bool(parameter.sum().isnan())
+    return not isinstance(parameter, DTensor) and set(parameter.stride()) <= {1} and bool(parameter.isnan().all())
 
 
 def _sum_of_squares(tensor: torch.Tensor) -> torch.Tensor:

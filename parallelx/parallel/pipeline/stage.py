@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import Cache, PreTrainedModel
-from transformers.utils.output_capturing import _active_collector
 
 from parallelx.errors import Unsupported, UserError
-from parallelx.models.structure import has_parameters
+from parallelx.models.structure import has_parameters, recorded_outputs
 from parallelx.parallel.comm.serialize import Blank, Local
+from parallelx.parallel.pipeline.state import find_caches
 from parallelx.planning.plan import Call, PipelinePlan
 from parallelx.utils.trees import leaves, map_leaves
 
@@ -35,6 +35,7 @@ class _Run:
     stage: int
     transcript: Transcript
     entry: str
+    on_call: Callable[[Call, Any], None] | None
     records_gradients: bool = field(default_factory=torch.is_grad_enabled)
     counts: collections.Counter[tuple[str, str]] = field(default_factory=collections.Counter)
 
@@ -66,9 +67,19 @@ class Stages:
     def running(self) -> bool:
         return self._run is not None
 
-    def run(self, stage: int, received: Transcript, forward: Callable[[], Any], entry: str = "") -> Any:
-        """The last stage returns what `forward` does; the others, the transcript for the next."""
-        self._run = run = _Run(stage, dict(received), entry)
+    def run(
+        self,
+        stage: int,
+        received: Transcript,
+        forward: Callable[[], Any],
+        entry: str = "",
+        on_call: Callable[[Call, Any], None] | None = None,
+    ) -> Any:
+        """The last stage returns what `forward` does; the others, the transcript for the next.
+
+        `on_call` sees each call's arguments, to follow a state. The plan knows none, so all outputs are then kept.
+        """
+        self._run = run = _Run(stage, dict(received), entry, on_call)
         self._on_start(stage)
         try:
             output = forward()
@@ -108,16 +119,20 @@ class Stages:
         stage = self._stage_of[call]
         if stage > run.stage:
             raise _EndOfStage
+        if run.on_call:
+            run.on_call(call, (args, kwargs))
         if stage < run.stage:
             for kind, values in run.transcript.get(_recorded_by(call), {}).items():
-                _recorded()[kind].extend(values)
+                recorded_outputs()[kind].extend(values)
             return map_leaves(lambda leaf: self._stand_in(leaf, (args, kwargs)), run.transcript[call])
-        before = {kind: len(values) for kind, values in _recorded().items()}
+        before = {kind: len(values) for kind, values in recorded_outputs().items()}
         output = compute(*args, **kwargs)
         if stage != self.last:
             if before:
-                run.transcript[_recorded_by(call)] = {kind: _recorded()[kind][count:] for kind, count in before.items()}
-            run.transcript[call] = self._kept(call, output, stage, copy=call != self.plan.stages[stage].calls[-1])
+                run.transcript[_recorded_by(call)] = {
+                    kind: recorded_outputs()[kind][count:] for kind, count in before.items()
+                }
+            run.transcript[call] = self._kept(call, output, run, copy=call != self.plan.stages[stage].calls[-1])
             if call == self.plan.stages[stage].calls[-1]:
                 raise _EndOfStage
         return output
@@ -128,12 +143,12 @@ class Stages:
             filling = torch.nan if leaf.dtype.is_floating_point else 0
             return torch.full(leaf.shape, filling, dtype=leaf.dtype, device=self._device)
         if isinstance(leaf, Local):
-            return find_cache(arguments)
+            return next(iter(find_caches(arguments)), None)
         # A copy, as the code that follows may write into it while it is still to be sent on.
         return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
 
-    def _kept(self, call: Call, output: Any, stage: int, *, copy: bool = False) -> Any:
-        unneeded, position = self.plan.stages[stage].unneeded, itertools.count()
+    def _kept(self, call: Call, output: Any, run: _Run, *, copy: bool = False) -> Any:
+        unneeded, position = () if run.on_call else self.plan.stages[run.stage].unneeded, itertools.count()
 
         def keep(leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor | Blank):
@@ -145,20 +160,15 @@ class Stages:
         return map_leaves(keep, output)
 
     def _without_unneeded(self, run: _Run) -> Transcript:
-        return {call: self._kept(call, output, run.stage) for call, output in run.transcript.items()}
+        return {call: self._kept(call, output, run) for call, output in run.transcript.items()}
 
 
 def find_cache(arguments: Any) -> Cache | None:
     return next((leaf for leaf in leaves(arguments) if isinstance(leaf, Cache)), None)
 
 
-def _recorded() -> dict[str, list[Any]]:
-    """The lists in which transformers' hooks are collecting hidden states or router logits. A stand-in runs no hook."""
-    return {kind: values for kind, values in (_active_collector.get() or {}).items() if isinstance(values, list)}
-
-
 def _recorded_by(call: Call) -> Call:
-    """Where a transcript has what the hooks collected during `call`."""
+    """Where a transcript has what the hooks collected during `call`, since its stand-in runs no hook."""
     entry, name, count = call
     return entry, f"{name} (recorded)", count
 
