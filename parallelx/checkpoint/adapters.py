@@ -1,13 +1,15 @@
 """A PEFT model's checkpoint, which holds its adapters as PEFT itself writes them."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from parallelx.errors import UserError
-from parallelx.models.structure import ancestors, block_names
+from parallelx.models.structure import ancestors, block_names, relative
 from parallelx.models.weights import StoredWeights
 from parallelx.parallel.model import ParallelModel
 
@@ -28,19 +30,30 @@ def writer(model: ParallelModel, weights: Iterable[tuple[str, torch.Tensor]]) ->
         }
 
     def write(folder: Path) -> None:
-        # It asks some modules for their `state_dict`, only for the names in it, which a share would refuse.
-        hooks = {module: module._state_dict_pre_hooks for module in peft.modules()}
+        peft.get_prompt_embedding_to_save = prompts.get
         try:
-            peft.get_prompt_embedding_to_save = prompts.get
-            for module in hooks:
-                module._state_dict_pre_hooks = {}
-            type(peft).save_pretrained(peft, folder, state_dict=offered)
+            with _state_dicts_answered(peft, offered):
+                type(peft).save_pretrained(peft, folder, state_dict=offered)
         finally:
             del peft.get_prompt_embedding_to_save
-            for module, own in hooks.items():
-                module._state_dict_pre_hooks = own
 
     return write
+
+
+@contextlib.contextmanager
+def _state_dicts_answered(model: Any, whole: dict[str, torch.Tensor]) -> Iterator[None]:
+    """PEFT asks the modules that it trains whole for their `state_dict`, which a share would refuse or lack."""
+
+    def state_dict(path: str, *_: Any, **__: Any) -> dict[str, torch.Tensor]:
+        return {relative(name, path): value for name, value in whole.items() if not path or path in ancestors(name)}
+
+    for path, module in model.named_modules():
+        vars(module)["state_dict"] = functools.partial(state_dict, path)
+    try:
+        yield
+    finally:
+        for module in model.modules():
+            del vars(module)["state_dict"]
 
 
 def read(folder: Path, model: Any, names: list[str]) -> tuple[StoredWeights, list[str]]:

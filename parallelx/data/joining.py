@@ -10,7 +10,7 @@ from parallelx.data.batch import IGNORED_LABEL, Batch
 from parallelx.errors import UserError
 
 
-def join_outputs(outputs: list[Any]) -> Any:
+def join_outputs(outputs: list[Any], path: tuple[str, ...] = ()) -> Any:
     """Concatenate the tensors of like nested outputs along their rows. Of anything else, the first is kept."""
     present = [output for output in outputs if output is not None]
     first: Any = present[0] if present else None
@@ -19,10 +19,17 @@ def join_outputs(outputs: list[Any]) -> Any:
     if isinstance(first, dict):
         # Only the pieces with images have their features.
         names = dict.fromkeys(name for output in present for name in output)
-        items = {name: join_outputs([dict(output).get(name) for output in present]) for name in names}
+        items = {name: join_outputs([dict(each).get(name) for each in present], (*path, name)) for name in names}
         kind: Any = type(first)
         return kind(**items) if is_dataclass(first) else items
     if type(first) in (tuple, list):
+        # Most sequences have an entry for each layer, but an image tower's features have one for each image.
+        if (
+            path
+            and path[0].startswith(("image_", "video_", "audio_"))
+            and path[-1] not in ("hidden_states", "attentions")
+        ):
+            return type(first)(item for output in present for item in output)
         return type(first)(join_outputs(list(column)) for column in zip(*present, strict=True))
     return first
 

@@ -157,8 +157,12 @@ class DataAxis:
         for name in names if torch.is_grad_enabled() else ():
             parameter = lookup(self._model, name)
             if parameter.requires_grad and parameter not in self._watched:
-                hook = functools.partial(lambda name, _: self._used.add(name), name)
+                hook = functools.partial(self._note_use, name)
                 self._watched[parameter] = parameter.register_post_accumulate_grad_hook(hook)
+
+    def _note_use(self, name: str, parameter: torch.Tensor) -> None:
+        if parameter.grad is not None:
+            self._used.add(name)
 
     def _drop_unused_gradients(self) -> None:
         parameters = dict(self._model.named_parameters())

@@ -114,6 +114,7 @@ class _DeferredLinear(torch.autograd.Function):
     ) -> torch.Tensor:
         matrix = (weight.T if transposed else weight).to(input.dtype)
         context.save_for_backward(input, matrix)
+        context.set_materialize_grads(False)
         context.weight, context.deferred, context.transposed = weight, deferred, transposed
         # Written into a tensor of its own, as a view could not be changed in place by the code that follows.
         output = input.new_empty(*input.shape[:-1], len(matrix))
@@ -121,7 +122,9 @@ class _DeferredLinear(torch.autograd.Function):
         return output if bias is None else output.add_(bias)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if gradient is None:
+            return (None,) * 5
         input, matrix = context.saved_tensors
         outputs, inputs = gradient.reshape(-1, len(matrix)), input.detach().reshape(-1, input.shape[-1])
         context.deferred.add(context.weight, *((inputs, outputs) if context.transposed else (outputs, inputs)))

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import random
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -76,7 +77,7 @@ def separate_dropout(model: nn.Module, plan: TensorPlan, rank: int, device: torc
     """Otherwise heads on different ranks would drop alike, and uneven shares would put the ranks out of step."""
     for split in plan.splits:
         for name in split.scopes if split.kind == "paired" else []:
-            scope, stream = model.get_submodule(name), _OwnStream(generator_of(device), rank)
+            scope, stream = model.get_submodule(name), _OwnStream(device, rank)
             for column in split.columns:
                 scope.get_submodule(column).register_forward_pre_hook(stream.enter)
             scope.get_submodule(str(split.row)).register_forward_pre_hook(stream.leave)
@@ -85,20 +86,25 @@ def separate_dropout(model: nn.Module, plan: TensorPlan, rank: int, device: torc
 
 
 class _OwnStream:
-    def __init__(self, generator: torch.Generator, rank: int) -> None:
-        self._generator, self._rank = generator, rank
-        self._common: torch.Tensor | None = None
+    def __init__(self, device: torch.device, rank: int) -> None:
+        self._device, self._generator, self._rank = device, generator_of(device), rank
+        # The common stream's state, and this one's before it was drawn from.
+        self._states: tuple[torch.Tensor, torch.Tensor] | None = None
 
     @torch.compiler.disable
     def enter(self, module: nn.Module, *_: Any) -> None:
-        if module.training and self._common is None:
+        if module.training and self._states is None:
             # The seed comes from the common stream, so a recomputed forward draws the same masks.
-            seed = int(torch.randint(2**31, ())) + self._rank
-            self._common = self._generator.get_state()
-            self._generator.manual_seed(seed)
+            common = self._generator.get_state()
+            self._generator.manual_seed(zlib.crc32(common.numpy().data, self._rank))
+            self._states = common, self._generator.get_state()
 
     @torch.compiler.disable
     def leave(self, *_: Any) -> None:
-        if self._common is not None:
-            self._generator.set_state(self._common)
-            self._common = None
+        if self._states is not None:
+            (common, fresh), self._states = self._states, None
+            was_used = not self._generator.get_state().equal(fresh)
+            self._generator.set_state(common)
+            # The next layer needs another seed. Without dropout, sampling must find the stream where it was.
+            if was_used:
+                torch.rand(1, device=self._device)

@@ -89,6 +89,8 @@ class Dependence:
         return self._reached([self._inputs[name] for name in self._pair.columns if self._inputs[name].requires_grad])
 
     def _reached(self, outputs: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+        if not outputs:
+            return {}
         weights = [1 + torch.rand(out.shape, generator=self._generator).to(out.dtype) for out in outputs]
         leaves = [leaf for _, leaf in self._leaves]
         gradients = torch.autograd.grad(outputs, leaves, weights, retain_graph=True, allow_unused=True)

@@ -1,7 +1,6 @@
 """A model's sketch: its real modules, sizes and `forward` in float64, with almost no memory for weights."""
 
 import contextlib
-import copy
 import functools
 import inspect
 import random
@@ -17,6 +16,7 @@ from parallelx.errors import Unsupported, first_line
 from parallelx.models.experts import ExpertStack
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.models.structure import block_names, is_plain_linear, output_dim, transformers_model
+from parallelx.planning.copying import copy_model
 from parallelx.utils.trees import tensors
 
 _RANK = 12
@@ -54,7 +54,7 @@ class Sketch:
             for key, parameter in model.get_submodule(name).named_parameters(recurse=False):
                 shapes[id(parameter)] = stack.narrowed(key, parameter.shape)
         stand_ins = {key: nn.Parameter(self.tensor(shape), requires_grad=False) for key, shape in shapes.items()}
-        self.model: Any = copy.deepcopy(model, stand_ins).eval()
+        self.model: Any = copy_model(model, stand_ins).eval()
         self.blocks = block_names(self.model)
         self.linears: dict[str, LowRank] = {}
         for name, module in self.model.named_modules():

@@ -43,7 +43,10 @@ def split_pair(sketch: Sketch, flow: Flow, pair: Pair, arguments: dict[str, Any]
     split.cuts[f"{pair.row}.weight"] = Cut(row_dim, dependence.width, tuple((span,) for span in features))
     _add_parameters(split, pair, reached)
     _add_latents(split, pair, dependence)
-    _add_arguments(split, [name for name in arguments if name in reached[0]], reached, heads, head_spans)
+    # What the columns read is whole. If it also reaches the row another way, that way's gradient would not be summed.
+    whole = dependence.of_columns() if pair.outside else {}
+    names = [name for name in arguments if name in reached[0] and name not in whole]
+    _add_arguments(split, names, reached, heads, head_spans)
     cut_sources = {source.name for name in split.arguments for source in flow.sources_of(arguments[name])}
     if strangers := pair.outside - cut_sources:
         raise Unsplittable(f"all its heads use {min(strangers)}, which lies outside it")

@@ -41,3 +41,7 @@ def weighted_by_confidence(output, batch):
     labels = batch["labels"][:, 1:]
     weights = output.logits[:, :-1].softmax(-1).amax(-1) * (labels != -100)
     return (functional.cross_entropy(output.logits[:, :-1].mT, labels, reduction="none") * weights).sum(), weights.sum()
+
+
+def first_state_only(output, batch):
+    return output.hidden_states[0].square().mean()

@@ -35,13 +35,8 @@ def on_ranks(*layouts, **more):
         @pytest.mark.parametrize("value", values, ids=lambda value: getattr(value, "__name__", str(value or "")))
         @pytest.mark.parametrize("layout", [slow_if_large(layout) for layout in layouts])
         def test(layout, value, tmp_path):
-            launcher, size = get_launcher(), parallelx.Layout.from_name(layout).world_size
-            launcher.preload(_IMPORTS)
-            call = (body.__module__, body.__name__, layout, {name: value} if name else {}, tmp_path)
-            try:
-                launcher.run_ranks(f"{__name__}:_run", *call, world_size=size, logs=tmp_path / "logs", timeout=90)
-            except WorkerFailed as failure:
-                pytest.fail(f"{failure.reason}\n{failure.traceback}", pytrace=False)
+            size, arguments = parallelx.Layout.from_name(layout).world_size, {name: value} if name else {}
+            run_on_ranks(body.__module__, body.__name__, size, tmp_path, layout=layout, **arguments)
 
         test.body = body
         return test
@@ -49,19 +44,33 @@ def on_ranks(*layouts, **more):
     return decorate
 
 
+def run_on_ranks(module, name, size, folder, **arguments):
+    launcher = get_launcher()
+    launcher.preload(_IMPORTS)
+    try:
+        launcher.run_ranks(
+            f"{__name__}:_run", module, name, arguments, folder, world_size=size, logs=folder / "logs", timeout=120
+        )
+    except WorkerFailed as failure:
+        raise AssertionError(f"{failure.reason}\n{failure.traceback}") from None
+
+
 def slow_if_large(layout):
     return pytest.param(layout, marks=[pytest.mark.slow] * (parallelx.Layout.from_name(layout).world_size > 2))
 
 
-def _run(rank, module, name, layout, arguments, folder):
+def _run(rank, module, name, arguments, folder):
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     # A batch that runs whole is right whatever else is broken, so a test must expect it.
     warnings.filterwarnings("error", "The batch runs whole")
     os.chdir(folder)
+    # More ranks than cores, so that none spins while it waits for another.
+    os.environ["LOCAL_WORLD_SIZE"] = "1000"
     dist.init_process_group("gloo", init_method=rank.init_method, rank=rank.rank, world_size=rank.world_size)
+    function = getattr(importlib.import_module(module), name)
     try:
-        getattr(importlib.import_module(module), name).body(layout, **arguments)
+        getattr(function, "body", function)(**arguments)
     except UserError as error:
         # Only other errors come back with their traceback.
         raise AssertionError(error) from error

@@ -32,6 +32,8 @@ def test_a_global_batch(layout):
         for accumulate in (1, 2):
             assert_same_step(model, plain, batch, loss_fn, accumulate=accumulate)
     assert_same_step(model, plain, batch | {"output_hidden_states": True}, losses.contrastive, accumulate=2)
+    # The blocks get no gradient, and are not decayed.
+    assert_same_step(model, plain, batch | {"output_hidden_states": True}, losses.first_state_only, accumulate=2)
 
 
 @on_ranks(*EACH_AXIS, "dp2_tp2_pp2", "fsdp2_pp2")

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from parallelx.config.schema import Layout
+from parallelx.errors import OutOfStep
 from parallelx.parallel.comm.shared_memory import SLOT_BYTES
 from parallelx.parallel.mesh import Mesh, start_process_group
 from parallelx.ranks.launcher import get_launcher
@@ -35,3 +36,26 @@ def test_collectives(tmp_path, ranks, shared_memory):
         "tests.parallel.test_group:exercise", shared_memory, world_size=ranks, logs=tmp_path, timeout=120
     )
     assert used == ["shared memory" if shared_memory else "gloo"] * ranks
+
+
+def enter_different_collectives(rank, shared_memory):
+    place = {"init_method": rank.init_method, "rank": rank.rank, "world_size": 2}
+    device = start_process_group("cpu", local_rank=rank.rank, local_ranks=2, **place)
+    group, ones = Mesh(Layout(tensor=2), device, shared_memory=shared_memory).tensor, torch.ones(4)
+    for one, other in [
+        (lambda: group.all_reduce(ones), lambda: group.all_gather(ones)),
+        (lambda: group.all_reduce(ones), lambda: group.all_reduce(ones[:2])),
+        (lambda: group.all_reduce(ones), lambda: group.all_reduce(ones.int())),
+        (lambda: group.broadcast(ones, 0), lambda: group.broadcast(ones, 1)),
+        (group.barrier, lambda: group.gather_objects(None)),
+    ]:
+        with pytest.raises(OutOfStep):
+            (one, other)[rank.rank]()
+    return group.all_reduce(ones).tolist()
+
+
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_ranks_in_different_collectives_get_an_error(tmp_path, shared_memory):
+    function = "tests.parallel.test_group:enter_different_collectives"
+    sums = get_launcher().run_ranks(function, shared_memory, world_size=2, logs=tmp_path, timeout=120)
+    assert sums == [[2.0] * 4] * 2

@@ -1,6 +1,7 @@
 """Inference through a pipeline: each call of the model, or of its encoder, passes from stage to stage."""
 
 import functools
+import itertools
 import uuid
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,8 @@ from parallelx.parallel.pipeline.cache import StageCache, give_absent_layers_row
 from parallelx.parallel.pipeline.stage import Stages, Transcript
 from parallelx.planning.plan import GENERATION
 from parallelx.utils.trees import map_leaves
+
+_TOWER_METHODS = ("get_image_features", "get_video_features", "get_audio_features")
 
 
 class PipelineInference:
@@ -40,6 +43,11 @@ class PipelineInference:
             module.forward = functools.update_wrapper(
                 functools.partial(self._enter, entry, module.forward), module.forward
             )
+        # `generate` also calls the image, video and audio towers on their own.
+        for module, name in itertools.product(model.modules(), _TOWER_METHODS):
+            if hasattr(type(module), name):
+                method = getattr(module, name)
+                vars(module)[name] = functools.update_wrapper(functools.partial(self._enter_tower, method), method)
 
     def forward(self, inputs: dict[str, Any]) -> Any | None:
         """The output on the last stage, None on the others, which are then free to start on the next inputs."""
@@ -97,6 +105,17 @@ class PipelineInference:
             lambda stage, received: self.stages.run(stage, received, lambda: forward(*args, **kwargs), entry)
         )
         return self.share(output) if self._broadcasts else output
+
+    def _enter_tower(self, method: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        if self.stages.running:
+            return method(*args, **kwargs)
+        # The plan knows only what the model's `forward` reads of a tower's outputs.
+        before, self.stages.sends_everything = self.stages.sends_everything, True
+        try:
+            call = functools.partial(method, *args, **kwargs)
+            return self._broadcast(self.run_stages(lambda stage, received: self.stages.run(stage, received, call)))
+        finally:
+            self.stages.sends_everything = before
 
     def _run_with_own_layers(self, entry: str, forward: Callable[[], Any], cache: Any) -> Any:
         """Each stage fills its own layers of the cache, and passes on how far it got with those that others read."""

@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed import pipelining
 
 from parallelx.data.batch import Batch
+from parallelx.data.media import is_multimodal
 from parallelx.errors import Unsupported, UserError
 from parallelx.models.structure import statistics_restored, transformers_model
 from parallelx.parallel.comm import serialize
@@ -40,6 +41,7 @@ class Schedule:
         self._descriptions: dict[Hashable, dict[int, Any]] = {}
         self._built: tuple[Hashable, Any] | None = None
         self._wires: dict[int, tuple[int, torch.dtype]] = {}
+        self._is_multimodal = is_multimodal(transformers_model(model).config)
         self._sharding = mesh.data if mesh.layout.zero >= 2 and mesh.data.size > 1 else None
 
     def step(self, microbatches: list[Batch], loss: OnOutput, running: Running) -> None:
@@ -130,7 +132,9 @@ class Schedule:
 
     def _forward(self, stage: int, index: int, wire: torch.Tensor) -> torch.Tensor:
         described = self._described[index]
-        received = unpack(described[stage - 1], wire.to(self._device)) if stage > 0 else {}
+        # Image towers and hidden states are outputs that a loss may leave unused.
+        flagged = self._is_multimodal or self._pipeline.stages.sends_everything
+        received = unpack(described[stage - 1], wire.to(self._device), flagged=flagged) if stage > 0 else {}
         with self._running(index):
             # Copies, since a model that writes into its labels would spoil what other micro-batches keep for backward.
             output = self._pipeline.run_stage(stage, received, map_tensors(torch.clone, self._microbatches[index]))
@@ -139,8 +143,8 @@ class Schedule:
         description, sent = serialize.describe(output)
         if serialize.sent_blanks(description) != serialize.sent_blanks(described[stage]):
             raise Unsupported("The shapes between stages depend on the inputs' values; use another axis.")
-        packed = pack(sent, *self._wires[stage], self._device).to(self._group.wire)
-        return _reaching(wire, packed) if stage > 0 and not any(each.requires_grad for each in sent) else packed
+        packed = pack(sent, *self._wires[stage], self._device, flagged=flagged).to(self._group.wire)
+        return _reaching(wire, packed) if stage > 0 and (flagged or not packed.grad_fn) else packed
 
 
 def _reaching(wire: torch.Tensor, output: torch.Tensor) -> torch.Tensor:

@@ -10,22 +10,62 @@ from parallelx.parallel.pipeline.stage import Transcript
 
 
 def fitting(descriptions: list[Any]) -> tuple[int, torch.dtype]:
-    """The length and dtype of a vector that holds any of these transcripts exactly."""
+    """The length and dtype of a vector that holds any of these transcripts exactly, and a flag for each tensor."""
     blanks = [serialize.sent_blanks(description) for description in descriptions]
     dtypes = {blank.dtype if blank.dtype.is_floating_point else torch.float64 for each in blanks for blank in each}
-    size = max(sum(blank.shape.numel() for blank in each) for each in blanks)
+    size = max(sum(blank.shape.numel() + 1 for blank in each) for each in blanks)
     # A stage of vision layers has nothing to send for rows without images.
     return max(1, size), functools.reduce(torch.promote_types, dtypes or [torch.float32])
 
 
-def pack(sent: list[torch.Tensor], size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def pack(
+    sent: list[torch.Tensor], size: int, dtype: torch.dtype, device: torch.device, *, flagged: bool = False
+) -> torch.Tensor:
+    """With `flagged`, a tensor that the later stages did not use gets no gradient, and not one of zeros.
+
+    Parameters that only it depends on are then not decayed, as on one device. Reading the flags waits for the device.
+    """
     flat = [tensor.reshape(-1).to(dtype) for tensor in sent]
-    wire = torch.cat([*flat, torch.zeros(size - sum(map(len, flat)), dtype=dtype, device=device)])
+    padding = torch.zeros(size - sum(map(len, flat)), dtype=dtype, device=device)
+    wire = _FlaggedJoin.apply(*flat, padding) if flagged else torch.cat([*flat, padding])
     # A stage whose parameters are all frozen must still take part in the backward.
     return wire if wire.requires_grad else wire.requires_grad_()
 
 
-def unpack(description: Any, wire: torch.Tensor) -> Transcript:
+def unpack(description: Any, wire: torch.Tensor, *, flagged: bool = False) -> Transcript:
     sizes = [blank.shape.numel() for blank in serialize.sent_blanks(description)]
-    pieces = iter(wire.split([*sizes, len(wire) - sum(sizes)]))
+    sizes.append(len(wire) - sum(sizes))
+    pieces = iter(_FlaggedSplit.apply(wire, sizes) if flagged else wire.split(sizes))
     return serialize.restore(description, lambda blank: next(pieces).view(blank.shape).to(blank.dtype))
+
+
+class _FlaggedSplit(torch.autograd.Function):
+    """Its gradient has a flag for each tensor that got one, at the start of the padding."""
+
+    @staticmethod
+    def forward(context: Any, wire: torch.Tensor, sizes: list[int]) -> tuple[torch.Tensor, ...]:
+        context.set_materialize_grads(False)
+        context.sizes, context.like = sizes, wire.new_empty(0)
+        return wire.split(sizes)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor, None]:
+        whole = context.like.new_zeros(sum(context.sizes))
+        *parts, flags = whole.split(context.sizes)
+        for index, (part, gradient) in enumerate(zip(parts, gradients, strict=False)):
+            if gradient is not None:
+                part.copy_(gradient)
+                flags[index] = 1
+        return whole, None
+
+
+class _FlaggedJoin(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, *parts: torch.Tensor) -> torch.Tensor:
+        context.sizes = [len(part) for part in parts]
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        *parts, flags = gradient.split(context.sizes)
+        return *(part if flag else None for part, flag in zip(parts, flags[: len(parts)].tolist(), strict=True)), None

@@ -52,30 +52,39 @@ class Collectives:
 class _Copy(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, whole: torch.Tensor, group: int) -> torch.Tensor:
+        _pass_on_missing_gradients(context)
         context.group = group
         return whole.view_as(whole)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _all_reduce(gradient, context.group), None
+    def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
+        return None if gradient is None else _all_reduce(gradient, context.group), None
 
 
 class _Reduce(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, partial: torch.Tensor, group: int) -> torch.Tensor:
+        _pass_on_missing_gradients(context)
         return _all_reduce(partial, group)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+    def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
         return gradient, None
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, share: torch.Tensor, group: int, widths: list[int], rank: int) -> torch.Tensor:
+        _pass_on_missing_gradients(context)
         context.start, context.width = sum(widths[:rank]), widths[rank]
         return _all_gather(share, group, widths)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        return gradient.narrow(-1, context.start, context.width), None, None, None
+    def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None, None, None]:
+        return None if gradient is None else gradient.narrow(-1, context.start, context.width), None, None, None
+
+
+def _pass_on_missing_gradients(context: Any) -> None:
+    """Autograd would put zeros in their place, and unused parameters would then be decayed."""
+    if not torch.compiler.is_compiling():
+        context.set_materialize_grads(False)

@@ -30,7 +30,9 @@ def sum_shared_gradients(model: nn.Module, plan: TensorPlan, group: Group) -> No
             model.get_submodule(block).register_forward_pre_hook(functools.partial(watch, names))
 
 
-def _sum(group: Group, cut: Cut | None, gradient: torch.Tensor) -> torch.Tensor:
+def _sum(group: Group, cut: Cut | None, gradient: torch.Tensor | None) -> torch.Tensor | None:
+    if gradient is None:
+        return None
     if cut is None:
         return group.all_reduce(gradient.clone(memory_format=torch.contiguous_format))
     shape = list(gradient.shape)
