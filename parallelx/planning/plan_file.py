@@ -66,10 +66,14 @@ def read_tensor_plan(path: Path, ranks: int, shapes: dict[str, tuple[int, ...]])
     for name in [*plan.cuts(), *plan.shared()]:
         if name not in shapes:
             raise UserError(f"{path} names {name}, which the model does not have. Is it another model's plan?")
-    for name, cut in plan.cuts().items():
+    if not splits or not all(split.scopes and split.cuts for split in splits):
+        raise UserError(f"{path} needs at least one split, and `scopes` and `cuts` in each.")
+    for name, cut in ((join(scope, key), cut) for s in splits for scope in s.scopes for key, cut in s.cuts.items()):
         inside = all(0 <= start < stop <= cut.size for held in cut.ranges for start, stop in held)
         if len(cut.ranges) != ranks:
             raise UserError(f"{path} cuts {name} for {len(cut.ranges)} ranks. Set parallel.tensor to that.")
+        if cut.dim < 0:
+            raise UserError(f"{path} cuts {name} along dim {cut.dim}. Count dims from 0.")
         if shapes[name][cut.dim :][:1] != (cut.size,) or not inside or not all(cut.ranges) or not cut.holders().all():
             raise UserError(f"{path}: the ranges of {name} must cover dim {cut.dim} of its shape {shapes[name]}.")
     for split in splits:

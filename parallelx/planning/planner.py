@@ -7,9 +7,10 @@ from torch import nn
 from parallelx.config.schema import Layout
 from parallelx.data.batch import ModelInputs
 from parallelx.errors import UserError
+from parallelx.planning.given_plan import prove_plan
 from parallelx.planning.plan import Plan, TensorPlan
 from parallelx.planning.plan_file import read_tensor_plan
-from parallelx.planning.proof import Proof
+from parallelx.planning.plan_rules import WrongSplit
 from parallelx.planning.sketch import Sketch
 from parallelx.planning.stages import plan_stages
 from parallelx.planning.tensor import TensorPlanner
@@ -31,11 +32,9 @@ def _plan_tensor(model: nn.Module, sketch: Sketch, layout: Layout) -> TensorPlan
     if layout.plan is None:
         return planner.derive()
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters(remove_duplicate=False)}
-    splits = read_tensor_plan(Path(layout.plan), layout.tensor, shapes).splits
-    wrong = Proof(sketch, sketch.run, layout.tensor).first_wrong([split for split in splits if split.kind == "paired"])
-    if wrong:
-        raise UserError(
-            f"{layout.plan}: the split of {wrong.scopes[0]} is wrong, for the ranks' partial outputs do not sum to "
-            "the whole. Correct its cuts and attributes, or drop parallel.plan to derive a plan."
-        )
-    return planner.explain(splits)
+    plan = read_tensor_plan(Path(layout.plan), layout.tensor, shapes)
+    try:
+        prove_plan(model, sketch, planner, plan)
+    except WrongSplit as wrong:
+        raise UserError(f"{layout.plan}: {wrong} Or drop parallel.plan to derive a plan.") from wrong
+    return planner.explain(plan.splits)

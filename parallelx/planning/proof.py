@@ -19,6 +19,9 @@ from parallelx.utils.trees import tensors
 # Many models compute norms and softmax in float32 whatever their dtype. A wrong split is off by about one.
 _TOLERANCE = 1e-4
 
+# Is handed a scope and one of its `arguments` before that is cut, where the ranks would sum its gradient.
+Enter = Callable[[str, torch.Tensor], torch.Tensor]
+
 
 class Proof:
     """Runs `run`, the whole sketch or one of its modules, unsplit once and then as each rank of any splits.
@@ -46,10 +49,7 @@ class Proof:
         output_holds = True
         for rank in range(self._ranks):
             try:
-                with contextlib.ExitStack() as stack:
-                    for split in splits:
-                        for scope in split.scopes:
-                            self._become(stack, split, scope, rank, sums, entered)
+                with self._as_rank(splits, rank, sums, entered, lambda _, whole: whole):
                     output_holds &= close(tensors(self._run())[0], self._output)
             except Exception:
                 # A module that is given the wrong widths can fail in any way at all.
@@ -65,17 +65,35 @@ class Proof:
         self.error = worst
         return None
 
+    def has_run(self, layer: str) -> bool:
+        return bool(self._whole.get(layer))
+
+    def as_rank(self, splits: list[Split], rank: int, enter: Enter) -> contextlib.ExitStack:
+        """Make the sketch compute as one rank does, until the returned stack is closed."""
+        return self._as_rank(splits, rank, {}, [], enter)
+
+    def _as_rank(
+        self, splits: list[Split], rank: int, sums: dict, entered: list[Split], enter: Enter
+    ) -> contextlib.ExitStack:
+        with contextlib.ExitStack() as stack:
+            for split in splits:
+                for scope in split.scopes:
+                    module = self._sketch.model.get_submodule(scope)
+                    stack.enter_context(module.register_forward_pre_hook(lambda *_, at=split: entered.append(at)))
+                    # If its attributes cannot be set, this split is the wrong one.
+                    entered.append(split)
+                    stack.enter_context(localise(module, split, rank, functools.partial(enter, scope)))
+                    entered.pop()
+                    self._become(stack, split, scope, rank, sums)
+            return stack.pop_all()
+
     def _record(self, name: str, product: LowRank, input: torch.Tensor) -> torch.Tensor:
         self._whole[name].append(product.reduce(input))
         return product.expand(self._whole[name][-1]).to(input.dtype)
 
-    def _become(
-        self, stack: contextlib.ExitStack, split: Split, scope: str, rank: int, sums: dict, entered: list[Split]
-    ) -> None:
+    def _become(self, stack: contextlib.ExitStack, split: Split, scope: str, rank: int, sums: dict) -> None:
         model, linears = self._sketch.model, self._sketch.linears
         module = model.get_submodule(scope)
-        stack.enter_context(module.register_forward_pre_hook(lambda *_: entered.append(split)))
-        stack.enter_context(localise(module, split, rank))
         for name, cut in split.cuts.items():
             holder, attribute = owner(module, name)
             parameter = getattr(holder, attribute)

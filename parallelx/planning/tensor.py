@@ -64,7 +64,7 @@ class TensorPlanner:
         return self._completed(splits)
 
     def _completed(self, splits: list[Split]) -> TensorPlan:
-        splits += self._alike({name: name for name in self._sketch.experts}, self._experts, self._shapes)
+        splits += self._alike({name: name for name in self._sketch.experts}, self.split_experts, self._shapes)
         splits += self._single_layers(taken=TensorPlan(self._ranks, splits).cuts().keys())
         if not splits:
             raise Unsupported("No layer of this model can be split by tensor; use the data or pipeline axis.")
@@ -111,7 +111,7 @@ class TensorPlanner:
                 splits.append(found)
         return splits
 
-    def _experts(self, name: str) -> Split:
+    def split_experts(self, name: str) -> Split:
         if not self._is_free(name):
             raise Unsplittable("its weights are used outside it")
         return split_experts(self._sketch, name, self._arguments.get(name, {}), self._ranks)
@@ -152,7 +152,7 @@ class TensorPlanner:
 
     def _splits_alone(self, name: str, module: Any) -> bool:
         if name in self._embeddings:
-            return self._is_free(name) and len(module.weight) >= self._ranks and _is_lookup(module)
+            return self._is_free(name) and len(module.weight) >= self._ranks and is_lookup(module)
         if name not in self._sketch.linears or not self._is_free(name):
             return False
         dim = output_dim(module) or 0
@@ -207,7 +207,7 @@ class TensorPlanner:
         return hooks
 
 
-def _is_lookup(embedding: Any) -> bool:
+def is_lookup(embedding: Any) -> bool:
     """Whether shifting a token and the table together leaves the output alone, as a rank's share relies on."""
     if len(list(embedding.parameters())) > 1:
         # Any other parameter, such as that of a built-in norm, would get the gradient of one rank's tokens only.
