@@ -1,5 +1,6 @@
 """Turns a config into a job: its model, its task and its inputs."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +11,27 @@ from parallelx.data.inputs import Inputs
 from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.jobs.components import configure_torch, patch_of, task_of
 from parallelx.jobs.job import Job
+from parallelx.models import hub
 from parallelx.models.spec import ModelSpec
 from parallelx.planning.plan import Plan
+from parallelx.planning.rates import find_fixed_rates
 
 _DEFAULT_TASKS = {"generate": "parallelx.tasks.generate.Generate", "forward": "parallelx.tasks.forward.Forward"}
 
 
-def resolve_job(config: Config, folder: Path, scratch: Path, notes: list[str]) -> tuple[Job, Any]:
-    """The job, as yet without a plan, and its model on the meta device."""
+def resolve_job(
+    config: Config, folder: Path, scratch: Path, notes: list[str], *, download: bool = False
+) -> tuple[Job, Any]:
+    """The job, as yet without a plan, and its model on the meta device.
+
+    The model is a preview in a dry run, and where its weights are not at hand, unless `download` is set.
+    """
     configure_torch(config, 1)
     patch_of(config)
     device_type = _device_type(config)
     spec = _available_model(config, notes)
+    if spec.pretrained and not download and (config.dry_run or not hub.has_weights(spec.settings)):
+        spec = dataclasses.replace(spec, preview=True)
     return unplanned_job(_resolved(config, spec), spec, device_type, folder, scratch)
 
 
@@ -65,4 +75,6 @@ def unplanned_job(config: Config, spec: ModelSpec, device_type: str, folder: Pat
         torch.float32 if task.trains and "16" in config.dtype else getattr(torch, config.dtype)
     )
     workload = task.workload(Inputs(spec, meta_model, config.data, config.task.prompts))
+    if not config.dry_run:
+        find_fixed_rates(meta_model, workload.example, trains=task.trains)
     return Job(config, spec, workload, Plan(), task.trains, device_type, folder, scratch), meta_model

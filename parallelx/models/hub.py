@@ -9,9 +9,12 @@ from parallelx.config.schema import ModelConfig
 from parallelx.errors import UserError, first_line
 from parallelx.utils import progress
 
-_DESCRIPTION = ["*.json", "*.txt", "*.model"]
+_DESCRIPTION = ["*.json", "*.txt", "*.model", "*.jinja", "*.spm", "*.codes", "*.tiktoken"]
+# Of a repository's subfolders, only this one describes the model. A glob can exclude a name only letter by letter.
+_CHAT_TEMPLATES = "additional_chat_templates/"
+_OTHER_FOLDERS = [f"{_CHAT_TEMPLATES[:at]}[!{letter}]*/*" for at, letter in enumerate(_CHAT_TEMPLATES)]
 _SAFETENSORS = ["model.safetensors", "model-*.safetensors", "model.safetensors-*"]
-_PICKLES = ["pytorch_model*.bin"]
+PICKLES = ["pytorch_model*.bin"]
 
 
 def local_folder(settings: ModelConfig, *, weights: bool) -> Path:
@@ -26,15 +29,20 @@ def local_folder(settings: ModelConfig, *, weights: bool) -> Path:
         patterns = _DESCRIPTION + ["*.py"] * settings.trust_remote_code + _SAFETENSORS * weights
         folder = _download(name, settings.revision, tuple(patterns))
         if weights and settings.allow_pickle and not _has(folder, _SAFETENSORS):
-            folder = _download(name, settings.revision, tuple(_PICKLES))
+            folder = _download(name, settings.revision, tuple(PICKLES))
     if not (folder / "config.json").exists():
         raise UserError(f"{name} has no config.json. Point model.name_or_path at a folder from save_pretrained.")
-    if weights and not _has(folder, _SAFETENSORS) and not (settings.allow_pickle and _has(folder, _PICKLES)):
+    if weights and not _has(folder, _SAFETENSORS) and not (settings.allow_pickle and _has(folder, PICKLES)):
         raise UserError(
             f"{name} has no safetensors weights. Set model.weights=random, or, if it has pickled weights "
             "(which can run code) and you trust them, model.allow_pickle=true."
         )
     return folder
+
+
+def has_weights(settings: ModelConfig) -> bool:
+    """Whether the model's weights are on this machine already."""
+    return _has(local_folder(settings, weights=False), _SAFETENSORS + PICKLES * settings.allow_pickle)
 
 
 def _has(folder: Path, patterns: list[str]) -> bool:
@@ -44,7 +52,7 @@ def _has(folder: Path, patterns: list[str]) -> bool:
 @functools.cache
 def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
     fetch = functools.partial(
-        snapshot_download, name, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]
+        snapshot_download, name, revision=revision, allow_patterns=list(patterns), ignore_patterns=_OTHER_FOLDERS
     )
     try:
         # A download has its own time-outs, and may rightly take longer than the job's.

@@ -8,23 +8,45 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
+from transformers.initialization import no_init_weights, no_tie_weights
 
-from parallelx.models.structure import aliases, assign, owner
+from parallelx.models.contents import Contents
+from parallelx.models.loading import follow_checkpoint, widen_fragile_tensors
+from parallelx.models.structure import owner
 
 _INITIALISERS = ("normal_", "uniform_", "kaiming_uniform_", "kaiming_normal_", "trunc_normal_", "erfinv_", "clamp_")
 
 
-def build_meta_model(construct: Callable[[], PreTrainedModel], dtype: torch.dtype, seed: int) -> PreTrainedModel:
-    """Parameters go to the meta device as they are made. Buffers stay real, since no checkpoint has them all."""
-    with torch.random.fork_rng(devices=[]), _parameters_on_meta(), _SkipInitialisers():
+def build_meta_model(
+    construct: Callable[[], PreTrainedModel],
+    dtype: torch.dtype,
+    seed: int,
+    contents_of: Callable[[PreTrainedModel], Contents] | None = None,
+) -> PreTrainedModel:
+    """Parameters go to the meta device as they are made. Buffers stay real, since no checkpoint has them all.
+
+    Given `contents_of`, the model is left as `from_pretrained` would leave it after loading that checkpoint.
+    """
+    with torch.random.fork_rng(devices=[]), _SkipInitialisers():
         torch.default_generator.manual_seed(seed)
-        model = construct()
-    for name, buffer in list(model.named_buffers()):
-        if buffer.is_meta:
-            # It was made in a parameter's likeness.
-            setattr(*owner(model, name), torch.zeros_like(buffer, device="cpu"))
-    _widen_fragile_modules(model, dtype)
+        with _parameters_on_meta(), _unfinished() if contents_of else contextlib.nullcontext():
+            model = construct()
+        for name, buffer in list(model.named_buffers()):
+            if buffer.is_meta:
+                # It was made in a parameter's likeness.
+                setattr(*owner(model, name), torch.zeros_like(buffer, device="cpu"))
+        if contents_of:
+            follow_checkpoint(model, contents_of(model), dtype)
+        else:
+            widen_fragile_tensors(model, dtype)
     return model.eval()
+
+
+@contextlib.contextmanager
+def _unfinished() -> Iterator[None]:
+    """Leave out the initialising and tying that `from_pretrained` puts off until it has loaded."""
+    with no_init_weights(), no_tie_weights():
+        yield
 
 
 class _SkipInitialisers(TorchFunctionMode):
@@ -48,12 +70,3 @@ def _parameters_on_meta() -> Iterator[None]:
         yield
     finally:
         handle.remove()
-
-
-def _widen_fragile_modules(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Keep in float32 the modules that `from_pretrained` keeps in float32."""
-    fragile = [*(model._keep_in_fp32_modules_strict or [])] if dtype.itemsize == 2 else []
-    fragile += (model._keep_in_fp32_modules or []) if dtype == torch.float16 else []
-    for name, names in aliases(model).items():
-        if any(part in name for part in fragile):
-            assign(model, names, model.get_parameter(name).detach().float())

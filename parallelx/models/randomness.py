@@ -3,38 +3,86 @@
 import contextlib
 import re
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch import nn
 
 _RATE = re.compile(r"dropout|pdrop|layerdrop|drop_path|drop_prob|drop_rate|jitter|mask_\w+_prob")
 
 
+# A kind of rate: the class of the module or config that holds it, and its name there.
+RateKind = tuple[str, str]
+
+
+@dataclass
+class FixedRates:
+    """The rates that are part of what a model computes, and so stay on when its randomness is switched off.
+
+    NLLB-MoE, for one, scales by `1 - rate` in evaluation. `planning.rates.find_fixed_rates` finds them by running.
+    """
+
+    in_eval: set[RateKind] = field(default_factory=set)
+    in_training: set[RateKind] = field(default_factory=set)
+    # Rates that must be off although that is more than leaving dropout out, each with the reason.
+    lost: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "FixedRates":
+        """The model's own record, which is empty until it is filled."""
+        return vars(model).setdefault("_fixed_rates", cls())
+
+    def attach(self, model: nn.Module) -> None:
+        vars(model)["_fixed_rates"] = self
+
+    def notes(self) -> list[str]:
+        return [f"{name} is 0 for the verdict, in the reference too: {why}." for name, why in self.lost.items()]
+
+
+class Rate(NamedTuple):
+    holder: Any
+    name: str
+    value: float
+    kind: RateKind
+
+
 class Randomness:
-    """Dropout rates and their like, wherever the model keeps them: on modules or in its configs."""
+    """Dropout rates and their like, wherever the model keeps them: on modules or in its configs.
+
+    Switching them off spares the model's `FixedRates`. Those differ by mode, so change that with `set_training`.
+    """
 
     def __init__(self, model: nn.Module) -> None:
-        self._on = True
+        self._model, self._on = model, True
         modules = list(model.modules())
         configs = {id(module.config): module.config for module in modules if hasattr(module, "config")}
-        self._rates: list[tuple[Any, str, float]] = [
-            (holder, name, value)
+        self.rates = [
+            Rate(holder, name, value, (type(holder).__name__, name))
             for holder in [*modules, *configs.values()]
             for name, value in getattr(holder, "__dict__", {}).items()
             if isinstance(value, float) and value > 0 and (_RATE.search(name) or (name == "p" and is_dropout(holder)))
         ]
 
     def __bool__(self) -> bool:
-        return bool(self._rates)
+        return bool(self.rates)
 
     @property
     def skips_layers(self) -> bool:
-        return any("layerdrop" in name for _, name, _ in self._rates)
+        return any("layerdrop" in rate.name for rate in self.rates)
 
     def switch(self, *, on: bool) -> None:
-        for holder, name, value in self._rates:
-            setattr(holder, name, value if on else 0.0)
         self._on = on
+        self.follow_mode()
+        fixed = FixedRates.of(self._model)
+        if fixed.in_eval != fixed.in_training:
+            vars(self._model)["_switched_randomness"] = self
+
+    def follow_mode(self) -> None:
+        """Set the rates for the mode that the model is in."""
+        fixed = FixedRates.of(self._model)
+        kept = fixed.in_training if self._model.training else fixed.in_eval
+        for holder, name, value, kind in self.rates:
+            setattr(holder, name, value if self._on or kind in kept else 0.0)
 
     @contextlib.contextmanager
     def as_configured(self) -> Iterator[None]:
@@ -59,3 +107,5 @@ def set_training(model: nn.Module, training: bool) -> None:
     model.train(training)
     for module in batch_norms(model):
         module.eval()
+    if randomness := vars(model).get("_switched_randomness"):
+        randomness.follow_mode()

@@ -1,21 +1,25 @@
 """Turns the `model` section of a config into a transformers config, class and tokenizer."""
 
+import contextlib
 import copy
 import difflib
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from parallelx.config.schema import ModelConfig
 from parallelx.errors import ConfigError, UserError, first_line
 from parallelx.models import hub
 from parallelx.models.catalogue import language_model_classes
+from parallelx.models.contents import Contents, read_contents
+from parallelx.models.loading import load_generation_config
 from parallelx.models.meta import build_meta_model
+from parallelx.models.randomness import FixedRates
 from parallelx.models.twin import shrink
 
 
@@ -25,6 +29,10 @@ class ModelSpec:
 
     settings: ModelConfig
     seed: int = 0
+    # Download no weights and read only samples of those at hand. Without any, the ties are the config's.
+    preview: bool = False
+    # Filled in as a job is prepared, and carried to its other processes.
+    fixed_rates: FixedRates = field(default_factory=FixedRates, compare=False, repr=False)
 
     @property
     def pretrained(self) -> bool:
@@ -85,18 +93,37 @@ class ModelSpec:
         return {"dtype": dtype, **({"experts_implementation": "eager"} if dtype == torch.float64 else {})}
 
     def meta_model(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-        """The model with real buffers, and its parameters on the meta device."""
+        """The model with real buffers, and its parameters on the meta device.
+
+        A pretrained one has the ties, dtypes, trainable parameters and generation settings of `from_pretrained`'s.
+        """
         construct = functools.partial(self.model_class._from_config, copy.deepcopy(self.config), **self.options(dtype))
         try:
-            model = build_meta_model(construct, dtype, self.seed)
+            model = build_meta_model(construct, dtype, self.seed, self.contents if self.pretrained else None)
         except ImportError as error:
             raise UserError(" ".join(str(error).split())[:300]) from error
-        if self.pretrained and model.can_generate() and (self.folder() / "generation_config.json").exists():
-            model.generation_config = GenerationConfig.from_pretrained(self.folder())
+        if self.pretrained:
+            load_generation_config(model, self.folder())
+        self.fixed_rates.attach(model)
         return model
 
     # Its released name.
     skeleton = meta_model
+
+    def contents(self, model: PreTrainedModel) -> Contents:
+        """What the checkpoint holds for `model`. It is read once and travels with the spec, so no rank repeats that."""
+        if "_contents" not in vars(self):
+            vars(self)["_contents"] = self._read_contents(model)
+        return vars(self)["_contents"]
+
+    def _read_contents(self, model: PreTrainedModel) -> Contents:
+        if not self.preview:
+            return read_contents(self.folder(weights=True), model)
+        # Damaged files are reported when they are needed.
+        with contextlib.suppress(UserError):
+            if (contents := read_contents(self.folder(), model, pickles=False, sample=True)).keys:
+                return contents
+        return Contents({name: name for name in model.state_dict() if name not in model.all_tied_weights_keys})
 
     def from_pretrained(self, dtype: torch.dtype | str, **options: Any) -> tuple[PreTrainedModel, set[str]]:
         """The checkpoint as transformers loads it, and the names of the tensors that it lacks."""
@@ -112,11 +139,16 @@ class ModelSpec:
         except RuntimeError as error:
             if "mismatch" not in str(error):
                 raise
-            raise UserError(
-                f"The weights of {self.settings.name_or_path} do not have the shapes that its config asks for. "
-                "Drop the model.config overrides that change shapes, or set model.weights=random."
-            ) from error
+            raise self.shape_mismatch() from error
+        self.fixed_rates.attach(model)
         return model, set(info["missing_keys"])
+
+    def shape_mismatch(self, example: str | None = None) -> UserError:
+        return UserError(
+            f"The weights of {self.settings.name_or_path}{f', such as {example},' if example else ''} do not have the "
+            "shapes that its config asks for. Drop the model.config overrides that change shapes, or set "
+            "model.weights=random."
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         # Classes from remote code cannot be unpickled before they are loaded, so each process looks them up.

@@ -1,21 +1,22 @@
 """Sources of weights. Each hands out one tensor's share at a time, so no rank holds the whole model."""
 
-import json
+import functools
 import math
+import re
 import zlib
+from collections.abc import Collection
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from filelock import FileLock
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import nn
 
-from parallelx.errors import UserError
 from parallelx.models.cut import Cut
 from parallelx.models.spec import ModelSpec
-from parallelx.models.structure import aliases, output_dim, owner, stored_buffers
+from parallelx.models.stored import StoredWeights
+from parallelx.models.structure import aliases, assign, lookup, output_dim, owner
 
 
 class Weights(Protocol):
@@ -86,83 +87,106 @@ def _moments(module: nn.Module, attribute: str) -> tuple[float, float]:
     return 0.0, 0.6 * max(fan_in, 16) ** -0.5
 
 
-class StoredWeights:
-    """Tensors in safetensors files. Files are mapped, so only the pages of a share are read."""
-
-    def __init__(self, files: list[Path]) -> None:
-        self.places: dict[str, tuple[Path, str]] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        for path in files:
-            try:
-                with safe_open(path, "pt") as file:
-                    for key in file.keys():  # noqa: SIM118 (not a dict)
-                        self.places[key] = (path, key)
-                        self.shapes[key] = tuple(file.get_slice(key).get_shape())
-            except (SafetensorError, OSError) as error:
-                raise UserError(
-                    f"{path} is missing, truncated or damaged ({error}). Download or copy it again."
-                ) from error
-
-    @classmethod
-    def in_folder(cls, folder: Path, stem: str = "model") -> "StoredWeights":
-        single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
-        if single.exists() or not index.exists():
-            return cls([single] * single.exists())
-        return cls([folder / name for name in sorted(set(json.loads(index.read_text())["weight_map"].values()))])
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.places
-
-    def read(self, name: str, cut: Cut | None = None, rank: int = 0) -> torch.Tensor:
-        path, key = self.places[name]
-        with safe_open(path, "pt") as file:
-            whole = file.get_tensor(key)
-        return cut.take(whole, rank) if cut else whole
-
-
 class PretrainedWeights:
-    """A checkpoint under the model's own parameter names. What it lacks, such as a new head, is drawn at random."""
+    """A checkpoint as `from_pretrained` reads it, under the names of a model from `spec.meta_model`.
 
-    def __init__(self, spec: ModelSpec, meta_model: nn.Module, scratch: Path) -> None:
-        stored = StoredWeights.in_folder(spec.folder(weights=True))
-        self._random = RandomWeights(meta_model, spec.seed)
+    What the checkpoint lacks, such as a new head, is listed in `missing` and comes from the model's own initialiser.
+    """
+
+    def __init__(self, spec: ModelSpec, meta_model: Any, scratch: Path) -> None:
+        stored, contents = StoredWeights.in_folder(spec.folder(weights=True)), spec.contents(meta_model)
+        parameters, state = aliases(meta_model), meta_model.state_dict()
+        order = {name: at for at, name in enumerate(contents.keys)}
+        in_place = bool(stored.places) and _is_plain(spec.config)
         self._sources: dict[str, tuple[StoredWeights, str]] = {}
-        wanted = aliases(meta_model) | {name: [name] for name in stored_buffers(meta_model)}
-        shapes = {name: tuple(tensor.shape) for name, tensor in meta_model.state_dict().items()}
-        for name, names in wanted.items():
-            keys = (key for alias in names for key in _spellings(alias, str(meta_model.base_model_prefix)))
-            key = next((key for key in keys if stored.shapes.get(key) == shapes[name]), None)
-            if key is not None:
-                self._sources[name] = (stored, key)
-        if unresolved := [name for name in aliases(meta_model) if name not in self._sources]:
-            converted = StoredWeights([_convert(spec, [*wanted.keys() - self._sources.keys()], scratch)])
+        to_convert = []
+        for names in [*parameters.values(), *buffer_aliases(meta_model)]:
+            # Of several keys for one tensor, the last that transformers loads stands.
+            name = max((name for name in names if name in order), key=order.__getitem__, default=None)
+            if names[0] not in state:
+                continue
+            if not in_place or name in contents.converted or (name is None and _is_computed(meta_model, names[0])):
+                to_convert.append(names[0])
+            elif name is not None:
+                self._sources[names[0]] = (stored, contents.keys[name])
+        if to_convert:
+            converted = StoredWeights([_convert(spec, to_convert, meta_model.config.dtype, scratch)])
             self._sources |= {name: (converted, name) for name in converted.places}
-        self.missing = [name for name in unresolved if name not in self._sources]
+        for name, (source, key) in self._sources.items():
+            if source.shapes[key] != tuple(state[name].shape):
+                raise spec.shape_mismatch(name)
+        self.missing = [name for name in parameters if name not in self._sources]
+        self._spec = spec
 
     def __contains__(self, name: str) -> bool:
-        return name in self._sources or name in self._random
+        return name in self._sources or name in self.missing
 
     def read(self, name: str, cut: Cut | None = None, rank: int = 0) -> torch.Tensor:
-        source, key = self._sources.get(name, (self._random, name))
+        if name not in self._sources:
+            return cut.take(self._initial[name], rank) if cut else self._initial[name]
+        source, key = self._sources[name]
         return source.read(key, cut, rank)
 
-
-def _spellings(name: str, prefix: str) -> list[str]:
-    """The keys under which checkpoints store a parameter: with or without the base model's prefix, or as TF did."""
-    old = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
-    return [key for form in (name, old) for key in (form, form.removeprefix(f"{prefix}."), f"{prefix}.{form}")]
+    @functools.cached_property
+    def _initial(self) -> dict[str, torch.Tensor]:
+        return initial_weights(self._spec, self.missing)
 
 
-def _convert(spec: ModelSpec, names: list[str], scratch: Path) -> Path:
-    """Have transformers rename, fuse or unpickle the tensors that cannot be read in place, once per machine."""
-    path = scratch / f"converted-{zlib.crc32(repr(spec).encode()):x}.safetensors"
+def initial_weights(spec: ModelSpec, names: Collection[str]) -> dict[str, torch.Tensor]:
+    """The named parameters as the model's own initialiser makes them, which is how `from_pretrained` fills a gap.
+
+    They are seeded and drawn in float32, so that every process has the same values in whatever dtype it runs.
+    """
+    model = spec.meta_model(torch.float32)
+    wanted = [group for group in aliases(model).values() if any(name in names for name in group)]
+    for module in model.modules():
+        module._is_hf_initialized = False
+    for parameter in model.parameters():
+        parameter._is_hf_initialized = True
+    for group in wanted:
+        assign(model, group, torch.zeros_like(lookup(model, group[0]), device="cpu"))
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(spec.seed)
+        model.initialize_weights()
+    return {name: lookup(model, name).detach() for group in wanted for name in group}
+
+
+def buffer_aliases(model: nn.Module) -> list[list[str]]:
+    """For each buffer of each module, all its names: a module that the model holds twice gives it two."""
+    names: dict[tuple[int, str], list[str]] = {}
+    for name, _ in model.named_buffers(remove_duplicate=False):
+        module, attribute = owner(model, name)
+        names.setdefault((id(module), attribute), []).append(name)
+    return list(names.values())
+
+
+def _is_plain(config: Any) -> bool:
+    """Whether the weights are unquantised, and all in the usual files."""
+    return not any(getattr(config, key, None) for key in ("quantization_config", "transformers_weights", "extra_files"))
+
+
+def _is_computed(model: Any, name: str) -> bool:
+    """Whether the model expects checkpoints to lack the tensor, as they do a table of sinusoids."""
+    return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ())
+
+
+def _convert(spec: ModelSpec, names: list[str], dtype: torch.dtype, scratch: Path) -> Path:
+    """Have transformers fuse, compute or unpickle the tensors that cannot be read in place, once per machine."""
+    path = scratch / f"converted-{zlib.crc32(f'{spec!r} {dtype}'.encode()):x}.safetensors"
     scratch.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            model, missing = spec.from_pretrained(dtype="auto")
-            state = model.state_dict()
+            model, missing = spec.from_pretrained(dtype)
+            state, tensors, storages = model.state_dict(), {}, set()
+            for name in (name for name in names if name not in missing):
+                if name not in state:
+                    raise spec.shape_mismatch(name)
+                # safetensors refuses tensors that share memory, as the parts of a split one do.
+                storage = state[name].untyped_storage().data_ptr()
+                tensors[name] = (state[name].clone() if storage in storages else state[name]).contiguous()
+                storages.add(storage)
             partial = path.with_suffix(".partial")
-            save_file({name: state[name].contiguous() for name in names if name not in missing}, partial)
+            save_file(tensors, partial)
             partial.replace(path)
     return path
 

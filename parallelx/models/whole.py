@@ -1,24 +1,28 @@
 """Builds the unsplit model, with the job's weights."""
 
+from collections.abc import Callable
+
 import torch
 from transformers import PreTrainedModel
 
 from parallelx.models.spec import ModelSpec
 from parallelx.models.structure import aliases, assign
-from parallelx.models.weights import RandomWeights
+from parallelx.models.weights import RandomWeights, initial_weights
 from parallelx.utils import progress
 
 
 def whole_model(spec: ModelSpec, dtype: torch.dtype) -> PreTrainedModel:
     """A pretrained model comes from transformers' own loader, so the reference shares no reading code with ranks."""
+    read: Callable[[str], torch.Tensor]
     if spec.pretrained:
         model, missing = spec.from_pretrained(dtype)
+        # transformers has filled the gaps too, but with draws that differ from process to process.
+        read = (initial_weights(spec, missing) if missing else {}).__getitem__
     else:
         model = spec.meta_model(dtype)
-        missing = set(aliases(model))
-    random = RandomWeights(model, spec.seed)
+        missing, read = set(aliases(model)), RandomWeights(model, spec.seed).read
     for name, names in aliases(model).items():
         if name in missing:
-            assign(model, names, random.read(name).to(model.get_parameter(name).dtype))
+            assign(model, names, read(name).to(model.get_parameter(name).dtype))
             progress.report()
     return model

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from parallelx.models.cut import Cut
 from parallelx.models.structure import aliases, ancestors, assign, lookup, owner, stored_buffers
-from parallelx.models.weights import Weights
+from parallelx.models.weights import Weights, buffer_aliases
 from parallelx.parallel import data_parallel
 from parallelx.parallel.decoding_memory import DecodingMemory
 from parallelx.parallel.mesh import Mesh
@@ -76,7 +76,8 @@ class Placement:
                 setattr(module, attribute, absent)
 
     def load_buffers(self, weights: Weights) -> None:
-        for name, buffer in list(self._model.named_buffers(remove_duplicate=False)):
+        for name, *_ in buffer_aliases(self._model):
+            buffer = lookup(self._model, name)
             values = weights.read(name).to(buffer.dtype, copy=True) if name in weights else buffer
             setattr(*owner(self._model, name), values.to(self._mesh.device))
 

@@ -10,6 +10,7 @@ from parallelx.data.batch import batch_rows
 from parallelx.data.inputs import Inputs
 from parallelx.errors import ConfigError
 from parallelx.jobs.job import Job, Runner, Workload
+from parallelx.models.generation_settings import one_token_at_a_time
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
 from parallelx.tasks.forward import with_text
@@ -117,7 +118,7 @@ class Generate(Task):
             "max_new_tokens": workload.new_tokens,
             "pad_token_id": workload.pad_token_id,
             "do_sample": settings.sample,
-            "num_beams": 1,
+            **one_token_at_a_time(runner.model.generation_config),
             "return_dict_in_generate": False,
             # On CUDA transformers would compile a static-cache run by itself; here that is what `compile` is for.
             "disable_compile": True,

@@ -12,6 +12,7 @@ from parallelx.jobs.handoff import Prepared
 from parallelx.jobs.phases.trials import trials_of
 from parallelx.jobs.resolve import resolve_job
 from parallelx.measure.environment import describe_environment
+from parallelx.models.generation_settings import generation_notes
 from parallelx.models.randomness import batch_norms
 from parallelx.models.weights import PretrainedWeights
 from parallelx.planning.plan_file import to_yaml
@@ -20,9 +21,14 @@ from parallelx.utils import progress
 
 
 def prepare(config: Config, folder: Path, scratch: Path, on_cluster: bool) -> Prepared:
-    baseline = process_bytes()
+    return _prepare(config, folder, scratch, on_cluster, process_bytes())
+
+
+def _prepare(
+    given: Config, folder: Path, scratch: Path, on_cluster: bool, baseline: int, *, download: bool = False
+) -> Prepared:
     notes: list[str] = []
-    job, meta_model = resolve_job(config, folder, scratch, notes)
+    job, meta_model = resolve_job(given, folder, scratch, notes, download=download)
     config, spec, device_type = job.config, job.model, job.device_type
     progress.report("planning")
     forecast = Forecast(job, meta_model, process_bytes=baseline, on_cluster=on_cluster)
@@ -37,8 +43,14 @@ def prepare(config: Config, folder: Path, scratch: Path, on_cluster: bool) -> Pr
         notes += forecast.findings(prediction)
     else:
         forecast.refuse_if_too_large(prediction)
+    if spec.preview and not config.dry_run:
+        # Nothing refuses the job, so its weights are worth a download. They may tie the model in another way.
+        return _prepare(given, folder, scratch, on_cluster, baseline, download=True)
     if spec.pretrained and not config.dry_run and (missing := PretrainedWeights(spec, meta_model, scratch).missing):
-        notes.append(f"The checkpoint lacks {len(missing)} tensors, such as {missing[0]}; they are seeded and random.")
+        notes.append(f"The checkpoint lacks {len(missing)} tensors, such as {missing[0]}; they are newly initialised.")
+    if spec.pretrained and task_of(config).generates:
+        notes += generation_notes(meta_model.generation_config, spec.folder(), config.task, job.workload.new_tokens)
+    notes += spec.fixed_rates.notes()
     if job.trains and batch_norms(meta_model):
         notes.append("Batch norm uses its running statistics, in the reference too: a split batch has other ones.")
     example = job.workload.prompts or job.workload.example
