@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Runs the tests, installing what they need first. Arguments go to pytest.
+# Runs the quick tests, installing what they need first. Arguments go to pytest: `-m slow` runs the others.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/env.sh"
 cd "$ROOT"
-exec "$PYTHON" -m pytest "$@"
+exec "$PYTHON" -m pytest -m "not slow" "$@"

@@ -33,7 +33,7 @@ def save_checkpoint(
 ) -> None:
     """Write a plain Hugging Face folder from rank 0, or for a PEFT model its adapters.
 
-    With an optimizer, training/ gets its state and settings, the random generators' states and `extra`.
+    training/ gets `extra` and, with an optimizer, its state and settings and the random generators' states.
     """
     model.begin("save_checkpoint", optimizer is None)
     placement, is_adapter = model.placement, transformers_model(model.module) is not model.module
@@ -53,6 +53,8 @@ def save_checkpoint(
                 if optimizer:
                     write_tensors(partial / TRAINING, "optimizer", moments)
                     write_tensors(partial / TRAINING, "generators", states)
+                if optimizer or extra:
+                    (partial / TRAINING).mkdir(exist_ok=True)
                     (partial / TRAINING / "state.json").write_text(text)
         except (OSError, SafetensorError) as error:
             trouble = f"The checkpoint could not be written to {folder} ({error}). Any earlier one there is whole."
@@ -68,7 +70,9 @@ def load_checkpoint(model: ParallelModel, folder: Path | str, optimizer: Any | N
     """Read this rank's share of the weights and, given an optimizer, the training state. Returns the saved `extra`."""
     model.begin("load_checkpoint", optimizer is None)
     folder, placement = Path(folder), model.placement
-    state = read_training_state(folder) if optimizer else {}
+    state = read_training_state(folder) if optimizer or (folder / TRAINING / "state.json").exists() else {}
+    if optimizer and "counters" not in state:
+        raise UserError(f"{folder} was saved without an optimizer. Pass none to load its weights alone.")
     if transformers_model(model.module) is model.module:
         weights, names = StoredWeights.in_folder(folder), list(placement.places)
     else:

@@ -67,3 +67,12 @@ def test_another_optimizer_is_refused(layout):
     for other in (torch.optim.AdamW(model.parameters()), build(layout, "SGD")[1]):
         with refused("3 parameter groups"):
             parallelx.load_checkpoint(model, "out", other)
+
+
+@on_ranks("single")
+def test_extra_is_kept_without_an_optimizer(layout):
+    model, optimizer, _ = build(layout, "AdamW")
+    parallelx.save_checkpoint(model, "out", extra={"epoch": 2})
+    assert parallelx.load_checkpoint(model, "out") == {"epoch": 2}
+    with refused("without an optimizer"):
+        parallelx.load_checkpoint(model, "out", optimizer)
