@@ -1,6 +1,8 @@
 """Which arguments of `generate` let the data ranks divide the rows, and which no split can take."""
 
+import contextlib
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +12,9 @@ from parallelx.errors import UserError
 from parallelx.frontend.local_batches import gather_batches, own_or_borrowed
 from parallelx.frontend.unrecorded import mark_missing_cache
 from parallelx.models.structure import transformers_model
+from parallelx.parallel.dropout import generator_of
 from parallelx.parallel.generation import generation_setting, has_stock_loop, prompts_of
+from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.model import ParallelModel
 from parallelx.utils.trees import leaves
 
@@ -83,3 +87,13 @@ def generate_local(model: ParallelModel, arguments: dict[str, Any], *, gather: b
     held = prompts if all(sizes) or not any(sizes) else own_or_borrowed(prompts, sizes, mesh)
     output = model.generate_rows(held | options, gather=True, rows="own")
     return output if held is prompts else None
+
+
+@contextlib.contextmanager
+def own_generator_kept(mesh: Mesh) -> Iterator[None]:
+    """Sampling gives all ranks the first one's generator, but with local batches each may have been seeded apart."""
+    generator = generator_of(mesh.device)
+    state = generator.get_state()
+    yield
+    if mesh.data.rank > 0:
+        generator.set_state(state)

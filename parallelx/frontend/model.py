@@ -79,7 +79,8 @@ class GuardedModel(ParallelModel):
         with self._calling(("generate", gather), arguments):
             generation.check_arguments(self, arguments)
             if self._is_local and self.data_size > 1:
-                return generation.generate_local(self, arguments, gather=gather)
+                with generation.own_generator_kept(self.mesh):
+                    return generation.generate_local(self, arguments, gather=gather)
             obstacle = generation.obstacle_to_dividing(self, arguments) if self.data_size > 1 else None
             _warn_of(obstacle)
             output = self.generate_rows(arguments, gather=gather, rows="whole" if obstacle else "divided")

@@ -62,9 +62,10 @@ def generate_rows(
             stack.enter_context(_WholeBatchDraws(first, batch.own.rows, total))
         # Rows that have ended go on to draw samples and to have scores on one device, and so they do here.
         wants_steps = samples or generation_setting(model, arguments, "return_dict_in_generate")
-        if in_step or (wants_steps and is_part and has_stock_loop(model)):
+        if in_step or (wants_steps and not batch.is_whole and has_stock_loop(model)):
             stack.enter_context(_ending_together(transformers_model(model), mesh.data))
-            options.pop("synced_gpus", None)
+            # A rank's own prompts may have limits of their own, past which it must only keep the others company.
+            options["synced_gpus"] = rows == "own"
         output = model.generate(**batch.own, **options)
     if not gather or batch.is_whole:
         return output if gather or batch.has_rows else None
@@ -83,7 +84,7 @@ def has_stock_loop(model: Any) -> bool:
 
 @contextlib.contextmanager
 def _ending_together(model: Any, group: Group) -> Iterator[None]:
-    """Decode until the rows of every data rank have ended. `synced_gpus` would leave the ended ones without scores."""
+    """Decode until the rows of every data rank have ended."""
 
     def has_unfinished(is_finished: Any, *_: Any, **__: Any) -> bool:
         return bool(group.all_reduce(torch.tensor([float(not is_finished)], device=group.wire)))

@@ -108,7 +108,9 @@ class Sketch:
         return torch.from_numpy(self._pool[start : start + count])
 
     def _crop(self, example: ModelInputs) -> ModelInputs:
-        whole = Batch({name: value for name, value in example.items() if name not in _TARGETS}, self.model.config)
+        # Only flash attention reads the bounds of packed documents, and the others find them by their positions.
+        names = [name for name in example if name not in _TARGETS and not name.startswith("cu_seq")]
+        whole = Batch({name: example[name] for name in names}, self.model.config)
         # Rows with images cannot be shortened, and the first ones may have none.
         is_kept = whole.media_names or whole.indivisible
         batch = dict(whole if is_kept else whole.take(0, min(2, whole.rows)))

@@ -75,9 +75,10 @@ class TrainingStep:
         elif is_undivided:
             return self._undivided(passes, batch, loss_fn)
         elif not batch.is_whole and _identity(loss_fn) not in self._needs_whole_batch:
-            if (loss := self._summed(passes, batch, count, loss_fn)) is not None:
-                return loss
-            self._needs_whole_batch.add(_identity(loss_fn))
+            if (loss := self._summed(passes, batch, count, loss_fn)) is None:
+                loss = self._whole(passes, batch, count, own_loss, loss_fn)
+                self._needs_whole_batch.add(_identity(loss_fn))
+            return loss
         return self._whole(passes, batch, count, own_loss, loss_fn)
 
     def _weighted(self, passes: Passes, batch: DividedBatch, count: int, own_loss: ModelLoss) -> torch.Tensor:

@@ -157,6 +157,7 @@ def test_generating_from_local_prompts(layout):
     model = split(plain, layout, batches="local")
     own = prompts[model.data_rank]
     assert_same(model.generate(own, max_new_tokens=4), plain.generate(own, max_new_tokens=4))
+    assert_same(model.generate(own, max_length=8), plain.generate(own, max_length=8))
     whole = {name: value.flip(1) for name, value in collate([{"input_ids": each.flip(1)} for each in prompts]).items()}
     assert_same(model.generate(own, max_new_tokens=4, gather=True), plain.generate(**whole, max_new_tokens=4))
     # The same prompt on two ranks must not draw the same sample.
