@@ -22,29 +22,35 @@ class Engine(Runner, Protocol):
         """The weights that this rank stores, as plain tensors."""
 
     def held_moments(self) -> list[torch.Tensor]:
-        """Likewise, Adam's two moments."""
+        """The Adam moments (both kinds) that this rank stores, as plain tensors."""
 
     def computes(self, module: str) -> bool:
         """Whether the named module's output is real on this rank, and not a stand-in for another stage's."""
 
 
 class Backend(ABC):
-    """Built from the `backend` config by `hydra.utils.instantiate`, in every process that needs it."""
+    """Plans a job and builds each rank's `Engine`.
+
+    Built from the `backend` config by `hydra.utils.instantiate`, in every process that needs it.
+    """
 
     # Without it, training that a ReLU's rounding leaves in doubt is checked again in float32, on smaller inputs.
     has_float64 = True
 
     def plan(self, config: Config, meta_model: Any, example: ModelInputs) -> Plan:
-        """Runs once, before any weights load. Raises Unsupported for a job that this backend cannot do."""
+        """Plan the split, once, before any weights load. Raises Unsupported for a job that this backend cannot do."""
         return Plan()
 
     def check(self, job: Job) -> None:  # noqa: B027 (optional)
-        """Runs once, after `plan`, for settings that can only be judged against the whole job."""
+        """Validate the settings that can only be judged against the whole job. Runs once, after `plan`."""
 
     def modules(self) -> list[str]:
-        """Slow imports for the fork server. All later jobs inherit them, so they must not touch CUDA or patch torch."""
+        """Slow modules for the fork server to import.
+
+        All later jobs inherit them, so they must not touch CUDA or patch torch.
+        """
         return []
 
     @abstractmethod
     def build(self, job: Job, mesh: Mesh) -> Engine:
-        """Runs on every rank, once the process group exists."""
+        """Build this rank's engine. Runs on every rank, once the process group exists."""

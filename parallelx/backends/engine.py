@@ -69,7 +69,7 @@ class BaseEngine:
 
     @property
     def shards_weights(self) -> bool:
-        """Whether every forward takes all data ranks."""
+        """Whether the weights are sharded over the data ranks, so that all of them must join every forward."""
         return self.mesh.data.size > 1 and self.mesh.layout.zero == 3
 
     def own_rows(self, rows: int) -> slice:
@@ -79,7 +79,7 @@ class BaseEngine:
         set_training(self.model, training)
 
     def enable_dropout(self) -> None:
-        """Tensor ranks draw the same masks; data ranks and stages draw their own."""
+        """Switch dropout on and seed it. Tensor ranks draw the same masks; data ranks and stages draw their own."""
         self._randomness.switch(on=True)
         torch.manual_seed(self.job.config.seed + self.mesh.world.rank // self.mesh.tensor.size)
 
@@ -105,11 +105,12 @@ class BaseEngine:
         return loss.item(), self.finish_step()
 
     def run_forward(self, pieces: list[Piece], keep: OnOutput) -> list[Any]:
-        """What `keep` gives for each piece's output, where this rank has one."""
+        """Run each micro-batch without gradients, and return `keep` of each output that this rank has."""
         with torch.no_grad(), self.autocast():
             return [keep(index, self.wrapper(**piece.batch)) for index, piece in enumerate(pieces)]
 
     def run_backward(self, pieces: list[Piece], loss: OnOutput) -> None:
+        """Run each micro-batch forward and backward, accumulating the gradients."""
         for index, piece in enumerate(pieces):
             with self.autocast():
                 value = loss(index, self.wrapper(**piece.batch))
@@ -117,7 +118,7 @@ class BaseEngine:
             progress.report()
 
     def finish_step(self) -> float:
-        """Show the gradients to whoever asked, and update. Returns their norm."""
+        """Pass the gradients to the `inspect` callback, if any, and step the optimizer. Returns their norm."""
         if self._inspect:
             self._inspect((name, gradient / self.loss_scale) for name, gradient in self.gradients())
         return self.update()
@@ -140,7 +141,7 @@ class BaseEngine:
         return ((name, _whole(parameter)) for name, parameter in self.model.named_parameters())
 
     def gradients(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Whole, and still multiplied by `loss_scale`."""
+        """Each parameter's whole gradient, still multiplied by `loss_scale`."""
         return ((name, _whole(each.grad)) for name, each in self.model.named_parameters() if each.grad is not None)
 
     def save(self, folder: Path, progress: dict[str, Any] | None = None) -> None:
@@ -151,7 +152,7 @@ class BaseEngine:
         self.mesh.world.barrier()
 
     def write(self, folder: Path) -> None:
-        """All ranks call this, and rank 0 writes the Hugging Face folder."""
+        """Write the Hugging Face folder from rank 0. All ranks must call this."""
         weights = self.weights()
         if self.mesh.world.rank == 0:
             with replacing(folder) as partial:
@@ -181,7 +182,10 @@ class BaseEngine:
         return build_optimizer(self.model.parameters(), self.job.adamw)
 
     def try_forward(self, engine: str) -> None:
-        """An engine may accept a model and leave it unable to run. Asked before any patch or compiler is involved."""
+        """Run one row, and raise Unsupported if that fails.
+
+        An engine may accept a model and leave it unable to run. This is tried before any patch or compiler is involved.
+        """
         example = self.job.workload.example
         if self.model.config.is_encoder_decoder and not {"decoder_input_ids", "labels"} & example.keys():
             example = example | {"decoder_input_ids": torch.zeros(1, 1, dtype=torch.long)}
@@ -189,12 +193,13 @@ class BaseEngine:
             self.forward(Batch(example, self.model.config).take(0, 1), gather=False)
 
     def divide(self, batch: ModelInputs) -> tuple[DividedBatch, ModelLoss]:
+        """Split a batch over the data ranks, and return it with the model's loss for the whole batch."""
         whole = Batch(self.place(batch) | self.options, self.model.config)
         divided = splitting.split_batch(whole, rank=self.mesh.data.rank, ranks=self.mesh.data.size)
         return divided, ModelLoss(self.model, whole)
 
     def gather(self, results: list[Any]) -> list[Any]:
-        """Every data rank's list, one after another."""
+        """All-gather a list over the data ranks, and concatenate the lists in rank order."""
         return [item for each in serialize.all_gather(self.mesh.data, results, self.mesh.device) for item in each]
 
     def sum_losses(self, values: torch.Tensor) -> torch.Tensor:
@@ -208,7 +213,7 @@ class BaseEngine:
 
 
 class _EnginePasses:
-    """An engine as `training.step.Passes`. The engine scales the loss itself, in `backward`."""
+    """Adapts an engine to `training.step.Passes`. The engine scales the loss itself, in `backward`."""
 
     loss_scale = 1.0
 
@@ -239,7 +244,10 @@ def _whole(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _norm(gradients: list[torch.Tensor], mesh: Mesh) -> float:
-    """torch's clip_grad_norm_ refuses a mix of DTensors and plain tensors. Each element counts once."""
+    """The global gradient norm, with each element counted once.
+
+    torch's clip_grad_norm_ refuses a mix of DTensors and plain tensors.
+    """
     total = torch.zeros(1, dtype=torch.float64, device=mesh.device)
     for gradient in gradients:
         shards = 1

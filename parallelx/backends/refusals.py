@@ -19,7 +19,10 @@ _NOT_THE_ENGINE = re.compile(r"out of memory|allocate memory|by (remote )?peer|g
 
 @contextlib.contextmanager
 def refusing(what: str, advice: str = "try backend=torch") -> Iterator[None]:
-    """Keep the block to the engine's own call, so that a bug of ours stays an `error`."""
+    """Turn an exception in the block into Unsupported, unless the user, the machine or another rank is at fault.
+
+    Keep the block to the engine's own call, so that a bug of ours stays an `error`.
+    """
     try:
         yield
     except (Unsupported, UserError, ImportError, MemoryError, OSError, torch.distributed.DistError):

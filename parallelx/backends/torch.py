@@ -28,6 +28,8 @@ from parallelx.training.optimizer import build_optimizer, local_optimizer
 
 
 class TorchBackend(Backend):
+    """The default backend: plans the split with `make_plan`, and runs it as a `ParallelModel`."""
+
     def plan(self, config: Config, meta_model: Any, example: ModelInputs) -> Plan:
         layout = config.parallel
         must_agree = layout.pipeline > 1 or (layout.data > 1 and layout.zero >= 2)
@@ -43,6 +45,8 @@ class TorchBackend(Backend):
 
 
 class TorchEngine:
+    """One rank of the torch backend: a `ParallelModel` with its optimizer and loss scaler."""
+
     def __init__(self, job: Job, mesh: Mesh) -> None:
         self._job, self._mesh, self._settings = job, mesh, job.config.task
         self.notes: list[str] = []

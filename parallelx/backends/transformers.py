@@ -32,6 +32,8 @@ _NAME = f"transformers {transformers.__version__}"
 
 
 class TransformersBackend(Backend):
+    """Has transformers split the model while it loads, by the model's own `tp_plan` and `fsdp_plan`."""
+
     def __init__(self, options: dict[str, Any] | None = None) -> None:
         """`options` are further arguments of transformers' DistributedConfig, such as `tp_plan`."""
         self._options = options or {}
@@ -88,6 +90,8 @@ class TransformersBackend(Backend):
 
 
 class TransformersEngine(BaseEngine):
+    """One rank of a model that transformers has split."""
+
     def forward(self, batch: ModelInputs, *, gather: bool) -> Any:
         output = super().forward(batch, gather=gather)
         self._reshard()
@@ -128,14 +132,17 @@ class TransformersEngine(BaseEngine):
         return not is_stand_in and (is_last or module != self.model.base_model_prefix)
 
     def _reshard(self) -> None:
-        """FSDP leaves weights whole after a forward that no backward follows."""
+        """Reshard every FSDP module. FSDP leaves weights gathered after a forward that no backward follows."""
         for module in self.model.modules() if self.mesh.data.size > 1 else ():
             if isinstance(module, FSDPModule):
                 module.reshard()
 
 
 def check_dtensors(model: Any, meta_model: Any, mesh: Mesh) -> Check:
-    """A share that is a plain tensor would be clipped, updated and saved as if it were the whole."""
+    """Check that some parameters are sharded, and that every sharded one is a DTensor.
+
+    A shard that is a plain tensor would be clipped, updated and saved as if it were the whole.
+    """
     shapes = {name: parameter.shape for name, parameter in meta_model.named_parameters(remove_duplicate=False)}
     parameters = dict(model.named_parameters())
     sharded = [
@@ -169,7 +176,10 @@ def _check_pipeline(config: Config, meta_model: Any) -> None:
 
 
 def _checkpoint(job: Job) -> Path:
-    """transformers splits a model while it loads it, so seeded weights are written out first, once per machine."""
+    """The folder for `from_pretrained` to load.
+
+    transformers splits a model while it loads it, so seeded weights are written out first, once per machine.
+    """
     spec, meta_model = job.model, job.model.meta_model(job.weight_dtype)
     weights = weights_of(spec, meta_model, job.scratch)
     if isinstance(weights, PretrainedWeights) and not weights.missing:

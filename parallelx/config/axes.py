@@ -6,6 +6,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Axis:
+    """One dimension of the device mesh."""
+
     # Its key under `parallel`, and its group in the mesh.
     name: str
     # Its prefix in a layout's name, as in `tp2`.

@@ -26,7 +26,7 @@ _OPEN_SECTIONS = ("model.config.", "model.dimensions.", "task.options.")
 
 
 def new_folder() -> str:
-    """The random part keeps jobs that start in the same second apart."""
+    """A new output folder's path, from the time. A random suffix keeps jobs that start in the same second apart."""
     return f"outputs/{time.strftime('%Y-%m-%d/%H-%M-%S')}-{secrets.token_hex(2)}"
 
 
@@ -51,7 +51,10 @@ def plain(config: DictConfig) -> dict[str, Any]:
 
 
 def lenient(override: str) -> str:
-    """Hydra insists on + for a new key and refuses it for a known one. Accept both where people cannot know."""
+    """Rewrite an override so that it works with or without a leading +, where users cannot know which is right.
+
+    Hydra insists on + for a new key and refuses it for a known one.
+    """
     bare = override.lstrip("+")
     return f"++{bare}" if bare.startswith(_OPEN_SECTIONS) else bare if bare.startswith("experiment=") else override
 
@@ -59,7 +62,10 @@ def lenient(override: str) -> str:
 def compose(
     overrides: list[str], *, config_dir: str | None = None, sweep: bool = False, cluster_ranks: int | None = None
 ) -> tuple[Config, DictConfig]:
-    """Raises ConfigError with every problem. Of a sweep, every name is checked, and the first job's values."""
+    """Compose and validate the overrides, and return the typed config with Hydra's.
+
+    Raises ConfigError with every problem. Of a sweep, every name is checked, and the first job's values.
+    """
     with _own_hydra():
         search = _search_path(config_dir)
         problems: list[str] = []
@@ -123,7 +129,7 @@ def _checked(text: str, search: list[str], problems: list[str], *, sweep: bool) 
 
 @contextlib.contextmanager
 def _own_hydra() -> Iterator[None]:
-    """The caller may be a Hydra application itself."""
+    """Initialise Hydra on our conf/ for the block, then restore the caller's, which may be a Hydra application."""
     outer = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:

@@ -17,15 +17,21 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Section(BaseModel):
+    """The base of every config section. Unknown keys are errors."""
+
     model_config = ConfigDict(extra="forbid", protected_namespaces=(), coerce_numbers_to_str=True)
 
 
 class Shape(Section):
+    """The size of a batch."""
+
     batch_size: Count | None = None
     seq_len: Count | None = None
 
 
 class ModelConfig(Section):
+    """Which model to run, and where its config and weights come from."""
+
     name: str = "auto"
     name_or_path: str | None = None
     revision: str | None = None
@@ -94,7 +100,7 @@ class Layout(Section):
 
 
 class BackendConfig(Section):
-    """Keys other than `name` are the arguments of `hydra.utils.instantiate`."""
+    """Which backend runs the job. Keys other than `name` are the arguments of `hydra.utils.instantiate`."""
 
     model_config = ConfigDict(extra="allow", serialize_by_alias=True)
 
@@ -103,6 +109,8 @@ class BackendConfig(Section):
 
 
 class CompileConfig(Section):
+    """Whether and how `torch.compile` is applied."""
+
     name: Literal["none", "inductor", "aot_eager", "cudagraphs"] = "none"
     # One of inductor's modes, such as max-autotune.
     mode: str | None = None
@@ -115,7 +123,7 @@ class CompileConfig(Section):
 
 
 class TaskConfig(Section):
-    """One set of keys for every task, so that a sweep over tasks can set any of them."""
+    """What the job does with the model. All tasks share these keys, so that a sweep over tasks can set any."""
 
     model_config = ConfigDict(serialize_by_alias=True)
 
@@ -153,12 +161,16 @@ class TaskConfig(Section):
 
 
 class DataConfig(Section):
+    """Where the inputs come from."""
+
     name: Literal["synthetic", "text", "prompts"] = "synthetic"
     path: str | None = None
     field: str = "text"
 
 
 class MeasureConfig(Section):
+    """How the job is timed."""
+
     warmup: CountOrZero = 1
     # 0 turns measurement off.
     repeats: CountOrZero = 3
@@ -169,6 +181,8 @@ class MeasureConfig(Section):
 
 
 class WandbConfig(Section):
+    """Where results are logged in Weights & Biases."""
+
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
     project: str = "parallelx"
     entity: str | None = None
@@ -177,11 +191,15 @@ class WandbConfig(Section):
 
 
 class SweepConfig(Section):
+    """What a multirun does after a failed job or an interruption."""
+
     fail_fast: bool = False
     resume: bool = True
 
 
 class Config(Section):
+    """The whole config of one job."""
+
     model: ModelConfig = ModelConfig()
     parallel: Layout = Layout()
     backend: BackendConfig = BackendConfig()

@@ -18,7 +18,10 @@ MOST_LOCAL_RANKS = 64
 
 
 def validate(values: dict[str, Any], *, cluster_ranks: int | None = None, combinations: bool = True) -> Config:
-    """`cluster_ranks` is how many torchrun or Slurm started. `combinations` also checks keys against each other."""
+    """Return the typed config, or raise ConfigError with every problem.
+
+    `cluster_ranks` is how many torchrun or Slurm started. `combinations` also checks keys against each other.
+    """
     values, problems = copy.deepcopy(values), []
     try:
         config = Config.model_validate(values)
@@ -34,6 +37,7 @@ def validate(values: dict[str, Any], *, cluster_ranks: int | None = None, combin
 
 
 def suggest(word: object, options: Iterable[str], template: str = "{}") -> str:
+    """A sentence that names the option closest to `word`, or lists them all if none is close."""
     options = sorted(options)
     close = difflib.get_close_matches(str(word), options, n=1, cutoff=0.6)
     return f"Did you mean {template.format(close[0])}?" if close else f"Choose from: {', '.join(options)}."

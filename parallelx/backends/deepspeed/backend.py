@@ -32,6 +32,8 @@ _SLOW_IMPORTS = (
 
 
 class DeepSpeedBackend(Backend):
+    """Runs a job on DeepSpeed's training, inference or pipeline engine, whichever the task and layout need."""
+
     has_float64 = False
     _is_hybrid = False
 
@@ -83,12 +85,17 @@ class DeepSpeedBackend(Backend):
         return engine
 
     def _is_inference(self, config: Config) -> bool:
-        """`init_inference` has no ZeRO-3, cannot give its weights back, and reads another kind of config."""
+        """Whether the job can use `init_inference`.
+
+        That has no ZeRO-3, cannot give its weights back, and reads another kind of config.
+        """
         needs_weights = task_does(config, "trains") or task_does(config, "exact")
         return not (needs_weights or config.parallel.zero == 3 or self.settings.ds_config)
 
 
 class DeepSpeedHybridBackend(DeepSpeedBackend):
+    """Runs a job that generates on DeepSpeed's hybrid engine, on the data axis only."""
+
     _is_hybrid = True
 
     def plan(self, config: Config, meta_model: Any, example: ModelInputs) -> Plan:

@@ -10,6 +10,8 @@ from parallelx.parallel.mesh import Mesh
 
 
 class HybridEngine(TrainingEngine):
+    """One rank of DeepSpeed's hybrid engine. Its notes say whether any kernels were injected."""
+
     title = "DeepSpeed's hybrid engine"
     advice = "backend=deepspeed runs the same loop without kernel injection"
 

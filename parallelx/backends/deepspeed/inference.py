@@ -11,6 +11,8 @@ from parallelx.parallel.mesh import Mesh
 
 
 class InferenceEngine(BaseEngine):
+    """One rank of a model that `deepspeed.init_inference` has wrapped."""
+
     def __init__(self, deepspeed: Any, job: Job, mesh: Mesh, model: Any) -> None:
         super().__init__(job, mesh, model)
         tensor: dict[str, Any] = {"tp_size": mesh.tensor.size}

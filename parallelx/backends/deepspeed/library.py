@@ -22,6 +22,7 @@ def import_deepspeed(device: str) -> Any:
 
 
 def start_deepspeed(mesh: Mesh, *, compiled_ops: bool) -> Any:
+    """Import DeepSpeed, initialise it on the existing process group, and return the module."""
     refuse_shared_gpu(mesh, "DeepSpeed")
     deepspeed = import_deepspeed(mesh.device.type)
     if not compiled_ops:

@@ -27,6 +27,8 @@ Message = tuple[torch.Tensor, ...]
 
 
 class PipelineEngine(TrainingEngine):
+    """One rank of DeepSpeed's pipeline engine, which runs one stage of our pipeline plan."""
+
     title = "DeepSpeed's pipeline engine"
 
     def __init__(self, deepspeed: Any, job: Job, mesh: Mesh, settings: Settings) -> None:
@@ -54,7 +56,10 @@ class PipelineEngine(TrainingEngine):
             )
 
     def module(self) -> nn.Module:
-        """Every stage has as many layers, so that a uniform partition gives each rank its own."""
+        """Build the `PipelineModule`.
+
+        Every stage has the same number of layers, so that a uniform partition gives each rank its own.
+        """
         pipe, places = self.deepspeed.pipe, self._placement.places
         held = {name: self._placement.parameter(name) for name in self._placement.held}
         tied = [name for name, place in places.items() if len(place.owners) > 1]
@@ -81,7 +86,10 @@ class PipelineEngine(TrainingEngine):
         return kept
 
     def run_backward(self, pieces: list[Piece], loss: OnOutput) -> None:
-        """This also updates. DeepSpeed takes the mean over micro-batches."""
+        """Run forward, backward and the optimizer step.
+
+        The loss is multiplied by the number of micro-batches, because DeepSpeed takes their mean.
+        """
         self._pieces, self._on_output = pieces, lambda index, output: loss(index, output) * len(pieces)
         self.wrapper.train_batch(self._numbers())
 
@@ -104,7 +112,10 @@ class PipelineEngine(TrainingEngine):
         return not self._own_modules.isdisjoint(ancestors(module))
 
     def _numbers(self) -> Iterator[tuple[Message, torch.Tensor]]:
-        """Every stage has the micro-batches, so DeepSpeed's loader only says which comes next."""
+        """A data iterator of micro-batch indices.
+
+        Every stage has the micro-batches, so DeepSpeed's loader only says which comes next.
+        """
         return (((_header(number, None),), torch.zeros(1)) for number in range(len(self._pieces)))
 
     def _run_stage(self, message: Message) -> Message | torch.Tensor:
@@ -119,7 +130,10 @@ class PipelineEngine(TrainingEngine):
         return self._on_output(number, output)
 
     def _pause_before_steps(self) -> None:
-        """`train_batch` runs the optimizer too, and has no hook at which the gradients could be read."""
+        """Wrap DeepSpeed's optimizer step so that the gradients can be read just before it.
+
+        `train_batch` runs the optimizer too, and has no hook for that.
+        """
         step = self.wrapper._take_model_step
 
         def inspected(*args: Any, **kwargs: Any) -> None:

@@ -49,7 +49,7 @@ class Settings:
     is_hybrid: bool
 
     def check(self, job: Job) -> None:
-        """Raises every problem at once."""
+        """Raise one ConfigError with every conflict between these settings and the job."""
         problems = list(self._offload_problems(job.config))
         ours, theirs = self._generated(job), self._users()
         for key, value in theirs.items():
@@ -63,6 +63,7 @@ class Settings:
             raise ConfigError(problems)
 
     def for_initialize(self, job: Job) -> dict[str, Any]:
+        """The config for `deepspeed.initialize`: ours, overridden by the user's keys that the job does not set."""
         flat = self._generated(job) | {key: value for key, value in self._users().items() if not _owner(key)}
         nested: dict[str, Any] = {}
         for key, value in flat.items():
@@ -128,7 +129,7 @@ class Settings:
 
 
 def zero_stage(job: Job) -> int:
-    """Stages 1 and 2 shard only what training needs."""
+    """The ZeRO stage to give DeepSpeed. Without training, 1 and 2 become 0: they shard only what training needs."""
     layout = job.config.parallel
     if job.trains and layout.pipeline > 1 and layout.data == 1:
         # On one data rank stage 1 shards nothing, and unlike stage 0 it clips by the norm over all pipeline stages.
@@ -137,12 +138,16 @@ def zero_stage(job: Job) -> int:
 
 
 def output_limit(job: Job) -> int:
+    """DeepSpeed's `max_out_tokens`: enough for the prompt and the new tokens."""
     prompt = (job.workload.prompts or {}).get("input_ids")
     return max(_SHORTEST_OUTPUT_LIMIT, job.workload.new_tokens + (0 if prompt is None else prompt.shape[1]))
 
 
 def save_config(job: Job, config: dict[str, Any]) -> None:
-    """From rank 0, and for the job's first trial only: the others run in wider dtypes."""
+    """Write DeepSpeed's config into the job's folder, from rank 0.
+
+    Only the job's first trial writes it: the others run in wider dtypes.
+    """
     written = job.scratch / FILE_NAME
     if torch.distributed.get_rank() == 0 and not written.exists():
         written.touch()

@@ -20,6 +20,8 @@ Select = Callable[[Any], torch.Tensor | None]
 
 
 class TrainingEngine(BaseEngine):
+    """One rank of a model that `deepspeed.initialize` has wrapped."""
+
     title, advice = "DeepSpeed", "try backend=torch"
 
     def __init__(self, deepspeed: Any, job: Job, mesh: Mesh, settings: Settings, model: Any) -> None:
@@ -50,7 +52,7 @@ class TrainingEngine(BaseEngine):
         self.set_training(False)
 
     def module(self) -> nn.Module:
-        """What DeepSpeed is given."""
+        """The module to pass to `deepspeed.initialize`."""
         return self.model
 
     def backward(self, loss: torch.Tensor, *, is_last: bool) -> None:
@@ -85,7 +87,7 @@ class TrainingEngine(BaseEngine):
         return self.deepspeed.utils.safe_get_full_grad(parameter) if parameter.requires_grad else None
 
     def held_parameters(self) -> list[torch.Tensor]:
-        """ZeRO-3 keeps a rank's share beside the parameter, which is then empty."""
+        """The parameters and their ZeRO-3 shards. ZeRO-3 keeps a shard beside its parameter, which is then empty."""
         self._release()
         parameters = list(self.model.parameters())
         return [each.data for each in parameters] + [each.ds_tensor for each in parameters if hasattr(each, "ds_id")]
@@ -103,7 +105,10 @@ class TrainingEngine(BaseEngine):
         return self._adamw
 
     def _watch_clipping(self) -> None:
-        """Without ZeRO, DeepSpeed computes the norm and drops it. This process has no other engine."""
+        """Patch DeepSpeed's `clip_grad_norm_` to record the norm, which it drops when there is no ZeRO.
+
+        The patch is global, but this process has no other engine.
+        """
         runtime = self.deepspeed.runtime.engine
         clip = runtime.clip_grad_norm_
 
@@ -114,7 +119,7 @@ class TrainingEngine(BaseEngine):
         runtime.clip_grad_norm_ = watched
 
     def _release(self) -> None:
-        """ZeRO-3 holds on to whole weights that it expects to need again."""
+        """Free the gathered weights that ZeRO-3 keeps because it expects to need them again."""
         if self.wrapper.zero_optimization_partition_weights():
             self.wrapper.empty_partition_cache()
 
@@ -135,7 +140,10 @@ class TrainingEngine(BaseEngine):
 
 
 def _join_tensor_shares(layer: Any, parameter: nn.Parameter, share: torch.Tensor) -> torch.Tensor:
-    """An AutoTP layer can only join its own parameters, in place, so `share` stands in for one meanwhile."""
+    """Gather the whole tensor from `share`, which is sharded like `parameter`.
+
+    An AutoTP layer can only gather its own parameters, in place, so `share` stands in for one meanwhile.
+    """
     own = parameter.data
     parameter.data = share.to(own.dtype)
     try:
