@@ -24,11 +24,15 @@ class Exchange:
 
 
 def widest_share(cut: Cut | None) -> float:
+    """The largest fraction of a tensor that any rank holds under `cut`."""
     return max(cut.widths) / cut.size if cut else 1.0
 
 
 class Division:
-    """Figures are those of the tensor and data rank with the largest share."""
+    """A traced pass under one layout: each operator's share of the work, its stage, and the collectives.
+
+    Figures are those of the tensor and data rank with the largest share.
+    """
 
     def __init__(self, run: Pass, plan: Plan, config: Config) -> None:
         self.run, self.trace, self.layout = run, run.trace, config.parallel

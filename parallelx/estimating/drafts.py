@@ -16,7 +16,10 @@ _FEW_TOKENS = 3
 
 
 class Drafts:
-    """A draft is never run: it skips the proof of all splits together, which takes a whole forward for each rank."""
+    """Makes and caches draft plans, which are for estimates and are never run.
+
+    A draft skips the proof of all splits together, which takes a whole forward for each rank.
+    """
 
     def __init__(self, meta_model: Any, example: ModelInputs) -> None:
         self._meta_model, self._example = meta_model, example
@@ -24,7 +27,7 @@ class Drafts:
         self._pipeline: dict[tuple, PipelinePlan] = {}
 
     def plan(self, layout: Layout) -> Plan:
-        """Raises what the planner does for a layout that the model cannot take."""
+        """The draft plan for `layout`. Raises what the planner does for a layout that the model cannot take."""
         stages = (layout.pipeline, layout.schedule, *(layout.stage_layers or []))
         if layout.pipeline > 1 and stages not in self._pipeline:
             self._pipeline[stages] = plan_stages(self._sketch, layout, self._units)

@@ -1,4 +1,4 @@
-"""The way into estimating: one job's memory and time under any layout."""
+"""The entry point for estimates: one job's memory and time under any layout."""
 
 import dataclasses
 import functools
@@ -21,12 +21,17 @@ _KERNEL_BYTES, _TRAINING_KERNEL_BYTES = 35 * 2**20, 90 * 2**20
 
 @dataclasses.dataclass
 class Estimate:
+    """A layout's predicted memory, for each pipeline rank, and its step time."""
+
     memory: list[PredictedMemory]
     seconds: float
 
 
 class Estimator:
-    """The job's own layout and plan are not read. `process_bytes` is what a CPU rank starts with."""
+    """Traces a job's model once, and estimates any layout from that trace.
+
+    The job's own layout and plan are not read. `process_bytes` is what a CPU rank starts with.
+    """
 
     def __init__(self, job: Job, meta_model: Any, process_bytes: int) -> None:
         self._job, self._meta_model, self._parameters = job, meta_model, Parameters(meta_model)

@@ -28,12 +28,18 @@ _MOST_DOUBLINGS, _MOST_TRIES = 16, 4
 
 
 def process_bytes() -> int:
-    """What a CPU rank starts with. Call it first thing in a phase, which is forked as the ranks are."""
+    """This process's resident set, as an estimate of what a CPU rank starts with.
+
+    Call it first thing in a phase, which is forked as the ranks are.
+    """
     return psutil.Process().memory_info().rss
 
 
 class Forecast:
-    """The job's own plan is not read, so it may be made before that exists."""
+    """Predicts a job's memory, refuses a job that cannot fit, and compares layouts.
+
+    The job's own plan is not read, so a forecast may be made before that exists.
+    """
 
     def __init__(self, job: Job, meta_model: Any, *, process_bytes: int, on_cluster: bool) -> None:
         self._job, self._config, self._meta_model = job, job.config, meta_model
@@ -52,7 +58,10 @@ class Forecast:
         return self._backend.plan(config, self._meta_model, self._job.workload.example)
 
     def predict(self, plan: Plan) -> list[PredictedMemory]:
-        """Empty where a prediction would cost more than it is worth, or cannot be made."""
+        """Predict the ranks' memory under `plan`.
+
+        Empty where that would cost more than it is worth, or cannot be done.
+        """
         config, layout = self._config, self._config.parallel
         if not (config.dry_run or config.device_memory_gb):
             is_clear = (
@@ -72,7 +81,7 @@ class Forecast:
             return []
 
     def findings(self, prediction: list[PredictedMemory]) -> list[str]:
-        """What a dry run says about its prediction."""
+        """The notes that a dry run reports about its prediction, such as whether the job fits."""
         backend = self._config.backend.name
         if not prediction:
             return [f"There is no prediction: only {backend} knows how it splits this model."]
@@ -100,7 +109,7 @@ class Forecast:
         return f"The job needs about {gigabytes(needed)} and does not fit in {self.budget}. {way_out}"
 
     def way_out(self, devices: int) -> str:
-        """The fastest layout that fits on `devices`, or else on the fewest doublings of them."""
+        """A sentence that names the fastest layout that fits on `devices`, or else on the fewest doublings of them."""
         assert self.budget is not None
         progress.report("looking for a layout that fits")
         budget, tries = self.budget, []

@@ -11,6 +11,8 @@ from parallelx.planning.plan import Plan
 
 @dataclass(frozen=True)
 class Held:
+    """One parameter on a pipeline rank, with its size in bytes."""
+
     name: str
     # After the tensor split, and before the data axis shards it.
     nbytes: float
@@ -22,6 +24,8 @@ class Held:
 
 
 class Parameters:
+    """The sizes, tied names and blocks of a model's parameters, read once for all layouts."""
+
     def __init__(self, meta_model: nn.Module) -> None:
         self.blocks = block_names(meta_model)
         blocks, parameters = set(self.blocks), dict(meta_model.named_parameters())

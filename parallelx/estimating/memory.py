@@ -53,7 +53,10 @@ def _highest(changes: Iterable[numpy.ndarray]) -> float:
 
 
 class MemoryModel:
-    """`process_bytes` is what a CPU rank needs before it has a model, and None for a GPU."""
+    """Predicts a rank's memory under one layout.
+
+    `process_bytes` is what a CPU rank needs before it has a model, and None for a GPU.
+    """
 
     def __init__(self, config: Config, parameters: Parameters, *, trains: bool, process_bytes: int | None) -> None:
         self._layout, self._parameters, self._trains, self._process = config.parallel, parameters, trains, process_bytes
@@ -61,7 +64,7 @@ class MemoryModel:
         self._shards = self._layout.data if self._layout.zero >= 2 else 1
 
     def predict(self, rank: int, held: list[Held], divisions: list[Division]) -> PredictedMemory:
-        """For the ranks of pipeline rank `rank`. Without divisions, activations are left out."""
+        """Predict the memory of the ranks at pipeline rank `rank`. Without divisions, activations are left out."""
         layout, is_cpu = self._layout, self._process is not None
         whole = sum(each.nbytes for each in held)
         weights = whole / self._shards + self._parameters.buffer_bytes
@@ -85,7 +88,7 @@ class MemoryModel:
         return PredictedMemory(rank * count, count, **{f"{name}_bytes": round(size) for name, size in parts.items()})
 
     def _loading(self, held: list[Held]) -> float:
-        """Blocks load first, and each is sharded once it is whole."""
+        """The peak bytes while the weights load. Blocks load first, and each is sharded once it is whole."""
         loaded, peak = 0.0, 0.0
         for _, members in itertools.groupby(sorted(held, key=lambda each: not each.block), lambda each: each.block):
             unit = 0.0
@@ -183,7 +186,10 @@ class MemoryModel:
             timeline.add("buffers", *zip(*passing, strict=True))
 
     def _gathered_weights(self, timeline: _Timeline, held: list[Held], division: Division) -> None:
-        """FSDP gathers into a buffer and copies out of it, and copies gradients into a buffer to reduce them."""
+        """Add FSDP's unsharded weights and its buffers to the timeline.
+
+        FSDP gathers into a buffer and copies out of it, and copies gradients into a buffer to reduce them.
+        """
         rest = [each.nbytes for each in held if not each.block]
         blocks = collections.Counter[str]()
         for each in held:

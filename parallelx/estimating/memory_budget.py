@@ -17,14 +17,19 @@ def gigabytes(nbytes: float) -> str:
 
 @dataclass(frozen=True)
 class MemoryBudget:
+    """The bytes available on one device or machine, which several ranks may share."""
+
     nbytes: float
-    # How many such memories the ranks are dealt out to; None where each rank has its own.
+    # How many such memories the ranks are spread over; None where each rank has its own.
     count: int | None
     description: str
 
     @classmethod
     def of(cls, config: Config, device_type: str, *, on_cluster: bool) -> "MemoryBudget | None":
-        """None for GPUs that this machine does not have. A cluster's ranks are given a device or a machine each."""
+        """The job's budget, or None for GPUs that this machine does not have.
+
+        A cluster's ranks are given a device or a machine each.
+        """
         if config.device_memory_gb:
             return cls(config.device_memory_gb * 1e9, None, "on each device (device_memory_gb)")
         if device_type == "cpu":
@@ -39,7 +44,7 @@ class MemoryBudget:
         return f"the {gigabytes(self.nbytes)} {self.description}"
 
     def needed(self, prediction: list[PredictedMemory]) -> float:
-        """Of one such memory. Forked ranks share most of what a process starts with."""
+        """The bytes needed on one device or machine. Forked ranks share most of what a process starts with."""
         ranks = sum(group.ranks for group in prediction)
         if self.count is None or ranks <= self.count:
             return max(group.peak_bytes for group in prediction)

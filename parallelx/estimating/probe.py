@@ -1,4 +1,4 @@
-"""Traces a job's model on one short row, and stretches the sizes to the job's length."""
+"""Traces a job's model on one short row, and scales the sizes up to the job's sequence length."""
 
 import copy
 import inspect
@@ -34,7 +34,7 @@ class Pass:
 
 
 def probe(job: Job, meta_model: nn.Module) -> list[Pass]:
-    """Raises Unsupported for a model whose `forward` needs real weights."""
+    """Trace each pass that the job makes. Raises Unsupported for a model whose `forward` needs real weights."""
     workload, passes = job.workload, []
     if workload.batches:
         passes.append(_pass(job, meta_model, workload.batches[0], trains=job.trains, new_tokens=0))
@@ -120,7 +120,10 @@ def _generation_arguments(model: Any) -> dict[str, Any]:
 
 
 def _mark_cache(recorder: Recorder, output: Any, prompt: int, new_tokens: int) -> None:
-    """Keys and values grow with each token, up to a sliding window. Recurrent and cross-attention states do not."""
+    """Record how much each tensor in the cache grows by the last token.
+
+    Keys and values grow with each token, up to a sliding window. Recurrent and cross-attention states do not.
+    """
     whole = output.get("past_key_values", output.get("cache_params"))
     growing = getattr(whole, "self_attention_cache", whole)
     for cache in (growing, getattr(whole, "cross_attention_cache", None)):

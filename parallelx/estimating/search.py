@@ -16,7 +16,10 @@ _WORTH_TIMING = 4
 
 
 def choose_layout(config: Config, surveyed: Surveyed, folder: Path, run: RunJob) -> Result:
-    """The chosen layout's own result, with what became of the others. Raises Unsupported if there is none to try."""
+    """Run the best candidates until one passes, and return its result with what became of the others.
+
+    Raises Unsupported if there is none to try.
+    """
     candidates, notes = surveyed.candidates, list(surveyed.notes)
     if candidates[0].status == "invalid":
         raise Unsupported(f"No layout suits this job. {candidates[0].name}: {candidates[0].reason}")
@@ -53,7 +56,10 @@ def choose_layout(config: Config, surveyed: Surveyed, folder: Path, run: RunJob)
 
 
 def _shortlist(fitting: list[Candidate], count: int) -> list[Candidate]:
-    """The cost model errs most between different meshes, so each has a turn before a second ZeRO stage does."""
+    """Pick at most `count` candidates to time.
+
+    The cost model errs most between different meshes, so each mesh is picked once before any gets a second ZeRO stage.
+    """
     slowest = _WORTH_TIMING * min((candidate.estimated_seconds or 0 for candidate in fitting), default=0)
     fitting = [candidate for candidate in fitting if (candidate.estimated_seconds or 0) <= slowest]
     first_of_mesh: dict[tuple[int, ...], Candidate] = {}

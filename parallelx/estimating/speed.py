@@ -11,7 +11,7 @@ from parallelx.estimating.holdings import Held
 
 @dataclass(frozen=True)
 class Rates:
-    """Of one device, per second: FLOP in float32 and in 16 bits, and bytes from memory and to a peer."""
+    """One device's throughput per second: FLOP in float32 and in 16 bits, and bytes from memory and to a peer."""
 
     flops: float
     half_flops: float
@@ -28,7 +28,7 @@ _CLIP_PASSES, _UPDATE_PASSES = 3, 7
 
 
 def step_seconds(config: Config, device_type: str, held: list[list[Held]], divisions: list[Division]) -> float:
-    """`held` is what each pipeline rank holds."""
+    """The estimated time of one step. `held` lists the parameters of each pipeline rank."""
     rates = RATES[device_type]
     flops = config.measure.peak_flops or (rates.half_flops if "16" in config.dtype else rates.flops)
     return sum(_Step(config, rates, flops, held, division).seconds() for division in divisions)
@@ -86,5 +86,5 @@ class _Step:
         return seconds + self._collective(2 * sum(each.nbytes for each in held if each.is_tied_across_stages), 2)
 
     def _collective(self, size: float, ranks: int, messages: int = 1) -> float:
-        """A ring's gather of `size` bytes. A sum is two of those."""
+        """The time of a ring all-gather of `size` bytes. An all-reduce is two of those."""
         return (ranks - 1) * (messages * self.rates.message_seconds + size / ranks / self.rates.link)

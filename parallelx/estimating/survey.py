@@ -12,6 +12,7 @@ from parallelx.utils import progress
 
 
 def survey(config: Config, folder: Path, scratch: Path, on_cluster: bool) -> Surveyed:
+    """Estimate every layout of `parallel.devices`, or of fewer devices if the model can take none of those."""
     baseline = process_bytes()
     job, meta_model = resolve_job(config, folder, scratch, notes=[])
     forecast = Forecast(job, meta_model, process_bytes=baseline, on_cluster=on_cluster)

@@ -26,7 +26,10 @@ NEVER = 2**31
 
 @dataclass
 class Allocation:
-    """Times are counted in operators. The size is for one row at the job's length."""
+    """One tensor's size and lifetime in a trace.
+
+    Times are counted in operators. The size is for one row at the job's length.
+    """
 
     born: int
     bytes: float
@@ -52,6 +55,8 @@ class Span:
 
 @dataclass
 class Trace:
+    """One recorded forward: its tensors, each operator's cost, and when each module and parameter is used."""
+
     # One record for each Allocation, with its fields.
     tensors: Any
     # For each operator: its FLOP for one row, and the bytes of the weights that it multiplies by.
@@ -67,12 +72,16 @@ class Trace:
 
 
 def stand_in(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+    """Zeros in place of a weight. A large one is a single expanded value, so it takes no memory."""
     repeated = torch.zeros((), dtype=dtype).expand(shape)
     return repeated if shape.numel() > _MOST_REAL_ELEMENTS else repeated.contiguous()
 
 
 class Recorder(TorchDispatchMode):
-    """The model's weights are stand-ins. `lengths` maps each probe length, a prime, to the job's own length."""
+    """Records a `Trace` of a model whose weights come from `stand_in`.
+
+    `lengths` maps each probe length, a prime, to the job's own length.
+    """
 
     def __init__(self, model: nn.Module, lengths: dict[int, int]) -> None:
         super().__init__()
@@ -94,7 +103,7 @@ class Recorder(TorchDispatchMode):
             self._calls[name].append(Span(starts.pop(), len(self._flops), size))
 
         def save(tensor: torch.Tensor) -> None:
-            """No backward follows, so the tensor is only marked, and freed like any other."""
+            """Mark a tensor as saved for backward. No backward follows, so it is freed like any other."""
             if allocation := self.allocation_of(tensor):
                 allocation.saved = True
 
@@ -109,7 +118,7 @@ class Recorder(TorchDispatchMode):
         return entry[0] if entry else None
 
     def trace(self) -> Trace:
-        """Whatever is still alive counts as the model's output."""
+        """The trace so far. Tensors that are still alive count as the model's output."""
         rows = [tuple(vars(allocation).values()) for allocation in self._allocations]
         records = numpy.rec.array(rows, dtype=list(Allocation.__annotations__.items()))
         flops, weight_bytes = numpy.array(self._flops), numpy.array(self._weight_bytes)
@@ -160,7 +169,10 @@ class Recorder(TorchDispatchMode):
         return count
 
     def _stretched(self, count: int) -> float:
-        """No width is a multiple of a probe length, so its powers in a count are the dims that run over tokens."""
+        """Scale an element or FLOP count from the probe lengths to the job's lengths.
+
+        No width is a multiple of a probe length, so its powers in a count are the dims that run over tokens.
+        """
         stretched = float(count)
         for probe, job in self._lengths.items():
             stretched *= (job / probe) ** ((count % probe == 0) + (count % probe**2 == 0))

@@ -34,7 +34,7 @@ def _processor() -> str:
 
 
 def _commit() -> str | None:
-    """Of parallelx itself, where it runs from a checkout."""
+    """The git commit of parallelx itself, where it runs from a checkout."""
     root = Path(__file__).parents[2]
     if not (root / ".git").exists():
         return None

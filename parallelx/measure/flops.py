@@ -11,7 +11,10 @@ from parallelx.parallel.comm.group import Group
 
 
 def training_flops(forward: Callable[[], object]) -> int:
-    """A backward takes twice the forward. Recomputation is not the model's work, and is not counted."""
+    """The FLOP of one forward and backward, taking the backward as twice the forward.
+
+    Recomputation is not the model's work, and is not counted.
+    """
     uncounted = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
     with FlopCounterMode(display=False, custom_mapping=uncounted) as counter:
         forward()
@@ -23,7 +26,7 @@ def _attention_flops(query: torch.Size, key: torch.Size, value: torch.Size, *_: 
 
 
 def peak_flops(dtype: torch.dtype, world: Group, device: torch.device) -> float:
-    """The best of a few large matrix products, with all ranks busy at once."""
+    """Measure one device's FLOP/s: the best of a few large matrix products, with all ranks busy at once."""
     size = 8192 if device.type == "cuda" else 256 if dtype.itemsize == 2 else 640
     matrix = torch.ones(size, size, dtype=dtype, device=device)
     return (

@@ -22,7 +22,7 @@ def peak_bytes(device: torch.device) -> int:
 
 
 def reset_peak(device: torch.device) -> None:
-    """Forget what the checks needed, which join whole tensors. Only Linux can do so for a process."""
+    """Reset the peak, so that it leaves out the checks, which gather whole tensors. On CPU this needs Linux."""
     gc.collect(1)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

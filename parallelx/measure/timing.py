@@ -17,6 +17,8 @@ from parallelx.utils import progress
 
 @dataclass
 class Timing:
+    """One rank's times in seconds. `rival` is the timing of the work that it is compared with."""
+
     warmup: list[float] = field(default_factory=list)
     repeats: list[float] = field(default_factory=list)
     collective_seconds: float | None = None
@@ -28,7 +30,7 @@ class Timing:
 
 
 def time_once(work: Callable[[], object], world: Group, device: torch.device) -> float:
-    """The ranks start together, and the clock stops when the device has finished."""
+    """Time one call of `work`. The ranks start together, and the clock stops when the device has finished."""
     world.barrier()
     _synchronise(device)
     start = time.perf_counter()
@@ -46,7 +48,10 @@ def time_work(
     device: torch.device,
     rival: Callable[[], object] | None = None,
 ) -> Timing:
-    """`work` and its `rival` take turns, so that a change in the machine's load falls on both."""
+    """Time the warm-up and repeats of `work`, and of `rival`, the work to compare it with.
+
+    The two take turns, so that a change in the machine's load falls on both.
+    """
     timing, clock = Timing(rival=Timing() if rival else None), world.clock
     spent, starved_before = [], _starved_seconds()
 
@@ -90,6 +95,7 @@ def spread(seconds: list[float]) -> float:
 
 
 def was_disturbed(timing: Timing) -> bool:
+    """Whether the process waited for a core for so long that its times cannot be trusted."""
     return timing.starved_seconds > 0.05 + 0.2 * sum(timing.warmup + timing.repeats)
 
 
