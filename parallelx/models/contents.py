@@ -22,7 +22,7 @@ _CHUNK = 2**16
 
 @dataclass
 class Contents:
-    """A checkpoint under the model's own names. It holds no paths, so it is valid on every machine."""
+    """Which stored key holds each of a model's tensors. It holds no paths, so it is valid on every machine."""
 
     # The stored key behind each name, in the order in which transformers loads them.
     keys: dict[str, str] = field(default_factory=dict)

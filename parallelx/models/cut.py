@@ -12,7 +12,7 @@ Ranges = tuple[tuple[int, int], ...]
 
 @dataclass(frozen=True)
 class Cut:
-    """Along `dim`, which has `size` entries, rank r holds `ranges[r]`, packed in that order.
+    """How a tensor is sharded: along `dim`, of `size` entries, rank r holds `ranges[r]`, packed in that order.
 
     Several ranges describe a fused weight. Ranks may overlap, as they do on a shared key/value head.
     """
@@ -27,6 +27,7 @@ class Cut:
 
     @classmethod
     def of_indices(cls, dim: int, size: int, indices: Iterable[Sequence[int]]) -> "Cut":
+        """The cut in which rank r holds the entries `indices[r]`."""
         return cls(dim, size, tuple(_runs(held) for held in indices))
 
     def along(self, dim: int) -> "Cut":
@@ -40,6 +41,7 @@ class Cut:
         return [self.width(rank) for rank in range(len(self.ranges))]
 
     def index(self, rank: int, device: torch.device | None = None) -> torch.Tensor:
+        """The indices along `dim` that `rank` holds."""
         return torch.cat([torch.arange(start, stop, device=device) for start, stop in self.ranges[rank]])
 
     def holders(self) -> torch.Tensor:

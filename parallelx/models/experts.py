@@ -27,6 +27,7 @@ class ExpertStack:
 
     @classmethod
     def of(cls, module: nn.Module) -> "ExpertStack | None":
+        """The module's stack of experts, or None if its parameters do not have those shapes."""
         shapes = {name: parameter.shape for name, parameter in module.named_parameters(recurse=False)}
         stacks = [name for name, shape in shapes.items() if len(shape) == 3 and min(shape) > 1]
         if len(stacks) < 2 or any(has_parameters(child) for child in module.children()):
@@ -47,6 +48,7 @@ class ExpertStack:
         return None
 
     def narrowed(self, name: str, shape: torch.Size) -> torch.Size:
+        """The shape of the parameter `name` with its inner width reduced to `narrow_width`."""
         if name not in self.dims:
             return shape
         dim, parts = self.dims[name]
@@ -54,7 +56,7 @@ class ExpertStack:
 
     @property
     def unit(self) -> int:
-        """Shares are multiples of this many features, so they are aligned in every dtype in which the whole is."""
+        """The granularity of a share, in features, which keeps it aligned in every dtype in which the whole is."""
         return math.gcd(self.width, ROW_ALIGNMENT // torch.bfloat16.itemsize)
 
     def cuts(self, width: int, ranks: int, *, interleaved: bool, unit: int = 1) -> dict[str, Cut]:

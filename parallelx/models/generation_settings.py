@@ -35,7 +35,7 @@ _NEUTRAL: dict[str, Any] = {
 
 
 def one_token_at_a_time(settings: GenerationConfig) -> dict[str, Any]:
-    """The arguments of `generate` that switch off what the verdict, which compares step by step, cannot follow."""
+    """The arguments of `generate` that switch off beam search and whatever else cannot be compared step by step."""
     return {"num_beams": 1} | {name: _NEUTRAL[name] for name in _set_aside(settings)}
 
 

@@ -1,4 +1,4 @@
-"""The released import path of the inputs that a task from outside is written against."""
+"""Re-exports the input types and helpers at their released import path, for tasks outside this package."""
 
 from parallelx.data.batch import IGNORED_LABEL, batch_rows, batch_tokens, place
 from parallelx.data.batch import ModelInputs as Batch

@@ -33,7 +33,7 @@ def follow_checkpoint(model: PreTrainedModel, contents: Contents, dtype: torch.d
 
 
 def widen_fragile_tensors(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Keep in float32 the tensors that `from_pretrained` would, had they come from a checkpoint."""
+    """Cast to float32 the tensors that `from_pretrained` would keep in it, had they come from a checkpoint."""
     is_fragile = _fragile_test(model, dtype)
     for name, names in aliases(model).items():
         if is_fragile(name):

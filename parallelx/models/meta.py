@@ -23,7 +23,7 @@ def build_meta_model(
     seed: int,
     contents_of: Callable[[PreTrainedModel], Contents] | None = None,
 ) -> PreTrainedModel:
-    """Parameters go to the meta device as they are made. Buffers stay real, since no checkpoint has them all.
+    """Construct a model with its parameters on the meta device. Buffers stay real, since no checkpoint has them all.
 
     Given `contents_of`, the model is left as `from_pretrained` would leave it after loading that checkpoint.
     """
@@ -50,7 +50,10 @@ def _unfinished() -> Iterator[None]:
 
 
 class _SkipInitialisers(TorchFunctionMode):
-    """On the meta device they do nothing, but take longer than all the rest of building a small model."""
+    """Skips weight initialisers on meta tensors.
+
+    There they do nothing, but take longer than all the rest of building a small model.
+    """
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in _INITIALISERS and (target := args[0] if args else kwargs["tensor"]).is_meta:

@@ -1,4 +1,4 @@
-"""Switches a model's training-time randomness, which two runs cannot share."""
+"""Switches dropout and a model's other training-time randomness on and off, since two runs cannot share it."""
 
 import contextlib
 import re
@@ -40,6 +40,8 @@ class FixedRates:
 
 
 class Rate(NamedTuple):
+    """One dropout rate or its like: the module or config that holds it, its name, and its configured value."""
+
     holder: Any
     name: str
     value: float
@@ -71,6 +73,7 @@ class Randomness:
         return any("layerdrop" in rate.name for rate in self.rates)
 
     def switch(self, *, on: bool) -> None:
+        """Restore every rate to its configured value, or set all but the `FixedRates` to 0."""
         self._on = on
         self.follow_mode()
         fixed = FixedRates.of(self._model)
@@ -86,6 +89,7 @@ class Randomness:
 
     @contextlib.contextmanager
     def as_configured(self) -> Iterator[None]:
+        """Restore the configured rates while the block runs."""
         was_on = self._on
         self.switch(on=True)
         try:
@@ -103,7 +107,10 @@ def batch_norms(model: nn.Module) -> list[nn.Module]:
 
 
 def set_training(model: nn.Module, training: bool) -> None:
-    """Batch norm keeps its running statistics: those of a split batch are not those of the whole one."""
+    """Set training or evaluation mode, but keep batch norm in evaluation.
+
+    It then uses its running statistics: those of a split batch are not those of the whole one.
+    """
     model.train(training)
     for module in batch_norms(model):
         module.eval()

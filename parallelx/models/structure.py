@@ -27,7 +27,10 @@ def is_plain_linear(module: nn.Module) -> bool:
 
 
 def _acts_as_linear(module: nn.Linear) -> bool:
-    """Subclasses of Linear range from a respelt matrix product to a whole router, so try one."""
+    """Whether a subclass of Linear computes a plain linear map, found by running it on a small input.
+
+    Subclasses range from a respelt matrix product to a whole router.
+    """
     probe = copy.copy(module)
     weight, bias, inputs = torch.arange(6.0).view(3, 2), torch.arange(3.0), torch.arange(8.0).view(1, 4, 2)
     probe._parameters = {"weight": nn.Parameter(weight), "bias": nn.Parameter(bias)}
@@ -128,7 +131,7 @@ def stored_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
 
 @contextlib.contextmanager
 def statistics_restored(model: nn.Module) -> Iterator[None]:
-    """For an extra forward in training mode, which must not count in batch norm's running statistics."""
+    """Restore batch norm's running statistics after the block, so that an extra training forward does not count."""
     norms = [module for module in model.modules() if module.training and vars(module).get("track_running_stats")]
     saved = [(buffer, buffer.clone()) for module in norms for buffer in module.buffers()]
     yield

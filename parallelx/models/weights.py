@@ -20,6 +20,8 @@ from parallelx.models.structure import aliases, assign, lookup, output_dim, owne
 
 
 class Weights(Protocol):
+    """A source of tensors by name."""
+
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, cut: Cut | None = None, rank: int = 0) -> torch.Tensor:
@@ -41,7 +43,10 @@ class HeldWeights:
 
 
 class RandomWeights:
-    """Seeded by name, so every process draws the same values. No bias is zero and no norm is one: those hide bugs."""
+    """Random weights, each seeded by its name, so that every process draws the same values.
+
+    No bias is zero and no norm is one: those hide bugs.
+    """
 
     _CHUNK = 2**22
 
@@ -64,7 +69,10 @@ class RandomWeights:
         return cut.take(self._rows(name, 0, shape[0]), rank)
 
     def _rows(self, name: str, start: int, stop: int) -> torch.Tensor:
-        """Rows come in chunks with a seed each, so a rank can draw its share of a large embedding alone."""
+        """Draw the rows [start, stop) of a weight.
+
+        Rows come in chunks with a seed each, so a rank can draw its share of a large embedding alone.
+        """
         shape = self._shapes[name] or (1,)
         step = max(1, self._CHUNK // max(1, math.prod(shape[1:])))
         first = start - start % step
@@ -192,4 +200,5 @@ def _convert(spec: ModelSpec, names: list[str], dtype: torch.dtype, scratch: Pat
 
 
 def weights_of(spec: ModelSpec, meta_model: nn.Module, scratch: Path) -> Weights:
+    """The source of the spec's weights: its checkpoint, or seeded random values."""
     return PretrainedWeights(spec, meta_model, scratch) if spec.pretrained else RandomWeights(meta_model, spec.seed)

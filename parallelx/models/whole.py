@@ -12,7 +12,10 @@ from parallelx.utils import progress
 
 
 def whole_model(spec: ModelSpec, dtype: torch.dtype) -> PreTrainedModel:
-    """A pretrained model comes from transformers' own loader, so the reference shares no reading code with ranks."""
+    """Build the unsplit model on the CPU.
+
+    A pretrained model comes from transformers' own loader, so the reference shares no reading code with ranks.
+    """
     read: Callable[[str], torch.Tensor]
     if spec.pretrained:
         model, missing = spec.from_pretrained(dtype)

@@ -22,7 +22,7 @@ _MOST_GUESSES = 100
 def guess_attributes(
     scope: nn.Module, heads: Heads, head_spans: list[tuple[int, int]], columns: list[Cut]
 ) -> Iterator[dict[str, list[int]]]:
-    """Sets of attribute values for each rank, likeliest first."""
+    """Yield guesses, likeliest first, at which attributes to change and at each rank's values for them."""
     if heads.size == 1:
         yield {}
     per_group = heads.count // heads.groups

@@ -39,7 +39,10 @@ class _Probe:
 
 
 def check_backward(sketch: Sketch, proof: Proof, splits: list[Split]) -> None:
-    """Raises WrongSplit. `splits` are the paired ones, and hold forward."""
+    """Raise WrongSplit unless gradients are summed exactly where they have to be.
+
+    `splits` are the paired ones, and have passed the forward proof.
+    """
     if not splits:
         return
     with contextlib.ExitStack() as stack, torch.enable_grad(), torch.random.fork_rng(devices=[]):

@@ -1,4 +1,4 @@
-"""Finds the linear layers that could split together: columns that feed one row and nothing else."""
+"""Finds Megatron-style pairs: column-parallel linear layers that feed one row-parallel layer and nothing else."""
 
 import collections
 from dataclasses import dataclass
@@ -9,7 +9,10 @@ from parallelx.planning.flow import Flow
 
 @dataclass(frozen=True)
 class Pair:
-    """Names are relative to `scope`, the smallest module that holds all the layers."""
+    """A row-parallel layer and the column-parallel layers that feed it.
+
+    Names are relative to `scope`, the smallest module that holds all the layers.
+    """
 
     scope: str
     row: str
@@ -24,7 +27,10 @@ class Pair:
 
 
 def find_pairs(flow: Flow, linears: set[str], blocks: set[str]) -> list[Pair]:
-    """`linears` are the layers that may be split. They can appear in several pairs, of which one can be used."""
+    """Find the candidate pairs among `linears`, the layers that may be split.
+
+    A layer can appear in several pairs, of which one can be used.
+    """
     inputs: dict[str, dict[str, bool]] = collections.defaultdict(dict)
     readers: dict[str, set[str | None]] = collections.defaultdict(set)
     for call in [*flow.calls, None]:

@@ -18,7 +18,10 @@ from parallelx.utils.trees import map_tensors, tensors
 
 @dataclass(frozen=True)
 class Source:
-    """A parameter (no call), one of the tensors that a call returned, or any other that it made (no output)."""
+    """Where a value comes from.
+
+    That is a parameter (no `call`), one of the tensors that a call returned, or any other that it made (no `output`).
+    """
 
     name: str
     call: Call | None = None
@@ -26,7 +29,9 @@ class Source:
 
 
 class Flow(TorchDispatchMode):
-    """Every tensor is marked with the sources it was computed from; a call's outputs start afresh.
+    """The data flow of one forward between the modules `nodes`.
+
+    Every tensor is marked with the sources it was computed from; a call's outputs start afresh.
 
     Marks follow operators rather than the autograd graph, so they also see integers and detached values.
     They sit on storages, so a write through a view marks the base. A mark is a bit set over `_sources`.

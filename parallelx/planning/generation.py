@@ -77,7 +77,7 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_warnings() -> Iterator[None]:
-    """What `generate` has to say about the planner's prompt is of no use to the user."""
+    """Silence warnings: what `generate` has to say about the planner's prompt is of no use to the user."""
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:

@@ -22,7 +22,7 @@ from parallelx.utils.trees import tensors
 
 
 def prove_plan(model: nn.Module, sketch: Sketch, planner: TensorPlanner, plan: TensorPlan) -> None:
-    """Raises WrongSplit."""
+    """Raise WrongSplit unless a user's tensor plan keeps the rules and is right both forward and backward."""
     check_rules(model, plan)
     pairs = [split for split in plan.splits if split.kind == "paired"]
     proof = Proof(sketch, sketch.run, plan.ranks)
@@ -46,7 +46,10 @@ def prove_plan(model: nn.Module, sketch: Sketch, planner: TensorPlanner, plan: T
 
 
 def _check_pairs_ran(sketch: Sketch, proof: Proof, pairs: list[Split]) -> None:
-    """A pair that did not run, such as an idle expert, is proved only by a like module with the same split."""
+    """Raise WrongSplit for a pair that the proof did not cover.
+
+    One that did not run, such as an idle expert, is proved only by a module of the same class with the same split.
+    """
     kinds = {
         (scope, f"{scope}.{split.row}"): (
             type(sketch.model.get_submodule(scope)),
@@ -96,8 +99,11 @@ def _nan_share(whole: Any, cut: Cut) -> Any:
 
 
 def _check_experts(sketch: Sketch, planner: TensorPlanner, split: Split, scope: str) -> None:
-    """The planner proves how the weights are packed. Any division of the inner features then holds, if all the
-    weights follow it."""
+    """Raise WrongSplit unless a user's split of stacked experts is right.
+
+    The planner proves how the weights are packed. Any division of the inner features then holds, if all the weights
+    follow it.
+    """
     if scope not in sketch.experts:
         raise WrongSplit(scope, "it is not a stack of experts. Remove the split, or give it another kind.")
     try:

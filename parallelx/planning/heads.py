@@ -16,12 +16,14 @@ from parallelx.planning.find_pairs import Pair
 
 
 class Unsplittable(Exception):
-    """Why some layers cannot be split together, in words for the plan."""
+    """Raised when some layers cannot be split together. The message is the reason that the plan gives."""
 
 
 @dataclass(frozen=True)
 class Heads:
-    """The row's input is `count` heads of `size` features. The heads in one of `groups` share keys and values.
+    """The head structure of a row layer's input: `count` heads of `size` features.
+
+    The heads in one of `groups` share keys and values.
 
     In an MLP every feature is a head and a group of its own.
     """
@@ -48,7 +50,10 @@ class Heads:
 
 
 class Dependence:
-    """One run of a scope, with the graph kept from the row's input back to everything that it comes from."""
+    """Finds by autograd what each feature of the row layer's input depends on.
+
+    It runs the scope once, and keeps the graph from the row's input back to everything that it comes from.
+    """
 
     def __init__(self, scope: nn.Module, pair: Pair, arguments: dict[str, Any], run: Callable[[dict], Any]) -> None:
         self._pair = pair
@@ -86,6 +91,7 @@ class Dependence:
         return self._reached([self._inputs[self._pair.row][..., start:stop]])
 
     def of_columns(self) -> dict[str, torch.Tensor]:
+        """Like `of`, for the inputs of the column layers."""
         return self._reached([self._inputs[name] for name in self._pair.columns if self._inputs[name].requires_grad])
 
     def _reached(self, outputs: list[torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -103,6 +109,8 @@ class Dependence:
         return reached
 
     def heads(self) -> Heads:
+        """Infer the heads and key/value groups from which column outputs the row's features share."""
+
         def features(index: int) -> torch.Tensor:
             reached = self.of(index, index + 1)
             return torch.cat([reached[name] for name in self._pair.columns])

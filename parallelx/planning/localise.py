@@ -17,7 +17,10 @@ from parallelx.planning.plan import Argument, Split
 def localise(
     scope: nn.Module, split: Split, rank: int, enter: Callable[[torch.Tensor], torch.Tensor] = lambda whole: whole
 ) -> contextlib.ExitStack:
-    """Set the split's attributes and cut its arguments, after `enter`. Closing the returned stack undoes both."""
+    """Set the split's attributes to the rank's values, and hook the module to cut its arguments after `enter`.
+
+    Closing the returned stack undoes both.
+    """
     undo = contextlib.ExitStack()
     for path, values in split.attributes.items():
         *parents, name = path.split(".")

@@ -14,7 +14,7 @@ GENERATION = ".generate"
 
 @dataclass
 class Argument:
-    """A tensor with an entry per head that a module is handed, such as a position bias."""
+    """How to split a module's argument that has an entry per head, such as a position bias."""
 
     cut: Cut
     # The dim runs over the batch and the heads together.
@@ -47,6 +47,8 @@ class Split:
 
 @dataclass
 class TensorPlan:
+    """The tensor-parallel splits of a model, and the reasons for what is not split in the best way."""
+
     ranks: int
     splits: list[Split]
     # Matrices that stay whole on every rank, under the reason.
@@ -58,11 +60,14 @@ class TensorPlan:
         return {join(scope, name): cut for s in self.splits for scope in s.scopes for name, cut in s.cuts.items()}
 
     def shared(self) -> set[str]:
+        """The full names of the replicated parameters whose gradients are summed over the ranks."""
         return {join(scope, name) for split in self.splits for scope in split.scopes for name in split.shared}
 
 
 @dataclass
 class Stage:
+    """One pipeline stage: its rank, the module calls that it runs, and the parameters that it holds."""
+
     rank: int
     calls: list[Call]
     blocks: int
@@ -75,6 +80,8 @@ class Stage:
 
 @dataclass
 class PipelinePlan:
+    """A model's pipeline stages, in the order in which they run."""
+
     stages: list[Stage]
     # The encoder, which `generate` calls on its own.
     encoder: str | None = None
@@ -92,5 +99,7 @@ class PipelinePlan:
 
 @dataclass
 class Plan:
+    """The tensor and pipeline plans of a model. Each is None where parallelx does not split along that axis."""
+
     tensor: TensorPlan | None = None
     pipeline: PipelinePlan | None = None

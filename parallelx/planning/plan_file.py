@@ -41,7 +41,7 @@ def to_yaml(plan: Plan) -> str:
 
 class _Dumper(yaml.SafeDumper):
     def represent_list(self, data: Any) -> yaml.SequenceNode:
-        """Ranges on one line, however deeply they nest."""
+        """Write a list of ranges on one line, however deeply they nest."""
         return self.represent_sequence(
             "tag:yaml.org,2002:seq", data, flow_style=not any(isinstance(item, dict) for item in data)
         )
@@ -51,7 +51,7 @@ _Dumper.add_representer(list, _Dumper.represent_list)
 
 
 def read_tensor_plan(path: Path, ranks: int, shapes: dict[str, tuple[int, ...]]) -> TensorPlan:
-    """`shapes` are those of the model's parameters, under all their names."""
+    """Read a tensor plan from YAML and check it against `shapes`, the parameters' shapes under all their names."""
     try:
         splits = _SPLITS.validate_python(yaml.safe_load(path.read_bytes())["tensor"]["splits"])
     except ValidationError as error:

@@ -21,14 +21,17 @@ _FIELDS = {
 
 
 class WrongSplit(Exception):
-    """What is wrong with the split of a module, and the fix."""
+    """Raised for a wrong split in a user's plan. The message names the module, the fault and the fix."""
 
     def __init__(self, scope: str, why: str) -> None:
         super().__init__(f"the split of {scope} is wrong, for {why}")
 
 
 def check_rules(model: nn.Module, plan: TensorPlan) -> None:
-    """Raises WrongSplit. The model has every parameter that the plan cuts, in the size that the plan gives."""
+    """Raise WrongSplit for the first rule that the plan breaks.
+
+    The model must have every parameter that the plan cuts, in the size that the plan gives.
+    """
     blocks = set(block_names(model))
     for split in plan.splits:
         for scope in split.scopes:
@@ -98,7 +101,7 @@ def _check_single(module: nn.Module, split: Split, scope: str) -> None:
 
 
 def _check_outputs(layer: nn.Module, cuts: dict[str, Cut], prefix: str, scope: str) -> None:
-    """A layer that computes a share of its outputs has its weight and its bias cut alike, along them."""
+    """Check that a layer which computes a share of its outputs has its weight and bias cut alike, along them."""
     for name, expected in column_cuts(layer, cuts[f"{prefix}weight"], prefix).items():
         if name.endswith("weight") and cuts[name].dim != expected.dim:
             raise WrongSplit(scope, f"{name} must be cut along the layer's outputs. Set its dim to {expected.dim}.")

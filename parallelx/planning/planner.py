@@ -1,4 +1,4 @@
-"""The way into planning."""
+"""The entry point for planning: from a model and a layout to a `Plan`."""
 
 from pathlib import Path
 

@@ -24,7 +24,7 @@ Enter = Callable[[str, torch.Tensor], torch.Tensor]
 
 
 class Proof:
-    """Runs `run`, the whole sketch or one of its modules, unsplit once and then as each rank of any splits.
+    """Checks splits by running `run`, the whole sketch or one of its modules, unsplit once and then as each rank.
 
     A rank's partial output is set aside and the unsplit output passed on, as the sum over ranks would be.
     """
@@ -127,6 +127,7 @@ class Proof:
 
 
 def close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Whether the tensors have one shape and agree in relative norm, within the proof's tolerance."""
     if actual.shape != expected.shape:
         return False
     # Some heads rule tokens out with -inf. A NaN on either side proves nothing, and fails.

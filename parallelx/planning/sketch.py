@@ -43,6 +43,11 @@ class LowRank:
 
 
 class Sketch:
+    """A cheap copy of a model for the planner to run, with cropped inputs.
+
+    Linear layers become low-rank random products, and other weights are views of a few random values.
+    """
+
     def __init__(self, model: nn.Module, example: ModelInputs, dtype: torch.dtype = torch.float64) -> None:
         self._offsets, self._dtype = random.Random(0), dtype
         longest = max(sum(parameter.shape) for parameter in model.parameters())
@@ -75,7 +80,7 @@ class Sketch:
 
     @classmethod
     def of(cls, model: nn.Module, example: ModelInputs) -> "Sketch":
-        """The best sketch that runs.
+        """Build a sketch in the first dtype and mode in which it runs: float64 before float32.
 
         For training it takes the training path, where BigBird, for one, gives each head its own random blocks; but
         some models train only at lengths that the cropped inputs do not have. A few cannot run in float64.
@@ -163,5 +168,6 @@ def without_cache(model: Any) -> dict[str, Any]:
 
 
 def cannot_plan(error: Exception) -> Unsupported:
+    """The Unsupported to raise when the model's forward fails on a sketch."""
     cause = f"{type(error).__name__}: {first_line(error)}"
     return Unsupported(f"The model's forward fails on the planner's inputs ({cause}).")

@@ -22,7 +22,10 @@ _EXACT = 1e-12
 
 
 def split_pair(sketch: Sketch, flow: Flow, pair: Pair, arguments: dict[str, Any], ranks: int) -> Split:
-    """`arguments` are those of one real call of the pair's scope. Raises Unsplittable."""
+    """Derive and prove the split of a pair, or raise Unsplittable.
+
+    `arguments` are those of one real call of the pair's scope.
+    """
     scope = sketch.model.get_submodule(pair.scope)
     try:
         dependence = Dependence(scope, pair, arguments, lambda given: scope(**given))
@@ -59,7 +62,10 @@ def split_pair(sketch: Sketch, flow: Flow, pair: Pair, arguments: dict[str, Any]
 
 
 def _without_harmful_attributes(split: Split, proof: Proof) -> Split:
-    """A number that equals a head count by chance, and whose effect a norm all but cancels, gets past the proof."""
+    """Drop each attribute whose removal more than halves the proof's error.
+
+    A number that equals a head count by chance, and whose effect a norm all but cancels, gets past the proof.
+    """
     error = proof.error
     for path in list(split.attributes):
         fewer = dataclasses.replace(split, attributes={key: v for key, v in split.attributes.items() if key != path})

@@ -24,7 +24,10 @@ _EMBEDDING_COST = 0.1
 
 
 def follow_units(sketch: Sketch) -> tuple[Flow, collections.Counter[str]]:
-    """What each unit reads and costs, which no layout changes."""
+    """Run the sketch, and return what each unit reads and costs, which no layout changes.
+
+    A unit is a module that runs on one stage only.
+    """
     units = _units(sketch)
     costs: collections.Counter[str] = collections.Counter()
     try:
@@ -37,6 +40,7 @@ def follow_units(sketch: Sketch) -> tuple[Flow, collections.Counter[str]]:
 def plan_stages(
     sketch: Sketch, layout: Layout, followed: tuple[Flow, collections.Counter[str]] | None = None
 ) -> PipelinePlan:
+    """Cut the model into stages of balanced cost, or at `stage_layers`. `followed` is from `follow_units`."""
     model, (flow, costs) = sketch.model, followed or follow_units(sketch)
     layers = _layers(flow.calls, set(sketch.blocks))
     repeats = collections.Counter(name for _, name, _ in flow.calls)
@@ -99,7 +103,7 @@ def _follow_generation(sketch: Sketch, inputs: ModelInputs) -> Flow | None:
 
 
 def _placed_alike(flow: Flow, planned: list[list[Call]]) -> list[list[Call]]:
-    """The calls of another flow by stage: where they are planned, or else with the call before them."""
+    """Assign another flow's calls to stages: where they are planned, or else with the call before them."""
     stage_of = {call[1:]: index for index, stage in enumerate(planned) for call in stage}
     planned_counts = collections.Counter(name for name, _ in stage_of)
     counts = collections.Counter(name for _, name, _ in flow.calls)
@@ -164,7 +168,10 @@ def _layers(calls: list[Call], blocks: set[str]) -> list[list[Call]]:
 
 
 def _allowed_cuts(flow: Flow, layers: list[list[Call]]) -> list[int]:
-    """Only what a call returns can be sent on. Layers that share a value any other way must stay together."""
+    """The layers at which a new stage may start.
+
+    Only what a call returns can be sent on. Layers that share a value any other way must stay together.
+    """
     layer_of = {call: index for index, layer in enumerate(layers) for call in layer}
     allowed = set(range(1, len(layers)))
     for call, index in [*layer_of.items(), (None, len(layers) - 1)]:

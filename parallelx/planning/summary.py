@@ -31,6 +31,7 @@ def plan_metrics(plan: Plan, model: nn.Module) -> dict[str, float]:
 
 
 def summarise(plan: Plan, model: nn.Module) -> list[str]:
+    """Notes for the result, where the tensor plan leaves a rank too many weights or splits layers singly."""
     if plan.tensor is None:
         return []
     notes = []

@@ -29,6 +29,8 @@ from parallelx.utils.trees import tensors
 
 
 class TensorPlanner:
+    """Derives tensor-parallel plans from the data flow of one forward of a sketch."""
+
     def __init__(self, sketch: Sketch, ranks: int) -> None:
         self._sketch, self._ranks = sketch, ranks
         self._model = sketch.model
@@ -56,11 +58,12 @@ class TensorPlanner:
         }
 
     def draft(self, ranks: int) -> TensorPlan:
-        """For any number of ranks, and only for estimates: each split is proved alone, not within the whole model."""
+        """A quick plan for `ranks`, only for estimates: each split is proved alone, not within the whole model."""
         self._ranks, self._reasons = ranks, {}
         return self._completed(self._paired())
 
     def derive(self) -> TensorPlan:
+        """The plan to run. Its pairs are also proved within the whole model, and in decoding where that can differ."""
         splits = self._paired()
         proof = Proof(self._sketch, self._sketch.run, self._ranks)
         self._drop_wrong(splits, proof, "its split holds alone, but not within the whole model")
@@ -126,7 +129,10 @@ class TensorPlanner:
         return splits
 
     def _refuse_idle_selection(self, pair: Pair) -> None:
-        """Sparse attention keeps every key of a short input, so a proof on one says nothing of how it picks keys."""
+        """Raise Unsplittable if the pair's heads would select keys on longer inputs than the planner's.
+
+        Sparse attention keeps every key of a short input, so a proof on one says nothing of how it picks keys.
+        """
         columns = {join(pair.scope, name) for name in pair.columns}
 
         def from_columns(values: list[torch.Tensor]) -> bool:
@@ -159,7 +165,7 @@ class TensorPlanner:
         return splits
 
     def _single_layers(self, taken: Any) -> list[Split]:
-        """Embeddings, the head, and block layers that are in no pair. Tied layers split together or not at all."""
+        """Split the embeddings, the head, and block layers in no pair. Tied layers split together or not at all."""
         cuts: dict[str, Cut] = {}
         for name, module in self._model.named_modules():
             if f"{name}.weight" in self._aliases and f"{name}.weight" not in taken and self._splits_alone(name, module):

@@ -1,4 +1,4 @@
-"""Tiny twins: configs of the same architecture as a real model, small enough to run in a blink."""
+"""Tiny twins: configs of the same architecture as a real model, with a few narrow layers so that they run fast."""
 
 import copy
 from collections.abc import Iterator

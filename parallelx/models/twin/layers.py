@@ -75,7 +75,7 @@ def _trait(name: str, value: Any, layer: int, depth: int) -> Hashable:
 
 
 def _choose(kinds: list[tuple[Hashable, ...]], layers: int) -> list[int]:
-    """The first layer of each kind, then later ones whose kinds take turns, in the model's order."""
+    """The layers to keep, in the model's order: the first of each kind, then later ones whose kinds take turns."""
     kept = [layer for layer, kind in enumerate(kinds) if kinds.index(kind) == layer]
     while len(kept) < layers:
         later = range(max(kept) + 1, len(kinds))
@@ -98,7 +98,7 @@ def _for_kept_layers(name: str, value: Any, kept: list[int], depth: int) -> Any:
 
 
 def _shorter_periods(fields: dict[str, Any]) -> dict[str, Any]:
-    """Make 'every nth layer' happen within the twin."""
+    """Shorten each 'every nth layer' period, so that it occurs within the twin's few layers."""
     changes = {}
     for name, period in fields.items():
         if _PERIOD.fullmatch(name) and type(period) is int and period > 2:

@@ -88,7 +88,7 @@ def smaller_sizes(fields: dict[str, Any], hidden_sizes: Collection[int | None] =
 
 
 def smaller_overrides(overrides: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
-    """One layer's own settings. A head or window that is larger than in the other layers stays larger."""
+    """Shrink one layer's own settings. A head or window that is larger than in the other layers stays larger."""
     smaller = overrides | {name: size for name, size in smaller_sizes(fields | overrides).items() if name in overrides}
     for name in ("head_dim", "sliding_window"):
         if fields.get(name) and (overrides.get(name) or 0) > fields[name] and "qk_rope_head_dim" not in fields:
