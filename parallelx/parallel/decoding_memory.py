@@ -9,7 +9,10 @@ from parallelx.parallel.comm.serialize import aligned
 
 
 class DecodingMemory:
-    """One mapping in huge pages. With 4 KiB pages, looking up addresses takes up to a tenth of a token's time."""
+    """Allocates weights from one mapping in huge pages.
+
+    With 4 KiB pages, looking up addresses takes up to a tenth of a token's time.
+    """
 
     def __init__(self, sizes: list[int]) -> None:
         self._memory = mmap.mmap(-1, max(1, sum(map(aligned, sizes))), flags=mmap.MAP_PRIVATE)

@@ -18,7 +18,10 @@ _ENOUGH_ROWS = 512
 
 
 def deferrable_linear(layer: Any, input: torch.Tensor, bias: torch.Tensor | None, *, transposed: bool) -> torch.Tensor:
-    """At whatever width the layer's weight has. Conv1D's weight is `transposed`."""
+    """Apply a linear layer, at whatever width its weight has, deferring the weight's gradient where that is on.
+
+    Conv1D's weight is `transposed`.
+    """
     weight = layer.weight
     deferred = None if torch.compiler.is_compiling() else layer.__dict__.get("deferred_grads")
     if deferred is None or not torch.is_grad_enabled() or not _is_plain(weight):
@@ -31,12 +34,16 @@ def deferrable_linear(layer: Any, input: torch.Tensor, bias: torch.Tensor | None
 
 
 def use_deferrable_linear(layer: Any) -> None:
+    """Replace the layer's `forward` with `deferrable_linear`."""
     transposed = output_dim(layer) == 1
     layer.forward = lambda input: deferrable_linear(layer, input, layer.bias, transposed=transposed)
 
 
 class DeferredWeightGrads:
-    """With `on_request`, no weight gradient is computed during the backward, only by `catch_up`."""
+    """Queues the inputs and output gradients of linear layers, and computes weight gradients from them in batches.
+
+    With `on_request`, no weight gradient is computed during the backward, only by `catch_up`.
+    """
 
     def __init__(self, model: nn.Module, *, on_request: bool) -> None:
         self.on_request = on_request
@@ -51,7 +58,7 @@ class DeferredWeightGrads:
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
-        """When this ends, every parameter's `grad` is complete."""
+        """Defer weight gradients while the block runs. When it ends, every parameter's `grad` is complete."""
         # An embedding's gradient is a few rows. On CUDA, summing those has no fixed order, and replicas would drift.
         sparse = [
             embedding
@@ -71,7 +78,7 @@ class DeferredWeightGrads:
                 embedding.weight.grad = embedding.weight.grad.to_dense()
 
     def add(self, weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
-        """The weight's gradient is to grow by `left.T @ right`."""
+        """Queue `left.T @ right` to be added to the weight's gradient."""
         # Rows that complete a set wait for the next micro-batch. After the last, all stages then work at once.
         if not self.on_request:
             self._compute(weight, _ENOUGH_ROWS)
@@ -80,6 +87,7 @@ class DeferredWeightGrads:
             self._compute(weight, _ENOUGH_ROWS)
 
     def catch_up(self, least_rows: int = _ENOUGH_ROWS) -> None:
+        """Compute the queued gradient of each weight that has at least `least_rows` rows waiting."""
         for weight in list(self._waiting):
             self._compute(weight, least_rows)
 
@@ -133,6 +141,9 @@ class _DeferredLinear(torch.autograd.Function):
 
 
 def _is_plain(weight: torch.Tensor) -> bool:
-    """A weight with a hook, or one computed from another, must get its gradient from autograd."""
+    """Whether the weight's gradient may be deferred.
+
+    A weight with a hook, or one computed from another, must get its gradient from autograd.
+    """
     has_hooks = weight._backward_hooks or weight._post_accumulate_grad_hooks
     return type(weight) is nn.Parameter and weight.requires_grad and not has_hooks

@@ -36,6 +36,7 @@ class RandomStreams:
 
     @contextlib.contextmanager
     def piece(self, data_rank: int, index: int) -> Iterator[None]:
+        """Seed the generators for one micro-batch while the block runs, and then restore the caller's states."""
         if self.seed is None:
             yield
             return
@@ -74,7 +75,10 @@ def set_generator_states(states: dict[str, Any], device: torch.device) -> None:
 
 
 def separate_dropout(model: nn.Module, plan: TensorPlan, rank: int, device: torch.device) -> None:
-    """Otherwise heads on different ranks would drop alike, and uneven shares would put the ranks out of step."""
+    """Give each tensor rank its own random stream between a pair's column layers and its row layer.
+
+    Otherwise heads on different ranks would drop alike, and uneven shares would put the ranks out of step.
+    """
     for split in plan.splits:
         for name in split.scopes if split.kind == "paired" else []:
             scope, stream = model.get_submodule(name), _OwnStream(device, rank)

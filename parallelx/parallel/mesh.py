@@ -17,7 +17,10 @@ from parallelx.utils.cores import usable_cores
 
 
 class Mesh:
-    """Made by all ranks together, once the default process group exists. One rank alone needs none."""
+    """The device mesh as one rank sees it: a `Group` for the world and for each axis.
+
+    All ranks make it together, once the default process group exists. One rank alone needs none.
+    """
 
     def __init__(self, layout: Layout, device: torch.device, *, shared_memory: bool = True) -> None:
         ranks = dist.get_world_size() if dist.is_initialized() else 1
@@ -37,7 +40,7 @@ class Mesh:
 
     @functools.cached_property
     def device_mesh(self) -> DeviceMesh:
-        """Has only the axes that split."""
+        """torch's `DeviceMesh`, with only the axes that have more than one rank."""
         sizes = {name: size for name in MESH_ORDER if (size := self.layout.sizes[name]) > 1}
         return init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 

@@ -1,4 +1,4 @@
-"""Where every parameter lives, and the operations that need to know: loading, joining, tying and the norm."""
+"""Which ranks hold each parameter, and what depends on that: loading, gathering, tied gradients and the norm."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -20,6 +20,8 @@ from parallelx.utils import progress
 
 @dataclass(frozen=True)
 class Place:
+    """One parameter's whole shape and dtype, its tensor-parallel cut, and the pipeline ranks that hold it."""
+
     # Tied weights have several names; the first is the one in use everywhere else.
     names: list[str]
     shape: torch.Size
@@ -36,7 +38,7 @@ class Place:
 
 
 def places_of(model: nn.Module, plan: Plan) -> dict[str, Place]:
-    """`model` is not split yet."""
+    """Each parameter's `Place` under `plan`. `model` must not be split yet."""
     cuts = plan.tensor.cuts() if plan.tensor else {}
     owners = plan.pipeline.owners() if plan.pipeline else {}
     places = {}
@@ -47,7 +49,10 @@ def places_of(model: nn.Module, plan: Plan) -> dict[str, Place]:
 
 
 class Placement:
-    """Methods that return whole tensors or sums are collective: all ranks call them together."""
+    """Loads, gathers and reduces a split model's parameters on one rank.
+
+    Methods that return whole tensors or sums are collective: all ranks call them together.
+    """
 
     def __init__(self, model: nn.Module, plan: Plan, mesh: Mesh) -> None:
         self._model, self._plan, self._mesh = model, plan, mesh
@@ -91,7 +96,10 @@ class Placement:
             setattr(*owner(self._model, name), values.to(self._mesh.device))
 
     def follow_dtypes(self) -> None:
-        """Take note of a cast of the model. All ranks must hold every parameter, or a share of it."""
+        """Update the recorded dtypes after the model was cast.
+
+        All ranks must hold every parameter, or a share of it.
+        """
         for name, parameter in self._model.named_parameters():
             if parameter.dtype != self.places[name].dtype:
                 self.places[name] = self.held[name] = replace(self.places[name], dtype=parameter.dtype)
@@ -100,7 +108,7 @@ class Placement:
         return lookup(self._model, name)
 
     def whole(self, select: Callable[[str, torch.Tensor], torch.Tensor | None]) -> Iterator[tuple[str, torch.Tensor]]:
-        """What `select` gives for each parameter (itself, its gradient), whole and in the model's own order.
+        """Gather what `select` gives for each parameter (itself, its gradient), whole and in the model's own order.
 
         A rank uses its own copy wherever it has one, so that replicas which have drifted apart show.
         """
@@ -124,7 +132,7 @@ class Placement:
             yield name, whole
 
     def whole_buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Each from the stage that runs its module, where running statistics are kept up."""
+        """Broadcast each stored buffer from the stage that runs its module, where running statistics are kept up."""
         stages = self._plan.pipeline.stages if self._plan.pipeline else []
         ranks = {module: stage.rank for stage in stages for _, module, _ in stage.calls}
         for name in self._buffers:
@@ -137,7 +145,7 @@ class Placement:
         return data_parallel.shard_like(self.parameter(name).detach(), values, self._mesh.data)
 
     def sum_tied_gradients(self) -> None:
-        """A parameter that several stages use has a copy on each, and its gradient is the sum of theirs."""
+        """Sum the gradients of tied parameters across the pipeline stages that each hold a copy."""
         group = self._mesh.pipeline
         for name, place in self.held.items():
             parameter = self.parameter(name)
@@ -196,7 +204,7 @@ def is_absent(parameter: torch.Tensor) -> bool:
 
 
 def _sum_of_squares(tensor: torch.Tensor) -> torch.Tensor:
-    """Row by row, then in float64: on CPU, one long float32 sum loses its small terms."""
+    """Sum the squares row by row, then in float64: on CPU, one long float32 sum loses its small terms."""
     rows = tensor.flatten(1) if tensor.ndim > 1 else tensor.view(1, -1)
     return (
         torch.linalg.vector_norm(rows, dim=1, dtype=torch.promote_types(tensor.dtype, torch.float32))

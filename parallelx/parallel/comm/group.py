@@ -46,7 +46,10 @@ def _collective(method: Callable[Concatenate["Group", P], T]) -> Callable[Concat
 
 
 class Group:
-    """Peers are named by their rank in the group. Tensors are contiguous and are not part of an autograd graph."""
+    """A process group and its collectives.
+
+    Peers are named by their rank in the group. Tensors are contiguous and are not part of an autograd graph.
+    """
 
     def __init__(
         self,
@@ -85,7 +88,7 @@ class Group:
 
     @_collective
     def all_gather(self, tensor: torch.Tensor, out: torch.Tensor | None = None, label: int = 0) -> torch.Tensor:
-        """Every rank's tensor, all of one shape, stacked."""
+        """Gather every rank's tensor, all of one shape, stacked along a new first dim."""
         out = tensor.new_empty(self.size, *tensor.shape) if out is None else out
         staged = out if out.device == self.wire else torch.empty_like(out, device=self.wire)
         rows, flat = staged.view(self.size, tensor.numel()), tensor.to(self.wire).view(-1)
@@ -102,7 +105,7 @@ class Group:
 
     @_collective
     def reduce_scatter(self, tensor: torch.Tensor, out: torch.Tensor, label: int = 0) -> torch.Tensor:
-        """The sum over ranks of this rank's part of `tensor`, which is `size` equal parts."""
+        """Sum `tensor`, which is `size` equal parts, over the ranks, and write this rank's part into `out`."""
         parts, tag = tensor.view(self.size, -1).to(self.wire), self._tag(_REDUCE_SCATTER, tensor, label)
         if self._shared is None:
             dist.all_reduce(parts, group=self.process_group)
@@ -114,7 +117,7 @@ class Group:
         return out if staged is out else out.copy_(staged)
 
     def gather_uneven(self, tensor: torch.Tensor, dim: int, sizes: list[int]) -> list[torch.Tensor]:
-        """Every rank's tensor, where rank r's has `sizes[r]` entries along `dim`."""
+        """All-gather tensors of unequal size: rank r's has `sizes[r]` entries along `dim`."""
         if tensor.shape[dim] < max(sizes):
             shape = list(tensor.shape)
             shape[dim] = max(sizes) - shape[dim]
@@ -156,7 +159,9 @@ class Group:
         self.all_gather(torch.zeros(1, device=self.wire), label=_BARRIER)[0].item()
 
     def _tag(self, operation: int, tensor: torch.Tensor, label: int = 0) -> int:
-        """A number that differs between collectives. Shared memory compares it in passing, and gloo here.
+        """A hash of the collective, to catch ranks that enter different ones.
+
+        Shared memory compares it during the exchange; under gloo it is compared here.
 
         Under NCCL that would stall the host at every collective, so only the calls of the model are compared.
         """

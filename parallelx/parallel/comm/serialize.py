@@ -1,4 +1,4 @@
-"""Nested values on their way between ranks: a small description, and the tensors that are needed."""
+"""Sends nested values between ranks, as a small pickled description and the tensors that are needed."""
 
 import pickle
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _ALIGNMENT = 64
 
 @dataclass(frozen=True)
 class Blank:
-    """Where a tensor was. `sent` ones travel beside the description; the others are read by nothing."""
+    """A tensor's placeholder in a description. `sent` tensors travel beside it; the others are read by nothing."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -23,10 +23,11 @@ class Blank:
 
 
 class Local:
-    """Where an object was that each stage has its own of: the cache."""
+    """The placeholder for an object that is not sent, because each stage has its own: the cache."""
 
 
 def describe(tree: Any) -> tuple[Any, list[torch.Tensor]]:
+    """Split a nested value into a description, with placeholders, and the list of its tensors."""
     sent = []
 
     def blank(leaf: Any) -> Any:
@@ -39,6 +40,7 @@ def describe(tree: Any) -> tuple[Any, list[torch.Tensor]]:
 
 
 def restore(description: Any, read: Callable[[Blank], torch.Tensor]) -> Any:
+    """The inverse of `describe`. `read` supplies the tensor for each placeholder of one that was sent."""
     return map_leaves(lambda leaf: read(leaf) if isinstance(leaf, Blank) and leaf.sent else leaf, description)
 
 
@@ -72,7 +74,10 @@ def all_gather(group: Group, tree: Any, device: torch.device) -> list[Any]:
 
 
 def _pack(tree: Any, wire: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """The sizes, then everything else as one run of bytes: each message costs more than a small copy does."""
+    """Serialize `tree` into two tensors: the sizes, then everything else as one run of bytes.
+
+    Each message costs more than a small copy does.
+    """
     description, sent = describe(tree)
     text = torch.frombuffer(bytearray(pickle.dumps(description)), dtype=torch.uint8)
     parts = [text, *(tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in sent)]

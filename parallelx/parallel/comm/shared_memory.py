@@ -25,7 +25,9 @@ _TIMEOUT_SECONDS = 1800
 
 
 class SharedMemory:
-    """Each rank has two slots, used in turn, and a semaphore for each that counts its peers' arrivals.
+    """A buffer that all ranks of a group map, to exchange tensors through.
+
+    Each rank has two slots, used in turn, and a semaphore for each that counts its peers' arrivals.
 
     Two are enough: a rank returns to a slot only after every peer has arrived at the other, and so has finished
     reading this one. Semaphores order the writes on any processor, which plain flags do not.
@@ -53,7 +55,7 @@ class SharedMemory:
 
     @classmethod
     def connect(cls, group: dist.ProcessGroup, *, spin: bool) -> "SharedMemory | None":
-        """Called by all of a group's ranks. None, for all of them, unless all can map the same memory."""
+        """Map one buffer on all of a group's ranks, which call this together. Returns None on all if any cannot."""
         rank, size = group.rank(), group.size()
         length = _header_bytes(size) + 2 * size * SLOT_BYTES
         offer: list[tuple[str, bytes] | None] = [None]
@@ -121,7 +123,10 @@ def _header_bytes(size: int) -> int:
 
 
 def _attach(path: str, token: bytes, length: int) -> mmap.mmap | None:
-    """On another host the same path is another file or none, which the token tells."""
+    """Map rank 0's buffer, or return None if this process cannot reach it.
+
+    On another host the same path is another file or none, which the token tells.
+    """
     try:
         if not os.readlink(path).startswith("/memfd:parallelx"):
             return None

@@ -41,7 +41,10 @@ class StageCache:
 
     @classmethod
     def of(cls, cache: Any, owner: str, layer_types: list[str]) -> "StageCache":
-        """`owner` names one rank of one split model. A cache that anything else has filled is refused."""
+        """The record kept on `cache`, which is made on first use.
+
+        `owner` names one rank of one split model. A cache that anything else has filled is refused.
+        """
         known = getattr(cache, "stage_cache", None)
         if known is None or known.owner != owner:
             if any(_progress(layer).has_begun for part in _parts(cache) for layer in getattr(part, "layers", ())):
@@ -58,7 +61,7 @@ class StageCache:
         return {index: _progress(layers[index]) for index in self._watched if index < len(layers)}
 
     def catch_up(self, cache: Cache, reported: dict[int, Progress], device: torch.device) -> None:
-        """Bring the layers of other ranks as far as those ranks have reported, with one number for each token."""
+        """Advance the layers of other ranks to their reported lengths, with one placeholder number for each token."""
         for index, (rows, length, steps, states) in reported.items():
             layer = _layer(cache, index)
             if length and (missing := length - _length(layer)) > 0:
@@ -77,7 +80,10 @@ class StageCache:
 
     @contextlib.contextmanager
     def rewound(self, cache: Cache, earlier: dict[int, Any]) -> Iterator[None]:
-        """Put layers of a snapshot in place: a rank's second stage must not see lengths that its first advanced."""
+        """Swap in a snapshot's layers while the block runs.
+
+        A rank's second stage must not see lengths that its first advanced.
+        """
         layers = _layers(cache)
         present = {index: layers[index] for index in earlier}
         try:
@@ -153,7 +159,7 @@ def _zeros_like(held: torch.Tensor, length: int) -> torch.Tensor:
 
 
 def _frozen(layer: Any) -> Any:
-    """Counters are advanced in place, so they are copied; keys and states are shared."""
+    """A snapshot of a cache layer. Counters are advanced in place, so they are copied; keys and states are shared."""
     frozen = copy.copy(layer)
     vars(frozen).update(map_tensors(lambda value: value if value.ndim else value.clone(), vars(layer)))
     return frozen

@@ -23,7 +23,10 @@ _TOWER_METHODS = ("get_image_features", "get_video_features", "get_audio_feature
 
 
 class PipelineInference:
-    """Takes over the model's `forward`. Every rank calls it with the same inputs, so `generate` runs unchanged."""
+    """Replaces the model's `forward` with one that runs this rank's stages and sends their outputs on.
+
+    Every rank calls it with the same inputs, so `generate` runs unchanged.
+    """
 
     def __init__(self, model: nn.Module, stages: Stages, group: Group, device: torch.device) -> None:
         self.stages, self._group, self._device = stages, group, device
@@ -50,7 +53,10 @@ class PipelineInference:
                 vars(module)[name] = functools.update_wrapper(functools.partial(self._enter_tower, method), method)
 
     def forward(self, inputs: dict[str, Any]) -> Any | None:
-        """The output on the last stage, None on the others, which are then free to start on the next inputs."""
+        """Run the model without broadcasting its output.
+
+        Returns the output on the last stage, and None on the others, which are then free to start on the next inputs.
+        """
         self._broadcasts = False
         try:
             return self._model(**inputs)
@@ -58,7 +64,7 @@ class PipelineInference:
             self._broadcasts = True
 
     def run_stage(self, stage: int, received: Transcript, inputs: dict[str, Any]) -> Any:
-        """One stage with no sending. It goes through the model's `__call__`, so that FSDP's hooks see it."""
+        """Run one stage and send nothing. It goes through the model's `__call__`, so that FSDP's hooks see it."""
         self._only = (stage, received)
         try:
             return self._model(**inputs)
@@ -80,7 +86,7 @@ class PipelineInference:
         return None
 
     def share(self, output: Any, cache: Cache | None = None) -> Any:
-        """The last stage's output on every rank, with that rank's own cache in it: by default the last `forward`'s."""
+        """Broadcast the last stage's output, and put each rank's own cache in it: by default the last `forward`'s."""
         cache, self._unshared_cache = self._unshared_cache if cache is None else cache, None
         return _with_cache(self._broadcast(output), cache)
 
@@ -118,7 +124,10 @@ class PipelineInference:
             self.stages.sends_everything = before
 
     def _run_with_own_layers(self, entry: str, forward: Callable[[], Any], cache: Any) -> Any:
-        """Each stage fills its own layers of the cache, and passes on how far it got with those that others read."""
+        """Run the stages with a cache that is divided by layer.
+
+        Each stage fills its own layers, and passes on how far it got with those that others read.
+        """
         known = self._known(cache)
         earlier = known.snapshot(cache) if len(self.stages.own) > 1 else {}
         before = known.progress(cache)
@@ -147,7 +156,7 @@ class PipelineInference:
         return _with_cache(shared, cache) if self._broadcasts else output
 
     def _run_with_whole_state(self, entry: str, forward: Callable, arguments: tuple[tuple, dict[str, Any]]) -> Any:
-        """For a cache or state of the model's own kind or making, which every rank gets whole."""
+        """Run the stages with a cache or state of the model's own kind or making, which every rank gets whole."""
 
         def run(stage: int, received: Any) -> Any:
             transcript, packed = received or ({}, None)

@@ -28,8 +28,12 @@ Running = Callable[[int], contextlib.AbstractContextManager]
 
 
 class Schedule:
-    """torch's stages exchange tensors of fixed shapes. Ours pack a transcript into one vector, padded to the
-    longest in the step, so micro-batches may differ in shape and a stage may send any number of tensors."""
+    """Runs a training step's micro-batches through a `torch.distributed.pipelining` schedule.
+
+    torch's stages exchange tensors of fixed shapes. Ours pack a transcript (the module outputs that later stages need)
+    into one vector, padded to the longest in the step, so micro-batches may differ in shape and a stage may send any
+    number of tensors.
+    """
 
     def __init__(
         self, model: nn.Module, pipeline: PipelineInference, mesh: Mesh, deferred: DeferredWeightGrads | None
@@ -66,7 +70,7 @@ class Schedule:
             clock.seconds += clock.now() * clock.running
 
     def _describe(self, index: int) -> dict[int, Any]:
-        """Learn the shapes at this rank's cuts, by one forward for each shape of input."""
+        """Learn the shapes that this rank's stages send and receive, by one forward for each shape of input."""
         batch = self._microbatches[index]
         with self._running(index):
             device = self._device.type
@@ -160,7 +164,10 @@ def _form(value: Any) -> list[Any]:
 
 
 class _StageModule(nn.Module):
-    """Every schedule runs a stage's micro-batches in order, so counting calls tells which one this is."""
+    """One stage as the module that torch's `PipelineStage` calls.
+
+    Every schedule runs a stage's micro-batches in order, so counting calls tells which one this is.
+    """
 
     def __init__(self, model: nn.Module, forward: Callable[[int, torch.Tensor], torch.Tensor], count: int) -> None:
         super().__init__()
@@ -171,7 +178,7 @@ class _StageModule(nn.Module):
 
 
 class _TimedStage(pipelining.PipelineStage):
-    """What is left of a step without its stages' own work is time spent sending, receiving and waiting."""
+    """A stage that takes its compute time off the clock, leaving the time spent sending, receiving and waiting."""
 
     clock: Any
 

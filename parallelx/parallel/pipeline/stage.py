@@ -27,7 +27,7 @@ Transcript = dict[Call, Any]
 
 
 class _EndOfStage(BaseException):
-    """Not an Exception, so that no handler in the model's code can swallow it."""
+    """Stops `forward` at the end of a stage. Not an Exception, so that no handler in the model can swallow it."""
 
 
 @dataclass
@@ -41,6 +41,8 @@ class _Run:
 
 
 class Stages:
+    """Intercepts the calls of a model's modules, so that its `forward` can run one pipeline stage at a time."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -75,7 +77,7 @@ class Stages:
         entry: str = "",
         on_call: Callable[[Call, Any], None] | None = None,
     ) -> Any:
-        """The last stage returns what `forward` does; the others, the transcript for the next.
+        """Run one stage. The last returns what `forward` does; the others, the transcript for the next.
 
         `on_call` sees each call's arguments, to follow a state. The plan knows none, so all outputs are then kept.
         """
@@ -91,7 +93,10 @@ class Stages:
 
     @contextlib.contextmanager
     def inside(self, entry: str) -> Iterator[None]:
-        """Calls are counted per entry point, so they match whether the encoder runs alone or within the model."""
+        """Count the block's calls under the entry point `entry`.
+
+        They then match the plan whether the encoder runs alone or within the model.
+        """
         assert self._run is not None
         run, outer = self._run, self._run.entry
         run.entry = entry
@@ -168,13 +173,16 @@ def find_cache(arguments: Any) -> Cache | None:
 
 
 def _recorded_by(call: Call) -> Call:
-    """Where a transcript has what the hooks collected during `call`, since its stand-in runs no hook."""
+    """The transcript's key for what the hooks collected during `call`, since its stand-in runs no hook."""
     entry, name, count = call
     return entry, f"{name} (recorded)", count
 
 
 def _answer_without_parameters(part: PreTrainedModel, device: torch.device) -> None:
-    """A part of the model finds its device and dtype from its parameters, which may all go to other stages."""
+    """Make a submodel's `device` and `dtype` constants.
+
+    Otherwise it would find them from its parameters, which may all go to other stages.
+    """
     if has_parameters(part):
         base = type(part)
         answers = {"device": device, "dtype": part.dtype, "__module__": base.__module__}
@@ -182,7 +190,10 @@ def _answer_without_parameters(part: PreTrainedModel, device: torch.device) -> N
 
 
 def _intercept_calls(module: nn.Module, handler: Callable) -> None:
-    """Wrap `__call__`, not `forward`: a stand-in must run none of the module's hooks, and a real call all of them."""
+    """Route the module's calls through `handler`.
+
+    This wraps `__call__`, not `forward`: a stand-in must run none of the module's hooks, and a real call all of them.
+    """
     base: Any = type(module)
     module.__class__ = _intercepting(base)
     module.__dict__["_stage_handler"] = handler
@@ -190,7 +201,10 @@ def _intercept_calls(module: nn.Module, handler: Callable) -> None:
 
 @functools.cache
 def _intercepting(base: Any) -> type[nn.Module]:
-    """One subclass for each class, since only blocks of the same class can share a compiled graph."""
+    """The subclass of `base` whose `__call__` goes to the stage's handler.
+
+    There is one for each class, since only blocks of the same class can share a compiled graph.
+    """
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self._stage_handler(functools.partial(base.__call__, self), args, kwargs)

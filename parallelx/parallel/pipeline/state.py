@@ -45,7 +45,10 @@ class CacheFollower:
         self._caches: list[Any] = []
 
     def __call__(self, call: Call, arguments: Any) -> None:
-        """At the last call of the stages before, the caches become what those left them as."""
+        """Note the caches in a call's arguments.
+
+        At the earlier stages' last call, fill them with what those stages sent.
+        """
         self._caches += [cache for cache in find_caches(arguments) if all(cache is not seen for seen in self._caches)]
         if call == self._last_call and self._received:
             unpack(self._received, self._caches, self._device)
@@ -55,7 +58,7 @@ class CacheFollower:
 
 
 def pack(value: Any, caches: Sequence[Any]) -> Packed:
-    """`value` and the contents of `caches`, for a rank that has caches of its own in their place."""
+    """Pickle `value` and the contents of `caches`, for a rank that has caches of its own in their place."""
     tensors: list[torch.Tensor] = []
     places = {id(cache): ("cache", index) for index, cache in enumerate(caches)}
 
@@ -92,10 +95,10 @@ def unpack(packed: Packed, caches: Sequence[Any], device: torch.device) -> Any:
 
 
 def _is_cache(value: Any) -> bool:
-    """A model's own cache need not derive from `Cache`, but is named like it."""
+    """Whether `value` is a cache. A model's own cache need not derive from `Cache`, but is named like it."""
     return isinstance(value, Cache) or "Cache" in type(value).__name__
 
 
 def _contents(cache: Any) -> dict[str, Any]:
-    """All but what this rank remembers about the cache."""
+    """A cache's attributes, without this rank's `StageCache`."""
     return {name: value for name, value in vars(cache).items() if name != "stage_cache"}

@@ -1,4 +1,4 @@
-"""A transcript as one vector, which is what pipeline engines send forward and differentiate."""
+"""Packs a stage's transcript into one vector, which is what pipeline engines send forward and differentiate."""
 
 import functools
 from typing import Any
@@ -21,7 +21,9 @@ def fitting(descriptions: list[Any]) -> tuple[int, torch.dtype]:
 def pack(
     sent: list[torch.Tensor], size: int, dtype: torch.dtype, device: torch.device, *, flagged: bool = False
 ) -> torch.Tensor:
-    """With `flagged`, a tensor that the later stages did not use gets no gradient, and not one of zeros.
+    """Flatten the tensors into one zero-padded vector of `size` elements.
+
+    With `flagged`, a tensor that the later stages did not use gets no gradient, and not one of zeros.
 
     Parameters that only it depends on are then not decayed, as on one device. Reading the flags waits for the device.
     """
@@ -33,6 +35,7 @@ def pack(
 
 
 def unpack(description: Any, wire: torch.Tensor, *, flagged: bool = False) -> Transcript:
+    """The inverse of `pack`: rebuild the transcript that `description` describes."""
     sizes = [blank.shape.numel() for blank in serialize.sent_blanks(description)]
     sizes.append(len(wire) - sum(sizes))
     pieces = iter(_FlaggedSplit.apply(wire, sizes) if flagged else wire.split(sizes))
@@ -40,7 +43,7 @@ def unpack(description: Any, wire: torch.Tensor, *, flagged: bool = False) -> Tr
 
 
 class _FlaggedSplit(torch.autograd.Function):
-    """Its gradient has a flag for each tensor that got one, at the start of the padding."""
+    """Splits the vector. Its gradient has a flag for each tensor that got one, at the start of the padding."""
 
     @staticmethod
     def forward(context: Any, wire: torch.Tensor, sizes: list[int]) -> tuple[torch.Tensor, ...]:
@@ -60,6 +63,8 @@ class _FlaggedSplit(torch.autograd.Function):
 
 
 class _FlaggedJoin(torch.autograd.Function):
+    """Concatenates the tensors. Backward, only those that `_FlaggedSplit` flagged get a gradient."""
+
     @staticmethod
     def forward(context: Any, *parts: torch.Tensor) -> torch.Tensor:
         context.sizes = [len(part) for part in parts]

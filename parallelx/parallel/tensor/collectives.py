@@ -25,7 +25,10 @@ _all_gather.register_fake(lambda tensor, group, widths: tensor.new_empty(*tensor
 
 
 class Collectives:
-    """Outside the split, every rank holds the same values and the same gradients. These keep it so."""
+    """The differentiable collectives of one tensor-parallel group.
+
+    They keep values and gradients the same on every rank outside the split layers.
+    """
 
     def __init__(self, group: Group) -> None:
         self.group, self.rank = group, group.rank
@@ -33,17 +36,17 @@ class Collectives:
         _GROUPS.append(group)
 
     def copy_to_tensor_ranks(self, whole: torch.Tensor) -> torch.Tensor:
-        """Hand a whole tensor to code that computes a share; its gradient is then a sum over ranks."""
+        """Identity forward, all-reduce backward: for a replicated tensor that enters code which computes a share."""
         return _Copy.apply(whole, self._index) if whole.requires_grad and torch.is_grad_enabled() else whole
 
     def reduce_from_tensor_ranks(self, partial: torch.Tensor) -> torch.Tensor:
-        """Sum a fresh tensor over the ranks; it may be overwritten."""
+        """All-reduce forward, identity backward. `partial` may be overwritten."""
         if partial.requires_grad or torch.compiler.is_compiling():
             return _Reduce.apply(partial, self._index)
         return self.group.all_reduce(partial.contiguous())
 
     def gather_from_tensor_ranks(self, share: torch.Tensor, widths: list[int]) -> torch.Tensor:
-        """Join the ranks' shares of the last dim."""
+        """All-gather along the last dim forward, and take this rank's slice of the gradient backward."""
         if share.requires_grad or torch.compiler.is_compiling():
             return _Gather.apply(share, self._index, widths, self.rank)
         return torch.cat(self.group.gather_uneven(share, -1, widths), -1)
@@ -85,6 +88,6 @@ class _Gather(torch.autograd.Function):
 
 
 def _pass_on_missing_gradients(context: Any) -> None:
-    """Autograd would put zeros in their place, and unused parameters would then be decayed."""
+    """Keep missing gradients as None. Autograd would put zeros there, and unused parameters would then be decayed."""
     if not torch.compiler.is_compiling():
         context.set_materialize_grads(False)

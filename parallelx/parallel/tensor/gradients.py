@@ -13,7 +13,10 @@ from parallelx.planning.plan import TensorPlan
 
 
 def sum_shared_gradients(model: nn.Module, plan: TensorPlan, group: Group) -> None:
-    """Such weights are a norm applied to every head, or a key/value head that serves queries on several ranks."""
+    """Add hooks that all-reduce the gradients of the plan's shared and overlapping weights.
+
+    Such weights are a norm applied to every head, or a key/value head that serves queries on several ranks.
+    """
     partial: dict[str, Cut | None] = dict.fromkeys(sorted(plan.shared()))
     partial |= {name: cut for name, cut in plan.cuts().items() if cut.overlaps}
     watched = WeakIdKeyDictionary()

@@ -37,7 +37,10 @@ def _pair(scope: nn.Module, split: Split, collectives: Collectives) -> None:
     entered: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def enter(input: torch.Tensor) -> torch.Tensor:
-        """Columns that read the same tensor, as queries, keys and values do, share one sum of its gradient."""
+        """Apply `copy_to_tensor_ranks` once for each distinct input.
+
+        Columns that read the same tensor, as queries, keys and values do, share one all-reduce of its gradient.
+        """
         if not input.requires_grad:
             return input
         if not entered or entered[0][0] is not input:
@@ -45,7 +48,10 @@ def _pair(scope: nn.Module, split: Split, collectives: Collectives) -> None:
         return entered[0][1]
 
     def entering(forward: Callable) -> Callable:
-        """A closure, since dynamo tells partials apart by identity and would compile every block anew."""
+        """Wrap a column's `forward` so that its input goes through `enter`.
+
+        This is a closure, since dynamo tells partials apart by identity and would compile every block anew.
+        """
         return lambda input: forward(enter(input))
 
     for name in split.columns:
@@ -106,7 +112,7 @@ def _experts(experts: Any, split: Split, collectives: Collectives) -> None:
 
 
 def _refuse_unaligned(experts: Any, split: Split) -> None:
-    """A derived plan keeps the alignment that `grouped_mm` needs; a user's may not."""
+    """Raise UserError for cuts that break the alignment that `grouped_mm` needs. Only a user's plan can have them."""
     if getattr(getattr(experts, "config", None), "_experts_implementation", None) not in ("grouped_mm", "auto"):
         return
     for name, cut in split.cuts.items():
