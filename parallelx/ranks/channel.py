@@ -13,6 +13,8 @@ _LONGEST_POLL_SECONDS = 86400.0  # poll() takes milliseconds in a C int
 
 
 class Channel:
+    """One end of a non-blocking socket that carries pickled messages."""
+
     _unfilled: memoryview
 
     def __init__(self, connection: socket.socket) -> None:
@@ -80,6 +82,7 @@ class Channel:
 
 
 def frame(message: Any) -> tuple[bytes, bytes]:
+    """A message as it is sent: its length, and its pickle."""
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return _LENGTH.pack(len(data)), data
 

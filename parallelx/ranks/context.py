@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Rank:
+    """A worker's rank, in the job and on its machine, and how it joins the process group."""
+
     rank: int
     world_size: int
     local_rank: int
@@ -13,7 +15,7 @@ class Rank:
     """For `torch.distributed.init_process_group`. Fresh for every job."""
 
     def environment(self) -> dict[str, str]:
-        """The same facts, where DeepSpeed and transformers look for them."""
+        """The ranks and sizes as the environment variables that DeepSpeed and transformers read."""
         return {
             "RANK": str(self.rank),
             "WORLD_SIZE": str(self.world_size),

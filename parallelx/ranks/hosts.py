@@ -32,6 +32,8 @@ _CLEAN_UP_SECONDS = 10.0
 
 
 class Host(Protocol):
+    """A fork server as the parent sees it: on this machine, or behind a follower."""
+
     channel: Channel
 
     def send(self, request: Request) -> None: ...

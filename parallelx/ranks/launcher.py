@@ -17,7 +17,7 @@ from parallelx.ranks.watcher import OnProgress, Watcher, Worker
 
 
 class Launcher:
-    """Runs one job at a time.
+    """Runs a function in fresh worker processes and watches them, one job at a time.
 
     `call` and `run_ranks` raise a worker's UserError or Unsupported as it is, and WorkerFailed for anything else.
     `timeout` is the seconds for which no worker may call `progress.report`, and `on_progress` gets its texts.
@@ -117,7 +117,7 @@ def close_launcher() -> None:
 
 
 def _forget_launcher() -> None:
-    """A fork of the parent must neither talk to its server nor keep it alive."""
+    """Drop the launcher in a fork of the parent, which must neither talk to its server nor keep it alive."""
     global _launcher
     launcher, _launcher = _launcher, None
     if launcher:

@@ -17,7 +17,10 @@ _LAUNCH_NAMES = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LOCAL_
 
 @dataclass(frozen=True)
 class Surroundings:
-    """What a worker would inherit had it been started just now, instead of forked from an older process."""
+    """The working folder, import path and environment that a worker takes on.
+
+    They are what it would inherit had it been started just now, instead of forked from an older process.
+    """
 
     folder: str
     import_path: list[str]
@@ -45,6 +48,8 @@ class Hello:
 
 @dataclass(frozen=True)
 class Preload:
+    """Import these modules in the fork server, so that later workers inherit them."""
+
     modules: list[str]
 
 
@@ -63,6 +68,8 @@ class Start:
 
 @dataclass(frozen=True)
 class DumpStacks:
+    """Have every worker dump its Python stack."""
+
     pass
 
 
@@ -90,6 +97,8 @@ EventKind = Literal[
 
 @dataclass(frozen=True)
 class Event:
+    """A fork server's report about one worker of a job. `EventKind` says what `data` holds."""
+
     job: int
     worker: int
     kind: EventKind

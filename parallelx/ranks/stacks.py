@@ -14,6 +14,8 @@ _HIDDEN_WAITS = ("/torch/autograd/", "/torch/nn/parallel/", "/torch/cuda/")
 
 
 class Suspicion(enum.IntEnum):
+    """How likely a rank is to be the cause of a hang, from least to most."""
+
     WAITING = 0
     MAYBE_WAITING = 1
     BUSY = 2
@@ -36,6 +38,7 @@ def innermost_frame(dump: str) -> Frame | None:
 
 
 def suspicion(dump: str) -> Suspicion:
+    """Judge from a rank's stack dump how likely it is to be the cause of a hang."""
     # Only the innermost frame counts: a pipeline schedule or FSDP is further up the stack of stuck model code too.
     frame = innermost_frame(dump)
     if frame is None:

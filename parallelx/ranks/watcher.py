@@ -27,6 +27,8 @@ _LOG_TAIL_BYTES = 4000
 
 @dataclass
 class Worker:
+    """What the parent knows about one worker process."""
+
     name: str
     log: Path
     host: Host
@@ -43,6 +45,7 @@ class Worker:
 
     @property
     def failure_may_be_consequence(self) -> bool:
+        """Whether the failure could have been caused by another rank's."""
         assert self.end is not None
         if self.end.kind == "raised":
             return self.end.data.may_be_consequence
@@ -51,6 +54,8 @@ class Worker:
 
 
 class Watcher:
+    """Starts one job's workers, collects their logs and results, and explains a crash or a hang."""
+
     def __init__(self, number: int, workers: list[Worker], *, timeout: float, on_progress: OnProgress | None) -> None:
         self._number = number
         self._workers = workers
@@ -61,6 +66,7 @@ class Watcher:
         self._busy_hosts = {worker.host for worker in workers}
 
     def run(self, requests: dict[Host, Start]) -> list[Any]:
+        """Send each host its request, and return the workers' values in order, or raise the first cause of failure."""
         try:
             for worker in self._workers:
                 _append(worker.log, b"")

@@ -1,4 +1,4 @@
-"""Any other rank's side of a cluster: stands between the lead and this machine's fork server."""
+"""A follower, which is any rank but 0: forwards messages between the lead and this machine's fork server."""
 
 import socket
 import time

@@ -18,6 +18,8 @@ _FAREWELL_SECONDS = 30.0
 
 @dataclass(eq=False)
 class FollowerHost:
+    """The lead's connection to one follower, as a `Host`."""
+
     channel: Channel
     hello: Hello
     lead_interface: str | None
@@ -34,7 +36,7 @@ class FollowerHost:
 
 
 class Lead:
-    """Followers are admitted in the background, while the parent goes on with its own start-up."""
+    """Rank 0's connections to the followers. They are admitted in the background, while the parent starts up."""
 
     def __init__(self, membership: Membership) -> None:
         self.membership = membership
@@ -77,6 +79,7 @@ class Lead:
         self.disown()
 
     def disown(self) -> None:
+        """Close this process's sockets, without waiting for followers that have not joined."""
         if self._listener:
             self._listener.close()
         for follower in list(self._followers.values()):

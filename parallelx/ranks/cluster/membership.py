@@ -16,6 +16,8 @@ _PORTS = range(20000, 29000)
 
 @dataclass(frozen=True, kw_only=True)
 class Membership:
+    """This process's rank in a launch, and where to find the lead, which is rank 0."""
+
     rank: int
     world_size: int
     node: int
@@ -28,7 +30,7 @@ class Membership:
 
 
 def read_membership(environment: Mapping[str, str]) -> Membership | None:
-    """None for a local run, which includes any launch of a single process."""
+    """Read the launcher's variables. None for a local run, which includes any launch of a single process."""
     # torchrun comes first: under `srun torchrun`, Slurm's tasks are the agents, not the ranks.
     try:
         if {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= environment.keys():

@@ -32,6 +32,7 @@ def free_port() -> int:
 
 
 def keep_alive(connection: socket.socket) -> None:
+    """Turn on TCP keep-alive, so that a lost machine is noticed within seconds."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in _TCP_OPTIONS.items():
         if hasattr(socket, name):
@@ -39,7 +40,7 @@ def keep_alive(connection: socket.socket) -> None:
 
 
 def gloo_interface(connection: socket.socket) -> str | None:
-    """The user's choice, or else the interface that carries `connection`.
+    """The network interface for gloo: the user's choice, or else the one that carries `connection`.
 
     Left alone, gloo goes by the host name, which on many machines resolves to loopback.
     """

@@ -28,10 +28,13 @@ print(store.compare_set("parallelx/key", "", secrets.token_hex()).decode())
 
 
 class KeyMismatch(Exception):
+    """The other side of the handshake has a different cluster key."""
+
     pass
 
 
 def find_key(membership: Membership) -> bytes:
+    """This launch's key, from a secret in the environment, or else torchrun's store or the user's key file."""
     if not (secret := os.environ.get(KEY_VARIABLE)):
         try:
             secret = _ask_torchrun(*membership.torchrun_store) if membership.torchrun_store else _read_key_file()
@@ -64,6 +67,7 @@ def _read_key_file() -> str:
 
 
 def admit_follower(connection: socket.socket, key: bytes) -> None:
+    """The lead's half of the handshake. Raises KeyMismatch."""
     challenge = secrets.token_bytes(_TOKEN_BYTES)
     connection.sendall(challenge)
     challenges = challenge + _read_token(connection)
@@ -74,6 +78,7 @@ def admit_follower(connection: socket.socket, key: bytes) -> None:
 
 
 def greet_lead(connection: socket.socket, key: bytes) -> None:
+    """A follower's half of the handshake. Raises KeyMismatch."""
     challenge = secrets.token_bytes(_TOKEN_BYTES)
     challenges = _read_token(connection) + challenge
     connection.sendall(challenge + _proof(key, b"follower", challenges))

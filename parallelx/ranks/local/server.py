@@ -1,4 +1,4 @@
-"""The fork server: imports the heavy libraries once, forks workers, and relays what they say.
+"""The fork server: imports the heavy libraries once, forks workers, and forwards their messages.
 
 It has one thread and does no tensor work, which is what makes forking it safe.
 """
@@ -168,5 +168,6 @@ def _preload(modules: list[str]) -> None:
 
 
 def serve(control: socket.socket) -> None:
+    """Run the fork server until the parent closes the socket `control`."""
     adopt_orphans()
     _Server(control).run()

@@ -1,4 +1,4 @@
-"""The life of one forked process: take on the parent's surroundings, call the function, send the outcome."""
+"""One forked worker: take on the parent's folder and environment, call the function, send the outcome."""
 
 import contextlib
 import ctypes
