@@ -23,7 +23,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    """Imported on use, so that the process which only starts jobs never loads torch."""
+    """Import a public name on first use, so that the process which only starts jobs never loads torch."""
     if name not in _HOMES:
         raise AttributeError(f"module 'parallelx' has no attribute {name!r}")
     return getattr(importlib.import_module(f"parallelx.{_HOMES[name]}"), name)

@@ -25,7 +25,7 @@ def run(overrides: Sequence[str] = (), *, config_dir: str | None = None) -> Resu
 
 
 def run_config(config: Config, folder: Path) -> Result:
-    """The same, for a config that was built in code."""
+    """Run one job from a config that was built in code, and save its result in `folder`."""
     folder = folder.absolute()
     result = run_job(config, folder)
     result.save(folder)

@@ -57,7 +57,10 @@ def main() -> int:
 
 
 def _checked_arguments(arguments: list[str]) -> list[str]:
-    """Hydra stops at the first mistake and suggests nothing, so look at the overrides before it does."""
+    """Validate the command line, and return the arguments for Hydra.
+
+    Hydra alone would stop at the first mistake and suggest nothing.
+    """
     # Some launchers add --local_rank. The environment says the same.
     text = re.sub(r"\0--local[-_]rank[=\0]-?\d+", "", "".join(f"\0{argument}" for argument in arguments))
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)

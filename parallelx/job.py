@@ -1,4 +1,4 @@
-"""The released import path of the types that a task or backend from outside is written against."""
+"""Re-exports the job's types at their released import path, for tasks and backends outside this package."""
 
 from parallelx.jobs.job import Job, NamedTensors, Runner, Workload
 

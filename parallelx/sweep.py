@@ -55,6 +55,8 @@ class Sweep:
 
 
 class SweepCallback(Callback):
+    """The Hydra callback that opens the `Sweep` when a multirun starts."""
+
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         Sweep.current = Sweep(Path(config.hydra.sweep.dir), resume=config.sweep.resume)
 
@@ -64,6 +66,7 @@ class SweepCallback(Callback):
 
 
 def finished_result(folder: Path, digest: str) -> Result | None:
+    """The result in `folder` if its job finished with this digest, or else None."""
     try:
         return Result.load(folder) if (folder / _DONE).read_text() == digest else None
     except (OSError, UserError):
@@ -103,7 +106,10 @@ def _command() -> list[str]:
 
 
 def job_digest(values: dict[str, Any]) -> str:
-    """A verdict stands only while its code and files are unchanged. Take this before the job reads them."""
+    """A hash of a job's config, and of the versions and modification times of its code and files.
+
+    A verdict stands only while those are unchanged. Take this before the job reads them.
+    """
 
     def setting(key: str) -> str:
         section, _, name = key.rpartition(".")
@@ -132,7 +138,10 @@ def _stamps(files: Iterable[Path]) -> dict[str, int]:
 
 @functools.cache
 def _imported_code() -> str:
-    """Taken once, since the server goes on running the code that it imported at the start."""
+    """A hash of the libraries' versions and the modification times of our source files.
+
+    It is taken once, since the server goes on running the code that it imported at the start.
+    """
     libraries = ("torch", "transformers", "deepspeed")
     versions = [found.version for name in libraries for found in metadata.distributions(name=name)]
     return _digest([versions, _stamps(Path(__file__).parent.rglob("*.py"))])

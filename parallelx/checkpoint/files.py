@@ -24,7 +24,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def write_tensors(folder: Path, stem: str, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-    """As transformers lays them out: one file, or several and an index."""
+    """Write tensors to safetensors as transformers lays them out: one file, or several and an index."""
     folder.mkdir(parents=True, exist_ok=True)
     files: list[list[str]] = []
     pending: dict[str, torch.Tensor] = {}
@@ -52,7 +52,7 @@ def write_tensors(folder: Path, stem: str, tensors: Iterable[tuple[str, torch.Te
 
 
 def write_description(folder: Path, model: Any, dtype: torch.dtype) -> None:
-    """The config files that `from_pretrained` reads."""
+    """Write the config files that `from_pretrained` reads."""
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__.removeprefix("FSDP")], dtype
     config.save_pretrained(folder)

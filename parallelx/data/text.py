@@ -42,6 +42,8 @@ codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udcff", error.end))
 
 
 class Example(NamedTuple):
+    """One example's text, and the number of its line in the file."""
+
     text: str
     line: int
 
