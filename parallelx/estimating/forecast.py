@@ -105,10 +105,10 @@ class Forecast:
         """If the job does not fit: by how much, and what would."""
         if self.budget is None or (needed := self.budget.needed(prediction)) <= self.budget.nbytes:
             return None
-        way_out = self.way_out(self._config.parallel.world_size)
-        return f"The job needs about {gigabytes(needed)} and does not fit in {self.budget}. {way_out}"
+        advice = self.advice(self._config.parallel.world_size)
+        return f"The job needs about {gigabytes(needed)} and does not fit in {self.budget}. {advice}"
 
-    def way_out(self, devices: int) -> str:
+    def advice(self, devices: int) -> str:
         """A sentence that names the fastest layout that fits on `devices`, or else on the fewest doublings of them."""
         assert self.budget is not None
         progress.report("looking for a layout that fits")

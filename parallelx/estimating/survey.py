@@ -30,6 +30,6 @@ def survey(config: Config, folder: Path, scratch: Path, on_cluster: bool) -> Sur
         devices, candidates = devices - 1, fewer + candidates
         notes = [f"The model can take no layout of {config.parallel.devices} devices, so {devices} are used."]
     if candidates[0].status == "too large" and forecast.budget and not config.dry_run:
-        shortage = f"No layout of {devices} devices fits in {forecast.budget}. {forecast.way_out(devices)}"
+        shortage = f"No layout of {devices} devices fits in {forecast.budget}. {forecast.advice(devices)}"
     modules = [] if config.model.trust_remote_code else [job.model.model_class.__module__]
     return Surveyed(job.config, candidates, describe_environment(job.device_type), notes, shortage, modules)

@@ -17,16 +17,16 @@ from parallelx.utils import progress
 
 @dataclass
 class Timing:
-    """One rank's times in seconds. `rival` is the timing of the work that it is compared with."""
+    """One rank's times in seconds. `baseline` is the timing of the work that it is compared with."""
 
     warmup: list[float] = field(default_factory=list)
     repeats: list[float] = field(default_factory=list)
     collective_seconds: float | None = None
     # Time for which the process was ready to run but had no core.
     starved_seconds: float = 0.0
-    # Only where there is a rival: the peak of one run alone, and the rival's own timing.
+    # Only where there is a baseline: the peak of one run alone, and the baseline's own timing.
     peak_memory_bytes: int = 0
-    rival: "Timing | None" = None
+    baseline: "Timing | None" = None
 
 
 def time_once(work: Callable[[], object], world: Group, device: torch.device) -> float:
@@ -46,13 +46,13 @@ def time_work(
     settings: MeasureConfig,
     world: Group,
     device: torch.device,
-    rival: Callable[[], object] | None = None,
+    baseline: Callable[[], object] | None = None,
 ) -> Timing:
-    """Time the warm-up and repeats of `work`, and of `rival`, the work to compare it with.
+    """Time the warm-up and repeats of `work`, and of `baseline`, the work to compare it with.
 
     The two take turns, so that a change in the machine's load falls on both.
     """
-    timing, clock = Timing(rival=Timing() if rival else None), world.clock
+    timing, clock = Timing(baseline=Timing() if baseline else None), world.clock
     spent, starved_before = [], _starved_seconds()
 
     def clocked() -> None:
@@ -64,14 +64,14 @@ def time_work(
     # On CUDA the clock must synchronise at every collective, so it runs in a pass of its own.
     is_free = device.type == "cpu"
     for turn in range(settings.warmup + settings.repeats):
-        is_warmup, weighs = turn < settings.warmup, rival is not None and turn == 0
-        for record, call in ((timing.rival, rival), (timing, clocked if is_free and not is_warmup else work)):
+        is_warmup, measures_memory = turn < settings.warmup, baseline is not None and turn == 0
+        for record, call in ((timing.baseline, baseline), (timing, clocked if is_free and not is_warmup else work)):
             if record is None or call is None:
                 continue
-            if weighs:
+            if measures_memory:
                 memory.reset_peak(device)
             (record.warmup if is_warmup else record.repeats).append(time_once(call, world, device))
-            if weighs:
+            if measures_memory:
                 record.peak_memory_bytes = memory.peak_bytes(device)
     timing.starved_seconds = _starved_seconds() - starved_before
     if not is_free and world.size > 1:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 _FRAME = re.compile(r'^  File "(.*)", line \S+ in (.*)$', re.MULTILINE)
 # By shape, not by this interpreter's paths: the dump may come from another machine.
 _STANDARD_LIBRARY = re.compile(r"^<frozen |/lib(64)?/python3[^/]*/(?!site-packages|dist-packages)")
-_COLLECTIVES = ("/torch/distributed/", "/parallelx/parallel/group.py", "/parallelx/parallel/shared_memory.py")
+_COLLECTIVES = ("/torch/distributed/", "/parallelx/parallel/comm/")
 _DISPATCH = ("/torch/_ops.py", "/torch/_tensor.py", "/torch/futures/", "/torch/utils/_contextlib.py")
 # These wait for peers in native code, which a Python stack does not show.
 _HIDDEN_WAITS = ("/torch/autograd/", "/torch/nn/parallel/", "/torch/cuda/")

@@ -6,6 +6,7 @@ import time
 import psutil
 import pytest
 
+from parallelx.parallel.comm import shared_memory
 from parallelx.ranks.failures import WorkerFailed
 from parallelx.ranks.stacks import Suspicion, suspicion
 from tests.ranks.helpers import WORKERS, eventually, listed_pids, running, survivors
@@ -71,7 +72,7 @@ def test_a_rank_that_skips_a_collective_is_mentioned(torch_launcher, tmp_path):
 @pytest.mark.parametrize(
     ("files", "expected"),
     [
-        (["/lib/python3.11/threading.py", "/app/parallelx/parallel/shared_memory.py"], Suspicion.WAITING),
+        (["/lib/python3.11/threading.py", shared_memory.__file__], Suspicion.WAITING),
         (["/site-packages/torch/_ops.py", "/site-packages/torch/distributed/collectives.py"], Suspicion.WAITING),
         (["/site-packages/torch/autograd/graph.py"], Suspicion.MAYBE_WAITING),
         (["/lib/python3.11/site-packages/model.py", "/site-packages/torch/distributed/stage.py"], Suspicion.BUSY),

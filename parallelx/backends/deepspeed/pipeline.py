@@ -125,7 +125,7 @@ class PipelineEngine(TrainingEngine):
         output = self._pipeline.run_stage(stage, received, self._pieces[number].batch)
         if stage < self._pipeline.last_rank:
             description, sent = serialize.describe(output)
-            packed = wire.pack(sent, *wire.fitting([description]), self.mesh.device)
+            packed = wire.pack(sent, *wire.buffer_for([description]), self.mesh.device)
             return _header(number, description).to(self.mesh.device), packed
         return self._on_output(number, output)
 

@@ -27,7 +27,7 @@ def measure(task: Task, run: Run, mesh: Mesh, compiler: Compiler | None = None) 
     measurement, settings = Measurement(), run.job.config.measure
     for name, timed in task.timed(run).items() if settings.repeats else ():
         eager = compiler.eager()(timed.call) if compiler and name == "step" else None
-        measurement.timings[name] = time_work(timed.call, settings, mesh.world, mesh.device, rival=eager)
+        measurement.timings[name] = time_work(timed.call, settings, mesh.world, mesh.device, baseline=eager)
         if name == "step":
             measurement.tokens, measurement.examples = timed.tokens, timed.examples
     # The process's own peak may be that of an eager run.
@@ -60,7 +60,7 @@ def metrics_of(ranks: list[Measurement], plain: Measurement | None) -> dict[str,
         metrics["time_to_first_token_seconds"] = statistics.median(first)
     if len(ranks) > 1 and (spent := [timing.collective_seconds for timing in steps if timing.collective_seconds]):
         metrics |= {"collective_seconds": statistics.fmean(spent), "collective_share": statistics.fmean(spent) / median}
-    if eager := [timing.rival for timing in steps if timing.rival]:
+    if eager := [timing.baseline for timing in steps if timing.baseline]:
         metrics |= _against_eager(steps, eager, is_valid=is_valid)
     if plain and "step" in plain.timings:
         alone = statistics.median(plain.timings["step"].repeats)

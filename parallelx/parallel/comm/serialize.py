@@ -14,7 +14,7 @@ _ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
-class Blank:
+class TensorSpec:
     """A tensor's placeholder in a description. `sent` tensors travel beside it; the others are read by nothing."""
 
     shape: torch.Size
@@ -30,22 +30,22 @@ def describe(tree: Any) -> tuple[Any, list[torch.Tensor]]:
     """Split a nested value into a description, with placeholders, and the list of its tensors."""
     sent = []
 
-    def blank(leaf: Any) -> Any:
+    def spec(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             sent.append(leaf)
-            return Blank(leaf.shape, leaf.dtype, sent=True)
-        return leaf if leaf is None or isinstance(leaf, Blank | bool | int | float | str | torch.Size) else Local()
+            return TensorSpec(leaf.shape, leaf.dtype, sent=True)
+        return leaf if leaf is None or isinstance(leaf, TensorSpec | bool | int | float | str | torch.Size) else Local()
 
-    return map_leaves(blank, tree), sent
+    return map_leaves(spec, tree), sent
 
 
-def restore(description: Any, read: Callable[[Blank], torch.Tensor]) -> Any:
+def restore(description: Any, read: Callable[[TensorSpec], torch.Tensor]) -> Any:
     """The inverse of `describe`. `read` supplies the tensor for each placeholder of one that was sent."""
-    return map_leaves(lambda leaf: read(leaf) if isinstance(leaf, Blank) and leaf.sent else leaf, description)
+    return map_leaves(lambda leaf: read(leaf) if isinstance(leaf, TensorSpec) and leaf.sent else leaf, description)
 
 
-def sent_blanks(description: Any) -> list[Blank]:
-    return [leaf for leaf in leaves(description) if isinstance(leaf, Blank) and leaf.sent]
+def sent_specs(description: Any) -> list[TensorSpec]:
+    return [leaf for leaf in leaves(description) if isinstance(leaf, TensorSpec) and leaf.sent]
 
 
 def send(group: Group, tree: Any, peer: int) -> None:
@@ -94,11 +94,11 @@ def _unpack(fill: Callable[[torch.Tensor], torch.Tensor], wire: torch.device, de
     body = fill(torch.empty(body_bytes, dtype=torch.uint8, device=wire))
     start = aligned(text_bytes)
 
-    def read(blank: Blank) -> torch.Tensor:
+    def read(spec: TensorSpec) -> torch.Tensor:
         nonlocal start
-        part = body[start : start + blank.shape.numel() * blank.dtype.itemsize]
+        part = body[start : start + spec.shape.numel() * spec.dtype.itemsize]
         start += aligned(len(part))
-        return part.view(blank.dtype).view(blank.shape).to(device)
+        return part.view(spec.dtype).view(spec.shape).to(device)
 
     return restore(pickle.loads(body[:text_bytes].cpu().numpy().tobytes()), read)
 

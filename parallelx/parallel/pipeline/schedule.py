@@ -19,7 +19,7 @@ from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.pipeline.inference import PipelineInference
 from parallelx.parallel.pipeline.stage import Transcript
-from parallelx.parallel.pipeline.wire import fitting, pack, unpack
+from parallelx.parallel.pipeline.wire import buffer_for, pack, unpack
 from parallelx.training.step import OnOutput
 from parallelx.utils.trees import map_tensors
 
@@ -52,7 +52,7 @@ class Schedule:
         """Forward and backward. `loss` is called on the last stage, with each micro-batch's index and output."""
         self._microbatches, self._loss, self._running = microbatches, loss, running
         self._described = described = [self._describe(index) for index in range(len(microbatches))]
-        self._wires = {stage: fitting([each[stage] for each in described]) for stage in described[0]}
+        self._wires = {stage: buffer_for([each[stage] for each in described]) for stage in described[0]}
         key = (len(microbatches), *self._wires.items())
         if self._built is None or self._built[0] != key:
             self._built = (key, self._build(len(microbatches)))
@@ -145,7 +145,7 @@ class Schedule:
             if stage == self._pipeline.stages.last:
                 return _reaching(wire, self._loss(index, output).float().view(1).to(self._group.wire))
         description, sent = serialize.describe(output)
-        if serialize.sent_blanks(description) != serialize.sent_blanks(described[stage]):
+        if serialize.sent_specs(description) != serialize.sent_specs(described[stage]):
             raise Unsupported("The shapes between stages depend on the inputs' values; use another axis.")
         packed = pack(sent, *self._wires[stage], self._device, flagged=flagged).to(self._group.wire)
         return _reaching(wire, packed) if stage > 0 and (flagged or not packed.grad_fn) else packed

@@ -18,7 +18,7 @@ from transformers import Cache, PreTrainedModel
 
 from parallelx.errors import Unsupported, UserError
 from parallelx.models.structure import has_parameters, recorded_outputs
-from parallelx.parallel.comm.serialize import Blank, Local
+from parallelx.parallel.comm.serialize import Local, TensorSpec
 from parallelx.parallel.pipeline.state import find_caches
 from parallelx.planning.plan import Call, PipelinePlan
 from parallelx.utils.trees import leaves, map_leaves
@@ -143,7 +143,7 @@ class Stages:
         return output
 
     def _stand_in(self, leaf: Any, arguments: Any) -> Any:
-        if isinstance(leaf, Blank):
+        if isinstance(leaf, TensorSpec):
             # NaN, so that a value which is read after all cannot pass for a result.
             filling = torch.nan if leaf.dtype.is_floating_point else 0
             return torch.full(leaf.shape, filling, dtype=leaf.dtype, device=self._device)
@@ -156,10 +156,10 @@ class Stages:
         unneeded, position = () if run.on_call else self.plan.stages[run.stage].unneeded, itertools.count()
 
         def keep(leaf: Any) -> Any:
-            if not isinstance(leaf, torch.Tensor | Blank):
+            if not isinstance(leaf, torch.Tensor | TensorSpec):
                 return leaf
             if (call, next(position)) in unneeded and not self.sends_everything:
-                return Blank(leaf.shape, leaf.dtype)
+                return TensorSpec(leaf.shape, leaf.dtype)
             return leaf.clone() if copy and isinstance(leaf, torch.Tensor) else leaf
 
         return map_leaves(keep, output)

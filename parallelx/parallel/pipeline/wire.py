@@ -9,11 +9,11 @@ from parallelx.parallel.comm import serialize
 from parallelx.parallel.pipeline.stage import Transcript
 
 
-def fitting(descriptions: list[Any]) -> tuple[int, torch.dtype]:
+def buffer_for(descriptions: list[Any]) -> tuple[int, torch.dtype]:
     """The length and dtype of a vector that holds any of these transcripts exactly, and a flag for each tensor."""
-    blanks = [serialize.sent_blanks(description) for description in descriptions]
-    dtypes = {blank.dtype if blank.dtype.is_floating_point else torch.float64 for each in blanks for blank in each}
-    size = max(sum(blank.shape.numel() + 1 for blank in each) for each in blanks)
+    specs = [serialize.sent_specs(description) for description in descriptions]
+    dtypes = {spec.dtype if spec.dtype.is_floating_point else torch.float64 for each in specs for spec in each}
+    size = max(sum(spec.shape.numel() + 1 for spec in each) for each in specs)
     # A stage of vision layers has nothing to send for rows without images.
     return max(1, size), functools.reduce(torch.promote_types, dtypes or [torch.float32])
 
@@ -36,10 +36,10 @@ def pack(
 
 def unpack(description: Any, wire: torch.Tensor, *, flagged: bool = False) -> Transcript:
     """The inverse of `pack`: rebuild the transcript that `description` describes."""
-    sizes = [blank.shape.numel() for blank in serialize.sent_blanks(description)]
+    sizes = [spec.shape.numel() for spec in serialize.sent_specs(description)]
     sizes.append(len(wire) - sum(sizes))
     pieces = iter(_FlaggedSplit.apply(wire, sizes) if flagged else wire.split(sizes))
-    return serialize.restore(description, lambda blank: next(pieces).view(blank.shape).to(blank.dtype))
+    return serialize.restore(description, lambda spec: next(pieces).view(spec.shape).to(spec.dtype))
 
 
 class _FlaggedSplit(torch.autograd.Function):

@@ -22,7 +22,7 @@ def follow_lead(membership: Membership, modules: list[str]) -> None:
         lead = Channel(connection)
         try:
             lead.send(hello)
-            _pipeline(lead, local, membership.rank)
+            _relay(lead, local, membership.rank)
         finally:
             lead.close()
     finally:
@@ -60,7 +60,7 @@ def _connect_once(membership: Membership, key: bytes) -> socket.socket:
     return connection
 
 
-def _pipeline(lead: Channel, local: LocalHost, rank: int) -> None:
+def _relay(lead: Channel, local: LocalHost, rank: int) -> None:
     running: int | None = None
     while not lead.closed:
         wait([lead, local.channel])

@@ -55,7 +55,7 @@ class _Server:
             )
             self._report_exits()
             for child in children:
-                self._pipeline(child)
+                self._relay(child)
             for request in self._parent.receive():
                 self._handle(request)
         self._stop()
@@ -124,7 +124,7 @@ class _Server:
     def _set_by_imports(self) -> dict[str, str]:
         return dict(os.environ.items() - self._environment_before_imports.items())
 
-    def _pipeline(self, child: _Child) -> None:
+    def _relay(self, child: _Child) -> None:
         messages = child.channel.receive()
         for kind, pipe in list(child.pipes.items()):
             with contextlib.suppress(BlockingIOError):
@@ -143,7 +143,7 @@ class _Server:
             if pid == 0:
                 return
             if child := self._children.pop(pid, None):
-                self._pipeline(child)
+                self._relay(child)
                 child.close()
                 self._parent.send(Event(child.job, child.number, "exited", os.waitstatus_to_exitcode(status)))
 
@@ -151,7 +151,7 @@ class _Server:
         kill_session(os.getsid(0))
         reap_children()
         for child in self._children.values():
-            self._pipeline(child)
+            self._relay(child)
             child.close()
         self._children.clear()
 
