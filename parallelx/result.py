@@ -13,6 +13,8 @@ from parallelx.errors import UserError
 
 FORMAT = 1
 FILE_NAME = "result.json"
+# How the `detail` of a check begins whose `where` is a module.
+LOCATED = "the first module whose output differs"
 
 Verdict = Literal["pass", "fail", "unsupported", "error", "unverified"]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
@@ -28,6 +30,23 @@ class Check:
     limit: float | None
     where: str | None = None
     detail: str | None = None
+    # False if it passed under a limit so wide that a wrong result could have too.
+    decided: bool = True
+
+
+@dataclass
+class Coverage:
+    """What the checks reached, and what they could not have seen."""
+
+    # Parameters that no operation read; and those, or experts within them, whose gradient was zero in every replay.
+    never_ran: list[str] = field(default_factory=list)
+    no_gradient: list[str] = field(default_factory=list)
+    # Parameters whose gradient is too noisy at the job's dtype to be judged.
+    too_noisy: list[str] = field(default_factory=list)
+    replayed_modules: int = 0
+    replayed_steps: list[int] = field(default_factory=list)
+    # For outputs, modules, gradients and updates: the relative error that would have failed anywhere among them.
+    smallest_fault: dict[str, float | None] = field(default_factory=dict)
 
 
 @dataclass
@@ -115,12 +134,24 @@ class Result:
     traceback: str | None = None
     # Equal for jobs that ran the same model, task, inputs and dtype, whose speeds can be compared.
     work: str | None = None
+    coverage: Coverage = field(default_factory=Coverage)
     # Where the record lies. Not stored, so that a result folder can be moved.
     folder: Path | None = field(default=None, compare=False)
 
     @property
     def succeeded(self) -> bool:
         return self.verdict in ("pass", "unverified")
+
+    def conclude(self) -> None:
+        """Let a check that failed decide the verdict, whatever went wrong afterwards."""
+        failed = next((check for check in self.checks if not check.passed), None)
+        if failed and self.verdict != "fail":
+            self.notes += [self.reason] if self.reason else []
+            size = (
+                f" ({failed.error:.2g}, limit {failed.limit:.2g})" if failed.error is not None and failed.limit else ""
+            )
+            ending = f": {failed.detail}." if failed.detail else "."
+            self.verdict, self.reason = "fail", f"The check of {failed.name} failed{size} at {failed.where}{ending}"
 
     def to_dict(self) -> dict[str, Any]:
         record = asdict(self)

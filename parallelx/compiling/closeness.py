@@ -7,7 +7,8 @@ import torch
 
 from parallelx.jobs.job import Job
 from parallelx.result import Check
-from parallelx.verify.compare import Evidence, verdict_on
+from parallelx.verify.compare import Evidence
+from parallelx.verify.tolerance import verdict_on
 
 
 def check_closeness(job: Job, evidence: Evidence, tolerance: float) -> Check:

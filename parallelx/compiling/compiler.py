@@ -63,6 +63,12 @@ class Compiler:
         finally:
             self._is_eager = before
 
+    def is_outside_graphs(self, module: str) -> bool:
+        """Whether a hook on the named module runs outside all compiled code, and so leaves it as it is."""
+        if self._is_whole or (self._decodes_whole and self._job.workload.prompts is not None):
+            return not module
+        return not any(module.startswith(f"{block}.") for block in self.blocks)
+
     def end_checked_run(self) -> None:
         """From here on, only the graphs that have run so far may run."""
         self._checked_runs = list(self._runs)

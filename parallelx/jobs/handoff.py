@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from parallelx.config.schema import Config
-from parallelx.result import Candidate, Check, LayerError, PredictedMemory, RankUsage, TrainStep
+from parallelx.result import Candidate, Check, Coverage, LayerError, PredictedMemory, RankUsage, TrainStep
 
 T = TypeVar("T")
 
@@ -71,6 +71,8 @@ class Referenced:
     reference_values: dict[str, Any]
     is_coarse: bool
     notes: list[str]
+    # Noise at the outputs could hide a fault in one module, so the ranks record each module for a replay.
+    needs_modules: bool = False
 
 
 @dataclass
@@ -84,3 +86,6 @@ class Judged:
     notes: list[str] = field(default_factory=list)
     # The failed checks whose `where` is an output, and could be a module.
     unlocated: list[str] = field(default_factory=list)
+    coverage: Coverage = field(default_factory=Coverage)
+    # A replay found a ReLU that rounding could flip, so the next trial must run too.
+    is_coarse: bool = False

@@ -45,6 +45,8 @@ class Job:
     # Where the job's files go, and a folder that lasts as long as the job. Both exist on rank 0's machine only.
     folder: Path
     scratch: Path
+    # How many numbers the whole model's parameters hold.
+    parameters: int = 0
 
     @property
     def dtype(self) -> torch.dtype:

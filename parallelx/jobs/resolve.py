@@ -77,4 +77,5 @@ def unplanned_job(config: Config, spec: ModelSpec, device_type: str, folder: Pat
     workload = task.workload(Inputs(spec, meta_model, config.data, config.task.prompts))
     if not config.dry_run:
         find_fixed_rates(meta_model, workload.example, trains=task.trains)
-    return Job(config, spec, workload, Plan(), task.trains, device_type, folder, scratch), meta_model
+    parameters = sum(parameter.numel() for parameter in meta_model.parameters())
+    return Job(config, spec, workload, Plan(), task.trains, device_type, folder, scratch, parameters), meta_model

@@ -13,7 +13,7 @@ from parallelx.estimating.search import choose_layout
 from parallelx.jobs.handoff import Judged, Prepared, Referenced, Surveyed, Trial
 from parallelx.ranks.failures import WorkerFailed
 from parallelx.ranks.launcher import get_launcher
-from parallelx.result import FILE_NAME, Check, Result
+from parallelx.result import FILE_NAME, LOCATED, Check, Result
 from parallelx.utils.redaction import redact, redact_files
 from parallelx.verify.reference_cache import References
 
@@ -36,10 +36,7 @@ def run_job(config: Config, folder: Path, on_progress: Callable[[str], None] | N
         result.reason = str(error)
     except WorkerFailed as failure:
         result.reason, result.traceback = failure.reason, failure.traceback
-    # A difference that was found stands, whatever went wrong afterwards.
-    if result.verdict != "fail" and (failed := [check for check in result.checks if not check.passed]):
-        result.notes += [result.reason] if result.reason else []
-        result.verdict, result.reason = "fail", _explain(failed[0])
+    result.conclude()
     result.reason, result.traceback, result.notes = redact([result.reason, result.traceback, result.notes])
     result.config = redact(result.config)
     redact_files([*folder.glob("logs/*.log"), *folder.glob(".hydra/*.yaml")])
@@ -72,16 +69,26 @@ def _run(phases: "_Phases", result: Result) -> None:
         return
     result.work = prepared.trials[0].work
 
+    undecided: list[Check] = []
     for trial in prepared.trials:
         referenced = phases.reference(trial) if prepared.config.verify else None
         judged = phases.run_and_judge(trial, referenced)
         _merge(result, trial, judged, referenced)
         if referenced and judged.unlocated:
             _name_first_module(result, judged, phases.locate(trial, referenced))
-        if referenced is None or not (trial.is_coarse or referenced.is_coarse):
+        has_flips = referenced is not None and (referenced.is_coarse or judged.is_coarse)
+        # What flipped ReLUs leave open, the next trial decides.
+        if not has_flips or trial is prepared.trials[-1]:
+            undecided += [check for check in judged.checks if check.passed and not check.decided]
+        if referenced is None or not (trial.is_coarse or has_flips):
             break
     else:
         result.notes.append("Rounding could flip a ReLU even in the widest run, so the limits on gradients are loose.")
+    if undecided:
+        raise UserError(
+            f"The plain model's own {undecided[0].name} are so noisy at this dtype that the limit on them is "
+            f"{undecided[0].limit:.2g}, so the comparison proves nothing. Use a wider dtype."
+        )
     result.verdict = "pass" if prepared.config.verify else "unverified"
     result.reason = None if prepared.config.verify else "The checks were turned off with verify=false."
 
@@ -94,7 +101,7 @@ def _merge(result: Result, trial: Trial, judged: Judged, referenced: Referenced 
     if trial.is_measured:
         result.metrics |= judged.metrics
         result.ranks, result.output, result.steps = judged.ranks, judged.output, judged.steps
-        result.checks = list(judged.checks)
+        result.checks, result.coverage = list(judged.checks), judged.coverage
         return
     if "twin" in trial.label:
         result.notes.append(f"The model does not fit in a wider dtype, so its logic was checked on its {trial.label}.")
@@ -109,19 +116,12 @@ def _name_first_module(result: Result, judged: Judged, layers: list[Any]) -> Non
     if first is None:
         return
     # A wider trial sees a small fault sooner, so what it finds replaces what a narrower one did.
-    located = [check for check in result.checks if check.name in judged.unlocated or _LOCATED in (check.detail or "")]
+    located = [check for check in result.checks if check.name in judged.unlocated or LOCATED in (check.detail or "")]
     for check in located:
-        check.where = first.name
-        check.detail = f"{_LOCATED}, by {first.error:.2g} (limit {first.limit:.2g})"
+        if check.where != first.name:
+            check.where = first.name
+            check.detail = f"{LOCATED}, by {first.error:.2g} (limit {first.limit:.2g})"
     result.layers = layers
-
-
-_LOCATED = "the first module whose output differs"
-
-
-def _explain(check: Check) -> str:
-    size = f" ({check.error:.2g}, limit {check.limit:.2g})" if check.error is not None and check.limit else ""
-    return f"The check of {check.name} failed{size} at {check.where}" + (f": {check.detail}." if check.detail else ".")
 
 
 class _Phases:
@@ -159,7 +159,7 @@ class _Phases:
         return _REFERENCES.get(folder, lambda: self._call("jobs.phases.reference:observe_reference", trial, folder))
 
     def run_and_judge(self, trial: Trial, referenced: Referenced | None) -> Judged:
-        reports = self._ranks("jobs.phases.rank:run_rank", trial, referenced and referenced.reference_values)
+        reports = self._ranks("jobs.phases.rank:run_rank", trial, referenced)
         return self._call("jobs.phases.judge:judge", trial, referenced, reports)
 
     def locate(self, trial: Trial, referenced: Referenced) -> list[Any]:

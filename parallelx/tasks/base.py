@@ -1,5 +1,6 @@
 """What a task provides. The same code runs on the ranks and on the reference."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,11 +8,13 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from parallelx.config.schema import Config
+from parallelx.data.batch import ModelInputs, batch_rows, batch_tokens
 from parallelx.data.inputs import Inputs
 from parallelx.jobs.job import Job, Runner, Workload
 from parallelx.result import Check
 from parallelx.verify.compare import Evidence
 from parallelx.verify.observation import Observation
+from parallelx.verify.record import Recorder
 
 
 @dataclass
@@ -24,6 +27,16 @@ class Run:
     is_reference: bool
     # The values that the plain model observed; None for the plain model itself, and when nothing is verified.
     reference_values: dict[str, Any] | None = None
+    # On the ranks of a job that is verified.
+    recorder: Recorder | None = None
+
+    def watching(
+        self, stretch: str, *, modules: bool = False, gradients: bool = False, inputs: ModelInputs | None = None
+    ) -> contextlib.AbstractContextManager:
+        """A context in which the model's routing, and with `modules` their outputs, are recorded for a replay."""
+        if self.recorder is None:
+            return contextlib.nullcontext()
+        return self.recorder.watching(stretch, modules=modules, gradients=gradients, inputs=inputs)
 
     @property
     def guide(self) -> dict[str, Any] | None:
@@ -93,6 +106,13 @@ class Task(ABC):
     def output(self, job: Job, observation: Observation) -> dict[str, Any]:
         """The `output` of result.json."""
         return {}
+
+    def temporary_bytes(self, job: Job) -> int:
+        """About how much the checks write to the temporary folder: here, the logits of us and of the reference."""
+        workload = job.workload
+        positions = batch_tokens(workload.batches[0]) if workload.batches else 0
+        positions += batch_rows(workload.prompts) * workload.new_tokens if workload.prompts else 0
+        return positions * getattr(job.model.config.get_text_config(), "vocab_size", 0) * 4 * job.dtype.itemsize
 
     def shape(self) -> tuple[int, int]:
         """Rows and length: as set, or small enough to be quick."""

@@ -1,5 +1,6 @@
 """One forward pass in evaluation mode."""
 
+import functools
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
 from parallelx.verify.compare import Evidence
 from parallelx.verify.observation import Observation
+from parallelx.verify.steps import replay_forward_by_module
+
+FORWARD = "forward pass"
 
 
 class Forward(Task):
@@ -22,7 +26,8 @@ class Forward(Task):
         return Workload([inputs.batch(rows, length, labels=False)])
 
     def observe(self, run: Run) -> None:
-        record_outputs(run, run.job.workload.batches[0])
+        with run.watching(FORWARD, modules=True):
+            record_outputs(run.runner, run.observation, run.job.workload.batches[0])
 
     def observe_again(self, run: Run) -> None:
         first = run.observation
@@ -31,7 +36,10 @@ class Forward(Task):
 
     def check(self, job: Job, evidence: Evidence) -> list[Check]:
         batch = job.workload.batches[0]
+        if evidence.replayer.has_choices(FORWARD):
+            evidence = evidence.replayed(functools.partial(record_outputs, batch=batch), FORWARD, batch)
         checks = check_outputs(job, evidence, batch)
+        checks[0] = evidence.with_modules(checks[0], replay_forward_by_module(evidence.replayer, FORWARD))
         for index, first in enumerate(checks):
             if first.passed and (again := f"again.{first.name}") in evidence.ours:
                 later = evidence.output(first.name, mask=unpadded(job, batch), ours=again)
@@ -69,15 +77,17 @@ def outputs_of(runner: Runner, batch: ModelInputs) -> dict[str, torch.Tensor]:
     return {"logits" if name == first else name: value for name, value in found.items()}
 
 
-def record_outputs(run: Run, batch: ModelInputs) -> None:
-    outputs = outputs_of(run.runner, batch)
-    run.observation.values["outputs"] = list(outputs)
+def record_outputs(runner: Runner, observation: Observation, batch: ModelInputs) -> None:
+    outputs = outputs_of(runner, batch)
+    observation.values["outputs"] = list(outputs)
     for name, value in outputs.items():
-        run.observation.record(name, value)
+        observation.record(name, value)
 
 
-def check_outputs(job: Job, evidence: Evidence, batch: ModelInputs, *, noise: float = 0.0) -> list[Check]:
-    return [evidence.output(name, mask=unpadded(job, batch), noise=noise) for name in evidence.truth.values["outputs"]]
+def check_outputs(job: Job, evidence: Evidence, batch: ModelInputs) -> list[Check]:
+    """`logits` comes first."""
+    names = sorted(evidence.truth.values["outputs"], key=lambda name: name != "logits")
+    return [evidence.output(name, mask=unpadded(job, batch)) for name in names]
 
 
 def unpadded(job: Job, batch: ModelInputs) -> torch.Tensor | None:

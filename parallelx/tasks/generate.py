@@ -1,5 +1,6 @@
 """Generation with transformers' own `generate`, greedy or sampled."""
 
+import dataclasses
 import itertools
 from typing import Any
 
@@ -8,6 +9,7 @@ from transformers import LogitsProcessor, LogitsProcessorList
 
 from parallelx.data.batch import batch_rows
 from parallelx.data.inputs import Inputs
+from parallelx.data.splitting import take_rows
 from parallelx.errors import ConfigError
 from parallelx.jobs.job import Job, Runner, Workload
 from parallelx.models.generation_settings import one_token_at_a_time
@@ -15,9 +17,11 @@ from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
 from parallelx.tasks.forward import with_text
 from parallelx.verify.compare import Evidence
+from parallelx.verify.modules import ModuleVerdict, judge_modules
 from parallelx.verify.observation import Observation
-
-Tokens = list[list[int]]
+from parallelx.verify.pieces import Piece, spans_of
+from parallelx.verify.replay import Weights
+from parallelx.verify.tokens import NO_TIE, Tokens, first_false_tie, partings, place_of
 
 
 class Generate(Task):
@@ -36,41 +40,51 @@ class Generate(Task):
         inputs.check_length(max(length, start + new_tokens), "task.max_new_tokens, or shorten the prompt")
         return Workload(prompts=prompts, new_tokens=new_tokens, pad_token_id=inputs.pad_token_id)
 
-    def observe(self, run: Run, name: str = "logits") -> None:
+    def observe(self, run: Run, name: str = "logits", *, modules: bool = True) -> None:
         """Logits are compared on the same prefix, so a run that leaves the plain model's text is led along it too."""
-        expected = run.reference_values[name] if run.reference_values else None
-        tokens, logits = self.decode(run.job, run.runner, forced=expected if run.is_reference else None)
+        expected = run.reference_values.get(name) if run.reference_values else None
+        prompts = run.job.workload.prompts or {}
+        own = run.runner.own_rows(batch_rows(prompts))
+        with run.watching(_stretch(name), modules=modules, inputs=take_rows(prompts, own.start, own.stop)):
+            tokens, logits = self.decode(run.job, run.runner, forced=expected if run.is_reference else None)
         run.observation.values[name] = tokens
         run.observation.record(name, logits)
         run.observation.record(f"tokens.{name}", torch.tensor([token for row in tokens for token in row]), store=False)
         if expected and tokens != expected:
             run.observation.record(f"led.{name}", self.decode(run.job, run.runner, forced=expected)[1])
 
-    def check(self, job: Job, evidence: Evidence, name: str = "logits", noise: float = 0.0) -> list[Check]:
+    def check(self, job: Job, evidence: Evidence, name: str = "logits") -> list[Check]:
         expected, tokens = evidence.plain.values[name], evidence.ours.values[name]
-        steps = torch.arange(evidence.truth[name].shape[1])
-        unfinished = steps < torch.tensor([len(row) for row in expected]).unsqueeze(1)
-        closeness = evidence.output(
-            name, mask=unfinished, ours=name if tokens == expected else f"led.{name}", noise=noise
-        )
-        title = name.replace("logits", "tokens")
+        if evidence.replayer.has_choices(_stretch(name)):
+            closeness, picks = self.check_by_replay(job, evidence, name)
+        else:
+            ours = name if tokens == expected else f"led.{name}"
+            closeness = evidence.output(name, mask=_unfinished(expected), ours=ours)
+            picks = self._check_tokens(job, evidence, name, are_logits_right=closeness.passed)
         if closeness.passed and evidence.ours.values.get("timed tokens differ"):
-            return [
-                closeness,
-                Check(title, False, None, None, "a timed run", "its tokens are not the first run's"),
-            ]
-        if tokens == expected:
-            return [closeness, Check(title, True, 0, 0, detail="the same as the plain model's")]
-        parted = [
-            (step, row)
-            for row, pair in enumerate(zip(tokens, expected, strict=False))
-            if (step := _parting(*pair)) is not None
-        ]
-        step, row = min(parted, default=(0, min(len(tokens), len(expected))))
-        where = f"token {step + 1} of row {row + 1}"
-        if closeness.passed and self._is_near_tie(job, evidence, name, parted):
-            return [closeness, Check(title, True, None, None, detail=f"a near tie, decided by rounding, at {where}")]
-        return [closeness, Check(title, False, len(parted), 0, where, f"{len(parted)} of {len(expected)} rows differ")]
+            picks = Check(picks.name, False, None, None, "a timed run", "its tokens are not the first run's")
+        return [evidence.with_modules(closeness, self._replay_modules(job, evidence, name)), picks]
+
+    def check_by_replay(self, job: Job, evidence: Evidence, name: str, weights: Weights | None = None) -> list[Check]:
+        """The logits against the plain model's along our tokens, with our `weights` and routing; then the tokens."""
+        tokens, title = evidence.ours.values[name], name.replace("logits", "tokens")
+
+        def observe(runner: Runner, observation: Observation) -> None:
+            runner.set_training(False)
+            observation.record(name, self.decode(job, runner, forced=tokens)[1])
+
+        replayed = evidence.replayed(observe, _stretch(name), job.workload.prompts or {}, weights)
+        closeness = replayed.output(name, mask=_unfinished(tokens))
+        picked = self._picks_from(job, evidence, evidence.ours[name])
+        if parted := partings(tokens, picked):
+            detail = "the plain generate picks another token from the same logits"
+            return [closeness, Check(title, False, len(parted), 0, place_of(*min(parted)), detail)]
+        if closeness.passed and not self.settings.sample:
+            rivals = replayed.truth[name].argmax(-1).tolist()
+            places = [(step, row) for row, own in enumerate(tokens) for step in range(len(own))]
+            if place := first_false_tie(replayed, name, name, tokens, rivals, places):
+                return [closeness, Check(title, False, None, None, place_of(*place), NO_TIE)]
+        return [closeness, Check(title, True, 0, 0, detail="what the plain generate picks from these logits")]
 
     def timed(self, run: Run, name: str = "logits") -> dict[str, Timed]:
         job, runner = run.job, run.runner
@@ -130,20 +144,58 @@ class Generate(Task):
             options["cache_implementation"] = "static"
         return runner.generate(workload.prompts or {}, **options | extra)
 
-    def _is_near_tie(self, job: Job, evidence: Evidence, name: str, parted: list[tuple[int, int]]) -> bool:
-        """True if our own run had the logits that were just checked, and the plain `generate` picks our tokens
-        when it is handed them."""
-        free, led = evidence.ours[name], evidence.ours[f"led.{name}"]
-        if not parted or any(not torch.allclose(free[row, : step + 1], led[row, : step + 1]) for step, row in parted):
-            return False
-        runner, steps = evidence.plain_runner(), iter(free.unbind(1))
+    def _check_tokens(self, job: Job, evidence: Evidence, name: str, *, are_logits_right: bool) -> Check:
+        """Other tokens than the plain model's pass only as a near tie."""
+        expected, tokens, title = (
+            evidence.plain.values[name],
+            evidence.ours.values[name],
+            name.replace("logits", "tokens"),
+        )
+        parted = partings(tokens, expected)
+        if not parted:
+            return Check(title, True, 0, 0, detail="the same as the plain model's")
+        where, detail = place_of(*min(parted)), f"{len(parted)} of {len(expected)} rows differ"
+        if are_logits_right and len(tokens) == len(expected):
+            free, led = evidence.ours[name], evidence.ours[f"led.{name}"]
+            # Our own run must have had the logits that were just checked.
+            is_same_run = all(
+                step < min(len(tokens[row]), len(expected[row]))
+                and torch.allclose(free[row, : step + 1], led[row, : step + 1])
+                for step, row in parted
+            )
+            if is_same_run and self._picks_from(job, evidence, free) == tokens:
+                if first_false_tie(evidence, name, f"led.{name}", tokens, expected, parted) is None:
+                    return Check(title, True, None, None, detail=f"a near tie, decided by rounding, at {where}")
+                detail = NO_TIE
+        return Check(title, False, len(parted), 0, where, detail)
+
+    def _picks_from(self, job: Job, evidence: Evidence, logits: torch.Tensor) -> Tokens:
+        """The tokens that the plain `generate` picks when it is handed these logits."""
+        runner, steps = evidence.plain_runner(), iter(logits.unbind(1))
 
         def hand_over(_module: Any, _inputs: Any, output: Any) -> None:
-            if (logits := next(steps, None)) is not None:
-                output.logits = logits.unsqueeze(1).to(output.logits.device)
+            if (ours := next(steps, None)) is not None:
+                output.logits = ours.unsqueeze(1).to(output.logits.device)
 
         runner.model.register_forward_hook(hand_over)
-        return self.decode(job, runner)[0] == evidence.ours.values[name]
+        return self.decode(job, runner)[0]
+
+    def _replay_modules(self, job: Job, evidence: Evidence, name: str) -> ModuleVerdict | None:
+        """Each data rank's rows along the tokens that it generated. Sharded weights keep a finished rank running."""
+        tokens, prompts, replayer = evidence.ours.values[name], job.workload.prompts or {}, evidence.replayer
+        spans = {id(piece): span for span, piece in spans_of(replayer.pieces.get(_stretch(name), []), prompts)}
+
+        def work(runner: Runner, contexts: list[tuple[Piece, Any]]) -> None:
+            runner.set_training(False)
+            for piece, context in contexts:
+                own = dataclasses.replace(job, workload=dataclasses.replace(job.workload, prompts=piece.inputs))
+                with context:
+                    self.decode(own, runner, forced=tokens[spans[id(piece)]])
+
+        runs = replayer.by_module(work, _stretch(name), may_run_on=True) if len(tokens) == batch_rows(prompts) else None
+        return (
+            judge_modules(runs[0][0], runs[1][0], replayer.tolerance, replayer.ranks, backward=False) if runs else None
+        )
 
 
 class _Lead(LogitsProcessor):
@@ -157,5 +209,11 @@ class _Lead(LogitsProcessor):
         return torch.full_like(scores, -torch.inf).scatter_(1, chosen, 0.0)
 
 
-def _parting(ours: list[int], expected: list[int]) -> int | None:
-    return next((at for at, (one, other) in enumerate(itertools.zip_longest(ours, expected)) if one != other), None)
+def _stretch(name: str) -> str:
+    return name.replace("logits", "generation")
+
+
+def _unfinished(tokens: Tokens) -> torch.Tensor:
+    """For each row and step, whether the row had not yet ended."""
+    lengths = torch.tensor([len(row) for row in tokens])
+    return torch.arange(int(lengths.max())) < lengths.unsqueeze(1)

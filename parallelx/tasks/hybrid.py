@@ -1,5 +1,6 @@
 """The RLHF loop: generate, switch to training and back, generate again, then train and generate anew."""
 
+import dataclasses
 from typing import Any
 
 from parallelx.config.schema import Config
@@ -11,6 +12,7 @@ from parallelx.tasks.generate import Generate
 from parallelx.tasks.train import Train
 from parallelx.verify.compare import Evidence
 from parallelx.verify.observation import Observation
+from parallelx.verify.tolerance import keeping_failures
 
 _BEFORE, _AFTER = "logits before training", "logits after training"
 
@@ -35,8 +37,10 @@ class Hybrid(Task):
             runner.set_training(False)
             run.observation.values["again"] = self._generate.decode(run.job, runner)[0]
         self._train.observe(run)
-        runner.set_training(False)
-        self._generate.observe(run, _AFTER)
+        # The reference for this is a replay from our weights.
+        if not run.is_reference:
+            runner.set_training(False)
+            self._generate.observe(run, _AFTER, modules=False)
 
     def finish(self, run: Run) -> None:
         self._train.finish(run)
@@ -49,13 +53,16 @@ class Hybrid(Task):
         again = Check(
             "tokens after switching modes", not changed, len(changed), 0, f"row {changed[0] + 1}" if changed else None
         )
-        training, noise = self._train.check_with_noise(job, evidence)
-        return [
-            *self._generate.check(job, evidence, _BEFORE),
-            again,
-            *training,
-            *self._generate.check(job, evidence, _AFTER, noise),
-        ]
+        checks = [*self._generate.check(job, evidence, _BEFORE), again, *self._train.check(job, evidence)]
+        weights = self._train.history(job, evidence.ours).weights(len(job.workload.batches))
+        with keeping_failures(checks):
+            after = self._generate.check_by_replay(job, evidence, _AFTER, weights)
+            # Training may leave a model too noisy for this, when its steps have been judged already.
+            checks += [dataclasses.replace(check, decided=True) for check in after]
+        return checks
+
+    def temporary_bytes(self, job: Job) -> int:
+        return self._train.temporary_bytes(job)
 
     def timed(self, run: Run) -> dict[str, Timed]:
         """One turn of the loop. Its tokens are the generated ones."""

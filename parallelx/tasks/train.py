@@ -1,69 +1,103 @@
 """Real AdamW steps, perhaps saved at the end or resumed from a save."""
 
+import contextlib
+import dataclasses
+import functools
 import math
 import time
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from parallelx.checkpoint.files import read_training_state
+from parallelx.checkpoint.files import TRAINING, read_training_state
 from parallelx.data.batch import ModelInputs, batch_rows, batch_tokens
 from parallelx.data.inputs import Inputs
 from parallelx.errors import ConfigError
-from parallelx.jobs.job import Job, NamedTensors, Workload
+from parallelx.jobs.job import INITIAL_LOSS_SCALE, Job, NamedTensors, Runner, Workload
 from parallelx.models.structure import lookup, stored_buffers
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
-from parallelx.tasks.forward import check_outputs, outputs_of, record_outputs, unpadded
+from parallelx.tasks.forward import FORWARD, check_outputs, outputs_of, record_outputs, unpadded
 from parallelx.utils import progress
 from parallelx.verify.compare import Evidence
+from parallelx.verify.history import History, Schedule
 from parallelx.verify.observation import Observation
 from parallelx.verify.saved import check_restored, check_saved
+from parallelx.verify.tolerance import keeping_failures
+from parallelx.verify.training import LOSS, NORM, TrainingJudge, stretch_of
+from parallelx.verify.updates import AdamW, check_moments
 
 _TRAINED = "logits of the trained model"
+_ALL_DATA = "checksum of all data"
 
 
 class Train(Task):
-    """A resumed run is compared with a reference that trains from the start without interruption."""
+    """The ranks keep a history of their steps, from which the verdict replays them."""
 
     trains = True
 
     def workload(self, inputs: Inputs) -> Workload:
         rows, length = self.shape()
-        first = inputs.batch(rows, length, labels=True)
-        done = self._steps_done(first)
-        rest = [inputs.batch(rows, length, labels=True) for _ in range(done + self.settings.steps - 1)]
-        return Workload([first, *rest], steps_done=done)
+        done = self._steps_done()
+        batches = [inputs.batch(rows, length, labels=True) for _ in range(done + self.settings.steps)]
+        if done and self.config.verify:
+            self._refuse_other_run(batches[:done])
+        return Workload(batches, steps_done=done)
 
     def observe(self, run: Run) -> None:
+        run.runner.set_training(True)
+        if run.is_reference:
+            self._observe_reference(run)
+        else:
+            self._observe_ranks(run)
+
+    def _observe_ranks(self, run: Run) -> None:
         runner, observation, workload = run.runner, run.observation, run.job.workload
-        runner.set_training(True)
-        if self.settings.resume and not run.is_reference:
+        history = self.history(run.job, observation) if self.config.verify else None
+        if self.settings.resume:
             runner.resume(Path(self.settings.resume))
-            if self.config.verify:
-                self._compare_restored(run, Path(self.settings.resume))
-        buffers = {name: value.clone() for name, value in stored_buffers(runner.model).items() if run.is_reference}
-        steps = [
-            self._step(run, index)
-            for index in range(0 if run.is_reference else workload.steps_done, len(workload.batches))
-        ]
-        observation.values["loss"], observation.values["gradient norm"], observation.values["seconds"] = map(
-            list, zip(*steps, strict=True)
-        )
-        observation.record_all("weight", runner.weights(), store=self.config.verify)
-        for name in ("loss", "gradient norm"):
-            observation.record(name, torch.tensor(observation.values[name]), store=False)
-        # A save must have those buffers that training leaves alone.
-        observation.record_all(
-            "buffer", ((name, value) for name, value in buffers.items() if value.equal(lookup(runner.model, name)))
-        )
-        if self.config.verify:
+        if self.settings.resume and history:
+            self._compare_restored(run, Path(self.settings.resume))
+            history.record_optimizer(Path(self.settings.resume))
+            history.record_weights(workload.steps_done, runner.weights())
+        self._train(run, workload.steps_done, history, records_first=self.config.verify or self.config.save_tensors)
+        if history:
             # An engine may go on computing with other weights than those it reports.
-            observation.record(_TRAINED, outputs_of(runner, workload.batches[-1])["logits"])
-        if self.settings.save and not run.is_reference:
-            run.save_model({"steps": len(workload.batches), "run": self._identity(workload.batches[0])})
+            with run.watching(_TRAINED):
+                self._record_trained(runner, observation, workload.batches[-1])
+        if self.settings.save:
+            run.save_model({"steps": len(workload.batches), "run": self._identity(workload.batches)})
+
+    def _observe_reference(self, run: Run) -> None:
+        """Its steps show beside ours in the result. The wider dtypes train only where no replay takes their place."""
+        job, model, is_plain = run.job, run.runner.model, run.reference_values is None
+        is_close = bool(self.config.compile.closeness)
+        if not is_close and not job.workload.steps_done:
+            record_outputs(run.runner, run.observation, job.workload.batches[0])
+        if is_plain or is_close or (self.schedule(job).has_gaps and not job.is_coarse):
+            buffers = {name: value.clone() for name, value in stored_buffers(model).items()}
+            self._train(run, 0, None, records_first=is_close)
+            # A save must have those buffers that training leaves alone.
+            unchanged = ((name, value) for name, value in buffers.items() if value.equal(lookup(model, name)))
+            run.observation.record_all("buffer", unchanged)
+        elif job.workload.steps_done:
+            record_outputs(run.runner, run.observation, job.workload.batches[job.workload.steps_done])
+
+    def schedule(self, job: Job) -> Schedule:
+        steps = range(job.workload.steps_done + 1, len(job.workload.batches) + 1)
+        return Schedule.of(steps, job.parameters, self.config.seed)
+
+    def history(self, job: Job, observation: Observation) -> History:
+        return History(observation, self.schedule(job))
+
+    def temporary_bytes(self, job: Job) -> int:
+        return (
+            super().temporary_bytes(job)
+            + self.schedule(job).stored_copies() * job.parameters * job.weight_dtype.itemsize
+        )
 
     def finish(self, run: Run) -> None:
         """With dropout on no two runs are alike, but the numbers must stay finite and the replicas equal."""
@@ -77,29 +111,43 @@ class Train(Task):
             run.observation.record_all("weights after dropout", run.runner.weights(), store=False)
 
     def check(self, job: Job, evidence: Evidence) -> list[Check]:
-        return self.check_with_noise(job, evidence)[0]
-
-    def check_with_noise(self, job: Job, evidence: Evidence) -> tuple[list[Check], float]:
-        """Also returns the plain model's error in its gradients, which bounds that of what is computed from them."""
-        workload = job.workload
-        gradients, noise = evidence.gradients()
-        weights, _ = evidence.weights(self.settings.lr * len(workload.batches))
-        batch = workload.batches[workload.steps_done]
-        checks = [
-            *check_outputs(job, evidence, batch, noise=noise if workload.steps_done else 0.0),
-            gradients,
-            evidence.series("gradient norm", noise=noise, first_step=workload.steps_done),
-            evidence.series("loss", noise=noise, first_step=workload.steps_done),
-            weights,
-            evidence.output(_TRAINED, mask=unpadded(job, workload.batches[-1]), noise=noise),
-        ]
+        workload, history = job.workload, self.history(job, evidence.ours)
+        batch, first = workload.batches[workload.steps_done], evidence
+        if workload.steps_done or evidence.replayer.has_choices(FORWARD):
+            observe = _in_training(functools.partial(record_outputs, batch=batch))
+            first = evidence.replayed(observe, FORWARD, batch, history.weights(workload.steps_done))
+        checks = check_outputs(job, first, batch)
+        scale = INITIAL_LOSS_SCALE if job.autocast == torch.float16 else 1.0
+        judge = TrainingJudge(evidence, history, workload.batches, AdamW(**job.adamw, clip=self.settings.clip), scale)
+        checks += judge.checks()
+        checks[0] = evidence.with_modules(checks[0], judge.modules.forward)
+        with keeping_failures(checks):
+            checks.append(self._check_trained(job, evidence, history))
         if self.settings.dropout:
             is_finite = evidence.ours.values["finite with dropout"]
             detail = "the loss and its gradient are finite" if is_finite else "the loss or its gradient is not finite"
             checks.append(Check("dropout", is_finite, None, None, None if is_finite else "a step with dropout", detail))
-        saved = [check_saved(job, evidence, evidence.ours)] if self.settings.save else []
+        saved = [self._check_saved(job, evidence, history, judge)] if self.settings.save else []
         restored = [evidence.ours.values["restored"]] if self.settings.resume else []
-        return restored + checks + saved, noise
+        return restored + checks + saved
+
+    def _check_trained(self, job: Job, evidence: Evidence, history: History) -> Check:
+        batch, weights = job.workload.batches[-1], history.weights(len(job.workload.batches))
+        observe = _in_training(functools.partial(self._record_trained, batch=batch))
+        check = evidence.replayed(observe, _TRAINED, batch, weights).output(_TRAINED, mask=unpadded(job, batch))
+        # Training may leave a model too noisy for this, when its steps have been judged already.
+        return dataclasses.replace(check, decided=True)
+
+    def _check_saved(self, job: Job, evidence: Evidence, history: History, judge: TrainingJudge) -> Check:
+        """A run that goes on from the save is replayed from its moments, so they must be the right ones."""
+        check, folder = check_saved(job, evidence, evidence.ours), job.folder / "model"
+        has_state = check.passed and (folder / TRAINING).is_dir()
+        if has_state and (wrong := check_moments(history.optimizer_in(folder), judge.final_state)):
+            return Check(check.name, False, None, None, wrong, "it is not what the steps' gradients lead to")
+        return check
+
+    def _record_trained(self, runner: Runner, observation: Observation, batch: ModelInputs) -> None:
+        observation.record(_TRAINED, outputs_of(runner, batch)["logits"])
 
     def timed(self, run: Run) -> dict[str, Timed]:
         batch = run.job.workload.batches[0]
@@ -116,25 +164,30 @@ class Train(Task):
         if run.observation.folder:
             run.observation.values["restored"] = check_restored(source, again)
 
-    def _step(self, run: Run, index: int) -> tuple[float, float, float]:
-        workload = run.job.workload
-        batch, is_first, recording = workload.batches[index], index == workload.steps_done, 0.0
-        progress.report(None if run.is_reference else f"training step {index + 1} of {len(workload.batches)}")
+    def _train(self, run: Run, done: int, history: History | None, *, records_first: bool) -> None:
+        observation, workload, steps = run.observation, run.job.workload, []
+        for step in range(done + 1, len(workload.batches) + 1):
+            progress.report(None if run.is_reference else f"training step {step} of {len(workload.batches)}")
+            record: Callable[[NamedTensors], None] | None = None
+            if records_first and step == workload.steps_done + 1:
+                with run.watching(FORWARD):
+                    record_outputs(run.runner, observation, workload.batches[step - 1])
+                record = functools.partial(observation.record_all, "grad")
+            if history is None:
+                steps.append(_timed_step(run.runner, workload.batches[step - 1], record))
+                continue
+            watching = run.watching(stretch_of(step), modules=step == done + 1, gradients=True)
+            with watching if step in history.schedule.replayed else contextlib.nullcontext():
+                record = functools.partial(history.record_gradients, step)
+                steps.append(_timed_step(run.runner, workload.batches[step - 1], record))
+            history.record_weights(step, run.runner.weights())
+        observation.values[LOSS], observation.values[NORM], observation.values["seconds"] = map(
+            list, zip(*steps, strict=True)
+        )
+        for name in (LOSS, NORM):
+            observation.record(name, torch.tensor(observation.values[name]), store=False)
 
-        def inspect(gradients: NamedTensors) -> None:
-            nonlocal recording
-            began = time.perf_counter()
-            run.observation.record_all("grad", gradients)
-            recording = time.perf_counter() - began
-
-        is_recorded = is_first and (self.config.verify or self.config.save_tensors)
-        if is_recorded:
-            record_outputs(run, batch)
-        start = time.perf_counter()
-        loss, norm = run.runner.train_step(batch, inspect if is_recorded else None)
-        return loss, norm, time.perf_counter() - start - recording
-
-    def _identity(self, first: ModelInputs) -> dict[str, Any]:
+    def _identity(self, batches: list[ModelInputs]) -> dict[str, Any]:
         """What a resumed run must share with the saved one to be on the same loss curve."""
         config, (rows, length) = self.config, self.shape()
         return {
@@ -143,21 +196,61 @@ class Train(Task):
             "task.batch_size": rows,
             "task.seq_len": length,
             "dtype": config.dtype,
-            "data with checksum": zlib.crc32(b"".join(value.numpy().tobytes() for value in first.values())),
+            "data with checksum": _checksum(batches[:1]),
             "seed": config.seed,
+            _ALL_DATA: _checksum(batches),
         }
 
-    def _steps_done(self, first: ModelInputs) -> int:
+    def _steps_done(self) -> int:
         if not self.settings.resume:
             return 0
         saved = read_training_state(Path(self.settings.resume))["extra"]
         if "steps" not in saved:
             raise ConfigError([f"{self.settings.resume} was not saved by task=train. Load it with model.name_or_path."])
-        changed = [
-            f"The saved run had {key}={saved['run'][key]}, and this one has {value}. Set it back, or set verify=false."
-            for key, value in self._identity(first).items()
-            if saved["run"].get(key, value) != value
-        ]
-        if changed and self.config.verify:
-            raise ConfigError(changed)
         return saved["steps"]
+
+    def _refuse_other_run(self, trained_on: list[ModelInputs]) -> None:
+        saved = read_training_state(Path(str(self.settings.resume)))["extra"]["run"]
+        changed = {key: value for key, value in self._identity(trained_on).items() if saved.get(key, value) != value}
+        problems = [
+            f"The saved run had {key}={saved[key]}, and this one has {value}. Set it back, or set verify=false."
+            for key, value in changed.items()
+            if key != _ALL_DATA
+        ]
+        if changed and not problems:
+            problems.append(
+                f"The data of the saved run's {len(trained_on)} steps has changed since "
+                f"({self.config.data.path or self.config.data.name}). Put it back, or set verify=false."
+            )
+        if problems:
+            raise ConfigError(problems)
+
+
+def _timed_step(
+    runner: Runner, batch: ModelInputs, record: Callable[[NamedTensors], None] | None
+) -> tuple[float, float, float]:
+    """The loss, the gradient norm, and the seconds that the step took apart from recording its gradients."""
+    recording = 0.0
+
+    def inspect(gradients: NamedTensors) -> None:
+        nonlocal recording
+        assert record is not None
+        began = time.perf_counter()
+        record(gradients)
+        recording = time.perf_counter() - began
+
+    start = time.perf_counter()
+    loss, norm = runner.train_step(batch, inspect if record else None)
+    return loss, norm, time.perf_counter() - start - recording
+
+
+def _in_training(observe: Callable[[Runner, Observation], None]) -> Callable[[Runner, Observation], None]:
+    def observe_in_training(runner: Runner, observation: Observation) -> None:
+        runner.set_training(True)
+        observe(runner, observation)
+
+    return observe_in_training
+
+
+def _checksum(batches: list[ModelInputs]) -> int:
+    return zlib.crc32(b"".join(value.numpy().tobytes() for batch in batches for value in batch.values()))

@@ -18,7 +18,7 @@ from parallelx.models.structure import join
 from parallelx.planning.plan import Plan
 from parallelx.result import LayerError
 from parallelx.utils.trees import tensors
-from parallelx.verify.compare import Tolerance
+from parallelx.verify.tolerance import Tolerance
 
 _PROJECTIONS = 8
 _MOST_ROWS = 256

@@ -1,23 +1,29 @@
 """The reference: the plain transformers model, the whole batch, its own loss and its own `generate`."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from parallelx.data.batch import ModelInputs, place
+from parallelx.data.batch import ModelInputs
 from parallelx.jobs.job import Job, NamedTensors
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.models.whole import whole_model
 from parallelx.planning.sketch import without_cache
 from parallelx.training.loss_scale import INITIAL_LOSS_SCALE
+from parallelx.verify.distance import norm_of
+from parallelx.verify.models import load_parameters, nudge, placed
 
 
 class PlainRunner:
-    def __init__(self, job: Job, device: torch.device) -> None:
-        self._job, self._device = job, device
+    """With `jitter`, each weight is nudged by that share of itself, to show what rounding does."""
+
+    def __init__(self, job: Job, device: torch.device, *, jitter: float = 0.0) -> None:
+        self._job, self._device, self._jitter = job, device, jitter
         self.model = whole_model(job.model, job.weight_dtype).to(device)
+        self._nudge()
         self._randomness = Randomness(self.model)
         self._randomness.switch(on=False)
         self._options = without_cache(self.model)
@@ -35,8 +41,19 @@ class PlainRunner:
         self._randomness.switch(on=True)
 
     def forward(self, batch: ModelInputs, *, gather: bool) -> Any:
-        with torch.no_grad(), self._autocast():
-            return self.model(**self._place(batch), **self._options)
+        with torch.no_grad():
+            return self.call(batch)
+
+    def call(self, inputs: dict[str, Any]) -> Any:
+        with self._autocast():
+            return self.model(**self._options | self._place(inputs))
+
+    def loss(self, batch: dict[str, Any]) -> torch.Tensor:
+        return self.call(batch).loss
+
+    def load(self, weights: Mapping[str, Callable[[], torch.Tensor]]) -> None:
+        load_parameters(self.model, weights)
+        self._nudge()
 
     def generate(self, batch: ModelInputs, **options: Any) -> Any:
         with self._autocast():
@@ -46,15 +63,13 @@ class PlainRunner:
         self, batch: ModelInputs, inspect: Callable[[NamedTensors], None] | None = None
     ) -> tuple[float, float]:
         self._optimizer.zero_grad()
-        with self._autocast():
-            loss = self.model(**self._place(batch), **self._options).loss
+        loss = self.loss(batch)
         self._scaler.scale(loss).backward()
         self._scaler.unscale_(self._optimizer)
         if inspect:
             inspect((name, weight.grad) for name, weight in self.model.named_parameters() if weight.grad is not None)
-        # In float64: on CPU a float32 norm of a large tensor is off by 1e-4, and would loosen the limits.
         gradients = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
-        norm = torch.stack([torch.linalg.vector_norm(gradient, dtype=torch.float64) for gradient in gradients]).norm()
+        norm = torch.tensor(math.hypot(*map(norm_of, gradients)), dtype=torch.float64, device=self._device)
         if clip := self._job.config.task.clip:
             torch.nn.utils.clip_grads_with_norm_(self.model.parameters(), clip, norm.to(self._job.weight_dtype))
         self._scaler.step(self._optimizer)
@@ -70,8 +85,13 @@ class PlainRunner:
     def resume(self, folder: Path) -> None:
         raise NotImplementedError("The reference trains without interruption; it resumes nothing.")
 
-    def _place(self, batch: ModelInputs) -> ModelInputs:
-        return place(batch, self._device, self._job.weight_dtype)
+    def _nudge(self) -> None:
+        generator = torch.Generator(self._device).manual_seed(0)
+        for parameter in self.model.parameters() if self._jitter else ():
+            nudge(parameter.data, self._jitter, generator)
+
+    def _place(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return placed(batch, self._device, self._job.weight_dtype)
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, self._job.autocast, enabled=self._job.autocast is not None)

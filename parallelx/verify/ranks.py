@@ -12,8 +12,8 @@ from parallelx.jobs.job import Job
 from parallelx.models.structure import ancestors, block_names
 from parallelx.parallel.placement import places_of
 from parallelx.result import Check
-from parallelx.verify.compare import FLOAT32_EPSILON, verdict_on
 from parallelx.verify.observation import Observation
+from parallelx.verify.tolerance import FLOAT32_EPSILON, verdict_on
 
 # Replicas do the same sums in the same order, so they should agree to the bit. This allows for unlike processors.
 _REPLICA_LIMIT = 4 * FLOAT32_EPSILON

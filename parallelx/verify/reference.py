@@ -2,16 +2,15 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from parallelx.jobs.job import Job
 from parallelx.verify.observation import Observation
 from parallelx.verify.plain import PlainRunner
+from parallelx.verify.relu_flips import ReluFlips
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,8 @@ class Variants:
             return cls(plain, plain, Variant("float32"))
         if widest == dtype:
             return cls(plain, plain, Variant(dtype, jittered=True))
-        return cls(plain, Variant(widest), plain)
+        # Beside 16-bit rounding, float32's is nothing.
+        return cls(plain, Variant("float32" if "16" in dtype else widest), plain)
 
     def __iter__(self) -> Iterator[Variant]:
         return iter(dict.fromkeys([self.plain, self.truth, self.noise_run]))
@@ -52,41 +52,13 @@ class Reference:
     observations: dict[Variant, Observation]
     # Rounding could switch a ReLU on or off, which makes the limits on gradients loose.
     has_relu_flips: bool = False
+    # Parameters that no operation read.
+    never_ran: list[str] = dataclasses.field(default_factory=list)
 
 
 def plain_runner(job: Job, variant: Variant, device: torch.device) -> PlainRunner:
-    runner = PlainRunner(
-        dataclasses.replace(job, config=job.config.model_copy(update={"dtype": variant.dtype})), device
-    )
-    if variant.jittered:
-        generator, epsilon = torch.Generator(device).manual_seed(0), torch.finfo(job.rounding).eps
-        for parameter in runner.model.parameters():
-            nudge = torch.randint(-1, 2, parameter.shape, generator=generator, device=device, dtype=parameter.dtype)
-            parameter.data.addcmul_(parameter.data, nudge, value=epsilon)
-    return runner
-
-
-class ReluFlips(TorchFunctionMode):
-    """Flips every ReLU whose input is within rounding of zero.
-
-    A correct float32 run may flip any of them, and a flip changes a gradient by far more than rounding does.
-    With all of them flipped, the plain model's error covers that.
-    """
-
-    _WIDTH = 32 * torch.finfo(torch.float32).eps
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.found = False
-
-    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.relu, torch.Tensor.relu, torch.nn.functional.relu) and args[0].requires_grad:
-            values = args[0].detach()
-            near = (values.abs() < self._WIDTH * values.square().mean().sqrt()) & (values != 0)
-            if near.any():
-                self.found = True
-                args = (args[0] - 2 * values * near, *args[1:])
-        return func(*args, **(kwargs or {}))
+    in_dtype = dataclasses.replace(job, config=job.config.model_copy(update={"dtype": variant.dtype}))
+    return PlainRunner(in_dtype, device, jitter=torch.finfo(job.rounding).eps if variant.jittered else 0.0)
 
 
 def relu_flips_for(job: Job, variants: Variants, variant: Variant) -> ReluFlips | contextlib.nullcontext:

@@ -1,5 +1,6 @@
 """Phase 4: compare what the ranks observed with the reference, in a process that no patch or backend has touched."""
 
+import shutil
 from typing import Any
 
 import torch
@@ -15,14 +16,22 @@ from parallelx.jobs.phases.measurement import metrics_of
 from parallelx.jobs.phases.rank import RankReport
 from parallelx.jobs.phases.reference import time_plain
 from parallelx.measure.timing import slowest, was_disturbed
-from parallelx.result import LayerError, TrainStep
+from parallelx.result import Coverage, LayerError, TrainStep
 from parallelx.tasks.base import Run
 from parallelx.utils import progress
-from parallelx.verify.compare import Evidence, Tolerance
+from parallelx.verify.compare import Evidence
+from parallelx.verify.coverage import coverage_notes
 from parallelx.verify.locate import ModuleOutput, error_by_module, tracing
 from parallelx.verify.observation import Observation
+from parallelx.verify.pieces import join_recordings
 from parallelx.verify.ranks import check_replicas, check_sharding
+from parallelx.verify.record import MOST_RECORDED_BYTES
 from parallelx.verify.reference import Reference, plain_runner
+from parallelx.verify.replay import Replayer
+from parallelx.verify.tolerance import Tolerance, worst_of
+
+# Two copies of a model with fewer parameters than this take no room worth counting.
+_SMALL_MODEL = 2**24
 
 
 def judge(trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankReport]]) -> Judged:
@@ -56,22 +65,15 @@ def judge(trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankR
         return judged
 
     progress.report("comparing")
-    reference: Reference = referenced.reference.open()
-    variants, observations = reference.variants, reference.observations
-    # Samples can be drawn again only on the kind of device that drew them.
-    replay_device = job.device_type if job.config.task.sample else trial.reference_device
-    evidence = Evidence(
-        ours,
-        plain=observations[variants.plain],
-        truth=observations[variants.truth],
-        noise_run=observations[variants.noise_run],
-        dtype=job.rounding,
-        plain_runner=lambda: plain_runner(job, variants.plain, torch.device(replay_device)),
-    )
+    evidence = _evidence(trial, job, referenced.reference.open(), reports)
     judged.checks = task.check(job, evidence)
     if not judged.checks:
         raise RuntimeError(f"{type(task).__name__}.check made no check, so nothing was proved.")
-    judged.layers = evidence.layers
+    judged.checks += [worst_of(evidence.replayer.routing)] if evidence.replayer.routing else []
+    judged.layers, judged.coverage = evidence.layers, evidence.coverage
+    judged.is_coarse = evidence.replayer.has_relu_flips
+    if trial.is_measured:
+        judged.notes += evidence.notes + coverage_notes(evidence.coverage)
     if len(reports) > 1:
         judged.checks.append(check_replicas([report.observation for report in reports]))
         judged.checks.append(check_sharding(job, job.model.meta_model(), [report.holdings for report in reports]))
@@ -82,7 +84,43 @@ def judge(trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankR
     judged.checks += [min(checks, key=lambda check: check.passed) for checks in own]
     judged.checks += compiled
     judged.unlocated = [check.name for check in judged.checks if not check.passed and check.where in evidence.truth]
+    # The next trial needs the room.
+    shutil.rmtree(job.scratch / "ours" / trial.label, ignore_errors=True)
     return judged
+
+
+def _evidence(trial: Trial, job: Job, reference: Reference, reports: list[RankReport]) -> Evidence:
+    variants, observations, layout = reference.variants, reference.observations, job.config.parallel
+    # Samples can be drawn again only on the kind of device that drew them.
+    sampling_device = job.device_type if job.config.task.sample else trial.reference_device
+    recordings = [report.recording for report in reports if report.recording]
+    replayer = Replayer(
+        lambda is_truth: plain_runner(
+            job, variants.truth if is_truth else variants.noise_run, torch.device(trial.reference_device)
+        ),
+        Tolerance.of(job.rounding),
+        join_recordings(recordings),
+        job.scratch / "ours" / trial.label,
+        ranks=(layout.tensor, layout.data, layout.pipeline, layout.world_size),
+        keeps_models=job.trains or job.parameters < _SMALL_MODEL,
+        flips_relus=job.trains and job.rounding == torch.float32,
+    )
+    evidence = Evidence(
+        reports[0].observation,
+        plain=observations[variants.plain],
+        truth=observations[variants.truth],
+        noise_run=observations[variants.noise_run],
+        dtype=job.rounding,
+        plain_runner=lambda: plain_runner(job, variants.plain, torch.device(sampling_device)),
+        replayer=replayer,
+        coverage=Coverage(never_ran=reference.never_ran),
+    )
+    if any(recording.is_cut_short for recording in recordings):
+        evidence.notes.append(
+            f"A rank records at most {MOST_RECORDED_BYTES / 2**30:g} GiB, so the later modules were replayed together. "
+            "A smaller batch has each one judged on its own."
+        )
+    return evidence
 
 
 def locate(trial: Trial, referenced: Referenced, traces: list[Sealed[list[ModuleOutput]]]) -> list[LayerError]:

@@ -1,6 +1,7 @@
 """Phase 3: one rank builds its share of the model, does the task for the verdict, and is then timed."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from parallelx.backends.base import Engine
 from parallelx.compiling.compiler import Compiler
 from parallelx.compiling.record import Compilation
 from parallelx.jobs.components import backend_of, configure_torch, patch_of, task_of
-from parallelx.jobs.handoff import Sealed, Trial
+from parallelx.jobs.handoff import Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.phases.measurement import Measurement, measure
 from parallelx.measure import memory
@@ -25,6 +26,8 @@ from parallelx.utils.trees import tensors
 from parallelx.verify.locate import ModuleOutput, tracing
 from parallelx.verify.observation import Observation
 from parallelx.verify.ranks import Holdings
+from parallelx.verify.record import Recorder, Recording
+from parallelx.verify.routing import routing_modules
 
 
 @dataclass
@@ -36,9 +39,10 @@ class RankReport:
     notes: list[str]
     compilation: Compilation | None
     checks: list[Check]
+    recording: Recording | None
 
 
-def run_rank(rank: Rank, trial: Trial, reference_values: dict[str, Any] | None) -> Sealed[RankReport]:
+def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[RankReport]:
     job: Job = trial.job.open()
     task = task_of(job.config)
     engine, mesh = _start(rank, job)
@@ -47,7 +51,11 @@ def run_rank(rank: Rank, trial: Trial, reference_values: dict[str, Any] | None) 
 
     progress.report(f"running {job.config.task.name} in {job.config.dtype}")
     observation = Observation(job.scratch / "ours" / trial.label if rank.rank == 0 else None)
-    run, rows = Run(job, engine, observation, is_reference=False, reference_values=reference_values), [0]
+    run, rows = Run(job, engine, observation, is_reference=False), [0]
+    if referenced:
+        path = job.scratch / "ours" / trial.label / f"rank{rank.rank}"
+        run.reference_values = referenced.reference_values
+        run.recorder = _recorder(job, engine, mesh, compiler, path, has_modules=referenced.needs_modules)
     count_rows = engine.model.register_forward_pre_hook(
         lambda _, args, kwargs: rows.extend(len(value) for value in tensors((args, kwargs))[:1]), with_kwargs=True
     )
@@ -76,7 +84,31 @@ def run_rank(rank: Rank, trial: Trial, reference_values: dict[str, Any] | None) 
     usage = RankUsage(rank.rank, str(mesh.device), _bytes(parameters), measurement.peak_memory_bytes, _bytes(moments))
     _stop(mesh)
     compilation, checks = compiler.report() if compiler else None, getattr(engine, "checks", [])
-    return Sealed(RankReport(observation, holdings, usage, measurement, engine.notes, compilation, checks))
+    recording = run.recorder.recording if run.recorder else None
+    if recording and rank.local_world_size < rank.world_size:
+        recording.file.take_along()
+    return Sealed(RankReport(observation, holdings, usage, measurement, engine.notes, compilation, checks, recording))
+
+
+def _recorder(
+    job: Job, engine: Engine, mesh: Mesh, compiler: Compiler | None, path: Path, *, has_modules: bool
+) -> Recorder:
+    """A hook inside compiled code would change what is compiled, so there only the boundaries are watched."""
+
+    def can_watch(name: str) -> bool:
+        return (not name or engine.computes(name)) and (compiler is None or compiler.is_outside_graphs(name))
+
+    # With its routing unseen, a mixture of experts would differ from a replay by more than rounding.
+    is_hidden = compiler is not None and bool(routing_modules(engine.model))
+    return Recorder(
+        engine.model,
+        path,
+        modules=lambda name: has_modules and not is_hidden and can_watch(name),
+        routers=lambda name: compiler is None and engine.computes(name),
+        stores=mesh.tensor.rank == 0,
+        data_rank=mesh.data.rank,
+        stage=mesh.pipeline.rank,
+    )
 
 
 def trace_rank(rank: Rank, trial: Trial, reference_values: dict[str, Any] | None) -> Sealed[list[ModuleOutput]]:

@@ -1,5 +1,6 @@
 """Phase 2: the plain model, observed for the verdict and timed for the speed-up."""
 
+import contextlib
 import shutil
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,16 @@ from parallelx.parallel.mesh import Mesh
 from parallelx.tasks.base import Run
 from parallelx.utils import progress
 from parallelx.utils.cores import usable_cores
+from parallelx.verify.coverage import unread_parameters
+from parallelx.verify.distance import distance_between
 from parallelx.verify.observation import Observation
 from parallelx.verify.plain import PlainRunner
-from parallelx.verify.reference import Reference, ReluFlips, Variant, Variants, plain_runner, relu_flips_for
+from parallelx.verify.reference import Reference, Variant, Variants, plain_runner, relu_flips_for
+from parallelx.verify.relu_flips import ReluFlips
+from parallelx.verify.tolerance import Tolerance
+
+# Under this limit on the outputs, a replay of each module would add little.
+_SHARP_ENOUGH = 1e-4
 
 
 def observe_reference(trial: Trial, folder: Path) -> Referenced:
@@ -37,15 +45,27 @@ def observe_reference(trial: Trial, folder: Path) -> Referenced:
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise Unsupported(f"The plain transformers model itself cannot do this job in {dtype} ({cause}).") from error
     if variants.truth != plain and not _works(job, reference, variants.truth, trial, folder):
-        widest = "float32" if job.dtype.itemsize == 2 and variants.truth.dtype == "float64" else dtype
-        notes.append(
-            f"The plain model fails or overflows in {variants.truth.dtype}, so rounding is judged in {widest}."
-        )
-        reference.variants = Variants.of(dtype, widest)
+        notes.append(f"The plain model fails or overflows in {variants.truth.dtype}, so rounding is judged in {dtype}.")
+        reference.variants = Variants.of(dtype, dtype)
     for variant in reference.variants:
         if variant not in reference.observations:
             _observe(job, reference, variant, trial, folder)
-    return Referenced(Sealed(reference), reference.observations[plain].values, reference.has_relu_flips, notes)
+    values = reference.observations[plain].values
+    return Referenced(Sealed(reference), values, reference.has_relu_flips, notes, _needs_modules(job, reference))
+
+
+def _needs_modules(job: Job, reference: Reference) -> bool:
+    """Whether the outputs are too noisy to show a small fault in one module. In 16 bits they always are."""
+    truth, noise_run = (
+        reference.observations[each] for each in (reference.variants.truth, reference.variants.noise_run)
+    )
+    name = next((name for name in truth.stored if name.startswith("logits")), None)
+    if job.is_coarse or name is None or noise_run.stored[name].shape != truth.stored[name].shape:
+        return job.is_coarse
+    true, noisy = truth[name], noise_run[name]
+    with contextlib.suppress(Unsupported):
+        return distance_between(noisy, true, noisy, Tolerance.of(job.rounding)).resolution > _SHARP_ENOUGH
+    return False
 
 
 def _observe(job: Job, reference: Reference, variant: Variant, trial: Trial, folder: Path) -> None:
@@ -60,8 +80,11 @@ def _observe(job: Job, reference: Reference, variant: Variant, trial: Trial, fol
         is_reference=True,
         reference_values=plain.values if plain else None,
     )
-    with relu_flips_for(job, reference.variants, variant) as flips:
-        task_of(job.config).observe(run)
+    task, is_truth = task_of(job.config), variant == reference.variants.truth
+    usage: Any = unread_parameters(runner.model) if is_truth and not task.exact else contextlib.nullcontext([])
+    with relu_flips_for(job, reference.variants, variant) as flips, usage as unread:
+        task.observe(run)
+    reference.never_ran = unread if is_truth else reference.never_ran
     reference.has_relu_flips |= isinstance(flips, ReluFlips) and flips.found
     reference.observations[variant] = run.observation
     if trial.is_measured and job.config.measure.repeats:

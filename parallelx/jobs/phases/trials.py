@@ -36,7 +36,7 @@ def trials_of(job: Job, parameters: int, notes: list[str]) -> list[Trial]:
         notes.append("The plain model does not fit on one GPU, so the reference ran on the CPU and was not timed.")
     if task_of(config).exact:
         return trials
-    if widest != "float64":
+    if widest != "float64" and not (widest == "float32" and job.dtype.itemsize == 2):
         notes.append(f"The plain model does not fit in float64, so rounding is judged in {widest}.")
     for dtype in ["float32"] * job.is_coarse + ["float64"] * (job.trains and config.dtype != "float64"):
         if dtype == "float64" and not backend_of(config).has_float64:
@@ -121,6 +121,7 @@ def _work(job: Job) -> str:
         [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if is_local and file.is_file()],
         config.task.model_dump(exclude=ours_alone),
         [config.dtype, config.tf32, config.seed, workload.new_tokens, workload.steps_done],
+        *["closeness"] * bool(job.trains and config.compile.closeness),
     ]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode())
     for batch in filter(None, [*workload.batches, workload.prompts]):

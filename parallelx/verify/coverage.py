@@ -1,0 +1,79 @@
+"""What a run did not reach: parameters that nothing read, and those that got no gradient."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from parallelx.result import Coverage
+from parallelx.utils.trees import tensors
+
+
+@contextlib.contextmanager
+def unread_parameters(model: nn.Module) -> Iterator[list[str]]:
+    """Yields a list that gets, when the context ends, the parameters that no operation inside the model read."""
+    reads, unread = _Reads({id(parameter): name for name, parameter in model.named_parameters()}), list[str]()
+    with contextlib.ExitStack() as hooks:
+        # `generate` calls an encoder past the model's own hooks.
+        for name, module in model.named_modules():
+            if name.count(".") < 2:
+                hooks.enter_context(module.register_forward_pre_hook(reads.descend))
+                hooks.enter_context(module.register_forward_hook(reads.ascend, always_call=True))
+        yield unread
+    unread.extend(reads.unread.values())
+
+
+class _Reads(TorchFunctionMode):
+    """Active only while the model runs, and only until every parameter has been seen."""
+
+    def __init__(self, unread: dict[int, str]) -> None:
+        super().__init__()
+        self.unread, self._depth, self._active = unread, 0, contextlib.ExitStack()
+
+    def descend(self, *_: object) -> None:
+        if not self._depth and self.unread:
+            self._active.enter_context(self)
+        self._depth += 1
+
+    def ascend(self, *_: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._active.close()
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        # Asking for a parameter's dtype or shape is not reading it.
+        if self.unread and tensors(result):
+            for tensor in tensors((args, kwargs or {})):
+                self.unread.pop(id(tensor), None)
+        return result
+
+
+def without_gradient(model: nn.Module, gradients: Mapping[str, torch.Tensor]) -> list[str]:
+    """The trained parameters whose gradient is absent or zero; in a stack of experts, each such expert."""
+    names = []
+    for name, parameter in model.named_parameters():
+        gradient = gradients.get(name)
+        if parameter.requires_grad and (gradient is None or not gradient.count_nonzero()):
+            names.append(name)
+        elif gradient is not None and gradient.ndim == 3 and "expert" in name:
+            names += [f"{name}[{index}]" for index, part in enumerate(gradient) if not part.count_nonzero()]
+    return names
+
+
+def coverage_notes(coverage: Coverage) -> list[str]:
+    """A sentence for each kind of parameter that the checks say nothing about."""
+    idle = [name for name in coverage.no_gradient if name not in coverage.never_ran]
+    kinds = (
+        (coverage.never_ran, "never ran on these inputs"),
+        (idle, "got no gradient"),
+        (coverage.too_noisy, "had gradients too noisy to judge at this dtype"),
+    )
+    return [
+        f"{len(names)} {'parameter' if len(names) == 1 else 'parameters'} {what}, such as {names[0]}; see `coverage`."
+        for names, what in kinds
+        if names
+    ]

@@ -1,0 +1,109 @@
+"""How far a tensor is from the truth: over all of it, and at its worst position, column and element.
+
+A position is one vector along the last dim. A mean alone would hide one wholly wrong position or column.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from parallelx.verify.tolerance import Tolerance
+
+MEASURES = ("all values", "the worst position", "the worst column", "the worst value")
+_CHUNK = 2**20
+# The largest of many errors varies more from run to run than their mean does.
+_ROOM_FOR_THE_WORST = 2.0
+
+
+@dataclass(frozen=True)
+class Distance:
+    """The measure by which a tensor is nearest to its limit, or furthest past it."""
+
+    error: float
+    limit: float
+    measure: str
+    # The limit on the error over all values: the smallest fault in the whole tensor that would show.
+    resolution: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.limit
+
+
+def distance_between(
+    ours: torch.Tensor,
+    truth: torch.Tensor,
+    noise_run: torch.Tensor,
+    tolerance: Tolerance,
+    *,
+    mask: torch.Tensor | None = None,
+    noise: float = 0.0,
+) -> Distance:
+    """Compare at the positions in `mask`. Each measure's limit comes from the same measure of `noise_run`."""
+    width = truth.shape[-1] if truth.ndim > 1 else 1
+    matrices = [tensor.reshape(-1, width) for tensor in (truth, ours, noise_run)]
+    if mask is not None and mask.shape == truth.shape[:-1] and not mask.all():
+        matrices = [matrix[mask.flatten()] for matrix in matrices]
+    sizes, errors, noises = _measure(*matrices)
+    # In 32 bits, single positions are as steady as the mean.
+    rooms = [1.0, _ROOM_FOR_THE_WORST if tolerance.is_coarse else 1.0, _ROOM_FOR_THE_WORST, _ROOM_FOR_THE_WORST]
+    limits = [
+        room * size * tolerance.limit(own / size, noise) for room, size, own in zip(rooms, sizes, noises, strict=True)
+    ]
+    if not tolerance.is_coarse:
+        limits[0] = limits[1]
+    at = max(range(len(MEASURES)), key=lambda at: math.inf if math.isnan(errors[at]) else errors[at] / limits[at])
+    return Distance(errors[at], limits[at], MEASURES[at], limits[0])
+
+
+def _measure(truth: torch.Tensor, *others: torch.Tensor) -> list[list[float]]:
+    """The four measures of `truth` itself and then of each other's error, all over the truth's root mean square."""
+    if not truth.numel():
+        return [[1.0] * 4, *[[0.0] * 4] * len(others)]
+    rows, columns, elements = [], 0, []
+    for scaled in _scaled_chunks(truth, others):
+        squares = scaled.square_()
+        rows.append(squares.mean(2))
+        columns = columns + squares.sum(1).double()  # type: ignore[assignment]
+        elements.append(squares.amax((1, 2)))
+    by_row, by_column = torch.cat(rows, 1).double(), torch.as_tensor(columns) / len(truth)
+    squared = torch.stack([by_row.mean(1), by_row.amax(1), by_column.amax(1), torch.stack(elements).amax(0)], 1)
+    sizes, *errors = (squared / squared[0, 0].clamp(min=1e-300)).sqrt().tolist()
+    return [[max(size, 1.0) for size in sizes], *errors]
+
+
+def _scaled_chunks(truth: torch.Tensor, others: tuple[torch.Tensor, ...]) -> Iterator[torch.Tensor]:
+    """The truth and the errors, stacked. An outlier is scaled down to the usual size, so that it drowns nothing."""
+    usual, dtype = _usual_size(truth), torch.promote_types(truth.dtype, torch.float32)
+    # Some heads rule tokens out with the lowest number there is. Where both do, they agree.
+    lowest = max(-1e30, *(torch.finfo(other.dtype).min for other in others if other.is_floating_point()), -1e30)
+    step = max(1, _CHUNK // truth.shape[1])
+    for start in range(0, len(truth), step):
+        stacked = torch.stack([tensor[start : start + step].to(dtype) for tensor in (truth, *others)])
+        true = stacked[0]
+        if true.min() <= lowest:
+            both = (stacked <= lowest) & (true <= lowest)
+            stacked.masked_fill_(both, 0)
+        size = true.abs()
+        of_row = size[:, :: truth.shape[1] // 64 | 1].median(1, keepdim=True).values
+        stacked[1:] -= true
+        yield stacked.div_(torch.maximum(size, (10 * of_row).clamp_(usual, max(usual, 1e4))))
+
+
+def _usual_size(truth: torch.Tensor) -> float:
+    """Ten times the median magnitude, leaving out zeros and values that only mask."""
+    sample = truth.reshape(-1)[:: truth.numel() // 2**12 | 1].abs().double()
+    ordinary = sample[(sample > 0) & (sample < 1e4)]
+    return 10 * float(ordinary.median()) if len(ordinary) else 1e4
+
+
+def norm_of(tensor: torch.Tensor) -> float:
+    """The Euclidean norm. On CPU one long float32 sum is off by 1e-4, so runs of values are summed in float64."""
+    flat = tensor.detach().reshape(-1).to(torch.promote_types(tensor.dtype, torch.float32))
+    if len(flat) <= 2**16:
+        return float(torch.linalg.vector_norm(flat, dtype=torch.float64))
+    whole = len(flat) - len(flat) % 256
+    runs = torch.cat([torch.linalg.vector_norm(flat[:whole].view(-1, 256), dim=1), flat[whole:]])
+    return float(torch.linalg.vector_norm(runs, dtype=torch.float64))

@@ -1,0 +1,80 @@
+"""Compares each parameter's gradient with the reference's."""
+
+import math
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from parallelx.result import Check, LayerError
+from parallelx.verify.distance import norm_of
+from parallelx.verify.explain import explain
+from parallelx.verify.tolerance import Tolerance, verdict_on
+
+# A gradient is measured against its own size, or this share of the model's typical gradient if that is larger.
+_GRADIENT_FLOOR = 0.03
+# A parameter that is noisier than this many times the median one does not widen the others' limits any further.
+_NOISE_CAP = 4
+
+
+@dataclass
+class GradientVerdict:
+    check: Check
+    layers: list[LayerError]
+    # The plain model's typical error in a gradient, which bounds that of what is computed from them.
+    noise: float
+    # Parameters whose limit is so wide that passing proves nothing.
+    too_noisy: list[str]
+    # The widest limit of the others.
+    resolution: float
+
+
+def judge_gradients(
+    ours: Mapping[str, Callable[[], torch.Tensor]],
+    truth: Mapping[str, torch.Tensor],
+    noise_run: Mapping[str, torch.Tensor],
+    tolerance: Tolerance,
+    ranks: tuple[int, ...] = (),
+) -> GradientVerdict:
+    """A gradient that one side lacks must be zero on the other. `where` is the first that the backward reaches."""
+    sizes = {name: _root_mean_square(gradient) for name, gradient in truth.items()}
+    least = _GRADIENT_FLOOR * statistics.median([size for size in sizes.values() if size > 0] or [1.0])
+    scales = {name: max(sizes.get(name, 0.0), least) for name in reversed([*truth, *sorted(ours.keys() - truth)])}
+
+    def error(name: str, gradient: torch.Tensor | None) -> float:
+        true = truth.get(name)
+        if gradient is None or true is None:
+            return (sizes.get(name, 0.0) if gradient is None else _root_mean_square(gradient)) / scales[name]
+        if gradient.shape != true.shape:
+            return math.inf
+        return _root_mean_square(true - gradient.to(true.device)) / scales[name]
+
+    noises = {name: error(name, noise_run.get(name)) for name in scales}
+    tolerance.limit(0.0, *noises.values())
+    # A small parameter's error can be small by luck, so the typical error is a floor for each.
+    cap = _NOISE_CAP * statistics.median([noise for noise in noises.values() if noise > 0] or [0.0])
+    typical = math.sqrt(statistics.fmean([min(noise, cap) ** 2 for noise in noises.values()] or [0.0]))
+    limits = {name: tolerance.limit(noise, typical) for name, noise in noises.items()}
+    errors = {name: error(name, ours[name]() if name in ours else None) for name in scales}
+    wrong = [name for name in scales if not errors[name] <= limits[name]]
+    too_noisy = [name for name in scales if limits[name] > tolerance.too_noisy]
+    shown = wrong[0] if wrong else max(scales, key=lambda name: errors[name] / limits[name])
+    check = verdict_on("gradients", errors[shown], limits[shown], shown)
+    if wrong:
+        check.detail = f"{len(wrong)} of {len(scales)} parameters differ"
+        both = shown in ours and shown in truth
+        likeness = explain(ours[shown](), truth[shown].cpu(), ranks=ranks) if both else "only one side has it"
+        check.detail += f"; {likeness}" if likeness else ""
+    else:
+        check.detail = f"{len(scales)} parameters" + f", of which {len(too_noisy)} too noisy to decide" * bool(
+            too_noisy
+        )
+        check.decided = len(too_noisy) < len(scales)
+    layers = [LayerError(name, errors[name], limits[name]) for name in scales]
+    resolution = max((limit for limit in limits.values() if limit <= tolerance.too_noisy), default=math.inf)
+    return GradientVerdict(check, layers, typical, too_noisy, resolution)
+
+
+def _root_mean_square(tensor: torch.Tensor) -> float:
+    return norm_of(tensor) / math.sqrt(max(1, tensor.numel()))

@@ -1,0 +1,173 @@
+"""Replays each module on our input to it, forward and backward.
+
+The plain model runs a piece as usual, but whenever a module returns, its output is put aside and ours takes its place;
+likewise for the gradient that comes back to it. So all that lies between two boundaries, be it a layer or the code
+between layers, is judged on our input to it, with no gap, and noise cannot compound.
+"""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallelx.errors import Unsupported
+from parallelx.models.structure import ancestors
+from parallelx.result import LOCATED, Check, LayerError
+from parallelx.verify.distance import Distance, distance_between
+from parallelx.verify.explain import explain
+from parallelx.verify.pieces import Boundary, Piece, Reader
+from parallelx.verify.record import main_output, replaced
+from parallelx.verify.tensor_file import TensorFile
+from parallelx.verify.tolerance import Tolerance, verdict_on
+
+# The piece's number, the module's name, and which of its calls.
+_Key = tuple[int, str, int]
+
+
+@dataclass
+class _Replayed:
+    own: Reader
+    ours: Reader
+    mask: torch.Tensor | None = None
+
+
+@dataclass
+class ModuleReplay:
+    """One run of the plain model over the pieces, with what it would have computed at each boundary."""
+
+    file: TensorFile
+    # Modules whose calls cannot be matched with ours one for one.
+    unmatched: set[str]
+    outputs: dict[_Key, _Replayed] = field(default_factory=dict)
+    gradients: dict[_Key, _Replayed] = field(default_factory=dict)
+    biases: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def substituting(self, model: Any, number: int, piece: Piece, *, may_run_on: bool = False) -> Iterator[None]:
+        """A context in which `model` runs `piece`. With `may_run_on`, ours may have made more calls at the end."""
+        modules, counts = dict(model.named_modules()), collections.Counter[str]()
+        names = [name for name in piece.modules if name not in self.unmatched and _is_alike(name, modules, piece)]
+        mask = None if model.config.is_encoder_decoder else piece.inputs.get("attention_mask")
+
+        def substitute(name: str, module: nn.Module, _inputs: Any, output: Any) -> Any:
+            # A model that computes its own backward calls its modules again.
+            if torch._C._current_graph_task_id() != -1:
+                return None
+            call, own = counts[name], main_output(output)
+            counts[name] += 1
+            if own is None or call >= len(piece.modules[name]):
+                return None
+            if isinstance(bias := getattr(module, "bias", None), torch.Tensor) and bias.ndim == 1:
+                self.biases.setdefault(name, bias.detach().cpu().clone())
+            ours = self._exchange((number, name, call), own, piece.modules[name][call], mask)
+            return None if ours is None or not name else replaced(output, own, ours)
+
+        with contextlib.ExitStack() as hooks:
+            for name in names:
+                hooks.enter_context(modules[name].register_forward_hook(functools.partial(substitute, name)))
+            yield
+        for name in names:
+            made = len(piece.modules[name])
+            if counts[name] > made or (0 < counts[name] < made and not may_run_on):
+                self.unmatched.add(name)
+
+    def _exchange(self, key: _Key, own: torch.Tensor, boundary: Boundary, mask: Any) -> torch.Tensor | None:
+        if boundary.output is None or (values := boundary.output()).shape != own.shape:
+            return None
+        self.outputs[key] = _Replayed(self._kept(own), boundary.output, _positions(mask, own))
+        ours = own.clone()
+        ours.data.copy_(values)
+        if ours.requires_grad and (read := boundary.gradient):
+
+            def exchange_gradient(gradient: torch.Tensor | None) -> torch.Tensor | None:
+                if gradient is None or gradient.is_sparse:
+                    return None
+                self.gradients[key] = _Replayed(self._kept(gradient), read)
+                return read().to(gradient)
+
+            ours.register_hook(exchange_gradient)
+        return ours
+
+    def _kept(self, tensor: torch.Tensor) -> Reader:
+        return functools.partial(self.file.read, self.file.append(tensor))
+
+
+@dataclass
+class ModuleVerdict:
+    """The verdict on one direction of a replay. `layers` has each module, in the order they ran."""
+
+    check: Check
+    layers: list[LayerError]
+    # The limit of the noisiest module: any larger fault in a module's whole output would have shown.
+    resolution: float
+
+
+def judge_modules(
+    truth: ModuleReplay, noise_run: ModuleReplay, tolerance: Tolerance, ranks: tuple[int, ...], *, backward: bool
+) -> ModuleVerdict | None:
+    """None if no module could be compared."""
+    true, noisy = (run.gradients if backward else run.outputs for run in (truth, noise_run))
+    calls = collections.defaultdict(list)
+    for key in true:
+        if key in noisy:
+            calls[key[1]].append((true[key], noisy[key]))
+    distances: dict[str, Distance] = {}
+    wrong: tuple[str, str | None] | None = None
+    for name, pairs in calls.items():
+        for ours, expected, plain in _by_width(pairs):
+            try:
+                distance = distance_between(ours, expected, plain, tolerance)
+            except Unsupported:
+                # The plain model overflows here too, or has been handed our NaN, which failed where it arose.
+                continue
+            earlier = distances.get(name)
+            if earlier is None or (earlier.passed and not distance.error / distance.limit <= _share(earlier)):
+                distances[name] = distance
+            if not distance.passed and wrong is None:
+                wrong = name, explain(ours, expected, bias=None if backward else truth.biases.get(name), ranks=ranks)
+    if not distances:
+        return None
+    name, likeness = wrong or (max(distances, key=lambda name: _share(distances[name])), None)
+    shown, resolution = distances[name], max(distance.resolution for distance in distances.values())
+    check = verdict_on("modules", shown.error, shown.limit, name or "the model's output")
+    if wrong:
+        what = "the backward first differs in the gradient that reaches this module" if backward else LOCATED
+        check.detail = f"{what}, judged on its own input by {shown.measure}" + (f"; {likeness}" if likeness else "")
+    else:
+        check.detail = f"{len(distances)} modules, each on its own input"
+        check.decided = resolution <= tolerance.too_noisy
+    return ModuleVerdict(check, [LayerError(name, d.error, d.limit) for name, d in distances.items()], resolution)
+
+
+def _share(distance: Distance) -> float:
+    return distance.error / distance.limit
+
+
+def _by_width(pairs: list[tuple[_Replayed, _Replayed]]) -> Iterator[list[torch.Tensor]]:
+    """Ours, the truth and the noise run, each with the positions of all of a module's calls in one matrix."""
+    groups = collections.defaultdict(list)
+    for true, noisy in pairs:
+        three = [read() for read in (true.ours, true.own, noisy.own)]
+        rows = [each.flatten(0, -2) if true.mask is None else each.flatten(0, -2)[true.mask] for each in three]
+        groups[three[0].shape[-1]].append(rows)
+    for group in groups.values():
+        yield [torch.cat(side) for side in zip(*group, strict=True)]
+
+
+def _positions(mask: Any, output: torch.Tensor) -> torch.Tensor | None:
+    """Which of an output's vectors are not padding, where kernels may differ; None if that cannot be told."""
+    if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
+        return None
+    return mask.flatten().bool() if output.shape[:-1] in (mask.shape, (mask.numel(),)) else None
+
+
+def _is_alike(name: str, modules: dict[str, nn.Module], piece: Piece) -> bool:
+    """An engine may swap a layer for one that does the same. Inside a swapped block, names may mean other things."""
+    return name in modules and all(
+        piece.classes.get(path, "").endswith(type(modules[path]).__name__) for path in list(ancestors(name))[1:]
+    )

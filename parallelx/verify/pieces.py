@@ -1,0 +1,115 @@
+"""Joins the ranks' recordings into pieces: each is what the whole model did on one micro-batch."""
+
+import collections
+import functools
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from parallelx.models.structure import ancestors
+from parallelx.utils.trees import tensors
+from parallelx.verify.record import ModelCall, Recording, Value, call_counts
+from parallelx.verify.routing import Choices
+from parallelx.verify.tensor_file import raw_bytes
+
+Reader = Callable[[], torch.Tensor]
+
+
+@dataclass
+class Boundary:
+    """One call of a module. A value is None if it was not recorded, or if each tensor rank had only a part of it."""
+
+    time: int
+    output: Reader | None
+    gradient: Reader | None
+
+
+@dataclass
+class Piece:
+    inputs: dict[str, Any]
+    modules: dict[str, list[Boundary]] = field(default_factory=dict)
+    choices: Choices = field(default_factory=dict)
+    loss_weight: float | None = None
+    classes: dict[str, str] = field(default_factory=dict)
+
+    def span_in(self, batch: dict[str, Any], taken: set[int]) -> slice | None:
+        """The rows of `batch` that this piece ran. Of equal rows it prefers those that are not `taken`."""
+        own, whole = rows_of(self.inputs), rows_of(batch)
+        starts = [
+            start
+            for start in range(len(whole) - len(own) + 1)
+            if own.shape[1:] == whole.shape[1:] and own.equal(whole[start : start + len(own)].to(own.dtype))
+        ]
+        start = min(starts, key=lambda start: start in taken, default=None)
+        return None if start is None else slice(start, start + len(own))
+
+
+def rows_of(inputs: dict[str, Any]) -> torch.Tensor:
+    """The input by which a batch's rows are told apart."""
+    return inputs["input_ids"] if inputs.get("input_ids") is not None else tensors(inputs)[0]
+
+
+def join_recordings(recordings: list[Recording]) -> dict[str, list[Piece]]:
+    """For each stretch that was watched, its pieces. The first recording of each tensor group has the tensors."""
+    # Only recordings that come from several machines bring their bytes along.
+    share_a_clock = all(recording.file.contents is None for recording in recordings)
+    groups = collections.defaultdict(list)
+    for recording in recordings:
+        groups[recording.data_rank, recording.stage].append(recording)
+    joined: dict[str, dict[Any, Piece]] = collections.defaultdict(dict)
+    for (data_rank, _), (first, *others) in sorted(groups.items()):
+        for name, calls in first.calls.items():
+            repeats: collections.Counter[Any] = collections.Counter()
+            for number, call in enumerate(calls):
+                # Micro-batches may have equal inputs, and a rank with two stages runs each of them twice.
+                digest = _digest(call.inputs)
+                repeats[digest, call_counts(call)] += 1
+                key = data_rank, digest, repeats[digest, call_counts(call)]
+                peers = [(other.calls.get(name, [])[number:] or [ModelCall({})])[0] for other in others]
+                _add(joined[name].setdefault(key, Piece(call.inputs)), first, call, peers, share_a_clock)
+    return {name: list(pieces.values()) for name, pieces in joined.items()}
+
+
+def spans_of(pieces: list[Piece], batch: dict[str, Any]) -> list[tuple[slice, Piece]]:
+    """The pieces that are rows of `batch`, with those rows. One that only stands in for a missing row comes first."""
+    spans: list[tuple[slice, Piece]] = []
+    for piece in pieces:
+        taken = {row for span, _ in spans for row in range(span.start, span.stop)}
+        if span := piece.span_in(batch, taken):
+            spans.insert(0 if span.start in taken else len(spans), (span, piece))
+    return spans
+
+
+def _add(piece: Piece, recording: Recording, call: ModelCall, peers: list[ModelCall], share_a_clock: bool) -> None:
+    def agreed(values: list[Value | None]) -> Reader | None:
+        first = values[0]
+        if len(values) <= len(peers) or first is None or first.stored is None:
+            return None
+        is_whole = all(value and value.checksum == first.checksum for value in values)
+        return functools.partial(recording.file.read, first.stored) if is_whole else None
+
+    for name, own in call.modules.items():
+        sides = [own, *(peer.modules[name] for peer in peers if len(peer.modules.get(name, ())) == len(own))]
+        boundaries = [
+            Boundary(same[0].time, agreed([each.output for each in same]), agreed([each.gradient for each in same]))
+            for same in zip(*sides, strict=True)
+        ]
+        # Every stage may return the model's output. A module that several stages share ran in order of time.
+        earlier = piece.modules.get(name, []) if name else []
+        if earlier and not share_a_clock:
+            earlier, boundaries = [], [Boundary(0, None, None)] * (len(earlier) + len(boundaries))
+        piece.modules[name] = sorted(earlier + boundaries, key=lambda boundary: boundary.time)
+        piece.classes |= {path: recording.classes[path] for path in ancestors(name) if path in recording.classes}
+    for name, chosen in call.choices.items():
+        made = [chosen, *(peer.choices[name] for peer in peers if len(peer.choices.get(name, ())) == len(chosen))]
+        readers = [agreed(list(same)) for same in zip(*made, strict=True)]
+        piece.choices.setdefault(name, []).extend(read() if read else torch.empty(0) for read in readers)
+    if call.loss_weight is not None:
+        piece.loss_weight = call.loss_weight
+
+
+def _digest(inputs: dict[str, Any]) -> tuple[Any, ...]:
+    return tuple((tuple(value.shape), zlib.crc32(raw_bytes(value).data)) for value in tensors(inputs))

@@ -1,0 +1,170 @@
+"""Records what a rank's modules return, the gradients that come back to them, and which experts are chosen."""
+
+import contextlib
+import functools
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from parallelx.utils.trees import map_tensors, tensors
+from parallelx.verify.routing import intercepting_choices, routing_modules
+from parallelx.verify.tensor_file import Stored, TensorFile, raw_bytes
+
+# Past this, a rank records no more outputs, and the rest of the model is replayed as one piece.
+MOST_RECORDED_BYTES = 2**30
+
+
+@dataclass
+class Value:
+    """A recorded tensor. Only one rank of a tensor group stores it; the checksums show whether the others agree."""
+
+    checksum: int
+    stored: Stored | None
+
+
+@dataclass
+class ModuleCall:
+    time: int
+    output: Value | None
+    gradient: Value | None = None
+
+
+@dataclass
+class ModelCall:
+    """One call of the model on one rank: a micro-batch, one stage of one, or a whole generation."""
+
+    inputs: dict[str, Any]
+    modules: dict[str, list[ModuleCall]] = field(default_factory=dict)
+    choices: dict[str, list[Value]] = field(default_factory=dict)
+    # The gradient that reached the loss: this call's share of the batch's loss, times any scale.
+    loss_weight: float | None = None
+
+
+@dataclass
+class Recording:
+    """All that one rank recorded, under the name of each stretch that was watched."""
+
+    file: TensorFile
+    # The rank's place on the data and pipeline axes.
+    data_rank: int = 0
+    stage: int = 0
+    calls: dict[str, list[ModelCall]] = field(default_factory=dict)
+    classes: dict[str, str] = field(default_factory=dict)
+    is_cut_short: bool = False
+
+
+class Recorder:
+    """Hooks on one rank's model. `modules` are those whose outputs are real on this rank and can be watched."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        path: Path,
+        *,
+        modules: Callable[[str], bool],
+        routers: Callable[[str], bool],
+        stores: bool = True,
+        data_rank: int = 0,
+        stage: int = 0,
+    ) -> None:
+        self._model, self._stores = model, stores
+        self._modules = {name: module for name, module in model.named_modules() if modules(name)}
+        self._routers = [name for name in routing_modules(model) if routers(name)]
+        self.recording = Recording(TensorFile(path), data_rank, stage)
+        self.recording.classes = {name: type(module).__name__ for name, module in model.named_modules()}
+        self._open: ModelCall | None = None
+        self._bytes = 0
+
+    @contextlib.contextmanager
+    def watching(
+        self, name: str, *, modules: bool, gradients: bool = False, inputs: dict[str, Any] | None = None
+    ) -> Iterator[None]:
+        """Record each call of the model; with `gradients`, only those that can have a backward.
+
+        Given `inputs`, all that runs counts as one call on them, as the steps of a generation do.
+        """
+        watched = self._modules if modules else {}
+        if not watched and not self._routers:
+            yield
+            return
+        calls = self.recording.calls[name] = []
+
+        def start(_: nn.Module | None, args: tuple, kwargs: dict[str, Any]) -> None:
+            if torch.is_grad_enabled() or not gradients:
+                given = dict(zip([str(self._model.main_input_name)], args, strict=False)) | kwargs
+                self._open = ModelCall(map_tensors(lambda value: value.detach().cpu().clone(), given))
+                calls.append(self._open)
+
+        with contextlib.ExitStack() as hooks:
+            hooks.callback(setattr, self, "_open", None)
+            hooks.enter_context(intercepting_choices(self._model, self._routers, self._note_choice))
+            for path, module in watched.items():
+                hooks.enter_context(module.register_forward_hook(functools.partial(self._note_output, path)))
+            if inputs is None:
+                hooks.enter_context(self._model.register_forward_pre_hook(start, with_kwargs=True, prepend=True))
+                hooks.enter_context(self._model.register_forward_hook(self._finish))
+            else:
+                start(None, (), inputs)
+            yield
+
+    def _finish(self, _module: nn.Module, _inputs: Any, output: Any) -> None:
+        call, self._open = self._open, None
+        loss = output.get("loss") if isinstance(output, dict) else None
+        if call and isinstance(loss, torch.Tensor) and loss.requires_grad and loss.numel() == 1:
+            loss.register_hook(lambda gradient: setattr(call, "loss_weight", float(gradient)))
+
+    def _note_choice(self, name: str, _scores: torch.Tensor, chosen: torch.Tensor) -> None:
+        if self._open and not isinstance(chosen, DTensor):
+            self._open.choices.setdefault(name, []).append(self._value(chosen))
+
+    def _note_output(self, name: str, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+        # A stage that is not the last returns a transcript in place of the model's output.
+        if self._open is None or not (name or hasattr(output, "to_tuple")):
+            return None
+        value = main_output(output)
+        call = ModuleCall(time.time_ns(), None if value is None else self._value_within_budget(value))
+        self._open.modules.setdefault(name, []).append(call)
+        if value is None or not name or not value.requires_grad or not torch.is_grad_enabled():
+            return None
+        # A view of its own gets only the gradient from what follows the module, as its stand-in in the replay does.
+        view, witness, version = value.view_as(value), value.detach(), value._version
+
+        def note_gradient(gradient: torch.Tensor | None) -> None:
+            # After a write in place, part of the gradient passes the view by.
+            if gradient is not None and witness._version == version and not gradient.is_sparse:
+                call.gradient = self._value_within_budget(gradient)
+
+        view.register_hook(note_gradient)
+        return replaced(output, value, view)
+
+    def _value_within_budget(self, tensor: torch.Tensor) -> Value | None:
+        self._bytes += tensor.numel() * tensor.element_size()
+        self.recording.is_cut_short = self._bytes > MOST_RECORDED_BYTES
+        return None if self.recording.is_cut_short or isinstance(tensor, DTensor) else self._value(tensor)
+
+    def _value(self, tensor: torch.Tensor) -> Value:
+        # A copy makes an ordinary tensor of one that waits for a collective.
+        plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+        return Value(zlib.crc32(raw_bytes(plain).data), self.recording.file.append(plain) if self._stores else None)
+
+
+def main_output(output: Any) -> torch.Tensor | None:
+    """The first tensor in a module's output that has vectors of real numbers."""
+    value = next((tensor for tensor in tensors(output) if tensor.is_floating_point() and tensor.ndim > 1), None)
+    return None if value is None or isinstance(value, DTensor) or not value.numel() else value
+
+
+def replaced(output: Any, old: torch.Tensor, new: torch.Tensor) -> Any:
+    return map_tensors(lambda tensor: new if tensor is old else tensor, output)
+
+
+def call_counts(call: ModelCall) -> tuple[tuple[str, int], ...]:
+    """What a call ran, which tells one stage's calls from another's."""
+    return tuple(sorted((name, len(each)) for kind in (call.modules, call.choices) for name, each in kind.items()))

@@ -1,0 +1,159 @@
+"""Runs the plain model again from what the ranks recorded: their weights, their routing, their modules' outputs."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+
+from parallelx.result import Check
+from parallelx.verify.modules import ModuleReplay
+from parallelx.verify.pieces import Piece, Reader, rows_of, spans_of
+from parallelx.verify.relu_flips import ReluFlips
+from parallelx.verify.routing import Follower, check_routing
+from parallelx.verify.tensor_file import TensorFile
+from parallelx.verify.tolerance import Tolerance
+
+T = TypeVar("T")
+
+
+class Replayable(Protocol):
+    """The plain model at one dtype."""
+
+    model: Any
+
+    def set_training(self, training: bool) -> None: ...
+
+    def load(self, weights: Mapping[str, Reader]) -> None:
+        """Take these values for its parameters."""
+
+    def call(self, inputs: dict[str, Any]) -> Any:
+        """The model's output, with gradients if they are enabled."""
+
+    def loss(self, batch: dict[str, Any]) -> torch.Tensor:
+        """The loss of a whole batch."""
+
+
+Plain = TypeVar("Plain", bound=Replayable)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Our weights at one moment, under a label that tells it from other moments."""
+
+    label: str
+    readers: Mapping[str, Reader]
+
+
+@dataclass
+class Replayer(Generic[Plain]):
+    """Does each replay twice: in the dtype that is taken for the truth, and in the one whose error is the noise."""
+
+    # Makes the truth's model if given True, and else the other.
+    build: Callable[[bool], Plain]
+    tolerance: Tolerance
+    pieces: dict[str, list[Piece]]
+    folder: Path
+    # The sizes of the axes that split the model, by which a wrong result is often scaled.
+    ranks: tuple[int, ...] = ()
+    # Whether there is room for both models at once.
+    keeps_models: bool = True
+    flips_relus: bool = False
+    has_relu_flips: bool = False
+    routing: list[Check] = field(default_factory=list)
+    _models: dict[bool, tuple[Plain, str | None]] = field(default_factory=dict)
+
+    def has_choices(self, stretch: str) -> bool:
+        return any(piece.choices for piece in self.pieces.get(stretch, ()))
+
+    def whole(
+        self, work: Callable[[Plain], T], stretch: str, batch: dict[str, Any], weights: Weights | None = None
+    ) -> tuple[T, T]:
+        """What `work` returns for the truth and for the noise, when it runs `batch` with the routing of `stretch`."""
+        routed = [piece for piece in self.pieces.get(stretch, ()) if piece.choices]
+        choices = [(span, piece.choices) for span, piece in spans_of(routed, batch)]
+        followers, results = (Follower(), Follower()), []
+        for is_truth, follower in zip((True, False), followers, strict=True):
+            plain = self.plain(is_truth, weights)
+            with follower.following(plain.model, choices, len(rows_of(batch))), self._flipping(is_truth):
+                results.append(work(plain))
+            del plain
+        self._note_routing(followers, stretch)
+        return results[0], results[1]
+
+    def by_module(
+        self,
+        work: Callable[[Plain, list[tuple[Piece, Any]]], T],
+        stretch: str,
+        weights: Weights | None = None,
+        *,
+        may_run_on: bool = False,
+    ) -> list[tuple[ModuleReplay, T]] | None:
+        """The truth's replay and the noise's. `work` must run each piece inside the context that comes with it.
+
+        None if no module was recorded.
+        """
+        pieces = self.pieces.get(stretch, [])
+        if not any(piece.modules for piece in pieces):
+            return None
+        unmatched: set[str] = set()
+        while True:
+            known, followers, runs = len(unmatched), (Follower(), Follower()), []
+            for is_truth, follower in zip((True, False), followers, strict=True):
+                plain = self.plain(is_truth, weights)
+                replay = ModuleReplay(TensorFile(self.folder / f"modules-{int(is_truth)}"), unmatched)
+                contexts = [
+                    (piece, _substituting(replay, follower, plain.model, number, piece, may_run_on))
+                    for number, piece in enumerate(pieces)
+                ]
+                with self._flipping(is_truth):
+                    runs.append((replay, work(plain, contexts)))
+                del plain, contexts
+            # Outputs that were substituted at the wrong calls have spoilt what followed them.
+            if len(unmatched) == known:
+                self._note_routing(followers, stretch)
+                return runs
+
+    def plain(self, is_truth: bool, weights: Weights | None = None) -> Plain:
+        """One of the two models, with `weights` or else with the first ones."""
+        label = weights.label if weights else None
+        if not self.keeps_models and (not is_truth) in self._models:
+            del self._models[not is_truth]
+            gc.collect()
+        if is_truth not in self._models or (weights is None and self._models[is_truth][1] is not None):
+            self._models.pop(is_truth, None)
+            self._models[is_truth] = self.build(is_truth), None
+        model, loaded = self._models[is_truth]
+        if weights and label != loaded:
+            model.load(weights.readers)
+            self._models[is_truth] = model, label
+        return model
+
+    @contextlib.contextmanager
+    def _flipping(self, is_truth: bool) -> Iterator[None]:
+        if is_truth or not self.flips_relus:
+            yield
+            return
+        with ReluFlips() as flips:
+            yield
+        self.has_relu_flips |= flips.found
+
+    def _note_routing(self, followers: tuple[Follower, Follower], stretch: str) -> None:
+        if check := check_routing(*followers, self.tolerance):
+            if not check.passed:
+                check.detail = f"in the {stretch}, {check.detail}"
+            self.routing.append(check)
+
+
+@contextlib.contextmanager
+def _substituting(
+    replay: ModuleReplay, follower: Follower, model: Any, number: int, piece: Piece, may_run_on: bool
+) -> Iterator[None]:
+    with (
+        follower.following(model, [(slice(0, 1), piece.choices)], 1),
+        replay.substituting(model, number, piece, may_run_on=may_run_on),
+    ):
+        yield

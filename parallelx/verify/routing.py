@@ -1,0 +1,126 @@
+"""Which experts a mixture chose: recorded on the ranks, and followed by the plain model.
+
+Rounding can send a token to another expert, which changes all that follows by far more than rounding does. So a replay
+takes our choices, and each is accepted only if the reference's scores for it were within the noise of the best.
+"""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from parallelx.models.structure import ancestors
+from parallelx.result import Check
+from parallelx.verify.tolerance import Tolerance
+
+# The indices that each routing module chose, in the order it did. An empty tensor stands for an unknown choice.
+Choices = dict[str, list[torch.Tensor]]
+# Given the module's name, the scores and the chosen indices, all along the last dim; may return other indices.
+OnChoice = Callable[[str, torch.Tensor, torch.Tensor], torch.Tensor | None]
+
+_TOP_K = (torch.topk, torch.Tensor.topk)
+_MAX = (torch.max, torch.Tensor.max)
+_ARGMAX = (torch.argmax, torch.Tensor.argmax)
+
+
+def routing_modules(model: nn.Module) -> list[str]:
+    """The outermost modules that hold experts directly, and so choose among them."""
+    holders = {
+        name.rpartition(".")[0]
+        for name, module in model.named_modules()
+        if "expert" in f"{name.rpartition('.')[2]} {type(module).__name__}".lower()
+    } - {""}
+    return sorted(name for name in holders if holders.isdisjoint(list(ancestors(name))[1:]))
+
+
+@contextlib.contextmanager
+def intercepting_choices(model: nn.Module, names: list[str], on_choice: OnChoice) -> Iterator[None]:
+    """Call `on_choice` for each `topk`, `max` or `argmax` along the last dim inside the named modules."""
+    with contextlib.ExitStack() as hooks:
+        for name in names:
+            module, mode = model.get_submodule(name), _Choosing(functools.partial(on_choice, name))
+            hooks.enter_context(module.register_forward_pre_hook(mode.start))
+            hooks.enter_context(module.register_forward_hook(mode.stop, always_call=True))
+        yield
+
+
+class _Choosing(TorchFunctionMode):
+    def __init__(self, on_choice: Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None]) -> None:
+        super().__init__()
+        self._on_choice, self._active = on_choice, contextlib.ExitStack()
+
+    def start(self, *_: object) -> None:
+        self._active.enter_context(self)
+
+    def stop(self, *_: object) -> None:
+        self._active.close()
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func not in (*_TOP_K, *_MAX, *_ARGMAX) or not args or not args[0].is_floating_point():
+            return result
+        scores, position = args[0], 2 if func in _TOP_K else 1
+        dim = kwargs.get("dim", args[position] if len(args) > position else -1 if func in _TOP_K else None)
+        if not isinstance(dim, int) or scores.ndim < 2 or dim not in (-1, scores.ndim - 1) or not scores.numel():
+            return result
+        own = result if func in _ARGMAX else result[1]
+        chosen = self._on_choice(scores.detach(), own.reshape(*scores.shape[:-1], -1))
+        if chosen is None:
+            return result
+        indices = chosen.view(own.shape)
+        return indices if func in _ARGMAX else type(result)((scores.gather(-1, chosen).view(own.shape), indices))
+
+
+class Follower:
+    """Makes one run of the plain model take our choices, and keeps its own scores for them."""
+
+    def __init__(self) -> None:
+        # For each choice: the module, the scores, and by how much each token's choice falls short of the best.
+        self.seen: list[tuple[str, torch.Tensor, torch.Tensor]] = []
+
+    def following(self, model: nn.Module, pieces: list[tuple[slice, Choices]], rows: int) -> Any:
+        """A context in which `model` runs `rows` rows, of which each of `pieces` has the choices for some."""
+        counts: collections.Counter[str] = collections.Counter()
+
+        def follow(name: str, scores: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
+            number, chosen, each = counts[name], own.clone(), len(own) // rows
+            counts[name] += 1
+            for span, choices in pieces if len(own) % rows == 0 else ():
+                part, ours = chosen[span.start * each : span.stop * each], choices.get(name, [])[number : number + 1]
+                if ours and ours[0].shape == part.shape and ours[0].max() < scores.shape[-1]:
+                    part.copy_(ours[0])
+            scores = scores.double().nan_to_num(0, 1e30, -1e30)
+            best, taken = (scores.gather(-1, indices).sort(-1).values for indices in (own, chosen))
+            self.seen.append((name, scores.flatten(0, -2).cpu(), (best - taken).abs().amax(-1).flatten().cpu()))
+            return chosen
+
+        return intercepting_choices(model, sorted({name for _, choices in pieces for name in choices}), follow)
+
+
+def check_routing(truth: Follower, noise_run: Follower, tolerance: Tolerance) -> Check | None:
+    """Each of our choices must be the reference's, or tie with it. None if nothing was chosen."""
+    worst, ties = None, 0
+    for (name, scores, gaps), (_, noisy, _) in zip(truth.seen, noise_run.seen, strict=False):
+        if scores.shape != noisy.shape:
+            continue
+        ordinary = (scores.abs() < 1e4) & (noisy.abs() < 1e4)
+        noise = ((scores - noisy).abs() * ordinary).amax(1)
+        rounding = tolerance.floor * (scores.abs() * ordinary).amax(1)
+        # One score may be too high and the other too low.
+        limits = 2 * tolerance.multiple * noise.maximum(rounding).clamp(min=max(float(noise.mean()), 1e-30))
+        token, ties = int((gaps / limits).argmax()), ties + int(gaps.count_nonzero())
+        gap, limit = float(gaps[token]), float(limits[token])
+        if gap > limit:
+            detail = f"token {token + 1} went to an expert whose score is not within the noise of the best"
+            return Check("routing", False, gap, limit, name, detail)
+        worst = (gap, limit) if worst is None or gap / limit > worst[0] / worst[1] else worst
+    if worst is None:
+        return None
+    detail = f"{ties} near ties, decided by rounding" if ties else "the same experts as the plain model's"
+    return Check("routing", True, *worst, detail=detail)

@@ -1,0 +1,48 @@
+"""Where two generations part, and whether a near tie explains it."""
+
+import itertools
+
+import torch
+
+from parallelx.verify.compare import Evidence
+
+Tokens = list[list[int]]
+# A step and a row, both from 0.
+Place = tuple[int, int]
+NO_TIE = "the reference's scores for the two tokens are further apart than its noise"
+
+
+def partings(ours: Tokens, expected: Tokens) -> list[Place]:
+    """For each row that differs, the first step at which it does."""
+    places = []
+    for row, pair in enumerate(itertools.zip_longest(ours, expected, fillvalue=list[int]())):
+        steps = (step for step, (one, other) in enumerate(itertools.zip_longest(*pair)) if one != other)
+        places += [(step, row) for step in itertools.islice(steps, 1)]
+    return places
+
+
+def place_of(step: int, row: int) -> str:
+    return f"token {step + 1} of row {row + 1}"
+
+
+def first_false_tie(
+    evidence: Evidence, name: str, ours: str, tokens: Tokens, rivals: Tokens, places: list[Place]
+) -> Place | None:
+    """The first of `places` where our token gained more on its rival than the noise in the logits allows.
+
+    For greedy decoding that is where the two were not within the noise of each other in the reference.
+    """
+    places = sorted((step, row) for step, row in places if tokens[row][step] != rivals[row][step])
+    if not places:
+        return None
+    truth, own, tolerance = evidence.truth[name], evidence.ours[ours], evidence.tolerance
+    noises = (evidence.noise_run[name] - truth).where(truth.abs() < 1e4, 0).square().mean(-1).sqrt().nan_to_num(0)
+    for step, row in places:
+        pair = torch.tensor([tokens[row][step], rivals[row][step]])
+        errors = own[row, step, pair].double() - truth[row, step, pair]
+        rounding = tolerance.floor * float(truth[row, step, pair].abs().max())
+        # Either logit may be off, and each by more than the typical one is.
+        limit = 4 * tolerance.multiple * max(float(noises[row, step]), float(noises.median()), rounding / 2)
+        if not errors[0] - errors[1] <= limit:
+            return step, row
+    return None

@@ -1,0 +1,66 @@
+"""How far a result may be from the truth, given how far the plain model is."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from parallelx.errors import Unsupported
+from parallelx.result import Check
+
+FLOAT32_EPSILON = torch.finfo(torch.float32).eps
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Our error may be `multiple` times the plain model's own, which is never taken to be below `floor`."""
+
+    multiple: float
+    floor: float
+    ceiling: float = math.inf
+    # Past this limit a wrong result could pass, so passing decides nothing.
+    too_noisy: float = 1e-2
+
+    @classmethod
+    def of(cls, dtype: torch.dtype) -> "Tolerance":
+        if dtype.itemsize == 2:
+            return cls(4, torch.finfo(dtype).eps / 2, too_noisy=1.0)
+        # A float64 model still computes its loss and many norms in float32, so float32 sets its limits too.
+        return cls(10, FLOAT32_EPSILON, ceiling=1e-4 if dtype == torch.float64 else math.inf)
+
+    @property
+    def is_coarse(self) -> bool:
+        return self.floor > FLOAT32_EPSILON
+
+    def limit(self, *noises: float) -> float:
+        if not all(map(math.isfinite, noises)):
+            raise Unsupported(
+                "The plain model itself overflows or gives NaN at this dtype, so there is nothing to compare with; "
+                "try dtype=bfloat16 or float32."
+            )
+        return min(self.multiple * max(self.floor, *noises), self.ceiling)
+
+
+def verdict_on(name: str, error: float, limit: float, where: str) -> Check:
+    """A check of one error against its limit. NaN compares false, so it fails."""
+    passed = error <= limit
+    return Check(name, passed, error if math.isfinite(error) else None, limit, None if passed else where)
+
+
+def worst_of(checks: list[Check]) -> Check:
+    """The first check that failed, or else the one nearest to its limit. It has decided if all of them have."""
+    failed = next((check for check in checks if not check.passed), None)
+    undecided = next((check for check in checks if not check.decided), None)
+    return failed or undecided or max(checks, key=lambda check: (check.error or 0) / (check.limit or 1))
+
+
+@contextlib.contextmanager
+def keeping_failures(checks: list[Check]) -> Iterator[None]:
+    """A comparison that cannot be made does not discard one of `checks` that has failed."""
+    try:
+        yield
+    except Unsupported:
+        if all(check.passed for check in checks):
+            raise

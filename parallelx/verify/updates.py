@@ -1,0 +1,176 @@
+"""Replays AdamW's updates from our weights and our gradients, with torch's optimizer in float64.
+
+The moments are rebuilt from our gradients of every step, so an engine need not show its own, and wrong ones are found
+by the steps they cause. An update is computed element by element, so its error is bounded by rounding alone and does
+not depend on the dtype of the forward.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from parallelx.result import Check
+from parallelx.verify.tolerance import FLOAT32_EPSILON, verdict_on
+
+Tensors = Mapping[str, torch.Tensor]
+# The share of the learning rate by which an element may be off. Kernels that work out 1 - beta in float32 are 1e-5 off.
+STEP_LIMIT = 1e-4
+# Decay and the step round a weight once each.
+_WEIGHT_ROUNDING = 2 * FLOAT32_EPSILON
+_MOMENT_LIMIT = 1e-3
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@dataclass(frozen=True)
+class AdamW:
+    lr: float
+    weight_decay: float
+    eps: float
+    clip: float | None = None
+
+
+@dataclass
+class Update:
+    """One step: our gradients before clipping, their norm as we reported it, and our weights afterwards."""
+
+    step: int
+    gradients: Tensors
+    norm: float
+    after: Tensors
+    # A float16 step whose gradients overflow must leave the weights alone.
+    is_skipped: bool = False
+
+
+@dataclass
+class OptimizerState:
+    """For each parameter, its two moments and its count of steps, under torch's names."""
+
+    entries: dict[str, dict[str, torch.Tensor]] = field(default_factory=dict)
+
+
+def sample_of(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    """At most `size` elements, spread over the whole tensor, and the same ones of any tensor as large."""
+    flat = tensor.detach().reshape(-1)
+    return (flat if len(flat) <= size else flat[_spread(len(flat), size).to(flat.device)]).cpu()
+
+
+@functools.lru_cache(64)
+def _spread(count: int, size: int) -> torch.Tensor:
+    offsets = torch.randint(count // size, (size,), generator=torch.Generator().manual_seed(count))
+    return torch.arange(size) * count // size + offsets
+
+
+def judge_updates(
+    first: Tensors, updates: Callable[[], Iterable[Update]], settings: AdamW, state: OptimizerState
+) -> tuple[Check, OptimizerState]:
+    """Replay `updates` from the weights `first` and from `state`. Also returns the state after the last of them."""
+    check, step, final = _replay(first, updates(), settings, state)
+    if check.passed:
+        return check, final
+    guesses = {
+        "the weights were not decayed": dataclasses.replace(settings, weight_decay=0.0),
+        "the gradients were not clipped": dataclasses.replace(settings, clip=None),
+    }
+    for words, guess in guesses.items():
+        other, other_step, _ = _replay(first, updates(), guess, state)
+        if other.passed or other_step > step:
+            check.detail = f"the update of step {step} is wrong; {words}"
+    return check, final
+
+
+def check_moments(saved: OptimizerState, replayed: OptimizerState) -> str | None:
+    """The first entry of a saved optimizer state that is not what the replayed steps lead to."""
+    for name, expected in replayed.entries.items():
+        for key, true in expected.items():
+            found = saved.entries.get(name, {}).get(key)
+            limit = _MOMENT_LIMIT * float(true.norm()) + 1e-30 if key in MOMENTS else 0
+            if found is None or found.shape != true.shape or not (found - true).norm() <= limit:
+                return f"{key}.{name}"
+    return None
+
+
+def _replay(
+    first: Tensors, updates: Iterable[Update], settings: AdamW, state: OptimizerState
+) -> tuple[Check, int, OptimizerState]:
+    """All parameters lie in one vector, so that a step takes a few operations however many there are."""
+    names, sizes = list(first), [tensor.numel() for tensor in first.values()]
+    before = torch.cat([tensor.reshape(-1) for tensor in first.values()]).double()
+    expected, lengths = before.clone(), torch.tensor(sizes)
+    parameters = dict(zip(names, expected.split(sizes), strict=True))
+    optimizer = torch.optim.AdamW(
+        parameters.values(), settings.lr, eps=settings.eps, weight_decay=settings.weight_decay, fused=True
+    )
+    for name in names & state.entries.keys():
+        optimizer.state[parameters[name]] = {
+            key: value.to(torch.float64 if key in MOMENTS else torch.float32, copy=True)
+            for key, value in state.entries[name].items()
+        }
+    worst, step = Check("weights", True, 0.0, STEP_LIMIT), 0
+    for update in updates:
+        step = update.step
+        if odd := [n for n, size in zip(names, sizes, strict=True) if _count(update.after.get(n)) != size]:
+            return Check("weights", False, None, None, odd[0], "it is missing or has another shape"), step, state
+        factor = min(1.0, settings.clip / (update.norm + 1e-6)) if settings.clip else 1.0
+        for name, parameter in parameters.items():
+            gradient = None if update.is_skipped else update.gradients.get(name)
+            is_usable = gradient is not None and gradient.numel() == len(parameter)
+            parameter.grad = gradient.reshape(-1).double() * factor if gradient is not None and is_usable else None
+        optimizer.step()
+        after = torch.cat([update.after[name].reshape(-1) for name in names]).double()
+        check = _compare(before, after, expected, names, lengths, settings.lr)
+        if not check.passed:
+            check.detail = f"the update of step {step} is wrong" + (f"; {check.detail}" if check.detail else "")
+            return check, step, state
+        worst = max(worst, check, key=lambda each: (each.error or 0) / (each.limit or 1))
+        before = after
+        expected.copy_(after)
+    entries = {name: dict(optimizer.state[each]) for name, each in parameters.items() if each in optimizer.state}
+    return worst, step, OptimizerState(entries)
+
+
+def _count(tensor: torch.Tensor | None) -> int | None:
+    return None if tensor is None else tensor.numel()
+
+
+def _compare(
+    before: torch.Tensor, after: torch.Tensor, expected: torch.Tensor, names: list[str], sizes: torch.Tensor, lr: float
+) -> Check:
+    """Each element against its own rounding; then each parameter's error along its weight, where decay acts."""
+
+    def each(values: torch.Tensor, how: str = "sum") -> torch.Tensor:
+        if len(names) == 1 and len(values):
+            return (values.sum() if how == "sum" else values.max()).view(1)
+        return torch.segment_reduce(values, how, lengths=sizes, initial=0)
+
+    error, change = after - expected, expected - before
+    slack = change.abs().clamp_(min=lr).mul_(STEP_LIMIT)
+    shares = each((error.abs() / (before.abs() * _WEIGHT_ROUNDING + slack)).nan_to_num_(math.inf, math.inf), "max")
+    # At a small learning rate, decay is within the rounding of each element, but it moves them all the same way.
+    squares = before.square()
+    length = each(squares).clamp_(min=1e-300)
+    along = each(error * before).abs_() / length
+    by_chance = 3 * FLOAT32_EPSILON * each(squares.square()).sqrt_() + each(slack.square_() * squares).sqrt_()
+    limits = FLOAT32_EPSILON / 2 + (by_chance + STEP_LIMIT * each(change * before).abs_()) / length
+    worst = torch.maximum(shares, (along / limits).nan_to_num_(0))
+    at = int((worst > 1).int().argmax() if worst.max() > 1 else worst.argmax())
+    if along[at] / limits[at] > shares[at]:
+        check = verdict_on("weights", float(along[at]), float(limits[at]), names[at])
+    else:
+        check = verdict_on("weights", float(shares[at]) * STEP_LIMIT, STEP_LIMIT, names[at])
+    if not check.passed:
+        start = int(sizes[:at].sum())
+        own = slice(start, start + int(sizes[at]))
+        check.detail = _likeness(after[own] - before[own], change[own])
+    return check
+
+
+def _likeness(ours: torch.Tensor, expected: torch.Tensor) -> str | None:
+    if not ours.any():
+        return "the parameter did not move"
+    slope = float(ours @ expected / (expected @ expected).clamp(min=1e-300))
+    is_scaled = (ours - slope * expected).norm() < 0.1 * (ours - expected).norm()
+    return f"it is {slope:.4g} times the reference's" if is_scaled else None
