@@ -6,6 +6,7 @@ from pathlib import Path
 
 from parallelx.config.compose import compose
 from parallelx.config.schema import Config
+from parallelx.jobs.folder import FolderInUse
 from parallelx.jobs.runner import run_job
 from parallelx.ranks.cluster import roles
 from parallelx.ranks.launcher import get_launcher
@@ -27,7 +28,10 @@ def run(overrides: Sequence[str] = (), *, config_dir: str | None = None) -> Resu
 def run_config(config: Config, folder: Path) -> Result:
     """Run one job from a config that was built in code, and save its result in `folder`."""
     folder = folder.absolute()
-    result = run_job(config, folder)
+    try:
+        result = run_job(config, folder)
+    except FolderInUse as refusal:
+        return Result("error", str(refusal))
     result.save(folder)
     log_result(result, folder, config.wandb)
     return result

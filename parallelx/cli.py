@@ -16,6 +16,7 @@ from parallelx.config.compose import CONF, asks_for_sweep, compose, lenient, pla
 from parallelx.config.schema import WandbConfig
 from parallelx.config.validate import validate
 from parallelx.errors import ConfigError, UserError
+from parallelx.jobs.folder import FolderInUse
 from parallelx.jobs.runner import run_job
 from parallelx.ranks.cluster import roles
 from parallelx.ranks.launcher import get_launcher
@@ -100,11 +101,13 @@ def _job(composed: DictConfig) -> None:
     except ConfigError as error:
         result, settings = Result("error", str(error), config=values), WandbConfig(**values["wandb"])
     else:
-        with Progress() as progress:
-            result, settings = (
-                run_job(config, folder, progress.update if not in_sweep or sys.stderr.isatty() else None),
-                config.wandb,
-            )
+        settings = config.wandb
+        try:
+            with Progress() as progress:
+                result = run_job(config, folder, progress.update if not in_sweep or sys.stderr.isatty() else None)
+        except FolderInUse as refusal:
+            Screen(stderr=True).show(str(refusal))
+            raise _Stop(1) from None
     try:
         result.save(folder)
     except OSError as error:

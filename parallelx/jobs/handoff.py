@@ -31,6 +31,8 @@ class Trial:
     # The widest dtype in which the plain model fits, and the kind of device it fits on.
     widest: str
     reference_device: str
+    # The plain model holds one block's weights at a time.
+    is_streamed: bool = False
     is_measured: bool = False
     # The plain model fits on one device of the job's kind, so it can be timed there.
     has_baseline: bool = False

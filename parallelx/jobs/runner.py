@@ -10,6 +10,7 @@ from typing import Any
 from parallelx.config.schema import Config
 from parallelx.errors import Unsupported, UserError
 from parallelx.estimating.search import choose_layout
+from parallelx.jobs.folder import claiming
 from parallelx.jobs.handoff import Judged, Prepared, Referenced, Surveyed, Trial
 from parallelx.ranks.failures import WorkerFailed
 from parallelx.ranks.launcher import get_launcher
@@ -21,7 +22,12 @@ _REFERENCES = References()
 
 
 def run_job(config: Config, folder: Path, on_progress: Callable[[str], None] | None = None) -> Result:
-    """Whatever happens to the job is a verdict. The caller saves the result."""
+    """Whatever happens to the job is a verdict, and the caller saves the result. Raises only FolderInUse."""
+    with claiming(folder):
+        return _run_in_own_folder(config, folder, on_progress)
+
+
+def _run_in_own_folder(config: Config, folder: Path, on_progress: Callable[[str], None] | None) -> Result:
     start = time.perf_counter()
     result = Result("error", config=config.model_dump(mode="json"))
     try:
@@ -54,7 +60,7 @@ def _search(
 
     def run(chosen: Config, place: Path) -> Result:
         tell = (lambda text: on_progress(f"{chosen.parallel.name}: {text}")) if on_progress else None
-        return run_job(chosen, place, tell)
+        return _run_in_own_folder(chosen, place, tell)
 
     return choose_layout(config, surveyed, folder, run)
 
@@ -155,7 +161,8 @@ class _Phases:
         return found
 
     def reference(self, trial: Trial) -> Referenced:
-        folder = self._launcher.scratch / "references" / f"{trial.work}-{trial.widest}-{trial.reference_device}"
+        name = f"{trial.work}-{trial.widest}-{trial.reference_device}" + "-streamed" * trial.is_streamed
+        folder = self._launcher.scratch / "references" / name
         return _REFERENCES.get(folder, lambda: self._call("jobs.phases.reference:observe_reference", trial, folder))
 
     def run_and_judge(self, trial: Trial, referenced: Referenced | None) -> Judged:

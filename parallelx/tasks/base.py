@@ -107,6 +107,10 @@ class Task(ABC):
         """The `output` of result.json."""
         return {}
 
+    def can_stream(self) -> bool:
+        """Whether a reference that holds one block at a time will do. It has no optimizer."""
+        return not self.trains and not self.exact
+
     def temporary_bytes(self, job: Job) -> int:
         """About how much the checks write to the temporary folder: here, the logits of us and of the reference."""
         workload = job.workload

@@ -61,6 +61,9 @@ class Hybrid(Task):
             checks += [dataclasses.replace(check, decided=True) for check in after]
         return checks
 
+    def can_stream(self) -> bool:
+        return self._train.can_stream()
+
     def temporary_bytes(self, job: Job) -> int:
         return self._train.temporary_bytes(job)
 

@@ -25,6 +25,7 @@ from parallelx.utils import progress
 from parallelx.verify.compare import Evidence
 from parallelx.verify.history import History, Schedule
 from parallelx.verify.observation import Observation
+from parallelx.verify.plain import StreamedRunner
 from parallelx.verify.saved import check_restored, check_saved
 from parallelx.verify.tolerance import keeping_failures
 from parallelx.verify.training import LOSS, NORM, TrainingJudge, stretch_of
@@ -75,16 +76,15 @@ class Train(Task):
         """Its steps show beside ours in the result. The wider dtypes train only where no replay takes their place."""
         job, model, is_plain = run.job, run.runner.model, run.reference_values is None
         is_close = bool(self.config.compile.closeness)
-        if not is_close and not job.workload.steps_done:
-            record_outputs(run.runner, run.observation, job.workload.batches[0])
-        if is_plain or is_close or (self.schedule(job).has_gaps and not job.is_coarse):
-            buffers = {name: value.clone() for name, value in stored_buffers(model).items()}
-            self._train(run, 0, None, records_first=is_close)
-            # A save must have those buffers that training leaves alone.
-            unchanged = ((name, value) for name, value in buffers.items() if value.equal(lookup(model, name)))
-            run.observation.record_all("buffer", unchanged)
-        elif job.workload.steps_done:
+        buffers = {name: value.clone() for name, value in stored_buffers(model).items() if is_plain}
+        if not is_close:
             record_outputs(run.runner, run.observation, job.workload.batches[job.workload.steps_done])
+        has_gaps = self.schedule(job).has_gaps and not job.is_coarse
+        if (is_plain or is_close or has_gaps) and not isinstance(run.runner, StreamedRunner):
+            self._train(run, 0, None, records_first=is_close)
+        # A save must have those buffers that training leaves alone.
+        unchanged = ((name, value) for name, value in buffers.items() if value.equal(lookup(model, name)))
+        run.observation.record_all("buffer", unchanged)
 
     def schedule(self, job: Job) -> Schedule:
         steps = range(job.workload.steps_done + 1, len(job.workload.batches) + 1)
@@ -92,6 +92,9 @@ class Train(Task):
 
     def history(self, job: Job, observation: Observation) -> History:
         return History(observation, self.schedule(job))
+
+    def can_stream(self) -> bool:
+        return not self.config.compile.closeness
 
     def temporary_bytes(self, job: Job) -> int:
         return (

@@ -16,6 +16,7 @@ from parallelx.verify.tolerance import Tolerance, verdict_on
 _GRADIENT_FLOOR = 0.03
 # A parameter that is noisier than this many times the median one does not widen the others' limits any further.
 _NOISE_CAP = 4
+_CHUNK = 2**18
 
 
 @dataclass
@@ -48,7 +49,9 @@ def judge_gradients(
             return (sizes.get(name, 0.0) if gradient is None else _root_mean_square(gradient)) / scales[name]
         if gradient.shape != true.shape:
             return math.inf
-        return _root_mean_square(true - gradient.to(true.device)) / scales[name]
+        pairs = zip(true.reshape(-1).split(_CHUNK), gradient.reshape(-1).split(_CHUNK), strict=True)
+        distance = math.hypot(*(norm_of(part - other.to(part.device)) for part, other in pairs))
+        return distance / math.sqrt(max(1, true.numel())) / scales[name]
 
     noises = {name: error(name, noise_run.get(name)) for name in scales}
     tolerance.limit(0.0, *noises.values())

@@ -12,8 +12,8 @@ from parallelx.checkpoint.files import TRAINING, read_training_state
 from parallelx.models.weights import StoredWeights
 from parallelx.verify.distance import norm_of
 from parallelx.verify.observation import Observation
-from parallelx.verify.pieces import Reader
 from parallelx.verify.replay import Weights
+from parallelx.verify.tensor_file import StoredTensor
 from parallelx.verify.updates import MOMENTS, OptimizerState, sample_of
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
@@ -95,10 +95,12 @@ class History:
 
     def weights(self, step: int) -> Weights | None:
         """Ours after `step`. Before the first they are not ours but the plain model's own, which leaves no gap."""
-        prefix = self._weight_prefix(step)
-        return Weights(prefix, self._observation.readers(prefix)) if step else None
+        return Weights(self._weight_prefix(step), self.stored_weights(step)) if step else None
 
-    def gradients(self, step: int) -> dict[str, Reader]:
+    def stored_weights(self, step: int) -> dict[str, StoredTensor]:
+        return self._observation.readers(self._weight_prefix(step))
+
+    def gradients(self, step: int) -> dict[str, StoredTensor]:
         return self._observation.readers(self._gradient_prefix(step))
 
     def norm(self, step: int) -> float:

@@ -1,5 +1,6 @@
 """Small things that any plain model needs in order to be replayed."""
 
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,7 +22,24 @@ def load_parameters(model: nn.Module, weights: Mapping[str, Callable[[], torch.T
             parameter.data.copy_(values)
 
 
-def nudge(weight: torch.Tensor, share: float, generator: torch.Generator) -> None:
-    """Move each value up or down by `share` of itself, or leave it, at random."""
+def take_gradients(model: nn.Module, scale: float) -> dict[str, torch.Tensor]:
+    """The parameters' gradients over `scale`. The model is left without any."""
+    gradients = {
+        name: parameter.grad.to_dense() if scale == 1 else parameter.grad.to_dense().div_(scale)
+        for name, parameter in model.named_parameters()
+        if parameter.grad is not None
+    }
+    model.zero_grad()
+    return gradients
+
+
+def nudged(name: str, weight: torch.Tensor, share: float) -> torch.Tensor:
+    """The weight with each value moved up or down by `share` of itself, or left, as its name seeds."""
+    generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
     signs = torch.randint(-1, 2, weight.shape, generator=generator, device=weight.device, dtype=weight.dtype)
-    weight.addcmul_(weight, signs, value=share)
+    return weight.addcmul(weight, signs, value=share)
+
+
+def nudge_all(model: nn.Module, share: float) -> None:
+    for name, parameter in model.named_parameters() if share else ():
+        parameter.data = nudged(name, parameter.data, share)

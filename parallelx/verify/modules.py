@@ -22,7 +22,7 @@ from parallelx.verify.distance import Distance, distance_between
 from parallelx.verify.explain import explain
 from parallelx.verify.pieces import Boundary, Piece, Reader
 from parallelx.verify.record import main_output, replaced
-from parallelx.verify.tensor_file import TensorFile
+from parallelx.verify.tensor_file import StoredTensor, TensorFile
 from parallelx.verify.tolerance import Tolerance, verdict_on
 
 # The piece's number, the module's name, and which of its calls.
@@ -94,7 +94,7 @@ class ModuleReplay:
         return ours
 
     def _kept(self, tensor: torch.Tensor) -> Reader:
-        return functools.partial(self.file.read, self.file.append(tensor))
+        return StoredTensor(self.file, self.file.append(tensor))
 
 
 @dataclass
@@ -121,7 +121,7 @@ def judge_modules(
     for name, pairs in calls.items():
         for ours, expected, plain in _by_width(pairs):
             try:
-                distance = distance_between(ours, expected, plain, tolerance)
+                distance = distance_between(ours, expected, plain, tolerance.for_one_module())
             except Unsupported:
                 # The plain model overflows here too, or has been handed our NaN, which failed where it arose.
                 continue

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 
 from parallelx.checkpoint.files import flush_to_disk
 from parallelx.utils import progress
-from parallelx.verify.tensor_file import Stored, TensorFile
+from parallelx.verify.tensor_file import Stored, StoredTensor, TensorFile
 
 _FINGERPRINT = 64
 _LARGE_FILE_BYTES = 2**20
@@ -64,9 +64,10 @@ class Observation:
         """What was recorded under `prefix`, without it."""
         return [name.removeprefix(f"{prefix}.") for name in self.stored if name.startswith(f"{prefix}.")]
 
-    def readers(self, prefix: str) -> dict[str, Callable[[], torch.Tensor]]:
-        """For each tensor under `prefix`, a function that reads it."""
-        return {name: functools.partial(self.__getitem__, f"{prefix}.{name}") for name in self.names(prefix)}
+    def readers(self, prefix: str) -> dict[str, StoredTensor]:
+        """The tensors under `prefix`, each to be read when it is needed."""
+        file = self._file
+        return {name: StoredTensor(file, self.stored[f"{prefix}.{name}"]) for name in self.names(prefix) if file}
 
 
 def _fingerprint(tensor: torch.Tensor) -> torch.Tensor:

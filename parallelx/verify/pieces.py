@@ -1,7 +1,6 @@
 """Joins the ranks' recordings into pieces: each is what the whole model did on one micro-batch."""
 
 import collections
-import functools
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from parallelx.models.structure import ancestors
 from parallelx.utils.trees import tensors
 from parallelx.verify.record import ModelCall, Recording, Value, call_counts
 from parallelx.verify.routing import Choices
-from parallelx.verify.tensor_file import raw_bytes
+from parallelx.verify.tensor_file import StoredTensor, raw_bytes
 
 Reader = Callable[[], torch.Tensor]
 
@@ -32,7 +31,8 @@ class Piece:
     inputs: dict[str, Any]
     modules: dict[str, list[Boundary]] = field(default_factory=dict)
     choices: Choices = field(default_factory=dict)
-    loss_weight: float | None = None
+    # The gradients that reached the model's outputs; None for one that each tensor rank had only a part of.
+    seeds: dict[tuple[str, int], Reader | None] = field(default_factory=dict)
     classes: dict[str, str] = field(default_factory=dict)
 
     def span_in(self, batch: dict[str, Any], taken: set[int]) -> slice | None:
@@ -89,7 +89,7 @@ def _add(piece: Piece, recording: Recording, call: ModelCall, peers: list[ModelC
         if len(values) <= len(peers) or first is None or first.stored is None:
             return None
         is_whole = all(value and value.checksum == first.checksum for value in values)
-        return functools.partial(recording.file.read, first.stored) if is_whole else None
+        return StoredTensor(recording.file, first.stored) if is_whole else None
 
     for name, own in call.modules.items():
         sides = [own, *(peer.modules[name] for peer in peers if len(peer.modules.get(name, ())) == len(own))]
@@ -107,8 +107,8 @@ def _add(piece: Piece, recording: Recording, call: ModelCall, peers: list[ModelC
         made = [chosen, *(peer.choices[name] for peer in peers if len(peer.choices.get(name, ())) == len(chosen))]
         readers = [agreed(list(same)) for same in zip(*made, strict=True)]
         piece.choices.setdefault(name, []).extend(read() if read else torch.empty(0) for read in readers)
-    if call.loss_weight is not None:
-        piece.loss_weight = call.loss_weight
+    for key in call.seeds:
+        piece.seeds[key] = agreed([each.seeds.get(key) for each in [call, *peers]])
 
 
 def _digest(inputs: dict[str, Any]) -> tuple[Any, ...]:

@@ -1,5 +1,7 @@
 """The reference: the plain transformers model, the whole batch, its own loss and its own `generate`."""
 
+import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -10,11 +12,14 @@ import torch
 from parallelx.data.batch import ModelInputs
 from parallelx.jobs.job import Job, NamedTensors
 from parallelx.models.randomness import Randomness, set_training
+from parallelx.models.structure import owner
+from parallelx.models.weights import weights_of
 from parallelx.models.whole import whole_model
 from parallelx.planning.sketch import without_cache
 from parallelx.training.loss_scale import INITIAL_LOSS_SCALE
 from parallelx.verify.distance import norm_of
-from parallelx.verify.models import load_parameters, nudge, placed
+from parallelx.verify.models import load_parameters, nudge_all, nudged, placed, take_gradients
+from parallelx.verify.streaming import Streamer
 
 
 class PlainRunner:
@@ -22,8 +27,7 @@ class PlainRunner:
 
     def __init__(self, job: Job, device: torch.device, *, jitter: float = 0.0) -> None:
         self._job, self._device, self._jitter = job, device, jitter
-        self.model = whole_model(job.model, job.weight_dtype).to(device)
-        self._nudge()
+        self.model = self._build()
         self._randomness = Randomness(self.model)
         self._randomness.switch(on=False)
         self._options = without_cache(self.model)
@@ -53,7 +57,13 @@ class PlainRunner:
 
     def load(self, weights: Mapping[str, Callable[[], torch.Tensor]]) -> None:
         load_parameters(self.model, weights)
-        self._nudge()
+        nudge_all(self.model, self._jitter)
+
+    def weight_readers(self) -> dict[str, Callable[[], torch.Tensor]]:
+        return {name: weight.detach().cpu for name, weight in self.model.named_parameters()}
+
+    def take_gradients(self, scale: float) -> Mapping[str, torch.Tensor]:
+        return take_gradients(self.model, scale)
 
     def generate(self, batch: ModelInputs, **options: Any) -> Any:
         with self._autocast():
@@ -85,13 +95,59 @@ class PlainRunner:
     def resume(self, folder: Path) -> None:
         raise NotImplementedError("The reference trains without interruption; it resumes nothing.")
 
-    def _nudge(self) -> None:
-        generator = torch.Generator(self._device).manual_seed(0)
-        for parameter in self.model.parameters() if self._jitter else ():
-            nudge(parameter.data, self._jitter, generator)
+    def _build(self) -> Any:
+        model = whole_model(self._job.model, self._job.weight_dtype).to(self._device)
+        nudge_all(model, self._jitter)
+        return model
 
     def _place(self, batch: dict[str, Any]) -> dict[str, Any]:
         return placed(batch, self._device, self._job.weight_dtype)
 
-    def _autocast(self) -> torch.autocast:
+    def _autocast(self) -> contextlib.AbstractContextManager:
         return torch.autocast(self._device.type, self._job.autocast, enabled=self._job.autocast is not None)
+
+
+class StreamedRunner(PlainRunner):
+    """The same with one block's weights in memory at a time. It can replay a step, but takes none of its own."""
+
+    def load(self, weights: Mapping[str, Callable[[], torch.Tensor]]) -> None:
+        self._readers |= weights
+        self._streamer.read_from(self._read)
+
+    def weight_readers(self) -> dict[str, Callable[[], torch.Tensor]]:
+        return dict(self._readers)
+
+    def take_gradients(self, scale: float) -> Mapping[str, torch.Tensor]:
+        return self._streamer.take_gradients(scale)
+
+    def train_step(
+        self, batch: ModelInputs, inspect: Callable[[NamedTensors], None] | None = None
+    ) -> tuple[float, float]:
+        raise NotImplementedError("A reference that holds one block at a time has no room for an optimizer.")
+
+    def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((name, read().to(self.model.get_parameter(name).dtype)) for name, read in self._readers.items())
+
+    def _build(self) -> Any:
+        job = self._job
+        model = job.model.meta_model(job.weight_dtype)
+        source = weights_of(job.model, model, job.scratch)
+        for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+            values = source.read(name).to(buffer.dtype, copy=True) if name in source else buffer
+            setattr(*owner(model, name), values.to(self._device))
+        self._readers: dict[str, Callable[[], torch.Tensor]] = {
+            name: functools.partial(source.read, name) for name, _ in model.named_parameters()
+        }
+        self._streamer = Streamer(model, self._read, self._device, job.scratch / "streamed")
+        return model
+
+    def _read(self, name: str) -> torch.Tensor:
+        values = self._readers[name]()
+        return nudged(name, values.to(self._job.weight_dtype), self._jitter) if self._jitter else values
+
+    @contextlib.contextmanager
+    def _autocast(self) -> Iterator[None]:
+        # Its cache would keep a 16-bit copy of every weight.
+        dtype = self._job.autocast
+        with torch.autocast(self._device.type, dtype, dtype is not None, cache_enabled=False), self._streamer.running():
+            yield

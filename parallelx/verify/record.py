@@ -43,8 +43,9 @@ class ModelCall:
     inputs: dict[str, Any]
     modules: dict[str, list[ModuleCall]] = field(default_factory=dict)
     choices: dict[str, list[Value]] = field(default_factory=dict)
-    # The gradient that reached the loss: this call's share of the batch's loss, times any scale.
-    loss_weight: float | None = None
+    # The gradients that reached the model's outputs, by the output's name and the tensor's position in it.
+    # That of the loss is this call's share of the batch's loss, times any scale.
+    seeds: dict[tuple[str, int], Value] = field(default_factory=dict)
 
 
 @dataclass
@@ -114,11 +115,19 @@ class Recorder:
                 start(None, (), inputs)
             yield
 
-    def _finish(self, _module: nn.Module, _inputs: Any, output: Any) -> None:
+    def _finish(self, _module: nn.Module, _inputs: Any, output: Any) -> Any:
         call, self._open = self._open, None
-        loss = output.get("loss") if isinstance(output, dict) else None
-        if call and isinstance(loss, torch.Tensor) and loss.requires_grad and loss.numel() == 1:
-            loss.register_hook(lambda gradient: setattr(call, "loss_weight", float(gradient)))
+        if call is None or not call.modules or not hasattr(output, "to_tuple") or not torch.is_grad_enabled():
+            return None
+        views = {}
+        for name, entry in output.items():
+            for position, value in enumerate(tensors(entry)):
+                if value.requires_grad and id(value) not in views and not isinstance(value, DTensor):
+                    views[id(value)] = _watched_view(value, functools.partial(self._note_seed, call, (name, position)))
+        return map_tensors(lambda value: views.get(id(value), value), output)
+
+    def _note_seed(self, call: ModelCall, key: tuple[str, int], gradient: torch.Tensor) -> None:
+        call.seeds[key] = self._value(gradient)
 
     def _note_choice(self, name: str, _scores: torch.Tensor, chosen: torch.Tensor) -> None:
         if self._open and not isinstance(chosen, DTensor):
@@ -133,16 +142,11 @@ class Recorder:
         self._open.modules.setdefault(name, []).append(call)
         if value is None or not name or not value.requires_grad or not torch.is_grad_enabled():
             return None
-        # A view of its own gets only the gradient from what follows the module, as its stand-in in the replay does.
-        view, witness, version = value.view_as(value), value.detach(), value._version
 
-        def note_gradient(gradient: torch.Tensor | None) -> None:
-            # After a write in place, part of the gradient passes the view by.
-            if gradient is not None and witness._version == version and not gradient.is_sparse:
-                call.gradient = self._value_within_budget(gradient)
+        def note_gradient(gradient: torch.Tensor) -> None:
+            call.gradient = self._value_within_budget(gradient)
 
-        view.register_hook(note_gradient)
-        return replaced(output, value, view)
+        return replaced(output, value, _watched_view(value, note_gradient))
 
     def _value_within_budget(self, tensor: torch.Tensor) -> Value | None:
         self._bytes += tensor.numel() * tensor.element_size()
@@ -153,6 +157,19 @@ class Recorder:
         # A copy makes an ordinary tensor of one that waits for a collective.
         plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
         return Value(zlib.crc32(raw_bytes(plain).data), self.recording.file.append(plain) if self._stores else None)
+
+
+def _watched_view(value: torch.Tensor, note: Callable[[torch.Tensor], None]) -> torch.Tensor:
+    """A view gets only the gradient from what follows, as its stand-in in a replay does. `value` may get more."""
+    view, witness, version = value.view_as(value), value.detach(), value._version
+
+    def hook(gradient: torch.Tensor | None) -> None:
+        # After a write in place, part of the gradient passes the view by.
+        if gradient is not None and witness._version == version and not gradient.is_sparse:
+            note(gradient)
+
+    view.register_hook(hook)
+    return view
 
 
 def main_output(output: Any) -> torch.Tensor | None:

@@ -9,7 +9,7 @@ import torch
 
 from parallelx.jobs.job import Job
 from parallelx.verify.observation import Observation
-from parallelx.verify.plain import PlainRunner
+from parallelx.verify.plain import PlainRunner, StreamedRunner
 from parallelx.verify.relu_flips import ReluFlips
 
 
@@ -56,9 +56,10 @@ class Reference:
     never_ran: list[str] = dataclasses.field(default_factory=list)
 
 
-def plain_runner(job: Job, variant: Variant, device: torch.device) -> PlainRunner:
+def plain_runner(job: Job, variant: Variant, device: torch.device, *, streamed: bool = False) -> PlainRunner:
     in_dtype = dataclasses.replace(job, config=job.config.model_copy(update={"dtype": variant.dtype}))
-    return PlainRunner(in_dtype, device, jitter=torch.finfo(job.rounding).eps if variant.jittered else 0.0)
+    kind = StreamedRunner if streamed else PlainRunner
+    return kind(in_dtype, device, jitter=torch.finfo(job.rounding).eps if variant.jittered else 0.0)
 
 
 def relu_flips_for(job: Job, variants: Variants, variant: Variant) -> ReluFlips | contextlib.nullcontext:

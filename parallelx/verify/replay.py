@@ -30,6 +30,11 @@ class Replayable(Protocol):
     def load(self, weights: Mapping[str, Reader]) -> None:
         """Take these values for its parameters."""
 
+    def weight_readers(self) -> dict[str, Reader]: ...
+
+    def take_gradients(self, scale: float) -> Mapping[str, torch.Tensor]:
+        """The parameters' gradients over `scale`. The model is left without any."""
+
     def call(self, inputs: dict[str, Any]) -> Any:
         """The model's output, with gradients if they are enabled."""
 

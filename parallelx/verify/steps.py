@@ -1,12 +1,16 @@
 """Replays one training step's forward and backward from our weights: whole, and module by module."""
 
+import contextlib
+import functools
 import math
+import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from parallelx.errors import Unsupported
 from parallelx.utils.trees import tensors
 from parallelx.verify.coverage import without_gradient
 from parallelx.verify.distance import norm_of
@@ -15,7 +19,7 @@ from parallelx.verify.modules import ModuleVerdict, judge_modules
 from parallelx.verify.pieces import Piece, Reader
 from parallelx.verify.replay import Replayable, Replayer, Weights
 
-Gradients = dict[str, torch.Tensor]
+Gradients = Mapping[str, torch.Tensor]
 
 
 @dataclass
@@ -47,7 +51,7 @@ def replay_step(
         scale = loss_scale
         while True:
             (loss * scale).backward(retain_graph=scale > 1)
-            gradients = _take_gradients(plain.model, scale)
+            gradients = plain.take_gradients(scale)
             norm = math.hypot(*map(norm_of, gradients.values()))
             # Where the plain model overflows and we did not, a smaller scale still shows its rounding.
             if math.isfinite(norm) or scale <= 1:
@@ -62,27 +66,31 @@ def overflows(replayer: Replayer, batch: dict[str, Any], weights: Weights | None
     plain = replayer.plain(False, weights)
     plain.set_training(True)
     (plain.loss(batch) * loss_scale).backward()
-    return not all(gradient.isfinite().all() for gradient in _take_gradients(plain.model, 1.0).values())
+    return not all(gradient.isfinite().all() for gradient in plain.take_gradients(1.0).values())
 
 
 def replay_step_by_module(
-    replayer: Replayer, stretch: str, ours: Mapping[str, Reader], weights: Weights | None
+    replayer: Replayer, stretch: str, ours: Mapping[str, Reader], weights: Weights | None, *, backward: bool = True
 ) -> ModuleSteps:
-    """Each piece's backward starts from the weight that the ranks gave its loss; the whole replay checks those."""
-    pieces = replayer.pieces.get(stretch, [])
-    total = sum(piece.loss_weight or 0.0 for piece in pieces)
-    has_losses = total > 0 and all(piece.loss_weight is not None for piece in pieces)
+    """Each piece's backward starts from the gradients that reached our outputs; the whole replay checks those."""
+    seeds = [piece.seeds for piece in replayer.pieces.get(stretch, [])]
+    backward = backward and all(each and all(each.values()) for each in seeds)
+    has_other_outputs = any(name not in ("loss", "logits") for each in seeds for name, _ in each)
 
     def work(plain: Replayable, contexts: list[tuple[Piece, Any]]) -> Gradients:
         plain.set_training(True)
+        with torch.no_grad():
+            # transformers hooks the layers whose outputs it returns at its first call, and must do so before we do.
+            for piece, _ in contexts[:1] if has_other_outputs else ():
+                plain.call(piece.inputs)
         for piece, context in contexts:
-            with context:
+            with context, torch.set_grad_enabled(backward):
                 output = plain.call(piece.inputs)
-                # Without our loss, the backward only has to pass every boundary, where our gradient takes over.
-                ends = [output["loss"] * piece.loss_weight] if has_losses else tensors(output)
-                ends = [end for end in ends if end.requires_grad]
-                torch.autograd.backward(ends, [torch.ones_like(end) * has_losses for end in ends])
-        return _take_gradients(plain.model, total if has_losses else 1.0)
+                ends = [(tensors(output[name])[at], read) for (name, at), read in piece.seeds.items() if backward]
+                pairs = [(end, read().to(end)) for end, read in ends if read and end.requires_grad]
+                if pairs:
+                    torch.autograd.backward([end for end, _ in pairs], [seed for _, seed in pairs])
+        return plain.take_gradients(1.0)
 
     runs = replayer.by_module(work, stretch, weights)
     if runs is None:
@@ -90,11 +98,30 @@ def replay_step_by_module(
     (truth, true_gradients), (noise_run, noisy_gradients) = runs
     tolerance, ranks = replayer.tolerance, replayer.ranks
     verdicts = ModuleSteps(judge_modules(truth, noise_run, tolerance, ranks, backward=False))
-    if has_losses and (verdicts.forward is None or verdicts.forward.check.passed):
+    if backward and (verdicts.forward is None or verdicts.forward.check.passed):
         verdicts.backward = judge_modules(truth, noise_run, tolerance, ranks, backward=True)
-        if all(gradient.isfinite().all() for gradient in [*true_gradients.values(), *noisy_gradients.values()]):
-            verdicts.parameters = judge_gradients(ours, true_gradients, noisy_gradients, tolerance, ranks)
+        scale = _scale_of(seeds, true_gradients, ours)
+        scaled = {name: functools.partial(_times, read, scale) for name, read in ours.items()}
+        # The plain model may overflow at our scale; the whole replay has then judged the gradients at a lower one.
+        with contextlib.suppress(Unsupported):
+            verdicts.parameters = judge_gradients(scaled, true_gradients, noisy_gradients, tolerance, ranks)
     return verdicts
+
+
+def _scale_of(
+    seeds: list[dict[tuple[str, int], Reader | None]], replayed: Gradients, ours: Mapping[str, Reader]
+) -> float:
+    """By how much the engine multiplied the loss, to divide the gradients afterwards."""
+    reads = [(name, read) for each in seeds for (name, _), read in each.items() if read]
+    if not any(name != "loss" and read().any() for name, read in reads):
+        # The pieces' shares of the loss add up to one.
+        return sum(float(read().sum()) for name, read in reads if name == "loss")
+    sizes = ((norm_of(replayed[name]), norm_of(read())) for name, read in ours.items() if name in replayed)
+    return statistics.median([there / here for there, here in sizes if there and here] or [1.0])
+
+
+def _times(read: Reader, scale: float) -> torch.Tensor:
+    return read() * scale
 
 
 def replay_forward_by_module(replayer: Replayer, stretch: str, *, training: bool = False) -> ModuleVerdict | None:
@@ -106,14 +133,3 @@ def replay_forward_by_module(replayer: Replayer, stretch: str, *, training: bool
 
     runs = replayer.by_module(work, stretch)
     return (runs and judge_modules(runs[0][0], runs[1][0], replayer.tolerance, replayer.ranks, backward=False)) or None
-
-
-def _take_gradients(model: Any, scale: float) -> Gradients:
-    """The parameters' gradients over `scale`. The model is left without any."""
-    gradients = {
-        name: parameter.grad.to_dense() if scale == 1 else parameter.grad.to_dense().div_(scale)
-        for name, parameter in model.named_parameters()
-        if parameter.grad is not None
-    }
-    model.zero_grad()
-    return gradients

@@ -23,6 +23,12 @@ class TensorFile:
     size: int = 0
     # The file's bytes, while it travels to a machine that cannot open `path`.
     contents: bytes | None = None
+    # It is removed when nothing refers to it any more.
+    is_temporary: bool = False
+
+    def __del__(self) -> None:
+        if self.is_temporary:
+            self.path.unlink(missing_ok=True)
 
     def append(self, tensor: torch.Tensor) -> Stored:
         if not self.size:
@@ -48,6 +54,23 @@ class TensorFile:
         """Move the bytes from the disk into this object, which is about to be sent to another machine."""
         self.contents = self.path.read_bytes() if self.size else b""
         self.path.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Reads one tensor when it is called."""
+
+    file: TensorFile
+    stored: Stored
+
+    def __call__(self) -> torch.Tensor:
+        return self.file.read(self.stored)
+
+    def part(self, start: int, stop: int) -> torch.Tensor:
+        """These of its elements, in row-major order."""
+        stored, count = self.stored, math.prod(self.stored.shape)
+        length = max(0, min(stop, count) - start)
+        return self.file.read(Stored(stored.offset + start * stored.dtype.itemsize, (length,), stored.dtype))
 
 
 def raw_bytes(tensor: torch.Tensor) -> numpy.ndarray:

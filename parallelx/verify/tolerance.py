@@ -1,6 +1,7 @@
 """How far a result may be from the truth, given how far the plain model is."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -33,6 +34,10 @@ class Tolerance:
     @property
     def is_coarse(self) -> bool:
         return self.floor > FLOAT32_EPSILON
+
+    def for_one_module(self) -> "Tolerance":
+        """A module on its own input may round only once, which on average is less than half of `floor`."""
+        return dataclasses.replace(self, floor=self.floor / 2) if self.is_coarse else self
 
     def limit(self, *noises: float) -> float:
         if not all(map(math.isfinite, noises)):

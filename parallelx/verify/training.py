@@ -16,6 +16,7 @@ from parallelx.verify.gradients import GradientVerdict, judge_gradients
 from parallelx.verify.history import History
 from parallelx.verify.pieces import Reader
 from parallelx.verify.steps import ModuleSteps, overflows, replay_step, replay_step_by_module
+from parallelx.verify.tensor_file import StoredTensor
 from parallelx.verify.tolerance import verdict_on, worst_of
 from parallelx.verify.updates import STEP_LIMIT, AdamW, OptimizerState, Update, judge_updates, sample_of
 
@@ -184,9 +185,7 @@ class TrainingJudge:
         """The plain model's own, unless the run was resumed."""
         if ours := self._history.weights(self._steps[0] - 1):
             return dict(ours.readers)
-        return {
-            name: weight.detach().cpu for name, weight in self._evidence.replayer.plain(True).model.named_parameters()
-        }
+        return self._evidence.replayer.plain(True).weight_readers()
 
     def _updates(self) -> Check:
         """Every step on a sample of each parameter; then the first steps on all of the larger ones."""
@@ -210,21 +209,12 @@ class TrainingJudge:
         return check
 
     def _whole_updates(self, name: str, first: torch.Tensor, steps: list[int]) -> Iterator[Check]:
-        def flat(readers: Mapping[str, Reader]) -> torch.Tensor | None:
-            return readers[name]().reshape(-1) if name in readers else None
-
-        after = [self._history.weights(step) for step in steps]
-        tensors = [
-            (step, flat(self._history.gradients(step)), flat(weights.readers))
-            for step, weights in zip(steps, after, strict=True)
-            if weights
-        ]
+        stored = [(step, self._history.gradients(step), self._history.stored_weights(step)) for step in steps]
         for start in range(0, len(first), _ELEMENTS_AT_ONCE):
-            part = slice(start, start + _ELEMENTS_AT_ONCE)
-            before = {name: first[part]}
+            before = {name: first[start : start + _ELEMENTS_AT_ONCE]}
             updates = [
-                self._update(step, _part(name, gradient, part), _part(name, weight, part), before)
-                for step, gradient, weight in tensors
+                self._update(step, _part(gradients, name, start), _part(weights, name, start), before)
+                for step, gradients, weights in stored
             ]
             yield judge_updates(before, updates.__iter__, self._settings, OptimizerState())[0]
 
@@ -237,12 +227,15 @@ class TrainingJudge:
     ) -> Update:
         """torch decays a parameter whose gradient is zero, and not one that has none. The reference decides which."""
         if (trained := self._trained.get(step)) is not None:
-            gradients = {name: gradients.get(name, torch.zeros_like(like[name])) for name in trained & like.keys()}
+            gradients = {
+                name: gradients[name] if name in gradients else torch.zeros_like(like[name])
+                for name in trained & like.keys()
+            }
         return Update(step, gradients, self._numbers[step][NORM], after, self._is_skipped(step))
 
 
-def _part(name: str, tensor: torch.Tensor | None, part: slice) -> dict[str, torch.Tensor]:
-    return {} if tensor is None else {name: tensor[part]}
+def _part(stored: Mapping[str, StoredTensor], name: str, start: int) -> dict[str, torch.Tensor]:
+    return {name: stored[name].part(start, start + _ELEMENTS_AT_ONCE)} if name in stored else {}
 
 
 def _over_steps(checks: list[Check]) -> Check:

@@ -1,5 +1,6 @@
 """Phase 4: compare what the ranks observed with the reference, in a process that no patch or backend has touched."""
 
+import functools
 import shutil
 from typing import Any
 
@@ -94,15 +95,16 @@ def _evidence(trial: Trial, job: Job, reference: Reference, reports: list[RankRe
     # Samples can be drawn again only on the kind of device that drew them.
     sampling_device = job.device_type if job.config.task.sample else trial.reference_device
     recordings = [report.recording for report in reports if report.recording]
+    build = functools.partial(plain_runner, job, streamed=trial.is_streamed)
     replayer = Replayer(
-        lambda is_truth: plain_runner(
-            job, variants.truth if is_truth else variants.noise_run, torch.device(trial.reference_device)
+        lambda is_truth: build(
+            variants.truth if is_truth else variants.noise_run, torch.device(trial.reference_device)
         ),
         Tolerance.of(job.rounding),
         join_recordings(recordings),
         job.scratch / "ours" / trial.label,
         ranks=(layout.tensor, layout.data, layout.pipeline, layout.world_size),
-        keeps_models=job.trains or job.parameters < _SMALL_MODEL,
+        keeps_models=not trial.is_streamed and (job.trains or job.parameters < _SMALL_MODEL),
         flips_relus=job.trains and job.rounding == torch.float32,
     )
     evidence = Evidence(
@@ -111,7 +113,7 @@ def _evidence(trial: Trial, job: Job, reference: Reference, reports: list[RankRe
         truth=observations[variants.truth],
         noise_run=observations[variants.noise_run],
         dtype=job.rounding,
-        plain_runner=lambda: plain_runner(job, variants.plain, torch.device(sampling_device)),
+        plain_runner=lambda: build(variants.plain, torch.device(sampling_device)),
         replayer=replayer,
         coverage=Coverage(never_ran=reference.never_ran),
     )
@@ -128,7 +130,7 @@ def locate(trial: Trial, referenced: Referenced, traces: list[Sealed[list[Module
     configure_checking(job.config)
     variants, calls = referenced.reference.open().variants, []
     for variant in (variants.truth, variants.noise_run):
-        runner = plain_runner(job, variant, torch.device(trial.reference_device))
+        runner = plain_runner(job, variant, torch.device(trial.reference_device), streamed=trial.is_streamed)
         with tracing(runner.model, lambda _: True, job.plan) as trace:
             task_of(job.config).retrace(
                 Run(job, runner, Observation(None), is_reference=True, reference_values=referenced.reference_values)
@@ -150,7 +152,7 @@ def _training_steps(job: Job, reports: list[RankReport], plain: dict[str, Any] |
         step = TrainStep(
             index + 1, values["loss"][offset], values["gradient norm"][offset], tokens / seconds[offset] or None
         )
-        if plain:
+        if plain and "loss" in plain:
             step.reference_loss, step.reference_grad_norm = plain["loss"][index], plain["gradient norm"][index]
             step.reference_tokens_per_second = tokens / plain["seconds"][index] or None
         steps.append(step)

@@ -59,9 +59,7 @@ def _prepare(
         shown.seq_len = task_of(config).shape()[1]
     return Prepared(
         config=config.model_copy(update={"task": shown}),
-        trials=[]
-        if config.dry_run
-        else trials_of(job, sum(parameter.numel() for parameter in meta_model.parameters()), notes),
+        trials=[] if config.dry_run else trials_of(job, meta_model, notes),
         environment=describe_environment(device_type),
         metrics={"model_parameter_bytes": sum(parameter.nbytes for parameter in meta_model.parameters())}
         | plan_metrics(job.plan, meta_model)

@@ -72,7 +72,7 @@ def _observe(job: Job, reference: Reference, variant: Variant, trial: Trial, fol
     progress.report(f"running the plain model in {variant.dtype}")
     shutil.rmtree(folder / str(variant), ignore_errors=True)
     plain = reference.observations.get(reference.variants.plain)
-    runner = plain_runner(job, variant, torch.device(trial.reference_device))
+    runner = plain_runner(job, variant, torch.device(trial.reference_device), streamed=trial.is_streamed)
     run = Run(
         job,
         runner,

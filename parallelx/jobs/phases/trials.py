@@ -4,47 +4,43 @@ import dataclasses
 import hashlib
 import json
 from pathlib import Path
+from typing import Any
 
-import torch
-
-from parallelx.errors import UserError
 from parallelx.jobs.components import backend_of, task_of
 from parallelx.jobs.handoff import Sealed, Trial
 from parallelx.jobs.job import Job
+from parallelx.jobs.phases.reference_budget import Budget, ReferenceMemory, refuse_if_disk_is_short
 from parallelx.jobs.resolve import unplanned_job
-from parallelx.measure.memory import free_bytes
 from parallelx.models.spec import ModelSpec
 
-# Bytes per byte of weights: with gradients and Adam's moments, and with room for activations.
-_TRAINING_FOOTPRINT, _INFERENCE_FOOTPRINT = 5.0, 1.4
 
-
-def trials_of(job: Job, parameters: int, notes: list[str]) -> list[Trial]:
+def trials_of(job: Job, meta_model: Any, notes: list[str]) -> list[Trial]:
     """The job itself, then the same in wider dtypes for as long as rounding could hide a bug."""
-    config = job.config
-    try:
-        device, widest = _reference_budget(job, parameters)
-    except UserError:
-        if config.verify:
-            raise
-        device, widest = "none", config.dtype
-    trials = [_trial(job, widest, device)]
-    trials[0].is_measured, trials[0].has_baseline = True, device == job.device_type and not task_of(config).exact
-    if not config.verify:
+    config, memory = job.config, ReferenceMemory(job, meta_model)
+    budget, is_exact = memory.budget(config.dtype), task_of(config).exact
+    if budget is None and config.verify:
+        raise memory.refusal()
+    trials = [_trial(job, budget or Budget("none", config.dtype))]
+    trials[0].is_measured, trials[0].has_baseline = True, memory.fits_whole(job.device_type) and not is_exact
+    if budget is None or not config.verify:
         return trials
-    if device != job.device_type:
+    refuse_if_disk_is_short(job, budget)
+    if budget.device != job.device_type:
         notes.append("The plain model does not fit on one GPU, so the reference ran on the CPU and was not timed.")
-    if task_of(config).exact:
+    if is_exact:
         return trials
-    if widest != "float64" and not (widest == "float32" and job.dtype.itemsize == 2):
-        notes.append(f"The plain model does not fit in float64, so rounding is judged in {widest}.")
+    if budget.is_streamed:
+        reader = ", which parallelx's own reader took from the checkpoint" * job.model.pretrained
+        notes.append(f"The whole reference does not fit in {budget.widest}, so it held one block at a time{reader}.")
+    if budget.widest == config.dtype != "float64":
+        notes.append(f"The plain model does not fit in a wider dtype, so rounding is judged in {budget.widest}.")
     for dtype in ["float32"] * job.is_coarse + ["float64"] * (job.trains and config.dtype != "float64"):
         if dtype == "float64" and not backend_of(config).has_float64:
             return trials + _trials_without_relu_flips(job)
-        fits = getattr(torch, dtype).itemsize <= getattr(torch, widest).itemsize
-        logic = _in_dtype(job, dtype) if fits else _twin(job, dtype)
+        wider = memory.budget(dtype) if memory.ranks_fit(dtype) else None
+        on_twin = Budget(job.device_type, "float64")
         trials.append(
-            _trial(logic, widest, device) if fits else _trial(logic, "float64", job.device_type, "tiny twin, ")
+            _trial(_in_dtype(job, dtype), wider) if wider else _trial(_twin(job, dtype), on_twin, "tiny twin, ")
         )
     return trials
 
@@ -52,31 +48,20 @@ def trials_of(job: Job, parameters: int, notes: list[str]) -> list[Trial]:
 def _trials_without_relu_flips(job: Job) -> list[Trial]:
     """With this few values, hardly ever is one within rounding of a ReLU's kink. If one is, the next trial runs."""
     twins = [_twin(job, "float32", seed=(job.config.seed + number) % 2**32, seq_len=4) for number in (1, 2)]
-    return [_trial(twin, "float64", job.device_type, f"small copy, seed {twin.config.seed}, ") for twin in twins]
+    return [
+        _trial(twin, Budget(job.device_type, "float64"), f"small copy, seed {twin.config.seed}, ") for twin in twins
+    ]
 
 
-def _trial(job: Job, widest: str, device: str, label: str = "") -> Trial:
+def _trial(job: Job, budget: Budget, label: str = "") -> Trial:
     return Trial(
         Sealed(job),
         _work(job),
         label + ("tf32" if job.uses_tf32 else job.config.dtype),
-        widest,
-        device,
+        budget.widest,
+        budget.device,
+        budget.is_streamed,
         is_coarse=job.is_coarse and not task_of(job.config).exact,
-    )
-
-
-def _reference_budget(job: Job, parameters: int) -> tuple[str, str]:
-    footprint = parameters * (_TRAINING_FOOTPRINT if job.trains else _INFERENCE_FOOTPRINT)
-    own, limit = job.weight_dtype.itemsize, job.config.reference_memory_gb
-    for device in dict.fromkeys([job.device_type, "cpu"]):
-        budget = limit * 1e9 if limit else free_bytes(device)
-        for dtype, size in (("float64", 8), ("float32", 4), (job.config.dtype, own)):
-            if size >= own and footprint * size <= budget:
-                return device, dtype
-    raise UserError(
-        f"The reference needs about {footprint * own / 1e9:.1f} GB on one device, and {budget / 1e9:.1f} GB are free. "
-        "Check the layout with model.size=tiny or fewer layers, and measure this size with verify=false."
     )
 
 

@@ -1,0 +1,100 @@
+"""Where and how wide the plain model can run, and whether the temporary folder has room for the checks."""
+
+import shutil
+from dataclasses import dataclass
+from typing import Any
+
+from parallelx.data.batch import batch_rows
+from parallelx.errors import UserError
+from parallelx.jobs.components import task_of
+from parallelx.jobs.job import Job
+from parallelx.measure.memory import free_bytes
+from parallelx.verify.streaming import block_members
+
+# Copies of the weights: in training there are gradients and Adam's moments, or a replay's second model.
+_WHOLE_TRAINING, _WHOLE_INFERENCE = 5.0, 1.2
+# A weight is read in float32 before it is cast; in training, a tied one has two gradients before they are summed.
+_STREAMED_TRAINING, _STREAMED_INFERENCE = 3.5, 1.6
+# Values for each token and unit of width that a block holds at once, or keeps for the backward.
+_BLOCK_INFERENCE, _BLOCK_TRAINING = 12, 30
+_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
+
+
+@dataclass(frozen=True)
+class Budget:
+    device: str
+    widest: str
+    # Only one block's weights are held at a time.
+    is_streamed: bool = False
+
+
+class ReferenceMemory:
+    def __init__(self, job: Job, meta_model: Any) -> None:
+        self._job, config = job, meta_model.config.get_text_config()
+        members = block_members(meta_model)
+        sizes = {home: sum(meta_model.get_parameter(name).numel() for name in names) for home, names in members.items()}
+        self._held_at_once = sizes.pop("") + max(sizes.values(), default=0)
+        self._blocks = max(1, len(sizes))
+        self._width, self._vocabulary = getattr(config, "hidden_size", 0), getattr(config, "vocab_size", 0)
+
+    def needed(self, dtype: str, *, streamed: bool = False) -> float:
+        """Bytes for the weights and the activations."""
+        job, example = self._job, self._job.workload.example
+        tokens = example["input_ids"].numel() if "input_ids" in example else batch_rows(example)
+        if job.trains:
+            copies = _STREAMED_TRAINING if streamed else _WHOLE_TRAINING
+            per_token = _BLOCK_TRAINING * self._width * (1 if streamed else self._blocks) + 4 * self._vocabulary
+        else:
+            copies = _STREAMED_INFERENCE if streamed else _WHOLE_INFERENCE
+            per_token = _BLOCK_INFERENCE * self._width + self._vocabulary
+        return _BYTES[dtype] * (copies * (self._held_at_once if streamed else job.parameters) + tokens * per_token)
+
+    def budget(self, dtype: str) -> Budget | None:
+        """The best way to run the reference of a job in `dtype`; None if there is none."""
+        job, task = self._job, task_of(self._job.config)
+        own = "float32" if job.trains and _BYTES[dtype] == 2 else dtype
+        widths = list(dict.fromkeys(["float32" if _BYTES[dtype] == 2 else "float64", own]))
+        ways = [(widest, streamed) for widest in widths for streamed in (False, True)]
+        if not task.can_stream():
+            ways = [way for way in ways if not way[1]]
+        elif task.generates:
+            # Every token would read all the weights again.
+            ways.sort(key=lambda way: way[1])
+        for device in dict.fromkeys([job.device_type, "cpu"]):
+            for widest, streamed in ways:
+                if self.needed(widest, streamed=streamed) <= self.available(device):
+                    return Budget(device, widest, streamed)
+        return None
+
+    def available(self, device: str) -> float:
+        limit = self._job.config.reference_memory_gb
+        return limit * 1e9 if limit else free_bytes(device)
+
+    def fits_whole(self, device: str) -> bool:
+        return self.needed(str(self._job.weight_dtype).removeprefix("torch.")) <= self.available(device)
+
+    def ranks_fit(self, dtype: str) -> bool:
+        """Whether the ranks could run the job again in this wider dtype."""
+        job, limit = self._job, self._job.config.device_memory_gb
+        free = limit * 1e9 if limit else max(map(free_bytes, {job.device_type, "cpu"}))
+        return self.needed(dtype) <= free
+
+    def refusal(self) -> UserError:
+        job = self._job
+        least = self.needed(str(job.weight_dtype).removeprefix("torch."), streamed=task_of(job.config).can_stream())
+        return UserError(
+            f"The reference needs about {least / 1e9:.2g} GB on one device, and {self.available('cpu') / 1e9:.2g} GB "
+            "are free. Check the layout with model.size=tiny or a smaller batch, "
+            "and measure this size with verify=false."
+        )
+
+
+def refuse_if_disk_is_short(job: Job, budget: Budget) -> None:
+    # A streamed backward keeps the weights that it needs on disk, and then the gradients of both runs.
+    spooled = 3 * job.parameters * _BYTES[budget.widest] if budget.is_streamed and job.trains else 0
+    needed, free = task_of(job.config).temporary_bytes(job) + spooled, shutil.disk_usage(job.scratch).free
+    if needed > free:
+        raise UserError(
+            f"The checks need about {needed / 1e9:.2g} GB in {job.scratch.parent}, which has {free / 1e9:.2g} GB free. "
+            "Set TMPDIR to a folder with more room, or set verify=false."
+        )

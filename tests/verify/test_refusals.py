@@ -1,0 +1,46 @@
+"""A user's mistake is refused by name, and is never a `fail`."""
+
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from parallelx.config.schema import Config, TaskConfig
+from parallelx.errors import UserError
+from parallelx.jobs.folder import claiming
+from parallelx.jobs.phases.reference_budget import Budget, refuse_if_disk_is_short
+from parallelx.jobs.resolve import unplanned_job
+from tests.helpers import passed, twin_spec
+
+
+def test_a_resume_on_edited_data_is_refused(tiny, tmp_path):
+    data, rows = tmp_path / "rows.txt", [f"this is row number {number}" for number in range(16)]
+    data.write_text("\n".join(rows))
+    overrides = f"gpt2 task=train task.steps=2 data=text data.path={data}"
+    saved = passed(tiny(f"{overrides} task.save=true")).folder / "model"
+    data.write_text("\n".join([*rows[:5], "an edit in the second batch", *rows[6:]]))
+    result = tiny(f"{overrides} task.resume={saved}")
+    assert result.verdict == "error"
+    assert f"has changed since ({data})" in result.reason
+
+
+def test_a_second_job_in_a_folder_is_refused_and_writes_nothing(tiny, tmp_path):
+    folder = tmp_path / "shared"
+    with claiming(folder):
+        (folder / "plan.yaml").write_text("the first job's")
+        result = tiny(f"gpt2 task=checkpoint hydra.run.dir={folder}")
+    assert result.verdict == "error"
+    assert f"Another job is running in {folder}" in result.reason
+    assert [path.name for path in folder.iterdir()] == ["plan.yaml"]
+    with claiming(folder):
+        pass
+
+
+def test_a_temporary_folder_without_room_is_named_with_the_size(tmp_path, monkeypatch):
+    config = Config(task=TaskConfig.model_validate({"_target_": "parallelx.tasks.train.Train"}))
+    job, _ = unplanned_job(config, twin_spec("llama"), "cpu", tmp_path, tmp_path / "job")
+    job.scratch.mkdir()
+    refuse_if_disk_is_short(job, Budget("cpu", "float64"))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=20 * job.parameters))
+    with pytest.raises(UserError, match=rf"need about 0\.00\d+ GB in {tmp_path}"):
+        refuse_if_disk_is_short(job, Budget("cpu", "float64"))
