@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from parallelx.config.schema import DataConfig
 from parallelx.data.batch import IGNORED_LABEL, ModelInputs, batch_rows
+from parallelx.data.synthetic_media import Medium, media_of
 from parallelx.data.text import read_examples
 from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.models.spec import ModelSpec
@@ -51,7 +52,7 @@ class Inputs:
             batch |= self._labels(batch, rows, length)
         elif self.is_encoder_decoder:
             batch["decoder_input_ids"] = self._tokens(rows, max(2, length * 3 // 4))
-        return batch | self._context(rows)
+        return self._with_media(batch, column=1) | self._context(rows)
 
     def prompts(self, rows: int | None, length: int) -> ModelInputs:
         """What to generate from. A decoder continues its input, so its padding goes on the left."""
@@ -62,7 +63,7 @@ class Inputs:
             texts = itertools.islice(itertools.cycle(self._prompts), rows or len(self._prompts))
             batch = self._pad([self.tokenizer(text)["input_ids"] for text in texts], side)
         else:
-            batch = self._token_inputs(rows or 2, length, side=side)
+            batch = self._with_media(self._token_inputs(rows or 2, length, side=side), column=-1)
         return batch | self._context(batch_rows(batch))
 
     def check_length(self, length: int, setting: str) -> None:
@@ -148,6 +149,18 @@ class Inputs:
         else:
             raise Unsupported(f"parallelx cannot make the input {name}; use parallelx.parallelize with your own.")
         return {name: torch.randn(rows, *shape, generator=self._generator)}
+
+    def _with_media(self, batch: ModelInputs, *, column: int) -> ModelInputs:
+        """Synthetic rows get an image and a sound each, if the model takes them and has positions to spare."""
+        limit = getattr(self._config, "max_position_embeddings", None)
+        for medium in self._media if self.is_text and self._data.name == "synthetic" else ():
+            if not isinstance(limit, int) or batch["input_ids"].shape[1] + medium.count <= limit // 2:
+                batch = medium.added_to(batch, column, self._generator)
+        return batch
+
+    @functools.cached_property
+    def _media(self) -> list[Medium]:
+        return media_of(self._model, int(self._vocabulary[0]))
 
     def _context(self, rows: int) -> ModelInputs:
         """A decoder's cross-attention runs only if there is something to attend to."""

@@ -172,7 +172,7 @@ def _checks(checks: list[Check]) -> Table:
         overflowed = check.error is None and check.limit is not None and not check.passed
         remarks = [f"at {check.where}" if check.where else None, check.detail]
         table.add_row(
-            Text("ok", "green") if check.passed else Text("FAIL", "bold red"),
+            Text("ok" if check.decided else "?", "green") if check.passed else Text("FAIL", "bold red"),
             one_line(check.name),
             "not finite" if overflowed else text.scientific(check.error),
             text.scientific(check.limit),

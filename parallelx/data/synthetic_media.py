@@ -1,0 +1,149 @@
+"""Random images and sounds for a language model that takes them, so that its towers run too.
+
+A model wants pixels of a certain shape, and as many placeholder tokens as it makes features of them. Both are found by
+trying the usual shapes on the model, with weights of zero, up to where its language model starts.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallelx.data.batch import IGNORED_LABEL, ModelInputs, place
+from parallelx.models.structure import aliases, owner
+from parallelx.utils.trees import tensors
+
+# Inputs that mark each placeholder with 1, where a model has them.
+_TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
+
+
+@dataclass(frozen=True)
+class Medium:
+    """One image or sound for each row."""
+
+    token: int
+    count: int
+    # The inputs for one row. The first holds the values; the others describe them.
+    inputs: ModelInputs
+    token_types: str | None
+
+    def added_to(self, batch: ModelInputs, column: int, generator: torch.Generator) -> ModelInputs:
+        """`batch` with the placeholders before `column`, and the inputs that they stand for."""
+        rows, added = len(batch["input_ids"]), dict(batch)
+        if self.token_types:
+            added.setdefault(self.token_types, torch.zeros_like(batch["input_ids"]))
+        fillers = {"input_ids": self.token, "attention_mask": 1, "labels": IGNORED_LABEL}
+        for name, filler in (fillers | {kind: int(kind == self.token_types) for kind in _TOKEN_TYPES}).items():
+            if name in added and added[name].shape == batch["input_ids"].shape:
+                before, after = added[name].tensor_split([column], 1)
+                added[name] = torch.cat([before, before.new_full((rows, self.count), filler), after], 1)
+        added |= {name: torch.cat([value] * rows) for name, value in self.inputs.items()}
+        values = next(iter(self.inputs))
+        return added | {values: torch.randn(added[values].shape, generator=generator)}
+
+
+def media_of(model: Any, ordinary_token: int) -> list[Medium]:
+    """The kinds of media that can be made for a decoder on the meta device; none for one that reads only text."""
+    accepted, found = inspect.signature(model.forward).parameters, []
+    for kind, candidates in (("image", _images), ("audio", _sounds)):
+        token = getattr(model.config, f"{kind}_token_id", getattr(model.config, f"{kind}_token_index", None))
+        if not isinstance(token, int) or model.config.is_encoder_decoder:
+            continue
+        types = next((name for name in _TOKEN_TYPES if name in accepted), None) if kind == "image" else None
+        with _zero_weights(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            for inputs in candidates(model.config):
+                inputs = {name: value for name, value in inputs.items() if name in accepted}
+                if medium := _fitted(model, Medium(token, 2, inputs, types), ordinary_token):
+                    found.append(medium)
+                    break
+    return found
+
+
+def _images(config: Any) -> Iterator[ModelInputs]:
+    vision = getattr(config, "vision_config", None)
+    patch, size = getattr(vision, "patch_size", None), getattr(vision, "image_size", None)
+    channels = getattr(vision, "num_channels", getattr(vision, "in_channels", 3))
+    if isinstance(patch, int) and isinstance(merge := getattr(vision, "spatial_merge_size", None), int):
+        # The patches of all images lie in one list, and a grid says how they are arranged.
+        values = channels * getattr(vision, "temporal_patch_size", 1) * patch**2
+        side = 2 * merge
+        yield {"pixel_values": torch.zeros(side**2, values), "image_grid_thw": torch.tensor([[1, side, side]])}
+    if size:
+        size = tuple(size) if isinstance(size, list | tuple) else (size, size)
+        # One picture, or a picture in tiles.
+        for tiles in ((), (1,), (2,)):
+            yield {"pixel_values": torch.zeros(1, *tiles, channels, *size), "image_sizes": torch.tensor([size])}
+
+
+def _sounds(config: Any) -> Iterator[ModelInputs]:
+    audio = getattr(config, "audio_config", None)
+    bins, frames = getattr(audio, "num_mel_bins", None), 2 * getattr(audio, "max_source_positions", 0)
+    if bins and frames:
+        mask = torch.ones(1, frames, dtype=torch.long)
+        yield {
+            "input_features": torch.zeros(1, bins, frames),
+            "feature_attention_mask": mask,
+            "input_features_mask": mask,
+        }
+
+
+class _Started(BaseException):
+    """The language model has been called. It is no Exception, so that the model cannot swallow it."""
+
+
+def _fitted(model: Any, medium: Medium, ordinary_token: int) -> Medium | None:
+    """`medium` with the number of placeholders that the model accepts: that of the vectors which a tower gave."""
+    decoder, width = model.get_decoder(), model.config.get_text_config().hidden_size
+    if not medium.inputs or not next(iter(medium.inputs.values())).is_floating_point() or decoder is model:
+        return None
+    counts: list[int] = []
+
+    def note(module: nn.Module, _inputs: Any, output: Any) -> None:
+        if not isinstance(module, nn.Embedding):
+            counts.extend(each.numel() // width for each in tensors(output) if each.shape[-1:] == (width,))
+
+    def stop(*_: object) -> None:
+        raise _Started
+
+    def is_accepted(count: int) -> bool:
+        text = {"input_ids": torch.full((1, 2), ordinary_token), "attention_mask": torch.ones(1, 2, dtype=torch.long)}
+        batch = Medium(medium.token, count, medium.inputs, medium.token_types).added_to(text, 1, torch.Generator())
+        try:
+            model(**place(batch, torch.device("cpu"), model.dtype))
+        except _Started:
+            return True
+        except Exception:
+            # Any shape that the model does not take ends here, in whatever way.
+            return False
+        return False
+
+    with contextlib.ExitStack() as hooks:
+        hooks.enter_context(decoder.register_forward_pre_hook(stop))
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_hook(note))
+        is_accepted(medium.count)
+        # Some models add a separator to each line of features.
+        made = counts[-1] if counts else 0
+        for count in dict.fromkeys([made, made + round((made / 2) ** 0.5), made + round(made**0.5)]) if made else ():
+            if is_accepted(count):
+                return Medium(medium.token, count, medium.inputs, medium.token_types)
+    return None
+
+
+@contextlib.contextmanager
+def _zero_weights(model: nn.Module) -> Iterator[None]:
+    """Each parameter becomes one zero, repeated, which takes no memory."""
+    originals = [
+        (owner(model, alias), model.get_parameter(alias)) for names in aliases(model).values() for alias in names
+    ]
+    try:
+        for (module, name), parameter in originals:
+            setattr(module, name, nn.Parameter(torch.zeros((), dtype=parameter.dtype).expand(parameter.shape), False))
+        yield
+    finally:
+        for (module, name), parameter in originals:
+            setattr(module, name, parameter)

@@ -1,0 +1,120 @@
+"""The reference for a model that a user's script made: a copy from before it was split, with today's weights."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallelx.errors import UserError, first_line
+from parallelx.models.randomness import Randomness, set_training
+from parallelx.models.structure import aliases, assign, owner
+from parallelx.planning.sketch import without_cache
+from parallelx.verify.models import load_parameters, nudge_all, placed, take_gradients
+
+Readers = Mapping[str, Callable[[], torch.Tensor]]
+# The loss of a whole batch, from the model's output and the batch.
+WholeLoss = Callable[[Any, dict[str, Any]], torch.Tensor]
+
+
+class Original:
+    """A model as it was handed in, without its weights. If it cannot be copied, only `build` says so."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model: nn.Module | None = None
+        self._obstacle = _code_tied_to(model)
+        # A copy takes what it finds in the memo, so no weight is ever duplicated.
+        memo = {id(each): nn.Parameter(each.detach().to("meta"), each.requires_grad) for each in model.parameters()}
+        try:
+            self._model = None if self._obstacle else copy.deepcopy(model, memo)
+        except Exception as error:
+            self._obstacle = f"it cannot be copied ({first_line(error)})"
+
+    def check(self) -> None:
+        if self._obstacle:
+            raise UserError(f"The model has no reference to be verified against: {self._obstacle}.")
+
+    def build(self, weights: Readers, buffers: Readers, dtypes: Mapping[torch.dtype, torch.dtype]) -> Any:
+        """A whole copy on the CPU. `dtypes` says which dtypes to turn into which."""
+        model: Any = copy.deepcopy(self._model)
+        for name, names in aliases(model).items():
+            values = weights[name]() if name in weights else None
+            if values is None or values.shape != model.get_parameter(name).shape:
+                raise UserError(f"{name} has changed since parallelize. Make such changes before it, and verify then.")
+            assign(model, names, values.to(dtypes.get(values.dtype, values.dtype)))
+        for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+            values = buffers[name]() if name in buffers else buffer
+            setattr(*owner(model, name), values.to("cpu", dtypes.get(values.dtype, values.dtype)))
+        if torch.float64 in dtypes.values() and hasattr(model, "set_experts_implementation"):
+            # The grouped matrix product of experts has no float64 kernel.
+            model.set_experts_implementation("eager")
+        return model
+
+
+@dataclass
+class OwnPlainModel:
+    """A whole copy at one dtype, in the mode that the user's model is in, with its randomness off."""
+
+    model: Any
+    device: torch.device
+    dtype: torch.dtype
+    autocast: torch.dtype | None
+    whole_loss: WholeLoss
+    is_training: bool
+    jitter: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.model.to(self.device)
+        Randomness(self.model).switch(on=False)
+        set_training(self.model, self.is_training)
+        nudge_all(self.model, self.jitter)
+
+    def set_training(self, training: bool) -> None:
+        """The user's mode stands."""
+
+    def load(self, weights: Readers) -> None:
+        load_parameters(self.model, weights)
+        nudge_all(self.model, self.jitter)
+
+    def weight_readers(self) -> dict[str, Callable[[], torch.Tensor]]:
+        return {name: weight.detach().cpu for name, weight in self.model.named_parameters()}
+
+    def take_gradients(self, scale: float) -> Mapping[str, torch.Tensor]:
+        return take_gradients(self.model, scale)
+
+    def call(self, inputs: dict[str, Any]) -> Any:
+        with self._autocast():
+            options = without_cache(self.model) | {"return_dict": True}
+            return self.model(**placed(inputs, self.device, self.dtype) | options)
+
+    def loss(self, batch: dict[str, Any]) -> torch.Tensor:
+        output = self.call(batch)
+        with self._autocast():
+            return self.whole_loss(output, placed(batch, self.device, self.dtype))
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None)
+
+
+def _code_tied_to(model: nn.Module) -> str | None:
+    """A copy shares plain functions with the model, so one that holds a layer would run the split layer."""
+    own = {id(each) for each in [*model.modules(), *model.parameters()]}
+    for name, module in model.named_modules():
+        for function in [
+            vars(module).get("forward"),
+            *module._forward_hooks.values(),
+            *module._forward_pre_hooks.values(),
+        ]:
+            held = [*(getattr(function, "__defaults__", None) or ())]
+            for cell in getattr(function, "__closure__", None) or ():
+                with contextlib.suppress(ValueError):
+                    held.append(cell.cell_contents)
+            if any(id(getattr(value, "__self__", value)) in own for value in held):
+                return (
+                    f"a function on {name or 'it'} holds one of its layers, which a copy would share. "
+                    "Make that function a method, or have it use its `module` argument"
+                )
+    return None
