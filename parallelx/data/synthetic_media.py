@@ -74,14 +74,16 @@ def _images(config: Any) -> Iterator[ModelInputs]:
         yield {"pixel_values": torch.zeros(side**2, values), "image_grid_thw": torch.tensor([[1, side, side]])}
     if size:
         size = tuple(size) if isinstance(size, list | tuple) else (size, size)
-        # One picture, or a picture in tiles.
+        yield {"pixel_values": torch.zeros(1, channels, *size)}
+        # With its size, whole or in tiles.
         for tiles in ((), (1,), (2,)):
             yield {"pixel_values": torch.zeros(1, *tiles, channels, *size), "image_sizes": torch.tensor([size])}
 
 
 def _sounds(config: Any) -> Iterator[ModelInputs]:
     audio = getattr(config, "audio_config", None)
-    bins, frames = getattr(audio, "num_mel_bins", None), 2 * getattr(audio, "max_source_positions", 0)
+    bins = getattr(audio, "num_mel_bins", None)
+    frames = 2 * (getattr(audio, "max_source_positions", None) or getattr(audio, "max_position_embeddings", None) or 0)
     if bins and frames:
         mask = torch.ones(1, frames, dtype=torch.long)
         yield {
@@ -127,8 +129,8 @@ def _fitted(model: Any, medium: Medium, ordinary_token: int) -> Medium | None:
             hooks.enter_context(module.register_forward_hook(note))
         is_accepted(medium.count)
         # Some models add a separator to each line of features.
-        made = counts[-1] if counts else 0
-        for count in dict.fromkeys([made, made + round((made / 2) ** 0.5), made + round(made**0.5)]) if made else ():
+        last = list(dict.fromkeys(reversed(counts)))[:3]
+        for count in dict.fromkeys([*last, *(made + round((made / tiles) ** 0.5) for made in last[:1] for tiles in (1, 2))]):
             if is_accepted(count):
                 return Medium(medium.token, count, medium.inputs, medium.token_types)
     return None

@@ -21,6 +21,8 @@ Tensors = Mapping[str, torch.Tensor]
 STEP_LIMIT = 1e-4
 # Decay and the step round a weight once each.
 _WEIGHT_ROUNDING = 2 * FLOAT32_EPSILON
+# The factor of decay is itself rounded, and products with a factor so near 1 tend to round the same way.
+_DECAY_ROUNDING = 0.7 * FLOAT32_EPSILON
 _MOMENT_LIMIT = 1e-3
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -154,7 +156,7 @@ def _compare(
     length = each(squares).clamp_(min=1e-300)
     along = each(error * before).abs_() / length
     by_chance = 3 * FLOAT32_EPSILON * each(squares.square()).sqrt_() + each(slack.square_() * squares).sqrt_()
-    limits = FLOAT32_EPSILON / 2 + (by_chance + STEP_LIMIT * each(change * before).abs_()) / length
+    limits = _DECAY_ROUNDING + (by_chance + STEP_LIMIT * each(change * before).abs_()) / length
     worst = torch.maximum(shares, (along / limits).nan_to_num_(0))
     at = int((worst > 1).int().argmax() if worst.max() > 1 else worst.argmax())
     if along[at] / limits[at] > shares[at]:

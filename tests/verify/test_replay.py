@@ -8,6 +8,7 @@ from parallelx.verify.history import Schedule
 from tests.helpers import check, failed_checks, passed
 
 PLANTED, OWN = "patch=benchmarks.planted", "patch=tests.verify.faults"
+LLAVA = "@llava model.architecture=LlavaForConditionalGeneration"
 SMALL = "model.config.num_hidden_layers=2"
 
 
@@ -107,9 +108,20 @@ def test_a_16_bit_job_says_what_it_covered(tiny):
     assert (coverage.never_ran, coverage.no_gradient, coverage.replayed_steps) == ([], [], [1])
 
 
+@pytest.mark.parametrize(
+    ("overrides", "tower"),
+    [
+        (f"{LLAVA} parallel=tp2", "vision_tower"),
+        slow("@qwen2_audio model.config.audio_config.max_source_positions=16 parallel=dp2", "audio_tower"),
+    ],
+)
+def test_synthetic_inputs_run_the_towers(tiny, overrides, tower):
+    assert tower in failed_checks(tiny(f"{overrides} task=forward {OWN}.{tower}_off"))["logits"]
+
+
 def test_parameters_that_never_ran_are_listed(tiny):
     """Text from prompts has no images."""
-    result = passed(tiny("@llava task=train task.steps=1 data=prompts"))
+    result = passed(tiny(f"{LLAVA} task=train task.steps=1 data=prompts"))
     assert any("vision_tower" in name for name in result.coverage.never_ran)
     assert set(result.coverage.never_ran) <= set(result.coverage.no_gradient)
     assert any("never ran" in note for note in result.notes)
