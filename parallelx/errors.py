@@ -32,6 +32,10 @@ class Refused(UserError, Unsupported):
     """What a job would report as `unsupported`, raised in a user's own script."""
 
 
+class NotPassed(Exception):
+    """A verdict that had to be `pass` is not. The message has the reason."""
+
+
 def first_line(error: object) -> str:
     """Enough of a library's message to quote in a sentence of ours."""
     return str(error).strip().partition("\n")[0][:200].rstrip(".")

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
-from parallelx.errors import UserError
+from parallelx.errors import NotPassed, UserError
 
 FORMAT = 1
 FILE_NAME = "result.json"
@@ -141,6 +141,20 @@ class Result:
     @property
     def succeeded(self) -> bool:
         return self.verdict in ("pass", "unverified")
+
+    def raise_unless_passed(self) -> "Result":
+        if self.verdict != "pass":
+            raise NotPassed(f"The verdict is {self.verdict}. {self.reason}")
+        return self
+
+    def refuse_undecided(self, checks: list[Check]) -> None:
+        """There is no pass if one of `checks` was too noisy to decide."""
+        if undecided := next((check for check in checks if check.passed and not check.decided), None):
+            self.verdict = "error"
+            self.reason = (
+                f"The plain model's own {undecided.name} are so noisy at this dtype that a comparison with them "
+                "proves nothing. Use a wider dtype."
+            )
 
     def conclude(self) -> None:
         """Let a check that failed decide the verdict, whatever went wrong afterwards."""

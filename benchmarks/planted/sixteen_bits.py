@@ -100,7 +100,7 @@ def wrong_only_when_decoding(model):
 @fault(GENERATE, "layers.2.self_attn")
 def cache_in_8_bits(model):
     def quantize(module, _args, kwargs, _output):
-        layer = kwargs["past_key_values"].layers[module.layer_idx]
+        layer = next(each for each in kwargs.values() if hasattr(each, "layers")).layers[module.layer_idx]
         layer.values = layer.values.to(torch.float8_e5m2).to(layer.values.dtype)
 
     if is_16_bit(model)():

@@ -15,7 +15,6 @@ from parallelx.data.batch import ModelInputs, place
 from parallelx.errors import Unsupported
 from parallelx.jobs.job import Job, NamedTensors
 from parallelx.models.randomness import Randomness, set_training
-from parallelx.models.structure import ancestors
 from parallelx.models.weights import weights_of
 from parallelx.parallel import data_parallel
 from parallelx.parallel.mesh import Mesh
@@ -125,16 +124,7 @@ class TorchEngine:
         return [data_parallel.local(value) for state in states for key, value in state.items() if key != "step"]
 
     def computes(self, module: str) -> bool:
-        return self._own_modules is None or not self._own_modules.isdisjoint(ancestors(module))
-
-    @functools.cached_property
-    def _own_modules(self) -> set[str] | None:
-        pipeline, rank = self._job.plan.pipeline, self._mesh.pipeline.rank
-        return (
-            {name for stage in pipeline.stages if stage.rank == rank for _, name, _ in stage.calls}
-            if pipeline
-            else None
-        )
+        return self.parallel.computes(module)
 
     @functools.cached_property
     def _optimizer(self) -> Any:

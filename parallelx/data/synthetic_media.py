@@ -130,7 +130,9 @@ def _fitted(model: Any, medium: Medium, ordinary_token: int) -> Medium | None:
         is_accepted(medium.count)
         # Some models add a separator to each line of features.
         last = list(dict.fromkeys(reversed(counts)))[:3]
-        for count in dict.fromkeys([*last, *(made + round((made / tiles) ** 0.5) for made in last[:1] for tiles in (1, 2))]):
+        for count in dict.fromkeys(
+            [*last, *(made + round((made / tiles) ** 0.5) for made in last[:1] for tiles in (1, 2))]
+        ):
             if is_accepted(count):
                 return Medium(medium.token, count, medium.inputs, medium.token_types)
     return None

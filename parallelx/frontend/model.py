@@ -1,4 +1,4 @@
-"""A split model in a user's hands. No reference watches it, so it refuses what would be silently wrong."""
+"""A split model in a user's hands. No reference watches its steps, so it refuses what would be silently wrong."""
 
 import contextlib
 import dataclasses
@@ -11,6 +11,7 @@ import torch
 
 from parallelx.checkpoint.state import save_checkpoint
 from parallelx.data.batch import Batch, ModelInputs
+from parallelx.data.joining import join_batches
 from parallelx.data.splitting import DividedBatch, keep_whole, split_batch
 from parallelx.errors import Refused, Unsupported, UserError
 from parallelx.frontend import generation, shares
@@ -18,17 +19,20 @@ from parallelx.frontend.agreement import check_agreement, copy_from_first_rank
 from parallelx.frontend.direct_calls import DirectCalls
 from parallelx.frontend.divisibility import Divisibility, Division
 from parallelx.frontend.inputs import InputRules, named_arguments
-from parallelx.frontend.local_batches import divide_local
+from parallelx.frontend.local_batches import divide_local, gather_batches
 from parallelx.frontend.optimizers import WatchedParameters
 from parallelx.frontend.unrecorded import Refusing, mark_missing_cache, unrecorded
+from parallelx.frontend.verification import Verification
 from parallelx.models.structure import transformers_model
 from parallelx.models.weights import HeldWeights
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.model import ParallelModel, Purpose
 from parallelx.parallel.placement import Placement
 from parallelx.planning.plan import Plan
+from parallelx.result import Result
 from parallelx.training.model_loss import ModelLoss
 from parallelx.training.step import LossFunction
+from parallelx.verify.own_model import Original
 
 
 class GuardedModel(ParallelModel):
@@ -42,8 +46,9 @@ class GuardedModel(ParallelModel):
         self, module: Any, plan: Plan, mesh: Mesh, example: ModelInputs, *, batches: str, activation_checkpointing: bool
     ) -> None:
         divisibility, originals = Divisibility(module, example), list(module.parameters())
+        original = Original(module)
         super().__init__(module, plan, mesh, HeldWeights(module), activation_checkpointing=activation_checkpointing)
-        self._divisibility, self._example = divisibility, example
+        self._divisibility, self._example, self._original = divisibility, example, original
         self._is_local = batches == "local"
         self._rules = InputRules(self, example)
         self._direct_calls = DirectCalls(self, self._check_direct_call)
@@ -104,6 +109,25 @@ class GuardedModel(ParallelModel):
             settings: dict[str, Any] = {"accumulate": accumulate, "autocast": autocast, "loss_scale": loss_scale}
             return super().step(self._rules.for_pieces(batch), loss_fn, **settings)
 
+    def verify(
+        self,
+        batch: Mapping[str, Any],
+        loss_fn: LossFunction | None = None,
+        *,
+        accumulate: int = 1,
+        autocast: torch.dtype | None = None,
+    ) -> Result:
+        """The verdict on a forward and a `step` of this batch, on every rank. The model is left as it was.
+
+        The reference is the model as it was handed in, with today's weights.
+        """
+        if not isinstance(batch, Mapping):
+            raise UserError(f"A batch is a dict of the model's keyword arguments, not a {type(batch).__name__}.")
+        self.begin("verify", loss_fn is None, accumulate, autocast, inputs=batch)
+        own = self._batch(batch)
+        whole = join_batches(gather_batches(own, self.mesh)) if self._is_local else own
+        return Verification(self, self._original, batch, whole, loss_fn, accumulate, autocast).run()
+
     def save_pretrained(self, folder: Path | str) -> None:
         save_checkpoint(self, folder)
 
@@ -117,7 +141,7 @@ class GuardedModel(ParallelModel):
                 shares.refuse_change(self._structure, now)
             # Every rank has the whole model, so it is enough to start over from the first one's.
             copy_from_first_rank(self.module.to(self.mesh.device), self.mesh)
-            self._divisibility = Divisibility(self.module, self._example)
+            self._divisibility, self._original = Divisibility(self.module, self._example), Original(self.module)
             self.placement = Placement(self.module, self.plan, self.mesh)
             self._remember(replaced=[])
         if not self.plan.pipeline:

@@ -75,7 +75,7 @@ def _run(phases: "_Phases", result: Result) -> None:
         return
     result.work = prepared.trials[0].work
 
-    undecided: list[Check] = []
+    final: list[Check] = []
     for trial in prepared.trials:
         referenced = phases.reference(trial) if prepared.config.verify else None
         judged = phases.run_and_judge(trial, referenced)
@@ -85,18 +85,14 @@ def _run(phases: "_Phases", result: Result) -> None:
         has_flips = referenced is not None and (referenced.is_coarse or judged.is_coarse)
         # What flipped ReLUs leave open, the next trial decides.
         if not has_flips or trial is prepared.trials[-1]:
-            undecided += [check for check in judged.checks if check.passed and not check.decided]
+            final += judged.checks
         if referenced is None or not (trial.is_coarse or has_flips):
             break
     else:
         result.notes.append("Rounding could flip a ReLU even in the widest run, so the limits on gradients are loose.")
-    if undecided:
-        raise UserError(
-            f"The plain model's own {undecided[0].name} are so noisy at this dtype that the limit on them is "
-            f"{undecided[0].limit:.2g}, so the comparison proves nothing. Use a wider dtype."
-        )
     result.verdict = "pass" if prepared.config.verify else "unverified"
     result.reason = None if prepared.config.verify else "The checks were turned off with verify=false."
+    result.refuse_undecided(final)
 
 
 def _merge(result: Result, trial: Trial, judged: Judged, referenced: Referenced | None) -> None:

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from parallelx.data.batch import Batch
 from parallelx.data.splitting import DividedBatch, split_batch
-from parallelx.models.structure import block_names, is_plain_linear, transformers_model
+from parallelx.models.structure import ancestors, block_names, is_plain_linear, transformers_model
 from parallelx.models.weights import Weights
 from parallelx.parallel import data_parallel
 from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads, use_deferrable_linear
@@ -162,6 +162,10 @@ class ParallelModel(nn.Module):
             separate_dropout(self.module, self.plan.tensor, self.mesh.tensor.rank, self.mesh.device)
         self.streams.seed = seed
 
+    def computes(self, module: str) -> bool:
+        """Whether the named module runs on this rank, and is not a stand-in for another stage's."""
+        return self._own_modules is None or not self._own_modules.isdisjoint(ancestors(module))
+
     def begin(self, *call: Any) -> None:
         """Called first by whatever all ranks do together. A job's ranks run the same code, and need no check."""
 
@@ -172,6 +176,13 @@ class ParallelModel(nn.Module):
     @property
     def divides_rows(self) -> bool:
         return self.mesh.data.size > 1 or self.mesh.pipeline.size > 1
+
+    @functools.cached_property
+    def _own_modules(self) -> set[str] | None:
+        if self.plan.pipeline is None:
+            return None
+        own = (stage for stage in self.plan.pipeline.stages if stage.rank == self.mesh.pipeline.rank)
+        return {name for stage in own for _, name, _ in stage.calls}
 
     def _batch(self, inputs: Mapping[str, Any]) -> Batch:
         return Batch(inputs, transformers_model(self.module).config).to(self.mesh.device)

@@ -7,15 +7,13 @@ import torch
 
 from parallelx.data.batch import ModelInputs, batch_rows, batch_tokens
 from parallelx.data.inputs import Inputs
-from parallelx.errors import Unsupported
 from parallelx.jobs.job import Job, Runner, Workload
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
 from parallelx.verify.compare import Evidence
 from parallelx.verify.observation import Observation
+from parallelx.verify.outputs import FORWARD, check_outputs, outputs_of, record_outputs, unpadded
 from parallelx.verify.steps import replay_forward_by_module
-
-FORWARD = "forward pass"
 
 
 class Forward(Task):
@@ -27,22 +25,23 @@ class Forward(Task):
 
     def observe(self, run: Run) -> None:
         with run.watching(FORWARD, modules=True):
-            record_outputs(run.runner, run.observation, run.job.workload.batches[0])
+            record_forward(run.runner, run.observation, run.job.workload.batches[0])
 
     def observe_again(self, run: Run) -> None:
         first = run.observation
-        for name, value in outputs_of(run.runner, run.job.workload.batches[0]).items():
+        batch = run.job.workload.batches[0]
+        for name, value in outputs_of(run.runner.forward(batch, gather=True), batch_rows(batch)).items():
             first.record(f"again.{name}", value, store=name in first and not value.cpu().equal(first[name]))
 
     def check(self, job: Job, evidence: Evidence) -> list[Check]:
         batch = job.workload.batches[0]
         if evidence.replayer.has_choices(FORWARD):
-            evidence = evidence.replayed(functools.partial(record_outputs, batch=batch), FORWARD, batch)
-        checks = check_outputs(job, evidence, batch)
+            evidence = evidence.replayed(functools.partial(record_forward, batch=batch), FORWARD, batch)
+        checks = check_outputs(evidence, batch, job.model.config)
         checks[0] = evidence.with_modules(checks[0], replay_forward_by_module(evidence.replayer, FORWARD))
         for index, first in enumerate(checks):
             if first.passed and (again := f"again.{first.name}") in evidence.ours:
-                later = evidence.output(first.name, mask=unpadded(job, batch), ours=again)
+                later = evidence.output(first.name, mask=unpadded(batch, job.model.config), ours=again)
                 later.detail = "the first call was right, and a later one was not"
                 checks[index] = first if later.passed else later
         return checks
@@ -62,38 +61,8 @@ class Forward(Task):
         return with_text(job, batch, tokens)
 
 
-def outputs_of(runner: Runner, batch: ModelInputs) -> dict[str, torch.Tensor]:
-    """The model's first output is named `logits`, whatever it calls it; the others keep their names."""
-    found = {
-        name: value
-        for name, value in runner.forward(batch, gather=True).items()
-        if isinstance(value, torch.Tensor) and value.is_floating_point() and value.shape[:1] == (batch_rows(batch),)
-        # An encoder's states reach the logits, and are checked through them.
-        if "loss" not in name and not name.startswith("encoder_")
-    }
-    if not found:
-        raise Unsupported("The model returns no tensor with a row for each example, so there is nothing to compare.")
-    first = "logits" if "logits" in found else next(iter(found))
-    return {"logits" if name == first else name: value for name, value in found.items()}
-
-
-def record_outputs(runner: Runner, observation: Observation, batch: ModelInputs) -> None:
-    outputs = outputs_of(runner, batch)
-    observation.values["outputs"] = list(outputs)
-    for name, value in outputs.items():
-        observation.record(name, value)
-
-
-def check_outputs(job: Job, evidence: Evidence, batch: ModelInputs) -> list[Check]:
-    """`logits` comes first."""
-    names = sorted(evidence.truth.values["outputs"], key=lambda name: name != "logits")
-    return [evidence.output(name, mask=unpadded(job, batch)) for name in names]
-
-
-def unpadded(job: Job, batch: ModelInputs) -> torch.Tensor | None:
-    """Outputs at padding mean nothing, and attention kernels differ on them."""
-    has_mask = "attention_mask" in batch and not job.model.config.is_encoder_decoder
-    return batch["attention_mask"].bool() if has_mask else None
+def record_forward(runner: Runner, observation: Observation, batch: ModelInputs) -> None:
+    record_outputs(observation, runner.forward(batch, gather=True), batch_rows(batch))
 
 
 def with_text(job: Job, prompts: ModelInputs, tokens: list[list[int]]) -> dict[str, Any]:

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from transformers import LogitsProcessor, LogitsProcessorList
 
-from parallelx.data.batch import batch_rows
+from parallelx.data.batch import Batch, batch_rows
 from parallelx.data.inputs import Inputs
-from parallelx.data.splitting import take_rows
 from parallelx.errors import ConfigError
 from parallelx.jobs.job import Job, Runner, Workload
 from parallelx.models.generation_settings import one_token_at_a_time
@@ -45,7 +44,9 @@ class Generate(Task):
         expected = run.reference_values.get(name) if run.reference_values else None
         prompts = run.job.workload.prompts or {}
         own = run.runner.own_rows(batch_rows(prompts))
-        with run.watching(_stretch(name), modules=modules, inputs=take_rows(prompts, own.start, own.stop)):
+        batch = Batch(prompts, run.job.model.config)
+        inputs = dict(batch if batch.indivisible else batch.take(own.start, own.stop))
+        with run.watching(_stretch(name), modules=modules, inputs=inputs):
             tokens, logits = self.decode(run.job, run.runner, forced=expected if run.is_reference else None)
         run.observation.values[name] = tokens
         run.observation.record(name, logits)

@@ -16,15 +16,17 @@ from parallelx.checkpoint.files import TRAINING, read_training_state
 from parallelx.data.batch import ModelInputs, batch_rows, batch_tokens
 from parallelx.data.inputs import Inputs
 from parallelx.errors import ConfigError
-from parallelx.jobs.job import INITIAL_LOSS_SCALE, Job, NamedTensors, Runner, Workload
+from parallelx.jobs.job import Job, NamedTensors, Runner, Workload
 from parallelx.models.structure import lookup, stored_buffers
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
-from parallelx.tasks.forward import FORWARD, check_outputs, outputs_of, record_outputs, unpadded
+from parallelx.tasks.forward import record_forward
+from parallelx.training.loss_scale import INITIAL_LOSS_SCALE
 from parallelx.utils import progress
 from parallelx.verify.compare import Evidence
 from parallelx.verify.history import History, Schedule
 from parallelx.verify.observation import Observation
+from parallelx.verify.outputs import FORWARD, check_outputs, outputs_of, unpadded
 from parallelx.verify.plain import StreamedRunner
 from parallelx.verify.saved import check_restored, check_saved
 from parallelx.verify.tolerance import keeping_failures
@@ -78,7 +80,7 @@ class Train(Task):
         is_close = bool(self.config.compile.closeness)
         buffers = {name: value.clone() for name, value in stored_buffers(model).items() if is_plain}
         if not is_close:
-            record_outputs(run.runner, run.observation, job.workload.batches[job.workload.steps_done])
+            record_forward(run.runner, run.observation, job.workload.batches[job.workload.steps_done])
         has_gaps = self.schedule(job).has_gaps and not job.is_coarse
         if (is_plain or is_close or has_gaps) and not isinstance(run.runner, StreamedRunner):
             self._train(run, 0, None, records_first=is_close)
@@ -117,9 +119,9 @@ class Train(Task):
         workload, history = job.workload, self.history(job, evidence.ours)
         batch, first = workload.batches[workload.steps_done], evidence
         if workload.steps_done or evidence.replayer.has_choices(FORWARD):
-            observe = _in_training(functools.partial(record_outputs, batch=batch))
+            observe = _in_training(functools.partial(record_forward, batch=batch))
             first = evidence.replayed(observe, FORWARD, batch, history.weights(workload.steps_done))
-        checks = check_outputs(job, first, batch)
+        checks = check_outputs(first, batch, job.model.config)
         scale = INITIAL_LOSS_SCALE if job.autocast == torch.float16 else 1.0
         judge = TrainingJudge(evidence, history, workload.batches, AdamW(**job.adamw, clip=self.settings.clip), scale)
         checks += judge.checks()
@@ -137,7 +139,9 @@ class Train(Task):
     def _check_trained(self, job: Job, evidence: Evidence, history: History) -> Check:
         batch, weights = job.workload.batches[-1], history.weights(len(job.workload.batches))
         observe = _in_training(functools.partial(self._record_trained, batch=batch))
-        check = evidence.replayed(observe, _TRAINED, batch, weights).output(_TRAINED, mask=unpadded(job, batch))
+        check = evidence.replayed(observe, _TRAINED, batch, weights).output(
+            _TRAINED, mask=unpadded(batch, job.model.config)
+        )
         # Training may leave a model too noisy for this, when its steps have been judged already.
         return dataclasses.replace(check, decided=True)
 
@@ -150,7 +154,7 @@ class Train(Task):
         return check
 
     def _record_trained(self, runner: Runner, observation: Observation, batch: ModelInputs) -> None:
-        observation.record(_TRAINED, outputs_of(runner, batch)["logits"])
+        observation.record(_TRAINED, outputs_of(runner.forward(batch, gather=True), batch_rows(batch))["logits"])
 
     def timed(self, run: Run) -> dict[str, Timed]:
         batch = run.job.workload.batches[0]
@@ -174,7 +178,7 @@ class Train(Task):
             record: Callable[[NamedTensors], None] | None = None
             if records_first and step == workload.steps_done + 1:
                 with run.watching(FORWARD):
-                    record_outputs(run.runner, observation, workload.batches[step - 1])
+                    record_forward(run.runner, observation, workload.batches[step - 1])
                 record = functools.partial(observation.record_all, "grad")
             if history is None:
                 steps.append(_timed_step(run.runner, workload.batches[step - 1], record))

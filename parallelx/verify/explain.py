@@ -38,11 +38,15 @@ def explain(
         moved = (ours.sort(dim).values - truth.sort(dim).values).norm() < 0.1 * error.norm()
         if moved and truth.shape[dim] > 1:
             return f"its {noun} are in another order"
+    few = []
     for dim, noun in ((1, "rows"), (0, "columns")):
         squares = error.square().sum(dim)
-        wrong = squares > 0.01 * squares.max()
-        if wrong.sum() <= len(squares) / 2 and squares[~wrong].sum() < 0.05 * squares.sum():
-            return f"{int(wrong.sum())} of its {len(squares)} {noun} are wrong, from index {int(wrong.nonzero()[0])}"
+        wrong = squares > max(25 * float(squares.median()), 1e-3 * float(squares.max()))
+        if squares[wrong].sum() > 0.6 * squares.sum():
+            words = f"{int(wrong.sum())} of its {len(squares)} {noun} are wrong, from index {int(wrong.nonzero()[0])}"
+            few.append((float(wrong.float().mean()), words))
+    if few:
+        return min(few)[1]
     # The terms of a sum are about at right angles, so one of them is at right angles to the rest.
     is_a_term = abs(float((ours * error).sum())) < 0.25 * float(ours.norm() * error.norm())
     if is_a_term and any(size > 1 and abs(slope * size - 1) < 0.4 for size in ranks):

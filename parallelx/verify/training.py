@@ -152,7 +152,7 @@ class TrainingJudge:
         checks = [
             verdict_on(NORM, _relative(numbers[NORM], self._history.norm(step)), _OWN_NORM_LIMIT, f"step {step}")
             for step, numbers in self._numbers.items()
-            if not self._is_skipped(step)
+            if math.isfinite(self._history.norm(step)) and not self._is_skipped(step)
         ]
         detail = "it is not the norm of the gradients"
         return [dataclasses.replace(check, detail=detail) for check in checks if not check.passed]

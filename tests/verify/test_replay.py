@@ -29,7 +29,7 @@ def slow(*values):
         slow("one_column_zero", "logits", "1 of its 8000 columns"),
         slow("mlp_3_percent_large", "logits", "1.03"),
         slow("cache_in_8_bits", "logits", "own input"),
-        slow("one_gradient_4_percent_large", "gradients", "1.04"),
+        slow("one_gradient_4_percent_large", "gradients", "times the reference's"),
         slow("clipping_off_in_bfloat16", "weights", "not clipped"),
         slow("one_weight_left_behind", "weights", "step 2"),
         slow("moments_lost_after_step_10", "weights", "step 11"),

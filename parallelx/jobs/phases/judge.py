@@ -25,10 +25,11 @@ from parallelx.verify.coverage import coverage_notes
 from parallelx.verify.locate import ModuleOutput, error_by_module, tracing
 from parallelx.verify.observation import Observation
 from parallelx.verify.pieces import join_recordings
-from parallelx.verify.ranks import check_replicas, check_sharding
+from parallelx.verify.ranks import check_sharding
 from parallelx.verify.record import MOST_RECORDED_BYTES
 from parallelx.verify.reference import Reference, plain_runner
 from parallelx.verify.replay import Replayer
+from parallelx.verify.replicas import check_replicas
 from parallelx.verify.tolerance import Tolerance, worst_of
 
 # Two copies of a model with fewer parameters than this take no room worth counting.

@@ -1,0 +1,72 @@
+"""`model.verify` in a user's own script."""
+
+import pytest
+import torch
+
+import parallelx
+from parallelx.errors import NotPassed
+from tests.frontend import losses
+from tests.frontend.scripts import EACH_AXIS, collate, on_ranks, refused, rows, small, split
+
+
+@on_ranks(*EACH_AXIS)
+def test_a_right_split_passes_and_is_left_as_it_was(layout):
+    batch = collate([rows(3, 10), rows(1, 6, seed=2)])
+    model = split(small(attention_dropout=0.1).train(), layout)
+    model.step(batch, losses.label_smoothing)
+
+    def state():
+        tensors = [each.clone() for pairs in (model.whole_parameters(), model.whole_gradients()) for _, each in pairs]
+        return [*tensors, torch.get_rng_state(), torch.tensor(model.streams.calls)]
+
+    before = state()
+    result = model.verify(batch, loss_fn=losses.dpo).raise_unless_passed()
+    assert result.coverage.replayed_modules > 10
+    assert [check.name for check in result.checks] == ["logits", "gradients", "gradient norm", "loss", "replicas"]
+    assert all(one.equal(other) for one, other in zip(before, state(), strict=True))
+    assert model.module.training and model.module.model.layers[0].self_attn.attention_dropout == 0.1
+
+
+@on_ranks("dp2")
+def test_local_batches_in_mixed_precision_with_todays_weights(layout):
+    model = split(small(), layout, batches="local")
+    own = rows(*[(3, 10), (1, 6)][model.data_rank], seed=model.data_rank)
+    model.module.lm_head.requires_grad_(False)
+    model.step(own)
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    model.verify(own, losses.label_smoothing, accumulate=2, autocast=torch.bfloat16).raise_unless_passed()
+
+
+@on_ranks("pp2")
+def test_a_router_loss_over_the_whole_batch_passes(layout):
+    model = split(small("mixtral", output_router_logits=True, router_aux_loss_coef=0.5), layout)
+    assert model.verify(rows(4, 10)).raise_unless_passed().checks[-2].name == "routing"
+
+
+@on_ranks("tp2")
+def test_a_fault_fails_on_every_rank_at_its_module(layout):
+    model = split(small(), layout)
+    hook = model.module.model.layers[1].mlp.register_forward_hook(lambda _, __, output: output * 1.001)
+    with pytest.raises(NotPassed, match=r"at model.layers.1.mlp: .* 1.001 times"):
+        model.verify(rows(2, 8)).raise_unless_passed()
+    hook.remove()
+    model.module.model.norm.weight.register_hook(lambda gradient: gradient * 2)
+    assert "multiplied by the number of ranks" in model.verify(rows(2, 8)).reason
+
+
+@on_ranks("dp2")
+def test_a_loss_that_is_no_sum_but_is_given_as_one_fails(layout):
+    def mean_of_each_piece(output, batch):
+        return output.logits.mean(0).square().sum(), 1
+
+    result = split(small(), layout).verify(rows(4, 8), mean_of_each_piece)
+    assert {check.name for check in result.checks if not check.passed} >= {"gradients", "loss"}
+
+
+@on_ranks("dp2")
+def test_a_model_whose_copy_would_run_the_split_layers_is_refused(layout):
+    model = small()
+    forward = model.model.norm.forward
+    model.model.norm.forward = lambda hidden: forward(hidden)
+    with refused("holds one of its layers"):
+        parallelx.parallelize(model, layout, rows(2, 8)).verify(rows(2, 8))
