@@ -14,6 +14,7 @@ from parallelx.models.randomness import batch_norms, set_training
 from parallelx.models.structure import transformers_model
 from parallelx.planning.sketch import Sketch
 from parallelx.training.model_loss import ModelLoss, Reduction
+from parallelx.utils.hooks import changing_hooks
 from parallelx.utils.trees import named_tensors
 
 _PROBE_TOKENS = 16
@@ -62,7 +63,8 @@ class Divisibility:
         """What no probe would show."""
         if any(norm.training for norm in batch_norms(self._model)):
             return "batch norm in training mode takes its statistics over all rows (put it in eval mode)"
-        if vars(self._inner).get("forward") is not self._forward or set(self._inner._forward_hooks) - self._hooks:
+        new_hooks = set(changing_hooks(self._inner._forward_hooks)) - self._hooks
+        if vars(self._inner).get("forward") is not self._forward or new_hooks:
             return "the model's forward was changed or hooked after parallelize (do that before)"
         positions = [batch[name] for name in ("start_positions", "end_positions") if batch.get(name) is not None]
         if "input_ids" in batch and any((each >= batch["input_ids"].shape[1]).any() for each in positions):

@@ -10,6 +10,7 @@ from parallelx.errors import UserError
 from parallelx.frontend.unrecorded import Refusing
 from parallelx.models.structure import join, owner, transformers_model
 from parallelx.parallel.model import ParallelModel
+from parallelx.utils.hooks import changing_hooks
 
 _BEFORE = "Do that before parallelize."
 _SHARE = "This is one rank's share of the model"
@@ -66,7 +67,10 @@ def structure_of(model: ParallelModel) -> dict[str, Any]:
                 layer = root.get_submodule(join(scope, name))
                 # These would see one rank's features.
                 hooks = layer._forward_pre_hooks if name == split.row else layer._forward_hooks if name else {}
-                found[f"The forward or a hook of {join(scope, name)}"] = id(vars(layer).get("forward")), list(hooks)
+                found[f"The forward or a hook of {join(scope, name)}"] = (
+                    id(vars(layer).get("forward")),
+                    changing_hooks(hooks),
+                )
     if plan.pipeline:
         found["The model's forward"] = id(vars(transformers_model(root)).get("forward"))
     if plan.pipeline or model.is_sharded:

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from parallelx.utils.hooks import WatchingHook
 from parallelx.utils.trees import map_tensors, tensors
 from parallelx.verify.routing import intercepting_choices, routing_modules
 from parallelx.verify.tensor_file import Stored, TensorFile, raw_bytes
@@ -107,10 +108,10 @@ class Recorder:
             hooks.callback(setattr, self, "_open", None)
             hooks.enter_context(intercepting_choices(self._model, self._routers, self._note_choice))
             for path, module in watched.items():
-                hooks.enter_context(module.register_forward_hook(functools.partial(self._note_output, path)))
+                hooks.enter_context(module.register_forward_hook(WatchingHook(self._note_output, path)))
             if inputs is None:
                 hooks.enter_context(self._model.register_forward_pre_hook(start, with_kwargs=True, prepend=True))
-                hooks.enter_context(self._model.register_forward_hook(self._finish))
+                hooks.enter_context(self._model.register_forward_hook(WatchingHook(self._finish)))
             else:
                 start(None, (), inputs)
             yield

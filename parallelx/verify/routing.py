@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from parallelx.models.structure import ancestors
 from parallelx.result import Check
+from parallelx.utils.hooks import WatchingHook
 from parallelx.verify.tolerance import Tolerance
 
 # The indices that each routing module chose, in the order it did. An empty tensor stands for an unknown choice.
@@ -44,8 +45,8 @@ def intercepting_choices(model: nn.Module, names: list[str], on_choice: OnChoice
     with contextlib.ExitStack() as hooks:
         for name in names:
             module, mode = model.get_submodule(name), _Choosing(functools.partial(on_choice, name))
-            hooks.enter_context(module.register_forward_pre_hook(mode.start))
-            hooks.enter_context(module.register_forward_hook(mode.stop, always_call=True))
+            hooks.enter_context(module.register_forward_pre_hook(WatchingHook(mode.start)))
+            hooks.enter_context(module.register_forward_hook(WatchingHook(mode.stop), always_call=True))
         yield
 
 

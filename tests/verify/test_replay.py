@@ -111,7 +111,7 @@ def test_a_16_bit_job_says_what_it_covered(tiny):
 @pytest.mark.parametrize(
     ("overrides", "tower"),
     [
-        (f"{LLAVA} parallel=tp2", "vision_tower"),
+        (f"{LLAVA} model.config.vision_config.num_hidden_layers=2 parallel=tp2", "vision_tower"),
         slow("@qwen2_audio model.config.audio_config.max_source_positions=16 parallel=dp2", "audio_tower"),
     ],
 )
