@@ -1,1 +1,1 @@
-"""The reference run, the comparison with it, and the search for the first module that differs."""
+"""Records what ranks did, replays it on a plain model, compares and explains. It knows no job."""

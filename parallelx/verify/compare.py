@@ -30,7 +30,7 @@ class Evidence:
     noise_run: Observation
     dtype: torch.dtype
     plain_runner: Callable[[], Any]
-    replayer: Replayer
+    replayer: Replayer = field(default_factory=Replayer.of_nothing)
     # What the checks add to the result.
     layers: list[LayerError] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)

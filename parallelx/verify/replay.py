@@ -71,6 +71,15 @@ class Replayer(Generic[Plain]):
     routing: list[Check] = field(default_factory=list)
     _models: dict[bool, tuple[Plain, str | None]] = field(default_factory=dict)
 
+    @classmethod
+    def of_nothing(cls) -> "Replayer":
+        """For evidence that has only the ends to compare."""
+
+        def build(_: bool) -> Any:
+            raise RuntimeError("This evidence has no plain model to replay with.")
+
+        return cls(build, Tolerance.of(torch.float32), {}, Path())
+
     def has_choices(self, stretch: str) -> bool:
         return any(piece.choices for piece in self.pieces.get(stretch, ()))
 
