@@ -12,11 +12,11 @@ from parallelx.errors import Unsupported, UserError
 from parallelx.estimating.search import choose_layout
 from parallelx.jobs.folder import claiming
 from parallelx.jobs.handoff import Judged, Prepared, Referenced, Surveyed, Trial
+from parallelx.jobs.verdict.reference_cache import References
 from parallelx.ranks.failures import WorkerFailed
 from parallelx.ranks.launcher import get_launcher
 from parallelx.result import FILE_NAME, LOCATED, Check, Result
 from parallelx.utils.redaction import redact, redact_files
-from parallelx.verify.reference_cache import References
 
 _REFERENCES = References()
 

@@ -2,11 +2,11 @@
 
 from parallelx.data.inputs import Inputs
 from parallelx.jobs.job import Job, Workload
+from parallelx.jobs.verdict.saved import check_saved
 from parallelx.models.structure import stored_buffers
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task
 from parallelx.verify.compare import Evidence
-from parallelx.verify.saved import check_saved
 
 
 class Checkpoint(Task):

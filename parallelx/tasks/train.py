@@ -17,6 +17,8 @@ from parallelx.data.batch import ModelInputs, batch_rows, batch_tokens
 from parallelx.data.inputs import Inputs
 from parallelx.errors import ConfigError
 from parallelx.jobs.job import Job, NamedTensors, Runner, Workload
+from parallelx.jobs.verdict.plain import StreamedRunner
+from parallelx.jobs.verdict.saved import check_restored, check_saved
 from parallelx.models.structure import lookup, stored_buffers
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
@@ -27,8 +29,6 @@ from parallelx.verify.compare import Evidence
 from parallelx.verify.history import History, Schedule
 from parallelx.verify.observation import Observation
 from parallelx.verify.outputs import FORWARD, check_outputs, outputs_of, unpadded
-from parallelx.verify.plain import StreamedRunner
-from parallelx.verify.saved import check_restored, check_saved
 from parallelx.verify.tolerance import keeping_failures
 from parallelx.verify.training import LOSS, NORM, TrainingJudge, stretch_of
 from parallelx.verify.updates import AdamW, check_moments

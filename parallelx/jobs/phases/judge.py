@@ -16,6 +16,8 @@ from parallelx.jobs.job import Job
 from parallelx.jobs.phases.measurement import metrics_of
 from parallelx.jobs.phases.rank import RankReport
 from parallelx.jobs.phases.reference import time_plain
+from parallelx.jobs.verdict.sharding import check_sharding
+from parallelx.jobs.verdict.variants import Reference, plain_runner
 from parallelx.measure.timing import slowest, was_disturbed
 from parallelx.result import Coverage, LayerError, TrainStep
 from parallelx.tasks.base import Run
@@ -25,9 +27,7 @@ from parallelx.verify.coverage import coverage_notes
 from parallelx.verify.locate import ModuleOutput, error_by_module, tracing
 from parallelx.verify.observation import Observation
 from parallelx.verify.pieces import join_recordings
-from parallelx.verify.ranks import check_sharding
 from parallelx.verify.record import MOST_RECORDED_BYTES
-from parallelx.verify.reference import Reference, plain_runner
 from parallelx.verify.replay import Replayer
 from parallelx.verify.replicas import check_replicas
 from parallelx.verify.tolerance import Tolerance, worst_of

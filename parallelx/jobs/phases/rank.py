@@ -14,6 +14,7 @@ from parallelx.jobs.components import backend_of, configure_torch, patch_of, tas
 from parallelx.jobs.handoff import Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.phases.measurement import Measurement, measure
+from parallelx.jobs.verdict.sharding import Holdings
 from parallelx.measure import memory
 from parallelx.measure.flops import peak_flops
 from parallelx.parallel.mesh import Mesh, start_process_group
@@ -25,7 +26,6 @@ from parallelx.utils.cores import usable_cores
 from parallelx.utils.trees import tensors
 from parallelx.verify.locate import ModuleOutput, tracing
 from parallelx.verify.observation import Observation
-from parallelx.verify.ranks import Holdings
 from parallelx.verify.record import Recorder, Recording
 from parallelx.verify.routing import routing_modules
 

@@ -13,6 +13,8 @@ from parallelx.jobs.components import configure_checking, configure_torch, task_
 from parallelx.jobs.handoff import Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.phases.measurement import Measurement, measure
+from parallelx.jobs.verdict.plain import PlainRunner
+from parallelx.jobs.verdict.variants import Reference, Variant, Variants, plain_runner, relu_flips_for
 from parallelx.measure.flops import training_flops
 from parallelx.parallel.mesh import Mesh
 from parallelx.tasks.base import Run
@@ -21,8 +23,6 @@ from parallelx.utils.cores import usable_cores
 from parallelx.verify.coverage import unread_parameters
 from parallelx.verify.distance import distance_between
 from parallelx.verify.observation import Observation
-from parallelx.verify.plain import PlainRunner
-from parallelx.verify.reference import Reference, Variant, Variants, plain_runner, relu_flips_for
 from parallelx.verify.relu_flips import ReluFlips
 from parallelx.verify.tolerance import Tolerance
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from parallelx.jobs.job import Job
+from parallelx.jobs.verdict.plain import PlainRunner, StreamedRunner
 from parallelx.verify.observation import Observation
-from parallelx.verify.plain import PlainRunner, StreamedRunner
 from parallelx.verify.relu_flips import ReluFlips
 
 
