@@ -91,3 +91,15 @@ class Judged:
     coverage: Coverage = field(default_factory=Coverage)
     # A replay found a ReLU that rounding could flip, so the next trial must run too.
     is_coarse: bool = False
+    # What the checks cost: the largest of their processes, and what they wrote to the temporary folder.
+    peak_bytes: int = 0
+    temporary_bytes: int = 0
+
+
+@dataclass
+class Located:
+    """The error of each module; the first that is past its limit; and what its output looks like."""
+
+    layers: list[LayerError]
+    first: LayerError | None
+    likeness: str | None

@@ -11,7 +11,7 @@ from parallelx.config.schema import Config
 from parallelx.errors import Unsupported, UserError
 from parallelx.estimating.search import choose_layout
 from parallelx.jobs.folder import claiming
-from parallelx.jobs.handoff import Judged, Prepared, Referenced, Surveyed, Trial
+from parallelx.jobs.handoff import Judged, Located, Prepared, Referenced, Surveyed, Trial
 from parallelx.jobs.verdict.reference_cache import References
 from parallelx.ranks.failures import WorkerFailed
 from parallelx.ranks.launcher import get_launcher
@@ -100,6 +100,8 @@ def _merge(result: Result, trial: Trial, judged: Judged, referenced: Referenced 
         note for note in [*(referenced.notes if referenced else []), *judged.notes] if note not in result.notes
     ]
     result.layers = judged.layers or result.layers
+    costs = {"verdict_peak_memory_bytes": judged.peak_bytes, "verdict_temporary_bytes": judged.temporary_bytes}
+    result.metrics |= {name: max(cost, result.metrics.get(name, 0)) for name, cost in costs.items() if cost}
     if trial.is_measured:
         result.metrics |= judged.metrics
         result.ranks, result.output, result.steps = judged.ranks, judged.output, judged.steps
@@ -113,17 +115,17 @@ def _merge(result: Result, trial: Trial, judged: Judged, referenced: Referenced 
     result.checks += judged.checks
 
 
-def _name_first_module(result: Result, judged: Judged, layers: list[Any]) -> None:
-    first = next((layer for layer in layers if layer.error > layer.limit), None)
+def _name_first_module(result: Result, judged: Judged, located: Located) -> None:
+    first = located.first
     if first is None:
         return
     # A wider trial sees a small fault sooner, so what it finds replaces what a narrower one did.
-    located = [check for check in result.checks if check.name in judged.unlocated or LOCATED in (check.detail or "")]
-    for check in located:
-        if check.where != first.name:
+    for check in result.checks:
+        if (check.name in judged.unlocated or LOCATED in (check.detail or "")) and check.where != first.name:
             check.where = first.name
             check.detail = f"{LOCATED}, by {first.error:.2g} (limit {first.limit:.2g})"
-    result.layers = layers
+            check.detail += f"; {located.likeness}" if located.likeness else ""
+    result.layers = located.layers
 
 
 class _Phases:
@@ -165,7 +167,7 @@ class _Phases:
         reports = self._ranks("jobs.phases.rank:run_rank", trial, referenced)
         return self._call("jobs.phases.judge:judge", trial, referenced, reports)
 
-    def locate(self, trial: Trial, referenced: Referenced) -> list[Any]:
+    def locate(self, trial: Trial, referenced: Referenced) -> Located:
         if self._watch["on_progress"]:
             self._watch["on_progress"]("looking for the first module that differs")
         return self._call(

@@ -18,6 +18,7 @@ from parallelx.models.structure import join
 from parallelx.planning.plan import Plan
 from parallelx.result import LayerError
 from parallelx.utils.trees import tensors
+from parallelx.verify.explain import explain
 from parallelx.verify.tolerance import Tolerance
 
 _PROJECTIONS = 8
@@ -32,6 +33,8 @@ class ModuleOutput:
     time: int
     shape: tuple[int, ...]
     rows: Any
+    # The module's bias, projected likewise, if it has one as wide as its output.
+    bias: Any = None
 
 
 @contextlib.contextmanager
@@ -49,18 +52,17 @@ def tracing(
     calls: list[ModuleOutput] = []
 
     @torch.compiler.disable
-    def record(name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
+    def record(name: str, module: nn.Module, _inputs: Any, output: Any) -> None:
         value = next((tensor for tensor in tensors(output) if tensor.is_floating_point() and tensor.ndim > 1), None)
         if value is None or not value.numel() or isinstance(value, DTensor):
             return
         cut, now = cuts.get(name), time.time_ns()
         for share in [value, *(cut.take(value, rank) for rank in range(len(cut.ranges)))] if cut else [value]:
-            projected = share.detach().double() @ _directions(share.shape[-1]).to(share.device)
-            calls.append(
-                ModuleOutput(
-                    name, now, tuple(share.shape[1:]), projected.nan_to_num(1e30, 1e30, 1e30).flatten(1).cpu().numpy()
-                )
-            )
+            directions, bias = _directions(share.shape[-1]).to(share.device), getattr(module, "bias", None)
+            projected = (share.detach().double() @ directions).nan_to_num(1e30, 1e30, 1e30)
+            calls.append(ModuleOutput(name, now, tuple(share.shape[1:]), projected.flatten(1).cpu().numpy()))
+            if type(bias) is nn.Parameter and bias.shape == share.shape[-1:]:
+                calls[-1].bias = (bias.detach().double() @ directions).cpu().numpy()
 
     with contextlib.ExitStack() as hooks:
         for name, module in model.named_modules():
@@ -107,3 +109,23 @@ def error_by_module(
         elif (earlier.error or 0) < error <= limit:
             earlier.error = error
     return list(layers.values())
+
+
+def likeness_at(name: str, ours: list[ModuleOutput], truth: list[ModuleOutput], ranks: tuple[int, ...]) -> str | None:
+    """What the named module's first output looks like beside the nearest rows of the reference's."""
+    call = min((call for call in ours if call.name == name), key=lambda call: call.time)
+    known = [each for each in truth if (each.name, each.shape) == (name, call.shape)]
+    if not known:
+        return None
+    rows, expected = torch.from_numpy(call.rows), torch.cat([torch.from_numpy(each.rows) for each in known])
+    if rows.max() >= 1e30:
+        return "it has NaN or infinity"
+    rows = rows[:_MOST_ROWS]
+    nearest = expected[torch.cdist(rows, expected, compute_mode="donot_use_mm_for_euclid_dist").argmin(1)]
+    if (rows - nearest).norm() < 1e-5 * nearest.norm():
+        return None
+    bias = None if known[0].bias is None else torch.from_numpy(known[0].bias)
+    pair = (each.reshape(-1, _PROJECTIONS) for each in (rows, nearest))
+    words = explain(*pair, bias=bias, ranks=ranks)
+    # The projection has mixed the columns.
+    return None if words and "columns" in words else words

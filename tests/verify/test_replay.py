@@ -61,6 +61,14 @@ def test_a_training_fault_is_named(tiny, overrides, words):
     assert words in result.reason
 
 
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("row_bias_on_every_rank", "bias was added twice"), slow("one_ranks_part_only", "one rank's part")],
+)
+def test_a_fault_that_the_outputs_show_is_explained_too(tiny, name, words):
+    assert words in tiny(f"@{FAULTS[name].job} patch={FAULTS[name].patch}").reason
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "where"),

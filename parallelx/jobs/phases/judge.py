@@ -11,20 +11,21 @@ from parallelx.compiling.closeness import check_closeness
 from parallelx.compiling.record import check_compiled, compile_metrics
 from parallelx.data.batch import batch_tokens, place
 from parallelx.jobs.components import configure_checking, task_of
-from parallelx.jobs.handoff import Judged, Referenced, Sealed, Trial
+from parallelx.jobs.handoff import Judged, Located, Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.phases.measurement import metrics_of
 from parallelx.jobs.phases.rank import RankReport
 from parallelx.jobs.phases.reference import time_plain
 from parallelx.jobs.verdict.sharding import check_sharding
 from parallelx.jobs.verdict.variants import Reference, plain_runner
+from parallelx.measure import memory
 from parallelx.measure.timing import slowest, was_disturbed
-from parallelx.result import Coverage, LayerError, TrainStep
+from parallelx.result import Coverage, TrainStep
 from parallelx.tasks.base import Run
 from parallelx.utils import progress
 from parallelx.verify.compare import Evidence
 from parallelx.verify.coverage import coverage_notes
-from parallelx.verify.locate import ModuleOutput, error_by_module, tracing
+from parallelx.verify.locate import ModuleOutput, error_by_module, likeness_at, tracing
 from parallelx.verify.observation import Observation
 from parallelx.verify.pieces import join_recordings
 from parallelx.verify.record import MOST_RECORDED_BYTES
@@ -67,7 +68,8 @@ def judge(trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankR
         return judged
 
     progress.report("comparing")
-    evidence = _evidence(trial, job, referenced.reference.open(), reports)
+    reference: Reference = referenced.reference.open()
+    evidence = _evidence(trial, job, reference, reports)
     judged.checks = task.check(job, evidence)
     if not judged.checks:
         raise RuntimeError(f"{type(task).__name__}.check made no check, so nothing was proved.")
@@ -86,13 +88,16 @@ def judge(trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankR
     judged.checks += [min(checks, key=lambda check: check.passed) for checks in own]
     judged.checks += compiled
     judged.unlocated = [check.name for check in judged.checks if not check.passed and check.where in evidence.truth]
+    folders = [job.scratch / "ours", *(each.folder for each in reference.observations.values() if each.folder)]
+    judged.temporary_bytes = sum(path.stat().st_size for folder in folders for path in folder.rglob("*"))
+    judged.peak_bytes = max(reference.peak_bytes, memory.peak_bytes(torch.device(trial.reference_device)))
     # The next trial needs the room.
     shutil.rmtree(job.scratch / "ours" / trial.label, ignore_errors=True)
     return judged
 
 
 def _evidence(trial: Trial, job: Job, reference: Reference, reports: list[RankReport]) -> Evidence:
-    variants, observations, layout = reference.variants, reference.observations, job.config.parallel
+    variants, observations = reference.variants, reference.observations
     # Samples can be drawn again only on the kind of device that drew them.
     sampling_device = job.device_type if job.config.task.sample else trial.reference_device
     recordings = [report.recording for report in reports if report.recording]
@@ -104,7 +109,7 @@ def _evidence(trial: Trial, job: Job, reference: Reference, reports: list[RankRe
         Tolerance.of(job.rounding),
         join_recordings(recordings),
         job.scratch / "ours" / trial.label,
-        ranks=(layout.tensor, layout.data, layout.pipeline, layout.world_size),
+        ranks=_axis_sizes(job),
         keeps_models=not trial.is_streamed and (job.trains or job.parameters < _SMALL_MODEL),
         flips_relus=job.trains and job.rounding == torch.float32,
     )
@@ -126,7 +131,7 @@ def _evidence(trial: Trial, job: Job, reference: Reference, reports: list[RankRe
     return evidence
 
 
-def locate(trial: Trial, referenced: Referenced, traces: list[Sealed[list[ModuleOutput]]]) -> list[LayerError]:
+def locate(trial: Trial, referenced: Referenced, traces: list[Sealed[list[ModuleOutput]]]) -> Located:
     job: Job = trial.job.open()
     configure_checking(job.config)
     variants, calls = referenced.reference.open().variants, []
@@ -139,7 +144,14 @@ def locate(trial: Trial, referenced: Referenced, traces: list[Sealed[list[Module
         calls.append(trace)
         del runner
     ours = [call for trace in traces for call in trace.open()]
-    return error_by_module(ours, calls[0], calls[1], Tolerance.of(job.rounding))
+    layers = error_by_module(ours, calls[0], calls[1], Tolerance.of(job.rounding))
+    first = next((layer for layer in layers if (layer.error or 0) > (layer.limit or 0)), None)
+    return Located(layers, first, likeness_at(first.name, ours, calls[0], _axis_sizes(job)) if first else None)
+
+
+def _axis_sizes(job: Job) -> tuple[int, ...]:
+    layout = job.config.parallel
+    return layout.tensor, layout.data, layout.pipeline, layout.world_size
 
 
 def _training_steps(job: Job, reports: list[RankReport], plain: dict[str, Any] | None) -> list[TrainStep]:

@@ -15,6 +15,7 @@ from parallelx.jobs.job import Job
 from parallelx.jobs.phases.measurement import Measurement, measure
 from parallelx.jobs.verdict.plain import PlainRunner
 from parallelx.jobs.verdict.variants import Reference, Variant, Variants, plain_runner, relu_flips_for
+from parallelx.measure import memory
 from parallelx.measure.flops import training_flops
 from parallelx.parallel.mesh import Mesh
 from parallelx.tasks.base import Run
@@ -51,6 +52,7 @@ def observe_reference(trial: Trial, folder: Path) -> Referenced:
         if variant not in reference.observations:
             _observe(job, reference, variant, trial, folder)
     values = reference.observations[plain].values
+    reference.peak_bytes = memory.peak_bytes(torch.device(trial.reference_device))
     return Referenced(Sealed(reference), values, reference.has_relu_flips, notes, _needs_modules(job, reference))
 
 

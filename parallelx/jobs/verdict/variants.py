@@ -52,6 +52,7 @@ class Reference:
     observations: dict[Variant, Observation]
     # Rounding could switch a ReLU on or off, which makes the limits on gradients loose.
     has_relu_flips: bool = False
+    peak_bytes: int = 0
     # Parameters that no operation read.
     never_ran: list[str] = dataclasses.field(default_factory=list)
 
