@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from parallelx.config.schema import Config
+from parallelx.jobs.verdict.budget import ReferenceBudget
 from parallelx.result import Candidate, Check, Coverage, LayerError, PredictedMemory, RankUsage, TrainStep
 
 T = TypeVar("T")
@@ -28,11 +29,7 @@ class Trial:
     # Equal for trials that can share a reference.
     work: str
     label: str
-    # The widest dtype in which the plain model fits, and the kind of device it fits on.
-    widest: str
-    reference_device: str
-    # The plain model holds one block's weights at a time.
-    is_streamed: bool = False
+    budget: ReferenceBudget
     is_measured: bool = False
     # The plain model fits on one device of the job's kind, so it can be timed there.
     has_baseline: bool = False

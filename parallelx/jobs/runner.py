@@ -159,8 +159,7 @@ class _Phases:
         return found
 
     def reference(self, trial: Trial) -> Referenced:
-        name = f"{trial.work}-{trial.widest}-{trial.reference_device}" + "-streamed" * trial.is_streamed
-        folder = self._launcher.scratch / "references" / name
+        folder = self._launcher.scratch / "references" / f"{trial.work}-{trial.budget}"
         return _REFERENCES.get(folder, lambda: self._call("jobs.phases.reference:observe_reference", trial, folder))
 
     def run_and_judge(self, trial: Trial, referenced: Referenced | None) -> Judged:

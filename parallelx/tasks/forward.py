@@ -8,11 +8,13 @@ import torch
 from parallelx.data.batch import ModelInputs, batch_rows, batch_tokens
 from parallelx.data.inputs import Inputs
 from parallelx.jobs.job import Job, Runner, Workload
+from parallelx.jobs.verdict.plain import PlainRunner
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
 from parallelx.verify.compare import Evidence
 from parallelx.verify.observation import Observation
-from parallelx.verify.outputs import FORWARD, check_outputs, outputs_of, record_outputs, unpadded
+from parallelx.verify.outputs import FORWARD, check_outputs, outputs_of, unpadded
+from parallelx.verify.row_parts import RowParts
 from parallelx.verify.steps import replay_forward_by_module
 
 
@@ -61,8 +63,19 @@ class Forward(Task):
         return with_text(job, batch, tokens)
 
 
-def record_forward(runner: Runner, observation: Observation, batch: ModelInputs) -> None:
-    record_outputs(observation, runner.forward(batch, gather=True), batch_rows(batch))
+def record_forward(runner: Runner, observation: Observation, batch: ModelInputs, logits_as: str | None = None) -> None:
+    """Record all outputs, or under the name `logits_as` only the first."""
+    parts = runner.parts if isinstance(runner, PlainRunner) else RowParts()
+    for part in parts.of(batch):
+        outputs = outputs_of(runner.forward(part, gather=True), batch_rows(part))
+        if logits_as is None:
+            observation.values["outputs"] = list(outputs)
+        for name, value in ({logits_as: outputs["logits"]} if logits_as else outputs).items():
+            if parts.size and parts.current:
+                observation.store_rows(name, value, first=parts.current.start, total=batch_rows(batch))
+            else:
+                observation.record(name, value)
+        del outputs, value
 
 
 def with_text(job: Job, prompts: ModelInputs, tokens: list[list[int]]) -> dict[str, Any]:

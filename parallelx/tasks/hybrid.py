@@ -53,10 +53,11 @@ class Hybrid(Task):
         again = Check(
             "tokens after switching modes", not changed, len(changed), 0, f"row {changed[0] + 1}" if changed else None
         )
-        checks = [*self._generate.check(job, evidence, _BEFORE), again, *self._train.check(job, evidence)]
-        weights = self._train.history(job, evidence.ours).weights(len(job.workload.batches))
+        checks = [*self._generate.check(job, evidence, _BEFORE), again]
+        training, weights = self._train.judge(job, evidence)
+        checks += training
         with keeping_failures(checks):
-            after = self._generate.check_by_replay(job, evidence, _AFTER, weights)
+            after = self._generate.check_by_replay(job, evidence, _AFTER, weights) if weights else []
             # Training may leave a model too noisy for this, when its steps have been judged already.
             checks += [dataclasses.replace(check, decided=True) for check in after]
         return checks

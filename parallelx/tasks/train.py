@@ -17,7 +17,6 @@ from parallelx.data.batch import ModelInputs, batch_rows, batch_tokens
 from parallelx.data.inputs import Inputs
 from parallelx.errors import ConfigError
 from parallelx.jobs.job import Job, NamedTensors, Runner, Workload
-from parallelx.jobs.verdict.plain import StreamedRunner
 from parallelx.jobs.verdict.saved import check_restored, check_saved
 from parallelx.models.structure import lookup, stored_buffers
 from parallelx.result import Check
@@ -28,7 +27,8 @@ from parallelx.utils import progress
 from parallelx.verify.compare import Evidence
 from parallelx.verify.history import History, Schedule
 from parallelx.verify.observation import Observation
-from parallelx.verify.outputs import FORWARD, check_outputs, outputs_of, unpadded
+from parallelx.verify.outputs import FORWARD, check_outputs, unpadded
+from parallelx.verify.replay import Weights
 from parallelx.verify.tolerance import keeping_failures
 from parallelx.verify.training import LOSS, NORM, TrainingJudge, stretch_of
 from parallelx.verify.updates import AdamW, check_moments
@@ -82,7 +82,7 @@ class Train(Task):
         if not is_close:
             record_forward(run.runner, run.observation, job.workload.batches[job.workload.steps_done])
         has_gaps = self.schedule(job).has_gaps and not job.is_coarse
-        if (is_plain or is_close or has_gaps) and not isinstance(run.runner, StreamedRunner):
+        if (is_plain or is_close or has_gaps) and getattr(run.runner, "takes_steps", True):
             self._train(run, 0, None, records_first=is_close)
         # A save must have those buffers that training leaves alone.
         unchanged = ((name, value) for name, value in buffers.items() if value.equal(lookup(model, name)))
@@ -93,16 +93,22 @@ class Train(Task):
         return Schedule.of(steps, job.parameters, self.config.seed)
 
     def history(self, job: Job, observation: Observation) -> History:
-        return History(observation, self.schedule(job))
+        return History(
+            observation,
+            self.schedule(job),
+            job.weight_dtype,
+            is_coarse=job.is_coarse,
+            keeps_first_gradients=self.config.save_tensors or bool(self.config.compile.closeness),
+            keeps_last_weights=self.settings.save,
+        )
 
     def can_stream(self) -> bool:
         return not self.config.compile.closeness
 
     def temporary_bytes(self, job: Job) -> int:
-        return (
-            super().temporary_bytes(job)
-            + self.schedule(job).stored_copies() * job.parameters * job.weight_dtype.itemsize
-        )
+        size = job.weight_dtype.itemsize
+        each = self.schedule(job).stored_bytes(size) + size * self.settings.save
+        return 2 * super().temporary_bytes(job) + each * job.parameters
 
     def finish(self, run: Run) -> None:
         """With dropout on no two runs are alike, but the numbers must stay finite and the replicas equal."""
@@ -116,28 +122,34 @@ class Train(Task):
             run.observation.record_all("weights after dropout", run.runner.weights(), store=False)
 
     def check(self, job: Job, evidence: Evidence) -> list[Check]:
+        return self.judge(job, evidence)[0]
+
+    def judge(self, job: Job, evidence: Evidence) -> tuple[list[Check], Weights | None]:
+        """The checks, and our weights at the end if the updates that lead to them were right."""
         workload, history = job.workload, self.history(job, evidence.ours)
+        scale = INITIAL_LOSS_SCALE if job.autocast == torch.float16 else 1.0
+        judge = TrainingJudge(evidence, history, workload.batches, AdamW(**job.adamw, clip=self.settings.clip), scale)
         batch, first = workload.batches[workload.steps_done], evidence
         if workload.steps_done or evidence.replayer.has_choices(FORWARD):
             observe = _in_training(functools.partial(record_forward, batch=batch))
-            first = evidence.replayed(observe, FORWARD, batch, history.weights(workload.steps_done))
+            first = evidence.replayed(observe, FORWARD, batch, judge.trajectory.after(workload.steps_done))
         checks = check_outputs(first, batch, job.model.config)
-        scale = INITIAL_LOSS_SCALE if job.autocast == torch.float16 else 1.0
-        judge = TrainingJudge(evidence, history, workload.batches, AdamW(**job.adamw, clip=self.settings.clip), scale)
         checks += judge.checks()
         checks[0] = evidence.with_modules(checks[0], judge.modules.forward)
+        is_known = all(check.passed for check in checks if check.name == "weights")
+        weights = judge.trajectory.after(len(workload.batches)) if is_known else None
         with keeping_failures(checks):
-            checks.append(self._check_trained(job, evidence, history))
+            checks += [self._check_trained(job, evidence, weights)] if weights else []
         if self.settings.dropout:
             is_finite = evidence.ours.values["finite with dropout"]
             detail = "the loss and its gradient are finite" if is_finite else "the loss or its gradient is not finite"
             checks.append(Check("dropout", is_finite, None, None, None if is_finite else "a step with dropout", detail))
         saved = [self._check_saved(job, evidence, history, judge)] if self.settings.save else []
         restored = [evidence.ours.values["restored"]] if self.settings.resume else []
-        return restored + checks + saved
+        return restored + checks + saved, weights
 
-    def _check_trained(self, job: Job, evidence: Evidence, history: History) -> Check:
-        batch, weights = job.workload.batches[-1], history.weights(len(job.workload.batches))
+    def _check_trained(self, job: Job, evidence: Evidence, weights: Weights) -> Check:
+        batch = job.workload.batches[-1]
         observe = _in_training(functools.partial(self._record_trained, batch=batch))
         check = evidence.replayed(observe, _TRAINED, batch, weights).output(
             _TRAINED, mask=unpadded(batch, job.model.config)
@@ -149,12 +161,12 @@ class Train(Task):
         """A run that goes on from the save is replayed from its moments, so they must be the right ones."""
         check, folder = check_saved(job, evidence, evidence.ours), job.folder / "model"
         has_state = check.passed and (folder / TRAINING).is_dir()
-        if has_state and (wrong := check_moments(history.optimizer_in(folder), judge.final_state)):
+        if has_state and (wrong := check_moments(history.optimizer_in(folder), judge.trajectory.final_state)):
             return Check(check.name, False, None, None, wrong, "it is not what the steps' gradients lead to")
         return check
 
     def _record_trained(self, runner: Runner, observation: Observation, batch: ModelInputs) -> None:
-        observation.record(_TRAINED, outputs_of(runner.forward(batch, gather=True), batch_rows(batch))["logits"])
+        record_forward(runner, observation, batch, logits_as=_TRAINED)
 
     def timed(self, run: Run) -> dict[str, Timed]:
         batch = run.job.workload.batches[0]

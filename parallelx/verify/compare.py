@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from parallelx.result import Check, Coverage, LayerError
-from parallelx.verify.distance import distance_between
+from parallelx.verify.distance import Distance, distance_between
 from parallelx.verify.explain import explain
 from parallelx.verify.modules import ModuleVerdict
 from parallelx.verify.observation import Observation
@@ -49,14 +49,21 @@ class Evidence:
         self, name: str, *, mask: torch.Tensor | None = None, ours: str | None = None, noise: float = 0.0
     ) -> Check:
         """Compare the vectors along the last dim at the positions in `mask`. `noise` is a floor for the noise."""
-        truth, actual = self.truth[name], self.ours.get(ours or name)
-        if actual is None or actual.shape != truth.shape:
-            found = "missing" if actual is None else f"of shape {tuple(actual.shape)}"
-            return Check(name, False, None, None, name, f"{found}, where the reference has {tuple(truth.shape)}")
-        distance = distance_between(actual, truth, self.noise_run[name], self.tolerance, mask=mask, noise=noise)
+        shape, actual = self.truth.stored[name].shape, self.ours.stored.get(ours or name)
+        if actual is None or actual.shape != shape:
+            found = "missing" if actual is None else f"of shape {actual.shape}"
+            return Check(name, False, None, None, name, f"{found}, where the reference has {shape}")
+        sides = self.ours.reader(ours or name), self.truth.reader(name), self.noise_run.reader(name)
+
+        def distance_in(rows: slice) -> Distance:
+            actual, truth, noisy = (side.rows(rows) for side in sides)
+            positions = None if mask is None else mask[rows]
+            return distance_between(actual, truth, noisy, self.tolerance, mask=positions, noise=noise)
+
+        distance, rows = max(((distance_in(rows), rows) for rows in sides[0].spans()), key=lambda pair: pair[0].share)
         check = verdict_on(name, distance.error, distance.limit, name)
         if not check.passed:
-            likeness = explain(actual, truth, ranks=self.replayer.ranks)
+            likeness = explain(sides[0].rows(rows), sides[1].rows(rows), ranks=self.replayer.ranks)
             check.detail = f"judged by {distance.measure}" + (f"; {likeness}" if likeness else "")
         elif distance.resolution > self.tolerance.too_noisy:
             check.decided, check.detail = False, "the plain model's own are too noisy to decide"

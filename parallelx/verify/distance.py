@@ -31,6 +31,11 @@ class Distance:
     def passed(self) -> bool:
         return self.error <= self.limit
 
+    @property
+    def share(self) -> float:
+        """How much of the limit the error takes."""
+        return math.inf if math.isnan(self.error) else self.error / self.limit
+
 
 def distance_between(
     ours: torch.Tensor,

@@ -10,10 +10,10 @@ import torch
 
 from parallelx.checkpoint.files import TRAINING, read_training_state
 from parallelx.models.weights import StoredWeights
+from parallelx.verify.compact import checksums
 from parallelx.verify.distance import norm_of
 from parallelx.verify.observation import Observation
-from parallelx.verify.replay import Weights
-from parallelx.verify.tensor_file import StoredTensor
+from parallelx.verify.pieces import Reader
 from parallelx.verify.updates import MOMENTS, OptimizerState, sample_of
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
@@ -21,6 +21,7 @@ NamedTensors = Iterable[tuple[str, torch.Tensor]]
 _FEWEST_STEPS, _MOST_STEPS = 4, 32
 # Beyond the fewest steps, as many are kept whole as fit in this, at 8 bytes a parameter.
 _WHOLE_BYTES = 2**30
+_MOST_REBUILT = 3
 # The samples of one parameter in all steps together; and the bounds on one of them.
 _SAMPLED, _SMALLEST_SAMPLE, _LARGEST_SAMPLE = 2**18, 2**8, 2**14
 
@@ -51,26 +52,58 @@ class Schedule:
         """Whether any step from the very first goes without a replay."""
         return len(self.replayed) < self.steps[-1]
 
-    def stored_copies(self) -> int:
-        """How many tensors of each parameter's size are kept."""
-        return 2 * len(self.replayed) + (self.steps[0] > 1)
+    @property
+    def rebuilt(self) -> range:
+        """The first steps. The verdict gets their weights by replaying the updates, so only checksums are kept."""
+        count = next((step for step in range(_MOST_REBUILT) if step + 1 not in self.replayed), _MOST_REBUILT)
+        return range(1, count + 1)
+
+    @property
+    def with_weights(self) -> set[int]:
+        """The steps whose weights the verdict needs whole."""
+        return {step - 1 for step in self.replayed if step > 1} | {self.steps[-1]}
+
+    def stored_bytes(self, itemsize: int) -> int:
+        """At most how many bytes of each parameter are kept, if the last weights are not needed exactly."""
+        gradient = 3 if itemsize == 4 else itemsize
+        return gradient * len(self.replayed) + itemsize * len(self.with_weights - set(self.rebuilt))
 
 
+@dataclass
 class History:
     """Writes a run into an observation on the ranks, and reads it back for the verdict."""
 
-    def __init__(self, observation: Observation, schedule: Schedule) -> None:
-        self._observation, self.schedule = observation, schedule
+    _observation: Observation
+    schedule: Schedule
+    # That of the weights on the ranks.
+    dtype: torch.dtype = torch.float32
+    # Whether the gradients are those of a 16-bit computation, whose last bits say nothing.
+    is_coarse: bool = False
+    # For other uses than the replay, these are kept bit for bit.
+    keeps_first_gradients: bool = False
+    keeps_last_weights: bool = False
 
     def record_gradients(self, step: int, gradients: NamedTensors) -> None:
-        norms = self._record(
-            self._gradient_prefix(step), gradients, is_whole=step in self.schedule.replayed, norms=True
-        )
-        self._observation.values.setdefault("norms of the gradients", {})[step] = math.hypot(*norms)
+        observation, prefix, norms = self._observation, self._gradient_prefix(step), []
+        is_exact = self.keeps_first_gradients and step == self.schedule.steps[0]
+        for name, gradient in self._sampling(prefix, gradients):
+            if step in self.schedule.replayed and self._is_large(gradient) and not is_exact:
+                observation.record_packed(f"{prefix}.{name}", gradient, is_fine=not self.is_coarse)
+            elif step in self.schedule.replayed:
+                observation.record(f"{prefix}.{name}", gradient)
+            norms += [norm_of(gradient)] if observation.folder else []
+        observation.values.setdefault("norms of the gradients", {})[step] = math.hypot(*norms)
 
     def record_weights(self, step: int, weights: NamedTensors) -> None:
         """The weights after `step`."""
-        self._record(self._weight_prefix(step), weights, is_whole=self.has_weights(step), norms=False)
+        observation, prefix = self._observation, self._weight_prefix(step)
+        is_exact = self.keeps_last_weights and step == self.schedule.steps[-1]
+        for name, weight in self._sampling(prefix, weights):
+            is_rebuilt = step in self.schedule.rebuilt and self._is_large(weight)
+            if is_rebuilt and observation.folder:
+                observation.store(f"checksums of {prefix}.{name}", checksums(weight))
+            if step in self.schedule.with_weights:
+                observation.record(f"{prefix}.{name}", weight, store=is_exact or not is_rebuilt)
 
     def record_optimizer(self, checkpoint: Path) -> None:
         """The state that the run starts from. It is read at once, as the run may overwrite its source."""
@@ -89,18 +122,15 @@ class History:
     def first_optimizer(self) -> OptimizerState:
         return self._observation.values.get("first optimizer state") or OptimizerState()
 
-    def has_weights(self, step: int) -> bool:
-        """Whether the weights after `step` are kept whole."""
-        return step + 1 in self.schedule.replayed or step == self.schedule.steps[-1]
-
-    def weights(self, step: int) -> Weights | None:
-        """Ours after `step`. Before the first they are not ours but the plain model's own, which leaves no gap."""
-        return Weights(self._weight_prefix(step), self.stored_weights(step)) if step else None
-
-    def stored_weights(self, step: int) -> dict[str, StoredTensor]:
+    def weights(self, step: int) -> dict[str, Reader]:
+        """Those after `step` that were kept whole."""
         return self._observation.readers(self._weight_prefix(step))
 
-    def gradients(self, step: int) -> dict[str, StoredTensor]:
+    def checksums(self, step: int) -> dict[str, Reader]:
+        """Those of the large weights after a step that is rebuilt."""
+        return self._observation.readers(f"checksums of {self._weight_prefix(step)}")
+
+    def gradients(self, step: int) -> dict[str, Reader]:
         return self._observation.readers(self._gradient_prefix(step))
 
     def norm(self, step: int) -> float:
@@ -119,18 +149,19 @@ class History:
     def _weight_prefix(self, step: int) -> str:
         return "weight" if step == self.schedule.steps[-1] else f"weight after step {step}"
 
-    def _record(self, prefix: str, tensors: NamedTensors, *, is_whole: bool, norms: bool) -> list[float]:
-        observation, samples, found = self._observation, {}, []
+    def _is_large(self, tensor: torch.Tensor) -> bool:
+        return tensor.numel() > self.schedule.sample_size
+
+    def _sampling(self, prefix: str, tensors: NamedTensors) -> NamedTensors:
+        """Pass the tensors on, and keep a sample of each."""
+        observation, samples = self._observation, {}
         for name, tensor in tensors:
-            if is_whole:
-                observation.record(f"{prefix}.{name}", tensor)
             if observation.folder:
                 samples[name] = sample_of(tensor, self.schedule.sample_size).clone()
-                found += [norm_of(tensor)] if norms else []
+            yield name, tensor.detach()
         if samples:
             observation.store(f"samples of {prefix}", torch.cat(list(samples.values())))
             observation.values[f"samples of {prefix}"] = {name: len(sample) for name, sample in samples.items()}
-        return found
 
     def _samples(self, prefix: str) -> dict[str, torch.Tensor]:
         sizes = self._observation.values.get(f"samples of {prefix}", {})

@@ -22,6 +22,10 @@ def load_parameters(model: nn.Module, weights: Mapping[str, Callable[[], torch.T
             parameter.data.copy_(values)
 
 
+def copied_weights(model: nn.Module, dtype: torch.dtype) -> dict[str, Callable[[], torch.Tensor]]:
+    return {name: weight.detach().to("cpu", dtype, copy=True).detach for name, weight in model.named_parameters()}
+
+
 def take_gradients(model: nn.Module, scale: float) -> dict[str, torch.Tensor]:
     """The parameters' gradients over `scale`. The model is left without any."""
     gradients = {

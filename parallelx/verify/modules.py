@@ -22,7 +22,7 @@ from parallelx.verify.distance import Distance, distance_between
 from parallelx.verify.explain import explain
 from parallelx.verify.pieces import Boundary, Piece, Reader
 from parallelx.verify.record import main_output, replaced
-from parallelx.verify.tensor_file import StoredTensor, TensorFile
+from parallelx.verify.tensor_file import TensorFile
 from parallelx.verify.tolerance import Tolerance, verdict_on
 
 # The piece's number, the module's name, and which of its calls.
@@ -79,7 +79,7 @@ class ModuleReplay:
     def _exchange(self, key: _Key, own: torch.Tensor, boundary: Boundary, mask: Any) -> torch.Tensor | None:
         if boundary.output is None or (values := boundary.output()).shape != own.shape:
             return None
-        self.outputs[key] = _Replayed(self._kept(own), boundary.output, _positions(mask, own))
+        self.outputs[key] = _Replayed(self.file.keep(own), boundary.output, _positions(mask, own))
         ours = own.clone()
         ours.data.copy_(values)
         if ours.requires_grad and (read := boundary.gradient):
@@ -87,14 +87,11 @@ class ModuleReplay:
             def exchange_gradient(gradient: torch.Tensor | None) -> torch.Tensor | None:
                 if gradient is None or gradient.is_sparse:
                     return None
-                self.gradients[key] = _Replayed(self._kept(gradient), read)
+                self.gradients[key] = _Replayed(self.file.keep(gradient), read)
                 return read().to(gradient)
 
             ours.register_hook(exchange_gradient)
         return ours
-
-    def _kept(self, tensor: torch.Tensor) -> Reader:
-        return StoredTensor(self.file, self.file.append(tensor))
 
 
 @dataclass
@@ -126,13 +123,13 @@ def judge_modules(
                 # The plain model overflows here too, or has been handed our NaN, which failed where it arose.
                 continue
             earlier = distances.get(name)
-            if earlier is None or (earlier.passed and not distance.error / distance.limit <= _share(earlier)):
+            if earlier is None or (earlier.passed and distance.share > earlier.share):
                 distances[name] = distance
             if not distance.passed and wrong is None:
                 wrong = name, explain(ours, expected, bias=None if backward else truth.biases.get(name), ranks=ranks)
     if not distances:
         return None
-    name, likeness = wrong or (max(distances, key=lambda name: _share(distances[name])), None)
+    name, likeness = wrong or (max(distances, key=lambda name: distances[name].share), None)
     shown, resolution = distances[name], max(distance.resolution for distance in distances.values())
     check = verdict_on("modules", shown.error, shown.limit, name or "the model's output")
     if wrong:
@@ -142,10 +139,6 @@ def judge_modules(
         check.detail = f"{len(distances)} modules, each on its own input"
         check.decided = resolution <= tolerance.too_noisy
     return ModuleVerdict(check, [LayerError(name, d.error, d.limit) for name, d in distances.items()], resolution)
-
-
-def _share(distance: Distance) -> float:
-    return distance.error / distance.limit
 
 
 def _by_width(pairs: list[tuple[_Replayed, _Replayed]]) -> Iterator[list[torch.Tensor]]:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 
 from parallelx.checkpoint.files import flush_to_disk
 from parallelx.utils import progress
+from parallelx.verify.compact import PackedTensor
 from parallelx.verify.tensor_file import Stored, StoredTensor, TensorFile
 
 _FINGERPRINT = 64
@@ -25,6 +26,7 @@ class Observation:
     values: dict[str, Any] = field(default_factory=dict)
     fingerprints: dict[str, Any] = field(default_factory=dict)
     stored: dict[str, Stored] = field(default_factory=dict)
+    packed: dict[str, PackedTensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._file = TensorFile(self.folder / "tensors") if self.folder else None
@@ -39,6 +41,19 @@ class Observation:
         """Keep a tensor that is not compared between ranks."""
         if self._file:
             self.stored[name] = self._file.append(tensor)
+
+    def record_packed(self, name: str, tensor: torch.Tensor, *, is_fine: bool) -> None:
+        """Record a tensor in fewer bytes, which only `readers` gives back."""
+        packed = PackedTensor.write(self._file, tensor, is_fine=is_fine) if self._file else None
+        self.record(name, tensor, store=packed is None)
+        self.packed |= {name: packed} if packed else {}
+
+    def store_rows(self, name: str, tensor: torch.Tensor, *, first: int, total: int) -> None:
+        """Keep some rows of a tensor that has `total`. The first of them must come first."""
+        if self._file:
+            if not first:
+                self.stored[name] = self._file.reserve((total, *tensor.shape[1:]), tensor.dtype)
+            self._file.write_rows(self.stored[name], first, tensor)
 
     def record_all(self, prefix: str, tensors: Iterable[tuple[str, torch.Tensor]], *, store: bool = True) -> None:
         for name, tensor in tensors:
@@ -57,17 +72,20 @@ class Observation:
         return name in self.stored
 
     def __getitem__(self, name: str) -> torch.Tensor:
+        return self.reader(name)()
+
+    def reader(self, name: str) -> StoredTensor:
         assert self._file is not None
-        return self._file.read(self.stored[name])
+        return StoredTensor(self._file, self.stored[name])
 
     def names(self, prefix: str) -> list[str]:
         """What was recorded under `prefix`, without it."""
         return [name.removeprefix(f"{prefix}.") for name in self.stored if name.startswith(f"{prefix}.")]
 
-    def readers(self, prefix: str) -> dict[str, StoredTensor]:
+    def readers(self, prefix: str) -> dict[str, Callable[[], torch.Tensor]]:
         """The tensors under `prefix`, each to be read when it is needed."""
-        file = self._file
-        return {name: StoredTensor(file, self.stored[f"{prefix}.{name}"]) for name in self.names(prefix) if file}
+        found = {name: self.reader(name) for name in self.stored if name.startswith(f"{prefix}.")} | self.packed
+        return {name.removeprefix(f"{prefix}."): read for name, read in found.items() if name.startswith(f"{prefix}.")}
 
 
 def _fingerprint(tensor: torch.Tensor) -> torch.Tensor:

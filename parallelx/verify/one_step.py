@@ -9,8 +9,8 @@ from parallelx.verify.compare import Evidence
 from parallelx.verify.coverage import coverage_notes, unread_parameters
 from parallelx.verify.observation import Observation
 from parallelx.verify.outputs import FORWARD, check_outputs, record_outputs
-from parallelx.verify.pieces import rows_of
 from parallelx.verify.replay import Replayable, Replayer
+from parallelx.verify.row_parts import count_rows
 from parallelx.verify.steps import replay_step_by_module
 from parallelx.verify.tolerance import keeping_failures, worst_of
 from parallelx.verify.training import LOSS, NORM, judge_step, stretch_of, with_backward
@@ -31,7 +31,7 @@ def judge_one_step(
 
     def observe(plain: Replayable, observation: Observation) -> None:
         with torch.no_grad(), unread_parameters(plain.model) as names:
-            record_outputs(observation, plain.call(batch), len(rows_of(batch)))
+            record_outputs(observation, plain.call(batch), count_rows(batch))
         unread.append(names)
 
     evidence = Evidence(ours, ours, ours, ours, dtype, lambda: replayer.plain(False), replayer)

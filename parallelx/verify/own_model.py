@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from parallelx.errors import UserError, first_line
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.models.structure import aliases, assign, owner
 from parallelx.planning.sketch import without_cache
-from parallelx.verify.models import load_parameters, nudge_all, placed, take_gradients
+from parallelx.verify.models import copied_weights, load_parameters, nudge_all, placed, take_gradients
+from parallelx.verify.row_parts import RowParts
 
 Readers = Mapping[str, Callable[[], torch.Tensor]]
 # The loss of a whole batch, from the model's output and the batch.
@@ -65,6 +66,7 @@ class OwnPlainModel:
     whole_loss: WholeLoss
     is_training: bool
     jitter: float = 0.0
+    parts: RowParts = field(default_factory=RowParts)
 
     def __post_init__(self) -> None:
         self.model.to(self.device)
@@ -79,8 +81,8 @@ class OwnPlainModel:
         load_parameters(self.model, weights)
         nudge_all(self.model, self.jitter)
 
-    def weight_readers(self) -> dict[str, Callable[[], torch.Tensor]]:
-        return {name: weight.detach().cpu for name, weight in self.model.named_parameters()}
+    def first_weights(self, dtype: torch.dtype) -> dict[str, Callable[[], torch.Tensor]]:
+        return copied_weights(self.model, dtype)
 
     def take_gradients(self, scale: float) -> Mapping[str, torch.Tensor]:
         return take_gradients(self.model, scale)

@@ -1,6 +1,7 @@
 """Joins the ranks' recordings into pieces: each is what the whole model did on one micro-batch."""
 
 import collections
+import functools
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from parallelx.models.structure import ancestors
 from parallelx.utils.trees import tensors
 from parallelx.verify.record import ModelCall, Recording, Value, call_counts
 from parallelx.verify.routing import Choices
+from parallelx.verify.row_parts import RowParts, rows_of, take_rows
 from parallelx.verify.tensor_file import StoredTensor, raw_bytes
 
 Reader = Callable[[], torch.Tensor]
@@ -46,10 +48,39 @@ class Piece:
         start = min(starts, key=lambda start: start in taken, default=None)
         return None if start is None else slice(start, start + len(own))
 
+    def divided(self, parts: RowParts) -> list["Piece"]:
+        """The same as pieces of fewer rows. A value that does not run along rows and positions is left out."""
+        leading = rows_of(self.inputs).shape[:2]
+        if not parts.size or parts.size >= leading[0]:
+            return [self]
 
-def rows_of(inputs: dict[str, Any]) -> torch.Tensor:
-    """The input by which a batch's rows are told apart."""
-    return inputs["input_ids"] if inputs.get("input_ids") is not None else tensors(inputs)[0]
+        def of_rows(read: Reader | None, rows: slice) -> Reader | None:
+            if not isinstance(read, StoredTensor) or read.stored.shape[0] == 1:
+                return read
+            return functools.partial(read.rows, rows) if read.stored.shape[:2] == leading else None
+
+        def part(rows: slice) -> "Piece":
+            piece = Piece(take_rows(self.inputs, rows), classes=self.classes)
+            for name, calls in self.modules.items():
+                piece.modules[name] = [
+                    Boundary(call.time, of_rows(call.output, rows), of_rows(call.gradient, rows)) for call in calls
+                ]
+            for name, made in self.choices.items():
+                piece.choices[name] = [each[_scaled(rows, len(each) // leading[0])] for each in made]
+            for key, read in self.seeds.items():
+                share = parts.share(piece.inputs, self.inputs) if key[0] == "loss" else None
+                piece.seeds[key] = of_rows(read, rows) if share is None else read and times(read, share)
+            return piece
+
+        return [part(rows) for rows in parts.spans(leading[0])]
+
+
+def times(read: Reader, factor: float) -> Reader:
+    return lambda: read() * factor
+
+
+def _scaled(rows: slice, factor: int) -> slice:
+    return slice(rows.start * factor, rows.stop * factor)
 
 
 def join_recordings(recordings: list[Recording]) -> dict[str, list[Piece]]:

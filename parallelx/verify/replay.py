@@ -11,9 +11,10 @@ import torch
 
 from parallelx.result import Check
 from parallelx.verify.modules import ModuleReplay
-from parallelx.verify.pieces import Piece, Reader, rows_of, spans_of
+from parallelx.verify.pieces import Piece, Reader, spans_of
 from parallelx.verify.relu_flips import ReluFlips
 from parallelx.verify.routing import Follower, check_routing
+from parallelx.verify.row_parts import RowParts, count_rows
 from parallelx.verify.tensor_file import TensorFile
 from parallelx.verify.tolerance import Tolerance
 
@@ -24,13 +25,15 @@ class Replayable(Protocol):
     """The plain model at one dtype."""
 
     model: Any
+    parts: RowParts
 
     def set_training(self, training: bool) -> None: ...
 
     def load(self, weights: Mapping[str, Reader]) -> None:
         """Take these values for its parameters."""
 
-    def weight_readers(self) -> dict[str, Reader]: ...
+    def first_weights(self, dtype: torch.dtype) -> dict[str, Reader]:
+        """Its parameters as it was built with them. `load` does not change what the readers give."""
 
     def take_gradients(self, scale: float) -> Mapping[str, torch.Tensor]:
         """The parameters' gradients over `scale`. The model is left without any."""
@@ -39,7 +42,7 @@ class Replayable(Protocol):
         """The model's output, with gradients if they are enabled."""
 
     def loss(self, batch: dict[str, Any]) -> torch.Tensor:
-        """The loss of a whole batch."""
+        """The loss of these rows."""
 
 
 Plain = TypeVar("Plain", bound=Replayable)
@@ -92,7 +95,7 @@ class Replayer(Generic[Plain]):
         followers, results = (Follower(), Follower()), []
         for is_truth, follower in zip((True, False), followers, strict=True):
             plain = self.plain(is_truth, weights)
-            with follower.following(plain.model, choices, len(rows_of(batch))), self._flipping(is_truth):
+            with follower.following(plain.model, choices, count_rows(batch), plain.parts), self._flipping(is_truth):
                 results.append(work(plain))
             del plain
         self._note_routing(followers, stretch)
@@ -121,7 +124,7 @@ class Replayer(Generic[Plain]):
                 replay = ModuleReplay(TensorFile(self.folder / f"modules-{int(is_truth)}"), unmatched)
                 contexts = [
                     (piece, _substituting(replay, follower, plain.model, number, piece, may_run_on))
-                    for number, piece in enumerate(pieces)
+                    for number, piece in enumerate(part for piece in pieces for part in piece.divided(plain.parts))
                 ]
                 with self._flipping(is_truth):
                     runs.append((replay, work(plain, contexts)))
@@ -167,7 +170,7 @@ def _substituting(
     replay: ModuleReplay, follower: Follower, model: Any, number: int, piece: Piece, may_run_on: bool
 ) -> Iterator[None]:
     with (
-        follower.following(model, [(slice(0, 1), piece.choices)], 1),
+        follower.following(model, [(slice(0, 1), piece.choices)], 1, RowParts()),
         replay.substituting(model, number, piece, may_run_on=may_run_on),
     ):
         yield

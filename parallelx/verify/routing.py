@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from parallelx.models.structure import ancestors
 from parallelx.result import Check
 from parallelx.utils.hooks import WatchingHook
+from parallelx.verify.row_parts import RowParts
 from parallelx.verify.tolerance import Tolerance
 
 # The indices that each routing module chose, in the order it did. An empty tensor stands for an unknown choice.
@@ -85,17 +86,26 @@ class Follower:
         # For each choice: the module, the scores, and by how much each token's choice falls short of the best.
         self.seen: list[tuple[str, torch.Tensor, torch.Tensor]] = []
 
-    def following(self, model: nn.Module, pieces: list[tuple[slice, Choices]], rows: int) -> Any:
-        """A context in which `model` runs `rows` rows, of which each of `pieces` has the choices for some."""
+    def following(self, model: nn.Module, pieces: list[tuple[slice, Choices]], rows: int, parts: RowParts) -> Any:
+        """A context in which `model` runs `rows` rows in `parts`. Each of `pieces` has the choices for some rows."""
         counts: collections.Counter[str] = collections.Counter()
+        counted, everything = None, slice(0, rows)
 
         def follow(name: str, scores: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
-            number, chosen, each = counts[name], own.clone(), len(own) // rows
+            nonlocal counted
+            if (running := parts.current or everything) is not counted:
+                counted = running
+                counts.clear()
+            number, chosen = counts[name], own.clone()
             counts[name] += 1
-            for span, choices in pieces if len(own) % rows == 0 else ():
-                part, ours = chosen[span.start * each : span.stop * each], choices.get(name, [])[number : number + 1]
-                if ours and ours[0].shape == part.shape and ours[0].max() < scores.shape[-1]:
-                    part.copy_(ours[0])
+            each, odd = divmod(len(own), running.stop - running.start)
+            for span, choices in () if odd else pieces:
+                first, last = max(span.start, running.start), min(span.stop, running.stop)
+                for ours in choices.get(name, [])[number : number + 1] if first < last else ():
+                    fits = ours.shape == ((span.stop - span.start) * each, *own.shape[1:])
+                    if fits and ours.max() < scores.shape[-1]:
+                        made = ours[(first - span.start) * each : (last - span.start) * each]
+                        chosen[(first - running.start) * each : (last - running.start) * each] = made
             scores = scores.double().nan_to_num(0, 1e30, -1e30)
             best, taken = (scores.gather(-1, indices).sort(-1).values for indices in (own, chosen))
             self.seen.append((name, scores.flatten(0, -2).cpu(), (best - taken).abs().amax(-1).flatten().cpu()))

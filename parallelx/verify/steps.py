@@ -1,7 +1,6 @@
 """Replays one training step's forward and backward from our weights: whole, and module by module."""
 
 import contextlib
-import functools
 import math
 import statistics
 from collections.abc import Mapping
@@ -16,7 +15,7 @@ from parallelx.verify.coverage import without_gradient
 from parallelx.verify.distance import norm_of
 from parallelx.verify.gradients import GradientVerdict, judge_gradients
 from parallelx.verify.modules import ModuleVerdict, judge_modules
-from parallelx.verify.pieces import Piece, Reader
+from parallelx.verify.pieces import Piece, Reader, times
 from parallelx.verify.replay import Replayable, Replayer, Weights
 
 Gradients = Mapping[str, torch.Tensor]
@@ -43,29 +42,39 @@ class ModuleSteps:
 def replay_step(
     replayer: Replayer, stretch: str, batch: dict[str, Any], weights: Weights | None, loss_scale: float = 1.0
 ) -> tuple[PlainStep, PlainStep]:
-    """The truth's step and the noise's, each on the whole batch."""
+    """The truth's step and the noise's."""
 
     def work(plain: Replayable) -> PlainStep:
         plain.set_training(True)
-        loss = plain.loss(batch)
         scale = loss_scale
         while True:
-            (loss * scale).backward(retain_graph=scale > 1)
+            loss = _backward(plain, batch, scale)
             gradients = plain.take_gradients(scale)
             norm = math.hypot(*map(norm_of, gradients.values()))
             # Where the plain model overflows and we did not, a smaller scale still shows its rounding.
             if math.isfinite(norm) or scale <= 1:
-                return PlainStep(loss.item(), norm, gradients, without_gradient(plain.model, gradients))
+                return PlainStep(loss, norm, gradients, without_gradient(plain.model, gradients))
             scale /= 4
 
     return replayer.whole(work, stretch, batch, weights)
+
+
+def _backward(plain: Replayable, batch: dict[str, Any], scale: float) -> float:
+    """Add the gradients of `scale` times the batch's loss to the model's. Returns that loss."""
+    total = 0.0
+    for part in plain.parts.of(batch):
+        if share := plain.parts.share(part, batch):
+            loss = plain.loss(part)
+            (loss * (scale * share)).backward()
+            total += loss.item() * share
+    return total
 
 
 def overflows(replayer: Replayer, batch: dict[str, Any], weights: Weights | None, loss_scale: float) -> bool:
     """Whether the plain model's gradients overflow at the job's dtype with this scale."""
     plain = replayer.plain(False, weights)
     plain.set_training(True)
-    (plain.loss(batch) * loss_scale).backward()
+    _backward(plain, batch, loss_scale)
     return not all(gradient.isfinite().all() for gradient in plain.take_gradients(1.0).values())
 
 
@@ -101,7 +110,7 @@ def replay_step_by_module(
     if backward and (verdicts.forward is None or verdicts.forward.check.passed):
         verdicts.backward = judge_modules(truth, noise_run, tolerance, ranks, backward=True)
         scale = _scale_of(seeds, true_gradients, ours)
-        scaled = {name: functools.partial(_times, read, scale) for name, read in ours.items()}
+        scaled = {name: times(read, scale) for name, read in ours.items()}
         # The plain model may overflow at our scale; the whole replay has then judged the gradients at a lower one.
         with contextlib.suppress(Unsupported):
             verdicts.parameters = judge_gradients(scaled, true_gradients, noisy_gradients, tolerance, ranks)
@@ -118,10 +127,6 @@ def _scale_of(
         return sum(float(read().sum()) for name, read in reads if name == "loss")
     sizes = ((norm_of(replayed[name]), norm_of(read())) for name, read in ours.items() if name in replayed)
     return statistics.median([there / here for there, here in sizes if there and here] or [1.0])
-
-
-def _times(read: Reader, scale: float) -> torch.Tensor:
-    return read() * scale
 
 
 def replay_forward_by_module(replayer: Replayer, stretch: str, *, training: bool = False) -> ModuleVerdict | None:

@@ -68,7 +68,7 @@ class Streamer:
             if is_small or tensor.untyped_storage().data_ptr() in resident:
                 # A parameter's own values are dropped when its block returns.
                 return tensor.detach(), None
-            return StoredTensor(file, file.append(tensor)), tensor.device
+            return file.keep(tensor), tensor.device
 
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda kept: kept[0]().to(kept[1]) if kept[1] else kept[0]):
             yield
@@ -106,7 +106,7 @@ class SpooledGradients(Mapping[str, torch.Tensor]):
         self.parts: dict[str, list[StoredTensor]] = {}
 
     def add(self, name: str, gradient: torch.Tensor) -> None:
-        self.parts.setdefault(name, []).append(StoredTensor(self._file, self._file.append(gradient)))
+        self.parts.setdefault(name, []).append(self._file.keep(gradient))
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return functools.reduce(torch.Tensor.add_, (read() for read in self.parts[name])).div_(self.scale)

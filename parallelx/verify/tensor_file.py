@@ -1,11 +1,14 @@
 """Tensors appended to one file as raw bytes, so that recording thousands of small ones is cheap."""
 
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy
 import torch
+
+_MOST_VALUES = 2**24
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,9 @@ class Stored:
     offset: int
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+    def offset_of(self, row: int) -> int:
+        return self.offset + row * math.prod(self.shape[1:]) * self.dtype.itemsize
 
 
 @dataclass
@@ -37,6 +43,21 @@ class TensorFile:
         with self.path.open("ab" if self.size else "wb") as file:
             self.size += file.write(raw_bytes(tensor).data)
         return stored
+
+    def reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> Stored:
+        """Make room for a tensor that `write_rows` fills."""
+        stored = Stored(self.append(torch.empty(0)).offset, shape, dtype)
+        self.size += math.prod(shape) * dtype.itemsize
+        os.truncate(self.path, self.size)
+        return stored
+
+    def write_rows(self, stored: Stored, first: int, rows: torch.Tensor) -> None:
+        with self.path.open("r+b") as file:
+            file.seek(stored.offset_of(first))
+            file.write(raw_bytes(rows).data)
+
+    def keep(self, tensor: torch.Tensor) -> "StoredTensor":
+        return StoredTensor(self, self.append(tensor))
 
     def read(self, stored: Stored) -> torch.Tensor:
         tensor = torch.empty(stored.shape, dtype=stored.dtype)
@@ -66,11 +87,16 @@ class StoredTensor:
     def __call__(self) -> torch.Tensor:
         return self.file.read(self.stored)
 
-    def part(self, start: int, stop: int) -> torch.Tensor:
-        """These of its elements, in row-major order."""
-        stored, count = self.stored, math.prod(self.stored.shape)
-        length = max(0, min(stop, count) - start)
-        return self.file.read(Stored(stored.offset + start * stored.dtype.itemsize, (length,), stored.dtype))
+    def spans(self) -> list[slice]:
+        """Parts of its first dim that are small enough to be read at once."""
+        rows, *rest = self.stored.shape
+        size = max(1, _MOST_VALUES // max(1, math.prod(rest)))
+        return [slice(start, start + size) for start in range(0, max(1, rows), size)]
+
+    def rows(self, span: slice) -> torch.Tensor:
+        """Read only this part of its first dim."""
+        stored, (start, stop, _) = self.stored, span.indices(self.stored.shape[0])
+        return self.file.read(Stored(stored.offset_of(start), (stop - start, *stored.shape[1:]), stored.dtype))
 
 
 def raw_bytes(tensor: torch.Tensor) -> numpy.ndarray:

@@ -6,8 +6,6 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
-
 from parallelx.errors import Unsupported
 from parallelx.result import Check
 from parallelx.utils import progress
@@ -16,9 +14,9 @@ from parallelx.verify.gradients import GradientVerdict, judge_gradients
 from parallelx.verify.history import History
 from parallelx.verify.pieces import Reader
 from parallelx.verify.steps import ModuleSteps, overflows, replay_step, replay_step_by_module
-from parallelx.verify.tensor_file import StoredTensor
 from parallelx.verify.tolerance import verdict_on, worst_of
-from parallelx.verify.updates import STEP_LIMIT, AdamW, OptimizerState, Update, judge_updates, sample_of
+from parallelx.verify.trajectory import Trajectory
+from parallelx.verify.updates import STEP_LIMIT, AdamW
 
 LOSS, NORM = "loss", "gradient norm"
 # A reported norm against that of the gradients themselves. One long float32 sum is off by 1e-4.
@@ -27,7 +25,6 @@ _OWN_NORM_LIMIT = 2e-3
 _ROOM_FOR_DRIFT = 100
 # A rank's part of a batch may have larger gradients than the whole, and so overflow sooner.
 _ROOM_FOR_OVERFLOW = 16
-_ELEMENTS_AT_ONCE = 2**18
 
 
 def stretch_of(step: int) -> str:
@@ -88,30 +85,36 @@ class TrainingJudge:
     def __init__(
         self, evidence: Evidence, history: History, batches: list[dict[str, Any]], settings: AdamW, loss_scale: float
     ) -> None:
-        self._evidence, self._history, self._batches, self._settings = evidence, history, batches, settings
+        self._evidence, self._history, self._batches = evidence, history, batches
         self._steps, self._loss_scale = history.schedule.steps, loss_scale
         self._numbers = {
             step: {name: evidence.ours.values[name][at] for name in (NORM, LOSS)} for at, step in enumerate(self._steps)
         }
-        # For each replayed step, the parameters to which the reference gives a gradient.
-        self._trained: dict[int, set[str]] = {}
+        norms = {step: None if self._is_skipped(step) else self._numbers[step][NORM] for step in self._steps}
+        self.trajectory = Trajectory(history, evidence.replayer, settings, norms)
         self._noise = 0.0
         self.modules = ModuleSteps()
-        self.final_state = OptimizerState()
 
     def checks(self) -> list[Check]:
         """`gradients`, `gradient norm`, `loss` and `weights`. The replays stop at the first step that is wrong."""
-        found: dict[str, list[Check]] = {"gradients": [], NORM: [], LOSS: []}
-        trouble = None
+        stepwise, trouble = [], None
         try:
-            for check in self._step_checks():
-                found[check.name].append(check)
+            for step in self._history.schedule.replayed:
+                stepwise += [(step, check) for check in self._step_checks(step)]
+                if step in self._history.schedule.rebuilt and all(check.passed for _, check in stepwise):
+                    stepwise += [(step, check) for check in self.trajectory.check_whole(step)]
+                if not all(check.passed for _, check in stepwise):
+                    break
         except Unsupported as error:
             trouble = error
-        found[NORM] += self._own_norms()
-        for check in self._free_run():
+        self._evidence.note_resolution("updates", STEP_LIMIT)
+        sampled, last = self.trajectory.check_samples()
+        # After a wrong update, weights that were rebuilt are not ours.
+        kept = [check for step, check in stepwise if step <= last or step - 1 not in self._history.schedule.rebuilt]
+        found: dict[str, list[Check]] = {"gradients": [], NORM: [], LOSS: [], "weights": [sampled]}
+        for check in [*kept, *self._own_norms(), *self._free_run()]:
             found[check.name].append(check)
-        checks = [*(_over_steps(each) for each in found.values() if each), self._updates()]
+        checks = [_over_steps(each) for each in found.values() if each]
         # Our own NaN makes the replays that follow it overflow, and must not pass for the plain model's.
         if trouble and all(check.passed for check in checks):
             raise trouble
@@ -119,30 +122,25 @@ class TrainingJudge:
             raise Unsupported("Every step overflowed in float16, in the plain model too; try dtype=bfloat16.")
         return checks
 
-    def _step_checks(self) -> Iterator[Check]:
-        evidence, history = self._evidence, self._history
-        for step in history.schedule.replayed:
-            progress.report()
-            batch, weights = self._batches[step - 1], history.weights(step - 1)
-            scale = self._loss_scale / 2 ** sum(map(self._is_skipped, range(self._steps[0], step)))
-            if self._is_skipped(step):
-                is_due = overflows(evidence.replayer, batch, weights, scale * _ROOM_FOR_OVERFLOW)
-                detail = None if is_due else "it overflowed, and the plain model's is far from doing so"
-                yield Check(NORM, is_due, None, None, None if is_due else f"step {step}", detail)
-                continue
-            ours = history.gradients(step)
-            checks, self._trained[step], noise = judge_step(
-                evidence, step, batch, ours, self._numbers[step], weights, scale
-            )
-            self._noise = max(self._noise, noise)
-            if step == self._steps[0]:
-                self.modules = replay_step_by_module(evidence.replayer, stretch_of(step), ours, weights)
-                checks[0] = with_backward(evidence, checks[0], self.modules)
-            if not checks[0].passed:
-                checks[0].detail = f"in step {step}, {checks[0].detail}"
-            yield from checks
-            if not all(check.passed for check in checks):
-                return
+    def _step_checks(self, step: int) -> list[Check]:
+        progress.report()
+        evidence, batch, weights = self._evidence, self._batches[step - 1], self.trajectory.after(step - 1)
+        scale = self._loss_scale / 2 ** sum(map(self._is_skipped, range(self._steps[0], step)))
+        if self._is_skipped(step):
+            is_due = overflows(evidence.replayer, batch, weights, scale * _ROOM_FOR_OVERFLOW)
+            detail = None if is_due else "it overflowed, and the plain model's is far from doing so"
+            return [Check(NORM, is_due, None, None, None if is_due else f"step {step}", detail)]
+        ours = self._history.gradients(step)
+        checks, self.trajectory.trained[step], noise = judge_step(
+            evidence, step, batch, ours, self._numbers[step], weights, scale
+        )
+        self._noise = max(self._noise, noise)
+        if step == self._steps[0]:
+            self.modules = replay_step_by_module(evidence.replayer, stretch_of(step), ours, weights)
+            checks[0] = with_backward(evidence, checks[0], self.modules)
+        if not checks[0].passed:
+            checks[0].detail = f"in step {step}, {checks[0].detail}"
+        return checks
 
     def _is_skipped(self, step: int) -> bool:
         return self._loss_scale > 1 and not math.isfinite(self._numbers[step][NORM])
@@ -180,62 +178,6 @@ class TrainingJudge:
                 f"Of {len(self._steps)} steps, these were replayed: {_ranges(schedule.replayed)}. Every update was. "
                 f"In the other steps {rest or 'two honest runs differ too much for the loss to decide anything'}."
             )
-
-    def _first_weights(self) -> dict[str, Reader]:
-        """The plain model's own, unless the run was resumed."""
-        if ours := self._history.weights(self._steps[0] - 1):
-            return dict(ours.readers)
-        return self._evidence.replayer.plain(True).weight_readers()
-
-    def _updates(self) -> Check:
-        """Every step on a sample of each parameter; then the first steps on all of the larger ones."""
-        history, size = self._history, self._history.schedule.sample_size
-        first = self._first_weights()
-        self._evidence.note_resolution("updates", STEP_LIMIT)
-        samples = {name: sample_of(read(), size) for name, read in first.items()}
-
-        def sampled() -> Iterator[Update]:
-            for step in self._steps:
-                yield self._update(step, history.sampled_gradients(step), history.sampled_weights(step), samples)
-
-        check, self.final_state = judge_updates(samples, sampled, self._settings, history.first_optimizer())
-        whole = list(itertools.takewhile(lambda step: history.has_weights(step) and step <= 3, self._steps))
-        large = [name for name in first if len(samples[name]) == size] if self._steps[0] == 1 else []
-        for name in large if check.passed else ():
-            progress.report()
-            check = worst_of([check, *self._whole_updates(name, first[name]().reshape(-1), whole)])
-            if not check.passed:
-                break
-        return check
-
-    def _whole_updates(self, name: str, first: torch.Tensor, steps: list[int]) -> Iterator[Check]:
-        stored = [(step, self._history.gradients(step), self._history.stored_weights(step)) for step in steps]
-        for start in range(0, len(first), _ELEMENTS_AT_ONCE):
-            before = {name: first[start : start + _ELEMENTS_AT_ONCE]}
-            updates = [
-                self._update(step, _part(gradients, name, start), _part(weights, name, start), before)
-                for step, gradients, weights in stored
-            ]
-            yield judge_updates(before, updates.__iter__, self._settings, OptimizerState())[0]
-
-    def _update(
-        self,
-        step: int,
-        gradients: dict[str, torch.Tensor],
-        after: dict[str, torch.Tensor],
-        like: dict[str, torch.Tensor],
-    ) -> Update:
-        """torch decays a parameter whose gradient is zero, and not one that has none. The reference decides which."""
-        if (trained := self._trained.get(step)) is not None:
-            gradients = {
-                name: gradients[name] if name in gradients else torch.zeros_like(like[name])
-                for name in trained & like.keys()
-            }
-        return Update(step, gradients, self._numbers[step][NORM], after, self._is_skipped(step))
-
-
-def _part(stored: Mapping[str, StoredTensor], name: str, start: int) -> dict[str, torch.Tensor]:
-    return {name: stored[name].part(start, start + _ELEMENTS_AT_ONCE)} if name in stored else {}
 
 
 def _over_steps(checks: list[Check]) -> Check:

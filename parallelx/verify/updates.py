@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 import torch
 
 from parallelx.result import Check
+from parallelx.verify.compact import RUN, checksums, runs_of
 from parallelx.verify.tolerance import FLOAT32_EPSILON, verdict_on
 
 Tensors = Mapping[str, torch.Tensor]
@@ -33,6 +34,13 @@ class AdamW:
     weight_decay: float
     eps: float
     clip: float | None = None
+
+    def optimizer(self, parameters: Iterable[torch.Tensor]) -> torch.optim.AdamW:
+        return torch.optim.AdamW(parameters, self.lr, eps=self.eps, weight_decay=self.weight_decay, fused=True)
+
+    def clipping(self, norm: float) -> float:
+        """What gradients of this norm are multiplied by."""
+        return min(1.0, self.clip / (norm + 1e-6)) if self.clip else 1.0
 
 
 @dataclass
@@ -68,11 +76,11 @@ def _spread(count: int, size: int) -> torch.Tensor:
 
 def judge_updates(
     first: Tensors, updates: Callable[[], Iterable[Update]], settings: AdamW, state: OptimizerState
-) -> tuple[Check, OptimizerState]:
-    """Replay `updates` from the weights `first` and from `state`. Also returns the state after the last of them."""
+) -> tuple[Check, int, OptimizerState]:
+    """Replay `updates` from the weights `first` and from `state`. Also returns the step it got to, and the state."""
     check, step, final = _replay(first, updates(), settings, state)
     if check.passed:
-        return check, final
+        return check, step, final
     guesses = {
         "the weights were not decayed": dataclasses.replace(settings, weight_decay=0.0),
         "the gradients were not clipped": dataclasses.replace(settings, clip=None),
@@ -81,7 +89,25 @@ def judge_updates(
         other, other_step, _ = _replay(first, updates(), guess, state)
         if other.passed or other_step > step:
             check.detail = f"the update of step {step} is wrong; {words}"
-    return check, final
+    return check, step, final
+
+
+def judge_checksums(name: str, step: int, ours: torch.Tensor, rebuilt: torch.Tensor, step_error: float) -> Check:
+    """Our weight after `step`, known by its checksums, against the one that replaying all updates so far leads to.
+
+    `step_error` is how far one update may move an element from where it should be, apart from rounding.
+    """
+    expected, sizes = checksums(rebuilt), runs_of(rebuilt).norm(dim=1).double()
+    if ours.shape != expected.shape:
+        return Check("weights", False, None, None, name, "it has another shape")
+    # Errors in the elements of a run add up at random; the limits on them are the worst case for each.
+    limits = 3 * step * (sizes * _WEIGHT_ROUNDING + step_error * math.sqrt(RUN))
+    shares = ((ours - expected).abs() / limits).nan_to_num(math.inf, math.inf)
+    check = verdict_on("weights", float(shares.max()) * STEP_LIMIT, STEP_LIMIT, name)
+    if not check.passed:
+        first = int((shares > 1).nonzero()[0]) * RUN
+        check.detail = f"the update of step {step} is wrong, first among its elements {first} to {first + RUN - 1}"
+    return check
 
 
 def check_moments(saved: OptimizerState, replayed: OptimizerState) -> str | None:
@@ -103,9 +129,7 @@ def _replay(
     before = torch.cat([tensor.reshape(-1) for tensor in first.values()]).double()
     expected, lengths = before.clone(), torch.tensor(sizes)
     parameters = dict(zip(names, expected.split(sizes), strict=True))
-    optimizer = torch.optim.AdamW(
-        parameters.values(), settings.lr, eps=settings.eps, weight_decay=settings.weight_decay, fused=True
-    )
+    optimizer = settings.optimizer(parameters.values())
     for name in names & state.entries.keys():
         optimizer.state[parameters[name]] = {
             key: value.to(torch.float64 if key in MOMENTS else torch.float32, copy=True)
@@ -116,7 +140,7 @@ def _replay(
         step = update.step
         if odd := [n for n, size in zip(names, sizes, strict=True) if _count(update.after.get(n)) != size]:
             return Check("weights", False, None, None, odd[0], "it is missing or has another shape"), step, state
-        factor = min(1.0, settings.clip / (update.norm + 1e-6)) if settings.clip else 1.0
+        factor = settings.clipping(update.norm)
         for name, parameter in parameters.items():
             gradient = None if update.is_skipped else update.gradients.get(name)
             is_usable = gradient is not None and gradient.numel() == len(parameter)

@@ -4,6 +4,8 @@ import torch
 
 from benchmarks.planted.tools import after_step, is_16_bit, on_output, on_weight_gradient, scale_gradients, steps_taken
 from parallelx.backends.torch import TorchEngine
+from parallelx.verify.history import Schedule
+from parallelx.verify.updates import sample_of
 
 
 def one_head_lost_in_layer_15(model):
@@ -60,3 +62,18 @@ def vision_tower_off(model):
 def audio_tower_off(model):
     tower = next(module for name, module in model.named_modules() if name.endswith("audio_tower"))
     on_output([each for each in tower.modules() if isinstance(each, torch.nn.Linear)][3], lambda output: output * 1.01)
+
+
+def one_element_moved_too_far(model):
+    """Not one that the sample of each update has."""
+    weight = model.lm_head.weight.data.view(-1)
+    sampled = set(sample_of(torch.arange(len(weight)), Schedule.of(range(1, 4), 1, 0).sample_size).tolist())
+    at = next(at for at in range(1000, len(weight)) if at not in sampled)
+    after_step(lambda _: weight[at].add_(1e-4))
+
+
+def last_row_of_one_mlp_large(model):
+    def hook(_module, _inputs, output):
+        return torch.cat([output[:-1], output[-1:] * 1.2]) if output.dtype.itemsize == 2 else output
+
+    model.model.layers[1].mlp.register_forward_hook(hook)

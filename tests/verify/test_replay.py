@@ -156,3 +156,43 @@ def test_training_is_replayed_one_block_at_a_time(tiny, dtype):
     assert any("one block at a time" in note for note in result.notes)
     assert not any("twin" in note for note in result.notes)
     assert check(result, "weights").passed
+
+
+@pytest.mark.parametrize("dtype", ["float32", slow("bfloat16")])
+def test_the_first_updates_are_checked_on_every_element(tiny, dtype):
+    result = tiny(f"@llama {SMALL} task=train dtype={dtype} {OWN}.one_element_moved_too_far")
+    assert failed_checks(result)["weights"] == "lm_head.weight"
+    assert "step 1 is wrong, first among its elements 768 to 1023" in result.reason
+
+
+MANY_ROWS = f"{SMALL} task.batch_size=32 task.seq_len=32 reference_memory_gb=0.03"
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "@llama task=train dtype=bfloat16 parallel=dp2",
+        slow("@mixtral task=train dtype=float16 parallel=tp2"),
+        slow("@mixtral task=forward dtype=bfloat16 parallel=pp2"),
+        slow("t5-small task=train parallel=tp2"),
+        slow("bert task=train dtype=bfloat16 parallel=pp2"),
+    ],
+)
+def test_a_large_batch_is_taken_in_parts(tiny, overrides):
+    result = passed(tiny(f"{overrides} {MANY_ROWS}"))
+    assert any("took it in parts" in note for note in result.notes)
+    assert not any("twin" in note for note in result.notes)
+
+
+@pytest.mark.slow
+def test_a_fault_in_the_last_part_of_a_batch_is_located(tiny):
+    result = tiny(f"@llama task=forward dtype=bfloat16 {MANY_ROWS} {OWN}.last_row_of_one_mlp_large")
+    assert any("took it in parts" in note for note in result.notes)
+    assert failed_checks(result)["logits"] == "model.layers.1.mlp"
+
+
+@pytest.mark.slow
+def test_a_loss_that_is_no_mean_is_not_taken_in_parts(tiny):
+    result = tiny(f"@mixtral task=train model.config.output_router_logits=true {MANY_ROWS}")
+    assert result.verdict == "error"
+    assert "raise reference_memory_gb" in result.reason

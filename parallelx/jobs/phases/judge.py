@@ -1,6 +1,6 @@
 """Phase 4: compare what the ranks observed with the reference, in a process that no patch or backend has touched."""
 
-import functools
+import dataclasses
 import shutil
 from typing import Any
 
@@ -90,7 +90,7 @@ def judge(trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankR
     judged.unlocated = [check.name for check in judged.checks if not check.passed and check.where in evidence.truth]
     folders = [job.scratch / "ours", *(each.folder for each in reference.observations.values() if each.folder)]
     judged.temporary_bytes = sum(path.stat().st_size for folder in folders for path in folder.rglob("*"))
-    judged.peak_bytes = max(reference.peak_bytes, memory.peak_bytes(torch.device(trial.reference_device)))
+    judged.peak_bytes = max(reference.peak_bytes, memory.peak_bytes(torch.device(trial.budget.device)))
     # The next trial needs the room.
     shutil.rmtree(job.scratch / "ours" / trial.label, ignore_errors=True)
     return judged
@@ -99,18 +99,15 @@ def judge(trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankR
 def _evidence(trial: Trial, job: Job, reference: Reference, reports: list[RankReport]) -> Evidence:
     variants, observations = reference.variants, reference.observations
     # Samples can be drawn again only on the kind of device that drew them.
-    sampling_device = job.device_type if job.config.task.sample else trial.reference_device
+    sampling = dataclasses.replace(trial.budget, device=job.device_type) if job.config.task.sample else trial.budget
     recordings = [report.recording for report in reports if report.recording]
-    build = functools.partial(plain_runner, job, streamed=trial.is_streamed)
     replayer = Replayer(
-        lambda is_truth: build(
-            variants.truth if is_truth else variants.noise_run, torch.device(trial.reference_device)
-        ),
+        lambda is_truth: plain_runner(job, variants.truth if is_truth else variants.noise_run, trial.budget),
         Tolerance.of(job.rounding),
         join_recordings(recordings),
         job.scratch / "ours" / trial.label,
         ranks=_axis_sizes(job),
-        keeps_models=not trial.is_streamed and (job.trains or job.parameters < _SMALL_MODEL),
+        keeps_models=not trial.budget.is_streamed and (job.trains or job.parameters < _SMALL_MODEL),
         flips_relus=job.trains and job.rounding == torch.float32,
     )
     evidence = Evidence(
@@ -119,7 +116,7 @@ def _evidence(trial: Trial, job: Job, reference: Reference, reports: list[RankRe
         truth=observations[variants.truth],
         noise_run=observations[variants.noise_run],
         dtype=job.rounding,
-        plain_runner=lambda: build(variants.plain, torch.device(sampling_device)),
+        plain_runner=lambda: plain_runner(job, variants.plain, sampling),
         replayer=replayer,
         coverage=Coverage(never_ran=reference.never_ran),
     )
@@ -136,7 +133,7 @@ def locate(trial: Trial, referenced: Referenced, traces: list[Sealed[list[Module
     configure_checking(job.config)
     variants, calls = referenced.reference.open().variants, []
     for variant in (variants.truth, variants.noise_run):
-        runner = plain_runner(job, variant, torch.device(trial.reference_device), streamed=trial.is_streamed)
+        runner = plain_runner(job, variant, trial.budget)
         with tracing(runner.model, lambda _: True, job.plan) as trace:
             task_of(job.config).retrace(
                 Run(job, runner, Observation(None), is_reference=True, reference_values=referenced.reference_values)

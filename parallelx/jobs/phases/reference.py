@@ -36,7 +36,7 @@ def observe_reference(trial: Trial, folder: Path) -> Referenced:
     configure_checking(job.config)
     dtype, notes = job.config.dtype, []
     plain = Variant(dtype)
-    variants = Variants(plain, plain, plain) if task_of(job.config).exact else Variants.of(dtype, trial.widest)
+    variants = Variants(plain, plain, plain) if task_of(job.config).exact else Variants.of(dtype, trial.budget.widest)
     reference = Reference(variants, {})
     try:
         _observe(job, reference, plain, trial, folder)
@@ -52,7 +52,7 @@ def observe_reference(trial: Trial, folder: Path) -> Referenced:
         if variant not in reference.observations:
             _observe(job, reference, variant, trial, folder)
     values = reference.observations[plain].values
-    reference.peak_bytes = memory.peak_bytes(torch.device(trial.reference_device))
+    reference.peak_bytes = memory.peak_bytes(torch.device(trial.budget.device))
     return Referenced(Sealed(reference), values, reference.has_relu_flips, notes, _needs_modules(job, reference))
 
 
@@ -64,7 +64,7 @@ def _needs_modules(job: Job, reference: Reference) -> bool:
     name = next((name for name in truth.stored if name.startswith("logits")), None)
     if job.is_coarse or name is None or noise_run.stored[name].shape != truth.stored[name].shape:
         return job.is_coarse
-    true, noisy = truth[name], noise_run[name]
+    true, noisy = (each.reader(name).rows(slice(0, 4)) for each in (truth, noise_run))
     with contextlib.suppress(Unsupported):
         return distance_between(noisy, true, noisy, Tolerance.of(job.rounding)).resolution > _SHARP_ENOUGH
     return False
@@ -74,7 +74,11 @@ def _observe(job: Job, reference: Reference, variant: Variant, trial: Trial, fol
     progress.report(f"running the plain model in {variant.dtype}")
     shutil.rmtree(folder / str(variant), ignore_errors=True)
     plain = reference.observations.get(reference.variants.plain)
-    runner = plain_runner(job, variant, torch.device(trial.reference_device), streamed=trial.is_streamed)
+    runner = plain_runner(job, variant, trial.budget)
+    if runner.parts.size and job.trains and variant == reference.variants.truth:
+        runner.set_training(True)
+        limit = Tolerance.of(torch.float32).limit(1e-6)
+        runner.parts.prove(lambda rows: float(runner.forward(rows, gather=True).loss), job.workload.batches[0], limit)
     run = Run(
         job,
         runner,
@@ -100,7 +104,8 @@ def _works(job: Job, reference: Reference, variant: Variant, trial: Trial, folde
     except (RuntimeError, ValueError, TypeError):
         return False
     observation = reference.observations[variant]
-    return not any(observation[name].isnan().any() for name in observation.stored)
+    outputs = [observation.reader(name) for name in observation.stored if not name.startswith(("grad.", "buffer."))]
+    return not any(each.rows(rows).isnan().any() for each in outputs for rows in each.spans())
 
 
 def time_plain(job: Job, reference_values: dict[str, Any] | None) -> Measurement:

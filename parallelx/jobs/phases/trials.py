@@ -9,8 +9,9 @@ from typing import Any
 from parallelx.jobs.components import backend_of, task_of
 from parallelx.jobs.handoff import Sealed, Trial
 from parallelx.jobs.job import Job
-from parallelx.jobs.phases.reference_budget import Budget, ReferenceMemory, refuse_if_disk_is_short
+from parallelx.jobs.phases.reference_budget import ReferenceMemory, refuse_if_disk_is_short
 from parallelx.jobs.resolve import unplanned_job
+from parallelx.jobs.verdict.budget import ReferenceBudget
 from parallelx.models.spec import ModelSpec
 
 
@@ -20,7 +21,7 @@ def trials_of(job: Job, meta_model: Any, notes: list[str]) -> list[Trial]:
     budget, is_exact = memory.budget(config.dtype), task_of(config).exact
     if budget is None and config.verify:
         raise memory.refusal()
-    trials = [_trial(job, budget or Budget("none", config.dtype))]
+    trials = [_trial(job, budget or ReferenceBudget("none", config.dtype))]
     trials[0].is_measured, trials[0].has_baseline = True, memory.fits_whole(job.device_type) and not is_exact
     if budget is None or not config.verify:
         return trials
@@ -32,13 +33,15 @@ def trials_of(job: Job, meta_model: Any, notes: list[str]) -> list[Trial]:
     if budget.is_streamed:
         reader = ", which parallelx's own reader took from the checkpoint" * job.model.pretrained
         notes.append(f"The whole reference does not fit in {budget.widest}, so it held one block at a time{reader}.")
+    if budget.rows_at_once:
+        notes.append(f"The reference has no room for the whole batch, so it took it in parts of {budget.rows_at_once}.")
     if budget.widest == config.dtype != "float64":
         notes.append(f"The plain model does not fit in a wider dtype, so rounding is judged in {budget.widest}.")
     for dtype in ["float32"] * job.is_coarse + ["float64"] * (job.trains and config.dtype != "float64"):
         if dtype == "float64" and not backend_of(config).has_float64:
             return trials + _trials_without_relu_flips(job)
         wider = memory.budget(dtype) if memory.ranks_fit(dtype) else None
-        on_twin = Budget(job.device_type, "float64")
+        on_twin = ReferenceBudget(job.device_type, "float64")
         trials.append(
             _trial(_in_dtype(job, dtype), wider) if wider else _trial(_twin(job, dtype), on_twin, "tiny twin, ")
         )
@@ -49,18 +52,17 @@ def _trials_without_relu_flips(job: Job) -> list[Trial]:
     """With this few values, hardly ever is one within rounding of a ReLU's kink. If one is, the next trial runs."""
     twins = [_twin(job, "float32", seed=(job.config.seed + number) % 2**32, seq_len=4) for number in (1, 2)]
     return [
-        _trial(twin, Budget(job.device_type, "float64"), f"small copy, seed {twin.config.seed}, ") for twin in twins
+        _trial(twin, ReferenceBudget(job.device_type, "float64"), f"small copy, seed {twin.config.seed}, ")
+        for twin in twins
     ]
 
 
-def _trial(job: Job, budget: Budget, label: str = "") -> Trial:
+def _trial(job: Job, budget: ReferenceBudget, label: str = "") -> Trial:
     return Trial(
         Sealed(job),
         _work(job),
         label + ("tf32" if job.uses_tf32 else job.config.dtype),
-        budget.widest,
-        budget.device,
-        budget.is_streamed,
+        budget,
         is_coarse=job.is_coarse and not task_of(job.config).exact,
     )
 

@@ -18,22 +18,29 @@ from parallelx.models.whole import whole_model
 from parallelx.planning.sketch import without_cache
 from parallelx.training.loss_scale import INITIAL_LOSS_SCALE
 from parallelx.verify.distance import norm_of
-from parallelx.verify.models import load_parameters, nudge_all, nudged, placed, take_gradients
+from parallelx.verify.models import copied_weights, load_parameters, nudge_all, nudged, placed, take_gradients
+from parallelx.verify.row_parts import RowParts
 from parallelx.verify.streaming import Streamer
 
 
 class PlainRunner:
     """With `jitter`, each weight is nudged by that share of itself, to show what rounding does."""
 
-    def __init__(self, job: Job, device: torch.device, *, jitter: float = 0.0) -> None:
+    def __init__(self, job: Job, device: torch.device, *, jitter: float = 0.0, rows_at_once: int | None = None) -> None:
         self._job, self._device, self._jitter = job, device, jitter
         self.model = self._build()
+        self.parts = RowParts(rows_at_once, self.model.can_generate() and not self.model.config.is_encoder_decoder)
         self._randomness = Randomness(self.model)
         self._randomness.switch(on=False)
         self._options = without_cache(self.model)
         if job.trains:
             self._optimizer = torch.optim.AdamW(self.model.parameters(), **job.adamw, fused=True)  # type: ignore[arg-type]
             self._scaler = torch.amp.GradScaler(device.type, INITIAL_LOSS_SCALE, enabled=job.autocast == torch.float16)
+
+    @property
+    def takes_steps(self) -> bool:
+        """Whether it can train by itself, beside replaying our steps."""
+        return not self.parts.size
 
     def own_rows(self, rows: int) -> slice:
         return slice(0, rows)
@@ -59,8 +66,8 @@ class PlainRunner:
         load_parameters(self.model, weights)
         nudge_all(self.model, self._jitter)
 
-    def weight_readers(self) -> dict[str, Callable[[], torch.Tensor]]:
-        return {name: weight.detach().cpu for name, weight in self.model.named_parameters()}
+    def first_weights(self, dtype: torch.dtype) -> dict[str, Callable[[], torch.Tensor]]:
+        return copied_weights(self.model, dtype)
 
     def take_gradients(self, scale: float) -> Mapping[str, torch.Tensor]:
         return take_gradients(self.model, scale)
@@ -110,12 +117,14 @@ class PlainRunner:
 class StreamedRunner(PlainRunner):
     """The same with one block's weights in memory at a time. It can replay a step, but takes none of its own."""
 
+    takes_steps = False
+
     def load(self, weights: Mapping[str, Callable[[], torch.Tensor]]) -> None:
         self._readers |= weights
         self._streamer.read_from(self._read)
 
-    def weight_readers(self) -> dict[str, Callable[[], torch.Tensor]]:
-        return dict(self._readers)
+    def first_weights(self, dtype: torch.dtype) -> dict[str, Callable[[], torch.Tensor]]:
+        return {name: functools.partial(_as_dtype, read, dtype) for name, read in self._readers.items()}
 
     def take_gradients(self, scale: float) -> Mapping[str, torch.Tensor]:
         return self._streamer.take_gradients(scale)
@@ -151,3 +160,7 @@ class StreamedRunner(PlainRunner):
         dtype = self._job.autocast
         with torch.autocast(self._device.type, dtype, dtype is not None, cache_enabled=False), self._streamer.running():
             yield
+
+
+def _as_dtype(read: Callable[[], torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+    return read().to(dtype)

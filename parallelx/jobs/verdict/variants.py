@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from parallelx.jobs.job import Job
+from parallelx.jobs.verdict.budget import ReferenceBudget
 from parallelx.jobs.verdict.plain import PlainRunner, StreamedRunner
 from parallelx.verify.observation import Observation
 from parallelx.verify.relu_flips import ReluFlips
@@ -57,10 +58,11 @@ class Reference:
     never_ran: list[str] = dataclasses.field(default_factory=list)
 
 
-def plain_runner(job: Job, variant: Variant, device: torch.device, *, streamed: bool = False) -> PlainRunner:
+def plain_runner(job: Job, variant: Variant, budget: ReferenceBudget) -> PlainRunner:
     in_dtype = dataclasses.replace(job, config=job.config.model_copy(update={"dtype": variant.dtype}))
-    kind = StreamedRunner if streamed else PlainRunner
-    return kind(in_dtype, device, jitter=torch.finfo(job.rounding).eps if variant.jittered else 0.0)
+    kind = StreamedRunner if budget.is_streamed else PlainRunner
+    jitter = torch.finfo(job.rounding).eps if variant.jittered else 0.0
+    return kind(in_dtype, torch.device(budget.device), jitter=jitter, rows_at_once=budget.rows_at_once)
 
 
 def relu_flips_for(job: Job, variants: Variants, variant: Variant) -> ReluFlips | contextlib.nullcontext:

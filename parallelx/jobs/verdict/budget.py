@@ -1,0 +1,18 @@
+"""How much of the model and of the batch the reference holds at once."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ReferenceBudget:
+    """How the plain model fits in memory: on which kind of device, and in which dtype at the widest."""
+
+    device: str
+    widest: str
+    # It holds one block's weights at a time.
+    is_streamed: bool = False
+    # None if it takes the batch whole.
+    rows_at_once: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.widest}-{self.device}-{'streamed' if self.is_streamed else 'whole'}-{self.rows_at_once or 'all'}"

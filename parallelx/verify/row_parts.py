@@ -1,0 +1,71 @@
+"""Takes a batch a few rows at a time, for a reference that has no room for the activations of all."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from parallelx.errors import UserError
+
+Inputs = dict[str, Any]
+
+
+@dataclass
+class RowParts:
+    """With `size` None, the batch is its own only part."""
+
+    size: int | None = None
+    # Whether the first label of each row is no target, because the model predicts the next token.
+    shifts_labels: bool = False
+    # The rows of the part that is running.
+    current: slice | None = None
+
+    def of(self, batch: Inputs) -> Iterator[Inputs]:
+        rows = count_rows(batch)
+        try:
+            for self.current in self.spans(rows):  # noqa: B020 (a routing replay reads it)
+                yield take_rows(batch, self.current) if self.size else batch
+        finally:
+            self.current = None
+
+    def spans(self, rows: int) -> list[slice]:
+        size = self.size or rows
+        return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
+
+    def share(self, part: Inputs, batch: Inputs) -> float:
+        """How much of a mean over the batch's targets is the part's."""
+        return self._targets(part) / max(1, self._targets(batch)) if self.size else 1.0
+
+    def prove(self, loss_of: Callable[[Inputs], float], batch: Inputs, limit: float) -> None:
+        """Refuse a loss that is no mean over the targets, such as one with a router's term. Two rows show it."""
+        pair = {name: value.clone() for name, value in take_rows(batch, slice(0, 2)).items()}
+        if pair["labels"].ndim == 2 and not pair["labels"].is_floating_point():
+            # Rows with equally many targets would hide a wrong count.
+            pair["labels"][0, 2 * pair["labels"].shape[1] // 3 :] = -100
+        rows = [take_rows(pair, slice(row, row + 1)) for row in range(2)]
+        summed = sum(share * loss_of(row) for row in rows if (share := self.share(row, pair)))
+        if abs(summed - (whole := loss_of(pair))) > limit * abs(whole):
+            raise UserError(
+                "The reference has no room for the whole batch, and this model's loss is no mean over its labels, so "
+                "the batch cannot be taken in parts. Lower task.batch_size, or raise reference_memory_gb."
+            )
+
+    def _targets(self, batch: Inputs) -> int:
+        labels = batch["labels"]
+        return int((labels[..., 1:] if self.shifts_labels else labels).ne(-100).sum())
+
+
+def rows_of(inputs: Mapping[str, Any]) -> torch.Tensor:
+    """The input by which a batch's rows are told apart."""
+    if inputs.get("input_ids") is not None:
+        return inputs["input_ids"]
+    return next(value for value in inputs.values() if isinstance(value, torch.Tensor))
+
+
+def count_rows(inputs: Mapping[str, Any]) -> int:
+    return len(rows_of(inputs))
+
+
+def take_rows(batch: Inputs, rows: slice) -> Inputs:
+    return {name: value[rows] if isinstance(value, torch.Tensor) else value for name, value in batch.items()}

@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+from parallelx.verify.compact import CHUNK, RUN, PackedTensor, checksums
+from parallelx.verify.tensor_file import TensorFile
+
+
+@pytest.mark.parametrize(("is_fine", "bytes_each", "error"), [(False, 2, 2**-10.99), (True, 3, 2**-17.9)])
+@pytest.mark.parametrize("size", [1e-12, 1.0, 1e9])
+def test_each_packed_value_keeps_its_own_precision(tmp_path, is_fine, bytes_each, error, size):
+    generator = torch.Generator().manual_seed(0)
+    shape = (3, CHUNK // 2 + 1)
+    tensor = (
+        size * 10 ** (-7 * torch.rand(shape, generator=generator)) * torch.randint(-1, 2, shape, generator=generator)
+    )
+    file = TensorFile(tmp_path / "file")
+    torch.testing.assert_close(PackedTensor.write(file, tensor, is_fine=is_fine)(), tensor, rtol=error, atol=0)
+    assert file.size == bytes_each * tensor.numel()
+
+
+@pytest.mark.parametrize("values", [[0.0, 0.0], [1.0, torch.nan], [1.0, -torch.inf]])
+def test_zeros_and_overflows_are_not_packed(tmp_path, values):
+    assert PackedTensor.write(TensorFile(tmp_path / "file"), torch.tensor(values), is_fine=True) is None
+
+
+@pytest.mark.parametrize("at", [0, CHUNK - 1, CHUNK + 4])
+def test_one_changed_element_changes_the_checksum_of_its_run(at):
+    tensor = torch.ones(CHUNK + 5)
+    changed = tensor.index_fill(0, torch.tensor(at), 1 + 2**-20)
+    assert (checksums(tensor) != checksums(changed)).nonzero().tolist() == [[at // RUN]]
