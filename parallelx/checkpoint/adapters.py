@@ -2,27 +2,45 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from parallelx.checkpoint.files import TRAINING, write_tensors
 from parallelx.errors import UserError
-from parallelx.models.structure import ancestors, block_names, relative
+from parallelx.models.structure import ancestors, block_names, relative, transformers_model
 from parallelx.models.weights import StoredWeights
 from parallelx.parallel.model import ParallelModel
 
+_PEFT_PREFIX = "base_model.model."
+_TRAINED = "trained"
 
-def writer(model: ParallelModel, weights: Iterable[tuple[str, torch.Tensor]]) -> Callable[[Path], None]:
-    """Gather, on all ranks, what PEFT may save. Returns the function with which one rank writes it."""
+
+def has_adapters(model: Any) -> bool:
+    """Whether `save_pretrained` writes adapters: those of a PEFT model, or those from transformers' `add_adapter`."""
+    return transformers_model(model) is not model or bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+def writer(
+    model: ParallelModel, weights: Iterable[tuple[str, torch.Tensor]], stepped: Collection[str] | None
+) -> Callable[[Path], None]:
+    """Gather, on all ranks, what PEFT may save. Returns the function with which one rank writes it.
+
+    `stepped` are the parameters that an optimizer has state for. Given that, all trained ones are kept for resuming,
+    since PEFT leaves out those of the base model, and keeps only the output of a prompt's encoder.
+    """
     peft, blocks = model.module, set(block_names(model.module))
-    # It never saves the base model's matrices in the blocks, which are most of the weights.
-    offered = {
-        name: value.to("cpu", copy=True)
-        for name, value in weights
-        if value.ndim < 2 or blocks.isdisjoint(ancestors(name)) or not set(peft.peft_config).isdisjoint(name.split("."))
-    }
+    thawed = [name for name, parameter in peft.named_parameters() if parameter.requires_grad]
+    trained = set() if stepped is None else set(stepped).union(*model.mesh.world.gather_objects(thawed))
+
+    def is_offered(name: str, value: torch.Tensor) -> bool:
+        """PEFT never saves the base model's matrices in the blocks, which are most of the weights."""
+        is_adapter = not set(peft.peft_config).isdisjoint(name.split("."))
+        return is_adapter or name in trained or value.ndim < 2 or blocks.isdisjoint(ancestors(name))
+
+    offered = {name: value.to("cpu", copy=True) for name, value in weights if is_offered(name, value)}
     learned = [name for name, config in peft.peft_config.items() if config.is_prompt_learning]
     with model.data_axis.root_unsharded():
         prompts = {
@@ -30,14 +48,33 @@ def writer(model: ParallelModel, weights: Iterable[tuple[str, torch.Tensor]]) ->
         }
 
     def write(folder: Path) -> None:
-        peft.get_prompt_embedding_to_save = prompts.get
-        try:
-            with _state_dicts_answered(peft, offered):
-                type(peft).save_pretrained(peft, folder, state_dict=offered)
-        finally:
-            del peft.get_prompt_embedding_to_save
+        with _state_dicts_answered(peft, offered):
+            if transformers_model(peft) is peft:
+                _write_added_adapter(peft, offered, folder)
+            else:
+                _write_peft_model(peft, offered, prompts, folder)
+        if trained:
+            write_tensors(folder / TRAINING, _TRAINED, (item for item in offered.items() if item[0] in trained))
 
     return write
+
+
+def _write_peft_model(model: Any, whole: dict[str, torch.Tensor], prompts: dict[str, Any], folder: Path) -> None:
+    model.get_prompt_embedding_to_save = prompts.get
+    try:
+        type(model).save_pretrained(model, folder, state_dict=whole)
+    finally:
+        del model.get_prompt_embedding_to_save
+
+
+def _write_added_adapter(model: Any, whole: dict[str, torch.Tensor], folder: Path) -> None:
+    """The active adapter, under the names that a PEFT model around this one would give it."""
+    adapter, *others = model.active_adapters()
+    if others:
+        raise UserError("Only one active adapter can be saved at a time. Choose it with set_adapter.")
+    tensors = model.get_adapter_state_dict(adapter, state_dict=whole)
+    write_tensors(folder, "adapter_model", ((_PEFT_PREFIX + name, value) for name, value in tensors.items()))
+    model.peft_config[adapter].save_pretrained(folder)
 
 
 @contextlib.contextmanager
@@ -58,17 +95,21 @@ def _state_dicts_answered(model: Any, whole: dict[str, torch.Tensor]) -> Iterato
 
 def read(folder: Path, model: Any, names: list[str]) -> tuple[StoredWeights, list[str]]:
     """The adapters' tensors under the model's own names, and which of the parameters `names` must be among them."""
-    weights, wanted = StoredWeights([]), []
-    for adapter in model.peft_config:
-        stored = StoredWeights.in_folder(folder if adapter == "default" else folder / adapter, "adapter_model")
+    weights, wanted, is_added = StoredWeights([]), set(), transformers_model(model) is model
+    for adapter in model.active_adapters() if is_added else model.peft_config:
+        place = folder if adapter == "default" or is_added else folder / adapter
+        stored = StoredWeights.in_folder(place, "adapter_model")
         if not stored.places:
             raise UserError(f"{folder} has no PEFT adapter named {adapter!r}. It was saved from another model.")
         for name in names:
-            if (key := _stored_name(name, adapter)) in stored:
+            if (key := _PEFT_PREFIX * is_added + _stored_name(name, adapter)) in stored:
                 weights.places[name], weights.shapes[name] = stored.places[key], stored.shapes[key]
             if name in weights or adapter in name.split("."):
-                wanted.append(name)
-    return weights, wanted
+                wanted.add(name)
+    trained = StoredWeights.in_folder(folder / TRAINING, _TRAINED)
+    weights.places |= trained.places
+    weights.shapes |= trained.shapes
+    return weights, [name for name in names if name in trained or name in wanted]
 
 
 def _stored_name(name: str, adapter: str) -> str:

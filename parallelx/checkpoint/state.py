@@ -4,7 +4,8 @@ import collections
 import functools
 import itertools
 import json
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from safetensors import SafetensorError
 
 from parallelx.checkpoint import adapters, generators
+from parallelx.checkpoint.extra import decode, encode
 from parallelx.checkpoint.files import (
     FORMAT,
     TRAINING,
@@ -22,9 +24,9 @@ from parallelx.checkpoint.files import (
 )
 from parallelx.checkpoint.optimizer_state import check_groups, gather_optimizer, load_optimizer
 from parallelx.errors import UserError
-from parallelx.models.structure import transformers_model
 from parallelx.models.weights import StoredWeights
 from parallelx.parallel import data_parallel
+from parallelx.parallel.comm.group import Group
 from parallelx.parallel.model import ParallelModel
 
 
@@ -36,15 +38,14 @@ def save_checkpoint(
     training/ gets `extra` and, with an optimizer, its state and settings and the random generators' states.
     """
     model.begin("save_checkpoint", optimizer is None)
-    placement, is_adapter = model.placement, transformers_model(model.module) is not model.module
+    placement = model.placement
     weights = itertools.chain(model.whole_parameters(), placement.whole_buffers())
     moments, state = gather_optimizer(model, optimizer) if optimizer else (iter(()), {})
     states = generators.gather(model) if optimizer else []
-    try:
-        text = json.dumps({"format": FORMAT, **state, "dropout": generators.dropout_state(model), "extra": extra or {}})
-    except TypeError as error:
-        raise UserError(f"`extra` and the optimizer's settings must be numbers, text or lists ({error}).") from error
-    write_model = adapters.writer(model, weights) if is_adapter else functools.partial(_write_model, model, weights)
+    text = _state_text(model, state, extra or {})
+    write_model: Callable[[Path], None] = functools.partial(_write_model, model, weights)
+    if adapters.has_adapters(model.module):
+        write_model = adapters.writer(model, weights, state["counters"] if optimizer else None)
     trouble = None
     if model.mesh.world.rank == 0:
         try:
@@ -73,7 +74,7 @@ def load_checkpoint(model: ParallelModel, folder: Path | str, optimizer: Any | N
     state = read_training_state(folder) if optimizer or (folder / TRAINING / "state.json").exists() else {}
     if optimizer and "counters" not in state:
         raise UserError(f"{folder} was saved without an optimizer. Pass none to load its weights alone.")
-    if transformers_model(model.module) is model.module:
+    if not adapters.has_adapters(model.module) or _has_whole_model(folder, placement.places):
         weights, names = StoredWeights.in_folder(folder), list(placement.places)
     else:
         weights, names = adapters.read(folder, model.module, list(placement.places))
@@ -89,7 +90,36 @@ def load_checkpoint(model: ParallelModel, folder: Path | str, optimizer: Any | N
     if optimizer:
         load_optimizer(model, optimizer, StoredWeights.in_folder(folder / TRAINING, "optimizer"), state)
         generators.restore(model, StoredWeights.in_folder(folder / TRAINING, "generators"), state.get("dropout"))
-    return state.get("extra", {})
+    return _own_extra(state, model.mesh.world)
+
+
+def _state_text(model: ParallelModel, state: dict[str, Any], extra: dict[str, Any]) -> str:
+    """The ranks' `extra` may differ, as their places in the data do."""
+    own: str | TypeError
+    try:
+        json.dumps(state)
+        own = json.dumps(encode(extra))
+    except TypeError as error:
+        own = error
+    texts = model.mesh.world.gather_objects(own)
+    if trouble := next((each for each in texts if isinstance(each, TypeError)), None):
+        raise UserError(f"`extra` and the optimizer's settings must be numbers, text or lists ({trouble}).")
+    extras = {"extra": json.loads(texts[0])}
+    if len(set(texts)) > 1:
+        extras["extra by rank"] = [json.loads(text) for text in texts]
+    return json.dumps({"format": FORMAT, **state, "dropout": generators.dropout_state(model), **extras})
+
+
+def _own_extra(state: dict[str, Any], world: Group) -> dict[str, Any]:
+    by_rank = state.get("extra by rank", [])
+    if by_rank and len(by_rank) != world.size:
+        warnings.warn(f"{len(by_rank)} ranks each saved their own `extra`. All now get the first one's.", stacklevel=3)
+    return decode(by_rank[world.rank] if len(by_rank) == world.size else state.get("extra", {}))
+
+
+def _has_whole_model(folder: Path, names: Iterable[str]) -> bool:
+    """The first release saved a model with adapters as it saved any other."""
+    return not any(folder.glob("**/adapter_model.*")) and set(names) <= StoredWeights.in_folder(folder).places.keys()
 
 
 def _write_model(model: ParallelModel, weights: Iterable[tuple[str, torch.Tensor]], folder: Path) -> None:

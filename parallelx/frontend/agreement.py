@@ -14,7 +14,8 @@ from parallelx.utils.trees import leaves
 
 _DIFFERENT_CALLS = (
     "The ranks are in different calls of the model, or gave it different settings. Every rank must make each call, "
-    "in the same order and the same training mode: look for code that only some ranks reach."
+    "in the same order and the same training mode: look for code that only some ranks reach, or for a GradScaler, "
+    "which sees only one rank's overflow."
 )
 _DIFFERENT_BATCHES = (
     "The ranks were given different batches. Pass every rank the whole global batch, or split the model with "
@@ -56,6 +57,14 @@ def check_same_inputs(group: Group, inputs: Mapping[str, Any]) -> None:
         raise UserError(
             "Ranks that hold parts of one model called it with different inputs. Call what parallelize returned: "
             "it keeps their samples alike, and can give each data rank its own rows."
+        )
+
+
+def check_loss_parameters(group: Group, parameters: list[torch.Tensor]) -> None:
+    """Every rank computes such a loss by itself, so they must start from the same values."""
+    if parameters and len(set(group.gather_objects(checksum({"": parameters})))) > 1:
+        raise UserError(
+            "loss_fn has parameters that differ between the ranks. Seed the ranks alike to make them."
         )
 
 

@@ -11,6 +11,7 @@ from parallelx.frontend.inputs import named_arguments
 from parallelx.frontend.unrecorded import unrecorded
 from parallelx.models.structure import transformers_model
 from parallelx.parallel.model import ParallelModel
+from parallelx.training.step import refuse_on_one_stage
 
 
 class DirectCalls:
@@ -41,6 +42,7 @@ class DirectCalls:
 
     def enter(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         self._depth += 1
+        refuse_on_one_stage()
         if self._depth > 1:
             return
         inputs, mesh = named_arguments(module, args, kwargs), self._model.mesh

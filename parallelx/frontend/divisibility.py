@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.functional import cross_entropy, nll_loss
 from torch.overrides import TorchFunctionMode
 
 from parallelx.data.batch import IGNORED_LABEL, TARGETS, Batch, ModelInputs
@@ -18,6 +19,7 @@ from parallelx.utils.hooks import changing_hooks
 from parallelx.utils.trees import named_tensors
 
 _PROBE_TOKENS = 16
+_PROBED_CLASSES = 16
 _REDUCTIONS: tuple[Reduction, ...] = (*TARGETS, "sum")
 
 
@@ -76,9 +78,20 @@ class Divisibility:
         # Some inputs cannot be shortened, and some models do not run wholly in float64.
         for tokens, precise in ((_PROBE_TOKENS, True), (None, True), (_PROBE_TOKENS, False), (None, False)):
             with contextlib.suppress(Exception), _InFloat64() if precise else contextlib.nullcontext():
-                reduction = self._find_reduction(_uneven_rows(batch, tokens), precise=precise)
+                with _ClassWeights() as weights:
+                    found = {self._find_reduction(probe, precise=precise) for probe in self._probes(batch, tokens)}
+                reduction = None if len(found) > 1 or (weights.found and "labels" in batch) else found.pop()
                 return Division(reduction) if reduction else Division(obstacle=f"{trouble} (pass a loss_fn instead)")
         return Division(obstacle="the model could not be tried on a few of its rows")
+
+    def _probes(self, batch: Batch, tokens: int | None) -> list[Batch]:
+        """A loss may weigh its classes, so rows that have one label each are tried with every class."""
+        first, labels = _uneven_rows(batch, tokens), batch.get("labels")
+        if not isinstance(labels, torch.Tensor) or labels.is_floating_point() or labels.numel() != batch.rows:
+            return [first]
+        classes = self._run(first)["logits"].shape[-1]
+        starts = range(min(classes, _PROBED_CLASSES))
+        return [first.with_options(labels=((torch.arange(3) + at) % classes).view_as(first["labels"])) for at in starts]
 
     def _find_reduction(self, probe: Batch, *, precise: bool) -> Reduction | None:
         whole, pieces = self._run(probe), split_batch(probe, rank=0, ranks=1).pieces(2)
@@ -112,8 +125,20 @@ class _InFloat64(TorchFunctionMode):
         return (torch.Tensor.double if func is torch.Tensor.float else func)(*args, **kwargs)
 
 
+class _ClassWeights(TorchFunctionMode):
+    """Notices a mean that is divided by the weights of the labels' classes, which a few rows need not show."""
+
+    found = False
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (cross_entropy, nll_loss) and kwargs["reduction"] == "mean":
+            self.found |= kwargs["weight"] is not None or kwargs["ignore_index"] >= 0
+        return func(*args, **kwargs)
+
+
 def _uneven_rows(batch: Batch, tokens: int | None) -> Batch:
-    """Three of the batch's rows. The last has only two labels, and the others have all, even at padding."""
+    """Three of the batch's rows. The last has only a few labels, and the others have all, even at padding."""
     probe = _three_rows(batch)
     is_text = "input_ids" in probe and not batch.media_names
     for name, value in probe.items():
@@ -122,11 +147,13 @@ def _uneven_rows(batch: Batch, tokens: int | None) -> Batch:
     mask: Any = probe.get("attention_mask")
     if is_text and mask is not None and mask.ndim == 2 and mask.shape[1] > 3:
         mask.fill_(1)[1, -1] = 0
-    for name in ("labels", "shift_labels"):
+    for name, kept in (("labels", 2), ("shift_labels", 3)):
         labels = probe.get(name)
         if isinstance(labels, torch.Tensor) and not labels.is_floating_point():
-            probe[name] = labels = labels.clamp(min=0).contiguous()
-            labels.view(3, -1)[2, 2:] = IGNORED_LABEL
+            # The lowest classes in turn, in case the loss treats one of them apart.
+            classes = max(int(batch[name].max()) + 1, 2)
+            probe[name] = labels = (torch.arange(labels.numel()) % classes).to(labels).view(labels.shape)
+            labels.view(3, -1)[2, kept:] = IGNORED_LABEL
     for name in probe.keys() & {"start_positions", "end_positions"}:
         probe[name] = probe[name].clamp(max=1)
     return Batch(probe, batch.config)

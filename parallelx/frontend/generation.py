@@ -9,9 +9,10 @@ import torch
 
 from parallelx.data.joining import join_batches
 from parallelx.errors import UserError
+from parallelx.frontend.inputs import RESCALED_POSITIONS
 from parallelx.frontend.local_batches import gather_batches, own_or_borrowed
 from parallelx.frontend.unrecorded import mark_missing_cache
-from parallelx.models.structure import transformers_model
+from parallelx.models.structure import rescaled_past, transformers_model
 from parallelx.parallel.dropout import generator_of
 from parallelx.parallel.generation import generation_setting, has_stock_loop, prompts_of
 from parallelx.parallel.mesh import Mesh
@@ -49,10 +50,17 @@ def obstacle_to_dividing(model: ParallelModel, arguments: dict[str, Any]) -> str
     prompts = prompts_of(model.module, arguments)
     for name, value in arguments.items():
         is_plain = all(isinstance(leaf, _PLAIN) for leaf in leaves(value))
-        if not (is_plain or name in prompts or name in _ROWLESS_OBJECTS or name.endswith("_token_id")):
+        if name == "adapter_names" or not (
+            is_plain or name in prompts or name in _ROWLESS_OBJECTS or name.endswith("_token_id")
+        ):
             return f"{name} may depend on which row is which"
     if isinstance(setting("decoder_start_token_id"), list | torch.Tensor):
         return "decoder_start_token_id has an entry for each row"
+    if (mask := prompts.get("attention_mask")) is not None and not mask.all():
+        new_tokens = setting("max_new_tokens")
+        longest = mask.shape[1] + new_tokens if new_tokens else setting("max_length") or mask.shape[1] + 20
+        if longest > rescaled_past(transformers_model(model.module)):
+            return RESCALED_POSITIONS
     is_searching = (setting("num_beams") or 1) > 1
     is_detailed = is_searching or setting("output_hidden_states") or setting("output_attentions")
     if setting("return_dict_in_generate") and is_detailed:

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from parallelx.data.batch import Batch, ModelInputs
 from parallelx.errors import UserError
 from parallelx.frontend.unrecorded import Refusing
 from parallelx.models.randomness import Randomness
-from parallelx.models.structure import transformers_model
+from parallelx.models.structure import rescaled_past, transformers_model
 from parallelx.parallel.model import ParallelModel
 from parallelx.parallel.pipeline.state import carries_state
 from parallelx.planning.sketch import forward_parameters
@@ -16,12 +18,14 @@ from parallelx.utils.trees import leaves, tensors
 # These bring no parameter into play that the example's forward did not.
 _HARMLESS = {"labels", "start_positions", "end_positions", "attention_mask", "position_ids", "token_type_ids"}
 _HARMLESS |= {"decoder_input_ids", "decoder_attention_mask", "cache_position", "logits_to_keep", "next_sentence_label"}
+RESCALED_POSITIONS = "the model scales its rotary positions by the longest row that it is given"
 
 
 class InputRules:
     def __init__(self, model: ParallelModel, example: ModelInputs) -> None:
         self._model, self._inner = model, transformers_model(model.module)
         self._accepted = forward_parameters(self._inner)
+        self._tables = _tables(Batch(example, self._inner.config))
         self._planned = set(example) | _HARMLESS
         self._may_skip_layers = (model.plan.pipeline or model.is_sharded) and Randomness(model.module).skips_layers
 
@@ -62,8 +66,20 @@ class InputRules:
         is_tuple = inputs.get("return_dict") is False or not self._inner.config.return_dict
         return {**inputs, "return_dict": True} if is_tuple else dict(inputs)
 
-    def obstacle(self, batch: Batch) -> str | None:
-        return "a cache holds all rows" if carries_state(batch) else None
+    def obstacle(self, batch: Batch, *, is_local: bool) -> str | None:
+        """Why the batch must run whole, where that is not to be seen from a few short rows of it."""
+        if carries_state(batch):
+            return "a cache holds all rows"
+        positions, tokens = batch.get("position_ids"), batch.get("input_ids", batch.get("inputs_embeds"))
+        length = int(positions.max()) + 1 if positions is not None else tokens.shape[1] if tokens is not None else 0
+        if (is_local or positions is not None) and length > rescaled_past(self._inner):
+            return RESCALED_POSITIONS
+        # A table, such as a weight for each class, looks like rows in a batch that happens to be as long.
+        tables = _tables(batch)
+        self._tables |= tables
+        shapes = {(name, value.shape) for name, value in batch.items() if isinstance(value, torch.Tensor)}
+        names = sorted(name for name, _ in shapes & (self._tables - tables))
+        return next((f"{name} did not follow the rows of an earlier batch" for name in names), None)
 
     def _asks_for(self, option: str, inputs: Mapping[str, Any]) -> bool:
         holders = [inputs.get("generation_config"), getattr(self._inner, "generation_config", None), self._inner.config]
@@ -79,6 +95,14 @@ def named_arguments(model: Any, args: tuple, inputs: ModelInputs) -> ModelInputs
     if len(names) < len(args) or not inputs.keys().isdisjoint(names):
         raise TypeError(f"{type(model).__name__}.forward got too many positional arguments, or one of them twice.")
     return dict(zip(names, args, strict=True)) | inputs
+
+
+def _tables(batch: Batch) -> set[tuple[str, torch.Size]]:
+    """The tensors that have neither a row for each example nor one for all, with their shapes."""
+    others = [name for name in batch if batch.row_dim(name) is None and not batch.is_option(name)]
+    return {
+        (name, batch[name].shape) for name in others if name not in batch.media_names and torch.is_tensor(batch[name])
+    }
 
 
 def _has_rows(value: Any) -> bool:

@@ -14,8 +14,8 @@ from parallelx.data.batch import Batch, ModelInputs
 from parallelx.data.joining import join_batches
 from parallelx.data.splitting import DividedBatch, keep_whole, split_batch
 from parallelx.errors import Refused, Unsupported, UserError
-from parallelx.frontend import generation, shares
-from parallelx.frontend.agreement import check_agreement, copy_from_first_rank
+from parallelx.frontend import generation, loss_rules, shares
+from parallelx.frontend.agreement import check_agreement, check_loss_parameters, copy_from_first_rank
 from parallelx.frontend.direct_calls import DirectCalls
 from parallelx.frontend.divisibility import Divisibility, Division
 from parallelx.frontend.inputs import InputRules, named_arguments
@@ -31,7 +31,7 @@ from parallelx.parallel.placement import Placement
 from parallelx.planning.plan import Plan
 from parallelx.result import Result
 from parallelx.training.model_loss import ModelLoss
-from parallelx.training.step import LossFunction
+from parallelx.training.step import LossFunction, refuse_on_one_stage
 from parallelx.verify.own_model import Original
 
 
@@ -68,11 +68,14 @@ class GuardedModel(ParallelModel):
 
     def forward(self, *args: Any, gather: bool = False, **inputs: Any) -> Any | None:
         inputs = named_arguments(self.module, args, inputs)
-        with self._calling(("forward", gather), inputs):
+        with self._calling(("forward", gather), inputs) as is_in_loss:
             if not self.divides_rows:
                 return super().forward(**inputs)
             returns_dict = inputs.pop("return_dict", None)
+            # A loss needs an output for the rows that it passed, whichever rank it runs on.
+            gather = gather or (is_in_loss and not self._is_local)
             output = super().forward(gather=gather, **self._rules.for_pieces(inputs))
+            output = self._pipeline.share(output) if is_in_loss and self._pipeline and not gather else output
         output = mark_missing_cache(unrecorded(output, self.module))
         as_tuple = not (self.module.config.return_dict if returns_dict is None else returns_dict)
         return output.to_tuple() if as_tuple and output is not None else output
@@ -107,7 +110,15 @@ class GuardedModel(ParallelModel):
         with self._calling(("step", loss_fn is None, accumulate, autocast, loss_scale), batch):
             self._rules.check_trainable(batch, is_divided=self.divides_rows or accumulate > 1)
             settings: dict[str, Any] = {"accumulate": accumulate, "autocast": autocast, "loss_scale": loss_scale}
-            return super().step(self._rules.for_pieces(batch), loss_fn, **settings)
+            loss = super().step(
+                self._rules.for_pieces(batch), loss_fn and loss_rules.guarded(loss_fn, self), **settings
+            )
+        check_loss_parameters(self.mesh.world, self._training_step.loss_parameters)
+        return loss
+
+    def whole_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Copies, so that a user who keeps them has the weights of one moment."""
+        return ((name, value.clone()) for name, value in super().whole_parameters())
 
     def verify(
         self,
@@ -128,10 +139,13 @@ class GuardedModel(ParallelModel):
         whole = join_batches(gather_batches(own, self.mesh)) if self._is_local else own
         return Verification(self, self._original, batch, whole, loss_fn, accumulate, autocast).run()
 
-    def save_pretrained(self, folder: Path | str) -> None:
+    def save_pretrained(self, folder: Path | str, *, safe_serialization: bool = True) -> None:
+        if not safe_serialization:
+            raise UserError("A split model is saved as safetensors only. Drop safe_serialization=False.")
         save_checkpoint(self, folder)
 
     def begin(self, *call: Any, inputs: Mapping[str, Any] | None = None) -> None:
+        refuse_on_one_stage()
         stepped, watched = self._watched.stepped, self._watched
         watched.stepped = None if stepped is None else False
         check_agreement(self.mesh, (call, self.module.training), inputs or {}, is_local=self._is_local, stepped=stepped)
@@ -167,11 +181,13 @@ class GuardedModel(ParallelModel):
         return bool(self.plan.tensor or self.plan.pipeline or self.is_sharded)
 
     @contextlib.contextmanager
-    def _calling(self, call: tuple, inputs: Mapping[str, Any]) -> Iterator[None]:
-        self.begin(*call, inputs=inputs)
-        self._rules.check(inputs, is_local=self._is_local)
-        with as_user_errors(), self._direct_calls.suspended():
-            yield
+    def _calling(self, call: tuple, inputs: Mapping[str, Any]) -> Iterator[bool]:
+        """Yields whether the call comes from a `loss_fn`."""
+        with loss_rules.model_call() as is_in_loss:
+            self.begin(*call, inputs=inputs)
+            self._rules.check(inputs, is_local=self._is_local)
+            with as_user_errors(), self._direct_calls.suspended():
+                yield is_in_loss
 
     def _check_direct_call(self, inputs: Mapping[str, Any]) -> None:
         if self._has_shares and (now := shares.structure_of(self)) != self._structure:
@@ -193,7 +209,7 @@ class GuardedModel(ParallelModel):
         rank, ranks = self.data_rank, self.data_size
         is_local = self._is_local and ranks > 1
         can_part = batch.rows > (0 if is_local else 1)
-        obstacle = self._rules.obstacle(batch) or (None if is_local else batch.indivisible)
+        obstacle = self._rules.obstacle(batch, is_local=is_local) or (None if is_local else batch.indivisible)
         division = self._divisibility.of(batch) if can_part and not obstacle else Division(obstacle=obstacle)
         if is_local:
             divided, division = divide_local(batch, division, self.mesh)

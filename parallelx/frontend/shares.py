@@ -8,7 +8,7 @@ from torch import nn
 
 from parallelx.errors import UserError
 from parallelx.frontend.unrecorded import Refusing
-from parallelx.models.structure import join, owner, transformers_model
+from parallelx.models.structure import has_parameters, join, owner, transformers_model
 from parallelx.parallel.model import ParallelModel
 from parallelx.utils.hooks import changing_hooks
 
@@ -20,6 +20,7 @@ _REFUSED_METHODS = {
     "resize_position_embeddings": f"{_SHARE}, which cannot be resized. {_BEFORE}",
     "merge_and_unload": f"{_SHARE}. Save the adapter, and merge it into a plain model.",
     "merge_adapter": f"{_SHARE}. Save the adapter, and merge it into a plain model.",
+    "unload": f"{_SHARE}. Use disable_adapter() for the base model's outputs.",
     "__deepcopy__": f"{_SHARE}, and a copy would go on using its weights. Copy it before parallelize, and split both.",
 }
 _STATE_DICT = (
@@ -41,7 +42,9 @@ def is_split(model: nn.Module) -> bool:
 def guard_shares(model: ParallelModel) -> None:
     """For a model whose ranks do not each hold all of it. FSDP's own state_dict is right, being of DTensors."""
     _SPLIT.add(model.module)
-    for module in {model.module, transformers_model(model.module)}:
+    inner = transformers_model(model.module)
+    # PEFT has a tuner between its own model and that of transformers.
+    for module in {model.module, inner, *[model.module.base_model] * (inner is not model.module)}:
         vars(module)["_ddp_params_and_buffers_to_ignore"] = OTHER_TRAINERS
         for name, message in _REFUSED_METHODS.items():
             if hasattr(module, name) or name == "__deepcopy__":
@@ -71,6 +74,10 @@ def structure_of(model: ParallelModel) -> dict[str, Any]:
                     id(vars(layer).get("forward")),
                     changing_hooks(hooks),
                 )
+            for name, inner in root.get_submodule(scope).named_modules(prefix=scope) if split.kind == "paired" else ():
+                # An activation between the layers has one rank's features too.
+                if not inner._modules and not has_parameters(inner):
+                    found[f"A hook of {name}"] = changing_hooks(inner._forward_hooks | inner._forward_pre_hooks)
     if plan.pipeline:
         found["The model's forward"] = id(vars(transformers_model(root)).get("forward"))
     if plan.pipeline or model.is_sharded:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -43,6 +44,25 @@ def _acts_as_linear(module: nn.Linear) -> bool:
 def transformers_model(model: Any) -> Any:
     """The model itself, or the one inside a PEFT model."""
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def is_adapter_layer(module: nn.Module) -> bool:
+    """Whether PEFT has put this in the place of one of the model's modules."""
+    return hasattr(type(module), "adapter_layer_names")
+
+
+def rescaled_past(model: Any) -> float:
+    """The length past which the model's rotary frequencies depend on the largest position in the batch."""
+    config = model.config.get_text_config()
+    settings = getattr(config, "rope_parameters", None) or {}
+    # Each kind of layer may have settings of its own.
+    kinds = [each for each in settings.values() if isinstance(each, dict)] or [settings]
+    lengths = [
+        min(each.get("original_max_position_embeddings") or math.inf, config.max_position_embeddings)
+        for each in kinds
+        if each.get("rope_type") in ("dynamic", "longrope")
+    ]
+    return min(lengths, default=math.inf)
 
 
 def recorded_outputs() -> dict[str, list[Any]]:

@@ -37,6 +37,7 @@ class DataAxis:
         self._ddp_parameters: list[tuple] = []
         self._used: set[str] = set()
         self._watched = WeakIdKeyDictionary()
+        self._sharded: dict[str, torch.Tensor] = {}
 
     def units(self) -> dict[str, list[str]]:
         """The modules that FSDP gathers at once, each with its parameters' names. The last is the rest of the model."""
@@ -67,7 +68,12 @@ class DataAxis:
             for name, _ in module.named_children():
                 self._shard_float32_parts(join(unit, name))
         names, kind = [join(unit, name) for name, _ in _unsharded(module)], type(module)
+        hooks = {name: lookup(self._model, name)._backward_hooks for name in names}
         fully_shard(module, mesh=self._mesh.device_mesh["data"], reshard_after_forward=self._mesh.layout.zero == 3)
+        for name in names:
+            self._sharded[name] = lookup(self._model, name)
+            for hook in (hooks[name] or {}).values():
+                self._sharded[name].register_hook(hook)
         # transformers looks up what a model can output under the name of its class.
         type(module).__module__, type(module).__qualname__ = kind.__module__, kind.__qualname__
         if hasattr(module, "set_reduce_scatter_unused_params"):
@@ -157,6 +163,7 @@ class DataAxis:
         for name in names if torch.is_grad_enabled() else ():
             parameter = lookup(self._model, name)
             if parameter.requires_grad and parameter not in self._watched:
+                parameter.register_hook(functools.partial(_run_hooks_of, self._sharded[name]))
                 hook = functools.partial(self._note_use, name)
                 self._watched[parameter] = parameter.register_post_accumulate_grad_hook(hook)
 
@@ -212,6 +219,13 @@ def _checkpoints_reentrantly(module: nn.Module) -> bool:
 
 def _unsharded(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
     return [(name, parameter) for name, parameter in module.named_parameters() if not isinstance(parameter, DTensor)]
+
+
+def _run_hooks_of(sharded: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    """Autograd never reaches a sharded parameter, so its hooks are given the gradient of the gathered one."""
+    for hook in (sharded._backward_hooks or {}).values() if gradient is not None else ():
+        gradient = changed if (changed := hook(gradient)) is not None else gradient
+    return gradient
 
 
 def _start_graph(_: nn.Module, __: Any, output: torch.Tensor) -> torch.Tensor:

@@ -145,6 +145,8 @@ class ParallelModel(nn.Module):
         if max_norm or loss_scale != 1:
             factor = (max_norm / (norm + 1e-6)).clamp(max=1.0) if max_norm else 1.0
             data_parallel.scale_gradients(self.module, factor / loss_scale)
+        for parameter in self._training_step.loss_parameters if loss_scale != 1 else ():
+            parameter.grad = None if parameter.grad is None else parameter.grad / loss_scale
         return norm
 
     def whole_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:

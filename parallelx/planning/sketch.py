@@ -71,6 +71,9 @@ class Sketch:
                 for flag in ("output_router_logits", "output_hidden_states"):
                     if getattr(module.config, flag, False):
                         setattr(module.config, flag, False)
+            if hasattr(type(module), "get_base_layer") and (adapters := module._all_available_adapter_names()):
+                # Any of PEFT's adapters may be switched on later, so the plan must hold for them all.
+                module._active_adapter, module._disable_adapters = adapters, False
             if is_plain_linear(module):
                 dim = output_dim(module) or 0
                 outputs, inputs = module.weight.shape[dim], module.weight.shape[1 - dim]

@@ -12,7 +12,7 @@ from parallelx.config.schema import Layout
 from parallelx.data.batch import ModelInputs
 from parallelx.errors import ConfigError, Unsupported
 from parallelx.models.randomness import is_dropout
-from parallelx.models.structure import aliases, ancestors, common_ancestor, has_parameters
+from parallelx.models.structure import aliases, ancestors, common_ancestor, has_parameters, is_adapter_layer
 from parallelx.planning.flow import Flow, Source
 from parallelx.planning.generation import generation_inputs
 from parallelx.planning.plan import GENERATION, Call, PipelinePlan, Stage
@@ -119,15 +119,17 @@ def _placed_alike(flow: Flow, planned: list[list[Call]]) -> list[list[Call]]:
 
 def _units(sketch: Sketch) -> list[str]:
     """The modules that run on one stage only. The code between them runs on every stage that gets that far."""
-    blocks = set(sketch.blocks)
-    return sketch.blocks + [
-        name
-        for name, module in sketch.model.named_modules()
-        if blocks.isdisjoint(ancestors(name))
-        and next(module.children(), None) is None
+    units = dict.fromkeys(sketch.blocks)
+    around_blocks = {outer for block in sketch.blocks for outer in ancestors(block)}
+    for name, module in sketch.model.named_modules():
+        if name in around_blocks or not units.keys().isdisjoint(ancestors(name)):
+            continue
         # Two stages would draw different masks.
-        and (has_parameters(module) or is_dropout(module))
-    ]
+        is_leaf = next(module.children(), None) is None and (has_parameters(module) or is_dropout(module))
+        # Which of its children such a wrapper calls depends on the adapter that is active.
+        if is_leaf or is_adapter_layer(module):
+            units[name] = None
+    return list(units)
 
 
 def _encoder_name(model: Any) -> str | None:

@@ -5,7 +5,9 @@ it whole, then run each piece backward from its part of that gradient.
 """
 
 import contextlib
+import contextvars
 import functools
+import inspect
 import numbers
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
@@ -49,10 +51,17 @@ class Passes(Protocol):
         """The autocast and the random stream for a loss that every rank computes alike."""
 
 
-_READS_WEIGHTS = (
+READS_WEIGHTS = (
     "loss_fn reaches the model's weights other than through `output`, and a rank has only a part of them or of the "
     "rows. Ask for what it needs as an output (output_hidden_states=True), and leave penalties to weight decay."
 )
+_ON_ONE_STAGE = contextvars.ContextVar("on one stage", default=False)
+
+
+def refuse_on_one_stage() -> None:
+    """Called before what all ranks do together. A loss that does so is then computed on all, in two passes."""
+    if _ON_ONE_STAGE.get():
+        raise UserError("Only the last pipeline stage is here, and the others would never join this call.")
 
 
 class TrainingStep:
@@ -61,11 +70,14 @@ class TrainingStep:
     def __init__(self, model: nn.Module, layout: Layout, device: torch.device) -> None:
         self._model, self._layout, self._device = model, layout, device
         self._needs_whole_batch: set[Hashable] = set()
+        # The last loss's own parameters, such as a learned temperature.
+        self.loss_parameters: list[torch.Tensor] = []
 
     def __call__(
         self, passes: Passes, batch: DividedBatch, count: int, own_loss: ModelLoss, loss_fn: LossFunction | None = None
     ) -> torch.Tensor:
         """Run this rank's rows in `count` pieces. Returns the whole batch's loss."""
+        self.loss_parameters = []
         is_undivided = self._layout.data == self._layout.pipeline == count == 1
         if loss_fn is None:
             if own_loss.reduction != "sum" and not batch.count(own_loss.reduction):
@@ -103,8 +115,7 @@ class TrainingStep:
         def piece_loss(_: int, output: Any) -> torch.Tensor:
             given = _graph_nodes(output)
             loss = _as_scalar(loss_fn(output, pieces[0].batch))
-            if self._layout.world_size > 1 and self._has_weight(_other_leaves(loss, given)):
-                raise UserError(_READS_WEIGHTS)
+            self._take_parameters(_other_leaves(loss, given), may_read_weights=self._layout.world_size == 1)
             total.add_(loss.detach())
             return loss
 
@@ -123,8 +134,10 @@ class TrainingStep:
             # Before the loss, which may write into the output.
             given, zero = _graph_nodes(output), _zero_loss(output)
             # A loss of pairs may well fail on a piece. If it fails on the whole batch too, every rank sees that.
+            token = _ON_ONE_STAGE.set(self._layout.pipeline > 1)
             with contextlib.suppress(Exception):
                 value = loss_fn(output, pieces[index].batch)
+            _ON_ONE_STAGE.reset(token)
             others = _other_leaves(value, given)
             reads_weights.add_(self._has_weight(others))
             if others or not _is_total_and_count(value):
@@ -142,7 +155,7 @@ class TrainingStep:
         passes.train(pieces, piece_loss)
         sums.copy_(passes.sum(sums))
         if reads_weights:
-            raise UserError(_READS_WEIGHTS)
+            raise UserError(READS_WEIGHTS)
         if is_no_sum:
             return None
         if not counted:
@@ -172,8 +185,7 @@ class TrainingStep:
             # Copies, which the loss may write into as it could into a model's outputs.
             output = own_loss.join([map_tensors(torch.clone, each) for each in results if each is not None])
             loss = _own_loss(output) if loss_fn is None else _as_scalar(loss_fn(output, whole))
-        if self._has_weight(_other_leaves(loss, _graph_nodes(results))):
-            raise UserError(_READS_WEIGHTS)
+        self._take_parameters(_other_leaves(loss, _graph_nodes(results)))
         # This also gives a loss's own parameters, such as a learned temperature, their gradients on every rank.
         (loss * passes.loss_scale).backward()
         gradients = [
@@ -195,6 +207,15 @@ class TrainingStep:
         with own_loss.deferred():
             passes.train(pieces, piece_loss)
         return loss
+
+    def _take_parameters(self, leaves: list[torch.Tensor], *, may_read_weights: bool = False) -> None:
+        """Clear the gradients of the loss's own parameters, as the step does the model's."""
+        if self._has_weight(leaves) and not may_read_weights:
+            raise UserError(READS_WEIGHTS)
+        weights = set(map(id, self._model.parameters())) if leaves else set()
+        self.loss_parameters = [leaf for leaf in leaves if id(leaf) not in weights]
+        for parameter in self.loss_parameters:
+            parameter.grad = None
 
     def _has_weight(self, leaves: list[torch.Tensor]) -> bool:
         return bool(leaves) and not set(map(id, leaves)).isdisjoint(map(id, self._model.parameters()))
@@ -255,6 +276,7 @@ def _other_leaves(loss: Any, given: set[Any]) -> list[torch.Tensor]:
 
 def _identity(loss_fn: Any) -> Any:
     """The same for a lambda or a partial that is made anew in every step."""
+    loss_fn = inspect.unwrap(loss_fn)
     while isinstance(loss_fn, functools.partial):
         loss_fn = loss_fn.func
     return getattr(loss_fn, "__code__", type(loss_fn))

@@ -17,7 +17,7 @@ from torch import nn
 from transformers import Cache, PreTrainedModel
 
 from parallelx.errors import Unsupported, UserError
-from parallelx.models.structure import has_parameters, recorded_outputs
+from parallelx.models.structure import ancestors, has_parameters, recorded_outputs
 from parallelx.parallel.comm.serialize import Local, TensorSpec
 from parallelx.parallel.pipeline.state import find_caches
 from parallelx.planning.plan import Call, PipelinePlan
@@ -62,8 +62,12 @@ class Stages:
         for module in model.modules():
             if isinstance(module, PreTrainedModel) and module is not model:
                 _answer_without_parameters(module, device)
-        for name in {name for _, name, _ in self._stage_of}:
+        planned = {name for _, name, _ in self._stage_of}
+        for name in planned:
             _intercept_calls(model.get_submodule(name), functools.partial(self._call, name))
+        for name, module in model.named_modules():
+            if planned.isdisjoint(ancestors(name)) and has_parameters(module) and not module._modules:
+                module.register_forward_pre_hook(functools.partial(_refuse_if_elsewhere, name))
 
     @property
     def running(self) -> bool:
@@ -166,6 +170,11 @@ class Stages:
 
     def _without_unneeded(self, run: _Run) -> Transcript:
         return {call: self._kept(call, output, run) for call, output in run.transcript.items()}
+
+
+def _refuse_if_elsewhere(name: str, module: nn.Module, _: Any) -> None:
+    if not has_parameters(module):
+        raise Unsupported(f"{name} did not run when the stages were planned. Give example inputs that reach it.")
 
 
 def find_cache(arguments: Any) -> Cache | None:

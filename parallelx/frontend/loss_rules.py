@@ -1,0 +1,70 @@
+"""What a user's `loss_fn` may do while it runs: it must not compute with one rank's share of a weight."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
+
+from parallelx.errors import UserError
+from parallelx.parallel.model import ParallelModel
+from parallelx.training.step import READS_WEIGHTS, LossFunction
+from parallelx.utils.trees import tensors
+
+_SHAPE_ONLY = ("__get__", "size", "dim", "numel", "__len__", "is_floating_point")
+_RUNNING: contextvars.ContextVar["_ShareGuard | None"] = contextvars.ContextVar("running", default=None)
+
+
+def guarded(loss_fn: LossFunction, model: ParallelModel) -> LossFunction:
+    """`loss_fn`, refusing to read a share. The step itself finds trained weights, but frozen ones leave no trace."""
+
+    @functools.wraps(loss_fn, updated=())
+    def call(output: Any, batch: Any) -> Any:
+        guard, calls = _ShareGuard(model), model.streams.calls
+        token = _RUNNING.set(guard)
+        try:
+            with guard:
+                return loss_fn(output, batch)
+        finally:
+            _RUNNING.reset(token)
+            # The loss may have called the model, and a second pass must still draw the masks of the first.
+            model.streams.calls = calls
+
+    return call
+
+
+@contextlib.contextmanager
+def model_call() -> Iterator[bool]:
+    """The context of a split model's own call, which may read shares. Yields whether a `loss_fn` made that call."""
+    guard = _RUNNING.get()
+    token = _RUNNING.set(None)
+    try:
+        yield guard is not None
+    finally:
+        _RUNNING.reset(token)
+
+
+class _ShareGuard(TorchFunctionMode):
+    def __init__(self, model: ParallelModel) -> None:
+        super().__init__()
+        placement, is_all = model.placement, model.plan.pipeline or model.is_sharded
+        names = [name for name, place in placement.places.items() if is_all or place.cut]
+        self._shares = {_memory(placement.parameter(name)) for name in names} - {0}
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _RUNNING.get() is not self or self._shares.isdisjoint(map(_memory, tensors((args, kwargs)))):
+            return func(*args, **kwargs)
+        if getattr(func, "__name__", "") in _SHAPE_ONLY and not tensors(result := func(*args, **kwargs)):
+            return result
+        raise UserError(READS_WEIGHTS)
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    """The same for a tensor and for its views."""
+    plain = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    return plain.untyped_storage().data_ptr() if plain.layout == torch.strided else 0
