@@ -63,9 +63,7 @@ def check_same_inputs(group: Group, inputs: Mapping[str, Any]) -> None:
 def check_loss_parameters(group: Group, parameters: list[torch.Tensor]) -> None:
     """Every rank computes such a loss by itself, so they must start from the same values."""
     if parameters and len(set(group.gather_objects(checksum({"": parameters})))) > 1:
-        raise UserError(
-            "loss_fn has parameters that differ between the ranks. Seed the ranks alike to make them."
-        )
+        raise UserError("loss_fn has parameters that differ between the ranks. Seed the ranks alike to make them.")
 
 
 def checksum(inputs: Mapping[str, Any]) -> int:

@@ -46,7 +46,7 @@ class GuardedModel(ParallelModel):
         self, module: Any, plan: Plan, mesh: Mesh, example: ModelInputs, *, batches: str, activation_checkpointing: bool
     ) -> None:
         divisibility, originals = Divisibility(module, example), list(module.parameters())
-        original = Original(module)
+        original = Original(module, example)
         super().__init__(module, plan, mesh, HeldWeights(module), activation_checkpointing=activation_checkpointing)
         self._divisibility, self._example, self._original = divisibility, example, original
         self._is_local = batches == "local"
@@ -155,7 +155,8 @@ class GuardedModel(ParallelModel):
                 shares.refuse_change(self._structure, now)
             # Every rank has the whole model, so it is enough to start over from the first one's.
             copy_from_first_rank(self.module.to(self.mesh.device), self.mesh)
-            self._divisibility, self._original = Divisibility(self.module, self._example), Original(self.module)
+            self._divisibility = Divisibility(self.module, self._example)
+            self._original = Original(self.module, self._example)
             self.placement = Placement(self.module, self.plan, self.mesh)
             self._remember(replaced=[])
         if not self.plan.pipeline:

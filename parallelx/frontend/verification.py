@@ -47,6 +47,7 @@ class Verification:
 
     def run(self) -> Result:
         self.original.check()
+        self.original.fixed_rates.attach(self.model.module)
         world, result = self.model.mesh.world, None
         with tempfile.TemporaryDirectory(prefix="parallelx-verify-") as name:
             folder = Path(name)
@@ -156,6 +157,7 @@ class Verification:
         result.checks += [check_replicas(ranks)] if len(ranks) > 1 else []
         if self.model.module.training and (Randomness(self.model.module) or batch_norms(self.model.module)):
             result.notes.append("Dropout was off, and batch norm used its running statistics, on both sides.")
+        result.notes += self.original.fixed_rates.notes()
         result.conclude()
         return result
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,8 +11,9 @@ import torch
 from torch import nn
 
 from parallelx.errors import UserError, first_line
-from parallelx.models.randomness import Randomness, set_training
+from parallelx.models.randomness import FixedRates, Randomness, set_training
 from parallelx.models.structure import aliases, assign, owner
+from parallelx.planning.rates import find_fixed_rates
 from parallelx.planning.sketch import without_cache
 from parallelx.verify.models import copied_weights, load_parameters, nudge_all, placed, take_gradients
 from parallelx.verify.row_parts import RowParts
@@ -24,8 +26,9 @@ WholeLoss = Callable[[Any, dict[str, Any]], torch.Tensor]
 class Original:
     """A model as it was handed in, without its weights. If it cannot be copied, only `build` says so."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model: nn.Module | None = None
+    def __init__(self, model: nn.Module, example: dict[str, torch.Tensor]) -> None:
+        self._model: Any = None
+        self._example = example
         self._obstacle = _code_tied_to(model)
         # A copy takes what it finds in the memo, so no weight is ever duplicated.
         memo = {id(each): nn.Parameter(each.detach().to("meta"), each.requires_grad) for each in model.parameters()}
@@ -37,6 +40,11 @@ class Original:
     def check(self) -> None:
         if self._obstacle:
             raise UserError(f"The model has no reference to be verified against: {self._obstacle}.")
+
+    @functools.cached_property
+    def fixed_rates(self) -> FixedRates:
+        """The rates that must stay on for a comparison. Copies that are built afterwards know them too."""
+        return find_fixed_rates(self._model, self._example, trains=True)
 
     def build(self, weights: Readers, buffers: Readers, dtypes: Mapping[torch.dtype, torch.dtype]) -> Any:
         """A whole copy on the CPU. `dtypes` says which dtypes to turn into which."""

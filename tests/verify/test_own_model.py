@@ -70,3 +70,24 @@ def test_a_model_whose_copy_would_run_the_split_layers_is_refused(layout):
     model.model.norm.forward = lambda hidden: forward(hidden)
     with refused("holds one of its layers"):
         parallelx.parallelize(model, layout, rows(2, 8)).verify(rows(2, 8))
+
+
+class Damped(torch.nn.Module):
+    """Has a rate that is named like dropout's, but is no noise."""
+
+    def __init__(self):
+        super().__init__()
+        self.drop_rate = 0.25
+
+    def forward(self, input):
+        return input * (1 - self.drop_rate)
+
+
+@on_ranks("tp2")
+def test_a_rate_that_shapes_the_model_stays_on(layout):
+    plain = small()
+    plain.model.norm = torch.nn.Sequential(plain.model.norm, Damped())
+    model, rates = split(plain, layout), set()
+    model.module.model.norm[1].register_forward_pre_hook(lambda module, _: rates.add(module.drop_rate))
+    model.verify(rows()).raise_unless_passed()
+    assert rates == {0.25}
