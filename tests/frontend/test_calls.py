@@ -187,3 +187,9 @@ def test_a_model_that_every_rank_holds_whole_can_be_resized(layout):
         torch.manual_seed(seed)
         each.resize_token_embeddings(70, mean_resizing=False)
     assert_same_step(model, plain, rows())
+
+
+@on_ranks("fsdp2_pp2", "dp2_pp2")
+def test_accumulating_over_parts_of_unequal_size_keeps_the_first_parts_gradients(layout):
+    plain = small()
+    assert_same_step(split(plain, layout), plain, rows(40), accumulate=2)

@@ -111,7 +111,7 @@ class Schedule:
         weights_part = self._deferred.catch_up if self._deferred and self._deferred.on_request else lambda: None
         stages = [
             _TimedStage(
-                _StageModule(self._model, functools.partial(self._forward, stage), count),
+                _StageModule(functools.partial(self._forward, stage), count),
                 stage,
                 self._layout.stages,
                 self._group.wire,
@@ -167,11 +167,13 @@ class _StageModule(nn.Module):
     """One stage as the module that torch's `PipelineStage` calls.
 
     Every schedule runs a stage's micro-batches in order, so counting calls tells which one this is.
+    The model is no submodule of it: a new schedule clears the gradients of any FSDP module that it finds, and one is
+    built in the middle of a step when the later micro-batches have another shape.
     """
 
-    def __init__(self, model: nn.Module, forward: Callable[[int, torch.Tensor], torch.Tensor], count: int) -> None:
+    def __init__(self, forward: Callable[[int, torch.Tensor], torch.Tensor], count: int) -> None:
         super().__init__()
-        self.model, self._forward, self._indices = model, forward, itertools.cycle(range(count))
+        self._forward, self._indices = forward, itertools.cycle(range(count))
 
     def forward(self, wire: torch.Tensor) -> torch.Tensor:
         return self._forward(next(self._indices), wire)
