@@ -109,9 +109,8 @@ def time_beside(options: argparse.Namespace) -> tuple[str, bool]:
             medians = [f"{statistics.median(side):.1f} s" for side in zip(*pairs, strict=True)]
             rows.append([f"`{overrides}`", *medians, f"{ratios[-1]:.2f}"])
             print(*rows[-1], flush=True)
-    return table(["GPT-2 at tp2, checked and not timed", "Now", f"At {options.commit}", "Ratio"], rows), max(
-        ratios
-    ) <= 1
+    header = ["GPT-2 at tp2, checked and not timed", "Now", f"At {options.commit}", "Ratio"]
+    return table(header, rows), max(ratios) <= 1
 
 
 def seconds_of(job: list[str], process: subprocess.Popen) -> float:

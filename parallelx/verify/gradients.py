@@ -1,6 +1,8 @@
 """Compares each parameter's gradient with the reference's."""
 
+import collections
 import math
+import re
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,6 +19,8 @@ _GRADIENT_FLOOR = 0.03
 # A parameter that is noisier than this many times the median one does not widen the others' limits any further.
 _NOISE_CAP = 4
 _CHUNK = 2**18
+# The plain model's error in fewer values than this is a poor estimate of the noise.
+_FEW_VALUES = 8
 
 
 @dataclass
@@ -39,7 +43,9 @@ def judge_gradients(
     ranks: tuple[int, ...] = (),
 ) -> GradientVerdict:
     """A gradient that one side lacks must be zero on the other. `where` is the first that the backward reaches."""
-    sizes = {name: _root_mean_square(gradient) for name, gradient in truth.items()}
+    sizes, counts = {}, {}
+    for name, gradient in truth.items():
+        sizes[name], counts[name] = _root_mean_square(gradient), gradient.numel()
     least = _GRADIENT_FLOOR * statistics.median([size for size in sizes.values() if size > 0] or [1.0])
     scales = {name: max(sizes.get(name, 0.0), least) for name in reversed([*truth, *sorted(ours.keys() - truth)])}
 
@@ -58,6 +64,7 @@ def judge_gradients(
     # A small parameter's error can be small by luck, so the typical error is a floor for each.
     cap = _NOISE_CAP * statistics.median([noise for noise in noises.values() if noise > 0] or [0.0])
     typical = math.sqrt(statistics.fmean([min(noise, cap) ** 2 for noise in noises.values()] or [0.0]))
+    noises |= _pooled(counts, noises, scales)
     limits = {name: tolerance.limit(noise, typical) for name, noise in noises.items()}
     errors = {name: error(name, ours[name]() if name in ours else None) for name in scales}
     wrong = [name for name in scales if not errors[name] <= limits[name]]
@@ -70,13 +77,26 @@ def judge_gradients(
         likeness = explain(ours[shown](), truth[shown].cpu(), ranks=ranks) if both else "only one side has it"
         check.detail += f"; {likeness}" if likeness else ""
     else:
-        check.detail = f"{len(scales)} parameters" + f", of which {len(too_noisy)} too noisy to decide" * bool(
-            too_noisy
-        )
+        check.detail = f"{len(scales)} parameters"
+        check.detail += f", of which {len(too_noisy)} too noisy to decide" if too_noisy else ""
         check.decided = len(too_noisy) < len(scales)
     layers = [LayerError(name, errors[name], limits[name]) for name in scales]
     resolution = max((limit for limit in limits.values() if limit <= tolerance.too_noisy), default=math.inf)
     return GradientVerdict(check, layers, typical, too_noisy, resolution)
+
+
+def _pooled(counts: Mapping[str, int], noises: Mapping[str, float], scales: Mapping[str, float]) -> dict[str, float]:
+    """The noise of each parameter with few values: the largest of its like in all layers, and more if those are few."""
+    kinds = collections.defaultdict(list)
+    for name, count in counts.items():
+        if 0 < count < _FEW_VALUES:
+            kinds[re.sub(r"\d+", "", name)].append(name)
+    pooled: dict[str, float] = {}
+    for names in kinds.values():
+        room = max(1.0, _FEW_VALUES / sum(counts[name] for name in names))
+        largest = max(noises[name] * scales[name] for name in names)
+        pooled |= {name: room * largest / scales[name] for name in names}
+    return pooled
 
 
 def _root_mean_square(tensor: torch.Tensor) -> float:

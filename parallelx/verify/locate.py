@@ -112,9 +112,13 @@ def error_by_module(
 
 
 def likeness_at(name: str, ours: list[ModuleOutput], truth: list[ModuleOutput], ranks: tuple[int, ...]) -> str | None:
-    """What the named module's first output looks like beside the nearest rows of the reference's."""
-    call = min((call for call in ours if call.name == name), key=lambda call: call.time)
-    known = [each for each in truth if (each.name, each.shape) == (name, call.shape)]
+    """What the named module's output looks like, in the first of its calls on any rank where that is plain."""
+    return next(filter(None, (_likeness(call, truth, ranks) for call in ours if call.name == name)), None)
+
+
+def _likeness(call: ModuleOutput, truth: list[ModuleOutput], ranks: tuple[int, ...]) -> str | None:
+    """Each row is put beside the nearest of the reference's."""
+    known = [each for each in truth if (each.name, each.shape) == (call.name, call.shape)]
     if not known:
         return None
     rows, expected = torch.from_numpy(call.rows), torch.cat([torch.from_numpy(each.rows) for each in known])

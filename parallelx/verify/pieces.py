@@ -54,17 +54,21 @@ class Piece:
         if not parts.size or parts.size >= leading[0]:
             return [self]
 
-        def of_rows(read: Reader | None, rows: slice) -> Reader | None:
-            if not isinstance(read, StoredTensor) or read.stored.shape[0] == 1:
+        def of_rows(read: Reader | None, rows: slice, *, is_gradient: bool = True) -> Reader | None:
+            if not isinstance(read, StoredTensor):
                 return read
+            if read.stored.shape[0] == 1:
+                # All rows share such an output, and its gradient is their sum.
+                return None if is_gradient else read
             return functools.partial(read.rows, rows) if read.stored.shape[:2] == leading else None
+
+        def boundary(call: Boundary, rows: slice) -> Boundary:
+            return Boundary(call.time, of_rows(call.output, rows, is_gradient=False), of_rows(call.gradient, rows))
 
         def part(rows: slice) -> "Piece":
             piece = Piece(take_rows(self.inputs, rows), classes=self.classes)
             for name, calls in self.modules.items():
-                piece.modules[name] = [
-                    Boundary(call.time, of_rows(call.output, rows), of_rows(call.gradient, rows)) for call in calls
-                ]
+                piece.modules[name] = [boundary(call, rows) for call in calls]
             for name, made in self.choices.items():
                 piece.choices[name] = [each[_scaled(rows, len(each) // leading[0])] for each in made]
             for key, read in self.seeds.items():

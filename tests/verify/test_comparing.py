@@ -77,6 +77,16 @@ def test_one_noisy_gradient_says_so_and_widens_no_other_limit():
     assert judge_gradients(ours, truth, noisy, FINE).check.where == "5"
 
 
+def test_a_scalar_whose_plain_error_is_small_by_luck_is_judged_by_its_like_in_other_layers():
+    truth = {f"matrix{letter}": random(100) for letter in "abcdefg"}
+    truth |= {f"layers.{number}.scale": torch.ones(1) for number in range(3)}
+    noisy = {name: value * (1 + {"layers.1.scale": 1e-5}.get(name, 2e-7)) for name, value in truth.items()}
+    ours = {name: value.clone for name, value in truth.items()}
+    for error, passes in ((2e-5, True), (1e-2, False)):
+        ours["layers.0.scale"] = (torch.ones(1) + error).clone
+        assert judge_gradients(ours, truth, noisy, FINE).check.passed == passes
+
+
 def test_tokens_tie_only_if_their_scores_were_within_the_noise():
     truth = random(1, 1, 5000)
     truth[0, 0, :3] = torch.tensor([6.0, 5.99, 5.0])
@@ -112,7 +122,7 @@ def test_updates_are_replayed_from_the_gradients(changes, words):
             value.grad = gradients[name]
         optimizer.step()
         updates.append(Update(step, gradients, 0.1, {name: value.clone() for name, value in weights.items()}))
-    check, _ = judge_updates(first, updates.__iter__, AdamW(**settings), OptimizerState())
+    check, *_ = judge_updates(first, updates.__iter__, AdamW(**settings), OptimizerState())
     assert check.passed == (words is None)
     assert words is None or words in check.detail
 
@@ -142,7 +152,7 @@ def test_parameters_that_nothing_reads_or_that_get_no_gradient_are_found():
 def test_a_tensor_file_gives_back_its_tensors_here_and_on_another_machine(tmp_path):
     file, tensors = TensorFile(tmp_path / "file"), [random(3, 4).bfloat16().T, torch.tensor(7), torch.empty(0, 2)]
     stored = [StoredTensor(file, file.append(tensor)) for tensor in tensors]
-    assert stored[0].part(2, 99).equal(tensors[0].flatten()[2:])
+    assert stored[0].rows(slice(2, 99)).equal(tensors[0][2:])
     assert all(read().equal(tensor) for read, tensor in zip(stored, tensors, strict=True))
     file.take_along()
     assert all(read().equal(tensor) for read, tensor in zip(stored, tensors, strict=True))

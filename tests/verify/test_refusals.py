@@ -8,8 +8,9 @@ import pytest
 from parallelx.config.schema import Config, TaskConfig
 from parallelx.errors import UserError
 from parallelx.jobs.folder import claiming
-from parallelx.jobs.phases.reference_budget import Budget, refuse_if_disk_is_short
+from parallelx.jobs.phases.reference_budget import refuse_if_disk_is_short
 from parallelx.jobs.resolve import unplanned_job
+from parallelx.jobs.verdict.budget import ReferenceBudget
 from tests.helpers import passed, twin_spec
 
 
@@ -40,7 +41,7 @@ def test_a_temporary_folder_without_room_is_named_with_the_size(tmp_path, monkey
     config = Config(task=TaskConfig.model_validate({"_target_": "parallelx.tasks.train.Train"}))
     job, _ = unplanned_job(config, twin_spec("llama"), "cpu", tmp_path, tmp_path / "job")
     job.scratch.mkdir()
-    refuse_if_disk_is_short(job, Budget("cpu", "float64"))
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=20 * job.parameters))
+    refuse_if_disk_is_short(job, ReferenceBudget("cpu", "float64"))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=5 * job.parameters))
     with pytest.raises(UserError, match=rf"need about 0\.00\d+ GB in {tmp_path}"):
-        refuse_if_disk_is_short(job, Budget("cpu", "float64"))
+        refuse_if_disk_is_short(job, ReferenceBudget("cpu", "float64"))

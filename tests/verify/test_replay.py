@@ -160,12 +160,14 @@ def test_training_is_replayed_one_block_at_a_time(tiny, dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", slow("bfloat16")])
 def test_the_first_updates_are_checked_on_every_element(tiny, dtype):
-    result = tiny(f"@llama {SMALL} task=train dtype={dtype} {OWN}.one_element_moved_too_far")
+    result = tiny(
+        f"@llama {SMALL} model.config.vocab_size=4000 task=train dtype={dtype} {OWN}.one_element_moved_too_far"
+    )
     assert failed_checks(result)["weights"] == "lm_head.weight"
     assert "step 1 is wrong, first among its elements 768 to 1023" in result.reason
 
 
-MANY_ROWS = f"{SMALL} task.batch_size=32 task.seq_len=32 reference_memory_gb=0.03"
+MANY_ROWS = f"{SMALL} task.batch_size=32 task.seq_len=32 model.config.vocab_size=4000 reference_memory_gb=0.016"
 
 
 @pytest.mark.parametrize(

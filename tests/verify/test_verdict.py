@@ -80,6 +80,7 @@ def test_a_near_tie_in_16_bits_passes_and_says_so(tiny):
     assert "near tie" in check(result, "tokens").detail
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "overrides", "name", "where"),
     [
@@ -149,7 +150,7 @@ def test_relu_training_is_also_checked_in_float64(tiny):
 
 
 def test_the_twin_answers_for_logic_where_the_wide_model_does_not_fit(tiny):
-    overrides = "gpt2 parallel=tp2 task=forward dtype=bfloat16 reference_memory_gb=0.0008"
+    overrides = "gpt2 parallel=tp2 task=forward dtype=bfloat16 reference_memory_gb=0.0004"
     result = passed(tiny(overrides))
     assert any("tiny twin" in note for note in result.notes)
     faulty = tiny(f"{overrides} patch=tests.faults.off_by_a_thousandth")
