@@ -3,4 +3,4 @@
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/env.sh"
 cd "$ROOT"
-exec "$PYTHON" -m pytest -m "not slow" "$@"
+exec "$PYTHON" -m pytest -n 2 -m "not slow" "$@"

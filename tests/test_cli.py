@@ -22,6 +22,7 @@ def results(folder):
     return [Result.load(path) for path in sorted(folder.glob("outputs/**/result.json"))]
 
 
+@pytest.mark.slow
 def test_two_jobs_at_once_each_get_a_folder_a_verdict_and_a_wandb_run(tmp_path):
     arguments = ["-m", "parallelx", "--local_rank=0", *TINY.split(), "parallel=tp2"]
     good, bad = start(arguments, tmp_path), start([*arguments, "patch=tests.faults.bias_twice"], tmp_path)
@@ -67,6 +68,7 @@ def test_no_speed_up_is_claimed_when_ranks_outnumber_cores(tiny):
     assert (alone.metrics["speedup"] is None) == any("took the cores" in note for note in alone.notes)
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_and_records_every_job(tmp_path):
     patches = "null,tests.faults.rank_raises,tests.faults.nan"
     overrides = f"-m {TINY} task=forward measure.repeats=0 parallel=tp2 patch={patches} seed=0,1"
@@ -119,6 +121,7 @@ def test_jobs_that_differ_only_in_layout_share_a_reference(tiny):
     assert first.work == second.work != tiny("gpt2 task=forward seed=4322").work
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_from_any_folder(tmp_path):
     source = tmp_path / "source"
     for name in ("parallelx", "conf"):

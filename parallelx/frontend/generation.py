@@ -34,9 +34,8 @@ def check_arguments(model: ParallelModel, arguments: dict[str, Any]) -> None:
     )
     if must_agree and by_clock:
         raise UserError("With max_time the ranks would stop at different tokens. Use max_new_tokens.")
-    is_assisted = any(setting(name) for name in ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit"))
-    if model.plan.pipeline and is_assisted:
-        raise UserError("Assisted generation rewinds the cache, which pipeline stages cannot. Use the tensor axis.")
+    if model.plan.pipeline and setting("assistant_early_exit"):
+        raise UserError("assistant_early_exit skips layers that pipeline stages wait for. Use the tensor axis.")
     if model.plan.pipeline and getattr(getattr(model.module, "active_peft_config", None), "is_prompt_learning", False):
         raise UserError("PEFT adds a learned prompt outside the pipeline's stages. Generate on another axis.")
 

@@ -11,7 +11,7 @@ from parallelx.frontend.unrecorded import Refusing
 from parallelx.models.randomness import Randomness
 from parallelx.models.structure import rescaled_past, transformers_model
 from parallelx.parallel.model import ParallelModel
-from parallelx.parallel.pipeline.state import carries_state
+from parallelx.parallel.pipeline.state import STATE_ARGUMENTS, carries_state
 from parallelx.planning.sketch import forward_parameters
 from parallelx.utils.trees import leaves, tensors
 
@@ -26,7 +26,7 @@ class InputRules:
         self._model, self._inner = model, transformers_model(model.module)
         self._accepted = forward_parameters(self._inner)
         self._tables = _tables(Batch(example, self._inner.config))
-        self._planned = set(example) | _HARMLESS
+        self._planned = {*example, *_HARMLESS, *STATE_ARGUMENTS}
         self._may_skip_layers = (model.plan.pipeline or model.is_sharded) and Randomness(model.module).skips_layers
 
     def check(self, inputs: Mapping[str, Any], *, is_local: bool) -> None:

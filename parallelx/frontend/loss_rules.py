@@ -59,6 +59,9 @@ class _ShareGuard(TorchFunctionMode):
         kwargs = kwargs or {}
         if _RUNNING.get() is not self or self._shares.isdisjoint(map(_memory, tensors((args, kwargs)))):
             return func(*args, **kwargs)
+        # PEFT's `disable_adapter` freezes and unfreezes.
+        if func in (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__):  # type: ignore[attr-defined]
+            return func(*args, **kwargs)
         if getattr(func, "__name__", "") in _SHAPE_ONLY and not tensors(result := func(*args, **kwargs)):
             return result
         raise UserError(READS_WEIGHTS)

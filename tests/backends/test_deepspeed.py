@@ -10,6 +10,7 @@ from parallelx.errors import UserError
 UNEVEN = "task.batch_size=5 task.accumulate=2"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["llama", "gpt2"])
 @pytest.mark.parametrize("layout", [*(f"dp2 parallel.zero={stage}" for stage in range(4)), "pp2"])
 def test_training_passes(run, model, layout):

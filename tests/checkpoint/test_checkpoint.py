@@ -29,6 +29,7 @@ def test_a_split_model_saves_in_the_original_order(job, tmp_path, model_type, la
     assert changed <= {"_name_or_path"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "second"),
     [("tp2_pp2", "fsdp2"), ("dp2 parallel.zero=1", "tp2"), ("fsdp2", "dp2_pp2 parallel.zero=1")],
@@ -43,6 +44,7 @@ def test_training_resumes_under_another_layout(tiny, first, second):
     assert [step.step for step in rest.steps] == [3, 4]
 
 
+@pytest.mark.slow
 def test_a_bad_restore_fails_where_16_bit_noise_would_hide_it(tiny):
     saved = passed(tiny("gpt2 task=train dtype=bfloat16 task.save=true")).folder / "model"
     result = tiny(f"gpt2 task=train dtype=bfloat16 task.resume={saved} patch=tests.faults.step_restored_wrongly")

@@ -2,6 +2,8 @@ import pytest
 
 from tests.helpers import check, failed_checks, passed
 
+pytestmark = pytest.mark.slow
+
 QUICK = "compile=aot_eager"
 
 

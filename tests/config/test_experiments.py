@@ -10,6 +10,8 @@ from parallelx.config.compose import CONF, compose
 from parallelx.reporting.collect import find_results, load_results
 from tests.helpers import ROOT, check, command, passed
 
+pytestmark = pytest.mark.slow
+
 
 def jobs_of(experiment):
     """The overrides of each job in the experiment's sweep. Running them here saves starting a fork server."""

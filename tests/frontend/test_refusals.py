@@ -1,6 +1,7 @@
 """What would treat one rank's part as the whole stops, with its fix."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -78,6 +79,8 @@ def test_a_share_cannot_escape(layout):
     plain = small()
     model = split(plain, layout)
     model.step(rows())
+    # As under torchrun, which Trainer's arguments ask for.
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     for cause, call in [
         ("model.clip_grad_norm_", lambda: torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)),
         ("save_checkpoint", model.state_dict),

@@ -1,5 +1,6 @@
 """Real checkpoints from the hub."""
 
+import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.helpers import passed
@@ -16,6 +17,7 @@ def test_gpt2_at_tp2_generates_the_plain_models_tokens(job):
     assert all(rank.parameter_bytes <= 0.55 * result.metrics["model_parameter_bytes"] for rank in result.ranks)
 
 
+@pytest.mark.slow
 def test_t5_small_translates_at_tp2(job):
     result = passed(job("model=t5-small parallel=tp2", "task.prompts=['translate English to German: Thank you.']"))
     assert "Dank" in result.output["text"][0]

@@ -71,6 +71,8 @@ def callers_caches(schedule):
     same_in_pieces(plain, model, lambda: None)
     same_text(plain, model, DynamicCache, num_beams=3)
     same_text(plain, model, tokens=TOKENS[:1, :4].repeat(1, 2), prompt_lookup_num_tokens=2)
+    assistant = whole_model(twin_spec("gemma2", num_hidden_layers=2), torch.float32).eval()
+    same_text(plain, model, tokens=TOKENS[:1, :4], assistant_model=assistant)
 
     # Without `gather` only the last stage has an output, and the caller's own cache carries on.
     cache, expected = DynamicCache(), plain(TOKENS).logits

@@ -6,6 +6,8 @@ import torch
 from parallelx.models.whole import whole_model
 from tests.helpers import check, passed, plan, spec_of, tensors
 
+pytestmark = pytest.mark.slow
+
 
 def plain_gradients(result):
     """Computed here, apart from the verdict."""

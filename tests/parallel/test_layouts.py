@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tests.helpers import passed, plan
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["gpt2", "bert", "t5", "llama", "qwen3", "phi3", "opt", "bloom", "bart"])
 def test_attention_and_mlp_both_split(tiny, model):
     result = passed(tiny(f"@{model} parallel=tp2 task.max_new_tokens=6"))
@@ -62,6 +63,7 @@ def test_a_stage_holds_only_what_it_uses(tiny):
     assert [stage["layers"] for stage in plan(result)["pipeline"]["stages"]] == [1, 1, 1, 1]
 
 
+@pytest.mark.slow
 @settings(max_examples=10, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 @given(
     model=st.sampled_from(["gpt2", "bert", "@bart", "@qwen3"]),

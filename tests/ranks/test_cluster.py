@@ -53,6 +53,7 @@ def listening_addresses(process):
     return [each.laddr for each in psutil.Process(process.pid).net_connections() if each.status == psutil.CONN_LISTEN]
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_share_no_folder_and_survive_faults(tmp_path, port):
     jobs = [
         ["all_reduce", 2],

@@ -69,6 +69,7 @@ def test_every_panel_finds_its_keys_in_exactly_these_runs(logged_in, tmp_path, c
     assert kinds == {*charts, "Run Comparer", "Weave"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jobs", [1, 4])
 def test_offline_runs_get_a_sync_command_that_works(logged_in, tmp_path, capsys, jobs):
     folder = tmp_path / "my sweep"

@@ -122,6 +122,7 @@ def test_a_call_that_hangs_is_abandoned():
         call_quietly(lambda: time.sleep(1), seconds=0.05)
 
 
+@pytest.mark.slow
 def test_a_sweep_keeps_open_files_and_objects_flat(server, tmp_path, caplog):
     # pytest would keep every log record.
     caplog.set_level("WARNING", logger="wandb")

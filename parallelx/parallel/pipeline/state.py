@@ -20,7 +20,7 @@ from parallelx.utils.trees import leaves, map_leaves
 Packed = tuple[str, list[torch.Tensor]]
 
 # The arguments that transformers' models take their cache or state in.
-_STATE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
+STATE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 
 
 def find_caches(tree: Any) -> list[Any]:
@@ -34,7 +34,7 @@ def with_copied_caches(tree: Any) -> Any:
 
 def carries_state(inputs: dict[str, Any]) -> bool:
     """Whether a call continues or begins a cache or state. That is for all its rows, so they must run in one piece."""
-    return bool(inputs.get("use_cache")) or any(inputs.get(name) is not None for name in _STATE_ARGUMENTS)
+    return bool(inputs.get("use_cache")) or any(inputs.get(name) is not None for name in STATE_ARGUMENTS)
 
 
 class CacheFollower:
