@@ -64,13 +64,13 @@ def memory(options: argparse.Namespace) -> tuple[str, bool]:
     for overrides in BOUNDED:
         result = run(overrides, options)
         peak = result.metrics["verdict_peak_memory_bytes"]
-        rows.append([f"`{overrides}`", f"{peak / 1e9:.2f} GB", f"{result.metrics['job_seconds']:.0f} s"])
+        rows.append([f"`{overrides}`", f"{peak / 1e9:.2f} GB"])
         is_met &= peak - idle <= result.config["reference_memory_gb"] * 1e9
         print(*rows[-1], flush=True)
     planted = run(f"{LLAMA} patch=verdict_cost.one_head_lost_in_layer_20", options, "fail")
     where = next(check.where for check in planted.checks if not check.passed)
     text = (
-        f"{table(['Passing job', 'Peak of the reference', 'Whole job'], rows)}\n\nA peak is the resident set, of which "
+        f"{table(['Passing job', 'Peak of the reference'], rows)}\n\nA peak is the resident set, of which "
         f"{idle / 1e9:.2f} GB is libraries. A head that is lost in Llama's layer 20 is named at `{where}`."
     )
     return text, is_met and "layers.20." in str(where)

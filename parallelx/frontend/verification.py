@@ -138,7 +138,7 @@ class Verification:
                 join_recordings(recordings),
                 folder,
                 ranks=(layout.tensor, layout.data, layout.pipeline, layout.world_size),
-                flips_relus=self._rounding == torch.float32,
+                rounding=self._rounding,
             )
             batch = map_tensors(torch.Tensor.cpu, dict(self.whole))
             try:

@@ -13,6 +13,7 @@ from parallelx.verify.tolerance import Tolerance
 
 MEASURES = ("all values", "the worst position", "the worst column", "the worst value")
 _CHUNK = 2**20
+_MANY_VALUES = 256
 # The largest of many errors varies more from run to run than their mean does.
 _ROOM_FOR_THE_WORST = 2.0
 
@@ -59,6 +60,8 @@ def distance_between(
     ]
     if not tolerance.is_coarse:
         limits[0] = limits[1]
+    elif matrices[0].numel() >= _MANY_VALUES:
+        limits[0] *= tolerance.share_for_many
     at = max(range(len(MEASURES)), key=lambda at: math.inf if math.isnan(errors[at]) else errors[at] / limits[at])
     return Distance(errors[at], limits[at], MEASURES[at], limits[0])
 

@@ -118,7 +118,7 @@ def judge_modules(
     for name, pairs in calls.items():
         for ours, expected, plain in _by_width(pairs):
             try:
-                distance = distance_between(ours, expected, plain, tolerance.for_one_module())
+                distance = distance_between(ours, expected, plain, tolerance.for_one_module(ranks[0] if ranks else 1))
             except Unsupported:
                 # The plain model overflows here too, or has been handed our NaN, which failed where it arose.
                 continue

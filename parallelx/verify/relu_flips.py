@@ -6,24 +6,26 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+# How near to zero is within rounding, as a share of the typical input. In bfloat16, flips are so many that the plain
+# model shows their effect unaided.
+_WIDTHS = {torch.float32: 32 * torch.finfo(torch.float32).eps, torch.float16: 2 * torch.finfo(torch.float16).eps}
+
 
 class ReluFlips(TorchFunctionMode):
     """Flips every ReLU whose input is within rounding of zero.
 
-    A correct float32 run may flip any of them, and a flip changes a gradient by far more than rounding does.
-    With all of them flipped, the plain model's error covers that.
+    A correct run may flip any of them, and a flip changes a gradient by far more than rounding does. With all of them
+    flipped, the plain model's error covers that.
     """
 
-    _WIDTH = 32 * torch.finfo(torch.float32).eps
-
-    def __init__(self) -> None:
+    def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
-        self.found = False
+        self._width, self.found = _WIDTHS[dtype], False
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.relu, torch.Tensor.relu, torch.nn.functional.relu) and args[0].requires_grad:
             values = args[0].detach()
-            near = (values.abs() < self._WIDTH * values.square().mean().sqrt()) & (values != 0)
+            near = (values.abs() < self._width * values.float().square().mean().sqrt()) & (values != 0)
             if near.any():
                 self.found = True
                 args = (args[0] - 2 * values * near, *args[1:])

@@ -65,11 +65,12 @@ class Replayer(Generic[Plain]):
     tolerance: Tolerance
     pieces: dict[str, list[Piece]]
     folder: Path
-    # The sizes of the axes that split the model, by which a wrong result is often scaled.
+    # The sizes of the axes that split the model, the tensor axis first, by which a wrong result is often scaled.
     ranks: tuple[int, ...] = ()
     # Whether there is room for both models at once.
     keeps_models: bool = True
-    flips_relus: bool = False
+    # For a run with gradients, the dtype whose rounding may flip a ReLU.
+    rounding: torch.dtype | None = None
     has_relu_flips: bool = False
     routing: list[Check] = field(default_factory=list)
     _models: dict[bool, tuple[Plain, str | None]] = field(default_factory=dict)
@@ -95,7 +96,8 @@ class Replayer(Generic[Plain]):
         followers, results = (Follower(), Follower()), []
         for is_truth, follower in zip((True, False), followers, strict=True):
             plain = self.plain(is_truth, weights)
-            with follower.following(plain.model, choices, count_rows(batch), plain.parts), self._flipping(is_truth):
+            flipping = self._flipping(not is_truth and self.rounding in (torch.float32, torch.float16))
+            with follower.following(plain.model, choices, count_rows(batch), plain.parts), flipping:
                 results.append(work(plain))
             del plain
         self._note_routing(followers, stretch)
@@ -126,7 +128,8 @@ class Replayer(Generic[Plain]):
                     (piece, _substituting(replay, follower, plain.model, number, piece, may_run_on))
                     for number, piece in enumerate(part for piece in pieces for part in piece.divided(plain.parts))
                 ]
-                with self._flipping(is_truth):
+                # In 16 bits, a module's own input leaves too little rounding for many flips.
+                with self._flipping(not is_truth and self.rounding == torch.float32):
                     runs.append((replay, work(plain, contexts)))
                 del plain, contexts
             # Outputs that were substituted at the wrong calls have spoilt what followed them.
@@ -150,11 +153,11 @@ class Replayer(Generic[Plain]):
         return model
 
     @contextlib.contextmanager
-    def _flipping(self, is_truth: bool) -> Iterator[None]:
-        if is_truth or not self.flips_relus:
+    def _flipping(self, is_needed: bool) -> Iterator[None]:
+        if not is_needed or self.rounding is None:
             yield
             return
-        with ReluFlips() as flips:
+        with ReluFlips(self.rounding) as flips:
             yield
         self.has_relu_flips |= flips.found
 

@@ -23,6 +23,8 @@ class Tolerance:
     ceiling: float = math.inf
     # Past this limit a wrong result could pass, so passing decides nothing.
     too_noisy: float = 1e-2
+    # The share of `multiple` that is allowed for the error over many values, which varies little by chance.
+    share_for_many: float = 1.0
 
     @classmethod
     def of(cls, dtype: torch.dtype) -> "Tolerance":
@@ -35,9 +37,13 @@ class Tolerance:
     def is_coarse(self) -> bool:
         return self.floor > FLOAT32_EPSILON
 
-    def for_one_module(self) -> "Tolerance":
-        """A module on its own input may round only once, which on average is less than half of `floor`."""
-        return dataclasses.replace(self, floor=self.floor / 2) if self.is_coarse else self
+    def for_one_module(self, tensor_ranks: int) -> "Tolerance":
+        """A module on its own input may round only once, which on average is less than half of `floor`.
+
+        Summing two ranks' parts gives up to 1.4 times the plain model's error, and each further rank rounds again.
+        """
+        share = min(1.0, 2.5 * math.sqrt(max(1.0, tensor_ranks / 2)) / self.multiple)
+        return dataclasses.replace(self, floor=self.floor / 2, share_for_many=share) if self.is_coarse else self
 
     def limit(self, *noises: float) -> float:
         if not all(map(math.isfinite, noises)):

@@ -28,6 +28,7 @@ def slow(*values):
         slow("best_token_lost", "logits", "own input"),
         slow("one_column_zero", "logits", "1 of its 8000 columns"),
         slow("mlp_3_percent_large", "logits", "1.03"),
+        slow("mlp_half_a_percent_large", "logits", "own input"),
         slow("cache_in_8_bits", "logits", "own input"),
         slow("one_gradient_4_percent_large", "gradients", "times the reference's"),
         slow("clipping_off_in_bfloat16", "weights", "not clipped"),
@@ -87,6 +88,8 @@ def test_a_16_bit_fault_in_a_real_model_is_located(job, overrides, where):
         "@mixtral task=forward dtype=float16 seed=11",
         slow("@mixtral task=train dtype=bfloat16 seed=34"),
         slow("@llama task=train task.steps=20 task.lr=1e-2"),
+        # A few ReLUs round to the other side.
+        slow("@opt task=hybrid dtype=float16 seed=5133"),
     ],
 )
 def test_a_correct_job_whose_noise_compounds_passes(tiny, overrides):

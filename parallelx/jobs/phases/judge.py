@@ -108,7 +108,7 @@ def _evidence(trial: Trial, job: Job, reference: Reference, reports: list[RankRe
         job.scratch / "ours" / trial.label,
         ranks=_axis_sizes(job),
         keeps_models=not trial.budget.is_streamed and (job.trains or job.parameters < _SMALL_MODEL),
-        flips_relus=job.trains and job.rounding == torch.float32,
+        rounding=job.rounding if job.trains else None,
     )
     evidence = Evidence(
         reports[0].observation,

@@ -66,6 +66,6 @@ def plain_runner(job: Job, variant: Variant, budget: ReferenceBudget) -> PlainRu
 
 
 def relu_flips_for(job: Job, variants: Variants, variant: Variant) -> ReluFlips | contextlib.nullcontext:
-    """In 16 bits, flips are so many that the plain model shows their effect unaided."""
+    """For the plain model's own run, whose steps are compared only in float32."""
     needed = job.trains and job.rounding == torch.float32 and variant == variants.noise_run
-    return ReluFlips() if needed else contextlib.nullcontext()
+    return ReluFlips(torch.float32) if needed else contextlib.nullcontext()
