@@ -63,7 +63,9 @@ class Cut:
         shape[self.dim] = self.size
         whole = shares[0].new_empty(shape)
         for rank in sorted(range(len(shares)), key=lambda rank: rank == prefer):
-            whole.index_copy_(self.dim, self.index(rank, whole.device), shares[rank])
+            pieces = shares[rank].split([stop - start for start, stop in self.ranges[rank]], self.dim)
+            for (start, stop), piece in zip(self.ranges[rank], pieces, strict=True):
+                whole.narrow(self.dim, start, stop - start).copy_(piece)
         return whole
 
 

@@ -90,7 +90,12 @@ class Observation:
 
 def _fingerprint(tensor: torch.Tensor) -> torch.Tensor:
     """A position-weighted checksum of each of 64 runs of values, so that a permutation changes it."""
-    flat = tensor.view(-1).to(torch.promote_types(tensor.dtype, torch.float32)).nan_to_num(1e4, 1e4, -1e4)
+    flat = tensor.view(-1).to(torch.promote_types(tensor.dtype, torch.float32))
+    sums = _weighted_sums(flat)
+    return sums if sums.isfinite().all() else _weighted_sums(flat.nan_to_num(1e4, 1e4, -1e4))
+
+
+def _weighted_sums(flat: torch.Tensor) -> torch.Tensor:
     length = max(1, math.ceil(len(flat) / _FINGERPRINT))
     whole, weights = len(flat) - len(flat) % length, _position_weights(length, flat.dtype)
     return torch.cat(
