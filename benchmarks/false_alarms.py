@@ -28,7 +28,7 @@ def job(seed: int) -> tuple[str, list[str]]:
 def main() -> int:
     arguments = parser(__doc__, "false-alarms")
     arguments.add_argument("--jobs", type=int, default=500)
-    arguments.add_argument("--first-seed", type=int, default=1001)
+    arguments.add_argument("--first-seed", type=int, default=10001)
     options = arguments.parse_args()
     seeds = range(options.first_seed, options.first_seed + options.jobs)
     jobs = dict(map(job, seeds))

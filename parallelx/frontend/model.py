@@ -11,7 +11,6 @@ import torch
 
 from parallelx.checkpoint.state import save_checkpoint
 from parallelx.data.batch import Batch, ModelInputs
-from parallelx.data.joining import join_batches
 from parallelx.data.splitting import DividedBatch, keep_whole, split_batch
 from parallelx.errors import Refused, Unsupported, UserError
 from parallelx.frontend import generation, loss_rules, shares
@@ -136,8 +135,8 @@ class GuardedModel(ParallelModel):
             raise UserError(f"A batch is a dict of the model's keyword arguments, not a {type(batch).__name__}.")
         self.begin("verify", loss_fn is None, accumulate, autocast, inputs=batch)
         own = self._batch(batch)
-        whole = join_batches(gather_batches(own, self.mesh)) if self._is_local else own
-        return Verification(self, self._original, batch, whole, loss_fn, accumulate, autocast).run()
+        batches = gather_batches(own, self.mesh) if self._is_local else [own]
+        return Verification(self, self._original, batch, batches, loss_fn, accumulate, autocast).run()
 
     def save_pretrained(self, folder: Path | str, *, safe_serialization: bool = True) -> None:
         if not safe_serialization:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from parallelx.data.batch import Batch
+from parallelx.data.joining import join_batches
 from parallelx.errors import Unsupported, UserError, first_line
 from parallelx.models.randomness import Randomness, batch_norms, set_training
 from parallelx.models.structure import transformers_model
@@ -29,6 +30,7 @@ from parallelx.verify.pieces import join_recordings
 from parallelx.verify.record import Recorder, Recording
 from parallelx.verify.replay import Replayer
 from parallelx.verify.replicas import check_replicas
+from parallelx.verify.row_parts import rows_of
 from parallelx.verify.tolerance import Tolerance
 
 
@@ -38,15 +40,19 @@ class Verification:
 
     model: ParallelModel
     original: Original
-    # What this rank was given, and all data ranks' rows as one batch.
+    # What this rank was given; and each data rank's own rows, or the one batch that all were given.
     batch: Mapping[str, Any]
-    whole: Batch
+    batches: list[Batch]
     loss_fn: LossFunction | None
     accumulate: int
     autocast: torch.dtype | None
 
+    def __post_init__(self) -> None:
+        self.whole = join_batches(self.batches)
+
     def run(self) -> Result:
         self.original.check()
+        self.original.follow_adapters(self.model.module)
         self.original.fixed_rates.attach(self.model.module)
         world, result = self.model.mesh.world, None
         with tempfile.TemporaryDirectory(prefix="parallelx-verify-") as name:
@@ -127,7 +133,8 @@ class Verification:
             vars(transformers_model(copy)).pop("_loss_function", None)
             vars(transformers_model(copy)).update({"_loss_function": own_function} if own_function else {})
             autocast = None if is_truth and wider else self.autocast
-            return OwnPlainModel(copy, device, dtype, autocast, self._whole_loss, self.model.module.training, jitter)
+            mode, batches = self.model.module.training, self._loss_batches()
+            return OwnPlainModel(copy, device, dtype, autocast, self._counted_loss, mode, jitter, batches)
 
         is_coarse = (self.autocast or self._weight_dtype).itemsize == 2
         wider = torch.float32 if is_coarse or self._weight_dtype == torch.float64 else torch.float64
@@ -161,9 +168,17 @@ class Verification:
         result.conclude()
         return result
 
-    def _whole_loss(self, output: Any, batch: dict[str, Any]) -> torch.Tensor:
+    def _loss_batches(self) -> list[dict[str, Any]]:
+        """Local batches of unequal length, where the step did not pad them to one: padding can change a loss."""
+        filled = [batch for batch in self.batches if batch.rows]
+        if self.model.joined_last_batch or len({rows_of(batch).shape[1:] for batch in filled}) == 1:
+            return []
+        # The model's own loss knows what to count, and padding on the right moves no token.
+        return [dict(each) for each in (filled if self.loss_fn else [join_batches(filled, pad_left=False)])]
+
+    def _counted_loss(self, output: Any, batch: dict[str, Any]) -> tuple[torch.Tensor, Any]:
         loss = output["loss"] if self.loss_fn is None else self.loss_fn(output, Batch(batch, self.whole.config))
-        return (loss[0] / loss[1] if isinstance(loss, tuple | list) else loss).view(())
+        return (loss[0], float(loss[1])) if isinstance(loss, tuple | list) else (loss, 1)
 
 
 @contextlib.contextmanager

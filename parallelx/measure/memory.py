@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 import torch
 
+_M_MMAP_THRESHOLD = -3
+
 
 def peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
@@ -30,6 +32,12 @@ def reset_peak(device: torch.device) -> None:
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
+
+
+def return_freed_memory() -> None:
+    """Have glibc give every freed tensor back. Its heap would keep several times what one block at a time needs."""
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**17)
 
 
 def free_bytes(device_type: str) -> int:

@@ -138,6 +138,11 @@ class ParallelModel(nn.Module):
         with torch.enable_grad():
             return self._training_step(passes, divided, accumulate * count, own_loss, loss_fn)
 
+    @property
+    def joined_last_batch(self) -> bool:
+        """Whether the last `step` ran all data ranks' rows as one batch."""
+        return self._training_step.was_joined
+
     def clip_grad_norm_(self, max_norm: float | None, *, loss_scale: float = 1.0) -> torch.Tensor:
         """Undo `loss_scale` and clip by the whole model's norm, which is returned as it was before clipping."""
         self.begin("clip_grad_norm_", max_norm, loss_scale)

@@ -39,14 +39,14 @@ class Generate(Task):
         inputs.check_length(max(length, start + new_tokens), "task.max_new_tokens, or shorten the prompt")
         return Workload(prompts=prompts, new_tokens=new_tokens, pad_token_id=inputs.pad_token_id)
 
-    def observe(self, run: Run, name: str = "logits", *, modules: bool = True) -> None:
+    def observe(self, run: Run, name: str = "logits") -> None:
         """Logits are compared on the same prefix, so a run that leaves the plain model's text is led along it too."""
         expected = run.reference_values.get(name) if run.reference_values else None
         prompts = run.job.workload.prompts or {}
         own = run.runner.own_rows(batch_rows(prompts))
         batch = Batch(prompts, run.job.model.config)
         inputs = dict(batch if batch.indivisible else batch.take(own.start, own.stop))
-        with run.watching(_stretch(name), modules=modules, inputs=inputs):
+        with run.watching(_stretch(name), modules=True, inputs=inputs):
             tokens, logits = self.decode(run.job, run.runner, forced=expected if run.is_reference else None)
         run.observation.values[name] = tokens
         run.observation.record(name, logits)
@@ -64,7 +64,7 @@ class Generate(Task):
             picks = self._check_tokens(job, evidence, name, are_logits_right=closeness.passed)
         if closeness.passed and evidence.ours.values.get("timed tokens differ"):
             picks = Check(picks.name, False, None, None, "a timed run", "its tokens are not the first run's")
-        return [evidence.with_modules(closeness, self._replay_modules(job, evidence, name)), picks]
+        return [evidence.with_modules(closeness, self.replay_modules(job, evidence, name)), picks]
 
     def check_by_replay(self, job: Job, evidence: Evidence, name: str, weights: Weights | None = None) -> list[Check]:
         """The logits against the plain model's along our tokens, with our `weights` and routing; then the tokens."""
@@ -181,7 +181,9 @@ class Generate(Task):
         runner.model.register_forward_hook(hand_over)
         return self.decode(job, runner)[0]
 
-    def _replay_modules(self, job: Job, evidence: Evidence, name: str) -> ModuleVerdict | None:
+    def replay_modules(
+        self, job: Job, evidence: Evidence, name: str, weights: Weights | None = None
+    ) -> ModuleVerdict | None:
         """Each data rank's rows along the tokens that it generated. Sharded weights keep a finished rank running."""
         tokens, prompts, replayer = evidence.ours.values[name], job.workload.prompts or {}, evidence.replayer
         spans = {id(piece): span for span, piece in spans_of(replayer.pieces.get(_stretch(name), []), prompts)}
@@ -193,7 +195,8 @@ class Generate(Task):
                 with context:
                     self.decode(own, runner, forced=tokens[spans[id(piece)]])
 
-        runs = replayer.by_module(work, _stretch(name), may_run_on=True) if len(tokens) == batch_rows(prompts) else None
+        is_complete = len(tokens) == batch_rows(prompts)
+        runs = replayer.by_module(work, _stretch(name), weights, may_run_on=True) if is_complete else None
         return (
             judge_modules(runs[0][0], runs[1][0], replayer.tolerance, replayer.ranks, backward=False) if runs else None
         )

@@ -40,7 +40,7 @@ class Hybrid(Task):
         # The reference for this is a replay from our weights.
         if not run.is_reference:
             runner.set_training(False)
-            self._generate.observe(run, _AFTER, modules=False)
+            self._generate.observe(run, _AFTER)
 
     def finish(self, run: Run) -> None:
         self._train.finish(run)
@@ -58,6 +58,10 @@ class Hybrid(Task):
         checks += training
         with keeping_failures(checks):
             after = self._generate.check_by_replay(job, evidence, _AFTER, weights) if weights else []
+            if after:
+                after[0] = evidence.with_modules(
+                    after[0], self._generate.replay_modules(job, evidence, _AFTER, weights)
+                )
             # Training may leave a model too noisy for this, when its steps have been judged already.
             checks += [dataclasses.replace(check, decided=True) for check in after]
         return checks

@@ -72,12 +72,14 @@ class TrainingStep:
         self._needs_whole_batch: set[Hashable] = set()
         # The last loss's own parameters, such as a learned temperature.
         self.loss_parameters: list[torch.Tensor] = []
+        # Whether the last step ran all data ranks' rows as one batch.
+        self.was_joined = False
 
     def __call__(
         self, passes: Passes, batch: DividedBatch, count: int, own_loss: ModelLoss, loss_fn: LossFunction | None = None
     ) -> torch.Tensor:
         """Run this rank's rows in `count` pieces. Returns the whole batch's loss."""
-        self.loss_parameters = []
+        self.loss_parameters, self.was_joined = [], batch.is_whole
         is_undivided = self._layout.data == self._layout.pipeline == count == 1
         if loss_fn is None:
             if own_loss.reduction != "sum" and not batch.count(own_loss.reduction):
@@ -169,6 +171,7 @@ class TrainingStep:
     ) -> torch.Tensor:
         """Any loss, in two passes."""
         whole, batch = batch.join()
+        self.was_joined = True
         pieces = batch.pieces(count)
 
         def result(index: int, output: Any) -> PieceResult:

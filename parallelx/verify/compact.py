@@ -1,6 +1,7 @@
 """Smaller forms of a large tensor, which keep a training run's record within a few bytes a parameter."""
 
 import functools
+import math
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ from parallelx.verify.tensor_file import StoredTensor, TensorFile
 RUN = 256
 # Elements that are worked on together, so that intermediate values stay in the processor's cache.
 CHUNK = 2**18
+_FINGERPRINT = 64
 _LARGEST_HALF = 2.0**15
 # float16 is off by at most 2**-11, and a signed byte tells 2**8 steps of that range apart.
 _STEPS_OF_THE_REST = 2.0**18
@@ -52,6 +54,27 @@ def checksums(tensor: torch.Tensor) -> torch.Tensor:
     """A sum with fixed, random signs of each run of elements. An error in any one of them shows in it."""
     signs = _signs().to(tensor.device)
     return torch.cat([runs_of(part).double() @ signs for part in _chunks(tensor.detach())]).cpu()
+
+
+def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
+    """A position-weighted checksum of each of 64 runs of values, so that a permutation changes it."""
+    flat = tensor.view(-1).to(torch.promote_types(tensor.dtype, torch.float32))
+    sums = _weighted_sums(flat)
+    return sums if sums.isfinite().all() else _weighted_sums(flat.nan_to_num(1e4, 1e4, -1e4))
+
+
+def _weighted_sums(flat: torch.Tensor) -> torch.Tensor:
+    length = max(1, math.ceil(len(flat) / _FINGERPRINT))
+    whole, weights = len(flat) - len(flat) % length, _position_weights(length, flat.dtype)
+    return torch.cat(
+        [flat[:whole].view(-1, length) @ weights, (flat[whole:] @ weights[: len(flat) - whole]).view(1)]
+    ).double()
+
+
+@functools.lru_cache(16)
+def _position_weights(length: int, dtype: torch.dtype) -> torch.Tensor:
+    weights = torch.arange(length, dtype=dtype).mul_(0.7548776662).frac_().sub_(0.5)
+    return weights + weights.sign() * 0.5
 
 
 def runs_of(tensor: torch.Tensor) -> torch.Tensor:

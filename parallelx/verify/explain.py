@@ -43,7 +43,8 @@ def explain(
         squares = error.square().sum(dim)
         wrong = squares > max(25 * float(squares.median()), 1e-3 * float(squares.max()))
         if squares[wrong].sum() > 0.6 * squares.sum():
-            words = f"{int(wrong.sum())} of its {len(squares)} {noun} are wrong, from index {int(wrong.nonzero()[0])}"
+            some = f"{int(wrong.sum())} of its {len(squares)} {noun}"
+            words = f"most of the error is in {some}, from index {int(wrong.nonzero()[0])}"
             few.append((float(wrong.float().mean()), words))
     if few:
         return min(few)[1]

@@ -4,7 +4,7 @@ import collections
 import math
 import re
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -41,8 +41,12 @@ def judge_gradients(
     noise_run: Mapping[str, torch.Tensor],
     tolerance: Tolerance,
     ranks: tuple[int, ...] = (),
+    more_noise: Iterable[Mapping[str, torch.Tensor]] = (),
 ) -> GradientVerdict:
-    """A gradient that one side lacks must be zero on the other. `where` is the first that the backward reaches."""
+    """A gradient that one side lacks must be zero on the other. `where` is the first that the backward reaches.
+
+    One that is past its limit is measured against further runs of the plain model, from `more_noise`.
+    """
     sizes, counts = {}, {}
     for name, gradient in truth.items():
         sizes[name], counts[name] = _root_mean_square(gradient), gradient.numel()
@@ -68,6 +72,12 @@ def judge_gradients(
     limits = {name: tolerance.limit(noise, typical) for name, noise in noises.items()}
     errors = {name: error(name, ours[name]() if name in ours else None) for name in scales}
     wrong = [name for name in scales if not errors[name] <= limits[name]]
+    for further in more_noise if wrong and all(math.isfinite(errors[name]) for name in wrong) else ():
+        for name in wrong:
+            if math.isfinite(noise := error(name, further.get(name))):
+                limits[name] = max(limits[name], tolerance.limit(noise))
+        if not (wrong := [name for name in wrong if errors[name] > limits[name]]):
+            break
     too_noisy = [name for name in scales if limits[name] > tolerance.too_noisy]
     shown = wrong[0] if wrong else max(scales, key=lambda name: errors[name] / limits[name])
     check = verdict_on("gradients", errors[shown], limits[shown], shown)

@@ -44,6 +44,13 @@ def nudged(name: str, weight: torch.Tensor, share: float) -> torch.Tensor:
     return weight.addcmul(weight, signs, value=share)
 
 
+def redrawn(read: Callable[[], torch.Tensor], seed: str, share: float) -> torch.Tensor:
+    """The weight with one value in 64 moved by `share` of itself: too little to matter, but all then rounds anew."""
+    weight = read()
+    draws = torch.randint(128, weight.shape, generator=torch.Generator().manual_seed(zlib.crc32(seed.encode())))
+    return weight.addcmul(weight, (draws == 0).to(weight) - (draws == 1).to(weight), value=share)
+
+
 def nudge_all(model: nn.Module, share: float) -> None:
     for name, parameter in model.named_parameters() if share else ():
         parameter.data = nudged(name, parameter.data, share)

@@ -18,15 +18,16 @@ from torch import nn
 from parallelx.errors import Unsupported
 from parallelx.models.structure import ancestors
 from parallelx.result import LOCATED, Check, LayerError
-from parallelx.verify.distance import Distance, distance_between
+from parallelx.verify.distance import Distance, distance_between, norm_of
 from parallelx.verify.explain import explain
-from parallelx.verify.pieces import Boundary, Piece, Reader
+from parallelx.verify.pieces import ALIKE, Boundary, Piece, Reader
 from parallelx.verify.record import main_output, replaced
 from parallelx.verify.tensor_file import TensorFile
 from parallelx.verify.tolerance import Tolerance, verdict_on
 
 # The piece's number, the module's name, and which of its calls.
 _Key = tuple[int, str, int]
+_SPREAD = "the difference between the tensor ranks"
 
 
 @dataclass
@@ -34,6 +35,7 @@ class _Replayed:
     own: Reader
     ours: Reader
     mask: torch.Tensor | None = None
+    spread: float = 0.0
 
 
 @dataclass
@@ -79,7 +81,9 @@ class ModuleReplay:
     def _exchange(self, key: _Key, own: torch.Tensor, boundary: Boundary, mask: Any) -> torch.Tensor | None:
         if boundary.output is None or (values := boundary.output()).shape != own.shape:
             return None
-        self.outputs[key] = _Replayed(self.file.keep(own), boundary.output, _positions(mask, own))
+        if boundary.spread and not norm_of(values.to(own) - own) <= ALIKE * norm_of(own):
+            return None
+        self.outputs[key] = _Replayed(self.file.keep(own), boundary.output, _positions(mask, own), boundary.spread)
         ours = own.clone()
         ours.data.copy_(values)
         if ours.requires_grad and (read := boundary.gradient):
@@ -122,11 +126,15 @@ def judge_modules(
             except Unsupported:
                 # The plain model overflows here too, or has been handed our NaN, which failed where it arose.
                 continue
+            is_right_on_first_rank = distance.passed
+            if is_right_on_first_rank and (spread := max(true.spread for true, _ in pairs)) > distance.resolution:
+                distance = Distance(spread, distance.resolution, _SPREAD, distance.resolution)
             earlier = distances.get(name)
             if earlier is None or (earlier.passed and distance.share > earlier.share):
                 distances[name] = distance
             if not distance.passed and wrong is None:
-                wrong = name, explain(ours, expected, bias=None if backward else truth.biases.get(name), ranks=ranks)
+                bias = None if backward else truth.biases.get(name)
+                wrong = name, None if is_right_on_first_rank else explain(ours, expected, bias=bias, ranks=ranks)
     if not distances:
         return None
     name, likeness = wrong or (max(distances, key=lambda name: distances[name].share), None)

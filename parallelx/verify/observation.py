@@ -1,7 +1,5 @@
 """What one run of a task produced: tensors on disk, small values, and a fingerprint of each tensor."""
 
-import functools
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,10 +9,9 @@ import torch
 
 from parallelx.checkpoint.files import flush_to_disk
 from parallelx.utils import progress
-from parallelx.verify.compact import PackedTensor
+from parallelx.verify.compact import PackedTensor, fingerprint
 from parallelx.verify.tensor_file import Stored, StoredTensor, TensorFile
 
-_FINGERPRINT = 64
 _LARGE_FILE_BYTES = 2**20
 
 
@@ -33,7 +30,7 @@ class Observation:
 
     def record(self, name: str, tensor: torch.Tensor, *, store: bool = True) -> None:
         tensor = tensor.detach().cpu().contiguous()
-        self.fingerprints[name] = _fingerprint(tensor).numpy()
+        self.fingerprints[name] = fingerprint(tensor).numpy()
         if store:
             self.store(name, tensor)
 
@@ -86,24 +83,3 @@ class Observation:
         """The tensors under `prefix`, each to be read when it is needed."""
         found = {name: self.reader(name) for name in self.stored if name.startswith(f"{prefix}.")} | self.packed
         return {name.removeprefix(f"{prefix}."): read for name, read in found.items() if name.startswith(f"{prefix}.")}
-
-
-def _fingerprint(tensor: torch.Tensor) -> torch.Tensor:
-    """A position-weighted checksum of each of 64 runs of values, so that a permutation changes it."""
-    flat = tensor.view(-1).to(torch.promote_types(tensor.dtype, torch.float32))
-    sums = _weighted_sums(flat)
-    return sums if sums.isfinite().all() else _weighted_sums(flat.nan_to_num(1e4, 1e4, -1e4))
-
-
-def _weighted_sums(flat: torch.Tensor) -> torch.Tensor:
-    length = max(1, math.ceil(len(flat) / _FINGERPRINT))
-    whole, weights = len(flat) - len(flat) % length, _position_weights(length, flat.dtype)
-    return torch.cat(
-        [flat[:whole].view(-1, length) @ weights, (flat[whole:] @ weights[: len(flat) - whole]).view(1)]
-    ).double()
-
-
-@functools.lru_cache(16)
-def _position_weights(length: int, dtype: torch.dtype) -> torch.Tensor:
-    weights = torch.arange(length, dtype=dtype).mul_(0.7548776662).frac_().sub_(0.5)
-    return weights + weights.sign() * 0.5

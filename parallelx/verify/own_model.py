@@ -19,8 +19,10 @@ from parallelx.verify.models import copied_weights, load_parameters, nudge_all, 
 from parallelx.verify.row_parts import RowParts
 
 Readers = Mapping[str, Callable[[], torch.Tensor]]
-# The loss of a whole batch, from the model's output and the batch.
-WholeLoss = Callable[[Any, dict[str, Any]], torch.Tensor]
+# A batch's loss as a total and a count, from the model's output and the batch.
+CountedLoss = Callable[[Any, dict[str, Any]], tuple[torch.Tensor, Any]]
+# What PEFT keeps on its layers about which adapters run, and how strongly.
+_ADAPTER_STATE = ("active_adapter", "_active_adapter", "_disable_adapters", "scaling")
 
 
 class Original:
@@ -45,6 +47,13 @@ class Original:
     def fixed_rates(self) -> FixedRates:
         """The rates that must stay on for a comparison. Copies that are built afterwards know them too."""
         return find_fixed_rates(self._model, self._example, trains=True)
+
+    def follow_adapters(self, model: nn.Module) -> None:
+        """Switch on the PEFT adapters that are on in `model` today, at its scales."""
+        for name, layer in self._model.named_modules() if hasattr(model, "peft_config") else ():
+            if type(layer).__module__.startswith("peft."):
+                today = vars(model.get_submodule(name))
+                vars(layer).update({key: copy.copy(today[key]) for key in _ADAPTER_STATE if key in today})
 
     def build(self, weights: Readers, buffers: Readers, dtypes: Mapping[torch.dtype, torch.dtype]) -> Any:
         """A whole copy on the CPU. `dtypes` says which dtypes to turn into which."""
@@ -71,9 +80,11 @@ class OwnPlainModel:
     device: torch.device
     dtype: torch.dtype
     autocast: torch.dtype | None
-    whole_loss: WholeLoss
+    counted_loss: CountedLoss
     is_training: bool
     jitter: float = 0.0
+    # If there are any, a loss is that of these batches together, in place of the batch that it is asked for.
+    loss_batches: list[dict[str, Any]] = field(default_factory=list)
     parts: RowParts = field(default_factory=RowParts)
 
     def __post_init__(self) -> None:
@@ -101,9 +112,12 @@ class OwnPlainModel:
             return self.model(**placed(inputs, self.device, self.dtype) | options)
 
     def loss(self, batch: dict[str, Any]) -> torch.Tensor:
-        output = self.call(batch)
-        with self._autocast():
-            return self.whole_loss(output, placed(batch, self.device, self.dtype))
+        terms = []
+        for each in self.loss_batches or [batch]:
+            output = self.call(each)
+            with self._autocast():
+                terms.append(self.counted_loss(output, placed(each, self.device, self.dtype)))
+        return torch.stack([total.view(()) for total, count in terms if count]).sum() / sum(count for _, count in terms)
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,12 +12,14 @@ import torch
 
 from parallelx.models.structure import ancestors
 from parallelx.utils.trees import tensors
-from parallelx.verify.record import ModelCall, Recording, Value, call_counts
+from parallelx.verify.record import ModelCall, ModuleCall, Recording, Value, call_counts
 from parallelx.verify.routing import Choices
 from parallelx.verify.row_parts import RowParts, rows_of, take_rows
 from parallelx.verify.tensor_file import StoredTensor, raw_bytes
 
 Reader = Callable[[], torch.Tensor]
+# Outputs that are this near to each other and to the plain model's are copies of one value, and not terms of a sum.
+ALIKE = 0.3
 
 
 @dataclass
@@ -26,6 +29,8 @@ class Boundary:
     time: int
     output: Reader | None
     gradient: Reader | None
+    # How far the other tensor ranks' outputs are from the first one's, as a share of it.
+    spread: float = 0.0
 
 
 @dataclass
@@ -63,7 +68,8 @@ class Piece:
             return functools.partial(read.rows, rows) if read.stored.shape[:2] == leading else None
 
         def boundary(call: Boundary, rows: slice) -> Boundary:
-            return Boundary(call.time, of_rows(call.output, rows, is_gradient=False), of_rows(call.gradient, rows))
+            output = of_rows(call.output, rows, is_gradient=False)
+            return Boundary(call.time, output, of_rows(call.gradient, rows), call.spread)
 
         def part(rows: slice) -> "Piece":
             piece = Piece(take_rows(self.inputs, rows), classes=self.classes)
@@ -119,19 +125,19 @@ def spans_of(pieces: list[Piece], batch: dict[str, Any]) -> list[tuple[slice, Pi
 
 
 def _add(piece: Piece, recording: Recording, call: ModelCall, peers: list[ModelCall], share_a_clock: bool) -> None:
-    def agreed(values: list[Value | None]) -> Reader | None:
+    def agreed(values: list[Value | None], *, within: float = 0.0) -> Reader | None:
         first = values[0]
         if len(values) <= len(peers) or first is None or first.stored is None:
             return None
-        is_whole = all(value and value.checksum == first.checksum for value in values)
-        return StoredTensor(recording.file, first.stored) if is_whole else None
+        return StoredTensor(recording.file, first.stored) if _spread(values) <= within else None
+
+    def boundary(calls: tuple[ModuleCall, ...]) -> Boundary:
+        outputs, gradients = [each.output for each in calls], [each.gradient for each in calls]
+        return Boundary(calls[0].time, agreed(outputs, within=ALIKE), agreed(gradients), _spread(outputs))
 
     for name, own in call.modules.items():
         sides = [own, *(peer.modules[name] for peer in peers if len(peer.modules.get(name, ())) == len(own))]
-        boundaries = [
-            Boundary(same[0].time, agreed([each.output for each in same]), agreed([each.gradient for each in same]))
-            for same in zip(*sides, strict=True)
-        ]
+        boundaries = [boundary(same) for same in zip(*sides, strict=True)]
         # Every stage may return the model's output. A module that several stages share ran in order of time.
         earlier = piece.modules.get(name, []) if name else []
         if earlier and not share_a_clock:
@@ -144,6 +150,19 @@ def _add(piece: Piece, recording: Recording, call: ModelCall, peers: list[ModelC
         piece.choices.setdefault(name, []).extend(read() if read else torch.empty(0) for read in readers)
     for key in call.seeds:
         piece.seeds[key] = agreed([each.seeds.get(key) for each in [call, *peers]])
+
+
+def _spread(values: list[Value | None]) -> float:
+    """The largest relative distance from the first value. It is 0 only if all have the same bits."""
+    first, *others = values
+    distances = [0.0]
+    for other in others:
+        if first is None or other is None or other.fingerprint.shape != first.fingerprint.shape:
+            return math.inf
+        if other.checksum != first.checksum:
+            distance = math.dist(other.fingerprint, first.fingerprint) / (math.hypot(*first.fingerprint) or 1e-30)
+            distances.append(max(distance, 1e-30) if math.isfinite(distance) else math.inf)
+    return max(distances)
 
 
 def _digest(inputs: dict[str, Any]) -> tuple[Any, ...]:

@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from parallelx.utils.hooks import WatchingHook
 from parallelx.utils.trees import map_tensors, tensors
+from parallelx.verify.compact import fingerprint
 from parallelx.verify.routing import intercepting_choices, routing_modules
 from parallelx.verify.tensor_file import Stored, TensorFile, raw_bytes
 
@@ -28,6 +30,8 @@ class Value:
 
     checksum: int
     stored: Stored | None
+    # If they do not, these show by how much.
+    fingerprint: numpy.ndarray
 
 
 @dataclass
@@ -157,7 +161,9 @@ class Recorder:
     def _value(self, tensor: torch.Tensor) -> Value:
         # A copy makes an ordinary tensor of one that waits for a collective.
         plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-        return Value(zlib.crc32(raw_bytes(plain).data), self.recording.file.append(plain) if self._stores else None)
+        stored = self.recording.file.append(plain) if self._stores else None
+        with torch.autocast("cpu", enabled=False):
+            return Value(zlib.crc32(raw_bytes(plain).data), stored, fingerprint(plain).numpy())
 
 
 def _watched_view(value: torch.Tensor, note: Callable[[torch.Tensor], None]) -> torch.Tensor:

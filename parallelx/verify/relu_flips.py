@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-# How near to zero is within rounding, as a share of the typical input. In bfloat16, flips are so many that the plain
-# model shows their effect unaided.
-_WIDTHS = {torch.float32: 32 * torch.finfo(torch.float32).eps, torch.float16: 2 * torch.finfo(torch.float16).eps}
+# How near to zero is within rounding, as a share of the typical input: in units of the dtype's epsilon.
+_WIDTHS = {torch.float32: 32, torch.float16: 2, torch.bfloat16: 1}
 
 
 class ReluFlips(TorchFunctionMode):
@@ -20,7 +19,7 @@ class ReluFlips(TorchFunctionMode):
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
-        self._width, self.found = _WIDTHS[dtype], False
+        self._width, self.found = _WIDTHS[dtype] * torch.finfo(dtype).eps, False
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.relu, torch.Tensor.relu, torch.nn.functional.relu) and args[0].requires_grad:

@@ -1,6 +1,7 @@
 """Runs the plain model again from what the ranks recorded: their weights, their routing, their modules' outputs."""
 
 import contextlib
+import functools
 import gc
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 
 from parallelx.result import Check
+from parallelx.verify.models import redrawn
 from parallelx.verify.modules import ModuleReplay
 from parallelx.verify.pieces import Piece, Reader, spans_of
 from parallelx.verify.relu_flips import ReluFlips
@@ -19,6 +21,7 @@ from parallelx.verify.tensor_file import TensorFile
 from parallelx.verify.tolerance import Tolerance
 
 T = TypeVar("T")
+_MOST_REDRAWS = 6
 
 
 class Replayable(Protocol):
@@ -96,12 +99,41 @@ class Replayer(Generic[Plain]):
         followers, results = (Follower(), Follower()), []
         for is_truth, follower in zip((True, False), followers, strict=True):
             plain = self.plain(is_truth, weights)
+            # In bfloat16, flips are mostly so many that the plain model shows their effect unaided.
             flipping = self._flipping(not is_truth and self.rounding in (torch.float32, torch.float16))
             with follower.following(plain.model, choices, count_rows(batch), plain.parts), flipping:
                 results.append(work(plain))
             del plain
         self._note_routing(followers, stretch)
         return results[0], results[1]
+
+    def more_noise(
+        self, work: Callable[[Plain], T], stretch: str, batch: dict[str, Any], weights: Weights | None
+    ) -> Iterator[T]:
+        """Further runs like the noise's of `whole`, each with other rounding errors. There are some only in 16 bits.
+
+        One run's error is a single draw wherever a result hangs on a single number, and may be small by luck.
+        """
+        routed = [piece for piece in self.pieces.get(stretch, ()) if piece.choices]
+        choices = [(span, piece.choices) for span, piece in spans_of(routed, batch)]
+        for nudged in self._redrawn(weights):
+            plain = self.plain(False, nudged)
+            with Follower().following(plain.model, choices, count_rows(batch), plain.parts), self._flipping(True):
+                result = work(plain)
+            del plain
+            yield result
+
+    def more_noise_by_module(
+        self,
+        work: Callable[[Plain, list[tuple[Piece, Any]]], T],
+        stretch: str,
+        weights: Weights | None,
+        unmatched: set[str],
+    ) -> Iterator[T]:
+        """The same for `by_module`."""
+        for nudged in self._redrawn(weights):
+            replay = ModuleReplay(TensorFile(self.folder / "modules-redrawn"), unmatched)
+            yield self._substituted(work, self.plain(False, nudged), self.pieces[stretch], replay, Follower(), False)
 
     def by_module(
         self,
@@ -124,14 +156,10 @@ class Replayer(Generic[Plain]):
             for is_truth, follower in zip((True, False), followers, strict=True):
                 plain = self.plain(is_truth, weights)
                 replay = ModuleReplay(TensorFile(self.folder / f"modules-{int(is_truth)}"), unmatched)
-                contexts = [
-                    (piece, _substituting(replay, follower, plain.model, number, piece, may_run_on))
-                    for number, piece in enumerate(part for piece in pieces for part in piece.divided(plain.parts))
-                ]
                 # In 16 bits, a module's own input leaves too little rounding for many flips.
                 with self._flipping(not is_truth and self.rounding == torch.float32):
-                    runs.append((replay, work(plain, contexts)))
-                del plain, contexts
+                    runs.append((replay, self._substituted(work, plain, pieces, replay, follower, may_run_on)))
+                del plain
             # Outputs that were substituted at the wrong calls have spoilt what followed them.
             if len(unmatched) == known:
                 self._note_routing(followers, stretch)
@@ -151,6 +179,30 @@ class Replayer(Generic[Plain]):
             model.load(weights.readers)
             self._models[is_truth] = model, label
         return model
+
+    def _substituted(
+        self,
+        work: Callable[[Plain, list[tuple[Piece, Any]]], T],
+        plain: Plain,
+        pieces: list[Piece],
+        replay: ModuleReplay,
+        follower: Follower,
+        may_run_on: bool,
+    ) -> T:
+        parts = enumerate(part for piece in pieces for part in piece.divided(plain.parts))
+        return work(
+            plain, [(part, _substituting(replay, follower, plain.model, at, part, may_run_on)) for at, part in parts]
+        )
+
+    def _redrawn(self, weights: Weights | None) -> Iterator[Weights]:
+        if not self.tolerance.is_coarse:
+            return
+        readers = weights.readers if weights else self.plain(False).first_weights(torch.float32)
+        share = 2 * self.tolerance.floor
+        for number in range(_MOST_REDRAWS):
+            label = f"{weights.label if weights else 'first'}, draw {number}"
+            nudged = {name: functools.partial(redrawn, read, label + name, share) for name, read in readers.items()}
+            yield Weights(label, nudged)
 
     @contextlib.contextmanager
     def _flipping(self, is_needed: bool) -> Iterator[None]:

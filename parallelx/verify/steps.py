@@ -3,7 +3,7 @@
 import contextlib
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,8 +41,8 @@ class ModuleSteps:
 
 def replay_step(
     replayer: Replayer, stretch: str, batch: dict[str, Any], weights: Weights | None, loss_scale: float = 1.0
-) -> tuple[PlainStep, PlainStep]:
-    """The truth's step and the noise's."""
+) -> tuple[PlainStep, PlainStep, Iterator[Gradients]]:
+    """The truth's step, the noise's, and on demand the gradients of more like the noise's."""
 
     def work(plain: Replayable) -> PlainStep:
         plain.set_training(True)
@@ -56,7 +56,8 @@ def replay_step(
                 return PlainStep(loss, norm, gradients, without_gradient(plain.model, gradients))
             scale /= 4
 
-    return replayer.whole(work, stretch, batch, weights)
+    more = (step.gradients for step in replayer.more_noise(work, stretch, batch, weights))
+    return *replayer.whole(work, stretch, batch, weights), more
 
 
 def _backward(plain: Replayable, batch: dict[str, Any], scale: float) -> float:
@@ -113,7 +114,8 @@ def replay_step_by_module(
         scaled = {name: times(read, scale) for name, read in ours.items()}
         # The plain model may overflow at our scale; the whole replay has then judged the gradients at a lower one.
         with contextlib.suppress(Unsupported):
-            verdicts.parameters = judge_gradients(scaled, true_gradients, noisy_gradients, tolerance, ranks)
+            more = replayer.more_noise_by_module(work, stretch, weights, truth.unmatched)
+            verdicts.parameters = judge_gradients(scaled, true_gradients, noisy_gradients, tolerance, ranks, more)
     return verdicts
 
 

@@ -25,6 +25,7 @@ _OWN_NORM_LIMIT = 2e-3
 _ROOM_FOR_DRIFT = 100
 # A rank's part of a batch may have larger gradients than the whole, and so overflow sooner.
 _ROOM_FOR_OVERFLOW = 16
+_LEAST_SIZE = 1e-3
 
 
 def stretch_of(step: int) -> str:
@@ -42,8 +43,8 @@ def judge_step(
 ) -> tuple[list[Check], set[str], float]:
     """The checks of one step's gradients and `numbers`; the parameters that it trains; and the noise."""
     replayer, coverage = evidence.replayer, evidence.coverage
-    truth, noisy = replay_step(replayer, stretch_of(step), batch, weights, loss_scale)
-    gradients = judge_gradients(ours, truth.gradients, noisy.gradients, evidence.tolerance, replayer.ranks)
+    truth, noisy, more = replay_step(replayer, stretch_of(step), batch, weights, loss_scale)
+    gradients = judge_gradients(ours, truth.gradients, noisy.gradients, evidence.tolerance, replayer.ranks, more)
     if not gradients.check.passed:
         evidence.layers[:] = evidence.layers or gradients.layers
     is_first = not coverage.replayed_steps
@@ -51,12 +52,14 @@ def judge_step(
     coverage.too_noisy = [name for name in gradients.too_noisy if is_first or name in coverage.too_noisy]
     coverage.replayed_steps.append(step)
     coverage.smallest_fault.setdefault("gradients", gradients.resolution)
-    checks = [gradients.check]
+    # A loss whose terms cancel, as a policy gradient's do, keeps their rounding. The gradient's norm shows their size.
+    checks, least = [gradients.check], max(min(truth.norm, 1.0), _LEAST_SIZE)
     for name, true, plain in ((NORM, truth.norm, noisy.norm), (LOSS, truth.loss, noisy.loss)):
         if name in numbers:
             # A single number's error can be small by luck, so the noise of the gradients is a floor for it.
-            limit = evidence.tolerance.limit(_relative(plain, true), gradients.noise)
-            checks.append(verdict_on(name, _relative(numbers[name], true), limit, f"step {step}"))
+            limit = evidence.tolerance.limit(_relative(plain, true, least), gradients.noise)
+            checks.append(verdict_on(name, _relative(numbers[name], true, least), limit, f"step {step}"))
+            coverage.smallest_fault.setdefault(name, limit)
     return checks, set(truth.gradients), gradients.noise
 
 
@@ -185,8 +188,8 @@ def _over_steps(checks: list[Check]) -> Check:
     return worst_of([check for check in checks if check.decided or not check.passed] or checks)
 
 
-def _relative(value: float, true: float) -> float:
-    return abs(value - true) / max(abs(true), 1e-3)
+def _relative(value: float, true: float, least: float = _LEAST_SIZE) -> float:
+    return abs(value - true) / max(abs(true), least)
 
 
 def _ranges(numbers: tuple[int, ...]) -> str:

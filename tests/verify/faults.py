@@ -77,3 +77,20 @@ def last_row_of_one_mlp_large(model):
         return torch.cat([output[:-1], output[-1:] * 1.2]) if output.dtype.itemsize == 2 else output
 
     model.model.layers[1].mlp.register_forward_hook(hook)
+
+
+def last_mlp_large_on_the_second_rank(model):
+    def hook(_module, _inputs, output):
+        return output * 1.06 if output.dtype.itemsize == 2 and torch.distributed.get_rank() else output
+
+    model.model.layers[-1].mlp.register_forward_hook(hook)
+
+
+def mlp_large_when_generating_after_training(model):
+    steps = []
+    after_step(steps.append)
+
+    def hook(_module, _inputs, output):
+        return output * 1.05 if steps and output.dtype.itemsize == 2 and not model.training else output
+
+    model.model.layers[1].mlp.register_forward_hook(hook)

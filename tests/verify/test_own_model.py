@@ -1,5 +1,6 @@
 """`model.verify` in a user's own script."""
 
+import peft
 import pytest
 import torch
 
@@ -91,3 +92,40 @@ def test_a_rate_that_shapes_the_model_stays_on(layout):
     model.module.model.norm[1].register_forward_pre_hook(lambda module, _: rates.add(module.drop_rate))
     model.verify(rows()).raise_unless_passed()
     assert rates == {0.25}
+
+
+@on_ranks("dp2")
+def test_local_batches_of_unequal_length_are_not_padded_for_the_reference_alone(layout):
+    rank = torch.distributed.get_rank()
+    own = rows(2 + rank, 8 + 3 * rank, seed=rank)
+    own["attention_mask"] = torch.ones_like(own["input_ids"])
+    own["attention_mask"][0, :2], own["labels"][0, :3] = 0, -100
+    model = split(small("gpt2").eval(), layout, own, batches="local")
+
+    def over_all_positions(output, _):
+        return output.logits.logsumexp(-1).sum(), output.logits.shape[:2].numel()
+
+    for loss_fn in (None, over_all_positions):
+        model.verify(own, loss_fn).raise_unless_passed()
+
+
+@on_ranks("dp2")
+def test_a_loss_whose_terms_cancel_passes(layout):
+    def policy_gradient(output, batch):
+        scores = output.logits.log_softmax(-1)[..., 5].sum(1)
+        rewards = batch["input_ids"][:, 0].sin()
+        return -((scores - scores.detach()).exp() * (rewards - rewards.mean()) / rewards.std()).mean()
+
+    model = split(small(), layout)
+    for seed in range(8):
+        model.verify(rows(seed=seed), policy_gradient).raise_unless_passed()
+
+
+@on_ranks("tp2")
+def test_the_reference_runs_the_adapters_that_are_on_today(layout):
+    plain = peft.get_peft_model(small(), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
+    plain.add_adapter("other", peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
+    model = split(plain, layout)
+    model.set_adapter("other")
+    model.get_base_model().model.layers[0].self_attn.q_proj.set_scale("other", 0.5)
+    model.verify(rows()).raise_unless_passed()

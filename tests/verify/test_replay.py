@@ -90,6 +90,11 @@ def test_a_16_bit_fault_in_a_real_model_is_located(job, overrides, where):
         slow("@llama task=train task.steps=20 task.lr=1e-2"),
         # A few ReLUs round to the other side.
         slow("@opt task=hybrid dtype=float16 seed=5133"),
+        slow("@opt task=train dtype=bfloat16 task.batch_size=1 task.seq_len=2"),
+        # The plain model's error in some gradients is a single draw.
+        slow("@diffllama task=train dtype=bfloat16"),
+        slow("@diffllama task=train dtype=bfloat16 seed=2"),
+        slow("@qwen3_next task=train dtype=bfloat16"),
     ],
 )
 def test_a_correct_job_whose_noise_compounds_passes(tiny, overrides):
@@ -201,3 +206,15 @@ def test_a_loss_that_is_no_mean_is_not_taken_in_parts(tiny):
     result = tiny(f"@mixtral task=train model.config.output_router_logits=true {MANY_ROWS}")
     assert result.verdict == "error"
     assert "raise reference_memory_gb" in result.reason
+
+
+def test_a_fault_on_one_tensor_rank_is_named_at_its_module(tiny):
+    result = tiny(f"@llama {SMALL} task=forward dtype=bfloat16 parallel=tp2 {OWN}.last_mlp_large_on_the_second_rank")
+    assert failed_checks(result)["logits"] == "model.layers.1.mlp"
+    assert "between the tensor ranks" in result.reason
+
+
+@pytest.mark.slow
+def test_generation_after_training_is_replayed_by_module(tiny):
+    result = tiny(f"@llama {SMALL} task=hybrid dtype=bfloat16 {OWN}.mlp_large_when_generating_after_training")
+    assert failed_checks(result) == {"logits after training": "model.layers.1.mlp"}

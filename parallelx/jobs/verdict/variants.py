@@ -10,6 +10,7 @@ import torch
 from parallelx.jobs.job import Job
 from parallelx.jobs.verdict.budget import ReferenceBudget
 from parallelx.jobs.verdict.plain import PlainRunner, StreamedRunner
+from parallelx.measure.memory import return_freed_memory
 from parallelx.verify.observation import Observation
 from parallelx.verify.relu_flips import ReluFlips
 
@@ -60,6 +61,8 @@ class Reference:
 
 def plain_runner(job: Job, variant: Variant, budget: ReferenceBudget) -> PlainRunner:
     in_dtype = dataclasses.replace(job, config=job.config.model_copy(update={"dtype": variant.dtype}))
+    if budget.is_streamed or budget.rows_at_once:
+        return_freed_memory()
     kind = StreamedRunner if budget.is_streamed else PlainRunner
     jitter = torch.finfo(job.rounding).eps if variant.jittered else 0.0
     return kind(in_dtype, torch.device(budget.device), jitter=jitter, rows_at_once=budget.rows_at_once)
