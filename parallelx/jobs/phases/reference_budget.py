@@ -14,8 +14,9 @@ from parallelx.verify.streaming import block_members
 
 # Copies of the weights: in training two models with their gradients, the first weights and the rebuilt ones.
 _WHOLE_TRAINING, _WHOLE_INFERENCE = 6.0, 1.2
-# A weight is read in float32 before it is cast; in training, a tied one has two gradients before they are summed.
-_STREAMED_TRAINING, _STREAMED_INFERENCE = 3.5, 1.6
+# A weight is read in float32 before it is cast; in training, a tied one has two gradients and their sum, and
+# the weights of a later step are rebuilt beside it.
+_STREAMED_TRAINING, _STREAMED_INFERENCE = 5.5, 1.6
 # Values for each token and unit of width that a block holds at once, or keeps for the backward.
 _BLOCK_INFERENCE, _BLOCK_TRAINING = 12, 30
 _BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
