@@ -1,31 +1,65 @@
-"""Shows in the plain model's error what a ReLU that rounds to the other side does to the gradients."""
+"""Shows in the plain model's error what a ReLU that rounds to the other side does to the gradients.
+
+A correct run may flip any ReLU whose input is within rounding of zero, which changes a gradient by far more than
+rounding does. With all of them flipped, the plain model's error covers that.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 # How near to zero is within rounding, as a share of the typical input: in units of the dtype's epsilon.
 _WIDTHS = {torch.float32: 32, torch.float16: 2, torch.bfloat16: 1}
+_RELUS = (torch.relu, torch.Tensor.relu, torch.nn.functional.relu)
 
 
-class ReluFlips(TorchFunctionMode):
-    """Flips every ReLU whose input is within rounding of zero.
+class _Near(NamedTuple):
+    """The inputs of one call that are near zero, by their place in the flattened tensor."""
 
-    A correct run may flip any of them, and a flip changes a gradient by far more than rounding does. With all of them
-    flipped, the plain model's error covers that.
-    """
+    shape: torch.Size
+    places: torch.Tensor
+    values: torch.Tensor
+
+
+class NearZero(TorchFunctionMode):
+    """Notes the ReLU inputs that are within the rounding of `dtype` of zero."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
-        self._width, self.found = _WIDTHS[dtype] * torch.finfo(dtype).eps, False
+        self._width = _WIDTHS[dtype] * torch.finfo(dtype).eps
+        self.calls: list[_Near] = []
+
+    @property
+    def found(self) -> bool:
+        return any(len(call.places) for call in self.calls)
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.relu, torch.Tensor.relu, torch.nn.functional.relu) and args[0].requires_grad:
-            values = args[0].detach()
-            near = (values.abs() < self._width * values.float().square().mean().sqrt()) & (values != 0)
-            if near.any():
-                self.found = True
-                args = (args[0] - 2 * values * near, *args[1:])
+        if func in _RELUS and args[0].requires_grad:
+            values = args[0].detach().flatten()
+            places = ((values.abs() < self._width * values.float().square().mean().sqrt()) & (values != 0)).nonzero()
+            self.calls.append(_Near(args[0].shape, places.flatten(), values[places.flatten()]))
+            args = (self._input(args[0]), *args[1:])
         return func(*args, **(kwargs or {}))
+
+    def _input(self, given: torch.Tensor) -> torch.Tensor:
+        return given
+
+
+class ReluFlips(NearZero):
+    """Puts those inputs on the other side of zero: of the truth's if it is given, as this run's may have flipped."""
+
+    def __init__(self, dtype: torch.dtype, truth: NearZero | None = None) -> None:
+        super().__init__(dtype)
+        self._truth = truth.calls if truth else []
+
+    def _input(self, given: torch.Tensor) -> torch.Tensor:
+        at = len(self.calls) - 1
+        if at < len(self._truth) and self._truth[at].shape == given.shape:
+            self.calls[at] = self._truth[at]
+        _, places, values = self.calls[at]
+        if not len(places):
+            return given
+        flat = given.flatten()
+        return flat.index_add(0, places, -values.to(flat) - flat.detach()[places]).view(given.shape)

@@ -14,7 +14,7 @@ from parallelx.result import Check
 from parallelx.verify.models import redrawn
 from parallelx.verify.modules import ModuleReplay
 from parallelx.verify.pieces import Piece, Reader, spans_of
-from parallelx.verify.relu_flips import ReluFlips
+from parallelx.verify.relu_flips import NearZero, ReluFlips
 from parallelx.verify.routing import Follower, check_routing
 from parallelx.verify.row_parts import RowParts, count_rows
 from parallelx.verify.tensor_file import TensorFile
@@ -97,10 +97,10 @@ class Replayer(Generic[Plain]):
         routed = [piece for piece in self.pieces.get(stretch, ()) if piece.choices]
         choices = [(span, piece.choices) for span, piece in spans_of(routed, batch)]
         followers, results = (Follower(), Follower()), []
-        for is_truth, follower in zip((True, False), followers, strict=True):
+        # In bfloat16, flips are mostly so many that the plain model shows their effect unaided.
+        flippings = self._flippings(torch.float32, torch.float16)
+        for is_truth, follower, flipping in zip((True, False), followers, flippings, strict=True):
             plain = self.plain(is_truth, weights)
-            # In bfloat16, flips are mostly so many that the plain model shows their effect unaided.
-            flipping = self._flipping(not is_truth and self.rounding in (torch.float32, torch.float16))
             with follower.following(plain.model, choices, count_rows(batch), plain.parts), flipping:
                 results.append(work(plain))
             del plain
@@ -118,7 +118,8 @@ class Replayer(Generic[Plain]):
         choices = [(span, piece.choices) for span, piece in spans_of(routed, batch)]
         for nudged in self._redrawn(weights):
             plain = self.plain(False, nudged)
-            with Follower().following(plain.model, choices, count_rows(batch), plain.parts), self._flipping(True):
+            flipping = self._flippings(torch.float16, torch.bfloat16)[1]
+            with Follower().following(plain.model, choices, count_rows(batch), plain.parts), flipping:
                 result = work(plain)
             del plain
             yield result
@@ -153,11 +154,12 @@ class Replayer(Generic[Plain]):
         unmatched: set[str] = set()
         while True:
             known, followers, runs = len(unmatched), (Follower(), Follower()), []
-            for is_truth, follower in zip((True, False), followers, strict=True):
+            # In 16 bits, a module's own input leaves too little rounding for many flips.
+            flippings = self._flippings(torch.float32)
+            for is_truth, follower, flipping in zip((True, False), followers, flippings, strict=True):
                 plain = self.plain(is_truth, weights)
                 replay = ModuleReplay(TensorFile(self.folder / f"modules-{int(is_truth)}"), unmatched)
-                # In 16 bits, a module's own input leaves too little rounding for many flips.
-                with self._flipping(not is_truth and self.rounding == torch.float32):
+                with flipping:
                     runs.append((replay, self._substituted(work, plain, pieces, replay, follower, may_run_on)))
                 del plain
             # Outputs that were substituted at the wrong calls have spoilt what followed them.
@@ -204,12 +206,16 @@ class Replayer(Generic[Plain]):
             nudged = {name: functools.partial(redrawn, read, label + name, share) for name, read in readers.items()}
             yield Weights(label, nudged)
 
+    def _flippings(self, *dtypes: torch.dtype) -> tuple[Any, Any]:
+        """Contexts for the truth's run and then the noise's, which flip the ReLUs of a run in one of `dtypes`."""
+        if self.rounding is None or self.rounding not in dtypes:
+            return contextlib.nullcontext(), contextlib.nullcontext()
+        truth = NearZero(self.rounding)
+        return truth, self._flipping(ReluFlips(self.rounding, truth))
+
     @contextlib.contextmanager
-    def _flipping(self, is_needed: bool) -> Iterator[None]:
-        if not is_needed or self.rounding is None:
-            yield
-            return
-        with ReluFlips(self.rounding) as flips:
+    def _flipping(self, flips: ReluFlips) -> Iterator[None]:
+        with flips:
             yield
         self.has_relu_flips |= flips.found
 

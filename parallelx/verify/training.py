@@ -163,8 +163,9 @@ class TrainingJudge:
         evidence, schedule = self._evidence, self._history.schedule
         skipped = [step for step in self._steps if step not in schedule.replayed]
         truth, noisy, noise, decided = evidence.truth.values, evidence.noise_run.values, self._noise, 0
-        # One token that changes its expert parts two honest runs at once.
-        is_smooth = not evidence.replayer.has_choices(stretch_of(self._steps[0]))
+        replayer = evidence.replayer
+        # One token that changes its expert, or one ReLU that flips, parts two honest runs at once.
+        is_smooth = not replayer.has_choices(stretch_of(self._steps[0])) and not replayer.has_relu_flips
         for step in range(1, self._steps[-1] + 1) if schedule.has_gaps and is_smooth and LOSS in truth else ():
             noise = max(noise, *(_relative(noisy[name][step - 1], truth[name][step - 1]) for name in (NORM, LOSS)))
             limit = _ROOM_FOR_DRIFT * evidence.tolerance.multiple * max(noise, evidence.tolerance.floor)

@@ -11,6 +11,7 @@ from parallelx.verify.distance import distance_between
 from parallelx.verify.explain import explain
 from parallelx.verify.gradients import judge_gradients
 from parallelx.verify.history import Schedule
+from parallelx.verify.relu_flips import NearZero, ReluFlips
 from parallelx.verify.tensor_file import StoredTensor, TensorFile
 from parallelx.verify.tokens import first_false_tie
 from parallelx.verify.tolerance import Tolerance
@@ -156,3 +157,16 @@ def test_a_tensor_file_gives_back_its_tensors_here_and_on_another_machine(tmp_pa
     assert all(read().equal(tensor) for read, tensor in zip(stored, tensors, strict=True))
     file.take_along()
     assert all(read().equal(tensor) for read, tensor in zip(stored, tensors, strict=True))
+
+
+@pytest.mark.parametrize("rounded", [1e-8, -1e-8])
+def test_a_relu_near_zero_ends_opposite_to_the_truth_whichever_way_it_rounded(rounded):
+    def gradient(mode, first):
+        values = torch.tensor([first, 1.0, -1.0], requires_grad=True)
+        with mode:
+            values.relu().sum().backward()
+        return values.grad.tolist()
+
+    truth = NearZero(torch.float32)
+    assert gradient(truth, 1e-8) == [1, 1, 0]
+    assert gradient(ReluFlips(torch.float32, truth), rounded) == [0, 1, 0]

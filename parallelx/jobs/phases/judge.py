@@ -109,6 +109,7 @@ def _evidence(trial: Trial, job: Job, reference: Reference, reports: list[RankRe
         ranks=_axis_sizes(job),
         keeps_models=not trial.budget.is_streamed and (job.trains or job.parameters < _SMALL_MODEL),
         rounding=job.rounding if job.trains else None,
+        has_relu_flips=reference.has_relu_flips,
     )
     evidence = Evidence(
         reports[0].observation,
