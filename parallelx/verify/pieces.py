@@ -37,10 +37,18 @@ class Boundary:
 class Piece:
     inputs: dict[str, Any]
     modules: dict[str, list[Boundary]] = field(default_factory=dict)
-    choices: Choices = field(default_factory=dict)
+    # Each choice of experts, as the output of the module that made it.
+    routers: dict[str, list[Boundary]] = field(default_factory=dict)
     # The gradients that reached the model's outputs; None for one that each tensor rank had only a part of.
     seeds: dict[tuple[str, int], Reader | None] = field(default_factory=dict)
     classes: dict[str, str] = field(default_factory=dict)
+
+    @functools.cached_property
+    def choices(self) -> Choices:
+        return {
+            name: [call.output() if call.output and not call.spread else torch.empty(0) for call in calls]
+            for name, calls in self.routers.items()
+        }
 
     def span_in(self, batch: dict[str, Any], taken: set[int]) -> slice | None:
         """The rows of `batch` that this piece ran. Of equal rows it prefers those that are not `taken`."""
@@ -75,8 +83,10 @@ class Piece:
             piece = Piece(take_rows(self.inputs, rows), classes=self.classes)
             for name, calls in self.modules.items():
                 piece.modules[name] = [boundary(call, rows) for call in calls]
-            for name, made in self.choices.items():
-                piece.choices[name] = [each[_scaled(rows, len(each) // leading[0])] for each in made]
+            piece.choices = {
+                name: [each[_scaled(rows, len(each) // leading[0])] for each in made]
+                for name, made in self.choices.items()
+            }
             for key, read in self.seeds.items():
                 share = parts.share(piece.inputs, self.inputs) if key[0] == "loss" else None
                 piece.seeds[key] = of_rows(read, rows) if share is None else read and times(read, share)
@@ -135,19 +145,21 @@ def _add(piece: Piece, recording: Recording, call: ModelCall, peers: list[ModelC
         outputs, gradients = [each.output for each in calls], [each.gradient for each in calls]
         return Boundary(calls[0].time, agreed(outputs, within=ALIKE), agreed(gradients), _spread(outputs))
 
-    for name, own in call.modules.items():
-        sides = [own, *(peer.modules[name] for peer in peers if len(peer.modules.get(name, ())) == len(own))]
-        boundaries = [boundary(same) for same in zip(*sides, strict=True)]
-        # Every stage may return the model's output. A module that several stages share ran in order of time.
-        earlier = piece.modules.get(name, []) if name else []
+    def merged(earlier: list[Boundary], own: list[ModuleCall], others: list[list[ModuleCall]]) -> list[Boundary]:
+        """A module that several stages share ran in order of time."""
+        sides = [own, *(each for each in others if len(each) == len(own))]
+        boundaries = earlier + [boundary(same) for same in zip(*sides, strict=True)]
         if earlier and not share_a_clock:
-            earlier, boundaries = [], [Boundary(0, None, None)] * (len(earlier) + len(boundaries))
-        piece.modules[name] = sorted(earlier + boundaries, key=lambda boundary: boundary.time)
+            return [Boundary(0, None, None)] * len(boundaries)
+        return sorted(boundaries, key=lambda each: each.time)
+
+    for name, own in call.modules.items():
+        # Every stage may return the model's output.
+        earlier = piece.modules.get(name, []) if name else []
+        piece.modules[name] = merged(earlier, own, [peer.modules.get(name, []) for peer in peers])
         piece.classes |= {path: recording.classes[path] for path in ancestors(name) if path in recording.classes}
-    for name, chosen in call.choices.items():
-        made = [chosen, *(peer.choices[name] for peer in peers if len(peer.choices.get(name, ())) == len(chosen))]
-        readers = [agreed(list(same)) for same in zip(*made, strict=True)]
-        piece.choices.setdefault(name, []).extend(read() if read else torch.empty(0) for read in readers)
+    for name, own in call.choices.items():
+        piece.routers[name] = merged(piece.routers.get(name, []), own, [peer.choices.get(name, []) for peer in peers])
     for key in call.seeds:
         piece.seeds[key] = agreed([each.seeds.get(key) for each in [call, *peers]])
 

@@ -47,7 +47,7 @@ class ModelCall:
 
     inputs: dict[str, Any]
     modules: dict[str, list[ModuleCall]] = field(default_factory=dict)
-    choices: dict[str, list[Value]] = field(default_factory=dict)
+    choices: dict[str, list[ModuleCall]] = field(default_factory=dict)
     # The gradients that reached the model's outputs, by the output's name and the tensor's position in it.
     # That of the loss is this call's share of the batch's loss, times any scale.
     seeds: dict[tuple[str, int], Value] = field(default_factory=dict)
@@ -136,7 +136,7 @@ class Recorder:
 
     def _note_choice(self, name: str, _scores: torch.Tensor, chosen: torch.Tensor) -> None:
         if self._open and not isinstance(chosen, DTensor):
-            self._open.choices.setdefault(name, []).append(self._value(chosen))
+            self._open.choices.setdefault(name, []).append(ModuleCall(time.time_ns(), self._value(chosen)))
 
     def _note_output(self, name: str, _module: nn.Module, _inputs: Any, output: Any) -> Any:
         # A stage that is not the last returns a transcript in place of the model's output.

@@ -29,6 +29,8 @@ def slow(*values):
         slow("@prophetnet parallel=pp2"),
         # Block-diagonal gates that look like experts, and a kernel that is as wide as there are heads.
         slow("@recurrent_gemma parallel=tp2"),
+        # Both stages run the same mixture of experts, in turn.
+        slow("@inkling2_loop_text parallel=pp2"),
         # It builds new attention modules for a short input.
         slow("@bigbird_pegasus parallel=tp2"),
     ],
