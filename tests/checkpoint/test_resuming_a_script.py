@@ -3,6 +3,7 @@
 import random
 
 import numpy
+import pytest
 import torch
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -50,6 +51,7 @@ def assert_resumes(first, second, kind, **settings):
     )
 
 
+@pytest.mark.slow
 @on_ranks()
 def test_with_dropout_under_the_same_layout(layout):
     assert_resumes(layout, layout, "AdamW", attention_dropout=0.3)

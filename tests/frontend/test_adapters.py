@@ -1,5 +1,6 @@
 """PEFT models train, generate and save as PEFT does."""
 
+import pytest
 import torch
 
 import parallelx
@@ -32,6 +33,7 @@ def adapted(kind, seed=0):
     return peft.get_peft_model(base, config).eval()
 
 
+@pytest.mark.slow
 @on_ranks(*EACH_AXIS, "fsdp2_tp2_pp2", kind=["lora", "dora", "prompt"])
 def test_an_adapter(layout, kind):
     import peft

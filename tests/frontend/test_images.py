@@ -1,5 +1,6 @@
 """Vision-language models split with their images, wherever in the batch those are."""
 
+import pytest
 import torch
 import transformers
 
@@ -50,6 +51,7 @@ def with_images(build, counts, first=0):
     return batch
 
 
+@pytest.mark.slow
 @on_ranks(*EACH_AXIS, "fsdp2_tp2_pp2", build=[llava, qwen2_vl])
 def test_a_vision_language_model(layout, build):
     torch.manual_seed(0)

@@ -61,6 +61,7 @@ def test_a_given_count_of_items(layout):
     assert_same(model(**batch, gather=True).loss, plain(**batch).loss)
 
 
+@pytest.mark.slow
 @on_ranks(*EACH_AXIS, "dp2_tp2_pp2", where=["argument", "config"])
 def test_a_routers_loss_is_that_of_the_whole_batch(layout, where):
     settings = {"output_router_logits": True} if where == "config" else {"router_aux_loss_coef": 0.5}

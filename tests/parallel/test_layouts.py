@@ -19,17 +19,30 @@ def test_attention_and_mlp_both_split(tiny, model):
     [
         "bert parallel=dp2_tp2_pp2 task=train",
         "albert parallel=pp2 task=train parallel.schedule=zbv",
-        "gpt2 parallel=tp2_pp2 task=hybrid task.batch_size=1 task.max_new_tokens=6",
         "gpt2 parallel=dp2 parallel.zero=1 task=train dtype=float16",
+        "t5-small parallel=fsdp2 task=generate dtype=float16",
+        "distilbert parallel=fsdp2 task=checkpoint",
+        "resnet34 parallel=pp2 task=train",
+        "@mixtral parallel=tp2 task=train",
+        "@gemma3_text parallel=pp2 task=generate",
+    ],
+)
+def test_each_axis_and_task_passes(tiny, overrides):
+    passed(tiny(overrides))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "gpt2 parallel=tp2_pp2 task=hybrid task.batch_size=1 task.max_new_tokens=6",
         "gpt2 parallel=dp2 parallel.zero=2 task=train task.accumulate=2 shared_memory=false",
         "gpt2 parallel=pp2 parallel.schedule=zbv task=hybrid task.max_new_tokens=6",
         "gpt2 parallel=pp2 parallel.schedule=gpipe parallel.stage_layers=[1,3] task=train dtype=bfloat16",
         "gpt2 parallel=tp2 model.config.add_cross_attention=true task=hybrid task.max_new_tokens=6",
         "gpt2 parallel=tp4 dtype=float64 task.cache=static shared_memory=false task.max_new_tokens=6",
-        "t5-small parallel=fsdp2 task=generate dtype=float16",
         "t5-small parallel=tp2_pp2 task=generate task.cache=static task.max_new_tokens=6",
         "t5-small parallel=pp2 parallel.schedule=interleaved task=train task.activation_checkpointing=true",
-        "distilbert parallel=fsdp2 task=checkpoint",
         "roberta parallel=tp2_pp2 task=forward",
         "distilgpt2 parallel=dp2 task=hybrid task.batch_size=2 task.max_new_tokens=6",
         "electra parallel=tp2 task=train",
@@ -40,17 +53,14 @@ def test_attention_and_mlp_both_split(tiny, model):
         "layoutlm parallel=pp2 task=train",
         "llama-68m parallel=dp2_pp2 parallel.zero=3 parallel.schedule=zbv task=train",
         "gpt2-classifier parallel=pp2 task=train task.batch_size=3",
-        "resnet34 parallel=pp2 task=train",
         "longformer parallel=tp2 task=forward",
         "reformer parallel=pp2 task=forward",
         "bigbird parallel=tp2 task=forward",
         "bigbird parallel=tp2 task=train",
-        "@mixtral parallel=tp2 task=train",
         "@gpt_oss parallel=tp2 task=train",
         "@deepseek_v3 parallel=tp2 task=train",
         "@inkling_text parallel=tp2 task=train",
         "@olmo2 parallel=tp2 task=train",
-        "@gemma3_text parallel=pp2 task=generate",
     ],
 )
 def test_passes(tiny, overrides):

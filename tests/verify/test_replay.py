@@ -175,7 +175,8 @@ def test_the_first_updates_are_checked_on_every_element(tiny, dtype):
     assert "step 1 is wrong, first among its elements 768 to 1023" in result.reason
 
 
-MANY_ROWS = f"{SMALL} task.batch_size=32 task.seq_len=32 model.config.vocab_size=4000 reference_memory_gb=0.016"
+MANY_ROWS = f"{SMALL} task.batch_size=32 task.seq_len=32 model.config.vocab_size=4000"
+TO_TRAIN, TO_INFER = "reference_memory_gb=0.025", "reference_memory_gb=0.016"
 
 
 @pytest.mark.parametrize(
@@ -189,21 +190,21 @@ MANY_ROWS = f"{SMALL} task.batch_size=32 task.seq_len=32 model.config.vocab_size
     ],
 )
 def test_a_large_batch_is_taken_in_parts(tiny, overrides):
-    result = passed(tiny(f"{overrides} {MANY_ROWS}"))
+    result = passed(tiny(f"{overrides} {MANY_ROWS}", TO_TRAIN if "train" in overrides else TO_INFER))
     assert any("took it in parts" in note for note in result.notes)
     assert not any("twin" in note for note in result.notes)
 
 
 @pytest.mark.slow
 def test_a_fault_in_the_last_part_of_a_batch_is_located(tiny):
-    result = tiny(f"@llama task=forward dtype=bfloat16 {MANY_ROWS} {OWN}.last_row_of_one_mlp_large")
+    result = tiny(f"@llama task=forward dtype=bfloat16 {MANY_ROWS} {TO_INFER} {OWN}.last_row_of_one_mlp_large")
     assert any("took it in parts" in note for note in result.notes)
     assert failed_checks(result)["logits"] == "model.layers.1.mlp"
 
 
 @pytest.mark.slow
 def test_a_loss_that_is_no_mean_is_not_taken_in_parts(tiny):
-    result = tiny(f"@mixtral task=train model.config.output_router_logits=true {MANY_ROWS}")
+    result = tiny(f"@mixtral task=train model.config.output_router_logits=true {MANY_ROWS} {TO_TRAIN}")
     assert result.verdict == "error"
     assert "raise reference_memory_gb" in result.reason
 

@@ -20,7 +20,7 @@ FORWARD_FAULTS = {
     "one_position_wrong": "transformer.ln_f",
     "rounded_to_bfloat16": "transformer.h.0.mlp",
 }
-both_dtypes = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+both_dtypes = pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
 
 
 @pytest.mark.parametrize("fault", FORWARD_FAULTS)
