@@ -21,6 +21,7 @@ from parallelx.data.media import is_multimodal
 from parallelx.models.structure import aliases, ancestors, block_names, join, lookup, transformers_model
 from parallelx.parallel.comm.group import Group
 from parallelx.parallel.mesh import Mesh
+from parallelx.utils.hooks import after_accumulating
 
 
 class DataAxis:
@@ -164,8 +165,7 @@ class DataAxis:
             parameter = lookup(self._model, name)
             if parameter.requires_grad and parameter not in self._watched:
                 parameter.register_hook(functools.partial(_run_hooks_of, self._sharded[name]))
-                hook = functools.partial(self._note_use, name)
-                self._watched[parameter] = parameter.register_post_accumulate_grad_hook(hook)
+                self._watched[parameter] = after_accumulating(parameter, self._note_use, name)
 
     def _note_use(self, name: str, parameter: torch.Tensor) -> None:
         if parameter.grad is not None:

@@ -12,6 +12,7 @@ from torch import nn
 
 from parallelx.models.structure import aliases, ancestors, assign, block_names
 from parallelx.utils import progress
+from parallelx.utils.hooks import after_accumulating
 from parallelx.verify.tensor_file import StoredTensor, TensorFile
 
 # Smaller tensors that the backward needs stay in memory.
@@ -51,7 +52,7 @@ class Streamer:
             module.register_forward_hook(functools.partial(self._drop, names), always_call=True)
         for name, parameter in self._parameters.items():
             if parameter.requires_grad:
-                parameter.register_post_accumulate_grad_hook(functools.partial(self._spool_gradient, name))
+                after_accumulating(parameter, self._spool_gradient, name)
 
     def read_from(self, read: Callable[[str], torch.Tensor]) -> None:
         self._read = read

@@ -87,4 +87,6 @@ class Trajectory:
                 weight.grad = gradient.to(weight.dtype) if gradient.shape == weight.shape else torch.zeros_like(weight)
                 weight.grad.mul_(self._settings.clipping(norm))
                 optimizer.step()
+                # It would be held beside the next step's.
+                weight.grad = gradient = None
         return weight.detach()

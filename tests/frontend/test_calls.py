@@ -1,6 +1,8 @@
 """Calls of the model that `parallelize` returns give what the plain model's do."""
 
 import contextlib
+import gc
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -193,3 +195,13 @@ def test_a_model_that_every_rank_holds_whole_can_be_resized(layout):
 def test_accumulating_over_parts_of_unequal_size_keeps_the_first_parts_gradients(layout):
     plain = small()
     assert_same_step(split(plain, layout), plain, rows(40), accumulate=2)
+
+
+@on_ranks()
+def test_a_model_that_is_dropped_after_a_step_is_freed(layout):
+    model = split(small(), layout)
+    model.step(rows())
+    held = [weakref.ref(each) for each in (model.module, *model.module.parameters())]
+    del model
+    gc.collect()
+    assert not any(each() is not None for each in held)
