@@ -88,5 +88,6 @@ class Trajectory:
                 weight.grad.mul_(self._settings.clipping(norm))
                 optimizer.step()
                 # It would be held beside the next step's.
-                weight.grad = gradient = None
+                weight.grad = None
+                del gradient
         return weight.detach()
