@@ -110,7 +110,7 @@ class Replayer(Generic[Plain]):
     def more_noise(
         self, work: Callable[[Plain], T], stretch: str, batch: dict[str, Any], weights: Weights | None
     ) -> Iterator[T]:
-        """Further runs like the noise's of `whole`, each with other rounding errors. There are some only in 16 bits.
+        """Further runs like the noise's of `whole`, each with other rounding errors.
 
         One run's error is a single draw wherever a result hangs on a single number, and may be small by luck.
         """
@@ -197,8 +197,6 @@ class Replayer(Generic[Plain]):
         )
 
     def _redrawn(self, weights: Weights | None) -> Iterator[Weights]:
-        if not self.tolerance.is_coarse:
-            return
         readers = weights.readers if weights else self.plain(False).first_weights(torch.float32)
         share = 2 * self.tolerance.floor
         for number in range(_MOST_REDRAWS):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,8 @@ class Streamer:
         self, model: nn.Module, read: Callable[[str], torch.Tensor], device: torch.device, folder: Path
     ) -> None:
         self._read, self._device = read, device
-        self._files = (TensorFile(folder / f"{id(self):x}-{number}", is_temporary=True) for number in itertools.count())
+        # A model's gradients outlive it, so the next one's files need other names.
+        self._files = (TensorFile(folder / uuid.uuid4().hex, is_temporary=True) for _ in itertools.count())
         self._gradients = SpooledGradients(next(self._files))
         for name, names in aliases(model).items():
             assign(model, names, self._absent(model.get_parameter(name)))
