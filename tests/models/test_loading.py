@@ -144,10 +144,12 @@ def test_chat_templates_are_downloaded_and_other_subfolders_are_not(tmp_path, mo
     fetched = []
 
     def download(name, *, revision, **patterns):
+        assert revision == "commit-of-the-config"
         fetched.extend(filter_repo_objects([*wanted, "onnx/config.json", "adapter/a.json", "model.bin"], **patterns))
         return tmp_path
 
     (tmp_path / "config.json").touch()
+    monkeypatch.setattr(hub, "hf_hub_download", lambda name, file, revision: f"snapshots/commit-of-the-config/{file}")
     monkeypatch.setattr(hub, "snapshot_download", download)
     hub.local_folder(ModelConfig(name_or_path="nobody/chat"), weights=False)
     assert fetched == wanted
