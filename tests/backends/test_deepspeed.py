@@ -18,12 +18,14 @@ def test_training_passes(run, model, layout):
     assert result.verdict == "pass", result.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "task"), [("llama", "train"), ("bert", "train"), ("llama", "generate")])
 def test_autotp_passes(run, model, task):
     result = run(model, f"backend=deepspeed parallel=tp2 task={task}")
     assert result.verdict == "pass", result.reason
 
 
+@pytest.mark.slow
 def test_the_hybrid_engine_says_that_it_injected_nothing(run):
     result = run("qwen2", "backend=deepspeed_hybrid parallel=fsdp2 task=hybrid")
     assert result.verdict == "pass", result.reason

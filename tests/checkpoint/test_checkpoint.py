@@ -51,6 +51,7 @@ def test_a_bad_restore_fails_where_16_bit_noise_would_hide_it(tiny):
     assert failed_checks(result)["restored state"] == "step.transformer.wte.weight"
 
 
+@pytest.mark.slow
 def test_a_resume_that_is_off_the_curve_does_not_pass(tiny):
     saved = passed(tiny("gpt2 task=train task.save=true")).folder / "model"
     resume = f"gpt2 task=train parallel=tp2 task.resume={saved}"

@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 from parallelx.config.schema import Config, Layout
 from parallelx.estimating.search import choose_layout
 from parallelx.jobs.handoff import Surveyed
@@ -46,6 +48,7 @@ def test_invalid_timing_ranks_nothing_and_says_so():
     assert not any(candidate.measured_seconds for candidate in result.candidates)
 
 
+@pytest.mark.slow
 def test_auto_leaves_one_result_whose_overrides_can_be_pasted(tiny):
     auto = "gpt2 task=forward parallel=auto parallel.devices=2 parallel.candidates=2 measure.repeats=1"
     result = passed(tiny(auto, "measure.baseline=false"))
@@ -62,6 +65,7 @@ def test_a_wrong_patch_fails_under_auto(tiny):
     assert [candidate.name for candidate in result.candidates] == ["tp2"]
 
 
+@pytest.mark.slow
 def test_a_dry_run_lists_what_is_too_large_and_what_is_invalid(job):
     result = job(
         "model=llama-7b model.weights=random model.config.num_hidden_layers=2 device=cuda device_memory_gb=6 "

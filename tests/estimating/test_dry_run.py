@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from parallelx.reporting.terminal import show_result
 from parallelx.result import Result
 from tests.helpers import plan, twin_spec
@@ -9,6 +11,7 @@ def suggestion(text):
     return re.search(r"would fit.*: (parallel\.data=.*zero=\d)", text)[1]
 
 
+@pytest.mark.slow
 def test_a_70b_llama_on_64_gpus(job, capsys):
     result = job(
         "model=llama-70b model.weights=random device=cuda dry_run=true dtype=bfloat16 task=generate "
@@ -34,6 +37,7 @@ def test_a_dry_run_needs_no_weights_and_takes_any_number_of_ranks(job, tmp_path)
     assert not list(result.folder.glob("logs/rank*"))
 
 
+@pytest.mark.slow
 def test_a_job_that_cannot_fit_is_refused_with_a_layout_that_would(job):
     large = "model=llama-7b model.weights=random model.config.num_hidden_layers=4 task=forward device_memory_gb=3.5"
     refused = job(large)

@@ -36,6 +36,7 @@ def test_a_global_batch(layout):
     assert_same_step(model, plain, batch | {"output_hidden_states": True}, losses.first_state_only, accumulate=2)
 
 
+@pytest.mark.slow
 @on_ranks(*EACH_AXIS, "dp2_tp2_pp2", "fsdp2_pp2")
 def test_local_batches_of_unequal_number_and_length(layout):
     plain = small()

@@ -126,6 +126,7 @@ def make_call(model, plain, optimizers, call, script):
         parallelx.load_checkpoint(model, "out", optimizers[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("start", "count"), [(0, 4), pytest.param(1, 25, marks=pytest.mark.slow)])
 def test_random_scripts(tmp_path_factory, start, count):
     """For a longer search, set PARALLELX_TEST_SEED to other seeds."""

@@ -8,6 +8,7 @@ from parallelx.result import Result
 from tests.helpers import passed, twin_spec
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [

@@ -45,6 +45,7 @@ def test_attention_that_picks_keys_only_beyond_the_prompt_is_not_split_by_head(t
     assert any("picks keys" in reason for reason in plan(result)["tensor"]["unpaired"])
 
 
+@pytest.mark.slow
 def test_a_generate_that_regroups_the_cache_finds_every_layer(tiny):
     passed(tiny(f"@whisper model.architecture=WhisperForConditionalGeneration parallel=pp2 {SHORT}"))
 

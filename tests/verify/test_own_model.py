@@ -109,6 +109,7 @@ def test_local_batches_of_unequal_length_are_not_padded_for_the_reference_alone(
         model.verify(own, loss_fn).raise_unless_passed()
 
 
+@pytest.mark.slow
 @on_ranks("dp2")
 def test_a_loss_whose_terms_cancel_passes(layout):
     def policy_gradient(output, batch):

@@ -44,6 +44,7 @@ def test_a_planted_fault_is_located_and_explained(tiny, name, failing, words):
     assert words in result.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
@@ -82,19 +83,20 @@ def test_a_16_bit_fault_in_a_real_model_is_located(job, overrides, where):
     assert failed_checks(job(f"{overrides} dtype=bfloat16"))["logits"] == where
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
         "@mixtral task=forward dtype=float16 seed=11",
-        slow("@mixtral task=train dtype=bfloat16 seed=34"),
-        slow("@llama task=train task.steps=20 task.lr=1e-2"),
+        "@mixtral task=train dtype=bfloat16 seed=34",
+        "@llama task=train task.steps=20 task.lr=1e-2",
         # A few ReLUs round to the other side.
-        slow("@opt task=hybrid dtype=float16 seed=5133"),
-        slow("@opt task=train dtype=bfloat16 task.batch_size=1 task.seq_len=2"),
+        "@opt task=hybrid dtype=float16 seed=5133",
+        "@opt task=train dtype=bfloat16 task.batch_size=1 task.seq_len=2",
         # The plain model's error in some gradients is a single draw.
-        slow("@diffllama task=train dtype=bfloat16"),
-        slow("@diffllama task=train dtype=bfloat16 seed=2"),
-        slow("@qwen3_next task=train dtype=bfloat16"),
+        "@diffllama task=train dtype=bfloat16",
+        "@diffllama task=train dtype=bfloat16 seed=2",
+        "@qwen3_next task=train dtype=bfloat16",
     ],
 )
 def test_a_correct_job_whose_noise_compounds_passes(tiny, overrides):
@@ -116,6 +118,7 @@ def test_a_step_without_a_replay_is_compared_with_a_free_run(tiny):
     assert failed_checks(result) == {"gradient norm": "step 10"}
 
 
+@pytest.mark.slow
 def test_a_16_bit_job_says_what_it_covered(tiny):
     result = passed(tiny(f"@llama {SMALL} task=train task.steps=1 dtype=bfloat16 parallel=pp2"))
     coverage = result.coverage
@@ -124,6 +127,7 @@ def test_a_16_bit_job_says_what_it_covered(tiny):
     assert (coverage.never_ran, coverage.no_gradient, coverage.replayed_steps) == ([], [], [1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "tower"),
     [
@@ -179,14 +183,15 @@ MANY_ROWS = f"{SMALL} task.batch_size=32 task.seq_len=32 model.config.vocab_size
 TO_TRAIN, TO_INFER = "reference_memory_gb=0.025", "reference_memory_gb=0.016"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
         "@llama task=train dtype=bfloat16 parallel=dp2",
-        slow("@mixtral task=train dtype=float16 parallel=tp2"),
-        slow("@mixtral task=forward dtype=bfloat16 parallel=pp2"),
-        slow("t5-small task=train parallel=tp2"),
-        slow("bert task=train dtype=bfloat16 parallel=pp2"),
+        "@mixtral task=train dtype=float16 parallel=tp2",
+        "@mixtral task=forward dtype=bfloat16 parallel=pp2",
+        "t5-small task=train parallel=tp2",
+        "bert task=train dtype=bfloat16 parallel=pp2",
     ],
 )
 def test_a_large_batch_is_taken_in_parts(tiny, overrides):

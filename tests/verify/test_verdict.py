@@ -46,12 +46,14 @@ def test_a_right_result_that_was_never_sharded_fails(tiny, layout, dtype):
     assert "sharding" in failed_checks(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["pp2", "dp2_tp2"])
 def test_a_fault_is_located_when_the_batch_is_divided(tiny, layout):
     result = tiny(f"gpt2 parallel={layout} task=forward patch=tests.faults.off_by_a_thousandth")
     assert failed_checks(result) == {"logits": "transformer.h.2.mlp"}
 
 
+@pytest.mark.slow
 def test_a_banned_token_does_not_drown_a_fault(job, tmp_path):
     model = whole_model(twin_spec("bart"), torch.float32)
     model.final_logits_bias[0, 1] = -1e9
@@ -63,6 +65,7 @@ def test_a_banned_token_does_not_drown_a_fault(job, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_fault_that_shows_only_when_decoding_is_located(tiny):
     result = tiny("gpt2 parallel=tp2 patch=tests.faults.wrong_only_when_decoding")
     assert failed_checks(result)["logits"] == "transformer.h.1.mlp"
@@ -75,6 +78,7 @@ def test_other_tokens_from_the_right_logits_are_no_near_tie(tiny, dtype):
     assert failed_checks(result)["tokens"].startswith("token ")
 
 
+@pytest.mark.slow
 def test_a_near_tie_in_16_bits_passes_and_says_so(tiny):
     result = passed(tiny("gpt2 parallel=tp2 dtype=bfloat16 task.sample=true task.batch_size=32"))
     assert "near tie" in check(result, "tokens").detail
@@ -122,6 +126,7 @@ def test_a_save_that_names_another_model_type_fails(tiny):
     assert failed_checks(result) == {"saved model": "config.model_type"}
 
 
+@pytest.mark.slow
 def test_an_earlier_save_does_not_pass_for_this_one(tiny, tmp_path):
     overrides = f"gpt2 parallel=tp2 task=checkpoint hydra.run.dir={tmp_path}/same"
     passed(tiny(overrides))
@@ -135,20 +140,24 @@ def test_a_forward_that_is_right_only_the_first_time_fails(tiny):
     assert "a later one" in result.reason
 
 
+@pytest.mark.slow
 def test_timed_generation_that_gives_other_tokens_fails(tiny):
     result = tiny("gpt2 parallel=tp2 measure.repeats=1 patch=tests.faults.generates_rightly_only_once")
     assert failed_checks(result) == {"tokens": "a timed run"}
 
 
+@pytest.mark.slow
 def test_one_flipped_adam_step_in_16_bits_is_no_fault(tiny):
     passed(tiny("@bloom parallel=pp2 task=hybrid dtype=float16 seed=34"))
 
 
+@pytest.mark.slow
 def test_relu_training_is_also_checked_in_float64(tiny):
     result = passed(tiny("t5-small parallel=tp2 task=train task.batch_size=32"))
     assert check(result, "gradients (float64)").limit <= 1e-4
 
 
+@pytest.mark.slow
 def test_the_twin_answers_for_logic_where_the_wide_model_does_not_fit(tiny):
     overrides = "gpt2 parallel=tp2 task=forward dtype=bfloat16 reference_memory_gb=0.0004"
     result = passed(tiny(overrides))
