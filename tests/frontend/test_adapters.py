@@ -17,6 +17,8 @@ from tests.frontend.scripts import (
     split,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def adapted(kind, seed=0):
     import peft
@@ -33,7 +35,6 @@ def adapted(kind, seed=0):
     return peft.get_peft_model(base, config).eval()
 
 
-@pytest.mark.slow
 @on_ranks(*EACH_AXIS, "fsdp2_tp2_pp2", kind=["lora", "dora", "prompt"])
 def test_an_adapter(layout, kind):
     import peft

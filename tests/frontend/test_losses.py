@@ -23,6 +23,7 @@ USUAL = (None, losses.label_smoothing, losses.dpo, losses.contrastive)
 ODD = (losses.own_loss_by_count, losses.own_loss_squared, losses.weighted_by_confidence)
 
 
+@pytest.mark.slow
 @on_ranks(*EACH_AXIS, "dp2_tp2_pp2", "fsdp2_tp2_pp2")
 def test_a_global_batch(layout):
     plain, batch = small(), collate([rows(4, 10), rows(2, 6, seed=2)]) | {"reference": torch.arange(6.0)}

@@ -19,10 +19,10 @@ def test_attention_and_mlp_both_split(tiny, model):
     [
         "bert parallel=dp2_tp2_pp2 task=train",
         "albert parallel=pp2 task=train parallel.schedule=zbv",
-        "gpt2 parallel=dp2 parallel.zero=1 task=train dtype=float16",
-        "t5-small parallel=fsdp2 task=generate dtype=float16",
+        pytest.param("gpt2 parallel=dp2 parallel.zero=1 task=train dtype=float16", marks=pytest.mark.slow),
+        pytest.param("t5-small parallel=fsdp2 task=generate dtype=float16", marks=pytest.mark.slow),
         "distilbert parallel=fsdp2 task=checkpoint",
-        "resnet34 parallel=pp2 task=train",
+        pytest.param("resnet34 parallel=pp2 task=train", marks=pytest.mark.slow),
         "@mixtral parallel=tp2 task=train",
         "@gemma3_text parallel=pp2 task=generate",
     ],

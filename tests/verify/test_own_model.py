@@ -9,6 +9,8 @@ from parallelx.errors import NotPassed
 from tests.frontend import losses
 from tests.frontend.scripts import EACH_AXIS, collate, on_ranks, refused, rows, small, split
 
+pytestmark = pytest.mark.slow
+
 
 @on_ranks(*EACH_AXIS)
 def test_a_right_split_passes_and_is_left_as_it_was(layout):
@@ -109,7 +111,6 @@ def test_local_batches_of_unequal_length_are_not_padded_for_the_reference_alone(
         model.verify(own, loss_fn).raise_unless_passed()
 
 
-@pytest.mark.slow
 @on_ranks("dp2")
 def test_a_loss_whose_terms_cancel_passes(layout):
     def policy_gradient(output, batch):

@@ -63,9 +63,10 @@ def test_a_training_fault_is_named(tiny, overrides, words):
     assert words in result.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("row_bias_on_every_rank", "bias was added twice"), slow("one_ranks_part_only", "one rank's part")],
+    [("row_bias_on_every_rank", "bias was added twice"), ("one_ranks_part_only", "one rank's part")],
 )
 def test_a_fault_that_the_outputs_show_is_explained_too(tiny, name, words):
     assert words in tiny(f"@{FAULTS[name].job} patch={FAULTS[name].patch}").reason
@@ -214,6 +215,7 @@ def test_a_loss_that_is_no_mean_is_not_taken_in_parts(tiny):
     assert "raise reference_memory_gb" in result.reason
 
 
+@pytest.mark.slow
 def test_a_fault_on_one_tensor_rank_is_named_at_its_module(tiny):
     result = tiny(f"@llama {SMALL} task=forward dtype=bfloat16 parallel=tp2 {OWN}.last_mlp_large_on_the_second_rank")
     assert failed_checks(result)["logits"] == "model.layers.1.mlp"

@@ -37,6 +37,7 @@ def test_a_harmless_patch_passes(tiny, dtype):
     passed(tiny(f"gpt2 parallel=tp2 task=forward dtype={dtype} patch=tests.faults.harmless"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "dtype"), [("tp2", "float32"), ("tp2", "bfloat16"), ("pp2", "float32"), ("dp2", "float32")]
 )
