@@ -1,9 +1,11 @@
 """Finds a model's files: in a folder, in the Hugging Face cache, or on the hub."""
 
+import contextlib
 import functools
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
 
 from parallelx.config.schema import ModelConfig
 from parallelx.errors import UserError, first_line
@@ -51,14 +53,14 @@ def _has(folder: Path, patterns: list[str]) -> bool:
 
 @functools.cache
 def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
+    fetch = functools.partial(snapshot_download, name, allow_patterns=list(patterns), ignore_patterns=_OTHER_FOLDERS)
     try:
         # A download has its own time-outs, and may rightly take longer than the job's.
         with progress.waiting(f"fetching {name}"):
             # As in `from_pretrained`, all files are of the config's commit. A mirror may list another for the branch.
-            commit = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
-            return Path(
-                snapshot_download(name, revision=commit, allow_patterns=list(patterns), ignore_patterns=_OTHER_FOLDERS)
-            )
+            with contextlib.suppress(EntryNotFoundError):
+                revision = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+            return Path(fetch(revision=revision))
     except Exception as error:
         raise UserError(
             f"{name} is not a folder and cannot be downloaded ({first_line(error)}). "

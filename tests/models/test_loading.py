@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSeq2SeqLM
@@ -171,3 +172,13 @@ def test_an_untied_head_is_trained_saved_and_loaded_back(job, tmp_path):
     assert check(result, "saved model").passed
     assert not is_tied(AutoModelForSeq2SeqLM.from_pretrained(result.folder / "model"))
     assert differences(folder_spec(result.folder / "model"), torch.float32, tmp_path / "scratch") == []
+
+
+def test_a_repository_without_a_config_is_told_so(tmp_path, monkeypatch):
+    def missing(*_, **__):
+        raise EntryNotFoundError("config.json")
+
+    monkeypatch.setattr(hub, "hf_hub_download", missing)
+    monkeypatch.setattr(hub, "snapshot_download", lambda *_, **__: tmp_path)
+    with pytest.raises(UserError, match=r"has no config\.json"):
+        hub.local_folder(ModelConfig(name_or_path="nobody/no-config"), weights=False)
