@@ -133,7 +133,7 @@ def test_a_16_bit_job_says_what_it_covered(tiny):
     ("overrides", "tower"),
     [
         (f"{LLAVA} model.config.vision_config.num_hidden_layers=2 parallel=tp2", "vision_tower"),
-        slow("@qwen2_audio model.config.audio_config.max_source_positions=16 parallel=dp2", "audio_tower"),
+        ("@qwen2_audio model.config.audio_config.max_source_positions=16 parallel=dp2", "audio_tower"),
     ],
 )
 def test_synthetic_inputs_run_the_towers(tiny, overrides, tower):
