@@ -1,11 +1,9 @@
 """Splits a model inside a user's own torchrun script."""
 
-import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from parallelx.config.schema import Layout
@@ -13,7 +11,8 @@ from parallelx.errors import UserError
 from parallelx.frontend.agreement import copy_from_first_rank
 from parallelx.frontend.model import GuardedModel, as_user_errors
 from parallelx.frontend.shares import is_split
-from parallelx.parallel.mesh import Mesh, start_process_group
+from parallelx.parallel.mesh import Mesh
+from parallelx.parallel.process_group import join_ranks
 from parallelx.planning.planner import make_plan
 
 
@@ -23,7 +22,7 @@ def parallelize(
     example_inputs: Mapping[str, Any],
     *,
     batches: Literal["global", "local"] = "global",
-    device: str = "auto",
+    device: torch.device | str = "auto",
     activation_checkpointing: bool = False,
 ) -> GuardedModel:
     """Split a transformers or PEFT model in place. Every rank calls this, and gets rank 0's weights.
@@ -41,24 +40,12 @@ def parallelize(
         raise UserError("The model is split already. To change its layout, save it and split a fresh copy.")
     if any(parameter.is_meta for parameter in model.parameters()):
         raise UserError("The model has no weights yet. Load it on the CPU first.")
-    mesh = Mesh(layout, _join_ranks(layout, device))
+    mesh = Mesh(layout, join_ranks(layout, device))
     example = _common_example(example_inputs, mesh)
     copy_from_first_rank(model, mesh)
     with as_user_errors():
         plan = make_plan(model, layout, example)
     return GuardedModel(model, plan, mesh, example, batches=batches, activation_checkpointing=activation_checkpointing)
-
-
-def _join_ranks(layout: Layout, device: str) -> torch.device:
-    device_type = ("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device
-    if not dist.is_initialized() and "RANK" not in os.environ:
-        if layout.world_size > 1:
-            raise UserError(
-                f"The layout needs {layout.world_size} ranks: run torchrun --nproc-per-node={layout.world_size}."
-            )
-        return torch.device(device_type)
-    local_rank, local_ranks = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return start_process_group(device_type, local_rank=local_rank, local_ranks=local_ranks)
 
 
 def _common_example(given: Mapping[str, Any], mesh: Mesh) -> dict[str, torch.Tensor]:

@@ -55,17 +55,3 @@ class Mesh:
         if process_group is None or group.uses_nccl or not self._shared_memory:
             return group
         return Group(process_group, self.device, self.clock, SharedMemory.connect(process_group, spin=self._spin))
-
-
-def start_process_group(
-    device_type: str, *, local_rank: int, local_ranks: int, **rendezvous: str | int
-) -> torch.device:
-    """Choose this rank's device and join the others. NCCL refuses two ranks on one GPU, so those use gloo."""
-    device, backend = torch.device("cpu"), "gloo"
-    if device_type == "cuda":
-        device = torch.device("cuda", local_rank % torch.cuda.device_count())
-        torch.cuda.set_device(device)
-        backend = "nccl" if local_ranks <= torch.cuda.device_count() else "gloo"
-    if not dist.is_initialized():
-        dist.init_process_group(backend, device_id=device if backend == "nccl" else None, **rendezvous)  # type: ignore[arg-type]
-    return device

@@ -10,7 +10,7 @@ from transformers import DynamicCache, StaticCache
 import parallelx
 from parallelx.errors import UserError
 from parallelx.models.whole import whole_model
-from parallelx.parallel.mesh import start_process_group
+from parallelx.parallel.process_group import start_process_group
 from parallelx.ranks.launcher import get_launcher
 from tests.helpers import twin_spec
 
@@ -122,7 +122,7 @@ def own_caches(schedule):
 def on_rank(rank, scenario, schedule):
     torch.set_num_threads(1)
     place = {"init_method": rank.init_method, "rank": rank.rank, "world_size": 2}
-    start_process_group("cpu", local_rank=rank.rank, local_ranks=2, **place)
+    start_process_group("cpu", **place)
     with torch.no_grad():
         globals()[scenario](schedule)
 

@@ -4,7 +4,8 @@ import torch
 from parallelx.config.schema import Layout
 from parallelx.errors import OutOfStep
 from parallelx.parallel.comm.shared_memory import SLOT_BYTES
-from parallelx.parallel.mesh import Mesh, start_process_group
+from parallelx.parallel.mesh import Mesh
+from parallelx.parallel.process_group import start_process_group
 from parallelx.ranks.launcher import get_launcher
 
 
@@ -12,7 +13,7 @@ def exercise(rank, shared_memory):
     torch.set_num_threads(1)
     size = rank.world_size
     place = {"init_method": rank.init_method, "rank": rank.rank, "world_size": size}
-    device = start_process_group("cpu", local_rank=rank.rank, local_ranks=size, **place)
+    device = start_process_group("cpu", **place)
     group = Mesh(Layout(tensor=size), device, shared_memory=shared_memory).tensor
     for length in (1, 7, SLOT_BYTES // 4, SLOT_BYTES // 2 + 5):
         for dtype in (torch.float32, torch.bfloat16, torch.int64):
@@ -40,7 +41,7 @@ def test_collectives(tmp_path, ranks, shared_memory):
 
 def enter_different_collectives(rank, shared_memory):
     place = {"init_method": rank.init_method, "rank": rank.rank, "world_size": 2}
-    device = start_process_group("cpu", local_rank=rank.rank, local_ranks=2, **place)
+    device = start_process_group("cpu", **place)
     group, ones = Mesh(Layout(tensor=2), device, shared_memory=shared_memory).tensor, torch.ones(4)
     for one, other in [
         (lambda: group.all_reduce(ones), lambda: group.all_gather(ones)),

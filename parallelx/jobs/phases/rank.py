@@ -17,7 +17,8 @@ from parallelx.jobs.phases.measurement import Measurement, measure
 from parallelx.jobs.verdict.sharding import Holdings
 from parallelx.measure import memory
 from parallelx.measure.flops import peak_flops
-from parallelx.parallel.mesh import Mesh, start_process_group
+from parallelx.parallel.mesh import Mesh
+from parallelx.parallel.process_group import start_process_group
 from parallelx.ranks.context import Rank
 from parallelx.result import Check, RankUsage
 from parallelx.tasks.base import Run
@@ -136,12 +137,7 @@ def _start(rank: Rank, job: Job) -> tuple[Engine, Mesh]:
     configure_torch(config, usable_cores() // rank.local_world_size)
     progress.report(f"loading the model on {rank.world_size} {'rank' if rank.world_size == 1 else 'ranks'}")
     device = start_process_group(
-        job.device_type,
-        local_rank=rank.local_rank,
-        local_ranks=rank.local_world_size,
-        init_method=rank.init_method,
-        rank=rank.rank,
-        world_size=rank.world_size,
+        job.device_type, init_method=rank.init_method, rank=rank.rank, world_size=rank.world_size
     )
     mesh = Mesh(config.parallel, device, shared_memory=config.shared_memory)
     engine = backend_of(config).build(job, mesh)
