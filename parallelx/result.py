@@ -65,6 +65,9 @@ class RankUsage:
     parameter_bytes: int
     peak_memory_bytes: int
     optimizer_bytes: int = 0
+    # The model of the GPU or processor, and what carried the rank's traffic: nccl, shared memory or gloo.
+    device_name: str | None = None
+    transport: str | None = None
 
 
 @dataclass

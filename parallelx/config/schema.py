@@ -56,6 +56,8 @@ class Layout(Section):
     tensor: Count = 1
     pipeline: Count = 1
     zero: Annotated[int, Field(ge=0, le=3, strict=True)] = 0
+    # Under ZeRO 2 or 3, the data ranks hold this many copies of the weights, each sharded over its own ranks (HSDP).
+    replicas: Count = 1
     microbatches: Count | None = None
     schedule: Schedule = "1f1b"
     stage_layers: list[Count] | None = None
@@ -69,7 +71,7 @@ class Layout(Section):
     @classmethod
     def from_name(cls, name: str) -> "Layout":
         """The layout whose `name` this is, with its parts in any order."""
-        keys = {axis.label: axis.name for axis in AXES} | {"fsdp": "data", "zero": "zero"}
+        keys = {axis.label: axis.name for axis in AXES} | {"fsdp": "data", "zero": "zero", "replicas": "replicas"}
         parts = [re.fullmatch(rf"({'|'.join(keys)})(\d+)", part) for part in name.split("_") if name != "single"]
         values = {keys[part[1]]: int(part[2]) for part in parts if part}
         if len(values) < len(parts):
@@ -86,6 +88,23 @@ class Layout(Section):
         return math.prod(self.sizes.values())
 
     @property
+    def shards(self) -> int:
+        """The number of data ranks in each replica."""
+        return self.data // self.replicas
+
+    @property
+    def replicas_trouble(self) -> str | None:
+        """Why the layout cannot have its `replicas`, if it cannot."""
+        if self.replicas > 1 and self.zero < 2:
+            return f"parallel.replicas={self.replicas} is for sharded weights. Set parallel.zero to 2 or 3, or drop it."
+        if self.replicas > 1 and (self.data % self.replicas or self.shards < 2):
+            return (
+                f"parallel.data={self.data} ranks cannot form {self.replicas} equal replicas of two or more shards. "
+                "parallel.data counts the ranks of all replicas: raise it to a multiple, or lower parallel.replicas."
+            )
+        return None
+
+    @property
     def stages(self) -> int:
         """Pipeline stages in all: the looping schedules put two on each rank."""
         return self.pipeline * (2 if self.pipeline > 1 and self.schedule in ("interleaved", "zbv") else 1)
@@ -96,6 +115,7 @@ class Layout(Section):
         parts = {axis.name: f"{axis.label}{size}" for axis in AXES if (size := self.sizes[axis.name]) > 1}
         if "data" in parts and self.zero:
             parts["data"] = f"fsdp{self.data}" if self.zero == 3 else f"dp{self.data}_zero{self.zero}"
+            parts["data"] += f"_replicas{self.replicas}" if self.replicas > 1 else ""
         return "auto" if self.auto else "_".join(parts.values()) or "single"
 
 

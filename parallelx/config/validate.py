@@ -95,6 +95,8 @@ def _conflicts(config: Config, cluster_ranks: int | None) -> Iterator[str]:
         yield "parallel=auto needs to know how many devices it may use. Set parallel.devices."
     if layout.devices and not layout.auto and layout.devices != ranks:
         yield f"parallel.devices={layout.devices}, but the layout has {ranks} ranks. Drop it, or set parallel=auto."
+    if layout.replicas_trouble and not layout.auto:
+        yield layout.replicas_trouble
     if layout.stage_layers and len(layout.stage_layers) != layout.stages:
         yield (
             f"parallel.stage_layers has {len(layout.stage_layers)} entries, but the layout has {layout.stages} "

@@ -11,17 +11,18 @@ SEARCHED = {*(axis.name for axis in AXES), "zero"}
 
 
 def layouts_of(devices: int, settings: Layout, *, trains: bool) -> Iterator[Layout]:
-    """Every way to share the devices among the axes, with the schedule and micro-batches of `settings`.
+    """Every way to share the devices among the axes, with the schedule, micro-batches and replicas of `settings`.
 
     Under `auto`, sizes and a ZeRO stage that `settings` gives are kept too.
     """
-    kept = settings.model_dump(include={"schedule", "microbatches"})
+    kept = settings.model_dump(include={"schedule", "microbatches", "replicas"})
     pinned = settings.model_dump(include=SEARCHED, exclude_defaults=True) if settings.auto else {}
     for sizes in _factorisations(devices, [axis.name for axis in reversed(AXES)]):
         # Without training there are only weights to shard.
         for zero in [0] if sizes["data"] == 1 else [0, 1, 2, 3] if trains else [0, 3]:
-            if (chosen := sizes | {"zero": zero}).items() >= pinned.items():
-                yield Layout.model_validate(chosen | kept)
+            layout = Layout.model_validate((chosen := sizes | {"zero": zero}) | kept)
+            if chosen.items() >= pinned.items() and not layout.replicas_trouble:
+                yield layout
 
 
 def _factorisations(devices: int, axes: list[str]) -> Iterator[dict[str, int]]:

@@ -9,6 +9,7 @@ import torch
 from parallelx.config.schema import Config
 from parallelx.measure.memory import free_bytes
 from parallelx.result import PredictedMemory
+from parallelx.utils import gpu
 
 
 def gigabytes(nbytes: float) -> str:
@@ -35,10 +36,11 @@ class MemoryBudget:
         if device_type == "cpu":
             free = free_bytes("cpu") + psutil.swap_memory().free
             return cls(free, None if on_cluster else 1, "free on this machine")
-        if not torch.cuda.is_available():
+        if gpu.gpu_type() is None:
             return None
-        count = None if on_cluster or config.dry_run else torch.cuda.device_count()
-        return cls(torch.cuda.get_device_properties(0).total_memory, count, "on each GPU")
+        gpus = torch.get_device_module(device_type)
+        count = None if on_cluster or config.dry_run else gpus.device_count()
+        return cls(gpus.get_device_properties(0).total_memory, count, "on each GPU")
 
     def __str__(self) -> str:
         return f"the {gigabytes(self.nbytes)} {self.description}"

@@ -102,5 +102,5 @@ def _with_layout(config: Config, candidate: Candidate) -> Config:
 
 
 def _kept_overrides(config: Config) -> str:
-    kept = config.parallel.model_dump(include={"schedule", "microbatches"}, exclude_defaults=True)
+    kept = config.parallel.model_dump(include={"schedule", "microbatches", "replicas"}, exclude_defaults=True)
     return "".join(f" parallel.{key}={value}" for key, value in kept.items())

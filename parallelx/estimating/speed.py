@@ -22,14 +22,14 @@ class Rates:
 
 
 # One core of a server, and a data-centre GPU with a fast link.
-RATES = {"cpu": Rates(6e10, 6e10, 1.2e10, 2e9, 1e-5, 1e-4), "cuda": Rates(4e13, 4e14, 2e12, 1e11, 8e-6, 2e-5)}
+RATES = {"cpu": Rates(6e10, 6e10, 1.2e10, 2e9, 1e-5, 1e-4), "gpu": Rates(4e13, 4e14, 2e12, 1e11, 8e-6, 2e-5)}
 # Clipping reads a gradient twice and writes it once; AdamW reads four tensors and writes three.
 _CLIP_PASSES, _UPDATE_PASSES = 3, 7
 
 
 def step_seconds(config: Config, device_type: str, held: list[list[Held]], divisions: list[Division]) -> float:
     """The estimated time of one step. `held` lists the parameters of each pipeline rank."""
-    rates = RATES[device_type]
+    rates = RATES["cpu" if device_type == "cpu" else "gpu"]
     flops = config.measure.peak_flops or (rates.half_flops if "16" in config.dtype else rates.flops)
     return sum(_Step(config, rates, flops, held, division).seconds() for division in divisions)
 

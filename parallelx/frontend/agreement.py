@@ -39,8 +39,16 @@ def check_agreement(mesh: Mesh, call: Any, inputs: Mapping[str, Any], *, is_loca
     """
     if mesh.world.size == 1:
         return
-    own = [checksum({"call": call}), checksum(inputs), mesh.pipeline.rank, -1 if stepped is None else stepped]
-    calls, batches, stages, steps = mesh.world.all_gather(torch.tensor(own, device=mesh.world.wire)).T.tolist()
+    # Sharded weights are gathered in autocast's dtype.
+    kind = mesh.device.type
+    autocast = mesh.layout.zero >= 2 and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+    own = [
+        checksum({"call": call, "autocast": autocast}),
+        checksum(inputs),
+        mesh.pipeline.rank,
+        -1 if stepped is None else stepped,
+    ]
+    calls, batches, stages, steps = mesh.world.host.all_gather(torch.tensor(own)).T.tolist()
     if len(set(calls)) > 1:
         raise OutOfStep(_DIFFERENT_CALLS)
     shares = [mesh.row_share(rank) if is_local else () for rank in range(len(batches))]
@@ -53,7 +61,7 @@ def check_agreement(mesh: Mesh, call: Any, inputs: Mapping[str, Any], *, is_loca
 
 def check_same_inputs(group: Group, inputs: Mapping[str, Any]) -> None:
     """For a call of `.module` itself, which not every data rank need make."""
-    if group.size > 1 and len(group.all_gather(torch.tensor([checksum(inputs)], device=group.wire)).unique()) > 1:
+    if group.size > 1 and len(group.host.all_gather(torch.tensor([checksum(inputs)])).unique()) > 1:
         raise UserError(
             "Ranks that hold parts of one model called it with different inputs. Call what parallelize returned: "
             "it keeps their samples alike, and can give each data rank its own rows."

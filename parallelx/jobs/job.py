@@ -11,6 +11,7 @@ from parallelx.config.schema import Config
 from parallelx.data.batch import ModelInputs
 from parallelx.models.spec import ModelSpec
 from parallelx.planning.plan import Plan
+from parallelx.utils import gpu
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
@@ -66,7 +67,7 @@ class Job:
 
     @property
     def uses_tf32(self) -> bool:
-        return self.config.tf32 and self.device_type == "cuda" and self.dtype == torch.float32
+        return self.config.tf32 and gpu.is_gpu(self.device_type) and self.dtype == torch.float32
 
     @property
     def rounding(self) -> torch.dtype:

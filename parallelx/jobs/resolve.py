@@ -15,6 +15,7 @@ from parallelx.models import hub
 from parallelx.models.spec import ModelSpec
 from parallelx.planning.plan import Plan
 from parallelx.planning.rates import find_fixed_rates
+from parallelx.utils import gpu
 
 _DEFAULT_TASKS = {"generate": "parallelx.tasks.generate.Generate", "forward": "parallelx.tasks.forward.Forward"}
 
@@ -28,19 +29,27 @@ def resolve_job(
     """
     configure_torch(config, 1)
     patch_of(config)
-    device_type = _device_type(config)
+    device_type = _device_type(config, notes)
     spec = _available_model(config, notes)
     if spec.pretrained and not download and (config.dry_run or not hub.has_weights(spec.settings)):
         spec = dataclasses.replace(spec, preview=True)
     return unplanned_job(_resolved(config, spec), spec, device_type, folder, scratch)
 
 
-def _device_type(config: Config) -> str:
+def _device_type(config: Config, notes: list[str]) -> str:
+    if config.device == "cpu":
+        return "cpu"
+    if kind := gpu.gpu_type():
+        return kind
     if config.device == "cuda" and config.dry_run:
         return "cuda"
-    if config.device == "cuda" and not torch.cuda.is_available():
-        raise ConfigError([f"device=cuda, but torch {torch.__version__} finds no GPU. Set device=auto or device=cpu."])
-    return "cuda" if config.device != "cpu" and torch.cuda.is_available() else "cpu"
+    why = gpu.why_unusable()
+    if config.device == "cuda":
+        absent = f"device=cuda, but torch {torch.__version__} finds no GPU. Set device=auto or device=cpu."
+        raise ConfigError([why or absent])
+    if why:
+        notes.append(f"The job is on the CPU. {why}")
+    return "cpu"
 
 
 def _available_model(config: Config, notes: list[str]) -> ModelSpec:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from parallelx.utils import gpu
 from parallelx.utils.cores import usable_cores
 
 
@@ -18,12 +19,14 @@ def describe_environment(device_type: str) -> dict[str, Any]:
     for package in ("parallelx", "torch", "transformers", "deepspeed"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    gpus = (
-        [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-        if device_type == "cuda"
-        else []
-    )
-    return {"versions": versions, "devices": gpus or [_processor()], "cores": usable_cores(), "commit": _commit()}
+    count = torch.get_device_module(device_type).device_count()
+    devices = [device_name(torch.device(device_type, index)) for index in range(count)] or [_processor()]
+    return {"versions": versions, "devices": devices, "cores": usable_cores(), "commit": _commit()}
+
+
+def device_name(device: torch.device) -> str:
+    """The model of a GPU, or of the processor."""
+    return torch.get_device_module(device).get_device_name(device.index) if gpu.is_gpu(device) else _processor()
 
 
 def _processor() -> str:

@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from parallelx.measure.timing import time_once
 from parallelx.parallel.comm.group import Group
+from parallelx.utils import gpu
 
 
 def training_flops(forward: Callable[[], object]) -> int:
@@ -27,7 +28,7 @@ def _attention_flops(query: torch.Size, key: torch.Size, value: torch.Size, *_: 
 
 def peak_flops(dtype: torch.dtype, world: Group, device: torch.device) -> float:
     """Measure one device's FLOP/s: the best of a few large matrix products, with all ranks busy at once."""
-    size = 8192 if device.type == "cuda" else 256 if dtype.itemsize == 2 else 640
+    size = 8192 if gpu.is_gpu(device) else 256 if dtype.itemsize == 2 else 640
     matrix = torch.ones(size, size, dtype=dtype, device=device)
     return (
         2

@@ -1,4 +1,4 @@
-"""Peak memory: what the CUDA allocator handed out, or on CPU the process's resident set."""
+"""Peak memory: what a GPU's allocator handed out, or on CPU the process's resident set."""
 
 import contextlib
 import ctypes
@@ -6,17 +6,26 @@ import gc
 import re
 import resource
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 import torch
 
+from parallelx.utils import gpu
+
 _M_MMAP_THRESHOLD = -3
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# For cgroups v2 and v1: the files with the limit and the usage, and the prefix of the counts that include subgroups.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 
 
 def peak_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+    if gpu.is_gpu(device):
+        return torch.get_device_module(device).max_memory_allocated(device)
     with contextlib.suppress(OSError):
         if found := re.search(r"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_text()):
             return int(found[1]) * 1024
@@ -26,8 +35,8 @@ def peak_bytes(device: torch.device) -> int:
 def reset_peak(device: torch.device) -> None:
     """Reset the peak, so that it leaves out the checks, which gather whole tensors. On CPU this needs Linux."""
     gc.collect(1)
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
+    if gpu.is_gpu(device):
+        torch.get_device_module(device).reset_peak_memory_stats(device)
         return
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
@@ -41,9 +50,26 @@ def return_freed_memory() -> None:
 
 
 def free_bytes(device_type: str) -> int:
-    if device_type == "cuda":
-        return torch.cuda.mem_get_info()[0]
-    free = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return free
+    if gpu.is_gpu(device_type):
+        return torch.get_device_module(device_type).mem_get_info()[0]
+    return min([psutil.virtual_memory().available, *_room_in_cgroups()])
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    """What is left under each limit that this process is under: its own cgroup's, and those above it.
+
+    Slurm sets the limit on the job's cgroup, and puts each task in one further down.
+    """
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if files := _CGROUP_FILES.get("memory" if "memory" in controllers.split(",") else controllers):
+            for group in (Path(path), *Path(path).parents):
+                with contextlib.suppress(OSError, ValueError):
+                    yield _room_in(_CGROUP_ROOT / controllers / group.relative_to("/"), *files)
+
+
+def _room_in(cgroup: Path, limit: str, usage: str, prefix: str) -> int:
+    """Cached files count as used, but are dropped when the room is needed."""
+    counts = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+    cached = sum(int(counts.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+    return int((cgroup / limit).read_text()) - int((cgroup / usage).read_text()) + cached

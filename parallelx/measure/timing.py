@@ -12,7 +12,7 @@ import torch
 from parallelx.config.schema import MeasureConfig
 from parallelx.measure import memory
 from parallelx.parallel.comm.group import Group
-from parallelx.utils import progress
+from parallelx.utils import gpu, progress
 
 
 @dataclass
@@ -32,10 +32,10 @@ class Timing:
 def time_once(work: Callable[[], object], world: Group, device: torch.device) -> float:
     """Time one call of `work`. The ranks start together, and the clock stops when the device has finished."""
     world.barrier()
-    _synchronise(device)
+    gpu.synchronize(device)
     start = time.perf_counter()
     work()
-    _synchronise(device)
+    gpu.synchronize(device)
     seconds = time.perf_counter() - start
     progress.report()
     return seconds
@@ -61,7 +61,7 @@ def time_work(
         clock.running = False
         spent.append(clock.seconds)
 
-    # On CUDA the clock must synchronise at every collective, so it runs in a pass of its own.
+    # On a GPU the clock must synchronise at every collective, so it runs in a pass of its own.
     is_free = device.type == "cpu"
     for turn in range(settings.warmup + settings.repeats):
         is_warmup, measures_memory = turn < settings.warmup, baseline is not None and turn == 0
@@ -103,8 +103,3 @@ def _starved_seconds() -> float:
     with contextlib.suppress(OSError):
         return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
     return 0.0
-
-
-def _synchronise(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

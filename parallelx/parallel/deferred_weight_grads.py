@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from parallelx.models.structure import ancestors, block_names, output_dim
+from parallelx.parallel.data_parallel.buckets import GradientBuckets
 
 _ENOUGH_ROWS = 512
 
@@ -48,6 +49,9 @@ class DeferredWeightGrads:
     def __init__(self, model: nn.Module, *, on_request: bool) -> None:
         self.on_request = on_request
         self._waiting: dict[torch.Tensor, list[tuple[torch.Tensor, torch.Tensor]]] = collections.defaultdict(list)
+        self._buckets: GradientBuckets | None = None
+        # The weights whose last rows in this step have come.
+        self._ending: set[torch.Tensor] = set()
         self._layers = [module for module in model.modules() if output_dim(module) is not None]
         blocks = set(block_names(model))
         self._embeddings = [
@@ -57,9 +61,13 @@ class DeferredWeightGrads:
         ]
 
     @contextlib.contextmanager
-    def collecting(self) -> Iterator[None]:
-        """Defer weight gradients while the block runs. When it ends, every parameter's `grad` is complete."""
-        # An embedding's gradient is a few rows. On CUDA, summing those has no fixed order, and replicas would drift.
+    def collecting(self, buckets: GradientBuckets | None = None) -> Iterator[None]:
+        """Defer weight gradients while the block runs. When it ends, every parameter's `grad` is complete.
+
+        `buckets` are told of each gradient that is complete before that.
+        """
+        self._buckets = buckets
+        # An embedding's gradient is a few rows. On a GPU, summing those would make the host wait.
         sparse = [
             embedding
             for embedding in self._embeddings
@@ -73,6 +81,7 @@ class DeferredWeightGrads:
         finally:
             self._switch(sparse, on=False)
             self._waiting.clear()
+            self._ending.clear()
         for embedding in sparse:
             if embedding.weight.grad is not None:
                 embedding.weight.grad = embedding.weight.grad.to_dense()
@@ -83,6 +92,8 @@ class DeferredWeightGrads:
         if not self.on_request:
             self._compute(weight, _ENOUGH_ROWS)
         self._waiting[weight].append((left, right))
+        if self._buckets and self._buckets.in_last_backward:
+            self._ending.add(weight)
         if not self.on_request and len(left) >= _ENOUGH_ROWS:
             self._compute(weight, _ENOUGH_ROWS)
 
@@ -102,6 +113,8 @@ class DeferredWeightGrads:
         else:
             gradient = (left.T @ right).to(weight.dtype)
             weight.grad = gradient if weight.grad is None else gradient.add_(weight.grad)
+        if self._buckets and weight in self._ending:
+            self._buckets.complete(weight)
 
     def _switch(self, embeddings: list[nn.Embedding], *, on: bool) -> None:
         for layer in self._layers:

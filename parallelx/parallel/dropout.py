@@ -12,10 +12,13 @@ import torch
 from torch import nn
 
 from parallelx.planning.plan import TensorPlan
+from parallelx.utils import gpu
 
 
 def generator_of(device: torch.device) -> torch.Generator:
-    return torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else torch.default_generator
+    if not gpu.is_gpu(device):
+        return torch.default_generator
+    return torch.get_device_module(device).default_generators[device.index or 0]
 
 
 class RandomStreams:

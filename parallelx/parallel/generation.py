@@ -43,7 +43,7 @@ def generate_rows(
     if samples or model.training:
         # Ranks that drew different tokens or masks would go on to sum outputs for different texts.
         generator = generator_of(mesh.device)
-        generator.set_state(mesh.world.broadcast(generator.get_state(), 0))
+        generator.set_state(mesh.world.host.broadcast(generator.get_state(), 0))
     if ranks == 1:
         return model.generate(**arguments)
 
@@ -87,7 +87,7 @@ def _ending_together(model: Any, group: Group) -> Iterator[None]:
     """Decode until the rows of every data rank have ended."""
 
     def has_unfinished(is_finished: Any, *_: Any, **__: Any) -> bool:
-        return bool(group.all_reduce(torch.tensor([float(not is_finished)], device=group.wire)))
+        return bool(group.host.all_reduce(torch.tensor([float(not is_finished)])))
 
     model._has_unfinished_sequences = has_unfinished
     try:

@@ -23,7 +23,7 @@ from parallelx.parallel.pipeline.schedule import Schedule
 from parallelx.parallel.pipeline.stage import Stages
 from parallelx.parallel.placement import Placement
 from parallelx.parallel.tensor.collectives import Collectives
-from parallelx.parallel.tensor.gradients import sum_shared_gradients
+from parallelx.parallel.tensor.gradients import AveragingAfterBackward, sum_shared_gradients
 from parallelx.parallel.tensor.layers import split_layers
 from parallelx.planning.plan import Plan
 from parallelx.planning.sketch import without_cache
@@ -66,6 +66,8 @@ class ParallelModel(nn.Module):
         if plan.tensor:
             split_layers(module, plan.tensor, Collectives(mesh.tensor))
             sum_shared_gradients(module, plan.tensor, mesh.tensor)
+            if not self.divides_rows:
+                AveragingAfterBackward(module, plan.tensor, mesh.tensor)
         for block in block_names(module) if activation_checkpointing else ():
             _recompute_in_backward(module.get_submodule(block))
         if plan.pipeline:

@@ -17,6 +17,7 @@ from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.pipeline.inference import PipelineInference
 from parallelx.parallel.pipeline.schedule import Schedule
 from parallelx.parallel.placement import Placement
+from parallelx.parallel.tensor.gradients import average_gradients
 from parallelx.training.step import OnOutput
 from parallelx.utils import progress
 
@@ -42,11 +43,11 @@ class SplitPasses:
     def forward(self, pieces: list[Piece], keep: OnOutput) -> list[Any]:
         """What `keep` gives for each of this data rank's pieces, on the last stage. The other stages get none."""
         kept = []
-        for index, piece in enumerate(pieces):
-            with torch.no_grad(), self._running(index):
-                output = self.pipeline.forward(piece.batch) if self.pipeline else self.module(**piece.batch)
-                kept += [] if output is None else [keep(index, output)]
-        self.data_axis.reshard()
+        with self.data_axis.running(self.autocast):
+            for index, piece in enumerate(pieces):
+                with torch.no_grad(), self._running(index):
+                    output = self.pipeline.forward(piece.batch) if self.pipeline else self.module(**piece.batch)
+                    kept += [] if output is None else [keep(index, output)]
         return kept
 
     def infer(self, pieces: list[Piece], keep: OnOutput) -> tuple[list[Any], int]:
@@ -65,7 +66,7 @@ class SplitPasses:
             return loss(index, output) * (self.loss_scale * self.mesh.data.size)
 
         self.module.zero_grad()
-        with self.data_axis.reducing():
+        with self.data_axis.reducing(self.autocast):
             for first in range(0, len(pieces), self.microbatches):
                 if self.schedule:
                     self._run_schedule(self.schedule, pieces, first, scaled_loss)
@@ -74,6 +75,8 @@ class SplitPasses:
                 progress.report()
         if self.schedule:
             self.placement.sum_tied_gradients()
+        if self.mesh.tensor.size > 1 and self.mesh.world.size > self.mesh.tensor.size:
+            average_gradients(self.placement.unsplit_parameters(), self.mesh.tensor)
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         return self.mesh.data.all_reduce(self.mesh.pipeline.all_reduce(values))
@@ -87,17 +90,16 @@ class SplitPasses:
             yield
 
     def _run_piece(self, pieces: list[Piece], index: int, loss: OnOutput) -> None:
-        def forward() -> torch.Tensor:
-            with self._running(index):
-                return loss(index, self.module(**pieces[index].batch))
-
-        self.data_axis.backward(forward, is_last=index == len(pieces) - 1)
+        with self._running(index):
+            value = loss(index, self.module(**pieces[index].batch))
+        self.data_axis.backward(value, is_last=index == len(pieces) - 1)
 
     def _run_schedule(self, schedule: Schedule, pieces: list[Piece], first: int, loss: OnOutput) -> None:
         schedule.step(
             [piece.batch for piece in pieces[first : first + self.microbatches]],
             lambda index, output: loss(first + index, output),
             lambda index: self._running(first + index),
+            self.data_axis.buckets if first + self.microbatches >= len(pieces) else None,
         )
 
     @contextlib.contextmanager

@@ -107,6 +107,10 @@ class Placement:
     def parameter(self, name: str) -> torch.Tensor:
         return lookup(self._model, name)
 
+    def unsplit_parameters(self) -> list[torch.Tensor]:
+        """Those held here of which every tensor rank has a copy."""
+        return [self.parameter(name) for name, place in self.held.items() if place.cut is None]
+
     def whole(self, select: Callable[[str, torch.Tensor], torch.Tensor | None]) -> Iterator[tuple[str, torch.Tensor]]:
         """Gather what `select` gives for each parameter (itself, its gradient), whole and in the model's own order.
 
@@ -142,7 +146,7 @@ class Placement:
     def share_like_parameter(self, name: str, source: Weights, key: str) -> torch.Tensor:
         """This rank's part of the stored tensor `key`, which has the shape of the parameter `name`."""
         values = source.read(key, self.places[name].cut, self._mesh.tensor.rank)
-        return data_parallel.shard_like(self.parameter(name).detach(), values, self._mesh.data)
+        return data_parallel.shard_like(self.parameter(name).detach(), values, self._mesh.shards)
 
     def sum_tied_gradients(self) -> None:
         """Sum the gradients of tied parameters across the pipeline stages that each hold a copy."""
@@ -179,8 +183,8 @@ class Placement:
                 continue
             if place.cut and place.cut.overlaps:
                 holders = place.cut.holders()[place.cut.index(mesh.tensor.rank)].to(mesh.device, gradient.dtype)
-                gradient = data_parallel.unshard(gradient, mesh.data).movedim(place.cut.dim, -1) * holders.rsqrt()
-            if isinstance(gradient, DTensor) or mesh.data.rank == 0:
+                gradient = data_parallel.unshard(gradient, mesh.shards).movedim(place.cut.dim, -1) * holders.rsqrt()
+            if (mesh.replica if isinstance(gradient, DTensor) else mesh.data.rank) == 0:
                 counted.append(data_parallel.local(gradient))
         squares = [_sum_of_squares(gradient) for gradient in counted]
         total = torch.stack(squares).sum() if squares else torch.zeros((), dtype=torch.float64, device=mesh.device)
@@ -192,7 +196,7 @@ class Placement:
         return DecodingMemory([place.share_shape(rank).numel() * place.dtype.itemsize for place in self.held.values()])
 
     def _join(self, place: Place, value: torch.Tensor) -> torch.Tensor:
-        share, tensor = data_parallel.unshard(value, self._mesh.data), self._mesh.tensor
+        share, tensor = data_parallel.unshard(value, self._mesh.shards), self._mesh.tensor
         if place.cut is None:
             return share
         return place.cut.join(tensor.gather_uneven(share, place.cut.dim, place.cut.widths), prefer=tensor.rank)

@@ -30,6 +30,8 @@ class Visible(NamedTuple):
 
 def start_process_group(device_type: str, *, init_method: str, rank: int, world_size: int) -> torch.device:
     """Join the other ranks of a job. Returns this rank's device."""
+    # For the groups that an engine makes. torch would give those 10 minutes under NCCL.
+    dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = JOB_TIMEOUT
     store, _, _ = next(dist.rendezvous(init_method, rank, world_size, timeout=JOB_TIMEOUT))
     return _start(torch.device(device_type), store, rank, world_size, JOB_TIMEOUT)
 

@@ -1,5 +1,6 @@
 """What a job shows on the screen: progress while it works, then its result."""
 
+import collections
 import os
 from pathlib import Path
 from typing import Self
@@ -98,6 +99,7 @@ def show_result(result: Result) -> None:
         "Note": [one_line(note) for note in result.notes],
         "Output": _generated(result),
         "Loss": _losses(result),
+        "Device": _devices(result),
         "Speed": _speed(result),
         "Memory": _memory(result),
         "Use": [one_line(line) for line in listed_output(result, "overrides")],
@@ -208,6 +210,22 @@ def _losses(result: Result) -> list[str]:
     if any(loss is not None for loss in reference):
         lines.append(f"{curve(reference)} (reference)")
     return lines
+
+
+def _devices(result: Result) -> list[str]:
+    """A line for each kind of device. A job that ended before its ranks did has only the machine's."""
+    if not result.ranks:
+        found = [] if result.config.get("dry_run") else result.environment.get("devices", [])
+        return [one_line(name) for name in dict.fromkeys(found)]
+    kinds = collections.Counter((usage.device.partition(":")[0], usage.device_name) for usage in result.ranks)
+    transport = next((f", over {usage.transport}" for usage in result.ranks if usage.transport), "")
+    lines = [
+        f"{text.count(ranks, 'rank')} on {kind}{f' ({name})' if name else ''}{transport}"
+        for (kind, name), ranks in kinds.items()
+    ]
+    if transport and "nccl" not in transport and any(kind != "cpu" for kind, _ in kinds):
+        lines.append("NCCL needs a GPU for each rank. These share, so their traffic goes through the host.")
+    return list(map(one_line, lines))
 
 
 def _speed(result: Result) -> list[str]:

@@ -57,23 +57,24 @@ def checksums(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
-    """A position-weighted checksum of each of 64 runs of values, so that a permutation changes it."""
-    flat = tensor.view(-1).to(torch.promote_types(tensor.dtype, torch.float32))
-    sums = _weighted_sums(flat)
-    return sums if sums.isfinite().all() else _weighted_sums(flat.nan_to_num(1e4, 1e4, -1e4))
+    """A position-weighted checksum of each of 64 runs of values, so that a permutation changes it.
+
+    The sums are in float64. Each kind of processor adds in its own order, which float32 would show.
+    """
+    sums = _weighted_sums(tensor.view(-1))
+    return sums if sums.isfinite().all() else _weighted_sums(tensor.view(-1).nan_to_num(1e4, 1e4, -1e4))
 
 
 def _weighted_sums(flat: torch.Tensor) -> torch.Tensor:
     length = max(1, math.ceil(len(flat) / _FINGERPRINT))
-    whole, weights = len(flat) - len(flat) % length, _position_weights(length, flat.dtype)
-    return torch.cat(
-        [flat[:whole].view(-1, length) @ weights, (flat[whole:] @ weights[: len(flat) - whole]).view(1)]
-    ).double()
+    whole, weights = len(flat) - len(flat) % length, _position_weights(length)
+    sums = [rows.double() @ weights for rows in flat[:whole].view(-1, length).split(max(1, CHUNK // length))]
+    return torch.cat([*sums, (flat[whole:].double() @ weights[: len(flat) - whole]).view(1)])
 
 
 @functools.lru_cache(16)
-def _position_weights(length: int, dtype: torch.dtype) -> torch.Tensor:
-    weights = torch.arange(length, dtype=dtype).mul_(0.7548776662).frac_().sub_(0.5)
+def _position_weights(length: int) -> torch.Tensor:
+    weights = torch.arange(length, dtype=torch.float64).mul_(0.7548776662).frac_().sub_(0.5)
     return weights + weights.sign() * 0.5
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from parallelx.backends.base import Engine
+from parallelx.backends.torch import TorchBackend
 from parallelx.compiling.compiler import Compiler
 from parallelx.compiling.record import Compilation
 from parallelx.jobs.components import backend_of, configure_torch, patch_of, task_of
@@ -16,13 +17,14 @@ from parallelx.jobs.job import Job
 from parallelx.jobs.phases.measurement import Measurement, measure
 from parallelx.jobs.verdict.sharding import Holdings
 from parallelx.measure import memory
+from parallelx.measure.environment import device_name
 from parallelx.measure.flops import peak_flops
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.process_group import start_process_group
 from parallelx.ranks.context import Rank
 from parallelx.result import Check, RankUsage
 from parallelx.tasks.base import Run
-from parallelx.utils import progress
+from parallelx.utils import gpu, progress
 from parallelx.utils.cores import usable_cores
 from parallelx.utils.trees import tensors
 from parallelx.verify.locate import ModuleOutput, tracing
@@ -76,19 +78,31 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
             memory.reset_peak(mesh.device)
         measurement = measure(task, run, mesh, compiler)
         measurement.peak_memory_bytes = max(measurement.peak_memory_bytes, loading_peak)
-        available = torch.cuda.device_count() if mesh.device.type == "cuda" else usable_cores()
-        measurement.has_own_hardware = rank.local_world_size <= available
+        measurement.has_own_hardware = _has_own_hardware(rank, mesh)
         if job.trains and measurement.timings:
             measurement.peak_flops = job.config.measure.peak_flops or peak_flops(job.dtype, mesh.world, mesh.device)
     if job.config.verify:
         task.observe_again(run)
     usage = RankUsage(rank.rank, str(mesh.device), _bytes(parameters), measurement.peak_memory_bytes, _bytes(moments))
+    usage.device_name, usage.transport = device_name(mesh.device), _transport(job, mesh)
     _stop(mesh)
     compilation, checks = compiler.report() if compiler else None, getattr(engine, "checks", [])
     recording = run.recorder.recording if run.recorder else None
     if recording and rank.local_world_size < rank.world_size:
         recording.file.take_along()
     return Sealed(RankReport(observation, holdings, usage, measurement, engine.notes, compilation, checks, recording))
+
+
+def _has_own_hardware(rank: Rank, mesh: Mesh) -> bool:
+    if gpu.is_gpu(mesh.device):
+        return mesh.world.size == 1 or mesh.world.uses_nccl
+    return rank.local_world_size <= usable_cores()
+
+
+def _transport(job: Job, mesh: Mesh) -> str | None:
+    """Another engine talks through torch's process groups, and not through ours."""
+    is_ours = isinstance(backend_of(job.config), TorchBackend)
+    return mesh.transport if is_ours or mesh.world.uses_nccl or mesh.world.size == 1 else "gloo"
 
 
 def _recorder(

@@ -44,7 +44,7 @@ def _data_axis_trouble(job: Job, holdings: list[Holdings], allowed: list[float])
     rows = max(map(batch_rows, filter(None, [*workload.batches, workload.prompts])))
     if (most := max(held.rows for held in holdings)) > math.ceil(rows / layout.data):
         return f"a rank ran {most} of the batch's {rows} rows"
-    once = sum(allowed) / (1 if layout.zero == 3 else layout.data)
+    once = sum(allowed) / (1 if layout.zero == 3 else layout.shards)
     moments = sum(held.optimizer_moments for held in holdings)
     if layout.zero and moments > 2 * once * 1.1:
         return "the optimizer's state is not sharded"
@@ -55,7 +55,7 @@ def _data_axis_trouble(job: Job, holdings: list[Holdings], allowed: list[float])
 
 def _allowed_parameters(job: Job, meta_model: nn.Module, whole: int) -> list[float]:
     layout: Layout = job.config.parallel
-    shards = layout.data if layout.zero == 3 else 1
+    shards = layout.shards if layout.zero == 3 else 1
     if (layout.tensor > 1 and not job.plan.tensor) or (layout.pipeline > 1 and not job.plan.pipeline):
         # Another engine splits by a plan of its own. Most of the saving that the blocks offer must be there.
         blocks = set(block_names(meta_model))

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from parallelx.errors import OutOfStep
 from parallelx.parallel.comm.shared_memory import OUT_OF_STEP, SLOT_BYTES, SharedMemory
+from parallelx.utils import gpu
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,8 +28,8 @@ class Clock:
         self._device = device
 
     def now(self) -> float:
-        if self.running and self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+        if self.running:
+            gpu.synchronize(self._device)
         return time.perf_counter()
 
 
@@ -49,6 +50,9 @@ class Group:
     """A process group and its collectives.
 
     Peers are named by their rank in the group. Tensors are contiguous and are not part of an autograd graph.
+
+    `host` has the same ranks and carries CPU tensors. Shapes, flags and counts go through it, since a value that went
+    through NCCL could be read only after the device had finished all that it was given before.
     """
 
     def __init__(
@@ -57,12 +61,12 @@ class Group:
         device: torch.device,
         clock: Clock,
         shared: SharedMemory | None = None,
+        host: "Group | None" = None,
     ) -> None:
         self.process_group, self.clock, self._shared = process_group, clock, shared
         self.rank, self.size = (process_group.rank(), process_group.size()) if process_group else (0, 1)
-        self.uses_nccl = (
-            bool(process_group) and device.type == "cuda" and "nccl" in dist.get_backend_config(process_group)
-        )
+        self.uses_nccl = process_group is not None and uses_nccl(process_group, device)
+        self.host: Group = host or self
         # gloo cannot send CUDA tensors, so ranks that share a GPU stage their transfers on the host.
         self.wire = device if self.uses_nccl or not process_group else torch.device("cpu")
 
@@ -85,6 +89,13 @@ class Group:
             for piece in _pieces(staged):
                 _sum(self._shared.exchange(piece, tag), out=piece)
         return tensor if staged is tensor else tensor.copy_(staged)
+
+    def start_all_reduce(self, tensor: torch.Tensor) -> Callable[[], object]:
+        """Start a sum in place, and return the function that waits for it. Only NCCL goes on in the background."""
+        if self.uses_nccl:
+            return functools.partial(self._wait, dist.all_reduce(tensor, group=self.process_group, async_op=True))
+        self.all_reduce(tensor)
+        return lambda: None
 
     @_collective
     def all_gather(self, tensor: torch.Tensor, out: torch.Tensor | None = None, label: int = 0) -> torch.Tensor:
@@ -151,12 +162,16 @@ class Group:
         values = [value] * self.size
         if self.size > 1:
             # Objects take another way than tensors, so a rank that sends a tensor now would never be met.
-            self.all_gather(torch.zeros(1, device=self.wire), label=_OBJECTS)
-            dist.all_gather_object(values, value, group=self.process_group)
+            self.host.all_gather(torch.zeros(1), label=_OBJECTS)
+            dist.all_gather_object(values, value, group=self.host.process_group)
         return values
 
     def barrier(self) -> None:
         self.all_gather(torch.zeros(1, device=self.wire), label=_BARRIER)[0].item()
+
+    @_collective
+    def _wait(self, work: Any) -> None:
+        work.wait()
 
     def _tag(self, operation: int, tensor: torch.Tensor, label: int = 0) -> int:
         """A hash of the collective, to catch ranks that enter different ones.
@@ -172,6 +187,10 @@ class Group:
             if (tags != tag).any():
                 raise OutOfStep(OUT_OF_STEP)
         return tag
+
+
+def uses_nccl(process_group: dist.ProcessGroup, device: torch.device) -> bool:
+    return gpu.is_gpu(device) and "nccl" in dist.get_backend_config(process_group)
 
 
 @functools.cache

@@ -11,6 +11,8 @@ from parallelx.parallel.comm.group import Group
 from parallelx.utils.trees import leaves, map_leaves
 
 _ALIGNMENT = 64
+# The first message has the length of the description, and as much of that as fits.
+_HEAD_BYTES, _LENGTH_BYTES = 4096, 4
 
 
 @dataclass(frozen=True)
@@ -49,19 +51,19 @@ def sent_specs(description: Any) -> list[TensorSpec]:
 
 
 def send(group: Group, tree: Any, peer: int) -> None:
-    for tensor in _pack(tree, group.wire):
-        group.send(tensor, peer)
+    for carrier, tensor in _pack(tree, group):
+        carrier.send(tensor, peer)
 
 
 def receive(group: Group, peer: int, device: torch.device) -> Any:
-    return _unpack(lambda empty: group.receive(empty, peer), group.wire, device)
+    return _unpack(lambda carrier, empty: carrier.receive(empty, peer), group, device)
 
 
 def broadcast(group: Group, tree: Any, source: int, device: torch.device) -> Any:
     if group.rank != source:
-        return _unpack(lambda empty: group.broadcast(empty, source), group.wire, device)
-    for tensor in _pack(tree, group.wire):
-        group.broadcast(tensor, source)
+        return _unpack(lambda carrier, empty: carrier.broadcast(empty, source), group, device)
+    for carrier, tensor in _pack(tree, group):
+        carrier.broadcast(tensor, source)
     return tree
 
 
@@ -73,34 +75,42 @@ def all_gather(group: Group, tree: Any, device: torch.device) -> list[Any]:
     return [each for each in trees if each is not None]
 
 
-def _pack(tree: Any, wire: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """Serialize `tree` into two tensors: the sizes, then everything else as one run of bytes.
+def _pack(tree: Any, group: Group) -> list[tuple[Group, torch.Tensor]]:
+    """The messages for `tree`, each with its group: the description for the host, then all tensors as one run of bytes.
 
     Each message costs more than a small copy does.
     """
     description, sent = describe(tree)
-    text = torch.frombuffer(bytearray(pickle.dumps(description)), dtype=torch.uint8)
-    parts = [text, *(tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in sent)]
-    body = torch.empty(sum(aligned(len(part)) for part in parts), dtype=torch.uint8, device=wire)
-    start = 0
-    for part in parts:
-        body[start : start + len(part)] = part
-        start += aligned(len(part))
-    return torch.tensor([len(text), len(body)], device=wire), body
+    text = pickle.dumps(description)
+    text = (len(text).to_bytes(_LENGTH_BYTES) + text).ljust(_HEAD_BYTES)
+    head, rest = torch.frombuffer(bytearray(text), dtype=torch.uint8).tensor_split([_HEAD_BYTES])
+    body, parts = _body_for(description, group.wire)
+    for part, tensor in zip(parts, sent, strict=True):
+        part.copy_(tensor.detach())
+    return [message for message in [(group.host, head), (group.host, rest), (group, body)] if len(message[1])]
 
 
-def _unpack(fill: Callable[[torch.Tensor], torch.Tensor], wire: torch.device, device: torch.device) -> Any:
-    text_bytes, body_bytes = fill(torch.empty(2, dtype=torch.int64, device=wire)).tolist()
-    body = fill(torch.empty(body_bytes, dtype=torch.uint8, device=wire))
-    start = aligned(text_bytes)
+def _unpack(fill: Callable[[Group, torch.Tensor], torch.Tensor], group: Group, device: torch.device) -> Any:
+    def read(size: int) -> bytes:
+        return fill(group.host, torch.empty(size, dtype=torch.uint8)).numpy().tobytes()
 
-    def read(spec: TensorSpec) -> torch.Tensor:
-        nonlocal start
-        part = body[start : start + spec.shape.numel() * spec.dtype.itemsize]
-        start += aligned(len(part))
-        return part.view(spec.dtype).view(spec.shape).to(device)
+    text = read(_HEAD_BYTES)
+    missing = _LENGTH_BYTES + int.from_bytes(text[:_LENGTH_BYTES]) - _HEAD_BYTES
+    description = pickle.loads(text[_LENGTH_BYTES:] + (read(missing) if missing > 0 else b""))
+    body, parts = _body_for(description, group.wire)
+    if len(body):
+        fill(group, body)
+    values = iter(parts)
+    return restore(description, lambda _: next(values).to(device))
 
-    return restore(pickle.loads(body[:text_bytes].cpu().numpy().tobytes()), read)
+
+def _body_for(description: Any, device: torch.device) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """An empty run of bytes, and a view of it for each tensor that is sent."""
+    specs = sent_specs(description)
+    sizes = [spec.shape.numel() * spec.dtype.itemsize for spec in specs]
+    body = torch.empty(sum(map(aligned, sizes)), dtype=torch.uint8, device=device)
+    parts = zip(body.split(list(map(aligned, sizes))), sizes, specs, strict=True)
+    return body, [part[:size].view(spec.dtype).view(spec.shape) for part, size, spec in parts]
 
 
 def aligned(size: int) -> int:

@@ -21,7 +21,6 @@ SLOT_BYTES = 2**20
 _SEMAPHORE_BYTES = 128
 _TOKEN_BYTES = 64
 _SPIN_SECONDS = 0.005
-_TIMEOUT_SECONDS = 1800
 
 
 class SharedMemory:
@@ -33,8 +32,8 @@ class SharedMemory:
     reading this one. Semaphores order the writes on any processor, which plain flags do not.
     """
 
-    def __init__(self, memory: mmap.mmap, rank: int, size: int, *, spin: bool) -> None:
-        self._size, self._rank, self._turn = size, rank, 0
+    def __init__(self, memory: mmap.mmap, rank: int, size: int, timeout: float, *, spin: bool) -> None:
+        self._size, self._rank, self._turn, self._timeout = size, rank, 0, int(timeout)
         self._spin_seconds = _SPIN_SECONDS if spin else 0
         self._libc = ctypes.CDLL(None, use_errno=True)
         data = torch.frombuffer(memory, dtype=torch.uint8)
@@ -54,7 +53,7 @@ class SharedMemory:
             self._libc.sem_init(semaphores[rank], 1, 0)
 
     @classmethod
-    def connect(cls, group: dist.ProcessGroup, *, spin: bool) -> "SharedMemory | None":
+    def connect(cls, group: dist.ProcessGroup, timeout: float, *, spin: bool) -> "SharedMemory | None":
         """Map one buffer on all of a group's ranks, which call this together. Returns None on all if any cannot."""
         rank, size = group.rank(), group.size()
         length = _header_bytes(size) + 2 * size * SLOT_BYTES
@@ -68,7 +67,7 @@ class SharedMemory:
             offer = [(f"/proc/{os.getpid()}/fd/{descriptor}", token)]
         dist.broadcast_object_list(offer, group=group, group_src=0)
         if offer[0] and (memory := _attach(*offer[0], length)):
-            shared = cls(memory, rank, size, spin=spin)
+            shared = cls(memory, rank, size, timeout, spin=spin)
         attached = torch.tensor(int(shared is not None))
         dist.all_reduce(attached, group=group)
         if descriptor is not None:
@@ -112,10 +111,10 @@ class SharedMemory:
             if not self._libc.sem_trywait(semaphore):
                 return
             os.sched_yield()
-        deadline = (ctypes.c_long * 2)(int(time.time()) + _TIMEOUT_SECONDS, 0)
+        deadline = (ctypes.c_long * 2)(int(time.time()) + self._timeout, 0)
         while self._libc.sem_timedwait(semaphore, deadline):
             if ctypes.get_errno() != errno.EINTR:
-                raise TimeoutError(f"a peer did not reach a collective within {_TIMEOUT_SECONDS} s")
+                raise TimeoutError(f"a peer did not reach a collective within {self._timeout} s")
 
 
 def _header_bytes(size: int) -> int:

@@ -15,6 +15,7 @@ from parallelx.data.media import is_multimodal
 from parallelx.errors import Unsupported, UserError
 from parallelx.models.structure import statistics_restored, transformers_model
 from parallelx.parallel.comm import serialize
+from parallelx.parallel.data_parallel.buckets import GradientBuckets
 from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.pipeline.inference import PipelineInference
@@ -46,11 +47,16 @@ class Schedule:
         self._built: tuple[Hashable, Any] | None = None
         self._wires: dict[int, tuple[int, torch.dtype]] = {}
         self._is_multimodal = is_multimodal(transformers_model(model).config)
-        self._sharding = mesh.data if mesh.layout.zero >= 2 and mesh.data.size > 1 else None
+        self._sharding = mesh.shards.host if mesh.layout.zero >= 2 and mesh.data.size > 1 else None
 
-    def step(self, microbatches: list[Batch], loss: OnOutput, running: Running) -> None:
-        """Forward and backward. `loss` is called on the last stage, with each micro-batch's index and output."""
-        self._microbatches, self._loss, self._running = microbatches, loss, running
+    def step(
+        self, microbatches: list[Batch], loss: OnOutput, running: Running, buckets: GradientBuckets | None
+    ) -> None:
+        """Forward and backward. `loss` is called on the last stage, with each micro-batch's index and output.
+
+        `buckets` are given with a training step's last micro-batches, to be averaged while their backward runs.
+        """
+        self._microbatches, self._loss, self._running, self._buckets = microbatches, loss, running, buckets
         self._described = described = [self._describe(index) for index in range(len(microbatches))]
         self._wires = {stage: buffer_for([each[stage] for each in described]) for stage in described[0]}
         key = (len(microbatches), *self._wires.items())
@@ -58,7 +64,7 @@ class Schedule:
             self._built = (key, self._build(len(microbatches)))
         numbers = torch.zeros(len(microbatches), device=self._group.wire)
         clock = self._group.clock
-        with self._deferred.collecting() if self._deferred else contextlib.nullcontext():
+        with self._deferred.collecting(buckets) if self._deferred else contextlib.nullcontext():
             clock.seconds -= clock.now() * clock.running
             try:
                 self._built[1].step(*[numbers] * (0 in self._pipeline.stages.own), target=numbers, return_outputs=False)
@@ -79,7 +85,7 @@ class Schedule:
         is_new = key not in self._descriptions
         if self._sharding:
             # A forward takes every rank that holds a shard of the weights.
-            is_new = bool(self._sharding.all_reduce(torch.tensor([float(is_new)], device=self._sharding.wire)))
+            is_new = bool(self._sharding.all_reduce(torch.tensor([float(is_new)])))
         if is_new:
             self._descriptions[key] = descriptions = {}
 
@@ -123,7 +129,7 @@ class Schedule:
             for stage in self._pipeline.stages.own
         ]
         for stage in stages:
-            stage.clock = self._group.clock
+            stage.clock, stage.going_backward = self._group.clock, self._going_backward
         kind: Any = {
             "gpipe": pipelining.ScheduleGPipe,
             "1f1b": pipelining.Schedule1F1B if count >= self._layout.stages else pipelining.ScheduleGPipe,
@@ -133,6 +139,11 @@ class Schedule:
         return kind(
             stages if len(stages) > 1 else stages[0], count, loss_fn=lambda loss, _: loss.sum(), scale_grads=False
         )
+
+    def _going_backward(self, stage: int, index: int) -> contextlib.AbstractContextManager:
+        if self._buckets is None or index < len(self._microbatches) - 1:
+            return contextlib.nullcontext()
+        return self._buckets.last_backward(of_rank=stage == self._pipeline.stages.own[0])
 
     def _forward(self, stage: int, index: int, wire: torch.Tensor) -> torch.Tensor:
         described = self._described[index]
@@ -183,6 +194,8 @@ class _TimedStage(pipelining.PipelineStage):
     """A stage that takes its compute time off the clock, leaving the time spent sending, receiving and waiting."""
 
     clock: Any
+    # Gives the context of a stage's backward of a micro-batch.
+    going_backward: Callable[[int, int], contextlib.AbstractContextManager]
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
@@ -194,9 +207,9 @@ class _TimedStage(pipelining.PipelineStage):
         with self._working():
             return super().forward_one_chunk(*args, **kwargs)
 
-    def backward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
-        with self._working():
-            return super().backward_one_chunk(*args, **kwargs)
+    def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
+        with self._working(), self.going_backward(self.stage_index, bwd_chunk_id):
+            return super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
 
     def backward_weight_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
         with self._working():

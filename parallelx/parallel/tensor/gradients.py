@@ -1,15 +1,19 @@
-"""Sums the gradients of weights that several tensor ranks hold but each applies only to its own share."""
+"""The gradients of weights that several tensor ranks hold: summed where each has a part, and else made equal."""
 
 import functools
+from collections.abc import Iterable
 
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from parallelx.models.cut import Cut
-from parallelx.models.structure import ancestors, block_names, lookup
+from parallelx.models.structure import aliases, ancestors, block_names, lookup, transformers_model
+from parallelx.parallel.comm.averaging import Average, in_buckets
 from parallelx.parallel.comm.group import Group
+from parallelx.parallel.data_parallel import local
 from parallelx.planning.plan import TensorPlan
+from parallelx.utils.hooks import WatchingHook, after_accumulating
 
 
 def sum_shared_gradients(model: nn.Module, plan: TensorPlan, group: Group) -> None:
@@ -31,6 +35,45 @@ def sum_shared_gradients(model: nn.Module, plan: TensorPlan, group: Group) -> No
     for block in block_names(model):
         if names := [name for name in partial if block in ancestors(name)]:
             model.get_submodule(block).register_forward_pre_hook(functools.partial(watch, names))
+
+
+@torch.no_grad()
+def average_gradients(parameters: Iterable[torch.Tensor], group: Group) -> None:
+    """Give every rank's copy of an unsplit parameter the same gradient.
+
+    Each rank has computed all of it, but a GPU adds in no fixed order, and copies that differ by a rounding error
+    would drift apart from step to step.
+    """
+    gradients = [local(each.grad) for each in parameters if each.grad is not None and not each.grad.is_sparse]
+    for bucket in in_buckets(gradients):
+        torch._foreach_copy_(bucket, Average(bucket, group).result())
+
+
+class AveragingAfterBackward:
+    """Calls `average_gradients` when a backward ends. Under a tensor split alone, a user may start one at any time."""
+
+    def __init__(self, model: nn.Module, plan: TensorPlan, group: Group) -> None:
+        cuts = plan.cuts()
+        self._names = [name for name, names in aliases(model).items() if cuts.keys().isdisjoint(names)]
+        self._group, self._watched = group, WeakIdKeyDictionary()
+        self._changed: dict[str, torch.Tensor] = {}
+        # A parameter takes a hook only while it is trained, so look at each call.
+        transformers_model(model).register_forward_pre_hook(WatchingHook(self._watch, model))
+
+    @torch.compiler.disable
+    def _watch(self, model: nn.Module, *_: object) -> None:
+        for name in self._names if torch.is_grad_enabled() else ():
+            parameter = lookup(model, name)
+            if parameter.requires_grad and parameter not in self._watched:
+                self._watched[parameter] = after_accumulating(parameter, self._note, name)
+
+    def _note(self, name: str, parameter: torch.Tensor) -> None:
+        self._changed[name] = parameter
+        torch.autograd.Variable._execution_engine.queue_callback(self._average)
+
+    def _average(self) -> None:
+        changed, self._changed = self._changed, {}
+        average_gradients((changed[name] for name in sorted(changed)), self._group)
 
 
 def _sum(group: Group, cut: Cut | None, gradient: torch.Tensor | None) -> torch.Tensor | None:

@@ -1,0 +1,90 @@
+"""What a split model asks of the data axis, whether its weights are replicated or sharded."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from parallelx.data.media import is_multimodal
+from parallelx.models.structure import aliases, ancestors, block_names, transformers_model
+from parallelx.parallel.data_parallel.buckets import GradientBuckets
+from parallelx.parallel.data_parallel.fsdp import ShardedWeights
+from parallelx.parallel.mesh import Mesh
+
+
+class DataAxis:
+    """Averages a model's gradients over the data ranks and, under ZeRO 2 and 3, shards its weights among them.
+
+    A parameter that no rank's rows used is left without a gradient, as on one device, so that it is not decayed.
+    """
+
+    def __init__(self, model: Any, mesh: Mesh) -> None:
+        self._model, self._device = model, mesh.device
+        self._is_multimodal = is_multimodal(transformers_model(model).config)
+        self.is_sharded = mesh.layout.shards > 1 and mesh.layout.zero >= 2
+        self._sharded = ShardedWeights(model, mesh) if self.is_sharded else None
+        self.buckets = GradientBuckets(model, mesh.data) if mesh.data.size > 1 and not self.is_sharded else None
+
+    def units(self) -> dict[str, list[str]]:
+        """The modules that FSDP gathers at once, each with its parameters' names. The last is the rest of the model."""
+        blocks = block_names(self._model)
+        if self._is_multimodal:
+            # All ranks must gather the same units, and a tower does not run on a rank whose rows have no image.
+            text = set(transformers_model(self._model).get_decoder().modules())
+            blocks = [block for block in blocks if self._model.get_submodule(block) in text]
+        tied, known = aliases(self._model), set(blocks)
+        homes = {
+            name: {next((module for module in ancestors(alias) if module in known), "") for alias in names}
+            for name, names in tied.items()
+        }
+        # A block that shares a weight with another part of the model goes with the rest.
+        shared = {home for each in homes.values() if len(each) > 1 for home in each}
+        units: dict[str, list[str]] = {name: [] for name in [*blocks, ""] if name not in shared or not name}
+        for name, (home, *_) in homes.items():
+            units[home if home in units else ""].append(name)
+        return units
+
+    def shard(self, unit: str) -> None:
+        """Shard the unit's parameters, if the layout shards any."""
+        if self._sharded:
+            self._sharded.shard(unit)
+        if self._sharded and self._is_multimodal and not unit:
+            transformers_model(self._model).get_input_embeddings().register_forward_hook(_start_graph)
+
+    def running(self, autocast: torch.dtype | None = None) -> contextlib.AbstractContextManager:
+        """Wraps passes of the model that run under `autocast`, or else under the caller's, if there is one."""
+        if autocast is None and torch.is_autocast_enabled(self._device.type):
+            autocast = torch.get_autocast_dtype(self._device.type)
+        return self._sharded.gathering_for(autocast) if self._sharded else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def root_unsharded(self) -> Iterator[None]:
+        """`generate` calls an encoder directly, past the root's hook that brings in the embeddings."""
+        with self.running():
+            if self._sharded:
+                self._model.unshard()
+            yield
+
+    def reshard(self) -> None:
+        if self._sharded:
+            self._sharded.reshard()
+
+    @contextlib.contextmanager
+    def reducing(self, autocast: torch.dtype | None) -> Iterator[None]:
+        """Wraps all passes of a step. When it ends, every gradient is averaged."""
+        reducer = self._sharded or self.buckets
+        with reducer.reducing() if reducer else contextlib.nullcontext(), self.running(autocast):
+            yield
+
+    def backward(self, loss: torch.Tensor, *, is_last: bool) -> None:
+        # Rows without images reach no parameter if only the vision side trains.
+        if loss.requires_grad or not self._is_multimodal:
+            with self.buckets.last_backward() if self.buckets and is_last else contextlib.nullcontext():
+                loss.backward()
+
+
+def _start_graph(_: torch.nn.Module, __: Any, output: torch.Tensor) -> torch.Tensor:
+    """Make every rank go backward through every block, also where only another rank's images need that."""
+    is_needed = torch.is_grad_enabled() and not output.requires_grad
+    return output + output.new_zeros((), requires_grad=True) if is_needed else output

@@ -1,0 +1,151 @@
+"""Shards weights with torch's FSDP2, whose traffic goes through our groups where that is not NCCL."""
+
+import contextlib
+import functools
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from parallelx.models.mixed_precision import cast_by_autocast
+from parallelx.models.structure import join, lookup
+from parallelx.parallel.comm.group import Group
+from parallelx.parallel.data_parallel.unit import Unit
+from parallelx.parallel.mesh import Mesh
+
+
+class ShardedWeights:
+    """One rank's shards of a model. ZeRO 2 keeps a unit whole from its forward to its backward, and ZeRO 3 does not."""
+
+    def __init__(self, model: Any, mesh: Mesh) -> None:
+        self._model, self._mesh = model, mesh
+        self._castable = cast_by_autocast(model)
+        self._autocast: torch.dtype | None = None
+        self._units: dict[str, Unit] = {}
+        # For each block, the one that follows it in its list.
+        self._next: dict[str, Any] = {}
+        self._watched = WeakIdKeyDictionary()
+
+    def shard(self, unit: str) -> None:
+        """Shard the unit's parameters that are not sharded yet. The root, named "", comes last."""
+        module: Any = self._model.get_submodule(unit)
+        # FSDP wants one dtype in each unit, and T5 keeps some layers in float32 when the rest is float16.
+        if len({parameter.dtype for _, parameter in _unsharded(module)}) > 1:
+            for name, _ in module.named_children():
+                self._shard_float32_parts(join(unit, name))
+        names, kind = [join(unit, name) for name, _ in _unsharded(module)], type(module)
+        hooks = {name: lookup(self._model, name)._backward_hooks for name in names}
+        fully_shard(module, mesh=self._mesh.fsdp_mesh, reshard_after_forward=self._mesh.layout.zero == 3)
+        sharded = {name: lookup(self._model, name) for name in names}
+        for name, parameter in sharded.items():
+            for hook in (hooks[name] or {}).values():
+                parameter.register_hook(hook)
+        # transformers looks up what a model can output under the name of its class.
+        type(module).__module__, type(module).__qualname__ = kind.__module__, kind.__qualname__
+        if sharded:
+            self._units[unit] = Unit(module, sharded, self._castable)
+        module.register_forward_pre_hook(functools.partial(self._before_forward, unit, sharded))
+        parent, _, index = unit.rpartition(".")
+        if not self._mesh.shards.uses_nccl:
+            module.set_force_sum_reduction_for_comms(True)
+            module.set_custom_all_gather(_AllGather(self._mesh.shards, unit))
+            module.set_custom_reduce_scatter(_ReduceScatter(self._mesh.shards, unit))
+        elif index.isdigit():
+            self._next[join(parent, str(int(index) - 1))] = module
+
+    @contextlib.contextmanager
+    def gathering_for(self, autocast: torch.dtype | None) -> Iterator[None]:
+        """While the block runs, gather in the dtype `autocast` the weights that autocast would cast to it.
+
+        The products are then those of one device, to the bit, and no 16-bit copy outlives its block's forward.
+        A loss may call the model in the middle of a step, so these blocks can be nested.
+        """
+        outer = self._autocast
+        # It would otherwise start at the first forward, and set each parameter's dtype back.
+        self._model._get_fsdp_state()._lazy_init()
+        self._gather_for(autocast)
+        try:
+            yield
+        finally:
+            self._gather_for(outer)
+
+    def reshard(self) -> None:
+        """FSDP leaves weights whole after a forward that no backward follows."""
+        for unit in self._units.values():
+            unit.reshard()
+
+    @contextlib.contextmanager
+    def reducing(self) -> Iterator[None]:
+        """Wraps all backward passes of a step. When it ends, a parameter that no rank used has no gradient."""
+        for unit in self._units.values():
+            unit.used.clear()
+        yield
+        used = set().union(*(unit.used for unit in self._units.values()))
+        parameters = dict(self._model.named_parameters())
+        users = self._mesh.data.host.all_reduce(torch.tensor([int(name in used) for name in parameters]))
+        for parameter, ranks in zip(parameters.values(), users.tolist(), strict=True):
+            parameter.grad = parameter.grad if ranks else None
+
+    def _gather_for(self, autocast: torch.dtype | None) -> None:
+        self.reshard()
+        self._autocast = autocast
+        for unit in self._units.values():
+            unit.gather_for(autocast)
+
+    def _shard_float32_parts(self, name: str) -> None:
+        module = self._model.get_submodule(name)
+        own = [parameter for parameter in module.parameters(recurse=False) if not isinstance(parameter, DTensor)]
+        if own and all(parameter.dtype == torch.float32 for parameter in own):
+            return self.shard(name)
+        for child, _ in module.named_children():
+            self._shard_float32_parts(join(name, child))
+
+    @torch.compiler.disable
+    def _before_forward(self, unit: str, sharded: dict[str, torch.Tensor], *_: Any) -> None:
+        """Pass the shards' hooks on to the gathered weights, and start to gather the next block's."""
+        for name in sharded if torch.is_grad_enabled() else ():
+            gathered = lookup(self._model, name)
+            if gathered.requires_grad and gathered not in self._watched:
+                self._watched[gathered] = gathered.register_hook(functools.partial(_run_hooks_of, sharded[name]))
+        # In the backward this is a recomputation, and FSDP itself fetches the block before.
+        if unit in self._next and torch._C._current_graph_task_id() == -1:
+            self._next[unit].unshard(async_op=True)
+
+
+def _unsharded(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
+    return [(name, parameter) for name, parameter in module.named_parameters() if not isinstance(parameter, DTensor)]
+
+
+def _run_hooks_of(sharded: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor | None:
+    """Autograd never reaches a sharded parameter, so its hooks are given the gradient of the gathered one."""
+    if gradient is None or not sharded._backward_hooks:
+        return None
+    wide = gradient.to(sharded.dtype)
+    for hook in sharded._backward_hooks.values():
+        wide = changed if (changed := hook(wide)) is not None else wide
+    return wide.to(gradient.dtype)
+
+
+class _Collective:
+    """Like blocks exchange tensors of one size, so each names itself."""
+
+    def __init__(self, group: Group, unit: str) -> None:
+        self._group, self._label = group, zlib.crc32(unit.encode())
+
+    def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+
+class _AllGather(_Collective):
+    def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: Any) -> None:
+        self._group.all_gather(input_tensor, out=output_tensor, label=self._label)
+
+
+class _ReduceScatter(_Collective):
+    def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: Any) -> None:
+        self._group.reduce_scatter(input_tensor, out=output_tensor, label=self._label)

@@ -1,0 +1,63 @@
+"""What FSDP2 has no public way to do. All use of its parameter groups is here.
+
+Its `MixedPrecisionPolicy` is fixed when a module is sharded, and covers norms and embeddings too. A model would then
+compute other numbers than one device does under autocast, and could never run in float32 again.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+# Where FSDP keeps a parameter's gathered form.
+_GATHERED = ("all_gather_outputs", "_unsharded_param")
+
+
+class Unit:
+    """The parameters that FSDP gathers at once. Each is gathered in its own dtype, and all are summed in float32."""
+
+    def __init__(self, module: Any, sharded: dict[str, torch.Tensor], castable: Collection[str]) -> None:
+        self._group = module._get_fsdp_state()._fsdp_param_group
+        names = {parameter: name for name, parameter in sharded.items()}
+        self._parameters = {names[each.sharded_param]: each for each in self._group.fsdp_params}
+        self._castable = [each for name, each in self._parameters.items() if name in castable]
+        self._autocast: torch.dtype | None = None
+        # The gathered forms for the other dtypes, which hold no memory. A graph may still lead to them.
+        self._set_aside: dict[torch.dtype | None, list[dict[str, Any]]] = {}
+        # The names of those that have had a gradient on this rank.
+        self.used: set[str] = set()
+        self._reduce, self._group.post_backward = self._group.post_backward, self._after_backward
+
+    def reshard(self) -> None:
+        # A gather that was started early and never used would be taken for the next step's weights.
+        self._group.wait_for_unshard()
+        self._group.reshard()
+
+    def gather_for(self, autocast: torch.dtype | None) -> None:
+        """From now on, gather the castable weights in this dtype, or with None in their own. They must be sharded."""
+        if autocast == self._autocast:
+            return
+        self._set_aside[self._autocast] = [
+            {key: vars(each).pop(key) for key in _GATHERED if key in vars(each)} for each in self._castable
+        ]
+        forms = self._set_aside.pop(autocast, None) or [{"all_gather_outputs": []} for _ in self._castable]
+        for each, form in zip(self._castable, forms, strict=True):
+            vars(each).update(form, param_dtype=autocast if each.orig_dtype == torch.float32 else None)
+        self._autocast = autocast
+
+    def _after_backward(self, *_: Any) -> None:
+        """Give FSDP a float32 gradient for every trained parameter, also for one that only another rank has used."""
+        trained = {
+            name: each
+            for name, each in self._parameters.items()
+            if each.sharded_param.requires_grad and hasattr(each, "_unsharded_param")
+        }
+        used = [name for name, each in trained.items() if each.unsharded_param.grad is not None]
+        self.used.update(used)
+        # Every backward ends with this call for all units, those of a rank's other pipeline stage too.
+        for each in trained.values() if used or self._group._training_state.name != "IDLE" else ():
+            gathered, self._group._orig_dtype = each.unsharded_param, each.orig_dtype
+            wide = torch.promote_types(gathered.dtype, torch.float32)
+            gradient = gathered.new_zeros(gathered.shape, dtype=wide) if gathered.grad is None else gathered.grad
+            each.unsharded_accumulated_grad, gathered.grad = gradient.to(wide), None
+        self._reduce()

@@ -1,0 +1,74 @@
+"""What `torch.cuda` is to a GPU. Each process sees one device, as under Slurm's --gpus-per-task=1."""
+
+import contextlib
+import os
+import types
+
+import torch
+from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
+
+from tests.simulated import NAME, syncs
+from tests.simulated.memory import ALLOCATOR, let_storages_shrink
+
+GENERATOR = torch.Generator()
+# So that code which draws from the wrong generator gets other numbers.
+_SEED_OFFSET = 1
+
+
+class DeviceModule(_DummyBackendModule):
+    default_generators = (GENERATOR,)
+    _initialized = True
+    # All work is done at once, so streams and events are the CPU's empty ones.
+    Stream, Event = torch.cpu.Stream, torch.cpu.Event
+    stream, current_stream = staticmethod(torch.cpu.stream), staticmethod(torch.cpu.current_stream)
+
+    def init(self):
+        pass
+
+    def set_device(self, device):
+        pass
+
+    def device(self, device):
+        return contextlib.nullcontext()
+
+    def synchronize(self, device=None):
+        syncs.note()
+
+    def get_device_name(self, device=None):
+        return "simulated GPU"
+
+    def get_device_properties(self, device=None):
+        uuid = "shared" if os.environ.get("SIMULATED_GPU_SHARED") else os.getpid()
+        return types.SimpleNamespace(name=self.get_device_name(), uuid=uuid, total_memory=ALLOCATOR.capacity)
+
+    def get_amp_supported_dtype(self):
+        return [torch.float16, torch.bfloat16]
+
+    def manual_seed_all(self, seed):
+        GENERATOR.manual_seed((seed + _SEED_OFFSET) % 2**64)
+
+    def get_rng_state(self, device=None):
+        return GENERATOR.get_state()
+
+    def set_rng_state(self, state, device=None):
+        GENERATOR.set_state(state)
+
+    def mem_get_info(self, device=None):
+        return ALLOCATOR.capacity - ALLOCATOR.used, ALLOCATOR.capacity
+
+    def memory_allocated(self, device=None):
+        return ALLOCATOR.used
+
+    def max_memory_allocated(self, device=None):
+        return ALLOCATOR.peak
+
+    def reset_peak_memory_stats(self, device=None):
+        ALLOCATOR.peak = ALLOCATOR.used
+
+    def empty_cache(self):
+        pass
+
+
+def register():
+    _setup_privateuseone_for_python_backend(NAME, backend_module=DeviceModule())
+    let_storages_shrink()
