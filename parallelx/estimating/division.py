@@ -54,7 +54,7 @@ class Division:
         tensors = self.trace.tensors
         made = numpy.where(tensors.growth > 0, self._cached[tensors.born], self._made[tensors.born])
         share = numpy.where(tensors.per_row, numpy.where(tensors.learned, made, 1) * self.rows, self.work[tensors.born])
-        self.sizes = tensors.bytes * share
+        self.sizes = tensors.bytes * share * ~(tensors.is_cast & (layout.zero >= 2 and layout.data > 1))
 
         # For each operator, the pipeline rank that runs it.
         self.rank_at = numpy.zeros(end + 1, int)

@@ -5,6 +5,7 @@ import traceback
 from typing import Any
 
 import psutil
+import torch
 
 from parallelx.backends.torch import TorchBackend
 from parallelx.config.schema import Layout
@@ -100,6 +101,26 @@ class Forecast:
         certain = [dataclasses.replace(group, peak_bytes=group.weights_bytes, process_bytes=0) for group in prediction]
         if self.budget.needed(prediction if self._is_ours else certain) * (1 - _DOUBT) > self.budget.nbytes:
             raise Unsupported(f"{self._shortage(prediction)} To run it anyway, raise device_memory_gb.")
+
+    def fits_in_dtype(self, prediction: list[PredictedMemory], dtype: str) -> bool:
+        """Whether the ranks could surely run the job again in this wider dtype.
+
+        A job without a prediction is judged by its weights, as if no rank's were split.
+        """
+        job, size = self._job, getattr(torch, dtype).itemsize
+        if self.budget is None or not prediction:
+            needed = self._parameters * size * (6 if job.trains else 2)
+            return self.budget is None or needed <= self.budget.nbytes
+
+        def widened(group: PredictedMemory) -> PredictedMemory:
+            state = group.weights_bytes + group.gradients_bytes + group.optimizer_bytes
+            working = max(0, group.peak_bytes - group.process_bytes - state)
+            peak = (
+                group.process_bytes + state * size // job.weight_dtype.itemsize + working * size // job.dtype.itemsize
+            )
+            return dataclasses.replace(group, peak_bytes=peak)
+
+        return self.budget.needed(list(map(widened, prediction))) * (1 + _DOUBT) <= self.budget.nbytes
 
     def _shortage(self, prediction: list[PredictedMemory]) -> str | None:
         """If the job does not fit: by how much, and what would."""

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from parallelx.estimating.division import widest_share
+from parallelx.models.mixed_precision import cast_by_autocast
 from parallelx.models.structure import aliases, ancestors, block_names
 from parallelx.planning.plan import Plan
 
@@ -16,6 +18,8 @@ class Held:
     name: str
     # After the tensor split, and before the data axis shards it.
     nbytes: float
+    # The same in the dtype that FSDP gathers it in.
+    gathered_bytes: float
     # What loading reads beside it: a float32 source, of which a share of the columns touches every page.
     source_bytes: float
     # FSDP gathers a block at a time. "" is everything else, which stays gathered throughout a step.
@@ -26,12 +30,13 @@ class Held:
 class Parameters:
     """The sizes, tied names and blocks of a model's parameters, read once for all layouts."""
 
-    def __init__(self, meta_model: nn.Module) -> None:
+    def __init__(self, meta_model: nn.Module, autocast: torch.dtype | None) -> None:
         self.blocks = block_names(meta_model)
         blocks, parameters = set(self.blocks), dict(meta_model.named_parameters())
         self._aliases = aliases(meta_model)
         self._sizes = {name: (value.numel(), value.itemsize) for name, value in parameters.items()}
         self._homes = {name: next((a for a in ancestors(name) if a in blocks), "") for name in parameters}
+        self._narrow = dict.fromkeys(cast_by_autocast(meta_model), autocast.itemsize) if autocast else {}
         self.buffer_bytes = sum(buffer.nbytes for buffer in meta_model.buffers())
 
     def by_pipeline_rank(self, plan: Plan, ranks: int) -> list[list[Held]]:
@@ -42,6 +47,7 @@ class Parameters:
             cut = next((cuts[alias] for alias in names if alias in cuts), None)
             (count, itemsize), share, holders = self._sizes[name], widest_share(cut), owners.get(name, [0])
             source = 4 * count * (share if cut and cut.dim == 0 else 1)
+            nbytes, gathered = count * share * itemsize, count * share * self._narrow.get(name, itemsize)
             for rank in holders:
-                held[rank].append(Held(name, count * itemsize * share, source, self._homes[name], len(holders) > 1))
+                held[rank].append(Held(name, nbytes, gathered, source, self._homes[name], len(holders) > 1))
         return held

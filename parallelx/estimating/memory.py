@@ -61,7 +61,7 @@ class MemoryModel:
     def __init__(self, config: Config, parameters: Parameters, *, trains: bool, process_bytes: int | None) -> None:
         self._layout, self._parameters, self._trains, self._process = config.parallel, parameters, trains, process_bytes
         self._recomputes = config.task.activation_checkpointing
-        self._shards = self._layout.data if self._layout.zero >= 2 else 1
+        self._shards = self._layout.shards if self._layout.zero >= 2 else 1
 
     def predict(self, rank: int, held: list[Held], divisions: list[Division]) -> PredictedMemory:
         """Predict the memory of the ranks at pipeline rank `rank`. Without divisions, activations are left out."""
@@ -69,7 +69,7 @@ class MemoryModel:
         whole = sum(each.nbytes for each in held)
         weights = whole / self._shards + self._parameters.buffer_bytes
         gradients = whole / self._shards * self._trains
-        optimizer = 2 * whole / (layout.data if layout.zero else 1) * self._trains
+        optimizer = 2 * whole / (layout.shards if layout.zero else 1) * self._trains
         timelines = [self._timeline(rank, held, division) for division in divisions]
         working = max((timeline.peak(has_heap=is_cpu) for timeline in timelines), default=gradients)
         peak = max(weights + optimizer + working, self._loading(held) if is_cpu else 0)
@@ -164,8 +164,8 @@ class MemoryModel:
 
     def _gradients(self, timeline: _Timeline, rank: int, held: list[Held], division: Division) -> None:
         mirror = 2 * division.trace.end
-        # DDP's buckets, or the sum over earlier micro-batches, are there all along. New gradients are added to them.
-        is_standing = division.parts * division.microbatches > 1 or (self._layout.data > 1 and self._shards == 1)
+        # The sum over earlier micro-batches is there all along. New gradients are added to it.
+        is_standing = division.parts * division.microbatches > 1
         standing, passing = [], []
         for each in held:
             uses = [time for time in division.trace.uses.get(each.name, []) if division.rank_at[time] == rank]
@@ -176,7 +176,11 @@ class MemoryModel:
             if self._layout.pipeline > 1 and self._shards == 1:
                 # A pipeline adds its products straight into the sum.
                 continue
-            passing.append((made, complete if is_standing or self._shards > 1 else complete - 1, each.nbytes))
+            if self._shards == 1:
+                passing.append((made, complete if is_standing else complete - 1, each.nbytes))
+            elif not each.block:
+                # FSDP reduces what is in no block when the backward ends.
+                passing.append((made, timeline.end - 1, each.gathered_bytes))
             if made < complete:
                 # A weight that is used twice gets two gradients, and their sum is a third tensor.
                 passing += [(complete, complete, each.nbytes)] * 2
@@ -188,21 +192,22 @@ class MemoryModel:
     def _gathered_weights(self, timeline: _Timeline, held: list[Held], division: Division) -> None:
         """Add FSDP's unsharded weights and its buffers to the timeline.
 
-        FSDP gathers into a buffer and copies out of it, and copies gradients into a buffer to reduce them.
+        FSDP gathers into a buffer and copies out of it, and copies gradients into a float32 buffer to reduce them.
         """
-        rest = [each.nbytes for each in held if not each.block]
-        blocks = collections.Counter[str]()
+        rest = [each for each in held if not each.block]
+        gathered, gradients = collections.Counter[str](), collections.Counter[str]()
         for each in held:
-            blocks[each.block] += int(each.nbytes) * bool(each.block)
-        largest, end = max(blocks.values(), default=0), division.trace.end
-        timeline.hold("buffers", rest)
-        timeline.add("buffers", 0, 0, sum(rest))
+            gathered[each.block] += int(each.gathered_bytes) * bool(each.block)
+            gradients[each.block] += int(each.nbytes) * bool(each.block)
+        timeline.hold("buffers", [each.gathered_bytes for each in rest])
+        timeline.add("buffers", 0, 0, sum(each.gathered_bytes for each in rest))
         if self._layout.zero == 2:
-            timeline.hold("buffers", [each.nbytes for each in held if each.block])
-        timeline.hold("buffers", largest, copies=2)
+            timeline.hold("buffers", [each.gathered_bytes for each in held if each.block])
+        timeline.hold("buffers", max(gathered.values(), default=0), copies=2)
         if division.run.trains:
-            timeline.add("buffers", timeline.end, timeline.end, [*rest, sum(rest)])
-            timeline.add("buffers", end, timeline.end, largest, copies=2)
+            sizes = [each.nbytes for each in rest]
+            timeline.add("buffers", timeline.end, timeline.end, [*sizes, sum(sizes)])
+            timeline.add("buffers", division.trace.end, timeline.end, max(gradients.values(), default=0), copies=2)
 
 
 def _last_moment(division: Division) -> numpy.ndarray:

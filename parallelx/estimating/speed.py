@@ -73,16 +73,20 @@ class _Step:
         return seconds
 
     def _sharded_pass(self, held: list[Held]) -> float:
-        size, messages = sum(each.nbytes for each in held), len({each.block for each in held})
-        return self._collective(size, self.config.parallel.data, messages) + 2 * size / self.rates.memory
+        size, messages = sum(each.gathered_bytes for each in held), len({each.block for each in held})
+        return self._collective(size, self.config.parallel.shards, messages) + 2 * size / self.rates.memory
 
     def _update(self, held: list[Held]) -> float:
         layout, size = self.config.parallel, sum(each.nbytes for each in held)
-        clipped, updated = size / (layout.data if layout.zero >= 2 else 1), size / (layout.data if layout.zero else 1)
+        clipped, updated = (
+            size / (layout.shards if layout.zero >= 2 else 1),
+            size / (layout.shards if layout.zero else 1),
+        )
         seconds = (_CLIP_PASSES * clipped + _UPDATE_PASSES * updated) / self.rates.memory
         if layout.zero < 2:
             # Gradients are summed, and under ZeRO 1 each rank then hands out the weights that it updated.
             seconds += self._collective(size * (2 + layout.zero), layout.data)
+        seconds += self._collective(2 * clipped, layout.replicas)
         return seconds + self._collective(2 * sum(each.nbytes for each in held if each.is_tied_across_stages), 2)
 
     def _collective(self, size: float, ranks: int, messages: int = 1) -> float:

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from parallelx.models.mixed_precision import cast_by_autocast
 from parallelx.utils.trees import map_tensors, tensors
 
 _aten = torch.ops.aten
@@ -42,6 +43,8 @@ class Allocation:
     saved: bool = False
     # For a tensor in the cache, how many times larger it is at the last token. Otherwise 0.
     growth: float = 0.0
+    # Autocast's copy of a weight, which FSDP gathers in 16 bits to begin with.
+    is_cast: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self._model, self._lengths = model, lengths
         self._parameters = {id(value.untyped_storage()): name for name, value in model.named_parameters()}
+        self._castable = {id(model.get_parameter(name).untyped_storage()) for name in cast_by_autocast(model)}
         self._live: dict[int, tuple[Allocation, weakref.ref]] = {}
         self._allocations: list[Allocation] = []
         self._flops: list[float] = []
@@ -146,7 +150,11 @@ class Recorder(TorchDispatchMode):
             if id(tensor.untyped_storage()) not in sources:
                 size = tensor.numel() if from_weights else self._elements(tensor, may_be_shifted=is_shifted)
                 learned = (is_learned or bool(weights)) and tensor.is_floating_point()
-                self._watch(tensor, Allocation(now, size * tensor.itemsize, not from_weights, learned, now))
+                allocation = Allocation(now, size * tensor.itemsize, not from_weights, learned, now)
+                allocation.is_cast = (
+                    func in _COPIES and sources <= self._castable and tensor.itemsize < args[0].itemsize
+                )
+                self._watch(tensor, allocation)
         self._flops.append(self._stretched(flops))
         self._weight_bytes.append(sum(weight.numel() * weight.itemsize for weight in weights) if flops else 0)
         return result

@@ -11,6 +11,7 @@ from parallelx.backends.base import Backend
 from parallelx.config.schema import Config
 from parallelx.errors import ConfigError, first_line
 from parallelx.tasks.base import Task
+from parallelx.utils import progress
 from parallelx.utils.cores import usable_cores
 
 
@@ -23,6 +24,15 @@ def configure_torch(config: Config, threads: int) -> None:
 def configure_checking(config: Config) -> None:
     """For work that is not timed. On a tiny twin, threads would spend longer meeting than working."""
     configure_torch(config, 1 if config.model.size == "tiny" else usable_cores())
+    torch.nn.modules.module.register_module_forward_hook(_report_module)
+
+
+def _report_module(_module: torch.nn.Module, _inputs: Any, output: Any) -> None:
+    """Count each module's forward as progress, and its backward too. One pass of a large reference takes minutes."""
+    if progress.is_due() and isinstance(output, torch.Tensor):
+        progress.report()
+        if output.grad_fn:
+            output.grad_fn.register_prehook(lambda _: progress.report())
 
 
 def task_of(config: Config) -> Task:

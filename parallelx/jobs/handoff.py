@@ -31,10 +31,12 @@ class Trial:
     label: str
     budget: ReferenceBudget
     is_measured: bool = False
-    # The plain model fits on one device of the job's kind, so it can be timed there.
+    # The plain model is to be timed, and fits on one device of the job's kind.
     has_baseline: bool = False
     # Its rounding could hide a bug, so the next trial must run too.
     is_coarse: bool = False
+    # More frugal budgets, for a reference that runs out of memory after all.
+    fallbacks: list[ReferenceBudget] = field(default_factory=list)
 
 
 @dataclass

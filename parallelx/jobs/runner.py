@@ -5,18 +5,20 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from parallelx.config.schema import Config
 from parallelx.errors import Unsupported, UserError
 from parallelx.estimating.search import choose_layout
 from parallelx.jobs.folder import claiming
-from parallelx.jobs.handoff import Judged, Located, Prepared, Referenced, Surveyed, Trial
+from parallelx.jobs.handoff import Judged, Located, Prepared, Referenced, Sealed, Surveyed, Trial
 from parallelx.jobs.verdict.reference_cache import References
 from parallelx.ranks.failures import WorkerFailed
 from parallelx.ranks.launcher import get_launcher
 from parallelx.result import FILE_NAME, LOCATED, Check, Result
 from parallelx.utils.redaction import redact, redact_files
+
+T = TypeVar("T")
 
 _REFERENCES = References()
 
@@ -77,8 +79,7 @@ def _run(phases: "_Phases", result: Result) -> None:
 
     final: list[Check] = []
     for trial in prepared.trials:
-        referenced = phases.reference(trial) if prepared.config.verify else None
-        judged = phases.run_and_judge(trial, referenced)
+        referenced, judged = _run_trial(phases, trial, result.notes, verifies=prepared.config.verify)
         _merge(result, trial, judged, referenced)
         if referenced and judged.unlocated:
             _name_first_module(result, judged, phases.locate(trial, referenced))
@@ -93,6 +94,39 @@ def _run(phases: "_Phases", result: Result) -> None:
     result.verdict = "pass" if prepared.config.verify else "unverified"
     result.reason = None if prepared.config.verify else "The checks were turned off with verify=false."
     result.refuse_undecided(final)
+
+
+def _run_trial(
+    phases: "_Phases", trial: Trial, notes: list[str], *, verifies: bool
+) -> tuple[Referenced | None, Judged]:
+    """The plain model has all of a batch that was sized for all ranks, so its want of memory must not end the job."""
+    referenced = _with_fallbacks(trial, notes, lambda: phases.reference(trial)) if verifies else None
+    reports, baseline = phases.run_ranks(trial, referenced), None
+    try:
+        baseline = phases.time_baseline(trial, referenced) if trial.has_baseline else None
+    except WorkerFailed as failure:
+        if not _is_out_of_memory(failure):
+            raise
+        notes.append("The plain model ran out of memory on one device, so there is no speed-up to report.")
+    # A replay must be in the dtypes that the reference ran in.
+    trial.fallbacks = [budget for budget in trial.fallbacks if budget.widest == trial.budget.widest]
+    return referenced, _with_fallbacks(trial, notes, lambda: phases.judge(trial, referenced, reports, baseline))
+
+
+def _with_fallbacks(trial: Trial, notes: list[str], phase: Callable[[], T]) -> T:
+    """Run `phase`, and again under the trial's next budget whenever it runs out of memory."""
+    while True:
+        try:
+            return phase()
+        except WorkerFailed as failure:
+            if not (trial.fallbacks and _is_out_of_memory(failure)):
+                raise
+        trial.budget = trial.fallbacks.pop(0)
+        notes.append(f"The reference ran out of memory, so it ran again {trial.budget.describe()}.")
+
+
+def _is_out_of_memory(failure: WorkerFailed) -> bool:
+    return "out of memory" in failure.reason
 
 
 def _merge(result: Result, trial: Trial, judged: Judged, referenced: Referenced | None) -> None:
@@ -162,9 +196,16 @@ class _Phases:
         folder = self._launcher.scratch / "references" / f"{trial.work}-{trial.budget}"
         return _REFERENCES.get(folder, lambda: self._call("jobs.phases.reference:observe_reference", trial, folder))
 
-    def run_and_judge(self, trial: Trial, referenced: Referenced | None) -> Judged:
-        reports = self._ranks("jobs.phases.rank:run_rank", trial, referenced)
-        return self._call("jobs.phases.judge:judge", trial, referenced, reports)
+    def run_ranks(self, trial: Trial, referenced: Referenced | None) -> list[Sealed]:
+        return self._ranks("jobs.phases.rank:run_rank", trial, referenced)
+
+    def time_baseline(self, trial: Trial, referenced: Referenced | None) -> Sealed:
+        return self._call("jobs.phases.baseline:time_plain", trial, referenced and referenced.reference_values)
+
+    def judge(
+        self, trial: Trial, referenced: Referenced | None, reports: list[Sealed], baseline: Sealed | None
+    ) -> Judged:
+        return self._call("jobs.phases.judge:judge", trial, referenced, reports, baseline)
 
     def locate(self, trial: Trial, referenced: Referenced) -> Located:
         if self._watch["on_progress"]:

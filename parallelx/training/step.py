@@ -133,8 +133,13 @@ class TrainingStep:
 
         def piece_loss(index: int, output: Any) -> torch.Tensor:
             value: Any = None
+            # A mean over no targets, multiplied by their count, is NaN, and so is its gradient. Asking whether this
+            # piece's is would make the host wait for the device, so the device itself drops that gradient.
+            is_usable = torch.ones((), dtype=torch.bool, device=self._device)
+            given = _graph_nodes(output)
+            output = map_tensors(lambda each: _Gate.apply(each, is_usable) if each.requires_grad else each, output)
             # Before the loss, which may write into the output.
-            given, zero = _graph_nodes(output), _zero_loss(output)
+            given, zero = given | _graph_nodes(output), _zero_loss(output)
             # A loss of pairs may well fail on a piece. If it fails on the whole batch too, every rank sees that.
             token = _ON_ONE_STAGE.set(self._layout.pipeline > 1)
             with contextlib.suppress(Exception):
@@ -145,17 +150,16 @@ class TrainingStep:
             if others or not _is_total_and_count(value):
                 is_no_sum.add_(1)
                 return zero
-            loss, number = _as_scalar(value[0]), float(value[1])
-            is_counted = not pieces[index].is_filler and (number or loss.isfinite())
-            if is_counted:
-                total.add_(loss.detach())
-                counted.add_(number)
-            # A mean over no targets, multiplied by their count, is NaN.
-            is_usable = loss.requires_grad and (is_counted or loss.isfinite())
-            return loss * (1 / divisor if is_counted else 0) if is_usable else zero
+            loss = _as_scalar(value[0])
+            number = torch.as_tensor(value[1], dtype=torch.float64).view(()).to(self._device, non_blocking=True)
+            is_usable.copy_((loss.isfinite() | (number != 0)) & (not pieces[index].is_filler))
+            total.add_(loss.detach().where(is_usable, 0))
+            counted.add_(is_usable * number)
+            return loss * is_usable / divisor if loss.requires_grad else zero
 
         passes.train(pieces, piece_loss)
-        sums.copy_(passes.sum(sums))
+        sums = passes.sum(sums)
+        _, counted, is_no_sum, reads_weights = sums.tolist()
         if reads_weights:
             raise UserError(READS_WEIGHTS)
         if is_no_sum:
@@ -163,8 +167,8 @@ class TrainingStep:
         if not counted:
             raise NoLabels("loss_fn counted nothing to train on in the whole batch.")
         if counted != divisor:
-            passes.scale_gradients(divisor / float(counted))
-        return (total / counted).float()
+            passes.scale_gradients(divisor / counted)
+        return (sums[0] / counted).float()
 
     def _whole(
         self, passes: Passes, batch: DividedBatch, count: int, own_loss: ModelLoss, loss_fn: LossFunction | None
@@ -225,6 +229,21 @@ class TrainingStep:
 
     def _zeros(self, count: int) -> torch.Tensor:
         return torch.zeros(count, dtype=torch.float64, device=self._device)
+
+
+class _Gate(torch.autograd.Function):
+    """Passes a tensor on. Its gradient becomes zero if `is_open` has been set to false by the time of the backward."""
+
+    @staticmethod
+    def forward(context: Any, value: torch.Tensor, is_open: torch.Tensor) -> torch.Tensor:
+        context.set_materialize_grads(False)
+        context.is_open = is_open
+        # Not a view, which the loss could not write into.
+        return value.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
+        return None if gradient is None else gradient.where(context.is_open, 0), None
 
 
 def _own_loss(output: Any) -> torch.Tensor:

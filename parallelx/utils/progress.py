@@ -26,6 +26,11 @@ def report(text: str | None = None) -> None:
     _listener(text)
 
 
+def is_due() -> bool:
+    """Whether a `report` without text would be passed on now."""
+    return _listener is not None and time.monotonic() >= _quiet_until
+
+
 def set_listener(listener: Listener | None) -> None:
     global _listener
     _listener = listener

@@ -13,6 +13,7 @@ from parallelx.verify.compact import PackedTensor, fingerprint
 from parallelx.verify.tensor_file import Stored, StoredTensor, TensorFile
 
 _LARGE_FILE_BYTES = 2**20
+_SLOW_DISK_BYTES_PER_SECOND = 10e6
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Observation:
 
     def record(self, name: str, tensor: torch.Tensor, *, store: bool = True) -> None:
         tensor = tensor.detach().cpu().contiguous()
+        progress.report()
         self.fingerprints[name] = fingerprint(tensor).numpy()
         if store:
             self.store(name, tensor)
@@ -59,8 +61,8 @@ class Observation:
     def flush(self) -> None:
         """Put a large file on disk now. The kernel would do so half a minute later, during the timing."""
         if self._file and self._file.size >= _LARGE_FILE_BYTES:
-            flush_to_disk(self._file.path)
-            progress.report()
+            with progress.waiting("writing the record to disk", at_most=self._file.size / _SLOW_DISK_BYTES_PER_SECOND):
+                flush_to_disk(self._file.path)
 
     def get(self, name: str) -> torch.Tensor | None:
         return self[name] if name in self.stored else None

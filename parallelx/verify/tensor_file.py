@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy
 import torch
 
+from parallelx.utils import progress
+
 _MOST_VALUES = 2**24
 
 
@@ -37,6 +39,7 @@ class TensorFile:
             self.path.unlink(missing_ok=True)
 
     def append(self, tensor: torch.Tensor) -> Stored:
+        progress.report()
         if not self.size:
             self.path.parent.mkdir(parents=True, exist_ok=True)
         stored = Stored(self.size, tuple(tensor.shape), tensor.dtype)
@@ -60,6 +63,7 @@ class TensorFile:
         return StoredTensor(self, self.append(tensor))
 
     def read(self, stored: Stored) -> torch.Tensor:
+        progress.report()
         tensor = torch.empty(stored.shape, dtype=stored.dtype)
         buffer, count = raw_bytes(tensor).data, math.prod(stored.shape) * stored.dtype.itemsize
         if self.contents is not None and count:

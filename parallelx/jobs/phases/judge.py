@@ -1,4 +1,4 @@
-"""Phase 4: compare what the ranks observed with the reference, in a process that no patch or backend has touched."""
+"""Phase 5: compare what the ranks observed with the reference, in a process that no patch or backend has touched."""
 
 import dataclasses
 import shutil
@@ -13,9 +13,8 @@ from parallelx.data.batch import batch_tokens, place
 from parallelx.jobs.components import configure_checking, task_of
 from parallelx.jobs.handoff import Judged, Located, Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
-from parallelx.jobs.phases.measurement import metrics_of
+from parallelx.jobs.phases.measurement import Measurement, metrics_of
 from parallelx.jobs.phases.rank import RankReport
-from parallelx.jobs.phases.reference import time_plain
 from parallelx.jobs.verdict.sharding import check_sharding
 from parallelx.jobs.verdict.variants import Reference, plain_runner
 from parallelx.measure import memory
@@ -37,11 +36,11 @@ from parallelx.verify.tolerance import Tolerance, worst_of
 _SMALL_MODEL = 2**24
 
 
-def judge(trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankReport]]) -> Judged:
+def judge(
+    trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankReport]], timed: Sealed[Measurement] | None
+) -> Judged:
     job: Job = trial.job.open()
-    # First, while this process is still fresh and its peak memory is the plain model's.
-    is_timed = trial.has_baseline and job.config.measure.baseline and job.config.measure.repeats
-    baseline = time_plain(job, referenced.reference_values if referenced else None) if is_timed else None
+    baseline = timed.open() if timed else None
     configure_checking(job.config)
     task, reports = task_of(job.config), [report.open() for report in sealed]
     ours, judged = reports[0].observation, Judged(notes=reports[0].notes)

@@ -1,5 +1,6 @@
 """Phase 1: resolve the config against the model, make the inputs and the plan. No weights are loaded."""
 
+import functools
 from pathlib import Path
 
 from parallelx.compiling.support import check_compilable, modules_to_preload
@@ -57,9 +58,10 @@ def _prepare(
     shown = config.task.model_copy(update={"batch_size": batch_rows(example)})
     if job.workload.prompts is None and "input_ids" in example:
         shown.seq_len = task_of(config).shape()[1]
+    ranks_fit = functools.partial(forecast.fits_in_dtype, prediction)
     return Prepared(
         config=config.model_copy(update={"task": shown}),
-        trials=[] if config.dry_run else trials_of(job, meta_model, notes),
+        trials=[] if config.dry_run else trials_of(job, meta_model, notes, ranks_fit),
         environment=describe_environment(device_type),
         metrics={"model_parameter_bytes": sum(parameter.nbytes for parameter in meta_model.parameters())}
         | plan_metrics(job.plan, meta_model)

@@ -1,4 +1,4 @@
-"""Phase 2: the plain model, observed for the verdict and timed for the speed-up."""
+"""Phase 2: the plain model, observed for the verdict."""
 
 import contextlib
 import shutil
@@ -7,20 +7,14 @@ from typing import Any
 
 import torch
 
-from parallelx.config.schema import Layout
 from parallelx.errors import Unsupported, first_line
-from parallelx.jobs.components import configure_checking, configure_torch, task_of
+from parallelx.jobs.components import configure_checking, task_of
 from parallelx.jobs.handoff import Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
-from parallelx.jobs.phases.measurement import Measurement, measure
-from parallelx.jobs.verdict.plain import PlainRunner
 from parallelx.jobs.verdict.variants import Reference, Variant, Variants, plain_runner, relu_flips_for
 from parallelx.measure import memory
-from parallelx.measure.flops import training_flops
-from parallelx.parallel.mesh import Mesh
 from parallelx.tasks.base import Run
 from parallelx.utils import progress
-from parallelx.utils.cores import usable_cores
 from parallelx.verify.coverage import unread_parameters
 from parallelx.verify.distance import distance_between
 from parallelx.verify.observation import Observation
@@ -106,19 +100,3 @@ def _works(job: Job, reference: Reference, variant: Variant, trial: Trial, folde
     observation = reference.observations[variant]
     outputs = [observation.reader(name) for name in observation.stored if not name.startswith(("grad.", "buffer."))]
     return not any(each.rows(rows).isnan().any() for each in outputs for rows in each.spans())
-
-
-def time_plain(job: Job, reference_values: dict[str, Any] | None) -> Measurement:
-    """On CPU, one process gets as many threads as the ranks have together."""
-    ranks, cores = job.config.parallel.world_size, usable_cores()
-    configure_torch(job.config, min(cores, max(1, cores // ranks) * ranks))
-    progress.report("timing the plain model")
-    device = torch.device(job.device_type)
-    run, task = Run(job, PlainRunner(job, device), Observation(None), is_reference=True), task_of(job.config)
-    # It need not generate once more only to count its tokens. After training, they would be other ones.
-    run.observation.values.update(reference_values if reference_values and not task.trains else {})
-    task.finish(run)
-    measurement = measure(task, run, Mesh(Layout(), device))
-    if task.trains and not task.generates:
-        measurement.flops = training_flops(lambda: run.runner.forward(job.workload.batches[0], gather=False))
-    return measurement

@@ -44,21 +44,30 @@ class ReferenceMemory:
         weights = copies * (self._held_at_once if streamed else job.parameters)
         return _BYTES[dtype] * (weights + (rows or batch_rows(example)) * length * per_token)
 
-    def budget(self, dtype: str) -> ReferenceBudget | None:
-        """The best way to run the reference of a job in `dtype`; None if there is none."""
-        job, task = self._job, task_of(self._job.config)
+    def budgets(self) -> list[ReferenceBudget]:
+        """The best way to run the job's reference, then those to fall back on; empty if none fits.
+
+        The sizes are estimates, so after the best way on a device comes the most frugal one.
+        """
+        job, task, dtype = self._job, task_of(self._job.config), self._job.config.dtype
         own = "float32" if job.trains and _BYTES[dtype] == 2 else dtype
-        widths = list(dict.fromkeys(["float32" if _BYTES[dtype] == 2 else "float64", own]))
         streams = (False, True) if task.can_stream() else (False,)
-        ways = list(itertools.product(widths, streams, self._row_counts()))
-        if task.generates:
-            # Every token would read all the weights again.
-            ways.sort(key=lambda way: way[1])
+        found = []
         for device in dict.fromkeys([job.device_type, "cpu"]):
+            widths = list(dict.fromkeys(["float32" if _BYTES[dtype] == 2 else "float64", own]))
+            if job.uses_tf32 and device == "cpu":
+                # The CPU has no TF32. Without a wider run, the noise comes from weights nudged by TF32's rounding.
+                widths = [own]
+            ways = list(itertools.product(widths, streams, self._row_counts()))
+            if task.generates:
+                # Every token would read all the weights again.
+                ways.sort(key=lambda way: way[1])
             for widest, streamed, rows in ways:
                 if self.needed(widest, streamed=streamed, rows=rows) <= self.available(device):
-                    return ReferenceBudget(device, widest, streamed, rows)
-        return None
+                    found.append(ReferenceBudget(device, widest, streamed, rows))
+                    found.append(ReferenceBudget(device, widest, streams[-1], self._row_counts()[-1]))
+                    break
+        return list(dict.fromkeys(found))
 
     def _row_counts(self) -> list[int | None]:
         """How many rows the reference could take at once, from the whole batch down to one."""
@@ -74,12 +83,6 @@ class ReferenceMemory:
 
     def fits_whole(self, device: str) -> bool:
         return self.needed(str(self._job.weight_dtype).removeprefix("torch.")) <= self.available(device)
-
-    def ranks_fit(self, dtype: str) -> bool:
-        """Whether the ranks could run the job again in this wider dtype."""
-        job, limit = self._job, self._job.config.device_memory_gb
-        free = limit * 1e9 if limit else max(map(free_bytes, {job.device_type, "cpu"}))
-        return self.needed(dtype) <= free
 
     def refusal(self) -> UserError:
         job = self._job

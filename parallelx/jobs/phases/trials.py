@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,21 @@ from parallelx.jobs.verdict.budget import ReferenceBudget
 from parallelx.models.spec import ModelSpec
 
 
-def trials_of(job: Job, meta_model: Any, notes: list[str]) -> list[Trial]:
-    """The job itself, then the same in wider dtypes for as long as rounding could hide a bug."""
+def trials_of(job: Job, meta_model: Any, notes: list[str], ranks_fit: Callable[[str], bool]) -> list[Trial]:
+    """The job itself, then the same in wider dtypes for as long as rounding could hide a bug.
+
+    `ranks_fit` says whether the ranks could run the job in a dtype. Where they could not, a tiny twin does.
+    """
     config, memory = job.config, ReferenceMemory(job, meta_model)
-    budget, is_exact = memory.budget(config.dtype), task_of(config).exact
-    if budget is None and config.verify:
+    budgets, is_exact = memory.budgets(), task_of(config).exact
+    if not budgets and config.verify:
         raise memory.refusal()
-    trials = [_trial(job, budget or ReferenceBudget("none", config.dtype))]
-    trials[0].is_measured, trials[0].has_baseline = True, memory.fits_whole(job.device_type) and not is_exact
-    if budget is None or not config.verify:
+    trials = [_trial(job, budgets if config.verify else [ReferenceBudget("none", config.dtype)])]
+    is_timed = config.measure.baseline and config.measure.repeats > 0 and not is_exact
+    trials[0].is_measured, trials[0].has_baseline = True, is_timed and memory.fits_whole(job.device_type)
+    if not config.verify:
         return trials
+    budget = budgets[0]
     refuse_if_disk_is_short(job, budget)
     if budget.device != job.device_type:
         notes.append("The plain model does not fit on one GPU, so the reference ran on the CPU and was not timed.")
@@ -35,13 +41,15 @@ def trials_of(job: Job, meta_model: Any, notes: list[str]) -> list[Trial]:
         notes.append(f"The whole reference does not fit in {budget.widest}, so it held one block at a time{reader}.")
     if budget.rows_at_once:
         notes.append(f"The reference has no room for the whole batch, so it took it in parts of {budget.rows_at_once}.")
-    if budget.widest == config.dtype != "float64":
+    if job.uses_tf32 and budget.device == "cpu":
+        notes.append("The CPU has no TF32, so the reference's noise is that of weights nudged by TF32's rounding.")
+    elif budget.widest == config.dtype != "float64":
         notes.append(f"The plain model does not fit in a wider dtype, so rounding is judged in {budget.widest}.")
     for dtype in ["float32"] * job.is_coarse + ["float64"] * (job.trains and config.dtype != "float64"):
         if dtype == "float64" and not backend_of(config).has_float64:
             return trials + _trials_without_relu_flips(job)
-        wider = memory.budget(dtype) if memory.ranks_fit(dtype) else None
-        on_twin = ReferenceBudget(job.device_type, "float64")
+        wider = ReferenceMemory(_in_dtype(job, dtype), meta_model).budgets() if ranks_fit(dtype) else []
+        on_twin = [ReferenceBudget(job.device_type, "float64")]
         trials.append(
             _trial(_in_dtype(job, dtype), wider) if wider else _trial(_twin(job, dtype), on_twin, "tiny twin, ")
         )
@@ -52,18 +60,19 @@ def _trials_without_relu_flips(job: Job) -> list[Trial]:
     """With this few values, hardly ever is one within rounding of a ReLU's kink. If one is, the next trial runs."""
     twins = [_twin(job, "float32", seed=(job.config.seed + number) % 2**32, seq_len=4) for number in (1, 2)]
     return [
-        _trial(twin, ReferenceBudget(job.device_type, "float64"), f"small copy, seed {twin.config.seed}, ")
+        _trial(twin, [ReferenceBudget(job.device_type, "float64")], f"small copy, seed {twin.config.seed}, ")
         for twin in twins
     ]
 
 
-def _trial(job: Job, budget: ReferenceBudget, label: str = "") -> Trial:
+def _trial(job: Job, budgets: list[ReferenceBudget], label: str = "") -> Trial:
     return Trial(
         Sealed(job),
         _work(job),
         label + ("tf32" if job.uses_tf32 else job.config.dtype),
-        budget,
+        budgets[0],
         is_coarse=job.is_coarse and not task_of(job.config).exact,
+        fallbacks=budgets[1:],
     )
 
 

@@ -14,5 +14,9 @@ class ReferenceBudget:
     # None if it takes the batch whole.
     rows_at_once: int | None = None
 
+    def describe(self) -> str:
+        ways = ["on the CPU" if self.device == "cpu" else "on the GPU", *["one block at a time"] * self.is_streamed]
+        return ", ".join(ways + [f"with the batch in parts of {self.rows_at_once}"] * bool(self.rows_at_once))
+
     def __str__(self) -> str:
         return f"{self.widest}-{self.device}-{'streamed' if self.is_streamed else 'whole'}-{self.rows_at_once or 'all'}"

@@ -35,7 +35,8 @@ class GradientBuckets:
     def reducing(self) -> Iterator[None]:
         """Wraps all backward passes of a step. When it ends, every gradient is averaged."""
         trained = {name: parameter for name, parameter in self._model.named_parameters() if parameter.requires_grad}
-        order = sorted(list(trained)[::-1], key=lambda name: self._turns.get(name, 0))
+        # In the first step, from the model's last parameter to its first.
+        order = sorted(trained, key=lambda name: -self._turns.get(name, 0))[::-1]
         self._waiting.extend(in_buckets([trained[name] for name in order]))
         # On autograd's nodes: a hook on the parameter itself would keep a pipeline from deferring its gradient.
         nodes = {parameter: get_gradient_edge(parameter).node for parameter in trained.values()}

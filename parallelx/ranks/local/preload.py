@@ -16,6 +16,7 @@ from transformers import AutoModel, PreTrainedTokenizerFast, masking_utils, mode
 
 from parallelx.backends import torch as torch_backend  # noqa: F401
 from parallelx.jobs.phases import (
+    baseline,  # noqa: F401
     judge,  # noqa: F401
     prepare,  # noqa: F401
     rank,  # noqa: F401

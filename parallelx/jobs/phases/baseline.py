@@ -1,0 +1,35 @@
+"""Phase 4: time the plain model for the speed-up, in a fresh process, whose peak memory is then that model's."""
+
+from typing import Any
+
+import torch
+
+from parallelx.config.schema import Layout
+from parallelx.jobs.components import configure_torch, task_of
+from parallelx.jobs.handoff import Sealed, Trial
+from parallelx.jobs.job import Job
+from parallelx.jobs.phases.measurement import Measurement, measure
+from parallelx.jobs.verdict.plain import PlainRunner
+from parallelx.measure.flops import training_flops
+from parallelx.parallel.mesh import Mesh
+from parallelx.tasks.base import Run
+from parallelx.utils import progress
+from parallelx.utils.cores import usable_cores
+from parallelx.verify.observation import Observation
+
+
+def time_plain(trial: Trial, reference_values: dict[str, Any] | None) -> Sealed[Measurement]:
+    """On CPU, one process gets as many threads as the ranks have together."""
+    job: Job = trial.job.open()
+    ranks, cores = job.config.parallel.world_size, usable_cores()
+    configure_torch(job.config, min(cores, max(1, cores // ranks) * ranks))
+    progress.report("timing the plain model")
+    device = torch.device(job.device_type)
+    run, task = Run(job, PlainRunner(job, device), Observation(None), is_reference=True), task_of(job.config)
+    # It need not generate once more only to count its tokens. After training, they would be other ones.
+    run.observation.values.update(reference_values if reference_values and not task.trains else {})
+    task.finish(run)
+    measurement = measure(task, run, Mesh(Layout(), device))
+    if task.trains and not task.generates:
+        measurement.flops = training_flops(lambda: run.runner.forward(job.workload.batches[0], gather=False))
+    return Sealed(measurement)
