@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from parallelx.compiling import dynamo
+from parallelx.compiling import cuda_graphs, dynamo
+from parallelx.compiling.decoding import KeptCache, declare_compiled
 from parallelx.compiling.record import Compilation
 from parallelx.compiling.support import can_compile_whole
 from parallelx.errors import Unsupported
@@ -17,6 +18,7 @@ from parallelx.jobs.job import Job
 from parallelx.models.structure import block_names
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.pipeline.stage import find_cache
+from parallelx.utils.trees import map_tensors
 
 _MODEL = "the model's forward"
 
@@ -25,22 +27,23 @@ class Compiler:
     """Replaces `forward` and leaves `__call__` alone, where pipeline stages, FSDP and gradient hooks do their work.
 
     Like blocks share one graph. A decoding step is too short to leave the code between blocks to Python, so it is
-    compiled whole where the layout allows. The prompt, which fills the cache, runs eagerly.
+    compiled whole where the layout allows. The prompt, which fills the cache, runs eagerly. Only the whole model is
+    ever a CUDA graph: like blocks would share one, and each replay would overwrite the last block's output.
     """
 
     def __init__(self, model: nn.Module, job: Job, mesh: Mesh, *, only_blocks: bool = False) -> None:
         self._job, self._settings = job, job.config.compile
         self.blocks = block_names(model)
-        # A copy through the host, as between ranks that share a GPU, cannot be captured.
-        self._can_capture = mesh.device.type == "cuda" and (mesh.tensor.size == 1 or mesh.tensor.uses_nccl)
+        self._can_capture = cuda_graphs.can_capture(mesh)
         if self._settings.name == "cudagraphs" and not self._can_capture:
             raise Unsupported("compile=cudagraphs needs a GPU for each tensor rank; choose compile=inductor.")
         self._decodes_whole = can_compile_whole(job.config.parallel) and not only_blocks
         self._is_whole = self._decodes_whole and (
             self._settings.whole or self._settings.name == "cudagraphs" or not self.blocks
         )
-        self._is_eager = self._is_decoding = False
-        self._filled_cache: Callable[[], object] = lambda: None
+        self._is_eager = self._is_decoding = self._is_capturing = False
+        self.has_cuda_graphs = False
+        self._forget_filled_cache()
         # Calls with a cache: those for a prompt, and decoding steps.
         self._cached_calls = [0, 0]
         # How often each graph has run.
@@ -54,6 +57,12 @@ class Compiler:
         for name in self.blocks:
             self._compile_block(name, model.get_submodule(name))
         self._compile_model(model)
+        self._kept: KeptCache | None = None
+        if self._decodes_whole and job.workload.prompts is not None and job.config.task.cache == "static":
+            self._kept = KeptCache(model, self._forget_filled_cache)
+            declare_compiled(model, lambda: not self._is_eager)
+        if job.trains and self._is_whole and self._wants_cuda_graphs(None):
+            cuda_graphs.copy_gradients_out(model)
 
     @contextlib.contextmanager
     def eager(self) -> Iterator[None]:
@@ -78,6 +87,11 @@ class Compiler:
         if prompts and not steps:
             self._faults.setdefault(_MODEL, "no decoding step ran, and the prompt is not compiled")
 
+    def release(self) -> None:
+        """Free the CUDA graphs, which must go before the process group does. The model cannot run afterwards."""
+        if self.has_cuda_graphs:
+            cuda_graphs.release_graphs()
+
     def report(self) -> Compilation:
         compilation = dynamo.read_counters()
         compilation.seconds, compilation.graphs = self._stopwatch.seconds, len(self._runs)
@@ -88,7 +102,15 @@ class Compiler:
             compilation.faults["CUDA graphs"] = "torch declined to capture a graph; the rank's log says why"
         elif dynamo.skipped_cuda_graphs():
             compilation.notes.append("Some compiled graphs ran without CUDA graphs; the rank's log says why.")
+        elif self._asks_for_cuda_graphs and self._can_capture and not self.has_cuda_graphs:
+            if self._settings.name == "cudagraphs":
+                compilation.faults["CUDA graphs"] = "none was recorded, as the model has no static cache"
+            else:
+                compilation.notes.append("No CUDA graph was recorded: that takes compile.whole=true or a static cache.")
         return compilation
+
+    def _forget_filled_cache(self) -> None:
+        self._filled_cache: Callable[[], object] = lambda: None
 
     def _compile_block(self, name: str, block: nn.Module) -> None:
         forward = block.forward
@@ -118,9 +140,15 @@ class Compiler:
                     return forward(*args, **kwargs)
             if not (self._is_whole or (self._is_decoding and self._decodes_whole)):
                 return forward(*args, **kwargs)
-            if self._can_capture:
-                torch.compiler.cudagraph_mark_step_begin()
-            return compiled(*args, **kwargs)
+            if not self._wants_cuda_graphs(cache):
+                return compiled(*args, **kwargs)
+            torch.compiler.cudagraph_mark_step_begin()
+            self._is_capturing = self.has_cuda_graphs = True
+            try:
+                # The next replay overwrites the graph's own outputs.
+                return map_tensors(torch.clone, compiled(*args, **kwargs))
+            finally:
+                self._is_capturing = False
 
         model.forward = choose
 
@@ -143,7 +171,7 @@ class Compiler:
         def backend(graph: Any, inputs: list[Any]) -> Callable:
             settings, index = self._settings, len(self._runs)
             compiled = dynamo.compile_graph(
-                graph, inputs, backend=settings.name, mode=settings.mode, cuda_graphs=self._wants_cuda_graphs()
+                graph, inputs, backend=settings.name, mode=settings.mode, capture=self._is_capturing
             )
             self._runs.append(0)
 
@@ -156,11 +184,18 @@ class Compiler:
 
         return backend
 
-    def _wants_cuda_graphs(self) -> bool:
-        """Never for a block: a replay overwrites the output of the last, which may still be in use."""
-        is_whole = self._is_whole or (self._is_decoding and self._decodes_whole)
-        mode, is_static = self._settings.mode, self._is_decoding and self._job.config.task.cache == "static"
-        return self._can_capture and is_whole and (dynamo.mode_uses_cuda_graphs(mode) if mode else is_static)
+    def _wants_cuda_graphs(self, cache: object) -> bool:
+        """Whether to capture a call of the whole model. A cache must keep its size and its addresses."""
+        if cache is None:
+            return self._can_capture and self._asks_for_cuda_graphs
+        is_default = self._settings.name == "inductor" and not self._settings.mode
+        is_kept = self._kept is not None and cache is self._kept.cache
+        return self._can_capture and is_kept and (is_default or self._asks_for_cuda_graphs)
+
+    @functools.cached_property
+    def _asks_for_cuda_graphs(self) -> bool:
+        name, mode = self._settings.name, self._settings.mode
+        return name == "cudagraphs" or (name == "inductor" and dynamo.mode_uses_cuda_graphs(mode or "default"))
 
     @functools.cached_property
     def _shapes_vary(self) -> bool:

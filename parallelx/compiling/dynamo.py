@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch._dynamo import config, lookup_backend, utils
 
+from parallelx.compiling.cuda_graphs import replaying_eager_kernels
 from parallelx.compiling.record import Compilation
 from parallelx.errors import first_line
 from parallelx.utils import progress
@@ -30,10 +31,13 @@ def configure(blocks: int) -> None:
     utils.set_compilation_metrics_limit(sys.maxsize)
 
 
-def compile_graph(graph: Any, inputs: list[Any], *, backend: str, mode: str | None, cuda_graphs: bool) -> Callable:
+def compile_graph(graph: Any, inputs: list[Any], *, backend: str, mode: str | None, capture: bool) -> Callable:
+    """Compile one of dynamo's graphs; with `capture`, into a CUDA graph."""
+    if backend == "cudagraphs":
+        return replaying_eager_kernels(graph, inputs) if capture else lookup_backend("aot_eager")(graph, inputs)
     if backend != "inductor":
         return lookup_backend(backend)(graph, inputs)
-    options = torch._inductor.list_mode_options(mode or "default") | {"triton.cudagraphs": cuda_graphs}
+    options = torch._inductor.list_mode_options(mode or "default") | {"triton.cudagraphs": capture}
     return lookup_backend(backend)(graph, inputs, config_patches=options)  # type: ignore[call-arg]
 
 

@@ -25,6 +25,8 @@ def check_compilable(job: Job, *, runs_model: bool) -> None:
         raise Unsupported(f"task={config.task.name} never runs the model, so it cannot be compiled; set compile=none.")
     if not job.workload.batches and job.workload.new_tokens == 1:
         raise Unsupported("Generation is compiled from the second new token on; raise task.max_new_tokens.")
+    if settings.name == "cudagraphs" and job.workload.prompts is not None and config.task.cache != "static":
+        raise Unsupported("A CUDA graph has fixed sizes, and a dynamic cache grows each token; set task.cache=static.")
     if settings.name == "cudagraphs" and job.device_type != "cuda":
         raise Unsupported("compile=cudagraphs needs a CUDA device; choose compile=inductor.")
     if (settings.name == "cudagraphs" or settings.whole) and not can_compile_whole(config.parallel):

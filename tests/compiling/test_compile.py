@@ -90,7 +90,7 @@ def test_compiling_counts_as_progress(tiny):
 @pytest.mark.parametrize(
     ("overrides", "word"),
     [
-        ("compile=cudagraphs device=cpu", "CUDA"),
+        ("compile=cudagraphs device=cpu task=forward", "CUDA device"),
         ("compile=inductor task=checkpoint", "compile=none"),
         ("compile=inductor task.max_new_tokens=1", "task.max_new_tokens"),
         ("compile=inductor compile.whole=true parallel=pp2", "block by block"),
