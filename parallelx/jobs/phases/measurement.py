@@ -28,6 +28,9 @@ def measure(task: Task, run: Run, mesh: Mesh, compiler: Compiler | None = None) 
     for name, timed in task.timed(run).items() if settings.repeats else ():
         eager = compiler.eager()(timed.call) if compiler and name == "step" else None
         measurement.timings[name] = time_work(timed.call, settings, mesh.world, mesh.device, baseline=eager)
+        if compiler and compiler.has_cuda_graphs:
+            # The clock does not see the collectives that a graph replays.
+            measurement.timings[name].collective_seconds = None
         if name == "step":
             measurement.tokens, measurement.examples = timed.tokens, timed.examples
     # The process's own peak may be that of an eager run.

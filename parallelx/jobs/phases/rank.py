@@ -85,6 +85,8 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
         task.observe_again(run)
     usage = RankUsage(rank.rank, str(mesh.device), _bytes(parameters), measurement.peak_memory_bytes, _bytes(moments))
     usage.device_name, usage.transport = device_name(mesh.device), _transport(job, mesh)
+    if compiler:
+        compiler.release()
     _stop(mesh)
     compilation, checks = compiler.report() if compiler else None, getattr(engine, "checks", [])
     recording = run.recorder.recording if run.recorder else None

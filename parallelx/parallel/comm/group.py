@@ -28,7 +28,8 @@ class Clock:
         self._device = device
 
     def now(self) -> float:
-        if self.running:
+        # Waiting for the device would break the capture of a CUDA graph.
+        if self.running and not (self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
             gpu.synchronize(self._device)
         return time.perf_counter()
 
