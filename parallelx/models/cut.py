@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -51,6 +51,22 @@ class Cut:
     @property
     def overlaps(self) -> bool:
         return sum(self.widths) > self.size
+
+    def runs(self, rank: int, *, disjoint: bool = False) -> Iterator[tuple[int, int, int]]:
+        """Each of rank's ranges as its position in the share, its start and its stop.
+
+        With `disjoint`, an entry counts only where it is first held, so that all ranks' runs tile the whole.
+        """
+        is_trimmed, position = disjoint and self.overlaps, 0
+        held = [span for ranges in self.ranges[:rank] for span in ranges] if is_trimmed else []
+        for start, stop in self.ranges[rank]:
+            at = start
+            for low, high in [*sorted(held), (stop, stop)]:
+                if at < min(low, stop):
+                    yield position + at - start, at, min(low, stop)
+                at = max(at, high)
+            held += [(start, stop)] * is_trimmed
+            position += stop - start
 
     def take(self, whole: torch.Tensor, rank: int) -> torch.Tensor:
         """Rank's share of `whole`; a view where the share is one range."""

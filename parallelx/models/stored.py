@@ -1,6 +1,7 @@
 """Reads tensors, or shares of them, from safetensors files."""
 
 import json
+import math
 from pathlib import Path
 
 import torch
@@ -8,6 +9,11 @@ from safetensors import SafetensorError, safe_open
 
 from parallelx.errors import UserError
 from parallelx.models.cut import Cut
+from parallelx.models.shard import Chunk, Shard
+from parallelx.utils import progress
+
+# A mapped file's pages count as this process's memory, so a tensor is mapped anew for about this many values.
+_SLAB = 2**22
 
 
 class StoredWeights:
@@ -16,9 +22,11 @@ class StoredWeights:
     def __init__(self, files: list[Path]) -> None:
         self.places: dict[str, tuple[Path, str]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.metadata: dict[str, str] = {}
         for path in files:
             try:
                 with safe_open(path, "pt") as file:
+                    self.metadata |= file.metadata() or {}
                     for key in file.keys():  # noqa: SIM118 (not a dict)
                         self.places[key] = (path, key)
                         self.shapes[key] = tuple(file.get_slice(key).get_shape())
@@ -42,3 +50,19 @@ class StoredWeights:
         with safe_open(path, "pt") as file:
             whole = file.get_tensor(key)
         return cut.take(whole, rank) if cut else whole
+
+    def fill(self, name: str, shard: Shard) -> None:
+        if self.shapes[name] != shard.shape:
+            raise UserError(f"{name} in {self.places[name][0]} has shape {self.shapes[name]}, not {shard.shape}.")
+        for chunk in shard.chunks():
+            self.fill_chunk(name, chunk)
+
+    def fill_chunk(self, name: str, chunk: Chunk) -> None:
+        """Copy a box of the stored tensor into `chunk`, a few rows at a time."""
+        if not chunk.offsets:
+            chunk.values.copy_(self.read(name))
+            return
+        (first, *others), rows = chunk.offsets, max(1, _SLAB // math.prod(self.shapes[name][1:]))
+        for number, slab in enumerate(chunk.values.split(rows)):
+            slab.copy_(Chunk((first + number * rows, *others), slab).within(self.read(name)))
+            progress.report()

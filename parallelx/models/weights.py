@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from parallelx.models.cut import Cut
+from parallelx.models.shard import Shard
 from parallelx.models.spec import ModelSpec
 from parallelx.models.stored import StoredWeights
 from parallelx.models.structure import aliases, assign, lookup, output_dim, owner
@@ -27,8 +28,12 @@ class Weights(Protocol):
     def read(self, name: str, cut: Cut | None = None, rank: int = 0) -> torch.Tensor:
         """The tensor `name`, or rank's share of it. It may be a view of the source: copy it to keep it."""
 
+    def fill(self, name: str, shard: Shard) -> None:
+        """Copy into `shard` its part of the tensor `name`. Sources on disk read no more than that."""
+        shard.copy_from(self.read(name, shard.cut, shard.rank))
 
-class HeldWeights:
+
+class HeldWeights(Weights):
     """The weights of a model that is already in memory. Each is let go once it has been read."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -42,7 +47,7 @@ class HeldWeights:
         return cut.take(whole, rank) if cut else whole
 
 
-class RandomWeights:
+class RandomWeights(Weights):
     """Random weights, each seeded by its name, so that every process draws the same values.
 
     No bias is zero and no norm is one: those hide bugs.
@@ -95,7 +100,7 @@ def _moments(module: nn.Module, attribute: str) -> tuple[float, float]:
     return 0.0, 0.6 * max(fan_in, 16) ** -0.5
 
 
-class PretrainedWeights:
+class PretrainedWeights(Weights):
     """A checkpoint as `from_pretrained` reads it, under the names of a model from `spec.meta_model`.
 
     What the checkpoint lacks, such as a new head, is listed in `missing` and comes from the model's own initialiser.
@@ -134,6 +139,12 @@ class PretrainedWeights:
             return cut.take(self._initial[name], rank) if cut else self._initial[name]
         source, key = self._sources[name]
         return source.read(key, cut, rank)
+
+    def fill(self, name: str, shard: Shard) -> None:
+        if name not in self._sources:
+            return super().fill(name, shard)
+        source, key = self._sources[name]
+        return source.fill(key, shard)
 
     @functools.cached_property
     def _initial(self) -> dict[str, torch.Tensor]:

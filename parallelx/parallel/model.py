@@ -204,12 +204,13 @@ class ParallelModel(nn.Module):
         return split_batch(batch, rank=self.mesh.data.rank, ranks=self.mesh.data.size), ModelLoss(self.module, batch)
 
     def _load(self, weights: Weights, *, for_decoding: bool) -> None:
-        """Unit by unit, so that under FSDP a rank never holds more than one block whole."""
+        """Unit by unit, and sharded while still empty, so that under FSDP a rank reads only its own rows."""
         self.placement.load_buffers(weights)
         for unit, names in self.data_axis.units().items():
-            self.placement.load(names, weights, for_decoding=for_decoding)
+            self.placement.allocate(names, for_decoding=for_decoding)
             if not unit or any(name in self.placement.held for name in names):
                 self.data_axis.shard(unit)
+            self.placement.fill(names, weights)
 
     def _microbatches(self, batch: DividedBatch, *, default: int, parts: int = 1) -> int:
         """The same on every rank, and no more than there are rows unless the schedule insists."""

@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from parallelx.models.cut import Cut
+from parallelx.models.shard import Shard
 from parallelx.models.structure import aliases, ancestors, assign, lookup, owner, stored_buffers
 from parallelx.models.weights import Weights, buffer_aliases
 from parallelx.parallel import data_parallel
@@ -61,22 +62,24 @@ class Placement:
         self._buffers = list(stored_buffers(model))
 
     def load(self, names: list[str], weights: Weights, *, for_decoding: bool = False) -> None:
-        """Read this rank's share of the named parameters. Those of other stages become NaN, in no memory."""
+        self.allocate(names, for_decoding=for_decoding)
+        self.fill(names, weights)
+
+    def allocate(self, names: list[str], *, for_decoding: bool = False) -> None:
+        """Make room for this rank's share of the named parameters. Those of other stages become NaN, in no memory."""
         device, rank = self._mesh.device, self._mesh.tensor.rank
         for name in names:
             place = self.places[name]
             if name in self.held:
-                share = weights.read(name, place.cut, rank)
                 if for_decoding and device.type == "cpu":
-                    stored = self._decoding_memory.empty(share.shape, place.dtype)
+                    stored = self._decoding_memory.empty(place.share_shape(rank), place.dtype)
                 else:
-                    stored = torch.empty(share.shape, dtype=place.dtype, device=device)
+                    stored = torch.empty(place.share_shape(rank), dtype=place.dtype, device=device)
                 if (parameter := self.parameter(name)).is_meta:
-                    assign(self._model, place.names, stored.copy_(share))
+                    assign(self._model, place.names, stored)
                 else:
                     # In place, so that an optimizer or a hook that already has the parameter stays attached to it.
-                    parameter.grad, parameter.data = None, stored.copy_(share)
-                progress.report()
+                    parameter.grad, parameter.data = None, stored
                 continue
             # Code between layers may still ask for its dtype or shape.
             # Or rescale it in place, as RWKV does, which torch allows of overlapping windows but not of `expand`.
@@ -88,6 +91,12 @@ class Placement:
             for module, attribute in (owner(self._model, alias) for alias in place.names):
                 delattr(module, attribute)
                 setattr(module, attribute, absent)
+
+    def fill(self, names: list[str], weights: Weights) -> None:
+        """Read what this rank stores of the named parameters: under FSDP, only its own rows."""
+        for name in filter(self.held.__contains__, names):
+            weights.fill(name, self.shard(name, self.parameter(name)))
+            progress.report()
 
     def load_buffers(self, weights: Weights) -> None:
         for name, *_ in buffer_aliases(self._model):
@@ -143,10 +152,9 @@ class Placement:
             source = next((ranks[module] for module in ancestors(name) if module in ranks), 0)
             yield name, self._mesh.pipeline.broadcast(lookup(self._model, name).contiguous().clone(), source)
 
-    def share_like_parameter(self, name: str, source: Weights, key: str) -> torch.Tensor:
-        """This rank's part of the stored tensor `key`, which has the shape of the parameter `name`."""
-        values = source.read(key, self.places[name].cut, self._mesh.tensor.rank)
-        return data_parallel.shard_like(self.parameter(name).detach(), values, self._mesh.shards)
+    def shard(self, name: str, value: torch.Tensor) -> Shard:
+        """Where in the whole lies `value`, which this rank stores as it does the parameter `name`."""
+        return Shard.of(value, self.places[name].cut, self._mesh.tensor.rank)
 
     def sum_tied_gradients(self) -> None:
         """Sum the gradients of tied parameters across the pipeline stages that each hold a copy."""
