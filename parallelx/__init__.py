@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from parallelx.api import run
-    from parallelx.checkpoint.state import load_checkpoint, save_checkpoint
+    from parallelx.checkpoint.state import load_checkpoint, save_checkpoint, start_checkpoint
     from parallelx.config.schema import Layout
     from parallelx.frontend.parallelize import parallelize
     from parallelx.result import Result
 
-__all__ = ["Layout", "Result", "load_checkpoint", "parallelize", "run", "save_checkpoint"]
+__all__ = ["Layout", "Result", "load_checkpoint", "parallelize", "run", "save_checkpoint", "start_checkpoint"]
 
 _HOMES = {
     "Layout": "config.schema",
@@ -19,6 +19,7 @@ _HOMES = {
     "parallelize": "frontend.parallelize",
     "run": "api",
     "save_checkpoint": "checkpoint.state",
+    "start_checkpoint": "checkpoint.state",
 }
 
 

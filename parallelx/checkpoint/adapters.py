@@ -23,6 +23,27 @@ def has_adapters(model: Any) -> bool:
     return transformers_model(model) is not model or bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
+def is_adapter(model: Any, name: str) -> bool:
+    return not set(model.peft_config).isdisjoint(name.split("."))
+
+
+def trained_names(model: ParallelModel, stepped: Collection[str]) -> set[str]:
+    """The parameters that an optimizer has stepped, or that are not frozen on some rank."""
+    thawed = [name for name, parameter in model.module.named_parameters() if parameter.requires_grad]
+    return set(stepped).union(*model.mesh.world.gather_objects(thawed))
+
+
+def keeping_test(model: ParallelModel, trained: Collection[str]) -> Callable[[str, int], bool]:
+    """A test, by name and number of dims, for the tensors that a checkpoint may need.
+
+    PEFT never saves the base model's matrices in the blocks, which are most of the weights.
+    """
+    peft, blocks = model.module, set(block_names(model.module))
+    return lambda name, ndim: (
+        is_adapter(peft, name) or name in trained or ndim < 2 or blocks.isdisjoint(ancestors(name))
+    )
+
+
 def writer(
     model: ParallelModel, weights: Iterable[tuple[str, torch.Tensor]], stepped: Collection[str] | None
 ) -> Callable[[Path], None]:
@@ -31,16 +52,9 @@ def writer(
     `stepped` are the parameters that an optimizer has state for. Given that, all trained ones are kept for resuming,
     since PEFT leaves out those of the base model, and keeps only the output of a prompt's encoder.
     """
-    peft, blocks = model.module, set(block_names(model.module))
-    thawed = [name for name, parameter in peft.named_parameters() if parameter.requires_grad]
-    trained = set() if stepped is None else set(stepped).union(*model.mesh.world.gather_objects(thawed))
-
-    def is_offered(name: str, value: torch.Tensor) -> bool:
-        """PEFT never saves the base model's matrices in the blocks, which are most of the weights."""
-        is_adapter = not set(peft.peft_config).isdisjoint(name.split("."))
-        return is_adapter or name in trained or value.ndim < 2 or blocks.isdisjoint(ancestors(name))
-
-    offered = {name: value.to("cpu", copy=True) for name, value in weights if is_offered(name, value)}
+    peft, trained = model.module, set() if stepped is None else trained_names(model, stepped)
+    is_kept = keeping_test(model, trained)
+    offered = {name: value.to("cpu", copy=True) for name, value in weights if is_kept(name, value.ndim)}
     learned = [name for name, config in peft.peft_config.items() if config.is_prompt_learning]
     with model.data_axis.root_unsharded():
         prompts = {

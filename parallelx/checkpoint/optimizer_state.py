@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
+from parallelx.checkpoint.shards import ShardedTensors
 from parallelx.errors import UserError
-from parallelx.models.weights import StoredWeights
+from parallelx.models.shard import Shard
+from parallelx.models.stored import StoredWeights
 from parallelx.parallel.model import ParallelModel
 from parallelx.parallel.placement import is_absent
 from parallelx.training.optimizer import local_optimizer
@@ -18,55 +20,75 @@ from parallelx.training.optimizer import local_optimizer
 _NOT_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
 
 
-def gather_optimizer(model: ParallelModel, optimizer: Any) -> tuple[Iterator[tuple[str, torch.Tensor]], dict[str, Any]]:
-    """The tensors that are shaped like their parameter, as `key.parameter`, and the rest for state.json."""
-    placement, mesh, names = model.placement, model.mesh, _names(model, optimizer)
-    states = local_optimizer(optimizer).state
-    counters: dict[str, dict[str, float]] = collections.defaultdict(dict)
-    keys: dict[str, set[str]] = collections.defaultdict(set)
-    refusal = None
-    for parameter, name in names.items():
-        for key, value in states.get(parameter, {}).items():
-            if key != "step" and getattr(value, "shape", None) == parameter.shape:
-                keys[key].add(name)
-            elif isinstance(value, int | float) or (isinstance(value, torch.Tensor) and not value.ndim):
-                counters[name][key] = value.item() if isinstance(value, torch.Tensor) else value
-            elif value is not None:
-                refusal = f"{type(optimizer).__name__} keeps {key}, which is not per element and cannot be joined."
-    members = [{names[each] for each in group["params"] if each in names} for group in optimizer.param_groups]
-    for other_counters, other_keys, other_members, refusal in mesh.world.gather_objects(  # noqa: B020
-        (dict(counters), dict(keys), members, refusal)
-    ):
-        if refusal:
-            raise UserError(refusal)
-        counters |= other_counters
-        for key, having in other_keys.items():
-            keys[key] |= having
-        if len(other_members) != len(members):
-            raise UserError("The ranks' optimizers have different numbers of groups. Keep the empty ones too.")
-        members = [own | other for own, other in zip(members, other_members, strict=True)]
+class SavedOptimizer:
+    """An optimizer as a checkpoint keeps it. All ranks make it together.
 
-    def select(key: str, name: str, parameter: torch.Tensor) -> torch.Tensor | None:
-        if name not in keys[key]:
+    Moments are the tensors that are shaped like their parameter, named `key.parameter`. `description` is the rest.
+    """
+
+    def __init__(self, model: ParallelModel, optimizer: Any) -> None:
+        self._placement, self._data, self._names = model.placement, model.mesh.data, _names(model, optimizer)
+        self._states, self._is_zero_1 = local_optimizer(optimizer).state, local_optimizer(optimizer) is not optimizer
+        names = self._names
+        counters: dict[str, dict[str, float]] = collections.defaultdict(dict)
+        # The parameters that have each kind of moment, on any rank.
+        self._keys: dict[str, set[str]] = collections.defaultdict(set)
+        refusal = None
+        for parameter, name in names.items():
+            for key, value in self._states.get(parameter, {}).items():
+                if key != "step" and getattr(value, "shape", None) == parameter.shape:
+                    self._keys[key].add(name)
+                elif isinstance(value, int | float) or (isinstance(value, torch.Tensor) and not value.ndim):
+                    counters[name][key] = value.item() if isinstance(value, torch.Tensor) else value
+                elif value is not None:
+                    refusal = f"{type(optimizer).__name__} keeps {key}, which is not per element and cannot be joined."
+        members = [{names[each] for each in group["params"] if each in names} for group in optimizer.param_groups]
+        for other_counters, other_keys, other_members, refusal in model.mesh.world.gather_objects(  # noqa: B020
+            (dict(counters), dict(self._keys), members, refusal)
+        ):
+            if refusal:
+                raise UserError(refusal)
+            counters |= other_counters
+            for key, having in other_keys.items():
+                self._keys[key] |= having
+            if len(other_members) != len(members):
+                raise UserError("The ranks' optimizers have different numbers of groups. Keep the empty ones too.")
+            members = [own | other for own, other in zip(members, other_members, strict=True)]
+        groups = [
+            {"settings": _settings(group), "parameters": sorted(held)}
+            for group, held in zip(optimizer.param_groups, members, strict=True)
+        ]
+        kind = type(local_optimizer(optimizer)).__name__
+        self.description = {"optimizer": kind, "groups": groups, "counters": counters}
+
+    def own_moments(self) -> dict[str, Shard]:
+        """What this rank stores of each."""
+        placement = self._placement
+        return {
+            f"{key}.{name}": placement.shard(name, value) if name in placement.places else Shard.of(value)
+            for parameter, name in self._names.items()
+            for key, value in self._states.get(parameter, {}).items()
+            if name in self._keys.get(key, ())
+        }
+
+    def whole_moments(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Gather them one at a time, on all ranks."""
+        placement = self._placement
+        for key in sorted(self._keys):
+            select = functools.partial(self._select, key)
+            outside = [(name, select(name, each)) for each, name in self._names.items() if name not in placement.places]
+            for name, whole in itertools.chain(placement.whole(select), outside):
+                if whole is not None:
+                    yield f"{key}.{name}", whole
+
+    def _select(self, key: str, name: str, parameter: torch.Tensor) -> torch.Tensor | None:
+        if name not in self._keys[key]:
             return None
-        value = states.get(parameter, {}).get(key)
-        if local_optimizer(optimizer) is optimizer:
+        value = self._states.get(parameter, {}).get(key)
+        if not self._is_zero_1:
             return value
-        # Under ZeRO 1, one data rank has all of a parameter's state.
-        return mesh.data.all_reduce(torch.zeros_like(parameter.detach()) if value is None else value.clone())
-
-    def moments(key: str) -> Iterator[tuple[str, torch.Tensor]]:
-        outside = [(name, select(key, name, each)) for each, name in names.items() if name not in placement.places]
-        for name, whole in itertools.chain(placement.whole(functools.partial(select, key)), outside):
-            if whole is not None:
-                yield f"{key}.{name}", whole
-
-    groups = [
-        {"settings": _settings(group), "parameters": sorted(held)}
-        for group, held in zip(optimizer.param_groups, members, strict=True)
-    ]
-    state = {"optimizer": type(local_optimizer(optimizer)).__name__, "groups": groups, "counters": counters}
-    return itertools.chain.from_iterable(map(moments, sorted(keys))), state
+        # One data rank has all of a parameter's state.
+        return self._data.all_reduce(torch.zeros_like(parameter.detach()) if value is None else value.clone())
 
 
 def check_groups(model: ParallelModel, optimizer: Any, state: dict[str, Any]) -> None:
@@ -85,11 +107,11 @@ def check_groups(model: ParallelModel, optimizer: Any, state: dict[str, Any]) ->
         )
 
 
-def load_optimizer(model: ParallelModel, optimizer: Any, stored: StoredWeights, state: dict[str, Any]) -> None:
+def load_optimizer(
+    model: ParallelModel, optimizer: Any, stored: ShardedTensors | StoredWeights, state: dict[str, Any]
+) -> None:
     placement, names, counters = model.placement, _names(model, optimizer), state["counters"]
-    keys = {key.partition(".")[0] for key in stored.places}
-    if counters and not keys:
-        raise UserError("The checkpoint's training/ folder has lost its optimizer files. Copy the whole folder again.")
+    keys = {key.partition(".")[0] for key in stored.shapes}
     for group, saved in zip(optimizer.param_groups, state.get("groups", []), strict=False):
         for key, value in saved["settings"].items():
             if isinstance(group.get(key), torch.Tensor):
@@ -98,9 +120,11 @@ def load_optimizer(model: ParallelModel, optimizer: Any, stored: StoredWeights, 
                 group[key] = tuple(value) if isinstance(group.get(key), tuple) else value
 
     def read(name: str, parameter: torch.Tensor, key: str) -> torch.Tensor:
-        if name in placement.places:
-            return placement.share_like_parameter(name, stored, key)
-        return stored.read(key).to(parameter.device, copy=True)
+        if name not in placement.places:
+            return stored.read(key).to(parameter.device, copy=True)
+        moment = torch.empty_like(parameter.detach())
+        stored.fill(key, placement.shard(name, moment))
+        return moment
 
     own = local_optimizer(optimizer)
     for group in own.param_groups:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from parallelx.checkpoint.files import TRAINING, read_training_state
-from parallelx.models.weights import StoredWeights
+from parallelx.checkpoint.files import OPTIMIZER, read_training_state
+from parallelx.checkpoint.shards import open_tensors
 from parallelx.verify.compact import checksums
 from parallelx.verify.distance import norm_of
 from parallelx.verify.observation import Observation
@@ -111,7 +111,7 @@ class History:
             self._observation.values["first optimizer state"] = self.optimizer_in(checkpoint)
 
     def optimizer_in(self, checkpoint: Path) -> OptimizerState:
-        stored, state = StoredWeights.in_folder(checkpoint / TRAINING, "optimizer"), OptimizerState()
+        stored, state = open_tensors(checkpoint, OPTIMIZER), OptimizerState()
         for name, counters in read_training_state(checkpoint)["counters"].items():
             if all(f"{key}.{name}" in stored for key in MOMENTS):
                 state.entries[name] = {

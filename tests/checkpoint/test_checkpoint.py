@@ -1,14 +1,20 @@
 import json
+import threading
+import time
 
 import pytest
 import torch
 import transformers
+from hydra.utils import get_object
 from safetensors.torch import load_file
 
+import parallelx
 from parallelx.checkpoint import files
 from parallelx.errors import UserError
 from parallelx.models.weights import StoredWeights
 from parallelx.models.whole import whole_model
+from parallelx.utils import progress
+from tests.frontend.scripts import small, split
 from tests.helpers import failed_checks, passed, twin_spec
 
 
@@ -72,6 +78,29 @@ def test_a_save_that_does_not_finish_leaves_the_earlier_one_whole(tiny, fault, c
     assert result.verdict == "error"
     assert cause in result.reason
     assert contents(folder / "model") == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("slow", ["files.save_file", "files.flush_to_disk", "shards.flush_to_disk"])
+def test_a_slow_disk_counts_as_progress(tmp_path, monkeypatch, slow):
+    """A job's timeout starts again at each report."""
+    model, reported, waits = split(small(), "single"), threading.Event(), []
+    function = get_object(f"parallelx.checkpoint.{slow}")
+
+    def until_reported(*args, **options):
+        if not waits:
+            time.sleep(0.3)
+            reported.clear()
+            waits.append(reported.wait(10))
+        function(*args, **options)
+
+    monkeypatch.setattr(f"parallelx.checkpoint.{slow}", until_reported)
+    monkeypatch.setattr(progress, "_listener", lambda _: reported.set())
+    if slow.startswith("shards"):
+        parallelx.start_checkpoint(model, tmp_path / "out").wait()
+    else:
+        parallelx.save_checkpoint(model, tmp_path / "out")
+    assert waits == [True]
 
 
 def test_a_new_save_replaces_the_weights_and_keeps_other_files(tmp_path, monkeypatch):

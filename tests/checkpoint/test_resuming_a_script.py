@@ -36,11 +36,16 @@ def train(model, optimizer, temperature):
 
 
 def assert_resumes(first, second, kind, **settings):
+    for save in (parallelx.save_checkpoint, parallelx.start_checkpoint):
+        assert_resumes_from(save, first, second, kind, **settings)
+
+
+def assert_resumes_from(save, first, second, kind, **settings):
     run = build(first, kind, **settings)
     numpy.random.seed(0)
     random.seed(0)
     train(*run)
-    parallelx.save_checkpoint(run[0], "out", run[1], extra={"temperature": run[2].item()})
+    save(run[0], "out", run[1], extra={"temperature": run[2].item()})
     expected = [train(*run) for _ in range(3)]
     model, optimizer, temperature = build(second, kind, **settings)
     model.streams.seed += 1

@@ -1,9 +1,12 @@
 """PEFT models train, generate and save as PEFT does."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 import parallelx
+from parallelx.checkpoint.shards import open_tensors
 from tests.frontend import losses
 from tests.frontend.scripts import (
     EACH_AXIS,
@@ -139,10 +142,13 @@ def test_a_resumed_run_has_what_peft_does_not_save(layout, kind):
     model, optimizer = build()
     model.step(rows())
     optimizer.step()
-    parallelx.save_checkpoint(model, "out", optimizer)
-    resumed, optimizer = build()
-    parallelx.load_checkpoint(resumed, "out", optimizer)
-    assert_same(resumed.step(rows()), model.step(rows()), limit=1e-6)
+    for save in (parallelx.save_checkpoint, parallelx.start_checkpoint):
+        save(model, "out", optimizer)
+        resumed, fresh = build()
+        parallelx.load_checkpoint(resumed, "out", fresh)
+        assert_same(resumed.step(rows()), model.step(rows()), limit=1e-6)
+    assert not any(Path("out").glob("adapter_model.*")), "PEFT would load the earlier save's"
+    assert not any("k_proj" in name for name in open_tensors(Path("out"), "model").shapes)
 
 
 @on_ranks("tp2", "fsdp2")

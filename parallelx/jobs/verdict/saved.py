@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from parallelx.checkpoint.files import TRAINING, read_training_state
+from parallelx.checkpoint.files import MODEL, OPTIMIZER, read_training_state
+from parallelx.checkpoint.shards import open_tensors
 from parallelx.errors import first_line
 from parallelx.jobs.job import Job
-from parallelx.models.weights import StoredWeights
 from parallelx.result import Check
 from parallelx.verify.compare import Evidence
 from parallelx.verify.observation import Observation
@@ -52,9 +52,9 @@ def check_restored(source: Path, again: Path) -> Check:
     """A checkpoint and its copy by way of the ranks. In 16 bits, the loss curve is too noisy to show a bad restore."""
     counters, copied = (read_training_state(folder)["counters"] for folder in (source, again))
     wrong = [f"step.{name}" for name in counters if counters[name] != copied.get(name)]
-    for part, stem in ((".", "model"), (TRAINING, "optimizer")):
-        stored, copy = (StoredWeights.in_folder(folder / part, stem) for folder in (source, again))
-        wrong += [key for key in stored.places if key not in copy or not _same_bits(copy.read(key), stored.read(key))]
+    for part in (MODEL, OPTIMIZER):
+        stored, copy = (open_tensors(folder, part) for folder in (source, again))
+        wrong += [key for key in stored.shapes if key not in copy or not _same_bits(copy.read(key), stored.read(key))]
     return Check("restored state", not wrong, len(wrong), 0, next(iter(wrong), None))
 
 

@@ -1,0 +1,128 @@
+"""Finishes a save in a thread on each rank, while training goes on.
+
+The threads talk through torch's store, and never through a process group: NCCL's belongs to the main thread, and a
+script may destroy its groups while a save is still being written.
+"""
+
+import atexit
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from parallelx.checkpoint import files
+from parallelx.checkpoint.draft import Draft
+from parallelx.errors import UserError
+from parallelx.parallel.comm.group import Group
+from parallelx.parallel.comm.together import raise_together
+
+_LOG = logging.getLogger("parallelx")
+# The save whose outcome the next checkpoint call, or the exit, has to look at.
+_latest: "PendingSave | None" = None
+
+
+class PendingSave:
+    """What `start_checkpoint` returns. Its methods are this rank's own affair, so any rank may call them alone."""
+
+    def __init__(self, folder: Path, finish: Callable[[], str | None], total_bytes: int = 0) -> None:
+        """`finish` returns what went wrong, if anything did."""
+        global _latest
+        self.folder = folder
+        self._total_bytes, self._was_raised = total_bytes, False
+        self._trouble: str | None = f"The save to {folder} ended with an error."
+        # Not a daemon, so that the interpreter waits for it.
+        self._thread = threading.Thread(target=self._run, args=(finish,), name="parallelx-save", daemon=False)
+        self._thread.start()
+        _latest = self
+
+    def done(self) -> bool:
+        """Whether `wait` would return or raise at once."""
+        return not self._thread.is_alive()
+
+    def wait(self) -> None:
+        """Return once all ranks' files are on disk and in their place, or raise a UserError that says why not."""
+        if not self.done():
+            with files.writing(self._total_bytes):
+                self._thread.join()
+        if self._trouble:
+            self._was_raised = True
+            raise UserError(self._trouble)
+
+    def _run(self, finish: Callable[[], str | None]) -> None:
+        self._trouble = finish()
+        if self._trouble:
+            _LOG.error(self._trouble)
+
+
+def finish_in_background(draft: Draft, write: Callable[[], str | None], world: Group, total_bytes: int) -> PendingSave:
+    """Call `write` on every rank, and commit the draft if none of them returns a trouble."""
+    group = world.process_group
+    # The thread has a connection of its own, as it blocks on it. The first rank's store may be everyone's server.
+    server: Any = dist.distributed_c10d._get_process_group_store(group) if group else dist.HashStore()
+    rank, size = world.rank, world.size
+
+    def finish() -> str | None:
+        try:
+            try:
+                trouble = write()
+            except Exception as error:
+                trouble = draft.failure(error)
+            return _conclude(
+                dist.PrefixStore(f"parallelx/{draft.path.name}", server.clone()), rank, size, draft, trouble
+            )
+        except dist.DistError as error:
+            return f"A rank was lost while saving to {draft.folder} ({error}). Whichever checkpoint is there is whole."
+        finally:
+            draft.discard()
+
+    return PendingSave(draft.folder, finish, total_bytes)
+
+
+def finish_pending(world: Group) -> None:
+    """Wait for the save that is being written. If it failed, raise on all ranks, unless all have had it raised."""
+    global _latest
+    pending, trouble = _latest, None
+    if pending and not pending._was_raised:
+        try:
+            pending.wait()
+        except UserError as error:
+            trouble = str(error)
+    _latest = None
+    raise_together(world, trouble)
+
+
+def _conclude(store: dist.Store, rank: int, size: int, draft: Draft, trouble: str | None) -> str | None:
+    """The first rank hears how every rank fared, commits, and tells them. Each wait lasts the store's timeout."""
+    if rank:
+        store.set(f"written/{rank}", trouble or "")
+        outcome = store.get("outcome").decode()
+        store.set(f"told/{rank}", "")
+        return outcome or None
+    troubles = [trouble, *(store.get(f"written/{other}").decode() for other in range(1, size))]
+    trouble = next(filter(None, troubles), None) or draft.commit()
+    store.set("outcome", trouble or "")
+    for other in range(1, size):
+        store.get(f"told/{other}")
+    return trouble
+
+
+@atexit.register
+def _fail_at_exit() -> None:
+    """An exception here would only be printed, and the script would seem to have succeeded."""
+    if _latest and _latest._trouble and not _latest._was_raised:
+        sys.stdout.flush()
+        print(f"parallelx: {_latest._trouble}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+
+def _forget_in_child() -> None:
+    global _latest
+    _latest = None
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

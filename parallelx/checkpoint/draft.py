@@ -1,0 +1,45 @@
+"""The folder that all ranks write a checkpoint into, before it takes the earlier one's place."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from parallelx.checkpoint import files
+from parallelx.errors import UserError
+from parallelx.parallel.comm.group import Group
+from parallelx.parallel.comm.together import raise_together
+
+
+class Draft:
+    """The first rank makes the folder, and alone commits or discards it. `is_shared` is whether every rank sees it."""
+
+    def __init__(self, folder: Path, world: Group) -> None:
+        self.folder, self._is_first = folder.resolve(), world.rank == 0
+        self.path = self.folder.with_name(world.gather_objects(files.partial_name(self.folder))[0])
+        raise_together(world, self.on_first_rank(lambda: files.make_partial(self.folder, self.path)))
+        self.is_shared = all(world.gather_objects(os.path.isdir(self.path)))
+
+    def attempt(self, write: Callable[[], object]) -> str | None:
+        """Call `write`, and return what went wrong, if anything did."""
+        try:
+            write()
+        except (OSError, SafetensorError) as error:
+            return self.failure(error)
+        except UserError as error:
+            return str(error)
+        return None
+
+    def on_first_rank(self, write: Callable[[], object]) -> str | None:
+        return self.attempt(write) if self._is_first else None
+
+    def commit(self) -> str | None:
+        return self.on_first_rank(lambda: files.commit(self.path, self.folder))
+
+    def discard(self) -> None:
+        """Remove the draft or, once that is committed, the earlier checkpoint."""
+        self.on_first_rank(lambda: files.remove(self.path))
+
+    def failure(self, error: Exception) -> str:
+        return f"The checkpoint could not be written to {self.folder} ({error}). Any earlier one there is whole."

@@ -1,0 +1,80 @@
+"""Tensors that lie in chunks, in the safetensors files of many ranks.
+
+The files are laid out as `torch.distributed.checkpoint` lays out sharded safetensors, so its reader and its
+consolidation take them. `shapes.json` is ours: without it, a lost file would pass for a smaller tensor.
+"""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from parallelx.checkpoint.files import MODEL, SHAPES, TRAINING, flush_to_disk
+from parallelx.errors import UserError
+from parallelx.models.cut import Cut
+from parallelx.models.shard import Chunk, Shard, box
+from parallelx.models.stored import StoredWeights
+
+_PLACES, _OFFSETS = "DCP_SHARDING_INFO", "saved_offsets"
+
+
+def write_chunks(path: Path, chunks: Mapping[str, Chunk]) -> None:
+    """Write one chunk of each named tensor, and wait until the disk has them."""
+    places = json.dumps({name: {_OFFSETS: chunk.offsets} for name, chunk in chunks.items()})
+    values = {name: chunk.values.cpu().contiguous() for name, chunk in chunks.items()}
+    save_file(values, path, metadata={"format": "pt", "DCP_VERSION": "1.0", _PLACES: places})
+    flush_to_disk(path)
+
+
+class ShardedTensors:
+    """Reads any part of the tensors in a folder of shards, whatever layout wrote them."""
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            self.shapes = {name: tuple(shape) for name, shape in json.loads((folder / SHAPES).read_bytes()).items()}
+            # For each tensor, the file that has the chunk at each offset.
+            self._files: dict[str, dict[tuple[int, ...], StoredWeights]] = {name: {} for name in self.shapes}
+            for file in (StoredWeights([path]) for path in folder.glob("*.safetensors")):
+                for name, place in json.loads(file.metadata[_PLACES]).items():
+                    self._files[name][tuple(place[_OFFSETS])] = file
+        except (OSError, ValueError, KeyError) as error:
+            raise UserError(f"{folder} is damaged ({error!r}). Copy the whole folder again.") from error
+        for name, shape in self.shapes.items():
+            if sum(math.prod(file.shapes[name]) for file in self._files[name].values()) != math.prod(shape):
+                raise UserError(f"{folder} has lost a file with a part of {name}. Copy the whole folder again.")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.shapes
+
+    def read(self, name: str, cut: Cut | None = None, rank: int = 0) -> torch.Tensor:
+        dtype = next((file.read(name).dtype for file in self._files[name].values()), None)
+        whole = torch.empty(self.shapes[name], dtype=dtype)
+        self.fill(name, Shard.of(whole))
+        return cut.take(whole, rank) if cut else whole
+
+    def fill(self, name: str, shard: Shard) -> None:
+        if self.shapes[name] != shard.shape:
+            raise UserError(f"The checkpoint's {name} has shape {self.shapes[name]}, not {shard.shape}.")
+        files, wanted = self._files[name], shard.chunks()
+        saved = [_box(offsets, file.shapes[name]) for offsets, file in files.items()]
+        tensor = TensorStorageMetadata(TensorProperties(), torch.Size(shard.shape), saved)
+        for item in create_read_items_for_chunk_list(name, tensor, [_box(at, each.shape) for at, each in wanted]):
+            assert item.dest_index.index is not None and item.storage_index.offset is not None
+            values = box(wanted[item.dest_index.index].values, item.dest_offsets, item.lengths)
+            files[tuple(item.storage_index.offset)].fill_chunk(name, Chunk(tuple(item.storage_offsets), values))
+
+
+def open_tensors(checkpoint: Path, part: str) -> ShardedTensors | StoredWeights:
+    """A checkpoint's weights or its optimizer's moments, be they in shards or whole."""
+    if (checkpoint / TRAINING / part).is_dir():
+        return ShardedTensors(checkpoint / TRAINING / part)
+    return StoredWeights.in_folder(checkpoint if part == MODEL else checkpoint / TRAINING, part)
+
+
+def _box(offsets: tuple[int, ...], sizes: tuple[int, ...]) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))

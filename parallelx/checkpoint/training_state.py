@@ -1,0 +1,68 @@
+"""What a checkpoint keeps in training/ beside the weights: the optimizer, the generators and `extra`."""
+
+import json
+import warnings
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from parallelx.checkpoint import generators
+from parallelx.checkpoint.extra import decode, encode
+from parallelx.checkpoint.files import OPTIMIZER, SHARDED_FORMAT, TRAINING, WHOLE_FORMAT, write_tensors
+from parallelx.checkpoint.optimizer_state import SavedOptimizer
+from parallelx.models.shard import Shard
+from parallelx.parallel.comm.group import Group
+from parallelx.parallel.comm.together import raise_together
+from parallelx.parallel.model import ParallelModel
+
+
+class TrainingState:
+    """Gathered by all ranks together. What cannot be saved is refused here, before the disk is touched."""
+
+    def __init__(self, model: ParallelModel, optimizer: Any | None, extra: dict[str, Any] | None) -> None:
+        self.optimizer = SavedOptimizer(model, optimizer) if optimizer else None
+        self._generators = generators.gather(model) if optimizer else []
+        description = self.optimizer.description if self.optimizer else {}
+        extras = _gather_extras(description, extra or {}, model.mesh.world)
+        self._state = {**description, "dropout": generators.dropout_state(model), **extras}
+        self._is_empty = not optimizer and extras == {"extra": {}}
+
+    @property
+    def stepped(self) -> Collection[str] | None:
+        """The parameters that the optimizer has counted steps for, or None without an optimizer."""
+        return self._state.get("counters")
+
+    def shards(self) -> dict[str, dict[str, Shard]]:
+        return {OPTIMIZER: self.optimizer.own_moments()} if self.optimizer else {}
+
+    def write(self, checkpoint: Path, *, has_shards: bool) -> None:
+        """Write all but the moments. One rank does."""
+        if self._is_empty and not has_shards:
+            return
+        folder = checkpoint / TRAINING
+        folder.mkdir(exist_ok=True)
+        if self.optimizer:
+            write_tensors(folder, "generators", self._generators)
+        version = SHARDED_FORMAT if has_shards else WHOLE_FORMAT
+        (folder / "state.json").write_text(json.dumps({"format": version, **self._state}))
+
+
+def own_extra(state: dict[str, Any], world: Group) -> dict[str, Any]:
+    by_rank = state.get("extra by rank", [])
+    if by_rank and len(by_rank) != world.size:
+        warnings.warn(f"{len(by_rank)} ranks each saved their own `extra`. All now get the first one's.", stacklevel=3)
+    return decode(by_rank[world.rank] if len(by_rank) == world.size else state.get("extra", {}))
+
+
+def _gather_extras(description: dict[str, Any], extra: dict[str, Any], world: Group) -> dict[str, Any]:
+    """The ranks' `extra` may differ, as their places in the data do."""
+    text, trouble = "", None
+    try:
+        json.dumps(description)
+        text = json.dumps(encode(extra))
+    except TypeError as error:
+        trouble = f"`extra` and the optimizer's settings must be numbers, text or lists ({error})."
+    raise_together(world, trouble)
+    texts = world.gather_objects(text)
+    by_rank = {"extra by rank": [json.loads(each) for each in texts]} if len(set(texts)) > 1 else {}
+    return {"extra": json.loads(texts[0]), **by_rank}

@@ -1,0 +1,32 @@
+"""Turns one rank's trouble into an error on every rank, so that none is left waiting in a collective."""
+
+import contextlib
+from collections.abc import Iterator
+
+from parallelx.errors import UserError
+from parallelx.parallel.comm.group import Group
+
+
+def raise_together(group: Group, trouble: str | None) -> None:
+    """Raise the first rank's `trouble` on all, if any rank has one."""
+    if first := next(filter(None, group.gather_objects(trouble)), None):
+        raise UserError(first)
+
+
+@contextlib.contextmanager
+def reading_together(group: Group) -> Iterator[None]:
+    """Around code that opens files and makes no collective. A UserError on any rank is raised on all."""
+    own = None
+    try:
+        yield
+    except UserError as error:
+        own = error
+    troubles = group.gather_objects(own and str(own))
+    failed = [rank for rank, trouble in enumerate(troubles) if trouble]
+    if own and len(failed) == group.size:
+        raise own
+    if failed:
+        raise UserError(
+            f"{len(failed)} of {group.size} ranks cannot read what the others can: every machine needs the files, on "
+            f"a shared disk or as a copy. Rank {failed[0]} says: {troubles[failed[0]]}"
+        )
