@@ -18,9 +18,6 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, distribute_tensor
-from torch.distributed.tensor import Shard as ShardPlacement
 
 import parallelx
 from parallelx.checkpoint import files, shards, state
@@ -81,7 +78,7 @@ def test_each_value_is_written_once_and_read_under_any_layout(layout):
     # Fused weights, a key/value head on several ranks, a tie across stages, and rows that do not divide.
     sizes = {"kind": "phi3", "num_key_value_heads": 1, "tie_word_embeddings": True}
     files.FILE_BYTES = 2**14
-    for first, second in itertools.pairwise([layout, "dp2_pp2", "tp4", layout]):
+    for first, second in itertools.pairwise([layout, "dp2_pp2", "tp4", {"data": 4, "zero": 3, "replicas": 2}, layout]):
         model, optimizer = trained(first, **sizes)
         expected = everything(model, optimizer)
         parallelx.start_checkpoint(model, "out", optimizer).wait()
@@ -97,12 +94,6 @@ def test_each_value_is_written_once_and_read_under_any_layout(layout):
     resumed.save_pretrained("out")
     plain = transformers.AutoModelForCausalLM.from_pretrained("out")
     torch.testing.assert_close(dict(plain.named_parameters()), weights, rtol=0, atol=0)
-
-    whole = torch.arange(15.0).view(5, 3)
-    hybrid = distribute_tensor(whole, init_device_mesh("cpu", (2, 2)), [Replicate(), ShardPlacement(0)])
-    (chunk,) = Shard.of(hybrid).chunks()
-    assert chunk.offsets == (3 * (dist.get_rank() % 2), 0)
-    assert chunk.within(whole).equal(chunk.values)
 
 
 @pytest.mark.slow

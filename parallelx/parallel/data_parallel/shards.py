@@ -22,14 +22,6 @@ def unshard(tensor: torch.Tensor, group: Group) -> torch.Tensor:
     return torch.cat(group.gather_uneven(local(tensor), 0, sizes))
 
 
-def shard_like(like: torch.Tensor, values: torch.Tensor, group: Group) -> torch.Tensor:
-    """A new tensor, stored as `like` is, that holds `values`."""
-    result = torch.empty_like(like)
-    start, stop = _shard_spans(len(like), group.size)[group.rank] if isinstance(like, DTensor) else (None, None)
-    local(result).copy_(values[start:stop] if values.ndim else values)
-    return result
-
-
 def _shard_spans(size: int, ranks: int) -> list[tuple[int, int]]:
     """FSDP cuts as torch.chunk does: the last shards may be short or empty."""
     each = -(-size // ranks)
