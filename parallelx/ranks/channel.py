@@ -1,100 +1,47 @@
-"""Pickled messages over a socket. Nothing here blocks but `wait`, so a stuck peer cannot stall its watcher."""
+"""A `multiprocessing` connection that never blocks its owner, so a stuck peer cannot stall the watcher."""
 
-import pickle
-import select
+import contextlib
+import os
 import socket
-import struct
-from collections import deque
-from collections.abc import Iterable
+import threading
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
 from typing import Any
 
-_LENGTH = struct.Struct("!Q")
-_LONGEST_POLL_SECONDS = 86400.0  # poll() takes milliseconds in a C int
+Inbox = SimpleQueue[tuple["Channel", Any]]
+"""What several channels have received, in order. A channel's last message is None."""
 
 
 class Channel:
-    """One end of a non-blocking socket that carries pickled messages."""
+    """Sends in one thread, and receives into `inbox` in another."""
 
-    _unfilled: memoryview
-
-    def __init__(self, connection: socket.socket) -> None:
-        connection.setblocking(False)
-        self.socket = connection
+    def __init__(self, connection: Connection, inbox: Inbox) -> None:
+        self.connection = connection
         self.closed = False
-        self._expect(None)
-        self._outbox: deque[memoryview] = deque()
-
-    @property
-    def has_unsent(self) -> bool:
-        return bool(self._outbox)
+        self._outbox: SimpleQueue[Any] = SimpleQueue()
+        threading.Thread(target=self._send_all, daemon=True).start()
+        threading.Thread(target=self._receive_all, args=(inbox,), daemon=True).start()
 
     def send(self, message: Any) -> None:
-        """Send what the socket takes now. `wait` sends the rest."""
-        if not self.closed:
-            self._outbox.extend(map(memoryview, frame(message)))
-            self.flush()
-
-    def flush(self) -> None:
-        try:
-            while self._outbox:
-                sent = self.socket.send(self._outbox[0])
-                self._outbox[0] = self._outbox[0][sent:]
-                if not self._outbox[0]:
-                    self._outbox.popleft()
-        except BlockingIOError:
-            pass
-        except OSError:
-            # The peer is gone. `receive` closes the channel, after reading its last words.
-            self._outbox.clear()
-
-    def receive(self) -> list[Any]:
-        """The messages that have fully arrived. Sets `closed` once the peer is gone."""
-        messages = []
-        while not self.closed:
-            try:
-                count = self.socket.recv_into(self._unfilled)
-            except BlockingIOError:
-                break
-            except OSError:
-                count = 0
-            self._unfilled = self._unfilled[count:]
-            if count == 0:
-                self.close()
-            elif self._unfilled:
-                continue
-            elif self._reading_length:
-                self._expect(_LENGTH.unpack(self._inbox)[0])
-            else:
-                messages.append(pickle.loads(self._inbox))
-                self._expect(None)
-        return messages
-
-    def _expect(self, length: int | None) -> None:
-        """Make room for a message of `length` bytes or, given None, for the next length."""
-        self._reading_length = length is None
-        self._inbox = bytearray(length or _LENGTH.size)
-        self._unfilled = memoryview(self._inbox)
+        self._outbox.put(message)
 
     def close(self) -> None:
+        """End both threads. The descriptor is freed with the connection, once neither can be using it."""
         self.closed = True
-        self._outbox.clear()
-        self.socket.close()
+        self._outbox.put(None)
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self.connection.fileno())) as link:
+            link.shutdown(socket.SHUT_RDWR)
 
+    def _send_all(self) -> None:
+        with contextlib.suppress(OSError):
+            for message in iter(self._outbox.get, None):
+                self.connection.send(message)
 
-def frame(message: Any) -> tuple[bytes, bytes]:
-    """A message as it is sent: its length, and its pickle."""
-    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return _LENGTH.pack(len(data)), data
-
-
-def wait(channels: Iterable[Channel], *, seconds: float | None = None, files: Iterable[int] = ()) -> None:
-    """Sleep until a channel or file can be read, a channel can send more, or `seconds` have passed."""
-    open_channels = [channel for channel in channels if not channel.closed]
-    poller = select.poll()  # select() fails on descriptors above 1023
-    for channel in open_channels:
-        poller.register(channel.socket, select.POLLIN | (select.POLLOUT if channel.has_unsent else 0))
-    for file in files:
-        poller.register(file, select.POLLIN)
-    poller.poll(None if seconds is None else 1000 * min(max(seconds, 0), _LONGEST_POLL_SECONDS))
-    for channel in open_channels:
-        channel.flush()
+    def _receive_all(self, inbox: Inbox) -> None:
+        try:
+            with contextlib.suppress(EOFError, OSError):
+                while True:
+                    inbox.put((self, self.connection.recv()))
+        finally:
+            self.close()
+            inbox.put((self, None))

@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
+from multiprocessing import Pipe
 from pathlib import Path
 from typing import Protocol
 
-from parallelx.ranks.channel import Channel
+from parallelx.ranks.channel import Channel, Inbox
 from parallelx.ranks.local.processes import kill_session
 from parallelx.ranks.messages import Preload, Request, Start, Surroundings
 
@@ -48,9 +48,10 @@ class Host(Protocol):
 class LocalHost:
     """A fork server on this machine, and the scratch folder that its keeper removes."""
 
-    def __init__(self, modules: list[str]) -> None:
+    def __init__(self, modules: list[str], inbox: Inbox) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="parallelx-")).absolute()
-        self._modules = modules
+        self._modules = list(modules)
+        self._inbox = inbox
         self._lifeline_reader, self._lifeline = os.pipe()
         self._start()
 
@@ -59,7 +60,7 @@ class LocalHost:
         surroundings = Surroundings.current()
         # The package's own folder comes last, in case it was found through a working folder that has since changed.
         import_path = [*surroundings.import_path, str(Path(__file__).parents[2])]
-        ours, theirs = socket.socketpair()
+        ours, theirs = Pipe()
         arguments = {"lifeline": self._lifeline_reader, "control": theirs.fileno(), "scratch": str(self.scratch)}
         with theirs, open(self.scratch / "server.log", "wb") as log:
             # In its own session, so that Ctrl-C reaches only the parent.
@@ -72,20 +73,19 @@ class LocalHost:
                 pass_fds=(self._lifeline_reader, theirs.fileno()),
                 start_new_session=True,
             )
-        self.channel = Channel(ours)
+        self.channel = Channel(ours, self._inbox)
         self.channel.send(Preload(self._modules))
 
-    def revive(self) -> None:
-        """Between jobs, replace the server if it has died."""
-        self.channel.receive()
-        if self.channel.closed:
-            old_keeper = self._keeper
-            kill_session(old_keeper.pid)
-            self._start()
-            old_keeper.kill()
-            old_keeper.wait()
+    def _replace_server(self) -> None:
+        old_keeper = self._keeper
+        kill_session(old_keeper.pid)
+        self._start()
+        old_keeper.kill()
+        old_keeper.wait()
 
     def send(self, request: Request) -> None:
+        if self.channel.closed and isinstance(request, Preload | Start):
+            self._replace_server()
         if isinstance(request, Start):
             request = dataclasses.replace(request, surroundings=Surroundings.current())
         self.channel.send(request)
@@ -101,12 +101,17 @@ class LocalHost:
         kill_session(self._keeper.pid)
 
     def disown(self) -> None:
-        """Close this process's ends. The keeper cleans up once nobody holds them."""
-        self.channel.close()
+        """In a fork of this process, close its copies of the server's pipes."""
+        self.channel.connection.close()
+        self._drop_lifeline()
+
+    def _drop_lifeline(self) -> None:
+        """The keeper cleans up once nobody holds it."""
         os.close(self._lifeline)
         os.close(self._lifeline_reader)
 
     def close(self) -> None:
-        self.disown()
+        self.channel.close()
+        self._drop_lifeline()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._keeper.wait(_CLEAN_UP_SECONDS)

@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from parallelx.ranks.channel import Inbox
 from parallelx.ranks.cluster.lead import Lead
 from parallelx.ranks.cluster.roles import get_lead
 from parallelx.ranks.hosts import STARTUP_MODULES, Host, LocalHost
@@ -24,7 +25,8 @@ class Launcher:
     """
 
     def __init__(self, modules: list[str], lead: Lead | None = None) -> None:
-        self._local = LocalHost(modules)
+        self._inbox = lead.inbox if lead else Inbox()
+        self._local = LocalHost(modules, self._inbox)
         self._lead = lead
         self._job_numbers = itertools.count()
         self._lock = threading.Lock()
@@ -32,23 +34,21 @@ class Launcher:
         self.world_size: int | None = lead.membership.world_size if lead else None
 
     def preload(self, modules: list[str]) -> None:
-        """Have the server import these, so that later workers need not. Returns at once."""
+        """Have the servers import these, so that later workers need not. Returns at once."""
         with self._lock:
-            self._local.revive()
             self._local.send(Preload(modules))
-            if self._lead:
-                self._lead.preload(modules)
+            for follower in self._lead.joined() if self._lead else []:
+                follower.send(Preload(modules))
 
     def call(
         self, function: str, *args: Any, name: str, logs: Path, timeout: float, on_progress: OnProgress | None = None
     ) -> Any:
         """Return "module:function"(*args) from one fresh process on this machine."""
         with self._lock:
-            self._local.revive()
             number = next(self._job_numbers)
             worker = Worker(name, logs / f"{name}.log", self._local)
             request = Start(number, function, _pickle(args), [None], LOOPBACK_ONLY)
-            return Watcher(number, [worker], timeout=timeout, on_progress=on_progress).run({self._local: request})[0]
+            return Watcher(number, [worker], self._inbox, timeout, on_progress).run({self._local: request})[0]
 
     def run_ranks(
         self,
@@ -61,7 +61,6 @@ class Launcher:
     ) -> list[Any]:
         """Return "module:function"(Rank, *args) from each of `world_size` fresh processes, in rank order."""
         with self._lock:
-            self._local.revive()
             number = next(self._job_numbers)
             store = self.scratch / f"store-{number}"
             pickled_args = _pickle(args)
@@ -71,7 +70,7 @@ class Launcher:
                 workers.append(Worker(f"rank {rank.rank}", logs / f"rank{rank.rank}.log", host))
                 requests.setdefault(host, Start(number, function, pickled_args, [], environment)).ranks.append(rank)
             try:
-                return Watcher(number, workers, timeout=timeout, on_progress=on_progress).run(requests)
+                return Watcher(number, workers, self._inbox, timeout, on_progress).run(requests)
             finally:
                 store.unlink(missing_ok=True)
 

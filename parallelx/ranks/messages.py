@@ -80,6 +80,11 @@ class Stop:
     job: int
 
 
+@dataclass(frozen=True)
+class Abandon:
+    """Have a follower kill its fork server and workers, which may be past answering a `Stop`."""
+
+
 Request = Preload | Start | DumpStacks | Stop
 
 EventKind = Literal[

@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import queue
 import signal
 import time
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from parallelx.ranks import stacks
-from parallelx.ranks.channel import wait
+from parallelx.ranks.channel import Inbox
 from parallelx.ranks.failures import WorkerFailed, describe_exit
 from parallelx.ranks.hosts import Host
 from parallelx.ranks.messages import DumpStacks, Event, Start, Stop
@@ -22,6 +23,8 @@ _CAUSE_SECONDS = 3.0  # how long the news of a cause may lag behind its conseque
 _STACK_SECONDS = 2.0
 _STACK_SETTLE_SECONDS = 0.2  # a dump arrives in pieces, with no end mark
 _STOP_SECONDS = 5.0
+_CATCH_UP_SECONDS = 0.2  # after this process was suspended, for the channels to deliver what came meanwhile
+_LONGEST_WAIT_SECONDS = 86400.0  # a lock refuses a huge timeout
 _LOG_TAIL_BYTES = 4000
 
 
@@ -56,9 +59,12 @@ class Worker:
 class Watcher:
     """Starts one job's workers, collects their logs and results, and explains a crash or a hang."""
 
-    def __init__(self, number: int, workers: list[Worker], *, timeout: float, on_progress: OnProgress | None) -> None:
+    def __init__(
+        self, number: int, workers: list[Worker], inbox: Inbox, timeout: float, on_progress: OnProgress | None
+    ) -> None:
         self._number = number
         self._workers = workers
+        self._inbox = inbox
         self._timeout = timeout
         self._on_progress = on_progress
         self._shown: str | None = None
@@ -94,11 +100,14 @@ class Watcher:
         if not self._failed and (late := [worker for worker in self._workers if not worker.started]):
             return WorkerFailed(f"{late[0].name} did not start within {_START_SECONDS:g} s")
         while self._running() and not self._failed:
-            remaining = max(worker.last_progress for worker in self._workers) + self._timeout - time.monotonic()
-            if remaining <= 0:
+            self._listen(max(self._seconds_left(), 0))
+            self._listen_until(lambda: self._seconds_left() > 0, _CATCH_UP_SECONDS)
+            if self._seconds_left() <= 0:
                 return self._explain_hang()
-            self._listen(remaining)
         return self._explain_failure() if self._failed else None
+
+    def _seconds_left(self) -> float:
+        return max(worker.last_progress for worker in self._workers) + self._timeout - time.monotonic()
 
     def _running(self) -> list[Worker]:
         return [worker for worker in self._workers if worker.end is None]
@@ -109,18 +118,20 @@ class Watcher:
             self._listen(remaining)
 
     def _listen(self, seconds: float) -> None:
-        channels = [host.channel for host in self._busy_hosts]
-        wait(channels, seconds=0 if any(channel.closed for channel in channels) else seconds)
-        for host in list(self._busy_hosts):
-            for event in host.channel.receive():
-                if event.job == self._number:
-                    self._record(host, event)
-            if host.channel.closed:
-                for number, worker in enumerate(self._workers):
-                    if worker.host is host:
-                        self._record(host, Event(self._number, number, "lost", host.describe_loss()))
-                host.abandon()
-                self._busy_hosts.discard(host)
+        """Record the next message, if one comes in time. Those about an earlier job are dropped."""
+        try:
+            channel, event = self._inbox.get(timeout=min(seconds, _LONGEST_WAIT_SECONDS))
+        except queue.Empty:
+            return
+        host = next((host for host in self._busy_hosts if host.channel is channel), None)
+        if host and event is None:
+            for number, worker in enumerate(self._workers):
+                if worker.host is host:
+                    self._record(host, Event(self._number, number, "lost", host.describe_loss()))
+            host.abandon()
+            self._busy_hosts.discard(host)
+        elif host and event.job == self._number:
+            self._record(host, event)
 
     def _record(self, host: Host, event: Event) -> None:
         worker = self._workers[event.worker]

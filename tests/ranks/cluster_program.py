@@ -1,6 +1,7 @@
 """What every process of a test cluster runs. The lead runs the jobs given as JSON, and prints what came of them."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -12,9 +13,10 @@ from parallelx.ranks.launcher import get_launcher
 
 
 def run_job(function: str, world_size: int, *args: object) -> object:
+    timeout = float(os.environ.get("JOB_TIMEOUT", 30))
     try:
         return get_launcher().run_ranks(
-            f"tests.ranks.workers:{function}", *args, world_size=world_size, logs=Path("logs"), timeout=30
+            f"tests.ranks.workers:{function}", *args, world_size=world_size, logs=Path("logs"), timeout=timeout
         )
     except (WorkerFailed, UserError) as error:
         return str(error)

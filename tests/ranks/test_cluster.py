@@ -1,15 +1,21 @@
 import contextlib
 import json
+import os
+import pickle
+import signal
 import socket
 import sys
+import time
+from multiprocessing.connection import Client
 
 import psutil
 import pytest
 
 from parallelx.errors import UserError
+from parallelx.ranks.cluster import network
 from parallelx.ranks.cluster.membership import first_host, read_membership
 from parallelx.ranks.cluster.network import free_port
-from tests.ranks.helpers import eventually, running
+from tests.ranks.helpers import eventually, listed_pids, running
 
 PROGRAM = ["-m", "tests.ranks.cluster_program"]
 SBATCH_SHELL = {"SLURM_JOB_ID": "812", "SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_NODEID": "0"}
@@ -127,6 +133,56 @@ def test_the_lead_listens_on_loopback_and_admits_only_its_key(start_task, port):
         assert mistaken.returncode == 1
         start_task(1, 2, [], PARALLELX_CLUSTER_KEY="right")
         assert len(finish(lead)[0]) == 2
+
+
+class MakesFolder:
+    def __reduce__(self):
+        return os.mkdir, ("unpickled",)
+
+
+@pytest.mark.slow
+def test_a_message_without_the_key_is_not_unpickled(start_task, port, tmp_path):
+    lead = start_task(0, 2, [["echo_rank", 2]])
+    assert eventually(lambda: listening_addresses(lead))
+    with Client(("127.0.0.1", port)) as stray, pytest.raises((EOFError, ConnectionError)):
+        stray.send_bytes(pickle.dumps(MakesFolder()))
+        while True:
+            stray.recv_bytes()
+    start_task(1, 2, [])
+    assert len(finish(lead)[0]) == 2
+    assert not (tmp_path / "unpickled").exists()
+
+
+def test_a_follower_gives_up_on_a_listener_that_says_nothing(monkeypatch):
+    monkeypatch.setattr(network, "PATIENCE_SECONDS", 1)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        socket.create_connection(silent.getsockname()) as link,
+        pytest.raises(OSError),
+    ):
+        network.authenticate(link, b"key", is_lead=False)
+
+
+@pytest.mark.slow
+def test_the_port_closes_once_all_have_joined_and_a_suspended_lead_sees_no_hang(start_task, tmp_path):
+    lead, _ = (start_task(rank, 2, [["report_until", 2, "done"]], JOB_TIMEOUT="1") for rank in range(2))
+    assert eventually(lambda: len(listed_pids(tmp_path)) == 2)
+    assert eventually(lambda: not listening_addresses(lead))
+    lead.send_signal(signal.SIGSTOP)
+    time.sleep(1.2)
+    lead.send_signal(signal.SIGCONT)
+    time.sleep(0.3)
+    (tmp_path / "done").touch()
+    assert finish(lead) == [[None, None]]
+
+
+@pytest.mark.slow
+def test_a_frozen_server_behind_a_follower_is_replaced(start_task):
+    jobs = [["meet_fault", 2, "freeze_server", 1], ["echo_rank", 2]]
+    lead, _ = (start_task(rank, 2, jobs, JOB_TIMEOUT="1") for rank in range(2))
+    frozen, after = finish(lead)
+    assert frozen.startswith("rank 1 made no progress")
+    assert len(after) == 2
 
 
 def test_a_taken_port_is_explained(start_task, port):

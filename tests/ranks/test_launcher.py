@@ -9,7 +9,7 @@ from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.ranks.failures import WorkerFailed
 from parallelx.ranks.launcher import Launcher
 from parallelx.utils import progress
-from tests.ranks.helpers import WORKERS, eventually, is_alive
+from tests.ranks.helpers import WORKERS, eventually
 
 
 def call(launcher, logs, function, *args, timeout=30, **options):
@@ -119,7 +119,7 @@ def test_a_server_that_died_between_jobs_is_replaced(launcher, tmp_path):
     server = call(launcher, tmp_path, "look_around")["server"]
     (launcher.scratch / "kept").touch()
     os.kill(server, signal.SIGKILL)
-    assert eventually(lambda: not is_alive(server))
+    assert eventually(lambda: launcher._local.channel.closed)
     assert call(launcher, tmp_path, "look_around")["server"] != server
     assert (launcher.scratch / "kept").exists()
 

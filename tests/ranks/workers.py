@@ -47,6 +47,12 @@ def report_for(seconds: float) -> None:
     progress.report("last")
 
 
+def report_until(rank: Rank, file: str) -> None:
+    Path(f"{os.getpid()}.pid").touch()
+    while not Path(file).exists():
+        report_for(0.05)
+
+
 def all_reduce(rank: Rank) -> dict[str, Any]:
     import torch
 
@@ -94,6 +100,10 @@ def get_killed() -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def get_terminated() -> None:
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 def segfault() -> None:
     ctypes.string_at(0)
 
@@ -126,6 +136,12 @@ def skip_the_collective() -> None:
 
 def kill_server() -> None:
     os.kill(os.getppid(), signal.SIGKILL)
+    hang()
+
+
+def freeze_server() -> None:
+    time.sleep(0.2)  # for it to report this worker's start
+    os.kill(os.getppid(), signal.SIGSTOP)
     hang()
 
 

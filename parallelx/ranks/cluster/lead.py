@@ -4,14 +4,17 @@ import contextlib
 import socket
 import threading
 import time
+from concurrent import futures
 from dataclasses import dataclass
+from multiprocessing import AuthenticationError
 
 from parallelx.errors import UserError
-from parallelx.ranks.channel import Channel, wait
-from parallelx.ranks.cluster import network, trust
-from parallelx.ranks.cluster.membership import PORT_VARIABLE, Membership
+from parallelx.ranks.channel import Channel, Inbox
+from parallelx.ranks.cluster import network
+from parallelx.ranks.cluster.key import KEY_ADVICE, find_key
+from parallelx.ranks.cluster.membership import Membership
 from parallelx.ranks.failures import WorkerFailed
-from parallelx.ranks.messages import JOIN_SECONDS, Hello, Preload, Request, Stop
+from parallelx.ranks.messages import JOIN_SECONDS, Abandon, Hello, Request
 
 _FAREWELL_SECONDS = 30.0
 
@@ -32,7 +35,7 @@ class FollowerHost:
         return f"was lost: its process on {self.hello.host_name} ended or can no longer be reached"
 
     def abandon(self) -> None:
-        self.channel.send(Stop(job=-1))
+        self.channel.send(Abandon())
 
 
 class Lead:
@@ -40,12 +43,10 @@ class Lead:
 
     def __init__(self, membership: Membership) -> None:
         self.membership = membership
-        self._followers: dict[int, FollowerHost] = {}
-        self._refused: set[str] = set()
-        self._modules: list[str] = []
+        self.inbox = Inbox()
+        self._arrivals = {rank: futures.Future[FollowerHost]() for rank in range(1, membership.world_size)}
+        self._refusal = ""
         self._listener: socket.socket | None = None
-        self._problem: UserError | None = None
-        self._changed = threading.Condition()
         self._opened = time.monotonic()
         threading.Thread(target=self._admit_all, daemon=True).start()
 
@@ -56,97 +57,55 @@ class Lead:
                 f"The layout needs {world_size} ranks, but only {self.membership.world_size} were started. "
                 "Start one process for each rank, or choose a smaller layout."
             )
-        ranks = range(1, world_size)
-        if missing := self._wait_for(ranks, JOIN_SECONDS):
-            raise self._problem or WorkerFailed(self._describe_absence(missing[0]))
-        for rank in ranks:
-            follower = self._followers[rank]
-            follower.channel.receive()
-            if follower.channel.closed:
-                raise WorkerFailed(f"rank {rank} {follower.describe_loss()}")
-        return [self._followers[rank] for rank in ranks]
+        hosts = [self._wait_for(rank) for rank in range(1, world_size)]
+        if lost := next((host for host in hosts if host.channel.closed), None):
+            raise WorkerFailed(f"rank {lost.hello.rank} {lost.describe_loss()}")
+        return hosts
 
-    def preload(self, modules: list[str]) -> None:
-        with self._changed:
-            new = [module for module in modules if module not in self._modules]
-            self._modules += new
-            for follower in self._followers.values() if new else ():
-                follower.send(Preload(new))
+    def joined(self) -> list[FollowerHost]:
+        return [arrival.result() for arrival in self._arrivals.values() if arrival.done() and not arrival.exception()]
 
-    def close(self) -> None:
-        # A follower learns that the run is over by losing its connection, so it has to have one first.
-        self._wait_for(range(1, self.membership.world_size), _FAREWELL_SECONDS)
-        self.disown()
+    def wait_for_all(self) -> None:
+        """Before this process exits: a follower learns of that by losing its connection, so it needs one first."""
+        futures.wait(self._arrivals.values(), self._opened + _FAREWELL_SECONDS - time.monotonic())
 
     def disown(self) -> None:
-        """Close this process's sockets, without waiting for followers that have not joined."""
+        """In a fork of this process, close its copies of the sockets."""
         if self._listener:
             self._listener.close()
-        for follower in list(self._followers.values()):
-            follower.channel.close()
+        for follower in self.joined():
+            follower.channel.connection.close()
 
-    def _wait_for(self, ranks: range, seconds_since_opening: float) -> list[int]:
-        def missing() -> list[int]:
-            return [rank for rank in ranks if rank not in self._followers]
-
-        with self._changed:
-            seconds = self._opened + seconds_since_opening - time.monotonic()
-            self._changed.wait_for(lambda: self._problem or not missing(), seconds)
-            return missing()
-
-    def _describe_absence(self, rank: int) -> str:
-        place = f"{self.membership.lead_address}:{self.membership.lead_port}"
-        reason = f"rank {rank} did not reach the lead at {place} within {JOIN_SECONDS:g} s"
-        if self._refused:
-            reason += f" ({min(self._refused)} was refused: set {trust.KEY_VARIABLE} to one secret on every machine)"
-        return reason
+    def _wait_for(self, rank: int) -> FollowerHost:
+        try:
+            return self._arrivals[rank].result(self._opened + JOIN_SECONDS - time.monotonic())
+        except TimeoutError:
+            absence = f"rank {rank} did not reach the lead at {self.membership.lead_place} within {JOIN_SECONDS:g} s"
+            raise WorkerFailed(absence + self._refusal) from None
 
     def _admit_all(self) -> None:
         try:
-            key = trust.find_key(self.membership)
-            self._listener = listener = self._listen()
+            key = find_key(self.membership)
+            self._listener = listener = network.listen(self.membership.lead_address, self.membership.lead_port)
         except UserError as problem:
-            with self._changed:
-                self._problem = problem
-                self._changed.notify_all()
+            for arrival in self._arrivals.values():
+                arrival.set_exception(problem)
             return
-        with contextlib.suppress(OSError):
+        with listener, contextlib.suppress(OSError):
             while True:
-                connection, address = listener.accept()
+                link, address = listener.accept()
                 # A thread each, so that a connection that says nothing holds nobody up.
-                threading.Thread(target=self._admit, args=(connection, address[0], key), daemon=True).start()
+                threading.Thread(target=self._admit, args=(listener, link, address[0], key), daemon=True).start()
 
-    def _listen(self) -> socket.socket:
-        port = self.membership.lead_port
-        try:
-            return network.listen(self.membership.lead_address, port)
-        except OSError as error:
-            raise UserError(
-                f"Rank 0 cannot listen on port {port} ({error}). Set {PORT_VARIABLE} to a free port on every machine."
-            ) from error
-
-    def _admit(self, connection: socket.socket, address: str, key: bytes) -> None:
-        try:
-            connection.settimeout(trust.HANDSHAKE_SECONDS)
-            trust.admit_follower(connection, key)
-            network.keep_alive(connection)
-            interface = network.gloo_interface(connection)
-        except (OSError, trust.KeyMismatch) as error:
-            if isinstance(error, trust.KeyMismatch):
-                self._refused = self._refused | {address.removeprefix("::ffff:")}
-            connection.close()
-            return
-        channel = Channel(connection)
-        while not (messages := channel.receive()):
-            if channel.closed:
+    def _admit(self, listener: socket.socket, link: socket.socket, address: str, key: bytes) -> None:
+        with link, contextlib.suppress(EOFError, OSError):
+            try:
+                connection = network.authenticate(link, key, is_lead=True)
+            except AuthenticationError:
+                self._refusal = f" ({address.removeprefix('::ffff:')} was refused. {KEY_ADVICE})"
                 return
-            wait([channel])
-        follower = FollowerHost(channel, messages[0], interface)
-        with self._changed:
-            follower.send(Preload(self._modules))
-            self._followers[follower.hello.rank] = follower
-            if len(self._followers) == self.membership.world_size - 1 and self._listener:
-                with contextlib.suppress(OSError):
-                    self._listener.shutdown(socket.SHUT_RDWR)  # closing alone leaves accept() listening
-                self._listener.close()
-            self._changed.notify_all()
+            hello = connection.recv()
+            follower = FollowerHost(Channel(connection, self.inbox), hello, network.gloo_interface(link))
+            self._arrivals[hello.rank].set_result(follower)
+            if all(arrival.done() for arrival in self._arrivals.values()):
+                listener.shutdown(socket.SHUT_RDWR)  # closing would leave accept() listening

@@ -28,6 +28,10 @@ class Membership:
     """Equal for all ranks of this launch, and different for launches that could meet."""
     torchrun_store: tuple[str, int] | None = None
 
+    @property
+    def lead_place(self) -> str:
+        return f"{self.lead_address}:{self.lead_port}"
+
 
 def read_membership(environment: Mapping[str, str]) -> Membership | None:
     """Read the launcher's variables. None for a local run, which includes any launch of a single process."""

@@ -50,4 +50,4 @@ def get_lead() -> Lead | None:
 
 def _close_lead(lead: Lead, owner: int) -> None:
     if os.getpid() == owner:
-        lead.close()
+        lead.wait_for_all()

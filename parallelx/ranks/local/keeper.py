@@ -6,8 +6,8 @@ The server cannot do this itself: it may be dead, or seconds deep in an import.
 import os
 import shutil
 import signal
-import socket
 import traceback
+from multiprocessing.connection import Connection
 
 from parallelx.ranks.local.processes import adopt_orphans, kill_session, reap_children
 from parallelx.ranks.local.server import serve
@@ -23,7 +23,7 @@ def keep(*, lifeline: int, control: int, scratch: str) -> None:
         try:
             os.close(lifeline)
             os.set_inheritable(control, False)
-            serve(socket.socket(fileno=control))
+            serve(Connection(control))
         except BaseException:
             traceback.print_exc()
         finally:

@@ -11,8 +11,8 @@ import signal
 import socket
 import traceback
 from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe, wait
 
-from parallelx.ranks.channel import Channel, wait
 from parallelx.ranks.context import Rank
 from parallelx.ranks.local import worker
 from parallelx.ranks.local.processes import adopt_orphans, kill_session, reap_children
@@ -25,18 +25,18 @@ _PIPE_BYTES = 1 << 16
 class _Child:
     job: int
     number: int
-    channel: Channel
+    connection: Connection
     pipes: dict[EventKind, int]
 
     def close(self) -> None:
-        self.channel.close()
+        self.connection.close()
         for pipe in self.pipes.values():
             os.close(pipe)
 
 
 class _Server:
-    def __init__(self, control: socket.socket) -> None:
-        self._parent = Channel(control)
+    def __init__(self, control: Connection) -> None:
+        self._parent = control
         self._children: dict[int, _Child] = {}
         self._environment_before_imports = dict(os.environ)
         self._wakeup, self._wakeup_writer = socket.socketpair()
@@ -47,18 +47,16 @@ class _Server:
         # A dead worker's children may hold its pipes open, so only SIGCHLD tells that it died.
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
-        while not self._parent.closed:
+        while True:
             children = self._children.values()
-            wait(
-                [self._parent, *(child.channel for child in children)],
-                files=[self._wakeup.fileno(), *(pipe for child in children for pipe in child.pipes.values())],
-            )
+            connections = [child.connection for child in children if not child.connection.closed]
+            pipes = [pipe for child in children for pipe in child.pipes.values()]
+            ready = wait([self._parent, self._wakeup, *connections, *pipes])
             self._report_exits()
             for child in children:
                 self._relay(child)
-            for request in self._parent.receive():
-                self._handle(request)
-        self._stop()
+            if self._parent in ready:
+                self._handle(self._parent.recv())
 
     def _handle(self, request: Request) -> None:
         match request:
@@ -80,9 +78,9 @@ class _Server:
 
     def _fork(self, request: Start, rank: Rank | None) -> None:
         with contextlib.ExitStack() as worker_ends, contextlib.ExitStack() as undo:
-            ours, theirs = socket.socketpair()
+            ours, theirs = Pipe()
             worker_ends.callback(theirs.close)
-            child = _Child(request.job, worker_number(rank), Channel(ours), {})
+            child = _Child(request.job, worker_number(rank), ours, {})
             undo.callback(child.close)
             writers = {}
             kind: EventKind
@@ -125,7 +123,12 @@ class _Server:
         return dict(os.environ.items() - self._environment_before_imports.items())
 
     def _relay(self, child: _Child) -> None:
-        messages = child.channel.receive()
+        messages = []
+        try:
+            while child.connection.poll():
+                messages.append(child.connection.recv())
+        except (EOFError, OSError):
+            child.connection.close()
         for kind, pipe in list(child.pipes.items()):
             with contextlib.suppress(BlockingIOError):
                 if data := os.read(pipe, _PIPE_BYTES):
@@ -167,7 +170,11 @@ def _preload(modules: list[str]) -> None:
     gc.enable()
 
 
-def serve(control: socket.socket) -> None:
-    """Run the fork server until the parent closes the socket `control`."""
+def serve(control: Connection) -> None:
+    """Run the fork server until the parent closes `control`."""
     adopt_orphans()
-    _Server(control).run()
+    try:
+        with contextlib.suppress(EOFError, ConnectionError):
+            _Server(control).run()
+    finally:
+        kill_session(os.getsid(0))

@@ -7,14 +7,13 @@ import importlib
 import os
 import pickle
 import signal
-import socket
 import sys
 import tempfile
 import threading
 import time
+from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from parallelx.ranks.channel import frame
 from parallelx.ranks.context import Rank
 from parallelx.ranks.failures import Raised
 from parallelx.ranks.messages import EventKind, Start
@@ -31,7 +30,7 @@ def run(
     request: Start,
     rank: Rank | None,
     *,
-    connection: socket.socket,
+    connection: Connection,
     log: int,
     stack: int,
     environment_defaults: dict[str, str],
@@ -40,8 +39,7 @@ def run(
 
     def send(kind: EventKind, data: Any) -> None:
         with sending:
-            for piece in frame((kind, data)):
-                connection.sendall(piece)
+            connection.send((kind, data))
 
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -51,6 +49,8 @@ def run(
     faulthandler.register(DUMP_SIGNAL, stack)
     progress.set_listener(lambda text: send("progress", text))
     os.register_at_fork(after_in_child=lambda: progress.set_listener(None))
+    # If this process dies in the middle of a message, the server must see the connection end.
+    os.register_at_fork(after_in_child=connection.close)
 
     outcome: tuple[EventKind, Any]
     try:

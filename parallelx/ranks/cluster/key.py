@@ -1,10 +1,9 @@
-"""The cluster key, and the handshake in which the lead and a follower prove it before anything is unpickled."""
+"""Finds the secret that the lead and its followers prove to each other."""
 
 import contextlib
 import hmac
 import os
 import secrets
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,9 +13,7 @@ from parallelx.errors import UserError
 from parallelx.ranks.cluster.membership import Membership
 
 KEY_VARIABLE = "PARALLELX_CLUSTER_KEY"
-HANDSHAKE_SECONDS = 20.0
-
-_TOKEN_BYTES = 32  # of a challenge, and of a SHA-256 proof
+KEY_ADVICE = f"Set {KEY_VARIABLE} to one secret on every machine"
 
 # Its own process, to keep torch out of this one. The first rank to arrive sets the key and the others read it.
 _AGREE_THROUGH_STORE = """
@@ -27,12 +24,6 @@ print(store.compare_set("parallelx/key", "", secrets.token_hex()).decode())
 """
 
 
-class KeyMismatch(Exception):
-    """The other side of the handshake has a different cluster key."""
-
-    pass
-
-
 def find_key(membership: Membership) -> bytes:
     """This launch's key, from a secret in the environment, or else torchrun's store or the user's key file."""
     if not (secret := os.environ.get(KEY_VARIABLE)):
@@ -40,7 +31,7 @@ def find_key(membership: Membership) -> bytes:
             secret = _ask_torchrun(*membership.torchrun_store) if membership.torchrun_store else _read_key_file()
         except (OSError, subprocess.CalledProcessError) as error:
             cause = error if isinstance(error, OSError) else "torchrun's store did not answer"
-            raise UserError(f"No cluster key ({cause}). Set {KEY_VARIABLE} to one secret on every machine.") from error
+            raise UserError(f"No cluster key ({cause}). {KEY_ADVICE}.") from error
     # A key may outlive a launch. This keeps one launch's followers out of another's.
     return hmac.digest(secret.encode(), membership.launch_id.encode(), "sha256")
 
@@ -64,36 +55,3 @@ def _read_key_file() -> str:
     if not secret or path.stat().st_mode & 0o077:
         raise PermissionError(f"{path} must hold a secret that only its owner can read")
     return secret
-
-
-def admit_follower(connection: socket.socket, key: bytes) -> None:
-    """The lead's half of the handshake. Raises KeyMismatch."""
-    challenge = secrets.token_bytes(_TOKEN_BYTES)
-    connection.sendall(challenge)
-    challenges = challenge + _read_token(connection)
-    if not hmac.compare_digest(_read_token(connection), _proof(key, b"follower", challenges)):
-        connection.sendall(bytes(_TOKEN_BYTES))  # so that it can tell a refusal from a network fault
-        raise KeyMismatch
-    connection.sendall(_proof(key, b"lead", challenges))
-
-
-def greet_lead(connection: socket.socket, key: bytes) -> None:
-    """A follower's half of the handshake. Raises KeyMismatch."""
-    challenge = secrets.token_bytes(_TOKEN_BYTES)
-    challenges = _read_token(connection) + challenge
-    connection.sendall(challenge + _proof(key, b"follower", challenges))
-    if not hmac.compare_digest(_read_token(connection), _proof(key, b"lead", challenges)):
-        raise KeyMismatch
-
-
-def _proof(key: bytes, role: bytes, challenges: bytes) -> bytes:
-    return hmac.digest(key, role + challenges, "sha256")
-
-
-def _read_token(connection: socket.socket) -> bytes:
-    token = b""
-    while len(token) < _TOKEN_BYTES:
-        if not (piece := connection.recv(_TOKEN_BYTES - len(token))):
-            raise ConnectionError("the connection closed during the handshake")
-        token += piece
-    return token
