@@ -48,7 +48,7 @@ class Hello:
 
 @dataclass(frozen=True)
 class Preload:
-    """Import these modules in the fork server, so that later workers inherit them."""
+    """Import these modules in the fork server, so that later workers inherit them. Sent only between jobs."""
 
     modules: list[str]
 

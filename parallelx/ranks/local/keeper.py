@@ -19,6 +19,8 @@ _IGNORED_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
 def keep(*, lifeline: int, control: int, scratch: str) -> None:
     """Run a server on the socket `control` until the pipe `lifeline`, which only the parent holds, closes."""
     adopt_orphans()
+    # A server exits when a fork of it takes over. This leaves no zombie.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     if os.fork() == 0:
         try:
             os.close(lifeline)

@@ -4,17 +4,17 @@ It has one thread and does no tensor work, which is what makes forking it safe.
 """
 
 import contextlib
-import gc
-import importlib
 import os
 import signal
 import socket
+import sys
 import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 
 from parallelx.ranks.context import Rank
 from parallelx.ranks.local import worker
+from parallelx.ranks.local.importing import import_if_harmless
 from parallelx.ranks.local.processes import adopt_orphans, kill_session, reap_children
 from parallelx.ranks.messages import DumpStacks, Event, EventKind, Preload, Request, Start, Stop, worker_number
 
@@ -38,6 +38,7 @@ class _Server:
     def __init__(self, control: Connection) -> None:
         self._parent = control
         self._children: dict[int, _Child] = {}
+        self._tried: set[str] = set()
         self._environment_before_imports = dict(os.environ)
         self._wakeup, self._wakeup_writer = socket.socketpair()
         self._wakeup.setblocking(False)
@@ -61,7 +62,7 @@ class _Server:
     def _handle(self, request: Request) -> None:
         match request:
             case Preload(modules):
-                _preload(modules)
+                self._preload(modules)
             case Start():
                 for rank in request.ranks:
                     try:
@@ -75,6 +76,14 @@ class _Server:
             case Stop(job):
                 self._stop()
                 self._parent.send(Event(job, 0, "stopped"))
+
+    def _preload(self, modules: list[str]) -> None:
+        for module in modules:
+            if module not in sys.modules and module not in self._tried:
+                self._tried.add(module)
+                # If there is no room for a fork, the workers will say so.
+                with contextlib.suppress(OSError):
+                    import_if_harmless(module)
 
     def _fork(self, request: Start, rank: Rank | None) -> None:
         with contextlib.ExitStack() as worker_ends, contextlib.ExitStack() as undo:
@@ -157,17 +166,6 @@ class _Server:
             self._relay(child)
             child.close()
         self._children.clear()
-
-
-def _preload(modules: list[str]) -> None:
-    # Collecting while importing is wasted time, and collecting later would make each worker copy these pages.
-    gc.disable()
-    for module in modules:
-        # A worker that needs the module imports it again, and reports the error.
-        with contextlib.suppress(Exception, SystemExit):
-            importlib.import_module(module)
-    gc.freeze()
-    gc.enable()
 
 
 def serve(control: Connection) -> None:
