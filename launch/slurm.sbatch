@@ -5,6 +5,7 @@
 #
 #SBATCH --job-name=parallelx
 #SBATCH --time=01:00:00
+#SBATCH --open-mode=append
 set -euo pipefail
 
 # Slurm runs a copy of this file, so its own path does not lead to the checkout.

@@ -1,9 +1,11 @@
 """The command line: checks the overrides, has Hydra run each job, and shows the results."""
 
 import argparse
+import os
 import re
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import hydra
@@ -13,7 +15,7 @@ from omegaconf import DictConfig
 
 from parallelx import sweep
 from parallelx.config.compose import CONF, asks_for_sweep, compose, lenient, plain
-from parallelx.config.schema import WandbConfig
+from parallelx.config.schema import Config, WandbConfig
 from parallelx.config.validate import validate
 from parallelx.errors import ConfigError, UserError
 from parallelx.jobs.folder import FolderInUse
@@ -26,6 +28,8 @@ from parallelx.reporting.wandb_run import log_result
 from parallelx.result import Result
 
 _REFUSED, _INTERRUPTED = 2, 130
+# Slurm sends SIGTERM when a preemption's grace time starts, and again when it ends.
+_SUBMITIT_ATTEMPTS = 3
 
 
 class _Stop(BaseException):
@@ -86,6 +90,18 @@ def _run_hydra() -> int:
     return 0
 
 
+def _run_job(config: Config, folder: Path, on_progress: Callable[[str], None] | None) -> Result:
+    """Run the job. Under submitit, start it again if a signal has ended its workers.
+
+    submitit's task outlives SIGTERM to await its requeue. If it returned instead, the job would count as finished.
+    """
+    for _ in range(_SUBMITIT_ATTEMPTS if "SUBMITIT_EXECUTOR" in os.environ else 1):
+        result = run_job(config, folder, on_progress)
+        if not sweep.was_cut_short(result):
+            break
+    return result
+
+
 def _job(composed: DictConfig) -> None:
     # hydra-submitit-launcher calls this in every task of the Slurm job.
     if roles.is_follower():
@@ -104,7 +120,7 @@ def _job(composed: DictConfig) -> None:
         settings = config.wandb
         try:
             with Progress() as progress:
-                result = run_job(config, folder, progress.update if not in_sweep or sys.stderr.isatty() else None)
+                result = _run_job(config, folder, progress.update if not in_sweep or sys.stderr.isatty() else None)
         except FolderInUse as refusal:
             Screen(stderr=True).show(str(refusal))
             raise _Stop(1) from None

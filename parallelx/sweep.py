@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from parallelx.config.compose import new_folder
 from parallelx.errors import UserError
+from parallelx.ranks.failures import came_from_outside
 from parallelx.result import Result, write_atomically
 
 # In the sweep's folder from its start to its end, holding a digest of the command, and locked while it runs.
@@ -68,9 +69,16 @@ class SweepCallback(Callback):
 def finished_result(folder: Path, digest: str) -> Result | None:
     """The result in `folder` if its job finished with this digest, or else None."""
     try:
-        return Result.load(folder) if (folder / _DONE).read_text() == digest else None
+        result = Result.load(folder) if (folder / _DONE).read_text() == digest else None
     except (OSError, UserError):
         return None
+    return None if result is None or was_cut_short(result) else result
+
+
+def was_cut_short(result: Result) -> bool:
+    """Whether the job, or a layout that it tried, lost its workers through no fault of its own."""
+    reasons = [result.reason, *(candidate.reason for candidate in result.candidates)]
+    return any(came_from_outside(reason) for reason in reasons if reason)
 
 
 def mark_finished(folder: Path, digest: str) -> None:

@@ -17,6 +17,7 @@ _PEER_GONE = re.compile(
     r"|remote process exited|ncclRemoteError|communicator was aborted|gloo.transport|Dist(Network|Store)Error",
     re.IGNORECASE,
 )
+_FROM_OUTSIDE = re.compile(r"(rank \d+|\w+) (was lost|was killed by SIG(TERM|USR2|HUP)|did not reach the lead)")
 _LONGEST_MESSAGE = 300
 
 
@@ -65,6 +66,11 @@ def describe_exit(code: int) -> str:
         return f"was killed by {signal.Signals(-code).name}"
     except ValueError:
         return f"was killed by signal {-code}"
+
+
+def came_from_outside(reason: str) -> bool:
+    """Whether a WorkerFailed's reason is a scheduler's signal or a lost process, and so says nothing of the job."""
+    return bool(_FROM_OUTSIDE.match(reason))
 
 
 def _summarize(error: BaseException) -> str:

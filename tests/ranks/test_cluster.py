@@ -15,6 +15,7 @@ from parallelx.errors import UserError
 from parallelx.ranks.cluster import network
 from parallelx.ranks.cluster.membership import first_host, read_membership
 from parallelx.ranks.cluster.network import free_port
+from parallelx.ranks.failures import came_from_outside
 from tests.ranks.helpers import eventually, listed_pids, running
 
 PROGRAM = ["-m", "tests.ranks.cluster_program"]
@@ -106,6 +107,7 @@ def test_a_lost_follower_fails_its_jobs_but_not_smaller_ones(start_task, tmp_pat
     lead, _ = (start_task(rank, 2, jobs) for rank in range(2))
     during, after, smaller = finish(lead)
     assert during.startswith("rank 1 was lost: its process on") and after == during
+    assert came_from_outside(during)
     assert len(smaller) == 1
     assert eventually(lambda: not list((tmp_path / "temp").iterdir()))
 

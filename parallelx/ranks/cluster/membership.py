@@ -83,7 +83,7 @@ def _from_slurm(environment: Mapping[str, str]) -> Membership:
 def _from_local_submitit(environment: Mapping[str, str]) -> Membership:
     launch_id = f"submitit-{environment['SUBMITIT_LOCAL_JOB_ID']}"
     return Membership(
-        rank=int(environment["SUBMITIT_LOCAL_GLOBALRANK"]),
+        rank=int(environment["SUBMITIT_LOCAL_GLOBALID"]),
         world_size=int(environment["SUBMITIT_LOCAL_NTASKS"]),
         node=0,
         lead_address=LOOPBACK_ADDRESS,
