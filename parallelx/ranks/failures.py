@@ -17,6 +17,11 @@ _PEER_GONE = re.compile(
     r"|remote process exited|ncclRemoteError|communicator was aborted|gloo.transport|Dist(Network|Store)Error",
     re.IGNORECASE,
 )
+_HIDDEN_GPUS = re.compile(r"nccl.*invalid device ordinal", re.IGNORECASE)
+_HIDDEN_GPUS_FIX = (
+    "NCCL needs access to the other ranks' GPUs on the same machine, which Slurm can hide. Ask for --gpus-per-node "
+    "instead of --gpus-per-task, or give srun --gres-flags=allow-task-sharing."
+)
 _FROM_OUTSIDE = re.compile(r"(rank \d+|\w+) (was lost|was killed by SIG(TERM|USR2|HUP)|did not reach the lead)")
 _LONGEST_MESSAGE = 300
 
@@ -85,6 +90,8 @@ def _describe(error: BaseException, summary: str) -> str:
         return f"ran out of memory ({short})"
     if number in (errno.ENOSPC, errno.EDQUOT) or _OUT_OF_DISK.search(summary):
         return f"ran out of disk space ({short})"
+    if _HIDDEN_GPUS.search(summary):
+        return f"could not reach a GPU ({short}). {_HIDDEN_GPUS_FIX}"
     return f"raised {short}"
 
 

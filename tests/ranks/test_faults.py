@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from parallelx.parallel.comm import shared_memory
-from parallelx.ranks.failures import WorkerFailed
+from parallelx.ranks.failures import Raised, WorkerFailed
 from parallelx.ranks.stacks import Suspicion, suspicion
 from tests.ranks.helpers import WORKERS, eventually, listed_pids, running, survivors
 
@@ -50,6 +50,20 @@ def test_the_rank_that_failed_first_is_named_quickly(torch_launcher, tmp_path, f
     assert time.monotonic() - start < 10
     assert failure.reason.startswith(reason)
     assert in_traceback in failure.traceback
+
+
+def test_gpus_that_slurm_hides_from_nccl_are_explained():
+    def reason(message):
+        return str(Raised.from_exception(RuntimeError(message)).to_exception("rank 1"))
+
+    # As in torch's message, the cause comes last, beyond what a reason quotes.
+    nccl = f"NCCL error in: {'/pytorch' * 30}/NCCLUtils.cpp:94, unhandled cuda error, NCCL version 2.28.9\n"
+    nccl += "ncclUnhandledCudaError: Call to CUDA function failed.\nLast error:\nCuda failure "
+    explained = reason(nccl + "101 'invalid device ordinal'")
+    assert "--gpus-per-node" in explained
+    assert "--gres-flags=allow-task-sharing" in explained
+    assert "Slurm" not in reason(nccl + "1 'invalid argument'")
+    assert "Slurm" not in reason("CUDA error: invalid device ordinal")
 
 
 def test_a_hang_names_the_stuck_rank_not_those_waiting(torch_launcher, tmp_path):
