@@ -27,6 +27,10 @@ def listed_pids(folder: Path) -> list[int]:
     return [int(path.stem) for path in folder.glob("*.pid")]
 
 
+def listening_addresses(pid: int) -> list[Any]:
+    return [each.laddr for each in psutil.net_connections() if (each.pid, each.status) == (pid, psutil.CONN_LISTEN)]
+
+
 def eventually(condition: Callable[[], Any], seconds: float = 10) -> bool:
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:

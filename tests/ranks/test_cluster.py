@@ -8,7 +8,6 @@ import sys
 import time
 from multiprocessing.connection import Client
 
-import psutil
 import pytest
 
 from parallelx.errors import UserError
@@ -16,7 +15,7 @@ from parallelx.ranks.cluster import network
 from parallelx.ranks.cluster.membership import first_host, read_membership
 from parallelx.ranks.cluster.network import free_port
 from parallelx.ranks.failures import came_from_outside
-from tests.ranks.helpers import eventually, listed_pids, running
+from tests.ranks.helpers import eventually, listed_pids, listening_addresses, running
 
 PROGRAM = ["-m", "tests.ranks.cluster_program"]
 SBATCH_SHELL = {"SLURM_JOB_ID": "812", "SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_NODEID": "0"}
@@ -54,10 +53,6 @@ def finish(process):
     output, errors = process.communicate(timeout=120)
     assert process.returncode == 0, errors
     return json.loads(output) if output else None
-
-
-def listening_addresses(process):
-    return [each.laddr for each in psutil.Process(process.pid).net_connections() if each.status == psutil.CONN_LISTEN]
 
 
 @pytest.mark.slow
@@ -128,7 +123,7 @@ def test_followers_leave_with_a_killed_lead(start_task, tmp_path):
 
 def test_the_lead_listens_on_loopback_and_admits_only_its_key(start_task, port):
     lead = start_task(0, 2, [["echo_rank", 2]], PARALLELX_CLUSTER_KEY="right")
-    assert eventually(lambda: listening_addresses(lead) == [("127.0.0.1", port)])
+    assert eventually(lambda: listening_addresses(lead.pid) == [("127.0.0.1", port)])
     with socket.create_connection(("127.0.0.1", port)):  # says nothing, and must hold nobody up
         mistaken = start_task(1, 2, [], PARALLELX_CLUSTER_KEY="wrong")
         assert "have different keys" in mistaken.communicate(timeout=15)[1]
@@ -145,7 +140,7 @@ class MakesFolder:
 @pytest.mark.slow
 def test_a_message_without_the_key_is_not_unpickled(start_task, port, tmp_path):
     lead = start_task(0, 2, [["echo_rank", 2]])
-    assert eventually(lambda: listening_addresses(lead))
+    assert eventually(lambda: listening_addresses(lead.pid))
     with Client(("127.0.0.1", port)) as stray, pytest.raises((EOFError, ConnectionError)):
         stray.send_bytes(pickle.dumps(MakesFolder()))
         while True:
@@ -169,7 +164,7 @@ def test_a_follower_gives_up_on_a_listener_that_says_nothing(monkeypatch):
 def test_the_port_closes_once_all_have_joined_and_a_suspended_lead_sees_no_hang(start_task, tmp_path):
     lead, _ = (start_task(rank, 2, [["report_until", 2, "done"]], JOB_TIMEOUT="1") for rank in range(2))
     assert eventually(lambda: len(listed_pids(tmp_path)) == 2)
-    assert eventually(lambda: not listening_addresses(lead))
+    assert eventually(lambda: not listening_addresses(lead.pid))
     lead.send_signal(signal.SIGSTOP)
     time.sleep(1.2)
     lead.send_signal(signal.SIGCONT)

@@ -14,6 +14,7 @@ import psutil
 
 from parallelx.ranks.context import Rank
 from parallelx.utils import progress
+from tests.ranks.helpers import listening_addresses
 
 
 def echo(value: Any) -> Any:
@@ -61,7 +62,7 @@ def all_reduce(rank: Rank) -> dict[str, Any]:
     torch.distributed.all_reduce(total)
     progress.report(f"rank {rank.rank} reduced")
     print(f"rank {rank.rank} has {total.item()}")
-    listening = [each.laddr.ip for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN]
+    listening = [address.ip for address in listening_addresses(os.getpid())]
     return {"total": total.item(), "local": [rank.local_rank, rank.local_world_size], "listening": listening}
 
 

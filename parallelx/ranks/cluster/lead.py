@@ -1,6 +1,7 @@
 """Rank 0's side of a cluster: admits the followers, and offers each as a host for its rank's worker."""
 
 import contextlib
+import functools
 import socket
 import threading
 import time
@@ -94,8 +95,12 @@ class Lead:
         with listener, contextlib.suppress(OSError):
             while True:
                 link, address = listener.accept()
-                # A thread each, so that a connection that says nothing holds nobody up.
-                threading.Thread(target=self._admit, args=(listener, link, address[0], key), daemon=True).start()
+                admit = functools.partial(self._admit, listener, link, address[0], key)
+                try:
+                    # A thread each, so that a connection that says nothing holds nobody up.
+                    threading.Thread(target=admit, daemon=True).start()
+                except RuntimeError:  # Python 3.12.0 to 3.12.2 start none while exiting
+                    admit()
 
     def _admit(self, listener: socket.socket, link: socket.socket, address: str, key: bytes) -> None:
         with link, contextlib.suppress(EOFError, OSError):
@@ -105,7 +110,11 @@ class Lead:
                 self._refusal = f" ({address.removeprefix('::ffff:')} was refused. {KEY_ADVICE})"
                 return
             hello = connection.recv()
-            follower = FollowerHost(Channel(connection, self.inbox), hello, network.gloo_interface(link))
-            self._arrivals[hello.rank].set_result(follower)
-            if all(arrival.done() for arrival in self._arrivals.values()):
-                listener.shutdown(socket.SHUT_RDWR)  # closing would leave accept() listening
+            arrival = self._arrivals[hello.rank]
+            try:
+                arrival.set_result(FollowerHost(Channel(connection, self.inbox), hello, network.gloo_interface(link)))
+            except RuntimeError as no_threads:
+                arrival.set_exception(no_threads)
+            if all(each.done() for each in self._arrivals.values()):
+                with listener:
+                    listener.shutdown(socket.SHUT_RDWR)  # on Linux, closing alone leaves accept() listening
