@@ -199,15 +199,17 @@ class MemoryModel:
         for each in held:
             gathered[each.block] += int(each.gathered_bytes) * bool(each.block)
             gradients[each.block] += int(each.nbytes) * bool(each.block)
-        timeline.hold("buffers", [each.gathered_bytes for each in rest])
+        # The last moment is the reduction of the rest, for which everything else has been freed.
+        last = timeline.end - division.run.trains
+        timeline.add("buffers", 0, last, [each.gathered_bytes for each in rest])
         timeline.add("buffers", 0, 0, sum(each.gathered_bytes for each in rest))
         if self._layout.zero == 2:
-            timeline.hold("buffers", [each.gathered_bytes for each in held if each.block])
-        timeline.hold("buffers", max(gathered.values(), default=0), copies=2)
+            timeline.add("buffers", 0, last, [each.gathered_bytes for each in held if each.block])
+        timeline.add("buffers", 0, last, max(gathered.values(), default=0), copies=2)
         if division.run.trains:
             sizes = [each.nbytes for each in rest]
             timeline.add("buffers", timeline.end, timeline.end, [*sizes, sum(sizes)])
-            timeline.add("buffers", division.trace.end, timeline.end, max(gradients.values(), default=0), copies=2)
+            timeline.add("buffers", division.trace.end, last, max(gradients.values(), default=0), copies=2)
 
 
 def _last_moment(division: Division) -> numpy.ndarray:
