@@ -9,6 +9,7 @@ from parallelx.backends.base import Backend, Engine
 from parallelx.backends.deepspeed.hybrid import HybridEngine
 from parallelx.backends.deepspeed.inference import InferenceEngine
 from parallelx.backends.deepspeed.library import import_deepspeed, start_deepspeed
+from parallelx.backends.deepspeed.partitioning import partitioned_model
 from parallelx.backends.deepspeed.pipeline import PipelineEngine
 from parallelx.backends.deepspeed.settings import Settings
 from parallelx.backends.deepspeed.training import TrainingEngine
@@ -73,7 +74,11 @@ class DeepSpeedBackend(Backend):
         deepspeed = start_deepspeed(mesh, compiled_ops=self.settings.compiled_ops)
         if mesh.pipeline.size > 1:
             return PipelineEngine(deepspeed, job, mesh, self.settings)
-        model = whole_model(job.model, job.weight_dtype)
+        # AutoTP cuts whole weights, on the host, before ZeRO sees them.
+        if mesh.layout.zero == 3 and mesh.tensor.size == 1:
+            model = partitioned_model(deepspeed, job, mesh, self.settings.for_initialize(job))
+        else:
+            model = whole_model(job.model, job.weight_dtype)
         if self._is_hybrid:
             return HybridEngine(deepspeed, job, mesh, self.settings, model)
         if self._is_inference(job.config):

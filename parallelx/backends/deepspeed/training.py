@@ -27,7 +27,7 @@ class TrainingEngine(BaseEngine):
     def __init__(self, deepspeed: Any, job: Job, mesh: Mesh, settings: Settings, model: Any) -> None:
         super().__init__(job, mesh, model)
         self.deepspeed = deepspeed
-        self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+        self._shapes = {name: getattr(each, "ds_shape", each.shape) for name, each in model.named_parameters()}
         self._norm = math.nan
         self._adamw: Any = None
         module, config = self.module(), settings.for_initialize(job)
