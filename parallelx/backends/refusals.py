@@ -11,6 +11,7 @@ from hydra.utils import get_object
 from parallelx.config.schema import Config
 from parallelx.errors import Unsupported, UserError
 from parallelx.parallel.mesh import Mesh
+from parallelx.utils.gpu import is_gpu
 
 _LONGEST_CAUSE = 200
 # Trouble with the machine or with another rank says nothing about the engine.
@@ -47,5 +48,5 @@ def refuse_our_tensor_plan(config: Config, engine: str) -> None:
 
 
 def refuse_shared_gpu(mesh: Mesh, engine: str) -> None:
-    if mesh.device.type == "cuda" and mesh.world.size > 1 and not mesh.world.uses_nccl:
+    if is_gpu(mesh.device) and mesh.world.size > 1 and not mesh.world.uses_nccl:
         raise Unsupported(f"{engine} needs a GPU for each rank; set device=cpu, or use backend=torch.")

@@ -8,6 +8,7 @@ from parallelx.errors import UserError
 
 # Five rows in two parts on two ranks: unequal label counts, which a mean of means would get wrong.
 UNEVEN = "task.batch_size=5 task.accumulate=2"
+STAND_INS = "tests.backends.deepspeed_stand_ins"
 
 
 @pytest.mark.slow
@@ -30,6 +31,21 @@ def test_the_hybrid_engine_says_that_it_injected_nothing(run):
     result = run("qwen2", "backend=deepspeed_hybrid parallel=fsdp2 task=hybrid")
     assert result.verdict == "pass", result.reason
     assert any("own generate" in note for note in result.notes)
+
+
+@pytest.mark.slow
+def test_zero_3_partitions_each_parameter_before_it_reads_the_next(run):
+    result = run("gpt2", f"backend=deepspeed backend._target_={STAND_INS}.WatchedLoading parallel=fsdp2 task=train")
+    assert result.verdict == "pass", result.reason
+    assert "whole at once: 1" in result.notes
+
+
+@pytest.mark.slow
+def test_injected_kernels_generate_from_padded_prompts_around_training(run):
+    backend = f"backend=deepspeed_hybrid backend._target_={STAND_INS}.InjectingHybrid device=cpu"
+    result = run("llama", f"{backend} parallel=fsdp2 task=hybrid task.batch_size=4")
+    assert result.verdict == "pass", f"{result.reason} {result.traceback}"
+    assert any("injected its kernels into 2 layers" in note for note in result.notes)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from parallelx.data.splitting import most_rows
 from parallelx.errors import ConfigError
 from parallelx.jobs.job import Job
 from parallelx.result import write_atomically
+from parallelx.utils.gpu import is_gpu
 
 FILE_NAME = "ds_config.json"
 # DeepSpeed measures the gradient norm only when it clips, and by default clips at 1.
@@ -75,7 +76,7 @@ class Settings:
         return nested
 
     def _generated(self, job: Job) -> dict[str, Any]:
-        layout, parts, on_gpu = job.config.parallel, part_count(job), job.device_type == "cuda"
+        layout, parts, on_gpu = job.config.parallel, part_count(job), is_gpu(job.device_type)
         rows = -(-most_rows(job.workload.example, layout.data) // parts)
         stage = zero_stage(job)
         flat: dict[str, Any] = {
