@@ -4,7 +4,7 @@ import contextlib
 import copy
 import difflib
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from parallelx.errors import ConfigError, Unsupported, UserError, first_line
 from parallelx.models import hub
 from parallelx.models.catalogue import language_model_classes
 from parallelx.models.contents import Contents, read_contents
+from parallelx.models.kernels import Target, kernel_options, limit_package_kernels
 from parallelx.models.loading import load_generation_config
 from parallelx.models.meta import build_meta_model
 from parallelx.models.randomness import FixedRates
@@ -33,6 +34,14 @@ class ModelSpec:
     preview: bool = False
     # Filled in as a job is prepared, and carried to its other processes.
     fixed_rates: FixedRates = field(default_factory=FixedRates, compare=False, repr=False)
+    # It decides which of the config's kernels a model is built with.
+    target: Target = field(default=Target(), compare=False, repr=False)
+
+    def on(self, target: Target) -> "ModelSpec":
+        """The same spec for another device or dtype, with all that it has read so far."""
+        other = copy.copy(self)
+        vars(other).update(vars(self), target=target)
+        return other
 
     @property
     def pretrained(self) -> bool:
@@ -89,8 +98,8 @@ class ModelSpec:
 
     def options(self, dtype: torch.dtype | str) -> dict[str, Any]:
         """Arguments that every way of building the model takes."""
-        # The grouped matrix product of experts has no float64 kernel.
-        return {"dtype": dtype, **({"experts_implementation": "eager"} if dtype == torch.float64 else {})}
+        target = replace(self.target, dtype=torch.float64) if dtype == torch.float64 else self.target
+        return {"dtype": dtype, **kernel_options(self.config, target)}
 
     def meta_model(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         """The model with real buffers, and its parameters on the meta device.
@@ -101,10 +110,11 @@ class ModelSpec:
         try:
             model = build_meta_model(construct, dtype, self.seed, self.contents if self.pretrained else None)
         except ImportError as error:
-            raise Unsupported(" ".join(str(error).split())[:300]) from error
+            raise _missing_package(error) from error
         if self.pretrained:
             load_generation_config(model, self.folder())
         self.fixed_rates.attach(model)
+        limit_package_kernels(model)
         return model
 
     # Its released name.
@@ -136,11 +146,14 @@ class ModelSpec:
                 **self.options(dtype),
                 **options,
             )
+        except ImportError as error:
+            raise _missing_package(error) from error
         except RuntimeError as error:
             if "mismatch" not in str(error):
                 raise
             raise self.shape_mismatch() from error
         self.fixed_rates.attach(model)
+        limit_package_kernels(model)
         return model, set(info["missing_keys"])
 
     def shape_mismatch(self, example: str | None = None) -> UserError:
@@ -156,6 +169,10 @@ class ModelSpec:
         return {key: value for key, value in vars(self).items() if key not in cached}
 
 
+def _missing_package(error: ImportError) -> Unsupported:
+    return Unsupported(" ".join(str(error).split())[:300])
+
+
 def _config_trouble(settings: ModelConfig, error: Exception) -> str:
     if "trust_remote_code" in str(error):
         return f"{settings.name_or_path} brings its own code. If you trust it, set model.trust_remote_code=true."
@@ -167,7 +184,14 @@ def _override(config: PreTrainedConfig, overrides: dict[str, Any]) -> PreTrained
     if not overrides:
         return config
     values = config.to_dict()
-    known = {*values, *config.attribute_map, "num_labels", "attn_implementation", *_OPTIONAL_KEYS}
+    known = {
+        *values,
+        *config.attribute_map,
+        "num_labels",
+        "attn_implementation",
+        "experts_implementation",
+        *_OPTIONAL_KEYS,
+    }
     if unknown := [key for key in overrides if key not in known]:
         raise ConfigError([_unknown_key(key, known, config) for key in unknown])
     changes = {config.attribute_map.get(key, key): value for key, value in overrides.items()}

@@ -24,6 +24,9 @@ from parallelx.utils.trees import tensors
 def prove_plan(model: nn.Module, sketch: Sketch, planner: TensorPlanner, plan: TensorPlan) -> None:
     """Raise WrongSplit unless a user's tensor plan keeps the rules and is right both forward and backward."""
     check_rules(model, plan)
+    if handed := sorted(sketch.handed_weights & _layer_weights(plan)):
+        why = "the model may hand this weight to a kernel, past its layer. Remove the split."
+        raise WrongSplit(handed[0], why)
     pairs = [split for split in plan.splits if split.kind == "paired"]
     proof = Proof(sketch, sketch.run, plan.ranks)
     if wrong := proof.first_wrong(pairs):
@@ -43,6 +46,12 @@ def prove_plan(model: nn.Module, sketch: Sketch, planner: TensorPlanner, plan: T
             alone = (scope for scope in split.scopes if not _is_read_by_its_layers(sketch, split, [scope]))
             why = "the model reads its weight itself, not through the layer. Remove the split."
             raise WrongSplit(next(alone, split.scopes[0]), why)
+
+
+def _layer_weights(plan: TensorPlan) -> set[str]:
+    """The cut parameters of the layers whose `forward` has a collective. A pair's other ones are for it to read."""
+    layers = plan.layers()
+    return {name for name in plan.cuts() if name.rpartition(".")[0] in layers}
 
 
 def _check_pairs_ran(sketch: Sketch, proof: Proof, pairs: list[Split]) -> None:

@@ -59,6 +59,11 @@ class TensorPlan:
     def cuts(self) -> dict[str, Cut]:
         return {join(scope, name): cut for s in self.splits for scope in s.scopes for name, cut in s.cuts.items()}
 
+    def layers(self) -> list[str]:
+        """The full names of the layers whose `forward` is split: columns, rows, experts and single layers."""
+        names = ((scope, name) for s in self.splits for scope in s.scopes for name in [*s.columns, s.row or ""])
+        return [join(scope, name) for scope, name in names]
+
     def shared(self) -> set[str]:
         """The full names of the replicated parameters whose gradients are summed over the ranks."""
         return {join(scope, name) for split in self.splits for scope in split.scopes for name in split.shared}

@@ -14,9 +14,11 @@ from torch import nn
 from parallelx.data.batch import Batch, ModelInputs, batch_rows, place
 from parallelx.errors import Unsupported, first_line
 from parallelx.models.experts import ExpertStack
+from parallelx.models.kernels import Target, replace_kernels
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.models.structure import block_names, is_plain_linear, output_dim, transformers_model
 from parallelx.planning.copying import copy_model
+from parallelx.planning.handed_weights import handed_weights
 from parallelx.utils.trees import tensors
 
 _RANK = 12
@@ -60,13 +62,14 @@ class Sketch:
                 shapes[id(parameter)] = stack.narrowed(key, parameter.shape)
         stand_ins = {key: nn.Parameter(self.tensor(shape), requires_grad=False) for key, shape in shapes.items()}
         self.model: Any = copy_model(model, stand_ins).eval()
+        replace_kernels(self.model, Target(dtype=torch.float64))
+        self._original = model
         self.blocks = block_names(self.model)
         self.linears: dict[str, LowRank] = {}
         for name, module in self.model.named_modules():
             for key, buffer in module.named_buffers(recurse=False):
                 setattr(module, key, buffer.to("cpu", dtype if buffer.is_floating_point() else None))
             if hasattr(getattr(module, "config", None), "_experts_implementation"):
-                module.config._experts_implementation = "eager"
                 # Stages send these when they are asked for. Here they would look like values that layers share.
                 for flag in ("output_router_logits", "output_hidden_states"):
                     if getattr(module.config, flag, False):
@@ -99,6 +102,11 @@ class Sketch:
                     if not tensors(sketch.run())[0].isnan().any():
                         return sketch
         return sketch
+
+    @functools.cached_property
+    def handed_weights(self) -> set[str]:
+        """The parameters that the model may hand to a kernel which the sketch does not run."""
+        return handed_weights(self._original)
 
     def tensor(self, shape: torch.Size) -> torch.Tensor:
         """Random values of any shape, as overlapping windows on one short vector."""

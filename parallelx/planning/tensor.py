@@ -55,7 +55,7 @@ class TensorPlanner:
             if source.call is None
             and not (call and any(call[1] in ancestors(alias) for alias in self._aliases[source.name]))
             for alias in self._aliases[source.name]
-        }
+        } | {alias for name in sketch.handed_weights for alias in self._aliases[name]}
 
     def draft(self, ranks: int) -> TensorPlan:
         """A quick plan for `ranks`, only for estimates: each split is proved alone, not within the whole model."""

@@ -1,6 +1,7 @@
 """The reference: the plain transformers model, the whole batch, its own loss and its own `generate`."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -28,6 +29,7 @@ class PlainRunner:
 
     def __init__(self, job: Job, device: torch.device, *, jitter: float = 0.0, rows_at_once: int | None = None) -> None:
         self._job, self._device, self._jitter = job, device, jitter
+        self._spec = job.model.on(dataclasses.replace(job.model.target, device_type=device.type))
         self.model = self._build()
         self.parts = RowParts(rows_at_once, self.model.can_generate() and not self.model.config.is_encoder_decoder)
         self._randomness = Randomness(self.model)
@@ -103,7 +105,7 @@ class PlainRunner:
         raise NotImplementedError("The reference trains without interruption; it resumes nothing.")
 
     def _build(self) -> Any:
-        model = whole_model(self._job.model, self._job.weight_dtype).to(self._device)
+        model = whole_model(self._spec, self._job.weight_dtype).to(self._device)
         nudge_all(model, self._jitter)
         return model
 
@@ -139,8 +141,8 @@ class StreamedRunner(PlainRunner):
 
     def _build(self) -> Any:
         job = self._job
-        model = job.model.meta_model(job.weight_dtype)
-        source = weights_of(job.model, model, job.scratch)
+        model = self._spec.meta_model(job.weight_dtype)
+        source = weights_of(self._spec, model, job.scratch)
         for name, buffer in list(model.named_buffers(remove_duplicate=False)):
             values = source.read(name).to(buffer.dtype, copy=True) if name in source else buffer
             setattr(*owner(model, name), values.to(self._device))
