@@ -60,6 +60,8 @@ class TorchEngine:
             weights,
             activation_checkpointing=self._settings.activation_checkpointing,
             for_decoding=job.workload.prompts is not None and not job.trains,
+            # A patch is written for the split model, so it may compute with shares.
+            hides_shares=not job.config.patch,
         )
         self._scaler = LossScaler.for_autocast(job.autocast)
         self._options = without_cache(self.model)

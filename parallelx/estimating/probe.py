@@ -13,6 +13,7 @@ from parallelx.data.batch import IGNORED_LABEL, ModelInputs, batch_rows, place
 from parallelx.errors import Unsupported, first_line
 from parallelx.estimating.trace import Recorder, Trace, stand_in
 from parallelx.jobs.job import Job
+from parallelx.models.kernels import Target, replace_kernels
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.planning.sketch import without_cache
 
@@ -91,9 +92,7 @@ def _trace(
 ) -> Trace:
     stand_ins = {id(p): nn.Parameter(stand_in(p.shape, p.dtype), p.requires_grad) for p in meta_model.parameters()}
     model = copy.deepcopy(meta_model, stand_ins)
-    for module in model.modules():
-        if hasattr(getattr(module, "config", None), "_experts_implementation"):
-            module.config._experts_implementation = "eager"
+    replace_kernels(model, Target(dtype=torch.float64))
     # With dropout the CPU's attention keeps every score, which a GPU's does not.
     Randomness(model).switch(on=trains and job.config.task.dropout and job.device_type == "cpu")
     set_training(model, trains)

@@ -119,6 +119,7 @@ class Verification:
         layout, device, result = self.model.mesh.layout, self.model.mesh.device, Result("error")
         own_function = vars(transformers_model(self.model.module)).get("_loss_function")
         states = generator_states(device)
+        replaced: set[str] = set()
 
         def build(is_truth: bool, wider: torch.dtype | None) -> OwnPlainModel:
             own = self._weight_dtype
@@ -134,7 +135,9 @@ class Verification:
             vars(transformers_model(copy)).update({"_loss_function": own_function} if own_function else {})
             autocast = None if is_truth and wider else self.autocast
             mode, batches = self.model.module.training, self._loss_batches()
-            return OwnPlainModel(copy, device, dtype, autocast, self._counted_loss, mode, jitter, batches)
+            plain = OwnPlainModel(copy, device, dtype, autocast, self._counted_loss, mode, jitter, batches)
+            replaced.update(plain.replaced_kernels)
+            return plain
 
         is_coarse = (self.autocast or self._weight_dtype).itemsize == 2
         wider = torch.float32 if is_coarse or self._weight_dtype == torch.float64 else torch.float64
@@ -165,6 +168,9 @@ class Verification:
         if self.model.module.training and (Randomness(self.model.module) or batch_norms(self.model.module)):
             result.notes.append("Dropout was off, and batch norm used its running statistics, on both sides.")
         result.notes += self.original.fixed_rates.notes()
+        result.notes += [
+            f"In the wider reference, torch's own operators took the place of {name}." for name in sorted(replaced)
+        ]
         result.conclude()
         return result
 

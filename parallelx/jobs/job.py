@@ -9,6 +9,7 @@ import torch
 
 from parallelx.config.schema import Config
 from parallelx.data.batch import ModelInputs
+from parallelx.models.kernels import Target
 from parallelx.models.spec import ModelSpec
 from parallelx.planning.plan import Plan
 from parallelx.utils import gpu
@@ -48,6 +49,9 @@ class Job:
     scratch: Path
     # How many numbers the whole model's parameters hold.
     parameters: int = 0
+
+    def __post_init__(self) -> None:
+        self.model = self.model.on(Target(self.device_type, self.dtype, self.trains))
 
     @property
     def dtype(self) -> torch.dtype:

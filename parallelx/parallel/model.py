@@ -24,6 +24,7 @@ from parallelx.parallel.pipeline.stage import Stages
 from parallelx.parallel.placement import Placement
 from parallelx.parallel.tensor.collectives import Collectives
 from parallelx.parallel.tensor.gradients import AveragingAfterBackward, sum_shared_gradients
+from parallelx.parallel.tensor.hidden_shares import hide_shares
 from parallelx.parallel.tensor.layers import split_layers
 from parallelx.planning.plan import Plan
 from parallelx.planning.sketch import without_cache
@@ -50,6 +51,7 @@ class ParallelModel(nn.Module):
         *,
         activation_checkpointing: bool = False,
         for_decoding: bool = False,
+        hides_shares: bool = True,
     ) -> None:
         super().__init__()
         self.module, self.plan, self.mesh = module, plan, mesh
@@ -68,6 +70,8 @@ class ParallelModel(nn.Module):
             sum_shared_gradients(module, plan.tensor, mesh.tensor)
             if not self.divides_rows:
                 AveragingAfterBackward(module, plan.tensor, mesh.tensor)
+        if plan.tensor and hides_shares:
+            hide_shares(module, plan.tensor)
         for block in block_names(module) if activation_checkpointing else ():
             _recompute_in_backward(module.get_submodule(block))
         if plan.pipeline:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from parallelx.errors import UserError, first_line
+from parallelx.models.kernels import Target, replace_kernels
 from parallelx.models.randomness import FixedRates, Randomness, set_training
 from parallelx.models.structure import aliases, assign, owner
 from parallelx.planning.rates import find_fixed_rates
@@ -66,9 +67,6 @@ class Original:
         for name, buffer in list(model.named_buffers(remove_duplicate=False)):
             values = buffers[name]() if name in buffers else buffer
             setattr(*owner(model, name), values.to("cpu", dtypes.get(values.dtype, values.dtype)))
-        if torch.float64 in dtypes.values() and hasattr(model, "set_experts_implementation"):
-            # The grouped matrix product of experts has no float64 kernel.
-            model.set_experts_implementation("eager")
         return model
 
 
@@ -89,6 +87,9 @@ class OwnPlainModel:
 
     def __post_init__(self) -> None:
         self.model.to(self.device)
+        is_wide = self.dtype == torch.float64
+        target = Target(self.device.type, self.dtype if is_wide else self.autocast or self.dtype)
+        self.replaced_kernels = replace_kernels(self.model, target)
         Randomness(self.model).switch(on=False)
         set_training(self.model, self.is_training)
         nudge_all(self.model, self.jitter)

@@ -14,6 +14,7 @@ from parallelx.jobs.phases.trials import trials_of
 from parallelx.jobs.resolve import resolve_job
 from parallelx.measure.environment import describe_environment
 from parallelx.models.generation_settings import generation_notes
+from parallelx.models.kernels import kernel_notes
 from parallelx.models.randomness import batch_norms
 from parallelx.models.weights import PretrainedWeights
 from parallelx.planning.plan_file import to_yaml
@@ -51,7 +52,7 @@ def _prepare(
         notes.append(f"The checkpoint lacks {len(missing)} tensors, such as {missing[0]}; they are newly initialised.")
     if spec.pretrained and task_of(config).generates:
         notes += generation_notes(meta_model.generation_config, spec.folder(), config.task, job.workload.new_tokens)
-    notes += spec.fixed_rates.notes()
+    notes += spec.fixed_rates.notes() + kernel_notes(spec.config, spec.target)
     if job.trains and batch_norms(meta_model):
         notes.append("Batch norm uses its running statistics, in the reference too: a split batch has other ones.")
     example = job.workload.prompts or job.workload.example
