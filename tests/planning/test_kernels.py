@@ -136,6 +136,8 @@ class Fused(LlamaMLP):
 
 class FusedOutOfSight(Fused):
     def fused(self, hidden):
+        # As Gemma 3n does in training. It is right on a share, so the error must name the other weight.
+        self.up_proj.weight.data.clamp_(-9, 9)
         return F.linear(hidden.to(self.down_proj.weight), getattr(self.down_proj, "weight"))  # noqa: B009
 
 

@@ -17,6 +17,8 @@ from parallelx.planning.plan import TensorPlan
 from parallelx.utils.trees import map_tensors, tensors
 
 _METADATA = {"dtype", "device", "shape", "ndim", "layout", "requires_grad", "size", "dim", "numel", "element_size"}
+# With a number for the other operand, these do to a share what they would to the whole.
+_IN_PLACE = {"clamp_", "mul_", "div_"}
 
 
 def hide_shares(model: nn.Module, plan: TensorPlan) -> None:
@@ -105,6 +107,11 @@ class _Hidden(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__  # type: ignore[attr-defined]
+        if name in ("data", "detach"):
+            return args[0]
+        if name in _IN_PLACE and len(tensors((args, kwargs))) == 1:
+            func(args[0].module._parameters[args[0].key].data, *args[1:], **(kwargs or {}))
+            return args[0]
         is_metadata = name in _METADATA or name.startswith(("is_", "new_")) or name.endswith("_like")
         if not is_metadata and (name not in ("to", "type_as") or isinstance(args[0], cls)):
             hidden = next(each for each in tensors((args, kwargs)) if isinstance(each, cls))
