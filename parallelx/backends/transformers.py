@@ -29,6 +29,7 @@ from parallelx.planning.plan import Plan
 from parallelx.result import Check
 
 _NAME = f"transformers {transformers.__version__}"
+_UPGRADE = "Upgrade transformers, or use backend=torch."
 
 
 class TransformersBackend(Backend):
@@ -48,9 +49,9 @@ class TransformersBackend(Backend):
             raise Unsupported(NO_RESUME)
         if layout.world_size > 1 and not transformers.utils.is_accelerate_available():
             raise UserError("transformers needs accelerate to split a model. Install it with: pip install accelerate")
-        self._distributed_config(layout)
         if layout.data > 1 and layout.zero in (1, 2):
             raise Unsupported(f"{_NAME} has parallel.zero 0 and 3 only; use backend=torch or deepspeed.")
+        self._distributed_config(layout)
         for size, plan, title in ((layout.tensor, "tp_plan", "tensor"), (layout.data, "fsdp_plan", "data-parallel")):
             if size > 1 and not (getattr(meta_model, plan, None) or self._options.get(plan)):
                 raise Unsupported(f"{_NAME} has no {title} plan for {kind}; backend=torch derives one.")
@@ -61,7 +62,7 @@ class TransformersBackend(Backend):
     def build(self, job: Job, mesh: Mesh) -> "TransformersEngine":
         refuse_shared_gpu(mesh, "transformers")
         if mesh.world.size > 1 and (found := torch._C._get_accelerator().type) != mesh.device.type:
-            raise Unsupported(f"{_NAME} always splits onto {found} with this build of torch; use backend=torch.")
+            raise Unsupported(f"{_NAME} always splits onto {found} where torch finds one; use backend=torch.")
         folder, spec = _checkpoint(job), job.model
         options = spec.options(job.weight_dtype) | {"config": copy.deepcopy(spec.config), "use_kernels": False}
         if mesh.world.size > 1:
@@ -79,10 +80,17 @@ class TransformersBackend(Backend):
     def _distributed_config(self, layout: Layout) -> Any:
         from transformers.distributed import DistributedConfig
 
-        shards = layout.data if layout.zero == 3 else 1
+        shards = layout.shards if layout.zero == 3 else 1
         sizes = {"tp_size": layout.tensor, "pp_size": layout.pipeline, "fsdp_size": shards}
-        sizes["dp_replicate_size"] = layout.data // shards
-        free = sorted({field.name for field in dataclasses.fields(DistributedConfig)} - sizes.keys())
+        known = {field.name for field in dataclasses.fields(DistributedConfig)}
+        if "dp_replicate_size" in known:
+            sizes["dp_replicate_size"] = layout.data // shards
+        elif layout.data > shards:
+            raise Unsupported(f"{_NAME} has no dp_replicate_size: it needs parallel.zero=3 and no replicas. {_UPGRADE}")
+        # It accepts several sizes, and then applies only the first.
+        if transformers.__version__.startswith("5.17.") and layout.world_size > max(layout.sizes.values()):
+            raise Unsupported(f"{_NAME} splits along one axis only, and {layout.name} has several. {_UPGRADE}")
+        free = sorted(known - sizes.keys())
         if wrong := [key for key in self._options if key not in free]:
             raise ConfigError([f"backend.options cannot set {', '.join(wrong)}. Choose from: {', '.join(free)}."])
         with refusing(f"{_NAME} refuses the layout {layout.name}"):

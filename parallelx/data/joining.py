@@ -9,6 +9,10 @@ import torch
 from parallelx.data.batch import IGNORED_LABEL, Batch
 from parallelx.errors import UserError
 
+# Outputs that a model may have kept from an earlier call, so that they say nothing about a piece's rows. In older
+# transformers, Qwen-VL and its kin return the position offsets of the last batch that had images.
+STALE_OUTPUTS = ("rope_deltas",)
+
 
 def join_outputs(outputs: list[Any], path: tuple[str, ...] = ()) -> Any:
     """Concatenate the tensors of like nested outputs along their rows. Of anything else, the first is kept."""
@@ -18,7 +22,7 @@ def join_outputs(outputs: list[Any], path: tuple[str, ...] = ()) -> Any:
         return torch.cat(present) if first.ndim and len(present) > 1 else first
     if isinstance(first, dict):
         # Only the pieces with images have their features.
-        names = dict.fromkeys(name for output in present for name in output)
+        names = dict.fromkeys(name for output in present for name in output if name not in STALE_OUTPUTS)
         items = {name: join_outputs([dict(each).get(name) for each in present], (*path, name)) for name in names}
         kind: Any = type(first)
         return kind(**items) if is_dataclass(first) else items

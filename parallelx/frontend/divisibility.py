@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy, nll_loss
 from torch.overrides import TorchFunctionMode
 
 from parallelx.data.batch import IGNORED_LABEL, TARGETS, Batch, ModelInputs
-from parallelx.data.joining import join_outputs
+from parallelx.data.joining import STALE_OUTPUTS, join_outputs
 from parallelx.data.splitting import split_batch
 from parallelx.models.randomness import batch_norms, set_training
 from parallelx.models.structure import transformers_model
@@ -178,6 +178,8 @@ def _three_rows(batch: Batch) -> ModelInputs:
 def _matches(joined: Any, whole: Any, *, precise: bool) -> bool:
     found = dict(named_tensors(joined))
     for path, expected in named_tensors(whole):
+        if path[0] in STALE_OUTPUTS:
+            continue
         if path not in found or found[path].shape != expected.shape:
             return False
         exact = 1e-9 if precise and expected.dtype == torch.float64 else 2e-6

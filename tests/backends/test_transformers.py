@@ -1,18 +1,30 @@
+from dataclasses import make_dataclass
 from types import SimpleNamespace
 
 import pytest
 from torch import nn
+from transformers.distributed import DistributedConfig
 
-from parallelx.backends.transformers import check_dtensors
+from parallelx.backends.transformers import TransformersBackend, check_dtensors
+from parallelx.config.schema import Config, Layout
+from parallelx.errors import Unsupported
+from tests.helpers import check, passed, twin_spec
 
 
 @pytest.mark.parametrize(
     "job", ["parallel=tp2 task=train", "parallel=fsdp2 task=hybrid", "parallel=tp2 task=checkpoint"]
 )
 def test_llama_passes_with_dtensors(run, job):
-    result = run("llama", f"backend=transformers {job}")
-    assert result.verdict == "pass", result.reason
-    assert "dtensors" in [check.name for check in result.checks]
+    # Older transformers refuses a vocabulary that the ranks do not divide.
+    result = run("llama", f"backend=transformers model.config.vocab_size=102 {job}")
+    assert check(passed(result), "dtensors").passed
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(DistributedConfig, "dp_replicate_size"), reason="this transformers has no replicas")
+def test_replicas_are_passed_on(run):
+    result = passed(run("llama", "backend=transformers parallel=fsdp2 parallel.data=4 parallel.replicas=2 task=train"))
+    assert check(result, "sharding").error == pytest.approx(0.5, abs=0.02)
 
 
 def test_its_pipeline_is_wrong_on_gpt_neox_and_ours_is_not(run):
@@ -37,6 +49,21 @@ def test_what_it_cannot_do_is_unsupported(run, model, job, reason):
     assert reason in result.reason
 
 
+def test_the_oldest_release_takes_one_axis_and_no_replicas(monkeypatch):
+    def plan(name):
+        return TransformersBackend().plan(Config(parallel=Layout.from_name(name)), model, {})
+
+    model = twin_spec("llama").meta_model()
+    oldest = make_dataclass("DistributedConfig", ["tp_size", "pp_size", "fsdp_size"])
+    monkeypatch.setattr("transformers.distributed.DistributedConfig", oldest)
+    monkeypatch.setattr("parallelx.backends.transformers.transformers.__version__", "5.17.0")
+    for name in ("single", "tp2", "fsdp2"):
+        plan(name)
+    for name, reason in (("dp2", "parallel.zero=3"), ("fsdp4_replicas2", "no replicas"), ("fsdp2_tp2", "one axis")):
+        with pytest.raises(Unsupported, match=reason):
+            plan(name)
+
+
 def test_options_cannot_change_the_layout(run):
     result = run("llama", "backend=transformers parallel=tp2 +backend.options.tp_size=4")
     assert result.verdict == "error"
@@ -45,5 +72,5 @@ def test_options_cannot_change_the_layout(run):
 
 @pytest.mark.parametrize(("outputs", "where"), [(2, "weight"), (4, "the whole model")])
 def test_plain_shares_and_unsplit_models_fail_the_dtensor_check(outputs, where):
-    check = check_dtensors(nn.Linear(4, outputs), nn.Linear(4, 4), SimpleNamespace(data=SimpleNamespace(size=1)))
-    assert (check.passed, check.where) == (False, where)
+    found = check_dtensors(nn.Linear(4, outputs), nn.Linear(4, 4), SimpleNamespace(data=SimpleNamespace(size=1)))
+    assert (found.passed, found.where) == (False, where)

@@ -1,15 +1,17 @@
 """Caches and states under a pipeline, as a user's script passes them, against the plain model."""
 
 import copy
+import inspect
 
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import DynamicCache, StaticCache
+from transformers import CONFIG_MAPPING, DynamicCache, StaticCache
 
 import parallelx
 from parallelx.errors import UserError
 from parallelx.models.whole import whole_model
+from parallelx.parallel.pipeline.cache import empty
 from parallelx.parallel.process_group import start_process_group
 from parallelx.ranks.launcher import get_launcher
 from tests.helpers import twin_spec
@@ -39,9 +41,15 @@ def models(model_type, schedule, **config):
     return plain, parallelx.parallelize(copy.deepcopy(plain), layout, {"input_ids": TOKENS}, device="cpu")
 
 
-def same_in_pieces(plain, model, make_cache, name="cache"):
+def cache_name(plain):
+    """Newer transformers calls the second and third by the first name."""
+    names = ("cache", "past_key_values", "cache_params", "state")
+    return next(name for name in names if name in inspect.signature(plain.forward).parameters)
+
+
+def same_in_pieces(plain, model, make_cache):
     """Each call is given the cache or state that the one before returned."""
-    theirs, ours = make_cache(), make_cache()
+    theirs, ours, name = make_cache(), make_cache(), cache_name(plain)
     for piece in PIECES:
         expected = plain(input_ids=piece, use_cache=True, **{name: theirs})
         output = model(input_ids=piece, use_cache=True, gather=True, **{name: ours})
@@ -52,7 +60,7 @@ def same_in_pieces(plain, model, make_cache, name="cache"):
 def same_text(plain, model, make_cache=lambda: None, tokens=TOKENS[:, :7], **options):
     options |= {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
     expected, output = (
-        each.generate(tokens, **options, **({} if (cache := make_cache()) is None else {"cache": cache}))
+        each.generate(tokens, **options, **({} if (cache := make_cache()) is None else {cache_name(plain): cache}))
         for each in (plain, model)
     )
     assert_close((output.sequences, output.logits), (expected.sequences, expected.logits), **CLOSE)
@@ -81,15 +89,16 @@ def callers_caches(schedule):
         if outputs[0] is not None:
             assert_close(torch.cat([output.logits for output in outputs], 1), expected, **CLOSE)
         assert cache.get_seq_length() == TOKENS.shape[1]
-        cache.reset()
+        empty(cache)
 
     # A prefix is cached once, and each use gets a copy.
-    model(input_ids=TOKENS[:, :5], cache=cache)
+    name = cache_name(plain)
+    model(input_ids=TOKENS[:, :5], **{name: cache})
     text = plain.generate(TOKENS, max_new_tokens=3)
     for _ in range(2):
-        assert torch.equal(model.generate(TOKENS, cache=copy.deepcopy(cache), max_new_tokens=3), text)
+        assert torch.equal(model.generate(TOKENS, **{name: copy.deepcopy(cache)}, max_new_tokens=3), text)
 
-    foreign = plain(TOKENS[:, :5], use_cache=True).cache
+    foreign = plain(TOKENS[:, :5], use_cache=True)[name]
     for split, filled in ((model, foreign), (models("gemma2", schedule)[1], cache)):
         with pytest.raises(UserError, match="Pass an empty cache"):
             split(input_ids=TOKENS[:, 5:], past_key_values=filled)
@@ -98,25 +107,28 @@ def callers_caches(schedule):
 
 
 def own_caches(schedule):
-    for model_type, name, config in (
-        ("minimax", "cache", {}),
-        ("rwkv", "state", {"rescale_every": 2}),
-        ("xlstm", "cache", {}),
+    for model_type, config in (
+        ("minimax", {}),
+        ("rwkv", {"rescale_every": 2}),
+        ("xlstm", {}),
         # Its first layer counts steps and holds no keys.
-        ("qwen3_next", "cache", {}),
+        ("qwen3_next", {}),
     ):
         plain, model = models(model_type, schedule, **config)
         same_text(plain, model)
-        same_in_pieces(plain, model, lambda: None, name)
+        same_in_pieces(plain, model, lambda: None)
         if model_type == "qwen3_next":
             same_in_pieces(plain, model, lambda config=plain.config: DynamicCache(config=config))
         if model_type in ("minimax", "qwen3_next"):
             same_text(plain, model, num_beams=2)
-    # Its masks read the first layer of each type in its config, which a cache without a config cannot tell apart.
-    same_in_pieces(*models("kolibri1_1", schedule), DynamicCache)
     same_text(*models("xlnet", schedule), num_beams=2)
-    # It adds layers to the cache which read those of later calls.
-    same_text(*models("dory", schedule, recurrent_kv_cache_mode="last_loop"))
+    # Older transformers lacks these two model types.
+    if "kolibri1_1" in CONFIG_MAPPING:
+        # Its masks read the first layer of each type in its config, which a cache without a config cannot tell apart.
+        same_in_pieces(*models("kolibri1_1", schedule), DynamicCache)
+    if "dory" in CONFIG_MAPPING:
+        # It adds layers to the cache which read those of later calls.
+        same_text(*models("dory", schedule, recurrent_kv_cache_mode="last_loop"))
 
 
 def on_rank(rank, scenario, schedule):

@@ -22,13 +22,13 @@ class Progress(NamedTuple):
     rows: int
     # Of its keys.
     length: int
-    # Of its recurrent states, with whether each of those has begun.
+    # Of its recurrent states, with whether each of those has begun. Older transformers does not count the steps.
     steps: int = 0
     states: tuple[bool, ...] = ()
 
     @property
     def has_begun(self) -> bool:
-        return bool(self.length or self.steps)
+        return bool(self.length or self.steps or any(self.states))
 
 
 class StageCache:
@@ -70,8 +70,9 @@ class StageCache:
                 else:
                     marks = [torch.zeros(rows, 1, missing, 1, device=device)] * 2
                 layer.update(*marks)
-            if states:
+            if steps:
                 layer.cumulative_length_linear.fill_(steps)
+            if states:
                 layer.has_previous_state.update(enumerate(states))
 
     def snapshot(self, cache: Cache) -> dict[int, Any]:
@@ -116,6 +117,15 @@ def give_absent_layers_rows(cache: Cache, device: torch.device) -> None:
             layer.keys = layer.values = torch.zeros(rows, 1, 0, 1, device=device)
 
 
+def empty(cache: Cache) -> None:
+    """Take every token out of the cache. In older transformers, `reset` leaves a growing layer as long as it was."""
+    cache.reset()
+    for layer in (layer for part in _parts(cache) for layer in part.layers):
+        if isinstance(layer, cache_utils.DynamicLayer):
+            layer.keys = layer.values = None
+            layer.is_initialized = False
+
+
 def _parts(cache: Any) -> list[Any]:
     return [cache.self_attention_cache, cache.cross_attention_cache] if type(cache) is EncoderDecoderCache else [cache]
 
@@ -146,7 +156,8 @@ def _progress(layer: Any) -> Progress:
     length = _length(layer)
     rows = len(layer.keys) if length else 0
     if hasattr(layer, "has_previous_state"):
-        return Progress(rows, length, int(layer.cumulative_length_linear), tuple(layer.has_previous_state.values()))
+        steps = int(getattr(layer, "cumulative_length_linear", 0))
+        return Progress(rows, length, steps, tuple(layer.has_previous_state.values()))
     return Progress(rows, length)
 
 

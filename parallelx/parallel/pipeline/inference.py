@@ -14,7 +14,7 @@ from parallelx.models.structure import transformers_model
 from parallelx.parallel.comm import serialize
 from parallelx.parallel.comm.group import Group
 from parallelx.parallel.pipeline import state
-from parallelx.parallel.pipeline.cache import StageCache, give_absent_layers_rows, is_divisible
+from parallelx.parallel.pipeline.cache import StageCache, empty, give_absent_layers_rows, is_divisible
 from parallelx.parallel.pipeline.stage import Stages, Transcript
 from parallelx.planning.plan import GENERATION
 from parallelx.utils.trees import map_leaves
@@ -151,7 +151,7 @@ class PipelineInference:
                 give_absent_layers_rows(cache, self._device)
         else:
             # The model has added layers of its own kind, which may read any other. The call starts again, undivided.
-            cache.reset()
+            empty(cache)
         self._remember(cache)
         return _with_cache(shared, cache) if self._broadcasts else output
 

@@ -203,6 +203,10 @@ class _TimedStage(pipelining.PipelineStage):
         yield
         self.clock.seconds -= (self.clock.now() - start) * self.clock.running
 
+    def _get_init_p2p_neighbors_ops(self) -> list[Any]:
+        """The greetings to the neighbouring stages, less those to this rank, which torch 2.11 sends where zbv turns."""
+        return [op for op in super()._get_init_p2p_neighbors_ops() if op.group_peer != self.group_rank]
+
     def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
         with self._working():
             return super().forward_one_chunk(*args, **kwargs)
