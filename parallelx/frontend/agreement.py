@@ -88,7 +88,8 @@ def checksum(inputs: Mapping[str, Any]) -> int:
 
 def copy_from_first_rank(model: nn.Module, mesh: Mesh) -> None:
     """A head that the checkpoint lacks was drawn at random, and differently on each rank."""
-    for tensor in model.state_dict().values() if mesh.world.size > 1 else ():
+    tensors = [tensor for tensor in model.state_dict().values() if not tensor.is_meta]
+    for tensor in tensors if mesh.world.size > 1 else ():
         first = mesh.world.broadcast(tensor.clone(memory_format=torch.contiguous_format), 0)
         if not torch.equal(first, tensor):
             tensor.copy_(first)

@@ -23,7 +23,7 @@ from parallelx.frontend.optimizers import WatchedParameters
 from parallelx.frontend.unrecorded import Refusing, mark_missing_cache, unrecorded
 from parallelx.frontend.verification import Verification
 from parallelx.models.structure import transformers_model
-from parallelx.models.weights import HeldWeights
+from parallelx.models.weights import Weights
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.model import ParallelModel, Purpose
 from parallelx.parallel.placement import Placement
@@ -42,11 +42,19 @@ class GuardedModel(ParallelModel):
     __deepcopy__ = Refusing("A split model cannot be copied. Copy it before parallelize, and split both.")
 
     def __init__(
-        self, module: Any, plan: Plan, mesh: Mesh, example: ModelInputs, *, batches: str, activation_checkpointing: bool
+        self,
+        module: Any,
+        plan: Plan,
+        mesh: Mesh,
+        weights: Weights,
+        example: ModelInputs,
+        *,
+        batches: str,
+        activation_checkpointing: bool,
     ) -> None:
         divisibility, originals = Divisibility(module, example), list(module.parameters())
         original = Original(module, example)
-        super().__init__(module, plan, mesh, HeldWeights(module), activation_checkpointing=activation_checkpointing)
+        super().__init__(module, plan, mesh, weights, activation_checkpointing=activation_checkpointing)
         self._divisibility, self._example, self._original = divisibility, example, original
         self._is_local = batches == "local"
         self._rules = InputRules(self, example)
@@ -54,7 +62,7 @@ class GuardedModel(ParallelModel):
         self.seed_dropout(int(mesh.world.broadcast(torch.randint(2**31, (1,)), 0)))
         if self._has_shares:
             shares.guard_shares(self)
-        self._remember(replaced=originals if self.is_sharded else [])
+        self._remember(replaced=[each for each in originals if self.is_sharded or each.is_meta])
 
     @property
     def data_rank(self) -> int:

@@ -29,7 +29,7 @@ class WatchedParameters:
     """The parameters of one split model on this rank."""
 
     def __init__(self, held: list[Any], *, cut: list[Any], replaced: list[Any], is_partial: bool) -> None:
-        """`cut` are shares of matrices, `replaced` those that FSDP has put others in place of. `is_partial` says
+        """`cut` are shares of matrices, `replaced` those that others have taken the place of. `is_partial` says
         that other ranks hold other parts."""
         _install()
         self.is_partial = is_partial
@@ -53,7 +53,9 @@ class WatchedParameters:
         kind = type(optimizer).__name__
         rebuild = "Build it after parallelize, from the returned model's parameters."
         if any(parameter in self.replaced for parameter in parameters):
-            raise UserError(f"This {kind} has the parameters from before FSDP sharded them. {rebuild}")
+            raise UserError(
+                f"This {kind} has the parameters from before FSDP sharded them, or from the meta device. {rebuild}"
+            )
         for group in optimizer.param_groups if self.is_partial and type(optimizer) not in _ELEMENTWISE else ():
             held = [parameter for parameter in group["params"] if parameter in self.held]
             if held and not _works_on_parts(optimizer, group, held, cut=any(each in self.cut for each in held)):

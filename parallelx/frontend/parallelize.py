@@ -1,5 +1,6 @@
 """Splits a model inside a user's own torchrun script."""
 
+import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -8,24 +9,29 @@ from torch import nn
 
 from parallelx.config.schema import Layout
 from parallelx.errors import UserError
-from parallelx.frontend.agreement import copy_from_first_rank
 from parallelx.frontend.model import GuardedModel, as_user_errors
 from parallelx.frontend.shares import is_split
+from parallelx.frontend.sources import check_options, opened
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.process_group import join_ranks
 from parallelx.planning.planner import make_plan
 
 
 def parallelize(
-    model: nn.Module,
+    model: nn.Module | str | os.PathLike,
     layout: Layout | Mapping[str, Any] | str,
     example_inputs: Mapping[str, Any],
     *,
     batches: Literal["global", "local"] = "global",
     device: torch.device | str = "auto",
     activation_checkpointing: bool = False,
+    **loading: Any,
 ) -> GuardedModel:
-    """Split a transformers or PEFT model in place. Every rank calls this, and gets rank 0's weights.
+    """Split a transformers or PEFT model in place, or load one split. Every rank calls this.
+
+    A model with weights gets rank 0's. From a hub id or a folder each rank reads only its share, and `loading` is
+    `model_class`, `allow_pickle` and, as for `from_pretrained`, `dtype`, `revision`, `trust_remote_code`,
+    `attn_implementation` and keys of the config. A meta model takes `weights`: a hub id, a folder or "random".
 
     `layout` is a Layout, its fields, or a name such as "dp2_tp2". `example_inputs` are keyword arguments of the
     model that take the paths that later inputs will. With `batches="global"` every rank is given the whole batch;
@@ -36,16 +42,16 @@ def parallelize(
         raise UserError(f"batches={batches!r} is not allowed. Choose 'global' or 'local'.")
     if layout.zero == 1:
         raise UserError("ZeRO 1 is a kind of optimizer: use zero=0 with torch's ZeroRedundancyOptimizer.")
-    if isinstance(model, GuardedModel) or is_split(model):
+    if isinstance(model, GuardedModel) or (isinstance(model, nn.Module) and is_split(model)):
         raise UserError("The model is split already. To change its layout, save it and split a fresh copy.")
-    if any(parameter.is_meta for parameter in model.parameters()):
-        raise UserError("The model has no weights yet. Load it on the CPU first.")
+    check_options(model, loading)
     mesh = Mesh(layout, join_ranks(layout, device))
     example = _common_example(example_inputs, mesh)
-    copy_from_first_rank(model, mesh)
-    with as_user_errors():
-        plan = make_plan(model, layout, example)
-    return GuardedModel(model, plan, mesh, example, batches=batches, activation_checkpointing=activation_checkpointing)
+    with as_user_errors(), opened(model, loading, mesh) as (module, weights):
+        plan = make_plan(module, layout, example)
+        return GuardedModel(
+            module, plan, mesh, weights, example, batches=batches, activation_checkpointing=activation_checkpointing
+        )
 
 
 def _common_example(given: Mapping[str, Any], mesh: Mesh) -> dict[str, torch.Tensor]:

@@ -1,9 +1,11 @@
 """Works out what a checkpoint holds for a model, with transformers' own key conversion and without loading it."""
 
+import collections
 import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel
@@ -20,13 +22,22 @@ _DTYPES = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16
 _CHUNK = 2**16
 
 
+class Source(NamedTuple):
+    """A stored key, and the pattern by which one of transformers' converters takes it."""
+
+    key: str
+    pattern: str
+
+
 @dataclass
 class Contents:
     """Which stored key holds each of a model's tensors. It holds no paths, so it is valid on every machine."""
 
     # The stored key behind each name, in the order in which transformers loads them.
     keys: dict[str, str] = field(default_factory=dict)
-    # The names whose tensors transformers fuses, splits or changes on the way, so that none can be read in place.
+    # For each tensor that a converter fuses or splits: the first name that the converter makes, and what from.
+    fused: dict[str, tuple[str, list[Source]]] = field(default_factory=dict)
+    # The names whose tensors change in other ways as the model loads, so that only `from_pretrained` can give them.
     converted: set[str] = field(default_factory=set)
     # For two stored tensors that the model would tie, the dtypes in which their values are the same.
     equal_in: dict[frozenset[str], frozenset[torch.dtype]] = field(default_factory=dict)
@@ -64,7 +75,7 @@ def _match_keys(keys: Iterable[str], model: PreTrainedModel) -> Contents:
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
     targets = {pattern: each.target_patterns for each in converters for pattern in each.source_patterns}
-    contents = Contents()
+    contents, sources, plain = Contents(), collections.defaultdict[str, list[Source]](list), set()
     for key in sorted(keys, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, prefix, state)
         if name not in state and key in state:
@@ -72,12 +83,17 @@ def _match_keys(keys: Iterable[str], model: PreTrainedModel) -> Contents:
         if name not in state:
             continue
         contents.keys.setdefault(name, key)
+        if pattern in targets:
+            sources[name].append(Source(key, pattern))
+        else:
+            plain.add(name)
         # A converter may make several tensors, and the renamed key is only the first of them.
         for target in targets.get(pattern, ()):
             made = name.replace(targets[pattern][0], target)
             if made in state:
                 contents.keys.setdefault(made, key)
-                contents.converted.add(made)
+                contents.fused[made] = name, sources[name]
+    contents.converted = plain & contents.fused.keys()
     return contents
 
 

@@ -22,14 +22,17 @@ def build_meta_model(
     dtype: torch.dtype,
     seed: int,
     contents_of: Callable[[PreTrainedModel], Contents] | None = None,
+    *,
+    keep_vectors: bool = False,
 ) -> PreTrainedModel:
     """Construct a model with its parameters on the meta device. Buffers stay real, since no checkpoint has them all.
 
     Given `contents_of`, the model is left as `from_pretrained` would leave it after loading that checkpoint.
+    With `keep_vectors`, parameters of at most one dim are real too.
     """
     with torch.random.fork_rng(devices=[]), _SkipInitialisers():
         torch.default_generator.manual_seed(seed)
-        with _parameters_on_meta(), _unfinished() if contents_of else contextlib.nullcontext():
+        with _parameters_on_meta(keep_vectors), _unfinished() if contents_of else contextlib.nullcontext():
             model = construct()
         for name, buffer in list(model.named_buffers()):
             if buffer.is_meta:
@@ -62,9 +65,9 @@ class _SkipInitialisers(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def _parameters_on_meta() -> Iterator[None]:
+def _parameters_on_meta(keep_vectors: bool) -> Iterator[None]:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
-        if parameter is None or parameter.is_meta:
+        if parameter is None or parameter.is_meta or (keep_vectors and parameter.ndim < 2):
             return None
         return nn.Parameter(parameter.detach().to("meta"), requires_grad=parameter.requires_grad)
 

@@ -83,6 +83,12 @@ class ModelSpec:
             raise UserError(f"transformers {transformers.__version__} has no class {name}. {fix}")
         return getattr(transformers, name)
 
+    def with_model(self, config: PreTrainedConfig, model_class: type[PreTrainedModel]) -> "ModelSpec":
+        """This spec for a config and a class that a script has at hand, in place of those that its settings name."""
+        spec = copy.copy(self)
+        vars(spec).update(config=config, model_class=model_class)
+        return spec
+
     def tokenizer(self) -> Any | None:
         """The model's tokenizer; None for a tiny twin, whose vocabulary is its own, or where there is none."""
         if self.settings.size == "tiny" or not self.settings.name_or_path:

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from parallelx.models.cut import Cut
+from parallelx.models.fused import FusedWeights
 from parallelx.models.shard import Shard
 from parallelx.models.spec import ModelSpec
 from parallelx.models.stored import StoredWeights
@@ -111,8 +112,8 @@ class PretrainedWeights(Weights):
         parameters, state = aliases(meta_model), meta_model.state_dict()
         order = {name: at for at, name in enumerate(contents.keys)}
         in_place = bool(stored.places) and _is_plain(spec.config)
-        self._sources: dict[str, tuple[StoredWeights, str]] = {}
-        to_convert = []
+        self._sources: dict[str, tuple[StoredWeights | FusedWeights, str]] = {}
+        fused, to_convert = FusedWeights(spec, stored, meta_model.config.dtype), []
         for names in [*parameters.values(), *buffer_aliases(meta_model)]:
             # Of several keys for one tensor, the last that transformers loads stands.
             name = max((name for name in names if name in order), key=order.__getitem__, default=None)
@@ -120,13 +121,15 @@ class PretrainedWeights(Weights):
                 continue
             if not in_place or name in contents.converted or (name is None and _is_computed(meta_model, names[0])):
                 to_convert.append(names[0])
+            elif name in contents.fused:
+                self._sources[names[0]] = (fused, name)
             elif name is not None:
                 self._sources[names[0]] = (stored, contents.keys[name])
         if to_convert:
             converted = StoredWeights([_convert(spec, to_convert, meta_model.config.dtype, scratch)])
             self._sources |= {name: (converted, name) for name in converted.places}
         for name, (source, key) in self._sources.items():
-            if source.shapes[key] != tuple(state[name].shape):
+            if isinstance(source, StoredWeights) and source.shapes[key] != tuple(state[name].shape):
                 raise spec.shape_mismatch(name)
         self.missing = [name for name in parameters if name not in self._sources]
         self._spec = spec
@@ -190,9 +193,9 @@ def _is_computed(model: Any, name: str) -> bool:
 
 
 def _convert(spec: ModelSpec, names: list[str], dtype: torch.dtype, scratch: Path) -> Path:
-    """Have transformers fuse, compute or unpickle the tensors that cannot be read in place, once per machine."""
+    """Have transformers load the whole model, once per machine, for the tensors that it computes or unpickles."""
     path = scratch / f"converted-{zlib.crc32(f'{spec!r} {dtype}'.encode()):x}.safetensors"
-    scratch.mkdir(parents=True, exist_ok=True)
+    scratch.mkdir(0o700, parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
             model, missing = spec.from_pretrained(dtype)

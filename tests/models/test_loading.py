@@ -82,7 +82,7 @@ def test_checkpoints_as_people_save_them(model_type, change, tmp_path):
     spec = rewritten(model_type, tmp_path, change)
     for dtype in (torch.float32, torch.bfloat16):
         assert differences(spec, dtype, tmp_path / "scratch") == []
-    assert (tmp_path / "scratch").exists() == (model_type == "mixtral"), "only fused tensors are converted"
+    assert not (tmp_path / "scratch").exists(), "the whole model was loaded"
 
 
 def test_a_sharded_checkpoint(tmp_path):
