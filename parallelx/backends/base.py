@@ -47,7 +47,7 @@ class Backend(ABC):
     def modules(self) -> list[str]:
         """Slow modules for the fork server to import.
 
-        All later jobs inherit them, so they must not touch CUDA or patch torch.
+        All later jobs inherit them, so they must not patch torch. One that starts the GPU is left out.
         """
         return []
 

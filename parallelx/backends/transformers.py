@@ -27,6 +27,7 @@ from parallelx.models.weights import PretrainedWeights, weights_of
 from parallelx.parallel.mesh import Mesh
 from parallelx.planning.plan import Plan
 from parallelx.result import Check
+from parallelx.utils import progress
 
 _NAME = f"transformers {transformers.__version__}"
 _UPGRADE = "Upgrade transformers, or use backend=torch."
@@ -67,7 +68,7 @@ class TransformersBackend(Backend):
         options = spec.options(job.weight_dtype) | {"config": copy.deepcopy(spec.config), "use_kernels": False}
         if mesh.world.size > 1:
             options["distributed_config"] = self._distributed_config(mesh.layout)
-        with refusing(f"{_NAME} cannot load {spec.model_class.__name__} at {mesh.layout.name}"):
+        with refusing(f"{_NAME} cannot load {spec.model_class.__name__} at {mesh.layout.name}"), progress.loading():
             model = spec.model_class.from_pretrained(folder, **options)
         engine = TransformersEngine(job, mesh, model if mesh.world.size > 1 else model.to(mesh.device))
         if mesh.tensor.size > 1 or engine.shards_weights:

@@ -52,7 +52,7 @@ class Compiler:
         self._checked_runs: list[int] | None = None
         self._faults: dict[str, str] = {}
 
-        dynamo.configure(len(self.blocks))
+        dynamo.configure(len(self.blocks), ranks_must_agree=mesh.tensor.size > 1)
         self._stopwatch = dynamo.Stopwatch(self._settings.timeout)
         for name in self.blocks:
             self._compile_block(name, model.get_submodule(name))

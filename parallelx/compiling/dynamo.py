@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._inductor.config
 from torch._dynamo import config, lookup_backend, utils
 
 from parallelx.compiling.cuda_graphs import replaying_eager_kernels
@@ -18,7 +19,9 @@ from parallelx.utils import progress
 _GRAPH_BREAKS = ("Unsupported", "UserError")
 
 
-def configure(blocks: int) -> None:
+def configure(blocks: int, *, ranks_must_agree: bool) -> None:
+    # Each process would time kernels for itself, and ranks that chose different ones would round differently.
+    torch._inductor.config.deterministic |= ranks_must_agree
     # Blocks share their code, and so one limit, but those that index a cache by layer need a graph each.
     config.recompile_limit *= max(1, blocks)
     config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, config.recompile_limit)

@@ -14,13 +14,17 @@ import torch
 from parallelx.data.batch import Batch
 from parallelx.data.joining import join_batches
 from parallelx.errors import Unsupported, UserError, first_line
+from parallelx.measure.environment import device_name
+from parallelx.measure.memory import peak_bytes
 from parallelx.models.randomness import Randomness, batch_norms, set_training
 from parallelx.models.structure import transformers_model
+from parallelx.parallel.data_parallel import local
 from parallelx.parallel.dropout import generator_states, set_generator_states
 from parallelx.parallel.model import ParallelModel
-from parallelx.result import Result
+from parallelx.result import RankUsage, Result
 from parallelx.training.loss_scale import LossScaler
 from parallelx.training.step import LossFunction
+from parallelx.utils.gpu import is_gpu
 from parallelx.utils.trees import map_tensors
 from parallelx.verify.observation import Observation
 from parallelx.verify.one_step import STEP, judge_one_step
@@ -54,7 +58,7 @@ class Verification:
         self.original.check()
         self.original.follow_adapters(self.model.module)
         self.original.fixed_rates.attach(self.model.module)
-        world, result = self.model.mesh.world, None
+        world, result, usage = self.model.mesh.world, None, self._usage()
         with tempfile.TemporaryDirectory(prefix="parallelx-verify-") as name:
             folder = Path(name)
             ours = Observation(folder if world.rank == 0 else None)
@@ -65,9 +69,18 @@ class Verification:
                 recording.file.take_along()
             trained = {name for name, each in self.model.module.named_parameters() if each.requires_grad}
             reports = world.gather_objects((Observation(None, fingerprints=ours.fingerprints), recording, trained))
+            usages = world.gather_objects(usage)
             if world.rank == 0:
                 result = self._judge(ours, folder, *map(list, zip(*reports, strict=True)))
+                result.ranks = usages
             return world.gather_objects(result)[0]
+
+    def _usage(self) -> RankUsage:
+        mesh = self.model.mesh
+        held = sum(local(parameter).nbytes for parameter in self.model.module.parameters())
+        usage = RankUsage(mesh.world.rank, str(mesh.device), held, peak_bytes(mesh.device))
+        usage.device_name, usage.transport = device_name(mesh.device), mesh.transport
+        return usage
 
     @functools.cached_property
     def _weight_dtype(self) -> torch.dtype:
@@ -78,7 +91,7 @@ class Verification:
 
     @property
     def _rounding(self) -> torch.dtype:
-        is_tf32 = self.model.mesh.device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32
+        is_tf32 = is_gpu(self.model.mesh.device) and torch.backends.cuda.matmul.allow_tf32
         own = self.autocast or self._weight_dtype
         return torch.float16 if is_tf32 and own == torch.float32 else own
 
@@ -193,9 +206,7 @@ def _left_as_it_was(model: ParallelModel) -> Iterator[None]:
     module, device = model.module, model.mesh.device
     modes = [(each, each.training) for each in module.modules()]
     gradients = [(each, each.grad) for each in module.parameters()]
-    # DDP's gradients are views of buckets that the next backward writes into.
-    copies = [(grad, grad.clone()) for _, grad in gradients if grad is not None]
-    copies += [(buffer, buffer.clone()) for buffer in module.buffers()]
+    copies = [(buffer, buffer.clone()) for buffer in module.buffers()]
     randomness, states, calls = Randomness(module), generator_states(device), model.streams.calls
     try:
         randomness.switch(on=False)

@@ -22,6 +22,7 @@ from parallelx.models.loading import load_generation_config
 from parallelx.models.meta import build_meta_model
 from parallelx.models.randomness import FixedRates
 from parallelx.models.twin import default_config, shrink
+from parallelx.utils import progress
 
 
 @dataclass(frozen=True)
@@ -141,6 +142,7 @@ class ModelSpec:
                 return contents
         return Contents({name: name for name in model.state_dict() if name not in model.all_tied_weights_keys})
 
+    @progress.loading()
     def from_pretrained(self, dtype: torch.dtype | str, **options: Any) -> tuple[PreTrainedModel, set[str]]:
         """The checkpoint as transformers loads it, and the names of the tensors that it lacks."""
         try:

@@ -1,10 +1,12 @@
 """Sources of weights. Each hands out one tensor's share at a time, so no rank holds the whole model."""
 
 import functools
+import itertools
 import math
 import re
 import zlib
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -83,9 +85,16 @@ class RandomWeights(Weights):
         step = max(1, self._CHUNK // max(1, math.prod(shape[1:])))
         first = start - start % step
         rows = torch.empty(min(shape[0], math.ceil(stop / step) * step) - first, *shape[1:], dtype=torch.float32)
-        for offset, chunk in enumerate(rows.split(step)):
-            seed = zlib.crc32(f"{self._seed} {name} {first // step + offset}".encode())
-            chunk.normal_(*self._moments[name], generator=torch.Generator().manual_seed(seed))
+
+        def draw(number: int, chunk: torch.Tensor) -> None:
+            seed = zlib.crc32(f"{self._seed} {name} {number}".encode())
+            with torch.inference_mode(chunk.is_inference()):
+                chunk.normal_(*self._moments[name], generator=torch.Generator().manual_seed(seed))
+
+        # One generator draws on one core.
+        chunks = rows.split(step)
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            list((pool.map if len(chunks) > 1 else map)(draw, itertools.count(first // step), chunks))
         return rows[start - first : stop - first]
 
 

@@ -49,7 +49,8 @@ def join_ranks(layout: Layout, wanted: torch.device | str) -> torch.device:
             warnings.warn(f'{message} Call init_process_group("nccl").', stacklevel=3)
         return device
     if "RANK" in os.environ:
-        return _start(device, *next(dist.rendezvous("env://")), timeout=None)
+        store, rank, size = next(dist.rendezvous("env://"))
+        return _start(device, store, rank, size)
     if layout.world_size > 1:
         raise UserError(
             f"The layout needs {layout.world_size} ranks: run torchrun --nproc-per-node={layout.world_size}, or call "

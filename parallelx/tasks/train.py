@@ -119,7 +119,8 @@ class Train(Task):
             # A float16 step may overflow, and is then skipped.
             numbers = [number for step in steps for number in step[: 1 if run.job.autocast == torch.float16 else 2]]
             run.observation.values["finite with dropout"] = all(map(math.isfinite, numbers))
-            run.observation.record_all("weights after dropout", run.runner.weights(), store=False)
+            if self.config.verify:
+                run.observation.record_all("weights after dropout", run.runner.weights(), store=False)
 
     def check(self, job: Job, evidence: Evidence) -> list[Check]:
         return self.judge(job, evidence)[0]

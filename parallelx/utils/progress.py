@@ -6,6 +6,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+import psutil
+
 Listener = Callable[[str | None], None]
 
 _QUIET_SECONDS = 0.2
@@ -36,14 +38,34 @@ def set_listener(listener: Listener | None) -> None:
     _listener = listener
 
 
-@contextlib.contextmanager
-def waiting(text: str, at_most: float = math.inf) -> Iterator[None]:
+def waiting(text: str, at_most: float = math.inf) -> contextlib.AbstractContextManager:
     """Count as making progress while the block runs. Work with no timeout of its own needs `at_most` seconds."""
-    done, deadline = threading.Event(), time.monotonic() + at_most
+    deadline = time.monotonic() + at_most
+    return _reporting_while(lambda: time.monotonic() < deadline, text)
+
+
+@contextlib.contextmanager
+def loading() -> Iterator[None]:
+    """Count as making progress while the block takes more memory, as a library's loader does until it is done."""
+    process, most = psutil.Process(), 0
+
+    def has_grown() -> bool:
+        nonlocal most
+        before, most = most, max(most, process.memory_info().rss)
+        return most > before
+
+    with _reporting_while(has_grown):
+        yield
+
+
+@contextlib.contextmanager
+def _reporting_while(is_advancing: Callable[[], bool], text: str | None = None) -> Iterator[None]:
+    done = threading.Event()
 
     def keep_reporting() -> None:
-        while not done.wait(1) and time.monotonic() < deadline:
-            report()
+        while not done.wait(1):
+            if is_advancing():
+                report()
 
     report(text)
     thread = threading.Thread(target=keep_reporting, daemon=True)

@@ -49,3 +49,13 @@ def test_a_job_that_cannot_fit_is_refused_with_a_layout_that_would(job):
 def test_a_job_near_the_limit_is_let_run(tiny):
     peak = tiny("gpt2 task=forward dry_run=true").metrics["predicted_peak_memory_bytes"]
     assert tiny(f"gpt2 task=forward device_memory_gb={0.95 * peak / 1e9}").verdict == "pass"
+
+
+@pytest.mark.slow
+def test_a_70b_llama_trains_in_under_50_gb_a_rank(job):
+    result = job(
+        "model=llama-70b model.weights=random device=cuda dry_run=true dtype=bfloat16 task=train parallel.data=64 "
+        "parallel.zero=3 task.batch_size=64 task.seq_len=2048 task.activation_checkpointing=true"
+    )
+    # Weights, gradients and two moments in float32 are the least.
+    assert 16 * 70e9 / 64 < result.metrics["predicted_peak_memory_bytes"] < 50e9

@@ -1,6 +1,7 @@
 """Runs a test's body as a user's script on real ranks, where each compares the split model with a plain copy."""
 
 import copy
+import functools
 import importlib
 import os
 import warnings
@@ -12,8 +13,10 @@ import transformers
 
 import parallelx
 from parallelx.errors import UserError
+from parallelx.parallel.process_group import start_process_group
 from parallelx.ranks.failures import WorkerFailed
 from parallelx.ranks.launcher import get_launcher
+from parallelx.utils.gpu import gpu_type
 
 EACH_AXIS = ("tp2", "pp2", "dp2", "fsdp2")
 VOCABULARY = 67
@@ -25,7 +28,7 @@ SIZES = {
 _IMPORTS = ["peft", "pytest", "parallelx.frontend.parallelize", "transformers.models.llama.modeling_llama"]
 
 
-def on_ranks(*layouts, **more):
+def on_ranks(*layouts, on_gpu=False, **more):
     """The body is called on every rank with each layout, and with each value of any further parameter."""
     layouts = layouts or EACH_AXIS
 
@@ -36,7 +39,7 @@ def on_ranks(*layouts, **more):
         @pytest.mark.parametrize("layout", [slow_if_large(layout) for layout in layouts])
         def test(layout, value, tmp_path):
             size, arguments = parallelx.Layout.from_name(layout).world_size, {name: value} if name else {}
-            run_on_ranks(body.__module__, body.__name__, size, tmp_path, layout=layout, **arguments)
+            run_on_ranks(body.__module__, body.__name__, size, tmp_path, on_gpu, layout=layout, **arguments)
 
         test.body = body
         return test
@@ -44,13 +47,12 @@ def on_ranks(*layouts, **more):
     return decorate
 
 
-def run_on_ranks(module, name, size, folder, **arguments):
-    launcher = get_launcher()
+def run_on_ranks(module, name, size, folder, on_gpu=False, **arguments):
+    """Returns what the function returned on each rank."""
+    launcher, call = get_launcher(), (module, name, arguments, folder, on_gpu)
     launcher.preload(_IMPORTS)
     try:
-        launcher.run_ranks(
-            f"{__name__}:_run", module, name, arguments, folder, world_size=size, logs=folder / "logs", timeout=120
-        )
+        return launcher.run_ranks(f"{__name__}:_run", *call, world_size=size, logs=folder / "logs", timeout=120)
     except WorkerFailed as failure:
         raise AssertionError(f"{failure.reason}\n{failure.traceback}") from None
 
@@ -59,7 +61,7 @@ def slow_if_large(layout):
     return pytest.param(layout, marks=[pytest.mark.slow] * (parallelx.Layout.from_name(layout).world_size > 2))
 
 
-def _run(rank, module, name, arguments, folder):
+def _run(rank, module, name, arguments, folder, on_gpu):
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     # A batch that runs whole is right whatever else is broken, so a test must expect it.
@@ -67,14 +69,20 @@ def _run(rank, module, name, arguments, folder):
     os.chdir(folder)
     # More ranks than cores, so that none spins while it waits for another.
     os.environ["LOCAL_WORLD_SIZE"] = "1000"
-    dist.init_process_group("gloo", init_method=rank.init_method, rank=rank.rank, world_size=rank.world_size)
+    start = (
+        functools.partial(start_process_group, gpu_type())
+        if on_gpu
+        else functools.partial(dist.init_process_group, "gloo")
+    )
+    start(init_method=rank.init_method, rank=rank.rank, world_size=rank.world_size)
     function = getattr(importlib.import_module(module), name)
     try:
-        getattr(function, "body", function)(**arguments)
+        returned = getattr(function, "body", function)(**arguments)
     except UserError as error:
         # Only other errors come back with their traceback.
         raise AssertionError(error) from error
     dist.barrier()
+    return returned
 
 
 def small(kind="llama", auto=transformers.AutoModelForCausalLM, **settings):
@@ -83,7 +91,7 @@ def small(kind="llama", auto=transformers.AutoModelForCausalLM, **settings):
 
 
 def split(plain, layout, example=None, **options):
-    return parallelx.parallelize(copy.deepcopy(plain), layout, example or rows(), device="cpu", **options)
+    return parallelx.parallelize(copy.deepcopy(plain), layout, example or rows(), **{"device": "cpu"} | options)
 
 
 def rows(count=4, length=10, seed=1):

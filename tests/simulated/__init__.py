@@ -1,19 +1,13 @@
-"""A strict simulated GPU, made of host memory, for testing the branches that CUDA takes. See docs/development.md.
+"""A strict simulated GPU, made of host memory, for testing the branches that CUDA takes. See docs/gpus.md.
 
-torch loads it as it loads any vendor's device, in every process that has `environment()`. The product knows nothing
-of it.
+torch loads it as it loads any vendor's device, in every process that has `SITE` on its import path. The product
+knows nothing of it.
 """
 
-import os
 from pathlib import Path
 
 NAME = "simulated"
-
-
-def environment():
-    """The variables that give a new process the device."""
-    here = Path(__file__).parent
-    return {"PYTHONPATH": os.pathsep.join(map(str, [here / "site", here.parents[1]]))}
+SITE = Path(__file__).with_name("site")
 
 
 def install():

@@ -65,7 +65,8 @@ def _run(op, *args, **kwargs):
     if name in _PRODUCTS and torch.backends.cuda.matmul.allow_tf32:
         inputs[-2:] = map(_in_tf32, inputs[-2:])
     with _own_generator() if torch.Tag.nondeterministic_seeded in op.tags else contextlib.nullcontext():
-        return up(op(*inputs, **options))
+        # A number that torch had wrapped in a tensor arrives as a number again, which takes another overload.
+        return up((op.overloadpacket if name.startswith("bitwise_") else op)(*inputs, **options))
 
 
 def _in_tf32(matrix):

@@ -55,6 +55,8 @@ class DeepSpeedBackend(Backend):
         refuse_our_tensor_plan(config, "DeepSpeed")
         if config.task.resume:
             raise Unsupported(NO_RESUME)
+        if config.parallel.replicas > 1:
+            raise Unsupported("DeepSpeed's ZeRO shards over all data ranks, so parallel.replicas needs backend=torch.")
         if config.parallel.pipeline > 1:
             _check_pipeline(config)
             return TorchBackend().plan(config, meta_model, example)

@@ -62,7 +62,8 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
     count_rows = engine.model.register_forward_pre_hook(
         lambda _, args, kwargs: rows.extend(len(value) for value in tensors((args, kwargs))[:1]), with_kwargs=True
     )
-    with count_rows:
+    # A long text is many calls of the model.
+    with count_rows, engine.model.register_forward_pre_hook(lambda *_: progress.report()):
         task.observe(run)
     task.finish(run)
     if compiler:

@@ -12,6 +12,7 @@ from parallelx.checkpoint.shards import open_tensors
 from parallelx.errors import first_line
 from parallelx.jobs.job import Job
 from parallelx.result import Check
+from parallelx.utils import progress
 from parallelx.verify.compare import Evidence
 from parallelx.verify.observation import Observation
 
@@ -25,9 +26,10 @@ def check_saved(job: Job, evidence: Evidence, weights: Observation) -> Check:
     if stale := evidence.ours.values["files not rewritten"]:
         return Check("saved model", False, None, None, stale[0], "this file is an earlier save's")
     try:
-        model, info = job.model.model_class.from_pretrained(
-            folder, dtype=job.weight_dtype, output_loading_info=True, use_kernels=False
-        )
+        with progress.loading():
+            model, info = job.model.model_class.from_pretrained(
+                folder, dtype=job.weight_dtype, output_loading_info=True, use_kernels=False
+            )
     except Exception as error:
         return Check("saved model", False, None, None, folder.name, f"transformers cannot load it: {first_line(error)}")
     for kind in ("missing", "unexpected"):

@@ -31,6 +31,10 @@ class Progress(NamedTuple):
         return bool(self.length or self.steps or any(self.states))
 
 
+# For each layer that a call advanced: the stage that did, and how far the layer got.
+News = dict[int, tuple[int, Progress | torch.Tensor]]
+
+
 class StageCache:
     """What a pipeline remembers about one cache. It is kept on the cache, so that a copy of that has it too."""
 
@@ -38,6 +42,9 @@ class StageCache:
         self.owner = owner
         self.divisible = is_divisible(cache)
         self._watched = _watched_layers(cache, layer_types) if self.divisible else []
+        # A static layer counts on the device, where reading would stall the host in every step. So once it is known
+        # which stage fills it, its counter travels as a tensor.
+        self.static_layers: dict[int, int] = {}
 
     @classmethod
     def of(cls, cache: Any, owner: str, layer_types: list[str]) -> "StageCache":
@@ -58,12 +65,30 @@ class StageCache:
     def progress(self, cache: Cache) -> dict[int, Progress]:
         """How far each layer that the model may ask about has got."""
         layers = _layers(cache)
-        return {index: _progress(layers[index]) for index in self._watched if index < len(layers)}
+        return {
+            index: _progress(layers[index])
+            for index in self._watched
+            if index < len(layers) and index not in self.static_layers
+        }
 
-    def catch_up(self, cache: Cache, reported: dict[int, Progress], device: torch.device) -> None:
+    def news(self, cache: Cache, before: dict[int, Progress], stage: int) -> News:
+        """What has advanced since `before`, now that `stage` has run."""
+        counters = {
+            index: _layers(cache)[index].cumulative_length for index, by in self.static_layers.items() if by == stage
+        }
+        advanced = {index: now for index, now in self.progress(cache).items() if now != before.get(index)}
+        return {index: (stage, now) for index, now in (advanced | counters).items()}
+
+    def catch_up(self, cache: Cache, reported: News, device: torch.device) -> None:
         """Advance the layers of other ranks to their reported lengths, with one placeholder number for each token."""
-        for index, (rows, length, steps, states) in reported.items():
+        for index, (stage, now) in reported.items():
             layer = _layer(cache, index)
+            if isinstance(now, torch.Tensor):
+                layer.cumulative_length.copy_(now)
+                continue
+            if type(layer) is cache_utils.StaticLayer:
+                self.static_layers[index] = stage
+            rows, length, steps, states = now
             if length and (missing := length - _length(layer)) > 0:
                 if layer.is_initialized and layer.keys.ndim == 4:
                     marks = [_zeros_like(held, missing) for held in (layer.keys, layer.values)]

@@ -131,7 +131,7 @@ class PipelineInference:
         known = self._known(cache)
         earlier = known.snapshot(cache) if len(self.stages.own) > 1 else {}
         before = known.progress(cache)
-        is_first = not any(each.has_begun for each in before.values())
+        is_first = not known.static_layers and not any(each.has_begun for each in before.values())
 
         def run(stage: int, received: Any) -> Any:
             transcript, reported, divisible = received or ({}, {}, True)
@@ -140,8 +140,11 @@ class PipelineInference:
             else:
                 with known.rewound(cache, {index: earlier[index] for index in reported}):
                     carried = self.stages.run(stage, transcript, forward, entry)
-            advanced = {index: now for index, now in known.progress(cache).items() if now != before.get(index)}
-            return carried, advanced | reported, divisible and (not is_first or is_divisible(cache))
+            return (
+                carried,
+                known.news(cache, before, stage) | reported,
+                divisible and (not is_first or is_divisible(cache)),
+            )
 
         output, *news = self.run_stages(run) or (None, None, None)
         shared, reported, known.divisible = self._broadcast((output if self._broadcasts else None, *news))

@@ -1,0 +1,20 @@
+"""Patches that make a model do what it would on CUDA, or what CUDA would refuse."""
+
+import torch
+import torch.distributed as dist
+
+
+def atomic_token_types(model):
+    """CUDA adds up an embedding's gradient with atomics, so each rank gets the same terms in another order."""
+    embedding, order = model.base_model.embeddings.token_type_embeddings, torch.Generator().manual_seed(dist.get_rank())
+
+    def look_up(ids):
+        shuffled = torch.randperm(ids.numel(), generator=order).to(ids.device)
+        rows = torch.nn.functional.embedding(ids.flatten()[shuffled], embedding.weight)
+        return rows[shuffled.argsort()].view(*ids.shape, -1)
+
+    embedding.forward = look_up
+
+
+def tensor_on_the_cpu(model):
+    model.transformer.h[1].mlp.register_forward_hook(lambda _, __, output: output + torch.zeros(output.shape))
