@@ -28,6 +28,8 @@ HELD_OUT = [
     "model=llama-68m model.weights=random parallel=tp2_pp2 task=train task.seq_len=64",
     "model=resnet34 model.weights=random parallel=dp2 task=train task.batch_size=8",
     "model=gpt2 parallel=fsdp2 task=forward",
+    "model=gpt2 parallel=fsdp2 task=train dtype=bfloat16",
+    "model=smollm2 parallel=fsdp2 task=train dtype=bfloat16 task.activation_checkpointing=true",
 ]
 QUICK = [
     "device=cpu",

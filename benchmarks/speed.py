@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 from grid import fill, machine, table
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 import parallelx
 from parallelx.result import Result
@@ -24,9 +24,6 @@ SIZES = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12,
 MODELS = {
     "llama": {"model_type": "llama", "intermediate_size": 3072, **SIZES},
     "gpt2": {"model_type": "gpt2", "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "eos_token_id": None},
-    "llama-7b": {"model_type": "llama", "eos_token_id": None},
-    # As many of its layers as train, beside their reference, in 80 GB.
-    "llama-7b-4": {"model_type": "llama", "num_hidden_layers": 4},
 }
 DECODE = ["task=generate", "task.batch_size=1", f"task.max_new_tokens={NEW_TOKENS}"]
 COMPILED = ["task.cache=static", "compile=inductor"]
@@ -51,11 +48,9 @@ class Case:
     # Each peer, with the speed-up over it that is aimed for.
     peers: dict[Peer, float | None] = field(default_factory=dict)
     also_compiled: bool = False
-    ranks: int = RANKS
 
 
 WHOLE = Peer("one process on all cores", "plain", ranks=1, shares=RANKS)
-EAGER = Peer("eager transformers", "plain", ranks=1)
 ONE_RANK = Peer("one rank", "plain", ranks=1)
 TRANSFORMERS, AUTOTP = Peer("transformers' tensor parallelism", "transformers"), Peer("DeepSpeed AutoTP", "autotp")
 PIPELINE = Peer("DeepSpeed's pipeline engine", "deepspeed-pipeline")
@@ -70,18 +65,7 @@ CASES = {
     ),
     "dp2": Case("llama", "training, dp2", [*TRAIN, "parallel=dp2"], {Peer("plain DDP", "ddp"): 0.97}),
     "fsdp2": Case("llama", "training, fsdp2", [*TRAIN, "parallel=fsdp2"], {Peer("plain FSDP2", "fsdp2"): 0.97}),
-    "one-decode": Case("llama-7b" if ON_GPU else "llama", "decoding, one device", DECODE, {EAGER: 2}, ranks=1),
-    "one-train": Case(
-        "llama-7b-4" if ON_GPU else "llama",
-        "training, one device",
-        [*TRAIN, *["task.batch_size=2", "task.seq_len=2048", "compile=inductor"] * ON_GPU, "measure.baseline=true"],
-        ranks=1,
-    ),
 }
-# Without names: on CUDA those that there are GPUs for, and on CPU those that split.
-DEFAULT_CASES = [
-    name for name, case in CASES.items() if (case.ranks <= torch.cuda.device_count() if ON_GPU else case.ranks > 1)
-]
 
 
 def main() -> None:
@@ -94,7 +78,7 @@ def main() -> None:
     arguments.add_argument("--rounds", type=int, default=3, help="how often each contender has its turn")
     arguments.add_argument("--folder", type=Path, default=Path("outputs/speed"))
     options = arguments.parse_args()
-    for name in options.cases or DEFAULT_CASES:
+    for name in options.cases or CASES:
         rows, environment = compare(CASES[name], options, options.folder.absolute() / "jobs" / name)
         print(*(" | ".join(row) for row in rows), sep="\n", flush=True)
         (options.folder / f"{name}.json").write_text(json.dumps(rows))
@@ -110,7 +94,7 @@ def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[list
     common = ["model=auto", f"model.name_or_path='{model}'", f"dtype={options.dtype}", f"hydra.run.dir='{folder}'"]
     common += ["save_tensors=true", "wandb.mode=disabled", "measure.baseline=false", f"measure.repeats={repeats}"]
     variants = {case.title: []} | ({f"{case.title}, compiled": COMPILED} if case.also_compiled and not ON_GPU else {})
-    settings, threads = [model, folder / "tensors.safetensors", options.dtype], usable_cores() // case.ranks
+    settings, threads = [model, folder / "tensors.safetensors", options.dtype], usable_cores() // RANKS
     ours: dict[str, list[Result]] = {title: [] for title in variants}
     peers: dict[Peer, list[float]] = {peer: [] for peer in case.peers}
     ceilings = []
@@ -124,7 +108,7 @@ def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[list
         for peer, times in peers.items():
             arguments = [*settings, threads * peer.shares, repeats, NEW_TOKENS * decodes]
             times.append(statistics.median(time_peer(peer, arguments)))
-        ceilings += [memory_bandwidth(case.ranks)] if decodes else []
+        ceilings += [memory_bandwidth(RANKS)] if decodes else []
     rows = []
     for title, results in ours.items():
         seconds = [result.metrics["step_seconds"] for result in results]
@@ -133,12 +117,10 @@ def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[list
             ratios = [their / our for their, our in zip(theirs, seconds, strict=True)]
             rows.append([*lead, peer.label, with_range(ratios, "{:.2f}x"), f"{case.peers[peer]}x"])
         if ceilings:
-            read = bytes_per_token(model, options.dtype) * NEW_TOKENS
+            read = bytes_per_token(AutoConfig.from_pretrained(model), options.dtype) * NEW_TOKENS
             shares = [read / our / ceiling for our, ceiling in zip(seconds, ceilings, strict=True)]
             label = f"memory reads at {statistics.median(ceilings) / 1e9:.0f} GB/s"
             rows.append([*lead, label, with_range(shares, "{:.0%}"), "65%"])
-        if all(shares := [result.metrics.get("mfu") for result in results]):
-            rows.append([*lead, "the fastest matrix product's FLOP/s", with_range(shares, "{:.0%}"), "45%"])
     return rows, result.environment
 
 
@@ -165,10 +147,10 @@ def time_peer(peer: Peer, arguments: list[object]) -> list[float]:
     raise SystemExit(f"{peer.label} failed:\n{done.stderr[-6000:]}")
 
 
-def bytes_per_token(folder: Path, dtype: str) -> int:
+def bytes_per_token(config: PreTrainedConfig, dtype: str) -> int:
     """Every linear layer's weight is read once; of an embedding, only a row."""
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+        model = AutoModelForCausalLM.from_config(config)
     layers = (module for module in model.modules() if not isinstance(module, torch.nn.Embedding))
     return sum(p.numel() for layer in layers for p in layer.parameters(recurse=False)) * getattr(torch, dtype).itemsize
 
