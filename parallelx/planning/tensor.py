@@ -194,13 +194,14 @@ class TensorPlanner:
         return outputs >= self._ranks and (is_head or is_large)
 
     def _token_embeddings(self) -> list[str]:
+        """Tables of positions and of token types are left whole, even if they are as long as the vocabulary."""
         vocabulary = getattr(self._model.config.get_text_config(), "vocab_size", None)
         return [
             name
             for name, module in self._model.named_modules()
             if isinstance(module, nn.Embedding)
             and module.num_embeddings == vocabulary
-            and "pos" not in name.rpartition(".")[2]
+            and not any(word in name.rpartition(".")[2] for word in ("pos", "type"))
         ]
 
     def _is_free(self, name: str) -> bool:

@@ -10,7 +10,7 @@ from tests.gpu import host_syncs
 from tests.helpers import passed
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("simulated")]
-WIDE = "@llama model.config.num_hidden_layers=2 model.config.intermediate_size=4096 task.steps=1"
+WIDE = "@llama model.config.num_hidden_layers=2 model.config.intermediate_size=4096"
 
 
 @on_ranks("tp2", "fsdp2", "dp2_pp2", on_gpu=True)

@@ -6,6 +6,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import parallelx
+from parallelx.parallel import deferred_weight_grads
 from parallelx.parallel.comm import averaging
 from parallelx.parallel.data_parallel import buckets, local
 from tests.frontend.scripts import assert_same_step, on_ranks, refused, rows, small, split
@@ -74,6 +75,8 @@ def test_replicas_need_shards_to_divide(layout, tiny):
 def test_buckets_are_reduced_while_the_backward_runs(layout):
     averaging.BUCKET_BYTES, events, plain = 16_000, [], small(num_hidden_layers=4)
     buckets.Average = lambda bucket, group: (events.append(len(bucket)), averaging.Average(bucket, group))[1]
+    # As at real sizes. Under a pipeline, the products of a few rows would wait for the end of the backward.
+    deferred_weight_grads._ENOUGH_ROWS = 1
     model = split(plain, layout)
     first = model.module.model.layers[2 * model.mesh.pipeline.rank].input_layernorm
     first.weight.register_hook(lambda _: events.append("the stage's first layer"))

@@ -8,18 +8,23 @@ import torch
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 from tests.simulated import NAME, syncs
-from tests.simulated.memory import ALLOCATOR, let_storages_shrink
+from tests.simulated.memory import ALLOCATOR, let_storages_be_cloned, let_storages_shrink
 
 GENERATOR = torch.Generator()
 # So that code which draws from the wrong generator gets other numbers.
 _SEED_OFFSET = 1
 
 
+class Stream(torch.cpu.Stream):
+    def record_event(self):
+        return torch.cpu.Event()
+
+
 class DeviceModule(_DummyBackendModule):
     default_generators = (GENERATOR,)
     _initialized = True
     # All work is done at once, so streams and events are the CPU's empty ones.
-    Stream, Event = torch.cpu.Stream, torch.cpu.Event
+    Stream, Event = Stream, torch.cpu.Event
     stream, current_stream = staticmethod(torch.cpu.stream), staticmethod(torch.cpu.current_stream)
 
     def init(self):
@@ -72,3 +77,4 @@ class DeviceModule(_DummyBackendModule):
 def register():
     _setup_privateuseone_for_python_backend(NAME, backend_module=DeviceModule())
     let_storages_shrink()
+    let_storages_be_cloned()

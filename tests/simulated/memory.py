@@ -95,6 +95,19 @@ def let_storages_shrink():
     torch.UntypedStorage.size, torch.UntypedStorage.resize_ = counted_size, counted_resize
 
 
+def let_storages_be_cloned():
+    """For `copy.deepcopy`. torch would ask an allocator for the memory, and this device has none."""
+    clone = torch.UntypedStorage.clone
+
+    def cloned(storage):
+        if storage.device.type != NAME:
+            return clone(storage)
+        copied = torch.empty(0, dtype=torch.uint8, device=CPU).set_(clone(_host_storage(storage)))
+        return on_device(copied).untyped_storage()
+
+    torch.UntypedStorage.clone = cloned
+
+
 def _host_storage(storage):
     alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
     alias.owner = storage
