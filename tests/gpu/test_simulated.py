@@ -7,10 +7,11 @@ from parallelx.parallel.process_group import JOB_TIMEOUT
 from parallelx.reporting.terminal import show_result
 from tests.frontend.scripts import on_ranks, rows, small, split
 from tests.gpu import host_syncs
-from tests.helpers import passed
+from tests.helpers import check, passed
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("simulated")]
 WIDE = "@llama model.config.num_hidden_layers=2 model.config.intermediate_size=4096"
+ONE_ROW = "task=forward task.batch_size=1 task.seq_len=4"
 
 
 @on_ranks("tp2", "fsdp2", "dp2_pp2", on_gpu=True)
@@ -48,3 +49,37 @@ def test_ranks_that_share_a_gpu_say_so(tiny, monkeypatch, capsys):
     assert {rank.transport for rank in result.ranks} == {"gloo and shared memory"}
     show_result(result)
     assert "NCCL needs a GPU for each rank" in capsys.readouterr().out
+
+
+def has_note(result, words):
+    return any(words in note for note in result.notes)
+
+
+def test_a_16_bit_job_that_fills_its_gpus_has_its_logic_checked_on_a_twin(tiny, monkeypatch):
+    # A rank has 1.6 MB of weights, and would have 3.3 MB in float32.
+    monkeypatch.setenv("SIMULATED_GPU_BYTES", "2.6e6")
+    result = passed(tiny(f"{WIDE} {ONE_ROW} parallel=tp2 dtype=bfloat16"))
+    assert check(result, "logits (tiny twin, float32)").decided
+
+
+def test_a_batch_sized_for_all_gpus_keeps_its_verdict_and_its_timings(tiny, monkeypatch):
+    monkeypatch.setenv("SIMULATED_GPU_BYTES", "3e7")
+    result = passed(tiny(f"{WIDE} task=forward parallel.data=4 task.batch_size=16 task.seq_len=64 measure.repeats=1"))
+    assert has_note(result, "The reference ran out of memory, so it ran again")
+    assert has_note(result, "no speed-up to report")
+    assert result.metrics["step_seconds"] > 0
+
+
+def test_a_reference_with_no_room_for_a_wider_dtype_nudges_its_weights(tiny, monkeypatch):
+    monkeypatch.setenv("SIMULATED_GPU_BYTES", "4.2e6")
+    assert has_note(passed(tiny(f"{WIDE} {ONE_ROW} parallel=tp2 dtype=bfloat16")), "rounding is judged in bfloat16")
+
+
+def test_tf32_passes_against_a_reference_on_the_cpu(tiny, monkeypatch):
+    monkeypatch.setenv("SIMULATED_GPU_BYTES", "3e6")
+    assert has_note(passed(tiny(f"{WIDE} {ONE_ROW} parallel=tp4 tf32=true")), "The CPU has no TF32")
+
+
+def test_sums_of_eight_ranks_in_bfloat16_are_within_the_limits(tiny):
+    sizes = "model.config.num_hidden_layers=1 model.config.num_attention_heads=8 model.config.num_key_value_heads=8"
+    passed(tiny(f"@llama {sizes} task=forward parallel.tensor=8 dtype=bfloat16"))

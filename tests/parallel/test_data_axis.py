@@ -10,6 +10,7 @@ from parallelx.parallel import deferred_weight_grads
 from parallelx.parallel.comm import averaging
 from parallelx.parallel.data_parallel import buckets, local
 from tests.frontend.scripts import assert_same_step, on_ranks, refused, rows, small, split
+from tests.helpers import passed
 
 
 class WholeMatrices(TorchDispatchMode):
@@ -52,6 +53,12 @@ def test_bfloat16_gathers(layout):
     expected = {name: parameter.grad for name, parameter in plain.named_parameters()}
     torch.testing.assert_close(dict(model.whole_gradients()), expected, rtol=0, atol=0)
     assert_same_step(model, plain, rows())
+
+
+@pytest.mark.slow
+def test_bfloat16_gathers_of_experts_that_run_one_by_one(tiny):
+    sizes = "model.config.num_hidden_layers=1 model.config.experts_implementation=eager"
+    passed(tiny(f"@mixtral {sizes} task=train task.steps=2 parallel=fsdp2 dtype=bfloat16"))
 
 
 @on_ranks("fsdp4_replicas2")

@@ -13,6 +13,22 @@ from tests.simulated.memory import ALLOCATOR, let_storages_be_cloned, let_storag
 GENERATOR = torch.Generator()
 # So that code which draws from the wrong generator gets other numbers.
 _SEED_OFFSET = 1
+_TORCH_GENERATOR = torch.Generator
+# Those made for this device, by address.
+OWN_GENERATORS = {}
+
+
+class _AnyGenerator(type):
+    """Stands for `torch.Generator`, which cannot be made for a device that is written in Python."""
+
+    def __call__(cls, device="cpu"):
+        if torch.device(device).type != NAME:
+            return _TORCH_GENERATOR(device)
+        generator = _TORCH_GENERATOR()
+        return OWN_GENERATORS.setdefault(generator._cdata, generator)
+
+    def __instancecheck__(cls, value):
+        return isinstance(value, _TORCH_GENERATOR)
 
 
 class Stream(torch.cpu.Stream):
@@ -76,5 +92,6 @@ class DeviceModule(_DummyBackendModule):
 
 def register():
     _setup_privateuseone_for_python_backend(NAME, backend_module=DeviceModule())
+    torch.Generator = _AnyGenerator("Generator", (), {})
     let_storages_shrink()
     let_storages_be_cloned()

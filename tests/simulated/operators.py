@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from tests.simulated import NAME, syncs
-from tests.simulated.device import GENERATOR
+from tests.simulated.device import GENERATOR, OWN_GENERATORS
 from tests.simulated.memory import CPU, CPU_KERNEL, is_on_device, on_device, on_host, point_at
 
 aten = torch.ops.aten
@@ -34,7 +34,7 @@ def _run(op, *args, **kwargs):
     def down(value):
         if isinstance(value, list | tuple):
             return [down(item) for item in value]
-        if isinstance(value, torch.Generator):
+        if isinstance(value, torch.Generator) and value._cdata not in OWN_GENERATORS:
             raise RuntimeError(f"{name}: Expected a '{NAME}' device type for generator but found 'cpu'")
         if not isinstance(value, torch.Tensor):
             return CPU if isinstance(value, torch.device) else value

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from parallelx.verify.compact import CHUNK, RUN, PackedTensor, checksums
+from parallelx.verify.compact import CHUNK, RUN, PackedTensor, checksums, fingerprint
 from parallelx.verify.tensor_file import TensorFile
 
 
@@ -28,3 +28,10 @@ def test_one_changed_element_changes_the_checksum_of_its_run(at):
     tensor = torch.ones(CHUNK + 5)
     changed = tensor.index_fill(0, torch.tensor(at), 1 + 2**-20)
     assert (checksums(tensor) != checksums(changed)).nonzero().tolist() == [[at // RUN]]
+
+
+def test_a_fingerprint_does_not_show_the_order_of_its_sums(monkeypatch):
+    tensor = torch.randn(2**18, generator=torch.Generator().manual_seed(0))
+    here = fingerprint(tensor)
+    monkeypatch.setattr(torch.Tensor, "__matmul__", lambda left, right: (left * right).flip(-1).sum(-1))
+    torch.testing.assert_close(fingerprint(tensor), here, rtol=0, atol=1e-10)
