@@ -52,7 +52,17 @@ def decode(folder: Path, nominal: tuple[float, float] | None) -> list[Figure]:
 
 def train(folder: Path, nominal: tuple[float, float] | None) -> list[Figure]:
     sizes = SIZES or {"num_hidden_layers": layers_that_fit()}
-    overrides = ["task=train", f"task.batch_size={ROWS}", f"task.seq_len={LENGTH}", "task.steps=1"]
+    # Rows that fill their length, as packed ones do. Synthetic rows are padded, which rules out flash attention.
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "rows.txt").write_text(f"{'text ' * LENGTH}\n" * ROWS)
+    overrides = [
+        "data=text",
+        f"data.path='{folder / 'rows.txt'}'",
+        "task=train",
+        f"task.batch_size={ROWS}",
+        f"task.seq_len={LENGTH}",
+        "task.steps=1",
+    ]
     seconds, config = run_job(folder, sizes, overrides)["step_seconds"], LlamaConfig(**sizes)
     peak = nominal[1] if nominal else peak_flops(torch.bfloat16, Mesh(Layout(), DEVICE).world, DEVICE)
     with DEVICE:
@@ -71,7 +81,7 @@ def train(folder: Path, nominal: tuple[float, float] | None) -> list[Figure]:
     per_token = 3 * bytes_per_token(config, "bfloat16") + 12 * config.num_hidden_layers * config.hidden_size * LENGTH
     share = ROWS * LENGTH * per_token / seconds / peak
     return [
-        (f"positions/s on {config.num_hidden_layers} layers", ROWS * LENGTH / seconds, None, "{:,.0f}"),
+        (f"tokens/s on {config.num_hidden_layers} layers", ROWS * LENGTH / seconds, None, "{:,.0f}"),
         ("against eager transformers", median_seconds(eager_step) / seconds, None, "{:.2f}x"),
         (f"of {peak / 1e12:,.3g} TFLOP/s, {'nominal' if nominal else 'measured'}", share, 0.45, "{:.0%}"),
     ]
@@ -83,7 +93,12 @@ def layers_that_fit() -> int:
 
 
 def run_job(folder: Path, sizes: dict[str, int], overrides: list[str]) -> dict:
-    model = ["model=llama-7b", "model.weights=random", *(f"model.config.{key}={size}" for key, size in sizes.items())]
+    model = [
+        "model=llama-7b",
+        "model.name_or_path=null",
+        "model.weights=random",
+        *(f"model.config.{key}={size}" for key, size in sizes.items()),
+    ]
     timing = ["verify=false", "measure.baseline=false", f"measure.repeats={REPEATS}", "wandb.mode=disabled"]
     engine = ["dtype=bfloat16", f"device={DEVICE.type}", f"compile={'inductor' if ON_GPU else 'aot_eager'}"]
     job = [*model, "model.config.eos_token_id=null", *timing, *engine, *overrides, f"hydra.run.dir='{folder}'"]

@@ -8,7 +8,6 @@ import collections
 import importlib.util
 import json
 import os
-import shlex
 import signal
 import subprocess
 import sys
@@ -162,7 +161,7 @@ def summary(stages: list[Stage], gpus: int, seconds: float) -> str:
 
 
 def details(stage: Stage) -> str:
-    command = "" if stage.arguments[0] == "-c" else f"$ python {shlex.join(stage.arguments)}\n"
+    command = "" if stage.arguments[0] == "-c" else f"$ python {' '.join(stage.arguments)}\n"
     return f"===== {stage.name}: {stage.outcome}\n{command}{stage.output}"
 
 
