@@ -20,6 +20,7 @@ from parallelx.models.shard import Chunk, Shard
 from parallelx.parallel.comm.group import Group
 from parallelx.parallel.comm.serialize import aligned
 from parallelx.utils.gpu import is_gpu, synchronize
+from parallelx.utils.huge_pages import map_huge_pages
 
 # For each part of a checkpoint, such as the optimizer, what this rank stores of each tensor.
 Parts = Mapping[str, Mapping[str, Shard]]
@@ -88,8 +89,7 @@ class ShardWriter:
         for path, chunks in live.chunks.items():
             # One buffer for a whole file, since torch rounds every piece of pinned memory up to a power of two.
             if path not in self._buffers:
-                size = sum(sizes[path])
-                self._buffers[path] = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_gpu(device))
+                self._buffers[path] = _host_buffer(sum(sizes[path]), device)
             for (name, chunk), room in zip(chunks.items(), self._buffers[path].split(sizes[path]), strict=True):
                 copy = room[: chunk.values.nbytes].view(chunk.values.dtype).view(chunk.values.shape)
                 staged[path][name] = Chunk(chunk.offsets, copy.copy_(chunk.values, non_blocking=True))
@@ -140,3 +140,10 @@ def _index(offer: _Offer) -> MetadataIndex:
 
 def _bytes(offer: _Offer) -> int:
     return torch.Size(offer.sizes).numel() * offer.dtype.itemsize
+
+
+def _host_buffer(size: int, device: torch.device) -> torch.Tensor:
+    """Memory that `device` copies to fast, also the first time."""
+    if is_gpu(device):
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    return torch.frombuffer(map_huge_pages(size), dtype=torch.uint8)[:size]

@@ -1,11 +1,9 @@
 """Stores a CPU rank's weights for decoding, where each token reads all of them once and does little else."""
 
-import contextlib
-import mmap
-
 import torch
 
 from parallelx.parallel.comm.serialize import aligned
+from parallelx.utils.huge_pages import map_huge_pages
 
 
 class DecodingMemory:
@@ -15,11 +13,8 @@ class DecodingMemory:
     """
 
     def __init__(self, sizes: list[int]) -> None:
-        self._memory = mmap.mmap(-1, max(1, sum(map(aligned, sizes))), flags=mmap.MAP_PRIVATE)
+        self._memory = map_huge_pages(sum(map(aligned, sizes)))
         self._used = 0
-        # Only Linux has the advice, and not every kernel takes it.
-        with contextlib.suppress(AttributeError, OSError):
-            self._memory.madvise(mmap.MADV_HUGEPAGE)  # type: ignore[attr-defined, unused-ignore]
 
     def empty(self, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
         if not shape.numel():
