@@ -20,7 +20,7 @@ class Held:
     nbytes: float
     # The same in the dtype that FSDP gathers it in.
     gathered_bytes: float
-    # What loading reads beside it: a float32 source, of which a share of the columns touches every page.
+    # What drawing it at random takes beside it: whole rows, in float32.
     source_bytes: float
     # FSDP gathers a block at a time. "" is everything else, which stays gathered throughout a step.
     block: str

@@ -60,6 +60,8 @@ class MemoryModel:
 
     def __init__(self, config: Config, parameters: Parameters, *, trains: bool, process_bytes: int | None) -> None:
         self._layout, self._parameters, self._trains, self._process = config.parallel, parameters, trains, process_bytes
+        # A checkpoint is read a few rows at a time.
+        self._is_random = config.model.weights == "random"
         self._recomputes = config.task.activation_checkpointing
         self._shards = self._layout.shards if self._layout.zero >= 2 else 1
 
@@ -94,7 +96,7 @@ class MemoryModel:
             unit = 0.0
             for each in members:
                 unit += each.nbytes
-                peak = max(peak, loaded + unit + each.source_bytes)
+                peak = max(peak, loaded + unit + each.source_bytes * self._is_random)
             loaded += unit / self._shards
         return peak
 
