@@ -134,7 +134,8 @@ def experiments(gpus: int) -> list[Stage]:
     elif gpus == 1:
         hybrid.arguments.append("parallel.data=1")
         hybrid.note = "on one rank, as DeepSpeed needs a GPU for each"
-    tensor_parallel = _experiment("tensor_parallel")
+    # transformers 5.17 refuses a vocabulary that the ranks do not divide, as a twin's is.
+    tensor_parallel = _experiment("tensor_parallel", "model.config.vocab_size=102")
     if gpus == 1:
         tensor_parallel.arguments.append("backend=torch")
         tensor_parallel.note = "backend=transformers is skipped, as it needs a GPU for each rank"
@@ -171,7 +172,8 @@ def main() -> None:
     arguments.add_argument("--output", type=Path, default=Path("outputs/gpu_check.txt"))
     arguments.add_argument("--minutes", type=float, default=8.8, help="stages still running then are interrupted")
     options = arguments.parse_args()
-    names = [stage.name for stage in [*benchmarks(), tests(1), *experiments(0)]]
+    machine = Stage("machine", ["-c", MACHINE], 0.2)
+    names = [stage.name for stage in [machine, *benchmarks(), tests(1), *experiments(0)]]
     if unknown := [word for word in options.only if not any(word in name for name in names)]:
         arguments.error(f"no stage has {unknown[0]!r} in its name. They are: {', '.join(names)}")
     try:
@@ -183,7 +185,7 @@ def main() -> None:
     def chosen(stages: list[Stage]) -> list[Stage]:
         return [each for each in stages if not options.only or any(word in each.name for word in options.only)]
 
-    start, cores, machine = time.monotonic(), len(os.sched_getaffinity(0)), Stage("machine", ["-c", MACHINE], 0.2)
+    start, cores = time.monotonic(), len(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory() as folder:
         check = Check(60 * options.minutes, Path(folder))
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -40,7 +40,8 @@ def test_tensor_parallel(job, overrides):
     is_compiled = compose(overrides)[0].compile.name == "inductor"
     assert is_compiled == ("task=generate" in overrides)
     quick = "compile.name=aot_eager model.config.num_hidden_layers=1" * is_compiled
-    passed(job(f"model.size=tiny {quick}", *overrides))
+    # transformers 5.17 refuses a vocabulary that the ranks do not divide, as a twin's is.
+    passed(job(f"model.size=tiny model.config.vocab_size=102 {quick}", *overrides))
 
 
 @each_job("hybrid_engine", every=2)

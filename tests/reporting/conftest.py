@@ -21,6 +21,9 @@ def server(tmp_path_factory, monkeypatch):
         monkeypatch.setenv(name, str(home))
     monkeypatch.setenv("NETRC", str(home / "netrc"))
     monkeypatch.setattr(wandb_run, "_outage", wandb_run._Outage())
+    if type(wandb.api).__name__ == "Api":
+        # In older clients it outlives the teardown, with its connection to the service that was stopped.
+        monkeypatch.setattr(wandb, "api", type(wandb.api)())
     yield server
     wandb.teardown()
     server.close()

@@ -50,7 +50,8 @@ class WandbServer(ThreadingHTTPServer):
         if operation == "CreateProject":
             return {"upsertModel": {"project": project, "model": project, "inserted": True}}
         viewer = {"id": "u", "entity": ENTITY, "username": "user", "flags": "{}", "teams": NO_MORE}
-        return {"viewer": viewer, "project": project, "models": NO_MORE, "serverInfo": {"features": []}}
+        server = {"features": [], "cliVersionInfo": {"max_cli_version": "1.0.0"}}
+        return {"viewer": viewer, "project": project, "models": NO_MORE, "serverInfo": server}
 
 
 class _Handler(BaseHTTPRequestHandler):
