@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from parallelx.backends.torch import TorchBackend, TorchEngine
-from parallelx.checkpoint import state
+from parallelx.checkpoint import reader, state
 from parallelx.config.schema import Layout
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.model import ParallelModel
@@ -230,17 +230,17 @@ def nan_with_dropout(model):
 
 
 def optimizer_not_restored(model):
-    state.load_optimizer = lambda *_: None
+    reader.load_optimizer = lambda *_: None
 
 
 def step_restored_wrongly(model):
-    load = state.load_optimizer
+    load = reader.load_optimizer
 
     def load_one_ahead(model, optimizer, stored, saved):
         counters = {name: {"step": counter["step"] + 1} for name, counter in saved["counters"].items()}
         load(model, optimizer, stored, saved | {"counters": counters})
 
-    state.load_optimizer = load_one_ahead
+    reader.load_optimizer = load_one_ahead
 
 
 def bart_layer_off(model):

@@ -13,7 +13,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from parallelx.backends.refusals import refusing
-from parallelx.checkpoint.files import replacing, write_description, write_tensors
+from parallelx.checkpoint.files import write_description, write_tensors
+from parallelx.checkpoint.replacing import replacing
 from parallelx.data import splitting
 from parallelx.data.batch import Batch, ModelInputs, place
 from parallelx.data.splitting import DividedBatch, Piece

@@ -73,6 +73,19 @@ def writer(
     return write
 
 
+def write_configs(model: Any, folder: Path) -> None:
+    """Say which adapters a folder of shards has, so that no loader takes it for the base model that may lie there."""
+    for adapter, place in _folders(model, folder).items():
+        model.peft_config[adapter].save_pretrained(place)
+
+
+def _folders(model: Any, folder: Path) -> dict[str, Path]:
+    """The adapters that are saved, and where."""
+    if transformers_model(model) is model:
+        return dict.fromkeys(model.active_adapters(), folder)
+    return {adapter: folder if adapter == "default" else folder / adapter for adapter in model.peft_config}
+
+
 def _write_peft_model(model: Any, whole: dict[str, torch.Tensor], prompts: dict[str, Any], folder: Path) -> None:
     model.get_prompt_embedding_to_save = prompts.get
     try:
@@ -108,15 +121,20 @@ def _state_dicts_answered(model: Any, whole: dict[str, torch.Tensor]) -> Iterato
 
 
 def read(folder: Path, model: Any, names: list[str]) -> tuple[StoredWeights, list[str]]:
-    """The adapters' tensors under the model's own names, and which of the parameters `names` must be among them."""
+    """The adapters' tensors under the model's own names, and which of the parameters `names` must be among them.
+
+    A tensor that the model has no place for keeps its stored name.
+    """
     weights, wanted, is_added = StoredWeights([]), set(), transformers_model(model) is model
-    for adapter in model.active_adapters() if is_added else model.peft_config:
-        place = folder if adapter == "default" or is_added else folder / adapter
+    known = [*names, *(name for name, _ in model.named_buffers())]
+    for adapter, place in _folders(model, folder).items():
         stored = StoredWeights.in_folder(place, "adapter_model")
         if not stored.places:
             raise UserError(f"{folder} has no PEFT adapter named {adapter!r}. It was saved from another model.")
-        for name in names:
-            if (key := _PEFT_PREFIX * is_added + _stored_name(name, adapter)) in stored:
+        keys = {name: _PEFT_PREFIX * is_added + _stored_name(name, adapter) for name in known}
+        keys |= {key: key for key in stored.shapes.keys() - keys.values()}
+        for name, key in keys.items():
+            if key in stored:
                 weights.places[name], weights.shapes[name] = stored.places[key], stored.shapes[key]
             if name in weights or adapter in name.split("."):
                 wanted.add(name)

@@ -1,7 +1,8 @@
 """Tensors that lie in chunks, in the safetensors files of many ranks.
 
 The files are laid out as `torch.distributed.checkpoint` lays out sharded safetensors, so its reader and its
-consolidation take them. `shapes.json` is ours: without it, a lost file would pass for a smaller tensor.
+consolidation take them. `shapes.json` is ours: without it, a lost file would pass for a smaller tensor. So is the id
+that each file shares with `state.json`: without it, a file that a copy has left from another save would pass.
 """
 
 import json
@@ -14,7 +15,7 @@ from safetensors.torch import save_file
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from parallelx.checkpoint.files import MODEL, SHAPES, TRAINING, flush_to_disk
+from parallelx.checkpoint.files import MODEL, SAVE_ID, SHAPES, STATE, TRAINING, flush_to_disk
 from parallelx.errors import UserError
 from parallelx.models.cut import Cut
 from parallelx.models.shard import Chunk, Shard, box
@@ -23,11 +24,11 @@ from parallelx.models.stored import StoredWeights
 _PLACES, _OFFSETS = "DCP_SHARDING_INFO", "saved_offsets"
 
 
-def write_chunks(path: Path, chunks: Mapping[str, Chunk]) -> None:
+def write_chunks(path: Path, chunks: Mapping[str, Chunk], save_id: str) -> None:
     """Write one chunk of each named tensor, and wait until the disk has them."""
     places = json.dumps({name: {_OFFSETS: chunk.offsets} for name, chunk in chunks.items()})
     values = {name: chunk.values.cpu().contiguous() for name, chunk in chunks.items()}
-    save_file(values, path, metadata={"format": "pt", "DCP_VERSION": "1.0", _PLACES: places})
+    save_file(values, path, metadata={"format": "pt", "DCP_VERSION": "1.0", _PLACES: places, SAVE_ID: save_id})
     flush_to_disk(path)
 
 
@@ -39,7 +40,13 @@ class ShardedTensors:
             self.shapes = {name: tuple(shape) for name, shape in json.loads((folder / SHAPES).read_bytes()).items()}
             # For each tensor, the file that has the chunk at each offset.
             self._files: dict[str, dict[tuple[int, ...], StoredWeights]] = {name: {} for name in self.shapes}
-            for file in (StoredWeights([path]) for path in folder.glob("*.safetensors")):
+            save_id = json.loads((folder.parent / STATE).read_bytes())[SAVE_ID]
+            for path in folder.glob("*.safetensors"):
+                file = StoredWeights([path])
+                if file.metadata[SAVE_ID] != save_id:
+                    raise UserError(
+                        f"{path} and the {STATE} above it are of different saves. Copy the whole folder again."
+                    )
                 for name, place in json.loads(file.metadata[_PLACES]).items():
                     self._files[name][tuple(place[_OFFSETS])] = file
         except (OSError, ValueError, KeyError) as error:

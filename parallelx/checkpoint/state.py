@@ -11,27 +11,23 @@ from typing import Any
 
 import torch
 
-from parallelx.checkpoint import adapters, generators
+from parallelx.checkpoint import adapters
 from parallelx.checkpoint.background import PendingSave, finish_in_background, finish_pending
 from parallelx.checkpoint.draft import Draft
 from parallelx.checkpoint.files import (
     MODEL,
     OPTIMIZER,
     TRAINING,
-    folder_checksum,
-    read_training_state,
     write_description,
     write_tensors,
     writing,
 )
-from parallelx.checkpoint.optimizer_state import check_groups, load_optimizer
-from parallelx.checkpoint.shards import ShardedTensors, open_tensors
-from parallelx.checkpoint.training_state import TrainingState, own_extra
+from parallelx.checkpoint.reader import read_checkpoint
+from parallelx.checkpoint.replacing import unreplaced
+from parallelx.checkpoint.training_state import TrainingState
 from parallelx.checkpoint.writer import ShardWriter
-from parallelx.errors import UserError
 from parallelx.models.shard import Shard
-from parallelx.models.stored import StoredWeights
-from parallelx.parallel.comm.together import raise_together, reading_together
+from parallelx.parallel.comm.together import raise_together
 from parallelx.parallel.model import ParallelModel
 
 _WRITERS: weakref.WeakKeyDictionary[ParallelModel, ShardWriter] = weakref.WeakKeyDictionary()
@@ -67,8 +63,10 @@ def start_checkpoint(
         return PendingSave(draft.folder, lambda: None)
 
     def describe() -> None:
-        training.write(draft.path, has_shards=True)
-        if not adapters.has_adapters(model.module):
+        training.write(draft.path, draft.save_id)
+        if adapters.has_adapters(model.module):
+            adapters.write_configs(model.module, draft.path)
+        else:
             _describe_model(model, draft.path)
 
     try:
@@ -78,33 +76,16 @@ def start_checkpoint(
     except BaseException:
         draft.discard()
         raise
-    write = functools.partial(staged.write, draft.path)
+    write = functools.partial(staged.write, draft.path, draft.save_id)
     return finish_in_background(draft, lambda: trouble or draft.attempt(write), world, staged.total_bytes)
 
 
 def load_checkpoint(model: ParallelModel, folder: Path | str, optimizer: Any | None = None) -> dict[str, Any]:
     """Read this rank's share of the weights and, given an optimizer, the training state. Returns the saved `extra`."""
     model.begin("load_checkpoint", optimizer is None)
-    folder, placement, world = Path(folder), model.placement, model.mesh.world
-    finish_pending(world)
-    # Everything is opened before anything is changed, so a bad folder leaves the model as it was.
-    with reading_together(world):
-        state = _open_state(folder, has_optimizer=optimizer is not None)
-        weights, names = _open_weights(model, folder)
-        if optimizer:
-            moments, states = open_tensors(folder, OPTIMIZER), StoredWeights.in_folder(folder / TRAINING, "generators")
-            if state["counters"] and not moments.shapes:
-                raise UserError(f"{folder / TRAINING} has lost its optimizer files. Copy the whole folder again.")
-    if len(set(world.gather_objects(folder_checksum(folder)))) > 1:
-        raise UserError(f"The ranks see different checkpoints in {folder}. Copy rank 0's to every machine.")
-    if optimizer:
-        check_groups(model, optimizer, state)
-    placement.load_buffers(weights)
-    placement.fill(names, weights)
-    if optimizer:
-        load_optimizer(model, optimizer, moments, state)
-        generators.restore(model, states, state.get("dropout"))
-    return own_extra(state, world)
+    finish_pending(model.mesh.world)
+    with unreplaced(Path(folder), model.mesh.world):
+        return read_checkpoint(model, Path(folder), optimizer)
 
 
 def _export(model: ParallelModel, training: TrainingState, draft: Draft) -> None:
@@ -119,7 +100,7 @@ def _export(model: ParallelModel, training: TrainingState, draft: Draft) -> None
         write_model(draft.path)
         if training.optimizer and not has_shards:
             write_tensors(draft.path / TRAINING, OPTIMIZER, moments)
-        training.write(draft.path, has_shards=has_shards)
+        training.write(draft.path, draft.save_id if has_shards else None)
 
     try:
         if adapters.has_adapters(model.module):
@@ -127,7 +108,7 @@ def _export(model: ParallelModel, training: TrainingState, draft: Draft) -> None
         if has_shards:
             own = ShardWriter(world).plan(training.shards())
             with writing(own.total_bytes):
-                raise_together(world, draft.attempt(lambda: own.write(draft.path)))
+                raise_together(world, draft.attempt(lambda: own.write(draft.path, draft.save_id)))
         trouble = draft.on_first_rank(write_whole)
         # Joining tensors takes every rank, whether or not rank 0 could write them.
         collections.deque(itertools.chain(weights, moments), maxlen=0)
@@ -150,34 +131,6 @@ def _weight_shards(model: ParallelModel, training: TrainingState) -> dict[str, S
         is_kept = adapters.keeping_test(model, adapters.trained_names(model, training.stepped or ()))
         shards = {name: shard for name, shard in shards.items() if is_kept(name, len(shard.shape))}
     return shards | {name: Shard.of(buffer) for name, buffer in buffers.items() if model.mesh.world.rank == 0}
-
-
-def _open_state(folder: Path, *, has_optimizer: bool) -> dict[str, Any]:
-    if not folder.is_dir():
-        earlier = folder.with_name(f"{folder.name}.earlier")
-        raise UserError(f"There is no folder {folder}." + f" A save was cut short: load {earlier}." * earlier.is_dir())
-    state = read_training_state(folder) if has_optimizer or (folder / TRAINING / "state.json").exists() else {}
-    if has_optimizer and "counters" not in state:
-        raise UserError(f"{folder} was saved without an optimizer. Pass none to load its weights alone.")
-    return state
-
-
-def _open_weights(model: ParallelModel, folder: Path) -> tuple[ShardedTensors | StoredWeights, list[str]]:
-    """The checkpoint's weights, and the parameters that they are for."""
-    weights, names = open_tensors(folder, MODEL), list(model.placement.places)
-    if adapters.has_adapters(model.module) and isinstance(weights, ShardedTensors):
-        names = [name for name in names if name in weights or adapters.is_adapter(model.module, name)]
-    elif adapters.has_adapters(model.module) and not _has_whole_model(folder, weights.shapes, names):
-        weights, names = adapters.read(folder, model.module, names)
-    for name in names:
-        if weights.shapes.get(name) != (shape := model.placement.places[name].shape):
-            raise UserError(f"{folder} has no {name} of shape {tuple(shape)}. It was saved from another model.")
-    return weights, names
-
-
-def _has_whole_model(folder: Path, stored: Iterable[str], names: Iterable[str]) -> bool:
-    """The first release saved a model with adapters as it saved any other."""
-    return not any(folder.glob("**/adapter_model.*")) and set(names) <= set(stored)
 
 
 def _model_bytes(model: ParallelModel) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from parallelx.checkpoint import generators
 from parallelx.checkpoint.extra import decode, encode
-from parallelx.checkpoint.files import OPTIMIZER, SHARDED_FORMAT, TRAINING, WHOLE_FORMAT, write_tensors
+from parallelx.checkpoint.files import OPTIMIZER, SAVE_ID, SHARDED_FORMAT, STATE, TRAINING, WHOLE_FORMAT, write_tensors
 from parallelx.checkpoint.optimizer_state import SavedOptimizer
 from parallelx.models.shard import Shard
 from parallelx.parallel.comm.group import Group
@@ -35,16 +35,16 @@ class TrainingState:
     def shards(self) -> dict[str, dict[str, Shard]]:
         return {OPTIMIZER: self.optimizer.own_moments()} if self.optimizer else {}
 
-    def write(self, checkpoint: Path, *, has_shards: bool) -> None:
-        """Write all but the moments. One rank does."""
-        if self._is_empty and not has_shards:
+    def write(self, checkpoint: Path, save_id: str | None) -> None:
+        """Write all but the moments. One rank does. `save_id` is that of the shards, if the checkpoint has any."""
+        if self._is_empty and not save_id:
             return
         folder = checkpoint / TRAINING
         folder.mkdir(exist_ok=True)
         if self.optimizer:
             write_tensors(folder, "generators", self._generators)
-        version = SHARDED_FORMAT if has_shards else WHOLE_FORMAT
-        (folder / "state.json").write_text(json.dumps({"format": version, **self._state}))
+        head = {"format": SHARDED_FORMAT, SAVE_ID: save_id} if save_id else {"format": WHOLE_FORMAT}
+        (folder / STATE).write_text(json.dumps(head | self._state))
 
 
 def own_extra(state: dict[str, Any], world: Group) -> dict[str, Any]:

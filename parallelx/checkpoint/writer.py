@@ -38,7 +38,7 @@ class RankFiles:
     # Of all ranks together.
     total_bytes: int
 
-    def write(self, checkpoint: Path) -> None:
+    def write(self, checkpoint: Path, save_id: str) -> None:
         training = checkpoint / files.TRAINING
         training.mkdir(exist_ok=True)
         for part, shapes in self.shapes.items():
@@ -46,7 +46,7 @@ class RankFiles:
             if self.is_first:
                 (training / part / files.SHAPES).write_text(json.dumps(shapes))
         for path, chunks in self.chunks.items():
-            write_chunks(training / path, chunks)
+            write_chunks(training / path, chunks, save_id)
 
 
 class _Offer(NamedTuple):

@@ -15,7 +15,8 @@ from parallelx.checkpoint.files import MODEL, TRAINING
 from parallelx.checkpoint.shards import ShardedTensors
 from parallelx.config.schema import ModelConfig
 from parallelx.errors import UserError, first_line
-from parallelx.models.hub import PICKLES
+from parallelx.models.contents import Contents
+from parallelx.models.hub import PICKLES, has_safetensors
 from parallelx.models.meta import build_meta_model
 from parallelx.models.spec import ModelSpec
 from parallelx.models.structure import aliases, stored_buffers
@@ -53,10 +54,11 @@ class Checkpoint:
     def spec(self, config: PreTrainedConfig, model_class: type[PreTrainedModel]) -> ModelSpec:
         if getattr(config, "quantization_config", None):
             raise UserError(f"{self.name} is quantised, and cannot be read in shares. Use its unquantised weights.")
-        settings = self._settings()
-        # Shards are saved under the model's own names, so there are no keys to match.
-        is_sharded = _shards_in(ModelSpec(settings).folder()) is not None
-        return ModelSpec(settings, self.seed, preview=is_sharded).with_model(config, model_class)
+        spec = ModelSpec(self._settings(), self.seed)
+        # Shards are saved under the model's own names, and a tied tensor once, so there are no keys to match.
+        shards = _shards_in(spec.folder())
+        contents = Contents({name: name for name in ShardedTensors(shards).shapes}) if shards else None
+        return spec.with_model(config, model_class, contents)
 
     def _settings(self, **more: Any) -> ModelConfig:
         name = os.path.abspath(self.name) if isinstance(self.name, os.PathLike) else self.name
@@ -83,7 +85,7 @@ def weights_in(spec: ModelSpec, meta_model: Any, scratch: Path) -> Weights:
 def _shards_in(folder: Path) -> Path | None:
     """An adapter's shards may lie beside its base model's own weights."""
     shards = folder / TRAINING / MODEL
-    return shards if shards.is_dir() and not any(folder.glob("model*.safetensors")) else None
+    return shards if shards.is_dir() and not has_safetensors(folder) else None
 
 
 def _config_and_class(spec: ModelSpec, wanted: Any) -> tuple[PreTrainedConfig, type[PreTrainedModel]]:

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from parallelx.checkpoint.background import finish_pending
 from parallelx.checkpoint.files import folder_checksum
+from parallelx.checkpoint.replacing import unreplaced
 from parallelx.config.schema import ModelConfig
 from parallelx.errors import UserError, first_line
 from parallelx.frontend.agreement import copy_from_first_rank
@@ -69,10 +71,14 @@ def opened(model: Any, options: dict[str, Any], mesh: Mesh) -> Iterator[tuple[An
         copy_from_first_rank(model, mesh)
         yield model, HeldWeights(model)
         return
+    finish_pending(world)
+    source = Path(_weights_name(model, options) if is_built else model).expanduser()
     seed, name = world.gather_objects((int(torch.randint(2**31, ())), f"parallelx-{secrets.token_hex(8)}"))[0]
     # The ranks of one machine share it, for what only transformers' own loader can read.
     scratch = Path(tempfile.gettempdir(), name)
-    try:
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+        cleanup.enter_context(unreplaced(source, world))
         with reading_together(world), _in_a_scripts_words():
             spec, model, weights = (_open_meta if is_built else _open_checkpoint)(model, dict(options), seed, scratch)
         if len(set(world.gather_objects(spec.pretrained and folder_checksum(spec.folder())))) > 1:
@@ -80,9 +86,6 @@ def opened(model: Any, options: dict[str, Any], mesh: Mesh) -> Iterator[tuple[An
         if is_built:
             copy_from_first_rank(model, mesh)
         yield model, weights
-        world.barrier()
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _open_checkpoint(name: Any, options: dict[str, Any], seed: int, scratch: Path) -> tuple[ModelSpec, Any, Weights]:

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import pickle
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +15,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from transformers.modeling_utils import load_state_dict
 
 from parallelx.models.hub import PICKLES
-from parallelx.models.stored import StoredWeights
+from parallelx.models.stored import StoredWeights, damaged
 from parallelx.utils import progress
 
 _DTYPES = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16})
@@ -66,7 +67,10 @@ def _open(folder: Path, *, pickles: bool) -> tuple[Iterable[str], Callable[[str]
         return stored.places, stored.read
     tensors: dict[str, torch.Tensor] = {}
     for path in (path for pattern in PICKLES for path in sorted(folder.glob(pattern))):
-        tensors |= load_state_dict(str(path))
+        try:
+            tensors |= load_state_dict(str(path))
+        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+            raise damaged(path, error) from error
     return tensors, tensors.__getitem__
 
 

@@ -30,11 +30,11 @@ def local_folder(settings: ModelConfig, *, weights: bool) -> Path:
             raise UserError(f"There is no folder {name}. Set model.name_or_path to a hub id or a model's folder.")
         patterns = _DESCRIPTION + ["*.py"] * settings.trust_remote_code + _SAFETENSORS * weights
         folder = _download(name, settings.revision, tuple(patterns))
-        if weights and settings.allow_pickle and not _has(folder, _SAFETENSORS):
+        if weights and settings.allow_pickle and not has_safetensors(folder):
             folder = _download(name, settings.revision, tuple(PICKLES))
     if not (folder / "config.json").exists():
         raise UserError(f"{name} has no config.json. Point model.name_or_path at a folder from save_pretrained.")
-    if weights and not _has(folder, _SAFETENSORS) and not (settings.allow_pickle and _has(folder, PICKLES)):
+    if weights and not has_safetensors(folder) and not (settings.allow_pickle and _has(folder, PICKLES)):
         raise UserError(
             f"{name} has no safetensors weights. Set model.weights=random, or, if it has pickled weights "
             "(which can run code) and you trust them, model.allow_pickle=true."
@@ -45,6 +45,10 @@ def local_folder(settings: ModelConfig, *, weights: bool) -> Path:
 def has_weights(settings: ModelConfig) -> bool:
     """Whether the model's weights are on this machine already."""
     return _has(local_folder(settings, weights=False), _SAFETENSORS + PICKLES * settings.allow_pickle)
+
+
+def has_safetensors(folder: Path) -> bool:
+    return _has(folder, _SAFETENSORS)
 
 
 def _has(folder: Path, patterns: list[str]) -> bool:

@@ -84,10 +84,14 @@ class ModelSpec:
             raise UserError(f"transformers {transformers.__version__} has no class {name}. {fix}")
         return getattr(transformers, name)
 
-    def with_model(self, config: PreTrainedConfig, model_class: type[PreTrainedModel]) -> "ModelSpec":
+    def with_model(
+        self, config: PreTrainedConfig, model_class: type[PreTrainedModel], contents: Contents | None = None
+    ) -> "ModelSpec":
         """This spec for a config and a class that a script has at hand, in place of those that its settings name."""
         spec = copy.copy(self)
         vars(spec).update(config=config, model_class=model_class)
+        if contents:
+            vars(spec)["_contents"] = contents
         return spec
 
     def tokenizer(self) -> Any | None:

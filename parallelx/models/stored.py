@@ -7,13 +7,17 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from parallelx.errors import UserError
+from parallelx.errors import UserError, first_line
 from parallelx.models.cut import Cut
 from parallelx.models.shard import Chunk, Shard
 from parallelx.utils import progress
 
 # A mapped file's pages count as this process's memory, so a tensor is mapped anew for about this many values.
 _SLAB = 2**22
+
+
+def damaged(path: Path, error: Exception) -> UserError:
+    return UserError(f"{path} is missing, truncated or damaged ({first_line(error)}). Download or copy it again.")
 
 
 class StoredWeights:
@@ -31,16 +35,18 @@ class StoredWeights:
                         self.places[key] = (path, key)
                         self.shapes[key] = tuple(file.get_slice(key).get_shape())
             except (SafetensorError, OSError) as error:
-                raise UserError(
-                    f"{path} is missing, truncated or damaged ({error}). Download or copy it again."
-                ) from error
+                raise damaged(path, error) from error
 
     @classmethod
     def in_folder(cls, folder: Path, stem: str = "model") -> "StoredWeights":
         single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
-        if single.exists() or not index.exists():
+        if single.exists() or not (index.exists() or any(folder.glob(f"{stem}-*-of-*.safetensors"))):
             return cls([single] * single.exists())
-        return cls([folder / name for name in sorted(set(json.loads(index.read_text())["weight_map"].values()))])
+        try:
+            names = set(json.loads(index.read_bytes())["weight_map"].values())
+        except (OSError, ValueError, KeyError) as error:
+            raise damaged(index, error) from error
+        return cls([folder / name for name in sorted(names)])
 
     def __contains__(self, name: str) -> bool:
         return name in self.places

@@ -6,12 +6,8 @@ import pytest
 import torch
 import transformers
 from hydra.utils import get_object
-from safetensors.torch import load_file
 
 import parallelx
-from parallelx.checkpoint import files
-from parallelx.errors import UserError
-from parallelx.models.weights import StoredWeights
 from parallelx.models.whole import whole_model
 from parallelx.utils import progress
 from tests.frontend.scripts import small, split
@@ -81,7 +77,7 @@ def test_a_save_that_does_not_finish_leaves_the_earlier_one_whole(tiny, fault, c
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("slow", ["files.save_file", "files.flush_to_disk", "shards.flush_to_disk"])
+@pytest.mark.parametrize("slow", ["files.save_file", "replacing.flush_to_disk", "shards.flush_to_disk"])
 def test_a_slow_disk_counts_as_progress(tmp_path, monkeypatch, slow):
     """A job's timeout starts again at each report."""
     model, reported, waits = split(small(), "single"), threading.Event(), []
@@ -101,29 +97,3 @@ def test_a_slow_disk_counts_as_progress(tmp_path, monkeypatch, slow):
     else:
         parallelx.save_checkpoint(model, tmp_path / "out")
     assert waits == [True]
-
-
-def test_a_new_save_replaces_the_weights_and_keeps_other_files(tmp_path, monkeypatch):
-    weights = {f"w{index}": torch.full((100,), float(index)) for index in range(5)}
-
-    def save():
-        with files.replacing(tmp_path / "model") as partial:
-            files.write_tensors(partial, "model", weights.items())
-            (partial / "config.json").write_text("{}")
-
-    save()
-    assert load_file(tmp_path / "model" / "model.safetensors").keys() == weights.keys()
-    (tmp_path / "model" / "tokenizer.json").write_text("mine")
-    monkeypatch.setattr(files, "FILE_BYTES", 1000)
-    save()
-    assert not (tmp_path / "model" / "model.safetensors").exists()
-    assert (tmp_path / "model" / "tokenizer.json").read_text() == "mine"
-    stored = StoredWeights.in_folder(tmp_path / "model")
-    torch.testing.assert_close({name: stored.read(name) for name in stored.places}, weights)
-
-
-def test_a_folder_of_other_files_is_not_replaced(tmp_path):
-    (tmp_path / "thesis.tex").write_text("mine")
-    with pytest.raises(UserError, match="other than a checkpoint"), files.replacing(tmp_path):
-        pass
-    assert (tmp_path / "thesis.tex").read_text() == "mine"

@@ -1,0 +1,92 @@
+"""Reads a rank's share of a checkpoint into a model, having checked that the two belong together."""
+
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from parallelx.checkpoint import adapters, generators
+from parallelx.checkpoint.files import MODEL, OPTIMIZER, STATE, TRAINING, folder_checksum, read_training_state
+from parallelx.checkpoint.optimizer_state import check_groups, load_optimizer
+from parallelx.checkpoint.shards import ShardedTensors, open_tensors
+from parallelx.checkpoint.training_state import own_extra
+from parallelx.errors import UserError
+from parallelx.models.stored import StoredWeights
+from parallelx.parallel.comm.together import reading_together
+from parallelx.parallel.model import ParallelModel
+
+
+def read_checkpoint(model: ParallelModel, folder: Path, optimizer: Any | None) -> dict[str, Any]:
+    """Returns the saved `extra`. Everything is opened before anything is changed, so a bad folder does no harm."""
+    placement, world = model.placement, model.mesh.world
+    with reading_together(world):
+        state = _open_state(folder, has_optimizer=optimizer is not None)
+        weights, names = _open_weights(model, folder)
+        _check_unread(model, weights, folder)
+        if optimizer:
+            moments, states = _open_moments(folder, state), StoredWeights.in_folder(folder / TRAINING, "generators")
+    if len(set(world.gather_objects(folder_checksum(folder)))) > 1:
+        raise UserError(f"The ranks see different checkpoints in {folder}. Copy rank 0's to every machine.")
+    if optimizer:
+        check_groups(model, optimizer, state)
+    placement.load_buffers(weights)
+    placement.fill(names, weights)
+    if optimizer:
+        load_optimizer(model, optimizer, moments, state)
+        generators.restore(model, states, state.get("dropout"))
+    return own_extra(state, world)
+
+
+def _open_state(folder: Path, *, has_optimizer: bool) -> dict[str, Any]:
+    if not folder.is_dir():
+        earlier = folder.with_name(f"{folder.name}.earlier")
+        raise UserError(f"There is no folder {folder}." + f" A save was cut short: load {earlier}." * earlier.is_dir())
+    state = read_training_state(folder) if has_optimizer or (folder / TRAINING / STATE).exists() else {}
+    if has_optimizer and "counters" not in state:
+        raise UserError(f"{folder} was saved without an optimizer. Pass none to load its weights alone.")
+    return state
+
+
+def _open_moments(folder: Path, state: dict[str, Any]) -> ShardedTensors | StoredWeights:
+    """An optimizer without moments leaves an empty file. Only the first checkpoints, without groups, may have none."""
+    if (state["counters"] or "groups" in state) and not any((folder / TRAINING).glob(f"{OPTIMIZER}*")):
+        raise UserError(f"{folder / TRAINING} has lost its optimizer files. Copy the whole folder again.")
+    return open_tensors(folder, OPTIMIZER)
+
+
+def _open_weights(model: ParallelModel, folder: Path) -> tuple[ShardedTensors | StoredWeights, list[str]]:
+    """The checkpoint's weights, and the parameters that they are for."""
+    weights, names = open_tensors(folder, MODEL), list(model.placement.places)
+    if adapters.has_adapters(model.module) and isinstance(weights, ShardedTensors):
+        names = [name for name in names if name in weights or adapters.is_adapter(model.module, name)]
+    elif adapters.has_adapters(model.module) and not _has_whole_model(folder, weights.shapes, names):
+        weights, names = adapters.read(folder, model.module, names)
+    for name in names:
+        if weights.shapes.get(name) != (shape := model.placement.places[name].shape):
+            raise UserError(f"{folder} has no {name} of shape {tuple(shape)}. It was saved from another model.")
+    return weights, names
+
+
+def _has_whole_model(folder: Path, stored: Iterable[str], names: Iterable[str]) -> bool:
+    """The first release saved a model with adapters as it saved any other."""
+    return not any(folder.glob("**/adapter_model.*")) and set(names) <= set(stored)
+
+
+def _check_unread(model: ParallelModel, weights: ShardedTensors | StoredWeights, folder: Path) -> None:
+    """Refuse two different tensors that the model ties. Warn, as `from_pretrained` does, of any that it lacks."""
+    known = {name for name, _ in model.module.named_buffers(remove_duplicate=False)}
+    for name, place in model.placement.places.items():
+        known.update(place.names)
+        for alias in (alias for alias in place.names if alias != name and alias in weights and name in weights):
+            if not torch.equal(weights.read(alias), weights.read(name)):
+                raise UserError(
+                    f"{folder} has different {name} and {alias}, which this model ties. Build it with "
+                    "tie_word_embeddings=False."
+                )
+    if unread := sorted(weights.shapes.keys() - known):
+        warnings.warn(
+            f"{len(unread)} tensors of {folder} are left out, as the model lacks them: {unread[0]} is one.",
+            stacklevel=4,
+        )
