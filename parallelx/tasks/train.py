@@ -29,6 +29,7 @@ from parallelx.verify.history import History, Schedule
 from parallelx.verify.observation import Observation
 from parallelx.verify.outputs import FORWARD, check_outputs, unpadded
 from parallelx.verify.replay import Weights
+from parallelx.verify.replicas import recording_blocks
 from parallelx.verify.tolerance import keeping_failures
 from parallelx.verify.training import LOSS, NORM, TrainingJudge, stretch_of
 from parallelx.verify.updates import AdamW, check_moments
@@ -114,13 +115,21 @@ class Train(Task):
         """With dropout on no two runs are alike, but the numbers must stay finite and the replicas equal."""
         if self.settings.dropout:
             run.runner.set_training(True)
+            self._record_blocks(run, with_dropout=False)
             run.runner.enable_dropout()
+            self._record_blocks(run, with_dropout=True)
             steps = [run.runner.train_step(batch) for batch in run.job.workload.batches[:2]]
             # A float16 step may overflow, and is then skipped.
             numbers = [number for step in steps for number in step[: 1 if run.job.autocast == torch.float16 else 2]]
             run.observation.values["finite with dropout"] = all(map(math.isfinite, numbers))
             if self.config.verify:
                 run.observation.record_all("weights after dropout", run.runner.weights(), store=False)
+
+    def _record_blocks(self, run: Run, *, with_dropout: bool) -> None:
+        # A hook would change the graph of a model that is compiled whole.
+        if self.config.parallel.tensor > 1 and run.recorder and not self.config.compile.whole:
+            with recording_blocks(run.runner.model, run.observation, with_dropout=with_dropout):
+                run.runner.forward(run.job.workload.batches[0], gather=False)
 
     def check(self, job: Job, evidence: Evidence) -> list[Check]:
         return self.judge(job, evidence)[0]

@@ -97,7 +97,7 @@ def test_a_near_tie_in_16_bits_passes_and_says_so(tiny):
         ("input_gradient_not_summed", "gpt2 parallel=tp2", "gradients", "transformer.ln_f.bias"),
         ("shared_gradient_not_summed", "@qwen3 parallel=tp2", "gradients", "model.layers.3.self_attn.k_norm.weight"),
         ("no_weight_decay", "gpt2 parallel=tp2 task.weight_decay=0.1", "weights", "transformer.wte.weight"),
-        ("dropout_out_of_step", "gpt2 parallel=tp2 task.dropout=true", "replicas", "transformer.wpe.weight"),
+        ("dropout_out_of_step", "gpt2 parallel=tp2 task.dropout=true", "replicas", "transformer.h.0"),
         ("one_rank_reports_another_loss", "gpt2 parallel=dp2", "replicas", "loss"),
         ("nan_with_dropout", "gpt2 parallel=tp2 task.dropout=true", "dropout", "a step with dropout"),
         ("buffer_saved_wrongly", "@bart parallel=tp2 task.save=true", "saved model", "final_logits_bias"),

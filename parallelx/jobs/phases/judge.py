@@ -78,7 +78,7 @@ def judge(
     if trial.is_measured:
         judged.notes += evidence.notes + coverage_notes(evidence.coverage)
     if len(reports) > 1:
-        judged.checks.append(check_replicas([report.observation for report in reports]))
+        judged.checks.append(check_replicas([report.observation for report in reports], job.config.parallel.tensor))
         judged.checks.append(check_sharding(job, job.model.meta_model(), [report.holdings for report in reports]))
     if trial.is_measured and (tolerance := job.config.compile.closeness):
         judged.checks.append(check_closeness(job, evidence, tolerance))
