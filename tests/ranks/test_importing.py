@@ -6,6 +6,7 @@ import subprocess
 import psutil
 import pytest
 
+from parallelx.ranks.failures import WorkerFailed
 from parallelx.ranks.launcher import Launcher
 from tests.ranks.helpers import WORKERS
 
@@ -23,6 +24,15 @@ STARTS_DRIVER = """
 from loads_driver import driver
 driver.cuInit(0)
 def start(): return driver.cuInit(0)
+"""
+# As asyncio does from Python 3.12 on. The worker's pipes say nothing of its end, since they close long before.
+UNSETS_WAKEUP = """
+import os, signal, time
+os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+def die_quietly():
+    os.closerange(0, 1000)
+    time.sleep(0.5)
+    os._exit(3)
 """
 COUNTS_GPUS = """
 import os, torch
@@ -76,5 +86,15 @@ def test_an_import_that_crashes_is_tried_once_and_costs_no_other(tmp_path, call)
         assert {"colorsys", "wave"} <= seen["modules"]
         assert tries.read_text() == "x\n"
         assert [each.pid for each in psutil.Process(seen["server"]).parent().children()] == [seen["server"]]
+    finally:
+        launcher.close()
+
+
+def test_a_death_is_noticed_after_an_import_has_unset_the_wakeup(tmp_path, call):
+    (tmp_path / "unsets.py").write_text(UNSETS_WAKEUP)
+    launcher = Launcher(["unsets", "colorsys"])
+    try:
+        with pytest.raises(WorkerFailed, match="exited with code 3"):
+            call(launcher, "unsets:die_quietly")
     finally:
         launcher.close()

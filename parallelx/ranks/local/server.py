@@ -47,8 +47,9 @@ class _Server:
     def run(self) -> None:
         # A dead worker's children may hold its pipes open, so only SIGCHLD tells that it died.
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
         while True:
+            # Anew each time: an import ends in a fork, in which asyncio unsets this from Python 3.12 on.
+            signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
             children = self._children.values()
             connections = [child.connection for child in children if not child.connection.closed]
             pipes = [pipe for child in children for pipe in child.pipes.values()]
