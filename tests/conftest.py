@@ -2,6 +2,7 @@ import itertools
 import os
 
 import pytest
+from transformers import CONFIG_MAPPING
 
 import parallelx
 
@@ -30,6 +31,8 @@ def tiny(job):
 
     def run(overrides, *more):
         model, _, rest = overrides.partition(" ")
+        if model[0] == "@" and model[1:] not in CONFIG_MAPPING:
+            pytest.skip("this transformers lacks the model type")
         chosen = f"model=auto model.dimensions.model_type={model[1:]}" if model[0] == "@" else f"model={model}"
         return job(f"{chosen} model.size=tiny {rest}", *more)
 

@@ -15,6 +15,7 @@ from parallelx.frontend.sources import check_options, opened
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.process_group import join_ranks
 from parallelx.planning.planner import make_plan
+from parallelx.utils.vector_math import settle_kernels
 
 
 def parallelize(
@@ -45,6 +46,7 @@ def parallelize(
     if isinstance(model, GuardedModel) or (isinstance(model, nn.Module) and is_split(model)):
         raise UserError("The model is split already. To change its layout, save it and split a fresh copy.")
     check_options(model, loading)
+    settle_kernels()
     mesh = Mesh(layout, join_ranks(layout, device))
     example = _common_example(example_inputs, mesh)
     with as_user_errors(), opened(model, loading, mesh) as (module, weights):

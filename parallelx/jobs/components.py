@@ -13,10 +13,12 @@ from parallelx.errors import ConfigError, first_line
 from parallelx.tasks.base import Task
 from parallelx.utils import progress
 from parallelx.utils.cores import usable_cores
+from parallelx.utils.vector_math import settle_kernels
 
 
 def configure_torch(config: Config, threads: int) -> None:
     torch.set_num_threads(max(1, threads))
+    settle_kernels()
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
     torch.manual_seed(config.seed)
 

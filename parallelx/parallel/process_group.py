@@ -1,9 +1,12 @@
 """Gives each rank its device, and joins the ranks in torch's default process group."""
 
+import atexit
 import collections
+import functools
 import itertools
 import json
 import os
+import time
 import warnings
 from datetime import timedelta
 from typing import NamedTuple
@@ -39,6 +42,7 @@ def start_process_group(device_type: str, *, init_method: str, rank: int, world_
 def join_ranks(layout: Layout, wanted: torch.device | str) -> torch.device:
     """Join the other ranks of a user's script, unless it has done that itself. Returns this rank's device."""
     device = _resolved(wanted)
+    _pause_at_exit()
     if dist.is_initialized():
         world = dist.group.WORLD
         assert world is not None
@@ -73,6 +77,12 @@ def assign_gpus(ranks: list[Visible]) -> list[int]:
             for turn, rank in enumerate(members):
                 indices[rank] = indices[rank] if ranks[rank].is_chosen else turn % len(uuids)
     return indices
+
+
+@functools.cache
+def _pause_at_exit() -> None:
+    """Give gloo's threads time to free the last collective's tensors. Once Python is shutting down, that aborts."""
+    atexit.register(time.sleep, 0.1)
 
 
 def _resolved(wanted: torch.device | str) -> torch.device:
