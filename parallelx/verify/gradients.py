@@ -10,8 +10,10 @@ from dataclasses import dataclass
 import torch
 
 from parallelx.result import Check, LayerError
+from parallelx.verify.compact import PACKING_ERROR, PackedTensor
 from parallelx.verify.distance import norm_of
 from parallelx.verify.explain import explain
+from parallelx.verify.pieces import times
 from parallelx.verify.tolerance import Tolerance, verdict_on
 
 # A gradient is measured against its own size, or this share of the model's typical gradient if that is larger.
@@ -42,11 +44,16 @@ def judge_gradients(
     tolerance: Tolerance,
     ranks: tuple[int, ...] = (),
     more_noise: Iterable[Mapping[str, torch.Tensor]] = (),
+    factor: float = 1.0,
 ) -> GradientVerdict:
     """A gradient that one side lacks must be zero on the other. `where` is the first that the backward reaches.
 
-    One that is past its limit is measured against further runs of the plain model, from `more_noise`.
+    One that is past its limit is measured against further runs of the plain model, from `more_noise`. Ours are
+    multiplied by `factor` first.
     """
+    # The record's own rounding is as large as float32's least limit, and is no error of the ranks'.
+    blurs = {name: PACKING_ERROR for name, read in ours.items() if isinstance(read, PackedTensor)}
+    ours = ours if factor == 1 else {name: times(read, factor) for name, read in ours.items()}
     sizes, counts = {}, {}
     for name, gradient in truth.items():
         sizes[name], counts[name] = _root_mean_square(gradient), gradient.numel()
@@ -69,7 +76,7 @@ def judge_gradients(
     cap = _NOISE_CAP * statistics.median([noise for noise in noises.values() if noise > 0] or [0.0])
     typical = math.sqrt(statistics.fmean([min(noise, cap) ** 2 for noise in noises.values()] or [0.0]))
     noises |= _pooled(counts, noises, scales)
-    limits = {name: tolerance.limit(noise, typical) for name, noise in noises.items()}
+    limits = {name: math.hypot(tolerance.limit(noise, typical), blurs.get(name, 0)) for name, noise in noises.items()}
     errors = {name: error(name, ours[name]() if name in ours else None) for name in scales}
     wrong = [name for name in scales if not errors[name] <= limits[name]]
     for further in more_noise if wrong and all(math.isfinite(errors[name]) for name in wrong) else ():

@@ -15,7 +15,7 @@ from parallelx.verify.coverage import without_gradient
 from parallelx.verify.distance import norm_of
 from parallelx.verify.gradients import GradientVerdict, judge_gradients
 from parallelx.verify.modules import ModuleVerdict, judge_modules
-from parallelx.verify.pieces import Piece, Reader, times
+from parallelx.verify.pieces import Piece, Reader
 from parallelx.verify.replay import Replayable, Replayer, Weights
 
 Gradients = Mapping[str, torch.Tensor]
@@ -111,11 +111,10 @@ def replay_step_by_module(
     if backward and (verdicts.forward is None or verdicts.forward.check.passed):
         verdicts.backward = judge_modules(truth, noise_run, tolerance, ranks, backward=True)
         scale = _scale_of(seeds, true_gradients, ours)
-        scaled = {name: times(read, scale) for name, read in ours.items()}
         # The plain model may overflow at our scale; the whole replay has then judged the gradients at a lower one.
         with contextlib.suppress(Unsupported):
             more = replayer.more_noise_by_module(work, stretch, weights, truth.unmatched)
-            verdicts.parameters = judge_gradients(scaled, true_gradients, noisy_gradients, tolerance, ranks, more)
+            verdicts.parameters = judge_gradients(ours, true_gradients, noisy_gradients, tolerance, ranks, more, scale)
     return verdicts
 
 

@@ -2,7 +2,9 @@ import pytest
 import torch
 
 from parallelx.verify.compact import CHUNK, RUN, PackedTensor, checksums, fingerprint
+from parallelx.verify.gradients import judge_gradients
 from parallelx.verify.tensor_file import TensorFile
+from parallelx.verify.tolerance import Tolerance
 
 
 @pytest.mark.parametrize(("is_fine", "bytes_each", "error"), [(False, 2, 2**-10.99), (True, 3, 2**-17.9)])
@@ -35,3 +37,11 @@ def test_a_fingerprint_does_not_show_the_order_of_its_sums(monkeypatch):
     here = fingerprint(tensor)
     monkeypatch.setattr(torch.Tensor, "__matmul__", lambda left, right: (left * right).flip(-1).sum(-1))
     torch.testing.assert_close(fingerprint(tensor), here, rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(1, True), (1 + 5e-6, False)])
+def test_the_rounding_of_a_packed_gradient_is_not_taken_for_a_fault(tmp_path, factor, passes):
+    file, generator = TensorFile(tmp_path / "file"), torch.Generator().manual_seed(0)
+    for gradient in torch.randn(50, 16, generator=generator):
+        ours, truth = {"weight": PackedTensor.write(file, gradient * factor, is_fine=True)}, {"weight": gradient}
+        assert judge_gradients(ours, truth, truth, Tolerance.of(torch.float32)).check.passed == passes
