@@ -6,6 +6,8 @@ defaults:
   - backend: torch
   - compile: none
   - task: auto
+  - optimizer: adamw
+  - adapter: none
   - data: synthetic
   - _self_
   - experiment: null
@@ -14,7 +16,8 @@ defaults:
 
 hydra:
   run:
-    dir: ${parallelx.new_folder:}
+    # The folder of the same command's unfinished fine-tuning run, if there is one.
+    dir: ${parallelx.run_folder:${parallelx.new_folder:}}
   sweep:
     # The folder of the same command's interrupted sweep, if there is one.
     dir: ${parallelx.sweep_folder:${sweep.resume}}

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from parallelx.config.compose import compose
 from parallelx.config.schema import Config
+from parallelx.jobs.finetune.folder import goes_on
 from parallelx.jobs.folder import FolderInUse
-from parallelx.jobs.runner import run_job
+from parallelx.jobs.runner import Interrupted, run_job
 from parallelx.ranks.cluster import roles
 from parallelx.ranks.launcher import get_launcher
-from parallelx.reporting.wandb_run import log_result
+from parallelx.reporting.wandb_run import WandbRun
 from parallelx.result import Result
 
 
@@ -28,10 +29,17 @@ def run(overrides: Sequence[str] = (), *, config_dir: str | None = None) -> Resu
 def run_config(config: Config, folder: Path) -> Result:
     """Run one job from a config that was built in code, and save its result in `folder`."""
     folder = folder.absolute()
+    run = WandbRun(folder, config.wandb, resumes=goes_on(config, folder))
+
+    def record(result: Result) -> Result:
+        result.save(folder)
+        run.finish(result)
+        return result
+
     try:
-        result = run_job(config, folder)
+        return record(run_job(config, folder, run.update))
     except FolderInUse as refusal:
         return Result("error", str(refusal))
-    result.save(folder)
-    log_result(result, folder, config.wandb)
-    return result
+    except Interrupted as interruption:
+        record(interruption.result)
+        raise

@@ -5,7 +5,6 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import hydra
@@ -18,13 +17,16 @@ from parallelx.config.compose import CONF, asks_for_sweep, compose, lenient, pla
 from parallelx.config.schema import Config, WandbConfig
 from parallelx.config.validate import validate
 from parallelx.errors import ConfigError, UserError
+from parallelx.jobs.finetune.folder import goes_on
 from parallelx.jobs.folder import FolderInUse
-from parallelx.jobs.runner import run_job
+from parallelx.jobs.runner import Interrupted, run_job
 from parallelx.ranks.cluster import roles
 from parallelx.ranks.launcher import get_launcher
+from parallelx.ranks.watcher import OnProgress
 from parallelx.reporting.compare import publish
-from parallelx.reporting.terminal import Progress, Screen, show_line, show_problems, show_result
-from parallelx.reporting.wandb_run import log_result
+from parallelx.reporting.progress import Progress
+from parallelx.reporting.terminal import Screen, show_line, show_problems, show_result
+from parallelx.reporting.wandb_run import WandbRun
 from parallelx.result import Result
 
 _REFUSED, _INTERRUPTED = 2, 130
@@ -75,11 +77,11 @@ def _checked_arguments(arguments: list[str]) -> list[str]:
     arguments = text.split("\0")[1:]
     known, for_hydra = parser.parse_known_intermixed_args(arguments)
     if for_hydra:
-        return [lenient(argument) for argument in arguments]
+        return lenient(arguments)
     is_sweep = known.multirun or asks_for_sweep(known.overrides, known.config_dir)
     compose(known.overrides, config_dir=known.config_dir, sweep=is_sweep, cluster_ranks=get_launcher().world_size)
     flags = ["--multirun"] * known.multirun + ([f"--config-dir={known.config_dir}"] if known.config_dir else [])
-    return flags + [lenient(override) for override in known.overrides]
+    return flags + lenient(known.overrides)
 
 
 def _run_hydra() -> int:
@@ -90,16 +92,30 @@ def _run_hydra() -> int:
     return 0
 
 
-def _run_job(config: Config, folder: Path, on_progress: Callable[[str], None] | None) -> Result:
+def _run_job(config: Config, folder: Path, on_progress: OnProgress) -> Result:
     """Run the job. Under submitit, start it again if a signal has ended its workers.
 
     submitit's task outlives SIGTERM to await its requeue. If it returned instead, the job would count as finished.
     """
-    for _ in range(_SUBMITIT_ATTEMPTS if "SUBMITIT_EXECUTOR" in os.environ else 1):
-        result = run_job(config, folder, on_progress)
-        if not sweep.was_cut_short(result):
-            break
-    return result
+    for _ in range(_SUBMITIT_ATTEMPTS - 1 if "SUBMITIT_EXECUTOR" in os.environ else 0):
+        try:
+            result = run_job(config, folder, on_progress)
+        except Interrupted as interruption:
+            if not sweep.was_cut_short(interruption.result):
+                raise
+        else:
+            if not sweep.was_cut_short(result):
+                return result
+    return run_job(config, folder, on_progress)
+
+
+def _run_live(config: Config, folder: Path, run: WandbRun, *, shows_stages: bool) -> Result:
+    def tell(news: object) -> None:
+        progress.update(news)
+        run.update(news)
+
+    with Progress(shows_stages=shows_stages) as progress:
+        return _run_job(config, folder, tell)
 
 
 def _job(composed: DictConfig) -> None:
@@ -108,34 +124,39 @@ def _job(composed: DictConfig) -> None:
         return roles.follow()
     runtime = HydraConfig.get()
     folder, in_sweep = Path(runtime.runtime.output_dir), runtime.mode == RunMode.MULTIRUN
-    values = plain(composed)
+    values, is_interrupted = plain(composed), False
     digest = sweep.job_digest(values) if in_sweep else ""
     if in_sweep and (earlier := sweep.finished_result(folder, digest)):
         return show_line(earlier)
+    group = "-".join(Path(runtime.sweep.dir).parts[-2:]).strip("/-") if in_sweep else None
     try:
         config = validate(values, cluster_ranks=get_launcher().world_size)
     except ConfigError as error:
-        result, settings = Result("error", str(error), config=values), WandbConfig(**values["wandb"])
+        result = Result("error", str(error), config=values)
+        run = WandbRun(folder, WandbConfig(**values["wandb"]), group)
     else:
-        settings = config.wandb
+        run = WandbRun(folder, config.wandb, group, resumes=goes_on(config, folder))
         try:
-            with Progress() as progress:
-                result = _run_job(config, folder, progress.update if not in_sweep or sys.stderr.isatty() else None)
+            result = _run_live(config, folder, run, shows_stages=not in_sweep or sys.stderr.isatty())
         except FolderInUse as refusal:
             Screen(stderr=True).show(str(refusal))
             raise _Stop(1) from None
+        except Interrupted as interruption:
+            result, is_interrupted = interruption.result, True
     try:
         result.save(folder)
     except OSError as error:
         show_result(result)
         Screen(stderr=True).show(f"result.json cannot be written in {folder} ({error.strerror}). Make room there.")
         raise _Stop(1) from error
+    (show_line if in_sweep else show_result)(result)
+    line = run.finish(result)
     if not in_sweep:
-        show_result(result)
-        Screen().show(log_result(result, folder, settings))
+        Screen().show(line)
+    if is_interrupted:
+        raise KeyboardInterrupt
+    if not in_sweep:
         raise _Stop(int(not result.succeeded))
-    show_line(result)
-    log_result(result, folder, settings, group="-".join(Path(runtime.sweep.dir).parts[-2:]).strip("/-"))
     sweep.mark_finished(folder, digest)
     if values["sweep"]["fail_fast"] and result.verdict in ("fail", "error"):
         raise _Stop(1)

@@ -48,6 +48,20 @@ class Coverage:
     # For outputs, modules, gradients and updates: the relative error that would have failed anywhere among them.
     smallest_fault: dict[str, float | None] = field(default_factory=dict)
 
+    def notes(self) -> list[str]:
+        """A sentence for each kind of parameter that the checks say nothing about."""
+        idle = [name for name in self.no_gradient if name not in self.never_ran]
+        kinds = (
+            (self.never_ran, "never ran on these inputs"),
+            (idle, "got no gradient"),
+            (self.too_noisy, "had gradients too noisy to judge at this dtype"),
+        )
+        return [
+            f"{len(names)} parameter{'s' * (len(names) > 1)} {what}, such as {names[0]}; see `coverage`."
+            for names, what in kinds
+            if names
+        ]
+
 
 @dataclass
 class LayerError:
@@ -115,6 +129,39 @@ class TrainStep:
     reference_loss: float | None = None
     reference_grad_norm: float | None = None
     reference_tokens_per_second: float | None = None
+    # Of a fine-tuning run. The evaluation, if there was one, followed the step.
+    learning_rate: float | None = None
+    eval_loss: float | None = None
+
+
+@dataclass
+class Verification:
+    """One replay during a fine-tuning run: the steps that it covered, its checks, and how long it held the run up."""
+
+    steps: list[int]
+    checks: list[Check]
+    seconds: float = 0.0
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+    @property
+    def decided(self) -> bool:
+        return bool(self.checks) and all(check.decided for check in self.checks)
+
+
+@dataclass
+class Stepped:
+    """What a fine-tuning run reports after each step. Step 0 has only the evaluation before training."""
+
+    step: TrainStep
+    total_steps: int
+    verification: Verification | None = None
+    # How long the step itself took, and its tokens and rows.
+    seconds: float = 0.0
+    tokens: int = 0
+    rows: int = 0
 
 
 @dataclass
@@ -138,6 +185,7 @@ class Result:
     # Equal for jobs that ran the same model, task, inputs and dtype, whose speeds can be compared.
     work: str | None = None
     coverage: Coverage = field(default_factory=Coverage)
+    verifications: list[Verification] = field(default_factory=list)
     # Where the record lies. Not stored, so that a result folder can be moved.
     folder: Path | None = field(default=None, compare=False)
 
@@ -149,6 +197,11 @@ class Result:
         if self.verdict != "pass":
             raise NotPassed(f"The verdict is {self.verdict}. {self.reason}")
         return self
+
+    def succeed(self, *, verified: bool) -> None:
+        """The job has run to its end. `conclude` still lets a check that failed decide."""
+        self.verdict = "pass" if verified else "unverified"
+        self.reason = None if verified else "The checks were turned off with verify=false."
 
     def refuse_undecided(self, checks: list[Check]) -> None:
         """There is no pass if one of `checks` was too noisy to decide."""

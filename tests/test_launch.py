@@ -57,7 +57,7 @@ def test_what_is_no_python_is_refused(checkout, wrong):
 def test_the_installation_runs_once_and_asks_for_no_particular_build_of_torch(checkout):
     calls = recording_environment(checkout / ".venv")
     for _ in range(2):
-        assert launch(checkout / "launch/run.sh").returncode == 0
+        assert launch(checkout / "launch/run.sh", "--cfg", "job").returncode == 0
     torch, _ = calls.read_text().splitlines()
     assert re.fullmatch(r"-m pip install --constraint .*pins.txt torch==[\d.]+", torch)
 

@@ -1,6 +1,7 @@
 """Our own backend: derived plans, applied with plain PyTorch."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,9 @@ from typing import Any
 import torch
 
 from parallelx.backends.base import Backend
-from parallelx.checkpoint.state import load_checkpoint, save_checkpoint
+from parallelx.checkpoint.background import PendingSave
+from parallelx.checkpoint.optimizer_state import SavedOptimizer
+from parallelx.checkpoint.state import load_checkpoint, save_checkpoint, start_checkpoint
 from parallelx.config.schema import Config
 from parallelx.data import splitting
 from parallelx.data.batch import ModelInputs, place
@@ -76,6 +79,9 @@ class TorchEngine:
         self._randomness.switch(on=True)
         self.parallel.seed_dropout(self._job.config.seed)
 
+    def switch_dropout(self, *, on: bool) -> None:
+        self._randomness.switch(on=on)
+
     def forward(self, batch: ModelInputs, *, gather: bool) -> Any:
         with torch.no_grad(), self._job.autocasting(self._mesh.device):
             return self.parallel(**self._place(batch), **self._options, gather=gather)
@@ -98,7 +104,9 @@ class TorchEngine:
         if inspect:
             inspect((name, gradient / scale) for name, gradient in self.parallel.whole_gradients())
         norm = self.parallel.clip_grad_norm_(self._settings.clip, loss_scale=scale).item()
-        if self._scaler.update(norm):
+        # Fine-tuning stops at a step that is not finite, and keeps the weights from before it to find out why.
+        is_lost = self._job.config.is_finetune and not (math.isfinite(norm) and loss.isfinite())
+        if self._scaler.update(norm) and not is_lost:
             self._optimizer.step()
         return loss.item(), norm
 
@@ -112,18 +120,42 @@ class TorchEngine:
                 return save_checkpoint(self.parallel, folder)
             return save_checkpoint(self.parallel, folder, self._optimizer, extra=progress | self._scaler.state_dict())
 
+    def start_save(self, folder: Path, progress: dict[str, Any]) -> PendingSave:
+        """Save the training state in the background."""
+        with self._randomness.as_configured():
+            return start_checkpoint(self.parallel, folder, self._optimizer, extra=progress | self._scaler.state_dict())
+
     def resume(self, folder: Path) -> None:
         self._scaler.load_state_dict(load_checkpoint(self.parallel, folder, self._optimizer))
         # A job's settings are those of its config.
+        self.set_optimizer(**self._job.optimizer.keywords)
+
+    def set_optimizer(self, **settings: Any) -> None:
         for group in self._optimizer.param_groups:
-            group.update(self._job.adamw)
+            group.update({key: value for key, value in settings.items() if key in group})
+
+    def saved_optimizer(self) -> SavedOptimizer:
+        return SavedOptimizer(self.parallel, self._optimizer)
+
+    def loss(self, batch: ModelInputs) -> float:
+        """The batch's loss, without gradients."""
+        with torch.no_grad(), self._job.autocasting(self._mesh.device):
+            return self.parallel.batch_loss(self._place(batch)).item()
+
+    @property
+    def loss_scale(self) -> float:
+        return self._scaler.scale
+
+    @property
+    def has_dropout(self) -> bool:
+        return bool(self._randomness)
 
     def held_parameters(self) -> list[torch.Tensor]:
         return [data_parallel.local(parameter) for parameter in self.model.parameters()]
 
     def held_moments(self) -> list[torch.Tensor]:
         states = local_optimizer(self._optimizer).state.values() if self._job.trains else []
-        return [data_parallel.local(value) for state in states for key, value in state.items() if key != "step"]
+        return [data_parallel.local(value) for state in states for value in state.values() if getattr(value, "ndim", 0)]
 
     def computes(self, module: str) -> bool:
         return self.parallel.computes(module)
@@ -132,7 +164,8 @@ class TorchEngine:
     def _optimizer(self) -> Any:
         is_zero_1 = self._mesh.layout.zero == 1 and self._mesh.data.size > 1
         shard_over = self._mesh.data.process_group if is_zero_1 else None
-        return build_optimizer(self.model.parameters(), self._job.adamw, shard_over=shard_over)
+        made = self._job.optimizer
+        return build_optimizer(self.model.parameters(), made.keywords, kind=made.func, shard_over=shard_over)
 
     def _place(self, batch: ModelInputs) -> ModelInputs:
         return place(batch, self._mesh.device, self._job.weight_dtype)

@@ -10,11 +10,11 @@ import torch
 
 from parallelx.checkpoint.files import TRAINING, write_tensors
 from parallelx.errors import UserError
+from parallelx.models.lora import PEFT_PREFIX, stored_name
 from parallelx.models.structure import ancestors, block_names, relative, transformers_model
 from parallelx.models.weights import StoredWeights
 from parallelx.parallel.model import ParallelModel
 
-_PEFT_PREFIX = "base_model.model."
 _TRAINED = "trained"
 
 
@@ -100,7 +100,7 @@ def _write_added_adapter(model: Any, whole: dict[str, torch.Tensor], folder: Pat
     if others:
         raise UserError("Only one active adapter can be saved at a time. Choose it with set_adapter.")
     tensors = model.get_adapter_state_dict(adapter, state_dict=whole)
-    write_tensors(folder, "adapter_model", ((_PEFT_PREFIX + name, value) for name, value in tensors.items()))
+    write_tensors(folder, "adapter_model", ((PEFT_PREFIX + name, value) for name, value in tensors.items()))
     model.peft_config[adapter].save_pretrained(folder)
 
 
@@ -131,7 +131,7 @@ def read(folder: Path, model: Any, names: list[str]) -> tuple[StoredWeights, lis
         stored = StoredWeights.in_folder(place, "adapter_model")
         if not stored.places:
             raise UserError(f"{folder} has no PEFT adapter named {adapter!r}. It was saved from another model.")
-        keys = {name: _PEFT_PREFIX * is_added + _stored_name(name, adapter) for name in known}
+        keys = {name: PEFT_PREFIX * is_added + stored_name(name, adapter) for name in known}
         keys |= {key: key for key in stored.shapes.keys() - keys.values()}
         for name, key in keys.items():
             if key in stored:
@@ -142,11 +142,3 @@ def read(folder: Path, model: Any, names: list[str]) -> tuple[StoredWeights, lis
     weights.places |= trained.places
     weights.shapes |= trained.shapes
     return weights, [name for name in names if name in trained or name in wanted]
-
-
-def _stored_name(name: str, adapter: str) -> str:
-    """PEFT drops the adapter's name when it saves, and calls a learned prompt by a name of its own."""
-    if name == f"prompt_encoder.{adapter}.embedding.weight":
-        return "prompt_embeddings"
-    name = f"{name}.".replace(f".modules_to_save.{adapter}.", ".").replace(f".{adapter}.", ".")[:-1]
-    return name.replace("lora_magnitude_vector.weight", "lora_magnitude_vector")

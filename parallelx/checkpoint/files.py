@@ -104,3 +104,10 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def restored_counter(value: Any, parameter: torch.Tensor, device: Any = "cpu") -> Any:
+    """torch's optimizers count in float tensors, and others in plain integers. A list is a factor."""
+    if isinstance(value, list):
+        return torch.tensor(value, dtype=parameter.dtype, device=parameter.device)
+    return torch.tensor(value, device=device) if isinstance(value, float) else value

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
+from parallelx.checkpoint.files import restored_counter
 from parallelx.checkpoint.shards import ShardedTensors
 from parallelx.errors import UserError
 from parallelx.models.shard import Shard
@@ -30,7 +32,7 @@ class SavedOptimizer:
         self._placement, self._data, self._names = model.placement, model.mesh.data, _names(model, optimizer)
         self._states, self._is_zero_1 = local_optimizer(optimizer).state, local_optimizer(optimizer) is not optimizer
         names = self._names
-        counters: dict[str, dict[str, float]] = collections.defaultdict(dict)
+        counters: dict[str, dict[str, Any]] = collections.defaultdict(dict)
         # The parameters that have each kind of moment, on any rank.
         self._keys: dict[str, set[str]] = collections.defaultdict(set)
         refusal = None
@@ -40,6 +42,8 @@ class SavedOptimizer:
                     self._keys[key].add(name)
                 elif isinstance(value, int | float) or (isinstance(value, torch.Tensor) and not value.ndim):
                     counters[name][key] = value.item() if isinstance(value, torch.Tensor) else value
+                elif _is_factor(value, parameter) and self._is_whole(name, parameter):
+                    counters[name][key] = value.tolist()
                 elif value is not None:
                     refusal = f"{type(optimizer).__name__} keeps {key}, which is not per element and cannot be joined."
         members = [{names[each] for each in group["params"] if each in names} for group in optimizer.param_groups]
@@ -59,7 +63,7 @@ class SavedOptimizer:
             for group, held in zip(optimizer.param_groups, members, strict=True)
         ]
         kind = type(local_optimizer(optimizer)).__name__
-        self.description = {"optimizer": kind, "groups": groups, "counters": counters}
+        self.description: dict[str, Any] = {"optimizer": kind, "groups": groups, "counters": counters}
 
     def own_moments(self) -> dict[str, Shard]:
         """What this rank stores of each."""
@@ -80,6 +84,10 @@ class SavedOptimizer:
             for name, whole in itertools.chain(placement.whole(select), outside):
                 if whole is not None:
                     yield f"{key}.{name}", whole
+
+    def _is_whole(self, name: str, parameter: torch.Tensor) -> bool:
+        place = self._placement.places.get(name)
+        return not isinstance(parameter, DTensor) and not (place and place.cut)
 
     def _select(self, key: str, name: str, parameter: torch.Tensor) -> torch.Tensor | None:
         if name not in self._keys[key]:
@@ -131,11 +139,14 @@ def load_optimizer(
         for parameter in filter(names.__contains__, group["params"]):
             name = names[parameter]
             device = parameter.device if group.get("fused") or group.get("capturable") else "cpu"
-            # torch's optimizers count in float tensors, and others in plain integers.
             own.state[parameter] = {
-                key: torch.tensor(value, device=device) if isinstance(value, float) else value
-                for key, value in counters.get(name, {}).items()
+                key: restored_counter(value, parameter, device) for key, value in counters.get(name, {}).items()
             } | {key: read(name, parameter, f"{key}.{name}") for key in keys if f"{key}.{name}" in stored}
+
+
+def _is_factor(value: Any, parameter: torch.Tensor) -> bool:
+    """Whether this state is much smaller than its parameter, as Adafactor's statistics of rows and columns are."""
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel() < parameter.numel()
 
 
 def _names(model: ParallelModel, optimizer: Any) -> dict[torch.Tensor, str]:

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from parallelx.checkpoint.files import MODEL, SAVE_ID, SHAPES, STATE, TRAINING, flush_to_disk
+from parallelx.checkpoint.files import OPTIMIZER, SAVE_ID, SHAPES, STATE, TRAINING, flush_to_disk
 from parallelx.errors import UserError
 from parallelx.models.cut import Cut
 from parallelx.models.shard import Chunk, Shard, box
@@ -80,7 +80,7 @@ def open_tensors(checkpoint: Path, part: str) -> ShardedTensors | StoredWeights:
     """A checkpoint's weights or its optimizer's moments, be they in shards or whole."""
     if (checkpoint / TRAINING / part).is_dir():
         return ShardedTensors(checkpoint / TRAINING / part)
-    return StoredWeights.in_folder(checkpoint if part == MODEL else checkpoint / TRAINING, part)
+    return StoredWeights.in_folder(checkpoint / TRAINING if part == OPTIMIZER else checkpoint, part)
 
 
 def _box(offsets: tuple[int, ...], sizes: tuple[int, ...]) -> ChunkStorageMetadata:

@@ -11,6 +11,7 @@ import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -22,7 +23,7 @@ from parallelx.errors import ConfigError, first_line
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries conf/ inside the package; a checkout has it alongside.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-_OPEN_SECTIONS = ("model.config.", "model.dimensions.", "task.options.")
+_OPEN_SECTIONS = ("model.config.", "model.dimensions.", "task.options.", "optimizer.", "data.tokenizer.")
 
 
 def new_folder() -> str:
@@ -50,13 +51,32 @@ def plain(config: DictConfig) -> dict[str, Any]:
         raise ConfigError([f"{error.full_key} cannot be resolved ({first_line(error)}). {fix}"]) from error
 
 
-def lenient(override: str) -> str:
-    """Rewrite an override so that it works with or without a leading +, where users cannot know which is right.
+def lenient(overrides: list[str]) -> list[str]:
+    """Rewrite overrides as users would write them into those that Hydra takes.
 
-    Hydra insists on + for a new key and refuses it for a known one.
+    Hydra insists on + for a new key and refuses it for a known one, where users cannot know which is right.
     """
-    bare = override.lstrip("+")
-    return f"++{bare}" if bare.startswith(_OPEN_SECTIONS) else bare if bare.startswith("experiment=") else override
+    rewritten = []
+    for override in overrides:
+        bare = override.lstrip("+")
+        if bare.startswith("model=") and (models := _checkpoints(bare.removeprefix("model="))):
+            rewritten += ["model=auto", f"model.name_or_path={','.join(models)}"]
+        elif bare.startswith(_OPEN_SECTIONS):
+            rewritten.append(f"++{bare}")
+        else:
+            rewritten.append(bare if bare.startswith("experiment=") else override)
+    return rewritten
+
+
+def _checkpoints(value: str) -> list[str]:
+    """The hub ids or folders in `model=value`, quoted for Hydra. None, if it names presets."""
+    value = value[1:-1] if value[:1] in "'\"" and value[:1] == value[-1:] else value
+    names = [value] if Path(value).is_dir() else value.split(",")
+    is_checkpoint = (
+        "/" in name or (Path(name, "config.json").exists() and not (CONF / "model" / f"{name}.yaml").exists())
+        for name in names
+    )
+    return [QuotedString(name, Quote.single).with_quotes() for name in names] if all(is_checkpoint) else []
 
 
 def compose(
@@ -70,7 +90,7 @@ def compose(
         search = _search_path(config_dir)
         problems: list[str] = []
         try:
-            usable = [fixed for text in overrides if (fixed := _checked(lenient(text), search, problems, sweep=sweep))]
+            usable = [fixed for text in lenient(overrides) if (fixed := _checked(text, search, problems, sweep=sweep))]
             composed = hydra.compose("config", search + usable, return_hydra_config=True)
             config = validate(plain(composed), cluster_ranks=cluster_ranks, combinations=not sweep)
         except ConfigError as error:
@@ -84,7 +104,7 @@ def compose(
 
 def asks_for_sweep(overrides: list[str], config_dir: str | None) -> bool:
     """Whether an experiment, or `hydra.mode`, makes this a multirun without -m. `compose` reports any mistake."""
-    deciding = [lenient(text) for text in overrides if text.lstrip("+").startswith(("experiment=", "hydra.mode="))]
+    deciding = [text for text in lenient(overrides) if text.lstrip("+").startswith(("experiment=", "hydra.mode="))]
     if deciding:
         with _own_hydra(), contextlib.suppress(HydraException, OmegaConfBaseException, ValueError):
             composed = hydra.compose("config", _search_path(config_dir) + deciding, return_hydra_config=True)
@@ -119,7 +139,9 @@ def _checked(text: str, search: list[str], problems: list[str], *, sweep: bool) 
         values = [str(override.value())] if isinstance(override.value(), str | int | float) else []
     if options := loader.get_group_options(key, config_name="config" if search else None, overrides=search):
         unknown = [value for value in values if value not in options]
-        hub_hint = " For any other model, set model=auto model.name_or_path=ID." * (key == "model")
+        hub_hint = " For any other model, give its hub id or its folder: model=ORG/NAME, model=./folder." * (
+            key == "model"
+        )
         problems += [
             f"{key}={value} does not exist. {suggest(value, options, key + '={}')}{hub_hint}" for value in unknown
         ]

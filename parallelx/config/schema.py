@@ -142,6 +142,10 @@ class CompileConfig(Section):
     timeout: Positive = 1800
 
 
+# The keys under `task` that only finetune reads.
+FINETUNE_KEYS = {"epochs", "warmup_steps", "lr_schedule", "eval_every", "save_every", "keep", "verify_every"}
+
+
 class TaskConfig(Section):
     """What the job does with the model. All tasks share these keys, so that a sweep over tasks can set any."""
 
@@ -166,7 +170,8 @@ class TaskConfig(Section):
     top_k: CountOrZero = 50
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
 
-    steps: Count = 3
+    # Only finetune can do without it, and then runs `epochs`.
+    steps: Count | None = 3
     accumulate: Count = 1
     clip: Annotated[float, Field(ge=0)] | None = 1.0
     lr: Positive = 1e-4
@@ -176,16 +181,81 @@ class TaskConfig(Section):
     save: bool = False
     resume: str | None = None
 
+    epochs: Positive | None = None
+    warmup_steps: CountOrZero = 0
+    lr_schedule: Literal["constant", "linear", "cosine", "inverse_sqrt"] = "constant"
+    eval_every: CountOrZero | None = None
+    save_every: CountOrZero | None = 500
+    keep: Count = 3
+    verify_every: CountOrZero | None = 1000
+
     # Settings of a task from outside this package.
     options: dict[str, Any] = {}
+
+
+class OptimizerConfig(Section):
+    """What finetune steps with. Keys other than `name` are the arguments of `hydra.utils.instantiate`."""
+
+    model_config = ConfigDict(extra="allow", serialize_by_alias=True)
+
+    name: str = "adamw"
+    target: str = Field(default="torch.optim.AdamW", alias="_target_")
+
+
+class AdapterConfig(Section):
+    """The LoRA adapter that the model gets, if any."""
+
+    name: Literal["none", "lora"] = "none"
+    r: Count = 8
+    alpha: Positive = 16
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    # The names of layers, a regular expression for their paths, or all-linear.
+    targets: Annotated[list[str], Field(min_length=1)] | str = "all-linear"
+    # Save the model with the adapter merged into its weights.
+    merge: bool = False
+    # A saved adapter to start from: a folder or a hub id. It brings its own r, alpha, dropout and targets.
+    path: str | None = None
 
 
 class DataConfig(Section):
     """Where the inputs come from."""
 
-    name: Literal["synthetic", "text", "prompts"] = "synthetic"
+    name: Literal["synthetic", "text", "prompts", "chat", "dataset"] = "synthetic"
+    # A file, a folder or a hub id; for the last, one of its configurations.
     path: str | None = None
+    subset: str | None = None
+    split: str = "train"
+    # That of text files which are not in UTF-8, -16 or -32.
+    encoding: str | None = None
+
+    # The columns of the text, of a second text, and of the class.
     field: str = "text"
+    pair: str | None = None
+    label: str | None = "label"
+    # The classes, in the order of their ids. The default is those in the data.
+    labels: Annotated[list[str], Field(min_length=2)] | None = None
+    # A Jinja file, in place of the tokenizer's template.
+    chat_template: str | None = None
+    # Arguments for loading the tokenizer, such as Whisper's language.
+    tokenizer: dict[str, Any] = {}
+
+    # The default is to shuffle for finetune alone.
+    shuffle: bool | None = None
+    shuffle_mb: Positive = 32
+    pack: bool = False
+
+    eval_path: str | None = None
+    eval_split: str | None = None
+    eval_rows: Count | None = None
+
+    @property
+    def has_source(self) -> bool:
+        """Whether the rows are read from `path`."""
+        return self.name in ("text", "chat", "dataset")
+
+    @property
+    def has_evaluation(self) -> bool:
+        return bool(self.eval_path or self.eval_split)
 
 
 class MeasureConfig(Section):
@@ -225,6 +295,8 @@ class Config(Section):
     backend: BackendConfig = BackendConfig()
     compile: CompileConfig = CompileConfig()
     task: TaskConfig = TaskConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    adapter: AdapterConfig = AdapterConfig()
     data: DataConfig = DataConfig()
     measure: MeasureConfig = MeasureConfig()
     wandb: WandbConfig = WandbConfig()
@@ -244,3 +316,21 @@ class Config(Section):
     dry_run: bool = False
     timeout: Positive = 600
     seed: Annotated[int, Field(ge=0, lt=2**32, strict=True)] = 0
+
+    @property
+    def is_finetune(self) -> bool:
+        return self.task.name == "finetune"
+
+    @property
+    def has_adapter(self) -> bool:
+        return self.adapter.name != "none"
+
+    @property
+    def saves_model(self) -> bool:
+        return self.is_finetune or self.task.save or self.task.name == "checkpoint"
+
+    def as_training(self, steps: int) -> "Config":
+        """A few steps of task=train on this job's model and data, to check or time a layout before a long run."""
+        task = {"name": "train", "target": "parallelx.tasks.train.Train", "dropout": False, "resume": None}
+        task_config = self.task.model_copy(update=task | {"steps": steps, "save": False})
+        return self.model_copy(update={"task": task_config, "optimizer": OptimizerConfig()})

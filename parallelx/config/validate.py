@@ -10,11 +10,12 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from parallelx.config.schema import Config
+from parallelx.config.schema import Config, OptimizerConfig
 from parallelx.errors import ConfigError
 
 # Each rank is a process with its own copy of torch's state.
 MOST_LOCAL_RANKS = 64
+_DATA_FILE = re.compile(r"\.(txt|jsonl?|ndjson|csv|tsv|parquet|arrow|gz|bz2|xz|zst|zip)$", re.IGNORECASE)
 
 
 def validate(values: dict[str, Any], *, cluster_ranks: int | None = None, combinations: bool = True) -> Config:
@@ -106,12 +107,55 @@ def _conflicts(config: Config, cluster_ranks: int | None) -> Iterator[str]:
         yield "parallel.plan is a tensor plan, but parallel.tensor is 1. Set it to the plan's number of ranks."
     if not model.name_or_path and not (model.dimensions and (model.weights == "random" or model.size == "tiny")):
         yield f"model={model.name} names no checkpoint. Set model.name_or_path to a hub id or a folder."
-    if config.data.name == "text" and not config.data.path:
-        yield "data=text needs a file. Set data.path to a .txt or .jsonl file."
-    if config.data.name != "text" and config.data.path:
-        yield f"data.path is set, but data={config.data.name} reads no file. Set data=text."
+    yield from _data_conflicts(config)
+    yield from _training_conflicts(config)
     if task.resume and task.name in ("auto", "forward", "generate", "hybrid", "checkpoint"):
         yield "task.resume goes on with training. Set task=train, or load the weights with model.name_or_path."
-    for key, path in (("data.path", config.data.path), ("parallel.plan", layout.plan), ("task.resume", task.resume)):
-        if path and not Path(path).exists():
+    paths = {"parallel.plan": layout.plan, "task.resume": task.resume, "data.chat_template": config.data.chat_template}
+    sources = {"data.path": config.data.path, "data.eval_path": config.data.eval_path}
+    paths |= {key: path for key, path in sources.items() if path and not may_be_hub_id(path)}
+    for key, path in paths.items():
+        if path and not Path(path).expanduser().exists():
             yield f"{key}={path} does not exist. A relative path starts at the working folder."
+
+
+def may_be_hub_id(path: str) -> bool:
+    """Whether the text has the form `owner/name`, and does not end as the name of a data file does."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path)) and not _DATA_FILE.search(path)
+
+
+def _data_conflicts(config: Config) -> Iterator[str]:
+    data = config.data
+    if data.has_source and not data.path:
+        yield f"data={data.name} needs a file. Set data.path to a file such as rows.jsonl, a folder or a hub id."
+    if not data.has_source and (data.path or data.has_evaluation or data.pack):
+        key = "path" if data.path else "pack" if data.pack else "eval_path" if data.eval_path else "eval_split"
+        yield f"data.{key} is set, but data={data.name} reads no file. Set data=text, data=chat or data=dataset."
+    if data.labels and len(set(data.labels)) < len(data.labels):
+        yield "data.labels names a class twice. List each once."
+    try:
+        "".encode(data.encoding or "utf-8")
+    except LookupError:
+        yield f"data.encoding={data.encoding} is not an encoding. Give Python's name for it, such as cp1252."
+
+
+def _training_conflicts(config: Config) -> Iterator[str]:
+    task, adapter = config.task, config.adapter
+    if not config.has_adapter and (given := adapter.model_dump(exclude_defaults=True).keys() - {"merge"}):
+        yield f"adapter.{min(given)} is set, but there is no adapter. Set adapter=lora."
+    if adapter.path and (given := adapter.model_dump(exclude_defaults=True).keys() - {"name", "path", "merge"}):
+        yield f"adapter.{min(given)} is set, but the adapter at adapter.path has its own. Drop one of them."
+    if not config.is_finetune:
+        if task.steps is None:
+            yield "task.steps=null is for task=finetune, which can count epochs. Give a number."
+        if config.optimizer != OptimizerConfig():
+            yield f"task={task.name} has no choice of optimizer. Set task=finetune, or drop the optimizer's keys."
+        return
+    if task.steps and task.epochs:
+        yield "task.steps and task.epochs both say how long to train. Drop one."
+    if not task.steps and not config.data.has_source:
+        yield f"data={config.data.name} has no end, and so no epochs. Set task.steps, or give a file as data.path."
+    if task.eval_every and not config.data.has_evaluation:
+        yield "task.eval_every is set, but there is nothing to evaluate on. Set data.eval_path or data.eval_split."
+    if config.compile.name != "none":
+        yield "task=finetune cannot be compiled yet: each new length of a batch would compile again. Set compile=none."

@@ -1,10 +1,10 @@
-"""Batches for any model: seeded synthetic rows, prompts, or rows of a text file."""
+"""Batches for any model: seeded synthetic rows, prompts, or a user's own rows."""
 
 import functools
 import inspect
 import itertools
+import zlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,10 +12,16 @@ from transformers import PreTrainedModel
 
 from parallelx.config.schema import DataConfig
 from parallelx.data.batch import IGNORED_LABEL, ModelInputs, batch_rows
+from parallelx.data.encoding import Encoder
+from parallelx.data.examples import ExampleReader
+from parallelx.data.sources import Source
+from parallelx.data.stream import BatchStream, Drawn, Position
 from parallelx.data.synthetic_media import Medium, media_of
-from parallelx.data.text import read_examples
+from parallelx.data.tokens import most_positions, ordinary_tokens, pad_token_id
 from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.models.spec import ModelSpec
+
+_LONGEST_PROMPT = 2**13
 
 
 class Inputs:
@@ -27,6 +33,7 @@ class Inputs:
         self._accepted = inspect.signature(meta_model.forward).parameters
         self._generator = torch.Generator().manual_seed(spec.seed)
         self._texts: Iterator[str] | None = None
+        self._drawn: Iterator[Drawn] | None = None
         self.is_encoder_decoder = meta_model.config.is_encoder_decoder
         self.is_text = meta_model.main_input_name == "input_ids"
 
@@ -36,17 +43,14 @@ class Inputs:
 
     @property
     def pad_token_id(self) -> int:
-        for name in ("pad_token_id", "eos_token_id"):
-            token = getattr(self._config, name, None)
-            token = token[0] if isinstance(token, list) and token else token
-            if isinstance(token, int) and 0 <= token < self._config.vocab_size:
-                return token
-        return 0
+        return pad_token_id(self._model.config)
 
     def batch(self, rows: int, length: int, *, labels: bool) -> ModelInputs:
         """The next batch, padded on the right."""
         if self.is_text:
             self.check_length(length, "task.seq_len")
+        if self._data.name in ("chat", "dataset") or self._data.pack or self._data.shuffle:
+            return self._drawn_batch(rows, length, labels=labels)
         batch = self._token_inputs(rows, length, side="right") if self.is_text else self._signal_inputs(rows)
         if labels:
             batch |= self._labels(batch, rows, length)
@@ -56,6 +60,8 @@ class Inputs:
 
     def prompts(self, rows: int | None, length: int) -> ModelInputs:
         """What to generate from. A decoder continues its input, so its padding goes on the left."""
+        if self._data.name in ("chat", "dataset"):
+            return self._drawn_prompts(rows or 2, length)
         if not self.is_text:
             return self._signal_inputs(rows or 2)
         side = "right" if self.is_encoder_decoder else "left"
@@ -66,17 +72,48 @@ class Inputs:
             batch = self._with_media(self._token_inputs(rows or 2, length, side=side), column=-1)
         return batch | self._context(batch_rows(batch))
 
+    def stream(self, rows: int, length: int, *, evaluation: bool = False) -> BatchStream:
+        """The batches of `data.path`, or those to evaluate on."""
+        data = self._data
+        source = Source.for_evaluation(data) if evaluation else Source.for_training(data)
+        shuffled = data.shuffle_mb * 1e6 if data.shuffle and not evaluation else 0
+        packs_with = self.pad_token_id if data.pack else None
+        return BatchStream(Encoder(self._spec, data, length), source, rows, self._spec.seed, shuffled, packs_with)
+
+    def reseed(self, step: int) -> None:
+        """Make the next synthetic batch depend on `step` alone, so that a resumed run need not draw those before."""
+        self._generator.manual_seed(zlib.crc32(f"{self._spec.seed} {step}".encode()))
+        self._texts = None
+
+    @property
+    def most_positions(self) -> int | None:
+        return most_positions(self._model)
+
     def check_length(self, length: int, setting: str) -> None:
         """Refuse more positions than the model was made for."""
-        limit = getattr(self._config, "max_position_embeddings", None)
-        if not isinstance(limit, int) or limit <= 0:
-            return
-        for name, module in self._model.named_modules():
-            # RoBERTa and its kin number positions from after the padding token.
-            if "position" in name and getattr(module, "num_embeddings", 0) == limit and module.padding_idx is not None:
-                limit -= module.padding_idx + 1
-        if length > limit:
+        if (limit := self.most_positions) and length > limit:
             raise ConfigError([f"The job needs {length} positions, but the model has {limit}. Lower {setting}."])
+
+    def _drawn_batch(self, rows: int, length: int, *, labels: bool) -> ModelInputs:
+        self._drawn = self._drawn or self.stream(rows, length).endless(Position())
+        batch = next(self._drawn).batch
+        if not labels and (targets := batch.pop("labels")).ndim == 2 and self.is_encoder_decoder:
+            batch["decoder_input_ids"] = targets.where(targets != IGNORED_LABEL, self.pad_token_id)
+        return batch
+
+    def _drawn_prompts(self, rows: int, length: int) -> ModelInputs:
+        """Of a conversation, what comes before the assistant's first turn, however long that is."""
+        encoder = Encoder(self._spec, self._data, self.most_positions or _LONGEST_PROMPT)
+        examples = list(itertools.islice(encoder.reader(Source.for_training(self._data)).examples(), rows))
+        encoded = [encoder.encode(example, self._generator) for example in examples]
+        if not encoder.is_decoder:
+            return {name: value for name, value in encoder.collate(encoded).items() if name != "labels"}
+        stops = [
+            int((each.tensors["labels"] != IGNORED_LABEL).int().argmax()) if example.messages else length
+            for example, each in zip(examples, encoded, strict=True)
+        ]
+        sequences = [each.tensors["input_ids"][:stop].tolist() for each, stop in zip(encoded, stops, strict=True)]
+        return self._pad(sequences, "left")
 
     def _token_inputs(self, rows: int, length: int, *, side: str) -> ModelInputs:
         if self._data.name == "synthetic":
@@ -99,7 +136,8 @@ class Inputs:
             if self._data.name == "prompts":
                 yield from self._prompts
             else:
-                yield from (row.text for row in read_examples(Path(str(self._data.path)), self._data.field))
+                reader = ExampleReader(Source.for_training(self._data), self._data)
+                yield from (str(example.text) for example in reader.examples())
 
     def _encode(self, text: str, length: int) -> list[int]:
         if self.tokenizer is None and self._spec.pretrained:
@@ -124,12 +162,7 @@ class Inputs:
 
     @functools.cached_property
     def _vocabulary(self) -> torch.Tensor:
-        """Token ids with no special meaning."""
-        settings = self._model.config.to_dict() | self._config.to_dict()
-        special = [value for key, value in settings.items() if key.endswith(("token_id", "token_index", "pad_index"))]
-        ids = [token for value in special for token in (value if isinstance(value, list) else [value])]
-        tokens = torch.arange(self._config.vocab_size)
-        return tokens[~torch.isin(tokens, torch.tensor([token for token in ids if isinstance(token, int)]))]
+        return ordinary_tokens(self._model.config)
 
     def _tokens(self, rows: int, length: int) -> torch.Tensor:
         return self._vocabulary[torch.randint(len(self._vocabulary), (rows, length), generator=self._generator)]
@@ -137,7 +170,7 @@ class Inputs:
     def _signal_inputs(self, rows: int) -> ModelInputs:
         config, name = self._model.config, self._model.main_input_name
         if self._data.name != "synthetic":
-            raise ConfigError([f"data={self._data.name} gives text, but the model reads {name}. Set data=synthetic."])
+            raise ConfigError([f"data={self._data.name} gives text, but the model reads {name}. Set data=dataset."])
         if name == "pixel_values":
             config = getattr(config, "encoder", config)
             size = getattr(config, "image_size", None) or (32 if self._spec.settings.size == "tiny" else 224)

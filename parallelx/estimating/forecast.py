@@ -139,7 +139,9 @@ class Forecast:
             tries = [(count, budget) for count in dict.fromkeys([devices, budget.count])]
         apart = dataclasses.replace(budget, count=None)
         tries += [(devices * 2**doublings, apart) for doublings in range(_MOST_DOUBLINGS + 1)]
-        least = self._parameters * self._job.weight_dtype.itemsize * (4 if self._job.trains else 1)
+        least = (
+            self._parameters * self._job.weight_dtype.itemsize * (4 if self._job.trains and not self._job.frozen else 1)
+        )
         hopeful = [(count, each) for count, each in tries if (each.count or count) * each.nbytes >= least]
         for count, each in hopeful[:_MOST_TRIES]:
             if best := next((found for found in self.candidates(count, each) if found.status == "fits"), None):

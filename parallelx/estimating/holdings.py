@@ -25,6 +25,7 @@ class Held:
     # FSDP gathers a block at a time. "" is everything else, which stays gathered throughout a step.
     block: str
     is_tied_across_stages: bool
+    is_trained: bool = True
 
 
 class Parameters:
@@ -34,6 +35,7 @@ class Parameters:
         self.blocks = block_names(meta_model)
         blocks, parameters = set(self.blocks), dict(meta_model.named_parameters())
         self._aliases = aliases(meta_model)
+        self._frozen = {name for name, value in parameters.items() if not value.requires_grad}
         self._sizes = {name: (value.numel(), value.itemsize) for name, value in parameters.items()}
         self._homes = {name: next((a for a in ancestors(name) if a in blocks), "") for name in parameters}
         self._narrow = dict.fromkeys(cast_by_autocast(meta_model), autocast.itemsize) if autocast else {}
@@ -49,5 +51,7 @@ class Parameters:
             source = 4 * count * (share if cut and cut.dim == 0 else 1)
             nbytes, gathered = count * share * itemsize, count * share * self._narrow.get(name, itemsize)
             for rank in holders:
-                held[rank].append(Held(name, nbytes, gathered, source, self._homes[name], len(holders) > 1))
+                held[rank].append(
+                    Held(name, nbytes, gathered, source, self._homes[name], len(holders) > 1, name not in self._frozen)
+                )
         return held

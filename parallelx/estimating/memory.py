@@ -70,8 +70,9 @@ class MemoryModel:
         layout, is_cpu = self._layout, self._process is not None
         whole = sum(each.nbytes for each in held)
         weights = whole / self._shards + self._parameters.buffer_bytes
-        gradients = whole / self._shards * self._trains
-        optimizer = 2 * whole / (layout.shards if layout.zero else 1) * self._trains
+        trained = sum(each.nbytes for each in held if each.is_trained and self._trains)
+        gradients = trained / self._shards
+        optimizer = 2 * trained / (layout.shards if layout.zero else 1)
         timelines = [self._timeline(rank, held, division) for division in divisions]
         working = max((timeline.peak(has_heap=is_cpu) for timeline in timelines), default=gradients)
         peak = max(weights + optimizer + working, self._loading(held) if is_cpu else 0)
@@ -108,7 +109,9 @@ class MemoryModel:
         else:
             self._inference(timeline, rank, division)
             # A job that also trains keeps its last gradients while it generates.
-            timeline.hold("gradients", [each.nbytes / self._shards for each in held], copies=self._trains)
+            timeline.hold(
+                "gradients", [each.nbytes / self._shards * each.is_trained for each in held], copies=self._trains
+            )
         for exchange in division.exchanges:
             if division.rank_at[exchange.time] == rank:
                 # A gather stacks the shares, and then joins them.
@@ -171,7 +174,7 @@ class MemoryModel:
         standing, passing = [], []
         for each in held:
             uses = [time for time in division.trace.uses.get(each.name, []) if division.rank_at[time] == rank]
-            if not uses:
+            if not (uses and each.is_trained):
                 continue
             made, complete = mirror - uses[-1], mirror - uses[0]
             standing.append((0 if is_standing else complete, timeline.end, each.nbytes / self._shards))
@@ -200,7 +203,7 @@ class MemoryModel:
         gathered, gradients = collections.Counter[str](), collections.Counter[str]()
         for each in held:
             gathered[each.block] += int(each.gathered_bytes) * bool(each.block)
-            gradients[each.block] += int(each.nbytes) * bool(each.block)
+            gradients[each.block] += int(each.nbytes) * bool(each.block and each.is_trained)
         # The last moment is the reduction of the rest, for which everything else has been freed.
         last = timeline.end - division.run.trains
         timeline.add("buffers", 0, last, [each.gathered_bytes for each in rest])
@@ -209,7 +212,7 @@ class MemoryModel:
             timeline.add("buffers", 0, last, [each.gathered_bytes for each in held if each.block])
         timeline.add("buffers", 0, last, max(gathered.values(), default=0), copies=2)
         if division.run.trains:
-            sizes = [each.nbytes for each in rest]
+            sizes = [each.nbytes for each in rest if each.is_trained]
             timeline.add("buffers", timeline.end, timeline.end, [*sizes, sum(sizes)])
             timeline.add("buffers", division.trace.end, last, max(gradients.values(), default=0), copies=2)
 

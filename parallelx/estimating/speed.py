@@ -77,6 +77,7 @@ class _Step:
         return self._collective(size, self.config.parallel.shards, messages) + 2 * size / self.rates.memory
 
     def _update(self, held: list[Held]) -> float:
+        held = [each for each in held if each.is_trained]
         layout, size = self.config.parallel, sum(each.nbytes for each in held)
         clipped, updated = (
             size / (layout.shards if layout.zero >= 2 else 1),

@@ -3,26 +3,18 @@
 They are given bare tensors and know nothing of the model, so the checks hook into torch itself.
 """
 
-import collections
 import functools
-import warnings
 import weakref
 from typing import Any
 
 import torch
 from torch import optim
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.utils import clip_grad
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from parallelx.errors import UserError
-
-# These update each element from its own gradient alone. The last passes its work to another, which is checked.
-_ELEMENTWISE = (
-    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop, optim.Adadelta, optim.Adamax),
-    *(optim.NAdam, optim.RAdam, optim.ASGD, optim.Rprop, ZeroRedundancyOptimizer),
-)
+from parallelx.training.elementwise import ELEMENTWISE, works_on_parts
 
 
 class WatchedParameters:
@@ -56,16 +48,16 @@ class WatchedParameters:
             raise UserError(
                 f"This {kind} has the parameters from before FSDP sharded them, or from the meta device. {rebuild}"
             )
-        for group in optimizer.param_groups if self.is_partial and type(optimizer) not in _ELEMENTWISE else ():
+        for group in optimizer.param_groups if self.is_partial and type(optimizer) not in ELEMENTWISE else ():
             held = [parameter for parameter in group["params"] if parameter in self.held]
-            if held and not _works_on_parts(optimizer, group, held, cut=any(each in self.cut for each in held)):
+            if held and not works_on_parts(optimizer, group, held, cut=any(each in self.cut for each in held)):
                 raise UserError(
                     f"{kind} needs whole matrices or the whole model, and this rank has a part. Use an elementwise "
                     "optimizer such as AdamW, or split on the data axis alone."
                 )
         for parameter in filter(self.cut.__contains__, parameters):
             moments = [value for value in optimizer.state.get(parameter, {}).values() if getattr(value, "ndim", 0)]
-            if type(optimizer) in _ELEMENTWISE and any(value.shape != parameter.shape for value in moments):
+            if type(optimizer) in ELEMENTWISE and any(value.shape != parameter.shape for value in moments):
                 raise UserError(f"This {kind} has state for the unsplit parameters. {rebuild}")
 
 
@@ -93,41 +85,3 @@ def _install() -> None:
 
     register_optimizer_step_pre_hook(before_step)
     clip_grad._get_total_norm = torch.nn.utils.get_total_norm = checked_total_norm
-
-
-def _works_on_parts(optimizer: optim.Optimizer, group: dict[str, Any], held: list[torch.Tensor], *, cut: bool) -> bool:
-    """Whether a few steps on two small tensors give the same when they are taken apart, and `cut` in two."""
-    if isinstance(optimizer, optim.LBFGS):
-        return False
-    shape = (8, 6) if any(parameter.ndim > 1 for parameter in held) else (8,)
-    values = torch.randn(2, 4, *shape, generator=torch.Generator().manual_seed(0)).to(held[0].device)
-    # Unequal sizes, so that any norm differs between the parts.
-    values[1] *= 10
-    values[:, :, :3] *= 3
-
-    def updates(*histories: torch.Tensor) -> list[torch.Tensor]:
-        """Each history is a parameter's first value, and then its gradients."""
-        parameters = [torch.nn.Parameter(history[0].clone()) for history in histories]
-        trial = object.__new__(type(optimizer))
-        # A warm-up may have the rate at zero, and a scheduler has wrapped `step`.
-        vars(trial).update({name: value for name, value in vars(optimizer).items() if name != "step"})
-        vars(trial).update({name: collections.OrderedDict() for name in vars(optimizer) if name.endswith("_hooks")})
-        rate = {"lr": 0.01} if group.get("lr") is not None else {}
-        trial.param_groups, trial.state = [group | rate | {"params": parameters}], collections.defaultdict(dict)
-        for step in range(1, 4):
-            for parameter, history in zip(parameters, histories, strict=True):
-                parameter.grad = history[step].clone()
-            trial.step()
-        return [parameter.detach() - history[0] for parameter, history in zip(parameters, histories, strict=True)]
-
-    try:
-        together = updates(*values)
-        apart = [torch.cat([updates(part)[0] for part in each.split([3, 5] if cut else 8, 1)]) for each in values]
-    except Exception as error:
-        warnings.warn(
-            f"{type(optimizer).__name__} could not be tried on a small tensor ({error}). It is right on a split model "
-            "only if it updates each element from that element's gradient alone.",
-            stacklevel=2,
-        )
-        return True
-    return all((one - other).norm() <= 1e-3 * one.norm() for one, other in zip(together, apart, strict=True))

@@ -1,5 +1,6 @@
 """A prepared job, and what runs it: the types that tasks, backends and the verdict share."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ from parallelx.data.batch import ModelInputs
 from parallelx.models.kernels import Target
 from parallelx.models.spec import ModelSpec
 from parallelx.planning.plan import Plan
+from parallelx.training.optimizer import configured_optimizer
 from parallelx.utils import gpu
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
@@ -30,6 +32,8 @@ class Workload:
     pad_token_id: int = 0
     # The batches that the run being resumed has already trained on.
     steps_done: int = 0
+    # The length of a fine-tuning run, of which `batches` are only the first.
+    total_steps: int = 0
 
     @property
     def example(self) -> ModelInputs:
@@ -49,6 +53,9 @@ class Job:
     scratch: Path
     # How many numbers the whole model's parameters hold.
     parameters: int = 0
+    # If the model has an adapter: the names of its other parameters, and how many numbers those hold.
+    frozen: set[str] = field(default_factory=set)
+    frozen_parameters: int = 0
 
     def __post_init__(self) -> None:
         self.model = self.model.on(Target(self.device_type, self.dtype, self.trains))
@@ -66,8 +73,18 @@ class Job:
         return torch.autocast(device.type, self.autocast, enabled=self.autocast is not None)
 
     @property
-    def weight_dtype(self) -> torch.dtype:
+    def trained_dtype(self) -> torch.dtype:
         return torch.float32 if self.autocast else self.dtype
+
+    @property
+    def weight_dtype(self) -> torch.dtype:
+        """That of the model's own weights. Beside an adapter they are frozen, and need not be wider than the job."""
+        return self.dtype if self.model.adapter else self.trained_dtype
+
+    @property
+    def saved_folder(self) -> Path:
+        """Where the ranks save. An adapter that is to be merged leaves model/ for the outcome."""
+        return self.folder / ("adapter" if self.model.adapter and self.model.adapter.merge else "model")
 
     @property
     def uses_tf32(self) -> bool:
@@ -85,6 +102,13 @@ class Job:
     @property
     def adamw(self) -> dict[str, float]:
         return {"lr": self.config.task.lr, "weight_decay": self.config.task.weight_decay, "eps": ADAM_EPSILON}
+
+    @property
+    def optimizer(self) -> functools.partial:
+        """The optimizer's class and its arguments, other than the parameters."""
+        if self.config.is_finetune:
+            return configured_optimizer(self.config)
+        return functools.partial(torch.optim.AdamW, **self.adamw)  # type: ignore[arg-type]
 
 
 class Runner(Protocol):

@@ -6,13 +6,18 @@ from typing import Any
 
 import torch
 
+from parallelx.backends.torch import TorchBackend
 from parallelx.config.schema import Config
+from parallelx.data.classes import fitted_to_classes
 from parallelx.data.inputs import Inputs
 from parallelx.errors import ConfigError, Unsupported, UserError
-from parallelx.jobs.components import configure_torch, patch_of, task_of
-from parallelx.jobs.job import Job
+from parallelx.jobs.components import backend_of, configure_torch, patch_of, task_of
+from parallelx.jobs.job import Job, Workload
 from parallelx.models import hub
+from parallelx.models.kernels import Target
+from parallelx.models.lora import as_base_and_adapter
 from parallelx.models.spec import ModelSpec
+from parallelx.planning.packing import refuse_unless_packable
 from parallelx.planning.plan import Plan
 from parallelx.planning.rates import find_fixed_rates
 from parallelx.utils import gpu
@@ -30,7 +35,11 @@ def resolve_job(
     configure_torch(config, 1)
     patch_of(config)
     device_type = _device_type(config, notes)
+    config = as_base_and_adapter(config)
+    _refuse_other_backends(config)
     spec = _available_model(config, notes)
+    if (settings := fitted_to_classes(spec, config.data, notes)) != spec.settings:
+        spec = dataclasses.replace(spec, settings=settings)
     if spec.pretrained and not download and (config.dry_run or not hub.has_weights(spec.settings)):
         spec = dataclasses.replace(spec, preview=True)
     return unplanned_job(_resolved(config, spec), spec, device_type, folder, scratch)
@@ -52,15 +61,25 @@ def _device_type(config: Config, notes: list[str]) -> str:
     return "cpu"
 
 
+def _refuse_other_backends(config: Config) -> None:
+    if (config.has_adapter or config.is_finetune) and not isinstance(backend_of(config), TorchBackend):
+        what = "task=finetune" if config.is_finetune else "An adapter"
+        raise Unsupported(f"{what} needs backend=torch, the only one that parallelx can save and resume it with.")
+
+
+def spec_of(config: Config) -> ModelSpec:
+    return ModelSpec(config.model, config.seed, adapter=config.adapter if config.has_adapter else None)
+
+
 def _available_model(config: Config, notes: list[str]) -> ModelSpec:
-    spec = ModelSpec(config.model, config.seed)
+    spec = spec_of(config)
     if spec.pretrained and (config.model.random_if_unavailable or (config.dry_run and config.model.dimensions)):
         try:
             spec.folder(weights=not config.dry_run)
         except UserError:
             instead = "its sizes are the preset's" if config.dry_run else "the weights are random"
             notes.append(f"{config.model.name_or_path} cannot be downloaded, so {instead}.")
-            return ModelSpec(config.model.model_copy(update={"weights": "random"}), config.seed)
+            return dataclasses.replace(spec, settings=config.model.model_copy(update={"weights": "random"}))
     return spec
 
 
@@ -70,7 +89,9 @@ def _resolved(config: Config, spec: ModelSpec) -> Config:
         name = "generate" if can_generate else "forward"
         task = task.model_copy(update={"name": name, "target": _DEFAULT_TASKS[name]})
     model = spec.settings.model_copy(update={"weights": "pretrained" if spec.pretrained else "random"})
-    config = config.model_copy(update={"task": task, "model": model})
+    shuffles = config.is_finetune and config.data.has_source and config.data.shuffle is None
+    data = config.data.model_copy(update={"shuffle": True} if shuffles else {})
+    config = config.model_copy(update={"task": task, "model": model, "data": data})
     if task_of(config).generates and not can_generate:
         raise Unsupported(f"{spec.model_class.__name__} does not generate; choose task=forward or task=train.")
     if config.dtype in config.model.unsupported_dtypes:
@@ -80,11 +101,16 @@ def _resolved(config: Config, spec: ModelSpec) -> Config:
 
 def unplanned_job(config: Config, spec: ModelSpec, device_type: str, folder: Path, scratch: Path) -> tuple[Job, Any]:
     task = task_of(config)
-    meta_model = spec.meta_model(
-        torch.float32 if task.trains and "16" in config.dtype else getattr(torch, config.dtype)
-    )
+    job = Job(config, spec, Workload(), Plan(), task.trains, device_type, folder, scratch)
+    # Its kernels are the CPU's, as the planner runs there.
+    job.model = spec.on(Target(trains=task.trains)) if spec.adapter else spec
+    meta_model = job.model.meta_model(job.weight_dtype)
+    if config.data.pack:
+        refuse_unless_packable(meta_model)
     workload = task.workload(Inputs(spec, meta_model, config.data, config.task.prompts))
     if not config.dry_run:
         find_fixed_rates(meta_model, workload.example, trains=task.trains)
     parameters = sum(parameter.numel() for parameter in meta_model.parameters())
-    return Job(config, spec, workload, Plan(), task.trains, device_type, folder, scratch, parameters), meta_model
+    frozen = {n: each.numel() for n, each in meta_model.named_parameters() if spec.adapter and not each.requires_grad}
+    sizes: dict[str, Any] = {"parameters": parameters, "frozen": set(frozen), "frozen_parameters": sum(frozen.values())}
+    return dataclasses.replace(job, workload=workload, **sizes), meta_model

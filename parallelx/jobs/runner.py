@@ -1,84 +1,177 @@
 """One job, from a valid config to a saved result. This process does no tensor work."""
 
-import shutil
-import tempfile
+import contextlib
+import dataclasses
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from parallelx.config.schema import Config
 from parallelx.errors import Unsupported, UserError
 from parallelx.estimating.search import choose_layout
+from parallelx.jobs.finetune.folder import Checkpoints, own_start
+from parallelx.jobs.finetune.run import FinetuneRun
 from parallelx.jobs.folder import claiming
-from parallelx.jobs.handoff import Judged, Located, Prepared, Referenced, Sealed, Surveyed, Trial
-from parallelx.jobs.verdict.reference_cache import References
+from parallelx.jobs.handoff import Judged, Located, Prepared, Referenced, Trial
+from parallelx.jobs.launching import Phases
 from parallelx.ranks.failures import WorkerFailed
-from parallelx.ranks.launcher import get_launcher
-from parallelx.result import FILE_NAME, LOCATED, Check, Result
+from parallelx.ranks.watcher import OnProgress
+from parallelx.result import FILE_NAME, LOCATED, Check, Result, Stepped
 from parallelx.utils.redaction import redact, redact_files
 
 T = TypeVar("T")
 
-_REFERENCES = References()
+_UNFINISHED = "The job has not ended: it is still running, or it was killed."
+_SECONDS_BETWEEN_SAVES = 30.0
 
 
-def run_job(config: Config, folder: Path, on_progress: Callable[[str], None] | None = None) -> Result:
-    """Whatever happens to the job is a verdict, and the caller saves the result. Raises only FolderInUse."""
+class Interrupted(KeyboardInterrupt):
+    """SIGTERM or Ctrl-C ended the job. `result` is what it had done by then."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__()
+        self.result = result
+
+
+def run_job(config: Config, folder: Path, on_progress: OnProgress | None = None) -> Result:
+    """Whatever happens to the job is a verdict, and the caller saves the result. Raises FolderInUse and Interrupted.
+
+    `on_progress` gets the unfinished Result once the folder is the job's, and then texts and each `Stepped`.
+    """
     with claiming(folder):
+        if config.is_finetune and not config.dry_run:
+            # Another run's checkpoints are refused before anything in the folder is touched.
+            own_start(config, folder)
+        result = Result("error", _UNFINISHED, config=config.model_dump(mode="json"))
+        with contextlib.suppress(OSError):
+            # An earlier job's verdict must not outlive a job that is killed in the same folder.
+            (folder / FILE_NAME).unlink(missing_ok=True)
+        _save_unfinished(result, folder)
+        if on_progress:
+            on_progress(dataclasses.replace(result, config=redact(result.config)))
         return _run_in_own_folder(config, folder, on_progress)
 
 
-def _run_in_own_folder(config: Config, folder: Path, on_progress: Callable[[str], None] | None) -> Result:
-    start = time.perf_counter()
+def _run_in_own_folder(config: Config, folder: Path, on_progress: OnProgress | None) -> Result:
+    start, is_interrupted = time.perf_counter(), False
     result = Result("error", config=config.model_dump(mode="json"))
     try:
-        with _Phases(config, folder, on_progress) as phases:
+        with Phases(config, folder, on_progress) as phases:
             if config.parallel.auto:
                 result = _search(phases, config, result, folder, on_progress)
-            else:
-                _run(phases, result)
+            elif prepared := _prepare(phases, result):
+                if config.is_finetune:
+                    _finetune(phases, config, prepared, result, folder, on_progress)
+                else:
+                    _run(phases, prepared, result)
+                _merge_adapter(phases, prepared, result, folder)
     except Unsupported as refusal:
         result.verdict, result.reason = "unsupported", str(refusal)
     except (UserError, OSError) as error:
-        result.reason = str(error)
+        result.verdict, result.reason = "error", str(error)
     except WorkerFailed as failure:
-        result.reason, result.traceback = failure.reason, failure.traceback
+        result.verdict, result.reason, result.traceback = "error", failure.reason, failure.traceback
+    except KeyboardInterrupt as interruption:
+        result, is_interrupted = getattr(interruption, "result", result), True
+        if result.succeeded or not result.reason:
+            result.verdict, result.reason = "error", "The job was interrupted."
     result.conclude()
     result.reason, result.traceback, result.notes = redact([result.reason, result.traceback, result.notes])
     result.config = redact(result.config)
     redact_files([*folder.glob("logs/*.log"), *folder.glob(".hydra/*.yaml")])
     result.metrics["job_seconds"] = time.perf_counter() - start
+    if is_interrupted:
+        raise Interrupted(result)
     return result
 
 
-def _search(
-    phases: "_Phases", config: Config, result: Result, folder: Path, on_progress: Callable[[str], None] | None
-) -> Result:
+def _save_unfinished(result: Result, folder: Path) -> None:
+    """What is found if this process is killed."""
+    with contextlib.suppress(OSError):
+        shown = {"config": redact(result.config), "notes": redact(result.notes)}
+        dataclasses.replace(result, verdict="error", reason=_UNFINISHED, **shown).save(folder)
+
+
+def _search(phases: Phases, config: Config, result: Result, folder: Path, on_progress: OnProgress | None) -> Result:
     """`result` is filled in for the case that no layout can be tried."""
     surveyed = phases.survey()
     result.config, result.environment = surveyed.config.model_dump(mode="json"), surveyed.environment
     result.candidates = surveyed.candidates
 
     def run(chosen: Config, place: Path) -> Result:
-        tell = (lambda text: on_progress(f"{chosen.parallel.name}: {text}")) if on_progress else None
+        def tell(news: object) -> None:
+            if on_progress:
+                on_progress(f"{chosen.parallel.name}: {news}" if isinstance(news, str) else news)
+
         return _run_in_own_folder(chosen, place, tell)
 
     return choose_layout(config, surveyed, folder, run)
 
 
-def _run(phases: "_Phases", result: Result) -> None:
+def _prepare(phases: Phases, result: Result) -> Prepared | None:
+    """None after a dry run, which ends here."""
     prepared = phases.prepare()
     result.config, result.environment = prepared.config.model_dump(mode="json"), prepared.environment
     result.metrics, result.notes, result.prediction = prepared.metrics, prepared.notes, prepared.prediction
     if prepared.config.dry_run:
         result.verdict, result.reason = "unverified", "This was a dry run: no weights were loaded and nothing was run."
         result.output = {"plan": prepared.outline}
-        return
+        return None
     result.work = prepared.trials[0].work
+    return prepared
 
+
+def _run(phases: Phases, prepared: Prepared, result: Result) -> None:
+    final = _run_trials(phases, prepared, prepared.trials, result)
+    _pass_unless_undecided(prepared.config, result, final)
+
+
+def _finetune(
+    phases: Phases, config: Config, prepared: Prepared, result: Result, folder: Path, on_progress: OnProgress | None
+) -> None:
+    """Where rounding could hide a fault, a few steps in wider dtypes come first."""
+    (trial, *wider), run = prepared.trials, FinetuneRun(config, folder, prepared.total_steps, result)
+    began = time.monotonic()
+    referenced = _with_fallbacks(trial, result.notes, lambda: phases.reference(trial)) if config.verify else None
+    if referenced:
+        result.notes += referenced.notes
+        if wider and (trial.is_coarse or referenced.is_coarse):
+            _pass_unless_undecided(config, result, _run_trials(phases, prepared, wider, result))
+            if result.verdict != "pass" or not all(check.passed for check in result.checks):
+                return
+            result.verdict = "error"
+        run.journal.reference_seconds += time.monotonic() - began
+    saved_at = time.monotonic()
+
+    def on_news(news: object) -> None:
+        nonlocal saved_at
+        if isinstance(news, Stepped):
+            run.journal.add(news)
+        if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+            run.journal.write_into(result)
+            _save_unfinished(result, folder)
+            saved_at = time.monotonic()
+        if on_progress:
+            on_progress(news)
+
+    with run.running() as start:
+        run.conclude(phases.finetune(trial, referenced, start, on_news))
+
+
+def _merge_adapter(phases: Phases, prepared: Prepared, result: Result, folder: Path) -> None:
+    config = prepared.config
+    is_sound = result.succeeded and all(check.passed for check in result.checks)
+    if config.has_adapter and config.adapter.merge and config.saves_model and is_sound:
+        result.checks.append(phases.merge(prepared.trials[0]))
+    if config.is_finetune and is_sound:
+        Checkpoints(folder).finish()
+
+
+def _run_trials(phases: Phases, prepared: Prepared, trials: list[Trial], result: Result) -> list[Check]:
+    """Run as many as it takes for rounding to hide nothing. Returns the checks that must have decided."""
     final: list[Check] = []
-    for trial in prepared.trials:
+    for trial in trials:
         referenced, judged = _run_trial(phases, trial, result.notes, verifies=prepared.config.verify)
         _merge(result, trial, judged, referenced)
         if referenced and judged.unlocated:
@@ -91,14 +184,15 @@ def _run(phases: "_Phases", result: Result) -> None:
             break
     else:
         result.notes.append("Rounding could flip a ReLU even in the widest run, so the limits on gradients are loose.")
-    result.verdict = "pass" if prepared.config.verify else "unverified"
-    result.reason = None if prepared.config.verify else "The checks were turned off with verify=false."
+    return final
+
+
+def _pass_unless_undecided(config: Config, result: Result, final: list[Check]) -> None:
+    result.succeed(verified=config.verify)
     result.refuse_undecided(final)
 
 
-def _run_trial(
-    phases: "_Phases", trial: Trial, notes: list[str], *, verifies: bool
-) -> tuple[Referenced | None, Judged]:
+def _run_trial(phases: Phases, trial: Trial, notes: list[str], *, verifies: bool) -> tuple[Referenced | None, Judged]:
     """The plain model has all of a batch that was sized for all ranks, so its want of memory must not end the job."""
     referenced = _with_fallbacks(trial, notes, lambda: phases.reference(trial)) if verifies else None
     reports, baseline = phases.run_ranks(trial, referenced), None
@@ -160,68 +254,3 @@ def _name_first_module(result: Result, judged: Judged, located: Located) -> None
             check.detail = f"{LOCATED}, by {first.error:.2g} (limit {first.limit:.2g})"
             check.detail += f"; {located.likeness}" if located.likeness else ""
     result.layers = located.layers
-
-
-class _Phases:
-    """Starts each phase of one job in its own processes."""
-
-    def __init__(self, config: Config, folder: Path, on_progress: Callable[[str], None] | None) -> None:
-        self._config, self._folder, self._launcher = config, folder, get_launcher()
-        self._watch: dict[str, Any] = {"logs": folder / "logs", "timeout": config.timeout, "on_progress": on_progress}
-
-    def __enter__(self) -> "_Phases":
-        self._folder.mkdir(parents=True, exist_ok=True)
-        # An earlier job's verdict must not outlive a job that is killed in the same folder.
-        for name in (FILE_NAME, "plan.yaml", "ds_config.json", "tensors.safetensors"):
-            (self._folder / name).unlink(missing_ok=True)
-        self._scratch = Path(tempfile.mkdtemp(dir=self._launcher.scratch))
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        shutil.rmtree(self._scratch, ignore_errors=True)
-
-    def survey(self) -> Surveyed:
-        return self._open_model("estimating.survey:survey")
-
-    def prepare(self) -> Prepared:
-        return self._open_model("jobs.phases.prepare:prepare")
-
-    def _open_model(self, function: str) -> Any:
-        on_cluster = self._launcher.world_size is not None
-        found = self._call(function, self._config, self._folder, self._scratch, on_cluster)
-        self._launcher.preload(found.modules)
-        return found
-
-    def reference(self, trial: Trial) -> Referenced:
-        folder = self._launcher.scratch / "references" / f"{trial.work}-{trial.budget}"
-        return _REFERENCES.get(folder, lambda: self._call("jobs.phases.reference:observe_reference", trial, folder))
-
-    def run_ranks(self, trial: Trial, referenced: Referenced | None) -> list[Sealed]:
-        return self._ranks("jobs.phases.rank:run_rank", trial, referenced)
-
-    def time_baseline(self, trial: Trial, referenced: Referenced | None) -> Sealed:
-        return self._call("jobs.phases.baseline:time_plain", trial, referenced and referenced.reference_values)
-
-    def judge(
-        self, trial: Trial, referenced: Referenced | None, reports: list[Sealed], baseline: Sealed | None
-    ) -> Judged:
-        return self._call("jobs.phases.judge:judge", trial, referenced, reports, baseline)
-
-    def locate(self, trial: Trial, referenced: Referenced) -> Located:
-        if self._watch["on_progress"]:
-            self._watch["on_progress"]("looking for the first module that differs")
-        return self._call(
-            "jobs.phases.judge:locate",
-            trial,
-            referenced,
-            self._ranks("jobs.phases.rank:trace_rank", trial, referenced.reference_values),
-        )
-
-    def _call(self, function: str, *args: Any) -> Any:
-        return self._launcher.call(
-            f"parallelx.{function}", *args, name=function.partition(":")[0].rpartition(".")[2], **self._watch
-        )
-
-    def _ranks(self, function: str, *args: Any) -> list[Any]:
-        size = self._config.parallel.world_size
-        return self._launcher.run_ranks(f"parallelx.{function}", *args, world_size=size, **self._watch)

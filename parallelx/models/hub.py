@@ -17,6 +17,7 @@ _CHAT_TEMPLATES = "additional_chat_templates/"
 _OTHER_FOLDERS = [f"{_CHAT_TEMPLATES[:at]}[!{letter}]*/*" for at, letter in enumerate(_CHAT_TEMPLATES)]
 _SAFETENSORS = ["model.safetensors", "model-*.safetensors", "model.safetensors-*"]
 PICKLES = ["pytorch_model*.bin"]
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model"
 
 
 def local_folder(settings: ModelConfig, *, weights: bool) -> Path:
@@ -26,12 +27,14 @@ def local_folder(settings: ModelConfig, *, weights: bool) -> Path:
         raise UserError(f"model={settings.name} names no checkpoint. Set model.name_or_path to a hub id or a folder.")
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        if not _may_be_hub_id(name):
             raise UserError(f"There is no folder {name}. Set model.name_or_path to a hub id or a model's folder.")
         patterns = _DESCRIPTION + ["*.py"] * settings.trust_remote_code + _SAFETENSORS * weights
         folder = _download(name, settings.revision, tuple(patterns))
         if weights and settings.allow_pickle and not has_safetensors(folder):
             folder = _download(name, settings.revision, tuple(PICKLES))
+    if not (folder / "config.json").exists() and (folder / ADAPTER_CONFIG).exists():
+        raise UserError(f"{name} holds only an adapter. Load its base model, and add it with peft.")
     if not (folder / "config.json").exists():
         raise UserError(f"{name} has no config.json. Point model.name_or_path at a folder from save_pretrained.")
     if weights and not has_safetensors(folder) and not (settings.allow_pickle and _has(folder, PICKLES)):
@@ -42,6 +45,25 @@ def local_folder(settings: ModelConfig, *, weights: bool) -> Path:
     return folder
 
 
+def is_adapter(settings: ModelConfig) -> bool:
+    """Whether the model's folder holds an adapter, and no model of its own."""
+    name = str(settings.name_or_path)
+    folder = Path(name).expanduser()
+    # A preset is a model, and may have to do without the hub.
+    if not folder.is_dir() and _may_be_hub_id(name) and not settings.dimensions:
+        folder = _download(name, settings.revision, tuple(_DESCRIPTION))
+    return (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists()
+
+
+def adapter_folder(name: str, revision: str | None = None) -> Path:
+    folder = Path(name).expanduser()
+    if not folder.is_dir() and _may_be_hub_id(name):
+        folder = _download(name, revision, (*_DESCRIPTION, f"{ADAPTER_WEIGHTS}*.safetensors"))
+    if not (folder / ADAPTER_CONFIG).exists() or not _has(folder, [f"{ADAPTER_WEIGHTS}*.safetensors"]):
+        raise UserError(f"{name} has no {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}.safetensors. Name an adapter's folder.")
+    return folder.absolute()
+
+
 def has_weights(settings: ModelConfig) -> bool:
     """Whether the model's weights are on this machine already."""
     return _has(local_folder(settings, weights=False), _SAFETENSORS + PICKLES * settings.allow_pickle)
@@ -49,6 +71,10 @@ def has_weights(settings: ModelConfig) -> bool:
 
 def has_safetensors(folder: Path) -> bool:
     return _has(folder, _SAFETENSORS)
+
+
+def _may_be_hub_id(name: str) -> bool:
+    return not name.startswith((".", "/", "~")) and name.count("/") <= 1
 
 
 def _has(folder: Path, patterns: list[str]) -> bool:

@@ -32,7 +32,7 @@ def build_meta_model(
     """
     with torch.random.fork_rng(devices=[]), _SkipInitialisers():
         torch.default_generator.manual_seed(seed)
-        with _parameters_on_meta(keep_vectors), _unfinished() if contents_of else contextlib.nullcontext():
+        with parameters_on_meta(keep_vectors), _unfinished() if contents_of else contextlib.nullcontext():
             model = construct()
         for name, buffer in list(model.named_buffers()):
             if buffer.is_meta:
@@ -65,7 +65,9 @@ class _SkipInitialisers(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def _parameters_on_meta(keep_vectors: bool) -> Iterator[None]:
+def parameters_on_meta(keep_vectors: bool = False) -> Iterator[None]:
+    """Have the parameters that modules get in the block take no memory."""
+
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
         if parameter is None or parameter.is_meta or (keep_vectors and parameter.ndim < 2):
             return None

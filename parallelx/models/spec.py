@@ -4,6 +4,7 @@ import contextlib
 import copy
 import difflib
 import functools
+import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,20 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
-from parallelx.config.schema import ModelConfig
+from parallelx.config.schema import AdapterConfig, ModelConfig
 from parallelx.errors import ConfigError, Unsupported, UserError, first_line
-from parallelx.models import hub
+from parallelx.models import hub, lora
 from parallelx.models.catalogue import language_model_classes
 from parallelx.models.contents import Contents, read_contents
 from parallelx.models.kernels import Target, kernel_options, limit_package_kernels
 from parallelx.models.loading import load_generation_config
-from parallelx.models.meta import build_meta_model
+from parallelx.models.meta import build_meta_model, parameters_on_meta
 from parallelx.models.randomness import FixedRates
+from parallelx.models.structure import aliases
 from parallelx.models.twin import default_config, shrink
 from parallelx.utils import progress
+
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,18 @@ class ModelSpec:
     fixed_rates: FixedRates = field(default_factory=FixedRates, compare=False, repr=False)
     # It decides which of the config's kernels a model is built with.
     target: Target = field(default=Target(), compare=False, repr=False)
+    adapter: AdapterConfig | None = field(default=None, repr=False)
+
+    @property
+    def base(self) -> "ModelSpec":
+        """The same spec without its adapter."""
+        other = copy.copy(self)
+        vars(other).update(vars(self), adapter=None)
+        return other
+
+    @property
+    def adapter_folder(self) -> Path | None:
+        return hub.adapter_folder(self.adapter.path) if self.adapter and self.adapter.path else None
 
     def on(self, target: Target) -> "ModelSpec":
         """The same spec for another device or dtype, with all that it has read so far."""
@@ -94,18 +110,40 @@ class ModelSpec:
             vars(spec)["_contents"] = contents
         return spec
 
-    def tokenizer(self) -> Any | None:
+    def tokenizer(self, **options: Any) -> Any | None:
         """The model's tokenizer; None for a tiny twin, whose vocabulary is its own, or where there is none."""
-        if self.settings.size == "tiny" or not self.settings.name_or_path:
-            return None
-        try:
-            folder = self.folder()
-        except UserError:
-            return None
         # Without its files, transformers builds a tokenizer with an empty vocabulary.
-        if not any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model")):
-            return None
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=self.settings.trust_remote_code)
+        folder = self._folder_with("tokenizer.json", "vocab.*", "*.model")
+        options["trust_remote_code"] = self.settings.trust_remote_code
+        return folder and AutoTokenizer.from_pretrained(folder, **options)
+
+    def processor(self) -> Any | None:
+        """What prepares the model's images or sounds, if its folder has that."""
+        # At its top level, transformers 5.17 refuses this class without torchvision, which it does not need.
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        is_visual = self.model_class.main_input_name == "pixel_values"
+        loader: Any = AutoImageProcessor if is_visual else transformers.AutoFeatureExtractor
+        folder, trusts = self._folder_with(*_PROCESSOR_FILES), self.settings.trust_remote_code
+        return folder and loader.from_pretrained(folder, trust_remote_code=trusts)
+
+    def save_companions(self, folder: Path, tokenizer: Any | None) -> None:
+        """Add to a saved model what its user needs beside the weights."""
+        if tokenizer:
+            tokenizer.save_pretrained(folder)
+        if (source := self._folder_with(*_PROCESSOR_FILES)) and not source.samefile(folder):
+            for name in (name for name in _PROCESSOR_FILES if (source / name).exists()):
+                shutil.copyfile(source / name, folder / name)
+        if self.adapter:
+            lora.describe_base(folder, self.settings, self.seed)
+
+    def _folder_with(self, *patterns: str) -> Path | None:
+        """The adapter's folder or else the model's, if it has such a file."""
+        folders = []
+        if self.settings.size == "full" and self.settings.name_or_path:
+            with contextlib.suppress(UserError):
+                folders = [*filter(None, [self.adapter_folder]), self.folder()]
+        return next((folder for folder in folders if any(any(folder.glob(each)) for each in patterns)), None)
 
     def options(self, dtype: torch.dtype | str) -> dict[str, Any]:
         """Arguments that every way of building the model takes."""
@@ -126,7 +164,31 @@ class ModelSpec:
             load_generation_config(model, self.folder())
         self.fixed_rates.attach(model)
         limit_package_kernels(model)
+        if self.adapter:
+            lora.check_targets(self.adapter, model)
+            with torch.random.fork_rng(devices=[]), parameters_on_meta():
+                self.finish_adapting(lora.with_lora(model, self.lora_config(model)))
         return model
+
+    def lora_config(self, model: PreTrainedModel) -> Any:
+        """peft's config for `model`, which has no adapter yet."""
+        assert self.adapter is not None
+        stored = self.contents(model).keys if self.pretrained else model.state_dict()
+        new = [name for name, names in aliases(model).items() if stored.keys().isdisjoint(names)]
+        return lora.lora_config(self.adapter, model, new)
+
+    def finish_adapting(self, model: PreTrainedModel) -> None:
+        lora.name_base(model, self.settings)
+        if self.target.trains:
+            lora.widen_trained(model)
+
+    def resized_head(self, model: PreTrainedModel) -> list[str]:
+        """The parameters with a row for each class, if the job sets the classes. Stored ones may have other rows."""
+        if self.settings.config.keys().isdisjoint({"num_labels", "id2label"}):
+            return []
+        inside = {id(parameter) for parameter in model.base_model.parameters() if model.base_model is not model}
+        rows = (model.config.num_labels,)
+        return [name for name, each in model.named_parameters() if id(each) not in inside and each.shape[:1] == rows]
 
     # Its released name.
     skeleton = meta_model
@@ -155,18 +217,18 @@ class ModelSpec:
                 config=copy.deepcopy(self.config),
                 output_loading_info=True,
                 use_kernels=False,
+                ignore_mismatched_sizes=True,
                 **self.options(dtype),
                 **options,
             )
         except ImportError as error:
             raise _missing_package(error) from error
-        except RuntimeError as error:
-            if "mismatch" not in str(error):
-                raise
-            raise self.shape_mismatch() from error
+        resized = {name for name, *_ in info["mismatched_keys"]}
+        if wrong := resized.difference(self.resized_head(model)):
+            raise self.shape_mismatch(min(wrong))
         self.fixed_rates.attach(model)
         limit_package_kernels(model)
-        return model, set(info["missing_keys"])
+        return model, set(info["missing_keys"]) | resized
 
     def shape_mismatch(self, example: str | None = None) -> UserError:
         return UserError(
@@ -207,7 +269,7 @@ def _override(config: PreTrainedConfig, overrides: dict[str, Any]) -> PreTrained
     if unknown := [key for key in overrides if key not in known]:
         raise ConfigError([_unknown_key(key, known, config) for key in unknown])
     changes = {config.attribute_map.get(key, key): value for key, value in overrides.items()}
-    if "num_labels" in changes:
+    if "num_labels" in changes or "id2label" in changes:
         values = {key: value for key, value in values.items() if key not in ("id2label", "label2id")}
     depth = changes.get(config.attribute_map.get("num_hidden_layers", "num_hidden_layers"))
     if isinstance(depth, int):

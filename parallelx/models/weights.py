@@ -15,8 +15,11 @@ from filelock import FileLock
 from safetensors.torch import save_file
 from torch import nn
 
+from parallelx.errors import UserError
+from parallelx.models import lora
 from parallelx.models.cut import Cut
 from parallelx.models.fused import FusedWeights
+from parallelx.models.hub import ADAPTER_WEIGHTS
 from parallelx.models.shard import Shard
 from parallelx.models.spec import ModelSpec
 from parallelx.models.stored import StoredWeights
@@ -137,9 +140,11 @@ class PretrainedWeights(Weights):
         if to_convert:
             converted = StoredWeights([_convert(spec, to_convert, meta_model.config.dtype, scratch)])
             self._sources |= {name: (converted, name) for name in converted.places}
-        for name, (source, key) in self._sources.items():
+        for name, (source, key) in list(self._sources.items()):
             if isinstance(source, StoredWeights) and source.shapes[key] != tuple(state[name].shape):
-                raise spec.shape_mismatch(name)
+                if name not in spec.resized_head(meta_model):
+                    raise spec.shape_mismatch(name)
+                del self._sources[name]
         self.missing = [name for name in parameters if name not in self._sources]
         self._spec = spec
 
@@ -161,6 +166,63 @@ class PretrainedWeights(Weights):
     @functools.cached_property
     def _initial(self) -> dict[str, torch.Tensor]:
         return initial_weights(self._spec, self.missing)
+
+
+class AdaptedWeights(Weights):
+    """The weights of a model with LoRA: the base model's, and the adapter's from its folder or else new."""
+
+    def __init__(self, spec: ModelSpec, meta_model: Any, scratch: Path) -> None:
+        base_model = spec.base.meta_model(meta_model.config.dtype)
+        self._base, self._model, self._seed = weights_of(spec.base, base_model, scratch), meta_model, spec.seed
+        first = {alias: names[0] for names in aliases(base_model).values() for alias in names}
+        names = [*aliases(meta_model), *(names[0] for names in buffer_aliases(meta_model))]
+        self._sources: dict[str, tuple[Any, str]] = {
+            name: (self._base, key)
+            for name in names
+            if (key := first.get(lora.base_name(name), lora.base_name(name))) in self._base
+        }
+        self._new = {name: each.shape for name, each in meta_model.named_parameters() if name not in self._sources}
+        if folder := spec.adapter_folder:
+            self._use_saved(folder, names)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._sources or name in self._new
+
+    def read(self, name: str, cut: Cut | None = None, rank: int = 0) -> torch.Tensor:
+        if name in self._sources:
+            source, key = self._sources[name]
+            return source.read(key, cut, rank)
+        whole = new_lora_weight(name, self._new[name], self._seed)
+        return cut.take(whole, rank) if cut else whole
+
+    def fill(self, name: str, shard: Shard) -> None:
+        if name not in self._sources:
+            return super().fill(name, shard)
+        source, key = self._sources[name]
+        return source.fill(key, shard)
+
+    def _use_saved(self, folder: Path, names: list[str]) -> None:
+        stored = StoredWeights.in_folder(folder, ADAPTER_WEIGHTS)
+        every, unread = aliases(self._model), set(stored.shapes)
+        for name in names:
+            for key in (lora.PEFT_PREFIX + lora.stored_name(alias) for alias in every.get(name, [name])):
+                if key in stored and stored.shapes[key] == lookup(self._model, name).shape:
+                    self._sources[name] = stored, key
+                    unread.discard(key)
+        if odd := sorted(unread) or sorted(self._new.keys() - self._sources.keys()):
+            raise UserError(
+                f"The adapter in {folder} does not fit this model, as {odd[0]} shows. Use the base model that it was "
+                "trained on, with the same model.architecture and number of labels."
+            )
+
+
+def new_lora_weight(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
+    """Drawn as peft draws it, so that the adapter starts as no change, but seeded by its name."""
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+    if ".lora_A." in name:
+        bound = math.prod(shape[1:]) ** -0.5
+        return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+    return torch.randn(shape, generator=generator) if ".lora_embedding_B." in name else torch.zeros(shape)
 
 
 def initial_weights(spec: ModelSpec, names: Collection[str]) -> dict[str, torch.Tensor]:
@@ -224,4 +286,6 @@ def _convert(spec: ModelSpec, names: list[str], dtype: torch.dtype, scratch: Pat
 
 def weights_of(spec: ModelSpec, meta_model: nn.Module, scratch: Path) -> Weights:
     """The source of the spec's weights: its checkpoint, or seeded random values."""
+    if spec.adapter:
+        return AdaptedWeights(spec, meta_model, scratch)
     return PretrainedWeights(spec, meta_model, scratch) if spec.pretrained else RandomWeights(meta_model, spec.seed)

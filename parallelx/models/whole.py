@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 from transformers import PreTrainedModel
 
+from parallelx.models import lora
 from parallelx.models.spec import ModelSpec
 from parallelx.models.structure import aliases, assign
-from parallelx.models.weights import RandomWeights, initial_weights
+from parallelx.models.weights import RandomWeights, initial_weights, new_lora_weight
 from parallelx.utils import progress
 
 
@@ -16,6 +17,8 @@ def whole_model(spec: ModelSpec, dtype: torch.dtype) -> PreTrainedModel:
 
     A pretrained model comes from transformers' own loader, so the reference shares no reading code with ranks.
     """
+    if spec.adapter:
+        return _adapted(spec, whole_model(spec.base, dtype))
     read: Callable[[str], torch.Tensor]
     if spec.pretrained:
         model, missing = spec.from_pretrained(dtype)
@@ -28,4 +31,16 @@ def whole_model(spec: ModelSpec, dtype: torch.dtype) -> PreTrainedModel:
         if name in missing:
             assign(model, names, read(name).to(model.get_parameter(name).dtype))
             progress.report()
+    return model
+
+
+def _adapted(spec: ModelSpec, model: PreTrainedModel) -> PreTrainedModel:
+    if folder := spec.adapter_folder:
+        lora.with_saved_lora(model, folder)
+    else:
+        lora.with_lora(model, spec.lora_config(model))
+        for name, parameter in model.named_parameters():
+            if ".lora_" in name:
+                parameter.data.copy_(new_lora_weight(name, parameter.shape, spec.seed))
+    spec.finish_adapting(model)
     return model

@@ -86,6 +86,13 @@ class ParallelModel(nn.Module):
         With `gather`, every rank gets the output for all rows. Gradients are recorded only under a purely
         tensor-parallel layout; `step` works under all.
         """
+        return self._forward(inputs, gather=gather)
+
+    def batch_loss(self, batch: Mapping[str, Any]) -> torch.Tensor:
+        """The model's own loss on every rank. No logits travel for it."""
+        return self._forward({**batch, **without_cache(self.module)}, gather=True, only_loss=True)["loss"]
+
+    def _forward(self, inputs: dict[str, Any], *, gather: bool, only_loss: bool = False) -> Any:
         self.streams.advance()
         if not self.divides_rows:
             with self.streams.piece(0, 0):
@@ -101,7 +108,7 @@ class ParallelModel(nn.Module):
                 return self._pipeline.share(next(iter(outputs), None))
             return outputs[0] if outputs and (gather or batch.has_rows) else None
         with own_loss.deferred():
-            results = passes.forward(pieces, lambda index, output: own_loss.result(pieces[index], output))
+            results = passes.forward(pieces, lambda at, out: own_loss.result(pieces[at], out, only_loss=only_loss))
         results = [result for result, piece in zip(results, pieces, strict=False) if not piece.is_filler]
         results = passes.gather(results) if gather else results
         with torch.no_grad():

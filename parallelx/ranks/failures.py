@@ -22,7 +22,9 @@ _HIDDEN_GPUS_FIX = (
     "NCCL needs access to the other ranks' GPUs on the same machine, which Slurm can hide. Ask for --gpus-per-node "
     "instead of --gpus-per-task, or give srun --gres-flags=allow-task-sharing."
 )
-_FROM_OUTSIDE = re.compile(r"(rank \d+|\w+) (was lost|was killed by SIG(TERM|USR2|HUP)|did not reach the lead)")
+_FROM_OUTSIDE = re.compile(
+    r"(rank \d+|The run|\w+) (was lost|was killed by SIG(TERM|USR2|HUP)|did not reach the lead|was stopped)"
+)
 _LONGEST_MESSAGE = 300
 
 

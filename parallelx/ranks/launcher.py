@@ -1,6 +1,7 @@
 """Runs functions in fresh processes, forked from a server that has already done the slow imports."""
 
 import atexit
+import contextlib
 import itertools
 import os
 import pickle
@@ -12,9 +13,10 @@ from parallelx.ranks.channel import Inbox
 from parallelx.ranks.cluster.lead import Lead
 from parallelx.ranks.cluster.roles import get_lead
 from parallelx.ranks.hosts import STARTUP_MODULES, Host, LocalHost
-from parallelx.ranks.messages import Preload, Start
+from parallelx.ranks.messages import Interrupt, Preload, Start
 from parallelx.ranks.placement import LOOPBACK_ONLY, RankSlot, place_across_machines, place_on_one_machine
 from parallelx.ranks.watcher import OnProgress, Watcher, Worker
+from parallelx.utils import stopping
 
 
 class Launcher:
@@ -58,8 +60,13 @@ class Launcher:
         logs: Path,
         timeout: float,
         on_progress: OnProgress | None = None,
+        stops_itself: bool = False,
     ) -> list[Any]:
-        """Return "module:function"(Rank, *args) from each of `world_size` fresh processes, in rank order."""
+        """Return "module:function"(Rank, *args) from each of `world_size` fresh processes, in rank order.
+
+        With `stops_itself`, SIGTERM and Ctrl-C end nothing, and the function must heed `stopping.is_requested`.
+        """
+        waiting: Any = stopping.deferring(self._interrupt) if stops_itself else contextlib.nullcontext()
         with self._lock:
             number = next(self._job_numbers)
             store = self.scratch / f"store-{number}"
@@ -68,11 +75,16 @@ class Launcher:
             requests: dict[Host, Start] = {}
             for host, (rank, environment) in self._place(world_size, store):
                 workers.append(Worker(f"rank {rank.rank}", logs / f"rank{rank.rank}.log", host))
-                requests.setdefault(host, Start(number, function, pickled_args, [], environment)).ranks.append(rank)
+                request = Start(number, function, pickled_args, [], environment, stops_itself=stops_itself)
+                requests.setdefault(host, request).ranks.append(rank)
             try:
-                return Watcher(number, workers, self._inbox, timeout, on_progress).run(requests)
+                with waiting:
+                    return Watcher(number, workers, self._inbox, timeout, on_progress).run(requests)
             finally:
                 store.unlink(missing_ok=True)
+
+    def _interrupt(self) -> None:
+        self._local.channel.send(Interrupt())
 
     def _place(self, world_size: int, store: Path) -> list[tuple[Host, RankSlot]]:
         if self._lead is None:

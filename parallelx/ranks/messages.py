@@ -64,6 +64,13 @@ class Start:
     extra_environment: dict[str, str] = field(default_factory=dict)
     surroundings: Surroundings | None = None
     """Filled in on the machine that forks."""
+    stops_itself: bool = False
+    """The workers end by themselves when asked to, so every process above them waits for that after a SIGTERM."""
+
+
+@dataclass(frozen=True)
+class Interrupt:
+    """Ask the workers of a job that stops itself to do so."""
 
 
 @dataclass(frozen=True)
@@ -85,11 +92,11 @@ class Abandon:
     """Have a follower kill its fork server and workers, which may be past answering a `Stop`."""
 
 
-Request = Preload | Start | DumpStacks | Stop
+Request = Preload | Start | Interrupt | DumpStacks | Stop
 
 EventKind = Literal[
     "started",
-    "progress",  # text or None
+    "progress",  # None, a text, or other news for the parent
     "log",  # bytes of stdout and stderr
     "stack",  # bytes from faulthandler
     "returned",  # the pickled value

@@ -16,7 +16,8 @@ from parallelx.ranks.failures import WorkerFailed, describe_exit
 from parallelx.ranks.hosts import Host
 from parallelx.ranks.messages import DumpStacks, Event, Start, Stop
 
-OnProgress = Callable[[str], None]
+# It gets the texts that workers report, and any other news that they tell.
+OnProgress = Callable[[Any], object]
 
 _START_SECONDS = 600.0  # the server's imports do not count against the timeout, and can be slow on a network disk
 _CAUSE_SECONDS = 3.0  # how long the news of a cause may lag behind its consequence
@@ -143,7 +144,7 @@ class Watcher:
                 worker.last_progress = time.monotonic()
             case "progress":
                 worker.last_progress = time.monotonic()
-                worker.activity = event.data or worker.activity
+                worker.activity = event.data if isinstance(event.data, str) else worker.activity
                 if self._on_progress and event.data and event.data != self._shown:
                     self._shown = event.data
                     self._on_progress(event.data)

@@ -1,13 +1,10 @@
-"""What a job shows on the screen: progress while it works, then its result."""
+"""A job's result on the screen."""
 
 import collections
 import os
 from pathlib import Path
-from typing import Self
 
 from rich.console import Console, RenderableType
-from rich.live import Live
-from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
@@ -51,37 +48,6 @@ class Screen(Console):
             # A reader such as `head` has left. The work goes on, and later output goes nowhere.
             with open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), self.file.fileno())
-
-
-class Progress:
-    """One transient spinner line on a terminal; elsewhere a plain line for each new stage. Both go to stderr."""
-
-    def __init__(self) -> None:
-        self._screen = Screen(stderr=True)
-        self._spinner = Spinner("dots" if self._screen.encoding.startswith("utf") else "line")
-        self._live: Live | None = None
-        self._shown: set[str] = set()
-
-    def __enter__(self) -> Self:
-        if self._screen.is_interactive:
-            # Redrawing takes time from the cores that are being measured, so it is rare.
-            self._live = Live(
-                self._spinner, console=self._screen, transient=True, refresh_per_second=4, redirect_stdout=False
-            )
-            self._live.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if self._live:
-            self._live.stop()
-            self._live = None
-
-    def update(self, text: str) -> None:
-        if self._live:
-            self._spinner.update(text=Text(one_line(text, max(self._screen.width - 3, 10))))
-        elif text not in self._shown:
-            self._shown.add(text)
-            self._screen.show(one_line(text, PIPE_WIDTH))
 
 
 def show_result(result: Result) -> None:
@@ -209,6 +175,8 @@ def _losses(result: Result) -> list[str]:
     lines = [curve(ours)] if ours else []
     if any(loss is not None for loss in reference):
         lines.append(f"{curve(reference)} (reference)")
+    if evaluated := listed_output(result, "eval_losses"):
+        lines.append(f"{curve(evaluated)} (evaluation)")
     return lines
 
 
@@ -280,7 +248,7 @@ def _memory(result: Result) -> list[str]:
 def _files(result: Result) -> list[str]:
     if result.folder is None:
         return []
-    names = (FILE_NAME, "plan.yaml", "tensors.safetensors", "model/", "logs/")
+    names = (FILE_NAME, "plan.yaml", "tensors.safetensors", "model/", "adapter/", "checkpoints/", "logs/")
     present = ", ".join(name for name in names if (result.folder / name).exists())
     lines = [short_path(result.folder) + (f" ({present})" if present else "")]
     if result.traceback:

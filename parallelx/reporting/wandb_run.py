@@ -1,6 +1,7 @@
-"""Logs one finished W&B run for one result."""
+"""A job's W&B run. It starts with the job, gets each fine-tuning step as it happens, and ends with the result."""
 
 import contextlib
+import dataclasses
 import gc
 import itertools
 import os
@@ -18,7 +19,7 @@ from parallelx.reporting.labels import JobLabels, finite, listed_output, speedup
 from parallelx.reporting.terminal import short_path
 from parallelx.reporting.text import one_line, printable
 from parallelx.reporting.wandb_session import LINK_FILE, RunLink, call_quietly, client_settings, explain, has_key
-from parallelx.result import Check, Result
+from parallelx.result import Check, Result, Stepped, TrainStep, Verification
 
 CONNECT_SECONDS = 10.0
 UPLOAD_SECONDS = 20.0
@@ -26,9 +27,11 @@ LOCAL_SECONDS = 20.0
 # After a failure, the jobs that follow go straight to offline instead of each waiting for the server.
 RETRY_AFTER_SECONDS = 600.0
 MAX_TAG_LENGTH = 64
+# What a killed job loses of its run's local file. The client's default is 15 seconds.
+FLUSH_SECONDS = 0.25
 RUNS_BETWEEN_COLLECTIONS = 25
 
-# The job is over and ran in other processes, so nothing that the client could observe here describes it.
+# The job runs in other processes, so nothing that the client could observe here describes it.
 NO_PROBING: dict[str, Any] = {
     "console": "off",
     "silent": True,
@@ -56,41 +59,171 @@ _outage = _Outage()
 _run_numbers = itertools.count(1)
 
 
-def log_result(result: Result, folder: Path, settings: WandbConfig, *, group: str | None = None) -> str:
-    """Log `result` as a finished run with its files in `folder`, and return a line for the screen. Never raises."""
-    try:
-        return _log_with_fallback(result, Path(folder).absolute(), settings, settings.group or group)
-    except Exception as error:
-        return f"W&B logging failed ({explain(error)}). The result is saved."
+class WandbRun:
+    """No method raises: trouble with W&B ends as a line for the screen. With `resumes`, the folder's run goes on."""
 
+    def __init__(self, folder: Path, settings: WandbConfig, group: str | None = None, *, resumes: bool = False) -> None:
+        self._folder, self._settings, self._group = Path(folder).absolute(), settings, settings.group or group
+        self._earlier = RunLink.load(self._folder) if resumes else None
+        self._run: Any = None
+        self._is_online, self._has_steps, self._why_offline = False, False, ""
 
-def _log_with_fallback(result: Result, folder: Path, settings: WandbConfig, group: str | None) -> str:
-    # A link left by an earlier job in this folder would lead a report to that job's run.
-    (folder / LINK_FILE).unlink(missing_ok=True)
-    mode = os.environ.get("WANDB_MODE") or "auto" if settings.mode == "auto" else settings.mode
-    if mode == "disabled":
-        return "W&B is disabled."
-    # Given a folder that it cannot write to, the client would quietly use a temporary one.
-    (folder / LINK_FILE).parent.mkdir(parents=True, exist_ok=True)
+    def update(self, news: object) -> None:
+        """Take what `run_job` tells while the job runs."""
+        with contextlib.suppress(Exception):
+            if isinstance(news, Result) and self._run is None:
+                self._start(news)
+            elif isinstance(news, Stepped) and self._run is not None:
+                self._has_steps = True
+                self._run.log(_step_row(news.step, news.verification), step=news.step.step, commit=True)
 
-    why_offline = ""
-    if mode not in ("offline", "dryrun"):
+    def finish(self, result: Result) -> str:
+        """Log the result and end the run. Returns a line for the screen."""
         try:
-            client_mode, key = call_quietly(lambda: (client_settings().mode, has_key()), seconds=LOCAL_SECONDS)
-            if mode == "auto" and client_mode == "disabled":
+            if self._run is None:
+                self._start(result)
+            if self._run is None:
                 return "W&B is disabled."
-            if not key:
-                why_offline = "" if mode == "auto" else "no key is set up: run wandb login"
-            elif time.monotonic() < _outage.until:
-                why_offline = _outage.reason
-            elif mode != "auto" or client_mode not in ("offline", "dryrun"):
-                limit = CONNECT_SECONDS + UPLOAD_SECONDS + LOCAL_SECONDS
-                return call_quietly(lambda: _log(result, folder, settings, group, online=True), seconds=limit)
+            if self._is_online:
+                try:
+                    return call_quietly(lambda: self._end(result), seconds=UPLOAD_SECONDS + LOCAL_SECONDS)
+                except Exception as error:
+                    self._why_offline = _note_outage(error)
+                    _discard(self._directory)
+                call_quietly(lambda: self._open(result, online=False), seconds=LOCAL_SECONDS)
+            return call_quietly(lambda: self._end(result), seconds=LOCAL_SECONDS)
         except Exception as error:
-            why_offline = _note_outage(error)
+            return f"W&B logging failed ({explain(error)}). The result is saved."
 
-    directory = call_quietly(lambda: _log(result, folder, settings, group, online=False), seconds=LOCAL_SECONDS)
-    return f"W&B is offline{f' ({why_offline})' if why_offline else ''}. To upload: wandb sync {directory}"
+    def _start(self, result: Result) -> None:
+        """Online if that is wanted and works, and else offline."""
+        link, wanted = self._folder / LINK_FILE, self._settings.mode
+        if not self._earlier:
+            # A link left by an earlier job in this folder would lead a report to that job's run.
+            link.unlink(missing_ok=True)
+        mode = os.environ.get("WANDB_MODE") or "auto" if wanted == "auto" else wanted
+        if mode == "disabled":
+            return
+        # Given a folder that it cannot write to, the client would quietly use a temporary one.
+        link.parent.mkdir(parents=True, exist_ok=True)
+        if mode not in ("offline", "dryrun"):
+            try:
+                client_mode, key = call_quietly(lambda: (client_settings().mode, has_key()), seconds=LOCAL_SECONDS)
+                if mode == "auto" and client_mode == "disabled":
+                    return
+                if not key:
+                    self._why_offline = "" if mode == "auto" else "no key is set up: run wandb login"
+                elif time.monotonic() < _outage.until:
+                    self._why_offline = _outage.reason
+                elif mode != "auto" or client_mode not in ("offline", "dryrun"):
+                    limit = CONNECT_SECONDS + LOCAL_SECONDS
+                    return call_quietly(lambda: self._open(result, online=True), seconds=limit)
+            except Exception as error:
+                self._why_offline = _note_outage(error)
+        call_quietly(lambda: self._open(result, online=False), seconds=LOCAL_SECONDS)
+
+    def _open(self, result: Result, *, online: bool) -> None:
+        import wandb
+
+        # Finished runs are reference cycles, which Python by itself would let pile up for hundreds of jobs.
+        if next(_run_numbers) % RUNS_BETWEEN_COLLECTIONS == 0:
+            gc.collect()
+        run_id = self._earlier.id if self._earlier else secrets.token_hex(6)
+        before = set(self._folder.glob(f"wandb/*run-*-{run_id}"))
+        settings = wandb.Settings(
+            **NO_PROBING,
+            init_timeout=CONNECT_SECONDS,
+            finish_timeout=UPLOAD_SECONDS,
+            finish_timeout_raises=True,
+            x_transaction_log_flush_interval=FLUSH_SECONDS,
+        )
+        try:
+            run = wandb.init(
+                id=run_id,
+                resume="allow" if self._earlier else None,
+                dir=self._folder,
+                mode="online" if online else "offline",
+                project=self._settings.project,
+                entity=self._settings.entity,
+                group=self._group and one_line(self._group, 128),
+                **self._description(result),
+                # Leaves alone a run that the calling script has open.
+                reinit="create_new",
+                settings=settings,
+            )
+        except Exception:
+            _discard(*set(self._folder.glob(f"wandb/*run-*-{run_id}")) - before)
+            raise
+        self._run, self._is_online, self._has_steps = run, online, False
+        self._directory = Path(run.dir).parent
+        self._link()
+
+    def _description(self, result: Result) -> dict[str, Any]:
+        job = JobLabels.of(result)
+        tags = [job.model, job.task, job.layout, job.backend, job.dtype, result.verdict, *self._settings.tags]
+        tags += [job.compile] if job.compile != "none" else []
+        return {
+            "job_type": one_line(job.task, MAX_TAG_LENGTH),
+            "name": one_line(job.name, 128),
+            "notes": result.reason and printable(result.reason),
+            "tags": list(dict.fromkeys(one_line(tag, MAX_TAG_LENGTH) for tag in tags if tag)),
+            "config": _encodable({**result.config, "layout": job.layout, "environment": result.environment}),
+        }
+
+    def _end(self, result: Result) -> str:
+        run = self._run
+        # Each start of a resumed run has a folder of its own.
+        parts = sorted(self._folder.glob(f"wandb/offline-run-*-{run.id}")) if not self._is_online else []
+        to_sync = " ".join(shlex.quote(short_path(path)) for path in parts or [self._directory])
+        line = f"W&B is offline{f' ({self._why_offline})' * bool(self._why_offline)}. To upload: wandb sync {to_sync}"
+        line, link = f"W&B: {run.url}" if self._is_online else line, self._link()
+        try:
+            self._fill(result)
+        except Exception:
+            with contextlib.suppress(TimeoutError):
+                run.finish(exit_code=1)
+            raise
+        try:
+            run.finish()
+        except TimeoutError as error:
+            if not self._is_online:
+                raise
+            # The local file is complete and the server has part of it, so a second run would show the job twice.
+            _note_outage(error)
+            return f"W&B upload timed out. To finish it: wandb sync --include-online {to_sync}"
+        dataclasses.replace(link, uploaded=self._is_online).save(self._folder)
+        return line
+
+    def _fill(self, result: Result) -> None:
+        run, description = self._run, self._description(result)
+        # The job has since resolved `auto`. Its type has no setter, and goes out with the name.
+        run._settings.run_job_type = description["job_type"]
+        run.name, run.notes, run.tags = description["name"], description["notes"] or "", description["tags"]
+        run.config.update(description["config"], allow_val_change=True)
+        verified = {each.steps[-1]: each for each in result.verifications}
+        for step in result.steps if not (self._has_steps or self._earlier) else ():
+            run.log(_step_row(step, verified.get(step.step)), step=step.step)
+        summary = _summary(result)
+        with _staging_in(self._folder):
+            if JobLabels.of(result).task == "finetune":
+                # A row of history would take the number of the step with which the run may go on.
+                summary |= _tables(result)
+            else:
+                # The tables share a history row with the metrics: W&B's bar charts look for keys in the history.
+                run.log({**summary, **_tables(result)})
+            run.summary.update(summary)
+
+    def _link(self) -> RunLink:
+        run = self._run
+        directory = str(self._directory.relative_to(self._folder))
+        link = RunLink(run.id, run.project, run.entity or None, False, directory)
+        link.save(self._folder)
+        return link
+
+
+def log_result(result: Result, folder: Path, settings: WandbConfig, *, group: str | None = None) -> str:
+    """Log a result as a whole run, with its files in `folder`. Returns a line for the screen."""
+    return WandbRun(folder, settings, group).finish(result)
 
 
 def _note_outage(error: Exception) -> str:
@@ -98,77 +231,19 @@ def _note_outage(error: Exception) -> str:
     return _outage.reason
 
 
-def _log(result: Result, folder: Path, settings: WandbConfig, group: str | None, *, online: bool) -> str:
-    """Returns the line for the screen when online, and the run's directory when offline."""
-    import wandb
-
-    # Finished runs are reference cycles, which Python by itself would let pile up for hundreds of jobs.
-    if next(_run_numbers) % RUNS_BETWEEN_COLLECTIONS == 0:
-        gc.collect()
-    job, run_id = JobLabels.of(result), secrets.token_hex(6)
-    tags = [job.model, job.task, job.layout, job.backend, job.dtype, result.verdict, *settings.tags]
-    if job.compile != "none":
-        tags.append(job.compile)
-    try:
-        run = wandb.init(
-            id=run_id,
-            dir=folder,
-            mode="online" if online else "offline",
-            project=settings.project,
-            entity=settings.entity,
-            group=group and one_line(group, 128),
-            job_type=one_line(job.task, MAX_TAG_LENGTH),
-            name=one_line(job.name, 128),
-            notes=result.reason and printable(result.reason),
-            tags=list(dict.fromkeys(one_line(tag, MAX_TAG_LENGTH) for tag in tags if tag)),
-            config=_encodable({**result.config, "layout": job.layout, "environment": result.environment}),
-            # Leaves alone a run that the calling script has open.
-            reinit="create_new",
-            settings=wandb.Settings(
-                **NO_PROBING, init_timeout=CONNECT_SECONDS, finish_timeout=UPLOAD_SECONDS, finish_timeout_raises=True
-            ),
-        )
-    except Exception:
-        _discard(folder, run_id)
-        raise
-
-    directory = Path(run.dir).parent
-    project, entity = run.project, run.entity or None
-    to_sync = shlex.quote(short_path(directory))
-    uploaded, line = online, f"W&B: {run.url}" if online else to_sync
-    try:
-        _fill(run, result, folder)
-    except Exception:
-        with contextlib.suppress(TimeoutError):
-            run.finish(exit_code=1)
-        _discard(folder, run_id)
-        raise
-    try:
-        run.finish()
-    except TimeoutError as error:
-        if not online:
-            raise
-        # The local file is complete and the server has part of it, so a second run would show the job twice.
-        _note_outage(error)
-        uploaded, line = False, f"W&B upload timed out. To finish it: wandb sync --include-online {to_sync}"
-    RunLink(run_id, project, entity, uploaded, str(directory.relative_to(folder))).save(folder)
-    return line
+def _discard(*directories: Path) -> None:
+    for directory in directories:
+        shutil.rmtree(directory, ignore_errors=True)
 
 
-def _discard(folder: Path, run_id: str) -> None:
-    for abandoned in folder.glob(f"wandb/*run-*-{run_id}"):
-        shutil.rmtree(abandoned, ignore_errors=True)
-
-
-def _fill(run: Any, result: Result, folder: Path) -> None:
-    for step in result.steps:
-        values = {f"train/{name}": value for name, value in asdict(step).items() if finite(value) is not None}
-        run.log(values, step=step.step)
-    # The tables share a history row with the metrics: W&B's bar charts look for keys in the history.
-    summary = _summary(result)
-    with _staging_in(folder):
-        run.log({**summary, **_tables(result)})
-    run.summary.update(summary)
+def _step_row(step: TrainStep, verification: Verification | None) -> dict[str, Any]:
+    """The step's numbers, and each of its checks' errors beside its limit."""
+    row = {"eval/loss" if name == "eval_loss" else f"train/{name}": value for name, value in asdict(step).items()}
+    for check in verification.checks if verification else ():
+        name = check.name.replace(" ", "_")
+        row |= {f"verify/{name}_error": check.error, f"verify/{name}_limit": check.limit}
+    row |= {"verify/passed": int(verification.passed)} if verification else {}
+    return {name: value for name, value in row.items() if finite(value) is not None}
 
 
 def _summary(result: Result) -> dict[str, Any]:

@@ -9,12 +9,15 @@ from typing import Any, ClassVar
 
 from parallelx.config.schema import Config
 from parallelx.data.batch import ModelInputs, batch_rows, batch_tokens
+from parallelx.data.encoding import configured_tokenizer
 from parallelx.data.inputs import Inputs
 from parallelx.jobs.job import Job, Runner, Workload
 from parallelx.result import Check
 from parallelx.verify.compare import Evidence
 from parallelx.verify.observation import Observation
 from parallelx.verify.record import Recorder
+
+_LENGTH_OF_REAL_ROWS = 1024
 
 
 @dataclass
@@ -45,18 +48,17 @@ class Run:
 
     def save_model(self, progress: dict[str, Any] | None = None) -> None:
         """Write the job's model/ folder, with the tokenizer if there is one."""
-        folder = self.job.folder / "model"
+        folder = self.job.saved_folder
         if self.observation.folder is None:
             return self.runner.save(folder, progress)
         earlier = _weight_files(folder)
         self.runner.save(folder, progress)
         self.observation.values["files not rewritten"] = sorted(name for name, *_ in earlier & _weight_files(folder))
-        if tokenizer := self.job.model.tokenizer():
-            tokenizer.save_pretrained(folder)
+        self.job.model.save_companions(folder, configured_tokenizer(self.job.model, self.job.config.data))
 
 
 def _weight_files(folder: Path) -> set[tuple[str, int, int]]:
-    return {(path.name, (stat := path.stat()).st_ino, stat.st_mtime_ns) for path in folder.glob("model*.safetensors")}
+    return {(path.name, (stat := path.stat()).st_ino, stat.st_mtime_ns) for path in folder.glob("*model*.safetensors")}
 
 
 @dataclass
@@ -118,7 +120,13 @@ class Task(ABC):
         positions += batch_rows(workload.prompts) * workload.new_tokens if workload.prompts else 0
         return positions * getattr(job.model.config.get_text_config(), "vocab_size", 0) * 4 * job.dtype.itemsize
 
-    def shape(self) -> tuple[int, int]:
+    def shape(self, inputs: Inputs | None = None) -> tuple[int, int]:
         """Rows and length: as set, or small enough to be quick."""
-        length = self.settings.seq_len or (16 if self.config.model.size == "tiny" else 32)
-        return self.settings.batch_size or 4, length
+        return self.settings.batch_size or 4, self.length_for(inputs.most_positions if inputs else None)
+
+    def length_for(self, most_positions: int | None) -> int:
+        """The tokens at which a row is cut. Rows that a model is to learn from get room, as far as it has any."""
+        data = self.config.data
+        if data.name in ("chat", "dataset") or (data.has_source and self.config.is_finetune):
+            return self.settings.seq_len or min(_LENGTH_OF_REAL_ROWS, most_positions or _LENGTH_OF_REAL_ROWS)
+        return self.settings.seq_len or (16 if self.config.model.size == "tiny" else 32)

@@ -14,7 +14,7 @@ class Checkpoint(Task):
 
     def workload(self, inputs: Inputs) -> Workload:
         """The batch is only for planning."""
-        return Workload([inputs.batch(*self.shape(), labels=False)])
+        return Workload([inputs.batch(*self.shape(inputs), labels=False)])
 
     def observe(self, run: Run) -> None:
         run.observation.record_all("weight", run.runner.weights(), store=run.is_reference)
@@ -24,4 +24,4 @@ class Checkpoint(Task):
             run.save_model()
 
     def check(self, job: Job, evidence: Evidence) -> list[Check]:
-        return [check_saved(job, evidence, evidence.plain)]
+        return [check_saved(job, evidence.plain, evidence.plain, evidence.ours.values["files not rewritten"])]

@@ -20,7 +20,7 @@ from parallelx.verify.steps import replay_forward_by_module
 
 class Forward(Task):
     def workload(self, inputs: Inputs) -> Workload:
-        rows, length = self.shape()
+        rows, length = self.shape(inputs)
         if self.config.data.name == "prompts":
             rows = self.settings.batch_size or len(self.settings.prompts)
         return Workload([inputs.batch(rows, length, labels=False)])

@@ -32,7 +32,7 @@ from parallelx.verify.replay import Weights
 from parallelx.verify.replicas import recording_blocks
 from parallelx.verify.tolerance import keeping_failures
 from parallelx.verify.training import LOSS, NORM, TrainingJudge, stretch_of
-from parallelx.verify.updates import AdamW, check_moments
+from parallelx.verify.updates import UpdateRule, check_moments
 
 _TRAINED = "logits of the trained model"
 _ALL_DATA = "checksum of all data"
@@ -44,9 +44,9 @@ class Train(Task):
     trains = True
 
     def workload(self, inputs: Inputs) -> Workload:
-        rows, length = self.shape()
+        rows, length = self.shape(inputs)
         done = self._steps_done()
-        batches = [inputs.batch(rows, length, labels=True) for _ in range(done + self.settings.steps)]
+        batches = [inputs.batch(rows, length, labels=True) for _ in range(done + (self.settings.steps or 1))]
         if done and self.config.verify:
             self._refuse_other_run(batches[:done])
         return Workload(batches, steps_done=done)
@@ -65,7 +65,9 @@ class Train(Task):
             runner.resume(Path(self.settings.resume))
         if self.settings.resume and history:
             self._compare_restored(run, Path(self.settings.resume))
-            history.record_optimizer(Path(self.settings.resume))
+            if observation.folder:
+                # It is read at once, as the run may overwrite its source.
+                history.record_optimizer(history.optimizer_in(Path(self.settings.resume)))
             history.record_weights(workload.steps_done, runner.weights())
         self._train(run, workload.steps_done, history, records_first=self.config.verify or self.config.save_tensors)
         if history:
@@ -94,11 +96,8 @@ class Train(Task):
         return Schedule.of(steps, job.parameters, self.config.seed)
 
     def history(self, job: Job, observation: Observation) -> History:
-        return History(
-            observation,
-            self.schedule(job),
-            job.weight_dtype,
-            is_coarse=job.is_coarse,
+        return dataclasses.replace(
+            history_of(job, observation, self.schedule(job)),
             keeps_first_gradients=self.config.save_tensors or bool(self.config.compile.closeness),
             keeps_last_weights=self.settings.save,
         )
@@ -107,9 +106,9 @@ class Train(Task):
         return not self.config.compile.closeness
 
     def temporary_bytes(self, job: Job) -> int:
-        size = job.weight_dtype.itemsize
+        size = job.trained_dtype.itemsize
         each = self.schedule(job).stored_bytes(size) + size * self.settings.save
-        return 2 * super().temporary_bytes(job) + each * job.parameters
+        return 2 * super().temporary_bytes(job) + each * (job.parameters - job.frozen_parameters)
 
     def finish(self, run: Run) -> None:
         """With dropout on no two runs are alike, but the numbers must stay finite and the replicas equal."""
@@ -138,10 +137,10 @@ class Train(Task):
         """The checks, and our weights at the end if the updates that lead to them were right."""
         workload, history = job.workload, self.history(job, evidence.ours)
         scale = INITIAL_LOSS_SCALE if job.autocast == torch.float16 else 1.0
-        judge = TrainingJudge(evidence, history, workload.batches, AdamW(**job.adamw, clip=self.settings.clip), scale)
+        judge = TrainingJudge(evidence, history, dict(enumerate(workload.batches, 1)), update_rule(job), scale)
         batch, first = workload.batches[workload.steps_done], evidence
         if workload.steps_done or evidence.replayer.has_choices(FORWARD):
-            observe = _in_training(functools.partial(record_forward, batch=batch))
+            observe = in_training(functools.partial(record_forward, batch=batch))
             first = evidence.replayed(observe, FORWARD, batch, judge.trajectory.after(workload.steps_done))
         checks = check_outputs(first, batch, job.model.config)
         checks += judge.checks()
@@ -160,7 +159,7 @@ class Train(Task):
 
     def _check_trained(self, job: Job, evidence: Evidence, weights: Weights) -> Check:
         batch = job.workload.batches[-1]
-        observe = _in_training(functools.partial(self._record_trained, batch=batch))
+        observe = in_training(functools.partial(self._record_trained, batch=batch))
         check = evidence.replayed(observe, _TRAINED, batch, weights).output(
             _TRAINED, mask=unpadded(batch, job.model.config)
         )
@@ -169,7 +168,8 @@ class Train(Task):
 
     def _check_saved(self, job: Job, evidence: Evidence, history: History, judge: TrainingJudge) -> Check:
         """A run that goes on from the save is replayed from its moments, so they must be the right ones."""
-        check, folder = check_saved(job, evidence, evidence.ours), job.folder / "model"
+        ours, folder = evidence.ours, job.saved_folder
+        check = check_saved(job, ours, evidence.plain, ours.values["files not rewritten"])
         has_state = check.passed and (folder / TRAINING).is_dir()
         if has_state and (wrong := check_moments(history.optimizer_in(folder), judge.trajectory.final_state)):
             return Check(check.name, False, None, None, wrong, "it is not what the steps' gradients lead to")
@@ -220,11 +220,15 @@ class Train(Task):
         """What a resumed run must share with the saved one to be on the same loss curve."""
         config, (rows, length) = self.config, self.shape()
         return {
-            **{f"model.{key}": getattr(config.model, key) for key in ("name_or_path", "weights", "size", "config")},
+            **{
+                f"model.{key}": config.model.model_dump(mode="json")[key]
+                for key in ("name_or_path", "weights", "size", "config")
+            },
             **{f"task.{key}": getattr(config.task, key) for key in ("lr", "weight_decay", "clip")},
             "task.batch_size": rows,
             "task.seq_len": length,
             "dtype": config.dtype,
+            **({"adapter": config.adapter.model_dump(exclude={"merge"})} if config.has_adapter else {}),
             "data with checksum": _checksum(batches[:1]),
             "seed": config.seed,
             _ALL_DATA: _checksum(batches),
@@ -255,6 +259,18 @@ class Train(Task):
             raise ConfigError(problems)
 
 
+def history_of(job: Job, observation: Observation, schedule: Schedule) -> History:
+    is_narrow = job.weight_dtype != job.trained_dtype
+    return History(
+        observation, schedule, job.trained_dtype, job.is_coarse, frozen=job.frozen, has_narrow_weights=is_narrow
+    )
+
+
+def update_rule(job: Job) -> UpdateRule:
+    optimizer = job.optimizer
+    return UpdateRule(optimizer.func, optimizer.keywords, job.config.task.clip, dtype=job.trained_dtype)
+
+
 def _timed_step(
     runner: Runner, batch: ModelInputs, record: Callable[[NamedTensors], None] | None
 ) -> tuple[float, float, float]:
@@ -273,7 +289,7 @@ def _timed_step(
     return loss, norm, time.perf_counter() - start - recording
 
 
-def _in_training(observe: Callable[[Runner, Observation], None]) -> Callable[[Runner, Observation], None]:
+def in_training(observe: Callable[[Runner, Observation], None]) -> Callable[[Runner, Observation], None]:
     def observe_in_training(runner: Runner, observation: Observation) -> None:
         runner.set_training(True)
         observe(runner, observation)

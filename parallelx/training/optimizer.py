@@ -1,26 +1,64 @@
-"""The optimizer of a job's ranks, whatever the backend. The reference builds torch's on its own."""
+"""A job's optimizer and learning rates. The reference builds its own optimizer from the same class and arguments."""
 
 import collections
-from collections.abc import Iterable
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from transformers.optimization import get_scheduler
+
+from parallelx.config.schema import Config, TaskConfig
+from parallelx.errors import ConfigError, first_line
+
+
+def configured_optimizer(config: Config) -> functools.partial:
+    """The `optimizer` group as a class and its arguments. `task.lr` and `task.weight_decay` are their defaults."""
+    try:
+        optimizer = instantiate(config.optimizer.model_dump(exclude={"name"}), _partial_=True, _convert_="all")
+    except InstantiationException as error:
+        fix = "Give a dotted path that can be imported from the working folder or PYTHONPATH."
+        cause = first_line(error.__cause__ or error)
+        raise ConfigError([f"optimizer._target_={config.optimizer.target} cannot be used ({cause}). {fix}"]) from error
+    accepted = inspect.signature(optimizer.func).parameters.values()
+    decays = any(each.name == "weight_decay" or each.kind is each.VAR_KEYWORD for each in accepted)
+    defaults = {"lr": config.task.lr} | ({"weight_decay": config.task.weight_decay} if decays else {})
+    return functools.partial(optimizer.func, **defaults | optimizer.keywords)
+
+
+def learning_rates(task: TaskConfig, peak: float, total_steps: int) -> Callable[[int], float]:
+    """The rate of each step, counted from 1, by transformers' schedule. A warm-up's first is 0, as in `Trainer`."""
+    name = "constant_with_warmup" if task.lr_schedule == "constant" else task.lr_schedule
+    schedule = get_scheduler(name, torch.optim.SGD([torch.zeros(1)]), task.warmup_steps, total_steps)
+    return lambda step: peak * schedule.lr_lambdas[0](step - 1)
 
 
 def build_optimizer(
-    parameters: Iterable[torch.Tensor], settings: dict[str, Any], *, shard_over: dist.ProcessGroup | None = None
+    parameters: Iterable[torch.Tensor],
+    settings: dict[str, Any],
+    *,
+    kind: Any = torch.optim.AdamW,
+    shard_over: dist.ProcessGroup | None = None,
 ) -> torch.optim.Optimizer:
-    """Fused AdamW. With `shard_over`, each of those ranks keeps a part of the state, which is ZeRO 1."""
+    """AdamW is fused unless the settings say otherwise. With `shard_over`, each of those ranks keeps a part of the
+    state, which is ZeRO 1."""
     # One fused call cannot mix meshes, or DTensors with plain tensors, so each kind has its own group.
     by_mesh = collections.defaultdict(list)
-    for parameter in parameters:
+    for parameter in filter(operator.attrgetter("requires_grad"), parameters):
         by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
-    groups = [{"params": group} for group in by_mesh.values()]
-    if shard_over is not None:
-        return ZeroRedundancyOptimizer(groups, torch.optim.AdamW, shard_over, **settings, fused=True)
-    return torch.optim.AdamW(groups, **settings, fused=True)
+    # A stage may have nothing to train.
+    groups = [{"params": group} for group in by_mesh.values() or [[]]]
+    if kind is torch.optim.AdamW and "foreach" not in settings:
+        settings = {"fused": True} | settings
+    if shard_over is not None and by_mesh:
+        return ZeroRedundancyOptimizer(groups, kind, shard_over, **settings)
+    return kind(groups, **settings)
 
 
 def local_optimizer(optimizer: Any) -> torch.optim.Optimizer:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import psutil
 
-Listener = Callable[[str | None], None]
+Listener = Callable[[object], None]
 
 _QUIET_SECONDS = 0.2
 
@@ -26,6 +26,12 @@ def report(text: str | None = None) -> None:
         return
     _quiet_until = now + _QUIET_SECONDS
     _listener(text)
+
+
+def tell(news: object) -> None:
+    """Pass plain data, such as a step's loss, to whoever started the job."""
+    if _listener:
+        _listener(news)
 
 
 def is_due() -> bool:

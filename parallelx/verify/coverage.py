@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from parallelx.result import Coverage
 from parallelx.utils.trees import tensors
 
 
@@ -62,18 +61,3 @@ def without_gradient(model: nn.Module, gradients: Mapping[str, torch.Tensor]) ->
         elif gradient is not None and gradient.ndim == 3 and "expert" in name:
             names += [f"{name}[{index}]" for index, part in enumerate(gradient) if not part.count_nonzero()]
     return names
-
-
-def coverage_notes(coverage: Coverage) -> list[str]:
-    """A sentence for each kind of parameter that the checks say nothing about."""
-    idle = [name for name in coverage.no_gradient if name not in coverage.never_ran]
-    kinds = (
-        (coverage.never_ran, "never ran on these inputs"),
-        (idle, "got no gradient"),
-        (coverage.too_noisy, "had gradients too noisy to judge at this dtype"),
-    )
-    return [
-        f"{len(names)} {'parameter' if len(names) == 1 else 'parameters'} {what}, such as {names[0]}; see `coverage`."
-        for names, what in kinds
-        if names
-    ]

@@ -2,9 +2,11 @@
 
 import math
 import random
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,7 +16,7 @@ from parallelx.verify.compact import checksums
 from parallelx.verify.distance import norm_of
 from parallelx.verify.observation import Observation
 from parallelx.verify.pieces import Reader
-from parallelx.verify.updates import MOMENTS, OptimizerState, sample_of
+from parallelx.verify.updates import OptimizerState, sample_of
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
@@ -32,6 +34,9 @@ class Schedule:
 
     steps: range
     replayed: tuple[int, ...]
+    # Whether checksums of the first weights will do, whose limits are Adam's; and whether samples of any will.
+    may_rebuild: bool = True
+    may_sample: bool = True
 
     @classmethod
     def of(cls, steps: range, parameters: int, seed: int) -> "Schedule":
@@ -45,6 +50,8 @@ class Schedule:
 
     @property
     def sample_size(self) -> int:
+        if not self.may_sample:
+            return sys.maxsize
         return min(max(_SAMPLED // len(self.steps), _SMALLEST_SAMPLE), _LARGEST_SAMPLE)
 
     @property
@@ -56,7 +63,7 @@ class Schedule:
     def rebuilt(self) -> range:
         """The first steps. The verdict gets their weights by replaying the updates, so only checksums are kept."""
         count = next((step for step in range(_MOST_REBUILT) if step + 1 not in self.replayed), _MOST_REBUILT)
-        return range(1, count + 1)
+        return range(1, count + 1 if self.may_rebuild else 1)
 
     @property
     def with_weights(self) -> set[int]:
@@ -82,6 +89,9 @@ class History:
     # For other uses than the replay, these are kept bit for bit.
     keeps_first_gradients: bool = False
     keeps_last_weights: bool = False
+    # Of these only samples are kept, since the plain model has its own; and whether they are in 16 bits.
+    frozen: Set[str] = frozenset()
+    has_narrow_weights: bool = False
 
     def record_gradients(self, step: int, gradients: NamedTensors) -> None:
         observation, prefix, norms = self._observation, self._gradient_prefix(step), []
@@ -99,24 +109,30 @@ class History:
         observation, prefix = self._observation, self._weight_prefix(step)
         is_exact = self.keeps_last_weights and step == self.schedule.steps[-1]
         for name, weight in self._sampling(prefix, weights):
+            if name in self.frozen:
+                continue
             is_rebuilt = step in self.schedule.rebuilt and self._is_large(weight)
             if is_rebuilt and observation.folder:
                 observation.store(f"checksums of {prefix}.{name}", checksums(weight))
             if step in self.schedule.with_weights:
                 observation.record(f"{prefix}.{name}", weight, store=is_exact or not is_rebuilt)
 
-    def record_optimizer(self, checkpoint: Path) -> None:
-        """The state that the run starts from. It is read at once, as the run may overwrite its source."""
-        if self._observation.folder:
-            self._observation.values["first optimizer state"] = self.optimizer_in(checkpoint)
+    def record_optimizer(self, state: OptimizerState) -> None:
+        """The state that the run starts from."""
+        self._observation.values["first optimizer state"] = state
 
     def optimizer_in(self, checkpoint: Path) -> OptimizerState:
-        stored, state = open_tensors(checkpoint, OPTIMIZER), OptimizerState()
-        for name, counters in read_training_state(checkpoint)["counters"].items():
-            if all(f"{key}.{name}" in stored for key in MOMENTS):
-                state.entries[name] = {
-                    key: sample_of(stored.read(f"{key}.{name}"), self.schedule.sample_size).clone() for key in MOMENTS
-                } | {"step": torch.tensor(float(counters["step"]))}
+        stored = open_tensors(checkpoint, OPTIMIZER)
+        moments = ((key, stored.read(key)) for key in stored.shapes)
+        return self.sampled_optimizer(moments, read_training_state(checkpoint)["counters"])
+
+    def sampled_optimizer(self, moments: NamedTensors, counters: dict[str, dict[str, Any]]) -> OptimizerState:
+        """From an optimizer as a checkpoint has it, with whole moments that are named `key.parameter`."""
+        state = OptimizerState({name: {} for name in counters}, dict(counters))
+        for full_name, moment in moments:
+            key, _, name = full_name.partition(".")
+            state.moments.setdefault(name, {})[key] = sample_of(moment, self.schedule.sample_size).clone()
+            state.counters.setdefault(name, {})
         return state
 
     def first_optimizer(self) -> OptimizerState:
@@ -157,7 +173,7 @@ class History:
         observation, samples = self._observation, {}
         for name, tensor in tensors:
             if observation.folder:
-                samples[name] = sample_of(tensor, self.schedule.sample_size).clone()
+                samples[name] = sample_of(tensor, self.schedule.sample_size).to(self.dtype, copy=True)
             yield name, tensor.detach()
         if samples:
             observation.store(f"samples of {prefix}", torch.cat(list(samples.values())))

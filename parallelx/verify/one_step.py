@@ -6,7 +6,7 @@ import torch
 
 from parallelx.result import Result
 from parallelx.verify.compare import Evidence
-from parallelx.verify.coverage import coverage_notes, unread_parameters
+from parallelx.verify.coverage import unread_parameters
 from parallelx.verify.observation import Observation
 from parallelx.verify.outputs import FORWARD, check_outputs, record_outputs
 from parallelx.verify.replay import Replayable, Replayer
@@ -46,7 +46,7 @@ def judge_one_step(
         checks += [with_backward(evidence, step[0], modules), *step[1:]]
     checks += [worst_of(replayer.routing)] if replayer.routing else []
     result = Result("pass", checks=checks, layers=evidence.layers, coverage=evidence.coverage)
-    result.notes = coverage_notes(evidence.coverage)
+    result.notes = evidence.coverage.notes()
     if replayer.has_relu_flips:
         result.notes.append("Rounding could flip a ReLU, so the limits on gradients are loose.")
     result.refuse_undecided(checks)

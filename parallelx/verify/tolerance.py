@@ -12,6 +12,8 @@ from parallelx.errors import Unsupported
 from parallelx.result import Check
 
 FLOAT32_EPSILON = torch.finfo(torch.float32).eps
+# Under this limit on the outputs, a replay of each module would add little.
+SHARP_ENOUGH = 1e-4
 
 
 @dataclass(frozen=True)

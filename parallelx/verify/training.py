@@ -16,7 +16,7 @@ from parallelx.verify.pieces import Reader
 from parallelx.verify.steps import ModuleSteps, overflows, replay_step, replay_step_by_module
 from parallelx.verify.tolerance import verdict_on, worst_of
 from parallelx.verify.trajectory import Trajectory
-from parallelx.verify.updates import STEP_LIMIT, AdamW
+from parallelx.verify.updates import STEP_LIMIT, UpdateRule
 
 LOSS, NORM = "loss", "gradient norm"
 # A reported norm against that of the gradients themselves. One long float32 sum is off by 1e-4.
@@ -83,10 +83,10 @@ def with_backward(evidence: Evidence, check: Check, modules: ModuleSteps) -> Che
 
 
 class TrainingJudge:
-    """`loss_scale` is where a float16 run's scale starts, and 1 for any other."""
+    """`batches` go by their step. `loss_scale` is where a float16 run's scale starts, and 1 for any other."""
 
     def __init__(
-        self, evidence: Evidence, history: History, batches: list[dict[str, Any]], settings: AdamW, loss_scale: float
+        self, evidence: Evidence, history: History, batches: Mapping[int, Any], settings: UpdateRule, loss_scale: float
     ) -> None:
         self._evidence, self._history, self._batches = evidence, history, batches
         self._steps, self._loss_scale = history.schedule.steps, loss_scale
@@ -97,6 +97,8 @@ class TrainingJudge:
         self.trajectory = Trajectory(history, evidence.replayer, settings, norms)
         self._noise = 0.0
         self.modules = ModuleSteps()
+        # If not, the recorded modules are replayed only for a step that fails or is undecided without them.
+        self.needs_modules = True
 
     def checks(self) -> list[Check]:
         """`gradients`, `gradient norm`, `loss` and `weights`. The replays stop at the first step that is wrong."""
@@ -127,7 +129,7 @@ class TrainingJudge:
 
     def _step_checks(self, step: int) -> list[Check]:
         progress.report()
-        evidence, batch, weights = self._evidence, self._batches[step - 1], self.trajectory.after(step - 1)
+        evidence, batch, weights = self._evidence, self._batches[step], self.trajectory.after(step - 1)
         scale = self._loss_scale / 2 ** sum(map(self._is_skipped, range(self._steps[0], step)))
         if self._is_skipped(step):
             is_due = overflows(evidence.replayer, batch, weights, scale * _ROOM_FOR_OVERFLOW)
@@ -138,7 +140,8 @@ class TrainingJudge:
             evidence, step, batch, ours, self._numbers[step], weights, scale
         )
         self._noise = max(self._noise, noise)
-        if step == self._steps[0]:
+        is_settled = all(check.passed and check.decided for check in checks) and not evidence.coverage.too_noisy
+        if step == self._steps[0] and (self.needs_modules or not is_settled):
             self.modules = replay_step_by_module(evidence.replayer, stretch_of(step), ours, weights)
             checks[0] = with_backward(evidence, checks[0], self.modules)
         if not checks[0].passed:

@@ -13,9 +13,9 @@ from parallelx.verify.replay import Replayer, Weights
 from parallelx.verify.tolerance import worst_of
 from parallelx.verify.updates import (
     STEP_LIMIT,
-    AdamW,
     OptimizerState,
     Update,
+    UpdateRule,
     judge_checksums,
     judge_updates,
     sample_of,
@@ -28,12 +28,17 @@ _PACKED_STEP_LIMIT = 2**-11
 class Trajectory:
     """`norms` has the gradient norm that each step reported, and None for a step that overflowed and was skipped."""
 
-    def __init__(self, history: History, replayer: Replayer, settings: AdamW, norms: dict[int, float | None]) -> None:
+    def __init__(
+        self, history: History, replayer: Replayer, settings: UpdateRule, norms: dict[int, float | None]
+    ) -> None:
         self._history, self._settings, self._norms = history, settings, norms
         self._has_room = replayer.keeps_models
         # The plain model's own unless the run was resumed, which leaves no gap between the checkpoint and us.
         done = history.schedule.steps[0] - 1
-        self._first = history.weights(done) if done else replayer.plain(True).first_weights(history.dtype)
+        self._first = history.weights(done) if done else {}
+        if history.frozen or not done:
+            own = replayer.plain(not history.has_narrow_weights).first_weights(history.dtype)
+            self._first |= {name: read for name, read in own.items() if name in history.frozen or not done}
         self._gradients = functools.cache(history.gradients)
         self._rebuilt = functools.lru_cache(1)(self._rebuilders)
         # For each replayed step, the parameters to which the reference gives a gradient. torch decays one whose
@@ -43,7 +48,10 @@ class Trajectory:
 
     def after(self, step: int) -> Weights | None:
         """None before the first step, for the plain model's own."""
-        return Weights(f"after step {step}", self._rebuilt(step) | self._history.weights(step)) if step else None
+        if not step:
+            return None
+        frozen = {name: self._first[name] for name in self._history.frozen}
+        return Weights(f"after step {step}", frozen | self._rebuilt(step) | self._history.weights(step))
 
     def check_samples(self) -> tuple[Check, int]:
         """Every update, on a sample of each parameter. Also returns the first step that is wrong, or else the last."""
@@ -64,8 +72,9 @@ class Trajectory:
         """One of the first updates, on every element of the parameters that are larger than their samples."""
         ours = self._history.checksums(step)
         share = STEP_LIMIT + _PACKED_STEP_LIMIT * self._history.is_coarse
+        rate = max(map(self._settings.rate, range(1, step + 1)))
         checks = [
-            judge_checksums(name, step, ours[name](), read(), share * self._settings.lr)
+            judge_checksums(name, step, ours[name](), read(), share * rate)
             for name, read in self._rebuilt(step).items()
         ]
         return [worst_of(checks)] if checks else []
@@ -86,7 +95,7 @@ class Trajectory:
                 # One of another shape has failed the check of the gradients.
                 weight.grad = gradient.to(weight.dtype) if gradient.shape == weight.shape else torch.zeros_like(weight)
                 weight.grad.mul_(self._settings.clipping(norm))
-                optimizer.step()
+                self._settings.step(optimizer, step)
                 # It would be held beside the next step's.
                 weight.grad = None
                 del gradient

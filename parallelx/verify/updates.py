@@ -1,4 +1,4 @@
-"""Replays AdamW's updates from our weights and our gradients, with torch's optimizer in float64.
+"""Replays updates from our weights and our gradients, with the optimizer's own class; Adam's in float64.
 
 The moments are rebuilt from our gradients of every step, so an engine need not show its own, and wrong ones are found
 by the steps they cause. An update is computed element by element, so its error is bounded by rounding alone and does
@@ -10,9 +10,11 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
+from parallelx.checkpoint.files import restored_counter
 from parallelx.result import Check
 from parallelx.verify.compact import RUN, checksums, runs_of
 from parallelx.verify.tolerance import FLOAT32_EPSILON, verdict_on
@@ -25,18 +27,37 @@ _WEIGHT_ROUNDING = 2 * FLOAT32_EPSILON
 # The factor of decay is itself rounded, and products with a factor so near 1 tend to round the same way.
 _DECAY_ROUNDING = 0.7 * FLOAT32_EPSILON
 _MOMENT_LIMIT = 1e-3
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
-class AdamW:
-    lr: float
-    weight_decay: float
-    eps: float
-    clip: float | None = None
+class UpdateRule:
+    """An optimizer's class and arguments, and the norm to which gradients are clipped."""
 
-    def optimizer(self, parameters: Iterable[torch.Tensor]) -> torch.optim.AdamW:
-        return torch.optim.AdamW(parameters, self.lr, eps=self.eps, weight_decay=self.weight_decay, fused=True)
+    kind: Any
+    settings: dict[str, Any]
+    clip: float | None = None
+    # Each step's learning rate, if that is not the settings'.
+    schedule: Callable[[int], float] | None = None
+    # That of the weights. Other optimizers than Adam may compute something else in a wider one.
+    dtype: torch.dtype = torch.float32
+    # The parameters' shapes, for an optimizer that is not elementwise and so is replayed on whole parameters.
+    shapes: Mapping[str, torch.Size] | None = None
+
+    @property
+    def is_adam(self) -> bool:
+        """Adam moves every element by about the learning rate, which is then the measure of its errors."""
+        return self.kind in (torch.optim.Adam, torch.optim.AdamW)
+
+    def rate(self, step: int) -> float:
+        return self.schedule(step) if self.schedule else self.settings["lr"]
+
+    def optimizer(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
+        kernel = {"fused": True, "foreach": None, "capturable": False} if self.is_adam else {}
+        return self.kind(parameters, **self.settings | kernel)
+
+    def step(self, optimizer: torch.optim.Optimizer, step: int) -> None:
+        optimizer.param_groups[0]["lr"] = self.rate(step)
+        optimizer.step()
 
     def clipping(self, norm: float) -> float:
         """What gradients of this norm are multiplied by."""
@@ -57,9 +78,10 @@ class Update:
 
 @dataclass
 class OptimizerState:
-    """For each parameter, its two moments and its count of steps, under torch's names."""
+    """For each parameter, samples of its moments, and what else the optimizer keeps as a checkpoint has it."""
 
-    entries: dict[str, dict[str, torch.Tensor]] = field(default_factory=dict)
+    moments: dict[str, dict[str, torch.Tensor]] = field(default_factory=dict)
+    counters: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def sample_of(tensor: torch.Tensor, size: int) -> torch.Tensor:
@@ -75,16 +97,19 @@ def _spread(count: int, size: int) -> torch.Tensor:
 
 
 def judge_updates(
-    first: Tensors, updates: Callable[[], Iterable[Update]], settings: AdamW, state: OptimizerState
+    first: Tensors, updates: Callable[[], Iterable[Update]], settings: UpdateRule, state: OptimizerState
 ) -> tuple[Check, int, OptimizerState]:
     """Replay `updates` from the weights `first` and from `state`. Also returns the step it got to, and the state."""
     check, step, final = _replay(first, updates(), settings, state)
     if check.passed:
         return check, step, final
     guesses = {
-        "the weights were not decayed": dataclasses.replace(settings, weight_decay=0.0),
         "the gradients were not clipped": dataclasses.replace(settings, clip=None),
+        "the learning rate did not follow its schedule": dataclasses.replace(settings, schedule=None),
     }
+    if "weight_decay" in settings.settings:
+        undecayed = settings.settings | {"weight_decay": 0.0}
+        guesses["the weights were not decayed"] = dataclasses.replace(settings, settings=undecayed)
     for words, guess in guesses.items():
         other, other_step, _ = _replay(first, updates(), guess, state)
         if other.passed or other_step > step:
@@ -102,7 +127,7 @@ def judge_checksums(name: str, step: int, ours: torch.Tensor, rebuilt: torch.Ten
         return Check("weights", False, None, None, name, "it has another shape")
     # Errors in the elements of a run add up at random; the limits on them are the worst case for each.
     limits = 3 * step * (sizes * _WEIGHT_ROUNDING + step_error * math.sqrt(RUN))
-    shares = ((ours - expected).abs() / limits).nan_to_num(math.inf, math.inf)
+    shares = ((ours - expected).abs() / limits.clamp(min=1e-40)).nan_to_num(math.inf, math.inf)
     check = verdict_on("weights", float(shares.max()) * STEP_LIMIT, STEP_LIMIT, name)
     if not check.passed:
         first = int((shares > 1).nonzero()[0]) * RUN
@@ -112,28 +137,31 @@ def judge_checksums(name: str, step: int, ours: torch.Tensor, rebuilt: torch.Ten
 
 def check_moments(saved: OptimizerState, replayed: OptimizerState) -> str | None:
     """The first entry of a saved optimizer state that is not what the replayed steps lead to."""
-    for name, expected in replayed.entries.items():
+    for name, expected in replayed.moments.items():
+        if saved.counters.get(name, {}).get("step") != replayed.counters[name].get("step"):
+            return f"step.{name}"
         for key, true in expected.items():
-            found = saved.entries.get(name, {}).get(key)
-            limit = _MOMENT_LIMIT * float(true.norm()) + 1e-30 if key in MOMENTS else 0
+            found, limit = saved.moments.get(name, {}).get(key), _MOMENT_LIMIT * float(true.norm()) + 1e-30
             if found is None or found.shape != true.shape or not (found - true).norm() <= limit:
                 return f"{key}.{name}"
     return None
 
 
 def _replay(
-    first: Tensors, updates: Iterable[Update], settings: AdamW, state: OptimizerState
+    first: Tensors, updates: Iterable[Update], settings: UpdateRule, state: OptimizerState
 ) -> tuple[Check, int, OptimizerState]:
     """All parameters lie in one vector, so that a step takes a few operations however many there are."""
     names, sizes = list(first), [tensor.numel() for tensor in first.values()]
     before = torch.cat([tensor.reshape(-1) for tensor in first.values()]).double()
-    expected, lengths = before.clone(), torch.tensor(sizes)
-    parameters = dict(zip(names, expected.split(sizes), strict=True))
+    expected, lengths = before.to(torch.float64 if settings.is_adam else settings.dtype, copy=True), torch.tensor(sizes)
+    parts = zip(names, expected.split(sizes), strict=True)
+    parameters = {name: part.view(settings.shapes[name] if settings.shapes else -1) for name, part in parts}
     optimizer = settings.optimizer(parameters.values())
-    for name in names & state.entries.keys():
-        optimizer.state[parameters[name]] = {
-            key: value.to(torch.float64 if key in MOMENTS else torch.float32, copy=True)
-            for key, value in state.entries[name].items()
+    for name in names & state.moments.keys():
+        parameter = parameters[name]
+        optimizer.state[parameter] = {
+            **{key: value.to(parameter, copy=True).view_as(parameter) for key, value in state.moments[name].items()},
+            **{key: restored_counter(value, parameter) for key, value in state.counters[name].items()},
         }
     worst, step = Check("weights", True, 0.0, STEP_LIMIT), 0
     for update in updates:
@@ -143,19 +171,26 @@ def _replay(
         factor = settings.clipping(update.norm)
         for name, parameter in parameters.items():
             gradient = None if update.is_skipped else update.gradients.get(name)
-            is_usable = gradient is not None and gradient.numel() == len(parameter)
-            parameter.grad = gradient.reshape(-1).double() * factor if gradient is not None and is_usable else None
-        optimizer.step()
+            parameter.grad = None
+            if gradient is not None and gradient.numel() == parameter.numel():
+                parameter.grad = gradient.reshape(parameter.shape).to(parameter) * factor
+        settings.step(optimizer, step)
         after = torch.cat([update.after[name].reshape(-1) for name in names]).double()
-        check = _compare(before, after, expected, names, lengths, settings.lr)
+        rate = settings.rate(step) if settings.is_adam else None
+        check = _compare(before, after, expected.double(), names, lengths, rate)
         if not check.passed:
             check.detail = f"the update of step {step} is wrong" + (f"; {check.detail}" if check.detail else "")
             return check, step, state
         worst = max(worst, check, key=lambda each: (each.error or 0) / (each.limit or 1))
         before = after
         expected.copy_(after)
-    entries = {name: dict(optimizer.state[each]) for name, each in parameters.items() if each in optimizer.state}
-    return worst, step, OptimizerState(entries)
+    final = OptimizerState()
+    for name, parameter in parameters.items():
+        if kept := optimizer.state.get(parameter):
+            is_moment = {key: key != "step" and getattr(v, "shape", None) == parameter.shape for key, v in kept.items()}
+            final.moments[name] = {key: value.reshape(-1) for key, value in kept.items() if is_moment[key]}
+            final.counters[name] = {"step": float(kept["step"])} if "step" in kept else {}
+    return worst, step, final
 
 
 def _count(tensor: torch.Tensor | None) -> int | None:
@@ -163,9 +198,17 @@ def _count(tensor: torch.Tensor | None) -> int | None:
 
 
 def _compare(
-    before: torch.Tensor, after: torch.Tensor, expected: torch.Tensor, names: list[str], sizes: torch.Tensor, lr: float
+    before: torch.Tensor,
+    after: torch.Tensor,
+    expected: torch.Tensor,
+    names: list[str],
+    sizes: torch.Tensor,
+    lr: float | None,
 ) -> Check:
-    """Each element against its own rounding; then each parameter's error along its weight, where decay acts."""
+    """Each element against its own rounding; then each parameter's error along its weight, where decay acts.
+
+    Without `lr` as the size of a step, a parameter's largest change is.
+    """
 
     def each(values: torch.Tensor, how: str = "sum") -> torch.Tensor:
         if len(names) == 1 and len(values):
@@ -173,7 +216,8 @@ def _compare(
         return torch.segment_reduce(values, how, lengths=sizes, initial=0)
 
     error, change = after - expected, expected - before
-    slack = change.abs().clamp_(min=lr).mul_(STEP_LIMIT)
+    size = each(change.abs(), "max").repeat_interleave(sizes) if lr is None else torch.tensor(lr)
+    slack = torch.maximum(change.abs(), size).mul_(STEP_LIMIT).clamp_(min=1e-40)
     shares = each((error.abs() / (before.abs() * _WEIGHT_ROUNDING + slack)).nan_to_num_(math.inf, math.inf), "max")
     # At a small learning rate, decay is within the rounding of each element, but it moves them all the same way.
     squares = before.square()

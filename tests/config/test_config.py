@@ -65,7 +65,8 @@ def test_model_config_keys_need_no_plus_and_allow_one():
 
 
 def test_the_docs_name_every_key():
-    words = set(re.findall(r"\w+", (ROOT / "docs/configuration.md").read_text()))
+    pages = [(ROOT / "docs" / f"{name}.md").read_text() for name in ("configuration", "data", "finetuning")]
+    words = set(re.findall(r"\w+", " ".join(pages)))
     sections = Config().model_dump()
     keys = {*sections, *(key for section in sections.values() if isinstance(section, dict) for key in section)}
     assert keys - words == set()

@@ -3,6 +3,8 @@
 import torch
 import torch.distributed as dist
 
+from parallelx.checkpoint import writer
+
 
 def atomic_token_types(model):
     """CUDA adds up an embedding's gradient with atomics, so each rank gets the same terms in another order."""
@@ -18,3 +20,9 @@ def atomic_token_types(model):
 
 def tensor_on_the_cpu(model):
     model.transformer.h[1].mlp.register_forward_hook(lambda _, __, output: output + torch.zeros(output.shape))
+
+
+def without_pinned_memory(model):
+    """The simulated device has none."""
+    if not torch.cuda.is_available():
+        writer.is_gpu = lambda _: False

@@ -40,6 +40,14 @@ def test_settings_that_take_branches_of_their_own(tiny, overrides):
     passed(tiny(f"@llama {SHORT} {overrides}"))
 
 
+@pytest.mark.parametrize("overrides", ["parallel=tp2_pp2", "parallel=fsdp2 adapter=lora dtype=bfloat16"])
+def test_a_fine_tuning_run_goes_on_from_its_checkpoint(tiny, tmp_path, overrides):
+    overrides = f"@llama {SHORT} task=finetune {overrides} hydra.run.dir={tmp_path}/run"
+    overrides += " patch=tests.gpu.stand_ins.without_pinned_memory"
+    passed(tiny(f"{overrides} task.steps=4"))
+    assert check(passed(tiny(f"{overrides} task.steps=6")), "restored state").passed
+
+
 def test_a_tensor_left_on_the_cpu_stops_the_job(tiny):
     result = tiny("gpt2 parallel=tp2 task=forward patch=tests.gpu.stand_ins.tensor_on_the_cpu")
     assert result.verdict == "error"

@@ -6,10 +6,8 @@ import torch.distributed as dist
 import transformers
 
 import parallelx
-from parallelx.checkpoint import writer
 from tests.frontend.scripts import assert_same_step, on_ranks, rows, small, split
-from tests.gpu.stand_ins import atomic_token_types
-from tests.simulated import NAME
+from tests.gpu.stand_ins import atomic_token_types, without_pinned_memory
 
 pytestmark = [pytest.mark.cuda, pytest.mark.slow, pytest.mark.usefixtures("gpus")]
 
@@ -44,9 +42,7 @@ def test_a_script_loads_its_share_trains_saves_and_resumes(layout):
     assert_same_step(model, small().to(model.mesh.device), on_device(model, rows()))
     optimizer = torch.optim.AdamW(model.parameters())
     optimizer.step()
-    if model.mesh.device.type == NAME:
-        # The simulated device has no pinned memory.
-        writer.is_gpu = lambda _: False
+    without_pinned_memory(model)
     parallelx.start_checkpoint(model, "saved", optimizer).wait()
 
     resumed = parallelx.parallelize("source", "fsdp2_tp2", rows(), device="cuda")

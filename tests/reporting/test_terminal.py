@@ -3,8 +3,9 @@ import sys
 
 import pytest
 
-from parallelx.reporting.terminal import Progress, show_line, show_problems, show_result
-from parallelx.result import Result
+from parallelx.reporting.progress import Progress
+from parallelx.reporting.terminal import show_line, show_problems, show_result
+from parallelx.result import Result, Stepped, TrainStep
 from tests.reporting.samples import MARKUP, make_result, save_all
 
 
@@ -77,3 +78,14 @@ def test_progress_on_a_terminal_erases_itself(capsys, monkeypatch):
         progress.update("loading")
     shown = capsys.readouterr().err
     assert "loading" in shown and shown.endswith("\x1b[2K")
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_step_shows_its_loss_its_speed_and_the_time_left(capsys, monkeypatch, is_terminal):
+    if is_terminal:
+        monkeypatch.setenv("FORCE_COLOR", "1")
+        monkeypatch.setenv("TERM", "xterm")
+    with Progress() as progress:
+        progress.update(Stepped(TrainStep(10, 2.5, 1.0), 100, seconds=2.0, tokens=500, rows=4))
+    shown = capsys.readouterr().err
+    assert "step 10/100  loss 2.5000  250 tokens/s  0:03:00 left" in shown and ("━" in shown) == is_terminal

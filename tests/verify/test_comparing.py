@@ -15,7 +15,7 @@ from parallelx.verify.relu_flips import NearZero, ReluFlips
 from parallelx.verify.tensor_file import StoredTensor, TensorFile
 from parallelx.verify.tokens import first_false_tie
 from parallelx.verify.tolerance import Tolerance
-from parallelx.verify.updates import AdamW, OptimizerState, Update, judge_updates
+from parallelx.verify.updates import OptimizerState, Update, UpdateRule, judge_updates
 
 COARSE, FINE = Tolerance.of(torch.bfloat16), Tolerance.of(torch.float32)
 
@@ -123,7 +123,7 @@ def test_updates_are_replayed_from_the_gradients(changes, words):
             value.grad = gradients[name]
         optimizer.step()
         updates.append(Update(step, gradients, 0.1, {name: value.clone() for name, value in weights.items()}))
-    check, *_ = judge_updates(first, updates.__iter__, AdamW(**settings), OptimizerState())
+    check, *_ = judge_updates(first, updates.__iter__, UpdateRule(torch.optim.AdamW, settings), OptimizerState())
     assert check.passed == (words is None)
     assert words is None or words in check.detail
 

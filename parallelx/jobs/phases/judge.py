@@ -2,6 +2,7 @@
 
 import dataclasses
 import shutil
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,11 +24,10 @@ from parallelx.result import Coverage, TrainStep
 from parallelx.tasks.base import Run
 from parallelx.utils import progress
 from parallelx.verify.compare import Evidence
-from parallelx.verify.coverage import coverage_notes
 from parallelx.verify.locate import ModuleOutput, error_by_module, likeness_at, tracing
 from parallelx.verify.observation import Observation
 from parallelx.verify.pieces import join_recordings
-from parallelx.verify.record import MOST_RECORDED_BYTES
+from parallelx.verify.record import MOST_RECORDED_BYTES, Recording
 from parallelx.verify.replay import Replayer
 from parallelx.verify.replicas import check_replicas
 from parallelx.verify.tolerance import Tolerance, worst_of
@@ -68,7 +68,8 @@ def judge(
 
     progress.report("comparing")
     reference: Reference = referenced.reference.open()
-    evidence = _evidence(trial, job, reference, reports)
+    recordings = [report.recording for report in reports if report.recording]
+    evidence = evidence_of(trial, job, reference, ours, recordings, job.scratch / "ours" / trial.label)
     judged.checks = task.check(job, evidence)
     if not judged.checks:
         raise RuntimeError(f"{type(task).__name__}.check made no check, so nothing was proved.")
@@ -76,7 +77,7 @@ def judge(
     judged.layers, judged.coverage = evidence.layers, evidence.coverage
     judged.is_coarse = evidence.replayer.has_relu_flips
     if trial.is_measured:
-        judged.notes += evidence.notes + coverage_notes(evidence.coverage)
+        judged.notes += evidence.notes + evidence.coverage.notes()
     if len(reports) > 1:
         judged.checks.append(check_replicas([report.observation for report in reports], job.config.parallel.tensor))
         judged.checks.append(check_sharding(job, job.model.meta_model(), [report.holdings for report in reports]))
@@ -95,23 +96,25 @@ def judge(
     return judged
 
 
-def _evidence(trial: Trial, job: Job, reference: Reference, reports: list[RankReport]) -> Evidence:
+def evidence_of(
+    trial: Trial, job: Job, reference: Reference, ours: Observation, recordings: list[Recording], folder: Path
+) -> Evidence:
+    """`folder` takes the replays' own files."""
     variants, observations = reference.variants, reference.observations
     # Samples can be drawn again only on the kind of device that drew them.
     sampling = dataclasses.replace(trial.budget, device=job.device_type) if job.config.task.sample else trial.budget
-    recordings = [report.recording for report in reports if report.recording]
     replayer = Replayer(
         lambda is_truth: plain_runner(job, variants.truth if is_truth else variants.noise_run, trial.budget),
         Tolerance.of(job.rounding),
         join_recordings(recordings),
-        job.scratch / "ours" / trial.label,
+        folder,
         ranks=_axis_sizes(job),
         keeps_models=not trial.budget.is_streamed and (job.trains or job.parameters < _SMALL_MODEL),
         rounding=job.rounding if job.trains else None,
         has_relu_flips=reference.has_relu_flips,
     )
     evidence = Evidence(
-        reports[0].observation,
+        ours,
         plain=observations[variants.plain],
         truth=observations[variants.truth],
         noise_run=observations[variants.noise_run],

@@ -2,23 +2,29 @@
 
 import functools
 from pathlib import Path
+from typing import Any
 
 from parallelx.compiling.support import check_compilable, modules_to_preload
 from parallelx.config.schema import Config
 from parallelx.data.batch import batch_rows
+from parallelx.data.tokens import most_positions
+from parallelx.errors import UserError
 from parallelx.estimating.forecast import Forecast, process_bytes
 from parallelx.estimating.outline import outline
 from parallelx.jobs.components import backend_of, task_of
 from parallelx.jobs.handoff import Prepared
+from parallelx.jobs.job import Job
 from parallelx.jobs.phases.trials import trials_of
 from parallelx.jobs.resolve import resolve_job
 from parallelx.measure.environment import describe_environment
 from parallelx.models.generation_settings import generation_notes
 from parallelx.models.kernels import kernel_notes
+from parallelx.models.lora import check_mergeable
 from parallelx.models.randomness import batch_norms
-from parallelx.models.weights import PretrainedWeights
+from parallelx.models.weights import PretrainedWeights, weights_of
 from parallelx.planning.plan_file import to_yaml
 from parallelx.planning.summary import plan_metrics, summarise
+from parallelx.training.elementwise import check_optimizer
 from parallelx.utils import progress
 
 
@@ -33,6 +39,10 @@ def _prepare(
     job, meta_model = resolve_job(given, folder, scratch, notes, download=download)
     config, spec, device_type = job.config, job.model, job.device_type
     progress.report("planning")
+    if config.is_finetune:
+        check_optimizer(job.optimizer, config.parallel)
+    if config.has_adapter and config.saves_model:
+        _check_adapter_can_be_saved(job, meta_model)
     forecast = Forecast(job, meta_model, process_bytes=baseline, on_cluster=on_cluster)
     job.plan = forecast.plan()
     backend_of(config).check(job)
@@ -48,8 +58,7 @@ def _prepare(
     if spec.preview and not config.dry_run:
         # Nothing refuses the job, so its weights are worth a download. They may tie the model in another way.
         return _prepare(given, folder, scratch, on_cluster, baseline, download=True)
-    if spec.pretrained and not config.dry_run and (missing := PretrainedWeights(spec, meta_model, scratch).missing):
-        notes.append(f"The checkpoint lacks {len(missing)} tensors, such as {missing[0]}; they are newly initialised.")
+    notes += [] if config.dry_run else _weight_notes(job, meta_model)
     if spec.pretrained and task_of(config).generates:
         notes += generation_notes(meta_model.generation_config, spec.folder(), config.task, job.workload.new_tokens)
     notes += spec.fixed_rates.notes() + kernel_notes(spec.config, spec.target)
@@ -58,7 +67,7 @@ def _prepare(
     example = job.workload.prompts or job.workload.example
     shown = config.task.model_copy(update={"batch_size": batch_rows(example)})
     if job.workload.prompts is None and "input_ids" in example:
-        shown.seq_len = task_of(config).shape()[1]
+        shown.seq_len = task_of(config).length_for(most_positions(meta_model))
     ranks_fit = functools.partial(forecast.fits_in_dtype, prediction)
     return Prepared(
         config=config.model_copy(update={"task": shown}),
@@ -70,7 +79,37 @@ def _prepare(
         prediction=prediction,
         outline=outline(job, meta_model) if config.dry_run else [],
         notes=notes,
+        total_steps=job.workload.total_steps,
         modules=backend_of(config).modules()
         + modules_to_preload(config)
+        + ["peft"] * config.has_adapter
+        + ["parallelx.jobs.finetune.loop"] * config.is_finetune
         + ([] if config.model.trust_remote_code else [spec.model_class.__module__]),
     )
+
+
+def _check_adapter_can_be_saved(job: Job, meta_model: Any) -> None:
+    folder, base = job.saved_folder, Path(job.config.model.name_or_path or "").expanduser()
+    if (folder / "config.json").exists() and folder.resolve() != base.resolve():
+        raise UserError(
+            f"{folder} holds an earlier job's whole model, and loaders would put the adapter on top of that. "
+            "Move it away, or set adapter.merge=true to replace it."
+        )
+    if job.config.adapter.merge:
+        check_mergeable(meta_model)
+
+
+def _weight_notes(job: Job, meta_model: Any) -> list[str]:
+    """Opening the weights also refuses those that do not fit the model."""
+    spec, notes = job.model, []
+    if spec.adapter:
+        weights_of(spec, meta_model, job.scratch)
+        trained = sum(each.numel() for each in meta_model.parameters() if each.requires_grad)
+        notes.append(f"The adapter has {trained:,} parameters, {trained / job.parameters:.1%} of all.")
+        if not (job.trains or spec.adapter.path):
+            notes.append("A new adapter changes no output, so nothing is known of its own layers. Set adapter.path.")
+        meta_model = spec.base.meta_model(job.weight_dtype)
+    if spec.pretrained and (missing := PretrainedWeights(spec.base, meta_model, job.scratch).missing):
+        origin = "come from the adapter or are new" if spec.adapter_folder else "are newly initialised"
+        notes.append(f"The checkpoint lacks {len(missing)} tensors, such as {missing[0]}; they {origin}.")
+    return notes

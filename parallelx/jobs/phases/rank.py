@@ -48,7 +48,7 @@ class RankReport:
 def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[RankReport]:
     job: Job = trial.job.open()
     task = task_of(job.config)
-    engine, mesh = _start(rank, job)
+    engine, mesh = start(rank, job)
     compiler = Compiler(engine.model, job, mesh) if job.config.compile.name != "none" else None
     loading_peak = memory.peak_bytes(mesh.device)
 
@@ -58,7 +58,7 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
     if referenced:
         path = job.scratch / "ours" / trial.label / f"rank{rank.rank}"
         run.reference_values = referenced.reference_values
-        run.recorder = _recorder(job, engine, mesh, compiler, path, has_modules=referenced.needs_modules)
+        run.recorder = recorder_for(job, engine, mesh, compiler, path, has_modules=referenced.needs_modules)
     count_rows = engine.model.register_forward_pre_hook(
         lambda _, args, kwargs: rows.extend(len(value) for value in tensors((args, kwargs))[:1]), with_kwargs=True
     )
@@ -79,16 +79,15 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
             memory.reset_peak(mesh.device)
         measurement = measure(task, run, mesh, compiler)
         measurement.peak_memory_bytes = max(measurement.peak_memory_bytes, loading_peak)
-        measurement.has_own_hardware = _has_own_hardware(rank, mesh)
+        measurement.has_own_hardware = has_own_hardware(rank, mesh)
         if job.trains and measurement.timings:
             measurement.peak_flops = job.config.measure.peak_flops or peak_flops(job.dtype, mesh.world, mesh.device)
     if job.config.verify:
         task.observe_again(run)
-    usage = RankUsage(rank.rank, str(mesh.device), _bytes(parameters), measurement.peak_memory_bytes, _bytes(moments))
-    usage.device_name, usage.transport = device_name(mesh.device), _transport(job, mesh)
+    usage = usage_of(job, engine, mesh, measurement.peak_memory_bytes)
     if compiler:
         compiler.release()
-    _stop(mesh)
+    stop(mesh)
     compilation, checks = compiler.report() if compiler else None, getattr(engine, "checks", [])
     recording = run.recorder.recording if run.recorder else None
     if recording and rank.local_world_size < rank.world_size:
@@ -96,7 +95,14 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
     return Sealed(RankReport(observation, holdings, usage, measurement, engine.notes, compilation, checks, recording))
 
 
-def _has_own_hardware(rank: Rank, mesh: Mesh) -> bool:
+def usage_of(job: Job, engine: Engine, mesh: Mesh, peak_bytes: int) -> RankUsage:
+    parameters, moments = _bytes(engine.held_parameters()), _bytes(engine.held_moments())
+    usage = RankUsage(mesh.world.rank, str(mesh.device), parameters, peak_bytes, moments)
+    usage.device_name, usage.transport = device_name(mesh.device), _transport(job, mesh)
+    return usage
+
+
+def has_own_hardware(rank: Rank, mesh: Mesh) -> bool:
     if gpu.is_gpu(mesh.device):
         return mesh.world.size == 1 or mesh.world.uses_nccl
     return rank.local_world_size <= usable_cores()
@@ -108,8 +114,8 @@ def _transport(job: Job, mesh: Mesh) -> str | None:
     return mesh.transport if is_ours or mesh.world.uses_nccl or mesh.world.size == 1 else "gloo"
 
 
-def _recorder(
-    job: Job, engine: Engine, mesh: Mesh, compiler: Compiler | None, path: Path, *, has_modules: bool
+def recorder_for(
+    job: Job, engine: Engine, mesh: Mesh, compiler: Compiler | None, path: Path, *, has_modules: bool = True
 ) -> Recorder:
     """A hook inside compiled code would change what is compiled, so there only the boundaries are watched."""
 
@@ -132,7 +138,7 @@ def _recorder(
 def trace_rank(rank: Rank, trial: Trial, reference_values: dict[str, Any] | None) -> Sealed[list[ModuleOutput]]:
     """After a failure: run again, recording every module's output."""
     job: Job = trial.job.open()
-    engine, mesh = _start(rank, job)
+    engine, mesh = start(rank, job)
     task, run = (
         task_of(job.config),
         Run(job, engine, Observation(None), is_reference=False, reference_values=reference_values),
@@ -145,11 +151,11 @@ def trace_rank(rank: Rank, trial: Trial, reference_values: dict[str, Any] | None
         with tracing(engine.model, lambda name: name in blocks and engine.computes(name)) as compiled_calls:
             task.retrace(run)
         calls += compiled_calls
-    _stop(mesh)
+    stop(mesh)
     return Sealed(calls)
 
 
-def _start(rank: Rank, job: Job) -> tuple[Engine, Mesh]:
+def start(rank: Rank, job: Job) -> tuple[Engine, Mesh]:
     config = job.config
     configure_torch(config, usable_cores() // rank.local_world_size)
     progress.report(f"loading the model on {rank.world_size} {'rank' if rank.world_size == 1 else 'ranks'}")
@@ -163,7 +169,7 @@ def _start(rank: Rank, job: Job) -> tuple[Engine, Mesh]:
     return engine, mesh
 
 
-def _stop(mesh: Mesh) -> None:
+def stop(mesh: Mesh) -> None:
     """A rank that left early would look to its peers like a crash."""
     mesh.world.barrier()
     if mesh.world.uses_nccl:

@@ -19,10 +19,7 @@ from parallelx.verify.coverage import unread_parameters
 from parallelx.verify.distance import distance_between
 from parallelx.verify.observation import Observation
 from parallelx.verify.relu_flips import ReluFlips
-from parallelx.verify.tolerance import Tolerance
-
-# Under this limit on the outputs, a replay of each module would add little.
-_SHARP_ENOUGH = 1e-4
+from parallelx.verify.tolerance import SHARP_ENOUGH, Tolerance
 
 
 def observe_reference(trial: Trial, folder: Path) -> Referenced:
@@ -60,7 +57,7 @@ def _needs_modules(job: Job, reference: Reference) -> bool:
         return job.is_coarse
     true, noisy = (each.reader(name).rows(slice(0, 4)) for each in (truth, noise_run))
     with contextlib.suppress(Unsupported):
-        return distance_between(noisy, true, noisy, Tolerance.of(job.rounding)).resolution > _SHARP_ENOUGH
+        return distance_between(noisy, true, noisy, Tolerance.of(job.rounding)).resolution > SHARP_ENOUGH
     return False
 
 
@@ -87,7 +84,7 @@ def _observe(job: Job, reference: Reference, variant: Variant, trial: Trial, fol
     reference.never_ran = unread if is_truth else reference.never_ran
     reference.has_relu_flips |= isinstance(flips, ReluFlips) and flips.found
     reference.observations[variant] = run.observation
-    if trial.is_measured and job.config.measure.repeats:
+    if trial.is_measured and job.config.measure.repeats and not job.config.is_finetune:
         run.observation.flush()
 
 

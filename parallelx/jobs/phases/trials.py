@@ -7,13 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from parallelx.config.schema import FINETUNE_KEYS, DataConfig
 from parallelx.jobs.components import backend_of, task_of
 from parallelx.jobs.handoff import Sealed, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.phases.reference_budget import ReferenceMemory, refuse_if_disk_is_short
-from parallelx.jobs.resolve import unplanned_job
+from parallelx.jobs.resolve import spec_of, unplanned_job
 from parallelx.jobs.verdict.budget import ReferenceBudget
-from parallelx.models.spec import ModelSpec
 
 
 def trials_of(job: Job, meta_model: Any, notes: list[str], ranks_fit: Callable[[str], bool]) -> list[Trial]:
@@ -26,7 +26,7 @@ def trials_of(job: Job, meta_model: Any, notes: list[str], ranks_fit: Callable[[
     if not budgets and config.verify:
         raise memory.refusal()
     trials = [_trial(job, budgets if config.verify else [ReferenceBudget("none", config.dtype)])]
-    is_timed = config.measure.baseline and config.measure.repeats > 0 and not is_exact
+    is_timed = config.measure.baseline and config.measure.repeats > 0 and not (is_exact or config.is_finetune)
     trials[0].is_measured, trials[0].has_baseline = True, is_timed and memory.fits_whole(job.device_type)
     if not config.verify:
         return trials
@@ -78,8 +78,9 @@ def _trial(job: Job, budgets: list[ReferenceBudget], label: str = "") -> Trial:
 
 def _in_dtype(job: Job, dtype: str) -> Job:
     """Only the first trial leaves files. A save in another dtype would not be on this one's loss curve."""
-    task = job.config.task.model_copy(update={"save": False, "resume": None})
-    config = job.config.model_copy(update={"dtype": dtype, "task": task, "tf32": False, "save_tensors": False})
+    config = job.config.as_training(len(job.workload.batches)) if job.config.is_finetune else job.config
+    task = config.task.model_copy(update={"save": False, "resume": None})
+    config = config.model_copy(update={"dtype": dtype, "task": task, "tf32": False, "save_tensors": False})
     workload = dataclasses.replace(job.workload, batches=job.workload.batches[job.workload.steps_done :], steps_done=0)
     return dataclasses.replace(job, config=config, workload=workload)
 
@@ -93,9 +94,11 @@ def _twin(job: Job, dtype: str, *, seed: int | None = None, seq_len: int | None 
     config.model = config.model.model_copy(update=changes)
     config.parallel = config.parallel.model_copy(update={"stage_layers": None, "plan": None})
     config.task = config.task.model_copy(update={"seq_len": seq_len, "max_length": None, "max_new_tokens": 8})
-    twin, meta_model = unplanned_job(
-        config, ModelSpec(config.model, config.seed), job.device_type, job.folder, job.scratch
-    )
+    config.adapter = config.adapter.model_copy(update={"path": None})
+    if config.data.name in ("chat", "dataset"):
+        # A twin has neither a processor nor room for a conversation.
+        config.data = DataConfig()
+    twin, meta_model = unplanned_job(config, spec_of(config), job.device_type, job.folder, job.scratch)
     twin.plan = backend_of(config).plan(config, meta_model, twin.workload.example)
     return twin
 
@@ -104,7 +107,6 @@ def _work(job: Job) -> str:
     """A digest of everything that decides what the plain model computes."""
     config, workload = job.config, job.workload
     ours_alone = {"accumulate", "activation_checkpointing", "save", "resume", "prompts", "batch_size", "seq_len"}
-    files = sorted(job.model.folder(weights=True).iterdir()) if job.model.pretrained else []
     is_local = job.model.pretrained and Path(str(config.model.name_or_path)).expanduser().is_dir()
     facts = [
         [job.model.model_class.__name__, config.model.config],
@@ -114,13 +116,20 @@ def _work(job: Job) -> str:
             if key not in ("transformers_version", "_name_or_path")
         },
         [config.model.name_or_path, config.model.revision] if job.model.pretrained else None,
-        [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if is_local and file.is_file()],
-        config.task.model_dump(exclude=ours_alone),
+        _stamps(job.model.folder(weights=True) if is_local else None),
+        config.task.model_dump(exclude=ours_alone | FINETUNE_KEYS),
         [config.dtype, config.tf32, config.seed, workload.new_tokens, workload.steps_done],
         *["closeness"] * bool(job.trains and config.compile.closeness),
+        *[[config.adapter.model_dump(), _stamps(job.model.adapter_folder)]] * config.has_adapter,
+        *[[config.optimizer.model_dump(), workload.total_steps]] * config.is_finetune,
     ]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode())
     for batch in filter(None, [*workload.batches, workload.prompts]):
         for name, value in batch.items():
             digest.update(f"{name}{tuple(value.shape)}".encode() + value.numpy().tobytes())
     return digest.hexdigest()[:16]
+
+
+def _stamps(folder: Path | None) -> list[tuple[str, int, int]]:
+    files = sorted(file for file in folder.iterdir() if file.is_file()) if folder else []
+    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]

@@ -90,7 +90,7 @@ class PlainRunner:
         gradients = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
         norm = torch.tensor(math.hypot(*map(norm_of, gradients)), dtype=torch.float64, device=self._device)
         if clip := self._job.config.task.clip:
-            torch.nn.utils.clip_grads_with_norm_(self.model.parameters(), clip, norm.to(self._job.weight_dtype))
+            torch.nn.utils.clip_grads_with_norm_(self.model.parameters(), clip, norm.to(self._job.trained_dtype))
         self._scaler.step(self._optimizer)
         self._scaler.update()
         return loss.item(), norm.item()
@@ -126,7 +126,10 @@ class StreamedRunner(PlainRunner):
         self._streamer.read_from(self._read)
 
     def first_weights(self, dtype: torch.dtype) -> dict[str, Callable[[], torch.Tensor]]:
-        return {name: functools.partial(_as_dtype, read, dtype) for name, read in self._readers.items()}
+        return {
+            name: functools.partial(_as_dtype, read, self.model.get_parameter(name).dtype, dtype)
+            for name, read in self._readers.items()
+        }
 
     def take_gradients(self, scale: float) -> Mapping[str, torch.Tensor]:
         return self._streamer.take_gradients(scale)
@@ -164,5 +167,5 @@ class StreamedRunner(PlainRunner):
             yield
 
 
-def _as_dtype(read: Callable[[], torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
-    return read().to(dtype)
+def _as_dtype(read: Callable[[], torch.Tensor], own: torch.dtype, dtype: torch.dtype) -> torch.Tensor:
+    return read().to(own).to(dtype)

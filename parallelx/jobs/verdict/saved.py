@@ -11,20 +11,27 @@ from parallelx.checkpoint.files import MODEL, OPTIMIZER, read_training_state
 from parallelx.checkpoint.shards import open_tensors
 from parallelx.errors import first_line
 from parallelx.jobs.job import Job
+from parallelx.models import lora
+from parallelx.models.hub import ADAPTER_WEIGHTS
+from parallelx.models.whole import whole_model
 from parallelx.result import Check
 from parallelx.utils import progress
-from parallelx.verify.compare import Evidence
 from parallelx.verify.observation import Observation
 
 # Saving or loading sets these, and they say nothing of what the model computes.
 _BOOKKEEPING = {"dtype", "architectures", "_name_or_path", "transformers_version", "_from_model_config", "model_type"}
 
 
-def check_saved(job: Job, evidence: Evidence, weights: Observation) -> Check:
-    """Plain `from_pretrained` must find the job's config, and bit for bit the plain model's buffers and `weights`."""
-    folder = job.folder / "model"
-    if stale := evidence.ours.values["files not rewritten"]:
+def check_saved(job: Job, weights: Observation, buffers: Observation, stale: list[str]) -> Check:
+    """Plain `from_pretrained` must find the job's config, and bit for bit those `weights` and `buffers`.
+
+    `stale` are the files that the save left as they were.
+    """
+    folder = job.saved_folder
+    if stale:
         return Check("saved model", False, None, None, stale[0], "this file is an earlier save's")
+    if job.model.adapter:
+        return _check_saved_adapter(job, weights)
     try:
         with progress.loading():
             model, info = job.model.model_class.from_pretrained(
@@ -37,7 +44,7 @@ def check_saved(job: Job, evidence: Evidence, weights: Observation) -> Check:
             return Check("saved model", False, None, None, names[0], f"{len(names)} {kind} tensors")
     if changed := next(_changed_settings(folder, model, job.model.meta_model()), None):
         return Check("saved model", False, None, None, *changed)
-    loaded, sources = model.state_dict(), {"weight": weights, "buffer": evidence.plain}
+    loaded, sources = model.state_dict(), {"weight": weights, "buffer": buffers}
     wanted = {name: kind for kind, source in sources.items() for name in source.names(kind)}
     wrong = [
         name
@@ -50,11 +57,26 @@ def check_saved(job: Job, evidence: Evidence, weights: Observation) -> Check:
     return Check("saved model", not wrong, len(wrong), 0, next(iter(wrong), None), detail)
 
 
+def _check_saved_adapter(job: Job, weights: Observation) -> Check:
+    """peft's own loader must put every trained weight on the base model."""
+    folder = job.saved_folder
+    try:
+        model = lora.with_saved_lora(whole_model(job.model.base, job.trained_dtype), folder)
+    except Exception as error:
+        return Check("saved model", False, None, None, folder.name, f"peft cannot load it: {first_line(error)}")
+    loaded = {name: each.detach() for name, each in model.named_parameters() if each.requires_grad}
+    wanted = [name for name in weights.names("weight") if name not in job.frozen]
+    wrong = [name for name in wanted if name not in loaded or not _same_bits(loaded[name], weights[f"weight.{name}"])]
+    wrong += sorted(loaded.keys() - set(wanted))
+    detail = f"{len(wrong)} of {len(wanted)} tensors differ" if wrong else f"{len(wanted)} tensors, bit for bit"
+    return Check("saved model", not wrong, len(wrong), 0, next(iter(wrong), None), detail)
+
+
 def check_restored(source: Path, again: Path) -> Check:
     """A checkpoint and its copy by way of the ranks. In 16 bits, the loss curve is too noisy to show a bad restore."""
     counters, copied = (read_training_state(folder)["counters"] for folder in (source, again))
     wrong = [f"step.{name}" for name in counters if counters[name] != copied.get(name)]
-    for part in (MODEL, OPTIMIZER):
+    for part in (MODEL, ADAPTER_WEIGHTS, OPTIMIZER):
         stored, copy = (open_tensors(folder, part) for folder in (source, again))
         wrong += [key for key in stored.shapes if key not in copy or not _same_bits(copy.read(key), stored.read(key))]
     return Check("restored state", not wrong, len(wrong), 0, next(iter(wrong), None))

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from parallelx.config.schema import Layout
@@ -44,6 +45,9 @@ def _data_axis_trouble(job: Job, holdings: list[Holdings], allowed: list[float])
     rows = max(map(batch_rows, filter(None, [*workload.batches, workload.prompts])))
     if (most := max(held.rows for held in holdings)) > math.ceil(rows / layout.data):
         return f"a rank ran {most} of the batch's {rows} rows"
+    if job.optimizer.func is not torch.optim.AdamW or job.optimizer.keywords.get("amsgrad"):
+        # How much state another optimizer needs is not known.
+        return None
     once = sum(allowed) / (1 if layout.zero == 3 else layout.shards)
     moments = sum(held.optimizer_moments for held in holdings)
     if layout.zero and moments > 2 * once * 1.1:

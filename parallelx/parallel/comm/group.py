@@ -1,6 +1,7 @@
 """The ranks along one axis, and their collectives: over shared memory, NCCL, or gloo."""
 
 import functools
+import pickle
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -166,6 +167,15 @@ class Group:
             self.host.all_gather(torch.zeros(1), label=_OBJECTS)
             dist.all_gather_object(values, value, group=self.host.process_group)
         return values
+
+    def broadcast_object(self, value: Any, source: int = 0) -> Any:
+        if self.size == 1:
+            return value
+        pickled = bytearray(pickle.dumps(value) if self.rank == source else b"")
+        size = int(self.host.broadcast(torch.tensor([len(pickled)]), source))
+        buffer = pickled or bytearray(size)
+        self.host.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source)
+        return value if self.rank == source else pickle.loads(buffer)
 
     def barrier(self) -> None:
         self.all_gather(torch.zeros(1, device=self.wire), label=_BARRIER)[0].item()

@@ -12,7 +12,8 @@ from parallelx.ranks.cluster import network
 from parallelx.ranks.cluster.key import KEY_ADVICE, find_key
 from parallelx.ranks.cluster.membership import Membership
 from parallelx.ranks.hosts import LocalHost
-from parallelx.ranks.messages import JOIN_SECONDS, Abandon, Event, Hello, Start
+from parallelx.ranks.messages import JOIN_SECONDS, Abandon, Event, Hello, Interrupt, Start, Stop
+from parallelx.utils import stopping
 
 _RETRY_SECONDS = 0.2
 
@@ -23,8 +24,13 @@ def follow_lead(membership: Membership, modules: list[str]) -> None:
     with (
         contextlib.closing(LocalHost(modules, inbox)) as local,
         contextlib.closing(Channel(_join(membership), inbox)) as lead,
+        contextlib.ExitStack() as until_stop,
     ):
         for source, message in iter(inbox.get, (lead, None)):
+            if isinstance(message, Abandon | Stop):
+                until_stop.close()
+            elif isinstance(message, Start) and message.stops_itself:
+                until_stop.enter_context(stopping.deferring(lambda: local.channel.send(Interrupt())))
             if isinstance(message, Abandon):
                 local.abandon()
             elif source is lead:

@@ -16,7 +16,18 @@ from parallelx.ranks.context import Rank
 from parallelx.ranks.local import worker
 from parallelx.ranks.local.importing import import_if_harmless
 from parallelx.ranks.local.processes import adopt_orphans, kill_session, reap_children
-from parallelx.ranks.messages import DumpStacks, Event, EventKind, Preload, Request, Start, Stop, worker_number
+from parallelx.ranks.messages import (
+    DumpStacks,
+    Event,
+    EventKind,
+    Interrupt,
+    Preload,
+    Request,
+    Start,
+    Stop,
+    worker_number,
+)
+from parallelx.utils import stopping
 
 _PIPE_BYTES = 1 << 16
 
@@ -39,6 +50,7 @@ class _Server:
         self._parent = control
         self._children: dict[int, _Child] = {}
         self._tried: set[str] = set()
+        self._until_stop = contextlib.ExitStack()
         self._environment_before_imports = dict(os.environ)
         self._wakeup, self._wakeup_writer = socket.socketpair()
         self._wakeup.setblocking(False)
@@ -65,18 +77,29 @@ class _Server:
             case Preload(modules):
                 self._preload(modules)
             case Start():
+                if request.stops_itself:
+                    # The workers inherit the handlers.
+                    self._until_stop.enter_context(stopping.deferring(self._interrupt))
                 for rank in request.ranks:
                     try:
                         self._fork(request, rank)
                     except OSError as error:
                         self._parent.send(Event(request.job, worker_number(rank), "lost", f"could not start: {error}"))
                         break
+            case Interrupt():
+                self._interrupt()
             case DumpStacks():
                 for pid in self._children:
                     os.kill(pid, worker.DUMP_SIGNAL)
             case Stop(job):
                 self._stop()
+                self._until_stop.close()
                 self._parent.send(Event(job, 0, "stopped"))
+
+    def _interrupt(self) -> None:
+        for pid in self._children:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
 
     def _preload(self, modules: list[str]) -> None:
         for module in modules:
@@ -128,6 +151,7 @@ class _Server:
         self._parent.close()
         for sibling in self._children.values():
             sibling.close()
+        self._children.clear()
 
     def _set_by_imports(self) -> dict[str, str]:
         return dict(os.environ.items() - self._environment_before_imports.items())

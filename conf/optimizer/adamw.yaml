@@ -1,0 +1,2 @@
+name: adamw
+_target_: torch.optim.AdamW

@@ -1,0 +1,117 @@
+"""All that a run has done so far. It travels in each checkpoint, and the result is written from it."""
+
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from parallelx.result import Check, Coverage, LayerError, RankUsage, Result, Stepped, TrainStep, Verification
+
+
+@dataclass
+class Journal:
+    # The settings that a run which goes on from here must share.
+    settings: dict[str, Any]
+    total_steps: int
+    steps: list[TrainStep] = field(default_factory=list)
+    first_eval_loss: float | None = None
+    verifications: list[Verification] = field(default_factory=list)
+    # The fields of a `data.stream.Position`.
+    position: dict[str, int] = field(default_factory=dict)
+    eval_position: dict[str, int] = field(default_factory=dict)
+    # What the verdict took before the ranks started, over all starts.
+    reference_seconds: float = 0.0
+    # Of the steps that were not verified, as recording slows a step down.
+    seconds: list[float] = field(default_factory=list)
+    tokens: int = 0
+    rows: int = 0
+    coverage: Coverage = field(default_factory=Coverage)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def step(self) -> int:
+        return len(self.steps)
+
+    @property
+    def last_verified(self) -> int:
+        """The last step that passed. The checkpoints up to it are good."""
+        return max((each.steps[-1] for each in self.verifications if each.passed and each.decided), default=0)
+
+    def add(self, news: Stepped) -> None:
+        if not news.step.step:
+            self.first_eval_loss = news.step.eval_loss
+            return
+        self.steps.append(news.step)
+        self.verifications += [news.verification] if news.verification else []
+        if news.seconds:
+            self.seconds.append(news.seconds)
+            self.tokens, self.rows = self.tokens + news.tokens, self.rows + news.rows
+
+    def note(self, *notes: str) -> None:
+        self.notes += [note for note in dict.fromkeys(notes) if note not in self.notes]
+
+    def to_json(self) -> dict[str, Any]:
+        return _JOURNAL.dump_python(self, exclude_defaults=True)
+
+    @classmethod
+    def from_json(cls, values: Any) -> "Journal":
+        return _JOURNAL.validate_python(values)
+
+    def write_into(self, result: Result) -> None:
+        """Everything but the verdict, the checks and the notes."""
+        result.steps, result.verifications, result.coverage = self.steps, self.verifications, self.coverage
+        self.coverage.replayed_steps = sorted({step for each in self.verifications for step in each.steps})
+        evaluated = {0: self.first_eval_loss} | {step.step: step.eval_loss for step in self.steps}
+        evaluated = {step: loss for step, loss in evaluated.items() if loss is not None}
+        result.output |= {"losses": [step.loss for step in self.steps]}
+        metrics: dict[str, Any] = {"steps": self.step, "total_steps": self.total_steps, "speedup": None}
+        if evaluated:
+            result.output |= {"eval_steps": list(evaluated), "eval_losses": list(evaluated.values())}
+            metrics["eval_loss"] = evaluated[max(evaluated)]
+        if self.seconds:
+            metrics["step_seconds"] = statistics.median(self.seconds)
+            metrics["tokens_per_second"] = self.tokens / sum(self.seconds) or None
+            metrics["examples_per_second"] = self.rows / sum(self.seconds)
+        metrics["verification_seconds"] = self.reference_seconds + sum(each.seconds for each in self.verifications)
+        result.metrics |= metrics | {name: n for name, n in self.position.items() if name.startswith("rows_")}
+
+    def worst_checks(self) -> list[Check]:
+        """Of each name, the check that failed or else came nearest to its limit, among those that decided."""
+        found: dict[str, list[Check]] = {}
+        for check in (check for each in self.verifications for check in each.checks):
+            found.setdefault(check.name, []).append(check)
+        return [
+            max(checks, key=lambda each: (not each.passed, each.decided, (each.error or 0) / (each.limit or 1)))
+            for checks in found.values()
+        ]
+
+
+@dataclass
+class Start:
+    """Where a run begins: at a checkpoint with its journal, or with an empty journal."""
+
+    journal: Journal
+    checkpoint: Path | None = None
+    # The user named the checkpoint, and so may have changed the data.
+    is_chosen: bool = False
+
+
+@dataclass
+class Outcome:
+    """How the ranks' loop ended. Without a `reason`, it took its last step or a check failed."""
+
+    journal: Journal
+    reason: str | None = None
+    traceback: str | None = None
+    was_interrupted: bool = False
+    is_unsupported: bool = False
+    # Those that belong to no step, such as that of the saved model.
+    checks: list[Check] = field(default_factory=list)
+    layers: list[LayerError] = field(default_factory=list)
+    ranks: list[RankUsage] = field(default_factory=list)
+    has_own_hardware: bool = True
+
+
+_JOURNAL = TypeAdapter(Journal)

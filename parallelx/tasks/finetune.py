@@ -1,0 +1,43 @@
+"""A real training run. `jobs/finetune/` runs it; this is the part that preparing a job needs."""
+
+import itertools
+import math
+
+from parallelx.data.inputs import Inputs
+from parallelx.data.stream import Position
+from parallelx.jobs.job import Job, Workload
+from parallelx.tasks.base import Run
+from parallelx.tasks.forward import record_forward
+from parallelx.tasks.train import Train
+from parallelx.utils import progress
+
+# These are verified before the run goes on.
+FIRST_STEPS = 3
+
+
+class Finetune(Train):
+    def workload(self, inputs: Inputs) -> Workload:
+        """The first batches, to plan with, and the length of the run."""
+        (rows, length), data, total = self.shape(inputs), self.config.data, self.settings.steps
+        if not data.has_source:
+            assert total is not None
+            return Workload([inputs.batch(rows, length, labels=True) for _ in range(FIRST_STEPS)], total_steps=total)
+        inputs.check_length(length, "task.seq_len")
+        progress.report("reading the data")
+        stream = inputs.stream(rows, length)
+        batches = [drawn.batch for drawn in itertools.islice(stream.endless(Position()), FIRST_STEPS)]
+        if data.has_evaluation:
+            next(inputs.stream(rows, length, evaluation=True).once())
+        if total is None:
+            progress.report("counting the rows")
+            total = math.ceil(round((self.settings.epochs or 1) * stream.batches_in_an_epoch(), 6))
+        return Workload(batches, total_steps=total)
+
+    def observe(self, run: Run) -> None:
+        """The reference only shows which dtypes the plain model runs in. The steps are replayed as they are taken."""
+        run.runner.set_training(True)
+        record_forward(run.runner, run.observation, run.job.workload.batches[0])
+
+    def temporary_bytes(self, job: Job) -> int:
+        """That of one verification. Each is removed before the next."""
+        return super().temporary_bytes(job) + job.trained_dtype.itemsize * (job.parameters - job.frozen_parameters)

@@ -1,0 +1,86 @@
+"""Whether an optimizer does the same to a part of a model as it would to the whole."""
+
+import collections
+import functools
+import warnings
+from typing import Any
+
+import torch
+from torch import optim
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+from parallelx.config.schema import Layout
+from parallelx.errors import ConfigError, Unsupported, first_line
+
+# These update each element from its own gradient alone. The last passes its work to another, which is checked.
+ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop, optim.Adadelta, optim.Adamax),
+    *(optim.NAdam, optim.RAdam, optim.ASGD, optim.Rprop, ZeroRedundancyOptimizer),
+)
+
+
+def check_optimizer(make: functools.partial, layout: Layout) -> None:
+    """Refuse an optimizer that cannot take a step, or that would take a wrong one under `layout`."""
+    name, parameter = getattr(make.func, "__name__", "The optimizer"), _small_parameter()
+    try:
+        parameter.grad = torch.ones_like(parameter)
+        make([parameter]).step()
+    except Exception as error:
+        raise ConfigError(
+            [f"{name} fails with the keys of `optimizer` ({first_line(error)}). Correct them."]
+        ) from error
+    is_sharded = layout.data > 1 and layout.zero >= 2
+    if (layout.tensor > 1 or is_sharded) and not is_elementwise(make):
+        raise Unsupported(f"{name} needs whole matrices, and {layout.name} cuts them; choose dp2, pp2 or the like.")
+    if (layout.pipeline > 1 or (layout.zero and layout.data > 1)) and not is_elementwise(make, cut=False):
+        raise Unsupported(f"{name} needs the whole model, and {layout.name} divides it; choose dp2 or the like.")
+
+
+def is_elementwise(make: functools.partial, *, cut: bool = True) -> bool:
+    """Whether each element's update depends on that element alone; without `cut`, each parameter's."""
+    if make.func in ELEMENTWISE:
+        return True
+    optimizer = make([parameter := _small_parameter()])
+    return works_on_parts(optimizer, optimizer.param_groups[0], [parameter], cut=cut)
+
+
+def works_on_parts(optimizer: optim.Optimizer, group: dict[str, Any], held: list[torch.Tensor], *, cut: bool) -> bool:
+    """Whether a few steps on two small tensors give the same when they are taken apart, and `cut` in two."""
+    if isinstance(optimizer, optim.LBFGS):
+        return False
+    shape = (8, 6) if any(parameter.ndim > 1 for parameter in held) else (8,)
+    values = torch.randn(2, 4, *shape, generator=torch.Generator().manual_seed(0)).to(held[0].device)
+    # Unequal sizes, so that any norm differs between the parts.
+    values[1] *= 10
+    values[:, :, :3] *= 3
+
+    def updates(*histories: torch.Tensor) -> list[torch.Tensor]:
+        """Each history is a parameter's first value, and then its gradients."""
+        parameters = [torch.nn.Parameter(history[0].clone()) for history in histories]
+        trial = object.__new__(type(optimizer))
+        # A warm-up may have the rate at zero, and a scheduler has wrapped `step`.
+        vars(trial).update({name: value for name, value in vars(optimizer).items() if name != "step"})
+        vars(trial).update({name: collections.OrderedDict() for name in vars(optimizer) if name.endswith("_hooks")})
+        rate = {"lr": 0.01} if group.get("lr") is not None else {}
+        trial.param_groups, trial.state = [group | rate | {"params": parameters}], collections.defaultdict(dict)
+        for step in range(1, 4):
+            for parameter, history in zip(parameters, histories, strict=True):
+                parameter.grad = history[step].clone()
+            trial.step()
+        return [parameter.detach() - history[0] for parameter, history in zip(parameters, histories, strict=True)]
+
+    try:
+        together = updates(*values)
+        apart = [torch.cat([updates(part)[0] for part in each.split([3, 5] if cut else 8, 1)]) for each in values]
+    except Exception as error:
+        warnings.warn(
+            f"{type(optimizer).__name__} could not be tried on a small tensor ({error}). It is right on a split model "
+            "only if it updates each element from that element's gradient alone.",
+            stacklevel=2,
+        )
+        return True
+    return all((one - other).norm() <= 1e-3 * one.norm() for one, other in zip(together, apart, strict=True))
+
+
+def _small_parameter() -> torch.nn.Parameter:
+    return torch.nn.Parameter(torch.ones(8, 6))

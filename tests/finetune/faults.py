@@ -1,0 +1,128 @@
+"""Patches that start at the step which the variable FAULT_STEP names, counted by this process's updates."""
+
+import functools
+import os
+import resource
+import signal
+import time
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from parallelx.backends.torch import TorchEngine
+
+
+def _started():
+    """Returns a test for whether the fault's first step has been reached."""
+    updates = []
+    register_optimizer_step_post_hook(lambda *_: updates.append(1))
+    return lambda: len(updates) + 1 >= int(os.environ["FAULT_STEP"])
+
+
+def _scale_output(module, factor):
+    started = _started()
+    module.register_forward_hook(lambda _, __, output: output * factor if started() else None)
+
+
+def _before_update(act, rank=0):
+    started = _started()
+
+    def before(*_):
+        if started() and dist.get_rank() == rank:
+            act()
+
+    register_optimizer_step_pre_hook(before)
+
+
+def scaled_mlp(model):
+    _scale_output(model.model.layers[1].mlp, 1.02)
+
+
+def nan_in_mlp(model):
+    _scale_output(model.model.layers[1].mlp, torch.nan)
+
+
+def scaled_in_every_llama(model):
+    """It would reach a reference that ran in a rank's own process."""
+    started, kind = _started(), type(model.model.layers[0].mlp)
+    forward = kind.forward
+    kind.forward = lambda self, x: forward(self, x) * (1.02 if started() else 1)
+
+
+def moments_cleared(model):
+    started = _started()
+
+    def clear(optimizer, *_):
+        for state in optimizer.state.values() if started() else ():
+            state["exp_avg"].zero_()
+
+    register_optimizer_step_post_hook(clear)
+
+
+def no_schedule(model):
+    TorchEngine.set_optimizer = lambda self, **settings: None
+
+
+def frozen_weight_drifts(model):
+    _before_update(lambda: model.model.norm.weight.data.mul_(1.01))
+
+
+def masks_differ(model):
+    def drop(module, _, output):
+        is_on = module.self_attn.attention_dropout and module.training
+        return output * (1 + dist.get_rank() / 100) if is_on else None
+
+    model.model.layers[1].register_forward_hook(drop)
+
+
+def killed(model):
+    _before_update(lambda: os.kill(os.getpid(), signal.SIGKILL), rank=1)
+
+
+def terminated(model):
+    _before_update(lambda: os.kill(os.getpid(), signal.SIGTERM), rank=1)
+
+
+def terminated_with_a_fault(model):
+    scaled_mlp(model)
+    _before_update(lambda: os.kill(os.getpid(), signal.SIGTERM))
+
+
+def _signal_job(number):
+    """The process that was started is the first above this one that runs `-m parallelx`."""
+    job = next(each for each in psutil.Process().parents() if "parallelx" in each.cmdline())
+
+    @functools.cache
+    def send_once():
+        # Time for the parent to log the steps before.
+        time.sleep(1)
+        job.send_signal(number)
+        time.sleep(0.5)
+
+    _before_update(send_once)
+
+
+def job_terminated(model):
+    _signal_job(signal.SIGTERM)
+
+
+def job_interrupted(model):
+    _signal_job(signal.SIGINT)
+
+
+def job_killed(model):
+    _signal_job(signal.SIGKILL)
+
+
+def disk_fills(model):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    _before_update(lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000)), rank=1)
+
+
+def killed_at_first_start(model):
+    if not os.path.exists("started"):
+        killed(model)
+    dist.barrier()
+    open("started", "w").close()
