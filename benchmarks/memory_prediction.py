@@ -1,7 +1,12 @@
-"""Compares predicted with measured peak memory, rank by rank. Arguments are further cases, which replace these."""
+"""Compares predicted with measured peak memory, rank by rank. Writes docs/choosing-a-layout.md.
+
+Arguments are other cases, which are only printed.
+"""
 
 import sys
 import tempfile
+
+from grid import fill, table
 
 import parallelx
 
@@ -41,23 +46,28 @@ QUICK = [
 ]
 
 
-def compare(case: str) -> bool:
-    """Print a row for the rank whose prediction is furthest off."""
+def compare(case: str) -> tuple[list[str], bool]:
+    """A row for the rank whose prediction is furthest off, and whether that is close enough."""
     with tempfile.TemporaryDirectory() as folder:
         result = parallelx.run([*QUICK, *case.split(), "wandb.mode=disabled", f"hydra.run.dir={folder}"])
     if not result.succeeded or not result.prediction:
-        print(f"| `{case}` | {result.verdict}: {result.reason} | | |", flush=True)
-        return False
+        return [f"`{case}`", f"{result.verdict}: {result.reason}", "", ""], False
     predicted = [group.peak_bytes for group in result.prediction for _ in range(group.ranks)]
     pairs = zip(predicted, (usage.peak_memory_bytes for usage in result.ranks), strict=True)
     ours, measured = max(pairs, key=lambda pair: abs(pair[0] / pair[1] - 1))
-    print(f"| `{case}` | {ours / 2**20:,.0f} | {measured / 2**20:,.0f} | {ours / measured - 1:+.1%} |", flush=True)
-    return abs(ours / measured - 1) <= LIMIT
+    error = ours / measured - 1
+    return [f"`{case}`", f"{ours / 2**20:,.0f}", f"{measured / 2**20:,.0f}", f"{error:+.1%}"], abs(error) <= LIMIT
 
 
 def main() -> int:
-    print("| Case | Predicted MiB | Measured MiB | Error |\n| --- | ---: | ---: | ---: |")
-    close = [compare(case) for case in sys.argv[1:] or HELD_OUT + DEVELOPMENT]
+    close: list[bool] = []
+    sections = {"": sys.argv[1:]} if sys.argv[1:] else {"held-out": HELD_OUT, "development": DEVELOPMENT}
+    for section, cases in sections.items():
+        rows, are_close = zip(*map(compare, cases), strict=True)
+        close += are_close
+        print(text := table(["Case", "Predicted MiB", "Measured MiB", "Error"], list(rows)), flush=True)
+        if section:
+            fill("choosing-a-layout.md", section, text)
     print(f"\n{sum(close)} of {len(close)} cases are within {LIMIT:.0%}.")
     return int(not all(close))
 
