@@ -1,6 +1,5 @@
 """What a fine-tuning run costs as it grows, and its speed beside Trainer's. Writes docs/performance.md."""
 
-import argparse
 import collections
 import contextlib
 import os
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import psutil
 from chat_samples import CHAT_MODEL, save_small_model, write_chats
-from grid import fill, machine, table
+from grid import machine, table, write_parts
 from kills import workers_of
 
 from parallelx.result import Result
@@ -115,16 +114,5 @@ def trainer(folder: Path, rounds: int = 3) -> str:
     return f"{table(header, rows)}\n\nMeasured in float32 on {machine(result.environment)}."
 
 
-def main() -> None:
-    parts = {"long-run": long_run, "file-size": file_size, "trainer": trainer}
-    arguments = argparse.ArgumentParser(description=__doc__)
-    arguments.add_argument("parts", nargs="*", help=f"some of {', '.join(parts)}")
-    for name in arguments.parse_args().parts or parts:
-        with tempfile.TemporaryDirectory() as folder:
-            text = parts[name](Path(folder))
-        print(text, flush=True)
-        fill("performance.md", name, text)
-
-
 if __name__ == "__main__":
-    main()
+    write_parts(__doc__, "performance.md", {"long-run": long_run, "file-size": file_size, "trainer": trainer})

@@ -4,6 +4,8 @@ import argparse
 import collections
 import os
 import re
+import tempfile
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -69,3 +71,14 @@ def fill(page: str, name: str, text: str) -> None:
     if count != 1:
         raise SystemExit(f"{path} needs one <!-- {name} --> ... <!-- end --> section.")
     path.write_text(filled)
+
+
+def write_parts(description: str | None, page: str, parts: dict[str, Callable[[Path], str]]) -> None:
+    """Run the parts that the command line names, or all, each in a temporary folder, and fill in their sections."""
+    arguments = argparse.ArgumentParser(description=description)
+    arguments.add_argument("parts", nargs="*", help=f"some of {', '.join(parts)}")
+    for name in arguments.parse_args().parts or parts:
+        with tempfile.TemporaryDirectory() as folder:
+            text = parts[name](Path(folder))
+        print(text, flush=True)
+        fill(page, name, text)

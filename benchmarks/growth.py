@@ -1,14 +1,12 @@
 """How costs grow: a rank's memory, planning and checking, and a long sweep. Writes docs/performance.md."""
 
-import argparse
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import psutil
-from grid import fill, table
+from grid import table, write_parts
 
 import parallelx
 from parallelx.result import Result
@@ -17,14 +15,14 @@ from parallelx.result import Result
 BILLION = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 20, "num_attention_heads": 16}
 
 
-def run(folder: str, *overrides: str) -> Result:
+def run(folder: Path, *overrides: str) -> Result:
     result = parallelx.run([*overrides, "wandb.mode=disabled", f"hydra.run.dir='{folder}/job'"])
     if not result.succeeded:
         raise SystemExit(result.reason)
     return result
 
 
-def memory(folder: str) -> str:
+def memory(folder: Path) -> str:
     model = ["model=auto", "model.weights=random", "model.dimensions.model_type=llama", "task=forward"]
     model += [f"model.dimensions.{key}={value}" for key, value in BILLION.items()]
     quick = ["verify=false", "measure.baseline=false", "measure.warmup=0", "measure.repeats=1"]
@@ -35,7 +33,7 @@ def memory(folder: str) -> str:
     return table([f"Layout ({billions:.2f}B parameters)", "Largest rank's peak", "Of one process's"], rows)
 
 
-def size(folder: str) -> str:
+def size(folder: Path) -> str:
     job = ["model=llama-68m", "model.size=tiny", "parallel=tp2_pp2", "task=train", "measure.repeats=0"]
     run(folder, *job, "seed=1")
     rows = []
@@ -49,7 +47,7 @@ def size(folder: str) -> str:
     return table(["Ten times the work", "Whole job's time", "A rank's memory"], rows)
 
 
-def sweep(folder: str, jobs: int = 300) -> str:
+def sweep(folder: Path, jobs: int = 300) -> str:
     overrides = ["model.size=tiny", "task=forward", "parallel=tp2", "measure.repeats=0", f"seed=range({jobs})"]
     command = [sys.executable, "-m", "parallelx", "-m", *overrides, "wandb.mode=offline", "hydra.sweep.dir=sweep"]
     parent, start = psutil.Popen(command, cwd=folder, stdout=subprocess.DEVNULL), time.perf_counter()
@@ -60,21 +58,10 @@ def sweep(folder: str, jobs: int = 300) -> str:
         usage = [f"{parent.memory_info().rss / 2**20:.0f} MiB", str(parent.num_fds())]
         rows.append([str(mark), f"{time.perf_counter() - start:.0f} s", *usage])
     parent.wait()
-    passed = sum(Result.load(path).verdict == "pass" for path in Path(folder).glob("sweep/*/result.json"))
+    passed = sum(Result.load(path).verdict == "pass" for path in folder.glob("sweep/*/result.json"))
     text = table(["Jobs done", "Time", "Parent's memory", "Open files"], rows)
     return f"{text}\n\n{passed} of {jobs} jobs left a passing result."
 
 
-def main() -> None:
-    parts = {"memory": memory, "size": size, "sweep": sweep}
-    arguments = argparse.ArgumentParser(description=__doc__)
-    arguments.add_argument("parts", nargs="*", help=f"some of {', '.join(parts)}")
-    for name in arguments.parse_args().parts or parts:
-        with tempfile.TemporaryDirectory() as folder:
-            text = parts[name](folder)
-        print(text, flush=True)
-        fill("performance.md", name, text)
-
-
 if __name__ == "__main__":
-    main()
+    write_parts(__doc__, "performance.md", {"memory": memory, "size": size, "sweep": sweep})
