@@ -10,6 +10,7 @@ import torch
 
 from parallelx.config.schema import Config
 from parallelx.data.batch import ModelInputs
+from parallelx.data.encoding import configured_tokenizer
 from parallelx.models.kernels import Target
 from parallelx.models.spec import ModelSpec
 from parallelx.planning.plan import Plan
@@ -109,6 +110,10 @@ class Job:
         if self.config.is_finetune:
             return configured_optimizer(self.config)
         return functools.partial(torch.optim.AdamW, **self.adamw)  # type: ignore[arg-type]
+
+    def save_companions(self, folder: Path) -> None:
+        """Add to a saved model its processor, and its tokenizer as the job has set it up."""
+        self.model.save_companions(folder, configured_tokenizer(self.model, self.config.data))
 
 
 class Runner(Protocol):

@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 from parallelx.config.schema import Config
 from parallelx.data.batch import ModelInputs, batch_rows, batch_tokens
-from parallelx.data.encoding import configured_tokenizer
 from parallelx.data.inputs import Inputs
 from parallelx.jobs.job import Job, Runner, Workload
 from parallelx.result import Check
@@ -54,7 +53,7 @@ class Run:
         earlier = _weight_files(folder)
         self.runner.save(folder, progress)
         self.observation.values["files not rewritten"] = sorted(name for name, *_ in earlier & _weight_files(folder))
-        self.job.model.save_companions(folder, configured_tokenizer(self.job.model, self.job.config.data))
+        self.job.save_companions(folder)
 
 
 def _weight_files(folder: Path) -> set[tuple[str, int, int]]:

@@ -219,11 +219,9 @@ class Train(Task):
     def _identity(self, batches: list[ModelInputs]) -> dict[str, Any]:
         """What a resumed run must share with the saved one to be on the same loss curve."""
         config, (rows, length) = self.config, self.shape()
+        model = config.model.model_dump(mode="json")
         return {
-            **{
-                f"model.{key}": config.model.model_dump(mode="json")[key]
-                for key in ("name_or_path", "weights", "size", "config")
-            },
+            **{f"model.{key}": model[key] for key in ("name_or_path", "weights", "size", "config")},
             **{f"task.{key}": getattr(config.task, key) for key in ("lr", "weight_decay", "clip")},
             "task.batch_size": rows,
             "task.seq_len": length,

@@ -16,7 +16,7 @@ _FINGERPRINT = 64
 _LARGEST_HALF = 2.0**15
 # float16 is off by at most 2**-11, and a signed byte tells 2**8 steps of that range apart.
 _STEPS_OF_THE_REST = 2.0**18
-# Half a step. A tensor that was packed finely differs from itself by up to this share of its norm.
+# Half a step. A tensor that was packed finely is off by some 60% of this, as a share of its norm.
 PACKING_ERROR = 0.5 / _STEPS_OF_THE_REST
 
 

@@ -13,7 +13,6 @@ import torch
 from parallelx.backends.torch import TorchEngine
 from parallelx.checkpoint.background import PendingSave, finish_pending
 from parallelx.data.batch import Batch, batch_rows
-from parallelx.data.encoding import configured_tokenizer
 from parallelx.data.stream import Drawn
 from parallelx.errors import Unsupported, UserError
 from parallelx.jobs.finetune import judging
@@ -320,8 +319,7 @@ class Loop:
         job, engine, is_first = self._job, self._engine, self._mesh.world.rank == 0
         progress.report("saving the model")
         engine.save(job.saved_folder)
-        tokenizer = configured_tokenizer(job.model, job.config.data) if is_first else None
-        self._from_first(lambda: job.model.save_companions(job.saved_folder, tokenizer))
+        self._from_first(lambda: job.save_companions(job.saved_folder))
         if self._verifies:
             weights = Observation(job.scratch / "saved" if is_first else None)
             weights.record_all("weight", (item for item in engine.weights() if item[0] not in job.frozen))

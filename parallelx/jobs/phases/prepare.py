@@ -104,7 +104,7 @@ def _weight_notes(job: Job, meta_model: Any) -> list[str]:
     spec, notes = job.model, []
     if spec.adapter:
         weights_of(spec, meta_model, job.scratch)
-        trained = sum(each.numel() for each in meta_model.parameters() if each.requires_grad)
+        trained = job.parameters - job.frozen_parameters
         notes.append(f"The adapter has {trained:,} parameters, {trained / job.parameters:.1%} of all.")
         if not (job.trains or spec.adapter.path):
             notes.append("A new adapter changes no output, so nothing is known of its own layers. Set adapter.path.")
