@@ -1,5 +1,6 @@
 """Slow work that is getting somewhere is not stopped by `timeout`."""
 
+import mmap
 import time
 
 import pytest
@@ -20,9 +21,11 @@ def test_loading_counts_only_while_it_takes_memory(tmp_path, monkeypatch):
         blocks = []
         for _ in range(2):
             heard.clear()
-            blocks.append(torch.ones(2**24))
             while not heard:
                 assert time.monotonic() < deadline, "no progress was reported"
+                # New pages, again and again: the heap may have room, and garbage may be freed meanwhile.
+                blocks.append(mmap.mmap(-1, 2**22))
+                blocks[-1].write(bytes(2**22))
                 time.sleep(0.05)
         blocks.clear()
         heard.clear()
