@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-_RATE = re.compile(r"dropout|pdrop|layerdrop|drop_path|drop_prob|drop_rate|jitter|mask_\w+_prob")
+_RATE = re.compile(r"dropout|pdrop|layerdrop|drop_path|drop_prob|drop_rate|jitter|mask_\w+_prob|neftune_noise")
 
 
 # A kind of rate: the class of the module or config that holds it, and its name there.

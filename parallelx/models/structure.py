@@ -12,6 +12,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.output_capturing import _active_collector
 
+_ADAPTER_STATE = ("active_adapter", "_active_adapter", "_disable_adapters", "scaling")
+
 
 def output_dim(module: nn.Module) -> int | None:
     """Which dim of a linear layer's weight runs over its outputs; None if the module is not a linear layer."""
@@ -49,6 +51,19 @@ def transformers_model(model: Any) -> Any:
 def is_adapter_layer(module: nn.Module) -> bool:
     """Whether PEFT has put this in the place of one of the model's modules."""
     return hasattr(type(module), "adapter_layer_names")
+
+
+def adapter_state(model: nn.Module) -> dict[str, dict[str, Any]]:
+    """What PEFT keeps on each of its layers about which adapters run, and how strongly."""
+    layers = model.named_modules() if hasattr(model, "peft_config") else ()
+    own = ((name, vars(layer)) for name, layer in layers if type(layer).__module__.startswith("peft."))
+    return {name: {key: copy.copy(values[key]) for key in _ADAPTER_STATE if key in values} for name, values in own}
+
+
+def set_adapter_state(model: nn.Module, state: dict[str, dict[str, Any]]) -> None:
+    layers = dict(model.named_modules()) if state else {}
+    for name in state.keys() & layers.keys():
+        vars(layers[name]).update(state[name])
 
 
 def rescaled_past(model: Any) -> float:

@@ -128,21 +128,15 @@ class Placement:
         mesh = self._mesh
         selected = {name: select(name, self.parameter(name)) for name in self.held}
         present = mesh.pipeline.gather_objects({name for name, value in selected.items() if value is not None})
-        for name, place in self.places.items():
-            holders = [rank for rank, names in enumerate(present) if name in names]
-            if not holders:
-                continue
-            value = selected.get(name)
-            # A model may cast a layer as it runs, as NLLB's router does, and other stages cannot know.
-            whole = None if value is None else self._join(place, value).to(place.dtype)
-            if len(holders) < mesh.pipeline.size:
-                empty = torch.empty(place.shape, dtype=place.dtype, device=mesh.device)
-                sent = whole.contiguous() if whole is not None and mesh.pipeline.rank == holders[0] else empty
-                received = mesh.pipeline.broadcast(sent, holders[0])
-                whole = received if whole is None else whole
-            progress.report()
-            assert whole is not None
-            yield name, whole
+        for name in self.places:
+            if holders := [rank for rank, names in enumerate(present) if name in names]:
+                yield name, self._from_holders(name, selected.get(name), holders)
+
+    def whole_of(self, name: str, value: torch.Tensor | None) -> torch.Tensor | None:
+        """Gather one tensor that is stored as the parameter `name` is. Other stages' `value` is not read."""
+        value = value if name in self.held else None
+        holders = [rank for rank, has in enumerate(self._mesh.pipeline.gather_objects(value is not None)) if has]
+        return self._from_holders(name, value, holders) if holders else None
 
     def whole_buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Broadcast each stored buffer from the stage that runs its module, where running statistics are kept up."""
@@ -202,6 +196,19 @@ class Placement:
     def _decoding_memory(self) -> DecodingMemory:
         rank = self._mesh.tensor.rank
         return DecodingMemory([place.share_shape(rank).numel() * place.dtype.itemsize for place in self.held.values()])
+
+    def _from_holders(self, name: str, value: torch.Tensor | None, holders: list[int]) -> torch.Tensor:
+        mesh, place = self._mesh, self.places[name]
+        # A model may cast a layer as it runs, as NLLB's router does, and other stages cannot know.
+        whole = None if value is None else self._join(place, value).to(place.dtype)
+        if len(holders) < mesh.pipeline.size:
+            empty = torch.empty(place.shape, dtype=place.dtype, device=mesh.device)
+            sent = whole.contiguous() if whole is not None and mesh.pipeline.rank == holders[0] else empty
+            received = mesh.pipeline.broadcast(sent, holders[0])
+            whole = received if whole is None else whole
+        progress.report()
+        assert whole is not None
+        return whole
 
     def _join(self, place: Place, value: torch.Tensor) -> torch.Tensor:
         share, tensor = data_parallel.unshard(value, self._mesh.shards), self._mesh.tensor

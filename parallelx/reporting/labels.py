@@ -29,7 +29,7 @@ class JobLabels:
             value = setting(result, key)
             return one_line(value) if isinstance(value, str) and value else default
 
-        model = label("model.name", "auto")
+        model = label("task.script", "") or label("model.name", "auto")
         if model == "auto":
             model = label("model.name_or_path", "unknown model")
         if setting(result, "model.size") == "tiny":

@@ -13,7 +13,7 @@ from torch import nn
 from parallelx.errors import UserError, first_line
 from parallelx.models.kernels import Target, replace_kernels
 from parallelx.models.randomness import FixedRates, Randomness, set_training
-from parallelx.models.structure import aliases, assign, owner
+from parallelx.models.structure import adapter_state, aliases, assign, owner, set_adapter_state
 from parallelx.planning.rates import find_fixed_rates
 from parallelx.planning.sketch import without_cache
 from parallelx.verify.models import copied_weights, load_parameters, nudge_all, placed, take_gradients
@@ -22,8 +22,6 @@ from parallelx.verify.row_parts import RowParts
 Readers = Mapping[str, Callable[[], torch.Tensor]]
 # A batch's loss as a total and a count, from the model's output and the batch.
 CountedLoss = Callable[[Any, dict[str, Any]], tuple[torch.Tensor, Any]]
-# What PEFT keeps on its layers about which adapters run, and how strongly.
-_ADAPTER_STATE = ("active_adapter", "_active_adapter", "_disable_adapters", "scaling")
 
 
 class Original:
@@ -51,10 +49,7 @@ class Original:
 
     def follow_adapters(self, model: nn.Module) -> None:
         """Switch on the PEFT adapters that are on in `model` today, at its scales."""
-        for name, layer in self._model.named_modules() if hasattr(model, "peft_config") else ():
-            if type(layer).__module__.startswith("peft."):
-                today = vars(model.get_submodule(name))
-                vars(layer).update({key: copy.copy(today[key]) for key in _ADAPTER_STATE if key in today})
+        set_adapter_state(self._model, adapter_state(model))
 
     def build(self, weights: Readers, buffers: Readers, dtypes: Mapping[torch.dtype, torch.dtype]) -> Any:
         """A whole copy on the CPU. `dtypes` says which dtypes to turn into which."""

@@ -79,8 +79,9 @@ class Recorder:
         stores: bool = True,
         data_rank: int = 0,
         stage: int = 0,
+        with_backward: bool = True,
     ) -> None:
-        self._model, self._stores = model, stores
+        self._model, self._stores, self._with_backward = model, stores, with_backward
         self._modules = {name: module for name, module in model.named_modules() if modules(name)}
         self._routers = [name for name in routing_modules(model) if routers(name)]
         self.recording = Recording(TensorFile(path), data_rank, stage)
@@ -145,7 +146,7 @@ class Recorder:
         value = main_output(output)
         call = ModuleCall(time.time_ns(), None if value is None else self._value_within_budget(value))
         self._open.modules.setdefault(name, []).append(call)
-        if value is None or not name or not value.requires_grad or not torch.is_grad_enabled():
+        if value is None or not (name and self._with_backward and value.requires_grad and torch.is_grad_enabled()):
             return None
 
         def note_gradient(gradient: torch.Tensor) -> None:

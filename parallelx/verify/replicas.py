@@ -18,7 +18,7 @@ from parallelx.verify.record import main_output
 from parallelx.verify.tolerance import FLOAT32_EPSILON, verdict_on
 
 # Replicas do the same sums in the same order, so they should agree to the bit. This allows for unlike processors.
-_REPLICA_LIMIT = 4 * FLOAT32_EPSILON
+REPLICA_LIMIT = 4 * FLOAT32_EPSILON
 _BLOCKS = "outputs of the blocks"
 
 
@@ -27,13 +27,13 @@ def check_replicas(observations: list[Observation], tensor_ranks: int = 1) -> Ch
     first, worst = observations[0], 0.0
     for name, expected in first.fingerprints.items():
         for rank, other in enumerate(observations[1:], 1):
-            if not (error := _difference(other.fingerprints.get(name), expected)) <= _REPLICA_LIMIT:
+            if not (error := fingerprint_difference(other.fingerprints.get(name), expected)) <= REPLICA_LIMIT:
                 kind, _, where = name.partition(".")
-                check = verdict_on("replicas", error, _REPLICA_LIMIT, where or kind)
+                check = verdict_on("replicas", error, REPLICA_LIMIT, where or kind)
                 check.detail = f"rank {rank} and rank 0 have different {kind}"
                 return check
             worst = max(worst, error)
-    return _unequal_dropout(observations, tensor_ranks) or verdict_on("replicas", worst, _REPLICA_LIMIT, "")
+    return _unequal_dropout(observations, tensor_ranks) or verdict_on("replicas", worst, REPLICA_LIMIT, "")
 
 
 @contextlib.contextmanager
@@ -62,15 +62,15 @@ def _unequal_dropout(observations: list[Observation], tensor_ranks: int) -> Chec
         first = rank - rank % tensor_ranks
         own, expected = (each.values.get(_BLOCKS, {}) for each in (observation, observations[first]))
         for name in expected.get(True, ()):
-            without, error = (_difference(own[on].get(name), expected[on].get(name)) for on in (False, True))
-            if without <= _REPLICA_LIMIT and not error <= _REPLICA_LIMIT:
-                check = verdict_on("replicas", error, _REPLICA_LIMIT, name)
+            without, error = (fingerprint_difference(own[on].get(name), expected[on].get(name)) for on in (False, True))
+            if without <= REPLICA_LIMIT and not error <= REPLICA_LIMIT:
+                check = verdict_on("replicas", error, REPLICA_LIMIT, name)
                 check.detail = f"with dropout on, rank {rank} and rank {first} have different outputs"
                 return check
     return None
 
 
-def _difference(actual: Any, expected: Any) -> float:
+def fingerprint_difference(actual: Any, expected: Any) -> float:
     if actual is None or expected is None or actual.shape != expected.shape:
         return math.inf
     return float(numpy.abs(actual - expected).max() / max(numpy.sqrt(numpy.mean(expected**2)), 1e-30))

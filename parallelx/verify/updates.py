@@ -177,7 +177,7 @@ def _replay(
         settings.step(optimizer, step)
         after = torch.cat([update.after[name].reshape(-1) for name in names]).double()
         rate = settings.rate(step) if settings.is_adam else None
-        check = _compare(before, after, expected.double(), names, lengths, rate)
+        check = compare_update(before, after, expected.double(), names, lengths, rate)
         if not check.passed:
             check.detail = f"the update of step {step} is wrong" + (f"; {check.detail}" if check.detail else "")
             return check, step, state
@@ -197,7 +197,7 @@ def _count(tensor: torch.Tensor | None) -> int | None:
     return None if tensor is None else tensor.numel()
 
 
-def _compare(
+def compare_update(
     before: torch.Tensor,
     after: torch.Tensor,
     expected: torch.Tensor,

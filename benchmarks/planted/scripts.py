@@ -1,0 +1,160 @@
+"""Training scripts for `parallelx check`: those in benchmarks/scripts/ as they are, and each with one fault put in."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from parallelx.result import Result
+
+SCRIPTS = Path(__file__).parents[1] / "scripts"
+
+
+@dataclass(frozen=True)
+class Script:
+    """`line` is the script's name and arguments. `edit` is a text in it and what takes its place."""
+
+    line: str
+    launcher: str = "torchrun"
+    ranks: int = 2
+    edit: tuple[str, str] | None = None
+    # The diagnosis that a faulty one must get, or else the words that its reason must have.
+    fault: str | None = None
+
+    def command(self, folder: Path, dtype: str = "float32") -> list[str]:
+        """Writes the script into `folder`, in which the command is to run."""
+        name, *arguments = self.line.split()
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(SCRIPTS / "common.py", folder)
+        text = (SCRIPTS / name).read_text()
+        if self.edit:
+            assert text.count(self.edit[0]) == 1, f"{name} must have {self.edit[0]!r} once"
+            text = text.replace(*self.edit)
+        (folder / name).write_text(text)
+        return [*self._launcher(), name, f"--dtype={dtype}", *arguments]
+
+    def check(self, folder: Path, dtype: str = "float32", *flags: str) -> Result:
+        return check(self.command(folder, dtype), folder, *flags)
+
+    def is_diagnosed(self, result: Result) -> bool:
+        """With that fault alone."""
+        named = [each["fault"] for each in result.output.get("diagnoses", [])]
+        return result.verdict == "fail" and (named == [self.fault] if named else str(self.fault) in str(result.reason))
+
+    def _launcher(self) -> list[str]:
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            port = server.getsockname()[1]
+        modules = {
+            "torchrun": f"torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node={self.ranks}",
+            # Its --cpu starts only one process. The script asks for the CPU by itself.
+            "accelerate": f"accelerate.commands.launch --multi_gpu --num_processes=2 --main_process_port={port}",
+            "deepspeed": f"deepspeed.launcher.runner --num_accelerators=2 --master_port={port} --no_ssh_check",
+        }
+        return [sys.executable] + (["-m", *modules[self.launcher].split()] if self.launcher != "python" else [])
+
+
+def check(command: list[str], folder: Path, *flags: str) -> Result:
+    arguments = [sys.executable, "-m", "parallelx.check", "--out=checked", "--wandb=disabled", *flags, "--", *command]
+    variables = {"PYTHONPATH": str(SCRIPTS.parents[1]), "OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
+    ended = subprocess.run(arguments, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
+    result = Result.load(folder / "checked")
+    assert ended.returncode == (result.verdict != "pass"), ended.stderr
+    return result
+
+
+CORRECT = {
+    "one process": Script("single.py", "python"),
+    "DDP": Script("ddp.py"),
+    "all-reduce by hand": Script("all_reduce.py"),
+    "FSDP 1": Script("fsdp1.py"),
+    "FSDP 1, original parameters": Script("fsdp1.py views"),
+    "FSDP2": Script("fsdp2.py"),
+    "DTensor": Script("tensor_parallel.py"),
+    "DTensor and FSDP2": Script("tensor_parallel.py", ranks=4),
+    "transformers' FSDP": Script("transformers_split.py fsdp"),
+    "transformers' tensor parallelism": Script("transformers_split.py tp"),
+    **{f"ZeRO {stage}": Script(f"zero.py {stage}", "deepspeed") for stage in range(4)},
+    **{f"parallelize {layout}": Script(f"parallelized.py {layout}") for layout in ("fsdp2", "tp2", "pp2")},
+    "Trainer": Script("trainer.py"),
+    "Trainer with LoRA": Script("trainer.py lora"),
+    "accelerate": Script("accelerate_loop.py", "accelerate"),
+    "SFTTrainer": Script("sft.py"),
+    "distillation": Script("distillation.py"),
+}
+
+
+def _faulty(correct: str, fault: str, old: str, new: str) -> Script:
+    script = CORRECT[correct]
+    return Script(script.line, script.launcher, script.ranks, (old, new), fault)
+
+
+_SHARE = "ranks * targets(batch) / total"
+_CLIP = "    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)\n"
+_SUM = "    for parameter in model.parameters():\n        dist.all_reduce(parameter.grad.mul_(share))\n"
+FAULTY = {
+    "the usual FSDP2 loop": _faulty("FSDP2", "mean of means", f"* {_SHARE}", "/ 2"),
+    "the usual accelerate loop": _faulty(
+        "accelerate", "mean of means", " * accelerator.num_processes * accumulation * targets(batch) / total", ""
+    ),
+    "Trainer counts tokens on each rank": _faulty(
+        "Trainer", "mean of means", "use_cpu=True", "use_cpu=True, average_tokens_across_devices=False"
+    ),
+    "DDP's .module is called": _faulty("DDP", "gradients not synchronised", "model(**batch)", "model.module(**batch)"),
+    "no_sync on the last micro-batch": _faulty("DDP", "gradients not synchronised", "batches[-1]", "batches[0]"),
+    "no zero_grad": _faulty("FSDP2", "gradients not cleared", "    optimizer.zero_grad()\n", ""),
+    "no zero_grad under an outside loss": _faulty("distillation", "gradients not cleared", "optimizer.zero_grad()", ""),
+    "DDP's average is forgotten": _faulty("DDP", "scaled by the number of ranks", _SHARE, "targets(batch) / total"),
+    "gradients are summed": _faulty(
+        "all-reduce by hand", "scaled by the number of ranks", "(share)", "(share * ranks)"
+    ),
+    "divided for DeepSpeed too": _faulty("ZeRO 2", "scaled by the accumulation steps", "* accumulation *", "*"),
+    "zero_grad before each backward": _faulty(
+        "accelerate", "micro-batches lost", "accelerator.backward", "optimizer.zero_grad(); accelerator.backward"
+    ),
+    "backward after the loop": _faulty(
+        "one process", "micro-batches lost", "        loss.backward", "    loss.backward"
+    ),
+    "torch's clipping under FSDP 1": _faulty(
+        "FSDP 1", "clipping by one rank's norm", "    model.clip_grad_norm_(1.0)\n", _CLIP
+    ),
+    "clipping before the all-reduce": _faulty(
+        "all-reduce by hand", "clipping by one rank's norm", _SUM + _CLIP, _CLIP + _SUM
+    ),
+    "clipping at each micro-batch": _faulty(
+        "accelerate", "clipping during accumulation", "if accelerator.sync_gradients", "if True"
+    ),
+    "no DistributedSampler": _faulty("DDP", "same rows on every rank", "loader(rank, ranks, ", "loader("),
+    "a seed for each rank": _faulty("all-reduce by hand", "different first weights", "seed=0", "seed=rank"),
+    "the scheduler steps on rank 0": _faulty(
+        "DDP", "different optimizer settings", "    scheduler.step()", "    if rank == 0:\n        scheduler.step()"
+    ),
+    "tensor ranks get their own rows": _faulty(
+        "DTensor",
+        "tensor ranks with different rows",
+        "in loader(data.get_local_rank(), data.size()):\n",
+        "in loader(dist.get_rank(), 2):\n    batch = {name: each[:, :4] for name, each in batch.items()}\n",
+    ),
+    "rotary frequencies after to_empty": _faulty(
+        "FSDP2", "lost buffers", " = pretrained.model.rotary_emb", ".inv_freq.zero_()"
+    ),
+    "a wrong kernel": _faulty(
+        "DDP",
+        "model.layers.0.mlp",
+        "optimizer = torch",
+        "type(model.module.model.layers[0].mlp.act_fn).forward = lambda _, x: x.relu()\noptimizer = torch",
+    ),
+}
+# The training faults of docs/engine-faults.md in the engines that can be watched, and the dtype that each needs.
+IN_ENGINES = {
+    "transformers' FSDP with tied embeddings": (_faulty("transformers' FSDP", "outputs", "=128", "=127"), "float32"),
+    **{
+        f"ZeRO {stage} under float16 autocast": (
+            Script(f"zero.py {stage}", "deepspeed", fault="clipping scaled gradients"),
+            "float16",
+        )
+        for stage in (1, 2, 3)
+    },
+}

@@ -1,0 +1,104 @@
+"""The command line of `parallelx check`."""
+
+import argparse
+import math
+import secrets
+import shlex
+import signal
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import parallelx
+from parallelx.check.folder import Settings
+from parallelx.check.run import Run
+from parallelx.config.schema import WandbConfig
+from parallelx.errors import UserError
+from parallelx.reporting.progress import Progress
+from parallelx.reporting.terminal import Screen, show_result
+from parallelx.reporting.text import printable
+from parallelx.reporting.wandb_run import log_result
+from parallelx.result import Result
+from parallelx.utils.redaction import redact
+
+_REFUSED, _INTERRUPTED = 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    options.command = options.command[options.command[:1] == ["--"] :]
+    if not options.command:
+        parser.error("give the training command after --, as in: -- torchrun --nproc-per-node=2 train.py")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return _check(options)
+    except UserError as error:
+        Screen(stderr=True).show(printable(error))
+        return _REFUSED
+    except KeyboardInterrupt:
+        Screen(stderr=True).show("Interrupted.")
+        return _INTERRUPTED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m parallelx.check",
+        usage="%(prog)s [options] -- COMMAND...",
+        description="Run a training command unchanged, stop it after its first optimizer steps, and replay those on "
+        "one plain model.",
+        epilog="Exits 0 on pass, 1 on any other verdict, and 2 if the request could not be carried out.",
+    )
+    add = parser.add_argument
+    add("--out", metavar="DIR", type=Path, help="for result.json and the record; on a shared disk for several machines")
+    add("--steps", metavar="N", type=_steps, default=3, help="optimizer steps to watch (default: %(default)s)")
+    add("--timeout", metavar="SECONDS", type=_seconds, default=900, help="to wait for each step (default: %(default)s)")
+    add("--accept-mean-of-means", action="store_true", help="take a mean of each micro-batch's mean loss as intended")
+    add("--own-loss", action="store_true", help="take the script's loss as it is, and check only what follows from it")
+    add("--wandb", choices=["auto", "online", "offline", "disabled"], default="auto", help="for the check's own run")
+    add("--wandb-project", metavar="NAME", default=WandbConfig().project)
+    add("command", metavar="COMMAND", nargs=argparse.REMAINDER, help="torchrun, accelerate launch, deepspeed or python")
+    return parser
+
+
+def _steps(argument: str) -> int:
+    if not argument.isdecimal() or not int(argument):
+        raise argparse.ArgumentTypeError(f"{argument!r} is not a whole number from 1")
+    return int(argument)
+
+
+def _seconds(argument: str) -> float:
+    try:
+        if 0 < float(argument) < math.inf:
+            return float(argument)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{argument!r} is not a number of seconds")
+
+
+def _check(options: argparse.Namespace) -> int:
+    out = (options.out or Path("outputs", time.strftime("%Y-%m-%d/%H-%M-%S-") + secrets.token_hex(2))).absolute()
+    root = str(Path(parallelx.__file__).absolute().parents[1])
+    settings = Settings(options.steps, root, options.accept_mean_of_means, options.own_loss)
+    progress = Progress()
+    run = Run(options.command, out, settings, options.timeout, progress.update)
+    with progress, run.result() as result:
+        if not run.follows:
+            _describe(result, options)
+            result.save(out)
+    show_result(result)
+    if not run.follows:
+        Screen().show(log_result(result, out, WandbConfig(mode=options.wandb, project=options.wandb_project)))
+    return int(result.verdict != "pass")
+
+
+def _describe(result: Result, options: argparse.Namespace) -> None:
+    """Add what was asked for to the config, in which the replay has put what it found."""
+    command = options.command
+    script = next((word for word in command if word.endswith((".py", ".sh"))), None)
+    if script is None:
+        script = command[command.index("-m") + 1] if "-m" in command[:-1] else command[0]
+    asked = {name: getattr(options, name) for name in ("steps", "accept_mean_of_means", "own_loss")}
+    result.config |= {"task": {"name": "check", "script": Path(script).name, "command": shlex.join(command), **asked}}
+    for name in ("reason", "traceback", "notes", "config"):
+        setattr(result, name, redact(getattr(result, name)))

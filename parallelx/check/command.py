@@ -1,0 +1,84 @@
+"""A command that runs under a keeper, with its output in a file."""
+
+import contextlib
+import os
+import re
+import select
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from parallelx.check.folder import RecordFolder
+
+_LAST_BYTES, _LAST_LINES, _LONGEST_LINE = 2**18, 30, 400
+# What torchrun and DeepSpeed's launcher print once a rank has died would push the rank's own words out.
+_LAUNCHER_SUMMARY = re.compile(
+    r"^.*(Sending process \d+ closing signal|failed \(exitcode:|Killing subprocess \d+)", re.M
+)
+_EXCEPTION = re.compile(r"^(\[rank\d+\]: )?([\w.]+(Error|Exception)\b.*)$", re.M)
+
+
+class Command:
+    """Leaving the context ends every process that the command started."""
+
+    def __init__(self, arguments: Sequence[str], folder: RecordFolder, log: Path, variables: Mapping[str, str]) -> None:
+        self._folder, self._log, self._status = folder, log, None
+        self._strangers: set[int] = set()
+        with log.open("wb") as output:
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-m", "parallelx.check.keeper", str(folder.path), *arguments],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=output,
+                env={**os.environ, "PYTHONUNBUFFERED": "1", **variables},
+                start_new_session=True,
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._keeper.communicate(b"!")
+
+    def poll(self, seconds: float) -> int | None:
+        """The exit status, or None if the command still runs after `seconds`."""
+        pipe = self._keeper.stdout
+        assert pipe is not None
+        if select.select([pipe] if self._status is None else [], [], [], seconds)[0]:
+            self._status = int(pipe.readline() or 1)  # type: ignore[assignment]
+        return self._status
+
+    def unwatched_process(self) -> str | None:
+        """The command line of a process that has loaded torch without our `sitecustomize`, now and at the last look."""
+        earlier, self._strangers = self._strangers, set()
+        with contextlib.suppress(psutil.Error):
+            for process in psutil.Process(self._keeper.pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error, OSError):
+                    if not self._folder.knows_process(process.pid) and _has_loaded_torch(process.pid):
+                        if process.pid in earlier:
+                            return " ".join(process.cmdline())
+                        self._strangers.add(process.pid)
+        return None
+
+    def last_output(self) -> list[str]:
+        """Its last lines; of a progress bar, only the last state."""
+        lines = (line.rstrip().rpartition("\r")[2] for line in self._tail().split("\n"))
+        return [line[:_LONGEST_LINE] for line in lines if line][-_LAST_LINES:]
+
+    def exception(self) -> str | None:
+        """The first exception that ended a process. Those of other ranks follow from it."""
+        lines = [found[2] for found in _EXCEPTION.finditer(self._tail().partition("Traceback (most recent")[2])]
+        return lines[0][:_LONGEST_LINE] if lines else None
+
+    def _tail(self) -> str:
+        with self._log.open("rb") as file:
+            file.seek(max(0, self._log.stat().st_size - _LAST_BYTES))
+            return _LAUNCHER_SUMMARY.split(file.read().decode(errors="replace"))[0]
+
+
+def _has_loaded_torch(pid: int) -> bool:
+    return b"libtorch_python" in Path(f"/proc/{pid}/maps").read_bytes()

@@ -1,0 +1,102 @@
+"""The folder through which a check and the ranks of its command talk. Every machine must see it.
+
+The command gets it as its PYTHONPATH, which launchers pass on to other machines, and so needs no other variable.
+"""
+
+import contextlib
+import json
+import os
+import socket
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Settings:
+    steps: int
+    # The folder that holds the parallelx package.
+    root: str
+    accepts_mean_of_means: bool = False
+    has_own_loss: bool = False
+
+
+@dataclass(frozen=True)
+class End:
+    """Why a rank records no more. Without a verdict, its steps are to be replayed."""
+
+    reason: str = ""
+    verdict: str | None = None
+    traceback: str | None = None
+
+
+@dataclass(frozen=True)
+class RankStatus:
+    world_size: int
+    steps: int = 0
+    end: End | None = None
+
+
+@dataclass(frozen=True)
+class RecordFolder:
+    path: Path
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(**self.read("settings"))
+
+    @property
+    def started_at(self) -> float:
+        """By the clock of the file system."""
+        return (self.path / "settings.json").stat().st_mtime
+
+    @property
+    def lead(self) -> "RecordFolder":
+        """The folder that all ranks record into. With a check on each machine, that is one of theirs."""
+        return RecordFolder(self.path.with_name(self.read("lead") or self.path.name))
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the command has been stopped."""
+        return not self.path.exists() or bool(self.read("over"))
+
+    def of_rank(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}"
+
+    def step_file(self, rank: int, step: int) -> Path:
+        return self.of_rank(rank) / f"step-{step}.pickle"
+
+    def set_status(self, rank: int, status: RankStatus) -> None:
+        self.write(f"status-{rank}", asdict(status))
+
+    def statuses(self) -> dict[int, RankStatus]:
+        found = {int(path.stem.removeprefix("status-")): self.read(path.stem) for path in self.path.glob("status-*")}
+        return {
+            rank: RankStatus(**each | {"end": each["end"] and End(**each["end"])})
+            for rank, each in sorted(found.items())
+            if each
+        }
+
+    def mark_process(self) -> None:
+        """Say that this process is being watched."""
+        with contextlib.suppress(OSError):
+            self._marker(os.getpid()).touch()
+
+    def knows_process(self, pid: int) -> bool:
+        return self._marker(pid).exists()
+
+    def write(self, name: str, value: Any) -> None:
+        """A reader sees the whole value or the one before."""
+        partial = self.path / f".{name}-{socket.gethostname()}-{os.getpid()}"
+        partial.write_text(json.dumps(value))
+        partial.replace(self.path / f"{name}.json")
+
+    def read(self, name: str) -> Any:
+        """None if it has not been written, or if another machine is replacing it."""
+        try:
+            return json.loads((self.path / f"{name}.json").read_text())
+        except OSError:
+            return None
+
+    def _marker(self, pid: int) -> Path:
+        return self.path / f"process-{socket.gethostname()}-{pid}"

@@ -1,0 +1,203 @@
+"""What a rank records of each optimizer step, and the replay reads."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy
+import torch
+
+from parallelx.result import RankUsage
+from parallelx.utils.trees import map_leaves
+from parallelx.verify.record import Recording
+from parallelx.verify.tensor_file import StoredTensor
+
+# The keys and indices that lead to one tensor in a model's output.
+OutputPath = tuple[Any, ...]
+WRAPPER_ATTRIBUTES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+_WRAPPER = re.compile(rf"\b({'|'.join(WRAPPER_ATTRIBUTES)})(\.|$)")
+
+
+def plain_name(name: str) -> str:
+    """A module's or a parameter's name as it is without the wrappers of FSDP, checkpointing and `torch.compile`."""
+    return _WRAPPER.sub("", name).rstrip(".")
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where a rank stands. Ranks with the same `group` run the same rows."""
+
+    group: int
+    tensor_rank: int = 0
+    stage: int = 0
+
+
+@dataclass
+class Setup:
+    """How an engine runs a model."""
+
+    engine: str
+    position: Position
+    # Keys of a Layout, apart from `data`.
+    layout: dict[str, int] = field(default_factory=dict)
+    # What the sum of the data ranks' gradients is divided by, if that is not their number.
+    divisor: float | None = None
+    # Whether the script sums the ranks' gradients by itself, if anything does.
+    is_manual: bool = False
+    reduce_dtype: torch.dtype | None = None
+
+
+@dataclass
+class Model:
+    """A model that trains. `recipe` is a pickled `Recipe`, from the first rank."""
+
+    name: str
+    source: str
+    setup: Setup
+    recipe: bytes | None
+    # Modules on which the script has put a hook or a `forward`, which the plain model lacks.
+    altered: list[str]
+    has_dropout: bool
+    has_batch_norm: bool
+    recording: Recording
+
+
+@dataclass
+class Recipe:
+    """What it takes to build a model anew, unsplit and without weights."""
+
+    kind: Any
+    config: Any
+    attributes: dict[str, Any]
+    # PEFT's configs by their adapters' names, and the class that wraps the model, if one does.
+    adapters: dict[str, Any]
+    peft_kind: Any
+
+
+@dataclass
+class Sample:
+    """Some of the vectors along an output's last dim."""
+
+    shape: tuple[int, ...]
+    positions: torch.Tensor
+    values: StoredTensor
+
+    def of(self, output: torch.Tensor) -> torch.Tensor:
+        """The same vectors of another output."""
+        return vectors_of(output)[self.positions]
+
+
+def vectors_of(output: torch.Tensor) -> torch.Tensor:
+    return output.detach().flatten(0, -2) if output.ndim > 1 else output.detach()[:, None]
+
+
+@dataclass
+class Call:
+    """One forward with gradients: a micro-batch on one rank."""
+
+    model: int
+    stored_inputs: dict[str, Any]
+    # Equal for calls with equal inputs. It names the call's modules and routing in the model's `recording`.
+    stretch: str
+    is_training: bool
+    adapter_state: dict[str, dict[str, Any]]
+    autocast: torch.dtype | None = None
+    outputs: dict[OutputPath, Sample] = field(default_factory=dict)
+    scalars: dict[OutputPath, torch.Tensor] = field(default_factory=dict)
+    # The gradients that reached the outputs, and the number of the last backward that brought one.
+    seeds: dict[OutputPath, list[StoredTensor]] = field(default_factory=dict)
+    backward: int | None = None
+    # Whether `zero_grad` was called between that backward and the step.
+    was_cleared: bool = False
+    # An argument that could not be recorded, such as a cache.
+    missing: str | None = None
+
+    def inputs(self) -> dict[str, Any]:
+        return map_leaves(lambda leaf: leaf() if isinstance(leaf, StoredTensor) else leaf, self.stored_inputs)
+
+    def seed(self, path: OutputPath) -> torch.Tensor:
+        first, *others = (read() for read in self.seeds[path])
+        return sum(others, first)
+
+    def has_gradient(self) -> bool:
+        """A rank without rows runs some as filler, and multiplies their loss by zero."""
+        return any(self.seed(path).any() for path in self.seeds)
+
+    @property
+    def loss_path(self) -> OutputPath | None:
+        return next((path for path in (("loss",), (0,)) if path in self.scalars), None)
+
+
+@dataclass
+class Clip:
+    """One clipping of gradients: by their norm, or, where `norm` is None, of each value."""
+
+    limit: float
+    norm: float | None
+    norm_type: float = 2.0
+    names: list[str] = field(default_factory=list)
+    # Whether another backward of the step followed it.
+    is_early: bool = False
+    # Whether the gradients were recorded before it, as DeepSpeed's are.
+    is_pending: bool = False
+
+    @property
+    def factor(self) -> float:
+        return 1.0 if self.norm is None else min(1.0, self.limit / (self.norm + 1e-6))
+
+
+@dataclass
+class Value:
+    """A whole tensor. Every rank keeps its fingerprint, and the first stores it."""
+
+    fingerprint: numpy.ndarray
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    stored: StoredTensor | None = None
+
+    def __call__(self) -> torch.Tensor:
+        assert self.stored is not None
+        return self.stored()
+
+
+@dataclass
+class Update:
+    """What an optimizer did to one parameter. `kind` is its pickled class, and `state` what it started from."""
+
+    kind: bytes
+    settings: dict[str, Any]
+    state: dict[str, Any] | None
+    after: Value | None = None
+
+
+@dataclass
+class Parameter:
+    # For each model that has it, its names there. Tied weights have several.
+    aliases: dict[int, list[str]]
+    # That of the forward, which may be narrower than the weight's.
+    dtype: torch.dtype
+    weight: Value
+    trains: bool
+    gradient: Value | None = None
+    # What the gradient is still to be divided by.
+    scale: float = 1.0
+    update: Update | None = None
+
+
+@dataclass
+class Step:
+    calls: list[Call] = field(default_factory=list)
+    clips: list[Clip] = field(default_factory=list)
+    parameters: dict[str, Parameter] = field(default_factory=dict)
+    buffers: dict[int, dict[str, Value]] = field(default_factory=dict)
+    models: dict[int, Model] = field(default_factory=dict)
+    # What the gradients at the outputs are to be divided by: a float16 loss scale, mostly.
+    loss_scale: float = 1.0
+    # For each model, the parameters that the loss reaches other than through its outputs.
+    read_directly: dict[int, set[str]] = field(default_factory=dict)
+    # The classes of models that ran and do not train; and how many steps before this one overflowed.
+    untrained: set[str] = field(default_factory=set)
+    skipped: int = 0
+    is_finite: bool = True
+    uses_tf32: bool = False
+    usage: RankUsage | None = None

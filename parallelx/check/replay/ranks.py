@@ -1,0 +1,149 @@
+"""Compares the ranks with each other: the same weights and gradients, and different rows."""
+
+import itertools
+import math
+import zlib
+from collections.abc import Callable
+
+import torch
+
+from parallelx.check.record import Call, Parameter, Value
+from parallelx.check.replay.findings import Findings
+from parallelx.check.replay.recorded import RecordedStep
+from parallelx.data.batch import IGNORED_LABEL, Batch
+from parallelx.errors import Unsupported
+from parallelx.reporting.text import count
+from parallelx.result import Check
+from parallelx.verify.replicas import REPLICA_LIMIT, fingerprint_difference
+from parallelx.verify.tensor_file import raw_bytes
+from parallelx.verify.tolerance import Tolerance, verdict_on
+
+Select = Callable[[Parameter], Value | None]
+
+
+def check_same_models(step: RecordedStep) -> None:
+    for rank, other in enumerate(step.ranks):
+        if other.models.keys() != step.first.models.keys() or other.parameters.keys() != step.first.parameters.keys():
+            raise Unsupported(
+                f"In step {step.number}, rank {rank} trains other parameters than rank 0, as in a pipeline. Only the "
+                "pipelines of parallelize can be watched."
+            )
+
+
+def check_first_weights(step: RecordedStep, findings: Findings) -> bool:
+    check, rank, names = _compare(step, "first weights", lambda each: each.weight, REPLICA_LIMIT)
+    findings.add(check, is_explained=True)
+    if names:
+        findings.diagnose("different first weights", f"rank {rank} and rank 0 start with {_some(names, 'weight')}.")
+    return check.passed
+
+
+def check_gradients_agree(step: RecordedStep, findings: Findings) -> bool:
+    """Tensor ranks each compute their own copy of some gradients, in which a GPU's sums may round differently."""
+    groups = step.groups(min(step.first.models))
+    limit = Tolerance.of(step.rounding).limit(0.0) if len(groups) < len(step.ranks) else REPLICA_LIMIT
+    check, rank, names = _compare(step, "replicas", lambda each: each.gradient if each.update else None, limit)
+    is_data_rank = rank not in groups[0]
+    if names and is_data_rank:
+        seen = f"rank {rank} and rank 0 take step {step.number} with {_some(names, 'gradient')}."
+        findings.diagnose("gradients not synchronised", seen)
+    check.detail = f"rank {rank} and rank 0 have different gradients" if names else None
+    findings.add(check, step.number, is_explained=is_data_rank)
+    return check.passed
+
+
+def check_weights_agree(step: RecordedStep, findings: Findings) -> bool:
+    """After the update. Adam magnifies the rounding by which tensor ranks' gradients may differ."""
+    is_exact = _compare(step, "replicas", lambda each: each.gradient if each.update else None, REPLICA_LIMIT)[0].passed
+    limit = REPLICA_LIMIT if is_exact else Tolerance.of(step.rounding).limit(1e-5)
+    check, rank, names = _compare(
+        step, "replicas", lambda each: each.update.after if each.update else each.weight, limit
+    )
+    settings = [
+        getattr(step.ranks[at].parameters[name].update, "settings", {}) for name in names[:1] for at in (0, rank)
+    ]
+    key = next((key for key in settings[0] if settings[0][key] != settings[1].get(key)), None) if names else None
+    if key:
+        seen = (
+            f"in step {step.number}, {key} is {settings[0][key]} on rank 0 and {settings[1].get(key)} on rank {rank}."
+        )
+        findings.diagnose("different optimizer settings", seen)
+    check.detail = f"rank {rank} and rank 0 have different weights" if names else None
+    findings.add(check, step.number, is_explained=bool(key))
+    return check.passed
+
+
+def _compare(step: RecordedStep, name: str, select: Select, limit: float) -> tuple[Check, int, list[str]]:
+    """Also returns the first rank that differs from rank 0, and the parameters in which it does."""
+    worst = 0.0
+    for rank, other in enumerate(step.ranks[1:], 1):
+        errors = {
+            key: _difference(select(other.parameters[key]), select(own)) for key, own in step.first.parameters.items()
+        }
+        if wrong := [key for key, error in errors.items() if not error <= limit]:
+            return verdict_on(name, errors[wrong[0]], limit, wrong[0]), rank, wrong
+        worst = max(worst, *errors.values())
+    return verdict_on(name, worst, limit, ""), 0, []
+
+
+def _difference(one: Value | None, other: Value | None) -> float:
+    if one is None or other is None:
+        return 0.0 if one is other else math.inf
+    return fingerprint_difference(one.fingerprint, other.fingerprint)
+
+
+def _some(names: list[str], noun: str) -> str:
+    return f"{count(len(names), f'different {noun}')} ({'first ' * (len(names) > 1)}{names[0]})"
+
+
+def check_tensor_ranks_rows(step: RecordedStep, model: int, findings: Findings) -> bool:
+    for first, *others in step.groups(model):
+        stage = step.ranks[first].models[model].setup.position.stage
+        for rank in (each for each in others if step.ranks[each].models[model].setup.position.stage == stage):
+            if len({tuple(call.stretch for call in step.calls_of(each, model)) for each in (first, rank)}) > 1:
+                seen = f"ranks {first} and {rank} each hold a part of the same layers, and are given different inputs."
+                findings.fail("rows", f"rank {rank}", "tensor ranks with different rows", seen, step.number)
+                return False
+    return True
+
+
+def check_rows(steps: list[RecordedStep], model: int, findings: Findings) -> None:
+    """Small data sets repeat rows by chance, so two data ranks must share theirs in every step."""
+    steps = [step for step in steps if model in step.first.models]
+    groups, is_masked = steps[0].groups(model), steps[0].first.models[model].name.endswith("MaskedLM")
+    rows: list[list[list[int]]] = [[[] for _ in steps] for _ in groups]
+    for at, step in enumerate(steps):
+        for batch in (each for each in step.micro_batches(model) if each.call.has_gradient()):
+            rows[batch.data_rank][at] += _row_checksums(batch.call, is_masked)
+    for one, other in itertools.combinations(range(len(groups)), 2):
+        if all(map(_are_shared, rows[one], rows[other])):
+            shared = sum(sum(row in theirs for row in own) for own, theirs in zip(rows[one], rows[other], strict=True))
+            seen = (
+                f"{shared} of the {sum(map(len, rows[one]))} rows of rank {groups[one][0]} also went to rank "
+                f"{groups[other][0]} in the same step, so that rank adds work and no data."
+            )
+            return findings.fail("rows", f"rank {groups[other][0]}", "same rows on every rank", seen)
+    if len(groups) > 1:
+        total = sum(len(own) for rank in rows for own in rank)
+        findings.add(Check("rows", True, None, None, detail=f"{total} rows, divided among {len(groups)} data ranks"))
+
+
+def _are_shared(own: list[int], theirs: list[int]) -> bool:
+    has_repeats = len(set(own)) < len(own) or len(set(theirs)) < len(theirs)
+    return bool(own) and (own == theirs or (not has_repeats and 2 * len(set(own) & set(theirs)) >= len(own)))
+
+
+def _row_checksums(call: Call, is_masked: bool) -> list[int]:
+    """Of each row without its padding, and without the masks that each rank draws for a masked model."""
+    batch = Batch(call.inputs())
+    if is_masked and "input_ids" in batch and batch.get("labels") is not None:
+        batch["input_ids"] = batch["labels"].where(batch["labels"] != IGNORED_LABEL, batch["input_ids"])
+        del batch["labels"]
+    mask = batch.get("attention_mask")
+    names = [name for name in batch if isinstance(batch[name], torch.Tensor) and batch.row_dim(name) == 0]
+
+    def unpadded(value: torch.Tensor, row: int) -> torch.Tensor:
+        return value[row][mask[row].bool()] if mask is not None and mask.shape == value.shape[:2] else value[row]
+
+    rows = range(batch.rows)
+    return [zlib.crc32(b"".join(raw_bytes(unpadded(batch[name], row)).tobytes() for name in names)) for row in rows]

@@ -1,0 +1,79 @@
+"""One step as all ranks recorded it."""
+
+import functools
+import pickle
+import sys
+from dataclasses import dataclass
+
+import torch
+
+from parallelx.check.folder import RecordFolder
+from parallelx.check.record import Call, Parameter, Step
+from parallelx.verify.pieces import Piece, join_recordings
+
+
+@dataclass(eq=False)
+class MicroBatch:
+    """One call of a model by one data rank, which may be several tensor and pipeline ranks."""
+
+    call: Call
+    data_rank: int
+    # Its place among that data rank's calls of the model.
+    number: int
+    # The modules' outputs and the routing, as far as they were recorded.
+    piece: Piece | None
+
+
+@dataclass
+class RecordedStep:
+    number: int
+    ranks: list[Step]
+
+    @classmethod
+    def load(cls, folder: RecordFolder, number: int, world_size: int) -> "RecordedStep":
+        loaded = [pickle.loads(folder.step_file(rank, number).read_bytes()) for rank in range(world_size)]
+        # The script's own classes are found where it found them.
+        sys.path += [entry for entry in loaded[0][0] if entry not in sys.path]
+        return cls(number, [step for _, step in loaded])
+
+    @property
+    def first(self) -> Step:
+        """The first rank's, which has the tensors."""
+        return self.ranks[0]
+
+    def parameters_of(self, model: int) -> dict[str, Parameter]:
+        """Under the names that the model has for them."""
+        return {each.aliases[model][0]: each for each in self.first.parameters.values() if model in each.aliases}
+
+    def groups(self, model: int) -> list[list[int]]:
+        """For each data rank, the ranks that it consists of."""
+        members: dict[int, list[int]] = {}
+        for rank, step in enumerate(self.ranks):
+            members.setdefault(step.models[model].setup.position.group, []).append(rank)
+        return list(members.values())
+
+    def calls_of(self, rank: int, model: int) -> list[Call]:
+        return [call for call in self.ranks[rank].calls if call.model == model]
+
+    def micro_batches(self, model: int) -> list[MicroBatch]:
+        found = []
+        for data_rank, group in enumerate(self.groups(model)):
+            pieces = join_recordings([self.ranks[rank].models[model].recording for rank in group])
+            # Of a pipeline's stages, only the last has the model's outputs.
+            ended = ([call for call in self.calls_of(rank, model) if call.outputs or call.scalars] for rank in group)
+            for number, call in enumerate(next(filter(None, ended), [])):
+                piece = next(iter(pieces.get(call.stretch, [])), None)
+                found.append(MicroBatch(call, data_rank, number, piece))
+        return found
+
+    @functools.cached_property
+    def rounding(self) -> torch.dtype:
+        """The narrowest dtype that the script asks for, in the forward or in summing gradients."""
+        calls = (call for step in self.ranks for call in step.calls if call.model in step.models)
+        dtypes = [
+            *(each.dtype for each in self.first.parameters.values() if each.aliases),
+            *(call.autocast for call in calls),
+            *(model.setup.reduce_dtype for model in self.first.models.values()),
+            torch.float16 if self.first.uses_tf32 else None,
+        ]
+        return max((each for each in dtypes if each and each.is_floating_point), key=lambda each: torch.finfo(each).eps)

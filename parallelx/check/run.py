@@ -1,0 +1,166 @@
+"""One check from top to bottom: run the command until its ranks have recorded their steps, then replay those."""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from parallelx.check.command import Command
+from parallelx.check.folder import RankStatus, RecordFolder, Settings
+from parallelx.errors import UserError
+from parallelx.reporting.text import count
+from parallelx.result import FILE_NAME, Result
+from parallelx.utils.redaction import redact, redact_files
+
+_POLL_SECONDS = 0.2
+# Ranks on other machines may end a little later than the local command.
+_GRACE_SECONDS = 5.0
+
+
+@dataclass
+class Run:
+    """`timeout` is in seconds, and starts again with every step."""
+
+    command: list[str]
+    out: Path
+    settings: Settings
+    timeout: float
+    say: Callable[[str], None]
+    # Whether a check on another machine replays the steps, and writes the result.
+    follows: bool = False
+
+    @contextlib.contextmanager
+    def result(self) -> Iterator[Result]:
+        """Save the result inside the context: checks on other machines read it once that ends."""
+        with self._record_folder() as folder:
+            yield self._watch_and_replay(folder)
+
+    @contextlib.contextmanager
+    def _record_folder(self) -> Iterator[RecordFolder]:
+        if os.pathsep in str(self.out):
+            raise UserError(f"--out {self.out} has a {os.pathsep!r} in it, which PYTHONPATH cannot. Choose another.")
+        try:
+            (self.out / "logs").mkdir(parents=True, exist_ok=True)
+            (self.out / FILE_NAME).unlink(missing_ok=True)
+            folder = RecordFolder(Path(tempfile.mkdtemp(prefix="record-", dir=self.out)))
+        except OSError as error:
+            raise UserError(f"--out {self.out} cannot be written ({error.strerror}). Choose another.") from error
+        try:
+            folder.write("settings", dataclasses.asdict(self.settings))
+            shutil.copy(Path(__file__).with_name("startup.py"), folder.path / "sitecustomize.py")
+            yield folder
+        finally:
+            redact_files(list(folder.path.glob("*.log")))
+            for log in folder.path.glob("*.log"):
+                machine = f"-{socket.gethostname()}" if self.follows else ""
+                log.replace(self.out / "logs" / f"{log.stem}{machine}.log")
+            shutil.rmtree(folder.path, ignore_errors=True)
+
+    def _watch_and_replay(self, folder: RecordFolder) -> Result:
+        self.say("Starting the command")
+        path = os.pathsep.join(filter(None, [str(folder.path), os.environ.get("PYTHONPATH")]))
+        with Command(self.command, folder, folder.path / "command.log", {"PYTHONPATH": path}) as command:
+            outcome = self._watch(folder, command)
+            folder.write("over", True)
+        self.follows = folder.lead != folder
+        if self.follows:
+            return self._result_of(folder.lead, outcome)
+        return outcome if isinstance(outcome, Result) else self._replay(folder, outcome)
+
+    def _watch(self, own: RecordFolder, command: Command) -> Result | int:
+        """Wait until all ranks have recorded their steps, and return how many; or else what went wrong."""
+        taken, deadline, ended_at = 0, time.monotonic() + self.timeout, None
+        while True:
+            status, folder, now = command.poll(_POLL_SECONDS), own.lead, time.monotonic()
+            ranks = folder.statuses()
+            if folder != own and folder.is_over:
+                return taken
+            if stopped := next((each.end for each in ranks.values() if each.end and each.end.verdict), None):
+                return Result(stopped.verdict, stopped.reason, traceback=stopped.traceback)  # type: ignore[arg-type]
+            if trouble := own.read("trouble"):
+                return Result(**trouble)
+            if (steps := _common_steps(ranks)) > taken:
+                taken, deadline = steps, now + self.timeout
+                self.say(f"Watched step {steps} of {self.settings.steps}")
+            ends = [(each.steps, each.end.reason) for each in ranks.values() if each.end]
+            if ends and min(ends)[0] == 0:
+                return _error(f"The script was stopped before its first optimizer step: {min(ends)[1]}.", command)
+            if ends and min(ends)[0] <= steps and folder == own:
+                return steps
+            if status:
+                cause = f" ({exception})" if (exception := command.exception()) else ""
+                return _error(f"The command exited with status {status} {_position(ranks)}{cause}.", command)
+            if status == 0:
+                ended_at = ended_at or now
+                if all(each.steps == steps for each in ranks.values()) or now > ended_at + _GRACE_SECONDS:
+                    return steps or _error(f"The command ended {_position(ranks)}.", command)
+            elif stranger := command.unwatched_process():
+                return Result("unsupported", _UNWATCHED.format(stranger))
+            elif now > deadline:
+                waited = f"took no optimizer step for {self.timeout:g} s and was stopped {_position(ranks)}"
+                return _error(f"The command {waited}. If it is only slow, raise --timeout.", command)
+
+    def _replay(self, folder: RecordFolder, steps: int) -> Result:
+        self.say(f"Replaying {count(steps, 'step')} on one plain model")
+        arguments = [sys.executable, "-m", "parallelx.check.replay", str(folder.path), str(steps)]
+        with Command(arguments, folder, folder.path / "replay.log", {}) as replay:
+            while (status := replay.poll(1.0)) is None:
+                folder.path.touch()
+        if (folder.path / FILE_NAME).exists():
+            return Result.load(folder.path)
+        cause = "was killed, most likely for want of memory" if status < 0 else f"exited with status {status}"
+        return _error(f"The replay {cause}.", replay)
+
+    def _result_of(self, lead: RecordFolder, outcome: Result | int) -> Result:
+        """Tell the leading check of any trouble here, and wait for its result."""
+        self.say("Waiting for the replay on another machine")
+        touched, deadline = None, 0.0
+        with contextlib.suppress(OSError):
+            if isinstance(outcome, Result):
+                reason = redact(f"On {socket.gethostname()}: {outcome.reason}")
+                lead.write("trouble", {"verdict": outcome.verdict, "reason": reason})
+            while (time_now := lead.path.stat().st_mtime) != touched or time.monotonic() < deadline:
+                if time_now != touched:
+                    touched, deadline = time_now, time.monotonic() + self.timeout
+                time.sleep(_POLL_SECONDS)
+        if (self.out / FILE_NAME).exists():
+            return Result.load(self.out)
+        self.follows = False
+        lost = Result("error", "The check on the leading machine ended without a result.")
+        return outcome if isinstance(outcome, Result) else lost
+
+
+_UNWATCHED = (
+    "`{}` runs where it cannot be watched, and was stopped. It needs Python 3.11 or later without -I, -E or -S, and "
+    "the PYTHONPATH that it is given: write PYTHONPATH=mine:$PYTHONPATH, or set yours before the check."
+)
+
+
+def _common_steps(ranks: dict[int, RankStatus]) -> int:
+    """The steps that every rank has recorded."""
+    has_all = all(len(ranks) == each.world_size for each in ranks.values())
+    return min((each.steps for each in ranks.values()), default=0) if has_all else 0
+
+
+def _position(ranks: dict[int, RankStatus]) -> str:
+    if not ranks:
+        return "before it trained a transformers or PEFT model"
+    steps = [
+        ranks[rank].steps if rank in ranks else 0 for rank in range(max(each.world_size for each in ranks.values()))
+    ]
+    if min(steps) < max(steps):
+        ahead, behind = (steps.index(number) for number in (max(steps), min(steps)))
+        return f"when rank {ahead} had taken {count(max(steps), 'step')} and rank {behind} {min(steps)}"
+    return f"after {count(steps[0], 'step')}" if steps[0] else "before its first optimizer step"
+
+
+def _error(reason: str, command: Command) -> Result:
+    lines = command.last_output()
+    return Result("error", "\n    ".join([f"{reason} Its last output:", *lines]) if lines else reason)

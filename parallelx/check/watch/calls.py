@@ -1,0 +1,130 @@
+"""Records one call of a model: its inputs, a sample of its outputs, and the gradients that come back to them."""
+
+import contextlib
+import functools
+import inspect
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+
+from parallelx.check.record import Call, OutputPath, Sample, plain_name, vectors_of
+from parallelx.check.watch.engines.base import whole
+from parallelx.errors import Unsupported
+from parallelx.models.structure import adapter_state, transformers_model
+from parallelx.utils.trees import map_leaves, map_tensors, named_tensors, tensors
+from parallelx.verify.outputs import unpadded
+from parallelx.verify.tensor_file import TensorFile, raw_bytes
+
+# Of a larger output only some positions are kept. The gradients depend on all.
+_SAMPLED_VALUES = 2**20
+_PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.Size, slice, numpy.number, numpy.ndarray)
+
+
+def named_inputs(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = inspect.signature(type(transformers_model(model)).forward).parameters.values()
+    positional = [each.name for each in names if each.kind is each.POSITIONAL_OR_KEYWORD][1:]
+    if len(args) > len(positional):
+        raise Unsupported(f"{type(model).__name__} is called with arguments that have no name.")
+    return dict(zip(positional, args, strict=False)) | kwargs
+
+
+def start_call(index: int, model: nn.Module, inputs: dict[str, Any], file: TensorFile, step: int) -> Call:
+    missing: list[str] = []
+
+    def keep(name: str, leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return file.keep(whole(leaf))
+        if isinstance(leaf, Mapping):
+            return map_leaves(functools.partial(keep, name), dict(leaf))
+        missing.extend([] if isinstance(leaf, _PLAIN) else [f"{name} (a {type(leaf).__name__})"])
+        return leaf if isinstance(leaf, _PLAIN) else None
+
+    stored = {name: map_leaves(functools.partial(keep, name), value) for name, value in inputs.items()}
+    digest = [(tuple(each.shape), zlib.crc32(raw_bytes(whole(each)).data)) for each in tensors(inputs)]
+    adapters = {plain_name(name): state for name, state in adapter_state(model).items()}
+    call = Call(index, stored, f"step {step}, {digest}", model.training, adapters)
+    call.missing = next(iter(missing), None)
+    return call
+
+
+class OpenCall:
+    """A call whose forward is running. `hooks` are taken off when it ends."""
+
+    def __init__(
+        self,
+        call: Call,
+        mask: torch.Tensor | None,
+        file: TensorFile,
+        hooks: contextlib.ExitStack,
+        on_seed: Callable[[Call, OutputPath, torch.Tensor], None],
+    ) -> None:
+        self.call, self._mask, self._file, self._hooks, self._on_seed = call, mask, file, hooks, on_seed
+
+    def end(self, output: Any) -> Any:
+        """The output, with each tensor that has a gradient passed through a node that shows it to us."""
+        self._hooks.close()
+        # A pipeline stage that is not the last has no output of the model's.
+        if not hasattr(output, "to_tuple") and not isinstance(output, dict | tuple | torch.Tensor):
+            return output
+        watched = {}
+        for path, value in named_tensors(output):
+            if value.is_floating_point() and len(path) <= 1:
+                self._keep(path, value)
+            if value.requires_grad and id(value) not in watched:
+                watched[id(value)] = _Seed.apply(value, functools.partial(self._on_seed, self.call, path))
+        if not isinstance(output, dict):
+            return map_tensors(lambda value: watched.get(id(value), value), output)
+        for name, entry in list(output.items()):
+            if tensors(entry):
+                output[name] = map_tensors(lambda value: watched.get(id(value), value), entry)
+        return output
+
+    def _keep(self, path: OutputPath, value: torch.Tensor) -> None:
+        if not value.ndim:
+            self.call.scalars[path] = whole(value).to("cpu", copy=True)
+        elif value.numel():
+            rows, mask = vectors_of(whole(value)), self._mask
+            is_masked = mask is not None and mask.shape == value.shape[:-1]
+            positions = mask.flatten().nonzero().flatten().cpu() if is_masked else torch.arange(len(rows))  # type: ignore[union-attr]
+            most = max(1, _SAMPLED_VALUES // rows.shape[1])
+            if len(positions) > most:
+                positions = positions[torch.linspace(0, len(positions) - 1, most, dtype=torch.float64).long()]
+            self.call.outputs[path] = Sample(tuple(value.shape), positions, self._file.keep(rows[positions]))
+
+
+def mask_of(model: nn.Module, inputs: dict[str, Any]) -> torch.Tensor | None:
+    return unpadded(inputs, transformers_model(model).config)
+
+
+class _Seed(torch.autograd.Function):
+    """A node, not a hook: it must see the gradient after any hook that an engine puts on the output later."""
+
+    @staticmethod
+    def forward(context: Any, value: torch.Tensor, note: Callable[[torch.Tensor], None]) -> torch.Tensor:
+        context.set_materialize_grads(False)
+        context.note = note
+        # Not a view, which the script could not write into.
+        return value.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
+        if gradient is not None:
+            context.note(gradient)
+        return gradient, None
+
+
+def leaves_beside_outputs(roots: Any) -> list[torch.Tensor]:
+    """The tensors that get a gradient from `roots` by a way that leads through no watched call."""
+    waiting = [each.grad_fn for each in tensors(roots)]
+    seen, leaves = set(), [each for each in tensors(roots) if each.is_leaf and each.requires_grad]
+    while waiting:
+        node: Any = waiting.pop()
+        if node is not None and node not in seen and not isinstance(node, _Seed._backward_cls):  # type: ignore[attr-defined]
+            seen.add(node)
+            leaves += [node.variable] if hasattr(node, "variable") else []
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return leaves

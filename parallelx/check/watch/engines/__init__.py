@@ -1,0 +1,35 @@
+"""One adapter for each way to split a model. Each gives whole weights and gradients, a parameter at a time."""
+
+import sys
+from typing import Any
+
+from torch import nn
+
+from parallelx.check.watch.engines.base import Engine
+from parallelx.check.watch.engines.deepspeed import DeepSpeed
+from parallelx.check.watch.engines.fsdp1 import Fsdp1
+from parallelx.check.watch.engines.parallelized import Parallelized
+from parallelx.check.watch.engines.torch import Torch
+from parallelx.errors import Unsupported
+
+
+def engine_of(model: nn.Module, wrappers: list[Any]) -> Engine:
+    """`wrappers` are the objects that engines have made in this process, around any model."""
+    _refuse_split_sequences()
+    if getattr(model, "_is_replica", False):
+        raise Unsupported("nn.DataParallel cannot be watched. Launch one process for each device, as torchrun does.")
+    for kind in (Parallelized, DeepSpeed, Fsdp1):
+        if engine := kind.find(model, wrappers):
+            return engine
+    return Torch(model, wrappers)
+
+
+def _refuse_split_sequences() -> None:
+    """A rank's call would look like a whole one, on a part of each sequence."""
+    state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+    config = state and state._shared_state.get("parallelism_config")
+    ring = sys.modules.get("torch.distributed.tensor.experimental._context_parallel._attention")
+    if any(getattr(config, name, 1) > 1 for name in ("cp_size", "sp_size")) or getattr(ring, "_replaced_functions", 0):
+        raise Unsupported(
+            "The script divides each sequence among ranks (context parallelism), which cannot be watched."
+        )

@@ -1,0 +1,102 @@
+"""What the watcher asks of an engine."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from parallelx.check.record import Setup, plain_name
+from parallelx.utils.trees import map_tensors
+
+# A module and the name of one of its own parameters.
+Slot = tuple[nn.Module, str]
+
+
+@dataclass
+class Held:
+    """One parameter of the unsplit model. Its functions give whole tensors, and all ranks must call them together."""
+
+    slots: list[Slot]
+    # What stands for it on this rank, in an optimizer or a call to clip.
+    handles: list[Any]
+    trains: bool
+    # That of the forward.
+    dtype: torch.dtype
+    weight: Callable[[], torch.Tensor]
+    gradient: Callable[[], torch.Tensor | None]
+    # Makes whole one of the optimizer's tensors for it.
+    moment: Callable[[Any], torch.Tensor]
+    # Given what this rank knows of it, or None, returns what a rank that holds it does.
+    agreed: Callable[[Any], Any] = lambda own: own
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, slots: list[Slot], dtype: torch.dtype | None = None) -> "Held":
+        """For a plain tensor or a DTensor."""
+
+        def gradient() -> torch.Tensor | None:
+            return None if tensor.grad is None else whole(tensor.grad)
+
+        return cls(slots, [tensor], tensor.requires_grad, dtype or tensor.dtype, lambda: whole(tensor), gradient, whole)
+
+
+class Engine(ABC):
+    setup: Setup
+    # Whether it runs the backward by itself, in parts that do not start from the loss.
+    runs_backward = False
+
+    @abstractmethod
+    def parameters(self) -> list[Held]:
+        """Those of the model, and any others that the engine has split with it, in the same order on all ranks."""
+
+    def computes(self, module: str) -> bool:
+        """Whether the named module runs on this rank."""
+        return True
+
+    def buffers(self, model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((plain_name(name), whole(buffer)) for name, buffer in model.named_buffers(remove_duplicate=False))
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach()
+    if isinstance(tensor, DTensor):
+        tensor = tensor.full_tensor()
+    return tensor.wait() if hasattr(tensor, "wait") else tensor.to_dense()
+
+
+def slots_of(model: nn.Module) -> Iterator[tuple[Slot, torch.Tensor]]:
+    for module in model.modules():
+        yield from (((module, name), each) for name, each in module._parameters.items() if each is not None)
+
+
+def by_tensor(slots: Iterator[tuple[Slot, torch.Tensor]]) -> list[tuple[torch.Tensor, list[Slot]]]:
+    """Each tensor once, with all its slots."""
+    found: dict[int, tuple[torch.Tensor, list[Slot]]] = {}
+    for slot, tensor in slots:
+        found.setdefault(id(tensor), (tensor, []))[1].append(slot)
+    return list(found.values())
+
+
+def around(model: nn.Module, wrappers: list[Any], kind: str) -> list[Any]:
+    """Those of `wrappers` that have the class named `kind` and contain the model, innermost first."""
+    return [each for each in wrappers if is_a(each, kind) and model in each.modules()]
+
+
+def is_a(value: object, kind: str) -> bool:
+    """By name, so that no engine is imported that the script does not use."""
+    return any(base.__name__ == kind for base in type(value).__mro__)
+
+
+def own_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+
+
+def settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    """Today's hyperparameters of an optimizer's group."""
+    own = {key: each for key, each in group.items() if key not in ("params", "param_names")}
+    return map_tensors(lambda each: each.item() if each.numel() == 1 else None, own)

@@ -1,0 +1,121 @@
+"""A DeepSpeed engine at any ZeRO stage. It also stands in for the optimizer, which sees only flat shards."""
+
+import math
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallelx.check.record import Position, Setup
+from parallelx.check.watch.engines.base import (
+    Engine,
+    Held,
+    Slot,
+    around,
+    by_tensor,
+    is_a,
+    own_rank,
+    settings_of,
+    slots_of,
+)
+from parallelx.errors import Unsupported
+
+
+class DeepSpeed(Engine):
+    def __init__(self, engine: Any) -> None:
+        self._engine, self._tools = engine, sys.modules["deepspeed.utils"]
+        splits = {"pipeline engine": is_a(engine, "PipelineEngine"), "mixture of experts": engine.has_moe_layers}
+        splits["tensor or sequence parallelism"] = engine.dp_world_size < torch.distributed.get_world_size()
+        if split := next((name for name, is_used in splits.items() if is_used), None):
+            raise Unsupported(f"DeepSpeed's {split} cannot be watched; ZeRO 0 to 3 can.")
+        layout = {"zero": int(engine.zero_optimization_stage())}
+        self.setup = Setup("deepspeed", Position(own_rank()), layout, reduce_dtype=engine.communication_data_type)
+
+    @classmethod
+    def find(cls, model: nn.Module, wrappers: list[Any]) -> Engine | None:
+        return next(map(cls, around(model, wrappers, "DeepSpeedEngine")), None)
+
+    def parameters(self) -> list[Held]:
+        masters = master_views(self._engine)
+        return [self._held(each, slots, masters) for each, slots in by_tensor(slots_of(self._engine.module))]
+
+    def _held(self, parameter: Any, slots: list[Slot], masters: dict[int, tuple[torch.Tensor, slice]]) -> Held:
+        is_optimized = id(parameter) in self._engine._parallelx_groups and parameter.requires_grad
+
+        def weight() -> torch.Tensor:
+            """The float32 master, unless the copy that the forward uses is not what that rounds to."""
+            with sys.modules["deepspeed"].zero.GatheredParameters([parameter]):
+                used = parameter.data.clone() if hasattr(parameter, "ds_id") else parameter.data
+            if not is_optimized or used.dtype == torch.float32:
+                return used
+            flat, span = masters.get(id(parameter), (None, None))
+            master = self._tools.safe_get_full_fp32_param(parameter) if flat is None else flat.detach().view(-1)[span]
+            master = used if master is None else master.view_as(used)
+            return master if master.to(used.dtype).equal(used) else used.to(master.dtype)
+
+        def gradient() -> torch.Tensor | None:
+            found = self._tools.safe_get_full_grad(parameter) if is_optimized else None
+            return None if found is None else found.detach().to_dense()
+
+        return Held(slots, [parameter], parameter.requires_grad, parameter.dtype, weight, gradient, lambda each: each)
+
+
+def master_views(engine: Any) -> dict[int, tuple[torch.Tensor, slice]]:
+    """Without ZeRO, the float32 tensor that the optimizer has for each 16-bit parameter, and its place there."""
+    optimizer, views = engine.optimizer, {}
+    if is_a(optimizer, "FP16_UnfusedOptimizer"):
+        for narrow, wide in zip(optimizer.fp16_groups, optimizer.fp32_groups, strict=True):
+            views |= {id(each): (master, slice(None)) for each, master in zip(narrow, wide, strict=True)}
+    elif is_a(optimizer, "FP16_Optimizer"):
+        for narrow, flat in zip(optimizer.fp16_groups, optimizer.fp32_groups_flat, strict=True):
+            start = 0
+            for each in narrow:
+                views[id(each)], start = (flat, slice(start, start + each.numel())), start + each.numel()
+    return views
+
+
+class DeepSpeedOptimizer:
+    """The engine's update, as the watcher asks about that of any optimizer."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine, self._basic = engine, engine.basic_optimizer
+        self._masters = master_views(engine)
+        wrapper = engine.optimizer
+        scaler = getattr(wrapper, "torch_autocast_gradscaler", None) or engine.torch_autocast_z0_gradscaler
+        own = getattr(getattr(wrapper, "loss_scale_config", wrapper), "cur_scale", 1.0)
+        self.scale = float(scaler.get_scale() if scaler else own)
+        self.tensors: list[Any] = []
+        self.kind: Any = type(self._basic)
+        if self.kind.__name__ in ("FusedAdam", "DeepSpeedCPUAdam"):
+            self.kind = torch.optim.AdamW if self._basic.adam_w_mode else torch.optim.Adam
+
+    def settings(self, held: Held) -> dict[str, Any] | None:
+        at = self._engine._parallelx_groups.get(id(held.handles[0]))
+        return None if at is None else settings_of(self._basic.param_groups[at])
+
+    def state(self, held: Held) -> dict[str, Any]:
+        parameter = held.handles[0]
+        if self._engine.optimizer is self._basic:
+            return dict(self._basic.state.get(parameter, {}))
+        flat, span = self._masters.get(id(parameter), (None, None))
+        # Under ZeRO, all flat shards have the same entries.
+        kept = self._basic.state.get(flat, {}) if flat is not None else next(iter(self._basic.state.values()), {})
+
+        def moment(key: str) -> torch.Tensor:
+            if flat is not None:
+                return kept[key].view(-1)[span].view_as(parameter)
+            return sys.modules["deepspeed.utils"].safe_get_full_optimizer_state(parameter, key)
+
+        return {key: moment(key) if key != "step" and getattr(each, "ndim", 0) else each for key, each in kept.items()}
+
+    def clipping(self, unkept_norm: Any) -> tuple[float, float] | None:
+        """After the update: the limit, and the norm that the engine clipped by."""
+        if not (limit := self._engine.gradient_clipping()):
+            return None
+        norm = float(self._engine.get_global_grad_norm() if unkept_norm is None else unkept_norm)
+        return limit, norm / self.scale if is_a(self._engine.optimizer, "FP16_UnfusedOptimizer") else norm
+
+    def has_skipped(self, gradients_are_finite: bool) -> bool:
+        """After the update: whether a float16 loss scale was too large, so that there was none."""
+        return not math.isclose(self.scale, 1) and not (gradients_are_finite and self._engine.was_step_applied())

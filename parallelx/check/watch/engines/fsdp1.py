@@ -1,0 +1,91 @@
+"""`FullyShardedDataParallel`, where each rank has a stretch of every unit's flattened parameters."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from parallelx.check.record import Position, Setup
+from parallelx.check.watch.engines.base import Engine, Held, around, by_tensor, is_a, own_rank, slots_of
+from parallelx.errors import Unsupported
+
+_KIND = "FullyShardedDataParallel"
+
+
+class Fsdp1(Engine):
+    def __init__(self, root: nn.Module) -> None:
+        self._root = root
+        self._handles = [each._handle for each in root.modules() if is_a(each, _KIND) and each._handle]
+        if any(any(handle.flat_param._param_extensions) for handle in self._handles):
+            raise Unsupported("FSDP 1 over tensor parallelism cannot be watched; FSDP2 over it can.")
+        layout = {"zero": 3 * any(handle.uses_sharded_strategy for handle in self._handles)}
+        reduce_dtype = self._handles[0]._reduce_dtype if self._handles else None
+        self.setup = Setup("fsdp1", Position(own_rank()), layout, reduce_dtype=reduce_dtype)
+
+    @classmethod
+    def find(cls, model: nn.Module, wrappers: list[Any]) -> Engine | None:
+        roots = around(model, wrappers, _KIND) or [model] * any(is_a(each, _KIND) for each in model.modules())
+        return cls(roots[-1]) if roots else None
+
+    def parameters(self) -> list[Held]:
+        held = [_flattened(handle, at) for handle in self._handles for at in range(len(handle.flat_param._param_infos))]
+        taken, flat = {slot for each in held for slot in each.slots}, {id(each.flat_param) for each in self._handles}
+        ignored = ((slot, each) for slot, each in slots_of(self._root) if slot not in taken and id(each) not in flat)
+        return held + [Held.of(tensor, slots) for tensor, slots in by_tensor(ignored)]
+
+
+def _flattened(handle: Any, at: int) -> Held:
+    flat = handle.flat_param
+    info, shard, shape = flat._param_infos[at], flat._shard_param_infos[at], flat._shapes[at]
+    slots = [(info.module, info.param_name)] + [
+        (each.module, each.param_name)
+        for each in flat._shared_param_infos
+        if (each.prim_module, each.prim_param_name) == (info.module, info.param_name)
+    ]
+    # With `use_orig_params`, the optimizer has this parameter's own part of the stretch.
+    own = flat._params[at] if handle._use_orig_params else flat
+
+    def part_of(stretch: torch.Tensor) -> torch.Tensor:
+        start = shard.offset_in_shard or 0
+        return stretch.detach()[start : start + (shard.numel_in_shard or 0)]
+
+    def joined(part: torch.Tensor) -> torch.Tensor:
+        values = torch.zeros(shape.numel(), dtype=part.dtype, device=handle.device)
+        values[shard.intra_param_start_idx or 0 :][: part.numel()] = part.flatten()
+        if handle.uses_sharded_strategy:
+            dist.all_reduce(values, group=handle.process_group)
+        return values.view(shape)
+
+    def gradient() -> torch.Tensor | None:
+        stretch = handle.sharded_grad if own.requires_grad else None
+        if stretch is not None and stretch.shape != flat._local_shard.shape:
+            raise Unsupported(
+                "The optimizer steps while FSDP's gradients are unreduced. End `no_sync` before the last backward."
+            )
+        # The script may have put another tensor in the place of the view that the optimizer was given.
+        is_replaced = own is not flat and own.grad is not None
+        return None if stretch is None else joined(own.grad.detach() if is_replaced else part_of(stretch))
+
+    def moment(own_part: torch.Tensor | None) -> torch.Tensor:
+        part = flat._local_shard[:0] if own_part is None else own_part
+        return joined(part_of(part) if own is flat else part)
+
+    def agreed(known: Any) -> Any:
+        """An optimizer has no state for a parameter of which its rank has no part."""
+        if own is flat or not handle.uses_sharded_strategy:
+            return known
+        others: list[Any] = [None] * handle.world_size
+        dist.all_gather_object(others, known, group=handle.process_group)
+        return known or next(filter(None, others), None)
+
+    return Held(
+        slots,
+        [own],
+        own.requires_grad,
+        handle._fwd_bwd_param_dtype,
+        lambda: joined(part_of(flat._local_shard)),
+        gradient,
+        moment,
+        agreed,
+    )

@@ -1,0 +1,53 @@
+"""A model that `parallelx.parallelize` has split."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallelx.check.record import Position, Setup
+from parallelx.check.watch.engines.base import Engine, Held, around
+from parallelx.models.structure import owner
+
+
+class Parallelized(Engine):
+    runs_backward = True
+
+    def __init__(self, model: Any) -> None:
+        self._model, mesh = model, model.mesh
+        layout = mesh.layout.model_dump(include={"tensor", "pipeline", "zero", "replicas"})
+        self.setup = Setup("parallelx", Position(mesh.data.rank, mesh.tensor.rank, mesh.pipeline.rank), layout)
+
+    @classmethod
+    def find(cls, model: nn.Module, wrappers: list[Any]) -> Engine | None:
+        return next(map(cls, around(model, wrappers, "ParallelModel")), None)
+
+    def computes(self, module: str) -> bool:
+        return self._model.computes(module)
+
+    def parameters(self) -> list[Held]:
+        self._model.data_axis.reshard()
+        placement = self._model.placement
+        trained = {name for name in placement.held if placement.parameter(name).requires_grad}
+        trained = set().union(*self._model.mesh.pipeline.gather_objects(trained))
+        return [self._held(name, name in trained) for name in placement.places]
+
+    def buffers(self, model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+        return iter((dict(super().buffers(model)) | dict(self._model.placement.whole_buffers())).items())
+
+    def _held(self, name: str, trains: bool) -> Held:
+        placement = self._model.placement
+        place, own = placement.places[name], placement.parameter(name)
+        gather = functools.partial(placement.whole_of, name)
+        return Held(
+            [owner(self._model.module, alias) for alias in place.names],
+            [own, self._model],
+            trains,
+            place.dtype,
+            lambda: gather(own.detach()),
+            lambda: gather(own.grad),
+            gather,
+            lambda own: self._model.mesh.pipeline.gather_objects(own)[place.owners[0]],
+        )

@@ -1,0 +1,117 @@
+"""One model of the script, from its first call with gradients."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from parallelx.check.record import WRAPPER_ATTRIBUTES, Call, Model, plain_name
+from parallelx.check.watch.description import altered_modules, own_class, recipe_of
+from parallelx.check.watch.engines import engine_of
+from parallelx.check.watch.engines.base import Slot
+from parallelx.models.randomness import Randomness, batch_norms
+from parallelx.models.structure import join, transformers_model
+from parallelx.utils.hooks import WatchingHook
+from parallelx.verify.record import Recorder
+
+
+class WatchedModel:
+    """Switches the model's randomness off, and keeps it so."""
+
+    def __init__(self, index: int, module: nn.Module, wrappers: list[Any], folder: Path) -> None:
+        self.index, self.module, self.engine = index, module, engine_of(module, wrappers)
+        self._inner = transformers_model(module)
+        self._randomness, self._batch_norms = Randomness(module), batch_norms(module)
+        self._has_run_batch_norm = False
+        self._randomness.switch(on=False)
+        self.autocast: torch.dtype | None = None
+        # accelerate starts autocast inside the model's own `forward`.
+        for each in self._first_to_run():
+            each.register_forward_pre_hook(WatchingHook(self._note_autocast))
+        modules, head, position = dict(module.named_modules()), self._inner.get_output_embeddings(), self.setup.position
+
+        def is_recorded(name: str) -> bool:
+            is_wrapper = any(attribute in modules[name]._modules for attribute in WRAPPER_ATTRIBUTES)
+            return bool(name) and self.engine.computes(name) and not is_wrapper and modules[name] is not head
+
+        self._recorder = Recorder(
+            module,
+            folder / f"modules-{index}",
+            modules=is_recorded,
+            routers=self.engine.computes,
+            stores=position.tensor_rank == 0,
+            stage=position.stage,
+            with_backward=False,
+        )
+
+    @property
+    def setup(self) -> Any:
+        return self.engine.setup
+
+    def running(self, call: Call, inputs: dict[str, Any], *, modules: bool, is_compiled: bool) -> contextlib.ExitStack:
+        """The context of one forward. It records the choices of experts, and with `modules` what each returns."""
+        self.autocast = None
+        for norm in self._batch_norms:
+            self._has_run_batch_norm |= norm.training
+            norm.eval()
+        hooks = contextlib.ExitStack()
+        hooks.callback(lambda: setattr(call, "autocast", self.autocast))
+        # Hooks would break a compiled graph, and so change what is being checked.
+        is_compiled = is_compiled or any(map(_is_compiled, self.module.modules()))
+        if not is_compiled and call.stretch not in self._recorder.recording.calls:
+            hooks.enter_context(self._recorder.watching(call.stretch, modules=modules, inputs=inputs))
+        return hooks
+
+    def names(self) -> dict[nn.Module, list[str]]:
+        """Each module's names in the plain model."""
+        names: dict[nn.Module, list[str]] = {}
+        for name, module in self.module.named_modules(remove_duplicate=False):
+            names.setdefault(module, []).append(plain_name(name))
+        return names
+
+    def describe(self, *, with_recipe: bool) -> Model:
+        """With the modules' outputs since the last description."""
+        own = self._recorder.recording
+        recording = dataclasses.replace(own, classes=_renamed(own.classes), calls=dict(own.calls))
+        own.calls.clear()
+        for call in (call for calls in recording.calls.values() for call in calls):
+            call.modules, call.choices, call.inputs = _renamed(call.modules), _renamed(call.choices), {}
+        return Model(
+            own_class(self._inner).__name__,
+            self._inner.config.name_or_path,
+            self.setup,
+            recipe_of(self.module) if with_recipe else None,
+            altered_modules(self.module),
+            bool(self._randomness),
+            self._has_run_batch_norm,
+            recording,
+        )
+
+    def _first_to_run(self) -> list[nn.Module]:
+        modules = [each for each in self._inner.modules() if isinstance(each, PreTrainedModel | nn.Embedding)]
+        return [each for each in modules if each is not self._inner] or list(self._inner.children())
+
+    def _note_autocast(self, *_: Any) -> None:
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):
+                self.autocast = torch.get_autocast_dtype(device)
+
+
+def aliases_of(slots: list[Slot], names: dict[nn.Module, list[str]]) -> list[str]:
+    """A parameter's names in the model that has `names`, in that model's order."""
+    order = {module: at for at, module in enumerate(names)} if len(slots) > 1 else {}
+    ordered = sorted((slot for slot in slots if slot[0] in names), key=lambda slot: order.get(slot[0], 0))
+    return list(dict.fromkeys(join(path, attribute) for module, attribute in ordered for path in names[module]))
+
+
+def _renamed(by_name: dict[str, Any]) -> dict[str, Any]:
+    return {plain_name(name): value for name, value in by_name.items()}
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    has_compiled_forward = hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+    return has_compiled_forward or module._compiled_call_impl is not None or "_orig_mod" in module._modules

@@ -1,0 +1,112 @@
+"""The state of one watched process, and how it stops. Every Python of the command loads it, so it needs no torch."""
+
+import contextlib
+import os
+import sys
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from parallelx.check.folder import End, RankStatus, RecordFolder
+from parallelx.errors import Unsupported, UserError, first_line
+
+if TYPE_CHECKING:
+    from parallelx.check.watch.watcher import Watcher
+
+
+class Process:
+    """It becomes a rank when it first trains. Until then, and in a data-loader worker, all hooks do nothing."""
+
+    def __init__(self, own: RecordFolder) -> None:
+        self.own = self.folder = own
+        self.rank, self.world_size, self.steps = 0, 1, 0
+        # The engines' objects that wrap a model, in the order they were made.
+        self.wrappers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.untrained: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.has_run_backward = False
+        self.watcher: Watcher | None = None
+        self.when_training: Callable[[], None] = lambda: None
+        # How deep the script is in calls that are not to be looked into.
+        self.depth = 0
+        self._is_left_alone = False
+
+    def forked(self) -> None:
+        self.own.mark_process()
+        self._is_left_alone |= self.watcher is not None
+        self.watcher = None
+
+    @property
+    def is_paused(self) -> bool:
+        data = sys.modules.get("torch.utils.data")
+        return bool(self.depth or self._is_left_alone or (data and data.get_worker_info()))
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self.depth += 1
+        try:
+            yield
+        finally:
+            self.depth -= 1
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator["Watcher"]:
+        """The context of all our own work. What goes wrong in it ends the check, and never reaches the script."""
+        try:
+            with self.paused():
+                self.watcher = self.watcher or self._become_rank()
+                yield self.watcher
+        except Unsupported as error:
+            self.halt(End(str(error), "unsupported"))
+        except UserError as error:
+            self.halt(End(str(error), "error"))
+        except OSError as error:
+            self.halt(End(f"The record cannot be written ({error}). Give --out a folder with more room.", "error"))
+        except Exception as error:
+            reason = f"Rank {self.rank} could not be watched ({type(error).__name__}: {first_line(error)})."
+            self.halt(End(reason, "error", traceback.format_exc()))
+
+    def publish(self, end: End | None = None) -> None:
+        self.folder.set_status(self.rank, RankStatus(self.world_size, self.steps, end))
+
+    def halt(self, end: End) -> NoReturn:
+        """Wait here to be killed. A rank that exited would take down others that have yet to finish their step."""
+        self.depth += 1
+        try:
+            if end.verdict and self.watcher is None:
+                self.own.write("trouble", {"verdict": end.verdict, "reason": end.reason, "traceback": end.traceback})
+            else:
+                self.publish(end)
+        except OSError as error:
+            print(f"parallelx cannot write to {self.folder.path}: {error}", end.reason, file=sys.stderr, flush=True)
+            os._exit(1)
+        # The check cannot kill a rank that a launcher has started on another machine.
+        while self.own.path.exists():
+            time.sleep(0.5)
+        os._exit(1)
+
+    def _become_rank(self) -> "Watcher":
+        try:
+            from parallelx.check.watch.watcher import Watcher
+        except ImportError as error:
+            raise Unsupported(f"{sys.executable} cannot load parallelx ({error}). Install it there.") from error
+        import torch.distributed as dist
+
+        self.rank, self.world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        if dist.is_initialized():
+            self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+            # With a check on each machine, all ranks record into the folder of the first that gets here.
+            lead = dist.distributed_c10d._get_default_store().compare_set("parallelx/check", "", self.own.path.name)
+            self.folder = RecordFolder(self.own.path.with_name(lead.decode()))
+        if not self.folder.path.exists():
+            raise UserError("The machines do not see each other's record. Give all the same --out, on a shared disk.")
+        self.own.write("lead", self.folder.path.name)
+        try:
+            self.folder.of_rank(self.rank).mkdir()
+        except FileExistsError:
+            twice = f"Two processes of the command train as rank {self.rank}"
+            raise UserError(f"{twice}. Check one run at a time, and without restarts.") from None
+        self.publish()
+        self.when_training()
+        return Watcher(self)

@@ -1,0 +1,205 @@
+"""Puts what one rank does together into optimizer steps, and stops the script after the last that is wanted."""
+
+import math
+import pickle
+import sys
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from parallelx.check.folder import End
+from parallelx.check.record import Call, Clip, OutputPath, Step, plain_name
+from parallelx.check.watch.calls import OpenCall, leaves_beside_outputs, mask_of, named_inputs, start_call
+from parallelx.check.watch.description import own_class
+from parallelx.check.watch.engines.base import is_a, whole
+from parallelx.check.watch.engines.deepspeed import DeepSpeedOptimizer
+from parallelx.check.watch.model import WatchedModel
+from parallelx.check.watch.optimizers import TorchOptimizer
+from parallelx.check.watch.parameters import Optimizer, ParameterRecorder
+from parallelx.check.watch.process import Process
+from parallelx.errors import Unsupported, UserError
+from parallelx.measure.environment import device_name
+from parallelx.measure.memory import peak_bytes
+from parallelx.result import RankUsage
+from parallelx.verify.tensor_file import TensorFile
+
+_MOST_CALLS = 1024
+# Updates in a row of something else than a watched model; and steps in a row that overflow in float16.
+_MOST_UNWATCHED, _MOST_SKIPPED = 3, 32
+
+
+class Watcher:
+    """A step ends when every parameter that has a gradient has been updated, or else at the next forward."""
+
+    def __init__(self, process: Process) -> None:
+        self._process, self._wanted = process, process.own.settings.steps
+        self._folder = process.folder.of_rank(process.rank)
+        self._file = TensorFile(self._folder / "calls")
+        self._parameters = ParameterRecorder(TensorFile(self._folder / "parameters") if process.rank == 0 else None)
+        self._models: dict[nn.Module, WatchedModel] = {}
+        self._step = Step()
+        self._clipped: list[list[Any]] = []
+        self._updating: tuple[Optimizer, list[str]] | None = None
+        self._backwards = self._unwatched = 0
+        self.is_in_backward = False
+
+    def begin_call(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], *, is_compiled: bool) -> OpenCall:
+        self.settle()
+        if module not in self._models:
+            wrappers = list(self._process.wrappers.values())
+            self._models[module] = WatchedModel(len(self._models), module, wrappers, self._folder)
+        model, inputs, calls = self._models[module], named_inputs(module, args, kwargs), self._step.calls
+        if len(calls) == _MOST_CALLS:
+            raise UserError(
+                f"The model ran {_MOST_CALLS} times with gradients and no step of a torch optimizer followed."
+            )
+        call = start_call(model.index, module, inputs, self._file, self._process.steps + 1)
+        # A pipeline's stages each run the first micro-batch in their own time.
+        is_first = all(each.stretch == call.stretch for each in calls if each.model == model.index)
+        calls.append(call)
+        self._process.has_run_backward = True
+        self._note_direct_reads(inputs)
+        hooks = model.running(call, inputs, modules=is_first, is_compiled=is_compiled)
+        return OpenCall(call, mask_of(module, inputs), self._file, hooks, self._note_seed)
+
+    def begin_backward(self, roots: Any) -> None:
+        self.settle()
+        self._backwards += 1
+        self.is_in_backward = self._process.has_run_backward = True
+        for clip in self._step.clips:
+            clip.is_early = True
+        self._note_direct_reads(roots)
+
+    def note_clearing(self) -> None:
+        for call in self._step.calls if not self._step.parameters else ():
+            call.was_cleared = call.backward is not None
+
+    def note_loss_scale(self, scale: float) -> None:
+        self._step.loss_scale = scale
+
+    def note_clip(self, tensors: list[Any], limit: Any, norm: torch.Tensor | None, norm_type: float = 2.0) -> None:
+        if float(limit) == math.inf or not self._step.calls:
+            return
+        clip = Clip(float(limit), None if norm is None else float(whole(norm)), norm_type)
+        # Gradients on different meshes are scaled in separate calls, by their joint norm.
+        if (
+            self._clipped
+            and self._step.clips[-1] == clip
+            and set(map(id, tensors)).isdisjoint(map(id, self._clipped[-1]))
+        ):
+            self._clipped[-1] += tensors
+        else:
+            self._step.clips.append(clip)
+            self._clipped.append(list(tensors))
+
+    def begin_update(self, stepper: Any) -> None:
+        """`stepper` is an optimizer, or a DeepSpeed engine."""
+        optimizer = DeepSpeedOptimizer(stepper) if is_a(stepper, "DeepSpeedEngine") else TorchOptimizer(stepper)
+        called = [each for each in self._models.values() if any(call.model == each.index for call in self._step.calls)]
+        held = {model: model.engine.parameters() for model in called}
+        trained = [model for model in called if any(each.agreed(optimizer.settings(each)) for each in held[model])]
+        if not trained:
+            return self._pass_over(optimizer, bool(called))
+        clipped = [each for tensors in self._clipped for each in tensors if isinstance(each, torch.Tensor)]
+        others = [each for each in [*optimizer.tensors, *clipped] if each.requires_grad]
+        self._parameters.include(trained, [each for model in trained for each in held[model]], others)
+        for model in (each for each in trained if each.index not in self._step.buffers):
+            buffers = model.engine.buffers(model.module)
+            values = {name: self._parameters.value(f"{model.index} {name}", each) for name, each in buffers}
+            self._step.buffers[model.index] = values
+        self._updating = optimizer, self._parameters.before_update(self._step, optimizer)
+
+    def end_update(self, unkept_norm: Any = None) -> None:
+        if self._updating is None:
+            return
+        (optimizer, names), self._updating, step = self._updating, None, self._step
+        if optimizer.has_skipped(step.is_finite):
+            return self.skip_step()
+        self._parameters.after_update(step, names)
+        if isinstance(optimizer, DeepSpeedOptimizer):
+            step.loss_scale = optimizer.scale
+        if clipping := optimizer.clipping(unkept_norm):
+            step.clips.append(Clip(*clipping, names=names, is_pending=True))
+            self._clipped.append([])
+        waiting = {call.model for call in step.calls if call.seeds} - step.buffers.keys()
+        if not waiting and all(each.update or not each.gradient for each in step.parameters.values()):
+            self.settle()
+
+    def skip_step(self) -> None:
+        """Forget a step whose float16 gradients overflowed."""
+        if self._step.calls:
+            self._parameters.end_step(None)
+            self._step, self._clipped = Step(skipped=self._step.skipped + 1), []
+        if self._step.skipped == _MOST_SKIPPED:
+            raise UserError(f"{_MOST_SKIPPED} steps in a row overflowed in float16, so none was taken. Try bfloat16.")
+
+    def settle(self) -> None:
+        """End the step, if it has had an update."""
+        step, process = self._step, self._process
+        if not step.parameters:
+            return
+        for clip, tensors in zip(step.clips, self._clipped, strict=True):
+            clip.names += self._parameters.names_of(tensors)
+        for model in self._models.values():
+            if model.index in step.buffers:
+                step.models[model.index] = model.describe(with_recipe=process.rank == 0)
+        idle = [each for each in process.untrained if each not in self._models]
+        idle += [each.module for each in self._models.values() if each.index not in step.models]
+        step.untrained, step.usage = {own_class(each).__name__ for each in idle}, self._usage()
+        step.uses_tf32 = step.usage.device != "cpu" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        self._parameters.end_step(step)
+        self._step, self._clipped, self._unwatched = Step(), [], 0
+        process.folder.step_file(process.rank, process.steps + 1).write_bytes(pickle.dumps((sys.path, step)))
+        process.steps += 1
+        if process.steps == self._wanted:
+            process.halt(End())
+        process.publish()
+
+    def stop(self, reason: str) -> NoReturn:
+        self.settle()
+        self._process.halt(End(reason))
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise Unsupported(reason)
+
+    def _note_seed(self, call: Call, path: OutputPath, gradient: torch.Tensor) -> None:
+        """`torch.autograd.grad` comes by here too, and leaves the parameters' gradients alone."""
+        if self.is_in_backward or list(self._models.values())[call.model].engine.runs_backward:
+            with self._process.recording():
+                if not any(call is each for each in self._step.calls):
+                    raise Unsupported("A backward goes through a forward from before the last optimizer step.")
+                call.seeds.setdefault(path, []).append(self._file.keep(whole(gradient)))
+                call.backward = self._backwards
+
+    def _note_direct_reads(self, roots: Any) -> None:
+        leaves = set(map(id, leaves_beside_outputs(roots)))
+        for model in self._models.values() if leaves else ():
+            if not model.engine.runs_backward:
+                names = {plain_name(name) for name, each in model.module.named_parameters() if id(each) in leaves}
+                self._step.read_directly.setdefault(model.index, set()).update(names)
+
+    def _pass_over(self, optimizer: Optimizer, has_calls: bool) -> None:
+        """An update of no watched model. Libraries make one without a backward, to create an optimizer's state."""
+        self._unwatched += self._process.has_run_backward and not self._step.parameters
+        self._process.has_run_backward = False
+        if self._unwatched < min(_MOST_UNWATCHED, max(2, self._wanted)):
+            return
+        if has_calls and all(each.grad is None for each in optimizer.tensors):
+            self._process.halt(End(_STALE_OPTIMIZER, "fail"))
+        raise Unsupported(
+            "The script's optimizer trains no transformers or PEFT model that is called as model(...) with gradients."
+        )
+
+    def _usage(self) -> RankUsage:
+        parameters = {id(each): each for model in self._models for each in model.parameters()}.values()
+        shares = [getattr(each, "ds_tensor", getattr(each, "_local_tensor", each)) for each in parameters]
+        device = next((each.device for each in parameters if each.device.type != "cpu"), torch.device("cpu"))
+        held = sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in shares)
+        return RankUsage(self._process.rank, str(device), held, peak_bytes(device), device_name=device_name(device))
+
+
+_STALE_OPTIMIZER = (
+    "The optimizer holds none of the parameters that the model runs with, so its steps change nothing. "
+    "Fix: make the optimizer after the model has been sharded or wrapped."
+)
