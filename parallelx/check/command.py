@@ -6,7 +6,7 @@ import re
 import select
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -23,18 +23,20 @@ _EXCEPTION = re.compile(r"^(\[rank\d+\]: )?([\w.]+(Error|Exception)\b.*)$", re.M
 
 
 class Command:
-    """Leaving the context ends every process that the command started."""
+    """Its Pythons load the `sitecustomize` in `folder`. Leaving the context ends all that it started."""
 
-    def __init__(self, arguments: Sequence[str], folder: RecordFolder, log: Path, variables: Mapping[str, str]) -> None:
-        self._folder, self._log, self._status = folder, log, None
+    def __init__(self, arguments: Sequence[str], folder: RecordFolder, log: Path) -> None:
+        self._folder, self._log = folder, log
+        self._status: int | None = None
         self._strangers: set[int] = set()
+        path = os.pathsep.join(filter(None, [str(folder.path), os.environ.get("PYTHONPATH")]))
         with log.open("wb") as output:
             self._keeper = subprocess.Popen(
                 [sys.executable, "-m", "parallelx.check.keeper", str(folder.path), *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,
-                env={**os.environ, "PYTHONUNBUFFERED": "1", **variables},
+                env={**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONPATH": path},
                 start_new_session=True,
             )
 
@@ -49,7 +51,7 @@ class Command:
         pipe = self._keeper.stdout
         assert pipe is not None
         if select.select([pipe] if self._status is None else [], [], [], seconds)[0]:
-            self._status = int(pipe.readline() or 1)  # type: ignore[assignment]
+            self._status = int(pipe.readline() or 1)
         return self._status
 
     def unwatched_process(self) -> str | None:

@@ -33,6 +33,7 @@ class End:
 @dataclass(frozen=True)
 class RankStatus:
     world_size: int
+    python: str
     steps: int = 0
     end: End | None = None
 

@@ -159,6 +159,10 @@ class Value:
         assert self.stored is not None
         return self.stored()
 
+    def equals(self, other: "Value") -> bool:
+        is_alike = (self.shape, self.dtype) == (other.shape, other.dtype)
+        return is_alike and self.fingerprint.tobytes() == other.fingerprint.tobytes()
+
 
 @dataclass
 class Update:

@@ -65,8 +65,7 @@ class Run:
 
     def _watch_and_replay(self, folder: RecordFolder) -> Result:
         self.say("Starting the command")
-        path = os.pathsep.join(filter(None, [str(folder.path), os.environ.get("PYTHONPATH")]))
-        with Command(self.command, folder, folder.path / "command.log", {"PYTHONPATH": path}) as command:
+        with Command(self.command, folder, folder.path / "command.log") as command:
             outcome = self._watch(folder, command)
             folder.write("over", True)
         self.follows = folder.lead != folder
@@ -109,8 +108,10 @@ class Run:
 
     def _replay(self, folder: RecordFolder, steps: int) -> Result:
         self.say(f"Replaying {count(steps, 'step')} on one plain model")
-        arguments = [sys.executable, "-m", "parallelx.check.replay", str(folder.path), str(steps)]
-        with Command(arguments, folder, folder.path / "replay.log", {}) as replay:
+        # The script's own Python has the versions of the libraries that the ranks ran.
+        python = shutil.which(folder.statuses()[0].python) or sys.executable
+        arguments = [python, "-m", "parallelx.check.replay", str(folder.path), str(steps)]
+        with Command(arguments, folder, folder.path / "replay.log") as replay:
             while (status := replay.poll(1.0)) is None:
                 folder.path.touch()
         if (folder.path / FILE_NAME).exists():

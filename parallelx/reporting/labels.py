@@ -35,11 +35,13 @@ class JobLabels:
         if setting(result, "model.size") == "tiny":
             model += " (tiny)"
         layout = _layout(result)
+        # A check learns the layout from the script's first step.
+        is_unknown = label("task.name", "") == "check" and "parallel" not in result.config
         return cls(
             model=model,
             task=label("task.name", "auto"),
             dtype=label("dtype", "float32"),
-            layout=layout.name if layout else "invalid layout",
+            layout="unknown layout" if is_unknown else layout.name if layout else "invalid layout",
             schedule=layout.schedule if layout and layout.pipeline > 1 else "1f1b",
             backend=label("backend.name", "torch"),
             compile=label("compile.name", "none"),

@@ -76,7 +76,7 @@ def _weighted_sums(flat: torch.Tensor) -> torch.Tensor:
 
 @functools.lru_cache(16)
 def _position_weights(length: int) -> torch.Tensor:
-    weights = torch.arange(length, dtype=torch.float64).mul_(0.7548776662).frac_().sub_(0.5)
+    weights = torch.arange(length, dtype=torch.float64, device="cpu").mul_(0.7548776662).frac_().sub_(0.5)
     return weights + weights.sign() * 0.5
 
 

@@ -48,7 +48,7 @@ def check_clipping(step: RecordedStep, findings: Findings) -> bool:
         if clip.norm is None:
             continue
         dtypes = [value.dtype for name in clip.names if (value := step.first.parameters[name].gradient)]
-        is_narrow = any(dtype.itemsize == 2 for dtype in dtypes) or (clip.is_pending and step.rounding.itemsize == 2)
+        is_narrow = any(dtype.itemsize == 2 for dtype in dtypes) or (clip.is_pending and step.dtype.itemsize == 2)
         limit = _NARROW_NORM_LIMIT if is_narrow else _NORM_LIMIT
         for rank, other in enumerate(step.ranks):
             norm = other.clips[at].norm if at < len(other.clips) else None

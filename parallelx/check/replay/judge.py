@@ -10,7 +10,7 @@ from parallelx.check.replay.clipping import check_clipping
 from parallelx.check.replay.findings import Findings
 from parallelx.check.replay.model import ModelJudge
 from parallelx.check.replay.recorded import RecordedStep
-from parallelx.check.replay.updates import check_updates
+from parallelx.check.replay.updates import check_updates, check_updates_last
 from parallelx.errors import Unsupported, first_line
 from parallelx.measure.environment import describe_environment
 from parallelx.reporting.text import count
@@ -64,6 +64,7 @@ def _replay(steps: list[RecordedStep], folder: RecordFolder, findings: Findings)
         # Once the ranks have different weights, the first rank's say nothing about the others' outputs.
         if not agree or (has_replicas and not ranks.check_weights_agree(step, findings)):
             break
+    check_updates_last(sound, findings)
     check_updates(sound, findings)
     for each in judges.values():
         each.finish()
@@ -79,7 +80,7 @@ def _describe(steps: list[RecordedStep], result: Result, findings: Findings) -> 
         "model": {"name_or_path": model.source, "classes": [each.name for each in models.values()]},
         "parallel": layout,
         "backend": {"name": model.setup.engine},
-        "dtype": str(step.rounding).removeprefix("torch."),
+        "dtype": str(step.dtype).removeprefix("torch."),
     }
     result.ranks = [each.usage for each in steps[-1].ranks if each.usage]
     result.environment = describe_environment("cuda" if result.ranks[0].device.startswith("cuda") else "cpu")

@@ -21,6 +21,7 @@ class ModelJudge:
         self, index: int, steps: list[RecordedStep], settings: Settings, findings: Findings, folder: Path
     ) -> None:
         self._index, self._steps, self._findings, self._folder = index, steps, findings, folder
+        self._settings = settings
         self._model = steps[0].first.models[index]
         self._meta = meta_model(self._model)
         self._weigher = Weigher(self._meta, index, settings, findings)
@@ -42,7 +43,8 @@ class ModelJudge:
                 findings.fail("first weights", name, "lost buffers", seen)
             else:
                 findings.note(f"{seen} The replay took the script's.")
-        self._check_calls_without_backward()
+        if not self._settings.has_own_loss:
+            self._check_calls_without_backward()
 
     def check_step(self, step: RecordedStep, *, gradients_are_known: bool) -> None:
         """Without `gradients_are_known`, another check has failed that leaves only the forward to compare."""

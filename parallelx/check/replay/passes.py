@@ -44,12 +44,13 @@ class Passes:
         self._weighting, self._file = weighting, TensorFile(folder / "outputs")
         self.tolerance = Tolerance.of(step.rounding)
         # float16 needs the script's scale, or its gradients underflow.
-        self._scale = step.first.loss_scale if step.rounding == torch.float16 else 1.0
+        self._scale = step.first.loss_scale if step.dtype == torch.float16 else 1.0
         usage = step.first.usage
         device = torch.device("cuda" if usage and usage.device.startswith("cuda") else "cpu")
         parts = meta, index, step.parameters_of(index), step.first.buffers[index]
-        # A float64 script is its own truth.
-        wider = torch.float32 if step.rounding.itemsize == 2 and not step.first.uses_tf32 else torch.float64
+        wider = torch.float32 if step.dtype.itemsize == 2 else torch.float64
+        if step.rounding != step.dtype:
+            torch.backends.cuda.matmul.fp32_precision = "tf32"
         tensor_ranks = step.first.models[index].setup.layout.get("tensor", 1)
         self.replayer = Replayer(
             lambda is_truth: PlainModel(*parts, wider if is_truth else None, device, folder),
@@ -96,16 +97,11 @@ class Passes:
         ) or None
 
     def is_random(self, batch: MicroBatch) -> bool:
-        plain, outputs = self.replayer.plain(False), []
+        plain = self.replayer.plain(False)
         plain.follow(batch.call)
-        for _ in range(2):
-            with torch.no_grad():
-                outputs.append(
-                    torch.stack(
-                        [each.double().nan_to_num().norm() for each in tensors(plain.call(batch.call.inputs()))]
-                    )
-                )
-        return not torch.allclose(*outputs, rtol=1e-9)
+        with torch.no_grad():
+            first, second = (tensors(plain.call(batch.call.inputs())) for _ in range(2))
+        return not all(torch.allclose(one, other, equal_nan=True) for one, other in zip(first, second, strict=True))
 
     def _whole_step(self, plain: PlainModel) -> PlainRun:
         scale = self._scale

@@ -64,9 +64,8 @@ def check_weights_agree(step: RecordedStep, findings: Findings) -> bool:
     ]
     key = next((key for key in settings[0] if settings[0][key] != settings[1].get(key)), None) if names else None
     if key:
-        seen = (
-            f"in step {step.number}, {key} is {settings[0][key]} on rank 0 and {settings[1].get(key)} on rank {rank}."
-        )
+        first, other = (f"{each[key]:.4g}" if isinstance(each.get(key), float) else each.get(key) for each in settings)
+        seen = f"in step {step.number}, {key} is {first} on rank 0 and {other} on rank {rank}."
         findings.diagnose("different optimizer settings", seen)
     check.detail = f"rank {rank} and rank 0 have different weights" if names else None
     findings.add(check, step.number, is_explained=bool(key))

@@ -68,12 +68,16 @@ class RecordedStep:
 
     @functools.cached_property
     def rounding(self) -> torch.dtype:
+        """TF32 has the digits of float16."""
+        return torch.float16 if self.first.uses_tf32 and self.dtype == torch.float32 else self.dtype
+
+    @functools.cached_property
+    def dtype(self) -> torch.dtype:
         """The narrowest dtype that the script asks for, in the forward or in summing gradients."""
         calls = (call for step in self.ranks for call in step.calls if call.model in step.models)
         dtypes = [
             *(each.dtype for each in self.first.parameters.values() if each.aliases),
             *(call.autocast for call in calls),
             *(model.setup.reduce_dtype for model in self.first.models.values()),
-            torch.float16 if self.first.uses_tf32 else None,
         ]
         return max((each for each in dtypes if each and each.is_floating_point), key=lambda each: torch.finfo(each).eps)

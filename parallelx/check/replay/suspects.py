@@ -73,38 +73,48 @@ def as_in_script(weighting: Weighting) -> list[float]:
 
 def diagnose(fit: Fit, weighting: Weighting, findings: Findings) -> bool:
     """Returns whether the fit shows a known fault."""
-    found, room = {}, max(1e-5, 4 * fit.residual)
+    room = max(1e-5, 4 * fit.residual)
+    found = _lost(fit, weighting) or _reweighted(fit, weighting, room)
     if abs(fit.carried) > max(0.2, room):
         found["gradients not cleared"] = "each step's gradient still has the previous step's in it."
-    expected = as_in_script(weighting)
-    kept = [factor / own for factor, own in zip(fit.factors, expected, strict=True)]
-    lost = [batch for batch, each in zip(weighting.batches, kept, strict=True) if abs(each) < 0.1 * max(map(abs, kept))]
-    if (
-        lost
-        and len(lost) == sum(batch.data_rank != 0 for batch in weighting.batches)
-        and all(each.data_rank for each in lost)
-    ):
-        found["gradients not synchronised"] = "the gradients are those of the first rank's rows alone."
-    elif lost:
-        numbers = ", ".join(sorted({str(batch.number + 1) for batch in lost}))
-        seen = f"the gradient lacks {len(lost)} of a step's {len(kept)} micro-batches (on a rank, number {numbers})."
-        found["micro-batches lost"] = seen
-    elif max(kept) - min(kept) <= max(room, 0.02) * abs(max(kept)):
-        factor = sum(kept) / len(kept)
-        found |= _scaled(factor, weighting, room) if abs(factor - 1) > room else {}
-        found |= misweighted(fit, weighting)
     for fault, seen in found.items():
-        findings.diagnose(fault, seen)
+        # Micro-batches that never ran backward leave the others' weights short of one.
+        if not (fault.startswith("scaled") and "micro-batches lost" in findings.diagnoses):
+            findings.diagnose(fault, seen)
     return bool(found)
+
+
+def _lost(fit: Fit, weighting: Weighting) -> dict[str, str]:
+    kept = [abs(factor / own) for factor, own in zip(fit.factors, as_in_script(weighting), strict=True)]
+    lost = [batch for batch, each in zip(weighting.batches, kept, strict=True) if each < max(0.1 * max(kept), 1e-3)]
+    if not lost:
+        return {}
+    if lost == [batch for batch in weighting.batches if batch.data_rank]:
+        return {"gradients not synchronised": "the gradients are those of the first rank's rows alone."}
+    numbers = ", ".join(map(str, sorted({batch.number + 1 for batch in lost})))
+    seen = f"the gradient lacks {len(lost)} of a step's {len(kept)} micro-batches (on a rank, number {numbers})."
+    return {"micro-batches lost": seen}
+
+
+def _reweighted(fit: Fit, weighting: Weighting, room: float) -> dict[str, str]:
+    """The weights are those at the losses, unless the script has put them right afterwards."""
+    options = [(as_in_script(weighting), misweighted(fit, weighting)), ([1.0] * len(fit.factors), {})]
+    ratios = [([each / own for each, own in zip(fit.factors, base, strict=True)], found) for base, found in options]
+    own, found = min(ratios, key=lambda pair: max(pair[0]) - min(pair[0]))
+    if max(own) - min(own) > max(room, 0.02) * abs(max(own)):
+        return {}
+    factor = sum(own) / len(own)
+    return found | (_scaled(factor, weighting, room) if abs(factor - 1) > room else {})
 
 
 def misweighted(fit: Fit, weighting: Weighting) -> dict[str, str]:
     if not weighting.checks_loss or weighting.are_like(weighting.in_script, weighting.expected):
         return {}
-    factors, size = as_in_script(weighting), f"{100 * fit.distance(as_in_script(weighting)):.2g}%"
+    factors = as_in_script(weighting)
+    size = f"{100 * fit.distance(factors):.3g}%"
     effect = (
-        f"The micro-batches have {min(weighting.targets)} to {max(weighting.targets)} targets, so one counts up to "
-        f"{max(factors) / min(factors):.3g} times as much as another, and the gradient is off by {size}."
+        f"The micro-batches have {min(weighting.targets)} to {max(weighting.targets)} targets. Some targets count "
+        f"{max(factors) / min(factors):.3g} times as much as others, and the gradient is off by {size}."
     )
     if kind := weighting.mean_of_means():
         return {"mean of means": f"the loss is a mean of each {kind}'s mean. {effect}"}

@@ -1,6 +1,7 @@
 """Replays each parameter's updates from the ranks' weights and gradients, with the script's optimizer and settings."""
 
 import inspect
+import itertools
 import pickle
 from typing import Any
 
@@ -49,6 +50,19 @@ def check_updates(steps: list[RecordedStep], findings: Findings) -> None:
         findings.note("No weight moved in these steps, as at the start of a warm-up. Raise --steps to check an update.")
 
 
+def check_updates_last(steps: list[RecordedStep], findings: Findings) -> None:
+    """Each step must start from the weights that the one before left. A script may change them, but not go back."""
+    for earlier, step in itertools.pairwise(steps):
+        for name in (each for each in earlier.first.parameters if each in step.first.parameters):
+            before, now = earlier.first.parameters[name], step.first.parameters[name].weight
+            if before.update and before.update.after and not now.equals(before.update.after):
+                if now.equals(before.weight):
+                    return findings.add(
+                        Check("weights", False, None, None, name, "the update was undone"), earlier.number
+                    )
+                return findings.note(f"The script changes {name} between steps. That change was not checked.")
+
+
 def _is_updated(step: RecordedStep, name: str, kind: bytes) -> bool:
     update = step.first.parameters[name].update if name in step.first.parameters else None
     return update is not None and update.kind == kind
@@ -58,7 +72,8 @@ class _Replay:
     """One optimizer, with a group for each parameter. Its moments follow from the recorded gradients."""
 
     def __init__(self, kind: Any) -> None:
-        self._kind, self._optimizer = kind, None
+        self._kind = kind
+        self._optimizer: Any = None
         self._parameters: dict[str, torch.Tensor] = {}
         self._is_adam = kind in (torch.optim.Adam, torch.optim.AdamW)
         self.has_moved = False
@@ -72,7 +87,7 @@ class _Replay:
                 parameter.grad = None
             for name in names:
                 self._prepare(step, name, before[name])
-            self._optimizer.step()  # type: ignore[attr-defined]
+            self._optimizer.step()
         except Exception as error:
             raise Unsupported(f"{self._kind.__name__} cannot be replayed on the CPU ({first_line(error)}).") from error
         return [self._compare(name, before[name], _update(step, name)) for name in names]
@@ -86,11 +101,11 @@ class _Replay:
             self._add(name, torch.empty_like(weight, dtype=torch.float64 if is_wide else None), settings, update)
         parameter, applied = self._parameters[name], gradient(step.first, name, clipped=True)
         parameter.copy_(weight)
-        if applied is None and step.first.models[min(step.first.models)].setup.engine == "deepspeed":
-            # Unless its optimizer has the parameters themselves, DeepSpeed takes a missing gradient for zero.
-            applied = torch.zeros(update.after.shape) if weight.dtype != step.first.parameters[name].dtype else None  # type: ignore[union-attr]
+        if applied is None and weight.dtype != step.first.parameters[name].dtype and _is_deepspeed(step):
+            # Beside master weights, DeepSpeed takes a missing gradient for zero.
+            applied = torch.zeros(step.first.parameters[name].weight.shape)
         parameter.grad = None if applied is None else self._part(applied).to(parameter)
-        self._optimizer.param_groups[list(self._parameters).index(name)].update(settings)  # type: ignore[attr-defined]
+        self._optimizer.param_groups[list(self._parameters).index(name)].update(settings)
 
     def _add(self, name: str, parameter: torch.Tensor, settings: dict[str, Any], update: Update) -> None:
         group = {"params": [parameter], **settings}
@@ -105,7 +120,7 @@ class _Replay:
                 each = self._part(each()).to(parameter)
             elif key == "step" and self._kind in ELEMENTWISE:
                 each = torch.tensor(float(each))
-            self._optimizer.state[parameter][key] = each  # type: ignore[attr-defined]
+            self._optimizer.state[parameter][key] = each
 
     def _part(self, tensor: torch.Tensor) -> torch.Tensor:
         return sample_of(tensor, _SAMPLED) if self._kind in ELEMENTWISE else tensor
@@ -117,9 +132,9 @@ class _Replay:
         if before.itemsize == 2:
             check = _compare_narrow(name, before, after, expected)
         else:
-            flat = (each.reshape(-1).double() for each in (before, after, expected))
+            before, after, expected = (each.reshape(-1).double() for each in (before, after, expected))
             rate = update.settings["lr"] if self._is_adam else None
-            check = compare_update(*flat, [name], torch.tensor([before.numel()]), rate)
+            check = compare_update(before, after, expected, [name], torch.tensor([before.numel()]), rate)
         if not check.passed:
             wrong = f"the update is not the one that {self._kind.__name__} makes from the recorded gradients"
             check.detail = wrong + (f"; {check.detail}" if check.detail else "")
@@ -140,3 +155,7 @@ def _update(step: RecordedStep, name: str) -> Update:
     update = step.first.parameters[name].update
     assert update is not None
     return update
+
+
+def _is_deepspeed(step: RecordedStep) -> bool:
+    return any(model.setup.engine == "deepspeed" for model in step.first.models.values())

@@ -5,6 +5,7 @@ import functools
 import inspect
 import zlib
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy
@@ -46,36 +47,35 @@ def start_call(index: int, model: nn.Module, inputs: dict[str, Any], file: Tenso
     stored = {name: map_leaves(functools.partial(keep, name), value) for name, value in inputs.items()}
     digest = [(tuple(each.shape), zlib.crc32(raw_bytes(whole(each)).data)) for each in tensors(inputs)]
     adapters = {plain_name(name): state for name, state in adapter_state(model).items()}
-    call = Call(index, stored, f"step {step}, {digest}", model.training, adapters)
+    stretch = f"step {step}, {digest}, {zlib.crc32(repr(adapters).encode())}"
+    call = Call(index, stored, stretch, model.training, adapters)
     call.missing = next(iter(missing), None)
     return call
 
 
+@dataclass
 class OpenCall:
     """A call whose forward is running. `hooks` are taken off when it ends."""
 
-    def __init__(
-        self,
-        call: Call,
-        mask: torch.Tensor | None,
-        file: TensorFile,
-        hooks: contextlib.ExitStack,
-        on_seed: Callable[[Call, OutputPath, torch.Tensor], None],
-    ) -> None:
-        self.call, self._mask, self._file, self._hooks, self._on_seed = call, mask, file, hooks, on_seed
+    call: Call
+    mask: torch.Tensor | None
+    file: TensorFile
+    hooks: contextlib.ExitStack
+    on_seed: Callable[[Call, OutputPath, torch.Tensor], None]
+    # On a pipeline stage that is not the last, a plain dict stands in for the model's output.
+    may_be_a_stage: bool
 
     def end(self, output: Any) -> Any:
         """The output, with each tensor that has a gradient passed through a node that shows it to us."""
-        self._hooks.close()
-        # A pipeline stage that is not the last has no output of the model's.
-        if not hasattr(output, "to_tuple") and not isinstance(output, dict | tuple | torch.Tensor):
+        self.hooks.close()
+        if self.may_be_a_stage and not hasattr(output, "to_tuple"):
             return output
         watched = {}
         for path, value in named_tensors(output):
             if value.is_floating_point() and len(path) <= 1:
                 self._keep(path, value)
             if value.requires_grad and id(value) not in watched:
-                watched[id(value)] = _Seed.apply(value, functools.partial(self._on_seed, self.call, path))
+                watched[id(value)] = _Seed.apply(value, functools.partial(self.on_seed, self.call, path))
         if not isinstance(output, dict):
             return map_tensors(lambda value: watched.get(id(value), value), output)
         for name, entry in list(output.items()):
@@ -87,13 +87,14 @@ class OpenCall:
         if not value.ndim:
             self.call.scalars[path] = whole(value).to("cpu", copy=True)
         elif value.numel():
-            rows, mask = vectors_of(whole(value)), self._mask
-            is_masked = mask is not None and mask.shape == value.shape[:-1]
-            positions = mask.flatten().nonzero().flatten().cpu() if is_masked else torch.arange(len(rows))  # type: ignore[union-attr]
-            most = max(1, _SAMPLED_VALUES // rows.shape[1])
-            if len(positions) > most:
-                positions = positions[torch.linspace(0, len(positions) - 1, most, dtype=torch.float64).long()]
-            self.call.outputs[path] = Sample(tuple(value.shape), positions, self._file.keep(rows[positions]))
+            rows, mask = vectors_of(whole(value)), self.mask
+            with torch.device("cpu"):
+                positions = torch.arange(len(rows))
+                if mask is not None and mask.shape == value.shape[:-1]:
+                    positions = positions[mask.flatten().cpu()]
+                if len(positions) > (most := max(1, _SAMPLED_VALUES // rows.shape[1])):
+                    positions = positions[torch.linspace(0, len(positions) - 1, most, dtype=torch.float64).long()]
+            self.call.outputs[path] = Sample(tuple(value.shape), positions, self.file.keep(rows[positions]))
 
 
 def mask_of(model: nn.Module, inputs: dict[str, Any]) -> torch.Tensor | None:
@@ -123,7 +124,7 @@ def leaves_beside_outputs(roots: Any) -> list[torch.Tensor]:
     seen, leaves = set(), [each for each in tensors(roots) if each.is_leaf and each.requires_grad]
     while waiting:
         node: Any = waiting.pop()
-        if node is not None and node not in seen and not isinstance(node, _Seed._backward_cls):  # type: ignore[attr-defined]
+        if node is not None and node not in seen and not isinstance(node, _Seed._backward_cls):
             seen.add(node)
             leaves += [node.variable] if hasattr(node, "variable") else []
             waiting += [earlier for earlier, _ in node.next_functions]

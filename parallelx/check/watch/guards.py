@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from parallelx.check.folder import End
 from parallelx.check.watch.imports import wrap
 from parallelx.check.watch.process import Process
 
@@ -83,18 +84,23 @@ class _Guard:
 
     @property
     def _is_on(self) -> bool:
-        return self._process.watcher is not None and not self._process.is_paused
+        return self._process.watcher is not None
 
     def _stop(self, reason: str) -> None:
         if self._is_on:
+            self._finish()
+            self._process.halt(End(reason))
+
+    def _finish(self) -> None:
+        """Unless this is another thread, in the middle of a step."""
+        if not self._process.is_paused:
             with self._process.recording() as watcher:
-                watcher.stop(reason)
+                watcher.finish()
 
     def _at_exit(self) -> None:
         """W&B would finish an open run now. Without one, the exit status tells whether the script crashed."""
         if self._is_on and not hasattr(sys, "last_value"):
-            with self._process.recording() as watcher:
-                watcher.settle()
+            self._finish()
             if getattr(sys.modules.get("wandb"), "run", None) is not None:
                 self._stop("its training had ended")
 
@@ -108,14 +114,11 @@ class _Guard:
             paths = arguments[:2]
         else:
             return
-        if self._is_on:
-            with self._process.paused():
-                named = [Path(os.fsdecode(path)) for path in paths if not isinstance(path, int)]
-                changed = next(filter(self._is_precious, named), None)
-                # What is moved into place may be a save that was skipped.
-                changed = changed or (named[1] if event == "os.rename" and not os.path.lexists(named[0]) else None)
-            if changed:
-                self._stop(f"it was about to change {changed}")
+        named = [Path(os.fsdecode(path)) for path in paths if self._is_on and not isinstance(path, int)]
+        # What is moved into place may be a save that was skipped.
+        is_skipped = event == "os.rename" and named and not os.path.lexists(named[0])
+        if changed := named[1] if is_skipped else next(filter(self._is_precious, named), None):
+            self._stop(f"it was about to change {changed} (move that away, or have it write elsewhere)")
 
     def _is_precious(self, path: Path) -> bool:
         """Whether it is, or holds, a file from before the check."""

@@ -21,7 +21,7 @@ def wrap(path: str, around: Callable[..., Any]) -> None:
     """Have calls of `module:name` go to `around`, with the original first. Passes over a name that is missing."""
     module_name, _, name = path.partition(":")
 
-    def replace(module: ModuleType) -> None:
+    def replace(module: Any) -> None:
         *owners, attribute = name.split(".")
         owner = functools.reduce(lambda holder, key: getattr(holder, key, None), owners, module)
         if (original := getattr(owner, attribute, None)) is not None:

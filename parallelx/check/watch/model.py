@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from parallelx.check.record import WRAPPER_ATTRIBUTES, Call, Model, plain_name
@@ -22,17 +23,27 @@ from parallelx.verify.record import Recorder
 class WatchedModel:
     """Switches the model's randomness off, and keeps it so."""
 
-    def __init__(self, index: int, module: nn.Module, wrappers: list[Any], folder: Path) -> None:
-        self.index, self.module, self.engine = index, module, engine_of(module, wrappers)
+    def __init__(self, index: int, module: nn.Module, folder: Path) -> None:
+        self.index, self.module, self._folder = index, module, folder
         self._inner = transformers_model(module)
         self._randomness, self._batch_norms = Randomness(module), batch_norms(module)
         self._has_run_batch_norm = False
         self._randomness.switch(on=False)
+        self._split_by: Any = None
         self.autocast: torch.dtype | None = None
         # accelerate starts autocast inside the model's own `forward`.
         for each in self._first_to_run():
             each.register_forward_pre_hook(WatchingHook(self._note_autocast))
-        modules, head, position = dict(module.named_modules()), self._inner.get_output_embeddings(), self.setup.position
+
+    def find_engine(self, wrappers: list[Any]) -> None:
+        """A script may try its model out before it splits it."""
+        module = self.module
+        split_by = list(map(id, wrappers)), any(isinstance(each, DTensor) for each in module.parameters())
+        if split_by == self._split_by:
+            return
+        self._split_by, self.engine = split_by, engine_of(module, wrappers)
+        modules, head = dict(module.named_modules()), self._inner.get_output_embeddings()
+        position = self.engine.setup.position
 
         def is_recorded(name: str) -> bool:
             is_wrapper = any(attribute in modules[name]._modules for attribute in WRAPPER_ATTRIBUTES)
@@ -40,17 +51,13 @@ class WatchedModel:
 
         self._recorder = Recorder(
             module,
-            folder / f"modules-{index}",
+            self._folder / f"modules-{self.index}",
             modules=is_recorded,
             routers=self.engine.computes,
             stores=position.tensor_rank == 0,
             stage=position.stage,
             with_backward=False,
         )
-
-    @property
-    def setup(self) -> Any:
-        return self.engine.setup
 
     def running(self, call: Call, inputs: dict[str, Any], *, modules: bool, is_compiled: bool) -> contextlib.ExitStack:
         """The context of one forward. It records the choices of experts, and with `modules` what each returns."""
@@ -83,7 +90,7 @@ class WatchedModel:
         return Model(
             own_class(self._inner).__name__,
             self._inner.config.name_or_path,
-            self.setup,
+            self.engine.setup,
             recipe_of(self.module) if with_recipe else None,
             altered_modules(self.module),
             bool(self._randomness),

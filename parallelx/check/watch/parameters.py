@@ -82,11 +82,9 @@ class ParameterRecorder:
         tensor = tensor.detach().cpu().contiguous()
         with torch.autocast("cpu", enabled=False):
             value = Value(fingerprint(tensor).numpy(), tuple(tensor.shape), tensor.dtype)
-        last = self._last.get(name)
-        if last and (last.shape, last.dtype) == (value.shape, value.dtype):
-            value.stored = last.stored if last.fingerprint.tobytes() == value.fingerprint.tobytes() else None
-        if self._file and value.stored is None:
-            value.stored = self._file.keep(tensor)
+        if name in self._last and self._last[name].equals(value):
+            return self._last[name]
+        value.stored = self._file.keep(tensor) if self._file else None
         self._last[name] = value
         return value
 

@@ -30,6 +30,9 @@ _UNWATCHED = (
 
 def install(folder: str) -> None:
     process = Process(RecordFolder(Path(folder)))
+    if process.own.is_over:
+        # This is the replay.
+        return
     process.own.mark_process()
     os.register_at_fork(after_in_child=process.forked)
     _Calls(process).install()
@@ -63,9 +66,8 @@ class _Calls:
         self._kinds += (kind,)
 
         def __call__(model: Any, *args: Any, **kwargs: Any) -> Any:
-            if process.depth:
-                return super(kind, model).__call__(*args, **kwargs)
-            return call(model, super(kind, model).__call__, args, kwargs)
+            forward = super(kind, model).__call__  # type: ignore[misc]
+            return forward(*args, **kwargs) if process.depth else call(model, forward, args, kwargs)
 
         kind.__call__ = __call__
 

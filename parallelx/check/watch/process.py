@@ -68,7 +68,7 @@ class Process:
             self.halt(End(reason, "error", traceback.format_exc()))
 
     def publish(self, end: End | None = None) -> None:
-        self.folder.set_status(self.rank, RankStatus(self.world_size, self.steps, end))
+        self.folder.set_status(self.rank, RankStatus(self.world_size, sys.executable, self.steps, end))
 
     def halt(self, end: End) -> NoReturn:
         """Wait here to be killed. A rank that exited would take down others that have yet to finish their step."""

@@ -46,10 +46,12 @@ class Watcher:
 
     def begin_call(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], *, is_compiled: bool) -> OpenCall:
         self.settle()
-        if module not in self._models:
-            wrappers = list(self._process.wrappers.values())
-            self._models[module] = WatchedModel(len(self._models), module, wrappers, self._folder)
+        is_new = module not in self._models
+        if is_new:
+            self._models[module] = WatchedModel(len(self._models), module, self._folder)
         model, inputs, calls = self._models[module], named_inputs(module, args, kwargs), self._step.calls
+        if is_new or not self._process.steps:
+            model.find_engine(list(self._process.wrappers.values()))
         if len(calls) == _MOST_CALLS:
             raise UserError(
                 f"The model ran {_MOST_CALLS} times with gradients and no step of a torch optimizer followed."
@@ -61,7 +63,7 @@ class Watcher:
         self._process.has_run_backward = True
         self._note_direct_reads(inputs)
         hooks = model.running(call, inputs, modules=is_first, is_compiled=is_compiled)
-        return OpenCall(call, mask_of(module, inputs), self._file, hooks, self._note_seed)
+        return OpenCall(call, mask_of(module, inputs), self._file, hooks, self._note_seed, model.engine.runs_backward)
 
     def begin_backward(self, roots: Any) -> None:
         self.settle()
@@ -96,7 +98,14 @@ class Watcher:
     def begin_update(self, stepper: Any) -> None:
         """`stepper` is an optimizer, or a DeepSpeed engine."""
         optimizer = DeepSpeedOptimizer(stepper) if is_a(stepper, "DeepSpeedEngine") else TorchOptimizer(stepper)
-        called = [each for each in self._models.values() if any(call.model == each.index for call in self._step.calls)]
+        # Only a pipeline's last stage sees the gradients at the outputs.
+        called = [
+            model
+            for model in self._models.values()
+            if any(
+                call.model == model.index and (call.seeds or model.engine.runs_backward) for call in self._step.calls
+            )
+        ]
         held = {model: model.engine.parameters() for model in called}
         trained = [model for model in called if any(each.agreed(optimizer.settings(each)) for each in held[model])]
         if not trained:
@@ -156,9 +165,11 @@ class Watcher:
             process.halt(End())
         process.publish()
 
-    def stop(self, reason: str) -> NoReturn:
+    def finish(self) -> None:
+        """The script will train no more."""
         self.settle()
-        self._process.halt(End(reason))
+        if self._unwatched and not self._process.steps:
+            raise Unsupported(_NO_MODEL)
 
     def refuse(self, reason: str) -> NoReturn:
         raise Unsupported(reason)
@@ -187,9 +198,7 @@ class Watcher:
             return
         if has_calls and all(each.grad is None for each in optimizer.tensors):
             self._process.halt(End(_STALE_OPTIMIZER, "fail"))
-        raise Unsupported(
-            "The script's optimizer trains no transformers or PEFT model that is called as model(...) with gradients."
-        )
+        raise Unsupported(_NO_MODEL)
 
     def _usage(self) -> RankUsage:
         parameters = {id(each): each for model in self._models for each in model.parameters()}.values()
@@ -202,4 +211,8 @@ class Watcher:
 _STALE_OPTIMIZER = (
     "The optimizer holds none of the parameters that the model runs with, so its steps change nothing. "
     "Fix: make the optimizer after the model has been sharded or wrapped."
+)
+_NO_MODEL = (
+    "The script's optimizer steps, but no backward reaches a transformers or PEFT model whose parameters it has. "
+    "Only such a model can be watched, when it is called as model(...)."
 )

@@ -29,7 +29,9 @@ def _refuse_split_sequences() -> None:
     state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
     config = state and state._shared_state.get("parallelism_config")
     ring = sys.modules.get("torch.distributed.tensor.experimental._context_parallel._attention")
-    if any(getattr(config, name, 1) > 1 for name in ("cp_size", "sp_size")) or getattr(ring, "_replaced_functions", 0):
+    if any(getattr(config, name, 1) > 1 for name in ("cp_size", "sp_size")) or getattr(
+        ring, "_replaced_functions", None
+    ):
         raise Unsupported(
             "The script divides each sequence among ranks (context parallelism), which cannot be watched."
         )

@@ -63,7 +63,8 @@ class DeepSpeed(Engine):
 
 def master_views(engine: Any) -> dict[int, tuple[torch.Tensor, slice]]:
     """Without ZeRO, the float32 tensor that the optimizer has for each 16-bit parameter, and its place there."""
-    optimizer, views = engine.optimizer, {}
+    optimizer = engine.optimizer
+    views: dict[int, tuple[torch.Tensor, slice]] = {}
     if is_a(optimizer, "FP16_UnfusedOptimizer"):
         for narrow, wide in zip(optimizer.fp16_groups, optimizer.fp32_groups, strict=True):
             views |= {id(each): (master, slice(None)) for each, master in zip(narrow, wide, strict=True)}
@@ -100,7 +101,7 @@ class DeepSpeedOptimizer:
             return dict(self._basic.state.get(parameter, {}))
         flat, span = self._masters.get(id(parameter), (None, None))
         # Under ZeRO, all flat shards have the same entries.
-        kept = self._basic.state.get(flat, {}) if flat is not None else next(iter(self._basic.state.values()), {})
+        kept: Any = self._basic.state.get(flat, {}) if flat is not None else next(iter(self._basic.state.values()), {})
 
         def moment(key: str) -> torch.Tensor:
             if flat is not None:

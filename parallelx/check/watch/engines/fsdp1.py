@@ -14,14 +14,14 @@ _KIND = "FullyShardedDataParallel"
 
 
 class Fsdp1(Engine):
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: Any) -> None:
         self._root = root
         self._handles = [each._handle for each in root.modules() if is_a(each, _KIND) and each._handle]
         if any(any(handle.flat_param._param_extensions) for handle in self._handles):
             raise Unsupported("FSDP 1 over tensor parallelism cannot be watched; FSDP2 over it can.")
         layout = {"zero": 3 * any(handle.uses_sharded_strategy for handle in self._handles)}
         reduce_dtype = self._handles[0]._reduce_dtype if self._handles else None
-        self.setup = Setup("fsdp1", Position(own_rank()), layout, reduce_dtype=reduce_dtype)
+        self.setup = Setup("FSDP1", Position(own_rank()), layout, reduce_dtype=reduce_dtype)
 
     @classmethod
     def find(cls, model: nn.Module, wrappers: list[Any]) -> Engine | None:

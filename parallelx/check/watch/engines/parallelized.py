@@ -18,7 +18,7 @@ class Parallelized(Engine):
     def __init__(self, model: Any) -> None:
         self._model, mesh = model, model.mesh
         layout = mesh.layout.model_dump(include={"tensor", "pipeline", "zero", "replicas"})
-        self.setup = Setup("parallelx", Position(mesh.data.rank, mesh.tensor.rank, mesh.pipeline.rank), layout)
+        self.setup = Setup("parallelize", Position(mesh.data.rank, mesh.tensor.rank, mesh.pipeline.rank), layout)
 
     @classmethod
     def find(cls, model: nn.Module, wrappers: list[Any]) -> Engine | None:

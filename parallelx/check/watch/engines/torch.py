@@ -29,7 +29,7 @@ class Torch(Engine):
                 groups.append(group)
         peers = self._tensor_ranks(groups)
         has_ddp = bool(around(model, wrappers, "DistributedDataParallel"))
-        names = ["fsdp2"] * bool(groups) + ["ddp"] * has_ddp + ["dtensor"] * (len(peers) > 1)
+        names = ["FSDP2"] * bool(groups) + ["DDP"] * has_ddp + ["DTensor"] * (len(peers) > 1)
         self.setup = Setup(
             "+".join(names) or "torch",
             Position(peers[0], peers.index(own_rank())),
@@ -42,7 +42,7 @@ class Torch(Engine):
     def parameters(self) -> list[Held]:
         return [Held.of(tensor, slots, self._dtype(slots[0], tensor)) for tensor, slots in self._tensors()]
 
-    def _tensors(self) -> list[tuple[torch.Tensor, list[Slot]]]:
+    def _tensors(self) -> list[tuple[Any, list[Slot]]]:
         sharded = self._sharded
         return by_tensor(
             (slot, sharded[slot].sharded_param if slot in sharded else each) for slot, each in slots_of(self._model)
