@@ -1,10 +1,13 @@
-"""Plants faults, and counts how many the verdict catches and locates, beside two usual ways of checking."""
+"""Plants faults in jobs and in plain training scripts, and counts how many the verdict catches and explains."""
 
+import argparse
+import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from grid import fill, parser, run_grid, table, twin
-from planted import general, reported, sixteen_bits
+from planted import general, reported, scripts, sixteen_bits
 from planted.tools import FAULTS, Fault
 from safetensors.torch import load_file
 
@@ -16,7 +19,43 @@ LOSS_TOLERANCE, LOGITS_TOLERANCE = (1e-3, 1e-2), (1e-4, 5e-2)
 
 
 def main() -> int:
-    options = parser(__doc__, "faults").parse_args()
+    arguments = parser(__doc__, "faults")
+    arguments.add_argument("--only", choices=["jobs", "scripts"])
+    options = arguments.parse_args()
+    parts = {"jobs": in_jobs, "scripts": in_scripts}
+    return max(run(options) for name, run in parts.items() if options.only in (None, name))
+
+
+def in_scripts(options: argparse.Namespace) -> int:
+    """Each correct script must pass under `parallelx check`, and each faulty one get its own diagnosis alone."""
+    dtypes = ("float32", "bfloat16")
+    groups = {
+        "Correct": [(name, script, dtype) for name, script in scripts.CORRECT.items() for dtype in dtypes],
+        "With one fault": [(name, script, dtype) for name, script in scripts.FAULTY.items() for dtype in dtypes],
+        "With a fault of the engine": [(name, *pair) for name, pair in scripts.IN_ENGINES.items()],
+    }
+
+    def is_right(name: str, script: scripts.Script, dtype: str) -> bool:
+        folder = options.folder / "scripts" / re.sub(r"\W+", "-", f"{name} {dtype}")
+        result = Result.load(folder / "checked") if (folder / "checked/result.json").exists() else None
+        if result is None or (options.retry and not script.is_right(result)):
+            result = script.check(folder, dtype)
+        print(f"{result.verdict:11} {name} {dtype} {result.reason or ''}", flush=True)
+        return script.is_right(result)
+
+    rows, wrong = [], []
+    with ThreadPoolExecutor(options.workers) as pool:
+        for title, runs in groups.items():
+            outcomes = list(pool.map(is_right, *zip(*runs, strict=True)))
+            rows.append([title, str(len({name for name, *_ in runs})), str(len(runs)), str(sum(outcomes))])
+            wrong += [f"{name} in {dtype}" for (name, _, dtype), right in zip(runs, outcomes, strict=True) if not right]
+    header = ["Scripts", "Number", "Runs", "With the right verdict and diagnosis"]
+    fill("check.md", "scripts", f"{table(header, rows)}\n\nWrong: {', '.join(wrong) or 'none'}.")
+    return int(bool(wrong))
+
+
+def in_jobs(options: argparse.Namespace) -> int:
+    """Beside two usual ways of checking."""
     jobs = {}
     for name, fault in FAULTS.items():
         model, *overrides = fault.job.split()

@@ -14,5 +14,6 @@ if [ -n "${PARALLELX_PYTHON:-}" ]; then
     export PARALLELX_PYTHON="$PYTHON" PYTHONPATH="$ROOT${PYTHONPATH:+:$PYTHONPATH}"
 else
     PYTHON="$ROOT/.venv/bin/python"
-    install_parallelx "$ROOT/.venv" python3 "$(cat "$ROOT/launch/constraints.txt")"
+    # Tests of `parallelx check` run TRL, which needs more than the lower bounds in pyproject.toml.
+    install_parallelx "$ROOT/.venv" python3 "$(cat "$ROOT/launch/constraints.txt")" trl
 fi

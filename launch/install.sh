@@ -1,8 +1,8 @@
 # Sourced by env.sh and test_lowest.sh, which set ROOT.
 
-# install_parallelx FOLDER BASE_PYTHON PINS
-# Creates the environment FOLDER from BASE_PYTHON if it is missing, and installs parallelx there with every extra, at
-# the versions that PINS lists one to a line. Does nothing if that has been done.
+# install_parallelx FOLDER BASE_PYTHON PINS [PACKAGE...]
+# Creates the environment FOLDER from BASE_PYTHON if it is missing, and installs parallelx there with every extra, and
+# the PACKAGEs, at the versions that PINS lists one to a line. Does nothing if that has been done.
 install_parallelx() {
     local folder=$1 base=$2 pins=$3 wanted
     local python="$folder/bin/python" stamp="$folder/.installed" log="$folder/install.log"
@@ -18,7 +18,7 @@ install_parallelx() {
     # torch comes first, since DeepSpeed's build looks for it. Its pin names no build, so pip keeps one that is there
     # already, such as +cu126.
     { "${install[@]}" "$(grep '^torch==' <<<"$pins")" &&
-        DS_BUILD_OPS=0 "${install[@]}" --editable "$ROOT[deepspeed,finetune,media,reports,slurm,dev]"; } >"$log" 2>&1 || {
+        DS_BUILD_OPS=0 "${install[@]}" --editable "$ROOT[deepspeed,finetune,media,reports,slurm,dev]" "${@:4}"; } >"$log" 2>&1 || {
         tail -n 20 "$log" >&2
         echo "The installation failed; $log has all of pip's output." >&2
         exit 1

@@ -34,17 +34,19 @@ class Script:
             assert text.count(self.edit[0]) == 1, f"{name} must have {self.edit[0]!r} once"
             text = text.replace(*self.edit)
         (folder / name).write_text(text)
-        return [*self._launcher(), name, f"--dtype={dtype}", *arguments]
+        return [*self.launch(), name, f"--dtype={dtype}", *arguments]
 
     def check(self, folder: Path, dtype: str = "float32", *flags: str) -> Result:
         return check(self.command(folder, dtype), folder, *flags)
 
-    def is_diagnosed(self, result: Result) -> bool:
-        """With that fault alone."""
+    def is_right(self, result: Result) -> bool:
+        """Whether it passed, or if it is faulty, failed with that diagnosis alone."""
+        if not self.fault:
+            return result.verdict == "pass"
         named = [each["fault"] for each in result.output.get("diagnoses", [])]
-        return result.verdict == "fail" and (named == [self.fault] if named else str(self.fault) in str(result.reason))
+        return result.verdict == "fail" and (named == [self.fault] if named else self.fault in str(result.reason))
 
-    def _launcher(self) -> list[str]:
+    def launch(self) -> list[str]:
         with socket.create_server(("127.0.0.1", 0)) as server:
             port = server.getsockname()[1]
         modules = {

@@ -8,7 +8,7 @@ from typing import Any
 
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)($|_)", re.IGNORECASE)
 # Hugging Face and W&B credentials, which may come from a file, and a password in a URL.
-_SECRET_SHAPES = [r"\bhf_[A-Za-z0-9]{30,}", r"\bwandb_v1_\w{20,}", r"(?<=://)[^/\s:@]+:[^/\s@]+(?=@)"]
+_SECRET_SHAPES = [r"hf_[A-Za-z0-9]{30,}", r"\bwandb_v1_\w{20,}", r"(?<=://)[^/\s:@]+:[^/\s@]+(?=@)"]
 _SHORTEST_SECRET = 12
 
 

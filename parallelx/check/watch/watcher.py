@@ -40,6 +40,8 @@ class Watcher:
         self._models: dict[nn.Module, WatchedModel] = {}
         self._step = Step()
         self._clipped: list[list[Any]] = []
+        # The parameters that the loss reads outside the models, until an optimizer has updated them.
+        self._unstepped: dict[int, torch.Tensor] = {}
         self._updating: tuple[Optimizer, list[str]] | None = None
         self._backwards = self._unwatched = 0
         self.is_in_backward = False
@@ -108,10 +110,15 @@ class Watcher:
         ]
         held = {model: model.engine.parameters() for model in called}
         trained = [model for model in called if any(each.agreed(optimizer.settings(each)) for each in held[model])]
-        if not trained:
-            return self._pass_over(optimizer, bool(called))
+        # An optimizer of its own may train a head on the model.
+        if not trained and not (called and any(each.grad is not None for each in optimizer.tensors)):
+            return self._pass_over(is_stale=bool(called))
+        for tensor in optimizer.tensors:
+            self._unstepped.pop(id(tensor), None)
         clipped = [each for tensors in self._clipped for each in tensors if isinstance(each, torch.Tensor)]
         others = [each for each in [*optimizer.tensors, *clipped] if each.requires_grad]
+        # Shards of an FSDP 1 wrapper beside the model cannot be joined.
+        others = [each for each in others if not getattr(each, "_fsdp_flattened", False)]
         self._parameters.include(trained, [each for model in trained for each in held[model]], others)
         for model in (each for each in trained if each.index not in self._step.buffers):
             buffers = model.engine.buffers(model.module)
@@ -132,14 +139,18 @@ class Watcher:
             step.clips.append(Clip(*clipping, names=names, is_pending=True))
             self._clipped.append([])
         waiting = {call.model for call in step.calls if call.seeds} - step.buffers.keys()
-        if not waiting and all(each.update or not each.gradient for each in step.parameters.values()):
+        is_head_waiting = any(each.grad is not None for each in self._unstepped.values())
+        if (
+            not waiting
+            and not is_head_waiting
+            and all(each.update or not each.gradient for each in step.parameters.values())
+        ):
             self.settle()
 
     def skip_step(self) -> None:
         """Forget a step whose float16 gradients overflowed."""
         if self._step.calls:
-            self._parameters.end_step(None)
-            self._step, self._clipped = Step(skipped=self._step.skipped + 1), []
+            self._start_step(None, skipped=self._step.skipped + 1)
         if self._step.skipped == _MOST_SKIPPED:
             raise UserError(f"{_MOST_SKIPPED} steps in a row overflowed in float16, so none was taken. Try bfloat16.")
 
@@ -148,6 +159,9 @@ class Watcher:
         step, process = self._step, self._process
         if not step.parameters:
             return
+        if not step.buffers:
+            self._start_step(None)
+            return self._pass_over(is_stale=False)
         for clip, tensors in zip(step.clips, self._clipped, strict=True):
             clip.names += self._parameters.names_of(tensors)
         for model in self._models.values():
@@ -157,8 +171,8 @@ class Watcher:
         idle += [each.module for each in self._models.values() if each.index not in step.models]
         step.untrained, step.usage = {own_class(each).__name__ for each in idle}, self._usage()
         step.uses_tf32 = step.usage.device != "cpu" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        self._parameters.end_step(step)
-        self._step, self._clipped, self._unwatched = Step(), [], 0
+        self._start_step(step)
+        self._unwatched = 0
         process.folder.step_file(process.rank, process.steps + 1).write_bytes(pickle.dumps((sys.path, step)))
         process.steps += 1
         if process.steps == self._wanted:
@@ -174,6 +188,10 @@ class Watcher:
     def refuse(self, reason: str) -> NoReturn:
         raise Unsupported(reason)
 
+    def _start_step(self, taken: Step | None, skipped: int = 0) -> None:
+        self._parameters.end_step(taken)
+        self._step, self._clipped, self._unstepped = Step(skipped=skipped), [], {}
+
     def _note_seed(self, call: Call, path: OutputPath, gradient: torch.Tensor) -> None:
         """`torch.autograd.grad` comes by here too, and leaves the parameters' gradients alone."""
         if self.is_in_backward or list(self._models.values())[call.model].engine.runs_backward:
@@ -184,19 +202,20 @@ class Watcher:
                 call.backward = self._backwards
 
     def _note_direct_reads(self, roots: Any) -> None:
-        leaves = set(map(id, leaves_beside_outputs(roots)))
+        leaves = {id(each): each for each in leaves_beside_outputs(roots)}
+        self._unstepped |= {key: each for key, each in leaves.items() if isinstance(each, nn.Parameter)}
         for model in self._models.values() if leaves else ():
             if not model.engine.runs_backward:
                 names = {plain_name(name) for name, each in model.module.named_parameters() if id(each) in leaves}
                 self._step.read_directly.setdefault(model.index, set()).update(names)
 
-    def _pass_over(self, optimizer: Optimizer, has_calls: bool) -> None:
+    def _pass_over(self, *, is_stale: bool) -> None:
         """An update of no watched model. Libraries make one without a backward, to create an optimizer's state."""
         self._unwatched += self._process.has_run_backward and not self._step.parameters
         self._process.has_run_backward = False
         if self._unwatched < min(_MOST_UNWATCHED, max(2, self._wanted)):
             return
-        if has_calls and all(each.grad is None for each in optimizer.tensors):
+        if is_stale:
             self._process.halt(End(_STALE_OPTIMIZER, "fail"))
         raise Unsupported(_NO_MODEL)
 

@@ -1,0 +1,131 @@
+"""What a check does to a script's files and runs, what it cannot watch, and where its result goes."""
+
+import json
+import os
+import shutil
+import socket
+import sys
+
+import pytest
+
+from benchmarks.planted.scripts import SCRIPTS
+from parallelx.result import Result
+from tests.check.conftest import processes_in, start_check
+from tests.helpers import command, failed_checks, finish, passed
+from tests.reporting.wandb_files import read_runs
+
+pytestmark = pytest.mark.slow
+
+
+def test_earlier_checkpoints_stay_as_they_are(checked, tmp_path):
+    files = [tmp_path / name for name in ("last.pt", "saved/model.safetensors", "saved/config.json", "state.json")]
+    (tmp_path / "saved").mkdir()
+    for file in files:
+        file.write_text("a week of work")
+        os.utime(file, (0, 0))
+    script = """
+        for step, batch in enumerate(loader()):
+            train(batch)
+            torch.save(model.state_dict(), "last.pt")
+            model.save_pretrained("saved")
+            if step:
+                open("state.json", "w").write("{}")
+    """
+    result = passed(checked(script))
+    assert {file.read_text() for file in files} == {"a week of work"}
+    assert result.coverage.replayed_steps == [1, 2] and any("about to change state.json" in n for n in result.notes)
+
+
+def test_the_scripts_run_is_not_finished_and_the_result_is_an_ordinary_one(checked, tmp_path):
+    script = """
+        import wandb
+        os.mkdir("own")
+        with wandb.init(dir="own") as run:
+            train(collate(rows(2)))
+            run.log({"loss": 1})
+    """
+    result = passed(checked(script, "--wandb=offline"))
+    assert any("finish its W&B run" in note for note in result.notes)
+    assert not any(run.finished for run in read_runs(tmp_path / "own") if run.record_kinds)
+    (run,) = read_runs(tmp_path / "out")
+    assert run.finished and run.summary["verdict"] == "pass" and run.name == "train.py check single"
+    status, screen = command("report out", tmp_path)
+    assert status == 0 and "train.py check" in screen and "PASS" in screen
+
+
+def test_a_head_of_the_scripts_own_with_two_optimizers_and_earlier_state(checked):
+    script = """
+        backbone, head = model.model, torch.nn.Linear(64, 2)
+        optimizer = torch.optim.AdamW(backbone.parameters())
+        other = torch.optim.RMSprop(head.parameters())
+        for each in backbone.parameters():
+            optimizer.state[each] = {"step": torch.tensor(7.0), "exp_avg": each.data / 9, "exp_avg_sq": each.data**2}
+        for batch in loader():
+            head(backbone(batch["input_ids"]).last_hidden_state).square().mean().backward()
+            torch.nn.utils.clip_grad_norm_([*backbone.parameters(), *head.parameters()], 0.1)
+            other.step(); optimizer.step()
+            optimizer.zero_grad(); other.zero_grad()
+    """
+    notes = " ".join(passed(checked(script)).notes)
+    assert "The loss itself was not checked" in notes and "2 parameters outside the model" in notes
+
+
+def test_a_wrong_update_fails(checked):
+    script = """
+        optimizer.register_step_post_hook(lambda *_: model.lm_head.weight.data[5].add_(1e-4))
+        for batch in loader():
+            train(batch)
+    """
+    assert failed_checks(checked(script)) == {"weights": "lm_head.weight"}
+
+
+def test_sixteen_bits_do_not_hide_slightly_wrong_weights(checked):
+    script = """
+        data = [{"input_ids": list(range(2, 2 + length))} for length in (30, 31) * 3]
+        for micro_batches in steps_of(data, 2):
+            for row in micro_batches:
+                with autocast(torch.bfloat16):
+                    (model(**collate([row])).loss / 2).backward()
+            optimizer.step(); optimizer.zero_grad()
+    """
+    result = checked(script)
+    assert failed_checks(result) == {"loss": "its weights"} and result.reason.startswith("Mean of means")
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        (
+            "for batch in loader():\n"
+            "    (model(**batch).loss + model.lm_head.weight.square().sum()).backward()\n"
+            "    optimizer.step(); optimizer.zero_grad()",
+            "reaches lm_head.weight other than through a call",
+        ),
+        (
+            "net = torch.nn.Linear(2, 2); optimizer = torch.optim.SGD(net.parameters())\n"
+            "while True: net(torch.ones(2)).sum().backward(); optimizer.step()",
+            "no backward reaches a transformers or PEFT model",
+        ),
+    ],
+)
+def test_what_cannot_be_watched_is_unsupported(script, words, checked):
+    result = checked(script)
+    assert result.verdict == "unsupported" and words in result.reason
+
+
+def test_a_check_on_each_machine_gives_one_result(tmp_path):
+    for name in ("common.py", "distillation.py"):
+        shutil.copy(SCRIPTS / name, tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
+    checks = [
+        start_check(tmp_path, *launch, f"--master-port={port}", f"--node-rank={node}", "distillation.py")
+        for node in range(2)
+    ]
+    for status, screen in map(finish, checks):
+        assert status == 0 and "PASS  distillation.py check dp2 DDP" in screen, screen
+    notes = " ".join(Result.load(tmp_path / "out").notes)
+    assert "The loss itself was not checked" in notes and "not checked: GPT2LMHeadModel" in notes
+    assert json.loads((tmp_path / "out/result.json").read_text())["format"] == 1
+    assert not processes_in(tmp_path) and len(list(tmp_path.glob("out/logs/command*.log"))) == 2
