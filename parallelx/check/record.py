@@ -68,7 +68,12 @@ class Recipe:
 
     kind: Any
     config: Any
+    # What its constructor was given beside the config.
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
     attributes: dict[str, Any]
+    # By module. Scripts often set the config's pad token after the embeddings have taken theirs from it.
+    padding_indices: dict[str, int | None]
     # PEFT's configs by their adapters' names, and the class that wraps the model, if one does.
     adapters: dict[str, Any]
     peft_kind: Any

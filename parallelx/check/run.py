@@ -95,8 +95,10 @@ class Run:
                 return steps
             if status:
                 cause = f" ({exception})" if (exception := command.exception()) else ""
-                return _error(f"The command exited with status {status} {_position(ranks)}{cause}.", command)
-            if status == 0:
+                saves = " Its saves had been skipped, which it may depend on." * bool(own.read("has skipped a save"))
+                return _error(f"The command exited with status {status} {_position(ranks)}{cause}.{saves}", command)
+            # A process that is no rank, such as the parent of all, may have been stopped too.
+            if status == 0 or own.read("stopped"):
                 ended_at = ended_at or now
                 if all(each.steps == steps for each in ranks.values()) or now > ended_at + _GRACE_SECONDS:
                     return steps or _error(f"The command ended {_position(ranks)}.", command)

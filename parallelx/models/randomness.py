@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-_RATE = re.compile(r"dropout|pdrop|layerdrop|drop_path|drop_prob|drop_rate|jitter|mask_\w+_prob|neftune_noise")
+_RATE = re.compile(r"dropout|pdrop|layerdrop|drop_path|drop_prob|drop_rate|jitter|mask_\w+_prob")
 
 
 # A kind of rate: the class of the module or config that holds it, and its name there.
@@ -62,7 +62,7 @@ class Randomness:
             Rate(holder, name, value, (type(holder).__name__, name))
             for holder in [*modules, *configs.values()]
             for name, value in getattr(holder, "__dict__", {}).items()
-            if isinstance(value, float) and value > 0 and (_RATE.search(name) or (name == "p" and is_dropout(holder)))
+            if _is_rate(holder, name, value)
         ]
 
     def __bool__(self) -> bool:
@@ -96,6 +96,12 @@ class Randomness:
             yield
         finally:
             self.switch(on=was_on)
+
+
+def _is_rate(holder: object, name: str, value: Any) -> bool:
+    if name == "neftune_noise_alpha":
+        return bool(value)
+    return isinstance(value, float) and value > 0 and bool(_RATE.search(name) or (name == "p" and is_dropout(holder)))
 
 
 def is_dropout(module: object) -> bool:

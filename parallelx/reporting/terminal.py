@@ -170,8 +170,10 @@ def _losses(result: Result) -> list[str]:
             shown[MAX_LOSSES // 2 : -MAX_LOSSES // 2] = ["..."]
         return " ".join(shown)
 
-    ours = listed_output(result, "losses") or [step.loss for step in result.steps]
-    reference = [step.reference_loss for step in result.steps]
+    # A check knows no loss that the script computes by itself.
+    steps = [step for step in result.steps if step.loss is not None or JobLabels.of(result).task != "check"]
+    ours = listed_output(result, "losses") or [step.loss for step in steps]
+    reference = [step.reference_loss for step in steps]
     lines = [curve(ours)] if ours else []
     if any(loss is not None for loss in reference):
         lines.append(f"{curve(reference)} (reference)")

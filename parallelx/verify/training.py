@@ -119,7 +119,7 @@ class TrainingJudge:
         found: dict[str, list[Check]] = {"gradients": [], NORM: [], LOSS: [], "weights": [sampled]}
         for check in [*kept, *self._own_norms(), *self._free_run()]:
             found[check.name].append(check)
-        checks = [_over_steps(each) for each in found.values() if each]
+        checks = [over_steps(each) for each in found.values() if each]
         # Our own NaN makes the replays that follow it overflow, and must not pass for the plain model's.
         if trouble and all(check.passed for check in checks):
             raise trouble
@@ -187,7 +187,7 @@ class TrainingJudge:
             )
 
 
-def _over_steps(checks: list[Check]) -> Check:
+def over_steps(checks: list[Check]) -> Check:
     """One step that was too noisy to decide does not discard those that decided."""
     return worst_of([check for check in checks if check.decided or not check.passed] or checks)
 

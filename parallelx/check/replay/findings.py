@@ -4,11 +4,12 @@ import dataclasses
 from dataclasses import dataclass, field
 
 from parallelx.result import Check, Coverage, LayerError, Result, TrainStep
-from parallelx.verify.tolerance import worst_of
+from parallelx.verify.training import over_steps
 
 # Each fault's usual fix. One that is listed earlier is reported first, since it may be the cause of later ones.
 FIXES = {
     "different first weights": "seed every rank alike before the model is built, or broadcast rank 0's weights.",
+    "stale parameters": "list the parameters, and make the optimizer, after the model has been sharded.",
     "untied weights": "call model.tie_weights() after to_empty() or loading, and before sharding, and shard the two "
     "layers as one unit. If they are meant to part, set tie_word_embeddings=False.",
     "lost buffers": "compute them again after to_empty(); no checkpoint has them.",
@@ -21,12 +22,14 @@ FIXES = {
     "clipping scaled gradients": "remove the loss scale first (scaler.unscale_), or train in bfloat16.",
     "clipping during accumulation": "clip only before the optimizer's step (with accelerate, under "
     "`if accelerator.sync_gradients`).",
-    "micro-batches lost": "call backward for every micro-batch, and zero_grad only after the optimizer's step.",
+    "micro-batches lost": "call backward for every micro-batch, and zero_grad only after the optimizer's step. Put "
+    "a forward that is not meant to train under torch.no_grad().",
     "gradients not cleared": "call optimizer.zero_grad() after each step.",
     "scaled by the number of ranks": "DDP, FSDP and DeepSpeed average over the ranks, so neither sum nor divide again. "
     "Multiply by their number only a loss that is divided by all ranks' targets.",
-    "scaled by the accumulation steps": "divide the loss by the accumulation steps exactly once; accelerate, Trainer "
-    "and DeepSpeed do it for you.",
+    "scaled by the accumulation steps": "divide the loss by the accumulation steps exactly once; accelerate and "
+    "DeepSpeed do so. Trainer does not for a model that takes **kwargs, even if its loss ignores num_items_in_batch: "
+    "then set trainer.model_accepts_loss_kwargs = False. If a sum of losses is meant, pass --own-loss.",
     "scaled loss": "make the micro-batches' weights add up to one. If the factor is meant, pass --own-loss.",
     "router loss scaled": "divide the router's loss by the number of micro-batches on all ranks, or pass --own-loss.",
     "wrong weights on micro-batches": "weight each by its share of the targets (for a causal model, "
@@ -78,7 +81,7 @@ class Findings:
     def conclude(self, result: Result) -> None:
         """Give `result` one check of each name, and a verdict if any of them failed."""
         named = ([check for check in self.checks if check.name == name] for name in _ORDER)
-        result.checks = [worst_of(checks) for checks in named if checks]
+        result.checks = [over_steps(checks) for checks in named if checks]
         result.layers, result.steps, result.coverage = self.layers, list(self.steps.values()), self.coverage
         result.notes += self.notes + self.coverage.notes()
         found = [

@@ -1,5 +1,6 @@
 """Compares one model's gradients in one step with one device's, and has a difference diagnosed."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Mapping
@@ -38,14 +39,16 @@ class GradientJudge:
         # From the model's name for each parameter that is updated to the step's.
         own = ((name, each) for name, each in first.parameters.items() if self.index in each.aliases and each.update)
         self._names = {each.aliases[self.index][0]: name for name, each in own}
+        self._truth, self._noisy = self.passes.gradients(*self.runs)
         self._ours = clipping.readers(first, self._names, clipped=False)
 
     def check(self) -> None:
         self._undo_clipping_by_hand()
         verdict, findings = self._compare(), self.findings
-        loss = check_losses(self.weighting.batches, self.runs, self.passes.tolerance, verdict.noise)
+        runs = (self.runs[1], self.runs[1]) if self.passes.shares_forward else self.runs
+        loss = check_losses(self.weighting.batches, runs, self.passes.tolerance, verdict.noise)
         if loss and not loss.passed:
-            refuse_if_altered(self.passes, self.weighting.batches[0], self._model)
+            refuse_if_altered(self.passes, self.weighting.batches[0], self._model, loss)
         if loss:
             findings.add(loss, self.step.number)
         self._note_coverage(verdict)
@@ -59,7 +62,7 @@ class GradientJudge:
         self._check_router_weight()
 
     def _compare(self) -> GradientVerdict:
-        truth, noisy = (self._selected(run.gradients) for run in self.runs)
+        truth, noisy = self._selected(self._truth), self._selected(self._noisy)
         tolerance, ranks = self.passes.tolerance, self.passes.replayer.ranks
         verdict = judge_gradients(self._ours, truth, noisy, tolerance, ranks)
         # Further draws of the noise take a replay each, and cannot excuse what is far off in most parameters.
@@ -73,7 +76,7 @@ class GradientJudge:
         return clipping.clamped(self.step.first, self._names, _only(gradients, self._names))
 
     def _undo_clipping_by_hand(self) -> None:
-        true_norm = math.hypot(*map(norm_of, _only(self.runs[0].gradients, self._names).values()))
+        true_norm = math.hypot(*map(norm_of, _only(self._truth, self._names).values()))
         own_norm = math.hypot(*(norm_of(read()) for read in self._ours.values()))
         row = self.findings.step(self.step.number)
         if limit := clipping.clipped_by_hand(self.step.first, true_norm, own_norm):
@@ -109,7 +112,7 @@ class GradientJudge:
         fit, weighting = self._fit(read), self.weighting
         if not fit.explains(verdict.noise):
             if self._model.altered:
-                refuse_if_altered(self.passes, weighting.batches[0], self._model)
+                refuse_if_altered(self.passes, weighting.batches[0], self._model, verdict.check)
             return False
         is_summed = all(math.isclose(each, weighting.data_ranks, rel_tol=0.05) for each in fit.factors)
         if is_summed and weighting.data_ranks > 1 and self._model.setup.is_manual and not weighting.checks_loss:
@@ -123,14 +126,16 @@ class GradientJudge:
         """The weights at the losses are exact, and show what 16-bit gradients hide. The gradient must bear them out,
         since a script may weight each rank's gradient afterwards."""
         weighting = self.weighting
-        if not weighting.checks_loss or weighting.are_like(weighting.in_script, weighting.expected):
+        factors = [own / right for own, right in zip(weighting.in_script, weighting.expected, strict=True)]
+        error = max((abs(each - 1) for each in factors), default=0.0)
+        if error <= weighting.precision:
             return
-        fit, factors = self._fit(set()), suspects.as_in_script(weighting)
-        if fit.distance(factors, fit.ours) < fit.distance([1.0] * len(factors), fit.ours):
-            for fault, seen in suspects.misweighted(fit, weighting).items():
-                check = verdict_on("loss", max(abs(each - 1) for each in factors), weighting.precision, "its weights")
-                self.findings.add(check, self.step.number, is_explained=True)
-                self.findings.diagnose(fault, seen)
+        fit, relative = self._fit(set()), suspects.as_in_script(weighting)
+        nearest = min([[1.0] * len(factors), relative, factors], key=lambda each: fit.distance(each, fit.ours))
+        if (error := max(abs(each - 1) for each in nearest)) > weighting.precision:
+            check = verdict_on("loss", error, weighting.precision, "its weights")
+            exact = dataclasses.replace(fit, factors=nearest, carried=0.0, residual=weighting.precision / 4)
+            self.findings.add(check, self.step.number, is_explained=suspects.diagnose(exact, weighting, self.findings))
 
     def _check_router_weight(self) -> None:
         """Given all ranks' count, a model divides its main loss by it, and leaves the router's as it is."""
@@ -142,7 +147,7 @@ class GradientJudge:
                 self.findings.fail("loss", "the router's loss", "router loss scaled", seen, self.step.number)
 
     def _note_coverage(self, verdict: GradientVerdict) -> None:
-        coverage, truth = self.findings.coverage, self.runs[0].gradients
+        coverage, truth = self.findings.coverage, self._truth
         idle = [name for name in self._names if name not in truth or not truth[name].count_nonzero()]
         is_first = not coverage.replayed_steps
         coverage.no_gradient = [name for name in idle if is_first or name in coverage.no_gradient]

@@ -10,7 +10,7 @@ from parallelx.check.replay.clipping import check_clipping
 from parallelx.check.replay.findings import Findings
 from parallelx.check.replay.model import ModelJudge
 from parallelx.check.replay.recorded import RecordedStep
-from parallelx.check.replay.updates import check_updates, check_updates_last
+from parallelx.check.replay.updates import check_stale_parameters, check_updates, check_updates_last
 from parallelx.errors import Unsupported, first_line
 from parallelx.measure.environment import describe_environment
 from parallelx.reporting.text import count
@@ -33,6 +33,7 @@ def judge(folder: RecordFolder, steps: int) -> Result:
         result.traceback = traceback.format_exc()
     if steps < folder.settings.steps:
         reasons = [each.end.reason for each in statuses.values() if each.end and each.end.reason]
+        reasons += filter(None, [folder.read("stopped")])
         why = f"was stopped because {reasons[0]}" if reasons else "ended"
         findings.note(f"Only {count(steps, 'step')} could be watched: the script {why}.")
     if steps == 1:
@@ -64,6 +65,7 @@ def _replay(steps: list[RecordedStep], folder: RecordFolder, findings: Findings)
         # Once the ranks have different weights, the first rank's say nothing about the others' outputs.
         if not agree or (has_replicas and not ranks.check_weights_agree(step, findings)):
             break
+    check_stale_parameters(steps[0], findings)
     check_updates_last(sound, findings)
     check_updates(sound, findings)
     for each in judges.values():

@@ -4,11 +4,12 @@ import math
 from pathlib import Path
 
 from parallelx.check.folder import Settings
+from parallelx.check.record import Call
 from parallelx.check.replay.findings import Findings
 from parallelx.check.replay.gradients import GradientJudge
 from parallelx.check.replay.outputs import check_outputs
 from parallelx.check.replay.passes import Passes, PlainRun
-from parallelx.check.replay.plain import changed_buffer, check_structure, meta_model, untied
+from parallelx.check.replay.plain import changed_buffer, check_structure, meta_model, take_shapes, untied
 from parallelx.check.replay.recorded import MicroBatch, RecordedStep
 from parallelx.check.replay.weighting import Weigher, Weighting
 from parallelx.errors import Unsupported
@@ -37,9 +38,12 @@ class ModelJudge:
         if names := untied(self._meta, parameters, self._index):
             seen = f"{names[0]} and {names[1]} are one weight by the config, and are trained as two."
             findings.fail("first weights", names[1], "untied weights", seen)
-        if name := changed_buffer(self._meta, self._model, step.first.buffers[self._index]):
+        take_shapes(self._meta, parameters, self._index)
+        if changed := changed_buffer(self._meta, self._model, step.first.buffers[self._index]):
+            (name, is_wild), layout = changed, self._model.setup.layout
             seen = f"{name} does not have the values that the model computes from its config."
-            if self._model.setup.layout.get("zero") or self._model.setup.layout.get("tensor", 1) > 1:
+            # A script may rescale such a buffer on purpose. One that splits its weights has more likely lost it.
+            if is_wild or layout.get("zero") or layout.get("tensor", 1) > 1:
                 findings.fail("first weights", name, "lost buffers", seen)
             else:
                 findings.note(f"{seen} The replay took the script's.")
@@ -56,7 +60,7 @@ class ModelJudge:
         weighting = self._weigher.weigh(step, batches)
         passes = Passes(self._meta, self._index, step, weighting, self._folder)
         runs = passes.run()
-        self._note_losses(step, weighting, runs[0])
+        self._note_losses(step, weighting, runs[1])
         forward = [check_outputs(passes, weighting.batches, runs, self._model, findings), passes.routing(*runs)]
         for check in filter(None, forward):
             findings.add(check, step.number)
@@ -83,16 +87,17 @@ class ModelJudge:
 
         def forgotten(step: RecordedStep) -> int:
             calls = [batch.call for batch in step.micro_batches(self._index)]
-            trained = {call.stretch for call in calls if call.seeds}
-            losses = [call for call in calls if call.is_training and call.loss_path and call.stretch not in trained]
-            return sum(bool(call.scalars[call.loss_path or ()].isfinite()) for call in losses) if trained else 0
+            trained = [call for call in calls if call.seeds]
+            return sum(
+                _is_like_any(call, trained) for call in calls if call.stretch not in {c.stretch for c in trained}
+            )
 
         if all(counts := [forgotten(step) for step in self._steps]):
             total = len(self._steps[0].micro_batches(self._index))
-            seen = f"{counts[0]} of a step's {total} micro-batches run forward in training mode, and never backward."
+            seen = f"{counts[0]} of a step's {total} micro-batches run forward with gradients, and never backward."
             self._findings.fail("gradients", "the backward", "micro-batches lost", seen)
 
-    def _note_losses(self, step: RecordedStep, weighting: Weighting, truth: PlainRun) -> None:
+    def _note_losses(self, step: RecordedStep, weighting: Weighting, plain: PlainRun) -> None:
         """Both are means over the step's targets, whatever the script logs."""
         if not weighting.checks_loss:
             return
@@ -101,6 +106,13 @@ class ModelJudge:
         row, terms = self._findings.step(step.number), []
         for at, batch in enumerate(weighting.batches):
             path, weight = batch.call.loss_path or (), weighting.expected[at] / weighting.returned_share[at]
-            terms.append((weight * float(batch.call.scalars[path]), weight * truth.scalars[at].get(path, math.nan)))
+            terms.append((weight * float(batch.call.scalars[path]), weight * plain.scalars[at].get(path, math.nan)))
         if row.loss is None:
             row.loss, row.reference_loss = map(math.fsum, zip(*terms, strict=True))
+
+
+def _is_like_any(call: Call, trained: list[Call]) -> bool:
+    """An evaluation runs in another mode, a reference policy without its adapter, and a NaN loss may be left out."""
+    is_finite = call.loss_path is None or bool(call.scalars[call.loss_path].isfinite())
+    modes = [(each.is_training, each.adapter_state) for each in trained]
+    return is_finite and (call.is_training, call.adapter_state) in modes

@@ -34,16 +34,17 @@ def check_outputs(
             check = dataclasses.replace(modules.check, name="outputs")
             findings.layers = findings.layers or ([] if check.passed else modules.layers)
     if check and not check.passed:
-        refuse_if_altered(passes, wrong or batches[0], model)
+        refuse_if_altered(passes, wrong or batches[0], model, check)
     return check
 
 
-def refuse_if_altered(passes: Passes, batch: MicroBatch, model: Model) -> None:
+def refuse_if_altered(passes: Passes, batch: MicroBatch, model: Model, check: Check) -> None:
     """A difference is no fault if the plain model is not the one that the script means to run."""
     if model.altered:
+        size = f" by {check.error:.2g}" if check.error else ""
         raise Unsupported(
-            f"The script has put a hook or its own forward on {model.altered[0]}, and its results differ from those of "
-            "a plain model, which lacks that. Make the change in a subclass, which the replay can build."
+            f"The script has put a hook or its own forward on {model.altered[0]}, which a plain model lacks, and the "
+            f"two differ{size} in {check.name}, at {check.where}. Make the change in a subclass, which can be built."
         )
     if passes.is_random(batch):
         raise Unsupported(f"{model.name} draws random numbers even without dropout, so no replay can match it.")

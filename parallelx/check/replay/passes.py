@@ -26,6 +26,8 @@ from parallelx.verify.tensor_file import StoredTensor, TensorFile
 from parallelx.verify.tolerance import Tolerance
 
 Gradients = Mapping[str, torch.Tensor]
+# A loss that is scaled by one of these has the same forward, and a backward that rounds differently.
+_ROUNDING_ANEW = (0.7, 0.9, 0.55, 0.8)
 _ONE_ROW = {"input_ids": torch.zeros(1)}
 
 
@@ -42,6 +44,7 @@ class PlainRun:
 class Passes:
     def __init__(self, meta: Any, index: int, step: RecordedStep, weighting: Weighting, folder: Path) -> None:
         self._weighting, self._file = weighting, TensorFile(folder / "outputs")
+        self.shares_forward = False
         self.tolerance = Tolerance.of(step.rounding)
         # float16 needs the script's scale, or its gradients underflow.
         self._scale = step.first.loss_scale if step.dtype == torch.float16 else 1.0
@@ -65,7 +68,24 @@ class Passes:
         """The truth's run, and the noise's."""
         return self.replayer.whole(self._whole_step, "", _ONE_ROW)
 
+    def gradients(self, truth: PlainRun, noisy: PlainRun) -> tuple[Gradients, Gradients]:
+        """The gradients to compare with, and others whose distance from them is the noise.
+
+        In 16 bits, most of a gradient's error comes from the forward. Where the ranks' forward is the plain model's to
+        the bit, as under data parallelism, they share that error, and only the backward's rounding is noise.
+        """
+        pairs = zip(self._weighting.batches, noisy.outputs, strict=True)
+        same = [
+            batch.call.outputs[path].values().double().equal(read().double())
+            for batch, own in pairs
+            for path, read in own.items()
+        ]
+        self.shares_forward = self.tolerance.is_coarse and bool(same) and all(same)
+        return (noisy.gradients, next(self.more_noise())) if self.shares_forward else (truth.gradients, noisy.gradients)
+
     def more_noise(self) -> Iterator[Gradients]:
+        if self.shares_forward:
+            return (self._whole_step(self.replayer.plain(False), factor).gradients for factor in _ROUNDING_ANEW)
         return (run.gradients for run in self.replayer.more_noise(self._whole_step, "", _ONE_ROW, None))
 
     def routing(self, truth: PlainRun, noisy: PlainRun) -> Check | None:
@@ -73,10 +93,11 @@ class Passes:
 
     def each_micro_batch(self) -> Iterator[Gradients]:
         """The truth's gradients, one micro-batch's part at a time."""
-        plain = self.replayer.plain(True)
+        plain = self.replayer.plain(not self.shares_forward)
+        scale = self._scale if self.shares_forward else 1.0
         for at in range(len(self._weighting.batches)):
-            self._micro_batch(plain, at, PlainRun(), 1.0)
-            yield plain.take_gradients(1.0)
+            self._micro_batch(plain, at, PlainRun(), scale)
+            yield plain.take_gradients(scale)
 
     def modules(self, batch: MicroBatch) -> ModuleVerdict | None:
         """Each module's forward on the ranks' own input to it."""
@@ -103,8 +124,8 @@ class Passes:
             first, second = (tensors(plain.call(batch.call.inputs())) for _ in range(2))
         return not all(torch.allclose(one, other, equal_nan=True) for one, other in zip(first, second, strict=True))
 
-    def _whole_step(self, plain: PlainModel) -> PlainRun:
-        scale = self._scale
+    def _whole_step(self, plain: PlainModel, factor: float = 1.0) -> PlainRun:
+        scale = self._scale * factor
         while True:
             run = PlainRun()
             for at in range(len(self._weighting.batches)):

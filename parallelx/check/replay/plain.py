@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from parallelx.check.record import Call, Model, Parameter, Recipe, Value
+from parallelx.data.batch import IGNORED_LABEL, Batch
 from parallelx.errors import Unsupported, first_line
 from parallelx.measure.memory import free_bytes
 from parallelx.models.kernels import Target, replace_kernels
@@ -45,7 +46,7 @@ def meta_model(model: Model, seed: int = 0) -> Any:
 
 
 def _construct(recipe: Recipe) -> Any:
-    model = recipe.kind(recipe.config)
+    model = recipe.kind(recipe.config, *recipe.arguments, **recipe.keywords)
     vars(model).update({name: each for name, each in recipe.attributes.items() if name != "training"})
     for name, config in recipe.adapters.items():
         import peft
@@ -59,6 +60,9 @@ def _construct(recipe: Recipe) -> Any:
             model.add_adapter(name, config)
         else:
             model = recipe.peft_kind(model, config, name)
+    for name, module in model.named_modules():
+        if name in recipe.padding_indices:
+            module.padding_idx = recipe.padding_indices[name]
     return model
 
 
@@ -81,23 +85,34 @@ def check_structure(meta: nn.Module, model: Model, parameters: Mapping[str, Para
 
 
 def untied(meta: nn.Module, parameters: Mapping[str, Parameter], index: int) -> list[str] | None:
-    """Names that the config ties, and that are separate parameters with equal values."""
+    """Names that the config ties, and that are separate parameters of one shape."""
     own = {alias: each for each in parameters.values() for alias in each.aliases[index]}
     for first, *others in aliases(meta).values():
         for other in (name for name in others if own[name] is not own[first]):
-            if own[first].trains and own[other].trains and own[other].weight().equal(own[first].weight()):
+            if own[first].trains and own[other].trains and own[other].weight.shape == own[first].weight.shape:
                 return [first, other]
     return None
 
 
-def changed_buffer(meta: nn.Module, model: Model, buffers: Mapping[str, Value]) -> str | None:
-    """A buffer that is computed from the config, such as the rotary frequencies, and has other values on the ranks."""
+def take_shapes(meta: nn.Module, parameters: Mapping[str, Parameter], index: int) -> None:
+    """Give `meta` the script's shapes and ties."""
+    for each in parameters.values():
+        assign(meta, each.aliases[index], torch.empty(each.weight.shape, device="meta"))
+
+
+def changed_buffer(meta: nn.Module, model: Model, buffers: Mapping[str, Value]) -> tuple[str, bool] | None:
+    """A buffer that is computed from the config, such as the rotary frequencies, and has other values on the ranks.
+
+    Also returns whether those are so far off that they look like uninitialised memory.
+    """
     stored = meta.state_dict(keep_vars=True)
     for name, expected in meta.named_buffers():
         if name not in stored and name in buffers and buffers[name].shape == expected.shape:
             found = buffers[name]().double()
-            if not torch.allclose(found, expected.double(), 2**-7, 2**-24, equal_nan=True):
-                return name if lookup(meta_model(model, seed=1), name).equal(expected) else None
+            is_same = torch.allclose(found, expected.double(), 2**-7, 2**-24, equal_nan=True)
+            if not is_same and lookup(meta_model(model, seed=1), name).equal(expected):
+                ratios = (found / expected)[expected != 0]
+                return name, not ((ratios > 1e-3) & (ratios < 1e3)).all()
     return None
 
 
@@ -162,7 +177,11 @@ class PlainModel:
             output = self.model(**given)
         if not inputs.get("fused_lm_head"):
             return output
-        return {**output, "log_probs": _log_probs(output["logits"], given)}
+        log_probs = _log_probs(output["logits"], given)
+        if output.get("aux_loss") is not None:
+            return {**output, "log_probs": log_probs}
+        count = inputs.get("num_items_in_batch") or max(1, Batch(inputs).count("shifted labels"))
+        return {"loss": -log_probs.sum() / float(count), "log_probs": log_probs}
 
     def loss(self, batch: dict[str, Any]) -> torch.Tensor:
         return self.call(batch)["loss"]
@@ -187,10 +206,11 @@ def model_inputs(inputs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _log_probs(logits: torch.Tensor, inputs: dict[str, Any]) -> torch.Tensor:
-    """Of each label, and 0 where there is none."""
+    """Of each label, and 0 where there is none. TRL subtracts the log-sum-exp, which rounds more than a softmax."""
     labels = inputs["labels"][:, 1:] if inputs.get("shift_labels") is None else inputs["shift_labels"]
     wide = logits[:, : labels.shape[1]].to(torch.promote_types(logits.dtype, torch.float32))
-    return -nn.functional.cross_entropy(wide.flatten(0, 1), labels.flatten(), reduction="none").view(labels.shape)
+    own = wide.gather(-1, labels.clamp(min=0)[..., None])[..., 0] - wide.logsumexp(-1)
+    return own.masked_fill(labels == IGNORED_LABEL, 0)
 
 
 def _rounded(parameter: Parameter, dtype: torch.dtype) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Compares the ranks with each other: the same weights and gradients, and different rows."""
 
+import collections
 import itertools
 import math
 import zlib
@@ -122,9 +123,22 @@ def check_rows(steps: list[RecordedStep], model: int, findings: Findings) -> Non
                 f"{groups[other][0]} in the same step, so that rank adds work and no data."
             )
             return findings.fail("rows", f"rank {groups[other][0]}", "same rows on every rank", seen)
+    if len(groups) > 1 and _have_same_labels(steps, model):
+        findings.note(
+            "The data ranks had the same labels in every step. If their inputs differ only by random augmentation, "
+            "they have the same rows, and need a DistributedSampler."
+        )
     if len(groups) > 1:
         total = sum(len(own) for rank in rows for own in rank)
         findings.add(Check("rows", True, None, None, detail=f"{total} rows, divided among {len(groups)} data ranks"))
+
+
+def _have_same_labels(steps: list[RecordedStep], model: int) -> bool:
+    labels = collections.defaultdict(list)
+    for batch in (batch for step in steps for batch in step.micro_batches(model)):
+        if isinstance(own := batch.call.inputs().get("labels"), torch.Tensor):
+            labels[batch.data_rank].append(zlib.crc32(raw_bytes(own).data))
+    return len(labels) > 1 and len(set(map(tuple, labels.values()))) == 1
 
 
 def _are_shared(own: list[int], theirs: list[int]) -> bool:

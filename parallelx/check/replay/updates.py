@@ -12,6 +12,7 @@ from parallelx.check.replay.clipping import gradient
 from parallelx.check.replay.findings import Findings
 from parallelx.check.replay.recorded import RecordedStep
 from parallelx.errors import Unsupported, first_line
+from parallelx.reporting.text import count
 from parallelx.result import Check
 from parallelx.training.elementwise import ELEMENTWISE
 from parallelx.verify.distance import norm_of
@@ -48,6 +49,21 @@ def check_updates(steps: list[RecordedStep], findings: Findings) -> None:
     findings.note_resolution("updates", STEP_LIMIT)
     if not has_moved:
         findings.note("No weight moved in these steps, as at the start of a warm-up. Raise --steps to check an update.")
+
+
+def check_stale_parameters(step: RecordedStep, findings: Findings) -> None:
+    """Sharding puts new parameters in the model. A list from before has the old ones, which get no gradient."""
+    parameters = step.first.parameters
+    holders = {
+        "the optimizer": {name for name, each in parameters.items() if each.update},
+        "the clipping": {name for clip in step.first.clips for name in clip.names},
+    }
+    for holder, held in holders.items():
+        idle = {each.weight.shape for name in held if not (each := parameters[name]).aliases and not each.gradient}
+        missed = [name for name, each in parameters.items() if each.gradient and name not in held]
+        if missed := [name for name in missed if parameters[name].weight.shape in idle]:
+            seen = f"{holder} lacks {count(len(missed), 'parameter')}, such as {missed[0]}, and has old copies of them."
+            findings.fail("weights", missed[0], "stale parameters", seen, step.number)
 
 
 def check_updates_last(steps: list[RecordedStep], findings: Findings) -> None:

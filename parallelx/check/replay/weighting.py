@@ -191,11 +191,10 @@ def _seed_of_loss(call: Call, inputs: Batch) -> float | None:
 
 
 def _combines_losses(weighting: Weighting) -> bool:
-    """Whether one backward ran several calls' losses that are no parts of one mean, as those of two tasks are."""
+    """Whether one backward ran several calls' losses with weights of its own, as a preference loss does."""
     backwards = collections.Counter((batch.data_rank, batch.call.backward) for batch in weighting.batches)
     is_known = weighting.are_like(weighting.in_script, weighting.targets) or weighting.mean_of_means()
-    is_a_mean = is_known and math.isclose(sum(weighting.in_script), 1, rel_tol=0.1)
-    return max(backwards.values()) > 1 and not is_a_mean
+    return max(backwards.values()) > 1 and not is_known
 
 
 def _router_coefficient(meta: Any) -> float:

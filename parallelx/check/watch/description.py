@@ -1,9 +1,10 @@
 """Describes a watched model, so that the replay can build a plain one like it."""
 
+import contextlib
 import copy
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import cloudpickle
@@ -12,12 +13,13 @@ from torch import nn
 from parallelx.check.record import Recipe, plain_name
 from parallelx.errors import Unsupported, first_line
 from parallelx.models.structure import transformers_model
+from parallelx.utils.trees import map_leaves
 
 # What these put on a model is meant to leave its results as they are.
 _ENGINES = ("torch", "transformers", "accelerate", "deepspeed", "peft", "parallelx", "wandb")
 
 
-def recipe_of(model: Any) -> bytes:
+def recipe_of(model: Any, constructed_with: Mapping[Any, tuple[tuple, dict[str, Any]]]) -> bytes:
     inner = transformers_model(model)
     if getattr(inner, "is_quantized", False):
         raise Unsupported("The model's weights are quantised, and a plain model's are not.")
@@ -27,7 +29,14 @@ def recipe_of(model: Any) -> bytes:
     attributes = {name: each for name, each in vars(inner).items() if isinstance(each, is_setting) and name[0] != "_"}
     attributes |= {name: vars(inner)[name] for name in ("_loss_function", "loss_type") if name in vars(inner)}
     adapters, peft_kind = dict(getattr(model, "peft_config", {})), own_class(model) if model is not inner else None
-    return pickled(Recipe(own_class(inner), config, attributes, adapters, peft_kind), own_class(inner))
+    # A part that was handed in may be split. Models such as EncoderDecoderModel build it from the config instead.
+    arguments, keywords = map_leaves(
+        lambda each: None if isinstance(each, nn.Module) else each, constructed_with.get(inner, ((), {}))
+    )
+    modules = ((plain_name(name), vars(module)) for name, module in model.named_modules())
+    padding = {name: own["padding_idx"] for name, own in modules if "padding_idx" in own}
+    recipe = Recipe(own_class(inner), config, arguments, keywords, attributes, padding, adapters, peft_kind)
+    return pickled(recipe, own_class(inner))
 
 
 def pickled(value: Any, kind: type) -> bytes:
@@ -35,10 +44,15 @@ def pickled(value: Any, kind: type) -> bytes:
     module = sys.modules.get(kind.__module__)
     if module and (kind.__module__ == "__mp_main__" or getattr(module.__spec__, "_initializing", False)):
         cloudpickle.register_pickle_by_value(module)
-    try:
-        return cloudpickle.dumps(value)
-    except Exception as error:
-        raise Unsupported(f"{kind.__name__} cannot be sent to the replay ({first_line(error)}).") from error
+    with contextlib.ExitStack() as restore:
+        # torch wraps an optimizer's `step` in one that calls all hooks, ours among them.
+        for base in (each for each in kind.__mro__ if hasattr(vars(each).get("step"), "hooked")):
+            restore.callback(setattr, base, "step", step := vars(base)["step"])
+            base.step = step.__wrapped__  # type: ignore[attr-defined]
+        try:
+            return cloudpickle.dumps(value)
+        except Exception as error:
+            raise Unsupported(f"{kind.__name__} cannot be sent to the replay ({first_line(error)}).") from error
 
 
 def own_class(model: nn.Module) -> type:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from parallelx.check.folder import End
-from parallelx.check.watch.imports import wrap
+from parallelx.check.watch.imports import after_import, wrap
 from parallelx.check.watch.process import Process
 
 _SKIPPED = (
@@ -35,9 +35,11 @@ _STOPPED = {
     "transformers.trainer:Trainer._load_best_model": "end its training",
     "transformers.trainer:Trainer.push_to_hub": "upload to the hub",
     "huggingface_hub.hf_api:HfApi.create_commit": "upload to the hub",
+    "torch.distributed.algorithms.join:Join.__exit__": "wait for ranks that have more rows",
     "wandb.sdk.wandb_run:Run.finish": "finish its W&B run",
     "wandb.sdk.wandb_run:Run._finish": "finish its W&B run",
 }
+_FILE_EVENTS = {"open", "os.remove", "os.rename", "os.truncate", "shutil.copyfile", "shutil.copytree", "shutil.rmtree"}
 # Files that libraries rewrite as they work, and that hold nothing of the user's.
 _SCRATCH_FOLDERS = ("__pycache__", ".cache", ".triton", "torchinductor_", "torch_extensions")
 _SCRATCH_SUFFIXES = (".lock", ".log")
@@ -51,25 +53,26 @@ def install(process: Process) -> None:
         wrap(path, functools.partial(guard.stop, intent))
     wrap("torch.serialization:save", guard.skip_file)
     wrap("transformers.trainer:Trainer.train", guard.stop_after)
-    process.when_training = guard.start
+    after_import("torch", lambda _: sys.addaudithook(guard.audit))
+    process.when_training = lambda: atexit.register(guard.at_exit)
 
 
 class _Guard:
     def __init__(self, process: Process) -> None:
-        self._process = process
-
-    def start(self) -> None:
-        self._started_at = self._process.own.started_at
-        sys.addaudithook(self._audit)
-        atexit.register(self._at_exit)
+        self._process, self._started_at = process, process.own.started_at
+        self._skipped: set[str] = set()
 
     def skip(self, original: Callable, *args: Any, **kwargs: Any) -> Any:
-        return None if self._is_on else original(*args, **kwargs)
+        if not self._is_on:
+            return original(*args, **kwargs)
+        self._skipped |= {os.path.abspath(each) for each in args if isinstance(each, str | os.PathLike)}
+        return self._process.own.write("has skipped a save", True)
 
     def skip_file(self, original: Callable, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         """torch also saves into buffers, to send objects between ranks."""
-        if not (self._is_on and isinstance(f, str | os.PathLike)):
-            original(obj, f, *args, **kwargs)
+        if isinstance(f, str | os.PathLike):
+            return self.skip(original, obj, f, *args, **kwargs)
+        return original(obj, f, *args, **kwargs)
 
     def stop(self, intent: str, original: Callable, *args: Any, **kwargs: Any) -> Any:
         # A script that is crashing must get to say so.
@@ -84,7 +87,9 @@ class _Guard:
 
     @property
     def _is_on(self) -> bool:
-        return self._process.watcher is not None
+        """Also in the parent of ranks that `mp.spawn` has started, and in a child that saves for a rank."""
+        process = self._process
+        return not process.is_loader and bool(process.watcher or process.has_run_backward or process.own.read("lead"))
 
     def _stop(self, reason: str) -> None:
         if self._is_on:
@@ -93,31 +98,31 @@ class _Guard:
 
     def _finish(self) -> None:
         """Unless this is another thread, in the middle of a step."""
-        if not self._process.is_paused:
+        if self._process.watcher and not self._process.is_paused:
             with self._process.recording() as watcher:
                 watcher.finish()
 
-    def _at_exit(self) -> None:
+    def at_exit(self) -> None:
         """W&B would finish an open run now. Without one, the exit status tells whether the script crashed."""
         if self._is_on and not hasattr(sys, "last_value"):
             self._finish()
             if getattr(sys.modules.get("wandb"), "run", None) is not None:
                 self._stop("its training had ended")
 
-    def _audit(self, event: str, arguments: tuple) -> None:
-        if event == "open":
-            paths = arguments[:1] if arguments[2] & os.O_TRUNC else ()
-        elif event in ("os.remove", "os.truncate", "shutil.rmtree"):
-            # Names that are relative to a descriptor come from `rmtree`, which has its own event.
-            paths = arguments[:1] if event != "os.remove" or arguments[1] == -1 else ()
-        elif event == "os.rename":
-            paths = arguments[:2]
-        else:
+    def audit(self, event: str, arguments: tuple) -> None:
+        if event not in _FILE_EVENTS:
             return
-        named = [Path(os.fsdecode(path)) for path in paths if self._is_on and not isinstance(path, int)]
-        # What is moved into place may be a save that was skipped.
-        is_skipped = event == "os.rename" and named and not os.path.lexists(named[0])
-        if changed := named[1] if is_skipped else next(filter(self._is_precious, named), None):
+        # Names that are relative to a descriptor come from `rmtree`, which has its own event.
+        if isinstance(arguments[0], int) or (event == "os.remove" and arguments[1] != -1):
+            return
+        path = os.fsdecode(arguments[0])
+        is_written = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if self._skipped and not is_written and os.path.abspath(path) in self._skipped:
+            self._stop(f"it was about to use {path}, which the check had kept it from saving")
+        if event.startswith("shutil.copy") or (event == "open" and not arguments[2] & os.O_TRUNC):
+            return
+        paths = [Path(os.fsdecode(each)) for each in arguments[: 2 if event == "os.rename" else 1]]
+        if changed := next(filter(self._is_precious, paths), None):
             self._stop(f"it was about to change {changed} (move that away, or have it write elsewhere)")
 
     def _is_precious(self, path: Path) -> bool:

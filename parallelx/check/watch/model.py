@@ -80,18 +80,20 @@ class WatchedModel:
             names.setdefault(module, []).append(plain_name(name))
         return names
 
-    def describe(self, *, with_recipe: bool) -> Model:
+    def describe(self, constructed_with: Any, *, with_recipe: bool) -> Model:
         """With the modules' outputs since the last description."""
         own = self._recorder.recording
         recording = dataclasses.replace(own, classes=_renamed(own.classes), calls=dict(own.calls))
         own.calls.clear()
         for call in (call for calls in recording.calls.values() for call in calls):
             call.modules, call.choices, call.inputs = _renamed(call.modules), _renamed(call.choices), {}
+        with self._randomness.as_configured():
+            recipe = recipe_of(self.module, constructed_with) if with_recipe else None
         return Model(
             own_class(self._inner).__name__,
             self._inner.config.name_or_path,
             self.engine.setup,
-            recipe_of(self.module) if with_recipe else None,
+            recipe,
             altered_modules(self.module),
             bool(self._randomness),
             self._has_run_batch_norm,

@@ -1,6 +1,7 @@
 """The hooks that tell the watcher what a script does: forward, backward, clip, step."""
 
 import functools
+import itertools
 import os
 import sys
 from collections.abc import Callable
@@ -49,6 +50,7 @@ class _Calls:
 
     def install(self) -> None:
         after_import("transformers.modeling_utils", lambda module: self._watch_class(module.PreTrainedModel))
+        after_import("transformers.modeling_utils", lambda module: self._note_arguments(module.PreTrainedModel))
         after_import("peft.peft_model", lambda module: self._watch_class(module.PeftModel))
         after_import("peft.mixed_model", lambda module: self._watch_class(module.PeftMixedModel))
         wrap("torch._dynamo.eval_frame:OptimizedModule.__call__", self._call_compiled)
@@ -70,6 +72,15 @@ class _Calls:
             return forward(*args, **kwargs) if process.depth else call(model, forward, args, kwargs)
 
         kind.__call__ = __call__
+
+    def _note_arguments(self, kind: Any) -> None:
+        def __new__(own: type, *args: Any, **kwargs: Any) -> Any:
+            model: Any = object.__new__(own)
+            keywords = {name: each for name, each in kwargs.items() if name != "config"}
+            self._process.constructed_with[model] = args[1:], keywords
+            return model
+
+        kind.__new__ = __new__
 
     def _call_compiled(self, original: Original, compiled: Any, *args: Any, **kwargs: Any) -> Any:
         """Watch from outside, so that the graph stays whole."""
@@ -97,11 +108,17 @@ class _Calls:
         # Activation checkpointing calls a model again during the backward.
         if self._process.is_paused or torch._C._current_graph_task_id() != -1:
             return None
-        if not torch.is_grad_enabled() or not any(each.requires_grad for each in model.parameters()):
+        if not torch.is_grad_enabled() or not self._may_train(model):
             self._process.untrained.add(model)
             return None
         with self._process.recording() as watcher:
             return watcher.begin_call(model, args, kwargs, is_compiled=is_compiled)
+
+    def _may_train(self, model: Any) -> bool:
+        """FSDP 1 moves a model's parameters into the flat one of the module that it wraps."""
+        flat = (each for each in self._process.wrappers.values() if hasattr(type(each), "fsdp_modules"))
+        holders = itertools.chain([model], (each for each in flat if model in each.modules()))
+        return any(parameter.requires_grad for holder in holders for parameter in holder.parameters())
 
     def _end_call(self, opened: Any, output: Any) -> Any:
         with self._process.recording():

@@ -25,9 +25,11 @@ class Process:
         # The engines' objects that wrap a model, in the order they were made.
         self.wrappers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.untrained: weakref.WeakSet[Any] = weakref.WeakSet()
+        # For each transformers model, its constructor's arguments other than the config.
+        self.constructed_with: weakref.WeakKeyDictionary[Any, tuple[tuple, dict]] = weakref.WeakKeyDictionary()
         self.has_run_backward = False
         self.watcher: Watcher | None = None
-        self.when_training: Callable[[], None] = lambda: None
+        self.when_training: Callable[[], object] = lambda: None
         # How deep the script is in calls that are not to be looked into.
         self.depth = 0
         self._is_left_alone = False
@@ -38,9 +40,13 @@ class Process:
         self.watcher = None
 
     @property
+    def is_loader(self) -> bool:
+        find_worker = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+        return bool(find_worker and find_worker())
+
+    @property
     def is_paused(self) -> bool:
-        data = sys.modules.get("torch.utils.data")
-        return bool(self.depth or self._is_left_alone or (data and data.get_worker_info()))
+        return bool(self.depth or self._is_left_alone or self.is_loader)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -76,6 +82,8 @@ class Process:
         try:
             if end.verdict and self.watcher is None:
                 self.own.write("trouble", {"verdict": end.verdict, "reason": end.reason, "traceback": end.traceback})
+            elif self.watcher is None:
+                self.own.write("stopped", end.reason)
             else:
                 self.publish(end)
         except OSError as error:

@@ -116,9 +116,13 @@ class Watcher:
         for tensor in optimizer.tensors:
             self._unstepped.pop(id(tensor), None)
         clipped = [each for tensors in self._clipped for each in tensors if isinstance(each, torch.Tensor)]
-        others = [each for each in [*optimizer.tensors, *clipped] if each.requires_grad]
+        of_models = {id(handle) for model in called for each in held[model] for handle in each.handles}
         # Shards of an FSDP 1 wrapper beside the model cannot be joined.
-        others = [each for each in others if not getattr(each, "_fsdp_flattened", False)]
+        others = [
+            each
+            for each in [*optimizer.tensors, *clipped]
+            if each.requires_grad and id(each) not in of_models and not getattr(each, "_fsdp_flattened", False)
+        ]
         self._parameters.include(trained, [each for model in trained for each in held[model]], others)
         for model in (each for each in trained if each.index not in self._step.buffers):
             buffers = model.engine.buffers(model.module)
@@ -166,7 +170,7 @@ class Watcher:
             clip.names += self._parameters.names_of(tensors)
         for model in self._models.values():
             if model.index in step.buffers:
-                step.models[model.index] = model.describe(with_recipe=process.rank == 0)
+                step.models[model.index] = model.describe(process.constructed_with, with_recipe=process.rank == 0)
         idle = [each for each in process.untrained if each not in self._models]
         idle += [each.module for each in self._models.values() if each.index not in step.models]
         step.untrained, step.usage = {own_class(each).__name__ for each in idle}, self._usage()
