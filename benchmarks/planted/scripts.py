@@ -82,6 +82,7 @@ CORRECT = {
     **{f"parallelize {layout}": Script(f"parallelized.py {layout}") for layout in ("fsdp2", "tp2", "pp2")},
     "Trainer": Script("trainer.py"),
     "Trainer with LoRA": Script("trainer.py lora"),
+    "Trainer, a classifier": Script("trainer_classifier.py", "python"),
     "accelerate": Script("accelerate_loop.py", "accelerate"),
     "SFTTrainer": Script("sft.py"),
     "distillation": Script("distillation.py"),
@@ -96,6 +97,8 @@ def _faulty(correct: str, fault: str, old: str, new: str) -> Script:
 _SHARE = "ranks * targets(batch) / total"
 _CLIP = "    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)\n"
 _SUM = "    for parameter in model.parameters():\n        dist.all_reduce(parameter.grad.mul_(share))\n"
+_SPLIT = 'parallelize_module(model, mesh["tensor"], plan)\nif data.size() > 1:\n    fully_shard(model, mesh=data)\n'
+_ADAMW = "optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, foreach=False)\n"
 FAULTY = {
     "the usual FSDP2 loop": _faulty("FSDP2", "mean of means", f"* {_SHARE}", "/ 2"),
     "the usual accelerate loop": _faulty(
@@ -142,6 +145,13 @@ FAULTY = {
     "rotary frequencies after to_empty": _faulty(
         "FSDP2", "lost buffers", " = pretrained.model.rotary_emb", ".inv_freq.zero_()"
     ),
+    "tied weights after to_empty": _faulty(
+        "FSDP2",
+        "untied weights",
+        "small_model().train()",
+        "small_model(tie_word_embeddings=True).to_empty(device='meta')",
+    ),
+    "the optimizer is made too early": _faulty("DTensor", "stale parameters", _SPLIT + _ADAMW, _ADAMW + _SPLIT),
     "a wrong kernel": _faulty(
         "DDP",
         "model.layers.0.mlp",
@@ -151,6 +161,12 @@ FAULTY = {
 }
 # The training faults of docs/engine-faults.md in the engines that can be watched, and the dtype that each needs.
 IN_ENGINES = {
+    "Trainer's accumulation": (
+        _faulty(
+            "Trainer, a classifier", "scaled by the accumulation steps", "trainer.model_accepts_loss_kwargs = False", ""
+        ),
+        "float32",
+    ),
     "transformers' FSDP with tied embeddings": (_faulty("transformers' FSDP", "outputs", "=128", "=127"), "float32"),
     **{
         f"ZeRO {stage} under float16 autocast": (

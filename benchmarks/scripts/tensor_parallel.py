@@ -11,11 +11,10 @@ dtype = options().dtype
 dist.init_process_group("gloo")
 mesh = init_device_mesh("cpu", (dist.get_world_size() // 2, 2), mesh_dim_names=("data", "tensor"))
 data, model = mesh["data"], small_model().train()
-for layer in model.model.layers:
-    columns = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj"]
-    plan = {name: ColwiseParallel() for name in columns}
-    plan |= {name: RowwiseParallel() for name in ("self_attn.o_proj", "mlp.down_proj")}
-    parallelize_module(layer, mesh["tensor"], plan)
+columns = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj"]
+plan = {f"model.layers.*.{name}": ColwiseParallel() for name in columns}
+plan |= {f"model.layers.*.{name}": RowwiseParallel() for name in ("self_attn.o_proj", "mlp.down_proj")}
+parallelize_module(model, mesh["tensor"], plan)
 if data.size() > 1:
     fully_shard(model, mesh=data)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, foreach=False)

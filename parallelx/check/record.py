@@ -57,6 +57,8 @@ class Model:
     recipe: bytes | None
     # Modules on which the script has put a hook or a `forward`, which the plain model lacks.
     altered: list[str]
+    # The parameters that transformers takes to be tied to others.
+    tied_keys: list[str]
     has_dropout: bool
     has_batch_norm: bool
     recording: Recording

@@ -42,6 +42,7 @@ def test_a_correct_script_passes(name, dtype, tmp_path):
         ("gradients are summed", "bfloat16"),
         ("zero_grad before each backward", "float32"),
         ("torch's clipping under FSDP 1", "float32"),
+        ("the optimizer is made too early", "float32"),
         ("no DistributedSampler", "float32"),
         ("rotary frequencies after to_empty", "float32"),
     ],

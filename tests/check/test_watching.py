@@ -28,6 +28,8 @@ def test_earlier_checkpoints_stay_as_they_are(checked, tmp_path):
             train(batch)
             torch.save(model.state_dict(), "last.pt")
             model.save_pretrained("saved")
+            (saver := torch.multiprocessing.Process(target=torch.save, args=({}, "last.pt"))).start()
+            saver.join()
             if step:
                 open("state.json", "w").write("{}")
     """
@@ -68,6 +70,60 @@ def test_a_head_of_the_scripts_own_with_two_optimizers_and_earlier_state(checked
     """
     notes = " ".join(passed(checked(script)).notes)
     assert "The loss itself was not checked" in notes and "2 parameters outside the model" in notes
+
+
+def test_classes_and_settings_of_the_scripts_own(checked):
+    script = """
+        import transformers
+        class Classifier(transformers.LlamaPreTrainedModel):
+            def __init__(self, config, classes):
+                super().__init__(config)
+                self.model, self.head = transformers.LlamaModel(config), torch.nn.Linear(64, classes)
+                self.post_init()
+            def forward(self, input_ids, labels):
+                logits = self.head(self.model(input_ids).last_hidden_state[:, -1])
+                return torch.nn.functional.cross_entropy(logits, labels), logits
+        class Sign(torch.optim.Optimizer):
+            def __init__(self, parameters, lr):
+                super().__init__(parameters, {"lr": lr})
+            def step(self):
+                for group in self.param_groups:
+                    for each in group["params"]:
+                        each.data -= group["lr"] * each.grad.sign()
+        model = Classifier(model.config, 5)
+        model(torch.ones(1, 2).long(), torch.ones(1).long())
+        model.config.pad_token_id = 0
+        optimizer = Sign(model.parameters(), 1e-3)
+        for batch in loader():
+            model(batch["input_ids"], batch["input_ids"][:, 0] % 5)[0].backward()
+            optimizer.step(); optimizer.zero_grad()
+    """
+    assert "loss" in {check.name for check in passed(checked(script)).checks}
+
+
+def test_a_checkpoint_that_transformers_leaves_untied_is_no_fault(checked):
+    script = """
+        model.config.tie_word_embeddings = True
+        model.save_pretrained("pretrained")
+        model = AutoModelForCausalLM.from_pretrained("pretrained")
+        assert model.lm_head.weight is not model.model.embed_tokens.weight
+        optimizer = torch.optim.AdamW(model.parameters())
+        for batch in loader():
+            train(batch)
+    """
+    passed(checked(script))
+
+
+def test_lost_micro_batches_in_evaluation_mode_under_an_outside_loss(checked):
+    script = """
+        model.eval()
+        for micro_batches in steps_of(loader(), 2):
+            for batch in micro_batches:
+                loss = model(batch["input_ids"]).logits.square().mean()
+            loss.backward()
+            optimizer.step(); optimizer.zero_grad()
+    """
+    assert checked(script).reason.startswith("Micro-batches lost")
 
 
 def test_a_wrong_update_fails(checked):

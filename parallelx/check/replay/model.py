@@ -25,7 +25,6 @@ class ModelJudge:
         self._settings = settings
         self._model = steps[0].first.models[index]
         self._meta = meta_model(self._model)
-        self._weigher = Weigher(self._meta, index, settings, findings)
         self._has_unequal_targets: bool | None = None
 
     def check_start(self) -> None:
@@ -35,10 +34,11 @@ class ModelJudge:
         check_structure(self._meta, self._model, parameters, self._index)
         if any(len(each.aliases) > 1 and each.trains for each in parameters.values()):
             raise Unsupported(f"{self._model.name} shares weights with another model that the script calls.")
-        if names := untied(self._meta, parameters, self._index):
+        if names := untied(self._meta, self._model, parameters, self._index):
             seen = f"{names[0]} and {names[1]} are one weight by the config, and are trained as two."
             findings.fail("first weights", names[1], "untied weights", seen)
         take_shapes(self._meta, parameters, self._index)
+        self._weigher = Weigher(self._meta, self._index, self._settings, findings)
         if changed := changed_buffer(self._meta, self._model, step.first.buffers[self._index]):
             (name, is_wild), layout = changed, self._model.setup.layout
             seen = f"{name} does not have the values that the model computes from its config."

@@ -84,13 +84,18 @@ def check_structure(meta: nn.Module, model: Model, parameters: Mapping[str, Para
             )
 
 
-def untied(meta: nn.Module, parameters: Mapping[str, Parameter], index: int) -> list[str] | None:
-    """Names that the config ties, and that are separate parameters of one shape."""
+def untied(meta: nn.Module, model: Model, parameters: Mapping[str, Parameter], index: int) -> list[str] | None:
+    """Names that the config ties, and that are separate parameters of one shape.
+
+    transformers itself leaves apart those that a checkpoint has with different values.
+    """
     own = {alias: each for each in parameters.values() for alias in each.aliases[index]}
     for first, *others in aliases(meta).values():
         for other in (name for name in others if own[name] is not own[first]):
             if own[first].trains and own[other].trains and own[other].weight.shape == own[first].weight.shape:
-                return [first, other]
+                is_listed = any(name.endswith(tuple(model.tied_keys)) for name in (first, other))
+                if is_listed or own[other].weight.equals(own[first].weight):
+                    return [first, other]
     return None
 
 

@@ -5,6 +5,7 @@ script does can be read from the gradient that reached each loss.
 """
 
 import collections
+import copy
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -100,7 +101,7 @@ class Weigher:
     """Finds the weighting of one model's micro-batches in each step."""
 
     def __init__(self, meta: Any, index: int, settings: Settings, findings: Findings) -> None:
-        self._meta, self._index, self._settings, self._findings = meta, index, settings, findings
+        self._meta, self._index, self._settings, self._findings = copy.deepcopy(meta), index, settings, findings
         self._divisibility: Divisibility | None = None
 
     def weigh(self, step: RecordedStep, batches: list[MicroBatch]) -> Weighting:
@@ -172,8 +173,14 @@ class Weigher:
     def _divided(self, batch: Batch) -> Division:
         if self._divisibility is None:
             example = {name: each for name, each in batch.items() if isinstance(each, torch.Tensor) and each.ndim}
+            self._meta.register_forward_hook(_as_dict)
             self._divisibility = Divisibility(self._meta, example)
         return self._divisibility.of(batch)
+
+
+def _as_dict(_module: Any, _inputs: Any, output: Any) -> Any:
+    """A script's own model class may return a tuple, with the loss first."""
+    return {"loss": output[0], "logits": output[1]} if isinstance(output, tuple) else output
 
 
 def _seed_of_loss(call: Call, inputs: Batch) -> float | None:

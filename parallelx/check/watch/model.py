@@ -95,6 +95,7 @@ class WatchedModel:
             self.engine.setup,
             recipe,
             altered_modules(self.module),
+            list(getattr(self._inner, "all_tied_weights_keys", ())),
             bool(self._randomness),
             self._has_run_batch_norm,
             recording,
