@@ -149,7 +149,7 @@ FAULTY = {
         "FSDP2",
         "untied weights",
         "small_model().train()",
-        "small_model(tie_word_embeddings=True).to_empty(device='meta')",
+        "small_model(tie_word_embeddings=True).to_empty(device='cpu')",
     ),
     "the optimizer is made too early": _faulty("DTensor", "stale parameters", _SPLIT + _ADAMW, _ADAMW + _SPLIT),
     "a wrong kernel": _faulty(
