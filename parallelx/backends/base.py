@@ -7,6 +7,7 @@ import torch
 
 from parallelx.config.schema import Config
 from parallelx.data.batch import ModelInputs
+from parallelx.errors import Unsupported
 from parallelx.jobs.job import Job, Runner
 from parallelx.parallel.mesh import Mesh
 from parallelx.planning.plan import Plan
@@ -36,10 +37,18 @@ class Backend(ABC):
 
     # Without it, training that a ReLU's rounding leaves in doubt is checked again in float32, on smaller inputs.
     has_float64 = True
+    # Which of `context`, `expert` and `sequence` it has. A layout with another of these is refused before `plan`.
+    axes: frozenset[str] = frozenset()
 
     def plan(self, config: Config, meta_model: Any, example: ModelInputs) -> Plan:
         """Plan the split, once, before any weights load. Raises Unsupported for a job that this backend cannot do."""
         return Plan()
+
+    def refuse_missing_axes(self, config: Config) -> None:
+        layout = config.parallel
+        used = {"context": layout.context > 1, "expert": layout.expert > 1, "sequence": layout.sequence}
+        if missing := [name for name, is_used in used.items() if is_used and name not in self.axes]:
+            raise Unsupported(f"backend={config.backend.name} has no parallel.{missing[0]} here; use backend=torch.")
 
     def check(self, job: Job) -> None:  # noqa: B027 (optional)
         """Validate the settings that can only be judged against the whole job. Runs once, after `plan`."""

@@ -27,18 +27,21 @@ from parallelx.planning.planner import make_plan
 from parallelx.planning.sketch import without_cache
 from parallelx.training.loss_scale import LossScaler
 from parallelx.training.optimizer import build_optimizer, local_optimizer
+from parallelx.utils.watching import Watched
 
 
 class TorchBackend(Backend):
     """The default backend: plans the split with `make_plan`, and runs it as a `ParallelModel`."""
 
+    axes = frozenset({"context", "expert", "sequence"})
+
     def plan(self, config: Config, meta_model: Any, example: ModelInputs) -> Plan:
         layout = config.parallel
-        must_agree = layout.pipeline > 1 or (layout.data > 1 and layout.zero >= 2)
+        must_agree = layout.pipeline > 1 or layout.shards_weights or layout.expert > 1
         if config.task.dropout and must_agree and Randomness(meta_model).skips_layers:
             raise Unsupported(
-                "LayerDrop skips layers at random, which stages and FSDP's ranks cannot agree on; set it to 0 in "
-                "model.config."
+                "LayerDrop skips layers at random, which stages, FSDP's ranks and expert ranks cannot agree on; set "
+                "it to 0 in model.config."
             )
         return make_plan(meta_model, config.parallel, example)
 
@@ -160,12 +163,17 @@ class TorchEngine:
     def computes(self, module: str) -> bool:
         return self.parallel.computes(module)
 
+    def watch(self, module: str, output: torch.Tensor) -> Watched:
+        return self.parallel.watch(module, output)
+
     @functools.cached_property
     def _optimizer(self) -> Any:
-        is_zero_1 = self._mesh.layout.zero == 1 and self._mesh.data.size > 1
-        shard_over = self._mesh.data.process_group if is_zero_1 else None
-        made = self._job.optimizer
-        return build_optimizer(self.model.parameters(), made.keywords, kind=made.func, shard_over=shard_over)
+        shard_over = self._mesh.copies.group.process_group if self._mesh.layout.zero == 1 else None
+        placement, made = self.parallel.placement, self._job.optimizer
+        experts = [placement.parameter(name) for name, place in placement.held.items() if place.experts]
+        return build_optimizer(
+            self.model.parameters(), made.keywords, kind=made.func, shard_over=shard_over, own=experts
+        )
 
     def _place(self, batch: ModelInputs) -> ModelInputs:
         return place(batch, self._mesh.device, self._job.weight_dtype)

@@ -29,7 +29,7 @@ class SavedOptimizer:
     """
 
     def __init__(self, model: ParallelModel, optimizer: Any) -> None:
-        self._placement, self._data, self._names = model.placement, model.mesh.data, _names(model, optimizer)
+        self._placement, self._data, self._names = model.placement, model.mesh.copies.group, _names(model, optimizer)
         self._states, self._is_zero_1 = local_optimizer(optimizer).state, local_optimizer(optimizer) is not optimizer
         names = self._names
         counters: dict[str, dict[str, Any]] = collections.defaultdict(dict)
@@ -87,13 +87,14 @@ class SavedOptimizer:
 
     def _is_whole(self, name: str, parameter: torch.Tensor) -> bool:
         place = self._placement.places.get(name)
-        return not isinstance(parameter, DTensor) and not (place and place.cut)
+        return not isinstance(parameter, DTensor) and not (place and place.is_cut)
 
     def _select(self, key: str, name: str, parameter: torch.Tensor) -> torch.Tensor | None:
         if name not in self._keys[key]:
             return None
         value = self._states.get(parameter, {}).get(key)
-        if not self._is_zero_1:
+        place = self._placement.places.get(name)
+        if not self._is_zero_1 or (place and place.experts):
             return value
         # One data rank has all of a parameter's state.
         return self._data.all_reduce(torch.zeros_like(parameter.detach()) if value is None else value.clone())

@@ -2,11 +2,11 @@
 
 import math
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from parallelx.config.axes import AXES
+from parallelx.config.axes import AXES, MESH_AXES
 from parallelx.errors import UserError
 
 Dtype = Literal["float32", "bfloat16", "float16", "float64"]
@@ -55,6 +55,13 @@ class Layout(Section):
     data: Count = 1
     tensor: Count = 1
     pipeline: Count = 1
+    context: Count = 1
+    # Experts are spread over this many of the data and context ranks.
+    expert: Count = 1
+    # Between the tensor splits, each tensor rank keeps a part of the sequence.
+    sequence: bool = False
+    # Compute the model's cross-entropy in chunks, without ever holding the logits.
+    chunked_loss: bool = True
     zero: Annotated[int, Field(ge=0, le=3, strict=True)] = 0
     # Under ZeRO 2 or 3, the data ranks hold this many copies of the weights, each sharded over its own ranks (HSDP).
     replicas: Count = 1
@@ -68,41 +75,79 @@ class Layout(Section):
     # How many of the most promising layouts `auto` times.
     candidates: Count = 4
 
+    @model_validator(mode="after")
+    def _with_ranks_for_the_experts(self) -> Self:
+        """Without a data axis of its own, a layout gets the smallest that its experts can be spread over."""
+        if self.data == 1 and self._least_data > 1 and not self.auto:
+            self.data = self._least_data
+        return self
+
     @classmethod
     def from_name(cls, name: str) -> "Layout":
         """The layout whose `name` this is, with its parts in any order."""
         keys = {axis.label: axis.name for axis in AXES} | {"fsdp": "data", "zero": "zero", "replicas": "replicas"}
-        parts = [re.fullmatch(rf"({'|'.join(keys)})(\d+)", part) for part in name.split("_") if name != "single"]
-        values = {keys[part[1]]: int(part[2]) for part in parts if part}
+        words = [] if name == "single" else name.split("_")
+        parts = [re.fullmatch(rf"({'|'.join(keys)})(\d+)", word) for word in words]
+        values = {keys[part[1]]: int(part[2]) for part in parts if part} | ({"sequence": True} if "sp" in words else {})
         if len(values) < len(parts):
             raise UserError(f"{name!r} is not a layout. Join axes, each once, as in 'dp2_tp2_pp2', or pass a Layout.")
         return cls.model_validate({"zero": 3 if "fsdp" in name else 0} | values)
 
     @property
     def sizes(self) -> dict[str, int]:
-        """The number of ranks along each axis."""
-        return {axis.name: getattr(self, axis.name) for axis in AXES}
+        """The number of ranks along each axis of the mesh."""
+        return {axis.name: getattr(self, axis.name) for axis in MESH_AXES}
 
     @property
     def world_size(self) -> int:
         return math.prod(self.sizes.values())
 
     @property
+    def token_ranks(self) -> int:
+        """The data and context ranks. They work on different tokens with the same weights, which ZeRO shards."""
+        return self.data * self.context
+
+    @property
     def shards(self) -> int:
-        """The number of data ranks in each replica."""
-        return self.data // self.replicas
+        """The number of data and context ranks in each replica."""
+        return self.token_ranks // self.replicas
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.zero >= 2 and self.shards > 1
 
     @property
     def replicas_trouble(self) -> str | None:
         """Why the layout cannot have its `replicas`, if it cannot."""
         if self.replicas > 1 and self.zero < 2:
             return f"parallel.replicas={self.replicas} is for sharded weights. Set parallel.zero to 2 or 3, or drop it."
-        if self.replicas > 1 and (self.data % self.replicas or self.shards < 2):
+        if self.replicas > 1 and (self.token_ranks % self.replicas or self.shards < 2):
             return (
                 f"parallel.data={self.data} ranks cannot form {self.replicas} equal replicas of two or more shards. "
                 "parallel.data counts the ranks of all replicas: raise it to a multiple, or lower parallel.replicas."
             )
         return None
+
+    @property
+    def trouble(self) -> str | None:
+        """Why its keys do not go together, if they do not."""
+        if self.sequence and self.tensor == 1:
+            return (
+                "parallel.sequence divides the sequence among tensor ranks. Set parallel.tensor, or parallel.context."
+            )
+        if self.shards % self.expert and not self.replicas_trouble:
+            ranks = f"{self.shards} data and context ranks{' of a replica' * (self.replicas > 1)}"
+            return f"parallel.expert={self.expert} does not divide the {ranks}. Make parallel.data a multiple of it."
+        return self.replicas_trouble
+
+    @property
+    def fault_factors(self) -> tuple[int, ...]:
+        """The sizes by which a wrong result is often scaled, the tensor axis first."""
+        return self.tensor, self.data, self.pipeline, self.context, self.expert, self.world_size
+
+    @property
+    def _least_data(self) -> int:
+        return self.expert // math.gcd(self.expert, self.context)
 
     @property
     def stages(self) -> int:
@@ -112,10 +157,15 @@ class Layout(Section):
     @property
     def name(self) -> str:
         """A short label such as `dp2_tp2`."""
-        parts = {axis.name: f"{axis.label}{size}" for axis in AXES if (size := self.sizes[axis.name]) > 1}
-        if "data" in parts and self.zero:
-            parts["data"] = f"fsdp{self.data}" if self.zero == 3 else f"dp{self.data}_zero{self.zero}"
-            parts["data"] += f"_replicas{self.replicas}" if self.replicas > 1 else ""
+        parts = {axis.name: f"{axis.label}{size}" for axis in AXES if (size := getattr(self, axis.name)) > 1}
+        if self.zero == 3 and "data" in parts:
+            parts["data"] = f"fsdp{self.data}" + (f"_replicas{self.replicas}" if self.replicas > 1 else "")
+        elif self.zero and (sharded := next((name for name in ("data", "context") if name in parts), None)):
+            parts[sharded] += f"_zero{self.zero}" + (f"_replicas{self.replicas}" if self.replicas > 1 else "")
+        elif self.data == self._least_data:
+            parts.pop("data", None)
+        if self.sequence and "tensor" in parts:
+            parts["tensor"] += "_sp"
         return "auto" if self.auto else "_".join(parts.values()) or "single"
 
 

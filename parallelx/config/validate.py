@@ -87,8 +87,8 @@ def _conflicts(config: Config, cluster_ranks: int | None) -> Iterator[str]:
     ranks = (layout.devices or 1) if layout.auto else layout.world_size
     if not config.dry_run and cluster_ranks is None and ranks > MOST_LOCAL_RANKS:
         yield (
-            f"The layout needs {ranks} ranks (parallel.data x tensor x pipeline), and one machine runs at most "
-            f"{MOST_LOCAL_RANKS}. Lower them, start the job with torchrun or Slurm, or set dry_run=true."
+            f"The layout needs {ranks} ranks (parallel.data x context x tensor x pipeline), and one machine runs at "
+            f"most {MOST_LOCAL_RANKS}. Lower them, start the job with torchrun or Slurm, or set dry_run=true."
         )
     if not config.dry_run and cluster_ranks is not None and ranks > cluster_ranks:
         yield f"The layout needs {ranks} ranks, but {cluster_ranks} were started. Start more, or lower its sizes."
@@ -96,8 +96,8 @@ def _conflicts(config: Config, cluster_ranks: int | None) -> Iterator[str]:
         yield "parallel=auto needs to know how many devices it may use. Set parallel.devices."
     if layout.devices and not layout.auto and layout.devices != ranks:
         yield f"parallel.devices={layout.devices}, but the layout has {ranks} ranks. Drop it, or set parallel=auto."
-    if layout.replicas_trouble and not layout.auto:
-        yield layout.replicas_trouble
+    if layout.trouble and not layout.auto:
+        yield layout.trouble
     if layout.stage_layers and len(layout.stage_layers) != layout.stages:
         yield (
             f"parallel.stage_layers has {len(layout.stage_layers)} entries, but the layout has {layout.stages} "

@@ -3,24 +3,28 @@
 import collections
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy
 
 from parallelx.config.schema import Config
 from parallelx.estimating.probe import Pass
+from parallelx.estimating.trace import Span
 from parallelx.models.cut import Cut
 from parallelx.models.structure import join
-from parallelx.planning.plan import GENERATION, Plan, Split
+from parallelx.parallel.chunked_loss.cross_entropy import chunk_rows
+from parallelx.planning.plan import GENERATION, ExpertPlan, Plan, Split
+from parallelx.sequence.plan import ContextPlan
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """A collective of the tensor axis, on a tensor of `nbytes` for each row."""
+    """A collective among `ranks`, on a tensor of `nbytes` for each row. One that `gathers` sends half of what a sum does."""
 
     time: int
     nbytes: float
     gathers: bool
+    ranks: int
 
 
 def widest_share(cut: Cut | None) -> float:
@@ -34,7 +38,8 @@ class Division:
     Figures are those of the tensor and data rank with the largest share.
     """
 
-    def __init__(self, run: Pass, plan: Plan, config: Config) -> None:
+    def __init__(self, run: Pass, plan: Plan, config: Config, device_type: str = "cpu") -> None:
+        self._is_cpu = device_type == "cpu"
         self.run, self.trace, self.layout = run, run.trace, config.parallel
         layout, end = self.layout, run.trace.end
         self.own_rows = math.ceil(run.rows / layout.data)
@@ -51,10 +56,31 @@ class Division:
         for split in plan.tensor.splits if plan.tensor else []:
             for scope in split.scopes:
                 self._split(split, scope)
-        tensors = self.trace.tensors
+        # When a rank keeps further tensors for the backward, and their bytes; and the size of a chunk of logits.
+        self.also_saved: list[tuple[int, float]] = []
+        self.chunk_bytes = 0.0
+        tensors, is_unsplit = self.trace.tensors, self.work == 1
+        head = self.trace.calls[run.head][-1] if run.head in self.trace.calls and layout.chunked_loss else None
+        is_between_splits = (self._made == 1)[tensors.born] & (
+            tensors.born > min((each.time for each in self.exchanges), default=end)
+        )
+        is_between_splits &= tensors.born < max((each.time for each in self.exchanges), default=0) - 1
+        # Of what is made from weights alone.
+        self._weights = self.work.copy()
+        if head:
+            self._chunk_loss(head)
+        if plan.context and not run.new_tokens:
+            self._divide_positions(plan.context)
+        if plan.expert:
+            self._spread_experts(plan.expert)
         made = numpy.where(tensors.growth > 0, self._cached[tensors.born], self._made[tensors.born])
-        share = numpy.where(tensors.per_row, numpy.where(tensors.learned, made, 1) * self.rows, self.work[tensors.born])
-        self.sizes = tensors.bytes * share * ~(tensors.is_cast & (layout.zero >= 2 and layout.data > 1))
+        if layout.sequence and not run.new_tokens:
+            # What a split layer reads is gathered first.
+            made /= numpy.where(is_between_splits & is_unsplit[tensors.last_read], layout.tensor, 1)
+        share = numpy.where(
+            tensors.per_row, numpy.where(tensors.learned, made, 1) * self.rows, self._weights[tensors.born]
+        )
+        self.sizes = tensors.bytes * share * ~(tensors.is_cast & layout.shards_weights)
 
         # For each operator, the pipeline rank that runs it.
         self.rank_at = numpy.zeros(end + 1, int)
@@ -71,7 +97,9 @@ class Division:
                 self.work[span.start : span.stop] = share
                 if split.kind == "experts":
                     self._made[span.start : span.stop] = share
-                self.exchanges.append(Exchange(span.stop - 1, span.output_bytes, split.kind == "gathered"))
+                self.exchanges.append(
+                    Exchange(span.stop - 1, span.output_bytes, split.kind == "gathered", self.layout.tensor)
+                )
             return
         share = widest_share(split.cuts[f"{split.row}.weight"])
         # Key and value heads are repeated where there are fewer of them than ranks.
@@ -82,8 +110,43 @@ class Division:
             start = next((start for start in starts if start >= previous), row.start)
             self.work[start : row.stop] = self._made[start : row.start] = share
             self._cached[start : row.start] = key_share
-            self.exchanges.append(Exchange(row.stop - 1, row.output_bytes, gathers=False))
+            self.exchanges.append(Exchange(row.stop - 1, row.output_bytes, False, self.layout.tensor))
             previous = row.stop
+
+    def _chunk_loss(self, head: Span) -> None:
+        """From the head on, nothing is held but a chunk at a time, and no logits are gathered."""
+        share, tokens = self.work[head.start], self.rows * self.run.length / self.layout.context
+        self.work[head.start :], self._made[head.start :] = share, 0
+        self.exchanges = [each for each in self.exchanges if each.time < head.start]
+        tokens_in_share = self.run.vocabulary * share
+        self.chunk_bytes = 4 * tokens_in_share * min(tokens, chunk_rows(round(tokens_in_share), is_cpu=self._is_cpu))
+
+    def _divide_positions(self, plan: ContextPlan) -> None:
+        calls, ranks = self.trace.calls, self.layout.context
+        share, ends, added = numpy.ones(len(self.work)), [], []
+        for name, kind in plan.by_block().items():
+            for span in calls.get(name, []):
+                share[span.start : span.stop] = 1 / ranks
+                ends.append(span.stop)
+            for span in (span for inner in kind.gathered for span in calls.get(join(name, inner), [])):
+                share[span.start : span.stop] = 1
+                added.append(Exchange(span.start, span.output_bytes, True, ranks))
+            for span in (span for inner in kind.attention for span in calls.get(join(name, inner), [])):
+                # Queries, keys, values and outputs, of which the last are kept on both sides of the exchange.
+                size = span.output_bytes * min(self.work[span.start : span.stop]) / ranks
+                added.append(Exchange(span.stop - 1, 2 * size, False, ranks))
+                self.also_saved.append((span.stop - 1, size * self.rows))
+        if self.chunk_bytes:
+            share[max(ends, default=len(share)) :] = 1 / ranks
+        self.exchanges = [replace(each, nbytes=each.nbytes * share[each.time]) for each in self.exchanges] + added
+        self.work *= share
+        self._made *= share
+
+    def _spread_experts(self, plan: ExpertPlan) -> None:
+        for span in (span for name in plan.stacks for span in self.trace.calls.get(name, [])):
+            self._weights[span.start : span.stop] /= plan.ranks
+            size = span.output_bytes * self.run.experts_per_token / self.layout.context
+            self.exchanges.append(Exchange(span.stop - 1, size, False, plan.ranks))
 
     def _cut(self, plan: Plan) -> None:
         assert plan.pipeline is not None

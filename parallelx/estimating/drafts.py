@@ -5,7 +5,9 @@ from typing import Any
 
 from parallelx.config.schema import Layout
 from parallelx.data.batch import ModelInputs
-from parallelx.planning.plan import PipelinePlan, Plan, TensorPlan
+from parallelx.planning.context import ContextPlanner
+from parallelx.planning.expert_axis import plan_experts
+from parallelx.planning.plan import ExpertPlan, PipelinePlan, Plan, TensorPlan
 from parallelx.planning.sketch import Sketch
 from parallelx.planning.stages import follow_units, plan_stages
 from parallelx.planning.tensor import TensorPlanner
@@ -24,6 +26,7 @@ class Drafts:
     def __init__(self, meta_model: Any, example: ModelInputs) -> None:
         self._meta_model, self._example = meta_model, example
         self._tensor: dict[int, TensorPlan] = {}
+        self._expert: dict[int, ExpertPlan] = {}
         self._pipeline: dict[tuple, PipelinePlan] = {}
 
     def plan(self, layout: Layout) -> Plan:
@@ -33,7 +36,12 @@ class Drafts:
             self._pipeline[stages] = plan_stages(self._sketch, layout, self._units)
         if layout.tensor > 1 and layout.tensor not in self._tensor:
             self._tensor[layout.tensor] = self._tensor_planner.draft(layout.tensor)
-        return Plan(self._tensor.get(layout.tensor), self._pipeline.get(stages))
+        if layout.expert > 1 and layout.expert not in self._expert:
+            self._expert[layout.expert] = plan_experts(self._sketch, layout.expert)
+        context = self._context_planner.draft(layout.context) if layout.context > 1 else None
+        return Plan(
+            self._tensor.get(layout.tensor), self._pipeline.get(stages), context, self._expert.get(layout.expert)
+        )
 
     @functools.cached_property
     def _sketch(self) -> Sketch:
@@ -49,3 +57,7 @@ class Drafts:
     @functools.cached_property
     def _tensor_planner(self) -> TensorPlanner:
         return TensorPlanner(self._sketch, 1)
+
+    @functools.cached_property
+    def _context_planner(self) -> ContextPlanner:
+        return ContextPlanner(self._sketch)

@@ -43,7 +43,7 @@ class Estimator:
         job = self._job
         config = job.config.model_copy(update={"parallel": layout})
         held = self._parameters.by_pipeline_rank(plan, layout.pipeline)
-        divisions = [Division(run, plan, config) for run in self._passes]
+        divisions = [Division(run, plan, config, job.device_type) for run in self._passes]
         model = MemoryModel(config, self._parameters, trains=job.trains, process_bytes=self._process_bytes)
         return Estimate(
             [model.predict(rank, own, divisions) for rank, own in enumerate(held)],

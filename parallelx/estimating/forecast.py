@@ -12,10 +12,11 @@ from parallelx.config.schema import Layout
 from parallelx.errors import Unsupported, UserError
 from parallelx.estimating.drafts import LARGE_MODEL_PARAMETERS, Drafts
 from parallelx.estimating.estimator import Estimator
-from parallelx.estimating.layouts import SEARCHED, layouts_of
+from parallelx.estimating.layouts import chosen_keys, layouts_of
 from parallelx.estimating.memory_budget import MemoryBudget, gigabytes
 from parallelx.jobs.components import backend_of
 from parallelx.jobs.job import Job
+from parallelx.models.experts import ExpertStack
 from parallelx.planning.plan import Plan
 from parallelx.result import Candidate, PredictedMemory
 from parallelx.utils import progress
@@ -54,6 +55,7 @@ class Forecast:
     def plan(self) -> Plan:
         """The job's plan. A dry run of a large model makes do with a draft."""
         config = self._config
+        self._backend.refuse_missing_axes(config)
         if config.dry_run and self._is_ours and not config.parallel.plan and self._parameters > LARGE_MODEL_PARAMETERS:
             return self._drafts.plan(config.parallel)
         return self._backend.plan(config, self._meta_model, self._job.workload.example)
@@ -153,7 +155,12 @@ class Forecast:
 
     def candidates(self, devices: int, budget: MemoryBudget | None) -> list[Candidate]:
         """Every layout of `devices`: first those that fit, fastest first; then those that do not; then the invalid."""
-        layouts = layouts_of(devices, self._config.parallel, trains=self._job.trains)
+        job = self._job
+        ids = job.workload.batches[0].get("input_ids") if job.workload.batches else None
+        positions = 0 if ids is None or self._config.compile.name != "none" else ids.shape[1]
+        stacks = (module for module in self._meta_model.modules() if ExpertStack.of(module))
+        experts = min((getattr(stack, "num_experts", 1) for stack in stacks), default=1)
+        layouts = layouts_of(devices, self._config.parallel, trains=job.trains, positions=positions, experts=experts)
         order = {"fits": 0, "too large": 1, "invalid": 2}
         return sorted(
             (self._candidate(layout, budget) for layout in layouts),
@@ -165,10 +172,11 @@ class Forecast:
 
     def _candidate(self, layout: Layout, budget: MemoryBudget | None) -> Candidate:
         progress.report()
-        candidate = Candidate(layout.name, layout.model_dump(include=SEARCHED), "invalid")
+        candidate = Candidate(layout.name, chosen_keys(layout), "invalid")
         try:
             if not self._is_ours:
                 config = self._config.model_copy(update={"parallel": layout})
+                self._backend.refuse_missing_axes(config)
                 self._backend.plan(config, self._meta_model, self._job.workload.example)
             estimate = self._estimator.estimate(layout, self._drafts.plan(layout))
         except (Unsupported, UserError) as refusal:

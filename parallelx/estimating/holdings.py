@@ -16,7 +16,7 @@ class Held:
     """One parameter on a pipeline rank, with its size in bytes."""
 
     name: str
-    # After the tensor split, and before the data axis shards it.
+    # After the tensor and expert splits, and before the data axis shards it.
     nbytes: float
     # The same in the dtype that FSDP gathers it in.
     gathered_bytes: float
@@ -26,6 +26,8 @@ class Held:
     block: str
     is_tied_across_stages: bool
     is_trained: bool = True
+    # Over how many of the data and context ranks the expert axis has spread it.
+    spread: int = 1
 
 
 class Parameters:
@@ -49,9 +51,20 @@ class Parameters:
             cut = next((cuts[alias] for alias in names if alias in cuts), None)
             (count, itemsize), share, holders = self._sizes[name], widest_share(cut), owners.get(name, [0])
             source = 4 * count * (share if cut and cut.dim == 0 else 1)
+            experts = plan.expert.cut(name) if plan.expert else None
+            share, spread = share * widest_share(experts), len(experts.ranges) if experts else 1
             nbytes, gathered = count * share * itemsize, count * share * self._narrow.get(name, itemsize)
             for rank in holders:
                 held[rank].append(
-                    Held(name, nbytes, gathered, source, self._homes[name], len(holders) > 1, name not in self._frozen)
+                    Held(
+                        name,
+                        nbytes,
+                        gathered,
+                        source,
+                        self._homes[name],
+                        len(holders) > 1,
+                        name not in self._frozen,
+                        spread,
+                    )
                 )
         return held

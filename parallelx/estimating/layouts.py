@@ -1,28 +1,47 @@
 """The layouts that a number of devices can take."""
 
+import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
-from parallelx.config.axes import AXES
+from parallelx.config.axes import AXES, MESH_AXES
 from parallelx.config.schema import Layout
 
 # The keys that a search chooses.
-SEARCHED = {*(axis.name for axis in AXES), "zero"}
+SEARCHED = {*(axis.name for axis in AXES), "zero", "sequence"}
+# With fewer positions on a rank, dividing the sequence saves less than its collectives cost.
+_FEWEST_POSITIONS = 256
 
 
-def layouts_of(devices: int, settings: Layout, *, trains: bool) -> Iterator[Layout]:
+def layouts_of(
+    devices: int, settings: Layout, *, trains: bool, positions: int = 0, experts: int = 1
+) -> Iterator[Layout]:
     """Every way to share the devices among the axes, with the schedule, micro-batches and replicas of `settings`.
 
-    Under `auto`, sizes and a ZeRO stage that `settings` gives are kept too.
+    The job has sequences of `positions`, and that many `experts` in a layer. Under `auto`, sizes and a ZeRO stage
+    that `settings` gives are kept too.
     """
-    kept = settings.model_dump(include={"schedule", "microbatches", "replicas"})
+    kept = settings.model_dump(include={"schedule", "microbatches", "replicas", "chunked_loss"})
     pinned = settings.model_dump(include=SEARCHED, exclude_defaults=True) if settings.auto else {}
-    for sizes in _factorisations(devices, [axis.name for axis in reversed(AXES)]):
-        # Without training there are only weights to shard.
-        for zero in [0] if sizes["data"] == 1 else [0, 1, 2, 3] if trains else [0, 3]:
-            layout = Layout.model_validate((chosen := sizes | {"zero": zero}) | kept)
-            if chosen.items() >= pinned.items() and not layout.replicas_trouble:
+    for sizes in _factorisations(devices, [axis.name for axis in reversed(MESH_AXES)]):
+        tokens, own = sizes["data"] * sizes["context"], positions // sizes["context"]
+        if sizes["context"] > 1 and own < _FEWEST_POSITIONS and "context" not in pinned:
+            continue
+        # Without training there are only weights to shard, and no activations to keep.
+        stages = [0] if tokens == 1 else [0, 1, 2, 3] if trains else [0, 3]
+        spreads = [size for size in _divisors(tokens) if size <= experts or "expert" in pinned]
+        may_scatter = "sequence" in pinned or (trains and own // sizes["tensor"] >= _FEWEST_POSITIONS)
+        for zero, expert, sequence in itertools.product(stages, spreads, [False, *[True] * may_scatter]):
+            chosen = sizes | {"zero": zero, "expert": expert, "sequence": sequence}
+            if chosen.items() >= pinned.items() and not (layout := Layout.model_validate(chosen | kept)).trouble:
                 yield layout
+
+
+def chosen_keys(layout: Layout) -> dict[str, Any]:
+    """What to set for this layout. Axes that few jobs have are named only where they are used."""
+    always = layout.model_dump(include={"data", "tensor", "pipeline", "zero"})
+    return always | layout.model_dump(include=SEARCHED, exclude_defaults=True)
 
 
 def _factorisations(devices: int, axes: list[str]) -> Iterator[dict[str, int]]:

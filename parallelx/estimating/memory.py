@@ -68,15 +68,17 @@ class MemoryModel:
     def predict(self, rank: int, held: list[Held], divisions: list[Division]) -> PredictedMemory:
         """Predict the memory of the ranks at pipeline rank `rank`. Without divisions, activations are left out."""
         layout, is_cpu = self._layout, self._process is not None
-        whole = sum(each.nbytes for each in held)
-        weights = whole / self._shards + self._parameters.buffer_bytes
-        trained = sum(each.nbytes for each in held if each.is_trained and self._trains)
-        gradients = trained / self._shards
-        optimizer = 2 * trained / (layout.shards if layout.zero else 1)
+        weights = sum(map(self._stored, held)) + self._parameters.buffer_bytes
+        trained = [each for each in held if each.is_trained and self._trains]
+        gradients = sum(map(self._stored, trained))
+        is_zero_1 = layout.zero == 1
+        optimizer = 2 * sum(
+            self._stored(each) / (layout.shards if is_zero_1 and each.spread == 1 else 1) for each in trained
+        )
         timelines = [self._timeline(rank, held, division) for division in divisions]
         working = max((timeline.peak(has_heap=is_cpu) for timeline in timelines), default=gradients)
         peak = max(weights + optimizer + working, self._loading(held) if is_cpu else 0)
-        count = layout.data * layout.tensor
+        count = layout.world_size // layout.pipeline
         parts = {
             "weights": weights,
             "gradients": gradients,
@@ -89,6 +91,10 @@ class MemoryModel:
             "peak": peak + (self._process or 0),
         }
         return PredictedMemory(rank * count, count, **{f"{name}_bytes": round(size) for name, size in parts.items()})
+
+    def _stored(self, held: Held) -> float:
+        """The bytes that a rank keeps of it. FSDP shards experts among the ranks that have the same ones."""
+        return held.nbytes / max(1, self._shards // held.spread)
 
     def _loading(self, held: list[Held]) -> float:
         """The peak bytes while the weights load. Blocks load first, and each is sharded once it is whole."""
@@ -109,16 +115,14 @@ class MemoryModel:
         else:
             self._inference(timeline, rank, division)
             # A job that also trains keeps its last gradients while it generates.
-            timeline.hold(
-                "gradients", [each.nbytes / self._shards * each.is_trained for each in held], copies=self._trains
-            )
+            timeline.hold("gradients", [self._stored(each) * each.is_trained for each in held], copies=self._trains)
         for exchange in division.exchanges:
             if division.rank_at[exchange.time] == rank:
                 # A gather stacks the shares, and then joins them.
-                copies = 1 + exchange.gathers / self._layout.tensor
+                copies = 1 + exchange.gathers / exchange.ranks
                 timeline.add("buffers", exchange.time, exchange.time, exchange.nbytes * division.rows, copies=copies)
         if self._shards > 1:
-            self._gathered_weights(timeline, held, division)
+            self._gathered_weights(timeline, [each for each in held if each.spread < self._shards], division)
         return timeline
 
     def _inference(self, timeline: _Timeline, rank: int, division: Division) -> None:
@@ -152,6 +156,13 @@ class MemoryModel:
         learned = own & tensors.learned
         timeline.add("activations", mirror - tensors.last_read[learned], mirror - born[learned], sizes[learned])
         timeline.hold("activations", sizes[kept], copies=self._in_flight(rank, division.microbatches) - 1)
+        for time, size in division.also_saved:
+            if division.rank_at[time] == rank and not self._recomputes:
+                timeline.add(
+                    "activations", time, mirror - time, size, copies=self._in_flight(rank, division.microbatches)
+                )
+        if division.rank_at[-1] == rank:
+            timeline.add("activations", mirror // 2 - 1, mirror // 2, division.chunk_bytes, copies=2)
         for sender, receiver, size in division.cuts:
             # Each side has a buffer for every micro-batch, and keeps what it sent until the step ends.
             timeline.hold("buffers", size, copies=2 * division.microbatches * (rank in (sender, receiver)))
@@ -177,7 +188,7 @@ class MemoryModel:
             if not (uses and each.is_trained):
                 continue
             made, complete = mirror - uses[-1], mirror - uses[0]
-            standing.append((0 if is_standing else complete, timeline.end, each.nbytes / self._shards))
+            standing.append((0 if is_standing else complete, timeline.end, self._stored(each)))
             if self._layout.pipeline > 1 and self._shards == 1:
                 # A pipeline adds its products straight into the sum.
                 continue

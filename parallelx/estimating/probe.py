@@ -15,6 +15,7 @@ from parallelx.estimating.trace import Recorder, Trace, stand_in
 from parallelx.jobs.job import Job
 from parallelx.models.kernels import Target, replace_kernels
 from parallelx.models.randomness import Randomness, set_training
+from parallelx.parallel.chunked_loss.logits import chunkable_head
 from parallelx.planning.sketch import without_cache
 
 _PRIMES = (5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
@@ -32,6 +33,10 @@ class Pass:
     length: int
     trains: bool = False
     new_tokens: int = 0
+    # In training, the layer whose logits a chunked loss never holds, and their width.
+    head: str | None = None
+    vocabulary: int = 0
+    experts_per_token: int = 1
 
 
 def probe(job: Job, meta_model: nn.Module) -> list[Pass]:
@@ -57,7 +62,12 @@ def _pass(job: Job, meta_model: nn.Module, batch: ModelInputs, *, trains: bool, 
     for stretch in reversed(attempts) if is_chunked else attempts:
         try:
             trace = _trace(job, meta_model, _one_row(batch, stretch), stretch, trains=trains, new_tokens=new_tokens)
-            return Pass(trace, batch_rows(batch), length, trains, new_tokens)
+            head = chunkable_head(meta_model) if trains else None
+            name = next((name for name, module in meta_model.named_modules() if module is head), None)
+            top_k = getattr(job.model.config.get_text_config(), "num_experts_per_tok", None) or 1
+            return Pass(
+                trace, batch_rows(batch), length, trains, new_tokens, name, len(head.weight) if head else 0, top_k
+            )
         except Exception as error:
             cause = f"{type(error).__name__}: {first_line(error)}"
     raise Unsupported(f"the model's forward fails without its weights ({cause})")

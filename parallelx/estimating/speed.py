@@ -62,7 +62,7 @@ class _Step:
         operators = products * division.work[:-1] + 2 * written / rates.memory + rates.operator_seconds
         for exchange in division.exchanges:
             size = exchange.nbytes * division.rows * tokens
-            operators[exchange.time] += self._collective(size * (1 if exchange.gathers else 2), layout.tensor)
+            operators[exchange.time] += self._collective(size * (1 if exchange.gathers else 2), exchange.ranks)
         seconds = numpy.bincount(division.rank_at[:-1], operators, layout.pipeline)
         for sender, _, size in division.cuts:
             seconds[sender] += self._collective(2 * size * tokens, 2)
@@ -73,7 +73,8 @@ class _Step:
         return seconds
 
     def _sharded_pass(self, held: list[Held]) -> float:
-        size, messages = sum(each.gathered_bytes for each in held), len({each.block for each in held})
+        size = sum(each.gathered_bytes for each in held if each.spread < self.config.parallel.shards)
+        messages = len({each.block for each in held})
         return self._collective(size, self.config.parallel.shards, messages) + 2 * size / self.rates.memory
 
     def _update(self, held: list[Held]) -> float:
@@ -86,7 +87,9 @@ class _Step:
         seconds = (_CLIP_PASSES * clipped + _UPDATE_PASSES * updated) / self.rates.memory
         if layout.zero < 2:
             # Gradients are summed, and under ZeRO 1 each rank then hands out the weights that it updated.
-            seconds += self._collective(size * (2 + layout.zero), layout.data)
+            for spread in {each.spread for each in held}:
+                alike = sum(each.nbytes for each in held if each.spread == spread)
+                seconds += self._collective(alike * (2 + layout.zero), layout.token_ranks // spread)
         seconds += self._collective(2 * clipped, layout.replicas)
         return seconds + self._collective(2 * sum(each.nbytes for each in held if each.is_tied_across_stages), 2)
 

@@ -13,10 +13,10 @@ from parallelx.frontend.inputs import RESCALED_POSITIONS
 from parallelx.frontend.local_batches import gather_batches, own_or_borrowed
 from parallelx.frontend.unrecorded import mark_missing_cache
 from parallelx.models.structure import rescaled_past, transformers_model
-from parallelx.parallel.dropout import generator_of
 from parallelx.parallel.generation import generation_setting, has_stock_loop, prompts_of
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.model import ParallelModel
+from parallelx.utils.generators import generator_of
 from parallelx.utils.trees import leaves
 
 _PLAIN = (type(None), bool, int, float, str)
@@ -28,7 +28,7 @@ def check_arguments(model: ParallelModel, arguments: dict[str, Any]) -> None:
     def setting(name: str) -> Any:
         return generation_setting(model.module, arguments, name)
 
-    must_agree = model.plan.tensor or model.plan.pipeline or model.is_sharded
+    must_agree = model.plan.divides_weights or model.plan.context or model.is_sharded
     by_clock = setting("max_time") or any(
         hasattr(each, "max_time") for each in arguments.get("stopping_criteria") or ()
     )

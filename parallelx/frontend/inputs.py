@@ -27,7 +27,7 @@ class InputRules:
         self._accepted = forward_parameters(self._inner)
         self._tables = _tables(Batch(example, self._inner.config))
         self._planned = {*example, *_HARMLESS, *STATE_ARGUMENTS}
-        self._may_skip_layers = (model.plan.pipeline or model.is_sharded) and Randomness(model.module).skips_layers
+        self._may_skip_layers = (model.plan.pipeline or model.runs_in_step) and Randomness(model.module).skips_layers
 
     def check(self, inputs: Mapping[str, Any], *, is_local: bool) -> None:
         """Refuse what the layout would get wrong, and have the stages send what this call asks for."""
@@ -39,7 +39,7 @@ class InputRules:
             raise UserError("output_attentions would give only one rank's heads under a tensor split. Turn it off.")
         if self._may_skip_layers and model.module.training and Randomness(model.module).skips_layers:
             raise UserError(
-                "LayerDrop skips layers at random, which pipeline stages and FSDP's ranks cannot agree on. "
+                "LayerDrop skips layers at random, which stages, FSDP's ranks and expert ranks cannot agree on. "
                 "Set it to 0 in the config."
             )
         if model.stages is None:

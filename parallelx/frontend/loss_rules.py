@@ -52,7 +52,7 @@ class _ShareGuard(TorchFunctionMode):
     def __init__(self, model: ParallelModel) -> None:
         super().__init__()
         placement, is_all = model.placement, model.plan.pipeline or model.is_sharded
-        names = [name for name, place in placement.places.items() if is_all or place.cut]
+        names = [name for name, place in placement.places.items() if is_all or place.is_cut]
         self._shares = {_memory(placement.parameter(name)) for name in names} - {0}
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -186,7 +186,7 @@ class GuardedModel(ParallelModel):
 
     @property
     def _has_shares(self) -> bool:
-        return bool(self.plan.tensor or self.plan.pipeline or self.is_sharded)
+        return bool(self.plan.divides_weights or self.plan.context or self.is_sharded)
 
     @contextlib.contextmanager
     def _calling(self, call: tuple, inputs: Mapping[str, Any]) -> Iterator[bool]:
@@ -206,9 +206,9 @@ class GuardedModel(ParallelModel):
         held = {name: self.placement.parameter(name) for name in self.placement.held}
         self._watched = WatchedParameters(
             list(held.values()),
-            cut=[parameter for name, parameter in held.items() if self.placement.held[name].cut],
+            cut=[parameter for name, parameter in held.items() if self.placement.held[name].is_cut],
             replaced=replaced,
-            is_partial=bool(self.plan.tensor or self.plan.pipeline),
+            is_partial=self.plan.divides_weights,
         )
         self._divisibility.accept_changes()
         self._structure = shares.structure_of(self)

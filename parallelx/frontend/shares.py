@@ -8,7 +8,7 @@ from torch import nn
 
 from parallelx.errors import UserError
 from parallelx.frontend.unrecorded import Refusing
-from parallelx.models.structure import has_parameters, join, owner, transformers_model
+from parallelx.models.structure import block_names, has_parameters, join, owner, transformers_model
 from parallelx.parallel.model import ParallelModel
 from parallelx.utils.hooks import changing_hooks
 
@@ -50,9 +50,9 @@ def guard_shares(model: ParallelModel) -> None:
             if hasattr(module, name) or name == "__deepcopy__":
                 vars(module)[name] = Refusing(message)
     places, held = model.placement.places, model.placement.held
-    parts = [alias for name, place in places.items() if place.cut or name not in held for alias in place.names]
+    parts = [alias for name, place in places.items() if place.is_cut or name not in held for alias in place.names]
     holders = {owner(model.module, name)[0] for name in parts}
-    for module in {model.module, *holders} if model.plan.tensor or model.plan.pipeline else ():
+    for module in {model.module, *holders} if model.plan.divides_weights else ():
         refuse = functools.partial(_raise, _STATE_DICT)
         module.register_state_dict_pre_hook(refuse)
         module.register_load_state_dict_pre_hook(refuse)
@@ -78,6 +78,16 @@ def structure_of(model: ParallelModel) -> dict[str, Any]:
                 # An activation between the layers has one rank's features too.
                 if not inner._modules and not has_parameters(inner):
                     found[f"A hook of {name}"] = changing_hooks(inner._forward_hooks | inner._forward_pre_hooks)
+    blocks = block_names(root) if model.mesh.layout.sequence else []
+    divided = (
+        name
+        for block in (plan.context.by_block() if plan.context else ())
+        for name, _ in root.get_submodule(block).named_modules(prefix=block)
+    )
+    for name in [*blocks, *divided]:
+        # These would see one rank's positions.
+        inner = root.get_submodule(name)
+        found[f"A hook of {name}"] = changing_hooks(inner._forward_hooks | inner._forward_pre_hooks)
     if plan.pipeline:
         found["The model's forward"] = id(vars(transformers_model(root)).get("forward"))
     if plan.pipeline or model.is_sharded:

@@ -106,7 +106,8 @@ class Verification:
             folder / "modules",
             modules=lambda name: not name or model.computes(name),
             routers=model.computes,
-            stores=mesh.tensor.rank == 0,
+            watch=model.watch,
+            stores=mesh.tensor.rank == mesh.context.rank == 0,
             data_rank=mesh.data.rank,
             stage=mesh.pipeline.rank,
         )
@@ -160,7 +161,7 @@ class Verification:
                 Tolerance.of(self._rounding),
                 join_recordings(recordings),
                 folder,
-                ranks=(layout.tensor, layout.data, layout.pipeline, layout.world_size),
+                ranks=layout.fault_factors,
                 rounding=self._rounding,
             )
             batch = map_tensors(torch.Tensor.cpu, dict(self.whole))

@@ -86,7 +86,9 @@ def _available_model(config: Config, notes: list[str]) -> ModelSpec:
 def _resolved(config: Config, spec: ModelSpec) -> Config:
     task, can_generate = config.task, spec.model_class.can_generate()
     if task.target is None:
-        name = "generate" if can_generate else "forward"
+        # Generation would leave the sequence whole.
+        divides_sequence = config.parallel.context > 1 or config.parallel.sequence
+        name = "generate" if can_generate and not divides_sequence else "forward"
         task = task.model_copy(update={"name": name, "target": _DEFAULT_TASKS[name]})
     model = spec.settings.model_copy(update={"weights": "pretrained" if spec.pretrained else "random"})
     shuffles = config.is_finetune and config.data.has_source and config.data.shuffle is None

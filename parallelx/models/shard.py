@@ -1,4 +1,4 @@
-"""Where the values that one rank stores of a tensor lie in the whole, under both the tensor axis and FSDP."""
+"""Where the values that one rank stores of a tensor lie in the whole, under the tensor and expert axes and FSDP."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -40,6 +40,11 @@ class Shard:
             (place,) = share.__create_chunk_list__()
             return cls(tuple(shape), Chunk(tuple(place.offsets), share.to_local().detach()), cut, rank)
         return cls(tuple(shape), Chunk((0,) * share.ndim, share.detach()), cut, rank)
+
+    def from_row(self, first: int, rows: int) -> "Shard":
+        """The same values, where the share starts at row `first` of a tensor that has `rows`."""
+        offsets, values = self.stored
+        return Shard((rows, *self.shape[1:]), Chunk((first + offsets[0], *offsets[1:]), values), self.cut, self.rank)
 
     def copy_from(self, share: torch.Tensor) -> None:
         """Take its values from all of the tensor rank's share."""

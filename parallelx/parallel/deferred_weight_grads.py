@@ -14,6 +14,7 @@ from torch import nn
 
 from parallelx.models.structure import ancestors, block_names, output_dim
 from parallelx.parallel.data_parallel.buckets import GradientBuckets
+from parallelx.utils.lazy import whole
 
 _ENOUGH_ROWS = 512
 
@@ -30,7 +31,7 @@ def deferrable_linear(layer: Any, input: torch.Tensor, bias: torch.Tensor | None
     device = input.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     return _DeferredLinear.apply(
-        input.to(dtype), weight, None if bias is None else bias.to(dtype), deferred, transposed
+        whole(input).to(dtype), weight, None if bias is None else bias.to(dtype), deferred, transposed
     )
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import random
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,13 +11,7 @@ import torch
 from torch import nn
 
 from parallelx.planning.plan import TensorPlan
-from parallelx.utils import gpu
-
-
-def generator_of(device: torch.device) -> torch.Generator:
-    if not gpu.is_gpu(device):
-        return torch.default_generator
-    return torch.get_device_module(device).default_generators[device.index or 0]
+from parallelx.utils.generators import generator_of, own_stream
 
 
 class RandomStreams:
@@ -93,25 +86,20 @@ def separate_dropout(model: nn.Module, plan: TensorPlan, rank: int, device: torc
 
 
 class _OwnStream:
+    """Hooks that enter `own_stream` and leave it."""
+
     def __init__(self, device: torch.device, rank: int) -> None:
-        self._device, self._generator, self._rank = device, generator_of(device), rank
-        # The common stream's state, and this one's before it was drawn from.
-        self._states: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._device, self._rank = device, rank
+        self._entered: contextlib.ExitStack | None = None
 
     @torch.compiler.disable
     def enter(self, module: nn.Module, *_: Any) -> None:
-        if module.training and self._states is None:
-            # The seed comes from the common stream, so a recomputed forward draws the same masks.
-            common = self._generator.get_state()
-            self._generator.manual_seed(zlib.crc32(common.numpy().data, self._rank))
-            self._states = common, self._generator.get_state()
+        if module.training and self._entered is None:
+            self._entered = contextlib.ExitStack()
+            self._entered.enter_context(own_stream(self._device, self._rank))
 
     @torch.compiler.disable
     def leave(self, *_: Any) -> None:
-        if self._states is not None:
-            (common, fresh), self._states = self._states, None
-            was_used = not self._generator.get_state().equal(fresh)
-            self._generator.set_state(common)
-            # The next layer needs another seed. Without dropout, sampling must find the stream where it was.
-            if was_used:
-                torch.rand(1, device=self._device)
+        if self._entered is not None:
+            self._entered.close()
+            self._entered = None

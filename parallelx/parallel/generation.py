@@ -12,8 +12,8 @@ from parallelx.data.splitting import keep_whole, own_rows, split_batch
 from parallelx.models.structure import transformers_model
 from parallelx.parallel.comm import serialize
 from parallelx.parallel.comm.group import Group
-from parallelx.parallel.dropout import generator_of
 from parallelx.parallel.mesh import Mesh
+from parallelx.utils.generators import generator_of
 
 # The prompts are a global batch that the data ranks divide, one that each runs whole, or this rank's own.
 Rows = Literal["divided", "whole", "own"]
@@ -37,7 +37,7 @@ def prompts_of(model: Any, arguments: dict[str, Any]) -> Batch:
 def generate_rows(
     model: Any, mesh: Mesh, arguments: dict[str, Any], *, gather: bool, in_step: bool, rows: Rows = "divided"
 ) -> Any:
-    """Generate on this data rank. `in_step` keeps finished ranks running, for weights that are sharded."""
+    """Generate on this data rank. `in_step` keeps finished ranks running, for ranks that need each other."""
     samples = generation_setting(model, arguments, "do_sample")
     rank, ranks = mesh.data.rank, mesh.data.size
     if samples or model.training:

@@ -1,7 +1,9 @@
 """This rank's place in the layout: its device, and a group for each axis."""
 
 import functools
+import math
 import os
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -20,6 +22,21 @@ from parallelx.utils.cores import usable_cores
 _CPU = torch.device("cpu")
 
 
+@dataclass(frozen=True)
+class Copies:
+    """The ranks that run some weights on different tokens, and so average their gradients."""
+
+    group: Group
+    # Those of them that hold one copy between them, where ZeRO shards it.
+    shards: Group
+    # What FSDP is given, or None if these weights are not sharded.
+    fsdp_mesh: DeviceMesh | None
+
+    @property
+    def replica(self) -> int:
+        return self.group.rank // self.shards.size
+
+
 class Mesh:
     """The device mesh as one rank sees it: a `Group` for the world and for each axis.
 
@@ -31,21 +48,23 @@ class Mesh:
         ranks = dist.get_world_size() if dist.is_initialized() else 1
         if layout.world_size not in (1, ranks):
             raise UserError(f"The layout {layout.name} needs {layout.world_size} ranks, but {ranks} are running.")
-        if trouble := layout.replicas_trouble:
+        if trouble := layout.trouble:
             raise UserError(trouble)
         self.layout, self.device, self.clock = layout, device, Clock(device)
         self._shared_memory = shared_memory
         self._spin = int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) <= usable_cores()
         self.world = self._group(dist.group.WORLD if layout.world_size > 1 else None, torch.arange(ranks)[None])
         self.groups = {name: self._axis(name) for name in MESH_ORDER}
+        self._made = {str(self._lines(name).tolist()): group for name, group in self.groups.items()}
+        self._made[str([list(range(layout.world_size))])] = self.world
         self.data, self.tensor, self.pipeline = (self.groups[name] for name in ("data", "tensor", "pipeline"))
-        # The data ranks that hold one copy of the sharded weights between them, and which copy that is.
-        self.shards = self.data
-        if layout.replicas > 1:
-            self.shards = self._group(
-                self.fsdp_mesh.get_group("shards"), self._lines("data").reshape(-1, layout.shards)
-            )
-        self.replica = self.data.rank // layout.shards
+        self.context = self.groups["context"]
+        tokens = self._lines("data", "context")
+        self.expert = self.groups["expert"] = self._along(tokens.reshape(-1, layout.expert))
+        self.copies = self._copies(tokens)
+        # Of the data and context ranks, those at one place along the expert axis have the same experts.
+        self.expert_copies = self._copies(tokens.unflatten(1, (-1, layout.expert)).mT.flatten(0, 1))
+        self.shards, self.replica = self.copies.shards, self.copies.replica
 
     def row_share(self, rank: int) -> tuple[int, ...]:
         """Which rows a rank of the world sees: its place along the axes that divide rows."""
@@ -55,7 +74,7 @@ class Mesh:
     @property
     def transport(self) -> str | None:
         """What carries the traffic between the ranks; None for one rank."""
-        used = {group.transport for group in (*self.groups.values(), self.shards) if group.size > 1}
+        used = {group.transport for group in (*self.groups.values(), self.copies.group, self.shards) if group.size > 1}
         # Shared memory serves collectives within a group of ours, and no messages between stages.
         if used and not self.world.uses_nccl and (self.pipeline.size > 1 or self.layout.replicas > 1):
             used.add("gloo")
@@ -67,21 +86,32 @@ class Mesh:
         sizes = {name: size for name in MESH_ORDER if (size := self.layout.sizes[name]) > 1}
         return init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
-    @functools.cached_property
-    def fsdp_mesh(self) -> DeviceMesh:
-        """The data axis, divided into replicas of neighbouring shards if the layout has several."""
-        layout = self.layout
-        if layout.replicas == 1:
-            return self.device_mesh["data"]
-        grids = self._lines("data").reshape(-1, layout.replicas, layout.shards)
-        groups = [_own_group(lines.flatten(0, 1)) for lines in (grids.mT, grids)]
+    def _copies(self, lines: torch.Tensor) -> Copies:
+        """Each line is divided into the layout's replicas, of neighbouring shards."""
+        grids = lines.unflatten(1, (self.layout.replicas, -1))
+        group, shards = self._along(lines), self._along(grids.flatten(0, 1))
+        if shards.size == 1 or not self.layout.shards_weights:
+            return Copies(group, shards, None)
+        if self.layout.replicas == 1 and group is self.data:
+            return Copies(group, shards, self.device_mesh["data"])
         own = next(grid for grid in grids if self.world.rank in grid)
-        return DeviceMesh.from_group(groups, self.device.type, own, mesh_dim_names=("replicas", "shards"))
+        groups: Any = [self._along(grids.mT.flatten(0, 1)).process_group, shards.process_group]
+        if self.layout.replicas == 1:
+            return Copies(group, shards, DeviceMesh.from_group(groups[1], self.device.type, mesh_dim_names=("shards",)))
+        names = ("replicas", "shards")
+        return Copies(group, shards, DeviceMesh.from_group(groups, self.device.type, own, mesh_dim_names=names))
 
-    def _lines(self, axis: str) -> torch.Tensor:
-        """The ranks of each group along an axis, a row for each group."""
+    def _lines(self, *axes: str) -> torch.Tensor:
+        """The ranks of each group along the axes, a row for each group."""
         ranks = torch.arange(self.layout.world_size).view([self.layout.sizes[name] for name in MESH_ORDER])
-        return ranks.movedim(MESH_ORDER.index(axis), -1).reshape(-1, self.layout.sizes[axis])
+        moved = ranks.movedim([MESH_ORDER.index(axis) for axis in axes], list(range(-len(axes), 0)))
+        return moved.reshape(-1, math.prod(self.layout.sizes[axis] for axis in axes))
+
+    def _along(self, lines: torch.Tensor) -> Group:
+        """This rank's group among `lines`. Groups of the same ranks are made once."""
+        if (key := str(lines.tolist())) not in self._made:
+            self._made[key] = self._group(_own_group(lines) if lines.shape[1] > 1 else None, lines)
+        return self._made[key]
 
     def _axis(self, axis: str) -> Group:
         size = self.layout.sizes[axis]

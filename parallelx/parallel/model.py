@@ -1,5 +1,6 @@
 """A model split over a mesh: the one object that jobs and users' scripts both drive."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
@@ -13,8 +14,10 @@ from parallelx.data.splitting import DividedBatch, split_batch
 from parallelx.models.structure import ancestors, block_names, is_plain_linear, transformers_model
 from parallelx.models.weights import Weights
 from parallelx.parallel import data_parallel
+from parallelx.parallel.chunked_loss import ChunkedLoss
 from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads, use_deferrable_linear
 from parallelx.parallel.dropout import RandomStreams, separate_dropout
+from parallelx.parallel.expert import ExpertAxis
 from parallelx.parallel.generation import Rows, generate_rows
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.passes import SplitPasses
@@ -26,11 +29,14 @@ from parallelx.parallel.tensor.collectives import Collectives
 from parallelx.parallel.tensor.gradients import AveragingAfterBackward, sum_shared_gradients
 from parallelx.parallel.tensor.hidden_shares import hide_shares
 from parallelx.parallel.tensor.layers import split_layers
+from parallelx.parallel.watching import watch
 from parallelx.planning.plan import Plan
 from parallelx.planning.sketch import without_cache
+from parallelx.sequence.blocks import DividedBlocks
 from parallelx.training.model_loss import ModelLoss
 from parallelx.training.step import LossFunction, TrainingStep
 from parallelx.utils.trees import map_tensors
+from parallelx.utils.watching import Watched
 
 # What a batch is divided for: a training step, or a forward whose output has this rank's rows or all.
 Purpose = Literal["step", "own rows", "all rows"]
@@ -57,21 +63,30 @@ class ParallelModel(nn.Module):
         self.module, self.plan, self.mesh = module, plan, mesh
         self.placement = Placement(module, plan, mesh)
         self.streams = RandomStreams(mesh.device)
-        self.data_axis = data_parallel.DataAxis(module, mesh)
+        self.data_axis = data_parallel.DataAxis(module, mesh, plan.expert.stacks if plan.expert else ())
         self._training_step = TrainingStep(module, mesh.layout, mesh.device)
         self.stages: Stages | None = None
         self._pipeline = None
+        self._chunked_loss = ChunkedLoss(module, plan.tensor, mesh)
+        collectives = Collectives(mesh.tensor) if plan.tensor else None
 
+        # Each axis wraps what those before it have made.
+        self._experts = ExpertAxis(module, plan.expert, mesh) if plan.expert else None
         for layer in module.modules() if plan.pipeline else ():
             if is_plain_linear(layer):
                 use_deferrable_linear(layer)
-        if plan.tensor:
-            split_layers(module, plan.tensor, Collectives(mesh.tensor))
+        if plan.tensor and collectives:
+            split_layers(module, plan.tensor, collectives)
             sum_shared_gradients(module, plan.tensor, mesh.tensor)
             if not self.divides_rows:
                 AveragingAfterBackward(module, plan.tensor, mesh.tensor)
         if plan.tensor and hides_shares:
             hide_shares(module, plan.tensor)
+        self._chunked_loss.accept_head(collectives)
+        scatters = mesh.layout.sequence
+        self._blocks = (
+            DividedBlocks(module, plan.context, mesh.context, scatters=scatters) if plan.context or scatters else None
+        )
         for block in block_names(module) if activation_checkpointing else ():
             _recompute_in_backward(module.get_submodule(block))
         if plan.pipeline:
@@ -90,12 +105,13 @@ class ParallelModel(nn.Module):
 
     def batch_loss(self, batch: Mapping[str, Any]) -> torch.Tensor:
         """The model's own loss on every rank. No logits travel for it."""
-        return self._forward({**batch, **without_cache(self.module)}, gather=True, only_loss=True)["loss"]
+        with self._chunked_loss.in_place_of_logits():
+            return self._forward({**batch, **without_cache(self.module)}, gather=True, only_loss=True)["loss"]
 
     def _forward(self, inputs: dict[str, Any], *, gather: bool, only_loss: bool = False) -> Any:
         self.streams.advance()
         if not self.divides_rows:
-            with self.streams.piece(0, 0):
+            with self.streams.piece(0, 0), self._dividing():
                 return self.module(**self._batch(inputs))
         batch, own_loss = self._divide(
             self._batch(without_cache(self.module) | inputs), "all rows" if gather else "own rows"
@@ -122,8 +138,8 @@ class ParallelModel(nn.Module):
 
     def generate_rows(self, arguments: dict[str, Any], *, gather: bool, rows: Rows = "divided") -> Any:
         arguments = map_tensors(lambda value: value.to(self.mesh.device), arguments)
-        with self.data_axis.root_unsharded():
-            return generate_rows(self.module, self.mesh, arguments, gather=gather, in_step=self.is_sharded, rows=rows)
+        with self.data_axis.root_unsharded(), self._counting(True):
+            return generate_rows(self.module, self.mesh, arguments, gather=gather, in_step=self.runs_in_step, rows=rows)
 
     def step(
         self,
@@ -148,7 +164,8 @@ class ParallelModel(nn.Module):
         accumulate = min(accumulate, divided.most_pieces)
         count = self._microbatches(divided, default=4 * self.mesh.pipeline.size, parts=accumulate)
         passes = self._passes(divided, microbatches=count, autocast=autocast, loss_scale=loss_scale)
-        with torch.enable_grad():
+        logits = self._chunked_loss.in_place_of_logits() if loss_fn is None else contextlib.nullcontext()
+        with torch.enable_grad(), logits:
             return self._training_step(passes, divided, accumulate * count, own_loss, loss_fn)
 
     @property
@@ -176,8 +193,13 @@ class ParallelModel(nn.Module):
         self.begin("whole_gradients")
         return self.placement.whole(lambda _, parameter: parameter.grad)
 
+    def expert_load(self) -> dict[str, list[int]]:
+        """Under the expert axis, how many tokens each expert of each layer has had so far, padding included."""
+        self.begin("expert_load")
+        return self._experts.load() if self._experts else {}
+
     def seed_dropout(self, seed: int) -> None:
-        """Tensor ranks draw the same masks, except inside a split; data ranks and stages draw their own."""
+        """Ranks draw the same masks where they compute the same values, and their own elsewhere."""
         if self.plan.tensor and self.streams.seed is None:
             separate_dropout(self.module, self.plan.tensor, self.mesh.tensor.rank, self.mesh.device)
         self.streams.seed = seed
@@ -185,6 +207,10 @@ class ParallelModel(nn.Module):
     def computes(self, module: str) -> bool:
         """Whether the named module runs on this rank, and is not a stand-in for another stage's."""
         return self._own_modules is None or not self._own_modules.isdisjoint(ancestors(module))
+
+    def watch(self, module: str, output: torch.Tensor) -> Watched:
+        """The named module's output, made whole for the verdict."""
+        return watch(self.plan, self.mesh, module, output)
 
     def begin(self, *call: Any) -> None:
         """Called first by whatever all ranks do together. A job's ranks run the same code, and need no check."""
@@ -195,7 +221,19 @@ class ParallelModel(nn.Module):
 
     @property
     def divides_rows(self) -> bool:
-        return self.mesh.data.size > 1 or self.mesh.pipeline.size > 1
+        """Whether a batch runs in pieces, whose gradients only `step` can put together."""
+        return self.mesh.world.size > self.mesh.tensor.size
+
+    @property
+    def runs_in_step(self) -> bool:
+        """Whether the data ranks need each other in every block."""
+        return self.is_sharded or self.plan.expert is not None
+
+    def _dividing(self) -> contextlib.AbstractContextManager:
+        return self._blocks.dividing() if self._blocks else contextlib.nullcontext()
+
+    def _counting(self, counts: bool) -> contextlib.AbstractContextManager:
+        return self._experts.counting(counts) if self._experts else contextlib.nullcontext()
 
     @functools.cached_property
     def _own_modules(self) -> set[str] | None:
@@ -234,7 +272,7 @@ class ParallelModel(nn.Module):
 
     def _passes(self, batch: DividedBatch, **settings: Any) -> SplitPasses:
         parts = (self.module, self.mesh, self.placement, self.data_axis, self.streams, self._pipeline, self._schedule)
-        return SplitPasses(*parts, is_whole=batch.is_whole, **settings)
+        return SplitPasses(*parts, self._dividing, self._counting, is_whole=batch.is_whole, **settings)
 
     @functools.cached_property
     def _schedule(self) -> Schedule | None:

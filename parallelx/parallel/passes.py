@@ -1,7 +1,7 @@
 """Runs a batch's pieces through a split model, forward or forward and backward."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,8 +31,11 @@ class SplitPasses:
     placement: Placement
     data_axis: data_parallel.DataAxis
     streams: RandomStreams
-    pipeline: PipelineInference | None = None
-    schedule: Schedule | None = None
+    pipeline: PipelineInference | None
+    schedule: Schedule | None
+    # The contexts in which the blocks get parts of the sequence, and in which tokens count toward the experts' load.
+    dividing: Callable[[], contextlib.AbstractContextManager]
+    counting: Callable[[bool], contextlib.AbstractContextManager]
     # How many pieces go through the pipeline in one run of its schedule.
     microbatches: int = 1
     autocast: torch.dtype | None = None
@@ -40,19 +43,22 @@ class SplitPasses:
     # Every data rank runs the same rows, and so draws the same masks.
     is_whole: bool = False
 
-    def forward(self, pieces: list[Piece], keep: OnOutput) -> list[Any]:
-        """What `keep` gives for each of this data rank's pieces, on the last stage. The other stages get none."""
+    def forward(self, pieces: list[Piece], keep: OnOutput, *, is_final: bool = True) -> list[Any]:
+        """What `keep` gives for each of this data rank's pieces, on the last stage. The other stages get none.
+
+        Unless it `is_final`, the pieces will run again.
+        """
         kept = []
         with self.data_axis.running(self.autocast):
             for index, piece in enumerate(pieces):
-                with torch.no_grad(), self._running(index):
+                with torch.no_grad(), self._running(index, counts=is_final and not piece.is_filler):
                     output = self.pipeline.forward(piece.batch) if self.pipeline else self.module(**piece.batch)
                     kept += [] if output is None else [keep(index, output)]
         return kept
 
     def infer(self, pieces: list[Piece], keep: OnOutput) -> tuple[list[Any], int]:
         with statistics_restored(self.module):
-            kept = self.forward(pieces, keep)
+            kept = self.forward(pieces, keep, is_final=False)
         return self.gather(kept), self.mesh.data.rank * len(pieces)
 
     def gather(self, kept: list[Any]) -> list[Any]:
@@ -90,7 +96,7 @@ class SplitPasses:
             yield
 
     def _run_piece(self, pieces: list[Piece], index: int, loss: OnOutput) -> None:
-        with self._running(index):
+        with self._running(index, counts=not pieces[index].is_filler):
             value = loss(index, self.module(**pieces[index].batch))
         self.data_axis.backward(value, is_last=index == len(pieces) - 1)
 
@@ -98,13 +104,17 @@ class SplitPasses:
         schedule.step(
             [piece.batch for piece in pieces[first : first + self.microbatches]],
             lambda index, output: loss(first + index, output),
-            lambda index: self._running(first + index),
+            # The schedule learns its shapes from a forward without gradients.
+            lambda index: self._running(
+                first + index, counts=torch.is_grad_enabled() and not pieces[first + index].is_filler
+            ),
             self.data_axis.buckets if first + self.microbatches >= len(pieces) else None,
         )
 
     @contextlib.contextmanager
-    def _running(self, index: int) -> Iterator[None]:
-        with self._autocasting(), self.streams.piece(0 if self.is_whole else self.mesh.data.rank, index):
+    def _running(self, index: int, *, counts: bool) -> Iterator[None]:
+        stream = self.streams.piece(0 if self.is_whole else self.mesh.data.rank, index)
+        with self._autocasting(), stream, self.dividing(), self.counting(counts):
             yield
         # Under the caller's autocast, weights that were cast without gradients would be kept for the next pass.
         torch.clear_autocast_cache()

@@ -14,7 +14,7 @@ from parallelx.models.structure import aliases, ancestors, assign, lookup, owner
 from parallelx.models.weights import Weights, buffer_aliases
 from parallelx.parallel import data_parallel
 from parallelx.parallel.decoding_memory import DecodingMemory
-from parallelx.parallel.mesh import Mesh
+from parallelx.parallel.mesh import Copies, Mesh
 from parallelx.planning.plan import Plan
 from parallelx.utils import progress
 
@@ -30,11 +30,18 @@ class Place:
     cut: Cut | None
     # The pipeline ranks that hold it.
     owners: list[int]
+    # For a stack of experts, those that each expert rank holds.
+    experts: Cut | None = None
 
-    def share_shape(self, tensor_rank: int) -> torch.Size:
+    @property
+    def is_cut(self) -> bool:
+        return bool(self.cut or self.experts)
+
+    def share_shape(self, tensor_rank: int, expert_rank: int = 0) -> torch.Size:
         shape = list(self.shape)
-        if self.cut:
-            shape[self.cut.dim] = self.cut.width(tensor_rank)
+        for cut, rank in ((self.cut, tensor_rank), (self.experts, expert_rank)):
+            if cut:
+                shape[cut.dim] = cut.width(rank)
         return torch.Size(shape)
 
 
@@ -45,7 +52,8 @@ def places_of(model: nn.Module, plan: Plan) -> dict[str, Place]:
     places = {}
     for name, names in aliases(model).items():
         parameter, cut = model.get_parameter(name), next((cuts[alias] for alias in names if alias in cuts), None)
-        places[name] = Place(names, parameter.shape, parameter.dtype, cut, owners.get(name, [0]))
+        experts = plan.expert.cut(name) if plan.expert else None
+        places[name] = Place(names, parameter.shape, parameter.dtype, cut, owners.get(name, [0]), experts)
     return places
 
 
@@ -67,14 +75,14 @@ class Placement:
 
     def allocate(self, names: list[str], *, for_decoding: bool = False) -> None:
         """Make room for this rank's share of the named parameters. Those of other stages become NaN, in no memory."""
-        device, rank = self._mesh.device, self._mesh.tensor.rank
+        device = self._mesh.device
         for name in names:
             place = self.places[name]
             if name in self.held:
                 if for_decoding and device.type == "cpu":
-                    stored = self._decoding_memory.empty(place.share_shape(rank), place.dtype)
+                    stored = self._decoding_memory.empty(self._share_shape(place), place.dtype)
                 else:
-                    stored = torch.empty(place.share_shape(rank), dtype=place.dtype, device=device)
+                    stored = torch.empty(self._share_shape(place), dtype=place.dtype, device=device)
                 if (parameter := self.parameter(name)).is_meta:
                     assign(self._model, place.names, stored)
                 else:
@@ -83,7 +91,7 @@ class Placement:
                 continue
             # Code between layers may still ask for its dtype or shape.
             # Or rescale it in place, as RWKV does, which torch allows of overlapping windows but not of `expand`.
-            shape = place.share_shape(rank)
+            shape = self._share_shape(place)
             absent = torch.full([sum(shape) + 1], torch.nan, dtype=place.dtype, device=device)
             absent = absent.as_strided(shape, [1] * len(shape))
             if not (parameter := self.parameter(name)).is_meta:
@@ -148,7 +156,17 @@ class Placement:
 
     def shard(self, name: str, value: torch.Tensor) -> Shard:
         """Where in the whole lies `value`, which this rank stores as it does the parameter `name`."""
-        return Shard.of(value, self.places[name].cut, self._mesh.tensor.rank)
+        place = self.places[name]
+        shard = Shard.of(value, place.cut, self._mesh.tensor.rank)
+        return (
+            shard.from_row(place.experts.ranges[self._mesh.expert.rank][0][0], place.shape[0])
+            if place.experts
+            else shard
+        )
+
+    def copies(self, name: str) -> Copies:
+        """The ranks that hold the same share of the parameter as this one."""
+        return self._mesh.expert_copies if self.places[name].experts else self._mesh.copies
 
     def sum_tied_gradients(self) -> None:
         """Sum the gradients of tied parameters across the pipeline stages that each hold a copy."""
@@ -176,7 +194,7 @@ class Placement:
         mesh = self._mesh
         counted = []
         for name, place in self.held.items():
-            gradient = self.parameter(name).grad
+            gradient, copies = self.parameter(name).grad, self.copies(name)
             if (
                 gradient is None
                 or place.owners[0] != mesh.pipeline.rank
@@ -185,8 +203,8 @@ class Placement:
                 continue
             if place.cut and place.cut.overlaps:
                 holders = place.cut.holders()[place.cut.index(mesh.tensor.rank)].to(mesh.device, gradient.dtype)
-                gradient = data_parallel.unshard(gradient, mesh.shards).movedim(place.cut.dim, -1) * holders.rsqrt()
-            if (mesh.replica if isinstance(gradient, DTensor) else mesh.data.rank) == 0:
+                gradient = data_parallel.unshard(gradient, copies.shards).movedim(place.cut.dim, -1) * holders.rsqrt()
+            if (copies.replica if isinstance(gradient, DTensor) else copies.group.rank) == 0:
                 counted.append(data_parallel.local(gradient))
         squares = [_sum_of_squares(gradient) for gradient in counted]
         total = torch.stack(squares).sum() if squares else torch.zeros((), dtype=torch.float64, device=mesh.device)
@@ -194,8 +212,10 @@ class Placement:
 
     @functools.cached_property
     def _decoding_memory(self) -> DecodingMemory:
-        rank = self._mesh.tensor.rank
-        return DecodingMemory([place.share_shape(rank).numel() * place.dtype.itemsize for place in self.held.values()])
+        return DecodingMemory([self._share_shape(place).numel() * place.dtype.itemsize for place in self.held.values()])
+
+    def _share_shape(self, place: Place) -> torch.Size:
+        return place.share_shape(self._mesh.tensor.rank, self._mesh.expert.rank)
 
     def _from_holders(self, name: str, value: torch.Tensor | None, holders: list[int]) -> torch.Tensor:
         mesh, place = self._mesh, self.places[name]
@@ -211,7 +231,9 @@ class Placement:
         return whole
 
     def _join(self, place: Place, value: torch.Tensor) -> torch.Tensor:
-        share, tensor = data_parallel.unshard(value, self._mesh.shards), self._mesh.tensor
+        share, tensor = data_parallel.unshard(value, self.copies(place.names[0]).shards), self._mesh.tensor
+        if place.experts:
+            share = torch.cat(self._mesh.expert.gather_uneven(share, 0, place.experts.widths))
         if place.cut is None:
             return share
         return place.cut.join(tensor.gather_uneven(share, place.cut.dim, place.cut.widths), prefer=tensor.rank)

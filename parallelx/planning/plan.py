@@ -5,6 +5,7 @@ from typing import Literal
 
 from parallelx.models.cut import Cut
 from parallelx.models.structure import join
+from parallelx.sequence.plan import ContextPlan
 
 # One call of a module: the entry point that was running ("" or the encoder), the module, and which call of it.
 Call = tuple[str, str, int]
@@ -103,8 +104,31 @@ class PipelinePlan:
 
 
 @dataclass
+class ExpertPlan:
+    """The stacks of experts that are spread over the expert ranks."""
+
+    ranks: int
+    # The number of experts in each.
+    stacks: dict[str, int]
+    # Stacks that every rank holds whole, under the reason.
+    whole: dict[str, list[str]] = field(default_factory=dict)
+
+    def cut(self, parameter: str) -> Cut | None:
+        """Which experts of the named parameter each rank holds, or None if it is in no stack that is spread."""
+        count = self.stacks.get(parameter.rpartition(".")[0])
+        return Cut.even(0, count, self.ranks) if count else None
+
+
+@dataclass
 class Plan:
-    """The tensor and pipeline plans of a model. Each is None where parallelx does not split along that axis."""
+    """A model's plan for each axis. Each is None where parallelx does not split along that axis."""
 
     tensor: TensorPlan | None = None
     pipeline: PipelinePlan | None = None
+    context: ContextPlan | None = None
+    expert: ExpertPlan | None = None
+
+    @property
+    def divides_weights(self) -> bool:
+        """Whether ranks hold different weights, other than by ZeRO."""
+        return bool(self.tensor or self.pipeline or self.expert)

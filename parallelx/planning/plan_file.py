@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from parallelx.errors import UserError
 from parallelx.models.structure import join
 from parallelx.planning.plan import Plan, Split, TensorPlan
+from parallelx.sequence.plan import BlockPlan
 
 _SPLITS = TypeAdapter(list[Split])
 
@@ -35,8 +36,25 @@ def to_yaml(plan: Plan) -> str:
             ],
             "held_by_several_ranks": {name: ranks for name, ranks in plan.pipeline.owners().items() if len(ranks) > 1},
         }
+    if plan.context:
+        document["context"] = {
+            "ranks": plan.context.ranks,
+            "divided": [_block_entry(kind) for kind in plan.context.kinds],
+            "whole": plan.context.whole,
+        }
+    if plan.expert:
+        document["expert"] = {"ranks": plan.expert.ranks, "experts": plan.expert.stacks, "whole": plan.expert.whole}
     header = "# A cut lists, for each rank, the [start, stop) ranges that it holds. Vectors without a cut stay whole.\n"
     return header + yaml.dump(document, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=120)
+
+
+def _block_entry(kind: BlockPlan) -> dict[str, Any]:
+    return {
+        "blocks": kind.blocks,
+        "divided_arguments": list(kind.signature.arguments),
+        "attention_exchanges": {name: list(proved) for name, proved in kind.attention.items()},
+        "sequence_gathered_around": list(kind.gathered),
+    }
 
 
 class _Dumper(yaml.SafeDumper):

@@ -7,6 +7,8 @@ from torch import nn
 from parallelx.config.schema import Layout
 from parallelx.data.batch import ModelInputs
 from parallelx.errors import UserError
+from parallelx.planning.context import ContextPlanner
+from parallelx.planning.expert_axis import plan_experts
 from parallelx.planning.given_plan import prove_plan
 from parallelx.planning.plan import Plan, TensorPlan
 from parallelx.planning.plan_file import read_tensor_plan
@@ -18,12 +20,14 @@ from parallelx.planning.tensor import TensorPlanner
 
 def make_plan(model: nn.Module, layout: Layout, example: ModelInputs) -> Plan:
     """Plan `layout` for a model, whose weights are not read and may be on the meta device."""
-    if layout.tensor == layout.pipeline == 1:
+    if layout.tensor == layout.pipeline == layout.context == layout.expert == 1:
         return Plan()
     sketch = Sketch.of(model, example)
     return Plan(
         pipeline=plan_stages(sketch, layout) if layout.pipeline > 1 else None,
         tensor=_plan_tensor(model, sketch, layout) if layout.tensor > 1 else None,
+        context=ContextPlanner(sketch).derive(layout.context) if layout.context > 1 else None,
+        expert=plan_experts(sketch, layout.expert) if layout.expert > 1 else None,
     )
 
 

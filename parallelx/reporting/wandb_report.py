@@ -18,7 +18,7 @@ from parallelx.result import Result
 
 PUBLISH_SECONDS = 120.0
 MAX_LISTED_RUNS = 3
-AXES = ("parallel.data", "parallel.tensor", "parallel.pipeline")
+AXES = ("parallel.data", "parallel.tensor", "parallel.pipeline", "parallel.context", "parallel.expert")
 # Panels lie on a grid 24 units wide.
 HALF, FULL, PANEL_HEIGHT = 12, 24, 9
 

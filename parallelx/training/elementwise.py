@@ -29,10 +29,9 @@ def check_optimizer(make: functools.partial, layout: Layout) -> None:
         raise ConfigError(
             [f"{name} fails with the keys of `optimizer` ({first_line(error)}). Correct them."]
         ) from error
-    is_sharded = layout.data > 1 and layout.zero >= 2
-    if (layout.tensor > 1 or is_sharded) and not is_elementwise(make):
+    if (layout.tensor > 1 or layout.expert > 1 or layout.shards_weights) and not is_elementwise(make):
         raise Unsupported(f"{name} needs whole matrices, and {layout.name} cuts them; choose dp2, pp2 or the like.")
-    if (layout.pipeline > 1 or (layout.zero and layout.data > 1)) and not is_elementwise(make, cut=False):
+    if (layout.pipeline > 1 or (layout.zero and layout.token_ranks > 1)) and not is_elementwise(make, cut=False):
         raise Unsupported(f"{name} needs the whole model, and {layout.name} divides it; choose dp2 or the like.")
 
 

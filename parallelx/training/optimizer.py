@@ -3,7 +3,6 @@
 import collections
 import functools
 import inspect
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -45,20 +44,27 @@ def build_optimizer(
     *,
     kind: Any = torch.optim.AdamW,
     shard_over: dist.ProcessGroup | None = None,
+    own: Iterable[torch.Tensor] = (),
 ) -> torch.optim.Optimizer:
     """AdamW is fused unless the settings say otherwise. With `shard_over`, each of those ranks keeps a part of the
-    state, which is ZeRO 1."""
+    state, which is ZeRO 1; and all of it for its `own` parameters, such as experts, which the others do not have."""
     # One fused call cannot mix meshes, or DTensors with plain tensors, so each kind has its own group.
-    by_mesh = collections.defaultdict(list)
-    for parameter in filter(operator.attrgetter("requires_grad"), parameters):
-        by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
+    by_mesh, trained = collections.defaultdict(list), [each for each in parameters if each.requires_grad]
+    apart = dict.fromkeys(each for each in own if each.requires_grad and shard_over is not None)
+    for parameter in trained:
+        if parameter not in apart or len(apart) == len(trained):
+            by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
     # A stage may have nothing to train.
     groups = [{"params": group} for group in by_mesh.values() or [[]]]
     if kind is torch.optim.AdamW and "foreach" not in settings:
         settings = {"fused": True} | settings
-    if shard_over is not None and by_mesh:
-        return ZeroRedundancyOptimizer(groups, kind, shard_over, **settings)
-    return kind(groups, **settings)
+    if shard_over is None or len(apart) == len(trained):
+        return kind(groups, **settings)
+    optimizer = ZeroRedundancyOptimizer(groups, kind, shard_over, **settings)
+    # In new dicts, since it broadcasts the parameters that it finds in the old ones.
+    for holder in (optimizer, optimizer.optim) if apart else ():
+        holder.param_groups[0] = holder.param_groups[0] | {"params": [*holder.param_groups[0]["params"], *apart]}
+    return optimizer
 
 
 def local_optimizer(optimizer: Any) -> torch.optim.Optimizer:

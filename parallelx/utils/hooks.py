@@ -1,10 +1,13 @@
-"""Hooks on modules and parameters: which of them only watch, and one that keeps no model alive."""
+"""Ways into a module's calls, and hooks that only watch or that keep no model alive."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 
@@ -14,7 +17,12 @@ class WatchingHook(functools.partial):
 
 def changing_hooks(hooks: Mapping[int, Callable]) -> list[int]:
     """The ids of those of a module's hooks that are not known only to watch."""
-    return [key for key, hook in hooks.items() if not isinstance(hook, WatchingHook)]
+    return [key for key, hook in hooks.items() if not _only_watches(hook)]
+
+
+def _only_watches(hook: Callable) -> bool:
+    """transformers adds its hooks for hidden states and router logits when they are first asked for."""
+    return isinstance(hook, WatchingHook) or getattr(hook, "__name__", "") == "output_capturing_hook"
 
 
 def after_accumulating(
@@ -31,3 +39,40 @@ def after_accumulating(
             alive(name, parameter)
 
     return parameter.register_post_accumulate_grad_hook(hook)
+
+
+def replace_forward(module: nn.Module, forward: Callable) -> contextlib.ExitStack:
+    """Give the module another `forward`, until the returned stack is closed."""
+    undo = contextlib.ExitStack()
+    if "forward" in vars(module):
+        undo.callback(setattr, module, "forward", module.forward)
+    else:
+        undo.callback(delattr, module, "forward")
+    module.forward = forward
+    return undo
+
+
+def intercept_calls(module: nn.Module, role: str, handler: Callable) -> contextlib.ExitStack:
+    """Route the module's calls through `handler(call, args, kwargs)`, until the returned stack is closed.
+
+    This wraps `__call__`, not `forward`, and so comes before the module's hooks. Each `role` has one handler.
+    """
+    undo = contextlib.ExitStack()
+    undo.callback(setattr, module, "__class__", type(module))
+    base: Any = type(module)
+    module.__class__ = _intercepting(base, f"_{role}_handler")
+    vars(module)[f"_{role}_handler"] = handler
+    return undo
+
+
+@functools.cache
+def _intercepting(base: Any, attribute: str) -> type[nn.Module]:
+    """The subclass of `base` whose `__call__` goes to the handler in `attribute`.
+
+    There is one for each class, since only blocks of the same class can share a compiled graph.
+    """
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self, attribute)(functools.partial(base.__call__, self), args, kwargs)
+
+    return type(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})

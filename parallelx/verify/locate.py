@@ -18,6 +18,7 @@ from parallelx.models.structure import join
 from parallelx.planning.plan import Plan
 from parallelx.result import LayerError
 from parallelx.utils.trees import tensors
+from parallelx.utils.watching import Watcher, as_it_is
 from parallelx.verify.explain import explain
 from parallelx.verify.tolerance import Tolerance
 
@@ -39,7 +40,7 @@ class ModuleOutput:
 
 @contextlib.contextmanager
 def tracing(
-    model: nn.Module, computes: Callable[[str], bool], plan: Plan | None = None
+    model: nn.Module, computes: Callable[[str], bool], plan: Plan | None = None, watch: Watcher = as_it_is
 ) -> Iterator[list[ModuleOutput]]:
     """Given the plan, a whole model also records each rank's share of the outputs of column layers."""
     splits = plan.tensor.splits if plan and plan.tensor else []
@@ -55,6 +56,8 @@ def tracing(
     def record(name: str, module: nn.Module, _inputs: Any, output: Any) -> None:
         value = next((tensor for tensor in tensors(output) if tensor.is_floating_point() and tensor.ndim > 1), None)
         if value is None or not value.numel() or isinstance(value, DTensor):
+            return
+        if (value := watch(name, value).values()) is None:
             return
         cut, now = cuts.get(name), time.time_ns()
         for share in [value, *(cut.take(value, rank) for rank in range(len(cut.ranges)))] if cut else [value]:

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from parallelx.utils.hooks import WatchingHook
 from parallelx.utils.trees import map_tensors, tensors
+from parallelx.utils.watching import Watched, Watcher, as_it_is
 from parallelx.verify.compact import fingerprint
 from parallelx.verify.routing import intercepting_choices, routing_modules
 from parallelx.verify.tensor_file import Stored, TensorFile, raw_bytes
@@ -26,7 +27,7 @@ MOST_RECORDED_BYTES = 2**30
 
 @dataclass
 class Value:
-    """A recorded tensor. Only one rank of a tensor group stores it; the checksums show whether the others agree."""
+    """A recorded tensor. Only one of the ranks that share its rows stores it; the checksums show whether the others agree."""
 
     checksum: int
     stored: Stored | None
@@ -80,7 +81,9 @@ class Recorder:
         data_rank: int = 0,
         stage: int = 0,
         with_backward: bool = True,
+        watch: Watcher = as_it_is,
     ) -> None:
+        self._watch = watch
         self._model, self._stores, self._with_backward = model, stores, with_backward
         self._modules = {name: module for name, module in model.named_modules() if modules(name)}
         self._routers = [name for name in routing_modules(model) if routers(name)]
@@ -133,26 +136,38 @@ class Recorder:
         return map_tensors(lambda value: views.get(id(value), value), output)
 
     def _note_seed(self, call: ModelCall, key: tuple[str, int], gradient: torch.Tensor) -> None:
-        call.seeds[key] = self._value(gradient)
+        if gradient.numel():
+            call.seeds[key] = self._value(gradient)
+        else:
+            # A piece that counts for nothing goes backward from its logits, which a chunked loss leaves empty.
+            call.seeds.setdefault(("loss", 0), self._value(gradient.sum()))
 
     def _note_choice(self, name: str, _scores: torch.Tensor, chosen: torch.Tensor) -> None:
-        if self._open and not isinstance(chosen, DTensor):
-            self._open.choices.setdefault(name, []).append(ModuleCall(time.time_ns(), self._value(chosen)))
+        if self._open and not isinstance(chosen, DTensor) and (whole := self._watch(name, chosen).values()) is not None:
+            self._open.choices.setdefault(name, []).append(ModuleCall(time.time_ns(), self._value(whole)))
 
     def _note_output(self, name: str, _module: nn.Module, _inputs: Any, output: Any) -> Any:
         # A stage that is not the last returns a transcript in place of the model's output.
         if self._open is None or not (name or hasattr(output, "to_tuple")):
             return None
-        value = main_output(output)
-        call = ModuleCall(time.time_ns(), None if value is None else self._value_within_budget(value))
+        has_no_logits = not name and isinstance(logits := output.get("logits"), torch.Tensor) and not logits.numel()
+        value = None if has_no_logits else main_output(output)
+        watched = Watched(lambda: None) if value is None else self._watch(name, value)
+        whole, own = watched.values(), watched.own
+        call = ModuleCall(time.time_ns(), None if whole is None else self._value_within_budget(whole))
         self._open.modules.setdefault(name, []).append(call)
-        if value is None or not (name and self._with_backward and value.requires_grad and torch.is_grad_enabled()):
+        if (
+            value is None
+            or own is None
+            or not (name and self._with_backward and own.requires_grad and torch.is_grad_enabled())
+        ):
             return None
+        whole_gradient = watched.gradient
 
         def note_gradient(gradient: torch.Tensor) -> None:
-            call.gradient = self._value_within_budget(gradient)
+            call.gradient = self._value_within_budget(whole_gradient(gradient))
 
-        return replaced(output, value, _watched_view(value, note_gradient))
+        return replaced(output, value, watched.rebuilt(_watched_view(own, note_gradient)))
 
     def _value_within_budget(self, tensor: torch.Tensor) -> Value | None:
         self._bytes += tensor.numel() * tensor.element_size()

@@ -75,6 +75,13 @@ class SimulatedNccl(dist.ProcessGroup):
     def reduce_scatter_single(self, output, input, opts):
         return self._deliver(output, self._reduced(input, opts.reduceOp).view(self.size(), -1)[self.rank()], opts)
 
+    def alltoall_base(self, output, input, output_sizes, input_sizes, opts):
+        received = torch.empty(output.shape, dtype=output.dtype, device="cpu")
+        self._gloo.alltoall_base(received, self._dense(input), output_sizes, input_sizes).wait()
+        return self._deliver(output, received, opts)
+
+    all_to_all_single = alltoall_base
+
     # Their names before torch 2.13.
     _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single
 

@@ -20,6 +20,7 @@ from parallelx.jobs.verdict.sharding import check_sharding
 from parallelx.jobs.verdict.variants import Reference, plain_runner
 from parallelx.measure import memory
 from parallelx.measure.timing import slowest, was_disturbed
+from parallelx.parallel.expert import imbalance
 from parallelx.result import Coverage, TrainStep
 from parallelx.tasks.base import Run
 from parallelx.utils import progress
@@ -59,6 +60,8 @@ def judge(
             judged.notes += compilations[0].notes
         judged.ranks = [report.usage for report in reports]
         judged.output = task.output(job, ours)
+        if load := reports[0].expert_load:
+            judged.output["expert_load"], judged.metrics["expert_imbalance"] = load, imbalance(load)
         judged.steps = _training_steps(job, reports, referenced.reference_values if referenced else None)
         if job.config.save_tensors:
             _save_tensors(job, ours)
@@ -108,7 +111,7 @@ def evidence_of(
         Tolerance.of(job.rounding),
         join_recordings(recordings),
         folder,
-        ranks=_axis_sizes(job),
+        ranks=job.config.parallel.fault_factors,
         keeps_models=not trial.budget.is_streamed and (job.trains or job.parameters < _SMALL_MODEL),
         rounding=job.rounding if job.trains else None,
         has_relu_flips=reference.has_relu_flips,
@@ -146,12 +149,9 @@ def locate(trial: Trial, referenced: Referenced, traces: list[Sealed[list[Module
     ours = [call for trace in traces for call in trace.open()]
     layers = error_by_module(ours, calls[0], calls[1], Tolerance.of(job.rounding))
     first = next((layer for layer in layers if (layer.error or 0) > (layer.limit or 0)), None)
-    return Located(layers, first, likeness_at(first.name, ours, calls[0], _axis_sizes(job)) if first else None)
-
-
-def _axis_sizes(job: Job) -> tuple[int, ...]:
-    layout = job.config.parallel
-    return layout.tensor, layout.data, layout.pipeline, layout.world_size
+    return Located(
+        layers, first, likeness_at(first.name, ours, calls[0], job.config.parallel.fault_factors) if first else None
+    )
 
 
 def _training_steps(job: Job, reports: list[RankReport], plain: dict[str, Any] | None) -> list[TrainStep]:

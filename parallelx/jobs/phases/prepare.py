@@ -22,8 +22,10 @@ from parallelx.models.kernels import kernel_notes
 from parallelx.models.lora import check_mergeable
 from parallelx.models.randomness import batch_norms
 from parallelx.models.weights import PretrainedWeights, weights_of
+from parallelx.planning.plan import Plan
 from parallelx.planning.plan_file import to_yaml
 from parallelx.planning.summary import plan_metrics, summarise
+from parallelx.sequence.partition import Partition
 from parallelx.training.elementwise import check_optimizer
 from parallelx.utils import progress
 
@@ -47,9 +49,9 @@ def _prepare(
     job.plan = forecast.plan()
     backend_of(config).check(job)
     check_compilable(job, runs_model=not task_of(config).exact)
-    if job.plan.tensor or job.plan.pipeline or config.dry_run:
+    if job.plan != Plan() or config.dry_run:
         (folder / "plan.yaml").write_text(to_yaml(job.plan))
-    notes += summarise(job.plan, meta_model)
+    notes += summarise(job.plan, meta_model) + _sequence_notes(job)
     prediction = forecast.predict(job.plan)
     if config.dry_run:
         notes += forecast.findings(prediction)
@@ -86,6 +88,21 @@ def _prepare(
         + ["parallelx.jobs.finetune.loop"] * config.is_finetune
         + ([] if config.model.trust_remote_code else [spec.model_class.__module__]),
     )
+
+
+def _sequence_notes(job: Job) -> list[str]:
+    """Where the job gives the context axis, or sequence parallelism, nothing to divide."""
+    layout, workload, notes = job.config.parallel, job.workload, []
+    if workload.prompts is not None and (layout.context > 1 or layout.sequence):
+        instead = f"; tp{layout.context * layout.tensor} would divide it" if layout.context > 1 else ""
+        notes.append(f"Generation does not divide the sequence, so every rank has all of it{instead}.")
+    ids = workload.batches[0].get("input_ids") if workload.batches and not job.config.is_finetune else None
+    if ids is not None and layout.context > 1 and not Partition.can_divide(ids.shape[1], layout.context):
+        raise UserError(
+            f"{layout.context} context ranks need rows of at least {2 * layout.context} tokens, and these have "
+            f"{ids.shape[1]}. Raise task.seq_len, or lower parallel.context."
+        )
+    return notes
 
 
 def _check_adapter_can_be_saved(job: Job, meta_model: Any) -> None:

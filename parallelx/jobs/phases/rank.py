@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from parallelx.backends.base import Engine
-from parallelx.backends.torch import TorchBackend
+from parallelx.backends.torch import TorchBackend, TorchEngine
 from parallelx.compiling.compiler import Compiler
 from parallelx.compiling.record import Compilation
 from parallelx.jobs.components import backend_of, configure_torch, patch_of, task_of
@@ -27,6 +27,7 @@ from parallelx.tasks.base import Run
 from parallelx.utils import gpu, progress
 from parallelx.utils.cores import usable_cores
 from parallelx.utils.trees import tensors
+from parallelx.utils.watching import as_it_is
 from parallelx.verify.locate import ModuleOutput, tracing
 from parallelx.verify.observation import Observation
 from parallelx.verify.record import Recorder, Recording
@@ -43,6 +44,7 @@ class RankReport:
     compilation: Compilation | None
     checks: list[Check]
     recording: Recording | None
+    expert_load: dict[str, list[int]]
 
 
 def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[RankReport]:
@@ -65,6 +67,7 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
     # A long text is many calls of the model.
     with count_rows, engine.model.register_forward_pre_hook(lambda *_: progress.report()):
         task.observe(run)
+    load = engine.parallel.expert_load() if isinstance(engine, TorchEngine) else {}
     task.finish(run)
     if compiler:
         compiler.end_checked_run()
@@ -92,7 +95,9 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
     recording = run.recorder.recording if run.recorder else None
     if recording and rank.local_world_size < rank.world_size:
         recording.file.take_along()
-    return Sealed(RankReport(observation, holdings, usage, measurement, engine.notes, compilation, checks, recording))
+    return Sealed(
+        RankReport(observation, holdings, usage, measurement, engine.notes, compilation, checks, recording, load)
+    )
 
 
 def usage_of(job: Job, engine: Engine, mesh: Mesh, peak_bytes: int) -> RankUsage:
@@ -129,7 +134,8 @@ def recorder_for(
         path,
         modules=lambda name: has_modules and not is_hidden and can_watch(name),
         routers=lambda name: compiler is None and engine.computes(name),
-        stores=mesh.tensor.rank == 0,
+        watch=getattr(engine, "watch", as_it_is),
+        stores=mesh.tensor.rank == mesh.context.rank == 0,
         data_rank=mesh.data.rank,
         stage=mesh.pipeline.rank,
     )
@@ -143,7 +149,7 @@ def trace_rank(rank: Rank, trial: Trial, reference_values: dict[str, Any] | None
         task_of(job.config),
         Run(job, engine, Observation(None), is_reference=False, reference_values=reference_values),
     )
-    with tracing(engine.model, engine.computes) as calls:
+    with tracing(engine.model, engine.computes, watch=getattr(engine, "watch", as_it_is)) as calls:
         task.retrace(run)
     if job.config.compile.name != "none":
         # A hook inside a block would change what is compiled, so a fault that needs the compiler is traced to a block.

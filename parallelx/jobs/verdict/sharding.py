@@ -48,7 +48,11 @@ def _data_axis_trouble(job: Job, holdings: list[Holdings], allowed: list[float])
     if job.optimizer.func is not torch.optim.AdamW or job.optimizer.keywords.get("amsgrad"):
         # How much state another optimizer needs is not known.
         return None
-    once = sum(allowed) / (1 if layout.zero == 3 else layout.shards)
+    once = sum(allowed) / (
+        1 if layout.zero == 3 else layout.shards // layout.expert if job.plan.expert else layout.shards
+    )
+    if layout.zero == 1 and job.plan.expert:
+        once = sum(allowed)
     moments = sum(held.optimizer_moments for held in holdings)
     if layout.zero and moments > 2 * once * 1.1:
         return "the optimizer's state is not sharded"
@@ -68,8 +72,14 @@ def _allowed_parameters(job: Job, meta_model: nn.Module, whole: int) -> list[flo
     places = places_of(meta_model, job.plan).values()
 
     def allowed(rank: int) -> float:
-        stage, share = rank // (layout.data * layout.tensor), rank % layout.tensor
-        shapes = [place.share_shape(share) or (1,) for place in places if stage in place.owners]
-        return sum(math.ceil(shape[0] / shards) * math.prod(shape[1:]) for shape in shapes)
+        stage, within = divmod(rank, layout.token_ranks * layout.tensor)
+        tokens, share = divmod(within, layout.tensor)
+        total = 0
+        for place in (place for place in places if stage in place.owners):
+            rows, *others = place.share_shape(share, tokens % layout.expert) or (1,)
+            total += math.ceil(rows / (max(1, shards // layout.expert) if place.experts else shards)) * math.prod(
+                others
+            )
+        return total
 
     return [allowed(rank) for rank in range(layout.world_size)]

@@ -1,10 +1,12 @@
 """The ranks along one axis, and their collectives: over shared memory, NCCL, or gloo."""
 
 import functools
+import itertools
+import math
 import pickle
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
@@ -17,7 +19,7 @@ from parallelx.utils import gpu
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_ALL_REDUCE, _ALL_GATHER, _REDUCE_SCATTER, _BROADCAST, _OBJECTS, _BARRIER = range(1, 7)
+_ALL_REDUCE, _ALL_GATHER, _REDUCE_SCATTER, _BROADCAST, _OBJECTS, _BARRIER, _ALL_TO_ALL = range(1, 8)
 
 
 class Clock:
@@ -128,6 +130,31 @@ class Group:
         for piece, target in zip(parts.split(step, dim=1), staged.view(-1).split(step), strict=True):
             _sum([slot[self.rank] for slot in self._shared.exchange(piece, tag)], out=target)
         return out if staged is out else out.copy_(staged)
+
+    @_collective
+    def all_to_all(self, parts: list[torch.Tensor], shape: Callable[[int, int], Sequence[int]]) -> list[torch.Tensor]:
+        """Send `parts[r]` to rank r, and return what each rank sent here. `shape(source, target)` is a part's."""
+        ranks, own = range(self.size), parts[self.rank]
+        # This rank's own part stays where it is.
+        sent = [part.reshape(-1)[: part.numel() * (rank != self.rank)] for rank, part in enumerate(parts)]
+        sizes = [math.prod(shape(rank, self.rank)) * (rank != self.rank) for rank in ranks]
+        received = own.new_empty(sum(sizes), device=self.wire)
+        pairs = () if self.uses_nccl else itertools.permutations(ranks, 2)
+        most = max((math.prod(shape(*pair)) for pair in pairs), default=0)
+        tag = self._tag(_ALL_TO_ALL, received[:0], most)
+        if self._shared is None:
+            flat = torch.cat(sent).to(self.wire)
+            dist.all_to_all_single(received, flat, sizes, list(map(len, sent)), group=self.process_group)
+        else:
+            step, targets = SLOT_BYTES // (self.size * own.itemsize), received.split(sizes)
+            for start in range(0, most, step):
+                piece = received.new_empty(self.size, min(step, most - start))
+                for row, part in zip(piece, sent, strict=True):
+                    row[: len(part[start : start + step])] = part[start : start + step]
+                for target, slot in zip(targets, self._shared.exchange(piece, tag), strict=True):
+                    target[start : start + step] = slot[self.rank, : len(target[start : start + step])]
+        arrived = received.to(own.device).split(sizes)
+        return [own if rank == self.rank else arrived[rank].view(shape(rank, self.rank)) for rank in ranks]
 
     def gather_uneven(self, tensor: torch.Tensor, dim: int, sizes: list[int]) -> list[torch.Tensor]:
         """All-gather tensors of unequal size: rank r's has `sizes[r]` entries along `dim`."""

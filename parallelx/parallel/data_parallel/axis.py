@@ -1,7 +1,7 @@
 """What a split model asks of the data axis, whether its weights are replicated or sharded."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -14,17 +14,31 @@ from parallelx.parallel.mesh import Mesh
 
 
 class DataAxis:
-    """Averages a model's gradients over the data ranks and, under ZeRO 2 and 3, shards its weights among them.
+    """Averages a model's gradients over the data and context ranks, among which ZeRO 2 and 3 shard its weights.
 
     A parameter that no rank's rows used is left without a gradient, as on one device, so that it is not decayed.
     """
 
-    def __init__(self, model: Any, mesh: Mesh) -> None:
-        self._model, self._device = model, mesh.device
+    def __init__(self, model: Any, mesh: Mesh, experts: Collection[str] = ()) -> None:
+        """`experts` are the modules that the expert axis has spread."""
+        self._model, self._device, self._experts = model, mesh.device, experts
         self._is_multimodal = is_multimodal(transformers_model(model).config)
-        self.is_sharded = mesh.layout.shards > 1 and mesh.layout.zero >= 2
-        self._sharded = ShardedWeights(model, mesh) if self.is_sharded else None
-        self.buckets = GradientBuckets(model, mesh.data) if mesh.data.size > 1 and not self.is_sharded else None
+        self.is_sharded = mesh.layout.shards_weights
+        self._sharded = ShardedWeights(model, mesh, experts) if self.is_sharded else None
+        self.buckets = self._expert_buckets = None
+
+        def is_expert(parameter: str) -> bool:
+            return parameter.rpartition(".")[0] in experts
+
+        # Ranks may complete a bucket at different times. One that waited for it could not join the backward's own
+        # collectives, which the context and expert axes have among these same ranks.
+        overlaps = mesh.context.size == mesh.expert.size == 1
+        if mesh.copies.group.size > 1 and not self.is_sharded:
+            self.buckets = GradientBuckets(
+                model, mesh.copies.group, lambda name: not is_expert(name), overlaps=overlaps
+            )
+        if experts and mesh.expert_copies.group.size > 1 and not mesh.expert_copies.fsdp_mesh:
+            self._expert_buckets = GradientBuckets(model, mesh.expert_copies.group, is_expert, overlaps=False)
 
     def units(self) -> dict[str, list[str]]:
         """The modules that FSDP gathers at once, each with its parameters' names. The last is the rest of the model."""
@@ -49,7 +63,7 @@ class DataAxis:
         """Shard the unit's parameters, if the layout shards any."""
         if self._sharded:
             self._sharded.shard(unit)
-        if self._sharded and self._is_multimodal and not unit:
+        if (self._sharded or self._experts) and self._is_multimodal and not unit:
             transformers_model(self._model).get_input_embeddings().register_forward_hook(_start_graph)
 
     def running(self, autocast: torch.dtype | None = None) -> contextlib.AbstractContextManager:
@@ -73,9 +87,11 @@ class DataAxis:
     @contextlib.contextmanager
     def reducing(self, autocast: torch.dtype | None) -> Iterator[None]:
         """Wraps all passes of a step. When it ends, every gradient is averaged."""
-        reducer = self._sharded or self.buckets
-        with reducer.reducing() if reducer else contextlib.nullcontext(), self.running(autocast):
-            yield
+        with contextlib.ExitStack() as stack:
+            for reducer in filter(None, (self._expert_buckets, self.buckets, self._sharded)):
+                stack.enter_context(reducer.reducing())
+            with self.running(autocast):
+                yield
 
     def backward(self, loss: torch.Tensor, *, is_last: bool) -> None:
         # Rows without images reach no parameter if only the vision side trains.

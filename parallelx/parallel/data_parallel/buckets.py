@@ -7,7 +7,7 @@ reentrant checkpointing and rows without images do not have.
 import collections
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,8 +25,16 @@ class GradientBuckets:
     its gradients away from the parameters, so whatever is added to one later is seen, and is averaged at the end.
     """
 
-    def __init__(self, model: nn.Module, group: Group) -> None:
-        self._model, self._group = model, group
+    def __init__(
+        self,
+        model: nn.Module,
+        group: Group,
+        covers: Callable[[str], bool] = lambda name: True,
+        *,
+        overlaps: bool = True,
+    ) -> None:
+        """For the parameters whose names it `covers`. Unless it `overlaps`, all buckets wait for the step's end."""
+        self._model, self._group, self._covers, self._overlaps = model, group, covers, overlaps
         self._turns: dict[str, float] = {}
         self.in_last_backward = False
         self._reset()
@@ -34,7 +42,9 @@ class GradientBuckets:
     @contextlib.contextmanager
     def reducing(self) -> Iterator[None]:
         """Wraps all backward passes of a step. When it ends, every gradient is averaged."""
-        trained = {name: parameter for name, parameter in self._model.named_parameters() if parameter.requires_grad}
+        trained = {
+            name: each for name, each in self._model.named_parameters() if each.requires_grad and self._covers(name)
+        }
         # In the first step, from the model's last parameter to its first.
         order = sorted(trained, key=lambda name: -self._turns.get(name, 0))[::-1]
         self._waiting.extend(in_buckets([trained[name] for name in order]))
@@ -54,7 +64,7 @@ class GradientBuckets:
         Buckets start only from the last one `of_rank`. A rank that waited for its data peers while it still had a
         stage to run could hold up the very stages that those peers wait for.
         """
-        self.in_last_backward, self._may_start = True, of_rank
+        self.in_last_backward, self._may_start = True, of_rank and self._overlaps
         try:
             self._start_complete_buckets()
             yield

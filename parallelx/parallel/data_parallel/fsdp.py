@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -22,8 +22,10 @@ from parallelx.parallel.mesh import Mesh
 class ShardedWeights:
     """One rank's shards of a model. ZeRO 2 keeps a unit whole from its forward to its backward, and ZeRO 3 does not."""
 
-    def __init__(self, model: Any, mesh: Mesh) -> None:
-        self._model, self._mesh = model, mesh
+    def __init__(self, model: Any, mesh: Mesh, experts: Collection[str] = ()) -> None:
+        self._model, self._mesh, self._experts = model, mesh, experts
+        # Experts that no other rank has a copy of.
+        self._unshared: set[nn.Parameter] = set()
         self._castable = cast_by_autocast(model)
         self._autocast: torch.dtype | None = None
         self._units: dict[str, Unit] = {}
@@ -34,13 +36,23 @@ class ShardedWeights:
     def shard(self, unit: str) -> None:
         """Shard the unit's parameters that are not sharded yet. The root, named "", comes last."""
         module: Any = self._model.get_submodule(unit)
+        copies = self._mesh.expert_copies if unit in self._experts else self._mesh.copies
+        for name, inner in module.named_modules(prefix=unit):
+            if name != unit and name in self._experts and self._unsharded(inner):
+                if self._mesh.expert_copies.fsdp_mesh:
+                    self.shard(name)
+                else:
+                    self._unshared.update(inner.parameters())
         # FSDP wants one dtype in each unit, and T5 keeps some layers in float32 when the rest is float16.
-        if len({parameter.dtype for _, parameter in _unsharded(module)}) > 1:
+        if len({parameter.dtype for _, parameter in self._unsharded(module)}) > 1:
             for name, _ in module.named_children():
                 self._shard_float32_parts(join(unit, name))
-        names, kind = [join(unit, name) for name, _ in _unsharded(module)], type(module)
+        names, kind = [join(unit, name) for name, _ in self._unsharded(module)], type(module)
         hooks = {name: lookup(self._model, name)._backward_hooks for name in names}
-        fully_shard(module, mesh=self._mesh.fsdp_mesh, reshard_after_forward=self._mesh.layout.zero == 3)
+        reshards = self._mesh.layout.zero == 3
+        fully_shard(
+            module, mesh=copies.fsdp_mesh, reshard_after_forward=reshards, ignored_params=self._unshared or None
+        )
         sharded = {name: lookup(self._model, name) for name in names}
         for name, parameter in sharded.items():
             for hook in (hooks[name] or {}).values():
@@ -51,10 +63,10 @@ class ShardedWeights:
             self._units[unit] = Unit(module, sharded, self._castable)
         module.register_forward_pre_hook(functools.partial(self._before_forward, unit, sharded))
         parent, _, index = unit.rpartition(".")
-        if not self._mesh.shards.uses_nccl:
+        if not copies.shards.uses_nccl:
             module.set_force_sum_reduction_for_comms(True)
-            module.set_custom_all_gather(_AllGather(self._mesh.shards, unit))
-            module.set_custom_reduce_scatter(_ReduceScatter(self._mesh.shards, unit))
+            module.set_custom_all_gather(_AllGather(copies.shards, unit))
+            module.set_custom_reduce_scatter(_ReduceScatter(copies.shards, unit))
         elif index.isdigit():
             self._next[join(parent, str(int(index) - 1))] = module
 
@@ -87,7 +99,8 @@ class ShardedWeights:
         yield
         used = set().union(*(unit.used for unit in self._units.values()))
         parameters = dict(self._model.named_parameters())
-        users = self._mesh.data.host.all_reduce(torch.tensor([int(name in used) for name in parameters]))
+        used.update(name for name, each in parameters.items() if each in self._unshared and each.grad is not None)
+        users = self._mesh.copies.group.host.all_reduce(torch.tensor([int(name in used) for name in parameters]))
         for parameter, ranks in zip(parameters.values(), users.tolist(), strict=True):
             parameter.grad = parameter.grad if ranks else None
 
@@ -99,7 +112,7 @@ class ShardedWeights:
 
     def _shard_float32_parts(self, name: str) -> None:
         module = self._model.get_submodule(name)
-        own = [parameter for parameter in module.parameters(recurse=False) if not isinstance(parameter, DTensor)]
+        own = [parameter for key, parameter in self._unsharded(module) if "." not in key]
         if own and all(parameter.dtype == torch.float32 for parameter in own):
             return self.shard(name)
         for child, _ in module.named_children():
@@ -116,9 +129,9 @@ class ShardedWeights:
         if unit in self._next and torch._C._current_graph_task_id() == -1:
             self._next[unit].unshard(async_op=True)
 
-
-def _unsharded(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
-    return [(name, parameter) for name, parameter in module.named_parameters() if not isinstance(parameter, DTensor)]
+    def _unsharded(self, module: nn.Module) -> list[tuple[str, nn.Parameter]]:
+        plain = ((name, each) for name, each in module.named_parameters() if not isinstance(each, DTensor))
+        return [(name, each) for name, each in plain if each not in self._unshared]
 
 
 def _run_hooks_of(sharded: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor | None:

@@ -47,7 +47,7 @@ class Schedule:
         self._built: tuple[Hashable, Any] | None = None
         self._wires: dict[int, tuple[int, torch.dtype]] = {}
         self._is_multimodal = is_multimodal(transformers_model(model).config)
-        self._sharding = mesh.shards.host if mesh.layout.zero >= 2 and mesh.data.size > 1 else None
+        self._sharding = mesh.data.host if mesh.layout.shards_weights or mesh.expert.size > 1 else None
 
     def step(
         self, microbatches: list[Batch], loss: OnOutput, running: Running, buckets: GradientBuckets | None
@@ -84,7 +84,7 @@ class Schedule:
         key = repr([[(name, *_form(value)) for name, value in batch.items()], dtype, self._model_form()])
         is_new = key not in self._descriptions
         if self._sharding:
-            # A forward takes every rank that holds a shard of the weights.
+            # A forward takes every rank that holds a shard of the weights, or some of the experts.
             is_new = bool(self._sharding.all_reduce(torch.tensor([float(is_new)])))
         if is_new:
             self._descriptions[key] = descriptions = {}

@@ -21,6 +21,8 @@ from parallelx.models.structure import ancestors, has_parameters, recorded_outpu
 from parallelx.parallel.comm.serialize import Local, TensorSpec
 from parallelx.parallel.pipeline.state import find_caches
 from parallelx.planning.plan import Call, PipelinePlan
+from parallelx.utils.hooks import intercept_calls
+from parallelx.utils.lazy import whole
 from parallelx.utils.trees import leaves, map_leaves
 
 Transcript = dict[Call, Any]
@@ -64,7 +66,8 @@ class Stages:
                 _answer_without_parameters(module, device)
         planned = {name for _, name, _ in self._stage_of}
         for name in planned:
-            _intercept_calls(model.get_submodule(name), functools.partial(self._call, name))
+            # A stand-in must run none of the module's hooks, and a real call all of them.
+            intercept_calls(model.get_submodule(name), "stage", functools.partial(self._call, name))
         for name, module in model.named_modules():
             if planned.isdisjoint(ancestors(name)) and has_parameters(module) and not module._modules:
                 module.register_forward_pre_hook(functools.partial(_refuse_if_elsewhere, name))
@@ -164,7 +167,9 @@ class Stages:
                 return leaf
             if (call, next(position)) in unneeded and not self.sends_everything:
                 return TensorSpec(leaf.shape, leaf.dtype)
-            return leaf.clone() if copy and isinstance(leaf, torch.Tensor) else leaf
+            if isinstance(leaf, TensorSpec):
+                return leaf
+            return whole(leaf).clone() if copy else whole(leaf)
 
         return map_leaves(keep, output)
 
@@ -196,26 +201,3 @@ def _answer_without_parameters(part: PreTrainedModel, device: torch.device) -> N
         base = type(part)
         answers = {"device": device, "dtype": part.dtype, "__module__": base.__module__}
         part.__class__ = type(base.__name__, (base,), answers)
-
-
-def _intercept_calls(module: nn.Module, handler: Callable) -> None:
-    """Route the module's calls through `handler`.
-
-    This wraps `__call__`, not `forward`: a stand-in must run none of the module's hooks, and a real call all of them.
-    """
-    base: Any = type(module)
-    module.__class__ = _intercepting(base)
-    module.__dict__["_stage_handler"] = handler
-
-
-@functools.cache
-def _intercepting(base: Any) -> type[nn.Module]:
-    """The subclass of `base` whose `__call__` goes to the stage's handler.
-
-    There is one for each class, since only blocks of the same class can share a compiled graph.
-    """
-
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._stage_handler(functools.partial(base.__call__, self), args, kwargs)
-
-    return type(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})

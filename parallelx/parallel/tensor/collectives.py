@@ -1,10 +1,14 @@
-"""The three differentiable collectives that tensor parallelism needs."""
+"""The differentiable collectives that tensor parallelism needs."""
 
 from typing import Any
 
 import torch
 
 from parallelx.parallel.comm.group import Group
+from parallelx.sequence.partition import TensorPartition
+from parallelx.sequence.running import running
+from parallelx.sequence.shard import SequenceShard
+from parallelx.utils.lazy import LazyTensor
 
 # Operators take only plain values, so a compiled graph names its group by a position here.
 _GROUPS: list[Group] = []
@@ -35,15 +39,30 @@ class Collectives:
         self._index = len(_GROUPS)
         _GROUPS.append(group)
 
-    def copy_to_tensor_ranks(self, whole: torch.Tensor) -> torch.Tensor:
-        """Identity forward, all-reduce backward: for a replicated tensor that enters code which computes a share."""
-        return _Copy.apply(whole, self._index) if whole.requires_grad and torch.is_grad_enabled() else whole
+    def copy_to_tensor_ranks(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Identity forward, all-reduce backward: for a replicated tensor that enters code which computes a share.
+
+        Under sequence parallelism that is an all-gather forward and a reduce-scatter backward.
+        """
+        if isinstance(tensor, LazyTensor):
+            is_own = isinstance(tensor, SequenceShard) and isinstance(tensor.partition, TensorPartition)
+            if isinstance(tensor, SequenceShard) and is_own and tensor.is_intact:
+                return tensor.partition.gather_for_shares(tensor.part, tensor.along)
+            tensor = tensor.whole()
+        return _Copy.apply(tensor, self._index) if tensor.requires_grad and torch.is_grad_enabled() else tensor
 
     def reduce_from_tensor_ranks(self, partial: torch.Tensor) -> torch.Tensor:
         """All-reduce forward, identity backward. `partial` may be overwritten."""
         if partial.requires_grad or torch.compiler.is_compiling():
             return _Reduce.apply(partial, self._index)
         return self.group.all_reduce(partial.contiguous())
+
+    def reduce_row_output(self, partial: torch.Tensor) -> torch.Tensor:
+        """`reduce_from_tensor_ranks`, of which under sequence parallelism each rank gets only its own positions."""
+        if running().scatters and partial.ndim > 1 and TensorPartition.can_divide(partial.shape[-2], self.group.size):
+            partition = TensorPartition.of(self.group, partial.shape[-2])
+            return SequenceShard.of(partition.reduce_scatter(partial, -2), partition, -2)
+        return self.reduce_from_tensor_ranks(partial)
 
     def gather_from_tensor_ranks(self, share: torch.Tensor, widths: list[int]) -> torch.Tensor:
         """All-gather along the last dim forward, and take this rank's slice of the gradient backward."""

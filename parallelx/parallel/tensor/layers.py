@@ -65,7 +65,7 @@ def _pair(scope: nn.Module, split: Split, collectives: Collectives) -> None:
     def row_forward(input: torch.Tensor) -> torch.Tensor:
         if entered:
             entered.clear()
-        output = collectives.reduce_from_tensor_ranks(deferrable_linear(row, input, None, transposed=transposed))
+        output = collectives.reduce_row_output(deferrable_linear(row, input, None, transposed=transposed))
         # After the sum, so that it counts once and every rank gets its whole gradient.
         return output if row.bias is None else output + row.bias.to(output.dtype)
 

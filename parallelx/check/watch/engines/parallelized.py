@@ -9,6 +9,7 @@ from torch import nn
 
 from parallelx.check.record import Position, Setup
 from parallelx.check.watch.engines.base import Engine, Held, around
+from parallelx.errors import Unsupported
 from parallelx.models.structure import owner
 
 
@@ -17,6 +18,8 @@ class Parallelized(Engine):
 
     def __init__(self, model: Any) -> None:
         self._model, mesh = model, model.mesh
+        if mesh.context.size > 1 or mesh.expert.size > 1 or mesh.layout.sequence:
+            raise Unsupported(f"{mesh.layout.name} cannot be watched. Call model.verify(batch) in the script.")
         layout = mesh.layout.model_dump(include={"tensor", "pipeline", "zero", "replicas"})
         self.setup = Setup("parallelize", Position(mesh.data.rank, mesh.tensor.rank, mesh.pipeline.rank), layout)
 

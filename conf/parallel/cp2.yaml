@@ -1,0 +1,1 @@
+context: 2

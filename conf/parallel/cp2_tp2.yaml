@@ -1,0 +1,2 @@
+context: 2
+tensor: 2

@@ -1,0 +1,2 @@
+tensor: 2
+sequence: true

@@ -1,0 +1,133 @@
+"""The head's product and the cross-entropy in one, a few rows at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallelx.parallel.comm.group import Group
+
+# About this many logits at a time. On CPU they then stay in the heap, and need no fresh pages.
+_CPU_ELEMENTS, _GPU_ELEMENTS = 6 * 2**20, 2**26
+# Each chunk adds to the weight's whole gradient, which fewer rows would not repay.
+_FEWEST_ROWS = 256
+NO_TARGET = -1
+
+
+@dataclass(frozen=True)
+class Head:
+    """What turns hidden states into this rank's share of the logits, beside the weight and the bias."""
+
+    # That of the product.
+    dtype: torch.dtype
+    # Where this rank's share of the vocabulary starts.
+    first_token: int
+    # The widest share, by which all ranks take the same steps.
+    widest: int
+    # The ranks that have the other shares.
+    peers: Group | None
+    # What the model does to each logit, such as a scale or a soft cap.
+    transforms: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()
+
+
+def summed_cross_entropy(
+    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor, head: Head
+) -> torch.Tensor:
+    """The sum over the rows of `hidden` that have a target. Its gradient for `hidden` is this share's term."""
+    if hidden.is_cpu:
+        # On a GPU the host would have to wait to learn which these are.
+        (kept,) = (targets != NO_TARGET).nonzero(as_tuple=True)
+        hidden, targets = hidden.index_select(0, kept), targets[kept]
+    return _CrossEntropy.apply(hidden, weight, bias, targets, head, torch.is_grad_enabled())
+
+
+def chunk_rows(tokens: int, *, is_cpu: bool) -> int:
+    """The rows in a chunk, for a share of the vocabulary that has so many `tokens`."""
+    return max(_FEWEST_ROWS, (_CPU_ELEMENTS if is_cpu else _GPU_ELEMENTS) // tokens)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Computes the gradients with the loss, while each chunk is at hand, and scales them in the backward.
+
+    float16 has too little range for that, so there the backward computes the chunks again, with the loss scale known.
+    """
+
+    @staticmethod
+    def forward(context: Any, hidden: Any, weight: Any, bias: Any, targets: Any, head: Head, trains: bool) -> Any:
+        context.set_materialize_grads(False)
+        context.head, context.is_late = head, head.dtype == torch.float16
+        context.dtypes = [None if each is None else each.dtype for each in (hidden, weight, bias)]
+        wanted = [each and trains and not context.is_late for each in context.needs_input_grad[:3]]
+        total, gradients = _in_chunks(hidden, weight, bias, targets, head, wanted)
+        context.save_for_backward(*((hidden, weight, bias, targets) if context.is_late else gradients))
+        return total
+
+    @staticmethod
+    def backward(context: Any, scale: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if scale is None:
+            return (None,) * 6
+        if context.is_late:
+            gradients = _in_chunks(*context.saved_tensors, context.head, context.needs_input_grad[:3], scale)[1]
+        else:
+            gradients = [None if each is None else each.mul_(scale) for each in context.saved_tensors]
+        narrowed = (None if each is None else each.to(to) for each, to in zip(gradients, context.dtypes, strict=True))
+        return *narrowed, None, None, None
+
+
+def _in_chunks(
+    hidden: Any, weight: Any, bias: Any, targets: torch.Tensor, head: Head, wanted: Any, scale: Any = None
+) -> tuple[torch.Tensor, list[Any]]:
+    """The summed loss, and of its gradients for `hidden`, `weight` and `bias` those that are `wanted`."""
+    wide = torch.promote_types(head.dtype, torch.float32)
+    given = (hidden, weight, bias)
+    gradients = [
+        each.new_zeros(each.shape, dtype=wide) if wants else None for each, wants in zip(given, wanted, strict=True)
+    ]
+    of_hidden, of_weight, of_bias = gradients
+    hidden, weight, bias = (None if each is None else each.detach().to(head.dtype) for each in given)
+    step = chunk_rows(head.widest, is_cpu=hidden.is_cpu)
+    total = hidden.new_zeros((), dtype=wide)
+    with torch.autocast(hidden.device.type, enabled=False):
+        for start in range(0, len(hidden), step):
+            rows = slice(start, start + step)
+            product = nn.functional.linear(hidden[rows], weight, bias)
+            loss, gradient = _chunk(product, targets[rows], head, has_gradient=any(wanted), scale=scale)
+            total += loss
+            if of_hidden is not None:
+                of_hidden[rows] = gradient @ weight
+            if of_weight is not None and wide == head.dtype:
+                of_weight.addmm_(gradient.T, hidden[rows])
+            elif of_weight is not None:
+                of_weight += gradient.T @ hidden[rows]
+            if of_bias is not None:
+                of_bias += gradient.sum(0, dtype=wide)
+    return total, gradients
+
+
+def _chunk(product: torch.Tensor, targets: torch.Tensor, head: Head, *, has_gradient: bool, scale: Any) -> Any:
+    """The summed loss of some rows, and its gradient for their `product`."""
+    logits = product.requires_grad_(has_gradient and bool(head.transforms))
+    with torch.enable_grad():
+        for transform in head.transforms:
+            logits = transform(logits)
+    values = logits.detach().to(torch.promote_types(logits.dtype, torch.float32))
+    own = (targets - head.first_token)[:, None]
+    is_own, has_target = (own >= 0) & (own < values.shape[1]), (targets != NO_TARGET)[:, None]
+    own = own.where(is_own, 0)
+    picked, largest = values.gather(1, own).where(is_own, 0), values.amax(1, keepdim=True)
+    # A transform may have saved its output for the backward.
+    exponentials = (values - largest if logits.requires_grad else values.sub_(largest)).exp_()
+    sums, factor = exponentials.sum(1, keepdim=True), torch.ones_like(largest)
+    if head.peers:
+        all_largest, all_sums, all_picked = head.peers.all_gather(torch.stack([largest, sums, picked])).unbind(1)
+        overall = all_largest.amax(0)
+        factor, sums = (largest - overall).exp(), (all_sums * (all_largest - overall).exp()).sum(0)
+        largest, picked = overall, all_picked.sum(0)
+    loss = (sums.log() - (picked - largest)).where(has_target, 0).sum()
+    if not has_gradient:
+        return loss, None
+    weights = has_target.to(sums.dtype) if scale is None else has_target * scale
+    gradient = exponentials.mul_(weights * factor / sums).scatter_add_(1, own, -weights * is_own).to(logits.dtype)
+    return loss, torch.autograd.grad(logits, product, gradient)[0] if logits.requires_grad else gradient

@@ -1,0 +1,230 @@
+"""Logits that are computed only if the model does something with them other than its cross-entropy."""
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallelx.models.cut import Cut, spans
+from parallelx.models.structure import is_plain_linear, output_dim, transformers_model
+from parallelx.parallel.chunked_loss.cross_entropy import NO_TARGET, Head, summed_cross_entropy
+from parallelx.parallel.mesh import Mesh
+from parallelx.parallel.tensor.collectives import Collectives
+from parallelx.planning.plan import TensorPlan
+from parallelx.sequence.partition import ContextPartition, with_backward
+from parallelx.sequence.paths import map_outputs
+from parallelx.sequence.shard import SequenceShard
+from parallelx.utils.hooks import replace_forward
+from parallelx.utils.lazy import LazyTensor, whole
+from parallelx.utils.trees import tensors
+
+# With numbers for any other operands, these treat each logit alone.
+_TRANSFORMS = {"mul", "__mul__", "__rmul__", "div", "__truediv__", "tanh", "sigmoid", "float", "double", "to"}
+
+
+def chunkable_head(model: nn.Module) -> Any:
+    """The layer that makes the model's logits, if it is just a product; otherwise None."""
+    head = transformers_model(model).get_output_embeddings()
+    return head if isinstance(head, nn.Module) and is_plain_linear(head) and output_dim(head) == 0 else None
+
+
+class ChunkedLoss:
+    """Has a model's head return `LazyLogits`. Make it before the head is split, and call `accept_head` after."""
+
+    def __init__(self, model: nn.Module, plan: TensorPlan | None, mesh: Mesh) -> None:
+        self._model, self._mesh = model, mesh
+        self._head = head = chunkable_head(model)
+        self._cut: Cut | None = None
+        for name, cut in plan.cuts().items() if plan and self._head else ():
+            if name.endswith(".weight") and model.get_submodule(name.removesuffix(".weight")) is head:
+                self._cut = cut
+                # A user's plan may cut it in any way.
+                self._head = head if cut == Cut.even(0, cut.size, mesh.tensor.size) else None
+
+    def accept_head(self, collectives: Collectives | None) -> None:
+        """A `forward` that the head is given after this is the user's, and is left to run."""
+        self._collectives = collectives if self._cut else None
+        self._accepted = self._head and vars(self._head).get("forward")
+
+    @contextlib.contextmanager
+    def in_place_of_logits(self) -> Iterator[None]:
+        """For calls of the model whose loss alone is wanted. Where it was computed in chunks, `logits` is empty."""
+        inner = transformers_model(self._model)
+        is_ours = self._head is inner.get_output_embeddings() and "_loss_function" not in vars(inner)
+        if not (
+            self._head
+            and is_ours
+            and self._mesh.layout.chunked_loss
+            and vars(self._head).get("forward") is self._accepted
+        ):
+            yield
+            return
+        self._plain_forward = self._head.forward
+        # Before FSDP's hook, which frees the head's weight.
+        with replace_forward(self._head, self._forward), self._model.register_forward_hook(_finish, prepend=True):
+            yield
+
+    def _forward(self, input: torch.Tensor) -> torch.Tensor:
+        head, device = self._head, input.device.type
+        # A pipeline adds such a micro-batch straight to the weight's gradient, which is larger than its logits.
+        is_short = vars(head).get("deferred_grads") and input.numel() < input.shape[-1] ** 2
+        if torch.compiler.is_compiling() or is_short or input.ndim < 2:
+            return self._plain_forward(input)
+        is_cast = torch.is_autocast_enabled(device) and input.dtype != torch.float64
+        dtype = torch.get_autocast_dtype(device) if is_cast else input.dtype
+        cut = self._cut or Cut.even(0, len(head.weight), 1)
+        collectives = self._collectives
+        first = cut.ranges[collectives.rank if collectives else 0][0][0]
+        settings = Head(dtype, first, max(cut.widths), collectives.group if collectives else None)
+        return LazyLogits.of(_Product(input, head.weight, head.bias, settings, cut, collectives, self._mesh))
+
+
+@dataclasses.dataclass
+class _Product:
+    """One call of the head."""
+
+    hidden: torch.Tensor
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    head: Head
+    cut: Cut
+    collectives: Collectives | None
+    mesh: Mesh
+    # The last loss that was computed in chunks.
+    total: torch.Tensor | None = None
+    was_computed: bool = False
+
+    def logits(self) -> torch.Tensor:
+        hidden = self._entered(self.hidden)
+        with torch.autocast(hidden.device.type, enabled=False):
+            given = (None if each is None else each.to(self.head.dtype) for each in (self.weight, self.bias))
+            share = nn.functional.linear(hidden.to(self.head.dtype), *given)  # type: ignore[arg-type]
+        return self.collectives.gather_from_tensor_ranks(share, self.cut.widths) if self.collectives else share
+
+    def summed_loss(self, targets: torch.Tensor, transforms: tuple[Callable, ...]) -> torch.Tensor:
+        """`targets` has an entry for each hidden state. Each context rank takes its own, and all get the sum."""
+        hidden, context = self.hidden, self.mesh.context
+        if isinstance(hidden, SequenceShard) and isinstance(hidden.partition, ContextPartition) and hidden.is_intact:
+            targets = hidden.partition.take(targets.view(hidden.shape[:-1]), hidden.along + 1).flatten()
+            rows = self._entered(hidden.part).flatten(0, -2)
+        else:
+            own = slice(*spans(len(targets), context.size)[context.rank])
+            rows, targets = self._entered(hidden).flatten(0, -2)[own], targets[own]
+        head = dataclasses.replace(self.head, transforms=transforms)
+        total = summed_cross_entropy(rows, self.weight, self.bias, targets, head)
+        if context.size > 1:
+            # All context ranks go on alike from here, so the sum of their gradients needs no collective.
+            total = with_backward(
+                total, lambda each: context.all_reduce(each.clone()), lambda each: each * context.size
+            )
+        self.total = total
+        return total
+
+    def _entered(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.collectives.copy_to_tensor_ranks(hidden) if self.collectives else whole(hidden)
+
+
+class LazyLogits(LazyTensor):
+    """Follows what the model does to its logits, as long as that is to scale, cap, cast, slice or reshape them."""
+
+    product: _Product
+    transforms: tuple[Callable, ...]
+    # For each vector of logits, the number of the hidden state that it comes from.
+    origins: torch.Tensor
+    _make: Callable[[], torch.Tensor]
+    _derived: list[weakref.ref]
+
+    @classmethod
+    def of(cls, product: _Product) -> "LazyLogits":
+        hidden = product.hidden
+        trains = torch.is_grad_enabled() and any(
+            each.requires_grad for each in tensors([hidden, product.weight, product.bias])
+        )
+        carrier = torch.empty(0, dtype=product.head.dtype, device=hidden.device, requires_grad=trains)
+        origins = torch.arange(hidden.shape[:-1].numel(), device=hidden.device).view(hidden.shape[:-1])
+        return cls._with(carrier, product, origins, product.head.dtype, (), product.logits)
+
+    @classmethod
+    def _with(
+        cls, carrier: Any, product: _Product, origins: Any, dtype: Any, transforms: Any, make: Any
+    ) -> "LazyLogits":
+        lazy = cls.around(carrier, (*origins.shape, product.cut.size), dtype)
+        lazy.product, lazy.origins, lazy.transforms, lazy._make, lazy._derived = product, origins, transforms, make, []
+        return lazy
+
+    def compute(self) -> torch.Tensor:
+        self.product.was_computed = True
+        return self._make()
+
+    def whole(self) -> torch.Tensor:
+        is_first, values = self.computed is None, super().whole()
+        # The model may go on to write into these values, which must not reach what it has derived from them before.
+        for reference in self._derived if is_first else ():
+            if (derived := reference()) is not None and derived.computed is None:
+                derived.whole()
+        return values
+
+    def defer(self, func: Callable, name: str, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor | None:
+        if self.product.was_computed or not args or args[0] is not self:
+            return None
+        if func is nn.functional.cross_entropy:
+            return self._cross_entropy(args[1], **kwargs)
+        if len(tensors((args, kwargs))) > 1:
+            return None
+
+        def apply(values: torch.Tensor) -> torch.Tensor:
+            return func(values, *args[1:], **kwargs)
+
+        if name in _TRANSFORMS:
+            sample = torch.empty(0, dtype=self.dtype, device=self.device)
+            if (result := apply(sample)) is sample:
+                return self
+            is_alike = result.device == sample.device and result.is_floating_point()
+            return self._then(apply, self.origins, result.dtype, (*self.transforms, apply)) if is_alike else None
+        if name == "contiguous":
+            return self._then(apply, self.origins, self.dtype, self.transforms)
+        if name in ("view", "reshape", "flatten"):
+            result = apply(self.outline)
+            if result.shape[-1:] == self.shape[-1:] and result.dtype == self.dtype:
+                return self._then(apply, self.origins.reshape(result.shape[:-1]), self.dtype, self.transforms)
+        if name == "__getitem__" and isinstance(args[1], tuple):
+            is_sliced = all(isinstance(each, slice) or each is Ellipsis for each in args[1])
+            if is_sliced and (spread := apply(self.origins[..., None].expand(self.shape))).shape[-1] == self.shape[-1]:
+                return self._then(apply, spread[..., 0], self.dtype, self.transforms)
+        return None
+
+    def _then(self, apply: Callable, origins: torch.Tensor, dtype: torch.dtype, transforms: Any) -> "LazyLogits":
+        derived = self._with(self.carrier, self.product, origins, dtype, transforms, lambda: apply(self.whole()))
+        self._derived.append(weakref.ref(derived))
+        return derived
+
+    def _cross_entropy(self, target: torch.Tensor, *, ignore_index: int, reduction: str, **options: Any) -> Any:
+        is_plain = not options.pop("label_smoothing", 0) and all(value is None for value in options.values())
+        has_classes = target.dtype == torch.int64 and target.shape == self.shape[:1] and self.ndim == 2
+        if not (is_plain and has_classes and reduction in ("mean", "sum")):
+            return None
+        counts = target != ignore_index
+        is_known = ((target >= 0) & (target < self.shape[1])) | ~counts
+        torch._assert_async(is_known.all(), f"A label is out of bounds for the model's {self.shape[1]} classes.")
+        targets = target.new_full([self.product.hidden.shape[:-1].numel()], NO_TARGET)
+        targets.scatter_(0, self.origins, target.where(counts, NO_TARGET))
+        total = self.product.summed_loss(targets, self.transforms)
+        if reduction == "mean":
+            # As in torch, a mean over no targets is NaN and has a gradient of zero.
+            total = (total / counts.sum().clamp(min=1)).where(counts.any(), torch.nan)
+        return total if torch.is_autocast_enabled(target.device.type) else total.to(self.dtype)
+
+
+def _finish(_module: nn.Module, _inputs: Any, output: Any) -> Any:
+    def finished(_path: str, value: torch.Tensor) -> torch.Tensor:
+        if not isinstance(value, LazyLogits):
+            return value
+        total = value.product.total
+        # Empty, but a backward from it still reaches every layer.
+        return value.whole() if total is None or value.product.was_computed else total.view(1)[:0]
+
+    return map_outputs(finished, output)

@@ -1,0 +1,99 @@
+"""The expert axis: each rank holds some experts of every stack, and tokens travel to them by all-to-all."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallelx.models.cut import spans
+from parallelx.parallel.mesh import Mesh
+from parallelx.planning.expert_axis import routed_arguments
+from parallelx.planning.plan import ExpertPlan
+from parallelx.sequence.partition import with_backward
+from parallelx.sequence.running import running
+from parallelx.utils.lazy import whole
+
+
+class ExpertAxis:
+    """Makes the stacks expect their share of the experts, which is loaded separately. No token is dropped."""
+
+    def __init__(self, model: nn.Module, plan: ExpertPlan, mesh: Mesh) -> None:
+        self._mesh, self._group = mesh, mesh.expert
+        # How many of this rank's tokens each expert has been sent.
+        self._load = {name: torch.zeros(count, dtype=torch.int64) for name, count in plan.stacks.items()}
+        self._counts = False
+        for name, count in plan.stacks.items():
+            stack: Any = model.get_submodule(name)
+            shares = spans(count, plan.ranks)
+            start, stop = shares[self._group.rank]
+            stack.num_experts = stop - start
+            stack.forward = functools.wraps(stack.forward)(
+                functools.partial(self._dispatch, name, stack, stack.forward, shares)
+            )
+
+    @contextlib.contextmanager
+    def counting(self, counts: bool) -> Iterator[None]:
+        """Whether the tokens that are routed while the block runs count toward `load`."""
+        outer, self._counts = self._counts, counts
+        try:
+            yield
+        finally:
+            self._counts = outer
+
+    def load(self) -> dict[str, list[int]]:
+        """How many tokens each expert of each stack has had, from all ranks, which call this together."""
+        own = torch.cat(list(self._load.values())) * (self._mesh.tensor.rank == 0)
+        totals = self._mesh.world.host.all_reduce(own).split([len(each) for each in self._load.values()])
+        return {name: total.tolist() for name, total in zip(self._load, totals, strict=True)}
+
+    def _dispatch(
+        self,
+        name: str,
+        stack: nn.Module,
+        forward: Callable,
+        shares: list[tuple[int, int]],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> torch.Tensor:
+        tokens, chosen, weights = map(whole, routed_arguments(stack, args, kwargs))
+        group, experts = self._group, chosen.flatten()
+        order = experts.argsort(stable=True)
+        # The host waits for the device here, as it needs the sizes of what it sends.
+        counts = group.host.all_gather(experts.cpu().bincount(minlength=shares[-1][1]))
+        # Context ranks that run the whole sequence all have the same tokens.
+        if self._counts and (running().partition or self._mesh.context.rank == 0):
+            self._load[name] += counts[group.rank]
+        sizes = torch.stack([counts[:, start:stop].sum(1) for start, stop in shares], 1)
+        start, stop = shares[group.rank]
+        own = torch.arange(stop - start).repeat(group.size).repeat_interleave(counts[:, start:stop].flatten())
+
+        # Every rank's loss is scaled for an average, but an expert gets the sum of these ranks' gradients. So the
+        # gradient is divided on its way to the experts, and multiplied again on its way back.
+        arrived = self._send(tokens.index_select(0, order // chosen.shape[1]), sizes, group.size)
+        if not len(arrived):
+            # Kernels need a row, and the backward must reach these experts and both exchanges.
+            arrived, own = nn.functional.pad(arrived, (0, 0, 0, 1)), own.new_zeros(1)
+        outputs = forward(arrived, own.to(chosen.device, non_blocking=True)[:, None], weights.new_ones(len(own), 1))
+        returned = self._send(outputs[: int(sizes[:, group.rank].sum())], sizes.T, 1 / group.size)
+        by_token = returned.index_select(0, order.argsort()).unflatten(0, chosen.shape)
+        return (by_token * weights[..., None]).sum(1).to(outputs.dtype)
+
+    def _send(self, rows: torch.Tensor, sizes: torch.Tensor, gradient_factor: float) -> torch.Tensor:
+        """All-to-all, in which rank s sends `sizes[s, t]` consecutive rows to rank t."""
+        group = self._group
+
+        def move(tensor: torch.Tensor, counts: list[list[int]]) -> torch.Tensor:
+            parts = list(tensor.split(counts[group.rank]))
+            return torch.cat(group.all_to_all(parts, lambda source, target: (counts[source][target], tensor.shape[1])))
+
+        there, back = sizes.tolist(), sizes.T.tolist()
+        return with_backward(rows, lambda each: move(each, there), lambda each: move(each, back).mul_(gradient_factor))
+
+
+def imbalance(load: dict[str, list[int]]) -> float:
+    """How many times its layer's mean the busiest expert has had."""
+    return max((max(counts) * len(counts) / sum(counts) for counts in load.values() if any(counts)), default=1.0)

@@ -1,0 +1,72 @@
+"""Shows the verdict whole outputs and gradients, without changing how the ranks compute them."""
+
+from collections.abc import Callable
+
+import torch
+
+from parallelx.models.structure import ancestors
+from parallelx.parallel.chunked_loss.logits import LazyLogits
+from parallelx.parallel.mesh import Mesh
+from parallelx.planning.plan import Plan
+from parallelx.sequence.partition import ContextPartition, Partition
+from parallelx.sequence.running import running
+from parallelx.sequence.shard import SequenceShard
+from parallelx.utils.watching import Watched
+
+# Logits that the loss never holds are computed for the verdict only up to this size.
+_MOST_LOGIT_BYTES = 2**30
+
+
+def watch(plan: Plan, mesh: Mesh, name: str, output: torch.Tensor) -> Watched:
+    """A `Watcher`, once it is given the plan and the mesh."""
+    if isinstance(output, LazyLogits):
+        is_small = output.numel() * output.element_size() <= _MOST_LOGIT_BYTES and not output.transforms
+        return Watched(torch.no_grad()(lambda: output.product.logits() if is_small else None))
+    if (plan.context or plan.expert) and _is_inside_experts(name, plan):
+        return Watched(lambda: None)
+
+    # On a block, hooks get the plain tensor that carries a tensor rank's shard.
+    form = vars(output).get("sequence_form") if not isinstance(output, SequenceShard) else None
+    shard = form(output) if form else output
+    if isinstance(shard, SequenceShard) and not shard.is_intact:
+        shard = output = shard.whole()
+    rebuilt: Callable = output.form() if isinstance(output, SequenceShard) else lambda view: view
+    joins: list[Callable[[torch.Tensor], torch.Tensor]] = []
+    is_context_part, state, outline = False, running(), shard
+    while isinstance(shard, SequenceShard):
+        is_context_part |= isinstance(shard.partition, ContextPartition)
+        joins.insert(0, _joining(shard.partition, shard.along))
+        shard = shard.part
+    if (partition := state.partition) and (at := partition.find_positions(outline, state.rows)):
+        is_context_part = True
+        joins.append(lambda part: partition.gather_at(part, at))
+
+    @torch.no_grad()
+    def joined(part: torch.Tensor) -> torch.Tensor:
+        for join in joins:
+            part = join(part)
+        return part
+
+    def gradient(own: torch.Tensor) -> torch.Tensor:
+        """The context ranks' gradients are averaged, like those of the weights."""
+        ranks, whole = mesh.context, joined(own)
+        if ranks.size == 1:
+            return whole
+        wide = whole.to(
+            torch.promote_types(whole.dtype, torch.float32), memory_format=torch.contiguous_format, copy=True
+        )
+        return ((wide if is_context_part else ranks.all_reduce(wide)) / ranks.size).to(whole.dtype)
+
+    values = shard.detach()
+    return Watched(lambda: joined(values), output if form else shard, gradient, rebuilt)
+
+
+def _joining(partition: Partition, dim: int) -> Callable[[torch.Tensor], torch.Tensor]:
+    return lambda part: partition.joined(part, dim)
+
+
+def _is_inside_experts(name: str, plan: Plan) -> bool:
+    """Which tokens get there, and whether any do, differs from rank to rank."""
+    outer = list(ancestors(name))[1:]
+    stacks = plan.expert.stacks if plan.expert else {}
+    return any(path in stacks or path.rpartition(".")[2] == "experts" for path in outer)

@@ -1,0 +1,184 @@
+"""Runs a sketch, and records what each block and the modules inside it are called with."""
+
+import collections
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Collection, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from parallelx.data.batch import ModelInputs
+from parallelx.models.structure import ancestors, relative
+from parallelx.planning.sketch import Sketch
+from parallelx.sequence.attention import intercepting_attention
+from parallelx.sequence.paths import map_arguments, map_outputs
+from parallelx.sequence.plan import Positions, Signature
+from parallelx.utils.trees import map_leaves, tensors
+
+# Along the sequence, these can look harmless on a short one: a capacity that is not reached, a scale that starts late.
+_COUNTING = {"arange", "tril", "triu"}
+_ALONG_A_DIM = {"cumsum": 1, "cumprod": 1, "sort": 1, "topk": 2}
+_OVER_ALL = {"max", "min"}
+
+
+@dataclass
+class ModuleCall:
+    args: tuple
+    kwargs: dict[str, Any]
+    output: Any = None
+    # For a call of the attention interface, the function.
+    function: Callable | None = None
+
+
+@dataclass
+class BlockCall:
+    """The first call of a block. Modules are named relative to it."""
+
+    length: int
+    signatures: dict[str, Signature] = field(default_factory=dict)
+    # Modules whose own code counts or ranks positions, and those whose attention function does.
+    counting: set[str] = field(default_factory=set)
+    counting_attention: set[str] = field(default_factory=set)
+    # For each module that attends from the sequence, whether its keys are of another.
+    is_cross: dict[str, bool] = field(default_factory=dict)
+    calls: dict[str, list[ModuleCall]] = field(default_factory=lambda: collections.defaultdict(list))
+    attention: dict[str, list[ModuleCall]] = field(default_factory=lambda: collections.defaultdict(list))
+
+
+def is_in_experts(name: str) -> bool:
+    """Which tokens an expert gets depends on the router, and it treats each alone."""
+    return "experts" in name.split(".")
+
+
+class BlockCalls(TorchDispatchMode):
+    """One forward of a sketch. The values of the calls are kept for the blocks `kept` alone."""
+
+    def __init__(self, sketch: Sketch, inputs: ModelInputs, kept: Collection[str] = ()) -> None:
+        super().__init__()
+        self.blocks: dict[str, BlockCall] = {}
+        self._kept, self._names = kept, set(sketch.blocks)
+        self._lengths = [value.shape[1] for name, value in inputs.items() if name.endswith("input_ids")]
+        self._block: tuple[str, BlockCall, int] | None = None
+        self._open: list[tuple[str, Signature, ModuleCall | None]] = []
+        self._attending: str | None = None
+        # Dicts that arrive empty, for the blocks to pass values on in.
+        self._mailboxes: dict[int, Any] = {}
+        self._paths: dict[nn.Module, str] = {}
+        with contextlib.ExitStack() as hooks:
+            for name, module in sketch.model.named_modules():
+                if not self._names.isdisjoint(ancestors(name)):
+                    self._paths[module] = name
+                    enter = functools.partial(self._enter, name)
+                    hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+                    hooks.enter_context(module.register_forward_hook(self._leave, prepend=True))
+            with intercepting_attention(self._attend), self:
+                self.output = sketch.run(inputs)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self._block and self._open and not is_in_experts(name := self._open[-1][0]):
+            _, block, rows = self._block
+            sizes = _sizes_ordered_by(func.overloadpacket.__name__, args, kwargs or {}, result)
+            if not {block.length, rows * block.length}.isdisjoint(sizes):
+                (block.counting if self._attending is None else block.counting_attention).add(name)
+        return result
+
+    def _enter(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        if not self._open:
+            self._block = self._start(name, tensors((args, kwargs)))
+        if self._block is None:
+            self._open.append((name, Signature({}, {}), None))
+            return
+        block, signature = self._block[0], Signature({}, {})
+        self._mailboxes |= {id(each): each for each in (*args, *kwargs.values()) if isinstance(each, dict) and not each}
+
+        def note(path: str, value: torch.Tensor) -> torch.Tensor:
+            # A mask stays whole, for attention to read.
+            if "mask" not in path and (at := self._positions(value)):
+                signature.arguments[path] = at
+            return value
+
+        def closed(value: Any) -> Any:
+            return None if id(value) in self._mailboxes else value
+
+        map_arguments(note, module, tuple(map(closed, args)), {key: closed(each) for key, each in kwargs.items()})
+        call = ModuleCall(*snapshot((args, kwargs))) if block in self._kept else None
+        self._open.append((relative(name, block), signature, call))
+
+    def _leave(self, _module: nn.Module, _inputs: Any, output: Any) -> None:
+        name, signature, call = self._open.pop()
+        if self._block is None:
+            return
+
+        def note(path: str, value: torch.Tensor) -> torch.Tensor:
+            signature.outputs[path] = self._positions(value)
+            return value
+
+        map_outputs(note, output)
+        self._block[1].signatures.setdefault(name, signature)
+        if call:
+            call.output = snapshot(output)
+            self._block[1].calls[name].append(call)
+
+    def _start(self, name: str, given: list[torch.Tensor]) -> tuple[str, BlockCall, int] | None:
+        """The block's name, its record and its rows; None for a later call, and for an input that is no sequence."""
+        if name in self.blocks or name not in self._names or not given or not given[0].is_floating_point():
+            return None
+        shape = given[0].shape
+        known = [dim for dim, size in enumerate(shape[:-1]) if size in self._lengths]
+        if not known and len(shape) not in (2, 3):
+            return None
+        dim = known[-1] if known else len(shape) - 2
+        self.blocks[name] = BlockCall(shape[dim])
+        return name, self.blocks[name], shape[0] if dim else 1
+
+    def _positions(self, value: torch.Tensor) -> Positions | None:
+        assert self._block is not None
+        length, rows = self._block[1].length, self._block[2]
+        dims = [dim for dim, size in enumerate(value.shape) if size == length]
+        if len(dims) == 1 or (dims == [1, 2] and value.ndim == 3 and length not in self._lengths):
+            return Positions(dims[0], value.ndim)
+        return Positions(0, value.ndim, folded=True) if not dims and value.shape[:1] == (rows * length,) else None
+
+    def _attend(self, function: Callable, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if self._block is None or module not in self._paths:
+            return function(module, *args, **kwargs)
+        name, block, _ = self._block
+        path, call = relative(self._paths[module], name), ModuleCall(*snapshot((args, kwargs)), function=function)
+        self._attending = path
+        output = function(module, *args, **kwargs)
+        self._attending = None
+        query, key, *_ = tensors((args, kwargs))
+        if query.ndim == 4 and query.shape[2] == block.length:
+            block.is_cross[path] = key.shape[2] != block.length
+            call.output = output[0].clone()
+            block.attention[path] += [call] * (name in self._kept)
+        return output
+
+
+def snapshot(tree: Any) -> Any:
+    """A copy that nothing done to the original reaches."""
+
+    def copied(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.clone()
+        return copy.copy(leaf) if isinstance(leaf, MutableMapping) else leaf
+
+    return map_leaves(copied, tree)
+
+
+def _sizes_ordered_by(name: str, args: tuple, kwargs: dict[str, Any], result: Any) -> list[int]:
+    """The sizes of the dims along which an operator counts, accumulates or ranks."""
+    if name in _COUNTING:
+        return list(result.shape[-2:])
+    if name in _OVER_ALL and len(args) == 1:
+        return list(args[0].shape)
+    if name in _ALONG_A_DIM and args[0].ndim:
+        position = _ALONG_A_DIM[name]
+        return [args[0].shape[kwargs.get("dim", args[position] if len(args) > position else -1)]]
+    return []

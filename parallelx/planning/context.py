@@ -1,0 +1,274 @@
+"""Derives a model's context plan: which blocks can work on a part of the sequence, and what in them cannot."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallelx.data.batch import Batch, ModelInputs
+from parallelx.errors import Unsupported
+from parallelx.models.structure import ancestors, has_parameters, is_adapter_layer, join
+from parallelx.planning.block_calls import BlockCall, BlockCalls, ModuleCall, is_in_experts, snapshot
+from parallelx.planning.proof import close
+from parallelx.planning.sketch import Sketch, cannot_plan, without_cache
+from parallelx.planning.threads import ThreadRanks
+from parallelx.sequence.attention import attend
+from parallelx.sequence.blocks import DividedBlocks
+from parallelx.sequence.partition import ContextPartition
+from parallelx.sequence.paths import map_arguments, map_outputs
+from parallelx.sequence.plan import BlockPlan, ContextPlan, Exchange, Signature
+from parallelx.sequence.running import Running, gathering
+from parallelx.utils import progress
+from parallelx.utils.hooks import replace_forward
+from parallelx.utils.trees import tensors
+
+# Two ranks hold three separate spans between them, which no code that mixes positions survives.
+_RANKS = 2
+_PRIMES = (13, 19, 23, 29, 31, 37, 41, 43)
+
+
+class ContextPlanner:
+    """Proves a block by running it on two ranks' parts, whose outputs must be those of the whole."""
+
+    def __init__(self, sketch: Sketch) -> None:
+        self._sketch, self._threads = sketch, ThreadRanks(_RANKS)
+        self._inputs, outline = _first_run(sketch)
+        kinds = collections.defaultdict(list)
+        for name, call in outline.blocks.items():
+            kinds[self._kind(name, call)].append(name)
+        recorded = BlockCalls(sketch, self._inputs, kept={names[0] for names in kinds.values()}).blocks
+        self._kinds: list[BlockPlan] = []
+        self._whole = {"it did not run on a sequence": [name for name in sketch.blocks if name not in outline.blocks]}
+        for names in kinds.values():
+            progress.report()
+            if plan := _BlockPlanner(sketch, names[0], recorded[names[0]], self._threads).plan():
+                self._kinds.append(dataclasses.replace(plan, blocks=names))
+            else:
+                self._whole.setdefault("its own code mixes positions", []).extend(names)
+
+    def draft(self, ranks: int) -> ContextPlan:
+        """A quick plan, only for estimates: each kind of block is proved alone, not within the whole model."""
+        return self._plan(ranks, self._kinds, self._whole)
+
+    def derive(self, ranks: int) -> ContextPlan:
+        """The plan to run. It also holds within the whole model, with padding and without."""
+        if self._holds(self._kinds):
+            return self.draft(ranks)
+        kept: list[BlockPlan] = []
+        wrong = []
+        for kind in self._kinds:
+            if self._holds([*kept, kind]):
+                kept.append(kind)
+            else:
+                wrong += kind.blocks
+        return self._plan(ranks, kept, self._whole | {"it holds alone, but not within the whole model": wrong})
+
+    def _plan(self, ranks: int, kinds: list[BlockPlan], whole: dict[str, list[str]]) -> ContextPlan:
+        if not kinds:
+            raise Unsupported("No block of this model can work on a part of a sequence; use another axis.")
+        return ContextPlan(ranks, kinds, {reason: names for reason, names in whole.items() if names})
+
+    def _kind(self, name: str, call: BlockCall) -> Hashable:
+        block = self._sketch.model.get_submodule(name)
+        modules = [(path, type(each).__name__) for path, each in block.named_modules()]
+        called = [(path, signature) for path, signature in call.signatures.items() if not is_in_experts(path)]
+        return repr([modules, called, sorted(call.counting), sorted(call.counting_attention), call.is_cross])
+
+    def _holds(self, kinds: list[BlockPlan]) -> bool:
+        model, inputs = self._sketch.model, self._inputs
+        unpadded = {name: torch.ones_like(each) for name, each in inputs.items() if _is_padding_mask(name, each)}
+        for given in [inputs, *[inputs | unpadded] * bool(unpadded)]:
+            expected = tensors(self._sketch.run(given))[0]
+            divided = DividedBlocks(model, ContextPlan(_RANKS, kinds), self._threads, scatters=False, has_dropout=False)
+
+            def as_rank(given: ModelInputs = given, divided: DividedBlocks = divided, expected: Any = expected) -> bool:
+                with divided.dividing():
+                    return close(tensors(model(**snapshot(given), **without_cache(model)))[0], expected)
+
+            with divided.undo:
+                if not _on_all_ranks(self._threads, as_rank):
+                    return False
+        return True
+
+
+class _BlockPlanner:
+    """Finds the innermost modules of one block around which the sequence must be gathered."""
+
+    def __init__(self, sketch: Sketch, name: str, call: BlockCall, threads: ThreadRanks) -> None:
+        self._block, self._call, self._threads = sketch.model.get_submodule(name), call, threads
+        self._has_kernel = {path for path in call.signatures if self._is_handed(sketch, join(name, path))}
+        self._attention = {path: self._exchanges(path) for path in call.is_cross}
+
+    def plan(self) -> BlockPlan | None:
+        signature = self._call.signatures[""]
+        is_sequence = signature.arguments and not next(iter(signature.arguments.values())).folded
+        if not is_sequence or not ContextPartition.can_divide(self._call.length, _RANKS):
+            return None
+        if (gathered := self._gathered_in("")) is None:
+            return None
+
+        def is_divided(path: str) -> bool:
+            return gathered.keys().isdisjoint(ancestors(path))
+
+        attention = {path: proved for path, proved in self._attention.items() if is_divided(path)}
+        return BlockPlan([], signature, attention, gathered, list(filter(is_divided, self._unproved())))
+
+    def _gathered_in(self, path: str) -> dict[str, Signature] | None:
+        """What to gather around, so that the module works on a part; None if it cannot."""
+        if path in self._call.counting:
+            return None
+        if not any(_is_inside(each, path) for each in self._call.counting) and self._holds(path, {}):
+            return {}
+        gathered: dict[str, Signature] = {}
+        for child in [] if is_in_experts(path) else self._children(path):
+            inner = self._gathered_in(child)
+            if inner is None and child in self._has_kernel:
+                # A fused kernel would take its weights, and pass its `forward` by.
+                return None
+            gathered |= {child: self._call.signatures[child]} if inner is None else inner
+        return gathered if gathered and self._holds(path, gathered) else None
+
+    def _children(self, path: str) -> list[str]:
+        """The modules that it calls itself, be they in a list."""
+        called = self._call.signatures
+        inside = [name for name in called if _is_inside(name, path)]
+        return [name for name in inside if not any(_is_inside(name, other) for other in inside)]
+
+    def _holds(self, path: str, gathered: dict[str, Signature]) -> bool:
+        module, signature = self._block.get_submodule(path), self._call.signatures[path]
+        exchanges = {self._block.get_submodule(name): proved for name, proved in self._attention.items()}
+
+        def as_rank(call: ModuleCall) -> bool:
+            partition = self._partition()
+
+            def take(known: Any, at: str, value: torch.Tensor) -> torch.Tensor:
+                is_whole = known.get(at) and partition.is_whole(value, known[at])
+                return partition.take_at(value, known[at]) if is_whole else value
+
+            given = snapshot((call.args, call.kwargs))
+            args, kwargs = map_arguments(functools.partial(take, signature.arguments), module, *given)
+            with Running(partition, exchanges=exchanges).entered():
+                actual = tensors(module(*args, **kwargs))
+            expected = tensors(map_outputs(functools.partial(take, signature.outputs), call.output))
+            return len(actual) == len(expected) and all(map(_equal, actual, expected))
+
+        with contextlib.ExitStack() as undo:
+            for name, each in gathered.items():
+                inner = self._block.get_submodule(name)
+                undo.enter_context(replace_forward(inner, gathering(inner, each)))
+            return all(
+                _on_all_ranks(self._threads, functools.partial(as_rank, each)) for each in self._call.calls[path]
+            )
+
+    def _exchanges(self, path: str) -> list[Exchange]:
+        """Those with which the module's attention function gives each rank its part of the output."""
+        module, is_cross = self._block.get_submodule(path), self._call.is_cross[path]
+
+        def as_rank(exchange: Exchange, call: ModuleCall) -> bool:
+            partition, (args, kwargs) = self._partition(), snapshot((call.args, call.kwargs))
+            parts = {id(each): partition.take(each, 2) for each in tensors((args, kwargs))[: 1 if is_cross else 3]}
+            args = [parts.get(id(each), each) for each in args]
+            kwargs = {name: parts.get(id(each), each) for name, each in kwargs.items()}
+            assert call.function is not None
+            actual = attend(partition, [exchange], call.function, module, *args, **kwargs)[0]
+            return close(actual, partition.take(call.output, 1))
+
+        candidates: list[Exchange] = ["cross"] if is_cross else ["heads", "keys"]
+        # A function that counts positions may have a window that the planner's inputs are too short to show.
+        counts = any(path in ancestors(each) for each in self._call.counting_attention)
+        proved = [
+            exchange
+            for exchange in candidates
+            if exchange == "heads" or not counts
+            if all(
+                _on_all_ranks(self._threads, functools.partial(as_rank, exchange, each))
+                for each in self._call.attention[path]
+            )
+        ]
+        if is_cross and not proved:
+            self._call.counting.add(path)
+        return proved
+
+    def _unproved(self) -> list[str]:
+        """The outermost modules that did not run and that could mix positions."""
+        idle = [
+            path
+            for path, module in self._block.named_modules()
+            if not any(path in ancestors(name) or not path for name in self._call.signatures)
+            if _may_mix(module) and not is_in_experts(path)
+            if not any(is_adapter_layer(self._block.get_submodule(outer)) for outer in ancestors(path))
+        ]
+        return [path for path in idle if not any(_is_inside(path, other) for other in idle)]
+
+    def _partition(self) -> ContextPartition:
+        return ContextPartition.of(self._threads, self._call.length)
+
+    @staticmethod
+    def _is_handed(sketch: Sketch, name: str) -> bool:
+        return any(parameter.rpartition(".")[0] == name for parameter in sketch.handed_weights)
+
+
+def _is_inside(name: str, outer: str) -> bool:
+    return name != outer and (not outer or outer in ancestors(name))
+
+
+def _may_mix(module: nn.Module) -> bool:
+    is_composite = next(module.children(), None) is not None and has_parameters(module)
+    return is_composite or isinstance(module, nn.modules.conv._ConvNd | nn.RNNBase)
+
+
+def _equal(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    return close(actual, expected) if expected.is_floating_point() or expected.is_complex() else actual.equal(expected)
+
+
+def _on_all_ranks(threads: ThreadRanks, holds: Callable[[], bool]) -> bool:
+    try:
+        return all(threads.run(holds))
+    except Exception:
+        # A module that is given a part can fail in any way at all.
+        return False
+
+
+def _first_run(sketch: Sketch) -> tuple[ModelInputs, BlockCalls]:
+    """The inputs to plan on, and the blocks' calls on them. Some models insist on the length of their example."""
+    with contextlib.suppress(Exception):
+        inputs = _at_distinct_lengths(sketch)
+        return inputs, BlockCalls(sketch, inputs)
+    try:
+        return sketch.inputs, BlockCalls(sketch, sketch.inputs)
+    except Exception as error:
+        raise cannot_plan(error) from error
+
+
+def _at_distinct_lengths(sketch: Sketch) -> ModelInputs:
+    """The sketch's inputs with two rows, some padding, and prime lengths that no width can be taken for."""
+    inputs, config = dict(sketch.inputs), sketch.model.config
+    if Batch(inputs, config).media_names:
+        return inputs
+    widths = {size for parameter in sketch.model.parameters() for size in parameter.shape}
+    widths |= {value for value in vars(config.get_text_config()).values() if type(value) is int}
+    primes = (prime for prime in _PRIMES if widths.isdisjoint({prime, 2 * prime}))
+    for prefix in ("", "decoder_"):
+        if (ids := inputs.get(f"{prefix}input_ids")) is None:
+            continue
+        taken = torch.arange(next(primes)) % ids.shape[1]
+        for name, value in inputs.items():
+            if name.startswith("decoder_") == bool(prefix) and value.ndim > 1 and value.shape[1] == ids.shape[1]:
+                inputs[name] = value[:, taken]
+    inputs = {
+        name: torch.cat([each, each.flip(1)]) if len(each) == 1 < each.ndim else each for name, each in inputs.items()
+    }
+    for name, mask in inputs.items():
+        if _is_padding_mask(name, mask):
+            inputs[name] = torch.ones_like(mask)
+            inputs[name][-1, -2:] = 0
+    return inputs
+
+
+def _is_padding_mask(name: str, value: torch.Tensor) -> bool:
+    return name in ("attention_mask", "decoder_attention_mask") and value.ndim == 2

@@ -1,0 +1,97 @@
+"""Derives a model's expert plan: the stacks of experts that can be spread over ranks."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from parallelx.data.media import is_multimodal
+from parallelx.errors import ConfigError, Unsupported
+from parallelx.models.cut import spans
+from parallelx.models.structure import transformers_model
+from parallelx.planning.localise import argument_names
+from parallelx.planning.plan import ExpertPlan
+from parallelx.planning.proof import close
+from parallelx.planning.sketch import Sketch, cannot_plan
+from parallelx.utils.trees import map_tensors
+
+
+def plan_experts(sketch: Sketch, ranks: int) -> ExpertPlan:
+    """Each stack is proved: its shares of experts, each on the tokens that chose them, must give its own output."""
+    plan, model = ExpertPlan(ranks, {}), transformers_model(sketch.model)
+    # A tower does not run on a rank whose rows have no image, and its peers would wait for it.
+    always_run = set(model.get_decoder().modules() if is_multimodal(model.config) else model.modules())
+    calls = _first_calls(sketch)
+    for name in sketch.experts:
+        module = sketch.model.get_submodule(name)
+        if name not in calls or module not in always_run:
+            reason = "its experts do not run on every input"
+        elif name.endswith(".base_layer"):
+            reason = "an adapter computes its weights"
+        elif not _holds(module, calls[name]):
+            reason = "its experts do not take tokens, choices and weights, one token at a time"
+        else:
+            plan.stacks[name] = module.num_experts
+            continue
+        plan.whole.setdefault(reason, []).append(name)
+    if not plan.stacks:
+        why = next(iter(plan.whole), "it has no stacked experts")
+        raise Unsupported(f"The expert axis cannot split this model: {why}; use the data or tensor axis.")
+    if (fewest := min(plan.stacks.values())) < ranks:
+        raise ConfigError([f"parallel.expert={ranks}, but a layer has only {fewest} experts. Lower it."])
+    return plan
+
+
+def _first_calls(sketch: Sketch) -> dict[str, list[Any]]:
+    """Each stack's arguments, in the order of its signature."""
+    calls: dict[str, list[Any]] = {}
+
+    def note(name: str, module: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+        calls.setdefault(name, map_tensors(torch.clone, routed_arguments(module, args, kwargs)))
+
+    with contextlib.ExitStack() as hooks:
+        for name in sketch.experts:
+            module = sketch.model.get_submodule(name)
+            hooks.enter_context(
+                module.register_forward_pre_hook(lambda *call, name=name: note(name, *call), with_kwargs=True)
+            )
+        try:
+            sketch.run()
+        except Exception as error:
+            raise cannot_plan(error) from error
+    return calls
+
+
+def routed_arguments(module: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+    """A stack's arguments as a list: the tokens, each one's experts, and their weights."""
+    return [*args, *(kwargs[name] for name in argument_names(module) if name in kwargs)] if kwargs else list(args)
+
+
+@torch.no_grad()
+def _holds(module: Any, arguments: list[Any]) -> bool:
+    original, count = dict(module._parameters), getattr(module, "num_experts", 0)
+    stored = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    if (
+        len(arguments) != 3
+        or any(each.shape[:1] != (count,) for each in stored)
+        or next(module.buffers(), None) is not None
+    ):
+        return False
+    try:
+        tokens, chosen, weights = arguments
+        expected = module(tokens.clone(), chosen, weights)
+        total = torch.zeros_like(tokens)
+        for start, stop in spans(count, 2):
+            module._parameters |= {key: value[start:stop] for key, value in original.items() if value is not None}
+            module.num_experts = stop - start
+            token, slot = ((chosen >= start) & (chosen < stop)).nonzero().flip(0).T
+            if len(token):
+                own = module(tokens[token], chosen[token, slot, None] - start, weights.new_ones(len(token), 1))
+                total.index_add_(0, token, own * weights[token, slot, None].to(own.dtype))
+        return tokens.ndim == 2 and close(total, expected)
+    except Exception:
+        # A module that is given other shapes can fail in any way at all.
+        return False
+    finally:
+        module._parameters |= original
+        module.num_experts = count

@@ -1,0 +1,199 @@
+"""Gives each block this rank's part of the sequence, and hands its outputs back as shards that pass for the whole."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import Cache
+
+from parallelx.errors import Unsupported
+from parallelx.models.structure import block_names, join, recorded_outputs
+from parallelx.sequence.partition import ContextPartition, Peers, TensorPartition
+from parallelx.sequence.paths import map_arguments, map_outputs
+from parallelx.sequence.plan import BlockPlan, ContextPlan, Positions
+from parallelx.sequence.running import Running, gathering, not_planned, recorded_counts, recorded_since, running
+from parallelx.sequence.shard import SequenceShard
+from parallelx.utils.generators import own_stream
+from parallelx.utils.hooks import changing_hooks, intercept_calls, replace_forward
+from parallelx.utils.lazy import whole
+from parallelx.utils.trees import leaves, map_tensors, tensors
+
+# Makes a shard of the plain tensor that carries its values.
+Form = Callable[[torch.Tensor], torch.Tensor]
+_KEYWORD = "parallelx_crossing"
+_DIVIDED: contextvars.ContextVar["DividedBlocks | None"] = contextvars.ContextVar("divided blocks", default=None)
+
+
+@dataclass
+class _Crossing:
+    """What a block's call and its `forward` tell each other.
+
+    FSDP and activation checkpointing lie between the two. They take only plain tensors, and may run `forward` again.
+    """
+
+    running: Running
+    # Whether the tensor ranks' shards may cross, or are gathered first.
+    passes_shards: bool
+    arguments: dict[str, Form] = field(default_factory=dict)
+    outputs: dict[str, Form] = field(default_factory=dict)
+
+
+class DividedBlocks:
+    """Prepares a model's blocks for the context `plan`, and with `scatters` for sequence parallelism.
+
+    Outside `dividing`, as in `generate`, every rank runs the whole sequence. `undo` restores the model.
+    """
+
+    def __init__(
+        self, model: nn.Module, plan: ContextPlan | None, peers: Peers, *, scatters: bool, has_dropout: bool = True
+    ) -> None:
+        self._model, self._peers, self._scatters, self._has_dropout = model, peers, scatters, has_dropout
+        self.undo = contextlib.ExitStack()
+        plans = plan.by_block() if plan else {}
+        for name in block_names(model) if scatters else plans:
+            block = model.get_submodule(name)
+            # A hook of the user's would take a tensor rank's positions for all.
+            has_hooks = bool(changing_hooks(block._forward_hooks | block._forward_pre_hooks))
+            handler = functools.partial(self._call, block, plans.get(name), has_hooks)
+            self.undo.enter_context(intercept_calls(block, "sequence", handler))
+            self.undo.enter_context(replace_forward(block, self._forward(block)))
+            for inner in plans[name].unproved if name in plans else ():
+                refuse = functools.partial(_refuse_a_part, join(name, inner))
+                self.undo.enter_context(block.get_submodule(inner).register_forward_pre_hook(refuse))
+
+    @contextlib.contextmanager
+    def dividing(self) -> Iterator[None]:
+        """Divide the sequence in the calls of the model, whose outputs are whole."""
+        token = _DIVIDED.set(self)
+        # Before FSDP's hook, which would gather them past the end of its unit.
+        with self._model.register_forward_hook(_gather_outputs, prepend=True):
+            try:
+                yield
+            finally:
+                _DIVIDED.reset(token)
+
+    def _call(
+        self, block: nn.Module, plan: BlockPlan | None, has_hooks: bool, call: Callable, args: tuple, kwargs: dict
+    ) -> Any:
+        if _DIVIDED.get() is not self:
+            return call(*args, **kwargs)
+        state = self._start(block, plan, args, kwargs)
+        crossing = _Crossing(state, passes_shards=not has_hooks and "hidden_states" not in recorded_outputs())
+        partition, planned = state.partition, plan.signature.arguments if plan else {}
+
+        def enter(path: str, value: torch.Tensor) -> torch.Tensor:
+            at = planned.get(path)
+            if partition and at and partition.is_whole(value, at):
+                value = _part_of(value, partition, at)
+            return _carried(value, path, crossing.arguments, may_stay=crossing.passes_shards)
+
+        def leave(path: str, value: torch.Tensor) -> torch.Tensor:
+            value = crossing.outputs[path](value) if path in crossing.outputs else value
+            if not (partition and plan):
+                return value
+            known = plan.signature.outputs
+            at = known[path] if path in known else partition.find_positions(value, state.rows)
+            if at is None or not partition.is_part(value, at):
+                return value
+            if at.folded or at.dim == at.ndim - 1:
+                return partition.gather_at(whole(value), at)
+            return SequenceShard.of(value, partition, at.dim)
+
+        args, kwargs = map_arguments(enter, block, args, kwargs)
+        before = recorded_counts()
+        with state.entered():
+            output = call(*args, **kwargs, **{_KEYWORD: crossing})
+        if partition:
+            _gather_recorded(state, partition, before)
+        return map_outputs(leave, output)
+
+    def _start(self, block: nn.Module, plan: BlockPlan | None, args: tuple, kwargs: dict[str, Any]) -> Running:
+        """A cache and attention weights are of the whole sequence, and a very short one is not worth dividing."""
+        undivided = Running(scatters=self._scatters)
+        wants_weights = kwargs.get("output_attentions") or any("attentions" in kind for kind in recorded_outputs())
+        if plan is None or wants_weights or any(isinstance(leaf, Cache) for leaf in leaves((args, kwargs))):
+            return undivided
+        found: dict[str, torch.Tensor] = {}
+        map_arguments(found.setdefault, block, args, kwargs)
+        path, at = next(iter(plan.signature.arguments.items()))
+        if path not in found or found[path].ndim != at.ndim:
+            return undivided
+        shape = found[path].shape
+        if not ContextPartition.can_divide(shape[at.dim], self._peers.size):
+            return undivided
+        for name, signature in plan.gathered.items():
+            # At each call, since BigBird, for one, builds a new attention module when it meets a short input.
+            if not hasattr((module := block.get_submodule(name)).forward, "gathers"):
+                self.undo.enter_context(replace_forward(module, gathering(module, signature)))
+        exchanges = {block.get_submodule(name): proved for name, proved in plan.attention.items()}
+        partition = ContextPartition.of(self._peers, shape[at.dim])
+        return Running(partition, shape[0] if at.dim else 1, exchanges, self._scatters)
+
+    def _forward(self, block: nn.Module) -> Callable:
+        forward = block.forward
+
+        @functools.wraps(forward)
+        def on_a_part(*args: Any, **kwargs: Any) -> Any:
+            if (crossing := kwargs.pop(_KEYWORD, None)) is None:
+                return forward(*args, **kwargs)
+            forms = crossing.arguments
+            args, kwargs = map_arguments(lambda at, each: forms[at](each) if at in forms else each, block, args, kwargs)
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(crossing.running.entered())
+                if crossing.running.partition and block.training and self._has_dropout:
+                    stack.enter_context(own_stream(tensors((args, kwargs))[0].device, self._peers.rank))
+                output = forward(*args, **kwargs)
+            return map_outputs(
+                lambda path, each: _carried(each, path, crossing.outputs, may_stay=crossing.passes_shards), output
+            )
+
+        return on_a_part
+
+
+def _part_of(value: torch.Tensor, partition: ContextPartition, at: Positions) -> torch.Tensor:
+    wanted = None if at.folded else (partition, at.dim - at.ndim)
+    if isinstance(value, SequenceShard) and value.is_intact and (value.partition, value.along) == wanted:
+        return value.part
+    return partition.take_at(whole(value), at)
+
+
+def _carried(value: torch.Tensor, path: str, forms: dict[str, Form], *, may_stay: bool) -> torch.Tensor:
+    """A plain tensor for `value`. A tensor rank's shard stays a part, and its form goes into `forms`."""
+    if (
+        may_stay
+        and isinstance(value, SequenceShard)
+        and isinstance(value.partition, TensorPartition)
+        and value.is_intact
+    ):
+        # For the hooks on the block that watch its output.
+        forms[path] = vars(value.carrier)["sequence_form"] = value.form()
+        return value.carrier
+    return whole(value)
+
+
+def _gather_recorded(state: Running, partition: ContextPartition, before: dict[str, int]) -> None:
+    """Make whole the hidden states and router logits that transformers' hooks have collected inside a block."""
+
+    def gather(kind: str, part: torch.Tensor) -> torch.Tensor:
+        if (at := partition.find_positions(part, state.rows)) is None:
+            raise Unsupported(f"The model's {kind} do not run along the sequence, so context ranks cannot join them.")
+        return partition.gather_at(whole(part), at)
+
+    recorded = recorded_outputs()
+    for kind, number in recorded_since(before):
+        if (kind, number) not in state.recorded_whole:
+            recorded[kind][number] = map_tensors(functools.partial(gather, kind), recorded[kind][number])
+
+
+def _gather_outputs(_module: nn.Module, _inputs: Any, output: Any) -> Any:
+    return map_outputs(lambda _, each: whole(each) if isinstance(each, SequenceShard) else each, output)
+
+
+def _refuse_a_part(name: str, *_: Any) -> None:
+    if running().partition:
+        raise not_planned(name)

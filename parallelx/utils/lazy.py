@@ -1,0 +1,67 @@
+"""A tensor that is computed only when something needs its values."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+
+from parallelx.utils.trees import map_tensors, tensors
+
+_SHAPE = {"shape", "size", "ndim", "dim", "numel", "__len__", "dtype", "element_size", "is_floating_point"}
+_PLACE = {"device", "requires_grad", "layout", "is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse"}
+# These take only a dtype and a device from their second tensor.
+_CONVERSIONS = {"to", "type_as"}
+
+
+class LazyTensor(torch.Tensor):
+    """Stands in the model's own code for a tensor that this rank has not computed.
+
+    It answers for its shape, dtype and device. A subclass does some operations without the whole, in `defer`. For any
+    other, the whole is computed and takes its place, so code that nobody has looked at stays right.
+    """
+
+    # The plain tensor that it shares its memory and its place in the graph with.
+    carrier: torch.Tensor
+    # A meta tensor of the whole's shape and dtype.
+    outline: torch.Tensor
+    computed: torch.Tensor | None
+
+    @classmethod
+    def around(cls, carrier: torch.Tensor, shape: Any, dtype: torch.dtype) -> Self:
+        lazy = carrier.as_subclass(cls)
+        lazy.carrier, lazy.outline, lazy.computed = carrier, torch.empty(shape, dtype=dtype, device="meta"), None
+        return lazy
+
+    def compute(self) -> torch.Tensor:
+        """The whole tensor. All ranks that hold a part of it call this together."""
+        raise NotImplementedError
+
+    def defer(self, func: Callable, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """The result of `func`, one of whose arguments this is, or None if that needs the whole."""
+        raise NotImplementedError
+
+    def whole(self) -> torch.Tensor:
+        if self.computed is None:
+            # Later uses may need a gradient, even if the first does not.
+            with torch.set_grad_enabled(self.carrier.requires_grad):
+                self.computed = self.compute()
+        return self.computed
+
+    @classmethod
+    def __torch_function__(cls, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__  # type: ignore[attr-defined]
+        if name in _SHAPE | _PLACE and args and isinstance(args[0], LazyTensor):
+            return func(args[0].outline if name in _SHAPE else args[0].carrier, *args[1:], **kwargs)
+        if name in _CONVERSIONS and len(args) == 2 and isinstance(args[1], torch.Tensor):
+            return args[0].to(args[1].device, args[1].dtype, **kwargs)
+        first = next((each for each in tensors((args, kwargs)) if isinstance(each, LazyTensor)), None)
+        may_defer = first is not None and not kwargs.get("inplace") and kwargs.get("out") is None
+        if first is not None and may_defer and (result := first.defer(func, name, args, kwargs)) is not None:
+            return result
+        return func(*map_tensors(whole, args), **map_tensors(whole, kwargs))
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor with all its values. Needed before an autograd function, which would see only a lazy one's carrier."""
+    return tensor.whole() if isinstance(tensor, LazyTensor) else tensor
