@@ -7,13 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from grid import fill, parser, run_grid, table, twin
-from planted import general, reported, scripts, sixteen_bits
+from planted import axes, general, reported, scripts, sixteen_bits
 from planted.tools import FAULTS, Fault
 from safetensors.torch import load_file
 
 from parallelx.result import Result
 
-GROUPS = {"Reported against other engines": reported, "Only in 16 bits": sixteen_bits, "Others": general}
+GROUPS = {
+    "Reported against other engines": reported,
+    "On the context, sequence and expert axes": axes,
+    "Only in 16 bits": sixteen_bits,
+    "Others": general,
+}
 # For float32 and for 16 bits: a tolerance for the loss at each step, and `rtol` and `atol` for the logits.
 LOSS_TOLERANCE, LOGITS_TOLERANCE = (1e-3, 1e-2), (1e-4, 5e-2)
 

@@ -1,1 +1,1 @@
-"""Faults for benchmarks/faults.py. Each is a `patch`, and works through hooks alone, so it fits any backend."""
+"""Faults for benchmarks/faults.py. Each is a `patch`. All but those of axes.py use hooks alone, and fit any backend."""

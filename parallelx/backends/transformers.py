@@ -35,7 +35,9 @@ _UPGRADE = "Upgrade transformers, or use backend=torch."
 
 
 class TransformersBackend(Backend):
-    """Has transformers split the model while it loads, by the model's own `tp_plan` and `fsdp_plan`."""
+    """Has transformers split the model while it loads, by the model's own `tp_plan`, `fsdp_plan` and `ep_plan`."""
+
+    axes = frozenset({"expert"})
 
     def __init__(self, options: dict[str, Any] | None = None) -> None:
         """`options` are further arguments of transformers' DistributedConfig, such as `tp_plan`."""
@@ -89,6 +91,10 @@ class TransformersBackend(Backend):
             sizes["dp_replicate_size"] = layout.data // shards
         elif layout.data > shards:
             raise Unsupported(f"{_NAME} has no dp_replicate_size: it needs parallel.zero=3 and no replicas. {_UPGRADE}")
+        if layout.expert > 1 and ("ep_size" not in known or shards % layout.expert):
+            raise Unsupported(f"{_NAME} spreads experts only over ranks that shard the rest. Set parallel.zero=3.")
+        # Its experts are not split by tensor, so its expert axis lies across the tensor ranks too.
+        sizes |= {"ep_size": layout.expert * layout.tensor} if layout.expert > 1 else {}
         # It accepts several sizes, and then applies only the first.
         if transformers.__version__.startswith("5.17.") and layout.world_size > max(layout.sizes.values()):
             raise Unsupported(f"{_NAME} splits along one axis only, and {layout.name} has several. {_UPGRADE}")

@@ -19,7 +19,7 @@ from parallelx.sequence.plan import ContextPlan
 
 @dataclass(frozen=True)
 class Exchange:
-    """A collective among `ranks`, on a tensor of `nbytes` for each row. One that `gathers` sends half of what a sum does."""
+    """A collective among `ranks`, on a tensor of `nbytes` for each row. A gather sends half of what a sum does."""
 
     time: int
     nbytes: float

@@ -27,7 +27,7 @@ MOST_RECORDED_BYTES = 2**30
 
 @dataclass
 class Value:
-    """A recorded tensor. Only one of the ranks that share its rows stores it; the checksums show whether the others agree."""
+    """A recorded tensor. Of the ranks that share its rows one stores it, and checksums show whether the rest agree."""
 
     checksum: int
     stored: Stored | None

@@ -40,6 +40,18 @@ def test_settings_that_take_branches_of_their_own(tiny, overrides):
     passed(tiny(f"@llama {SHORT} {overrides}"))
 
 
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "@llama parallel=cp2 model.config.num_key_value_heads=1 parallel.zero=3 dtype=bfloat16",
+        "@mixtral parallel=cp2 parallel.expert=2",
+        "@mixtral parallel=tp2_sp parallel.expert=2 task.dropout=true",
+    ],
+)
+def test_the_context_sequence_and_expert_axes(tiny, overrides):
+    passed(tiny(f"{overrides} {SHORT} task=train"))
+
+
 @pytest.mark.parametrize("overrides", ["parallel=tp2_pp2", "parallel=fsdp2 adapter=lora dtype=bfloat16"])
 def test_a_fine_tuning_run_goes_on_from_its_checkpoint(tiny, tmp_path, overrides):
     overrides = f"@llama {SHORT} task=finetune {overrides} hydra.run.dir={tmp_path}/run"

@@ -24,6 +24,10 @@ def exercise(rank, shared_memory):
             assert torch.equal(group.broadcast(own.clone(), size - 1), every[-1])
             scattered = group.reduce_scatter(own.clone(), torch.empty(length, dtype=dtype))
             assert torch.equal(scattered, every.sum(0).view(size, -1)[rank.rank])
+    for step in (0, 3, SLOT_BYTES // 5):
+        parts = [torch.full((step * (rank.rank + 2 * target), 2), rank.rank * size + target) for target in range(size)]
+        for source, part in enumerate(group.all_to_all(parts, lambda s, t, step=step: (step * (s + 2 * t), 2))):
+            assert torch.equal(part, torch.full((step * (source + 2 * rank.rank), 2), source * size + rank.rank))
     # A rank that runs ahead must not overwrite what a slower one has yet to read.
     for turn in range(300):
         assert group.all_reduce(torch.full((64,), float(turn + rank.rank)))[-1] == size * turn + sum(range(size))

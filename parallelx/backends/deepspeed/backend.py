@@ -13,6 +13,7 @@ from parallelx.backends.deepspeed.partitioning import partitioned_model
 from parallelx.backends.deepspeed.pipeline import PipelineEngine
 from parallelx.backends.deepspeed.settings import Settings
 from parallelx.backends.deepspeed.training import TrainingEngine
+from parallelx.backends.deepspeed.ulysses import UlyssesEngine, check_ulysses
 from parallelx.backends.engine import NO_RESUME
 from parallelx.backends.refusals import refuse_our_tensor_plan, refusing, task_does
 from parallelx.backends.torch import TorchBackend
@@ -36,6 +37,7 @@ class DeepSpeedBackend(Backend):
     """Runs a job on DeepSpeed's training, inference or pipeline engine, whichever the task and layout need."""
 
     has_float64 = False
+    axes = frozenset({"context"})
     _is_hybrid = False
 
     def __init__(
@@ -69,6 +71,8 @@ class DeepSpeedBackend(Backend):
 
     def check(self, job: Job) -> None:
         self.settings.check(job)
+        if job.config.parallel.context > 1:
+            check_ulysses(job)
         if job.dtype == torch.float64:
             raise Unsupported("DeepSpeed does not run in float64; choose dtype=float32, or backend=torch.")
 
@@ -83,6 +87,8 @@ class DeepSpeedBackend(Backend):
             model = whole_model(job.model, job.weight_dtype)
         if self._is_hybrid:
             return HybridEngine(deepspeed, job, mesh, self.settings, model)
+        if mesh.context.size > 1:
+            return UlyssesEngine(deepspeed, job, mesh, self.settings, model)
         if self._is_inference(job.config):
             engine: InferenceEngine | TrainingEngine = InferenceEngine(deepspeed, job, mesh, model)
         else:
@@ -103,6 +109,7 @@ class DeepSpeedBackend(Backend):
 class DeepSpeedHybridBackend(DeepSpeedBackend):
     """Runs a job that generates on DeepSpeed's hybrid engine, on the data axis only."""
 
+    axes = frozenset()
     _is_hybrid = True
 
     def plan(self, config: Config, meta_model: Any, example: ModelInputs) -> Plan:

@@ -36,6 +36,7 @@ _SET_BY = {
     "torch_autocast.dtype": "dtype",
     "zero_optimization.stage": "parallel.zero",
     "tensor_parallel.autotp_size": "parallel.tensor",
+    "sequence_parallel_size": "parallel.context",
     "hybrid_engine.enabled": "backend",
 }
 
@@ -105,6 +106,8 @@ class Settings:
         if layout.tensor > 1:
             # A vocabulary-parallel head would leave each rank with a share of the logits.
             flat |= {"tensor_parallel.autotp_size": layout.tensor, "tensor_parallel.vocab_parallel_lm_head": False}
+        if layout.context > 1:
+            flat["sequence_parallel_size"] = layout.context
         if self.is_hybrid:
             flat |= {"hybrid_engine.enabled": True, "hybrid_engine.max_out_tokens": output_limit(job)}
         return flat

@@ -23,6 +23,8 @@ class TrainingEngine(BaseEngine):
     """One rank of a model that `deepspeed.initialize` has wrapped."""
 
     title, advice = "DeepSpeed", "try backend=torch"
+    # The process groups of an axis that DeepSpeed does not make by itself.
+    mpu: Any = None
 
     def __init__(self, deepspeed: Any, job: Job, mesh: Mesh, settings: Settings, model: Any) -> None:
         super().__init__(job, mesh, model)
@@ -40,7 +42,7 @@ class TrainingEngine(BaseEngine):
         with refusing(f"{self.title} cannot start on {type(model).__name__}", self.advice):
             # A function, since AutoTP replaces the parameters that an optimizer made now would hold.
             self.wrapper, *_ = deepspeed.initialize(
-                model=module, optimizer=self._make_optimizer if job.trains else None, config=config
+                model=module, optimizer=self._make_optimizer if job.trains else None, config=config, mpu=self.mpu
             )
         self._scaler = self.wrapper.torch_autocast_z0_gradscaler or getattr(
             self.wrapper.optimizer, "torch_autocast_gradscaler", None

@@ -1,0 +1,209 @@
+"""The context, sequence and expert axes in a user's script, beside a plain copy of the model."""
+
+import copy
+
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.frontend.scripts import assert_same, assert_same_step, on_ranks, refused, rows, small, split
+
+MIXTURE = {"num_local_experts": 5, "num_experts_per_tok": 2}
+DIVIDED = ("cp2", "tp2_sp")
+
+
+def masked_batches():
+    """With windows, padding and documents that lie across every cut."""
+    batch = rows(3, 23)
+    mask = torch.ones_like(batch["input_ids"])
+    mask[1, :8] = mask[2, 15:] = 0
+    # No position that is padding predicts a label.
+    labels = batch["labels"].masked_fill((mask * mask.roll(1, 1)) == 0, -100)
+    packed = torch.cat([torch.arange(9), torch.arange(14)]).expand(3, -1)
+    return [
+        batch,
+        batch | {"attention_mask": mask, "labels": labels},
+        batch | {"position_ids": packed, "use_cache": False},
+    ]
+
+
+def saved_bytes(model, batch):
+    weights, saved = {each.untyped_storage().data_ptr() for each in model.parameters()}, {}
+
+    def note(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model.step(batch) if hasattr(model, "step") else model(**batch, use_cache=False)
+    return sum(size for address, size in saved.items() if address not in weights)
+
+
+class LargestTensor(TorchDispatchMode):
+    nbytes = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        for each in result if isinstance(result, tuple) else [result]:
+            if type(each) is torch.Tensor and not each.is_meta:
+                self.nbytes = max(self.nbytes, each.untyped_storage().nbytes())
+        return result
+
+
+@on_ranks("cp2", "cp3")
+def test_the_models_own_mask_holds(layout):
+    """Two key heads are exchanged between two ranks. With three ranks, or one head, keys are passed."""
+    for kind, settings in [
+        ("llama", {}),
+        ("mistral", {"sliding_window": 7, "num_key_value_heads": 1}),
+        ("gemma2", {"sliding_window": 7, "head_dim": 8, "attn_implementation": "eager"}),
+        ("gpt_oss", {"sliding_window": 7, "head_dim": 8, **MIXTURE}),
+        ("bloom", {}),
+    ]:
+        plain = small(kind, **settings)
+        model = split(plain, layout)
+        for batch in masked_batches()[: 2 if kind == "bloom" else 3]:
+            assert_same_step(model, plain, batch)
+
+
+@on_ranks(*DIVIDED)
+def test_every_token_counts_once_at_any_length(layout):
+    plain = small("gpt2", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    model = split(plain, layout)
+    for length in (2, 3, 4, 5, 6, 7, 13):
+        assert_same_step(model, plain, rows(2, length))
+
+
+@on_ranks("cp2")
+def test_recurrent_and_convolution_layers_keep_their_state(layout):
+    for kind, settings in [("mamba", {"state_size": 4}), ("lfm2", {"layer_types": ["conv", "full_attention"]})]:
+        plain = small(kind, **settings)
+        assert_same_step(split(plain, layout), plain, rows(2, 21))
+
+
+@on_ranks("cp2")
+def test_what_shows_only_on_long_sequences_is_found_on_short_ones(layout):
+    """An expert's capacity, which the planner's few tokens do not reach."""
+    sizes = {"d_ff": 48, "d_kv": 8, "num_experts": 2, "expert_capacity": 14, "decoder_start_token_id": 0}
+    settings = {"num_decoder_layers": 2, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1, **sizes}
+    plain = small("switch_transformers", transformers.AutoModelForSeq2SeqLM, **settings).eval()
+    assert_same_step(split(plain, layout), plain, rows(2, 60))
+
+
+@on_ranks("cp2")
+def test_cross_attention_at_any_two_lengths(layout):
+    sizes = {"decoder_layers": 2, "decoder_attention_heads": 4, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
+    plain = small("bart", transformers.AutoModelForSeq2SeqLM, dropout=0, **sizes)
+    model = split(plain, layout)
+    for source, target in [(10, 10), (5, 10), (10, 5), (3, 12)]:
+        assert_same_step(model, plain, {"input_ids": rows(2, source)["input_ids"], "labels": rows(2, target)["labels"]})
+
+
+@on_ranks("cp2")
+def test_no_rank_holds_a_length_by_length_tensor(layout):
+    for heads in (1, 2):
+        plain, batch = small(num_key_value_heads=heads), rows(1, 1500)
+        model = split(plain, layout)
+        with LargestTensor() as largest:
+            model.step(batch)
+        assert largest.nbytes < (1500 // 4) ** 2 * 4
+        assert_same_step(model, plain, batch)
+
+
+@on_ranks("cp2")
+def test_a_context_rank_keeps_about_half_the_activations(layout):
+    plain, batch = small(), rows(2, 256)
+    assert saved_bytes(split(plain, layout), batch) < 0.55 * saved_bytes(plain, batch)
+
+
+@on_ranks("tp2_sp")
+def test_sequence_parallelism_keeps_less_than_the_tensor_axis(layout):
+    plain, batch = small(), rows(2, 256)
+    assert saved_bytes(split(plain, layout), batch) < 0.85 * saved_bytes(split(plain, "tp2"), batch)
+
+
+@on_ranks(*DIVIDED, "ep2", "cp2_ep2", "cp2_zero3_ep2", "ep2_tp2_sp")
+def test_routers_and_experts_get_one_devices_gradients(layout):
+    plain = small(
+        "qwen2_moe",
+        num_experts=5,
+        moe_intermediate_size=16,
+        shared_expert_intermediate_size=16,
+        router_aux_loss_coef=1.0,
+    )
+    model = split(plain, layout, activation_checkpointing=True)
+    for batch in masked_batches()[:2]:
+        assert_same_step(model, plain, batch | {"output_router_logits": True})
+    assert_same_step(model, plain, rows(3, 9), accumulate=2)
+    assert_same(model.clip_grad_norm_(1.0), torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0))
+
+
+@on_ranks("ep2", "fsdp2_ep2")
+def test_a_rank_whose_experts_get_no_token_makes_the_same_update(layout):
+    plain = small("mixtral", num_local_experts=8, num_experts_per_tok=1)
+    model, batch = split(plain, layout), {"input_ids": torch.full((2, 4), 5), "labels": torch.full((2, 4), 6)}
+    assert_same_step(model, plain, batch)
+    assert all(sorted(counts) == [0] * 7 + [8] for counts in model.expert_load().values())
+    for each in (model, plain):
+        torch.optim.SGD(each.parameters(), lr=0.1, weight_decay=0.5).step()
+    for name, weight in model.whole_parameters():
+        assert_same(weight, plain.get_parameter(name), name)
+
+
+@on_ranks(*DIVIDED, "ep2")
+def test_outputs_are_whole_and_plain(layout):
+    plain, batch = small("mixtral", **MIXTURE).eval(), rows(2, 11)
+    model, wanted = (
+        split(plain, layout),
+        {"output_hidden_states": True, "output_router_logits": True, "use_cache": False},
+    )
+    output, expected = model(**batch, **wanted, gather=True), plain(**batch, **wanted)
+    for name in ("hidden_states", "router_logits"):
+        for ours, theirs in zip([output.logits, *output[name]], [expected.logits, *expected[name]], strict=True):
+            assert type(ours) is torch.Tensor
+            assert_same(ours, theirs, name)
+    assert_same(*(each.generate(batch["input_ids"], max_new_tokens=3) for each in (model, plain)))
+    model.verify(batch).raise_unless_passed()
+
+
+@on_ranks(*DIVIDED)
+def test_ranks_drop_different_values_and_draw_them_again_in_the_backward(layout):
+    plain, gradients = small("gpt2", resid_pdrop=0.5, embd_pdrop=0, attn_pdrop=0), []
+    for recomputes in (False, True):
+        torch.manual_seed(0)
+        model = split(plain, layout, activation_checkpointing=recomputes)
+        model.step(rows(1, 8))
+        gradients.append(dict(model.whole_gradients()))
+    for name, gradient in gradients[0].items():
+        assert_same(gradients[1][name], gradient, name)
+    # With nothing else in a block's output, its zeros are the last mask.
+    plain.transformer.wte.weight.data.zero_()
+    plain.transformer.wpe.weight.data.zero_()
+    plain.transformer.h[0].mlp.c_proj.bias.data.fill_(1)
+    dropped = split(plain, layout)(**rows(1, 8), output_hidden_states=True, gather=True).hidden_states[1][0] == 0
+    assert len(dropped.unique(dim=0)) == 8
+
+
+@on_ranks(*DIVIDED)
+def test_a_hook_that_picks_a_position_is_right_or_refused(layout):
+    def steer(_module, _inputs, output):
+        return torch.cat([output[:, :-1], 2 * output[:, -1:]], 1)
+
+    plain = small()
+    model = split(plain, layout)
+    model.module.model.layers[0].register_forward_hook(steer)
+    with refused("A hook of model.layers.0 was changed"):
+        model.step(rows())
+    plain.model.layers[0].register_forward_hook(steer)
+    assert_same_step(split(plain, layout), plain, rows())
+
+
+@on_ranks("ep2")
+def test_a_share_of_the_experts_is_not_taken_for_all(layout):
+    model = split(small("mixtral", **MIXTURE), layout)
+    model.step(rows())
+    for attempt in (model.module.state_dict, lambda: copy.deepcopy(model.module)):
+        with refused("one rank's share"):
+            attempt()
+    with refused("clip_grad_norm_"):
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
