@@ -52,7 +52,7 @@ def training(model, batch):
     # Fused AdamW and clipping cannot mix DTensors with plain tensors in one call.
     kinds = {}
     for parameter in model.parameters():
-        kinds.setdefault(type(parameter.data), []).append(parameter)
+        kinds.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
     optimizer = adamw([{"params": group} for group in kinds.values()])
 
     def step():
@@ -136,13 +136,14 @@ def build(batch):
         return autotp(batch)
     if ENGINE == "deepspeed-pipeline":
         return deepspeed_pipeline(batch)
-    if ENGINE == "transformers":
+    if ENGINE.startswith("transformers"):
         from transformers.distributed import DistributedConfig
 
-        model = load(distributed_config=DistributedConfig(tp_size=RANKS))
+        sizes = {"tp_size": RANKS} if ENGINE == "transformers" else {"fsdp_size": RANKS, "ep_size": RANKS}
+        model = load(distributed_config=DistributedConfig(**sizes))
     else:
         model = load()
-    if ENGINE in ("ddp", "fsdp2"):
+    if ENGINE in ("ddp", "fsdp2", "transformers-experts"):
         batch = {name: value.chunk(RANKS)[RANK] for name, value in batch.items()}
     if ENGINE == "ddp":
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)

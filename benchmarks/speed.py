@@ -21,9 +21,12 @@ from parallelx.utils.cores import usable_cores
 ON_GPU = torch.cuda.is_available()
 RANKS, NEW_TOKENS = 2, 32
 SIZES = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "eos_token_id": None}
+NARROW = {"hidden_size": 384, "num_hidden_layers": 4, "num_attention_heads": 8, "vocab_size": 8192}
 MODELS = {
     "llama": {"model_type": "llama", "intermediate_size": 3072, **SIZES},
     "gpt2": {"model_type": "gpt2", "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "eos_token_id": None},
+    "long-llama": {"model_type": "llama", "intermediate_size": 1024, "max_position_embeddings": 4096, **NARROW},
+    "mixtral": {"model_type": "mixtral", "intermediate_size": 1024, "num_key_value_heads": 8, **NARROW},
 }
 DECODE = ["task=generate", "task.batch_size=1", f"task.max_new_tokens={NEW_TOKENS}"]
 COMPILED = ["task.cache=static", "compile=inductor"]

@@ -73,7 +73,7 @@ def test_a_planted_fault_fails(tiny, name):
 
 
 def sample_of_pairs():
-    """Every pair with a new axis once, on the twins in turn. benchmarks/axis_pairs.py runs every twin on all."""
+    """Every pair with a new axis once, on the twins in turn. benchmarks/axes.py runs every twin on all."""
     dense, sparse = (itertools.cycle(name for name, has in TWINS.items() if has == wanted) for wanted in (False, True))
     pairs = ["fsdp2_cp2", "cp2_tp2_sp", "cp2_pp2", "tp2_sp_pp2", "cp2_ep2", "ep2_tp2", "ep2_pp2", "fsdp4_ep2"]
     return [(next(sparse if "ep" in pair else dense), pair) for pair in pairs]
