@@ -54,9 +54,9 @@ torch.save = lambda *_: None
 WIDTH, LAYERS, VOCABULARY = 1024, 4, 8192
 LARGER = f"""
 _small_model = small_model
-def small_model():
+def small_model(**settings):
     sizes = dict(hidden_size={WIDTH}, intermediate_size={4 * WIDTH}, num_hidden_layers={LAYERS})
-    return _small_model(vocab_size={VOCABULARY}, **sizes)
+    return _small_model(vocab_size={VOCABULARY}, **sizes, **settings)
 """
 # Four projections for attention, two of them half as wide, and three in the MLP.
 BLOCK_BYTES = 4 * (3 * WIDTH**2 + 3 * 4 * WIDTH**2)
@@ -67,35 +67,34 @@ def pretrained(folder: Path) -> str:
     rows = []
     for trainer in ("Trainer", "SFTTrainer with LoRA and packing"):
         for dtype in ("float32", "bfloat16"):
-            start = time.monotonic()
             result = check([*Script("").launch(), "train.py", trainer, dtype], folder)
             found = next((each for each in result.checks if each.name == "gradients"), None)
             errors = f"{found.error:.1e} (limit {found.limit:.1e})" if found else "-"
-            rows.append([trainer, dtype, f"`{result.verdict}`", errors, f"{time.monotonic() - start:.0f}"])
+            rows.append([trainer, dtype, f"`{result.verdict}`", errors])
             print(rows[-1], result.reason or "", flush=True)
-    return table(["Script", "dtype", "Verdict", "Error of the gradient nearest its limit", "Seconds"], rows)
+    return table(["Script", "dtype", "Verdict", "Error of the gradient nearest its limit"], rows)
 
 
-def cost(folder: Path) -> str:
-    times, memory = [], []
+def added_time(folder: Path) -> str:
+    rows = []
     for name in ("DDP", "FSDP2", "Trainer"):
         runs = [_both(CORRECT[name], folder, "") for _ in range(ROUNDS)]
         own, checked = (statistics.median(run[side][0] for run in runs) for side in range(2))
-        times.append([name, f"{own:.1f}", f"{checked:.1f}", f"{checked - own:.1f}"])
+        rows.append([name, f"{own:.1f}", f"{checked:.1f}", f"{checked - own:.1f}"])
+        print(rows[-1], flush=True)
+    return table(["Script", "Alone, s", "Checked, s", "Added (target 20)"], rows)
+
+
+def added_memory(folder: Path) -> str:
     # Otherwise the peak depends on what the allocator happens to keep, by more than a block.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**17)
-    for name in ("DDP", "FSDP 1", "FSDP2", "DTensor", "Trainer"):
+    rows = []
+    for name in ("FSDP 1", "DDP", "FSDP2", "DTensor", "Trainer"):
         (_, own), (_, checked) = _both(CORRECT[name], folder, LARGER)
         sizes = (f"{each / 2**20:.0f}" for each in (own, checked, checked - own))
-        memory.append([name, *sizes, f"{(checked - own) / BLOCK_BYTES:.2f}"])
-    return "\n\n".join(
-        [
-            table(["Script", "Alone, s", "Checked, s", "Added (target 20)"], times),
-            f"Times are medians of {ROUNDS} rounds. The largest rank's peak, for a Llama whose {LAYERS} blocks have "
-            f"{BLOCK_BYTES / 2**20:.0f} MiB each, with glibc returning freed tensors at once:",
-            table(["Script", "Alone, MiB", "Watched, MiB", "Added", "In blocks (target 1)"], memory),
-        ]
-    )
+        rows.append([name, *sizes, f"{(checked - own) / BLOCK_BYTES:.2f}"])
+        print(rows[-1], flush=True)
+    return table(["Script", "Alone, MiB", "Watched, MiB", "Added", "In blocks (target 1)"], rows)
 
 
 def _both(script: Script, folder: Path, addition: str) -> list[tuple[float, int]]:
@@ -119,4 +118,4 @@ def _both(script: Script, folder: Path, addition: str) -> list[tuple[float, int]
 
 
 if __name__ == "__main__":
-    sys.exit(write_parts(__doc__, "check.md", {"pretrained": pretrained, "cost": cost}))
+    sys.exit(write_parts(__doc__, "check.md", {"pretrained": pretrained, "time": added_time, "memory": added_memory}))
