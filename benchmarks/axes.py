@@ -87,7 +87,7 @@ def speed(folder: Path) -> str:
         ("long-llama", "cp2", "task.batch_size=1 task.seq_len=4096", ["single", ONE_RANK]),
         ("mixtral", "ep2", "task.batch_size=8 task.seq_len=128", ["fsdp2", transformers]),
     ]
-    rows = []
+    rows, environments = [], []
     for name, layout, shape, rivals in cases:
         model, run = saved_model(name, folder), folder / f"{name}-job"
         job = [f"model={model}", "task=train", "task.steps=1", *shape.split(), f"hydra.run.dir={run}"]
@@ -106,7 +106,6 @@ def speed(folder: Path) -> str:
             environments.append(result.environment)
             return result.metrics["step_seconds"]
 
-        environments: list[dict] = []
         rounds = [[seconds(layout, turn == 0), *map(seconds, rivals)] for turn in range(ROUNDS)]
         for at, rival in enumerate(rivals, 1):
             label = (
