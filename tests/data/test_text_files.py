@@ -80,7 +80,7 @@ FILES = {
     "array.json": json.dumps(RECORDS, indent=2).encode(),
     "wrapped.json.xz": lzma.compress(json.dumps({"data": RECORDS}).encode()),
     "lines.json": LINES,
-    "rows.jsonl.gz": gzip.compress(LINES),
+    "rows.jsonl.gz": gzip.compress(LINES, mtime=0),
     "rows.jsonl.zst": zstandard.compress(LINES),
     "rows [1].parquet": parquet(),
 }
@@ -170,7 +170,7 @@ def test_a_bad_row_is_named(read, row, message):
         ("data.jsonl", b"\xef\xbb\xbf\r\n", "holds no text"),
         ("data.txt", b"an even length\0\nsecond line\n", "line 1: holds a NUL"),
         ("data.xlsx", b"PK", "in no format that parallelx reads"),
-        ("data.txt.gz", gzip.compress(b"a\n" * 100)[:-9], "cannot be read"),
+        ("data.txt.gz", gzip.compress(b"a\n" * 100, mtime=0)[:-9], "cannot be read"),
         ("data.parquet", b"text", "cannot be read"),
         ("data.csv", b'text,id\n"a\nb",1\nc, d,2\n', "line 4: the row has 3 cells, and the header 2"),
         ("data.csv", b'text,id\na,1\n"b,2\nc,3\n', "line 3: the row's quotes do not match"),
