@@ -8,7 +8,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from parallelx.parallel import placement
 from parallelx.parallel.chunked_loss import logits
 from parallelx.parallel.expert import ExpertAxis
-from parallelx.sequence import attention, blocks
+from parallelx.sequence import attention, mixers
 from parallelx.sequence.partition import TensorPartition
 
 from .tools import fault
@@ -39,10 +39,14 @@ def sliding_window_lost_across_a_cut(model):
 
 @fault("qwen3_next task=forward parallel=cp2", "layers.0.linear_attn", "huggingface/accelerate#4177")
 def recurrent_state_lost_across_a_cut(model):
-    blocks.gathering = lambda module, _signature: module.forward
+    def without_state(module, _signature):
+        forward = module.forward
+        return lambda *args, **kwargs: forward(*args, **kwargs | {"attention_mask": None})
+
+    mixers.gathering = without_state
 
 
-@fault("llama task=train task.seq_len=15 parallel=cp2", "loss", "NVIDIA/TransformerEngine#1930")
+@fault("llama task=train task.seq_len=15 parallel=cp2", "lm_head", "NVIDIA/TransformerEngine#1930")
 def no_label_across_a_cut(model):
     """As if each rank shifted its own labels."""
 
@@ -54,7 +58,7 @@ def no_label_across_a_cut(model):
     _wrap(logits._Product, "summed_loss", shifted_after_the_cut)
 
 
-@fault("llama task=train parallel=cp2_tp2", "loss", "huggingface/transformers#39648")
+@fault("llama task=train parallel=cp2_tp2", "the number of ranks", "huggingface/transformers#39648")
 def loss_times_the_context_and_tensor_ranks(model):
     _wrap(logits._Product, "summed_loss", lambda original, self, *args: original(self, *args) * self.mesh.world.size)
 
@@ -64,7 +68,7 @@ def expert_gradients_not_averaged(model):
     _wrap(ExpertAxis, "_send", lambda original, self, rows, sizes, _factor: original(self, rows, sizes, 1))
 
 
-@fault("mixtral task=train parallel=ep2", "mlp", "huggingface/transformers#48687")
+@fault("mixtral task=train parallel=ep2", "layers.3", "huggingface/transformers#48687")
 def router_gradient_of_own_experts_only(model):
     def partly_detached(original, self, name, stack, forward, shares, tokens, chosen, weights):
         start, stop = shares[self._group.rank]

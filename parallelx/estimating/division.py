@@ -131,7 +131,9 @@ class Division:
             for span in (span for inner in kind.gathered for span in calls.get(join(name, inner), [])):
                 share[span.start : span.stop] = 1
                 added.append(Exchange(span.start, span.output_bytes, True, ranks))
-            for span in (span for inner in kind.attention for span in calls.get(join(name, inner), [])):
+            for span in (
+                span for inner in {*kind.attention, *kind.traced} for span in calls.get(join(name, inner), [])
+            ):
                 # Queries, keys, values and outputs, of which the last are kept on both sides of the exchange.
                 size = span.output_bytes * min(self.work[span.start : span.stop]) / ranks
                 added.append(Exchange(span.stop - 1, 2 * size, False, ranks))

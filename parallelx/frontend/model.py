@@ -62,7 +62,8 @@ class GuardedModel(ParallelModel):
         self.seed_dropout(int(mesh.world.broadcast(torch.randint(2**31, (1,)), 0)))
         if self._has_shares:
             shares.guard_shares(self)
-        self._remember(replaced=[each for each in originals if self.is_sharded or each.is_meta])
+        kept = set(self.module.parameters())
+        self._remember(replaced=[each for each in originals if each.is_meta or (self.is_sharded and each not in kept)])
 
     @property
     def data_rank(self) -> int:

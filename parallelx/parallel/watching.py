@@ -21,7 +21,7 @@ def watch(plan: Plan, mesh: Mesh, name: str, output: torch.Tensor) -> Watched:
     """A `Watcher`, once it is given the plan and the mesh."""
     if isinstance(output, LazyLogits):
         is_small = output.numel() * output.element_size() <= _MOST_LOGIT_BYTES and not output.transforms
-        return Watched(torch.no_grad()(lambda: output.product.logits() if is_small else None))
+        return Watched(torch.no_grad()(output.product.logits) if is_small else lambda: None)
     if (plan.context or plan.expert) and _is_inside_experts(name, plan):
         return Watched(lambda: None)
 

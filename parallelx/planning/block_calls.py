@@ -61,6 +61,8 @@ class BlockCalls(TorchDispatchMode):
     def __init__(self, sketch: Sketch, inputs: ModelInputs, kept: Collection[str] = ()) -> None:
         super().__init__()
         self.blocks: dict[str, BlockCall] = {}
+        # Also those whose input was no sequence.
+        self.ran: set[str] = set()
         self._kept, self._names = kept, set(sketch.blocks)
         self._lengths = [value.shape[1] for name, value in inputs.items() if name.endswith("input_ids")]
         self._block: tuple[str, BlockCall, int] | None = None
@@ -90,6 +92,7 @@ class BlockCalls(TorchDispatchMode):
 
     def _enter(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         if not self._open:
+            self.ran.add(name)
             self._block = self._start(name, tensors((args, kwargs)))
         if self._block is None:
             self._open.append((name, Signature({}, {}), None))
@@ -149,7 +152,7 @@ class BlockCalls(TorchDispatchMode):
         if self._block is None or module not in self._paths:
             return function(module, *args, **kwargs)
         name, block, _ = self._block
-        path, call = relative(self._paths[module], name), ModuleCall(*snapshot((args, kwargs)), function=function)
+        path, call = relative(self._paths[module], name), ModuleCall(snapshot(args), snapshot(kwargs), None, function)
         self._attending = path
         output = function(module, *args, **kwargs)
         self._attending = None

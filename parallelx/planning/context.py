@@ -19,12 +19,12 @@ from parallelx.planning.sketch import Sketch, cannot_plan, without_cache
 from parallelx.planning.threads import ThreadRanks
 from parallelx.sequence.attention import attend
 from parallelx.sequence.blocks import DividedBlocks
+from parallelx.sequence.mixers import prepare_mixers
 from parallelx.sequence.partition import ContextPartition
 from parallelx.sequence.paths import map_arguments, map_outputs
 from parallelx.sequence.plan import BlockPlan, ContextPlan, Exchange, Signature
-from parallelx.sequence.running import Running, gathering
+from parallelx.sequence.running import Running
 from parallelx.utils import progress
-from parallelx.utils.hooks import replace_forward
 from parallelx.utils.trees import tensors
 
 # Two ranks hold three separate spans between them, which no code that mixes positions survives.
@@ -43,7 +43,9 @@ class ContextPlanner:
             kinds[self._kind(name, call)].append(name)
         recorded = BlockCalls(sketch, self._inputs, kept={names[0] for names in kinds.values()}).blocks
         self._kinds: list[BlockPlan] = []
-        self._whole = {"it did not run on a sequence": [name for name in sketch.blocks if name not in outline.blocks]}
+        self._unused = [name for name in sketch.blocks if name not in outline.ran]
+        ran_whole = [name for name in sketch.blocks if name in outline.ran and name not in outline.blocks]
+        self._whole = {"its input is no sequence": ran_whole}
         for names in kinds.values():
             progress.report()
             if plan := _BlockPlanner(sketch, names[0], recorded[names[0]], self._threads).plan():
@@ -64,6 +66,8 @@ class ContextPlanner:
         for kind in self._kinds:
             if self._holds([*kept, kind]):
                 kept.append(kind)
+            elif kind.traced and self._holds([*kept, untraced := _without_tracing(kind)]):
+                kept.append(untraced)
             else:
                 wrong += kind.blocks
         return self._plan(ranks, kept, self._whole | {"it holds alone, but not within the whole model": wrong})
@@ -71,7 +75,7 @@ class ContextPlanner:
     def _plan(self, ranks: int, kinds: list[BlockPlan], whole: dict[str, list[str]]) -> ContextPlan:
         if not kinds:
             raise Unsupported("No block of this model can work on a part of a sequence; use another axis.")
-        return ContextPlan(ranks, kinds, {reason: names for reason, names in whole.items() if names})
+        return ContextPlan(ranks, kinds, {reason: names for reason, names in whole.items() if names}, self._unused)
 
     def _kind(self, name: str, call: BlockCall) -> Hashable:
         block = self._sketch.model.get_submodule(name)
@@ -111,18 +115,32 @@ class _BlockPlanner:
             return None
         if (gathered := self._gathered_in("")) is None:
             return None
+        plan, mixers = BlockPlan([], signature), gathered.keys()
+        for path, mixer in gathered.items():
+            layers = {child: self._call.signatures[child] for child in self._children(path) if self._is_layer(child)}
+            if self._holds(path, BlockPlan([], signature, traced={path: mixer}, per_position=layers)):
+                plan.traced[path] = mixer
+                plan.per_position |= layers
+            else:
+                plan.gathered[path] = mixer
+        plan.attention = {
+            path: proved for path, proved in self._attention.items() if plan.gathered.keys().isdisjoint(ancestors(path))
+        }
+        plan.unproved = [path for path in self._unproved() if mixers.isdisjoint(ancestors(path))]
+        return plan
 
-        def is_divided(path: str) -> bool:
-            return gathered.keys().isdisjoint(ancestors(path))
-
-        attention = {path: proved for path, proved in self._attention.items() if is_divided(path)}
-        return BlockPlan([], signature, attention, gathered, list(filter(is_divided, self._unproved())))
+    def _is_layer(self, path: str) -> bool:
+        """Whether the module has weights, and treats each position alone."""
+        if not (self._call.signatures[path].arguments and has_parameters(self._block.get_submodule(path))):
+            return False
+        attends = any(path in ancestors(name) for name in self._attention)
+        return not attends and self._gathered_in(path) == {}
 
     def _gathered_in(self, path: str) -> dict[str, Signature] | None:
         """What to gather around, so that the module works on a part; None if it cannot."""
         if path in self._call.counting:
             return None
-        if not any(_is_inside(each, path) for each in self._call.counting) and self._holds(path, {}):
+        if not any(_is_inside(each, path) for each in self._call.counting) and self._holds(path):
             return {}
         gathered: dict[str, Signature] = {}
         for child in [] if is_in_experts(path) else self._children(path):
@@ -131,7 +149,7 @@ class _BlockPlanner:
                 # A fused kernel would take its weights, and pass its `forward` by.
                 return None
             gathered |= {child: self._call.signatures[child]} if inner is None else inner
-        return gathered if gathered and self._holds(path, gathered) else None
+        return gathered if gathered and self._holds(path, BlockPlan([], Signature({}, {}), gathered=gathered)) else None
 
     def _children(self, path: str) -> list[str]:
         """The modules that it calls itself, be they in a list."""
@@ -139,7 +157,7 @@ class _BlockPlanner:
         inside = [name for name in called if _is_inside(name, path)]
         return [name for name in inside if not any(_is_inside(name, other) for other in inside)]
 
-    def _holds(self, path: str, gathered: dict[str, Signature]) -> bool:
+    def _holds(self, path: str, mixers: BlockPlan | None = None) -> bool:
         module, signature = self._block.get_submodule(path), self._call.signatures[path]
         exchanges = {self._block.get_submodule(name): proved for name, proved in self._attention.items()}
 
@@ -152,15 +170,14 @@ class _BlockPlanner:
 
             given = snapshot((call.args, call.kwargs))
             args, kwargs = map_arguments(functools.partial(take, signature.arguments), module, *given)
-            with Running(partition, exchanges=exchanges).entered():
+            with Running(partition, exchanges=exchanges, must_stay_divided=bool(mixers and mixers.traced)).entered():
                 actual = tensors(module(*args, **kwargs))
             expected = tensors(map_outputs(functools.partial(take, signature.outputs), call.output))
             return len(actual) == len(expected) and all(map(_equal, actual, expected))
 
         with contextlib.ExitStack() as undo:
-            for name, each in gathered.items():
-                inner = self._block.get_submodule(name)
-                undo.enter_context(replace_forward(inner, gathering(inner, each)))
+            if mixers:
+                prepare_mixers(self._block, mixers, undo)
             return all(
                 _on_all_ranks(self._threads, functools.partial(as_rank, each)) for each in self._call.calls[path]
             )
@@ -211,6 +228,11 @@ class _BlockPlanner:
     @staticmethod
     def _is_handed(sketch: Sketch, name: str) -> bool:
         return any(parameter.rpartition(".")[0] == name for parameter in sketch.handed_weights)
+
+
+def _without_tracing(kind: BlockPlan) -> BlockPlan:
+    attention = {path: each for path, each in kind.attention.items() if kind.traced.keys().isdisjoint(ancestors(path))}
+    return BlockPlan(kind.blocks, kind.signature, attention, kind.gathered | kind.traced, unproved=kind.unproved)
 
 
 def _is_inside(name: str, outer: str) -> bool:

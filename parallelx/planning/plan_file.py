@@ -41,6 +41,7 @@ def to_yaml(plan: Plan) -> str:
             "ranks": plan.context.ranks,
             "divided": [_block_entry(kind) for kind in plan.context.kinds],
             "whole": plan.context.whole,
+            "not_run": plan.context.unused,
         }
     if plan.expert:
         document["expert"] = {"ranks": plan.expert.ranks, "experts": plan.expert.stacks, "whole": plan.expert.whole}
@@ -53,6 +54,7 @@ def _block_entry(kind: BlockPlan) -> dict[str, Any]:
         "blocks": kind.blocks,
         "divided_arguments": list(kind.signature.arguments),
         "attention_exchanges": {name: list(proved) for name, proved in kind.attention.items()},
+        "queries_traced_through": list(kind.traced),
         "sequence_gathered_around": list(kind.gathered),
     }
 

@@ -23,7 +23,7 @@ def block_share(plan: TensorPlan, model: nn.Module, kinds: tuple[str, ...] | Non
 
 
 def divided_block_share(plan: ContextPlan) -> float:
-    """The share of the blocks in which nothing runs on the whole sequence."""
+    """Of the blocks that the inputs reach, the share in which nothing runs on the whole sequence."""
     divided = sum(len(kind.blocks) for kind in plan.kinds if kind.is_wholly_divided)
     return divided / (len(plan.by_block()) + sum(map(len, plan.whole.values())))
 

@@ -47,7 +47,7 @@ def _install() -> None:
         handler = None if torch.compiler.is_compiling() else _HANDLER.get()
         return functools.partial(handler, function) if handler else function
 
-    AttentionInterface.get_interface = intercepted  # type: ignore[method-assign]
+    AttentionInterface.get_interface = intercepted
 
 
 def attend(
@@ -112,8 +112,8 @@ class _Attention:
             is_bounds = tensor.ndim == 1 and not tensor.is_floating_point()
             return heads.along(dim or 0).take(tensor, peers.rank) if has_heads and not is_bounds else tensor
 
-        exchanged = [self._recut(each, positions.along(_POSITIONS), heads_of(each)) for each in (query, key, value)]
-        output = self._run(*exchanged, own_heads, for_all_queries=True)
+        query, key, value = [self._recut(at, positions.along(_POSITIONS), heads_of(at)) for at in (query, key, value)]
+        output = self._run(query, key, value, own_heads, for_all_queries=True)
         return self._recut(output, heads.along(2), positions.along(1))
 
     def by_keys(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
@@ -189,9 +189,9 @@ def _causal_from_the_end(query: torch.Tensor, key: torch.Tensor, value: torch.Te
         key, value = (each.repeat_interleave(groups, _HEADS) for each in (key, value))
     is_grouped = query.shape[_HEADS] != key.shape[_HEADS]
     if device != "cpu":
-        return attention(query, key, value, causal_lower_right(queries, keys), enable_gqa=is_grouped)
+        return attention(query, key, value, attn_mask=causal_lower_right(queries, keys), enable_gqa=is_grouped)
     # With the queries reversed, the mask depends only on the sum of its indices, and so is a view of one line.
     line = query.new_zeros(queries + keys - 1)
     line[keys:] = -torch.inf
     mask = line.as_strided((queries, keys), (1, 1))
-    return attention(query.flip(_POSITIONS), key, value, mask, enable_gqa=is_grouped).flip(_POSITIONS)
+    return attention(query.flip(_POSITIONS), key, value, attn_mask=mask, enable_gqa=is_grouped).flip(_POSITIONS)

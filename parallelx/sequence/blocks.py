@@ -13,11 +13,13 @@ from transformers import Cache
 
 from parallelx.errors import Unsupported
 from parallelx.models.structure import block_names, join, recorded_outputs
+from parallelx.sequence.mixers import part_of, prepare_mixers, shard_of
 from parallelx.sequence.partition import ContextPartition, Peers, TensorPartition
 from parallelx.sequence.paths import map_arguments, map_outputs
-from parallelx.sequence.plan import BlockPlan, ContextPlan, Positions
-from parallelx.sequence.running import Running, gathering, not_planned, recorded_counts, recorded_since, running
+from parallelx.sequence.plan import BlockPlan, ContextPlan
+from parallelx.sequence.running import Running, not_planned, recorded_counts, recorded_since, running
 from parallelx.sequence.shard import SequenceShard
+from parallelx.sequence.traced import TracedShard
 from parallelx.utils.generators import own_stream
 from parallelx.utils.hooks import changing_hooks, intercept_calls, replace_forward
 from parallelx.utils.lazy import whole
@@ -89,7 +91,7 @@ class DividedBlocks:
         def enter(path: str, value: torch.Tensor) -> torch.Tensor:
             at = planned.get(path)
             if partition and at and partition.is_whole(value, at):
-                value = _part_of(value, partition, at)
+                value = part_of(value, partition, at)
             return _carried(value, path, crossing.arguments, may_stay=crossing.passes_shards)
 
         def leave(path: str, value: torch.Tensor) -> torch.Tensor:
@@ -100,9 +102,7 @@ class DividedBlocks:
             at = known[path] if path in known else partition.find_positions(value, state.rows)
             if at is None or not partition.is_part(value, at):
                 return value
-            if at.folded or at.dim == at.ndim - 1:
-                return partition.gather_at(whole(value), at)
-            return SequenceShard.of(value, partition, at.dim)
+            return shard_of(value, partition, at)
 
         args, kwargs = map_arguments(enter, block, args, kwargs)
         before = recorded_counts()
@@ -126,10 +126,8 @@ class DividedBlocks:
         shape = found[path].shape
         if not ContextPartition.can_divide(shape[at.dim], self._peers.size):
             return undivided
-        for name, signature in plan.gathered.items():
-            # At each call, since BigBird, for one, builds a new attention module when it meets a short input.
-            if not hasattr((module := block.get_submodule(name)).forward, "gathers"):
-                self.undo.enter_context(replace_forward(module, gathering(module, signature)))
+        # At each call, since BigBird, for one, builds a new attention module when it meets a short input.
+        prepare_mixers(block, plan, self.undo)
         exchanges = {block.get_submodule(name): proved for name, proved in plan.attention.items()}
         partition = ContextPartition.of(self._peers, shape[at.dim])
         return Running(partition, shape[0] if at.dim else 1, exchanges, self._scatters)
@@ -155,21 +153,13 @@ class DividedBlocks:
         return on_a_part
 
 
-def _part_of(value: torch.Tensor, partition: ContextPartition, at: Positions) -> torch.Tensor:
-    wanted = None if at.folded else (partition, at.dim - at.ndim)
-    if isinstance(value, SequenceShard) and value.is_intact and (value.partition, value.along) == wanted:
-        return value.part
-    return partition.take_at(whole(value), at)
-
-
 def _carried(value: torch.Tensor, path: str, forms: dict[str, Form], *, may_stay: bool) -> torch.Tensor:
-    """A plain tensor for `value`. A tensor rank's shard stays a part, and its form goes into `forms`."""
-    if (
-        may_stay
-        and isinstance(value, SequenceShard)
-        and isinstance(value.partition, TensorPartition)
-        and value.is_intact
-    ):
+    """A plain tensor for `value`. A tensor rank's shard stays a part, and its form goes into `forms`.
+
+    So do the attention weights of a traced module, which few callers read.
+    """
+    is_part = isinstance(value, TracedShard) or isinstance(getattr(value, "partition", None), TensorPartition)
+    if may_stay and is_part and isinstance(value, SequenceShard) and value.is_intact:
         # For the hooks on the block that watch its output.
         forms[path] = vars(value.carrier)["sequence_form"] = value.form()
         return value.carrier

@@ -17,6 +17,8 @@ class Peers(Protocol):
 
     size: int
 
+    def __hash__(self) -> int: ...
+
     @property
     def rank(self) -> int: ...
 

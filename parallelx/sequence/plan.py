@@ -38,6 +38,10 @@ class BlockPlan:
     attention: dict[str, list[Exchange]] = field(default_factory=dict)
     # Modules that mix positions in another way. Every rank runs them on the whole sequence.
     gathered: dict[str, Signature] = field(default_factory=dict)
+    # Modules that compute attention or count positions themselves. They get shards that pass for the whole.
+    traced: dict[str, Signature] = field(default_factory=dict)
+    # The layers in those that treat each position alone.
+    per_position: dict[str, Signature] = field(default_factory=dict)
     # Modules that the planner's inputs did not reach.
     unproved: list[str] = field(default_factory=list)
 
@@ -52,6 +56,8 @@ class ContextPlan:
     kinds: list[BlockPlan]
     # Blocks that every rank runs on the whole sequence, under the reason.
     whole: dict[str, list[str]] = field(default_factory=dict)
+    # Blocks that the inputs do not reach with a sequence, such as an image tower's.
+    unused: list[str] = field(default_factory=list)
 
     def by_block(self) -> dict[str, BlockPlan]:
         return {name: kind for kind in self.kinds for name in kind.blocks}

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,9 +13,7 @@ from parallelx.errors import Unsupported
 from parallelx.models.structure import recorded_outputs
 from parallelx.sequence.attention import attend, intercepting_attention
 from parallelx.sequence.partition import ContextPartition
-from parallelx.sequence.paths import map_arguments, map_outputs
-from parallelx.sequence.plan import Exchange, Signature
-from parallelx.utils.lazy import whole
+from parallelx.sequence.plan import Exchange
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,10 @@ class Running:
     scatters: bool = False
     # Of what transformers' hooks collect, the kind and number of each entry that has the whole sequence.
     recorded_whole: set[tuple[str, int]] = field(default_factory=set)
+    # Inside a traced module, the state around it.
+    traced_from: "Running | None" = None
+    # In the planner's proof, a traced module may gather only its keys and values.
+    must_stay_divided: bool = False
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -56,36 +58,6 @@ def running() -> Running:
 
 def not_planned(name: str) -> Unsupported:
     return Unsupported(f"{name} did not run when the context axis was planned. Give example inputs that reach it.")
-
-
-def gathering(module: nn.Module, signature: Signature) -> Callable:
-    """The module's `forward`, with the whole sequence gathered before it and this rank's part taken after it."""
-    forward = module.forward
-
-    def gathered(*args: Any, **kwargs: Any) -> Any:
-        outer = running()
-        if (partition := outer.partition) is None:
-            return forward(*args, **kwargs)
-
-        def gather(path: str, value: torch.Tensor) -> torch.Tensor:
-            at = signature.arguments.get(path)
-            return partition.gather_at(whole(value), at) if at and partition.is_part(value, at) else value
-
-        def take(path: str, value: torch.Tensor) -> torch.Tensor:
-            if path in signature.outputs:
-                at = signature.outputs[path]
-                return partition.take_at(whole(value), at) if at and partition.is_whole(value, at) else value
-            raise Unsupported(f"{type(module).__name__} returns more than when the context axis was planned.")
-
-        args, kwargs = map_arguments(gather, module, args, kwargs)
-        before = recorded_counts()
-        with replace(outer, partition=None).entered():
-            output = forward(*args, **kwargs)
-        outer.recorded_whole.update(recorded_since(before))
-        return map_outputs(take, output)
-
-    vars(gathered)["gathers"] = True
-    return gathered
 
 
 def recorded_counts() -> dict[str, int]:

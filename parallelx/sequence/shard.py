@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -34,7 +34,7 @@ class SequenceShard(LazyTensor):
     _version_gathered: int
 
     @classmethod
-    def of(cls, part: torch.Tensor, partition: Partition, dim: int) -> "SequenceShard":
+    def of(cls, part: torch.Tensor, partition: Partition, dim: int) -> Self:
         shape = list(part.shape)
         shape[dim] = partition.length
         shard = cls.around(part.carrier if isinstance(part, LazyTensor) else part, shape, part.dtype)
@@ -51,8 +51,8 @@ class SequenceShard(LazyTensor):
     def form(self) -> Callable[[torch.Tensor], "SequenceShard"]:
         """What makes a shard of the same positions from another carrier."""
         inner: Any = self.part.form() if isinstance(self.part, SequenceShard) else lambda carrier: carrier
-        partition, along = self.partition, self.along
-        return lambda carrier: SequenceShard.of(inner(carrier), partition, along)
+        kind, partition, along = type(self), self.partition, self.along
+        return lambda carrier: kind.of(inner(carrier), partition, along)
 
     def compute(self) -> torch.Tensor:
         gathered = self.partition.gather(whole(self.part), self.along)
@@ -65,16 +65,19 @@ class SequenceShard(LazyTensor):
         if name == "__getitem__":
             index = args[1] if isinstance(args[1], tuple) else args[1:]
             return self if all(map(_takes_all, index)) and args[0] is self else None
-        if not (name in _ELEMENTWISE or (args and args[0] is self and _is_over_features(name, args, kwargs))):
+        if not self.treats_positions_alone(name, args, kwargs):
             return None
         is_random = name == "dropout" and kwargs.get("training") and kwargs.get("p")
         with own_stream(self.device, self.partition.peers.rank) if is_random else contextlib.nullcontext():
             result = func(*map_tensors(self._local, args), **map_tensors(self._local, kwargs))
         if result is NotImplemented:
             return None
-        return self if result is self.part else SequenceShard.of(result, self.partition, self.along)
+        return self if result is self.part else self.of(result, self.partition, self.along)
 
-    def _goes_with(self, other: LazyTensor) -> bool:
+    def treats_positions_alone(self, name: str, args: tuple, kwargs: dict[str, Any]) -> bool:
+        return name in _ELEMENTWISE or (bool(args) and args[0] is self and _is_over_features(name, args, kwargs))
+
+    def _goes_with(self, other: torch.Tensor) -> bool:
         if not isinstance(other, SequenceShard):
             return False
         return other.is_intact and (other.partition, other.along) == (self.partition, self.along)

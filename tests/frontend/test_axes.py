@@ -6,6 +6,7 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from parallelx.utils.lazy import LazyTensor
 from tests.frontend.scripts import assert_same, assert_same_step, on_ranks, refused, rows, small, split
 
 MIXTURE = {"num_local_experts": 5, "num_experts_per_tok": 2}
@@ -45,7 +46,8 @@ class LargestTensor(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
         for each in result if isinstance(result, tuple) else [result]:
-            if type(each) is torch.Tensor and not each.is_meta:
+            # A view may be of the memory that the ranks share.
+            if type(each) is torch.Tensor and not (each.is_meta or func.is_view or func._schema.is_mutable):
                 self.nbytes = max(self.nbytes, each.untyped_storage().nbytes())
         return result
 
@@ -97,6 +99,22 @@ def test_cross_attention_at_any_two_lengths(layout):
     model = split(plain, layout)
     for source, target in [(10, 10), (5, 10), (10, 5), (3, 12)]:
         assert_same_step(model, plain, {"input_ids": rows(2, source)["input_ids"], "labels": rows(2, target)["labels"]})
+
+
+@on_ranks("cp2", "cp3", "cp2_tp2_sp")
+def test_attention_outside_the_interface_keeps_its_queries_divided(layout):
+    sizes = {"d_ff": 48, "d_kv": 8, "num_decoder_layers": 2, "decoder_start_token_id": 0, "dropout_rate": 0}
+    for plain in [
+        small("gpt_neo", attention_types=[[["global", "local"], 1]], window_size=5),
+        small("t5", transformers.AutoModelForSeq2SeqLM, **sizes),
+        small("llama4_text", head_dim=8, no_rope_layers=[1, 0], floor_scale=30, moe_layers=[], attn_scale=1.0),
+    ]:
+        model = split(plain, layout, activation_checkpointing=True)
+        assert all(kind.is_wholly_divided for kind in model.plan.context.kinds)
+        for batch in [*masked_batches()[:2], rows(2, 70)]:
+            assert_same_step(model, plain, batch)
+    plain, batch = small("bloom"), rows(1, 256)
+    assert saved_bytes(split(plain, layout), batch) < 0.6 * saved_bytes(plain, batch)
 
 
 @on_ranks("cp2")
@@ -160,7 +178,7 @@ def test_outputs_are_whole_and_plain(layout):
     output, expected = model(**batch, **wanted, gather=True), plain(**batch, **wanted)
     for name in ("hidden_states", "router_logits"):
         for ours, theirs in zip([output.logits, *output[name]], [expected.logits, *expected[name]], strict=True):
-            assert type(ours) is torch.Tensor
+            assert not isinstance(ours, LazyTensor)
             assert_same(ours, theirs, name)
     assert_same(*(each.generate(batch["input_ids"], max_new_tokens=3) for each in (model, plain)))
     model.verify(batch).raise_unless_passed()

@@ -42,6 +42,9 @@ QUIRKS: dict[str, dict[str, Any]] = {
     # Three sections that must add up to the depth. Its scales are divided by initializer_range, and random ones
     # near 1 would then magnify rounding until no comparison holds.
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "initializer_range": 1.0},
+    # Their default configs have no experts, or one. Real checkpoints have many.
+    "gemma4_text": {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 40},
+    "hunyuan_v1_moe": {"num_experts": 8, "moe_topk": 2},
     # Two stacks, each run several times; num_hidden_layers is then rewritten to count the runs.
     "hrm_text": {"num_hidden_layers": 2, "num_layers_per_stack": None, "L_cycles": 2},
     # Keys are rounded in blocks of 16, and the index heads come from one key/value group.

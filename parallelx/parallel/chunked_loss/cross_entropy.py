@@ -69,7 +69,8 @@ class _CrossEntropy(torch.autograd.Function):
         if scale is None:
             return (None,) * 6
         if context.is_late:
-            gradients = _in_chunks(*context.saved_tensors, context.head, context.needs_input_grad[:3], scale)[1]
+            hidden, weight, bias, targets = context.saved_tensors
+            _, gradients = _in_chunks(hidden, weight, bias, targets, context.head, context.needs_input_grad[:3], scale)
         else:
             gradients = [None if each is None else each.mul_(scale) for each in context.saved_tensors]
         narrowed = (None if each is None else each.to(to) for each, to in zip(gradients, context.dtypes, strict=True))

@@ -225,6 +225,6 @@ def _finish(_module: nn.Module, _inputs: Any, output: Any) -> Any:
             return value
         total = value.product.total
         # Empty, but a backward from it still reaches every layer.
-        return value.whole() if total is None or value.product.was_computed else total.view(1)[:0]
+        return value.whole() if total is None or value.product.was_computed else total.view(1)[:0].clone()
 
     return map_outputs(finished, output)

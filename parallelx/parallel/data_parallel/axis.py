@@ -88,7 +88,8 @@ class DataAxis:
     def reducing(self, autocast: torch.dtype | None) -> Iterator[None]:
         """Wraps all passes of a step. When it ends, every gradient is averaged."""
         with contextlib.ExitStack() as stack:
-            for reducer in filter(None, (self._expert_buckets, self.buckets, self._sharded)):
+            reducers: list[Any] = [self._expert_buckets, self.buckets, self._sharded]
+            for reducer in filter(None, reducers):
                 stack.enter_context(reducer.reducing())
             with self.running(autocast):
                 yield
