@@ -10,6 +10,7 @@ from parallelx.errors import UserError
 from parallelx.frontend.unrecorded import Refusing
 from parallelx.models.structure import block_names, has_parameters, join, owner, transformers_model
 from parallelx.parallel.model import ParallelModel
+from parallelx.sequence.mixers import is_planned
 from parallelx.utils.hooks import changing_hooks
 
 _BEFORE = "Do that before parallelize."
@@ -88,6 +89,8 @@ def structure_of(model: ParallelModel) -> dict[str, Any]:
         # These would see one rank's positions.
         inner = root.get_submodule(name)
         found[f"A hook of {name}"] = changing_hooks(inner._forward_hooks | inner._forward_pre_hooks)
+        forward = vars(inner).get("forward")
+        found[f"The forward of {name}"] = id(None if is_planned(forward) else forward)
     if plan.pipeline:
         found["The model's forward"] = id(vars(transformers_model(root)).get("forward"))
     if plan.pipeline or model.is_sharded:

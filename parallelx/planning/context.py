@@ -25,6 +25,7 @@ from parallelx.sequence.paths import map_arguments, map_outputs
 from parallelx.sequence.plan import BlockPlan, ContextPlan, Exchange, Signature
 from parallelx.sequence.running import Running
 from parallelx.utils import progress
+from parallelx.utils.hooks import changing_hooks
 from parallelx.utils.trees import tensors
 
 # Two ranks hold three separate spans between them, which no code that mixes positions survives.
@@ -79,7 +80,10 @@ class ContextPlanner:
 
     def _kind(self, name: str, call: BlockCall) -> Hashable:
         block = self._sketch.model.get_submodule(name)
-        modules = [(path, type(each).__name__) for path, each in block.named_modules()]
+        modules = [
+            (path, type(each).__name__, len(changing_hooks(each._forward_hooks | each._forward_pre_hooks)))
+            for path, each in block.named_modules()
+        ]
         called = [(path, signature) for path, signature in call.signatures.items() if not is_in_experts(path)]
         return repr([modules, called, sorted(call.counting), sorted(call.counting_attention), call.is_cross])
 

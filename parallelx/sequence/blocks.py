@@ -64,7 +64,10 @@ class DividedBlocks:
             handler = functools.partial(self._call, block, plans.get(name), has_hooks)
             self.undo.enter_context(intercept_calls(block, "sequence", handler))
             self.undo.enter_context(replace_forward(block, self._forward(block)))
-            for inner in plans[name].unproved if name in plans else ():
+            if name not in plans:
+                continue
+            prepare_mixers(block, plans[name], self.undo)
+            for inner in plans[name].unproved:
                 refuse = functools.partial(_refuse_a_part, join(name, inner))
                 self.undo.enter_context(block.get_submodule(inner).register_forward_pre_hook(refuse))
 
@@ -126,7 +129,7 @@ class DividedBlocks:
         shape = found[path].shape
         if not ContextPartition.can_divide(shape[at.dim], self._peers.size):
             return undivided
-        # At each call, since BigBird, for one, builds a new attention module when it meets a short input.
+        # Again at each call, since BigBird, for one, builds a new attention module when it meets a short input.
         prepare_mixers(block, plan, self.undo)
         exchanges = {block.get_submodule(name): proved for name, proved in plan.attention.items()}
         partition = ContextPartition.of(self._peers, shape[at.dim])

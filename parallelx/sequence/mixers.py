@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -21,16 +22,22 @@ from parallelx.utils.hooks import replace_forward
 from parallelx.utils.lazy import whole
 from parallelx.utils.trees import map_tensors, tensors
 
+_PLANNED: weakref.WeakSet[Callable] = weakref.WeakSet()
+
 
 def prepare_mixers(block: nn.Module, plan: BlockPlan, undo: contextlib.ExitStack) -> None:
     """Give the modules that the plan names the `forward` that it asks for, unless they have it."""
     wrappers = [(plan.gathered, gathering), (plan.traced, _tracing), (plan.per_position, _on_a_part)]
     for signatures, wrapper in wrappers:
         for name, signature in signatures.items():
-            if not hasattr((module := block.get_submodule(name)).forward, "is_planned"):
+            if not is_planned((module := block.get_submodule(name)).forward):
                 forward = wrapper(module, signature)
-                vars(forward)["is_planned"] = True
+                _PLANNED.add(forward)
                 undo.enter_context(replace_forward(module, forward))
+
+
+def is_planned(forward: Callable | None) -> bool:
+    return forward in _PLANNED
 
 
 def gathering(module: nn.Module, signature: Signature, *, traces: bool = False) -> Callable:

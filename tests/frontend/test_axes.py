@@ -212,6 +212,10 @@ def test_a_hook_that_picks_a_position_is_right_or_refused(layout):
     model.module.model.layers[0].register_forward_hook(steer)
     with refused("A hook of model.layers.0 was changed"):
         model.step(rows())
+    model = split(plain, layout)
+    model.module.model.layers[0].forward = lambda hidden, **_: hidden.flip(1)
+    with refused("The forward of model.layers.0 was changed"):
+        model.step(rows())
     plain.model.layers[0].register_forward_hook(steer)
     assert_same_step(split(plain, layout), plain, rows())
 
