@@ -13,6 +13,7 @@ from parallelx.data.batch import IGNORED_LABEL, ModelInputs, batch_rows, place
 from parallelx.errors import Unsupported, first_line
 from parallelx.estimating.trace import Recorder, Trace, stand_in
 from parallelx.jobs.job import Job
+from parallelx.models.activations import fuse_activations
 from parallelx.models.kernels import Target, replace_kernels
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.parallel.chunked_loss.logits import chunkable_head
@@ -103,6 +104,8 @@ def _trace(
     stand_ins = {id(p): nn.Parameter(stand_in(p.shape, p.dtype), p.requires_grad) for p in meta_model.parameters()}
     model = copy.deepcopy(meta_model, stand_ins)
     replace_kernels(model, Target(dtype=torch.float64))
+    if job.config.backend.name == "torch":
+        fuse_activations(model)
     # With dropout the CPU's attention keeps every score, which a GPU's does not.
     Randomness(model).switch(on=trains and job.config.task.dropout and job.device_type == "cpu")
     set_training(model, trains)

@@ -64,7 +64,7 @@ def _shortlist(fitting: list[Candidate], count: int) -> list[Candidate]:
     fitting = [candidate for candidate in fitting if (candidate.estimated_seconds or 0) <= slowest]
     first_of_mesh: dict[tuple[int, ...], Candidate] = {}
     for candidate in fitting:
-        first_of_mesh.setdefault(tuple(candidate.layout[axis.name] for axis in AXES), candidate)
+        first_of_mesh.setdefault(tuple(candidate.layout.get(axis.name, 1) for axis in AXES), candidate)
     firsts = list(first_of_mesh.values())
     return (firsts + [candidate for candidate in fitting if candidate not in firsts])[:count]
 

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from parallelx.data.batch import Batch
 from parallelx.data.splitting import DividedBatch, split_batch
+from parallelx.models.activations import fuse_activations
 from parallelx.models.structure import ancestors, block_names, is_plain_linear, transformers_model
 from parallelx.models.weights import Weights
 from parallelx.parallel import data_parallel
@@ -70,6 +71,7 @@ class ParallelModel(nn.Module):
         self._chunked_loss = ChunkedLoss(module, plan.tensor, mesh)
         collectives = Collectives(mesh.tensor) if plan.tensor else None
 
+        fuse_activations(module)
         # Each axis wraps what those before it have made.
         self._experts = ExpertAxis(module, plan.expert, mesh) if plan.expert else None
         for layer in module.modules() if plan.pipeline else ():

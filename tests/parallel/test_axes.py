@@ -100,3 +100,22 @@ def test_a_checkpoint_moves_between_the_axes(tiny):
         result = passed(tiny(f"{job} task.steps=1 task.save=true {layout(name)} {resume}"))
         losses, resume = losses + result.output["losses"], f"task.resume={result.folder}/model"
     assert losses == pytest.approx(tiny(f"{job} task.steps=4 verify=false").output["losses"], rel=1e-5)
+
+
+@slow
+@pytest.mark.parametrize("overrides", ["@llama parallel=cp2 adapter=lora data.pack=true", "@mixtral parallel=ep2"])
+def test_fine_tuning(tiny, tmp_path, overrides):
+    (text := tmp_path / "text.txt").write_text("".join(f"Line {at} of a short text.\n" for at in range(200)))
+    result = passed(tiny(f"{overrides} task=finetune task.steps=5 task.seq_len=64 data=text data.path={text}"))
+    assert len(result.output["losses"]) == 5
+    assert ("expert_load" in result.output) == ("ep2" in overrides)
+
+
+@slow
+def test_the_search_and_a_dry_run_know_the_axes(tiny):
+    job = "@mixtral task=train task.batch_size=2 task.seq_len=64 dry_run=true"
+    assert {"cp2", "ep2", "tp2_sp"} <= {
+        each.name for each in tiny(f"{job} parallel=auto parallel.devices=2").candidates
+    }
+    whole, spread = (tiny(f"{job} parallel={name}").prediction[0] for name in ("dp2", "ep2"))
+    assert spread.weights_bytes < 0.8 * whole.weights_bytes

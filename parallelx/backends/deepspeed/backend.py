@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 
 from parallelx.backends.base import Backend, Engine
+from parallelx.backends.deepspeed.autoep import AutoEPEngine, check_autoep
 from parallelx.backends.deepspeed.hybrid import HybridEngine
 from parallelx.backends.deepspeed.inference import InferenceEngine
 from parallelx.backends.deepspeed.library import import_deepspeed, start_deepspeed
@@ -37,7 +38,7 @@ class DeepSpeedBackend(Backend):
     """Runs a job on DeepSpeed's training, inference or pipeline engine, whichever the task and layout need."""
 
     has_float64 = False
-    axes = frozenset({"context"})
+    axes = frozenset({"context", "expert"})
     _is_hybrid = False
 
     def __init__(
@@ -71,6 +72,8 @@ class DeepSpeedBackend(Backend):
 
     def check(self, job: Job) -> None:
         self.settings.check(job)
+        if job.config.parallel.expert > 1:
+            check_autoep(job)
         if job.config.parallel.context > 1:
             check_ulysses(job)
         if job.dtype == torch.float64:
@@ -87,6 +90,8 @@ class DeepSpeedBackend(Backend):
             model = whole_model(job.model, job.weight_dtype)
         if self._is_hybrid:
             return HybridEngine(deepspeed, job, mesh, self.settings, model)
+        if mesh.expert.size > 1:
+            return AutoEPEngine(deepspeed, job, mesh, self.settings, model)
         if mesh.context.size > 1:
             return UlyssesEngine(deepspeed, job, mesh, self.settings, model)
         if self._is_inference(job.config):

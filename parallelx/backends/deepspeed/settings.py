@@ -37,6 +37,8 @@ _SET_BY = {
     "zero_optimization.stage": "parallel.zero",
     "tensor_parallel.autotp_size": "parallel.tensor",
     "sequence_parallel_size": "parallel.context",
+    "expert_parallel.enabled": "parallel.expert",
+    "expert_parallel.autoep_size": "parallel.expert",
     "hybrid_engine.enabled": "backend",
 }
 
@@ -108,6 +110,8 @@ class Settings:
             flat |= {"tensor_parallel.autotp_size": layout.tensor, "tensor_parallel.vocab_parallel_lm_head": False}
         if layout.context > 1:
             flat["sequence_parallel_size"] = layout.context
+        if layout.expert > 1:
+            flat |= {"expert_parallel.enabled": True, "expert_parallel.autoep_size": layout.expert}
         if self.is_hybrid:
             flat |= {"hybrid_engine.enabled": True, "hybrid_engine.max_out_tokens": output_limit(job)}
         return flat

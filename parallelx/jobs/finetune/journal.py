@@ -112,6 +112,9 @@ class Outcome:
     layers: list[LayerError] = field(default_factory=list)
     ranks: list[RankUsage] = field(default_factory=list)
     has_own_hardware: bool = True
+    # Since this start of the run, evaluations included.
+    expert_load: dict[str, list[int]] = field(default_factory=dict)
+    expert_imbalance: float | None = None
 
 
 _JOURNAL = TypeAdapter(Journal)

@@ -24,6 +24,7 @@ from parallelx.jobs.handoff import Referenced, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.phases import rank as phase
 from parallelx.measure import memory
+from parallelx.parallel.expert import imbalance
 from parallelx.parallel.mesh import Mesh
 from parallelx.ranks.context import Rank
 from parallelx.result import Stepped, TrainStep, Verification
@@ -49,6 +50,8 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None, start: Sta
     usage = phase.usage_of(job, engine, mesh, memory.peak_bytes(mesh.device))
     outcome.ranks = mesh.world.gather_objects(usage)
     outcome.has_own_hardware = phase.has_own_hardware(rank, mesh)
+    if load := engine.parallel.expert_load():
+        outcome.expert_load, outcome.expert_imbalance = load, imbalance(load)
     phase.stop(mesh)
     return outcome if rank.rank == 0 else None
 

@@ -47,6 +47,11 @@ class FinetuneRun:
         result.checks += outcome.checks
         result.metrics["peak_memory_bytes"] = max(usage.peak_memory_bytes for usage in outcome.ranks)
         result.metrics["timing_valid"] = outcome.has_own_hardware and bool(self.journal.seconds)
+        if outcome.expert_imbalance:
+            result.output["expert_load"], result.metrics["expert_imbalance"] = (
+                outcome.expert_load,
+                outcome.expert_imbalance,
+            )
         if outcome.was_interrupted:
             result.reason = f"The run was stopped after step {self.journal.step} of {self.journal.total_steps}."
             raise KeyboardInterrupt

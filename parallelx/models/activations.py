@@ -1,0 +1,16 @@
+"""Runs as one operator the activations that transformers writes out as several."""
+
+import torch
+from torch import nn
+from transformers.activations import NewGELUActivation
+
+
+def fuse_activations(model: nn.Module) -> None:
+    """Written out, GPT-2's GELU keeps four tensors for the backward, and a third of a block's memory. Fused, one."""
+    for module in model.modules():
+        if type(module) is NewGELUActivation and "forward" not in vars(module):
+            module.forward = _tanh_gelu  # type: ignore[method-assign]
+
+
+def _tanh_gelu(input: torch.Tensor) -> torch.Tensor:
+    return nn.functional.gelu(input, approximate="tanh")
