@@ -44,6 +44,8 @@ def recurrent_state_lost_across_a_cut(model):
         return lambda *args, **kwargs: forward(*args, **kwargs | {"attention_mask": None})
 
     mixers.gathering = without_state
+    # The next call plans it again.
+    del model.model.layers[0].linear_attn.forward
 
 
 @fault("llama task=train task.seq_len=15 parallel=cp2", "lm_head", "NVIDIA/TransformerEngine#1930")

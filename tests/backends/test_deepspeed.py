@@ -90,3 +90,17 @@ def test_without_deepspeed_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed", None)
     with pytest.raises(UserError, match="pip install deepspeed"):
         import_deepspeed("auto")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("overrides", "verdict"),
+    [
+        ("@llama parallel=cp2 task=train task.steps=2", "pass"),
+        ("@mistral parallel=cp2 task=forward model.config.sliding_window=5", "fail"),
+        ("@mixtral parallel=ep2 task=train task.steps=2", "pass"),
+    ],
+)
+def test_ulysses_and_autoep(tiny, overrides, verdict):
+    result = tiny(f"{overrides} backend=deepspeed")
+    assert result.verdict == verdict, result.reason

@@ -74,3 +74,9 @@ def test_options_cannot_change_the_layout(run):
 def test_plain_shares_and_unsplit_models_fail_the_dtensor_check(outputs, where):
     found = check_dtensors(nn.Linear(4, outputs), nn.Linear(4, 4), SimpleNamespace(data=SimpleNamespace(size=1)))
     assert (found.passed, found.where) == (False, where)
+
+
+@pytest.mark.slow
+def test_its_expert_parallelism_passes(tiny):
+    result = tiny("@mixtral backend=transformers parallel=ep2 parallel.zero=3 task=train task.steps=2")
+    assert result.verdict == "pass", result.reason

@@ -6,6 +6,7 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.planted.axes import drop_the_mask
 from parallelx.utils.lazy import LazyTensor
 from tests.frontend.scripts import assert_same, assert_same_step, on_ranks, refused, rows, small, split
 
@@ -229,3 +230,11 @@ def test_a_share_of_the_experts_is_not_taken_for_all(layout):
             attempt()
     with refused("clip_grad_norm_"):
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+
+@on_ranks("cp2")
+def test_padding_or_documents_lost_across_a_cut_get_fail(layout):
+    model, batches = split(small(), layout), masked_batches()[1:]
+    assert [model.verify(batch).verdict for batch in batches] == ["pass", "pass"]
+    drop_the_mask()
+    assert [model.verify(batch).verdict for batch in batches] == ["fail", "fail"]

@@ -113,7 +113,7 @@ def test_fine_tuning(tiny, tmp_path, overrides):
 
 @slow
 def test_the_search_and_a_dry_run_know_the_axes(tiny):
-    job = "@mixtral task=train task.batch_size=2 task.seq_len=64 dry_run=true"
+    job = "@mixtral task=train task.batch_size=2 task.seq_len=512 model.config.max_position_embeddings=512 dry_run=true"
     assert {"cp2", "ep2", "tp2_sp"} <= {
         each.name for each in tiny(f"{job} parallel=auto parallel.devices=2").candidates
     }

@@ -32,7 +32,7 @@ class WholeMatrices(TorchDispatchMode):
 @on_ranks("fsdp2")
 def test_bfloat16_gathers(layout):
     plain = small(num_hidden_layers=6)
-    model, gathered = split(plain, layout), set()
+    model, gathered = split(plain, {"data": 2, "zero": 3, "chunked_loss": False}), set()
     for layer in (model.module.model.layers[3].mlp.up_proj, model.module.model.layers[3].input_layernorm):
         layer.register_forward_pre_hook(lambda layer, _: gathered.add((layer.weight.ndim, layer.weight.dtype)))
     # Each block's forward multiplies by one matrix of this shape, and its backward by two.

@@ -1,4 +1,4 @@
-"""DeepSpeed's Ulysses on the context axis, driven as its tutorial for Hugging Face models does."""
+"""DeepSpeed's Ulysses on the context axis."""
 
 import functools
 from collections.abc import Callable
@@ -66,7 +66,8 @@ class UlyssesEngine(TrainingEngine):
         if labels is not None:
             targets, total = ((each["labels"] != IGNORED_LABEL).sum() for each in (own, inputs))
             share = output["loss"].where(targets > 0, 0) * targets / total
-            output["loss"] = with_backward(share, *[lambda each: group.all_reduce(each.clone())] * 2)
+            # The engine sums these ranks' gradients, so each differentiates only its own term.
+            output["loss"] = with_backward(share, lambda each: group.all_reduce(each.clone()), torch.clone)
         return output
 
     def computes(self, module: str) -> bool:
