@@ -15,6 +15,8 @@ from parallelx.result import PredictedMemory
 
 # glibc gives larger blocks back to the system when they are freed. Smaller ones stay in the process's heap.
 _HEAP_LIMIT = 32 * 2**20
+# Temporaries leave holes between the activations that are kept, of at least this share of them.
+_HEAP_HOLES = 0.1
 
 
 class _Timeline:
@@ -45,6 +47,7 @@ class _Timeline:
             return _highest(self._changes.values())
         # Gradients seldom fit the holes that activations leave in the heap, so each part keeps its own high mark.
         heap = sum(_highest([changes]) for (_, is_large), changes in self._changes.items() if not is_large)
+        heap += _HEAP_HOLES * _highest([self._changes["activations", False]])
         return heap + _highest(changes for (_, is_large), changes in self._changes.items() if is_large)
 
 

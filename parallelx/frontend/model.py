@@ -210,6 +210,7 @@ class GuardedModel(ParallelModel):
             cut=[parameter for name, parameter in held.items() if self.placement.held[name].is_cut],
             replaced=replaced,
             is_partial=self.plan.divides_weights,
+            copies=[self.placement.copies(name).group.world_ranks for name in held],
         )
         self._divisibility.accept_changes()
         self._structure = shares.structure_of(self)

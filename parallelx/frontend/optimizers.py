@@ -8,7 +8,9 @@ import weakref
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import optim
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.utils import clip_grad
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
@@ -20,14 +22,16 @@ from parallelx.training.elementwise import ELEMENTWISE, works_on_parts
 class WatchedParameters:
     """The parameters of one split model on this rank."""
 
-    def __init__(self, held: list[Any], *, cut: list[Any], replaced: list[Any], is_partial: bool) -> None:
+    def __init__(
+        self, held: list[Any], *, cut: list[Any], replaced: list[Any], is_partial: bool, copies: list[list[int]]
+    ) -> None:
         """`cut` are shares of matrices, `replaced` those that others have taken the place of. `is_partial` says
-        that other ranks hold other parts."""
+        that other ranks hold other parts. `copies` has, for each of `held`, the ranks with the same share of it."""
         _install()
         self.is_partial = is_partial
         # Whether an optimizer has stepped since this was last read; None until one has.
         self.stepped: bool | None = None
-        self.held = WeakIdKeyDictionary(dict.fromkeys(held))
+        self.held = WeakIdKeyDictionary(dict(zip(held, copies, strict=True)))
         self.cut = WeakIdKeyDictionary(dict.fromkeys(cut))
         self.replaced = WeakIdKeyDictionary(dict.fromkeys(replaced))
         self._checked: weakref.WeakKeyDictionary[optim.Optimizer, int] = weakref.WeakKeyDictionary()
@@ -54,6 +58,13 @@ class WatchedParameters:
                 raise UserError(
                     f"{kind} needs whole matrices or the whole model, and this rank has a part. Use an elementwise "
                     "optimizer such as AdamW, or split on the data axis alone."
+                )
+        if isinstance(optimizer, ZeroRedundancyOptimizer):
+            ranks = set(dist.get_process_group_ranks(optimizer.process_group))
+            if any(not ranks.issubset(self.held[each]) for each in parameters if each in self.held):
+                raise UserError(
+                    f"{kind} would copy this rank's weights over other ranks' different ones. Give it "
+                    "process_group=model.mesh.copies.group.process_group, and step any experts with a plain optimizer."
                 )
         for parameter in filter(self.cut.__contains__, parameters):
             moments = [value for value in optimizer.state.get(parameter, {}).values() if getattr(value, "ndim", 0)]

@@ -122,3 +122,8 @@ def set_training(model: nn.Module, training: bool) -> None:
         module.eval()
     if randomness := vars(model).get("_switched_randomness"):
         randomness.follow_mode()
+
+
+def drops_rows(module: nn.Module) -> bool:
+    """Whether this is stochastic depth, which skips a branch for a whole row."""
+    return type(module).__name__.endswith(("DropPath", "StochasticDepth"))

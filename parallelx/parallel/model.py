@@ -159,7 +159,7 @@ class ParallelModel(nn.Module):
         """
         self.streams.advance()
         given = self._batch({**batch, **without_cache(self.module)})
-        if self.divides_rows or accumulate > 1:
+        if self.mesh.data.size * self.mesh.pipeline.size * accumulate > 1:
             divided, own_loss = self._divide(given, "step")
         else:
             divided, own_loss = split_batch(given, rank=0, ranks=1), ModelLoss(self.module, given)

@@ -12,6 +12,7 @@ from torch import nn
 
 from parallelx.data.batch import Batch, ModelInputs
 from parallelx.errors import Unsupported
+from parallelx.models.randomness import batch_norms
 from parallelx.models.structure import ancestors, has_parameters, is_adapter_layer, join
 from parallelx.planning.block_calls import BlockCall, BlockCalls, ModuleCall, is_in_experts, snapshot
 from parallelx.planning.proof import close
@@ -25,11 +26,13 @@ from parallelx.sequence.paths import map_arguments, map_outputs
 from parallelx.sequence.plan import BlockPlan, ContextPlan, Exchange, Signature
 from parallelx.sequence.running import Running
 from parallelx.utils import progress
-from parallelx.utils.hooks import changing_hooks
+from parallelx.utils.hooks import has_users_hooks
 from parallelx.utils.trees import tensors
 
 # Two ranks hold three separate spans between them, which no code that mixes positions survives.
 _RANKS = 2
+# How the names of each sequence's inputs begin, and the input that gives its length.
+_SEQUENCES = {"": "input_ids", "decoder_": "decoder_input_ids", "encoder_": "encoder_hidden_states"}
 _PRIMES = (13, 19, 23, 29, 31, 37, 41, 43)
 
 
@@ -40,13 +43,17 @@ class ContextPlanner:
         self._sketch, self._threads = sketch, ThreadRanks(_RANKS)
         self._inputs, outline = _first_run(sketch)
         kinds = collections.defaultdict(list)
+        hooked = [
+            name for name in outline.blocks if any(map(has_users_hooks, sketch.model.get_submodule(name).modules()))
+        ]
         for name, call in outline.blocks.items():
-            kinds[self._kind(name, call)].append(name)
+            if name not in hooked:
+                kinds[self._kind(name, call)].append(name)
         recorded = BlockCalls(sketch, self._inputs, kept={names[0] for names in kinds.values()}).blocks
         self._kinds: list[BlockPlan] = []
         self._unused = [name for name in sketch.blocks if name not in outline.ran]
         ran_whole = [name for name in sketch.blocks if name in outline.ran and name not in outline.blocks]
-        self._whole = {"its input is no sequence": ran_whole}
+        self._whole = {"it has a hook, which expects all positions": hooked, "its input is no sequence": ran_whole}
         for names in kinds.values():
             progress.report()
             if plan := _BlockPlanner(sketch, names[0], recorded[names[0]], self._threads).plan():
@@ -75,15 +82,13 @@ class ContextPlanner:
 
     def _plan(self, ranks: int, kinds: list[BlockPlan], whole: dict[str, list[str]]) -> ContextPlan:
         if not kinds:
-            raise Unsupported("No block of this model can work on a part of a sequence; use another axis.")
+            why = next((f" ({names[0]}: {reason})" for reason, names in whole.items() if names), "")
+            raise Unsupported(f"No block of this model can work on a part of a sequence{why}; use another axis.")
         return ContextPlan(ranks, kinds, {reason: names for reason, names in whole.items() if names}, self._unused)
 
     def _kind(self, name: str, call: BlockCall) -> Hashable:
         block = self._sketch.model.get_submodule(name)
-        modules = [
-            (path, type(each).__name__, len(changing_hooks(each._forward_hooks | each._forward_pre_hooks)))
-            for path, each in block.named_modules()
-        ]
+        modules = [(path, type(each).__name__) for path, each in block.named_modules()]
         called = [(path, signature) for path, signature in call.signatures.items() if not is_in_experts(path)]
         return repr([modules, called, sorted(call.counting), sorted(call.counting_attention), call.is_cross])
 
@@ -110,6 +115,9 @@ class _BlockPlanner:
     def __init__(self, sketch: Sketch, name: str, call: BlockCall, threads: ThreadRanks) -> None:
         self._block, self._call, self._threads = sketch.model.get_submodule(name), call, threads
         self._has_kernel = {path for path in call.signatures if self._is_handed(sketch, join(name, path))}
+        # The sketch has them in evaluation. In training, their statistics are over all positions.
+        norms = batch_norms(self._block)
+        call.counting.update(path for path in call.signatures if self._block.get_submodule(path) in norms)
         self._attention = {path: self._exchanges(path) for path in call.is_cross}
 
     def plan(self) -> BlockPlan | None:
@@ -279,12 +287,16 @@ def _at_distinct_lengths(sketch: Sketch) -> ModelInputs:
     widths = {size for parameter in sketch.model.parameters() for size in parameter.shape}
     widths |= {value for value in vars(config.get_text_config()).values() if type(value) is int}
     primes = (prime for prime in _PRIMES if widths.isdisjoint({prime, 2 * prime}))
-    for prefix in ("", "decoder_"):
-        if (ids := inputs.get(f"{prefix}input_ids")) is None:
+    for prefix, main in _SEQUENCES.items():
+        if (ids := inputs.get(main)) is None:
             continue
         taken = torch.arange(next(primes)) % ids.shape[1]
         for name, value in inputs.items():
-            if name.startswith("decoder_") == bool(prefix) and value.ndim > 1 and value.shape[1] == ids.shape[1]:
+            if (
+                max(filter(name.startswith, _SEQUENCES), key=len) == prefix
+                and value.ndim > 1
+                and value.shape[1] == ids.shape[1]
+            ):
                 inputs[name] = value[:, taken]
     inputs = {
         name: torch.cat([each, each.flip(1)]) if len(each) == 1 < each.ndim else each for name, each in inputs.items()

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import Cache
+from transformers import Cache, GradientCheckpointingLayer
 
 from parallelx.errors import Unsupported
+from parallelx.models.randomness import drops_rows
 from parallelx.models.structure import block_names, join, recorded_outputs
 from parallelx.sequence.mixers import part_of, prepare_mixers, shard_of
 from parallelx.sequence.partition import ContextPartition, Peers, TensorPartition
@@ -20,8 +21,8 @@ from parallelx.sequence.plan import BlockPlan, ContextPlan
 from parallelx.sequence.running import Running, not_planned, recorded_counts, recorded_since, running
 from parallelx.sequence.shard import SequenceShard
 from parallelx.sequence.traced import TracedShard
-from parallelx.utils.generators import own_stream
-from parallelx.utils.hooks import changing_hooks, intercept_calls, replace_forward
+from parallelx.utils.generators import own_stream, shared_stream
+from parallelx.utils.hooks import has_users_hooks, intercept_calls, replace_forward
 from parallelx.utils.lazy import whole
 from parallelx.utils.trees import leaves, map_tensors, tensors
 
@@ -59,14 +60,14 @@ class DividedBlocks:
         plans = plan.by_block() if plan else {}
         for name in block_names(model) if scatters else plans:
             block = model.get_submodule(name)
-            # A hook of the user's would take a tensor rank's positions for all.
-            has_hooks = bool(changing_hooks(block._forward_hooks | block._forward_pre_hooks))
-            handler = functools.partial(self._call, block, plans.get(name), has_hooks)
+            handler = functools.partial(self._call, block, plans.get(name))
             self.undo.enter_context(intercept_calls(block, "sequence", handler))
             self.undo.enter_context(replace_forward(block, self._forward(block)))
             if name not in plans:
                 continue
             prepare_mixers(block, plans[name], self.undo)
+            for module in filter(drops_rows, block.modules()):
+                self.undo.enter_context(replace_forward(module, functools.partial(_alike_on_all_ranks, module.forward)))
             for inner in plans[name].unproved:
                 refuse = functools.partial(_refuse_a_part, join(name, inner))
                 self.undo.enter_context(block.get_submodule(inner).register_forward_pre_hook(refuse))
@@ -82,13 +83,14 @@ class DividedBlocks:
             finally:
                 _DIVIDED.reset(token)
 
-    def _call(
-        self, block: nn.Module, plan: BlockPlan | None, has_hooks: bool, call: Callable, args: tuple, kwargs: dict
-    ) -> Any:
+    def _call(self, block: nn.Module, plan: BlockPlan | None, call: Callable, args: tuple, kwargs: dict) -> Any:
         if _DIVIDED.get() is not self:
             return call(*args, **kwargs)
         state = self._start(block, plan, args, kwargs)
-        crossing = _Crossing(state, passes_shards=not has_hooks and "hidden_states" not in recorded_outputs())
+        # A hook of the user's would take a tensor rank's positions for all.
+        crossing = _Crossing(
+            state, passes_shards=not has_users_hooks(block) and "hidden_states" not in recorded_outputs()
+        )
         partition, planned = state.partition, plan.signature.arguments if plan else {}
 
         def enter(path: str, value: torch.Tensor) -> torch.Tensor:
@@ -116,10 +118,12 @@ class DividedBlocks:
         return map_outputs(leave, output)
 
     def _start(self, block: nn.Module, plan: BlockPlan | None, args: tuple, kwargs: dict[str, Any]) -> Running:
-        """A cache and attention weights are of the whole sequence, and a very short one is not worth dividing."""
+        """A cache, attention weights and users' hooks need the whole sequence. A very short one stays whole too."""
         undivided = Running(scatters=self._scatters)
         wants_weights = kwargs.get("output_attentions") or any("attentions" in kind for kind in recorded_outputs())
         if plan is None or wants_weights or any(isinstance(leaf, Cache) for leaf in leaves((args, kwargs))):
+            return undivided
+        if any(map(has_users_hooks, block.modules())):
             return undivided
         found: dict[str, torch.Tensor] = {}
         map_arguments(found.setdefault, block, args, kwargs)
@@ -138,22 +142,39 @@ class DividedBlocks:
     def _forward(self, block: nn.Module) -> Callable:
         forward = block.forward
 
-        @functools.wraps(forward)
-        def on_a_part(*args: Any, **kwargs: Any) -> Any:
-            if (crossing := kwargs.pop(_KEYWORD, None)) is None:
-                return forward(*args, **kwargs)
+        def on_a_part(crossing: _Crossing, /, *args: Any, **kwargs: Any) -> Any:
             forms = crossing.arguments
             args, kwargs = map_arguments(lambda at, each: forms[at](each) if at in forms else each, block, args, kwargs)
             with contextlib.ExitStack() as stack:
                 stack.enter_context(crossing.running.entered())
                 if crossing.running.partition and block.training and self._has_dropout:
                     stack.enter_context(own_stream(tensors((args, kwargs))[0].device, self._peers.rank))
+                if _checkpoints_in_forward(block):
+                    stack.callback(setattr, block, "gradient_checkpointing", True)
+                    vars(block)["gradient_checkpointing"] = False
                 output = forward(*args, **kwargs)
             return map_outputs(
                 lambda path, each: _carried(each, path, crossing.outputs, may_stay=crossing.passes_shards), output
             )
 
-        return on_a_part
+        @functools.wraps(forward)
+        def choose(*args: Any, **kwargs: Any) -> Any:
+            if (crossing := kwargs.pop(_KEYWORD, None)) is None:
+                return forward(*args, **kwargs)
+            run = functools.partial(on_a_part, crossing, **kwargs)
+            has_cache = any(isinstance(leaf, Cache) for leaf in leaves((args, kwargs)))
+            if _checkpoints_in_forward(block) and block.training and torch.is_grad_enabled() and not has_cache:
+                # transformers' checkpoint goes around all this, so that the backward runs the block on its part again.
+                return vars(block)["_gradient_checkpointing_func"](run, *args)
+            return run(*args)
+
+        return choose
+
+
+def _checkpoints_in_forward(block: nn.Module) -> bool:
+    """Earlier versions of transformers checkpoint in `__call__`, which is outside our `forward` already."""
+    is_on = isinstance(block, GradientCheckpointingLayer) and block.gradient_checkpointing
+    return is_on and "__call__" not in vars(GradientCheckpointingLayer)
 
 
 def _carried(value: torch.Tensor, path: str, forms: dict[str, Form], *, may_stay: bool) -> torch.Tensor:
@@ -185,6 +206,11 @@ def _gather_recorded(state: Running, partition: ContextPartition, before: dict[s
 
 def _gather_outputs(_module: nn.Module, _inputs: Any, output: Any) -> Any:
     return map_outputs(lambda _, each: whole(each) if isinstance(each, SequenceShard) else each, output)
+
+
+def _alike_on_all_ranks(forward: Callable, *args: Any, **kwargs: Any) -> Any:
+    with shared_stream(tensors((args, kwargs))[0].device):
+        return forward(*args, **kwargs)
 
 
 def _refuse_a_part(name: str, *_: Any) -> None:

@@ -17,6 +17,7 @@ _ELEMENTWISE = {
     *("neg", "__neg__", "sqrt", "rsqrt", "square", "tanh", "sigmoid", "gelu", "relu", "silu", "clamp", "dropout"),
     *("to", "float", "double", "half", "bfloat16", "contiguous", "clone"),
 }
+_WATCHING_GRADIENTS = {"register_hook", "retain_grad", "requires_grad_"}
 _NORMS = {"layer_norm", "rms_norm"}
 _REDUCTIONS = {"mean", "sum", "var"}
 
@@ -60,6 +61,10 @@ class SequenceShard(LazyTensor):
         return gathered
 
     def defer(self, func: Callable, name: str, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor | None:
+        if name in _WATCHING_GRADIENTS:
+            # All that follows must go through the whole, whose gradient is wanted.
+            self.whole()
+            self._version_gathered = -1
         if not all(self._goes_with(each) for each in tensors((args, kwargs)) if isinstance(each, LazyTensor)):
             return None
         if name == "__getitem__":

@@ -25,6 +25,27 @@ def _only_watches(hook: Callable) -> bool:
     return isinstance(hook, WatchingHook) or getattr(hook, "__name__", "") == "output_capturing_hook"
 
 
+def has_users_hooks(module: nn.Module) -> bool:
+    """Whether the module itself has a hook from outside parallelx and the libraries that it builds on."""
+    kinds = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return any(_is_users(hook) for hooks in kinds for hook in hooks.values())
+
+
+def _is_users(hook: Any) -> bool:
+    while isinstance(hook, functools.partial) and not isinstance(hook, WatchingHook):
+        hook = hook.func
+    return not str(getattr(hook, "__module__", "")).startswith(("parallelx.", "torch.", "transformers."))
+
+
+def inherit_forward(subclass: type) -> None:
+    """Undo transformers' wrapping of a new subclass's `forward`.
+
+    It checkpoints only in the outermost wrapper, which a `forward` that was taken from the module earlier is not.
+    """
+    if "forward" in vars(subclass):
+        delattr(subclass, "forward")
+
+
 def after_accumulating(
     parameter: torch.Tensor, method: Callable[[str, torch.Tensor], None], name: str
 ) -> RemovableHandle:
@@ -75,4 +96,6 @@ def _intercepting(base: Any, attribute: str) -> type[nn.Module]:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         return getattr(self, attribute)(functools.partial(base.__call__, self), args, kwargs)
 
-    return type(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})
+    subclass = type(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})
+    inherit_forward(subclass)
+    return subclass

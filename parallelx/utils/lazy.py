@@ -1,9 +1,11 @@
 """A tensor that is computed only when something needs its values."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
+from torch._functorch import utils as functorch_utils
 
 from parallelx.utils.trees import map_tensors, tensors
 
@@ -28,6 +30,7 @@ class LazyTensor(torch.Tensor):
 
     @classmethod
     def around(cls, carrier: torch.Tensor, shape: Any, dtype: torch.dtype) -> Self:
+        _compute_for_autograd_functions()
         lazy = carrier.as_subclass(cls)
         lazy.carrier, lazy.outline, lazy.computed = carrier, torch.empty(shape, dtype=dtype, device="meta"), None
         return lazy
@@ -55,13 +58,25 @@ class LazyTensor(torch.Tensor):
             return func(args[0].outline if name in _SHAPE else args[0].carrier, *args[1:], **kwargs)
         if name in _CONVERSIONS and len(args) == 2 and isinstance(args[1], torch.Tensor):
             return args[0].to(args[1].device, args[1].dtype, **kwargs)
-        first = next((each for each in tensors((args, kwargs)) if isinstance(each, LazyTensor)), None)
-        may_defer = first is not None and not kwargs.get("inplace") and kwargs.get("out") is None
-        if first is not None and may_defer and (result := first.defer(func, name, args, kwargs)) is not None:
+        lazy = [each for each in tensors((args, kwargs)) if isinstance(each, LazyTensor)]
+        may_defer = bool(lazy) and not kwargs.get("inplace") and kwargs.get("out") is None
+        # What is deferred is computed later, with gradients.
+        may_defer = may_defer and (torch.is_grad_enabled() or not any(each.carrier.requires_grad for each in lazy))
+        if may_defer and (result := lazy[0].defer(func, name, args, kwargs)) is not None:
             return result
         return func(*map_tensors(whole, args), **map_tensors(whole, kwargs))
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor with all its values. Needed before an autograd function, which would see only a lazy one's carrier."""
+    """The tensor with all its values."""
     return tensor.whole() if isinstance(tensor, LazyTensor) else tensor
+
+
+@functools.cache
+def _compute_for_autograd_functions() -> None:
+    """`Function.apply` does not ask `__torch_function__`, and its node would be tied to a lazy tensor's carrier.
+
+    Models keep references to `apply` itself, so this goes into what it calls on its arguments.
+    """
+    unwrap = functorch_utils.unwrap_dead_wrappers
+    vars(functorch_utils)["unwrap_dead_wrappers"] = lambda args: unwrap(tuple(map(whole, args)))

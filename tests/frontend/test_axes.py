@@ -4,6 +4,7 @@ import copy
 
 import torch
 import transformers
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.planted.axes import drop_the_mask
@@ -238,3 +239,98 @@ def test_padding_or_documents_lost_across_a_cut_get_fail(layout):
     assert [model.verify(batch).verdict for batch in batches] == ["pass", "pass"]
     drop_the_mask()
     assert [model.verify(batch).verdict for batch in batches] == ["fail", "fail"]
+
+
+class HalfGradient(torch.autograd.Function):
+    forward = staticmethod(lambda _, values: values * 1)
+    backward = staticmethod(lambda _, gradient: gradient / 2)
+
+
+def with_a_tensor_hook(values):
+    if values.requires_grad:
+        values.register_hook(lambda gradient: gradient / 10)
+    return values
+
+
+def less_a_constant(values):
+    with torch.no_grad():
+        constant = values / 2
+    return values - constant
+
+
+@on_ranks(*DIVIDED)
+def test_what_a_user_does_to_gradients_holds(layout):
+    for change in (HalfGradient.apply, with_a_tensor_hook, less_a_constant):
+        for name in ("lm_head", "model.layers.0.mlp", "model.norm"):
+            plain = small()
+            plain.get_submodule(name).register_forward_hook(lambda _, __, output, change=change: change(output))
+            assert_same_step(split(plain, layout), plain, rows())
+
+
+class WithFeatureLoss(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None, **inputs):
+        features = []
+        with self.model.layers[0].register_forward_hook(lambda _, __, output: features.append(output)):
+            output = super().forward(input_ids, labels=labels, **inputs)
+        if labels is not None:
+            output["loss"] = output.loss + features[0][:, -1].square().mean()
+        return output
+
+
+@on_ranks(*DIVIDED)
+def test_hooks_get_all_positions_and_the_logits(layout):
+    torch.manual_seed(0)
+    plain = WithFeatureLoss(small().config)
+    assert_same_step(split(plain, layout), plain, rows())
+
+    def with_z_loss(_module, _inputs, output):
+        if output.loss is not None:
+            output["loss"] = output.loss + output.logits.square().mean()
+
+    plain, shapes = small(), set()
+    plain.register_forward_hook(with_z_loss)
+    plain.model.layers[1].mlp.register_forward_hook(lambda _, __, output: shapes.add(output.shape))
+    model = split(plain, layout)
+    shapes.clear()
+    assert_same_step(model, plain, rows(2, 12))
+    assert shapes == {(2, 12, 32)}
+
+
+@on_ranks("cp2")
+def test_batch_norm_has_the_statistics_of_all_positions(layout):
+    sizes = {"conv_dim": [8], "conv_stride": [4], "conv_kernel": [4], "conv_depthwise_kernel_size": 3, "layerdrop": 0}
+    rates = ("hidden_dropout", "activation_dropout", "attention_dropout", "conformer_conv_dropout", "mask_time_prob")
+    auto = transformers.AutoModelForAudioClassification
+    plain = small("wav2vec2-conformer", auto, **sizes, **dict.fromkeys(rates, 0.0))
+    batch = {"input_values": torch.randn(2, 92), "labels": torch.tensor([0, 1])}
+    model = split(plain, layout, batch)
+    model.step(batch)
+    plain(**batch).loss.backward()
+    gradients, name = dict(model.whole_gradients()), "wav2vec2_conformer.encoder.layers.0.conv_module.batch_norm"
+    assert_same(gradients[f"{name}.weight"], plain.get_submodule(name).weight.grad)
+    assert_same(model.module.get_submodule(name).running_var, plain.get_submodule(name).running_var)
+
+
+@on_ranks("cp2")
+def test_stochastic_depth_skips_whole_rows(layout):
+    plain = small("dinov2", transformers.AutoModel, image_size=16, patch_size=4, drop_path_rate=0.5)
+    batch = {"pixel_values": torch.randn(40, 3, 16, 16)}
+    before, after, _ = split(plain, layout, batch)(**batch, output_hidden_states=True, gather=True).hidden_states
+    skipped = (before == after).all(-1)
+    assert skipped.any()
+    assert skipped.any(1).equal(skipped.all(1))
+
+
+@on_ranks("cp2")
+def test_an_encoders_states_are_another_sequence_even_at_the_same_length(layout):
+    plain = small("gpt2", add_cross_attention=True, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    model = split(plain, layout, rows(2, 10) | {"encoder_hidden_states": torch.randn(2, 10, 32)})
+    assert_same_step(model, plain, rows(2, 11) | {"encoder_hidden_states": torch.randn(2, 5, 32)})
+
+
+@on_ranks("ep2", "tp2")
+def test_zero_1_may_not_copy_one_ranks_share_over_anothers(layout):
+    model = split(small("mixtral", **MIXTURE), layout)
+    model.step(rows())
+    with refused("other ranks' different ones"):
+        ZeroRedundancyOptimizer(list(model.parameters()), torch.optim.SGD, lr=0.1).step()

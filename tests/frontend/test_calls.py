@@ -9,6 +9,7 @@ import torch.distributed as dist
 import transformers
 
 import parallelx
+from parallelx.utils.hooks import WatchingHook
 from tests.frontend.scripts import (
     EACH_AXIS,
     assert_same,
@@ -89,13 +90,18 @@ def test_freezing_and_unfreezing(layout):
         assert_same_step(model, plain, rows())
 
 
-@on_ranks(is_reentrant=[True, False])
+@on_ranks("tp2", "pp2", "dp2", "fsdp2", "cp2", "tp2_sp", "fsdp2_tp2", is_reentrant=[True, False])
 def test_transformers_own_checkpointing(layout, is_reentrant):
-    plain = small()
+    plain, calls = small(), []
     plain.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
     model = split(plain, layout)
+    for layer in model.module.model.layers:
+        layer.input_layernorm.register_forward_hook(
+            WatchingHook(lambda *_: calls.append(torch._C._current_graph_task_id()))
+        )
     for seed in (1, 2):
         assert_same_step(model, plain, rows(seed=seed))
+    assert max(calls) >= 0, "no block ran again in a backward"
 
 
 @on_ranks()

@@ -118,6 +118,8 @@ def _chunk(product: torch.Tensor, targets: torch.Tensor, head: Head, *, has_grad
     is_own, has_target = (own >= 0) & (own < values.shape[1]), (targets != NO_TARGET)[:, None]
     own = own.where(is_own, 0)
     picked, largest = values.gather(1, own).where(is_own, 0), values.amax(1, keepdim=True)
+    # A share may be masked out altogether.
+    largest = largest.clamp(min=torch.finfo(largest.dtype).min)
     # A transform may have saved its output for the backward.
     exponentials = (values - largest if logits.requires_grad else values.sub_(largest)).exp_()
     sums, factor = exponentials.sum(1, keepdim=True), torch.ones_like(largest)

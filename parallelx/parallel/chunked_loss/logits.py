@@ -18,7 +18,7 @@ from parallelx.planning.plan import TensorPlan
 from parallelx.sequence.partition import ContextPartition, with_backward
 from parallelx.sequence.paths import map_outputs
 from parallelx.sequence.shard import SequenceShard
-from parallelx.utils.hooks import replace_forward
+from parallelx.utils.hooks import has_users_hooks, replace_forward
 from parallelx.utils.lazy import LazyTensor, whole
 from parallelx.utils.trees import tensors
 
@@ -55,6 +55,8 @@ class ChunkedLoss:
         """For calls of the model whose loss alone is wanted. Where it was computed in chunks, `logits` is empty."""
         inner = transformers_model(self._model)
         is_ours = self._head is inner.get_output_embeddings() and "_loss_function" not in vars(inner)
+        # A hook on the model may read the logits in its output.
+        is_ours = is_ours and not has_users_hooks(self._model)
         if not (
             self._head
             and is_ours

@@ -74,6 +74,13 @@ class Group:
         # gloo cannot send CUDA tensors, so ranks that share a GPU stage their transfers on the host.
         self.wire = device if self.uses_nccl or not process_group else torch.device("cpu")
 
+    @functools.cached_property
+    def world_ranks(self) -> list[int]:
+        """Its members, by their ranks among all processes."""
+        if self.process_group is None:
+            return [dist.get_rank() if dist.is_initialized() else 0]
+        return dist.get_process_group_ranks(self.process_group)
+
     @property
     def transport(self) -> str:
         return "nccl" if self.uses_nccl else "shared memory" if self._shared else "gloo"

@@ -17,6 +17,7 @@ from parallelx.models.structure import join, lookup
 from parallelx.parallel.comm.group import Group
 from parallelx.parallel.data_parallel.unit import Unit
 from parallelx.parallel.mesh import Mesh
+from parallelx.utils.hooks import inherit_forward
 
 
 class ShardedWeights:
@@ -59,6 +60,8 @@ class ShardedWeights:
                 parameter.register_hook(hook)
         # transformers looks up what a model can output under the name of its class.
         type(module).__module__, type(module).__qualname__ = kind.__module__, kind.__qualname__
+        if type(module) is not kind:
+            inherit_forward(type(module))
         if sharded:
             self._units[unit] = Unit(module, sharded, self._castable)
         module.register_forward_pre_hook(functools.partial(self._before_forward, unit, sharded))
