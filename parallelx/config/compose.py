@@ -137,7 +137,10 @@ def _checked(text: str, search: list[str], problems: list[str], *, sweep: bool) 
         first = f"{text.partition('=')[0]}={values[0]}"
     else:
         values = [str(override.value())] if isinstance(override.value(), str | int | float) else []
-    if options := loader.get_group_options(key, config_name="config" if search else None, overrides=search):
+    # Each look-up copies Hydra's whole repository, and a key with a dot is no group.
+    if "." not in key and (
+        options := loader.get_group_options(key, config_name="config" if search else None, overrides=search)
+    ):
         unknown = [value for value in values if value not in options]
         hub_hint = " For any other model, give its hub id or its folder: model=ORG/NAME, model=./folder." * (
             key == "model"
