@@ -9,6 +9,7 @@ defaults:
   - optimizer: adamw
   - adapter: none
   - data: synthetic
+  - hardware: none
   - _self_
   - experiment: null
   - override hydra/job_logging: none

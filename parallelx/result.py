@@ -5,14 +5,16 @@ import math
 import os
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
 from parallelx.errors import NotPassed, UserError
 
 FORMAT = 1
-FILE_NAME = "result.json"
+FILE_NAME, TIMELINE_NAME = "result.json", "timeline.json.gz"
+# The note of a job whose timing was disturbed. Earlier releases left `timing_valid` true beside it.
+DISTURBED = "Other programs took the cores during timing"
 # How the `detail` of a check begins whose `where` is a module.
 LOCATED = "the first module whose output differs"
 
@@ -114,10 +116,13 @@ class Candidate:
     estimated_seconds: float | None = None
     measured_seconds: float | None = None
     reason: str | None = None
+    # The keys under `task` that the search has changed.
+    task: dict[str, Any] = field(default_factory=dict)
 
     @property
     def overrides(self) -> str:
-        return " ".join(f"parallel.{key}={value}" for key, value in self.layout.items())
+        sections = {"parallel": self.layout, "task": self.task}
+        return " ".join(f"{name}.{key}={value}" for name, keys in sections.items() for key, value in keys.items())
 
 
 @dataclass
@@ -165,6 +170,48 @@ class Stepped:
 
 
 @dataclass
+class RankProfile:
+    """The seconds of one rank's profiled step. They add up to the step's."""
+
+    rank: int
+    stage: int
+    products: float = 0.0
+    operators: float = 0.0
+    collectives: float = 0.0
+    waiting: float = 0.0
+    optimizer: float = 0.0
+    python: float = 0.0
+
+    PARTS: ClassVar = ("products", "operators", "collectives", "waiting", "optimizer", "python")
+
+    @property
+    def working(self) -> float:
+        return self.products + self.operators + self.optimizer + self.python
+
+
+@dataclass
+class StageSpan:
+    """A pipeline stage's `forward`, `backward` or `weights` (their gradients) for one micro-batch, in seconds."""
+
+    rank: int
+    kind: str
+    stage: int
+    microbatch: int
+    start: float
+    seconds: float
+
+
+@dataclass
+class Profile:
+    """Where the time of one step went."""
+
+    seconds: float
+    ranks: list[RankProfile]
+    spans: list[StageSpan]
+    largest_loss: str
+
+
+@dataclass
 class Result:
     """What a job found. docs/results.md describes every field."""
 
@@ -186,6 +233,9 @@ class Result:
     work: str | None = None
     coverage: Coverage = field(default_factory=Coverage)
     verifications: list[Verification] = field(default_factory=list)
+    profile: Profile | None = None
+    # For each class of matrix product on a CPU, the kernel that rank 0 chose.
+    kernels: dict[str, str] = field(default_factory=dict)
     # Where the record lies. Not stored, so that a result folder can be moved.
     folder: Path | None = field(default=None, compare=False)
 

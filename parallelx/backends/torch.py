@@ -106,7 +106,8 @@ class TorchEngine:
         )
         if inspect:
             inspect((name, gradient / scale) for name, gradient in self.parallel.whole_gradients())
-        norm = self.parallel.clip_grad_norm_(self._settings.clip, loss_scale=scale).item()
+        with self._mesh.clock.mark("Optimizer.clip"):
+            norm = self.parallel.clip_grad_norm_(self._settings.clip, loss_scale=scale).item()
         # Fine-tuning stops at a step that is not finite, and keeps the weights from before it to find out why.
         is_lost = self._job.config.is_finetune and not (math.isfinite(norm) and loss.isfinite())
         if self._scaler.update(norm) and not is_lost:

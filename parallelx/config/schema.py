@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -320,6 +320,37 @@ class MeasureConfig(Section):
     peak_flops: Positive | None = None
 
 
+class HardwareConfig(Section):
+    """A cluster to predict for. Rates are one device's, and a link's in one direction."""
+
+    # `none` describes nothing, and `measured` times this machine's CPU.
+    name: str = "none"
+    device: Literal["cpu", "cuda"] = "cuda"
+    memory_gb: Positive | None = None
+    # What the CUDA context, NCCL and the allocator's fragments take of that.
+    reserved_gb: Annotated[float, Field(ge=0)] = 3
+    # The data sheet's dense TFLOP/s in 16 bits, and in float32.
+    tflops: Positive | None = None
+    float32_tflops: Positive | None = None
+    memory_gb_per_s: Positive | None = None
+    devices_per_node: Count = 8
+    # Between two devices of one node, and of two nodes.
+    intra_node_gb_per_s: Positive | None = None
+    inter_node_gb_per_s: Positive | None = None
+    # The shares of the FLOP/s, and of each bandwidth, that real work reaches.
+    product_efficiency: Annotated[float, Field(gt=0, le=1)] = 0.65
+    bandwidth_efficiency: Annotated[float, Field(gt=0, le=1)] = 0.8
+    # Microseconds for the host to start an operator, and for one hop of a collective.
+    operator_us: Positive = 10
+    latency_us: Positive = 5
+
+    RATES: ClassVar = ("tflops", "float32_tflops", "memory_gb_per_s", "intra_node_gb_per_s", "inter_node_gb_per_s")
+
+    @property
+    def is_described(self) -> bool:
+        return self.name != "measured" and self != HardwareConfig()
+
+
 class WandbConfig(Section):
     """Where results are logged in Weights & Biases."""
 
@@ -349,6 +380,7 @@ class Config(Section):
     adapter: AdapterConfig = AdapterConfig()
     data: DataConfig = DataConfig()
     measure: MeasureConfig = MeasureConfig()
+    hardware: HardwareConfig = HardwareConfig()
     wandb: WandbConfig = WandbConfig()
     sweep: SweepConfig = SweepConfig()
 
@@ -356,6 +388,8 @@ class Config(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     tf32: bool = False
     shared_memory: bool = True
+    fastest_kernels: bool = True
+    profile: bool = False
     patch: str | None = None
     verify: bool = True
     # What the reference may use. The default is the memory that is free.

@@ -107,6 +107,12 @@ def _conflicts(config: Config, cluster_ranks: int | None) -> Iterator[str]:
         yield "parallel.plan is a tensor plan, but parallel.tensor is 1. Set it to the plan's number of ranks."
     if not model.name_or_path and not (model.dimensions and (model.weights == "random" or model.size == "tiny")):
         yield f"model={model.name} names no checkpoint. Set model.name_or_path to a hub id or a folder."
+    if config.hardware.is_described and (
+        unset := [key for key in config.hardware.RATES if not getattr(config.hardware, key)]
+    ):
+        yield f"The hardware lacks hardware.{', hardware.'.join(unset)}. Set them, or start from a preset: hardware=h100."
+    if config.profile and (config.dry_run or task.name in ("finetune", "checkpoint")):
+        yield "profile=true needs a step that is timed. Choose task=forward, generate or train, without dry_run."
     yield from _data_conflicts(config)
     yield from _training_conflicts(config)
     if task.resume and task.name in ("auto", "forward", "generate", "hybrid", "checkpoint"):

@@ -25,6 +25,8 @@ class Exchange:
     nbytes: float
     gathers: bool
     ranks: int
+    # The expert axis lies along the context and data ranks.
+    axis: str = "tensor"
 
 
 def widest_share(cut: Cut | None) -> float:
@@ -66,7 +68,7 @@ class Division:
         )
         is_between_splits &= tensors.born < max((each.time for each in self.exchanges), default=0) - 1
         # Of what is made from weights alone.
-        self._weights = self.work.copy()
+        self.weight_share = self.work.copy()
         if head:
             self._chunk_loss(head)
         if plan.context and not run.new_tokens:
@@ -78,7 +80,7 @@ class Division:
             # What a split layer reads is gathered first.
             made /= numpy.where(is_between_splits & is_unsplit[tensors.last_read], layout.tensor, 1)
         share = numpy.where(
-            tensors.per_row, numpy.where(tensors.learned, made, 1) * self.rows, self._weights[tensors.born]
+            tensors.per_row, numpy.where(tensors.learned, made, 1) * self.rows, self.weight_share[tensors.born]
         )
         self.sizes = tensors.bytes * share * ~(tensors.is_cast & layout.shards_weights)
 
@@ -130,13 +132,13 @@ class Division:
                 ends.append(span.stop)
             for span in (span for inner in kind.gathered for span in calls.get(join(name, inner), [])):
                 share[span.start : span.stop] = 1
-                added.append(Exchange(span.start, span.output_bytes, True, ranks))
+                added.append(Exchange(span.start, span.output_bytes, True, ranks, "context"))
             for span in (
                 span for inner in {*kind.attention, *kind.traced} for span in calls.get(join(name, inner), [])
             ):
                 # Queries, keys, values and outputs, of which the last are kept on both sides of the exchange.
                 size = span.output_bytes * min(self.work[span.start : span.stop]) / ranks
-                added.append(Exchange(span.stop - 1, 2 * size, False, ranks))
+                added.append(Exchange(span.stop - 1, 2 * size, False, ranks, "context"))
                 self.also_saved.append((span.stop - 1, size * self.rows))
         if self.chunk_bytes:
             share[max(ends, default=len(share)) :] = 1 / ranks
@@ -146,9 +148,9 @@ class Division:
 
     def _spread_experts(self, plan: ExpertPlan) -> None:
         for span in (span for name in plan.stacks for span in self.trace.calls.get(name, [])):
-            self._weights[span.start : span.stop] /= plan.ranks
+            self.weight_share[span.start : span.stop] /= plan.ranks
             size = span.output_bytes * self.run.experts_per_token / self.layout.context
-            self.exchanges.append(Exchange(span.stop - 1, size, False, plan.ranks))
+            self.exchanges.append(Exchange(span.stop - 1, size, False, plan.ranks, "context"))
 
     def _cut(self, plan: Plan) -> None:
         assert plan.pipeline is not None

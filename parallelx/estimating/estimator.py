@@ -39,9 +39,10 @@ class Estimator:
         self._process_bytes = process_bytes + kernels if job.device_type == "cpu" else None
         self.notes: list[str] = []
 
-    def estimate(self, layout: Layout, plan: Plan) -> Estimate:
+    def estimate(self, layout: Layout, plan: Plan, task: dict[str, Any] | None = None) -> Estimate:
+        """`task` has keys that replace the job's, such as `accumulate`."""
         job = self._job
-        config = job.config.model_copy(update={"parallel": layout})
+        config = job.config.model_copy(update={"parallel": layout, "task": job.config.task.model_copy(update=task)})
         held = self._parameters.by_pipeline_rank(plan, layout.pipeline)
         divisions = [Division(run, plan, config, job.device_type) for run in self._passes]
         model = MemoryModel(config, self._parameters, trains=job.trains, process_bytes=self._process_bytes)

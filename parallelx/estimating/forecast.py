@@ -8,12 +8,15 @@ import psutil
 import torch
 
 from parallelx.backends.torch import TorchBackend
-from parallelx.config.schema import Layout
+from parallelx.config.schema import HardwareConfig, Layout
+from parallelx.data.batch import batch_rows, batch_tokens
 from parallelx.errors import Unsupported, UserError
 from parallelx.estimating.drafts import LARGE_MODEL_PARAMETERS, Drafts
-from parallelx.estimating.estimator import Estimator
+from parallelx.estimating.estimator import Estimate, Estimator
 from parallelx.estimating.layouts import chosen_keys, layouts_of
 from parallelx.estimating.memory_budget import MemoryBudget, gigabytes
+from parallelx.estimating.rates import devices_per_node
+from parallelx.estimating.settings import Tried, best_settings
 from parallelx.jobs.components import backend_of
 from parallelx.jobs.job import Job
 from parallelx.models.experts import ExpertStack
@@ -50,6 +53,7 @@ class Forecast:
         self._drafts = Drafts(meta_model, job.workload.example)
         self._estimator = Estimator(job, meta_model, process_bytes)
         self._parameters = sum(parameter.numel() for parameter in meta_model.parameters())
+        self._seconds: float | None = None
         self.budget = MemoryBudget.of(job.config, job.device_type, on_cluster=on_cluster)
 
     def plan(self) -> Plan:
@@ -66,14 +70,16 @@ class Forecast:
         Empty where that would cost more than it is worth, or cannot be done.
         """
         config, layout = self._config, self._config.parallel
-        if not (config.dry_run or config.device_memory_gb):
+        if not (config.dry_run or config.device_memory_gb or self._has_hardware):
             is_clear = (
                 self.budget is None or self._parameters * self._job.weight_dtype.itemsize < self.budget.nbytes / 8
             )
             if self._parameters < _SMALL_MODEL_PARAMETERS or (is_clear and not self._is_ours):
                 return []
         try:
-            return self._estimator.estimate(layout, plan if self._is_ours else self._drafts.plan(layout)).memory
+            estimate = self._estimator.estimate(layout, plan if self._is_ours else self._drafts.plan(layout))
+            self._seconds = estimate.seconds
+            return estimate.memory
         except (Unsupported, UserError):
             return []
         except Exception:
@@ -83,13 +89,27 @@ class Forecast:
             traceback.print_exc()
             return []
 
+    def predicted_speed(self) -> dict[str, float]:
+        """Metrics for the layout that was last predicted, if the job names its hardware."""
+        workload = self._job.workload
+        if not (self._has_hardware and self._seconds):
+            return {}
+        tokens = batch_tokens(workload.batches[0]) if workload.batches else 0
+        tokens += batch_rows(workload.prompts) * workload.new_tokens if workload.prompts else 0
+        rate = {"predicted_tokens_per_second": tokens / self._seconds} if tokens else {}
+        return {"predicted_step_seconds": self._seconds} | rate
+
+    @property
+    def _has_hardware(self) -> bool:
+        return self._config.hardware != HardwareConfig()
+
     def findings(self, prediction: list[PredictedMemory]) -> list[str]:
         """The notes that a dry run reports about its prediction, such as whether the job fits."""
         backend = self._config.backend.name
         if not prediction:
             return [f"There is no prediction: only {backend} knows how it splits this model."]
         if self.budget is None:
-            fit = "Set device_memory_gb to learn whether the job fits."
+            fit = "Set hardware or device_memory_gb to learn whether the job fits."
         else:
             needed = gigabytes(self.budget.needed(prediction))
             fit = self._shortage(prediction) or f"The job needs about {needed} and fits in {self.budget}."
@@ -161,6 +181,11 @@ class Forecast:
         stacks = (module for module in self._meta_model.modules() if ExpertStack.of(module))
         experts = min((getattr(stack, "num_experts", 1) for stack in stacks), default=1)
         layouts = layouts_of(devices, self._config.parallel, trains=job.trains, positions=positions, experts=experts)
+        # A tensor split exchanges activations in every layer, which no link between nodes keeps up with.
+        widest = max(
+            devices_per_node(self._config, job.device_type), self._config.parallel.tensor * self._config.parallel.auto
+        )
+        layouts = (layout for layout in layouts if layout.tensor <= widest)
         order = {"fits": 0, "too large": 1, "invalid": 2}
         return sorted(
             (self._candidate(layout, budget) for layout in layouts),
@@ -178,11 +203,24 @@ class Forecast:
                 config = self._config.model_copy(update={"parallel": layout})
                 self._backend.refuse_missing_axes(config)
                 self._backend.plan(config, self._meta_model, self._job.workload.example)
-            estimate = self._estimator.estimate(layout, self._drafts.plan(layout))
+            plan = self._drafts.plan(layout)
         except (Unsupported, UserError) as refusal:
             candidate.reason = str(refusal)
             return candidate
-        candidate.status = "fits" if budget is None or budget.needed(estimate.memory) <= budget.nbytes else "too large"
-        candidate.predicted_peak_bytes = max(group.peak_bytes for group in estimate.memory)
-        candidate.estimated_seconds = estimate.seconds
+
+        def fits(estimate: Estimate) -> bool:
+            return budget is None or budget.needed(estimate.memory) <= budget.nbytes
+
+        def estimate(tried: Layout, task: dict[str, Any]) -> Estimate:
+            return self._estimator.estimate(tried, plan, task)
+
+        if self._job.trains and self._config.parallel.auto:
+            best = best_settings(layout, self._config.task, batch_rows(self._job.workload.example), estimate, fits)
+        else:
+            best = Tried(layout, {}, found := estimate(layout, {}), fits(found))
+        if best.layout.microbatches != layout.microbatches:
+            candidate.layout["microbatches"] = best.layout.microbatches
+        candidate.status, candidate.task = "fits" if best.fits else "too large", best.task
+        candidate.predicted_peak_bytes = max(group.peak_bytes for group in best.estimate.memory)
+        candidate.estimated_seconds = best.estimate.seconds
         return candidate

@@ -33,6 +33,14 @@ class MemoryBudget:
         """
         if config.device_memory_gb:
             return cls(config.device_memory_gb * 1e9, None, "on each device (device_memory_gb)")
+        hardware = config.hardware
+        reserved = hardware.reserved_gb * 1e9 * (device_type != "cpu")
+        if hardware.memory_gb:
+            return cls(
+                hardware.memory_gb * 1e9 - reserved,
+                None,
+                f"that each device has for tensors (hardware={hardware.name})",
+            )
         if device_type == "cpu":
             free = free_bytes("cpu") + psutil.swap_memory().free
             return cls(free, None if on_cluster else 1, "free on this machine")
@@ -40,7 +48,9 @@ class MemoryBudget:
             return None
         gpus = torch.get_device_module(device_type)
         count = None if on_cluster or config.dry_run else gpus.device_count()
-        return cls(gpus.get_device_properties(0).total_memory, count, "on each GPU")
+        total = gpus.get_device_properties(0).total_memory
+        # A small GPU has a small context.
+        return cls(total - min(reserved, total / 10), count, "that each GPU has for tensors")
 
     def __str__(self) -> str:
         return f"the {gigabytes(self.nbytes)} {self.description}"

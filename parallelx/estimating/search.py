@@ -80,6 +80,7 @@ def _time(config: Config, shortlist: list[Candidate], folder: Path, run: RunJob)
         update={
             "verify": False,
             "save_tensors": False,
+            "profile": False,
             "measure": config.measure.model_copy(update={"baseline": False}),
             "task": config.task.model_copy(update={"steps": 1, "save": False}),
         }
@@ -91,7 +92,7 @@ def _time(config: Config, shortlist: list[Candidate], folder: Path, run: RunJob)
         elif "step_seconds" not in result.metrics:
             return "this task is not timed"
         elif not result.metrics.get("timing_valid"):
-            return "ranks share a core or a GPU, which makes their timing invalid"
+            return "ranks share a core or a GPU, or other programs took it, which makes their timing invalid"
         else:
             candidate.measured_seconds = result.metrics["step_seconds"]
     return None
@@ -99,7 +100,7 @@ def _time(config: Config, shortlist: list[Candidate], folder: Path, run: RunJob)
 
 def _with_layout(config: Config, candidate: Candidate) -> Config:
     layout = config.parallel.model_copy(update={**candidate.layout, "auto": False, "devices": None})
-    return config.model_copy(update={"parallel": layout})
+    return config.model_copy(update={"parallel": layout, "task": config.task.model_copy(update=candidate.task)})
 
 
 def _kept_overrides(config: Config) -> str:

@@ -1,98 +1,111 @@
-"""A cost model for one step. Its rates are nominal: it serves to put layouts in order, not to foretell a time."""
+"""A cost model for one step, from its products, its memory traffic, its collectives and a pipeline's bubble."""
 
+import math
 from dataclasses import dataclass
 
 import numpy
 
+from parallelx.config.axes import MESH_ORDER
 from parallelx.config.schema import Config
 from parallelx.estimating.division import Division
 from parallelx.estimating.holdings import Held
+from parallelx.estimating.rates import Rates, rates_of
 
-
-@dataclass(frozen=True)
-class Rates:
-    """One device's throughput per second: FLOP in float32 and in 16 bits, and bytes from memory and to a peer."""
-
-    flops: float
-    half_flops: float
-    memory: float
-    link: float
-    operator_seconds: float
-    message_seconds: float
-
-
-# One core of a server, and a data-centre GPU with a fast link.
-RATES = {"cpu": Rates(6e10, 6e10, 1.2e10, 2e9, 1e-5, 1e-4), "gpu": Rates(4e13, 4e14, 2e12, 1e11, 8e-6, 2e-5)}
 # Clipping reads a gradient twice and writes it once; AdamW reads four tensors and writes three.
 _CLIP_PASSES, _UPDATE_PASSES = 3, 7
 
 
 def step_seconds(config: Config, device_type: str, held: list[list[Held]], divisions: list[Division]) -> float:
     """The estimated time of one step. `held` lists the parameters of each pipeline rank."""
-    rates = RATES["cpu" if device_type == "cpu" else "gpu"]
-    flops = config.measure.peak_flops or (rates.half_flops if "16" in config.dtype else rates.flops)
-    return sum(_Step(config, rates, flops, held, division).seconds() for division in divisions)
+    rates = rates_of(config, device_type)
+    return sum(_Step(config, rates, held, division).seconds() for division in divisions)
 
 
 @dataclass
 class _Step:
     config: Config
     rates: Rates
-    flops: float
     held: list[list[Held]]
     division: Division
 
     def seconds(self) -> float:
         run, division, layout = self.division.run, self.division, self.config.parallel
-        forward = self._forward(1)
         if run.new_tokens:
             # Each token passes through all the stages before the next can start.
-            return float(forward.sum() + (run.new_tokens - 1) * self._forward(1 / run.length).sum())
-        stages = forward * (3 + self.config.task.activation_checkpointing if run.trains else 1)
+            return float(self._call(1).sum() + (run.new_tokens - 1) * self._call(1 / run.length).sum())
+        stages = self._call(1)
         # The slowest rank sets the pace, and the others add the time that it takes to fill and drain the pipeline.
         filling = (stages.sum() - stages.max()) * layout.pipeline / layout.stages
         passes = division.parts * (division.microbatches * stages.max() + filling)
-        return float(passes + (max(map(self._update, self.held)) if run.trains else 0))
+        return float(passes + (max(self._update(held, stages.max()) for held in self.held) if run.trains else 0))
 
-    def _forward(self, tokens: float) -> numpy.ndarray:
-        """Each pipeline rank's time for one call on the share `tokens` of the traced tokens."""
+    def _call(self, tokens: float) -> numpy.ndarray:
+        """Each pipeline rank's time for one call on the share `tokens` of the traced tokens, with any backward."""
         division, trace, rates, layout = self.division, self.division.trace, self.rates, self.config.parallel
+        trains, recomputes = division.run.trains, self.config.task.activation_checkpointing
+        # A backward has two products for each of the forward, or one beside frozen weights.
+        trained = sum(each.nbytes * each.is_trained for held in self.held for each in held)
+        backward = 1 + trained / sum(each.nbytes for held in self.held for each in held)
+        passes = 1 + (backward + recomputes) * trains
+
         written = numpy.bincount(trace.tensors.born, division.sizes, trace.end) * tokens
-        products = trace.flops * division.rows * tokens / self.flops + trace.weight_bytes / rates.memory
-        operators = products * division.work[:-1] + 2 * written / rates.memory + rates.operator_seconds
+        arithmetic = trace.flops * division.rows * tokens / rates.flops * division.work[:-1]
+        reading = trace.weight_bytes / rates.memory * division.weight_share[:-1]
+        # A product's output is written as it is computed.
+        device = self._together(arithmetic, reading) + numpy.where(trace.flops, 0, 2 * written / rates.memory)
+        stage_of = division.rank_at[:-1]
+        host = numpy.bincount(stage_of, minlength=layout.pipeline) * rates.operator_seconds
+        seconds = self._together(numpy.bincount(stage_of, device, layout.pipeline), host) * passes
         for exchange in division.exchanges:
-            size = exchange.nbytes * division.rows * tokens
-            operators[exchange.time] += self._collective(size * (1 if exchange.gathers else 2), exchange.ranks)
-        seconds = numpy.bincount(division.rank_at[:-1], operators, layout.pipeline)
+            size = exchange.nbytes * division.rows * tokens * (1 if exchange.gathers else 2)
+            each = self._collective(size, exchange.ranks, exchange.axis)
+            seconds[stage_of[exchange.time]] += each * (1 + (1 + recomputes) * trains)
         for sender, _, size in division.cuts:
-            seconds[sender] += self._collective(2 * size * tokens, 2)
-        if layout.zero >= 2:
-            # A training step makes three such passes: it gathers once or twice, and reduces once.
-            share = 2 / 3 if layout.zero == 2 and division.run.trains else 1
-            return seconds + share * numpy.array([self._sharded_pass(held) for held in self.held])
-        return seconds
+            seconds[sender] += self._collective(2 * size * tokens, 2, "pipeline") * (1 + trains)
+        if layout.zero < 2:
+            return seconds
+        # A training step gathers the weights once or twice, and reduces their gradients once.
+        gathers = (layout.zero - 1) if trains else 1
+        return self._together(seconds, numpy.array([self._sharded(held, gathers) for held in self.held]))
 
-    def _sharded_pass(self, held: list[Held]) -> float:
-        size = sum(each.gathered_bytes for each in held if each.spread < self.config.parallel.shards)
-        messages = len({each.block for each in held})
-        return self._collective(size, self.config.parallel.shards, messages) + 2 * size / self.rates.memory
+    def _together(self, first: numpy.ndarray, second: numpy.ndarray | float) -> numpy.ndarray:
+        return numpy.maximum(first, second) if self.rates.overlaps else first + second
 
-    def _update(self, held: list[Held]) -> float:
+    def _sharded(self, held: list[Held], gathers: int) -> float:
+        shards, trains = self.config.parallel.shards, self.division.run.trains
+        held = [each for each in held if each.spread < shards]
+        size = sum(gathers * each.gathered_bytes + trains * each.is_trained * each.nbytes for each in held)
+        messages = len({each.block for each in held}) * (gathers + trains)
+        # FSDP copies into a buffer and out of it.
+        return self._collective(size, shards, "context", messages) + 4 * size / self.rates.memory
+
+    def _update(self, held: list[Held], last_call: float) -> float:
         held = [each for each in held if each.is_trained]
         layout, size = self.config.parallel, sum(each.nbytes for each in held)
-        clipped, updated = (
-            size / (layout.shards if layout.zero >= 2 else 1),
-            size / (layout.shards if layout.zero else 1),
-        )
+        clipped = size / (layout.shards if layout.zero >= 2 else 1)
+        updated = size / (layout.shards if layout.zero else 1)
         seconds = (_CLIP_PASSES * clipped + _UPDATE_PASSES * updated) / self.rates.memory
-        if layout.zero < 2:
-            # Gradients are summed, and under ZeRO 1 each rank then hands out the weights that it updated.
-            for spread in {each.spread for each in held}:
-                alike = sum(each.nbytes for each in held if each.spread == spread)
-                seconds += self._collective(alike * (2 + layout.zero), layout.token_ranks // spread)
-        seconds += self._collective(2 * clipped, layout.replicas)
-        return seconds + self._collective(2 * sum(each.nbytes for each in held if each.is_tied_across_stages), 2)
+        summing = self._collective(2 * clipped, layout.replicas, "replicas")
+        for spread in {each.spread for each in held} if layout.zero < 2 else ():
+            alike, ranks = sum(each.nbytes for each in held if each.spread == spread), layout.token_ranks // spread
+            summing += self._collective(2 * alike, ranks, "context") + (ranks > 1) * 4 * alike / self.rates.memory
+            # Under ZeRO 1 each rank then hands out the weights that it updated.
+            seconds += self._collective(alike, ranks, "context") * layout.zero
+        # Gradients are summed during the last backward, which is two thirds of a call.
+        seconds += max(0, summing - self.rates.overlaps * last_call * 2 / 3)
+        return seconds + self._collective(
+            2 * sum(each.nbytes for each in held if each.is_tied_across_stages), 2, "pipeline"
+        )
 
-    def _collective(self, size: float, ranks: int, messages: int = 1) -> float:
-        """The time of a ring all-gather of `size` bytes. An all-reduce is two of those."""
-        return (ranks - 1) * (messages * self.rates.message_seconds + size / ranks / self.rates.link)
+    def _collective(self, size: float, ranks: int, axis: str, messages: int = 1) -> float:
+        """The time of a ring all-gather of `size` bytes. An all-reduce is two of those.
+
+        The ranks are as far apart as neighbours on `axis` are.
+        """
+        layout, rates = self.config.parallel, self.rates
+        deeper = MESH_ORDER[MESH_ORDER.index("context" if axis == "replicas" else axis) + 1 :]
+        stride = math.prod(layout.sizes[name] for name in deeper) * (layout.shards if axis == "replicas" else 1)
+        # The members on one node each bring their own link to the others.
+        on_a_node = max(1, rates.devices_per_node // stride)
+        link = rates.intra_node if ranks <= on_a_node else min(rates.intra_node, rates.inter_node * on_a_node)
+        return (ranks - 1) * (messages * rates.message_seconds + size / ranks / link) if size else 0.0

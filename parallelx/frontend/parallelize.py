@@ -26,6 +26,7 @@ def parallelize(
     batches: Literal["global", "local"] = "global",
     device: torch.device | str = "auto",
     activation_checkpointing: bool = False,
+    fastest_kernels: bool = True,
     **loading: Any,
 ) -> GuardedModel:
     """Split a transformers or PEFT model in place, or load one split. Every rank calls this.
@@ -36,7 +37,8 @@ def parallelize(
 
     `layout` is a Layout, its fields, or a name such as "dp2_tp2". `example_inputs` are keyword arguments of the
     model that take the paths that later inputs will. With `batches="global"` every rank is given the whole batch;
-    with "local", each data rank is given its own rows.
+    with "local", each data rank is given its own rows. With `fastest_kernels`, CPU ranks measure which kernel to
+    multiply matrices with.
     """
     layout = Layout.from_name(layout) if isinstance(layout, str) else Layout.model_validate(layout)
     if batches not in ("global", "local"):
@@ -47,7 +49,7 @@ def parallelize(
         raise UserError("The model is split already. To change its layout, save it and split a fresh copy.")
     check_options(model, loading)
     settle_kernels()
-    mesh = Mesh(layout, join_ranks(layout, device))
+    mesh = Mesh(layout, join_ranks(layout, device), fastest_kernels=fastest_kernels)
     example = _common_example(example_inputs, mesh)
     with as_user_errors(), opened(model, loading, mesh) as (module, weights):
         plan = make_plan(module, layout, example)

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from parallelx.config.schema import Config
 from parallelx.jobs.verdict.budget import ReferenceBudget
-from parallelx.result import Candidate, Check, Coverage, LayerError, PredictedMemory, RankUsage, TrainStep
+from parallelx.result import Candidate, Check, Coverage, LayerError, PredictedMemory, Profile, RankUsage, TrainStep
 
 T = TypeVar("T")
 
@@ -92,6 +92,8 @@ class Judged:
     coverage: Coverage = field(default_factory=Coverage)
     # A replay found a ReLU that rounding could flip, so the next trial must run too.
     is_coarse: bool = False
+    profile: Profile | None = None
+    kernels: dict[str, str] = field(default_factory=dict)
     # What the checks cost: the largest of their processes, and what they wrote to the temporary folder.
     peak_bytes: int = 0
     temporary_bytes: int = 0

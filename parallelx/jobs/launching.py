@@ -11,7 +11,7 @@ from parallelx.jobs.handoff import Judged, Located, Prepared, Referenced, Sealed
 from parallelx.jobs.verdict.reference_cache import References
 from parallelx.ranks.launcher import get_launcher
 from parallelx.ranks.watcher import OnProgress
-from parallelx.result import Check
+from parallelx.result import TIMELINE_NAME, Check
 
 _REFERENCES = References()
 
@@ -25,7 +25,7 @@ class Phases:
 
     def __enter__(self) -> "Phases":
         self._folder.mkdir(parents=True, exist_ok=True)
-        for name in ("plan.yaml", "ds_config.json", "tensors.safetensors"):
+        for name in ("plan.yaml", "ds_config.json", "tensors.safetensors", TIMELINE_NAME):
             (self._folder / name).unlink(missing_ok=True)
         self._scratch = Path(tempfile.mkdtemp(dir=self._launcher.scratch))
         return self

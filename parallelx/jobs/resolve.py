@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from parallelx.backends.torch import TorchBackend
-from parallelx.config.schema import Config
+from parallelx.config.schema import Config, HardwareConfig
 from parallelx.data.classes import fitted_to_classes
 from parallelx.data.inputs import Inputs
 from parallelx.errors import ConfigError, Unsupported, UserError
@@ -48,6 +48,8 @@ def resolve_job(
 def _device_type(config: Config, notes: list[str]) -> str:
     if config.device == "cpu":
         return "cpu"
+    if config.dry_run and config.device == "auto" and config.hardware != HardwareConfig():
+        return config.hardware.device
     if kind := gpu.gpu_type():
         return kind
     if config.device == "cuda" and config.dry_run:

@@ -233,6 +233,7 @@ def _merge(result: Result, trial: Trial, judged: Judged, referenced: Referenced 
     if trial.is_measured:
         result.metrics |= judged.metrics
         result.ranks, result.output, result.steps = judged.ranks, judged.output, judged.steps
+        result.profile, result.kernels = judged.profile, judged.kernels
         result.checks, result.coverage = list(judged.checks), judged.coverage
         return
     if "twin" in trial.label:

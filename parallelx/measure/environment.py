@@ -2,7 +2,6 @@
 
 import contextlib
 import platform
-import re
 import subprocess
 from importlib import metadata
 from pathlib import Path
@@ -12,6 +11,7 @@ import torch
 
 from parallelx.utils import gpu
 from parallelx.utils.cores import usable_cores
+from parallelx.utils.processor import processor_name
 
 
 def describe_environment(device_type: str) -> dict[str, Any]:
@@ -20,20 +20,13 @@ def describe_environment(device_type: str) -> dict[str, Any]:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     count = torch.get_device_module(device_type).device_count()
-    devices = [device_name(torch.device(device_type, index)) for index in range(count)] or [_processor()]
+    devices = [device_name(torch.device(device_type, index)) for index in range(count)] or [processor_name()]
     return {"versions": versions, "devices": devices, "cores": usable_cores(), "commit": _commit()}
 
 
 def device_name(device: torch.device) -> str:
     """The model of a GPU, or of the processor."""
-    return torch.get_device_module(device).get_device_name(device.index) if gpu.is_gpu(device) else _processor()
-
-
-def _processor() -> str:
-    with contextlib.suppress(OSError):
-        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            return found[1]
-    return platform.processor() or platform.machine()
+    return torch.get_device_module(device).get_device_name(device.index) if gpu.is_gpu(device) else processor_name()
 
 
 def _commit() -> str | None:

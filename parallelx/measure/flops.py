@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from parallelx.measure.timing import time_once
 from parallelx.parallel.comm.group import Group
+from parallelx.products import Products
 from parallelx.utils import gpu
 
 
@@ -27,11 +28,8 @@ def _attention_flops(query: torch.Size, key: torch.Size, value: torch.Size, *_: 
 
 
 def peak_flops(dtype: torch.dtype, world: Group, device: torch.device) -> float:
-    """Measure one device's FLOP/s: the best of a few large matrix products, with all ranks busy at once."""
+    """Measure one device's FLOP/s: the best of a few large products by any kernel, with all ranks busy at once."""
     size = 8192 if gpu.is_gpu(device) else 256 if dtype.itemsize == 2 else 640
     matrix = torch.ones(size, size, dtype=dtype, device=device)
-    return (
-        2
-        * size**3
-        / min(time_once(lambda: torch.nn.functional.linear(matrix, matrix), world, device) for _ in range(4))
-    )
+    kernel = Products(chooses=True).kernel_for(matrix, matrix.T)
+    return 2 * size**3 / min(time_once(lambda: kernel(matrix, matrix.T), world, device) for _ in range(4))

@@ -14,7 +14,7 @@ import torch
 
 from parallelx.utils import gpu
 
-_M_MMAP_THRESHOLD = -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # For cgroups v2 and v1: the files with the limit and the usage, and the prefix of the counts that include subgroups.
 _CGROUP_FILES = {
@@ -47,6 +47,13 @@ def return_freed_memory() -> None:
     """Have glibc give every freed tensor back. Its heap would keep several times what one block at a time needs."""
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**17)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc keep what a step frees for the next. The system would hand out every page again, and zero it."""
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
 
 
 def free_bytes(device_type: str) -> int:

@@ -1,44 +1,22 @@
-"""A linear layer's product, whose weight gradient a pipeline may put off.
+"""Puts off the products that give linear layers' weight gradients.
 
 Micro-batch by micro-batch, autograd would allocate a whole gradient for each weight, fill it from a few rows, and add
-it to the sum. Here the rows wait until there are enough for one efficient product straight into the sum.
+it to the sum. In a pipeline the rows wait until there are enough for one efficient product straight into the sum.
+Under a tensor split the products wait for the next all-reduce, and run while that does.
 """
 
 import collections
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import nn
 
 from parallelx.models.structure import ancestors, block_names, output_dim
 from parallelx.parallel.data_parallel.buckets import GradientBuckets
-from parallelx.utils.lazy import whole
+from parallelx.products import Products
 
 _ENOUGH_ROWS = 512
-
-
-def deferrable_linear(layer: Any, input: torch.Tensor, bias: torch.Tensor | None, *, transposed: bool) -> torch.Tensor:
-    """Apply a linear layer, at whatever width its weight has, deferring the weight's gradient where that is on.
-
-    Conv1D's weight is `transposed`.
-    """
-    weight = layer.weight
-    deferred = None if torch.compiler.is_compiling() else layer.__dict__.get("deferred_grads")
-    if deferred is None or not torch.is_grad_enabled() or not _is_plain(weight):
-        return nn.functional.linear(input, weight.T if transposed else weight, bias)
-    device = input.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    return _DeferredLinear.apply(
-        whole(input).to(dtype), weight, None if bias is None else bias.to(dtype), deferred, transposed
-    )
-
-
-def use_deferrable_linear(layer: Any) -> None:
-    """Replace the layer's `forward` with `deferrable_linear`."""
-    transposed = output_dim(layer) == 1
-    layer.forward = lambda input: deferrable_linear(layer, input, layer.bias, transposed=transposed)
 
 
 class DeferredWeightGrads:
@@ -47,8 +25,8 @@ class DeferredWeightGrads:
     With `on_request`, no weight gradient is computed during the backward, only by `catch_up`.
     """
 
-    def __init__(self, model: nn.Module, *, on_request: bool) -> None:
-        self.on_request = on_request
+    def __init__(self, model: nn.Module, *, on_request: bool, products: Products | None = None) -> None:
+        self.on_request, self._products = on_request, products or Products()
         self._waiting: dict[torch.Tensor, list[tuple[torch.Tensor, torch.Tensor]]] = collections.defaultdict(list)
         self._buckets: GradientBuckets | None = None
         # The weights whose last rows in this step have come.
@@ -72,7 +50,7 @@ class DeferredWeightGrads:
         sparse = [
             embedding
             for embedding in self._embeddings
-            if _is_plain(embedding.weight) and embedding.weight.is_cpu
+            if can_defer(embedding.weight) and embedding.weight.is_cpu
             if not (embedding.sparse or embedding.scale_grad_by_freq)
         ]
         try:
@@ -109,10 +87,10 @@ class DeferredWeightGrads:
             return
         sides = zip(*self._waiting.pop(weight), strict=True)
         left, right = (parts[0] if len(parts) == 1 else torch.cat(parts) for parts in sides)
-        if weight.grad is not None and not weight.grad.is_sparse and left.dtype == weight.dtype:
-            weight.grad.addmm_(left.T, right)
+        if weight.grad is not None and not weight.grad.is_sparse:
+            self._products.add_to(weight.grad, left.T, right)
         else:
-            gradient = (left.T @ right).to(weight.dtype)
+            gradient = self._products.multiply(left.T, right).to(weight.dtype)
             weight.grad = gradient if weight.grad is None else gradient.add_(weight.grad)
         if self._buckets and weight in self._ending:
             self._buckets.complete(weight)
@@ -124,37 +102,7 @@ class DeferredWeightGrads:
             embedding.sparse = on
 
 
-class _DeferredLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        context: Any,
-        input: torch.Tensor,
-        weight: torch.Tensor,
-        bias: Any,
-        deferred: DeferredWeightGrads,
-        transposed: bool,
-    ) -> torch.Tensor:
-        matrix = (weight.T if transposed else weight).to(input.dtype)
-        context.save_for_backward(input, matrix)
-        context.set_materialize_grads(False)
-        context.weight, context.deferred, context.transposed = weight, deferred, transposed
-        # Written into a tensor of its own, as a view could not be changed in place by the code that follows.
-        output = input.new_empty(*input.shape[:-1], len(matrix))
-        torch.mm(input.reshape(-1, input.shape[-1]), matrix.T, out=output.view(-1, len(matrix)))
-        return output if bias is None else output.add_(bias)
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        if gradient is None:
-            return (None,) * 5
-        input, matrix = context.saved_tensors
-        outputs, inputs = gradient.reshape(-1, len(matrix)), input.detach().reshape(-1, input.shape[-1])
-        context.deferred.add(context.weight, *((inputs, outputs) if context.transposed else (outputs, inputs)))
-        wants_input, _, wants_bias, *_ = context.needs_input_grad
-        return gradient @ matrix if wants_input else None, None, outputs.sum(0) if wants_bias else None, None, None
-
-
-def _is_plain(weight: torch.Tensor) -> bool:
+def can_defer(weight: torch.Tensor) -> bool:
     """Whether the weight's gradient may be deferred.
 
     A weight with a hook, or one computed from another, must get its gradient from autograd.

@@ -17,6 +17,7 @@ from parallelx.config.schema import Layout
 from parallelx.errors import UserError
 from parallelx.parallel.comm.group import Clock, Group, uses_nccl
 from parallelx.parallel.comm.shared_memory import SharedMemory
+from parallelx.products import Products
 from parallelx.utils.cores import usable_cores
 
 _CPU = torch.device("cpu")
@@ -44,13 +45,16 @@ class Mesh:
     Every group has the default one's timeout.
     """
 
-    def __init__(self, layout: Layout, device: torch.device, *, shared_memory: bool = True) -> None:
+    def __init__(
+        self, layout: Layout, device: torch.device, *, shared_memory: bool = True, fastest_kernels: bool = False
+    ) -> None:
         ranks = dist.get_world_size() if dist.is_initialized() else 1
         if layout.world_size not in (1, ranks):
             raise UserError(f"The layout {layout.name} needs {layout.world_size} ranks, but {ranks} are running.")
         if trouble := layout.trouble:
             raise UserError(trouble)
         self.layout, self.device, self.clock = layout, device, Clock(device)
+        self.products = Products(chooses=fastest_kernels and device.type == "cpu")
         self._shared_memory = shared_memory
         self._spin = int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) <= usable_cores()
         self.world = self._group(dist.group.WORLD if layout.world_size > 1 else None, torch.arange(ranks)[None])
@@ -65,6 +69,14 @@ class Mesh:
         # Of the data and context ranks, those at one place along the expert axis have the same experts.
         self.expert_copies = self._copies(tokens.unflatten(1, (-1, layout.expert)).mT.flatten(0, 1))
         self.shards, self.replica = self.copies.shards, self.copies.replica
+        # One group may serve several axes, and has the name of the last.
+        others = {"expert_copies": self.expert_copies.group, "copies": self.copies.group, "shards": self.shards}
+        for name, group in [
+            *others.items(),
+            ("expert", self.expert),
+            *((axis, self.groups[axis]) for axis in MESH_ORDER),
+        ]:
+            group.name = group.host.name = name
 
     def row_share(self, rank: int) -> tuple[int, ...]:
         """Which rows a rank of the world sees: its place along the axes that divide rows."""

@@ -16,10 +16,11 @@ from parallelx.models.structure import ancestors, block_names, is_plain_linear, 
 from parallelx.models.weights import Weights
 from parallelx.parallel import data_parallel
 from parallelx.parallel.chunked_loss import ChunkedLoss
-from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads, use_deferrable_linear
+from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads
 from parallelx.parallel.dropout import RandomStreams, separate_dropout
 from parallelx.parallel.expert import ExpertAxis
 from parallelx.parallel.generation import Rows, generate_rows
+from parallelx.parallel.linear import use_our_linear
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.passes import SplitPasses
 from parallelx.parallel.pipeline.inference import PipelineInference
@@ -33,6 +34,7 @@ from parallelx.parallel.tensor.layers import split_layers
 from parallelx.parallel.watching import watch
 from parallelx.planning.plan import Plan
 from parallelx.planning.sketch import without_cache
+from parallelx.products.choice import SMALLEST_MATRIX
 from parallelx.sequence.blocks import DividedBlocks
 from parallelx.training.model_loss import ModelLoss
 from parallelx.training.step import LossFunction, TrainingStep
@@ -69,14 +71,17 @@ class ParallelModel(nn.Module):
         self.stages: Stages | None = None
         self._pipeline = None
         self._chunked_loss = ChunkedLoss(module, plan.tensor, mesh)
-        collectives = Collectives(mesh.tensor) if plan.tensor else None
+        self._collectives = collectives = Collectives(mesh.tensor) if plan.tensor else None
 
         fuse_activations(module)
         # Each axis wraps what those before it have made.
         self._experts = ExpertAxis(module, plan.expert, mesh) if plan.expert else None
-        for layer in module.modules() if plan.pipeline else ():
-            if is_plain_linear(layer):
-                use_deferrable_linear(layer)
+        for layer in filter(is_plain_linear, module.modules()):
+            has_choice = mesh.products.chooses and layer.weight.numel() >= SMALLEST_MATRIX
+            if has_choice:
+                vars(layer)["products"] = mesh.products
+            if has_choice or plan.pipeline:
+                use_our_linear(layer)
         if plan.tensor and collectives:
             split_layers(module, plan.tensor, collectives)
             sum_shared_gradients(module, plan.tensor, mesh.tensor)
@@ -234,6 +239,21 @@ class ParallelModel(nn.Module):
     def _dividing(self) -> contextlib.AbstractContextManager:
         return self._blocks.dividing() if self._blocks else contextlib.nullcontext()
 
+    @contextlib.contextmanager
+    def _overlapping(self) -> Iterator[None]:
+        """Around a step's backward passes: weight gradients are computed while the tensor ranks' sums travel."""
+        if self._collectives is None or self._pipeline or self.is_sharded or self.mesh.layout.sequence:
+            yield
+            return
+        catch_up = functools.partial(self._deferred.catch_up, least_rows=0)
+        with self._deferred.collecting(self.data_axis.buckets), self._collectives.meanwhile(catch_up):
+            yield
+
+    @functools.cached_property
+    def _deferred(self) -> DeferredWeightGrads:
+        on_request = self._pipeline is None or self.mesh.layout.schedule == "zbv"
+        return DeferredWeightGrads(self.module, on_request=on_request, products=self.mesh.products)
+
     def _counting(self, counts: bool) -> contextlib.AbstractContextManager:
         return self._experts.counting(counts) if self._experts else contextlib.nullcontext()
 
@@ -274,15 +294,16 @@ class ParallelModel(nn.Module):
 
     def _passes(self, batch: DividedBatch, **settings: Any) -> SplitPasses:
         parts = (self.module, self.mesh, self.placement, self.data_axis, self.streams, self._pipeline, self._schedule)
-        return SplitPasses(*parts, self._dividing, self._counting, is_whole=batch.is_whole, **settings)
+        return SplitPasses(
+            *parts, self._dividing, self._counting, self._overlapping, is_whole=batch.is_whole, **settings
+        )
 
     @functools.cached_property
     def _schedule(self) -> Schedule | None:
         if self._pipeline is None:
             return None
         # FSDP reduces a block's gradients as soon as its backward ends, so they cannot wait.
-        deferred = DeferredWeightGrads(self.module, on_request=self.mesh.layout.schedule == "zbv")
-        return Schedule(self.module, self._pipeline, self.mesh, None if self.is_sharded else deferred)
+        return Schedule(self.module, self._pipeline, self.mesh, None if self.is_sharded else self._deferred)
 
 
 def _recompute_in_backward(block: nn.Module) -> None:

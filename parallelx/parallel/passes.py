@@ -36,6 +36,7 @@ class SplitPasses:
     # The contexts in which the blocks get parts of the sequence, and in which tokens count toward the experts' load.
     dividing: Callable[[], contextlib.AbstractContextManager]
     counting: Callable[[bool], contextlib.AbstractContextManager]
+    overlapping: Callable[[], contextlib.AbstractContextManager]
     # How many pieces go through the pipeline in one run of its schedule.
     microbatches: int = 1
     autocast: torch.dtype | None = None
@@ -72,7 +73,7 @@ class SplitPasses:
             return loss(index, output) * (self.loss_scale * self.mesh.data.size)
 
         self.module.zero_grad()
-        with self.data_axis.reducing(self.autocast):
+        with self.data_axis.reducing(self.autocast), self.overlapping():
             for first in range(0, len(pieces), self.microbatches):
                 if self.schedule:
                     self._run_schedule(self.schedule, pieces, first, scaled_loss)

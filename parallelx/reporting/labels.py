@@ -8,7 +8,7 @@ from typing import Any
 
 from parallelx.config.schema import Layout
 from parallelx.reporting.text import one_line
-from parallelx.result import Result
+from parallelx.result import DISTURBED, Result
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def listed_output(result: Result, name: str) -> list[Any]:
 
 
 def timing_is_valid(result: Result) -> bool:
-    return result.metrics.get("timing_valid") is True
+    return result.metrics.get("timing_valid") is True and not any(note.startswith(DISTURBED) for note in result.notes)
 
 
 def speedup(result: Result, name: str = "speedup") -> float | None:

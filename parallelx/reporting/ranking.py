@@ -12,7 +12,18 @@ from parallelx.result import VERDICTS, Result
 
 # The config sections that say what is computed, and those that change neither the answer nor its cost.
 WORK_SECTIONS = ("model", "task", "data", "seed", "dtype")
-BOOKKEEPING_SECTIONS = ("wandb", "sweep", "measure", "timeout", "save_tensors", "verify", "hydra")
+BOOKKEEPING_SECTIONS = (
+    "wandb",
+    "sweep",
+    "measure",
+    "timeout",
+    "save_tensors",
+    "verify",
+    "hydra",
+    "profile",
+    "hardware",
+    "objective",
+)
 DEFAULT_TOLERANCE = 0.1
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads, use_deferrable_linear
+from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads
+from parallelx.parallel.linear import use_our_linear
 
 
 def models():
@@ -16,7 +17,7 @@ def models():
     plain.head.weight = plain.embedding.weight
     ours = copy.deepcopy(plain)
     for layer in (ours.first, ours.head):
-        use_deferrable_linear(layer)
+        use_our_linear(layer)
     return plain, ours
 
 

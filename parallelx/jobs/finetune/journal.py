@@ -115,6 +115,7 @@ class Outcome:
     # Since this start of the run, evaluations included.
     expert_load: dict[str, list[int]] = field(default_factory=dict)
     expert_imbalance: float | None = None
+    kernels: dict[str, str] = field(default_factory=dict)
 
 
 _JOURNAL = TypeAdapter(Journal)

@@ -52,6 +52,7 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None, start: Sta
     outcome.has_own_hardware = phase.has_own_hardware(rank, mesh)
     if load := engine.parallel.expert_load():
         outcome.expert_load, outcome.expert_imbalance = load, imbalance(load)
+    outcome.kernels = phase.kernels_of(mesh)
     phase.stop(mesh)
     return outcome if rank.rank == 0 else None
 

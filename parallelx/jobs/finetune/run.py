@@ -45,6 +45,7 @@ class FinetuneRun:
         result, self.journal = self._result, outcome.journal
         result.ranks, result.layers, result.traceback = outcome.ranks, outcome.layers, outcome.traceback
         result.checks += outcome.checks
+        result.kernels = outcome.kernels
         result.metrics["peak_memory_bytes"] = max(usage.peak_memory_bytes for usage in outcome.ranks)
         result.metrics["timing_valid"] = outcome.has_own_hardware and bool(self.journal.seconds)
         if outcome.expert_imbalance:

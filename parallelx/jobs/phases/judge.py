@@ -19,9 +19,11 @@ from parallelx.jobs.phases.rank import RankReport
 from parallelx.jobs.verdict.sharding import check_sharding
 from parallelx.jobs.verdict.variants import Reference, plain_runner
 from parallelx.measure import memory
-from parallelx.measure.timing import slowest, was_disturbed
+from parallelx.measure.timing import slowest
 from parallelx.parallel.expert import imbalance
-from parallelx.result import Coverage, TrainStep
+from parallelx.profiling.breakdown import profile_of
+from parallelx.profiling.timeline import write_timeline
+from parallelx.result import DISTURBED, TIMELINE_NAME, Coverage, TrainStep
 from parallelx.tasks.base import Run
 from parallelx.utils import progress
 from parallelx.verify.compare import Evidence
@@ -51,10 +53,14 @@ def judge(
     if trial.is_measured:
         ranks = [report.measurement for report in reports]
         judged.metrics = metrics_of(ranks, baseline)
-        timings = [timing for each in filter(None, [*ranks, baseline]) for timing in each.timings.values()]
-        if judged.metrics["timing_valid"] and any(map(was_disturbed, timings)):
-            judged.metrics["speedup"] = None
-            judged.notes.append("Other programs took the cores during timing, so no speed-up is claimed.")
+        if all(rank.has_own_hardware for rank in ranks) and any(rank.was_disturbed for rank in ranks):
+            judged.notes.append(f"{DISTURBED}, so the timing is not valid.")
+        elif judged.metrics["timing_valid"] and baseline and baseline.was_disturbed:
+            judged.notes.append("Other programs took the cores from the plain model, so no speed-up is claimed.")
+        judged.kernels = reports[0].kernels
+        if traces := [report.trace for report in reports if report.trace]:
+            judged.profile = profile_of(traces)
+            write_timeline(traces, job.folder / TIMELINE_NAME)
         if compilations:
             judged.metrics |= compile_metrics(compilations)
             judged.notes += compilations[0].notes

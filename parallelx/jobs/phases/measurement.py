@@ -6,7 +6,7 @@ from typing import Any
 
 from parallelx.compiling.compiler import Compiler
 from parallelx.measure import memory
-from parallelx.measure.timing import Timing, slowest, spread, time_work
+from parallelx.measure.timing import Timing, slowest, spread, time_work, was_disturbed
 from parallelx.parallel.mesh import Mesh
 from parallelx.tasks.base import Run, Task
 
@@ -21,6 +21,10 @@ class Measurement:
     flops: int | None = None
     peak_flops: float | None = None
     has_own_hardware: bool = True
+
+    @property
+    def was_disturbed(self) -> bool:
+        return any(map(was_disturbed, self.timings.values()))
 
 
 def measure(task: Task, run: Run, mesh: Mesh, compiler: Compiler | None = None) -> Measurement:
@@ -40,7 +44,7 @@ def measure(task: Task, run: Run, mesh: Mesh, compiler: Compiler | None = None) 
 
 
 def metrics_of(ranks: list[Measurement], plain: Measurement | None) -> dict[str, Any]:
-    is_valid = all(rank.has_own_hardware for rank in ranks) and "step" in ranks[0].timings
+    is_valid = all(rank.has_own_hardware and not rank.was_disturbed for rank in ranks) and "step" in ranks[0].timings
     metrics: dict[str, Any] = {"timing_valid": is_valid, "speedup": None}
     metrics["peak_memory_bytes"] = max(rank.peak_memory_bytes for rank in ranks)
     if "step" not in ranks[0].timings:
@@ -72,7 +76,7 @@ def metrics_of(ranks: list[Measurement], plain: Measurement | None) -> dict[str,
             "reference_tokens_per_second": plain.tokens / alone if plain.tokens else None,
             "reference_peak_memory_bytes": plain.peak_memory_bytes,
         }
-        if is_valid:
+        if is_valid and not plain.was_disturbed:
             # By rate, since a near tie can end a row early.
             metrics["speedup"] = alone / median * (ranks[0].tokens / plain.tokens if plain.tokens else 1)
         if is_valid and plain.flops and ranks[0].peak_flops:

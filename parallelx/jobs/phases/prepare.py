@@ -77,6 +77,7 @@ def _prepare(
         environment=describe_environment(device_type),
         metrics={"model_parameter_bytes": sum(parameter.nbytes for parameter in meta_model.parameters())}
         | plan_metrics(job.plan, meta_model)
+        | forecast.predicted_speed()
         | ({"predicted_peak_memory_bytes": max(group.peak_bytes for group in prediction)} if prediction else {}),
         prediction=prediction,
         outline=outline(job, meta_model) if config.dry_run else [],

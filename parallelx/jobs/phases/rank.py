@@ -21,6 +21,7 @@ from parallelx.measure.environment import device_name
 from parallelx.measure.flops import peak_flops
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.process_group import start_process_group
+from parallelx.profiling.record import RankTrace, trace_step
 from parallelx.ranks.context import Rank
 from parallelx.result import Check, RankUsage
 from parallelx.tasks.base import Run
@@ -45,6 +46,8 @@ class RankReport:
     checks: list[Check]
     recording: Recording | None
     expert_load: dict[str, list[int]]
+    kernels: dict[str, str]
+    trace: RankTrace | None
 
 
 def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[RankReport]:
@@ -74,7 +77,7 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
     parameters, moments = engine.held_parameters(), engine.held_moments()
     holdings = Holdings(sum(map(torch.numel, parameters)), sum(map(torch.numel, moments)), max(rows))
 
-    measurement = Measurement()
+    measurement, trace = Measurement(), None
     if trial.is_measured:
         progress.report("timing")
         if job.config.measure.repeats and not task.exact:
@@ -85,6 +88,10 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
         measurement.has_own_hardware = has_own_hardware(rank, mesh)
         if job.trains and measurement.timings:
             measurement.peak_flops = job.config.measure.peak_flops or peak_flops(job.dtype, mesh.world, mesh.device)
+        if job.config.profile and (timed := task.timed(run).get("step")):
+            if not measurement.timings:
+                timed.call()
+            trace = trace_step(timed.call, mesh)
     if job.config.verify:
         task.observe_again(run)
     usage = usage_of(job, engine, mesh, measurement.peak_memory_bytes)
@@ -95,9 +102,12 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
     recording = run.recorder.recording if run.recorder else None
     if recording and rank.local_world_size < rank.world_size:
         recording.file.take_along()
-    return Sealed(
-        RankReport(observation, holdings, usage, measurement, engine.notes, compilation, checks, recording, load)
-    )
+    findings = (engine.notes, compilation, checks, recording, load, kernels_of(mesh), trace)
+    return Sealed(RankReport(observation, holdings, usage, measurement, *findings))
+
+
+def kernels_of(mesh: Mesh) -> dict[str, str]:
+    return {str(kind): name for kind, name in sorted(mesh.products.chosen.items())}
 
 
 def usage_of(job: Job, engine: Engine, mesh: Mesh, peak_bytes: int) -> RankUsage:
@@ -168,8 +178,10 @@ def start(rank: Rank, job: Job) -> tuple[Engine, Mesh]:
     device = start_process_group(
         job.device_type, init_method=rank.init_method, rank=rank.rank, world_size=rank.world_size
     )
-    mesh = Mesh(config.parallel, device, shared_memory=config.shared_memory)
+    mesh = Mesh(config.parallel, device, shared_memory=config.shared_memory, fastest_kernels=config.fastest_kernels)
     engine = backend_of(config).build(job, mesh)
+    if job.trains and config.fastest_kernels and not gpu.is_gpu(device):
+        memory.keep_freed_memory()
     if patch := patch_of(config):
         patch(engine.model)
     return engine, mesh

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
 
 from parallelx.parallel.comm.group import Group
+from parallelx.products import Products
 
 # About this many logits at a time. On CPU they then stay in the heap, and need no fresh pages.
 _CPU_ELEMENTS, _GPU_ELEMENTS = 6 * 2**20, 2**26
@@ -28,6 +28,7 @@ class Head:
     widest: int
     # The ranks that have the other shares.
     peers: Group | None
+    products: Products
     # What the model does to each logit, such as a scale or a soft cap.
     transforms: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()
 
@@ -93,15 +94,15 @@ def _in_chunks(
     with torch.autocast(hidden.device.type, enabled=False):
         for start in range(0, len(hidden), step):
             rows = slice(start, start + step)
-            product = nn.functional.linear(hidden[rows], weight, bias)
+            product = head.products.multiply(hidden[rows], weight.T)
+            if bias is not None:
+                product += bias
             loss, gradient = _chunk(product, targets[rows], head, has_gradient=any(wanted), scale=scale)
             total += loss
             if of_hidden is not None:
-                of_hidden[rows] = gradient @ weight
-            if of_weight is not None and wide == head.dtype:
-                of_weight.addmm_(gradient.T, hidden[rows])
-            elif of_weight is not None:
-                of_weight += gradient.T @ hidden[rows]
+                of_hidden[rows] = head.products.multiply(gradient, weight)
+            if of_weight is not None:
+                head.products.add_to(of_weight, gradient.T, hidden[rows])
             if of_bias is not None:
                 of_bias += gradient.sum(0, dtype=wide)
     return total, gradients

@@ -73,7 +73,9 @@ class ChunkedLoss:
     def _forward(self, input: torch.Tensor) -> torch.Tensor:
         head, device = self._head, input.device.type
         # A pipeline adds such a micro-batch straight to the weight's gradient, which is larger than its logits.
-        is_short = vars(head).get("deferred_grads") and input.numel() < input.shape[-1] ** 2
+        is_short = (
+            self._mesh.pipeline.size > 1 and vars(head).get("deferred_grads") and input.numel() < input.shape[-1] ** 2
+        )
         if torch.compiler.is_compiling() or is_short or input.ndim < 2:
             return self._plain_forward(input)
         is_cast = torch.is_autocast_enabled(device) and input.dtype != torch.float64
@@ -81,7 +83,7 @@ class ChunkedLoss:
         cut = self._cut or Cut.even(0, len(head.weight), 1)
         collectives = self._collectives
         first = cut.ranges[collectives.rank if collectives else 0][0][0]
-        settings = Head(dtype, first, max(cut.widths), collectives.group if collectives else None)
+        settings = Head(dtype, first, max(cut.widths), collectives.group if collectives else None, self._mesh.products)
         return LazyLogits.of(_Product(input, head.weight, head.bias, settings, cut, collectives, self._mesh))
 
 

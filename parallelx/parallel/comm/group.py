@@ -1,5 +1,6 @@
 """The ranks along one axis, and their collectives: over shared memory, NCCL, or gloo."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -13,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from parallelx.errors import OutOfStep
-from parallelx.parallel.comm.shared_memory import OUT_OF_STEP, SLOT_BYTES, SharedMemory
+from parallelx.parallel.comm.shared_memory import MOST_POSTED_BYTES, OUT_OF_STEP, SLOT_BYTES, SharedMemory
 from parallelx.utils import gpu
 
 P = ParamSpec("P")
@@ -29,6 +30,12 @@ class Clock:
         self.running = False
         self.seconds = 0.0
         self._device = device
+        # While a step is profiled, the ranks of each group that has been marked in the trace.
+        self.marked: dict[str, list[int]] | None = None
+
+    def mark(self, name: str) -> contextlib.AbstractContextManager:
+        """A named span in the profile, if one is being taken."""
+        return contextlib.nullcontext() if self.marked is None else torch.profiler.record_function(name)
 
     def now(self) -> float:
         # Waiting for the device would break the capture of a CUDA graph.
@@ -38,8 +45,14 @@ class Clock:
 
 
 def _collective(method: Callable[Concatenate["Group", P], T]) -> Callable[Concatenate["Group", P], T]:
+    operation = method.__name__.lstrip("_").removeprefix("finish_")
+
     @functools.wraps(method)
     def timed(self: "Group", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if self.clock.marked is not None and self.size > 1:
+            self.clock.marked[self.name] = self.world_ranks
+            with self.clock.mark(f"collective {operation} {self.name}"):
+                return method(self, *args, **kwargs)
         if not self.clock.running:
             return method(self, *args, **kwargs)
         start = self.clock.now()
@@ -71,6 +84,8 @@ class Group:
         self.rank, self.size = (process_group.rank(), process_group.size()) if process_group else (0, 1)
         self.uses_nccl = process_group is not None and uses_nccl(process_group, device)
         self.host: Group = host or self
+        # Its axis, which the mesh sets.
+        self.name = "world"
         # gloo cannot send CUDA tensors, so ranks that share a GPU stage their transfers on the host.
         self.wire = device if self.uses_nccl or not process_group else torch.device("cpu")
 
@@ -101,10 +116,25 @@ class Group:
                 _sum(self._shared.exchange(piece, tag), out=piece)
         return tensor if staged is tensor else tensor.copy_(staged)
 
+    def all_reduce_during(self, tensor: torch.Tensor, work: Callable[[], None]) -> None:
+        """Sum in place, and do `work`, which must not use this group, while the sum travels or a peer is behind."""
+        shared = self._shared
+        if shared is None or tensor.device != self.wire or tensor.nbytes > MOST_POSTED_BYTES:
+            wait = self.start_all_reduce(tensor)
+            work()
+            wait()
+            return
+        tag = self._tag(_ALL_REDUCE, tensor)
+        slots = self._post(shared, tensor, tag)
+        work()
+        self._finish_all_reduce(lambda: _sum(shared.collect(slots, tag), out=tensor))
+
     def start_all_reduce(self, tensor: torch.Tensor) -> Callable[[], object]:
         """Start a sum in place, and return the function that waits for it. Only NCCL goes on in the background."""
         if self.uses_nccl:
-            return functools.partial(self._wait, dist.all_reduce(tensor, group=self.process_group, async_op=True))
+            return functools.partial(
+                self._finish_all_reduce, dist.all_reduce(tensor, group=self.process_group, async_op=True).wait
+            )
         self.all_reduce(tensor)
         return lambda: None
 
@@ -215,8 +245,12 @@ class Group:
         self.all_gather(torch.zeros(1, device=self.wire), label=_BARRIER)[0].item()
 
     @_collective
-    def _wait(self, work: Any) -> None:
-        work.wait()
+    def _post(self, shared: SharedMemory, tensor: torch.Tensor, tag: int) -> tuple[torch.Tensor, ...]:
+        return shared.post(tensor, tag)
+
+    @_collective
+    def _finish_all_reduce(self, finish: Callable[[], object]) -> None:
+        finish()
 
     def _tag(self, operation: int, tensor: torch.Tensor, label: int = 0) -> int:
         """A hash of the collective, to catch ranks that enter different ones.

@@ -17,7 +17,8 @@ OUT_OF_STEP = (
     "The ranks entered different collectives. Every rank must make the same calls in the same order, and the model "
     "must run the same layers on all: look for code that only some ranks reach."
 )
-SLOT_BYTES = 2**20
+# Tensors travel in pieces that stay in the processor's cache. One that is posted to be collected later may be larger.
+SLOT_BYTES, MOST_POSTED_BYTES = 2**20, 2**24
 _SEMAPHORE_BYTES = 128
 _TOKEN_BYTES = 64
 _SPIN_SECONDS = 0.005
@@ -38,7 +39,7 @@ class SharedMemory:
         self._libc = ctypes.CDLL(None, use_errno=True)
         data = torch.frombuffer(memory, dtype=torch.uint8)
         header = _header_bytes(size)
-        self._slots = data[header:].view(2, size, SLOT_BYTES)
+        self._slots = data[header:].view(2, size, MOST_POSTED_BYTES)
         self._views: dict[tuple[torch.Size, torch.dtype], list[tuple[torch.Tensor, ...]]] = {}
         # Each rank's tag lies in the unused end of its semaphore's line.
         lines = memoryview(memory)[_SEMAPHORE_BYTES:header].cast("q")[
@@ -56,7 +57,7 @@ class SharedMemory:
     def connect(cls, group: dist.ProcessGroup, timeout: float, *, spin: bool) -> "SharedMemory | None":
         """Map one buffer on all of a group's ranks, which call this together. Returns None on all if any cannot."""
         rank, size = group.rank(), group.size()
-        length = _header_bytes(size) + 2 * size * SLOT_BYTES
+        length = _header_bytes(size) + 2 * size * MOST_POSTED_BYTES
         offer: list[tuple[str, bytes] | None] = [None]
         descriptor = shared = None
         if rank == 0 and sys.platform == "linux":
@@ -79,15 +80,22 @@ class SharedMemory:
 
         Raises OutOfStep, on all ranks, unless all give the same `tag`.
         """
+        return self.collect(self.post(tensor, tag), tag)
+
+    def post(self, tensor: torch.Tensor, tag: int) -> tuple[torch.Tensor, ...]:
+        """The first half of `exchange`, which waits for nobody. `collect` must come before the next."""
         views = self._views.get((tensor.shape, tensor.dtype)) or self._make_views(tensor)
         self._turn ^= 1
         slots, semaphores = views[self._turn], self._semaphores[self._turn]
         slots[self._rank].copy_(tensor)
-        tags = self._tags[self._turn]
-        tags[self._rank] = tag
+        self._tags[self._turn][self._rank] = tag
         for peer, semaphore in enumerate(semaphores):
             if peer != self._rank:
                 self._libc.sem_post(semaphore)
+        return slots
+
+    def collect(self, slots: tuple[torch.Tensor, ...], tag: int) -> tuple[torch.Tensor, ...]:
+        semaphores, tags = self._semaphores[self._turn], self._tags[self._turn]
         for _ in range(self._size - 1):
             if self._libc.sem_trywait(semaphores[self._rank]):
                 self._wait(semaphores[self._rank])

@@ -67,7 +67,10 @@ class Schedule:
         with self._deferred.collecting(buckets) if self._deferred else contextlib.nullcontext():
             clock.seconds -= clock.now() * clock.running
             try:
-                self._built[1].step(*[numbers] * (0 in self._pipeline.stages.own), target=numbers, return_outputs=False)
+                with clock.mark("schedule"):
+                    self._built[1].step(
+                        *[numbers] * (0 in self._pipeline.stages.own), target=numbers, return_outputs=False
+                    )
             except RuntimeError as error:
                 # torch wraps whatever a stage raises.
                 if isinstance(error.__cause__, Unsupported | UserError):
@@ -198,23 +201,24 @@ class _TimedStage(pipelining.PipelineStage):
     going_backward: Callable[[int, int], contextlib.AbstractContextManager]
 
     @contextlib.contextmanager
-    def _working(self) -> Iterator[None]:
+    def _working(self, kind: str, microbatch: int) -> Iterator[None]:
         start = self.clock.now()
-        yield
+        with self.clock.mark(f"stage {kind} {self.stage_index} {microbatch}"):
+            yield
         self.clock.seconds -= (self.clock.now() - start) * self.clock.running
 
     def _get_init_p2p_neighbors_ops(self) -> list[Any]:
         """The greetings to the neighbouring stages, less those to this rank, which torch 2.11 sends where zbv turns."""
         return [op for op in super()._get_init_p2p_neighbors_ops() if op.group_peer != self.group_rank]
 
-    def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
-        with self._working():
-            return super().forward_one_chunk(*args, **kwargs)
+    def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
+        with self._working("forward", fwd_chunk_id):
+            return super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
 
     def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
-        with self._working(), self.going_backward(self.stage_index, bwd_chunk_id):
+        with self._working("backward", bwd_chunk_id), self.going_backward(self.stage_index, bwd_chunk_id):
             return super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
 
-    def backward_weight_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
-        with self._working():
-            return super().backward_weight_one_chunk(*args, **kwargs)
+    def backward_weight_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
+        with self._working("weights", bwd_chunk_id):
+            return super().backward_weight_one_chunk(bwd_chunk_id, *args, **kwargs)

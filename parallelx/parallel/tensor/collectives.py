@@ -1,5 +1,7 @@
 """The differentiable collectives that tensor parallelism needs."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +14,8 @@ from parallelx.utils.lazy import LazyTensor
 
 # Operators take only plain values, so a compiled graph names its group by a position here.
 _GROUPS: list[Group] = []
+# For those positions, work to do while a gradient is being summed.
+_MEANWHILE: dict[int, Callable[[], None]] = {}
 
 
 @torch.library.custom_op("parallelx::all_reduce", mutates_args=())
@@ -38,6 +42,15 @@ class Collectives:
         self.group, self.rank = group, group.rank
         self._index = len(_GROUPS)
         _GROUPS.append(group)
+
+    @contextlib.contextmanager
+    def meanwhile(self, work: Callable[[], None]) -> Iterator[None]:
+        """While the block runs, do `work` between the start and the end of each all-reduce of a backward."""
+        _MEANWHILE[self._index] = work
+        try:
+            yield
+        finally:
+            del _MEANWHILE[self._index]
 
     def copy_to_tensor_ranks(self, tensor: torch.Tensor) -> torch.Tensor:
         """Identity forward, all-reduce backward: for a replicated tensor that enters code which computes a share.
@@ -80,7 +93,11 @@ class _Copy(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
-        return None if gradient is None else _all_reduce(gradient, context.group), None
+        if gradient is None or torch.compiler.is_compiling() or context.group not in _MEANWHILE:
+            return None if gradient is None else _all_reduce(gradient, context.group), None
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        _GROUPS[context.group].all_reduce_during(total, _MEANWHILE[context.group])
+        return total, None
 
 
 class _Reduce(torch.autograd.Function):

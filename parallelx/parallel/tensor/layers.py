@@ -11,7 +11,7 @@ from parallelx.errors import UserError
 from parallelx.models.cut import Cut
 from parallelx.models.experts import ROW_ALIGNMENT
 from parallelx.models.structure import output_dim
-from parallelx.parallel.deferred_weight_grads import deferrable_linear, use_deferrable_linear
+from parallelx.parallel.linear import linear, use_our_linear
 from parallelx.parallel.tensor.collectives import Collectives
 from parallelx.planning.localise import keep_localised, localise
 from parallelx.planning.plan import Split, TensorPlan
@@ -56,7 +56,7 @@ def _pair(scope: nn.Module, split: Split, collectives: Collectives) -> None:
 
     for name in split.columns:
         column = scope.get_submodule(name)
-        use_deferrable_linear(column)
+        use_our_linear(column)
         column.forward = entering(column.forward)
 
     row: Any = scope.get_submodule(str(split.row))
@@ -65,7 +65,7 @@ def _pair(scope: nn.Module, split: Split, collectives: Collectives) -> None:
     def row_forward(input: torch.Tensor) -> torch.Tensor:
         if entered:
             entered.clear()
-        output = collectives.reduce_row_output(deferrable_linear(row, input, None, transposed=transposed))
+        output = collectives.reduce_row_output(linear(row, input, None, transposed=transposed))
         # After the sum, so that it counts once and every rank gets its whole gradient.
         return output if row.bias is None else output + row.bias.to(output.dtype)
 
@@ -87,7 +87,7 @@ def _share_outputs(layer: nn.Module, start: int, stop: int, collectives: Collect
 
 
 def _gathered(layer: nn.Module, split: Split, collectives: Collectives) -> None:
-    use_deferrable_linear(layer)
+    use_our_linear(layer)
     forward, widths = layer.forward, split.cuts["weight"].widths
     layer.forward = lambda input: collectives.gather_from_tensor_ranks(
         forward(collectives.copy_to_tensor_ranks(input)), widths

@@ -1,0 +1,2 @@
+name: measured
+device: cpu

@@ -1,0 +1,91 @@
+"""A linear layer's forward and backward, with the rank's choice of kernels and weight gradients that can wait."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallelx.models.structure import output_dim
+from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads, can_defer
+from parallelx.products import Products
+from parallelx.utils.lazy import whole
+
+_DEFAULT = Products()
+
+
+def linear(layer: Any, input: torch.Tensor, bias: torch.Tensor | None, *, transposed: bool) -> torch.Tensor:
+    """Apply a linear layer, at whatever width its weight has. Conv1D's weight is `transposed`."""
+    weight = layer.weight
+    if torch.compiler.is_compiling():
+        return nn.functional.linear(input, weight.T if transposed else weight, bias)
+    state, trains = layer.__dict__, torch.is_grad_enabled()
+    products: Products = state.get("products", _DEFAULT)
+    deferred = state.get("deferred_grads") if trains and can_defer(weight) else None
+    if deferred is None and not (products.may_choose_for(weight) and input.ndim > 1):
+        return nn.functional.linear(input, weight.T if transposed else weight, bias)
+    input, device = whole(input), input.device.type
+    if torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(device)
+        input, bias = input.to(dtype), None if bias is None else bias.to(dtype)
+    elif input.dtype != weight.dtype:
+        raise RuntimeError(f"A linear layer with weights in {weight.dtype} was given inputs in {input.dtype}.")
+    if trains:
+        return _Linear.apply(input, weight, bias, products, deferred, transposed)
+    return _forward(input, (weight if transposed else weight.T).to(input.dtype), bias, products)
+
+
+def use_our_linear(layer: Any) -> None:
+    """Replace the layer's `forward` with `linear`."""
+    layer.forward = functools.partial(_with_own_bias, layer, output_dim(layer) == 1)
+
+
+def _with_own_bias(layer: Any, transposed: bool, input: torch.Tensor) -> torch.Tensor:
+    return linear(layer, input, layer.bias, transposed=transposed)
+
+
+def _forward(input: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None, products: Products) -> torch.Tensor:
+    product = products.multiply(input.reshape(-1, input.shape[-1]), matrix)
+    # No view, which the code that follows could not change in place.
+    output = torch.ops.aten._unsafe_view.default(product, (*input.shape[:-1], product.shape[1]))
+    return output if bias is None else output.add_(bias)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any,
+        input: torch.Tensor,
+        weight: torch.Tensor,
+        bias: Any,
+        products: Products,
+        deferred: DeferredWeightGrads | None,
+        transposed: bool,
+    ) -> torch.Tensor:
+        context.set_materialize_grads(False)
+        context.products, context.deferred, context.transposed = products, deferred, transposed
+        context.weight = weight if deferred else None
+        matrix = weight.to(input.dtype)
+        # A frozen layer's backward does not read its input.
+        context.save_for_backward(input if context.needs_input_grad[1] else None, matrix)
+        return _forward(input, matrix if transposed else matrix.T, bias, products)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if gradient is None:
+            return (None,) * 6
+        input, matrix = context.saved_tensors
+        wants_input, wants_weight, wants_bias, *_ = context.needs_input_grad
+        products, outputs = context.products, gradient.reshape(-1, gradient.shape[-1])
+        of_input = of_weight = None
+        if wants_input:
+            of_input = products.multiply(outputs, matrix.T if context.transposed else matrix)
+            of_input = of_input.view(*gradient.shape[:-1], of_input.shape[1])
+        if wants_weight:
+            inputs = input.reshape(-1, input.shape[-1])
+            left, right = (inputs, outputs) if context.transposed else (outputs, inputs)
+            if context.deferred:
+                context.deferred.add(context.weight, left.detach(), right.detach())
+            else:
+                of_weight = products.multiply(left.T, right)
+        return of_input, of_weight, outputs.sum(0) if wants_bias else None, None, None, None

@@ -1,0 +1,5 @@
+"""Matrix products on a CPU, each by the kernel that is fastest for it on this machine."""
+
+from parallelx.products.choice import Products
+
+__all__ = ["Products"]

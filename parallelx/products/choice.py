@@ -1,0 +1,143 @@
+"""Chooses a kernel for each class of product, by a short measurement that is cached for the machine."""
+
+import contextlib
+import math
+import time
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+
+from parallelx.products.kernels import DEFAULT, KERNELS, Kernel, kernels_for
+from parallelx.utils import progress
+from parallelx.utils.machine_cache import measured_once
+from parallelx.utils.processor import processor_name
+
+# No kernel gains on a matrix with fewer values than this what it costs to choose one.
+SMALLEST_MATRIX = 2**16
+# Larger products run at the rate of these sizes, so they are measured and chosen together.
+_LARGEST = (512, 2048, 2048)
+# A product of few rows runs as fast as its matrix is read, so that must not be in the processor's cache.
+_FEW_ROWS, _UNCACHED_BYTES = 16, 2**27
+_ROUNDS, _WORTH_A_CHANGE = 3, 1.1
+
+
+class ProductClass(NamedTuple):
+    """Products that get the same kernel. Their sizes are rounded up to powers of two."""
+
+    rows: int
+    inner: int
+    columns: int
+    dtype: str
+    # For each matrix, N if its rows are contiguous and else T, as in BLAS.
+    layout: str
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.inner}x{self.columns} {self.dtype} {self.layout}"
+
+
+class Products:
+    """A rank's matrix products. Unless it `chooses`, and on a GPU, all are torch's default.
+
+    The ranks of a host read their choices from one cache, since tensor ranks must round alike.
+    """
+
+    def __init__(self, chooses: bool = False) -> None:
+        self.chooses = chooses
+        self.chosen: dict[ProductClass, str] = {}
+        self._kernels: dict[tuple, Kernel] = {}
+
+    def __reduce__(self) -> tuple:
+        """A copy of a model, such as a reference, has torch's default."""
+        return Products, ()
+
+    def may_choose_for(self, weight: torch.Tensor) -> bool:
+        is_plain = type(weight) in (torch.nn.Parameter, torch.Tensor) and weight.dtype != torch.float64
+        return self.chooses and is_plain and weight.is_cpu and weight.numel() >= SMALLEST_MATRIX
+
+    def multiply(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        """`left @ right`, for matrices of one dtype."""
+        return self.kernel_for(left, right)(left, right)
+
+    def add_to(self, total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+        kernel = self.kernel_for(left, right)
+        if kernel is torch.mm and total.dtype == left.dtype:
+            total.addmm_(left, right)
+        else:
+            total.add_(kernel(left, right))
+
+    def kernel_for(self, left: torch.Tensor, right: torch.Tensor) -> Kernel:
+        # Only torch's default has a gradient.
+        if not (self.chooses and left.is_cpu) or (
+            torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
+        ):
+            return torch.mm
+        key = (
+            len(left).bit_length(),
+            not len(left) & (len(left) - 1),
+            right.shape,
+            left.dtype,
+            left.stride(1),
+            right.stride(1),
+        )
+        if key not in self._kernels:
+            if len(self._kernels) > 4096:
+                self._kernels.clear()
+            self._kernels[key] = KERNELS[self._choose(left, right)]
+        return self._kernels[key]
+
+    def _choose(self, left: torch.Tensor, right: torch.Tensor) -> str:
+        sizes = (*left.shape, right.shape[1])
+        if not left.numel() or max(right.numel(), sizes[0] * sizes[2]) < SMALLEST_MATRIX or left.dtype == torch.float64:
+            return DEFAULT
+        rows, inner, columns = (
+            min(1 << (size - 1).bit_length(), most) for size, most in zip(sizes, _LARGEST, strict=True)
+        )
+        layout = "".join("N" if each.stride(1) == 1 else "T" for each in (left, right))
+        kind = ProductClass(rows, inner, columns, str(left.dtype).removeprefix("torch."), layout)
+        if kind not in self.chosen:
+            try:
+                seconds = measured_once([*machine(), str(kind)], lambda: time_kernels(kind))
+            except OSError as error:
+                warnings.warn(f"Kernels cannot be chosen ({error}). Set PARALLELX_CACHE to a folder.", stacklevel=1)
+                seconds = {DEFAULT: 1.0}
+            best = min(seconds, key=seconds.__getitem__)
+            self.chosen[kind] = best if seconds[best] * _WORTH_A_CHANGE < seconds[DEFAULT] else DEFAULT
+        return self.chosen[kind]
+
+
+def machine() -> list[Any]:
+    """What a kernel's speed depends on. Virtual machines give different processors the same name."""
+    has_bfloat16 = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    capability = torch.backends.cpu.get_cpu_capability()
+    return [processor_name(), capability, has_bfloat16, torch.__version__, torch.get_num_threads()]
+
+
+def time_kernels(kind: ProductClass) -> dict[str, float]:
+    """The seconds that each kernel takes for one product. They take turns, so that other load falls on all."""
+    dtype = getattr(torch, kind.dtype)
+
+    def matrix(rows: int, columns: int, layout: str) -> torch.Tensor:
+        # Real sizes are seldom powers of two, whose strides are unusually slow.
+        rows, columns = (size - size // 16 for size in (rows, columns))
+        values = torch.full((rows * columns,), 0.5, dtype=dtype)
+        return values.view(rows, columns) if layout == "N" else values.view(columns, rows).T
+
+    copies = math.ceil(_UNCACHED_BYTES / (kind.inner * kind.columns * dtype.itemsize)) if kind.rows <= _FEW_ROWS else 1
+    left = matrix(kind.rows, kind.inner, kind.layout[0])
+    rights = [matrix(kind.inner, kind.columns, kind.layout[1]) for _ in range(copies)]
+    seconds = dict.fromkeys(kernels_for(dtype, kind.rows), math.inf)
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        for turn in range(1 + _ROUNDS):
+            for name in seconds:
+                if turn > 1 and seconds[name] > 3 * min(seconds.values()):
+                    continue
+                # oneDNN refuses the dtypes that the processor lacks.
+                with contextlib.suppress(RuntimeError):
+                    start = time.perf_counter()
+                    for right in rights if turn else rights[:1]:
+                        KERNELS[name](left, right)
+                    if turn:
+                        seconds[name] = min(seconds[name], (time.perf_counter() - start) / copies)
+            progress.report()
+    return {name: each for name, each in seconds.items() if math.isfinite(each)}

@@ -1,0 +1,138 @@
+"""Splits each rank's step into products, other operators, collectives, waiting, the optimizer and Python."""
+
+import collections
+import re
+from collections.abc import Iterable
+
+from parallelx.profiling.losses import largest_loss
+from parallelx.profiling.record import DEVICE, Event, RankTrace
+from parallelx.result import Profile, RankProfile, StageSpan
+
+Interval = tuple[float, float]
+
+_PRODUCT = re.compile(
+    r"aten::(mm|addmm_?|bmm|baddbmm|mv|addmv_?|_grouped_mm|convolution\w*|_scaled_dot_product\w*)|mkldnn::_linear\w*"
+)
+_GPU_PRODUCT = re.compile(r"gemm|gemv|cutlass|nvjet|flash|fmha|sdpa|conv", re.IGNORECASE)
+_OPERATOR = re.compile(r"aten::|inductor::|## Call CompiledFxGraph")
+# Another engine's collectives. Ours have marks of their own.
+_COLLECTIVE = re.compile(r"collective |c10d::|_c10d_functional::|gloo:|nccl", re.IGNORECASE)
+# These wait for no peer in particular, or for none.
+_UNMATCHED = {"send", "receive", "post"}
+_MOST_SPANS = 4000
+
+
+def profile_of(traces: list[RankTrace]) -> Profile:
+    length = max(trace.length for trace in traces)
+    arrivals = _last_arrivals(traces)
+    ranks, by_collective = [], collections.Counter[str]()
+    for trace in traces:
+        is_on_gpu = any(event.category in DEVICE for event in trace.events)
+        waits = [] if is_on_gpu else _waits(trace, arrivals)
+        layers = _on_the_device(trace) if is_on_gpu else _on_the_host(trace, waits)
+        ranks.append(
+            RankProfile(
+                trace.rank,
+                trace.stage,
+                **_seconds([*layers, ("python", [(0, trace.length)]), ("waiting", [(0, length)])]),
+            )
+        )
+        waited = {start: stop - start for start, stop in waits}
+        for event in _marks(trace, "collective "):
+            _, operation, group = event.name.split()
+            name = f"{'all_reduce' if operation == 'post' else operation} among the {group} ranks"
+            by_collective[name] += round(event.stop - event.start - waited.get(event.start, 0))
+    spans = [
+        StageSpan(trace.rank, kind, int(stage), int(microbatch), event.start / 1e6, (event.stop - event.start) / 1e6)
+        for trace in traces
+        for event in _marks(trace, "stage ")
+        for _, kind, stage, microbatch in [event.name.split()]
+    ]
+    slowest = next((name for name, _ in by_collective.most_common(1)), None)
+    return Profile(length / 1e6, ranks, spans[:_MOST_SPANS], largest_loss(ranks, length / 1e6, slowest))
+
+
+def _on_the_host(trace: RankTrace, waits: list[Interval]) -> list[tuple[str, list[Interval]]]:
+    def named(pattern: re.Pattern) -> list[Interval]:
+        return _intervals(event for event in trace.events if pattern.match(event.name))
+
+    return [
+        ("waiting", waits),
+        ("collectives", _intervals(_marks(trace, "collective ")) or named(_COLLECTIVE)),
+        ("optimizer", _intervals(_marks(trace, "Optimizer."))),
+        ("products", _intervals(event for event in trace.events if _PRODUCT.fullmatch(event.name))),
+        ("operators", named(_OPERATOR)),
+        ("python", _intervals(_marks(trace, "stage "))),
+        # What a pipeline's schedule does not spend in a stage, it waits for another.
+        ("waiting", _intervals(_marks(trace, "schedule"))),
+    ]
+
+
+def _on_the_device(trace: RankTrace) -> list[tuple[str, list[Interval]]]:
+    """A collective counts only where nothing runs beside it. A GPU with no kernel is waiting for Python."""
+    kernels = collections.defaultdict(list)
+    for event in trace.events:
+        if event.category in DEVICE:
+            is_update = "multi_tensor_apply" in event.name
+            part = "optimizer" if is_update else "products" if _GPU_PRODUCT.search(event.name) else "operators"
+            kernels["collectives" if _COLLECTIVE.match(event.name) else part].append((event.start, event.stop))
+    return [(part, kernels[part]) for part in ("optimizer", "products", "operators", "collectives")]
+
+
+def _seconds(layers: list[tuple[str, list[Interval]]]) -> dict[str, float]:
+    """Each moment goes to the first layer that covers it."""
+    seconds: dict[str, float] = collections.defaultdict(float)
+    covered: list[Interval] = []
+    for part, intervals in layers:
+        before, covered = covered, _merged(covered + intervals)
+        seconds[part] += (_length(covered) - _length(before)) / 1e6
+    return seconds
+
+
+def _merged(intervals: list[Interval]) -> list[Interval]:
+    merged: list[Interval] = []
+    for start, stop in sorted(intervals):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(merged[-1][1], stop)
+        else:
+            merged.append((start, stop))
+    return merged
+
+
+def _length(intervals: list[Interval]) -> float:
+    return sum(stop - start for start, stop in intervals)
+
+
+def _intervals(events: Iterable[Event]) -> list[Interval]:
+    return [(event.start, event.stop) for event in events]
+
+
+def _marks(trace: RankTrace, prefix: str) -> list[Event]:
+    return [event for event in trace.events if event.category == "user_annotation" and event.name.startswith(prefix)]
+
+
+def _calls(trace: RankTrace) -> list[tuple[tuple, Event, float]]:
+    """Each collective with a key that is the same on its peers, and when this rank's data was there for them."""
+    calls, counts, posted = [], collections.Counter[tuple](), {}
+    for event in _marks(trace, "collective "):
+        _, operation, group = event.name.split()
+        if operation == "post":
+            posted[group] = event.stop
+        elif operation not in _UNMATCHED:
+            counts[members := tuple(trace.groups[group])] += 1
+            calls.append(((members, counts[members]), event, posted.pop(group, event.start)))
+    return calls
+
+
+def _last_arrivals(traces: list[RankTrace]) -> dict[tuple, float]:
+    arrivals: dict[tuple, float] = collections.defaultdict(float)
+    for trace in traces:
+        for key, _, ready in _calls(trace):
+            arrivals[key] = max(arrivals[key], ready)
+    return arrivals
+
+
+def _waits(trace: RankTrace, arrivals: dict[tuple, float]) -> list[Interval]:
+    """The part of each collective before the last rank has entered it, and all of a wait for a message."""
+    waits = [(event.start, min(event.stop, arrivals[key])) for key, event, _ in _calls(trace)]
+    return [(start, stop) for start, stop in waits if start < stop] + _intervals(_marks(trace, "collective receive"))

@@ -1,0 +1,67 @@
+"""Runs one step under torch's profiler on a rank."""
+
+import json
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from torch.profiler import ProfilerActivity, profile
+
+from parallelx.parallel.mesh import Mesh
+from parallelx.utils import gpu, progress
+
+_STEP = "step"
+HOST, DEVICE = ("cpu_op", "user_annotation"), ("kernel", "gpu_memcpy", "gpu_memset")
+
+
+class Event(NamedTuple):
+    """Times are in microseconds from the start of the step, which all ranks begin together."""
+
+    name: str
+    category: str
+    thread: int
+    start: float
+    stop: float
+
+
+@dataclass
+class RankTrace:
+    rank: int
+    stage: int
+    events: list[Event]
+    length: float
+    # The ranks of each group that a collective names.
+    groups: dict[str, list[int]]
+
+
+def trace_step(step: Callable[[], object], mesh: Mesh) -> RankTrace:
+    """All ranks call this together, after the step has run once."""
+    progress.report("profiling")
+    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (mesh.device.type == "cuda")]
+    groups: dict[str, list[int]] = {}
+    with profile(activities=activities) as profiler:
+        mesh.world.barrier()
+        gpu.synchronize(mesh.device)
+        mesh.clock.marked = groups
+        try:
+            with mesh.clock.mark(_STEP):
+                step()
+                gpu.synchronize(mesh.device)
+        finally:
+            mesh.clock.marked = None
+        # A rank that began to write its trace would slow down those still at work.
+        mesh.world.barrier()
+    with tempfile.TemporaryDirectory() as folder:
+        profiler.export_chrome_trace(str(path := Path(folder, "trace.json")))
+        found = [each for each in json.loads(path.read_bytes())["traceEvents"] if each.get("cat") in HOST + DEVICE]
+    whole = next(each for each in found if each["name"] == _STEP)
+    events = [
+        Event(each["name"], each["cat"], each["tid"], start, start + each["dur"])
+        for each in found
+        if each is not whole and 0 <= (start := each["ts"] - whole["ts"]) < whole["dur"]
+    ]
+    return RankTrace(
+        mesh.world.rank, mesh.pipeline.rank, sorted(events, key=lambda event: event.start), whole["dur"], groups
+    )
