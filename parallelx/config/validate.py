@@ -110,7 +110,8 @@ def _conflicts(config: Config, cluster_ranks: int | None) -> Iterator[str]:
     if config.hardware.is_described and (
         unset := [key for key in config.hardware.RATES if not getattr(config.hardware, key)]
     ):
-        yield f"The hardware lacks hardware.{', hardware.'.join(unset)}. Set them, or start from a preset: hardware=h100."
+        lacking = ", ".join(f"hardware.{key}" for key in unset)
+        yield f"The hardware lacks {lacking}. Set them, or start from a preset such as hardware=h100."
     if config.profile and (config.dry_run or task.name in ("finetune", "checkpoint")):
         yield "profile=true needs a step that is timed. Choose task=forward, generate or train, without dry_run."
     yield from _data_conflicts(config)

@@ -54,9 +54,10 @@ class Mesh:
         if trouble := layout.trouble:
             raise UserError(trouble)
         self.layout, self.device, self.clock = layout, device, Clock(device)
-        self.products = Products(chooses=fastest_kernels and device.type == "cpu")
-        self._shared_memory = shared_memory
-        self._spin = int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) <= usable_cores()
+        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+        # Each host chooses for itself, and tensor ranks must round alike.
+        self.products = Products(fastest_kernels and device.type == "cpu" and local_ranks % layout.tensor == 0)
+        self._shared_memory, self._spin = shared_memory, local_ranks <= usable_cores()
         self.world = self._group(dist.group.WORLD if layout.world_size > 1 else None, torch.arange(ranks)[None])
         self.groups = {name: self._axis(name) for name in MESH_ORDER}
         self._made = {str(self._lines(name).tolist()): group for name, group in self.groups.items()}
