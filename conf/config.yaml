@@ -1,4 +1,4 @@
-# Every key, with its type and default, is in parallelx/config/schema.py and docs/configuration.md.
+# `parallelx --help` lists every key, with its default and its meaning.
 defaults:
   - schema
   - model: gpt2
@@ -14,6 +14,9 @@ defaults:
   - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
+
+wandb:
+  project: ${oc.env:WANDB_PROJECT,parallelx}
 
 hydra:
   run:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from parallelx.frontend.parallelize import parallelize
     from parallelx.result import Result
 
+__version__ = "0.1.0"
 __all__ = ["Layout", "Result", "load_checkpoint", "parallelize", "run", "save_checkpoint", "start_checkpoint"]
 
 _HOMES = {

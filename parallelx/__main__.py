@@ -3,15 +3,34 @@
 import importlib
 import sys
 
-from parallelx.ranks.cluster import roles
-from parallelx.ranks.launcher import get_launcher
+from parallelx import __version__
 
 _COMMANDS = {"check": "parallelx.check.cli", "report": "parallelx.report"}
+_INTERRUPTED = 130
 
 
-def main() -> int:
-    if sys.argv[1:] and sys.argv[1] in _COMMANDS:
-        return importlib.import_module(_COMMANDS[sys.argv[1]]).main(sys.argv[2:])
+def main(command: str | None = None) -> int:
+    """Everything slow is imported in here, so that an early Ctrl-C shows no traceback."""
+    try:
+        return _run([command, *sys.argv[1:]] if command else sys.argv[1:])
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return _INTERRUPTED
+
+
+def _run(arguments: list[str]) -> int:
+    if arguments and arguments[0] in _COMMANDS:
+        return importlib.import_module(_COMMANDS[arguments[0]]).main(arguments[1:])
+    if "--version" in arguments:
+        print(f"parallelx {__version__}")
+        return 0
+    if {"--help", "-h", "install=bash", "query=bash"} & set(arguments):
+        from parallelx import usage
+
+        return usage.main(arguments)
+    from parallelx.ranks.cluster import roles
+    from parallelx.ranks.launcher import get_launcher
+
     if roles.is_follower():
         roles.follow()
         return 0

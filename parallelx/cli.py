@@ -1,6 +1,7 @@
 """The command line: checks the overrides, has Hydra run each job, and shows the results."""
 
 import argparse
+import math
 import os
 import re
 import signal
@@ -9,17 +10,21 @@ from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from parallelx import sweep
-from parallelx.config.compose import CONF, asks_for_sweep, compose, lenient, plain
+from parallelx.config.compose import asks_for_sweep, compose, config_folder, plain
+from parallelx.config.overrides import lenient
+from parallelx.config.presets import CONF, offer_presets
 from parallelx.config.schema import Config, WandbConfig
 from parallelx.config.validate import validate
-from parallelx.errors import ConfigError, UserError
+from parallelx.errors import ConfigError, UserError, cannot_write
 from parallelx.jobs.finetune.folder import goes_on
 from parallelx.jobs.folder import FolderInUse
 from parallelx.jobs.runner import Interrupted, run_job
+from parallelx.objective import Objective
 from parallelx.ranks.cluster import roles
 from parallelx.ranks.launcher import get_launcher
 from parallelx.ranks.watcher import OnProgress
@@ -27,7 +32,7 @@ from parallelx.reporting.compare import publish
 from parallelx.reporting.progress import Progress
 from parallelx.reporting.terminal import Screen, show_line, show_problems, show_result
 from parallelx.reporting.wandb_run import WandbRun
-from parallelx.result import Result
+from parallelx.result import FILE_NAME, Result
 
 _REFUSED, _INTERRUPTED = 2, 130
 # Slurm sends SIGTERM when a preemption's grace time starts, and again when it ends.
@@ -49,6 +54,7 @@ def main() -> int:
         if started := sweep.Sweep.current:
             results = started.results()
             publish(results, started.folder)
+            _withdraw_false_winner(started.folder)
             started.finish()
             status = status or int(any(result.verdict in ("fail", "error") for result in results))
         return status
@@ -58,9 +64,24 @@ def main() -> int:
     except UserError as error:
         Screen(stderr=True).show(str(error))
         return 1
+    except (OSError, sweep.CannotWrite) as error:
+        _say_why_it_stopped(cannot_write(error.error if isinstance(error, sweep.CannotWrite) else error))
+        return 1
     except KeyboardInterrupt:
-        Screen(stderr=True).show("Interrupted." + " The same command resumes the sweep." * bool(sweep.Sweep.current))
+        _say_why_it_stopped("Interrupted.")
         return _INTERRUPTED
+
+
+def _say_why_it_stopped(reason: str) -> None:
+    Screen(stderr=True).show(reason + " The same command resumes the sweep." * bool(sweep.Sweep.current))
+
+
+def _withdraw_false_winner(folder: Path) -> None:
+    """Optuna names its first job as the best if all have the worst objective."""
+    best = folder / "optimization_results.yaml"
+    if best.exists() and OmegaConf.select(OmegaConf.load(best), "best_value") in (math.inf, -math.inf):
+        best.unlink()
+        Screen(stderr=True).show("The search has no winner: no job passed with a valid objective.")
 
 
 def _checked_arguments(arguments: list[str]) -> list[str]:
@@ -76,19 +97,26 @@ def _checked_arguments(arguments: list[str]) -> list[str]:
     parser.add_argument("--config-dir", "-cd")
     arguments = text.split("\0")[1:]
     known, for_hydra = parser.parse_known_intermixed_args(arguments)
+    folder = config_folder(known.config_dir)
     if for_hydra:
+        offer_presets(arguments, folder)
         return lenient(arguments)
     is_sweep = known.multirun or asks_for_sweep(known.overrides, known.config_dir)
-    compose(known.overrides, config_dir=known.config_dir, sweep=is_sweep, cluster_ranks=get_launcher().world_size)
-    flags = ["--multirun"] * known.multirun + ([f"--config-dir={known.config_dir}"] if known.config_dir else [])
-    return flags + lenient(known.overrides)
+    ranks = get_launcher().world_size
+    config, composed = compose(known.overrides, config_dir=known.config_dir, sweep=is_sweep, cluster_ranks=ranks)
+    Objective.of(config.objective, composed.hydra.sweeper.get("direction"))
+    return ["--multirun"] * known.multirun + [f"--config-dir={folder}"] * bool(folder) + lenient(known.overrides)
 
 
 def _run_hydra() -> int:
+    # Otherwise Hydra prints an error's traceback and exits.
+    os.environ["HYDRA_FULL_ERROR"] = "1"
     try:
         hydra.main(str(CONF), "config", version_base="1.3")(_job)()
     except _Stop as stop:
         return stop.status
+    except HydraException as error:
+        raise ConfigError([" ".join(str(error).split("Config search path")[0].split())]) from error
     return 0
 
 
@@ -118,16 +146,32 @@ def _run_live(config: Config, folder: Path, run: WandbRun, *, shows_stages: bool
         return _run_job(config, folder, tell)
 
 
-def _job(composed: DictConfig) -> None:
+def _job(composed: DictConfig) -> float | None:
+    """Run one job, and return its objective."""
     # hydra-submitit-launcher calls this in every task of the Slurm job.
     if roles.is_follower():
-        return roles.follow()
+        roles.follow()
+        return None
+    direction = HydraConfig.get().sweeper.get("direction")
+    try:
+        result = _run_and_record(composed)
+    except OSError as error:
+        raise sweep.CannotWrite(error) from error
+    objective = Objective.of(str(composed.objective), direction)
+    if direction and (trouble := objective.trouble(result)):
+        Screen(stderr=True).show(trouble)
+        raise _Stop(_REFUSED)
+    return objective.value(result)
+
+
+def _run_and_record(composed: DictConfig) -> Result:
     runtime = HydraConfig.get()
     folder, in_sweep = Path(runtime.runtime.output_dir), runtime.mode == RunMode.MULTIRUN
     values, is_interrupted = plain(composed), False
     digest = sweep.job_digest(values) if in_sweep else ""
     if in_sweep and (earlier := sweep.finished_result(folder, digest)):
-        return show_line(earlier)
+        show_line(earlier)
+        return earlier
     group = "-".join(Path(runtime.sweep.dir).parts[-2:]).strip("/-") if in_sweep else None
     try:
         config = validate(values, cluster_ranks=get_launcher().world_size)
@@ -135,7 +179,8 @@ def _job(composed: DictConfig) -> None:
         result = Result("error", str(error), config=values)
         run = WandbRun(folder, WandbConfig(**values["wandb"]), group)
     else:
-        run = WandbRun(folder, config.wandb, group, resumes=goes_on(config, folder))
+        run_id = None if in_sweep else os.environ.get("WANDB_RUN_ID")
+        run = WandbRun(folder, config.wandb, group, resumes=goes_on(config, folder), run_id=run_id)
         try:
             result = _run_live(config, folder, run, shows_stages=not in_sweep or sys.stderr.isatty())
         except FolderInUse as refusal:
@@ -147,8 +192,7 @@ def _job(composed: DictConfig) -> None:
         result.save(folder)
     except OSError as error:
         show_result(result)
-        Screen(stderr=True).show(f"result.json cannot be written in {folder} ({error.strerror}). Make room there.")
-        raise _Stop(1) from error
+        raise OSError(error.errno, error.strerror, str(folder / FILE_NAME)) from error
     (show_line if in_sweep else show_result)(result)
     line = run.finish(result)
     if not in_sweep:
@@ -160,3 +204,4 @@ def _job(composed: DictConfig) -> None:
     sweep.mark_finished(folder, digest)
     if values["sweep"]["fail_fast"] and result.verdict in ("fail", "error"):
         raise _Stop(1)
+    return result

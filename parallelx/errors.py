@@ -1,5 +1,7 @@
 """Failures that are explained in a sentence instead of a traceback."""
 
+import errno
+
 
 class UserError(Exception):
     """The request or one of its files is at fault. The message names the cause and the fix."""
@@ -39,3 +41,10 @@ class NotPassed(Exception):
 def first_line(error: object) -> str:
     """Enough of a library's message to quote in a sentence of ours."""
     return str(error).strip().partition("\n")[0][:200].rstrip(".")
+
+
+def cannot_write(error: OSError) -> str:
+    """A sentence for a full disk or a read-only folder."""
+    fix = "Make room there" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Allow writing there"
+    place = error.filename or "The output folder"
+    return f"{place} cannot be written ({error.strerror}). {fix}, or choose another folder."

@@ -1,4 +1,4 @@
-"""python -m parallelx.report DIR...: compare the results under some folders."""
+"""`parallelx report DIR...`: compare the results under some folders."""
 
 import argparse
 import math
@@ -30,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="python -m parallelx.report",
+        prog="parallelx report",
         description="Compare results: prints a table, and writes report.csv and report.html in the first folder.",
         epilog="Exits 1 on a regression against the baseline, and 2 if the request could not be carried out.",
     )

@@ -27,6 +27,13 @@ _DONE = ".done"
 _CODE_SUFFIXES = {".py", ".so", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h"}
 
 
+class CannotWrite(BaseException):
+    """Carries an OSError out of Hydra, which would only warn of it in a callback and go on to the next job."""
+
+    def __init__(self, error: OSError) -> None:
+        self.error = error
+
+
 class Sweep:
     """The multirun that this process started."""
 
@@ -59,7 +66,10 @@ class SweepCallback(Callback):
     """The Hydra callback that opens the `Sweep` when a multirun starts."""
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        Sweep.current = Sweep(Path(config.hydra.sweep.dir), resume=config.sweep.resume)
+        try:
+            Sweep.current = Sweep(Path(config.hydra.sweep.dir), resume=config.sweep.resume)
+        except OSError as error:
+            raise CannotWrite(error) from error
 
     def on_job_end(self, config: DictConfig, job_return: Any, **kwargs: Any) -> None:
         # Hydra would keep two whole configs for every job until the sweep ends.

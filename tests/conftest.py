@@ -1,5 +1,6 @@
 import itertools
 import os
+from pathlib import Path
 
 import pytest
 from transformers import CONFIG_MAPPING
@@ -7,6 +8,7 @@ from transformers import CONFIG_MAPPING
 import parallelx
 
 os.environ["WANDB_ERROR_REPORTING"] = "false"
+os.environ["PARALLELX_CACHE"] = str(Path(__file__).parents[1] / ".pytest_cache" / "parallelx")
 os.environ["WANDB_MODE"] = "offline"
 # Idle threads would spin, and take the cores from the other ranks of a test.
 os.environ["OMP_WAIT_POLICY"] = "passive"

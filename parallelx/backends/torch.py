@@ -59,13 +59,15 @@ class TorchEngine:
         self._randomness = Randomness(self.model)
         self._randomness.switch(on=False)
         weights = weights_of(job.model, self.model, job.scratch)
+        decodes = job.workload.prompts is not None and not job.trains
+        mesh.products.is_traced = mesh.products.chooses and decodes and job.config.compile.name == "inductor"
         self.parallel = ParallelModel(
             self.model,
             job.plan,
             mesh,
             weights,
             activation_checkpointing=self._settings.activation_checkpointing,
-            for_decoding=job.workload.prompts is not None and not job.trains,
+            for_decoding=decodes,
             # A patch is written for the split model, so it may compute with shares.
             hides_shares=not job.config.patch,
         )

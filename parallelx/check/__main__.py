@@ -2,7 +2,7 @@
 
 import sys
 
-from parallelx.check.cli import main
+from parallelx.__main__ import main
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main("check"))

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import secrets
 import shlex
 import signal
@@ -13,7 +14,7 @@ import parallelx
 from parallelx.check.folder import Settings
 from parallelx.check.run import Run
 from parallelx.config.schema import WandbConfig
-from parallelx.errors import UserError
+from parallelx.errors import UserError, cannot_write
 from parallelx.reporting.progress import Progress
 from parallelx.reporting.terminal import Screen, show_result
 from parallelx.reporting.text import printable
@@ -36,6 +37,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except UserError as error:
         Screen(stderr=True).show(printable(error))
         return _REFUSED
+    except OSError as error:
+        Screen(stderr=True).show(printable(cannot_write(error)))
+        return _REFUSED
     except KeyboardInterrupt:
         Screen(stderr=True).show("Interrupted.")
         return _INTERRUPTED
@@ -43,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="python -m parallelx.check",
+        prog="parallelx check",
         usage="%(prog)s [options] -- COMMAND...",
         description="Run a training command unchanged, stop it after its first optimizer steps, and replay those on "
         "one plain model.",
@@ -56,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--accept-mean-of-means", action="store_true", help="take a mean of each micro-batch's mean loss as intended")
     add("--own-loss", action="store_true", help="take the script's loss as it is, and check only what follows from it")
     add("--wandb", choices=["auto", "online", "offline", "disabled"], default="auto", help="for the check's own run")
-    add("--wandb-project", metavar="NAME", default=WandbConfig().project)
+    add("--wandb-project", metavar="NAME", default=os.environ.get("WANDB_PROJECT") or WandbConfig().project)
     add("command", metavar="COMMAND", nargs=argparse.REMAINDER, help="torchrun, accelerate launch, deepspeed or python")
     return parser
 
@@ -77,7 +81,11 @@ def _seconds(argument: str) -> float:
 
 
 def _check(options: argparse.Namespace) -> int:
-    out = (options.out or Path("outputs", time.strftime("%Y-%m-%d/%H-%M-%S-") + secrets.token_hex(2))).absolute()
+    out = (
+        (options.out or Path("outputs", time.strftime("%Y-%m-%d/%H-%M-%S-") + secrets.token_hex(2)))
+        .expanduser()
+        .absolute()
+    )
     root = str(Path(parallelx.__file__).absolute().parents[1])
     settings = Settings(options.steps, root, options.accept_mean_of_means, options.own_loss)
     progress = Progress()

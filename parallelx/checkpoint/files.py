@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 from safetensors.torch import save_file
 
 from parallelx.errors import UserError
@@ -27,6 +28,12 @@ SAVE_ID = "save id"
 FILE_BYTES = 2**30
 # A disk that is slower than this, after a first minute, is taken to hang.
 _SLOWEST_BYTES_PER_SECOND = 2**20
+_STATE_KEYS: dict[str, TypeAdapter] = {
+    "optimizer": TypeAdapter(str),
+    "groups": TypeAdapter(list[dict[str, Any]]),
+    "counters": TypeAdapter(dict[str, dict[str, Any]]),
+    "extra": TypeAdapter(dict[str, Any]),
+}
 
 
 def writing(size: int) -> contextlib.AbstractContextManager[None]:
@@ -73,17 +80,27 @@ def write_description(folder: Path, model: Any, dtype: torch.dtype) -> None:
         model.generation_config.to_json_file(folder / "generation_config.json")
 
 
-def read_training_state(folder: Path) -> dict[str, Any]:
+def read_training_state(folder: Path, *needed: str) -> dict[str, Any]:
+    """state.json, which must have the `needed` keys. Raises UserError if it is missing or damaged."""
     path = folder / TRAINING / STATE
     try:
         state = json.loads(path.read_bytes())
-        version = state["format"]
+        is_later = state["format"] > SHARDED_FORMAT
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(
             f"{folder} has no training state ({error}). Save one with task=train task.save=true."
         ) from error
-    if version > SHARDED_FORMAT:
-        raise UserError(f"{path} has format {version}, from a later release. Upgrade parallelx.")
+    if is_later:
+        raise UserError(f"{path} has format {state['format']}, from a later release. Upgrade parallelx.")
+    wanted = [*needed, *["optimizer", "counters"] * ("groups" in state), *state.keys() & _STATE_KEYS.keys()]
+    for key in wanted:
+        try:
+            _STATE_KEYS[key].validate_python(state.get(key))
+        except ValidationError as error:
+            trouble = "is not as it was saved" if key in state else "is missing"
+            raise UserError(
+                f'In {path}, "{key}" {trouble}. Copy the file again, or load the weights alone with model={folder}.'
+            ) from error
     return state
 
 

@@ -1,6 +1,7 @@
-"""Hydra's side of the config: where conf/ is, and composing overrides with every mistake in them reported."""
+"""Has Hydra compose the overrides, and reports every mistake in them."""
 
 import contextlib
+import re
 import secrets
 import time
 from collections.abc import Iterator
@@ -8,22 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from parallelx.config.overrides import lenient, quoted
+from parallelx.config.presets import CONF, offer_presets
 from parallelx.config.schema import Config
 from parallelx.config.validate import suggest, validate
 from parallelx.errors import ConfigError, first_line
 
-_PACKAGE = Path(__file__).parents[1]
-# A wheel carries conf/ inside the package; a checkout has it alongside.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-_OPEN_SECTIONS = ("model.config.", "model.dimensions.", "task.options.", "optimizer.", "data.tokenizer.")
+_PLUGINS = {"optuna": "optuna", "submitit_slurm": "slurm", "submitit_local": "slurm"}
 
 
 def new_folder() -> str:
@@ -51,34 +51,6 @@ def plain(config: DictConfig) -> dict[str, Any]:
         raise ConfigError([f"{error.full_key} cannot be resolved ({first_line(error)}). {fix}"]) from error
 
 
-def lenient(overrides: list[str]) -> list[str]:
-    """Rewrite overrides as users would write them into those that Hydra takes.
-
-    Hydra insists on + for a new key and refuses it for a known one, where users cannot know which is right.
-    """
-    rewritten = []
-    for override in overrides:
-        bare = override.lstrip("+")
-        if bare.startswith("model=") and (models := _checkpoints(bare.removeprefix("model="))):
-            rewritten += ["model=auto", f"model.name_or_path={','.join(models)}"]
-        elif bare.startswith(_OPEN_SECTIONS):
-            rewritten.append(f"++{bare}")
-        else:
-            rewritten.append(bare if bare.startswith("experiment=") else override)
-    return rewritten
-
-
-def _checkpoints(value: str) -> list[str]:
-    """The hub ids or folders in `model=value`, quoted for Hydra. None, if it names presets."""
-    value = value[1:-1] if value[:1] in "'\"" and value[:1] == value[-1:] else value
-    names = [value] if Path(value).is_dir() else value.split(",")
-    is_checkpoint = (
-        "/" in name or (Path(name, "config.json").exists() and not (CONF / "model" / f"{name}.yaml").exists())
-        for name in names
-    )
-    return [QuotedString(name, Quote.single).with_quotes() for name in names] if all(is_checkpoint) else []
-
-
 def compose(
     overrides: list[str], *, config_dir: str | None = None, sweep: bool = False, cluster_ranks: int | None = None
 ) -> tuple[Config, DictConfig]:
@@ -86,6 +58,7 @@ def compose(
 
     Raises ConfigError with every problem. Of a sweep, every name is checked, and the first job's values.
     """
+    offer_presets(overrides, config_folder(config_dir))
     with _own_hydra():
         search = _search_path(config_dir)
         problems: list[str] = []
@@ -95,7 +68,7 @@ def compose(
             config = validate(plain(composed), cluster_ranks=cluster_ranks, combinations=not sweep)
         except ConfigError as error:
             problems += error.problems
-        except (HydraException, OmegaConfBaseException, ValueError) as error:
+        except (HydraException, OmegaConfBaseException, ValueError, yaml.YAMLError) as error:
             problems.append(" ".join(str(error.__cause__ or error).split("Config search path")[0].split()))
     if problems:
         raise ConfigError(problems)
@@ -106,14 +79,23 @@ def asks_for_sweep(overrides: list[str], config_dir: str | None) -> bool:
     """Whether an experiment, or `hydra.mode`, makes this a multirun without -m. `compose` reports any mistake."""
     deciding = [text for text in lenient(overrides) if text.lstrip("+").startswith(("experiment=", "hydra.mode="))]
     if deciding:
+        offer_presets(deciding, config_folder(config_dir))
         with _own_hydra(), contextlib.suppress(HydraException, OmegaConfBaseException, ValueError):
             composed = hydra.compose("config", _search_path(config_dir) + deciding, return_hydra_config=True)
             return str(composed.hydra.mode).endswith("MULTIRUN")
     return False
 
 
+def config_folder(config_dir: str | None) -> Path | None:
+    """The user's own presets. Raises ConfigError if the folder does not exist."""
+    folder = Path(config_dir).expanduser().resolve() if config_dir else None
+    if folder and not folder.is_dir():
+        raise ConfigError([f"--config-dir {config_dir} is not a folder. A relative path starts at the working folder."])
+    return folder
+
+
 def _search_path(config_dir: str | None) -> list[str]:
-    return [f"hydra.searchpath=['file://{Path(config_dir).resolve()}']"] if config_dir else []
+    return [f"hydra.searchpath=[{quoted(f'file://{config_folder(config_dir)}')}]"] if config_dir else []
 
 
 def _checked(text: str, search: list[str], problems: list[str], *, sweep: bool) -> str | None:
@@ -142,14 +124,19 @@ def _checked(text: str, search: list[str], problems: list[str], *, sweep: bool) 
         options := loader.get_group_options(key, config_name="config" if search else None, overrides=search)
     ):
         unknown = [value for value in values if value not in options]
-        hub_hint = " For any other model, give its hub id or its folder: model=ORG/NAME, model=./folder." * (
-            key == "model"
-        )
-        problems += [
-            f"{key}={value} does not exist. {suggest(value, options, key + '={}')}{hub_hint}" for value in unknown
-        ]
+        problems += [f"{key}={value} does not exist. {_fix(key, value, options)}" for value in unknown]
         return None if unknown else first
     return first if override.is_delete() or key.startswith(("hydra.", "backend.")) else f"++{first.lstrip('+')}"
+
+
+def _fix(group: str, value: str, options: list[str]) -> str:
+    if group.startswith("hydra/") and value in _PLUGINS:
+        return f"Install it with: pip install 'parallelx[{_PLUGINS[value]}]'"
+    if group == "parallel" and re.search(r"\d", value):
+        # The closest name would be another algorithm.
+        return "Join dp or fsdp, cp, ep, tp and pp with their sizes, each once, as in fsdp2_tp2, dp4_zero1 or tp2_sp."
+    hub = " For any other model, give its hub id or its folder: model=ORG/NAME, model=./folder." * (group == "model")
+    return suggest(value, options, group + "={}") + hub
 
 
 @contextlib.contextmanager

@@ -1,172 +1,54 @@
-"""Every config key, with its type and default. The files in conf/ hold only what differs from these."""
+"""Every config key, with its type, its default and, for `--help`, its meaning.
 
-import math
-import re
-from typing import Annotated, Any, ClassVar, Literal, Self
+The files in conf/ hold only what differs from these. The keys under `parallel` are in layout.py.
+"""
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from typing import Annotated, Any, ClassVar, Literal
 
-from parallelx.config.axes import AXES, MESH_AXES
-from parallelx.errors import UserError
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from parallelx.config.layout import Layout
+from parallelx.config.section import Count, CountOrZero, Length, Positive, Section, Size
 
 Dtype = Literal["float32", "bfloat16", "float16", "float64"]
-Schedule = Literal["gpipe", "1f1b", "interleaved", "zbv"]
-Count = Annotated[int, Field(ge=1, strict=True)]
-CountOrZero = Annotated[int, Field(ge=0, strict=True)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-
-
-class Section(BaseModel):
-    """The base of every config section. Unknown keys are errors."""
-
-    model_config = ConfigDict(extra="forbid", protected_namespaces=(), coerce_numbers_to_str=True)
 
 
 class Shape(Section):
     """The size of a batch."""
 
-    batch_size: Count | None = None
-    seq_len: Count | None = None
+    batch_size: Size | None = None
+    seq_len: Length | None = None
 
 
 class ModelConfig(Section):
     """Which model to run, and where its config and weights come from."""
 
     name: str = "auto"
+    """The model's label in reports."""
     name_or_path: str | None = None
+    """A hub id or a folder. `model=ORG/NAME` and `model=./folder` set it."""
     revision: str | None = None
+    """A branch, tag or commit on the hub."""
     weights: Literal["pretrained", "random"] = "pretrained"
+    """Random weights are seeded, and a preset then needs no hub."""
     size: Literal["full", "tiny"] = "full"
-    # A transformers class name. The default is the one that the checkpoint's config names.
+    """`tiny` is a small random twin of the same architecture."""
     architecture: str | None = None
-    # A preset's transformers config, so that random weights need no hub.
+    """A transformers class name. The default is the one that the checkpoint's config names."""
     dimensions: dict[str, Any] = {}
+    """A transformers config for random weights, as in model.dimensions.model_type=qwen3."""
     config: dict[str, Any] = {}
+    """Overrides of the transformers config, as in model.config.n_layer=4."""
     random_if_unavailable: bool = False
+    """Use random weights if the hub cannot be reached."""
     unsupported_dtypes: list[Dtype] = []
+    """The dtypes in which the plain model does not run."""
     benchmark: Shape = Shape()
+    """The batch size and length for the compile suite."""
     trust_remote_code: bool = False
+    """Run the code that comes with the model. It can do anything."""
     allow_pickle: bool = False
-
-
-class Layout(Section):
-    """How many ways each axis of the device mesh splits, and how."""
-
-    data: Count = 1
-    tensor: Count = 1
-    pipeline: Count = 1
-    context: Count = 1
-    # Experts are spread over this many of the data and context ranks.
-    expert: Count = 1
-    # Between the tensor splits, each tensor rank keeps a part of the sequence.
-    sequence: bool = False
-    # Compute the model's cross-entropy in chunks, without ever holding the logits.
-    chunked_loss: bool = True
-    zero: Annotated[int, Field(ge=0, le=3, strict=True)] = 0
-    # Under ZeRO 2 or 3, the data ranks hold this many copies of the weights, each sharded over its own ranks (HSDP).
-    replicas: Count = 1
-    microbatches: Count | None = None
-    schedule: Schedule = "1f1b"
-    stage_layers: list[Count] | None = None
-    # A tensor plan in YAML, as saved beside a result, to prove and use instead of a derived one.
-    plan: str | None = None
-    auto: bool = False
-    devices: Count | None = None
-    # How many of the most promising layouts `auto` times.
-    candidates: Count = 4
-
-    @model_validator(mode="after")
-    def _with_ranks_for_the_experts(self) -> Self:
-        """Without a data axis of its own, a layout gets the smallest that its experts can be spread over."""
-        if self.data == 1 and self._least_data > 1 and not self.auto:
-            self.data = self._least_data
-        return self
-
-    @classmethod
-    def from_name(cls, name: str) -> "Layout":
-        """The layout whose `name` this is, with its parts in any order."""
-        keys = {axis.label: axis.name for axis in AXES} | {"fsdp": "data", "zero": "zero", "replicas": "replicas"}
-        words = [] if name == "single" else name.split("_")
-        parts = [re.fullmatch(rf"({'|'.join(keys)})(\d+)", word) for word in words]
-        values = {keys[part[1]]: int(part[2]) for part in parts if part} | ({"sequence": True} if "sp" in words else {})
-        if len(values) < len(parts):
-            raise UserError(f"{name!r} is not a layout. Join axes, each once, as in 'dp2_tp2_pp2', or pass a Layout.")
-        return cls.model_validate({"zero": 3 if "fsdp" in name else 0} | values)
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        """The number of ranks along each axis of the mesh."""
-        return {axis.name: getattr(self, axis.name) for axis in MESH_AXES}
-
-    @property
-    def world_size(self) -> int:
-        return math.prod(self.sizes.values())
-
-    @property
-    def token_ranks(self) -> int:
-        """The data and context ranks. They work on different tokens with the same weights, which ZeRO shards."""
-        return self.data * self.context
-
-    @property
-    def shards(self) -> int:
-        """The number of data and context ranks in each replica."""
-        return self.token_ranks // self.replicas
-
-    @property
-    def shards_weights(self) -> bool:
-        return self.zero >= 2 and self.shards > 1
-
-    @property
-    def replicas_trouble(self) -> str | None:
-        """Why the layout cannot have its `replicas`, if it cannot."""
-        if self.replicas > 1 and self.zero < 2:
-            return f"parallel.replicas={self.replicas} is for sharded weights. Set parallel.zero to 2 or 3, or drop it."
-        if self.replicas > 1 and (self.token_ranks % self.replicas or self.shards < 2):
-            return (
-                f"parallel.data={self.data} ranks cannot form {self.replicas} equal replicas of two or more shards. "
-                "parallel.data counts the ranks of all replicas: raise it to a multiple, or lower parallel.replicas."
-            )
-        return None
-
-    @property
-    def trouble(self) -> str | None:
-        """Why its keys do not go together, if they do not."""
-        if self.sequence and self.tensor == 1:
-            return (
-                "parallel.sequence divides the sequence among tensor ranks. Set parallel.tensor, or parallel.context."
-            )
-        if self.shards % self.expert and not self.replicas_trouble:
-            ranks = f"{self.shards} data and context ranks{' of a replica' * (self.replicas > 1)}"
-            return f"parallel.expert={self.expert} does not divide the {ranks}. Make parallel.data a multiple of it."
-        return self.replicas_trouble
-
-    @property
-    def fault_factors(self) -> tuple[int, ...]:
-        """The sizes by which a wrong result is often scaled, the tensor axis first."""
-        return self.tensor, self.data, self.pipeline, self.context, self.expert, self.world_size
-
-    @property
-    def _least_data(self) -> int:
-        return self.expert // math.gcd(self.expert, self.context)
-
-    @property
-    def stages(self) -> int:
-        """Pipeline stages in all: the looping schedules put two on each rank."""
-        return self.pipeline * (2 if self.pipeline > 1 and self.schedule in ("interleaved", "zbv") else 1)
-
-    @property
-    def name(self) -> str:
-        """A short label such as `dp2_tp2`."""
-        parts = {axis.name: f"{axis.label}{size}" for axis in AXES if (size := getattr(self, axis.name)) > 1}
-        if self.zero == 3 and "data" in parts:
-            parts["data"] = f"fsdp{self.data}" + (f"_replicas{self.replicas}" if self.replicas > 1 else "")
-        elif self.zero and (sharded := next((name for name in ("data", "context") if name in parts), None)):
-            parts[sharded] += f"_zero{self.zero}" + (f"_replicas{self.replicas}" if self.replicas > 1 else "")
-        elif self.data == self._least_data:
-            parts.pop("data", None)
-        if self.sequence and "tensor" in parts:
-            parts["tensor"] += "_sp"
-        return "auto" if self.auto else "_".join(parts.values()) or "single"
+    """Load pickled weights. They can run any code."""
 
 
 class BackendConfig(Section):
@@ -175,21 +57,24 @@ class BackendConfig(Section):
     model_config = ConfigDict(extra="allow", serialize_by_alias=True)
 
     name: str = "custom"
+    """The backend's label in reports."""
     target: str = Field(default="parallelx.backends.torch.TorchBackend", alias="_target_")
+    """The backend's class."""
 
 
 class CompileConfig(Section):
     """Whether and how `torch.compile` is applied."""
 
     name: Literal["none", "inductor", "aot_eager", "cudagraphs"] = "none"
-    # One of inductor's modes, such as max-autotune.
+    """The compiler."""
     mode: str | None = None
-    # Compile the model's forward as a whole, and not block by block.
+    """One of inductor's modes, such as max-autotune."""
     whole: bool = False
-    # Also require torch.allclose to the plain model, with this rtol and atol.
+    """Compile the model's forward as a whole, and not block by block."""
     closeness: Positive | None = None
-    # Seconds for which one compilation counts as progress.
+    """Also require torch.allclose to the plain model, with this rtol and atol."""
     timeout: Positive = 1800
+    """Seconds for which one compilation counts as progress."""
 
 
 # The keys under `task` that only finetune reads.
@@ -202,45 +87,71 @@ class TaskConfig(Section):
     model_config = ConfigDict(serialize_by_alias=True)
 
     name: str = "auto"
+    """The task's label in reports."""
     target: str | None = Field(default=None, alias="_target_")
-    batch_size: Count | None = None
-    seq_len: Count | None = None
+    """The task's class."""
+    batch_size: Size | None = None
+    """Rows in the whole batch, before any split. The default is 4, or one for each prompt."""
+    seq_len: Length | None = None
+    """Tokens in the longest row. Longer rows of text are cut."""
 
     prompts: Annotated[
         list[Annotated[str, Field(min_length=1)]],
         Field(min_length=1),
         BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
     ] = ["Hello, I'm a language model,"]
-    max_new_tokens: Count = 20
-    # Prompt and new tokens together; when set it replaces max_new_tokens.
-    max_length: Count | None = None
+    """The texts to continue."""
+    max_new_tokens: Size = 20
+    """How many tokens to generate."""
+    max_length: Length | None = None
+    """Prompt and new tokens together. When set, it replaces max_new_tokens."""
     cache: Literal["dynamic", "static"] = "dynamic"
+    """The kind of key-value cache. A static one compiles best."""
     sample: bool = False
+    """Draw tokens as the plain model does after torch.manual_seed(seed), and not greedily."""
     temperature: Positive = 1.0
+    """Divides the logits before a draw."""
     top_k: CountOrZero = 50
+    """Draw among this many of the likeliest tokens; 0 for all."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Draw among the likeliest tokens that together have this probability."""
 
-    # Only finetune can do without it, and then runs `epochs`.
-    steps: Count | None = 3
-    accumulate: Count = 1
+    steps: Annotated[Count, Field(le=10**8)] | None = 3
+    """Optimizer steps. Only finetune can do without, and then runs `epochs`."""
+    accumulate: Size = 1
+    """The parts in which each step's batch is run."""
     clip: Annotated[float, Field(ge=0)] | None = 1.0
+    """The largest gradient norm; null for no clipping."""
     lr: Positive = 1e-4
+    """The learning rate."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    """The optimizer's weight decay."""
     activation_checkpointing: bool = False
+    """Recompute each block in the backward, to save memory."""
     dropout: bool = False
+    """Train with the model's dropout, in the steps that are not compared."""
     save: bool = False
+    """Write model/ with its training state."""
     resume: str | None = None
+    """A saved folder to go on from."""
 
-    epochs: Positive | None = None
+    epochs: Annotated[Positive, Field(le=10**6)] | None = None
+    """For finetune: passes over the data, in place of `steps`."""
     warmup_steps: CountOrZero = 0
+    """For finetune: steps in which the learning rate rises from 0."""
     lr_schedule: Literal["constant", "linear", "cosine", "inverse_sqrt"] = "constant"
+    """For finetune: how the learning rate falls."""
     eval_every: CountOrZero | None = None
+    """For finetune: steps between evaluations."""
     save_every: CountOrZero | None = 500
+    """For finetune: steps between checkpoints."""
     keep: Count = 3
+    """For finetune: how many checkpoints stay."""
     verify_every: CountOrZero | None = 1000
+    """For finetune: steps between verifications."""
 
-    # Settings of a task from outside this package.
     options: dict[str, Any] = {}
+    """The settings of a task of your own."""
 
 
 class OptimizerConfig(Section):
@@ -249,54 +160,70 @@ class OptimizerConfig(Section):
     model_config = ConfigDict(extra="allow", serialize_by_alias=True)
 
     name: str = "adamw"
+    """The optimizer's label in reports."""
     target: str = Field(default="torch.optim.AdamW", alias="_target_")
+    """Any optimizer class."""
 
 
 class AdapterConfig(Section):
     """The LoRA adapter that the model gets, if any."""
 
     name: Literal["none", "lora"] = "none"
-    r: Count = 8
+    """The kind of adapter."""
+    r: Annotated[Count, Field(le=2**16)] = 8
+    """LoRA's rank."""
     alpha: Positive = 16
+    """LoRA's update is scaled by alpha / r."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    # The names of layers, a regular expression for their paths, or all-linear.
+    """Dropout on the adapter's input."""
     targets: Annotated[list[str], Field(min_length=1)] | str = "all-linear"
-    # Save the model with the adapter merged into its weights.
+    """The names of layers, a regular expression for their paths, or all-linear."""
     merge: bool = False
-    # A saved adapter to start from: a folder or a hub id. It brings its own r, alpha, dropout and targets.
+    """Save the model with the adapter merged into its weights."""
     path: str | None = None
+    """A saved adapter to start from. It brings its own r, alpha, dropout and targets."""
 
 
 class DataConfig(Section):
     """Where the inputs come from."""
 
     name: Literal["synthetic", "text", "prompts", "chat", "dataset"] = "synthetic"
-    # A file, a folder or a hub id; for the last, one of its configurations.
+    """The kind of data."""
     path: str | None = None
+    """A file, a folder or a hub id."""
     subset: str | None = None
+    """A configuration of a data set on the hub."""
     split: str = "train"
-    # That of text files which are not in UTF-8, -16 or -32.
+    """The split to train on."""
     encoding: str | None = None
+    """The encoding of text files that are not in UTF-8, -16 or -32."""
 
-    # The columns of the text, of a second text, and of the class.
     field: str = "text"
+    """The column of the text."""
     pair: str | None = None
+    """The column of a second text."""
     label: str | None = "label"
-    # The classes, in the order of their ids. The default is those in the data.
+    """The column of the class."""
     labels: Annotated[list[str], Field(min_length=2)] | None = None
-    # A Jinja file, in place of the tokenizer's template.
+    """The classes, in the order of their ids. The default is those in the data."""
     chat_template: str | None = None
-    # Arguments for loading the tokenizer, such as Whisper's language.
+    """A Jinja file, in place of the tokenizer's template."""
     tokenizer: dict[str, Any] = {}
+    """Arguments for loading the tokenizer, such as Whisper's language."""
 
-    # The default is to shuffle for finetune alone.
     shuffle: bool | None = None
+    """Shuffle the rows. The default is to do so for finetune alone."""
     shuffle_mb: Positive = 32
+    """The size of the buffer in which they are shuffled."""
     pack: bool = False
+    """Fill each row with several documents."""
 
     eval_path: str | None = None
+    """The data to evaluate on."""
     eval_split: str | None = None
+    """Or another split of `path` to evaluate on."""
     eval_rows: Count | None = None
+    """At most how many rows to evaluate on."""
 
     @property
     def has_source(self) -> bool:
@@ -311,38 +238,47 @@ class DataConfig(Section):
 class MeasureConfig(Section):
     """How the job is timed."""
 
-    warmup: CountOrZero = 1
-    # 0 turns measurement off.
-    repeats: CountOrZero = 3
-    # Time the plain model too, for the speed-up.
+    warmup: Annotated[CountOrZero, Field(le=10**5)] = 1
+    """Runs before the timed ones."""
+    repeats: Annotated[CountOrZero, Field(le=10**5)] = 3
+    """Timed runs. 0 turns timing off."""
     baseline: bool = True
-    # One device's peak FLOP/s, for utilisation. The default is a measured matrix multiplication.
+    """Time the plain model too, for the speed-up."""
     peak_flops: Positive | None = None
+    """One device's FLOP/s, for utilisation. The default is its fastest measured product."""
 
 
 class HardwareConfig(Section):
     """A cluster to predict for. Rates are one device's, and a link's in one direction."""
 
-    # `none` describes nothing, and `measured` times this machine's CPU.
     name: str = "none"
+    """`none` describes nothing, and `measured` times this machine's CPU."""
     device: Literal["cpu", "cuda"] = "cuda"
+    """The kind of device."""
     memory_gb: Positive | None = None
-    # What the CUDA context, NCCL and the allocator's fragments take of that.
+    """Each device's memory."""
     reserved_gb: Annotated[float, Field(ge=0)] = 3
-    # The data sheet's dense TFLOP/s in 16 bits, and in float32.
+    """What the CUDA context, NCCL and the allocator's fragments take of that."""
     tflops: Positive | None = None
+    """The data sheet's dense TFLOP/s in 16 bits."""
     float32_tflops: Positive | None = None
+    """The same in float32."""
     memory_gb_per_s: Positive | None = None
+    """The bandwidth of a device's memory."""
     devices_per_node: Count = 8
-    # Between two devices of one node, and of two nodes.
+    """A tensor group stays within these."""
     intra_node_gb_per_s: Positive | None = None
+    """The link between two devices of one node."""
     inter_node_gb_per_s: Positive | None = None
-    # The shares of the FLOP/s, and of each bandwidth, that real work reaches.
+    """Each device's link to other nodes."""
     product_efficiency: Annotated[float, Field(gt=0, le=1)] = 0.65
+    """The share of the FLOP/s that real products reach."""
     bandwidth_efficiency: Annotated[float, Field(gt=0, le=1)] = 0.8
-    # Microseconds for the host to start an operator, and for one hop of a collective.
+    """The share of each bandwidth that real work reaches."""
     operator_us: Positive = 10
+    """Microseconds for the host to start an operator."""
     latency_us: Positive = 5
+    """Microseconds for one hop of a collective."""
 
     RATES: ClassVar = ("tflops", "float32_tflops", "memory_gb_per_s", "intra_node_gb_per_s", "inter_node_gb_per_s")
 
@@ -355,17 +291,24 @@ class WandbConfig(Section):
     """Where results are logged in Weights & Biases."""
 
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    """`auto` follows WANDB_MODE, and else is online if a key is set up."""
     project: str = "parallelx"
+    """The run's project. WANDB_PROJECT changes the default."""
     entity: str | None = None
+    """The user or team. The default is W&B's own."""
     group: str | None = None
+    """The run's group. The default is WANDB_RUN_GROUP, or one for each sweep."""
     tags: list[str] = []
+    """Tags, beside the job's own and those in WANDB_TAGS."""
 
 
 class SweepConfig(Section):
     """What a multirun does after a failed job or an interruption."""
 
     fail_fast: bool = False
+    """Stop a sweep at the first `fail` or `error`."""
     resume: bool = True
+    """The same command goes on with an interrupted sweep or fine-tuning run."""
 
 
 class Config(Section):
@@ -385,21 +328,35 @@ class Config(Section):
     sweep: SweepConfig = SweepConfig()
 
     dtype: Dtype = "float32"
+    """What the model computes in. Training in 16 bits is mixed precision."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is CUDA if there is a GPU."""
     tf32: bool = False
+    """Allow TF32 products on CUDA. The job is then judged as a 16-bit one."""
     shared_memory: bool = True
+    """Ranks on one Linux host exchange tensors through it, in place of gloo."""
     fastest_kernels: bool = True
+    """On a CPU, measure which kernel multiplies each shape fastest, and use that."""
     profile: bool = False
+    """Record a timeline of one step, and say where its time goes."""
+    objective: str = "auto"
+    """The metric that a job returns to Hydra's sweeper. `auto` is its speed."""
     patch: str | None = None
+    """A function, as module.name, that changes the split model on every rank and never the reference."""
     verify: bool = True
-    # What the reference may use. The default is the memory that is free.
+    """Compare with one device. Without that, the verdict is `unverified`."""
     reference_memory_gb: Positive | None = None
-    # Each device's memory, for refusing a job and for choosing a layout. The default is what this machine has.
+    """What the reference may use. The default is the memory that is free."""
     device_memory_gb: Positive | None = None
+    """Each device's memory, for refusing a job and choosing a layout."""
     save_tensors: bool = False
+    """Write the inputs and outputs to tensors.safetensors."""
     dry_run: bool = False
+    """Predict memory, and with `hardware` speed, without loading weights."""
     timeout: Positive = 600
+    """Seconds without progress before the job is stopped."""
     seed: Annotated[int, Field(ge=0, lt=2**32, strict=True)] = 0
+    """Seeds weights, data, dropout and sampling."""
 
     @property
     def is_finetune(self) -> bool:

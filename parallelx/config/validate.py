@@ -3,18 +3,20 @@
 import copy
 import difflib
 import re
-import typing
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
+from parallelx.config.keys import all_keys
 from parallelx.config.schema import Config, OptimizerConfig
 from parallelx.errors import ConfigError
 
 # Each rank is a process with its own copy of torch's state.
 MOST_LOCAL_RANKS = 64
+# Except in fine-tuning, a job holds the inputs of all its steps, and the reference runs each of them.
+MOST_HELD_STEPS, MOST_HELD_TOKENS = 10**5, 2**28
 _DATA_FILE = re.compile(r"\.(txt|jsonl?|ndjson|csv|tsv|parquet|arrow|gz|bz2|xz|zst|zip)$", re.IGNORECASE)
 
 
@@ -51,6 +53,8 @@ def _explain(error: Any) -> str:
     if error["type"] == "literal_error":
         options = re.findall(r"'([^']*)'", error["ctx"]["expected"])
         return f"{key}={given} is not allowed. {suggest(_SHORT_NAMES.get(str(given), given), options, key + '={}')}"
+    if error["type"] == "less_than_equal" and error["ctx"]["le"] > 1000:
+        return f"{key}={given} is over the limit of {error['ctx']['le']:,.0f}. Lower it."
     return f"{key}={given} {error['msg'].replace('Input should', 'should')}."
 
 
@@ -59,19 +63,11 @@ _SHORT_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64"
 
 def _suggest_key(key: str) -> str:
     section, _, name = key.rpartition(".")
-    keys = list(_keys(Config))
+    keys = [each.name for each in all_keys()]
     if elsewhere := [known for known in keys if known.rpartition(".")[2] == name and "benchmark" not in known]:
         return f"Did you mean {elsewhere[0]}?"
     siblings = [known.rpartition(".")[2] for known in keys if known.rpartition(".")[0] == section]
     return suggest(name, siblings, f"{section}.{{}}" if section else "{}")
-
-
-def _keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
-    for name, field in section.model_fields.items():
-        yield prefix + (field.alias or name)
-        kind = field.annotation
-        if typing.get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, BaseModel):
-            yield from _keys(kind, f"{prefix}{name}.")
 
 
 def _remove(values: dict[str, Any], location: tuple) -> None:
@@ -114,6 +110,7 @@ def _conflicts(config: Config, cluster_ranks: int | None) -> Iterator[str]:
         yield f"The hardware lacks {lacking}. Set them, or start from a preset such as hardware=h100."
     if config.profile and (config.dry_run or task.name in ("finetune", "checkpoint")):
         yield "profile=true needs a step that is timed. Choose task=forward, generate or train, without dry_run."
+    yield from _size_conflicts(config)
     yield from _data_conflicts(config)
     yield from _training_conflicts(config)
     if task.resume and task.name in ("auto", "forward", "generate", "hybrid", "checkpoint"):
@@ -129,6 +126,18 @@ def _conflicts(config: Config, cluster_ranks: int | None) -> Iterator[str]:
 def may_be_hub_id(path: str) -> bool:
     """Whether the text has the form `owner/name`, and does not end as the name of a data file does."""
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path)) and not _DATA_FILE.search(path)
+
+
+def _size_conflicts(config: Config) -> Iterator[str]:
+    task = config.task
+    steps = task.steps or 1 if task.name in ("train", "hybrid") else 1
+    new_tokens = task.max_length or task.max_new_tokens if task.name in ("auto", "generate", "hybrid") else 0
+    if steps > MOST_HELD_STEPS:
+        yield f"task.steps={steps} is over task={task.name}'s limit of {MOST_HELD_STEPS:,}. Set task=finetune."
+    elif (tokens := steps * (task.batch_size or 4) * ((task.seq_len or 32) + new_tokens)) > MOST_HELD_TOKENS:
+        keys = ["task.batch_size", "task.seq_len", *["task.steps"] * (steps > 1)]
+        keys += ["task.max_new_tokens"] * bool(new_tokens)
+        yield f"The job would hold {tokens:,} tokens, and the limit is {MOST_HELD_TOKENS:,}. Lower {' or '.join(keys)}."
 
 
 def _data_conflicts(config: Config) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The software and hardware that a result was measured on."""
 
 import contextlib
+import datetime
 import platform
 import subprocess
 from importlib import metadata
@@ -21,7 +22,8 @@ def describe_environment(device_type: str) -> dict[str, Any]:
             versions[package] = metadata.version(package)
     count = torch.get_device_module(device_type).device_count()
     devices = [device_name(torch.device(device_type, index)) for index in range(count)] or [processor_name()]
-    return {"versions": versions, "devices": devices, "cores": usable_cores(), "commit": _commit()}
+    date = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    return {"versions": versions, "devices": devices, "cores": usable_cores(), "commit": _commit(), "date": date}
 
 
 def device_name(device: torch.device) -> str:

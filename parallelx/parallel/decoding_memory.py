@@ -16,11 +16,9 @@ class DecodingMemory:
         self._memory = map_huge_pages(sum(map(aligned, sizes)))
         self._used = 0
 
-    def empty(self, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+    def empty(self, shape: torch.Size, dtype: torch.dtype, *, by_columns: bool) -> torch.Tensor:
         if not shape.numel():
             return torch.empty(shape, dtype=dtype)
         flat = torch.frombuffer(self._memory, dtype=dtype, count=shape.numel(), offset=self._used)
         self._used += aligned(flat.nbytes)
-        # A CPU multiplies one vector by a tall float32 matrix a third faster when its columns are contiguous.
-        is_tall = len(shape) == 2 and shape[0] >= 2 * shape[1] and dtype == torch.float32
-        return flat.view(shape[::-1]).T if is_tall else flat.view(shape)
+        return flat.view(shape[::-1]).T if by_columns else flat.view(shape)

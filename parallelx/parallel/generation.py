@@ -14,6 +14,7 @@ from parallelx.parallel.comm import serialize
 from parallelx.parallel.comm.group import Group
 from parallelx.parallel.mesh import Mesh
 from parallelx.utils.generators import generator_of
+from parallelx.utils.hooks import has_users_hooks
 
 # The prompts are a global batch that the data ranks divide, one that each runs whole, or this rank's own.
 Rows = Literal["divided", "whole", "own"]
@@ -75,6 +76,14 @@ def generate_rows(
         # Beam search takes a padding token of 0 for none.
         padding = 0 if ends is None else torch.as_tensor(ends).flatten()[0]
     return _gather(output if batch.has_rows else None, mesh, int(padding))
+
+
+def wants_only_greedy_tokens(model: Any, arguments: dict[str, Any]) -> bool:
+    """Whether no code but transformers' own greedy loop, which all ranks run alike, gets to see the logits."""
+    others = ("do_sample", "return_dict_in_generate", "logits_processor", "stopping_criteria", "custom_generate")
+    if any(generation_setting(model, arguments, name) for name in others) or "assistant_model" in arguments:
+        return False
+    return has_stock_loop(model) and not any(map(has_users_hooks, model.modules()))
 
 
 def has_stock_loop(model: Any) -> bool:

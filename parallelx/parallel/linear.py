@@ -9,6 +9,7 @@ from torch import nn
 from parallelx.models.structure import output_dim
 from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads, can_defer
 from parallelx.products import Products
+from parallelx.products.kernels import traced_row_product
 from parallelx.utils.lazy import whole
 
 _DEFAULT = Products()
@@ -18,7 +19,7 @@ def linear(layer: Any, input: torch.Tensor, bias: torch.Tensor | None, *, transp
     """Apply a linear layer, at whatever width its weight has. Conv1D's weight is `transposed`."""
     weight = layer.weight
     if torch.compiler.is_compiling():
-        return nn.functional.linear(input, weight.T if transposed else weight, bias)
+        return _traced(input, weight.T if transposed else weight, bias, getattr(layer, "products", _DEFAULT))
     state, trains = layer.__dict__, torch.is_grad_enabled()
     products: Products = state.get("products", _DEFAULT)
     deferred = state.get("deferred_grads") if trains and can_defer(weight) else None
@@ -42,6 +43,14 @@ def use_our_linear(layer: Any) -> None:
 
 def _with_own_bias(layer: Any, transposed: bool, input: torch.Tensor) -> torch.Tensor:
     return linear(layer, input, layer.bias, transposed=transposed)
+
+
+def _traced(input: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None, products: Products) -> torch.Tensor:
+    is_plain = input.dtype == matrix.dtype != torch.float64 and not torch.is_autocast_enabled("cpu")
+    if not (products.is_traced and is_plain and matrix.stride(1) == 1 and input.numel() == matrix.shape[1]):
+        return nn.functional.linear(input, matrix, bias)
+    output = traced_row_product(input.reshape(-1), matrix)
+    return (output if bias is None else output + bias).to(input.dtype).view(*input.shape[:-1], -1)
 
 
 def _forward(input: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None, products: Products) -> torch.Tensor:

@@ -19,7 +19,7 @@ from parallelx.parallel.chunked_loss import ChunkedLoss
 from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads
 from parallelx.parallel.dropout import RandomStreams, separate_dropout
 from parallelx.parallel.expert import ExpertAxis
-from parallelx.parallel.generation import Rows, generate_rows
+from parallelx.parallel.generation import Rows, generate_rows, wants_only_greedy_tokens
 from parallelx.parallel.linear import use_our_linear
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.passes import SplitPasses
@@ -145,7 +145,7 @@ class ParallelModel(nn.Module):
 
     def generate_rows(self, arguments: dict[str, Any], *, gather: bool, rows: Rows = "divided") -> Any:
         arguments = map_tensors(lambda value: value.to(self.mesh.device), arguments)
-        with self.data_axis.root_unsharded(), self._counting(True):
+        with self.data_axis.root_unsharded(), self._counting(True), self._keeping_logits_apart(arguments):
             return generate_rows(self.module, self.mesh, arguments, gather=gather, in_step=self.runs_in_step, rows=rows)
 
     def step(
@@ -238,6 +238,17 @@ class ParallelModel(nn.Module):
 
     def _dividing(self) -> contextlib.AbstractContextManager:
         return self._blocks.dividing() if self._blocks else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _keeping_logits_apart(self, arguments: dict[str, Any]) -> Iterator[None]:
+        if self._collectives is None or self._pipeline or not wants_only_greedy_tokens(self.module, arguments):
+            yield
+            return
+        self._collectives.greedy_head = transformers_model(self.module).get_output_embeddings()
+        try:
+            yield
+        finally:
+            self._collectives.greedy_head = None
 
     @contextlib.contextmanager
     def _overlapping(self) -> Iterator[None]:

@@ -10,12 +10,22 @@ from torch.distributed.tensor import DTensor
 
 from parallelx.models.cut import Cut
 from parallelx.models.shard import Shard
-from parallelx.models.structure import aliases, ancestors, assign, lookup, owner, stored_buffers
+from parallelx.models.structure import (
+    aliases,
+    ancestors,
+    assign,
+    is_plain_linear,
+    lookup,
+    output_dim,
+    owner,
+    stored_buffers,
+)
 from parallelx.models.weights import Weights, buffer_aliases
 from parallelx.parallel import data_parallel
 from parallelx.parallel.decoding_memory import DecodingMemory
 from parallelx.parallel.mesh import Copies, Mesh
 from parallelx.planning.plan import Plan
+from parallelx.products.choice import SMALLEST_MATRIX
 from parallelx.utils import progress
 
 
@@ -80,7 +90,8 @@ class Placement:
             place = self.places[name]
             if name in self.held:
                 if for_decoding and device.type == "cpu":
-                    stored = self._decoding_memory.empty(self._share_shape(place), place.dtype)
+                    shape = self._share_shape(place)
+                    stored = self._decoding_memory.empty(shape, place.dtype, by_columns=self._is_by_columns(place))
                 else:
                     stored = torch.empty(self._share_shape(place), dtype=place.dtype, device=device)
                 if (parameter := self.parameter(name)).is_meta:
@@ -209,6 +220,17 @@ class Placement:
         squares = [_sum_of_squares(gradient) for gradient in counted]
         total = torch.stack(squares).sum() if squares else torch.zeros((), dtype=torch.float64, device=mesh.device)
         return mesh.world.all_reduce(total.view(1)).sqrt().view(())
+
+    def _is_by_columns(self, place: Place) -> bool:
+        """Whether a linear layer's weight is read faster in decoding when it is stored transposed."""
+        shape, products = self._share_shape(place), self._mesh.products
+        layers = (owner(self._model, name)[0] for name in place.names)
+        layer = next(filter(is_plain_linear, layers), None)
+        is_chosen = products.chooses and shape.numel() >= SMALLEST_MATRIX and place.dtype != torch.float64
+        if layer is None or len(shape) != 2 or not is_chosen:
+            return False
+        along = output_dim(layer) or 0
+        return products.decodes_faster_by_outputs(shape[1 - along], shape[along], place.dtype) == (along == 0)
 
     @functools.cached_property
     def _decoding_memory(self) -> DecodingMemory:

@@ -32,6 +32,12 @@ class ProductClass(NamedTuple):
     # For each matrix, N if its rows are contiguous and else T, as in BLAS.
     layout: str
 
+    @classmethod
+    def of(cls, sizes: tuple[int, ...], dtype: torch.dtype, layout: str) -> "ProductClass":
+        rounded = (min(1 << (size - 1).bit_length(), most) for size, most in zip(sizes, _LARGEST, strict=True))
+        rows, inner, columns = rounded
+        return cls(rows, inner, columns, str(dtype).removeprefix("torch."), layout)
+
     def __str__(self) -> str:
         return f"{self.rows}x{self.inner}x{self.columns} {self.dtype} {self.layout}"
 
@@ -44,6 +50,8 @@ class Products:
 
     def __init__(self, chooses: bool = False) -> None:
         self.chooses = chooses
+        # Whether inductor compiles the decoding steps, and so writes the products of one row.
+        self.is_traced = False
         self.chosen: dict[ProductClass, str] = {}
         self._kernels: dict[tuple, Kernel] = {}
 
@@ -86,24 +94,33 @@ class Products:
             self._kernels[key] = KERNELS[self._choose(left, right)]
         return self._kernels[key]
 
+    def decodes_faster_by_outputs(self, inputs: int, outputs: int, dtype: torch.dtype) -> bool:
+        """Whether one row is multiplied faster by a matrix in which each input's outputs lie side by side."""
+        if self.is_traced:
+            return False
+        by_outputs, by_inputs = (
+            min(_seconds(ProductClass.of((1, inputs, outputs), dtype, layout)).values()) for layout in ("NN", "NT")
+        )
+        return by_outputs * _WORTH_A_CHANGE < by_inputs
+
     def _choose(self, left: torch.Tensor, right: torch.Tensor) -> str:
         sizes = (*left.shape, right.shape[1])
         if not left.numel() or max(right.numel(), sizes[0] * sizes[2]) < SMALLEST_MATRIX or left.dtype == torch.float64:
             return DEFAULT
-        rows, inner, columns = (
-            min(1 << (size - 1).bit_length(), most) for size, most in zip(sizes, _LARGEST, strict=True)
-        )
         layout = "".join("N" if each.stride(1) == 1 else "T" for each in (left, right))
-        kind = ProductClass(rows, inner, columns, str(left.dtype).removeprefix("torch."), layout)
-        if kind not in self.chosen:
-            try:
-                seconds = measured_once([*machine(), str(kind)], lambda: time_kernels(kind))
-            except OSError as error:
-                warnings.warn(f"Kernels cannot be chosen ({error}). Set PARALLELX_CACHE to a folder.", stacklevel=1)
-                seconds = {DEFAULT: 1.0}
+        if (kind := ProductClass.of(sizes, left.dtype, layout)) not in self.chosen:
+            seconds = _seconds(kind)
             best = min(seconds, key=seconds.__getitem__)
             self.chosen[kind] = best if seconds[best] * _WORTH_A_CHANGE < seconds[DEFAULT] else DEFAULT
         return self.chosen[kind]
+
+
+def _seconds(kind: ProductClass) -> dict[str, float]:
+    try:
+        return measured_once([*machine(), str(kind)], lambda: time_kernels(kind))
+    except OSError as error:
+        warnings.warn(f"Kernels cannot be chosen ({error}). Set PARALLELX_CACHE to a folder.", stacklevel=1)
+        return {DEFAULT: 1.0}
 
 
 def machine() -> list[Any]:
@@ -126,7 +143,9 @@ def time_kernels(kind: ProductClass) -> dict[str, float]:
     copies = math.ceil(_UNCACHED_BYTES / (kind.inner * kind.columns * dtype.itemsize)) if kind.rows <= _FEW_ROWS else 1
     left = matrix(kind.rows, kind.inner, kind.layout[0])
     rights = [matrix(kind.inner, kind.columns, kind.layout[1]) for _ in range(copies)]
-    seconds = dict.fromkeys(kernels_for(dtype, kind.rows), math.inf)
+    seconds = dict.fromkeys(kernels_for(dtype, kind.rows, kind.layout), math.inf)
+    # One thread's own time leaves out what other programs take of its core.
+    clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         for turn in range(1 + _ROUNDS):
             for name in seconds:
@@ -134,10 +153,10 @@ def time_kernels(kind: ProductClass) -> dict[str, float]:
                     continue
                 # oneDNN refuses the dtypes that the processor lacks.
                 with contextlib.suppress(RuntimeError):
-                    start = time.perf_counter()
+                    start = clock()
                     for right in rights if turn else rights[:1]:
                         KERNELS[name](left, right)
                     if turn:
-                        seconds[name] = min(seconds[name], (time.perf_counter() - start) / copies)
+                        seconds[name] = min(seconds[name], (clock() - start) / copies)
             progress.report()
     return {name: each for name, each in seconds.items() if math.isfinite(each)}

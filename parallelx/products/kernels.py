@@ -6,6 +6,7 @@ import torch
 
 Kernel = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 DEFAULT = "torch"
+_STREAMS = 4
 
 
 def _onednn(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -29,10 +30,33 @@ def _without_onednn(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         torch._C._set_mkldnn_enabled(was_enabled)
 
 
-KERNELS: dict[str, Kernel] = {DEFAULT: torch.mm, "onednn": _onednn, "widened": _widened, "native": _without_onednn}
+def _weighted_rows(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """A weighted sum of the rows of `right`. torch's embedding kernel widens 16 bits faster than its products do."""
+    rows = torch.arange(len(right)).expand(left.shape)
+    return torch.nn.functional.embedding_bag(rows, right, mode="sum", per_sample_weights=left)
 
 
-def kernels_for(dtype: torch.dtype, rows: int) -> list[str]:
+KERNELS: dict[str, Kernel] = {
+    DEFAULT: torch.mm,
+    "onednn": _onednn,
+    "widened": _widened,
+    "native": _without_onednn,
+    "weighted rows": _weighted_rows,
+}
+
+
+def kernels_for(dtype: torch.dtype, rows: int, layout: str) -> list[str]:
     """Those worth measuring, the default first."""
     names = [DEFAULT, *["onednn"] * (torch.backends.mkldnn.is_available() and dtype.itemsize <= 4)]
-    return names + (["widened", *["native"] * (rows <= 4)] if dtype.itemsize == 2 else [])
+    if dtype.itemsize == 2:
+        names += ["widened", *["native"] * (rows <= 4), *["weighted rows"] * (rows <= 16 and layout == "NN")]
+    return names
+
+
+def traced_row_product(row: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """`row @ matrix.T` as sums, for which inductor writes the loop itself.
+
+    It then fuses the products that read one input, and what follows them. A core reads memory fastest in a few streams.
+    """
+    streams = matrix.split(max(1, len(matrix) // _STREAMS))
+    return torch.cat([(stream.float() * row.float()).sum(-1) for stream in streams])

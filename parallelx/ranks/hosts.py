@@ -11,6 +11,8 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Protocol
 
+import psutil
+
 from parallelx.ranks.channel import Channel, Inbox
 from parallelx.ranks.local.processes import kill_session
 from parallelx.ranks.messages import Preload, Request, Start, Surroundings
@@ -95,6 +97,13 @@ class LocalHost:
         with contextlib.suppress(OSError, IndexError):
             last_words = f" (its last output: {(self.scratch / 'server.log').read_text().splitlines()[-1]})"
         return f"was lost because the server that forks it died{last_words}"
+
+    def is_stopped(self) -> bool:
+        """Whether a signal such as SIGSTOP holds the server, which otherwise may just be slow to import."""
+        with contextlib.suppress(psutil.Error):
+            keeper = psutil.Process(self._keeper.pid)
+            return any(each.status() == psutil.STATUS_STOPPED for each in (keeper, *keeper.children()))
+        return False
 
     def abandon(self) -> None:
         self.channel.close()

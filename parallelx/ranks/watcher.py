@@ -13,13 +13,14 @@ from typing import Any
 from parallelx.ranks import stacks
 from parallelx.ranks.channel import Inbox
 from parallelx.ranks.failures import WorkerFailed, describe_exit
-from parallelx.ranks.hosts import Host
+from parallelx.ranks.hosts import Host, LocalHost
 from parallelx.ranks.messages import DumpStacks, Event, Start, Stop
 
 # It gets the texts that workers report, and any other news that they tell.
 OnProgress = Callable[[Any], object]
 
 _START_SECONDS = 600.0  # the server's imports do not count against the timeout, and can be slow on a network disk
+_POLL_SECONDS = 0.5
 _CAUSE_SECONDS = 3.0  # how long the news of a cause may lag behind its consequence
 _STACK_SECONDS = 2.0
 _STACK_SETTLE_SECONDS = 0.2  # a dump arrives in pieces, with no end mark
@@ -97,15 +98,34 @@ class Watcher:
         return not any(worker.host in self._busy_hosts for worker in self._workers if worker.started or worker.end)
 
     def _watch(self) -> Exception | None:
-        self._listen_until(lambda: bool(self._failed) or all(w.started for w in self._workers), _START_SECONDS)
-        if not self._failed and (late := [worker for worker in self._workers if not worker.started]):
-            return WorkerFailed(f"{late[0].name} did not start within {_START_SECONDS:g} s")
+        if failure := self._await_start():
+            return failure
         while self._running() and not self._failed:
             self._listen(max(self._seconds_left(), 0))
             self._listen_until(lambda: self._seconds_left() > 0, _CATCH_UP_SECONDS)
             if self._seconds_left() <= 0:
                 return self._explain_hang()
         return self._explain_failure() if self._failed else None
+
+    def _await_start(self) -> Exception | None:
+        def is_over() -> bool:
+            return bool(self._failed) or all(worker.started for worker in self._workers)
+
+        began = running_at = time.monotonic()
+        while not is_over():
+            self._listen_until(is_over, _POLL_SECONDS)
+            if (late := next((worker for worker in self._workers if not worker.started), None)) is None:
+                break
+            if not (isinstance(late.host, LocalHost) and late.host.is_stopped()):
+                running_at = time.monotonic()
+            if time.monotonic() - running_at > max(self._timeout, _POLL_SECONDS):
+                return WorkerFailed(
+                    f"{late.name} did not start within {self._timeout:g} s, because the server that forks it has "
+                    "been stopped by a signal"
+                )
+            if time.monotonic() - began > _START_SECONDS:
+                return WorkerFailed(f"{late.name} did not start within {_START_SECONDS:g} s")
+        return None
 
     def _seconds_left(self) -> float:
         return max(worker.last_progress for worker in self._workers) + self._timeout - time.monotonic()

@@ -1,4 +1,4 @@
-"""The report's three charts, as inline SVG."""
+"""The report's charts, as inline SVG."""
 
 import itertools
 import math
@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from parallelx.reporting import text
-from parallelx.reporting.labels import finite, peak_memory, throughput
+from parallelx.reporting.labels import finite, listed_output, peak_memory, throughput
 from parallelx.reporting.markup import Markup, join, tag
 from parallelx.reporting.ranking import Entry, Ranking, speed, step_seconds
-from parallelx.result import LayerError
+from parallelx.result import LayerError, Profile
 
 WIDTH, HEIGHT = 480, 280
 LEFT, RIGHT, TOP, BOTTOM = 62, 462, 14, 236
+# The column of names beside a plot. Slower jobs than these have only a tooltip.
+LABELS_WIDTH, LINE, MAX_LABELS = 125, 15, 15
 SUSPECT_COLOURS = 4
 MAX_CURVE_POINTS = 400
 # Values are clamped to this, so that a diverged run cannot overflow an axis.
@@ -57,7 +59,7 @@ class Plot:
         path = " ".join(f"{self.x(x):.1f},{self.y(y):.1f}" for x, y in kept)
         return tag(f"polyline.{style}", tag("title", title), points=path)
 
-    def draw(self, *marks: object) -> Markup:
+    def draw(self, *marks: object, width: int = WIDTH) -> Markup:
         frame = [
             tag("text.title", self.across.title, x=(LEFT + RIGHT) / 2, y=HEIGHT - 6),
             tag("text.title", self.up.title, transform=f"translate(12 {(TOP + BOTTOM) / 2}) rotate(-90)"),
@@ -67,11 +69,11 @@ class Plot:
             frame.append(tag("text.up", self.up.label(tick), x=LEFT - 8, y=self.y(tick) + 4))
         frame += [tag("text", self.across.label(tick), x=self.x(tick), y=BOTTOM + 18) for tick in self.across.ticks]
         label = f"{self.up.title} against {self.across.title}"
-        return tag("svg", frame, marks, viewBox=f"0 0 {WIDTH} {HEIGHT}", role="img", aria_label=label)
+        return tag("svg", frame, marks, viewBox=f"0 0 {width} {HEIGHT}", role="img", aria_label=label)
 
 
 def throughput_chart(group: Ranking) -> Markup | None:
-    """Each ranked job as a dot, numbered with its place. Best is top left."""
+    """Each ranked job as a dot, with its name in a column beside the plot. Best is top left."""
     entries = [entry for entry in group.ranked if peak_memory(entry.result)]
     if not entries:
         return None
@@ -87,33 +89,50 @@ def throughput_chart(group: Ranking) -> Markup | None:
         Axis.covering(unit, [0, max(heights) * 1.05]),
     )
     points = [(plot.x(peak / scale), plot.y(height)) for peak, height in zip(peaks, heights, strict=True)]
-    leaders, dots = [], []
-    for entry, peak, (x, y), (badge_x, badge_y) in zip(entries, peaks, points, _badge_spots(points), strict=True):
-        leaders.append(tag("line.leader", x1=x, y1=y, x2=badge_x, y2=badge_y))
-        dots.append(
-            tag(
-                "g.dot.best" if entry.place == 1 else "g.dot",
-                tag("title", f"{entry.label}: {speed(entry.result)}, {text.size(peak)}"),
-                tag("circle", cx=x, cy=y, r=4),
-                tag("text", entry.place, x=badge_x, y=badge_y + 4),
-            )
+    dots = [
+        tag(
+            "g.dot.best" if entry.place == 1 and not group.loses_to_plain_model else "g.dot",
+            tag("title", f"{entry.label}: {speed(entry.result)}, {text.size(peak)}"),
+            tag("circle", cx=x, cy=y, r=4),
         )
-    return plot.draw(leaders, reversed(dots))
+        for entry, peak, (x, y) in zip(entries, peaks, points, strict=True)
+    ]
+    named = sorted(zip(points, entries[:MAX_LABELS], strict=False), key=lambda pair: pair[0][1])
+    labels = [
+        [
+            tag("line.leader", x1=x, y1=y, x2=RIGHT + 8, y2=height),
+            tag("text.label", text.one_line(f"{entry.place} {entry.label}", 20), x=RIGHT + 11, y=height + 4),
+        ]
+        for ((x, y), entry), height in zip(named, _spread([y for (_, y), _ in named]), strict=True)
+    ]
+    return plot.draw(labels, reversed(dots), width=WIDTH + LABELS_WIDTH)
 
 
-def _badge_spots(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    """For each point, the nearest place for its number that is clear of the points and of the other numbers."""
-    taken = list(points)
-    for x, y in points:
-        around = (
-            (x + radius * math.cos(angle), y + radius * math.sin(angle))
-            for radius in (14, 28, 42)
-            for angle in map(math.radians, (0, 180, -35, 215, 35, 145, -90, 90))
-        )
-        inside = (spot for spot in around if LEFT < spot[0] < WIDTH - 8 and TOP - 6 < spot[1] < BOTTOM)
-        clear = (spot for spot in inside if all(math.dist(spot, other) > 13 for other in taken))
-        taken.append(next(clear, (x + 14, y)))
-    return taken[len(points) :]
+def _spread(heights: list[float]) -> list[float]:
+    """The nearest heights, in the same order, that are a line apart and inside the plot."""
+    pushed = list(itertools.accumulate(heights, lambda above, height: max(height, above + LINE)))
+    return [min(height, BOTTOM - LINE * (len(pushed) - 1 - index)) for index, height in enumerate(pushed)]
+
+
+def timeline_chart(profile: Profile) -> Markup | None:
+    """A row for each pipeline rank, with a bar for each micro-batch's forward and backward."""
+    ranks = sorted({span.rank for span in profile.spans})[:MAX_LABELS]
+    if not ranks:
+        return None
+    axis, row = Axis.covering("ms", [0, profile.seconds * 1000]), 26
+    plot, bottom = Plot(axis, axis), TOP + row * len(ranks)
+    marks = [tag("text.up", f"rank {rank}", x=LEFT - 8, y=TOP + row * at + 15) for at, rank in enumerate(ranks)]
+    marks += [tag("text", axis.label(tick), x=plot.x(tick), y=bottom + 14) for tick in axis.ticks]
+    marks.append(tag("text.title", "ms", x=(LEFT + RIGHT) / 2, y=bottom + 30))
+    kinds = {"forward": "forward", "backward": "backward", "weights": "weight gradients"}
+    spans = [span for span in profile.spans if span.rank in ranks and span.kind in kinds]
+    for span in spans:
+        left, right = plot.x(span.start * 1000), plot.x((span.start + span.seconds) * 1000)
+        tip = tag("title", f"{kinds[span.kind]}, stage {span.stage}, micro-batch {span.microbatch}")
+        y = TOP + row * ranks.index(span.rank)
+        marks.append(tag(f"rect.{span.kind}", tip, x=left, y=y, width=right - left, height=row - 4))
+    chart = tag("svg", marks, viewBox=f"0 0 {WIDTH} {bottom + 36}", role="img", aria_label="the pipeline's timeline")
+    return join(chart, _legend([(kind, name) for kind, name in kinds.items() if any(s.kind == kind for s in spans)]))
 
 
 def loss_chart(group: Ranking) -> Markup | None:
@@ -122,7 +141,8 @@ def loss_chart(group: Ranking) -> Markup | None:
     if not curves:
         return None
     reference = max((_losses(entry, "reference_loss") for entry in group.entries), key=len)
-    steps, losses = zip(*reference, *(point for _, points in curves for point in points), strict=True)
+    evaluations = [(entry, points) for entry in group.entries if (points := _evaluations(entry))]
+    steps, losses = zip(*reference, *(point for _, points in curves + evaluations for point in points), strict=True)
     plot = Plot(Axis.covering("step", steps, whole=True), Axis.covering("loss", losses))
     lines = [plot.line("reference", reference, "reference")]
     keys = [("reference", "reference")] if reference else []
@@ -135,7 +155,8 @@ def loss_chart(group: Ranking) -> Markup | None:
     for (entry, points), colour in zip(suspects, itertools.cycle(range(SUSPECT_COLOURS))):
         keys.append((f"suspect{colour}", f"{entry.label} ({entry.result.verdict})"))
         lines.append(plot.line(keys[-1][0], points, keys[-1][1]))
-    return join(plot.draw(lines), _legend(keys))
+    lines += [plot.line("evaluation", points, f"{entry.label}, evaluation") for entry, points in evaluations]
+    return join(plot.draw(lines), _legend(keys + [("evaluation", "evaluation")] * bool(evaluations)))
 
 
 def layer_chart(layers: Sequence[LayerError]) -> Markup | None:
@@ -170,6 +191,11 @@ def exceeds(layer: LayerError) -> bool:
 
 def _losses(entry: Entry, name: str) -> list[tuple[float, float]]:
     return [(step.step, loss) for step in entry.result.steps if (loss := finite(getattr(step, name))) is not None]
+
+
+def _evaluations(entry: Entry) -> list[tuple[float, float]]:
+    pairs = zip(listed_output(entry.result, "eval_steps"), listed_output(entry.result, "eval_losses"), strict=False)
+    return [(step, loss) for step, loss in pairs if finite(step) is not None and finite(loss) is not None]
 
 
 def _legend(keys: list[tuple[str, str]]) -> Markup:

@@ -1,7 +1,8 @@
 """The tables of predicted memory and of the layouts that `parallel=auto` considered."""
 
 from parallelx.reporting import text
-from parallelx.result import Candidate, PredictedMemory
+from parallelx.reporting.labels import metric, setting
+from parallelx.result import PredictedMemory, Result
 
 _PARTS = ("weights", "gradients", "optimizer", "activations", "cache", "buffers", "process", "peak")
 MAX_CANDIDATES = 16
@@ -17,14 +18,28 @@ def memory_rows(prediction: list[PredictedMemory]) -> list[list[str]]:
     return rows
 
 
-def candidate_rows(candidates: list[Candidate]) -> list[list[str]]:
-    """The first row is the header. The cost model's rates are nominal, so its times are shown as ratios."""
-    fitting = [each for each in candidates if each.status != "too large"]
+def candidate_rows(result: Result) -> list[list[str]]:
+    """The first row is the header. Without `hardware` the cost model's rates are nominal, so times are ratios."""
+    fitting = [each for each in result.candidates if each.status != "too large"]
     least = min(filter(None, (each.estimated_seconds for each in fitting)), default=None)
     rows = [["layout", "predicted peak", "predicted time", "measured step", "status"]]
-    for each in candidates[:MAX_CANDIDATES]:
-        ratio = each.estimated_seconds / least if each.estimated_seconds and least else None
-        figures = text.size(each.predicted_peak_bytes), text.ratio(ratio), text.seconds(each.measured_seconds)
+    for each in result.candidates[:MAX_CANDIDATES]:
+        time = text.ratio(each.estimated_seconds / least if each.estimated_seconds and least else None)
+        if metric(result, "predicted_step_seconds"):
+            time = text.seconds(each.estimated_seconds)
+        settings = {key: each.layout[key] for key in each.layout.keys() & {"microbatches"}} | each.task
+        name = " ".join([each.name, *(f"{key}={value}" for key, value in settings.items())])
         status = text.one_line(": ".join(filter(None, [each.status, each.reason])), 120)
-        rows.append([text.one_line(each.name), *figures, status])
+        peak, measured = text.size(each.predicted_peak_bytes), text.seconds(each.measured_seconds)
+        rows.append([text.one_line(name), peak, time, measured, status])
     return rows
+
+
+def predicted_speed(result: Result) -> str | None:
+    if not (step := metric(result, "predicted_step_seconds")):
+        return None
+    rate = metric(result, "predicted_tokens_per_second")
+    tokens = f", {text.rate((rate, 'tokens/s'))}" if rate else ""
+    return (
+        f"predicted for hardware={text.one_line(setting(result, 'hardware.name'))}: {text.seconds(step)} a step{tokens}"
+    )

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from parallelx.config.schema import Layout
-from parallelx.reporting.text import one_line
-from parallelx.result import DISTURBED, Result
+from parallelx.reporting.text import one_line, scientific
+from parallelx.result import DISTURBED, Check, Result
 
 
 @dataclass(frozen=True)
@@ -107,6 +107,14 @@ def throughput(result: Result) -> tuple[float, str] | None:
 def peak_memory(result: Result) -> float | None:
     """The peak of the rank that used most, in bytes."""
     return metric(result, "peak_memory_bytes") or max((rank.peak_memory_bytes for rank in result.ranks), default=None)
+
+
+def error_and_limit(check: Check) -> tuple[str, str]:
+    """`sharding` is a share of the weights, which a right layout has at its limit. As an error it would alarm."""
+    if check.name.startswith("sharding") and check.error is not None and check.limit is not None:
+        return (f"{check.error:.0%} held", "") if check.passed else (f"{check.error:.0%} held", f"{check.limit:.0%}")
+    overflowed = check.error is None and check.limit is not None and not check.passed
+    return "not finite" if overflowed else scientific(check.error), scientific(check.limit)
 
 
 def location(result: Result, start: Path) -> str:

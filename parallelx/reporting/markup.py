@@ -1,13 +1,11 @@
-"""Builds HTML and SVG in which every string is escaped unless it was built here."""
+"""Builds the charts' SVG, in which every string is escaped unless it was built here."""
 
 import html
 from collections.abc import Iterable
 
+from markupsafe import Markup
+
 from parallelx.reporting.text import one_line, printable
-
-
-class Markup(str):
-    """A string that is already valid markup."""
 
 
 def join(*children: object) -> Markup:
@@ -33,13 +31,3 @@ def tag(selector: str, *children: object, **attributes: object) -> Markup:
         if value is not None
     )
     return Markup(f"<{name}{rendered}>{join(*children)}</{name}>")
-
-
-def table(headers: Iterable[object], rows: Iterable[Iterable[object]], *, numeric: Iterable[int] = ()) -> Markup:
-    right = set(numeric)
-
-    def row(kind: str, cells: Iterable[object]) -> Markup:
-        return tag("tr", (tag(kind + ".number" * (index in right), cell) for index, cell in enumerate(cells)))
-
-    body = tag("tbody", (row("td", cells) for cells in rows))
-    return tag("div.scroll", tag("table", tag("thead", row("th", headers)), body))

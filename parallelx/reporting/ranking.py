@@ -67,6 +67,11 @@ class Ranking:
         return [entry for entry in ranked[1:] if not is_slower(entry.result, ranked[0].result, tolerance=0.02)]
 
     @property
+    def loses_to_plain_model(self) -> bool:
+        """Whether even the fastest job is slower than the model on one device."""
+        return bool(self.ranked) and round(speedup(self.ranked[0].result) or 1, 2) < 1
+
+    @property
     def answer(self) -> str:
         if not self.ranked:
             passed = any(entry.result.verdict == "pass" for entry in self.entries)
@@ -76,7 +81,8 @@ class Ranking:
         if (gain := speedup(best.result)) is not None:
             facts.append(f"{text.ratio(gain)} the plain model")
         tied = f" Within noise of it: {', '.join(entry.label for entry in self.ties)}." if self.ties else ""
-        return f"Fastest correct: {best.label} ({', '.join(facts)}).{tied}"
+        slower = " It is slower than the plain model on one device." * self.loses_to_plain_model
+        return f"Fastest correct: {best.label} ({', '.join(facts)}).{slower}{tied}"
 
 
 def group_results(results: Sequence[Result]) -> list[Ranking]:

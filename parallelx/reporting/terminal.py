@@ -9,10 +9,20 @@ from rich.table import Table
 from rich.text import Text
 
 from parallelx.reporting import text
-from parallelx.reporting.forecast import MAX_CANDIDATES, candidate_rows, memory_rows
-from parallelx.reporting.labels import JobLabels, finite, listed_output, metric, peak_memory, speedup, throughput
+from parallelx.reporting.forecast import MAX_CANDIDATES, candidate_rows, memory_rows, predicted_speed
+from parallelx.reporting.labels import (
+    JobLabels,
+    error_and_limit,
+    finite,
+    listed_output,
+    metric,
+    peak_memory,
+    speedup,
+    throughput,
+)
+from parallelx.reporting.profile import profile_rows
 from parallelx.reporting.text import one_line
-from parallelx.result import FILE_NAME, Check, Result
+from parallelx.result import FILE_NAME, TIMELINE_NAME, Check, Result
 
 VERDICT_STYLES = {
     "pass": "bold green",
@@ -58,7 +68,7 @@ def show_result(result: Result) -> None:
     if result.checks:
         screen.show()
         screen.show(_checks(result.checks))
-    _show_forecast(screen, result)
+    _show_tables(screen, result)
     screen.show()
     sections = {
         "Plan": [one_line(line) for line in listed_output(result, "plan")],
@@ -67,6 +77,7 @@ def show_result(result: Result) -> None:
         "Loss": _losses(result),
         "Device": _devices(result),
         "Speed": _speed(result),
+        "Profile": [one_line(result.profile.largest_loss)] if result.profile else [],
         "Memory": _memory(result),
         "Use": [one_line(line) for line in listed_output(result, "overrides")],
         "Files": _files(result),
@@ -118,7 +129,7 @@ def short_path(path: Path) -> str:
     return one_line(whole.relative_to(here) if whole.is_relative_to(here) else whole)
 
 
-def _show_forecast(screen: Screen, result: Result) -> None:
+def _show_tables(screen: Screen, result: Result) -> None:
     def show(header: list[str], *rows: list[str]) -> None:
         table = plain_table(*header, numeric=tuple(name for name in header[1:] if name != "status"))
         for row in rows:
@@ -127,23 +138,23 @@ def _show_forecast(screen: Screen, result: Result) -> None:
         screen.show(table)
 
     if result.candidates:
-        show(*candidate_rows(result.candidates))
+        show(*candidate_rows(result))
     if len(result.candidates) > MAX_CANDIDATES:
         screen.show(f"and {len(result.candidates) - MAX_CANDIDATES} more in {FILE_NAME}")
     if result.prediction and result.config.get("dry_run"):
         show(*memory_rows(result.prediction))
+    if result.profile:
+        show(*profile_rows(result.profile))
 
 
 def _checks(checks: list[Check]) -> Table:
     table = plain_table("", "check", "error", "limit", "", numeric=("error", "limit"))
     for check in checks:
-        overflowed = check.error is None and check.limit is not None and not check.passed
         remarks = [f"at {check.where}" if check.where else None, check.detail]
         table.add_row(
             Text("ok" if check.decided else "?", "green") if check.passed else Text("FAIL", "bold red"),
             one_line(check.name),
-            "not finite" if overflowed else text.scientific(check.error),
-            text.scientific(check.limit),
+            *error_and_limit(check),
             Text(one_line(": ".join(filter(None, remarks)), 400), "dim" if check.passed else ""),
         )
     return table
@@ -223,7 +234,7 @@ def _speed(result: Result) -> list[str]:
     lines = [", ".join(facts) for facts in (overall, parts, compiler) if facts]
     if overall and result.metrics.get("timing_valid") is False:
         lines.append("This timing is not valid for comparisons.")
-    return lines
+    return [*lines, *filter(None, [predicted_speed(result)])]
 
 
 def _memory(result: Result) -> list[str]:
@@ -250,7 +261,16 @@ def _memory(result: Result) -> list[str]:
 def _files(result: Result) -> list[str]:
     if result.folder is None:
         return []
-    names = (FILE_NAME, "plan.yaml", "tensors.safetensors", "model/", "adapter/", "checkpoints/", "logs/")
+    names = (
+        FILE_NAME,
+        TIMELINE_NAME,
+        "plan.yaml",
+        "tensors.safetensors",
+        "model/",
+        "adapter/",
+        "checkpoints/",
+        "logs/",
+    )
     present = ", ".join(name for name in names if (result.folder / name).exists())
     lines = [short_path(result.folder) + (f" ({present})" if present else "")]
     if result.traceback:

@@ -13,12 +13,13 @@ from parallelx.reporting import text
 from parallelx.reporting.labels import metric, setting
 from parallelx.reporting.ranking import Entry, Ranking, group_results
 from parallelx.reporting.terminal import short_path
+from parallelx.reporting.wandb_run import check_row
 from parallelx.reporting.wandb_session import RunLink, call_quietly, client_settings, explain, has_key
 from parallelx.result import Result
 
 PUBLISH_SECONDS = 120.0
 MAX_LISTED_RUNS = 3
-AXES = ("parallel.data", "parallel.tensor", "parallel.pipeline", "parallel.context", "parallel.expert")
+AXES = [f"parallel.{name}" for name in ("data", "tensor", "pipeline", "context", "expert", "sequence", "zero")]
 # Panels lie on a grid 24 units wide.
 HALF, FULL, PANEL_HEIGHT = 12, 24, 9
 
@@ -26,7 +27,7 @@ HALF, FULL, PANEL_HEIGHT = 12, 24, 9
 def publish_to_wandb(results: Sequence[Result]) -> str:
     """Save the Report and return lines for the screen, its URL among them. Raises UserError with the fix."""
     if find_spec("wandb_workspaces") is None:
-        raise UserError("--wandb needs wandb-workspaces: pip install wandb-workspaces")
+        raise UserError("--wandb needs wandb-workspaces: pip install 'parallelx[reports]'")
     links = {result.folder: link for result in results if result.folder and (link := RunLink.load(result.folder))}
     if not links:
         raise UserError("None of these jobs has a W&B run. Run them with wandb.mode=online or wandb.mode=offline.")
@@ -103,7 +104,7 @@ def _save(groups: list[Ranking], links: dict[Path, RunLink]) -> str:
         if group.ranked:
             blocks.append(grid("Correct and validly timed", group.ranked, _speed_panels(wr, group.ranked)))
         if trained:
-            blocks.append(grid("Trained", trained, [_loss_panel(wr, trained)]))
+            blocks.append(grid("Trained", trained, _training_panels(wr, trained)))
     every_job = [
         wr.WeavePanelSummaryTable(table_name="checks", layout=wr.Layout(w=FULL, h=PANEL_HEIGHT)),
         wr.RunComparer(diff_only=True, layout=wr.Layout(y=PANEL_HEIGHT, w=FULL, h=PANEL_HEIGHT)),
@@ -151,10 +152,31 @@ def _speed_panels(wr: Any, entries: list[Entry]) -> list[Any]:
     return panels
 
 
-def _loss_panel(wr: Any, entries: list[Entry]) -> Any:
-    keys = ["train/loss"]
-    if any(step.reference_loss is not None for entry in entries for step in entry.result.steps):
-        keys.append("train/reference_loss")
-    return wr.LinePlot(
-        title="Loss", x="train/step", y=keys, max_runs_to_show=len(entries), layout=wr.Layout(w=FULL, h=PANEL_HEIGHT)
-    )
+def _training_panels(wr: Any, entries: list[Entry]) -> list[Any]:
+    """The loss; and for fine-tuning its evaluations, its learning rate, and each check's error beside its limit."""
+    steps = [step for entry in entries for step in entry.result.steps]
+
+    def logged(**keys: str) -> list[str]:
+        return [key for name, key in keys.items() if any(getattr(step, name) is not None for step in steps)]
+
+    plots = {
+        "Loss": logged(loss="train/loss", reference_loss="train/reference_loss"),
+        "Evaluation loss": logged(eval_loss="eval/loss"),
+        "Learning rate": logged(learning_rate="train/learning_rate"),
+    }
+    for check in (check for entry in entries for each in entry.result.verifications for check in each.checks):
+        if check.limit and check.error is not None and check.name != "sharding":
+            plots[f"Verified {check.name}"] = list(check_row(check))
+    shown = [(title, keys) for title, keys in plots.items() if keys]
+    width = FULL if len(shown) == 1 else HALF
+    return [
+        wr.LinePlot(
+            title=title,
+            x="train/step",
+            y=keys,
+            log_y=title.startswith("Verified") or None,
+            max_runs_to_show=len(entries),
+            layout=wr.Layout(x=HALF * (index % 2), y=PANEL_HEIGHT * (index // 2), w=width, h=PANEL_HEIGHT),
+        )
+        for index, (title, keys) in enumerate(shown)
+    ]

@@ -19,7 +19,7 @@ from parallelx.reporting.labels import JobLabels, finite, listed_output, speedup
 from parallelx.reporting.terminal import short_path
 from parallelx.reporting.text import one_line, printable
 from parallelx.reporting.wandb_session import LINK_FILE, RunLink, call_quietly, client_settings, explain, has_key
-from parallelx.result import Check, Result, Stepped, TrainStep, Verification
+from parallelx.result import TIMELINE_NAME, Check, RankProfile, Result, Stepped, TrainStep, Verification
 
 CONNECT_SECONDS = 10.0
 UPLOAD_SECONDS = 20.0
@@ -62,8 +62,18 @@ _run_numbers = itertools.count(1)
 class WandbRun:
     """No method raises: trouble with W&B ends as a line for the screen. With `resumes`, the folder's run goes on."""
 
-    def __init__(self, folder: Path, settings: WandbConfig, group: str | None = None, *, resumes: bool = False) -> None:
-        self._folder, self._settings, self._group = Path(folder).absolute(), settings, settings.group or group
+    def __init__(
+        self,
+        folder: Path,
+        settings: WandbConfig,
+        group: str | None = None,
+        *,
+        resumes: bool = False,
+        run_id: str | None = None,
+    ) -> None:
+        self._folder, self._settings, self._in_sweep = Path(folder).absolute(), settings, group is not None
+        self._group, self._run_id = settings.group or os.environ.get("WANDB_RUN_GROUP") or group, run_id
+        self._home = Path(os.environ.get("WANDB_DIR") or folder).expanduser().absolute()
         self._earlier = RunLink.load(self._folder) if resumes else None
         self._run: Any = None
         self._is_online, self._has_steps, self._why_offline = False, False, ""
@@ -106,16 +116,20 @@ class WandbRun:
             return
         # Given a folder that it cannot write to, the client would quietly use a temporary one.
         link.parent.mkdir(parents=True, exist_ok=True)
-        if mode not in ("offline", "dryrun"):
+        if mode in ("offline", "dryrun"):
+            self._why_offline = f"{'WANDB_MODE' if wanted == 'auto' else 'wandb.mode'}={mode}"
+        else:
             try:
                 client_mode, key = call_quietly(lambda: (client_settings().mode, has_key()), seconds=LOCAL_SECONDS)
                 if mode == "auto" and client_mode == "disabled":
                     return
                 if not key:
-                    self._why_offline = "" if mode == "auto" else "no key is set up: run wandb login"
+                    self._why_offline = "no key is set up: run wandb login"
                 elif time.monotonic() < _outage.until:
                     self._why_offline = _outage.reason
-                elif mode != "auto" or client_mode not in ("offline", "dryrun"):
+                elif mode == "auto" and client_mode in ("offline", "dryrun"):
+                    self._why_offline = "its settings say so: run wandb online"
+                else:
                     limit = CONNECT_SECONDS + LOCAL_SECONDS
                     return call_quietly(lambda: self._open(result, online=True), seconds=limit)
             except Exception as error:
@@ -128,8 +142,8 @@ class WandbRun:
         # Finished runs are reference cycles, which Python by itself would let pile up for hundreds of jobs.
         if next(_run_numbers) % RUNS_BETWEEN_COLLECTIONS == 0:
             gc.collect()
-        run_id = self._earlier.id if self._earlier else secrets.token_hex(6)
-        before = set(self._folder.glob(f"wandb/*run-*-{run_id}"))
+        run_id = self._earlier.id if self._earlier else self._run_id or secrets.token_hex(6)
+        before = set(self._home.glob(f"wandb/*run-*-{run_id}"))
         settings = wandb.Settings(
             **NO_PROBING,
             init_timeout=CONNECT_SECONDS,
@@ -141,9 +155,9 @@ class WandbRun:
             run = wandb.init(
                 id=run_id,
                 resume="allow" if self._earlier else None,
-                dir=self._folder,
+                dir=self._home,
                 mode="online" if online else "offline",
-                project=self._settings.project,
+                project=self._settings.project or WandbConfig().project,
                 entity=self._settings.entity,
                 group=self._group and one_line(self._group, 128),
                 **self._description(result),
@@ -152,7 +166,7 @@ class WandbRun:
                 settings=settings,
             )
         except Exception:
-            _discard(*set(self._folder.glob(f"wandb/*run-*-{run_id}")) - before)
+            _discard(*set(self._home.glob(f"wandb/*run-*-{run_id}")) - before)
             raise
         self._run, self._is_online, self._has_steps = run, online, False
         self._directory = Path(run.dir).parent
@@ -162,10 +176,14 @@ class WandbRun:
         job = JobLabels.of(result)
         tags = [job.model, job.task, job.layout, job.backend, job.dtype, result.verdict, *self._settings.tags]
         tags += [job.compile] if job.compile != "none" else []
+        tags += os.environ.get("WANDB_TAGS", "").split(",")
+        name, notes = os.environ.get("WANDB_NAME"), [os.environ.get("WANDB_NOTES"), result.reason]
+        if not name or self._in_sweep:
+            name = f"{name or ''} {job.name}".strip()
         return {
-            "job_type": one_line(job.task, MAX_TAG_LENGTH),
-            "name": one_line(job.name, 128),
-            "notes": result.reason and printable(result.reason),
+            "job_type": one_line(os.environ.get("WANDB_JOB_TYPE") or job.task, MAX_TAG_LENGTH),
+            "name": one_line(name, 128),
+            "notes": printable("\n".join(filter(None, notes))) or None,
             "tags": list(dict.fromkeys(one_line(tag, MAX_TAG_LENGTH) for tag in tags if tag)),
             "config": _encodable({**result.config, "layout": job.layout, "environment": result.environment}),
         }
@@ -173,7 +191,7 @@ class WandbRun:
     def _end(self, result: Result) -> str:
         run = self._run
         # Each start of a resumed run has a folder of its own.
-        parts = sorted(self._folder.glob(f"wandb/offline-run-*-{run.id}")) if not self._is_online else []
+        parts = sorted(self._home.glob(f"wandb/offline-run-*-{run.id}")) if not self._is_online else []
         to_sync = " ".join(shlex.quote(short_path(path)) for path in parts or [self._directory])
         line = f"W&B is offline{f' ({self._why_offline})' * bool(self._why_offline)}. To upload: wandb sync {to_sync}"
         line, link = f"W&B: {run.url}" if self._is_online else line, self._link()
@@ -212,10 +230,13 @@ class WandbRun:
                 # The tables share a history row with the metrics: W&B's bar charts look for keys in the history.
                 run.log({**summary, **_tables(result)})
             run.summary.update(summary)
+        if result.profile and (timeline := self._folder / TIMELINE_NAME).exists():
+            # What lies in the run's own folder is uploaded with it.
+            run.save(shutil.copy(timeline, run.dir), base_path=run.dir, policy="end")
 
     def _link(self) -> RunLink:
         run = self._run
-        directory = str(self._directory.relative_to(self._folder))
+        directory = os.path.relpath(self._directory, self._folder)
         link = RunLink(run.id, run.project, run.entity or None, False, directory)
         link.save(self._folder)
         return link
@@ -240,10 +261,14 @@ def _step_row(step: TrainStep, verification: Verification | None) -> dict[str, A
     """The step's numbers, and each of its checks' errors beside its limit."""
     row = {"eval/loss" if name == "eval_loss" else f"train/{name}": value for name, value in asdict(step).items()}
     for check in verification.checks if verification else ():
-        name = check.name.replace(" ", "_")
-        row |= {f"verify/{name}_error": check.error, f"verify/{name}_limit": check.limit}
+        row |= check_row(check)
     row |= {"verify/passed": int(verification.passed)} if verification else {}
     return {name: value for name, value in row.items() if finite(value) is not None}
+
+
+def check_row(check: Check) -> dict[str, float | None]:
+    name = check.name.replace(" ", "_")
+    return {f"verify/{name}_error": check.error, f"verify/{name}_limit": check.limit}
 
 
 def _summary(result: Result) -> dict[str, Any]:
@@ -254,6 +279,8 @@ def _summary(result: Result) -> dict[str, Any]:
     for usage in result.ranks:
         for name in ("parameter_bytes", "optimizer_bytes", "peak_memory_bytes"):
             summary[f"rank{usage.rank}/{name}"] = getattr(usage, name)
+    if result.profile:
+        summary["profile/largest_loss"] = result.profile.largest_loss
     return _encodable({key: value for key, value in summary.items() if value is not None})
 
 
@@ -268,6 +295,8 @@ def _tables(result: Result) -> dict[str, Any]:
         prompts = listed_output(result, "prompts")
         rows = [(str(prompts[row]) if row < len(prompts) else "", str(text)) for row, text in enumerate(texts)]
         tables["generated"] = table(["prompt", "text"], rows)
+    if profile := result.profile:
+        tables["profile"] = table([item.name for item in fields(RankProfile)], list(map(astuple, profile.ranks)))
     return tables
 
 

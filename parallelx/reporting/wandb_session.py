@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import netrc
 import os
 import re
 import threading
@@ -12,7 +11,6 @@ from concurrent.futures import Future
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 from pydantic import TypeAdapter
 from pydantic.dataclasses import dataclass
@@ -82,17 +80,11 @@ def client_settings() -> Any:
 
 
 def has_key() -> bool:
-    """Looks where the client looks. `wandb.login` would answer too, but it calls the server."""
-    settings = client_settings()
-    if settings.api_key or settings.identity_token_file:
-        return True
-    path = os.environ.get("NETRC")
-    try:
-        entries = netrc.netrc(Path(path or "~/.netrc").expanduser())
-    except (OSError, netrc.NetrcParseError):
-        return False
-    entry = entries.authenticators(urlsplit(settings.base_url).netloc)
-    return bool(entry and entry[2])
+    """Asks the client. `wandb.login` would answer too, but it calls the server."""
+    from wandb.sdk.lib.wbauth import authenticate_session
+
+    host = client_settings().base_url
+    return authenticate_session(host=host, source="parallelx", prompt=False, update_session=False) is not None
 
 
 def explain(error: BaseException) -> str:

@@ -235,8 +235,8 @@ class Train(Task):
     def _steps_done(self) -> int:
         if not self.settings.resume:
             return 0
-        saved = read_training_state(Path(self.settings.resume))["extra"]
-        if "steps" not in saved:
+        saved = read_training_state(Path(self.settings.resume), "extra", "counters")["extra"]
+        if not (isinstance(saved.get("steps"), int) and isinstance(saved.get("run"), dict)):
             raise ConfigError([f"{self.settings.resume} was not saved by task=train. Load it with model.name_or_path."])
         return saved["steps"]
 

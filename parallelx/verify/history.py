@@ -124,7 +124,7 @@ class History:
     def optimizer_in(self, checkpoint: Path) -> OptimizerState:
         stored = open_tensors(checkpoint, OPTIMIZER)
         moments = ((key, stored.read(key)) for key in stored.shapes)
-        return self.sampled_optimizer(moments, read_training_state(checkpoint)["counters"])
+        return self.sampled_optimizer(moments, read_training_state(checkpoint, "counters")["counters"])
 
     def sampled_optimizer(self, moments: NamedTensors, counters: dict[str, dict[str, Any]]) -> OptimizerState:
         """From an optimizer as a checkpoint has it, with whole moments that are named `key.parameter`."""

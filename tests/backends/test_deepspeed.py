@@ -86,6 +86,23 @@ def test_every_conflict_is_named(run, tmp_path):
         assert key in result.reason
 
 
+def test_stock_optimizer_and_scheduler_blocks_are_left_to_the_job(run, tmp_path):
+    stock = {
+        "optimizer": {"type": "AdamW", "params": dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")},
+        "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_max_lr": "auto", "total_num_steps": "auto"}},
+        "fp16": {"enabled": "auto", "loss_scale": 0},
+        "zero_optimization": {"stage": 2},
+    }
+    overrides = f"backend=deepspeed task=train parallel=dp2_zero2 backend.ds_config={tmp_path / 'stock.json'}"
+    (tmp_path / "stock.json").write_text(json.dumps(stock))
+    result = run("llama", overrides)
+    assert result.verdict == "pass", result.reason
+    assert any("WarmupDecayLR" in note for note in result.notes)
+    stock["optimizer"] = {"type": "Lamb", "params": {"lr": 0.5}}
+    (tmp_path / "stock.json").write_text(json.dumps(stock))
+    assert all(key in run("llama", overrides).reason for key in ("optimizer.type", "optimizer.params.lr"))
+
+
 def test_without_deepspeed_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed", None)
     with pytest.raises(UserError, match="pip install deepspeed"):

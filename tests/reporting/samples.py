@@ -4,9 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from parallelx.config.schema import Config
-from parallelx.result import Check, LayerError, RankUsage, Result, TrainStep
+from parallelx.result import Check, LayerError, Profile, RankProfile, RankUsage, Result, StageSpan, TrainStep
 
 MARKUP = "<script>document.title='hacked'</script><img src=x onerror=\"document.title='hacked'\">[bold red]x[/]\x1b[2J"
+PROFILE = Profile(
+    1.0,
+    [RankProfile(0, 0, products=0.9, waiting=0.1), RankProfile(1, 1, products=0.5, waiting=0.5)],
+    [StageSpan(0, "forward", 0, 0, 0, 0.3), StageSpan(1, "backward", 1, 0, 0.4, 0.2)],
+    "The largest loss, 20% of the step, is to stage 0.",
+)
 
 
 def make_result(

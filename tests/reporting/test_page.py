@@ -9,8 +9,11 @@ import subprocess
 
 import pytest
 
+from parallelx.reporting.baseline import compare_with_baseline
 from parallelx.reporting.compare import publish
-from tests.reporting.samples import MARKUP, make_result, save_all
+from parallelx.reporting.ranking import group_results
+from parallelx.result import PredictedMemory
+from tests.reporting.samples import MARKUP, PROFILE, make_result, save_all
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
@@ -24,8 +27,16 @@ onload = () => {
     frame.width = width;
     return page.documentElement.scrollWidth > page.documentElement.clientWidth;
   };
+  const boxes = all("text.label").map(label => label.getBoundingClientRect());
+  const overlap = (a, b) => a !== b && a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
   found.textContent = JSON.stringify({
     title: page.title,
+    provenance: page.getElementById("provenance").innerText,
+    labels: [boxes.length, boxes.filter(a => boxes.some(b => overlap(a, b))).length],
+    slower: all(".slower").map(each => each.innerText),
+    baseline: all("#baseline tbody tr").map(row => [...row.cells].map(cell => cell.innerText.trim())),
+    predictions: page.getElementById("predictions").innerText,
+    spans: all("#profiles rect").length,
     sections: all("section").map(section => section.id),
     winners: all(".winner").map(winner => winner.innerText),
     texts: all("pre").map(block => block.textContent),
@@ -46,7 +57,13 @@ def page(tmp_path_factory):
     prompted.output = {"prompts": [MARKUP], "text": ["</pre></td>" + MARKUP]}
     wrong.reason = wrong.layers[0].name = wrong.checks[0].where = '"></title>' + MARKUP
     others = [make_result(step_seconds=1.0), make_result(task="train", data=2), make_result("error", model=MARKUP)]
-    publish(save_all(folder, [prompted, wrong, *others]), folder)
+    prompted.profile, prompted.environment["date"] = PROFILE, "2026-01-02T03:04:05+00:00"
+    crowd = [make_result(model="bert", step_seconds=2 + size / 1000, tensor=size) for size in range(2, 20)]
+    dry = make_result("unverified", model="llama", config={"dry_run": True})
+    dry.prediction = [PredictedMemory(0, 8, *[2**30] * 7, 5 * 2**30)]
+    results = save_all(folder, [prompted, wrong, *others, *crowd, dry])
+    changes = compare_with_baseline(group_results(results), [make_result(task="train", tensor=2)], tolerance=0.1)
+    publish(results, folder, changes=changes)
     (folder / "probe.html").write_text(PROBE)
     command = [
         CHROMIUM,
@@ -69,9 +86,20 @@ def page(tmp_path_factory):
     return json.loads(html.unescape(re.search(r'<pre id="found">(.*?)</pre>', dom, re.DOTALL)[1]))
 
 
-def test_the_page_opens_with_the_answer(page):
-    assert page["sections"] == ["answer", "verdicts", "throughput", "losses", "failures", "jobs"]
-    assert page["winners"] == ["tp2", "dp2"]
+def test_the_page_opens_with_the_failures_and_says_what_it_was_run_on(page):
+    assert page["sections"] == [
+        "failures",
+        "baseline",
+        "answer",
+        "verdicts",
+        "throughput",
+        "profiles",
+        "predictions",
+        "losses",
+        "jobs",
+    ]
+    assert page["provenance"] == "run 2026-01-02, commit 1a2b3c4, torch 2.13.0"
+    assert page["winners"] == ["tp2", "tp2", "dp2"]
     assert page["dead_links"] == 0
 
 
@@ -81,6 +109,20 @@ def test_markup_in_a_prompt_stays_text_and_nothing_is_fetched(page):
 
 
 def test_the_charts_are_drawn_and_the_page_fits_a_phone(page):
-    assert len(page["charts"]) == 4 and min(page["charts"]) > 100
+    assert len(page["charts"]) == 6 and min(page["charts"]) > 80
     assert page["layers_over_limit"] == 9
     assert page["overflows"] == [False, False]
+
+
+def test_points_that_lie_on_each_other_have_labels_that_do_not(page):
+    assert page["labels"] == [15 + 2 + 1, 0]
+
+
+def test_a_winner_that_is_slower_than_the_plain_model_says_so(page):
+    assert page["slower"] == ["tp2", "This is slower than the plain model on one device."]
+
+
+def test_the_baseline_the_predictions_and_the_timeline_are_shown(page):
+    assert ["gpt2 train tp2", "pass", "fail", "500 ms", "-"] in [row[:5] for row in page["baseline"][:2]]
+    assert "5 GiB" in page["predictions"]
+    assert page["spans"] == 2

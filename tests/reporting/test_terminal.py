@@ -5,7 +5,7 @@ import pytest
 
 from parallelx.reporting.progress import Progress
 from parallelx.reporting.terminal import show_line, show_problems, show_result
-from parallelx.result import Result, Stepped, TrainStep
+from parallelx.result import Check, Result, Stepped, TrainStep
 from tests.reporting.samples import MARKUP, make_result, save_all
 
 
@@ -89,3 +89,11 @@ def test_a_step_shows_its_loss_its_speed_and_the_time_left(capsys, monkeypatch, 
         progress.update(Stepped(TrainStep(10, 2.5, 1.0), 100, seconds=2.0, tokens=500, rows=4))
     shown = capsys.readouterr().err
     assert "step 10/100  loss 2.5000  250 tokens/s  0:03:00 left" in shown and ("━" in shown) == is_terminal
+
+
+def test_sharding_is_shown_as_a_share_and_not_as_a_near_miss(capsys):
+    result = make_result(tensor=2)
+    result.checks = [Check("sharding", True, 0.5, 0.5)]
+    show_result(result)
+    assert "50% held" in (screen := capsys.readouterr().out)
+    assert "5.0e-01" not in screen

@@ -6,12 +6,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+from parallelx.config.compose import compose
 from parallelx.config.schema import WandbConfig
 from parallelx.reporting import wandb_run
 from parallelx.reporting.wandb_run import log_result
-from parallelx.reporting.wandb_session import RunLink, call_quietly
+from parallelx.reporting.wandb_session import RunLink, call_quietly, has_key
 from parallelx.result import Result, TrainStep
-from tests.reporting.samples import make_result
+from tests.reporting.samples import PROFILE, make_result
 from tests.reporting.wandb_files import read_run, read_runs
 from tests.reporting.wandb_server import API_KEY
 
@@ -139,3 +140,31 @@ def test_a_sweep_keeps_open_files_and_objects_flat(server, tmp_path, caplog):
     assert later_files <= files and later_threads <= threads + 1
     assert later_objects - objects < 300
     assert len({run.id for run in read_runs(tmp_path) if run.finished}) == 85
+
+
+def test_wandbs_own_variables_are_honoured(server, tmp_path, monkeypatch):
+    values = {"PROJECT": "mine", "NAME": "first try", "RUN_GROUP": "team", "TAGS": "a,b", "NOTES": "why"}
+    for name, value in (values | {"DIR": str(tmp_path / "runs")}).items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    line = log_result(make_result(), tmp_path / "job", compose([])[0].wandb)
+    run = read_run(tmp_path / "runs")
+    assert (run.project, run.name, run.group) == ("mine", "first try", "team")
+    assert {"a", "b", "pass"} <= set(run.tags)
+    assert "no key is set up" in line
+    assert compose(["wandb.project=parallelx"])[0].wandb.project == "parallelx"
+
+
+def test_a_key_is_found_where_wandb_login_puts_it(server, monkeypatch):
+    monkeypatch.delenv("WANDB_BASE_URL")
+    assert not has_key()
+    Path(os.environ["NETRC"]).write_text(f"machine api.wandb.ai\n  login user\n  password {API_KEY}\n")
+    assert has_key()
+
+
+def test_a_profile_goes_to_wandb_with_its_timeline(server, tmp_path):
+    result = make_result(pipeline=2)
+    result.profile = PROFILE
+    (tmp_path / "timeline.json.gz").write_bytes(b"events")
+    log_result(result, tmp_path, AUTO)
+    assert read_run(tmp_path).summary["profile/largest_loss"] == PROFILE.largest_loss
+    assert [path.read_bytes() for path in tmp_path.glob("wandb/*run-*/files/timeline.json.gz")] == [b"events"]

@@ -41,6 +41,8 @@ _SET_BY = {
     "expert_parallel.autoep_size": "parallel.expert",
     "hybrid_engine.enabled": "backend",
 }
+# Blocks of these types leave their "auto" values to the job. DeepSpeed's Adam is AdamW unless it is told otherwise.
+_STOCK_TYPES = {"optimizer": {"adam", "adamw"}, "scheduler": {"warmuplr", "warmupdecaylr", "warmupcosinelr"}}
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,10 @@ class Settings:
     def check(self, job: Job) -> None:
         """Raise one ConfigError with every conflict between these settings and the job."""
         problems = list(self._offload_problems(job.config))
-        ours, theirs = self._generated(job), self._users()
+        ours, theirs = self._generated(job) | _optimizer_keys(job), self._users()
         for key, value in theirs.items():
+            if key.endswith(".type") and str(value).lower() in _STOCK_TYPES.get(key.removesuffix(".type"), ()):
+                continue
             if (owner := _owner(key)) and value != ours.get(key, False):
                 wanted = f"needs {json.dumps(ours[key])}" if key in ours else "does not use it"
                 problems.append(
@@ -77,6 +81,13 @@ class Settings:
                 section = section.setdefault(part, {})
             section[name] = value
         return nested
+
+    def notes(self, job: Job) -> list[str]:
+        """What the user's file seems to ask for, and the job does not do."""
+        kind = str(self._users().get("scheduler.type", ""))
+        if not job.trains or kind.lower() in ("", "warmuplr"):
+            return []
+        return [f"{self.ds_config} names {kind}, but this task keeps the learning rate at task.lr."]
 
     def _generated(self, job: Job) -> dict[str, Any]:
         layout, parts, on_gpu = job.config.parallel, part_count(job), is_gpu(job.device_type)
@@ -160,6 +171,15 @@ def save_config(job: Job, config: dict[str, Any]) -> None:
     if torch.distributed.get_rank() == 0 and not written.exists():
         written.touch()
         write_atomically(job.folder / FILE_NAME, json.dumps(config, indent=2) + "\n")
+
+
+def _optimizer_keys(job: Job) -> dict[str, Any]:
+    """The job's optimizer and its constant rate, as DeepSpeed's config would say them."""
+    adamw: dict[str, Any] = {"betas": (0.9, 0.999), "adam_w_mode": True, "torch_adam": True} | job.adamw
+    rate = {"warmup_min_lr": 0, "warmup_max_lr": adamw["lr"], "warmup_num_steps": 0}
+    keys = {f"optimizer.params.{key}": value for key, value in (adamw | {"betas": list(adamw["betas"])}).items()}
+    keys |= {f"scheduler.params.{key}": value for key, value in rate.items()}
+    return keys | {"optimizer.type": "AdamW", "scheduler.type": "WarmupLR"}
 
 
 def _owner(key: str) -> str | None:

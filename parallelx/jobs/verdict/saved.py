@@ -74,7 +74,7 @@ def _check_saved_adapter(job: Job, weights: Observation) -> Check:
 
 def check_restored(source: Path, again: Path) -> Check:
     """A checkpoint and its copy by way of the ranks. In 16 bits, the loss curve is too noisy to show a bad restore."""
-    counters, copied = (read_training_state(folder)["counters"] for folder in (source, again))
+    counters, copied = (read_training_state(folder, "counters")["counters"] for folder in (source, again))
     wrong = [f"step.{name}" for name in counters if counters[name] != copied.get(name)]
     for part in (MODEL, ADAPTER_WEIGHTS, OPTIMIZER):
         stored, copy = (open_tensors(folder, part) for folder in (source, again))

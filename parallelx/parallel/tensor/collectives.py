@@ -18,18 +18,25 @@ _GROUPS: list[Group] = []
 _MEANWHILE: dict[int, Callable[[], None]] = {}
 
 
-@torch.library.custom_op("parallelx::all_reduce", mutates_args=())
-def _all_reduce(tensor: torch.Tensor, group: int) -> torch.Tensor:
+def _sum_over(tensor: torch.Tensor, group: int) -> torch.Tensor:
     return _GROUPS[group].all_reduce(tensor.clone(memory_format=torch.contiguous_format))
 
 
-@torch.library.custom_op("parallelx::all_gather", mutates_args=())
-def _all_gather(tensor: torch.Tensor, group: int, widths: list[int]) -> torch.Tensor:
+def _gather_over(tensor: torch.Tensor, group: int, widths: list[int]) -> torch.Tensor:
     return torch.cat(_GROUPS[group].gather_uneven(tensor, -1, widths), -1)
 
 
-_all_reduce.register_fake(lambda tensor, group: tensor.new_empty(tensor.shape))
-_all_gather.register_fake(lambda tensor, group, widths: tensor.new_empty(*tensor.shape[:-1], sum(widths)))
+# Not `custom_op`, whose checks take longer than a token's all-reduce.
+_LIBRARY = torch.library.Library("parallelx", "FRAGMENT")
+_LIBRARY.define("all_reduce(Tensor tensor, int group) -> Tensor")
+_LIBRARY.define("all_gather(Tensor tensor, int group, int[] widths) -> Tensor")
+_LIBRARY.impl("all_reduce", _sum_over, "CompositeExplicitAutograd")
+_LIBRARY.impl("all_gather", _gather_over, "CompositeExplicitAutograd")
+_all_reduce, _all_gather = torch.ops.parallelx.all_reduce.default, torch.ops.parallelx.all_gather.default
+torch.library.register_fake(_all_reduce, lambda tensor, group: tensor.new_empty(tensor.shape))
+torch.library.register_fake(
+    _all_gather, lambda tensor, group, widths: tensor.new_empty(*tensor.shape[:-1], sum(widths))
+)
 
 
 class Collectives:
@@ -42,6 +49,8 @@ class Collectives:
         self.group, self.rank = group, group.rank
         self._index = len(_GROUPS)
         _GROUPS.append(group)
+        # During greedy generation, the layer whose logits need not be gathered.
+        self.greedy_head: torch.nn.Module | None = None
 
     @contextlib.contextmanager
     def meanwhile(self, work: Callable[[], None]) -> Iterator[None]:

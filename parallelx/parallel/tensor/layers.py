@@ -13,6 +13,7 @@ from parallelx.models.experts import ROW_ALIGNMENT
 from parallelx.models.structure import output_dim
 from parallelx.parallel.linear import linear, use_our_linear
 from parallelx.parallel.tensor.collectives import Collectives
+from parallelx.parallel.tensor.greedy import LogitShares
 from parallelx.planning.localise import keep_localised, localise
 from parallelx.planning.plan import Split, TensorPlan
 from parallelx.utils.trees import map_tensors
@@ -89,9 +90,14 @@ def _share_outputs(layer: nn.Module, start: int, stop: int, collectives: Collect
 def _gathered(layer: nn.Module, split: Split, collectives: Collectives) -> None:
     use_our_linear(layer)
     forward, widths = layer.forward, split.cuts["weight"].widths
-    layer.forward = lambda input: collectives.gather_from_tensor_ranks(
-        forward(collectives.copy_to_tensor_ranks(input)), widths
-    )
+
+    def gathering(input: torch.Tensor) -> torch.Tensor:
+        share = forward(collectives.copy_to_tensor_ranks(input))
+        if not torch.compiler.is_compiling() and collectives.greedy_head is layer and all(widths):
+            return LogitShares.of(share, collectives.group, widths)
+        return collectives.gather_from_tensor_ranks(share, widths)
+
+    layer.forward = gathering
 
 
 def _experts(experts: Any, split: Split, collectives: Collectives) -> None:

@@ -1,0 +1,143 @@
+"""The layout: how many ranks each axis has, and the name that stands for that."""
+
+import math
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from parallelx.config.axes import AXES, MESH_AXES
+from parallelx.config.section import Count, Section, Size
+from parallelx.errors import UserError
+
+Schedule = Literal["gpipe", "1f1b", "interleaved", "zbv"]
+
+
+class Layout(Section):
+    """How many ways each axis of the device mesh splits, and how."""
+
+    data: Size = 1
+    """Ranks that each take some rows of the batch."""
+    tensor: Size = 1
+    """Ranks that each hold a share of every layer."""
+    pipeline: Size = 1
+    """Ranks that each hold some of the layers."""
+    context: Size = 1
+    """Ranks that each hold a part of every sequence."""
+    expert: Size = 1
+    """Experts are spread over this many of the data and context ranks."""
+    sequence: bool = False
+    """Between the tensor splits, each tensor rank keeps a part of the sequence."""
+    chunked_loss: bool = True
+    """Compute the model's cross-entropy in chunks, without ever holding the logits."""
+    zero: Annotated[int, Field(ge=0, le=3, strict=True)] = 0
+    """0 is DDP, 1 shards the optimizer, and 2 and 3 are FSDP2. 3 frees weights between forward and backward."""
+    replicas: Size = 1
+    """Under ZeRO 2 or 3, this many groups of data ranks each hold all shards (HSDP)."""
+    microbatches: Size | None = None
+    """The pieces in which a pipeline runs a batch. The default in training is 4 for each rank."""
+    schedule: Schedule = "1f1b"
+    """The pipeline's schedule. `interleaved` and `zbv` put two stages on each rank."""
+    stage_layers: list[Count] | None = None
+    """The layers in each stage, as in [7,5]. The default balances their cost."""
+    plan: str | None = None
+    """A plan.yaml whose tensor splits are proved and then used, in place of derived ones."""
+    auto: bool = False
+    """Search for the fastest layout that passes. `parallel=auto` sets it."""
+    devices: Size | None = None
+    """How many devices the search may use."""
+    candidates: Count = 4
+    """How many of the most promising layouts the search times."""
+
+    @model_validator(mode="after")
+    def _with_ranks_for_the_experts(self) -> Self:
+        """Without a data axis of its own, a layout gets the smallest that its experts can be spread over."""
+        if self.data == 1 and self._least_data > 1 and not self.auto:
+            self.data = self._least_data
+        return self
+
+    @classmethod
+    def from_name(cls, name: str) -> "Layout":
+        """The layout whose `name` this is, with its parts in any order."""
+        keys = {axis.label: axis.name for axis in AXES} | {"fsdp": "data", "zero": "zero", "replicas": "replicas"}
+        words = [] if name == "single" else name.split("_")
+        parts = [re.fullmatch(rf"({'|'.join(keys)})(\d+)", word) for word in words]
+        values = {keys[part[1]]: int(part[2]) for part in parts if part} | ({"sequence": True} if "sp" in words else {})
+        if len(values) < len(parts):
+            raise UserError(f"{name!r} is not a layout. Join axes, each once, as in 'dp2_tp2_pp2', or pass a Layout.")
+        return cls.model_validate({"zero": 3 if "fsdp" in name else 0} | values)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The number of ranks along each axis of the mesh."""
+        return {axis.name: getattr(self, axis.name) for axis in MESH_AXES}
+
+    @property
+    def world_size(self) -> int:
+        return math.prod(self.sizes.values())
+
+    @property
+    def token_ranks(self) -> int:
+        """The data and context ranks. They work on different tokens with the same weights, which ZeRO shards."""
+        return self.data * self.context
+
+    @property
+    def shards(self) -> int:
+        """The number of data and context ranks in each replica."""
+        return self.token_ranks // self.replicas
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.zero >= 2 and self.shards > 1
+
+    @property
+    def replicas_trouble(self) -> str | None:
+        """Why the layout cannot have its `replicas`, if it cannot."""
+        if self.replicas > 1 and self.zero < 2:
+            return f"parallel.replicas={self.replicas} is for sharded weights. Set parallel.zero to 2 or 3, or drop it."
+        if self.replicas > 1 and (self.token_ranks % self.replicas or self.shards < 2):
+            return (
+                f"parallel.data={self.data} ranks cannot form {self.replicas} equal replicas of two or more shards. "
+                "parallel.data counts the ranks of all replicas: raise it to a multiple, or lower parallel.replicas."
+            )
+        return None
+
+    @property
+    def trouble(self) -> str | None:
+        """Why its keys do not go together, if they do not."""
+        if self.sequence and self.tensor == 1:
+            return (
+                "parallel.sequence divides the sequence among tensor ranks. Set parallel.tensor, or parallel.context."
+            )
+        if self.shards % self.expert and not self.replicas_trouble:
+            ranks = f"{self.shards} data and context ranks{' of a replica' * (self.replicas > 1)}"
+            return f"parallel.expert={self.expert} does not divide the {ranks}. Make parallel.data a multiple of it."
+        return self.replicas_trouble
+
+    @property
+    def fault_factors(self) -> tuple[int, ...]:
+        """The sizes by which a wrong result is often scaled, the tensor axis first."""
+        return self.tensor, self.data, self.pipeline, self.context, self.expert, self.world_size
+
+    @property
+    def _least_data(self) -> int:
+        return self.expert // math.gcd(self.expert, self.context)
+
+    @property
+    def stages(self) -> int:
+        """Pipeline stages in all: the looping schedules put two on each rank."""
+        return self.pipeline * (2 if self.pipeline > 1 and self.schedule in ("interleaved", "zbv") else 1)
+
+    @property
+    def name(self) -> str:
+        """A short label such as `dp2_tp2`."""
+        parts = {axis.name: f"{axis.label}{size}" for axis in AXES if (size := getattr(self, axis.name)) > 1}
+        if self.zero == 3 and "data" in parts:
+            parts["data"] = f"fsdp{self.data}" + (f"_replicas{self.replicas}" if self.replicas > 1 else "")
+        elif self.zero and (sharded := next((name for name in ("data", "context") if name in parts), None)):
+            parts[sharded] += f"_zero{self.zero}" + (f"_replicas{self.replicas}" if self.replicas > 1 else "")
+        elif self.data == self._least_data:
+            parts.pop("data", None)
+        if self.sequence and "tensor" in parts:
+            parts["tensor"] += "_sp"
+        return "auto" if self.auto else "_".join(parts.values()) or "single"

@@ -1,0 +1,98 @@
+"""Rewrites overrides as users type them into those that Hydra takes."""
+
+import os
+import re
+from pathlib import Path
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from parallelx.config.keys import all_keys
+from parallelx.config.presets import CONF
+
+_OPEN_SECTIONS = ("model.config.", "model.dimensions.", "task.options.", "optimizer.", "data.tokenizer.")
+_PATHS = {"model.name_or_path", "parallel.plan", "task.resume", "adapter.path", "backend.ds_config"}
+_PATHS |= {"data.path", "data.eval_path", "data.chat_template", "hydra.run.dir", "hydra.sweep.dir"}
+_LISTS = {"task.prompts", "data.labels", "wandb.tags", "adapter.targets"}
+_TEXTS = {key.name for key in all_keys() if key.annotation in (str, str | None)} | _PATHS | _LISTS
+# Between commas: a quoted text, or a bare one without the spaces around it.
+_ITEM = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')\s*(?=,|$)|([^,\s](?:[^,]*[^,\s])?)""")
+
+
+def lenient(overrides: list[str]) -> list[str]:
+    """Hydra insists on + for a new key and refuses it for a known one, where users cannot know which is right.
+
+    It also reads `1.10` as a number, and refuses accents, brackets and `~` outside quotes.
+    """
+    rewritten = []
+    for override in overrides:
+        bare = override.lstrip("+")
+        key, equals, value = bare.partition("=")
+        if key == "model" and (models := _checkpoints(value)):
+            rewritten += ["model=auto", f"model.name_or_path={','.join(models)}"]
+        elif key in _TEXTS and equals:
+            rewritten.append(override.removesuffix(value) + _as_typed(key, value))
+        elif bare.startswith(_OPEN_SECTIONS):
+            rewritten.append(f"++{bare}")
+        else:
+            rewritten.append(bare if key == "experiment" else override)
+    return rewritten
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _as_typed(key: str, value: str) -> str:
+    """Quote what Hydra would not read as text. What it does read as text keeps its meaning, sweeps included."""
+    if key in _PATHS and value not in ("", "null") and "," in value and _is_there(value):
+        return quoted(os.path.expanduser(value))
+    if _is_text(key, value) and not (key in _PATHS and "~" in value):
+        return value
+
+    def item(found: re.Match) -> str:
+        text = str(_parsed(key, found[1]).value()) if found[1] else found[2]
+        return text if found[2] == "null" else quoted(os.path.expanduser(text) if key in _PATHS else text)
+
+    if key in _LISTS and value.startswith("[") and value.endswith("]"):
+        lists = re.split(r"\]\s*,\s*\[", value[1:-1])
+        return ",".join(f"[{_ITEM.sub(item, each)}]" for each in lists)
+    return _ITEM.sub(item, value)
+
+
+def _is_there(path: str) -> bool:
+    """Whether the path exists, or a folder on it with a comma in its name does."""
+    whole = Path(os.path.expanduser(path))
+    return any("," in str(each) and os.path.exists(each) for each in (whole, *whole.parents))
+
+
+def _parsed(key: str, value: str) -> Override:
+    return OverridesParser.create().parse_overrides([f"{key}={value}"])[0]
+
+
+def _is_text(key: str, value: str) -> bool:
+    try:
+        override = _parsed(key, value)
+    except HydraException:
+        return False
+    if re.match(r"(choice|range|glob|sort|shuffle|tag|str)\(", value):
+        return True
+
+    def is_text(item: object) -> bool:
+        if isinstance(item, list):
+            return key in _LISTS and all(map(is_text, item))
+        return item is None or isinstance(item, str | QuotedString)
+
+    return all(map(is_text, override.sweep_iterator() if override.is_discrete_sweep() else [override.value()]))
+
+
+def _checkpoints(value: str) -> list[str]:
+    """The hub ids or folders in `model=value`, quoted for Hydra. None, if it names presets."""
+    value = value[1:-1] if value[:1] in "'\"" and value[:1] == value[-1:] else value
+    names = list(map(os.path.expanduser, [value] if os.path.isdir(os.path.expanduser(value)) else value.split(",")))
+    is_checkpoint = (
+        "/" in name or (Path(name, "config.json").exists() and not (CONF / "model" / f"{name}.yaml").exists())
+        for name in names
+    )
+    return list(map(quoted, names)) if all(is_checkpoint) else []

@@ -1,0 +1,51 @@
+"""The number that a job returns to Hydra's sweeper."""
+
+import math
+from dataclasses import dataclass
+
+from parallelx.config.validate import suggest
+from parallelx.errors import ConfigError
+from parallelx.reporting.labels import finite, metric, timing_is_valid
+from parallelx.result import Result
+
+_MORE_IS_BETTER, _LESS_IS_BETTER = ("per_second", "speedup", "mfu"), ("seconds", "bytes", "loss")
+_TIMED = (*_MORE_IS_BETTER, "seconds", "collective_share")
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A metric, and which way the sweeper wants it."""
+
+    name: str
+    maximizes: bool
+
+    @classmethod
+    def of(cls, name: str, direction: object) -> "Objective":
+        """`direction` is the sweeper's, if it has one. Raises ConfigError if that would look for the worst job."""
+        maximizes = name.endswith(_MORE_IS_BETTER) if direction is None else str(direction).endswith("maximize")
+        if name == "auto":
+            return cls("tokens_per_second" if maximizes else "step_seconds", maximizes)
+        if name.endswith(_LESS_IS_BETTER if maximizes else _MORE_IS_BETTER):
+            right = "minimize" if maximizes else "maximize"
+            raise ConfigError([f"The sweeper would look for the worst {name}. Set hydra.sweeper.direction={right}."])
+        return cls(name, maximizes)
+
+    def value(self, result: Result) -> float:
+        """The worst possible for a job that did not pass, or whose timing is not valid."""
+        is_trusted = result.verdict == "pass" and (timing_is_valid(result) or not self.name.endswith(_TIMED))
+        value = self._values(result).get(self.name) if is_trusted else None
+        return (-math.inf if self.maximizes else math.inf) if value is None else float(value)
+
+    def trouble(self, result: Result) -> str | None:
+        """Why no job like this one could win, if it has passed and does not have the metric."""
+        values = self._values(result)
+        is_disturbed = self.name.endswith(_TIMED) and "step_seconds" in values and not timing_is_valid(result)
+        if result.verdict != "pass" or self.name in values or is_disturbed:
+            return None
+        return f"The job has no metric {self.name}. {suggest(self.name, values, 'objective={}')}"
+
+    @staticmethod
+    def _values(result: Result) -> dict[str, float]:
+        values = {name: metric(result, name) for name in result.metrics}
+        values["loss"] = finite(result.steps[-1].loss) if result.steps else None
+        return {name: value for name, value in values.items() if value is not None}

@@ -1,0 +1,18 @@
+"""The table of where each rank's step went."""
+
+from parallelx.result import Profile, RankProfile
+
+MAX_RANKS = 16
+
+
+def profile_rows(profile: Profile) -> list[list[str]]:
+    """The first row is the header. Of many ranks, those that worked longest are shown."""
+    busiest = sorted(profile.ranks, key=lambda rank: -rank.working)[:MAX_RANKS]
+    return [["rank", "stage", *RankProfile.PARTS]] + [
+        [str(rank.rank), str(rank.stage), *(f"{share:.0%}" for share in shares(profile, rank).values())]
+        for rank in sorted(busiest, key=lambda rank: rank.rank)
+    ]
+
+
+def shares(profile: Profile, rank: RankProfile) -> dict[str, float]:
+    return {part: getattr(rank, part) / (profile.seconds or 1) for part in RankProfile.PARTS}
