@@ -1,4 +1,4 @@
-"""Runs a tiny twin of every language-model type in transformers on each axis, and writes docs/coverage.md."""
+"""Runs a tiny twin of every language-model type in transformers on each axis, and writes the coverage pages."""
 
 import re
 
@@ -52,7 +52,7 @@ def main() -> None:
         )
         fill("coverage.md", "summary", f"{summary}\n\nMeasured on {machine(environment)}.")
         header = ["Type", "tp2", "Share", "Without singles", "pp2", "cp2", "Divided", "ep2", "Generation", "Why not"]
-        fill("coverage.md", "types", table(header, [_row(name, found) for name, found in results.items()]))
+        fill("coverage-by-type.md", "types", table(header, [_row(name, found) for name, found in results.items()]))
 
 
 def _has_experts(result: Result) -> bool:

@@ -82,7 +82,7 @@ def added_time(folder: Path) -> str:
         own, checked = (statistics.median(run[side][0] for run in runs) for side in range(2))
         rows.append([name, f"{own:.1f}", f"{checked:.1f}", f"{checked - own:.1f}"])
         print(rows[-1], flush=True)
-    return table(["Script", "Alone, s", "Checked, s", "Added (target 20)"], rows)
+    return table(["Script", "Alone, s", "Checked, s", "Added, s"], rows)
 
 
 def added_memory(folder: Path) -> str:
@@ -94,7 +94,7 @@ def added_memory(folder: Path) -> str:
         sizes = (f"{each / 2**20:.0f}" for each in (own, checked, checked - own))
         rows.append([name, *sizes, f"{(checked - own) / BLOCK_BYTES:.2f}"])
         print(rows[-1], flush=True)
-    return table(["Script", "Alone, MiB", "Watched, MiB", "Added", "In blocks (target 1)"], rows)
+    return table(["Script", "Alone, MiB", "Watched, MiB", "Added", "In blocks"], rows)
 
 
 def _both(script: Script, folder: Path, addition: str) -> list[tuple[float, int]]:

@@ -60,7 +60,7 @@ def main() -> None:
     if options.print:
         print(section(results))
     else:
-        fill("compile.md", "compile_suite", section(results))
+        fill("compile-suite.md", "compile_suite", section(results))
 
 
 if __name__ == "__main__":

@@ -79,7 +79,7 @@ def long_run(folder: Path) -> str:
     spent, count = run.result.metrics["verification_seconds"], len(run.result.verifications)
     return (
         f"{table(['Steps', *PROCESSES], rows)}\n\nIts {count} verifications took {spent:.1f} s of {run.seconds:.0f} s, "
-        f"or {spent / run.seconds:.1%}, with the steps that they recorded. The target is 5%."
+        f"or {spent / run.seconds:.1%}, with the steps that they recorded."
     )
 
 

@@ -67,7 +67,7 @@ def main() -> int:
         close += are_close
         print(text := table(["Case", "Predicted MiB", "Measured MiB", "Error"], list(rows)), flush=True)
         if section:
-            fill("choosing-a-layout.md", section, text)
+            fill("predictions.md", section, text)
     print(f"\n{sum(close)} of {len(close)} cases are within {LIMIT:.0%}.")
     return int(not all(close))
 

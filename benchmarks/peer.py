@@ -1,6 +1,7 @@
 """One contender of speed.py: a plain script that does not import parallelx. Run under torchrun.
 
 Arguments: engine, model folder, inputs file, dtype, threads, repeats, and new tokens (0 to train).
+An engine whose name ends in +kernels does import our choice of kernels, and gets it for all its products.
 """
 
 import json
@@ -15,6 +16,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 ENGINE, FOLDER, INPUTS, DTYPE = sys.argv[1:5]
+ENGINE, HAS_OUR_KERNELS = ENGINE.removesuffix("+kernels"), ENGINE.endswith("+kernels")
 THREADS, REPEATS, NEW_TOKENS = map(int, sys.argv[5:8])
 MICROBATCHES = 8
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -156,6 +158,16 @@ def build(batch):
     return decoding(model, batch) if NEW_TOKENS else training(model, batch)
 
 
+def use_our_kernels():
+    """Replace torch's own `mm`, which every engine's forward and backward end in."""
+    from parallelx.products import Products, kernels
+
+    products, library = Products(chooses=True), torch.library.Library("aten", "IMPL")
+    kernels.KERNELS[kernels.DEFAULT] = lambda left, right: torch.mm(left, right, out=left.new_empty(0))
+    library.impl("mm", torch.no_grad()(products.multiply), "CPU")
+    return library
+
+
 def timed(step):
     dist.barrier()
     start = time.perf_counter()
@@ -176,6 +188,7 @@ def main():
     stored = load_file(INPUTS).items()
     step = build({name[6:]: value.to(DEVICE) for name, value in stored if name.startswith("input.")})
     torch.set_num_threads(THREADS)
+    _kept = use_our_kernels() if HAS_OUR_KERNELS else None
     seconds = [timed(step) for _ in range(1 + REPEATS)][1:]
     if RANK == 0:
         print("seconds", json.dumps(seconds))

@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -38,6 +38,7 @@ TRAIN = ["task=train", "task.batch_size=8", "task.seq_len=64", "task.steps=1"]
 class Peer:
     label: str
     engine: str
+    # 0 for an engine that torchrun does not start.
     ranks: int = RANKS
     # On CPU, as many cores as this many of our ranks have.
     shares: int = 1
@@ -48,26 +49,48 @@ class Case:
     model: str
     title: str
     overrides: list[str]
-    # Each peer, with the speed-up over it that is aimed for.
-    peers: dict[Peer, float | None] = field(default_factory=dict)
-    also_compiled: bool = False
+    peers: list[Peer]
+    # Our job with other overrides. One in 16 bits is compared with the same in float32, and not with the peers.
+    variants: dict[str, list[str]] = field(default_factory=dict)
 
 
 WHOLE = Peer("one process on all cores", "plain", ranks=1, shares=RANKS)
 ONE_RANK = Peer("one rank", "plain", ranks=1)
 TRANSFORMERS, AUTOTP = Peer("transformers' tensor parallelism", "transformers"), Peer("DeepSpeed AutoTP", "autotp")
 PIPELINE = Peer("DeepSpeed's pipeline engine", "deepspeed-pipeline")
+NATIVE = [] if ON_GPU else [Peer(name, name.lower(), ranks=0, shares=RANKS) for name in ("CTranslate2", "llama.cpp")]
+NARROWER = ", bfloat16"
+DECODINGS = {
+    ", compiled": COMPILED,
+    NARROWER: ["dtype=bfloat16"],
+    f", compiled{NARROWER}": [*COMPILED, "dtype=bfloat16"],
+}
+DECODINGS = {} if ON_GPU else DECODINGS
+
+
+def with_our_kernels(*peers: Peer) -> list[Peer]:
+    given = [replace(peer, label=f"{peer.label} with our kernels", engine=f"{peer.engine}+kernels") for peer in peers]
+    return [*peers, *given * (not ON_GPU)]
+
+
 CASES = {
-    "decode": Case(
-        "llama", "decoding, tp2", [*DECODE, "parallel=tp2"], {TRANSFORMERS: 3, AUTOTP: 1.4, WHOLE: 1.6}, True
+    "decode": Case("llama", "decoding, tp2", [*DECODE, "parallel=tp2"], [*NATIVE, TRANSFORMERS, AUTOTP], DECODINGS),
+    "decode-gpt2": Case("gpt2", "decoding, tp2", [*DECODE, "parallel=tp2"], [*NATIVE, WHOLE], DECODINGS),
+    # The plain model's step is timed for its count of FLOP.
+    "tp2": Case(
+        "llama",
+        "training, tp2",
+        [*TRAIN, "parallel=tp2", "measure.baseline=true"],
+        with_our_kernels(TRANSFORMERS, AUTOTP),
     ),
-    "decode-gpt2": Case("gpt2", "decoding, tp2", [*DECODE, "parallel=tp2"], {WHOLE: 1.6}),
-    "tp2": Case("llama", "training, tp2", [*TRAIN, "parallel=tp2"], {TRANSFORMERS: 1.15, AUTOTP: 1.15}),
     "pp2": Case(
-        "llama", "training, pp2", [*TRAIN, "parallel=pp2", "parallel.microbatches=8"], {PIPELINE: 1.1, ONE_RANK: 1.6}
+        "llama",
+        "training, pp2",
+        [*TRAIN, "parallel=pp2", "parallel.microbatches=8"],
+        [PIPELINE, *with_our_kernels(ONE_RANK)],
     ),
-    "dp2": Case("llama", "training, dp2", [*TRAIN, "parallel=dp2"], {Peer("plain DDP", "ddp"): 0.97}),
-    "fsdp2": Case("llama", "training, fsdp2", [*TRAIN, "parallel=fsdp2"], {Peer("plain FSDP2", "fsdp2"): 0.97}),
+    "dp2": Case("llama", "training, dp2", [*TRAIN, "parallel=dp2"], [Peer("plain DDP", "ddp")]),
+    "fsdp2": Case("llama", "training, fsdp2", [*TRAIN, "parallel=fsdp2"], [Peer("plain FSDP2", "fsdp2")]),
 }
 
 
@@ -87,7 +110,7 @@ def main() -> None:
         (options.folder / f"{name}.json").write_text(json.dumps(rows))
     measured = [options.folder / f"{name}.json" for name in CASES]
     rows = [row for path in measured if path.exists() for row in json.loads(path.read_text())]
-    text = table(["Model", "Work", "Our tokens/s", "Against", "Our speed (range)", "Target"], rows)
+    text = table(["Model", "Work", "Our tokens/s", "Against", "Our speed (range)"], rows)
     fill("performance.md", "speed", f"{text}\n\nMeasured in {options.dtype} on {machine(environment)}.")
 
 
@@ -96,7 +119,7 @@ def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[list
     repeats = options.repeats * (3 if decodes else 1)
     common = ["model=auto", f"model.name_or_path='{model}'", f"dtype={options.dtype}", f"hydra.run.dir='{folder}'"]
     common += ["save_tensors=true", "wandb.mode=disabled", "measure.baseline=false", f"measure.repeats={repeats}"]
-    variants = {case.title: []} | ({f"{case.title}, compiled": COMPILED} if case.also_compiled and not ON_GPU else {})
+    variants = {case.title: []} | {case.title + name: more for name, more in case.variants.items()}
     settings, threads = [model, folder / "tensors.safetensors", options.dtype], usable_cores() // RANKS
     ours: dict[str, list[Result]] = {title: [] for title in variants}
     peers: dict[Peer, list[float]] = {peer: [] for peer in case.peers}
@@ -105,8 +128,10 @@ def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[list
     for turn in range(options.rounds):
         for title, more in variants.items():
             result = parallelx.run([*common, *case.overrides, *more, f"verify={turn == 0}"])
+            if result.succeeded and not result.metrics["timing_valid"]:
+                result = parallelx.run([*common, *case.overrides, *more, "verify=false"])
             if not result.succeeded or not result.metrics["timing_valid"]:
-                raise SystemExit(f"{case.title}: {result.reason or 'the ranks outnumber the devices'}")
+                raise SystemExit(f"{title}: {result.reason or 'the ranks had no cores or GPUs to themselves'}")
             ours[title].append(result)
         for peer, times in peers.items():
             arguments = [*settings, threads * peer.shares, repeats, NEW_TOKENS * decodes]
@@ -116,14 +141,19 @@ def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[list
     for title, results in ours.items():
         seconds = [result.metrics["step_seconds"] for result in results]
         lead = [case.model, title, f"{statistics.median(each.metrics['tokens_per_second'] for each in results):.0f}"]
-        for peer, theirs in peers.items():
+        rivals = {peer.label: times for peer, times in peers.items()}
+        if title.endswith(NARROWER):
+            rivals = {"ours in float32": [each.metrics["step_seconds"] for each in ours[title.removesuffix(NARROWER)]]}
+        for label, theirs in rivals.items():
             ratios = [their / our for their, our in zip(theirs, seconds, strict=True)]
-            rows.append([*lead, peer.label, with_range(ratios, "{:.2f}x"), f"{case.peers[peer]}x"])
-        if ceilings:
+            rows.append([*lead, label, with_range(ratios, "{:.2f}x")])
+        if ceilings and not title.endswith(NARROWER):
             read = bytes_per_token(AutoConfig.from_pretrained(model), options.dtype) * NEW_TOKENS
             shares = [read / our / ceiling for our, ceiling in zip(seconds, ceilings, strict=True)]
             label = f"memory reads at {statistics.median(ceilings) / 1e9:.0f} GB/s"
-            rows.append([*lead, label, with_range(shares, "{:.0%}"), "65%"])
+            rows.append([*lead, label, with_range(shares, "{:.0%}")])
+        if shares := [each.metrics["mfu"] for each in results if "mfu" in each.metrics]:
+            rows.append([*lead, "the machine's fastest product", with_range(shares, "{:.0%}")])
     return rows, result.environment
 
 
@@ -141,6 +171,8 @@ def saved_model(name: str, folder: Path) -> Path:
 def time_peer(peer: Peer, arguments: list[object]) -> list[float]:
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     script = [f"--nproc-per-node={peer.ranks}", Path(__file__).with_name("peer.py"), peer.engine, *arguments]
+    if not peer.ranks:
+        launch, script = [sys.executable], [Path(__file__).with_name("native_peer.py"), peer.engine, *arguments]
     # DeepSpeed builds its shared-memory op with the ninja beside this Python.
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run([*launch, *map(str, script)], capture_output=True, text=True, env=os.environ | path)

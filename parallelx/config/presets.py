@@ -36,7 +36,8 @@ def offer_presets(overrides: list[str], config_dir: Path | None) -> None:
     while waiting:
         words = set(_WORD.findall(text := waiting.pop())) - seen
         seen |= words
-        for word in words:
+        # Hydra would merge a file with what is stored under its name.
+        for word in words - {path.stem for path in files if path.parent.name == "parallel"}:
             with contextlib.suppress(UserError, ValueError):
                 _store("parallel", word, Layout.from_name(word).model_dump(exclude_unset=True))
         for path in (path for path in files if path.stem in words and path.parent.name in text):
@@ -56,7 +57,7 @@ def _read(path: Path) -> str:
         raise ConfigError([f"{path} cannot be read ({first_line(error)}). Save it as YAML in UTF-8."]) from error
     if not OmegaConf.is_dict(node):
         raise ConfigError([f"{path} holds a list. A preset has lines of the form `key: value`."])
-    if path.suffix == ".yml":
+    if path.suffix == ".yml" and not path.with_suffix(".yaml").exists():
         package = re.search(r"^#\s*@package\s+(\S+)", text, re.MULTILINE)
         _store(path.parent.name, path.stem, OmegaConf.to_container(node), package[1] if package else None)
     return text

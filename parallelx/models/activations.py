@@ -9,7 +9,7 @@ def fuse_activations(model: nn.Module) -> None:
     """Written out, GPT-2's GELU keeps four tensors for the backward, and a third of a block's memory. Fused, one."""
     for module in model.modules():
         if type(module) is NewGELUActivation and "forward" not in vars(module):
-            module.forward = _tanh_gelu  # type: ignore[method-assign]
+            module.forward = _tanh_gelu
 
 
 def _tanh_gelu(input: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ from parallelx.config.schema import Layout
 from parallelx.data.batch import ModelInputs
 from parallelx.errors import ConfigError, Unsupported
 from parallelx.models.randomness import is_dropout
-from parallelx.models.structure import aliases, ancestors, common_ancestor, has_parameters, is_adapter_layer
+from parallelx.models.structure import aliases, ancestors, common_ancestor, is_adapter_layer
 from parallelx.planning.flow import Flow, Source
 from parallelx.planning.generation import generation_inputs
 from parallelx.planning.plan import GENERATION, Call, PipelinePlan, Stage
@@ -124,8 +124,8 @@ def _units(sketch: Sketch) -> list[str]:
     for name, module in sketch.model.named_modules():
         if name in around_blocks or not units.keys().isdisjoint(ancestors(name)):
             continue
-        # Two stages would draw different masks.
-        is_leaf = next(module.children(), None) is None and (has_parameters(module) or is_dropout(module))
+        # Two stages would draw different masks, or update different copies of a stored buffer.
+        is_leaf = next(module.children(), None) is None and (bool(module.state_dict()) or is_dropout(module))
         # Which of its children such a wrapper calls depends on the adapter that is active.
         if is_leaf or is_adapter_layer(module):
             units[name] = None

@@ -179,7 +179,7 @@ class _Attention:
 def _causal_from_the_end(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, settings: dict) -> torch.Tensor:
     """Causal attention whose queries are the last positions of the keys, with no queries x keys mask in memory."""
     queries, keys, device = query.shape[_POSITIONS], key.shape[_POSITIONS], query.device.type
-    attention = functools.partial(nn.functional.scaled_dot_product_attention, **settings)
+    attention: Any = functools.partial(nn.functional.scaled_dot_product_attention, **settings)
     # Autocast would copy the mask, and does not reach the CUDA kernels from here.
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
     query, key, value = (each.to(dtype) for each in (query, key, value))

@@ -27,7 +27,11 @@ _PLANNED: weakref.WeakSet[Callable] = weakref.WeakSet()
 
 def prepare_mixers(block: nn.Module, plan: BlockPlan, undo: contextlib.ExitStack) -> None:
     """Give the modules that the plan names the `forward` that it asks for, unless they have it."""
-    wrappers = [(plan.gathered, gathering), (plan.traced, _tracing), (plan.per_position, _on_a_part)]
+    wrappers: list[tuple[Any, Callable]] = [
+        (plan.gathered, gathering),
+        (plan.traced, _tracing),
+        (plan.per_position, _on_a_part),
+    ]
     for signatures, wrapper in wrappers:
         for name, signature in signatures.items():
             if not is_planned((module := block.get_submodule(name)).forward):

@@ -25,7 +25,8 @@ def test_a_dry_run_predicts_a_plausible_speed_that_a_slow_link_lowers(job):
 def test_the_search_accumulates_keeps_tensor_groups_in_a_node_and_leaves_room(job):
     result = job(f"{LLAMA} parallel=auto parallel.devices=4 hardware.devices_per_node=2 task.batch_size=128")
     best = result.candidates[0]
-    assert best.task and best.overrides in result.output["overrides"]
+    assert best.overrides in result.output["overrides"]
+    assert any(each.status == "fits" and each.task.get("accumulate", 1) > 1 for each in result.candidates)
     assert best.predicted_peak_bytes <= (85 - 3) * 1e9
     assert max(candidate.layout.get("tensor", 1) for candidate in result.candidates) == 2
 

@@ -8,7 +8,7 @@ from tests.helpers import passed
 
 
 class Peers:
-    """The first of two ranks' view, given what the second would send."""
+    """A group of two whose second rank runs first, and leaves what it sends for the other."""
 
     def __init__(self, rank, sent):
         self.rank, self.sent = rank, sent
@@ -33,8 +33,5 @@ def never_gather(_model):
 
 
 def test_the_timed_run_gathers_no_logits_and_gives_the_checked_tokens(tiny):
-    passed(
-        tiny(
-            f"gpt2 parallel=tp2 task.max_new_tokens=4 measure.repeats=1 measure.baseline=false patch={__name__}.never_gather"
-        )
-    )
+    timed = "measure.repeats=1 measure.baseline=false"
+    passed(tiny(f"gpt2 parallel=tp2 task.max_new_tokens=4 {timed} patch={__name__}.never_gather"))

@@ -97,3 +97,9 @@ def test_any_layout_shape_and_padding(tiny, model, sizes, zero, schedule, microb
         f"task.accumulate={accumulate}",
     )
     passed(result)
+
+
+@pytest.mark.slow
+def test_a_module_with_only_stored_buffers_runs_on_one_stage(tiny):
+    """I-BERT's observers update their ranges in training, and refuse the NaN that stands for another stage's values."""
+    passed(tiny("@ibert parallel=pp2 task=train task.steps=2"))

@@ -9,7 +9,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from parallelx.models.catalogue import language_model_classes
 from parallelx.models.twin.layers import LAYERS, TOWER_LAYERS, fewer_layers
-from parallelx.models.twin.quirks import QUIRKS, REQUIRED, missing_fields
+from parallelx.models.twin.quirks import QUIRKS, QUIRKS_OF_PARTS, REQUIRED, missing_fields
 from parallelx.models.twin.sizes import hidden_size, smaller_overrides, smaller_sizes
 from parallelx.models.twin.tokens import move_special_tokens
 
@@ -26,6 +26,8 @@ def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
     hidden_sizes = {hidden_size(vars(part)) for part, _ in parts}
     for part, layers in parts:
         _shrink_part(part, layers, hidden_sizes)
+    for part, _ in parts[1:]:
+        vars(part).update(QUIRKS_OF_PARTS.get(twin.model_type, {}))
     move_special_tokens([vars(part) for part, _ in parts])
     # Rebuilding validates the twin and recomputes derived fields, so a saved twin loads back unchanged.
     return type(twin).from_dict(twin.to_dict())

@@ -54,6 +54,8 @@ QUIRKS: dict[str, dict[str, Any]] = {
     # Its cache rounds the query width, half the hidden size, up to a multiple of 64.
     "xlstm": {"hidden_size": 128, "embedding_dim": 128},
 }
+# What a composite type asks of the configs inside it, after their own quirks.
+QUIRKS_OF_PARTS: dict[str, dict[str, Any]] = {"gemma4_assistant": {"enable_moe_block": False}}
 
 
 def missing_fields(model_type: str, fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,56 @@
+"""The docs' links lead somewhere, their commands compose, and the tutorial's quick ones run."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from parallelx.config.compose import compose
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def commands(page):
+    return re.findall(r"^parallelx .*", (ROOT / page).read_text().replace("\\\n", ""), re.MULTILINE)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere():
+    dead = []
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text()):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                dead.append(f"{page.name}: {link}")
+    assert dead == []
+
+
+def test_the_readmes_and_the_tutorials_jobs_compose(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    jobs = [shlex.split(line, comments=True)[1:] for line in commands("README.md") + commands("docs/tutorial.md")]
+    configs = [
+        compose([word for word in job if "=" in word], sweep="-m" in job)[0] for job in jobs if job[0] != "check"
+    ]
+    assert {config.task.name for config in configs} >= {"auto", "train", "finetune"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("line", [line for line in commands("docs/tutorial.md") if "HuggingFaceTB" not in line])
+def test_the_tutorial_runs(tmp_path, line):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(line, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
+    fails = line.endswith("# fails")
+    assert (done.returncode, done.stdout.startswith("FAIL")) == (int(fails), fails), done.stdout + done.stderr
