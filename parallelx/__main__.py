@@ -1,6 +1,7 @@
 """`parallelx model=gpt2 parallel=tp2`, `parallelx check ...` and `parallelx report ...`"""
 
 import importlib
+import os
 import sys
 
 from parallelx import __version__
@@ -34,6 +35,8 @@ def _run(arguments: list[str]) -> int:
     if roles.is_follower():
         roles.follow()
         return 0
+    # `patch=my_kernels.apply` is found in the working folder, as under `python -m`.
+    sys.path.append(os.getcwd())
     # The fork server imports torch while this process imports Hydra and composes.
     get_launcher()
     from parallelx import cli

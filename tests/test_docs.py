@@ -17,7 +17,8 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 
 
 def commands(page):
-    return re.findall(r"^parallelx .*", (ROOT / page).read_text().replace("\\\n", ""), re.MULTILINE)
+    blocks = re.findall(r"```bash\n(.*?)```", (ROOT / page).read_text().replace("\\\n", ""), re.DOTALL)
+    return re.findall(r"^parallelx .*", "".join(blocks), re.MULTILINE)
 
 
 def anchors(page):
