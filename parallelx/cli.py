@@ -64,6 +64,9 @@ def main() -> int:
     except UserError as error:
         Screen(stderr=True).show(str(error))
         return 1
+    except BrokenPipeError:
+        # A reader such as `head` has left.
+        return 1
     except (OSError, sweep.CannotWrite) as error:
         _say_why_it_stopped(cannot_write(error.error if isinstance(error, sweep.CannotWrite) else error))
         return 1

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from omegaconf import ListConfig
+
 from parallelx.config.validate import suggest
 from parallelx.errors import ConfigError
 from parallelx.reporting.labels import finite, metric, timing_is_valid
@@ -22,6 +24,10 @@ class Objective:
     @classmethod
     def of(cls, name: str, direction: object) -> "Objective":
         """`direction` is the sweeper's, if it has one. Raises ConfigError if that would look for the worst job."""
+        if isinstance(direction, ListConfig):
+            if len(direction) != 1:
+                raise ConfigError(["A job returns one objective. Give hydra.sweeper.direction one value."])
+            direction = direction[0]
         maximizes = name.endswith(_MORE_IS_BETTER) if direction is None else str(direction).endswith("maximize")
         if name == "auto":
             return cls("tokens_per_second" if maximizes else "step_seconds", maximizes)
@@ -42,6 +48,10 @@ class Objective:
         is_disturbed = self.name.endswith(_TIMED) and "step_seconds" in values and not timing_is_valid(result)
         if result.verdict != "pass" or self.name in values or is_disturbed:
             return None
+        if self.name == "eval_loss":
+            return "The job has no evaluation loss. Set task=finetune, and data.eval_path or data.eval_split."
+        if self.name.endswith(_TIMED) and "step_seconds" not in values:
+            return f"The job was not timed, so it has no {self.name}. Raise measure.repeats, or choose an objective."
         return f"The job has no metric {self.name}. {suggest(self.name, values, 'objective={}')}"
 
     @staticmethod

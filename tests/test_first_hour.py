@@ -15,10 +15,13 @@ from pathlib import Path
 import psutil
 import pytest
 import yaml
+from omegaconf import ListConfig
 
 import parallelx
 from parallelx.checkpoint.files import read_training_state
 from parallelx.errors import ConfigError, UserError
+from parallelx.jobs.finetune.folder import read_journal
+from parallelx.jobs.finetune.journal import Journal
 from parallelx.objective import Objective
 from parallelx.ranks.failures import WorkerFailed
 from parallelx.ranks.launcher import Launcher
@@ -103,6 +106,15 @@ def test_a_state_without_its_keys_is_named(tmp_path, state):
         read_training_state(tmp_path, "extra")
 
 
+@pytest.mark.parametrize("lost", ["steps", "verifications", "position"])
+def test_a_journal_without_its_keys_does_not_start_the_run_again(tmp_path, lost):
+    (tmp_path / "training").mkdir()
+    journal = {key: value for key, value in Journal({}, 4).to_json().items() if key != lost}
+    (tmp_path / "training/state.json").write_text(json.dumps({"format": 1, "extra": {"finetune": journal}}))
+    with pytest.raises(UserError, match=lost):
+        read_journal(tmp_path)
+
+
 def test_the_timeout_covers_a_stopped_fork_server(tmp_path):
     launcher, options = Launcher([]), {"name": "job", "logs": tmp_path, "timeout": 1}
     try:
@@ -125,6 +137,9 @@ def test_only_a_job_that_passes_with_a_valid_timing_has_an_objective(direction, 
 def test_an_objective_that_is_mistaken_is_refused():
     with pytest.raises(ConfigError, match="direction=maximize"):
         Objective.of("tokens_per_second", "minimize")
+    assert Objective.of("auto", ListConfig(["maximize"])).maximizes
+    with pytest.raises(ConfigError, match="one value"):
+        Objective.of("auto", ListConfig(["maximize", "minimize"]))
     evaluated = make_result(metrics={"eval_loss": 2.5, "timing_valid": False})
     assert Objective.of("eval_loss", "minimize").value(evaluated) == 2.5
     assert "objective=eval_loss" in Objective.of("evalloss", "minimize").trouble(evaluated)

@@ -6,6 +6,7 @@ import json
 import os
 import zlib
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +29,17 @@ SAVE_ID = "save id"
 FILE_BYTES = 2**30
 # A disk that is slower than this, after a first minute, is taken to hang.
 _SLOWEST_BYTES_PER_SECOND = 2**20
+
+
+@dataclass
+class _ParameterGroup:
+    settings: dict[str, Any]
+    parameters: list[str]
+
+
 _STATE_KEYS: dict[str, TypeAdapter] = {
     "optimizer": TypeAdapter(str),
-    "groups": TypeAdapter(list[dict[str, Any]]),
+    "groups": TypeAdapter(list[_ParameterGroup]),
     "counters": TypeAdapter(dict[str, dict[str, Any]]),
     "extra": TypeAdapter(dict[str, Any]),
 }

@@ -53,7 +53,12 @@ def _open_moments(folder: Path, state: dict[str, Any]) -> ShardedTensors | Store
     """An optimizer without moments leaves an empty file. Only the first checkpoints, without groups, may have none."""
     if (state["counters"] or "groups" in state) and not any((folder / TRAINING).glob(f"{OPTIMIZER}*")):
         raise UserError(f"{folder / TRAINING} has lost its optimizer files. Copy the whole folder again.")
-    return open_tensors(folder, OPTIMIZER)
+    moments = open_tensors(folder, OPTIMIZER)
+    # Adam's moments mean nothing without the count of their steps.
+    for name in (key.removeprefix("exp_avg_sq.") for key in moments.shapes if key.startswith("exp_avg_sq.")):
+        if not state["counters"].get(name) and f"step.{name}" not in moments:
+            raise UserError(f"{folder / TRAINING / STATE} has lost the step count of {name}. Copy the file again.")
+    return moments
 
 
 def _open_weights(model: ParallelModel, folder: Path) -> tuple[ShardedTensors | StoredWeights, list[str]]:

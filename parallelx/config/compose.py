@@ -68,6 +68,8 @@ def compose(
             config = validate(plain(composed), cluster_ranks=cluster_ranks, combinations=not sweep)
         except ConfigError as error:
             problems += error.problems
+        except RecursionError:
+            problems.append("A preset's `defaults` lead back to itself. Take that entry out.")
         except (HydraException, OmegaConfBaseException, ValueError, yaml.YAMLError) as error:
             problems.append(" ".join(str(error.__cause__ or error).split("Config search path")[0].split()))
     if problems:

@@ -16,8 +16,12 @@ _PATHS = {"model.name_or_path", "parallel.plan", "task.resume", "adapter.path", 
 _PATHS |= {"data.path", "data.eval_path", "data.chat_template", "hydra.run.dir", "hydra.sweep.dir"}
 _LISTS = {"task.prompts", "data.labels", "wandb.tags", "adapter.targets"}
 _TEXTS = {key.name for key in all_keys() if key.annotation in (str, str | None)} | _PATHS | _LISTS
-# Between commas: a quoted text, or a bare one without the spaces around it.
-_ITEM = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')\s*(?=,|$)|([^,\s](?:[^,]*[^,\s])?)""")
+# Between commas: a quoted text, or a bare one without the spaces around it. An interpolation may have commas.
+_ITEM = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')\s*(?=,|$)|(?=[^,\s])((?:\$\{[^}]*\}|[^,])+)""")
+_QUOTED = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'""")
+# One list, or a sweep over several. Brackets within them are in quotes.
+_IN_BRACKETS = re.compile(r"\[[^\[\]]*\](\s*,\s*\[[^\[\]]*\])*")
+_FUNCTION = re.compile(r"(choice|range|glob|sort|shuffle|tag|str)\(")
 
 
 def lenient(overrides: list[str]) -> list[str]:
@@ -48,14 +52,17 @@ def _as_typed(key: str, value: str) -> str:
     """Quote what Hydra would not read as text. What it does read as text keeps its meaning, sweeps included."""
     if key in _PATHS and value not in ("", "null") and "," in value and _is_there(value):
         return quoted(os.path.expanduser(value))
-    if _is_text(key, value) and not (key in _PATHS and "~" in value):
+    if _is_text(key, value) and not (key in _PATHS and "~" in value and not _FUNCTION.match(value)):
         return value
 
     def item(found: re.Match) -> str:
-        text = str(_parsed(key, found[1]).value()) if found[1] else found[2]
-        return text if found[2] == "null" else quoted(os.path.expanduser(text) if key in _PATHS else text)
+        text = str(_parsed(key, found[1]).value()) if found[1] else found[2].rstrip()
+        if found[2] and (text == "null" or text.startswith('"')):
+            # A quote that is not closed is left for Hydra to refuse.
+            return text
+        return quoted(os.path.expanduser(text) if key in _PATHS else text)
 
-    if key in _LISTS and value.startswith("[") and value.endswith("]"):
+    if key in _LISTS and _IN_BRACKETS.fullmatch(_QUOTED.sub("''", value)):
         lists = re.split(r"\]\s*,\s*\[", value[1:-1])
         return ",".join(f"[{_ITEM.sub(item, each)}]" for each in lists)
     return _ITEM.sub(item, value)
@@ -76,7 +83,7 @@ def _is_text(key: str, value: str) -> bool:
         override = _parsed(key, value)
     except HydraException:
         return False
-    if re.match(r"(choice|range|glob|sort|shuffle|tag|str)\(", value):
+    if _FUNCTION.match(value):
         return True
 
     def is_text(item: object) -> bool:

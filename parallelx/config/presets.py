@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import warnings
 from pathlib import Path
 
 import yaml
@@ -15,7 +16,7 @@ from parallelx.errors import ConfigError, UserError, first_line
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries conf/ inside the package; a checkout has it alongside.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-_WORD = re.compile(r"[\w.-]+")
+_WORD = re.compile(r"[\w.+-]+")
 # What the last call has put in Hydra's store, as (group, name). Another call may have another folder.
 _stored: list[tuple[str, str]] = []
 
@@ -41,8 +42,8 @@ def offer_presets(overrides: list[str], config_dir: Path | None) -> None:
             with contextlib.suppress(UserError, ValueError):
                 _store("parallel", word, Layout.from_name(word).model_dump(exclude_unset=True))
         for path in (path for path in files if path.stem in words and path.parent.name in text):
-            # An experiment names other presets in turn.
-            waiting.append(_read(path))
+            # A preset may name others, in its own group or in any.
+            waiting.append(f"{path.parent.name} {_read(path)}")
 
 
 def _read(path: Path) -> str:
@@ -57,7 +58,10 @@ def _read(path: Path) -> str:
         raise ConfigError([f"{path} cannot be read ({first_line(error)}). Save it as YAML in UTF-8."]) from error
     if not OmegaConf.is_dict(node):
         raise ConfigError([f"{path} holds a list. A preset has lines of the form `key: value`."])
-    if path.suffix == ".yml" and not path.with_suffix(".yaml").exists():
+    ours = CONF / path.parent.name / f"{path.stem}.yaml"
+    if ours.exists() and not ours.samefile(path):
+        warnings.warn(f"{path} is not used, because parallelx has a preset of that name. Rename it.", stacklevel=1)
+    elif path.suffix == ".yml" and not path.with_suffix(".yaml").exists():
         package = re.search(r"^#\s*@package\s+(\S+)", text, re.MULTILINE)
         _store(path.parent.name, path.stem, OmegaConf.to_container(node), package[1] if package else None)
     return text

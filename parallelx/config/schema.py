@@ -52,7 +52,7 @@ class ModelConfig(Section):
 
 
 class BackendConfig(Section):
-    """Which backend runs the job. Keys other than `name` are the arguments of `hydra.utils.instantiate`."""
+    """Which backend runs the job. Other keys are its arguments, such as DeepSpeed's `ds_config` and `offload`."""
 
     model_config = ConfigDict(extra="allow", serialize_by_alias=True)
 

@@ -108,6 +108,11 @@ def _conflicts(config: Config, cluster_ranks: int | None) -> Iterator[str]:
     ):
         lacking = ", ".join(f"hardware.{key}" for key in unset)
         yield f"The hardware lacks {lacking}. Set them, or start from a preset such as hardware=h100."
+    hardware = config.hardware
+    if hardware.memory_gb and hardware.memory_gb <= hardware.reserved_gb:
+        yield f"hardware.reserved_gb={hardware.reserved_gb:g} leaves nothing of hardware.memory_gb. Lower it."
+    if hardware.name == "measured" and (given := [key for key in hardware.RATES if getattr(hardware, key)]):
+        yield f"hardware.{given[0]} is set, but hardware=measured times this machine. Drop one of them."
     if config.profile and (config.dry_run or task.name in ("finetune", "checkpoint")):
         yield "profile=true needs a step that is timed. Choose task=forward, generate or train, without dry_run."
     yield from _size_conflicts(config)

@@ -29,6 +29,7 @@ class DeferredWeightGrads:
         self.on_request, self._products = on_request, products or Products()
         self._waiting: dict[torch.Tensor, list[tuple[torch.Tensor, torch.Tensor]]] = collections.defaultdict(list)
         self._buckets: GradientBuckets | None = None
+        self.is_paused = False
         # The weights whose last rows in this step have come.
         self._ending: set[torch.Tensor] = set()
         self._layers = [module for module in model.modules() if output_dim(module) is not None]
@@ -64,6 +65,15 @@ class DeferredWeightGrads:
         for embedding in sparse:
             if embedding.weight.grad is not None:
                 embedding.weight.grad = embedding.weight.grad.to_dense()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Around a forward and its loss. A backward in there is the user's own, and may not want weights' gradients."""
+        self.is_paused = True
+        try:
+            yield
+        finally:
+            self.is_paused = False
 
     def add(self, weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
         """Queue `left.T @ right` to be added to the weight's gradient."""

@@ -23,7 +23,8 @@ def linear(layer: Any, input: torch.Tensor, bias: torch.Tensor | None, *, transp
     state, trains = layer.__dict__, torch.is_grad_enabled()
     products: Products = state.get("products", _DEFAULT)
     deferred = state.get("deferred_grads") if trains and can_defer(weight) else None
-    if deferred is None and not (products.may_choose_for(weight) and input.ndim > 1):
+    is_transformed = torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+    if is_transformed or (deferred is None and not (products.may_choose_for(weight) and input.ndim > 1)):
         return nn.functional.linear(input, weight.T if transposed else weight, bias)
     input, device = whole(input), input.device.type
     if torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
@@ -73,7 +74,7 @@ class _Linear(torch.autograd.Function):
     ) -> torch.Tensor:
         context.set_materialize_grads(False)
         context.products, context.deferred, context.transposed = products, deferred, transposed
-        context.weight = weight if deferred else None
+        context.weight = weight
         matrix = weight.to(input.dtype)
         # A frozen layer's backward does not read its input.
         context.save_for_backward(input if context.needs_input_grad[1] else None, matrix)
@@ -84,6 +85,9 @@ class _Linear(torch.autograd.Function):
         if gradient is None:
             return (None,) * 6
         input, matrix = context.saved_tensors
+        if torch.is_grad_enabled():
+            # For a second derivative. The saved cast does not lead back to the weight.
+            matrix = matrix if matrix.dtype == context.weight.dtype else context.weight.to(matrix.dtype)
         wants_input, wants_weight, wants_bias, *_ = context.needs_input_grad
         products, outputs = context.products, gradient.reshape(-1, gradient.shape[-1])
         of_input = of_weight = None
@@ -93,7 +97,7 @@ class _Linear(torch.autograd.Function):
         if wants_weight:
             inputs = input.reshape(-1, input.shape[-1])
             left, right = (inputs, outputs) if context.transposed else (outputs, inputs)
-            if context.deferred:
+            if context.deferred and not context.deferred.is_paused:
                 context.deferred.add(context.weight, left.detach(), right.detach())
             else:
                 of_weight = products.multiply(left.T, right)

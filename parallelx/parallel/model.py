@@ -118,7 +118,7 @@ class ParallelModel(nn.Module):
     def _forward(self, inputs: dict[str, Any], *, gather: bool, only_loss: bool = False) -> Any:
         self.streams.advance()
         if not self.divides_rows:
-            with self.streams.piece(0, 0), self._dividing():
+            with self.streams.piece(0, 0), self._going_forward():
                 return self.module(**self._batch(inputs))
         batch, own_loss = self._divide(
             self._batch(without_cache(self.module) | inputs), "all rows" if gather else "own rows"
@@ -236,8 +236,11 @@ class ParallelModel(nn.Module):
         """Whether the data ranks need each other in every block."""
         return self.is_sharded or self.plan.expert is not None
 
-    def _dividing(self) -> contextlib.AbstractContextManager:
-        return self._blocks.dividing() if self._blocks else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def _going_forward(self) -> Iterator[None]:
+        """The blocks get parts of the sequence, and no weight gradient is queued."""
+        with self._blocks.dividing() if self._blocks else contextlib.nullcontext(), self._deferred.paused():
+            yield
 
     @contextlib.contextmanager
     def _keeping_logits_apart(self, arguments: dict[str, Any]) -> Iterator[None]:
@@ -306,7 +309,7 @@ class ParallelModel(nn.Module):
     def _passes(self, batch: DividedBatch, **settings: Any) -> SplitPasses:
         parts = (self.module, self.mesh, self.placement, self.data_axis, self.streams, self._pipeline, self._schedule)
         return SplitPasses(
-            *parts, self._dividing, self._counting, self._overlapping, is_whole=batch.is_whole, **settings
+            *parts, self._going_forward, self._counting, self._overlapping, is_whole=batch.is_whole, **settings
         )
 
     @functools.cached_property

@@ -33,8 +33,8 @@ class SplitPasses:
     streams: RandomStreams
     pipeline: PipelineInference | None
     schedule: Schedule | None
-    # The contexts in which the blocks get parts of the sequence, and in which tokens count toward the experts' load.
-    dividing: Callable[[], contextlib.AbstractContextManager]
+    # The contexts of a piece's forward and loss, of tokens that count toward the experts' load, and of all backwards.
+    going_forward: Callable[[], contextlib.AbstractContextManager]
     counting: Callable[[bool], contextlib.AbstractContextManager]
     overlapping: Callable[[], contextlib.AbstractContextManager]
     # How many pieces go through the pipeline in one run of its schedule.
@@ -115,7 +115,7 @@ class SplitPasses:
     @contextlib.contextmanager
     def _running(self, index: int, *, counts: bool) -> Iterator[None]:
         stream = self.streams.piece(0 if self.is_whole else self.mesh.data.rank, index)
-        with self._autocasting(), stream, self.dividing(), self.counting(counts):
+        with self._autocasting(), stream, self.going_forward(), self.counting(counts):
             yield
         # Under the caller's autocast, weights that were cast without gradients would be kept for the next pass.
         torch.clear_autocast_cache()

@@ -36,6 +36,8 @@ def largest_loss(ranks: list[RankProfile], seconds: float, slowest_collective: s
             (work[busiest] - statistics.fmean(work.values()), cause, "Move layers with parallel.stage_layers.")
         )
         bubble = min(rank.waiting for rank in ranks)
-        losses.append((bubble, "the pipeline's bubble", "Raise parallel.microbatches, or try parallel.schedule=zbv."))
+        trains = any(rank.optimizer for rank in ranks)
+        advice = "or try parallel.schedule=zbv." if trains else "or, to generate, use the tensor axis."
+        losses.append((bubble, "the pipeline's bubble", f"Raise parallel.microbatches, {advice}"))
     lost, cause, advice = max(losses)
     return f"The largest loss, {lost / seconds:.0%} of the step, is to {cause}. {advice}"

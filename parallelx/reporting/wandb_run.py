@@ -115,7 +115,8 @@ class WandbRun:
         if mode == "disabled":
             return
         # Given a folder that it cannot write to, the client would quietly use a temporary one.
-        link.parent.mkdir(parents=True, exist_ok=True)
+        for home in (self._folder, self._home):
+            (home / LINK_FILE).parent.mkdir(parents=True, exist_ok=True)
         if mode in ("offline", "dryrun"):
             self._why_offline = f"{'WANDB_MODE' if wanted == 'auto' else 'wandb.mode'}={mode}"
         else:

@@ -163,6 +163,7 @@ class _Linear(torch.autograd.Function):
         return forward(tensor)
 
     @staticmethod
+    @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None, None]:
         return None if gradient is None else context.backward_of(gradient), None, None
 

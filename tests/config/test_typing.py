@@ -44,6 +44,8 @@ def test_a_wrong_layout_name_is_not_answered_with_another_algorithm(name):
         ("[1.10, 1e3,'a, b',it's]", ["1.10", "1e3", "a, b", "it's"]),
         ("Où est (le) café?", ["Où est (le) café?"]),
         ("[INST] hello", ["[INST] hello"]),
+        ("[INST] hi [/INST]", ["[INST] hi [/INST]"]),
+        ("[${oc.env:NOT_SET,abc}, 1]", ["abc", "1"]),
         ("f(x) = 2", ["f(x) = 2"]),
         ("{a:1}", ["{a:1}"]),
         ('"a, b"', ["a, b"]),
@@ -69,6 +71,11 @@ def test_a_path_works_as_typed_from_home(tmp_path, monkeypatch, name):
     assert config_of("model=~/été [1]").model.name_or_path == str(tmp_path / "été [1]")
 
 
+@pytest.mark.parametrize("typed", ['["a?" "b"]', '["Say hi", "x]'])
+def test_a_list_with_a_stray_quote_is_refused(typed):
+    assert "Quote text" in refusal(f"task.prompts={typed}")
+
+
 def test_sweeps_over_text_stay_sweeps():
     assert lenient(["patch=null,a.b", "task.prompts=choice(a,b)"]) == ["patch=null,a.b", "task.prompts=choice(a,b)"]
     assert lenient(["data.path=é.txt,1.10,null"]) == ["data.path='é.txt','1.10',null"]
@@ -87,7 +94,8 @@ def presets(tmp_path):
 
 
 def test_a_preset_may_be_yml_and_is_gone_with_its_folder(presets):
-    presets("task/mine.yml", "\ufeffdefaults: [train]\r\nsteps: 7\r\n")
+    presets("task/base.yml", "\ufeffdefaults: [train]\r\nsteps: 7\r\n")
+    presets("task/mine.yml", "defaults: [base]")
     folder = presets(
         "experiment/x.yml",
         "# @package _global_\ndefaults:\n- override /task: mine\n- override /parallel: fsdp2_tp2\nseed: 5",

@@ -58,6 +58,10 @@ class Settings:
         """Raise one ConfigError with every conflict between these settings and the job."""
         problems = list(self._offload_problems(job.config))
         ours, theirs = self._generated(job) | _optimizer_keys(job), self._users()
+        # Without training, DeepSpeed is given a lower stage than the layout's.
+        ours["zero_optimization.stage"] = job.config.parallel.zero
+        if theirs.get("zero_optimization.stage") == zero_stage(job):
+            del theirs["zero_optimization.stage"]
         for key, value in theirs.items():
             if key.endswith(".type") and str(value).lower() in _STOCK_TYPES.get(key.removesuffix(".type"), ()):
                 continue
@@ -65,7 +69,7 @@ class Settings:
                 wanted = f"needs {json.dumps(ours[key])}" if key in ours else "does not use it"
                 problems.append(
                     f"{self.ds_config} sets {key} to {json.dumps(value)}, but the job {wanted}. "
-                    f'Remove it or make it "auto", and set {owner}.'
+                    f'Change {owner} to agree, or make it "auto".'
                 )
         if problems:
             raise ConfigError(problems)

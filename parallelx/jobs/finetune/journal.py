@@ -53,10 +53,13 @@ class Journal:
         self.notes += [note for note in dict.fromkeys(notes) if note not in self.notes]
 
     def to_json(self) -> dict[str, Any]:
-        return _JOURNAL.dump_python(self, exclude_defaults=True)
+        return {"steps": [], "verifications": [], "position": {}} | _JOURNAL.dump_python(self, exclude_defaults=True)
 
     @classmethod
     def from_json(cls, values: Any) -> "Journal":
+        """Raises KeyError without an entry whose default would start the run, or its data, again."""
+        if missing := {"steps", "verifications", "position"} - set(values):
+            raise KeyError(min(missing))
         return _JOURNAL.validate_python(values)
 
     def write_into(self, result: Result) -> None:

@@ -102,6 +102,8 @@ class _Copy(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
+        if _is_differentiated(gradient):
+            return _Reduce.apply(gradient, context.group), None
         if gradient is None or torch.compiler.is_compiling() or context.group not in _MEANWHILE:
             return None if gradient is None else _all_reduce(gradient, context.group), None
         total = gradient.clone(memory_format=torch.contiguous_format)
@@ -113,23 +115,31 @@ class _Reduce(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, partial: torch.Tensor, group: int) -> torch.Tensor:
         _pass_on_missing_gradients(context)
+        context.group = group
         return _all_reduce(partial, group)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
-        return gradient, None
+        return _Copy.apply(gradient, context.group) if _is_differentiated(gradient) else gradient, None
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, share: torch.Tensor, group: int, widths: list[int], rank: int) -> torch.Tensor:
         _pass_on_missing_gradients(context)
-        context.start, context.width = sum(widths[:rank]), widths[rank]
+        context.start, context.width, context.group = sum(widths[:rank]), widths[rank], group
         return _all_gather(share, group, widths)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None, None, None]:
+        gradient = _Copy.apply(gradient, context.group) if _is_differentiated(gradient) else gradient
         return None if gradient is None else gradient.narrow(-1, context.start, context.width), None, None, None
+
+
+def _is_differentiated(gradient: torch.Tensor | None) -> bool:
+    """Whether this backward records a graph of its own, as for a gradient penalty."""
+    is_eager = gradient is not None and not torch.compiler.is_compiling()
+    return is_eager and torch.is_grad_enabled()
 
 
 def _pass_on_missing_gradients(context: Any) -> None:
