@@ -34,7 +34,12 @@ def compare(layout, *, is_trained, autocast=None):
     ours, theirs = (
         penalized(each.model.layers[-1].input_layernorm, [], is_trained=is_trained) for each in (model.module, plain)
     )
-    model.step(batch, ours, autocast=autocast)
+    if is_trained:
+        with torch.autocast("cpu", autocast, enabled=bool(autocast)):
+            total, _ = ours(model(**batch), batch)
+        (total / 2).backward()
+    else:
+        model.step(batch, ours)
     with torch.autocast("cpu", autocast, enabled=bool(autocast)):
         total, _ = theirs(plain(**batch), batch)
     (total / 2).backward()
