@@ -30,6 +30,10 @@ class Unsupported(Exception):
     """The request is sound, but this backend or model cannot do it. Gives the verdict `unsupported`."""
 
 
+class NoReference(Unsupported):
+    """The plain model gave values that are not finite, in the job's dtype or in the wider one."""
+
+
 class Refused(UserError, Unsupported):
     """What a job would report as `unsupported`, raised in a user's own script."""
 

@@ -50,6 +50,8 @@ class Phases:
         return _REFERENCES.get(folder, lambda: self._call("jobs.phases.reference:observe_reference", trial, folder))
 
     def run_ranks(self, trial: Trial, referenced: Referenced | None) -> list[Sealed]:
+        # What an earlier attempt at the trial has recorded.
+        shutil.rmtree(self._scratch / "ours" / trial.label, ignore_errors=True)
         return self._ranks("jobs.phases.rank:run_rank", trial, referenced)
 
     def finetune(self, trial: Trial, referenced: Referenced | None, start: Start, on_news: OnProgress) -> Outcome:

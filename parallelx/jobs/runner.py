@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from parallelx.config.schema import Config
-from parallelx.errors import Unsupported, UserError
+from parallelx.errors import NoReference, Unsupported, UserError
 from parallelx.estimating.search import choose_layout
 from parallelx.jobs.finetune.folder import Checkpoints, own_start
 from parallelx.jobs.finetune.run import FinetuneRun
@@ -172,7 +172,15 @@ def _run_trials(phases: Phases, prepared: Prepared, trials: list[Trial], result:
     """Run as many as it takes for rounding to hide nothing. Returns the checks that must have decided."""
     final: list[Check] = []
     for trial in trials:
-        referenced, judged = _run_trial(phases, trial, result.notes, verifies=prepared.config.verify)
+        try:
+            referenced, judged = _run_trial(phases, trial, result.notes, verifies=prepared.config.verify)
+        except NoReference:
+            if trial.is_coarse or trial.budget.widest != "float64" or prepared.config.dtype == "float64":
+                raise
+            # A mask of float64's least value overflows in a float32 softmax, which may show only in the backward.
+            trial.budget, trial.fallbacks = dataclasses.replace(trial.budget, widest="float32"), []
+            result.notes.append("The plain model's gradients overflow in float64, so rounding is judged in float32.")
+            referenced, judged = _run_trial(phases, trial, result.notes, verifies=True)
         _merge(result, trial, judged, referenced)
         if referenced and judged.unlocated:
             _name_first_module(result, judged, phases.locate(trial, referenced))

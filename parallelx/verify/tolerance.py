@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from parallelx.errors import Unsupported
+from parallelx.errors import NoReference, Unsupported
 from parallelx.result import Check
 
 FLOAT32_EPSILON = torch.finfo(torch.float32).eps
@@ -49,7 +49,7 @@ class Tolerance:
 
     def limit(self, *noises: float) -> float:
         if not all(map(math.isfinite, noises)):
-            raise Unsupported(
+            raise NoReference(
                 "The plain model itself overflows or gives NaN at this dtype, so there is nothing to compare with; "
                 "try dtype=bfloat16 or float32."
             )

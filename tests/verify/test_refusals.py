@@ -45,3 +45,15 @@ def test_a_temporary_folder_without_room_is_named_with_the_size(tmp_path, monkey
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=5 * job.parameters))
     with pytest.raises(UserError, match=rf"need about 0\.00\d+ GB in {tmp_path}"):
         refuse_if_disk_is_short(job, ReferenceBudget("cpu", "float64"))
+
+
+@pytest.mark.slow
+def test_a_model_whose_float64_gradients_overflow_is_judged_in_float32(tiny):
+    job = "@longformer parallel=tp2 task=train task.steps=1"
+    assert (result := tiny(job)).verdict == "pass", result.reason
+    assert any("judged in float32" in note for note in result.notes)
+    assert tiny(f"{job} patch={__name__}.gradient_off_by_a_hundredth").verdict == "fail"
+
+
+def gradient_off_by_a_hundredth(model):
+    model.lm_head.layer_norm.weight.register_hook(lambda gradient: gradient * 1.01)
