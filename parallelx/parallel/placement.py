@@ -14,7 +14,6 @@ from parallelx.models.structure import (
     aliases,
     ancestors,
     assign,
-    is_plain_linear,
     lookup,
     output_dim,
     owner,
@@ -225,11 +224,10 @@ class Placement:
         """Whether a linear layer's weight is read faster in decoding when it is stored transposed."""
         shape, products = self._share_shape(place), self._mesh.products
         layers = (owner(self._model, name)[0] for name in place.names)
-        layer = next(filter(is_plain_linear, layers), None)
+        along = next((dim for dim in map(output_dim, layers) if dim is not None), None)
         is_chosen = products.chooses and shape.numel() >= SMALLEST_MATRIX and place.dtype != torch.float64
-        if layer is None or len(shape) != 2 or not is_chosen:
+        if along is None or len(shape) != 2 or not is_chosen:
             return False
-        along = output_dim(layer) or 0
         return products.decodes_faster_by_outputs(shape[1 - along], shape[along], place.dtype) == (along == 0)
 
     @functools.cached_property

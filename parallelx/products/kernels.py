@@ -6,7 +6,6 @@ import torch
 
 Kernel = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 DEFAULT = "torch"
-_STREAMS = 4
 
 
 def _onednn(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -58,5 +57,6 @@ def traced_row_product(row: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
 
     It then fuses the products that read one input, and what follows them. A core reads memory fastest in a few streams.
     """
-    streams = matrix.split(max(1, len(matrix) // _STREAMS))
+    # Eight registers of sums: a vector of 16-bit values widens into two.
+    streams = matrix.split(max(1, len(matrix) // (2 * matrix.element_size())))
     return torch.cat([(stream.float() * row.float()).sum(-1) for stream in streams])

@@ -72,3 +72,12 @@ def test_the_choice_can_be_turned_off(job):
 def test_inductor_writes_the_products_of_a_decoding_step(job):
     decoding = "task.batch_size=1 task.max_new_tokens=3 task.cache=static compile=inductor"
     passed(job(f"{WIDE} parallel=tp2 device=cpu {decoding}"))
+
+
+@pytest.mark.slow
+def test_decoding_weights_are_stored_the_way_that_is_measured_to_be_faster(job):
+    result = passed(job(f"{WIDE} parallel=tp2 device=cpu task.batch_size=1 task.max_new_tokens=2"))
+    for kind in (kind for kind in result.kernels if kind.startswith("1x")):
+        sizes, _, layout = kind.split()
+        # One layout for each size, although GPT-2 stores its head the other way round than its other layers.
+        assert f"{sizes} float32 {'NT' if layout == 'NN' else 'NN'}" not in result.kernels
