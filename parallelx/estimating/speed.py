@@ -51,8 +51,8 @@ class _Step:
         written = numpy.bincount(trace.tensors.born, division.sizes, trace.end) * tokens
         arithmetic = trace.flops * division.rows * tokens / rates.flops * division.work[:-1]
         reading = trace.weight_bytes / rates.memory * division.weight_share[:-1]
-        # A product's output is written as it is computed.
-        device = self._together(arithmetic, reading) + numpy.where(trace.flops, 0, 2 * written / rates.memory)
+        # A product's output is written as it is computed. Any other operator reads about twice what it writes.
+        device = self._together(arithmetic, reading) + numpy.where(trace.flops, 0, 3 * written / rates.memory)
         stage_of = division.rank_at[:-1]
         host = numpy.bincount(stage_of, minlength=layout.pipeline) * rates.operator_seconds
         seconds = self._together(numpy.bincount(stage_of, device, layout.pipeline), host) * passes
@@ -76,8 +76,8 @@ class _Step:
         held = [each for each in held if each.spread < shards]
         size = sum(gathers * each.gathered_bytes + trains * each.is_trained * each.nbytes for each in held)
         messages = len({each.block for each in held}) * (gathers + trains)
-        # FSDP copies into a buffer and out of it.
-        return self._collective(size, shards, "context", messages) + 4 * size / self.rates.memory
+        # FSDP copies into a buffer and out of it, and both are fresh memory, which costs as much again.
+        return self._collective(size, shards, "context", messages) + 8 * size / self.rates.memory
 
     def _update(self, held: list[Held], last_call: float) -> float:
         held = [each for each in held if each.is_trained]
