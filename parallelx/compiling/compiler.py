@@ -18,6 +18,7 @@ from parallelx.jobs.job import Job
 from parallelx.models.structure import block_names
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.pipeline.stage import find_cache
+from parallelx.products.kernels import stream_count
 from parallelx.utils.trees import map_tensors
 
 _MODEL = "the model's forward"
@@ -53,6 +54,8 @@ class Compiler:
         self._faults: dict[str, str] = {}
 
         dynamo.configure(len(self.blocks), ranks_must_agree=mesh.tensor.size > 1)
+        if mesh.products.is_traced:
+            dynamo.limit_fused_loops(stream_count(job.weight_dtype.itemsize))
         self._stopwatch = dynamo.Stopwatch(self._settings.timeout)
         for name in self.blocks:
             self._compile_block(name, model.get_submodule(name))

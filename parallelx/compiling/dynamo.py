@@ -34,6 +34,11 @@ def configure(blocks: int, *, ranks_must_agree: bool) -> None:
     utils.set_compilation_metrics_limit(sys.maxsize)
 
 
+def limit_fused_loops(count: int) -> None:
+    """Have inductor put at most this many loops that read the same input into one, on a CPU."""
+    torch._inductor.config.cpp.max_horizontal_fusion_size = count
+
+
 def compile_graph(graph: Any, inputs: list[Any], *, backend: str, mode: str | None, capture: bool) -> Callable:
     """Compile one of dynamo's graphs; with `capture`, into a CUDA graph."""
     if backend == "cudagraphs":

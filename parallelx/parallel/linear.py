@@ -21,6 +21,9 @@ def linear(layer: Any, input: torch.Tensor, bias: torch.Tensor | None, *, transp
     if torch.compiler.is_compiling():
         return _traced(input, weight.T if transposed else weight, bias, getattr(layer, "products", _DEFAULT))
     state, trains = layer.__dict__, torch.is_grad_enabled()
+    # Asking again for every token would take a tenth of its time.
+    if not trains and state.get("default_shape") == input.shape:
+        return nn.functional.linear(input, weight.T if transposed else weight, bias)
     products: Products = state.get("products", _DEFAULT)
     deferred = state.get("deferred_grads") if trains and can_defer(weight) else None
     is_transformed = torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
@@ -34,7 +37,11 @@ def linear(layer: Any, input: torch.Tensor, bias: torch.Tensor | None, *, transp
         raise RuntimeError(f"A linear layer with weights in {weight.dtype} was given inputs in {input.dtype}.")
     if trains:
         return _Linear.apply(input, weight, bias, products, deferred, transposed)
-    return _forward(input, (weight if transposed else weight.T).to(input.dtype), bias, products)
+    matrix = (weight if transposed else weight.T).to(input.dtype)
+    if products.kernel_for(input.reshape(-1, input.shape[-1]), matrix) is torch.mm:
+        state["default_shape"] = input.shape
+        return nn.functional.linear(input, matrix.T, bias)
+    return _forward(input, matrix, bias, products)
 
 
 def use_our_linear(layer: Any) -> None:

@@ -225,10 +225,15 @@ class Placement:
         shape, products = self._share_shape(place), self._mesh.products
         layers = (owner(self._model, name)[0] for name in place.names)
         along = next((dim for dim in map(output_dim, layers) if dim is not None), None)
-        is_chosen = products.chooses and shape.numel() >= SMALLEST_MATRIX and place.dtype != torch.float64
-        if along is None or len(shape) != 2 or not is_chosen:
+        if along is None or len(shape) != 2:
             return False
-        return products.decodes_faster_by_outputs(shape[1 - along], shape[along], place.dtype) == (along == 0)
+        if place.dtype == torch.float32 and not products.is_traced:
+            # BLAS multiplies one vector a third faster along a matrix's longer side.
+            return shape[0] >= 2 * shape[1]
+        is_chosen = products.chooses and shape.numel() >= SMALLEST_MATRIX and place.dtype != torch.float64
+        return is_chosen and products.decodes_faster_by_outputs(shape[1 - along], shape[along], place.dtype) == (
+            along == 0
+        )
 
     @functools.cached_property
     def _decoding_memory(self) -> DecodingMemory:

@@ -55,8 +55,15 @@ def kernels_for(dtype: torch.dtype, rows: int, layout: str) -> list[str]:
 def traced_row_product(row: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
     """`row @ matrix.T` as sums, for which inductor writes the loop itself.
 
-    It then fuses the products that read one input, and what follows them. A core reads memory fastest in a few streams.
+    It then fuses the product with what comes before and after it.
     """
-    # Eight registers of sums: a vector of 16-bit values widens into two.
-    streams = matrix.split(max(1, len(matrix) // (2 * matrix.element_size())))
+    streams = matrix.split(max(1, len(matrix) // stream_count(matrix.element_size())))
     return torch.cat([(stream.float() * row.float()).sum(-1) for stream in streams])
+
+
+def stream_count(itemsize: int) -> int:
+    """A core reads memory fastest at several places at once, as long as their sums fit in eight registers.
+
+    A vector of 16-bit values widens into two.
+    """
+    return 2 * itemsize

@@ -74,10 +74,11 @@ def test_inductor_writes_the_products_of_a_decoding_step(job):
     passed(job(f"{WIDE} parallel=tp2 device=cpu {decoding}"))
 
 
+def tall_matrices_lie_by_columns(model):
+    block = model.transformer.h[0]
+    assert [layer.weight.stride(0) == 1 for layer in (block.mlp.c_fc, block.mlp.c_proj)] == [False, True]
+
+
 @pytest.mark.slow
-def test_decoding_weights_are_stored_the_way_that_is_measured_to_be_faster(job):
-    result = passed(job(f"{WIDE} parallel=tp2 device=cpu task.batch_size=1 task.max_new_tokens=2"))
-    for kind in (kind for kind in result.kernels if kind.startswith("1x")):
-        sizes, _, layout = kind.split()
-        # One layout for each size, although GPT-2 stores its head the other way round than its other layers.
-        assert f"{sizes} float32 {'NT' if layout == 'NN' else 'NN'}" not in result.kernels
+def test_a_split_layers_weight_is_stored_for_decoding(job):
+    passed(job(f"{WIDE} parallel=tp2 device=cpu task.max_new_tokens=2 patch={__name__}.tall_matrices_lie_by_columns"))
