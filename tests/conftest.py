@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ os.environ["PARALLELX_CACHE"] = str(Path(__file__).parents[1] / ".pytest_cache" 
 os.environ["WANDB_MODE"] = "offline"
 # Idle threads would spin, and take the cores from the other ranks of a test.
 os.environ["OMP_WAIT_POLICY"] = "passive"
+# A shell starts background commands with Ctrl-C ignored, and the processes of tests would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

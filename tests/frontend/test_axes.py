@@ -50,7 +50,7 @@ class LargestTensor(TorchDispatchMode):
         for each in result if isinstance(result, tuple) else [result]:
             # A view may be of the memory that the ranks share.
             if type(each) is torch.Tensor and not (each.is_meta or func.is_view or func._schema.is_mutable):
-                self.nbytes = max(self.nbytes, each.untyped_storage().nbytes())
+                self.nbytes = max(self.nbytes, (each._values() if each.is_sparse else each).untyped_storage().nbytes())
         return result
 
 
