@@ -16,6 +16,7 @@ from parallelx.models.randomness import FixedRates, Randomness, set_training
 from parallelx.models.structure import adapter_state, aliases, assign, owner, set_adapter_state
 from parallelx.planning.rates import find_fixed_rates
 from parallelx.planning.sketch import without_cache
+from parallelx.verify.exact_loss import exact_cross_entropy
 from parallelx.verify.models import copied_weights, load_parameters, nudge_all, placed, take_gradients
 from parallelx.verify.row_parts import RowParts
 
@@ -105,7 +106,8 @@ class OwnPlainModel:
     def call(self, inputs: dict[str, Any]) -> Any:
         with self._autocast():
             options = without_cache(self.model) | {"return_dict": True}
-            return self.model(**placed(inputs, self.device, self.dtype) | options)
+            with exact_cross_entropy(enabled=self.dtype == torch.float64):
+                return self.model(**placed(inputs, self.device, self.dtype) | options)
 
     def loss(self, batch: dict[str, Any]) -> torch.Tensor:
         terms = []

@@ -8,6 +8,7 @@ from torch import nn
 
 from parallelx.verify.coverage import unread_parameters, without_gradient
 from parallelx.verify.distance import distance_between
+from parallelx.verify.exact_loss import exact_cross_entropy
 from parallelx.verify.explain import explain
 from parallelx.verify.gradients import judge_gradients
 from parallelx.verify.history import Schedule
@@ -170,3 +171,14 @@ def test_a_relu_near_zero_ends_opposite_to_the_truth_whichever_way_it_rounded(ro
     truth = NearZero(torch.float32)
     assert gradient(truth, 1e-8) == [1, 1, 0]
     assert gradient(ReluFlips(torch.float32, truth), rounded) == [0, 1, 0]
+
+
+def test_the_truths_loss_keeps_the_tiny_terms_beside_a_confident_prediction():
+    logits = 2 * torch.randn(8, 49152, generator=torch.Generator().manual_seed(0))
+    logits[:, 5], labels = 18, torch.tensor([5, 5, 5, 5, 5, 5, 9, -100])
+    wide = logits.double().requires_grad_()
+    (expected := torch.nn.CrossEntropyLoss()(wide, labels)).backward()
+    with exact_cross_entropy():
+        (loss := torch.nn.CrossEntropyLoss()(logits.requires_grad_(), labels)).backward()
+    assert loss.item() == pytest.approx(expected.item(), rel=5e-7)
+    assert (logits.grad - wide.grad).norm() < 1e-6 * wide.grad.norm()

@@ -19,6 +19,7 @@ from parallelx.models.whole import whole_model
 from parallelx.planning.sketch import without_cache
 from parallelx.training.loss_scale import INITIAL_LOSS_SCALE
 from parallelx.verify.distance import norm_of
+from parallelx.verify.exact_loss import exact_cross_entropy
 from parallelx.verify.models import copied_weights, load_parameters, nudge_all, nudged, placed, take_gradients
 from parallelx.verify.row_parts import RowParts
 from parallelx.verify.streaming import Streamer
@@ -26,6 +27,9 @@ from parallelx.verify.streaming import Streamer
 
 class PlainRunner:
     """With `jitter`, each weight is nudged by that share of itself, to show what rounding does."""
+
+    # Whether this run is the one that others are measured against.
+    is_truth = False
 
     def __init__(self, job: Job, device: torch.device, *, jitter: float = 0.0, rows_at_once: int | None = None) -> None:
         self._job, self._device, self._jitter = job, device, jitter
@@ -58,7 +62,7 @@ class PlainRunner:
             return self.call(batch)
 
     def call(self, inputs: dict[str, Any]) -> Any:
-        with self._autocast():
+        with self._autocast(), exact_cross_entropy(enabled=self.is_truth):
             return self.model(**self._options | self._place(inputs))
 
     def loss(self, batch: dict[str, Any]) -> torch.Tensor:

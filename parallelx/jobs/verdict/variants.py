@@ -65,7 +65,9 @@ def plain_runner(job: Job, variant: Variant, budget: ReferenceBudget) -> PlainRu
         return_freed_memory()
     kind = StreamedRunner if budget.is_streamed else PlainRunner
     jitter = torch.finfo(job.rounding).eps if variant.jittered else 0.0
-    return kind(in_dtype, torch.device(budget.device), jitter=jitter, rows_at_once=budget.rows_at_once)
+    runner = kind(in_dtype, torch.device(budget.device), jitter=jitter, rows_at_once=budget.rows_at_once)
+    runner.is_truth = variant == Variants.of(job.config.dtype, budget.widest).truth
+    return runner
 
 
 def relu_flips_for(job: Job, variants: Variants, variant: Variant) -> ReluFlips | contextlib.nullcontext:
