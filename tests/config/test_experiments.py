@@ -69,8 +69,10 @@ def test_compile_suite_from_the_command_to_its_table(tmp_path):
     overrides = "experiment=compile_suite model=glob(distil*) model.size=tiny compile=aot_eager task=forward"
     status, output = command(f"{overrides} measure.repeats=1 wandb.mode=disabled hydra.sweep.dir=sweep", tmp_path)
     assert status == 0, output
-    assert "the geometric mean of 2 jobs" in output
     results, _ = load_results(find_results([tmp_path / "sweep"]))
+    # Other tests may have taken the cores.
+    timed = sum(result.metrics["timing_valid"] for result in results)
+    assert (f"the geometric mean of {timed} job" in output) == bool(timed)
     assert [result.config["model"]["name"] for result in results] == ["distilbert", "distilgpt2"]
     assert all(check(result, "closeness").passed for result in results)
     script = [sys.executable, ROOT / "benchmarks" / "compile_suite.py", "--print", tmp_path / "sweep"]

@@ -3,6 +3,7 @@
 import pytest
 
 from parallelx.reporting.terminal import show_result
+from parallelx.result import DISTURBED
 from tests.helpers import check, failed_checks, passed
 
 pytestmark = [pytest.mark.cuda, pytest.mark.slow, pytest.mark.usefixtures("gpus")]
@@ -68,7 +69,8 @@ def test_a_tensor_left_on_the_cpu_stops_the_job(tiny):
 
 def test_timing_is_valid_only_with_a_gpu_for_each_rank(tiny, gpus):
     result = passed(tiny("gpt2 parallel=tp2 task=forward measure.repeats=2"))
-    assert result.metrics["timing_valid"] == (gpus > 1)
+    is_disturbed = any(note.startswith(DISTURBED) for note in result.notes)
+    assert result.metrics["timing_valid"] == (gpus > 1 and not is_disturbed)
     assert all(rank.parameter_bytes <= rank.peak_memory_bytes < 2**28 for rank in result.ranks)
 
 
