@@ -15,7 +15,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from parallelx import sweep
-from parallelx.config.compose import asks_for_sweep, compose, config_folder, plain
+from parallelx.config.compose import asks_for_sweep, compose, config_folder, hydra_message, plain
 from parallelx.config.overrides import lenient
 from parallelx.config.presets import CONF, offer_presets
 from parallelx.config.schema import Config, WandbConfig
@@ -107,6 +107,7 @@ def _checked_arguments(arguments: list[str]) -> list[str]:
     is_sweep = known.multirun or asks_for_sweep(known.overrides, known.config_dir)
     ranks = get_launcher().world_size
     config, composed = compose(known.overrides, config_dir=known.config_dir, sweep=is_sweep, cluster_ranks=ranks)
+    # Refuses a wrong direction before the first job.
     Objective.of(config.objective, composed.hydra.sweeper.get("direction"))
     return ["--multirun"] * known.multirun + [f"--config-dir={folder}"] * bool(folder) + lenient(known.overrides)
 
@@ -119,7 +120,7 @@ def _run_hydra() -> int:
     except _Stop as stop:
         return stop.status
     except HydraException as error:
-        raise ConfigError([" ".join(str(error).split("Config search path")[0].split())]) from error
+        raise ConfigError([hydra_message(error)]) from error
     return 0
 
 

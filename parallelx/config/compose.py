@@ -23,7 +23,7 @@ from parallelx.config.schema import Config
 from parallelx.config.validate import suggest, validate
 from parallelx.errors import ConfigError, first_line
 
-_PLUGINS = {"optuna": "optuna", "submitit_slurm": "slurm", "submitit_local": "slurm"}
+_EXTRA_FOR_PLUGIN = {"optuna": "optuna", "submitit_slurm": "slurm", "submitit_local": "slurm"}
 
 
 def new_folder() -> str:
@@ -71,10 +71,15 @@ def compose(
         except RecursionError:
             problems.append("A preset's `defaults` lead back to itself. Take that entry out.")
         except (HydraException, OmegaConfBaseException, ValueError, yaml.YAMLError) as error:
-            problems.append(" ".join(str(error.__cause__ or error).split("Config search path")[0].split()))
+            problems.append(hydra_message(error.__cause__ or error))
     if problems:
         raise ConfigError(problems)
     return config, composed
+
+
+def hydra_message(error: BaseException) -> str:
+    """The error on one line, without the search path that Hydra appends."""
+    return " ".join(str(error).split("Config search path")[0].split())
 
 
 def asks_for_sweep(overrides: list[str], config_dir: str | None) -> bool:
@@ -132,8 +137,8 @@ def _checked(text: str, search: list[str], problems: list[str], *, sweep: bool) 
 
 
 def _fix(group: str, value: str, options: list[str]) -> str:
-    if group.startswith("hydra/") and value in _PLUGINS:
-        return f"Install it with: pip install 'parallelx[{_PLUGINS[value]}]'"
+    if group.startswith("hydra/") and value in _EXTRA_FOR_PLUGIN:
+        return f"Install it with: pip install 'parallelx[{_EXTRA_FOR_PLUGIN[value]}]'"
     if group == "parallel" and re.search(r"\d", value):
         # The closest name would be another algorithm.
         return "Join dp or fsdp, cp, ep, tp and pp with their sizes, each once, as in fsdp2_tp2, dp4_zero1 or tp2_sp."

@@ -16,17 +16,18 @@ _PATHS = {"model.name_or_path", "parallel.plan", "task.resume", "adapter.path", 
 _PATHS |= {"data.path", "data.eval_path", "data.chat_template", "hydra.run.dir", "hydra.sweep.dir"}
 _LISTS = {"task.prompts", "data.labels", "wandb.tags", "adapter.targets"}
 _TEXTS = {key.name for key in all_keys() if key.annotation in (str, str | None)} | _PATHS | _LISTS
-# Between commas: a quoted text, or a bare one without the spaces around it. An interpolation may have commas.
-_ITEM = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')\s*(?=,|$)|(?=[^,\s])((?:\$\{[^}]*\}|[^,])+)""")
 _QUOTED = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'""")
+# Between commas: a quoted text, or a bare one without the spaces around it. An interpolation may have commas.
+_ITEM = re.compile(rf"({_QUOTED.pattern})\s*(?=,|$)|" + r"(?=[^,\s])((?:\$\{[^}]*\}|[^,])+)")
 # One list, or a sweep over several. Brackets within them are in quotes.
 _IN_BRACKETS = re.compile(r"\[[^\[\]]*\](\s*,\s*\[[^\[\]]*\])*")
 _FUNCTION = re.compile(r"(choice|range|glob|sort|shuffle|tag|str)\(")
 
 
 def lenient(overrides: list[str]) -> list[str]:
-    """Hydra insists on + for a new key and refuses it for a known one, where users cannot know which is right.
+    """Rewrite each override so that Hydra takes it as the user meant it.
 
+    Hydra insists on + for a new key and refuses it for a known one, where users cannot know which is right.
     It also reads `1.10` as a number, and refuses accents, brackets and `~` outside quotes.
     """
     rewritten = []
@@ -50,7 +51,7 @@ def quoted(text: str) -> str:
 
 def _as_typed(key: str, value: str) -> str:
     """Quote what Hydra would not read as text. What it does read as text keeps its meaning, sweeps included."""
-    if key in _PATHS and value not in ("", "null") and "," in value and _is_there(value):
+    if key in _PATHS and _has_comma_on_disk(value):
         return quoted(os.path.expanduser(value))
     if _is_text(key, value) and not (key in _PATHS and "~" in value and not _FUNCTION.match(value)):
         return value
@@ -68,8 +69,10 @@ def _as_typed(key: str, value: str) -> str:
     return _ITEM.sub(item, value)
 
 
-def _is_there(path: str) -> bool:
-    """Whether the path exists, or a folder on it with a comma in its name does."""
+def _has_comma_on_disk(path: str) -> bool:
+    """Whether a comma in the path belongs to a file or folder that exists, and so does not divide a sweep."""
+    if "," not in path:
+        return False
     whole = Path(os.path.expanduser(path))
     return any("," in str(each) and os.path.exists(each) for each in (whole, *whole.parents))
 

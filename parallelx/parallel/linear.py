@@ -21,7 +21,7 @@ def linear(layer: Any, input: torch.Tensor, bias: torch.Tensor | None, *, transp
     if torch.compiler.is_compiling():
         return _traced(input, weight.T if transposed else weight, bias, getattr(layer, "products", _DEFAULT))
     state, trains = layer.__dict__, torch.is_grad_enabled()
-    # Asking again for every token would take a tenth of its time.
+    # torch's default was chosen for this shape. Looking that up again would take a tenth of a token's time.
     if not trains and state.get("default_shape") == input.shape:
         return nn.functional.linear(input, weight.T if transposed else weight, bias)
     products: Products = state.get("products", _DEFAULT)

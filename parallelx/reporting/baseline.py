@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from parallelx.reporting import text
 from parallelx.reporting.labels import JobLabels
@@ -11,14 +11,15 @@ from parallelx.reporting.ranking import Ranking, agree, hardware, is_rankable, i
 from parallelx.result import Result
 
 
-class Comparison(NamedTuple):
-    """One job beside its like in the baseline."""
+@dataclass
+class Comparison:
+    """One job beside the baseline's jobs with the same config, and what has changed."""
 
     name: str
     before: list[Result]
     now: Result | None
-    findings: list[str]
-    is_regression: bool = False
+    regressions: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -51,49 +52,46 @@ def compare_with_baseline(groups: Sequence[Ranking], baseline: Sequence[Result],
             matches = exact or [old for old, config in candidates if agree(wanted, config)]
             seen.update(map(id, matches))
             changes.matched += bool(matches)
-            found = Changes()
-            _compare_verdicts(entry.result, matches, found)
-            _compare_speeds(entry.result, matches, tolerance, found)
-            changes.regressions += [f"{name}: {line}" for line in found.regressions]
-            changes.notes += [f"{name}: {line}" for line in found.notes]
-            findings = found.regressions + found.notes
-            changes.rows.append(Comparison(name, matches, entry.result, findings, bool(found.regressions)))
+            changes.rows.append(row := Comparison(name, matches, entry.result))
+            _compare_verdicts(entry.result, matches, row)
+            _compare_speeds(entry.result, matches, tolerance, row)
     missing = {JobLabels.of(result).name: result for result in baseline if id(result) not in seen}
-    changes.notes += [f"{name}: only in the baseline." for name in missing]
-    changes.rows += [Comparison(name, [old], None, ["only in the baseline."]) for name, old in missing.items()]
-    changes.rows.sort(key=lambda row: (not row.is_regression, not row.findings))
+    changes.rows += [Comparison(name, [old], None, notes=["only in the baseline."]) for name, old in missing.items()]
+    changes.regressions = [f"{row.name}: {line}" for row in changes.rows for line in row.regressions]
+    changes.notes = [f"{row.name}: {line}" for row in changes.rows for line in row.notes]
+    changes.rows.sort(key=lambda row: (not row.regressions, not (row.regressions or row.notes)))
     return changes
 
 
-def _compare_verdicts(result: Result, matches: list[Result], changes: Changes) -> None:
+def _compare_verdicts(result: Result, matches: list[Result], row: Comparison) -> None:
     before = {match.verdict for match in matches}
     worked = any(match.succeeded for match in matches)
     broken = result.verdict in ("fail", "error")
     was = " or ".join(sorted(before)) or "not in the baseline"
     if (worked and not result.succeeded) or (broken and not before & {"fail", "error"}):
-        changes.regressions.append(f"now {result.verdict}, was {was}. {result.reason or ''}".strip())
+        row.regressions.append(f"now {result.verdict}, was {was}. {result.reason or ''}".strip())
     elif broken:
-        changes.notes.append(f"{result.verdict}, and was {was} in the baseline too.")
+        row.notes.append(f"{result.verdict}, and was {was} in the baseline too.")
     elif result.verdict not in before:
-        changes.notes.append(f"now {result.verdict}, was {was}.")
+        row.notes.append(f"now {result.verdict}, was {was}.")
 
 
-def _compare_speeds(result: Result, matches: list[Result], tolerance: float, changes: Changes) -> None:
+def _compare_speeds(result: Result, matches: list[Result], tolerance: float, row: Comparison) -> None:
     timed = [match for match in matches if is_rankable(match)]
     if not timed or result.verdict != "pass":
         return
     alike = [match for match in timed if (match.work, hardware(match)) == (result.work, hardware(result))]
     if not is_rankable(result) or not alike:
         why = "the work or the hardware differs" if is_rankable(result) else "it has no valid timing"
-        changes.notes.append(f"speed not compared, because {why}.")
+        row.notes.append(f"speed not compared, because {why}.")
         return
     typical = typical_of(alike)
     now, before = step_seconds(result), step_seconds(typical)
     times = f"{text.seconds(now)} a step, was {text.seconds(before)}"
     if is_slower(result, typical, tolerance=tolerance):
-        changes.regressions.append(f"{now / before - 1:.0%} slower ({times}).")
+        row.regressions.append(f"{now / before - 1:.0%} slower ({times}).")
     elif is_slower(typical, result, tolerance=tolerance):
-        changes.notes.append(f"faster ({times}).")
+        row.notes.append(f"faster ({times}).")
 
 
 def typical_of(results: list[Result]) -> Result:

@@ -8,11 +8,8 @@ MAX_RANKS = 16
 def profile_rows(profile: Profile) -> list[list[str]]:
     """The first row is the header. Of many ranks, those that worked longest are shown."""
     busiest = sorted(profile.ranks, key=lambda rank: -rank.working)[:MAX_RANKS]
+    step = profile.seconds or 1
     return [["rank", "stage", *RankProfile.PARTS]] + [
-        [str(rank.rank), str(rank.stage), *(f"{share:.0%}" for share in shares(profile, rank).values())]
+        [str(rank.rank), str(rank.stage), *(f"{getattr(rank, part) / step:.0%}" for part in RankProfile.PARTS)]
         for rank in sorted(busiest, key=lambda rank: rank.rank)
     ]
-
-
-def shares(profile: Profile, rank: RankProfile) -> dict[str, float]:
-    return {part: getattr(rank, part) / (profile.seconds or 1) for part in RankProfile.PARTS}

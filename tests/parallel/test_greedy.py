@@ -13,9 +13,9 @@ class Peers:
     def __init__(self, rank, sent):
         self.rank, self.sent = rank, sent
 
-    def gather_uneven(self, tensor, dim, sizes):
+    def all_gather(self, tensor):
         self.sent.insert(0, tensor)
-        return self.sent * (2 // len(self.sent))
+        return torch.stack(self.sent * (2 // len(self.sent)))
 
 
 @pytest.mark.parametrize("row", [[0, 1, 2, 3, 4], [1, 4, 0, 4, 4], [9, 0, 0, torch.nan, 1], [-torch.inf] * 5])

@@ -1,6 +1,5 @@
 """A greedy token from the ranks' shares of the vocabulary, without gathering the logits."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -38,7 +37,7 @@ class LogitShares(LazyTensor):
     def _argmax(self) -> torch.Tensor:
         """Of equal logits the first wins, and NaN wins over all, as on one device."""
         largest, place = self.carrier.max(-1)
-        first = [0, *itertools.accumulate(self.widths)][self.group.rank]
+        first = sum(self.widths[: self.group.rank])
         own = torch.stack([largest.double(), (place + first).double()], -1)
-        offers = torch.stack(self.group.gather_uneven(own, -1, [2] * len(self.widths)))
+        offers = self.group.all_gather(own)
         return offers[..., 1].gather(0, offers[..., 0].argmax(0, keepdim=True))[0].long()
