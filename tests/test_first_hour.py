@@ -19,6 +19,8 @@ from omegaconf import ListConfig
 
 import parallelx
 from parallelx.checkpoint.files import read_training_state
+from parallelx.checkpoint.reader import _open_moments
+from parallelx.cli import _withdraw_false_winner
 from parallelx.errors import ConfigError, UserError
 from parallelx.jobs.finetune.folder import read_journal
 from parallelx.jobs.finetune.journal import Journal
@@ -113,6 +115,22 @@ def test_a_journal_without_its_keys_does_not_start_the_run_again(tmp_path, lost)
     (tmp_path / "training/state.json").write_text(json.dumps({"format": 1, "extra": {"finetune": journal}}))
     with pytest.raises(UserError, match=lost):
         read_journal(tmp_path)
+
+
+def test_moments_without_their_step_count_are_refused(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/promises/stored/1d17b4a/model", tmp_path / "model")
+    state = read_training_state(folder)
+    _open_moments(folder, state)
+    del state["counters"]["model.embed_tokens.weight"]
+    with pytest.raises(UserError, match=r"step count of model\.embed_tokens"):
+        _open_moments(folder, state)
+
+
+@pytest.mark.parametrize(("value", "is_kept"), [(".inf", False), ("-.inf", False), ("0.5", True)])
+def test_a_search_in_which_no_job_passed_names_no_winner(tmp_path, value, is_kept):
+    (best := tmp_path / "optimization_results.yaml").write_text(f"best_value: {value}")
+    _withdraw_false_winner(tmp_path)
+    assert best.exists() == is_kept
 
 
 def test_the_timeout_covers_a_stopped_fork_server(tmp_path):

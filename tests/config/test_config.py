@@ -46,6 +46,8 @@ def test_every_problem_is_listed_at_once_with_a_fix():
         ("parallel.zero=4", "less than or equal to 3"),
         ("parallel=pp2 parallel.stage_layers=[4]", "has 2 pipeline stages"),
         ("paralel=tp2", "Did you mean parallel?"),
+        ("hardware=h100 hardware.memory_gb=2", "leaves nothing"),
+        ("hardware=measured hardware.tflops=5", "times this machine"),
         ("parallel=auto", "Set parallel.devices"),
         ("model=auto", "Set model.name_or_path"),
         ("model=gpt2,bert", "Add -m"),
