@@ -47,12 +47,11 @@ def main() -> None:
     )
     print(summary := _summary(list(results.values())))
     if not options.types:
-        environment = next(
-            each.environment for found in results.values() for each in found.values() if each.environment
-        )
-        fill("coverage.md", "summary", f"{summary}\n\nMeasured on {machine(environment)}.")
+        environments = [each.environment for found in results.values() for each in found.values() if each.environment]
+        fill("coverage.md", "summary", f"{summary}\n\nMeasured on {machine(environments[0])}.", environments)
         header = ["Type", "tp2", "Share", "Without singles", "pp2", "cp2", "Divided", "ep2", "Generation", "Why not"]
-        fill("coverage-by-type.md", "types", table(header, [_row(name, found) for name, found in results.items()]))
+        rows = [_row(name, found) for name, found in results.items()]
+        fill("coverage-by-type.md", "types", table(header, rows), environments)
 
 
 def _has_experts(result: Result) -> bool:

@@ -1,4 +1,4 @@
-"""Runs every task on every backend over tiny twins, and writes the tables of docs/backends.md from the results.
+"""Runs every task on every backend over tiny twins, and writes docs/backends.md and docs/backends-by-model.md.
 
 python benchmarks/backends.py run [model_type ...]     # skips the jobs that already have a result
 python benchmarks/backends.py tables
@@ -12,13 +12,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from grid import fill, table
+
 from parallelx.api import run_config
 from parallelx.config.compose import compose
 from parallelx.config.schema import Config
 from parallelx.result import FILE_NAME, Result
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGE = ROOT / "docs" / "backends.md"
 TASKS = ("forward", "generate", "train", "hybrid", "checkpoint")
 BACKENDS = ("torch", "transformers", "deepspeed", "deepspeed_hybrid")
 LAYOUTS = {
@@ -83,7 +84,8 @@ def run(models: list[str], backends: list[str], outputs: Path) -> None:
 
 def write_tables(outputs: Path) -> None:
     done = [case for model in MODELS for case in cases(model) if (case.folder(outputs) / FILE_NAME).exists()]
-    verdicts = {case: Result.load(case.folder(outputs)).verdict for case in done}
+    results = {case: Result.load(case.folder(outputs)) for case in done}
+    verdicts = {case: result.verdict for case, result in results.items()}
 
     def cell(*case: str) -> str:
         verdict = verdicts.get(Case(*case), "not run")
@@ -98,20 +100,12 @@ def write_tables(outputs: Path) -> None:
     for backend, layouts in SURVEY.items():
         columns = [(layout, task) for layout, tasks in layouts.items() for task in tasks]
         rows = [[model, *(cell(model, backend, *column) for column in columns)] for model in MODELS]
-        survey.append(f"### backend={backend}\n\n{_table(['model', *map(' '.join, columns)], rows)}")
+        survey.append(f"## backend={backend}\n\n{table(['model', *map(' '.join, columns)], rows)}")
     counts = ", ".join(f"{count} {name}" for name, count in collections.Counter(verdicts.values()).most_common())
-    sections = {
-        "grid": _table(["backend", "layout", *TASKS], grid),
-        "survey": "\n\n".join([f"{len(verdicts)} jobs, with those of the table above: {counts}.", *survey]),
-    }
-    page = PAGE.read_text()
-    for name, text in sections.items():
-        page = re.sub(rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{text}\n\2", page)
-    PAGE.write_text(page)
-
-
-def _table(header: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+    environments = [result.environment for result in results.values()]
+    fill("backends.md", "grid", table(["backend", "layout", *TASKS], grid), environments)
+    text = "\n\n".join([f"{len(verdicts)} jobs, with those on Qwen2: {counts}.", *survey])
+    fill("backends-by-model.md", "survey", text, environments)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Writes the table in docs/compile.md from the results of `experiment=compile_suite`."""
+"""Writes the table in docs/compile-suite.md from the results of `experiment=compile_suite`."""
 
 import argparse
 from pathlib import Path
@@ -60,7 +60,7 @@ def main() -> None:
     if options.print:
         print(section(results))
     else:
-        fill("compile-suite.md", "compile_suite", section(results))
+        fill("compile-suite.md", "compile_suite", section(results), [result.environment for result in results])
 
 
 if __name__ == "__main__":

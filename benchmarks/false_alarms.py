@@ -48,7 +48,8 @@ def main() -> int:
     )
     others = [f"- `{name}`: {result.reason}" for name, result in results.items() if result.verdict != "pass"]
     print(text)
-    fill("verdict.md", "false alarms", "\n".join([text, *[""] * bool(others), *others]))
+    text = "\n".join([text, *[""] * bool(others), *others])
+    fill("verdict-tests.md", "false alarms", text, [result.environment for result in results.values()])
     return int(any(result.verdict in ("fail", "error") for result in results.values()))
 
 

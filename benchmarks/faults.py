@@ -46,16 +46,17 @@ def in_scripts(options: argparse.Namespace) -> int:
         if result is None or (options.retry and not script.is_right(result)):
             result = script.check(folder, dtype)
         print(f"{result.verdict:11} {name} {dtype} {result.reason or ''}", flush=True)
+        environments.append(result.environment)
         return script.is_right(result)
 
-    rows, wrong = [], []
+    rows, wrong, environments = [], [], []
     with ThreadPoolExecutor(options.workers) as pool:
         for title, runs in groups.items():
             outcomes = list(pool.map(is_right, *zip(*runs, strict=True)))
             rows.append([title, str(len({name for name, *_ in runs})), str(len(runs)), str(sum(outcomes))])
             wrong += [f"{name} in {dtype}" for (name, _, dtype), right in zip(runs, outcomes, strict=True) if not right]
     header = ["Scripts", "Number", "Runs", "With the right verdict and diagnosis"]
-    fill("check.md", "scripts", f"{table(header, rows)}\n\nWrong: {', '.join(wrong) or 'none'}.")
+    fill("check.md", "scripts", f"{table(header, rows)}\n\nWrong: {', '.join(wrong) or 'none'}.", environments)
     return int(bool(wrong))
 
 
@@ -87,7 +88,7 @@ def in_jobs(options: argparse.Namespace) -> int:
     for title, names in (("Missed", missed), ("Caught but not located", unlocated)):
         lines.append(f"{title}: {', '.join(f'`{name}`' for name in names) or 'none'}.")
     print("\n".join(lines))
-    fill("verdict.md", "faults", "\n".join(lines))
+    fill("verdict-tests.md", "faults", "\n".join(lines), [result.environment for result in results.values()])
     return int(len(missed) > 0.05 * len(FAULTS))
 
 

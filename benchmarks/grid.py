@@ -4,8 +4,9 @@ import argparse
 import collections
 import os
 import re
+import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -63,8 +64,14 @@ def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
 
 
-def fill(page: str, name: str, text: str) -> None:
-    """Replace what stands between `<!-- name -->` and `<!-- end -->` in a docs page."""
+def fill(page: str, name: str, text: str, environments: Iterable[dict] = ()) -> None:
+    """Replace what stands between `<!-- name -->` and `<!-- end -->` in a docs page, and name the figures' commit.
+
+    That is the checkout's. Jobs that were kept from an earlier run may be of another, which their `environments` have.
+    """
+    commits = {each["commit"] for each in environments if each.get("commit")}
+    commits = commits or {subprocess.check_output(["git", "-C", DOCS, "rev-parse", "HEAD"], text=True)}
+    text += f"\n\n*From commit {' and '.join(sorted(commit[:7] for commit in commits))}.*"
     path = DOCS / page
     pattern = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
     filled, count = pattern.subn(lambda found: f"{found[1]}{text}\n{found[2]}", path.read_text())

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 from chat_samples import save_small_model, write_chats
+from grid import fill
 
 import parallelx
 from parallelx.jobs.finetune.folder import Checkpoints
@@ -76,7 +77,9 @@ def main() -> None:
         resumed, unbroken = run("killed", last + 2), run("unbroken", last + 2)
     if resumed.verdict != "pass" or resumed.output["losses"] != unbroken.output["losses"]:
         raise SystemExit(resumed.reason or "The losses are not those of the unbroken run.")
-    print(f"{kills} kills, {in_saves} of them in a save, lost nothing. All {last + 2} losses are the unbroken run's.")
+    text = f"{kills} kills, {in_saves} of them in a save, lost nothing. All {last + 2} losses are the unbroken run's."
+    print(text)
+    fill("finetuning.md", "kills", text)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import torch
-from grid import table
+from grid import fill, table
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import parallelx
@@ -63,7 +63,9 @@ def main() -> None:
         [name, f"{peak / 2**20:.0f} MiB", f"{shares[name]:.0%}", f"{took:.1f} s"]
         for name, (peak, took) in found.items()
     ]
-    print(table([f"Layout ({settings.dtype})", "Largest rank's peak", "Of one process's", "Time"], rows))
+    print(text := table([f"Layout ({settings.dtype})", "Largest rank's peak", "Of one process's", "Time"], rows))
+    if settings == arguments.parse_args([]):
+        fill("performance.md", "loading", text)
     sys.exit(any(shares[layout] > TARGET for layout in settings.layouts))
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from grid import table
+from grid import fill, table
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import parallelx
@@ -76,7 +76,8 @@ def main() -> None:
         shutil.rmtree(folder)
         rows = [[name, f"{took:.3f} s", f"{took / blocking:.0%}"] for name, took in medians.items()]
         title = f"{settings.layout} on {model.mesh.device.type}, {12 * parameters / 1e9:.1f} GB"
-        print(table([title, "Median", "Of the faster blocking save"], rows))
+        print(text := table([title, "Median", "Of the faster blocking save"], rows))
+        fill("performance.md", "saving", text)
     sys.exit(medians["start_checkpoint"] > TARGET * blocking)
 
 

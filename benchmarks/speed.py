@@ -107,11 +107,12 @@ def main() -> None:
     for name in options.cases or CASES:
         rows, environment = compare(CASES[name], options, options.folder.absolute() / "jobs" / name)
         print(*(" | ".join(row) for row in rows), sep="\n", flush=True)
-        (options.folder / f"{name}.json").write_text(json.dumps(rows))
-    measured = [options.folder / f"{name}.json" for name in CASES]
-    rows = [row for path in measured if path.exists() for row in json.loads(path.read_text())]
+        (options.folder / f"{name}.json").write_text(json.dumps({"rows": rows, "environment": environment}))
+    measured = [json.loads(path.read_text()) for name in CASES if (path := options.folder / f"{name}.json").exists()]
+    rows = [row for case in measured for row in case["rows"]]
     text = table(["Model", "Work", "Our tokens/s", "Against", "Our speed (range)"], rows)
-    fill("performance.md", "speed", f"{text}\n\nMeasured in {options.dtype} on {machine(environment)}.")
+    text += f"\n\nMeasured in {options.dtype} on {machine(environment)}."
+    fill("performance.md", "speed", text, [case["environment"] for case in measured])
 
 
 def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[list[list[str]], dict]:

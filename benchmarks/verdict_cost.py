@@ -38,7 +38,7 @@ def main() -> int:
     for name in options.parts or parts:
         text, is_met = parts[name](options)
         print(text, flush=True)
-        fill("verdict.md", name, text)
+        fill("performance.md", f"verdict-{name}", text)
         are_met.append(is_met)
     return int(not all(are_met))
 
@@ -107,10 +107,9 @@ def time_beside(options: argparse.Namespace) -> tuple[str, bool]:
             pairs = [seconds(f"{overrides} seed={seed}") for seed in range(options.rounds)]
             ratios.append(statistics.median(now / then for now, then in pairs))
             medians = [f"{statistics.median(side):.1f} s" for side in zip(*pairs, strict=True)]
-            rows.append([f"`{overrides}`", *medians, f"{ratios[-1]:.2f}"])
-            print(*rows[-1], flush=True)
-    header = ["GPT-2 at tp2, checked and not timed", "Now", f"At {options.commit}", "Ratio"]
-    return table(header, rows), max(ratios) <= 1
+            rows.append([f"`{overrides}`", medians[0]])
+            print(*rows[-1], f"against {medians[1]} at {options.commit}: {ratios[-1]:.2f}x", flush=True)
+    return table(["GPT-2 at tp2, checked and not timed", "Whole job"], rows), max(ratios) <= 1
 
 
 def seconds_of(job: list[str], process: subprocess.Popen) -> float:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import grid
 from parallelx.config.compose import compose
 from tests.helpers import ROOT
 
@@ -55,3 +56,21 @@ def test_the_tutorial_runs(tmp_path, line):
     done = subprocess.run(line, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
     fails = line.endswith("# fails")
     assert (done.returncode, done.stdout.startswith("FAIL")) == (int(fails), fails), done.stdout + done.stderr
+
+
+def test_every_generated_section_names_its_commit():
+    sections = {
+        f"{page.name}: {name}": text
+        for page in PAGES
+        for name, text in re.findall(r"<!-- ([\w -]+) -->\n((?:(?!<!--).)*)<!-- end -->", page.read_text(), re.DOTALL)
+    }
+    assert "performance.md: speed" in sections
+    assert [name for name, text in sections.items() if not re.search(r"\*From commit [0-9a-f]{7}", text)] == []
+
+
+def test_a_benchmark_writes_its_section_with_the_commits_of_its_jobs(tmp_path, monkeypatch):
+    monkeypatch.setattr(grid, "DOCS", tmp_path)
+    (page := tmp_path / "page.md").write_text("Before\n<!-- a -->\nold\n<!-- end -->\n<!-- b -->\nkept\n<!-- end -->\n")
+    grid.fill("page.md", "a", r"new \1", [{"commit": "b" * 40}, {}, {"commit": "a" * 40}])
+    new = "new \\1\n\n*From commit aaaaaaa and bbbbbbb.*"
+    assert page.read_text() == f"Before\n<!-- a -->\n{new}\n<!-- end -->\n<!-- b -->\nkept\n<!-- end -->\n"
