@@ -4,13 +4,17 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from parallelx.config.schema import Config, TaskConfig
 from parallelx.errors import UserError
 from parallelx.jobs.folder import claiming
+from parallelx.jobs.handoff import Sealed, Trial
+from parallelx.jobs.phases import reference
 from parallelx.jobs.phases.reference_budget import refuse_if_disk_is_short
 from parallelx.jobs.resolve import unplanned_job
 from parallelx.jobs.verdict.budget import ReferenceBudget
+from parallelx.jobs.verdict.plain import PlainRunner
 from tests.helpers import passed, twin_spec
 
 
@@ -57,3 +61,21 @@ def test_a_model_whose_float64_gradients_overflow_is_judged_in_float32(tiny):
 
 def gradient_off_by_a_hundredth(model):
     model.lm_head.layer_norm.weight.register_hook(lambda gradient: gradient * 1.01)
+
+
+def test_the_truth_of_a_model_that_fails_in_float64_is_exact_and_has_its_coverage(tmp_path, monkeypatch):
+    config = Config(task=TaskConfig(name="forward", target="parallelx.tasks.forward.Forward"))
+    job, _ = unplanned_job(config, twin_spec("longformer"), "cpu", tmp_path, tmp_path)
+    call, exact = PlainRunner.call, []
+
+    def call_unless_float64(runner, inputs):
+        if runner.model.dtype == torch.float64:
+            raise RuntimeError("no kernel for float64")
+        exact.append(runner._is_truth)
+        return call(runner, inputs)
+
+    monkeypatch.setattr(PlainRunner, "call", call_unless_float64)
+    monkeypatch.setattr(reference, "configure_checking", lambda _: None)
+    referenced = reference.observe_reference(Trial(Sealed(job), "", "", ReferenceBudget("cpu", "float64")), tmp_path)
+    assert "fails or overflows in float64" in referenced.notes[0]
+    assert exact[-2:] == [True, False] and referenced.reference.open().never_ran

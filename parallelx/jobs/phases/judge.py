@@ -16,6 +16,7 @@ from parallelx.jobs.handoff import Judged, Located, Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.phases.measurement import Measurement, metrics_of
 from parallelx.jobs.phases.rank import RankReport
+from parallelx.jobs.verdict.plain import PlainRunner
 from parallelx.jobs.verdict.sharding import check_sharding
 from parallelx.jobs.verdict.variants import Reference, plain_runner
 from parallelx.measure import memory
@@ -112,8 +113,12 @@ def evidence_of(
     variants, observations = reference.variants, reference.observations
     # Samples can be drawn again only on the kind of device that drew them.
     sampling = dataclasses.replace(trial.budget, device=job.device_type) if job.config.task.sample else trial.budget
+
+    def build(is_truth: bool) -> PlainRunner:
+        return plain_runner(job, variants.truth if is_truth else variants.noise_run, trial.budget, is_truth=is_truth)
+
     replayer = Replayer(
-        lambda is_truth: plain_runner(job, variants.truth if is_truth else variants.noise_run, trial.budget),
+        build,
         Tolerance.of(job.rounding),
         join_recordings(recordings),
         folder,

@@ -38,7 +38,8 @@ def observe_reference(trial: Trial, folder: Path) -> Referenced:
         raise Unsupported(f"The plain transformers model itself cannot do this job in {dtype} ({cause}).") from error
     if variants.truth != plain and not _works(job, reference, variants.truth, trial, folder):
         notes.append(f"The plain model fails or overflows in {variants.truth.dtype}, so rounding is judged in {dtype}.")
-        reference.variants = Variants.of(dtype, dtype)
+        # The plain model is now the truth, and runs again in that role.
+        reference = Reference(Variants.of(dtype, dtype), {})
     for variant in reference.variants:
         if variant not in reference.observations:
             _observe(job, reference, variant, trial, folder)
@@ -65,8 +66,9 @@ def _observe(job: Job, reference: Reference, variant: Variant, trial: Trial, fol
     progress.report(f"running the plain model in {variant.dtype}")
     shutil.rmtree(folder / str(variant), ignore_errors=True)
     plain = reference.observations.get(reference.variants.plain)
-    runner = plain_runner(job, variant, trial.budget)
-    if runner.parts.size and job.trains and variant == reference.variants.truth:
+    task, is_truth = task_of(job.config), variant == reference.variants.truth
+    runner = plain_runner(job, variant, trial.budget, is_truth=is_truth)
+    if runner.parts.size and job.trains and is_truth:
         runner.set_training(True)
         limit = Tolerance.of(torch.float32).limit(1e-6)
         runner.parts.prove(lambda rows: float(runner.forward(rows, gather=True).loss), job.workload.batches[0], limit)
@@ -77,7 +79,6 @@ def _observe(job: Job, reference: Reference, variant: Variant, trial: Trial, fol
         is_reference=True,
         reference_values=plain.values if plain else None,
     )
-    task, is_truth = task_of(job.config), variant == reference.variants.truth
     usage: Any = unread_parameters(runner.model) if is_truth and not task.exact else contextlib.nullcontext([])
     with relu_flips_for(job, reference.variants, variant) as flips, usage as unread:
         task.observe(run)

@@ -26,13 +26,22 @@ from parallelx.verify.streaming import Streamer
 
 
 class PlainRunner:
-    """With `jitter`, each weight is nudged by that share of itself, to show what rounding does."""
+    """Runs a task on the unsplit model.
 
-    # Whether this run is the one that others are measured against.
-    is_truth = False
+    With `jitter`, each weight is nudged by that share of itself, to show what rounding does. The run that `is_truth`,
+    against which the others are measured, computes its cross-entropy exactly.
+    """
 
-    def __init__(self, job: Job, device: torch.device, *, jitter: float = 0.0, rows_at_once: int | None = None) -> None:
-        self._job, self._device, self._jitter = job, device, jitter
+    def __init__(
+        self,
+        job: Job,
+        device: torch.device,
+        *,
+        jitter: float = 0.0,
+        rows_at_once: int | None = None,
+        is_truth: bool = False,
+    ) -> None:
+        self._job, self._device, self._jitter, self._is_truth = job, device, jitter, is_truth
         self._spec = job.model.on(dataclasses.replace(job.model.target, device_type=device.type))
         self.model = self._build()
         self.parts = RowParts(rows_at_once, self.model.can_generate() and not self.model.config.is_encoder_decoder)
@@ -62,7 +71,7 @@ class PlainRunner:
             return self.call(batch)
 
     def call(self, inputs: dict[str, Any]) -> Any:
-        with self._autocast(), exact_cross_entropy(enabled=self.is_truth):
+        with self._autocast(), exact_cross_entropy(enabled=self._is_truth):
             return self.model(**self._options | self._place(inputs))
 
     def loss(self, batch: dict[str, Any]) -> torch.Tensor:
@@ -117,7 +126,7 @@ class PlainRunner:
         return placed(batch, self._device, self._job.weight_dtype)
 
     def _autocast(self) -> contextlib.AbstractContextManager:
-        return torch.autocast(self._device.type, self._job.autocast, enabled=self._job.autocast is not None)
+        return self._job.autocasting(self._device)
 
 
 class StreamedRunner(PlainRunner):

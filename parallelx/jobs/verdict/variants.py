@@ -59,15 +59,14 @@ class Reference:
     never_ran: list[str] = dataclasses.field(default_factory=list)
 
 
-def plain_runner(job: Job, variant: Variant, budget: ReferenceBudget) -> PlainRunner:
+def plain_runner(job: Job, variant: Variant, budget: ReferenceBudget, *, is_truth: bool = False) -> PlainRunner:
     in_dtype = dataclasses.replace(job, config=job.config.model_copy(update={"dtype": variant.dtype}))
     if budget.is_streamed or budget.rows_at_once:
         return_freed_memory()
     kind = StreamedRunner if budget.is_streamed else PlainRunner
     jitter = torch.finfo(job.rounding).eps if variant.jittered else 0.0
-    runner = kind(in_dtype, torch.device(budget.device), jitter=jitter, rows_at_once=budget.rows_at_once)
-    runner.is_truth = variant == Variants.of(job.config.dtype, budget.widest).truth
-    return runner
+    device = torch.device(budget.device)
+    return kind(in_dtype, device, jitter=jitter, rows_at_once=budget.rows_at_once, is_truth=is_truth)
 
 
 def relu_flips_for(job: Job, variants: Variants, variant: Variant) -> ReluFlips | contextlib.nullcontext:
