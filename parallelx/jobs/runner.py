@@ -15,6 +15,7 @@ from parallelx.jobs.finetune.run import FinetuneRun
 from parallelx.jobs.folder import claiming
 from parallelx.jobs.handoff import Judged, Located, Prepared, Referenced, Trial
 from parallelx.jobs.launching import Phases
+from parallelx.jobs.verdict.budget import FLOAT64_OVERFLOWS
 from parallelx.ranks.failures import WorkerFailed
 from parallelx.ranks.watcher import OnProgress
 from parallelx.result import FILE_NAME, LOCATED, Check, Result, Stepped
@@ -177,9 +178,8 @@ def _run_trials(phases: Phases, prepared: Prepared, trials: list[Trial], result:
         except NoReference:
             if trial.is_coarse or trial.budget.widest != "float64" or prepared.config.dtype == "float64":
                 raise
-            # A mask of float64's least value overflows in a float32 softmax, which may show only in the backward.
             trial.budget, trial.fallbacks = dataclasses.replace(trial.budget, widest="float32"), []
-            result.notes.append("The plain model's gradients overflow in float64, so rounding is judged in float32.")
+            result.notes.append(FLOAT64_OVERFLOWS)
             referenced, judged = _run_trial(phases, trial, result.notes, verifies=True)
         _merge(result, trial, judged, referenced)
         if referenced and judged.unlocated:

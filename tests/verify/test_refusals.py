@@ -52,8 +52,9 @@ def test_a_temporary_folder_without_room_is_named_with_the_size(tmp_path, monkey
 
 
 @pytest.mark.slow
-def test_a_model_whose_float64_gradients_overflow_is_judged_in_float32(tiny):
-    job = "@longformer parallel=tp2 task=train task.steps=1"
+@pytest.mark.parametrize("task", ["train", "finetune"])
+def test_a_model_whose_float64_gradients_overflow_is_judged_in_float32(tiny, task):
+    job = f"@longformer parallel=tp2 task={task} task.steps=1"
     assert (result := tiny(job)).verdict == "pass", result.reason
     assert any("judged in float32" in note for note in result.notes)
     assert tiny(f"{job} patch={__name__}.gradient_off_by_a_hundredth").verdict == "fail"
@@ -64,7 +65,7 @@ def gradient_off_by_a_hundredth(model):
 
 
 def test_the_truth_of_a_model_that_fails_in_float64_is_exact_and_has_its_coverage(tmp_path, monkeypatch):
-    config = Config(task=TaskConfig(name="forward", target="parallelx.tasks.forward.Forward"))
+    config = Config(task=TaskConfig(name="forward", _target_="parallelx.tasks.forward.Forward"))
     job, _ = unplanned_job(config, twin_spec("longformer"), "cpu", tmp_path, tmp_path)
     call, exact = PlainRunner.call, []
 

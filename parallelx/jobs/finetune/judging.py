@@ -16,14 +16,16 @@ import torch
 
 from parallelx.checkpoint.files import MODEL
 from parallelx.checkpoint.shards import open_tensors
-from parallelx.errors import Unsupported
+from parallelx.errors import NoReference, Unsupported
 from parallelx.jobs.components import configure_checking
 from parallelx.jobs.finetune.window import EVALUATED_LOSS, LAST_OPTIMIZER, Window
 from parallelx.jobs.handoff import Referenced, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.phases.judge import evidence_of
+from parallelx.jobs.verdict.budget import FLOAT64_OVERFLOWS
 from parallelx.jobs.verdict.saved import check_saved
 from parallelx.jobs.verdict.sharding import check_sharding
+from parallelx.jobs.verdict.variants import Reference, Variants
 from parallelx.ranks.failures import WorkerFailed
 from parallelx.ranks.sidecar import Sidecar
 from parallelx.result import Check, Coverage, LayerError
@@ -49,6 +51,8 @@ class Findings:
     notes: list[str] = field(default_factory=list)
     # Why there are no checks, or why they stopped short.
     trouble: str | None = None
+    # The trouble is that the plain model's values were not finite.
+    has_overflowed: bool = False
 
 
 def answer(trial: Trial, referenced: Referenced, requests: Iterator[tuple[Callable, Any]]) -> Iterator[Any]:
@@ -70,13 +74,25 @@ def answer(trial: Trial, referenced: Referenced, requests: Iterator[tuple[Callab
 
 
 def judge_window(trial: Trial, referenced: Referenced, window: Window) -> Findings:
-    job = _open(trial)
+    """Replay the window's steps. If a float32 run's truth overflows in float64, they are judged in float32 alone."""
+    job, reference = _open(trial), referenced.reference.open()
+    findings = _replay_window(trial, job, reference, window)
+    if findings.has_overflowed and not job.is_coarse and reference.variants.truth != reference.variants.plain:
+        reference.variants = Variants.of("float32", "float32")
+        findings = _replay_window(trial, job, reference, window)
+        findings.notes.append(FLOAT64_OVERFLOWS)
+    return findings
+
+
+def judge_saved(trial: Trial, _: Referenced, weights: Observation) -> Findings:
+    return Findings([check_saved(_open(trial), weights, weights, stale=[])])
+
+
+def _replay_window(trial: Trial, job: Job, reference: Reference, window: Window) -> Findings:
     ours, steps = window.ranks[0].observation, window.steps
-    evidence = evidence_of(
-        trial, job, referenced.reference.open(), ours, [rank.recording for rank in window.ranks], window.folder
-    )
-    # The reference has taken no steps, and its outputs are those of other weights.
-    evidence = dataclasses.replace(evidence, truth=Observation(None), noise_run=Observation(None))
+    # What the reference observed is of no use here: it took no steps, and its outputs are those of other weights.
+    reference.observations = {variant: Observation(None) for variant in reference.variants}
+    evidence = evidence_of(trial, job, reference, ours, [rank.recording for rank in window.ranks], window.folder)
     history, findings = window.history(job, ours), Findings([], evidence.layers, evidence.coverage, evidence.notes)
     rule = update_rule(job)
     rates = learning_rates(job.config.task, rule.settings["lr"], job.workload.total_steps)
@@ -96,7 +112,7 @@ def judge_window(trial: Trial, referenced: Referenced, window: Window) -> Findin
             checks += [_check_restored(window.restored_from, history, steps[0] - 1)] if window.restored_from else []
             _check_steps(job, window, evidence, judge, checks)
     except Unsupported as error:
-        findings.trouble = str(error)
+        findings.trouble, findings.has_overflowed = str(error), isinstance(error, NoReference)
     checks += [worst_of(evidence.replayer.routing)] if evidence.replayer.routing else []
     if len(window.ranks) > 1:
         checks.append(check_replicas([rank.observation for rank in window.ranks], job.config.parallel.tensor))
@@ -107,10 +123,6 @@ def judge_window(trial: Trial, referenced: Referenced, window: Window) -> Findin
         if not check.passed and "step " not in f"{check.where} {check.detail}":
             check.detail = f"in step {last if check.name == 'replicas' else steps[0]}, {check.detail or 'it differs'}"
     return findings
-
-
-def judge_saved(trial: Trial, _: Referenced, weights: Observation) -> Findings:
-    return Findings([check_saved(_open(trial), weights, weights, stale=[])])
 
 
 def _check_steps(job: Job, window: Window, evidence: Evidence, judge: TrainingJudge, checks: list[Check]) -> None:
