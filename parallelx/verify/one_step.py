@@ -9,6 +9,7 @@ from parallelx.verify.compare import Evidence
 from parallelx.verify.coverage import unread_parameters
 from parallelx.verify.observation import Observation
 from parallelx.verify.outputs import FORWARD, check_outputs, record_outputs
+from parallelx.verify.relu_flips import LOOSE_GRADIENTS
 from parallelx.verify.replay import Replayable, Replayer
 from parallelx.verify.row_parts import count_rows
 from parallelx.verify.steps import replay_step_by_module
@@ -48,6 +49,6 @@ def judge_one_step(
     result = Result("pass", checks=checks, layers=evidence.layers, coverage=evidence.coverage)
     result.notes = evidence.coverage.notes()
     if replayer.has_relu_flips:
-        result.notes.append("Rounding could flip a ReLU, so the limits on gradients are loose.")
+        result.notes.append(LOOSE_GRADIENTS)
     result.refuse_undecided(checks)
     return result

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
+LOOSE_GRADIENTS = "Rounding could flip a ReLU, so the limits on gradients are loose."
 # How near to zero is within rounding, as a share of the typical input: in units of the dtype's epsilon.
 _WIDTHS = {torch.float32: 32, torch.float16: 2, torch.bfloat16: 1}
 _RELUS = (torch.relu, torch.Tensor.relu, torch.nn.functional.relu)
@@ -30,12 +31,15 @@ class NearZero(TorchFunctionMode):
         super().__init__()
         self._width = _WIDTHS[dtype] * torch.finfo(dtype).eps
         self.calls: list[_Near] = []
+        # Whether any ReLU has run, even without gradients.
+        self.has_relu = False
 
     @property
     def found(self) -> bool:
         return any(len(call.places) for call in self.calls)
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.has_relu |= func in _RELUS
         if func in _RELUS and args[0].requires_grad:
             values = args[0].detach().flatten()
             places = ((values.abs() < self._width * values.float().square().mean().sqrt()) & (values != 0)).nonzero()

@@ -126,3 +126,9 @@ def killed_at_first_start(model):
         killed(model)
     dist.barrier()
     open("started", "w").close()
+
+
+def gradient_off_by_a_little(model):
+    """By less than a ReLU that flips in float32 would explain."""
+    started, weight = _started(), model.encoder.block[0].layer[1].DenseReluDense.wi.weight
+    weight.register_hook(lambda gradient: gradient * 1.001 if started() else None)

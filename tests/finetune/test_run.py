@@ -96,6 +96,16 @@ def test_sixteen_bits_are_checked_in_float32_first(tune, overrides):
 
 
 @slow
+def test_a_model_with_relu_is_checked_in_float64_first(tiny, monkeypatch):
+    monkeypatch.setenv("FAULT_STEP", "2")
+    overrides = "t5-small task=finetune task.steps=2 task.batch_size=32"
+    result = passed(tiny(overrides))
+    assert check(result, "gradients (float64)").limit <= 1e-4 and any("ReLU" in note for note in result.notes)
+    result = tiny(f"{overrides} patch=tests.finetune.faults.gradient_off_by_a_little")
+    assert "gradients (float64)" in failed_checks(result)
+
+
+@slow
 def test_rows_that_are_cut_are_counted(tune, tmp_path):
     result = passed(tune(f"task.seq_len=40 data.eval_path={tmp_path}/chat.jsonl"))
     cut = sum(len(chat_tokenizer().apply_chat_template(row)["input_ids"]) > 40 for row in conversations(10))

@@ -36,6 +36,7 @@ from parallelx.verify.compare import Evidence
 from parallelx.verify.history import History
 from parallelx.verify.observation import Observation
 from parallelx.verify.outputs import FORWARD, check_outputs
+from parallelx.verify.relu_flips import LOOSE_GRADIENTS
 from parallelx.verify.replicas import check_replicas
 from parallelx.verify.steps import overflows
 from parallelx.verify.tolerance import SHARP_ENOUGH, keeping_failures, verdict_on, worst_of
@@ -114,6 +115,8 @@ def _replay_window(trial: Trial, job: Job, reference: Reference, window: Window)
     except Unsupported as error:
         findings.trouble, findings.has_overflowed = str(error), isinstance(error, NoReference)
     checks += [worst_of(evidence.replayer.routing)] if evidence.replayer.routing else []
+    if evidence.replayer.has_relu_flips:
+        findings.notes.append(LOOSE_GRADIENTS)
     if len(window.ranks) > 1:
         checks.append(check_replicas([rank.observation for rank in window.ranks], job.config.parallel.tensor))
         workload = dataclasses.replace(job.workload, batches=list(window.batches.values()))

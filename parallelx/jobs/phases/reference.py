@@ -83,7 +83,9 @@ def _observe(job: Job, reference: Reference, variant: Variant, trial: Trial, fol
     with relu_flips_for(job, reference.variants, variant) as flips, usage as unread:
         task.observe(run)
     reference.never_ran = unread if is_truth else reference.never_ran
-    reference.has_relu_flips |= isinstance(flips, ReluFlips) and flips.found
+    if isinstance(flips, ReluFlips):
+        # The reference of a fine-tuning run takes no steps. In so long a run, any ReLU will flip sooner or later.
+        reference.has_relu_flips |= flips.has_relu if job.config.is_finetune else flips.found
     reference.observations[variant] = run.observation
     if trial.is_measured and job.config.measure.repeats and not job.config.is_finetune:
         run.observation.flush()
