@@ -7,6 +7,7 @@ from typing import Any
 
 from parallelx.config.schema import Config
 from parallelx.jobs.finetune.journal import Outcome, Start
+from parallelx.jobs.folder import is_input
 from parallelx.jobs.handoff import Judged, Located, Prepared, Referenced, Sealed, Surveyed, Trial
 from parallelx.jobs.verdict.reference_cache import References
 from parallelx.ranks.launcher import get_launcher
@@ -25,8 +26,10 @@ class Phases:
 
     def __enter__(self) -> "Phases":
         self._folder.mkdir(parents=True, exist_ok=True)
+        # An earlier job's files must not be taken for this one's.
         for name in ("plan.yaml", "ds_config.json", "tensors.safetensors", TIMELINE_NAME):
-            (self._folder / name).unlink(missing_ok=True)
+            if not is_input(self._folder / name, self._config):
+                (self._folder / name).unlink(missing_ok=True)
         self._scratch = Path(tempfile.mkdtemp(dir=self._launcher.scratch))
         return self
 

@@ -80,3 +80,11 @@ def test_the_truth_of_a_model_that_fails_in_float64_is_exact_and_has_its_coverag
     referenced = reference.observe_reference(Trial(Sealed(job), "", "", ReferenceBudget("cpu", "float64")), tmp_path)
     assert "fails or overflows in float64" in referenced.notes[0]
     assert exact[-2:] == [True, False] and referenced.reference.open().never_ran
+
+
+def test_a_plan_that_was_edited_in_the_jobs_own_folder_is_read_and_kept(tiny, tmp_path):
+    overrides, path = f"gpt2 parallel=tp2 task=forward hydra.run.dir={tmp_path}/own", tmp_path / "own" / "plan.yaml"
+    tiny(f"{overrides} dry_run=true")
+    path.write_text(edited := f"# Mine.\n{path.read_text()}")
+    passed(tiny(f"{overrides} parallel.plan={path}"))
+    assert path.read_text() == edited

@@ -12,6 +12,7 @@ from parallelx.errors import UserError
 from parallelx.estimating.forecast import Forecast, process_bytes
 from parallelx.estimating.outline import outline
 from parallelx.jobs.components import backend_of, task_of
+from parallelx.jobs.folder import is_input
 from parallelx.jobs.handoff import Prepared
 from parallelx.jobs.job import Job
 from parallelx.jobs.phases.trials import trials_of
@@ -49,7 +50,7 @@ def _prepare(
     job.plan = forecast.plan()
     backend_of(config).check(job)
     check_compilable(job, runs_model=not task_of(config).exact)
-    if job.plan != Plan() or config.dry_run:
+    if (job.plan != Plan() or config.dry_run) and not is_input(folder / "plan.yaml", config):
         (folder / "plan.yaml").write_text(to_yaml(job.plan))
     notes += summarise(job.plan, meta_model) + _sequence_notes(job)
     prediction = forecast.predict(job.plan)
