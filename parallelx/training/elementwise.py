@@ -44,7 +44,10 @@ def is_elementwise(make: functools.partial, *, cut: bool = True) -> bool:
 
 
 def works_on_parts(optimizer: optim.Optimizer, group: dict[str, Any], held: list[torch.Tensor], *, cut: bool) -> bool:
-    """Whether a few steps on two small tensors give the same when they are taken apart, and `cut` in two."""
+    """Whether a few steps on two small tensors give the same when each is stepped alone.
+
+    With `cut`, each is also cut in two: by rows, and then by columns, as the tensor axis does either.
+    """
     if isinstance(optimizer, optim.LBFGS):
         return False
     shape = (8, 6) if any(parameter.ndim > 1 for parameter in held) else (8,)
@@ -68,9 +71,16 @@ def works_on_parts(optimizer: optim.Optimizer, group: dict[str, Any], held: list
             trial.step()
         return [parameter.detach() - history[0] for parameter, history in zip(parameters, histories, strict=True)]
 
+    def updates_in_parts(history: torch.Tensor, dim: int) -> torch.Tensor:
+        parts = history.tensor_split([3] if cut else [], dim + 1)
+        return torch.cat([updates(part.contiguous())[0] for part in parts], dim)
+
     try:
-        together = updates(*values)
-        apart = [torch.cat([updates(part)[0] for part in each.split([3, 5] if cut else 8, 1)]) for each in values]
+        pairs = [
+            (together, updates_in_parts(history, dim))
+            for history, together in zip(values, updates(*values), strict=True)
+            for dim in range(len(shape))
+        ]
     except Exception as error:
         warnings.warn(
             f"{type(optimizer).__name__} could not be tried on a small tensor ({error}). It is right on a split model "
@@ -78,7 +88,7 @@ def works_on_parts(optimizer: optim.Optimizer, group: dict[str, Any], held: list
             stacklevel=2,
         )
         return True
-    return all((one - other).norm() <= 1e-3 * one.norm() for one, other in zip(together, apart, strict=True))
+    return all((one - other).norm() <= 1e-3 * one.norm() for one, other in pairs)
 
 
 def _small_parameter() -> torch.nn.Parameter:

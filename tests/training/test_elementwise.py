@@ -1,0 +1,30 @@
+import functools
+
+import pytest
+import torch
+
+from parallelx.config.schema import Layout
+from parallelx.errors import Unsupported
+from parallelx.training.elementwise import check_optimizer
+
+
+class Centralised(torch.optim.SGD):
+    """Gradient centralisation, as in Ranger: the mean along `dim` is taken from each gradient."""
+
+    def __init__(self, parameters, dim):
+        super().__init__(parameters, lr=0.1)
+        self.dim = dim
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad -= parameter.grad.mean(self.dim, keepdim=True)
+        super().step()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dim", [0, 1])
+def test_an_optimizer_that_works_along_rows_or_columns_is_refused_where_matrices_are_cut(dim):
+    make = functools.partial(Centralised, dim=dim)
+    check_optimizer(make, Layout(pipeline=2))
+    with pytest.raises(Unsupported, match="needs whole matrices"):
+        check_optimizer(make, Layout(tensor=2))
