@@ -53,7 +53,7 @@ def time_work(
     The two take turns, so that a change in the machine's load falls on both.
     """
     timing, clock = Timing(baseline=Timing() if baseline else None), world.clock
-    spent, starved_before = [], _starved_seconds()
+    spent, starved_before = [], starved_seconds()
 
     def clocked() -> None:
         clock.running, clock.seconds = True, 0.0
@@ -73,7 +73,7 @@ def time_work(
             (record.warmup if is_warmup else record.repeats).append(time_once(call, world, device))
             if measures_memory:
                 record.peak_memory_bytes = memory.peak_bytes(device)
-    timing.starved_seconds = _starved_seconds() - starved_before
+    timing.starved_seconds = starved_seconds() - starved_before
     if not is_free and world.size > 1:
         time_once(clocked, world, device)
     # An engine that does its own communication never starts our clock.
@@ -99,7 +99,8 @@ def was_disturbed(timing: Timing) -> bool:
     return timing.starved_seconds > 0.05 + 0.2 * sum(timing.warmup + timing.repeats)
 
 
-def _starved_seconds() -> float:
+def starved_seconds() -> float:
+    """How long this thread has so far been ready to run but without a core. It is 0 except on Linux."""
     with contextlib.suppress(OSError):
         return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
     return 0.0

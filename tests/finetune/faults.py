@@ -1,6 +1,7 @@
 """Patches that start at the step which the variable FAULT_STEP names, counted by this process's updates."""
 
 import functools
+import itertools
 import os
 import resource
 import signal
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from parallelx.backends.torch import TorchEngine
+from parallelx.jobs.finetune import loop
 
 
 def _started():
@@ -132,3 +134,9 @@ def gradient_off_by_a_little(model):
     """By less than a ReLU that flips in float32 would explain."""
     started, weight = _started(), model.encoder.block[0].layer[1].DenseReluDense.wi.weight
     weight.register_hook(lambda gradient: gradient * 1.001 if started() else None)
+
+
+def second_rank_waits_for_a_core(model):
+    clock = itertools.count(step=100 * dist.get_rank())
+    loop.starved_seconds = lambda: next(clock)
+    loop.phase.has_own_hardware = lambda *_: True

@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
 import parallelx
 from parallelx.errors import ConfigError
+from parallelx.result import DISTURBED
 from tests.finetune.samples import chat_tokenizer, chatml_loss, conversations
 from tests.helpers import check, failed_checks, passed
 
@@ -103,6 +104,12 @@ def test_a_model_with_relu_is_checked_in_float64_first(tiny, monkeypatch):
     assert check(result, "gradients (float64)").limit <= 1e-4 and any("ReLU" in note for note in result.notes)
     result = tiny(f"{overrides} patch=tests.finetune.faults.gradient_off_by_a_little")
     assert "gradients (float64)" in failed_checks(result)
+
+
+@slow
+def test_a_run_whose_cores_were_taken_has_no_valid_timing(tune):
+    result = tune("parallel=dp2 task.steps=2 verify=false patch=tests.finetune.faults.second_rank_waits_for_a_core")
+    assert result.metrics["timing_valid"] is False and any(note.startswith(DISTURBED) for note in result.notes)
 
 
 @slow

@@ -25,6 +25,8 @@ class Journal:
     reference_seconds: float = 0.0
     # Of the steps that were not verified, as recording slows a step down.
     seconds: list[float] = field(default_factory=list)
+    # For how long this rank waited for a core during those steps. A checkpoint has rank 0's.
+    starved_seconds: float = 0.0
     tokens: int = 0
     rows: int = 0
     coverage: Coverage = field(default_factory=Coverage)
@@ -115,6 +117,8 @@ class Outcome:
     layers: list[LayerError] = field(default_factory=list)
     ranks: list[RankUsage] = field(default_factory=list)
     has_own_hardware: bool = True
+    # Some rank waited for a core so long that the steps' times cannot be trusted.
+    was_disturbed: bool = False
     # Since this start of the run, evaluations included.
     expert_load: dict[str, list[int]] = field(default_factory=dict)
     expert_imbalance: float | None = None

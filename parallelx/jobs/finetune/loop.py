@@ -24,6 +24,7 @@ from parallelx.jobs.handoff import Referenced, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.phases import rank as phase
 from parallelx.measure import memory
+from parallelx.measure.timing import Timing, starved_seconds, was_disturbed
 from parallelx.parallel.expert import imbalance
 from parallelx.parallel.mesh import Mesh
 from parallelx.ranks.context import Rank
@@ -50,6 +51,8 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None, start: Sta
     usage = phase.usage_of(job, engine, mesh, memory.peak_bytes(mesh.device))
     outcome.ranks = mesh.world.gather_objects(usage)
     outcome.has_own_hardware = phase.has_own_hardware(rank, mesh)
+    timing = Timing(repeats=outcome.journal.seconds, starved_seconds=outcome.journal.starved_seconds)
+    outcome.was_disturbed = any(mesh.world.gather_objects(was_disturbed(timing)))
     if load := engine.parallel.expert_load():
         outcome.expert_load, outcome.expert_imbalance = load, imbalance(load)
     outcome.kernels = phase.kernels_of(mesh)
@@ -138,11 +141,12 @@ class Loop:
             news.verification = self._rehearse(step, drawn)
         if self._verifies and not self._recorder and (self._is_due(step) or self._restored_from):
             self._open_window(step)
-        began = time.perf_counter()
+        began, starved_before = time.perf_counter(), starved_seconds()
         news.step.loss, news.step.grad_norm = self._step(step, drawn)
         if not self._recorder:
             news.seconds, news.tokens, news.rows = time.perf_counter() - began, drawn.tokens, batch_rows(drawn.batch)
             news.step.tokens_per_second = drawn.tokens / news.seconds or None
+            self._journal.starved_seconds += starved_seconds() - starved_before
         self._may_save = step < self._total
         return news
 

@@ -8,7 +8,7 @@ from parallelx.config.schema import Config
 from parallelx.errors import Unsupported, UserError
 from parallelx.jobs.finetune.folder import Checkpoints, first_start, own_start
 from parallelx.jobs.finetune.journal import Outcome, Start
-from parallelx.result import Result
+from parallelx.result import DISTURBED, Result
 
 
 class FinetuneRun:
@@ -47,12 +47,13 @@ class FinetuneRun:
         result.checks += outcome.checks
         result.kernels = outcome.kernels
         result.metrics["peak_memory_bytes"] = max(usage.peak_memory_bytes for usage in outcome.ranks)
-        result.metrics["timing_valid"] = outcome.has_own_hardware and bool(self.journal.seconds)
+        is_timed = outcome.has_own_hardware and bool(self.journal.seconds)
+        result.metrics["timing_valid"] = is_timed and not outcome.was_disturbed
+        if is_timed and outcome.was_disturbed:
+            result.notes.append(f"{DISTURBED}, so the timing is not valid.")
         if outcome.expert_imbalance:
-            result.output["expert_load"], result.metrics["expert_imbalance"] = (
-                outcome.expert_load,
-                outcome.expert_imbalance,
-            )
+            result.output["expert_load"] = outcome.expert_load
+            result.metrics["expert_imbalance"] = outcome.expert_imbalance
         if outcome.was_interrupted:
             result.reason = f"The run was stopped after step {self.journal.step} of {self.journal.total_steps}."
             raise KeyboardInterrupt
