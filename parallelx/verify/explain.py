@@ -33,7 +33,7 @@ def explain(
             for factor, verb in ((size, "multiplied"), (1 / size, "divided")):
                 if size > 1 and abs(slope / factor - 1) < 0.02:
                     return f"it is the reference's {verb} by the number of ranks, {size}"
-        return f"it is {slope:.4g} times the reference's"
+        return scaled_by(slope)
     for dim, noun in ((0, "rows"), (1, "columns")):
         moved = (ours.sort(dim).values - truth.sort(dim).values).norm() < 0.1 * error.norm()
         if moved and truth.shape[dim] > 1:
@@ -53,3 +53,9 @@ def explain(
     if is_a_term and any(size > 1 and abs(slope * size - 1) < 0.4 for size in ranks):
         return "it looks like one rank's part of a sum"
     return None
+
+
+def scaled_by(factor: float) -> str:
+    """The clause for a scaled tensor, with enough digits to tell the factor from 1."""
+    digits = 4 if abs(factor - 1) >= 1e-3 else 7
+    return f"it is {factor:.{digits}g} times the reference's"

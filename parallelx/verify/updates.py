@@ -17,6 +17,7 @@ import torch
 from parallelx.checkpoint.files import restored_counter
 from parallelx.result import Check
 from parallelx.verify.compact import RUN, checksums, runs_of
+from parallelx.verify.explain import scaled_by
 from parallelx.verify.tolerance import FLOAT32_EPSILON, verdict_on
 
 Tensors = Mapping[str, torch.Tensor]
@@ -243,4 +244,4 @@ def _likeness(ours: torch.Tensor, expected: torch.Tensor) -> str | None:
         return "the parameter did not move"
     slope = float(ours @ expected / (expected @ expected).clamp(min=1e-300))
     is_scaled = (ours - slope * expected).norm() < 0.1 * (ours - expected).norm()
-    return f"it is {slope:.4g} times the reference's" if is_scaled else None
+    return scaled_by(slope) if is_scaled else None

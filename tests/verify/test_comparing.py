@@ -182,3 +182,8 @@ def test_the_truths_loss_keeps_the_tiny_terms_beside_a_confident_prediction():
         (loss := torch.nn.CrossEntropyLoss()(logits.requires_grad_(), labels)).backward()
     assert loss.item() == pytest.approx(expected.item(), rel=5e-7)
     assert (logits.grad - wide.grad).norm() < 1e-6 * wide.grad.norm()
+
+
+def test_a_factor_near_one_is_shown_with_enough_digits():
+    truth = torch.arange(1.0, 13.0).view(3, 4)
+    assert explain(truth * 1.00005, truth) == "it is 1.00005 times the reference's"
