@@ -66,7 +66,8 @@ def _run_in_own_folder(config: Config, folder: Path, on_progress: OnProgress | N
                     _finetune(phases, config, prepared, result, folder, on_progress)
                 else:
                     _run(phases, prepared, result)
-                _merge_adapter(phases, prepared, result, folder)
+                if result.succeeded and all(check.passed for check in result.checks):
+                    _finish(phases, prepared, result, folder)
     except Unsupported as refusal:
         result.verdict, result.reason = "unsupported", str(refusal)
     except (UserError, OSError) as error:
@@ -88,14 +89,14 @@ def _run_in_own_folder(config: Config, folder: Path, on_progress: OnProgress | N
 
 
 def _save_unfinished(result: Result, folder: Path) -> None:
-    """What is found if this process is killed."""
+    """Save the result as an error for now, which is what stays if this process is killed."""
     with contextlib.suppress(OSError):
         shown = {"config": redact(result.config), "notes": redact(result.notes)}
         dataclasses.replace(result, verdict="error", reason=_UNFINISHED, **shown).save(folder)
 
 
 def _search(phases: Phases, config: Config, result: Result, folder: Path, on_progress: OnProgress | None) -> Result:
-    """`result` is filled in for the case that no layout can be tried."""
+    """Run the job under `parallel=auto`. `result` is filled in for the case that no layout can be tried."""
     surveyed = phases.survey()
     result.config, result.environment = surveyed.config.model_dump(mode="json"), surveyed.environment
     result.candidates = surveyed.candidates
@@ -111,7 +112,7 @@ def _search(phases: Phases, config: Config, result: Result, folder: Path, on_pro
 
 
 def _prepare(phases: Phases, result: Result) -> Prepared | None:
-    """None after a dry run, which ends here."""
+    """Prepare the job, and note its plan in `result`. Returns None after a dry run, which ends here."""
     prepared = phases.prepare()
     result.config, result.environment = prepared.config.model_dump(mode="json"), prepared.environment
     result.metrics, result.notes, result.prediction = prepared.metrics, prepared.notes, prepared.prediction
@@ -131,7 +132,7 @@ def _run(phases: Phases, prepared: Prepared, result: Result) -> None:
 def _finetune(
     phases: Phases, config: Config, prepared: Prepared, result: Result, folder: Path, on_progress: OnProgress | None
 ) -> None:
-    """Where rounding could hide a fault, a few steps in wider dtypes come first."""
+    """Run a fine-tuning job. Where rounding could hide a fault, a few steps in wider dtypes come first."""
     (trial, *wider), run = prepared.trials, FinetuneRun(config, folder, prepared.total_steps, result)
     began = time.monotonic()
     referenced = _with_fallbacks(trial, result.notes, lambda: phases.reference(trial)) if config.verify else None
@@ -160,17 +161,17 @@ def _finetune(
         run.conclude(phases.finetune(trial, referenced, start, on_news))
 
 
-def _merge_adapter(phases: Phases, prepared: Prepared, result: Result, folder: Path) -> None:
+def _finish(phases: Phases, prepared: Prepared, result: Result, folder: Path) -> None:
+    """After a job that went well: merge its adapter, and mark a fine-tuning run as finished."""
     config = prepared.config
-    is_sound = result.succeeded and all(check.passed for check in result.checks)
-    if config.has_adapter and config.adapter.merge and config.saves_model and is_sound:
+    if config.has_adapter and config.adapter.merge and config.saves_model:
         result.checks.append(phases.merge(prepared.trials[0]))
-    if config.is_finetune and is_sound:
+    if config.is_finetune:
         Checkpoints(folder).finish()
 
 
 def _run_trials(phases: Phases, prepared: Prepared, trials: list[Trial], result: Result) -> list[Check]:
-    """Run as many as it takes for rounding to hide nothing. Returns the checks that must have decided."""
+    """Run the trials until rounding can hide nothing. Returns the checks that must have decided."""
     final: list[Check] = []
     for trial in trials:
         try:
@@ -181,7 +182,7 @@ def _run_trials(phases: Phases, prepared: Prepared, trials: list[Trial], result:
             trial.budget, trial.fallbacks = dataclasses.replace(trial.budget, widest="float32"), []
             result.notes.append(FLOAT64_OVERFLOWS)
             referenced, judged = _run_trial(phases, trial, result.notes, verifies=True)
-        _merge(result, trial, judged, referenced)
+        _add_trial(result, trial, judged, referenced)
         if referenced and judged.unlocated:
             _name_first_module(result, judged, phases.locate(trial, referenced))
         has_flips = referenced is not None and (referenced.is_coarse or judged.is_coarse)
@@ -201,7 +202,11 @@ def _pass_unless_undecided(config: Config, result: Result, final: list[Check]) -
 
 
 def _run_trial(phases: Phases, trial: Trial, notes: list[str], *, verifies: bool) -> tuple[Referenced | None, Judged]:
-    """The plain model has all of a batch that was sized for all ranks, so its want of memory must not end the job."""
+    """Run one trial's phases.
+
+    The plain model takes a batch that was sized for all ranks together, so it may run out of memory where they do not.
+    That must not end the job.
+    """
     referenced = _with_fallbacks(trial, notes, lambda: phases.reference(trial)) if verifies else None
     reports, baseline = phases.run_ranks(trial, referenced), None
     try:
@@ -231,7 +236,8 @@ def _is_out_of_memory(failure: WorkerFailed) -> bool:
     return "out of memory" in failure.reason
 
 
-def _merge(result: Result, trial: Trial, judged: Judged, referenced: Referenced | None) -> None:
+def _add_trial(result: Result, trial: Trial, judged: Judged, referenced: Referenced | None) -> None:
+    """The measured trial fills the result. A later one adds its checks, with its label after their names."""
     result.notes += [
         note for note in [*(referenced.notes if referenced else []), *judged.notes] if note not in result.notes
     ]

@@ -147,11 +147,8 @@ class Generate(Task):
 
     def _check_tokens(self, job: Job, evidence: Evidence, name: str, *, are_logits_right: bool) -> Check:
         """Other tokens than the plain model's pass only as a near tie."""
-        expected, tokens, title = (
-            evidence.plain.values[name],
-            evidence.ours.values[name],
-            name.replace("logits", "tokens"),
-        )
+        expected, tokens = evidence.plain.values[name], evidence.ours.values[name]
+        title = name.replace("logits", "tokens")
         parted = partings(tokens, expected)
         if not parted:
             return Check(title, True, 0, 0, detail="the same as the plain model's")

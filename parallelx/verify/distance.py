@@ -86,7 +86,7 @@ def _scaled_chunks(truth: torch.Tensor, others: tuple[torch.Tensor, ...]) -> Ite
     """The truth and the errors, stacked. An outlier is scaled down to the usual size, so that it drowns nothing."""
     usual, dtype = _usual_size(truth), torch.promote_types(truth.dtype, torch.float32)
     # Some heads rule tokens out with the lowest number there is. Where both do, they agree.
-    lowest = max(-1e30, *(torch.finfo(other.dtype).min for other in others if other.is_floating_point()), -1e30)
+    lowest = max([-1e30, *(torch.finfo(other.dtype).min for other in others if other.is_floating_point())])
     step = max(1, _CHUNK // truth.shape[1])
     for start in range(0, len(truth), step):
         stacked = torch.stack([tensor[start : start + step].to(dtype) for tensor in (truth, *others)])

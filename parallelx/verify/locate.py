@@ -11,15 +11,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from parallelx.models.cut import Cut
 from parallelx.models.structure import join
 from parallelx.planning.plan import Plan
 from parallelx.result import LayerError
-from parallelx.utils.trees import tensors
 from parallelx.utils.watching import Watcher, as_it_is
 from parallelx.verify.explain import explain
+from parallelx.verify.record import main_output
 from parallelx.verify.tolerance import Tolerance
 
 _PROJECTIONS = 8
@@ -42,7 +41,10 @@ class ModuleOutput:
 def tracing(
     model: nn.Module, computes: Callable[[str], bool], plan: Plan | None = None, watch: Watcher = as_it_is
 ) -> Iterator[list[ModuleOutput]]:
-    """Given the plan, a whole model also records each rank's share of the outputs of column layers."""
+    """Yields a list that gets the output of each module that this rank `computes`.
+
+    The unsplit model is given the `plan`, and then also records each rank's share of a column layer's output.
+    """
     splits = plan.tensor.splits if plan and plan.tensor else []
     cuts: dict[str, Cut] = {
         join(scope, name): split.cuts[f"{name}.weight"].along(-1)
@@ -54,10 +56,7 @@ def tracing(
 
     @torch.compiler.disable
     def record(name: str, module: nn.Module, _inputs: Any, output: Any) -> None:
-        value = next((tensor for tensor in tensors(output) if tensor.is_floating_point() and tensor.ndim > 1), None)
-        if value is None or not value.numel() or isinstance(value, DTensor):
-            return
-        if (value := watch(name, value).values()) is None:
+        if (value := main_output(output)) is None or (value := watch(name, value).values()) is None:
             return
         cut, now = cuts.get(name), time.time_ns()
         for share in [value, *(cut.take(value, rank) for rank in range(len(cut.ranges)))] if cut else [value]:

@@ -15,7 +15,7 @@ from parallelx.verify.models import redrawn
 from parallelx.verify.modules import ModuleReplay
 from parallelx.verify.pieces import Piece, Reader, spans_of
 from parallelx.verify.relu_flips import NearZero, ReluFlips
-from parallelx.verify.routing import Follower, check_routing
+from parallelx.verify.routing import Choices, Follower, check_routing
 from parallelx.verify.row_parts import RowParts, count_rows
 from parallelx.verify.tensor_file import TensorFile
 from parallelx.verify.tolerance import Tolerance
@@ -94,8 +94,7 @@ class Replayer(Generic[Plain]):
         self, work: Callable[[Plain], T], stretch: str, batch: dict[str, Any], weights: Weights | None = None
     ) -> tuple[T, T]:
         """What `work` returns for the truth and for the noise, when it runs `batch` with the routing of `stretch`."""
-        routed = [piece for piece in self.pieces.get(stretch, ()) if piece.choices]
-        choices = [(span, piece.choices) for span, piece in spans_of(routed, batch)]
+        choices = self._choices(stretch, batch)
         followers, results = (Follower(), Follower()), []
         # In bfloat16, flips are mostly so many that the plain model shows their effect unaided.
         flippings = self._flippings(torch.float32, torch.float16)
@@ -114,8 +113,7 @@ class Replayer(Generic[Plain]):
 
         One run's error is a single draw wherever a result hangs on a single number, and may be small by luck.
         """
-        routed = [piece for piece in self.pieces.get(stretch, ()) if piece.choices]
-        choices = [(span, piece.choices) for span, piece in spans_of(routed, batch)]
+        choices = self._choices(stretch, batch)
         for nudged in self._redrawn(weights):
             plain = self.plain(False, nudged)
             flipping = self._flippings(torch.float16, torch.bfloat16)[1]
@@ -181,6 +179,11 @@ class Replayer(Generic[Plain]):
             model.load(weights.readers)
             self._models[is_truth] = model, label
         return model
+
+    def _choices(self, stretch: str, batch: dict[str, Any]) -> list[tuple[slice, Choices]]:
+        """The experts that we chose in `stretch`, for each span of the batch's rows."""
+        routed = [piece for piece in self.pieces.get(stretch, ()) if piece.choices]
+        return [(span, piece.choices) for span, piece in spans_of(routed, batch)]
 
     def _substituted(
         self,

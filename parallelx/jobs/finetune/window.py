@@ -11,12 +11,11 @@ from parallelx.backends.torch import TorchEngine
 from parallelx.data.batch import ModelInputs
 from parallelx.jobs.job import Job
 from parallelx.jobs.phases.rank import recorder_for
-from parallelx.jobs.verdict.sharding import Holdings
+from parallelx.jobs.verdict.sharding import Holdings, counting_rows
 from parallelx.parallel.mesh import Mesh
 from parallelx.tasks.forward import record_forward
 from parallelx.tasks.train import history_of, update_rule
 from parallelx.training.elementwise import is_elementwise
-from parallelx.utils.trees import tensors
 from parallelx.verify.history import History, Schedule
 from parallelx.verify.observation import Observation
 from parallelx.verify.outputs import FORWARD
@@ -75,7 +74,7 @@ class WindowRecorder:
             if self._job.config.data.has_evaluation:
                 observation.values[EVALUATED_LOSS] = engine.loss(batch)
             self._record_dropout(batch)
-        counting = engine.model.register_forward_pre_hook(self._count_rows, with_kwargs=True)
+        counting = counting_rows(engine.model, self._rows)
         with counting, self._recorder.watching(stretch_of(step), modules=is_first, gradients=True):
             numbers = engine.train_step(batch, functools.partial(self._history.record_gradients, step))
         self._history.record_weights(step, engine.weights())
@@ -98,11 +97,11 @@ class WindowRecorder:
         return dataclasses.replace(self.window, ranks=[own, *others])
 
     def _record_dropout(self, batch: ModelInputs) -> None:
-        """The other steps run with dropout, whose masks the tensor ranks must share."""
+        """Record each block's output with dropout and without, to show that the tensor ranks draw the same masks."""
         engine = self._engine
-        for is_on in (
-            (True, False) if self._mesh.tensor.size > 1 and self._job.config.task.dropout and engine.has_dropout else ()
-        ):
+        if self._mesh.tensor.size == 1 or not (self._job.config.task.dropout and engine.has_dropout):
+            return
+        for is_on in (True, False):
             engine.switch_dropout(on=is_on)
             with recording_blocks(engine.model, self._observation, with_dropout=is_on):
                 engine.forward(batch, gather=False)
@@ -111,6 +110,3 @@ class WindowRecorder:
         saved = self._engine.saved_optimizer()
         state = self._history.sampled_optimizer(saved.whole_moments(), saved.description["counters"])
         return state if self._observation.folder else OptimizerState()
-
-    def _count_rows(self, _module: object, args: tuple, kwargs: dict) -> None:
-        self._rows.extend(len(value) for value in tensors((args, kwargs))[:1])

@@ -3,28 +3,22 @@
 import dataclasses
 import shutil
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from parallelx.compiling.closeness import check_closeness
-from parallelx.compiling.record import check_compiled, compile_metrics
-from parallelx.data.batch import batch_tokens, place
+from parallelx.compiling.record import check_compiled
 from parallelx.jobs.components import configure_checking, task_of
 from parallelx.jobs.handoff import Judged, Located, Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
-from parallelx.jobs.phases.measurement import Measurement, metrics_of
+from parallelx.jobs.phases.measurement import Measurement
 from parallelx.jobs.phases.rank import RankReport
+from parallelx.jobs.phases.summary import add_measurements, add_outputs
 from parallelx.jobs.verdict.plain import PlainRunner
 from parallelx.jobs.verdict.sharding import check_sharding
 from parallelx.jobs.verdict.variants import Reference, plain_runner
 from parallelx.measure import memory
-from parallelx.measure.timing import slowest
-from parallelx.parallel.expert import imbalance
-from parallelx.profiling.breakdown import profile_of
-from parallelx.profiling.timeline import write_timeline
-from parallelx.result import DISTURBED, TIMELINE_NAME, Coverage, TrainStep
+from parallelx.result import Coverage
 from parallelx.tasks.base import Run
 from parallelx.utils import progress
 from parallelx.verify.compare import Evidence
@@ -44,7 +38,6 @@ def judge(
     trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankReport]], timed: Sealed[Measurement] | None
 ) -> Judged:
     job: Job = trial.job.open()
-    baseline = timed.open() if timed else None
     configure_checking(job.config)
     task, reports = task_of(job.config), [report.open() for report in sealed]
     ours, judged = reports[0].observation, Judged(notes=reports[0].notes)
@@ -52,26 +45,8 @@ def judge(
     # Even with verify=false: a time that was not the compiled code's must not be shown as one.
     compiled = [check_compiled(compilations)] if compilations else []
     if trial.is_measured:
-        ranks = [report.measurement for report in reports]
-        judged.metrics = metrics_of(ranks, baseline)
-        if all(rank.has_own_hardware for rank in ranks) and any(rank.was_disturbed for rank in ranks):
-            judged.notes.append(f"{DISTURBED}, so the timing is not valid.")
-        elif judged.metrics["timing_valid"] and baseline and baseline.was_disturbed:
-            judged.notes.append("Other programs took the cores from the plain model, so no speed-up is claimed.")
-        judged.kernels = reports[0].kernels
-        if traces := [report.trace for report in reports if report.trace]:
-            judged.profile = profile_of(traces)
-            write_timeline(traces, job.folder / TIMELINE_NAME)
-        if compilations:
-            judged.metrics |= compile_metrics(compilations)
-            judged.notes += compilations[0].notes
-        judged.ranks = [report.usage for report in reports]
-        judged.output = task.output(job, ours)
-        if load := reports[0].expert_load:
-            judged.output["expert_load"], judged.metrics["expert_imbalance"] = load, imbalance(load)
-        judged.steps = _training_steps(job, reports, referenced.reference_values if referenced else None)
-        if job.config.save_tensors:
-            _save_tensors(job, ours)
+        add_measurements(judged, job, reports, timed.open() if timed else None)
+        add_outputs(judged, job, reports, referenced.reference_values if referenced else None)
     if referenced is None:
         judged.checks = [check for check in compiled if not check.passed]
         return judged
@@ -163,31 +138,3 @@ def locate(trial: Trial, referenced: Referenced, traces: list[Sealed[list[Module
     return Located(
         layers, first, likeness_at(first.name, ours, calls[0], job.config.parallel.fault_factors) if first else None
     )
-
-
-def _training_steps(job: Job, reports: list[RankReport], plain: dict[str, Any] | None) -> list[TrainStep]:
-    values, workload = reports[0].observation.values, job.workload
-    if "loss" not in values:
-        return []
-    seconds = slowest([report.observation.values["seconds"] for report in reports])
-    steps = []
-    for offset, index in enumerate(range(workload.steps_done, len(workload.batches))):
-        tokens = batch_tokens(workload.batches[index])
-        step = TrainStep(
-            index + 1, values["loss"][offset], values["gradient norm"][offset], tokens / seconds[offset] or None
-        )
-        if plain and "loss" in plain:
-            step.reference_loss, step.reference_grad_norm = plain["loss"][index], plain["gradient norm"][index]
-            step.reference_tokens_per_second = tokens / plain["seconds"][index] or None
-        steps.append(step)
-    return steps
-
-
-def _save_tensors(job: Job, ours: Observation) -> None:
-    workload = job.workload
-    batch = workload.batches[workload.steps_done] if workload.batches else workload.example
-    saved = {
-        f"input.{name}": value.clone() for name, value in place(batch, torch.device("cpu"), job.weight_dtype).items()
-    }
-    saved |= {name: ours[name] for name in ours.stored if name == "logits" or name.startswith("grad.")}
-    save_file({name: value.contiguous() for name, value in saved.items()}, job.folder / "tensors.safetensors")

@@ -84,16 +84,25 @@ def _prepare(
         outline=outline(job, meta_model) if config.dry_run else [],
         notes=notes,
         total_steps=job.workload.total_steps,
-        modules=backend_of(config).modules()
-        + modules_to_preload(config)
-        + ["peft"] * config.has_adapter
-        + ["parallelx.jobs.finetune.loop"] * config.is_finetune
-        + ([] if config.model.trust_remote_code else [spec.model_class.__module__]),
+        modules=_modules_needed(job),
     )
 
 
+def _modules_needed(job: Job) -> list[str]:
+    """What the later phases import, so that the fork server can do it once for all of them."""
+    config = job.config
+    modules = backend_of(config).modules() + modules_to_preload(config)
+    if config.has_adapter:
+        modules.append("peft")
+    if config.is_finetune:
+        modules.append("parallelx.jobs.finetune.loop")
+    if not config.model.trust_remote_code:
+        modules.append(job.model.model_class.__module__)
+    return modules
+
+
 def _sequence_notes(job: Job) -> list[str]:
-    """Where the job gives the context axis, or sequence parallelism, nothing to divide."""
+    """Note that generation leaves the sequence whole, and refuse rows too short for the context ranks."""
     layout, workload, notes = job.config.parallel, job.workload, []
     if workload.prompts is not None and (layout.context > 1 or layout.sequence):
         instead = f"; tp{layout.context * layout.tensor} would divide it" if layout.context > 1 else ""
@@ -119,7 +128,7 @@ def _check_adapter_can_be_saved(job: Job, meta_model: Any) -> None:
 
 
 def _weight_notes(job: Job, meta_model: Any) -> list[str]:
-    """Opening the weights also refuses those that do not fit the model."""
+    """Notes on the adapter and on missing tensors. Opening the weights also refuses those that do not fit."""
     spec, notes = job.model, []
     if spec.adapter:
         weights_of(spec, meta_model, job.scratch)

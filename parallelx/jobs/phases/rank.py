@@ -15,7 +15,7 @@ from parallelx.jobs.components import backend_of, configure_torch, patch_of, tas
 from parallelx.jobs.handoff import Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.phases.measurement import Measurement, measure
-from parallelx.jobs.verdict.sharding import Holdings
+from parallelx.jobs.verdict.sharding import Holdings, counting_rows
 from parallelx.measure import memory
 from parallelx.measure.environment import device_name
 from parallelx.measure.flops import peak_flops
@@ -27,7 +27,6 @@ from parallelx.result import Check, RankUsage
 from parallelx.tasks.base import Run
 from parallelx.utils import gpu, progress
 from parallelx.utils.cores import usable_cores
-from parallelx.utils.trees import tensors
 from parallelx.utils.watching import as_it_is
 from parallelx.verify.locate import ModuleOutput, tracing
 from parallelx.verify.observation import Observation
@@ -64,11 +63,8 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
         path = job.scratch / "ours" / trial.label / f"rank{rank.rank}"
         run.reference_values = referenced.reference_values
         run.recorder = recorder_for(job, engine, mesh, compiler, path, has_modules=referenced.needs_modules)
-    count_rows = engine.model.register_forward_pre_hook(
-        lambda _, args, kwargs: rows.extend(len(value) for value in tensors((args, kwargs))[:1]), with_kwargs=True
-    )
-    # A long text is many calls of the model.
-    with count_rows, engine.model.register_forward_pre_hook(lambda *_: progress.report()):
+    # Each call of the model counts as progress, since generating a long text may outlast the timeout.
+    with counting_rows(engine.model, rows), engine.model.register_forward_pre_hook(lambda *_: progress.report()):
         task.observe(run)
     load = engine.parallel.expert_load() if isinstance(engine, TorchEngine) else {}
     task.finish(run)
@@ -118,13 +114,14 @@ def usage_of(job: Job, engine: Engine, mesh: Mesh, peak_bytes: int) -> RankUsage
 
 
 def has_own_hardware(rank: Rank, mesh: Mesh) -> bool:
+    """Whether each rank has a GPU or a core to itself, without which its times mean nothing."""
     if gpu.is_gpu(mesh.device):
         return mesh.world.size == 1 or mesh.world.uses_nccl
     return rank.local_world_size <= usable_cores()
 
 
 def _transport(job: Job, mesh: Mesh) -> str | None:
-    """Another engine talks through torch's process groups, and not through ours."""
+    """What carries the rank's traffic. Other engines use torch's process groups, and never our shared memory."""
     is_ours = isinstance(backend_of(job.config), TorchBackend)
     return mesh.transport if is_ours or mesh.world.uses_nccl or mesh.world.size == 1 else "gloo"
 
@@ -155,10 +152,8 @@ def trace_rank(rank: Rank, trial: Trial, reference_values: dict[str, Any] | None
     """After a failure: run again, recording every module's output."""
     job: Job = trial.job.open()
     engine, mesh = start(rank, job)
-    task, run = (
-        task_of(job.config),
-        Run(job, engine, Observation(None), is_reference=False, reference_values=reference_values),
-    )
+    task = task_of(job.config)
+    run = Run(job, engine, Observation(None), is_reference=False, reference_values=reference_values)
     with tracing(engine.model, engine.computes, watch=getattr(engine, "watch", as_it_is)) as calls:
         task.retrace(run)
     if job.config.compile.name != "none":
@@ -172,6 +167,7 @@ def trace_rank(rank: Rank, trial: Trial, reference_values: dict[str, Any] | None
 
 
 def start(rank: Rank, job: Job) -> tuple[Engine, Mesh]:
+    """Join the other ranks, and build this rank's share of the model with the job's patch applied."""
     config = job.config
     configure_torch(config, usable_cores() // rank.local_world_size)
     progress.report(f"loading the model on {rank.world_size} {'rank' if rank.world_size == 1 else 'ranks'}")
@@ -188,7 +184,7 @@ def start(rank: Rank, job: Job) -> tuple[Engine, Mesh]:
 
 
 def stop(mesh: Mesh) -> None:
-    """A rank that left early would look to its peers like a crash."""
+    """Wait for all ranks. One that left early would look to its peers like a crash."""
     mesh.world.barrier()
     if mesh.world.uses_nccl:
         dist.destroy_process_group()

@@ -45,7 +45,10 @@ def trials_of(job: Job, meta_model: Any, notes: list[str], ranks_fit: Callable[[
         notes.append("The CPU has no TF32, so the reference's noise is that of weights nudged by TF32's rounding.")
     elif budget.widest == config.dtype != "float64":
         notes.append(f"The plain model does not fit in a wider dtype, so rounding is judged in {budget.widest}.")
-    for dtype in ["float32"] * job.is_coarse + ["float64"] * (job.trains and config.dtype != "float64"):
+    wider_dtypes = ["float32"] if job.is_coarse else []
+    if job.trains and config.dtype != "float64":
+        wider_dtypes.append("float64")
+    for dtype in wider_dtypes:
         if dtype == "float64" and not backend_of(config).has_float64:
             return trials + _trials_without_relu_flips(job)
         wider = ReferenceMemory(_in_dtype(job, dtype), meta_model).budgets() if ranks_fit(dtype) else []
@@ -57,7 +60,10 @@ def trials_of(job: Job, meta_model: Any, notes: list[str], ranks_fit: Callable[[
 
 
 def _trials_without_relu_flips(job: Job) -> list[Trial]:
-    """With this few values, hardly ever is one within rounding of a ReLU's kink. If one is, the next trial runs."""
+    """For a backend without float64: twins on rows so short that rounding rarely flips a ReLU.
+
+    The second runs only if the first had a flip all the same.
+    """
     twins = [_twin(job, "float32", seed=(job.config.seed + number) % 2**32, seq_len=4) for number in (1, 2)]
     return [
         _trial(twin, [ReferenceBudget(job.device_type, "float64")], f"small copy, seed {twin.config.seed}, ")
@@ -77,7 +83,7 @@ def _trial(job: Job, budgets: list[ReferenceBudget], label: str = "") -> Trial:
 
 
 def _in_dtype(job: Job, dtype: str) -> Job:
-    """Only the first trial leaves files. A save in another dtype would not be on this one's loss curve."""
+    """The job in another dtype, for a later trial. It neither saves nor resumes: that would be another loss curve."""
     config = job.config.as_training(len(job.workload.batches)) if job.config.is_finetune else job.config
     task = config.task.model_copy(update={"save": False, "resume": None})
     config = config.model_copy(update={"dtype": dtype, "task": task, "tf32": False, "save_tensors": False})
@@ -86,6 +92,7 @@ def _in_dtype(job: Job, dtype: str) -> Job:
 
 
 def _twin(job: Job, dtype: str, *, seed: int | None = None, seq_len: int | None = None) -> Job:
+    """The job in `dtype` on the model's tiny twin, with a plan of its own."""
     config = _in_dtype(job, dtype).config
     config.seed = config.seed if seed is None else seed
     depth = {"num_hidden_layers": config.parallel.stages} if config.parallel.stages > 4 else {}

@@ -18,8 +18,12 @@ class ReferenceBudget:
     rows_at_once: int | None = None
 
     def describe(self) -> str:
-        ways = ["on the CPU" if self.device == "cpu" else "on the GPU", *["one block at a time"] * self.is_streamed]
-        return ", ".join(ways + [f"with the batch in parts of {self.rows_at_once}"] * bool(self.rows_at_once))
+        ways = ["on the CPU" if self.device == "cpu" else "on the GPU"]
+        if self.is_streamed:
+            ways.append("one block at a time")
+        if self.rows_at_once:
+            ways.append(f"with the batch in parts of {self.rows_at_once}")
+        return ", ".join(ways)
 
     def __str__(self) -> str:
         return f"{self.widest}-{self.device}-{'streamed' if self.is_streamed else 'whole'}-{self.rows_at_once or 'all'}"

@@ -53,8 +53,7 @@ def check_saved(job: Job, weights: Observation, buffers: Observation, stale: lis
     ]
     # A parameter too many is a tie that has come apart.
     wrong += [name for name, _ in model.named_parameters() if name not in wanted]
-    detail = f"{len(wrong)} of {len(wanted)} tensors differ" if wrong else f"{len(wanted)} tensors, bit for bit"
-    return Check("saved model", not wrong, len(wrong), 0, next(iter(wrong), None), detail)
+    return _tensors_check(wrong, len(wanted))
 
 
 def _check_saved_adapter(job: Job, weights: Observation) -> Check:
@@ -68,12 +67,19 @@ def _check_saved_adapter(job: Job, weights: Observation) -> Check:
     wanted = [name for name in weights.names("weight") if name not in job.frozen]
     wrong = [name for name in wanted if name not in loaded or not _same_bits(loaded[name], weights[f"weight.{name}"])]
     wrong += sorted(loaded.keys() - set(wanted))
-    detail = f"{len(wrong)} of {len(wanted)} tensors differ" if wrong else f"{len(wanted)} tensors, bit for bit"
+    return _tensors_check(wrong, len(wanted))
+
+
+def _tensors_check(wrong: list[str], total: int) -> Check:
+    detail = f"{len(wrong)} of {total} tensors differ" if wrong else f"{total} tensors, bit for bit"
     return Check("saved model", not wrong, len(wrong), 0, next(iter(wrong), None), detail)
 
 
 def check_restored(source: Path, again: Path) -> Check:
-    """A checkpoint and its copy by way of the ranks. In 16 bits, the loss curve is too noisy to show a bad restore."""
+    """Compare a checkpoint, bit for bit, with what the ranks saved `again` after loading it.
+
+    In 16 bits, the loss curve is too noisy to show a bad restore.
+    """
     counters, copied = (read_training_state(folder, "counters")["counters"] for folder in (source, again))
     wrong = [f"step.{name}" for name in counters if counters[name] != copied.get(name)]
     for part in (MODEL, ADAPTER_WEIGHTS, OPTIMIZER):

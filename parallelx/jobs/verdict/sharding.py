@@ -1,6 +1,8 @@
 """Checks that a job's work was split as asked."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -12,12 +14,13 @@ from parallelx.jobs.job import Job
 from parallelx.models.structure import ancestors, block_names
 from parallelx.parallel.placement import places_of
 from parallelx.result import Check
+from parallelx.utils.trees import tensors
 from parallelx.verify.tolerance import verdict_on
 
 
 @dataclass
 class Holdings:
-    """Counted on the live model, after any patch."""
+    """How many numbers one rank holds, counted on the live model after any patch."""
 
     parameters: int
     optimizer_moments: int
@@ -25,8 +28,19 @@ class Holdings:
     rows: int
 
 
+@contextlib.contextmanager
+def counting_rows(model: nn.Module, rows: list[int]) -> Iterator[None]:
+    """Append the number of rows in each call of the model to `rows`."""
+
+    def count(_module: nn.Module, args: tuple, kwargs: dict) -> None:
+        rows.extend(len(value) for value in tensors((args, kwargs))[:1])
+
+    with model.register_forward_pre_hook(count, with_kwargs=True):
+        yield
+
+
 def check_sharding(job: Job, meta_model: nn.Module, holdings: list[Holdings]) -> Check:
-    """`error` and `limit` are shares of the whole model's parameters."""
+    """No rank may hold more than its planned share. `error` and `limit` are shares of all parameters."""
     layout = job.config.parallel
     whole = sum(parameter.numel() for parameter in meta_model.parameters())
     allowed = _allowed_parameters(job, meta_model, whole)
@@ -48,20 +62,26 @@ def _data_axis_trouble(job: Job, holdings: list[Holdings], allowed: list[float])
     if job.optimizer.func is not torch.optim.AdamW or job.optimizer.keywords.get("amsgrad"):
         # How much state another optimizer needs is not known.
         return None
-    once = sum(allowed) / (
-        1 if layout.zero == 3 else layout.shards // layout.expert if job.plan.expert else layout.shards
-    )
-    if layout.zero == 1 and job.plan.expert:
-        once = sum(allowed)
     moments = sum(held.optimizer_moments for held in holdings)
-    if layout.zero and moments > 2 * once * 1.1:
+    # AdamW has two moments for each parameter. A tenth more allows for padding.
+    if layout.zero and moments > 2 * 1.1 * sum(allowed) / _moment_shards(job):
         return "the optimizer's state is not sharded"
     if layout.zero and job.trains and not moments:
         return "the engine shows no optimizer state, so it cannot be seen to be sharded"
     return None
 
 
+def _moment_shards(job: Job) -> int:
+    """Over at least how many ranks ZeRO divides the moments of the parameters that one rank holds."""
+    layout = job.config.parallel
+    # ZeRO 3 has divided the parameters already, and ZeRO 1 leaves the experts' moments whole.
+    if layout.zero == 3 or (layout.zero == 1 and job.plan.expert):
+        return 1
+    return layout.shards // layout.expert if job.plan.expert else layout.shards
+
+
 def _allowed_parameters(job: Job, meta_model: nn.Module, whole: int) -> list[float]:
+    """The most numbers that each rank may hold."""
     layout: Layout = job.config.parallel
     shards = layout.shards if layout.zero == 3 else 1
     if (layout.tensor > 1 and not job.plan.tensor) or (layout.pipeline > 1 and not job.plan.pipeline):
@@ -77,9 +97,8 @@ def _allowed_parameters(job: Job, meta_model: nn.Module, whole: int) -> list[flo
         total = 0
         for place in (place for place in places if stage in place.owners):
             rows, *others = place.share_shape(share, tokens % layout.expert) or (1,)
-            total += math.ceil(rows / (max(1, shards // layout.expert) if place.experts else shards)) * math.prod(
-                others
-            )
+            parts = max(1, shards // layout.expert) if place.experts else shards
+            total += math.ceil(rows / parts) * math.prod(others)
         return total
 
     return [allowed(rank) for rank in range(layout.world_size)]

@@ -23,7 +23,7 @@ class Variant:
     jittered: bool = False
 
     def __str__(self) -> str:
-        return self.dtype + "-jittered" * self.jittered
+        return f"{self.dtype}-jittered" if self.jittered else self.dtype
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ class Variants:
 
 @dataclass
 class Reference:
+    """What the runs of the plain model observed."""
+
     variants: Variants
     observations: dict[Variant, Observation]
     # Rounding could switch a ReLU on or off, which makes the limits on gradients loose.
@@ -70,6 +72,6 @@ def plain_runner(job: Job, variant: Variant, budget: ReferenceBudget, *, is_trut
 
 
 def relu_flips_for(job: Job, variants: Variants, variant: Variant) -> ReluFlips | contextlib.nullcontext:
-    """For the plain model's own run, whose steps are compared only in float32."""
+    """A context that flips ReLUs in the noise's own training steps. Only float32 jobs are compared with those."""
     needed = job.trains and job.rounding == torch.float32 and variant == variants.noise_run
     return ReluFlips(torch.float32) if needed else contextlib.nullcontext()

@@ -1,0 +1,76 @@
+"""What a job's measured trial adds to the result beside its checks: speed, memory, outputs and files."""
+
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from parallelx.compiling.record import compile_metrics
+from parallelx.data.batch import batch_tokens, place
+from parallelx.jobs.components import task_of
+from parallelx.jobs.handoff import Judged
+from parallelx.jobs.job import Job
+from parallelx.jobs.phases.measurement import Measurement, metrics_of
+from parallelx.jobs.phases.rank import RankReport
+from parallelx.measure.timing import slowest
+from parallelx.parallel.expert import imbalance
+from parallelx.profiling.breakdown import profile_of
+from parallelx.profiling.timeline import write_timeline
+from parallelx.result import DISTURBED, TIMELINE_NAME, TrainStep
+from parallelx.verify.observation import Observation
+
+
+def add_measurements(judged: Judged, job: Job, reports: list[RankReport], baseline: Measurement | None) -> None:
+    """Add the metrics and each rank's usage. A profiled job also gets its timeline written."""
+    ranks = [report.measurement for report in reports]
+    judged.metrics = metrics_of(ranks, baseline)
+    if all(rank.has_own_hardware for rank in ranks) and any(rank.was_disturbed for rank in ranks):
+        judged.notes.append(f"{DISTURBED}, so the timing is not valid.")
+    elif judged.metrics["timing_valid"] and baseline and baseline.was_disturbed:
+        judged.notes.append("Other programs took the cores from the plain model, so no speed-up is claimed.")
+    judged.ranks, judged.kernels = [report.usage for report in reports], reports[0].kernels
+    if traces := [report.trace for report in reports if report.trace]:
+        judged.profile = profile_of(traces)
+        write_timeline(traces, job.folder / TIMELINE_NAME)
+    if compilations := [report.compilation for report in reports if report.compilation]:
+        judged.metrics |= compile_metrics(compilations)
+        judged.notes += compilations[0].notes
+
+
+def add_outputs(judged: Judged, job: Job, reports: list[RankReport], reference_values: dict[str, Any] | None) -> None:
+    """Add what the task produced, with the plain model's training steps beside ours. `save_tensors` writes its file."""
+    ours = reports[0].observation
+    judged.output = task_of(job.config).output(job, ours)
+    if load := reports[0].expert_load:
+        judged.output["expert_load"], judged.metrics["expert_imbalance"] = load, imbalance(load)
+    judged.steps = _training_steps(job, reports, reference_values)
+    if job.config.save_tensors:
+        _save_tensors(job, ours)
+
+
+def _training_steps(job: Job, reports: list[RankReport], plain: dict[str, Any] | None) -> list[TrainStep]:
+    values, workload = reports[0].observation.values, job.workload
+    if "loss" not in values:
+        return []
+    seconds = slowest([report.observation.values["seconds"] for report in reports])
+    steps = []
+    for offset, index in enumerate(range(workload.steps_done, len(workload.batches))):
+        tokens = batch_tokens(workload.batches[index])
+        step = TrainStep(
+            index + 1, values["loss"][offset], values["gradient norm"][offset], tokens / seconds[offset] or None
+        )
+        if plain and "loss" in plain:
+            step.reference_loss, step.reference_grad_norm = plain["loss"][index], plain["gradient norm"][index]
+            step.reference_tokens_per_second = tokens / plain["seconds"][index] or None
+        steps.append(step)
+    return steps
+
+
+def _save_tensors(job: Job, ours: Observation) -> None:
+    workload = job.workload
+    batch = workload.batches[workload.steps_done] if workload.batches else workload.example
+    saved = {
+        f"input.{name}": value.clone() for name, value in place(batch, torch.device("cpu"), job.weight_dtype).items()
+    }
+    saved |= {name: ours[name] for name in ours.stored if name == "logits" or name.startswith("grad.")}
+    save_file({name: value.contiguous() for name, value in saved.items()}, job.folder / "tensors.safetensors")
