@@ -106,7 +106,10 @@ def _write_added_adapter(model: Any, whole: dict[str, torch.Tensor], folder: Pat
 
 @contextlib.contextmanager
 def _state_dicts_answered(model: Any, whole: dict[str, torch.Tensor]) -> Iterator[None]:
-    """PEFT asks the modules that it trains whole for their `state_dict`, which a share would refuse or lack."""
+    """While the block runs, every module's `state_dict` returns its tensors from `whole`.
+
+    PEFT calls it on the modules that it trains in full, and a rank's share would refuse or lack those tensors.
+    """
 
     def state_dict(path: str, *_: Any, **__: Any) -> dict[str, torch.Tensor]:
         return {relative(name, path): value for name, value in whole.items() if not path or path in ancestors(name)}

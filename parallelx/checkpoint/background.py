@@ -27,7 +27,7 @@ _latest: "PendingSave | None" = None
 
 
 class PendingSave:
-    """What `start_checkpoint` returns. Its methods are this rank's own affair, so any rank may call them alone."""
+    """A save that is being written in the background. Its methods need no other rank, so any may call them alone."""
 
     def __init__(self, folder: Path, finish: Callable[[], str | None], total_bytes: int = 0) -> None:
         """`finish` returns what went wrong, if anything did."""

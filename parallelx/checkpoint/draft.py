@@ -14,7 +14,10 @@ from parallelx.parallel.comm.together import raise_together
 
 
 class Draft:
-    """The first rank makes the folder, and alone commits or discards it. `is_shared` is whether every rank sees it."""
+    """A folder beside the checkpoint's, which all ranks create together.
+
+    The first rank alone commits or discards it. `is_shared` is whether every rank sees it.
+    """
 
     def __init__(self, folder: Path, world: Group) -> None:
         self.folder, self._is_first = folder.resolve(), world.rank == 0

@@ -114,7 +114,7 @@ def read_training_state(folder: Path, *needed: str) -> dict[str, Any]:
 
 
 def folder_checksum(folder: Path) -> int:
-    """Of the training state and the end of each file of weights: enough to tell one save from another."""
+    """A checksum of the training state and of the end of each weights file: enough to tell one save from another."""
     total = 0
     for pattern in ("model*.safetensors", "adapter_model*.safetensors", f"{TRAINING}/{STATE}"):
         for path in sorted(folder.glob(pattern)):
@@ -133,7 +133,11 @@ def flush_to_disk(path: Path) -> None:
 
 
 def restored_counter(value: Any, parameter: torch.Tensor, device: Any = "cpu") -> Any:
-    """torch's optimizers count in float tensors, and others in plain integers. A list is a factor."""
+    """Turn an entry of optimizer state that JSON has stored back into what the optimizer keeps.
+
+    A float was one of torch's step counts, which are tensors. A list was a small tensor, such as Adafactor's row
+    statistics. Integers stay as they are.
+    """
     if isinstance(value, list):
         return torch.tensor(value, dtype=parameter.dtype, device=parameter.device)
     return torch.tensor(value, device=device) if isinstance(value, float) else value

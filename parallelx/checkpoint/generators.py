@@ -27,7 +27,10 @@ def dropout_state(model: ParallelModel) -> dict[str, Any]:
 
 
 def restore(model: ParallelModel, stored: StoredWeights, dropout: dict[str, Any] | None) -> None:
-    """With another number of ranks, all get the first rank's generators. The first checkpoints have none."""
+    """Restore the generators and the dropout streams, if the checkpoint has them.
+
+    With another number of ranks, all get the first rank's generators.
+    """
     if dropout and dropout["seed"] is not None and model.streams.seed is not None:
         model.streams.seed, model.streams.calls = dropout["seed"], dropout["calls"]
     ranks, world = {key.partition(".")[0] for key in stored.places}, model.mesh.world

@@ -66,7 +66,7 @@ class SavedOptimizer:
         self.description: dict[str, Any] = {"optimizer": kind, "groups": groups, "counters": counters}
 
     def own_moments(self) -> dict[str, Shard]:
-        """What this rank stores of each."""
+        """This rank's shard of each moment."""
         placement = self._placement
         return {
             f"{key}.{name}": placement.shard(name, value) if name in placement.places else Shard.of(value)
@@ -76,7 +76,7 @@ class SavedOptimizer:
         }
 
     def whole_moments(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Gather them one at a time, on all ranks."""
+        """Gather the whole moments one at a time, on all ranks."""
         placement = self._placement
         for key in sorted(self._keys):
             select = functools.partial(self._select, key)
@@ -101,7 +101,10 @@ class SavedOptimizer:
 
 
 def check_groups(model: ParallelModel, optimizer: Any, state: dict[str, Any]) -> None:
-    """Refuse, on every rank, an optimizer that the saved settings do not fit. The first checkpoints have none."""
+    """Refuse, on every rank, an optimizer of another class or with other groups than the saved one.
+
+    The first release saved no groups, so its checkpoints are not checked.
+    """
     if "groups" not in state:
         return
     names, kind = _names(model, optimizer), type(local_optimizer(optimizer)).__name__

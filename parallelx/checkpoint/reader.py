@@ -50,7 +50,10 @@ def _open_state(folder: Path, *, has_optimizer: bool) -> dict[str, Any]:
 
 
 def _open_moments(folder: Path, state: dict[str, Any]) -> ShardedTensors | StoredWeights:
-    """An optimizer without moments leaves an empty file. Only the first checkpoints, without groups, may have none."""
+    """Open the optimizer's moments, and refuse a folder that has lost them or their step counts.
+
+    An optimizer without moments leaves an empty file. Only the first release's checkpoints may have no file at all.
+    """
     if (state["counters"] or "groups" in state) and not any((folder / TRAINING).glob(f"{OPTIMIZER}*")):
         raise UserError(f"{folder / TRAINING} has lost its optimizer files. Copy the whole folder again.")
     moments = open_tensors(folder, OPTIMIZER)
@@ -75,7 +78,7 @@ def _open_weights(model: ParallelModel, folder: Path) -> tuple[ShardedTensors | 
 
 
 def _has_whole_model(folder: Path, stored: Iterable[str], names: Iterable[str]) -> bool:
-    """The first release saved a model with adapters as it saved any other."""
+    """Whether a model with adapters was saved like any other, as the first release did."""
     return not any(folder.glob("**/adapter_model.*")) and set(names) <= set(stored)
 
 

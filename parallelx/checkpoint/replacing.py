@@ -42,7 +42,7 @@ def unreplaced(folder: Path, world: Group) -> Iterator[None]:
 
 
 def partial_name(folder: Path) -> str:
-    """A name that no save has had, so a machine that finds it shares the disk, and has no stale cache of it."""
+    """A new name for a draft. A machine that finds it must share the disk, and can have no stale cache of it."""
     return f".{folder.name}.partial-{secrets.token_hex(8)}"
 
 

@@ -89,7 +89,10 @@ def load_checkpoint(model: ParallelModel, folder: Path | str, optimizer: Any | N
 
 
 def _export(model: ParallelModel, training: TrainingState, draft: Draft) -> None:
-    """The weights stream to rank 0. Every rank writes its own moments, unless some rank cannot see the disk."""
+    """Write a checkpoint with whole weights, which stream to rank 0.
+
+    Every rank writes its own moments, unless some rank cannot see the disk.
+    """
     world = model.mesh.world
     weights = itertools.chain(model.whole_parameters(), model.placement.whole_buffers())
     write_model: Callable[[Path], None] = functools.partial(_write_model, model, weights)
@@ -121,7 +124,10 @@ def _export(model: ParallelModel, training: TrainingState, draft: Draft) -> None
 
 
 def _weight_shards(model: ParallelModel, training: TrainingState) -> dict[str, Shard]:
-    """Of a PEFT model, only what `save_checkpoint` may keep. Buffers come from rank 0, since data ranks' may differ."""
+    """This rank's shards of the weights; of a PEFT model, only those that `save_checkpoint` may keep.
+
+    Buffers come from rank 0, since data ranks' may differ.
+    """
     placement, buffers = model.placement, dict(model.placement.whole_buffers())
     shards = {
         name: placement.shard(name, placement.parameter(name).detach().to(place.dtype))

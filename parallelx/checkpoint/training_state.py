@@ -17,7 +17,10 @@ from parallelx.parallel.model import ParallelModel
 
 
 class TrainingState:
-    """Gathered by all ranks together. What cannot be saved is refused here, before the disk is touched."""
+    """The state beside the weights, which all ranks gather together.
+
+    What cannot be saved is refused here, before the disk is touched.
+    """
 
     def __init__(self, model: ParallelModel, optimizer: Any | None, extra: dict[str, Any] | None) -> None:
         self.optimizer = SavedOptimizer(model, optimizer) if optimizer else None
@@ -55,7 +58,7 @@ def own_extra(state: dict[str, Any], world: Group) -> dict[str, Any]:
 
 
 def _gather_extras(description: dict[str, Any], extra: dict[str, Any], world: Group) -> dict[str, Any]:
-    """The ranks' `extra` may differ, as their places in the data do."""
+    """Gather `extra` as JSON, and keep each rank's if they differ, as their places in the data may."""
     text, trouble = "", None
     try:
         json.dumps(description)

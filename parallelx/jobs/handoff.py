@@ -51,7 +51,7 @@ class Prepared:
     prediction: list[PredictedMemory] = field(default_factory=list)
     # The plan in a few lines, for a dry run, which has no trials.
     outline: list[str] = field(default_factory=list)
-    # Of a fine-tuning run.
+    # The length of a fine-tuning run.
     total_steps: int = 0
 
 

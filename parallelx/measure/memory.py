@@ -76,7 +76,7 @@ def _room_in_cgroups() -> Iterator[int]:
 
 
 def _room_in(cgroup: Path, limit: str, usage: str, prefix: str) -> int:
-    """Cached files count as used, but are dropped when the room is needed."""
+    """The bytes left in one cgroup. Cached files count as free, since they are dropped when room is needed."""
     counts = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
     cached = sum(int(counts.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
     return int((cgroup / limit).read_text()) - int((cgroup / usage).read_text()) + cached

@@ -96,7 +96,7 @@ class Task(ABC):
         return {}
 
     def observe_again(self, run: Run) -> None:  # noqa: B027 (optional)
-        """On the ranks, after timing. A stale buffer or a replayed graph is right the first time only."""
+        """Record the task once more after timing: a stale buffer or a replayed graph is right the first time only."""
 
     def retrace(self, run: Run) -> None:
         """Run the model as `observe` did, so that the first module that differs can be found."""
@@ -124,7 +124,7 @@ class Task(ABC):
         return self.settings.batch_size or 4, self.length_for(inputs.most_positions if inputs else None)
 
     def length_for(self, most_positions: int | None) -> int:
-        """The tokens at which a row is cut. Rows that a model is to learn from get room, as far as it has any."""
+        """The length at which rows are cut. Real training data gets longer rows, up to the model's limit."""
         data = self.config.data
         if data.name in ("chat", "dataset") or (data.has_source and self.config.is_finetune):
             return self.settings.seq_len or min(_LENGTH_OF_REAL_ROWS, most_positions or _LENGTH_OF_REAL_ROWS)

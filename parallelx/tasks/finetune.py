@@ -39,5 +39,5 @@ class Finetune(Train):
         record_forward(run.runner, run.observation, run.job.workload.batches[0])
 
     def temporary_bytes(self, job: Job) -> int:
-        """That of one verification. Each is removed before the next."""
+        """What one verification writes. Each one's files are removed before the next."""
         return super().temporary_bytes(job) + job.trained_dtype.itemsize * (job.parameters - job.frozen_parameters)

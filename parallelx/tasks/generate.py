@@ -40,7 +40,11 @@ class Generate(Task):
         return Workload(prompts=prompts, new_tokens=new_tokens, pad_token_id=inputs.pad_token_id)
 
     def observe(self, run: Run, name: str = "logits") -> None:
-        """Logits are compared on the same prefix, so a run that leaves the plain model's text is led along it too."""
+        """Generate, and record the tokens and logits.
+
+        Logits can be compared only on the same prefix, so if the tokens differ from the plain model's, a second run is
+        forced along those.
+        """
         expected = run.reference_values.get(name) if run.reference_values else None
         prompts = run.job.workload.prompts or {}
         own = run.runner.own_rows(batch_rows(prompts))
@@ -181,7 +185,10 @@ class Generate(Task):
     def replay_modules(
         self, job: Job, evidence: Evidence, name: str, weights: Weights | None = None
     ) -> ModuleVerdict | None:
-        """Each data rank's rows along the tokens that it generated. Sharded weights keep a finished rank running."""
+        """Replay the modules on each data rank's rows, along the tokens that it generated.
+
+        Ours may have made more calls, since under sharded weights a rank that has finished keeps running.
+        """
         tokens, prompts, replayer = evidence.ours.values[name], job.workload.prompts or {}, evidence.replayer
         spans = {id(piece): span for span, piece in spans_of(replayer.pieces.get(_stretch(name), []), prompts)}
 

@@ -78,7 +78,11 @@ class Train(Task):
             run.save_model({"steps": len(workload.batches), "run": self._identity(workload.batches)})
 
     def _observe_reference(self, run: Run) -> None:
-        """Its steps show beside ours in the result. The wider dtypes train only where no replay takes their place."""
+        """Record the plain model's first outputs, and let it train by itself where that is needed.
+
+        At the job's dtype, its steps are shown beside ours. A wider dtype trains only to judge steps that are not
+        replayed.
+        """
         job, model, is_plain = run.job, run.runner.model, run.reference_values is None
         is_close = bool(self.config.compile.closeness)
         buffers = {name: value.clone() for name, value in stored_buffers(model).items() if is_plain}
@@ -111,7 +115,7 @@ class Train(Task):
         return 2 * super().temporary_bytes(job) + each * (job.parameters - job.frozen_parameters)
 
     def finish(self, run: Run) -> None:
-        """With dropout on no two runs are alike, but the numbers must stay finite and the replicas equal."""
+        """Take two steps with dropout. They match no reference, but must be finite and keep the replicas equal."""
         if self.settings.dropout:
             run.runner.set_training(True)
             self._record_blocks(run, with_dropout=False)
@@ -167,7 +171,7 @@ class Train(Task):
         return dataclasses.replace(check, decided=True)
 
     def _check_saved(self, job: Job, evidence: Evidence, history: History, judge: TrainingJudge) -> Check:
-        """A run that goes on from the save is replayed from its moments, so they must be the right ones."""
+        """Check the saved folder, and its moments too, since a resumed run is replayed from them."""
         ours, folder = evidence.ours, job.saved_folder
         check = check_saved(job, ours, evidence.plain, ours.values["files not rewritten"])
         has_state = check.passed and (folder / TRAINING).is_dir()

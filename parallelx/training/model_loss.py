@@ -46,7 +46,7 @@ class ModelLoss:
         return bool(self._has_router or self._function)
 
     def weight(self, piece: Piece, total: Callable[[Targets], int]) -> float:
-        """What the piece's loss counts for. A mean of the pieces' means would be wrong."""
+        """The weight of a piece's loss: its share of all targets. A mean of the pieces' means would be wrong."""
         if piece.is_filler or self.reduction == "sum":
             return float(not piece.is_filler)
         return piece.batch.count(self.reduction) / total(self.reduction)
@@ -73,7 +73,10 @@ class ModelLoss:
             vars(self._model)["_loss_function"] = self._function
 
     def result(self, piece: Piece, output: Any, *, only_loss: bool = False) -> PieceResult:
-        """Call this right after the piece's forward. `only_loss` drops what the loss is not computed from."""
+        """Wrap a piece's output for `join`. Call this right after the piece's forward.
+
+        `only_loss` drops the outputs that the loss is not computed from.
+        """
         calls, self._calls = self._calls, []
         if only_loss:
             output = {name: output[name] for name in ("loss", "aux_loss", "router_logits") if name in output}
@@ -100,7 +103,7 @@ class ModelLoss:
         return joined
 
     def _reduce(self, results: list[PieceResult], name: str) -> torch.Tensor:
-        """Pieces without targets are left out, because their mean is NaN and 0 x NaN is NaN."""
+        """Sum or average one scalar over the pieces. Those without targets are left out, because 0 x NaN is NaN."""
         counted = [result for result in results if result["targets"]]
         if not counted:
             return results[0]["output"][name]
@@ -108,7 +111,7 @@ class ModelLoss:
         return total if self.reduction == "sum" else total / sum(result["targets"] for result in counted)
 
     def _load_balancing_loss(self, results: list[PieceResult], joined: Any) -> torch.Tensor | None:
-        """By the function that the model's own `forward` calls, if that has transformers' usual one."""
+        """The router's loss over the whole batch, or None unless the model uses transformers' usual function."""
         modules = (sys.modules[base.__module__] for base in type(self._model).__mro__)
         function = next(filter(None, (vars(module).get("load_balancing_loss_func") for module in modules)), None)
         logits, top_k = joined.get("router_logits"), self._setting("num_experts_per_tok")

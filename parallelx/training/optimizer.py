@@ -46,8 +46,11 @@ def build_optimizer(
     shard_over: dist.ProcessGroup | None = None,
     own: Iterable[torch.Tensor] = (),
 ) -> torch.optim.Optimizer:
-    """AdamW is fused unless the settings say otherwise. With `shard_over`, each of those ranks keeps a part of the
-    state, which is ZeRO 1; and all of it for its `own` parameters, such as experts, which the others do not have."""
+    """An optimizer for the parameters that train. AdamW is fused unless the settings say otherwise.
+
+    With `shard_over`, each of those ranks keeps a part of the state, which is ZeRO 1. It keeps all the state of its
+    `own` parameters, such as experts, which the other ranks do not have.
+    """
     # One fused call cannot mix meshes, or DTensors with plain tensors, so each kind has its own group.
     by_mesh, trained = collections.defaultdict(list), [each for each in parameters if each.requires_grad]
     apart = dict.fromkeys(each for each in own if each.requires_grad and shard_over is not None)
@@ -61,7 +64,7 @@ def build_optimizer(
     if shard_over is None or len(apart) == len(trained):
         return kind(groups, **settings)
     optimizer = ZeroRedundancyOptimizer(groups, kind, shard_over, **settings)
-    # In new dicts, since it broadcasts the parameters that it finds in the old ones.
+    # The rank's own parameters go into copies of the groups, since ZeRO broadcasts all that is in the originals.
     for holder in (optimizer, optimizer.optim) if apart else ():
         holder.param_groups[0] = holder.param_groups[0] | {"params": [*holder.param_groups[0]["params"], *apart]}
     return optimizer

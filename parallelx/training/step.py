@@ -59,7 +59,10 @@ _ON_ONE_STAGE = contextvars.ContextVar("on one stage", default=False)
 
 
 def refuse_on_one_stage() -> None:
-    """Called before what all ranks do together. A loss that does so is then computed on all, in two passes."""
+    """Raise if a loss that runs on the last stage alone is about to start a collective.
+
+    The step catches that, and computes such a loss on all ranks, in two passes.
+    """
     if _ON_ONE_STAGE.get():
         raise UserError("Only the last pipeline stage is here, and the others would never join this call.")
 
@@ -253,7 +256,7 @@ def _own_loss(output: Any) -> torch.Tensor:
 
 
 def _is_total_and_count(value: Any) -> bool:
-    """A count that has a gradient of its own makes the loss a quotient, which is no sum."""
+    """Whether a loss returned (total, count). A count with a gradient makes it a quotient, which is no sum."""
     if not isinstance(value, tuple | list) or len(value) != 2 or not isinstance(value[0], torch.Tensor):
         return False
     count = torch.as_tensor(value[1]) if isinstance(value[1], torch.Tensor | numbers.Real) else None
@@ -297,7 +300,7 @@ def _other_leaves(loss: Any, given: set[Any]) -> list[torch.Tensor]:
 
 
 def _identity(loss_fn: Any) -> Any:
-    """The same for a lambda or a partial that is made anew in every step."""
+    """A key for a loss function, which stays the same for a lambda or a partial that is made anew in every step."""
     loss_fn = inspect.unwrap(loss_fn)
     while isinstance(loss_fn, functools.partial):
         loss_fn = loss_fn.func

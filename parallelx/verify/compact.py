@@ -30,7 +30,10 @@ class PackedTensor:
 
     @classmethod
     def write(cls, file: TensorFile, tensor: torch.Tensor, *, is_fine: bool) -> "PackedTensor | None":
-        """Each value is kept to 2**-11 of itself, or to 2**-18 if `is_fine`. None for a tensor that cannot be."""
+        """Store each value to within 2**-11 of itself, or 2**-18 if `is_fine`.
+
+        Returns None, and stores nothing, for a tensor that is not float32, not finite, or all but zero.
+        """
         largest = max(map(abs, map(float, tensor.aminmax())))
         if tensor.dtype != torch.float32 or not 1e-30 < largest < torch.inf:
             return None
@@ -53,7 +56,7 @@ class PackedTensor:
 
 
 def checksums(tensor: torch.Tensor) -> torch.Tensor:
-    """A sum with fixed, random signs of each run of elements. An error in any one of them shows in it."""
+    """One checksum for each run of 256 elements: their sum with fixed random signs, which an error in any changes."""
     signs = _signs().to(tensor.device)
     return torch.cat([runs_of(part).double() @ signs for part in _chunks(tensor.detach())]).cpu()
 

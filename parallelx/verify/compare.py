@@ -88,7 +88,10 @@ class Evidence:
         return dataclasses.replace(self, truth=truth, noise_run=noise_run)
 
     def with_modules(self, check: Check, modules: ModuleVerdict | None) -> Check:
-        """An end-to-end check and the replay of the modules that lead to it, as one check under its name."""
+        """Combine an end-to-end check with the replay of the modules that lead to it, under the check's name.
+
+        A module's failure comes first, as it says where. Modules that pass can decide where the ends are too noisy.
+        """
         if modules is None:
             return check
         self.coverage.replayed_modules = max(self.coverage.replayed_modules, len(modules.layers))

@@ -67,7 +67,10 @@ def distance_between(
 
 
 def _measure(truth: torch.Tensor, *others: torch.Tensor) -> list[list[float]]:
-    """The four measures of `truth` itself and then of each other's error, all over the truth's root mean square."""
+    """The four `MEASURES` of `truth` itself, and then of each other tensor's error.
+
+    All are relative to the truth's root mean square.
+    """
     if not truth.numel():
         return [[1.0] * 4, *[[0.0] * 4] * len(others)]
     rows, columns, elements = [], 0, []
@@ -83,7 +86,10 @@ def _measure(truth: torch.Tensor, *others: torch.Tensor) -> list[list[float]]:
 
 
 def _scaled_chunks(truth: torch.Tensor, others: tuple[torch.Tensor, ...]) -> Iterator[torch.Tensor]:
-    """The truth and the errors, stacked. An outlier is scaled down to the usual size, so that it drowns nothing."""
+    """Yield the truth and each other tensor's error, stacked, a few rows at a time.
+
+    Outliers are scaled down to the usual size, so that they do not drown the other values.
+    """
     usual, dtype = _usual_size(truth), torch.promote_types(truth.dtype, torch.float32)
     # Some heads rule tokens out with the lowest number there is. Where both do, they agree.
     lowest = max([-1e30, *(torch.finfo(other.dtype).min for other in others if other.is_floating_point())])

@@ -46,13 +46,13 @@ def judge_gradients(
     more_noise: Iterable[Mapping[str, torch.Tensor]] = (),
     factor: float = 1.0,
 ) -> GradientVerdict:
-    """A gradient that one side lacks must be zero on the other. `where` is the first that the backward reaches.
+    """Compare our gradients, times `factor`, with the truth's, under limits that come from `noise_run`.
 
-    One that is past its limit is measured against further runs of the plain model, from `more_noise`. Ours are
-    multiplied by `factor` first.
+    A gradient that one side lacks must be zero on the other. Before one fails, further runs of the plain model from
+    `more_noise` may show that its noise is larger. The check names the first wrong one that the backward reaches.
     """
     # The record's own rounding is as large as float32's least limit, and is no error of the ranks'.
-    blurs = {name: PACKING_ERROR for name, read in ours.items() if isinstance(read, PackedTensor)}
+    packing = {name: PACKING_ERROR for name, read in ours.items() if isinstance(read, PackedTensor)}
     ours = ours if factor == 1 else {name: times(read, factor) for name, read in ours.items()}
     sizes, counts = {}, {}
     for name, gradient in truth.items():
@@ -71,12 +71,13 @@ def judge_gradients(
         return distance / math.sqrt(max(1, true.numel())) / scales[name]
 
     noises = {name: error(name, noise_run.get(name)) for name in scales}
+    # This raises if the plain model has overflowed.
     tolerance.limit(0.0, *noises.values())
     # A small parameter's error can be small by luck, so the typical error is a floor for each.
     cap = _NOISE_CAP * statistics.median([noise for noise in noises.values() if noise > 0] or [0.0])
     typical = math.sqrt(statistics.fmean([min(noise, cap) ** 2 for noise in noises.values()] or [0.0]))
     noises |= _pooled(counts, noises, scales)
-    limits = {name: math.hypot(tolerance.limit(noise, typical), blurs.get(name, 0)) for name, noise in noises.items()}
+    limits = {name: math.hypot(tolerance.limit(own, typical), packing.get(name, 0)) for name, own in noises.items()}
     errors = {name: error(name, ours[name]() if name in ours else None) for name in scales}
     wrong = [name for name in scales if not errors[name] <= limits[name]]
     for further in more_noise if wrong and all(math.isfinite(errors[name]) for name in wrong) else ():
@@ -103,7 +104,10 @@ def judge_gradients(
 
 
 def _pooled(counts: Mapping[str, int], noises: Mapping[str, float], scales: Mapping[str, float]) -> dict[str, float]:
-    """The noise of each parameter with few values: the largest of its like in all layers, and more if those are few."""
+    """Estimate the noise of parameters with few values, whose own error may be small by luck.
+
+    Each takes the largest error of the same parameter in any layer, and more if even those are few together.
+    """
     kinds = collections.defaultdict(list)
     for name, count in counts.items():
         if 0 < count < _FEW_VALUES:

@@ -34,8 +34,9 @@ class Schedule:
 
     steps: range
     replayed: tuple[int, ...]
-    # Whether checksums of the first weights will do, whose limits are Adam's; and whether samples of any will.
+    # Whether the first steps' weights may be kept as checksums. The limits on those hold only for Adam.
     may_rebuild: bool = True
+    # Whether updates may be replayed on samples, which takes an elementwise optimizer.
     may_sample: bool = True
 
     @classmethod
@@ -82,15 +83,16 @@ class History:
 
     _observation: Observation
     schedule: Schedule
-    # That of the weights on the ranks.
+    # The dtype of the trained weights on the ranks.
     dtype: torch.dtype = torch.float32
     # Whether the gradients are those of a 16-bit computation, whose last bits say nothing.
     is_coarse: bool = False
-    # For other uses than the replay, these are kept bit for bit.
+    # Whether these are kept bit for bit, for other uses than the replay.
     keeps_first_gradients: bool = False
     keeps_last_weights: bool = False
-    # Of these only samples are kept, since the plain model has its own; and whether they are in 16 bits.
+    # The parameters that do not train. Only samples of them are kept, since the plain model has its own.
     frozen: Set[str] = frozenset()
+    # Whether the frozen parameters are in 16 bits.
     has_narrow_weights: bool = False
 
     def record_gradients(self, step: int, gradients: NamedTensors) -> None:
@@ -105,7 +107,7 @@ class History:
         observation.values.setdefault("norms of the gradients", {})[step] = math.hypot(*norms)
 
     def record_weights(self, step: int, weights: NamedTensors) -> None:
-        """The weights after `step`."""
+        """Record the weights after `step`."""
         observation, prefix = self._observation, self._weight_prefix(step)
         is_exact = self.keeps_last_weights and step == self.schedule.steps[-1]
         for name, weight in self._sampling(prefix, weights):
@@ -118,7 +120,7 @@ class History:
                 observation.record(f"{prefix}.{name}", weight, store=is_exact or not is_rebuilt)
 
     def record_optimizer(self, state: OptimizerState) -> None:
-        """The state that the run starts from."""
+        """Record the optimizer's state that the run starts from."""
         self._observation.values["first optimizer state"] = state
 
     def optimizer_in(self, checkpoint: Path) -> OptimizerState:
@@ -127,7 +129,7 @@ class History:
         return self.sampled_optimizer(moments, read_training_state(checkpoint, "counters")["counters"])
 
     def sampled_optimizer(self, moments: NamedTensors, counters: dict[str, dict[str, Any]]) -> OptimizerState:
-        """From an optimizer as a checkpoint has it, with whole moments that are named `key.parameter`."""
+        """Sample an optimizer's state, given as a checkpoint has it: whole moments named `key.parameter`."""
         state = OptimizerState({name: {} for name in counters}, dict(counters))
         for full_name, moment in moments:
             key, _, name = full_name.partition(".")
@@ -139,18 +141,18 @@ class History:
         return self._observation.values.get("first optimizer state") or OptimizerState()
 
     def weights(self, step: int) -> dict[str, Reader]:
-        """Those after `step` that were kept whole."""
+        """The weights after `step` that were kept whole."""
         return self._observation.readers(self._weight_prefix(step))
 
     def checksums(self, step: int) -> dict[str, Reader]:
-        """Those of the large weights after a step that is rebuilt."""
+        """The checksums of the large weights after a step that is rebuilt."""
         return self._observation.readers(f"checksums of {self._weight_prefix(step)}")
 
     def gradients(self, step: int) -> dict[str, Reader]:
         return self._observation.readers(self._gradient_prefix(step))
 
     def norm(self, step: int) -> float:
-        """That of the gradients which were recorded, whatever the engine reported."""
+        """The norm of the gradients that were recorded, whatever norm the engine reported."""
         return self._observation.values["norms of the gradients"][step]
 
     def sampled_weights(self, step: int) -> dict[str, torch.Tensor]:

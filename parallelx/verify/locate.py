@@ -119,7 +119,7 @@ def likeness_at(name: str, ours: list[ModuleOutput], truth: list[ModuleOutput], 
 
 
 def _likeness(call: ModuleOutput, truth: list[ModuleOutput], ranks: tuple[int, ...]) -> str | None:
-    """Each row is put beside the nearest of the reference's."""
+    """Describe how one call's output differs, comparing each row with the reference's nearest."""
     known = [each for each in truth if (each.name, each.shape) == (call.name, call.shape)]
     if not known:
         return None

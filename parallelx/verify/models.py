@@ -16,7 +16,7 @@ def placed(inputs: dict[str, Any], device: torch.device, dtype: torch.dtype) -> 
 
 
 def load_parameters(model: nn.Module, weights: Mapping[str, Callable[[], torch.Tensor]]) -> None:
-    """One that is missing or has another shape is left as it is; the check of the weights names it."""
+    """Copy `weights` into the model. Any that is missing or misshapen is skipped; the `weights` check names it."""
     for name, parameter in model.named_parameters():
         if name in weights and (values := weights[name]()).shape == parameter.shape:
             parameter.data.copy_(values)
@@ -38,14 +38,17 @@ def take_gradients(model: nn.Module, scale: float) -> dict[str, torch.Tensor]:
 
 
 def nudged(name: str, weight: torch.Tensor, share: float) -> torch.Tensor:
-    """The weight with each value moved up or down by `share` of itself, or left, as its name seeds."""
+    """The weight with each value moved up, down or not at all by `share` of itself. `name` seeds the choice."""
     generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
     signs = torch.randint(-1, 2, weight.shape, generator=generator, device=weight.device, dtype=weight.dtype)
     return weight.addcmul(weight, signs, value=share)
 
 
 def redrawn(read: Callable[[], torch.Tensor], seed: str, share: float) -> torch.Tensor:
-    """The weight with one value in 64 moved by `share` of itself: too little to matter, but all then rounds anew."""
+    """The weight with one value in 64 moved by `share` of itself.
+
+    That hardly changes what the model computes, but gives all of it other rounding errors.
+    """
     weight = read()
     draws = torch.randint(128, weight.shape, generator=torch.Generator().manual_seed(zlib.crc32(seed.encode())))
     return weight.addcmul(weight, (draws == 0).to(weight) - (draws == 1).to(weight), value=share)

@@ -111,7 +111,7 @@ class ModuleVerdict:
 def judge_modules(
     truth: ModuleReplay, noise_run: ModuleReplay, tolerance: Tolerance, ranks: tuple[int, ...], *, backward: bool
 ) -> ModuleVerdict | None:
-    """None if no module could be compared."""
+    """Judge each module's outputs, or with `backward` the gradients that reached it. None if none could be compared."""
     true, noisy = (run.gradients if backward else run.outputs for run in (truth, noise_run))
     calls = collections.defaultdict(list)
     for key in true:
@@ -168,7 +168,10 @@ def _positions(mask: Any, output: torch.Tensor) -> torch.Tensor | None:
 
 
 def _is_alike(name: str, modules: dict[str, nn.Module], piece: Piece) -> bool:
-    """An engine may swap a layer for one that does the same. Inside a swapped block, names may mean other things."""
+    """Whether the plain model has this module, inside modules of the same classes as ours.
+
+    An engine may swap a layer for one that does the same, but inside a swapped block, names may mean other things.
+    """
     return name in modules and all(
         piece.classes.get(path, "").endswith(type(modules[path]).__name__) for path in list(ancestors(name))[1:]
     )

@@ -18,7 +18,10 @@ _SLOW_DISK_BYTES_PER_SECOND = 10e6
 
 @dataclass
 class Observation:
-    """Ranks other than 0 have no folder: they keep only fingerprints, which show whether replicas agree."""
+    """Tensors and values by name.
+
+    Ranks other than 0 have no folder. They keep only fingerprints, which show whether replicas agree.
+    """
 
     folder: Path | None
     values: dict[str, Any] = field(default_factory=dict)

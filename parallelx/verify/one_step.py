@@ -27,7 +27,10 @@ def judge_one_step(
     loss_scale: float,
     replays_backward: bool,
 ) -> Result:
-    """`ours` has the outputs, the gradients under "grad", and the loss and the norm among its values."""
+    """Judge one forward and one step on `batch`.
+
+    `ours` has the outputs, the gradients under "grad", and the loss and the norm among its values.
+    """
     unread: list[list[str]] = []
 
     def observe(plain: Replayable, observation: Observation) -> None:

@@ -15,7 +15,7 @@ FORWARD = "forward pass"
 
 
 def outputs_of(output: Mapping[str, Any], rows: int) -> dict[str, torch.Tensor]:
-    """The model's first output is named `logits`, whatever it calls it; the others keep their names."""
+    """The outputs that have a row for each example. The first is named `logits`, whatever the model calls it."""
     found = {
         name: value
         for name, value in output.items()

@@ -91,7 +91,7 @@ class OwnPlainModel:
         nudge_all(self.model, self.jitter)
 
     def set_training(self, training: bool) -> None:
-        """The user's mode stands."""
+        """Do nothing: the copy stays in the mode that the user's model is in."""
 
     def load(self, weights: Readers) -> None:
         load_parameters(self.model, weights)
@@ -122,7 +122,10 @@ class OwnPlainModel:
 
 
 def _code_tied_to(model: nn.Module) -> str | None:
-    """A copy shares plain functions with the model, so one that holds a layer would run the split layer."""
+    """Say why the model cannot be copied, if a hook or a patched `forward` holds one of its layers.
+
+    A copy shares plain functions with the model, so such a function would run the split layer.
+    """
     own = {id(each) for each in [*model.modules(), *model.parameters()]}
     for name, module in model.named_modules():
         for function in [

@@ -35,6 +35,8 @@ class Boundary:
 
 @dataclass
 class Piece:
+    """What the whole model did on one micro-batch, gathered from all stages and tensor ranks."""
+
     inputs: dict[str, Any]
     modules: dict[str, list[Boundary]] = field(default_factory=dict)
     # Each choice of experts, as the output of the module that made it.
@@ -62,7 +64,7 @@ class Piece:
         return None if start is None else slice(start, start + len(own))
 
     def divided(self, parts: RowParts) -> list["Piece"]:
-        """The same as pieces of fewer rows. A value that does not run along rows and positions is left out."""
+        """Cut this piece into pieces of fewer rows, leaving out values that do not run along rows and positions."""
         leading = rows_of(self.inputs).shape[:2]
         if not parts.size or parts.size >= leading[0]:
             return [self]
@@ -146,7 +148,7 @@ def _add(piece: Piece, recording: Recording, call: ModelCall, peers: list[ModelC
         return Boundary(calls[0].time, agreed(outputs, within=ALIKE), agreed(gradients), _spread(outputs))
 
     def merged(earlier: list[Boundary], own: list[ModuleCall], others: list[list[ModuleCall]]) -> list[Boundary]:
-        """A module that several stages share ran in order of time."""
+        """Add this stage's calls to those of earlier stages that share the module, in order of time."""
         sides = [own, *(each for each in others if len(each) == len(own))]
         boundaries = earlier + [boundary(same) for same in zip(*sides, strict=True)]
         if earlier and not share_a_clock:

@@ -56,7 +56,7 @@ class ModelCall:
 
 @dataclass
 class Recording:
-    """All that one rank recorded, under the name of each stretch that was watched."""
+    """All that one rank recorded, by stretch: a named part of the task, such as one training step."""
 
     file: TensorFile
     # The rank's place on the data and pipeline axes.
@@ -183,7 +183,11 @@ class Recorder:
 
 
 def _watched_view(value: torch.Tensor, note: Callable[[torch.Tensor], None]) -> torch.Tensor:
-    """A view gets only the gradient from what follows, as its stand-in in a replay does. `value` may get more."""
+    """A view of `value` that passes its gradient to `note`.
+
+    `value` itself may also feed code inside the module. The view gets only the gradient from what follows the module,
+    as its stand-in in a replay does.
+    """
     view, witness, version = value.view_as(value), value.detach(), value._version
 
     def hook(gradient: torch.Tensor | None) -> None:

@@ -52,7 +52,10 @@ class NearZero(TorchFunctionMode):
 
 
 class ReluFlips(NearZero):
-    """Puts those inputs on the other side of zero: of the truth's if it is given, as this run's may have flipped."""
+    """Moves each ReLU input that is near zero to the other side.
+
+    Given the `truth`, they go opposite to its inputs, since this run's own may have flipped already.
+    """
 
     def __init__(self, dtype: torch.dtype, truth: NearZero | None = None) -> None:
         super().__init__(dtype)

@@ -129,7 +129,7 @@ class Replayer(Generic[Plain]):
         weights: Weights | None,
         unmatched: set[str],
     ) -> Iterator[T]:
-        """The same for `by_module`."""
+        """Further runs like the noise's of `by_module`, each with other rounding errors."""
         for nudged in self._redrawn(weights):
             replay = ModuleReplay(TensorFile(self.folder / "modules-redrawn"), unmatched)
             yield self._substituted(work, self.plain(False, nudged), self.pieces[stretch], replay, Follower(), False)

@@ -57,7 +57,10 @@ def recording_blocks(model: nn.Module, observation: Observation, *, with_dropout
 
 
 def _unequal_dropout(observations: list[Observation], tensor_ranks: int) -> Check | None:
-    """A block whose outputs differ even without dropout returns a share, and is passed over."""
+    """A failed check if tensor ranks' block outputs differ only with dropout on.
+
+    A block whose outputs differ even without dropout returns a share, and is passed over.
+    """
     for rank, observation in enumerate(observations):
         first = rank - rank % tensor_ranks
         own, expected = (each.values.get(_BLOCKS, {}) for each in (observation, observations[first]))

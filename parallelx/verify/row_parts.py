@@ -13,7 +13,7 @@ Inputs = dict[str, Any]
 
 @dataclass
 class RowParts:
-    """With `size` None, the batch is its own only part."""
+    """Cuts a batch into parts of `size` rows. With `size` None, the batch stays whole."""
 
     size: int | None = None
     # Whether the first label of each row is no target, because the model predicts the next token.

@@ -42,7 +42,7 @@ class ModuleSteps:
 def replay_step(
     replayer: Replayer, stretch: str, batch: dict[str, Any], weights: Weights | None, loss_scale: float = 1.0
 ) -> tuple[PlainStep, PlainStep, Iterator[Gradients]]:
-    """The truth's step, the noise's, and on demand the gradients of more like the noise's."""
+    """Replay a step whole. Returns the truth's run, the noise's, and lazily the gradients of more noise runs."""
 
     def work(plain: Replayable) -> PlainStep:
         plain.set_training(True)
@@ -82,7 +82,10 @@ def overflows(replayer: Replayer, batch: dict[str, Any], weights: Weights | None
 def replay_step_by_module(
     replayer: Replayer, stretch: str, ours: Mapping[str, Reader], weights: Weights | None, *, backward: bool = True
 ) -> ModuleSteps:
-    """Each piece's backward starts from the gradients that reached our outputs; the whole replay checks those."""
+    """Replay a step with each module on our input to it, and compare the gradients with `ours`.
+
+    Each piece's backward starts from the gradients that reached our outputs. `replay_step` is what checks those.
+    """
     seeds = [piece.seeds for piece in replayer.pieces.get(stretch, [])]
     backward = backward and all(each and all(each.values()) for each in seeds)
     has_other_outputs = any(name not in ("loss", "logits") for each in seeds for name, _ in each)
@@ -121,7 +124,7 @@ def replay_step_by_module(
 def _scale_of(
     seeds: list[dict[tuple[str, int], Reader | None]], replayed: Gradients, ours: Mapping[str, Reader]
 ) -> float:
-    """By how much the engine multiplied the loss, to divide the gradients afterwards."""
+    """The factor by which the engine scaled the loss: the replayed gradients have it, and ours do not."""
     reads = [(name, read) for each in seeds for (name, _), read in each.items() if read]
     if not any(name != "loss" and read().any() for name, read in reads):
         # The pieces' shares of the loss add up to one.

@@ -62,7 +62,7 @@ class Streamer:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """The context of a forward."""
+        """A context for a forward, in which the large tensors that are saved for the backward go to disk."""
         file = next(self._files)
         resident = {self._parameters[name].untyped_storage().data_ptr() for name in self._resident}
 

@@ -71,7 +71,7 @@ def worst_of(checks: list[Check]) -> Check:
 
 @contextlib.contextmanager
 def keeping_failures(checks: list[Check]) -> Iterator[None]:
-    """A comparison that cannot be made does not discard one of `checks` that has failed."""
+    """Suppress `Unsupported` if one of `checks` has failed, so that the failure is not lost."""
     try:
         yield
     except Unsupported:

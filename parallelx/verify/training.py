@@ -41,7 +41,10 @@ def judge_step(
     weights: Any = None,
     loss_scale: float = 1.0,
 ) -> tuple[list[Check], set[str], float]:
-    """The checks of one step's gradients and `numbers`; the parameters that it trains; and the noise."""
+    """Replay one step, and compare its gradients and `numbers`, which are the loss and the norm.
+
+    Returns the checks, the parameters to which the reference gives a gradient, and the gradients' typical noise.
+    """
     replayer, coverage = evidence.replayer, evidence.coverage
     truth, noisy, more = replay_step(replayer, stretch_of(step), batch, weights, loss_scale)
     gradients = judge_gradients(ours, truth.gradients, noisy.gradients, evidence.tolerance, replayer.ranks, more)
@@ -83,7 +86,10 @@ def with_backward(evidence: Evidence, check: Check, modules: ModuleSteps) -> Che
 
 
 class TrainingJudge:
-    """`batches` go by their step. `loss_scale` is where a float16 run's scale starts, and 1 for any other."""
+    """Judges a training run from its history.
+
+    `batches` go by their step. `loss_scale` is where a float16 run's scale starts, and 1 for any other.
+    """
 
     def __init__(
         self, evidence: Evidence, history: History, batches: Mapping[int, Any], settings: UpdateRule, loss_scale: float
@@ -152,7 +158,7 @@ class TrainingJudge:
         return self._loss_scale > 1 and not math.isfinite(self._numbers[step][NORM])
 
     def _own_norms(self) -> list[Check]:
-        """The updates are replayed with the norm that was reported, so it must be that of our gradients."""
+        """Failed checks where a reported norm is not that of our gradients. The updates are replayed with it."""
         checks = [
             verdict_on(NORM, _relative(numbers[NORM], self._history.norm(step)), _OWN_NORM_LIMIT, f"step {step}")
             for step, numbers in self._numbers.items()
@@ -188,7 +194,7 @@ class TrainingJudge:
 
 
 def over_steps(checks: list[Check]) -> Check:
-    """One step that was too noisy to decide does not discard those that decided."""
+    """The worst of several steps' checks. Steps too noisy to decide count only if no step decided."""
     return worst_of([check for check in checks if check.decided or not check.passed] or checks)
 
 

@@ -26,7 +26,10 @@ _PACKED_STEP_LIMIT = 2**-11
 
 
 class Trajectory:
-    """`norms` has the gradient norm that each step reported, and None for a step that overflowed and was skipped."""
+    """Gives our weights after each step, and checks the updates between them.
+
+    `norms` has the gradient norm that each step reported, and None for a step that overflowed and was skipped.
+    """
 
     def __init__(
         self, history: History, replayer: Replayer, settings: UpdateRule, norms: dict[int, float | None]
@@ -47,7 +50,7 @@ class Trajectory:
         self.final_state = OptimizerState()
 
     def after(self, step: int) -> Weights | None:
-        """None before the first step, for the plain model's own."""
+        """Our weights after `step`. None for step 0, whose weights are the plain model's own."""
         if not step:
             return None
         frozen = {name: self._first[name] for name in self._history.frozen}

@@ -39,7 +39,7 @@ class UpdateRule:
     clip: float | None = None
     # Each step's learning rate, if that is not the settings'.
     schedule: Callable[[int], float] | None = None
-    # That of the weights. Other optimizers than Adam may compute something else in a wider one.
+    # The weights' dtype. Only Adam is replayed in a wider one, where other optimizers might compute something else.
     dtype: torch.dtype = torch.float32
     # The parameters' shapes, for an optimizer that is not elementwise and so is replayed on whole parameters.
     shapes: Mapping[str, torch.Size] | None = None
@@ -151,7 +151,10 @@ def check_moments(saved: OptimizerState, replayed: OptimizerState) -> str | None
 def _replay(
     first: Tensors, updates: Iterable[Update], settings: UpdateRule, state: OptimizerState
 ) -> tuple[Check, int, OptimizerState]:
-    """All parameters lie in one vector, so that a step takes a few operations however many there are."""
+    """Replay each update from our weights before it, and stop at the first that is wrong.
+
+    All parameters lie in one vector, so that a step takes a few operations however many there are.
+    """
     names, sizes = list(first), [tensor.numel() for tensor in first.values()]
     before = torch.cat([tensor.reshape(-1) for tensor in first.values()]).double()
     expected, lengths = before.to(torch.float64 if settings.is_adam else settings.dtype, copy=True), torch.tensor(sizes)

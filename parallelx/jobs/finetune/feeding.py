@@ -19,7 +19,7 @@ from parallelx.jobs.job import Job
 
 
 def training_batches(sealed: Sealed[Job], start: Start) -> Iterator[Drawn]:
-    """Those that follow the start's last step, without end."""
+    """The training batches after the start's last step, without end."""
     position = Position(**start.journal.position)
     job, inputs = _open(sealed)
     rows, length = task_of(job.config).shape(inputs)
@@ -43,7 +43,10 @@ def training_batches(sealed: Sealed[Job], start: Start) -> Iterator[Drawn]:
 
 
 def evaluation_batches(sealed: Sealed[Job]) -> Iterator[Drawn | Position]:
-    """All of them and then the position at their end, again and again. They are encoded once, and kept on disk."""
+    """Yield every evaluation batch and then the position at their end, again and again.
+
+    They are encoded once, and kept on disk.
+    """
     if not sealed.open().config.data.has_evaluation:
         return
     job, inputs = _open(sealed)

@@ -56,7 +56,7 @@ class Checkpoints:
             shutil.rmtree(self.path(step).rename(self.folder / f".step-{step}.removed"), ignore_errors=True)
 
     def set_aside(self, after: int) -> list[int]:
-        """Rename those later than a step, so that no run goes on from them."""
+        """Rename the checkpoints after a step to suspect-step-N, which no run resumes from. Returns their steps."""
         steps = [step for step in self.steps() if step > after]
         for step in steps:
             shutil.rmtree(suspect := self.folder / f"suspect-step-{step}", ignore_errors=True)
@@ -75,7 +75,7 @@ class Checkpoints:
 
 
 def deciding_settings(config: Config) -> dict[str, Any]:
-    """By dotted key, of the config as the user gave it."""
+    """The settings that decide the losses, by dotted key. `config` is as the user gave it."""
     settings: dict[str, Any] = {}
     for name, value in redact(config.model_dump(mode="json", include=_DECIDING)).items():
         settings |= {f"{name}.{key}": v for key, v in value.items()} if isinstance(value, dict) else {name: value}
@@ -89,7 +89,7 @@ def goes_on(config: Config, run_folder: Path) -> bool:
 
 
 def own_start(config: Config, run_folder: Path) -> Start | None:
-    """At the folder's last checkpoint, if it has one. Raises FolderInUse if that is another run's."""
+    """The start at the folder's last checkpoint, if it has one. Raises FolderInUse if that is another run's."""
     if (own := Checkpoints(run_folder).latest()) is None:
         return None
     try:
@@ -105,7 +105,7 @@ def own_start(config: Config, run_folder: Path) -> Start | None:
 
 
 def first_start(config: Config) -> Start:
-    """At `task.resume`, which may be a checkpoint or a run's folder, or else at step 1."""
+    """The start of a new run: at `task.resume`, which may be a checkpoint or a run's folder, or else at step 1."""
     settings = deciding_settings(config)
     if not config.task.resume:
         return Start(Journal(settings, 0))
@@ -126,7 +126,7 @@ def read_journal(checkpoint: Path) -> Journal:
 
 
 def _changes(saved: dict[str, Any], given: dict[str, Any]) -> str:
-    """A key that a later release has added is at its default in the saved run, and is not compared."""
+    """Describe the settings that differ. A key that is newer than the saved run is not compared."""
     keys = [key for key in saved | given if key in saved or key.startswith("optimizer.")]
     changed = [key for key in keys if saved.get(key) != given.get(key)]
     return ", ".join(f"{key} was {saved.get(key)} and is {given.get(key)}" for key in changed)

@@ -21,9 +21,9 @@ class Journal:
     # The fields of a `data.stream.Position`.
     position: dict[str, int] = field(default_factory=dict)
     eval_position: dict[str, int] = field(default_factory=dict)
-    # What the verdict took before the ranks started, over all starts.
+    # The time that the reference and the wider trials took, summed over all starts of the run.
     reference_seconds: float = 0.0
-    # Of the steps that were not verified, as recording slows a step down.
+    # The time of each step that was not verified, as recording slows a step down. `tokens` and `rows` are theirs.
     seconds: list[float] = field(default_factory=list)
     # For how long this rank waited for a core during those steps. A checkpoint has rank 0's.
     starved_seconds: float = 0.0
@@ -59,13 +59,13 @@ class Journal:
 
     @classmethod
     def from_json(cls, values: Any) -> "Journal":
-        """Raises KeyError without an entry whose default would start the run, or its data, again."""
+        """Read a journal. Raises KeyError if it lacks an entry whose default would restart the run or its data."""
         if missing := {"steps", "verifications", "position"} - set(values):
             raise KeyError(min(missing))
         return _JOURNAL.validate_python(values)
 
     def write_into(self, result: Result) -> None:
-        """Everything but the verdict, the checks and the notes."""
+        """Fill in the result's steps, outputs and metrics. Its verdict, checks and notes are left alone."""
         result.steps, result.verifications, result.coverage = self.steps, self.verifications, self.coverage
         self.coverage.replayed_steps = sorted({step for each in self.verifications for step in each.steps})
         evaluated = {0: self.first_eval_loss} | {step.step: step.eval_loss for step in self.steps}
@@ -112,7 +112,7 @@ class Outcome:
     traceback: str | None = None
     was_interrupted: bool = False
     is_unsupported: bool = False
-    # Those that belong to no step, such as that of the saved model.
+    # The checks that belong to no step, such as that of the saved model.
     checks: list[Check] = field(default_factory=list)
     layers: list[LayerError] = field(default_factory=list)
     ranks: list[RankUsage] = field(default_factory=list)

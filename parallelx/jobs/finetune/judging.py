@@ -57,7 +57,7 @@ class Findings:
 
 
 def answer(trial: Trial, referenced: Referenced, requests: Iterator[tuple[Callable, Any]]) -> Iterator[Any]:
-    """Each request is one of the functions below, and its last argument. A failure is an answer too."""
+    """Serve rank 0's requests, each a function of this module and its last argument. An error is yielded too."""
     for function, argument in requests:
         while True:
             fork = Sidecar("the replay", lambda _: iter([function(trial, referenced, argument)]))  # noqa: B023
@@ -154,7 +154,7 @@ def _check_steps(job: Job, window: Window, evidence: Evidence, judge: TrainingJu
 
 
 def _check_restored(checkpoint: Path, history: History, step: int) -> Check:
-    """The replay starts from what the ranks hold, so that must be what the checkpoint does."""
+    """Check that the ranks held the checkpoint's weights and moments, since the replay starts from theirs."""
     stored = open_tensors(checkpoint, MODEL)
     wrong = [
         name for name, read in history.weights(step).items() if name in stored and not stored.read(name).equal(read())

@@ -42,7 +42,7 @@ class _Ended(Exception):
 
 
 def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None, start: Start) -> Outcome | None:
-    """Rank 0 returns the outcome."""
+    """One rank's part in a fine-tuning run. Rank 0 returns the outcome."""
     sidecars = Sidecars(trial, referenced, start) if rank.rank == 0 else None
     job: Job = trial.job.open()
     engine, mesh = phase.start(rank, job)
@@ -61,6 +61,8 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None, start: Sta
 
 
 class Loop:
+    """Takes the steps, and verifies, evaluates and saves between them. Only rank 0 has `sidecars`."""
+
     def __init__(
         self, job: Job, engine: TorchEngine, mesh: Mesh, sidecars: Any, start: Start, *, shares_a_disk: bool
     ) -> None:
@@ -71,7 +73,7 @@ class Loop:
         self._rate = learning_rates(self._task, job.optimizer.keywords["lr"], self._total)
         self._checkpoints, self._outcome = Checkpoints(job.folder), Outcome(start.journal)
         self._first_step = self._saved_step = start.journal.step
-        # Until a step from it has been verified.
+        # The checkpoint that was loaded, until a step from it has been verified.
         self._restored_from = start.checkpoint
         self._recorder: WindowRecorder | None = None
         self._opened = 0.0
@@ -80,7 +82,7 @@ class Loop:
         self._pending: PendingSave | None = None
         # A verification has to be made up for, since its step overflowed in float16 and was skipped.
         self._is_overdue = False
-        # Not while the weights have taken a step that the journal lacks, nor before the last step has its verdict.
+        # False while the weights have taken a step that the journal lacks, and until the last step has its verdict.
         self._may_save = True
         self._has_dropout = self._task.dropout and engine.has_dropout
 
@@ -123,7 +125,10 @@ class Loop:
                 self._save()
 
     def _conclude_earlier_run(self) -> None:
-        """No step is left. The data must still be the same, and the model may not go out unchecked."""
+        """Finish a run that was resumed after its last step.
+
+        The data must still be the same. If that step was never verified, one more is verified in its place and undone.
+        """
         journal, step = self._journal, self._total
         drawn = self._next(lambda: self._sidecars.training_batch())
         if self._verifies and 0 < journal.last_verified < step:
@@ -213,7 +218,7 @@ class Loop:
         return step <= FIRST_STEPS or self._is_overdue or self._is_multiple(step, self._task.verify_every, or_last=True)
 
     def _open_window(self, step: int) -> None:
-        """The first steps are judged together, but a save waits for no verdict on later steps than its own."""
+        """Start recording at `step`. The first steps share one window, which ends early at a save."""
         last = step
         while last < min(FIRST_STEPS, self._total) and not self._is_multiple(last, self._task.save_every):
             last += 1
@@ -273,7 +278,10 @@ class Loop:
             self._journal.note(reason)
 
     def _stop_at_lost_step(self, news: Stepped, drawn: Drawn) -> None:
-        """The step has left the weights as they were, so a replay can tell a fault from a run that has diverged."""
+        """End the run at a step whose loss or gradient is not finite.
+
+        That step has left the weights as they were, so a replay can tell a fault from a run that has diverged.
+        """
         step, self._trouble = news.step.step, None
         if self._verifies and not self._recorder:
             self._open_window(step)
@@ -299,7 +307,7 @@ class Loop:
             self._from_first(lambda: self._checkpoints.prune(self._task.keep, self._journal.last_verified))
 
     def _save_before_stopping(self, error: Exception) -> None:
-        """Weights whose first steps have had no verdict are not worth going on from."""
+        """Save the latest step, unless the run's first steps have not been verified yet."""
         journal = self._journal
         is_proved = bool(journal.last_verified or self._first_step) or not self._verifies
         try:

@@ -12,7 +12,10 @@ from parallelx.result import DISTURBED, Result
 
 
 class FinetuneRun:
-    """`config` is as the user gave it. `journal` follows the ranks' own, so that it outlasts them."""
+    """Finds where a run starts, and writes its result.
+
+    `config` is as the user gave it. `journal` follows the ranks' own, so that it outlasts them.
+    """
 
     def __init__(self, config: Config, folder: Path, total_steps: int, result: Result) -> None:
         self._config, self._checkpoints, self._result = config, Checkpoints(folder), result
@@ -33,7 +36,7 @@ class FinetuneRun:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[Start]:
-        """Around the ranks' work."""
+        """A context around the ranks' work, which writes the journal into the result however that ends."""
         self._checkpoints.begin(self._config)
         try:
             yield self._start
@@ -41,7 +44,7 @@ class FinetuneRun:
             self._write_result()
 
     def conclude(self, outcome: Outcome) -> None:
-        """Raises what ended the run, if that was no check."""
+        """Put the ranks' outcome into the result. Raises what ended the run, unless that was a failed check."""
         result, self.journal = self._result, outcome.journal
         result.ranks, result.layers, result.traceback = outcome.ranks, outcome.layers, outcome.traceback
         result.checks += outcome.checks

@@ -19,7 +19,7 @@ from parallelx.verify.observation import Observation
 
 
 def time_plain(trial: Trial, reference_values: dict[str, Any] | None) -> Sealed[Measurement]:
-    """On CPU, one process gets as many threads as the ranks have together."""
+    """Time the task on the plain model. On CPU it gets as many threads as the ranks have together."""
     job: Job = trial.job.open()
     ranks, cores = job.config.parallel.world_size, usable_cores()
     configure_torch(job.config, min(cores, max(1, cores // ranks) * ranks))

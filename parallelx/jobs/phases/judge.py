@@ -84,7 +84,7 @@ def judge(
 def evidence_of(
     trial: Trial, job: Job, reference: Reference, ours: Observation, recordings: list[Recording], folder: Path
 ) -> Evidence:
-    """`folder` takes the replays' own files."""
+    """Put what the ranks observed beside the reference, ready for replays, whose own files go to `folder`."""
     variants, observations = reference.variants, reference.observations
     # Samples can be drawn again only on the kind of device that drew them.
     sampling = dataclasses.replace(trial.budget, device=job.device_type) if job.config.task.sample else trial.budget

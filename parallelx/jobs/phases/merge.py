@@ -20,7 +20,10 @@ _LIMIT = 1e-3
 
 
 def merge_adapter(trial: Trial) -> Check:
-    """Write model/, in float32, since 16 bits would round most of a small update away. It must compute the same."""
+    """Write the merged model to model/, and check that it computes what the base and its adapter do.
+
+    It is in float32, since 16 bits would round most of a small update away.
+    """
     job: Job = trial.job.open()
     configure_checking(job.config)
     progress.report("merging the adapter")

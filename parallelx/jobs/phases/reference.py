@@ -92,7 +92,7 @@ def _observe(job: Job, reference: Reference, variant: Variant, trial: Trial, fol
 
 
 def _works(job: Job, reference: Reference, variant: Variant, trial: Trial, folder: Path) -> bool:
-    """Some models have kernels or constants that do not survive float64."""
+    """Observe a variant, and say whether it ran without an error or NaN. Some models do not survive float64."""
     try:
         _observe(job, reference, variant, trial, folder)
     except (RuntimeError, ValueError, TypeError):
