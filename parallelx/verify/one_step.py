@@ -9,6 +9,7 @@ from parallelx.verify.compare import Evidence
 from parallelx.verify.coverage import unread_parameters
 from parallelx.verify.observation import Observation
 from parallelx.verify.outputs import FORWARD, check_outputs, record_outputs
+from parallelx.verify.relu_flips import LOOSE_GRADIENTS
 from parallelx.verify.replay import Replayable, Replayer
 from parallelx.verify.row_parts import count_rows
 from parallelx.verify.steps import replay_step_by_module
@@ -26,7 +27,10 @@ def judge_one_step(
     loss_scale: float,
     replays_backward: bool,
 ) -> Result:
-    """`ours` has the outputs, the gradients under "grad", and the loss and the norm among its values."""
+    """Judge one forward and one step on `batch`.
+
+    `ours` has the outputs, the gradients under "grad", and the loss and the norm among its values.
+    """
     unread: list[list[str]] = []
 
     def observe(plain: Replayable, observation: Observation) -> None:
@@ -48,6 +52,6 @@ def judge_one_step(
     result = Result("pass", checks=checks, layers=evidence.layers, coverage=evidence.coverage)
     result.notes = evidence.coverage.notes()
     if replayer.has_relu_flips:
-        result.notes.append("Rounding could flip a ReLU, so the limits on gradients are loose.")
+        result.notes.append(LOOSE_GRADIENTS)
     result.refuse_undecided(checks)
     return result

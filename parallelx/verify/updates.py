@@ -17,6 +17,7 @@ import torch
 from parallelx.checkpoint.files import restored_counter
 from parallelx.result import Check
 from parallelx.verify.compact import RUN, checksums, runs_of
+from parallelx.verify.explain import scaled_by
 from parallelx.verify.tolerance import FLOAT32_EPSILON, verdict_on
 
 Tensors = Mapping[str, torch.Tensor]
@@ -38,7 +39,7 @@ class UpdateRule:
     clip: float | None = None
     # Each step's learning rate, if that is not the settings'.
     schedule: Callable[[int], float] | None = None
-    # That of the weights. Other optimizers than Adam may compute something else in a wider one.
+    # The weights' dtype. Only Adam is replayed in a wider one, where other optimizers might compute something else.
     dtype: torch.dtype = torch.float32
     # The parameters' shapes, for an optimizer that is not elementwise and so is replayed on whole parameters.
     shapes: Mapping[str, torch.Size] | None = None
@@ -150,7 +151,10 @@ def check_moments(saved: OptimizerState, replayed: OptimizerState) -> str | None
 def _replay(
     first: Tensors, updates: Iterable[Update], settings: UpdateRule, state: OptimizerState
 ) -> tuple[Check, int, OptimizerState]:
-    """All parameters lie in one vector, so that a step takes a few operations however many there are."""
+    """Replay each update from our weights before it, and stop at the first that is wrong.
+
+    All parameters lie in one vector, so that a step takes a few operations however many there are.
+    """
     names, sizes = list(first), [tensor.numel() for tensor in first.values()]
     before = torch.cat([tensor.reshape(-1) for tensor in first.values()]).double()
     expected, lengths = before.to(torch.float64 if settings.is_adam else settings.dtype, copy=True), torch.tensor(sizes)
@@ -243,4 +247,4 @@ def _likeness(ours: torch.Tensor, expected: torch.Tensor) -> str | None:
         return "the parameter did not move"
     slope = float(ours @ expected / (expected @ expected).clamp(min=1e-300))
     is_scaled = (ours - slope * expected).norm() < 0.1 * (ours - expected).norm()
-    return f"it is {slope:.4g} times the reference's" if is_scaled else None
+    return scaled_by(slope) if is_scaled else None

@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
 import parallelx
 from parallelx.errors import ConfigError
+from parallelx.result import DISTURBED
 from tests.finetune.samples import chat_tokenizer, chatml_loss, conversations
 from tests.helpers import check, failed_checks, passed
 
@@ -93,6 +94,22 @@ def test_epochs_count_rows_and_dropout_is_on_between_verifications(tune):
 def test_sixteen_bits_are_checked_in_float32_first(tune, overrides):
     result = passed(tune(f"{overrides} task.steps=6"))
     assert check(result, "gradients (float32)").passed and result.coverage.replayed_steps == [1, 2, 3, 6]
+
+
+@slow
+def test_a_model_with_relu_is_checked_in_float64_first(tiny, monkeypatch):
+    monkeypatch.setenv("FAULT_STEP", "2")
+    overrides = "t5-small task=finetune task.steps=2 task.batch_size=32"
+    result = passed(tiny(overrides))
+    assert check(result, "gradients (float64)").limit <= 1e-4 and any("ReLU" in note for note in result.notes)
+    result = tiny(f"{overrides} patch=tests.finetune.faults.gradient_off_by_a_little")
+    assert "gradients (float64)" in failed_checks(result)
+
+
+@slow
+def test_a_run_whose_cores_were_taken_has_no_valid_timing(tune):
+    result = tune("parallel=dp2 task.steps=2 verify=false patch=tests.finetune.faults.second_rank_waits_for_a_core")
+    assert result.metrics["timing_valid"] is False and any(note.startswith(DISTURBED) for note in result.notes)
 
 
 @slow

@@ -8,11 +8,14 @@ from parallelx.config.schema import Config
 from parallelx.errors import Unsupported, UserError
 from parallelx.jobs.finetune.folder import Checkpoints, first_start, own_start
 from parallelx.jobs.finetune.journal import Outcome, Start
-from parallelx.result import Result
+from parallelx.result import DISTURBED, Result
 
 
 class FinetuneRun:
-    """`config` is as the user gave it. `journal` follows the ranks' own, so that it outlasts them."""
+    """Finds where a run starts, and writes its result.
+
+    `config` is as the user gave it. `journal` follows the ranks' own, so that it outlasts them.
+    """
 
     def __init__(self, config: Config, folder: Path, total_steps: int, result: Result) -> None:
         self._config, self._checkpoints, self._result = config, Checkpoints(folder), result
@@ -33,7 +36,7 @@ class FinetuneRun:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[Start]:
-        """Around the ranks' work."""
+        """A context around the ranks' work, which writes the journal into the result however that ends."""
         self._checkpoints.begin(self._config)
         try:
             yield self._start
@@ -41,18 +44,19 @@ class FinetuneRun:
             self._write_result()
 
     def conclude(self, outcome: Outcome) -> None:
-        """Raises what ended the run, if that was no check."""
+        """Put the ranks' outcome into the result. Raises what ended the run, unless that was a failed check."""
         result, self.journal = self._result, outcome.journal
         result.ranks, result.layers, result.traceback = outcome.ranks, outcome.layers, outcome.traceback
         result.checks += outcome.checks
         result.kernels = outcome.kernels
         result.metrics["peak_memory_bytes"] = max(usage.peak_memory_bytes for usage in outcome.ranks)
-        result.metrics["timing_valid"] = outcome.has_own_hardware and bool(self.journal.seconds)
+        is_timed = outcome.has_own_hardware and bool(self.journal.seconds)
+        result.metrics["timing_valid"] = is_timed and not outcome.was_disturbed
+        if is_timed and outcome.was_disturbed:
+            result.notes.append(f"{DISTURBED}, so the timing is not valid.")
         if outcome.expert_imbalance:
-            result.output["expert_load"], result.metrics["expert_imbalance"] = (
-                outcome.expert_load,
-                outcome.expert_imbalance,
-            )
+            result.output["expert_load"] = outcome.expert_load
+            result.metrics["expert_imbalance"] = outcome.expert_imbalance
         if outcome.was_interrupted:
             result.reason = f"The run was stopped after step {self.journal.step} of {self.journal.total_steps}."
             raise KeyboardInterrupt

@@ -23,7 +23,7 @@ class Variant:
     jittered: bool = False
 
     def __str__(self) -> str:
-        return self.dtype + "-jittered" * self.jittered
+        return f"{self.dtype}-jittered" if self.jittered else self.dtype
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ class Variants:
 
 @dataclass
 class Reference:
+    """What the runs of the plain model observed."""
+
     variants: Variants
     observations: dict[Variant, Observation]
     # Rounding could switch a ReLU on or off, which makes the limits on gradients loose.
@@ -59,18 +61,17 @@ class Reference:
     never_ran: list[str] = dataclasses.field(default_factory=list)
 
 
-def plain_runner(job: Job, variant: Variant, budget: ReferenceBudget) -> PlainRunner:
+def plain_runner(job: Job, variant: Variant, budget: ReferenceBudget, *, is_truth: bool = False) -> PlainRunner:
     in_dtype = dataclasses.replace(job, config=job.config.model_copy(update={"dtype": variant.dtype}))
     if budget.is_streamed or budget.rows_at_once:
         return_freed_memory()
     kind = StreamedRunner if budget.is_streamed else PlainRunner
     jitter = torch.finfo(job.rounding).eps if variant.jittered else 0.0
-    runner = kind(in_dtype, torch.device(budget.device), jitter=jitter, rows_at_once=budget.rows_at_once)
-    runner.is_truth = variant == Variants.of(job.config.dtype, budget.widest).truth
-    return runner
+    device = torch.device(budget.device)
+    return kind(in_dtype, device, jitter=jitter, rows_at_once=budget.rows_at_once, is_truth=is_truth)
 
 
 def relu_flips_for(job: Job, variants: Variants, variant: Variant) -> ReluFlips | contextlib.nullcontext:
-    """For the plain model's own run, whose steps are compared only in float32."""
+    """A context that flips ReLUs in the noise's own training steps. Only float32 jobs are compared with those."""
     needed = job.trains and job.rounding == torch.float32 and variant == variants.noise_run
     return ReluFlips(torch.float32) if needed else contextlib.nullcontext()
