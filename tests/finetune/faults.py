@@ -140,3 +140,16 @@ def second_rank_waits_for_a_core(model):
     clock = itertools.count(step=100 * dist.get_rank())
     loop.starved_seconds = lambda: next(clock)
     loop.phase.has_own_hardware = lambda *_: True
+
+
+def noisy_after_three_steps(model):
+    """Later verifications can fail but not decide, as if the plain model's noise had grown."""
+    close = loop.Loop._close_window
+
+    def close_undecided(self, **options):
+        verification = close(self, **options)
+        for check in verification.checks:
+            check.decided = verification.steps[-1] <= 3
+        return verification
+
+    loop.Loop._close_window = close_undecided

@@ -127,3 +127,12 @@ def test_a_bad_row_in_the_middle_is_named_after_a_save(tune, tmp_path):
     assert stopped.verdict == "error" and "chat.jsonl, line 22" in stopped.reason
     write_rows(tmp_path / "chat.jsonl", rows)
     assert "The run went on from step 5." in passed(tune(overrides)).notes
+
+
+def test_an_undecided_verification_is_forgiven_only_under_a_layout_that_was_proved(tune, tmp_path):
+    overrides = f"task.save_every=1 task.dropout=false hydra.run.dir={tmp_path}/run {FAULTS}.noisy_after_three_steps"
+    passed(tune(f"{overrides} parallel=dp2 task.steps=3"))
+    moved = tune(f"{overrides} parallel=tp2 task.steps=4")
+    assert moved.verdict == "error" and "step 4" in moved.reason and "under another layout" in moved.reason
+    resumed = tune(f"{overrides} parallel=dp2 task.steps=4")
+    assert resumed.verdict == "pass" and any("Nothing could be proved of step 4" in note for note in resumed.notes)

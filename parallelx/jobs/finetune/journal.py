@@ -18,6 +18,8 @@ class Journal:
     steps: list[TrainStep] = field(default_factory=list)
     first_eval_loss: float | None = None
     verifications: list[Verification] = field(default_factory=list)
+    # The layout, patch and device of the last verification that decided. It says nothing of any other.
+    proved_setup: dict[str, Any] = field(default_factory=dict)
     # The fields of a `data.stream.Position`.
     position: dict[str, int] = field(default_factory=dict)
     eval_position: dict[str, int] = field(default_factory=dict)

@@ -37,6 +37,10 @@ from parallelx.verify.observation import Observation
 T = TypeVar("T")
 
 
+# The keys that a resumed run may change, and that decide how the ranks compute.
+_SETUP = {"parallel", "patch", "tf32"}
+
+
 class _Ended(Exception):
     """The run must not go on, nor be saved: a check has failed, or the loss is not finite."""
 
@@ -264,18 +268,22 @@ class Loop:
         return verification
 
     def _heed(self, verification: Verification | None) -> None:
-        """Stop after a failure. Noise may hide a later step, but the run does not start without a decided verdict."""
+        """Stop after a failure. Noise may hide a later step, but no setup runs without one decided verification."""
         if verification is None:
             return
         if not verification.passed:
             raise _Ended
-        if not verification.decided:
-            noisy = next((check.name for check in verification.checks if not check.decided), "numbers")
-            why = self._trouble or f"The plain model's own {noisy} are too noisy at this dtype. Use a wider one."
-            reason = f"Nothing could be proved of step {verification.steps[-1]}. {why}"
-            if not self._journal.last_verified:
-                raise _Ended(reason)
-            self._journal.note(reason)
+        setup = self._job.config.model_dump(mode="json", include=_SETUP) | {"device": self._job.device_type}
+        if verification.decided:
+            self._journal.proved_setup = setup
+            return
+        noisy = next((check.name for check in verification.checks if not check.decided), "numbers")
+        why = self._trouble or f"The plain model's own {noisy} are too noisy at this dtype. Use a wider one."
+        reason = f"Nothing could be proved of step {verification.steps[-1]}. {why}"
+        if self._journal.proved_setup != setup:
+            elsewhere = " The earlier steps were proved under another layout, patch or device."
+            raise _Ended(reason + elsewhere * bool(self._journal.last_verified))
+        self._journal.note(reason)
 
     def _stop_at_lost_step(self, news: Stepped, drawn: Drawn) -> None:
         """End the run at a step whose loss or gradient is not finite.
