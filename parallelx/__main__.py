@@ -5,18 +5,14 @@ import os
 import sys
 
 from parallelx import __version__
+from parallelx.errors import exiting_on_ctrl_c
 
 _COMMANDS = {"check": "parallelx.check.cli", "report": "parallelx.report"}
-_INTERRUPTED = 130
 
 
 def main(command: str | None = None) -> int:
-    """Everything slow is imported in here, so that an early Ctrl-C shows no traceback."""
-    try:
-        return _run([command, *sys.argv[1:]] if command else sys.argv[1:])
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return _INTERRUPTED
+    """Run the command line, as the subcommand `command` if one is given, and return the exit status."""
+    return exiting_on_ctrl_c(lambda: _run([command, *sys.argv[1:]] if command else sys.argv[1:]))
 
 
 def _run(arguments: list[str]) -> int:

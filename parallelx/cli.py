@@ -20,7 +20,7 @@ from parallelx.config.overrides import lenient
 from parallelx.config.presets import CONF, offer_presets
 from parallelx.config.schema import Config, WandbConfig
 from parallelx.config.validate import validate
-from parallelx.errors import ConfigError, UserError, cannot_write
+from parallelx.errors import INTERRUPTED, ConfigError, UserError, cannot_write
 from parallelx.jobs.finetune.folder import goes_on
 from parallelx.jobs.folder import FolderInUse
 from parallelx.jobs.runner import Interrupted, run_job
@@ -34,7 +34,7 @@ from parallelx.reporting.terminal import Screen, show_line, show_problems, show_
 from parallelx.reporting.wandb_run import WandbRun
 from parallelx.result import FILE_NAME, Result
 
-_REFUSED, _INTERRUPTED = 2, 130
+_REFUSED = 2
 # Slurm sends SIGTERM when a preemption's grace time starts, and again when it ends.
 _SUBMITIT_ATTEMPTS = 3
 
@@ -72,7 +72,7 @@ def main() -> int:
         return 1
     except KeyboardInterrupt:
         _say_why_it_stopped("Interrupted.")
-        return _INTERRUPTED
+        return INTERRUPTED
 
 
 def _say_why_it_stopped(reason: str) -> None:

@@ -6,6 +6,7 @@ import pytest
 
 from parallelx.report import main
 from parallelx.result import LayerError, Result, TrainStep
+from tests.helpers import finish, start
 from tests.reporting.samples import make_result, save_all
 
 
@@ -30,6 +31,13 @@ def test_the_command_reports_several_folders_without_heavy_imports(tmp_path):
     rows = [(row["place"], row["setup"], row["folder"]) for row in csv_rows(tmp_path / "a")]
     assert rows == [("1", "tp2", "../b/0"), ("2", "single", "0")]
     assert (tmp_path / "a" / "report.html").exists()
+
+
+@pytest.mark.parametrize("module", ["parallelx.report", "parallelx report"])
+def test_ctrl_c_during_the_imports_shows_no_traceback(tmp_path, module):
+    # The working folder comes first on the import path.
+    (tmp_path / "jinja2.py").write_text("raise KeyboardInterrupt")
+    assert finish(start(["-m", *module.split(), "."], tmp_path)) == (130, "Interrupted.\n")
 
 
 @pytest.mark.parametrize(

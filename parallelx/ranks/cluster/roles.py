@@ -4,7 +4,7 @@ import atexit
 import os
 import sys
 
-from parallelx.errors import UserError
+from parallelx.errors import INTERRUPTED, UserError
 from parallelx.ranks.cluster.follower import follow_lead
 from parallelx.ranks.cluster.lead import Lead
 from parallelx.ranks.cluster.membership import read_membership
@@ -35,7 +35,7 @@ def follow() -> None:
     except UserError as error:
         sys.exit(str(error))
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(INTERRUPTED)
 
 
 def get_lead() -> Lead | None:
