@@ -11,6 +11,9 @@ from parallelx.config.layout import Layout
 from parallelx.config.section import Count, CountOrZero, Length, Positive, Section, Size
 
 Dtype = Literal["float32", "bfloat16", "float16", "float64"]
+DEFAULT_BATCH_SIZE = 4
+# The default lengths: of rows that a model is to learn from, of other rows, and of those for a tiny twin.
+_FULL_LENGTH, _SHORT_LENGTH, _TINY_LENGTH = 1024, 32, 16
 
 
 class Shape(Section):
@@ -369,6 +372,14 @@ class Config(Section):
     @property
     def saves_model(self) -> bool:
         return self.is_finetune or self.task.save or self.task.name == "checkpoint"
+
+    def sequence_length(self, most_positions: int | None = None) -> int:
+        """`task.seq_len`, or its default for this data and for a model with so many positions."""
+        if self.task.seq_len:
+            return self.task.seq_len
+        if self.data.name in ("chat", "dataset") or (self.data.has_source and self.is_finetune):
+            return min(_FULL_LENGTH, most_positions or _FULL_LENGTH)
+        return _TINY_LENGTH if self.model.size == "tiny" else _SHORT_LENGTH
 
     def as_training(self, steps: int) -> "Config":
         """A few steps of task=train on this job's model and data, to check or time a layout before a long run."""

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from parallelx.config.keys import all_keys
-from parallelx.config.schema import Config, OptimizerConfig
+from parallelx.config.schema import DEFAULT_BATCH_SIZE, Config, OptimizerConfig
 from parallelx.errors import ConfigError
 
 # Each rank is a process with its own copy of torch's state.
@@ -135,14 +135,17 @@ def may_be_hub_id(path: str) -> bool:
 
 def _size_conflicts(config: Config) -> Iterator[str]:
     task = config.task
-    steps = task.steps or 1 if task.name in ("train", "hybrid") else 1
-    new_tokens = task.max_length or task.max_new_tokens if task.name in ("auto", "generate", "hybrid") else 0
+    steps = (task.steps or 1) if task.name in ("train", "hybrid") else 1
     if steps > MOST_HELD_STEPS:
         yield f"task.steps={steps} is over task={task.name}'s limit of {MOST_HELD_STEPS:,}. Set task=finetune."
-    elif (tokens := steps * (task.batch_size or 4) * ((task.seq_len or 32) + new_tokens)) > MOST_HELD_TOKENS:
-        keys = ["task.batch_size", "task.seq_len", *["task.steps"] * (steps > 1)]
-        keys += ["task.max_new_tokens"] * bool(new_tokens)
-        yield f"The job would hold {tokens:,} tokens, and the limit is {MOST_HELD_TOKENS:,}. Lower {' or '.join(keys)}."
+        return
+    keys = ["task.batch_size", "task.seq_len"] + (["task.steps"] if steps > 1 else [])
+    per_row = steps * config.sequence_length()
+    if task.name in ("auto", "generate", "hybrid"):
+        keys.append("task.max_length" if task.max_length else "task.max_new_tokens")
+        per_row += task.max_length or task.max_new_tokens
+    if (tokens := (task.batch_size or DEFAULT_BATCH_SIZE) * per_row) > MOST_HELD_TOKENS:
+        yield f"The job could hold {tokens:,} tokens, and the limit is {MOST_HELD_TOKENS:,}. Lower {' or '.join(keys)}."
 
 
 def _data_conflicts(config: Config) -> Iterator[str]:

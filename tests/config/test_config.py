@@ -3,8 +3,9 @@ import re
 import pytest
 
 from parallelx.config.compose import CONF, compose
-from parallelx.config.schema import Config
+from parallelx.config.schema import DEFAULT_BATCH_SIZE, Config
 from parallelx.errors import ConfigError
+from parallelx.jobs.components import task_of
 from tests.helpers import ROOT
 
 
@@ -59,6 +60,21 @@ def test_every_problem_is_listed_at_once_with_a_fix():
 )
 def test_a_mistake_is_named(overrides, text):
     assert text in " ".join(problems(overrides))
+
+
+def test_the_limit_on_tokens_counts_the_length_that_the_job_would_use():
+    chat = "task=train task.steps=10000 task.batch_size=32 data=chat data.path=org/name"
+    assert "327,680,000 tokens" in " ".join(problems(chat))
+    compose([*chat.split(), "task.seq_len=128"])
+    # The new tokens are generated before and after training, and not in every step.
+    compose(["task=hybrid", "task.steps=100000", "task.max_new_tokens=1000"])
+    assert "task.max_length" in " ".join(problems("task=generate task.batch_size=100 task.max_length=10000000"))
+
+
+@pytest.mark.parametrize("overrides", ["", "model.size=tiny", "data=text", "data=text task=finetune", "data=chat"])
+def test_the_limits_and_the_tasks_have_the_same_defaults(overrides):
+    config, _ = compose(["task=train", *overrides.split()], sweep=True)
+    assert task_of(config).shape() == (DEFAULT_BATCH_SIZE, config.sequence_length())
 
 
 def test_model_config_keys_need_no_plus_and_allow_one():
