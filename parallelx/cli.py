@@ -7,6 +7,7 @@ import re
 import signal
 import sys
 from pathlib import Path
+from typing import TypeVar
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -18,7 +19,7 @@ from parallelx import sweep
 from parallelx.config.compose import asks_for_sweep, compose, config_folder, hydra_message, plain
 from parallelx.config.overrides import lenient
 from parallelx.config.presets import CONF, offer_presets
-from parallelx.config.schema import Config, WandbConfig
+from parallelx.config.schema import Config, SweepConfig, WandbConfig
 from parallelx.config.validate import validate
 from parallelx.errors import INTERRUPTED, ConfigError, UserError, cannot_write
 from parallelx.jobs.finetune.folder import goes_on
@@ -33,10 +34,12 @@ from parallelx.reporting.progress import Progress
 from parallelx.reporting.terminal import Screen, show_line, show_problems, show_result
 from parallelx.reporting.wandb_run import WandbRun
 from parallelx.result import FILE_NAME, Result
+from parallelx.utils.redaction import redact, redact_files
 
 _REFUSED = 2
 # Slurm sends SIGTERM when a preemption's grace time starts, and again when it ends.
 _SUBMITIT_ATTEMPTS = 3
+_Section = TypeVar("_Section", SweepConfig, WandbConfig)
 
 
 class _Stop(BaseException):
@@ -171,6 +174,8 @@ def _job(composed: DictConfig) -> float | None:
 def _run_and_record(composed: DictConfig) -> Result:
     runtime = HydraConfig.get()
     folder, in_sweep = Path(runtime.runtime.output_dir), runtime.mode == RunMode.MULTIRUN
+    # Hydra has written the overrides there, also for a job that is refused or has finished already.
+    redact_files([*folder.glob(".hydra/*.yaml"), *([Path(runtime.sweep.dir, "multirun.yaml")] if in_sweep else [])])
     values, is_interrupted = plain(composed), False
     digest = sweep.job_digest(values) if in_sweep else ""
     if in_sweep and (earlier := sweep.finished_result(folder, digest)):
@@ -180,8 +185,8 @@ def _run_and_record(composed: DictConfig) -> Result:
     try:
         config = validate(values, cluster_ranks=get_launcher().world_size)
     except ConfigError as error:
-        result = Result("error", str(error), config=values)
-        run = WandbRun(folder, WandbConfig(**values["wandb"]), group)
+        result = Result("error", redact(str(error)), config=redact(values))
+        run = WandbRun(folder, _section_or(WandbConfig(mode="disabled"), values.get("wandb")), group)
     else:
         run_id = None if in_sweep else os.environ.get("WANDB_RUN_ID")
         run = WandbRun(folder, config.wandb, group, resumes=goes_on(config, folder), run_id=run_id)
@@ -206,6 +211,14 @@ def _run_and_record(composed: DictConfig) -> Result:
     if not in_sweep:
         raise _Stop(int(not result.succeeded))
     sweep.mark_finished(folder, digest)
-    if values["sweep"]["fail_fast"] and result.verdict in ("fail", "error"):
+    if _section_or(SweepConfig(), values.get("sweep")).fail_fast and result.verdict in ("fail", "error"):
         raise _Stop(1)
     return result
+
+
+def _section_or(fallback: _Section, values: object) -> _Section:
+    """One section of a config that may have been refused, or `fallback` if the mistake is in that section."""
+    try:
+        return fallback.model_validate(values)
+    except ValueError:
+        return fallback

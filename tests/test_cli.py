@@ -115,6 +115,15 @@ def test_fail_fast_stops_a_sweep_and_an_impossible_job_is_recorded(tmp_path):
     assert "100000 ranks" in result.reason
 
 
+def test_a_sweep_records_refused_jobs_without_their_secrets(tmp_path):
+    token = "hf_" + "x" * 34
+    overrides = f"-m {TINY} parallel.data=100 wandb.mode=offline,mistake ~sweep.fail_fast data.tokenizer.token={token}"
+    status, screen = command(overrides, tmp_path)
+    assert (status, "Traceback" in screen) == (1, False), screen
+    assert "wandb.mode=mistake is not allowed" in results(tmp_path)[1].reason
+    assert [path for path in tmp_path.rglob("*") if path.is_file() and token.encode() in path.read_bytes()] == []
+
+
 def test_jobs_that_differ_only_in_layout_share_a_reference(tiny):
     first, second = (tiny(f"gpt2 task=forward seed=4321 parallel={layout}") for layout in ("tp2", "pp2"))
     assert [(result.folder / "logs" / "reference.log").exists() for result in (first, second)] == [True, False]
