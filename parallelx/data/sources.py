@@ -1,6 +1,7 @@
 """Finds the rows at a `data.path`: in a file, a folder, or a data set on the hub."""
 
 import contextlib
+import os
 import random
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -36,14 +37,17 @@ class Source:
     takes_unsplit: bool = True
     # The name of the split that is kept for evaluation.
     held_out: str | None = None
+    # The evaluation data, which must not be among a folder's files.
+    held_out_path: str | None = None
 
     @classmethod
     def for_training(cls, data: DataConfig) -> "Source":
-        return cls(str(data.path), (data.split,), data.subset, data.encoding, data.split == "train", data.eval_split)
+        splits, is_default = (data.split,), data.split == "train"
+        return cls(str(data.path), splits, data.subset, data.encoding, is_default, data.eval_split, data.eval_path)
 
     @classmethod
     def for_evaluation(cls, data: DataConfig) -> "Source":
-        splits = (data.eval_split,) if data.eval_split else (*EVALUATION_SPLITS, "val", "dev")
+        splits = (data.eval_split,) if data.eval_split else (*EVALUATION_SPLITS, "valid", "val", "dev")
         return cls(str(data.eval_path or data.path), splits, data.subset, data.encoding, not data.eval_split)
 
     def rows(self, columns: Collection[str], order: random.Random | None = None) -> Iterator[Row]:
@@ -74,13 +78,10 @@ class Source:
         return _table(dataset, str(path), path.parent)
 
     def _folder(self, folder: Path, columns: Collection[str], order: random.Random | None) -> Iterator[Row]:
-        named = next((folder / split for split in self.splits if (folder / split).is_dir()), None)
-        if named and (named / "state.json").exists():
-            folder = named
-        if (folder / "state.json").exists() and (folder / "dataset_info.json").exists():
-            with _explained(folder, "cannot be read"):
-                dataset = _datasets().load_from_disk(str(folder))
-            yield from _table(dataset, str(folder), folder)
+        if saved := self._saved_split(folder):
+            with _explained(saved, "cannot be read"):
+                dataset = _datasets().load_from_disk(str(saved))
+            yield from _table(dataset, str(saved), saved)
             return
         files = sorted(path for path in folder.rglob("*") if path.is_file() and not _is_ignored(path, folder))
         media = [path for path in files if path.suffix.lower() in MEDIA_SUFFIXES]
@@ -90,6 +91,7 @@ class Source:
         if not (tables or media):
             raise UserError(f"{folder} holds no data files, images or sounds. Check data.path.")
         files = self._of_split(tables or media, folder, are_media=not tables)
+        self._refuse_held_out(files, folder)
         classes = {} if tables else classes_by_folder(files, folder)
         if order:
             order.shuffle(files)
@@ -99,6 +101,30 @@ class Source:
             else:
                 label = {"label": classes[path.parent]} if path.parent in classes else {}
                 yield Row({"file_name": path.name, **label}, str(path), path.parent)
+
+    def _saved_split(self, folder: Path) -> Path | None:
+        """Where this split lies, if `datasets` wrote the folder with `save_to_disk`."""
+        if _is_saved_dataset(folder):
+            if not self.takes_unsplit:
+                raise UserError(f"{folder} is one data set, and has no split {self.splits[0]!r}. Save a DatasetDict.")
+            return folder
+        saved = {path.name for path in folder.iterdir() if _is_saved_dataset(path)}
+        if (folder / "dataset_dict.json").exists() or not saved.isdisjoint(self.splits):
+            return folder / self._split_among(saved)
+        return None
+
+    def _refuse_held_out(self, files: list[Path], folder: Path) -> None:
+        """Evaluating on the whole folder is the user's choice. Training on a part that was set aside is a slip."""
+        if not self.held_out_path:
+            return
+        held_out, top = Path(self.held_out_path).expanduser().resolve(), folder.resolve()
+        if top in held_out.parents:
+            inner = folder / held_out.relative_to(top)
+            if any(path.is_relative_to(inner) for path in files):
+                raise UserError(
+                    f"data.eval_path={self.held_out_path} lies in data.path, so it would be trained on. "
+                    "Move it out, or put the word eval, validation or test in its name."
+                )
 
     def _of_split(self, files: list[Path], folder: Path, *, are_media: bool) -> list[Path]:
         """Files whose names give no split are taken if no others are named for this one."""
@@ -115,6 +141,10 @@ class Source:
             f"{self.path} has no split {self.splits[0]!r}. Its splits are: {', '.join(sorted(present)) or 'none'}. "
             "Set data.split or data.eval_split."
         )
+
+
+def _is_saved_dataset(folder: Path) -> bool:
+    return all(os.path.exists(folder / name) for name in ("state.json", "dataset_info.json"))
 
 
 def _is_ignored(path: Path, folder: Path) -> bool:

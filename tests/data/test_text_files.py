@@ -220,6 +220,35 @@ def test_held_out_files_are_not_trained_on(tmp_path, training, held_out):
     assert [[row.values["text"] for row in source.rows(["text"])] for source in sources] == [[training], [held_out]]
 
 
+@pytest.mark.parametrize("held_out", ["unseen.txt", "unseen"])
+def test_evaluation_data_among_the_training_files_is_refused(tmp_path, held_out):
+    (tmp_path / "unseen").mkdir()
+    for name in ("rows.txt", "unseen.txt", "unseen/rows.txt", "test.txt"):
+        (tmp_path / name).write_text(name)
+
+    def training_rows(eval_path):
+        return list(Source.for_training(DataConfig(path=str(tmp_path), eval_path=str(eval_path))).rows(["text"]))
+
+    with pytest.raises(UserError, match="would be trained on"):
+        training_rows(tmp_path / held_out)
+    assert len(training_rows(tmp_path / "test.txt")) == len(training_rows(tmp_path)) == 3
+
+
+def test_a_saved_data_set_gives_the_split_that_is_asked_for_or_none(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    splits = {name: datasets.Dataset.from_dict({"text": [name]}) for name in ("train", "valid")}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path)
+
+    def evaluated(**keys):
+        return [row.values["text"] for row in Source.for_evaluation(DataConfig(**keys)).rows(["text"])]
+
+    assert evaluated(eval_path=str(tmp_path)) == evaluated(path=str(tmp_path), eval_split="valid") == ["valid"]
+    with pytest.raises(UserError, match=r"no split 'test'\. Its splits are: train, valid"):
+        evaluated(path=str(tmp_path), eval_split="test")
+    with pytest.raises(UserError, match="no split 'test'"):
+        evaluated(path=str(tmp_path / "train"), eval_split="test")
+
+
 @pytest.mark.parametrize(
     ("folders", "expected"),
     [
