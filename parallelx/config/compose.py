@@ -1,6 +1,7 @@
 """Has Hydra compose the overrides, and reports every mistake in them."""
 
 import contextlib
+import os
 import re
 import secrets
 import time
@@ -95,7 +96,7 @@ def asks_for_sweep(overrides: list[str], config_dir: str | None) -> bool:
 
 def config_folder(config_dir: str | None) -> Path | None:
     """The user's own presets. Raises ConfigError if the folder does not exist."""
-    folder = Path(config_dir).expanduser().resolve() if config_dir else None
+    folder = Path(os.path.expanduser(config_dir)).resolve() if config_dir else None
     if folder and not folder.is_dir():
         raise ConfigError([f"--config-dir {config_dir} is not a folder. A relative path starts at the working folder."])
     return folder

@@ -102,7 +102,7 @@ def _checkpoints(value: str) -> list[str]:
     value = value[1:-1] if value[:1] in "'\"" and value[:1] == value[-1:] else value
     names = list(map(os.path.expanduser, [value] if os.path.isdir(os.path.expanduser(value)) else value.split(",")))
     is_checkpoint = (
-        "/" in name or (Path(name, "config.json").exists() and not (CONF / "model" / f"{name}.yaml").exists())
+        "/" in name or (os.path.exists(Path(name, "config.json")) and not (CONF / "model" / f"{name}.yaml").exists())
         for name in names
     )
     return list(map(quoted, names)) if all(is_checkpoint) else []

@@ -2,9 +2,9 @@
 
 import copy
 import difflib
+import os
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -17,6 +17,7 @@ from parallelx.errors import ConfigError
 MOST_LOCAL_RANKS = 64
 # Except in fine-tuning, a job holds the inputs of all its steps, and the reference runs each of them.
 MOST_HELD_STEPS, MOST_HELD_TOKENS = 10**5, 2**28
+_KEYS_FOR_FILES = ("path", "pack", "eval_path", "eval_split", "shuffle", "pair", "subset")
 _DATA_FILE = re.compile(r"\.(txt|jsonl?|ndjson|csv|tsv|parquet|arrow|gz|bz2|xz|zst|zip)$", re.IGNORECASE)
 
 
@@ -124,13 +125,18 @@ def _conflicts(config: Config, cluster_ranks: int | None) -> Iterator[str]:
     sources = {"data.path": config.data.path, "data.eval_path": config.data.eval_path}
     paths |= {key: path for key, path in sources.items() if path and not may_be_hub_id(path)}
     for key, path in paths.items():
-        if path and not Path(path).expanduser().exists():
+        if path and not _exists(path):
             yield f"{key}={path} does not exist. A relative path starts at the working folder."
 
 
 def may_be_hub_id(path: str) -> bool:
     """Whether the text has the form `owner/name`, and does not end as the name of a data file does."""
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path)) and not _DATA_FILE.search(path)
+
+
+def _exists(path: str) -> bool:
+    """pathlib would raise for an unknown `~user` or a name that is too long."""
+    return os.path.exists(os.path.expanduser(path))
 
 
 def _size_conflicts(config: Config) -> Iterator[str]:
@@ -152,9 +158,12 @@ def _data_conflicts(config: Config) -> Iterator[str]:
     data = config.data
     if data.has_source and not data.path:
         yield f"data={data.name} needs a file. Set data.path to a file such as rows.jsonl, a folder or a hub id."
-    if not data.has_source and (data.path or data.has_evaluation or data.pack):
-        key = "path" if data.path else "pack" if data.pack else "eval_path" if data.eval_path else "eval_split"
+    if not data.has_source and (key := next((key for key in _KEYS_FOR_FILES if getattr(data, key)), None)):
         yield f"data.{key} is set, but data={data.name} reads no file. Set data=text, data=chat or data=dataset."
+    if data.name == "chat" and data.pair:
+        yield "data.pair is set, but a conversation has no second text. Drop it, or set data=dataset."
+    if data.subset and data.path and all(map(_exists, filter(None, [data.path, data.eval_path]))):
+        yield "data.subset chooses among a hub data set's configurations. Drop it, and point data.path at the files."
     if data.labels and len(set(data.labels)) < len(data.labels):
         yield "data.labels names a class twice. List each once."
     try:

@@ -209,7 +209,11 @@ def configured_tokenizer(spec: ModelSpec, data: DataConfig) -> Any | None:
 
 def _with_template(tokenizer: Any, data: DataConfig) -> Any:
     if data.chat_template:
-        tokenizer.chat_template = Path(data.chat_template).expanduser().read_text("utf-8-sig")
+        try:
+            tokenizer.chat_template = Path(data.chat_template).expanduser().read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            cause = f"data.chat_template={data.chat_template} cannot be read ({first_line(error)})"
+            raise UserError(f"{cause}. Give a Jinja file in UTF-8.") from error
     return tokenizer
 
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from parallelx.config.schema import DataConfig
 from parallelx.data.batch import IGNORED_LABEL, ModelInputs, batch_rows
-from parallelx.data.encoding import Encoder
+from parallelx.data.encoding import Encoder, configured_tokenizer
 from parallelx.data.examples import ExampleReader
 from parallelx.data.sources import Source
 from parallelx.data.stream import BatchStream, Drawn, Position
@@ -34,12 +34,14 @@ class Inputs:
         self._generator = torch.Generator().manual_seed(spec.seed)
         self._texts: Iterator[str] | None = None
         self._drawn: Iterator[Drawn] | None = None
+        # Plain texts are tokenised here, and get the same kind of labels as synthetic rows.
+        self._needs_encoder = data.name in ("chat", "dataset") or bool(data.pair)
         self.is_encoder_decoder = meta_model.config.is_encoder_decoder
         self.is_text = meta_model.main_input_name == "input_ids"
 
     @functools.cached_property
     def tokenizer(self) -> Any | None:
-        return self._spec.tokenizer() if self.is_text else None
+        return configured_tokenizer(self._spec, self._data) if self.is_text else None
 
     @property
     def pad_token_id(self) -> int:
@@ -49,7 +51,7 @@ class Inputs:
         """The next batch, padded on the right."""
         if self.is_text:
             self.check_length(length, "task.seq_len")
-        if self._data.name in ("chat", "dataset") or self._data.pack or self._data.shuffle:
+        if self._needs_encoder or self._data.pack or self._data.shuffle:
             return self._drawn_batch(rows, length, labels=labels)
         batch = self._token_inputs(rows, length, side="right") if self.is_text else self._signal_inputs(rows)
         if labels:
@@ -60,7 +62,7 @@ class Inputs:
 
     def prompts(self, rows: int | None, length: int) -> ModelInputs:
         """What to generate from. A decoder continues its input, so its padding goes on the left."""
-        if self._data.name in ("chat", "dataset"):
+        if self._needs_encoder:
             return self._drawn_prompts(rows or 2, length)
         if not self.is_text:
             return self._signal_inputs(rows or 2)

@@ -56,6 +56,13 @@ def test_every_problem_is_listed_at_once_with_a_fix():
         ("task.prompts=[]", "at least 1 item"),
         ("task.prompts='${HOME}'", "cannot be resolved"),
         ("data=text data.path=nowhere.txt", "does not exist"),
+        ("data=text data.path=~nobody-here/rows.txt", "does not exist"),
+        pytest.param("data=text data.path=" + "long" * 2000, "does not exist", id="a long path"),
+        pytest.param("model=" + "long" * 2000, "does not exist", id="a long model"),
+        ("data.shuffle=true", "data=synthetic reads no file"),
+        ("data=prompts data.pair=second", "data=prompts reads no file"),
+        ("data=chat data.path=. data.pair=second", "data.pair"),
+        ("data=text data.path=. data.subset=en", "data.subset"),
     ],
 )
 def test_a_mistake_is_named(overrides, text):
