@@ -5,6 +5,7 @@ import functools
 import hashlib
 import itertools
 import json
+import os
 import re
 import sys
 from collections.abc import Iterable
@@ -16,6 +17,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from parallelx.config.compose import new_folder
+from parallelx.config.schema import DATA_PATH_KEYS, PATH_KEYS
 from parallelx.errors import UserError
 from parallelx.ranks.failures import came_from_outside
 from parallelx.result import Result, write_atomically
@@ -131,16 +133,15 @@ def job_digest(values: dict[str, Any]) -> str:
 
     def setting(key: str) -> str:
         section, _, name = key.rpartition(".")
-        return str((values[section] if section else values).get(name) or "")
+        return str((values.get(section) or {} if section else values).get(name) or "")
 
     files: list[Iterable[Path]] = []
-    for key in ("patch", "backend._target_", "task._target_"):
-        if (top := re.split(r"[.:]", setting(key))[0]) not in ("", "parallelx"):
+    for key in ("patch", "backend._target_", "task._target_", "optimizer._target_"):
+        if (top := re.split(r"[.:]", setting(key))[0]) not in ("", "parallelx", "torch"):
             files += [_code_of(top, Path(root)) for root in sys.path]
-    for key in ("model.name_or_path", "data.path", "parallel.plan", "task.resume", "backend.ds_config"):
-        if name := setting(key):
-            path = Path(name).expanduser()
-            files.append(itertools.chain([path], path.glob("*")))
+    for key in PATH_KEYS:
+        if (name := setting(key)) and os.path.exists(path := Path(os.path.expanduser(name))):
+            files.append(itertools.chain([path], path.glob("**/*" if key in DATA_PATH_KEYS else "*")))
     return _digest([values, _stamps(itertools.chain(*files)), _imported_code()])
 
 

@@ -108,6 +108,26 @@ def test_a_finished_job_runs_again_if_its_patch_has_changed(tmp_path, monkeypatc
     assert sweep.finished_result(tmp_path, sweep.job_digest(values)) is None
 
 
+@pytest.mark.parametrize(
+    ("key", "file"),
+    [
+        ("data.path", "train/cat/1.png"),
+        ("data.eval_path", "rows.txt"),
+        ("data.chat_template", "chat.jinja"),
+        ("adapter.path", "adapter_model.safetensors"),
+    ],
+)
+def test_a_finished_job_runs_again_if_a_file_that_it_read_has_changed(tmp_path, key, file):
+    section, name = key.split(".")
+    values = Config(**{section: {name: str(tmp_path)}}).model_dump()
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).touch()
+    before = sweep.job_digest(values)
+    assert sweep.job_digest(values) == before
+    os.utime(tmp_path / file, (0, 0))
+    assert sweep.job_digest(values) != before
+
+
 def test_fail_fast_stops_a_sweep_and_an_impossible_job_is_recorded(tmp_path):
     status, _ = command(f"-m {TINY} wandb.mode=disabled parallel.data=100000,1 sweep.fail_fast=true", tmp_path)
     (result,) = results(tmp_path)

@@ -10,10 +10,10 @@ from hydra.errors import HydraException
 
 from parallelx.config.keys import all_keys
 from parallelx.config.presets import CONF
+from parallelx.config.schema import PATH_KEYS
 
 _OPEN_SECTIONS = ("model.config.", "model.dimensions.", "task.options.", "optimizer.", "data.tokenizer.")
-_PATHS = {"model.name_or_path", "parallel.plan", "task.resume", "adapter.path", "backend.ds_config"}
-_PATHS |= {"data.path", "data.eval_path", "data.chat_template", "hydra.run.dir", "hydra.sweep.dir"}
+_PATHS = PATH_KEYS | {"hydra.run.dir", "hydra.sweep.dir"}
 _LISTS = {"task.prompts", "data.labels", "wandb.tags", "adapter.targets"}
 _TEXTS = {key.name for key in all_keys() if key.annotation in (str, str | None)} | _PATHS | _LISTS
 _QUOTED = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'""")
@@ -98,7 +98,7 @@ def _is_text(key: str, value: str) -> bool:
 
 
 def _checkpoints(value: str) -> list[str]:
-    """The hub ids or folders in `model=value`, quoted for Hydra. None, if it names presets."""
+    """The hub ids or folders in `model=value`, quoted for Hydra. Empty if it names presets."""
     value = value[1:-1] if value[:1] in "'\"" and value[:1] == value[-1:] else value
     names = list(map(os.path.expanduser, [value] if os.path.isdir(os.path.expanduser(value)) else value.split(",")))
     is_checkpoint = (
