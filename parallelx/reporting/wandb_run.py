@@ -263,7 +263,7 @@ def _step_row(step: TrainStep, verification: Verification | None) -> dict[str, A
     row = {"eval/loss" if name == "eval_loss" else f"train/{name}": value for name, value in asdict(step).items()}
     for check in verification.checks if verification else ():
         row |= check_row(check)
-    row |= {"verify/passed": int(verification.passed)} if verification else {}
+    row |= {"verify/passed": int(verification.passed and verification.decided)} if verification else {}
     return {name: value for name, value in row.items() if finite(value) is not None}
 
 

@@ -8,6 +8,7 @@ import pytest
 from parallelx.config.schema import WandbConfig
 from parallelx.report import main
 from parallelx.reporting.wandb_run import log_result
+from parallelx.result import Check, TrainStep, Verification
 from tests.reporting.samples import make_result, save_all
 from tests.reporting.wandb_files import read_run
 
@@ -67,6 +68,34 @@ def test_every_panel_finds_its_keys_in_exactly_these_runs(logged_in, tmp_path, c
                 assert {run.summary["verdict"] for run in selected} == {"pass"}
     charts = {"Bar Chart", "Scatter Plot", "Parallel Coordinates Plot", "Run History Line Plot"}
     assert kinds == {*charts, "Run Comparer", "Weave"}
+
+
+def test_fine_tuning_has_a_panel_for_each_curve_that_it_logged(logged_in, tmp_path):
+    def verified(step, *, decided):
+        checks = [Check("gradient norm", True, 1e-7, 1e-6, decided=decided), Check("sharding", True, 0.5, 0.5)]
+        return Verification([step], [*checks, Check("replicas", True, 0, 0)])
+
+    result = make_result(task="finetune", metrics={"timing_valid": False})
+    result.steps = [TrainStep(0, None, None, eval_loss=4.0)]
+    result.steps += [TrainStep(step, 3.0, 1.5, learning_rate=1e-4) for step in (1, 2)]
+    result.verifications = [verified(1, decided=True), verified(2, decided=False)]
+    log_all(tmp_path, [result], "online")
+
+    assert main([str(tmp_path), "--wandb"]) == 0
+    (report,) = logged_in.reports
+    grid = next(block["metadata"] for block in report["blocks"] if block["type"] == "panel-grid")
+    panels, run = grid["panelBankSectionConfig"]["panels"], read_run(result.folder)
+    assert {panel["config"]["chartTitle"]: panel["config"]["metrics"] for panel in panels} == {
+        "Loss": ["train/loss"],
+        "Evaluation loss": ["eval/loss"],
+        "Learning rate": ["train/learning_rate"],
+        "Verified gradient norm": ["verify/gradient_norm_error", "verify/gradient_norm_limit"],
+    }
+    assert all(has_key(run, key) for panel in panels for key in keys_of(panel))
+    assert [bool(panel["config"].get("yLogScale")) for panel in panels] == [False, False, False, True]
+    assert len({(panel["layout"]["x"], panel["layout"]["y"]) for panel in panels}) == len(panels)
+    # A verification that could not decide has not passed.
+    assert [row["verify/passed"] for row in run.history if "verify/passed" in row] == [1, 0]
 
 
 @pytest.mark.slow
