@@ -11,7 +11,7 @@ from parallelx.reporting.labels import JobLabels, metric, speedup, throughput, t
 from parallelx.result import VERDICTS, Result
 
 # The config sections that say what is computed, and those that change neither the answer nor its cost.
-WORK_SECTIONS = ("model", "task", "data", "seed", "dtype")
+WORK_SECTIONS = ("model", "task", "adapter", "optimizer", "data", "seed", "dtype")
 BOOKKEEPING_SECTIONS = (
     "wandb",
     "sweep",

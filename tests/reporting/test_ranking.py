@@ -64,3 +64,13 @@ def test_a_job_that_died_before_resolving_its_task_joins_its_group():
     died.config["task"] |= {"name": "auto", "batch_size": None, "seq_len": None}
     groups = group_results([died, make_result(), Result("error")])
     assert [list(places(group)) for group in groups] == [["single", "tp2"], ["single"]]
+
+
+def test_an_adapter_is_other_work_and_is_named_in_the_title():
+    adapted, crashed = (make_result(verdict, config={"adapter": {"name": "lora"}}) for verdict in ("pass", "error"))
+    adapted.work = "adapted"
+    groups = group_results([make_result(), adapted, crashed])
+    assert [(group.title, len(group.entries)) for group in groups] == [
+        ("gpt2 generate adapter.name=lora", 2),
+        ("gpt2 generate adapter.name=none", 1),
+    ]
