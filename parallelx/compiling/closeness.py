@@ -32,9 +32,11 @@ def _errors(job: Job, evidence: Evidence) -> Iterator[tuple[str, float]]:
 
 
 def _error(actual: torch.Tensor, expected: torch.Tensor, mask: torch.Tensor | None = None) -> float:
+    """The least tolerance, as both `rtol` and `atol`, at which the two are close where `mask` is set."""
     if actual.shape != expected.shape:
         return math.inf
-    errors = (actual.float() - expected).abs_().div_(expected.abs() + 1).masked_fill_(actual == expected, 0)
+    wide = torch.promote_types(actual.dtype, torch.float32)
+    errors = (actual.to(wide) - expected).abs_().div_(expected.abs() + 1).masked_fill_(actual == expected, 0)
     if mask is not None and mask.shape == errors.shape[:2]:
         errors[mask == 0] = 0
     return float(errors.max())
