@@ -290,7 +290,7 @@ class Result:
             path /= FILE_NAME
         try:
             record = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise UserError(f"{path} cannot be read ({error}). Run that job again, or remove the file.") from error
         if not isinstance(record, dict) or not isinstance(record.get("format"), int):
             raise UserError(f"{path} is not a parallelx result: it has no format number.")

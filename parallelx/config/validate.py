@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from parallelx.config.keys import all_keys
-from parallelx.config.schema import DEFAULT_BATCH_SIZE, Config, OptimizerConfig
+from parallelx.config.schema import DEFAULT_BATCH_SIZE, Config, HardwareConfig, OptimizerConfig
 from parallelx.errors import ConfigError
 
 # Each rank is a process with its own copy of torch's state.
@@ -80,7 +80,24 @@ def _remove(values: dict[str, Any], location: tuple) -> None:
 
 
 def _conflicts(config: Config, cluster_ranks: int | None) -> Iterator[str]:
-    layout, model, task = config.parallel, config.model, config.task
+    """A message for each set of keys that are valid alone, but not together or not on this machine."""
+    model, task = config.model, config.task
+    yield from _layout_conflicts(config, cluster_ranks)
+    if not model.name_or_path and not (model.dimensions and (model.weights == "random" or model.size == "tiny")):
+        yield f"model={model.name} names no checkpoint. Set model.name_or_path to a hub id or a folder."
+    yield from _hardware_conflicts(config.hardware)
+    if config.profile and (config.dry_run or task.name in ("finetune", "checkpoint")):
+        yield "profile=true needs a step that is timed. Choose task=forward, generate or train, without dry_run."
+    yield from _size_conflicts(config)
+    yield from _data_conflicts(config)
+    yield from _training_conflicts(config)
+    if task.resume and task.name in ("auto", "forward", "generate", "hybrid", "checkpoint"):
+        yield "task.resume goes on with training. Set task=train, or load the weights with model.name_or_path."
+    yield from _missing_paths(config)
+
+
+def _layout_conflicts(config: Config, cluster_ranks: int | None) -> Iterator[str]:
+    layout = config.parallel
     ranks = (layout.devices or 1) if layout.auto else layout.world_size
     if not config.dry_run and cluster_ranks is None and ranks > MOST_LOCAL_RANKS:
         yield (
@@ -102,25 +119,20 @@ def _conflicts(config: Config, cluster_ranks: int | None) -> Iterator[str]:
         )
     if layout.plan and layout.tensor == 1:
         yield "parallel.plan is a tensor plan, but parallel.tensor is 1. Set it to the plan's number of ranks."
-    if not model.name_or_path and not (model.dimensions and (model.weights == "random" or model.size == "tiny")):
-        yield f"model={model.name} names no checkpoint. Set model.name_or_path to a hub id or a folder."
-    if config.hardware.is_described and (
-        unset := [key for key in config.hardware.RATES if not getattr(config.hardware, key)]
-    ):
+
+
+def _hardware_conflicts(hardware: HardwareConfig) -> Iterator[str]:
+    if hardware.is_described and (unset := [key for key in hardware.RATES if not getattr(hardware, key)]):
         lacking = ", ".join(f"hardware.{key}" for key in unset)
         yield f"The hardware lacks {lacking}. Set them, or start from a preset such as hardware=h100."
-    hardware = config.hardware
     if hardware.memory_gb and hardware.memory_gb <= hardware.reserved_gb:
         yield f"hardware.reserved_gb={hardware.reserved_gb:g} leaves nothing of hardware.memory_gb. Lower it."
     if hardware.name == "measured" and (given := [key for key in hardware.RATES if getattr(hardware, key)]):
         yield f"hardware.{given[0]} is set, but hardware=measured times this machine. Drop one of them."
-    if config.profile and (config.dry_run or task.name in ("finetune", "checkpoint")):
-        yield "profile=true needs a step that is timed. Choose task=forward, generate or train, without dry_run."
-    yield from _size_conflicts(config)
-    yield from _data_conflicts(config)
-    yield from _training_conflicts(config)
-    if task.resume and task.name in ("auto", "forward", "generate", "hybrid", "checkpoint"):
-        yield "task.resume goes on with training. Set task=train, or load the weights with model.name_or_path."
+
+
+def _missing_paths(config: Config) -> Iterator[str]:
+    layout, task = config.parallel, config.task
     paths = {"parallel.plan": layout.plan, "task.resume": task.resume, "data.chat_template": config.data.chat_template}
     sources = {"data.path": config.data.path, "data.eval_path": config.data.eval_path}
     paths |= {key: path for key, path in sources.items() if path and not may_be_hub_id(path)}

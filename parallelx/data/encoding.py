@@ -99,9 +99,8 @@ class Encoder:
     @functools.cached_property
     def tokenizer(self) -> Any:
         tokenizer = configured_tokenizer(self._spec, self._data)
-        if tokenizer is None and self._spec.pretrained:
-            name = self._spec.settings.name_or_path
-            raise UserError(f"{name} has no tokenizer to read text with. Save one there, or set data=synthetic.")
+        if tokenizer is None:
+            refuse_bytes_if_pretrained(self._spec)
         self._is_bytes = tokenizer is None
         return tokenizer or _with_template(byte_tokenizer(), self._data)
 
@@ -205,6 +204,13 @@ def configured_tokenizer(spec: ModelSpec, data: DataConfig) -> Any | None:
     """The model's tokenizer as the job's `data` sets it up, which is also how it is saved."""
     tokenizer = spec.tokenizer(**data.tokenizer)
     return tokenizer and _with_template(tokenizer, data)
+
+
+def refuse_bytes_if_pretrained(spec: ModelSpec) -> None:
+    """Without a tokenizer, bytes stand in for tokens. They would mean nothing to trained weights."""
+    if spec.pretrained:
+        name = spec.settings.name_or_path
+        raise UserError(f"{name} has no tokenizer to read text with. Save one there, or set data=synthetic.")
 
 
 def _with_template(tokenizer: Any, data: DataConfig) -> Any:

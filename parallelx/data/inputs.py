@@ -12,11 +12,11 @@ from transformers import PreTrainedModel
 
 from parallelx.config.schema import DataConfig
 from parallelx.data.batch import IGNORED_LABEL, ModelInputs, batch_rows
-from parallelx.data.encoding import Encoder, configured_tokenizer
+from parallelx.data.encoding import Encoder, configured_tokenizer, refuse_bytes_if_pretrained
 from parallelx.data.examples import ExampleReader
 from parallelx.data.sources import Source
 from parallelx.data.stream import BatchStream, Drawn, Position
-from parallelx.data.synthetic_media import Medium, media_of
+from parallelx.data.synthetic_media import SyntheticMedium, media_of
 from parallelx.data.tokens import most_positions, ordinary_tokens, pad_token_id
 from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.models.spec import ModelSpec
@@ -142,11 +142,8 @@ class Inputs:
                 yield from (str(example.text) for example in reader.examples())
 
     def _encode(self, text: str, length: int) -> list[int]:
-        if self.tokenizer is None and self._spec.pretrained:
-            name = self._spec.settings.name_or_path
-            raise UserError(f"{name} has no tokenizer to read text with. Save one there, or set data=synthetic.")
         if self.tokenizer is None:
-            # Without a tokenizer, bytes stand in for tokens, so a tiny twin can still read a user's file.
+            refuse_bytes_if_pretrained(self._spec)
             return self._vocabulary[torch.tensor(list(text.encode()[:length])) % len(self._vocabulary)].tolist()
         return self.tokenizer(text, truncation=True, max_length=length)["input_ids"]
 
@@ -194,7 +191,7 @@ class Inputs:
         return batch
 
     @functools.cached_property
-    def _media(self) -> list[Medium]:
+    def _media(self) -> list[SyntheticMedium]:
         return media_of(self._model, int(self._vocabulary[0]))
 
     def _context(self, rows: int) -> ModelInputs:

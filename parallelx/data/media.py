@@ -21,7 +21,7 @@ _KINDS = {
 
 def is_multimodal(config: Any) -> bool:
     """Whether the model has towers that run only for rows with an image, a video or a sound."""
-    return any(_placeholder(config, kind) is not None for kind in _KINDS)
+    return any(placeholder_token(config, kind) is not None for kind in _KINDS)
 
 
 def entry_names(batch: Mapping[str, Any], config: Any) -> list[str]:
@@ -66,7 +66,7 @@ def _kinds(batch: Mapping[str, Any], config: Any) -> Iterator[tuple[int, list[st
     for kind, pattern in _KINDS.items():
         names = [name for name in left if pattern.search(name)]
         left = [name for name in left if name not in names]
-        if names and (token := _placeholder(config, kind)) is not None and not _is_padded_by_row(batch, names):
+        if names and (token := placeholder_token(config, kind)) is not None and not _is_padded_by_row(batch, names):
             yield token, names
 
 
@@ -77,5 +77,6 @@ def _is_padded_by_row(batch: Mapping[str, Any], names: list[str]) -> bool:
     return pixels is not None and pixels.ndim >= 5 and has_rows and "image_sizes" not in names
 
 
-def _placeholder(config: Any, kind: str) -> int | None:
+def placeholder_token(config: Any, kind: str) -> int | None:
+    """The token that stands in the text for an "image", a "video" or "audio", if the model has one."""
     return getattr(config, f"{kind}_token_id", getattr(config, f"{kind}_token_index", None))

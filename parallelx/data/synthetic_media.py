@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from parallelx.data.batch import IGNORED_LABEL, ModelInputs, place
+from parallelx.data.media import placeholder_token
 from parallelx.models.structure import aliases, owner
 from parallelx.utils.trees import tensors
 
@@ -22,9 +23,10 @@ _TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
 
 
 @dataclass(frozen=True)
-class Medium:
+class SyntheticMedium:
     """One image or sound for each row."""
 
+    # The placeholder token, and how many of it each row gets.
     token: int
     count: int
     # The inputs for one row. The first holds the values; the others describe them.
@@ -46,18 +48,18 @@ class Medium:
         return added | {values: torch.randn(added[values].shape, generator=generator)}
 
 
-def media_of(model: Any, ordinary_token: int) -> list[Medium]:
+def media_of(model: Any, ordinary_token: int) -> list[SyntheticMedium]:
     """The kinds of media that can be made for a decoder on the meta device; none for one that reads only text."""
     accepted, found = inspect.signature(model.forward).parameters, []
     for kind, candidates in (("image", _images), ("audio", _sounds)):
-        token = getattr(model.config, f"{kind}_token_id", getattr(model.config, f"{kind}_token_index", None))
+        token = placeholder_token(model.config, kind)
         if not isinstance(token, int) or model.config.is_encoder_decoder:
             continue
         types = next((name for name in _TOKEN_TYPES if name in accepted), None) if kind == "image" else None
         with _zero_weights(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
             for inputs in candidates(model.config):
                 inputs = {name: value for name, value in inputs.items() if name in accepted}
-                if medium := _fitted(model, Medium(token, 2, inputs, types), ordinary_token):
+                if medium := _fitted(model, SyntheticMedium(token, 2, inputs, types), ordinary_token):
                     found.append(medium)
                     break
     return found
@@ -97,7 +99,7 @@ class _Started(BaseException):
     """The language model has been called. It is no Exception, so that the model cannot swallow it."""
 
 
-def _fitted(model: Any, medium: Medium, ordinary_token: int) -> Medium | None:
+def _fitted(model: Any, medium: SyntheticMedium, ordinary_token: int) -> SyntheticMedium | None:
     """`medium` with the number of placeholders that the model accepts: that of the vectors which a tower gave."""
     decoder, width = model.get_decoder(), model.config.get_text_config().hidden_size
     if not medium.inputs or not next(iter(medium.inputs.values())).is_floating_point() or decoder is model:
@@ -113,7 +115,9 @@ def _fitted(model: Any, medium: Medium, ordinary_token: int) -> Medium | None:
 
     def is_accepted(count: int) -> bool:
         text = {"input_ids": torch.full((1, 2), ordinary_token), "attention_mask": torch.ones(1, 2, dtype=torch.long)}
-        batch = Medium(medium.token, count, medium.inputs, medium.token_types).added_to(text, 1, torch.Generator())
+        batch = SyntheticMedium(medium.token, count, medium.inputs, medium.token_types).added_to(
+            text, 1, torch.Generator()
+        )
         try:
             model(**place(batch, torch.device("cpu"), model.dtype))
         except _Started:
@@ -134,7 +138,7 @@ def _fitted(model: Any, medium: Medium, ordinary_token: int) -> Medium | None:
             [*last, *(made + round((made / tiles) ** 0.5) for made in last[:1] for tiles in (1, 2))]
         ):
             if is_accepted(count):
-                return Medium(medium.token, count, medium.inputs, medium.token_types)
+                return SyntheticMedium(medium.token, count, medium.inputs, medium.token_types)
     return None
 
 

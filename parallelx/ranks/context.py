@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# The keys of `Rank.environment`. A process that is no rank must not inherit them.
+RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LOCAL_SIZE")
+
 
 @dataclass(frozen=True)
 class Rank:
@@ -16,10 +19,5 @@ class Rank:
 
     def environment(self) -> dict[str, str]:
         """The ranks and sizes as the environment variables that DeepSpeed and transformers read."""
-        return {
-            "RANK": str(self.rank),
-            "WORLD_SIZE": str(self.world_size),
-            "LOCAL_RANK": str(self.local_rank),
-            "LOCAL_WORLD_SIZE": str(self.local_world_size),
-            "LOCAL_SIZE": str(self.local_world_size),
-        }
+        values = self.rank, self.world_size, self.local_rank, self.local_world_size, self.local_world_size
+        return dict(zip(RANK_VARIABLES, map(str, values), strict=True))

@@ -5,14 +5,14 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from parallelx.ranks.context import Rank
+from parallelx.ranks.context import RANK_VARIABLES, Rank
 
 JOIN_SECONDS = 300.0  # how long the lead and a follower wait for each other
 
 # Left by torchrun for the process it started. A worker that saw them would look for torchrun's store, or take
 # the reference for one rank of many.
 _LAUNCH_PREFIXES = ("TORCHELASTIC_", "ROLE_", "GROUP_RANK", "GROUP_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_LAUNCH_NAMES = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LOCAL_SIZE", "PARALLELX_CLUSTER_KEY"}
+_LAUNCH_NAMES = {*RANK_VARIABLES, "PARALLELX_CLUSTER_KEY"}
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,6 @@ class Interrupt:
 @dataclass(frozen=True)
 class DumpStacks:
     """Have every worker dump its Python stack."""
-
-    pass
 
 
 @dataclass(frozen=True)

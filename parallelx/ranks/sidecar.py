@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+from parallelx.ranks.context import RANK_VARIABLES
 from parallelx.ranks.failures import Raised, WorkerFailed, describe_exit
 from parallelx.utils import progress
 
@@ -74,7 +75,7 @@ def _serve(connection: Connection, work: Callable[[Iterator[Any]], Iterator[Any]
         while True:
             yield pickle.loads(connection.recv_bytes())
 
-    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"):
+    for name in RANK_VARIABLES:
         os.environ.pop(name, None)
     progress.set_listener(lambda text: send("progress", text))
     # A fork of this one must not keep the connection open after it has died.

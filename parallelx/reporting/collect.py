@@ -36,6 +36,4 @@ def load_results(paths: Iterable[Path]) -> tuple[list[Result], list[str]]:
             results.append(Result.load(path))
         except UserError as error:
             unreadable.append(str(error))
-        except RecursionError:
-            unreadable.append(f"{path} is damaged (nested too deeply). Run that job again.")
     return results, unreadable

@@ -8,6 +8,7 @@ from os.path import commonpath
 from pathlib import Path
 from typing import Any
 
+from parallelx.config.axes import AXES
 from parallelx.errors import UserError
 from parallelx.reporting import text
 from parallelx.reporting.labels import metric, setting
@@ -19,7 +20,7 @@ from parallelx.result import Result
 
 PUBLISH_SECONDS = 120.0
 MAX_LISTED_RUNS = 3
-AXES = [f"parallel.{name}" for name in ("data", "tensor", "pipeline", "context", "expert", "sequence", "zero")]
+LAYOUT_KEYS = [f"parallel.{name}" for name in (*(axis.name for axis in AXES), "sequence", "zero")]
 # Panels lie on a grid 24 units wide.
 HALF, FULL, PANEL_HEIGHT = 12, 24, 9
 
@@ -131,7 +132,7 @@ def _speed_panels(wr: Any, entries: list[Entry]) -> list[Any]:
         return [name for name in names if all(metric(entry.result, name) is not None for entry in entries)]
 
     rate = shared("tokens_per_second", "examples_per_second", "step_seconds")[0]
-    axes = [key for key in AXES if all(setting(entry.result, key) is not None for entry in entries)]
+    axes = [key for key in LAYOUT_KEYS if all(setting(entry.result, key) is not None for entry in entries)]
     columns = [*map(wr.Config, axes), *map(wr.SummaryMetric, shared("peak_memory_bytes", rate))]
     panels = [
         wr.BarPlot(title=rate, metrics=[rate], max_runs_to_show=len(entries), layout=wr.Layout(w=HALF, h=PANEL_HEIGHT)),
