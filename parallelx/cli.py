@@ -43,7 +43,7 @@ _Section = TypeVar("_Section", SweepConfig, WandbConfig)
 
 
 class _Stop(BaseException):
-    """Leaves Hydra with an exit status. Hydra would catch an Exception, and print its traceback."""
+    """Carries an exit status out of Hydra. Hydra would catch an Exception, and print its traceback."""
 
     def __init__(self, status: int) -> None:
         self.status = status
@@ -83,7 +83,7 @@ def _say_why_it_stopped(reason: str) -> None:
 
 
 def _withdraw_false_winner(folder: Path) -> None:
-    """Optuna names its first job as the best if all have the worst objective."""
+    """Delete Optuna's result if no job had a valid objective. It would name the first job as the best."""
     best = folder / "optimization_results.yaml"
     if best.exists() and OmegaConf.select(OmegaConf.load(best), "best_value") in (math.inf, -math.inf):
         best.unlink()

@@ -23,7 +23,7 @@ class Objective:
 
     @classmethod
     def of(cls, name: str, direction: object) -> "Objective":
-        """`direction` is the sweeper's, if it has one. Raises ConfigError if that would look for the worst job."""
+        """Pair a metric with the sweeper's `direction`, if any. Raises ConfigError if it would seek the worst job."""
         if isinstance(direction, ListConfig):
             if len(direction) != 1:
                 raise ConfigError(["A job returns one objective. Give hydra.sweeper.direction one value."])
@@ -37,13 +37,13 @@ class Objective:
         return cls(name, maximizes)
 
     def value(self, result: Result) -> float:
-        """The worst possible for a job that did not pass, or whose timing is not valid."""
+        """The job's metric, or the worst possible value if the job did not pass or its timing is not valid."""
         is_trusted = result.verdict == "pass" and (timing_is_valid(result) or not self.name.endswith(_TIMED))
         value = self._values(result).get(self.name) if is_trusted else None
         return (-math.inf if self.maximizes else math.inf) if value is None else float(value)
 
     def trouble(self, result: Result) -> str | None:
-        """Why no job like this one could win, if it has passed and does not have the metric."""
+        """A message if the job passed but lacks the metric, in which case the whole search would find nothing."""
         values = self._values(result)
         is_disturbed = self.name.endswith(_TIMED) and "step_seconds" in values and not timing_is_valid(result)
         if result.verdict != "pass" or self.name in values or is_disturbed:

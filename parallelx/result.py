@@ -15,7 +15,7 @@ FORMAT = 1
 FILE_NAME, TIMELINE_NAME = "result.json", "timeline.json.gz"
 # The note of a job whose timing was disturbed. Earlier releases left `timing_valid` true beside it.
 DISTURBED = "Other programs took the cores during timing"
-# How the `detail` of a check begins whose `where` is a module.
+# A check's `detail` starts with this when its `where` is a module.
 LOCATED = "the first module whose output differs"
 
 Verdict = Literal["pass", "fail", "unsupported", "error", "unverified"]
@@ -88,7 +88,7 @@ class RankUsage:
 
 @dataclass
 class PredictedMemory:
-    """For each of `ranks` like ranks. The parts do not all peak at once, so their sum can exceed the peak."""
+    """The memory of each of `ranks` alike ranks. The parts peak at different times, so their sum can exceed it."""
 
     first_rank: int
     ranks: int
@@ -249,12 +249,12 @@ class Result:
         return self
 
     def succeed(self, *, verified: bool) -> None:
-        """The job has run to its end. `conclude` still lets a check that failed decide."""
+        """Record that the job ran to its end. `conclude` may still turn the verdict to `fail`."""
         self.verdict = "pass" if verified else "unverified"
         self.reason = None if verified else "The checks were turned off with verify=false."
 
     def refuse_undecided(self, checks: list[Check]) -> None:
-        """There is no pass if one of `checks` was too noisy to decide."""
+        """Make the verdict `error` if one of `checks` passed only because its limit was too wide to decide."""
         if undecided := next((check for check in checks if check.passed and not check.decided), None):
             self.verdict = "error"
             self.reason = (

@@ -25,11 +25,12 @@ _MODEL = "the model's forward"
 
 
 class Compiler:
-    """Replaces `forward` and leaves `__call__` alone, where pipeline stages, FSDP and gradient hooks do their work.
+    """Compiles a rank's model in place, and reports whether compiled code really ran.
 
-    Like blocks share one graph. A decoding step is too short to leave the code between blocks to Python, so it is
-    compiled whole where the layout allows. The prompt, which fills the cache, runs eagerly. Only the whole model is
-    ever a CUDA graph: like blocks would share one, and each replay would overwrite the last block's output.
+    It replaces `forward` and leaves `__call__` alone, where pipeline stages, FSDP and gradient hooks do their work.
+    Identical blocks share one graph. A decoding step is too short to leave the code between blocks to Python, so it
+    is compiled whole where the layout allows. The prompt, which fills the cache, runs eagerly. Only the whole model
+    is ever a CUDA graph: identical blocks would share one, and each replay would overwrite the last block's output.
     """
 
     def __init__(self, model: nn.Module, job: Job, mesh: Mesh, *, only_blocks: bool = False) -> None:
@@ -82,7 +83,7 @@ class Compiler:
         return not any(module.startswith(f"{block}.") for block in self.blocks)
 
     def end_checked_run(self) -> None:
-        """From here on, only the graphs that have run so far may run."""
+        """Mark the end of the verified run. A graph that first runs later is unverified, and counts as a fault."""
         self._checked_runs = list(self._runs)
         if not self._total_runs:
             self._faults.setdefault(_MODEL, "no compiled graph ran")
@@ -202,7 +203,7 @@ class Compiler:
 
     @functools.cached_property
     def _shapes_vary(self) -> bool:
-        """Fixed shapes make the fastest code, so sizes are left open only where they keep changing."""
+        """Whether to allow dynamic shapes. Static ones are faster, so only where the sizes keep changing."""
         workload = self._job.workload
         shapes = {tuple(value.shape for value in batch.values()) for batch in workload.batches}
         # Even a static cache counts its length in a Python number, where it has a sliding window.

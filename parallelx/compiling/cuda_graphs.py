@@ -12,7 +12,7 @@ from parallelx.parallel.mesh import Mesh
 
 
 def can_capture(mesh: Mesh) -> bool:
-    """A copy through the host, as between ranks that share a GPU, cannot be captured."""
+    """Whether CUDA graphs can be used. Ranks that share a GPU copy through the host, which cannot be captured."""
     return mesh.device.type == "cuda" and (mesh.tensor.size == 1 or mesh.tensor.uses_nccl)
 
 

@@ -29,7 +29,7 @@ def check_compiled(ranks: list[Compilation]) -> Check:
 
 
 def compile_metrics(ranks: list[Compilation]) -> dict[str, Any]:
-    """Each is the largest over the ranks."""
+    """The compiler's metrics, each the largest over the ranks."""
     return {
         "compile_seconds": max(rank.seconds for rank in ranks),
         "compiled_graphs": max(rank.graphs for rank in ranks),

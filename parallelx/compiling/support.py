@@ -11,7 +11,7 @@ from parallelx.jobs.job import Job
 
 
 def can_compile_whole(layout: Layout) -> bool:
-    """Stages and sharded weights act between blocks, with code that cannot be traced."""
+    """Whether the forward can be one graph. Pipelines and FSDP run untraceable code between blocks."""
     return layout.pipeline == 1 and layout.zero < 2
 
 

@@ -107,7 +107,10 @@ def _search_path(config_dir: str | None) -> list[str]:
 
 
 def _checked(text: str, search: list[str], problems: list[str], *, sweep: bool) -> str | None:
-    """A form of one override that Hydra will compose, leaving a mistaken key for the schema to explain."""
+    """Rewrite one override so that Hydra composes it, or add to `problems` and return None.
+
+    Of a sweep it keeps the first value. An unknown key is forced in with ++, since the schema explains it better.
+    """
     loader = GlobalHydra.instance().config_loader()
     try:
         (override,) = OverridesParser.create(loader).parse_overrides([text])

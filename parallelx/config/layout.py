@@ -51,7 +51,7 @@ class Layout(Section):
 
     @model_validator(mode="after")
     def _with_ranks_for_the_experts(self) -> Self:
-        """Without a data axis of its own, a layout gets the smallest that its experts can be spread over."""
+        """If `data` is 1, raise it to the fewest ranks over which the experts can be spread."""
         if self.data == 1 and self._least_data > 1 and not self.auto:
             self.data = self._least_data
         return self
@@ -104,7 +104,7 @@ class Layout(Section):
 
     @property
     def trouble(self) -> str | None:
-        """Why its keys do not go together, if they do not."""
+        """A message if the keys contradict each other, or else None."""
         if self.sequence and self.tensor == 1:
             return (
                 "parallel.sequence divides the sequence among tensor ranks. Set parallel.tensor, or parallel.context."
@@ -116,7 +116,7 @@ class Layout(Section):
 
     @property
     def fault_factors(self) -> tuple[int, ...]:
-        """The sizes by which a wrong result is often scaled, the tensor axis first."""
+        """The group sizes, the tensor axis first. A missing or doubled reduction scales a result by one of them."""
         return self.tensor, self.data, self.pipeline, self.context, self.expert, self.world_size
 
     @property

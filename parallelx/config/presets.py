@@ -17,7 +17,7 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel carries conf/ inside the package; a checkout has it alongside.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 _WORD = re.compile(r"[\w.+-]+")
-# What the last call has put in Hydra's store, as (group, name). Another call may have another folder.
+# The (group, name) that `offer_presets` last put in Hydra's store. Its next call removes them.
 _stored: list[tuple[str, str]] = []
 
 

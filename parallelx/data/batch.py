@@ -22,8 +22,9 @@ _PLAIN = (type(None), bool, int, float, str, torch.dtype)
 
 
 class Batch(dict[str, Any]):
-    """Each entry has a row for each example, belongs to images or sounds, or is an option that every piece gets.
+    """Model inputs that can be sliced by rows.
 
+    An entry either has a row for each example, belongs to images or sounds, or is an option that every slice gets.
     `config` is the model's, whose placeholder tokens say which row each image belongs to.
     """
 
@@ -59,7 +60,7 @@ class Batch(dict[str, Any]):
 
     @functools.cached_property
     def indivisible(self) -> str | None:
-        """Why the rows cannot be parted, if they cannot."""
+        """Why the batch cannot be sliced by rows; None if it can."""
         for name, value in self.items():
             if name.startswith("cu_seq") and value is not None:
                 return f"{name} describes the batch as a whole"
@@ -135,5 +136,5 @@ def place(batch: ModelInputs, device: torch.device, dtype: torch.dtype) -> Model
 
 
 def _row_dim(name: str, value: torch.Tensor) -> int:
-    """Positions in time, height and width are stacked before the rows."""
+    """The dim of the rows: 0, except in M-RoPE's position ids, whose shape is (3, rows, length)."""
     return 1 if name == "position_ids" and value.ndim == 3 else 0

@@ -32,7 +32,7 @@ def chat_tokens(tokenizer: Any, example: Example, length: int) -> tuple[list[int
 
 
 def prompt_and_completion(example: Example) -> tuple[str, str]:
-    """For a model that has no chat template, and so no way to tell one turn from the next."""
+    """The two texts of a single exchange, which is all that a model without a chat template can take."""
     if [message["role"] for message in example.messages] != ["user", "assistant"]:
         raise UserError(
             f"{example.where}: the model has no chat template for these turns. Give one as data.chat_template, "
@@ -42,6 +42,7 @@ def prompt_and_completion(example: Example) -> tuple[str, str]:
 
 
 def _joined(tokenizer: Any, example: Example) -> tuple[list[int], list[int]]:
+    """Ids and labels without a template: the prompt, then the completion and an end token, which are learned."""
     if not example.is_exchange:
         raise UserError(
             f"{example.where}: the model's tokenizer has no chat template. Give one as data.chat_template, use an "
@@ -82,7 +83,7 @@ class _Conversation:
             raise UserError(f"{self._example.where}: the chat template refuses the row ({cause}). Fix it.") from error
 
     def _marked_spans(self) -> list[Span] | None:
-        """Those that the template marks with {% generation %}, if it marks one for each turn of the assistant."""
+        """The spans that the template marks with {% generation %}; None if they cannot be matched to the turns."""
         template = self._tokenizer.get_chat_template(tools=self._example.tools)
         if not _MARKS_TURNS.search(template):
             return None
@@ -101,7 +102,7 @@ class _Conversation:
         return spans if turns == self._example.learned else [spans[turns.index(n)] for n in self._example.learned]
 
     def _span_by_prefixes(self, number: int) -> Span | None:
-        """From where the model would start to write, to the end of the conversation so far."""
+        """A turn's span, from rendering the conversation before and after it; None if those are no prefixes."""
         if not number:
             return None
         prompt = self._render(self._messages[:number], add_generation_prompt=True)
@@ -113,7 +114,10 @@ class _Conversation:
         return (len(prompt), len(so_far)) if is_prefix and is_usable else None
 
     def _span_of_content(self, number: int) -> Span:
-        """For a template that writes a turn differently once more follows: its text, and the special token after it."""
+        """A turn's text and the special token after it, found by rendering a marker in its place.
+
+        This is for templates that write a turn differently once another follows it.
+        """
         messages = [*self._messages]
         messages[number] = messages[number] | {"content": _STAND_IN}
         before, found, after = self._render(messages).partition(_STAND_IN)

@@ -88,7 +88,7 @@ def target_of(example: Example, config: Any) -> int | float:
 
 
 def _class_id(label: str, config: Any) -> int | None:
-    """A whole number is an id, unless the classes themselves are named by numbers."""
+    """The label's id in the model, if it has one. A whole number is an id, unless classes are named by numbers."""
     names = config.id2label
     if label in (config.label2id or {}) and names.get(int(config.label2id[label])) == label:
         return int(config.label2id[label])
@@ -106,7 +106,7 @@ def _number(label: str) -> float | None:
 
 
 def _names_in(reader: ExampleReader) -> list[str]:
-    """Every label once, in order. Of real numbers, only some."""
+    """The distinct labels, sorted. A regression's are collected only up to MOST_CLASSES."""
     progress.report("finding the classes")
     names: dict[str, str] = {}
     for example in reader.examples():

@@ -59,7 +59,10 @@ class Encoder:
             raise ConfigError([f"data={data.name} gives only text, but the model needs {wanted}. Set data=dataset."])
 
     def reader(self, source: Source) -> ExampleReader:
-        """A model that generates learns a label that the user has named. One that maps text to text needs one."""
+        """A reader of the columns that this model needs.
+
+        A generating model learns to write the label if the user named that column. A text-to-text model always does.
+        """
         data, needs_target = self._data, self._config.is_encoder_decoder and self._medium == "text"
         has_target = data.name == "dataset" and data.label is not None and (data.label != "label" or needs_target)
         writes_label = has_target and self._spec.model_class.can_generate()
@@ -84,7 +87,7 @@ class Encoder:
         return encoded
 
     def collate(self, rows: list[Encoded]) -> ModelInputs:
-        """Sequences are padded on the right."""
+        """Stack the examples into a batch, padding sequences on the right."""
         batch, fill = {}, {"input_ids": pad_token_id(self._config), "labels": IGNORED_LABEL}
         for name in rows[0].tensors:
             values = [row.tensors[name] for row in rows]
@@ -224,7 +227,7 @@ def _with_template(tokenizer: Any, data: DataConfig) -> Any:
 
 
 def _without_first(labels: torch.Tensor) -> torch.Tensor:
-    """Most decoders never predict a first token and a few do. Without its label, both count alike."""
+    """Ignore the first label. Most decoders never predict it and a few do, and this makes their counts agree."""
     labels[:1] = IGNORED_LABEL
     return labels
 

@@ -44,7 +44,7 @@ class Example:
     is_exchange: bool = False
 
     def content(self) -> bytes:
-        """What it says, wherever its file has been moved to."""
+        """The example as bytes, for a checksum that survives moving the data."""
         media = self.media if isinstance(self.media, bytes) else ascii(self.media and self.media.name).encode()
         return ascii([self.text, self.pair, self.label, self.messages, self.learned, self.tools]).encode() + media
 
@@ -68,7 +68,7 @@ class ExampleReader:
         return [name for name in (data.field, data.pair, data.label, *chat, *media) if name]
 
     def examples(self, order: random.Random | None = None) -> Iterator[Example]:
-        """Rows whose text is blank are skipped."""
+        """Stream the examples, skipping blank texts. Raises UserError at a bad row."""
         is_empty = True
         for row in self.source.rows(self.columns, order):
             progress.report()
@@ -136,7 +136,7 @@ def _text(values: dict[str, Any], column: str, fix: str = "Fix the row") -> str:
 
 
 def _label(values: dict[str, Any], column: str) -> str:
-    """As text, so that a class is the same whether a file spells it 1, "1" or 1.0."""
+    """The label as text, so that a class is the same whether a file spells it 1, "1" or 1.0."""
     label = _value(values, column, "Set data.label or fix the row")
     if isinstance(label, list | dict):
         raise _BadRow(f"field {column!r} is {type_name(label)}. Each row takes one class or one number")
@@ -213,7 +213,7 @@ def _history(values: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _unpacked(values: dict[str, Any], column: str) -> Any:
-    """A table's cell holds a list as JSON."""
+    """The column's value, parsed as JSON if it is text, which is how a CSV cell holds a list."""
     try:
         return json.loads(values[column], strict=False) if isinstance(values[column], str) else values[column]
     except ValueError as error:

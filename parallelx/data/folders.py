@@ -15,7 +15,10 @@ EVALUATION_SPLITS = ("validation", "eval", "test")
 def files_by_split(
     files: list[Path], folder: Path, named: Collection[str], *, are_media: bool
 ) -> dict[str, list[Path]]:
-    """The last word of a path that names a split decides. Files without one are under "". `named` are the user's."""
+    """Group files by the last word in their path that names a split, or under "" if none does.
+
+    `named` are split names that the user gave, which count beside the usual ones.
+    """
     words = sorted({*named, *_SPELLINGS, "train", *EVALUATION_SPLITS}, key=len, reverse=True)
     pattern = re.compile(rf"(?<![a-z])({'|'.join(re.escape(word.lower()) for word in words)})(?![a-z])")
     as_given = {name.lower(): name for name in named}

@@ -104,7 +104,7 @@ class Inputs:
         return batch
 
     def _drawn_prompts(self, rows: int, length: int) -> ModelInputs:
-        """Of a conversation, what comes before the assistant's first turn, however long that is."""
+        """Prompts from the user's rows. A conversation gives all that precedes its first learned turn, uncut."""
         encoder = Encoder(self._spec, self._data, self.most_positions or _LONGEST_PROMPT)
         examples = list(itertools.islice(encoder.reader(Source.for_training(self._data)).examples(), rows))
         encoded = [encoder.encode(example, self._generator) for example in examples]
@@ -195,7 +195,7 @@ class Inputs:
         return media_of(self._model, int(self._vocabulary[0]))
 
     def _context(self, rows: int) -> ModelInputs:
-        """A decoder's cross-attention runs only if there is something to attend to."""
+        """Random encoder states for a decoder with cross-attention, which would not run without them."""
         if not getattr(self._config, "add_cross_attention", False) or self.is_encoder_decoder:
             return {}
         return {"encoder_hidden_states": torch.randn(rows, 5, self._config.hidden_size, generator=self._generator)}

@@ -99,7 +99,7 @@ def _padded(name: str, values: list[torch.Tensor], dim: int, config: Any, pad_le
 
 
 def _with_masks(batches: list[Batch]) -> list[Batch]:
-    """Padding needs an attention mask, which batches without padding of their own may lack."""
+    """Give each batch an attention mask if it lacks one and the join will need it."""
     tokens: list[Any] = [batch.get("input_ids", batch.get("inputs_embeds")) for batch in batches]
     lengths = [each.shape[1] for each in tokens if each is not None]
     has_masks = [batch.get("attention_mask") is not None for batch in batches]

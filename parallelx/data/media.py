@@ -45,7 +45,10 @@ def bounds_by_row(batch: Mapping[str, Any], config: Any) -> dict[str, list[int]]
 
 
 def _items_before_each_row(is_placeholder: torch.Tensor, patches: list[int], is_proportional: bool) -> list[int] | None:
-    """Each run of placeholders is one item. Where items adjoin, the number of placeholders tells them apart."""
+    """How many images, videos or sounds precede each row, and their total; None if that cannot be told.
+
+    Each run of placeholders is one item. Where items adjoin, the number of placeholders tells them apart.
+    """
     runs = is_placeholder[:, 0].long() + (is_placeholder[:, 1:] & ~is_placeholder[:, :-1]).sum(1)
     if runs.sum() == len(patches):
         return [0, *runs.cumsum(0).tolist()]

@@ -127,7 +127,7 @@ class Source:
                 )
 
     def _of_split(self, files: list[Path], folder: Path, *, are_media: bool) -> list[Path]:
-        """Files whose names give no split are taken if no others are named for this one."""
+        """This split's files. If none is named for it, those whose names give no split may be taken."""
         by_split = files_by_split(files, folder, [*self.splits, *filter(None, [self.held_out])], are_media=are_media)
         unsplit = by_split.pop("", None)
         if unsplit and self.takes_unsplit and by_split.keys().isdisjoint(self.splits):
@@ -153,7 +153,7 @@ def _is_ignored(path: Path, folder: Path) -> bool:
 
 
 def _table(dataset: Any, name: str, folder: Path = Path()) -> Iterator[Row]:
-    """As Arrow tables, images and sounds stay undecoded. Classes are given by name."""
+    """The rows of a `datasets` data set, with classes by name. Read as Arrow, images and sounds stay undecoded."""
     features, number = dataset.features or {}, 0
     classes = {column: feature.names for column, feature in features.items() if hasattr(feature, "names")}
     with _explained(name, "cannot be read"):

@@ -68,7 +68,7 @@ class BatchStream:
     packs_with: int | None = None
 
     def endless(self, start: Position) -> Iterator[Drawn]:
-        """Go on from `start`. The rows before it must be those that they were."""
+        """Batches from `start` on, without end. Raises DataChanged if the rows before `start` have changed."""
         while True:
             start = yield from self._epoch(start)
             start = dataclasses.replace(start, epoch=start.epoch + 1, rows=0, checksum=0)
@@ -77,7 +77,7 @@ class BatchStream:
         return self._epoch(Position(), most_rows)
 
     def batches_in_an_epoch(self) -> int:
-        """This reads all rows, and encodes them only if they are packed."""
+        """Count an epoch's batches. This reads all rows, and encodes them too if they are packed."""
         if self.packs_with is not None:
             return sum(1 for _ in self.once())
         return math.ceil(sum(1 for _ in self.encoder.reader(self.source).examples()) / self.rows)
@@ -129,7 +129,7 @@ class BatchStream:
         return Drawn(batch, sum(map(_tokens, documents)), position)
 
     def _examples(self, epoch: int) -> Iterator[Example]:
-        """Data that fits in the buffer is shuffled whole. Of more, each new row takes the place of a random one."""
+        """The epoch's examples. If they are shuffled, a full buffer gives up a random row for each new one."""
         reader = self.encoder.reader(self.source)
         if not self.shuffle_bytes:
             yield from reader.examples()

@@ -61,7 +61,10 @@ def type_name(value: Any) -> str:
 
 
 def read_text_file(path: Path, columns: Collection[str], encoding: str | None = None) -> Iterator[Row]:
-    """A table's header is its first line with one of `columns`. A line of a .txt file goes by the first of them."""
+    """Stream a file's rows. Raises UserError with the line of a bad one.
+
+    A table's header is its first line that has one of `columns`. A .txt file's lines become the first of `columns`.
+    """
     try:
         with _opened(path, encoding) as file:
             reader = _Reader(path, file)

@@ -67,7 +67,7 @@ class Division:
             tensors.born > min((each.time for each in self.exchanges), default=end)
         )
         is_between_splits &= tensors.born < max((each.time for each in self.exchanges), default=0) - 1
-        # Of what is made from weights alone.
+        # For each operator, a rank's share of the weights that it reads, and of what it makes from them alone.
         self.weight_share = self.work.copy()
         if head:
             self._chunk_loss(head)
@@ -92,6 +92,7 @@ class Division:
             self._cut(plan)
 
     def _split(self, split: Split, scope: str) -> None:
+        """Scale the operators of one tensor split to a rank's share, and add its collective."""
         calls = self.trace.calls
         if split.kind != "paired":
             share = max(map(widest_share, split.cuts.values()))
@@ -116,7 +117,7 @@ class Division:
             previous = row.stop
 
     def _chunk_loss(self, head: Span) -> None:
-        """From the head on, nothing is held but a chunk at a time, and no logits are gathered."""
+        """Account for the chunked loss: from the head on, one chunk of logits is held, and none is gathered."""
         share, tokens = self.work[head.start], self.rows * self.run.length / self.layout.context
         self.work[head.start :], self._made[head.start :] = share, 0
         self.exchanges = [each for each in self.exchanges if each.time < head.start]
@@ -153,6 +154,7 @@ class Division:
             self.exchanges.append(Exchange(span.stop - 1, size, False, plan.ranks, "context"))
 
     def _cut(self, plan: Plan) -> None:
+        """Assign the operators to pipeline ranks, and record the bytes that cross each cut."""
         assert plan.pipeline is not None
         tensors, made = self.trace.tensors, collections.Counter[str]()
         for before, stage in itertools.pairwise(plan.pipeline.stages):

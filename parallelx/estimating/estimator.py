@@ -40,7 +40,7 @@ class Estimator:
         self.notes: list[str] = []
 
     def estimate(self, layout: Layout, plan: Plan, task: dict[str, Any] | None = None) -> Estimate:
-        """`task` has keys that replace the job's, such as `accumulate`."""
+        """Estimate the job under `layout`. `task` has keys that replace the job's, such as `accumulate`."""
         job = self._job
         config = job.config.model_copy(update={"parallel": layout, "task": job.config.task.model_copy(update=task)})
         held = self._parameters.by_pipeline_rank(plan, layout.pipeline)

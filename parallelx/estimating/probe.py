@@ -79,6 +79,7 @@ def _is_sequence(value: torch.Tensor) -> bool:
 
 
 def _free_primes(model: Any) -> list[int]:
+    """Probe lengths that divide none of the model's sizes, so that a trace can tell the sequence's dims apart."""
     counts = [value for value in vars(model.config.get_text_config()).values() if type(value) is int and value < 64]
     sizes = {size for parameter in model.parameters() for size in parameter.shape}.union(filter(None, counts))
     return [prime for prime in _PRIMES if all(size % prime for size in sizes)]

@@ -61,14 +61,14 @@ def rates_of(config: Config, device_type: str) -> Rates:
 
 
 def devices_per_node(config: Config, device_type: str) -> int:
-    """Without `hardware`, a node is taken to be like this machine, or to have eight GPUs if this has none."""
+    """The devices in a node. Without `hardware`, that is this machine's GPUs, or eight if it has none."""
     if config.hardware.is_described or device_type == "cpu":
         return (config.hardware if config.hardware.is_described else _NOMINAL["cpu"]).devices_per_node
     return torch.get_device_module(device_type).device_count() or config.hardware.devices_per_node
 
 
 def _measured(config: Config) -> Rates:
-    """The ranks share the cores. An all-reduce through shared memory moves each byte five times."""
+    """This machine's rates for a rank's share of the cores. A shared-memory all-reduce moves each byte five times."""
     cores = usable_cores()
     facts = [*machine(), cores, config.dtype, config.fastest_kernels, "rates"]
     # Chosen first, since the cache takes one measurement at a time.
@@ -84,7 +84,7 @@ def _measured(config: Config) -> Rates:
 
 
 def _measure_a_core(kernel: Callable, matrix: torch.Tensor, cores: int) -> list[float]:
-    """Its FLOP/s and its bytes a second while all cores are busy, and the seconds of a small operator."""
+    """One core's FLOP/s and bytes a second while all cores are busy, and the seconds of a small operator."""
 
     def seconds(work: Callable[[], object], repeats: int, threads: int) -> float:
         def run(_: int) -> float:

@@ -13,7 +13,7 @@ from parallelx.utils import progress
 from parallelx.utils.machine_cache import measured_once
 from parallelx.utils.processor import processor_name
 
-# No kernel gains on a matrix with fewer values than this what it costs to choose one.
+# On a matrix with fewer values than this, choosing a kernel costs more than it saves.
 SMALLEST_MATRIX = 2**16
 # Larger products run at the rate of these sizes, so they are measured and chosen together.
 _LARGEST = (512, 2048, 2048)
@@ -43,7 +43,7 @@ class ProductClass(NamedTuple):
 
 
 class Products:
-    """A rank's matrix products. Unless it `chooses`, and on a GPU, all are torch's default.
+    """Multiplies a rank's matrices: on a CPU and with `chooses` by the fastest kernel, and else by `torch.mm`.
 
     The ranks of a host read their choices from one cache, since tensor ranks must round alike.
     """
@@ -56,7 +56,7 @@ class Products:
         self._kernels: dict[tuple, Kernel] = {}
 
     def __reduce__(self) -> tuple:
-        """A copy of a model, such as a reference, has torch's default."""
+        """Copy and pickle as the default, so that a copied model, such as a reference, uses only `torch.mm`."""
         return Products, ()
 
     def may_choose_for(self, weight: torch.Tensor) -> bool:

@@ -15,7 +15,7 @@ def _onednn(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 
 
 def _widened(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """For processors without 16-bit arithmetic."""
+    """Multiply in float32, for processors without 16-bit arithmetic."""
     return torch.mm(left.float(), right.float()).to(left.dtype)
 
 
@@ -45,7 +45,7 @@ KERNELS: dict[str, Kernel] = {
 
 
 def kernels_for(dtype: torch.dtype, rows: int, layout: str) -> list[str]:
-    """Those worth measuring, the default first."""
+    """The kernels worth measuring for such a product, the default first."""
     names = [DEFAULT, *["onednn"] * (torch.backends.mkldnn.is_available() and dtype.itemsize <= 4)]
     if dtype.itemsize == 2:
         names += ["widened", *["native"] * (rows <= 4), *["weighted rows"] * (rows <= 16 and layout == "NN")]
@@ -62,8 +62,9 @@ def traced_row_product(row: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
 
 
 def stream_count(itemsize: int) -> int:
-    """A core reads memory fastest at several places at once, as long as their sums fit in eight registers.
+    """How many parts of a matrix to read at once.
 
-    A vector of 16-bit values widens into two.
+    A core reads memory faster at several places, as long as their sums fit in eight registers. A vector of 16-bit
+    values widens into two.
     """
     return 2 * itemsize

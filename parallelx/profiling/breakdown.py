@@ -69,7 +69,7 @@ def _on_the_host(trace: RankTrace, waits: list[Interval]) -> list[tuple[str, lis
 
 
 def _on_the_device(trace: RankTrace) -> list[tuple[str, list[Interval]]]:
-    """A collective counts only where nothing runs beside it. A GPU with no kernel is waiting for Python."""
+    """The GPU's kernels by part. Collectives come last, so that they count only where nothing overlaps them."""
     kernels = collections.defaultdict(list)
     for event in trace.events:
         if event.category in DEVICE:
@@ -80,7 +80,7 @@ def _on_the_device(trace: RankTrace) -> list[tuple[str, list[Interval]]]:
 
 
 def _seconds(layers: list[tuple[str, list[Interval]]]) -> dict[str, float]:
-    """Each moment goes to the first layer that covers it."""
+    """The seconds of each part. Where intervals overlap, the time goes to the part that is listed first."""
     seconds: dict[str, float] = collections.defaultdict(float)
     covered: list[Interval] = []
     for part, intervals in layers:

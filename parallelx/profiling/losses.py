@@ -7,7 +7,7 @@ from parallelx.result import RankProfile
 
 
 def largest_loss(ranks: list[RankProfile], seconds: float, slowest_collective: str | None) -> str:
-    """A loss is about how much shorter the step would be without its cause."""
+    """A sentence that names the cause whose removal would shorten the step most, with advice."""
     stages = defaultdict(list)
     for rank in ranks:
         stages[rank.stage].append(rank)

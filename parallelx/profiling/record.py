@@ -37,7 +37,7 @@ class RankTrace:
 
 
 def trace_step(step: Callable[[], object], mesh: Mesh) -> RankTrace:
-    """All ranks call this together, after the step has run once."""
+    """Profile one call of `step`. All ranks call this together, after the step has run once."""
     progress.report("profiling")
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (mesh.device.type == "cuda")]
     groups: dict[str, list[int]] = {}

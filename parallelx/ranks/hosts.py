@@ -115,7 +115,7 @@ class LocalHost:
         self._drop_lifeline()
 
     def _drop_lifeline(self) -> None:
-        """The keeper cleans up once nobody holds it."""
+        """Close this process's ends of the pipe. Once all are closed, the keeper cleans up."""
         os.close(self._lifeline)
         os.close(self._lifeline_reader)
 

@@ -9,7 +9,7 @@ MAX_CANDIDATES = 16
 
 
 def memory_rows(prediction: list[PredictedMemory]) -> list[list[str]]:
-    """The first row is the header."""
+    """The table of predicted memory, with its header."""
     rows = [["rank", *_PARTS]]
     for group in prediction:
         first, last = group.first_rank, group.first_rank + group.ranks - 1
@@ -19,7 +19,7 @@ def memory_rows(prediction: list[PredictedMemory]) -> list[list[str]]:
 
 
 def candidate_rows(result: Result) -> list[list[str]]:
-    """The first row is the header. Without `hardware` the cost model's rates are nominal, so times are ratios."""
+    """The table of layouts, with its header. Without `hardware`, predicted times are only relative to the best."""
     fitting = [each for each in result.candidates if each.status != "too large"]
     least = min(filter(None, (each.estimated_seconds for each in fitting)), default=None)
     rows = [["layout", "predicted peak", "predicted time", "measured step", "status"]]

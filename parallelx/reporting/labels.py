@@ -92,7 +92,7 @@ def timing_is_valid(result: Result) -> bool:
 
 
 def speedup(result: Result, name: str = "speedup") -> float | None:
-    """A speed-up is claimed only for a valid timing of a result that is not known to be wrong."""
+    """The speed-up, or None unless the job succeeded and its timing is valid."""
     return metric(result, name) if timing_is_valid(result) and result.succeeded else None
 
 
@@ -110,7 +110,7 @@ def peak_memory(result: Result) -> float | None:
 
 
 def error_and_limit(check: Check) -> tuple[str, str]:
-    """`sharding` is a share of the weights, which a right layout has at its limit. As an error it would alarm."""
+    """A check's error and limit as text. `sharding` is shown as the share of weights held, since it is no error."""
     if check.name.startswith("sharding") and check.error is not None and check.limit is not None:
         return (f"{check.error:.0%} held", "") if check.passed else (f"{check.error:.0%} held", f"{check.limit:.0%}")
     overflowed = check.error is None and check.limit is not None and not check.passed

@@ -6,7 +6,7 @@ MAX_RANKS = 16
 
 
 def profile_rows(profile: Profile) -> list[list[str]]:
-    """The first row is the header. Of many ranks, those that worked longest are shown."""
+    """Each rank's shares of the step, under a header. Of many ranks, those that worked longest are shown."""
     busiest = sorted(profile.ranks, key=lambda rank: -rank.working)[:MAX_RANKS]
     step = profile.seconds or 1
     return [["rank", "stage", *RankProfile.PARTS]] + [

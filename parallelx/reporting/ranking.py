@@ -37,7 +37,7 @@ class Entry:
 
     @property
     def remark(self) -> str:
-        """Why the job has no place."""
+        """Why the job is not ranked; empty if it is."""
         if self.place:
             return ""
         if self.result.verdict != "pass":

@@ -126,7 +126,7 @@ def _save(groups: list[Ranking], links: dict[Path, RunLink]) -> str:
 
 
 def _speed_panels(wr: Any, entries: list[Entry]) -> list[Any]:
-    """Built only from keys that every one of these runs has."""
+    """Charts of speed against layout and memory, from the keys that all of these runs have."""
 
     def shared(*names: str) -> list[str]:
         return [name for name in names if all(metric(entry.result, name) is not None for entry in entries)]

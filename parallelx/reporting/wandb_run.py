@@ -60,7 +60,10 @@ _run_numbers = itertools.count(1)
 
 
 class WandbRun:
-    """No method raises: trouble with W&B ends as a line for the screen. With `resumes`, the folder's run goes on."""
+    """Logs one job to W&B, offline if the server cannot be reached. With `resumes`, it continues the folder's run.
+
+    No method raises, so that W&B cannot cost a job its result. `finish` returns any trouble as a line for the screen.
+    """
 
     def __init__(
         self,
@@ -79,7 +82,7 @@ class WandbRun:
         self._is_online, self._has_steps, self._why_offline = False, False, ""
 
     def update(self, news: object) -> None:
-        """Take what `run_job` tells while the job runs."""
+        """The `on_progress` of `run_job`: start the run at the first Result, and log each fine-tuning step."""
         with contextlib.suppress(Exception):
             if isinstance(news, Result) and self._run is None:
                 self._start(news)
@@ -106,7 +109,7 @@ class WandbRun:
             return f"W&B logging failed ({explain(error)}). The result is saved."
 
     def _start(self, result: Result) -> None:
-        """Online if that is wanted and works, and else offline."""
+        """Open the run: online if that is wanted and works, and else offline."""
         link, wanted = self._folder / LINK_FILE, self._settings.mode
         if not self._earlier:
             # A link left by an earlier job in this folder would lead a report to that job's run.

@@ -80,7 +80,7 @@ def client_settings() -> Any:
 
 
 def has_key() -> bool:
-    """Asks the client. `wandb.login` would answer too, but it calls the server."""
+    """Whether an API key is set up. `wandb.login` would tell too, but it calls the server."""
     from wandb.sdk.lib.wbauth import authenticate_session
 
     host = client_settings().base_url

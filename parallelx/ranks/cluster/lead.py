@@ -67,7 +67,7 @@ class Lead:
         return [arrival.result() for arrival in self._arrivals.values() if arrival.done() and not arrival.exception()]
 
     def wait_for_all(self) -> None:
-        """Before this process exits: a follower learns of that by losing its connection, so it needs one first."""
+        """Before exiting, let late followers connect: they learn of the exit only by losing their connection."""
         futures.wait(self._arrivals.values(), self._opened + _FAREWELL_SECONDS - time.monotonic())
 
     def disown(self) -> None:

@@ -17,7 +17,7 @@ _CUDA_DRIVER = "libcuda.so.1"
 
 
 def import_if_harmless(module: str) -> None:
-    """Returns in a new process if the import is kept, so the caller must have no workers running."""
+    """Import `module` unless it starts the GPU. This may return in a fork, so no workers may be running."""
     reader, writer = Pipe(duplex=False)
     if (pid := os.fork()) == 0:
         is_harmless = False
@@ -48,7 +48,7 @@ def _import(module: str) -> None:
 
 
 def _has_started_gpu() -> bool:
-    """Both are asked: triton starts the driver without torch, and torch also drives GPUs that are not NVIDIA's."""
+    """Ask the CUDA driver and torch: triton starts the driver without torch, and torch also drives other GPUs."""
     return _driver_is_started() or _torch_refuses_forks()
 
 
