@@ -1,6 +1,7 @@
 """Has Hydra compose the overrides, and reports every mistake in them."""
 
 import contextlib
+import os
 import re
 import secrets
 import time
@@ -95,7 +96,7 @@ def asks_for_sweep(overrides: list[str], config_dir: str | None) -> bool:
 
 def config_folder(config_dir: str | None) -> Path | None:
     """The user's own presets. Raises ConfigError if the folder does not exist."""
-    folder = Path(config_dir).expanduser().resolve() if config_dir else None
+    folder = Path(os.path.expanduser(config_dir)).resolve() if config_dir else None
     if folder and not folder.is_dir():
         raise ConfigError([f"--config-dir {config_dir} is not a folder. A relative path starts at the working folder."])
     return folder
@@ -106,7 +107,10 @@ def _search_path(config_dir: str | None) -> list[str]:
 
 
 def _checked(text: str, search: list[str], problems: list[str], *, sweep: bool) -> str | None:
-    """A form of one override that Hydra will compose, leaving a mistaken key for the schema to explain."""
+    """Rewrite one override so that Hydra composes it, or add to `problems` and return None.
+
+    Of a sweep it keeps the first value. An unknown key is forced in with ++, since the schema explains it better.
+    """
     loader = GlobalHydra.instance().config_loader()
     try:
         (override,) = OverridesParser.create(loader).parse_overrides([text])

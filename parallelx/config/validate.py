@@ -2,21 +2,22 @@
 
 import copy
 import difflib
+import os
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from parallelx.config.keys import all_keys
-from parallelx.config.schema import Config, OptimizerConfig
+from parallelx.config.schema import DEFAULT_BATCH_SIZE, Config, HardwareConfig, OptimizerConfig
 from parallelx.errors import ConfigError
 
 # Each rank is a process with its own copy of torch's state.
 MOST_LOCAL_RANKS = 64
 # Except in fine-tuning, a job holds the inputs of all its steps, and the reference runs each of them.
 MOST_HELD_STEPS, MOST_HELD_TOKENS = 10**5, 2**28
+_KEYS_FOR_FILES = ("path", "pack", "eval_path", "eval_split", "shuffle", "pair", "subset")
 _DATA_FILE = re.compile(r"\.(txt|jsonl?|ndjson|csv|tsv|parquet|arrow|gz|bz2|xz|zst|zip)$", re.IGNORECASE)
 
 
@@ -79,7 +80,24 @@ def _remove(values: dict[str, Any], location: tuple) -> None:
 
 
 def _conflicts(config: Config, cluster_ranks: int | None) -> Iterator[str]:
-    layout, model, task = config.parallel, config.model, config.task
+    """A message for each set of keys that are valid alone, but not together or not on this machine."""
+    model, task = config.model, config.task
+    yield from _layout_conflicts(config, cluster_ranks)
+    if not model.name_or_path and not (model.dimensions and (model.weights == "random" or model.size == "tiny")):
+        yield f"model={model.name} names no checkpoint. Set model.name_or_path to a hub id or a folder."
+    yield from _hardware_conflicts(config.hardware)
+    if config.profile and (config.dry_run or task.name in ("finetune", "checkpoint")):
+        yield "profile=true needs a step that is timed. Choose task=forward, generate or train, without dry_run."
+    yield from _size_conflicts(config)
+    yield from _data_conflicts(config)
+    yield from _training_conflicts(config)
+    if task.resume and task.name in ("auto", "forward", "generate", "hybrid", "checkpoint"):
+        yield "task.resume goes on with training. Set task=train, or load the weights with model.name_or_path."
+    yield from _missing_paths(config)
+
+
+def _layout_conflicts(config: Config, cluster_ranks: int | None) -> Iterator[str]:
+    layout = config.parallel
     ranks = (layout.devices or 1) if layout.auto else layout.world_size
     if not config.dry_run and cluster_ranks is None and ranks > MOST_LOCAL_RANKS:
         yield (
@@ -101,30 +119,25 @@ def _conflicts(config: Config, cluster_ranks: int | None) -> Iterator[str]:
         )
     if layout.plan and layout.tensor == 1:
         yield "parallel.plan is a tensor plan, but parallel.tensor is 1. Set it to the plan's number of ranks."
-    if not model.name_or_path and not (model.dimensions and (model.weights == "random" or model.size == "tiny")):
-        yield f"model={model.name} names no checkpoint. Set model.name_or_path to a hub id or a folder."
-    if config.hardware.is_described and (
-        unset := [key for key in config.hardware.RATES if not getattr(config.hardware, key)]
-    ):
+
+
+def _hardware_conflicts(hardware: HardwareConfig) -> Iterator[str]:
+    if hardware.is_described and (unset := [key for key in hardware.RATES if not getattr(hardware, key)]):
         lacking = ", ".join(f"hardware.{key}" for key in unset)
         yield f"The hardware lacks {lacking}. Set them, or start from a preset such as hardware=h100."
-    hardware = config.hardware
     if hardware.memory_gb and hardware.memory_gb <= hardware.reserved_gb:
         yield f"hardware.reserved_gb={hardware.reserved_gb:g} leaves nothing of hardware.memory_gb. Lower it."
     if hardware.name == "measured" and (given := [key for key in hardware.RATES if getattr(hardware, key)]):
         yield f"hardware.{given[0]} is set, but hardware=measured times this machine. Drop one of them."
-    if config.profile and (config.dry_run or task.name in ("finetune", "checkpoint")):
-        yield "profile=true needs a step that is timed. Choose task=forward, generate or train, without dry_run."
-    yield from _size_conflicts(config)
-    yield from _data_conflicts(config)
-    yield from _training_conflicts(config)
-    if task.resume and task.name in ("auto", "forward", "generate", "hybrid", "checkpoint"):
-        yield "task.resume goes on with training. Set task=train, or load the weights with model.name_or_path."
+
+
+def _missing_paths(config: Config) -> Iterator[str]:
+    layout, task = config.parallel, config.task
     paths = {"parallel.plan": layout.plan, "task.resume": task.resume, "data.chat_template": config.data.chat_template}
     sources = {"data.path": config.data.path, "data.eval_path": config.data.eval_path}
     paths |= {key: path for key, path in sources.items() if path and not may_be_hub_id(path)}
     for key, path in paths.items():
-        if path and not Path(path).expanduser().exists():
+        if path and not _exists(path):
             yield f"{key}={path} does not exist. A relative path starts at the working folder."
 
 
@@ -133,25 +146,36 @@ def may_be_hub_id(path: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path)) and not _DATA_FILE.search(path)
 
 
+def _exists(path: str) -> bool:
+    """pathlib would raise for an unknown `~user` or a name that is too long."""
+    return os.path.exists(os.path.expanduser(path))
+
+
 def _size_conflicts(config: Config) -> Iterator[str]:
     task = config.task
-    steps = task.steps or 1 if task.name in ("train", "hybrid") else 1
-    new_tokens = task.max_length or task.max_new_tokens if task.name in ("auto", "generate", "hybrid") else 0
+    steps = (task.steps or 1) if task.name in ("train", "hybrid") else 1
     if steps > MOST_HELD_STEPS:
         yield f"task.steps={steps} is over task={task.name}'s limit of {MOST_HELD_STEPS:,}. Set task=finetune."
-    elif (tokens := steps * (task.batch_size or 4) * ((task.seq_len or 32) + new_tokens)) > MOST_HELD_TOKENS:
-        keys = ["task.batch_size", "task.seq_len", *["task.steps"] * (steps > 1)]
-        keys += ["task.max_new_tokens"] * bool(new_tokens)
-        yield f"The job would hold {tokens:,} tokens, and the limit is {MOST_HELD_TOKENS:,}. Lower {' or '.join(keys)}."
+        return
+    keys = ["task.batch_size", "task.seq_len"] + (["task.steps"] if steps > 1 else [])
+    per_row = steps * config.sequence_length()
+    if task.name in ("auto", "generate", "hybrid"):
+        keys.append("task.max_length" if task.max_length else "task.max_new_tokens")
+        per_row += task.max_length or task.max_new_tokens
+    if (tokens := (task.batch_size or DEFAULT_BATCH_SIZE) * per_row) > MOST_HELD_TOKENS:
+        yield f"The job could hold {tokens:,} tokens, and the limit is {MOST_HELD_TOKENS:,}. Lower {' or '.join(keys)}."
 
 
 def _data_conflicts(config: Config) -> Iterator[str]:
     data = config.data
     if data.has_source and not data.path:
         yield f"data={data.name} needs a file. Set data.path to a file such as rows.jsonl, a folder or a hub id."
-    if not data.has_source and (data.path or data.has_evaluation or data.pack):
-        key = "path" if data.path else "pack" if data.pack else "eval_path" if data.eval_path else "eval_split"
+    if not data.has_source and (key := next((key for key in _KEYS_FOR_FILES if getattr(data, key)), None)):
         yield f"data.{key} is set, but data={data.name} reads no file. Set data=text, data=chat or data=dataset."
+    if data.name == "chat" and data.pair:
+        yield "data.pair is set, but a conversation has no second text. Drop it, or set data=dataset."
+    if data.subset and data.path and all(map(_exists, filter(None, [data.path, data.eval_path]))):
+        yield "data.subset chooses among a hub data set's configurations. Drop it, and point data.path at the files."
     if data.labels and len(set(data.labels)) < len(data.labels):
         yield "data.labels names a class twice. List each once."
     try:

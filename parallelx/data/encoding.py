@@ -59,7 +59,10 @@ class Encoder:
             raise ConfigError([f"data={data.name} gives only text, but the model needs {wanted}. Set data=dataset."])
 
     def reader(self, source: Source) -> ExampleReader:
-        """A model that generates learns a label that the user has named. One that maps text to text needs one."""
+        """A reader of the columns that this model needs.
+
+        A generating model learns to write the label if the user named that column. A text-to-text model always does.
+        """
         data, needs_target = self._data, self._config.is_encoder_decoder and self._medium == "text"
         has_target = data.name == "dataset" and data.label is not None and (data.label != "label" or needs_target)
         writes_label = has_target and self._spec.model_class.can_generate()
@@ -84,7 +87,7 @@ class Encoder:
         return encoded
 
     def collate(self, rows: list[Encoded]) -> ModelInputs:
-        """Sequences are padded on the right."""
+        """Stack the examples into a batch, padding sequences on the right."""
         batch, fill = {}, {"input_ids": pad_token_id(self._config), "labels": IGNORED_LABEL}
         for name in rows[0].tensors:
             values = [row.tensors[name] for row in rows]
@@ -99,9 +102,8 @@ class Encoder:
     @functools.cached_property
     def tokenizer(self) -> Any:
         tokenizer = configured_tokenizer(self._spec, self._data)
-        if tokenizer is None and self._spec.pretrained:
-            name = self._spec.settings.name_or_path
-            raise UserError(f"{name} has no tokenizer to read text with. Save one there, or set data=synthetic.")
+        if tokenizer is None:
+            refuse_bytes_if_pretrained(self._spec)
         self._is_bytes = tokenizer is None
         return tokenizer or _with_template(byte_tokenizer(), self._data)
 
@@ -207,14 +209,25 @@ def configured_tokenizer(spec: ModelSpec, data: DataConfig) -> Any | None:
     return tokenizer and _with_template(tokenizer, data)
 
 
+def refuse_bytes_if_pretrained(spec: ModelSpec) -> None:
+    """Without a tokenizer, bytes stand in for tokens. They would mean nothing to trained weights."""
+    if spec.pretrained:
+        name = spec.settings.name_or_path
+        raise UserError(f"{name} has no tokenizer to read text with. Save one there, or set data=synthetic.")
+
+
 def _with_template(tokenizer: Any, data: DataConfig) -> Any:
     if data.chat_template:
-        tokenizer.chat_template = Path(data.chat_template).expanduser().read_text("utf-8-sig")
+        try:
+            tokenizer.chat_template = Path(data.chat_template).expanduser().read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            cause = f"data.chat_template={data.chat_template} cannot be read ({first_line(error)})"
+            raise UserError(f"{cause}. Give a Jinja file in UTF-8.") from error
     return tokenizer
 
 
 def _without_first(labels: torch.Tensor) -> torch.Tensor:
-    """Most decoders never predict a first token and a few do. Without its label, both count alike."""
+    """Ignore the first label. Most decoders never predict it and a few do, and this makes their counts agree."""
     labels[:1] = IGNORED_LABEL
     return labels
 

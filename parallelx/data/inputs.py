@@ -12,11 +12,11 @@ from transformers import PreTrainedModel
 
 from parallelx.config.schema import DataConfig
 from parallelx.data.batch import IGNORED_LABEL, ModelInputs, batch_rows
-from parallelx.data.encoding import Encoder
+from parallelx.data.encoding import Encoder, configured_tokenizer, refuse_bytes_if_pretrained
 from parallelx.data.examples import ExampleReader
 from parallelx.data.sources import Source
 from parallelx.data.stream import BatchStream, Drawn, Position
-from parallelx.data.synthetic_media import Medium, media_of
+from parallelx.data.synthetic_media import SyntheticMedium, media_of
 from parallelx.data.tokens import most_positions, ordinary_tokens, pad_token_id
 from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.models.spec import ModelSpec
@@ -34,12 +34,14 @@ class Inputs:
         self._generator = torch.Generator().manual_seed(spec.seed)
         self._texts: Iterator[str] | None = None
         self._drawn: Iterator[Drawn] | None = None
+        # Plain texts are tokenised here, and get the same kind of labels as synthetic rows.
+        self._needs_encoder = data.name in ("chat", "dataset") or bool(data.pair)
         self.is_encoder_decoder = meta_model.config.is_encoder_decoder
         self.is_text = meta_model.main_input_name == "input_ids"
 
     @functools.cached_property
     def tokenizer(self) -> Any | None:
-        return self._spec.tokenizer() if self.is_text else None
+        return configured_tokenizer(self._spec, self._data) if self.is_text else None
 
     @property
     def pad_token_id(self) -> int:
@@ -49,7 +51,7 @@ class Inputs:
         """The next batch, padded on the right."""
         if self.is_text:
             self.check_length(length, "task.seq_len")
-        if self._data.name in ("chat", "dataset") or self._data.pack or self._data.shuffle:
+        if self._needs_encoder or self._data.pack or self._data.shuffle:
             return self._drawn_batch(rows, length, labels=labels)
         batch = self._token_inputs(rows, length, side="right") if self.is_text else self._signal_inputs(rows)
         if labels:
@@ -60,7 +62,7 @@ class Inputs:
 
     def prompts(self, rows: int | None, length: int) -> ModelInputs:
         """What to generate from. A decoder continues its input, so its padding goes on the left."""
-        if self._data.name in ("chat", "dataset"):
+        if self._needs_encoder:
             return self._drawn_prompts(rows or 2, length)
         if not self.is_text:
             return self._signal_inputs(rows or 2)
@@ -102,7 +104,7 @@ class Inputs:
         return batch
 
     def _drawn_prompts(self, rows: int, length: int) -> ModelInputs:
-        """Of a conversation, what comes before the assistant's first turn, however long that is."""
+        """Prompts from the user's rows. A conversation gives all that precedes its first learned turn, uncut."""
         encoder = Encoder(self._spec, self._data, self.most_positions or _LONGEST_PROMPT)
         examples = list(itertools.islice(encoder.reader(Source.for_training(self._data)).examples(), rows))
         encoded = [encoder.encode(example, self._generator) for example in examples]
@@ -140,11 +142,8 @@ class Inputs:
                 yield from (str(example.text) for example in reader.examples())
 
     def _encode(self, text: str, length: int) -> list[int]:
-        if self.tokenizer is None and self._spec.pretrained:
-            name = self._spec.settings.name_or_path
-            raise UserError(f"{name} has no tokenizer to read text with. Save one there, or set data=synthetic.")
         if self.tokenizer is None:
-            # Without a tokenizer, bytes stand in for tokens, so a tiny twin can still read a user's file.
+            refuse_bytes_if_pretrained(self._spec)
             return self._vocabulary[torch.tensor(list(text.encode()[:length])) % len(self._vocabulary)].tolist()
         return self.tokenizer(text, truncation=True, max_length=length)["input_ids"]
 
@@ -192,11 +191,11 @@ class Inputs:
         return batch
 
     @functools.cached_property
-    def _media(self) -> list[Medium]:
+    def _media(self) -> list[SyntheticMedium]:
         return media_of(self._model, int(self._vocabulary[0]))
 
     def _context(self, rows: int) -> ModelInputs:
-        """A decoder's cross-attention runs only if there is something to attend to."""
+        """Random encoder states for a decoder with cross-attention, which would not run without them."""
         if not getattr(self._config, "add_cross_attention", False) or self.is_encoder_decoder:
             return {}
         return {"encoder_hidden_states": torch.randn(rows, 5, self._config.hidden_size, generator=self._generator)}

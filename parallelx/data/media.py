@@ -21,7 +21,7 @@ _KINDS = {
 
 def is_multimodal(config: Any) -> bool:
     """Whether the model has towers that run only for rows with an image, a video or a sound."""
-    return any(_placeholder(config, kind) is not None for kind in _KINDS)
+    return any(placeholder_token(config, kind) is not None for kind in _KINDS)
 
 
 def entry_names(batch: Mapping[str, Any], config: Any) -> list[str]:
@@ -45,7 +45,10 @@ def bounds_by_row(batch: Mapping[str, Any], config: Any) -> dict[str, list[int]]
 
 
 def _items_before_each_row(is_placeholder: torch.Tensor, patches: list[int], is_proportional: bool) -> list[int] | None:
-    """Each run of placeholders is one item. Where items adjoin, the number of placeholders tells them apart."""
+    """How many images, videos or sounds precede each row, and their total; None if that cannot be told.
+
+    Each run of placeholders is one item. Where items adjoin, the number of placeholders tells them apart.
+    """
     runs = is_placeholder[:, 0].long() + (is_placeholder[:, 1:] & ~is_placeholder[:, :-1]).sum(1)
     if runs.sum() == len(patches):
         return [0, *runs.cumsum(0).tolist()]
@@ -66,7 +69,7 @@ def _kinds(batch: Mapping[str, Any], config: Any) -> Iterator[tuple[int, list[st
     for kind, pattern in _KINDS.items():
         names = [name for name in left if pattern.search(name)]
         left = [name for name in left if name not in names]
-        if names and (token := _placeholder(config, kind)) is not None and not _is_padded_by_row(batch, names):
+        if names and (token := placeholder_token(config, kind)) is not None and not _is_padded_by_row(batch, names):
             yield token, names
 
 
@@ -77,5 +80,6 @@ def _is_padded_by_row(batch: Mapping[str, Any], names: list[str]) -> bool:
     return pixels is not None and pixels.ndim >= 5 and has_rows and "image_sizes" not in names
 
 
-def _placeholder(config: Any, kind: str) -> int | None:
+def placeholder_token(config: Any, kind: str) -> int | None:
+    """The token that stands in the text for an "image", a "video" or "audio", if the model has one."""
     return getattr(config, f"{kind}_token_id", getattr(config, f"{kind}_token_index", None))

@@ -11,7 +11,7 @@ from parallelx.reporting.labels import JobLabels, metric, speedup, throughput, t
 from parallelx.result import VERDICTS, Result
 
 # The config sections that say what is computed, and those that change neither the answer nor its cost.
-WORK_SECTIONS = ("model", "task", "data", "seed", "dtype")
+WORK_SECTIONS = ("model", "task", "adapter", "optimizer", "data", "seed", "dtype")
 BOOKKEEPING_SECTIONS = (
     "wandb",
     "sweep",
@@ -37,7 +37,7 @@ class Entry:
 
     @property
     def remark(self) -> str:
-        """Why the job has no place."""
+        """Why the job is not ranked; empty if it is."""
         if self.place:
             return ""
         if self.result.verdict != "pass":
