@@ -18,6 +18,8 @@ from parallelx.utils.trees import tensors
 
 # Many models compute norms and softmax in float32 whatever their dtype. A wrong split is off by about one.
 _TOLERANCE = 1e-4
+# Models rule tokens and positions out with -inf, or with the lowest number of a dtype.
+_MASKED = 1e30
 
 # Is handed a scope and one of its `arguments` before that is cut, where the ranks would sum its gradient.
 Enter = Callable[[str, torch.Tensor], torch.Tensor]
@@ -130,6 +132,8 @@ def close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     """Whether the tensors have one shape and agree in relative norm, within the proof's tolerance."""
     if actual.shape != expected.shape:
         return False
-    # Some heads rule tokens out with -inf. A NaN on either side proves nothing, and fails.
-    finite = ~expected.isinf()
-    return bool((actual - expected)[finite].norm() <= _TOLERANCE * expected[finite].norm())
+    # Masked entries would swamp the norm, so they need only be masked on both sides. A NaN proves nothing, and fails.
+    kept = ~(expected.abs() >= _MASKED)
+    if not (actual[~kept].abs() >= _MASKED).all():
+        return False
+    return bool((actual - expected)[kept].norm() <= _TOLERANCE * expected[kept].norm())

@@ -12,6 +12,7 @@ from parallelx.errors import UserError
 from parallelx.models.cut import Cut
 from parallelx.planning.plan_file import to_yaml
 from parallelx.planning.planner import make_plan
+from parallelx.planning.proof import close
 from tests.helpers import twin_spec
 
 
@@ -83,3 +84,11 @@ def test_a_users_plan_is_proved_before_it_is_used(tmp_path):
         use(lambda split: split["cuts"]["c_proj.weight"].update(ranges=[[[0, 32]], [[33, 64]]]))
     with pytest.raises(UserError, match="does not have"):
         use(lambda split: split.update(scopes=["transformer.h.9.attn"]))
+
+
+@pytest.mark.parametrize("mask", [-torch.inf, torch.finfo(torch.float32).min, torch.finfo(torch.float64).min])
+def test_masked_entries_hide_no_error_from_a_proof(mask):
+    expected, wrong, unmasked = torch.tensor([[1, mask, mask], [2, mask, mask], [1, 1, mask]], dtype=torch.float64)
+    assert close(expected.clone(), expected)
+    assert not close(wrong, expected)
+    assert not close(unmasked, expected)
