@@ -152,7 +152,7 @@ class Stages:
     def _stand_in(self, leaf: Any, arguments: Any) -> Any:
         if isinstance(leaf, TensorSpec):
             # NaN, so that a value which is read after all cannot pass for a result.
-            filling = torch.nan if leaf.dtype.is_floating_point else 0
+            filling = torch.nan if leaf.dtype.is_floating_point or leaf.dtype.is_complex else 0
             return torch.full(leaf.shape, filling, dtype=leaf.dtype, device=self._device)
         if isinstance(leaf, Local):
             return next(iter(find_caches(arguments)), None)

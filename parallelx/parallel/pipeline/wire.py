@@ -12,8 +12,8 @@ from parallelx.parallel.pipeline.stage import Transcript
 def buffer_for(descriptions: list[Any]) -> tuple[int, torch.dtype]:
     """The length and dtype of a vector that holds any of these transcripts exactly, and a flag for each tensor."""
     specs = [serialize.sent_specs(description) for description in descriptions]
-    dtypes = {spec.dtype if spec.dtype.is_floating_point else torch.float64 for each in specs for spec in each}
-    size = max(sum(spec.shape.numel() + 1 for spec in each) for each in specs)
+    dtypes = {_carrying(spec.dtype) for each in specs for spec in each}
+    size = max(sum(_length(spec) + 1 for spec in each) for each in specs)
     # A stage of vision layers has nothing to send for rows without images.
     return max(1, size), functools.reduce(torch.promote_types, dtypes or [torch.float32])
 
@@ -27,7 +27,8 @@ def pack(
 
     Parameters that only it depends on are then not decayed, as on one device. Reading the flags waits for the device.
     """
-    flat = [tensor.reshape(-1).to(dtype) for tensor in sent]
+    real = (torch.view_as_real(each.resolve_conj()) if each.is_complex() else each for each in sent)
+    flat = [tensor.reshape(-1).to(dtype) for tensor in real]
     padding = torch.zeros(size - sum(map(len, flat)), dtype=dtype, device=device)
     wire = _FlaggedJoin.apply(*flat, padding) if flagged else torch.cat([*flat, padding])
     # A stage whose parameters are all frozen must still take part in the backward.
@@ -36,10 +37,25 @@ def pack(
 
 def unpack(description: Any, wire: torch.Tensor, *, flagged: bool = False) -> Transcript:
     """The inverse of `pack`: rebuild the transcript that `description` describes."""
-    sizes = [spec.shape.numel() for spec in serialize.sent_specs(description)]
+    sizes = [_length(spec) for spec in serialize.sent_specs(description)]
     sizes.append(len(wire) - sum(sizes))
     pieces = iter(_FlaggedSplit.apply(wire, sizes) if flagged else wire.split(sizes))
-    return serialize.restore(description, lambda spec: next(pieces).view(spec.shape).to(spec.dtype))
+    return serialize.restore(description, lambda spec: _restored(next(pieces), spec))
+
+
+def _carrying(dtype: torch.dtype) -> torch.dtype:
+    """A floating-point dtype that holds the values of `dtype` exactly."""
+    return dtype.to_real() if dtype.is_floating_point or dtype.is_complex else torch.float64
+
+
+def _length(spec: serialize.TensorSpec) -> int:
+    return spec.shape.numel() * (2 if spec.dtype.is_complex else 1)
+
+
+def _restored(flat: torch.Tensor, spec: serialize.TensorSpec) -> torch.Tensor:
+    if spec.dtype.is_complex:
+        flat = torch.complex(flat[::2], flat[1::2])
+    return flat.view(spec.shape).to(spec.dtype)
 
 
 class _FlaggedSplit(torch.autograd.Function):
