@@ -69,11 +69,11 @@ class DeferredWeightGrads:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Around a forward and its loss. A backward in there is the user's own, and may not want weights' gradients."""
-        self.is_paused = True
+        outer, self.is_paused = self.is_paused, True
         try:
             yield
         finally:
-            self.is_paused = False
+            self.is_paused = outer
 
     def add(self, weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
         """Queue `left.T @ right` to be added to the weight's gradient."""

@@ -51,3 +51,14 @@ def test_a_frozen_weight_gets_none_and_a_hook_is_called():
     with DeferredWeightGrads(ours, on_request=False).collecting():
         backward(ours, 4)
     torch.testing.assert_close(gradients(ours), gradients(plain))
+
+
+def test_a_pause_outlasts_one_within_it():
+    """A loss may call the model, and then take a gradient of its own."""
+    _, ours = models()
+    deferred, input = DeferredWeightGrads(ours, on_request=False), torch.ones(2, 6, requires_grad=True)
+    with deferred.collecting(), deferred.paused():
+        with deferred.paused():
+            output = ours.first(input)
+        torch.autograd.grad(output.sum(), input)
+    assert ours.first.weight.grad is None
