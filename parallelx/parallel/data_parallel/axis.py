@@ -68,8 +68,7 @@ class DataAxis:
 
     def running(self, autocast: torch.dtype | None = None) -> contextlib.AbstractContextManager:
         """Wraps passes of the model that run under `autocast`, or else under the caller's, if there is one."""
-        if autocast is None and torch.is_autocast_enabled(self._device.type):
-            autocast = torch.get_autocast_dtype(self._device.type)
+        autocast = autocast or autocast_dtype(self._device)
         return self._sharded.gathering_for(autocast) if self._sharded else contextlib.nullcontext()
 
     @contextlib.contextmanager
@@ -99,6 +98,11 @@ class DataAxis:
         if loss.requires_grad or not self._is_multimodal:
             with self.buckets.last_backward() if self.buckets and is_last else contextlib.nullcontext():
                 loss.backward()
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """The dtype of the autocast that is on for the device, if one is."""
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
 def _start_graph(_: torch.nn.Module, __: Any, output: torch.Tensor) -> torch.Tensor:

@@ -15,6 +15,7 @@ from parallelx.data.media import is_multimodal
 from parallelx.errors import Unsupported, UserError
 from parallelx.models.structure import statistics_restored, transformers_model
 from parallelx.parallel.comm import serialize
+from parallelx.parallel.data_parallel.axis import autocast_dtype
 from parallelx.parallel.data_parallel.buckets import GradientBuckets
 from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads
 from parallelx.parallel.mesh import Mesh
@@ -22,7 +23,7 @@ from parallelx.parallel.pipeline.inference import PipelineInference
 from parallelx.parallel.pipeline.stage import Transcript
 from parallelx.parallel.pipeline.wire import buffer_for, pack, unpack
 from parallelx.training.step import OnOutput
-from parallelx.utils.trees import map_tensors
+from parallelx.utils.trees import leaves, map_tensors
 
 # Gives the autocast and the random stream of the micro-batch with that index.
 Running = Callable[[int], contextlib.AbstractContextManager]
@@ -82,9 +83,8 @@ class Schedule:
         """Learn the shapes that this rank's stages send and receive, by one forward for each shape of input."""
         batch = self._microbatches[index]
         with self._running(index):
-            device = self._device.type
-            dtype = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        key = repr([[(name, *_form(value)) for name, value in batch.items()], dtype, self._model_form()])
+            dtype = autocast_dtype(self._device)
+        key = repr([[(name, _form(value)) for name, value in batch.items()], dtype, self._model_form()])
         is_new = key not in self._descriptions
         if self._sharding:
             # A forward takes every rank that holds a shard of the weights, or some of the experts.
@@ -170,11 +170,18 @@ def _reaching(wire: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
     return output + wire[:0].sum().to(output.dtype)
 
 
-def _form(value: Any) -> list[Any]:
-    """An input without its values. A list has an entry for each row, or is a setting such as the layers to output."""
-    if isinstance(value, torch.Tensor):
-        return [value.shape, value.dtype]
-    return [len(value)] if isinstance(value, list) and not all(type(item) is int for item in value) else [value]
+def _form(value: Any) -> Any:
+    """What of an input can change the shapes that stages send. Its `repr` is the same on every rank."""
+
+    def of_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.shape, leaf.dtype
+        return leaf if isinstance(leaf, int | float | str | torch.Size | torch.dtype) else type(leaf)
+
+    # A list has an entry for each row, or is a setting such as the layers to output.
+    if isinstance(value, list) and not all(type(item) is int for item in value):
+        return len(value)
+    return [of_leaf(leaf) for leaf in leaves(value)]
 
 
 class _StageModule(nn.Module):
