@@ -4,11 +4,13 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
 
 from parallelx.errors import OutOfStep, UserError
 from parallelx.parallel.comm.group import Group
+from parallelx.parallel.data_parallel.axis import autocast_dtype
 from parallelx.parallel.mesh import Mesh
 from parallelx.utils.trees import leaves
 
@@ -40,8 +42,7 @@ def check_agreement(mesh: Mesh, call: Any, inputs: Mapping[str, Any], *, is_loca
     if mesh.world.size == 1:
         return
     # Sharded weights are gathered in autocast's dtype.
-    kind = mesh.device.type
-    autocast = mesh.layout.zero >= 2 and torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+    autocast = mesh.layout.zero >= 2 and autocast_dtype(mesh.device)
     own = [
         checksum({"call": call, "autocast": autocast}),
         checksum(inputs),
@@ -60,7 +61,7 @@ def check_agreement(mesh: Mesh, call: Any, inputs: Mapping[str, Any], *, is_loca
 
 
 def check_same_inputs(group: Group, inputs: Mapping[str, Any]) -> None:
-    """For a call of `.module` itself, which not every data rank need make."""
+    """Raise on all ranks of `group` unless they call `.module` itself with the same `inputs`."""
     if group.size > 1 and len(group.host.all_gather(torch.tensor([checksum(inputs)])).unique()) > 1:
         raise UserError(
             "Ranks that hold parts of one model called it with different inputs. Call what parallelize returned: "
@@ -75,15 +76,23 @@ def check_loss_parameters(group: Group, parameters: list[torch.Tensor]) -> None:
 
 
 def checksum(inputs: Mapping[str, Any]) -> int:
-    """Of every tensor's bytes and every plain value. Other objects count by their class."""
+    """A CRC of every tensor's and array's bytes and of every plain value. Other objects count by their class."""
     total = 0
     for leaf in leaves(sorted(inputs.items())):
         if isinstance(leaf, torch.Tensor):
-            total = zlib.crc32(leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data, total)
-            leaf = str(leaf.shape)
+            total, leaf = zlib.crc32(_bytes_of(leaf), total), str(leaf.shape)
+        elif isinstance(leaf, numpy.ndarray | numpy.generic) and not leaf.dtype.hasobject:
+            total, leaf = zlib.crc32(leaf.tobytes(), total), str(leaf.shape)
         is_plain = isinstance(leaf, bool | int | float | str | torch.dtype)
         total = zlib.crc32(repr(leaf if is_plain else type(leaf)).encode(), total)
     return total
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    flat = tensor.detach().cpu().to_dense().resolve_conj().flatten()
+    # `contiguous` would leave a single element with any stride, which a view as bytes refuses.
+    flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy().data
 
 
 def copy_from_first_rank(model: nn.Module, mesh: Mesh) -> None:

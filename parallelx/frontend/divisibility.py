@@ -37,6 +37,7 @@ class Divisibility:
         """`model` is not split yet."""
         self._model, self._inner = model, transformers_model(model)
         self._sketch = Sketch.of(model, example)
+        self._embeddings = [each for each in model.modules() if isinstance(each, torch.nn.Embedding)]
         self._known: dict[Hashable, Division] = {}
         self.accept_changes()
 
@@ -65,6 +66,8 @@ class Divisibility:
         """What no probe would show."""
         if any(norm.training for norm in batch_norms(self._model)):
             return "batch norm in training mode takes its statistics over all rows (put it in eval mode)"
+        if any(table.scale_grad_by_freq and table.weight.requires_grad for table in self._embeddings):
+            return "an embedding scales its gradient by how often a token occurs in the whole batch"
         new_hooks = set(changing_hooks(self._inner._forward_hooks)) - self._hooks
         if vars(self._inner).get("forward") is not self._forward or new_hooks:
             return "the model's forward was changed or hooked after parallelize (do that before)"

@@ -87,6 +87,19 @@ class InputRules:
         return next((value is not False for value in values if value is not None), False)
 
 
+def check_step_arguments(batch: Any, loss_fn: Any, accumulate: Any, autocast: Any, loss_scale: Any = 1.0) -> None:
+    if not isinstance(batch, Mapping):
+        raise UserError(f"A batch is a dict of the model's keyword arguments, not a {type(batch).__name__}.")
+    if loss_fn is not None and not callable(loss_fn):
+        raise UserError(f"loss_fn={loss_fn!r} is not a function. Pass one that takes the output and the batch.")
+    if not isinstance(accumulate, int) or accumulate < 1:
+        raise UserError(f"accumulate={accumulate!r} is not a number of parts. Pass a whole number from 1.")
+    if autocast and not isinstance(autocast, torch.dtype):
+        raise UserError(f"autocast={autocast!r} is not a dtype. Pass torch.bfloat16, torch.float16 or None.")
+    if not loss_scale > 0:
+        raise UserError(f"loss_scale={loss_scale!r} would lose the gradients. Pass a positive number.")
+
+
 def named_arguments(model: Any, args: tuple, inputs: ModelInputs) -> ModelInputs:
     """Positional arguments under the names that the model's `forward` gives them."""
     signatures = (list(forward_parameters(each).values())[1:] for each in (model, transformers_model(model)))

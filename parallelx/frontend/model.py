@@ -17,20 +17,21 @@ from parallelx.frontend import generation, loss_rules, shares
 from parallelx.frontend.agreement import check_agreement, check_loss_parameters, copy_from_first_rank
 from parallelx.frontend.direct_calls import DirectCalls
 from parallelx.frontend.divisibility import Divisibility, Division
-from parallelx.frontend.inputs import InputRules, named_arguments
+from parallelx.frontend.inputs import InputRules, check_step_arguments, named_arguments
 from parallelx.frontend.local_batches import divide_local, gather_batches
 from parallelx.frontend.optimizers import WatchedParameters
 from parallelx.frontend.unrecorded import Refusing, mark_missing_cache, unrecorded
-from parallelx.frontend.verification import Verification
+from parallelx.frontend.verification import Verifier
 from parallelx.models.structure import transformers_model
 from parallelx.models.weights import Weights
+from parallelx.parallel.data_parallel.axis import autocast_dtype
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.model import ParallelModel, Purpose
 from parallelx.parallel.placement import Placement
 from parallelx.planning.plan import Plan
 from parallelx.result import Result
 from parallelx.training.model_loss import ModelLoss
-from parallelx.training.step import LossFunction, refuse_on_one_stage
+from parallelx.training.step import LossFunction, TrainingStep, refuse_on_one_stage
 from parallelx.verify.own_model import Original
 
 
@@ -84,7 +85,7 @@ class GuardedModel(ParallelModel):
             gather = gather or (is_in_loss and not self._is_local)
             output = super().forward(gather=gather, **self._rules.for_pieces(inputs))
             output = self._pipeline.share(output) if is_in_loss and self._pipeline and not gather else output
-        output = mark_missing_cache(unrecorded(output, self.module))
+        output = mark_missing_cache(unrecorded(output, self.module, inputs))
         as_tuple = not (self.module.config.return_dict if returns_dict is None else returns_dict)
         return output.to_tuple() if as_tuple and output is not None else output
 
@@ -111,16 +112,11 @@ class GuardedModel(ParallelModel):
         autocast: torch.dtype | None = None,
         loss_scale: float = 1.0,
     ) -> torch.Tensor:
-        if not isinstance(batch, Mapping):
-            raise UserError(f"A batch is a dict of the model's keyword arguments, not a {type(batch).__name__}.")
-        if not isinstance(accumulate, int) or accumulate < 1:
-            raise UserError(f"accumulate={accumulate!r} is not a number of parts. Pass a whole number from 1.")
+        check_step_arguments(batch, loss_fn, accumulate, autocast, loss_scale)
         with self._calling(("step", loss_fn is None, accumulate, autocast, loss_scale), batch):
             self._rules.check_trainable(batch, is_divided=self.divides_rows or accumulate > 1)
-            settings: dict[str, Any] = {"accumulate": accumulate, "autocast": autocast, "loss_scale": loss_scale}
-            loss = super().step(
-                self._rules.for_pieces(batch), loss_fn and loss_rules.guarded(loss_fn, self), **settings
-            )
+            inputs, guarded = self._rules.for_pieces(batch), loss_fn and loss_rules.guarded(loss_fn, self)
+            loss = super().step(inputs, guarded, accumulate=accumulate, autocast=autocast, loss_scale=loss_scale)
         check_loss_parameters(self.mesh.world, self._training_step.loss_parameters)
         return loss
 
@@ -140,12 +136,15 @@ class GuardedModel(ParallelModel):
 
         The reference is the model as it was handed in, with today's weights.
         """
-        if not isinstance(batch, Mapping):
-            raise UserError(f"A batch is a dict of the model's keyword arguments, not a {type(batch).__name__}.")
+        check_step_arguments(batch, loss_fn, accumulate, autocast)
+        autocast = autocast or autocast_dtype(self.mesh.device)
         self.begin("verify", loss_fn is None, accumulate, autocast, inputs=batch)
         own = self._batch(batch)
         batches = gather_batches(own, self.mesh) if self._is_local else [own]
-        return Verification(self, self._original, batch, batches, loss_fn, accumulate, autocast).run()
+        if not any(each.rows for each in batches):
+            raise UserError("The batch has no rows to verify. Pass the keyword arguments of one call of the model.")
+        with _outside_the_callers_modes(self.mesh.device), _loss_gradients_kept(self._training_step):
+            return Verifier(self, self._original, batch, batches, loss_fn, accumulate, autocast).run()
 
     def save_pretrained(self, folder: Path | str, *, safe_serialization: bool = True) -> None:
         if not safe_serialization:
@@ -244,6 +243,28 @@ def as_user_errors() -> Iterator[None]:
         yield
     except Unsupported as error:
         raise Refused(str(error)) from error
+
+
+@contextlib.contextmanager
+def _outside_the_callers_modes(device: torch.device) -> Iterator[None]:
+    """Gradients on and autocast off: the reference must choose both for itself."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+@contextlib.contextmanager
+def _loss_gradients_kept(step: TrainingStep) -> Iterator[None]:
+    """Afterwards, the parameters of the last step's loss have that step's gradients, and those of others have none."""
+    parameters = step.loss_parameters
+    gradients = [each.grad for each in parameters]
+    try:
+        yield
+    finally:
+        for parameter in step.loss_parameters:
+            parameter.grad = None
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+        step.loss_parameters = parameters
 
 
 def _warn_of(obstacle: str | None) -> None:

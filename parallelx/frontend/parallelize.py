@@ -43,6 +43,9 @@ def parallelize(
     layout = Layout.from_name(layout) if isinstance(layout, str) else Layout.model_validate(layout)
     if batches not in ("global", "local"):
         raise UserError(f"batches={batches!r} is not allowed. Choose 'global' or 'local'.")
+    if not isinstance(example_inputs, Mapping):
+        kind = type(example_inputs).__name__
+        raise UserError(f"example_inputs is a dict of the model's keyword arguments, not a {kind}.")
     if layout.zero == 1:
         raise UserError("ZeRO 1 is a kind of optimizer: use zero=0 with torch's ZeroRedundancyOptimizer.")
     if isinstance(model, GuardedModel) or (isinstance(model, nn.Module) and is_split(model)):

@@ -49,6 +49,8 @@ def check_options(model: Any, options: dict[str, Any]) -> None:
     """Refuse a loading option that would have no effect on `model`."""
     if not isinstance(model, nn.Module | str | os.PathLike):
         raise UserError(f"parallelize takes a model, a hub id or a folder, not a {type(model).__name__}.")
+    if isinstance(model, nn.Module) and not hasattr(getattr(model, "config", None), "get_text_config"):
+        raise UserError(f"parallelize takes a transformers or PEFT model, and {type(model).__name__} is neither.")
     if not isinstance(model, nn.Module):
         allowed, kind = options.keys() - {"weights"}, "a hub id or a folder"
     elif not _on_meta(model):

@@ -1,13 +1,14 @@
 """Stand-ins for what a layout's output lacks. Each says so when it is used, where None or no gradient would not."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
 from parallelx.errors import UserError
-from parallelx.utils.trees import map_tensors
+from parallelx.utils.trees import map_tensors, tensors
 
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _LEAVES_THE_GRAPH = (torch.Tensor.detach, torch.Tensor.data.__get__, torch.Tensor.__reduce_ex__)  # type: ignore[attr-defined]
@@ -35,9 +36,10 @@ class Unrecorded(torch.Tensor):
         return repr(self.detach())
 
 
-def unrecorded(output: Any, model: torch.nn.Module) -> Any:
-    """Mark the output, if the plain model would have recorded gradients for it."""
-    if not torch.is_grad_enabled() or not any(parameter.requires_grad for parameter in model.parameters()):
+def unrecorded(output: Any, model: torch.nn.Module, inputs: Any) -> Any:
+    """Mark the output, if the plain model would have recorded gradients for its parameters or for `inputs`."""
+    sources = itertools.chain(tensors(inputs), model.parameters())
+    if not torch.is_grad_enabled() or not any(each.requires_grad for each in sources):
         return output
     return map_tensors(lambda v: v.detach().as_subclass(Unrecorded) if v.is_floating_point() else v, output)
 

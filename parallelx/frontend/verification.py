@@ -39,7 +39,7 @@ from parallelx.verify.tolerance import Tolerance
 
 
 @dataclass
-class Verification:
+class Verifier:
     """One call of `verify`. All ranks run the split model; the first then runs the reference and tells the others."""
 
     model: ParallelModel

@@ -251,6 +251,9 @@ def is_lookup(embedding: Any) -> bool:
     if len(list(embedding.parameters())) > 1:
         # Any other parameter, such as that of a built-in norm, would get the gradient of one rank's tokens only.
         return False
+    if embedding.scale_grad_by_freq:
+        # The tokens of other ranks are looked up in a share's first row, and would count toward its frequency.
+        return False
     whole, padding, last = embedding.weight, embedding.padding_idx, len(embedding.weight) - 1
     try:
         expected = embedding(torch.tensor([[last - 1, last]]))

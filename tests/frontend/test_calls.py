@@ -211,3 +211,22 @@ def test_a_model_that_is_dropped_after_a_step_is_freed(layout):
     del model
     gc.collect()
     assert not any(each() is not None for each in held)
+
+
+@on_ranks("pp2")
+def test_an_object_in_the_batch_may_be_new_on_one_stage_alone(layout):
+    """As happens when only one rank's allocator reuses an address."""
+    plain, notes = small(), [object(), object()]
+    model = split(plain, layout)
+    with may_run_whole():
+        for note in (notes[0], notes[dist.get_rank()]):
+            assert_same_step(model, plain, rows() | {"note": note})
+
+
+@on_ranks("tp2", "dp2")
+def test_an_embedding_that_scales_gradients_by_frequency(layout):
+    plain, batch = small(pad_token_id=None), rows(8, 30)
+    plain.model.embed_tokens.scale_grad_by_freq = True
+    batch["input_ids"][:, 0] = 0
+    with runs_whole("how often") if layout == "dp2" else contextlib.nullcontext():
+        assert_same_step(split(plain, layout), plain, batch)

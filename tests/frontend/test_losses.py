@@ -195,3 +195,28 @@ def test_batch_norm_sees_all_rows(layout):
         assert_same_step(model, plain, batch, losses.own_loss_squared)
     torch.testing.assert_close(dict(model.placement.whole_buffers()), dict(plain.named_buffers()))
     assert_same_step(model.eval(), plain.eval(), batch)
+
+
+@on_ranks("dp2")
+def test_verify_leaves_the_gradients_of_parameters_in_the_loss(layout):
+    model, temperature = split(small(), layout), torch.nn.Parameter(torch.tensor(2.0))
+
+    def tempered(output, _batch):
+        return (output.logits / temperature).square().mean()
+
+    model.verify(rows(), tempered).raise_unless_passed()
+    assert temperature.grad is None
+    model.step(rows(), tempered, loss_scale=4.0)
+    expected = temperature.grad / 4
+    model.verify(rows(seed=2), tempered)
+    model.verify(rows(seed=2))
+    model.clip_grad_norm_(None, loss_scale=4.0)
+    assert_same(temperature.grad, expected)
+
+
+@on_ranks("dp2")
+def test_verify_follows_the_callers_autocast_and_not_its_grad_mode(layout):
+    model, batch = split(small(), layout), rows()
+    for context in (torch.autocast("cpu", torch.bfloat16), torch.no_grad(), torch.inference_mode()):
+        with context:
+            model.verify(batch).raise_unless_passed()

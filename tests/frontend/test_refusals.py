@@ -1,8 +1,11 @@
 """What would treat one rank's part as the whole stops, with its fix."""
 
+import contextlib
 import copy
 import os
+import time
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,6 +13,7 @@ import transformers
 
 import parallelx
 from parallelx.errors import OutOfStep
+from parallelx.frontend import direct_calls
 from tests.frontend.scripts import assert_same, assert_same_step, on_ranks, refused, rows, small, split
 
 
@@ -187,3 +191,55 @@ def test_tensor_ranks_must_have_the_same_rows(layout):
         model.module(**rows(seed=dist.get_rank()))
     with refused("only one rank's heads"):
         model(**rows(), output_attentions=True)
+
+
+@on_ranks("tp2")
+def test_batches_are_compared_in_whatever_form_they_come(layout):
+    plain, batch = small(), rows(1)
+    model = split(plain, layout)
+    odd = {"column": batch["input_ids"][:, 0], "sparse": torch.eye(2).to_sparse(), "names": numpy.array([None])}
+    assert_same_step(model, plain, batch | odd)
+    for weights in (numpy.full(1, dist.get_rank()), numpy.float32(dist.get_rank())):
+        with refused("different batches"):
+            model.step(batch | {"weights": weights})
+
+
+@on_ranks("dp2", "pp2")
+def test_a_frozen_model_does_not_drop_the_gradient_of_its_inputs(layout):
+    prompt = torch.ones(4, 10, 32, requires_grad=True)
+    model = split(small().requires_grad_(False), layout, {"inputs_embeds": prompt})
+    with refused("records no gradients"):
+        (model(inputs_embeds=prompt, gather=True).logits.sum() + prompt.sum()).backward()
+    # Every data rank has the whole model, whose own call does record this gradient.
+    with refused("records no gradients") if layout == "pp2" else contextlib.nullcontext():
+        (model.module(inputs_embeds=prompt).logits.sum() + prompt.sum()).backward()
+
+
+@on_ranks("ep2", "fsdp2")
+def test_a_call_of_the_module_that_needs_the_other_ranks(layout):
+    plain, rank = small("mixtral", num_local_experts=4), dist.get_rank()
+    model, own = split(plain, layout), rows(seed=rank)
+    with pytest.raises(OutOfStep, match="different collectives" if rank else "Call it on every rank"):
+        model.step(rows()) if rank else model.module(**own)
+    direct_calls.PATIENCE_SECONDS = 0.1
+    with contextlib.nullcontext() if rank else pytest.warns(UserWarning, match="Call it on every rank"):
+        time.sleep(2 * rank)
+        assert_same(model.module(**own).logits, plain(**own).logits)
+
+
+def test_arguments_of_the_wrong_kind():
+    model = split(small(), {})
+    for cause, call in [
+        ("transformers or PEFT model", lambda: parallelx.parallelize(torch.nn.Linear(2, 2), {}, rows())),
+        ("example_inputs is a dict", lambda: parallelx.parallelize(small(), {}, rows()["input_ids"])),
+    ]:
+        with refused(cause):
+            call()
+    for call in (model.step, model.verify):
+        for cause, options in [("autocast='bf16'", {"autocast": "bf16"}), ("loss_fn=2", {"loss_fn": 2})]:
+            with refused(cause):
+                call(rows(), **options)
+    with refused("no rows"):
+        model.verify({})
+    with refused("loss_scale=0"):
+        model.step(rows(), loss_scale=0)
