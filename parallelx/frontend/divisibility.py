@@ -101,13 +101,14 @@ class Divisibility:
         own_loss = ModelLoss(self._sketch.model, probe)
         with own_loss.deferred():
             results = [own_loss.result(piece, self._run(piece.batch)) for piece in pieces]
-        for own_loss.reduction in _REDUCTIONS:
+        for reduction in _REDUCTIONS:
+            own_loss.reduction = reduction
             for result, piece in zip(results, pieces, strict=True):
                 result["targets"] = own_loss.targets(piece)
             # Outputs that have no rows cannot even be concatenated.
             with contextlib.suppress(RuntimeError):
                 if _matches(own_loss.join(results), whole, precise=precise):
-                    return own_loss.reduction
+                    return reduction
         return None
 
     def _run(self, batch: Batch) -> Any:

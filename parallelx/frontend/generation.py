@@ -28,11 +28,10 @@ def check_arguments(model: ParallelModel, arguments: dict[str, Any]) -> None:
     def setting(name: str) -> Any:
         return generation_setting(model.module, arguments, name)
 
-    must_agree = model.plan.divides_weights or model.plan.context or model.is_sharded
     by_clock = setting("max_time") or any(
         hasattr(each, "max_time") for each in arguments.get("stopping_criteria") or ()
     )
-    if must_agree and by_clock:
+    if model.has_shares and by_clock:
         raise UserError("With max_time the ranks would stop at different tokens. Use max_new_tokens.")
     if model.plan.pipeline and setting("assistant_early_exit"):
         raise UserError("assistant_early_exit skips layers that pipeline stages wait for. Use the tensor axis.")

@@ -61,7 +61,7 @@ class GuardedModel(ParallelModel):
         self._rules = InputRules(self, example)
         self._direct_calls = DirectCalls(self, self._check_direct_call)
         self.seed_dropout(int(mesh.world.broadcast(torch.randint(2**31, (1,)), 0)))
-        if self._has_shares:
+        if self.has_shares:
             shares.guard_shares(self)
         kept = set(self.module.parameters())
         self._remember(replaced=[each for each in originals if each.is_meta or (self.is_sharded and each not in kept)])
@@ -158,7 +158,7 @@ class GuardedModel(ParallelModel):
         check_agreement(self.mesh, (call, self.module.training), inputs or {}, is_local=self._is_local, stepped=stepped)
         self.data_axis.reshard()
         if (now := shares.structure_of(self)) != self._structure:
-            if self._has_shares:
+            if self.has_shares:
                 shares.refuse_change(self._structure, now)
             # Every rank has the whole model, so it is enough to start over from the first one's.
             copy_from_first_rank(self.module.to(self.mesh.device), self.mesh)
@@ -184,10 +184,6 @@ class GuardedModel(ParallelModel):
             return setattr(transformers_model(self.module), name, value)
         return super().__setattr__(name, value)
 
-    @property
-    def _has_shares(self) -> bool:
-        return bool(self.plan.divides_weights or self.plan.context or self.is_sharded)
-
     @contextlib.contextmanager
     def _calling(self, call: tuple, inputs: Mapping[str, Any]) -> Iterator[bool]:
         """Yields whether the call comes from a `loss_fn`."""
@@ -198,7 +194,7 @@ class GuardedModel(ParallelModel):
                 yield is_in_loss
 
     def _check_direct_call(self, inputs: Mapping[str, Any]) -> None:
-        if self._has_shares and (now := shares.structure_of(self)) != self._structure:
+        if self.has_shares and (now := shares.structure_of(self)) != self._structure:
             shares.refuse_change(self._structure, now)
         self._rules.check(inputs, is_local=False)
 

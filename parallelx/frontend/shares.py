@@ -45,7 +45,7 @@ def guard_shares(model: ParallelModel) -> None:
     _SPLIT.add(model.module)
     inner = transformers_model(model.module)
     # PEFT has a tuner between its own model and that of transformers.
-    for module in {model.module, inner, *[model.module.base_model] * (inner is not model.module)}:
+    for module in [inner] if inner is model.module else [model.module, model.module.base_model, inner]:
         vars(module)["_ddp_params_and_buffers_to_ignore"] = OTHER_TRAINERS
         for name, message in _REFUSED_METHODS.items():
             if hasattr(module, name) or name == "__deepcopy__":

@@ -69,7 +69,7 @@ class Mesh:
         self.copies = self._copies(tokens)
         # Of the data and context ranks, those at one place along the expert axis have the same experts.
         self.expert_copies = self._copies(tokens.unflatten(1, (-1, layout.expert)).mT.flatten(0, 1))
-        self.shards, self.replica = self.copies.shards, self.copies.replica
+        self.shards = self.copies.shards
         # One group may serve several axes, and has the name of the last.
         others = {"expert_copies": self.expert_copies.group, "copies": self.copies.group, "shards": self.shards}
         for name, group in [

@@ -227,6 +227,11 @@ class ParallelModel(nn.Module):
         return self.data_axis.is_sharded
 
     @property
+    def has_shares(self) -> bool:
+        """Whether a rank holds or computes only a part of the model, and so cannot run it as a plain one."""
+        return bool(self.plan.divides_weights or self.plan.context or self.is_sharded)
+
+    @property
     def divides_rows(self) -> bool:
         """Whether a batch runs in pieces, whose gradients only `step` can put together."""
         return self.mesh.world.size > self.mesh.tensor.size

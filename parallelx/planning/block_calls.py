@@ -160,7 +160,7 @@ class BlockCalls(TorchDispatchMode):
         if query.ndim == 4 and query.shape[2] == block.length:
             block.is_cross[path] = key.shape[2] != block.length
             call.output = output[0].clone()
-            block.attention[path] += [call] * (name in self._kept)
+            block.attention[path] += [call] if name in self._kept else []
         return output
 
 

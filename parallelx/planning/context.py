@@ -95,7 +95,7 @@ class ContextPlanner:
     def _holds(self, kinds: list[BlockPlan]) -> bool:
         model, inputs = self._sketch.model, self._inputs
         unpadded = {name: torch.ones_like(each) for name, each in inputs.items() if _is_padding_mask(name, each)}
-        for given in [inputs, *[inputs | unpadded] * bool(unpadded)]:
+        for given in [inputs, inputs | unpadded] if unpadded else [inputs]:
             expected = tensors(self._sketch.run(given))[0]
             divided = DividedBlocks(model, ContextPlan(_RANKS, kinds), self._threads, scatters=False, has_dropout=False)
 

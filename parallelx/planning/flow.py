@@ -13,6 +13,7 @@ from parallelx.data.batch import ModelInputs
 from parallelx.models.structure import recorded_outputs
 from parallelx.planning.plan import Call
 from parallelx.planning.sketch import Sketch
+from parallelx.sequence.running import recorded_counts
 from parallelx.utils.trees import map_tensors, tensors
 
 
@@ -102,7 +103,7 @@ class Flow(TorchDispatchMode):
         call = (self._entry, name, self._counts[self._entry, name])
         self._counts[self._entry, name] += 1
         self._reads[call] = 0
-        self._recorded_before = {kind: len(values) for kind, values in recorded_outputs().items()}
+        self._recorded_before = recorded_counts()
         self._open.append((call, self._add(Source(name, call))))
 
     def _leave(self, output: Any) -> Any:

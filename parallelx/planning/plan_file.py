@@ -97,7 +97,9 @@ def read_tensor_plan(path: Path, ranks: int, shapes: dict[str, tuple[int, ...]])
         if shapes[name][cut.dim :][:1] != (cut.size,) or not inside or not all(cut.ranges) or not cut.holders().all():
             raise UserError(f"{path}: the ranges of {name} must cover dim {cut.dim} of its shape {shapes[name]}.")
     for split in splits:
-        layers = [*split.columns, split.row] if split.kind == "paired" else [""] * (split.kind != "experts")
+        if split.kind == "experts":
+            continue
+        layers = [*split.columns, split.row] if split.kind == "paired" else [""]
         if uncut := [layer for layer in layers if layer is None or join(layer, "weight") not in split.cuts]:
             raise UserError(f"{path}: the split of {split.scopes[0]} needs a cut for {join(uncut[0] or '', 'weight')}.")
     return plan

@@ -24,6 +24,7 @@ from parallelx.utils.trees import tensors
 _RANK = 12
 # Planning runs on the job's own inputs, cropped to about this many activations.
 _ACTIVATIONS = 2**19
+_TARGETS = ("labels", "start_positions", "end_positions")
 
 
 class LowRank:
@@ -150,9 +151,6 @@ class Sketch:
             batch["attention_mask"] = batch["attention_mask"].sort(descending=True).values.clone()
             batch["attention_mask"][:, :4] = 1
         return batch
-
-
-_TARGETS = ("labels", "start_positions", "end_positions")
 
 
 @functools.cache

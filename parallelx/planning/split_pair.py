@@ -55,7 +55,8 @@ def split_pair(sketch: Sketch, flow: Flow, pair: Pair, arguments: dict[str, Any]
         raise Unsplittable(f"all its heads use {min(strangers)}, which lies outside it")
 
     proof = Proof(sketch, lambda: repeatably(scope, map_tensors(torch.clone, arguments)), ranks)
-    for split.attributes in guess_attributes(scope, heads, head_spans, columns):
+    for guess in guess_attributes(scope, heads, head_spans, columns):
+        split.attributes = guess
         if proof.first_wrong([split]) is None:
             return _without_harmful_attributes(split, proof)
     raise Unsplittable("the ranks' partial outputs do not sum to the whole")

@@ -173,8 +173,8 @@ class Group:
         """Send `parts[r]` to rank r, and return what each rank sent here. `shape(source, target)` is a part's."""
         ranks, own = range(self.size), parts[self.rank]
         # This rank's own part stays where it is.
-        sent = [part.reshape(-1)[: part.numel() * (rank != self.rank)] for rank, part in enumerate(parts)]
-        sizes = [math.prod(shape(rank, self.rank)) * (rank != self.rank) for rank in ranks]
+        sent = [own.new_empty(0) if rank == self.rank else part.reshape(-1) for rank, part in enumerate(parts)]
+        sizes = [0 if rank == self.rank else math.prod(shape(rank, self.rank)) for rank in ranks]
         received = own.new_empty(sum(sizes), device=self.wire)
         pairs = () if self.uses_nccl else itertools.permutations(ranks, 2)
         most = max((math.prod(shape(*pair)) for pair in pairs), default=0)

@@ -63,15 +63,15 @@ class Schedule:
         key = (len(microbatches), *self._wires.items())
         if self._built is None or self._built[0] != key:
             self._built = (key, self._build(len(microbatches)))
-        numbers = torch.zeros(len(microbatches), device=self._group.wire)
+        # torch wants an input and a target to split into micro-batches. Our stages take theirs from `_microbatches`.
+        placeholder = torch.zeros(len(microbatches), device=self._group.wire)
+        inputs = [placeholder] if 0 in self._pipeline.stages.own else []
         clock = self._group.clock
         with self._deferred.collecting(buckets) if self._deferred else contextlib.nullcontext():
             clock.seconds -= clock.now() * clock.running
             try:
                 with clock.mark("schedule"):
-                    self._built[1].step(
-                        *[numbers] * (0 in self._pipeline.stages.own), target=numbers, return_outputs=False
-                    )
+                    self._built[1].step(*inputs, target=placeholder, return_outputs=False)
             except RuntimeError as error:
                 # torch wraps whatever a stage raises.
                 if isinstance(error.__cause__, Unsupported | UserError):

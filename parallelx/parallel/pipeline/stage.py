@@ -21,6 +21,7 @@ from parallelx.models.structure import ancestors, has_parameters, recorded_outpu
 from parallelx.parallel.comm.serialize import Local, TensorSpec
 from parallelx.parallel.pipeline.state import find_caches
 from parallelx.planning.plan import Call, PipelinePlan
+from parallelx.sequence.running import recorded_counts
 from parallelx.utils.hooks import intercept_calls
 from parallelx.utils.lazy import whole
 from parallelx.utils.trees import leaves, map_leaves
@@ -137,7 +138,7 @@ class Stages:
             for kind, values in run.transcript.get(_recorded_by(call), {}).items():
                 recorded_outputs()[kind].extend(values)
             return map_leaves(lambda leaf: self._stand_in(leaf, (args, kwargs)), run.transcript[call])
-        before = {kind: len(values) for kind, values in recorded_outputs().items()}
+        before = recorded_counts()
         output = compute(*args, **kwargs)
         if stage != self.last:
             if before:
