@@ -70,7 +70,7 @@ def check_same_inputs(group: Group, inputs: Mapping[str, Any]) -> None:
 
 
 def check_loss_parameters(group: Group, parameters: list[torch.Tensor]) -> None:
-    """Every rank computes such a loss by itself, so they must start from the same values."""
+    """Raise unless a loss's own parameters are equal on all ranks, each of which computes that loss by itself."""
     if parameters and len(set(group.gather_objects(checksum({"": parameters})))) > 1:
         raise UserError("loss_fn has parameters that differ between the ranks. Seed the ranks alike to make them.")
 
@@ -96,7 +96,7 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
 
 
 def copy_from_first_rank(model: nn.Module, mesh: Mesh) -> None:
-    """A head that the checkpoint lacks was drawn at random, and differently on each rank."""
+    """Give every rank the first one's weights: a head that the checkpoint lacks was drawn differently on each."""
     tensors = [tensor for tensor in model.state_dict().values() if not tensor.is_meta]
     for tensor in tensors if mesh.world.size > 1 else ():
         first = mesh.world.broadcast(tensor.clone(memory_format=torch.contiguous_format), 0)

@@ -42,10 +42,11 @@ class Divisibility:
         self.accept_changes()
 
     def accept_changes(self) -> None:
-        """Take the model's present `forward` and hooks for ours, which the sketch need not have."""
+        """Record the model's present `forward` and hooks as known. Any that come later are not in the sketch."""
         self._forward, self._hooks = vars(self._inner).get("forward"), set(self._inner._forward_hooks)
 
     def of(self, batch: Batch) -> Division:
+        """How the batch can be divided. The answer is kept for batches of the same form under the same settings."""
         if obstacle := self._obstacle(batch):
             return Division(obstacle=obstacle)
         settings = [_plain_attributes(each) for each in self._holders(self._inner)]
@@ -63,7 +64,7 @@ class Divisibility:
         return self._known[key]
 
     def _obstacle(self, batch: Batch) -> str | None:
-        """What no probe would show."""
+        """Why the batch must run whole, for the reasons that a run of the sketch would not show."""
         if any(norm.training for norm in batch_norms(self._model)):
             return "batch norm in training mode takes its statistics over all rows (put it in eval mode)"
         if any(table.scale_grad_by_freq and table.weight.requires_grad for table in self._embeddings):
@@ -88,7 +89,7 @@ class Divisibility:
         return Division(obstacle="the model could not be tried on a few of its rows")
 
     def _probes(self, batch: Batch, tokens: int | None) -> list[Batch]:
-        """A loss may weigh its classes, so rows that have one label each are tried with every class."""
+        """The small batches to try. Rows with one label each are tried with many classes, which a loss may weigh."""
         first, labels = _uneven_rows(batch, tokens), batch.get("labels")
         if not isinstance(labels, torch.Tensor) or labels.is_floating_point() or labels.numel() != batch.rows:
             return [first]

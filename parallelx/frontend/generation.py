@@ -20,11 +20,13 @@ from parallelx.utils.generators import generator_of
 from parallelx.utils.trees import leaves
 
 _PLAIN = (type(None), bool, int, float, str)
-# The first is only read. The others are used alike for every row.
+# Objects that treat every row alike, and so do not keep the rows from being divided.
 _ROWLESS_OBJECTS = ("generation_config", "tokenizer", "compile_config", "watermarking_config")
 
 
 def check_arguments(model: ParallelModel, arguments: dict[str, Any]) -> None:
+    """Refuse the settings of `generate` under which the ranks would fall out of step."""
+
     def setting(name: str) -> Any:
         return generation_setting(model.module, arguments, name)
 
@@ -97,7 +99,7 @@ def generate_local(model: ParallelModel, arguments: dict[str, Any], *, gather: b
 
 @contextlib.contextmanager
 def own_generator_kept(mesh: Mesh) -> Iterator[None]:
-    """Sampling gives all ranks the first one's generator, but with local batches each may have been seeded apart."""
+    """Restore this data rank's generator afterwards. Sampling overwrites it with the first rank's."""
     generator = generator_of(mesh.device)
     state = generator.get_state()
     yield

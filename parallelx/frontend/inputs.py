@@ -22,6 +22,8 @@ RESCALED_POSITIONS = "the model scales its rotary positions by the longest row t
 
 
 class InputRules:
+    """Checks each call's inputs against the layout, and against the example that the model was planned with."""
+
     def __init__(self, model: ParallelModel, example: ModelInputs) -> None:
         self._model, self._inner = model, transformers_model(model.module)
         self._accepted = forward_parameters(self._inner)
@@ -54,6 +56,7 @@ class InputRules:
             raise UserError(f"The stages were planned without the input {new[0]}. Add it to example_inputs.")
 
     def check_trainable(self, batch: Mapping[str, Any], *, is_divided: bool) -> None:
+        """Refuse inputs that require a gradient in a step that runs in pieces."""
         wanting = [name for name, value in batch.items() if any(each.requires_grad for each in tensors(value))]
         if wanting and is_divided:
             raise UserError(
@@ -62,7 +65,7 @@ class InputRules:
             )
 
     def for_pieces(self, inputs: Mapping[str, Any]) -> ModelInputs:
-        """The inputs, for an output whose fields have names."""
+        """The inputs with `return_dict` on, since the pieces' outputs are joined by their fields' names."""
         is_tuple = inputs.get("return_dict") is False or not self._inner.config.return_dict
         return {**inputs, "return_dict": True} if is_tuple else dict(inputs)
 

@@ -68,6 +68,6 @@ class _ShareGuard(TorchFunctionMode):
 
 
 def _memory(tensor: torch.Tensor) -> int:
-    """The same for a tensor and for its views."""
+    """The address of the tensor's storage, which its views share."""
     plain = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
     return plain.untyped_storage().data_ptr() if plain.layout == torch.strided else 0

@@ -76,6 +76,7 @@ class GuardedModel(ParallelModel):
         return self.mesh.data.size
 
     def forward(self, *args: Any, gather: bool = False, **inputs: Any) -> Any | None:
+        """The output for this data rank's rows, on the last stage; with `gather`, for all rows on every rank."""
         inputs = named_arguments(self.module, args, inputs)
         with self._calling(("forward", gather), inputs) as is_in_loss:
             if not self.divides_rows:
@@ -112,6 +113,7 @@ class GuardedModel(ParallelModel):
         autocast: torch.dtype | None = None,
         loss_scale: float = 1.0,
     ) -> torch.Tensor:
+        """`ParallelModel.step`, after a check of the arguments and that all ranks make the same call."""
         check_step_arguments(batch, loss_fn, accumulate, autocast, loss_scale)
         with self._calling(("step", loss_fn is None, accumulate, autocast, loss_scale), batch):
             self._rules.check_trainable(batch, is_divided=self.divides_rows or accumulate > 1)
@@ -121,7 +123,7 @@ class GuardedModel(ParallelModel):
         return loss
 
     def whole_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Copies, so that a user who keeps them has the weights of one moment."""
+        """A copy of each unsplit parameter, so that a user who keeps them has the weights of one moment."""
         return ((name, value.clone()) for name, value in super().whole_parameters())
 
     def verify(
@@ -152,6 +154,7 @@ class GuardedModel(ParallelModel):
         save_checkpoint(self, folder)
 
     def begin(self, *call: Any, inputs: Mapping[str, Any] | None = None) -> None:
+        """Check that all ranks are in this call, and that the model is still the one that was split."""
         refuse_on_one_stage()
         stepped, watched = self._watched.stepped, self._watched
         watched.stepped = None if stepped is None else False
@@ -186,7 +189,7 @@ class GuardedModel(ParallelModel):
 
     @contextlib.contextmanager
     def _calling(self, call: tuple, inputs: Mapping[str, Any]) -> Iterator[bool]:
-        """Yields whether the call comes from a `loss_fn`."""
+        """The checks around a call of the model. Yields whether the call comes from a `loss_fn`."""
         with loss_rules.model_call() as is_in_loss:
             self.begin(*call, inputs=inputs)
             self._rules.check(inputs, is_local=self._is_local)
@@ -199,6 +202,7 @@ class GuardedModel(ParallelModel):
         self._rules.check(inputs, is_local=False)
 
     def _remember(self, *, replaced: list[Any]) -> None:
+        """Record the model's parameters and structure as they are now, for later calls to be checked against."""
         held = {name: self.placement.parameter(name) for name in self.placement.held}
         self._watched = WatchedParameters(
             list(held.values()),
@@ -234,7 +238,7 @@ class GuardedModel(ParallelModel):
 
 @contextlib.contextmanager
 def as_user_errors() -> Iterator[None]:
-    """A script has no verdict, so what a job would call unsupported is a refusal like any other."""
+    """Raise Unsupported as a UserError too. A script has no verdict that could be `unsupported`."""
     try:
         yield
     except Unsupported as error:

@@ -20,7 +20,7 @@ from parallelx.training.elementwise import ELEMENTWISE, works_on_parts
 
 
 class WatchedParameters:
-    """The parameters of one split model on this rank."""
+    """One split model's parameters on this rank. Every optimizer that steps is checked against them."""
 
     def __init__(
         self, held: list[Any], *, cut: list[Any], replaced: list[Any], is_partial: bool, copies: list[list[int]]

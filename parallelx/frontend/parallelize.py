@@ -62,7 +62,7 @@ def parallelize(
 
 
 def _common_example(given: Mapping[str, Any], mesh: Mesh) -> dict[str, torch.Tensor]:
-    """The example with the most inputs. Ranks that planned from their own rows could cut the model differently."""
+    """One example for all ranks, that with the most inputs. Planning each from its own could give different plans."""
     example = {name: v.detach().cpu() for name, v in given.items() if isinstance(v, torch.Tensor) and v.ndim}
     sizes = mesh.world.gather_objects(sum(value.numel() > 0 for value in example.values()))
     if not max(sizes):

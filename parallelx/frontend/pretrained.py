@@ -83,13 +83,16 @@ def weights_in(spec: ModelSpec, meta_model: Any, scratch: Path) -> Weights:
 
 
 def _shards_in(folder: Path) -> Path | None:
-    """An adapter's shards may lie beside its base model's own weights."""
+    """The folder of the model's shards, if it has no plain weights. Shards beside those are an adapter's."""
     shards = folder / TRAINING / MODEL
     return shards if shards.is_dir() and not has_safetensors(folder) else None
 
 
 def _config_and_class(spec: ModelSpec, wanted: Any) -> tuple[PreTrainedConfig, type[PreTrainedModel]]:
-    """A class may take a part of the checkpoint's config, as a language model does of a vision-language model's."""
+    """The config and the class to build, given the user's `model_class` as `wanted`.
+
+    A class may take only a part of the checkpoint's config, as a language model does of a vision-language model's.
+    """
     config = spec.config
     if wanted is None:
         return config, spec.model_class

@@ -41,7 +41,7 @@ def is_split(model: nn.Module) -> bool:
 
 
 def guard_shares(model: ParallelModel) -> None:
-    """For a model whose ranks do not each hold all of it. FSDP's own state_dict is right, being of DTensors."""
+    """Make the methods that need the whole model raise. FSDP's own `state_dict` is left, as DTensors are right."""
     _SPLIT.add(model.module)
     inner = transformers_model(model.module)
     # PEFT has a tuner between its own model and that of transformers.

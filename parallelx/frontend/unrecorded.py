@@ -1,4 +1,4 @@
-"""Stand-ins for what a layout's output lacks. Each says so when it is used, where None or no gradient would not."""
+"""Stand-ins for the gradients and the cache that an output lacks. They raise when used, where None would not."""
 
 import dataclasses
 import itertools
@@ -45,7 +45,7 @@ def unrecorded(output: Any, model: torch.nn.Module, inputs: Any) -> Any:
 
 
 class Refusing:
-    """Raises on any use."""
+    """Takes the place of a value or a method, and raises UserError with `message` on any use."""
 
     def __init__(self, message: str) -> None:
         self._message = message
@@ -62,7 +62,7 @@ class Refusing:
 
 
 def mark_missing_cache(output: Any) -> Any:
-    """A decoding loop that was handed None would pass it on, and go on from the last token alone."""
+    """Put a `Refusing` in place of a missing cache. With None, a decoding loop would go on from one token alone."""
     fields = [field.name for field in dataclasses.fields(output)] if dataclasses.is_dataclass(output) else []
     for name in (name for name in _CACHE_NAMES if name in fields and getattr(output, name) is None):
         vars(output)[name] = Refusing(

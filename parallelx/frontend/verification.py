@@ -129,7 +129,7 @@ class Verifier:
     def _judge(
         self, ours: Observation, folder: Path, ranks: list[Observation], recordings: list[Recording], trained: list[set]
     ) -> Result:
-        """Whatever goes wrong here becomes a verdict, because the other ranks are waiting for one."""
+        """Replay on the plain model and compare. An error there becomes a verdict, as the other ranks wait for one."""
         layout, device, result = self.model.mesh.layout, self.model.mesh.device, Result("error")
         own_function = vars(transformers_model(self.model.module)).get("_loss_function")
         states = generator_states(device)
@@ -189,7 +189,10 @@ class Verifier:
         return result
 
     def _loss_batches(self) -> list[dict[str, Any]]:
-        """Local batches of unequal length, where the step did not pad them to one: padding can change a loss."""
+        """The batches for the reference to take its loss on, or none if that is the joined batch.
+
+        Padding can change a loss, so local batches of unequal length stay apart unless the step joined them too.
+        """
         filled = [batch for batch in self.batches if batch.rows]
         if self.model.joined_last_batch or len({rows_of(batch).shape[1:] for batch in filled}) == 1:
             return []

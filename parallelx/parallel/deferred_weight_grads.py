@@ -68,7 +68,7 @@ class DeferredWeightGrads:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Around a forward and its loss. A backward in there is the user's own, and may not want weights' gradients."""
+        """Queue nothing during a forward and its loss. A backward in there is the user's own `autograd.grad`."""
         outer, self.is_paused = self.is_paused, True
         try:
             yield

@@ -106,7 +106,7 @@ def _ending_together(model: Any, group: Group) -> Iterator[None]:
 
 
 def _gather(output: Any, mesh: Mesh, padding: int) -> Any:
-    """Ranks may have stopped at different steps; the shorter outputs are padded."""
+    """Join all data ranks' outputs. Those of ranks that stopped earlier are padded."""
     if output is not None and not isinstance(output, torch.Tensor):
         output = type(output)(**{key: output[key] for key in ("sequences", "scores", "logits") if key in output})
     parts = serialize.all_gather(mesh.data, output, mesh.device)

@@ -100,7 +100,7 @@ class Mesh:
         return init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
     def _copies(self, lines: torch.Tensor) -> Copies:
-        """Each line is divided into the layout's replicas, of neighbouring shards."""
+        """This rank's `Copies` among `lines`. Each line is cut into the layout's replicas, each of adjacent ranks."""
         grids = lines.unflatten(1, (self.layout.replicas, -1))
         group, shards = self._along(lines), self._along(grids.flatten(0, 1))
         if shards.size == 1 or not self.layout.shards_weights:
@@ -136,7 +136,7 @@ class Mesh:
         return self._group(process_group, self._lines(axis))
 
     def _group(self, process_group: dist.ProcessGroup | None, lines: torch.Tensor) -> Group:
-        """`lines` are the ranks of this group and of all like it, which make theirs at the same time."""
+        """Wrap a process group. `lines` has its ranks and those of all like groups, which are made at the same time."""
         if process_group is None:
             return Group(None, self.device, self.clock, host=Group(None, _CPU, self.clock))
         if not uses_nccl(process_group, self.device):

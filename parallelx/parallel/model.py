@@ -206,7 +206,7 @@ class ParallelModel(nn.Module):
         return self._experts.load() if self._experts else {}
 
     def seed_dropout(self, seed: int) -> None:
-        """Ranks draw the same masks where they compute the same values, and their own elsewhere."""
+        """Seed the model's dropout. Ranks draw the same masks where they compute the same values, and only there."""
         if self.plan.tensor and self.streams.seed is None:
             separate_dropout(self.module, self.plan.tensor, self.mesh.tensor.rank, self.mesh.device)
         self.streams.seed = seed
@@ -243,7 +243,7 @@ class ParallelModel(nn.Module):
 
     @contextlib.contextmanager
     def _going_forward(self) -> Iterator[None]:
-        """The blocks get parts of the sequence, and no weight gradient is queued."""
+        """Around a forward and its loss: the blocks get parts of the sequence, and no weight gradient is queued."""
         with self._blocks.dividing() if self._blocks else contextlib.nullcontext(), self._deferred.paused():
             yield
 
@@ -294,7 +294,7 @@ class ParallelModel(nn.Module):
         return split_batch(batch, rank=self.mesh.data.rank, ranks=self.mesh.data.size), ModelLoss(self.module, batch)
 
     def _load(self, weights: Weights, *, for_decoding: bool) -> None:
-        """Unit by unit, and sharded while still empty, so that under FSDP a rank reads only its own rows."""
+        """Read the weights unit by unit. Each is sharded while empty, so that an FSDP rank reads only its own rows."""
         self.placement.load_buffers(weights)
         for unit, names in self.data_axis.units().items():
             self.placement.allocate(names, for_decoding=for_decoding)
@@ -303,7 +303,7 @@ class ParallelModel(nn.Module):
             self.placement.fill(names, weights)
 
     def _microbatches(self, batch: DividedBatch, *, default: int, parts: int = 1) -> int:
-        """The same on every rank, and no more than there are rows unless the schedule insists."""
+        """The micro-batches in one run of the schedule: the same on every rank, and no more than there are rows."""
         layout = self.mesh.layout
         if not self._pipeline:
             return 1

@@ -106,7 +106,7 @@ def _resolved(wanted: torch.device | str) -> torch.device:
 def _start(
     device: torch.device, store: dist.Store, rank: int, size: int, timeout: timedelta | None = None
 ) -> torch.device:
-    """NCCL refuses two ranks on one GPU, so those use gloo."""
+    """Start the default process group. NCCL refuses two ranks on one GPU, so those use gloo."""
     device, is_own = _take_device(device, store, rank, size)
     dist.init_process_group(
         gpu.collectives_backend(device.type) if is_own else "gloo",

@@ -18,7 +18,7 @@ _MOST_LOGIT_BYTES = 2**30
 
 
 def watch(plan: Plan, mesh: Mesh, name: str, output: torch.Tensor) -> Watched:
-    """A `Watcher`, once it is given the plan and the mesh."""
+    """How to get the whole of the module `name`'s output, and of its gradient, from this rank's part."""
     if isinstance(output, LazyLogits):
         is_small = output.numel() * output.element_size() <= _MOST_LOGIT_BYTES and not output.transforms
         return Watched(torch.no_grad()(output.product.logits) if is_small else lambda: None)
@@ -66,7 +66,7 @@ def _joining(partition: Partition, dim: int) -> Callable[[torch.Tensor], torch.T
 
 
 def _is_inside_experts(name: str, plan: Plan) -> bool:
-    """Which tokens get there, and whether any do, differs from rank to rank."""
+    """Whether the module lies in an expert. Which tokens reach it, if any, differs from rank to rank."""
     outer = list(ancestors(name))[1:]
     stacks = plan.expert.stacks if plan.expert else {}
     return any(path in stacks or path.rpartition(".")[2] == "experts" for path in outer)

@@ -20,7 +20,7 @@ from parallelx.sequence.paths import map_arguments, map_outputs
 from parallelx.sequence.plan import Positions, Signature
 from parallelx.utils.trees import map_leaves, tensors
 
-# Along the sequence, these can look harmless on a short one: a capacity that is not reached, a scale that starts late.
+# Operators that count or rank positions. A short sequence may not show their effect, such as a capacity that is full.
 _COUNTING = {"arange", "tril", "triu"}
 _ALONG_A_DIM = {"cumsum": 1, "cumprod": 1, "sort": 1, "topk": 2}
 _OVER_ALL = {"max", "min"}
@@ -51,7 +51,7 @@ class BlockCall:
 
 
 def is_in_experts(name: str) -> bool:
-    """Which tokens an expert gets depends on the router, and it treats each alone."""
+    """Whether the module is or lies in the experts, which get the router's tokens and treat each alone."""
     return "experts" in name.split(".")
 
 
@@ -61,7 +61,7 @@ class BlockCalls(TorchDispatchMode):
     def __init__(self, sketch: Sketch, inputs: ModelInputs, kept: Collection[str] = ()) -> None:
         super().__init__()
         self.blocks: dict[str, BlockCall] = {}
-        # Also those whose input was no sequence.
+        # Every block that ran, also if its input was no sequence.
         self.ran: set[str] = set()
         self._kept, self._names = kept, set(sketch.blocks)
         self._lengths = [value.shape[1] for name, value in inputs.items() if name.endswith("input_ids")]

@@ -164,7 +164,7 @@ class _BlockPlanner:
         return gathered if gathered and self._holds(path, BlockPlan([], Signature({}, {}), gathered=gathered)) else None
 
     def _children(self, path: str) -> list[str]:
-        """The modules that it calls itself, be they in a list."""
+        """The outermost modules inside `path` that were called. Containers, which never are, are skipped."""
         called = self._call.signatures
         inside = [name for name in called if _is_inside(name, path)]
         return [name for name in inside if not any(_is_inside(name, other) for other in inside)]
@@ -195,7 +195,7 @@ class _BlockPlanner:
             )
 
     def _exchanges(self, path: str) -> list[Exchange]:
-        """Those with which the module's attention function gives each rank its part of the output."""
+        """The exchanges with which the module's attention function gives each rank its part of the output."""
         module, is_cross = self._block.get_submodule(path), self._call.is_cross[path]
 
         def as_rank(exchange: Exchange, call: ModuleCall) -> bool:

@@ -194,7 +194,7 @@ class TensorPlanner:
         return outputs >= self._ranks and (is_head or is_large)
 
     def _token_embeddings(self) -> list[str]:
-        """Tables of positions and of token types are left whole, even if they are as long as the vocabulary."""
+        """The embeddings of the vocabulary. Tables of positions or token types are left out, even if as long."""
         vocabulary = getattr(self._model.config.get_text_config(), "vocab_size", None)
         return [
             name

@@ -38,7 +38,10 @@ def intercepting_attention(handler: Callable | None) -> Iterator[None]:
 
 @functools.cache
 def _install() -> None:
-    """Registering a function would not do: eager attention is each model's own, and the name decides the mask."""
+    """Patch transformers' lookup of attention functions.
+
+    Registering one of ours would not do: eager attention is each model's own, and its name decides the mask.
+    """
     get_interface = AttentionInterface.get_interface
 
     @functools.wraps(get_interface)
@@ -92,7 +95,7 @@ class _Attention:
 
     @property
     def takes_any_queries(self) -> bool:
-        """Fused kernels take the queries for consecutive positions, and are told of padding and windows by those."""
+        """Whether the queries may be any positions. Fused kernels assume consecutive ones for padding and windows."""
         return self._function is sdpa_attention_forward or "eager" in getattr(self._function, "__name__", "")
 
     def by_heads(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:

@@ -118,7 +118,10 @@ class DividedBlocks:
         return map_outputs(leave, output)
 
     def _start(self, block: nn.Module, plan: BlockPlan | None, args: tuple, kwargs: dict[str, Any]) -> Running:
-        """A cache, attention weights and users' hooks need the whole sequence. A very short one stays whole too."""
+        """Decide how this call of the block runs.
+
+        A cache, attention weights and users' hooks need the whole sequence. A very short one stays whole too.
+        """
         undivided = Running(scatters=self._scatters)
         wants_weights = kwargs.get("output_attentions") or any("attentions" in kind for kind in recorded_outputs())
         if plan is None or wants_weights or any(isinstance(leaf, Cache) for leaf in leaves((args, kwargs))):
@@ -172,7 +175,7 @@ class DividedBlocks:
 
 
 def _checkpoints_in_forward(block: nn.Module) -> bool:
-    """Earlier versions of transformers checkpoint in `__call__`, which is outside our `forward` already."""
+    """Whether transformers checkpoints the block in its `forward`. Earlier versions do so in `__call__`."""
     is_on = isinstance(block, GradientCheckpointingLayer) and block.gradient_checkpointing
     return is_on and "__call__" not in vars(GradientCheckpointingLayer)
 

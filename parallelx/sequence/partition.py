@@ -47,7 +47,7 @@ class Partition:
 
     @staticmethod
     def can_divide(length: int, ranks: int) -> bool:
-        """A part of one position would be broadcast against whole tensors, and hide a mistake."""
+        """Whether every rank gets two positions. A single one would broadcast against the whole, and hide a mistake."""
         return length >= 2 * ranks
 
     def take(self, whole: torch.Tensor, dim: int) -> torch.Tensor:
@@ -59,7 +59,7 @@ class Partition:
         raise NotImplementedError
 
     def spread(self, value: torch.Tensor) -> torch.Tensor:
-        """For a tensor, such as a norm's weight, that each rank applies to its own positions."""
+        """Prepare a tensor, such as a norm's weight, that each rank applies to its own positions."""
         return value
 
     def gather_for_shares(self, part: torch.Tensor, dim: int) -> torch.Tensor:

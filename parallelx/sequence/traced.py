@@ -11,7 +11,7 @@ from parallelx.sequence.shard import SequenceShard
 from parallelx.utils.lazy import whole
 from parallelx.utils.trees import map_tensors, tensors
 
-# These are told dims, and those below sizes.
+# The rearranging operations take dims as their arguments, and the resizing ones take sizes.
 _REARRANGING = {
     "transpose",
     "permute",
@@ -65,7 +65,7 @@ class TracedShard(SequenceShard):
         return self.of(func(*args, **kwargs), self.partition, -2)
 
     def _rearranged(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """The positions go to the one dim whose size follows the sequence's length."""
+        """Rearrange the parts. The positions end up in the one dim whose size follows the sequence's length."""
 
         def on(values: Callable[[Any], torch.Tensor]) -> Any:
             return func(*map_tensors(values, args), **map_tensors(values, kwargs))
@@ -85,7 +85,7 @@ class TracedShard(SequenceShard):
         return map_tensors(lambda part: self.of(part, self.partition, dim), on(lambda shard: shard.part))
 
     def _resized(self, name: str, outline: torch.Tensor) -> "TracedShard | None":
-        """The positions keep a dim of their own if as many values lie within each as before."""
+        """Resize the part to match `outline`, or return None if the positions would not keep a dim of their own."""
         shape, within = list(outline.shape), math.prod(self.shape[self.along + 1 :])
         dims = [
             at

@@ -20,11 +20,11 @@ NO_TARGET = -1
 class Head:
     """What turns hidden states into this rank's share of the logits, beside the weight and the bias."""
 
-    # That of the product.
+    # The dtype that the product is computed in.
     dtype: torch.dtype
     # Where this rank's share of the vocabulary starts.
     first_token: int
-    # The widest share, by which all ranks take the same steps.
+    # The size of the widest share. It sets the rows in a chunk, so that all ranks have the same chunks.
     widest: int
     # The ranks that have the other shares.
     peers: Group | None

@@ -9,7 +9,7 @@ BUCKET_BYTES = 25 * 2**20
 
 
 def in_buckets(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
-    """Group the tensors, each dtype apart, in the order in which the groups fill. A large tensor is alone in its."""
+    """Buckets of one dtype and at most BUCKET_BYTES, in the order in which they fill. A larger tensor is alone."""
     filling: dict[torch.dtype, list[torch.Tensor]] = {}
     sizes: dict[torch.dtype, int] = {}
     full = []

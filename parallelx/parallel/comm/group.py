@@ -255,9 +255,8 @@ class Group:
     def _tag(self, operation: int, tensor: torch.Tensor, label: int = 0) -> int:
         """A hash of the collective, to catch ranks that enter different ones.
 
-        Shared memory compares it during the exchange; under gloo it is compared here.
-
-        Under NCCL that would stall the host at every collective, so only the calls of the model are compared.
+        Shared memory compares it during the exchange; under gloo it is compared here. Under NCCL that would stall the
+        host at every collective, so only the calls of the model are compared.
         """
         tag = hash((operation, tensor.numel(), _dtype_code(tensor.dtype), label))
         if self._shared is None and self.size > 1 and not self.uses_nccl:

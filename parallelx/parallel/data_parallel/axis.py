@@ -73,7 +73,7 @@ class DataAxis:
 
     @contextlib.contextmanager
     def root_unsharded(self) -> Iterator[None]:
-        """`generate` calls an encoder directly, past the root's hook that brings in the embeddings."""
+        """Gather the root unit first: `generate` calls an encoder directly, past the hook that would do so."""
         with self.running():
             if self._sharded:
                 self._model.unshard()

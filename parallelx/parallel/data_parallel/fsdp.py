@@ -90,7 +90,7 @@ class ShardedWeights:
             self._gather_for(outer)
 
     def reshard(self) -> None:
-        """FSDP leaves weights whole after a forward that no backward follows."""
+        """Free all gathered weights. FSDP keeps them after a forward that no backward follows."""
         for unit in self._units.values():
             unit.reshard()
 
@@ -138,7 +138,7 @@ class ShardedWeights:
 
 
 def _run_hooks_of(sharded: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor | None:
-    """Autograd never reaches a sharded parameter, so its hooks are given the gradient of the gathered one."""
+    """Run a sharded parameter's hooks on the gathered one's gradient, as autograd never reaches the shard."""
     if gradient is None or not sharded._backward_hooks:
         return None
     wide = gradient.to(sharded.dtype)
@@ -148,7 +148,7 @@ def _run_hooks_of(sharded: torch.Tensor, gradient: torch.Tensor | None) -> torch
 
 
 class _Collective:
-    """Like blocks exchange tensors of one size, so each names itself."""
+    """One unit's collective for FSDP. It is labelled, since ranks in different blocks would send equal sizes."""
 
     def __init__(self, group: Group, unit: str) -> None:
         self._group, self._label = group, zlib.crc32(unit.encode())

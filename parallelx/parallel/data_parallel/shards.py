@@ -23,7 +23,7 @@ def unshard(tensor: torch.Tensor, group: Group) -> torch.Tensor:
 
 
 def _shard_spans(size: int, ranks: int) -> list[tuple[int, int]]:
-    """FSDP cuts as torch.chunk does: the last shards may be short or empty."""
+    """Each rank's rows. FSDP cuts as torch.chunk does, so the last shards may be short or empty."""
     each = -(-size // ranks)
     return [(min(rank * each, size), min(rank * each + each, size)) for rank in range(ranks)]
 
