@@ -37,14 +37,16 @@ class Divisibility:
         """`model` is not split yet."""
         self._model, self._inner = model, transformers_model(model)
         self._sketch = Sketch.of(model, example)
+        self._embeddings = [each for each in model.modules() if isinstance(each, torch.nn.Embedding)]
         self._known: dict[Hashable, Division] = {}
         self.accept_changes()
 
     def accept_changes(self) -> None:
-        """Take the model's present `forward` and hooks for ours, which the sketch need not have."""
+        """Record the model's present `forward` and hooks as known. Any that come later are not in the sketch."""
         self._forward, self._hooks = vars(self._inner).get("forward"), set(self._inner._forward_hooks)
 
     def of(self, batch: Batch) -> Division:
+        """How the batch can be divided. The answer is kept for batches of the same form under the same settings."""
         if obstacle := self._obstacle(batch):
             return Division(obstacle=obstacle)
         settings = [_plain_attributes(each) for each in self._holders(self._inner)]
@@ -62,9 +64,11 @@ class Divisibility:
         return self._known[key]
 
     def _obstacle(self, batch: Batch) -> str | None:
-        """What no probe would show."""
+        """Why the batch must run whole, for the reasons that a run of the sketch would not show."""
         if any(norm.training for norm in batch_norms(self._model)):
             return "batch norm in training mode takes its statistics over all rows (put it in eval mode)"
+        if any(table.scale_grad_by_freq and table.weight.requires_grad for table in self._embeddings):
+            return "an embedding scales its gradient by how often a token occurs in the whole batch"
         new_hooks = set(changing_hooks(self._inner._forward_hooks)) - self._hooks
         if vars(self._inner).get("forward") is not self._forward or new_hooks:
             return "the model's forward was changed or hooked after parallelize (do that before)"
@@ -85,7 +89,7 @@ class Divisibility:
         return Division(obstacle="the model could not be tried on a few of its rows")
 
     def _probes(self, batch: Batch, tokens: int | None) -> list[Batch]:
-        """A loss may weigh its classes, so rows that have one label each are tried with every class."""
+        """The small batches to try. Rows with one label each are tried with many classes, which a loss may weigh."""
         first, labels = _uneven_rows(batch, tokens), batch.get("labels")
         if not isinstance(labels, torch.Tensor) or labels.is_floating_point() or labels.numel() != batch.rows:
             return [first]
@@ -98,13 +102,14 @@ class Divisibility:
         own_loss = ModelLoss(self._sketch.model, probe)
         with own_loss.deferred():
             results = [own_loss.result(piece, self._run(piece.batch)) for piece in pieces]
-        for own_loss.reduction in _REDUCTIONS:
+        for reduction in _REDUCTIONS:
+            own_loss.reduction = reduction
             for result, piece in zip(results, pieces, strict=True):
                 result["targets"] = own_loss.targets(piece)
             # Outputs that have no rows cannot even be concatenated.
             with contextlib.suppress(RuntimeError):
                 if _matches(own_loss.join(results), whole, precise=precise):
-                    return own_loss.reduction
+                    return reduction
         return None
 
     def _run(self, batch: Batch) -> Any:

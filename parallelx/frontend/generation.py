@@ -20,19 +20,20 @@ from parallelx.utils.generators import generator_of
 from parallelx.utils.trees import leaves
 
 _PLAIN = (type(None), bool, int, float, str)
-# The first is only read. The others are used alike for every row.
+# Objects that treat every row alike, and so do not keep the rows from being divided.
 _ROWLESS_OBJECTS = ("generation_config", "tokenizer", "compile_config", "watermarking_config")
 
 
 def check_arguments(model: ParallelModel, arguments: dict[str, Any]) -> None:
+    """Refuse the settings of `generate` under which the ranks would fall out of step."""
+
     def setting(name: str) -> Any:
         return generation_setting(model.module, arguments, name)
 
-    must_agree = model.plan.divides_weights or model.plan.context or model.is_sharded
     by_clock = setting("max_time") or any(
         hasattr(each, "max_time") for each in arguments.get("stopping_criteria") or ()
     )
-    if must_agree and by_clock:
+    if model.has_shares and by_clock:
         raise UserError("With max_time the ranks would stop at different tokens. Use max_new_tokens.")
     if model.plan.pipeline and setting("assistant_early_exit"):
         raise UserError("assistant_early_exit skips layers that pipeline stages wait for. Use the tensor axis.")
@@ -98,7 +99,7 @@ def generate_local(model: ParallelModel, arguments: dict[str, Any], *, gather: b
 
 @contextlib.contextmanager
 def own_generator_kept(mesh: Mesh) -> Iterator[None]:
-    """Sampling gives all ranks the first one's generator, but with local batches each may have been seeded apart."""
+    """Restore this data rank's generator afterwards. Sampling overwrites it with the first rank's."""
     generator = generator_of(mesh.device)
     state = generator.get_state()
     yield

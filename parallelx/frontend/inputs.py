@@ -22,6 +22,8 @@ RESCALED_POSITIONS = "the model scales its rotary positions by the longest row t
 
 
 class InputRules:
+    """Checks each call's inputs against the layout, and against the example that the model was planned with."""
+
     def __init__(self, model: ParallelModel, example: ModelInputs) -> None:
         self._model, self._inner = model, transformers_model(model.module)
         self._accepted = forward_parameters(self._inner)
@@ -54,6 +56,7 @@ class InputRules:
             raise UserError(f"The stages were planned without the input {new[0]}. Add it to example_inputs.")
 
     def check_trainable(self, batch: Mapping[str, Any], *, is_divided: bool) -> None:
+        """Refuse inputs that require a gradient in a step that runs in pieces."""
         wanting = [name for name, value in batch.items() if any(each.requires_grad for each in tensors(value))]
         if wanting and is_divided:
             raise UserError(
@@ -62,7 +65,7 @@ class InputRules:
             )
 
     def for_pieces(self, inputs: Mapping[str, Any]) -> ModelInputs:
-        """The inputs, for an output whose fields have names."""
+        """The inputs with `return_dict` on, since the pieces' outputs are joined by their fields' names."""
         is_tuple = inputs.get("return_dict") is False or not self._inner.config.return_dict
         return {**inputs, "return_dict": True} if is_tuple else dict(inputs)
 
@@ -85,6 +88,19 @@ class InputRules:
         holders = [inputs.get("generation_config"), getattr(self._inner, "generation_config", None), self._inner.config]
         values = [inputs.get(option), *(getattr(holder, option, None) or None for holder in holders)]
         return next((value is not False for value in values if value is not None), False)
+
+
+def check_step_arguments(batch: Any, loss_fn: Any, accumulate: Any, autocast: Any, loss_scale: Any = 1.0) -> None:
+    if not isinstance(batch, Mapping):
+        raise UserError(f"A batch is a dict of the model's keyword arguments, not a {type(batch).__name__}.")
+    if loss_fn is not None and not callable(loss_fn):
+        raise UserError(f"loss_fn={loss_fn!r} is not a function. Pass one that takes the output and the batch.")
+    if not isinstance(accumulate, int) or accumulate < 1:
+        raise UserError(f"accumulate={accumulate!r} is not a number of parts. Pass a whole number from 1.")
+    if autocast and not isinstance(autocast, torch.dtype):
+        raise UserError(f"autocast={autocast!r} is not a dtype. Pass torch.bfloat16, torch.float16 or None.")
+    if not loss_scale > 0:
+        raise UserError(f"loss_scale={loss_scale!r} would lose the gradients. Pass a positive number.")
 
 
 def named_arguments(model: Any, args: tuple, inputs: ModelInputs) -> ModelInputs:

@@ -17,20 +17,21 @@ from parallelx.frontend import generation, loss_rules, shares
 from parallelx.frontend.agreement import check_agreement, check_loss_parameters, copy_from_first_rank
 from parallelx.frontend.direct_calls import DirectCalls
 from parallelx.frontend.divisibility import Divisibility, Division
-from parallelx.frontend.inputs import InputRules, named_arguments
+from parallelx.frontend.inputs import InputRules, check_step_arguments, named_arguments
 from parallelx.frontend.local_batches import divide_local, gather_batches
 from parallelx.frontend.optimizers import WatchedParameters
 from parallelx.frontend.unrecorded import Refusing, mark_missing_cache, unrecorded
-from parallelx.frontend.verification import Verification
+from parallelx.frontend.verification import Verifier
 from parallelx.models.structure import transformers_model
 from parallelx.models.weights import Weights
+from parallelx.parallel.data_parallel.axis import autocast_dtype
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.model import ParallelModel, Purpose
 from parallelx.parallel.placement import Placement
 from parallelx.planning.plan import Plan
 from parallelx.result import Result
 from parallelx.training.model_loss import ModelLoss
-from parallelx.training.step import LossFunction, refuse_on_one_stage
+from parallelx.training.step import LossFunction, TrainingStep, refuse_on_one_stage
 from parallelx.verify.own_model import Original
 
 
@@ -60,7 +61,7 @@ class GuardedModel(ParallelModel):
         self._rules = InputRules(self, example)
         self._direct_calls = DirectCalls(self, self._check_direct_call)
         self.seed_dropout(int(mesh.world.broadcast(torch.randint(2**31, (1,)), 0)))
-        if self._has_shares:
+        if self.has_shares:
             shares.guard_shares(self)
         kept = set(self.module.parameters())
         self._remember(replaced=[each for each in originals if each.is_meta or (self.is_sharded and each not in kept)])
@@ -75,6 +76,7 @@ class GuardedModel(ParallelModel):
         return self.mesh.data.size
 
     def forward(self, *args: Any, gather: bool = False, **inputs: Any) -> Any | None:
+        """The output for this data rank's rows, on the last stage; with `gather`, for all rows on every rank."""
         inputs = named_arguments(self.module, args, inputs)
         with self._calling(("forward", gather), inputs) as is_in_loss:
             if not self.divides_rows:
@@ -84,7 +86,7 @@ class GuardedModel(ParallelModel):
             gather = gather or (is_in_loss and not self._is_local)
             output = super().forward(gather=gather, **self._rules.for_pieces(inputs))
             output = self._pipeline.share(output) if is_in_loss and self._pipeline and not gather else output
-        output = mark_missing_cache(unrecorded(output, self.module))
+        output = mark_missing_cache(unrecorded(output, self.module, inputs))
         as_tuple = not (self.module.config.return_dict if returns_dict is None else returns_dict)
         return output.to_tuple() if as_tuple and output is not None else output
 
@@ -111,21 +113,17 @@ class GuardedModel(ParallelModel):
         autocast: torch.dtype | None = None,
         loss_scale: float = 1.0,
     ) -> torch.Tensor:
-        if not isinstance(batch, Mapping):
-            raise UserError(f"A batch is a dict of the model's keyword arguments, not a {type(batch).__name__}.")
-        if not isinstance(accumulate, int) or accumulate < 1:
-            raise UserError(f"accumulate={accumulate!r} is not a number of parts. Pass a whole number from 1.")
+        """`ParallelModel.step`, after a check of the arguments and that all ranks make the same call."""
+        check_step_arguments(batch, loss_fn, accumulate, autocast, loss_scale)
         with self._calling(("step", loss_fn is None, accumulate, autocast, loss_scale), batch):
             self._rules.check_trainable(batch, is_divided=self.divides_rows or accumulate > 1)
-            settings: dict[str, Any] = {"accumulate": accumulate, "autocast": autocast, "loss_scale": loss_scale}
-            loss = super().step(
-                self._rules.for_pieces(batch), loss_fn and loss_rules.guarded(loss_fn, self), **settings
-            )
+            inputs, guarded = self._rules.for_pieces(batch), loss_fn and loss_rules.guarded(loss_fn, self)
+            loss = super().step(inputs, guarded, accumulate=accumulate, autocast=autocast, loss_scale=loss_scale)
         check_loss_parameters(self.mesh.world, self._training_step.loss_parameters)
         return loss
 
     def whole_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Copies, so that a user who keeps them has the weights of one moment."""
+        """A copy of each unsplit parameter, so that a user who keeps them has the weights of one moment."""
         return ((name, value.clone()) for name, value in super().whole_parameters())
 
     def verify(
@@ -140,12 +138,15 @@ class GuardedModel(ParallelModel):
 
         The reference is the model as it was handed in, with today's weights.
         """
-        if not isinstance(batch, Mapping):
-            raise UserError(f"A batch is a dict of the model's keyword arguments, not a {type(batch).__name__}.")
+        check_step_arguments(batch, loss_fn, accumulate, autocast)
+        autocast = autocast or autocast_dtype(self.mesh.device)
         self.begin("verify", loss_fn is None, accumulate, autocast, inputs=batch)
         own = self._batch(batch)
         batches = gather_batches(own, self.mesh) if self._is_local else [own]
-        return Verification(self, self._original, batch, batches, loss_fn, accumulate, autocast).run()
+        if not any(each.rows for each in batches):
+            raise UserError("The batch has no rows to verify. Pass the keyword arguments of one call of the model.")
+        with _outside_the_callers_modes(self.mesh.device), _loss_gradients_kept(self._training_step):
+            return Verifier(self, self._original, batch, batches, loss_fn, accumulate, autocast).run()
 
     def save_pretrained(self, folder: Path | str, *, safe_serialization: bool = True) -> None:
         if not safe_serialization:
@@ -153,13 +154,14 @@ class GuardedModel(ParallelModel):
         save_checkpoint(self, folder)
 
     def begin(self, *call: Any, inputs: Mapping[str, Any] | None = None) -> None:
+        """Check that all ranks are in this call, and that the model is still the one that was split."""
         refuse_on_one_stage()
         stepped, watched = self._watched.stepped, self._watched
         watched.stepped = None if stepped is None else False
         check_agreement(self.mesh, (call, self.module.training), inputs or {}, is_local=self._is_local, stepped=stepped)
         self.data_axis.reshard()
         if (now := shares.structure_of(self)) != self._structure:
-            if self._has_shares:
+            if self.has_shares:
                 shares.refuse_change(self._structure, now)
             # Every rank has the whole model, so it is enough to start over from the first one's.
             copy_from_first_rank(self.module.to(self.mesh.device), self.mesh)
@@ -185,13 +187,9 @@ class GuardedModel(ParallelModel):
             return setattr(transformers_model(self.module), name, value)
         return super().__setattr__(name, value)
 
-    @property
-    def _has_shares(self) -> bool:
-        return bool(self.plan.divides_weights or self.plan.context or self.is_sharded)
-
     @contextlib.contextmanager
     def _calling(self, call: tuple, inputs: Mapping[str, Any]) -> Iterator[bool]:
-        """Yields whether the call comes from a `loss_fn`."""
+        """The checks around a call of the model. Yields whether the call comes from a `loss_fn`."""
         with loss_rules.model_call() as is_in_loss:
             self.begin(*call, inputs=inputs)
             self._rules.check(inputs, is_local=self._is_local)
@@ -199,11 +197,12 @@ class GuardedModel(ParallelModel):
                 yield is_in_loss
 
     def _check_direct_call(self, inputs: Mapping[str, Any]) -> None:
-        if self._has_shares and (now := shares.structure_of(self)) != self._structure:
+        if self.has_shares and (now := shares.structure_of(self)) != self._structure:
             shares.refuse_change(self._structure, now)
         self._rules.check(inputs, is_local=False)
 
     def _remember(self, *, replaced: list[Any]) -> None:
+        """Record the model's parameters and structure as they are now, for later calls to be checked against."""
         held = {name: self.placement.parameter(name) for name in self.placement.held}
         self._watched = WatchedParameters(
             list(held.values()),
@@ -239,11 +238,33 @@ class GuardedModel(ParallelModel):
 
 @contextlib.contextmanager
 def as_user_errors() -> Iterator[None]:
-    """A script has no verdict, so what a job would call unsupported is a refusal like any other."""
+    """Raise Unsupported as a UserError too. A script has no verdict that could be `unsupported`."""
     try:
         yield
     except Unsupported as error:
         raise Refused(str(error)) from error
+
+
+@contextlib.contextmanager
+def _outside_the_callers_modes(device: torch.device) -> Iterator[None]:
+    """Gradients on and autocast off: the reference must choose both for itself."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+@contextlib.contextmanager
+def _loss_gradients_kept(step: TrainingStep) -> Iterator[None]:
+    """Afterwards, the parameters of the last step's loss have that step's gradients, and those of others have none."""
+    parameters = step.loss_parameters
+    gradients = [each.grad for each in parameters]
+    try:
+        yield
+    finally:
+        for parameter in step.loss_parameters:
+            parameter.grad = None
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+        step.loss_parameters = parameters
 
 
 def _warn_of(obstacle: str | None) -> None:

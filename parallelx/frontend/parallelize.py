@@ -43,6 +43,9 @@ def parallelize(
     layout = Layout.from_name(layout) if isinstance(layout, str) else Layout.model_validate(layout)
     if batches not in ("global", "local"):
         raise UserError(f"batches={batches!r} is not allowed. Choose 'global' or 'local'.")
+    if not isinstance(example_inputs, Mapping):
+        kind = type(example_inputs).__name__
+        raise UserError(f"example_inputs is a dict of the model's keyword arguments, not a {kind}.")
     if layout.zero == 1:
         raise UserError("ZeRO 1 is a kind of optimizer: use zero=0 with torch's ZeroRedundancyOptimizer.")
     if isinstance(model, GuardedModel) or (isinstance(model, nn.Module) and is_split(model)):
@@ -59,7 +62,7 @@ def parallelize(
 
 
 def _common_example(given: Mapping[str, Any], mesh: Mesh) -> dict[str, torch.Tensor]:
-    """The example with the most inputs. Ranks that planned from their own rows could cut the model differently."""
+    """One example for all ranks, that with the most inputs. Planning each from its own could give different plans."""
     example = {name: v.detach().cpu() for name, v in given.items() if isinstance(v, torch.Tensor) and v.ndim}
     sizes = mesh.world.gather_objects(sum(value.numel() > 0 for value in example.values()))
     if not max(sizes):

@@ -41,11 +41,11 @@ def is_split(model: nn.Module) -> bool:
 
 
 def guard_shares(model: ParallelModel) -> None:
-    """For a model whose ranks do not each hold all of it. FSDP's own state_dict is right, being of DTensors."""
+    """Make the methods that need the whole model raise. FSDP's own `state_dict` is left, as DTensors are right."""
     _SPLIT.add(model.module)
     inner = transformers_model(model.module)
     # PEFT has a tuner between its own model and that of transformers.
-    for module in {model.module, inner, *[model.module.base_model] * (inner is not model.module)}:
+    for module in [inner] if inner is model.module else [model.module, model.module.base_model, inner]:
         vars(module)["_ddp_params_and_buffers_to_ignore"] = OTHER_TRAINERS
         for name, message in _REFUSED_METHODS.items():
             if hasattr(module, name) or name == "__deepcopy__":

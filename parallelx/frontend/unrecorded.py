@@ -1,13 +1,14 @@
-"""Stand-ins for what a layout's output lacks. Each says so when it is used, where None or no gradient would not."""
+"""Stand-ins for the gradients and the cache that an output lacks. They raise when used, where None would not."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
 from parallelx.errors import UserError
-from parallelx.utils.trees import map_tensors
+from parallelx.utils.trees import map_tensors, tensors
 
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _LEAVES_THE_GRAPH = (torch.Tensor.detach, torch.Tensor.data.__get__, torch.Tensor.__reduce_ex__)  # type: ignore[attr-defined]
@@ -35,15 +36,16 @@ class Unrecorded(torch.Tensor):
         return repr(self.detach())
 
 
-def unrecorded(output: Any, model: torch.nn.Module) -> Any:
-    """Mark the output, if the plain model would have recorded gradients for it."""
-    if not torch.is_grad_enabled() or not any(parameter.requires_grad for parameter in model.parameters()):
+def unrecorded(output: Any, model: torch.nn.Module, inputs: Any) -> Any:
+    """Mark the output, if the plain model would have recorded gradients for its parameters or for `inputs`."""
+    sources = itertools.chain(tensors(inputs), model.parameters())
+    if not torch.is_grad_enabled() or not any(each.requires_grad for each in sources):
         return output
     return map_tensors(lambda v: v.detach().as_subclass(Unrecorded) if v.is_floating_point() else v, output)
 
 
 class Refusing:
-    """Raises on any use."""
+    """Takes the place of a value or a method, and raises UserError with `message` on any use."""
 
     def __init__(self, message: str) -> None:
         self._message = message
@@ -60,7 +62,7 @@ class Refusing:
 
 
 def mark_missing_cache(output: Any) -> Any:
-    """A decoding loop that was handed None would pass it on, and go on from the last token alone."""
+    """Put a `Refusing` in place of a missing cache. With None, a decoding loop would go on from one token alone."""
     fields = [field.name for field in dataclasses.fields(output)] if dataclasses.is_dataclass(output) else []
     for name in (name for name in _CACHE_NAMES if name in fields and getattr(output, name) is None):
         vars(output)[name] = Refusing(

@@ -194,7 +194,7 @@ class TensorPlanner:
         return outputs >= self._ranks and (is_head or is_large)
 
     def _token_embeddings(self) -> list[str]:
-        """Tables of positions and of token types are left whole, even if they are as long as the vocabulary."""
+        """The embeddings of the vocabulary. Tables of positions or token types are left out, even if as long."""
         vocabulary = getattr(self._model.config.get_text_config(), "vocab_size", None)
         return [
             name
@@ -250,6 +250,9 @@ def is_lookup(embedding: Any) -> bool:
     """Whether shifting a token and the table together leaves the output alone, as a rank's share relies on."""
     if len(list(embedding.parameters())) > 1:
         # Any other parameter, such as that of a built-in norm, would get the gradient of one rank's tokens only.
+        return False
+    if embedding.scale_grad_by_freq:
+        # The tokens of other ranks are looked up in a share's first row, and would count toward its frequency.
         return False
     whole, padding, last = embedding.weight, embedding.padding_idx, len(embedding.weight) - 1
     try:
