@@ -71,7 +71,7 @@ def main() -> int:
         # A reader such as `head` has left.
         return 1
     except (OSError, sweep.CannotWrite) as error:
-        _say_why_it_stopped(cannot_write(error.error if isinstance(error, sweep.CannotWrite) else error))
+        _say_why_it_stopped(cannot_write(error) if isinstance(error, OSError) else str(error))
         return 1
     except KeyboardInterrupt:
         _say_why_it_stopped("Interrupted.")

@@ -18,7 +18,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from parallelx.config.compose import new_folder
 from parallelx.config.schema import DATA_PATH_KEYS, PATH_KEYS
-from parallelx.errors import UserError
+from parallelx.errors import UserError, cannot_write
+from parallelx.jobs.folder import FolderInUse
 from parallelx.ranks.failures import came_from_outside
 from parallelx.result import Result, write_atomically
 
@@ -30,10 +31,10 @@ _CODE_SUFFIXES = {".py", ".so", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h"}
 
 
 class CannotWrite(BaseException):
-    """Carries an OSError out of Hydra, which would only warn of it in a callback and go on to the next job."""
+    """Carries an error out of Hydra, which would only warn of it in a callback and go on to the next job."""
 
-    def __init__(self, error: OSError) -> None:
-        self.error = error
+    def __init__(self, error: OSError | FolderInUse) -> None:
+        super().__init__(cannot_write(error) if isinstance(error, OSError) else str(error))
 
 
 class Sweep:
@@ -45,13 +46,15 @@ class Sweep:
         self.folder = folder
         folder.mkdir(parents=True, exist_ok=True)
         # Only an interrupted sweep is resumed. After a finished one, code or data may have changed.
-        if not (resume and _was_interrupted(folder)):
-            for marker in folder.rglob(_DONE):
-                marker.unlink()
-        self._lock: IO[str] = (folder / _UNFINISHED).open("w")
+        goes_on = resume and _was_interrupted(folder)
+        self._lock: IO[str] = (folder / _UNFINISHED).open("a")
+        if not _try_lock(self._lock):
+            raise FolderInUse(f"Another sweep is running in {folder}. Wait for it, or set another hydra.sweep.dir.")
+        for marker in [] if goes_on else folder.rglob(_DONE):
+            marker.unlink()
+        self._lock.truncate(0)
         self._lock.write(_digest(_command()))
         self._lock.flush()
-        _try_lock(self._lock)
 
     def results(self) -> list[Result]:
         folders = sorted(
@@ -70,7 +73,7 @@ class SweepCallback(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         try:
             Sweep.current = Sweep(Path(config.hydra.sweep.dir), resume=config.sweep.resume)
-        except OSError as error:
+        except (OSError, FolderInUse) as error:
             raise CannotWrite(error) from error
 
     def on_job_end(self, config: DictConfig, job_return: Any, **kwargs: Any) -> None:

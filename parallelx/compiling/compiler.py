@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import Cache
 
 from parallelx.compiling import cuda_graphs, dynamo
 from parallelx.compiling.decoding import KeptCache, declare_compiled
@@ -17,9 +18,8 @@ from parallelx.errors import Unsupported
 from parallelx.jobs.job import Job
 from parallelx.models.structure import block_names
 from parallelx.parallel.mesh import Mesh
-from parallelx.parallel.pipeline.stage import find_cache
 from parallelx.products.kernels import stream_count
-from parallelx.utils.trees import map_tensors
+from parallelx.utils.trees import leaves, map_tensors
 
 _MODEL = "the model's forward"
 
@@ -134,7 +134,7 @@ class Compiler:
 
         @functools.wraps(forward)
         def choose(*args: Any, **kwargs: Any) -> Any:
-            cache = find_cache(kwargs)
+            cache = next((leaf for leaf in leaves(kwargs) if isinstance(leaf, Cache)), None)
             self._is_decoding = cache is not None and cache is self._filled_cache()
             if cache is not None:
                 self._filled_cache = weakref.ref(cache)

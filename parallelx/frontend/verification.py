@@ -149,7 +149,7 @@ class Verifier:
             vars(transformers_model(copy)).update({"_loss_function": own_function} if own_function else {})
             autocast = None if is_truth and wider else self.autocast
             mode, batches = self.model.module.training, self._loss_batches()
-            plain = OwnPlainModel(copy, device, dtype, autocast, self._counted_loss, mode, jitter, batches)
+            plain = OwnPlainModel(copy, device, dtype, autocast, self._counted_loss, mode, jitter, batches, is_truth)
             replaced.update(plain.replaced_kernels)
             return plain
 

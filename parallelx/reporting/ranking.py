@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from parallelx.reporting import text
-from parallelx.reporting.labels import JobLabels, metric, speedup, throughput, timing_is_valid
+from parallelx.reporting.labels import JobLabels, metric, setting, speedup, throughput, timing_is_valid
 from parallelx.result import VERDICTS, Result
 
 # The config sections that say what is computed, and those that change neither the answer nor its cost.
@@ -193,6 +193,9 @@ def _tell_entries_apart(entries: list[Entry]) -> None:
         namesakes[entry.label].append(entry)
     for same in namesakes.values():
         configs = [_without(settings(entry.result), _work_settings(entry.result)) for entry in same]
+        # `hardware` changes nothing that is measured, but is all that some dry runs differ in.
+        for entry, config in zip(same, configs, strict=True):
+            config["hardware"] = setting(entry.result, "hardware.name") if config.get("dry_run") else None
         for entry, difference in zip(same, _differences(configs), strict=True):
             entry.label = f"{entry.label} {difference}".strip()
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from parallelx.config.schema import Config
+from parallelx.config.schema import DEFAULT_BATCH_SIZE, Config
 from parallelx.data.batch import ModelInputs, batch_rows, batch_tokens
 from parallelx.data.inputs import Inputs
 from parallelx.jobs.job import Job, Runner, Workload
@@ -15,8 +15,6 @@ from parallelx.result import Check
 from parallelx.verify.compare import Evidence
 from parallelx.verify.observation import Observation
 from parallelx.verify.record import Recorder
-
-_LENGTH_OF_REAL_ROWS = 1024
 
 
 @dataclass
@@ -121,11 +119,5 @@ class Task(ABC):
 
     def shape(self, inputs: Inputs | None = None) -> tuple[int, int]:
         """Rows and length: as set, or small enough to be quick."""
-        return self.settings.batch_size or 4, self.length_for(inputs.most_positions if inputs else None)
-
-    def length_for(self, most_positions: int | None) -> int:
-        """The length at which rows are cut. Real training data gets longer rows, up to the model's limit."""
-        data = self.config.data
-        if data.name in ("chat", "dataset") or (data.has_source and self.config.is_finetune):
-            return self.settings.seq_len or min(_LENGTH_OF_REAL_ROWS, most_positions or _LENGTH_OF_REAL_ROWS)
-        return self.settings.seq_len or (16 if self.config.model.size == "tiny" else 32)
+        length = self.config.sequence_length(inputs.most_positions if inputs else None)
+        return self.settings.batch_size or DEFAULT_BATCH_SIZE, length

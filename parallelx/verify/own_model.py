@@ -79,6 +79,8 @@ class OwnPlainModel:
     jitter: float = 0.0
     # If there are any, a loss is that of these batches together, in place of the batch that it is asked for.
     loss_batches: list[dict[str, Any]] = field(default_factory=list)
+    # The truth, against which the others are measured, computes its cross-entropy exactly.
+    is_truth: bool = False
     parts: RowParts = field(default_factory=RowParts)
 
     def __post_init__(self) -> None:
@@ -106,7 +108,7 @@ class OwnPlainModel:
     def call(self, inputs: dict[str, Any]) -> Any:
         with self._autocast():
             options = without_cache(self.model) | {"return_dict": True}
-            with exact_cross_entropy(enabled=self.dtype == torch.float64):
+            with exact_cross_entropy(enabled=self.is_truth):
                 return self.model(**placed(inputs, self.device, self.dtype) | options)
 
     def loss(self, batch: dict[str, Any]) -> torch.Tensor:

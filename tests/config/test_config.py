@@ -3,9 +3,8 @@ import re
 import pytest
 
 from parallelx.config.compose import CONF, compose
-from parallelx.config.schema import DEFAULT_BATCH_SIZE, Config
+from parallelx.config.schema import Config
 from parallelx.errors import ConfigError
-from parallelx.jobs.components import task_of
 from tests.helpers import ROOT
 
 
@@ -76,12 +75,6 @@ def test_the_limit_on_tokens_counts_the_length_that_the_job_would_use():
     # The new tokens are generated before and after training, and not in every step.
     compose(["task=hybrid", "task.steps=100000", "task.max_new_tokens=1000"])
     assert "task.max_length" in " ".join(problems("task=generate task.batch_size=100 task.max_length=10000000"))
-
-
-@pytest.mark.parametrize("overrides", ["", "model.size=tiny", "data=text", "data=text task=finetune", "data=chat"])
-def test_the_limits_and_the_tasks_have_the_same_defaults(overrides):
-    config, _ = compose(["task=train", *overrides.split()], sweep=True)
-    assert task_of(config).shape() == (DEFAULT_BATCH_SIZE, config.sequence_length())
 
 
 def test_model_config_keys_need_no_plus_and_allow_one():

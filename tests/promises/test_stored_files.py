@@ -4,6 +4,7 @@ Commit 1d17b4a wrote stored/1d17b4a/ with the overrides in WRITTEN_BY, and `task
 """
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -37,7 +38,8 @@ def test_a_result_loads_with_every_field():
 
 
 def test_a_result_goes_into_a_report(tmp_path):
-    status, output = command("", tmp_path, STORED, module="parallelx.report")
+    folder = shutil.copytree(STORED, tmp_path / "stored")
+    status, output = command("", tmp_path, folder, module="parallelx.report")
     assert status == 0, output
     assert "tp2_pp2" in output
 

@@ -70,7 +70,7 @@ def _prepare(
     example = job.workload.prompts or job.workload.example
     shown = config.task.model_copy(update={"batch_size": batch_rows(example)})
     if job.workload.prompts is None and "input_ids" in example:
-        shown.seq_len = task_of(config).length_for(most_positions(meta_model))
+        shown.seq_len = config.sequence_length(most_positions(meta_model))
     ranks_fit = functools.partial(forecast.fits_in_dtype, prediction)
     return Prepared(
         config=config.model_copy(update={"task": shown}),

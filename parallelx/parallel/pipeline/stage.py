@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import Cache, PreTrainedModel
+from transformers import PreTrainedModel
 
 from parallelx.errors import Unsupported, UserError
 from parallelx.models.structure import ancestors, has_parameters, recorded_outputs
@@ -24,7 +24,7 @@ from parallelx.planning.plan import Call, PipelinePlan
 from parallelx.sequence.running import recorded_counts
 from parallelx.utils.hooks import intercept_calls
 from parallelx.utils.lazy import whole
-from parallelx.utils.trees import leaves, map_leaves
+from parallelx.utils.trees import map_leaves
 
 Transcript = dict[Call, Any]
 
@@ -181,10 +181,6 @@ class Stages:
 def _refuse_if_elsewhere(name: str, module: nn.Module, _: Any) -> None:
     if not has_parameters(module):
         raise Unsupported(f"{name} did not run when the stages were planned. Give example inputs that reach it.")
-
-
-def find_cache(arguments: Any) -> Cache | None:
-    return next((leaf for leaf in leaves(arguments) if isinstance(leaf, Cache)), None)
 
 
 def _recorded_by(call: Call) -> Call:
