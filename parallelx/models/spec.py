@@ -14,13 +14,14 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from parallelx.config.schema import AdapterConfig, ModelConfig
-from parallelx.errors import ConfigError, Unsupported, UserError, first_line
+from parallelx.errors import Unsupported, UserError, first_line
 from parallelx.models import hub, lora
 from parallelx.models.catalogue import language_model_classes
 from parallelx.models.contents import Contents, read_contents
 from parallelx.models.kernels import Target, kernel_options, limit_package_kernels
 from parallelx.models.loading import load_generation_config
 from parallelx.models.meta import build_meta_model, parameters_on_meta
+from parallelx.models.overrides import with_overrides
 from parallelx.models.randomness import FixedRates
 from parallelx.models.structure import aliases
 from parallelx.models.twin import default_config, shrink
@@ -77,11 +78,12 @@ class ModelSpec:
                 base = AutoConfig.from_pretrained(self.folder(), trust_remote_code=settings.trust_remote_code)
         except (OSError, ValueError, TypeError) as error:
             raise UserError(_config_trouble(settings, error)) from error
-        config = _override(base, settings.config)
+        config = with_overrides(base, settings.config)
         if settings.size == "full":
             return config
         # Overrides come first so that the twin keeps what they switch on, and again so that sizes hold.
-        return _override(shrink(config), {key: v for key, v in settings.config.items() if not key.endswith("token_id")})
+        again = {key: value for key, value in settings.config.items() if not key.endswith("token_id")}
+        return with_overrides(shrink(config), again)
 
     @functools.cached_property
     def model_class(self) -> type[PreTrainedModel]:
@@ -251,44 +253,3 @@ def _config_trouble(settings: ModelConfig, error: Exception) -> str:
     if "trust_remote_code" in str(error):
         return f"{settings.name_or_path} brings its own code. If you trust it, set model.trust_remote_code=true."
     return f"The config of {settings.name_or_path or settings.name} cannot be read: {first_line(error)}"
-
-
-def _override(config: PreTrainedConfig, overrides: dict[str, Any]) -> PreTrainedConfig:
-    """Rebuild rather than assign, so that values which a config derives from others follow."""
-    if not overrides:
-        return config
-    values = config.to_dict()
-    known = {
-        *values,
-        *config.attribute_map,
-        "num_labels",
-        "attn_implementation",
-        "experts_implementation",
-        *_OPTIONAL_KEYS,
-    }
-    if unknown := [key for key in overrides if key not in known]:
-        raise ConfigError([_unknown_key(key, known, config) for key in unknown])
-    changes = {config.attribute_map.get(key, key): value for key, value in overrides.items()}
-    if "num_labels" in changes or "id2label" in changes:
-        values = {key: value for key, value in values.items() if key not in ("id2label", "label2id")}
-    depth = changes.get(config.attribute_map.get("num_hidden_layers", "num_hidden_layers"))
-    if isinstance(depth, int):
-        for key, kinds in values.items():
-            if key.endswith("layer_types") and kinds:
-                values[key] = (list(kinds) * depth)[:depth]
-    for key, value in changes.items():
-        values[key] = {**values[key], **value} if isinstance(values.get(key), dict) and value else value
-    try:
-        return type(config).from_dict(values)
-    except Exception as error:
-        raise ConfigError([f"model.config is refused by transformers: {' '.join(str(error).split())}"]) from error
-
-
-# Read by many models, but absent from a config until they are set.
-_OPTIONAL_KEYS = ("tie_word_embeddings", "pad_token_id", "bos_token_id", "eos_token_id", "is_decoder", "head_dim")
-
-
-def _unknown_key(key: str, known: set[str], config: PreTrainedConfig) -> str:
-    close = difflib.get_close_matches(key, known, n=1)
-    hint = f" Did you mean model.config.{close[0]}?" if close else ""
-    return f"model.config.{key} is not a key of {type(config).__name__}.{hint}"
