@@ -47,7 +47,7 @@ class Contents:
         return one == other or dtype in self.equal_in.get(frozenset((one, other)), ())
 
 
-def read_contents(folder: Path, model: PreTrainedModel, *, pickles: bool = True, sample: bool = False) -> Contents:
+def read_contents(folder: Path, model: PreTrainedModel, *, pickles: bool, sample: bool = False) -> Contents:
     """Read the files' headers, and any tensors that are tied yet stored twice: with `sample`, only their start."""
     keys, read = _open(folder, pickles=pickles)
     contents = _match_keys(keys, model)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download
@@ -25,7 +26,7 @@ def local_folder(settings: ModelConfig, *, weights: bool) -> Path:
     name = settings.name_or_path
     if not name:
         raise UserError(f"model={settings.name} names no checkpoint. Set model.name_or_path to a hub id or a folder.")
-    folder = Path(name).expanduser()
+    folder = as_path(name)
     if not folder.is_dir():
         if not _may_be_hub_id(name):
             raise UserError(f"There is no folder {name}. Set model.name_or_path to a hub id or a model's folder.")
@@ -48,7 +49,7 @@ def local_folder(settings: ModelConfig, *, weights: bool) -> Path:
 def is_adapter(settings: ModelConfig) -> bool:
     """Whether the model's folder holds an adapter, and no model of its own."""
     name = str(settings.name_or_path)
-    folder = Path(name).expanduser()
+    folder = as_path(name)
     # A preset is a model, and may have to do without the hub.
     if not folder.is_dir() and _may_be_hub_id(name) and not settings.dimensions:
         folder = _download(name, settings.revision, tuple(_DESCRIPTION))
@@ -56,7 +57,7 @@ def is_adapter(settings: ModelConfig) -> bool:
 
 
 def adapter_folder(name: str, revision: str | None = None) -> Path:
-    folder = Path(name).expanduser()
+    folder = as_path(name)
     if not folder.is_dir() and _may_be_hub_id(name):
         folder = _download(name, revision, (*_DESCRIPTION, f"{ADAPTER_WEIGHTS}*.safetensors"))
     if not (folder / ADAPTER_CONFIG).exists() or not _has(folder, [f"{ADAPTER_WEIGHTS}*.safetensors"]):
@@ -71,6 +72,11 @@ def has_weights(settings: ModelConfig) -> bool:
 
 def has_safetensors(folder: Path) -> bool:
     return _has(folder, _SAFETENSORS)
+
+
+def as_path(name: str) -> Path:
+    """The name as a path. Unlike `Path.expanduser`, this does not raise for `~user` where there is no such user."""
+    return Path(os.path.expanduser(name))
 
 
 def _may_be_hub_id(name: str) -> bool:

@@ -17,6 +17,7 @@ from parallelx.config.validate import suggest
 from parallelx.errors import ConfigError, Unsupported, UserError, first_line
 from parallelx.models import hub
 from parallelx.models.experts import ExpertStack
+from parallelx.models.stored import damaged
 from parallelx.models.structure import aliases, assign, has_parameters, output_dim, owner
 from parallelx.utils.extras import import_extra
 
@@ -65,7 +66,7 @@ def with_lora(model: Any, config: Any) -> Any:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return _inside(import_peft().get_peft_model(model, copy.deepcopy(config)))
-    except ValueError as error:
+    except (ValueError, re.error) as error:
         raise ConfigError([f"peft cannot add the adapter ({first_line(error)}). Set adapter.targets."]) from error
 
 
@@ -101,7 +102,7 @@ def widen_trained(model: Any) -> None:
 
 def name_base(model: Any, settings: ModelConfig) -> None:
     """Have the saved adapter name its base as the user did, and not by its place in a cache."""
-    config, folder = model.peft_config["default"], Path(settings.name_or_path or "").expanduser()
+    config, folder = model.peft_config["default"], hub.as_path(settings.name_or_path or "")
     is_local = bool(settings.name_or_path) and folder.is_dir()
     config.base_model_name_or_path = str(folder.absolute()) if is_local else settings.name_or_path
     config.revision = settings.revision
@@ -139,10 +140,10 @@ def as_base_and_adapter(config: Config) -> Config:
     saved = _saved_config(str(folder))
     base: dict[str, Any] = {"revision": saved.revision}
     if (folder / BASE_FILE).exists():
-        described = json.loads((folder / BASE_FILE).read_bytes())
-        base |= described["model"]
-        if base["weights"] == "random" and described["seed"] != config.seed:
-            raise ConfigError([f"The adapter's base has random weights. Set seed={described['seed']} to draw them."])
+        described, seed = _described_base(folder / BASE_FILE)
+        base |= described
+        if base.get("weights") == "random" and seed != config.seed:
+            raise ConfigError([f"The adapter's base has random weights. Set seed={seed} to draw them."])
     elif not saved.base_model_name_or_path:
         raise UserError(f"{folder} does not name its base model. Give that as the model, and this as adapter.path.")
     base["name_or_path"] = saved.base_model_name_or_path
@@ -150,6 +151,19 @@ def as_base_and_adapter(config: Config) -> Config:
     base["config"] = base.get("config", {}) | model.config
     adapter = config.adapter.model_copy(update={"name": "lora", "path": str(folder)})
     return config.model_copy(update={"model": model.model_copy(update=base), "adapter": adapter})
+
+
+def _described_base(path: Path) -> tuple[dict[str, Any], int]:
+    """The model's settings and the seed that `describe_base` wrote.
+
+    The file may come from the hub, so other keys are left out: only the user can set `trust_remote_code`.
+    """
+    try:
+        described = json.loads(path.read_bytes())
+        settings = ModelConfig(**{key: value for key, value in described["model"].items() if key in _BASE_KEYS})
+        return settings.model_dump(exclude_unset=True), described["seed"]
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise damaged(path, error) from error
 
 
 def _class_for(saved: Any, model: ModelConfig, base: dict[str, Any]) -> str | None:

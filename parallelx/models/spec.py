@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from parallelx.config.schema import AdapterConfig, ModelConfig
@@ -47,18 +48,20 @@ class ModelSpec:
     @property
     def base(self) -> "ModelSpec":
         """The same spec without its adapter."""
-        other = copy.copy(self)
-        vars(other).update(vars(self), adapter=None)
-        return other
+        return self._with(adapter=None)
 
     @property
     def adapter_folder(self) -> Path | None:
         return hub.adapter_folder(self.adapter.path) if self.adapter and self.adapter.path else None
 
     def on(self, target: Target) -> "ModelSpec":
-        """The same spec for another device or dtype, with all that it has read so far."""
+        """The same spec for another device or dtype."""
+        return self._with(target=target)
+
+    def _with(self, **changes: Any) -> "ModelSpec":
+        """Like `dataclasses.replace`, but the copy keeps all that this spec has read so far."""
         other = copy.copy(self)
-        vars(other).update(vars(self), target=target)
+        vars(other).update(vars(self), **changes)
         return other
 
     @property
@@ -76,7 +79,7 @@ class ModelSpec:
                 base = default_config(settings.dimensions)
             else:
                 base = AutoConfig.from_pretrained(self.folder(), trust_remote_code=settings.trust_remote_code)
-        except (OSError, ValueError, TypeError) as error:
+        except (OSError, ValueError, TypeError, StrictDataclassError) as error:
             raise UserError(_config_trouble(settings, error)) from error
         config = with_overrides(base, settings.config)
         if settings.size == "full":
@@ -100,14 +103,17 @@ class ModelSpec:
             close = difflib.get_close_matches(name, dir(transformers), n=1)
             fix = f"Did you mean model.architecture={close[0]}?" if close else "Set model.architecture."
             raise UserError(f"transformers {transformers.__version__} has no class {name}. {fix}")
-        return getattr(transformers, name)
+        found = getattr(transformers, name)
+        if not (isinstance(found, type) and issubclass(found, PreTrainedModel)):
+            example = language_model_classes().get(config.model_type, "LlamaForCausalLM")
+            raise UserError(f"{name} is no model class. Set model.architecture to one such as {example}.")
+        return found
 
     def with_model(
         self, config: PreTrainedConfig, model_class: type[PreTrainedModel], contents: Contents | None = None
     ) -> "ModelSpec":
         """This spec for a config and a class that a script has at hand, in place of those that its settings name."""
-        spec = copy.copy(self)
-        vars(spec).update(config=config, model_class=model_class)
+        spec = self._with(config=config, model_class=model_class)
         if contents:
             vars(spec)["_contents"] = contents
         return spec
@@ -117,7 +123,7 @@ class ModelSpec:
         # Without its files, transformers builds a tokenizer with an empty vocabulary.
         folder = self._folder_with("tokenizer.json", "vocab.*", "*.model")
         options["trust_remote_code"] = self.settings.trust_remote_code
-        return folder and AutoTokenizer.from_pretrained(folder, **options)
+        return folder and _load("tokenizer", AutoTokenizer, folder, options)
 
     def processor(self) -> Any | None:
         """What prepares the model's images or sounds, if its folder has that."""
@@ -126,8 +132,8 @@ class ModelSpec:
 
         is_visual = self.model_class.main_input_name == "pixel_values"
         loader: Any = AutoImageProcessor if is_visual else transformers.AutoFeatureExtractor
-        folder, trusts = self._folder_with(*_PROCESSOR_FILES), self.settings.trust_remote_code
-        return folder and loader.from_pretrained(folder, trust_remote_code=trusts)
+        folder = self._folder_with(*_PROCESSOR_FILES)
+        return folder and _load("processor", loader, folder, {"trust_remote_code": self.settings.trust_remote_code})
 
     def save_companions(self, folder: Path, tokenizer: Any | None) -> None:
         """Add to a saved model what its user needs beside the weights."""
@@ -157,7 +163,7 @@ class ModelSpec:
 
         A pretrained one has the ties, dtypes, trainable parameters and generation settings of `from_pretrained`'s.
         """
-        construct = functools.partial(self.model_class._from_config, copy.deepcopy(self.config), **self.options(dtype))
+        construct = functools.partial(_construct, self.model_class, copy.deepcopy(self.config), self.options(dtype))
         try:
             model = build_meta_model(construct, dtype, self.seed, self.contents if self.pretrained else None)
         except ImportError as error:
@@ -171,6 +177,9 @@ class ModelSpec:
             with torch.random.fork_rng(devices=[]), parameters_on_meta():
                 self.finish_adapting(lora.with_lora(model, self.lora_config(model)))
         return model
+
+    # Its released name.
+    skeleton = meta_model
 
     def lora_config(self, model: PreTrainedModel) -> Any:
         """peft's config for `model`, which has no adapter yet."""
@@ -192,9 +201,6 @@ class ModelSpec:
         rows = (model.config.num_labels,)
         return [name for name, each in model.named_parameters() if id(each) not in inside and each.shape[:1] == rows]
 
-    # Its released name.
-    skeleton = meta_model
-
     def contents(self, model: PreTrainedModel) -> Contents:
         """What the checkpoint holds for `model`. It is read once and travels with the spec, so no rank repeats that."""
         if "_contents" not in vars(self):
@@ -203,7 +209,7 @@ class ModelSpec:
 
     def _read_contents(self, model: PreTrainedModel) -> Contents:
         if not self.preview:
-            return read_contents(self.folder(weights=True), model)
+            return read_contents(self.folder(weights=True), model, pickles=self.settings.allow_pickle)
         # Damaged files are reported when they are needed.
         with contextlib.suppress(UserError):
             if (contents := read_contents(self.folder(), model, pickles=False, sample=True)).keys:
@@ -219,12 +225,15 @@ class ModelSpec:
                 config=copy.deepcopy(self.config),
                 output_loading_info=True,
                 use_kernels=False,
+                use_safetensors=None if self.settings.allow_pickle else True,
                 ignore_mismatched_sizes=True,
                 **self.options(dtype),
                 **options,
             )
         except ImportError as error:
             raise _missing_package(error) from error
+        except OSError as error:
+            raise UserError(f"{self.settings.name_or_path} cannot be loaded ({first_line(error)}).") from error
         resized = {name for name, *_ in info["mismatched_keys"]}
         if wrong := resized.difference(self.resized_head(model)):
             raise self.shape_mismatch(min(wrong))
@@ -245,11 +254,36 @@ class ModelSpec:
         return {key: value for key, value in vars(self).items() if key not in cached}
 
 
+def _construct(model_class: type[PreTrainedModel], config: PreTrainedConfig, options: dict[str, Any]) -> Any:
+    try:
+        return model_class._from_config(config, **options)
+    except (AttributeError, KeyError, ValueError, ZeroDivisionError) as error:
+        raise UserError(
+            f"{model_class.__name__} cannot be built from this {type(config).__name__} ({_cause(error)}). "
+            "Check model.architecture and the model.config overrides."
+        ) from error
+
+
+def _load(what: str, loader: Any, folder: Path, options: dict[str, Any]) -> Any:
+    try:
+        return loader.from_pretrained(folder, **options)
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(f"The {what} in {folder} cannot be loaded ({_cause(error)}).") from error
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {first_line(error)}"
+
+
 def _missing_package(error: ImportError) -> Unsupported:
-    return Unsupported(" ".join(str(error).split())[:300])
+    return Unsupported(_in_one_line(error))
+
+
+def _in_one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]
 
 
 def _config_trouble(settings: ModelConfig, error: Exception) -> str:
     if "trust_remote_code" in str(error):
         return f"{settings.name_or_path} brings its own code. If you trust it, set model.trust_remote_code=true."
-    return f"The config of {settings.name_or_path or settings.name} cannot be read: {first_line(error)}"
+    return f"The config of {settings.name_or_path or settings.name} cannot be read: {_in_one_line(error)}"

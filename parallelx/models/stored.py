@@ -44,7 +44,7 @@ class StoredWeights:
             return cls([single] * single.exists())
         try:
             names = set(json.loads(index.read_bytes())["weight_map"].values())
-        except (OSError, ValueError, KeyError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise damaged(index, error) from error
         return cls([folder / name for name in sorted(names)])
 
