@@ -86,6 +86,20 @@ def test_every_conflict_is_named(run, tmp_path):
         assert key in result.reason
 
 
+def test_a_word_cannot_replace_a_whole_section_of_the_config(run, tmp_path):
+    (own := tmp_path / "own.json").write_text(json.dumps({"zero_optimization": False}))
+    result = run("llama", f"backend=deepspeed task=train parallel=dp2_zero2 backend.ds_config={own}")
+    assert result.verdict == "error" and "sets zero_optimization to false" in result.reason
+
+
+def test_values_that_agree_with_the_job_are_no_conflict(run, tmp_path):
+    (own := tmp_path / "own.json").write_text(json.dumps({"train_batch_size": 4, "gradient_clipping": 0}))
+    overrides = f"backend=deepspeed task=train task.clip=null backend.ds_config={own}"
+    assert "the job needs 2" in run("llama", f"{overrides} task.batch_size=2").reason
+    result = run("llama", f"{overrides} task.batch_size=4")
+    assert result.verdict == "pass", result.reason
+
+
 def test_stock_optimizer_and_scheduler_blocks_are_left_to_the_job(run, tmp_path):
     stock = {
         "optimizer": {"type": "AdamW", "params": dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")},

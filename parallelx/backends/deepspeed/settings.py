@@ -1,6 +1,7 @@
 """DeepSpeed's config, generated from ours and merged with the user's."""
 
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 
 from parallelx.backends.engine import part_count
 from parallelx.config.schema import Config
+from parallelx.data.batch import batch_rows
 from parallelx.data.splitting import most_rows
 from parallelx.errors import ConfigError
 from parallelx.jobs.job import Job
@@ -57,15 +59,22 @@ class Settings:
     def check(self, job: Job) -> None:
         """Raise one ConfigError with every conflict between these settings and the job."""
         problems = list(self._offload_problems(job.config))
-        ours, theirs = self._generated(job) | _optimizer_keys(job), self._users()
+        generated, theirs = self._generated(job), self._users()
+        ours = generated | _optimizer_keys(job) | {"train_batch_size": batch_rows(job.workload.example)}
+        ours |= {"gradient_clipping": job.config.task.clip or 0, "bfloat16.enabled": ours["bf16.enabled"]}
         # Without training, DeepSpeed is given a lower stage than the layout's.
         ours["zero_optimization.stage"] = job.config.parallel.zero
-        if theirs.get("zero_optimization.stage") == zero_stage(job):
-            del theirs["zero_optimization.stage"]
         for key, value in theirs.items():
+            if key in generated and value == generated[key]:
+                continue
             if key.endswith(".type") and str(value).lower() in _STOCK_TYPES.get(key.removesuffix(".type"), ()):
                 continue
-            if (owner := _owner(key)) and value != ours.get(key, False):
+            if any(own.startswith(f"{key}.") for own in generated):
+                problems.append(
+                    f"{self.ds_config} sets {key} to {json.dumps(value)}, where the job needs a section of settings. "
+                    'Make it a JSON object, or "auto".'
+                )
+            elif (owner := _owner(key)) and value != ours.get(key, False):
                 wanted = f"needs {json.dumps(ours[key])}" if key in ours else "does not use it"
                 problems.append(
                     f"{self.ds_config} sets {key} to {json.dumps(value)}, but the job {wanted}. "
@@ -135,7 +144,7 @@ class Settings:
         if self.ds_config is None:
             return {}
         try:
-            given = json.loads(Path(self.ds_config).expanduser().read_bytes())
+            given = json.loads(Path(os.path.expanduser(self.ds_config)).read_bytes())
         except (OSError, ValueError) as error:
             raise ConfigError([f"backend.ds_config={self.ds_config} cannot be read as JSON ({error})."]) from error
         if not isinstance(given, dict):
@@ -187,6 +196,7 @@ def _optimizer_keys(job: Job) -> dict[str, Any]:
 
 
 def _owner(key: str) -> str | None:
+    """The key of ours that decides this key of DeepSpeed's, if any does."""
     return _SET_BY.get(key) or _SET_BY.get(key.partition(".")[0])
 
 
