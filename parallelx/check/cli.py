@@ -3,16 +3,15 @@
 import argparse
 import math
 import os
-import secrets
 import shlex
 import signal
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import parallelx
 from parallelx.check.folder import Settings
 from parallelx.check.run import Run
+from parallelx.config.compose import new_folder
 from parallelx.config.schema import WandbConfig
 from parallelx.errors import UserError, cannot_write
 from parallelx.reporting.progress import Progress
@@ -81,11 +80,7 @@ def _seconds(argument: str) -> float:
 
 
 def _check(options: argparse.Namespace) -> int:
-    out = (
-        (options.out or Path("outputs", time.strftime("%Y-%m-%d/%H-%M-%S-") + secrets.token_hex(2)))
-        .expanduser()
-        .absolute()
-    )
+    out = Path(os.path.expanduser(options.out or new_folder())).absolute()
     root = str(Path(parallelx.__file__).absolute().parents[1])
     settings = Settings(options.steps, root, options.accept_mean_of_means, options.own_loss)
     progress = Progress()

@@ -135,6 +135,29 @@ def test_a_wrong_update_fails(checked):
     assert failed_checks(checked(script)) == {"weights": "lm_head.weight"}
 
 
+def test_a_change_to_one_weight_does_not_hide_that_anothers_update_is_undone(checked):
+    script = """
+        head = model.lm_head.weight.detach().clone()
+        for batch in loader():
+            train(batch)
+            model.model.embed_tokens.weight.data.mul_(0.99)
+            model.lm_head.weight.data.copy_(head)
+    """
+    assert failed_checks(checked(script)) == {"weights": "lm_head.weight"}
+
+
+def test_a_skipped_save_is_not_read_from_an_older_file(checked, tmp_path):
+    (tmp_path / "last.safetensors").write_text("a week of work")
+    script = """
+        from safetensors.torch import save_file
+        for batch in loader():
+            train(batch)
+            save_file({}, filename="last.safetensors")
+            open("last.safetensors").read()
+    """
+    assert any("about to use last.safetensors" in note for note in passed(checked(script)).notes)
+
+
 def test_sixteen_bits_do_not_hide_slightly_wrong_weights(checked):
     script = """
         data = [{"input_ids": list(range(2, 2 + length))} for length in (30, 31) * 3]

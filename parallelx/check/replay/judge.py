@@ -10,7 +10,7 @@ from parallelx.check.replay.clipping import check_clipping
 from parallelx.check.replay.findings import Findings
 from parallelx.check.replay.model import ModelJudge
 from parallelx.check.replay.recorded import RecordedStep
-from parallelx.check.replay.updates import check_stale_parameters, check_updates, check_updates_last
+from parallelx.check.replay.updates import check_stale_parameters, check_updates, check_updates_persist
 from parallelx.errors import Unsupported, first_line
 from parallelx.measure.environment import describe_environment
 from parallelx.reporting.text import count
@@ -66,7 +66,7 @@ def _replay(steps: list[RecordedStep], folder: RecordFolder, findings: Findings)
         if not agree or (has_replicas and not ranks.check_weights_agree(step, findings)):
             break
     check_stale_parameters(steps[0], findings)
-    check_updates_last(sound, findings)
+    check_updates_persist(sound, findings)
     check_updates(sound, findings)
     for each in judges.values():
         each.finish()

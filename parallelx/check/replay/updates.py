@@ -66,17 +66,19 @@ def check_stale_parameters(step: RecordedStep, findings: Findings) -> None:
             findings.fail("weights", missed[0], "stale parameters", seen, step.number)
 
 
-def check_updates_last(steps: list[RecordedStep], findings: Findings) -> None:
-    """Each step must start from the weights that the one before left. A script may change them, but not go back."""
+def check_updates_persist(steps: list[RecordedStep], findings: Findings) -> None:
+    """Fail if a weight is back at its old value when the next step starts. Any other change between steps is noted."""
+    changed = []
     for earlier, step in itertools.pairwise(steps):
         for name in (each for each in earlier.first.parameters if each in step.first.parameters):
             before, now = earlier.first.parameters[name], step.first.parameters[name].weight
             if before.update and before.update.after and not now.equals(before.update.after):
                 if now.equals(before.weight):
-                    return findings.add(
-                        Check("weights", False, None, None, name, "the update was undone"), earlier.number
-                    )
-                return findings.note(f"The script changes {name} between steps. That change was not checked.")
+                    findings.add(Check("weights", False, None, None, name, "the update was undone"), earlier.number)
+                    return
+                changed.append(name)
+    if changed:
+        findings.note(f"The script changes {changed[0]} between steps. That change was not checked.")
 
 
 def _is_updated(step: RecordedStep, name: str, kind: bytes) -> bool:

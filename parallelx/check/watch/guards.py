@@ -65,7 +65,8 @@ class _Guard:
     def skip(self, original: Callable, *args: Any, **kwargs: Any) -> Any:
         if not self._is_on:
             return original(*args, **kwargs)
-        self._skipped |= {os.path.abspath(each) for each in args if isinstance(each, str | os.PathLike)}
+        given = (*args, *kwargs.values())
+        self._skipped |= {os.path.abspath(each) for each in given if isinstance(each, str | os.PathLike)}
         return self._process.own.write("has skipped a save", True)
 
     def skip_file(self, original: Callable, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
