@@ -1,1 +1,1 @@
-"""The engines that can run a layout, one file each."""
+"""The engines that can run a layout: our own (`torch`), transformers' and DeepSpeed's."""

@@ -1,4 +1,4 @@
-"""A command that runs under a keeper, with its output in a file."""
+"""Starts the checked command below a `keeper` process, and reads its exit status and its output."""
 
 import contextlib
 import os
@@ -23,7 +23,10 @@ _EXCEPTION = re.compile(r"^(\[rank\d+\]: )?([\w.]+(Error|Exception)\b.*)$", re.M
 
 
 class Command:
-    """Its Pythons load the `sitecustomize` in `folder`. Leaving the context ends all that it started."""
+    """A running command, whose Python processes load the `sitecustomize` in `folder`.
+
+    Leaving the context kills every process that it started.
+    """
 
     def __init__(self, arguments: Sequence[str], folder: RecordFolder, log: Path) -> None:
         self._folder, self._log = folder, log
@@ -55,7 +58,10 @@ class Command:
         return self._status
 
     def unwatched_process(self) -> str | None:
-        """The command line of a process that has loaded torch without our `sitecustomize`, now and at the last look."""
+        """The command line of a process that has loaded torch without our `sitecustomize`, if there is one.
+
+        It must be seen on two calls in a row, since a watched process marks itself only just after its fork.
+        """
         earlier, self._strangers = self._strangers, set()
         with contextlib.suppress(psutil.Error):
             for process in psutil.Process(self._keeper.pid).children(recursive=True):
@@ -67,7 +73,7 @@ class Command:
         return None
 
     def last_output(self) -> list[str]:
-        """Its last lines; of a progress bar, only the last state."""
+        """The last lines of its output. Of a progress bar, only the final state is kept."""
         lines = (line.rstrip().rpartition("\r")[2] for line in self._tail().split("\n"))
         return [line[:_LONGEST_LINE] for line in lines if line][-_LAST_LINES:]
 

@@ -23,7 +23,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class End:
-    """Why a rank records no more. Without a verdict, its steps are to be replayed."""
+    """Why a rank has stopped recording. If `verdict` is None, the replay of its steps decides that."""
 
     reason: str = ""
     verdict: str | None = None
@@ -48,7 +48,7 @@ class RecordFolder:
 
     @property
     def started_at(self) -> float:
-        """By the clock of the file system."""
+        """When the check started, by the file system's clock, so that it can be compared with files' times."""
         return (self.path / "settings.json").stat().st_mtime
 
     @property
@@ -87,13 +87,13 @@ class RecordFolder:
         return self._marker(pid).exists()
 
     def write(self, name: str, value: Any) -> None:
-        """A reader sees the whole value or the one before."""
+        """Write a JSON value atomically: a reader sees all of it, or the one before."""
         partial = self.path / f".{name}-{socket.gethostname()}-{os.getpid()}"
         partial.write_text(json.dumps(value))
         partial.replace(self.path / f"{name}.json")
 
     def read(self, name: str) -> Any:
-        """None if it has not been written, or if another machine is replacing it."""
+        """The value under `name`; None if it has not been written, or if another machine is replacing it."""
         try:
             return json.loads((self.path / f"{name}.json").read_text())
         except OSError:

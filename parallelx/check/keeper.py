@@ -19,7 +19,10 @@ _NOT_FOUND = 127
 
 
 def keep(folder: str, command: list[str]) -> None:
-    """The command writes to this process's stderr. `folder` is removed unless the check says that it goes on."""
+    """Run `command`, with its output on this process's stderr, and kill all of it once stdin has a byte or closes.
+
+    If stdin closes without a byte, the check has died, and so its record `folder` is removed here.
+    """
     adopt_orphans()
     try:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr)

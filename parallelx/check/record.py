@@ -25,7 +25,7 @@ def plain_name(name: str) -> str:
 
 @dataclass(frozen=True)
 class Position:
-    """Where a rank stands. Ranks with the same `group` run the same rows."""
+    """A rank's place in the layout. Ranks with the same `group` make up one data rank, and run the same rows."""
 
     group: int
     tensor_rank: int = 0
@@ -42,7 +42,7 @@ class Setup:
     layout: dict[str, int] = field(default_factory=dict)
     # What the sum of the data ranks' gradients is divided by, if that is not their number.
     divisor: float | None = None
-    # Whether the script sums the ranks' gradients by itself, if anything does.
+    # Whether no engine synchronises the gradients, so that the script must do it.
     is_manual: bool = False
     reduce_dtype: torch.dtype | None = None
 
@@ -111,7 +111,7 @@ class Call:
     autocast: torch.dtype | None = None
     outputs: dict[OutputPath, Sample] = field(default_factory=dict)
     scalars: dict[OutputPath, torch.Tensor] = field(default_factory=dict)
-    # The gradients that reached the outputs, and the number of the last backward that brought one.
+    # The gradients that reached each output; then the number of the last backward that brought one.
     seeds: dict[OutputPath, list[StoredTensor]] = field(default_factory=dict)
     backward: int | None = None
     # Whether `zero_grad` was called between that backward and the step.
@@ -127,7 +127,7 @@ class Call:
         return sum(others, first)
 
     def has_gradient(self) -> bool:
-        """A rank without rows runs some as filler, and multiplies their loss by zero."""
+        """Whether any output got a nonzero gradient. A rank's filler rows do not: their loss is multiplied by 0."""
         return any(self.seed(path).any() for path in self.seeds)
 
     @property
@@ -185,12 +185,12 @@ class Update:
 class Parameter:
     # For each model that has it, its names there. Tied weights have several.
     aliases: dict[int, list[str]]
-    # That of the forward, which may be narrower than the weight's.
+    # The dtype in which the forward uses it, which may be narrower than the stored weight's.
     dtype: torch.dtype
     weight: Value
     trains: bool
     gradient: Value | None = None
-    # What the gradient is still to be divided by.
+    # A loss scale that is still in the gradient, where the optimizer removes it by itself.
     scale: float = 1.0
     update: Update | None = None
 

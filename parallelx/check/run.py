@@ -26,7 +26,7 @@ _GRACE_SECONDS = 5.0
 
 @dataclass
 class Run:
-    """`timeout` is in seconds, and starts again with every step."""
+    """One check on one machine. `timeout` is in seconds, and starts again with every step."""
 
     command: list[str]
     out: Path
@@ -38,7 +38,10 @@ class Run:
 
     @contextlib.contextmanager
     def result(self) -> Iterator[Result]:
-        """Save the result inside the context: checks on other machines read it once that ends."""
+        """Run the check and yield its result.
+
+        Save that inside the context: checks on other machines read it as soon as the context ends.
+        """
         with self._record_folder() as folder:
             yield self._watch_and_replay(folder)
 

@@ -1,1 +1,1 @@
-"""Models and their inputs: configs, tiny twins, weights and batches."""
+"""Builds models from their configs or as tiny twins, and reads their weights."""

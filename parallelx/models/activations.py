@@ -6,7 +6,7 @@ from transformers.activations import NewGELUActivation
 
 
 def fuse_activations(model: nn.Module) -> None:
-    """Written out, GPT-2's GELU keeps four tensors for the backward, and a third of a block's memory. Fused, one."""
+    """Run GPT-2's GELU as one operator, which keeps one tensor for the backward instead of four."""
     for module in model.modules():
         if type(module) is NewGELUActivation and "forward" not in vars(module):
             module.forward = _tanh_gelu

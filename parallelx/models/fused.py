@@ -42,7 +42,7 @@ class FusedWeights:
 
     @functools.cached_property
     def _model(self) -> Any:
-        """Converters read shapes and head counts, so they need a model that is not split."""
+        """A meta model that is not split, from which the converters read shapes and head counts."""
         return self._spec.meta_model(self._dtype)
 
     @functools.cached_property

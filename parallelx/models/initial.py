@@ -53,7 +53,7 @@ class InitialWeights(Weights):
 
     @functools.cached_property
     def _with_vectors(self) -> Any:
-        """Some models give a bias or a scale its value in their constructor only."""
+        """The model with real 1-d parameters, since some give a bias or a scale its value only in the constructor."""
         construct = functools.partial(type(self._model)._from_config, copy.deepcopy(self._model.config))
         return build_meta_model(construct, torch.float32, self._seed, keep_vectors=True)
 

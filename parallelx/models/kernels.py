@@ -160,7 +160,7 @@ def _nested(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
 
 
 def _caps_scores(config: PreTrainedConfig) -> bool:
-    """sdpa cannot cap attention scores, and some versions of transformers let it leave the cap out."""
+    """Whether the model caps attention scores. sdpa cannot, and some versions of transformers then drop the cap."""
     return bool(getattr(config, "attn_logit_softcapping", None))
 
 

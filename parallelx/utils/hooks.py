@@ -21,7 +21,7 @@ def changing_hooks(hooks: Mapping[int, Callable]) -> list[int]:
 
 
 def _only_watches(hook: Callable) -> bool:
-    """transformers adds its hooks for hidden states and router logits when they are first asked for."""
+    """Whether the hook is a `WatchingHook`, or one by which transformers collects hidden states or router logits."""
     return isinstance(hook, WatchingHook) or getattr(hook, "__name__", "") == "output_capturing_hook"
 
 

@@ -1,4 +1,4 @@
-"""Avoids a race in MKL's vector math (pytorch#188792).
+"""Avoids a race in MKL's vector math, which torch uses on the CPU.
 
 If a function's first call in a process runs on several threads, one of them may use a kernel of low precision. That
 would fail a correct job now and then.

@@ -1,4 +1,4 @@
-"""A module's output as something that watches it needs it: whole, though this rank may have only a part."""
+"""Gives a recorder a module's whole output and its gradient, though this rank may have only a part of them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 
 @dataclass(frozen=True)
 class Watched:
-    """The ranks that share the output call `values` and `gradient` together."""
+    """How to read one output whole. All ranks that hold a part of it must call `values` and `gradient` together."""
 
     values: Callable[[], torch.Tensor | None]
     # The tensor in this rank's graph, if there is one.

@@ -51,7 +51,10 @@ class UlyssesEngine(TrainingEngine):
         self.forward_pieces = part_count(job)
 
     def _forward(self, forward: Callable, /, *, input_ids: torch.Tensor, labels: Any = None, **inputs: Any) -> Any:
-        """It wants positions given, labels shifted before the cut, and the ranks' losses weighted by their targets."""
+        """Run this rank's positions, and return the whole sequence's logits and loss.
+
+        Ulysses needs positions given, labels shifted before the cut, and each rank's loss weighted by its targets.
+        """
         group = self.mesh.context
         positions = torch.arange(input_ids.shape[1], device=input_ids.device).expand_as(input_ids)
         inputs = {"position_ids": positions, "input_ids": input_ids} | inputs
@@ -71,5 +74,5 @@ class UlyssesEngine(TrainingEngine):
         return output
 
     def computes(self, module: str) -> bool:
-        """Inside the model, a rank has only its own positions."""
+        """False for all: inside the model, a rank has only its own positions."""
         return False

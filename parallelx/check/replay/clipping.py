@@ -18,7 +18,7 @@ _NORM_LIMIT, _NARROW_NORM_LIMIT = 2e-3, 2e-2
 
 
 def gradient(step: Step, name: str, *, clipped: bool) -> torch.Tensor | None:
-    """Without its loss scale: as the optimizer got it, or as it was before clipping by norm."""
+    """A parameter's recorded gradient without the loss scale, either after or before any clipping by norm."""
     parameter = step.parameters[name]
     if parameter.gradient is None:
         return None
@@ -31,13 +31,16 @@ def gradient(step: Step, name: str, *, clipped: bool) -> torch.Tensor | None:
 
 
 def readers(step: Step, names: Mapping[str, str], *, clipped: bool) -> dict[str, Reader]:
-    """`names` leads from a model's name for a parameter to the step's."""
+    """A reader of each recorded gradient. `names` maps the model's name for a parameter to the step's."""
     read = functools.partial(gradient, step, clipped=clipped)
     return {own: functools.partial(read, name) for own, name in names.items() if step.parameters[name].gradient}  # type: ignore[misc]
 
 
 def check_clipping(step: RecordedStep, findings: Findings) -> bool:
-    """Whether the gradients from before the clipping can be known. The ranks must have equal ones."""
+    """Check each clipping's norm, and return whether the gradients from before it can be recovered.
+
+    Call it only if the ranks have equal gradients.
+    """
     if any(clip.is_early for each in step.ranks for clip in each.clips):
         seen = "gradients are clipped between micro-batches, by the norm of a part of the step's gradient."
         findings.fail("gradient norm", "the clipping", "clipping during accumulation", seen, step.number)

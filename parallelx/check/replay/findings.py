@@ -59,12 +59,12 @@ class Findings:
         self._explained |= {id(check)} if is_explained else set()
 
     def diagnose(self, fault: str, seen: str) -> None:
-        """The first step to show a fault describes it."""
+        """Record a known fault. If several steps show it, the first one's description is kept."""
         assert fault in FIXES
         self.diagnoses.setdefault(fault, seen)
 
     def fail(self, name: str, where: str, fault: str, seen: str, step: int | None = None) -> None:
-        """A check that has no error to measure, with its diagnosis."""
+        """Add a failed check that has no error to measure, together with its diagnosis."""
         self.add(Check(name, False, None, None, where, fault), step, is_explained=True)
         self.diagnose(fault, seen)
 

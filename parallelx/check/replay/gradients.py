@@ -20,6 +20,7 @@ from parallelx.verify.gradients import GradientVerdict, judge_gradients
 from parallelx.verify.pieces import Reader, times
 from parallelx.verify.tolerance import verdict_on
 
+# A gradient whose error is this many times its limit is beyond what another draw of the noise could excuse.
 _FAR = 4
 
 
@@ -76,6 +77,7 @@ class GradientJudge:
         return clipping.clamped(self.step.first, self._names, _only(gradients, self._names))
 
     def _undo_clipping_by_hand(self) -> None:
+        """Scale the ranks' gradients back up if the script's own code has clipped them. Also records both norms."""
         true_norm = math.hypot(*map(norm_of, _only(self._truth, self._names).values()))
         own_norm = math.hypot(*(norm_of(read()) for read in self._ours.values()))
         row = self.findings.step(self.step.number)
@@ -100,7 +102,10 @@ class GradientJudge:
         return suspects.Fit.of(parts, suspects.sampled(_Read(self._ours), sizes), earlier)
 
     def _diagnose(self, verdict: GradientVerdict) -> bool:
-        """Whether the fault has a name. Raises if the difference may be what the script means."""
+        """Diagnose gradients that failed, and return whether the fault is a known one.
+
+        Raises Unsupported if the difference may be what the script means.
+        """
         read = set().union(*(each.read_directly.get(self.index, ()) for each in self.step.ranks))
         wrong = {layer.name for layer in verdict.layers if not (layer.error or 0) <= (layer.limit or 0)}
         # FSDP 1 has one leaf for many parameters.
@@ -123,8 +128,11 @@ class GradientJudge:
         return suspects.diagnose(fit, weighting, self.findings)
 
     def _check_weights_within_noise(self) -> None:
-        """The weights at the losses are exact, and show what 16-bit gradients hide. The gradient must bear them out,
-        since a script may weight each rank's gradient afterwards."""
+        """Find wrong weights on the micro-batches' losses whose effect is within the gradients' rounding.
+
+        The gradient that reached each loss gives its weight exactly. A script may correct that afterwards, so wrong
+        weights count only if they fit the recorded gradients better than the right ones.
+        """
         weighting = self.weighting
         factors = [own / right for own, right in zip(weighting.in_script, weighting.expected, strict=True)]
         error = max((abs(each - 1) for each in factors), default=0.0)
@@ -138,7 +146,10 @@ class GradientJudge:
             self.findings.add(check, self.step.number, is_explained=suspects.diagnose(exact, weighting, self.findings))
 
     def _check_router_weight(self) -> None:
-        """Given all ranks' count, a model divides its main loss by it, and leaves the router's as it is."""
+        """Fail if a router's auxiliary loss counts once for each micro-batch.
+
+        A model that is given `num_items_in_batch` divides its main loss by that, but not the router's.
+        """
         weighting = self.weighting
         if weighting.router_coefficient and math.isclose(sum(weighting.in_script), 1, rel_tol=0.1):
             total = sum(weighting.router_in_script) / sum(weighting.in_script)

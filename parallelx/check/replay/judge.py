@@ -19,7 +19,7 @@ from parallelx.utils.vector_math import settle_kernels
 
 
 def judge(folder: RecordFolder, steps: int) -> Result:
-    """A check that has failed stands, whatever cannot be compared afterwards."""
+    """Replay the first `steps` recorded steps. A failed check gives `fail`, even if the replay cannot go on."""
     settle_kernels()
     statuses, result, findings = folder.statuses(), Result("pass"), Findings()
     recorded = [RecordedStep.load(folder, number, len(statuses)) for number in range(1, steps + 1)]

@@ -16,7 +16,7 @@ from parallelx.errors import Unsupported
 
 
 class ModelJudge:
-    """`steps` are those in which the model trains."""
+    """Checks one of the script's models. `steps` are those in which it trains."""
 
     def __init__(
         self, index: int, steps: list[RecordedStep], settings: Settings, findings: Findings, folder: Path
@@ -51,7 +51,7 @@ class ModelJudge:
             self._check_calls_without_backward()
 
     def check_step(self, step: RecordedStep, *, gradients_are_known: bool) -> None:
-        """Without `gradients_are_known`, another check has failed that leaves only the forward to compare."""
+        """Compare a step's outputs with the plain ones and, if they pass and `gradients_are_known`, its gradients."""
         batches, findings = self._counted(step), self._findings
         if not batches:
             raise Unsupported(f"In step {step.number}, no backward reached the outputs of {self._model.name}.")
@@ -75,7 +75,10 @@ class ModelJudge:
             self._findings.note("All micro-batches had equally many targets, so a mean of means would not have shown.")
 
     def _counted(self, step: RecordedStep) -> list[MicroBatch]:
-        """A backward that only the first step has, and that is cleared again, is a warm-up."""
+        """The micro-batches that count in the step's gradient.
+
+        One whose gradient is cleared again is left out as a warm-up, unless later steps do that too.
+        """
         batches = [batch for batch in step.micro_batches(self._index) if batch.call.has_gradient()]
         later = [call for each in self._steps[1:] for rank in each.ranks for call in rank.calls]
         if later and not any(call.was_cleared for call in later):
@@ -83,7 +86,10 @@ class ModelJudge:
         return batches
 
     def _check_calls_without_backward(self) -> None:
-        """One in every step is a micro-batch. Now and then, it is an evaluation without `no_grad`."""
+        """Fail if every step has a forward with gradients that no backward follows.
+
+        If only some steps have one, it is taken for an evaluation without `no_grad`.
+        """
 
         def forgotten(step: RecordedStep) -> int:
             calls = [batch.call for batch in step.micro_batches(self._index)]
@@ -98,7 +104,7 @@ class ModelJudge:
             self._findings.fail("gradients", "the backward", "micro-batches lost", seen)
 
     def _note_losses(self, step: RecordedStep, weighting: Weighting, plain: PlainRun) -> None:
-        """Both are means over the step's targets, whatever the script logs."""
+        """Record the ranks' loss and the plain model's, each as a mean over all targets, whatever the script logs."""
         if not weighting.checks_loss:
             return
         if len(weighting.targets) > 1:
@@ -112,7 +118,10 @@ class ModelJudge:
 
 
 def _is_like_any(call: Call, trained: list[Call]) -> bool:
-    """An evaluation runs in another mode, a reference policy without its adapter, and a NaN loss may be left out."""
+    """Whether a call looks like a training micro-batch.
+
+    An evaluation runs in another mode, a reference policy without its adapter, and a NaN loss may be skipped.
+    """
     is_finite = call.loss_path is None or bool(call.scalars[call.loss_path].isfinite())
     modes = [(each.is_training, each.adapter_state) for each in trained]
     return is_finite and (call.is_training, call.adapter_state) in modes

@@ -13,13 +13,14 @@ from parallelx.verify.distance import distance_between
 from parallelx.verify.explain import explain
 from parallelx.verify.tolerance import Tolerance, verdict_on, worst_of
 
+# The error of a smaller loss is taken relative to this.
 _LEAST_LOSS = 1e-3
 
 
 def check_outputs(
     passes: Passes, batches: list[MicroBatch], runs: tuple[PlainRun, PlainRun], model: Model, findings: Findings
 ) -> Check | None:
-    """None if the model returns only a loss."""
+    """The worst comparison of the micro-batches' outputs, or None if the model returns only a loss."""
     compared = [(batch, _outputs(batch, at, runs, passes.tolerance, findings)) for at, batch in enumerate(batches)]
     checks = [check for _, each in compared for check in each]
     wrong = next((batch for batch, each in compared if not all(check.passed for check in each)), None)
@@ -39,7 +40,7 @@ def check_outputs(
 
 
 def refuse_if_altered(passes: Passes, batch: MicroBatch, model: Model, check: Check) -> None:
-    """A difference is no fault if the plain model is not the one that the script means to run."""
+    """Raise Unsupported if a failed `check` may come from the script's own hooks, or from randomness."""
     if model.altered:
         size = f" by {check.error:.2g}" if check.error else ""
         raise Unsupported(
@@ -53,7 +54,10 @@ def refuse_if_altered(passes: Passes, batch: MicroBatch, model: Model, check: Ch
 def check_losses(
     batches: list[MicroBatch], runs: tuple[PlainRun, PlainRun], tolerance: Tolerance, noise: float
 ) -> Check | None:
-    """A single number's error can be small by luck, so the `noise` of the gradients is a floor for it."""
+    """The worst comparison of the micro-batches' losses.
+
+    A single number's rounding error can be small by luck, so the gradients' `noise` is a floor for it.
+    """
     checks = []
     for batch, truth, noisy in zip(batches, runs[0].scalars, runs[1].scalars, strict=True):
         path = batch.call.loss_path

@@ -1,4 +1,4 @@
-"""Runs one step's micro-batches through the plain model, forward and backward, as the truth and as the noise."""
+"""Runs one step's micro-batches through the plain model, in a wider dtype (the truth) and the ranks' (the noise)."""
 
 import contextlib
 import math
@@ -28,6 +28,7 @@ from parallelx.verify.tolerance import Tolerance
 Gradients = Mapping[str, torch.Tensor]
 # A loss that is scaled by one of these has the same forward, and a backward that rounds differently.
 _ROUNDING_ANEW = (0.7, 0.9, 0.55, 0.8)
+# `Replayer` wants a batch, to divide recorded routing by rows. Here each micro-batch follows its own routing.
 _ONE_ROW = {"input_ids": torch.zeros(1)}
 
 
@@ -65,7 +66,7 @@ class Passes:
         )
 
     def run(self) -> tuple[PlainRun, PlainRun]:
-        """The truth's run, and the noise's."""
+        """Run the step on the truth's model, and then on the one in the ranks' dtype."""
         return self.replayer.whole(self._whole_step, "", _ONE_ROW)
 
     def gradients(self, truth: PlainRun, noisy: PlainRun) -> tuple[Gradients, Gradients]:
@@ -100,7 +101,7 @@ class Passes:
             yield plain.take_gradients(scale)
 
     def modules(self, batch: MicroBatch) -> ModuleVerdict | None:
-        """Each module's forward on the ranks' own input to it."""
+        """Compare each module's output, replayed on the ranks' own input to it. None if none was recorded."""
 
         def work(plain: PlainModel, contexts: list[tuple[Piece, Any]]) -> None:
             plain.follow(batch.call)

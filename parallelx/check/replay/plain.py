@@ -123,7 +123,10 @@ def changed_buffer(meta: nn.Module, model: Model, buffers: Mapping[str, Value]) 
 
 @dataclasses.dataclass
 class PlainModel:
-    """With `wider`, the truth. Without, it has the ranks' dtypes and autocast, and its error is the noise."""
+    """The plain model with one step's recorded weights.
+
+    In the dtype `wider` it gives the truth. If that is None it has the ranks' dtypes and autocast, and gives the noise.
+    """
 
     meta: Any
     index: int
@@ -210,9 +213,14 @@ def model_inputs(inputs: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in inputs.items() if name not in _FUSED_HEAD}
 
 
+def shifted_labels(inputs: Mapping[str, Any]) -> torch.Tensor:
+    """The label that each position of a causal model predicts."""
+    return inputs["labels"][:, 1:] if inputs.get("shift_labels") is None else inputs["shift_labels"]
+
+
 def _log_probs(logits: torch.Tensor, inputs: dict[str, Any]) -> torch.Tensor:
-    """Of each label, and 0 where there is none. TRL subtracts the log-sum-exp, which rounds more than a softmax."""
-    labels = inputs["labels"][:, 1:] if inputs.get("shift_labels") is None else inputs["shift_labels"]
+    """Each label's log-probability, or 0. Like TRL it subtracts the log-sum-exp, which rounds more than a softmax."""
+    labels = shifted_labels(inputs)
     wide = logits[:, : labels.shape[1]].to(torch.promote_types(logits.dtype, torch.float32))
     own = wide.gather(-1, labels.clamp(min=0)[..., None])[..., 0] - wide.logsumexp(-1)
     return own.masked_fill(labels == IGNORED_LABEL, 0)

@@ -40,10 +40,13 @@ def check_first_weights(step: RecordedStep, findings: Findings) -> bool:
 
 
 def check_gradients_agree(step: RecordedStep, findings: Findings) -> bool:
-    """Tensor ranks each compute their own copy of some gradients, in which a GPU's sums may round differently."""
+    """Check that all ranks have the same gradients.
+
+    Tensor ranks get some room: each computes its own copy of some, and a GPU's sums may round differently.
+    """
     groups = step.groups(min(step.first.models))
     limit = Tolerance.of(step.rounding).limit(0.0) if len(groups) < len(step.ranks) else REPLICA_LIMIT
-    check, rank, names = _compare(step, "replicas", lambda each: each.gradient if each.update else None, limit)
+    check, rank, names = _compare(step, "replicas", _applied_gradient, limit)
     is_data_rank = rank not in groups[0]
     if names and is_data_rank:
         seen = f"rank {rank} and rank 0 take step {step.number} with {_some(names, 'gradient')}."
@@ -54,8 +57,11 @@ def check_gradients_agree(step: RecordedStep, findings: Findings) -> bool:
 
 
 def check_weights_agree(step: RecordedStep, findings: Findings) -> bool:
-    """After the update. Adam magnifies the rounding by which tensor ranks' gradients may differ."""
-    is_exact = _compare(step, "replicas", lambda each: each.gradient if each.update else None, REPLICA_LIMIT)[0].passed
+    """Check that all ranks have the same weights after the update.
+
+    Where their gradients differ by rounding, the limit is wider, since Adam magnifies that.
+    """
+    is_exact = _compare(step, "replicas", _applied_gradient, REPLICA_LIMIT)[0].passed
     limit = REPLICA_LIMIT if is_exact else Tolerance.of(step.rounding).limit(1e-5)
     check, rank, names = _compare(
         step, "replicas", lambda each: each.update.after if each.update else each.weight, limit
@@ -73,8 +79,12 @@ def check_weights_agree(step: RecordedStep, findings: Findings) -> bool:
     return check.passed
 
 
+def _applied_gradient(parameter: Parameter) -> Value | None:
+    return parameter.gradient if parameter.update else None
+
+
 def _compare(step: RecordedStep, name: str, select: Select, limit: float) -> tuple[Check, int, list[str]]:
-    """Also returns the first rank that differs from rank 0, and the parameters in which it does."""
+    """Compare every rank with rank 0. Also returns the first rank that differs, and the parameters in which it does."""
     worst = 0.0
     for rank, other in enumerate(step.ranks[1:], 1):
         errors = {
@@ -108,8 +118,7 @@ def check_tensor_ranks_rows(step: RecordedStep, model: int, findings: Findings) 
 
 
 def check_rows(steps: list[RecordedStep], model: int, findings: Findings) -> None:
-    """Small data sets repeat rows by chance, so two data ranks must share theirs in every step."""
-    steps = [step for step in steps if model in step.first.models]
+    """Fail if two data ranks share their rows in every step. Small data sets repeat some rows by chance."""
     groups, is_masked = steps[0].groups(model), steps[0].first.models[model].name.endswith("MaskedLM")
     rows: list[list[list[int]]] = [[[] for _ in steps] for _ in groups]
     for at, step in enumerate(steps):
@@ -147,7 +156,7 @@ def _are_shared(own: list[int], theirs: list[int]) -> bool:
 
 
 def _row_checksums(call: Call, is_masked: bool) -> list[int]:
-    """Of each row without its padding, and without the masks that each rank draws for a masked model."""
+    """A checksum of each row, without its padding and without the masks that each rank draws for a masked model."""
     batch = Batch(call.inputs())
     if is_masked and "input_ids" in batch and batch.get("labels") is not None:
         batch["input_ids"] = batch["labels"].where(batch["labels"] != IGNORED_LABEL, batch["input_ids"])

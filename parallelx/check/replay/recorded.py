@@ -38,11 +38,11 @@ class RecordedStep:
 
     @property
     def first(self) -> Step:
-        """The first rank's, which has the tensors."""
+        """Rank 0's record, the only one that stores the weights and gradients."""
         return self.ranks[0]
 
     def parameters_of(self, model: int) -> dict[str, Parameter]:
-        """Under the names that the model has for them."""
+        """One model's parameters, under the names that it has for them."""
         return {each.aliases[model][0]: each for each in self.first.parameters.values() if model in each.aliases}
 
     def groups(self, model: int) -> list[list[int]]:
@@ -68,7 +68,7 @@ class RecordedStep:
 
     @functools.cached_property
     def rounding(self) -> torch.dtype:
-        """TF32 has the digits of float16."""
+        """The dtype whose rounding the limits allow for. TF32 has the digits of float16."""
         return torch.float16 if self.first.uses_tf32 and self.dtype == torch.float32 else self.dtype
 
     @functools.cached_property

@@ -22,7 +22,7 @@ _UNEXPLAINED = 0.25
 
 
 def sampled(gradients: Mapping[str, torch.Tensor], sizes: Mapping[str, int]) -> torch.Tensor:
-    """A vector with about the norm of the named gradients, and their angle to others. A missing one is zero."""
+    """A sample of the gradients in `sizes` as one vector, scaled to have about their norm. A missing one is zero."""
     size, parts = max(256, _SAMPLED // len(sizes)), []
     for name, numel in sizes.items():
         values = sample_of(gradients[name], size).double() if name in gradients else torch.zeros(min(size, numel))
@@ -52,7 +52,7 @@ class Fit:
         return cls(own, ours, (1 + solution[:-1]).tolist(), float(solution[-1]), residual)
 
     def distance(self, factors: list[float], to: torch.Tensor | None = None) -> float:
-        """From the sum with these factors to the true gradient, or to `to`, as a share of the true one."""
+        """The relative distance from the parts' sum with these `factors` to the true gradient, or to `to`."""
         truth = self.parts.sum(1)
         summed = self.parts @ torch.tensor(factors, dtype=torch.float64)
         return float((summed - (truth if to is None else to)).norm() / truth.norm())
@@ -72,7 +72,7 @@ def as_in_script(weighting: Weighting) -> list[float]:
 
 
 def diagnose(fit: Fit, weighting: Weighting, findings: Findings) -> bool:
-    """Returns whether the fit shows a known fault."""
+    """Add the known faults that the fit shows to `findings`, and return whether there are any."""
     room = max(1e-5, 4 * fit.residual)
     found = _lost(fit, weighting) or _reweighted(fit, weighting, room)
     if abs(fit.carried) > max(0.2, room):
@@ -97,8 +97,11 @@ def _lost(fit: Fit, weighting: Weighting) -> dict[str, str]:
 
 
 def _reweighted(fit: Fit, weighting: Weighting, room: float) -> dict[str, str]:
-    """The weights are those at the losses, unless the script has put them right afterwards."""
-    options = [(as_in_script(weighting), misweighted(fit, weighting)), ([1.0] * len(fit.factors), {})]
+    """The faults in how the micro-batches are weighted: unevenly, by a common factor, or both.
+
+    Uneven weights at the losses are no fault if the fit shows that the script corrects them afterwards.
+    """
+    options = [(as_in_script(weighting), _misweighted(fit, weighting)), ([1.0] * len(fit.factors), {})]
     ratios = [([each / own for each, own in zip(fit.factors, base, strict=True)], found) for base, found in options]
     own, found = min(ratios, key=lambda pair: max(pair[0]) - min(pair[0]))
     if max(own) - min(own) > max(room, 0.02) * abs(max(own)):
@@ -107,7 +110,7 @@ def _reweighted(fit: Fit, weighting: Weighting, room: float) -> dict[str, str]:
     return found | (_scaled(factor, weighting, room) if abs(factor - 1) > room else {})
 
 
-def misweighted(fit: Fit, weighting: Weighting) -> dict[str, str]:
+def _misweighted(fit: Fit, weighting: Weighting) -> dict[str, str]:
     if not weighting.checks_loss or weighting.are_like(weighting.in_script, weighting.expected):
         return {}
     factors = as_in_script(weighting)

@@ -27,7 +27,10 @@ _KERNEL_CHOICES = ("fused", "foreach", "capturable")
 
 
 def check_updates(steps: list[RecordedStep], findings: Findings) -> None:
-    """torch's optimizers treat each parameter by itself. Any other is replayed on all of its parameters at once."""
+    """Replay every update, and compare the weights that it leaves.
+
+    The optimizers of torch and transformers are replayed one parameter at a time; any other on all at once.
+    """
     by_kind: dict[bytes, dict[str, None]] = {}
     for step in steps:
         for name, each in step.first.parameters.items():
@@ -52,7 +55,7 @@ def check_updates(steps: list[RecordedStep], findings: Findings) -> None:
 
 
 def check_stale_parameters(step: RecordedStep, findings: Findings) -> None:
-    """Sharding puts new parameters in the model. A list from before has the old ones, which get no gradient."""
+    """Fail if the optimizer or the clipping has parameters from before sharding, which get no gradient."""
     parameters = step.first.parameters
     holders = {
         "the optimizer": {name for name, each in parameters.items() if each.update},
@@ -160,7 +163,7 @@ class _Replay:
 
 
 def _compare_narrow(name: str, before: torch.Tensor, after: torch.Tensor, expected: torch.Tensor) -> Check:
-    """An update may be smaller than the weight's rounding, and another kernel rounds a few values the other way."""
+    """Compare an update of 16-bit weights. A few values may be one rounding step off, as another kernel leaves them."""
     before, after, expected = (each.reshape(-1).double() for each in (before, after, expected))
     error = (after - expected).abs().nan_to_num(torch.inf)
     near = (error > 0) & (error <= 2**-7 * expected.abs())

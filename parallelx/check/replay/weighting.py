@@ -15,9 +15,9 @@ import torch
 from parallelx.check.folder import Settings
 from parallelx.check.record import Call, OutputPath
 from parallelx.check.replay.findings import Findings
-from parallelx.check.replay.plain import model_inputs
+from parallelx.check.replay.plain import model_inputs, shifted_labels
 from parallelx.check.replay.recorded import MicroBatch, RecordedStep
-from parallelx.data.batch import TARGETS, Batch
+from parallelx.data.batch import IGNORED_LABEL, TARGETS, Batch
 from parallelx.errors import Unsupported
 from parallelx.frontend.divisibility import Divisibility, Division
 from parallelx.models.randomness import set_training
@@ -29,7 +29,7 @@ _ROUTER, _LOG_PROBS, _COUNT = ("aux_loss",), ("log_probs",), "num_items_in_batch
 
 @dataclass
 class Weighting:
-    """Each list has an entry for each of `batches`, which are those that a gradient reached."""
+    """The weights of a step's micro-batches. Each list has an entry for each of `batches`."""
 
     batches: list[MicroBatch]
     data_ranks: int
@@ -39,7 +39,7 @@ class Weighting:
     targets: list[int] = field(default_factory=list)
     expected: Weights = field(default_factory=list)
     in_script: Weights = field(default_factory=list)
-    # The loss that the model returns over that mean: it is less if the model is told how many targets all have.
+    # The returned loss divided by the micro-batch's mean loss: below 1 if the model is given `num_items_in_batch`.
     returned_share: list[float] = field(default_factory=list)
     # The coefficient of a router's loss within the model's, and the weights that the script gives that term.
     router_coefficient: float = 0.0
@@ -67,7 +67,7 @@ class Weighting:
         return seeds
 
     def means_of_means(self) -> dict[str, Weights]:
-        """The weights that result from averaging means, under what the means are of."""
+        """The weights that each kind of mean of means would give, under what its inner means are of."""
         kinds = {
             "micro-batch": list(range(len(self.batches))),
             "rank": [batch.data_rank for batch in self.batches],
@@ -82,7 +82,7 @@ class Weighting:
         return found
 
     def mean_of_means(self) -> str | None:
-        """The kind that the script's weights are, if they are not one device's."""
+        """Which of `means_of_means` the script's weights are. None if they are one device's, or none of those."""
         if self.are_like(self.in_script, self.targets):
             return None
         return next((kind for kind, each in self.means_of_means().items() if self.are_like(self.in_script, each)), None)
@@ -122,7 +122,7 @@ class Weigher:
         return weighting
 
     def _of_model_loss(self, given: Weighting) -> Weighting | None:
-        """None unless the script's loss is a weighted sum of those that the model returns."""
+        """The weighting, if the script's loss is a weighted sum of those that the model returns; else None."""
         weighting = Weighting([], given.data_ranks, given.factor)
         counts, told = collections.Counter[str](), set()
         for batch in given.batches:
@@ -179,7 +179,7 @@ class Weigher:
 
 
 def _as_dict(_module: Any, _inputs: Any, output: Any) -> Any:
-    """A script's own model class may return a tuple, with the loss first."""
+    """A hook that names a tuple's loss and logits, since a script's own model class may return one."""
     return {"loss": output[0], "logits": output[1]} if isinstance(output, tuple) else output
 
 
@@ -191,10 +191,9 @@ def _seed_of_loss(call: Call, inputs: Batch) -> float | None:
     if reached != [_LOG_PROBS] or call.loss_path is None or _ROUTER in call.scalars:
         return None
     # TRL sums the labels' log-probabilities by itself. With one weight for all, that is the model's loss.
-    seed = call.seed(_LOG_PROBS)
-    labels = inputs["labels"][:, 1:] if inputs.get("shift_labels") is None else inputs["shift_labels"]
-    values = seed[labels != -100].unique()
-    return -float(values[0]) * float(inputs.get(_COUNT) or (labels != -100).sum()) if len(values) == 1 else None
+    is_target = shifted_labels(inputs) != IGNORED_LABEL
+    values = call.seed(_LOG_PROBS)[is_target].unique()
+    return -float(values[0]) * float(inputs.get(_COUNT) or is_target.sum()) if len(values) == 1 else None
 
 
 def _combines_losses(weighting: Weighting) -> bool:

@@ -20,7 +20,7 @@ from parallelx.utils.trees import map_leaves, map_tensors, named_tensors, tensor
 from parallelx.verify.outputs import unpadded
 from parallelx.verify.tensor_file import TensorFile, raw_bytes
 
-# Of a larger output only some positions are kept. The gradients depend on all.
+# An output with more values than this is kept only at some positions. Faults at the others show in the gradients.
 _SAMPLED_VALUES = 2**20
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.Size, slice, numpy.number, numpy.ndarray)
 
@@ -102,7 +102,10 @@ def mask_of(model: nn.Module, inputs: dict[str, Any]) -> torch.Tensor | None:
 
 
 class _Seed(torch.autograd.Function):
-    """A node, not a hook: it must see the gradient after any hook that an engine puts on the output later."""
+    """An identity that reports the gradient which reaches an output.
+
+    It is a node and not a tensor hook, so that it runs after any hook that an engine later puts on the output.
+    """
 
     @staticmethod
     def forward(context: Any, value: torch.Tensor, note: Callable[[torch.Tensor], None]) -> torch.Tensor:

@@ -40,7 +40,10 @@ def recipe_of(model: Any, constructed_with: Mapping[Any, tuple[tuple, dict[str, 
 
 
 def pickled(value: Any, kind: type) -> bytes:
-    """Classes of the script itself go by value: importing it would start its training."""
+    """Pickle `value`, which refers to the class `kind`, for the replay.
+
+    A class of the script's own is pickled by value, since importing the script would start its training.
+    """
     module = sys.modules.get(kind.__module__)
     if module and (kind.__module__ == "__mp_main__" or getattr(module.__spec__, "_initializing", False)):
         cloudpickle.register_pickle_by_value(module)
@@ -56,7 +59,7 @@ def pickled(value: Any, kind: type) -> bytes:
 
 
 def own_class(model: nn.Module) -> type:
-    """FSDP2 gives a module a new class, derived from its own."""
+    """The model's class, without the subclass that FSDP2 puts in its place."""
     return next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch."))
 
 

@@ -70,7 +70,7 @@ class _Guard:
         return self._process.own.write("has skipped a save", True)
 
     def skip_file(self, original: Callable, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        """torch also saves into buffers, to send objects between ranks."""
+        """Skip `torch.save` only for a path. torch also saves into buffers, to send objects between ranks."""
         if isinstance(f, str | os.PathLike):
             return self.skip(original, obj, f, *args, **kwargs)
         return original(obj, f, *args, **kwargs)
@@ -88,7 +88,10 @@ class _Guard:
 
     @property
     def _is_on(self) -> bool:
-        """Also in the parent of ranks that `mp.spawn` has started, and in a child that saves for a rank."""
+        """Whether training has begun, in this process or another of the command.
+
+        That includes the parent of ranks that `mp.spawn` has started, and a child that saves for a rank.
+        """
         process = self._process
         return not process.is_loader and bool(process.watcher or process.has_run_backward or process.own.read("lead"))
 
@@ -98,19 +101,23 @@ class _Guard:
             self._process.halt(End(reason))
 
     def _finish(self) -> None:
-        """Unless this is another thread, in the middle of a step."""
+        """Have the watcher end its last step, unless another thread is in the middle of one."""
         if self._process.watcher and not self._process.is_paused:
             with self._process.recording() as watcher:
                 watcher.finish()
 
     def at_exit(self) -> None:
-        """W&B would finish an open run now. Without one, the exit status tells whether the script crashed."""
+        """End the last step, and stop the script if W&B is about to finish an open run.
+
+        Otherwise the script may exit, so that its status tells whether it crashed.
+        """
         if self._is_on and not hasattr(sys, "last_value"):
             self._finish()
             if getattr(sys.modules.get("wandb"), "run", None) is not None:
                 self._stop("its training had ended")
 
     def audit(self, event: str, arguments: tuple) -> None:
+        """An audit hook that stops the script before it changes an older file, or reads a skipped save."""
         if event not in _FILE_EVENTS:
             return
         # Names that are relative to a descriptor come from `rmtree`, which has its own event.

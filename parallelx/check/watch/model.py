@@ -21,7 +21,7 @@ from parallelx.verify.record import Recorder
 
 
 class WatchedModel:
-    """Switches the model's randomness off, and keeps it so."""
+    """Records a model's modules and describes it for the replay. It switches the model's dropout off for good."""
 
     def __init__(self, index: int, module: nn.Module, folder: Path) -> None:
         self.index, self.module, self._folder = index, module, folder
@@ -36,7 +36,7 @@ class WatchedModel:
             each.register_forward_pre_hook(WatchingHook(self._note_autocast))
 
     def find_engine(self, wrappers: list[Any]) -> None:
-        """A script may try its model out before it splits it."""
+        """Find the engine that runs the model, again if that has changed: a script may call it before splitting it."""
         module = self.module
         split_by = list(map(id, wrappers)), any(isinstance(each, DTensor) for each in module.parameters())
         if split_by == self._split_by:
@@ -81,7 +81,7 @@ class WatchedModel:
         return names
 
     def describe(self, constructed_with: Any, *, with_recipe: bool) -> Model:
-        """With the modules' outputs since the last description."""
+        """The model's record for one step. It takes the modules' outputs that were recorded since the last."""
         own = self._recorder.recording
         recording = dataclasses.replace(own, classes=_renamed(own.classes), calls=dict(own.calls))
         own.calls.clear()

@@ -20,7 +20,7 @@ class TorchOptimizer:
             self.kind = optimizer._optim_constructor
 
     def settings(self, held: Held) -> dict[str, Any] | None:
-        """The parameter's group, if it is in one."""
+        """The hyperparameters of the parameter's group, or None if the optimizer does not have it."""
         return self._groups.get(id(held.handles[0]))
 
     def state(self, held: Held) -> dict[str, Any]:
@@ -31,7 +31,7 @@ class TorchOptimizer:
         return dict(self._optimizer.state.get(held.handles[0], {}))
 
     def clipping(self, unkept_norm: Any) -> None:
-        """The script clips by itself."""
+        """None: torch's optimizers do not clip."""
 
     def has_skipped(self, gradients_are_finite: bool) -> bool:
         return bool(getattr(self._optimizer, "found_inf", torch.zeros(())))

@@ -18,7 +18,10 @@ Optimizer = TorchOptimizer | DeepSpeedOptimizer
 
 
 class ParameterRecorder:
-    """Only the first rank has a `file`. One parameter is whole at a time, and none is stored twice unchanged."""
+    """Fingerprints whole parameters on every rank, and stores them in `file`, which only the first rank has.
+
+    One parameter is gathered at a time, and none is stored again while it is unchanged.
+    """
 
     def __init__(self, file: TensorFile | None) -> None:
         self._file = file
@@ -49,7 +52,10 @@ class ParameterRecorder:
         return [name for name, held in self.held.items() if not given.isdisjoint(map(id, held.handles))]
 
     def before_update(self, step: Step, optimizer: Optimizer) -> list[str]:
-        """Returns the parameters that this optimizer updates. Each of the others is recorded once in a step."""
+        """Record the weights and gradients in `step`, and return the names of those that `optimizer` updates.
+
+        With several optimizers, a parameter that this one does not update is not recorded again.
+        """
         updated, kind = [], pickled(optimizer.kind, optimizer.kind)
         for name, held in self.held.items():
             group = held.agreed(optimizer.settings(held)) if held.trains else None
@@ -74,7 +80,7 @@ class ParameterRecorder:
             update.after = self.value(name, self.held[name].weight())
 
     def end_step(self, step: Step | None) -> None:
-        """None stands for a step that was skipped."""
+        """Forget the step's parameters. `step` is None if it was skipped."""
         self._has_state |= {name for name, each in step.parameters.items() if each.update} if step else set()
         self.held, self._aliases = {}, {}
 
@@ -89,7 +95,10 @@ class ParameterRecorder:
         return value
 
     def _first_state(self, name: str, held: Held, optimizer: Optimizer) -> dict[str, Any] | None:
-        """Later ones follow from it. It is empty unless the script goes on from a checkpoint."""
+        """The optimizer's state before the parameter's first update; None for later ones, which the replay derives.
+
+        It is empty unless the script goes on from a checkpoint.
+        """
         if name in self._has_state:
             return None
         state = optimizer.state(held)

@@ -42,7 +42,7 @@ def install(folder: str) -> None:
 
 
 class _Calls:
-    """The outermost call of a model, and the backward from it."""
+    """Hooks on the outermost call of a model, and on the backward."""
 
     def __init__(self, process: Process) -> None:
         self._process = process
@@ -83,7 +83,7 @@ class _Calls:
         kind.__new__ = __new__
 
     def _call_compiled(self, original: Original, compiled: Any, *args: Any, **kwargs: Any) -> Any:
-        """Watch from outside, so that the graph stays whole."""
+        """Watch a compiled model from outside its compiled call, so that the graph is not broken."""
         if self._process.depth or not isinstance(compiled._orig_mod, self._kinds):
             return original(compiled, *args, **kwargs)
         return self._call(compiled._orig_mod, functools.partial(original, compiled), args, kwargs, is_compiled=True)
@@ -115,7 +115,7 @@ class _Calls:
             return watcher.begin_call(model, args, kwargs, is_compiled=is_compiled)
 
     def _may_train(self, model: Any) -> bool:
-        """FSDP 1 moves a model's parameters into the flat one of the module that it wraps."""
+        """Whether any parameter requires a gradient. FSDP 1 keeps a model's parameters on the wrapper around it."""
         flat = (each for each in self._process.wrappers.values() if hasattr(type(each), "fsdp_modules"))
         holders = itertools.chain([model], (each for each in flat if model in each.modules()))
         return any(parameter.requires_grad for holder in holders for parameter in holder.parameters())
@@ -147,7 +147,7 @@ class _Calls:
 
 
 class _Steps:
-    """All that happens to gradients between the backward and the update."""
+    """Hooks on all that happens to gradients after the backward: scaling, clipping, the update and clearing."""
 
     def __init__(self, process: Process) -> None:
         self._process = process
@@ -273,7 +273,7 @@ class _Steps:
         return norm
 
     def _remember_groups(self, original: Original, engine: Any, optimizer: Any) -> Any:
-        """ZeRO is about to put flat shards in the place of each group's parameters."""
+        """Note each parameter's group, before ZeRO puts flat shards in the place of the groups' parameters."""
         groups = enumerate(optimizer.param_groups)
         vars(engine)["_parallelx_groups"] = {id(each): at for at, group in groups for each in group["params"]}
         return original(engine, optimizer)
@@ -286,7 +286,7 @@ class _Steps:
         self._tell("end_update", self._deepspeed_norm)
 
     def _deepspeed_clip(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        """Without ZeRO, the engine does not keep the norm that it clips by."""
+        """Catch the norm that DeepSpeed clips by, which it does not keep without ZeRO."""
         self._deepspeed_norm = original(*args, **kwargs)
         return self._deepspeed_norm
 

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 
 class Process:
-    """It becomes a rank when it first trains. Until then, and in a data-loader worker, all hooks do nothing."""
+    """A Python process of the command, which becomes a rank when it first trains.
+
+    Until then, and in a data-loader worker, all hooks do nothing.
+    """
 
     def __init__(self, own: RecordFolder) -> None:
         self.own = self.folder = own
@@ -30,7 +33,7 @@ class Process:
         self.has_run_backward = False
         self.watcher: Watcher | None = None
         self.when_training: Callable[[], object] = lambda: None
-        # How deep the script is in calls that are not to be looked into.
+        # How many unwatched calls the script is inside. The hooks do nothing unless it is 0.
         self.depth = 0
         self._is_left_alone = False
 
@@ -58,7 +61,7 @@ class Process:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator["Watcher"]:
-        """The context of all our own work. What goes wrong in it ends the check, and never reaches the script."""
+        """Yield the watcher, with the hooks paused. An exception in the block ends the check, unseen by the script."""
         try:
             with self.paused():
                 self.watcher = self.watcher or self._become_rank()
@@ -77,7 +80,7 @@ class Process:
         self.folder.set_status(self.rank, RankStatus(self.world_size, sys.executable, self.steps, end))
 
     def halt(self, end: End) -> NoReturn:
-        """Wait here to be killed. A rank that exited would take down others that have yet to finish their step."""
+        """Report `end`, and wait to be killed. Exiting would take down ranks that have yet to finish their step."""
         self.depth += 1
         try:
             if end.verdict and self.watcher is None:

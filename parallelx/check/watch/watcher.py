@@ -25,12 +25,15 @@ from parallelx.result import RankUsage
 from parallelx.verify.tensor_file import TensorFile
 
 _MOST_CALLS = 1024
-# Updates in a row of something else than a watched model; and steps in a row that overflow in float16.
+# The check gives up after so many updates in a row that reach no watched model, or steps that overflow in float16.
 _MOST_UNWATCHED, _MOST_SKIPPED = 3, 32
 
 
 class Watcher:
-    """A step ends when every parameter that has a gradient has been updated, or else at the next forward."""
+    """Receives the hooks' events, and writes each optimizer step to the record.
+
+    A step ends when every parameter that has a gradient has been updated, or else at the next forward.
+    """
 
     def __init__(self, process: Process) -> None:
         self._process, self._wanted = process, process.own.settings.steps
@@ -98,7 +101,7 @@ class Watcher:
             self._clipped.append(list(tensors))
 
     def begin_update(self, stepper: Any) -> None:
-        """`stepper` is an optimizer, or a DeepSpeed engine."""
+        """Record what an update starts from. `stepper` is an optimizer, or a DeepSpeed engine."""
         optimizer = DeepSpeedOptimizer(stepper) if is_a(stepper, "DeepSpeedEngine") else TorchOptimizer(stepper)
         # Only a pipeline's last stage sees the gradients at the outputs.
         called = [
@@ -184,7 +187,7 @@ class Watcher:
         process.publish()
 
     def finish(self) -> None:
-        """The script will train no more."""
+        """End the last step, since the script will train no more."""
         self.settle()
         if self._unwatched and not self._process.steps:
             raise Unsupported(_NO_MODEL)
@@ -197,7 +200,7 @@ class Watcher:
         self._step, self._clipped, self._unstepped = Step(skipped=skipped), [], {}
 
     def _note_seed(self, call: Call, path: OutputPath, gradient: torch.Tensor) -> None:
-        """`torch.autograd.grad` comes by here too, and leaves the parameters' gradients alone."""
+        """Record the gradient at an output, unless it comes from `torch.autograd.grad`, which accumulates nothing."""
         if self.is_in_backward or list(self._models.values())[call.model].engine.runs_backward:
             with self._process.recording():
                 if not any(call is each for each in self._step.calls):
@@ -206,6 +209,7 @@ class Watcher:
                 call.backward = self._backwards
 
     def _note_direct_reads(self, roots: Any) -> None:
+        """Note the parameters that `roots` depend on other than through a model's outputs, as a penalty does."""
         leaves = {id(each): each for each in leaves_beside_outputs(roots)}
         self._unstepped |= {key: each for key, each in leaves.items() if isinstance(each, nn.Parameter)}
         for model in self._models.values() if leaves else ():
@@ -214,7 +218,10 @@ class Watcher:
                 self._step.read_directly.setdefault(model.index, set()).update(names)
 
     def _pass_over(self, *, is_stale: bool) -> None:
-        """An update of no watched model. Libraries make one without a backward, to create an optimizer's state."""
+        """Count an update that reaches no watched model, and give up after several in a row.
+
+        One without a backward does not count: libraries make those to create an optimizer's state.
+        """
         self._unwatched += self._process.has_run_backward and not self._step.parameters
         self._process.has_run_backward = False
         if self._unwatched < min(_MOST_UNWATCHED, max(2, self._wanted)):

@@ -14,7 +14,10 @@ from parallelx.errors import Unsupported
 
 
 def engine_of(model: nn.Module, wrappers: list[Any]) -> Engine:
-    """`wrappers` are the objects that engines have made in this process, around any model."""
+    """The adapter for the engine that runs `model`.
+
+    `wrappers` are the objects that engines have made in this process, around any model.
+    """
     _refuse_split_sequences()
     if getattr(model, "_is_replica", False):
         raise Unsupported("nn.DataParallel cannot be watched. Launch one process for each device, as torchrun does.")
@@ -25,13 +28,12 @@ def engine_of(model: nn.Module, wrappers: list[Any]) -> Engine:
 
 
 def _refuse_split_sequences() -> None:
-    """A rank's call would look like a whole one, on a part of each sequence."""
+    """Refuse context parallelism, under which a call on part of each sequence would be taken for a whole one."""
     state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
     config = state and state._shared_state.get("parallelism_config")
     ring = sys.modules.get("torch.distributed.tensor.experimental._context_parallel._attention")
-    if any(getattr(config, name, 1) > 1 for name in ("cp_size", "sp_size")) or getattr(
-        ring, "_replaced_functions", None
-    ):
+    is_configured = any(getattr(config, name, 1) > 1 for name in ("cp_size", "sp_size"))
+    if is_configured or getattr(ring, "_replaced_functions", None):
         raise Unsupported(
             "The script divides each sequence among ranks (context parallelism), which cannot be watched."
         )

@@ -26,13 +26,13 @@ class Held:
     # What stands for it on this rank, in an optimizer or a call to clip.
     handles: list[Any]
     trains: bool
-    # That of the forward.
+    # The dtype in which the forward uses it.
     dtype: torch.dtype
     weight: Callable[[], torch.Tensor]
     gradient: Callable[[], torch.Tensor | None]
-    # Makes whole one of the optimizer's tensors for it.
+    # Gathers one of the optimizer's state tensors for it.
     moment: Callable[[Any], torch.Tensor]
-    # Given what this rank knows of it, or None, returns what a rank that holds it does.
+    # Takes this rank's value of something about it, and returns the value of a rank that holds a part of it.
     agreed: Callable[[Any], Any] = lambda own: own
 
     @classmethod
@@ -88,7 +88,7 @@ def around(model: nn.Module, wrappers: list[Any], kind: str) -> list[Any]:
 
 
 def is_a(value: object, kind: str) -> bool:
-    """By name, so that no engine is imported that the script does not use."""
+    """`isinstance` by the class's name, so that no engine is imported that the script does not use."""
     return any(base.__name__ == kind for base in type(value).__mro__)
 
 
@@ -97,6 +97,6 @@ def own_rank() -> int:
 
 
 def settings_of(group: dict[str, Any]) -> dict[str, Any]:
-    """Today's hyperparameters of an optimizer's group."""
+    """The current hyperparameters of an optimizer's parameter group, as plain values."""
     own = {key: each for key, each in group.items() if key not in ("params", "param_names")}
     return map_tensors(lambda each: each.item() if each.numel() == 1 else None, own)

@@ -37,7 +37,7 @@ class DeepSpeed(Engine):
         return next(map(cls, around(model, wrappers, "DeepSpeedEngine")), None)
 
     def parameters(self) -> list[Held]:
-        masters = master_views(self._engine)
+        masters = _master_views(self._engine)
         return [self._held(each, slots, masters) for each, slots in by_tensor(slots_of(self._engine.module))]
 
     def _held(self, parameter: Any, slots: list[Slot], masters: dict[int, tuple[torch.Tensor, slice]]) -> Held:
@@ -61,7 +61,7 @@ class DeepSpeed(Engine):
         return Held(slots, [parameter], parameter.requires_grad, parameter.dtype, weight, gradient, lambda each: each)
 
 
-def master_views(engine: Any) -> dict[int, tuple[torch.Tensor, slice]]:
+def _master_views(engine: Any) -> dict[int, tuple[torch.Tensor, slice]]:
     """Without ZeRO, the float32 tensor that the optimizer has for each 16-bit parameter, and its place there."""
     optimizer = engine.optimizer
     views: dict[int, tuple[torch.Tensor, slice]] = {}
@@ -77,11 +77,11 @@ def master_views(engine: Any) -> dict[int, tuple[torch.Tensor, slice]]:
 
 
 class DeepSpeedOptimizer:
-    """The engine's update, as the watcher asks about that of any optimizer."""
+    """A DeepSpeed engine's update, behind the same methods as `TorchOptimizer`."""
 
     def __init__(self, engine: Any) -> None:
         self._engine, self._basic = engine, engine.basic_optimizer
-        self._masters = master_views(engine)
+        self._masters = _master_views(engine)
         wrapper = engine.optimizer
         scaler = getattr(wrapper, "torch_autocast_gradscaler", None) or engine.torch_autocast_z0_gradscaler
         own = getattr(getattr(wrapper, "loss_scale_config", wrapper), "cur_scale", 1.0)
@@ -111,12 +111,15 @@ class DeepSpeedOptimizer:
         return {key: moment(key) if key != "step" and getattr(each, "ndim", 0) else each for key, each in kept.items()}
 
     def clipping(self, unkept_norm: Any) -> tuple[float, float] | None:
-        """After the update: the limit, and the norm that the engine clipped by."""
+        """The limit and the norm that the engine clipped the last update by, if it clips.
+
+        `unkept_norm` is the norm that our hook caught, where the engine does not keep it.
+        """
         if not (limit := self._engine.gradient_clipping()):
             return None
         norm = float(self._engine.get_global_grad_norm() if unkept_norm is None else unkept_norm)
         return limit, norm / self.scale if is_a(self._engine.optimizer, "FP16_UnfusedOptimizer") else norm
 
     def has_skipped(self, gradients_are_finite: bool) -> bool:
-        """After the update: whether a float16 loss scale was too large, so that there was none."""
+        """Whether the engine skipped the last update because its float16 gradients overflowed."""
         return not math.isclose(self.scale, 1) and not (gradients_are_finite and self._engine.was_step_applied())

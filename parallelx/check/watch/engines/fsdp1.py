@@ -1,4 +1,4 @@
-"""`FullyShardedDataParallel`, where each rank has a stretch of every unit's flattened parameters."""
+"""`FullyShardedDataParallel`, where each rank has one slice of every unit's flattened parameters."""
 
 from typing import Any
 
@@ -36,6 +36,7 @@ class Fsdp1(Engine):
 
 
 def _flattened(handle: Any, at: int) -> Held:
+    """The parameter at index `at` of an FSDP unit's flat parameter."""
     flat = handle.flat_param
     info, shard, shape = flat._param_infos[at], flat._shard_param_infos[at], flat._shapes[at]
     slots = [(info.module, info.param_name)] + [
@@ -43,12 +44,12 @@ def _flattened(handle: Any, at: int) -> Held:
         for each in flat._shared_param_infos
         if (each.prim_module, each.prim_param_name) == (info.module, info.param_name)
     ]
-    # With `use_orig_params`, the optimizer has this parameter's own part of the stretch.
+    # With `use_orig_params`, the optimizer has a view of this parameter's part of the slice, and else the slice.
     own = flat._params[at] if handle._use_orig_params else flat
 
-    def part_of(stretch: torch.Tensor) -> torch.Tensor:
+    def part_of(local: torch.Tensor) -> torch.Tensor:
         start = shard.offset_in_shard or 0
-        return stretch.detach()[start : start + (shard.numel_in_shard or 0)]
+        return local.detach()[start : start + (shard.numel_in_shard or 0)]
 
     def joined(part: torch.Tensor) -> torch.Tensor:
         values = torch.zeros(shape.numel(), dtype=part.dtype, device=handle.device)
@@ -58,21 +59,21 @@ def _flattened(handle: Any, at: int) -> Held:
         return values.view(shape)
 
     def gradient() -> torch.Tensor | None:
-        stretch = handle.sharded_grad if own.requires_grad else None
-        if stretch is not None and stretch.shape != flat._local_shard.shape:
+        local = handle.sharded_grad if own.requires_grad else None
+        if local is not None and local.shape != flat._local_shard.shape:
             raise Unsupported(
                 "The optimizer steps while FSDP's gradients are unreduced. End `no_sync` before the last backward."
             )
         # The script may have put another tensor in the place of the view that the optimizer was given.
         is_replaced = own is not flat and own.grad is not None
-        return None if stretch is None else joined(own.grad.detach() if is_replaced else part_of(stretch))
+        return None if local is None else joined(own.grad.detach() if is_replaced else part_of(local))
 
     def moment(own_part: torch.Tensor | None) -> torch.Tensor:
         part = flat._local_shard[:0] if own_part is None else own_part
         return joined(part_of(part) if own is flat else part)
 
     def agreed(known: Any) -> Any:
-        """An optimizer has no state for a parameter of which its rank has no part."""
+        """Ask the other ranks too: an optimizer has no state for a parameter of which its rank has no part."""
         if own is flat or not handle.uses_sharded_strategy:
             return known
         others: list[Any] = [None] * handle.world_size
