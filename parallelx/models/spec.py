@@ -11,16 +11,18 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from parallelx.config.schema import AdapterConfig, ModelConfig
-from parallelx.errors import ConfigError, Unsupported, UserError, first_line
+from parallelx.errors import Unsupported, UserError, first_line
 from parallelx.models import hub, lora
 from parallelx.models.catalogue import language_model_classes
 from parallelx.models.contents import Contents, read_contents
 from parallelx.models.kernels import Target, kernel_options, limit_package_kernels
 from parallelx.models.loading import load_generation_config
 from parallelx.models.meta import build_meta_model, parameters_on_meta
+from parallelx.models.overrides import with_overrides
 from parallelx.models.randomness import FixedRates
 from parallelx.models.structure import aliases
 from parallelx.models.twin import default_config, shrink
@@ -46,18 +48,20 @@ class ModelSpec:
     @property
     def base(self) -> "ModelSpec":
         """The same spec without its adapter."""
-        other = copy.copy(self)
-        vars(other).update(vars(self), adapter=None)
-        return other
+        return self._with(adapter=None)
 
     @property
     def adapter_folder(self) -> Path | None:
         return hub.adapter_folder(self.adapter.path) if self.adapter and self.adapter.path else None
 
     def on(self, target: Target) -> "ModelSpec":
-        """The same spec for another device or dtype, with all that it has read so far."""
+        """The same spec for another device or dtype."""
+        return self._with(target=target)
+
+    def _with(self, **changes: Any) -> "ModelSpec":
+        """Like `dataclasses.replace`, but the copy keeps all that this spec has read so far."""
         other = copy.copy(self)
-        vars(other).update(vars(self), target=target)
+        vars(other).update(vars(self), **changes)
         return other
 
     @property
@@ -75,13 +79,14 @@ class ModelSpec:
                 base = default_config(settings.dimensions)
             else:
                 base = AutoConfig.from_pretrained(self.folder(), trust_remote_code=settings.trust_remote_code)
-        except (OSError, ValueError, TypeError) as error:
+        except (OSError, ValueError, TypeError, StrictDataclassError) as error:
             raise UserError(_config_trouble(settings, error)) from error
-        config = _override(base, settings.config)
+        config = with_overrides(base, settings.config)
         if settings.size == "full":
             return config
         # Overrides come first so that the twin keeps what they switch on, and again so that sizes hold.
-        return _override(shrink(config), {key: v for key, v in settings.config.items() if not key.endswith("token_id")})
+        again = {key: value for key, value in settings.config.items() if not key.endswith("token_id")}
+        return with_overrides(shrink(config), again)
 
     @functools.cached_property
     def model_class(self) -> type[PreTrainedModel]:
@@ -98,14 +103,17 @@ class ModelSpec:
             close = difflib.get_close_matches(name, dir(transformers), n=1)
             fix = f"Did you mean model.architecture={close[0]}?" if close else "Set model.architecture."
             raise UserError(f"transformers {transformers.__version__} has no class {name}. {fix}")
-        return getattr(transformers, name)
+        found = getattr(transformers, name)
+        if not (isinstance(found, type) and issubclass(found, PreTrainedModel)):
+            example = language_model_classes().get(config.model_type, "LlamaForCausalLM")
+            raise UserError(f"{name} is no model class. Set model.architecture to one such as {example}.")
+        return found
 
     def with_model(
         self, config: PreTrainedConfig, model_class: type[PreTrainedModel], contents: Contents | None = None
     ) -> "ModelSpec":
         """This spec for a config and a class that a script has at hand, in place of those that its settings name."""
-        spec = copy.copy(self)
-        vars(spec).update(config=config, model_class=model_class)
+        spec = self._with(config=config, model_class=model_class)
         if contents:
             vars(spec)["_contents"] = contents
         return spec
@@ -115,7 +123,7 @@ class ModelSpec:
         # Without its files, transformers builds a tokenizer with an empty vocabulary.
         folder = self._folder_with("tokenizer.json", "vocab.*", "*.model")
         options["trust_remote_code"] = self.settings.trust_remote_code
-        return folder and AutoTokenizer.from_pretrained(folder, **options)
+        return folder and _load("tokenizer", AutoTokenizer, folder, options)
 
     def processor(self) -> Any | None:
         """What prepares the model's images or sounds, if its folder has that."""
@@ -124,8 +132,8 @@ class ModelSpec:
 
         is_visual = self.model_class.main_input_name == "pixel_values"
         loader: Any = AutoImageProcessor if is_visual else transformers.AutoFeatureExtractor
-        folder, trusts = self._folder_with(*_PROCESSOR_FILES), self.settings.trust_remote_code
-        return folder and loader.from_pretrained(folder, trust_remote_code=trusts)
+        folder = self._folder_with(*_PROCESSOR_FILES)
+        return folder and _load("processor", loader, folder, {"trust_remote_code": self.settings.trust_remote_code})
 
     def save_companions(self, folder: Path, tokenizer: Any | None) -> None:
         """Add to a saved model what its user needs beside the weights."""
@@ -155,7 +163,7 @@ class ModelSpec:
 
         A pretrained one has the ties, dtypes, trainable parameters and generation settings of `from_pretrained`'s.
         """
-        construct = functools.partial(self.model_class._from_config, copy.deepcopy(self.config), **self.options(dtype))
+        construct = functools.partial(_construct, self.model_class, copy.deepcopy(self.config), self.options(dtype))
         try:
             model = build_meta_model(construct, dtype, self.seed, self.contents if self.pretrained else None)
         except ImportError as error:
@@ -169,6 +177,9 @@ class ModelSpec:
             with torch.random.fork_rng(devices=[]), parameters_on_meta():
                 self.finish_adapting(lora.with_lora(model, self.lora_config(model)))
         return model
+
+    # Its released name.
+    skeleton = meta_model
 
     def lora_config(self, model: PreTrainedModel) -> Any:
         """peft's config for `model`, which has no adapter yet."""
@@ -190,9 +201,6 @@ class ModelSpec:
         rows = (model.config.num_labels,)
         return [name for name, each in model.named_parameters() if id(each) not in inside and each.shape[:1] == rows]
 
-    # Its released name.
-    skeleton = meta_model
-
     def contents(self, model: PreTrainedModel) -> Contents:
         """What the checkpoint holds for `model`. It is read once and travels with the spec, so no rank repeats that."""
         if "_contents" not in vars(self):
@@ -201,7 +209,7 @@ class ModelSpec:
 
     def _read_contents(self, model: PreTrainedModel) -> Contents:
         if not self.preview:
-            return read_contents(self.folder(weights=True), model)
+            return read_contents(self.folder(weights=True), model, pickles=self.settings.allow_pickle)
         # Damaged files are reported when they are needed.
         with contextlib.suppress(UserError):
             if (contents := read_contents(self.folder(), model, pickles=False, sample=True)).keys:
@@ -217,12 +225,15 @@ class ModelSpec:
                 config=copy.deepcopy(self.config),
                 output_loading_info=True,
                 use_kernels=False,
+                use_safetensors=None if self.settings.allow_pickle else True,
                 ignore_mismatched_sizes=True,
                 **self.options(dtype),
                 **options,
             )
         except ImportError as error:
             raise _missing_package(error) from error
+        except OSError as error:
+            raise UserError(f"{self.settings.name_or_path} cannot be loaded ({first_line(error)}).") from error
         resized = {name for name, *_ in info["mismatched_keys"]}
         if wrong := resized.difference(self.resized_head(model)):
             raise self.shape_mismatch(min(wrong))
@@ -243,52 +254,36 @@ class ModelSpec:
         return {key: value for key, value in vars(self).items() if key not in cached}
 
 
+def _construct(model_class: type[PreTrainedModel], config: PreTrainedConfig, options: dict[str, Any]) -> Any:
+    try:
+        return model_class._from_config(config, **options)
+    except (AttributeError, KeyError, ValueError, ZeroDivisionError) as error:
+        raise UserError(
+            f"{model_class.__name__} cannot be built from this {type(config).__name__} ({_cause(error)}). "
+            "Check model.architecture and the model.config overrides."
+        ) from error
+
+
+def _load(what: str, loader: Any, folder: Path, options: dict[str, Any]) -> Any:
+    try:
+        return loader.from_pretrained(folder, **options)
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(f"The {what} in {folder} cannot be loaded ({_cause(error)}).") from error
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {first_line(error)}"
+
+
 def _missing_package(error: ImportError) -> Unsupported:
-    return Unsupported(" ".join(str(error).split())[:300])
+    return Unsupported(_in_one_line(error))
+
+
+def _in_one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]
 
 
 def _config_trouble(settings: ModelConfig, error: Exception) -> str:
     if "trust_remote_code" in str(error):
         return f"{settings.name_or_path} brings its own code. If you trust it, set model.trust_remote_code=true."
-    return f"The config of {settings.name_or_path or settings.name} cannot be read: {first_line(error)}"
-
-
-def _override(config: PreTrainedConfig, overrides: dict[str, Any]) -> PreTrainedConfig:
-    """Rebuild rather than assign, so that values which a config derives from others follow."""
-    if not overrides:
-        return config
-    values = config.to_dict()
-    known = {
-        *values,
-        *config.attribute_map,
-        "num_labels",
-        "attn_implementation",
-        "experts_implementation",
-        *_OPTIONAL_KEYS,
-    }
-    if unknown := [key for key in overrides if key not in known]:
-        raise ConfigError([_unknown_key(key, known, config) for key in unknown])
-    changes = {config.attribute_map.get(key, key): value for key, value in overrides.items()}
-    if "num_labels" in changes or "id2label" in changes:
-        values = {key: value for key, value in values.items() if key not in ("id2label", "label2id")}
-    depth = changes.get(config.attribute_map.get("num_hidden_layers", "num_hidden_layers"))
-    if isinstance(depth, int):
-        for key, kinds in values.items():
-            if key.endswith("layer_types") and kinds:
-                values[key] = (list(kinds) * depth)[:depth]
-    for key, value in changes.items():
-        values[key] = {**values[key], **value} if isinstance(values.get(key), dict) and value else value
-    try:
-        return type(config).from_dict(values)
-    except Exception as error:
-        raise ConfigError([f"model.config is refused by transformers: {' '.join(str(error).split())}"]) from error
-
-
-# Read by many models, but absent from a config until they are set.
-_OPTIONAL_KEYS = ("tie_word_embeddings", "pad_token_id", "bos_token_id", "eos_token_id", "is_decoder", "head_dim")
-
-
-def _unknown_key(key: str, known: set[str], config: PreTrainedConfig) -> str:
-    close = difflib.get_close_matches(key, known, n=1)
-    hint = f" Did you mean model.config.{close[0]}?" if close else ""
-    return f"model.config.{key} is not a key of {type(config).__name__}.{hint}"
+    return f"The config of {settings.name_or_path or settings.name} cannot be read: {_in_one_line(error)}"

@@ -10,7 +10,7 @@ from parallelx.check.replay.clipping import check_clipping
 from parallelx.check.replay.findings import Findings
 from parallelx.check.replay.model import ModelJudge
 from parallelx.check.replay.recorded import RecordedStep
-from parallelx.check.replay.updates import check_stale_parameters, check_updates, check_updates_last
+from parallelx.check.replay.updates import check_stale_parameters, check_updates, check_updates_persist
 from parallelx.errors import Unsupported, first_line
 from parallelx.measure.environment import describe_environment
 from parallelx.reporting.text import count
@@ -19,7 +19,7 @@ from parallelx.utils.vector_math import settle_kernels
 
 
 def judge(folder: RecordFolder, steps: int) -> Result:
-    """A check that has failed stands, whatever cannot be compared afterwards."""
+    """Replay the first `steps` recorded steps. A failed check gives `fail`, even if the replay cannot go on."""
     settle_kernels()
     statuses, result, findings = folder.statuses(), Result("pass"), Findings()
     recorded = [RecordedStep.load(folder, number, len(statuses)) for number in range(1, steps + 1)]
@@ -66,7 +66,7 @@ def _replay(steps: list[RecordedStep], folder: RecordFolder, findings: Findings)
         if not agree or (has_replicas and not ranks.check_weights_agree(step, findings)):
             break
     check_stale_parameters(steps[0], findings)
-    check_updates_last(sound, findings)
+    check_updates_persist(sound, findings)
     check_updates(sound, findings)
     for each in judges.values():
         each.finish()

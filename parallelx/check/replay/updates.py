@@ -27,7 +27,10 @@ _KERNEL_CHOICES = ("fused", "foreach", "capturable")
 
 
 def check_updates(steps: list[RecordedStep], findings: Findings) -> None:
-    """torch's optimizers treat each parameter by itself. Any other is replayed on all of its parameters at once."""
+    """Replay every update, and compare the weights that it leaves.
+
+    The optimizers of torch and transformers are replayed one parameter at a time; any other on all at once.
+    """
     by_kind: dict[bytes, dict[str, None]] = {}
     for step in steps:
         for name, each in step.first.parameters.items():
@@ -52,7 +55,7 @@ def check_updates(steps: list[RecordedStep], findings: Findings) -> None:
 
 
 def check_stale_parameters(step: RecordedStep, findings: Findings) -> None:
-    """Sharding puts new parameters in the model. A list from before has the old ones, which get no gradient."""
+    """Fail if the optimizer or the clipping has parameters from before sharding, which get no gradient."""
     parameters = step.first.parameters
     holders = {
         "the optimizer": {name for name, each in parameters.items() if each.update},
@@ -66,17 +69,19 @@ def check_stale_parameters(step: RecordedStep, findings: Findings) -> None:
             findings.fail("weights", missed[0], "stale parameters", seen, step.number)
 
 
-def check_updates_last(steps: list[RecordedStep], findings: Findings) -> None:
-    """Each step must start from the weights that the one before left. A script may change them, but not go back."""
+def check_updates_persist(steps: list[RecordedStep], findings: Findings) -> None:
+    """Fail if a weight is back at its old value when the next step starts. Any other change between steps is noted."""
+    changed = []
     for earlier, step in itertools.pairwise(steps):
         for name in (each for each in earlier.first.parameters if each in step.first.parameters):
             before, now = earlier.first.parameters[name], step.first.parameters[name].weight
             if before.update and before.update.after and not now.equals(before.update.after):
                 if now.equals(before.weight):
-                    return findings.add(
-                        Check("weights", False, None, None, name, "the update was undone"), earlier.number
-                    )
-                return findings.note(f"The script changes {name} between steps. That change was not checked.")
+                    findings.add(Check("weights", False, None, None, name, "the update was undone"), earlier.number)
+                    return
+                changed.append(name)
+    if changed:
+        findings.note(f"The script changes {changed[0]} between steps. That change was not checked.")
 
 
 def _is_updated(step: RecordedStep, name: str, kind: bytes) -> bool:
@@ -158,7 +163,7 @@ class _Replay:
 
 
 def _compare_narrow(name: str, before: torch.Tensor, after: torch.Tensor, expected: torch.Tensor) -> Check:
-    """An update may be smaller than the weight's rounding, and another kernel rounds a few values the other way."""
+    """Compare an update of 16-bit weights. A few values may be one rounding step off, as another kernel leaves them."""
     before, after, expected = (each.reshape(-1).double() for each in (before, after, expected))
     error = (after - expected).abs().nan_to_num(torch.inf)
     near = (error > 0) & (error <= 2**-7 * expected.abs())
