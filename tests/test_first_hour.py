@@ -28,6 +28,7 @@ from parallelx.objective import Objective
 from parallelx.ranks.failures import WorkerFailed
 from parallelx.ranks.launcher import Launcher
 from parallelx.result import Result
+from parallelx.sweep import Sweep, mark_finished
 from tests.helpers import ROOT, command, finish, start
 from tests.reporting.samples import make_result
 
@@ -74,6 +75,16 @@ def test_an_output_folder_that_cannot_be_written_gets_a_sentence(tmp_path, overr
     status, screen = command(f"{TINY} {overrides}", tmp_path)
     assert (status, len(screen.splitlines())) == (1, 1), screen
     assert "cannot be written" in screen
+
+
+def test_a_second_sweep_leaves_the_folder_of_a_running_one_alone(tmp_path):
+    running = Sweep(tmp_path / "sweep", resume=True)
+    (tmp_path / "sweep/0").mkdir()
+    mark_finished(tmp_path / "sweep/0", "digest")
+    status, screen = command(f"-m {TINY} hydra.sweep.dir=sweep seed=0,1", tmp_path)
+    running.finish()
+    assert (status, "Another sweep is running" in screen) == (1, True), screen
+    assert [path.name for path in (tmp_path / "sweep").rglob("*")] == ["0", ".done"]
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")

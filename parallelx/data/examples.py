@@ -1,6 +1,7 @@
 """Turns a row, in any of the shapes that people keep, into one checked example."""
 
 import json
+import os
 import random
 import unicodedata
 from collections.abc import Iterator
@@ -154,7 +155,7 @@ def _media(row: Row, medium: str) -> Path | bytes:
         value = value.get("bytes") or value.get("path")
     if isinstance(value, bytes):
         return value
-    if not isinstance(value, str) or not (path := row.folder / Path(value.strip()).expanduser()).is_file():
+    if not isinstance(value, str) or not (path := row.folder / os.path.expanduser(value.strip())).is_file():
         raise _BadRow(f"{column!r} is {value!r:.200}, and {row.folder.absolute()} has no such file. Fix the row")
     return path
 

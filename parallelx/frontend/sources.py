@@ -21,6 +21,7 @@ from parallelx.errors import UserError, first_line
 from parallelx.frontend.agreement import copy_from_first_rank
 from parallelx.frontend.meta_models import MetaModelWeights, follow_generation_config
 from parallelx.frontend.pretrained import Checkpoint, weights_in
+from parallelx.models.hub import as_path
 from parallelx.models.initial import InitialWeights
 from parallelx.models.spec import ModelSpec
 from parallelx.models.structure import transformers_model
@@ -74,7 +75,7 @@ def opened(model: Any, options: dict[str, Any], mesh: Mesh) -> Iterator[tuple[An
         yield model, HeldWeights(model)
         return
     finish_pending(world)
-    source = Path(_weights_name(model, options) if is_built else model).expanduser()
+    source = as_path(str(_weights_name(model, options) if is_built else model))
     seed, name = world.gather_objects((int(torch.randint(2**31, ())), f"parallelx-{secrets.token_hex(8)}"))[0]
     # The ranks of one machine share it, for what only transformers' own loader can read.
     scratch = Path(tempfile.gettempdir(), name)

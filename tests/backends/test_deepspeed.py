@@ -77,6 +77,12 @@ def test_a_users_config_is_merged_and_saved(run, tmp_path):
     assert zero["offload_optimizer"]["device"] == "cpu"
 
 
+def test_a_users_config_in_the_jobs_own_folder_is_kept(run, tmp_path):
+    (own := tmp_path / "ds_config.json").write_text(text := '{"gradient_clipping": "auto"}')
+    result = run("llama", f"backend=deepspeed task=train task.steps=1 backend.ds_config={own}")
+    assert (result.verdict, own.read_text()) == ("pass", text), result.reason
+
+
 def test_every_conflict_is_named(run, tmp_path):
     own = tmp_path / "own.json"
     own.write_text(json.dumps({"bf16": {"enabled": True}, "zero_optimization": {"stage": 2}}))

@@ -161,6 +161,10 @@ def test_routers_and_experts_get_one_devices_gradients(layout):
 @on_ranks("ep2", "fsdp2_ep2")
 def test_a_rank_whose_experts_get_no_token_makes_the_same_update(layout):
     plain = small("mixtral", num_local_experts=8, num_experts_per_tok=1)
+    # With all tokens alike, the gradients of queries and keys are zero in theory, and only rounding would be compared.
+    for layer in plain.model.layers:
+        layer.self_attn.q_proj.requires_grad_(False)
+        layer.self_attn.k_proj.requires_grad_(False)
     model, batch = split(plain, layout), {"input_ids": torch.full((2, 4), 5), "labels": torch.full((2, 4), 6)}
     assert_same_step(model, plain, batch)
     assert all(sorted(counts) == [0] * 7 + [8] for counts in model.expert_load().values())

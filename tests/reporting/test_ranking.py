@@ -74,3 +74,9 @@ def test_an_adapter_is_other_work_and_is_named_in_the_title():
         ("gpt2 generate adapter.name=lora", 2),
         ("gpt2 generate adapter.name=none", 1),
     ]
+
+
+def test_dry_runs_for_other_hardware_are_told_apart():
+    configs = [{"dry_run": True, "hardware": {"name": name}} for name in ("a100", "h100")]
+    (group,) = group_results([make_result("unverified", config=config) for config in configs])
+    assert list(places(group)) == ["single hardware=a100", "single hardware=h100"]

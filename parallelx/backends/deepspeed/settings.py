@@ -178,10 +178,11 @@ def output_limit(job: Job) -> int:
 def save_config(job: Job, config: dict[str, Any]) -> None:
     """Write DeepSpeed's config into the job's folder, from rank 0.
 
-    Only the job's first trial writes it: the others run in wider dtypes.
+    Only the job's first trial writes it: the others run in wider dtypes. The user's own file is never replaced.
     """
-    written = job.scratch / FILE_NAME
-    if torch.distributed.get_rank() == 0 and not written.exists():
+    written, given = job.scratch / FILE_NAME, getattr(job.config.backend, "ds_config", None)
+    is_users = given and os.path.realpath(os.path.expanduser(given)) == os.path.realpath(job.folder / FILE_NAME)
+    if torch.distributed.get_rank() == 0 and not written.exists() and not is_users:
         written.touch()
         write_atomically(job.folder / FILE_NAME, json.dumps(config, indent=2) + "\n")
 
