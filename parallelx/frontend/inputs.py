@@ -1,5 +1,7 @@
 """What a user's script may pass to a model under its layout."""
 
+import math
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -95,12 +97,12 @@ def check_step_arguments(batch: Any, loss_fn: Any, accumulate: Any, autocast: An
         raise UserError(f"A batch is a dict of the model's keyword arguments, not a {type(batch).__name__}.")
     if loss_fn is not None and not callable(loss_fn):
         raise UserError(f"loss_fn={loss_fn!r} is not a function. Pass one that takes the output and the batch.")
-    if not isinstance(accumulate, int) or accumulate < 1:
+    if not isinstance(accumulate, numbers.Integral) or accumulate < 1:
         raise UserError(f"accumulate={accumulate!r} is not a number of parts. Pass a whole number from 1.")
     if autocast and not isinstance(autocast, torch.dtype):
         raise UserError(f"autocast={autocast!r} is not a dtype. Pass torch.bfloat16, torch.float16 or None.")
-    if not loss_scale > 0:
-        raise UserError(f"loss_scale={loss_scale!r} would lose the gradients. Pass a positive number.")
+    if not 0 < loss_scale < math.inf:
+        raise UserError(f"loss_scale={loss_scale!r} would lose the gradients. Pass a positive, finite number.")
 
 
 def named_arguments(model: Any, args: tuple, inputs: ModelInputs) -> ModelInputs:

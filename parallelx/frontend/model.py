@@ -32,6 +32,7 @@ from parallelx.planning.plan import Plan
 from parallelx.result import Result
 from parallelx.training.model_loss import ModelLoss
 from parallelx.training.step import LossFunction, TrainingStep, refuse_on_one_stage
+from parallelx.utils.trees import map_tensors
 from parallelx.verify.own_model import Original
 
 
@@ -141,6 +142,11 @@ class GuardedModel(ParallelModel):
         check_step_arguments(batch, loss_fn, accumulate, autocast)
         autocast = autocast or autocast_dtype(self.mesh.device)
         self.begin("verify", loss_fn is None, accumulate, autocast, inputs=batch)
+        is_trained = any(each.requires_grad for each in self.module.parameters())
+        if loss_fn is None and not any(self.mesh.world.gather_objects(is_trained)):
+            raise UserError("verify takes a training step, and all weights are frozen. Verify before you freeze them.")
+        with torch.inference_mode(False):
+            batch = map_tensors(lambda tensor: tensor.clone() if tensor.is_inference() else tensor, dict(batch))
         own = self._batch(batch)
         batches = gather_batches(own, self.mesh) if self._is_local else [own]
         if not any(each.rows for each in batches):
@@ -254,17 +260,14 @@ def _outside_the_callers_modes(device: torch.device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _loss_gradients_kept(step: TrainingStep) -> Iterator[None]:
-    """Afterwards, the parameters of the last step's loss have that step's gradients, and those of others have none."""
-    parameters = step.loss_parameters
-    gradients = [each.grad for each in parameters]
+    """Give a loss's own parameters back the gradients that they had before the block."""
+    parameters, step.cleared_gradients = step.loss_parameters, []
     try:
         yield
     finally:
-        for parameter in step.loss_parameters:
-            parameter.grad = None
-        for parameter, gradient in zip(parameters, gradients, strict=True):
+        for parameter, gradient in reversed(step.cleared_gradients):
             parameter.grad = gradient
-        step.loss_parameters = parameters
+        step.loss_parameters, step.cleared_gradients = parameters, None
 
 
 def _warn_of(obstacle: str | None) -> None:

@@ -23,7 +23,7 @@ from parallelx.parallel.dropout import generator_states, set_generator_states
 from parallelx.parallel.model import ParallelModel
 from parallelx.result import RankUsage, Result
 from parallelx.training.loss_scale import LossScaler
-from parallelx.training.step import LossFunction
+from parallelx.training.step import NO_LOSS, LossFunction
 from parallelx.utils.gpu import is_gpu
 from parallelx.utils.trees import map_tensors
 from parallelx.verify.observation import Observation
@@ -115,7 +115,12 @@ class Verifier:
         ours.record_all("buffer", model.placement.whole_buffers())
         autocast = torch.autocast(mesh.device.type, self.autocast, enabled=self.autocast is not None)
         with recorder.watching(FORWARD, modules=False), torch.no_grad(), autocast:
-            record_outputs(ours, model(**{**self.batch, "return_dict": True}, gather=True), self.whole.rows)
+            output = model(**{**self.batch, "return_dict": True}, gather=True)
+            record_outputs(ours, output, self.whole.rows)
+        if self.loss_fn is None and getattr(output, "loss", None) is None:
+            # The step would raise this on the last pipeline stage alone.
+            raise UserError(NO_LOSS)
+        del output
         with recorder.watching(STEP, modules=True, gradients=True):
             options: dict[str, Any] = {"accumulate": self.accumulate, "autocast": self.autocast, "loss_scale": scale}
             loss = model.step(self.batch, self.loss_fn, **options)

@@ -37,4 +37,4 @@ def claiming(folder: Path) -> Iterator[None]:
 def is_input(path: Path, config: Config) -> bool:
     """Whether the config names this file, as it does a plan that the user has edited where an earlier job left it."""
     given = [config.parallel.plan, getattr(config.backend, "ds_config", None)]
-    return any(Path(str(name)).expanduser().resolve() == path.resolve() for name in given if name)
+    return any(Path(os.path.expanduser(name)).resolve() == path.resolve() for name in given if name)

@@ -10,7 +10,7 @@ from typing import TypeVar
 from parallelx.config.schema import Config
 from parallelx.errors import NoReference, Unsupported, UserError
 from parallelx.estimating.search import choose_layout
-from parallelx.jobs.finetune.folder import Checkpoints, own_start
+from parallelx.jobs.finetune.folder import Checkpoints, refuse_other_jobs
 from parallelx.jobs.finetune.run import FinetuneRun
 from parallelx.jobs.folder import claiming
 from parallelx.jobs.handoff import Judged, Located, Prepared, Referenced, Trial
@@ -41,9 +41,7 @@ def run_job(config: Config, folder: Path, on_progress: OnProgress | None = None)
     `on_progress` gets the unfinished Result once the folder is the job's, and then texts and each `Stepped`.
     """
     with claiming(folder):
-        if config.is_finetune and not config.dry_run:
-            # Another run's checkpoints are refused before anything in the folder is touched.
-            own_start(config, folder)
+        refuse_other_jobs(config, folder)
         result = Result("error", _UNFINISHED, config=config.model_dump(mode="json"))
         with contextlib.suppress(OSError):
             # An earlier job's verdict must not outlive a job that is killed in the same folder.

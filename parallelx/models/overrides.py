@@ -37,7 +37,8 @@ def _overridden_values(config: PreTrainedConfig, overrides: dict[str, Any], sect
     values = config.to_dict()
     known = {*values, *config.attribute_map, *_UNLISTED_KEYS}
     if unknown := [key for key in overrides if key not in known]:
-        raise ConfigError([_unknown_key(section, key, known, config) for key in unknown])
+        offered = known | {f"rope_parameters.{name}" for name in values.get("rope_parameters") or ()}
+        raise ConfigError([_unknown_key(section, key, offered, config) for key in unknown])
     changes = {config.attribute_map.get(key, key): value for key, value in overrides.items()}
     if "num_labels" in changes or "id2label" in changes:
         values = {key: value for key, value in values.items() if key not in ("id2label", "label2id")}
@@ -55,11 +56,15 @@ def _overridden_values(config: PreTrainedConfig, overrides: dict[str, Any], sect
         elif isinstance(inner, PreTrainedConfig) and "model_type" not in value:
             values[key] = _overridden_values(inner, value, f"{section}.{key}")
         else:
+            # A dict takes any key. Among rotary settings, one so like another is a typo that would change nothing.
+            for name in value.keys() - values[key].keys() if key == "rope_parameters" else ():
+                if difflib.get_close_matches(name, values[key], cutoff=0.9):
+                    raise ConfigError([_unknown_key(f"{section}.{key}", name, set(values[key]), config)])
             values[key] |= value
     return values
 
 
 def _unknown_key(section: str, key: str, known: set[str], config: PreTrainedConfig) -> str:
-    close = difflib.get_close_matches(key, known, n=1)
+    close = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, n=1)
     hint = f" Did you mean {section}.{close[0]}?" if close else ""
     return f"{section}.{key} is not a key of {type(config).__name__}.{hint}"

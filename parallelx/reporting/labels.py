@@ -31,7 +31,7 @@ class JobLabels:
 
         model = label("task.script", "") or label("model.name", "auto")
         if model == "auto":
-            model = label("model.name_or_path", "unknown model")
+            model = label("model.name_or_path", "") or label("model.dimensions.model_type", "unknown model")
         if setting(result, "model.size") == "tiny":
             model += " (tiny)"
         layout = _layout(result)

@@ -19,8 +19,8 @@ ELEMENTWISE = (
 )
 
 
-def check_optimizer(make: functools.partial, layout: Layout) -> None:
-    """Refuse an optimizer that cannot take a step, or that would take a wrong one under `layout`."""
+def check_optimizer(make: functools.partial, layout: Layout, model: torch.nn.Module) -> None:
+    """Refuse an optimizer that cannot step the model's parameters, or that would do so wrongly under `layout`."""
     name, parameter = getattr(make.func, "__name__", "The optimizer"), _small_parameter()
     try:
         parameter.grad = torch.ones_like(parameter)
@@ -29,6 +29,12 @@ def check_optimizer(make: functools.partial, layout: Layout) -> None:
         raise ConfigError(
             [f"{name} fails with the keys of `optimizer` ({first_line(error)}). Correct them."]
         ) from error
+    for ndim, example in {each.ndim: key for key, each in model.named_parameters() if each.requires_grad}.items():
+        try:
+            make([torch.nn.Parameter(torch.ones([2] * ndim))])
+        except Exception as error:
+            cause = f"{name} does not take {example} ({first_line(error)})"
+            raise ConfigError([f"{cause}. A run has one optimizer for all weights, so choose another."]) from error
     if (layout.tensor > 1 or layout.expert > 1 or layout.shards_weights) and not is_elementwise(make):
         raise Unsupported(f"{name} needs whole matrices, and {layout.name} cuts them; choose dp2, pp2 or the like.")
     if (layout.pipeline > 1 or (layout.zero and layout.token_ranks > 1)) and not is_elementwise(make, cut=False):
@@ -41,6 +47,23 @@ def is_elementwise(make: functools.partial, *, cut: bool = True) -> bool:
         return True
     optimizer = make([parameter := _small_parameter()])
     return works_on_parts(optimizer, optimizer.param_groups[0], [parameter], cut=cut)
+
+
+def ignores_shapes(make: functools.partial) -> bool:
+    """Whether it is elementwise and steps a flat vector as it does a matrix. One that decays only matrices does not."""
+    if make.func in ELEMENTWISE:
+        return True
+
+    def stepped(*shape: int) -> torch.Tensor:
+        first, *gradients = torch.randn(4, 48, generator=torch.Generator().manual_seed(0))
+        optimizer = make([parameter := torch.nn.Parameter(first.view(shape))])
+        optimizer.param_groups[0]["lr"] = 1.0
+        for gradient in gradients:
+            parameter.grad = gradient.view(shape)
+            optimizer.step()
+        return parameter.detach().flatten()
+
+    return is_elementwise(make) and stepped(8, 6).equal(stepped(48))
 
 
 def works_on_parts(optimizer: optim.Optimizer, group: dict[str, Any], held: list[torch.Tensor], *, cut: bool) -> bool:

@@ -51,6 +51,7 @@ class Passes(Protocol):
         """The autocast and the random stream for a loss that every rank computes alike."""
 
 
+NO_LOSS = "The model returned no loss. Put labels in the batch, or pass a loss_fn."
 READS_WEIGHTS = (
     "loss_fn reaches the model's weights other than through `output`, and a rank has only a part of them or of the "
     "rows. Ask for what it needs as an output (output_hidden_states=True), and leave penalties to weight decay."
@@ -75,6 +76,8 @@ class TrainingStep:
         self._needs_whole_batch: set[Hashable] = set()
         # The last loss's own parameters, such as a learned temperature.
         self.loss_parameters: list[torch.Tensor] = []
+        # If it is a list, it gets each of those parameters with the gradient that a step has cleared.
+        self.cleared_gradients: list[tuple[torch.Tensor, torch.Tensor | None]] | None = None
         # Whether the last step ran all data ranks' rows as one batch.
         self.was_joined = False
 
@@ -225,6 +228,8 @@ class TrainingStep:
         weights = set(map(id, self._model.parameters())) if leaves else set()
         self.loss_parameters = [leaf for leaf in leaves if id(leaf) not in weights]
         for parameter in self.loss_parameters:
+            if self.cleared_gradients is not None:
+                self.cleared_gradients.append((parameter, parameter.grad))
             parameter.grad = None
 
     def _has_weight(self, leaves: list[torch.Tensor]) -> bool:
@@ -251,7 +256,7 @@ class _Gate(torch.autograd.Function):
 
 def _own_loss(output: Any) -> torch.Tensor:
     if output.get("loss") is None:
-        raise UserError("The model returned no loss. Put labels in the batch, or pass a loss_fn.")
+        raise UserError(NO_LOSS)
     return _as_scalar(output["loss"])
 
 

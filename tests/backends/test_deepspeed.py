@@ -77,6 +77,11 @@ def test_a_users_config_is_merged_and_saved(run, tmp_path):
     assert zero["offload_optimizer"]["device"] == "cpu"
 
 
+def test_a_config_in_the_home_of_nobody(run):
+    result = run("llama", "backend=deepspeed task=train backend.ds_config=~no-such-user/ds.json")
+    assert (result.verdict, result.traceback) == ("error", None) and "~no-such-user/ds.json" in result.reason
+
+
 def test_a_users_config_in_the_jobs_own_folder_is_kept(run, tmp_path):
     (own := tmp_path / "ds_config.json").write_text(text := '{"gradient_clipping": "auto"}')
     result = run("llama", f"backend=deepspeed task=train task.steps=1 backend.ds_config={own}")

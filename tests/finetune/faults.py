@@ -153,3 +153,14 @@ def noisy_after_three_steps(model):
         return verification
 
     loop.Loop._close_window = close_undecided
+
+
+class DecaysOnlyMatrices(torch.optim.SGD):
+    """No fault: a right optimizer, which a replay on flat samples would get wrong."""
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for parameter in (each for each in group["params"] if each.grad is not None):
+                parameter.mul_(1 - group["lr"] * group["weight_decay"] * (parameter.ndim > 1))
+                parameter.sub_(group["lr"] * parameter.grad)

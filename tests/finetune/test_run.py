@@ -79,6 +79,12 @@ def test_an_optimizer_that_needs_whole_matrices_is_refused_where_they_are_cut(tu
     result = tune("parallel=tp2 optimizer._target_=torch.optim.Adafactor")
     assert result.verdict == "unsupported" and "needs whole matrices" in result.reason
     assert "momentun" in tune("optimizer=sgd optimizer.momentun=0.9").reason
+    assert "Muon does not take model.norm.weight" in tune("optimizer._target_=torch.optim.Muon").reason
+
+
+@slow
+def test_an_optimizer_that_treats_matrices_differently_is_replayed_on_their_shapes(tune):
+    passed(tune("parallel=tp2 task.steps=2 optimizer._target_=tests.finetune.faults.DecaysOnlyMatrices"))
 
 
 @slow

@@ -136,3 +136,29 @@ def test_an_undecided_verification_is_forgiven_only_under_a_layout_that_was_prov
     assert moved.verdict == "error" and "step 4" in moved.reason and "under another layout" in moved.reason
     resumed = tune(f"{overrides} parallel=dp2 task.steps=4")
     assert resumed.verdict == "pass" and any("Nothing could be proved of step 4" in note for note in resumed.notes)
+
+
+def test_a_finished_run_is_proved_again_under_another_patch(tune, tmp_path, monkeypatch):
+    monkeypatch.setenv("FAULT_STEP", "1")
+    overrides = f"task.steps=2 hydra.run.dir={tmp_path}/run"
+    passed(tune(overrides))
+    assert tune(f"{overrides} parallel=tp2 {FAULTS}.scaled_mlp").verdict == "fail"
+    assert "Step 3 was verified in place of step 2, and then undone." in passed(tune(f"{overrides} parallel=tp2")).notes
+
+
+def test_steps_between_two_verified_starts_are_not_passed_off_as_checked(tune, tmp_path):
+    folder = f"hydra.run.dir={tmp_path}/run"
+    passed(tune(f"{folder} task.steps=1"))
+    assert tune(f"{folder} task.steps=2 verify=false parallel=dp2").verdict == "unverified"
+    notes = passed(tune(f"{folder} task.steps=3")).notes
+    assert "The start at step 2 had verify=false, so its steps under dp2 were not checked." in notes
+
+
+def test_another_job_does_not_replace_a_runs_model_or_result(tune, tiny, tmp_path):
+    folder = f"hydra.run.dir={tmp_path}/run"
+    passed(tune(f"{folder} task.steps=1"))
+    files = [tmp_path / "run/result.json", tmp_path / "run/model/model.safetensors"]
+    before = [file.read_bytes() for file in files]
+    for other in (tiny(f"gpt2 task=checkpoint {folder}"), tune(f"{folder} task.steps=1 dry_run=true")):
+        assert other.verdict == "error" and "holds a fine-tuning run" in other.reason
+    assert [file.read_bytes() for file in files] == before

@@ -1,5 +1,6 @@
 """Any loss gives one process's value and gradients, however the rows are divided."""
 
+import numpy
 import pytest
 import torch
 import transformers
@@ -204,8 +205,10 @@ def test_verify_leaves_the_gradients_of_parameters_in_the_loss(layout):
     def tempered(output, _batch):
         return (output.logits / temperature).square().mean()
 
-    model.verify(rows(), tempered).raise_unless_passed()
-    assert temperature.grad is None
+    for earlier in (torch.tensor(7.0), None):
+        temperature.grad = earlier
+        model.verify(rows(), tempered).raise_unless_passed()
+        assert temperature.grad is earlier and earlier in (7.0, None)
     model.step(rows(), tempered, loss_scale=4.0)
     expected = temperature.grad / 4
     model.verify(rows(seed=2), tempered)
@@ -220,3 +223,16 @@ def test_verify_follows_the_callers_autocast_and_not_its_grad_mode(layout):
     for context in (torch.autocast("cpu", torch.bfloat16), torch.no_grad(), torch.inference_mode()):
         with context:
             model.verify(batch).raise_unless_passed()
+
+
+@on_ranks("pp2", "fsdp2")
+def test_verify_says_on_every_rank_what_it_cannot_train_on(layout):
+    model = split(small(), layout)
+    with refused("no loss"):
+        model.verify({"input_ids": rows()["input_ids"]})
+    with refused("finite"):
+        model.step(rows(), loss_scale=float("inf"))
+    with torch.inference_mode():
+        model.verify(rows(), accumulate=numpy.int64(2)).raise_unless_passed()
+    with refused("frozen"):
+        model.requires_grad_(False).verify(rows())

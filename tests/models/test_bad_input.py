@@ -28,6 +28,12 @@ def test_overrides_of_an_inner_config_are_checked_and_followed_like_the_outer_on
     assert len(twin_spec("gemma3", text_config={"num_hidden_layers": 2}).config.text_config.layer_types) == 2
 
 
+@pytest.mark.parametrize("overrides", [{"rope_theta": 5.0}, {"rope_parameters": {"rope_thetta": 5.0}}])
+def test_a_rotary_setting_that_would_change_nothing(overrides):
+    with pytest.raises(UserError, match=r"Did you mean model\.config\.rope_parameters\.rope_theta\?"):
+        twin_spec("llama", **overrides).meta_model()
+
+
 def test_a_section_of_the_config_is_not_replaced_by_a_word():
     with pytest.raises(UserError, match="rope_parameters has keys of its own"):
         twin_spec("llama", rope_parameters="yarn").meta_model()

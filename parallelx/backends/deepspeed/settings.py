@@ -30,7 +30,10 @@ _SET_BY = {
     "gradient_accumulation_steps": "task.accumulate",
     "gradient_clipping": "task.clip",
     "optimizer": "task.lr and task.weight_decay",
+    "optimizer.params.lr": "task.lr",
+    "optimizer.params.weight_decay": "task.weight_decay",
     "scheduler": "task.lr",
+    "scheduler.params.warmup_max_lr": "task.lr",
     "fp16.enabled": "dtype",
     "bf16.enabled": "dtype",
     "bfloat16.enabled": "dtype",
@@ -76,10 +79,10 @@ class Settings:
                 )
             elif (owner := _owner(key)) and value != ours.get(key, False):
                 wanted = f"needs {json.dumps(ours[key])}" if key in ours else "does not use it"
-                problems.append(
-                    f"{self.ds_config} sets {key} to {json.dumps(value)}, but the job {wanted}. "
-                    f'Change {owner} to agree, or make it "auto".'
+                fix = (
+                    f'Change {owner} to agree, or make it "auto".' if key in _SET_BY else 'Make it "auto", or drop it.'
                 )
+                problems.append(f"{self.ds_config} sets {key} to {json.dumps(value)}, but the job {wanted}. {fix}")
         if problems:
             raise ConfigError(problems)
 

@@ -104,6 +104,22 @@ def own_start(config: Config, run_folder: Path) -> Start | None:
     return Start(journal, own)
 
 
+def refuse_other_jobs(config: Config, run_folder: Path) -> None:
+    """Raise FolderInUse if the folder holds a fine-tuning run that this job does not continue, and would overwrite."""
+    if config.is_finetune and not config.dry_run:
+        own_start(config, run_folder)
+        return
+    try:
+        is_taken = (own := Checkpoints(run_folder).latest()) is not None and read_journal(own)
+    except UserError:
+        return
+    if is_taken:
+        raise FolderInUse(
+            f"{run_folder} holds a fine-tuning run, whose result and model this job would replace. "
+            "Choose another hydra.run.dir."
+        )
+
+
 def first_start(config: Config) -> Start:
     """The start of a new run: at `task.resume`, which may be a checkpoint or a run's folder, or else at step 1."""
     settings = deciding_settings(config)

@@ -72,6 +72,7 @@ class Loop:
     ) -> None:
         self._job, self._engine, self._mesh, self._shares_a_disk = job, engine, mesh, shares_a_disk
         self._task, self._verifies = job.config.task, job.config.verify
+        self._setup = job.config.model_dump(mode="json", include=_SETUP) | {"device": job.device_type}
         self._sidecars: Sidecars = sidecars
         self._journal, self._total = start.journal, job.workload.total_steps
         self._rate = learning_rates(self._task, job.optimizer.keywords["lr"], self._total)
@@ -115,6 +116,9 @@ class Loop:
             self._tell(Stepped(TrainStep(0, None, None, eval_loss=self._evaluate()), self._total))
         if journal.step == self._total:
             self._conclude_earlier_run()
+        elif not self._verifies:
+            first, layout = journal.step + 1, self._job.config.parallel.name
+            journal.note(f"The start at step {first} had verify=false, so its steps under {layout} were not checked.")
         while (step := journal.step + 1) <= self._total:
             drawn = self._next(lambda: self._sidecars.training_batch())
             journal.note(*filter(None, [drawn.note]))
@@ -131,11 +135,13 @@ class Loop:
     def _conclude_earlier_run(self) -> None:
         """Finish a run that was resumed after its last step.
 
-        The data must still be the same. If that step was never verified, one more is verified in its place and undone.
+        The data must still be the same. If that step was not verified under this setup, one more is verified in its
+        place and undone.
         """
         journal, step = self._journal, self._total
         drawn = self._next(lambda: self._sidecars.training_batch())
-        if self._verifies and 0 < journal.last_verified < step:
+        is_proved = journal.last_verified >= step and journal.proved_setup == self._setup
+        if self._verifies and journal.last_verified and not is_proved:
             verification = self._rehearse(step + 1, drawn)
             journal.verifications += [verification] if verification else []
             journal.note(f"Step {step + 1} was verified in place of step {step}, and then undone.")
@@ -273,14 +279,13 @@ class Loop:
             return
         if not verification.passed:
             raise _Ended
-        setup = self._job.config.model_dump(mode="json", include=_SETUP) | {"device": self._job.device_type}
         if verification.decided:
-            self._journal.proved_setup = setup
+            self._journal.proved_setup = self._setup
             return
         noisy = next((check.name for check in verification.checks if not check.decided), "numbers")
         why = self._trouble or f"The plain model's own {noisy} are too noisy at this dtype. Use a wider one."
         reason = f"Nothing could be proved of step {verification.steps[-1]}. {why}"
-        if self._journal.proved_setup != setup:
+        if self._journal.proved_setup != self._setup:
             elsewhere = " The earlier steps were proved under another layout, patch or device."
             raise _Ended(reason + elsewhere * bool(self._journal.last_verified))
         self._journal.note(reason)

@@ -15,7 +15,7 @@ from parallelx.jobs.verdict.sharding import Holdings, counting_rows
 from parallelx.parallel.mesh import Mesh
 from parallelx.tasks.forward import record_forward
 from parallelx.tasks.train import history_of, update_rule
-from parallelx.training.elementwise import is_elementwise
+from parallelx.training.elementwise import ignores_shapes
 from parallelx.verify.history import History, Schedule
 from parallelx.verify.observation import Observation
 from parallelx.verify.outputs import FORWARD
@@ -47,7 +47,7 @@ class Window:
     ranks: list[RankRecord] = field(default_factory=list)
 
     def history(self, job: Job, observation: Observation) -> History:
-        ways = {"may_rebuild": update_rule(job).is_adam, "may_sample": is_elementwise(job.optimizer)}
+        ways = {"may_rebuild": update_rule(job).is_adam, "may_sample": ignores_shapes(job.optimizer)}
         return history_of(job, observation, Schedule(self.steps, tuple(self.steps), **ways))
 
 

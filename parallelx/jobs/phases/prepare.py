@@ -43,7 +43,7 @@ def _prepare(
     config, spec, device_type = job.config, job.model, job.device_type
     progress.report("planning")
     if config.is_finetune:
-        check_optimizer(job.optimizer, config.parallel)
+        check_optimizer(job.optimizer, config.parallel, meta_model)
     if config.has_adapter and config.saves_model:
         _check_adapter_can_be_saved(job, meta_model)
     forecast = Forecast(job, meta_model, process_bytes=baseline, on_cluster=on_cluster)
