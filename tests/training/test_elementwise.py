@@ -25,6 +25,6 @@ class Centralised(torch.optim.SGD):
 @pytest.mark.parametrize("dim", [0, 1])
 def test_an_optimizer_that_works_along_rows_or_columns_is_refused_where_matrices_are_cut(dim):
     make = functools.partial(Centralised, dim=dim)
-    check_optimizer(make, Layout(pipeline=2))
+    check_optimizer(make, Layout(pipeline=2), torch.nn.Linear(2, 2))
     with pytest.raises(Unsupported, match="needs whole matrices"):
-        check_optimizer(make, Layout(tensor=2))
+        check_optimizer(make, Layout(tensor=2), torch.nn.Linear(2, 2))
