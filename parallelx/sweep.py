@@ -17,7 +17,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from parallelx.config.compose import new_folder
-from parallelx.config.schema import DATA_PATH_KEYS, PATH_KEYS
+from parallelx.config.paths import DATA_PATH_KEYS, PATH_KEYS
 from parallelx.errors import UserError, cannot_write
 from parallelx.jobs.folder import FolderInUse
 from parallelx.ranks.failures import came_from_outside
@@ -50,8 +50,9 @@ class Sweep:
         self._lock: IO[str] = (folder / _UNFINISHED).open("a")
         if not _try_lock(self._lock):
             raise FolderInUse(f"Another sweep is running in {folder}. Wait for it, or set another hydra.sweep.dir.")
-        for marker in [] if goes_on else folder.rglob(_DONE):
-            marker.unlink()
+        if not goes_on:
+            for marker in folder.rglob(_DONE):
+                marker.unlink()
         self._lock.truncate(0)
         self._lock.write(_digest(_command()))
         self._lock.flush()

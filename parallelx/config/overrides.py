@@ -9,8 +9,8 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from parallelx.config.keys import all_keys
+from parallelx.config.paths import PATH_KEYS
 from parallelx.config.presets import CONF
-from parallelx.config.schema import PATH_KEYS
 
 _OPEN_SECTIONS = ("model.config.", "model.dimensions.", "task.options.", "optimizer.", "data.tokenizer.")
 _PATHS = PATH_KEYS | {"hydra.run.dir", "hydra.sweep.dir"}

@@ -11,10 +11,6 @@ from parallelx.config.layout import Layout
 from parallelx.config.section import Count, CountOrZero, Length, Positive, Section, Size
 
 Dtype = Literal["float32", "bfloat16", "float16", "float64"]
-# The keys that may name a file or folder for the job to read.
-DATA_PATH_KEYS = ("data.path", "data.eval_path")
-PATH_KEYS = {"model.name_or_path", "parallel.plan", "task.resume", "adapter.path", "backend.ds_config"}
-PATH_KEYS |= {"data.chat_template", *DATA_PATH_KEYS}
 DEFAULT_BATCH_SIZE = 4
 # The default lengths: of rows that a model is to learn from, of other rows, and of those for a tiny twin.
 _FULL_LENGTH, _SHORT_LENGTH, _TINY_LENGTH = 1024, 32, 16

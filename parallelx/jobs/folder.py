@@ -1,4 +1,4 @@
-"""Guards a job's folder: against a second job, and against writing over the files that the job is to read."""
+"""Guards a job's folder against a second job."""
 
 import contextlib
 import fcntl
@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from parallelx.config.schema import Config
 from parallelx.errors import UserError
 
 
@@ -32,9 +31,3 @@ def claiming(folder: Path) -> Iterator[None]:
             # Some network file systems have no locks, and a folder that cannot be made is the job's to report.
             pass
         yield
-
-
-def is_input(path: Path, config: Config) -> bool:
-    """Whether the config names this file, as it does a plan that the user has edited where an earlier job left it."""
-    given = [config.parallel.plan, getattr(config.backend, "ds_config", None)]
-    return any(Path(os.path.expanduser(name)).resolve() == path.resolve() for name in given if name)

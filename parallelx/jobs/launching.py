@@ -5,9 +5,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from parallelx.config.paths import is_input
 from parallelx.config.schema import Config
 from parallelx.jobs.finetune.journal import Outcome, Start
-from parallelx.jobs.folder import is_input
 from parallelx.jobs.handoff import Judged, Located, Prepared, Referenced, Sealed, Surveyed, Trial
 from parallelx.jobs.verdict.reference_cache import References
 from parallelx.ranks.launcher import get_launcher

@@ -56,12 +56,17 @@ def _overridden_values(config: PreTrainedConfig, overrides: dict[str, Any], sect
         elif isinstance(inner, PreTrainedConfig) and "model_type" not in value:
             values[key] = _overridden_values(inner, value, f"{section}.{key}")
         else:
-            # A dict takes any key. Among rotary settings, one so like another is a typo that would change nothing.
-            for name in value.keys() - values[key].keys() if key == "rope_parameters" else ():
-                if difflib.get_close_matches(name, values[key], cutoff=0.9):
-                    raise ConfigError([_unknown_key(f"{section}.{key}", name, set(values[key]), config)])
+            if key == "rope_parameters":
+                _refuse_near_misses(value, set(values[key]), f"{section}.{key}", config)
             values[key] |= value
     return values
+
+
+def _refuse_near_misses(given: dict[str, Any], known: set[str], section: str, config: PreTrainedConfig) -> None:
+    """Refuse a new key that is nearly a known one. A plain dict would take the typo, and nothing would change."""
+    for key in given.keys() - known:
+        if difflib.get_close_matches(key, known, cutoff=0.9):
+            raise ConfigError([_unknown_key(section, key, known, config)])
 
 
 def _unknown_key(section: str, key: str, known: set[str], config: PreTrainedConfig) -> str:

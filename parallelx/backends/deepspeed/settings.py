@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 
 from parallelx.backends.engine import part_count
+from parallelx.config.paths import is_input
 from parallelx.config.schema import Config
 from parallelx.data.batch import batch_rows
 from parallelx.data.splitting import most_rows
@@ -183,9 +184,8 @@ def save_config(job: Job, config: dict[str, Any]) -> None:
 
     Only the job's first trial writes it: the others run in wider dtypes. The user's own file is never replaced.
     """
-    written, given = job.scratch / FILE_NAME, getattr(job.config.backend, "ds_config", None)
-    is_users = given and os.path.realpath(os.path.expanduser(given)) == os.path.realpath(job.folder / FILE_NAME)
-    if torch.distributed.get_rank() == 0 and not written.exists() and not is_users:
+    written = job.scratch / FILE_NAME
+    if torch.distributed.get_rank() == 0 and not written.exists() and not is_input(job.folder / FILE_NAME, job.config):
         written.touch()
         write_atomically(job.folder / FILE_NAME, json.dumps(config, indent=2) + "\n")
 

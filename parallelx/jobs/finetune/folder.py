@@ -109,15 +109,17 @@ def refuse_other_jobs(config: Config, run_folder: Path) -> None:
     if config.is_finetune and not config.dry_run:
         own_start(config, run_folder)
         return
-    try:
-        is_taken = (own := Checkpoints(run_folder).latest()) is not None and read_journal(own)
-    except UserError:
+    if (latest := Checkpoints(run_folder).latest()) is None:
         return
-    if is_taken:
-        raise FolderInUse(
-            f"{run_folder} holds a fine-tuning run, whose result and model this job would replace. "
-            "Choose another hydra.run.dir."
-        )
+    try:
+        read_journal(latest)
+    except UserError:
+        # Some other program's checkpoints.
+        return
+    raise FolderInUse(
+        f"{run_folder} holds a fine-tuning run, whose result and model this job would replace. "
+        "Choose another hydra.run.dir."
+    )
 
 
 def first_start(config: Config) -> Start:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from parallelx.compiling.support import check_compilable, modules_to_preload
+from parallelx.config.paths import is_input
 from parallelx.config.schema import Config
 from parallelx.data.batch import batch_rows
 from parallelx.data.tokens import most_positions
@@ -12,7 +13,6 @@ from parallelx.errors import UserError
 from parallelx.estimating.forecast import Forecast, process_bytes
 from parallelx.estimating.outline import outline
 from parallelx.jobs.components import backend_of, task_of
-from parallelx.jobs.folder import is_input
 from parallelx.jobs.handoff import Prepared
 from parallelx.jobs.job import Job
 from parallelx.jobs.phases.trials import trials_of
