@@ -14,6 +14,14 @@ _STAND_IN = "\ue000\ue001"
 Span = tuple[int, int]
 
 
+class ChatEncoder:
+    def __init__(self, tokenizer: Any, stop_ids: list[int]) -> None:
+        self._tokenizer, self._stop_ids = tokenizer, stop_ids
+
+    def encode(self, example: Example, length: int) -> tuple[list[int], list[int]]:
+        return chat_tokens(self._tokenizer, example, length)
+
+
 def chat_tokens(tokenizer: Any, example: Example, length: int) -> tuple[list[int], list[int]]:
     """The ids of the whole conversation, and its labels. Those past the first `length` may be left out."""
     if not tokenizer.chat_template:
@@ -43,7 +51,7 @@ def prompt_and_completion(example: Example) -> tuple[str, str]:
 
 def _joined(tokenizer: Any, example: Example) -> tuple[list[int], list[int]]:
     """Ids and labels without a template: the prompt, then the completion and an end token, which are learned."""
-    if not example.is_exchange:
+    if not example.conversation.is_exchange:
         raise UserError(
             f"{example.where}: the model's tokenizer has no chat template. Give one as data.chat_template, use an "
             "instruction-tuned model, or give each row a 'prompt' and a 'completion'."
@@ -69,7 +77,7 @@ class _Conversation:
         if marked := self._marked_spans():
             return marked
         spans = []
-        for number in self._example.learned:
+        for number in self._example.conversation.learned:
             spans.append(self._span_by_prefixes(number) or self._span_of_content(number))
             if spans[-1][1] >= before:
                 break
@@ -77,29 +85,35 @@ class _Conversation:
 
     def _render(self, messages: list[dict[str, Any]], **options: Any) -> str:
         try:
-            return self._tokenizer.apply_chat_template(messages, tools=self._example.tools, tokenize=False, **options)
+            return self._tokenizer.apply_chat_template(
+                messages, tools=self._example.conversation.tools, tokenize=False, **options
+            )
         except Exception as error:
             cause = first_line(error)
             raise UserError(f"{self._example.where}: the chat template refuses the row ({cause}). Fix it.") from error
 
     def _marked_spans(self) -> list[Span] | None:
         """The spans that the template marks with {% generation %}; None if they cannot be matched to the turns."""
-        template = self._tokenizer.get_chat_template(tools=self._example.tools)
+        template = self._tokenizer.get_chat_template(tools=self._example.conversation.tools)
         if not _MARKS_TURNS.search(template):
             return None
         from transformers.utils.chat_template_utils import render_jinja_template
 
         (text,), (spans,) = render_jinja_template(
             [self._messages],
-            tools=self._example.tools,
+            tools=self._example.conversation.tools,
             chat_template=template,
             return_assistant_tokens_mask=True,
             **self._tokenizer.special_tokens_map,
         )
         turns = [number for number, message in enumerate(self._messages) if message["role"] == "assistant"]
-        if text != self.text or (len(spans) != len(turns) and turns != self._example.learned):
+        if text != self.text or (len(spans) != len(turns) and turns != self._example.conversation.learned):
             return None
-        return spans if turns == self._example.learned else [spans[turns.index(n)] for n in self._example.learned]
+        return (
+            spans
+            if turns == self._example.conversation.learned
+            else [spans[turns.index(n)] for n in self._example.conversation.learned]
+        )
 
     def _span_by_prefixes(self, number: int) -> Span | None:
         """A turn's span, from rendering the conversation before and after it; None if those are no prefixes."""

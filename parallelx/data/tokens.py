@@ -15,6 +15,13 @@ def pad_token_id(config: Any) -> int:
     return 0
 
 
+def stop_token_ids(tokenizer: Any, generation_config: Any, *, learns_turns: bool) -> list[int]:
+    """The tokens at which the saved model stops: the model's own, then the tokenizer's end token."""
+    own = getattr(generation_config, "eos_token_id", None)
+    ids = [*(own if isinstance(own, list | tuple) else [own]), tokenizer.eos_token_id]
+    return [token for token in dict.fromkeys(ids) if token is not None]
+
+
 def ordinary_tokens(config: Any) -> torch.Tensor:
     """Token ids with no special meaning."""
     text = config.get_text_config()
