@@ -15,6 +15,7 @@ from parallelx.ranks.channel import Inbox
 from parallelx.ranks.failures import WorkerFailed, describe_exit
 from parallelx.ranks.hosts import Host, LocalHost
 from parallelx.ranks.messages import DumpStacks, Event, Start, Stop
+from parallelx.utils.redaction import redact_bytes
 
 # It gets the texts that workers report, and any other news that they tell.
 OnProgress = Callable[[Any], object]
@@ -222,4 +223,4 @@ def _append(log: Path, data: bytes) -> None:
     with contextlib.suppress(OSError):
         log.parent.mkdir(parents=True, exist_ok=True)
         with open(log, "ab") as file:
-            file.write(data)
+            file.write(redact_bytes(data))

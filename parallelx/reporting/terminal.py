@@ -23,6 +23,7 @@ from parallelx.reporting.labels import (
 from parallelx.reporting.profile import profile_rows
 from parallelx.reporting.text import one_line
 from parallelx.result import FILE_NAME, TIMELINE_NAME, Check, Result
+from parallelx.utils.redaction import redact
 
 VERDICT_STYLES = {
     "pass": "bold green",
@@ -39,7 +40,7 @@ PIPE_WIDTH = 200
 
 
 class Screen(Console):
-    """A console that reads no markup, and spells out what the stream's encoding cannot hold."""
+    """A console that reads no markup, shows no secret, and spells out what the stream's encoding cannot hold."""
 
     def __init__(self, *, stderr: bool = False) -> None:
         super().__init__(stderr=stderr, markup=False, emoji=False, highlight=False)
@@ -50,7 +51,7 @@ class Screen(Console):
         """Print `item`. Text is left for the terminal to wrap, so that paths and commands can be copied."""
         with self.capture() as capture:
             self.print(item, soft_wrap=isinstance(item, str | Text))
-        lines = "".join(line.rstrip() + "\n" for line in capture.get().splitlines())
+        lines = "".join(line.rstrip() + "\n" for line in redact(capture.get()).splitlines())
         try:
             self.file.write(lines.encode(self.encoding, "backslashreplace").decode(self.encoding))
             self.file.flush()

@@ -11,6 +11,7 @@ from parallelx.jobs.job import Job, Runner, Workload
 from parallelx.jobs.verdict.plain import PlainRunner
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
+from parallelx.utils.redaction import redact
 from parallelx.verify.compare import Evidence
 from parallelx.verify.observation import Observation
 from parallelx.verify.outputs import FORWARD, check_outputs, outputs_of, unpadded
@@ -82,6 +83,9 @@ def with_text(job: Job, prompts: ModelInputs, tokens: list[list[int]]) -> dict[s
     output: dict[str, Any] = {"token_ids": tokens}
     if tokenizer := job.model.tokenizer():
         output["text"] = tokenizer.batch_decode(tokens, skip_special_tokens=True)
+        if redact(output["text"]) != output["text"]:
+            # The model has repeated a secret, which the ids would spell out.
+            del output["token_ids"]
         if "input_ids" in prompts:
             real = prompts.get("attention_mask", torch.ones_like(prompts["input_ids"])).bool()
             rows = [row[keep].tolist() for row, keep in zip(prompts["input_ids"], real, strict=True)]
