@@ -40,7 +40,12 @@ class Phases:
         return self._open_model("estimating.survey:survey")
 
     def prepare(self) -> Prepared:
-        return self._open_model("jobs.phases.prepare:prepare")
+        try:
+            return self._open_model("jobs.phases.prepare:prepare")
+        finally:
+            plan = self._scratch / "plan.yaml"
+            if plan.exists() and not is_input(self._folder / plan.name, self._config):
+                shutil.copyfile(plan, self._folder / plan.name)
 
     def _open_model(self, function: str) -> Any:
         on_cluster = self._launcher.world_size is not None

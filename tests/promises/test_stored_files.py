@@ -1,6 +1,8 @@
 """Files that a release wrote still open whole. Never write them again: add a folder for each new format.
 
 Commit 1d17b4a wrote stored/1d17b4a/ with the overrides in WRITTEN_BY, and `task.save=true parallel=tp2_pp2`.
+Commit f54246f wrote the runs in stored/f54246f/ from that folder, with the overrides in TUNED_BY and RUNS. The path of
+the adapter's base was then made relative.
 """
 
 import json
@@ -20,6 +22,14 @@ WRITTEN_BY = (
     "@qwen3 task=train task.steps=2 task.lr=0.003 model.config.num_hidden_layers=2 model.config.hidden_size=8 "
     "model.config.intermediate_size=8 model.config.head_dim=4"
 )
+TUNED_BY = "model=./base task=finetune data=chat data.path=chat.jsonl task.lr=3e-3"
+# Each took two steps, the first under fsdp2 and the second under dp2.
+RUNS = {"full": "", "lora": "adapter=lora adapter.r=2"}
+
+
+@pytest.fixture
+def among_stored_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED.with_name("f54246f"), tmp_path / "stored"))
 
 
 def holds(loaded, stored):
@@ -68,3 +78,26 @@ def test_a_script_loads_a_checkpoint():
         assert all(state[key].equal(moments[f"{key}.{name}"]) for key in ("exp_avg", "exp_avg_sq"))
         assert state["step"] == 2
     assert optimizer.param_groups[0]["lr"] == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_resumes_in_its_folder_with_its_whole_journal(job, among_stored_runs, name):
+    before = parallelx.Result.load(name)
+    result = passed(job(f"{TUNED_BY} {RUNS[name]} task.steps=3 hydra.run.dir={name}"))
+    assert check(result, "restored state").passed
+    assert result.steps[:2] == before.steps and result.verifications[:1] == before.verifications
+    assert result.metrics["rows_read"] == 10 and result.coverage.replayed_steps == [1, 2, 3]
+
+
+def test_a_script_loads_a_runs_shards(among_stored_runs):
+    model = parallelx.parallelize("base", "single", {"input_ids": torch.ones(1, 4, dtype=torch.long)})
+    optimizer = torch.optim.AdamW(model.parameters())
+    parallelx.load_checkpoint(model, "full/checkpoints/step-2", optimizer)
+    exported = load_file("full/model/model.safetensors")
+    assert all(parameter.equal(exported[name]) for name, parameter in model.module.named_parameters())
+    assert all(state["step"] == 2 and state["exp_avg_sq"].any() for state in optimizer.state.values())
+
+
+def test_an_adapter_is_a_model_on_the_base_that_it_describes(job, among_stored_runs):
+    result = passed(job("model=./lora/model task=forward"))
+    assert result.config["model"]["name_or_path"].endswith("base") and result.config["adapter"]["name"] == "lora"
