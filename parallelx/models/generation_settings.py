@@ -1,4 +1,4 @@
-"""A checkpoint's generation settings: those that a job sets aside, and the notes that say so.
+"""Reads a checkpoint's generation settings, and names those that a job sets aside.
 
 All the others reach transformers' `generate` as they are: penalties, forced and suppressed tokens, end tokens.
 """
@@ -10,6 +10,11 @@ from typing import Any
 from transformers import GenerationConfig
 
 from parallelx.config.schema import TaskConfig
+from parallelx.models.stored import damaged
+
+GENERATION_FILE = "generation_config.json"
+# `generate` reads these from its own settings, and never from the model's config.
+_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 
 # Settings under which a step is not one new token for each prompt, or ranks may stop at different steps, or
 # `generate` needs more than a model. Each has the value that switches it off.
@@ -32,6 +37,22 @@ _NEUTRAL: dict[str, Any] = {
     "stop_strings": None,
     "max_time": None,
 }
+
+
+def read_generation_config(folder: Path) -> GenerationConfig:
+    """generation_config.json or, for an old checkpoint that has none, the settings in config.json."""
+    if not (folder / GENERATION_FILE).exists():
+        return GenerationConfig.from_pretrained(folder, config_file_name="config.json", _from_model_config=True)
+    try:
+        return GenerationConfig.from_pretrained(folder)
+    except (OSError, ValueError, TypeError) as error:
+        raise damaged(folder / GENERATION_FILE, error) from error
+
+
+def token_overrides(overrides: dict[str, Any]) -> dict[str, Any]:
+    """Those of the `model.config` overrides that the generation settings must follow too."""
+    given = overrides.get("text_config", {}) | overrides
+    return {key: given[key] for key in _TOKEN_KEYS if key in given}
 
 
 def one_token_at_a_time(settings: GenerationConfig) -> dict[str, Any]:

@@ -1,10 +1,9 @@
 """Does to a model without weights what `from_pretrained` does to one besides filling it.
 
-Each decision is transformers' own: its dtype plan, its `tie_weights`, its search for generation settings.
+Each decision is transformers' own: its dtype plan, its initialiser, its `tie_weights`.
 """
 
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -41,15 +40,6 @@ def widen_fragile_tensors(model: PreTrainedModel, dtype: torch.dtype) -> None:
     for name, buffer in stored_buffers(model).items():
         if is_fragile(name):
             setattr(*owner(model, name), buffer.float())
-
-
-def load_generation_config(model: PreTrainedModel, folder: Path) -> None:
-    """Read generation_config.json or, for an old checkpoint that has none, the settings in config.json."""
-    if model.can_generate() and hasattr(model, "adjust_generation_fn"):
-        unset = dict.fromkeys(("cache_dir", "proxies", "token", "revision", "trust_remote_code"))
-        model.adjust_generation_fn(
-            None, False, None, str(folder), force_download=False, local_files_only=True, subfolder="", **unset
-        )
 
 
 def _fragile_test(model: PreTrainedModel, dtype: torch.dtype) -> Callable[[str], bool]:

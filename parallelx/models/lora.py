@@ -138,13 +138,11 @@ def as_base_and_adapter(config: Config) -> Config:
         raise ConfigError([f"{model.name_or_path} is an adapter already. Drop the keys of `adapter`, or merge it."])
     folder = hub.adapter_folder(model.name_or_path, model.revision)
     saved = _saved_config(str(folder))
-    base: dict[str, Any] = {"revision": saved.revision}
-    if (folder / BASE_FILE).exists():
-        described, seed = _described_base(folder / BASE_FILE)
-        base |= described
-        if base.get("weights") == "random" and seed != config.seed:
-            raise ConfigError([f"The adapter's base has random weights. Set seed={seed} to draw them."])
-    elif not saved.base_model_name_or_path:
+    base: dict[str, Any] = {"revision": saved.revision} | described_base(folder)
+    seed = base.pop("seed", None)
+    if base.get("weights") == "random" and seed != config.seed:
+        raise ConfigError([f"The adapter's base has random weights. Set seed={seed} to draw them."])
+    if seed is None and not saved.base_model_name_or_path:
         raise UserError(f"{folder} does not name its base model. Give that as the model, and this as adapter.path.")
     base["name_or_path"] = saved.base_model_name_or_path
     base["architecture"] = model.architecture or base.get("architecture") or _class_for(saved, model, base)
@@ -153,15 +151,17 @@ def as_base_and_adapter(config: Config) -> Config:
     return config.model_copy(update={"model": model.model_copy(update=base), "adapter": adapter})
 
 
-def _described_base(path: Path) -> tuple[dict[str, Any], int]:
-    """The model's settings and the seed that `describe_base` wrote.
+def described_base(folder: Path) -> dict[str, Any]:
+    """The model's settings and the "seed" that `describe_base` wrote. An adapter from elsewhere has none.
 
     The file may come from the hub, so other keys are left out: only the user can set `trust_remote_code`.
     """
+    if not (path := folder / BASE_FILE).exists():
+        return {}
     try:
         described = json.loads(path.read_bytes())
         settings = ModelConfig(**{key: value for key, value in described["model"].items() if key in _BASE_KEYS})
-        return settings.model_dump(exclude_unset=True), described["seed"]
+        return settings.model_dump(exclude_unset=True) | {"seed": described["seed"]}
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise damaged(path, error) from error
 

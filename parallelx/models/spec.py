@@ -12,15 +12,15 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from parallelx.config.schema import AdapterConfig, ModelConfig
 from parallelx.errors import Unsupported, UserError, first_line
 from parallelx.models import hub, lora
 from parallelx.models.catalogue import language_model_classes
 from parallelx.models.contents import Contents, read_contents
+from parallelx.models.generation_settings import GENERATION_FILE, read_generation_config, token_overrides
 from parallelx.models.kernels import Target, kernel_options, limit_package_kernels
-from parallelx.models.loading import load_generation_config
 from parallelx.models.meta import build_meta_model, parameters_on_meta
 from parallelx.models.overrides import with_overrides
 from parallelx.models.randomness import FixedRates
@@ -109,6 +109,23 @@ class ModelSpec:
             raise UserError(f"{name} is no model class. Set model.architecture to one such as {example}.")
         return found
 
+    @property
+    def generation_config(self) -> GenerationConfig:
+        """What the model starts with: its adapter's settings, or else its checkpoint's, or else its config's."""
+        tokens, adapter = token_overrides(self.settings.config), self.adapter_folder
+        if adapter and (adapter / GENERATION_FILE).exists():
+            settings = read_generation_config(adapter)
+            # The adapter's file has followed the overrides that it was saved with, and may have added to them.
+            followed = token_overrides(lora.described_base(adapter).get("config", {}))
+            tokens = {key: value for key, value in tokens.items() if (key, value) not in followed.items()}
+        elif self.pretrained:
+            settings = read_generation_config(self.folder())
+        else:
+            return GenerationConfig.from_model_config(self.config)
+        for key, value in tokens.items():
+            setattr(settings, key, value)
+        return settings
+
     def with_model(
         self, config: PreTrainedConfig, model_class: type[PreTrainedModel], contents: Contents | None = None
     ) -> "ModelSpec":
@@ -168,8 +185,8 @@ class ModelSpec:
             model = build_meta_model(construct, dtype, self.seed, self.contents if self.pretrained else None)
         except ImportError as error:
             raise _missing_package(error) from error
-        if self.pretrained:
-            load_generation_config(model, self.folder())
+        if self.pretrained and model.can_generate():
+            model.generation_config = self.generation_config
         self.fixed_rates.attach(model)
         limit_package_kernels(model)
         if self.adapter:
@@ -190,6 +207,8 @@ class ModelSpec:
 
     def finish_adapting(self, model: PreTrainedModel) -> None:
         lora.name_base(model, self.settings)
+        if model.can_generate():
+            model.generation_config = self.generation_config
         if self.target.trains:
             lora.widen_trained(model)
 
@@ -237,6 +256,9 @@ class ModelSpec:
         resized = {name for name, *_ in info["mismatched_keys"]}
         if wrong := resized.difference(self.resized_head(model)):
             raise self.shape_mismatch(min(wrong))
+        if model.can_generate():
+            for key, value in token_overrides(self.settings.config).items():
+                setattr(model.generation_config, key, value)
         self.fixed_rates.attach(model)
         limit_package_kernels(model)
         return model, set(info["missing_keys"]) | resized
