@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import nn
@@ -43,6 +43,18 @@ from parallelx.utils.watching import Watched
 
 # What a batch is divided for: a training step, or a forward whose output has this rank's rows or all.
 Purpose = Literal["step", "own rows", "all rows"]
+Call = TypeVar("Call", bound=Callable)
+
+
+def on_all_ranks(function: Call) -> Call:
+    """Run a function that all ranks call, and whose first argument is a split model, in that model's `together`."""
+
+    @functools.wraps(function)
+    def call(model: "ParallelModel", *args: Any, **kwargs: Any) -> Any:
+        with model.together():
+            return function(model, *args, **kwargs)
+
+    return cast(Call, call)
 
 
 class ParallelModel(nn.Module):
@@ -221,6 +233,10 @@ class ParallelModel(nn.Module):
 
     def begin(self, *call: Any) -> None:
         """Called first by whatever all ranks do together. A job's ranks run the same code, and need no check."""
+
+    def together(self) -> contextlib.AbstractContextManager:
+        """Wraps whatever all ranks do together. A job needs nothing here: an error on one rank ends them all."""
+        return contextlib.nullcontext()
 
     @property
     def is_sharded(self) -> bool:
