@@ -93,4 +93,5 @@ def test_an_adapter_is_saved_only_where_it_will_load_as_it_was_trained(tiny, tmp
     overrides = f"gpt2 task=checkpoint hydra.run.dir={tmp_path}/run"
     assert "are tied" in tiny(f"{overrides} adapter=lora adapter.targets=[lm_head] adapter.merge=true").reason
     passed(tiny(overrides))
-    assert "an earlier job's whole model" in tiny(f"{overrides} adapter=lora").reason
+    assert tiny(f"{overrides} adapter=lora").verdict == "error"
+    assert not (tmp_path / "run/model/adapter_config.json").exists()

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from parallelx.compiling.support import check_compilable, modules_to_preload
-from parallelx.config.paths import is_input
 from parallelx.config.schema import Config
 from parallelx.data.batch import batch_rows
 from parallelx.data.tokens import most_positions
@@ -50,8 +49,8 @@ def _prepare(
     job.plan = forecast.plan()
     backend_of(config).check(job)
     check_compilable(job, runs_model=not task_of(config).exact)
-    if (job.plan != Plan() or config.dry_run) and not is_input(folder / "plan.yaml", config):
-        (folder / "plan.yaml").write_text(to_yaml(job.plan))
+    if job.plan != Plan() or config.dry_run:
+        (scratch / "plan.yaml").write_text(to_yaml(job.plan))
     notes += summarise(job.plan, meta_model) + _sequence_notes(job)
     prediction = forecast.predict(job.plan)
     if config.dry_run:
@@ -117,11 +116,10 @@ def _sequence_notes(job: Job) -> list[str]:
 
 
 def _check_adapter_can_be_saved(job: Job, meta_model: Any) -> None:
-    folder, base = job.saved_folder, Path(job.config.model.name_or_path or "").expanduser()
-    if (folder / "config.json").exists() and folder.resolve() != base.resolve():
+    if ((folder := job.saved_folder) / "config.json").exists():
         raise UserError(
             f"{folder} holds an earlier job's whole model, and loaders would put the adapter on top of that. "
-            "Move it away, or set adapter.merge=true to replace it."
+            "Move it away, or choose another hydra.run.dir."
         )
     if job.config.adapter.merge:
         check_mergeable(meta_model)
