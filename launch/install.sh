@@ -1,8 +1,8 @@
-# Sourced by env.sh and test_lowest.sh, which set ROOT.
+# Sourced by env.sh, test_lowest.sh and test_newest.sh, which set ROOT.
 
-# install_parallelx FOLDER BASE_PYTHON PINS [PACKAGE...]
-# Creates the environment FOLDER from BASE_PYTHON if it is missing, and installs parallelx there with every extra, and
-# the PACKAGEs, at the versions that PINS lists one to a line. Does nothing if that has been done.
+# install_parallelx FOLDER BASE_PYTHON PINS [ARGUMENT...]
+# Creates the environment FOLDER from BASE_PYTHON if it is missing, and installs parallelx there with every extra, at
+# the versions that PINS lists one to a line. The ARGUMENTs go to pip. Does nothing if that has been done.
 install_parallelx() {
     local folder=$1 base=$2 pins=$3 wanted
     local python="$folder/bin/python" stamp="$folder/.installed" log="$folder/install.log"

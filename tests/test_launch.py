@@ -73,3 +73,15 @@ def test_every_dependency_has_a_lower_bound_and_test_lowest_installs_it(checkout
     listed = [file["build-system"]["requires"], file["project"]["dependencies"], *extras]
     bounds = [requirement.partition(",")[0].replace(">=", "==") for each in listed for requirement in each]
     assert (checkout.parent / "lowest/pins.txt").read_text().split() == bounds
+
+
+def test_test_newest_asks_for_the_last_admitted_minor_versions(checkout):
+    calls = recording_environment(checkout.parent / "newest")
+    (checkout / "launch/test.sh").write_text('#!/bin/sh\necho "$PARALLELX_PYTHON" "$@"')
+    project = checkout / "pyproject.toml"
+    project.write_text(re.sub(r'"torch>=.*"', '"torch>=2.3,<2.20"', project.read_text()))
+    done = launch(checkout / "launch/test_newest.sh", "-x", PARALLELX_NEWEST_VENV="newest")
+    assert done.stdout.strip() == f"{checkout.parent}/newest/bin/python -x", done.stderr
+    pins = dict(re.findall(r"(.*)==(.*)", (checkout.parent / "newest/pins.txt").read_text()))
+    assert pins["torch"] == "2.19.*" and {"transformers", "peft", "deepspeed"} <= pins.keys()
+    assert "--upgrade" in calls.read_text()
