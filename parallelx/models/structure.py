@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
-from transformers.utils.output_capturing import _active_collector
 
-_ADAPTER_STATE = ("active_adapter", "_active_adapter", "_disable_adapters", "scaling")
+from parallelx.utils.internals import ADAPTER_STATE, collected_outputs
 
 
 def output_dim(module: nn.Module) -> int | None:
@@ -57,7 +56,7 @@ def adapter_state(model: nn.Module) -> dict[str, dict[str, Any]]:
     """What PEFT keeps on each of its layers about which adapters run, and how strongly."""
     layers = model.named_modules() if hasattr(model, "peft_config") else ()
     own = ((name, vars(layer)) for name, layer in layers if type(layer).__module__.startswith("peft."))
-    return {name: {key: copy.copy(values[key]) for key in _ADAPTER_STATE if key in values} for name, values in own}
+    return {name: {key: copy.copy(values[key]) for key in ADAPTER_STATE if key in values} for name, values in own}
 
 
 def set_adapter_state(model: nn.Module, state: dict[str, dict[str, Any]]) -> None:
@@ -82,7 +81,7 @@ def rescaled_past(model: Any) -> float:
 
 def recorded_outputs() -> dict[str, list[Any]]:
     """The lists in which transformers' hooks are collecting hidden states or router logits, during a forward."""
-    return {kind: values for kind, values in (_active_collector.get() or {}).items() if isinstance(values, list)}
+    return {kind: values for kind, values in collected_outputs().items() if isinstance(values, list)}
 
 
 def has_parameters(module: nn.Module) -> bool:

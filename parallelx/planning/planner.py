@@ -16,10 +16,15 @@ from parallelx.planning.plan_rules import WrongSplit
 from parallelx.planning.sketch import Sketch
 from parallelx.planning.stages import plan_stages
 from parallelx.planning.tensor import TensorPlanner
+from parallelx.utils import internals
 
 
 def make_plan(model: nn.Module, layout: Layout, example: ModelInputs) -> Plan:
     """Plan `layout` for a model, whose weights are not read and may be on the meta device."""
+    internals.prove("torch")
+    internals.prove("transformers")
+    if hasattr(model, "peft_config"):
+        internals.prove("peft")
     if layout.tensor == layout.pipeline == layout.context == layout.expert == 1:
         return Plan()
     sketch = Sketch.of(model, example)

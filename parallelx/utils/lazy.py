@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-from torch._functorch import utils as functorch_utils
 
+from parallelx.errors import Refused
+from parallelx.utils.autograd_functions import convert_arguments
 from parallelx.utils.trees import map_tensors, tensors
 
 _SHAPE = {"shape", "size", "ndim", "dim", "numel", "__len__", "dtype", "element_size", "is_floating_point"}
@@ -30,8 +31,11 @@ class LazyTensor(torch.Tensor):
 
     @classmethod
     def around(cls, carrier: torch.Tensor, shape: Any, dtype: torch.dtype) -> Self:
-        _compute_for_autograd_functions()
+        compute_for_autograd_functions()
         lazy = carrier.as_subclass(cls)
+        with torch._C.DisableTorchFunctionSubclass():
+            if lazy.grad_fn:
+                lazy.grad_fn.register_prehook(_refuse_gradient)
         lazy.carrier, lazy.outline, lazy.computed = carrier, torch.empty(shape, dtype=dtype, device="meta"), None
         return lazy
 
@@ -73,10 +77,14 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @functools.cache
-def _compute_for_autograd_functions() -> None:
-    """`Function.apply` does not ask `__torch_function__`, and its node would be tied to a lazy tensor's carrier.
+def compute_for_autograd_functions() -> None:
+    """Give every `autograd.Function` whole tensors. Its node would otherwise be tied to a lazy tensor's carrier."""
+    convert_arguments(whole)
 
-    Models keep references to `apply` itself, so this goes into what it calls on its arguments.
-    """
-    unwrap = functorch_utils.unwrap_dead_wrappers
-    vars(functorch_utils)["unwrap_dead_wrappers"] = lambda args: unwrap(tuple(map(whole, args)))
+
+def _refuse_gradient(_: Any) -> None:
+    """The hook of a lazy tensor's own node. Operations use the carrier or the whole, so no gradient belongs here."""
+    raise Refused(
+        "An autograd.Function was given one rank's part of a tensor, through a reference to its `apply` that was "
+        "taken before the model was split. Call it as `MyFunction.apply(...)`, or take the reference afterwards."
+    )

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from parallelx.utils.internals import changed
+
 # Where FSDP keeps a parameter's gathered form.
 _GATHERED = ("all_gather_outputs", "_unsharded_param")
 
@@ -26,12 +28,20 @@ class Unit:
         self._set_aside: dict[torch.dtype | None, list[dict[str, Any]]] = {}
         # The names of those that have had a gradient on this rank.
         self.used: set[str] = set()
+        self._has_reduced = False
+        _check_declared(type(self._group), "_reduce_dtype")
+        _check_declared(type(self._group.fsdp_params[0]), "param_dtype", "_unsharded_param")
         self._reduce, self._group.post_backward = self._group.post_backward, self._after_backward
 
     def reshard(self) -> None:
         # A gather that was started early and never used would be taken for the next step's weights.
         self._group.wait_for_unshard()
         self._group.reshard()
+
+    def check_reduced(self) -> None:
+        """Raise if FSDP has made gradients without `_after_backward`. They would be dropped as unused."""
+        if not self._has_reduced and any(each.sharded_param.grad is not None for each in self._parameters.values()):
+            raise changed("torch", "FSDPParamGroup.post_backward")
 
     def gather_for(self, autocast: torch.dtype | None) -> None:
         """From now on, gather the castable weights in this dtype, or with None in their own. They must be sharded."""
@@ -55,9 +65,25 @@ class Unit:
         used = [name for name, each in trained.items() if each.unsharded_param.grad is not None]
         self.used.update(used)
         # Every backward ends with this call for all units, those of a rank's other pipeline stage too.
-        for each in trained.values() if used or self._group._training_state.name != "IDLE" else ():
-            gathered, self._group._orig_dtype = each.unsharded_param, each.orig_dtype
-            wide = torch.promote_types(gathered.dtype, torch.float32)
+        if not used and self._group._training_state.name == "IDLE":
+            trained = {}
+        grad_dtypes = {each.unsharded_param: each.unsharded_param.grad_dtype for each in trained.values()}
+        for each in trained.values():
+            gathered, wide = each.unsharded_param, torch.promote_types(each.orig_dtype, torch.float32)
             gradient = gathered.new_zeros(gathered.shape, dtype=wide) if gathered.grad is None else gathered.grad
-            each.unsharded_accumulated_grad, gathered.grad = gradient.to(wide), None
+            gathered.grad_dtype = None
+            gathered.grad = gradient.to(wide)
+            self._group._orig_dtype, self._group._reduce_dtype = each.orig_dtype, wide
         self._reduce()
+        for gathered, dtype in grad_dtypes.items():
+            if gathered.grad is not None:
+                raise changed("torch", "FSDPParamGroup.post_backward")
+            gathered.grad_dtype = dtype
+        self._has_reduced |= bool(trained)
+
+
+def _check_declared(kind: type, *names: str) -> None:
+    """Raise unless FSDP's class still has these fields. Assigning to one that it has dropped would do nothing."""
+    for name in names:
+        if name not in kind.__annotations__:
+            raise changed("torch", f"{kind.__name__}.{name}")

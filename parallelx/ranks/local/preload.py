@@ -23,6 +23,10 @@ from parallelx.jobs.phases import (
     reference,  # noqa: F401
 )
 from parallelx.tasks import checkpoint, hybrid  # noqa: F401
+from parallelx.utils.lazy import compute_for_autograd_functions
+
+# This looks through the objects that exist, which the server is about to hide from the garbage collector.
+compute_for_autograd_functions()
 
 # An optimizer's first step imports it, in the releases of torch that have it.
 with contextlib.suppress(ImportError):
