@@ -66,6 +66,8 @@ def compose(
         try:
             usable = [fixed for text in lenient(overrides) if (fixed := _checked(text, search, problems, sweep=sweep))]
             composed = hydra.compose("config", search + usable, return_hydra_config=True)
+            if not (problems or composed.sweep.tasks):
+                composed.sweep.tasks = _swept_tasks(overrides, composed)
             config = validate(plain(composed), cluster_ranks=cluster_ranks, combinations=not sweep)
         except ConfigError as error:
             problems += error.problems
@@ -92,6 +94,21 @@ def asks_for_sweep(overrides: list[str], config_dir: str | None) -> bool:
             composed = hydra.compose("config", _search_path(config_dir) + deciding, return_hydra_config=True)
             return str(composed.hydra.mode).endswith("MULTIRUN")
     return False
+
+
+def sweep_overrides(overrides: list[str], composed: DictConfig) -> list[str]:
+    """The override that tells each job of a sweep about the other jobs' tasks, if there are any."""
+    is_given = any(text.lstrip("+").startswith("sweep.tasks=") for text in overrides)
+    return [f"sweep.tasks=[{','.join(composed.sweep.tasks)}]"] if composed.sweep.tasks and not is_given else []
+
+
+def _swept_tasks(overrides: list[str], composed: DictConfig) -> list[str]:
+    """The tasks that the command line or the experiment sweeps over."""
+    params = composed.hydra.sweeper.get("params") or {}
+    texts = [f"{key}={value}" for key, value in params.items()] + lenient(overrides)
+    parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+    chosen = parser.parse_overrides([text for text in texts if text.startswith("task=")])
+    return sorted({name for each in chosen if each.is_discrete_sweep() for name in each.sweep_string_iterator()})
 
 
 def config_folder(config_dir: str | None) -> Path | None:
@@ -143,6 +160,8 @@ def _checked(text: str, search: list[str], problems: list[str], *, sweep: bool) 
 def _fix(group: str, value: str, options: list[str]) -> str:
     if group.startswith("hydra/") and value in _EXTRA_FOR_PLUGIN:
         return f"Install it with: pip install 'parallelx[{_EXTRA_FOR_PLUGIN[value]}]'"
+    if group == "parallel" and "fsdp" in value and re.search("zero[01]", value):
+        return f"FSDP is ZeRO 2 or 3. Write parallel={value.replace('fsdp', 'dp')}."
     if group == "parallel" and re.search(r"\d", value):
         # The closest name would be another algorithm.
         return "Join dp or fsdp, cp, ep, tp and pp with their sizes, each once, as in fsdp2_tp2, dp4_zero1 or tp2_sp."

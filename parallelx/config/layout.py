@@ -2,9 +2,10 @@
 
 import math
 import re
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationError, model_validator
 
 from parallelx.config.axes import AXES, MESH_AXES
 from parallelx.config.section import Count, Section, Size
@@ -65,7 +66,22 @@ class Layout(Section):
         values = {keys[part[1]]: int(part[2]) for part in parts if part} | ({"sequence": True} if "sp" in words else {})
         if len(values) < len(parts):
             raise UserError(f"{name!r} is not a layout. Join axes, each once, as in 'dp2_tp2_pp2', or pass a Layout.")
-        return cls.model_validate({"zero": 3 if "fsdp" in name else 0} | values)
+        if "fsdp" in name and values.get("zero", 3) < 2:
+            unsharded = name.replace("fsdp", "dp")
+            raise UserError(f"{name!r} is not a layout, as FSDP is ZeRO 2 or 3. Write {unsharded!r}.")
+        return cls.of({"zero": 3 if "fsdp" in name else 0} | values)
+
+    @classmethod
+    def of(cls, layout: "Layout | Mapping[str, Any] | str") -> "Layout":
+        """The layout from its name or its fields. Raises UserError."""
+        if isinstance(layout, str):
+            return cls.from_name(layout)
+        try:
+            return cls.model_validate(layout)
+        except ValidationError as error:
+            faults = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg'].lower()}" for each in error.errors())
+            fields = ", ".join(cls.model_fields)
+            raise UserError(f"{layout!r} is not a layout ({faults}). Its fields are {fields}.") from None
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -39,7 +39,7 @@ def offer_presets(overrides: list[str], config_dir: Path | None) -> None:
         seen |= words
         # Hydra would merge a file with what is stored under its name.
         for word in words - {path.stem for path in files if path.parent.name == "parallel"}:
-            with contextlib.suppress(UserError, ValueError):
+            with contextlib.suppress(UserError):
                 _store("parallel", word, Layout.from_name(word).model_dump(exclude_unset=True))
         for path in (path for path in files if path.stem in words and path.parent.name in text):
             # A preset may name others, in its own group or in any.

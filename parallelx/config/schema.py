@@ -42,6 +42,8 @@ class ModelConfig(Section):
     """A transformers config for random weights, as in model.dimensions.model_type=qwen3."""
     config: dict[str, Any] = {}
     """Overrides of the transformers config, as in model.config.n_layer=4."""
+    new_head: bool = False
+    """Draw a classifier's last layer anew. A job sets it where the data's classes are not the head's."""
     random_if_unavailable: bool = False
     """Use random weights if the hub cannot be reached."""
     unsupported_dtypes: list[Dtype] = []
@@ -85,7 +87,7 @@ FINETUNE_KEYS = {"epochs", "warmup_steps", "lr_schedule", "eval_every", "save_ev
 
 
 class TaskConfig(Section):
-    """What the job does with the model. All tasks share these keys, so that a sweep over tasks can set any."""
+    """What the job does with the model. All tasks share these keys, and a sweep over tasks can set any."""
 
     model_config = ConfigDict(serialize_by_alias=True)
 
@@ -206,7 +208,7 @@ class DataConfig(Section):
     pair: str | None = None
     """The column of a second text."""
     label: str | None = "label"
-    """The column of the class."""
+    """The column of the class, or of the text that a generating model is to write."""
     labels: Annotated[list[str], Field(min_length=2)] | None = None
     """The classes, in the order of their ids. The default is those in the data."""
     chat_template: str | None = None
@@ -303,6 +305,8 @@ class WandbConfig(Section):
     """The run's group. The default is WANDB_RUN_GROUP, or one for each sweep."""
     tags: list[str] = []
     """Tags, beside the job's own and those in WANDB_TAGS."""
+    log_data: bool = False
+    """Also log text that may come from the data: prompts, generated text, class names and error messages."""
 
 
 class SweepConfig(Section):
@@ -312,6 +316,8 @@ class SweepConfig(Section):
     """Stop a sweep at the first `fail` or `error`."""
     resume: bool = True
     """The same command goes on with an interrupted sweep or fine-tuning run."""
+    tasks: list[str] = []
+    """The tasks of the sweep, which -m fills in. A job does not refuse a key that one of them uses."""
 
 
 class Config(Section):

@@ -10,7 +10,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from parallelx.config.keys import all_keys
-from parallelx.config.schema import DEFAULT_BATCH_SIZE, Config, HardwareConfig, OptimizerConfig
+from parallelx.config.schema import DEFAULT_BATCH_SIZE, Config, HardwareConfig
+from parallelx.config.unused import unused_keys, without_other_tasks_keys
 from parallelx.errors import ConfigError
 
 # Each rank is a process with its own copy of torch's state.
@@ -35,6 +36,7 @@ def validate(values: dict[str, Any], *, cluster_ranks: int | None = None, combin
         for item in error.errors():
             _remove(values, item["loc"])
         config = Config.model_validate(values)
+    config = without_other_tasks_keys(config)
     if problems := problems + (list(_conflicts(config, cluster_ranks)) if combinations else []):
         raise ConfigError(problems)
     return config
@@ -91,6 +93,7 @@ def _conflicts(config: Config, cluster_ranks: int | None) -> Iterator[str]:
     yield from _size_conflicts(config)
     yield from _data_conflicts(config)
     yield from _training_conflicts(config)
+    yield from unused_keys(config)
     if task.resume and task.name in ("auto", "forward", "generate", "hybrid", "checkpoint"):
         yield "task.resume goes on with training. Set task=train, or load the weights with model.name_or_path."
     yield from _missing_paths(config)
@@ -193,8 +196,6 @@ def _training_conflicts(config: Config) -> Iterator[str]:
     if not config.is_finetune:
         if task.steps is None:
             yield "task.steps=null is for task=finetune, which can count epochs. Give a number."
-        if config.optimizer != OptimizerConfig():
-            yield f"task={task.name} has no choice of optimizer. Set task=finetune, or drop the optimizer's keys."
         return
     if task.steps and task.epochs:
         yield "task.steps and task.epochs both say how long to train. Drop one."

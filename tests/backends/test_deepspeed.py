@@ -114,7 +114,7 @@ def test_values_that_agree_with_the_job_are_no_conflict(run, tmp_path):
 def test_stock_optimizer_and_scheduler_blocks_are_left_to_the_job(run, tmp_path):
     stock = {
         "optimizer": {"type": "AdamW", "params": dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")},
-        "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_max_lr": "auto", "total_num_steps": "auto"}},
+        "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}},
         "fp16": {"enabled": "auto", "loss_scale": 0},
         "zero_optimization": {"stage": 2},
     }
@@ -122,7 +122,10 @@ def test_stock_optimizer_and_scheduler_blocks_are_left_to_the_job(run, tmp_path)
     (tmp_path / "stock.json").write_text(json.dumps(stock))
     result = run("llama", overrides)
     assert result.verdict == "pass", result.reason
-    assert any("WarmupDecayLR" in note for note in result.notes)
+    for decay in ("WarmupDecayLR", "WarmupCosineLR"):
+        (tmp_path / "stock.json").write_text(json.dumps(stock | {"scheduler": {"type": decay}}))
+        refused = run("llama", overrides)
+        assert refused.verdict == "error" and f"{decay}, but task=train trains at a constant rate" in refused.reason
     stock["optimizer"] = {"type": "Lamb", "params": {"lr": 0.5}}
     (tmp_path / "stock.json").write_text(json.dumps(stock))
     assert all(key in run("llama", overrides).reason for key in ("optimizer.type", "optimizer.params.lr"))

@@ -11,7 +11,9 @@ def test_every_layout_is_found_by_its_name():
     assert all(Layout.from_name(layout.name) == layout and layout.world_size == 12 for layout in layouts)
 
 
-@pytest.mark.parametrize("name", ["", "tp", "xp2", "dp2_fsdp2", "tp2_tp2", "tp2 pp2"])
+@pytest.mark.parametrize(
+    "name", ["", "tp", "xp2", "dp2_fsdp2", "tp2_tp2", "tp2 pp2", "tp0", "dp2_zero4", "fsdp2_zero1"]
+)
 def test_a_bad_name_is_refused(name):
     with pytest.raises(UserError, match="not a layout"):
         Layout.from_name(name)

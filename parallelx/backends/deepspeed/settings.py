@@ -48,7 +48,8 @@ _SET_BY = {
     "hybrid_engine.enabled": "backend",
 }
 # Blocks of these types leave their "auto" values to the job. DeepSpeed's Adam is AdamW unless it is told otherwise.
-_STOCK_TYPES = {"optimizer": {"adam", "adamw"}, "scheduler": {"warmuplr", "warmupdecaylr", "warmupcosinelr"}}
+_STOCK_TYPES = {"optimizer": {"adam", "adamw"}, "scheduler": {"warmuplr"}}
+_DECAYING = {"warmupdecaylr", "warmupcosinelr"}
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,13 @@ class Settings:
                 continue
             if key.endswith(".type") and str(value).lower() in _STOCK_TYPES.get(key.removesuffix(".type"), ()):
                 continue
-            if any(own.startswith(f"{key}.") for own in generated):
+            if key == "scheduler.type" and str(value).lower() in _DECAYING:
+                if job.trains:
+                    problems.append(
+                        f"{self.ds_config} names the scheduler {value}, but task={job.config.task.name} trains at a "
+                        "constant rate. Drop the block, or set task=finetune, backend=torch and task.lr_schedule."
+                    )
+            elif any(own.startswith(f"{key}.") for own in generated):
                 problems.append(
                     f"{self.ds_config} sets {key} to {json.dumps(value)}, where the job needs a section of settings. "
                     'Make it a JSON object, or "auto".'
@@ -98,13 +105,6 @@ class Settings:
                 section = section.setdefault(part, {})
             section[name] = value
         return nested
-
-    def notes(self, job: Job) -> list[str]:
-        """What the user's file seems to ask for, and the job does not do."""
-        kind = str(self._users().get("scheduler.type", ""))
-        if not job.trains or kind.lower() in ("", "warmuplr"):
-            return []
-        return [f"{self.ds_config} names {kind}, but this task keeps the learning rate at task.lr."]
 
     def _generated(self, job: Job) -> dict[str, Any]:
         layout, parts, on_gpu = job.config.parallel, part_count(job), is_gpu(job.device_type)

@@ -35,7 +35,6 @@ class TrainingEngine(BaseEngine):
         module, config = self.module(), settings.for_initialize(job)
         self._uses_cpu_adam = settings.compiled_ops and "offload_optimizer" in config["zero_optimization"]
         save_config(job, config)
-        self.notes += settings.notes(job)
         if job.config.compile.name != "none" and mesh.layout.zero == 3:
             # ZeRO-3 then gathers a block's weights at once, with no hooks inside it to break the graph.
             for block in block_names(model):
