@@ -19,13 +19,14 @@ class Draft:
     The first rank alone commits or discards it. `is_shared` is whether every rank sees it.
     """
 
-    def __init__(self, folder: Path, world: Group) -> None:
+    def __init__(self, folder: Path, world: Group, removes: tuple[str, ...]) -> None:
+        """`removes` are the patterns of the weights that the save takes away, with no file of that kind instead."""
         self.folder, self._is_first = folder.resolve(), world.rank == 0
         self._working_folder: Path | None = None
         with contextlib.suppress(FileNotFoundError):
             self._working_folder = Path.cwd()
         self.path = self.folder.with_name(world.gather_objects(replacing.partial_name(self.folder))[0])
-        raise_together(world, self.on_first_rank(lambda: replacing.make_partial(self.folder, self.path)))
+        raise_together(world, self.on_first_rank(lambda: replacing.make_partial(self.folder, self.path, removes)))
         self.is_shared = all(world.gather_objects(os.path.isdir(self.path)))
 
     @property

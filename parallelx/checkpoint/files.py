@@ -5,15 +5,16 @@ import copy
 import json
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import TypeAdapter, ValidationError
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
+from parallelx.checkpoint import checksums
 from parallelx.errors import UserError
 from parallelx.utils import progress
 
@@ -25,6 +26,8 @@ MODEL, OPTIMIZER = "model", "optimizer"
 SHAPES, STATE = "shapes.json", "state.json"
 # The key, in the state and in each file of shards, of a text that only the files of one save share.
 SAVE_ID = "save id"
+# The key, in the state, of the names of the files beside it.
+BESIDE_STATE = "files"
 # The writer holds one file's tensors at a time.
 FILE_BYTES = 2**30
 # A disk that is slower than this, after a first minute, is taken to hang.
@@ -50,6 +53,25 @@ def writing(size: int) -> contextlib.AbstractContextManager[None]:
     return progress.waiting("writing the checkpoint", at_most=60 + size / _SLOWEST_BYTES_PER_SECOND)
 
 
+def write_file(path: Path, tensors: dict[str, torch.Tensor], metadata: Mapping[str, str] | None = None) -> None:
+    """Write one safetensors file. Its checksum is taken from the tensors in memory, so a bad write shows too."""
+    metadata = {"format": "pt", **(metadata or {})}
+    raw = [(name, tensor.shape, _bytes_of(tensor)) for name, tensor in tensors.items()]
+    save_file(tensors, path, metadata=metadata | {checksums.CHECKSUM: checksums.of_tensors(raw, metadata)})
+    checksums.sort_metadata(path)
+
+
+def _bytes_of(tensor: torch.Tensor) -> Iterator[Any]:
+    if tensor.numel():
+        yield tensor.detach().flatten().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
+
+
+def add_checksums(paths: Iterable[Path]) -> None:
+    """Give a checksum to each of these small safetensors files that another library has just written."""
+    for path in (path for path in paths if not checksums.has_checksum(path)):
+        write_file(path, {name: tensor.clone() for name, tensor in load_file(path).items()})
+
+
 def write_tensors(folder: Path, stem: str, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
     """Write tensors to safetensors as transformers lays them out: one file, or several and an index."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -59,7 +81,7 @@ def write_tensors(folder: Path, stem: str, tensors: Iterable[tuple[str, torch.Te
 
     def flush() -> None:
         with writing(sum(tensor.nbytes for tensor in pending.values())):
-            save_file(pending, folder / f"{stem}-{len(files)}.partial", metadata={"format": "pt"})
+            write_file(folder / f"{stem}-{len(files)}.partial", pending)
         files.append(list(pending))
         pending.clear()
 

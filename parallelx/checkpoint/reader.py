@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from parallelx.checkpoint import adapters, generators
+from parallelx.checkpoint.damage import refuse_damaged_together
 from parallelx.checkpoint.files import MODEL, OPTIMIZER, STATE, TRAINING, folder_checksum, read_training_state
 from parallelx.checkpoint.optimizer_state import check_groups, load_optimizer
 from parallelx.checkpoint.shards import ShardedTensors, open_tensors
@@ -29,6 +30,7 @@ def read_checkpoint(model: ParallelModel, folder: Path, optimizer: Any | None) -
             moments, states = _open_moments(folder, state), StoredWeights.in_folder(folder / TRAINING, "generators")
     if len(set(world.gather_objects(folder_checksum(folder)))) > 1:
         raise UserError(f"The ranks see different checkpoints in {folder}. Copy rank 0's to every machine.")
+    refuse_damaged_together(folder, world, has_optimizer=optimizer is not None)
     if optimizer:
         check_groups(model, optimizer, state)
     placement.load_buffers(weights)

@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from parallelx.checkpoint.checksums import has_checksum
 from parallelx.checkpoint.files import MODEL, OPTIMIZER, SHAPES, STATE, TRAINING, flush_to_disk, writing
 from parallelx.errors import UserError
 from parallelx.parallel.comm.group import Group
@@ -46,15 +47,29 @@ def partial_name(folder: Path) -> str:
     return f".{folder.name}.partial-{secrets.token_hex(8)}"
 
 
-def make_partial(folder: Path, partial: Path) -> None:
+def removed_weights(*, is_adapter: bool, in_shards: bool) -> tuple[str, ...]:
+    """The weights that a save removes, lest a loader take them for its own, and that it puts nothing in place of."""
+    if is_adapter:
+        return ("adapter_model.*",) if in_shards else ()
+    whole = (f"{MODEL}.safetensors", f"{MODEL}-?????-of-*.safetensors", "model.safetensors-*", *_PICKLES)
+    return ("adapter_model.*", *(whole if in_shards else ()))
+
+
+def make_partial(folder: Path, partial: Path, removes: tuple[str, ...] = ()) -> None:
     """Make the empty folder `partial`, and remove those that killed saves to `folder` have left."""
     if folder.exists() and (not folder.is_dir() or (any(folder.iterdir()) and not _is_checkpoint(folder))):
         raise UserError(
             f"{folder} holds something other than a checkpoint, and saving would replace it. Choose another."
         )
+    weights = sorted(path for pattern in removes for path in folder.glob(pattern))
+    if (foreign := [path for path in weights if not has_checksum(path)]) and not (folder / TRAINING / STATE).exists():
+        raise UserError(
+            f"{foreign[0]} holds weights that another program saved, and this save would remove them. Choose another "
+            "folder."
+        )
     folder.parent.mkdir(parents=True, exist_ok=True)
     for path in folder.parent.iterdir():
-        if path.name.startswith(f".{folder.name}.partial"):
+        if path.name.startswith(f".{folder.name}.partial-"):
             remove(path)
     partial.mkdir()
 
@@ -63,6 +78,9 @@ def commit(partial: Path, folder: Path) -> None:
     """Put `partial` in the place of `folder`, once it is all on disk. The earlier one may be left as `partial`."""
     if folder.exists():
         outdated = _outdated(folder, partial)
+        # peft writes a blank model card, and the folder may have the user's.
+        if (folder / "README.md").exists():
+            (partial / "README.md").unlink(missing_ok=True)
         _carry_over(folder, partial, outdated)
         _flush_folder(partial)
         _exchange(partial, folder)
@@ -137,7 +155,8 @@ def _exchange(partial: Path, folder: Path) -> None:
         return
     # Without an atomic exchange (NFS, macOS), a kill between the first two renames leaves the earlier save here.
     earlier = folder.with_name(f"{folder.name}.earlier")
-    remove(earlier)
+    if os.path.lexists(earlier):
+        earlier = earlier.with_name(f"{earlier.name}-{secrets.token_hex(4)}")
     folder.rename(earlier)
     partial.rename(folder)
     earlier.rename(partial)

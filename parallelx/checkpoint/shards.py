@@ -11,11 +11,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from parallelx.checkpoint.files import OPTIMIZER, SAVE_ID, SHAPES, STATE, TRAINING, flush_to_disk
+from parallelx.checkpoint.files import OPTIMIZER, SAVE_ID, SHAPES, STATE, TRAINING, flush_to_disk, write_file
 from parallelx.errors import UserError
 from parallelx.models.cut import Cut
 from parallelx.models.shard import Chunk, Shard, box
@@ -28,7 +27,7 @@ def write_chunks(path: Path, chunks: Mapping[str, Chunk], save_id: str) -> None:
     """Write one chunk of each named tensor, and wait until the disk has them."""
     places = json.dumps({name: {_OFFSETS: chunk.offsets} for name, chunk in chunks.items()})
     values = {name: chunk.values.cpu().contiguous() for name, chunk in chunks.items()}
-    save_file(values, path, metadata={"format": "pt", "DCP_VERSION": "1.0", _PLACES: places, SAVE_ID: save_id})
+    write_file(path, values, {"DCP_VERSION": "1.0", _PLACES: places, SAVE_ID: save_id})
     flush_to_disk(path)
 
 

@@ -18,12 +18,13 @@ from parallelx.checkpoint.files import (
     MODEL,
     OPTIMIZER,
     TRAINING,
+    add_checksums,
     write_description,
     write_tensors,
     writing,
 )
 from parallelx.checkpoint.reader import read_checkpoint
-from parallelx.checkpoint.replacing import unreplaced
+from parallelx.checkpoint.replacing import removed_weights, unreplaced
 from parallelx.checkpoint.training_state import TrainingState
 from parallelx.checkpoint.writer import ShardWriter
 from parallelx.models.shard import Shard
@@ -42,7 +43,8 @@ def save_checkpoint(
     """
     model.begin("save_checkpoint", optimizer is None)
     finish_pending(model.mesh.world)
-    _export(model, TrainingState(model, optimizer, extra), Draft(Path(folder), model.mesh.world))
+    removes = removed_weights(is_adapter=adapters.has_adapters(model.module), in_shards=False)
+    _export(model, TrainingState(model, optimizer, extra), Draft(Path(folder), model.mesh.world, removes))
 
 
 def start_checkpoint(
@@ -55,7 +57,8 @@ def start_checkpoint(
     model.begin("start_checkpoint", optimizer is None)
     world = model.mesh.world
     finish_pending(world)
-    training, draft = TrainingState(model, optimizer, extra), Draft(Path(folder), world)
+    removes = removed_weights(is_adapter=adapters.has_adapters(model.module), in_shards=True)
+    training, draft = TrainingState(model, optimizer, extra), Draft(Path(folder), world, removes)
     if not draft.is_shared:
         _export(model, training, draft)
         message = "Not every rank sees the checkpoint's folder, so rank 0 has written all of it while training waited."
@@ -101,6 +104,7 @@ def _export(model: ParallelModel, training: TrainingState, draft: Draft) -> None
 
     def write_whole() -> None:
         write_model(draft.path)
+        add_checksums(draft.path.rglob("adapter_model.safetensors"))
         if training.optimizer and not has_shards:
             write_tensors(draft.path / TRAINING, OPTIMIZER, moments)
         training.write(draft.path, draft.save_id if has_shards else None)

@@ -6,9 +6,18 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from parallelx.checkpoint import generators
+from parallelx.checkpoint import checksums, generators
 from parallelx.checkpoint.extra import decode, encode
-from parallelx.checkpoint.files import OPTIMIZER, SAVE_ID, SHARDED_FORMAT, STATE, TRAINING, WHOLE_FORMAT, write_tensors
+from parallelx.checkpoint.files import (
+    BESIDE_STATE,
+    OPTIMIZER,
+    SAVE_ID,
+    SHARDED_FORMAT,
+    STATE,
+    TRAINING,
+    WHOLE_FORMAT,
+    write_tensors,
+)
 from parallelx.checkpoint.optimizer_state import SavedOptimizer
 from parallelx.models.shard import Shard
 from parallelx.parallel.comm.group import Group
@@ -47,7 +56,8 @@ class TrainingState:
         if self.optimizer:
             write_tensors(folder, "generators", self._generators)
         head = {"format": SHARDED_FORMAT, SAVE_ID: save_id} if save_id else {"format": WHOLE_FORMAT}
-        (folder / STATE).write_text(json.dumps(head | self._state))
+        beside = {BESIDE_STATE: sorted(path.name for path in folder.glob("*.safetensors"))}
+        (folder / STATE).write_text(checksums.signed(head | beside | self._state))
 
 
 def own_extra(state: dict[str, Any], world: Group) -> dict[str, Any]:

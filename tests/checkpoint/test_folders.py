@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file
 
 import parallelx
-from parallelx.checkpoint import files, replacing, shards
+from parallelx.checkpoint import files, replacing
 from parallelx.models.stored import StoredWeights
 from tests.frontend.scripts import assert_same, refused, rows, small, split
 
@@ -113,13 +113,38 @@ def test_an_adapters_shards_replace_its_own_export_and_no_other(name):
     assert [path.parts[1] for path in Path("run").rglob("adapter_model.*")] == ["best"]
 
 
-def test_transformers_does_not_take_earlier_pickles_for_the_shards():
-    plain = small()
-    plain.config.save_pretrained("out")
-    torch.save(plain.state_dict(), "out/pytorch_model.bin")
+@pytest.mark.parametrize(
+    ("save", "name"),
+    [
+        (in_shards, "pytorch_model.bin"),
+        (in_shards, "model.safetensors"),
+        (parallelx.save_checkpoint, "adapter_model.safetensors"),
+    ],
+)
+def test_no_save_removes_weights_that_another_program_wrote(save, name):
+    small().save_pretrained("out")
+    before = Path("out/model.safetensors").rename(f"out/{name}").read_bytes()
+    with refused(f"{name} holds weights that another program saved"):
+        save(single(), "out")
+    assert Path("out", name).read_bytes() == before and os.listdir() == ["out"]
+
+
+def test_transformers_does_not_take_an_earlier_export_for_the_shards():
+    single().save_pretrained("out")
     in_shards(single(), "out")
     with pytest.raises(OSError, match="no file named"):
         transformers.AutoModelForCausalLM.from_pretrained("out")
+
+
+def test_a_model_card_and_a_folder_named_earlier_outlast_a_save(monkeypatch):
+    monkeypatch.setattr(replacing, "_RENAME_EXCHANGE", 2**20)
+    model, mine = with_lora("q_proj"), [Path("out/README.md"), Path("out.earlier/notes.txt")]
+    model.save_pretrained("out")
+    mine[1].parent.mkdir()
+    for path in mine:
+        path.write_text("mine")
+    model.save_pretrained("out")
+    assert [path.read_text() for path in mine] == ["mine", "mine"] and len(os.listdir()) == 2
 
 
 @pytest.mark.slow
@@ -177,8 +202,8 @@ def test_a_save_by_another_process_during_a_load_is_noticed(save, read, monkeypa
 
 def test_parallelize_waits_for_this_processs_save(monkeypatch):
     in_shards(single(), "out")
-    later, write = single(initializer_range=0.5), shards.save_file
-    monkeypatch.setattr(shards, "save_file", lambda *a, **k: (threading.Event().wait(0.5), write(*a, **k)))
+    later, write = single(initializer_range=0.5), files.save_file
+    monkeypatch.setattr(files, "save_file", lambda *a, **k: (threading.Event().wait(0.5), write(*a, **k)))
     parallelx.start_checkpoint(later, "out")
     assert_same_weights(load("out"), later)
 
