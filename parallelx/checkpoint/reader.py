@@ -25,7 +25,7 @@ def read_checkpoint(model: ParallelModel, folder: Path, optimizer: Any | None) -
     with reading_together(world):
         state = _open_state(folder, has_optimizer=optimizer is not None)
         weights, names = _open_weights(model, folder)
-        _check_unread(model, weights, folder)
+        _check_unread(model, weights, folder, is_resuming=optimizer is not None)
         if optimizer:
             moments, states = _open_moments(folder, state), StoredWeights.in_folder(folder / TRAINING, "generators")
     if len(set(world.gather_objects(folder_checksum(folder)))) > 1:
@@ -84,8 +84,13 @@ def _has_whole_model(folder: Path, stored: Iterable[str], names: Iterable[str]) 
     return not any(folder.glob("**/adapter_model.*")) and set(names) <= set(stored)
 
 
-def _check_unread(model: ParallelModel, weights: ShardedTensors | StoredWeights, folder: Path) -> None:
-    """Refuse two different tensors that the model ties. Warn, as `from_pretrained` does, of any that it lacks."""
+def _check_unread(
+    model: ParallelModel, weights: ShardedTensors | StoredWeights, folder: Path, *, is_resuming: bool
+) -> None:
+    """Refuse two different tensors that the model ties, and a resume with tensors that it lacks.
+
+    Weights alone are loaded with a warning of those, as by `from_pretrained`.
+    """
     known = {name for name, _ in model.module.named_buffers(remove_duplicate=False)}
     for name, place in model.placement.places.items():
         known.update(place.names)
@@ -95,7 +100,13 @@ def _check_unread(model: ParallelModel, weights: ShardedTensors | StoredWeights,
                     f"{folder} has different {name} and {alias}, which this model ties. Build it with "
                     "tie_word_embeddings=False."
                 )
-    if unread := sorted(weights.shapes.keys() - known):
+    unread = sorted(weights.shapes.keys() - known)
+    if unread and is_resuming:
+        raise UserError(
+            f"{folder} has {len(unread)} tensors that the model lacks, such as {unread[0]}, so its training cannot "
+            "go on in this model. Build the model as it was, or load the weights alone by passing no optimizer."
+        )
+    if unread:
         warnings.warn(
             f"{len(unread)} tensors of {folder} are left out, as the model lacks them: {unread[0]} is one.",
             stacklevel=4,

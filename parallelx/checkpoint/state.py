@@ -29,11 +29,12 @@ from parallelx.checkpoint.training_state import TrainingState
 from parallelx.checkpoint.writer import ShardWriter
 from parallelx.models.shard import Shard
 from parallelx.parallel.comm.together import raise_together
-from parallelx.parallel.model import ParallelModel
+from parallelx.parallel.model import ParallelModel, on_all_ranks
 
 _WRITERS: weakref.WeakKeyDictionary[ParallelModel, ShardWriter] = weakref.WeakKeyDictionary()
 
 
+@on_all_ranks
 def save_checkpoint(
     model: ParallelModel, folder: Path | str, optimizer: Any | None = None, *, extra: dict[str, Any] | None = None
 ) -> None:
@@ -47,6 +48,7 @@ def save_checkpoint(
     _export(model, TrainingState(model, optimizer, extra), Draft(Path(folder), model.mesh.world, removes))
 
 
+@on_all_ranks
 def start_checkpoint(
     model: ParallelModel, folder: Path | str, optimizer: Any | None = None, *, extra: dict[str, Any] | None = None
 ) -> PendingSave:
@@ -83,6 +85,7 @@ def start_checkpoint(
     return finish_in_background(draft, lambda: trouble or draft.attempt(write), world, staged.total_bytes)
 
 
+@on_all_ranks
 def load_checkpoint(model: ParallelModel, folder: Path | str, optimizer: Any | None = None) -> dict[str, Any]:
     """Read this rank's share of the weights and, given an optimizer, the training state. Returns the saved `extra`."""
     model.begin("load_checkpoint", optimizer is None)

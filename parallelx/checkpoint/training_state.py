@@ -61,10 +61,17 @@ class TrainingState:
 
 
 def own_extra(state: dict[str, Any], world: Group) -> dict[str, Any]:
-    by_rank = state.get("extra by rank", [])
-    if by_rank and len(by_rank) != world.size:
-        warnings.warn(f"{len(by_rank)} ranks each saved their own `extra`. All now get the first one's.", stacklevel=3)
-    return decode(by_rank[world.rank] if len(by_rank) == world.size else state.get("extra", {}))
+    """This rank's `extra`. With another number of ranks, only the entries that all had alike."""
+    by_rank = [decode(each) for each in state.get("extra by rank", [])]
+    if not by_rank:
+        return decode(state.get("extra", {}))
+    if len(by_rank) == world.size:
+        return by_rank[world.rank]
+    alike = {key: value for key, value in by_rank[0].items() if all((key, value) in each.items() for each in by_rank)}
+    own = sorted({str(key) for each in by_rank for key in each if key not in alike})
+    message = f"{len(by_rank)} ranks each saved their own {', '.join(own)} in `extra`, and there are {world.size} now"
+    warnings.warn(f"{message}, so that is left out. Resume on {len(by_rank)} ranks to get it.", stacklevel=3)
+    return alike
 
 
 def _gather_extras(description: dict[str, Any], extra: dict[str, Any], world: Group) -> dict[str, Any]:

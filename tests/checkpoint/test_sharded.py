@@ -107,8 +107,8 @@ def training_goes_on(layout, model, optimizer):
     parallelx.save_checkpoint(model, "out", optimizer)
     assert json.loads(Path("out/training/state.json").read_text())["format"] == 2
     assert len(list(Path("out/training/optimizer").glob("rank*"))) == 2
-    write, may_write = shards.save_file, threading.Event()
-    shards.save_file = lambda *args, **options: (may_write.wait(60), write(*args, **options))
+    write, may_write = shards.write_file, threading.Event()
+    shards.write_file = lambda *args, **options: (may_write.wait(60), write(*args, **options))
     advance(model, optimizer)
     expected = everything(model, optimizer)
     pending = parallelx.start_checkpoint(model, "out", optimizer)
@@ -124,18 +124,18 @@ def training_goes_on(layout, model, optimizer):
     buffers = dict(state._WRITERS[model]._buffers)
     parallelx.start_checkpoint(model, "out", optimizer).wait()
     assert all(state._WRITERS[model]._buffers[path] is buffer for path, buffer in buffers.items())
-    shards.save_file = write
+    shards.write_file = write
 
 
 def a_failure_is_raised_everywhere(layout, model, optimizer):
-    expected, write = everything(model, optimizer), shards.save_file
+    expected, write = everything(model, optimizer), shards.write_file
     parallelx.start_checkpoint(model, "out", optimizer).wait()
     advance(model, optimizer)
 
     def full(*_, **__):
         raise OSError("No space left on device")
 
-    shards.save_file = full if dist.get_rank() == 1 else write
+    shards.write_file = full if dist.get_rank() == 1 else write
     pending = parallelx.start_checkpoint(model, "out", optimizer)
     if dist.get_rank() == 0:
         with refused("No space left"):
@@ -145,7 +145,7 @@ def a_failure_is_raised_everywhere(layout, model, optimizer):
         parallelx.start_checkpoint(model, "other")
     with refused("No space left"):
         parallelx.save_checkpoint(model, "out", optimizer)
-    shards.save_file = write
+    shards.write_file = write
     assert_loads("out", layout, expected)
     assert not any(Path().glob(".*partial*"))
 
@@ -223,7 +223,7 @@ for is_full in (False, True):
     for rank in range(2):
         if not (child := os.fork()):
             dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
-            write = shards.save_file
+            write = shards.write_file
 
             def late(*args, **options):
                 time.sleep(1)
@@ -231,7 +231,7 @@ for is_full in (False, True):
                     raise OSError("No space left on device")
                 write(*args, **options)
 
-            shards.save_file = late
+            shards.write_file = late
             parallelx.start_checkpoint(split(small(), "dp2"), f"full={is_full}")
             dist.destroy_process_group()
             sys.exit()
