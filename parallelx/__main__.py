@@ -1,4 +1,4 @@
-"""`parallelx model=gpt2 parallel=tp2`, `parallelx check ...` and `parallelx report ...`"""
+"""`parallelx model=gpt2 parallel=tp2`, `parallelx preview ...`, `parallelx check ...` and `parallelx report ...`"""
 
 import importlib
 import os
@@ -7,7 +7,7 @@ import sys
 from parallelx import __version__
 from parallelx.errors import exiting_on_ctrl_c
 
-_COMMANDS = {"check": "parallelx.check.cli", "report": "parallelx.report"}
+_COMMANDS = {"check": "parallelx.check.cli", "preview": "parallelx.preview", "report": "parallelx.report"}
 
 
 def main(command: str | None = None) -> int:

@@ -12,12 +12,14 @@ where it does not, measures it, and logs both to Weights & Biases.
 
 Usage:
   parallelx [-m] [GROUP=PRESET ...] [KEY=VALUE ...]    run a job, or with -m every combination
+  parallelx preview [GROUP=PRESET ...] [KEY=VALUE ...] show a job's rows with their targets, and count its data
   parallelx check -- COMMAND ...                       the same verdict for your own training script
   parallelx report DIR ...                             compare results
 
 Examples:
   parallelx model=gpt2 parallel=tp2
   parallelx model=./my-checkpoint parallel=fsdp2_tp2 task=train profile=true
+  parallelx preview model=smollm2 data=chat data.path=chat.jsonl
   parallelx model=smollm2 task=finetune data=chat data.path=chat.jsonl adapter=lora parallel=fsdp2
   parallelx model=llama-70b parallel=fsdp64 task=train dtype=bfloat16 hardware=h100 dry_run=true
   parallelx -m model=gpt2,bert parallel=single,tp2,pp2 task=forward,train
@@ -83,7 +85,7 @@ def completions(line: str) -> list[str]:
     else:
         # A section stands for its keys until its name has been typed.
         options = [f"{key}=" if key.count(".") <= word.count(".") else key.partition(".")[0] + "." for key in values]
-        options += _FLAGS * word.startswith("-") + ["check", "report"] * (not before)
+        options += _FLAGS * word.startswith("-") + ["check", "preview", "report"] * (not before)
     return sorted({option for option in options if option.startswith(word)})
 
 

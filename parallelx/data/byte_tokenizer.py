@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 _TEMPLATE = (
@@ -18,4 +18,5 @@ def byte_tokenizer() -> Any:
     moved = (chr(code) for code in range(256, 512))
     tokenizer = Tokenizer(models.BPE({chr(byte) if byte in kept else next(moved): byte for byte in range(256)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=_TEMPLATE)

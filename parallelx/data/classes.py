@@ -1,5 +1,6 @@
 """Finds the classes of a labelled data set, and the head that a model needs for them."""
 
+import itertools
 import math
 import re
 import unicodedata
@@ -8,10 +9,11 @@ from typing import Any
 from transformers.models.auto import modeling_auto
 
 from parallelx.config.schema import DataConfig, ModelConfig
-from parallelx.data.examples import Example, ExampleReader, Medium
-from parallelx.data.sources import Source
+from parallelx.data.examples import Example, ExampleReader
+from parallelx.data.folders import Medium
+from parallelx.data.sources import UNLABELLED, Source
 from parallelx.data.tokens import pad_token_id
-from parallelx.errors import Unsupported, UserError
+from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.models.spec import ModelSpec
 from parallelx.utils import progress
 
@@ -24,6 +26,8 @@ _CLASSIFIERS = {
     "audio": modeling_auto.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES,
 }
 _WHOLE_NUMBER, _DECIMAL_COMMA = re.compile(r"-?\d{1,18}"), re.compile(r"-?\d+,\d+")
+# Data sets give one of these to a row whose class is not known.
+_UNKNOWN = ("-1", UNLABELLED)
 
 
 def medium_of(model_class: Any) -> Medium:
@@ -38,87 +42,226 @@ def is_classifier(model_class: Any) -> bool:
     return model_class.__name__.endswith("Classification") and not re.search("Token|Frame", model_class.__name__)
 
 
+class Head:
+    """A classifier's classes. A label means one by its name, in any case, or by its id unless names are numbers."""
+
+    def __init__(self, config: Any) -> None:
+        self.names = [str(config.id2label[at]) for at in sorted(config.id2label)]
+        self.predicts_a_number = len(self.names) == 1
+        self.has_names = self.names != [f"LABEL_{at}" for at in range(len(self.names))]
+        self._exact = {name: at for at, name in reversed(list(enumerate(self.names)))}
+        self._plain = {_plain(name): at for name, at in self._exact.items()}
+        self._takes_ids = not any(map(_WHOLE_NUMBER.fullmatch, self.names))
+
+    def id_of_name(self, label: str) -> int | None:
+        return self._exact.get(label, self._plain.get(_plain(label)))
+
+    def id_of(self, label: str) -> int | None:
+        if self._takes_ids and _WHOLE_NUMBER.fullmatch(label):
+            return int(label) if 0 <= int(label) < len(self.names) else None
+        return self.id_of_name(label)
+
+    def is_unknown(self, label: str | None) -> bool:
+        """Whether the label says that its row has none."""
+        return label in _UNKNOWN and not self.predicts_a_number and label not in self._exact
+
+    def target_of(self, example: Example) -> int | float:
+        """The id of the example's class or, for a model with one output, its number."""
+        label = str(example.label)
+        target = _number(label) if self.predicts_a_number else self.id_of(label)
+        if target is None:
+            raise _not_among(example, "a number" if self.predicts_a_number else f"among {self.names[:10]}")
+        return target
+
+
 def fitted_to_classes(spec: ModelSpec, data: DataConfig, notes: list[str]) -> ModelConfig:
     """The model's settings, with a head for the classes in the data if it has any.
 
-    A model that generates keeps its head, and writes its labels if it learns them at all.
+    A model that generates keeps its head, and learns to write its labels.
     """
     settings, model_class = spec.settings, spec.model_class
+    if data.name != "dataset" and data.label not in (None, "label"):
+        raise ConfigError([f"data.label is set, but data={data.name} reads no labels. Set data=dataset."])
     if data.name != "dataset" or not data.label or model_class.can_generate() or "Token" in model_class.__name__:
+        if data.labels:
+            raise ConfigError(
+                ["data.labels is set, but the job has no classes. Drop it, or give a classifier data=dataset."]
+            )
         return settings
     medium = medium_of(model_class)
-    reader = ExampleReader(Source.for_training(data), data, medium, classifies=True)
+    reader = ExampleReader(Source.for_training(data), data, medium, "class")
+    first = reader.first_row()
     if not is_classifier(model_class):
-        first = next(reader.source.rows(reader.columns), None)
-        name = _CLASSIFIERS[medium].get(spec.config.model_type)
-        if data.label == "label" and not (first and data.label in first.values):
+        if data.label == "label" and data.label not in first.values and not data.labels:
+            notes.append("The rows have no 'label', so no classes are learned. data.label would name their column.")
             return settings
-        if not name:
+        if not (name := _CLASSIFIERS[medium].get(spec.config.model_type)):
             raise Unsupported(f"transformers has no classifier of type {spec.config.model_type}; set data.label=null.")
         name = name if isinstance(name, str) else name[0]
         notes.append(f"The rows have a {data.label!r}, so the model is a {name}. data.label=null would ignore it.")
         settings = settings.model_copy(update={"architecture": name})
-    names, config = data.labels or _names_in(reader), spec.config
-    if medium == "text" and getattr(config, "pad_token_id", 0) is None:
-        # A decoder's head reads the last token that is not padding.
-        settings = settings.model_copy(update={"config": settings.config | {"pad_token_id": pad_token_id(config)}})
-    if not data.labels and all(_class_id(name, config) is not None for name in names):
+    if medium == "text":
+        settings = _with_config(settings, _padding(spec, data))
+    listed = data.labels or first.classes.get(data.label)
+    if listed and len(set(listed)) < len(listed):
+        raise UserError(f"{data.path} has two classes of one name. Rename one.")
+    # Each label, with where it first stands.
+    labels = dict.fromkeys(listed, str(data.path)) if listed else _labels_in(reader)
+    if not listed and _is_regression(labels, spec.config):
+        notes.append("The labels are taken as numbers, and the model is trained to predict them.")
+        return _with_head(spec, settings, ["LABEL_0"], notes)
+    head = Head(spec.config)
+    if not listed:
+        _refuse_unknown_or_class(list(labels), head, data)
+    if not data.labels and _are_the_heads(list(labels), head, settings):
+        if head.has_names and any(head.id_of_name(label) is None for label in labels):
+            notes.append(f"The labels are taken as ids of the model's classes: {_some(head.names)}.")
+        return _with_head(spec, settings, head.names, notes)
+    if len(labels) < 2:
+        raise UserError(f"Every row of {data.path} has the label {min(labels)!r}. List all classes as data.labels.")
+    if not listed and data.has_evaluation:
+        _refuse_other_evaluation_labels(reader, list(labels))
+    notes.append(f"The {len(labels)} classes are, from id 0: {_some(list(labels))}.")
+    return _with_head(spec, settings, list(labels), notes)
+
+
+def _with_head(spec: ModelSpec, settings: ModelConfig, names: list[str], notes: list[str]) -> ModelConfig:
+    """The settings for these classes, or for a regression if there is only one."""
+    head, given = Head(spec.config), settings.config
+    problem = "regression" if len(names) == 1 else "single_label_classification"
+    is_own = len(names) == len(head.names) and (
+        len(names) == 1 or all(head.id_of_name(name) == at for at, name in enumerate(names))
+    )
+    clashes = {
+        "num_labels": len(names) != len(head.names),
+        "id2label": not is_own,
+        "problem_type": given.get("problem_type") not in (None, problem),
+    }
+    if key := next((key for key, clash in clashes.items() if clash and key in given), None):
+        wanted = "a regression" if len(names) == 1 else f"the classes {_some(names)}"
+        if spec.adapter_folder:
+            raise UserError(f"The adapter's head was trained for other labels than {wanted}. Start from its base.")
+        raise ConfigError([f"model.config.{key} does not fit the data, which asks for {wanted}. Drop it."])
+    if is_own and spec.config.problem_type in (None, problem) and (len(names) == 1 or names == head.names):
         return settings
-    if not data.labels and any("." in name for name in names) and None not in map(_number, names):
-        changes: dict[str, Any] = {"num_labels": 1, "problem_type": "regression"}
-        notes.append("The labels are real numbers, so the model is trained to predict them.")
-    elif len(names) < 2:
-        raise UserError(f"Every row of {data.path} has the label {names[0]!r}. List all classes as data.labels.")
-    else:
+    changes: dict[str, Any] = {"num_labels": 1}
+    if len(names) > 1:
         changes = {"id2label": dict(enumerate(names)), "label2id": {name: at for at, name in enumerate(names)}}
-        changes["problem_type"] = "single_label_classification"
-        notes.append(f"The {len(names)} classes are, from id 0: {', '.join(names[:10])}{', ...' * (len(names) > 10)}.")
-    given = {key: value for key, value in settings.config.items() if key != "num_labels"}
-    return settings.model_copy(update={"config": given | changes})
+    others = {key: value for key, value in given.items() if key != "num_labels"}
+    settings = settings.model_copy(update={"config": others | changes | {"problem_type": problem}})
+    # A head of another size is new anyway. One of the same size would keep rows that stand for other classes.
+    if head.has_names and len(names) == len(head.names) and not is_own:
+        notes.append(f"The model's own classes are {_some(head.names)}, so its head is drawn anew.")
+        settings = settings.model_copy(update={"new_head": True})
+    return settings
 
 
-def target_of(example: Example, config: Any) -> int | float:
-    """The id of the example's class or, for a model with one output, its number."""
-    label = str(example.label)
-    target = _number(label) if config.num_labels == 1 else _class_id(label, config)
-    if target is None:
-        known = "a number" if config.num_labels == 1 else f"among {list(config.id2label.values())[:10]}"
-        raise UserError(f"{example.where}: the label {label!r} is not {known}. Fix the row, or set data.labels.")
-    return target
+def _with_config(settings: ModelConfig, changes: dict[str, Any]) -> ModelConfig:
+    return settings.model_copy(update={"config": settings.config | changes})
 
 
-def _class_id(label: str, config: Any) -> int | None:
-    """The label's id in the model, if it has one. A whole number is an id, unless classes are named by numbers."""
-    names = config.id2label
-    if label in (config.label2id or {}) and names.get(int(config.label2id[label])) == label:
-        return int(config.label2id[label])
-    if label in names.values():
-        return next(at for at, name in names.items() if name == label)
-    is_id = _WHOLE_NUMBER.fullmatch(label) and not any(_WHOLE_NUMBER.fullmatch(name) for name in names.values())
-    return int(label) if is_id and int(label) in names else None
+def _padding(spec: ModelSpec, data: DataConfig) -> dict[str, int]:
+    """A decoder's head reads the last token that is not padding, so config and tokenizer must agree on which is."""
+    if not hasattr(spec.config, "pad_token_id"):
+        return {}
+    own, ids = spec.config.pad_token_id, range(spec.config.get_text_config().vocab_size)
+    if (tokenizer := spec.tokenizer(**data.tokenizer)) is None:
+        return {} if own in ids else {"pad_token_id": pad_token_id(spec.config)}
+    if own in ids and own in tokenizer.all_special_ids and "pad_token" not in data.tokenizer:
+        return {}
+    tokens = (tokenizer.pad_token_id, tokenizer.eos_token_id, pad_token_id(spec.config))
+    return {"pad_token_id": next(token for token in tokens if token in ids)}
+
+
+def _is_regression(labels: dict[str, str], config: Any) -> bool:
+    """Whether the labels are real numbers, or numbers for a model that predicts one."""
+    numbers = [number for label in labels if (number := _number(label)) is not None]
+    others = [label for label in labels if _number(label) is None]
+    if config.problem_type == "single_label_classification" and all(map(Head(config).names.__contains__, labels)):
+        return False
+    is_asked_for = config.num_labels == 1 or config.problem_type == "regression"
+    if len(numbers) <= len(others) or not (is_asked_for or any(number % 1 for number in numbers)):
+        return False
+    if others:
+        raise UserError(
+            f"{labels[others[0]]}: the label {others[0]!r} is no number, as most others are. Fix or remove the row, or "
+            "list the classes as data.labels."
+        )
+    return True
+
+
+def _are_the_heads(labels: list[str], head: Head, settings: ModelConfig) -> bool:
+    """Whether the labels mean the head's own classes."""
+    if head.predicts_a_number or any(head.id_of(label) is None for label in labels):
+        return False
+    # The digits 0 to 9 are classes of their own, and not the first ten of ImageNet's thousand.
+    are_few_ids = _count_from_zero(labels) and 2 * len(labels) <= len(head.names)
+    return not (
+        are_few_ids and head.has_names and head.id_of_name(labels[0]) is None and "id2label" not in settings.config
+    )
+
+
+def _count_from_zero(labels: list[str]) -> bool:
+    return len(labels) > 1 and set(labels) == set(map(str, range(len(labels))))
+
+
+def _refuse_unknown_or_class(labels: list[str], head: Head, data: DataConfig) -> None:
+    """Refuse a -1 that could as well be a class as the mark of a row that has none."""
+    mark = next((label for label in labels if label in _UNKNOWN and head.id_of_name(label) is None), None)
+    others = [label for label in labels if label not in _UNKNOWN]
+    are_ids = len(others) > 1 and all(head.id_of(label) is not None for label in others)
+    if mark and (are_ids or _count_from_zero(others) or None in map(_number, others) or mark == UNLABELLED):
+        classes = head.names if are_ids and head.has_names else others
+        raise UserError(
+            f"In {data.path}, the label {mark} may be a class or may mark a row that has none. Set "
+            f"data.labels=[{_some(classes, ',')}] to leave those rows out, or list {mark} there too."
+        )
+
+
+def _refuse_other_evaluation_labels(training: ExampleReader, names: list[str]) -> None:
+    """The order of classes that were found in the rows is our own, so the evaluation data cannot mean them by id."""
+    data, known = training.data, {*map(_plain, names), *_UNKNOWN}
+    reader = ExampleReader(Source.for_evaluation(data), data, training.medium, "class")
+    for example in itertools.islice(reader.examples(), data.eval_rows):
+        if _plain(str(example.label)) not in known:
+            raise _not_among(example, f"among {names[:10]}")
+
+
+def _not_among(example: Example, known: str) -> UserError:
+    return UserError(f"{example.where}: the label {example.label!r} is not {known}. Fix the row, or set data.labels.")
+
+
+def _some(names: list[str], separator: str = ", ") -> str:
+    return separator.join(names[:10] + ["..."] * (len(names) > 10))
+
+
+def _plain(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).strip().casefold().rstrip(".")
 
 
 def _number(label: str) -> float | None:
     try:
-        return float(label) if math.isfinite(float(label)) else None
+        # Python would read the class 1_0 as ten.
+        return float(label) if "_" not in label and math.isfinite(float(label)) else None
     except ValueError:
         return None
 
 
-def _names_in(reader: ExampleReader) -> list[str]:
-    """The distinct labels, sorted. A regression's are collected only up to MOST_CLASSES."""
+def _labels_in(reader: ExampleReader) -> dict[str, str]:
+    """The distinct labels, sorted, each with where it first stands. A regression's end at MOST_CLASSES."""
     progress.report("finding the classes")
-    names: dict[str, str] = {}
+    spellings: dict[str, str] = {}
+    places: dict[str, str] = {}
     for example in reader.examples():
         label = str(example.label)
-        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
-        if (earlier := names.setdefault(plain, label)) != label:
+        places.setdefault(label, example.where)
+        if (earlier := spellings.setdefault(_plain(label), label)) != label:
             raise UserError(f"{example.where}: the label {label!r} is spelt {earlier!r} above. Use one spelling.")
         if _DECIMAL_COMMA.fullmatch(label):
             raise UserError(f"{example.where}: write the number {label} with a point, or list it in data.labels.")
-        if len(names) > MOST_CLASSES:
+        if len(places) > MOST_CLASSES:
             if "." in label and _number(label) is not None:
                 break
             raise UserError(f"{reader.source.path} has over {MOST_CLASSES:,} classes. Check data.label.")
-    are_numbers = None not in map(_number, names)
-    return sorted(names.values(), key=float if are_numbers else str)
+    are_numbers = None not in map(_number, places)
+    return {label: places[label] for label in sorted(places, key=float if are_numbers else str)}

@@ -1,8 +1,11 @@
 """Turns examples into one model's tensors, with its own tokenizer or processor."""
 
+import dataclasses
 import functools
 import inspect
 import io
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +16,13 @@ from torch.nn.utils.rnn import pad_sequence
 from parallelx.config.schema import DataConfig
 from parallelx.data.batch import IGNORED_LABEL, ModelInputs
 from parallelx.data.byte_tokenizer import byte_tokenizer
-from parallelx.data.chat import chat_tokens, prompt_and_completion
-from parallelx.data.classes import is_classifier, medium_of, target_of
-from parallelx.data.examples import Example, ExampleReader
-from parallelx.data.sources import Source
-from parallelx.data.tokens import ordinary_tokens, pad_token_id
+from parallelx.data.chat import ChatEncoder, prompt_and_completion
+from parallelx.data.classes import Head, is_classifier, medium_of
+from parallelx.data.examples import Example, ExampleReader, Target
+from parallelx.data.sources import UNLABELLED, Prompts, Source
+from parallelx.data.speech import SpeechPrompt
+from parallelx.data.tokenizing import BLOCK_CHARACTERS, TextTokenizer
+from parallelx.data.tokens import ordinary_tokens, pad_token_id, stop_token_ids
 from parallelx.errors import ConfigError, Unsupported, UserError, first_line
 from parallelx.models.spec import ModelSpec
 from parallelx.utils.extras import import_extra
@@ -32,58 +37,136 @@ class Encoded:
 
     tensors: dict[str, torch.Tensor]
     was_cut: bool = False
-
-    @property
-    def has_targets(self) -> bool:
-        labels = self.tensors["labels"]
-        return not labels.ndim or bool((labels != IGNORED_LABEL).any())
+    # Some of what was cut off would have been learned.
+    lost_targets: bool = False
+    # It is a part of a long document, and another follows.
+    continues: bool = False
+    # It has nothing to learn, and goes into no batch.
+    is_skipped: bool = False
+    is_conversation: bool = False
+    where: str = ""
 
 
 class Encoder:
-    """Encodes examples of at most `length` tokens, and pads them into batches."""
+    """Encodes examples of at most `length` tokens, and pads them into batches.
 
-    def __init__(self, spec: ModelSpec, data: DataConfig, length: int) -> None:
-        self._spec, self._data, self.length = spec, data, length
+    Unless the model `learns`, only one that writes gets labels, which say where its prompt ends. A model without a
+    tokenizer gets bytes, folded into its vocabulary; a `legible` encoder leaves them as they are, for `decode`.
+    """
+
+    def __init__(
+        self, spec: ModelSpec, data: DataConfig, length: int, *, learns: bool = True, legible: bool = False
+    ) -> None:
+        self._is_legible = legible
+        self._spec, self._data, self.length, self._learns = spec, data, length, learns
         self._config, model_class = spec.config, spec.model_class
         self._accepted = inspect.signature(model_class.forward).parameters
-        self._medium, self._classifies = medium_of(model_class), is_classifier(model_class)
-        self._is_masked = model_class.__name__.endswith(("ForMaskedLM", "WithLMHeadModel"))
+        self._medium = medium_of(model_class)
+        self.head = Head(self._config) if learns and is_classifier(model_class) else None
+        self._is_masked = learns and model_class.__name__.endswith(("ForMaskedLM", "WithLMHeadModel"))
         self.is_decoder = model_class.can_generate() and not self._config.is_encoder_decoder
-        if not (self._classifies or self._is_masked or model_class.can_generate()):
+        has_decoder = self._config.is_encoder_decoder and "decoder_input_ids" in self._accepted
+        self.is_encoder_decoder = has_decoder and not is_classifier(model_class)
+        name = model_class.__name__
+        if learns and not (self.head or self._is_masked or model_class.can_generate()):
             raise Unsupported(
-                f"data={data.name} has no targets for a {model_class.__name__}; set model.architecture to a language "
-                "model or a classifier, or use parallelx.parallelize with your own batches."
+                f"data={data.name} has no targets for a {name}; set model.architecture to a language model or a "
+                "classifier, or use parallelx.parallelize with your own batches."
             )
-        if data.name != "dataset" and (self._medium != "text" or self._classifies):
-            wanted = "labels" if self._classifies else self._medium
+        if data.name != "dataset" and (self._medium != "text" or self.head):
+            wanted = "labels" if self._medium == "text" else self._medium
             raise ConfigError([f"data={data.name} gives only text, but the model needs {wanted}. Set data=dataset."])
+        if self.head and not data.label:
+            raise ConfigError([f"data.label=null, but a {name} learns labels. Name their column."])
+        if data.pair and self._medium != "text":
+            raise ConfigError([f"data.pair is set, but a {name} reads no text. Drop it."])
+        if learns and data.chat_template and not self.is_decoder:
+            raise ConfigError([f"data.chat_template is set, but a {name} is trained without one. Drop it."])
 
-    def reader(self, source: Source) -> ExampleReader:
-        """A reader of the columns that this model needs.
+    def reader(self, source: Source | Prompts) -> ExampleReader:
+        """A reader of the columns that this model needs."""
+        reader = ExampleReader(source, self._data, self._medium)
+        return dataclasses.replace(reader, target=self._target(reader))
 
-        A generating model learns to write the label if the user named that column. A text-to-text model always does.
-        """
-        data, needs_target = self._data, self._config.is_encoder_decoder and self._medium == "text"
-        has_target = data.name == "dataset" and data.label is not None and (data.label != "label" or needs_target)
-        writes_label = has_target and self._spec.model_class.can_generate()
-        return ExampleReader(source, data, self._medium, self._classifies, writes_label)
+    def _target(self, reader: ExampleReader) -> Target | None:
+        data = self._data
+        if self.head:
+            return "class"
+        if data.name == "dataset" and data.label and self._spec.model_class.can_generate():
+            # Beside an image or a sound, a column that is merely called "label" is not the text to write.
+            if data.label != "label" or (self._medium == "text" and self.is_encoder_decoder):
+                return "label"
+            if self._medium == "text" and {data.field, data.label} <= reader.first_row().values.keys():
+                return "label"
+        return "text" if self._learns or self.is_encoder_decoder else None
+
+    def notes(self, source: Source | Prompts) -> list[str]:
+        """What a user may not expect of how the source is read."""
+        reader = self.reader(source)
+        notes = source.notes(reader.columns, self._medium)
+        if self._learns and self._data.name == "dataset" and self._data.label == "label":
+            if reader.target == "label" and self.is_decoder:
+                notes.append("The model learns to write each row's 'label'. With data.label=null it learns the text.")
+            elif reader.target == "text" and self._medium != "text" and "label" in reader.first_row().values:
+                notes.append(
+                    "The model learns each row's text and not its 'label'. data.field=label would choose that."
+                )
+        return notes
+
+    def is_unlabelled(self, example: Example) -> bool:
+        return self.head.is_unknown(example.label) if self.head else self._learns and example.label == UNLABELLED
 
     def encode(self, example: Example, generator: torch.Generator) -> Encoded:
+        """The example, cut to the length."""
+        if self.is_unlabelled(example):
+            return Encoded({}, is_skipped=True)
         if example.media:
             encoded = self._image(example) if self._medium == "image" else self._sound(example)
-        elif example.messages:
+        elif example.conversation:
             encoded = self._conversation(example)
         else:
             encoded = self._text(example, generator)
-        if self._classifies:
-            encoded.tensors["labels"] = torch.tensor(target_of(example, self._config))
-        elif "labels" not in encoded.tensors:
-            target = prompt_and_completion(example)[1] if example.messages else str(example.text)
-            labels = self._tokenize(None, text_target=target)
-            # The model puts its own first token before the labels.
-            ids, first = labels.tensors["input_ids"], getattr(self._config, "decoder_start_token_id", None)
-            encoded.tensors["labels"] = ids[1:] if example.media and ids[:1].tolist() == [first] else ids
-            encoded.was_cut |= labels.was_cut
+        if self.head:
+            encoded.tensors["labels"] = torch.tensor(self.head.target_of(example))
+        elif self.is_encoder_decoder:
+            ids, is_cut = self._to_write(example)
+            encoded.tensors["labels"] = self._model_ids(ids)
+            encoded.was_cut |= is_cut
+            encoded.lost_targets = is_cut
+        return self._finished(encoded, example)
+
+    def split(self, example: Example, generator: torch.Generator) -> Iterator[Encoded]:
+        """All of a decoder's example, in parts of at most the length.
+
+        Each part starts with the last token of the one before, so that every token is a target exactly once.
+        """
+        if example.conversation or example.pair is not None or self.length < 2:
+            if (encoded := self.encode(example, generator)).was_cut:
+                raise UserError(
+                    f"{example.where}: the row is longer than {self.length} tokens. Packing cuts nothing short, and "
+                    "its end means nothing without its start. Raise task.seq_len, or drop data.pack to have it cut."
+                )
+            yield encoded
+            return
+        tokens = self._texts.tokens(str(example.text))
+        ids = list(itertools.islice(tokens, self.length))
+        while True:
+            following = list(itertools.islice(tokens, self.length - 1))
+            encoded = self._sequence(ids, continues=bool(following))
+            encoded.tensors["labels"] = _without_first(encoded.tensors["input_ids"].clone())
+            yield self._finished(encoded, example)
+            if not following:
+                return
+            ids = [ids[-1], *following]
+
+    def _finished(self, encoded: Encoded, example: Example) -> Encoded:
+        labels, ids = encoded.tensors.get("labels"), encoded.tensors.get("input_ids")
+        encoded.where, encoded.is_conversation = example.where, example.conversation is not None
+        encoded.lost_targets &= self._learns
+        if self._learns and labels is not None and labels.ndim and (labels == IGNORED_LABEL).all():
+            encoded.is_skipped = True
+        elif ids is not None and not len(ids):
+            raise UserError(f"{example.where}: the text has no tokens. Remove it, or give it some words.")
         return encoded
 
     def collate(self, rows: list[Encoded]) -> ModelInputs:
@@ -103,49 +186,102 @@ class Encoder:
     def tokenizer(self) -> Any:
         tokenizer = configured_tokenizer(self._spec, self._data)
         if tokenizer is None:
-            refuse_bytes_if_pretrained(self._spec)
+            _refuse_bytes_if_pretrained(self._spec)
         self._is_bytes = tokenizer is None
         return tokenizer or _with_template(byte_tokenizer(), self._data)
 
+    def decode(self, ids: list[int]) -> str:
+        """The text of the model's token ids, with all its marks."""
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    @functools.cached_property
+    def _texts(self) -> TextTokenizer:
+        return TextTokenizer(self.tokenizer)
+
+    @functools.cached_property
+    def _targets(self) -> TextTokenizer:
+        return TextTokenizer(self.tokenizer, is_target=True)
+
+    @functools.cached_property
+    def _chat(self) -> ChatEncoder:
+        tokenizer = self.tokenizer
+        stops = [] if self._is_bytes else stop_token_ids(tokenizer, self._spec.generation_config, learns_turns=True)
+        return ChatEncoder(tokenizer, stops)
+
+    @functools.cached_property
+    def _speech(self) -> SpeechPrompt | None:
+        return SpeechPrompt.of(self._spec, self.tokenizer, self._data) if self._learns else None
+
     def _text(self, example: Example, generator: torch.Generator) -> Encoded:
-        encoded = self._tokenize(example.text, text_pair=example.pair)
-        ids = encoded.tensors["input_ids"]
+        if example.pair is None:
+            ids, was_cut = self._texts.cut(str(example.text), self.length, is_learned=self.is_decoder)
+            encoded = self._sequence(ids, was_cut=was_cut)
+        else:
+            encoded = self._pair(str(example.text), example.pair)
+        tokens = encoded.tensors["input_ids"]
         if self.is_decoder:
-            encoded.tensors["labels"] = _without_first(ids.clone())
+            encoded.tensors["labels"] = _without_first(tokens.clone())
         elif self._is_masked:
-            encoded.tensors["input_ids"], encoded.tensors["labels"] = self._masked(ids, generator)
+            encoded.tensors["input_ids"], encoded.tensors["labels"] = self._masked(tokens, generator)
+        encoded.lost_targets = encoded.was_cut and "labels" in encoded.tensors
+        return encoded
+
+    def _pair(self, *texts: str) -> Encoded:
+        """Two texts, which the tokenizer joins and cuts. It gets no more of them than could possibly fit."""
+        most = BLOCK_CHARACTERS + 16 * self.length
+        parts = [text[-most:] if self.tokenizer.truncation_side == "left" else text[:most] for text in texts]
+        found = self.tokenizer(*parts, truncation=True, max_length=self.length + 1)
+        was_cut = len(found["input_ids"]) > self.length or max(map(len, texts)) > most
+        if was_cut:
+            found = self.tokenizer(*parts, truncation=True, max_length=self.length)
+        encoded = self._sequence(found["input_ids"], was_cut=was_cut)
+        if "token_type_ids" in found and "token_type_ids" in self._accepted:
+            encoded.tensors["token_type_ids"] = torch.tensor(found["token_type_ids"])
         return encoded
 
     def _conversation(self, example: Example) -> Encoded:
-        if self._config.is_encoder_decoder and not self._classifies:
-            return self._tokenize(prompt_and_completion(example)[0])
+        if self.is_encoder_decoder:
+            ids, was_cut = self._texts.cut(prompt_and_completion(example)[0], self.length, is_learned=False)
+            return self._sequence(ids, was_cut=was_cut)
         if not self.is_decoder:
-            raise ConfigError([f"{self._spec.model_class.__name__} writes no text, so it cannot learn a conversation."])
-        ids, labels = chat_tokens(self.tokenizer, example, self.length)
-        encoded = self._sequence({"input_ids": ids[: self.length]}, was_cut=len(ids) > self.length)
-        is_ignored = torch.tensor(labels[: self.length]) == IGNORED_LABEL
-        encoded.tensors["labels"] = _without_first(encoded.tensors["input_ids"].masked_fill(is_ignored, IGNORED_LABEL))
+            raise ConfigError([f"{self._spec.model_class.__name__} writes no text, so it cannot read a conversation."])
+        ids, labels = self._chat.encode(example, self.length)
+        encoded = self._sequence(ids[: self.length], was_cut=len(ids) > self.length)
+        encoded.tensors["labels"] = _without_first(self._model_ids(labels[: self.length]))
+        encoded.lost_targets = encoded.was_cut
         return encoded
 
-    def _tokenize(self, text: str | None, **texts: str | None) -> Encoded:
-        tokenize = functools.partial(self.tokenizer, text, **texts, truncation=True)
-        # A tokenizer cuts between its special tokens, so a row that is too long is cut by it again.
-        found = tokenize(max_length=self.length + 1)
-        was_cut = len(found["input_ids"]) > self.length
-        return self._sequence(tokenize(max_length=self.length) if was_cut else found, was_cut=was_cut)
+    def _to_write(self, example: Example) -> tuple[list[int], bool]:
+        """The labels of an encoder-decoder, and whether they were cut."""
+        text = prompt_and_completion(example)[1] if example.conversation else str(example.text)
+        if not example.media:
+            return self._targets.cut(text, self.length, is_learned=True)
+        if self._speech:
+            words = itertools.islice(self._targets.unmarked(text), self.length)
+            ids = [*self._speech.tokens(example), *words, self.tokenizer.eos_token_id]
+        else:
+            ids = list(itertools.islice(self._targets.tokens(text), self.length + 2))
+            # The model puts its own first token before the labels.
+            if ids[:1] == [getattr(self._config, "decoder_start_token_id", None)]:
+                del ids[0]
+        return ids[: self.length], len(ids) > self.length
 
-    def _sequence(self, found: Any, *, was_cut: bool) -> Encoded:
-        ids = torch.tensor(found["input_ids"], dtype=torch.long)
+    def _sequence(self, ids: list[int], *, was_cut: bool = False, continues: bool = False) -> Encoded:
+        tensors = {"input_ids": self._model_ids(ids)}
+        if "attention_mask" in self._accepted:
+            tensors["attention_mask"] = torch.ones_like(tensors["input_ids"])
+        return Encoded(tensors, was_cut, continues=continues)
+
+    def _model_ids(self, tokens: list[int]) -> torch.Tensor:
+        """The tokenizer's ids, or labels, as the model's. Bytes stand for tokens that have no special meaning."""
+        ids = torch.tensor(tokens, dtype=torch.long)
+        if self._is_bytes and self._is_legible:
+            return ids
         if self._is_bytes:
-            ids = self._ordinary[ids % len(self._ordinary)]
+            ids = self._ordinary[ids % len(self._ordinary)].where(ids != IGNORED_LABEL, ids)
         if (ids >= self._config.get_text_config(decoder=self._medium != "text" or None).vocab_size).any():
             raise UserError("The tokenizer has more tokens than the model. Drop the override of vocab_size.")
-        tensors = {"input_ids": ids}
-        if "attention_mask" in self._accepted:
-            tensors["attention_mask"] = torch.ones_like(ids)
-        if self._data.pair and "token_type_ids" in found and "token_type_ids" in self._accepted:
-            tensors["token_type_ids"] = torch.tensor(found["token_type_ids"])
-        return Encoded(tensors, was_cut)
+        return ids
 
     @functools.cached_property
     def _ordinary(self) -> torch.Tensor:
@@ -196,7 +332,7 @@ class Encoder:
         if rate != processor.sampling_rate:
             samples = soxr.resample(samples, rate, processor.sampling_rate)
         # Whisper's processor would drop the end of the sound, and the model would learn to make up its words.
-        if len(samples) > (most := getattr(processor, "n_samples", len(samples))) and not self._classifies:
+        if len(samples) > (most := getattr(processor, "n_samples", len(samples))) and self.is_encoder_decoder:
             seconds = most / processor.sampling_rate
             raise UserError(f"{example.where}: the sound is longer than the model's {seconds:g} s. Split it.")
         found = processor(samples, sampling_rate=processor.sampling_rate, return_tensors="pt")
@@ -209,7 +345,7 @@ def configured_tokenizer(spec: ModelSpec, data: DataConfig) -> Any | None:
     return tokenizer and _with_template(tokenizer, data)
 
 
-def refuse_bytes_if_pretrained(spec: ModelSpec) -> None:
+def _refuse_bytes_if_pretrained(spec: ModelSpec) -> None:
     """Without a tokenizer, bytes stand in for tokens. They would mean nothing to trained weights."""
     if spec.pretrained:
         name = spec.settings.name_or_path

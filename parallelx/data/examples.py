@@ -4,21 +4,24 @@ import os
 import random
 import unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from parallelx.config.schema import DataConfig
 from parallelx.data.conversations import CONVERSATION_COLUMNS, Conversation, is_conversation, read_conversation
 from parallelx.data.fields import BadRow, field_text, field_value
-from parallelx.data.sources import Source
+from parallelx.data.folders import Medium
+from parallelx.data.sources import UNLABELLED, Prompts, Source
 from parallelx.data.text_files import Row, type_name
 from parallelx.errors import UserError
 from parallelx.utils import progress
 
-Medium = Literal["text", "image", "audio"]
+# What a model learns of a row that is no conversation: its text or transcript, its class, or to write its label.
+Target = Literal["text", "class", "label"]
 
 _TRANSCRIPTS = ("sentence", "transcription", "transcript", "caption")
+_SPEECH = {"language": ("language", "lang", "locale"), "task": ("task",)}
 
 
 @dataclass
@@ -32,6 +35,8 @@ class Example:
     # A file, or its bytes.
     media: Path | bytes | None = None
     conversation: Conversation | None = None
+    # What the row says of a sound's `language` and `task`.
+    speech: dict[str, str] = field(default_factory=dict)
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -41,36 +46,38 @@ class Example:
         """The example as bytes, for a checksum that survives moving the data."""
         media = self.media if isinstance(self.media, bytes) else ascii(self.media and self.media.name).encode()
         conversation = (self.conversation or Conversation()).identity()
-        return ascii([self.text, self.pair, self.label, *conversation]).encode() + media
+        return ascii([self.text, self.pair, self.label, *conversation, *self.speech.values()]).encode() + media
 
 
 @dataclass(frozen=True)
 class ExampleReader:
-    """Reads what one model needs from a source: its `medium`, and the label if it `classifies` or `writes_label`."""
+    """Reads what one model needs from a source: its `medium`, and its `target` if it is to learn."""
 
-    source: Source
+    source: Source | Prompts
     data: DataConfig
     medium: Medium = "text"
-    classifies: bool = False
-    writes_label: bool = False
+    target: Target | None = "text"
 
     @property
     def columns(self) -> list[str]:
         data = self.data
         chat = CONVERSATION_COLUMNS if data.name != "text" else ()
-        media = [self.medium, "file_name", *_TRANSCRIPTS] if self.medium != "text" else []
+        media = [self.medium, "file_name", *_TRANSCRIPTS, *_SPEECH] if self.medium != "text" else []
         return [name for name in (data.field, data.pair, data.label, *chat, *media) if name]
 
+    def first_row(self) -> Row:
+        return next(self.source.rows(self.columns, medium=self.medium), Row({}, self.source.path))
+
     def examples(self, order: random.Random | None = None) -> Iterator[Example]:
-        """Stream the examples, skipping blank texts. Raises UserError at a bad row."""
+        """Stream the examples, skipping a file's blank texts. Raises UserError at a bad row."""
         is_empty = True
-        for row in self.source.rows(self.columns, order):
+        for row in self.source.rows(self.columns, order, self.medium):
             progress.report()
             try:
                 example = self._example(row)
             except BadRow as bad:
                 raise UserError(f"{row.where}: {bad}.") from None
-            if example.media or example.conversation or (example.text or "").strip():
+            if example.media or example.conversation or (example.text or "").strip() or not self.data.has_source:
                 is_empty = False
                 yield example
         if is_empty:
@@ -78,40 +85,59 @@ class ExampleReader:
 
     def _example(self, row: Row) -> Example:
         values, data, example = row.values, self.data, Example(row.where)
-        is_chat = (
-            data.name == "dataset" and data.field not in values and self.medium == "text" and is_conversation(values)
-        )
-        if data.name == "chat" or is_chat:
-            if data.field != "text" and not is_chat:
+        is_chat = data.name == "dataset" and self.medium == "text" and data.field not in values
+        if data.name == "chat" or (is_chat and self.target != "class" and is_conversation(values)):
+            if data.field != "text":
                 values = {**values, "messages": field_value(values, data.field, "Set data.field")}
             example.conversation = read_conversation(values)
             return example
+        if self.target:
+            self._refuse_unread_targets(values)
         if self.medium != "text":
-            example.media = _media(row, self.medium)
-        if self.writes_label:
-            return self._with_target(example, values)
-        if self.medium == "text" or not self.classifies:
+            names_the_file = self.target in ("class", None) and data.field != "text"
+            example.media = _media(row, data.field if names_the_file else _media_column(row, self.medium))
+            example.speech = _speech(values) if self.medium == "audio" and self.target != "class" else {}
+        if self.target == "label":
+            return self._with_label_to_write(example, row)
+        if self.medium == "text" or self.target == "text":
             others = _TRANSCRIPTS if self.medium != "text" and data.field == "text" else ()
             column = next((name for name in (data.field, *others) if name in values), data.field)
             example.text = field_text(values, column, "Set data.field or fix the row")
             example.pair = field_text(values, data.pair, "Set data.pair or fix the row") if data.pair else None
-        if self.classifies and (example.media or str(example.text).strip()):
+        if self.target == "class" and (example.media or str(example.text).strip()):
             example.label = _label(values, str(data.label))
         return example
 
-    def _with_target(self, example: Example, values: dict[str, Any]) -> Example:
+    def _refuse_unread_targets(self, values: dict[str, Any]) -> None:
+        """Refuse a field that says how to train on the row, unless it is one that is read."""
+        data = self.data
+        is_labelled = data.name == "dataset" and data.label and self.medium == "text"
+        if is_labelled and self.target == "text" and values.get(str(data.label)) is not None:
+            raise BadRow("it has a label, and the first row has none. Label every row, or set data.label=null")
+        if is_labelled and data.label not in values and "labels" in values:
+            raise BadRow("it has 'labels' and no 'label'. Set data.label=labels, or remove the field")
+        if data.name == "text" and data.label and values.get("label") is False:
+            raise BadRow("its 'label' is false. Remove the rows that are not to be learned, or set data.label=null")
+
+    def _with_label_to_write(self, example: Example, row: Row) -> Example:
         """The label is the text to write: a transcript, or the completion of the row's text."""
-        data, column = self.data, str(self.data.label)
-        is_text = isinstance(
-            field_value(values, column, "Set data.label to the column that the model is to write"), str
-        )
-        target = field_text(values, column) if is_text else _label(values, column)
+        values, data, column = row.values, self.data, str(self.data.label)
+        label = field_value(values, column, "Set data.label to the column that the model is to write")
+        target = field_text(values, column) if isinstance(label, str) else _label(values, column)
+        if not (example.media or target.strip()):
+            raise BadRow(f"field {column!r} is empty. Give the row its text to write, or remove it")
+        example.label = UNLABELLED if column in row.classes and label == UNLABELLED else None
         if example.media:
             example.text = target
             return example
         prompt = [field_text(values, name, "Set data.field or fix the row") for name in (data.field, data.pair) if name]
         example.conversation = read_conversation({"prompt": "\n\n".join(prompt), "completion": target})
         return example
+
+
+def _speech(values: dict[str, Any]) -> dict[str, str]:
+    found = {key: next(filter(None, map(values.get, columns)), None) for key, columns in _SPEECH.items()}
+    return {key: str(value) for key, value in found.items() if value}
 
 
 def _label(values: dict[str, Any], column: str) -> str:
@@ -126,9 +152,12 @@ def _label(values: dict[str, Any], column: str) -> str:
     return whole if whole.lstrip("-").isdigit() and not fraction.strip("0") else text
 
 
-def _media(row: Row, medium: str) -> Path | bytes:
-    column = next((name for name in (medium, "file_name", "img", "path", "file") if name in row.values), medium)
-    value = field_value(row.values, column, f"Name the file under {medium!r} or 'file_name'")
+def _media_column(row: Row, medium: Medium) -> str:
+    return next((name for name in (medium, "file_name", "img", "path", "file") if name in row.values), medium)
+
+
+def _media(row: Row, column: str) -> Path | bytes:
+    value = field_value(row.values, column, f"Name the file under {column!r}")
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path")
     if isinstance(value, bytes):

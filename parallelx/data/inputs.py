@@ -1,4 +1,4 @@
-"""Batches for any model: seeded synthetic rows, prompts, or a user's own rows."""
+"""The batches that a task asks for: seeded synthetic rows, or the user's own from a `BatchStream`."""
 
 import functools
 import inspect
@@ -12,30 +12,40 @@ from transformers import PreTrainedModel
 
 from parallelx.config.schema import DataConfig
 from parallelx.data.batch import IGNORED_LABEL, ModelInputs, batch_rows
-from parallelx.data.encoding import Encoder, configured_tokenizer, refuse_bytes_if_pretrained
-from parallelx.data.examples import ExampleReader
-from parallelx.data.sources import Source
-from parallelx.data.stream import BatchStream, Drawn, Position
+from parallelx.data.encoding import Encoder, configured_tokenizer
+from parallelx.data.position import Position
+from parallelx.data.sources import Prompts, Source
+from parallelx.data.stream import BatchStream, Drawn
 from parallelx.data.synthetic_media import SyntheticMedium, media_of
 from parallelx.data.tokens import most_positions, ordinary_tokens, pad_token_id
 from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.models.spec import ModelSpec
 
-_LONGEST_PROMPT = 2**13
+# Prompts are not cut to task.seq_len. One that the model has no positions for is refused.
+_LONGEST_PROMPT = 2**16
 
 
 class Inputs:
-    """Makes successive batches that fit one model."""
+    """Makes successive batches that fit one model. `legible` ones are to be shown, and not to be run."""
 
-    def __init__(self, spec: ModelSpec, meta_model: PreTrainedModel, data: DataConfig, prompts: list[str]) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        meta_model: PreTrainedModel,
+        data: DataConfig,
+        prompts: list[str],
+        *,
+        legible: bool = False,
+    ) -> None:
+        self._is_legible = legible
         self._spec, self._model, self._data, self._prompts = spec, meta_model, data, prompts
         self._config = meta_model.config.get_text_config()
         self._accepted = inspect.signature(meta_model.forward).parameters
         self._generator = torch.Generator().manual_seed(spec.seed)
-        self._texts: Iterator[str] | None = None
         self._drawn: Iterator[Drawn] | None = None
-        # Plain texts are tokenised here, and get the same kind of labels as synthetic rows.
-        self._needs_encoder = data.name in ("chat", "dataset") or bool(data.pair)
+        # How far `batch` or `prompts` has read, and from what.
+        self._position = Position()
+        self._stream: BatchStream | None = None
         self.is_encoder_decoder = meta_model.config.is_encoder_decoder
         self.is_text = meta_model.main_input_name == "input_ids"
 
@@ -51,8 +61,9 @@ class Inputs:
         """The next batch, padded on the right."""
         if self.is_text:
             self.check_length(length, "task.seq_len")
-        if self._needs_encoder or self._data.pack or self._data.shuffle:
-            return self._drawn_batch(rows, length, labels=labels)
+        if self._data.name != "synthetic":
+            batch = self._drawn_batch(rows, length, labels=labels)
+            return batch | self._context(batch_rows(batch))
         batch = self._token_inputs(rows, length, side="right") if self.is_text else self._signal_inputs(rows)
         if labels:
             batch |= self._labels(batch, rows, length)
@@ -62,30 +73,45 @@ class Inputs:
 
     def prompts(self, rows: int | None, length: int) -> ModelInputs:
         """What to generate from. A decoder continues its input, so its padding goes on the left."""
-        if self._needs_encoder:
-            return self._drawn_prompts(rows or 2, length)
-        if not self.is_text:
-            return self._signal_inputs(rows or 2)
         side = "right" if self.is_encoder_decoder else "left"
-        if self._data.name != "text" and self.tokenizer is not None:
-            texts = itertools.islice(itertools.cycle(self._prompts), rows or len(self._prompts))
-            batch = self._pad([self.tokenizer(text)["input_ids"] for text in texts], side)
-        else:
+        if self._data.name != "synthetic" or self.tokenizer is not None:
+            batch = self._drawn_prompts(rows, length, side)
+        elif self.is_text:
             batch = self._with_media(self._token_inputs(rows or 2, length, side=side), column=-1)
+        else:
+            batch = self._signal_inputs(rows or 2)
         return batch | self._context(batch_rows(batch))
 
-    def stream(self, rows: int, length: int, *, evaluation: bool = False) -> BatchStream:
-        """The batches of `data.path`, or those to evaluate on."""
+    def stream(self, rows: int, length: int, *, evaluation: bool = False, labels: bool = True) -> BatchStream:
+        """The batches of the user's rows, or those to evaluate on. Every task reads its rows through this."""
         data = self._data
-        source = Source.for_evaluation(data) if evaluation else Source.for_training(data)
+        source: Source | Prompts = Prompts(self._prompts)
+        if data.has_source:
+            source = Source.for_evaluation(data) if evaluation else Source.for_training(data)
+        if data.pack and labels and rows > 1 and getattr(self._config, "output_router_logits", False):
+            raise Unsupported(
+                "transformers would count the padding of packed rows in the router's loss; drop data.pack, or set "
+                "task.batch_size=1, which needs no padding."
+            )
+        encoder = Encoder(self._spec, data, length, learns=labels, legible=self._is_legible)
         shuffled = data.shuffle_mb * 1e6 if data.shuffle and not evaluation else 0
         packs_with = self.pad_token_id if data.pack else None
-        return BatchStream(Encoder(self._spec, data, length), source, rows, self._spec.seed, shuffled, packs_with)
+        stream = BatchStream(encoder, source, rows, self._spec.seed, shuffled, packs_with, fills=not data.has_source)
+        if not evaluation:
+            self._stream = stream
+        return stream
 
-    def reseed(self, step: int) -> None:
-        """Make the next synthetic batch depend on `step` alone, so that a resumed run need not draw those before."""
+    def notes(self) -> list[str]:
+        """How the user's rows were read, and what was cut or left out of those that `batch` or `prompts` gave."""
+        if self._stream is None:
+            return []
+        encoder = self._stream.encoder
+        return encoder.notes(self._stream.source) + self._position.notes(encoder.length)
+
+    def batch_of_step(self, step: int, rows: int, length: int) -> ModelInputs:
+        """A synthetic batch that depends on `step` alone, so that a resumed run need not draw those before."""
         self._generator.manual_seed(zlib.crc32(f"{self._spec.seed} {step}".encode()))
-        self._texts = None
+        return self.batch(rows, length, labels=True)
 
     @property
     def most_positions(self) -> int | None:
@@ -97,61 +123,53 @@ class Inputs:
             raise ConfigError([f"The job needs {length} positions, but the model has {limit}. Lower {setting}."])
 
     def _drawn_batch(self, rows: int, length: int, *, labels: bool) -> ModelInputs:
-        self._drawn = self._drawn or self.stream(rows, length).endless(Position())
-        batch = next(self._drawn).batch
-        if not labels and (targets := batch.pop("labels")).ndim == 2 and self.is_encoder_decoder:
+        if self._drawn is None:
+            stream = self.stream(rows, length, labels=labels)
+            # These tasks time their batches, so a file of plain texts gives as many rows as were asked for.
+            stream.fills |= self._data.name == "text" and not self._data.pack
+            self._drawn = stream.endless(Position())
+        drawn = next(self._drawn)
+        batch, self._position = drawn.batch, drawn.position
+        if not labels and (targets := batch.pop("labels", None)) is not None and self.is_encoder_decoder:
             batch["decoder_input_ids"] = targets.where(targets != IGNORED_LABEL, self.pad_token_id)
         return batch
 
-    def _drawn_prompts(self, rows: int, length: int) -> ModelInputs:
-        """Prompts from the user's rows. A conversation gives all that precedes its first learned turn, uncut."""
-        encoder = Encoder(self._spec, self._data, self.most_positions or _LONGEST_PROMPT)
-        examples = list(itertools.islice(encoder.reader(Source.for_training(self._data)).examples(), rows))
-        encoded = [encoder.encode(example, self._generator) for example in examples]
-        if not encoder.is_decoder:
-            return {name: value for name, value in encoder.collate(encoded).items() if name != "labels"}
-        stops = [
-            int((each.tensors["labels"] != IGNORED_LABEL).int().argmax()) if example.messages else length
-            for example, each in zip(examples, encoded, strict=True)
-        ]
-        sequences = [each.tensors["input_ids"][:stop].tolist() for each, stop in zip(encoded, stops, strict=True)]
-        return self._pad(sequences, "left")
-
-    def _token_inputs(self, rows: int, length: int, *, side: str) -> ModelInputs:
-        if self._data.name == "synthetic":
-            lengths = torch.randint(max(min(2, length), length // 2), length + 1, (rows,), generator=self._generator)
-            lengths[0] = length
-            if rows > 1 and length > 2:
-                lengths[-1].clamp_(max=length - 1)
-            sequences = [self._tokens(1, int(count))[0].tolist() for count in lengths]
-            if self.is_encoder_decoder and isinstance(getattr(self._config, "eos_token_id", None), int):
-                # Their classification heads read the state at the end token.
-                sequences = [[*sequence[:-1], self._config.eos_token_id] for sequence in sequences]
-        else:
-            self._texts = self._texts or self._read_texts()
-            sequences = [self._encode(text, length) for text in itertools.islice(self._texts, rows)]
+    def _drawn_prompts(self, rows: int | None, length: int, side: str) -> ModelInputs:
+        """A file's text is cut to `length`. A conversation gives all that precedes its first learned token."""
+        data = self._data
+        if data.pack:
+            raise ConfigError(["data.pack is set, but each prompt is continued in a row of its own. Drop it."])
+        is_cut = data.name == "text" or (data.name == "prompts" and self.tokenizer is None)
+        limit = length if is_cut else max(self.most_positions or 0, _LONGEST_PROMPT)
+        rows = rows or (2 if data.has_source else len(self._prompts))
+        stream, prompts = self.stream(rows, limit, labels=False), []
+        for encoded, position in itertools.islice(stream.documents(Position()), rows):
+            prompts.append(encoded)
+            self._position = position
+        if not stream.encoder.is_decoder:
+            return {name: value for name, value in stream.encoder.collate(prompts).items() if name != "labels"}
+        sequences = []
+        for encoded in prompts:
+            stop = length if data.name == "dataset" else None
+            if encoded.is_conversation:
+                stop = int((encoded.tensors["labels"] != IGNORED_LABEL).int().argmax())
+            sequences.append(encoded.tensors["input_ids"][:stop].tolist())
         return self._pad(sequences, side)
 
-    def _read_texts(self) -> Iterator[str]:
-        """A source with fewer rows than the job needs is read again from its start."""
-        while True:
-            if self._data.name == "prompts":
-                yield from self._prompts
-            else:
-                reader = ExampleReader(Source.for_training(self._data), self._data)
-                yield from (str(example.text) for example in reader.examples())
-
-    def _encode(self, text: str, length: int) -> list[int]:
-        if self.tokenizer is None:
-            refuse_bytes_if_pretrained(self._spec)
-            return self._vocabulary[torch.tensor(list(text.encode()[:length])) % len(self._vocabulary)].tolist()
-        return self.tokenizer(text, truncation=True, max_length=length)["input_ids"]
+    def _token_inputs(self, rows: int, length: int, *, side: str) -> ModelInputs:
+        lengths = torch.randint(max(min(2, length), length // 2), length + 1, (rows,), generator=self._generator)
+        lengths[0] = length
+        if rows > 1 and length > 2:
+            lengths[-1].clamp_(max=length - 1)
+        sequences = [self._tokens(1, int(count))[0].tolist() for count in lengths]
+        if self.is_encoder_decoder and isinstance(getattr(self._config, "eos_token_id", None), int):
+            # Their classification heads read the state at the end token.
+            sequences = [[*sequence[:-1], self._config.eos_token_id] for sequence in sequences]
+        return self._pad(sequences, side)
 
     def _pad(self, sequences: list[list[int]], side: str) -> ModelInputs:
         if not all(sequences):
             raise UserError("A prompt or row of text has no tokens. Remove it, or give it some words.")
-        if max(map(max, sequences)) >= self._config.vocab_size:
-            raise UserError("The tokenizer has more tokens than the model. Drop the override of vocab_size.")
         pad = functools.partial(torch.nn.utils.rnn.pad_sequence, batch_first=True, padding_side=side)
         rows = [torch.tensor(sequence) for sequence in sequences]
         batch = {"input_ids": pad(rows, padding_value=self.pad_token_id)}
@@ -168,8 +186,6 @@ class Inputs:
 
     def _signal_inputs(self, rows: int) -> ModelInputs:
         config, name = self._model.config, self._model.main_input_name
-        if self._data.name != "synthetic":
-            raise ConfigError([f"data={self._data.name} gives text, but the model reads {name}. Set data=dataset."])
         if name == "pixel_values":
             config = getattr(config, "encoder", config)
             size = getattr(config, "image_size", None) or (32 if self._spec.settings.size == "tiny" else 224)
@@ -185,7 +201,9 @@ class Inputs:
     def _with_media(self, batch: ModelInputs, *, column: int) -> ModelInputs:
         """Synthetic rows get an image and a sound each, if the model takes them and has positions to spare."""
         limit = getattr(self._config, "max_position_embeddings", None)
-        for medium in self._media if self.is_text and self._data.name == "synthetic" else ():
+        if not self.is_text:
+            return batch
+        for medium in self._media:
             if not isinstance(limit, int) or batch["input_ids"].shape[1] + medium.count <= limit // 2:
                 batch = medium.added_to(batch, column, self._generator)
         return batch
@@ -229,5 +247,5 @@ class Inputs:
             # Most decoders never predict a first token and a few do. Without its label, both count alike.
             ignored[:, 0] = True
         if ignored.all():
-            raise UserError("A batch has no token to predict. Use longer rows of text, or raise task.seq_len.")
+            raise UserError("A batch has no token to predict. Raise task.seq_len.")
         return {"labels": labels.masked_fill(ignored, IGNORED_LABEL)}

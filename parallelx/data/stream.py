@@ -1,13 +1,14 @@
 """A source's rows as batches, epoch after epoch, in an order that depends on the seed and not on the layout."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import pickle
 import random
 import zlib
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass, field
 
 import torch
 
@@ -15,29 +16,12 @@ from parallelx.data.batch import ModelInputs
 from parallelx.data.encoding import Encoded, Encoder
 from parallelx.data.examples import Example
 from parallelx.data.packing import pack
-from parallelx.data.sources import Source
+from parallelx.data.position import Position
+from parallelx.data.sources import Prompts, Source
 from parallelx.errors import UserError
 
-
-@dataclass(frozen=True)
-class Position:
-    """A place in the data: after so many rows of an epoch."""
-
-    epoch: int = 0
-    rows: int = 0
-    # Of this epoch's rows so far, to notice data that has changed.
-    checksum: int = 0
-    # In the first epoch: the rows read, those cut to the length, and those left with nothing to learn.
-    rows_read: int = 0
-    rows_cut: int = 0
-    rows_without_targets: int = 0
-
-    def after(self, example: Example, encoded: Encoded | None = None) -> "Position":
-        position = dataclasses.replace(self, rows=self.rows + 1, checksum=zlib.crc32(example.content(), self.checksum))
-        if self.epoch or encoded is None:
-            return position
-        cut, idle = self.rows_cut + encoded.was_cut, self.rows_without_targets + (not encoded.has_targets)
-        return dataclasses.replace(position, rows_read=position.rows, rows_cut=cut, rows_without_targets=idle)
+# An encoded example, or a part of one, and the place in the data after it.
+_Document = tuple[Encoded, Position]
 
 
 @dataclass
@@ -48,6 +32,8 @@ class Drawn:
     tokens: int
     position: Position
     note: str | None = None
+    # For each row, where its documents come from.
+    origins: list[list[str]] = field(default_factory=list)
 
 
 class DataChanged(UserError):
@@ -59,62 +45,96 @@ class BatchStream:
     """Batches of `rows` rows. An epoch's last may have fewer, and so may one that lost rows with nothing to learn."""
 
     encoder: Encoder
-    source: Source
+    source: Source | Prompts
     rows: int
     seed: int = 0
     # The size of the buffer in which rows are shuffled; 0 keeps their order.
     shuffle_bytes: float = 0
     # With a token to pad with, documents are packed.
     packs_with: int | None = None
+    # Every batch is full: it takes the rows that it lacks from further on, also from the next epoch.
+    fills: bool = False
 
     def endless(self, start: Position) -> Iterator[Drawn]:
         """Batches from `start` on, without end. Raises DataChanged if the rows before `start` have changed."""
+        if start.first_checksum:
+            first_epoch = functools.reduce(_after, self._examples(0), Position())
+            if first_epoch.checksum != start.first_checksum:
+                raise self._changed()
+        if self.fills:
+            yield from self._batches(self.documents(start), start)
         while True:
-            start = yield from self._epoch(start)
-            start = dataclasses.replace(start, epoch=start.epoch + 1, rows=0, checksum=0)
+            end = yield from self._batches(self._epoch(start), start)
+            start = _next_epoch(end)
 
     def once(self, most_rows: int | None = None) -> Generator[Drawn, None, Position]:
-        return self._epoch(Position(), most_rows)
+        """The batches of the first epoch. Returns the position at its end."""
+        return self._batches(self._epoch(Position(), most_rows), Position())
+
+    def documents(self, start: Position) -> Iterator[_Document]:
+        """What the batches are made of, from `start` on and without end."""
+        while True:
+            end = yield from self._epoch(start)
+            start = _next_epoch(end)
 
     def batches_in_an_epoch(self) -> int:
         """Count an epoch's batches. This reads all rows, and encodes them too if they are packed."""
         if self.packs_with is not None:
             return sum(1 for _ in self.once())
-        return math.ceil(sum(1 for _ in self.encoder.reader(self.source).examples()) / self.rows)
+        examples = self.encoder.reader(self.source).examples()
+        return math.ceil(sum(not self.encoder.is_unlabelled(example) for example in examples) / self.rows)
 
-    def _epoch(self, start: Position, most_rows: int | None = None) -> Generator[Drawn, None, Position]:
+    def _epoch(self, start: Position, most_rows: int | None = None) -> Generator[_Document, None, Position]:
         examples = itertools.islice(self._examples(start.epoch), most_rows)
         position = dataclasses.replace(start, rows=0, checksum=0)
         for example in itertools.islice(examples, start.rows):
-            position = position.after(example)
+            position = _after(position, example)
         if position != start:
-            raise DataChanged(f"The rows of {self.source.path}, or their order, have changed since the checkpoint.")
-        rows: list[list[Encoded]] = []
+            raise self._changed()
         generator, is_idle = torch.Generator(), not start.rows
+        if start.parts:
+            parts = _with_positions(self.encoder.split(example, generator), position)
+            yield from itertools.islice(parts, start.parts, None)
         for example in examples:
             generator.manual_seed(zlib.crc32(f"{self.seed} {position.epoch} {position.rows}".encode()))
-            encoded = self.encoder.encode(example, generator)
-            is_idle &= not encoded.has_targets
             if self.packs_with is None:
-                rows.append([encoded] * encoded.has_targets)
-            elif encoded.has_targets:
-                if room := self._row_with_room(rows, encoded):
-                    room.append(encoded)
-                elif len(rows) < self.rows:
-                    rows.append([encoded])
-                else:
-                    yield self._drawn(rows, position)
-                    rows = [[encoded]]
-            position = position.after(example, encoded)
-            if self.packs_with is None and len(rows) == self.rows:
-                yield from [self._drawn(rows, position)] if any(rows) else []
-                rows = []
-        yield from [self._drawn(rows, position)] if any(rows) else []
+                first, rest = self.encoder.encode(example, generator), iter(list[Encoded]())
+            else:
+                first = next(rest := self.encoder.split(example, generator))
+            is_idle &= first.is_skipped
+            position = _counted(_after(position, example), first)
+            yield from _with_positions(itertools.chain([first], rest), position)
         if is_idle:
             raise UserError(
-                f"No row of {self.source.path} has a token to learn among its first {self.encoder.length}. "
-                "Raise task.seq_len, or use longer rows."
+                f"No row of {self.source.path} has a token to learn among its first {self.encoder.length}, or a "
+                "label. Raise task.seq_len, or use longer or labelled rows."
             )
+        return dataclasses.replace(position, parts=0)
+
+    def _changed(self) -> DataChanged:
+        return DataChanged(f"The rows of {self.source.path}, or their order, have changed since the checkpoint.")
+
+    def _batches(self, documents: Iterable[_Document], position: Position) -> Generator[Drawn, None, Position]:
+        rows: list[list[Encoded]] = []
+        for encoded, after in documents:
+            if encoded.is_skipped:
+                # A row that had to be encoded to tell keeps its place, so that batches can be counted without that.
+                if encoded.tensors and self.packs_with is None and not self.fills:
+                    rows.append([])
+            elif self.packs_with is not None and (room := self._row_with_room(rows, encoded)):
+                room.append(encoded)
+            elif len(rows) < self.rows:
+                rows.append([encoded])
+            else:
+                yield self._drawn(rows, position)
+                rows = [[encoded]]
+            position = after
+            if self.packs_with is None and len(rows) == self.rows:
+                if any(rows):
+                    yield self._drawn(rows, position)
+                rows = []
+        if any(rows):
+            yield self._drawn(rows, position)
         return position
 
     def _row_with_room(self, rows: list[list[Encoded]], new: Encoded) -> list[Encoded] | None:
@@ -126,7 +146,8 @@ class BatchStream:
             batch = self.encoder.collate(documents)
         else:
             batch = pack([[encoded.tensors for encoded in row] for row in rows], self.packs_with)
-        return Drawn(batch, sum(map(_tokens, documents)), position)
+        origins = [[encoded.where for encoded in row] for row in rows if row]
+        return Drawn(batch, sum(map(_tokens, documents)), position, origins=origins)
 
     def _examples(self, epoch: int) -> Iterator[Example]:
         """The epoch's examples. If they are shuffled, a full buffer gives up a random row for each new one."""
@@ -147,6 +168,34 @@ class BatchStream:
                 yield pickle.loads(pickled)
         order.shuffle(buffer)
         yield from (pickle.loads(pickled) for _, pickled in buffer)
+
+
+def _next_epoch(end: Position) -> Position:
+    first_checksum = end.first_checksum if end.epoch else end.checksum
+    return dataclasses.replace(end, epoch=end.epoch + 1, rows=0, checksum=0, first_checksum=first_checksum)
+
+
+def _after(position: Position, example: Example) -> Position:
+    checksum = zlib.crc32(example.content(), position.checksum)
+    return dataclasses.replace(position, rows=position.rows + 1, checksum=checksum)
+
+
+def _counted(position: Position, encoded: Encoded) -> Position:
+    if position.epoch:
+        return position
+    return dataclasses.replace(
+        position,
+        rows_read=position.rows,
+        rows_cut=position.rows_cut + encoded.was_cut,
+        rows_with_cut_targets=position.rows_with_cut_targets + encoded.lost_targets,
+        rows_split=position.rows_split + encoded.continues,
+        rows_without_targets=position.rows_without_targets + encoded.is_skipped,
+    )
+
+
+def _with_positions(parts: Iterable[Encoded], position: Position) -> Iterator[_Document]:
+    for number, part in enumerate(parts, 1):
+        yield part, dataclasses.replace(position, parts=number if part.continues else 0)
 
 
 def _tokens(encoded: Encoded) -> int:

@@ -10,8 +10,10 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
+import zipfile
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple, TextIO
 
 import chardet
@@ -20,9 +22,9 @@ import fsspec.utils
 
 from parallelx.errors import UserError, first_line
 
-# A .txt row is cut here, far beyond what a job tokenises, so a file with no line breaks cannot fill the memory.
+# A .txt row is cut here, far beyond task.seq_len, so that a file with no line breaks cannot fill the memory.
 MAX_TEXT_CHARACTERS = 2**22
-# Half a JSON or CSV row cannot be parsed, so a longer one is refused.
+# Half a JSON or CSV row cannot be parsed and a packed document is never cut, so a longer one is refused.
 MAX_ROW_CHARACTERS = 2**26
 TEXT_FORMATS = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 SURROGATE = re.compile("[\ud800-\udfff]")
@@ -49,6 +51,8 @@ class Row(NamedTuple):
     values: dict[str, Any]
     where: str
     folder: Path = Path()
+    # For each column whose file lists its classes, those in the order of their ids.
+    classes: Mapping[str, list[str]] = MappingProxyType({})
 
 
 def format_of(path: Path) -> str:
@@ -60,7 +64,9 @@ def type_name(value: Any) -> str:
     return _JSON_TYPES.get(type(value), "a number" if isinstance(value, int | float) else type(value).__name__)
 
 
-def read_text_file(path: Path, columns: Collection[str], encoding: str | None = None) -> Iterator[Row]:
+def read_text_file(
+    path: Path, columns: Collection[str], encoding: str | None = None, *, cuts_lines: bool = True
+) -> Iterator[Row]:
     """Stream a file's rows. Raises UserError with the line of a bad one.
 
     A table's header is its first line that has one of `columns`. A .txt file's lines become the first of `columns`.
@@ -69,7 +75,7 @@ def read_text_file(path: Path, columns: Collection[str], encoding: str | None = 
         with _opened(path, encoding) as file:
             reader = _Reader(path, file)
             rows: dict[str, Callable[[], Iterator[tuple[int, Any]]]] = {
-                ".txt": lambda: reader.texts(next(iter(columns))),
+                ".txt": lambda: reader.texts(next(iter(columns)), may_cut=cuts_lines),
                 ".json": reader.json_values,
                 ".csv": lambda: reader.table(columns, ",;\t|"),
                 ".tsv": lambda: reader.table(columns, "\t"),
@@ -94,6 +100,11 @@ def _compression(path: Path) -> str | None:
 @contextlib.contextmanager
 def _opened(path: Path, encoding: str | None) -> Iterator[TextIO]:
     decompress = fsspec.compression.compr[_compression(path)]
+    if _compression(path) == "zip":
+        with zipfile.ZipFile(path) as archive:
+            # fsspec would read the first and say nothing of the others.
+            if any(not name.startswith("__MACOSX/") for name in archive.namelist()[1:]):
+                raise UserError(f"{path} holds several files. Unpack it, and point data.path at the folder.")
     with path.open("rb") as file, decompress(file, mode="rb") as binary:
         start = binary.read(_BLOCK)
     encoding = encoding or chardet.detect(start, include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"]
@@ -111,8 +122,9 @@ class _Reader:
     def error(self, line: int, message: str) -> UserError:
         return UserError(f"{self._path}, line {line}: {message}.")
 
-    def texts(self, column: str) -> Iterator[tuple[int, Any]]:
-        for line, text in enumerate(self._lines(MAX_TEXT_CHARACTERS, may_cut=True), 1):
+    def texts(self, column: str, *, may_cut: bool) -> Iterator[tuple[int, Any]]:
+        limit = MAX_TEXT_CHARACTERS if may_cut else MAX_ROW_CHARACTERS
+        for line, text in enumerate(self._lines(limit, may_cut=may_cut), 1):
             yield line, {column: text.removesuffix("\n")}
 
     def json_lines(self) -> Iterator[tuple[int, Any]]:

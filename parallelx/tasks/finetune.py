@@ -4,7 +4,7 @@ import itertools
 import math
 
 from parallelx.data.inputs import Inputs
-from parallelx.data.stream import Position
+from parallelx.data.position import Position
 from parallelx.jobs.job import Job, Workload
 from parallelx.tasks.base import Run
 from parallelx.tasks.forward import record_forward
@@ -19,9 +19,10 @@ class Finetune(Train):
     def workload(self, inputs: Inputs) -> Workload:
         """The first batches, to plan with, and the length of the run."""
         (rows, length), data, total = self.shape(inputs), self.config.data, self.settings.steps
-        if not data.has_source:
+        if data.name == "synthetic":
             assert total is not None
-            return Workload([inputs.batch(rows, length, labels=True) for _ in range(FIRST_STEPS)], total_steps=total)
+            batches = [inputs.batch_of_step(step, rows, length) for step in range(1, FIRST_STEPS + 1)]
+            return Workload(batches, total_steps=total)
         inputs.check_length(length, "task.seq_len")
         progress.report("reading the data")
         stream = inputs.stream(rows, length)

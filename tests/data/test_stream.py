@@ -9,8 +9,9 @@ import torch
 from parallelx.config.schema import DataConfig
 from parallelx.data.classes import fitted_to_classes
 from parallelx.data.encoding import Encoder
+from parallelx.data.position import Position
 from parallelx.data.sources import Source
-from parallelx.data.stream import BatchStream, DataChanged, Position
+from parallelx.data.stream import BatchStream, DataChanged
 from parallelx.errors import Unsupported, UserError
 from parallelx.models.whole import whole_model
 from parallelx.planning.packing import refuse_unless_packable

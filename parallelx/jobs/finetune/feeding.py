@@ -10,7 +10,8 @@ import torch
 
 from parallelx.data.batch import batch_tokens
 from parallelx.data.inputs import Inputs
-from parallelx.data.stream import DataChanged, Drawn, Position
+from parallelx.data.position import Position
+from parallelx.data.stream import DataChanged, Drawn
 from parallelx.errors import UserError
 from parallelx.jobs.components import task_of
 from parallelx.jobs.finetune.journal import Start
@@ -23,7 +24,7 @@ def training_batches(sealed: Sealed[Job], start: Start) -> Iterator[Drawn]:
     position = Position(**start.journal.position)
     job, inputs = _open(sealed)
     rows, length = task_of(job.config).shape(inputs)
-    if job.config.data.has_source:
+    if job.config.data.name != "synthetic":
         stream = inputs.stream(rows, length)
         try:
             yield from stream.endless(position)
@@ -37,8 +38,7 @@ def training_batches(sealed: Sealed[Job], start: Start) -> Iterator[Drawn]:
             note = f"The rows are not those of the checkpoint, so step {step + 1} began at their start."
             yield from (dataclasses.replace(drawn, note=note) for drawn in stream.endless(Position()))
     for number in itertools.count(start.journal.step + 1):
-        inputs.reseed(number)
-        batch = inputs.batch(rows, length, labels=True)
+        batch = inputs.batch_of_step(number, rows, length)
         yield Drawn(batch, batch_tokens(batch), position)
 
 
