@@ -6,6 +6,9 @@ defaults:
   - override /parallel: tp2
   - override /data: prompts
 
+model:
+  weights: random
+
 task:
   prompts: [Can I help]
   max_new_tokens: 10

@@ -39,9 +39,13 @@ def keeping_test(model: ParallelModel, trained: Collection[str]) -> Callable[[st
     PEFT never saves the base model's matrices in the blocks, which are most of the weights.
     """
     peft, blocks = model.module, set(block_names(model.module))
-    return lambda name, ndim: (
-        is_adapter(peft, name) or name in trained or ndim < 2 or blocks.isdisjoint(ancestors(name))
-    )
+    needed = {*trained, *_frozen_in_adapter(peft)}
+    return lambda name, ndim: is_adapter(peft, name) or name in needed or ndim < 2 or blocks.isdisjoint(ancestors(name))
+
+
+def _frozen_in_adapter(model: Any) -> Collection[str]:
+    """What `lora.keep_with_adapter` has marked in a job's model. A script's model has nothing of the kind."""
+    return vars(model).get("frozen_in_adapter", ())
 
 
 def writer(
@@ -55,6 +59,9 @@ def writer(
     peft, trained = model.module, set() if stepped is None else trained_names(model, stepped)
     is_kept = keeping_test(model, trained)
     offered = {name: value.to("cpu", copy=True) for name, value in weights if is_kept(name, value.ndim)}
+    # PEFT looks a tied tensor up under each of its names.
+    places = model.placement.places
+    whole = offered | {alias: offered[name] for name in offered if name in places for alias in places[name].names}
     learned = [name for name, config in peft.peft_config.items() if config.is_prompt_learning]
     with model.data_axis.root_unsharded():
         prompts = {
@@ -62,11 +69,11 @@ def writer(
         }
 
     def write(folder: Path) -> None:
-        with _state_dicts_answered(peft, offered):
+        with _state_dicts_answered(peft, whole):
             if transformers_model(peft) is peft:
-                _write_added_adapter(peft, offered, folder)
+                _write_added_adapter(peft, whole, folder)
             else:
-                _write_peft_model(peft, offered, prompts, folder)
+                _write_peft_model(peft, whole, prompts, folder)
         if trained:
             write_tensors(folder / TRAINING, _TRAINED, (item for item in offered.items() if item[0] in trained))
 
@@ -100,6 +107,9 @@ def _write_added_adapter(model: Any, whole: dict[str, torch.Tensor], folder: Pat
     if others:
         raise UserError("Only one active adapter can be saved at a time. Choose it with set_adapter.")
     tensors = model.get_adapter_state_dict(adapter, state_dict=whole)
+    # With resized embeddings PEFT adds a second copy of those that it trains, which its own loader warns of.
+    tensors = {name: value for name, value in tensors.items() if ".modules_to_save." not in name}
+    tensors |= {name: whole[name] for name in sorted(_frozen_in_adapter(model))}
     write_tensors(folder, "adapter_model", ((PEFT_PREFIX + name, value) for name, value in tensors.items()))
     model.peft_config[adapter].save_pretrained(folder)
 
@@ -129,7 +139,8 @@ def read(folder: Path, model: Any, names: list[str]) -> tuple[StoredWeights, lis
     A tensor that the model has no place for keeps its stored name.
     """
     weights, wanted, is_added = StoredWeights([]), set(), transformers_model(model) is model
-    known = [*names, *(name for name, _ in model.named_buffers())]
+    tied = (name for name, _ in model.named_parameters(remove_duplicate=False))
+    known = [*names, *tied, *(name for name, _ in model.named_buffers())]
     for adapter, place in _folders(model, folder).items():
         stored = StoredWeights.in_folder(place, "adapter_model")
         if not stored.places:

@@ -10,7 +10,7 @@ import torch
 
 from parallelx.config.schema import Config
 from parallelx.data.batch import ModelInputs
-from parallelx.data.encoding import configured_tokenizer
+from parallelx.jobs.export import Export
 from parallelx.models.kernels import Target
 from parallelx.models.spec import ModelSpec
 from parallelx.planning.plan import Plan
@@ -111,9 +111,15 @@ class Job:
             return configured_optimizer(self.config)
         return functools.partial(torch.optim.AdamW, **self.adamw)  # type: ignore[arg-type]
 
+    @property
+    def export(self) -> Export:
+        return Export(self.model, self.config, self.trains)
+
     def save_companions(self, folder: Path) -> None:
-        """Add to a saved model its processor, and its tokenizer as the job has set it up."""
-        self.model.save_companions(folder, configured_tokenizer(self.model, self.config.data))
+        """Add to what the ranks have saved all else that it needs in order to behave as trained."""
+        self.export.write(folder)
+        if self.model.adapter:
+            self.export.describe_base(folder, self.weight_dtype)
 
 
 class Runner(Protocol):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from parallelx.backends.torch import TorchBackend
-from parallelx.config.schema import Config, HardwareConfig
+from parallelx.config.schema import Config, HardwareConfig, ModelConfig
 from parallelx.data.classes import fitted_to_classes
 from parallelx.data.inputs import Inputs
 from parallelx.errors import ConfigError, Unsupported, UserError
@@ -16,6 +16,8 @@ from parallelx.jobs.job import Job, Workload
 from parallelx.models import hub
 from parallelx.models.kernels import Target
 from parallelx.models.lora import as_base_and_adapter
+from parallelx.models.overrides import check_dimensions
+from parallelx.models.saved_adapter import fitted_to_adapter
 from parallelx.models.spec import ModelSpec
 from parallelx.planning.packing import refuse_unless_packable
 from parallelx.planning.plan import Plan
@@ -35,14 +37,28 @@ def resolve_job(
     configure_torch(config, 1)
     patch_of(config)
     device_type = _device_type(config, notes)
+    _refuse_revision_of_folder(config.model)
+    has_dimensions = bool(config.model.dimensions)
     config = as_base_and_adapter(config)
     _refuse_other_backends(config)
     spec = _available_model(config, notes)
+    if has_dimensions:
+        check_dimensions(spec.settings, spec.stored_config, pretrained=spec.pretrained)
+    spec = fitted_to_adapter(spec)
     if (settings := fitted_to_classes(spec, config.data, notes)) != spec.settings:
         spec = dataclasses.replace(spec, settings=settings)
     if spec.pretrained and not download and (config.dry_run or not hub.has_weights(spec.settings)):
         spec = dataclasses.replace(spec, preview=True)
-    return unplanned_job(_resolved(config, spec), spec, device_type, folder, scratch)
+    job, meta_model = unplanned_job(_resolved(config, spec), spec, device_type, folder, scratch)
+    if config.saves_model:
+        job.export.check_tokens()
+        notes += job.export.notes()
+    return job, meta_model
+
+
+def _refuse_revision_of_folder(model: ModelConfig) -> None:
+    if model.revision and model.name_or_path and hub.as_path(model.name_or_path).is_dir():
+        raise ConfigError([f"model.revision is for the hub, and {model.name_or_path} is a folder. Drop it."])
 
 
 def _device_type(config: Config, notes: list[str]) -> str:
@@ -78,7 +94,11 @@ def _available_model(config: Config, notes: list[str]) -> ModelSpec:
     if spec.pretrained and (config.model.random_if_unavailable or (config.dry_run and config.model.dimensions)):
         try:
             spec.folder(weights=not config.dry_run)
-        except UserError:
+        except UserError as error:
+            trains = config.task.target is not None and task_of(config).trains
+            if not config.dry_run and (trains or config.saves_model or config.adapter.path):
+                why = "model.random_if_unavailable does not apply to a job that trains, saves or loads an adapter."
+                raise UserError(f"{why} {error}") from error
             instead = "its sizes are the preset's" if config.dry_run else "the weights are random"
             notes.append(f"{config.model.name_or_path} cannot be downloaded, so {instead}.")
             return dataclasses.replace(spec, settings=config.model.model_copy(update={"weights": "random"}))

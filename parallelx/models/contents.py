@@ -49,7 +49,7 @@ class Contents:
 
 def read_contents(folder: Path, model: PreTrainedModel, *, pickles: bool, sample: bool = False) -> Contents:
     """Read the files' headers, and any tensors that are tied yet stored twice: with `sample`, only their start."""
-    keys, read = _open(folder, pickles=pickles)
+    keys, read = open_checkpoint(folder, pickles=pickles)
     contents = _match_keys(keys, model)
     ties = model.all_tied_weights_keys
     for source in set(ties.values()):
@@ -60,7 +60,7 @@ def read_contents(folder: Path, model: PreTrainedModel, *, pickles: bool, sample
     return contents
 
 
-def _open(folder: Path, *, pickles: bool) -> tuple[Iterable[str], Callable[[str], torch.Tensor]]:
+def open_checkpoint(folder: Path, *, pickles: bool) -> tuple[Iterable[str], Callable[[str], torch.Tensor]]:
     """A checkpoint's keys, and a function that maps one of its tensors into memory."""
     stored = StoredWeights.in_folder(folder)
     if stored.places or not pickles:

@@ -47,13 +47,20 @@ def local_folder(settings: ModelConfig, *, weights: bool) -> Path:
 
 
 def is_adapter(settings: ModelConfig) -> bool:
-    """Whether the model's folder holds an adapter, and no model of its own."""
+    """Whether the model's folder holds an adapter. Some trainers leave the base's config.json beside one."""
     name = str(settings.name_or_path)
     folder = as_path(name)
     # A preset is a model, and may have to do without the hub.
     if not folder.is_dir() and _may_be_hub_id(name) and not settings.dimensions:
         folder = _download(name, settings.revision, tuple(_DESCRIPTION))
-    return (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists()
+    if not (folder / ADAPTER_CONFIG).exists():
+        return False
+    if (folder / "config.json").exists() and _has(folder, _SAFETENSORS + PICKLES):
+        raise UserError(
+            f"{name} holds both a model and an adapter, and it is not known whether that is merged into it already. "
+            "Give each a folder of its own."
+        )
+    return True
 
 
 def adapter_folder(name: str, revision: str | None = None) -> Path:

@@ -17,6 +17,7 @@ from parallelx.config.validate import suggest
 from parallelx.errors import ConfigError, Unsupported, UserError, first_line
 from parallelx.models import hub
 from parallelx.models.experts import ExpertStack
+from parallelx.models.meta import fill_meta_buffers
 from parallelx.models.stored import damaged
 from parallelx.models.structure import aliases, assign, has_parameters, output_dim, owner
 from parallelx.utils.extras import import_extra
@@ -24,9 +25,29 @@ from parallelx.utils.extras import import_extra
 PEFT_PREFIX = "base_model.model."
 # Beside an adapter: how to build the model that it belongs to, which peft's own file says only in part.
 BASE_FILE = "base_model.json"
+# Beside it too: the transformers config that the base had in training. At the top, loaders would look for weights.
+BASE_CONFIG_FOLDER = "base"
 _BASE_KEYS = {"weights", "size", "architecture", "dimensions", "config", "revision"}
 # The other ways to start an adapter change the base model's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")
+# The keys of peft's config that need nothing but its layers. Others need its wrapper's `forward` or a loss of their
+# own, or rebuild the base model.
+_FOLLOWED_KEYS = {
+    *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
+    *("inference_mode", "init_lora_weights", "eva_config", "fan_in_fan_out"),
+    *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "lora_dropout", "use_rslora", "use_dora"),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("bias", "lora_bias", "modules_to_save", "trainable_token_indices", "ensure_weight_tying"),
+}
+# For each of peft's task types, the classes that its Auto class loads, by model type.
+TASK_CLASSES = {
+    "CAUSAL_LM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "SEQ_2_SEQ_LM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    "SEQ_CLS": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    "TOKEN_CLS": modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
+    "QUESTION_ANS": modeling_auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES,
+    "FEATURE_EXTRACTION": modeling_auto.MODEL_MAPPING_NAMES,
+}
 
 
 def import_peft() -> Any:
@@ -37,7 +58,10 @@ def lora_config(adapter: AdapterConfig, model: Any, new: Collection[str]) -> Any
     """peft's config. Heads, and the layers with `new` parameters that no checkpoint has, are trained whole."""
     peft = import_peft()
     if adapter.path:
-        return _saved_config(adapter.path)
+        config = saved_config(adapter.path)
+        if config.task_type in ("CAUSAL_LM", "SEQ_2_SEQ_LM") and not model.can_generate():
+            config.task_type = None
+        return config
     kind, whole = type(model).__name__, []
     if not model.can_generate() and "LM" not in kind and model.base_model is not model:
         whole = [n for n, child in model.named_children() if child is not model.base_model and has_parameters(child)]
@@ -65,9 +89,13 @@ def with_lora(model: Any, config: Any) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return _inside(import_peft().get_peft_model(model, copy.deepcopy(config)))
+            model = _inside(import_peft().get_peft_model(model, copy.deepcopy(config)))
     except (ValueError, re.error) as error:
-        raise ConfigError([f"peft cannot add the adapter ({first_line(error)}). Set adapter.targets."]) from error
+        fix = "Use the base model that it was trained on." if config.base_model_name_or_path else "Set adapter.targets."
+        raise ConfigError([f"peft cannot add the adapter ({first_line(error)}). {fix}"]) from error
+    # peft keeps the first rows of trainable tokens in a buffer, which only undoing a merge reads.
+    fill_meta_buffers(model)
+    return model
 
 
 def check_targets(adapter: AdapterConfig, model: Any) -> None:
@@ -101,17 +129,50 @@ def widen_trained(model: Any) -> None:
 
 
 def name_base(model: Any, settings: ModelConfig) -> None:
-    """Have the saved adapter name its base as the user did, and not by its place in a cache."""
-    config, folder = model.peft_config["default"], hub.as_path(settings.name_or_path or "")
-    is_local = bool(settings.name_or_path) and folder.is_dir()
-    config.base_model_name_or_path = str(folder.absolute()) if is_local else settings.name_or_path
+    """Have the saved adapter lead peft's Auto classes to the checkpoint and the class that it was trained on."""
+    config, kind = model.peft_config["default"], type(model)
+    # No loader can draw a random base, and none must take the pretrained one for it.
+    config.base_model_name_or_path = _lasting_name(settings) if is_pretrained(settings) else None
     config.revision = settings.revision
-    config.auto_mapping = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
+    config.auto_mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
+    # A task type overrules that class: AutoModelForCausalLM may load a text part alone, whose layers have other paths.
+    loaded_as = TASK_CLASSES.get(config.task_type, {}).get(model.config.model_type)
+    if kind.__module__.startswith("transformers.") and loaded_as != kind.__name__:
+        config.task_type = None
+
+
+def is_pretrained(settings: ModelConfig) -> bool:
+    return settings.weights == "pretrained" and settings.size == "full"
+
+
+def _lasting_name(settings: ModelConfig) -> str | None:
+    """The hub id as the user gave it, and not its place in a cache; or the folder, from anywhere."""
+    name = settings.name_or_path
+    return str(hub.as_path(name).absolute()) if name and hub.as_path(name).is_dir() else name
+
+
+def used_parameters(model: Any) -> dict[str, list[str]]:
+    """`aliases` without the originals of the modules that peft trains a copy of, which never run."""
+    return {name: names for name, names in aliases(model).items() if not all(".original_module." in n for n in names)}
+
+
+def keep_with_adapter(model: Any, lacking: Collection[str], stored: Collection[str]) -> None:
+    """Mark the frozen parameters that the base's checkpoint cannot give back, so that they are saved with the adapter.
+
+    They are those that the checkpoint is `lacking`, and those that came `stored` in an adapter, as peft's embeddings.
+    """
+    model.frozen_in_adapter = {
+        alias
+        for name, names in used_parameters(model).items()
+        for alias in names
+        if not model.get_parameter(name).requires_grad
+        and any(base_name(each) in lacking or PEFT_PREFIX + each in stored for each in names)
+    }
 
 
 def base_name(name: str) -> str:
     """The name that a tensor had before peft wrapped its layer."""
-    for part in (".base_layer.", ".original_module.", ".modules_to_save.default."):
+    for part in (".token_adapter.", ".base_layer.", ".original_module.", ".modules_to_save.default."):
         name = name.replace(part, ".")
     return name
 
@@ -125,7 +186,10 @@ def stored_name(name: str, adapter: str = "default") -> str:
 
 
 def describe_base(folder: Path, settings: ModelConfig, seed: int) -> None:
-    described = {"format": 1, "model": settings.model_dump(mode="json", include=_BASE_KEYS), "seed": seed}
+    model = settings.model_dump(mode="json", include=_BASE_KEYS)
+    if not is_pretrained(settings):
+        model["name_or_path"] = _lasting_name(settings)
+    described = {"format": 1, "model": model, "seed": seed}
     (folder / BASE_FILE).write_text(json.dumps(described, indent=2) + "\n")
 
 
@@ -133,22 +197,35 @@ def as_base_and_adapter(config: Config) -> Config:
     """If the config's model is an adapter's folder, the same job on that adapter's base with the adapter."""
     model = config.model
     if not (model.name_or_path and model.weights == "pretrained" and hub.is_adapter(model)):
-        return config
+        if not config.adapter.path:
+            return config
+        described = described_base(hub.adapter_folder(config.adapter.path))
+        # A twin has sizes and token ids of its own.
+        wanted = _with_described(model, described) if is_pretrained(model) else {}
+        return config.model_copy(update={"model": model.model_copy(update=wanted)})
     if config.adapter.path or config.adapter.model_dump(exclude_defaults=True).keys() - {"name", "merge"}:
         raise ConfigError([f"{model.name_or_path} is an adapter already. Drop the keys of `adapter`, or merge it."])
     folder = hub.adapter_folder(model.name_or_path, model.revision)
-    saved = _saved_config(str(folder))
+    saved = saved_config(str(folder))
     base: dict[str, Any] = {"revision": saved.revision} | described_base(folder)
     seed = base.pop("seed", None)
     if base.get("weights") == "random" and seed != config.seed:
         raise ConfigError([f"The adapter's base has random weights. Set seed={seed} to draw them."])
     if seed is None and not saved.base_model_name_or_path:
         raise UserError(f"{folder} does not name its base model. Give that as the model, and this as adapter.path.")
-    base["name_or_path"] = saved.base_model_name_or_path
-    base["architecture"] = model.architecture or base.get("architecture") or _class_for(saved, model, base)
-    base["config"] = base.get("config", {}) | model.config
+    if model.size == "tiny" and base.get("size") != "tiny":
+        raise ConfigError([f"{model.name_or_path} is an adapter, and fits no tiny twin. Drop model.size."])
+    if model.dimensions and model.dimensions != base.get("dimensions"):
+        raise ConfigError([f"{model.name_or_path} is an adapter, and names its own base. Drop model.dimensions."])
+    base = {"name_or_path": saved.base_model_name_or_path} | base | _with_described(model, base)
     adapter = config.adapter.model_copy(update={"name": "lora", "path": str(folder)})
     return config.model_copy(update={"model": model.model_copy(update=base), "adapter": adapter})
+
+
+def _with_described(model: ModelConfig, described: dict[str, Any]) -> dict[str, Any]:
+    """The class and the overrides that an adapter was trained with, such as its classes, under the user's own."""
+    architecture = model.architecture or described.get("architecture")
+    return {"architecture": architecture, "config": described.get("config", {}) | model.config}
 
 
 def described_base(folder: Path) -> dict[str, Any]:
@@ -160,21 +237,15 @@ def described_base(folder: Path) -> dict[str, Any]:
         return {}
     try:
         described = json.loads(path.read_bytes())
-        settings = ModelConfig(**{key: value for key, value in described["model"].items() if key in _BASE_KEYS})
+        keys = {*_BASE_KEYS, "name_or_path"}
+        settings = ModelConfig(**{key: value for key, value in described["model"].items() if key in keys})
         return settings.model_dump(exclude_unset=True) | {"seed": described["seed"]}
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise damaged(path, error) from error
 
 
-def _class_for(saved: Any, model: ModelConfig, base: dict[str, Any]) -> str | None:
-    if saved.task_type != "SEQ_CLS":
-        return (saved.auto_mapping or {}).get("base_model_class")
-    folder = hub.local_folder(model.model_copy(update=base), weights=False)
-    kind = json.loads((folder / "config.json").read_bytes()).get("model_type")
-    return modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(kind)
-
-
-def _saved_config(path: str) -> Any:
+def saved_config(path: str) -> Any:
+    """peft's config of a saved adapter, for training. Refuses the kinds that a job would run wrongly."""
     peft, folder = import_peft(), hub.adapter_folder(path)
     try:
         config = peft.PeftConfig.from_pretrained(str(folder))
@@ -185,6 +256,9 @@ def _saved_config(path: str) -> Any:
     if config.peft_type != "LORA" or config.init_lora_weights not in _PLAIN_STARTS:
         kind = config.init_lora_weights if config.peft_type == "LORA" else config.peft_type.value
         raise Unsupported(f"{path} is a {kind} adapter, and jobs take only LoRA; use parallelx.parallelize.")
+    for key, value in json.loads((folder / hub.ADAPTER_CONFIG).read_bytes()).items():
+        if value and key not in _FOLLOWED_KEYS and value != getattr(peft.LoraConfig, key, None):
+            raise Unsupported(f"{path} has {key}, which jobs do not follow; use parallelx.parallelize.")
     config.inference_mode = False
     return config
 

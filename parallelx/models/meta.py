@@ -34,15 +34,19 @@ def build_meta_model(
         torch.default_generator.manual_seed(seed)
         with parameters_on_meta(keep_vectors), _unfinished() if contents_of else contextlib.nullcontext():
             model = construct()
-        for name, buffer in list(model.named_buffers()):
-            if buffer.is_meta:
-                # It was made in a parameter's likeness.
-                setattr(*owner(model, name), torch.zeros_like(buffer, device="cpu"))
+        fill_meta_buffers(model)
         if contents_of:
             follow_checkpoint(model, contents_of(model), dtype)
         else:
             widen_fragile_tensors(model, dtype)
     return model.eval()
+
+
+def fill_meta_buffers(model: nn.Module) -> None:
+    """Give zeros to the buffers that were made in the likeness of a parameter on the meta device."""
+    for name, buffer in list(model.named_buffers()):
+        if buffer.is_meta:
+            setattr(*owner(model, name), torch.zeros_like(buffer, device="cpu"))
 
 
 @contextlib.contextmanager

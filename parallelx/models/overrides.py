@@ -1,10 +1,14 @@
-"""Applies the `model.config` overrides to a transformers config, and refuses keys that it does not have."""
+"""Applies `model.config` to a transformers config, and refuses keys of it or of `model.dimensions` that do nothing."""
 
+import contextlib
 import difflib
 from typing import Any
 
+from omegaconf import OmegaConf
 from transformers import PreTrainedConfig
 
+from parallelx.config.presets import CONF
+from parallelx.config.schema import ModelConfig
 from parallelx.errors import ConfigError
 
 # Keys that a config takes, but that `to_dict` leaves out always or until they are set.
@@ -25,11 +29,54 @@ def with_overrides(config: PreTrainedConfig, overrides: dict[str, Any]) -> PreTr
     """A config with these values. It is built anew, so that the values which it derives from them follow."""
     if not overrides:
         return config
+    if "dtype" in overrides:
+        raise ConfigError([f"model.config.dtype would be overruled by the job's. Set dtype={overrides['dtype']}."])
     values = _overridden_values(config, overrides, "model.config")
     try:
         return type(config).from_dict(values)
     except Exception as error:
         raise ConfigError([f"model.config is refused by transformers: {' '.join(str(error).split())}"]) from error
+
+
+def check_dimensions(settings: ModelConfig, config: PreTrainedConfig, *, pretrained: bool) -> None:
+    """Refuse the `model.dimensions` that `config`, as it is before any override, has not followed.
+
+    A preset's own are for its random weights, and stay harmless beside its checkpoint.
+    """
+    preset = CONF / "model" / f"{settings.name}.yaml"
+    own: Any = OmegaConf.load(preset).get("dimensions", {}) if preset.is_file() else {}  # type: ignore[union-attr]
+    given = {key: value for key, value in settings.dimensions.items() if key not in own or own[key] != value}
+    if not pretrained:
+        return _refuse_unknown(given, config, "model.dimensions")
+    for key, value in given.items():
+        if not _holds(getattr(config, key, None), value):
+            raise ConfigError(
+                [
+                    f"model.dimensions.{key} is for random weights, and {settings.name_or_path} has a config of its "
+                    f"own. Set model.config.{key} in its place, or set model.weights=random."
+                ]
+            )
+
+
+def _holds(found: Any, wanted: Any) -> bool:
+    if isinstance(wanted, dict) and isinstance(found, dict | PreTrainedConfig):
+        values = found if isinstance(found, dict) else found.to_dict()
+        return all(_holds(values.get(key), value) for key, value in wanted.items())
+    return (list(found) if isinstance(found, tuple) else found) == wanted
+
+
+def _refuse_unknown(given: dict[str, Any], config: PreTrainedConfig, section: str) -> None:
+    """Refuse the keys that the config has no use for, which it stores as they came. An old name it converts."""
+    known = {*dir(type(config)), *type(config).__dataclass_fields__, *config.attribute_map, *_UNLISTED_KEYS}
+    # A config that only joins others has no defaults.
+    with contextlib.suppress(ValueError, TypeError, ImportError):
+        known |= vars(type(config)()).keys()
+    for key, value in given.items():
+        inner = vars(config).get(key)
+        if key in vars(config) and key not in known:
+            raise ConfigError([_unknown_key(section, key, known, config)])
+        if isinstance(inner, PreTrainedConfig) and isinstance(value, dict):
+            _refuse_unknown(value, inner, f"{section}.{key}")
 
 
 def _overridden_values(config: PreTrainedConfig, overrides: dict[str, Any], section: str) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import difflib
 import functools
-import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -24,11 +23,12 @@ from parallelx.models.kernels import Target, kernel_options, limit_package_kerne
 from parallelx.models.meta import build_meta_model, parameters_on_meta
 from parallelx.models.overrides import with_overrides
 from parallelx.models.randomness import FixedRates
+from parallelx.models.stored import StoredWeights
 from parallelx.models.structure import aliases
 from parallelx.models.twin import default_config, shrink
 from parallelx.utils import progress
 
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class ModelSpec:
     # It decides which of the config's kernels a model is built with.
     target: Target = field(default=Target(), compare=False, repr=False)
     adapter: AdapterConfig | None = field(default=None, repr=False)
+    # The adapter was trained with another number of tokens than the checkpoint has.
+    has_new_vocabulary: bool = False
 
     @property
     def base(self) -> "ModelSpec":
@@ -53,6 +55,11 @@ class ModelSpec:
     @property
     def adapter_folder(self) -> Path | None:
         return hub.adapter_folder(self.adapter.path) if self.adapter and self.adapter.path else None
+
+    @property
+    def adapter_weights(self) -> StoredWeights:
+        folder = self.adapter_folder
+        return StoredWeights.in_folder(folder, hub.ADAPTER_WEIGHTS) if folder else StoredWeights([])
 
     def on(self, target: Target) -> "ModelSpec":
         """The same spec for another device or dtype."""
@@ -66,13 +73,14 @@ class ModelSpec:
 
     @property
     def pretrained(self) -> bool:
-        return self.settings.weights == "pretrained" and self.settings.size == "full"
+        return lora.is_pretrained(self.settings)
 
     def folder(self, *, weights: bool = False) -> Path:
         return hub.local_folder(self.settings, weights=weights)
 
     @functools.cached_property
-    def config(self) -> PreTrainedConfig:
+    def stored_config(self) -> PreTrainedConfig:
+        """The config before any override: the checkpoint's, or for random weights that of `dimensions`."""
         settings = self.settings
         try:
             if settings.dimensions and not self.pretrained:
@@ -81,7 +89,14 @@ class ModelSpec:
                 base = AutoConfig.from_pretrained(self.folder(), trust_remote_code=settings.trust_remote_code)
         except (OSError, ValueError, TypeError, StrictDataclassError) as error:
             raise UserError(_config_trouble(settings, error)) from error
-        config = with_overrides(base, settings.config)
+        # Where a composite's checkpoint is loaded as its language model alone, that class takes only the text config.
+        taken = getattr(getattr(transformers, settings.architecture or "", None), "config_class", None)
+        return base.get_text_config() if taken and taken is base.sub_configs.get("text_config") else base
+
+    @functools.cached_property
+    def config(self) -> PreTrainedConfig:
+        settings = self.settings
+        config = with_overrides(self.stored_config, settings.config)
         if settings.size == "full":
             return config
         # Overrides come first so that the twin keeps what they switch on, and again so that sizes hold.
@@ -138,7 +153,7 @@ class ModelSpec:
     def tokenizer(self, **options: Any) -> Any | None:
         """The model's tokenizer; None for a tiny twin, whose vocabulary is its own, or where there is none."""
         # Without its files, transformers builds a tokenizer with an empty vocabulary.
-        folder = self._folder_with("tokenizer.json", "vocab.*", "*.model")
+        folder = self.folder_with("tokenizer.json", "vocab.*", "*.model")
         options["trust_remote_code"] = self.settings.trust_remote_code
         return folder and _load("tokenizer", AutoTokenizer, folder, options)
 
@@ -149,20 +164,10 @@ class ModelSpec:
 
         is_visual = self.model_class.main_input_name == "pixel_values"
         loader: Any = AutoImageProcessor if is_visual else transformers.AutoFeatureExtractor
-        folder = self._folder_with(*_PROCESSOR_FILES)
+        folder = self.folder_with(*PROCESSOR_FILES)
         return folder and _load("processor", loader, folder, {"trust_remote_code": self.settings.trust_remote_code})
 
-    def save_companions(self, folder: Path, tokenizer: Any | None) -> None:
-        """Add to a saved model what its user needs beside the weights."""
-        if tokenizer:
-            tokenizer.save_pretrained(folder)
-        if (source := self._folder_with(*_PROCESSOR_FILES)) and not source.samefile(folder):
-            for name in (name for name in _PROCESSOR_FILES if (source / name).exists()):
-                shutil.copyfile(source / name, folder / name)
-        if self.adapter:
-            lora.describe_base(folder, self.settings, self.seed)
-
-    def _folder_with(self, *patterns: str) -> Path | None:
+    def folder_with(self, *patterns: str) -> Path | None:
         """The adapter's folder or else the model's, if it has such a file."""
         folders = []
         if self.settings.size == "full" and self.settings.name_or_path:
@@ -191,8 +196,10 @@ class ModelSpec:
         limit_package_kernels(model)
         if self.adapter:
             lora.check_targets(self.adapter, model)
+            lacking = self._new_parameters(model) + self.resized_head(model) + self.resized_embeddings(model)
             with torch.random.fork_rng(devices=[]), parameters_on_meta():
                 self.finish_adapting(lora.with_lora(model, self.lora_config(model)))
+            lora.keep_with_adapter(model, lacking, self.adapter_weights.shapes)
         return model
 
     # Its released name.
@@ -201,9 +208,11 @@ class ModelSpec:
     def lora_config(self, model: PreTrainedModel) -> Any:
         """peft's config for `model`, which has no adapter yet."""
         assert self.adapter is not None
+        return lora.lora_config(self.adapter, model, self._new_parameters(model))
+
+    def _new_parameters(self, model: PreTrainedModel) -> list[str]:
         stored = self.contents(model).keys if self.pretrained else model.state_dict()
-        new = [name for name, names in aliases(model).items() if stored.keys().isdisjoint(names)]
-        return lora.lora_config(self.adapter, model, new)
+        return [name for name, names in aliases(model).items() if stored.keys().isdisjoint(names)]
 
     def finish_adapting(self, model: PreTrainedModel) -> None:
         lora.name_base(model, self.settings)
@@ -214,11 +223,18 @@ class ModelSpec:
 
     def resized_head(self, model: PreTrainedModel) -> list[str]:
         """The parameters with a row for each class, if the job sets the classes. Stored ones may have other rows."""
-        if self.settings.config.keys().isdisjoint({"num_labels", "id2label"}):
+        if not self.settings.new_head and self.settings.config.keys().isdisjoint({"num_labels", "id2label"}):
             return []
         inside = {id(parameter) for parameter in model.base_model.parameters() if model.base_model is not model}
         rows = (model.config.num_labels,)
         return [name for name, each in model.named_parameters() if id(each) not in inside and each.shape[:1] == rows]
+
+    def resized_embeddings(self, model: PreTrainedModel) -> list[str]:
+        """All names of the parameters with a row for each token, if the checkpoint has another number of those."""
+        if not self.has_new_vocabulary:
+            return []
+        rows = (model.config.get_text_config().vocab_size,)
+        return [name for name, each in model.named_parameters(remove_duplicate=False) if each.shape[:1] == rows]
 
     def contents(self, model: PreTrainedModel) -> Contents:
         """What the checkpoint holds for `model`. It is read once and travels with the spec, so no rank repeats that."""
@@ -254,14 +270,15 @@ class ModelSpec:
         except OSError as error:
             raise UserError(f"{self.settings.name_or_path} cannot be loaded ({first_line(error)}).") from error
         resized = {name for name, *_ in info["mismatched_keys"]}
-        if wrong := resized.difference(self.resized_head(model)):
+        if wrong := resized.difference(self.resized_head(model), self.resized_embeddings(model)):
             raise self.shape_mismatch(min(wrong))
         if model.can_generate():
             for key, value in token_overrides(self.settings.config).items():
                 setattr(model.generation_config, key, value)
         self.fixed_rates.attach(model)
         limit_package_kernels(model)
-        return model, set(info["missing_keys"]) | resized
+        new_head = self.resized_head(model) if self.settings.new_head else []
+        return model, {*info["missing_keys"], *resized, *new_head}
 
     def shape_mismatch(self, example: str | None = None) -> UserError:
         return UserError(
@@ -272,7 +289,7 @@ class ModelSpec:
 
     def __getstate__(self) -> dict[str, Any]:
         # Classes from remote code cannot be unpickled before they are loaded, so each process looks them up.
-        cached = ("config", "model_class") if self.settings.trust_remote_code else ()
+        cached = ("stored_config", "config", "model_class") if self.settings.trust_remote_code else ()
         return {key: value for key, value in vars(self).items() if key not in cached}
 
 

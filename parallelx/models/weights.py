@@ -17,9 +17,9 @@ from torch import nn
 
 from parallelx.errors import UserError
 from parallelx.models import lora
+from parallelx.models.contents import open_checkpoint
 from parallelx.models.cut import Cut
 from parallelx.models.fused import FusedWeights
-from parallelx.models.hub import ADAPTER_WEIGHTS
 from parallelx.models.shard import Shard
 from parallelx.models.spec import ModelSpec
 from parallelx.models.stored import StoredWeights
@@ -142,9 +142,12 @@ class PretrainedWeights(Weights):
             self._sources |= {name: (converted, name) for name in converted.places}
         for name, (source, key) in list(self._sources.items()):
             if isinstance(source, StoredWeights) and source.shapes[key] != tuple(state[name].shape):
-                if name not in spec.resized_head(meta_model):
+                if name not in spec.resized_head(meta_model) + spec.resized_embeddings(meta_model):
                     raise spec.shape_mismatch(name)
                 del self._sources[name]
+        if spec.settings.new_head:
+            for name in spec.resized_head(meta_model):
+                self._sources.pop(name, None)
         self.missing = [name for name in parameters if name not in self._sources]
         self._spec = spec
 
@@ -182,8 +185,10 @@ class AdaptedWeights(Weights):
             if (key := first.get(lora.base_name(name), lora.base_name(name))) in self._base
         }
         self._new = {name: each.shape for name, each in meta_model.named_parameters() if name not in self._sources}
-        if folder := spec.adapter_folder:
-            self._use_saved(folder, names)
+        if spec.adapter_folder:
+            self._use_saved(spec, names)
+            if isinstance(self._base, PretrainedWeights):
+                self._refuse_random_head(spec, base_model, self._base.missing)
 
     def __contains__(self, name: str) -> bool:
         return name in self._sources or name in self._new
@@ -201,9 +206,10 @@ class AdaptedWeights(Weights):
         source, key = self._sources[name]
         return source.fill(key, shard)
 
-    def _use_saved(self, folder: Path, names: list[str]) -> None:
-        stored = StoredWeights.in_folder(folder, ADAPTER_WEIGHTS)
-        every, unread = aliases(self._model), set(stored.shapes)
+    def _use_saved(self, spec: ModelSpec, names: list[str]) -> None:
+        stored, every = spec.adapter_weights, aliases(self._model)
+        # With the embeddings, peft saves a second copy of those that it trains, which its loader passes over too.
+        unread = {key for key in stored.shapes if ".modules_to_save." not in key}
         for name in names:
             for key in (lora.PEFT_PREFIX + lora.stored_name(alias) for alias in every.get(name, [name])):
                 if key in stored and stored.shapes[key] == lookup(self._model, name).shape:
@@ -211,9 +217,22 @@ class AdaptedWeights(Weights):
                     unread.discard(key)
         if odd := sorted(unread) or sorted(self._new.keys() - self._sources.keys()):
             raise UserError(
-                f"The adapter in {folder} does not fit this model, as {odd[0]} shows. Use the base model that it was "
-                "trained on, with the same model.architecture and number of labels."
+                f"The adapter in {spec.adapter_folder} does not fit this model, as {odd[0]} shows. Use the base model "
+                "that it was trained on, with the same model.architecture and number of labels."
             )
+
+    def _refuse_random_head(self, spec: ModelSpec, base_model: Any, missing: list[str]) -> None:
+        """Refuse a head that neither the checkpoint nor the saved adapter has."""
+        body = {id(parameter) for parameter in base_model.base_model.parameters()}
+        head = {name for name in missing if id(base_model.get_parameter(name)) not in body}
+        head.difference_update(spec.resized_embeddings(base_model))
+        for source, key in map(self._sources.__getitem__, lora.used_parameters(self._model)):
+            if source is self._base and key in head:
+                raise UserError(
+                    f"Neither the adapter in {spec.adapter_folder} nor its base has the {key} of this "
+                    f"{type(base_model).__name__}, so it would stay random. Merge the adapter with task=checkpoint "
+                    "adapter.merge=true, and start from that model."
+                )
 
 
 def new_lora_weight(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
@@ -241,7 +260,21 @@ def initial_weights(spec: ModelSpec, names: Collection[str]) -> dict[str, torch.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(spec.seed)
         model.initialize_weights()
+    for group in (group for group in wanted if group[0] in spec.resized_embeddings(model)):
+        _keep_stored_rows(spec, model, group)
     return {name: lookup(model, name).detach() for group in wanted for name in group}
+
+
+def _keep_stored_rows(spec: ModelSpec, model: Any, names: list[str]) -> None:
+    """Fill resized embeddings as `resize_token_embeddings` does, less its noise: a new token starts at the mean."""
+    keys, resized = spec.contents(model).keys, lookup(model, names[0]).detach()
+    if key := next((keys[name] for name in names if name in keys), None):
+        _, read = open_checkpoint(spec.folder(weights=True), pickles=spec.settings.allow_pickle)
+        stored = read(key)[: len(resized)]
+        if stored.shape[1:] != resized.shape[1:]:
+            raise spec.shape_mismatch(names[0])
+        resized[: len(stored)] = stored
+        resized[len(stored) :] = stored.mean(0, dtype=torch.float64)
 
 
 def buffer_aliases(model: nn.Module) -> list[list[str]]:

@@ -164,3 +164,7 @@ class DecaysOnlyMatrices(torch.optim.SGD):
             for parameter in (each for each in group["params"] if each.grad is not None):
                 parameter.mul_(1 - group["lr"] * group["weight_decay"] * (parameter.ndim > 1))
                 parameter.sub_(group["lr"] * parameter.grad)
+
+
+def forget_frozen_weights(model):
+    model.frozen_in_adapter.clear()

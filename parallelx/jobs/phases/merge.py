@@ -1,10 +1,10 @@
 """The last phase of a job with `adapter.merge`: peft merges the saved adapter into the model, in one process."""
 
 import torch
+from transformers import GenerationConfig
 
 from parallelx.checkpoint.replacing import replacing
 from parallelx.data.batch import Batch, place
-from parallelx.data.encoding import configured_tokenizer
 from parallelx.jobs.components import configure_checking
 from parallelx.jobs.handoff import Trial
 from parallelx.jobs.job import Job
@@ -33,8 +33,11 @@ def merge_adapter(trial: Trial) -> Check:
     with torch.no_grad():
         expected = outputs_of(model(**row), 1)["logits"]
     with progress.waiting("writing the merged model"), replacing(folder) as draft:
-        model.merge_and_unload().save_pretrained(draft)
-        spec.save_companions(draft, configured_tokenizer(job.model, job.config.data))
+        model = model.merge_and_unload()
+        # save_pretrained refuses the odd settings that some published models carry. The export has the real ones.
+        model.generation_config = GenerationConfig()
+        model.save_pretrained(draft)
+        job.export.write(draft)
     del model
     with torch.no_grad(), progress.loading():
         merged = spec.model_class.from_pretrained(folder, dtype=torch.float32)

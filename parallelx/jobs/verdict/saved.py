@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import GenerationConfig
 
 from parallelx.checkpoint.files import MODEL, OPTIMIZER, read_training_state
 from parallelx.checkpoint.shards import open_tensors
@@ -13,6 +14,7 @@ from parallelx.errors import first_line
 from parallelx.jobs.job import Job
 from parallelx.models import lora
 from parallelx.models.hub import ADAPTER_WEIGHTS
+from parallelx.models.weights import weights_of
 from parallelx.models.whole import whole_model
 from parallelx.result import Check
 from parallelx.utils import progress
@@ -42,7 +44,7 @@ def check_saved(job: Job, weights: Observation, buffers: Observation, stale: lis
     for kind in ("missing", "unexpected"):
         if names := sorted(info[f"{kind}_keys"]):
             return Check("saved model", False, None, None, names[0], f"{len(names)} {kind} tensors")
-    if changed := next(_changed_settings(folder, model, job.model.meta_model()), None):
+    if changed := next(_changed_settings(job, folder, model), None):
         return Check("saved model", False, None, None, *changed)
     loaded, sources = model.state_dict(), {"weight": weights, "buffer": buffers}
     wanted = {name: kind for kind, source in sources.items() for name in source.names(kind)}
@@ -57,17 +59,38 @@ def check_saved(job: Job, weights: Observation, buffers: Observation, stale: lis
 
 
 def _check_saved_adapter(job: Job, weights: Observation) -> Check:
-    """peft's own loader must put every trained weight on the base model."""
-    folder = job.saved_folder
+    """peft's own loader must give the trained weights, and the frozen ones that the job began with."""
+    folder, original = job.saved_folder, job.model.meta_model(job.weight_dtype)
     try:
-        model = lora.with_saved_lora(whole_model(job.model.base, job.trained_dtype), folder)
+        model = lora.with_saved_lora(_saved_base(job), folder)
     except Exception as error:
         return Check("saved model", False, None, None, folder.name, f"peft cannot load it: {first_line(error)}")
+    if changed := next(_changed_settings(job, folder / lora.BASE_CONFIG_FOLDER, model), None):
+        return Check("saved model", False, None, None, *changed)
     loaded = {name: each.detach() for name, each in model.named_parameters() if each.requires_grad}
     wanted = [name for name in weights.names("weight") if name not in job.frozen]
     wrong = [name for name in wanted if name not in loaded or not _same_bits(loaded[name], weights[f"weight.{name}"])]
     wrong += sorted(loaded.keys() - set(wanted))
-    return _tensors_check(wrong, len(wanted))
+    frozen = [name for name in lora.used_parameters(original) if name in job.frozen]
+    began_with = weights_of(job.model, original, job.scratch)
+    for name in frozen:
+        dtype = original.get_parameter(name).dtype
+        if not torch.equal(model.get_parameter(name).to(dtype), began_with.read(name).to(dtype)):
+            wrong.append(name)
+        progress.report()
+    return _tensors_check(wrong, len(wanted) + len(frozen))
+
+
+def _saved_base(job: Job) -> Any:
+    """The adapter's base, with the saved config and generation settings, as docs/saved-models.md shows."""
+    spec, folder = job.model, job.saved_folder
+    config = type(spec.config).from_pretrained(folder, subfolder=lora.BASE_CONFIG_FOLDER)
+    base = spec.base.with_model(config, spec.model_class)
+    # What the checkpoint lacks stays as transformers draws it, as it does for the user.
+    model = base.from_pretrained(job.trained_dtype)[0] if spec.pretrained else whole_model(base, job.trained_dtype)
+    if model.can_generate():
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    return model
 
 
 def _tensors_check(wrong: list[str], total: int) -> Check:
@@ -88,8 +111,11 @@ def check_restored(source: Path, again: Path) -> Check:
     return Check("restored state", not wrong, len(wrong), 0, next(iter(wrong), None))
 
 
-def _changed_settings(folder: Path, saved: Any, original: Any) -> Iterator[tuple[str, str]]:
+def _changed_settings(job: Job, folder: Path, saved: Any) -> Iterator[tuple[str, str]]:
     """Each setting that the save has changed, and how. A head count can change while every tensor keeps its shape."""
+    original = job.model.meta_model()
+    if original.can_generate():
+        original.generation_config = job.export.generation_config
     # Loading by class puts that class's type in place of the one that AutoModel would read.
     kind = json.loads((folder / "config.json").read_bytes()).get("model_type")
     yield from _differences("config.model_type", kind, original.config.model_type)

@@ -1,0 +1,145 @@
+"""What a saved model needs beside its weights in order to behave as trained."""
+
+import copy
+import functools
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from parallelx.config.schema import Config
+from parallelx.data.classes import is_classifier
+from parallelx.data.encoding import configured_tokenizer
+from parallelx.data.tokens import stop_token_ids
+from parallelx.errors import ConfigError
+from parallelx.models import lora
+from parallelx.models.generation_settings import GENERATION_FILE, read_generation_config
+from parallelx.models.spec import PROCESSOR_FILES, ModelSpec
+
+_MEDIA_FILES = (*PROCESSOR_FILES, "video_preprocessor_config.json", "audio_tokenizer_config.json")
+# An older processor's own template. Its loader prefers that to the tokenizer's.
+_PROCESSOR_TEMPLATE = "chat_template.json"
+
+
+@dataclass
+class Export:
+    """The tokenizer, processor and generation settings of the model that a job saves."""
+
+    spec: ModelSpec
+    config: Config
+    trains: bool
+
+    @functools.cached_property
+    def tokenizer(self) -> Any | None:
+        tokenizer = configured_tokenizer(self.spec, self.config.data)
+        if tokenizer is None:
+            return None
+        pad = getattr(self.spec.config.get_text_config(), "pad_token_id", None)
+        if self._has_learned and is_classifier(self.spec.model_class):
+            # The head finds a row's end by the config's pad token, and has seen positions count from a row's start.
+            tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
+            # An ordinary token cannot pad: marking it as special would split texts in another way.
+            if pad in tokenizer.all_special_ids or pad in tokenizer.added_tokens_decoder:
+                tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad)
+        return tokenizer
+
+    @functools.cached_property
+    def generation_config(self) -> GenerationConfig | None:
+        """The model's own settings, with the stop tokens, the padding and the language that it was taught."""
+        if not self.spec.model_class.can_generate():
+            return None
+        settings, data = self.spec.generation_config, self.config.data
+        if self.tokenizer is not None and (self._has_learned or data.tokenizer):
+            for key, value in self._tokens(settings).items():
+                if value != getattr(settings, key, None):
+                    setattr(settings, key, value)
+                    # Loaders take settings that bear this mark for a copy of the config's, and may drop some.
+                    settings._from_model_config = False
+        return settings
+
+    def write(self, folder: Path) -> None:
+        if self.generation_config:
+            # Not save_pretrained, which refuses the odd settings that some published models carry.
+            self.generation_config.to_json_file(folder / GENERATION_FILE)
+        if self.tokenizer:
+            self.tokenizer.save_pretrained(folder)
+        patterns = list(_MEDIA_FILES)
+        if not self.config.data.chat_template:
+            patterns.append(_PROCESSOR_TEMPLATE)
+        if self.spec.settings.trust_remote_code:
+            patterns.append("*.py")
+        for pattern in patterns:
+            if (source := self.spec.folder_with(pattern)) and not source.samefile(folder):
+                for path in source.glob(pattern):
+                    shutil.copyfile(path, folder / path.name)
+
+    def describe_base(self, folder: Path, dtype: torch.dtype) -> None:
+        """Say beside an adapter how its base was built: to a later job, and to transformers."""
+        lora.describe_base(folder, self.spec.settings, self.spec.seed)
+        config = copy.deepcopy(self.spec.config)
+        config.architectures, config.dtype = [self.spec.model_class.__name__], dtype
+        config.save_pretrained(folder / lora.BASE_CONFIG_FOLDER)
+
+    def notes(self) -> list[str]:
+        """Name what peft's Auto classes would miss of an adapter."""
+        spec = self.spec
+        if not (spec.adapter and spec.pretrained) or spec.adapter.merge:
+            return []
+        missed = _changed_keys(spec.config.to_dict(), spec.stored_config.to_dict())
+        if generation := self.generation_config:
+            missed += _changed_keys(generation.to_dict(), read_generation_config(spec.folder()).to_dict())
+        if not missed:
+            return []
+        return [
+            f"The adapter has its own {', '.join(dict.fromkeys(missed))}. peft's Auto classes take the base's, so load "
+            f"the base with model/{lora.BASE_CONFIG_FOLDER}/config.json, by the lines in docs/saved-models.md."
+        ]
+
+    @property
+    def _has_learned(self) -> bool:
+        return self.trains and self.config.data.has_source
+
+    def _tokens(self, settings: GenerationConfig) -> dict[str, Any]:
+        tokenizer, data, config = self.tokenizer, self.config.data, self.spec.config
+        learns_turns = self._has_learned and data.name in ("chat", "dataset") and not config.is_encoder_decoder
+        tokens: dict[str, Any] = {}
+        stops = stop_token_ids(tokenizer, settings, learns_turns=learns_turns)
+        if stops := [token for token in stops if token < self._vocabulary]:
+            tokens["eos_token_id"] = settings.eos_token_id if [settings.eos_token_id] == stops else stops
+        pad = tokenizer.pad_token_id
+        if "pad_token" in data.tokenizer and pad is not None:
+            tokens["pad_token_id"] = pad
+        if data.tokenizer.get("tgt_lang"):
+            # A translation's labels begin with its language or, where the decoder starts from their last, end with it.
+            first, *_, last = tokenizer(text_target="a")["input_ids"]
+            if first in tokenizer.all_special_ids:
+                tokens["forced_bos_token_id"] = first
+            elif last != tokenizer.eos_token_id:
+                tokens["decoder_start_token_id"] = last
+        return tokens
+
+    @property
+    def _vocabulary(self) -> int:
+        return self.spec.config.get_text_config(decoder=True).vocab_size
+
+    def check_tokens(self) -> None:
+        """Refuse a token from `data.tokenizer` that the saved model could not read."""
+        if not (self.config.data.tokenizer and (plain := self.spec.tokenizer()) and self.tokenizer):
+            return
+        stored = plain.get_vocab()
+        for token, index in self.tokenizer.get_added_vocab().items():
+            if token not in stored and index >= self._vocabulary:
+                raise ConfigError(
+                    [
+                        f"data.tokenizer adds the token {token}, for which the model has no embedding. Choose a token "
+                        "that it has, or start from a model that was saved after resize_token_embeddings."
+                    ]
+                )
+
+
+def _changed_keys(values: dict[str, Any], stored: dict[str, Any]) -> list[str]:
+    bookkeeping = ("_", "transformers_version")
+    return [key for key, value in values.items() if value != stored.get(key) and not key.startswith(bookkeeping)]
