@@ -1,149 +1,156 @@
-"""A conversation's tokens, and which of them are the assistant's."""
+"""A conversation's tokens, and which of them are learned."""
 
-import re
+import collections
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 from parallelx.data.batch import IGNORED_LABEL
+from parallelx.data.chat_template import ChatTemplate, Rendered
+from parallelx.data.chat_witness import Targets, check_targets, not_written, repeated
+from parallelx.data.conversations import Conversation, with_linked_calls
 from parallelx.data.examples import Example
+from parallelx.data.fields import BadRow
+from parallelx.data.messages import OTHER_TEXT_FIELDS
+from parallelx.data.turns import Span, Turns
 from parallelx.errors import UserError, first_line
 
-_MARKS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
-# Private-use characters, which no template trims or escapes.
-_STAND_IN = "\ue000\ue001"
-
-Span = tuple[int, int]
+# A tokenizer needs hundreds of bytes for each character, so of a longer text only the start is tokenised.
+_CHARACTERS_AT_ONCE = 2**16
+# The last tokens of a text that was cut may differ from those of the whole.
+_UNSURE_TOKENS = 64
 
 
 class ChatEncoder:
+    """Encodes conversations for a decoder. Each learned turn ends in one of `stop_ids`, if there are any."""
+
     def __init__(self, tokenizer: Any, stop_ids: list[int]) -> None:
         self._tokenizer, self._stop_ids = tokenizer, stop_ids
+        self._prepared = functools.cache(self._prepare)
 
     def encode(self, example: Example, length: int) -> tuple[list[int], list[int]]:
-        return chat_tokens(self._tokenizer, example, length)
+        """The ids and a label for each. There are more than `length` exactly if the conversation is longer.
 
+        A label is its own id, or is ignored, or is a stop token that the template does not write there.
+        """
+        conversation = example.conversation
+        assert conversation is not None
+        if not self._tokenizer.chat_template:
+            return self._joined(example, length)
+        try:
+            try:
+                targets = self._targets(conversation, length)
+            except BadRow:
+                if (linked := with_linked_calls(conversation)) == conversation:
+                    raise
+                targets = self._targets(linked, length)
+        except BadRow as bad:
+            raise UserError(f"{example.where}: {bad}.") from None
+        return targets.ids[: length + 1], targets.labels[: length + 1]
 
-def chat_tokens(tokenizer: Any, example: Example, length: int) -> tuple[list[int], list[int]]:
-    """The ids of the whole conversation, and its labels. Those past the first `length` may be left out."""
-    if not tokenizer.chat_template:
-        return _joined(tokenizer, example)
-    conversation = _Conversation(tokenizer, example)
-    encoded = tokenizer(conversation.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    if "offset_mapping" not in encoded:
-        raise UserError("The tokenizer cannot say where its tokens lie in the text. Save it with a tokenizer.json.")
-    ids, offsets = encoded["input_ids"], encoded["offset_mapping"][:length]
-    spans = conversation.learned_spans(before=offsets[-1][1] if offsets else 0)
-    labels = [
-        token if any(first < stop and start < max(last, first + 1) for start, stop in spans) else IGNORED_LABEL
-        for token, (first, last) in zip(ids, offsets, strict=False)
-    ]
-    return ids, labels
+    def _targets(self, conversation: Conversation, length: int) -> Targets:
+        template, turns = self._prepared(self._source(conversation))
+        rendered = template.render(conversation)
+        _refuse_lost_parts(conversation, rendered)
+        targets = self._tokenized(rendered.text, length, add_special_tokens=False)
+        self._label(targets, turns.spans(conversation, rendered))
+        check_targets(conversation, targets, self._tokenizer, self._stop_ids)
+        return targets
+
+    def _source(self, conversation: Conversation) -> str:
+        try:
+            return self._tokenizer.get_chat_template(tools=conversation.tools)
+        except ValueError as error:
+            cause = first_line(error)
+            raise UserError(f"No chat template can be chosen ({cause}). Give one as data.chat_template.") from error
+
+    def _prepare(self, source: str) -> tuple[ChatTemplate, Turns]:
+        template = ChatTemplate(self._tokenizer, source)
+        return template, Turns(template, {self._tokenizer.decode([stop]): stop for stop in self._stop_ids})
+
+    def _joined(self, example: Example, length: int) -> tuple[list[int], list[int]]:
+        """Without a template: the prompt, then the completion and a stop token, which are learned."""
+        assert example.conversation is not None
+        if not example.conversation.is_exchange:
+            raise UserError(
+                f"{example.where}: the model's tokenizer has no chat template. Give one as data.chat_template, use an "
+                "instruction-tuned model, or give each row a 'prompt' and a 'completion'."
+            )
+        prompt, completion = prompt_and_completion(example)
+        targets = self._tokenized(prompt + completion, length, add_special_tokens=True)
+        stop_id = self._tokenizer.eos_token_id
+        stop_id = next(iter(self._stop_ids), None) if stop_id is None else stop_id
+        self._label(targets, [Span(1, len(prompt), len(targets.text), stop_id)])
+        return targets.ids[: length + 1], targets.labels[: length + 1]
+
+    def _tokenized(self, text: str, length: int, **options: Any) -> Targets:
+        """The tokens of the text, or more than `length` from its start. None is learned yet."""
+        characters = _CHARACTERS_AT_ONCE
+        while True:
+            encoded = self._tokenizer(text[:characters], return_offsets_mapping=True, verbose=False, **options)
+            if characters >= len(text) or len(encoded["input_ids"]) > length + _UNSURE_TOKENS:
+                break
+            characters *= 2
+        if "offset_mapping" not in encoded:
+            raise UserError("The tokenizer cannot say where its tokens lie in the text. Save it with a tokenizer.json.")
+        ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
+        # A token that the tokenizer adds at the end covers no text, and says that it lies at 0.
+        while len(offsets) > 1 and offsets[-1] == (0, 0):
+            del ids[-1], offsets[-1]
+        return Targets(text, ids, offsets, [IGNORED_LABEL] * len(ids), [None] * len(ids), characters < len(text))
+
+    def _label(self, targets: Targets, spans: Iterable[Span]) -> None:
+        """Learn each token that overlaps a span, and a stop token in the place after it."""
+        ids, offsets, at = targets.ids, targets.offsets, 0
+        for span in spans:
+            while at < len(ids) and _is_before(offsets[at], span, targets.text):
+                at += 1
+            first = at
+            while at < len(ids) and (offsets[at][0] < span.end or offsets[at][1] <= span.end):
+                targets.labels[at], targets.messages[at] = ids[at], span.message
+                at += 1
+            if at == len(ids) and targets.is_cut:
+                return
+            if span.stop_id is None or (at > first and ids[at - 1] in self._stop_ids):
+                continue
+            if at == len(ids):
+                targets.append(span.stop_id)
+            targets.labels[at], targets.messages[at] = span.stop_id, span.message
+            at += 1
 
 
 def prompt_and_completion(example: Example) -> tuple[str, str]:
     """The two texts of a single exchange, which is all that a model without a chat template can take."""
-    if [message["role"] for message in example.messages] != ["user", "assistant"]:
+    conversation = example.conversation
+    assert conversation is not None
+    messages = conversation.messages
+    if [message["role"] for message in messages] != ["user", "assistant"]:
         raise UserError(
             f"{example.where}: the model has no chat template for these turns. Give one as data.chat_template, "
             "use an instruction-tuned model, or give each row one prompt and one completion."
         )
-    return example.messages[0]["content"], example.messages[1]["content"]
-
-
-def _joined(tokenizer: Any, example: Example) -> tuple[list[int], list[int]]:
-    """Ids and labels without a template: the prompt, then the completion and an end token, which are learned."""
-    if not example.conversation.is_exchange:
-        raise UserError(
-            f"{example.where}: the model's tokenizer has no chat template. Give one as data.chat_template, use an "
-            "instruction-tuned model, or give each row a 'prompt' and a 'completion'."
-        )
-    prompt, completion = prompt_and_completion(example)
-    encoded = tokenizer(prompt + completion, return_offsets_mapping=True, verbose=False)
-    ids, end = encoded["input_ids"], tokenizer.eos_token_id
-    places = zip(ids, encoded["offset_mapping"], strict=True)
-    labels = [token if last > len(prompt) else IGNORED_LABEL for token, (_, last) in places]
-    if end is None:
-        return ids, labels
-    kept = -1 if ids[-1:] == [end] else len(ids)
-    return [*ids[:kept], end], [*labels[:kept], end]
-
-
-class _Conversation:
-    def __init__(self, tokenizer: Any, example: Example) -> None:
-        self._tokenizer, self._example, self._messages = tokenizer, example, example.messages
-        self.text = self._render(example.messages)
-
-    def learned_spans(self, before: int) -> list[Span]:
-        """Where in the text the turns to learn lie, with their end-of-turn marks, up to the character `before`."""
-        if marked := self._marked_spans():
-            return marked
-        spans = []
-        for number in self._example.conversation.learned:
-            spans.append(self._span_by_prefixes(number) or self._span_of_content(number))
-            if spans[-1][1] >= before:
-                break
-        return spans
-
-    def _render(self, messages: list[dict[str, Any]], **options: Any) -> str:
-        try:
-            return self._tokenizer.apply_chat_template(
-                messages, tools=self._example.conversation.tools, tokenize=False, **options
-            )
-        except Exception as error:
-            cause = first_line(error)
-            raise UserError(f"{self._example.where}: the chat template refuses the row ({cause}). Fix it.") from error
-
-    def _marked_spans(self) -> list[Span] | None:
-        """The spans that the template marks with {% generation %}; None if they cannot be matched to the turns."""
-        template = self._tokenizer.get_chat_template(tools=self._example.conversation.tools)
-        if not _MARKS_TURNS.search(template):
-            return None
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        (text,), (spans,) = render_jinja_template(
-            [self._messages],
-            tools=self._example.conversation.tools,
-            chat_template=template,
-            return_assistant_tokens_mask=True,
-            **self._tokenizer.special_tokens_map,
-        )
-        turns = [number for number, message in enumerate(self._messages) if message["role"] == "assistant"]
-        if text != self.text or (len(spans) != len(turns) and turns != self._example.conversation.learned):
-            return None
-        return (
-            spans
-            if turns == self._example.conversation.learned
-            else [spans[turns.index(n)] for n in self._example.conversation.learned]
-        )
-
-    def _span_by_prefixes(self, number: int) -> Span | None:
-        """A turn's span, from rendering the conversation before and after it; None if those are no prefixes."""
-        if not number:
-            return None
-        prompt = self._render(self._messages[:number], add_generation_prompt=True)
-        so_far = self._render(self._messages[: number + 1])
-        # A template that ignores add_generation_prompt would have the turn's header learned too.
-        has_header = prompt != self._render(self._messages[:number])
-        is_prefix = so_far.startswith(prompt) and self.text.startswith(so_far)
-        is_usable = has_header or not self._messages[number]["content"] or "tool_calls" in self._messages[number]
-        return (len(prompt), len(so_far)) if is_prefix and is_usable else None
-
-    def _span_of_content(self, number: int) -> Span:
-        """A turn's text and the special token after it, found by rendering a marker in its place.
-
-        This is for templates that write a turn differently once another follows it.
-        """
-        messages = [*self._messages]
-        messages[number] = messages[number] | {"content": _STAND_IN}
-        before, found, after = self._render(messages).partition(_STAND_IN)
-        start = next((at for at, pair in enumerate(zip(before, self.text, strict=False)) if len(set(pair)) > 1), None)
-        if not found or not self.text.endswith(after):
+    given = {"tools": conversation.tools, **conversation.options, **messages[0], **messages[1]}
+    for name in ("tool_calls", "reasoning_content", *OTHER_TEXT_FIELDS, "tools", *conversation.options):
+        if given.get(name) not in (None, ""):
             raise UserError(
-                f"{self._example.where}: message {number + 1} cannot be found in what the chat template writes. "
-                "Give a template that marks the assistant's turns with {% generation %} as data.chat_template."
+                f"{example.where}: the model has no chat template to read {name!r} with. Remove it, or train a "
+                "decoder that has one."
             )
-        start, stop = len(before) if start is None else start, len(self.text) - len(after)
-        marks = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
-        ends = [(after.index(mark), len(mark)) for mark in marks if mark in after]
-        gap, size = min(ends, default=(0, 0))
-        is_its_end = not after[:gap].strip() or "tool_calls" in messages[number]
-        return start, stop + (gap + size if is_its_end else 0)
+    return messages[0]["content"], messages[1]["content"]
+
+
+def _refuse_lost_parts(conversation: Conversation, rendered: Rendered) -> None:
+    """The markers notice the loss of a text even where it is too short for the witness to tell from markup."""
+    for part in rendered.dropped:
+        if part.kind != "reasoning" or part.message == len(conversation.messages) - 1:
+            raise not_written(conversation, part.message, part.kind)
+    learned = set(conversation.learned)
+    for part, count in collections.Counter(anchor.part for anchor in rendered.anchors).items():
+        if count > 1 and part.message in learned:
+            raise repeated(part.message, part.message)
+
+
+def _is_before(offsets: tuple[int, int], span: Span, text: str) -> bool:
+    """Whether a token is the prompt's. A header's last token may have swallowed the answer's first white space."""
+    start, end = offsets
+    return end <= span.start or (text[span.start : end].isspace() and bool(text[start : span.start].strip()))

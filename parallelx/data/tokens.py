@@ -1,8 +1,11 @@
-"""What a model's config says of its tokens."""
+"""What a model's config and tokenizer say of its tokens."""
 
 from typing import Any
 
 import torch
+
+from parallelx.data.chat_template import ChatTemplate
+from parallelx.data.turns import end_of_turn_mark
 
 
 def pad_token_id(config: Any) -> int:
@@ -16,10 +19,20 @@ def pad_token_id(config: Any) -> int:
 
 
 def stop_token_ids(tokenizer: Any, generation_config: Any, *, learns_turns: bool) -> list[int]:
-    """The tokens at which the saved model stops: the model's own, then the tokenizer's end token."""
+    """The tokens at which the saved model stops: the model's own, then the tokenizer's end token.
+
+    If the model `learns_turns` and its chat template ends them with none of those, that end-of-turn mark is added.
+    """
     own = getattr(generation_config, "eos_token_id", None)
-    ids = [*(own if isinstance(own, list | tuple) else [own]), tokenizer.eos_token_id]
-    return [token for token in dict.fromkeys(ids) if token is not None]
+    given = [*(own if isinstance(own, list | tuple) else [own]), tokenizer.eos_token_id]
+    ids = [token for token in dict.fromkeys(given) if token is not None and 0 <= token < len(tokenizer)]
+    templates = tokenizer.chat_template
+    source = templates.get("default") if isinstance(templates, dict) else templates
+    if not (learns_turns and source):
+        return ids
+    marks = {text: token for text, token in tokenizer.get_added_vocab().items() if text.strip()}
+    mark = end_of_turn_mark(ChatTemplate(tokenizer, source), [tokenizer.decode([token]) for token in ids], list(marks))
+    return [*ids, marks[mark]] if mark else ids
 
 
 def ordinary_tokens(config: Any) -> torch.Tensor:

@@ -57,9 +57,10 @@ def chatml_loss(model, tokenizer, rows):
         ids, labels = [], []
         for message in messages:
             header = tokenizer(f"<|im_start|>{message['role']}\n")["input_ids"]
-            body = tokenizer(f"{message['content']}<|im_end|>\n")["input_ids"]
-            ids += header + body
+            body = tokenizer(f"{message['content']}<|im_end|>")["input_ids"]
+            ids += [*header, *body, ord("\n")]
             labels += [-100] * len(header) + (body if message["role"] == "assistant" else [-100] * len(body))
+            labels.append(-100)
         targets = sum(label != -100 for label in labels)
         total = total + model(input_ids=torch.tensor([ids]), labels=torch.tensor([labels])).loss * targets
         count += targets
