@@ -45,7 +45,7 @@ class ModelConfig(Section):
     new_head: bool = False
     """Draw a classifier's last layer anew. A job sets it where the data's classes are not the head's."""
     random_if_unavailable: bool = False
-    """Use random weights if the hub cannot be reached."""
+    """Use random weights if the model cannot be fetched, in a job that neither trains nor saves."""
     unsupported_dtypes: list[Dtype] = []
     """The dtypes in which the plain model does not run."""
     benchmark: Shape = Shape()
