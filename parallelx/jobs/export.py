@@ -13,6 +13,7 @@ from transformers import GenerationConfig
 from parallelx.config.schema import Config
 from parallelx.data.classes import is_classifier
 from parallelx.data.encoding import configured_tokenizer
+from parallelx.data.speech import generation_settings
 from parallelx.data.tokens import stop_token_ids
 from parallelx.errors import ConfigError
 from parallelx.models import lora
@@ -53,7 +54,7 @@ class Export:
             return None
         settings, data = self.spec.generation_config, self.config.data
         if self.tokenizer is not None and (self._has_learned or data.tokenizer):
-            for key, value in self._tokens(settings).items():
+            for key, value in (self._tokens(settings) | generation_settings(self.spec, data)).items():
                 if value != getattr(settings, key, None):
                     setattr(settings, key, value)
                     # Loaders take settings that bear this mark for a copy of the config's, and may drop some.

@@ -131,7 +131,9 @@ def unplanned_job(config: Config, spec: ModelSpec, device_type: str, folder: Pat
     meta_model = job.model.meta_model(job.weight_dtype)
     if config.data.pack:
         refuse_unless_packable(meta_model)
-    workload = task.workload(Inputs(spec, meta_model, config.data, config.task.prompts))
+    inputs = Inputs(spec, meta_model, config.data, config.task.prompts)
+    workload = task.workload(inputs)
+    workload.notes += inputs.notes()
     if not config.dry_run:
         find_fixed_rates(meta_model, workload.example, trains=task.trains)
     parameters = sum(parameter.numel() for parameter in meta_model.parameters())

@@ -51,7 +51,7 @@ def _prepare(
     check_compilable(job, runs_model=not task_of(config).exact)
     if job.plan != Plan() or config.dry_run:
         (scratch / "plan.yaml").write_text(to_yaml(job.plan))
-    notes += summarise(job.plan, meta_model) + _sequence_notes(job)
+    notes += job.workload.notes + summarise(job.plan, meta_model) + _sequence_notes(job)
     prediction = forecast.predict(job.plan)
     if config.dry_run:
         notes += forecast.findings(prediction)
