@@ -142,8 +142,9 @@ def _with_head(spec: ModelSpec, settings: ModelConfig, names: list[str], notes: 
         if spec.adapter_folder:
             raise UserError(f"The adapter's head was trained for other labels than {wanted}. Start from its base.")
         raise ConfigError([f"model.config.{key} does not fit the data, which asks for {wanted}. Drop it."])
-    if is_own and spec.config.problem_type in (None, problem) and (len(names) == 1 or names == head.names):
-        return settings
+    if is_own and (len(names) == 1 or names == head.names):
+        # Left unset, it would be guessed from the first batch, by those ranks that compute the loss.
+        return settings if spec.config.problem_type == problem else _with_config(settings, {"problem_type": problem})
     changes: dict[str, Any] = {"num_labels": 1}
     if len(names) > 1:
         changes = {"id2label": dict(enumerate(names)), "label2id": {name: at for at, name in enumerate(names)}}
