@@ -12,6 +12,7 @@ from parallelx.config.schema import DataConfig
 from parallelx.data.conversations import CONVERSATION_COLUMNS, Conversation, is_conversation, read_conversation
 from parallelx.data.fields import BadRow, field_text, field_value
 from parallelx.data.folders import Medium
+from parallelx.data.marks import refuse_training_marks
 from parallelx.data.sources import UNLABELLED, Prompts, Source
 from parallelx.data.text_files import Row, type_name
 from parallelx.errors import UserError
@@ -37,10 +38,6 @@ class Example:
     conversation: Conversation | None = None
     # What the row says of a sound's `language` and `task`.
     speech: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def messages(self) -> list[dict[str, Any]]:
-        return self.conversation.messages if self.conversation else []
 
     def content(self) -> bytes:
         """The example as bytes, for a checksum that survives moving the data."""
@@ -89,7 +86,7 @@ class ExampleReader:
         if data.name == "chat" or (is_chat and self.target != "class" and is_conversation(values)):
             if data.field != "text":
                 values = {**values, "messages": field_value(values, data.field, "Set data.field")}
-            example.conversation = read_conversation(values)
+            example.conversation = read_conversation(values, from_table=row.from_table)
             return example
         if self.target:
             self._refuse_unread_targets(values)
@@ -118,6 +115,7 @@ class ExampleReader:
             raise BadRow("it has 'labels' and no 'label'. Set data.label=labels, or remove the field")
         if data.name == "text" and data.label and values.get("label") is False:
             raise BadRow("its 'label' is false. Remove the rows that are not to be learned, or set data.label=null")
+        refuse_training_marks(values, besides=[name for name in (data.field, data.pair, data.label) if name])
 
     def _with_label_to_write(self, example: Example, row: Row) -> Example:
         """The label is the text to write: a transcript, or the completion of the row's text."""
@@ -131,7 +129,8 @@ class ExampleReader:
             example.text = target
             return example
         prompt = [field_text(values, name, "Set data.field or fix the row") for name in (data.field, data.pair) if name]
-        example.conversation = read_conversation({"prompt": "\n\n".join(prompt), "completion": target})
+        if any(map(str.strip, prompt)):
+            example.conversation = read_conversation({"prompt": "\n\n".join(prompt), "completion": target})
         return example
 
 

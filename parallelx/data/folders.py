@@ -46,7 +46,10 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
                 continue
             if path.is_dir():
                 yield from _walk(path, (*above, real))
-            elif path.stem.lower() not in _NO_DATA or path.suffix.lower() not in ("", ".txt", ".md", ".rst"):
+            elif path.stem.lower() in _NO_DATA and path.suffix.lower() in ("", ".txt", ".md", ".rst"):
+                continue
+            # A broken link is reported when it is read.
+            elif path.is_file() or not path.exists():
                 yield path
     except OSError as error:
         raise UserError(f"{folder} cannot be listed ({error.strerror}). Allow reading it, or move it out.") from error

@@ -46,6 +46,7 @@ class Inputs:
         # How far `batch` or `prompts` has read, and from what.
         self._position = Position()
         self._stream: BatchStream | None = None
+        self._evaluates = False
         self.is_encoder_decoder = meta_model.config.is_encoder_decoder
         self.is_text = meta_model.main_input_name == "input_ids"
 
@@ -97,7 +98,9 @@ class Inputs:
         shuffled = data.shuffle_mb * 1e6 if data.shuffle and not evaluation else 0
         packs_with = self.pad_token_id if data.pack else None
         stream = BatchStream(encoder, source, rows, self._spec.seed, shuffled, packs_with, fills=not data.has_source)
-        if not evaluation:
+        if evaluation:
+            self._evaluates = True
+        else:
             self._stream = stream
         return stream
 
@@ -105,8 +108,11 @@ class Inputs:
         """How the user's rows were read, and what was cut or left out of those that `batch` or `prompts` gave."""
         if self._stream is None:
             return []
-        encoder = self._stream.encoder
-        return encoder.notes(self._stream.source) + self._position.notes(encoder.length)
+        encoder, data = self._stream.encoder, self._data
+        notes = encoder.notes(self._stream.source)
+        if data.eval_path not in (None, data.path) and self._evaluates:
+            notes += encoder.notes(Source.for_evaluation(data))
+        return list(dict.fromkeys(notes)) + self._position.notes(encoder.length)
 
     def batch_of_step(self, step: int, rows: int, length: int) -> ModelInputs:
         """A synthetic batch that depends on `step` alone, so that a resumed run need not draw those before."""
@@ -137,12 +143,12 @@ class Inputs:
     def _drawn_prompts(self, rows: int | None, length: int, side: str) -> ModelInputs:
         """A file's text is cut to `length`. A conversation gives all that precedes its first learned token."""
         data = self._data
-        if data.pack:
-            raise ConfigError(["data.pack is set, but each prompt is continued in a row of its own. Drop it."])
         is_cut = data.name == "text" or (data.name == "prompts" and self.tokenizer is None)
         limit = length if is_cut else max(self.most_positions or 0, _LONGEST_PROMPT)
         rows = rows or (2 if data.has_source else len(self._prompts))
         stream, prompts = self.stream(rows, limit, labels=False), []
+        # Each prompt is continued in a row of its own.
+        stream.packs_with = None
         for encoded, position in itertools.islice(stream.documents(Position()), rows):
             prompts.append(encoded)
             self._position = position

@@ -209,7 +209,7 @@ def _table(dataset: Any, name: str, folder: Path = Path()) -> Iterator[Row]:
                 for column, names in classes.items():
                     if values[column] is not None:
                         values[column] = names[values[column]] if values[column] >= 0 else UNLABELLED
-                yield Row(values, f"{name}, row {number}", folder, classes)
+                yield Row(values, f"{name}, row {number}", folder, classes, from_table=True)
 
 
 def _datasets() -> Any:

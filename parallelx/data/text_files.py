@@ -53,6 +53,8 @@ class Row(NamedTuple):
     folder: Path = Path()
     # For each column whose file lists its classes, those in the order of their ids.
     classes: Mapping[str, list[str]] = MappingProxyType({})
+    # Arrow gives each object all the keys of its column, with null for those that it lacked.
+    from_table: bool = False
 
 
 def format_of(path: Path) -> str:

@@ -36,7 +36,7 @@ def resolved(model, path, task="finetune", *, batch_size=None, seq_len=None, con
     }
     notes = []
     job, _ = resolve_job(validate(values), Path(), Path(), notes)
-    return job, " ".join(notes + getattr(job.workload, "notes", []))
+    return job, " ".join(notes + job.workload.notes)
 
 
 def first_batch(*arguments, **keys):
