@@ -92,10 +92,17 @@ class Export:
         missed = _changed_keys(spec.config.to_dict(), spec.stored_config.to_dict())
         if generation := self.generation_config:
             missed += _changed_keys(generation.to_dict(), read_generation_config(spec.folder()).to_dict())
+        # They grow the embeddings to the size of the tokenizer.
+        if (
+            self.tokenizer
+            and spec.model_class.main_input_name == "input_ids"
+            and len(self.tokenizer) > self._vocabulary
+        ):
+            missed.append("vocab_size")
         if not missed:
             return []
         return [
-            f"The adapter has its own {', '.join(dict.fromkeys(missed))}. peft's Auto classes take the base's, so load "
+            f"The adapter has its own {', '.join(dict.fromkeys(missed))}. peft's Auto classes would miss that, so load "
             f"the base with model/{lora.BASE_CONFIG_FOLDER}/config.json, by the lines in docs/saved-models.md."
         ]
 

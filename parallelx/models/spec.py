@@ -155,7 +155,17 @@ class ModelSpec:
         # Without its files, transformers builds a tokenizer with an empty vocabulary.
         folder = self.folder_with("tokenizer.json", "vocab.*", "*.model")
         options["trust_remote_code"] = self.settings.trust_remote_code
-        return folder and _load("tokenizer", AutoTokenizer, folder, options)
+        if folder is None:
+            return None
+        tokenizer = _load("tokenizer", AutoTokenizer, folder, options)
+        # A tokenizer's class may add default tokens that its files lack. The model has no embeddings for those, and
+        # peft would give it new ones on seeing them beside an adapter.
+        size = getattr(self.config.get_text_config(), "vocab_size", None) or len(tokenizer)
+        roles = [role for role in tokenizer.special_tokens_map if role not in options]
+        if beyond := [role for role in roles if (getattr(tokenizer, f"{role}_id", None) or 0) >= size]:
+            without = _load("tokenizer", AutoTokenizer, folder, options | dict.fromkeys(beyond))
+            return min(tokenizer, without, key=len)
+        return tokenizer
 
     def processor(self) -> Any | None:
         """What prepares the model's images or sounds, if its folder has that."""

@@ -11,10 +11,11 @@ TOKENS = {"vocab_size": 264, "eos_token_id": 256, "bos_token_id": None}
 
 def save_vision_language_model(folder):
     """A checkpoint of which AutoModelForCausalLM loads the text part alone, under other paths."""
-    text = SIZES | TOKENS | {"num_key_value_heads": 4, "head_dim": 16, "initializer_range": 0.1}
+    # Its tokenizer's class adds a token beyond this vocabulary.
+    text = SIZES | TOKENS | {"vocab_size": 259, "num_key_value_heads": 4, "head_dim": 16, "initializer_range": 0.1}
     text |= {"layer_types": ["full_attention"] * 2}
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
-    marks = {"image_token_id": 260, "video_token_id": 261, "vision_start_token_id": 262, "vision_end_token_id": 263}
+    marks = {"image_token_id": 1, "video_token_id": 2, "vision_start_token_id": 3, "vision_end_token_id": 4}
     save_model(folder, "Qwen3_5ForConditionalGeneration", text_config=text, vision_config=vision, **marks)
     chat_tokenizer().save_pretrained(folder)
     (folder / "video_preprocessor_config.json").write_text('{"video_processor_type": "Qwen3VLVideoProcessor"}')
