@@ -19,6 +19,8 @@ wandb:
   project: ${oc.env:WANDB_PROJECT,parallelx}
 
 hydra:
+  # Hydra would write .hydra/ before the folder is known to be the job's. The job writes it then.
+  output_subdir: null
   run:
     # The folder of the same command's unfinished fine-tuning run, if there is one.
     dir: ${parallelx.run_folder:${parallelx.new_folder:}}

@@ -7,8 +7,8 @@ from pathlib import Path
 from parallelx.config.compose import compose
 from parallelx.config.schema import Config
 from parallelx.jobs.finetune.folder import goes_on
-from parallelx.jobs.folder import FolderInUse
-from parallelx.jobs.runner import Interrupted, run_job
+from parallelx.jobs.runner import Interrupted, Unrecorded, run_job
+from parallelx.ownership import FolderInUse
 from parallelx.ranks.cluster import roles
 from parallelx.ranks.launcher import get_launcher
 from parallelx.reporting.wandb_run import WandbRun
@@ -38,6 +38,8 @@ def run_config(config: Config, folder: Path) -> Result:
 
     try:
         return record(run_job(config, folder, run.update))
+    except Unrecorded as ending:
+        return ending.result
     except FolderInUse as refusal:
         return Result("error", str(refusal))
     except Interrupted as interruption:

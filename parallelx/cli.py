@@ -23,9 +23,9 @@ from parallelx.config.schema import Config, SweepConfig, WandbConfig
 from parallelx.config.validate import validate
 from parallelx.errors import INTERRUPTED, ConfigError, UserError, cannot_write
 from parallelx.jobs.finetune.folder import goes_on
-from parallelx.jobs.folder import FolderInUse
-from parallelx.jobs.runner import Interrupted, run_job
+from parallelx.jobs.runner import Interrupted, Unrecorded, opening, run_job
 from parallelx.objective import Objective
+from parallelx.ownership import FolderInUse
 from parallelx.ranks.cluster import roles
 from parallelx.ranks.launcher import get_launcher
 from parallelx.ranks.watcher import OnProgress
@@ -34,7 +34,7 @@ from parallelx.reporting.progress import Progress
 from parallelx.reporting.terminal import Screen, show_line, show_problems, show_result
 from parallelx.reporting.wandb_run import WandbRun
 from parallelx.result import FILE_NAME, Result
-from parallelx.utils.redaction import redact, redact_files
+from parallelx.utils.redaction import redact, redact_files, remember_secrets
 
 _REFUSED = 2
 # Slurm sends SIGTERM when a preemption's grace time starts, and again when it ends.
@@ -55,6 +55,8 @@ def main() -> int:
         sys.argv[1:] = _checked_arguments(sys.argv[1:])
         status = _run_hydra()
         if started := sweep.Sweep.current:
+            if status and started.withdraw():
+                return status
             results = started.results()
             publish(results, started.folder)
             _withdraw_false_winner(started.folder)
@@ -84,7 +86,7 @@ def _say_why_it_stopped(reason: str) -> None:
 
 def _withdraw_false_winner(folder: Path) -> None:
     """Delete Optuna's result if no job had a valid objective. It would name the first job as the best."""
-    best = folder / "optimization_results.yaml"
+    best = folder / sweep.BEST
     if best.exists() and OmegaConf.select(OmegaConf.load(best), "best_value") in (math.inf, -math.inf):
         best.unlink()
         Screen(stderr=True).show("The search has no winner: no job passed with a valid objective.")
@@ -127,30 +129,32 @@ def _run_hydra() -> int:
     return 0
 
 
-def _run_job(config: Config, folder: Path, on_progress: OnProgress) -> Result:
+def _run_job(config: Config, folder: Path, on_progress: OnProgress, record: dict[str, str]) -> Result:
     """Run the job. Under submitit, start it again if a signal has ended its workers.
 
     submitit's task outlives SIGTERM to await its requeue. If it returned instead, the job would count as finished.
     """
     for _ in range(_SUBMITIT_ATTEMPTS - 1 if "SUBMITIT_EXECUTOR" in os.environ else 0):
         try:
-            result = run_job(config, folder, on_progress)
-        except Interrupted as interruption:
-            if not sweep.was_cut_short(interruption.result):
+            result = run_job(config, folder, on_progress, record)
+        except (Interrupted, Unrecorded) as ending:
+            if not sweep.was_cut_short(ending.result):
                 raise
         else:
             if not sweep.was_cut_short(result):
                 return result
-    return run_job(config, folder, on_progress)
+        # Whatever checkpoints are there now are this job's own.
+        config = config.model_copy(update={"sweep": config.sweep.model_copy(update={"resume": True})})
+    return run_job(config, folder, on_progress, record)
 
 
-def _run_live(config: Config, folder: Path, run: WandbRun, *, shows_stages: bool) -> Result:
+def _run_live(config: Config, folder: Path, run: WandbRun, record: dict[str, str], *, shows_stages: bool) -> Result:
     def tell(news: object) -> None:
         progress.update(news)
         run.update(news)
 
     with Progress(shows_stages=shows_stages) as progress:
-        return _run_job(config, folder, tell)
+        return _run_job(config, folder, tell, record)
 
 
 def _job(composed: DictConfig) -> float | None:
@@ -162,6 +166,12 @@ def _job(composed: DictConfig) -> float | None:
     direction = HydraConfig.get().sweeper.get("direction")
     try:
         result = _run_and_record(composed)
+    except FolderInUse as refusal:
+        if isinstance(refusal, Unrecorded):
+            show_result(refusal.result)
+        else:
+            Screen(stderr=True).show(str(refusal))
+        raise _Stop(1) from None
     except OSError as error:
         raise sweep.CannotWrite(error) from error
     objective = Objective.of(str(composed.objective), direction)
@@ -171,30 +181,40 @@ def _job(composed: DictConfig) -> float | None:
     return objective.value(result)
 
 
+def _hydra_record(composed: DictConfig) -> dict[str, str]:
+    """The files that Hydra would write in .hydra/, by name."""
+    runtime = OmegaConf.to_container(HydraConfig.get())
+    parts = {"config": composed, "hydra": {"hydra": runtime}, "overrides": HydraConfig.get().overrides.task}
+    return {f"{name}.yaml": redact(OmegaConf.to_yaml(part)) for name, part in parts.items()}
+
+
 def _run_and_record(composed: DictConfig) -> Result:
     runtime = HydraConfig.get()
     folder, in_sweep = Path(runtime.runtime.output_dir), runtime.mode == RunMode.MULTIRUN
-    # Hydra has written the overrides there, also for a job that is refused or has finished already.
-    redact_files([*folder.glob(".hydra/*.yaml"), *([Path(runtime.sweep.dir, "multirun.yaml")] if in_sweep else [])])
     values, is_interrupted = plain(composed), False
+    remember_secrets(values)
+    # Hydra has written the overrides in the sweep's record, and in any hydra.output_subdir that the user has set.
+    written = [Path(runtime.sweep.dir, sweep.RECORD)] if in_sweep else []
+    redact_files(written + (list(folder.glob(f"{runtime.output_subdir}/*.yaml")) if runtime.output_subdir else []))
     digest = sweep.job_digest(values) if in_sweep else ""
     if in_sweep and (earlier := sweep.finished_result(folder, digest)):
         show_line(earlier)
         return earlier
     group = "-".join(Path(runtime.sweep.dir).parts[-2:]).strip("/-") if in_sweep else None
+    record = _hydra_record(composed)
     try:
         config = validate(values, cluster_ranks=get_launcher().world_size)
     except ConfigError as error:
         result = Result("error", redact(str(error)), config=redact(values))
+        # It writes no more than the plainest job does.
+        with opening(Config(), folder, record) as own:
+            own.begin()
         run = WandbRun(folder, _section_or(WandbConfig(mode="disabled"), values.get("wandb")), group)
     else:
         run_id = None if in_sweep else os.environ.get("WANDB_RUN_ID")
         run = WandbRun(folder, config.wandb, group, resumes=goes_on(config, folder), run_id=run_id)
         try:
-            result = _run_live(config, folder, run, shows_stages=not in_sweep or sys.stderr.isatty())
-        except FolderInUse as refusal:
-            Screen(stderr=True).show(str(refusal))
-            raise _Stop(1) from None
+            result = _run_live(config, folder, run, record, shows_stages=not in_sweep or sys.stderr.isatty())
         except Interrupted as interruption:
             result, is_interrupted = interruption.result, True
     try:

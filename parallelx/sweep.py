@@ -19,14 +19,20 @@ from omegaconf import DictConfig, OmegaConf
 from parallelx.config.compose import new_folder
 from parallelx.config.paths import DATA_PATH_KEYS, PATH_KEYS
 from parallelx.errors import UserError, cannot_write
-from parallelx.jobs.folder import FolderInUse
+from parallelx.ownership import FolderInUse, Ledger
 from parallelx.ranks.failures import came_from_outside
-from parallelx.result import Result, write_atomically
+from parallelx.reporting.compare import report_ledger
+from parallelx.result import FILE_NAME, Result, write_atomically
+from parallelx.utils.redaction import redact_files
 
 # In the sweep's folder from its start to its end, holding a digest of the command, and locked while it runs.
 _UNFINISHED = ".unfinished"
 # In a job's folder once its result is saved and logged, holding a digest of its config, code and files.
 _DONE = ".done"
+# What Hydra and its Optuna sweeper write in the sweep's folder.
+RECORD, BEST = "multirun.yaml", "optimization_results.yaml"
+_OWN_FILES = [RECORD, BEST, _UNFINISHED]
+_ELSEWHERE = "set another hydra.sweep.dir"
 _CODE_SUFFIXES = {".py", ".so", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h"}
 
 
@@ -44,28 +50,62 @@ class Sweep:
 
     def __init__(self, folder: Path, *, resume: bool) -> None:
         self.folder = folder
+        self._ledger = _ledger_unless_foreign(folder)
         folder.mkdir(parents=True, exist_ok=True)
         # Only an interrupted sweep is resumed. After a finished one, code or data may have changed.
         goes_on = resume and _was_interrupted(folder)
+        own = [folder / _UNFINISHED, folder / RECORD, *self._markers()]
+        self._earlier = {path: path.read_bytes() if path.exists() else None for path in own}
         self._lock: IO[str] = (folder / _UNFINISHED).open("a")
         if not _try_lock(self._lock):
-            raise FolderInUse(f"Another sweep is running in {folder}. Wait for it, or set another hydra.sweep.dir.")
+            raise FolderInUse(f"Another sweep is running in {folder}. Wait for it, or {_ELSEWHERE}.")
+        self._ledger.claim(_OWN_FILES)
         if not goes_on:
-            for marker in folder.rglob(_DONE):
+            for marker in self._markers():
                 marker.unlink()
         self._lock.truncate(0)
         self._lock.write(_digest(_command()))
         self._lock.flush()
 
     def results(self) -> list[Result]:
-        folders = sorted(
-            (marker.parent for marker in self.folder.rglob(_DONE)), key=lambda path: (len(str(path)), path)
-        )
+        folders = sorted((marker.parent for marker in self._markers()), key=lambda path: (len(str(path)), path))
         return [Result.load(folder) for folder in folders]
+
+    def withdraw(self) -> bool:
+        """If the first job was refused, put back the record of the earlier sweep. Returns whether it was."""
+        if self._markers():
+            return False
+        for path, content in self._earlier.items():
+            if content is None:
+                path.unlink(missing_ok=True)
+            else:
+                path.write_bytes(content)
+        self._close()
+        return True
 
     def finish(self) -> None:
         (self.folder / _UNFINISHED).unlink(missing_ok=True)
+        redact_files([self.folder / BEST])
+        self._close()
+
+    def _close(self) -> None:
+        self._ledger.seal()
         self._lock.close()
+
+    def _markers(self) -> list[Path]:
+        """Those of finished jobs. Other programs use the name too."""
+        found = (path for path in self.folder.rglob(_DONE) if path.is_file() and path.with_name(FILE_NAME).exists())
+        return [path for path in found if re.fullmatch(b"[0-9a-f]{64}", path.read_bytes())]
+
+
+def _ledger_unless_foreign(folder: Path) -> Ledger:
+    """Raises FolderInUse if the sweep, or its report, would replace someone else's file."""
+    ledger = Ledger(folder, "sweep")
+    if ledger.is_new and (folder / RECORD).is_file() and b"parallelx.sweep." in (folder / RECORD).read_bytes():
+        ledger.adopt(_OWN_FILES)
+    ledger.refuse_foreign(_OWN_FILES, _ELSEWHERE)
+    report_ledger(folder, _ELSEWHERE)
+    return ledger
 
 
 class SweepCallback(Callback):

@@ -84,14 +84,27 @@ def test_a_second_sweep_leaves_the_folder_of_a_running_one_alone(tmp_path):
     status, screen = command(f"-m {TINY} hydra.sweep.dir=sweep seed=0,1", tmp_path)
     running.finish()
     assert (status, "Another sweep is running" in screen) == (1, True), screen
-    assert [path.name for path in (tmp_path / "sweep").rglob("*")] == ["0", ".done"]
+    assert [path.name for path in (tmp_path / "sweep").glob("[0-9]*/*")] == [".done"]
+    assert not (tmp_path / "sweep/multirun.yaml").exists()
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+FULL_AT_THE_SECOND_RESULT = """
+import errno, os, runpy
+from parallelx.result import Result
+
+def save(result, folder, save=Result.save):
+    if folder.name == "1":
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    save(result, folder)
+
+Result.save = save
+runpy.run_module("parallelx", run_name="__main__")
+"""
+
+
 def test_a_sweep_that_fills_its_disk_stops_with_a_sentence(tmp_path):
-    (tmp_path / "sweep/1/.hydra").mkdir(parents=True)
-    (tmp_path / "sweep/1/.hydra/config.yaml").symlink_to("/dev/full")
-    status, screen = command(f"-m {TINY} hydra.sweep.dir=sweep parallel.data=100 seed=0,1,2", tmp_path)
+    overrides = f"-m {TINY} hydra.sweep.dir=sweep parallel.data=100 seed=0,1,2"
+    status, screen = finish(start(["-c", FULL_AT_THE_SECOND_RESULT, *overrides.split()], tmp_path))
     assert status == 1
     assert "Traceback" not in screen
     assert os.strerror(errno.ENOSPC) in screen and "resumes the sweep" in screen

@@ -2,17 +2,17 @@
 
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from parallelx.config.paths import is_input
 from parallelx.config.schema import Config
 from parallelx.jobs.finetune.journal import Outcome, Start
 from parallelx.jobs.handoff import Judged, Located, Prepared, Referenced, Sealed, Surveyed, Trial
 from parallelx.jobs.verdict.reference_cache import References
 from parallelx.ranks.launcher import get_launcher
 from parallelx.ranks.watcher import OnProgress
-from parallelx.result import TIMELINE_NAME, Check
+from parallelx.result import Check
 
 _REFERENCES = References()
 
@@ -26,10 +26,6 @@ class Phases:
 
     def __enter__(self) -> "Phases":
         self._folder.mkdir(parents=True, exist_ok=True)
-        # An earlier job's files must not be taken for this one's.
-        for name in ("plan.yaml", "ds_config.json", "tensors.safetensors", TIMELINE_NAME):
-            if not is_input(self._folder / name, self._config):
-                (self._folder / name).unlink(missing_ok=True)
         self._scratch = Path(tempfile.mkdtemp(dir=self._launcher.scratch))
         return self
 
@@ -39,13 +35,16 @@ class Phases:
     def survey(self) -> Surveyed:
         return self._open_model("estimating.survey:survey")
 
-    def prepare(self) -> Prepared:
+    def prepare(self, keep_plan: Callable[[str | None], None]) -> Prepared:
+        """`keep_plan` gets the text of plan.yaml, also of a job that is then refused."""
+        plan = self._scratch / "plan.yaml"
         try:
             return self._open_model("jobs.phases.prepare:prepare")
         finally:
-            plan = self._scratch / "plan.yaml"
-            if plan.exists() and not is_input(self._folder / plan.name, self._config):
-                shutil.copyfile(plan, self._folder / plan.name)
+            keep_plan(plan.read_text() if plan.exists() else None)
+
+    def find_start(self, trial: Trial) -> Start:
+        return self._call("jobs.finetune.starting:find_start", trial, self._config)
 
     def _open_model(self, function: str) -> Any:
         on_cluster = self._launcher.world_size is not None

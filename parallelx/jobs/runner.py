@@ -2,24 +2,26 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 
 from parallelx.config.schema import Config
 from parallelx.errors import NoReference, Unsupported, UserError
 from parallelx.estimating.search import choose_layout
-from parallelx.jobs.finetune.folder import Checkpoints, refuse_other_jobs
+from parallelx.jobs.finetune.folder import Checkpoints, goes_on, refuse_other_jobs
 from parallelx.jobs.finetune.run import FinetuneRun
-from parallelx.jobs.folder import claiming
+from parallelx.jobs.folder import JobFolder, claiming
 from parallelx.jobs.handoff import Judged, Located, Prepared, Referenced, Trial
 from parallelx.jobs.launching import Phases
 from parallelx.jobs.verdict.budget import FLOAT64_OVERFLOWS
+from parallelx.ownership import FolderInUse
 from parallelx.ranks.failures import WorkerFailed
 from parallelx.ranks.watcher import OnProgress
-from parallelx.result import FILE_NAME, LOCATED, Check, Result, Stepped
-from parallelx.utils.redaction import redact, redact_files
+from parallelx.result import LOCATED, Check, Result, Stepped
+from parallelx.utils.redaction import redact, redact_files, remember_secrets
 
 T = TypeVar("T")
 
@@ -35,37 +37,76 @@ class Interrupted(KeyboardInterrupt):
         self.result = result
 
 
-def run_job(config: Config, folder: Path, on_progress: OnProgress | None = None) -> Result:
-    """Whatever happens to the job is a verdict, and the caller saves the result. Raises FolderInUse and Interrupted.
+class Unrecorded(FolderInUse):
+    """The job ended before it added to the run in its folder, whose record stays. `result` is not to be saved there."""
 
-    `on_progress` gets the unfinished Result once the folder is the job's, and then texts and each `Stepped`.
-    """
+    def __init__(self, result: Result) -> None:
+        super().__init__(result.reason)
+        self.result = result
+
+
+@contextlib.contextmanager
+def opening(config: Config, folder: Path, hydra_record: Mapping[str, str]) -> Iterator[JobFolder]:
+    """Hold the folder for a job. Raises FolderInUse, with nothing written, if the job would cost anyone a file."""
     with claiming(folder):
         refuse_other_jobs(config, folder)
-        result = Result("error", _UNFINISHED, config=config.model_dump(mode="json"))
-        with contextlib.suppress(OSError):
-            # An earlier job's verdict must not outlive a job that is killed in the same folder.
-            (folder / FILE_NAME).unlink(missing_ok=True)
-        _save_unfinished(result, folder)
+        with JobFolder(folder, config, hydra_record, resumes=goes_on(config, folder)) as own:
+            yield own
+
+
+def run_job(
+    config: Config, folder: Path, on_progress: OnProgress | None = None, hydra_record: Mapping[str, str] | None = None
+) -> Result:
+    """Whatever happens to the job is a verdict, and the caller saves the result. Raises FolderInUse and Interrupted.
+
+    `on_progress` gets texts, the unfinished Result once the folder's record is the job's, and then each `Stepped`.
+    """
+    unfinished = Result("error", _UNFINISHED, config=config.model_dump(mode="json"))
+    remember_secrets(unfinished.config)
+
+    def announce() -> None:
+        _save_unfinished(unfinished, folder)
         if on_progress:
-            on_progress(dataclasses.replace(result, config=redact(result.config)))
-        return _run_in_own_folder(config, folder, on_progress)
+            on_progress(redact(unfinished))
+
+    with opening(config, folder, hydra_record or {}) as own:
+        own.on_begin.append(announce)
+        if not own.holds_a_run:
+            own.begin()
+        try:
+            result = _run_in(folder, config, own, on_progress)
+        except Interrupted:
+            if own.has_begun:
+                raise
+            raise KeyboardInterrupt from None
+        if not (own.has_begun or result.succeeded or own.has_changed_the_model()):
+            result.notes.append(f"The record of the run in {folder} is as it was, so this result is not saved.")
+            raise Unrecorded(result)
+        own.begin()
+        if result.succeeded:
+            own.finish(len(result.steps))
+            if config.is_finetune and not config.dry_run:
+                Checkpoints(folder).finish()
+        return result
 
 
-def _run_in_own_folder(config: Config, folder: Path, on_progress: OnProgress | None) -> Result:
+def _run_in(folder: Path, config: Config, own: JobFolder, on_progress: OnProgress | None) -> Result:
+    """Run the job in its own folder or, to time a layout, in one below it."""
     start, is_interrupted = time.perf_counter(), False
     result = Result("error", config=config.model_dump(mode="json"))
     try:
         with Phases(config, folder, on_progress) as phases:
             if config.parallel.auto:
-                result = _search(phases, config, result, folder, on_progress)
-            elif prepared := _prepare(phases, result):
+                result = _search(phases, config, result, own, on_progress)
+            elif prepared := _prepare(phases, result, functools.partial(own.keep_plan, folder)):
                 if config.is_finetune:
-                    _finetune(phases, config, prepared, result, folder, on_progress)
+                    _finetune(phases, config, prepared, result, own, on_progress)
                 else:
+                    if folder == own.path:
+                        own.begin()
                     _run(phases, prepared, result)
                 if result.succeeded and all(check.passed for check in result.checks):
-                    _finish(phases, prepared, result, folder)
+                    _merge(phases, prepared, result)
     except Unsupported as refusal:
         result.verdict, result.reason = "unsupported", str(refusal)
     except (UserError, OSError) as error:
@@ -77,9 +118,8 @@ def _run_in_own_folder(config: Config, folder: Path, on_progress: OnProgress | N
         if result.succeeded or not result.reason:
             result.verdict, result.reason = "error", "The job was interrupted."
     result.conclude()
-    result.reason, result.traceback, result.notes = redact([result.reason, result.traceback, result.notes])
-    result.config = redact(result.config)
-    redact_files([*folder.glob("logs/*.log"), *folder.glob(".hydra/*.yaml")])
+    result = redact(result)
+    redact_files(own.logs())
     result.metrics["job_seconds"] = time.perf_counter() - start
     if is_interrupted:
         raise Interrupted(result)
@@ -89,11 +129,10 @@ def _run_in_own_folder(config: Config, folder: Path, on_progress: OnProgress | N
 def _save_unfinished(result: Result, folder: Path) -> None:
     """Save the result as an error for now, which is what stays if this process is killed."""
     with contextlib.suppress(OSError):
-        shown = {"config": redact(result.config), "notes": redact(result.notes)}
-        dataclasses.replace(result, verdict="error", reason=_UNFINISHED, **shown).save(folder)
+        redact(dataclasses.replace(result, verdict="error", reason=_UNFINISHED)).save(folder)
 
 
-def _search(phases: Phases, config: Config, result: Result, folder: Path, on_progress: OnProgress | None) -> Result:
+def _search(phases: Phases, config: Config, result: Result, own: JobFolder, on_progress: OnProgress | None) -> Result:
     """Run the job under `parallel=auto`. `result` is filled in for the case that no layout can be tried."""
     surveyed = phases.survey()
     result.config, result.environment = surveyed.config.model_dump(mode="json"), surveyed.environment
@@ -104,14 +143,14 @@ def _search(phases: Phases, config: Config, result: Result, folder: Path, on_pro
             if on_progress:
                 on_progress(f"{chosen.parallel.name}: {news}" if isinstance(news, str) else news)
 
-        return _run_in_own_folder(chosen, place, tell)
+        return _run_in(place, chosen, own, tell)
 
-    return choose_layout(config, surveyed, folder, run)
+    return choose_layout(config, surveyed, own.path, run)
 
 
-def _prepare(phases: Phases, result: Result) -> Prepared | None:
+def _prepare(phases: Phases, result: Result, keep_plan: Callable[[str | None], None]) -> Prepared | None:
     """Prepare the job, and note its plan in `result`. Returns None after a dry run, which ends here."""
-    prepared = phases.prepare()
+    prepared = phases.prepare(keep_plan)
     result.config, result.environment = prepared.config.model_dump(mode="json"), prepared.environment
     result.metrics, result.notes, result.prediction = prepared.metrics, prepared.notes, prepared.prediction
     if prepared.config.dry_run:
@@ -128,17 +167,35 @@ def _run(phases: Phases, prepared: Prepared, result: Result) -> None:
 
 
 def _finetune(
-    phases: Phases, config: Config, prepared: Prepared, result: Result, folder: Path, on_progress: OnProgress | None
+    phases: Phases, config: Config, prepared: Prepared, result: Result, own: JobFolder, on_progress: OnProgress | None
 ) -> None:
     """Run a fine-tuning job. Where rounding could hide a fault, a few steps in wider dtypes come first."""
-    (trial, *wider), run = prepared.trials, FinetuneRun(config, folder, prepared.total_steps, result)
+    (trial, *wider), folder = prepared.trials, own.path
+    run = FinetuneRun(config, folder, phases.find_start(trial), prepared.total_steps, result)
+    if prepared.total_steps < (own.finished_steps or 0):
+        raise UserError(
+            f"The model in {folder} has taken {own.finished_steps} steps, and one with fewer would replace it. "
+            "Raise task.steps, or choose another hydra.run.dir."
+        )
+
+    @functools.cache
+    def begin() -> None:
+        own.begin()
+        Checkpoints(folder).begin(config)
+
+    # A finished run's record stays until there is a step to add to it.
+    if own.finished_steps is None:
+        begin()
     began = time.monotonic()
     referenced = _with_fallbacks(trial, result.notes, lambda: phases.reference(trial)) if config.verify else None
     if referenced:
         result.notes += referenced.notes
         if wider and (trial.is_coarse or referenced.is_coarse):
             _pass_unless_undecided(config, result, _run_trials(phases, prepared, wider, result))
-            if result.verdict != "pass" or not all(check.passed for check in result.checks):
+            if not all(check.passed for check in result.checks):
+                run.fail_early()
+                return
+            if result.verdict != "pass":
                 return
             result.verdict = "error"
         run.journal.reference_seconds += time.monotonic() - began
@@ -147,8 +204,9 @@ def _finetune(
     def on_news(news: object) -> None:
         nonlocal saved_at
         if isinstance(news, Stepped):
+            begin()
             run.journal.add(news)
-        if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+        if own.has_begun and time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
             run.journal.write_into(result)
             _save_unfinished(result, folder)
             saved_at = time.monotonic()
@@ -159,13 +217,10 @@ def _finetune(
         run.conclude(phases.finetune(trial, referenced, start, on_news))
 
 
-def _finish(phases: Phases, prepared: Prepared, result: Result, folder: Path) -> None:
-    """After a job that went well: merge its adapter, and mark a fine-tuning run as finished."""
+def _merge(phases: Phases, prepared: Prepared, result: Result) -> None:
     config = prepared.config
     if config.has_adapter and config.adapter.merge and config.saves_model:
         result.checks.append(phases.merge(prepared.trials[0]))
-    if config.is_finetune:
-        Checkpoints(folder).finish()
 
 
 def _run_trials(phases: Phases, prepared: Prepared, trials: list[Trial], result: Result) -> list[Check]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from rich.text import Text
 
 from parallelx.errors import UserError
+from parallelx.ownership import Ledger
 from parallelx.reporting import text
 from parallelx.reporting.baseline import Changes
 from parallelx.reporting.compiled import geometric_means
@@ -17,6 +18,18 @@ from parallelx.reporting.terminal import Screen, plain_table, short_path, verdic
 from parallelx.result import Result, write_atomically
 
 CSV_NAME, PAGE_NAME = "report.csv", "report.html"
+# Every report has these near its start.
+_MARKS = {CSV_NAME: b'"group","place","setup","verdict"', PAGE_NAME: b"<title>parallelx report</title>"}
+
+
+def report_ledger(folder: Path, instead: str) -> Ledger:
+    """Raises FolderInUse if a report in `folder` would replace a file that is not as an earlier report left it."""
+    ledger = Ledger(folder, "report")
+    if ledger.is_new:
+        found = (path for path in ledger.matching(_MARKS) if path.is_file())
+        ledger.adopt([path.name for path in found if _MARKS[path.name] in path.read_bytes()])
+    ledger.refuse_foreign(list(_MARKS), instead)
+    return ledger
 
 
 def publish(
@@ -36,9 +49,12 @@ def publish(
             for line in lines:
                 screen.show(Text.assemble((f"  {title} ", style), text.one_line(line, 400)))
     try:
+        ledger = report_ledger(folder, "name another folder first")
         folder.mkdir(parents=True, exist_ok=True)
+        ledger.claim(_MARKS)
         write_atomically(folder / CSV_NAME, render_csv(groups, folder))
         write_atomically(folder / PAGE_NAME, render_page(groups, folder, unreadable, changes))
+        ledger.seal()
     except OSError as error:
         raise UserError(f"The report cannot be written in {folder} ({error.strerror}).") from error
     screen.show()

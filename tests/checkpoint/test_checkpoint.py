@@ -10,6 +10,7 @@ from hydra.utils import get_object
 import parallelx
 from parallelx.models.whole import whole_model
 from parallelx.utils import progress
+from tests.folders import with_a_replaceable_model
 from tests.frontend.scripts import small, split
 from tests.helpers import failed_checks, passed, twin_spec
 
@@ -68,7 +69,7 @@ def test_a_resume_that_is_off_the_curve_does_not_pass(tiny):
     [("killed_while_saving", "rank 0 was killed"), ("disk_fills_while_saving", "could not be written")],
 )
 def test_a_save_that_does_not_finish_leaves_the_earlier_one_whole(tiny, fault, cause):
-    folder = passed(tiny("gpt2 parallel=tp2 task=checkpoint")).folder
+    folder = with_a_replaceable_model(passed(tiny("gpt2 parallel=tp2 task=checkpoint")))
     before = contents(folder / "model")
     result = tiny(f"gpt2 parallel=tp2 task=checkpoint seed=1 patch=tests.faults.{fault} hydra.run.dir={folder}")
     assert result.verdict == "error"

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from parallelx.models.whole import whole_model
+from tests.folders import with_a_replaceable_model
 from tests.helpers import check, failed_checks, passed, twin_spec
 
 FORWARD_FAULTS = {
@@ -131,7 +132,7 @@ def test_a_save_that_names_another_model_type_fails(tiny):
 def test_an_earlier_save_does_not_pass_for_this_one(tiny, tmp_path):
     overrides = f"gpt2 parallel=tp2 task=checkpoint hydra.run.dir={tmp_path}/same"
     passed(tiny(overrides))
-    passed(tiny(overrides))
+    with_a_replaceable_model(passed(tiny(overrides)))
     assert failed_checks(tiny(overrides, "patch=tests.faults.saves_nothing")) == {"saved model": "model.safetensors"}
 
 

@@ -2,31 +2,37 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import re
 import shutil
+import zlib
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from parallelx.checkpoint.checksums import verify_state
 from parallelx.config.compose import plain
-from parallelx.config.schema import Config
+from parallelx.config.schema import Config, DataConfig
 from parallelx.errors import UserError
-from parallelx.jobs.finetune.journal import Journal, Start
-from parallelx.jobs.folder import FolderInUse, claiming
+from parallelx.jobs.finetune.journal import Journal
+from parallelx.jobs.folder import claiming
+from parallelx.ownership import FolderInUse
 from parallelx.utils.redaction import redact
 
 JOURNAL = "finetune"
 # In checkpoints/ until the run has ended well, holding a digest of its settings.
 _UNFINISHED = ".unfinished"
+# Data may move. The rows are compared as they are read.
+_DATA_SOURCES = {"path", "subset", "split", "encoding", "eval_path", "eval_split", "eval_rows"}
 # The keys that decide the losses. The layout, the machine and how often the run saves or checks do not.
 _DECIDING: dict[str, Any] = {
     "model": {"name_or_path", "revision", "weights", "size", "architecture", "dimensions", "config"},
     "task": {"batch_size", "seq_len", "lr", "weight_decay", "clip", "dropout", "warmup_steps", "lr_schedule", "resume"},
     "optimizer": True,
     "adapter": {"name", "r", "alpha", "dropout", "targets", "path"},
-    "data": {"name", "field", "pair", "label", "labels", "chat_template", "tokenizer", "shuffle", "shuffle_mb", "pack"},
+    "data": set(DataConfig.model_fields) - _DATA_SOURCES,
     "dtype": True,
     "seed": True,
 }
@@ -45,33 +51,49 @@ class Checkpoints:
         names = (re.fullmatch(r"step-([1-9]\d*)", path.name) for path in self.folder.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def latest(self) -> Path | None:
-        return self.path(steps[-1]) if (steps := self.steps()) else None
+    def newest_first(self) -> list[Path]:
+        return [self.path(step) for step in reversed(self.steps())]
 
     def prune(self, keep: int, last_verified: int) -> None:
         """Keep the newest, and also the last one that a verification has followed."""
-        steps = self.steps()
+        steps = self._own_steps()
         good = max((step for step in steps if step <= last_verified), default=None)
         for step in (step for step in steps[:-keep] if step != good):
             shutil.rmtree(self.path(step).rename(self.folder / f".step-{step}.removed"), ignore_errors=True)
 
-    def set_aside(self, after: int) -> list[int]:
-        """Rename the checkpoints after a step to suspect-step-N, which no run resumes from. Returns their steps."""
-        steps = [step for step in self.steps() if step > after]
-        for step in steps:
-            shutil.rmtree(suspect := self.folder / f"suspect-step-{step}", ignore_errors=True)
-            self.path(step).rename(suspect)
-        return steps
+    def set_aside_unverified(self, last_verified: int) -> list[str]:
+        """After a failure, mark the checkpoints that no passed verification has followed. Returns a note on any."""
+        steps = [step for step in self._own_steps() if step > last_verified]
+        for step in reversed(steps):
+            self.set_aside(self.path(step), "suspect")
+        if not steps:
+            return []
+        return [
+            f"No verification that passed has followed the checkpoints from step {steps[0]} on, so they are now "
+            "named suspect-step-N. To go on from one anyway, give it its old name."
+        ]
+
+    def set_aside(self, checkpoint: Path, why: str) -> None:
+        """Rename a checkpoint to WHY-step-N, which no run resumes from or removes. A second one gets a number."""
+        names = (f"{why}-{checkpoint.name}" + (f".{number}" if number > 1 else "") for number in itertools.count(1))
+        checkpoint.rename(next(self.folder / name for name in names if not (self.folder / name).exists()))
+
+    def clear_leftovers(self) -> None:
+        """Remove what a killed save or removal has left."""
+        for leftover in [*self.folder.glob(".step-*.partial-*"), *self.folder.glob(".step-*.removed")]:
+            shutil.rmtree(leftover, ignore_errors=True)
 
     def begin(self, config: Config) -> None:
-        """Clear away what a killed save has left, and let the same command find this folder."""
+        """Let the same command find this folder."""
         self.folder.mkdir(exist_ok=True)
-        for leftover in self.folder.glob(".step-*"):
-            shutil.rmtree(leftover, ignore_errors=True)
         (self.folder / _UNFINISHED).write_text(_digest(config))
 
     def finish(self) -> None:
         (self.folder / _UNFINISHED).unlink(missing_ok=True)
+
+    def _own_steps(self) -> list[int]:
+        """A folder without a journal may be another program's."""
+        return [step for step in self.steps() if _journal_or_none(self.path(step))]
 
 
 def deciding_settings(config: Config) -> dict[str, Any]:
@@ -79,6 +101,8 @@ def deciding_settings(config: Config) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name, value in redact(config.model_dump(mode="json", include=_DECIDING)).items():
         settings |= {f"{name}.{key}": v for key, v in value.items()} if isinstance(value, dict) else {name: value}
+    if config.data.name == "prompts":
+        settings["the checksum of task.prompts"] = zlib.crc32(json.dumps(config.task.prompts).encode())
     return settings
 
 
@@ -88,66 +112,60 @@ def goes_on(config: Config, run_folder: Path) -> bool:
     return config.is_finetune and not config.dry_run and bool(checkpoints.steps())
 
 
-def own_start(config: Config, run_folder: Path) -> Start | None:
-    """The start at the folder's last checkpoint, if it has one. Raises FolderInUse if that is another run's."""
-    if (own := Checkpoints(run_folder).latest()) is None:
-        return None
-    try:
-        journal = read_journal(own)
-    except UserError as error:
-        raise FolderInUse(f"{error} Remove it to go on from the one before.") from None
-    if changes := _changes(journal.settings, deciding_settings(config)):
+def refuse_other_jobs(config: Config, run_folder: Path) -> None:
+    """Raise FolderInUse if the folder holds checkpoints that this job does not continue, and would overwrite."""
+    checkpoints = Checkpoints(run_folder).newest_first()
+    journal = next(filter(None, map(_journal_or_none, checkpoints)), None)
+    if not goes_on(config, run_folder):
+        if journal:
+            raise FolderInUse(
+                f"{run_folder} holds a fine-tuning run, whose result and model this job would replace. "
+                "Choose another hydra.run.dir."
+            )
+        return
+    if journal is None:
+        raise FolderInUse(
+            f"{checkpoints[0]} is damaged, or is no checkpoint of task=finetune, and there is no other to go on from. "
+            "Copy it again, or choose another hydra.run.dir."
+        )
+    if not config.sweep.resume:
+        raise FolderInUse(
+            f"{run_folder} holds a fine-tuning run, and sweep.resume=false would start a new one over it. Choose "
+            "another hydra.run.dir, or drop sweep.resume=false to go on."
+        )
+    if changes := describe_changes(journal.settings, deciding_settings(config)):
         raise FolderInUse(
             f"{run_folder} holds a run with other settings: {changes}. Set them back, or choose another "
-            f"hydra.run.dir; with task.resume={own} that run starts from this one's last step."
+            f"hydra.run.dir; with task.resume={run_folder} that run starts from this one's last step."
         )
-    return Start(journal, own)
-
-
-def refuse_other_jobs(config: Config, run_folder: Path) -> None:
-    """Raise FolderInUse if the folder holds a fine-tuning run that this job does not continue, and would overwrite."""
-    if config.is_finetune and not config.dry_run:
-        own_start(config, run_folder)
-        return
-    if (latest := Checkpoints(run_folder).latest()) is None:
-        return
-    try:
-        read_journal(latest)
-    except UserError:
-        # Some other program's checkpoints.
-        return
-    raise FolderInUse(
-        f"{run_folder} holds a fine-tuning run, whose result and model this job would replace. "
-        "Choose another hydra.run.dir."
-    )
-
-
-def first_start(config: Config) -> Start:
-    """The start of a new run: at `task.resume`, which may be a checkpoint or a run's folder, or else at step 1."""
-    settings = deciding_settings(config)
-    if not config.task.resume:
-        return Start(Journal(settings, 0))
-    given = Path(config.task.resume).expanduser().absolute()
-    given = Checkpoints(given).latest() or given
-    journal = read_journal(given)
-    changes = _changes(journal.settings, settings | {"task.resume": journal.settings.get("task.resume")})
-    journal.note(f"The run goes on from {given}" + (f", with other settings: {changes}." if changes else "."))
-    journal.settings = settings
-    return Start(journal, given, is_chosen=True)
 
 
 def read_journal(checkpoint: Path) -> Journal:
+    path = checkpoint / "training" / "state.json"
     try:
-        return Journal.from_json(json.loads((checkpoint / "training" / "state.json").read_bytes())["extra"][JOURNAL])
+        verify_state(state := json.loads(path.read_bytes()), path)
+        return Journal.from_json(state["extra"][JOURNAL])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{checkpoint} is damaged, or is no checkpoint of task=finetune ({error!r:.100}).") from error
 
 
-def _changes(saved: dict[str, Any], given: dict[str, Any]) -> str:
-    """Describe the settings that differ. A key that is newer than the saved run is not compared."""
-    keys = [key for key in saved | given if key in saved or key.startswith("optimizer.")]
-    changed = [key for key in keys if saved.get(key) != given.get(key)]
-    return ", ".join(f"{key} was {saved.get(key)} and is {given.get(key)}" for key in changed)
+def _journal_or_none(checkpoint: Path) -> Journal | None:
+    try:
+        return read_journal(checkpoint)
+    except UserError:
+        return None
+
+
+def changed_settings(saved: dict[str, Any], given: dict[str, Any]) -> list[str]:
+    """The keys that differ. One that only one of two releases has is not compared."""
+    saved = redact(saved)
+    keys = [key for key in saved | given if (key in saved and key in given) or key.startswith("optimizer.")]
+    return [key for key in keys if saved.get(key) != given.get(key)]
+
+
+def describe_changes(saved: dict[str, Any], given: dict[str, Any]) -> str:
+    changed = changed_settings(saved, given)
+    return redact(", ".join(f"{key} was {saved.get(key)} and is {given.get(key)}" for key in changed))
 
 
 def _digest(config: Config) -> str:

@@ -15,6 +15,8 @@ class Journal:
     # The settings that a run which goes on from here must share.
     settings: dict[str, Any]
     total_steps: int
+    # The fingerprints of the files that it must share: see checkpoint/identity.py.
+    inputs: dict[str, str] = field(default_factory=dict)
     steps: list[TrainStep] = field(default_factory=list)
     first_eval_loss: float | None = None
     verifications: list[Verification] = field(default_factory=list)
@@ -103,6 +105,8 @@ class Start:
     checkpoint: Path | None = None
     # The user named the checkpoint, and so may have changed the data.
     is_chosen: bool = False
+    # The run's own later checkpoints, which were passed over.
+    damaged: list[Path] = field(default_factory=list)
 
 
 @dataclass

@@ -198,7 +198,9 @@ class Loop:
             targets = Batch(drawn.batch).count("labels")
             total, count = total + self._engine.loss(drawn.batch) * targets, count + targets
             progress.report()
-        self._journal.eval_position = dataclasses.asdict(drawn)
+        earlier, self._journal.eval_position = self._journal.eval_position, dataclasses.asdict(drawn)
+        if earlier and earlier["checksum"] != drawn.checksum:
+            self._journal.note("The evaluation rows changed during the run, so its evaluation losses are of two sets.")
         return total / count
 
     def _next(self, read: Callable[[], T]) -> T:
@@ -336,13 +338,8 @@ class Loop:
             self._finish_saving()
         if all(each.passed for each in self._journal.verifications[-1:]):
             return
-        # Those from before this start were made by other processes, perhaps under another layout.
-        good = max(self._journal.last_verified, self._first_step)
-        if steps := self._from_first(lambda: self._checkpoints.set_aside(good)):
-            self._journal.note(
-                f"No verification that passed has followed the checkpoints from step {steps[0]} on, so they are now "
-                "named suspect-step-N. To go on from one anyway, give it its old name."
-            )
+        journal = self._journal
+        journal.note(*self._from_first(lambda: self._checkpoints.set_aside_unverified(journal.last_verified)))
 
     def _export(self) -> None:
         job, engine, is_first = self._job, self._engine, self._mesh.world.rank == 0

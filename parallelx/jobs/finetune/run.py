@@ -1,4 +1,4 @@
-"""A fine-tuning run as the parent sees it: where it starts, and what its result says however it ends."""
+"""A fine-tuning run as the parent sees it: what its result says however it ends."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,20 +6,20 @@ from pathlib import Path
 
 from parallelx.config.schema import Config
 from parallelx.errors import Unsupported, UserError
-from parallelx.jobs.finetune.folder import Checkpoints, first_start, own_start
+from parallelx.jobs.finetune.folder import Checkpoints
 from parallelx.jobs.finetune.journal import Outcome, Start
 from parallelx.result import DISTURBED, Result
 
 
 class FinetuneRun:
-    """Finds where a run starts, and writes its result.
+    """Looks after a run's checkpoints before and after its ranks, and writes its result.
 
     `config` is as the user gave it. `journal` follows the ranks' own, so that it outlasts them.
     """
 
-    def __init__(self, config: Config, folder: Path, total_steps: int, result: Result) -> None:
+    def __init__(self, config: Config, folder: Path, start: Start, total_steps: int, result: Result) -> None:
         self._config, self._checkpoints, self._result = config, Checkpoints(folder), result
-        self._start = own_start(config, folder) or first_start(config)
+        self._start = start
         self.journal = journal = self._start.journal
         if journal.step > total_steps:
             raise UserError(
@@ -37,11 +37,17 @@ class FinetuneRun:
     @contextlib.contextmanager
     def running(self) -> Iterator[Start]:
         """A context around the ranks' work, which writes the journal into the result however that ends."""
-        self._checkpoints.begin(self._config)
+        self._checkpoints.clear_leftovers()
+        for checkpoint in self._start.damaged:
+            self._checkpoints.set_aside(checkpoint, "damaged")
         try:
             yield self._start
         finally:
             self._write_result()
+
+    def fail_early(self) -> None:
+        """A check has failed before the first step of this start."""
+        self._result.notes += self._checkpoints.set_aside_unverified(self.journal.last_verified)
 
     def conclude(self, outcome: Outcome) -> None:
         """Put the ranks' outcome into the result. Raises what ended the run, unless that was a failed check."""

@@ -1,0 +1,80 @@
+"""The phase that finds where a fine-tuning run starts: at a checkpoint that is whole and its own, or at step 1."""
+
+from pathlib import Path
+
+from parallelx.checkpoint.damage import refuse_damaged
+from parallelx.checkpoint.identity import TEMPLATE, WEIGHTS, changed_inputs, fingerprints
+from parallelx.config.schema import Config
+from parallelx.errors import UserError
+from parallelx.jobs.finetune.folder import (
+    Checkpoints,
+    changed_settings,
+    deciding_settings,
+    describe_changes,
+    read_journal,
+)
+from parallelx.jobs.finetune.journal import Journal, Start
+from parallelx.jobs.handoff import Trial
+from parallelx.jobs.job import Job
+from parallelx.utils import progress
+
+
+def find_start(trial: Trial, config: Config) -> Start:
+    """Raises UserError if the run cannot go on as it began. It writes nothing. `config` is as the user gave it."""
+    job: Job = trial.job.open()
+    inputs = fingerprints(job.model, job.config.data)
+    if checkpoints := Checkpoints(job.folder).newest_first():
+        start = _newest_whole(checkpoints)
+        _refuse_changes(changed_inputs(start.journal.inputs, inputs), job.folder)
+    elif config.task.resume:
+        start = _chosen_start(job, config, inputs)
+    else:
+        start = Start(Journal({}, 0))
+    start.journal.settings, start.journal.inputs = deciding_settings(config), inputs
+    return start
+
+
+def _newest_whole(checkpoints: list[Path]) -> Start:
+    damaged: dict[Path, str] = {}
+    for checkpoint in checkpoints:
+        progress.report(f"reading {checkpoint.name}")
+        try:
+            journal = read_journal(checkpoint)
+            refuse_damaged(checkpoint)
+        except UserError as error:
+            damaged[checkpoint] = str(error)
+            continue
+        journal.note(*(f"{path.name} was passed over. {why}" for path, why in damaged.items()))
+        return Start(journal, checkpoint, damaged=list(damaged))
+    raise UserError(f"The run has no whole checkpoint to go on from. {damaged[checkpoints[0]]}")
+
+
+def _chosen_start(job: Job, config: Config, inputs: dict[str, str]) -> Start:
+    """The start at `task.resume`, which may be a checkpoint or a run's folder.
+
+    The user may change keys here, and with them what they name. Other contents under the same keys are no such choice.
+    """
+    given = Path(str(config.task.resume)).expanduser().absolute()
+    found = _newest_whole(Checkpoints(given).newest_first() or [given])
+    journal, settings = found.journal, deciding_settings(config)
+    settings["task.resume"] = journal.settings.get("task.resume")
+    keys, changed = changed_settings(journal.settings, settings), changed_inputs(journal.inputs, inputs)
+    if WEIGHTS in changed and job.config.has_adapter:
+        raise UserError(
+            f"The base model's weights are not those that {found.checkpoint} was trained on, and an adapter's "
+            "checkpoint holds only a part of them. Put them back, or start from the saved adapter with adapter.path."
+        )
+    if not any(key.startswith("model.") or key == "adapter.path" for key in keys):
+        chosen = {TEMPLATE: "data.chat_template" in keys, WEIGHTS: "seed" in keys and not job.model.pretrained}
+        _refuse_changes([name for name in changed if not chosen.get(name)], given)
+    changes = f", with other settings: {describe_changes(journal.settings, settings)}" if keys else ""
+    journal.note(f"The run goes on from {found.checkpoint}{changes}.")
+    return Start(journal, found.checkpoint, is_chosen=True)
+
+
+def _refuse_changes(changed: list[str], run: Path) -> None:
+    if changed:
+        raise UserError(
+            f"Since the run in {run} began, there was a change to {' and '.join(changed)}, so it would not go on to "
+            "the same losses. Undo that, or start a new run in another hydra.run.dir."
+        )

@@ -1,0 +1,151 @@
+"""A run goes on only from a checkpoint that is whole and trusted, and only with the inputs that it began with."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from parallelx.checkpoint import identity
+from parallelx.config.schema import AdapterConfig, DataConfig, ModelConfig
+from parallelx.jobs.finetune.folder import Checkpoints
+from parallelx.models.spec import ModelSpec
+from tests.finetune.samples import CHATML, conversations, write_rows
+from tests.folders import contents
+from tests.helpers import failed_checks, passed
+
+slow = pytest.mark.slow
+STORED = Path(__file__).parents[1] / "promises/stored/f54246f"
+
+
+@pytest.fixture
+def run(job, tmp_path, monkeypatch):
+    """Fine-tunes ./base, which a test may change, in ./run."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(STORED / "base", "base")
+    write_rows(Path("chat.jsonl"), [{"messages": messages} for messages in conversations(30)])
+    common = "model=./base task=finetune data=chat data.path=chat.jsonl task.lr=3e-3 hydra.run.dir=run"
+    return lambda overrides: job(f"{common} {overrides}")
+
+
+def refused(run, overrides, why):
+    before = contents(Path("run"))
+    result = run(overrides)
+    assert not result.succeeded and why in result.reason, result.reason
+    assert contents(Path("run")) == before
+
+
+def zero_the_end(pattern):
+    path = next(Path().glob(pattern))
+    path.write_bytes(path.read_bytes()[:-16] + bytes(16))
+
+
+def change_one_value(path):
+    tensors = {name: value.clone() for name, value in load_file(path).items()}
+    tensors[max(tensors)].view(-1)[1] += 0.5
+    save_file(tensors, path, {"format": "pt"})
+
+
+def checkpoints():
+    return sorted(path.name for path in Path("run/checkpoints").glob("*step*"))
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_the_last_to_a_refusal(run):
+    settings = "task.steps=3 task.save_every=1 verify=false"
+    unbroken = run(settings)
+    zero_the_end("run/checkpoints/step-3/training/optimizer/*.safetensors")
+    state = Path("run/checkpoints/step-2/training/state.json")
+    state.write_text(state.read_text().replace("0.003", "0.004"))
+    resumed = run(settings)
+    assert resumed.output["losses"] == unbroken.output["losses"] and "The run went on from step 1." in resumed.notes
+    assert checkpoints() == ["damaged-step-2", "damaged-step-3", "step-1", "step-2", "step-3"]
+    for step in (1, 2, 3):
+        zero_the_end(f"run/checkpoints/step-{step}/training/model/*.safetensors")
+    refused(run, "task.steps=4", "no whole checkpoint")
+
+
+@slow
+def test_other_inputs_under_the_same_names_are_refused_and_the_finished_record_stays(run):
+    Path("own.jinja").write_text(CHATML)
+    settings = "adapter=lora data.chat_template=own.jinja verify=false"
+    assert run(f"{settings} task.steps=2").succeeded
+    settings += " task.steps=3"
+    refused(run, f"{settings} sweep.resume=false", "sweep.resume=false would start a new one")
+    refused(run, f"{settings} parallel=pp4", "")
+
+    Path("own.jinja").write_text(CHATML.replace("\n", ": "))
+    refused(run, settings, "the chat template")
+    refused(run, f"{settings} task.resume=run hydra.run.dir=branch", "the chat template")
+    Path("own.jinja").rename("new.jinja")
+    Path("own.jinja").write_text(CHATML)
+    assert run(f"{settings} task.resume=run hydra.run.dir=branch data.chat_template=new.jinja").succeeded
+
+    rows = Path("chat.jsonl").read_text()
+    Path("chat.jsonl").write_text(rows.replace("It is", "That is"))
+    refused(run, settings, "have changed since the checkpoint")
+    Path("chat.jsonl").write_text(rows)
+
+    change_one_value("base/model.safetensors")
+    refused(run, settings, "the base model's weights")
+    shutil.copytree("base", "other")
+    refused(run, f"{settings} task.resume=run hydra.run.dir=third model=./other", "base model's weights are not")
+    shutil.copyfile(STORED / "base/model.safetensors", "base/model.safetensors")
+    assert "The run went on from step 2." in run(settings).notes
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_each_input_has_a_fingerprint_of_its_own_contents(run, monkeypatch, tmp_path, is_large):
+    monkeypatch.setenv("PARALLELX_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(identity, "_WORTH_CACHING", 0 if is_large else 2**30)
+    shutil.copytree(STORED / "lora/model", "adapter")
+
+    def fingerprints(base="./base"):
+        spec = ModelSpec(ModelConfig(name_or_path=base), adapter=AdapterConfig(name="lora", path="./adapter"))
+        return identity.fingerprints(spec, DataConfig(name="chat"))
+
+    def add_a_key(path):
+        Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | {"other": 1}))
+
+    changes = [
+        (change_one_value, "base/model.safetensors", "the base model's weights"),
+        (add_a_key, "base/config.json", "the base model's config"),
+        (add_a_key, "base/tokenizer.json", "the tokenizer"),
+        (lambda path: Path(path).write_text("{{ messages }}"), "base/chat_template.jinja", "the chat template"),
+        (change_one_value, "adapter/adapter_model.safetensors", "the starting adapter"),
+    ]
+    for change, path, name in changes:
+        before = fingerprints()
+        change(path)
+        assert identity.changed_inputs(before, fingerprints()) == [name]
+    shutil.copytree("base", "moved", copy_function=shutil.copyfile)
+    Path("moved/README.md").write_text("A model card.")
+    assert fingerprints("./moved") == (before := fingerprints())
+    if is_large:
+        monkeypatch.setattr(identity.checksums, "of_file", None)
+        assert fingerprints() == before
+
+
+@slow
+def test_checkpoints_from_before_a_stop_become_suspect_too(tune, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = "task.steps=9 task.save_every=3 hydra.run.dir=run"
+    monkeypatch.setenv("FAULT_STEP", "5")
+    with pytest.raises(KeyboardInterrupt):
+        tune(f"{settings} patch=tests.finetune.faults.terminated_with_a_fault")
+    assert checkpoints() == ["step-3", "step-5"]
+    monkeypatch.setenv("FAULT_STEP", "1")
+    failed_checks(tune(f"{settings} patch=tests.finetune.faults.scaled_mlp"))
+    assert checkpoints() == ["step-3", "suspect-step-5"]
+    assert "The run went on from step 3." in passed(tune(settings)).notes
+
+
+def test_no_suspect_replaces_another_and_no_other_programs_checkpoint_is_pruned(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    own = Checkpoints(Path("run"))
+    own.path(1).mkdir(parents=True)
+    for _ in range(2):
+        shutil.copytree(STORED / "full/checkpoints/step-2", own.path(2))
+        own.prune(keep=1, last_verified=0)
+        own.set_aside_unverified(last_verified=0)
+    assert checkpoints() == ["step-1", "suspect-step-2", "suspect-step-2.2"]
