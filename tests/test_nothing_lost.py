@@ -44,7 +44,7 @@ def refused(run, why):
         ("tensors.safetensors", "save_tensors=true"),
         ("timeline.json.gz", "profile=true measure.repeats=1"),
         ("ds_config.json", "backend=deepspeed"),
-        ("candidates/tp2/plan.yaml", "parallel=auto"),
+        ("candidates/tp2/plan.yaml", "parallel=auto parallel.devices=2"),
         ("model/model.safetensors", "task=checkpoint"),
         ("model/layers.py", "task=train task.save=true"),
         ("adapter/adapter_config.json", "task=checkpoint adapter=lora adapter.merge=true"),

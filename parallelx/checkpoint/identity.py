@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from parallelx.checkpoint import checksums
-from parallelx.config.schema import DataConfig
+from parallelx.config.schema import Config
 from parallelx.errors import UserError
 from parallelx.models import hub
 from parallelx.models.spec import ModelSpec
@@ -25,11 +25,13 @@ _WORTH_CACHING = 2**28
 _READING_THREADS = 8
 
 
-def fingerprints(spec: ModelSpec, data: DataConfig) -> dict[str, str]:
-    """A fingerprint of each input, under the words that a message calls it by.
+def fingerprints(config: Config) -> dict[str, str]:
+    """A fingerprint of each input of a resolved config, under the words that a message calls it by.
 
     They depend on the bytes alone, so a copy on another machine, or a later commit on the hub, has the same ones.
     """
+    spec = ModelSpec(config.model, config.seed, adapter=config.adapter if config.has_adapter else None)
+    data = config.data
     found, folders = {WEIGHTS: f"random with seed={spec.seed}"}, []
     if spec.settings.name_or_path and (spec.pretrained or spec.settings.size == "full" or not spec.settings.dimensions):
         # A preset with random weights may have to do without the hub.

@@ -25,7 +25,7 @@ _LOGS = [f"{place}logs/{phase}.log" for place in ("", "candidates/*/") for phase
 _GROWING = [*_LOGS, "wandb/run.json"]
 # What a save writes or removes in a model's folder. It keeps any other file.
 _MODEL_FILES = (
-    *("config.json", "*_config.json", "base_model.json", "training/**/*"),
+    *("config.json", "*_config.json", "base_model.json", "base/config.json", "training/**/*"),
     *("model.safetensors*", "model-*.safetensors", "pytorch_model*", "adapter_model*"),
     *("tokenizer*", "vocab*", "merges.txt", "*.model", "*.spm", "*_tokens*.json", "*chat_template*", "*/*.jinja"),
 )

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from parallelx.checkpoint.files import TRAINING, read_training_state
+from parallelx.checkpoint.identity import changed_inputs, fingerprints
 from parallelx.data.batch import ModelInputs, batch_rows, batch_tokens
 from parallelx.data.inputs import Inputs
 from parallelx.errors import ConfigError
@@ -35,6 +36,7 @@ from parallelx.verify.training import LOSS, NORM, TrainingJudge, stretch_of
 from parallelx.verify.updates import UpdateRule, check_moments
 
 _TRAINED = "logits of the trained model"
+_MODEL_KEYS = ("name_or_path", "weights", "size", "config", "architecture", "dimensions")
 _ALL_DATA = "checksum of all data"
 
 
@@ -66,7 +68,6 @@ class Train(Task):
         if self.settings.resume and history:
             self._compare_restored(run, Path(self.settings.resume))
             if observation.folder:
-                # It is read at once, as the run may overwrite its source.
                 history.record_optimizer(history.optimizer_in(Path(self.settings.resume)))
             history.record_weights(workload.steps_done, runner.weights())
         self._train(run, workload.steps_done, history, records_first=self.config.verify or self.config.save_tensors)
@@ -75,7 +76,8 @@ class Train(Task):
             with run.watching(_TRAINED):
                 self._record_trained(runner, observation, workload.batches[-1])
         if self.settings.save:
-            run.save_model({"steps": len(workload.batches), "run": self._identity(workload.batches)})
+            identity = {"run": self._identity(workload.batches), "inputs": fingerprints(self.config)}
+            run.save_model({"steps": len(workload.batches), **identity})
 
     def _observe_reference(self, run: Run) -> None:
         """Record the plain model's first outputs, and let it train by itself where that is needed.
@@ -191,7 +193,7 @@ class Train(Task):
         return {"losses": observation.values["loss"]}
 
     def _compare_restored(self, run: Run, source: Path) -> None:
-        """Saving again must give what was loaded. It is compared at once, as this job may overwrite its source."""
+        """Saving again must give what was loaded."""
         again = run.job.scratch / "restored"
         run.runner.save(again, {})
         if run.observation.folder:
@@ -225,7 +227,7 @@ class Train(Task):
         config, (rows, length) = self.config, self.shape()
         model = config.model.model_dump(mode="json")
         return {
-            **{f"model.{key}": model[key] for key in ("name_or_path", "weights", "size", "config")},
+            **{f"model.{key}": model[key] for key in _MODEL_KEYS},
             **{f"task.{key}": getattr(config.task, key) for key in ("lr", "weight_decay", "clip")},
             "task.batch_size": rows,
             "task.seq_len": length,
@@ -245,13 +247,19 @@ class Train(Task):
         return saved["steps"]
 
     def _refuse_other_run(self, trained_on: list[ModelInputs]) -> None:
-        saved = read_training_state(Path(str(self.settings.resume)))["extra"]["run"]
+        extra = read_training_state(Path(str(self.settings.resume)))["extra"]
+        saved = extra["run"]
         changed = {key: value for key, value in self._identity(trained_on).items() if saved.get(key, value) != value}
         problems = [
             f"The saved run had {key}={saved[key]}, and this one has {value}. Set it back, or set verify=false."
             for key, value in changed.items()
             if key != _ALL_DATA
         ]
+        if not self.config.dry_run:
+            problems += [
+                f"Since the saved run, there was a change to {name}. Undo it, or set verify=false."
+                for name in changed_inputs(extra.get("inputs", {}), fingerprints(self.config))
+            ]
         if changed and not problems:
             problems.append(
                 f"The data of the saved run's {len(trained_on)} steps has changed since "

@@ -8,9 +8,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from parallelx.checkpoint import identity
-from parallelx.config.schema import AdapterConfig, DataConfig, ModelConfig
+from parallelx.config.schema import Config
 from parallelx.jobs.finetune.folder import Checkpoints
-from parallelx.models.spec import ModelSpec
 from tests.finetune.samples import CHATML, conversations, write_rows
 from tests.folders import contents
 from tests.helpers import failed_checks, passed
@@ -94,6 +93,13 @@ def test_other_inputs_under_the_same_names_are_refused_and_the_finished_record_s
     assert "The run went on from step 2." in run(settings).notes
 
 
+def test_task_train_does_not_resume_on_another_base(run):
+    settings = "task=train task.steps=1 adapter=lora"
+    assert run(f"{settings} task.save=true verify=false").succeeded
+    change_one_value("base/model.safetensors")
+    assert "the base model's weights" in run(f"{settings} task.resume=run/model hydra.run.dir=next").reason
+
+
 @pytest.mark.parametrize("is_large", [False, True])
 def test_each_input_has_a_fingerprint_of_its_own_contents(run, monkeypatch, tmp_path, is_large):
     monkeypatch.setenv("PARALLELX_CACHE", str(tmp_path / "cache"))
@@ -101,8 +107,8 @@ def test_each_input_has_a_fingerprint_of_its_own_contents(run, monkeypatch, tmp_
     shutil.copytree(STORED / "lora/model", "adapter")
 
     def fingerprints(base="./base"):
-        spec = ModelSpec(ModelConfig(name_or_path=base), adapter=AdapterConfig(name="lora", path="./adapter"))
-        return identity.fingerprints(spec, DataConfig(name="chat"))
+        adapter = {"name": "lora", "path": "./adapter"}
+        return identity.fingerprints(Config(model={"name_or_path": base}, adapter=adapter, data={"name": "chat"}))
 
     def add_a_key(path):
         Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | {"other": 1}))

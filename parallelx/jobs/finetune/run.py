@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from parallelx.config.schema import Config
+from parallelx.data.position import Position
 from parallelx.errors import Unsupported, UserError
 from parallelx.jobs.finetune.folder import Checkpoints
 from parallelx.jobs.finetune.journal import Outcome, Start
@@ -86,16 +87,8 @@ class FinetuneRun:
     def _data_notes(self) -> list[str]:
         journal, task = self.journal, self._config.task
         length = self._result.config["task"].get("seq_len") or "task.seq_len"
-        fates = {
-            "rows_cut": f"were cut to {length} tokens",
-            "rows_without_targets": "had no token to learn, and were left out",
-        }
-        notes = [
-            f"{counts[key]} of {counts['rows_read']} {rows} {fate}."
-            for rows, counts in (("rows", journal.position), ("evaluation rows", journal.eval_position))
-            for key, fate in fates.items()
-            if counts.get(key)
-        ]
+        notes = Position(**journal.position).notes(length)
+        notes += Position(**journal.eval_position).notes(length, "evaluation rows")
         if task.steps is None and (epoch := journal.position.get("epoch", 0)) >= (task.epochs or 1):
             notes.append(f"The epochs had fewer batches than were counted, so the run went on into epoch {epoch + 1}.")
         return notes

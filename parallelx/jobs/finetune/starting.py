@@ -22,7 +22,7 @@ from parallelx.utils import progress
 def find_start(trial: Trial, config: Config) -> Start:
     """Raises UserError if the run cannot go on as it began. It writes nothing. `config` is as the user gave it."""
     job: Job = trial.job.open()
-    inputs = fingerprints(job.model, job.config.data)
+    inputs = fingerprints(job.config)
     if checkpoints := Checkpoints(job.folder).newest_first():
         start = _newest_whole(checkpoints)
         _refuse_changes(changed_inputs(start.journal.inputs, inputs), job.folder)
