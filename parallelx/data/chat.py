@@ -17,6 +17,7 @@ from parallelx.errors import UserError, first_line
 
 # A tokenizer needs hundreds of bytes for each character, so of a longer text only the start is tokenised.
 _CHARACTERS_AT_ONCE = 2**16
+_MAX_CHARACTERS_A_TOKEN = 64
 # The last tokens of a text that was cut may differ from those of the whole.
 _UNSURE_TOKENS = 64
 
@@ -33,20 +34,24 @@ class ChatEncoder:
 
         A label is its own id, or is ignored, or is a stop token that the template does not write there.
         """
-        conversation = example.conversation
-        assert conversation is not None
-        if not self._tokenizer.chat_template:
-            return self._joined(example, length)
+        assert example.conversation is not None
         try:
-            try:
-                targets = self._targets(conversation, length)
-            except BadRow:
-                if (linked := with_linked_calls(conversation)) == conversation:
-                    raise
-                targets = self._targets(linked, length)
+            if self._tokenizer.chat_template:
+                targets = self._templated(example.conversation, length)
+            else:
+                targets = self._joined(example, length)
         except BadRow as bad:
             raise UserError(f"{example.where}: {bad}.") from None
         return targets.ids[: length + 1], targets.labels[: length + 1]
+
+    def _templated(self, conversation: Conversation, length: int) -> Targets:
+        """The row as it was given, or else with the ids and names that the template may have missed."""
+        try:
+            return self._targets(conversation, length)
+        except BadRow:
+            if (linked := with_linked_calls(conversation)) == conversation:
+                raise
+        return self._targets(linked, length)
 
     def _targets(self, conversation: Conversation, length: int) -> Targets:
         template, turns = self._prepared(self._source(conversation))
@@ -68,20 +73,20 @@ class ChatEncoder:
         template = ChatTemplate(self._tokenizer, source)
         return template, Turns(template, {self._tokenizer.decode([stop]): stop for stop in self._stop_ids})
 
-    def _joined(self, example: Example, length: int) -> tuple[list[int], list[int]]:
+    def _joined(self, example: Example, length: int) -> Targets:
         """Without a template: the prompt, then the completion and a stop token, which are learned."""
         assert example.conversation is not None
         if not example.conversation.is_exchange:
-            raise UserError(
-                f"{example.where}: the model's tokenizer has no chat template. Give one as data.chat_template, use an "
-                "instruction-tuned model, or give each row a 'prompt' and a 'completion'."
+            raise BadRow(
+                "the model's tokenizer has no chat template. Give one as data.chat_template, use an instruction-tuned "
+                "model, or give each row a 'prompt' and a 'completion'"
             )
         prompt, completion = prompt_and_completion(example)
         targets = self._tokenized(prompt + completion, length, add_special_tokens=True)
         stop_id = self._tokenizer.eos_token_id
         stop_id = next(iter(self._stop_ids), None) if stop_id is None else stop_id
         self._label(targets, [Span(1, len(prompt), len(targets.text), stop_id)])
-        return targets.ids[: length + 1], targets.labels[: length + 1]
+        return targets
 
     def _tokenized(self, text: str, length: int, **options: Any) -> Targets:
         """The tokens of the text, or more than `length` from its start. None is learned yet."""
@@ -90,6 +95,8 @@ class ChatEncoder:
             encoded = self._tokenizer(text[:characters], return_offsets_mapping=True, verbose=False, **options)
             if characters >= len(text) or len(encoded["input_ids"]) > length + _UNSURE_TOKENS:
                 break
+            if characters > _CHARACTERS_AT_ONCE + _MAX_CHARACTERS_A_TOKEN * length:
+                raise BadRow(f"its first {characters:,} characters give hardly any tokens. Remove the row")
             characters *= 2
         if "offset_mapping" not in encoded:
             raise UserError("The tokenizer cannot say where its tokens lie in the text. Save it with a tokenizer.json.")

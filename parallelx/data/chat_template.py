@@ -242,6 +242,9 @@ def _anchors(text: str, marked_text: str, parts: list[Part]) -> list[Anchor]:
 
 def _realigned(text: str, at: int, before: str, written: str) -> int:
     """Where a part lies if the markers changed what is written before it, as a test for `endswith` can. Or -1."""
+    if not written:
+        # An empty text cannot be searched for. Only the white space before it may be missing.
+        return at + len(before.rstrip()) if text.startswith(before.rstrip(), at) else -1
     for length in (32, 8, 1, 0):
         lead = before[len(before) - min(length, len(before)) :]
         if (start := text.find(lead + written, at, at + len(before) + len(written) + 2**16)) >= 0:

@@ -6,18 +6,21 @@ from typing import Any
 
 from parallelx.data.fields import BadRow
 
+_TRAINING = "(train|training|learn|loss)"
 # True or 1 means "learn this".
 _LEARNS = re.compile(
-    r"((sample|example|turn|token|message)_)?weights?|((do|should|use_for|for)_)?(train|training|learn)|trainable"
-    r"|((has|compute|calculate)_)?loss|(\w+_)?loss_(masks?|weights?|scale)|train_(masks?|weight|on|on_turn|on_message)"
-    r"|(completion|assistant|response|label|target|action)s?_masks?"
+    rf"((do|is|has|should|compute|calculate|for|(use|used|include)_(for|in))_)?{_TRAINING}|trainable"
+    r"|((sample|example|turn|token|message|train)_)?weights?|(\w+_)?loss_(masks?|weights?|scale)"
+    r"|train_on(_turn|_message)?|(train|completion|assistant|response|label|target|action)s?_masks?"
 )
 # True or 1 means "leave this out".
-_LEAVES_OUT = re.compile(r"mask|masked|ignore|ignore_loss|no_loss|skip|exclude|rejected|is_rejected")
+_LEAVES_OUT = re.compile(
+    rf"mask|(is_)?(masked|rejected)|ignore|skip|exclude|(no|do_not|dont|skip|ignore|exclude_from)_{_TRAINING}"
+)
 # These ask for other targets than the assistant's whole turns.
 _OTHER_TARGETS = re.compile(
-    r"train(ing)?_(details?|on_(inputs?|prompts?))|roles_to_train|(chosen|rejected)_\w*(response|messages|completion)s?"
-    r"|(non_)?preferred_output|chosen|rejected"
+    r"train(ing)?_(details?|on_\w+)|roles_to_train|mask_history|(non_)?preferred_output"
+    r"|(chosen|rejected)(_(response|messages|completion|answer|output))?"
 )
 # These may judge an answer, or be a topic or a score.
 _VERDICTS = re.compile(r"label|kto_tag|reward|advantage|(is_)?(correct|good|desirable|preferred|accepted|chosen)")
@@ -74,7 +77,9 @@ def _wishes(values: dict[str, Any], judges_answer: bool) -> Iterator[tuple[str, 
         elif _LEAVES_OUT.fullmatch(key) and number in (0, 1):
             yield name, number == 0
         elif judges_answer and _VERDICTS.fullmatch(key) and (number is not None or key != "chosen"):
-            if (number is not None and number <= 0) or str(value).strip().lower() in _BAD:
+            # A "no" is the answer to a question, and not a verdict on it.
+            text = str(value).strip().lower()
+            if text in _BAD or (number is not None and number <= 0 and (key, text) != ("label", "no")):
                 yield name, False
         elif _OTHER_TARGETS.fullmatch(key):
             if number != 0:

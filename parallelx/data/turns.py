@@ -56,14 +56,19 @@ class Turns:
             following = runs[at + 1][0] if at + 1 < len(runs) else None
             limit = following.start if following else len(text)
             stop = self._stop.search(text, end, limit)
-            goes_on = stop is None and following is not None and following.part.message in learned
+            # Some templates join two messages of the assistant into one turn.
+            is_followed = stop is None and following is not None and following.part.message in learned
+            goes_on = is_followed and self._prompt_by_header(conversation, text[end:limit]) is None
             if stop:
                 yield Span(index, start, stop.start(), self._stops[stop[0]])
             elif goes_on:
                 yield Span(index, start, limit, None)
             else:
                 ending, stop_id = self._ending(conversation, run[-1].part)
-                yield Span(index, start, end + _shared_length(text[end:limit], ending), stop_id)
+                content = conversation.messages[index]["content"]
+                # The template may or may not trim the white space at the end of the text.
+                endings = (ending, content[len(content.rstrip()) :] + ending)
+                yield Span(index, start, end + max(_shared_length(text[end:limit], each) for each in endings), stop_id)
 
     def _prompt_length(self, conversation: Conversation, index: int, gap: str) -> int:
         """How much of the markup before a turn's first part the model is given, and so does not write."""

@@ -147,7 +147,7 @@ def test_a_named_column_holds_the_messages(show):
     assert show({"chat": TWICE}, field="chat") == BOTH
 
 
-@pytest.mark.parametrize("shape", ["messages"])
+@pytest.mark.parametrize("shape", ["messages", "exchange"])
 def test_a_table_gives_no_call_the_arguments_of_another(tmp_path, shape):
     answers = [calls({"n": 1}), calls({"where": {"town": "Bern"}})]
     rows = [{"messages": [ASK, a]} if shape == "messages" else {"prompt": [ASK], "completion": [a]} for a in answers]
@@ -188,6 +188,7 @@ THINKING = says("assistant", "<think>So</think>Mé")
         ),
         # No turn does.
         (template("{{ m.content }}\n"), (), [ASK, REPLY], f"[user]Q\n[assistant]«Mé\n{END}»"),
+        (template("{{ m.content }}\n"), (), [ASK, says("assistant", "A ")], f"[user]Q\n[assistant]«A \n{END}»"),
         # It has no prompt for the assistant.
         (template(prompt=None), (), TWICE, BOTH),
         (template("{% generation %}{{ m.content }}{% endgeneration %}" + END), (), TWICE, BOTH),
@@ -273,6 +274,7 @@ def test_without_a_template_a_completion_follows_its_prompt(show):
         ({"messages": TWICE, "weight": 0.5}, "'weight'"),
         ({"messages": TWICE, "loss_mask": [0, 0, 0, 1]}, "'loss_mask'"),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "'chosen'"),
+        ({"messages": TWICE, "include_in_training": False}, "'include_in_training'"),
         ([ASK, REPLY | {"weight": 2}], "message 2 has 'weight'"),
         ([ASK | {"train": True}, REPLY], "message 1 is marked to be learned"),
         ([ASK, says("assistant", [{"type": "text", "text": "A", "train": False}])], "a part of message 2"),
@@ -325,6 +327,14 @@ def test_a_tokenizer_may_normalise_the_text(tmp_path):
     tokenizer = chat_tokenizer(FULL)
     tokenizer.backend_tokenizer.normalizer = normalizers.NFC()
     assert shown(example, tokenizer) == ONE
+
+
+def test_a_long_row_that_gives_no_tokens_is_not_tokenised_whole(tmp_path):
+    (example,) = examples_in(write_rows(tmp_path / "chat.jsonl", [{"prompt": "~" * 10**6, "completion": "A"}]))
+    tokenizer = chat_tokenizer(FULL)
+    tokenizer.backend_tokenizer.normalizer = normalizers.Replace("~", "")
+    with pytest.raises(UserError, match="hardly any tokens"):
+        shown(example, tokenizer, length=30)
 
 
 def test_the_work_grows_no_faster_than_the_row(tmp_path, monkeypatch):
