@@ -14,6 +14,7 @@ from parallelx.reporting import text
 from parallelx.reporting.labels import metric, setting
 from parallelx.reporting.ranking import Entry, Ranking, group_results
 from parallelx.reporting.terminal import short_path
+from parallelx.reporting.wandb_privacy import shareable
 from parallelx.reporting.wandb_run import check_row
 from parallelx.reporting.wandb_session import RunLink, call_quietly, client_settings, explain, has_key
 from parallelx.result import Result
@@ -38,7 +39,7 @@ def publish_to_wandb(results: Sequence[Result]) -> str:
             f"{len(waiting)} of {text.count(len(links), 'run')} must be uploaded to W&B first. "
             "Run this, then the report again:\n  " + "\n  ".join(["wandb login", *_sync_commands(waiting)])
         )
-    groups = group_results([result for result in results if result.folder in links])
+    groups = group_results([shareable(result, with_data=False) for result in results if result.folder in links])
     try:
         url = call_quietly(lambda: _save(groups, links), seconds=PUBLISH_SECONDS)
     except UserError:

@@ -18,8 +18,10 @@ from parallelx.config.schema import WandbConfig
 from parallelx.reporting.labels import JobLabels, finite, listed_output, speedup
 from parallelx.reporting.terminal import short_path
 from parallelx.reporting.text import one_line, printable
+from parallelx.reporting.wandb_privacy import shareable
 from parallelx.reporting.wandb_session import LINK_FILE, RunLink, call_quietly, client_settings, explain, has_key
 from parallelx.result import TIMELINE_NAME, Check, RankProfile, Result, Stepped, TrainStep, Verification
+from parallelx.utils.redaction import redact
 
 CONNECT_SECONDS = 10.0
 UPLOAD_SECONDS = 20.0
@@ -85,7 +87,7 @@ class WandbRun:
         """The `on_progress` of `run_job`: start the run at the first Result, and log each fine-tuning step."""
         with contextlib.suppress(Exception):
             if isinstance(news, Result) and self._run is None:
-                self._start(news)
+                self._start(shareable(news, with_data=self._settings.log_data))
             elif isinstance(news, Stepped) and self._run is not None:
                 self._has_steps = True
                 self._run.log(_step_row(news.step, news.verification), step=news.step.step, commit=True)
@@ -93,6 +95,7 @@ class WandbRun:
     def finish(self, result: Result) -> str:
         """Log the result and end the run. Returns a line for the screen."""
         try:
+            result = shareable(result, with_data=self._settings.log_data)
             if self._run is None:
                 self._start(result)
             if self._run is None:
@@ -163,7 +166,7 @@ class WandbRun:
                 mode="online" if online else "offline",
                 project=self._settings.project or WandbConfig().project,
                 entity=self._settings.entity,
-                group=self._group and one_line(self._group, 128),
+                group=self._group and one_line(redact(self._group), 128),
                 **self._description(result),
                 # Leaves alone a run that the calling script has open.
                 reinit="create_new",
@@ -184,6 +187,7 @@ class WandbRun:
         name, notes = os.environ.get("WANDB_NAME"), [os.environ.get("WANDB_NOTES"), result.reason]
         if not name or self._in_sweep:
             name = f"{name or ''} {job.name}".strip()
+        tags, name, notes = redact(tags), redact(name), redact(notes)
         return {
             "job_type": one_line(os.environ.get("WANDB_JOB_TYPE") or job.task, MAX_TAG_LENGTH),
             "name": one_line(name, 128),

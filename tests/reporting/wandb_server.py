@@ -19,6 +19,7 @@ class WandbServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.operations: list[str] = []
+        self.received = b""
         self.run_ids: set[str] = set()
         self.finished_ids: set[str] = set()
         self.reports: list[dict[str, Any]] = []
@@ -61,6 +62,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.headers.get("Content-Encoding") == "gzip":
             body = gzip.decompress(body)
+        self.server.received += body
         is_graphql, is_stream = self.path.endswith("/graphql"), self.path.endswith("/file_stream")
         request = json.loads(body) if is_graphql or is_stream else {}
         operation = re.search(r"(?:query|mutation)\s*(\w*)", request["query"])[1] if is_graphql else self.path

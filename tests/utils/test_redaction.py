@@ -1,4 +1,4 @@
-"""Secrets go, and what only looks like one stays. The keys here are made up, and put together so that no scanner minds."""
+"""Secrets go, and what only looks like one stays. The keys here are made up."""
 
 import sys
 
