@@ -18,8 +18,9 @@ from parallelx.reporting.progress import Progress
 from parallelx.reporting.terminal import Screen, show_result
 from parallelx.reporting.text import printable
 from parallelx.reporting.wandb_run import log_result
+from parallelx.reporting.wandb_session import LINK_FILE, RunLink
 from parallelx.result import Result
-from parallelx.utils.redaction import redact
+from parallelx.utils.redaction import redact, remember_secrets
 
 _REFUSED, _INTERRUPTED = 2, 130
 
@@ -58,8 +59,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--timeout", metavar="SECONDS", type=_seconds, default=900, help="to wait for each step (default: %(default)s)")
     add("--accept-mean-of-means", action="store_true", help="take a mean of each micro-batch's mean loss as intended")
     add("--own-loss", action="store_true", help="take the script's loss as it is, and check only what follows from it")
+    add("--unguarded-files", action="store_true", help="do not undo what the command does to files")
     add("--wandb", choices=["auto", "online", "offline", "disabled"], default="auto", help="for the check's own run")
     add("--wandb-project", metavar="NAME", default=os.environ.get("WANDB_PROJECT") or WandbConfig().project)
+    add("--wandb-log-data", action="store_true", help="also log an error's reason, which may quote the script's data")
     add("command", metavar="COMMAND", nargs=argparse.REMAINDER, help="torchrun, accelerate launch, deepspeed or python")
     return parser
 
@@ -82,26 +85,31 @@ def _seconds(argument: str) -> float:
 def _check(options: argparse.Namespace) -> int:
     out = Path(os.path.expanduser(options.out or new_folder())).absolute()
     root = str(Path(parallelx.__file__).absolute().parents[1])
-    settings = Settings(options.steps, root, options.accept_mean_of_means, options.own_loss)
+    settings = Settings(
+        options.steps, root, options.accept_mean_of_means, options.own_loss, not options.unguarded_files
+    )
+    wandb = WandbConfig(mode=options.wandb, project=options.wandb_project, log_data=options.wandb_log_data)
+    if wandb.mode != "disabled" and (out / LINK_FILE).exists() and RunLink.load(out) is None:
+        raise UserError(f"{out / LINK_FILE} is not a check's, and would be replaced. Choose another --out.")
+    remember_secrets(options.command)
     progress = Progress()
     run = Run(options.command, out, settings, options.timeout, progress.update)
     with progress, run.result() as result:
         if not run.follows:
             _describe(result, options)
+            result = redact(result)
             result.save(out)
     show_result(result)
     if not run.follows:
-        Screen().show(log_result(result, out, WandbConfig(mode=options.wandb, project=options.wandb_project)))
+        Screen().show(log_result(result, out, wandb))
     return int(result.verdict != "pass")
 
 
 def _describe(result: Result, options: argparse.Namespace) -> None:
     """Add what was asked for to the config, in which the replay has put what it found."""
-    command = options.command
+    command = redact(options.command)
     script = next((word for word in command if word.endswith((".py", ".sh"))), None)
     if script is None:
         script = command[command.index("-m") + 1] if "-m" in command[:-1] else command[0]
     asked = {name: getattr(options, name) for name in ("steps", "accept_mean_of_means", "own_loss")}
     result.config |= {"task": {"name": "check", "script": Path(script).name, "command": shlex.join(command), **asked}}
-    for name in ("reason", "traceback", "notes", "config"):
-        setattr(result, name, redact(getattr(result, name)))

@@ -13,6 +13,8 @@ from typing import Self
 import psutil
 
 from parallelx.check.folder import RecordFolder
+from parallelx.check.keeper import DONE, STOP, STOPPED
+from parallelx.utils.redaction import redact, remember_secrets
 
 _LAST_BYTES, _LAST_LINES, _LONGEST_LINE = 2**18, 30, 400
 # What torchrun and DeepSpeed's launcher print once a rank has died would push the rank's own words out.
@@ -21,25 +23,31 @@ _LAUNCHER_SUMMARY = re.compile(
 )
 _EXCEPTION = re.compile(r"^(\[rank\d+\]: )?([\w.]+(Error|Exception)\b.*)$", re.M)
 
+# A script's own W&B run would capture the command line and the output, which may hold keys and rows.
+_NO_WANDB_CAPTURE = {"WANDB_CONSOLE": "off", "WANDB__DISABLE_META": "true", "WANDB_DISABLE_JOB_CREATION": "true"}
+
 
 class Command:
     """A running command, whose Python processes load the `sitecustomize` in `folder`.
 
-    Leaving the context kills every process that it started.
+    Leaving the context kills every process that it started, and with `guards_files` undoes its changes to files.
     """
 
-    def __init__(self, arguments: Sequence[str], folder: RecordFolder, log: Path) -> None:
+    def __init__(self, arguments: Sequence[str], folder: RecordFolder, log: Path, *, guards_files: bool) -> None:
         self._folder, self._log = folder, log
         self._status: int | None = None
         self._strangers: set[int] = set()
-        path = os.pathsep.join(filter(None, [str(folder.path), os.environ.get("PYTHONPATH")]))
+        self._has_stopped = False
+        keeper = [sys.executable, "-m", "parallelx.check.keeper", str(folder.path), _python_path(str(folder.path))]
+        environment = {"PYTHONUNBUFFERED": "1", "PYTHONPATH": _python_path(folder.settings.root), **_NO_WANDB_CAPTURE}
         with log.open("wb") as output:
             self._keeper = subprocess.Popen(
-                [sys.executable, "-m", "parallelx.check.keeper", str(folder.path), *arguments],
+                [*keeper, "guarded" if guards_files else "unguarded", *arguments],
+                bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,
-                env={**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONPATH": path},
+                env=os.environ | environment,
                 start_new_session=True,
             )
 
@@ -47,28 +55,38 @@ class Command:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._keeper.communicate(b"!")
+        self._tell(DONE)
+        # The record must outlast the restoring of files, also after a second Ctrl-C.
+        while self._keeper.returncode is None:
+            with contextlib.suppress(KeyboardInterrupt):
+                self._keeper.communicate()
+
+    def stop(self) -> None:
+        """Kill the command's processes. Its files stay as they are until the context ends."""
+        self._tell(STOP)
+        while not self._has_stopped:
+            self._read_line()
 
     def poll(self, seconds: float) -> int | None:
         """The exit status, or None if the command still runs after `seconds`."""
-        pipe = self._keeper.stdout
-        assert pipe is not None
-        if select.select([pipe] if self._status is None else [], [], [], seconds)[0]:
-            self._status = int(pipe.readline() or 1)
+        if select.select([self._keeper.stdout] if self._status is None else [], [], [], seconds)[0]:
+            self._read_line()
         return self._status
 
     def unwatched_process(self) -> str | None:
         """The command line of a process that has loaded torch without our `sitecustomize`, if there is one.
 
         It must be seen on two calls in a row, since a watched process marks itself only just after its fork.
+        On the way this learns the secrets that a wrapper script has given its processes, which they may print.
         """
         earlier, self._strangers = self._strangers, set()
         with contextlib.suppress(psutil.Error):
             for process in psutil.Process(self._keeper.pid).children(recursive=True):
                 with contextlib.suppress(psutil.Error, OSError):
+                    remember_secrets([process.cmdline(), process.environ()])
                     if not self._folder.knows_process(process.pid) and _has_loaded_torch(process.pid):
                         if process.pid in earlier:
-                            return " ".join(process.cmdline())
+                            return " ".join(redact(process.cmdline()))
                         self._strangers.add(process.pid)
         return None
 
@@ -82,10 +100,26 @@ class Command:
         lines = [found[2] for found in _EXCEPTION.finditer(self._tail().partition("Traceback (most recent")[2])]
         return lines[0][:_LONGEST_LINE] if lines else None
 
+    def _tell(self, word: bytes) -> None:
+        assert self._keeper.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self._keeper.stdin.write(word)
+
+    def _read_line(self) -> None:
+        assert self._keeper.stdout is not None
+        line = self._keeper.stdout.readline()
+        self._has_stopped = line in (STOPPED, b"")
+        if self._status is None:
+            self._status = 1 if self._has_stopped else int(line)
+
     def _tail(self) -> str:
         with self._log.open("rb") as file:
             file.seek(max(0, self._log.stat().st_size - _LAST_BYTES))
-            return _LAUNCHER_SUMMARY.split(file.read().decode(errors="replace"))[0]
+            return redact(_LAUNCHER_SUMMARY.split(file.read().decode(errors="replace"))[0])
+
+
+def _python_path(first: str) -> str:
+    return os.pathsep.join(filter(None, [first, os.environ.get("PYTHONPATH")]))
 
 
 def _has_loaded_torch(pid: int) -> bool:

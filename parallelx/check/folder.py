@@ -11,6 +11,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+RECORD_PREFIX = "record-"
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -19,6 +21,7 @@ class Settings:
     root: str
     accepts_mean_of_means: bool = False
     has_own_loss: bool = False
+    guards_files: bool = True
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,6 @@ class RecordFolder:
         return Settings(**self.read("settings"))
 
     @property
-    def started_at(self) -> float:
-        """When the check started, by the file system's clock, so that it can be compared with files' times."""
-        return (self.path / "settings.json").stat().st_mtime
-
-    @property
     def lead(self) -> "RecordFolder":
         """The folder that all ranks record into. With a check on each machine, that is one of theirs."""
         return RecordFolder(self.path.with_name(self.read("lead") or self.path.name))
@@ -60,6 +58,18 @@ class RecordFolder:
     def is_over(self) -> bool:
         """Whether the command has been stopped."""
         return not self.path.exists() or bool(self.read("over"))
+
+    @property
+    def guards_this_process(self) -> bool:
+        """Whether the file guard hears this process. It lets any removal from the record seem to succeed."""
+        try:
+            (self.path / "never written").unlink()
+        except OSError:
+            return False
+        return True
+
+    def file(self, name: str) -> Path:
+        return self.path / f"{name}.json"
 
     def of_rank(self, rank: int) -> Path:
         return self.path / f"rank-{rank}"
@@ -90,12 +100,12 @@ class RecordFolder:
         """Write a JSON value atomically: a reader sees all of it, or the one before."""
         partial = self.path / f".{name}-{socket.gethostname()}-{os.getpid()}"
         partial.write_text(json.dumps(value))
-        partial.replace(self.path / f"{name}.json")
+        partial.replace(self.file(name))
 
     def read(self, name: str) -> Any:
         """The value under `name`; None if it has not been written, or if another machine is replacing it."""
         try:
-            return json.loads((self.path / f"{name}.json").read_text())
+            return json.loads(self.file(name).read_text())
         except OSError:
             return None
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import re
 import shutil
 import socket
 import sys
@@ -13,15 +14,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from parallelx.check.command import Command
-from parallelx.check.folder import RankStatus, RecordFolder, Settings
+from parallelx.check.files.guard import FileGuard
+from parallelx.check.files.seccomp import why_unavailable
+from parallelx.check.folder import RECORD_PREFIX, RankStatus, RecordFolder, Settings
+from parallelx.check.out import keep_logs, remove_earlier_result
 from parallelx.errors import UserError
 from parallelx.reporting.text import count
 from parallelx.result import FILE_NAME, Result
-from parallelx.utils.redaction import redact, redact_files
+from parallelx.utils.redaction import redact
 
 _POLL_SECONDS = 0.2
 # Ranks on other machines may end a little later than the local command.
 _GRACE_SECONDS = 5.0
+_MOST_NOTES = 10
 
 
 @dataclass
@@ -42,6 +47,8 @@ class Run:
 
         Save that inside the context: checks on other machines read it as soon as the context ends.
         """
+        if self.settings.guards_files and (cause := why_unavailable()):
+            raise UserError(_NO_GUARD.format(cause))
         with self._record_folder() as folder:
             yield self._watch_and_replay(folder)
 
@@ -50,9 +57,9 @@ class Run:
         if os.pathsep in str(self.out):
             raise UserError(f"--out {self.out} has a {os.pathsep!r} in it, which PYTHONPATH cannot. Choose another.")
         try:
+            remove_earlier_result(self.out)
             (self.out / "logs").mkdir(parents=True, exist_ok=True)
-            (self.out / FILE_NAME).unlink(missing_ok=True)
-            folder = RecordFolder(Path(tempfile.mkdtemp(prefix="record-", dir=self.out)))
+            folder = RecordFolder(Path(tempfile.mkdtemp(prefix=RECORD_PREFIX, dir=self.out)))
         except OSError as error:
             raise UserError(f"--out {self.out} cannot be written ({error.strerror}). Choose another.") from error
         try:
@@ -60,21 +67,35 @@ class Run:
             shutil.copy(Path(__file__).with_name("startup.py"), folder.path / "sitecustomize.py")
             yield folder
         finally:
-            redact_files(list(folder.path.glob("*.log")))
-            for log in folder.path.glob("*.log"):
-                machine = f"-{socket.gethostname()}" if self.follows else ""
-                log.replace(self.out / "logs" / f"{log.stem}{machine}.log")
+            with contextlib.suppress(OSError):
+                keep_logs(folder, f"-{socket.gethostname()}" if self.follows else "")
             shutil.rmtree(folder.path, ignore_errors=True)
 
     def _watch_and_replay(self, folder: RecordFolder) -> Result:
         self.say("Starting the command")
-        with Command(self.command, folder, folder.path / "command.log") as command:
+        log = folder.path / "command.log"
+        with Command(self.command, folder, log, guards_files=self.settings.guards_files) as command:
             outcome = self._watch(folder, command)
             folder.write("over", True)
-        self.follows = folder.lead != folder
-        if self.follows:
-            return self._result_of(folder.lead, outcome)
-        return outcome if isinstance(outcome, Result) else self._replay(folder, outcome)
+            command.stop()
+            self.follows = folder.lead != folder
+            if not self.follows and not isinstance(outcome, Result):
+                outcome = self._replay(folder, outcome)
+            self.say("Restoring files")
+        notes = self._notes_on_files(folder)
+        result = outcome if isinstance(outcome, Result) and not self.follows else self._result_of(folder.lead, outcome)
+        result.notes += notes
+        return result
+
+    def _notes_on_files(self, folder: RecordFolder) -> list[str]:
+        if not self.settings.guards_files:
+            return ["With --unguarded-files, what the script did to files was not undone."]
+        notes = folder.read("notes on files")
+        if notes is None:
+            # The keeper was killed. A new guard restores what an earlier one has left.
+            notes = FileGuard(folder).restore()
+        more = len(notes) - _MOST_NOTES
+        return notes[:_MOST_NOTES] + ([f"The like holds for {count(more, 'more file')}."] if more > 0 else [])
 
     def _watch(self, own: RecordFolder, command: Command) -> Result | int:
         """Wait until all ranks have recorded their steps, and return how many; or else what went wrong."""
@@ -96,9 +117,12 @@ class Run:
                 return _error(f"The script was stopped before its first optimizer step: {min(ends)[1]}.", command)
             if ends and min(ends)[0] <= steps and folder == own:
                 return steps
+            if status and steps and (missed := _missed_save(own, command)):
+                own.write("stopped", f"it needed {missed}, which the check had kept it from saving")
+                return steps
             if status:
                 cause = f" ({exception})" if (exception := command.exception()) else ""
-                saves = " Its saves had been skipped, which it may depend on." * bool(own.read("has skipped a save"))
+                saves = " Its saves had been skipped, which it may depend on." * own.file("skipped saves").exists()
                 return _error(f"The command exited with status {status} {_position(ranks)}{cause}.{saves}", command)
             # A process that is no rank, such as the parent of all, may have been stopped too.
             if status == 0 or own.read("stopped"):
@@ -116,7 +140,7 @@ class Run:
         # The script's own Python has the versions of the libraries that the ranks ran.
         python = shutil.which(folder.statuses()[0].python) or sys.executable
         arguments = [python, "-m", "parallelx.check.replay", str(folder.path), str(steps)]
-        with Command(arguments, folder, folder.path / "replay.log") as replay:
+        with Command(arguments, folder, folder.path / "replay.log", guards_files=False) as replay:
             while (status := replay.poll(1.0)) is None:
                 folder.path.touch()
         if (folder.path / FILE_NAME).exists():
@@ -143,10 +167,22 @@ class Run:
         return outcome if isinstance(outcome, Result) else lost
 
 
+_NO_GUARD = (
+    "This system does not let the check guard your files ({}), so the command was not started. That needs Linux 5.5 or "
+    "later with seccomp. Check on such a machine, or send the script's output to an empty folder and pass "
+    "--unguarded-files."
+)
 _UNWATCHED = (
     "`{}` runs where it cannot be watched, and was stopped. It needs Python 3.11 or later without -I, -E or -S, and "
     "the PYTHONPATH that it is given: write PYTHONPATH=mine:$PYTHONPATH, or set yours before the check."
 )
+
+
+def _missed_save(folder: RecordFolder, command: Command) -> str | None:
+    """The skipped save for want of which the command has crashed, if its last words name one."""
+    last_words = command.exception() or "".join(command.last_output()[-1:])
+    names = (os.path.basename(path) for path in folder.read("skipped saves") or [])
+    return next((name for name in names if re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w-])", last_words)), None)
 
 
 def _common_steps(ranks: dict[int, RankStatus]) -> int:

@@ -1,6 +1,7 @@
 import shutil
 import sys
 import textwrap
+import time
 
 import psutil
 import pytest
@@ -23,6 +24,13 @@ def train(batch):
 
 def start_check(folder, *command, flags=(), **options):
     return start(["-m", "parallelx.check", "--out=out", "--wandb=disabled", *flags, "--", *command], folder, **options)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def processes_in(folder):

@@ -3,12 +3,12 @@
 import os
 import signal
 import sys
-import time
 
 import pytest
 
 from parallelx.check.cli import main
-from tests.check.conftest import processes_in, start_check
+from parallelx.result import Result
+from tests.check.conftest import processes_in, start_check, wait_until
 from tests.helpers import ROOT, finish
 
 LEAVES_A_DAEMON = """
@@ -16,13 +16,6 @@ import subprocess, sys, time
 subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
 print("loading the data")
 """
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_a_crash_is_an_error_with_the_last_output(checked):
@@ -46,6 +39,23 @@ def test_a_script_that_never_trains_is_an_error_and_its_secrets_are_kept(checked
     assert "\x1b[2J" not in checked.screen
 
 
+def test_keys_on_the_command_line_or_from_a_wrapper_reach_no_file(checked, tmp_path):
+    keys = ["7c1e" * 10, "Zq7xLm2Vb9Tr", "Wrapped4Key9"]
+    (tmp_path / "run.sh").write_text(f'export STORE_SECRET={keys[2]}; exec {sys.executable} "$3" "$1" "$2"')
+    script = """
+        import os, sys, time
+        time.sleep(1)
+        raise ValueError(["a private row", os.environ["WANDB_API_KEY"], sys.argv[-1], os.environ["STORE_SECRET"]])
+    """
+    command = ["env", f"WANDB_API_KEY={keys[0]}", "MAX_TOKENS=5", "sh", "run.sh", "--service-key", keys[1]]
+    result = checked(script, "--wandb=offline", head=False, command=command)
+    assert result.config["task"]["command"].endswith("=REDACTED MAX_TOKENS=5 sh run.sh --service-key REDACTED train.py")
+    files = {path: path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file()}
+    assert not any(key.encode() in text for key in keys for text in [*files.values(), checked.screen.encode()])
+    assert {path.name for path, text in files.items() if b"private row" in text} == {"result.json", "command.log"}
+    assert any(path.suffix == ".wandb" for path in files)
+
+
 def test_a_program_that_does_not_exist(checked):
     result = checked("", head=False, command=["tourchrun"])
     assert result.verdict == "error" and "tourchrun: No such file" in result.reason
@@ -62,7 +72,7 @@ def test_an_existing_sitecustomize_still_runs(checked, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_nothing_outlives_the_check(number, tmp_path):
     (tmp_path / "out").mkdir()
-    (tmp_path / "out/result.json").write_text("an earlier pass")
+    Result("pass", config={"task": {"name": "check"}}).save(tmp_path / "out")
     (tmp_path / "train.py").write_text(LEAVES_A_DAEMON + "open('started', 'w'); time.sleep(600)")
     process = start_check(tmp_path, "sh", "-c", f"{sys.executable} train.py; touch uploaded")
     wait_until((tmp_path / "started").exists)

@@ -1,12 +1,21 @@
-"""`wrap` passes over a name that is missing, so a rename in parallelx would switch a hook off without a word."""
+"""A hook whose name is gone must be reported, with the library's version."""
 
+import importlib
 import pkgutil
+import sys
+from importlib import metadata
 from unittest.mock import Mock
 
-from parallelx.check.watch import guards, patches
+import pytest
+
+from parallelx.check.watch import guards, imports, patches
+from parallelx.check.watch.process import Process
+from parallelx.errors import Unsupported
 
 
-def test_every_function_of_ours_that_is_hooked_exists(monkeypatch):
+@pytest.mark.versions
+@pytest.mark.slow
+def test_every_name_that_is_hooked_or_read_exists(monkeypatch):
     paths = []
     for module in (patches, guards):
         monkeypatch.setattr(module, "wrap", lambda path, _: paths.append(path))
@@ -14,5 +23,41 @@ def test_every_function_of_ours_that_is_hooked_exists(monkeypatch):
     patches._Calls(Mock()).install()
     patches._Steps(Mock()).install()
     guards.install(Mock())
-    ours = [path for path in paths if path.startswith("parallelx.")]
-    assert ours and all(callable(pkgutil.resolve_name(path)) for path in ours)
+    assert len(paths) > 37 and all(callable(pkgutil.resolve_name(path)) for path in paths)
+    for path in patches._MARKS:
+        importlib.import_module(path.partition(":")[0])
+        imports.expect_mention(path)
+
+
+@pytest.mark.parametrize(
+    ("hook", "name"),
+    [
+        (lambda: imports.wrap("yaml.loader:SafeLoader.gone", print), "yaml.loader.SafeLoader.gone"),
+        (lambda: imports.wrap("yaml.moved:load", print), "yaml.moved"),
+        (lambda: imports.after_import("yaml.loader", lambda module: module.gone), "yaml.loader.gone"),
+        (lambda: imports.expect_mention("yaml.loader:_gone"), "yaml.loader._gone"),
+    ],
+)
+def test_a_missing_name_is_reported(hook, name):
+    importlib.import_module("yaml")
+    with pytest.raises(Unsupported, match=f"has no {name},"):
+        hook()
+
+
+def test_a_private_attribute_that_is_gone_names_the_version():
+    import torch
+
+    process = Process(Mock())
+    process.watcher, process.halt = Mock(), Mock(side_effect=SystemExit)
+    with pytest.raises(SystemExit), process.recording():
+        torch.Size()._gone  # noqa: B018
+    (end,) = process.halt.call_args.args
+    assert end.verdict == "unsupported" and f"torch {metadata.version('torch')} has no torch.Size._gone" in end.reason
+
+
+def test_a_script_whose_library_lacks_a_hook_is_unsupported(checked, tmp_path):
+    for name in ("__init__.py", "peft_model.py", "mixed_model.py", "../peft-99.0.dist-info/METADATA"):
+        (tmp_path / "peft" / name).resolve().parent.mkdir(exist_ok=True)
+        (tmp_path / "peft" / name).resolve().write_text("Name: peft\nVersion: 99.0\n" * name.endswith("METADATA"))
+    result = checked("import peft.peft_model", head=False, command=[sys.executable])
+    assert result.verdict == "unsupported" and "peft 99.0 has no peft.peft_model.PeftModel" in result.reason

@@ -12,43 +12,58 @@ from benchmarks.planted.scripts import SCRIPTS
 from parallelx.result import Result
 from tests.check.conftest import processes_in, start_check
 from tests.helpers import command, failed_checks, finish, passed
+from tests.reporting.conftest import logged_in, server  # noqa: F401
 from tests.reporting.wandb_files import read_runs
 
 pytestmark = pytest.mark.slow
 
 
 def test_earlier_checkpoints_stay_as_they_are(checked, tmp_path):
-    files = [tmp_path / name for name in ("last.pt", "saved/model.safetensors", "saved/config.json", "state.json")]
+    names = ("last.pt", "older.pt", "saved/model.safetensors", "saved/config.json", "state.json")
+    files = [tmp_path / name for name in names]
     (tmp_path / "saved").mkdir()
     for file in files:
         file.write_text("a week of work")
         os.utime(file, (0, 0))
     script = """
+        import shutil
+        shutil.rmtree("saved")
+        model.save_pretrained("saved")
+        AutoModelForCausalLM.from_pretrained("saved")
         for step, batch in enumerate(loader()):
             train(batch)
             torch.save(model.state_dict(), "last.pt")
             model.save_pretrained("saved")
             (saver := torch.multiprocessing.Process(target=torch.save, args=({}, "last.pt"))).start()
             saver.join()
-            if step:
-                open("state.json", "w").write("{}")
+            with open("last.pt", "wb") as file:
+                torch.save(model.state_dict(), file)
+            open("state.json", "a").write(" ")
+            open("state.json", "w").write("{}")
+            open(f"step-{step}.pickle", "w").write("trained")
+            os.system("rm -f older.pt")
     """
     result = passed(checked(script))
     assert {file.read_text() for file in files} == {"a week of work"}
-    assert result.coverage.replayed_steps == [1, 2] and any("about to change state.json" in n for n in result.notes)
+    assert result.coverage.replayed_steps == [1, 2, 3]
+    assert not list(tmp_path.glob("step-*")) and len(os.listdir(tmp_path / "saved")) == 2
 
 
-def test_the_scripts_run_is_not_finished_and_the_result_is_an_ordinary_one(checked, tmp_path):
+def test_the_scripts_run_gets_no_step_and_the_result_is_an_ordinary_one(checked, tmp_path, logged_in):  # noqa: F811
     script = """
-        import wandb
-        os.mkdir("own")
-        with wandb.init(dir="own") as run:
+        import sys, wandb
+        sys.argv += ["--api-key", "Zq7xLm2Vb9Tr"]
+        with wandb.init(mode="online", config={"own_setting": 1}) as run:
+            print("a private row")
             train(collate(rows(2)))
-            run.log({"loss": 1})
+            run.log({"watched_loss": 1})
+            # `finish` without the check's hooks, so that all that the run holds gets to the server.
+            wandb.Run._finish.__wrapped__(run)
     """
     result = passed(checked(script, "--wandb=offline"))
     assert any("finish its W&B run" in note for note in result.notes)
-    assert not any(run.finished for run in read_runs(tmp_path / "own") if run.record_kinds)
+    assert b"own_setting" in logged_in.received and logged_in.finished_ids
+    assert not any(text in logged_in.received for text in (b"watched_loss", b"private row", b"Zq7xLm2Vb9Tr"))
     (run,) = read_runs(tmp_path / "out")
     assert run.finished and run.summary["verdict"] == "pass" and run.name == "train.py check single"
     status, screen = command("report out", tmp_path)
@@ -158,6 +173,17 @@ def test_a_skipped_save_is_not_read_from_an_older_file(checked, tmp_path):
     assert any("about to use last.safetensors" in note for note in passed(checked(script)).notes)
 
 
+def test_a_script_that_misses_a_skipped_save_gets_a_verdict_on_its_steps(checked):
+    script = """
+        import subprocess
+        for batch in loader():
+            train(batch)
+            torch.save(model.state_dict(), "partial.pt")
+            subprocess.run(["mv", "partial.pt", "last.pt"], check=True)
+    """
+    assert any("needed partial.pt" in note for note in passed(checked(script)).notes)
+
+
 def test_sixteen_bits_do_not_hide_slightly_wrong_weights(checked):
     script = """
         data = [{"input_ids": list(range(2, 2 + length))} for length in (30, 31) * 3]
@@ -195,8 +221,8 @@ def test_what_cannot_be_watched_is_unsupported(script, words, checked):
 def test_a_check_on_each_machine_gives_one_result(tmp_path):
     for name in ("common.py", "distillation.py"):
         shutil.copy(SCRIPTS / name, tmp_path)
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        port = listening.getsockname()[1]
     launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
     checks = [
         start_check(tmp_path, *launch, f"--master-port={port}", f"--node-rank={node}", "distillation.py")

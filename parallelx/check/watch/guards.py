@@ -1,16 +1,14 @@
-"""Keeps a script that has begun to train from saving over its own work, or publishing the watched steps.
+"""Keeps a script that has begun to train from publishing the watched steps.
 
-The usual ways to save are skipped, so that a script which saves at every step can still be watched for several. At
-anything else that would change an older file, the script is stopped.
+The usual ways to save are skipped, so that no checkpoint is there for another program to pick up, and none has to be
+written and undone. Files themselves are guarded from outside, by `parallelx.check.files`.
 """
 
 import atexit
 import functools
 import os
-import stat
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from parallelx.check.folder import End
@@ -29,29 +27,36 @@ _SKIPPED = (
     "safetensors.torch:save_file",
     "parallelx.checkpoint.state:save_checkpoint",
 )
+_DROPPED = ("wandb.sdk.wandb_run:Run.log", "wandb.sdk.wandb_run:Run.save", "wandb.sdk.wandb_run:Run.alert")
 _STOPPED = {
     "torch.distributed.checkpoint.state_dict_saver:async_save": "save a checkpoint",
     "parallelx.checkpoint.state:start_checkpoint": "save a checkpoint",
     "transformers.trainer:Trainer._load_best_model": "end its training",
     "transformers.trainer:Trainer.push_to_hub": "upload to the hub",
     "huggingface_hub.hf_api:HfApi.create_commit": "upload to the hub",
+    "huggingface_hub.hf_api:HfApi.upload_folder": "upload to the hub",
+    "huggingface_hub.hf_api:create_commit": "upload to the hub",
+    "huggingface_hub.hf_api:upload_folder": "upload to the hub",
     "torch.distributed.algorithms.join:Join.__exit__": "wait for ranks that have more rows",
+    "wandb.sdk.wandb_run:Run.log_artifact": "upload to W&B",
     "wandb.sdk.wandb_run:Run.finish": "finish its W&B run",
     "wandb.sdk.wandb_run:Run._finish": "finish its W&B run",
 }
-_FILE_EVENTS = {"open", "os.remove", "os.rename", "os.truncate", "shutil.copyfile", "shutil.copytree", "shutil.rmtree"}
-# Files that libraries rewrite as they work, and that hold nothing of the user's.
-_SCRATCH_FOLDERS = ("__pycache__", ".cache", ".triton", "torchinductor_", "torch_extensions")
-_SCRATCH_SUFFIXES = (".lock", ".log")
+_FILE_EVENTS = {"open", "os.remove", "os.rename", "shutil.copyfile", "shutil.copytree", "shutil.rmtree"}
+# What `from_pretrained` opens first.
+_CONFIG_NAMES = ("config.json", "adapter_config.json")
 
 
 def install(process: Process) -> None:
     guard = _Guard(process)
     for path in _SKIPPED:
         wrap(path, guard.skip)
+    for path in _DROPPED:
+        wrap(path, guard.drop)
     for path, intent in _STOPPED.items():
         wrap(path, functools.partial(guard.stop, intent))
     wrap("torch.serialization:save", guard.skip_file)
+    wrap("safetensors.torch:load_file", guard.load_file)
     wrap("transformers.trainer:Trainer.train", guard.stop_after)
     after_import("torch", lambda _: sys.addaudithook(guard.audit))
     process.when_training = lambda: atexit.register(guard.at_exit)
@@ -59,7 +64,7 @@ def install(process: Process) -> None:
 
 class _Guard:
     def __init__(self, process: Process) -> None:
-        self._process, self._started_at = process, process.own.started_at
+        self._process = process
         self._skipped: set[str] = set()
 
     def skip(self, original: Callable, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +72,16 @@ class _Guard:
             return original(*args, **kwargs)
         given = (*args, *kwargs.values())
         self._skipped |= {os.path.abspath(each) for each in given if isinstance(each, str | os.PathLike)}
-        return self._process.own.write("has skipped a save", True)
+        own = self._process.own
+        return own.write("skipped saves", sorted(self._skipped.union(own.read("skipped saves") or [])))
+
+    def drop(self, original: Callable, *args: Any, **kwargs: Any) -> Any:
+        return None if self._is_on else original(*args, **kwargs)
+
+    def load_file(self, original: Callable, filename: Any, *args: Any, **kwargs: Any) -> Any:
+        """safetensors opens files in Rust, which raises no audit event."""
+        self._stop_if_skipped(filename)
+        return original(filename, *args, **kwargs)
 
     def skip_file(self, original: Callable, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         """Skip `torch.save` only for a path. torch also saves into buffers, to send objects between ranks."""
@@ -117,31 +131,14 @@ class _Guard:
                 self._stop("its training had ended")
 
     def audit(self, event: str, arguments: tuple) -> None:
-        """An audit hook that stops the script before it changes an older file, or reads a skipped save."""
-        if event not in _FILE_EVENTS:
+        """An audit hook that stops the script before it uses a skipped save, and finds nothing or an older one."""
+        if event not in _FILE_EVENTS or not self._skipped or isinstance(arguments[0], int):
             return
-        # Names that are relative to a descriptor come from `rmtree`, which has its own event.
-        if isinstance(arguments[0], int) or (event == "os.remove" and arguments[1] != -1):
-            return
-        path = os.fsdecode(arguments[0])
-        is_written = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        if self._skipped and not is_written and os.path.abspath(path) in self._skipped:
-            self._stop(f"it was about to use {path}, which the check had kept it from saving")
-        if event.startswith("shutil.copy") or (event == "open" and not arguments[2] & os.O_TRUNC):
-            return
-        paths = [Path(os.fsdecode(each)) for each in arguments[: 2 if event == "os.rename" else 1]]
-        if changed := next(filter(self._is_precious, paths), None):
-            self._stop(f"it was about to change {changed} (move that away, or have it write elsewhere)")
+        if event != "open" or not arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            self._stop_if_skipped(arguments[0])
 
-    def _is_precious(self, path: Path) -> bool:
-        """Whether it is, or holds, a file from before the check."""
-        if path.suffix in _SCRATCH_SUFFIXES or any(part.startswith(_SCRATCH_FOLDERS) for part in path.absolute().parts):
-            return False
-        try:
-            status = path.lstat()
-            if stat.S_ISDIR(status.st_mode):
-                return any(map(self._is_precious, path.iterdir()))
-            is_file = path.is_file() or path.is_dir()
-            return is_file and not path.is_relative_to("/dev") and status.st_mtime <= self._started_at
-        except OSError:
-            return False
+    def _stop_if_skipped(self, given: Any) -> None:
+        path = os.path.abspath(os.fsdecode(given))
+        folder, name = os.path.split(path)
+        if path in self._skipped or (folder in self._skipped and name in _CONFIG_NAMES):
+            self._stop(f"it was about to use {os.fsdecode(given)}, which the check had kept it from saving")

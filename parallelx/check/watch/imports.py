@@ -1,30 +1,90 @@
-"""Changes a library's functions once the script imports it. A process that never does so pays nothing."""
+"""Changes a library's functions once the script imports it. A process that never does so pays nothing.
+
+A hook whose name is gone would go off in silence, and the check would judge what it had not seen. So it is reported.
+"""
 
 import collections
 import functools
 import importlib.abc
+import os
+import re
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+from parallelx.errors import Unsupported
+
+
+def when_missing(report: Callable[[str], object]) -> None:
+    """Have `report` called with a sentence about each name that a library turns out to lack."""
+    _finder().report = report
 
 
 def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
     """Call `action` with the module before any other code can take names from it."""
-    if name in sys.modules:
-        action(sys.modules[name])
-    else:
-        _finder().actions[name].append(action)
+    library, _, inner = name.partition(".")
+
+    def find_source(package: ModuleType) -> None:
+        # A folder without __init__.py, such as one of W&B's runs, can be imported in a missing library's place.
+        if package.__file__:
+            path = os.path.join(os.path.dirname(package.__file__), *inner.split("."))
+            if not (os.path.isdir(path) or os.path.exists(f"{path}.py")):
+                _report(name)
+
+    def act(module: ModuleType) -> None:
+        try:
+            action(module)
+        except AttributeError as error:
+            _report(f"{name}:{error.name}")
+
+    if inner:
+        _after_import(library, find_source)
+    _after_import(name, act)
+
+
+def expect_mention(path: str) -> None:
+    """Expect the source of `module:name` to mention that name.
+
+    This is for an attribute that only some objects have. There its absence tells nothing, so a rename would not show.
+    """
+    module_name, _, name = path.partition(":")
+
+    def search(module: ModuleType) -> None:
+        if not re.search(rf"\b{name}\b", Path(str(module.__file__)).read_text(encoding="utf-8")):
+            _report(path)
+
+    after_import(module_name, search)
+
+
+def lacks(library: str, name: str) -> str:
+    """The sentence that says that the installed `library` has no `name`."""
+    # Every Python of the command loads this module, and few need that one.
+    import importlib.metadata
+
+    try:
+        version = importlib.metadata.version(library)
+    except importlib.metadata.PackageNotFoundError:
+        version = "(unknown version)"
+    return (
+        f"{library} {version} has no {name}, which the check needs in order to watch the script. "
+        f"Upgrade parallelx, or run the script with a version of {library} that it supports."
+    )
 
 
 def wrap(path: str, around: Callable[..., Any]) -> None:
-    """Have calls of `module:name` go to `around`, with the original first. Passes over a name that is missing."""
+    """Have calls of `module:name` go to `around`, with the original first."""
     module_name, _, name = path.partition(":")
 
     def replace(module: Any) -> None:
         *owners, attribute = name.split(".")
-        owner = functools.reduce(lambda holder, key: getattr(holder, key, None), owners, module)
-        if (original := getattr(owner, attribute, None)) is not None:
+        try:
+            owner = functools.reduce(getattr, owners, module)
+            original = getattr(owner, attribute)
+        except AttributeError:
+            _report(path)
+        else:
 
             @functools.wraps(original)
             def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -35,9 +95,25 @@ def wrap(path: str, around: Callable[..., Any]) -> None:
     after_import(module_name, replace)
 
 
+def _after_import(name: str, action: Callable[[ModuleType], object]) -> None:
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        _finder().actions[name].append(action)
+
+
+def _report(path: str) -> None:
+    _finder().report(lacks(re.split("[.:]", path)[0], path.replace(":", ".")))
+
+
+def _raise(reason: str) -> None:
+    raise Unsupported(reason)
+
+
 class _Finder(importlib.abc.MetaPathFinder):
     def __init__(self) -> None:
         self.actions: dict[str, list[Callable[[ModuleType], object]]] = collections.defaultdict(list)
+        self.report: Callable[[str], object] = _raise
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in self.actions:

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from parallelx.check.folder import RecordFolder
+from parallelx.check.folder import End, RecordFolder
 from parallelx.check.watch import guards
-from parallelx.check.watch.imports import after_import, wrap
+from parallelx.check.watch.imports import after_import, expect_mention, when_missing, wrap
 from parallelx.check.watch.process import Process
 
 Original = Callable[..., Any]
@@ -27,6 +27,35 @@ _UNWATCHED = (
     "parallelx.frontend.model:GuardedModel.verify",
     "parallelx.frontend.divisibility:Divisibility.of",
 )
+# Attributes that a library puts only on some objects, and that the watcher therefore reads with a default.
+_MARKS = (
+    "torch.nn.modules.module:_is_replica",
+    "torch.optim.optimizer:hooked",
+    "torch.amp.grad_scaler:grad_scale",
+    "torch.amp.grad_scaler:found_inf",
+    "torch._dynamo.eval_frame:_torchdynamo_orig_callable",
+    "torch._dynamo.eval_frame:_orig_mod",
+    "torch.distributed.fsdp._common_utils:_fsdp_flattened",
+    "torch.distributed.fsdp.fully_sharded_data_parallel:fsdp_modules",
+    "torch.distributed.tensor.experimental._context_parallel._attention:_replaced_functions",
+    "transformers.modeling_utils:all_tied_weights_keys",
+    "transformers.modeling_utils:_loss_function",
+    "transformers.modeling_utils:loss_type",
+    "transformers.quantizers.base:is_quantized",
+    "deepspeed.runtime.zero.partition_parameters:ds_id",
+    "deepspeed.runtime.zero.partition_parameters:ds_tensor",
+    "deepspeed.runtime.zero.stage_1_and_2:torch_autocast_gradscaler",
+    "deepspeed.runtime.zero.stage_1_and_2:cur_scale",
+    "deepspeed.runtime.zero.stage3:torch_autocast_gradscaler",
+    "deepspeed.runtime.zero.stage3:cur_scale",
+    "deepspeed.runtime.fp16.loss_scaler:cur_scale",
+    "deepspeed.runtime.fp16.fused_optimizer:loss_scale_config",
+    "deepspeed.runtime.fp16.unfused_optimizer:loss_scale_config",
+)
+_UNGUARDED = (
+    "The command starts Python on {} in a way that the check's file guard cannot follow, as ssh and srun do. Run a "
+    "check on each machine, around that machine's launcher; or pass --unguarded-files."
+)
 
 
 def install(folder: str) -> None:
@@ -35,6 +64,11 @@ def install(folder: str) -> None:
         # This is the replay.
         return
     process.own.mark_process()
+    if process.own.settings.guards_files and not process.own.guards_this_process:
+        process.halt(End(_UNGUARDED.format(os.uname().nodename), "unsupported"))
+    when_missing(lambda reason: process.halt(End(reason, "unsupported")))
+    for path in _MARKS:
+        expect_mention(path)
     os.register_at_fork(after_in_child=process.forked)
     _Calls(process).install()
     _Steps(process).install()

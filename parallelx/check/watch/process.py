@@ -5,15 +5,19 @@ import os
 import sys
 import time
 import traceback
+import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from parallelx.check.folder import End, RankStatus, RecordFolder
+from parallelx.check.watch.imports import lacks
 from parallelx.errors import Unsupported, UserError, first_line
 
 if TYPE_CHECKING:
     from parallelx.check.watch.watcher import Watcher
+
+_LIBRARIES = ("torch", "transformers", "peft", "accelerate", "deepspeed")
 
 
 class Process:
@@ -73,6 +77,8 @@ class Process:
         except OSError as error:
             self.halt(End(f"The record cannot be written ({error}). Give --out a folder with more room.", "error"))
         except Exception as error:
+            if isinstance(error, AttributeError) and (reason := _missing_from_library(error)):
+                self.halt(End(reason, "unsupported", traceback.format_exc()))
             reason = f"Rank {self.rank} could not be watched ({type(error).__name__}: {first_line(error)})."
             self.halt(End(reason, "error", traceback.format_exc()))
 
@@ -121,3 +127,14 @@ class Process:
         self.publish()
         self.when_training()
         return Watcher(self)
+
+
+def _missing_from_library(error: AttributeError) -> str | None:
+    """A sentence with the library's version, if the object that lacks an attribute is a library's."""
+    if isinstance(error.obj, types.ModuleType):
+        owner = error.obj.__name__
+    else:
+        kind = error.obj if isinstance(error.obj, type) else type(error.obj)
+        owner = f"{kind.__module__}.{kind.__name__}"
+    library = owner.partition(".")[0]
+    return lacks(library, f"{owner}.{error.name}") if library in _LIBRARIES else None

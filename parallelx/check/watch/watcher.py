@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from parallelx.check.folder import End
 from parallelx.check.record import Call, Clip, OutputPath, Step, plain_name
@@ -232,7 +233,9 @@ class Watcher:
 
     def _usage(self) -> RankUsage:
         parameters = {id(each): each for model in self._models for each in model.parameters()}.values()
-        shares = [getattr(each, "ds_tensor", getattr(each, "_local_tensor", each)) for each in parameters]
+        shares = [
+            getattr(each, "ds_tensor", each.to_local() if isinstance(each, DTensor) else each) for each in parameters
+        ]
         device = next((each.device for each in parameters if each.device.type != "cpu"), torch.device("cpu"))
         held = sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in shares)
         return RankUsage(self._process.rank, str(device), held, peak_bytes(device), device_name=device_name(device))

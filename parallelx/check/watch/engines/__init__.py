@@ -29,11 +29,13 @@ def engine_of(model: nn.Module, wrappers: list[Any]) -> Engine:
 
 def _refuse_split_sequences() -> None:
     """Refuse context parallelism, under which a call on part of each sequence would be taken for a whole one."""
-    state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
-    config = state and state._shared_state.get("parallelism_config")
+    config = None
+    # accelerate has had this module, and context parallelism, since 1.10.
+    if "accelerate.parallelism_config" in sys.modules:
+        state = sys.modules["accelerate.state"].AcceleratorState
+        config = state().parallelism_config if state._shared_state else None
     ring = sys.modules.get("torch.distributed.tensor.experimental._context_parallel._attention")
-    is_configured = any(getattr(config, name, 1) > 1 for name in ("cp_size", "sp_size"))
-    if is_configured or getattr(ring, "_replaced_functions", None):
+    if (config and config.non_data_parallel_size > config.tp_size) or (ring and ring._replaced_functions):
         raise Unsupported(
             "The script divides each sequence among ranks (context parallelism), which cannot be watched."
         )

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from parallelx.check.record import Position, Setup
 from parallelx.check.watch.engines.base import Engine, Held, Slot, around, by_tensor, is_a, own_rank, slots_of
+from parallelx.check.watch.imports import lacks
 from parallelx.errors import Unsupported
 
 
@@ -27,6 +28,8 @@ class Torch(Engine):
                 ]
                 self._sharded |= dict.fromkeys(slots, parameter)
                 groups.append(group)
+        if not groups and any(_holds_fsdp_shards(module) for module in own):
+            raise Unsupported(lacks("torch", "FSDPParamGroup behind `fully_shard`"))
         peers = self._tensor_ranks(groups)
         has_ddp = bool(around(model, wrappers, "DistributedDataParallel"))
         names = ["FSDP2"] * bool(groups) + ["DDP"] * has_ddp + ["DTensor"] * (len(peers) > 1)
@@ -34,7 +37,7 @@ class Torch(Engine):
             "+".join(names) or "torch",
             Position(peers[0], peers.index(own_rank())),
             {"tensor": len(peers), "zero": 3 * bool(groups)},
-            divisor=getattr(groups[0], "gradient_divide_factor", None) if groups else None,
+            divisor=groups[0].gradient_divide_factor if groups else None,
             is_manual=not groups and not has_ddp,
             reduce_dtype=groups[0].mp_policy.reduce_dtype if groups else None,
         )
@@ -64,6 +67,10 @@ class Torch(Engine):
         if len(found[False]) > 1 or not found[True] <= found[False]:
             raise Unsupported("The weights are cut along an axis other than the data and tensor axes, as experts are.")
         return list(next(iter(found[False]), [own_rank()]))
+
+
+def _holds_fsdp_shards(module: nn.Module) -> bool:
+    return is_a(module, "FSDPModule") and any(isinstance(each, DTensor) for each in module.parameters())
 
 
 def _ranks(mesh: Any, dim: int) -> tuple[int, ...]:

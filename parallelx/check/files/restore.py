@@ -1,0 +1,226 @@
+"""Undoes what a command did to files, and nothing that another program did."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from parallelx.check.files.processes import open_for_writing
+from parallelx.check.files.vault import Entry, Original, Vault, status_of
+
+# Other running programs may already rely on what the command has compiled into these.
+_COMPILERS_CACHES = ("__pycache__", ".triton", "torchinductor_")
+_CHUNK_BYTES = 2**24
+
+
+def restore(vault: Vault, appended: Path) -> list[str]:
+    """Put back the older files, remove the new ones that must go, and return notes on what could not be undone.
+
+    What is cut from the end of an older file is added to `appended`, as another program's lines may be among it.
+    """
+    entries = sorted(vault.entries(), key=lambda entry: entry.path)
+    if not entries:
+        return []
+    in_use = open_for_writing(psutil.pids())
+    shared = [entry for entry in entries if _is_shared(entry, in_use)]
+    shared_paths = {entry.path for entry in shared}
+    own = [entry for entry in entries if entry.path not in shared_paths]
+    notes: list[str] = []
+    failed: set[str] = set()
+
+    @contextlib.contextmanager
+    def restoring(entry: Entry) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            failed.add(entry.path)
+            notes.append(
+                f"{entry.path} could not be restored ({error.strerror}). What it was is kept in {vault.folder}. "
+                "Mend that, and run a check with the same --out."
+            )
+
+    for entry in own:
+        if entry.original and _is_open(entry, in_use) and not _is_unchanged(entry):
+            with restoring(entry):
+                shutil.copy(entry.path, beside := _free_name(f"{entry.path}.during-check"))
+                notes.append(f"{entry.path} was restored while another program had it open. It was as {beside} is.")
+    for entry in reversed(_to_remove([entry for entry in own if entry.path not in failed], vault)):
+        with restoring(entry):
+            _remove(entry.path)
+    for entry in own:
+        if entry.path not in failed:
+            with restoring(entry):
+                _put_back(entry, appended)
+    for entry in shared:
+        with restoring(entry):
+            notes += keep_both(entry)
+    # A folder may have been read-only, so its mode comes back after its contents.
+    for entry in reversed(own):
+        if entry.original and entry.path not in failed:
+            with restoring(entry):
+                _set_attributes(entry.path, entry.original)
+    for entry in entries:
+        if entry.path not in failed:
+            shutil.rmtree(entry.folder)
+    if not failed:
+        for file in [*vault.folder.glob("*.link"), *vault.folder.glob("*.copy")]:
+            file.unlink()
+    return notes
+
+
+def keep_both(entry: Entry) -> list[str]:
+    """Leave a path that another program has changed too, and put its earlier version beside it. Returns a note."""
+    if entry.original is None or entry.original.is_folder or _is_unchanged(entry):
+        return []
+    note = f"{entry.path} was left as it is, since another program may have changed it too."
+    if _has_grown(entry):
+        return [f"{note} It may end in lines of the script's."]
+    beside = _free_name(f"{entry.path}.before-check")
+    os.makedirs(os.path.dirname(beside), exist_ok=True)
+    _place(entry.copy if os.path.lexists(entry.copy) else entry.link, beside)
+    _set_attributes(beside, entry.original)
+    return [f"{note} Its earlier version is {beside}."]
+
+
+def _free_name(path: str) -> str:
+    names = itertools.chain([path], (f"{path}-{number}" for number in itertools.count(2)))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def _is_open(entry: Entry, in_use: set[tuple[int, int]]) -> bool:
+    status = status_of(entry.path)
+    return status is not None and (status.st_dev, status.st_ino) in in_use
+
+
+def _is_shared(entry: Entry, in_use: set[tuple[int, int]]) -> bool:
+    """Whether another program has written there after the command, or is appending there."""
+    if (status := status_of(entry.path)) is None:
+        return False
+    if entry.original and entry.original.is_folder and stat.S_ISDIR(status.st_mode):
+        return False
+    return not entry.is_as_left or (_is_open(entry, in_use) and (entry.original is None or _has_grown(entry)))
+
+
+def _to_remove(entries: list[Entry], vault: Vault) -> list[Entry]:
+    """The entries, parents first, at whose path something stands that must go.
+
+    What the script's setup has finished stays, such as a download. But not in a folder where older files come back,
+    since a mix of both could be wrong: an old data file under a new index, say.
+    """
+    changed = [entry for entry in entries if entry.original and not _is_unchanged(entry)]
+    cleared = {os.path.dirname(entry.path) for entry in changed if not _was_empty(entry)}
+    changed_paths, going = {entry.path for entry in changed}, []
+    for entry in entries:
+        if (status := status_of(entry.path)) is None:
+            continue
+        if entry.original:
+            if entry.path in changed_paths and not _is_same_file(entry):
+                cleared.add(entry.path)
+                going.append(entry)
+        elif os.path.dirname(entry.path) in cleared:
+            cleared.add(entry.path)
+            going.append(entry)
+        elif any(part.startswith(_COMPILERS_CACHES) for part in entry.path.split(os.sep)):
+            continue
+        elif entry.has_seen_training or vault.holds(status.st_ino) or stat.S_ISDIR(status.st_mode):
+            going.append(entry)
+    return going
+
+
+def _remove(path: str) -> None:
+    """Remove a file, or a folder if nothing is left in it."""
+    if not stat.S_ISDIR(os.lstat(path).st_mode):
+        os.unlink(path)
+    elif not os.listdir(path):
+        os.rmdir(path)
+
+
+def _put_back(entry: Entry, appended: Path) -> None:
+    if entry.original is None or _is_unchanged(entry):
+        return
+    if entry.original.is_folder:
+        os.makedirs(entry.path)
+        return
+    if _has_grown(entry):
+        appended.parent.mkdir(exist_ok=True)
+        with open(entry.path, "rb") as file, appended.open("ab") as log:
+            file.seek(entry.copy.stat().st_size)
+            log.write(os.fsencode(f"\n==> {entry.path} <==\n") + file.read(_CHUNK_BYTES))
+    if not _is_same_file(entry):
+        os.makedirs(os.path.dirname(entry.path), exist_ok=True)
+        _place(entry.link if os.path.lexists(entry.link) else entry.copy, entry.path)
+    if not _is_unchanged(entry) and stat.S_ISREG(entry.original.mode):
+        # In place, for the file's other names and for programs that have it open.
+        if not os.access(entry.path, os.W_OK):
+            os.chmod(entry.path, stat.S_IRUSR | stat.S_IWUSR)
+        with entry.copy.open("rb") as copy, open(entry.path, "r+b") as file:
+            shutil.copyfileobj(copy, file, _CHUNK_BYTES)
+            file.truncate()
+
+
+def _place(kept: Path, path: str) -> None:
+    try:
+        os.link(kept, path, follow_symlinks=False)
+    except FileExistsError:
+        raise
+    except OSError:
+        shutil.copyfile(kept, path, follow_symlinks=False)
+
+
+def _set_attributes(path: str, original: Original) -> None:
+    status = os.lstat(path)
+    # Only its owner may set these, and a file that others may write to need not be this user's.
+    with contextlib.suppress(PermissionError):
+        if not original.is_folder and status.st_mtime_ns != original.modified_ns:
+            os.utime(path, ns=(status.st_atime_ns, original.modified_ns), follow_symlinks=False)
+        if status.st_mode != original.mode and not stat.S_ISLNK(status.st_mode):
+            os.chmod(path, stat.S_IMODE(original.mode))
+        if (status.st_uid, status.st_gid) != (original.user, original.group):
+            os.chown(path, original.user, original.group, follow_symlinks=False)
+
+
+def _is_same_file(entry: Entry) -> bool:
+    """Whether the original itself is at the path, whatever its contents are now."""
+    status, original = status_of(entry.path), entry.original
+    if status is None or original is None or stat.S_IFMT(status.st_mode) != stat.S_IFMT(original.mode):
+        return False
+    # Without a link to hold it, an inode's number may have gone to a new file. A copy can be written into that too.
+    is_reliable = original.is_folder or os.path.lexists(entry.link) or stat.S_ISREG(original.mode)
+    return is_reliable and (original.is_folder or status.st_ino == original.inode)
+
+
+def _is_unchanged(entry: Entry) -> bool:
+    if not _is_same_file(entry):
+        return False
+    if not _has_copy(entry):
+        return True
+    return os.path.getsize(entry.path) == entry.copy.stat().st_size and _starts_with_copy(entry)
+
+
+def _has_grown(entry: Entry) -> bool:
+    """Whether the file is the original with more at its end."""
+    if not (_is_same_file(entry) and _has_copy(entry)):
+        return False
+    return os.path.getsize(entry.path) > entry.copy.stat().st_size and _starts_with_copy(entry)
+
+
+def _has_copy(entry: Entry) -> bool:
+    return bool(entry.original and stat.S_ISREG(entry.original.mode) and entry.copy.exists())
+
+
+def _starts_with_copy(entry: Entry) -> bool:
+    with contextlib.suppress(PermissionError), entry.copy.open("rb") as copy, open(entry.path, "rb") as file:
+        return all(chunk == file.read(len(chunk)) for chunk in iter(lambda: copy.read(_CHUNK_BYTES), b""))
+    return False
+
+
+def _was_empty(entry: Entry) -> bool:
+    """True of a lock file, which libraries make and remove as they work."""
+    if entry.original is None or entry.original.is_folder:
+        return False
+    return not (entry.copy if os.path.lexists(entry.copy) else entry.link).lstat().st_size
