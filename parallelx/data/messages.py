@@ -199,7 +199,7 @@ def _is_text(content: Any) -> bool:
 
 def _joined_parts(parts: list[Any], where: str) -> tuple[str, str]:
     """The text and the reasoning of content that is given as a list of parts."""
-    texts, thoughts = [], []
+    texts, thoughts = list[str](), list[str]()
     for part in parts:
         if isinstance(part, str):
             texts.append(part)

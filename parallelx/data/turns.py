@@ -122,7 +122,9 @@ class Turns:
 
         A template may write one only after the last turn, or only as the mark of the next role, or never.
         """
-        turn = _stand_in(conversation.messages[last.message]) | {"content": ""} if last.kind == "tool call" else ANSWER
+        turn: Message = ANSWER
+        if last.kind == "tool call":
+            turn = _stand_in(conversation.messages[last.message]) | {"content": ""}
         ending = self._render(conversation, [QUESTION, turn]).tail
         if stop := self._stop.search(ending):
             return ending[: stop.start()], self._stops[stop[0]]
