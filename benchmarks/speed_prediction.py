@@ -23,9 +23,10 @@ HELD_OUT = [
     "model=smollm2 parallel=tp2 task=generate task.batch_size=1",
     "model=t5-small parallel=dp2_zero1 task=train task.batch_size=4 task.seq_len=128",
     "model=t5-small parallel=fsdp2 task=train task.batch_size=4 task.seq_len=128",
-    "model=llama-68m parallel=cp2 task=train task.batch_size=1 task.seq_len=1024",
-    "model=llama-68m parallel=dp2 task=train task.batch_size=8 task.seq_len=128 task.accumulate=2",
-    "model=llama-68m parallel=single task=train task.batch_size=4 task.seq_len=128 task.activation_checkpointing=true",
+    "model=llama-68m model.weights=random parallel=cp2 task=train task.batch_size=1 task.seq_len=1024",
+    "model=llama-68m model.weights=random parallel=dp2 task=train task.batch_size=8 task.seq_len=128 task.accumulate=2",
+    "model=llama-68m model.weights=random parallel=single task=train task.batch_size=4 task.seq_len=128"
+    " task.activation_checkpointing=true",
     "model=gpt2 parallel=pp2 task=generate task.batch_size=1",
 ]
 LLAMA = "model_type=llama hidden_size=4096 intermediate_size=14336 num_key_value_heads=8 vocab_size=128256"

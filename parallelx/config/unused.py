@@ -29,11 +29,6 @@ _RULES = (
         misled=("auto", "checkpoint", "train", "hybrid"),
     ),
     _Keys(("optimizer",), readers=("finetune",), misled=tuple(_BUILT_IN - {"finetune"})),
-    _Keys(
-        ("task.steps", "task.lr", "task.weight_decay", "task.clip", "task.accumulate"),
-        readers=_TRAINING,
-        misled=("auto", "checkpoint"),
-    ),
     _Keys(("task.save",), readers=(*_TRAINING, "checkpoint"), misled=("auto", "forward", "generate")),
     _Keys(("task.max_length",), readers=("generate", "hybrid", "auto"), misled=("train", "finetune")),
     _Keys(("task.options",), readers=(), misled=(*_TRAINING, "checkpoint")),
