@@ -21,7 +21,7 @@ from parallelx.data.classes import Head, is_classifier, medium_of
 from parallelx.data.examples import Example, ExampleReader, Target
 from parallelx.data.sources import UNLABELLED, Prompts, Source
 from parallelx.data.speech import SpeechPrompt
-from parallelx.data.tokenizing import BLOCK_CHARACTERS, TextTokenizer
+from parallelx.data.tokenizing import TextTokenizer
 from parallelx.data.tokens import ordinary_tokens, pad_token_id, stop_token_ids
 from parallelx.errors import ConfigError, Unsupported, UserError, first_line
 from parallelx.models.spec import ModelSpec
@@ -227,11 +227,13 @@ class Encoder:
         return encoded
 
     def _pair(self, *texts: str) -> Encoded:
-        """Two texts, which the tokenizer joins and cuts. It gets no more of them than could possibly fit."""
-        most = BLOCK_CHARACTERS + 16 * self.length
-        parts = [text[-most:] if self.tokenizer.truncation_side == "left" else text[:most] for text in texts]
+        """Two texts, which the tokenizer joins and cuts.
+
+        It gets little more than fits, because it pairs every piece that it cuts off one with every piece of the other.
+        """
+        parts = [self._texts.shortened(text, self.length) for text in texts]
         found = self.tokenizer(*parts, truncation=True, max_length=self.length + 1)
-        was_cut = len(found["input_ids"]) > self.length or max(map(len, texts)) > most
+        was_cut = len(found["input_ids"]) > self.length or parts != list(texts)
         if was_cut:
             found = self.tokenizer(*parts, truncation=True, max_length=self.length)
         encoded = self._sequence(found["input_ids"], was_cut=was_cut)

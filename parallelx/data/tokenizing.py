@@ -50,6 +50,15 @@ class TextTokenizer:
         end = [] if is_learned else after[:length]
         return ids[: length - len(end)] + end, True
 
+    def shortened(self, text: str, length: int) -> str:
+        """The side of the text that `cut` keeps, with more than `length` tokens if there are so many."""
+        size = 8 * length
+        while True:
+            part = text[-size:] if self._keeps_the_end else text[:size]
+            if size >= min(len(text), 8 * length + BLOCK_CHARACTERS) or len(self._ids(part)) > length:
+                return part
+            size *= 2
+
     def unmarked(self, text: str) -> Iterator[int]:
         return itertools.chain.from_iterable(self._blocks(text))
 
