@@ -121,6 +121,12 @@ def with_saved_lora(model: Any, folder: Path) -> Any:
     return _inside(import_peft().PeftModel.from_pretrained(model, folder, is_trainable=True, torch_device="cpu"))
 
 
+def reload_weights(model: Any, folder: Path) -> None:
+    peft = import_peft()
+    stored = peft.load_peft_weights(str(folder), device="cpu")
+    peft.set_peft_model_state_dict(model, {key.removeprefix(PEFT_PREFIX): value for key, value in stored.items()})
+
+
 def widen_trained(model: Any) -> None:
     """Keep what is trained in float32, while the frozen weights stay in 16 bits."""
     for name, names in aliases(model).items():

@@ -185,6 +185,12 @@ class AdaptedWeights(Weights):
             if (key := first.get(lora.base_name(name), lora.base_name(name))) in self._base
         }
         self._new = {name: each.shape for name, each in meta_model.named_parameters() if name not in self._sources}
+        # A layer that trains whole starts as a copy of the base's, so it is rounded as that is before it is widened.
+        self._rounded = {
+            name: dtype
+            for name, each in meta_model.named_parameters()
+            if name in self._sources and (dtype := lookup(base_model, self._sources[name][1]).dtype) != each.dtype
+        }
         if spec.adapter_folder:
             self._use_saved(spec, names)
             if isinstance(self._base, PretrainedWeights):
@@ -196,12 +202,13 @@ class AdaptedWeights(Weights):
     def read(self, name: str, cut: Cut | None = None, rank: int = 0) -> torch.Tensor:
         if name in self._sources:
             source, key = self._sources[name]
-            return source.read(key, cut, rank)
+            values = source.read(key, cut, rank)
+            return values.to(self._rounded.get(name, values.dtype))
         whole = new_lora_weight(name, self._new[name], self._seed)
         return cut.take(whole, rank) if cut else whole
 
     def fill(self, name: str, shard: Shard) -> None:
-        if name not in self._sources:
+        if name not in self._sources or name in self._rounded:
             return super().fill(name, shard)
         source, key = self._sources[name]
         return source.fill(key, shard)
@@ -214,6 +221,7 @@ class AdaptedWeights(Weights):
             for key in (lora.PEFT_PREFIX + lora.stored_name(alias) for alias in every.get(name, [name])):
                 if key in stored and stored.shapes[key] == lookup(self._model, name).shape:
                     self._sources[name] = stored, key
+                    self._rounded.pop(name, None)
                     unread.discard(key)
         if odd := sorted(unread) or sorted(self._new.keys() - self._sources.keys()):
             raise UserError(

@@ -43,4 +43,7 @@ def _adapted(spec: ModelSpec, model: PreTrainedModel) -> PreTrainedModel:
             if ".lora_" in name:
                 parameter.data.copy_(new_lora_weight(name, parameter.shape, spec.seed))
     spec.finish_adapting(model)
+    if folder and spec.target.trains:
+        # The first load has rounded the layers that train whole to the base's dtype, and they are wider now.
+        lora.reload_weights(model, folder)
     return model

@@ -25,7 +25,8 @@ def load_as_documented(folder):
 def batch_for(model, tokenizer, folder, row):
     """One row of the data as a user would prepare it, with only what was saved."""
     if "messages" in row:
-        ids = tokenizer.apply_chat_template(row["messages"], return_tensors="pt")["input_ids"]
+        # Less the line break that follows the stop token.
+        ids = tokenizer.apply_chat_template(row["messages"], return_tensors="pt")["input_ids"][:, :-1]
         prompt = tokenizer.apply_chat_template(row["messages"][:-1], add_generation_prompt=True)["input_ids"]
         return {"input_ids": ids, "labels": ids.masked_fill(torch.arange(ids.shape[1]) < len(prompt), -100)}
     if "file_name" in row:

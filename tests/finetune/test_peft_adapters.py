@@ -7,6 +7,11 @@ import pytest
 import torch
 import transformers
 
+from parallelx.config.schema import AdapterConfig, ModelConfig
+from parallelx.models.kernels import Target
+from parallelx.models.spec import ModelSpec
+from parallelx.models.weights import weights_of
+from parallelx.models.whole import whole_model
 from tests.finetune.documented import load_as_documented
 from tests.finetune.kinds import save_vision_language_model
 from tests.finetune.samples import SIZES, chat_tokenizer, chatml_loss, conversations, save_model, write_rows
@@ -107,3 +112,23 @@ def test_a_variant_that_needs_more_than_its_layers_is_refused(job, tmp_path, key
     config = tmp_path / "adapter/adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {key: [5]}))
     assert f"has {key}, which jobs do not follow" in train_further(job, tmp_path).reason
+
+
+@pytest.mark.parametrize("start", ["adapter", "base"])
+def test_in_sixteen_bits_the_ranks_and_the_reference_start_from_the_same_weights(tmp_path, start):
+    adapt(decoder(tmp_path / "base", tied=True), tmp_path / "adapter", **TIED)
+    if start == "adapter":
+        settings, adapter = {}, AdapterConfig(name="lora", path=str(tmp_path / "adapter"))
+    else:
+        settings, adapter = {"architecture": "LlamaForSequenceClassification"}, AdapterConfig(name="lora")
+    spec = ModelSpec(ModelConfig(name_or_path=str(tmp_path / "base"), **settings), adapter=adapter)
+    spec = spec.on(Target(trains=True))
+    on_ranks = weights_of(spec, spec.meta_model(torch.bfloat16), tmp_path)
+    for name, parameter in whole_model(spec, torch.bfloat16).named_parameters():
+        assert torch.equal(on_ranks.read(name).to(parameter.dtype), parameter), name
+
+
+@slow
+def test_tied_embeddings_train_in_float32_under_fsdp(job, tmp_path):
+    adapt(decoder(tmp_path / "base", tied=True), tmp_path / "adapter", **TIED)
+    passed(job(f"model={tmp_path}/adapter task=train task.steps=1 parallel=fsdp2 dtype=bfloat16"))
