@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import io
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from parallelx.data.byte_tokenizer import byte_tokenizer
 from parallelx.data.chat import ChatEncoder, prompt_and_completion
 from parallelx.data.classes import Head, is_classifier, medium_of
 from parallelx.data.examples import Example, ExampleReader, Target
+from parallelx.data.media_files import read_audio, read_image
 from parallelx.data.sources import UNLABELLED, Prompts, Source
 from parallelx.data.speech import SpeechPrompt
 from parallelx.data.tokenizing import TextTokenizer
@@ -121,7 +121,7 @@ class Encoder:
         if self.is_unlabelled(example):
             return Encoded({}, is_skipped=True)
         if example.media:
-            encoded = self._image(example) if self._medium == "image" else self._sound(example)
+            encoded = self._image(example) if self._medium == "image" else self._audio(example)
         elif example.conversation:
             encoded = self._conversation(example)
         else:
@@ -310,29 +310,13 @@ class Encoder:
         return processor
 
     def _image(self, example: Example) -> Encoded:
-        processor = self._processor
-        from PIL import Image, ImageOps
+        channels = getattr(getattr(self._config, "encoder", self._config), "num_channels", 3)
+        found = self._processor(read_image(example, channels), return_tensors="pt")
+        return Encoded({"pixel_values": found["pixel_values"][0]})
 
-        try:
-            with Image.open(_file(example)) as image:
-                # A camera leaves a photo on its side, with a note of how to turn it.
-                upright = ImageOps.exif_transpose(image)
-                channels = getattr(getattr(self._config, "encoder", self._config), "num_channels", 3)
-                pixels = upright.convert("L" if channels == 1 else "RGB")
-        except Exception as error:
-            raise _unreadable(example, error) from error
-        return Encoded({"pixel_values": processor(pixels, return_tensors="pt")["pixel_values"][0]})
-
-    def _sound(self, example: Example) -> Encoded:
+    def _audio(self, example: Example) -> Encoded:
         processor = self._processor
-        soundfile, soxr = (import_extra(name, "media", "Reading audio files") for name in ("soundfile", "soxr"))
-        try:
-            samples, rate = soundfile.read(_file(example), dtype="float32", always_2d=True)
-        except Exception as error:
-            raise _unreadable(example, error) from error
-        samples = samples.mean(1)
-        if rate != processor.sampling_rate:
-            samples = soxr.resample(samples, rate, processor.sampling_rate)
+        samples = read_audio(example, processor.sampling_rate)
         # Whisper's processor would drop the end of the sound, and the model would learn to make up its words.
         if len(samples) > (most := getattr(processor, "n_samples", len(samples))) and self.is_encoder_decoder:
             seconds = most / processor.sampling_rate
@@ -368,11 +352,3 @@ def _without_first(labels: torch.Tensor) -> torch.Tensor:
     """Ignore the first label. Most decoders never predict it and a few do, and this makes their counts agree."""
     labels[:1] = IGNORED_LABEL
     return labels
-
-
-def _file(example: Example) -> Any:
-    return io.BytesIO(example.media) if isinstance(example.media, bytes) else example.media
-
-
-def _unreadable(example: Example, error: Exception) -> UserError:
-    return UserError(f"{example.where}: the file cannot be read ({first_line(error)}). Replace or remove it.")

@@ -19,7 +19,7 @@ class TextTokenizer:
     """Tokenises inputs or, with `is_target`, what an encoder-decoder is to write."""
 
     def __init__(self, tokenizer: Any, *, is_target: bool = False) -> None:
-        self._tokenizer, self._argument = tokenizer, "text_target" if is_target else "text"
+        self._tokenizer, self._is_target = tokenizer, is_target
         self._keeps_the_end = tokenizer.truncation_side == "left" and not is_target
 
     def tokens(self, text: str) -> Iterator[int]:
@@ -63,7 +63,8 @@ class TextTokenizer:
         return itertools.chain.from_iterable(self._blocks(text))
 
     def _ids(self, text: str, *, marked: bool = False) -> list[int]:
-        return self._tokenizer(**{self._argument: text}, add_special_tokens=marked, verbose=False)["input_ids"]
+        argument = "text_target" if self._is_target else "text"
+        return self._tokenizer(**{argument: text}, add_special_tokens=marked, verbose=False)["input_ids"]
 
     @functools.cached_property
     def _marks(self) -> tuple[list[int], list[int]]:
@@ -72,7 +73,11 @@ class TextTokenizer:
         sample = "a " + self._tokenizer.decode([self._tokenizer.vocab_size // 2])
         plain, marked = self._ids(sample), self._ids(sample, marked=True)
         start = next(at for at in range(len(marked) + 1) if marked[at : at + len(plain)] == plain)
-        return marked[:start], marked[start + len(plain) :]
+        before, after = marked[:start], marked[start + len(plain) :]
+        # A decoder's tokenizer, such as GPT-2's in a captioner, adds no end. The model would never learn to stop.
+        if self._is_target and not after and self._tokenizer.eos_token_id is not None:
+            after = [self._tokenizer.eos_token_id]
+        return before, after
 
     def _blocks(self, text: str) -> Iterator[list[int]]:
         start = 0

@@ -13,7 +13,7 @@ from parallelx.data.inputs import Inputs
 from parallelx.data.position import Position
 from parallelx.errors import Unsupported, UserError
 from tests.data.samples import END, START, first_batch, resolved, save_text_model, targets
-from tests.finetune.samples import conversations, write_rows
+from tests.finetune.samples import chat_tokenizer, conversations, write_rows
 from tests.helpers import finish, start
 
 
@@ -82,6 +82,14 @@ def test_a_text_gets_each_mark_once_and_no_end_where_it_is_cut(tmp_path, task):
     batch = first_batch(model, path, task, name="text", batch_size=3, seq_len=4)
     assert targets(batch["labels"]) == [[97, END], [97, END], [97, 98, 99]]
     assert batch["input_ids"][:, 0].tolist() == [START] * 3
+
+
+def test_an_encoder_decoder_learns_to_stop_only_where_its_target_ends():
+    writer = tokenizing.TextTokenizer(chat_tokenizer(), is_target=True)
+    assert [writer.cut(text, 3, is_learned=True) for text in ("ab", "abc")] == [
+        ([97, 98, END], False),
+        ([97, 98, 99], True),
+    ]
 
 
 @pytest.mark.parametrize("kind", ["bytes", "pieces"])
