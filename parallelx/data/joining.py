@@ -43,7 +43,7 @@ def join_batches(batches: list[Batch], *, pad_left: bool | None = None) -> Batch
     batches = [batch for batch in batches if batch.rows]
     if len(batches) == 1:
         return batches[0]
-    pad_left = _is_left_padded(batches) if pad_left is None else pad_left
+    pad_left = is_left_padded(batches) if pad_left is None else pad_left
     batches = _with_masks(batches)
     names = dict.fromkeys(name for batch in batches for name in batch)
     return Batch({name: _join_entry(name, batches, pad_left) for name in names}, batches[0].config)
@@ -115,7 +115,7 @@ def _with_masks(batches: list[Batch]) -> list[Batch]:
     ]
 
 
-def _is_left_padded(batches: list[Batch]) -> bool:
+def is_left_padded(batches: list[Batch]) -> bool:
     masks = [batch["attention_mask"] for batch in batches if getattr(batch.get("attention_mask"), "ndim", 0) == 2]
     return all(mask[:, -1].all() for mask in masks) and not all(mask[:, 0].all() for mask in masks)
 

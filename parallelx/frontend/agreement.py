@@ -32,12 +32,19 @@ _DIFFERENT_UPDATES = (
     "GradScaler sees only one rank's overflow: pass loss_scale to step, and skip the update where the norm from "
     "model.clip_grad_norm_ is not finite."
 )
+_DIFFERENT_HOOKS = (
+    "Only some ranks have a hook on a sharded parameter, whose whole gradient takes them all. Register it on every "
+    "rank."
+)
 
 
-def check_agreement(mesh: Mesh, call: Any, inputs: Mapping[str, Any], *, is_local: bool, stepped: bool | None) -> None:
+def check_agreement(
+    mesh: Mesh, call: Any, inputs: Mapping[str, Any], *, is_local: bool, stepped: bool | None, hooked: list[str]
+) -> None:
     """Raise on every rank unless all are in the same `call`, with the same `inputs` where they should be.
 
-    `stepped` is whether this rank's optimizer has stepped since the last call, or None if it never has.
+    `stepped` is whether this rank's optimizer has stepped since the last call, or None if it never has. `hooked` are
+    the shards that have a user's hook.
     """
     if mesh.world.size == 1:
         return
@@ -48,8 +55,9 @@ def check_agreement(mesh: Mesh, call: Any, inputs: Mapping[str, Any], *, is_loca
         checksum(inputs),
         mesh.pipeline.rank,
         -1 if stepped is None else stepped,
+        checksum({"hooked": hooked}),
     ]
-    calls, batches, stages, steps = mesh.world.host.all_gather(torch.tensor(own)).T.tolist()
+    calls, batches, stages, steps, hooks = mesh.world.host.all_gather(torch.tensor(own)).T.tolist()
     if len(set(calls)) > 1:
         raise OutOfStep(_DIFFERENT_CALLS)
     shares = [mesh.row_share(rank) if is_local else () for rank in range(len(batches))]
@@ -58,6 +66,8 @@ def check_agreement(mesh: Mesh, call: Any, inputs: Mapping[str, Any], *, is_loca
     # A stage with nothing to train may have no optimizer.
     if {0, 1} <= set(steps) or len(set(zip(stages, steps, strict=True))) > len(set(stages)):
         raise OutOfStep(_DIFFERENT_UPDATES)
+    if len(set(zip(stages, hooks, strict=True))) > len(set(stages)):
+        raise UserError(_DIFFERENT_HOOKS)
 
 
 def check_same_inputs(group: Group, inputs: Mapping[str, Any]) -> None:

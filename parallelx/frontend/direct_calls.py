@@ -1,26 +1,28 @@
 """Guards calls of `model.module` itself, which go past the model that `parallelize` returned."""
 
 import contextlib
-import threading
-import warnings
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
 
-from parallelx.errors import OutOfStep
+from parallelx.errors import UserError
 from parallelx.frontend.agreement import check_same_inputs
 from parallelx.frontend.inputs import named_arguments
+from parallelx.frontend.shard_guard import guards_are_lifted, guards_lifted
 from parallelx.frontend.unrecorded import unrecorded
-from parallelx.models.structure import transformers_model
+from parallelx.models.structure import ancestors, transformers_model
+from parallelx.parallel.comm.attendance import attend
+from parallelx.parallel.comm.recovery import can_recover, failing_together
 from parallelx.parallel.model import ParallelModel
 from parallelx.training.step import refuse_on_one_stage
+from parallelx.utils.internals import in_backward
 
-# How long a call waits for the other ranks before it says so.
-PATIENCE_SECONDS = 30.0
 _NEEDS_ALL = (
-    "model.module holds only a part of the model, so a call of it needs the ranks that hold the rest. Call it on "
-    "every rank, and use the output on those that want it."
+    "model.module holds only a part of the model, so a call of it needs the ranks that hold the rest, and they "
+    "have not come. Call it on every rank, after a dist.barrier() if some are much later, and use the output on those "
+    "that want it."
 )
 
 
@@ -39,6 +41,8 @@ class DirectCalls:
             vars(module)["_direct_calls"] = self
             module.register_forward_pre_hook(_enter, with_kwargs=True, prepend=True)
             module.register_forward_hook(_leave, with_kwargs=True, always_call=True)
+        if model.plan.divides_weights or model.is_sharded:
+            self._wrap_calls()
 
     def __reduce__(self) -> tuple:
         """A copy of a whole model is a plain model, with no guard."""
@@ -60,7 +64,8 @@ class DirectCalls:
             return
         inputs, mesh = named_arguments(module, args, kwargs), self._model.mesh
         self._check(inputs)
-        self._meet_peers(inputs)
+        for group in (mesh.tensor, mesh.pipeline):
+            check_same_inputs(group, inputs)
         if mesh.tensor.size > 1 and module.training:
             self._model.streams.advance()
             self._stream.enter_context(self._model.streams.piece(mesh.data.rank, 0))
@@ -74,23 +79,45 @@ class DirectCalls:
         inputs = arguments if self._model.plan.pipeline else ()
         return unrecorded(output, self._model.module, inputs) if self._model.divides_rows else output
 
-    def _meet_peers(self, inputs: Mapping[str, Any]) -> None:
-        """Wait on the host for the ranks that this call needs, so that a missing one is named and not just awaited."""
-        model, mesh = self._model, self._model.mesh
-        if not (model.plan.divides_weights or model.is_sharded):
-            return
-        # A rank that is in no call of ours, such as one in `dist.barrier`, cannot be told from one that is late.
-        reminder = threading.Timer(PATIENCE_SECONDS, warnings.warn, [f"Waiting for other ranks. {_NEEDS_ALL}"])
-        reminder.start()
-        try:
-            for group in (mesh.tensor, mesh.pipeline):
-                check_same_inputs(group, inputs)
-            for group in (mesh.expert, mesh.shards) if model.is_sharded else (mesh.expert,):
-                group.host.barrier()
-        except OutOfStep as error:
-            raise OutOfStep(_NEEDS_ALL) from error
-        finally:
-            reminder.cancel()
+    def _wrap_calls(self) -> None:
+        """Wrap the calls of the model, and of its parts with shards. FSDP's hooks come before any of ours."""
+        model = self._model
+        wholes, places = {model.module, transformers_model(model.module)}, model.placement.places
+        shards = [place for place in places.values() if place.is_cut or model.is_sharded]
+        parts = {part for place in shards for name in place.names for part in ancestors(name.rpartition(".")[0])}
+        for name, module in model.module.named_modules():
+            if module in wholes:
+                vars(module)["_call_impl"] = functools.partial(self._call_whole, module._call_impl)
+            elif name in parts:
+                vars(module)["_call_impl"] = functools.partial(self._call_part, name, module._call_impl)
+
+    def _call_whole(self, call: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        if can_recover():
+            return call(*args, **kwargs)
+        model, mesh, calls = self._model, self._model.mesh, self._model.streams.calls
+        peers = [mesh.tensor, mesh.pipeline, mesh.expert]
+        peers += [mesh.shards, mesh.expert_copies.shards] if model.is_sharded else []
+        for group in dict.fromkeys(peers):
+            attend(group, _NEEDS_ALL)
+        with guards_lifted():
+            try:
+                with failing_together(*peers, among_all=False):
+                    return call(*args, **kwargs)
+            except Exception:
+                model.streams.calls = calls
+                model.data_axis.abandon()
+                raise
+
+    def _call_part(self, name: str, call: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        if guards_are_lifted() or in_backward():
+            return call(*args, **kwargs)
+        if self._model.is_sharded:
+            raise UserError(
+                f"FSDP gathers the weights of {name} only in a call of the whole model. Call that, with "
+                "output_hidden_states=True for what lies inside it."
+            )
+        with guards_lifted():
+            return call(*args, **kwargs)
 
 
 def _enter(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:

@@ -9,14 +9,16 @@ from torch.nn.functional import cross_entropy, nll_loss
 from torch.overrides import TorchFunctionMode
 
 from parallelx.data.batch import IGNORED_LABEL, TARGETS, Batch, ModelInputs
-from parallelx.data.joining import STALE_OUTPUTS, join_outputs
+from parallelx.data.joining import STALE_OUTPUTS, join_batches, join_outputs
 from parallelx.data.splitting import split_batch
+from parallelx.errors import UserError
 from parallelx.models.randomness import batch_norms, set_training
 from parallelx.models.structure import transformers_model
 from parallelx.planning.sketch import Sketch
 from parallelx.training.model_loss import ModelLoss, Reduction
 from parallelx.utils.hooks import changing_hooks
-from parallelx.utils.trees import named_tensors
+from parallelx.utils.internals import LOSS_FUNCTION
+from parallelx.utils.trees import named_tensors, tensors
 
 _PROBE_TOKENS = 16
 _PROBED_CLASSES = 16
@@ -38,30 +40,69 @@ class Divisibility:
         self._model, self._inner = model, transformers_model(model)
         self._sketch = Sketch.of(model, example)
         self._embeddings = [each for each in model.modules() if isinstance(each, torch.nn.Embedding)]
-        self._known: dict[Hashable, Division] = {}
+        self._known: dict[Hashable, Any] = {}
         self.accept_changes()
 
     def accept_changes(self) -> None:
         """Record the model's present `forward` and hooks as known. Any that come later are not in the sketch."""
         self._forward, self._hooks = vars(self._inner).get("forward"), set(self._inner._forward_hooks)
 
+    def forget(self) -> None:
+        """Drop the answers so far. A batch that the model cannot run says nothing of others of its form."""
+        self._known.clear()
+
     def of(self, batch: Batch) -> Division:
         """How the batch can be divided. The answer is kept for batches of the same form under the same settings."""
         if obstacle := self._obstacle(batch):
             return Division(obstacle=obstacle)
         settings = [_plain_attributes(each) for each in self._holders(self._inner)]
-        has_own_function = "_loss_function" in vars(self._inner)
+        has_own_function = LOSS_FUNCTION in vars(self._inner)
         key = repr([sorted((name, _form(value)) for name, value in batch.items()), settings, has_own_function])
         if key not in self._known:
             copy = transformers_model(self._sketch.model)
             for holder, values in zip(self._holders(copy), settings, strict=True):
                 vars(holder).update(values)
             set_training(copy, self._inner.training)
-            vars(copy).pop("_loss_function", None)
+            vars(copy).pop(LOSS_FUNCTION, None)
             # The user's function may keep state, and is always given the whole batch. What counts is how it is used.
-            vars(copy).update({"_loss_function": _no_mean} if has_own_function else {})
+            vars(copy).update({LOSS_FUNCTION: _no_mean} if has_own_function else {})
             self._known[key] = self._prove(batch.to(torch.device("cpu")))
         return self._known[key]
+
+    def needs_positions(self, batch: Batch) -> bool:
+        """Whether rows like these need `position_ids` to keep their output when padding is put before them.
+
+        Some models count positions from the first column, some by the mask, and some use only distances.
+        """
+        name = "input_ids" if batch.get("input_ids") is not None else "inputs_embeds"
+        if ("positions", name) not in self._known:
+            row = batch[name][:1, -_PROBE_TOKENS:].cpu()
+            found = next((given for given in (False, True) if self._ignores_left_padding(name, row, given)), None)
+            self._known["positions", name] = found
+        if self._known["positions", name] is None:
+            raise UserError(
+                "This call needs the data ranks' batches as one, and more padding on the left would change this "
+                "model's output. Pad all ranks' batches to one length, or pad on the right."
+            )
+        return self._known["positions", name]
+
+    def shifts_labels(self, batch: Batch) -> bool:
+        """Whether the model's own loss never has a row's first label for a target."""
+        return batch["labels"].ndim == 2 and self.of(batch).reduction == "shifted labels"
+
+    def _ignores_left_padding(self, name: str, row: torch.Tensor, with_positions: bool) -> bool:
+        config, length = self._inner.config, row.shape[1]
+        own = Batch({name: row, "attention_mask": torch.ones(1, length, dtype=torch.long)}, config)
+        longer = Batch({key: torch.cat([value, value], 1) for key, value in own.items()}, config)
+        parts = [own, longer]
+        if with_positions:
+            parts = [each.with_options(position_ids=torch.arange(each[name].shape[1])[None]) for each in parts]
+        with contextlib.suppress(Exception):
+            alone = tensors(self._run(own))[0]
+            padded = tensors(self._run(join_batches(parts, pad_left=True).take(0, 1)))[0]
+            padded = padded if padded.shape == alone.shape else padded[:, -length:]
+            return bool((padded - alone).norm() <= 1e-4 * alone.norm())
+        return False
 
     def _obstacle(self, batch: Batch) -> str | None:
         """Why the batch must run whole, for the reasons that a run of the sketch would not show."""

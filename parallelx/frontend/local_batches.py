@@ -1,14 +1,15 @@
 """`batches="local"`: what the data ranks must tell each other when each is given its own rows."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from parallelx.data.batch import TARGETS, Batch, Targets
-from parallelx.data.joining import join_batches
+from parallelx.data.batch import IGNORED_LABEL, TARGETS, Batch, Targets
+from parallelx.data.joining import is_left_padded, join_batches
 from parallelx.data.splitting import DividedBatch, split_batch
 from parallelx.errors import UserError
-from parallelx.frontend.divisibility import Division
+from parallelx.frontend.divisibility import Divisibility, Division
 from parallelx.parallel.mesh import Mesh
 
 
@@ -20,7 +21,9 @@ class _Summary(NamedTuple):
     items_in_batch: float | None
 
 
-def divide_local(batch: Batch, division: Division, mesh: Mesh) -> tuple[DividedBatch, Division]:
+def divide_local(
+    batch: Batch, division: Division, mesh: Mesh, join_all: Callable[[list[Batch]], Batch]
+) -> tuple[DividedBatch, Division]:
     """This rank's rows as a part of all ranks', and the `division` that holds for them all.
 
     Only counts are exchanged. The rows themselves travel if the result's `join` is called.
@@ -40,13 +43,44 @@ def divide_local(batch: Batch, division: Division, mesh: Mesh) -> tuple[DividedB
         division = Division(obstacle="the model reduces its loss differently on the ranks' rows")
 
     def join() -> tuple[Batch, DividedBatch]:
-        whole = join_batches(gather_batches(batch, mesh))
+        whole = join_all(gather_batches(batch, mesh))
         return whole, split_batch(whole, rank=mesh.data.rank, ranks=mesh.data.size, sizes=sizes)
 
     held = batch if len(filled) == len(sizes) else own_or_borrowed(batch, sizes, mesh)
     most_pieces = max(each.most_pieces for each in filled)
     divided = DividedBatch(held, batch.rows > 0, most_pieces, lambda kind: sum(s.targets[kind] for s in filled), join)
     return divided, division
+
+
+def join_local(batches: list[Batch], divisibility: Divisibility) -> Batch:
+    """All data ranks' rows as one batch, in which each row has the output and the loss that it has on its own rank."""
+    batches = [batch for batch in batches if batch.rows]
+    tokens = {id(batch): batch.get("input_ids", batch.get("inputs_embeds")) for batch in batches}
+    lengths = {key: each.shape[1] for key, each in tokens.items() if each is not None}
+    # A decoder's own inputs and labels never have padding on the left, and it makes no difference to an encoder's.
+    if len(set(lengths.values())) < 2 or not is_left_padded(batches):
+        return join_batches(batches)
+    if batches[0].config.is_encoder_decoder:
+        return join_batches(batches, pad_left=False)
+    shortest = min(batches, key=lambda batch: lengths[id(batch)])
+    needs_positions = shortest.get("position_ids") is None and divisibility.needs_positions(shortest)
+    is_shifted = shortest.get("labels") is not None and divisibility.shifts_labels(shortest)
+
+    def prepared(batch: Batch) -> Batch:
+        if needs_positions:
+            positions = torch.arange(lengths[id(batch)], device=tokens[id(batch)].device)
+            return batch.with_options(position_ids=positions.expand(batch.rows, -1))
+        return batch
+
+    def without_first_label(batch: Batch, given: Batch) -> Batch:
+        """Nothing predicts a row's first token, until padding comes before it."""
+        if not is_shifted or lengths[id(given)] == max(lengths.values()):
+            return batch
+        labels = batch["labels"].clone()
+        labels[:, 0] = IGNORED_LABEL
+        return batch.with_options(labels=labels)
+
+    return join_batches([without_first_label(prepared(batch), batch) for batch in batches], pad_left=True)
 
 
 def own_or_borrowed(batch: Batch, sizes: list[int], mesh: Mesh) -> Batch:

@@ -1,4 +1,4 @@
-"""What a user's `loss_fn` may do while it runs: it must not compute with one rank's share of a weight."""
+"""What a user's `loss_fn` may do while it runs: not use a shard of a weight, nor a graph that has been cut."""
 
 import contextlib
 import contextvars
@@ -13,9 +13,14 @@ from torch.overrides import TorchFunctionMode
 from parallelx.errors import UserError
 from parallelx.parallel.model import ParallelModel
 from parallelx.training.step import READS_WEIGHTS, LossFunction
-from parallelx.utils.trees import tensors
+from parallelx.utils.graphs import graph_nodes, nodes_behind
+from parallelx.utils.trees import named_tensors, tensors
 
 _SHAPE_ONLY = ("__get__", "size", "dim", "numel", "__len__", "is_floating_point")
+_BETWEEN_OUTPUTS = (
+    "loss_fn takes the gradient of output.{of} with respect to output.{by}, and no graph joins them where the batch is "
+    "divided. Call the model and backward() yourself, on the tensor axis alone."
+)
 _RUNNING: contextvars.ContextVar["_ShareGuard | None"] = contextvars.ContextVar("running", default=None)
 
 
@@ -24,7 +29,7 @@ def guarded(loss_fn: LossFunction, model: ParallelModel) -> LossFunction:
 
     @functools.wraps(loss_fn, updated=())
     def call(output: Any, batch: Any) -> Any:
-        guard, calls = _ShareGuard(model), model.streams.calls
+        guard, calls = _ShareGuard(model, output), model.streams.calls
         token = _RUNNING.set(guard)
         try:
             with guard:
@@ -49,14 +54,19 @@ def model_call() -> Iterator[bool]:
 
 
 class _ShareGuard(TorchFunctionMode):
-    def __init__(self, model: ParallelModel) -> None:
+    def __init__(self, model: ParallelModel, output: Any) -> None:
         super().__init__()
+        self._outputs = named_tensors(output)
         placement, is_all = model.placement, model.plan.pipeline or model.is_sharded
         names = [name for name, place in placement.places.items() if is_all or place.is_cut]
         self._shares = {_memory(placement.parameter(name)) for name in names} - {0}
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is torch.autograd.grad and _RUNNING.get() is self:
+            self._check_gradient(*args[:2])
+        elif func in (torch.Tensor.backward, torch.autograd.backward) and _RUNNING.get() is self:
+            self._check_gradient(args[0], [value for _, value in self._outputs if value.retains_grad])
         if _RUNNING.get() is not self or self._shares.isdisjoint(map(_memory, tensors((args, kwargs)))):
             return func(*args, **kwargs)
         # PEFT's `disable_adapter` freezes and unfreezes.
@@ -65,6 +75,19 @@ class _ShareGuard(TorchFunctionMode):
         if getattr(func, "__name__", "") in _SHAPE_ONLY and not tensors(result := func(*args, **kwargs)):
             return result
         raise UserError(READS_WEIGHTS)
+
+    def _check_gradient(self, of: Any, by: Any) -> None:
+        """Refuse a gradient that leads from one output to another, where the step has handed over copies of them."""
+        wanted, reached = graph_nodes(by), set(nodes_behind(of))
+        outputs = {node: (path, value) for path, value in self._outputs for node in graph_nodes(value)}
+        for node in wanted & outputs.keys():
+            path, value = outputs[node]
+            before = set(nodes_behind(value))
+            for other_path, other in (outputs[each] for each in (reached & outputs.keys()) - before):
+                # Only the model's loss is computed from its logits.
+                may_follow = path[0] != "logits" or not other.ndim
+                if may_follow and node not in nodes_behind(other):
+                    raise UserError(_BETWEEN_OUTPUTS.format(of=other_path[0], by=path[0]))
 
 
 def _memory(tensor: torch.Tensor) -> int:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +13,22 @@ from parallelx.checkpoint.state import save_checkpoint
 from parallelx.data.batch import Batch, ModelInputs
 from parallelx.data.splitting import DividedBatch, keep_whole, split_batch
 from parallelx.errors import Refused, Unsupported, UserError
-from parallelx.frontend import generation, loss_rules, shares
+from parallelx.frontend import generation, loss_rules, parameter_hooks, shares
 from parallelx.frontend.agreement import check_agreement, check_loss_parameters, copy_from_first_rank
 from parallelx.frontend.direct_calls import DirectCalls
 from parallelx.frontend.divisibility import Divisibility, Division
 from parallelx.frontend.inputs import InputRules, check_step_arguments, named_arguments
-from parallelx.frontend.local_batches import divide_local, gather_batches
+from parallelx.frontend.local_batches import divide_local, gather_batches, join_local
 from parallelx.frontend.optimizers import WatchedParameters
+from parallelx.frontend.shard_guard import ShardGuard, guards_lifted
 from parallelx.frontend.unrecorded import Refusing, mark_missing_cache, unrecorded
 from parallelx.frontend.verification import Verifier
 from parallelx.models.structure import transformers_model
 from parallelx.models.weights import Weights
+from parallelx.parallel.comm.recovery import can_recover, failing_together
 from parallelx.parallel.data_parallel.axis import autocast_dtype
 from parallelx.parallel.mesh import Mesh
-from parallelx.parallel.model import ParallelModel, Purpose
+from parallelx.parallel.model import ParallelModel, Purpose, on_all_ranks
 from parallelx.parallel.placement import Placement
 from parallelx.planning.plan import Plan
 from parallelx.result import Result
@@ -56,6 +58,10 @@ class GuardedModel(ParallelModel):
     ) -> None:
         divisibility, originals = Divisibility(module, example), list(module.parameters())
         original = Original(module, example)
+        order = {
+            each: {name: value.requires_grad for name, value in each.named_parameters("", False, False)}
+            for each in module.modules()
+        }
         super().__init__(module, plan, mesh, weights, activation_checkpointing=activation_checkpointing)
         self._divisibility, self._example, self._original = divisibility, example, original
         self._is_local = batches == "local"
@@ -64,6 +70,7 @@ class GuardedModel(ParallelModel):
         self.seed_dropout(int(mesh.world.broadcast(torch.randint(2**31, (1,)), 0)))
         if self.has_shares:
             shares.guard_shares(self)
+        self._guard = ShardGuard(self, order)
         kept = set(self.module.parameters())
         self._remember(replaced=[each for each in originals if each.is_meta or (self.is_sharded and each not in kept)])
 
@@ -78,10 +85,16 @@ class GuardedModel(ParallelModel):
 
     def forward(self, *args: Any, gather: bool = False, **inputs: Any) -> Any | None:
         """The output for this data rank's rows, on the last stage; with `gather`, for all rows on every rank."""
-        inputs = named_arguments(self.module, args, inputs)
+        with self.together():
+            return self._checked_forward(named_arguments(self.module, args, inputs), gather=gather)
+
+    def _checked_forward(self, inputs: ModelInputs, *, gather: bool) -> Any | None:
         with self._calling(("forward", gather), inputs) as is_in_loss:
             if not self.divides_rows:
-                return super().forward(**inputs)
+                output = super().forward(**inputs)
+                if torch.is_grad_enabled():
+                    parameter_hooks.make_hooks_whole(self)
+                return output
             returns_dict = inputs.pop("return_dict", None)
             # A loss needs an output for the rows that it passed, whichever rank it runs on.
             gather = gather or (is_in_loss and not self._is_local)
@@ -91,6 +104,7 @@ class GuardedModel(ParallelModel):
         as_tuple = not (self.module.config.return_dict if returns_dict is None else returns_dict)
         return output.to_tuple() if as_tuple and output is not None else output
 
+    @on_all_ranks
     def generate(self, *args: Any, gather: bool | None = None, **arguments: Any) -> Any:
         """transformers' own `generate`, for the rows that were passed: all, or with local batches this rank's."""
         arguments = generation.named_arguments(self.module, args, arguments)
@@ -115,18 +129,29 @@ class GuardedModel(ParallelModel):
         loss_scale: float = 1.0,
     ) -> torch.Tensor:
         """`ParallelModel.step`, after a check of the arguments and that all ranks make the same call."""
-        check_step_arguments(batch, loss_fn, accumulate, autocast, loss_scale)
-        with self._calling(("step", loss_fn is None, accumulate, autocast, loss_scale), batch):
-            self._rules.check_trainable(batch, is_divided=self.divides_rows or accumulate > 1)
-            inputs, guarded = self._rules.for_pieces(batch), loss_fn and loss_rules.guarded(loss_fn, self)
-            loss = super().step(inputs, guarded, accumulate=accumulate, autocast=autocast, loss_scale=loss_scale)
-        check_loss_parameters(self.mesh.world, self._training_step.loss_parameters)
+        options: dict[str, Any] = {"accumulate": accumulate, "autocast": autocast, "loss_scale": loss_scale}
+        try:
+            with self.together():
+                check_step_arguments(batch, loss_fn, **options)
+                with self._calling(("step", loss_fn is None, *options.values()), batch):
+                    self._rules.check_trainable(batch, is_divided=self.divides_rows or accumulate > 1)
+                    inputs, guarded = self._rules.for_pieces(batch), loss_fn and loss_rules.guarded(loss_fn, self)
+                    with parameter_hooks.hooks_held_back(self, run_afterwards=True):
+                        loss = super().step(inputs, guarded, **options)
+                check_loss_parameters(self.mesh.world, self._training_step.loss_parameters)
+                self._guard.set_gradients(are_there=True)
+        except Exception:
+            # Each rank got to another point. An optimizer that steps all the same must find nothing to apply.
+            for parameter in [*self.module.parameters(), *self._training_step.loss_parameters]:
+                parameter.grad = None
+            raise
         return loss
 
     def whole_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
         """A copy of each unsplit parameter, so that a user who keeps them has the weights of one moment."""
         return ((name, value.clone()) for name, value in super().whole_parameters())
 
+    @on_all_ranks
     def verify(
         self,
         batch: Mapping[str, Any],
@@ -151,8 +176,16 @@ class GuardedModel(ParallelModel):
         batches = gather_batches(own, self.mesh) if self._is_local else [own]
         if not any(each.rows for each in batches):
             raise UserError("The batch has no rows to verify. Pass the keyword arguments of one call of the model.")
-        with _outside_the_callers_modes(self.mesh.device), _loss_gradients_kept(self._training_step):
-            return Verifier(self, self._original, batch, batches, loss_fn, accumulate, autocast).run()
+        with (
+            _outside_the_callers_modes(self.mesh.device),
+            _loss_gradients_kept(self._training_step),
+            parameter_hooks.hooks_held_back(self, run_afterwards=False),
+            contextlib.ExitStack() as undo,
+        ):
+            undo.callback(self._mark_expert_load())
+            undo.callback(self._guard.set_gradients, are_there=self._guard.has_gradients)
+            whole = self._join(batches)
+            return Verifier(self, self._original, batch, batches, whole, loss_fn, accumulate, autocast).run()
 
     def save_pretrained(self, folder: Path | str, *, safe_serialization: bool = True) -> None:
         if not safe_serialization:
@@ -164,7 +197,8 @@ class GuardedModel(ParallelModel):
         refuse_on_one_stage()
         stepped, watched = self._watched.stepped, self._watched
         watched.stepped = None if stepped is None else False
-        check_agreement(self.mesh, (call, self.module.training), inputs or {}, is_local=self._is_local, stepped=stepped)
+        call, hooked = (call, self.module.training), parameter_hooks.hooked_shards(self)
+        check_agreement(self.mesh, call, inputs or {}, is_local=self._is_local, stepped=stepped, hooked=hooked)
         self.data_axis.reshard()
         if (now := shares.structure_of(self)) != self._structure:
             if self.has_shares:
@@ -177,6 +211,20 @@ class GuardedModel(ParallelModel):
             self._remember(replaced=[])
         if not self.plan.pipeline:
             self.placement.follow_dtypes()
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block raises on any rank, it does on all, and they can go on. In it the shards are plain tensors."""
+        is_nested, calls, take_back_load = can_recover(), self.streams.calls, self._mark_expert_load()
+        with guards_lifted():
+            try:
+                with failing_together(self.mesh.world):
+                    yield
+            except Exception:
+                if not is_nested:
+                    take_back_load()
+                    self._start_over(calls)
+                raise
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -202,6 +250,33 @@ class GuardedModel(ParallelModel):
             with as_user_errors(), self._direct_calls.suspended():
                 yield is_in_loss
 
+    def _start_over(self, calls: int) -> None:
+        """Forget what the ranks may have got differently far with in a call that has failed."""
+        self.streams.calls = calls
+        self._watched.stepped = None if self._watched.stepped is None else False
+        self.data_axis.abandon()
+        self._training_step.forget()
+        self._divisibility.forget()
+        if self._schedule:
+            self._schedule.forget()
+
+    def _mark_expert_load(self) -> Callable[[], None]:
+        return self._experts.mark_load() if self._experts else lambda: None
+
+    def _whole(self, call: str, select: Callable) -> Iterator[tuple[str, torch.Tensor]]:
+        """The user's code runs between two tensors, so each is gathered in a call of its own."""
+        with self.together():
+            tensors = super()._whole(call, select)
+
+        @on_all_ranks
+        def take(_: ParallelModel) -> tuple[str, torch.Tensor] | None:
+            return next(tensors, None)
+
+        return iter(lambda: take(self), None)
+
+    def _join(self, batches: list[Batch]) -> Batch:
+        return join_local(batches, self._divisibility)
+
     def _check_direct_call(self, inputs: Mapping[str, Any]) -> None:
         if self.has_shares and (now := shares.structure_of(self)) != self._structure:
             shares.refuse_change(self._structure, now)
@@ -209,14 +284,7 @@ class GuardedModel(ParallelModel):
 
     def _remember(self, *, replaced: list[Any]) -> None:
         """Record the model's parameters and structure as they are now, for later calls to be checked against."""
-        held = {name: self.placement.parameter(name) for name in self.placement.held}
-        self._watched = WatchedParameters(
-            list(held.values()),
-            cut=[parameter for name, parameter in held.items() if self.placement.held[name].is_cut],
-            replaced=replaced,
-            is_partial=self.plan.divides_weights,
-            copies=[self.placement.copies(name).group.world_ranks for name in held],
-        )
+        self._watched = WatchedParameters(self, replaced=replaced, placeholders=self._guard.placeholders)
         self._divisibility.accept_changes()
         self._structure = shares.structure_of(self)
 
@@ -227,7 +295,7 @@ class GuardedModel(ParallelModel):
         obstacle = self._rules.obstacle(batch, is_local=is_local) or (None if is_local else batch.indivisible)
         division = self._divisibility.of(batch) if can_part and not obstacle else Division(obstacle=obstacle)
         if is_local:
-            divided, division = divide_local(batch, division, self.mesh)
+            divided, division = divide_local(batch, division, self.mesh, self._join)
             if division.obstacle and purpose == "own rows":
                 divided = dataclasses.replace(divided, most_pieces=1, is_whole=True)
             elif division.obstacle:

@@ -3,8 +3,10 @@
 They are given bare tensors and know nothing of the model, so the checks hook into torch itself.
 """
 
+import contextlib
 import functools
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,30 +14,41 @@ import torch.distributed as dist
 from torch import optim
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.utils import clip_grad
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from parallelx.errors import UserError
+from parallelx.frontend.shard_guard import guards_lifted, lift_guards, restore_guards
+from parallelx.frontend.state_dicts import STAMP, check_shards, loading_shards, stamp_of
+from parallelx.parallel.model import ParallelModel
 from parallelx.training.elementwise import ELEMENTWISE, works_on_parts
 
 
 class WatchedParameters:
     """One split model's parameters on this rank. Every optimizer that steps is checked against them."""
 
-    def __init__(
-        self, held: list[Any], *, cut: list[Any], replaced: list[Any], is_partial: bool, copies: list[list[int]]
-    ) -> None:
-        """`cut` are shares of matrices, `replaced` those that others have taken the place of. `is_partial` says
-        that other ranks hold other parts. `copies` has, for each of `held`, the ranks with the same share of it."""
+    def __init__(self, model: ParallelModel, *, replaced: list[Any], placeholders: list[Any]) -> None:
+        """`replaced` are the parameters that others have taken the place of."""
         _install()
-        self.is_partial = is_partial
+        placement = model.placement
+        # Whether other ranks hold other parts, of which torch knows nothing.
+        self.is_partial = model.plan.divides_weights
+        self.is_sharded, self.world, self.stamp = model.is_sharded, model.mesh.world, stamp_of(model)
         # Whether an optimizer has stepped since this was last read; None until one has.
         self.stepped: bool | None = None
-        self.held = WeakIdKeyDictionary(dict(zip(held, copies, strict=True)))
+        # Each parameter here, and the ranks with the same share of it.
+        self.held = WeakIdKeyDictionary(
+            {placement.parameter(name): placement.copies(name).group.world_ranks for name in placement.held}
+        )
+        cut = [placement.parameter(name) for name, place in placement.held.items() if place.is_cut]
         self.cut = WeakIdKeyDictionary(dict.fromkeys(cut))
+        self.placeholders = WeakIdKeyDictionary(dict.fromkeys(placeholders))
         self.replaced = WeakIdKeyDictionary(dict.fromkeys(replaced))
         self._checked: weakref.WeakKeyDictionary[optim.Optimizer, int] = weakref.WeakKeyDictionary()
         _WATCHED.add(self)
+
+    def is_of_the_model(self, parameter: torch.Tensor) -> bool:
+        return parameter in self.held or parameter in self.placeholders
 
     def before_step(self, optimizer: optim.Optimizer) -> None:
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -73,26 +86,104 @@ class WatchedParameters:
 
 
 _WATCHED: weakref.WeakSet[WatchedParameters] = weakref.WeakSet()
+_STEPPING: weakref.WeakKeyDictionary[optim.Optimizer, weakref.finalize] = weakref.WeakKeyDictionary()
+_INSIDE_ZERO: weakref.WeakSet[optim.Optimizer] = weakref.WeakSet()
+# For an optimizer, each group's list of parameters and what it held before the placeholders were taken out.
+_HIDDEN: weakref.WeakKeyDictionary[optim.Optimizer, list[tuple[list, list]]] = weakref.WeakKeyDictionary()
+
+
+def _watching(optimizer: optim.Optimizer) -> WatchedParameters | None:
+    """The split model of which the optimizer has a shard or a placeholder, if there is one."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    sharded = (watched for watched in _WATCHED if watched.stamp or watched.is_sharded)
+    return next((watched for watched in sharded if any(map(watched.is_of_the_model, parameters))), None)
+
+
+def _hide_placeholders(optimizer: optim.Optimizer) -> None:
+    """Take other stages' parameters out of the optimizer's groups, until `_show_placeholders`."""
+    placeholders = {id(each) for watched in _WATCHED for each in watched.placeholders}
+    lists = [group["params"] for group in optimizer.param_groups] if placeholders else []
+    _HIDDEN[optimizer] = [(parameters, list(parameters)) for parameters in lists]
+    for parameters in lists:
+        parameters[:] = [each for each in parameters if id(each) not in placeholders]
+
+
+def _show_placeholders(optimizer: optim.Optimizer) -> None:
+    for parameters, before in _HIDDEN.pop(optimizer, ()):
+        parameters[:] = before
+
+
+def _before_step(optimizer: optim.Optimizer, *_: Any) -> None:
+    # An earlier step may have ended in an exception.
+    _after_step(optimizer)
+    with guards_lifted():
+        for watched in list(_WATCHED):
+            watched.before_step(optimizer)
+    if not _watching(optimizer):
+        return
+    # No hook runs if the step raises. The guards then return with its next step, or when the optimizer is dropped.
+    lift_guards(id(optimizer))
+    _STEPPING[optimizer] = weakref.finalize(optimizer, restore_guards, id(optimizer))
+    if isinstance(optimizer, ZeroRedundancyOptimizer):
+        _INSIDE_ZERO.add(optimizer.optim)
+    else:
+        _hide_placeholders(optimizer)
+
+
+def _after_step(optimizer: optim.Optimizer, *_: Any) -> None:
+    _show_placeholders(optimizer)
+    if restore := _STEPPING.pop(optimizer, None):
+        restore()
+
+
+@contextlib.contextmanager
+def _numbering_own_parameters(optimizer: optim.Optimizer) -> Iterator[None]:
+    """A stage's state must not fit an unsplit model. ZeRO, though, relies on the numbers that it began with."""
+    _show_placeholders(optimizer)
+    if not isinstance(optimizer, ZeroRedundancyOptimizer) and optimizer not in _INSIDE_ZERO:
+        _hide_placeholders(optimizer)
+    try:
+        yield
+    finally:
+        _show_placeholders(optimizer)
 
 
 @functools.cache
 def _install() -> None:
     total_norm = clip_grad._get_total_norm
-
-    def before_step(optimizer: optim.Optimizer, *_: Any) -> None:
-        for watched in list(_WATCHED):
-            watched.before_step(optimizer)
+    save, load = optim.Optimizer.state_dict, optim.Optimizer.load_state_dict
 
     @functools.wraps(total_norm)
     def checked_total_norm(tensors: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         tensors = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
-        parts = {id(parameter.grad) for watched in _WATCHED if watched.is_partial for parameter in watched.held}
-        if not parts.isdisjoint(map(id, tensors)):
-            raise UserError(
-                "torch would take the norm of one rank's part of the gradients. Call model.clip_grad_norm_(max_norm) "
-                "on what parallelize returned; with None it only returns the norm."
-            )
+        with guards_lifted():
+            parts = {id(parameter.grad) for watched in _WATCHED if watched.is_partial for parameter in watched.held}
+            if not parts.isdisjoint(map(id, tensors)):
+                raise UserError(
+                    "torch would take the norm of one rank's part of the gradients. Call "
+                    "model.clip_grad_norm_(max_norm) on what parallelize returned; with None it only returns the norm."
+                )
         return total_norm(tensors, *args, **kwargs)
 
-    register_optimizer_step_pre_hook(before_step)
+    @functools.wraps(save)
+    def stamped_state_dict(optimizer: optim.Optimizer) -> dict[str, Any]:
+        if not (watched := _watching(optimizer)) or not watched.stamp:
+            return save(optimizer)
+        with _numbering_own_parameters(optimizer):
+            return save(optimizer) | {STAMP: watched.stamp}
+
+    @functools.wraps(load)
+    def checked_load_state_dict(optimizer: optim.Optimizer, state_dict: dict[str, Any]) -> None:
+        if not (watched := _watching(optimizer)):
+            check_shards(state_dict, None)
+            return load(optimizer, state_dict)
+        with loading_shards(watched.world), _numbering_own_parameters(optimizer):
+            check_shards(state_dict, watched.stamp)
+            return load(optimizer, state_dict)
+
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
     clip_grad._get_total_norm = torch.nn.utils.get_total_norm = checked_total_norm
+    # torch has hooks for these only on each optimizer, and a new one loads its state before it has ever stepped.
+    optim.Optimizer.state_dict = stamped_state_dict  # type: ignore[method-assign,assignment]
+    optim.Optimizer.load_state_dict = checked_load_state_dict  # type: ignore[method-assign,assignment]

@@ -10,8 +10,10 @@ from torch import nn
 from parallelx.config.schema import Layout
 from parallelx.errors import UserError
 from parallelx.frontend.model import GuardedModel, as_user_errors
+from parallelx.frontend.shard_guard import guards_lifted
 from parallelx.frontend.shares import is_split
 from parallelx.frontend.sources import check_options, opened
+from parallelx.parallel.comm.recovery import enrol, failing_together
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.process_group import join_ranks
 from parallelx.planning.planner import make_plan
@@ -40,7 +42,7 @@ def parallelize(
     with "local", each data rank is given its own rows. With `fastest_kernels`, CPU ranks measure which kernel to
     multiply matrices with.
     """
-    layout = Layout.from_name(layout) if isinstance(layout, str) else Layout.model_validate(layout)
+    layout = Layout.of(layout)
     if batches not in ("global", "local"):
         raise UserError(f"batches={batches!r} is not allowed. Choose 'global' or 'local'.")
     if not isinstance(example_inputs, Mapping):
@@ -53,12 +55,14 @@ def parallelize(
     check_options(model, loading)
     settle_kernels()
     mesh = Mesh(layout, join_ranks(layout, device), fastest_kernels=fastest_kernels)
-    example = _common_example(example_inputs, mesh)
-    with as_user_errors(), opened(model, loading, mesh) as (module, weights):
-        plan = make_plan(module, layout, example)
-        return GuardedModel(
-            module, plan, mesh, weights, example, batches=batches, activation_checkpointing=activation_checkpointing
-        )
+    enrol(mesh.all_groups)
+    with guards_lifted(), failing_together(mesh.world), as_user_errors():
+        example = _common_example(example_inputs, mesh)
+        with opened(model, loading, mesh) as (module, weights):
+            plan = make_plan(module, layout, example)
+            return GuardedModel(
+                module, plan, mesh, weights, example, batches=batches, activation_checkpointing=activation_checkpointing
+            )
 
 
 def _common_example(given: Mapping[str, Any], mesh: Mesh) -> dict[str, torch.Tensor]:

@@ -7,8 +7,10 @@ from typing import Any
 from torch import nn
 
 from parallelx.errors import UserError
+from parallelx.frontend.state_dicts import check_shards, loading_shards
 from parallelx.frontend.unrecorded import Refusing
 from parallelx.models.structure import block_names, has_parameters, join, owner, transformers_model
+from parallelx.parallel.comm.group import Group
 from parallelx.parallel.model import ParallelModel
 from parallelx.sequence.mixers import is_planned
 from parallelx.utils.hooks import changing_hooks
@@ -58,6 +60,8 @@ def guard_shares(model: ParallelModel) -> None:
         module.register_state_dict_pre_hook(refuse)
         module.register_load_state_dict_pre_hook(refuse)
         vars(module)["__deepcopy__"] = Refusing(_REFUSED_METHODS["__deepcopy__"])
+    if model.is_sharded and not model.plan.divides_weights:
+        model.module.register_load_state_dict_pre_hook(functools.partial(_check_shards, model.mesh.world))
 
 
 def structure_of(model: ParallelModel) -> dict[str, Any]:
@@ -101,6 +105,11 @@ def structure_of(model: ParallelModel) -> dict[str, Any]:
 def refuse_change(before: dict[str, Any], now: dict[str, Any]) -> None:
     changed = next(name for name in {**now, **before} if before.get(name) != now.get(name))
     raise UserError(f"{changed} was changed after the model was split, which its plan does not cover. {_BEFORE}")
+
+
+def _check_shards(world: Group, _: nn.Module, state: dict[str, Any], *__: Any) -> None:
+    with loading_shards(world):
+        check_shards(state, None)
 
 
 def _raise(message: str, *_: Any) -> None:

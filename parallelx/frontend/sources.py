@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from parallelx.checkpoint.background import finish_pending
+from parallelx.checkpoint.damage import refuse_damaged_together
 from parallelx.checkpoint.files import folder_checksum
 from parallelx.checkpoint.replacing import unreplaced
 from parallelx.config.schema import ModelConfig
@@ -84,6 +85,7 @@ def opened(model: Any, options: dict[str, Any], mesh: Mesh) -> Iterator[tuple[An
         cleanup.enter_context(unreplaced(source, world))
         with reading_together(world), _in_a_scripts_words():
             spec, model, weights = (_open_meta if is_built else _open_checkpoint)(model, dict(options), seed, scratch)
+        refuse_damaged_together(source, world, has_optimizer=False)
         if len(set(world.gather_objects(spec.pretrained and folder_checksum(spec.folder())))) > 1:
             raise UserError(f"The ranks see different weights in {spec.settings.name_or_path}. Give all the same.")
         if is_built:

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,10 @@ from parallelx.parallel.dropout import generator_states, set_generator_states
 from parallelx.parallel.model import ParallelModel
 from parallelx.result import RankUsage, Result
 from parallelx.training.loss_scale import LossScaler
-from parallelx.training.step import NO_LOSS, LossFunction
+from parallelx.training.loss_state import LossState
+from parallelx.training.step import LossFunction
 from parallelx.utils.gpu import is_gpu
+from parallelx.utils.internals import LOSS_FUNCTION
 from parallelx.utils.trees import map_tensors
 from parallelx.verify.observation import Observation
 from parallelx.verify.one_step import STEP, judge_one_step
@@ -47,14 +49,24 @@ class Verifier:
     # What this rank was given; and each data rank's own rows, or the one batch that all were given.
     batch: Mapping[str, Any]
     batches: list[Batch]
+    # All those rows as one batch.
+    whole: Batch
     loss_fn: LossFunction | None
     accumulate: int
     autocast: torch.dtype | None
 
-    def __post_init__(self) -> None:
-        self.whole = join_batches(self.batches)
-
     def run(self) -> Result:
+        """Every call of the user's losses finds their state as it is now, and so does the user afterwards."""
+        settings = vars(transformers_model(self.model.module))
+        with contextlib.ExitStack() as undo:
+            if self.loss_fn:
+                self.loss_fn = _always_from_its_present_state(self.loss_fn, undo)
+            if own_function := settings.get(LOSS_FUNCTION):
+                undo.callback(settings.update, {LOSS_FUNCTION: own_function})
+                settings[LOSS_FUNCTION] = _always_from_its_present_state(own_function, undo)
+            return self._run()
+
+    def _run(self) -> Result:
         self.original.check()
         self.original.follow_adapters(self.model.module)
         self.original.fixed_rates.attach(self.model.module)
@@ -117,9 +129,6 @@ class Verifier:
         with recorder.watching(FORWARD, modules=False), torch.no_grad(), autocast:
             output = model(**{**self.batch, "return_dict": True}, gather=True)
             record_outputs(ours, output, self.whole.rows)
-        if self.loss_fn is None and getattr(output, "loss", None) is None:
-            # The step would raise this on the last pipeline stage alone.
-            raise UserError(NO_LOSS)
         del output
         with recorder.watching(STEP, modules=True, gradients=True):
             options: dict[str, Any] = {"accumulate": self.accumulate, "autocast": self.autocast, "loss_scale": scale}
@@ -136,7 +145,7 @@ class Verifier:
     ) -> Result:
         """Replay on the plain model and compare. An error there becomes a verdict, as the other ranks wait for one."""
         layout, device, result = self.model.mesh.layout, self.model.mesh.device, Result("error")
-        own_function = vars(transformers_model(self.model.module)).get("_loss_function")
+        own_function = vars(transformers_model(self.model.module)).get(LOSS_FUNCTION)
         states = generator_states(device)
         replaced: set[str] = set()
 
@@ -150,8 +159,8 @@ class Verifier:
             copy = self.original.build(ours.readers("weight"), ours.readers("buffer"), dtypes)
             for name, parameter in copy.named_parameters():
                 parameter.requires_grad_(any(name in names for names in trained))
-            vars(transformers_model(copy)).pop("_loss_function", None)
-            vars(transformers_model(copy)).update({"_loss_function": own_function} if own_function else {})
+            vars(transformers_model(copy)).pop(LOSS_FUNCTION, None)
+            vars(transformers_model(copy)).update({LOSS_FUNCTION: own_function} if own_function else {})
             autocast = None if is_truth and wider else self.autocast
             mode, batches = self.model.module.training, self._loss_batches()
             plain = OwnPlainModel(copy, device, dtype, autocast, self._counted_loss, mode, jitter, batches, is_truth)
@@ -207,6 +216,18 @@ class Verifier:
     def _counted_loss(self, output: Any, batch: dict[str, Any]) -> tuple[torch.Tensor, Any]:
         loss = output["loss"] if self.loss_fn is None else self.loss_fn(output, Batch(batch, self.whole.config))
         return (loss[0], float(loss[1])) if isinstance(loss, tuple | list) else (loss, 1)
+
+
+def _always_from_its_present_state(function: Callable, undo: contextlib.ExitStack) -> Callable:
+    state = LossState(function, copies_tensors=True)
+    undo.callback(state.restore)
+
+    @functools.wraps(function, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        state.restore()
+        return function(*args, **kwargs)
+
+    return call
 
 
 @contextlib.contextmanager

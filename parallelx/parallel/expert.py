@@ -43,6 +43,10 @@ class ExpertAxis:
         finally:
             self._counts = outer
 
+    def mark_load(self) -> Callable[[], None]:
+        """Returns the function that takes back all that has been counted since."""
+        return functools.partial(self._load.update, dict(self._load))
+
     def load(self) -> dict[str, list[int]]:
         """How many tokens each expert of each stack has had, from all ranks, which call this together."""
         own = torch.cat(list(self._load.values())) * (self._mesh.tensor.rank == 0)
@@ -66,7 +70,7 @@ class ExpertAxis:
         counts = group.host.all_gather(experts.cpu().bincount(minlength=shares[-1][1]))
         # Context ranks that run the whole sequence all have the same tokens.
         if self._counts and (running().partition or self._mesh.context.rank == 0):
-            self._load[name] += counts[group.rank]
+            self._load[name] = self._load[name] + counts[group.rank]
         sizes = torch.stack([counts[:, start:stop].sum(1) for start, stop in shares], 1)
         start, stop = shares[group.rank]
         own = torch.arange(stop - start).repeat(group.size).repeat_interleave(counts[:, start:stop].flatten())

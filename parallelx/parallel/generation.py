@@ -15,6 +15,7 @@ from parallelx.parallel.comm.group import Group
 from parallelx.parallel.mesh import Mesh
 from parallelx.utils.generators import generator_of
 from parallelx.utils.hooks import has_users_hooks
+from parallelx.utils.internals import changed
 
 # The prompts are a global batch that the data ranks divide, one that each runs whole, or this rank's own.
 Rows = Literal["divided", "whole", "own"]
@@ -64,7 +65,8 @@ def generate_rows(
         # Rows that have ended go on to draw samples and to have scores on one device, and so they do here.
         wants_steps = samples or generation_setting(model, arguments, "return_dict_in_generate")
         if in_step or (wants_steps and not batch.is_whole and has_stock_loop(model)):
-            stack.enter_context(_ending_together(transformers_model(model), mesh.data))
+            is_stock = has_stock_loop(model) and not arguments.get("custom_generate")
+            stack.enter_context(_ending_together(transformers_model(model), mesh.data, is_stock=is_stock))
             # A rank's own prompts may have limits of their own, past which it must only keep the others company.
             options["synced_gpus"] = rows == "own"
         output = model.generate(**batch.own, **options)
@@ -92,17 +94,28 @@ def has_stock_loop(model: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _ending_together(model: Any, group: Group) -> Iterator[None]:
-    """Decode until the rows of every data rank have ended."""
+def _ending_together(model: Any, group: Group, *, is_stock: bool) -> Iterator[None]:
+    """Decode until the rows of every data rank have ended.
+
+    transformers' public `synced_gpus` would ask the whole world, and on the device. A stopping criterion can only end
+    rows. So the loop's own question is answered here, and a stock loop that has not asked it is refused.
+    """
+    was_asked = False
 
     def has_unfinished(is_finished: Any, *_: Any, **__: Any) -> bool:
+        nonlocal was_asked
+        was_asked = True
         return bool(group.host.all_reduce(torch.tensor([float(not is_finished)])))
 
+    if not hasattr(model, "_has_unfinished_sequences"):
+        raise changed("transformers", "_has_unfinished_sequences")
     model._has_unfinished_sequences = has_unfinished
     try:
         yield
     finally:
         del model._has_unfinished_sequences
+    if is_stock and not was_asked:
+        raise changed("transformers", "_has_unfinished_sequences")
 
 
 def _gather(output: Any, mesh: Mesh, padding: int) -> Any:

@@ -32,6 +32,8 @@ class Copies:
     shards: Group
     # What FSDP is given, or None if these weights are not sharded.
     fsdp_mesh: DeviceMesh | None
+    # Those that hold the same shard, where several copies are sharded.
+    replicas: Group | None = None
 
     @property
     def replica(self) -> int:
@@ -85,6 +87,10 @@ class Mesh:
         return tuple(int(places[MESH_ORDER.index(axis.name)]) for axis in AXES if axis.divides == "rows")
 
     @property
+    def all_groups(self) -> list[Group]:
+        return list(self._made.values())
+
+    @property
     def transport(self) -> str | None:
         """What carries the traffic between the ranks; None for one rank."""
         used = {group.transport for group in (*self.groups.values(), self.copies.group, self.shards) if group.size > 1}
@@ -108,11 +114,12 @@ class Mesh:
         if self.layout.replicas == 1 and group is self.data:
             return Copies(group, shards, self.device_mesh["data"])
         own = next(grid for grid in grids if self.world.rank in grid)
-        groups: Any = [self._along(grids.mT.flatten(0, 1)).process_group, shards.process_group]
+        replicas = self._along(grids.mT.flatten(0, 1))
+        groups: Any = [replicas.process_group, shards.process_group]
         if self.layout.replicas == 1:
             return Copies(group, shards, DeviceMesh.from_group(groups[1], self.device.type, mesh_dim_names=("shards",)))
-        names = ("replicas", "shards")
-        return Copies(group, shards, DeviceMesh.from_group(groups, self.device.type, own, mesh_dim_names=names))
+        fsdp_mesh = DeviceMesh.from_group(groups, self.device.type, own, mesh_dim_names=("replicas", "shards"))
+        return Copies(group, shards, fsdp_mesh, replicas)
 
     def _lines(self, *axes: str) -> torch.Tensor:
         """The ranks of each group along the axes, a row for each group."""

@@ -192,6 +192,7 @@ class ParallelModel(nn.Module):
         """Whether the last `step` ran all data ranks' rows as one batch."""
         return self._training_step.was_joined
 
+    @on_all_ranks
     def clip_grad_norm_(self, max_norm: float | None, *, loss_scale: float = 1.0) -> torch.Tensor:
         """Undo `loss_scale` and clip by the whole model's norm, which is returned as it was before clipping."""
         self.begin("clip_grad_norm_", max_norm, loss_scale)
@@ -205,13 +206,16 @@ class ParallelModel(nn.Module):
 
     def whole_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Each parameter as the unsplit model has it, one at a time."""
-        self.begin("whole_parameters")
-        return self.placement.whole(lambda _, parameter: parameter)
+        return self._whole("whole_parameters", lambda _, parameter: parameter)
 
     def whole_gradients(self) -> Iterator[tuple[str, torch.Tensor]]:
-        self.begin("whole_gradients")
-        return self.placement.whole(lambda _, parameter: parameter.grad)
+        return self._whole("whole_gradients", lambda _, parameter: parameter.grad)
 
+    def _whole(self, call: str, select: Callable) -> Iterator[tuple[str, torch.Tensor]]:
+        self.begin(call)
+        return self.placement.whole(select)
+
+    @on_all_ranks
     def expert_load(self) -> dict[str, list[int]]:
         """Under the expert axis, how many tokens each expert of each layer has had so far, padding included."""
         self.begin("expert_load")

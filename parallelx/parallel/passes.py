@@ -12,6 +12,7 @@ from parallelx.data.splitting import Piece
 from parallelx.models.structure import statistics_restored
 from parallelx.parallel import data_parallel
 from parallelx.parallel.comm import serialize
+from parallelx.parallel.comm.recovery import commit
 from parallelx.parallel.dropout import RandomStreams
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.pipeline.inference import PipelineInference
@@ -81,6 +82,7 @@ class SplitPasses:
                     self._run_piece(pieces, first, scaled_loss)
                 progress.report()
         if self.schedule:
+            commit(self.mesh.pipeline)
             self.placement.sum_tied_gradients()
         if self.mesh.tensor.size > 1 and self.mesh.world.size > self.mesh.tensor.size:
             average_gradients(self.placement.unsplit_parameters(), self.mesh.tensor)

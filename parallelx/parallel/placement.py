@@ -53,6 +53,11 @@ class Place:
                 shape[cut.dim] = cut.width(rank)
         return torch.Size(shape)
 
+    def shard(self, value: torch.Tensor, tensor_rank: int, expert_rank: int) -> Shard:
+        """Where in the whole lies `value`, which those ranks store as they do this parameter."""
+        shard = Shard.of(value, self.cut, tensor_rank)
+        return shard.from_row(self.experts.ranges[expert_rank][0][0], self.shape[0]) if self.experts else shard
+
 
 def places_of(model: nn.Module, plan: Plan) -> dict[str, Place]:
     """Each parameter's `Place` under `plan`. `model` must not be split yet."""
@@ -166,13 +171,7 @@ class Placement:
 
     def shard(self, name: str, value: torch.Tensor) -> Shard:
         """Where in the whole lies `value`, which this rank stores as it does the parameter `name`."""
-        place = self.places[name]
-        shard = Shard.of(value, place.cut, self._mesh.tensor.rank)
-        return (
-            shard.from_row(place.experts.ranges[self._mesh.expert.rank][0][0], place.shape[0])
-            if place.experts
-            else shard
-        )
+        return self.places[name].shard(value, self._mesh.tensor.rank, self._mesh.expert.rank)
 
     def copies(self, name: str) -> Copies:
         """The ranks that hold the same share of the parameter as this one."""
@@ -245,7 +244,7 @@ class Placement:
     def _from_holders(self, name: str, value: torch.Tensor | None, holders: list[int]) -> torch.Tensor:
         mesh, place = self._mesh, self.places[name]
         # A model may cast a layer as it runs, as NLLB's router does, and other stages cannot know.
-        whole = None if value is None else self._join(place, value).to(place.dtype)
+        whole = None if value is None else self.joined(name, value).to(place.dtype)
         if len(holders) < mesh.pipeline.size:
             empty = torch.empty(place.shape, dtype=place.dtype, device=mesh.device)
             sent = whole.contiguous() if whole is not None and mesh.pipeline.rank == holders[0] else empty
@@ -255,8 +254,10 @@ class Placement:
         assert whole is not None
         return whole
 
-    def _join(self, place: Place, value: torch.Tensor) -> torch.Tensor:
-        share, tensor = data_parallel.unshard(value, self.copies(place.names[0]).shards), self._mesh.tensor
+    def joined(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        """Gather a tensor that is stored as the parameter `name` is, among the ranks of this stage."""
+        place = self.places[name]
+        share, tensor = data_parallel.unshard(value, self.copies(name).shards), self._mesh.tensor
         if place.experts:
             share = torch.cat(self._mesh.expert.gather_uneven(share, 0, place.experts.widths))
         if place.cut is None:

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import warnings
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import optim
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from parallelx.config.schema import Layout
-from parallelx.errors import ConfigError, Unsupported, first_line
+from parallelx.errors import ConfigError, Refused, Unsupported, first_line
 
 # These update each element from its own gradient alone. The last passes its work to another, which is checked.
 ELEMENTWISE = (
@@ -105,12 +104,13 @@ def works_on_parts(optimizer: optim.Optimizer, group: dict[str, Any], held: list
             for dim in range(len(shape))
         ]
     except Exception as error:
-        warnings.warn(
-            f"{type(optimizer).__name__} could not be tried on a small tensor ({error}). It is right on a split model "
-            "only if it updates each element from that element's gradient alone.",
-            stacklevel=2,
-        )
-        return True
+        if getattr(optimizer, "is_elementwise", False):
+            return True
+        raise Refused(
+            f"{type(optimizer).__name__} cannot be tried on a small tensor ({first_line(error)}), so it is not known "
+            "to be right on shards. If it updates each element from that element's gradient alone, give its class "
+            "`is_elementwise = True`. Otherwise split on the data axis alone."
+        ) from error
     return all((one - other).norm() <= 1e-3 * one.norm() for one, other in pairs)
 
 

@@ -9,18 +9,21 @@ import contextvars
 import functools
 import inspect
 import numbers
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Protocol
 
 import torch
 from torch import nn
-from torch.autograd.graph import get_gradient_edge
 
 from parallelx.config.schema import Layout
 from parallelx.data.batch import Batch
 from parallelx.data.splitting import DividedBatch, Piece
 from parallelx.errors import NoLabels, UserError
+from parallelx.models.structure import transformers_model
+from parallelx.planning.sketch import forward_parameters
+from parallelx.training.loss_state import STATEFUL, LossState
 from parallelx.training.model_loss import ModelLoss, PieceResult
+from parallelx.utils.graphs import graph_nodes, other_leaves
 from parallelx.utils.trees import map_tensors, named_tensors, tensors
 
 # Returns (total, count) for any rows, or one tensor for the whole batch.
@@ -74,6 +77,8 @@ class TrainingStep:
     def __init__(self, model: nn.Module, layout: Layout, device: torch.device) -> None:
         self._model, self._layout, self._device = model, layout, device
         self._needs_whole_batch: set[Hashable] = set()
+        # Those that have been a sum for a whole step, and kept no state.
+        self._sums: set[Hashable] = set()
         # The last loss's own parameters, such as a learned temperature.
         self.loss_parameters: list[torch.Tensor] = []
         # If it is a list, it gets each of those parameters with the gradient that a step has cleared.
@@ -101,6 +106,10 @@ class TrainingStep:
             return loss
         return self._whole(passes, batch, count, own_loss, loss_fn)
 
+    def forget(self) -> None:
+        """Learn the losses' forms again, after a failure in which only some ranks may have."""
+        self._needs_whole_batch, self._sums = set(), set()
+
     def _weighted(self, passes: Passes, batch: DividedBatch, count: int, own_loss: ModelLoss) -> torch.Tensor:
         """The model's own loss, where that is a mean or a sum."""
         pieces, total, count_all = batch.pieces(count), self._zeros(1), functools.cache(batch.count)
@@ -121,9 +130,9 @@ class TrainingStep:
         pieces, total = batch.pieces(1), self._zeros(1)
 
         def piece_loss(_: int, output: Any) -> torch.Tensor:
-            given = _graph_nodes(output)
+            given = graph_nodes(output)
             loss = _as_scalar(loss_fn(output, pieces[0].batch))
-            self._take_parameters(_other_leaves(loss, given), may_read_weights=self._layout.world_size == 1)
+            self._take_parameters(other_leaves(loss, given), may_read_weights=self._layout.world_size == 1)
             total.add_(loss.detach())
             return loss
 
@@ -132,8 +141,9 @@ class TrainingStep:
 
     def _summed(self, passes: Passes, batch: DividedBatch, count: int, loss_fn: LossFunction) -> torch.Tensor | None:
         """Try the user's loss piece by piece. Returns None, on every rank, if it turns out to need the whole batch."""
-        pieces, sums = batch.pieces(count), self._zeros(4)
-        total, counted, is_no_sum, reads_weights = sums
+        pieces, sums = batch.pieces(count), self._zeros(5)
+        total, counted, is_no_sum, reads_weights, hides_state = sums
+        is_new, table_length = _identity(loss_fn) not in self._sums, self._length_of_tables(batch)
         # The real count is known only at the end. This one keeps 16-bit gradients at their usual size until then.
         divisor = batch.count("labels") or 1
 
@@ -142,18 +152,21 @@ class TrainingStep:
             # A mean over no targets, multiplied by their count, is NaN, and so is its gradient. Asking whether this
             # piece's is would make the host wait for the device, so the device itself drops that gradient.
             is_usable = torch.ones((), dtype=torch.bool, device=self._device)
-            given = _graph_nodes(output)
+            given = graph_nodes(output)
             output = map_tensors(lambda each: _Gate.apply(each, is_usable) if each.requires_grad else each, output)
             # Before the loss, which may write into the output.
-            given, zero = given | _graph_nodes(output), _zero_loss(output)
-            # A loss of pairs may well fail on a piece. If it fails on the whole batch too, every rank sees that.
-            token = _ON_ONE_STAGE.set(self._layout.pipeline > 1)
-            with contextlib.suppress(Exception):
+            given, zero = given | graph_nodes(output), _zero_loss(output)
+            state = LossState(loss_fn, copies_tensors=is_new)
+            if is_new and index == 0:
+                with self._trying_a_piece():
+                    hides_state.add_(_changes_its_answer(loss_fn, state, output, pieces[0].batch, passes))
+            with self._trying_a_piece():
                 value = loss_fn(output, pieces[index].batch)
-            _ON_ONE_STAGE.reset(token)
-            others = _other_leaves(value, given)
+            others = other_leaves(value, given)
             reads_weights.add_(self._has_weight(others))
-            if others or not _is_total_and_count(value):
+            may_cut_a_table = any(table_length in each.shape[1:] for each in tensors(output)) if table_length else False
+            if state.has_changed or may_cut_a_table or others or not _is_total_and_count(value):
+                state.restore()
                 is_no_sum.add_(1)
                 return zero
             loss = _as_scalar(value[0])
@@ -165,16 +178,38 @@ class TrainingStep:
 
         passes.train(pieces, piece_loss)
         sums = passes.sum(sums)
-        _, counted, is_no_sum, reads_weights = sums.tolist()
+        _, counted, is_no_sum, reads_weights, hides_state = sums.tolist()
         if reads_weights:
             raise UserError(READS_WEIGHTS)
+        if hides_state:
+            raise UserError(STATEFUL)
         if is_no_sum:
             return None
+        self._sums.add(_identity(loss_fn))
         if not counted:
             raise NoLabels("loss_fn counted nothing to train on in the whole batch.")
         if counted != divisor:
             passes.scale_gradients(divisor / counted)
         return (sums[0] / counted).float()
+
+    @contextlib.contextmanager
+    def _trying_a_piece(self) -> Iterator[None]:
+        """A loss of pairs may well fail on a piece. If it fails on the whole batch too, every rank sees that."""
+        token = _ON_ONE_STAGE.set(self._layout.pipeline > 1)
+        try:
+            with contextlib.suppress(Exception):
+                yield
+        finally:
+            _ON_ONE_STAGE.reset(token)
+
+    def _length_of_tables(self, batch: DividedBatch) -> int | None:
+        """The number of rows, if the batch has a vector of that length for the loss.
+
+        Where the output has as many classes or positions, the vector may be for those, and must not be cut.
+        """
+        vectors = {name for name, value in batch.own.items() if getattr(value, "shape", None) == (batch.own.rows,)}
+        is_for_the_loss = vectors and vectors - forward_parameters(transformers_model(self._model)).keys()
+        return batch.count("rows") if is_for_the_loss else None
 
     def _whole(
         self, passes: Passes, batch: DividedBatch, count: int, own_loss: ModelLoss, loss_fn: LossFunction | None
@@ -198,7 +233,7 @@ class TrainingStep:
             # Copies, which the loss may write into as it could into a model's outputs.
             output = own_loss.join([map_tensors(torch.clone, each) for each in results if each is not None])
             loss = _own_loss(output) if loss_fn is None else _as_scalar(loss_fn(output, whole))
-        self._take_parameters(_other_leaves(loss, _graph_nodes(results)))
+        self._take_parameters(other_leaves(loss, graph_nodes(results)))
         # This also gives a loss's own parameters, such as a learned temperature, their gradients on every rank.
         (loss * passes.loss_scale).backward()
         gradients = [
@@ -254,6 +289,19 @@ class _Gate(torch.autograd.Function):
         return None if gradient is None else gradient.where(context.is_open, 0), None
 
 
+@torch.no_grad()
+def _changes_its_answer(loss_fn: LossFunction, state: LossState, output: Any, batch: Batch, passes: Passes) -> Any:
+    """Whether two calls with the same arguments, `state` and random numbers differ by more than rounding."""
+    answers = []
+    for _ in range(2):
+        try:
+            with passes.computing_loss():
+                answers.append(tensors(loss_fn(map_tensors(torch.clone, output), batch))[0].clone())
+        finally:
+            state.restore()
+    return ~torch.isclose(*answers, rtol=8 * torch.finfo(answers[0].dtype).eps, atol=0, equal_nan=True).all()
+
+
 def _own_loss(output: Any) -> torch.Tensor:
     if output.get("loss") is None:
         raise UserError(NO_LOSS)
@@ -286,22 +334,6 @@ def _zero_loss(output: Any) -> torch.Tensor:
     values = [value for value in tensors(output) if value.is_floating_point()]
     first = max(values, key=lambda value: (value.requires_grad, value.ndim > 0))
     return _widened(first.flatten()[:0].sum())
-
-
-def _graph_nodes(tree: Any) -> set[Any]:
-    return {get_gradient_edge(value).node for value in tensors(tree) if value.requires_grad}
-
-
-def _other_leaves(loss: Any, given: set[Any]) -> list[torch.Tensor]:
-    """The tensors that `loss` has gradients for by a way that does not lead through the nodes `given`."""
-    seen, waiting, leaves = set(given), list(_graph_nodes(loss)), []
-    while waiting:
-        node: Any = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            leaves += [node.variable] if hasattr(node, "variable") else []
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return leaves
 
 
 def _identity(loss_fn: Any) -> Any:

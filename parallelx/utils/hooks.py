@@ -28,10 +28,10 @@ def _only_watches(hook: Callable) -> bool:
 def has_users_hooks(module: nn.Module) -> bool:
     """Whether the module itself has a hook from outside parallelx and the libraries that it builds on."""
     kinds = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
-    return any(_is_users(hook) for hooks in kinds for hook in hooks.values())
+    return any(is_users(hook) for hooks in kinds for hook in hooks.values())
 
 
-def _is_users(hook: Any) -> bool:
+def is_users(hook: Any) -> bool:
     while isinstance(hook, functools.partial) and not isinstance(hook, WatchingHook):
         hook = hook.func
     return not str(getattr(hook, "__module__", "")).startswith(("parallelx.", "torch.", "transformers."))

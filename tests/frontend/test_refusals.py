@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import os
-import time
+from unittest import mock
 
 import numpy
 import pytest
@@ -13,7 +13,7 @@ import transformers
 
 import parallelx
 from parallelx.errors import OutOfStep
-from parallelx.frontend import direct_calls
+from parallelx.parallel.comm import attendance
 from tests.frontend.scripts import assert_same, assert_same_step, on_ranks, refused, rows, small, split
 
 
@@ -219,18 +219,22 @@ def test_a_frozen_model_does_not_drop_the_gradient_of_its_inputs(layout):
 def test_a_call_of_the_module_that_needs_the_other_ranks(layout):
     plain, rank = small("mixtral", num_local_experts=4), dist.get_rank()
     model, own = split(plain, layout), rows(seed=rank)
-    with pytest.raises(OutOfStep, match="different collectives" if rank else "Call it on every rank"):
-        model.step(rows()) if rank else model.module(**own)
-    direct_calls.PATIENCE_SECONDS = 0.1
-    with contextlib.nullcontext() if rank else pytest.warns(UserWarning, match="Call it on every rank"):
-        time.sleep(2 * rank)
-        assert_same(model.module(**own).logits, plain(**own).logits)
+    for meanwhile in (dist.barrier, lambda: assert_same_step(model, plain, rows())):
+        if rank == 0:
+            with mock.patch.object(attendance, "PATIENCE_SECONDS", 0.1), refused("Call it on every rank"):
+                model.module(**own)
+        meanwhile()
+    assert_same(model.module(**own).logits, plain(**own).logits)
+    if layout == "fsdp2":
+        with refused("only in a call of the whole model"):
+            model.get_input_embeddings()(own["input_ids"])
 
 
 def test_arguments_of_the_wrong_kind():
     model = split(small(), {})
     for cause, call in [
         ("transformers or PEFT model", lambda: parallelx.parallelize(torch.nn.Linear(2, 2), {}, rows())),
+        ("tensors", lambda: parallelx.parallelize(small(), {"tensors": 2}, rows())),
         ("example_inputs is a dict", lambda: parallelx.parallelize(small(), {}, rows()["input_ids"])),
     ]:
         with refused(cause):

@@ -6,6 +6,7 @@ import torch.distributed as dist
 import transformers
 
 import parallelx
+from tests.frontend import test_failures
 from tests.frontend.scripts import assert_same_step, on_ranks, rows, small, split
 from tests.gpu.stand_ins import atomic_token_types, without_pinned_memory
 
@@ -51,3 +52,14 @@ def test_a_script_loads_its_share_trains_saves_and_resumes(layout):
     result = resumed.verify(rows())
     result.raise_unless_passed()
     assert [(rank.device != "cpu", rank.transport) for rank in result.ranks] == [(True, resumed.mesh.transport)] * 4
+
+
+@on_ranks("pp2", "dp2_pp2", on_gpu=True)
+def test_an_exception_on_one_rank_reaches_all(layout):
+    test_failures.recover_under_nccl(layout)
+
+
+@on_ranks("tp2", on_gpu=True)
+def test_ranks_that_nccl_has_left_out_of_step_are_told(layout):
+    if split(small(), layout, device="auto").mesh.world.uses_nccl:
+        test_failures.lose_a_rank_under_nccl()

@@ -35,6 +35,10 @@ class SimulatedNccl(dist.ProcessGroup):
         super().__init__(rank, size)
         self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
         self.options = types.SimpleNamespace(_timeout=timeout)
+        self._started = 0
+
+    def _get_sequence_number_for_group(self):
+        return self._started
 
     @property
     def _device_types(self):
@@ -76,6 +80,7 @@ class SimulatedNccl(dist.ProcessGroup):
         return self._deliver(output, self._reduced(input, opts.reduceOp).view(self.size(), -1)[self.rank()], opts)
 
     def alltoall_base(self, output, input, output_sizes, input_sizes, opts):
+        self._started += 1
         received = torch.empty(output.shape, dtype=output.dtype, device="cpu")
         self._gloo.alltoall_base(received, self._dense(input), output_sizes, input_sizes).wait()
         return self._deliver(output, received, opts)
@@ -111,6 +116,7 @@ class SimulatedNccl(dist.ProcessGroup):
         return on_host(tensor)
 
     def _gathered(self, tensor):
+        self._started += 1
         own = self._dense(tensor).view(-1).view(torch.uint8)
         every = own.new_empty(self.size(), len(own))
         self._gloo.allgather([list(every)], [own]).wait()

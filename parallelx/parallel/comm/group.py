@@ -7,20 +7,21 @@ import math
 import pickle
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from parallelx.errors import OutOfStep
+from parallelx.parallel.comm.alarm import FAILED, PeerFailed, alarm
 from parallelx.parallel.comm.shared_memory import MOST_POSTED_BYTES, OUT_OF_STEP, SLOT_BYTES, SharedMemory
 from parallelx.utils import gpu
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_ALL_REDUCE, _ALL_GATHER, _REDUCE_SCATTER, _BROADCAST, _OBJECTS, _BARRIER, _ALL_TO_ALL = range(1, 8)
+_ALL_REDUCE, _ALL_GATHER, _REDUCE_SCATTER, _BROADCAST, _OBJECTS, _BARRIER, _ALL_TO_ALL, _MEETING = range(1, 9)
 
 
 class Clock:
@@ -126,8 +127,10 @@ class Group:
             return
         tag = self._tag(_ALL_REDUCE, tensor)
         slots = self._post(shared, tensor, tag)
-        work()
-        self._finish_all_reduce(lambda: _sum(shared.collect(slots, tag), out=tensor))
+        try:
+            work()
+        finally:
+            self._finish_all_reduce(lambda: _sum(shared.collect(slots, tag), out=tensor))
 
     def start_all_reduce(self, tensor: torch.Tensor) -> Callable[[], object]:
         """Start a sum in place, and return the function that waits for it. Only NCCL goes on in the background."""
@@ -215,22 +218,25 @@ class Group:
         return tensor if staged is tensor else tensor.copy_(staged)
 
     @_collective
-    def send(self, tensor: torch.Tensor, peer: int) -> None:
-        dist.send(tensor.to(self.wire), group=self.process_group, group_dst=peer)
+    def send(self, tensor: torch.Tensor, peer: int, lane: int = 0) -> None:
+        """Messages in different lanes pass each other. NCCL has only one."""
+        dist.send(tensor.to(self.wire), group=self.process_group, group_dst=peer, tag=lane)
 
     @_collective
-    def receive(self, tensor: torch.Tensor, peer: int) -> torch.Tensor:
+    def receive(self, tensor: torch.Tensor, peer: int, lane: int = 0) -> torch.Tensor:
         staged = tensor.to(self.wire)
-        dist.recv(staged, group=self.process_group, group_src=peer)
+        dist.recv(staged, group=self.process_group, group_src=peer, tag=lane)
         return tensor if staged is tensor else tensor.copy_(staged)
 
     def gather_objects(self, value: Any) -> list[Any]:
-        values = [value] * self.size
-        if self.size > 1:
-            # Objects take another way than tensors, so a rank that sends a tensor now would never be met.
-            self.host.all_gather(torch.zeros(1), label=_OBJECTS)
-            dist.all_gather_object(values, value, group=self.host.process_group)
-        return values
+        if self.size == 1:
+            return [value]
+        # Pickling may fail, and must do so before the others count on this rank.
+        pickled = [pickle.dumps(value)] * self.size
+        # Objects take another way than tensors, so a rank that sends a tensor now would never be met.
+        self.meet(_OBJECTS)
+        dist.all_gather_object(pickled, pickled[self.rank], group=self.host.process_group)
+        return [pickle.loads(each) for each in pickled]
 
     def broadcast_object(self, value: Any, source: int = 0) -> Any:
         if self.size == 1:
@@ -243,6 +249,22 @@ class Group:
 
     def barrier(self) -> None:
         self.all_gather(torch.zeros(1, device=self.wire), label=_BARRIER)[0].item()
+
+    def meet(self, label: int = 0) -> None:
+        """Exchange nothing but tags, on the host. Raises if a rank is in another collective, or has failed."""
+        if self.size > 1:
+            alarm.check()
+            self.host._compare_tags(hash((_MEETING, label)))
+
+    def announce_failure(self) -> None:
+        """Answer the host group's next exchange, whatever the other ranks take it for."""
+        with contextlib.suppress(PeerFailed):
+            self._compare_tags(FAILED)
+
+    @property
+    def channel(self) -> Hashable:
+        """What carries a host group's tags. Groups of several meshes may have the same."""
+        return self._shared or self.process_group
 
     @_collective
     def _post(self, shared: SharedMemory, tensor: torch.Tensor, tag: int) -> tuple[torch.Tensor, ...]:
@@ -259,12 +281,22 @@ class Group:
         host at every collective, so only the calls of the model are compared.
         """
         tag = hash((operation, tensor.numel(), _dtype_code(tensor.dtype), label))
-        if self._shared is None and self.size > 1 and not self.uses_nccl:
-            tags = torch.empty(self.size, 1, dtype=torch.int64)
-            dist.all_gather(list(tags), torch.tensor([tag]), group=self.process_group)
-            if (tags != tag).any():
-                raise OutOfStep(OUT_OF_STEP)
+        if self.size > 1:
+            alarm.check()
+            if self._shared is None and not self.uses_nccl:
+                self._compare_tags(tag)
         return tag
+
+    def _compare_tags(self, tag: int) -> None:
+        if self._shared:
+            self._shared.exchange(torch.zeros(1, dtype=torch.uint8, device="cpu"), tag)
+            return
+        tags = torch.empty(self.size, 1, dtype=torch.int64)
+        dist.all_gather(list(tags), torch.tensor([tag]), group=self.process_group)
+        if (tags == FAILED).any():
+            alarm.hear(self.channel)
+        if (tags != tag).any():
+            raise OutOfStep(OUT_OF_STEP)
 
 
 def uses_nccl(process_group: dist.ProcessGroup, device: torch.device) -> bool:

@@ -1,18 +1,22 @@
 """Sends nested values between ranks, as a small pickled description and the tensors that are needed."""
 
+import contextlib
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from parallelx.parallel.comm.alarm import PeerFailed, alarm
 from parallelx.parallel.comm.group import Group
 from parallelx.utils.trees import leaves, map_leaves
 
 _ALIGNMENT = 64
 # The first message has the length of the description, and as much of that as fits.
 _HEAD_BYTES, _LENGTH_BYTES = 4096, 4
+# News of a failure may come while torch's schedule waits for its own messages, which are in lane 0.
+_HOST_LANE = 1
 
 
 @dataclass(frozen=True)
@@ -51,12 +55,41 @@ def sent_specs(description: Any) -> list[TensorSpec]:
 
 
 def send(group: Group, tree: Any, peer: int) -> None:
+    alarm.check()
     for carrier, tensor in _pack(tree, group):
-        carrier.send(tensor, peer)
+        carrier.send(tensor, peer, _lane(carrier))
 
 
 def receive(group: Group, peer: int, device: torch.device) -> Any:
-    return _unpack(lambda carrier, empty: carrier.receive(empty, peer), group, device)
+    alarm.check()
+    try:
+        return _receive(group, peer, device)
+    except PeerFailed:
+        alarm.hear(channel_from(group, peer))
+
+
+def send_failure(group: Group, peer: int) -> None:
+    """Tell a peer that nothing more will come, by a description of no length."""
+    group.host.send(torch.zeros(_HEAD_BYTES, dtype=torch.uint8), peer, _HOST_LANE)
+
+
+def discard_until_failure(group: Group, peer: int) -> None:
+    """Take what a peer still sends before it hears of a failure, since it would wait until that is taken."""
+    with contextlib.suppress(PeerFailed):
+        while True:
+            _receive(group, peer, group.wire)
+
+
+def channel_from(group: Group, peer: int) -> Hashable:
+    return group.host.process_group, peer
+
+
+def _receive(group: Group, peer: int, device: torch.device) -> Any:
+    return _unpack(lambda carrier, empty: carrier.receive(empty, peer, _lane(carrier)), group, device)
+
+
+def _lane(carrier: Group) -> int:
+    return 0 if carrier.uses_nccl else _HOST_LANE
 
 
 def broadcast(group: Group, tree: Any, source: int, device: torch.device) -> Any:
@@ -95,7 +128,9 @@ def _unpack(fill: Callable[[Group, torch.Tensor], torch.Tensor], group: Group, d
         return fill(group.host, torch.empty(size, dtype=torch.uint8)).numpy().tobytes()
 
     text = read(_HEAD_BYTES)
-    missing = _LENGTH_BYTES + int.from_bytes(text[:_LENGTH_BYTES]) - _HEAD_BYTES
+    if not (length := int.from_bytes(text[:_LENGTH_BYTES])):
+        raise PeerFailed
+    missing = _LENGTH_BYTES + length - _HEAD_BYTES
     description = pickle.loads(text[_LENGTH_BYTES:] + (read(missing) if missing > 0 else b""))
     body, parts = _body_for(description, group.wire)
     if len(body):

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from parallelx.errors import OutOfStep
+from parallelx.parallel.comm.alarm import FAILED, alarm
 
 OUT_OF_STEP = (
     "The ranks entered different collectives. Every rank must make the same calls in the same order, and the model "
@@ -100,6 +101,8 @@ class SharedMemory:
             if self._libc.sem_trywait(semaphores[self._rank]):
                 self._wait(semaphores[self._rank])
         if tags.tolist().count(tag) != self._size:
+            if FAILED in tags.tolist():
+                alarm.hear(self)
             raise OutOfStep(OUT_OF_STEP)
         return slots
 

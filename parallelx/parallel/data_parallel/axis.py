@@ -83,6 +83,11 @@ class DataAxis:
         if self._sharded:
             self._sharded.reshard()
 
+    def abandon(self) -> None:
+        """Forget a pass that an exception has ended."""
+        if self._sharded:
+            self._sharded.abandon()
+
     @contextlib.contextmanager
     def reducing(self, autocast: torch.dtype | None) -> Iterator[None]:
         """Wraps all passes of a step. When it ends, every gradient is averaged."""

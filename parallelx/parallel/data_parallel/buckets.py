@@ -16,6 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from parallelx.parallel.comm.averaging import Average, in_buckets
 from parallelx.parallel.comm.group import Group
+from parallelx.parallel.comm.recovery import can_recover, carrying_on, commit
 
 
 class GradientBuckets:
@@ -47,6 +48,10 @@ class GradientBuckets:
         }
         # In the first step, from the model's last parameter to its first.
         order = sorted(trained, key=lambda name: -self._turns.get(name, 0))[::-1]
+        # NCCL's ranks cannot be told of a failure while they wait for a bucket, so they get every bucket.
+        owes_buckets = self._group.uses_nccl and self._overlaps and can_recover()
+        if owes_buckets:
+            commit(self._group)
         self._waiting.extend(in_buckets([trained[name] for name in order]))
         # On autograd's nodes: a hook on the parameter itself would keep a pipeline from deferring its gradient.
         nodes = {parameter: get_gradient_edge(parameter).node for parameter in trained.values()}
@@ -54,7 +59,8 @@ class GradientBuckets:
             cleanup.callback(self._reset)
             for parameter, node in nodes.items():
                 cleanup.enter_context(node.register_hook(functools.partial(self._accumulated, parameter)))
-            yield
+            with carrying_on() if owes_buckets else contextlib.nullcontext():
+                yield
             self._finish(trained)
 
     @contextlib.contextmanager

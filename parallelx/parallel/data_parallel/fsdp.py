@@ -15,9 +15,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from parallelx.models.mixed_precision import cast_by_autocast
 from parallelx.models.structure import join, lookup
 from parallelx.parallel.comm.group import Group
+from parallelx.parallel.comm.recovery import commit
+from parallelx.parallel.data_parallel.reset import reset_fsdp
 from parallelx.parallel.data_parallel.unit import Unit
 from parallelx.parallel.mesh import Mesh
 from parallelx.utils.hooks import inherit_forward
+from parallelx.utils.internals import in_backward
 
 
 class ShardedWeights:
@@ -33,6 +36,7 @@ class ShardedWeights:
         # For each block, the one that follows it in its list.
         self._next: dict[str, Any] = {}
         self._watched = WeakIdKeyDictionary()
+        self._is_running = False
 
     def shard(self, unit: str) -> None:
         """Shard the unit's parameters that are not sharded yet. The root, named "", comes last."""
@@ -69,7 +73,7 @@ class ShardedWeights:
         if not copies.shards.uses_nccl:
             module.set_force_sum_reduction_for_comms(True)
             module.set_custom_all_gather(_AllGather(copies.shards, unit))
-            module.set_custom_reduce_scatter(_ReduceScatter(copies.shards, unit))
+            module.set_custom_reduce_scatter(_ReduceScatter(copies.shards, unit, copies.replicas))
         elif index.isdigit():
             self._next[join(parent, str(int(index) - 1))] = module
 
@@ -80,14 +84,27 @@ class ShardedWeights:
         The products are then those of one device, to the bit, and no 16-bit copy outlives its block's forward.
         A loss may call the model in the middle of a step, so these blocks can be nested.
         """
-        outer = self._autocast
+        outer, is_nested = self._autocast, self._is_running
         # It would otherwise start at the first forward, and set each parameter's dtype back.
         self._model._get_fsdp_state()._lazy_init()
         self._gather_for(autocast)
+        self._is_running = True
         try:
             yield
+        except Exception:
+            if not is_nested:
+                self.abandon()
+            raise
         finally:
+            self._is_running = is_nested
             self._gather_for(outer)
+
+    def abandon(self) -> None:
+        """Forget a pass that an exception has ended, and the gradients that it had not reduced yet."""
+        self._model._get_fsdp_state()._lazy_init()
+        reset_fsdp(self._model)
+        for gathered in self._watched:
+            gathered.grad = None
 
     def reshard(self) -> None:
         """Free all gathered weights. FSDP keeps them after a forward that no backward follows."""
@@ -100,6 +117,8 @@ class ShardedWeights:
         for unit in self._units.values():
             unit.used.clear()
         yield
+        for unit in self._units.values():
+            unit.check_reduced()
         used = set().union(*(unit.used for unit in self._units.values()))
         parameters = dict(self._model.named_parameters())
         used.update(name for name, each in parameters.items() if each in self._unshared and each.grad is not None)
@@ -129,7 +148,7 @@ class ShardedWeights:
             if gathered.requires_grad and gathered not in self._watched:
                 self._watched[gathered] = gathered.register_hook(functools.partial(_run_hooks_of, sharded[name]))
         # In the backward this is a recomputation, and FSDP itself fetches the block before.
-        if unit in self._next and torch._C._current_graph_task_id() == -1:
+        if unit in self._next and not in_backward():
             self._next[unit].unshard(async_op=True)
 
     def _unsharded(self, module: nn.Module) -> list[tuple[str, nn.Parameter]]:
@@ -163,5 +182,12 @@ class _AllGather(_Collective):
 
 
 class _ReduceScatter(_Collective):
+    def __init__(self, group: Group, unit: str, replicas: Group | None) -> None:
+        super().__init__(group, unit)
+        self._replicas = replicas
+
     def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: Any) -> None:
         self._group.reduce_scatter(input_tensor, out=output_tensor, label=self._label)
+        if self._replicas:
+            # FSDP now sums over these by itself.
+            commit(self._replicas)

@@ -15,6 +15,8 @@ from parallelx.data.media import is_multimodal
 from parallelx.errors import Unsupported, UserError
 from parallelx.models.structure import statistics_restored, transformers_model
 from parallelx.parallel.comm import serialize
+from parallelx.parallel.comm.alarm import alarm
+from parallelx.parallel.comm.recovery import carrying_on, commit
 from parallelx.parallel.data_parallel.axis import autocast_dtype
 from parallelx.parallel.data_parallel.buckets import GradientBuckets
 from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads
@@ -35,6 +37,8 @@ class Schedule:
     torch's stages exchange tensors of fixed shapes. Ours pack a transcript (the module outputs that later stages need)
     into one vector, padded to the longest in the step, so micro-batches may differ in shape and a stage may send any
     number of tensors.
+
+    A schedule cannot be interrupted. In a script, a stage that has failed sends zeros until the schedule has ended.
     """
 
     def __init__(
@@ -68,16 +72,16 @@ class Schedule:
         inputs = [placeholder] if 0 in self._pipeline.stages.own else []
         clock = self._group.clock
         with self._deferred.collecting(buckets) if self._deferred else contextlib.nullcontext():
+            commit(self._group)
             clock.seconds -= clock.now() * clock.running
-            try:
-                with clock.mark("schedule"):
-                    self._built[1].step(*inputs, target=placeholder, return_outputs=False)
-            except RuntimeError as error:
-                # torch wraps whatever a stage raises.
-                if isinstance(error.__cause__, Unsupported | UserError):
-                    raise error.__cause__ from None
-                raise
+            with clock.mark("schedule"), _unwrapping(Unsupported, UserError):
+                self._built[1].step(*inputs, target=placeholder, return_outputs=False)
             clock.seconds += clock.now() * clock.running
+            alarm.check()
+
+    def forget(self) -> None:
+        """Start over, after a failure that may have left the stages knowing different shapes."""
+        self._descriptions, self._built = {}, None
 
     def _describe(self, index: int) -> dict[int, Any]:
         """Learn the shapes that this rank's stages send and receive, by one forward for each shape of input."""
@@ -117,7 +121,11 @@ class Schedule:
             return torch.empty(size, dtype=dtype, device=self._group.wire, requires_grad=cut >= 0)
 
         # torch's own split of the backward fails where a weight reaches several layers, as T5's position bias does.
-        weights_part = self._deferred.catch_up if self._deferred and self._deferred.on_request else lambda: None
+        def weights_part() -> None:
+            with carrying_on():
+                if self._deferred and self._deferred.on_request and not alarm.is_raised:
+                    self._deferred.catch_up()
+
         stages = [
             _TimedStage(
                 _StageModule(functools.partial(self._forward, stage), count),
@@ -149,6 +157,13 @@ class Schedule:
         return self._buckets.last_backward(of_rank=stage == self._pipeline.stages.own[0])
 
     def _forward(self, stage: int, index: int, wire: torch.Tensor) -> torch.Tensor:
+        with carrying_on():
+            alarm.check()
+            return self._compute(stage, index, wire)
+        size, dtype = (1, torch.float32) if stage == self._pipeline.stages.last else self._wires[stage]
+        return torch.zeros(size, dtype=dtype, device=self._group.wire, requires_grad=True)
+
+    def _compute(self, stage: int, index: int, wire: torch.Tensor) -> torch.Tensor:
         described = self._described[index]
         # Image towers and hidden states are outputs that a loss may leave unused.
         flagged = self._is_multimodal or self._pipeline.stages.sends_everything
@@ -163,6 +178,17 @@ class Schedule:
             raise Unsupported("The shapes between stages depend on the inputs' values; use another axis.")
         packed = pack(sent, *self._wires[stage], self._device, flagged=flagged).to(self._group.wire)
         return _reaching(wire, packed) if stage > 0 and (flagged or not packed.grad_fn) else packed
+
+
+@contextlib.contextmanager
+def _unwrapping(*kinds: type[Exception]) -> Iterator[None]:
+    """torch wraps whatever a stage raises in a RuntimeError. Raise exceptions of these kinds as they were."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error.__cause__, kinds):
+            raise error.__cause__ from None
+        raise
 
 
 def _reaching(wire: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
@@ -223,8 +249,16 @@ class _TimedStage(pipelining.PipelineStage):
             return super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
 
     def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
-        with self._working("backward", bwd_chunk_id), self.going_backward(self.stage_index, bwd_chunk_id):
+        self._microbatch = bwd_chunk_id
+        with self._working("backward", bwd_chunk_id):
             return super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
+
+    def backward_maybe_with_nosync(self, backward_type: str, bwd_kwargs: dict, *args: Any, **kwargs: Any) -> Any:
+        with carrying_on():
+            alarm.check()
+            with self.going_backward(self.stage_index, self._microbatch), _unwrapping(Exception):
+                return super().backward_maybe_with_nosync(backward_type, bwd_kwargs, *args, **kwargs)
+        return tuple(map(torch.zeros_like, bwd_kwargs["input_values"])), None
 
     def backward_weight_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
         with self._working("weights", bwd_chunk_id):

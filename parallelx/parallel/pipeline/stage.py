@@ -23,6 +23,7 @@ from parallelx.parallel.pipeline.state import find_caches
 from parallelx.planning.plan import Call, PipelinePlan
 from parallelx.sequence.running import recorded_counts
 from parallelx.utils.hooks import intercept_calls
+from parallelx.utils.internals import in_autograd_function
 from parallelx.utils.lazy import whole
 from parallelx.utils.trees import map_leaves
 
@@ -124,7 +125,7 @@ class Stages:
         if call not in self._stage_of:
             raise Unsupported(f"The model now calls {name} more often than when its pipeline was planned.")
         # Forward-mode gradients are off only inside an autograd function, whose backward would pass the stages by.
-        if run.records_gradients and not torch._C._is_fwd_grad_enabled():
+        if run.records_gradients and in_autograd_function():
             raise Unsupported(
                 f"The model runs {name} inside a backward pass of its own making, as reversible layers do, "
                 "which stages cannot divide; train it on the tensor axis."

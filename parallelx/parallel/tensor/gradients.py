@@ -14,6 +14,7 @@ from parallelx.parallel.comm.group import Group
 from parallelx.parallel.data_parallel import local
 from parallelx.planning.plan import TensorPlan
 from parallelx.utils.hooks import WatchingHook, after_accumulating
+from parallelx.utils.internals import after_backward
 
 
 def sum_shared_gradients(model: nn.Module, plan: TensorPlan, group: Group) -> None:
@@ -69,7 +70,7 @@ class AveragingAfterBackward:
 
     def _note(self, name: str, parameter: torch.Tensor) -> None:
         self._changed[name] = parameter
-        torch.autograd.Variable._execution_engine.queue_callback(self._average)
+        after_backward(self._average)
 
     def _average(self) -> None:
         changed, self._changed = self._changed, {}

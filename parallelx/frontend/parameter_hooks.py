@@ -1,0 +1,82 @@
+"""Runs a user's hooks on parameters as one device would: once in a step, and on the whole gradient of the whole batch.
+
+Autograd would run them on this rank's shard, for each micro-batch.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from parallelx.parallel.model import ParallelModel
+from parallelx.utils.hooks import is_users
+
+
+class _OnWhole:
+    """A user's hook on a shard, in a backward that the user has started."""
+
+    def __init__(self, hook: Callable, apply: Callable[[list[Callable], torch.Tensor], None]) -> None:
+        self.hook, self._apply = hook, apply
+
+    def __call__(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is not None:
+            self._apply([self.hook], gradient := gradient.clone())
+        return gradient
+
+
+def hooked_shards(model: ParallelModel) -> list[str]:
+    """The parameters whose hooks need other ranks, and so must be there on those too."""
+    hooked = (name for name, each in model.module.named_parameters() if _users(each._backward_hooks))
+    places = model.placement.places
+    return [name for name in hooked if name in places and (model.is_sharded or places[name].is_cut)]
+
+
+@contextlib.contextmanager
+def hooks_held_back(model: ParallelModel, *, run_afterwards: bool) -> Iterator[None]:
+    """Keep the user's hooks out of the block's backward passes."""
+    held = []
+    with contextlib.ExitStack() as put_back:
+        for name, parameter in model.module.named_parameters():
+            registries = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+            if any(registries):
+                held.append((name, parameter, *(_take_out(each, put_back) for each in registries)))
+        yield
+    for name, parameter, on_gradient, on_parameter in held if run_afterwards else ():
+        if parameter.grad is None:
+            continue
+        if on_gradient:
+            _apply(model.placement, name, on_gradient, parameter.grad)
+        with torch.no_grad():
+            for hook in on_parameter:
+                hook(parameter)
+
+
+def make_hooks_whole(model: ParallelModel) -> None:
+    """For a backward of the user's own. Each hook moves behind ours, which sum what several ranks have a term of."""
+    for name, place in model.placement.held.items():
+        hooks: Any = model.placement.parameter(name)._backward_hooks
+        for key, hook in _users(hooks).items():
+            del hooks[key]
+            hooks[key] = _OnWhole(hook, functools.partial(_apply, model.placement, name)) if place.is_cut else hook
+
+
+def _users(hooks: Any) -> dict[int, Callable]:
+    unwrapped = {key: hook.hook if isinstance(hook, _OnWhole) else hook for key, hook in (hooks or {}).items()}
+    return {key: hook for key, hook in unwrapped.items() if is_users(hook)}
+
+
+def _take_out(hooks: Any, put_back: contextlib.ExitStack) -> list[Callable]:
+    if users := _users(hooks):
+        put_back.callback(hooks.update, {key: hooks.pop(key) for key in users})
+    return list(users.values())
+
+
+@torch.no_grad()
+def _apply(placement: Any, name: str, hooks: list[Callable], gradient: torch.Tensor) -> None:
+    whole = placement.joined(name, gradient)
+    for hook in hooks:
+        whole = changed if (changed := hook(whole)) is not None else whole
+    for chunk in placement.shard(name, gradient).chunks():
+        chunk.values.copy_(chunk.within(whole))

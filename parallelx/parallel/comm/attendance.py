@@ -1,0 +1,34 @@
+"""Waits for the other ranks of a group, and gives up if they do not come. A collective could not be taken back."""
+
+import json
+import time
+
+from parallelx.errors import OutOfStep
+from parallelx.parallel.comm.group import Group
+
+PATIENCE_SECONDS = 30.0
+_KEY = "parallelx/attendance"
+
+
+def attend(group: Group, otherwise: str) -> None:
+    """Return once all of the group's ranks are here. If they are not in time, raise as if this rank had never come.
+
+    It is for calls that a script may well make on one rank alone, while the others are in no call of ours.
+    """
+    if group.host.process_group is None:
+        return
+    store, deadline = group.host.process_group.get_group_store(), time.monotonic() + PATIENCE_SECONDS
+    # The store holds the number of meetings so far, and the ranks that wait for the next.
+    seen, pause = store.compare_set(_KEY, "", json.dumps([0, []])).decode(), 1e-4
+    awaited = json.loads(seen)[0]
+    while (state := json.loads(seen))[0] == awaited:
+        others, is_late = [rank for rank in state[1] if rank != group.rank], time.monotonic() > deadline
+        if is_late and others == state[1]:
+            raise OutOfStep(otherwise)
+        if len(others) == group.size - 1:
+            wanted = [awaited + 1, []]
+        else:
+            wanted = [awaited, others if is_late else sorted([*others, group.rank])]
+        if wanted == state:
+            time.sleep(pause := min(2 * pause, 0.02))
+        seen = (store.get(_KEY) if wanted == state else store.compare_set(_KEY, seen, json.dumps(wanted))).decode()

@@ -1,0 +1,179 @@
+"""The state that a user's loss keeps between calls, such as a count of steps or a running mean.
+
+One device calls a loss once in a step. A loss with state must be called once here too, so a step has to notice that
+state, and take back what its trial calls have done to it.
+"""
+
+import contextlib
+import functools
+import sys
+import sysconfig
+import types
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from parallelx.errors import UserError
+
+STATEFUL = (
+    "loss_fn keeps state between its calls that parallelx cannot take back, and a step may call it several times. "
+    "Change that state outside loss_fn, once in a step."
+)
+# A snapshot is taken for every call, so it stays small. Of a longer container only the length is kept.
+_MOST_OBJECTS, _MOST_ITEMS = 512, 256
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_VALUES = (type(None), bool, int, float, complex, str, bytes)
+
+
+class LossState:
+    """A snapshot of what a function can reach: its closure, globals, defaults and object, and what those hold.
+
+    It follows containers, tensors, modules and the user's own classes. It leaves out libraries' objects, such as a
+    logger, and models.
+    """
+
+    def __init__(self, function: Callable, *, copies_tensors: bool) -> None:
+        self._copies_tensors = copies_tensors
+        # For each part, whether it is as it was, and how to make it so.
+        self._parts: list[tuple[Callable[[], bool], Callable[[], object] | None]] = []
+        seen: dict[int, Any] = {}
+        waiting = deque([function])
+        while waiting and len(seen) < _MOST_OBJECTS:
+            if not isinstance(value := waiting.popleft(), _VALUES) and id(value) not in seen:
+                seen[id(value)] = value
+                waiting.extend(self._take(value))
+
+    @property
+    def has_changed(self) -> bool:
+        return not all(is_same() for is_same, _ in self._parts)
+
+    def restore(self) -> None:
+        for is_same, put_back in self._parts:
+            if not is_same():
+                if put_back is None:
+                    raise UserError(STATEFUL)
+                put_back()
+
+    def _take(self, value: Any) -> Iterable[Any]:
+        """Keep the value's own state, and return the values that it holds."""
+        if isinstance(value, torch.Tensor):
+            return self._take_tensor(value)
+        if isinstance(value, torch.Generator):
+            state = value.get_state()
+            self._parts.append((lambda: value.get_state().equal(state), lambda: value.set_state(state)))
+            return ()
+        if isinstance(value, dict | list | set | deque):
+            return self._take_container(value)
+        if isinstance(value, tuple):
+            return value[:_MOST_ITEMS]
+        if isinstance(value, functools.partial):
+            return [value.func, *value.args, *value.keywords.values()]
+        if isinstance(value, types.MethodType):
+            return [value.__func__, value.__self__]
+        if isinstance(value, types.FunctionType):
+            return self._take_function(value)
+        if isinstance(value, type):
+            return self._take_class(value) if _is_users(value.__module__) else ()
+        if isinstance(value, nn.Module):
+            is_model = any(isinstance(each, PreTrainedModel) for each in value.modules())
+            return () if is_model else [vars(value), type(value)]
+        if isinstance(value, types.SimpleNamespace) or _is_users(type(value).__module__):
+            return [getattr(value, "__dict__", None), type(value)]
+        return ()
+
+    def _take_tensor(self, tensor: torch.Tensor) -> Iterable[Any]:
+        if tensor.grad_fn is not None or tensor.is_inference():
+            return ()
+        versions, copy = [tensor._version], tensor.detach().clone() if self._copies_tensors else None
+
+        def put_back() -> None:
+            tensor.detach().copy_(copy)  # type: ignore[arg-type]
+            versions.append(tensor._version)
+
+        # `tensor.data = ...` counts no version.
+        memory = tensor.detach() if type(tensor) in (torch.Tensor, nn.Parameter) and not tensor.is_sparse else None
+        if memory is not None:
+            self._parts.append(
+                (lambda: tensor.data_ptr() == memory.data_ptr(), lambda: setattr(tensor, "data", memory))
+            )
+        self._parts.append((lambda: tensor._version == versions[-1], put_back if self._copies_tensors else None))
+        return ()
+
+    def _take_container(self, container: Any) -> Iterable[Any]:
+        if (length := len(container)) > _MOST_ITEMS and not isinstance(container, deque):
+            shorten = (lambda: container.__delitem__(slice(length, None))) if isinstance(container, list) else None
+            self._parts.append((lambda: len(container) == length, shorten))
+            return ()
+        is_dict = isinstance(container, dict)
+
+        def contents() -> list[Any]:
+            return [*container, *container.values()] if is_dict else list(container)
+
+        before = contents()
+        if any(isinstance(each, torch.Tensor) and each.grad_fn and each.ndim for each in before[length * is_dict :]):
+            # A hook has left activations of this forward here, for the loss to take.
+            return ()
+
+        def put_back() -> None:
+            container.clear()
+            if is_dict:
+                for key, value in zip(before[:length], before[length:], strict=True):
+                    container[key] = value
+            else:
+                (container.update if isinstance(container, set) else container.extend)(before)
+
+        self._parts.append((lambda: _are_same(contents(), before), put_back))
+        return before[length * is_dict :][:_MOST_ITEMS]
+
+    def _take_function(self, function: types.FunctionType) -> Iterable[Any]:
+        held = [vars(function), function.__defaults__, function.__kwdefaults__]
+        if function.__code__.co_filename.startswith(_LIBRARIES) or _is_ours(function.__globals__.get("__name__", "")):
+            return [vars(function).get("__wrapped__")]
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):
+                held.append(self._take_attribute(cell, "cell_contents"))
+        names = function.__globals__
+        for name in _names_in(function.__code__) & names.keys():
+            value = names[name]
+            put_back = functools.partial(names.__setitem__, name, value)
+            self._parts.append((lambda name=name, value=value: _are_same([names[name]], [value]), put_back))  # type: ignore[misc]
+            held.append(value)
+        return held
+
+    def _take_class(self, kind: type) -> Iterable[Any]:
+        names = [name for name in vars(kind) if name == "__call__" or not name.startswith("__")]
+        plain = [name for name in names if not hasattr(vars(kind)[name], "__get__")]
+        methods = [getattr(vars(kind)[name], "__func__", vars(kind)[name]) for name in names if name not in plain]
+        return [*(self._take_attribute(kind, name) for name in plain), *methods, *kind.__bases__]
+
+    def _take_attribute(self, holder: Any, name: str) -> Any:
+        value = getattr(holder, name)
+        self._parts.append((lambda: _are_same([getattr(holder, name)], [value]), lambda: setattr(holder, name, value)))
+        return value
+
+
+def _are_same(now: list[Any], before: list[Any]) -> bool:
+    pairs = zip(now, before, strict=False)
+    return len(now) == len(before) and all(
+        one is other or (isinstance(one, _VALUES) and type(one) is type(other) and one == other) for one, other in pairs
+    )
+
+
+@functools.cache
+def _names_in(code: types.CodeType) -> frozenset[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return frozenset(code.co_names).union(*inner)
+
+
+def _is_ours(module: str) -> bool:
+    return module.startswith("parallelx.")
+
+
+@functools.cache
+def _is_users(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return module == "__main__" or bool(file and not file.startswith(_LIBRARIES) and not _is_ours(module))
