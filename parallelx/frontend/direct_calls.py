@@ -10,6 +10,7 @@ from torch import nn
 from parallelx.errors import UserError
 from parallelx.frontend.agreement import check_same_inputs
 from parallelx.frontend.inputs import named_arguments
+from parallelx.frontend.own_backward import prepare_backward
 from parallelx.frontend.shard_guard import guards_are_lifted, guards_lifted
 from parallelx.frontend.unrecorded import unrecorded
 from parallelx.models.structure import ancestors, transformers_model
@@ -75,9 +76,11 @@ class DirectCalls:
         if self._depth:
             return output
         self._stream.close()
+        if not self._model.divides_rows:
+            return prepare_backward(self._model, output)
         # Only a pipeline cuts the graph between a direct call's inputs and its output.
         inputs = arguments if self._model.plan.pipeline else ()
-        return unrecorded(output, self._model.module, inputs) if self._model.divides_rows else output
+        return unrecorded(output, self._model.module, inputs)
 
     def _wrap_calls(self) -> None:
         """Wrap the calls of the model, and of its parts with shards. FSDP's hooks come before any of ours."""

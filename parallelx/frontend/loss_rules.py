@@ -65,7 +65,7 @@ class _ShareGuard(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.autograd.grad and _RUNNING.get() is self:
             self._check_gradient(*args[:2])
-        elif func in (torch.Tensor.backward, torch.autograd.backward) and _RUNNING.get() is self:
+        elif getattr(func, "__name__", "") == "backward" and _RUNNING.get() is self:
             self._check_gradient(args[0], [value for _, value in self._outputs if value.retains_grad])
         if _RUNNING.get() is not self or self._shares.isdisjoint(map(_memory, tensors((args, kwargs)))):
             return func(*args, **kwargs)

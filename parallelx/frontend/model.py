@@ -20,6 +20,7 @@ from parallelx.frontend.divisibility import Divisibility, Division
 from parallelx.frontend.inputs import InputRules, check_step_arguments, named_arguments
 from parallelx.frontend.local_batches import divide_local, gather_batches, join_local
 from parallelx.frontend.optimizers import WatchedParameters
+from parallelx.frontend.own_backward import prepare_backward
 from parallelx.frontend.shard_guard import ShardGuard, guards_lifted
 from parallelx.frontend.unrecorded import Refusing, mark_missing_cache, unrecorded
 from parallelx.frontend.verification import Verifier
@@ -91,10 +92,7 @@ class GuardedModel(ParallelModel):
     def _checked_forward(self, inputs: ModelInputs, *, gather: bool) -> Any | None:
         with self._calling(("forward", gather), inputs) as is_in_loss:
             if not self.divides_rows:
-                output = super().forward(**inputs)
-                if torch.is_grad_enabled():
-                    parameter_hooks.make_hooks_whole(self)
-                return output
+                return prepare_backward(self, super().forward(**inputs))
             returns_dict = inputs.pop("return_dict", None)
             # A loss needs an output for the rows that it passed, whichever rank it runs on.
             gather = gather or (is_in_loss and not self._is_local)

@@ -108,7 +108,7 @@ class Operation:
     def __init__(self, func: Callable, args: tuple, kwargs: dict[str, Any], marks: dict[int, Mark]) -> None:
         self._func, self._args, self._kwargs = func, args, kwargs
         self._name = name_of(func).removeprefix("_foreach_")
-        self._operands = tensors((args, kwargs))
+        self._operands = tensors(args[0] if self._name == "__deepcopy__" else (args, kwargs))
         self._marks = {id(each): marks[id(each)] for each in self._operands if id(each) in marks}
 
     def run(self) -> tuple[Any, Mark | None]:

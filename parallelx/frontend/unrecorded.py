@@ -10,7 +10,6 @@ import torch
 from parallelx.errors import UserError
 from parallelx.utils.trees import map_tensors, tensors
 
-_BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _LEAVES_THE_GRAPH = (torch.Tensor.detach, torch.Tensor.data.__get__, torch.Tensor.__reduce_ex__)  # type: ignore[attr-defined]
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
@@ -20,7 +19,7 @@ class Unrecorded(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _BACKWARD:
+        if func is torch.autograd.grad or getattr(func, "__name__", "") == "backward":
             raise UserError(
                 "Under a data or pipeline split, a call of the model records no gradients. Train with "
                 "model.step(batch, loss_fn=...), or detach() the output if the model is not to learn from it."

@@ -6,18 +6,21 @@ state, and take back what its trial calls have done to it.
 
 import contextlib
 import functools
+import site
 import sys
 import sysconfig
 import types
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from parallelx.errors import UserError
+from parallelx.utils.trees import tensors
 
 STATEFUL = (
     "loss_fn keeps state between its calls that parallelx cannot take back, and a step may call it several times. "
@@ -25,7 +28,7 @@ STATEFUL = (
 )
 # A snapshot is taken for every call, so it stays small. Of a longer container only the length is kept.
 _MOST_OBJECTS, _MOST_ITEMS = 512, 256
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _VALUES = (type(None), bool, int, float, complex, str, bytes)
 
 
@@ -36,16 +39,17 @@ class LossState:
     logger, and models.
     """
 
-    def __init__(self, function: Callable, *, copies_tensors: bool) -> None:
+    def __init__(self, function: Callable | None, *, copies_tensors: bool) -> None:
         self._copies_tensors = copies_tensors
         # For each part, whether it is as it was, and how to make it so.
         self._parts: list[tuple[Callable[[], bool], Callable[[], object] | None]] = []
         seen: dict[int, Any] = {}
-        waiting = deque([function])
+        waiting: deque[Any] = deque([function])
         while waiting and len(seen) < _MOST_OBJECTS:
             if not isinstance(value := waiting.popleft(), _VALUES) and id(value) not in seen:
                 seen[id(value)] = value
                 waiting.extend(self._take(value))
+        self.tensors = {key: value for key, value in seen.items() if isinstance(value, torch.Tensor)}
 
     @property
     def has_changed(self) -> bool:
@@ -107,7 +111,7 @@ class LossState:
         if (length := len(container)) > _MOST_ITEMS and not isinstance(container, deque):
             shorten = (lambda: container.__delitem__(slice(length, None))) if isinstance(container, list) else None
             self._parts.append((lambda: len(container) == length, shorten))
-            return ()
+            return container[-1:] if isinstance(container, list) else ()
         is_dict = isinstance(container, dict)
 
         def contents() -> list[Any]:
@@ -154,6 +158,22 @@ class LossState:
         value = getattr(holder, name)
         self._parts.append((lambda: _are_same([getattr(holder, name)], [value]), lambda: setattr(holder, name, value)))
         return value
+
+
+class RefusingToRead(TorchFunctionMode):
+    """Raises when code computes with what a hook has kept in a pass without gradients, from some of the rows."""
+
+    def __init__(self, kept: Collection[int]) -> None:
+        super().__init__()
+        self._kept = kept
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(id(each) in self._kept for each in tensors((args, kwargs))):
+            raise UserError(
+                "loss_fn reads a tensor that a hook has kept, which has only some of the rows and no gradient. Ask for "
+                "it as an output (output_hidden_states=True), or use the tensor axis without accumulation."
+            )
+        return func(*args, **(kwargs or {}))
 
 
 def _are_same(now: list[Any], before: list[Any]) -> bool:

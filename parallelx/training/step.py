@@ -21,7 +21,7 @@ from parallelx.data.splitting import DividedBatch, Piece
 from parallelx.errors import NoLabels, UserError
 from parallelx.models.structure import transformers_model
 from parallelx.planning.sketch import forward_parameters
-from parallelx.training.loss_state import STATEFUL, LossState
+from parallelx.training.loss_state import STATEFUL, LossState, RefusingToRead
 from parallelx.training.model_loss import ModelLoss, PieceResult
 from parallelx.utils.graphs import graph_nodes, other_leaves
 from parallelx.utils.trees import map_tensors, named_tensors, tensors
@@ -226,10 +226,12 @@ class TrainingStep:
             kept = result(index, output)
             return None if pieces[index].is_filler else kept
 
+        before = LossState(loss_fn, copies_tensors=False).tensors
         with own_loss.deferred():
             results, first = passes.infer(pieces, keep)
+        kept = LossState(loss_fn, copies_tensors=False).tensors.keys() - before.keys()
         results = map_tensors(lambda value: value.detach().requires_grad_(value.is_floating_point()), results)
-        with passes.computing_loss():
+        with passes.computing_loss(), RefusingToRead(kept) if kept else contextlib.nullcontext():
             # Copies, which the loss may write into as it could into a model's outputs.
             output = own_loss.join([map_tensors(torch.clone, each) for each in results if each is not None])
             loss = _own_loss(output) if loss_fn is None else _as_scalar(loss_fn(output, whole))

@@ -1,5 +1,6 @@
 """Walks autograd's graph."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,20 +13,15 @@ def graph_nodes(tree: Any) -> set[Any]:
     return {get_gradient_edge(value).node for value in tensors(tree) if value.requires_grad}
 
 
-def nodes_behind(tree: Any, given: Any = ()) -> list[Any]:
+def nodes_behind(tree: Any, given: Any = ()) -> Iterator[Any]:
     """The nodes that a backward from `tree` reaches, by ways that do not lead through the nodes `given`."""
-    seen, waiting, found = (
-        set(given),
-        [get_gradient_edge(each).node for each in tensors(tree) if each.requires_grad],
-        [],
-    )
+    seen, waiting = set(given), [get_gradient_edge(each).node for each in tensors(tree) if each.requires_grad]
     while waiting:
         node: Any = waiting.pop()
         if node is not None and node not in seen:
             seen.add(node)
-            found.append(node)
+            yield node
             waiting += [earlier for earlier, _ in node.next_functions]
-    return found
 
 
 def other_leaves(loss: Any, given: set[Any]) -> list[torch.Tensor]:

@@ -81,6 +81,9 @@ def fail_in_every_call(layout):
             model.generate(prompts, max_new_tokens=4, eos_token_id=1000)
         with fault.raising(rank, "backward"):
             model.verify(batch)
+        if not model.divides_rows:
+            with fault.raising(rank, "backward", skip=1):
+                (2 * model(**batch).loss).backward()
         if model.plan.divides_weights and model.data_size == 1:
             with fault.raising(rank, "forward", skip=1):
                 model.module(**batch)

@@ -122,7 +122,10 @@ def test_edits_that_need_other_ranks_values(layout):
             with refused("shard"):
                 edit()
     assert_same_weights(model, plain)
-    assert type(copy.deepcopy(weight).to_local()) is torch.Tensor
+    with torch.no_grad():
+        for each, saved in zip(model.parameters(), copy.deepcopy(list(model.parameters())), strict=True):
+            each.zero_().copy_(saved)
+    assert_same_weights(model, plain)
     assert "Parameter" in repr(weight) or "DTensor" in repr(weight)
     if layout == "tp2":
         tokens = rows()["input_ids"]

@@ -96,6 +96,10 @@ def test_gradients_within_a_loss_and_tables_beside_it(layout):
         return (output.logits.square().sum(-1) * batch["by position"]).sum(), len(output.logits)
 
     assert_same_step(model, plain, rows(4, 4) | {"by position": torch.arange(4.0)}, by_position, accumulate=2)
+    kept = {}
+    model.module.model.norm.register_forward_hook(lambda _, __, output: kept.update(states=output))
+    with refused("a hook has kept"):
+        model.step(rows(2), lambda output, batch: losses.dpo(output, batch) + kept["states"].square().mean())
 
 
 @on_ranks("dp2")
