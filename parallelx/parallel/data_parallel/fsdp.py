@@ -136,7 +136,9 @@ class ShardedWeights:
         module = self._model.get_submodule(name)
         own = [parameter for key, parameter in self._unsharded(module) if "." not in key]
         if own and all(parameter.dtype == torch.float32 for parameter in own):
-            return self.shard(name)
+            # A tied weight cannot be in two units, so it stays in the one around all its users.
+            users = [each for _, each in self._model.named_parameters(remove_duplicate=False) if each is own[0]]
+            return self.shard(name) if len(users) == 1 else None
         for child, _ in module.named_children():
             self._shard_float32_parts(join(name, child))
 
