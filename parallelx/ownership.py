@@ -92,6 +92,14 @@ class Ledger:
         write_atomically(self._path, self._entries.model_dump_json(indent=2) + "\n")
 
 
+def mentions(path: Path, mark: bytes) -> bool:
+    """Whether this is a file with the mark near its start. That tells one of ours where there is no ledger."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return mark in file.read(_END_BYTES)
+
+
 def _is_plain_file(path: Path) -> bool:
     return path.is_file() and not path.is_symlink()
 

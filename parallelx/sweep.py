@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from parallelx.config.compose import new_folder
 from parallelx.config.paths import DATA_PATH_KEYS, PATH_KEYS
 from parallelx.errors import UserError, cannot_write
-from parallelx.ownership import FolderInUse, Ledger
+from parallelx.ownership import FolderInUse, Ledger, mentions
 from parallelx.ranks.failures import came_from_outside
 from parallelx.reporting.compare import report_ledger
 from parallelx.result import FILE_NAME, Result, write_atomically
@@ -101,7 +101,7 @@ class Sweep:
 def _ledger_unless_foreign(folder: Path) -> Ledger:
     """Raises FolderInUse if the sweep, or its report, would replace someone else's file."""
     ledger = Ledger(folder, "sweep")
-    if ledger.is_new and (folder / RECORD).is_file() and b"parallelx.sweep." in (folder / RECORD).read_bytes():
+    if ledger.is_new and mentions(folder / RECORD, b"parallelx.sweep."):
         ledger.adopt(_OWN_FILES)
     ledger.refuse_foreign(_OWN_FILES, _ELSEWHERE)
     report_ledger(folder, _ELSEWHERE)

@@ -1,5 +1,6 @@
 """No job, sweep or report replaces a file that it did not write, an input, or a finished job's model or record."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -60,8 +61,9 @@ def test_a_job_runs_again_among_the_users_files_until_they_change_one_of_its_own
     mine = ["model/config.json", "ds_config.json", "tensors.safetensors", "logs/train.log", ".hydra/config.yaml"]
     write(*mine)
     before = [Path(name).read_bytes() for name in mine]
-    for layout in ("tp2", "single", "tp2"):
+    for layout in ("single", "tp2"):
         assert tiny(f"gpt2 parallel={layout} dry_run=true hydra.run.dir=.").succeeded
+    os.truncate("result.json", 100)
     assert tiny("gpt2 parallel=tp2 task=forward verify=false hydra.run.dir=.").succeeded
     assert [Path(name).read_bytes() for name in mine] == before
     Path("plan.yaml").write_text("# Mine.\n" + Path("plan.yaml").read_text())

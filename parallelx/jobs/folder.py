@@ -13,7 +13,7 @@ from typing import Any
 from parallelx.config.paths import PATH_KEYS, is_input
 from parallelx.config.schema import Config
 from parallelx.errors import UserError
-from parallelx.ownership import FolderInUse, Ledger
+from parallelx.ownership import FolderInUse, Ledger, mentions
 from parallelx.result import FILE_NAME, TIMELINE_NAME, Result, write_atomically
 
 _ELSEWHERE = "choose another hydra.run.dir"
@@ -30,6 +30,7 @@ _MODEL_FILES = (
     *("tokenizer*", "vocab*", "merges.txt", "*.model", "*.spm", "*_tokens*.json", "*chat_template*", "*/*.jinja"),
 )
 _MODELS = [f"{name}/{pattern}" for name in ("model", "adapter") for pattern in _MODEL_FILES]
+_START_OF_A_RESULT = b'{\n  "format": 1,\n  "verdict": '
 # Two jobs that differ only in these save the same model.
 _INCIDENTAL = {"wandb", "sweep", "measure", "timeout", "objective"}
 
@@ -164,13 +165,15 @@ class JobFolder:
             if not ledger.matching(_MODELS):
                 ledger.facts.pop("finished", None)
             return
-        earlier = _result_of_a_job(path)
+        if not (earlier := _result_of_a_job(path)):
+            return
         has_saved = earlier.succeeded and _saves_model(earlier.config)
         if ledger.is_new:
             keys = {_PLAN: "parallel.plan", _DS_CONFIG: "backend.ds_config"}
             given = {name for name, key in keys.items() if _setting(earlier.config, key)}
             names = [name for name in _single_files(earlier.config) if name not in given]
-            ledger.adopt([*_HYDRA, *_GROWING, *names, *(f"candidates/*/{name}" for name in names)])
+            ledger.adopt(_HYDRA if mentions(self.path / ".hydra/hydra.yaml", b"parallelx.sweep.") else [])
+            ledger.adopt([*_GROWING, *names, *(f"candidates/*/{name}" for name in names)])
             ledger.adopt(_MODELS if has_saved else [])
         if has_saved and ledger.owned(_MODELS):
             ledger.facts.setdefault("finished", {"steps": len(earlier.steps), "settings": {}})
@@ -197,9 +200,14 @@ def _model_folders(config: Config) -> list[str]:
     return ["model", "adapter"] if config.adapter.merge else ["model"]
 
 
-def _result_of_a_job(path: Path) -> Result:
-    with contextlib.suppress(UserError):
+def _result_of_a_job(path: Path) -> Result | None:
+    """None if it was one, and has been cut short. Raises FolderInUse if the file is anything else."""
+    try:
         result = Result.load(path)
+    except UserError:
+        if mentions(path, _START_OF_A_RESULT) and not path.read_bytes().rstrip().endswith(b"\n}"):
+            return None
+    else:
         if result.config and _setting(result.config, "task.name") != "check":
             return result
     raise FolderInUse(f"{path} is not the result of a job, and would be replaced. Move it away, or {_ELSEWHERE}.")

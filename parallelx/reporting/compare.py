@@ -6,7 +6,7 @@ from pathlib import Path
 from rich.text import Text
 
 from parallelx.errors import UserError
-from parallelx.ownership import Ledger
+from parallelx.ownership import Ledger, mentions
 from parallelx.reporting import text
 from parallelx.reporting.baseline import Changes
 from parallelx.reporting.compiled import geometric_means
@@ -26,8 +26,7 @@ def report_ledger(folder: Path, instead: str) -> Ledger:
     """Raises FolderInUse if a report in `folder` would replace a file that is not as an earlier report left it."""
     ledger = Ledger(folder, "report")
     if ledger.is_new:
-        found = (path for path in ledger.matching(_MARKS) if path.is_file())
-        ledger.adopt([path.name for path in found if _MARKS[path.name] in path.read_bytes()])
+        ledger.adopt([name for name, mark in _MARKS.items() if mentions(folder / name, mark)])
     ledger.refuse_foreign(list(_MARKS), instead)
     return ledger
 
