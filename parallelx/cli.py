@@ -16,7 +16,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from parallelx import sweep
-from parallelx.config.compose import asks_for_sweep, compose, config_folder, hydra_message, plain
+from parallelx.config.compose import asks_for_sweep, compose, config_folder, hydra_message, plain, sweep_overrides
 from parallelx.config.overrides import lenient
 from parallelx.config.presets import CONF, offer_presets
 from parallelx.config.schema import Config, SweepConfig, WandbConfig
@@ -114,7 +114,8 @@ def _checked_arguments(arguments: list[str]) -> list[str]:
     config, composed = compose(known.overrides, config_dir=known.config_dir, sweep=is_sweep, cluster_ranks=ranks)
     # Refuses a wrong direction before the first job.
     Objective.of(config.objective, composed.hydra.sweeper.get("direction"))
-    return ["--multirun"] * known.multirun + [f"--config-dir={folder}"] * bool(folder) + lenient(known.overrides)
+    overrides = lenient(known.overrides) + (sweep_overrides(known.overrides, composed) if is_sweep else [])
+    return ["--multirun"] * known.multirun + [f"--config-dir={folder}"] * bool(folder) + overrides
 
 
 def _run_hydra() -> int:
