@@ -91,7 +91,9 @@ class Export:
             return []
         missed = _changed_keys(spec.config.to_dict(), spec.stored_config.to_dict())
         if generation := self.generation_config:
-            missed += _changed_keys(generation.to_dict(), read_generation_config(spec.folder()).to_dict())
+            changed = _changed_keys(generation.to_dict(), read_generation_config(spec.folder()).to_dict())
+            # `generate` only fills up finished rows with the pad token.
+            missed += [key for key in changed if key != "pad_token_id"]
         # They grow the embeddings to the size of the tokenizer.
         if (
             self.tokenizer
@@ -118,7 +120,7 @@ class Export:
         if stops := [token for token in stops if token < self._vocabulary]:
             tokens["eos_token_id"] = settings.eos_token_id if [settings.eos_token_id] == stops else stops
         pad = tokenizer.pad_token_id
-        if "pad_token" in data.tokenizer and pad is not None:
+        if pad in range(self._vocabulary) and (settings.pad_token_id is None or "pad_token" in data.tokenizer):
             tokens["pad_token_id"] = pad
         if data.tokenizer.get("tgt_lang"):
             # A translation's labels begin with its language or, where the decoder starts from their last, end with it.

@@ -54,6 +54,7 @@ def test_generation_stops_at_the_token_that_ends_a_turn(job, tmp_path, overrides
     end = tokenizer.convert_tokens_to_ids("<|im_end|>")
     written = model.generate(input_ids=torch.tensor([[5, 6]]), max_new_tokens=4, sequence_bias=[[[end], 1e3]])
     assert written.tolist() == [[5, 6, end]]
+    assert model.generation_config.pad_token_id == tokenizer.pad_token_id
     assert any("has its own rms_norm_eps, eos_token_id" in note for note in result.notes) == (
         overrides == "adapter=lora"
     )
