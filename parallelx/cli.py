@@ -112,6 +112,8 @@ def _checked_arguments(arguments: list[str]) -> list[str]:
     is_sweep = known.multirun or asks_for_sweep(known.overrides, known.config_dir)
     ranks = get_launcher().world_size
     config, composed = compose(known.overrides, config_dir=known.config_dir, sweep=is_sweep, cluster_ranks=ranks)
+    if composed.hydra.output_subdir is not None:
+        raise ConfigError(["With hydra.output_subdir, Hydra could overwrite another job's record. Drop that key."])
     # Refuses a wrong direction before the first job.
     Objective.of(config.objective, composed.hydra.sweeper.get("direction"))
     overrides = lenient(known.overrides) + (sweep_overrides(known.overrides, composed) if is_sweep else [])
@@ -183,7 +185,9 @@ def _job(composed: DictConfig) -> float | None:
 
 
 def _hydra_record(composed: DictConfig) -> dict[str, str]:
-    """The files that Hydra would write in .hydra/, by name."""
+    """The files that Hydra would write in .hydra/, by name. With hydra.output_subdir=null there are none."""
+    if "hydra.output_subdir=null" in HydraConfig.get().overrides.hydra:
+        return {}
     runtime = OmegaConf.to_container(HydraConfig.get())
     parts = {"config": composed, "hydra": {"hydra": runtime}, "overrides": HydraConfig.get().overrides.task}
     return {f"{name}.yaml": redact(OmegaConf.to_yaml(part)) for name, part in parts.items()}
@@ -194,9 +198,9 @@ def _run_and_record(composed: DictConfig) -> Result:
     folder, in_sweep = Path(runtime.runtime.output_dir), runtime.mode == RunMode.MULTIRUN
     values, is_interrupted = plain(composed), False
     remember_secrets(values)
-    # Hydra has written the overrides in the sweep's record, and in any hydra.output_subdir that the user has set.
-    written = [Path(runtime.sweep.dir, sweep.RECORD)] if in_sweep else []
-    redact_files(written + (list(folder.glob(f"{runtime.output_subdir}/*.yaml")) if runtime.output_subdir else []))
+    if in_sweep:
+        # Hydra has written the overrides there.
+        redact_files([Path(runtime.sweep.dir, sweep.RECORD)])
     digest = sweep.job_digest(values) if in_sweep else ""
     if in_sweep and (earlier := sweep.finished_result(folder, digest)):
         show_line(earlier)

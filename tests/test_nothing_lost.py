@@ -107,6 +107,7 @@ def test_a_refused_command_leaves_hydras_record_of_a_job_and_of_a_sweep(tmp_path
         status, screen = command(overrides, tmp_path)
         assert status == 1 and "finished job" in screen, screen
         assert contents(tmp_path) == before
+    assert command(f"{QUIET} hydra.run.dir=sweep/0 hydra.output_subdir=.hydra", tmp_path)[0] == 2
 
 
 @pytest.mark.parametrize("name", ["multirun.yaml", "optimization_results.yaml", "report.html", ".unfinished"])
