@@ -55,32 +55,27 @@ def divide_local(
 def join_local(batches: list[Batch], divisibility: Divisibility) -> Batch:
     """All data ranks' rows as one batch, in which each row has the output and the loss that it has on its own rank."""
     batches = [batch for batch in batches if batch.rows]
-    tokens = {id(batch): batch.get("input_ids", batch.get("inputs_embeds")) for batch in batches}
-    lengths = {key: each.shape[1] for key, each in tokens.items() if each is not None}
-    # A decoder's own inputs and labels never have padding on the left, and it makes no difference to an encoder's.
-    if len(set(lengths.values())) < 2 or not is_left_padded(batches):
+    tokens: list[Any] = [batch.get("input_ids", batch.get("inputs_embeds")) for batch in batches]
+    lengths = [each.shape[1] for each in tokens if each is not None]
+    if len(lengths) < len(batches) or len(set(lengths)) < 2 or not is_left_padded(batches):
         return join_batches(batches)
+    # Nothing masks padding before a decoder's own inputs.
     if batches[0].config.is_encoder_decoder:
         return join_batches(batches, pad_left=False)
-    shortest = min(batches, key=lambda batch: lengths[id(batch)])
+    shortest = batches[lengths.index(min(lengths))]
     needs_positions = shortest.get("position_ids") is None and divisibility.needs_positions(shortest)
     is_shifted = shortest.get("labels") is not None and divisibility.shifts_labels(shortest)
-
-    def prepared(batch: Batch) -> Batch:
+    prepared = []
+    for batch, each, length in zip(batches, tokens, lengths, strict=True):
+        changes = {}
         if needs_positions:
-            positions = torch.arange(lengths[id(batch)], device=tokens[id(batch)].device)
-            return batch.with_options(position_ids=positions.expand(batch.rows, -1))
-        return batch
-
-    def without_first_label(batch: Batch, given: Batch) -> Batch:
-        """Nothing predicts a row's first token, until padding comes before it."""
-        if not is_shifted or lengths[id(given)] == max(lengths.values()):
-            return batch
-        labels = batch["labels"].clone()
-        labels[:, 0] = IGNORED_LABEL
-        return batch.with_options(labels=labels)
-
-    return join_batches([without_first_label(prepared(batch), batch) for batch in batches], pad_left=True)
+            changes["position_ids"] = torch.arange(length, device=each.device).expand(batch.rows, -1)
+        if is_shifted and length < max(lengths):
+            # Nothing predicts a row's first token, until padding comes before it.
+            changes["labels"] = batch["labels"].clone()
+            changes["labels"][:, 0] = IGNORED_LABEL
+        prepared.append(batch.with_options(**changes))
+    return join_batches(prepared, pad_left=True)
 
 
 def own_or_borrowed(batch: Batch, sizes: list[int], mesh: Mesh) -> Batch:

@@ -36,7 +36,7 @@ def hooked_shards(model: ParallelModel) -> list[str]:
 @contextlib.contextmanager
 def hooks_held_back(model: ParallelModel, *, run_afterwards: bool) -> Iterator[None]:
     """Keep the user's hooks out of the block's backward passes."""
-    held = []
+    held: list[Any] = []
     with contextlib.ExitStack() as put_back:
         for name, parameter in model.module.named_parameters():
             registries = parameter._backward_hooks, parameter._post_accumulate_grad_hooks

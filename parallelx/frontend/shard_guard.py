@@ -187,8 +187,9 @@ def _intercept(_: type, func: Callable, __: Any, args: tuple = (), kwargs: Any =
         else:
             outcomes = [Operation(func, _item(args, at), kwargs, marks).run() for at in range(len(args[0]))]
     for result, mark in outcomes:
-        for tensor in tensors(result) if mark else ():
-            _mark(tensor, mark)
+        if mark:
+            for tensor in tensors(result):
+                _mark(tensor, mark)
     if not name.startswith("_foreach_"):
         return outcomes[0][0]
     return [each for result, _ in outcomes for each in result or ()]

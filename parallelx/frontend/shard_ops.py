@@ -91,6 +91,8 @@ class Mark:
 
     region: Region
     kind: Literal["stored", "copy", "view", "partial", "absent"]
+    # It compares two shards. Scripts reduce that to see whether something has changed here, which needs no other rank.
+    is_difference: bool = False
 
     @property
     def is_aligned(self) -> bool:
@@ -156,7 +158,7 @@ class Operation:
             self._refuse("mixes the values of")
         return self._on_whole(mark.region, target), mark
 
-    def _assign(self) -> None:
+    def _assign(self) -> Any:
         """`parameter.data = value` or `parameter.grad = value`."""
         target, value = self._operands
         if (mark := self._marks.get(id(target))) is None or not mark.is_aligned:
@@ -178,6 +180,8 @@ class Operation:
         if not all(each.is_aligned and each.region.layout == mark.region.layout for each in self._marks.values()):
             return self._call(), Mark(mark.region, "partial")
         first = next(each for each in self._operands if id(each) in self._marks)
+        if self._name.strip("_") in ("sub", "eq", "ne", "isclose") and len(self._marks) == 2:
+            mark = replace(mark, is_difference=True)
         if self._name in ("to", "type_as"):
             # These read only the dtype and device of a second tensor.
             return self._call(), replace(mark, kind="copy") if first is self._operands[0] else None
@@ -193,7 +197,8 @@ class Operation:
         return result, replace(mark, kind="copy")
 
     def _read(self, mark: Mark) -> tuple[Any, Mark | None]:
-        is_whole_weight = any(each.kind == "stored" and each.region.needs_other_ranks for each in self._marks.values())
+        shards = [each for each in self._marks.values() if each.is_aligned and not each.is_difference]
+        is_whole_weight = any(each.region.needs_other_ranks for each in shards)
         is_new = self._name.startswith("new") or self._name == "__reduce_ex__"
         if self._name in ("__getitem__", "__iter__", "unbind") and is_whole_weight:
             self._refuse("reads by position in")

@@ -301,7 +301,8 @@ def _changes_its_answer(loss_fn: LossFunction, state: LossState, output: Any, ba
                 answers.append(tensors(loss_fn(map_tensors(torch.clone, output), batch))[0].clone())
         finally:
             state.restore()
-    return ~torch.isclose(*answers, rtol=8 * torch.finfo(answers[0].dtype).eps, atol=0, equal_nan=True).all()
+    first, second = answers
+    return ~first.isclose(second, rtol=8 * torch.finfo(first.dtype).eps, atol=0, equal_nan=True).all()
 
 
 def _own_loss(output: Any) -> torch.Tensor:

@@ -85,7 +85,7 @@ def fail_in_every_call(layout):
             with fault.raising(rank, "backward", skip=1):
                 (2 * model(**batch).loss).backward()
         if model.plan.divides_weights and model.data_size == 1:
-            with fault.raising(rank, "forward", skip=1):
+            with fault.raising(rank, "forward"):
                 model.module(**batch)
     assert_same(*(each.generate(prompts, max_new_tokens=3) for each in (model, plain)))
     assert_same_step(model, plain, batch)

@@ -113,6 +113,8 @@ def test_edits_that_need_other_ranks_values(layout):
     else:
         edits += [
             lambda: weight.norm(),
+            lambda: weight.double().pow(2).sum(),
+            lambda: weight.mul_((weight - weight.clone()).abs().max()),
             lambda: weight.data.__setitem__(3, weight.data.mean(0)),
             lambda: weight.div_(weight.square().sum(0)),
             lambda: weight.mul_(weight.abs() > weight.abs().median()),
@@ -126,6 +128,7 @@ def test_edits_that_need_other_ranks_values(layout):
         for each, saved in zip(model.parameters(), copy.deepcopy(list(model.parameters())), strict=True):
             each.zero_().copy_(saved)
     assert_same_weights(model, plain)
+    assert (weight - weight.clone()).abs().max() == 0
     assert "Parameter" in repr(weight) or "DTensor" in repr(weight)
     if layout == "tp2":
         tokens = rows()["input_ids"]

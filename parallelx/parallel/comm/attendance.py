@@ -26,7 +26,7 @@ def attend(group: Group, otherwise: str) -> None:
         if is_late and others == state[1]:
             raise OutOfStep(otherwise)
         if len(others) == group.size - 1:
-            wanted = [awaited + 1, []]
+            wanted: list = [awaited + 1, []]
         else:
             wanted = [awaited, others if is_late else sorted([*others, group.rank])]
         if wanted == state:
