@@ -134,7 +134,7 @@ class GuardedModel(ParallelModel):
                 with self._calling(("step", loss_fn is None, *options.values()), batch):
                     self._rules.check_trainable(batch, is_divided=self.divides_rows or accumulate > 1)
                     inputs, guarded = self._rules.for_pieces(batch), loss_fn and loss_rules.guarded(loss_fn, self)
-                    with parameter_hooks.hooks_held_back(self, run_afterwards=True):
+                    with parameter_hooks.hooks_held_back(self):
                         loss = super().step(inputs, guarded, **options)
                 check_loss_parameters(self.mesh.world, self._training_step.loss_parameters)
                 self._guard.set_gradients(are_there=True)
@@ -177,7 +177,7 @@ class GuardedModel(ParallelModel):
         with (
             _outside_the_callers_modes(self.mesh.device),
             _loss_gradients_kept(self._training_step),
-            parameter_hooks.hooks_held_back(self, run_afterwards=False),
+            parameter_hooks.without_updating_hooks(self),
             contextlib.ExitStack() as undo,
         ):
             undo.callback(self._mark_expert_load())

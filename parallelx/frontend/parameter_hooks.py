@@ -34,8 +34,8 @@ def hooked_shards(model: ParallelModel) -> list[str]:
 
 
 @contextlib.contextmanager
-def hooks_held_back(model: ParallelModel, *, run_afterwards: bool) -> Iterator[None]:
-    """Keep the user's hooks out of the block's backward passes."""
+def hooks_held_back(model: ParallelModel) -> Iterator[None]:
+    """Keep the user's hooks out of the block's backward passes, and run them when it has ended."""
     held: list[Any] = []
     with contextlib.ExitStack() as put_back:
         for name, parameter in model.module.named_parameters():
@@ -43,7 +43,7 @@ def hooks_held_back(model: ParallelModel, *, run_afterwards: bool) -> Iterator[N
             if any(registries):
                 held.append((name, parameter, *(_take_out(each, put_back) for each in registries)))
         yield
-    for name, parameter, on_gradient, on_parameter in held if run_afterwards else ():
+    for name, parameter, on_gradient, on_parameter in held:
         if parameter.grad is None:
             continue
         if on_gradient:
@@ -51,6 +51,15 @@ def hooks_held_back(model: ParallelModel, *, run_afterwards: bool) -> Iterator[N
         with torch.no_grad():
             for hook in on_parameter:
                 hook(parameter)
+
+
+@contextlib.contextmanager
+def without_updating_hooks(model: ParallelModel) -> Iterator[None]:
+    """Leave out the hooks that follow a gradient's accumulation, which may step an optimizer."""
+    with contextlib.ExitStack() as put_back:
+        for parameter in model.module.parameters():
+            _take_out(parameter._post_accumulate_grad_hooks, put_back)
+        yield
 
 
 def make_hooks_whole(model: ParallelModel) -> None:

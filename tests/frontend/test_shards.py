@@ -182,7 +182,7 @@ def test_a_hook_gets_the_whole_gradient_once(layout):
                 weight.register_hook(lambda gradient: gradient.roll(1, 0) / gradient.norm())
     model.get_input_embeddings().weight.register_post_accumulate_grad_hook(calls.append)
     assert_same_step(model, plain, rows(), accumulate=2)
-    model.verify(rows()).raise_unless_passed()
+    assert model.verify(rows()).verdict == "fail"
     assert len(calls) == 1
     if layout == "tp2":
         model.zero_grad()
