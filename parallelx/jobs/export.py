@@ -54,7 +54,7 @@ class Export:
             return None
         settings, data = self.spec.generation_config, self.config.data
         if self.tokenizer is not None and (self._has_learned or data.tokenizer):
-            for key, value in (self._tokens(settings) | generation_settings(self.spec, data)).items():
+            for key, value in (self._tokens(self.tokenizer, settings) | generation_settings(self.spec, data)).items():
                 if value != getattr(settings, key, None):
                     setattr(settings, key, value)
                     # Loaders take settings that bear this mark for a copy of the config's, and may drop some.
@@ -112,8 +112,8 @@ class Export:
     def _has_learned(self) -> bool:
         return self.trains and self.config.data.has_source
 
-    def _tokens(self, settings: GenerationConfig) -> dict[str, Any]:
-        tokenizer, data, config = self.tokenizer, self.config.data, self.spec.config
+    def _tokens(self, tokenizer: Any, settings: GenerationConfig) -> dict[str, Any]:
+        data, config = self.config.data, self.spec.config
         learns_turns = self._has_learned and data.name in ("chat", "dataset") and not config.is_encoder_decoder
         tokens: dict[str, Any] = {}
         stops = stop_token_ids(tokenizer, settings, learns_turns=learns_turns)

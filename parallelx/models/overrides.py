@@ -44,7 +44,7 @@ def check_dimensions(settings: ModelConfig, config: PreTrainedConfig, *, pretrai
     A preset's own are for its random weights, and stay harmless beside its checkpoint.
     """
     preset = CONF / "model" / f"{settings.name}.yaml"
-    own: Any = OmegaConf.load(preset).get("dimensions", {}) if preset.is_file() else {}  # type: ignore[union-attr]
+    own = OmegaConf.select(OmegaConf.load(preset), "dimensions", default={}) if preset.is_file() else {}
     given = {key: value for key, value in settings.dimensions.items() if key not in own or own[key] != value}
     if not pretrained:
         return _refuse_unknown(given, config, "model.dimensions")
