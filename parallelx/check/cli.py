@@ -40,8 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         Screen(stderr=True).show(printable(cannot_write(error)))
         return _REFUSED
-    except KeyboardInterrupt:
-        Screen(stderr=True).show("Interrupted.")
+    except KeyboardInterrupt as interruption:
+        Screen(stderr=True).show(printable("\n".join(["Interrupted.", *interruption.args])))
         return _INTERRUPTED
 
 

@@ -37,6 +37,7 @@ class Command:
         self._folder, self._log = folder, log
         self._status: int | None = None
         self._strangers: set[int] = set()
+        self._programs: set[tuple] = set()
         self._has_stopped = False
         keeper = [sys.executable, "-m", "parallelx.check.keeper", str(folder.path), _python_path(str(folder.path))]
         environment = {"PYTHONUNBUFFERED": "1", "PYTHONPATH": _python_path(folder.settings.root), **_NO_WANDB_CAPTURE}
@@ -83,7 +84,9 @@ class Command:
         with contextlib.suppress(psutil.Error):
             for process in psutil.Process(self._keeper.pid).children(recursive=True):
                 with contextlib.suppress(psutil.Error, OSError):
-                    remember_secrets([process.cmdline(), process.environ()])
+                    if (program := (process.pid, *process.cmdline())) not in self._programs:
+                        self._programs.add(program)
+                        remember_secrets([process.cmdline(), process.environ()])
                     if not self._folder.knows_process(process.pid) and _has_loaded_torch(process.pid):
                         if process.pid in earlier:
                             return " ".join(redact(process.cmdline()))

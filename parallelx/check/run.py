@@ -46,11 +46,17 @@ class Run:
         """Run the check and yield its result.
 
         Save that inside the context: checks on other machines read it as soon as the context ends.
+        A KeyboardInterrupt carries the notes on files that could not simply be restored.
         """
         if self.settings.guards_files and (cause := why_unavailable()):
             raise UserError(_NO_GUARD.format(cause))
         with self._record_folder() as folder:
-            yield self._watch_and_replay(folder)
+            try:
+                result = self._watch_and_replay(folder)
+            except KeyboardInterrupt as interruption:
+                raise KeyboardInterrupt(*self._notes_on_files(folder)) from interruption
+            result.notes += self._notes_on_files(folder)
+            yield result
 
     @contextlib.contextmanager
     def _record_folder(self) -> Iterator[RecordFolder]:
@@ -82,10 +88,7 @@ class Run:
             if not self.follows and not isinstance(outcome, Result):
                 outcome = self._replay(folder, outcome)
             self.say("Restoring files")
-        notes = self._notes_on_files(folder)
-        result = outcome if isinstance(outcome, Result) and not self.follows else self._result_of(folder.lead, outcome)
-        result.notes += notes
-        return result
+        return outcome if isinstance(outcome, Result) and not self.follows else self._result_of(folder.lead, outcome)
 
     def _notes_on_files(self, folder: RecordFolder) -> list[str]:
         if not self.settings.guards_files:

@@ -49,10 +49,10 @@ _NAMED_VALUE = re.compile(
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 # These name a secret whatever the value is. `token` and `key` alone also name a tokenizer's tokens and a row's columns.
 _CERTAIN_NAME = re.compile(
-    r"(password|passwd|passphrase|secret|credentials?|authorization|cookie)\b|\w (pass|pwd|pat)$"
+    r"(password|passwd|passphrase|secret|credentials?|authorization|cookie)\b|\w (pwd|pat)$"
     r"|\b(api|access|auth|private|license|hf|hub|wandb|github|refresh) ?(key|token)\b|\bapi keys\b"
 )
-_POSSIBLE_NAME = re.compile(r"\b(token|key|auth)\b")
+_POSSIBLE_NAME = re.compile(r"\b(token|key|auth)\b|\w pass$")
 _HARMLESS_NAME = re.compile(
     r"\b(files?|path|dir|url|ids?|index|name|type|len|length|size|count|dim|prefix|sock|env|mode|map|pattern|error)$"
     r"|\b(eos|bos|eot|pad|unk|sep|cls|mask|stop|start|end|special|image|video|audio|per|next) token\b"
