@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
     [
         ("DDP", "float16"),
         ("FSDP 1, original parameters", "bfloat16"),
+        pytest.param("FSDP2", "bfloat16", marks=pytest.mark.versions),
         ("DTensor", "float32"),
         ("ZeRO 0", "bfloat16"),
         ("ZeRO 3", "bfloat16"),

@@ -33,13 +33,14 @@ class Torch(Engine):
         peers = self._tensor_ranks(groups)
         has_ddp = bool(around(model, wrappers, "DistributedDataParallel"))
         names = ["FSDP2"] * bool(groups) + ["DDP"] * has_ddp + ["DTensor"] * (len(peers) > 1)
+        reduce_dtypes = filter(None, (parameter.mp_policy.reduce_dtype for parameter in self._sharded.values()))
         self.setup = Setup(
             "+".join(names) or "torch",
             Position(peers[0], peers.index(own_rank())),
             {"tensor": len(peers), "zero": 3 * bool(groups)},
             divisor=groups[0].gradient_divide_factor if groups else None,
             is_manual=not groups and not has_ddp,
-            reduce_dtype=groups[0].mp_policy.reduce_dtype if groups else None,
+            reduce_dtype=min(reduce_dtypes, key=lambda dtype: dtype.itemsize, default=None),
         )
 
     def parameters(self) -> list[Held]:
