@@ -29,6 +29,8 @@ _RULES = (
         misled=("auto", "checkpoint", "train", "hybrid"),
     ),
     _Keys(("optimizer",), readers=("finetune",), misled=tuple(_BUILT_IN - {"finetune"})),
+    _Keys(("task.lr",), readers=_TRAINING, misled=("checkpoint",)),
+    _Keys(("save_tensors",), readers=("train", "hybrid", "forward", "generate", "auto"), misled=("finetune",)),
     _Keys(("task.save",), readers=(*_TRAINING, "checkpoint"), misled=("auto", "forward", "generate")),
     _Keys(("task.max_length",), readers=("generate", "hybrid", "auto"), misled=("train", "finetune")),
     _Keys(("task.options",), readers=(), misled=(*_TRAINING, "checkpoint")),
@@ -52,19 +54,33 @@ def without_other_tasks_keys(config: Config) -> Config:
 
 def unused_keys(config: Config) -> Iterator[str]:
     """A message for each key that the job would ignore."""
-    task, data = config.task, config.data
+    task = config.task
     for name, readers in _unread(config):
         remedy = _OTHER_REMEDIES.get(name) or f"Set task={readers[0]}"
         yield f"{name} is set, but task={task.name} does not use it. {remedy}, or drop it."
-    if task.name not in (*_TRAINING, "checkpoint"):
+    if len(config.sweep.tasks) < 2 and task.name in (*_TRAINING, "checkpoint"):
+        yield from _unused_for_the_save(config)
+    if config.is_finetune:
+        yield from _unused_in_finetuning(config)
+
+
+def _unused_for_the_save(config: Config) -> Iterator[str]:
+    """The keys that promise another model than the one that a job, which is no part of a sweep over tasks, saves."""
+    task, data = config.task, config.data
+    if not config.saves_model:
+        if config.has_adapter and config.adapter.merge:
+            yield "adapter.merge is set, but the job saves nothing. Set task.save=true, or drop it."
         return
-    is_alone = len(config.sweep.tasks) < 2
-    if is_alone and config.has_adapter and config.adapter.merge and not config.saves_model:
-        yield "adapter.merge is set, but the job saves nothing. Set task.save=true, or drop it."
-    if not config.is_finetune:
-        return
-    if is_alone and _is_set(config, "task.prompts") and data.name != "prompts":
-        yield f"task.prompts is set, but the run learns from data={data.name}. Set data=prompts, or drop it."
+    if task.name == "checkpoint" and data.has_source and _is_set(config, "task.steps"):
+        yield "task.steps is set, but task=checkpoint saves the model untrained. Set task=finetune, or drop it."
+    if task.name in ("train", "finetune") and _is_set(config, "task.prompts") and data.name != "prompts":
+        yield f"task.prompts is set, but the model learns from data={data.name}. Set data=prompts, or drop it."
+    if task.name in ("train", "hybrid") and config.adapter.dropout:
+        yield f"adapter.dropout is set, but task={task.name} trains without dropout. Set task=finetune, or drop it."
+
+
+def _unused_in_finetuning(config: Config) -> Iterator[str]:
+    task, data = config.task, config.data
     if data.eval_rows and not data.has_evaluation:
         yield "data.eval_rows is set, but there is nothing to evaluate on. Set data.eval_path or data.eval_split."
     if config.adapter.dropout and not task.dropout:

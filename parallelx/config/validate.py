@@ -136,7 +136,9 @@ def _hardware_conflicts(hardware: HardwareConfig) -> Iterator[str]:
 
 def _missing_paths(config: Config) -> Iterator[str]:
     layout, task = config.parallel, config.task
-    paths = {"parallel.plan": layout.plan, "task.resume": task.resume, "data.chat_template": config.data.chat_template}
+    # A fine-tuning run no longer needs it once it has checkpoints of its own, so it checks that itself.
+    resume = None if config.is_finetune else task.resume
+    paths = {"parallel.plan": layout.plan, "task.resume": resume, "data.chat_template": config.data.chat_template}
     sources = {"data.path": config.data.path, "data.eval_path": config.data.eval_path}
     paths |= {key: path for key, path in sources.items() if path and not may_be_hub_id(path)}
     for key, path in paths.items():

@@ -18,6 +18,7 @@ from torch import nn
 from parallelx.errors import Unsupported
 from parallelx.models.structure import ancestors
 from parallelx.result import LOCATED, Check, LayerError
+from parallelx.utils.internals import in_backward
 from parallelx.verify.distance import Distance, distance_between, norm_of
 from parallelx.verify.explain import explain
 from parallelx.verify.pieces import ALIKE, Boundary, Piece, Reader
@@ -58,7 +59,7 @@ class ModuleReplay:
 
         def substitute(name: str, module: nn.Module, _inputs: Any, output: Any) -> Any:
             # A model that computes its own backward calls its modules again.
-            if torch._C._current_graph_task_id() != -1:
+            if in_backward():
                 return None
             call, own = counts[name], main_output(output)
             counts[name] += 1
