@@ -60,6 +60,7 @@ class ChatEncoder:
         targets = self._tokenized(rendered.text, length, add_special_tokens=False)
         self._label(targets, turns.spans(conversation, rendered))
         check_targets(conversation, targets, self._tokenizer, self._stop_ids)
+        _follow_generation_blocks(conversation, rendered, targets)
         return targets
 
     def _source(self, conversation: Conversation) -> str:
@@ -83,10 +84,26 @@ class ChatEncoder:
             )
         prompt, completion = prompt_and_completion(example)
         targets = self._tokenized(prompt + completion, length, add_special_tokens=True)
+        if any(start < len(prompt) < end and prompt[start:].strip() for start, end in targets.offsets):
+            targets = self._tokenized_apart(prompt, targets, length)
         stop_id = self._tokenizer.eos_token_id
         stop_id = next(iter(self._stop_ids), None) if stop_id is None else stop_id
         self._label(targets, [Span(1, len(prompt), len(targets.text), stop_id)])
         return targets
+
+    def _tokenized_apart(self, prompt: str, joined: Targets, length: int) -> Targets:
+        """The prompt's own tokens, then the completion's. Given "foot", a model cannot write the token "football"."""
+        head = self._tokenized(prompt, length, add_special_tokens=True)
+        # After a line break, SentencePiece puts no space before the completion.
+        for lead in ("", "\n"):
+            tail = self._tokenized(lead + joined.text[len(prompt) :], length, add_special_tokens=False)
+            shift = len(prompt) - len(lead)
+            kept = [at for at, (_, end) in enumerate(tail.offsets) if end > len(lead)]
+            ids = head.ids + [tail.ids[at] for at in kept]
+            offsets = head.offsets + [(tail.offsets[at][0] + shift, tail.offsets[at][1] + shift) for at in kept]
+            if self._tokenizer.decode(ids) == self._tokenizer.decode(joined.ids):
+                return Targets.unlabelled(joined.text, ids, offsets, joined.is_cut)
+        return joined
 
     def _tokenized(self, text: str, length: int, **options: Any) -> Targets:
         """The tokens of the text, or more than `length` from its start. None is learned yet."""
@@ -104,7 +121,7 @@ class ChatEncoder:
         # A token that the tokenizer adds at the end covers no text, and says that it lies at 0.
         while len(offsets) > 1 and offsets[-1] == (0, 0):
             del ids[-1], offsets[-1]
-        return Targets(text, ids, offsets, [IGNORED_LABEL] * len(ids), [None] * len(ids), characters < len(text))
+        return Targets.unlabelled(text, ids, offsets, characters < len(text))
 
     def _label(self, targets: Targets, spans: Iterable[Span]) -> None:
         """Learn each token that overlaps a span, and a stop token in the place after it."""
@@ -133,8 +150,8 @@ def prompt_and_completion(example: Example) -> tuple[str, str]:
     messages = conversation.messages
     if [message["role"] for message in messages] != ["user", "assistant"]:
         raise UserError(
-            f"{example.where}: the model has no chat template for these turns. Give one as data.chat_template, "
-            "use an instruction-tuned model, or give each row one prompt and one completion."
+            f"{example.where}: the model has no chat template for these turns. Give each row one prompt and one "
+            "completion, or train a decoder that has a template or gets one as data.chat_template."
         )
     given = {"tools": conversation.tools, **conversation.options, **messages[0], **messages[1]}
     for name in ("tool_calls", "reasoning_content", *OTHER_TEXT_FIELDS, "tools", *conversation.options):
@@ -155,6 +172,31 @@ def _refuse_lost_parts(conversation: Conversation, rendered: Rendered) -> None:
     for part, count in collections.Counter(anchor.part for anchor in rendered.anchors).items():
         if count > 1 and part.message in learned:
             raise repeated(part.message, part.message)
+
+
+def _follow_generation_blocks(conversation: Conversation, rendered: Rendered, targets: Targets) -> None:
+    """A turn that the template leaves outside its {% generation %} blocks is only context."""
+    if rendered.generated is None:
+        return
+    inside, learned = {part.message for part in rendered.generated}, set(conversation.learned)
+    for part in (anchor.part for anchor in rendered.anchors):
+        role, number = conversation.messages[part.message]["role"], part.message + 1
+        if part in rendered.generated:
+            if role != "assistant":
+                raise _misplaced_blocks(f"hold message {number} ({role}), but only the assistant's turns are learned")
+        elif part.message in learned and not part.is_empty and (part.message in inside or part.kind == "tool call"):
+            hint = ", perhaps as its thinking is off in chat_template_kwargs" if part.kind == "reasoning" else ""
+            raise _misplaced_blocks(f"leave out the {part.kind} of message {number}{hint}")
+    for at, message in enumerate(targets.messages):
+        if message not in inside:
+            targets.labels[at] = IGNORED_LABEL
+
+
+def _misplaced_blocks(fault: str) -> BadRow:
+    return BadRow(
+        f"the chat template's {{% generation %}} blocks {fault}. Move or remove them, and give that template as "
+        "data.chat_template"
+    )
 
 
 def _is_before(offsets: tuple[int, int], span: Span, text: str) -> bool:

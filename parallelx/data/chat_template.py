@@ -19,7 +19,9 @@ from parallelx.errors import first_line
 
 # Digits survive whatever a template does to a text: escaping, `tojson`, a change of case.
 _MARKER = "8640917352"
+_DELIMITER = "2537190468"
 _MARKED = re.compile(rf"{_MARKER}(?P<number>\d{{8}})0(?P<text>.*?){_MARKER}(?P=number)1", re.DOTALL)
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*(?:end)?generation\s*[-+]?%\}")
 _THINK_TAGS = re.compile(r"(</?think>)")
 _INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\n*", re.DOTALL)
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -55,6 +57,8 @@ class Rendered:
     # In the order of the text.
     anchors: list[Anchor]
     dropped: list[Part]
+    # The parts inside the template's {% generation %} blocks; None if it wrote no such block.
+    generated: set[Part] | None = None
 
     @property
     def tail(self) -> str:
@@ -67,6 +71,7 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any, source: str) -> None:
         self._tokenizer, self.source = tokenizer, source
+        self._delimited_source = _GENERATION_TAG.sub(rf"\g<0>{_DELIMITER}", source)
         self._own_arguments = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"} - {"documents"}
         self._role_form = functools.cache(self._probe_role)
 
@@ -89,11 +94,23 @@ class ChatTemplate:
         text, marked_text = (self._apply([*map(self._in_its_form, each)], **options) for each in (messages, marked))
         anchors = _anchors(text, marked_text, parts)
         written = {anchor.part for anchor in anchors}
-        return Rendered(text, anchors, [part for part in parts if part not in written and not part.is_empty])
+        dropped = [part for part in parts if part not in written and not part.is_empty]
+        return Rendered(text, anchors, dropped, self._generated(marked, parts, options))
+
+    def _generated(self, marked: list[Message], parts: list[Part], options: dict[str, Any]) -> set[Part] | None:
+        """The parts that the template writes inside {% generation %} blocks, which a third rendering delimits."""
+        if self._delimited_source == self.source:
+            return None
+        text = self._apply([*map(self._in_its_form, marked)], chat_template=self._delimited_source, **options)
+        if not (blocks := text.split(_DELIMITER)[1::2]):
+            return None
+        numbers = {int(found["number"]) for block in blocks for found in _MARKED.finditer(block)}
+        return {part for number, part in enumerate(parts) if number in numbers}
 
     def _apply(self, messages: list[Message], **options: Any) -> str:
         try:
-            return self._tokenizer.apply_chat_template(messages, chat_template=self.source, tokenize=False, **options)
+            options = {"chat_template": self.source, "tokenize": False} | options
+            return self._tokenizer.apply_chat_template(messages, **options)
         except Exception as error:
             raise BadRow(
                 f"the chat template refuses the row ({first_line(error):.300}). Fix the row, or give a template that "

@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from parallelx.data.batch import IGNORED_LABEL
 from parallelx.data.conversations import Conversation
 from parallelx.data.fields import BadRow
 from parallelx.data.messages import OTHER_TEXT_FIELDS, Message
@@ -33,6 +34,10 @@ class Targets:
     # For each token, the message as part of which it is learned.
     messages: list[int | None]
     is_cut: bool
+
+    @classmethod
+    def unlabelled(cls, text: str, ids: list[int], offsets: list[tuple[int, int]], is_cut: bool) -> "Targets":
+        return cls(text, ids, offsets, [IGNORED_LABEL] * len(ids), [None] * len(ids), is_cut)
 
     def append(self, token: int) -> None:
         """Add a target after the end of the text."""

@@ -6,8 +6,8 @@ import re
 
 import datasets
 import pytest
-from tokenizers import normalizers
-from transformers import GenerationConfig
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from parallelx.config.schema import DataConfig
 from parallelx.data.chat import ChatEncoder
@@ -191,7 +191,6 @@ THINKING = says("assistant", "<think>So</think>Mé")
         (template("{{ m.content }}\n"), (), [ASK, says("assistant", "A ")], f"[user]Q\n[assistant]«A \n{END}»"),
         # It has no prompt for the assistant.
         (template(prompt=None), (), TWICE, BOTH),
-        (template("{% generation %}{{ m.content }}{% endgeneration %}" + END), (), TWICE, BOTH),
         # The user's turn opens the answer.
         (
             template(ANSWERS + THOUGHT + "{{ m.content }}" + END + "{% else %}{{ m.content }}:{% endif %}", "", ""),
@@ -232,6 +231,27 @@ def test_each_kind_of_template(show, source, stops, messages, expected):
     assert show(messages, source, stops=stops) == expected
 
 
+def blocks(when, outside="", inside="{{ m.content }}" + CALLS):
+    """A template with {% generation %} blocks around `inside`, for the messages that meet a condition."""
+    block = "{%- generation -%} " + inside + END + " {%- endgeneration %}"
+    comment = "{# It has {% generation %} blocks. #}"
+    return comment + template(outside + "{% if " + when + " %}" + block + "{% else %}" + inside + END + "{% endif %}")
+
+
+def test_what_generation_blocks_leave_out_is_context(show):
+    assert show(TWICE, blocks("m.role == 'assistant'")) == BOTH
+    assert show(TWICE, blocks("loop.last")) == SECOND
+
+
+def test_generation_blocks_may_neither_hold_a_question_nor_miss_a_part(show):
+    with pytest.raises(UserError, match="blocks leave out the reasoning of message 2"):
+        show([ASK, REPLY | {"reasoning": "So"}], blocks("loop.last", outside=THOUGHT))
+    with pytest.raises(UserError, match=r"blocks hold message 1 \(user\)"):
+        show(TWICE, blocks("true"))
+    with pytest.raises(UserError, match="blocks leave out the tool call of message 2"):
+        show([ASK, calls({}), RESULT, REPLY], blocks("m.role == 'assistant' and m.content"))
+
+
 def test_the_model_stops_at_its_own_tokens_and_at_the_end_of_a_turn():
     def stops(source, own=None, learns_turns=True):
         tokenizer = chat_tokenizer(source)
@@ -250,6 +270,20 @@ def test_without_a_template_a_completion_follows_its_prompt(show):
     for row in ([ASK, REPLY], {"prompt": "Q", "completion": [calls({})]}):
         with pytest.raises(UserError, match="no chat template"):
             show(row, None)
+
+
+@pytest.mark.parametrize("adds_a_space", [False, True])
+def test_no_token_joins_a_prompts_last_word_to_its_completion(tmp_path, adds_a_space):
+    pieces = ["</s>", "▁", "\n", "a", "b", "▁a", "▁b", "▁ab"]
+    merges = [("▁", "a"), ("▁", "b"), ("▁a", "b")]
+    backend = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, merges))
+    scheme = "first" if adds_a_space else "never"
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(prepend_scheme=scheme), decoders.Metaspace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    rows = [{"prompt": "b a", "completion": "b"}, {"prompt": "b a ", "completion": "b"}]
+    for example, answer in zip(examples_in(write_rows(tmp_path / "chat.jsonl", rows)), ["b", "▁b"], strict=True):
+        ids, labels = encoder_for(tokenizer).encode(example, 10)
+        assert ids[:2] == tokenizer.encode("b a") and labels == [-100, -100, pieces.index(answer), 0]
 
 
 @pytest.mark.parametrize(

@@ -180,7 +180,8 @@ def outcomes(path, seed):
             assert re.match(r"line 7: .*(message \d|'tools'|refuses the row).*data\.chat_template", str(error))
             # What transformers writes whole is refused only where its form is wrong.
             if standard and all(word in standard for word in sample.learned + sample.given):
-                assert "</think><think>" in standard or re.search("stop token inside|without the header", str(error))
+                faults = "stop token inside|without the header|blocks leave out the reasoning"
+                assert "</think><think>" in standard or re.search(faults, str(error))
             yield kind, "refused"
             continue
         if kind in ("plain", "parts"):
