@@ -138,6 +138,7 @@ def _show_counts(screen: Screen, title: str, stream: BatchStream, most_rows: int
         "rows that lost targets": end.rows_with_cut_targets,
         "rows split": end.rows_split,
         "rows skipped": end.rows_without_targets,
+        "rows that teach <unk>": end.rows_with_unknown_targets,
     }
     extent = f", its first {most_rows:,} rows only" * (end.rows_read == most_rows)
     screen.show(Text(f"{title} at task.seq_len={stream.encoder.length}{extent}", "bold"))

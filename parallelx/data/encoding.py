@@ -6,7 +6,6 @@ import inspect
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,9 +20,10 @@ from parallelx.data.examples import Example, ExampleReader, Target
 from parallelx.data.media_files import read_audio, read_image
 from parallelx.data.sources import UNLABELLED, Prompts, Source
 from parallelx.data.speech import SpeechPrompt
+from parallelx.data.tokenizer_settings import configured_tokenizer, with_template
 from parallelx.data.tokenizing import TextTokenizer
 from parallelx.data.tokens import ordinary_tokens, pad_token_id, stop_token_ids
-from parallelx.errors import ConfigError, Unsupported, UserError, first_line
+from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.models.spec import ModelSpec
 from parallelx.utils.extras import import_extra
 
@@ -43,6 +43,8 @@ class Encoded:
     continues: bool = False
     # It has nothing to learn, and goes into no batch.
     is_skipped: bool = False
+    # The tokenizer has no token for some of what is to be written, as T5's has none for "{".
+    has_unknown_targets: bool = False
     is_conversation: bool = False
     where: str = ""
 
@@ -167,7 +169,16 @@ class Encoder:
             encoded.is_skipped = True
         elif ids is not None and not len(ids):
             raise UserError(f"{example.where}: the text has no tokens. Remove it, or give it some words.")
+        elif self._learns and labels is not None and labels.ndim:
+            encoded.has_unknown_targets = self._unknown_id is not None and self._unknown_id in labels
         return encoded
+
+    @functools.cached_property
+    def _unknown_id(self) -> int | None:
+        """None if the unknown token has another role too, as GPT-2's is its end token."""
+        tokenizer = self.tokenizer
+        others = (tokenizer.eos_token_id, tokenizer.bos_token_id)
+        return None if tokenizer.unk_token_id in others else tokenizer.unk_token_id
 
     def collate(self, rows: list[Encoded]) -> ModelInputs:
         """Stack the examples into a batch, padding sequences on the right."""
@@ -185,10 +196,12 @@ class Encoder:
     @functools.cached_property
     def tokenizer(self) -> Any:
         tokenizer = configured_tokenizer(self._spec, self._data)
-        if tokenizer is None:
-            _refuse_bytes_if_pretrained(self._spec)
         self._is_bytes = tokenizer is None
-        return tokenizer or _with_template(byte_tokenizer(), self._data)
+        if tokenizer is None and self._spec.pretrained:
+            # Bytes would stand in for tokens, and mean nothing to trained weights.
+            name = self._spec.settings.name_or_path
+            raise UserError(f"{name} has no tokenizer to read text with. Save one there, or set data=synthetic.")
+        return tokenizer or with_template(byte_tokenizer(), self._data)
 
     def decode(self, ids: list[int]) -> str:
         """The text of the model's token ids, with all its marks."""
@@ -323,29 +336,6 @@ class Encoder:
             raise UserError(f"{example.where}: the sound is longer than the model's {seconds:g} s. Split it.")
         found = processor(samples, sampling_rate=processor.sampling_rate, return_tensors="pt")
         return Encoded({name: value[0] for name, value in found.items() if name in self._accepted}, len(samples) > most)
-
-
-def configured_tokenizer(spec: ModelSpec, data: DataConfig) -> Any | None:
-    """The model's tokenizer as the job's `data` sets it up, which is also how it is saved."""
-    tokenizer = spec.tokenizer(**data.tokenizer)
-    return tokenizer and _with_template(tokenizer, data)
-
-
-def _refuse_bytes_if_pretrained(spec: ModelSpec) -> None:
-    """Without a tokenizer, bytes stand in for tokens. They would mean nothing to trained weights."""
-    if spec.pretrained:
-        name = spec.settings.name_or_path
-        raise UserError(f"{name} has no tokenizer to read text with. Save one there, or set data=synthetic.")
-
-
-def _with_template(tokenizer: Any, data: DataConfig) -> Any:
-    if data.chat_template:
-        try:
-            tokenizer.chat_template = Path(data.chat_template).expanduser().read_text("utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            cause = f"data.chat_template={data.chat_template} cannot be read ({first_line(error)})"
-            raise UserError(f"{cause}. Give a Jinja file in UTF-8.") from error
-    return tokenizer
 
 
 def _without_first(labels: torch.Tensor) -> torch.Tensor:

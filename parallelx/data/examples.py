@@ -39,6 +39,10 @@ class Example:
     # What the row says of a sound's `language` and `task`.
     speech: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def is_blank(self) -> bool:
+        return not (self.media or self.conversation or f"{self.text or ''}{self.pair or ''}".strip())
+
     def content(self) -> bytes:
         """The example as bytes, for a checksum that survives moving the data."""
         media = self.media if isinstance(self.media, bytes) else ascii(self.media and self.media.name).encode()
@@ -74,7 +78,7 @@ class ExampleReader:
                 example = self._example(row)
             except BadRow as bad:
                 raise UserError(f"{row.where}: {bad}.") from None
-            if example.media or example.conversation or (example.text or "").strip() or not self.data.has_source:
+            if not (example.is_blank and self.data.has_source):
                 is_empty = False
                 yield example
         if is_empty:
@@ -101,7 +105,7 @@ class ExampleReader:
             column = next((name for name in (data.field, *others) if name in values), data.field)
             example.text = field_text(values, column, "Set data.field or fix the row")
             example.pair = field_text(values, data.pair, "Set data.pair or fix the row") if data.pair else None
-        if self.target == "class" and (example.media or str(example.text).strip()):
+        if self.target == "class" and not example.is_blank:
             example.label = _label(values, str(data.label))
         return example
 

@@ -12,12 +12,14 @@ from transformers import PreTrainedModel
 
 from parallelx.config.schema import DataConfig
 from parallelx.data.batch import IGNORED_LABEL, ModelInputs, batch_rows
-from parallelx.data.encoding import Encoder, configured_tokenizer
+from parallelx.data.encoding import Encoder
 from parallelx.data.position import Position
 from parallelx.data.sources import Prompts, Source
+from parallelx.data.speech import SpeechPrompt
 from parallelx.data.stream import BatchStream, Drawn
 from parallelx.data.synthetic_media import SyntheticMedium, media_of
-from parallelx.data.tokens import most_positions, ordinary_tokens, pad_token_id
+from parallelx.data.tokenizer_settings import configured_tokenizer
+from parallelx.data.tokens import most_positions, ordinary_tokens, pad_token_id, target_language_tokens
 from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.models.spec import ModelSpec
 
@@ -82,6 +84,14 @@ class Inputs:
         else:
             batch = self._signal_inputs(rows or 2)
         return batch | self._context(batch_rows(batch))
+
+    def language_options(self) -> dict[str, Any]:
+        """The arguments with which `generate` writes the language that `data.tokenizer` names."""
+        if not self._data.tokenizer or (tokenizer := configured_tokenizer(self._spec, self._data)) is None:
+            return {}
+        if speech := SpeechPrompt.of(self._spec, tokenizer, self._data):
+            return speech.generate_options()
+        return target_language_tokens(tokenizer) if self._data.tokenizer.get("tgt_lang") else {}
 
     def stream(self, rows: int, length: int, *, evaluation: bool = False, labels: bool = True) -> BatchStream:
         """The batches of the user's rows, or those to evaluate on. Every task reads its rows through this."""

@@ -21,6 +21,7 @@ class Position:
     rows_with_cut_targets: int = 0
     rows_split: int = 0
     rows_without_targets: int = 0
+    rows_with_unknown_targets: int = 0
 
     def notes(self, length: int | str, rows: str = "rows") -> list[str]:
         """A sentence for each kind of row that did not reach the model as it was written."""
@@ -29,5 +30,9 @@ class Position:
             (self.rows_cut, f"were cut to {length} tokens{lost}"),
             (self.rows_split, f"were split into parts of {length} tokens"),
             (self.rows_without_targets, "had no label or no token to learn, and were left out"),
+            (
+                self.rows_with_unknown_targets,
+                "teach the model to write its unknown token, for characters that it lacks",
+            ),
         ]
         return [f"{count} of {self.rows_read} {rows} {fate}." for count, fate in fates if count]

@@ -37,11 +37,13 @@ class SpeechPrompt:
         }
         self._no_times = getattr(generation, "no_timestamps_token_id", None) or vocabulary[_NO_TIMES]
         self._has_times = bool(getattr(tokenizer, "predict_timestamps", False))
+        self._asks_for_times = bool(data.tokenizer.get("predict_timestamps"))
         self._given = {key: str(data.tokenizer[key]) for key in ("language", "task") if data.tokenizer.get(key)}
         self._own = {
             key: getattr(generation, key, None) or getattr(tokenizer, key, None) for key in ("language", "task")
         }
-        has_languages = hasattr(generation, "lang_to_id") or "language" in self._given or bool(self._own["language"])
+        self._has_tables = hasattr(generation, "lang_to_id")
+        has_languages = self._has_tables or "language" in self._given or bool(self._own["language"])
         self._is_multilingual = getattr(generation, "is_multilingual", has_languages)
 
     @classmethod
@@ -96,6 +98,20 @@ class SpeechPrompt:
             "lang_to_id": self._languages,
             "task_to_id": self._tasks,
         }
+
+    def generate_options(self) -> dict[str, str]:
+        """The arguments of `generate` for the language and the task under `data.tokenizer`."""
+        if self._asks_for_times:
+            raise UserError("task=generate writes no times. Drop data.tokenizer.predict_timestamps.")
+        if self._is_multilingual and self._given and not self._has_tables:
+            raise UserError(
+                "The model's generation_config.json has no lang_to_id, so it cannot be told a language or a task. "
+                "Copy that file from its base model, or drop them from data.tokenizer."
+            )
+        if self._is_multilingual and "language" not in self._given:
+            return self._given
+        language, task = self.language_and_task(Example("data.tokenizer"))
+        return {"language": language, "task": task} if self._is_multilingual else {}
 
     def _language(self, example: Example) -> str | None:
         given, in_row = _code(self._given.get("language")), _code(example.speech.get("language"))

@@ -190,6 +190,7 @@ def _counted(position: Position, encoded: Encoded) -> Position:
         rows_with_cut_targets=position.rows_with_cut_targets + encoded.lost_targets,
         rows_split=position.rows_split + encoded.continues,
         rows_without_targets=position.rows_without_targets + encoded.is_skipped,
+        rows_with_unknown_targets=position.rows_with_unknown_targets + encoded.has_unknown_targets,
     )
 
 

@@ -35,6 +35,17 @@ def stop_token_ids(tokenizer: Any, generation_config: Any, *, learns_turns: bool
     return [*ids, marks[mark]] if mark else ids
 
 
+def target_language_tokens(tokenizer: Any) -> dict[str, int]:
+    """The generation settings that start a translation as its labels start.
+
+    Those begin with the language or, where the decoder starts from their last token, end with it.
+    """
+    first, *_, last = tokenizer(text_target="a")["input_ids"]
+    if first in tokenizer.all_special_ids:
+        return {"forced_bos_token_id": first}
+    return {} if last == tokenizer.eos_token_id else {"decoder_start_token_id": last}
+
+
 def ordinary_tokens(config: Any) -> torch.Tensor:
     """Token ids with no special meaning."""
     text = config.get_text_config()

@@ -12,10 +12,12 @@ from transformers import GenerationConfig
 
 from parallelx.config.schema import Config
 from parallelx.data.classes import is_classifier
-from parallelx.data.encoding import configured_tokenizer
+from parallelx.data.examples import ExampleReader
+from parallelx.data.sources import Source
 from parallelx.data.speech import generation_settings
-from parallelx.data.tokens import stop_token_ids
-from parallelx.errors import ConfigError
+from parallelx.data.tokenizer_settings import configured_tokenizer
+from parallelx.data.tokens import stop_token_ids, target_language_tokens
+from parallelx.errors import ConfigError, UserError
 from parallelx.models import lora
 from parallelx.models.generation_settings import GENERATION_FILE, read_generation_config
 from parallelx.models.spec import PROCESSOR_FILES, ModelSpec
@@ -112,23 +114,31 @@ class Export:
     def _has_learned(self) -> bool:
         return self.trains and self.config.data.has_source
 
+    def _learns_turns(self, tokenizer: Any) -> bool:
+        """Whether the rows are conversations. Texts with the tokenizer's marks are ones that the user has rendered."""
+        data = self.config.data
+        if not self._has_learned or self.spec.config.is_encoder_decoder:
+            return False
+        if data.name != "text":
+            return True
+        try:
+            text = next(ExampleReader(Source.for_training(data), data).examples()).text or ""
+        except UserError:
+            # Data that has gone since it was learned must not keep the model from being saved.
+            return False
+        return any(mark in text for mark in tokenizer.get_added_vocab() if mark.strip())
+
     def _tokens(self, tokenizer: Any, settings: GenerationConfig) -> dict[str, Any]:
-        data, config = self.config.data, self.spec.config
-        learns_turns = self._has_learned and data.name in ("chat", "dataset") and not config.is_encoder_decoder
+        data = self.config.data
         tokens: dict[str, Any] = {}
-        stops = stop_token_ids(tokenizer, settings, learns_turns=learns_turns)
+        stops = stop_token_ids(tokenizer, settings, learns_turns=self._learns_turns(tokenizer))
         if stops := [token for token in stops if token < self._vocabulary]:
             tokens["eos_token_id"] = settings.eos_token_id if [settings.eos_token_id] == stops else stops
         pad = tokenizer.pad_token_id
         if pad in range(self._vocabulary) and (settings.pad_token_id is None or "pad_token" in data.tokenizer):
             tokens["pad_token_id"] = pad
         if data.tokenizer.get("tgt_lang"):
-            # A translation's labels begin with its language or, where the decoder starts from their last, end with it.
-            first, *_, last = tokenizer(text_target="a")["input_ids"]
-            if first in tokenizer.all_special_ids:
-                tokens["forced_bos_token_id"] = first
-            elif last != tokenizer.eos_token_id:
-                tokens["decoder_start_token_id"] = last
+            tokens |= target_language_tokens(tokenizer)
         return tokens
 
     @property

@@ -31,6 +31,8 @@ class Workload:
     prompts: ModelInputs | None = None
     new_tokens: int = 0
     pad_token_id: int = 0
+    # The arguments of `generate` that choose the language to write.
+    language_options: dict[str, Any] = field(default_factory=dict)
     # The batches that the run being resumed has already trained on.
     steps_done: int = 0
     # The length of a fine-tuning run, of which `batches` are only the first.

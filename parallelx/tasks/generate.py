@@ -37,7 +37,12 @@ class Generate(Task):
         if new_tokens < 1:
             raise ConfigError([f"The prompt has {start} tokens, which leaves none to generate. Raise task.max_length."])
         inputs.check_length(max(length, start + new_tokens), "task.max_new_tokens, or shorten the prompt")
-        return Workload(prompts=prompts, new_tokens=new_tokens, pad_token_id=inputs.pad_token_id)
+        return Workload(
+            prompts=prompts,
+            new_tokens=new_tokens,
+            pad_token_id=inputs.pad_token_id,
+            language_options=inputs.language_options(),
+        )
 
     def observe(self, run: Run, name: str = "logits") -> None:
         """Generate, and record the tokens and logits.
@@ -137,6 +142,7 @@ class Generate(Task):
             "max_new_tokens": workload.new_tokens,
             "pad_token_id": workload.pad_token_id,
             "do_sample": settings.sample,
+            **workload.language_options,
             **one_token_at_a_time(runner.model.generation_config),
             "return_dict_in_generate": False,
             # On CUDA transformers would compile a static-cache run by itself; here that is what `compile` is for.

@@ -1,5 +1,7 @@
 """Whisper learns its transcripts after the tokens that `generate` starts it with."""
 
+import types
+
 import numpy
 import pytest
 import soundfile
@@ -9,6 +11,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from parallelx.data.speech import generation_settings
 from parallelx.errors import UserError
+from parallelx.jobs.components import task_of
 from tests.data.samples import resolved, targets
 from tests.finetune.samples import write_rows
 
@@ -43,10 +46,10 @@ def whispers(tmp_path_factory):
 
 @pytest.fixture
 def transcribe(whispers, tmp_path):
-    def transcribe(kind, options, *rows, **keys):
+    def transcribe(kind, options, *rows, task="train", **keys):
         soundfile.write(tmp_path / "a.wav", numpy.zeros(800), 16000)
         write_rows(tmp_path / "metadata.jsonl", [{"file_name": "a.wav", "text": "ok"} | row for row in rows or [{}]])
-        return resolved(whispers[kind], tmp_path, "train", tokenizer=options, **keys)
+        return resolved(whispers[kind], tmp_path, task, tokenizer=options, **keys)
 
     return transcribe
 
@@ -79,6 +82,36 @@ def test_training_and_generation_start_alike(transcribe, whispers, kind, options
     with torch.no_grad():
         model.generate(batch["input_features"], max_new_tokens=1)
     assert calls[0] == [IDS["startoftranscript"], *expected]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "prompt"),
+    [
+        ("many", {"language": "German"}, "de transcribe notimestamps"),
+        ("many", {"language": "es", "task": "translate"}, "es translate notimestamps"),
+        ("english", {"language": "en"}, "notimestamps"),
+    ],
+)
+def test_generation_follows_the_language(transcribe, whispers, kind, options, prompt):
+    job, _ = transcribe(kind, options, task="generate")
+    model, calls = transformers.WhisperForConditionalGeneration.from_pretrained(whispers[kind]), []
+    model.get_decoder().embed_tokens.register_forward_hook(lambda _, given, __: calls.append(given[0][0].tolist()))
+    runner = types.SimpleNamespace(model=model, generate=lambda batch, **keys: model.generate(**batch, **keys))
+    task_of(job.config).decode(job, runner)
+    assert calls[0] == [IDS[name] for name in ["startoftranscript", *prompt.split()]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        ("english", {"language": "de"}, "only transcribes English"),
+        ("old", {"language": "de"}, "no lang_to_id"),
+        ("many", {"predict_timestamps": True}, "writes no times"),
+    ],
+)
+def test_generation_refuses_what_it_cannot_follow(transcribe, kind, options, message):
+    with pytest.raises(UserError, match=message):
+        transcribe(kind, options, task="generate")
 
 
 def test_each_row_has_its_own_language_and_the_saved_model_detects_it(transcribe):
