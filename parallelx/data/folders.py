@@ -9,6 +9,8 @@ from typing import Literal
 
 from parallelx.data.text_files import TEXT_FORMATS, format_of
 from parallelx.errors import UserError
+from parallelx.ownership import Ledger
+from parallelx.result import FILE_NAME
 
 Medium = Literal["text", "image", "audio"]
 
@@ -73,6 +75,12 @@ def files_with_rows(files: list[Path], medium: Medium) -> list[Path]:
         with_bytes = [path for path in tables if format_of(path) in TABLE_FORMATS]
         own = [path for path in media if path.suffix.lower() in _READABLE[medium]]
         chosen = metadata or with_bytes or own or tables or media
+    for path in chosen:
+        if path.name == FILE_NAME and not Ledger(path.parent, "job").is_new:
+            raise UserError(
+                f"{path.parent} is a job's folder, and its files would be read as rows. Put the data in a folder of "
+                "its own, with no hydra.run.dir or outputs/ inside."
+            )
     if all(is_media(path) or format_of(path) == ".txt" for path in chosen):
         for path in files:
             if format_of(path) in _UNREADABLE[medium]:

@@ -15,6 +15,8 @@ class Position:
     checksum: int = 0
     # Of the whole first epoch, once that is over.
     first_checksum: int = 0
+    # Of the image or sound files that the first epoch's rows so far name. A run of an earlier release has none.
+    files_checksum: int = 0
     # These count the rows of the first epoch.
     rows_read: int = 0
     rows_cut: int = 0

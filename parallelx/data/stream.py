@@ -1,5 +1,6 @@
 """A source's rows as batches, epoch after epoch, in an order that depends on the seed and not on the layout."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -9,6 +10,7 @@ import random
 import zlib
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
@@ -59,7 +61,7 @@ class BatchStream:
         """Batches from `start` on, without end. Raises DataChanged if the rows before `start` have changed."""
         if start.first_checksum:
             first_epoch = functools.reduce(_after, self._examples(0), Position())
-            if first_epoch.checksum != start.first_checksum:
+            if first_epoch.checksum != start.first_checksum or not _has_same_files(first_epoch, start):
                 raise self._changed()
         if self.fills:
             yield from self._batches(self.documents(start), start)
@@ -86,10 +88,12 @@ class BatchStream:
 
     def _epoch(self, start: Position, most_rows: int | None = None) -> Generator[_Document, None, Position]:
         examples = itertools.islice(self._examples(start.epoch), most_rows)
-        position = dataclasses.replace(start, rows=0, checksum=0)
+        position = dataclasses.replace(
+            start, rows=0, checksum=0, files_checksum=start.files_checksum if start.epoch else 0
+        )
         for example in itertools.islice(examples, start.rows):
             position = _after(position, example)
-        if position != start:
+        if (position.rows, position.checksum) != (start.rows, start.checksum) or not _has_same_files(position, start):
             raise self._changed()
         generator, is_idle = torch.Generator(), not start.rows
         if start.parts:
@@ -176,8 +180,16 @@ def _next_epoch(end: Position) -> Position:
 
 
 def _after(position: Position, example: Example) -> Position:
-    checksum = zlib.crc32(example.content(), position.checksum)
-    return dataclasses.replace(position, rows=position.rows + 1, checksum=checksum)
+    checksum, files_checksum = zlib.crc32(example.content(), position.checksum), position.files_checksum
+    if isinstance(example.media, Path) and not position.epoch:
+        # A file that cannot be read is reported when it is encoded.
+        with contextlib.suppress(OSError):
+            files_checksum = zlib.crc32(example.media.read_bytes(), files_checksum)
+    return dataclasses.replace(position, rows=position.rows + 1, checksum=checksum, files_checksum=files_checksum)
+
+
+def _has_same_files(found: Position, saved: Position) -> bool:
+    return saved.files_checksum in (0, found.files_checksum)
 
 
 def _counted(position: Position, encoded: Encoded) -> Position:
