@@ -7,8 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.init import xavier_normal_
 
+import parallelx
 from tests.frontend.scripts import (
     assert_same,
     assert_same_gradients,
@@ -212,3 +214,18 @@ def test_an_optimizer_that_cannot_be_tried(layout):
     gc.collect()
     with refused("shard"):
         model.get_input_embeddings().weight.norm()
+
+
+@on_ranks("dp2_pp2")
+def test_zero_1_beside_a_pipeline(layout):
+    plain, model = both(layout)
+    group = model.mesh.copies.group.process_group
+    ours = ZeroRedundancyOptimizer(list(model.parameters()), torch.optim.SGD, group, lr=0.1, momentum=0.9)
+    theirs = torch.optim.SGD(plain.parameters(), lr=0.1, momentum=0.9)
+    for _ in range(2):
+        assert_same_step(model, plain, rows())
+        ours.step()
+        theirs.step()
+        parallelx.save_checkpoint(model, "out", ours)
+        parallelx.load_checkpoint(model, "out", ours)
+    assert_same_weights(model, plain)

@@ -86,11 +86,16 @@ def test_buckets_are_reduced_while_the_backward_runs(layout):
     deferred_weight_grads._ENOUGH_ROWS = 1
     model = split(plain, layout)
     first = model.module.model.layers[2 * model.mesh.pipeline.rank].input_layernorm
-    first.weight.register_hook(lambda _: events.append("the stage's first layer"))
+
+    def watch(_module, _inputs, output):
+        if output.requires_grad:
+            output.register_hook(lambda _: events.append("the stage's first layer"))
+
+    first.register_forward_hook(watch)
     for _ in range(2):
         events.clear()
         assert_same_step(model, plain, rows(8))
     sizes = [event for event in events if isinstance(event, int)]
-    assert sum(sizes) == sum(each.grad is not None for each in model.parameters()) > 2 * len(sizes)
+    assert sum(sizes) == sum(each.numel() > 0 for each in model.parameters()) > 2 * len(sizes)
     end = max(at for at, event in enumerate(events) if isinstance(event, str))
     assert sum(isinstance(event, int) for event in events[:end]) >= len(sizes) // 3, events
