@@ -112,6 +112,12 @@ def _lists_a_modules_hooks() -> bool:
     return all([module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks])
 
 
+def _calls_an_instances_call_impl() -> bool:
+    module = nn.Identity()
+    vars(module)["_call_impl"] = lambda _: "replaced"
+    return module(None) == "replaced"
+
+
 def _keeps_the_loss_function() -> bool:
     from transformers import PreTrainedModel
 
@@ -149,7 +155,7 @@ def _keeps_the_adapter_state() -> bool:
 
     config = peft.LoraConfig(target_modules=["0"])
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        layer = peft.inject_adapter_in_model(config, nn.Sequential(nn.Linear(1, 1)))[0]
+        layer: Any = peft.inject_adapter_in_model(config, nn.Sequential(nn.Linear(1, 1))).get_submodule("0")
     before = {key: value for key, value in vars(layer).items() if key in ADAPTER_STATE}
     layer.set_adapter([])
     layer.enable_adapters(False)
@@ -164,6 +170,7 @@ _TESTS: dict[str, dict[str, Callable[[], bool]]] = {
         "_is_fwd_grad_enabled": _knows_autograd_functions,
         "Tensor._backward_hooks": _lists_a_tensors_hooks,
         "Module._forward_hooks": _lists_a_modules_hooks,
+        "Module._call_impl": _calls_an_instances_call_impl,
     },
     "transformers": {
         LOSS_FUNCTION: _keeps_the_loss_function,
