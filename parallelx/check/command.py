@@ -70,6 +70,7 @@ class Command:
 
     def poll(self, seconds: float) -> int | None:
         """The exit status, or None if the command still runs after `seconds`."""
+        assert self._keeper.stdout is not None
         if select.select([self._keeper.stdout] if self._status is None else [], [], [], seconds)[0]:
             self._read_line()
         return self._status

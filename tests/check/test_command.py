@@ -44,7 +44,7 @@ def test_keys_on_the_command_line_or_from_a_wrapper_reach_no_file(checked, tmp_p
     (tmp_path / "run.sh").write_text(f'export STORE_SECRET={keys[2]}; exec {sys.executable} "$3" "$1" "$2"')
     script = """
         import os, sys, time
-        time.sleep(1)
+        time.sleep(3)
         raise ValueError(["a private row", os.environ["WANDB_API_KEY"], sys.argv[-1], os.environ["STORE_SECRET"]])
     """
     command = ["env", f"WANDB_API_KEY={keys[0]}", "MAX_TOKENS=5", "sh", "run.sh", "--service-key", keys[1]]
