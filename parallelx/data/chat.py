@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,6 +21,7 @@ _CHARACTERS_AT_ONCE = 2**16
 _MAX_CHARACTERS_A_TOKEN = 64
 # The last tokens of a text that was cut may differ from those of the whole.
 _UNSURE_TOKENS = 64
+_CALL_FIELD = re.compile(r"^(tool|function)[_ -]?(call|use|invocation)s?$", re.IGNORECASE)
 
 
 class ChatEncoder:
@@ -55,6 +57,7 @@ class ChatEncoder:
 
     def _targets(self, conversation: Conversation, length: int) -> Targets:
         template, turns = self._prepared(self._source(conversation))
+        _refuse_unread_calls(conversation, template.source)
         rendered = template.render(conversation)
         _refuse_lost_parts(conversation, rendered)
         targets = self._tokenized(rendered.text, length, add_special_tokens=False)
@@ -161,6 +164,21 @@ def prompt_and_completion(example: Example) -> tuple[str, str]:
                 "decoder that has one."
             )
     return messages[0]["content"], messages[1]["content"]
+
+
+def _refuse_unread_calls(conversation: Conversation, source: str) -> None:
+    """A call in a field that nothing reads, such as `toolCalls`, would be learned as an answer without it."""
+    for index in conversation.learned:
+        message = conversation.messages[index]
+        if any(message.get(name) for name in ("tool_calls", *OTHER_TEXT_FIELDS)):
+            continue
+        for name, value in message.items():
+            holds_a_call = _CALL_FIELD.search(name) or (isinstance(value, list | dict) and not message["content"])
+            if value and holds_a_call and not re.search(rf"[.'\"]{re.escape(name)}\b", source):
+                raise BadRow(
+                    f"message {index + 1} has {name!r}, which the chat template does not read. Give a tool call under "
+                    "'tool_calls', or remove the field"
+                )
 
 
 def _refuse_lost_parts(conversation: Conversation, rendered: Rendered) -> None:

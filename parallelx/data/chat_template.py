@@ -222,7 +222,8 @@ def _marked(message: Message, index: int, mark: Callable[[Part, str], str]) -> M
     has_parts = False
     for at in range(0, len(pieces), 2):
         if pieces[at].strip():
-            pieces[at], has_parts = mark(Part(index, "reasoning" if at < last_tag else "text"), pieces[at]), True
+            is_reasoning = at < last_tag and pieces[at + 1] == "</think>"
+            pieces[at], has_parts = mark(Part(index, "reasoning" if is_reasoning else "text"), pieces[at]), True
     for name in ("reasoning_content", *OTHER_TEXT_FIELDS):
         if (message.get(name) or "").strip():
             message[name] = mark(Part(index, "reasoning" if name == "reasoning_content" else "text"), message[name])

@@ -138,7 +138,7 @@ def _whole_conversation(values: dict[str, Any], column: str) -> list[_Turn]:
 def _exchange(values: dict[str, Any], question: str, answer: str) -> list[_Turn]:
     """A prompt, of which nothing is learned unless it is marked so, and its completion."""
     prompt = [(message, bool(wish)) for message, wish in _turns(values, question, "user")]
-    passages = [field_text(values, name) for name in _PASSAGES if values.get(name)]
+    passages = [field_text(values, name) for name in _PASSAGES if values.get(name) not in (None, "", [], {})]
     if passages and prompt:
         last = prompt[-1][0]
         last["content"] = "\n\n".join([last["content"], *passages])

@@ -105,7 +105,8 @@ def plain(value: Any, name: str, *, drops_nulls: bool = False, depth: int = 0) -
 
 def _objects(stored: Any, name: str, wanted: str) -> list[dict[str, Any]]:
     """A list of objects. It, or each of them, may be JSON text; and `datasets` may store it as one list a key."""
-    value = parsed(stored, name)
+    if (value := parsed(stored, name)) is None:
+        return []
     if isinstance(value, dict):
         columns = value.values()
         is_transposed = all(isinstance(column, list) for column in columns) and len(set(map(len, columns))) == 1
@@ -168,6 +169,8 @@ def _read_content(message: Message, where: str) -> None:
         raise BadRow(f"{where} has {media!r}, and data=chat reads only text. Remove it")
     if message.get("tool_responses"):
         raise BadRow(f"{where} has 'tool_responses'. Give each as a message of its own, with the role tool")
+    if message.get("channel") == "analysis":
+        raise BadRow(f"{where} is reasoning, by its 'channel'. Give it as the 'thinking' of the message that follows")
     fix, content = f"Fix {where}", message.get("content")
     thoughts = [field_text(message, field, fix) for field in _REASONING_FIELDS if message.get(field)]
     if message["role"] in ("tool", "ipython") and content is not None and not _is_text(content):
