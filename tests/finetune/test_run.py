@@ -59,7 +59,10 @@ def test_the_losses_are_a_plain_scripts(tune, chat_model, tmp_path, layout):
     ("overrides", "make"),
     [
         ("parallel=fsdp2 optimizer=sgd optimizer.momentum=0.9", lambda w: torch.optim.SGD(w, 3e-3, 0.9, 0, 0.01)),
-        ("parallel=tp2 optimizer.betas=[0.8,0.9] optimizer.lr=0.01", lambda w: torch.optim.AdamW(w, 0.01, (0.8, 0.9))),
+        (
+            "parallel=tp2 optimizer.betas=[0.8,0.9] optimizer.lr=0.01 task.lr=1e-4",
+            lambda w: torch.optim.AdamW(w, 0.01, (0.8, 0.9)),
+        ),
         ("parallel=tp2 optimizer._target_=torch.optim.Adagrad", lambda w: torch.optim.Adagrad(w, 3e-3, 0, 0.01)),
         (
             "parallel=pp2 optimizer._target_=torch.optim.Adafactor",
@@ -122,7 +125,8 @@ def test_a_run_whose_cores_were_taken_has_no_valid_timing(tune):
 def test_rows_that_are_cut_are_counted(tune, tmp_path):
     result = passed(tune(f"task.seq_len=40 data.eval_path={tmp_path}/chat.jsonl"))
     cut = sum(len(chat_tokenizer().apply_chat_template(row)["input_ids"]) > 40 for row in conversations(10))
-    assert {f"{cut} of 10 {rows} were cut to 40 tokens." for rows in ("rows", "evaluation rows")} <= set(result.notes)
+    for rows in ("rows", "evaluation rows"):
+        assert any(note.startswith(f"{cut} of 10 {rows} were cut to 40 tokens") for note in result.notes)
 
 
 @slow
@@ -185,7 +189,7 @@ def test_a_run_that_diverges_names_the_step(tune, verify):
         ("task=finetune task.steps=5 task.epochs=1", "Drop one"),
         ("task=finetune", "no epochs"),
         ("task=finetune task.steps=5 task.eval_every=2", "nothing to evaluate on"),
-        ("task=train optimizer=sgd", "no choice of optimizer"),
+        ("task=train optimizer=sgd", "does not use it"),
         ("adapter.r=4", "Set adapter=lora"),
         ("data=chat", "needs a file"),
         ("data=chat data.path=absent.jsonl", "does not exist"),
