@@ -73,6 +73,10 @@ class Ledger:
         self._entries.claimed = sorted({*self._entries.claimed, *patterns})
         self._save()
 
+    def release(self, patterns: Iterable[str]) -> None:
+        """Give up a claim. The files that an earlier `seal` recorded stay the writer's."""
+        self._entries.claimed = sorted(set(self._entries.claimed) - set(patterns))
+
     def seal(self, still_claimed: Iterable[str] = ()) -> None:
         """Record the claimed files as they are now. Those `still_claimed` go on changing, as logs do."""
         entries, kept = self._entries, set(still_claimed)

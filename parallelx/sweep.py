@@ -93,8 +93,10 @@ class Sweep:
         self._lock.close()
 
     def _markers(self) -> list[Path]:
-        """Those of finished jobs. Other programs use the name too."""
-        found = (path for path in self.folder.rglob(_DONE) if path.is_file() and path.with_name(FILE_NAME).exists())
+        """Those of finished jobs. Other programs use the name too, and other sweeps may lie below this one."""
+        others = {path.parent for path in self.folder.rglob(RECORD)} - {self.folder}
+        found = [path for path in self.folder.rglob(_DONE) if path.is_file() and others.isdisjoint(path.parents)]
+        found = [path for path in found if path.with_name(FILE_NAME).exists()]
         return [path for path in found if re.fullmatch(b"[0-9a-f]{64}", path.read_bytes())]
 
 

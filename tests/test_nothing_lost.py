@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from parallelx.config.schema import Config
+from parallelx.jobs.folder import JobFolder
 from parallelx.ownership import FolderInUse
 from parallelx.reporting.cli import main as report
 from parallelx.result import Result
-from parallelx.sweep import Sweep
+from parallelx.sweep import Sweep, mark_finished
 from tests.finetune.samples import save_chat_model
 from tests.folders import contents, with_a_replaceable_model
 from tests.helpers import command
@@ -118,10 +120,23 @@ def test_a_sweep_does_not_start_over_a_users_file(name):
     assert list(contents(Path("sweep"))) == [name]
 
 
-def test_a_sweep_leaves_the_markers_of_other_programs():
-    write("download/.done")
+def test_a_sweep_leaves_the_markers_of_other_programs_and_sweeps():
+    write("download/.done", "earlier/multirun.yaml", "earlier/0/result.json")
+    mark_finished(Path("earlier/0"), "0" * 64)
     Sweep(Path(), resume=False).finish()
-    assert Path("download/.done").exists()
+    assert Path("download/.done").exists() and Path("earlier/0/.done").exists()
+
+
+def test_a_killed_job_has_no_claim_to_a_model_that_came_later(tiny):
+    Path("run").mkdir()
+    JobFolder(Path("run"), Config(task={"name": "checkpoint"}), {}, resumes=False).__enter__()
+    save_chat_model(Path("run/model"))
+    refused(lambda: tiny("gpt2 task=checkpoint hydra.run.dir=run"), "was not written here by parallelx")
+
+
+def test_a_job_does_not_learn_from_its_own_files(tiny):
+    write("books/emma.txt")
+    assert "is a job's folder" in tiny("gpt2 task=train data=text data.path=books hydra.run.dir=books/run").reason
 
 
 def test_a_report_replaces_only_a_report_that_nobody_has_edited(capsys):

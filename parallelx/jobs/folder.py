@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from parallelx.checkpoint.checksums import has_checksum
 from parallelx.config.paths import PATH_KEYS, is_input
 from parallelx.config.schema import Config
 from parallelx.errors import UserError
@@ -75,6 +76,7 @@ class JobFolder:
 
     def __enter__(self) -> "JobFolder":
         self._refuse_to_replace_inputs()
+        self._release_a_model_of_others()
         self._read_earlier_result()
         self._refuse_to_replace_finished_model()
         self._ledger.refuse_foreign(self._patterns, _ELSEWHERE)
@@ -157,6 +159,12 @@ class JobFolder:
             parts = [given, *(given.glob("*.*") if folders and not key.startswith("data.") else [])]
             if given in files or any(part.resolve().is_relative_to(folder) for part in parts for folder in folders):
                 raise FolderInUse(f"This job would write over its own {key}, {given}. To keep that, {_ELSEWHERE}.")
+
+    def _release_a_model_of_others(self) -> None:
+        """A killed job's claim must not cover a model that was put here since. Ours has checksums, unless merged."""
+        weights = [path for path in self._ledger.matching(_MODELS) if path.suffix in (".safetensors", ".bin")]
+        if not (self._config.adapter.merge or all(map(has_checksum, weights))):
+            self._ledger.release(_MODELS)
 
     def _read_earlier_result(self) -> None:
         """Refuse a result.json that is none of ours. Ours says what the ledger lacks after an earlier release."""
