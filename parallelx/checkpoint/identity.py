@@ -8,6 +8,7 @@ from pathlib import Path
 
 from parallelx.checkpoint import checksums
 from parallelx.config.schema import Config
+from parallelx.data.classes import Head, is_classifier
 from parallelx.errors import UserError
 from parallelx.models import hub
 from parallelx.models.spec import ModelSpec
@@ -15,7 +16,7 @@ from parallelx.models.stored import StoredWeights
 from parallelx.utils import progress
 from parallelx.utils.machine_cache import measured_once
 
-WEIGHTS, TEMPLATE = "the base model's weights", "the chat template"
+WEIGHTS, TEMPLATE, CLASSES = "the base model's weights", "the chat template", "the classes or their order"
 _TOKENIZER = ("tokenizer*", "vocab*", "merges.txt", "*.model", "*.spm", "*.codes", "*.tiktoken", "*_tokens*.json")
 _TEMPLATES = ("chat_template.*", "additional_chat_templates/*")
 _PROCESSOR = ("*processor_config.json",)
@@ -49,6 +50,9 @@ def fingerprints(config: Config) -> dict[str, str]:
     if data.name != "synthetic":
         found["the tokenizer"] = _of_files(_matching(folders, _TOKENIZER))
         found["the processor"] = _of_files(_matching(folders, _PROCESSOR))
+    if data.name == "dataset" and is_classifier(spec.model_class):
+        # They come from all rows, also from those that a run has not reached.
+        found[CLASSES] = f"{zlib.crc32(json.dumps(Head(spec.config).names).encode()):08x}"
     if data.name in ("chat", "dataset"):
         own = data.chat_template
         found[TEMPLATE] = _of_files([hub.as_path(own)] if own else _matching(folders, _TEMPLATES))

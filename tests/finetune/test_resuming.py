@@ -1,15 +1,24 @@
 """A run goes on only from a checkpoint that is whole and trusted, and only with the inputs that it began with."""
 
+import dataclasses
+import itertools
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from safetensors.torch import load_file, save_file
+from transformers import ViTConfig, ViTImageProcessor
 
 from parallelx.checkpoint import identity
-from parallelx.config.schema import Config
+from parallelx.config.schema import Config, DataConfig, ModelConfig
+from parallelx.data.encoding import Encoder
+from parallelx.data.position import Position
+from parallelx.data.sources import Source
+from parallelx.data.stream import BatchStream, DataChanged
 from parallelx.jobs.finetune.folder import Checkpoints
+from parallelx.models.spec import ModelSpec
 from tests.finetune.samples import CHATML, conversations, write_rows
 from tests.folders import contents
 from tests.helpers import failed_checks, passed
@@ -143,6 +152,7 @@ def test_checkpoints_from_before_a_stop_become_suspect_too(tune, tmp_path, monke
     monkeypatch.setenv("FAULT_STEP", "1")
     failed_checks(tune(f"{settings} patch=tests.finetune.faults.scaled_mlp"))
     assert checkpoints() == ["step-3", "suspect-step-5"]
+    assert "may be wrong" in tune("task.steps=9 task.resume=run/checkpoints/suspect-step-5").reason
     assert "The run went on from step 3." in passed(tune(settings)).notes
 
 
@@ -155,3 +165,64 @@ def test_no_suspect_replaces_another_and_no_other_programs_checkpoint_is_pruned(
         own.prune(keep=1, last_verified=0)
         own.set_aside_unverified(last_verified=0)
     assert checkpoints() == ["step-1", "suspect-step-2", "suspect-step-2.2"]
+
+
+def test_a_users_file_outlives_the_checkpoint_that_it_lies_in(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    own = Checkpoints(Path("run"))
+    for step in (1, 2, 3):
+        shutil.copytree(STORED / "full/checkpoints/step-2", own.path(step))
+    (own.path(1) / "scores.txt").write_text("0.9")
+    own.prune(keep=1, last_verified=0)
+    assert checkpoints() == ["kept-step-1", "step-3"]
+    assert Path("run/checkpoints/kept-step-1/scores.txt").read_text() == "0.9"
+    assert not list(Path("run/checkpoints/kept-step-1").rglob("*.safetensors"))
+
+
+@slow
+def test_a_head_does_not_go_on_under_other_classes(run):
+    def label_the_unread_row(label):
+        rows = [{"text": f"row {number}", "label": ("bad", "good")[number % 2]} for number in range(12)]
+        write_rows(Path("rows.jsonl"), [*rows, {"text": "last", "label": label}])
+
+    settings = "data=dataset data.path=rows.jsonl data.shuffle=false verify=false"
+    settings += " model.architecture=LlamaForSequenceClassification"
+    label_the_unread_row("odd")
+    assert run(f"{settings} task.steps=1").succeeded
+    label_the_unread_row("awful")
+    refused(run, f"{settings} task.steps=2", "the classes")
+    branch = f"{settings} task.steps=2 task.resume=run hydra.run.dir=branch"
+    refused(run, branch, "other classes")
+    assert run(f"{branch} data.labels=[bad,good,odd]").succeeded
+
+
+@slow
+def test_a_run_needs_its_chosen_start_only_until_it_has_a_checkpoint(run):
+    assert run("task.steps=1 verify=false hydra.run.dir=first").succeeded
+    assert "holds no training state" in run("task.steps=2 verify=false task.resume=first/model").reason
+    settings = "verify=false task.resume=first/checkpoints/step-1"
+    assert run(f"{settings} task.steps=2").succeeded
+    shutil.rmtree("first")
+    assert "The run went on from step 2." in run(f"{settings} task.steps=3").notes
+    assert "does not exist" in run(f"{settings} task.steps=3 hydra.run.dir=other").reason
+
+
+@pytest.mark.parametrize("batches", [1, 3], ids=["in the first epoch", "after it"])
+def test_images_are_known_by_their_contents(tmp_path, batches):
+    ViTConfig(image_size=16, architectures=["ViTForImageClassification"]).save_pretrained(tmp_path / "vit")
+    ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(tmp_path / "vit")
+    spec = ModelSpec(ModelConfig(name_or_path=str(tmp_path / "vit"), weights="random"))
+
+    def stream(shade):
+        for number in range(4):
+            (folder := tmp_path / f"images/{number % 2}").mkdir(parents=True, exist_ok=True)
+            Image.new("L", (8, 8), shade + number).save(folder / f"{number}.bmp")
+        data = DataConfig(name="dataset", path=str(tmp_path / "images"))
+        return BatchStream(Encoder(spec, data, 8), Source.for_training(data), 2)
+
+    *_, last, following = itertools.islice(stream(0).endless(Position()), batches + 1)
+    assert next(stream(0).endless(last.position)).position == following.position
+    # A checkpoint of an earlier release knows only the files' names.
+    assert next(stream(0).endless(dataclasses.replace(last.position, files_checksum=0))).origins == following.origins
+    with pytest.raises(DataChanged):
+        next(stream(100).endless(last.position))

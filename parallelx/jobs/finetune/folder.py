@@ -12,7 +12,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from parallelx.checkpoint.checksums import verify_state
+from parallelx.checkpoint.checksums import has_checksum, verify_state
 from parallelx.config.compose import plain
 from parallelx.config.schema import Config, DataConfig
 from parallelx.errors import UserError
@@ -24,6 +24,8 @@ from parallelx.utils.redaction import redact
 JOURNAL = "finetune"
 # In checkpoints/ until the run has ended well, holding a digest of its settings.
 _UNFINISHED = ".unfinished"
+# What a checkpoint holds beside its weights and training/. A model's own code comes with its config.
+_DESCRIPTIONS = ("config.json", "generation_config.json", "adapter_config.json", "*.index.json", "configuration_*.py")
 # Data may move. The rows are compared as they are read.
 _DATA_SOURCES = {"path", "subset", "split", "encoding", "eval_path", "eval_split", "eval_rows"}
 # The keys that decide the losses. The layout, the machine and how often the run saves or checks do not.
@@ -59,7 +61,7 @@ class Checkpoints:
         steps = self._own_steps()
         good = max((step for step in steps if step <= last_verified), default=None)
         for step in (step for step in steps[:-keep] if step != good):
-            shutil.rmtree(self.path(step).rename(self.folder / f".step-{step}.removed"), ignore_errors=True)
+            self._remove(self.path(step))
 
     def set_aside_unverified(self, last_verified: int) -> list[str]:
         """After a failure, mark the checkpoints that no passed verification has followed. Returns a note on any."""
@@ -73,10 +75,10 @@ class Checkpoints:
             "named suspect-step-N. To go on from one anyway, give it its old name."
         ]
 
-    def set_aside(self, checkpoint: Path, why: str) -> None:
+    def set_aside(self, checkpoint: Path, why: str) -> Path:
         """Rename a checkpoint to WHY-step-N, which no run resumes from or removes. A second one gets a number."""
         names = (f"{why}-{checkpoint.name}" + (f".{number}" if number > 1 else "") for number in itertools.count(1))
-        checkpoint.rename(next(self.folder / name for name in names if not (self.folder / name).exists()))
+        return checkpoint.rename(next(self.folder / name for name in names if not (self.folder / name).exists()))
 
     def clear_leftovers(self) -> None:
         """Remove what a killed save or removal has left."""
@@ -90,6 +92,19 @@ class Checkpoints:
 
     def finish(self) -> None:
         (self.folder / _UNFINISHED).unlink(missing_ok=True)
+
+    def _remove(self, checkpoint: Path) -> None:
+        """Files that others have put in a checkpoint stay, in kept-step-N."""
+        files = set(checkpoint.iterdir())
+        weights = {path for path in checkpoint.glob("*.safetensors") if has_checksum(path)}
+        small = {path for pattern in _DESCRIPTIONS for path in checkpoint.glob(pattern)}
+        if checkpoint.is_symlink() or files <= {checkpoint / "training", *weights, *small}:
+            shutil.rmtree(checkpoint.rename(self.folder / f".{checkpoint.name}.removed"), ignore_errors=True)
+            return
+        kept = self.set_aside(checkpoint, "kept")
+        shutil.rmtree(kept / "training", ignore_errors=True)
+        for path in weights:
+            (kept / path.name).unlink()
 
     def _own_steps(self) -> list[int]:
         """A folder without a journal may be another program's."""

@@ -199,7 +199,9 @@ class Loop:
             total, count = total + self._engine.loss(drawn.batch) * targets, count + targets
             progress.report()
         earlier, self._journal.eval_position = self._journal.eval_position, dataclasses.asdict(drawn)
-        if earlier and earlier["checksum"] != drawn.checksum:
+        if any(
+            earlier.get(name, now) != now for name, now in self._journal.eval_position.items() if "checksum" in name
+        ):
             self._journal.note("The evaluation rows changed during the run, so its evaluation losses are of two sets.")
         return total / count
 

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from parallelx.checkpoint.damage import refuse_damaged
-from parallelx.checkpoint.identity import TEMPLATE, WEIGHTS, changed_inputs, fingerprints
+from parallelx.checkpoint.files import TRAINING
+from parallelx.checkpoint.identity import CLASSES, TEMPLATE, WEIGHTS, changed_inputs, fingerprints
 from parallelx.config.schema import Config
 from parallelx.errors import UserError
 from parallelx.jobs.finetune.folder import (
@@ -55,10 +56,30 @@ def _chosen_start(job: Job, config: Config, inputs: dict[str, str]) -> Start:
     The user may change keys here, and with them what they name. Other contents under the same keys are no such choice.
     """
     given = Path(str(config.task.resume)).expanduser().absolute()
-    found = _newest_whole(Checkpoints(given).newest_first() or [given])
+    checkpoints = Checkpoints(given).newest_first()
+    if not given.exists():
+        raise UserError(
+            f"task.resume={config.task.resume} does not exist. A relative path starts at the working folder."
+        )
+    if given.name.startswith("suspect-step-"):
+        raise UserError(
+            f"A verification failed after {given} was saved, so its weights may be wrong. Name the run's folder to "
+            "start from its last good checkpoint or, to trust this one, give it its old name."
+        )
+    if not checkpoints and not (given / TRAINING).exists():
+        raise UserError(
+            f"task.resume={config.task.resume} holds no training state. Name a run's folder or one of its "
+            "checkpoints/step-N, or start a new run from a saved model with model=FOLDER."
+        )
+    found = _newest_whole(checkpoints or [given])
     journal, settings = found.journal, deciding_settings(config)
     settings["task.resume"] = journal.settings.get("task.resume")
     keys, changed = changed_settings(journal.settings, settings), changed_inputs(journal.inputs, inputs)
+    if CLASSES in changed:
+        raise UserError(
+            f"The head in {found.checkpoint} was trained for other classes, or for another order of them. List those "
+            "as data.labels, or start a new run from the saved model with model=FOLDER."
+        )
     if WEIGHTS in changed and job.config.has_adapter:
         raise UserError(
             f"The base model's weights are not those that {found.checkpoint} was trained on, and an adapter's "
