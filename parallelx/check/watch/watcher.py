@@ -127,6 +127,8 @@ class Watcher:
             for each in [*optimizer.tensors, *clipped]
             if each.requires_grad and id(each) not in of_models and not getattr(each, "_fsdp_flattened", False)
         ]
+        # `parallelize` lists an empty placeholder for each parameter of another pipeline stage.
+        others = [each for each in others if each.numel()]
         self._parameters.include(trained, [each for model in trained for each in held[model]], others)
         for model in (each for each in trained if each.index not in self._step.buffers):
             buffers = model.engine.buffers(model.module)
