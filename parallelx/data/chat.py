@@ -32,7 +32,7 @@ class ChatEncoder:
         self._prepared = functools.cache(self._prepare)
 
     def encode(self, example: Example, length: int) -> tuple[list[int], list[int]]:
-        """The ids and a label for each. There are more than `length` exactly if the conversation is longer.
+        """The ids and a label for each. There are more than `length` exactly if a target lies beyond that.
 
         A label is its own id, or is ignored, or is a stop token that the template does not write there.
         """
@@ -44,7 +44,9 @@ class ChatEncoder:
                 targets = self._joined(example, length)
         except BadRow as bad:
             raise UserError(f"{example.where}: {bad}.") from None
-        return targets.ids[: length + 1], targets.labels[: length + 1]
+        # Markup after the last target, such as a line break, is no reason to call a row too long.
+        is_longer = targets.is_cut or any(label != IGNORED_LABEL for label in targets.labels[length:])
+        return targets.ids[: length + is_longer], targets.labels[: length + is_longer]
 
     def _templated(self, conversation: Conversation, length: int) -> Targets:
         """The row as it was given, or else with the ids and names that the template may have missed."""

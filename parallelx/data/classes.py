@@ -12,6 +12,7 @@ from parallelx.config.schema import DataConfig, ModelConfig
 from parallelx.data.examples import Example, ExampleReader
 from parallelx.data.folders import Medium
 from parallelx.data.sources import UNLABELLED, Source
+from parallelx.data.tokenizer_settings import configured_tokenizer
 from parallelx.data.tokens import pad_token_id
 from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.models.spec import ModelSpec
@@ -166,7 +167,7 @@ def _padding(spec: ModelSpec, data: DataConfig) -> dict[str, int]:
     if not hasattr(spec.config, "pad_token_id"):
         return {}
     own, ids = spec.config.pad_token_id, range(spec.config.get_text_config().vocab_size)
-    if (tokenizer := spec.tokenizer(**data.tokenizer)) is None:
+    if (tokenizer := configured_tokenizer(spec, data)) is None:
         return {} if own in ids else {"pad_token_id": pad_token_id(spec.config)}
     if own in ids and own in tokenizer.all_special_ids and "pad_token" not in data.tokenizer:
         return {}

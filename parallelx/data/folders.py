@@ -29,7 +29,7 @@ _UNREADABLE = {
 }
 _NO_DATA = ("readme", "license", "licence")
 _SPELLINGS = {"training": "train", "valid": "validation", "val": "validation", "dev": "validation"}
-_SPELLINGS |= {"evaluation": "eval", "testing": "test"}
+_SPELLINGS |= {"evaluation": "eval", "testing": "test", "holdout": "holdout", "heldout": "holdout"}
 # Beside these words, as beside numbers, a split's name is still no title.
 _FILLERS = {"of", "part", "shard", "data", "dataset", "set", "split"}
 
@@ -105,16 +105,18 @@ def files_by_split(files: list[Path], folder: Path, named: Collection[str]) -> d
     and imdb_test), or where every file has one at an end of its name. Elsewhere it is a word in a title.
     """
     words = sorted({*named, *_SPELLINGS, "train", *EVALUATION_SPLITS}, key=len, reverse=True)
-    pattern = re.compile(rf"(?<![a-z])({'|'.join(re.escape(word.lower()) for word in words)})(?![a-z])")
+    pattern = re.compile(rf"(?<![a-z])({'|'.join(re.escape(word.lower()) for word in words)})(?:data|set)?(?![a-z])")
     splits = _SPELLINGS | {name.lower(): name for name in named}
-    # A class may be called train. An image's own folder is a split only if all such folders are.
+    # A class may be called train. An image's own folder is a split only if all such folders are, or if other
+    # images lie deeper, as with train/cat/1.jpg beside test/1.jpg.
     are_media = is_media(files[0])
     are_classes = are_media and not all(pattern.fullmatch(path.parent.name.lower()) for path in files)
+    depth = max(len(path.parts) for path in files)
     names: dict[Path, list[_Name]] = {}
     for path in files:
         parts = path.relative_to(folder).parts
         if are_media:
-            parts = parts[: -2 if are_classes else -1]
+            parts = parts[: -2 if are_classes and len(path.parts) == depth else -1]
         else:
             parts = (*parts[:-1], path.name[: path.name.lower().rindex(format_of(path))])
         names[path] = [_parsed(part, pattern, splits) for part in parts]
@@ -135,7 +137,7 @@ def _parsed(name: str, pattern: re.Pattern, splits: dict[str, str]) -> _Name:
     name = name.lower()
     if not (matches := list(pattern.finditer(name))):
         return _Name("", tuple(words(name)))
-    word, before, after = matches[-1][0], words(name[: matches[-1].start()]), words(name[matches[-1].end() :])
+    word, before, after = matches[-1][1], words(name[: matches[-1].start()]), words(name[matches[-1].end() :])
     return _Name(splits.get(word, word), (*before, *after), is_at_an_end=not (before and after))
 
 

@@ -14,6 +14,7 @@ from parallelx.config.schema import DataConfig
 from parallelx.data.classes import medium_of
 from parallelx.data.examples import Example, ExampleReader
 from parallelx.data.sources import Source
+from parallelx.data.tokenizer_settings import configured_tokenizer
 from parallelx.errors import UserError
 from parallelx.models.spec import ModelSpec
 
@@ -143,7 +144,7 @@ class SpeechPrompt:
 
 def generation_settings(spec: ModelSpec, data: DataConfig) -> dict[str, Any]:
     """What the saved model's generation config needs, so that `generate` starts it as training did."""
-    prompt = SpeechPrompt.of(spec, spec.tokenizer(**data.tokenizer), data) if data.name == "dataset" else None
+    prompt = SpeechPrompt.of(spec, configured_tokenizer(spec, data), data) if data.name == "dataset" else None
     if prompt is None:
         return {}
     examples = ExampleReader(Source.for_training(data), data.model_copy(update={"field": "text"}), "audio", None)

@@ -18,7 +18,13 @@ _LOADING_ARGUMENTS = {
 
 def configured_tokenizer(spec: ModelSpec, data: DataConfig) -> Any | None:
     """The tokenizer that the job reads with, and saves."""
-    if (tokenizer := spec.tokenizer(**data.tokenizer)) is None:
+    try:
+        tokenizer = spec.tokenizer(**data.tokenizer)
+    except (AttributeError, TypeError) as error:
+        if not data.tokenizer:
+            raise
+        raise ConfigError([f"The tokenizer refuses data.tokenizer ({first_line(error)}). Fix or drop it."]) from error
+    if tokenizer is None:
         return None
     _refuse_unread_arguments(tokenizer, data)
     return with_template(tokenizer, data)

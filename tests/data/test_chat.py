@@ -266,6 +266,11 @@ def test_the_model_stops_at_its_own_tokens_and_at_the_end_of_a_turn():
     assert stops(marked, learns_turns=False) == stops(None) == [END]
 
 
+def test_a_row_fits_if_its_last_target_does(show):
+    fitting = f"[user]Q{END}\n[assistant]«Mé{END}»"
+    assert show([ASK, REPLY], template("{{ m.content }}" + END + "\n"), length=24) == fitting
+
+
 def test_without_a_template_a_completion_follows_its_prompt(show):
     assert show({"prompt": "2 + 2 =", "completion": " 4"}, None) == f"2 + 2 =« 4{END}»"
     for row in ([ASK, REPLY], {"prompt": "Q", "completion": [calls({})]}):

@@ -47,6 +47,8 @@ def test_a_word_in_a_title_drops_no_file(source, names):
         ("train_a.txt train_b.txt", "my_test.txt"),
         ("train-00000-of-00001.txt", "dataset_infos.json"),
         ("a.txt b.txt", "cover.png"),
+        ("trainset.txt", "testData.txt"),
+        ("train.txt", "holdout.txt"),
         ("train/acid-test.txt train/b.txt", "test/night-train.txt"),
     ],
 )
@@ -66,6 +68,11 @@ def test_a_file_that_may_be_meant_for_training_is_not_passed_over(source, names,
 
 def test_a_split_that_the_user_names_is_found_in_a_title_too(source):
     assert read(source("a.txt final-test-rows.txt", eval_split="test")) == "a.txt"
+
+
+def test_images_without_classes_may_lie_in_another_split(source):
+    rows = source("train/cat/1.png train/test/2.png test/3.png").rows(["label"], medium="image")
+    assert [row.values["label"] for row in rows] == ["cat", "test"]
 
 
 def test_linked_folders_are_read_once(source, tmp_path):

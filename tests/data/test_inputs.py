@@ -41,6 +41,12 @@ def test_an_argument_that_the_tokenizer_would_ignore_is_refused(inputs, key, fix
         inputs(tokenizer={key: 1}).batch(1, 16, labels=True)
 
 
+@pytest.mark.parametrize("key", ["add_special_tokens", "eos_token"])
+def test_an_argument_that_the_tokenizer_refuses_is_named(inputs, key):
+    with pytest.raises(ConfigError, match=f"refuses data.tokenizer .*{key}"):
+        inputs(tokenizer={key: 1}).batch(1, 16, labels=True)
+
+
 def test_a_row_whose_first_text_is_blank_keeps_its_second(inputs, tmp_path):
     write_rows(tmp_path / "rows.jsonl", [{"text": "", "other": ""}, {"text": "", "other": "two"}])
     assert first_row(inputs(pair="other").batch(1, 16, labels=True)) == b"two"
