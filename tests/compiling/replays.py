@@ -68,7 +68,7 @@ def as_cudagraphs(model):
 
     Compiler.__init__, rank.stop, GenerationMixin._sample = starting, stopping, sampling
     cuda_graphs.can_capture = lambda mesh: True
-    cudagraphs.check_multiple_devices_or_any_cpu_nodes = lambda devices: None
+    cudagraphs.check_multiple_devices_or_any_cpu_nodes = lambda devices, **_: None
     cudagraphs.get_device_index = lambda graph: 0
     cudagraph_trees.cudagraphify = _cudagraphify
     cudagraph_trees.reset_cudagraph_trees = lambda: SEEN.update(alive_at_the_end=0)

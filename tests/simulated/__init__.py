@@ -4,6 +4,7 @@ torch loads it as it loads any vendor's device, in every process that has `SITE`
 knows nothing of it.
 """
 
+import os
 from pathlib import Path
 
 NAME = "simulated"
@@ -13,6 +14,8 @@ SITE = Path(__file__).with_name("site")
 def install():
     from tests.simulated import device, nccl, operators
 
+    # torch's flight recorder takes only a process group that has a backend in C++.
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
     device.register()
     operators.register()
     nccl.register()

@@ -32,6 +32,8 @@ class _AnyGenerator(type):
 
 
 class Stream(torch.cpu.Stream):
+    stream_id = device_index = device_type = 0
+
     def record_event(self):
         return torch.cpu.Event()
 
@@ -41,7 +43,10 @@ class DeviceModule(_DummyBackendModule):
     _initialized = True
     # All work is done at once, so streams and events are the CPU's empty ones.
     Stream, Event = Stream, torch.cpu.Event
-    stream, current_stream = staticmethod(torch.cpu.stream), staticmethod(torch.cpu.current_stream)
+    stream = staticmethod(torch.cpu.stream)
+
+    def current_stream(self, device=None):
+        return Stream()
 
     def init(self):
         pass
