@@ -195,13 +195,19 @@ class Encoder:
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        tokenizer = configured_tokenizer(self._spec, self._data)
-        self._is_bytes = tokenizer is None
-        if tokenizer is None and self._spec.pretrained:
+        if self._is_bytes and self._spec.pretrained:
             # Bytes would stand in for tokens, and mean nothing to trained weights.
             name = self._spec.settings.name_or_path
             raise UserError(f"{name} has no tokenizer to read text with. Save one there, or set data=synthetic.")
-        return tokenizer or with_template(byte_tokenizer(), self._data)
+        return with_template(byte_tokenizer(), self._data) if self._is_bytes else self._own_tokenizer
+
+    @functools.cached_property
+    def _own_tokenizer(self) -> Any | None:
+        return configured_tokenizer(self._spec, self._data)
+
+    @property
+    def _is_bytes(self) -> bool:
+        return self._own_tokenizer is None
 
     def decode(self, ids: list[int]) -> str:
         """The text of the model's token ids, with all its marks."""

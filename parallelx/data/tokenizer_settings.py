@@ -42,7 +42,8 @@ def with_template(tokenizer: Any, data: DataConfig) -> Any:
 
 def _refuse_unread_arguments(tokenizer: Any, data: DataConfig) -> None:
     """transformers takes any argument without a word: a misspelt one, or one for calling a tokenizer."""
-    named = {name for kind in type(tokenizer).__mro__ for name in inspect.signature(kind.__init__).parameters}
+    constructors = [vars(kind)["__init__"] for kind in type(tokenizer).__mro__ if "__init__" in vars(kind)]
+    named = {name for constructor in constructors for name in inspect.signature(constructor).parameters}
     for key in data.tokenizer:
         if key not in named | _LOADING_ARGUMENTS and not hasattr(tokenizer, key):
             is_for_calls = key in inspect.signature(tokenizer.__call__).parameters
