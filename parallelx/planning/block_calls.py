@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from parallelx.data.batch import ModelInputs
 from parallelx.models.structure import ancestors, relative
+from parallelx.planning.lengths import WatchedLengths
 from parallelx.planning.sketch import Sketch
 from parallelx.sequence.attention import intercepting_attention
 from parallelx.sequence.paths import map_arguments, map_outputs
@@ -41,7 +42,7 @@ class BlockCall:
 
     length: int
     signatures: dict[str, Signature] = field(default_factory=dict)
-    # Modules whose own code counts or ranks positions, and those whose attention function does.
+    # Modules whose own code counts or ranks positions or tests the length, and those whose attention function does.
     counting: set[str] = field(default_factory=set)
     counting_attention: set[str] = field(default_factory=set)
     # For each module that attends from the sequence, whether its keys are of another.
@@ -78,17 +79,23 @@ class BlockCalls(TorchDispatchMode):
                     enter = functools.partial(self._enter, name)
                     hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                     hooks.enter_context(module.register_forward_hook(self._leave, prepend=True))
-            with intercepting_attention(self._attend), self:
+            with intercepting_attention(self._attend), self, WatchedLengths(self._sizes, self._note_counting):
                 self.output = sketch.run(inputs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if self._block and self._open and not is_in_experts(name := self._open[-1][0]):
-            _, block, rows = self._block
-            sizes = _sizes_ordered_by(func.overloadpacket.__name__, args, kwargs or {}, result)
-            if not {block.length, rows * block.length}.isdisjoint(sizes):
-                (block.counting if self._attending is None else block.counting_attention).add(name)
+        if not self._sizes().isdisjoint(_sizes_ordered_by(func.overloadpacket.__name__, args, kwargs or {}, result)):
+            self._note_counting()
         return result
+
+    def _sizes(self) -> set[int]:
+        """The sizes of a dim that runs along the sequence, in the block that is running."""
+        return {self._block[1].length, self._block[2] * self._block[1].length} if self._block and self._open else set()
+
+    def _note_counting(self) -> None:
+        if self._block and self._open and not is_in_experts(name := self._open[-1][0]):
+            block = self._block[1]
+            (block.counting if self._attending is None else block.counting_attention).add(name)
 
     def _enter(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         if not self._open:

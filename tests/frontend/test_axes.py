@@ -70,6 +70,28 @@ def test_the_models_own_mask_holds(layout):
             assert_same_step(model, plain, batch)
 
 
+class ByLength(torch.nn.Module):
+    def __init__(self, inner, factor):
+        super().__init__()
+        self.inner, self.factor = inner, factor
+
+    def forward(self, states):
+        return self.inner(states) * self.factor(states)
+
+
+@on_ranks("cp2")
+def test_a_branch_on_a_length_that_the_planner_never_reaches(layout):
+    plain = small(num_hidden_layers=3)
+    factors = (
+        lambda states: 2 if states.shape[1] > 64 else 1,
+        lambda states: max(states.size(1) + 1, 64) / 64,
+        lambda states: 1 + states.size()[-2] // 64,
+    )
+    for layer, factor in zip(plain.model.layers, factors, strict=True):
+        layer.mlp = ByLength(layer.mlp, factor)
+    assert_same_step(split(plain, layout), plain, rows(2, 100))
+
+
 @on_ranks(*DIVIDED)
 def test_every_token_counts_once_at_any_length(layout):
     plain = small("gpt2", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
