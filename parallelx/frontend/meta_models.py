@@ -7,7 +7,6 @@ names under which weights are read.
 import collections
 import copy
 import re
-import warnings
 from typing import Any
 
 import torch
@@ -124,14 +123,23 @@ def _start_lora(model: Any) -> None:
         layers = [each for each in model.modules() if hasattr(type(each), "reset_lora_parameters")]
         is_plain = getattr(config, "init_lora_weights", None) in (True, "gaussian") and config.peft_type == "LORA"
         is_plain &= not getattr(config, "ensure_weight_tying", False) and all(".lora_" in name for name in empty)
-        if config.inference_mode or not is_plain or any(adapter in layer.lora_variant for layer in layers):
+        is_plain = is_plain and not any(adapter in layer.lora_variant for layer in layers)
+        linear = [lookup(model, name) for name in empty if ".lora_A." in name or ".lora_B." in name]
+        if config.inference_mode or not is_plain or _was_loaded(config, linear):
             raise UserError(
                 f"The adapter {adapter!r} lost its values on the meta device, and only new, plain LoRA can start "
-                "again. Pass a new one and call load_checkpoint for a trained one, or load the base model on the CPU."
+                "again. Pass one from a new LoraConfig and call load_checkpoint, or load the base model on the CPU."
             )
         for name in empty:
             assign(model, [name], torch.empty_like(lookup(model, name), device="cpu"))
         for layer in layers:
             layer.reset_lora_parameters(adapter, config.init_lora_weights)
-        message = f"The adapter {adapter!r} starts anew, as it has no values on the meta device."
-        warnings.warn(f"{message} To go on from a trained one, call load_checkpoint.", stacklevel=2)
+
+
+def _was_loaded(config: Any, weights: list[torch.Tensor]) -> bool:
+    """Whether values were put into an adapter on the meta device, which drops them without a trace but these.
+
+    PEFT marks a config that it has read from a folder. A new linear layer was written to twice if it was built on the
+    meta device, by torch's initialiser and by PEFT's, and never if it was moved there.
+    """
+    return hasattr(config, "_peft_version_missing") or any(weight._version not in (0, 2) for weight in weights)

@@ -5,7 +5,6 @@ import os
 import secrets
 import shutil
 import tempfile
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -103,10 +102,12 @@ def _open_meta(model: Any, options: dict[str, Any], seed: int, scratch: Path) ->
     inner, name = transformers_model(model), _weights_name(model, options)
     if any(hasattr(module, "_hf_hook") for module in model.modules()):
         raise UserError("accelerate has offloaded some of the model's weights. Pass its hub id or folder instead.")
-    if options.pop("weights", None) is None:
+    if options.pop("weights", None) is None and name != RANDOM:
         # Nothing on a meta model tells from_config from from_pretrained, or which revision was asked for.
-        found = "names no checkpoint, so it starts at random" if name == RANDOM else f"gets the weights of {name}"
-        warnings.warn(f"The meta model {found}. To choose, pass weights='random', a hub id or a folder.", stacklevel=2)
+        raise UserError(
+            f"The meta model has the config of {name}, and may or may not be meant to have its weights. Pass "
+            f"weights={name!r} or weights='random'."
+        )
     if name == RANDOM:
         spec = ModelSpec(ModelConfig(weights="random"), seed).with_model(inner.config, type(inner))
     else:

@@ -84,8 +84,9 @@ def gets_its_checkpoint(layout):
         type(plain).from_pretrained(folder, device_map="meta", use_kernels=False),
     ]
     for meta, each in zip(metas, [layout, "pp2", "tp2"], strict=True):
-        with pytest.warns(UserWarning, match="gets the weights of source"):
-            model = load(meta, each)
+        with refused("weights='source' or weights='random'"):
+            load(meta, each)
+        model = load(meta, each, weights="source")
         assert model.module is meta
         assert_is(model, plain)
     model.verify(rows()).raise_unless_passed()
@@ -96,8 +97,7 @@ def starts_alike_under_any_layout(layout):
     for each in ("single", "tp2", "pp2", layout):
         # Rank 0's generator decides.
         torch.manual_seed(0 if each == "single" else dist.get_rank())
-        with pytest.warns(UserWarning, match="starts at random"):
-            model = load(on_meta(config), each)
+        model = load(on_meta(config), each)
         found.append(dict(model.whole_parameters()))
         torch.testing.assert_close(found[-1], found[0], rtol=0, atol=0)
     weights = found[0]
@@ -120,8 +120,10 @@ def takes_lora(layout):
         settings |= {"target_modules": ["q_proj", "down_proj"], "modules_to_save": ["norm"], "task_type": "CAUSAL_LM"}
         return peft.get_peft_model(on_meta(AutoConfig.from_pretrained("source")), peft.LoraConfig(r=4, **settings))
 
-    with pytest.warns(UserWarning, match="starts anew"):
-        model = load(adapted(), layout, weights="source")
+    with torch.device("meta"):
+        built_on_meta = adapted()
+    load(built_on_meta, layout, weights="source")
+    model = load(adapted(), layout, weights="source")
     assert_same(model(**rows(), gather=True).logits, small(**TIED)(**rows()).logits)
     before = model.step(rows())
     torch.optim.AdamW(model.parameters(), lr=0.01).step()
@@ -131,10 +133,14 @@ def takes_lora(layout):
     model.save_pretrained("adapter")
     plain = peft.PeftModel.from_pretrained(small(**TIED), "adapter")
     assert_same(model(**rows(), gather=True).logits, plain(**rows()).logits)
-    loaded = peft.PeftModel.from_pretrained(on_meta(AutoConfig.from_pretrained("source")), "adapter")
-    for lost in (loaded, adapted(use_rslora=True, init_lora_weights=False)):
+    loaded = [
+        peft.PeftModel.from_pretrained(on_meta(AutoConfig.from_pretrained("source")), "adapter", is_trainable=trains)
+        for trains in (False, True)
+    ]
+    peft.set_peft_model_state_dict(filled := adapted(), peft.load_peft_weights("adapter"))
+    for lost in (*loaded, filled, adapted(use_rslora=True, init_lora_weights=False)):
         with refused("lost its values"):
-            load(lost, layout)
+            load(lost, layout, weights="source")
 
 
 def is_the_same_on_every_rank(layout):
