@@ -32,6 +32,8 @@ class DividedBatch:
     join: Callable[[], tuple[Batch, "DividedBatch"]]
     # Every data rank holds the whole batch, and that of the first counts.
     is_whole: bool = False
+    # Each data rank was given its own rows, so only micro-batches cut them.
+    is_local: bool = False
 
     def pieces(self, count: int) -> list[Piece]:
         """This rank's rows, in consecutive pieces whose sizes differ by at most one."""

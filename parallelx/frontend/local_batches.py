@@ -48,8 +48,8 @@ def divide_local(
 
     held = batch if len(filled) == len(sizes) else own_or_borrowed(batch, sizes, mesh)
     most_pieces = max(each.most_pieces for each in filled)
-    divided = DividedBatch(held, batch.rows > 0, most_pieces, lambda kind: sum(s.targets[kind] for s in filled), join)
-    return divided, division
+    totals = {kind: sum(each.targets[kind] for each in filled) for kind in TARGETS}
+    return DividedBatch(held, batch.rows > 0, most_pieces, totals.__getitem__, join, is_local=True), division
 
 
 def join_local(batches: list[Batch], divisibility: Divisibility) -> Batch:

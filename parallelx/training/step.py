@@ -22,6 +22,7 @@ from parallelx.errors import NoLabels, UserError
 from parallelx.models.structure import transformers_model
 from parallelx.planning.sketch import forward_parameters
 from parallelx.training.loss_state import STATEFUL, LossState, RefusingToRead
+from parallelx.training.loss_trials import adds_up, changes_its_answer
 from parallelx.training.model_loss import ModelLoss, PieceResult
 from parallelx.utils.graphs import graph_nodes, other_leaves
 from parallelx.utils.trees import map_tensors, named_tensors, tensors
@@ -143,7 +144,9 @@ class TrainingStep:
         """Try the user's loss piece by piece. Returns None, on every rank, if it turns out to need the whole batch."""
         pieces, sums = batch.pieces(count), self._zeros(5)
         total, counted, is_no_sum, reads_weights, hides_state = sums
-        is_new, table_length = _identity(loss_fn) not in self._sums, self._length_of_tables(batch)
+        entries = self._entries_for_the_loss(batch.own) if count > 1 or not batch.is_local else []
+        form = _identity(loss_fn), *entries
+        is_new = form not in self._sums
         # The real count is known only at the end. This one keeps 16-bit gradients at their usual size until then.
         divisor = batch.count("labels") or 1
 
@@ -158,14 +161,15 @@ class TrainingStep:
             given, zero = given | graph_nodes(output), _zero_loss(output)
             state = LossState(loss_fn, copies_tensors=is_new)
             if is_new and index == 0:
-                with self._trying_a_piece():
-                    hides_state.add_(_changes_its_answer(loss_fn, state, output, pieces[0].batch, passes))
+                call = functools.partial(self._trial_call, passes, loss_fn, state)
+                hides_state.add_(changes_its_answer(call, output, pieces[0].batch))
+                if entries and not adds_up(call, output, pieces[0].batch, entries):
+                    is_no_sum.add_(not pieces[0].is_filler)
             with self._trying_a_piece():
                 value = loss_fn(output, pieces[index].batch)
             others = other_leaves(value, given)
             reads_weights.add_(self._has_weight(others))
-            may_cut_a_table = any(table_length in each.shape[1:] for each in tensors(output)) if table_length else False
-            if state.has_changed or may_cut_a_table or others or not _is_total_and_count(value):
+            if state.has_changed or others or not _is_total_and_count(value):
                 state.restore()
                 is_no_sum.add_(1)
                 return zero
@@ -185,7 +189,7 @@ class TrainingStep:
             raise UserError(STATEFUL)
         if is_no_sum:
             return None
-        self._sums.add(_identity(loss_fn))
+        self._sums.add(form)
         if not counted:
             raise NoLabels("loss_fn counted nothing to train on in the whole batch.")
         if counted != divisor:
@@ -202,14 +206,20 @@ class TrainingStep:
         finally:
             _ON_ONE_STAGE.reset(token)
 
-    def _length_of_tables(self, batch: DividedBatch) -> int | None:
-        """The number of rows, if the batch has a vector of that length for the loss.
+    def _trial_call(self, passes: Passes, loss_fn: LossFunction, state: LossState, output: Any, batch: Batch) -> Any:
+        """What the loss returns, or None if it raises. Its state and its random numbers stay as they were."""
+        value = None
+        with self._trying_a_piece(), torch.no_grad(), passes.computing_loss():
+            value = map_tensors(torch.clone, loss_fn(output, batch))
+        state.restore()
+        return value
 
-        Where the output has as many classes or positions, the vector may be for those, and must not be cut.
-        """
-        vectors = {name for name, value in batch.own.items() if getattr(value, "shape", None) == (batch.own.rows,)}
-        is_for_the_loss = vectors and vectors - forward_parameters(transformers_model(self._model)).keys()
-        return batch.count("rows") if is_for_the_loss else None
+    def _entries_for_the_loss(self, batch: Batch) -> list[str]:
+        """The tensors that are divided with the rows only because of their length: the model does not name them."""
+        known = {*forward_parameters(transformers_model(self._model)), "shift_labels"}
+        return [
+            name for name in batch if name not in known and torch.is_tensor(batch[name]) and batch.row_dim(name) == 0
+        ]
 
     def _whole(
         self, passes: Passes, batch: DividedBatch, count: int, own_loss: ModelLoss, loss_fn: LossFunction | None
@@ -289,20 +299,6 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
         return None if gradient is None else gradient.where(context.is_open, 0), None
-
-
-@torch.no_grad()
-def _changes_its_answer(loss_fn: LossFunction, state: LossState, output: Any, batch: Batch, passes: Passes) -> Any:
-    """Whether two calls with the same arguments, `state` and random numbers differ by more than rounding."""
-    answers = []
-    for _ in range(2):
-        try:
-            with passes.computing_loss():
-                answers.append(tensors(loss_fn(map_tensors(torch.clone, output), batch))[0].clone())
-        finally:
-            state.restore()
-    first, second = answers
-    return ~first.isclose(second, rtol=8 * torch.finfo(first.dtype).eps, atol=0, equal_nan=True).all()
 
 
 def _own_loss(output: Any) -> torch.Tensor:

@@ -79,6 +79,32 @@ def test_a_table_that_is_as_long_as_the_last_batch(layout):
             assert_same_step(model, plain, rows(count) | table, loss_fn)
 
 
+@on_ranks("dp2", "pp2")
+def test_a_table_that_is_as_long_as_the_first_batch(layout):
+    plain, values = small(), torch.tensor([1.0, 2.0, 4.0, 8.0])
+    model = split(plain, layout)
+
+    def by_row(output):
+        return output.logits.square().mean((1, 2))
+
+    def looked_up(output, batch):
+        return (by_row(output) * batch["table"][batch["domain"]]).sum(), len(output.logits)
+
+    def normalised(output, batch):
+        return (by_row(output) * batch["table"] / batch["table"].mean()).sum(), len(output.logits)
+
+    def chosen(output, batch):
+        return output.logits[..., batch["tokens"]].mean(-1).square().sum(), len(output.logits)
+
+    def weighted(output, batch):
+        return (by_row(output) * batch["table"]).sum(), len(output.logits)
+
+    batch = rows() | {"table": values, "domain": torch.zeros(4, dtype=torch.long), "tokens": torch.arange(5, 9)}
+    for loss_fn in (looked_up, normalised, chosen, weighted):
+        assert_same_step(model, plain, batch, loss_fn, accumulate=2)
+        assert model._training_step.was_joined == (loss_fn is not weighted)
+
+
 @on_ranks("dp2", "tp2")
 def test_the_parameters_of_a_loss_are_cleared_unscaled_and_compared(layout):
     plain, batch = small(), rows()
