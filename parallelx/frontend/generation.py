@@ -37,6 +37,15 @@ def check_arguments(model: ParallelModel, arguments: dict[str, Any]) -> None:
         raise UserError("With max_time the ranks would stop at different tokens. Use max_new_tokens.")
     if model.plan.pipeline and setting("assistant_early_exit"):
         raise UserError("assistant_early_exit skips layers that pipeline stages wait for. Use the tensor axis.")
+    if (
+        model.plan.pipeline
+        and arguments.get("inputs_embeds") is not None
+        and not model.module.config.is_encoder_decoder
+    ):
+        raise UserError(
+            "Stages are planned for token ids or for inputs_embeds, and generate would need both. Pass input_ids, or "
+            "generate on another axis."
+        )
     if model.plan.pipeline and getattr(getattr(model.module, "active_peft_config", None), "is_prompt_learning", False):
         raise UserError("PEFT adds a learned prompt outside the pipeline's stages. Generate on another axis.")
 

@@ -107,8 +107,8 @@ class GuardedModel(ParallelModel):
         """transformers' own `generate`, for the rows that were passed: all, or with local batches this rank's."""
         arguments = generation.named_arguments(self.module, args, arguments)
         gather = not self._is_local if gather is None else gather
+        generation.check_arguments(self, arguments)
         with self._calling(("generate", gather), arguments):
-            generation.check_arguments(self, arguments)
             if self._is_local and self.data_size > 1:
                 with generation.own_generator_kept(self.mesh):
                     return generation.generate_local(self, arguments, gather=gather)

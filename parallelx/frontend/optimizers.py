@@ -5,6 +5,7 @@ They are given bare tensors and know nothing of the model, so the checks hook in
 
 import contextlib
 import functools
+import itertools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.weak import WeakIdKeyDictionary
 
 from parallelx.errors import UserError
-from parallelx.frontend.shard_guard import guards_lifted, lift_guards, restore_guards
+from parallelx.frontend.shard_guard import call_guarded, guards_lifted, lift_guards, restore_guards
 from parallelx.frontend.state_dicts import STAMP, check_shards, loading_shards, stamp_of
 from parallelx.parallel.model import ParallelModel
 from parallelx.training.elementwise import ELEMENTWISE, works_on_parts
@@ -88,8 +89,8 @@ class WatchedParameters:
 _WATCHED: weakref.WeakSet[WatchedParameters] = weakref.WeakSet()
 _STEPPING: weakref.WeakKeyDictionary[optim.Optimizer, weakref.finalize] = weakref.WeakKeyDictionary()
 _INSIDE_ZERO: weakref.WeakSet[optim.Optimizer] = weakref.WeakSet()
-# For an optimizer, each group's list of parameters and what it held before the placeholders were taken out.
-_HIDDEN: weakref.WeakKeyDictionary[optim.Optimizer, list[tuple[list, list]]] = weakref.WeakKeyDictionary()
+# For an optimizer, each group's parameters and their names from before the placeholders were taken out.
+_HIDDEN: weakref.WeakKeyDictionary[optim.Optimizer, list[dict[str, list]]] = weakref.WeakKeyDictionary()
 
 
 def _watching(optimizer: optim.Optimizer) -> WatchedParameters | None:
@@ -102,32 +103,57 @@ def _watching(optimizer: optim.Optimizer) -> WatchedParameters | None:
 def _hide_placeholders(optimizer: optim.Optimizer) -> None:
     """Take other stages' parameters out of the optimizer's groups, until `_show_placeholders`."""
     placeholders = {id(each) for watched in _WATCHED for each in watched.placeholders}
-    lists = [group["params"] for group in optimizer.param_groups] if placeholders else []
-    _HIDDEN[optimizer] = [(parameters, list(parameters)) for parameters in lists]
-    for parameters in lists:
-        parameters[:] = [each for each in parameters if id(each) not in placeholders]
+    _HIDDEN[optimizer] = []
+    for group in optimizer.param_groups if placeholders else ():
+        lists = {key: group[key] for key in ("params", "param_names") if key in group}
+        kept = [id(each) not in placeholders for each in group["params"]]
+        group.update({key: list(itertools.compress(each, kept)) for key, each in lists.items()})
+        _HIDDEN[optimizer].append(lists)
+    # Adagrad, for one, makes state for all parameters when it is built.
+    for placeholder in [each for each in optimizer.state if id(each) in placeholders]:
+        del optimizer.state[placeholder]
 
 
 def _show_placeholders(optimizer: optim.Optimizer) -> None:
-    for parameters, before in _HIDDEN.pop(optimizer, ()):
-        parameters[:] = before
+    for group, lists in zip(optimizer.param_groups, _HIDDEN.pop(optimizer, ()), strict=False):
+        group.update(lists)
 
 
-def _before_step(optimizer: optim.Optimizer, *_: Any) -> None:
+class _StepKeywords(dict[str, Any]):
+    """The keyword arguments of an optimizer's step. Unlike a plain dict, it can say when the step's frame is gone."""
+
+
+def _guarded(value: Any) -> Any:
+    """A closure or a hook is the user's code, and runs with the guards in place."""
+    is_guarded = isinstance(value, functools.partial) and value.func is call_guarded
+    return functools.partial(call_guarded, value) if callable(value) and not is_guarded else value
+
+
+def _before_step(optimizer: optim.Optimizer, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict] | None:
     # An earlier step may have ended in an exception.
     _after_step(optimizer)
-    with guards_lifted():
+    lift_guards(holder := object())
+    # No hook runs if the step raises. The guards then return when the exception is dropped, and with it this dict.
+    keywords = _StepKeywords(kwargs)
+    _STEPPING[optimizer] = weakref.finalize(keywords, restore_guards, holder)
+    try:
         for watched in list(_WATCHED):
             watched.before_step(optimizer)
+    except Exception:
+        _after_step(optimizer)
+        raise
     if not _watching(optimizer):
-        return
-    # No hook runs if the step raises. The guards then return with its next step, or when the optimizer is dropped.
-    lift_guards(id(optimizer))
-    _STEPPING[optimizer] = weakref.finalize(optimizer, restore_guards, id(optimizer))
+        _after_step(optimizer)
+        return None
+    for hooks in (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks):
+        hooks.update({key: _guarded(hook) for key, hook in hooks.items()})
+    if "closure" in keywords:
+        keywords["closure"] = _guarded(keywords["closure"])
     if isinstance(optimizer, ZeroRedundancyOptimizer):
         _INSIDE_ZERO.add(optimizer.optim)
     else:
         _hide_placeholders(optimizer)
+    return (optimizer, *map(_guarded, args[1:2]), *args[2:]), keywords
 
 
 def _after_step(optimizer: optim.Optimizer, *_: Any) -> None:
@@ -181,8 +207,8 @@ def _install() -> None:
             check_shards(state_dict, watched.stamp)
             return load(optimizer, state_dict)
 
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
+    register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
     clip_grad._get_total_norm = torch.nn.utils.get_total_norm = checked_total_norm
     # torch has hooks for these only on each optimizer, and a new one loads its state before it has ever stepped.
     optim.Optimizer.state_dict = stamped_state_dict  # type: ignore[method-assign,assignment]

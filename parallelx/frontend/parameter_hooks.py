@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from parallelx.frontend.shard_guard import call_guarded
 from parallelx.parallel.model import ParallelModel
 from parallelx.utils.hooks import is_users
 
@@ -43,14 +44,16 @@ def hooks_held_back(model: ParallelModel) -> Iterator[None]:
             if any(registries):
                 held.append((name, parameter, *(_take_out(each, put_back) for each in registries)))
         yield
+    after_accumulation = []
     for name, parameter, on_gradient, on_parameter in held:
         if parameter.grad is None:
             continue
         if on_gradient:
             _apply(model.placement, name, on_gradient, parameter.grad)
+        after_accumulation += [(hook, parameter) for hook in on_parameter]
+    if after_accumulation:
         with torch.no_grad():
-            for hook in on_parameter:
-                hook(parameter)
+            call_guarded(lambda: [hook(parameter) for hook, parameter in after_accumulation])
 
 
 @contextlib.contextmanager

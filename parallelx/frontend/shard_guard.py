@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import handle_torch_function
 
 from parallelx.errors import UserError
-from parallelx.frontend.shard_ops import INITIALISERS, Mark, Operation, Region, name_of
+from parallelx.frontend.shard_ops import INITIALISERS, STAMP, Mark, Operation, Region, name_of
 from parallelx.models.structure import lookup, owner
 from parallelx.parallel.model import ParallelModel
 from parallelx.utils.internals import in_backward
@@ -116,9 +116,8 @@ def lift_guards(holder: object) -> None:
 
 
 def restore_guards(holder: object) -> None:
-    """Undo the holder's `lift_guards`, and that of any since which an exception has ended."""
     if holder in _LIFTED_BY:
-        del _LIFTED_BY[_LIFTED_BY.index(holder) :]
+        _LIFTED_BY.remove(holder)
         for guard in () if _LIFTED_BY else list(_GUARDS):
             guard.apply()
 
@@ -134,6 +133,18 @@ def guards_lifted() -> Iterator[None]:
         yield
     finally:
         restore_guards(holder)
+
+
+def call_guarded(function: Callable, *args: Any, **kwargs: Any) -> Any:
+    """Call a function of the user's, such as a hook, with the guards in place, whoever has lifted them."""
+    holders = list(_LIFTED_BY)
+    for holder in holders:
+        restore_guards(holder)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        for holder in holders:
+            lift_guards(holder)
 
 
 def _mark(tensor: torch.Tensor, mark: Mark) -> None:
@@ -157,8 +168,18 @@ def _guarded(base: Any) -> type:
         with _unmarked([self]):
             return self.to_local(**options) if base is DTensor else self.view_as(self)
 
-    members = {name: routed(getattr(base, name)) for name in ("__deepcopy__", "__reduce_ex__", "__repr__")}
-    members |= {"to_local": to_local}
+    def pickled(self: Any, protocol: int) -> Any:
+        """A plain tensor with a stamp. Pickle reads the attributes later, so it gets a dict of its own."""
+        with _unmarked([self]) as marks:
+            attributes, mark = vars(self), marks[id(self)]
+            self.__dict__ = attributes | ({STAMP: mark.region.stamp} if mark.is_aligned else {})
+            try:
+                return self.__reduce_ex__(protocol)
+            finally:
+                self.__dict__ = attributes
+
+    members = {name: routed(getattr(base, name)) for name in ("__deepcopy__", "__repr__")}
+    members |= {"to_local": to_local, "__reduce_ex__": pickled}
     return type(base.__name__, (base,), {"__slots__": (), "__torch_function__": classmethod(_intercept), **members})
 
 
@@ -174,6 +195,8 @@ def _unmarked(operands: list[torch.Tensor]) -> Iterator[dict[int, Mark]]:
 
 def _intercept(_: type, func: Callable, __: Any, args: tuple = (), kwargs: Any = None) -> Any:
     kwargs, name = kwargs or {}, name_of(func)
+    if name == "grad" and (len(args) == 1 or args[1] is None):
+        return _access_gradient(func, *args)
     with _unmarked(tensors((args, kwargs))) as marks:
         if _LIFTED_BY or in_backward():
             return func(*args, **kwargs)
@@ -193,6 +216,16 @@ def _intercept(_: type, func: Callable, __: Any, args: tuple = (), kwargs: Any =
     if not name.startswith("_foreach_"):
         return outcomes[0][0]
     return [each for result, _ in outcomes for each in result or ()]
+
+
+def _access_gradient(func: Callable, tensor: torch.Tensor, *value: None) -> torch.Tensor | None:
+    """Read or clear `tensor.grad`. `zero_grad` does both for every parameter in every step, so this way is short."""
+    mark: Any = _unmark(tensor)
+    gradient = func(tensor, *value)
+    _mark(tensor, mark)
+    if gradient is not None and not (_LIFTED_BY or in_backward()):
+        _mark(gradient, mark)
+    return gradient
 
 
 def _item(args: tuple, at: int) -> tuple:

@@ -32,9 +32,11 @@ _BY_POSITION = {"__setitem__", "index_fill_", "index_copy_", "index_add_", "inde
 _BY_POSITION |= {"triu_", "scatter_", "scatter_add_"}
 # These say nothing of the whole that its shard would make untrue, or only rearrange the shard.
 _OF_THE_SHARD = {"any", "all", "flatten", "ravel", "view", "reshape", "cat", "stack", "T", "t", "mT"}
+# The attribute that is pickled with a shard, by which the rank that saved it can load it and copy it back.
+STAMP = "parallelx_shard"
 _FIX = (
     "Read the whole tensor from model.whole_parameters() or whole_gradients() on every rank, and copy_ a whole one "
-    "back. to_local() gives this rank's shard as a plain tensor."
+    "back. to_local() gives this rank's shard as a plain tensor, to read or to write into."
 )
 
 
@@ -51,6 +53,10 @@ class Region:
     @property
     def layout(self) -> tuple:
         return self.place.shape, self.place.cut, self.place.experts, self.is_elsewhere
+
+    @property
+    def stamp(self) -> str:
+        return repr((self.layout, self.tensor_rank, self.expert_rank))
 
     @property
     def needs_other_ranks(self) -> bool:
@@ -91,8 +97,6 @@ class Mark:
 
     region: Region
     kind: Literal["stored", "copy", "view", "partial", "absent"]
-    # It compares two shards. Scripts reduce that to see whether something has changed here, which needs no other rank.
-    is_difference: bool = False
 
     @property
     def is_aligned(self) -> bool:
@@ -112,6 +116,9 @@ class Operation:
         self._name = name_of(func).removeprefix("_foreach_")
         self._operands = tensors(args[0] if self._name == "__deepcopy__" else (args, kwargs))
         self._marks = {id(each): marks[id(each)] for each in self._operands if id(each) in marks}
+        for region in [mark.region for mark in self._marks.values()][:1]:
+            loaded = (each for each in self._operands if STAMP in vars(each) and vars(each)[STAMP] == region.stamp)
+            self._marks |= {id(each): Mark(region, "copy") for each in loaded if id(each) not in self._marks}
 
     def run(self) -> tuple[Any, Mark | None]:
         """The result, and the mark of the tensors in it."""
@@ -180,8 +187,6 @@ class Operation:
         if not all(each.is_aligned and each.region.layout == mark.region.layout for each in self._marks.values()):
             return self._call(), Mark(mark.region, "partial")
         first = next(each for each in self._operands if id(each) in self._marks)
-        if self._name.strip("_") in ("sub", "eq", "ne", "isclose") and len(self._marks) == 2:
-            mark = replace(mark, is_difference=True)
         if self._name in ("to", "type_as"):
             # These read only the dtype and device of a second tensor.
             return self._call(), replace(mark, kind="copy") if first is self._operands[0] else None
@@ -197,22 +202,19 @@ class Operation:
         return result, replace(mark, kind="copy")
 
     def _read(self, mark: Mark) -> tuple[Any, Mark | None]:
-        shards = [each for each in self._marks.values() if each.is_aligned and not each.is_difference]
-        is_whole_weight = any(each.region.needs_other_ranks for each in shards)
-        is_new = self._name.startswith("new") or self._name == "__reduce_ex__"
-        if self._name in ("__getitem__", "__iter__", "unbind") and is_whole_weight:
+        needs_other_ranks = any(each.region.needs_other_ranks for each in self._marks.values())
+        if self._name in ("__getitem__", "__iter__", "unbind") and needs_other_ranks:
             self._refuse("reads by position in")
         result = self._call()
         if self._name in ("numpy", "__array__") and mark.kind in ("stored", "view"):
             result.flags.writeable = False
-        if is_new or not (results := tensors(result)):
+        if self._name.startswith("new") or not (results := tensors(result)):
             return result, None
-        if is_whole_weight and self._name not in _OF_THE_SHARD:
+        if needs_other_ranks and not (self._name in _OF_THE_SHARD or _is_elementwise(self._name)):
             self._refuse("needs all of")
         if mark.kind != "partial" and (results[0]._base is not None or _is_view(self._name)):
             return result, Mark(mark.region, "view")
-        is_partial = any(each.region.needs_other_ranks for each in self._marks.values())
-        return result, Mark(mark.region, "partial") if is_partial else None
+        return result, Mark(mark.region, "partial") if needs_other_ranks else None
 
     def _check_sources(self, region: Region) -> None:
         for each in self._operands:

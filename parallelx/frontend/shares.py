@@ -52,6 +52,8 @@ def guard_shares(model: ParallelModel) -> None:
         for name, message in _REFUSED_METHODS.items():
             if hasattr(module, name) or name == "__deepcopy__":
                 vars(module)[name] = Refusing(message)
+    if model.plan.divides_weights:
+        _count_whole_parameters(model)
     places, held = model.placement.places, model.placement.held
     parts = [alias for name, place in places.items() if place.is_cut or name not in held for alias in place.names]
     holders = {owner(model.module, name)[0] for name in parts}
@@ -105,6 +107,23 @@ def structure_of(model: ParallelModel) -> dict[str, Any]:
 def refuse_change(before: dict[str, Any], now: dict[str, Any]) -> None:
     changed = next(name for name in {**now, **before} if before.get(name) != now.get(name))
     raise UserError(f"{changed} was changed after the model was split, which its plan does not cover. {_BEFORE}")
+
+
+def _count_whole_parameters(model: ParallelModel) -> None:
+    """Have transformers' and PEFT's own counts be those of the unsplit model."""
+    root, places = model.module, model.placement.places
+
+    def num_parameters(only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        return sum(
+            places[name].shape.numel()
+            for name, parameter in root.named_parameters()
+            if parameter.requires_grad or not only_trainable
+            if not (exclude_embeddings and isinstance(owner(root, name)[0], nn.Embedding))
+        )
+
+    vars(transformers_model(root))["num_parameters"] = num_parameters
+    if hasattr(root, "get_nb_trainable_parameters"):
+        vars(root)["get_nb_trainable_parameters"] = lambda: (num_parameters(only_trainable=True), num_parameters())
 
 
 def _check_shards(world: Group, _: nn.Module, state: dict[str, Any], *__: Any) -> None:

@@ -37,7 +37,7 @@ class Fault:
         self._left, self._when = -1, None
         for name, module in model.named_modules():
             if name.endswith("input_layernorm"):
-                module.register_forward_hook(self._watch)
+                module.__class__ = self._watched(type(module))
 
     @contextlib.contextmanager
     def raising(self, rank, when, skip=0):
@@ -47,11 +47,16 @@ class Fault:
         self._left = -1
         dist.barrier()
 
-    def _watch(self, _module, _inputs, output):
+    def _watched(self, kind):
+        """A hook would make the context axis leave the block whole."""
+        return type(kind.__name__, (kind,), {"forward": lambda *args: self._watch(kind.forward(*args))})
+
+    def _watch(self, output):
         self._count("forward")
         if output.requires_grad:
             self._count("training")
             output.register_hook(lambda _: self._count("backward"))
+        return output
 
     def _count(self, when):
         if when == self._when:
@@ -91,7 +96,7 @@ def fail_in_every_call(layout):
     assert_same_step(model, plain, batch)
 
 
-@on_ranks(*EACH_AXIS, "ep2", "dp2_pp2", "fsdp4_replicas2", "tp2_pp2", "pp3")
+@on_ranks(*EACH_AXIS, "ep2", "cp2", "tp2_sp", "dp2_pp2", "fsdp4_replicas2", "tp2_pp2", "pp3")
 def test_an_exception_on_one_rank(layout):
     fail_in_every_call(layout)
 
@@ -123,7 +128,7 @@ def test_what_only_one_stage_can_see(layout):
 
     embeddings = {"inputs_embeds": torch.randn(2, 5, 32)}
     for each in (model, split(plain, layout, embeddings)):
-        with refused("example"):
+        with refused("Pass input_ids"):
             each.generate(**embeddings, max_new_tokens=3)
     assert_same(each(**embeddings, gather=True).logits, plain(**embeddings).logits)
 

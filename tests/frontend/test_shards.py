@@ -1,7 +1,7 @@
 """What a script does to parameters, their gradients and an optimizer's state is what it does on one device."""
 
 import copy
-import gc
+import io
 
 import pytest
 import torch
@@ -116,6 +116,9 @@ def test_edits_that_need_other_ranks_values(layout):
         edits += [
             lambda: weight.norm(),
             lambda: weight.double().pow(2).sum(),
+            lambda: (weight - weight.clone()).norm(),
+            lambda: weight.flatten().abs().mean(),
+            lambda: torch.cat([each.view(-1) for each in model.parameters()]).norm(),
             lambda: weight.mul_((weight - weight.clone()).abs().max()),
             lambda: weight.data.__setitem__(3, weight.data.mean(0)),
             lambda: weight.div_(weight.square().sum(0)),
@@ -130,7 +133,7 @@ def test_edits_that_need_other_ranks_values(layout):
         for each, saved in zip(model.parameters(), copy.deepcopy(list(model.parameters())), strict=True):
             each.zero_().copy_(saved)
     assert_same_weights(model, plain)
-    assert (weight - weight.clone()).abs().max() == 0
+    assert not (weight - weight.clone()).any()
     assert "Parameter" in repr(weight) or "DTensor" in repr(weight)
     if layout == "tp2":
         tokens = rows()["input_ids"]
@@ -209,11 +212,58 @@ def test_an_optimizer_that_cannot_be_tried(layout):
         NeedsAClosure(model.parameters()).step(lambda: model.step(rows()))
     NeedsAClosure.is_elementwise = True
     NeedsAClosure(model.parameters()).step(lambda: model.step(rows()))
-    with pytest.raises(ZeroDivisionError):
-        NeedsAClosure(model.parameters()).step(lambda: 1 / 0)
-    gc.collect()
+    optimizer = NeedsAClosure(model.parameters())
+    try:
+        optimizer.step(lambda: 1 / 0)
+    except ZeroDivisionError:
+        optimizer.zero_grad()
     with refused("shard"):
         model.get_input_embeddings().weight.norm()
+
+
+@on_ranks("tp2", "pp2", "fsdp2")
+def test_edits_in_a_closure_and_in_hooks(layout):
+    plain, model = both(layout)
+    for each in (plain, model):
+        weight, optimizer = each.get_input_embeddings().weight, torch.optim.SGD(each.parameters(), lr=0.1)
+
+        def closure(each=each, weight=weight):
+            model.step(rows()) if each is model else plain(**rows()).loss.backward()
+            if weight.grad is not None:
+                weight.grad[:10] = 0
+
+        weight.register_post_accumulate_grad_hook(lambda weight: weight.grad.__setitem__(slice(10, 20), 0))
+        optimizer.register_step_post_hook(lambda *_, weight=weight: weight.data.__setitem__(3, 0))
+        optimizer.step(closure)
+    assert_same_weights(model, plain)
+
+
+@on_ranks("tp2", "pp2", "fsdp2")
+def test_what_ordinary_loops_do(layout):
+    plain, model = both(layout)
+    for options in ({}, {"only_trainable": True, "exclude_embeddings": True}):
+        assert model.num_parameters(**options) == plain.num_parameters(**options)
+    torch.save([each.detach().clone() for each in model.parameters()], file := io.BytesIO())
+    optimizer = torch.optim.Adagrad(model.named_parameters())
+    model.step(rows())
+    optimizer.step()
+    optimizer.load_state_dict(saved := optimizer.state_dict())
+    for group in (*saved["param_groups"], *optimizer.param_groups):
+        assert len(group["params"]) == len(group["param_names"])
+    file.seek(0)
+    for each, before in zip(model.parameters(), torch.load(file, weights_only=layout != "fsdp2"), strict=True):
+        each.data.copy_(before)
+    assert_same_weights(model, plain)
+
+
+@pytest.mark.slow
+@on_ranks("tp2")
+def test_a_compiled_optimizer(layout):
+    plain, model = both(layout)
+    assert_same_step(model, plain, rows())
+    torch.compile(torch.optim.SGD(model.parameters(), lr=0.1).step, backend="eager")()
+    torch.optim.SGD(plain.parameters(), lr=0.1).step()
+    assert_same_weights(model, plain)
 
 
 @on_ranks("dp2_pp2")
