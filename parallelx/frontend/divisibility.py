@@ -97,11 +97,13 @@ class Divisibility:
         parts = [own, longer]
         if with_positions:
             parts = [each.with_options(position_ids=torch.arange(each[name].shape[1])[None]) for each in parts]
-        with contextlib.suppress(Exception):
-            alone = tensors(self._run(own))[0]
-            padded = tensors(self._run(join_batches(parts, pad_left=True).take(0, 1)))[0]
-            padded = padded if padded.shape == alone.shape else padded[:, -length:]
-            return bool((padded - alone).norm() <= 1e-4 * alone.norm())
+        # Eager attention's float32 softmax turns a float64 mask into NaN, but some models do not run wholly in float64.
+        for precision in (_InFloat64, contextlib.nullcontext):
+            with contextlib.suppress(Exception), precision():
+                alone = tensors(self._run(own))[0]
+                padded = tensors(self._run(join_batches(parts, pad_left=True).take(0, 1)))[0]
+                padded = padded if padded.shape == alone.shape else padded[:, -length:]
+                return bool((padded - alone).norm() <= 1e-4 * alone.norm())
         return False
 
     def _obstacle(self, batch: Batch) -> str | None:
