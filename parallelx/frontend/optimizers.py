@@ -105,7 +105,7 @@ def _hide_placeholders(optimizer: optim.Optimizer) -> None:
     placeholders = {id(each) for watched in _WATCHED for each in watched.placeholders}
     _HIDDEN[optimizer] = []
     for group in optimizer.param_groups if placeholders else ():
-        lists = {key: group[key] for key in ("params", "param_names") if key in group}
+        lists: dict[str, list] = {key: group[key] for key in ("params", "param_names") if key in group}
         kept = [id(each) not in placeholders for each in group["params"]]
         group.update({key: list(itertools.compress(each, kept)) for key, each in lists.items()})
         _HIDDEN[optimizer].append(lists)

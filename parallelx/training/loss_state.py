@@ -6,6 +6,9 @@ state, and take back what its trial calls have done to it.
 
 import contextlib
 import functools
+import inspect
+import pickle
+import random
 import site
 import sys
 import sysconfig
@@ -14,6 +17,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -27,7 +31,7 @@ STATEFUL = (
     "Change that state outside loss_fn, once in a step."
 )
 # A snapshot is taken for every call, so it stays small. Of a longer container only the length is kept.
-_MOST_OBJECTS, _MOST_ITEMS = 512, 256
+_MOST_OBJECTS, _MOST_ITEMS, _MOST_VALUES = 512, 256, 2**16
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _VALUES = (type(None), bool, int, float, complex, str, bytes)
 
@@ -35,8 +39,8 @@ _VALUES = (type(None), bool, int, float, complex, str, bytes)
 class LossState:
     """A snapshot of what a function can reach: its closure, globals, defaults and object, and what those hold.
 
-    It follows containers, tensors, modules and the user's own classes. It leaves out libraries' objects, such as a
-    logger, and models.
+    It follows containers, tensors, arrays, generators, modules and the user's own classes. It leaves out libraries'
+    other objects, such as a logger, and models.
     """
 
     def __init__(self, function: Callable | None, *, copies_tensors: bool) -> None:
@@ -70,6 +74,15 @@ class LossState:
             state = value.get_state()
             self._parts.append((lambda: value.get_state().equal(state), lambda: value.set_state(state)))
             return ()
+        if isinstance(value, random.Random) or value is random:
+            return () if isinstance(value, random.SystemRandom) else self._take_pickled(value.getstate, value.setstate)
+        if isinstance(value, numpy.random.RandomState):
+            return self._take_pickled(value.get_state, value.set_state)
+        if isinstance(value, numpy.random.Generator):
+            bits = value.bit_generator
+            return self._take_pickled(lambda: bits.state, functools.partial(setattr, bits, "state"))
+        if isinstance(value, numpy.ndarray) and value.size <= _MOST_VALUES and not value.dtype.hasobject:
+            return self._take_pickled(value.copy, functools.partial(numpy.copyto, value))
         if isinstance(value, dict | list | set | deque):
             return self._take_container(value)
         if isinstance(value, tuple):
@@ -86,7 +99,17 @@ class LossState:
             is_model = any(isinstance(each, PreTrainedModel) for each in value.modules())
             return () if is_model else [vars(value), type(value)]
         if isinstance(value, types.SimpleNamespace) or _is_users(type(value).__module__):
-            return [getattr(value, "__dict__", None), type(value)]
+            members = (
+                item for kind in type(value).__mro__ if _is_users(kind.__module__) for item in vars(kind).items()
+            )
+            slots = [name for name, each in members if inspect.ismemberdescriptor(each) and hasattr(value, name)]
+            return [getattr(value, "__dict__", None), type(value), *(self._take_attribute(value, at) for at in slots)]
+        return ()
+
+    def _take_pickled(self, read: Callable[[], Any], write: Callable[[Any], object]) -> Iterable[Any]:
+        """For a state with arrays or NaN in it, which `==` cannot compare."""
+        before = pickle.dumps(state := read())
+        self._parts.append((lambda: pickle.dumps(read()) == before, lambda: write(state)))
         return ()
 
     def _take_tensor(self, tensor: torch.Tensor) -> Iterable[Any]:
@@ -105,6 +128,9 @@ class LossState:
                 (lambda: tensor.data_ptr() == memory.data_ptr(), lambda: setattr(tensor, "data", memory))
             )
         self._parts.append((lambda: tensor._version == versions[-1], put_back if self._copies_tensors else None))
+        # Nor does `tensor.data.add_(...)`.
+        if memory is not None and copy is not None and not tensor.is_meta:
+            self._parts.append((lambda: memory.allclose(copy, rtol=0, atol=0, equal_nan=True), put_back))
         return ()
 
     def _take_container(self, container: Any) -> Iterable[Any]:

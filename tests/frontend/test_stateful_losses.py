@@ -1,8 +1,10 @@
 """A loss is called as if once in a step, and on the rows as their own ranks have them."""
 
 import itertools
+import random
 import types
 
+import numpy
 import torch
 import torch.distributed as dist
 
@@ -52,6 +54,43 @@ class Centred(torch.nn.Module):
         self.seen.rows.append(len(output.logits))
         assert set(self.seen.rows) == {4} or len(output.logits) < 4
         return (output.logits - self.centre).square().sum(), output.logits.numel()
+
+
+class Slotted:
+    __slots__ = ("calls",)
+
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self):
+        self.calls += 1
+        return self.calls
+
+
+def counters():
+    """State that no dict and no tensor's version shows."""
+    array, tensor, python, generator = numpy.zeros(1), torch.zeros(()), random.Random(0), numpy.random.default_rng(0)
+    return [
+        Slotted(),
+        lambda: numpy.add(array, 1, out=array)[0],
+        lambda: tensor.data.add_(1).item(),
+        lambda: python.random() * 10,
+        lambda: generator.random() * 10,
+    ]
+
+
+@on_ranks("dp2")
+def test_state_that_is_hard_to_see(layout):
+    plain, batch = small(), rows()
+    model = split(plain, layout)
+
+    def stepping_up(counter):
+        return lambda output, _: (output.logits.square().sum() * (1 + counter() // 3), output.logits.numel())
+
+    for ours, theirs in zip(map(stepping_up, counters()), map(stepping_up, counters()), strict=True):
+        model._training_step.forget()
+        for _ in range(3):
+            assert_same(model.step(batch, ours, accumulate=2), torch.div(*theirs(plain(**batch), batch)))
 
 
 @on_ranks("dp2", "pp2", "tp2")
@@ -114,7 +153,7 @@ def test_joined_rows_keep_their_positions(layout):
         }
 
     rank, sizes = dist.get_rank(), {"ffn_dim": 48, "word_embed_proj_dim": 32}
-    for plain in (small("gpt2").eval(), small("opt", **sizes).eval(), small().eval()):
+    for plain in (small("gpt2").eval(), small("opt", **sizes).eval(), small("bloom").eval(), small().eval()):
         model = split(plain, layout, own(0), batches="local")
         alone = [plain(**own(each)) for each in range(2)]
         joined = model(**own(rank), gather=True)
