@@ -17,6 +17,7 @@ from parallelx.models.cut import Cut
 from parallelx.models.shard import Shard
 from parallelx.models.structure import aliases, assign, lookup, relative, transformers_model
 from parallelx.models.weights import HeldWeights, Weights, buffer_aliases
+from parallelx.utils.internals import is_stored_lora_config
 
 # What PEFT puts into a name: around a layer that it adapts, and for a module that it trains a copy of.
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.|$)")
@@ -139,7 +140,7 @@ def _start_lora(model: Any) -> None:
 def _was_loaded(config: Any, weights: list[torch.Tensor]) -> bool:
     """Whether values were put into an adapter on the meta device, which drops them without a trace but these.
 
-    PEFT marks a config that it has read from a folder. A new linear layer was written to twice if it was built on the
+    Its config may have been read from a folder. A new linear layer was written to twice if it was built on the
     meta device, by torch's initialiser and by PEFT's, and never if it was moved there.
     """
-    return hasattr(config, "_peft_version_missing") or any(weight._version not in (0, 2) for weight in weights)
+    return is_stored_lora_config(config) or any(weight._version not in (0, 2) for weight in weights)

@@ -5,6 +5,7 @@ that keeps its spelling and changes its meaning, would give a wrong result. `pro
 """
 
 import functools
+import tempfile
 from collections.abc import Callable
 from importlib import metadata
 from types import SimpleNamespace
@@ -39,6 +40,14 @@ def after_backward(callback: Callable[[], None]) -> None:
 def collected_outputs() -> dict[str, Any]:
     """What transformers' hooks have collected so far, during a forward."""
     return _collector().get() or {}
+
+
+def is_stored_lora_config(config: Any) -> bool:
+    """Whether a LoraConfig was read from a file, of which peft keeps no record.
+
+    A field that nobody sets then holds a copy of its default text, and not the default itself.
+    """
+    return config.megatron_core is not type(config).megatron_core
 
 
 def changed(library: str, name: str) -> Unsupported:
@@ -163,6 +172,14 @@ def _keeps_the_adapter_state() -> bool:
     return "scaling" in before and layer.active_adapters == ["default"] and not layer.disable_adapters
 
 
+def _knows_a_stored_config() -> bool:
+    import peft
+
+    with tempfile.TemporaryDirectory() as folder:
+        (new := peft.LoraConfig()).save_pretrained(folder)
+        return is_stored_lora_config(peft.PeftConfig.from_pretrained(folder)) and not is_stored_lora_config(new)
+
+
 _TESTS: dict[str, dict[str, Callable[[], bool]]] = {
     "torch": {
         "_current_graph_task_id": _knows_the_backward,
@@ -179,5 +196,5 @@ _TESTS: dict[str, dict[str, Callable[[], bool]]] = {
         "_experts_implementation_internal": functools.partial(_keeps_the_kernel, "_experts_implementation"),
         "_hf_peft_config_loaded": _marks_loaded_adapters,
     },
-    "peft": {"_active_adapter": _keeps_the_adapter_state},
+    "peft": {"_active_adapter": _keeps_the_adapter_state, "LoraConfig.megatron_core": _knows_a_stored_config},
 }

@@ -134,8 +134,8 @@ def takes_lora(layout):
     plain = peft.PeftModel.from_pretrained(small(**TIED), "adapter")
     assert_same(model(**rows(), gather=True).logits, plain(**rows()).logits)
     loaded = [
-        peft.PeftModel.from_pretrained(on_meta(AutoConfig.from_pretrained("source")), "adapter", is_trainable=trains)
-        for trains in (False, True)
+        peft.PeftModel.from_pretrained(on_meta(AutoConfig.from_pretrained("source")), "adapter", **options)
+        for options in ({}, {"is_trainable": True}, {"is_trainable": True, "low_cpu_mem_usage": True})
     ]
     peft.set_peft_model_state_dict(filled := adapted(), peft.load_peft_weights("adapter"))
     for lost in (*loaded, filled, adapted(use_rslora=True, init_lora_weights=False)):
