@@ -117,7 +117,10 @@ def _checked_arguments(arguments: list[str]) -> list[str]:
     # Refuses a wrong direction before the first job.
     Objective.of(config.objective, composed.hydra.sweeper.get("direction"))
     overrides = lenient(known.overrides) + (sweep_overrides(known.overrides, composed) if is_sweep else [])
-    return ["--multirun"] * known.multirun + [f"--config-dir={folder}"] * bool(folder) + overrides
+    flags = ["--multirun"] if known.multirun else []
+    if folder:
+        flags.append(f"--config-dir={folder}")
+    return flags + overrides
 
 
 def _run_hydra() -> int:

@@ -140,7 +140,7 @@ def _show_counts(screen: Screen, title: str, stream: BatchStream, most_rows: int
         "rows skipped": end.rows_without_targets,
         "rows that teach <unk>": end.rows_with_unknown_targets,
     }
-    extent = f", its first {most_rows:,} rows only" * (end.rows_read == most_rows)
+    extent = f", its first {most_rows:,} rows only" if end.rows_read == most_rows else ""
     screen.show(Text(f"{title} at task.seq_len={stream.encoder.length}{extent}", "bold"))
     for name, number in counts.items():
         screen.show(f"  {name:<24}{number:>12,}")
@@ -179,7 +179,9 @@ class _View:
                 lines.append(Text.assemble("label: ", _target(self._class(labels.item()))))
             elif self._is_encoder_decoder:
                 lines.append(Text.assemble("writes: ", _target(self._decode(labels[labels != IGNORED_LABEL].tolist()))))
-        title = ", ".join(sizes) + f" ({'; '.join(origins)})" * bool(origins)
+        title = ", ".join(sizes)
+        if origins:
+            title += f" ({'; '.join(origins)})"
         return one_line(title.strip()), lines
 
     def _documents(self, row: dict[str, torch.Tensor], length: int, documents: int) -> list[torch.Tensor]:

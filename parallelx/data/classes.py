@@ -234,7 +234,7 @@ def _not_among(example: Example, known: str) -> UserError:
 
 
 def _some(names: list[str], separator: str = ", ") -> str:
-    return separator.join(names[:10] + ["..."] * (len(names) > 10))
+    return separator.join([*names[:10], "..."] if len(names) > 10 else names)
 
 
 def _plain(label: str) -> str:

@@ -27,7 +27,7 @@ class Position:
 
     def notes(self, length: int | str, rows: str = "rows") -> list[str]:
         """A sentence for each kind of row that did not reach the model as it was written."""
-        lost = f", and {self.rows_with_cut_targets} of them lost targets" * bool(self.rows_with_cut_targets)
+        lost = f", and {self.rows_with_cut_targets} of them lost targets" if self.rows_with_cut_targets else ""
         fates = [
             (self.rows_cut, f"were cut to {length} tokens{lost}"),
             (self.rows_split, f"were split into parts of {length} tokens"),

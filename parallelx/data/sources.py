@@ -86,7 +86,9 @@ class Source:
             used += [Path(os.path.normpath(parent / name.strip())) for parent, name in names if isinstance(name, str)]
         if not (left := sorted(set(files) - set(used))):
             return []
-        names_left = ", ".join(str(path.relative_to(folder)) for path in left[:5]) + ", ..." * (len(left) > 5)
+        names_left = ", ".join(str(path.relative_to(folder)) for path in left[:5])
+        if len(left) > 5:
+            names_left += ", ..."
         return [f"{len(left)} of the {len(files)} files in {folder} give no {self.splits[0]} rows: {names_left}."]
 
     def _rows(self, columns: Sequence[str], order: random.Random | None, medium: Medium) -> Iterator[Row]:

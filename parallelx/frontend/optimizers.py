@@ -104,7 +104,9 @@ def _hide_placeholders(optimizer: optim.Optimizer) -> None:
     """Take other stages' parameters out of the optimizer's groups, until `_show_placeholders`."""
     placeholders = {id(each) for watched in _WATCHED for each in watched.placeholders}
     _HIDDEN[optimizer] = []
-    for group in optimizer.param_groups if placeholders else ():
+    if not placeholders:
+        return
+    for group in optimizer.param_groups:
         lists: dict[str, list] = {key: group[key] for key in ("params", "param_names") if key in group}
         kept = [id(each) not in placeholders for each in group["params"]]
         group.update({key: list(itertools.compress(each, kept)) for key, each in lists.items()})

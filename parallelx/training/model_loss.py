@@ -12,6 +12,7 @@ from parallelx.data.batch import Batch, Targets
 from parallelx.data.joining import join_outputs
 from parallelx.data.splitting import Piece
 from parallelx.models.structure import transformers_model
+from parallelx.utils.internals import LOSS_FUNCTION
 
 # The loss is a mean over some targets, or a sum, as it is when the model is given `num_items_in_batch`.
 Reduction = Targets | Literal["sum"]
@@ -36,7 +37,7 @@ class ModelLoss:
 
     def __init__(self, model: Any, batch: Batch, reduction: Reduction = "labels") -> None:
         self._model, self.reduction = transformers_model(model), reduction
-        self._function: Callable | None = vars(self._model).get("_loss_function")
+        self._function: Callable | None = vars(self._model).get(LOSS_FUNCTION)
         self._calls: list[Any] = []
         wanted = batch.get("output_router_logits")
         self._has_router = self._setting("output_router_logits") if wanted is None else wanted
@@ -66,11 +67,11 @@ class ModelLoss:
         if self._function is None:
             yield
             return
-        vars(self._model)["_loss_function"] = record
+        vars(self._model)[LOSS_FUNCTION] = record
         try:
             yield
         finally:
-            vars(self._model)["_loss_function"] = self._function
+            vars(self._model)[LOSS_FUNCTION] = self._function
 
     def result(self, piece: Piece, output: Any, *, only_loss: bool = False) -> PieceResult:
         """Wrap a piece's output for `join`. Call this right after the piece's forward.

@@ -19,6 +19,7 @@ from parallelx.sequence.partition import ContextPartition, with_backward
 from parallelx.sequence.paths import map_outputs
 from parallelx.sequence.shard import SequenceShard
 from parallelx.utils.hooks import has_users_hooks, replace_forward
+from parallelx.utils.internals import LOSS_FUNCTION
 from parallelx.utils.lazy import LazyTensor, whole
 from parallelx.utils.trees import tensors
 
@@ -54,7 +55,7 @@ class ChunkedLoss:
     def in_place_of_logits(self) -> Iterator[None]:
         """For calls of the model whose loss alone is wanted. Where it was computed in chunks, `logits` is empty."""
         inner = transformers_model(self._model)
-        is_ours = self._head is inner.get_output_embeddings() and "_loss_function" not in vars(inner)
+        is_ours = self._head is inner.get_output_embeddings() and LOSS_FUNCTION not in vars(inner)
         # A hook on the model may read the logits in its output.
         is_ours = is_ours and not has_users_hooks(self._model)
         if not (

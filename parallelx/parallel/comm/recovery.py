@@ -82,7 +82,9 @@ class _Call:
         jobs: dict[Hashable, Callable[[], object]] = {}
         for group in self._groups:
             jobs[group.host.channel] = group.host.announce_failure
-            for peer in range(group.size) if group.name == "pipeline" else ():
+            if group.name != "pipeline":
+                continue
+            for peer in range(group.size):
                 if peer != group.rank:
                     sender = serialize.channel_from(group, peer)
                     jobs[sender] = functools.partial(serialize.discard_until_failure, group, peer)
