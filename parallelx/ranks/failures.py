@@ -40,6 +40,10 @@ class WorkerFailed(Exception):
         return self.reason
 
 
+class WorkerOutOfMemory(WorkerFailed):
+    """A worker could not allocate memory, or was killed by SIGKILL, which is what the kernel's OOM killer sends."""
+
+
 @dataclass(frozen=True)
 class Raised:
     """An exception as plain data, since unpickling one of torch's would import torch in the parent."""
@@ -47,6 +51,7 @@ class Raised:
     what_happened: str
     traceback: str
     may_be_consequence: bool
+    out_of_memory: bool
     pickled_explanation: bytes | None
     """The exception itself, where it is one that explains itself to the user."""
 
@@ -55,24 +60,26 @@ class Raised:
         text = "".join(traceback.format_exception(error))
         summary = _summarize(error)
         peer_gone = isinstance(error, ConnectionError) or bool(_PEER_GONE.search(summary))
-        return cls(_describe(error, summary), text, peer_gone, _pickle_explanation(error))
+        return cls(_describe(error, summary), text, peer_gone, _is_out_of_memory(error), _pickle_explanation(error))
 
     def to_exception(self, name: str, note: str = "") -> Exception:
         if self.pickled_explanation:
             with contextlib.suppress(Exception):
                 return pickle.loads(self.pickled_explanation)
-        return WorkerFailed(f"{name} {self.what_happened}{note}", self.traceback)
+        failure = WorkerOutOfMemory if self.out_of_memory else WorkerFailed
+        return failure(f"{name} {self.what_happened}{note}", self.traceback)
 
 
-def describe_exit(code: int) -> str:
+def exit_failure(name: str, code: int, output: str = "") -> WorkerFailed:
+    """The failure of a worker that exited before it finished. A negative `code` is the signal that killed it."""
     if code >= 0:
-        return f"exited with code {code} before it finished"
+        return WorkerFailed(f"{name} exited with code {code} before it finished", output)
     if code == -signal.SIGKILL:
-        return "was killed by SIGKILL, probably out of memory"
+        return WorkerOutOfMemory(f"{name} was killed by SIGKILL, probably out of memory", output)
     try:
-        return f"was killed by {signal.Signals(-code).name}"
+        return WorkerFailed(f"{name} was killed by {signal.Signals(-code).name}", output)
     except ValueError:
-        return f"was killed by signal {-code}"
+        return WorkerFailed(f"{name} was killed by signal {-code}", output)
 
 
 def came_from_outside(reason: str) -> bool:
@@ -85,10 +92,16 @@ def _summarize(error: BaseException) -> str:
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 
+def _is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+        return True
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(_summarize(error)))
+
+
 def _describe(error: BaseException, summary: str) -> str:
     short = summary if len(summary) <= _LONGEST_MESSAGE else summary[:_LONGEST_MESSAGE] + "..."
     number = error.errno if isinstance(error, OSError) else None
-    if isinstance(error, MemoryError) or number == errno.ENOMEM or _OUT_OF_MEMORY.search(summary):
+    if _is_out_of_memory(error):
         return f"ran out of memory ({short})"
     if number in (errno.ENOSPC, errno.EDQUOT) or _OUT_OF_DISK.search(summary):
         return f"ran out of disk space ({short})"

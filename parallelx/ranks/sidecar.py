@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from parallelx.ranks.context import RANK_VARIABLES
-from parallelx.ranks.failures import Raised, WorkerFailed, describe_exit
+from parallelx.ranks.failures import Raised, exit_failure
 from parallelx.utils import progress
 
 _POLL_SECONDS = 0.1
@@ -45,7 +45,7 @@ class Sidecar:
             try:
                 kind, data = pickle.loads(self._connection.recv_bytes())
             except (EOFError, OSError):
-                raise WorkerFailed(f"{self._name} {describe_exit(self._reap())}") from None
+                raise exit_failure(self._name, self._reap()) from None
             if kind == "value":
                 return data
             if kind == "raised":

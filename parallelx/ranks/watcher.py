@@ -12,7 +12,7 @@ from typing import Any
 
 from parallelx.ranks import stacks
 from parallelx.ranks.channel import Inbox
-from parallelx.ranks.failures import WorkerFailed, describe_exit
+from parallelx.ranks.failures import WorkerFailed, exit_failure
 from parallelx.ranks.hosts import Host, LocalHost
 from parallelx.ranks.messages import DumpStacks, Event, Start, Stop
 from parallelx.utils.redaction import redact_bytes
@@ -191,8 +191,10 @@ class Watcher:
         assert worker.end is not None
         if worker.end.kind == "raised":
             return worker.end.data.to_exception(worker.name, "" if causes() else note)
-        what_happened = describe_exit(worker.end.data) if worker.end.kind == "exited" else worker.end.data
-        return WorkerFailed(f"{worker.name} {what_happened}", worker.log_tail.decode(errors="replace") + worker.stack)
+        output = worker.log_tail.decode(errors="replace") + worker.stack
+        if worker.end.kind == "exited":
+            return exit_failure(worker.name, worker.end.data, output)
+        return WorkerFailed(f"{worker.name} {worker.end.data}", output)
 
     def _explain_hang(self) -> Exception:
         hung = self._running()
