@@ -9,7 +9,8 @@ import time
 from pathlib import Path
 
 from grid import table, write_parts
-from planted.scripts import CORRECT, Script, check
+
+from tests.planted.scripts import CORRECT, Script, check
 
 MODEL, ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 3
 PRETRAINED = f"""

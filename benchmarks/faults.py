@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from grid import fill, parser, run_grid, table, twin
-from planted import axes, general, reported, scripts, sixteen_bits
-from planted.tools import FAULTS, Fault
 from safetensors.torch import load_file
 
 from parallelx.result import Result
+from tests.planted import axes, general, reported, scripts, sixteen_bits
+from tests.planted.tools import FAULTS, Fault
 
 GROUPS = {
     "Reported against other engines": reported,

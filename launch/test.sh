@@ -1,6 +1,9 @@
 #!/usr/bin/env bash
-# Runs the quick tests, installing what they need first. Arguments go to pytest: `-m slow` runs the others.
+# Runs the quick tests, installing what they need first. Arguments go to pytest: `-m slow` and `-m breadth` run the
+# other tiers.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/env.sh"
 cd "$ROOT"
-exec "$PYTHON" -m pytest -n 2 -m "not slow" "$@"
+# Tests start hundreds of processes. Where PYTHONDONTWRITEBYTECODE is set, each would compile the package anew.
+"$PYTHON" -m compileall -q parallelx tests
+exec "$PYTHON" -m pytest -n 2 -m "not slow and not breadth" "$@"

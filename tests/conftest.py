@@ -17,6 +17,12 @@ os.environ["OMP_WAIT_POLICY"] = "passive"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_configure(config):
+    # A `breadth` case of a `slow` test has both marks, and belongs to the third tier.
+    if config.option.markexpr == "slow":
+        config.option.markexpr = "slow and not breadth"
+
+
 @pytest.fixture
 def job(tmp_path):
     """Runs an untimed job on real ranks. Overrides are separated by spaces."""

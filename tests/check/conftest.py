@@ -6,9 +6,9 @@ import time
 import psutil
 import pytest
 
-from benchmarks.planted.scripts import SCRIPTS
 from parallelx.result import Result
 from tests.helpers import finish, start
+from tests.planted.scripts import SCRIPTS
 
 HEAD = """
 import os, torch

@@ -4,8 +4,8 @@ import importlib.util
 
 import pytest
 
-from benchmarks.planted.scripts import CORRECT, FAULTY, IN_ENGINES
 from tests.helpers import check, passed
+from tests.planted.scripts import CORRECT, FAULTY, IN_ENGINES
 
 pytestmark = pytest.mark.slow
 

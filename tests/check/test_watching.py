@@ -8,10 +8,10 @@ import sys
 
 import pytest
 
-from benchmarks.planted.scripts import SCRIPTS
 from parallelx.result import Result
 from tests.check.conftest import processes_in, start_check
 from tests.helpers import command, failed_checks, finish, passed
+from tests.planted.scripts import SCRIPTS
 from tests.reporting.conftest import logged_in, server  # noqa: F401
 from tests.reporting.wandb_files import read_runs
 

@@ -7,9 +7,9 @@ import transformers
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.planted.axes import drop_the_mask
 from parallelx.utils.lazy import LazyTensor
 from tests.frontend.scripts import assert_same, assert_same_step, on_ranks, refused, rows, small, split
+from tests.planted.axes import drop_the_mask
 
 MIXTURE = {"num_local_experts": 5, "num_experts_per_tok": 2}
 DIVIDED = ("cp2", "tp2_sp")

@@ -4,10 +4,10 @@ import itertools
 
 import pytest
 
-from benchmarks.planted import axes
-from benchmarks.planted.tools import FAULTS
 from parallelx import Layout
 from tests.helpers import check, passed, plan
+from tests.planted import axes
+from tests.planted.tools import FAULTS
 
 slow = pytest.mark.slow
 TWINS = {"llama": False, "gemma2": False, "mixtral": True, "deepseek_v3": True, "qwen3_next": True, "t5": False}

@@ -1,4 +1,4 @@
-"""Training scripts for `parallelx check`: those in benchmarks/scripts/ as they are, and each with one fault put in."""
+"""Training scripts for `parallelx check`: those in training_scripts/ as they are, and each with one fault put in."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from parallelx.result import Result
 
-SCRIPTS = Path(__file__).parents[1] / "scripts"
+SCRIPTS = Path(__file__).parent / "training_scripts"
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Script:
 
 def check(command: list[str], folder: Path, *flags: str) -> Result:
     arguments = [sys.executable, "-m", "parallelx.check", "--out=checked", "--wandb=disabled", *flags, "--", *command]
-    variables = {"PYTHONPATH": str(SCRIPTS.parents[1]), "OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
+    variables = {"PYTHONPATH": str(SCRIPTS.parents[2]), "OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
     ended = subprocess.run(arguments, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
     result = Result.load(folder / "checked")
     assert ended.returncode == (result.verdict != "pass"), ended.stderr

@@ -1,1 +1,0 @@
-"""Faults for benchmarks/faults.py. Each is a `patch`. All but those of axes.py use hooks alone, and fit any backend."""
