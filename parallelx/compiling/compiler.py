@@ -46,8 +46,7 @@ class Compiler:
         self._is_eager = self._is_decoding = self._is_capturing = False
         self.has_cuda_graphs = False
         self._forget_filled_cache()
-        # Calls with a cache: those for a prompt, and decoding steps.
-        self._cached_calls = [0, 0]
+        self._has_prefilled = self._has_decoded = False
         # How often each graph has run.
         self._runs: list[int] = []
         self._total_runs = 0
@@ -87,8 +86,7 @@ class Compiler:
         self._checked_runs = list(self._runs)
         if not self._total_runs:
             self._faults.setdefault(_MODEL, "no compiled graph ran")
-        prompts, steps = self._cached_calls
-        if prompts and not steps:
+        if self._has_prefilled and not self._has_decoded:
             self._faults.setdefault(_MODEL, "no decoding step ran, and the prompt is not compiled")
 
     def release(self) -> None:
@@ -138,7 +136,8 @@ class Compiler:
             self._is_decoding = cache is not None and cache is self._filled_cache()
             if cache is not None:
                 self._filled_cache = weakref.ref(cache)
-                self._cached_calls[self._is_decoding] += 1
+                self._has_prefilled = True
+                self._has_decoded |= self._is_decoding
             if self._is_eager or (cache is not None and not self._is_decoding):
                 with self.eager():
                     return forward(*args, **kwargs)
@@ -204,6 +203,9 @@ class Compiler:
     @functools.cached_property
     def _shapes_vary(self) -> bool:
         """Whether to allow dynamic shapes. Static ones are faster, so only where the sizes keep changing."""
+        if self._settings.name == "cudagraphs":
+            # torch's backend does not see a symbolic size change, and would replay the graph of another size.
+            return False
         workload = self._job.workload
         shapes = {tuple(value.shape for value in batch.values()) for batch in workload.batches}
         # Even a static cache counts its length in a Python number, where it has a sliding window.

@@ -10,7 +10,6 @@ import torch
 import torch._inductor.config
 from torch._dynamo import config, lookup_backend, utils
 
-from parallelx.compiling.cuda_graphs import replaying_eager_kernels
 from parallelx.compiling.record import Compilation
 from parallelx.errors import first_line
 from parallelx.utils import progress
@@ -41,8 +40,8 @@ def limit_fused_loops(count: int) -> None:
 
 def compile_graph(graph: Any, inputs: list[Any], *, backend: str, mode: str | None, capture: bool) -> Callable:
     """Compile one of dynamo's graphs; with `capture`, into a CUDA graph."""
-    if backend == "cudagraphs":
-        return replaying_eager_kernels(graph, inputs) if capture else lookup_backend("aot_eager")(graph, inputs)
+    if backend == "cudagraphs" and not capture:
+        backend = "aot_eager"
     if backend != "inductor":
         return lookup_backend(backend)(graph, inputs)
     options = torch._inductor.list_mode_options(mode or "default") | {"triton.cudagraphs": capture}

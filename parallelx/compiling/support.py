@@ -44,7 +44,7 @@ def check_compilable(job: Job, *, runs_model: bool) -> None:
 
 
 def modules_to_preload(config: Config) -> list[str]:
-    return ["parallelx.compiling.preload"] * (config.compile.name != "none")
+    return [] if config.compile.name == "none" else ["parallelx.compiling.preload"]
 
 
 def _has_cpp_compiler() -> bool:

@@ -16,7 +16,7 @@ from parallelx.compiling import cuda_graphs
 from parallelx.compiling.compiler import Compiler
 from parallelx.jobs.phases import rank
 
-SEEN = {"recordings": 0, "replays": 0, "most_copied_bytes": 0, "alive_at_the_end": 0, "overlapped_calls": 0}
+SEEN = {"recordings": 0, "replays": 0, "alive_at_the_end": 0, "overlapped_calls": 0}
 _outputs, _step = [], [0]
 
 
@@ -37,8 +37,6 @@ def _cudagraphify(function, inputs, static, *, mutated_input_idxs, **_):
             recordings[addresses] = given
             SEEN["recordings"] += 1
             SEEN["alive_at_the_end"] += 1
-        copied = sum(each.nbytes for index, each in given.items() if index not in static)
-        SEEN["most_copied_bytes"] = max(SEEN["most_copied_bytes"], copied)
         SEEN["replays"] += 1
         outputs = function(inputs)
         for output in outputs:

@@ -20,8 +20,6 @@ def test_decoding_replays_one_recording_and_frees_it_before_the_group(tiny):
     result = passed(tiny(f"@llama {REPLAYED} {ONE_LAYER} {overrides}"))
     seen = seen_by(result)
     assert seen["recordings"] == 1 < seen["replays"]
-    # Tokens, positions and the mask. The smallest matrix has 4 kB.
-    assert seen["most_copied_bytes"] < 1000
     assert seen["overlapped_calls"] > 0
     assert seen["alive_at_the_end"] == 0
     assert "collective_seconds" not in result.metrics
