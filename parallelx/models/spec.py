@@ -212,9 +212,6 @@ class ModelSpec:
             lora.keep_with_adapter(model, lacking, self.adapter_weights.shapes)
         return model
 
-    # Its released name.
-    skeleton = meta_model
-
     def lora_config(self, model: PreTrainedModel) -> Any:
         """peft's config for `model`, which has no adapter yet."""
         assert self.adapter is not None

@@ -7,6 +7,7 @@ objects:
   parallelx.parallelize: [model, layout, example_inputs, device, activation_checkpointing]
   parallelx.run: [overrides, config_dir]
   parallelx.save_checkpoint: [model, folder, optimizer, extra]
+  parallelx.start_checkpoint: [model, folder, optimizer, extra]
   parallelx.backends.base.Backend: []
   parallelx.backends.base.Engine: []
   parallelx.backends.engine.BaseEngine: [job, mesh, model, wrapper]
@@ -15,6 +16,7 @@ objects:
   parallelx.backends.torch.TorchBackend: []
   parallelx.backends.transformers.TransformersBackend: [options]
   parallelx.errors.ConfigError: [problems]
+  parallelx.errors.NotPassed: []
   parallelx.errors.Unsupported: []
   parallelx.errors.UserError: []
   parallelx.models.twin.shrink: [config]
@@ -24,6 +26,7 @@ objects:
   parallelx.sweep.SweepCallback: []
   parallelx.tasks.base.Task: [config]
   parallelx.tasks.checkpoint.Checkpoint: [config]
+  parallelx.tasks.finetune.Finetune: [config]
   parallelx.tasks.forward.Forward: [config]
   parallelx.tasks.generate.Generate: [config]
   parallelx.tasks.hybrid.Hybrid: [config]
@@ -37,14 +40,18 @@ objects:
   parallelx.backends.engine.BaseEngine.write: [self, folder]
   parallelx.backends.engine.BaseEngine.computes: [self, module]
 groups:
+  adapter: [lora, none]
   backend: [deepspeed, deepspeed_hybrid, torch, transformers]
   compile: [aot_eager, cudagraphs, inductor, none]
-  data: [prompts, synthetic, text]
+  data: [chat, dataset, prompts, synthetic, text]
   experiment: [compile_suite, gpt2_generate, hybrid_engine, pipeline_inference, tensor_parallel]
+  hardware: [a100, h100, h200, l40s, measured, none]
   model: [albert, auto, bert, bigbird, camembert, convbert, distilbert, distilgpt2, electra, fnet, gpt2, gpt2-classifier,
     layoutlm, llama-68m, llama-70b, llama-7b, longformer, mobilebert, reformer, resnet34, roberta, smollm2, t5-small]
-  parallel: [auto, dp2, dp2_pp2, dp2_tp2, dp2_tp2_pp2, fsdp2, pp2, pp4, single, tp2, tp2_pp2, tp4]
-  task: [auto, checkpoint, forward, generate, hybrid, train]
+  optimizer: [adamw, sgd]
+  parallel: [auto, cp2, cp2_tp2, cp4, dp2, dp2_pp2, dp2_tp2, dp2_tp2_pp2, ep2, fsdp2, pp2, pp4, single, tp2, tp2_pp2, tp2_sp,
+    tp4]
+  task: [auto, checkpoint, finetune, forward, generate, hybrid, train]
 report flags: [--baseline, --tolerance, --wandb]
 config:
   model:

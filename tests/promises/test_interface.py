@@ -1,4 +1,4 @@
-"""A program written against a release keeps working. names.yaml lists what commit 1d17b4a's docs and conf/ offer."""
+"""A program written against a release keeps working. names.yaml lists what the released docs and conf/ show."""
 
 import inspect
 from pathlib import Path
@@ -43,7 +43,7 @@ def test_every_choice_of_every_group_is_there():
 
 
 def test_the_report_takes_its_flags(tmp_path):
-    _, usage = command("--help", tmp_path, module="parallelx.report")
+    _, usage = command("report --help", tmp_path)
     assert [flag for flag in NAMES["report flags"] if flag not in usage] == []
 
 

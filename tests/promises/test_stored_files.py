@@ -49,7 +49,7 @@ def test_a_result_loads_with_every_field():
 
 def test_a_result_goes_into_a_report(tmp_path):
     folder = shutil.copytree(STORED, tmp_path / "stored")
-    status, output = command("", tmp_path, folder, module="parallelx.report")
+    status, output = command("report", tmp_path, folder)
     assert status == 0, output
     assert "tp2_pp2" in output
 

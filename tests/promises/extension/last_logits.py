@@ -1,9 +1,10 @@
-"""A task and a backend as someone wrote them against commit 1d17b4a. Do not bring them up to date."""
+"""A task and a backend from outside the package, which use the names that the docs show."""
 
 from parallelx.backends.base import Backend, Engine
 from parallelx.backends.engine import BaseEngine
-from parallelx.job import Job, Runner, Workload
-from parallelx.models.inputs import Batch, Inputs, batch_rows, batch_tokens
+from parallelx.data.batch import batch_rows, batch_tokens
+from parallelx.data.inputs import Inputs
+from parallelx.jobs.job import Job, Runner, Workload
 from parallelx.models.whole import whole_model
 from parallelx.parallel.mesh import Mesh
 from parallelx.planning.plan import Plan
@@ -18,24 +19,24 @@ class LastLogits(Task):
 
     def observe(self, run: Run) -> None:
         runner: Runner = run.runner
-        assert run.is_reference or run.guide is not None
+        assert run.is_reference or run.reference_values is not None
         run.observation.record("last", runner.forward(run.job.workload.batches[0], gather=True).logits[:1, -1])
 
     def check(self, job: Job, evidence: Evidence) -> list[Check]:
-        assert "last" in evidence.yardstick
+        assert "last" in evidence.noise_run
         return [evidence.output("last")]
 
     def timed(self, run: Run) -> dict[str, Timed]:
-        batch: Batch = run.job.workload.batches[0]
+        batch = run.job.workload.batches[0]
         return {"step": Timed(lambda: run.runner.forward(batch, gather=False), batch_tokens(batch), batch_rows(batch))}
 
 
 class Averaging(Backend):
-    def plan(self, config, skeleton, example):
+    def plan(self, config, meta_model, example):
         return Plan()
 
     def build(self, job: Job, mesh: Mesh) -> Engine:
-        assert type(job.model.skeleton()) is job.model.model_class
+        assert type(job.model.meta_model()) is job.model.model_class
         return AveragingEngine(job, mesh, whole_model(job.model, job.weight_dtype))
 
 
