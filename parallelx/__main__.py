@@ -7,7 +7,7 @@ import sys
 from parallelx import __version__
 from parallelx.errors import exiting_on_ctrl_c
 
-_COMMANDS = {"check": "parallelx.check.cli", "preview": "parallelx.preview", "report": "parallelx.report"}
+_COMMANDS = {"check": "parallelx.check.cli", "preview": "parallelx.preview", "report": "parallelx.reporting.cli"}
 
 
 def main(command: str | None = None) -> int:

@@ -1,6 +1,6 @@
 """Divides a batch among data ranks and micro-batches, so that every row counts exactly once."""
 
-import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,10 +10,10 @@ from parallelx.models.cut import spans
 
 @dataclass(frozen=True)
 class Piece:
-    """The rows of one forward pass."""
+    """A micro-batch: the rows of one forward pass."""
 
     batch: Batch
-    # All ranks run as many pieces, to make the same collective calls. A filler has borrowed rows, which do not count.
+    # All ranks run as many micro-batches, to make the same collective calls. A filler's rows do not count.
     is_filler: bool = False
 
 
@@ -24,7 +24,7 @@ class DividedBatch:
     # This rank's rows, or borrowed ones if it has none.
     own: Batch
     has_rows: bool
-    # The most pieces that any rank's rows can form.
+    # The most micro-batches that any rank's rows can form.
     most_pieces: int
     # The number of targets in all ranks' rows.
     count: Callable[[Targets], int]
@@ -35,30 +35,33 @@ class DividedBatch:
     # Each data rank was given its own rows, so only micro-batches cut them.
     is_local: bool = False
 
-    def pieces(self, count: int) -> list[Piece]:
-        """This rank's rows, in consecutive pieces whose sizes differ by at most one."""
+    def microbatches(self, count: int) -> list[Piece]:
+        """This rank's rows in `count` micro-batches, whose sizes differ by at most one. Fillers make up the count."""
         own = self.own
-        filled = min(count, self.most_pieces, 1 if own.indivisible else own.rows) if self.has_rows else 0
-        real = [Piece(own.take(*span)) for span in spans(own.rows, filled)] if filled else []
+        real: list[Piece] = []
+        if self.has_rows and (filled := min(count, self.most_pieces, 1 if own.indivisible else own.rows)):
+            real = [Piece(own.take(*span)) for span in spans(own.rows, filled)]
         if len(real) == count:
             return real
         borrowed = own if self.is_whole or own.indivisible else own.take(0, 1)
         return real + [Piece(borrowed, is_filler=True)] * (count - len(real))
 
+    pieces = microbatches
+
 
 def split_batch(batch: Batch, *, rank: int, ranks: int, sizes: list[int] | None = None) -> DividedBatch:
-    """Give each data rank consecutive rows: equal shares, or `sizes[rank]` of them."""
+    """Give each data rank consecutive rows: as many as the others, or `sizes[rank]`."""
     if batch.indivisible:
         return keep_whole(batch, rank=rank)
     sizes = sizes or [stop - start for start, stop in spans(batch.rows, ranks)]
-    start, stop = list(itertools.pairwise([0, *itertools.accumulate(sizes)]))[rank]
+    start, stop = sum(sizes[:rank]), sum(sizes[: rank + 1])
     own = batch.take(start, stop) if start < stop else batch.take(0, 1)
     divided: DividedBatch = DividedBatch(own, start < stop, max(sizes), batch.count, lambda: (batch, divided))
     return divided
 
 
 def keep_whole(batch: Batch, *, rank: int) -> DividedBatch:
-    """Give the first data rank all rows, as one piece. The others run the same rows as a filler."""
+    """Give the first data rank all rows, as one micro-batch. The others run the same rows as a filler."""
     divided: DividedBatch = DividedBatch(batch, rank == 0, 1, batch.count, lambda: (batch, divided), is_whole=True)
     return divided
 
@@ -70,4 +73,4 @@ def own_rows(rows: int, *, rank: int, ranks: int) -> slice:
 
 
 def most_rows(batch: ModelInputs, ranks: int) -> int:
-    return -(-batch_rows(batch) // ranks)
+    return math.ceil(batch_rows(batch) / ranks)
