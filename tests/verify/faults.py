@@ -1,11 +1,11 @@
-"""Faults for the tests of the replay, beside those in benchmarks/planted/."""
+"""Faults for the tests of the replay, beside those in tests/planted/."""
 
 import torch
 
-from benchmarks.planted.tools import after_step, is_16_bit, on_output, on_weight_gradient, scale_gradients, steps_taken
 from parallelx.backends.torch import TorchEngine
 from parallelx.verify.history import Schedule
 from parallelx.verify.updates import sample_of
+from tests.planted.tools import after_step, is_16_bit, on_output, on_weight_gradient, scale_gradients, steps_taken
 
 
 def one_head_lost_in_layer_15(model):
