@@ -15,7 +15,7 @@ FORMAT = 1
 FILE_NAME, TIMELINE_NAME = "result.json", "timeline.json.gz"
 # The note of a job whose timing was disturbed. Earlier releases left `timing_valid` true beside it.
 DISTURBED = "Other programs took the cores during timing"
-# A check's `detail` starts with this when its `where` is a module.
+# How a check's `detail` says that its `where` is a module.
 LOCATED = "the first module whose output differs"
 
 Verdict = Literal["pass", "fail", "unsupported", "error", "unverified"]
@@ -34,6 +34,10 @@ class Check:
     detail: str | None = None
     # False if it passed under a limit so wide that a wrong result could have too.
     decided: bool = True
+    # The training step that it is about, if it is about one.
+    step: int | None = None
+    # Set if a forward differs: `where` is then one of the model's outputs, or the first module that is wrong.
+    where_kind: Literal["output", "module"] | None = None
 
 
 @dataclass

@@ -52,7 +52,9 @@ class Evidence:
         shape, actual = self.truth.stored[name].shape, self.ours.stored.get(ours or name)
         if actual is None or actual.shape != shape:
             found = "missing" if actual is None else f"of shape {actual.shape}"
-            return Check(name, False, None, None, name, f"{found}, where the reference has {shape}")
+            return Check(
+                name, False, None, None, name, f"{found}, where the reference has {shape}", where_kind="output"
+            )
         sides = self.ours.reader(ours or name), self.truth.reader(name), self.noise_run.reader(name)
 
         def distance_in(rows: slice) -> Distance:
@@ -65,6 +67,7 @@ class Evidence:
         if not check.passed:
             likeness = explain(sides[0].rows(rows), sides[1].rows(rows), ranks=self.replayer.ranks)
             check.detail = f"judged by {distance.measure}" + (f"; {likeness}" if likeness else "")
+            check.where_kind = "output"
         elif distance.resolution > self.tolerance.too_noisy:
             check.decided, check.detail = False, "the plain model's own are too noisy to decide"
         self.coverage.smallest_fault.setdefault("outputs", distance.resolution)

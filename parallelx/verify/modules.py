@@ -144,6 +144,7 @@ def judge_modules(
     if wrong:
         what = "the backward first differs in the gradient that reaches this module" if backward else LOCATED
         check.detail = f"{what}, judged on its own input by {shown.measure}" + (f"; {likeness}" if likeness else "")
+        check.where_kind = None if backward else "module"
     else:
         check.detail = f"{len(distances)} modules, each on its own input"
         check.decided = resolution <= tolerance.too_noisy

@@ -90,6 +90,7 @@ class Recorder:
         self.recording = Recording(TensorFile(path), data_rank, stage)
         self.recording.classes = {name: type(module).__name__ for name, module in model.named_modules()}
         self._open: ModelCall | None = None
+        self._is_paused = False
         self._bytes = 0
 
     @contextlib.contextmanager
@@ -107,7 +108,7 @@ class Recorder:
         calls = self.recording.calls[name] = []
 
         def start(_: nn.Module | None, args: tuple, kwargs: dict[str, Any]) -> None:
-            if torch.is_grad_enabled() or not gradients:
+            if not self._is_paused and (torch.is_grad_enabled() or not gradients):
                 given = dict(zip([str(self._model.main_input_name)], args, strict=False)) | kwargs
                 self._open = ModelCall(map_tensors(lambda value: value.detach().cpu().clone(), given))
                 calls.append(self._open)
@@ -123,6 +124,16 @@ class Recorder:
             else:
                 start(None, (), inputs)
             yield
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Record no call of the model, such as one that a loss makes. A call that is open stays so."""
+        before = self._open, self._is_paused
+        self._open, self._is_paused = None, True
+        try:
+            yield
+        finally:
+            self._open, self._is_paused = before
 
     def _finish(self, _module: nn.Module, _inputs: Any, output: Any) -> Any:
         call, self._open = self._open, None
