@@ -100,7 +100,7 @@ def _preview(config: Config, rows: int, most_rows: int) -> None:
         )
         _show_rows(screen, shown, rows)
         _show_counts(screen, "Training data" if job.trains else "Data", stream, most_rows, has_targets=job.trains)
-        if config.is_finetune and config.data.has_evaluation:
+        if config.task.traits.streams_data and config.data.has_evaluation:
             stream = inputs.stream(-(-batch_size // config.task.accumulate), length, evaluation=True)
             _show_counts(screen, "Evaluation data", stream, min(most_rows, config.data.eval_rows or most_rows))
     else:

@@ -1,32 +1,81 @@
 """What a backend provides."""
 
 from abc import ABC, abstractmethod
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
+from parallelx.checkpoint.background import PendingSave
+from parallelx.checkpoint.optimizer_state import SavedOptimizer
 from parallelx.config.schema import Config
 from parallelx.data.batch import ModelInputs
 from parallelx.errors import Unsupported
-from parallelx.jobs.job import Job, Runner
+from parallelx.jobs.job import Job, NamedTensors, Runner
 from parallelx.parallel.mesh import Mesh
 from parallelx.planning.plan import Plan
+from parallelx.result import Check
+from parallelx.utils.watching import Watched, as_it_is
 
 
 class Engine(Runner, Protocol):
-    """One rank of a split model. It may also have `checks`, a list of Checks of its own that count in the verdict."""
+    """One rank of a split model. A subclass gets the defaults."""
 
     # Sentences for the result, on what the engine did that the user might not expect.
     notes: list[str]
+    # Checks of the engine's own, which count in the verdict.
+    checks: list[Check]
 
     def held_parameters(self) -> list[torch.Tensor]:
         """The weights that this rank stores, as plain tensors."""
 
     def held_moments(self) -> list[torch.Tensor]:
-        """The Adam moments (both kinds) that this rank stores, as plain tensors."""
+        """The optimizer state that this rank stores, as plain tensors."""
 
     def computes(self, module: str) -> bool:
         """Whether the named module's output is real on this rank, and not a stand-in for another stage's."""
+        return True
+
+    def watch(self, module: str, output: torch.Tensor) -> Watched:
+        """A module's output as one device would have it, for the record."""
+        return as_it_is(module, output)
+
+    def expert_load(self) -> dict[str, list[int]]:
+        """How many tokens each expert has had, for each layer whose experts are spread over the ranks."""
+        return {}
+
+    def transport(self, mesh: Mesh) -> str | None:
+        """What carries the rank's traffic. torch's process groups never use our shared memory."""
+        return mesh.transport if mesh.world.uses_nccl or mesh.world.size == 1 else "gloo"
+
+
+class ResumableEngine(Engine, Protocol):
+    """What a run that resumes needs of an engine. A backend with `can_resume` builds one."""
+
+    # Whether a step whose loss or gradient is not finite leaves the weights as they were, so that it can be replayed.
+    skips_non_finite_steps: bool
+
+    @property
+    def loss_scale(self) -> float: ...
+
+    @property
+    def has_dropout(self) -> bool: ...
+
+    def switch_dropout(self, *, on: bool) -> None: ...
+
+    def begin_step(self, step: int, learning_rate: float) -> None:
+        """Set the rate, and make dropout's masks depend on the step alone, however many calls there have been."""
+
+    def loss(self, batch: ModelInputs) -> float:
+        """The batch's loss, without gradients."""
+
+    def buffers(self) -> NamedTensors:
+        """Each buffer that a save holds, on every rank."""
+
+    def saved_optimizer(self) -> SavedOptimizer: ...
+
+    def start_save(self, folder: Path, progress: dict[str, Any]) -> PendingSave:
+        """Save the training state in the background."""
 
 
 class Backend(ABC):
@@ -37,6 +86,8 @@ class Backend(ABC):
 
     # Without it, training that a ReLU's rounding leaves in doubt is checked again in float32, on smaller inputs.
     has_float64 = True
+    # Its engines are `ResumableEngine`s, and save adapters.
+    can_resume = False
     # Which of `context`, `expert` and `sequence` it has. A layout with another of these is refused before `plan`.
     axes: frozenset[str] = frozenset()
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from parallelx.backends.base import Engine
 from parallelx.backends.refusals import refusing
 from parallelx.checkpoint.files import write_description, write_tensors
 from parallelx.checkpoint.replacing import replacing
@@ -37,7 +38,7 @@ from parallelx.utils import progress
 NO_RESUME = "parallelx can resume training on backend=torch only; load the weights with model.name_or_path instead."
 
 
-class BaseEngine:
+class BaseEngine(Engine):
     """Does what a careful user's script does around an engine: divides the rows, weights the losses, steps AdamW.
 
     `model` is the transformers model on this rank's device. Its parameters are whole tensors or DTensors, and the
@@ -86,7 +87,7 @@ class BaseEngine:
 
     def forward(self, batch: ModelInputs, *, gather: bool) -> Any:
         divided, own_loss = self.divide(batch)
-        pieces = divided.pieces(self.forward_pieces)
+        pieces = divided.microbatches(self.forward_pieces)
         results = self.run_forward(pieces, lambda index, output: own_loss.result(pieces[index], output))
         results = [result for result, piece in zip(results, pieces, strict=False) if not piece.is_filler]
         results = self.gather(results) if gather else results
@@ -174,9 +175,6 @@ class BaseEngine:
         return [
             data_parallel.local(state[key]) for state in states for key in ("exp_avg", "exp_avg_sq") if key in state
         ]
-
-    def computes(self, module: str) -> bool:
-        return True
 
     @functools.cached_property
     def optimizer(self) -> torch.optim.Optimizer:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from parallelx.backends.base import Backend
+from parallelx.backends.base import Backend, ResumableEngine
 from parallelx.checkpoint.background import PendingSave
 from parallelx.checkpoint.optimizer_state import SavedOptimizer
 from parallelx.checkpoint.state import load_checkpoint, save_checkpoint, start_checkpoint
@@ -34,6 +34,7 @@ class TorchBackend(Backend):
     """The default backend: plans the split with `make_plan`, and runs it as a `ParallelModel`."""
 
     axes = frozenset({"context", "expert", "sequence"})
+    can_resume = True
 
     def plan(self, config: Config, meta_model: Any, example: ModelInputs) -> Plan:
         layout = config.parallel
@@ -49,12 +50,13 @@ class TorchBackend(Backend):
         return TorchEngine(job, mesh)
 
 
-class TorchEngine:
+class TorchEngine(ResumableEngine):
     """One rank of the torch backend: a `ParallelModel` with its optimizer and loss scaler."""
 
     def __init__(self, job: Job, mesh: Mesh) -> None:
         self._job, self._mesh, self._settings = job, mesh, job.config.task
-        self.notes: list[str] = []
+        self.notes, self.checks = [], []
+        self.skips_non_finite_steps = False
         self.model = job.model.meta_model(job.weight_dtype)
         self._randomness = Randomness(self.model)
         self._randomness.switch(on=False)
@@ -110,14 +112,16 @@ class TorchEngine:
             inspect((name, gradient / scale) for name, gradient in self.parallel.whole_gradients())
         with self._mesh.clock.mark("Optimizer.clip"):
             norm = self.parallel.clip_grad_norm_(self._settings.clip, loss_scale=scale).item()
-        # Fine-tuning stops at a step that is not finite, and keeps the weights from before it to find out why.
-        is_lost = self._job.config.is_finetune and not (math.isfinite(norm) and loss.isfinite())
+        is_lost = self.skips_non_finite_steps and not (math.isfinite(norm) and loss.isfinite())
         if self._scaler.update(norm) and not is_lost:
             self._optimizer.step()
         return loss.item(), norm
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         return self.parallel.whole_parameters()
+
+    def buffers(self) -> NamedTensors:
+        return self.parallel.placement.whole_buffers()
 
     def save(self, folder: Path, progress: dict[str, Any] | None = None) -> None:
         # The saved config must have the model's own dropout.
@@ -127,7 +131,6 @@ class TorchEngine:
             return save_checkpoint(self.parallel, folder, self._optimizer, extra=progress | self._scaler.state_dict())
 
     def start_save(self, folder: Path, progress: dict[str, Any]) -> PendingSave:
-        """Save the training state in the background."""
         with self._randomness.as_configured():
             return start_checkpoint(self.parallel, folder, self._optimizer, extra=progress | self._scaler.state_dict())
 
@@ -135,6 +138,10 @@ class TorchEngine:
         self._scaler.load_state_dict(load_checkpoint(self.parallel, folder, self._optimizer))
         # A job's settings are those of its config.
         self.set_optimizer(**self._job.optimizer.keywords)
+
+    def begin_step(self, step: int, learning_rate: float) -> None:
+        self.set_optimizer(lr=learning_rate)
+        self.parallel.streams.calls = step
 
     def set_optimizer(self, **settings: Any) -> None:
         for group in self._optimizer.param_groups:
@@ -144,7 +151,6 @@ class TorchEngine:
         return SavedOptimizer(self.parallel, self._optimizer)
 
     def loss(self, batch: ModelInputs) -> float:
-        """The batch's loss, without gradients."""
         with torch.no_grad(), self._job.autocasting(self._mesh.device):
             return self.parallel.batch_loss(self._place(batch)).item()
 
@@ -168,6 +174,12 @@ class TorchEngine:
 
     def watch(self, module: str, output: torch.Tensor) -> Watched:
         return self.parallel.watch(module, output)
+
+    def expert_load(self) -> dict[str, list[int]]:
+        return self.parallel.expert_load()
+
+    def transport(self, mesh: Mesh) -> str | None:
+        return mesh.transport
 
     @functools.cached_property
     def _optimizer(self) -> Any:

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, ConfigDict, Field
 
 from parallelx.config.layout import Layout
 from parallelx.config.section import Count, CountOrZero, Length, Positive, Section, Size
+from parallelx.config.traits import TaskTraits, traits_of
 
 Dtype = Literal["float32", "bfloat16", "float16", "float64"]
 DEFAULT_BATCH_SIZE = 4
@@ -124,7 +125,7 @@ class TaskConfig(Section):
     steps: Annotated[Count, Field(le=10**8)] | None = 3
     """Optimizer steps. Only finetune can do without, and then runs `epochs`."""
     accumulate: Size = 1
-    """The parts in which each step's batch is run."""
+    """The micro-batches in which each step's batch is run."""
     clip: Annotated[float, Field(ge=0)] | None = 1.0
     """The largest gradient norm; null for no clipping."""
     lr: Positive = 1e-4
@@ -138,7 +139,7 @@ class TaskConfig(Section):
     save: bool = False
     """Write model/ with its training state."""
     resume: str | None = None
-    """A saved folder to go on from."""
+    """A saved folder to resume from."""
 
     epochs: Annotated[Positive, Field(le=10**6)] | None = None
     """For finetune: passes over the data, in place of `steps`."""
@@ -157,6 +158,10 @@ class TaskConfig(Section):
 
     options: dict[str, Any] = {}
     """The settings of a task of your own."""
+
+    @property
+    def traits(self) -> TaskTraits:
+        return traits_of(self.name)
 
 
 class OptimizerConfig(Section):
@@ -250,7 +255,7 @@ class MeasureConfig(Section):
     baseline: bool = True
     """Time the plain model too, for the speed-up."""
     peak_flops: Positive | None = None
-    """One device's FLOP/s, for utilisation. The default is its fastest measured product."""
+    """One device's FLOP/s, for utilisation. The default is its peak matmul throughput, as measured."""
 
 
 class HardwareConfig(Section):
@@ -277,7 +282,7 @@ class HardwareConfig(Section):
     inter_node_gb_per_s: Positive | None = None
     """Each device's link to other nodes."""
     product_efficiency: Annotated[float, Field(gt=0, le=1)] = 0.65
-    """The share of the FLOP/s that real products reach."""
+    """The share of the FLOP/s that real matmuls reach."""
     bandwidth_efficiency: Annotated[float, Field(gt=0, le=1)] = 0.8
     """The share of each bandwidth that real work reaches."""
     operator_us: Positive = 10
@@ -315,7 +320,7 @@ class SweepConfig(Section):
     fail_fast: bool = False
     """Stop a sweep at the first `fail` or `error`."""
     resume: bool = True
-    """The same command goes on with an interrupted sweep or fine-tuning run."""
+    """The same command resumes an interrupted sweep or fine-tuning run."""
     tasks: list[str] = []
     """The tasks of the sweep, which -m fills in. A job does not refuse a key that one of them uses."""
 
@@ -341,7 +346,7 @@ class Config(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is CUDA if there is a GPU."""
     tf32: bool = False
-    """Allow TF32 products on CUDA. The job is then judged as a 16-bit one."""
+    """Allow TF32 matmuls on CUDA. The job is then judged as a 16-bit one."""
     shared_memory: bool = True
     """Ranks on one Linux host exchange tensors through it, in place of gloo."""
     fastest_kernels: bool = True
@@ -377,18 +382,30 @@ class Config(Section):
 
     @property
     def saves_model(self) -> bool:
-        return self.is_finetune or self.task.save or self.task.name == "checkpoint"
+        return self.task.save or self.task.traits.always_saves
+
+    def flattened(self, *, include: Any = None, exclude: Any = None) -> dict[str, Any]:
+        """The settings as JSON values, by dotted key."""
+        values: dict[str, Any] = {}
+        for name, value in self.model_dump(mode="json", include=include, exclude=exclude).items():
+            if isinstance(value, dict):
+                values |= {f"{name}.{key}": each for key, each in value.items()}
+            else:
+                values[name] = value
+        return values
 
     def sequence_length(self, most_positions: int | None = None) -> int:
         """`task.seq_len`, or its default for this data and for a model with so many positions."""
         if self.task.seq_len:
             return self.task.seq_len
-        if self.data.name in ("chat", "dataset") or (self.data.has_source and self.is_finetune):
+        if self.data.name in ("chat", "dataset") or (self.data.has_source and self.task.traits.streams_data):
             return min(_FULL_LENGTH, most_positions or _FULL_LENGTH)
         return _TINY_LENGTH if self.model.size == "tiny" else _SHORT_LENGTH
 
-    def as_training(self, steps: int) -> "Config":
-        """A few steps of task=train on this job's model and data, to check or time a layout before a long run."""
+    def as_short_job(self, steps: int) -> "Config":
+        """A job on which to check or time the layout: this one or, if it streams data, a few steps of task=train."""
+        if not self.task.traits.streams_data:
+            return self
         task = {"name": "train", "target": "parallelx.tasks.train.Train", "dropout": False, "resume": None}
         task_config = self.task.model_copy(update=task | {"steps": steps, "save": False})
         return self.model_copy(update={"task": task_config, "optimizer": OptimizerConfig()})

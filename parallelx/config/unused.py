@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from parallelx.config.schema import FINETUNE_KEYS, Config
+from parallelx.config.traits import BUILT_IN_TASKS
 
 _TRAINING = ("finetune", "train", "hybrid")
 # A task of the user's own may read any key.
-_BUILT_IN = {*_TRAINING, "auto", "forward", "generate", "checkpoint"}
+_BUILT_IN = set(BUILT_IN_TASKS)
 
 
 class _Keys(NamedTuple):
@@ -60,7 +61,7 @@ def unused_keys(config: Config) -> Iterator[str]:
         yield f"{name} is set, but task={task.name} does not use it. {remedy}, or drop it."
     if len(config.sweep.tasks) < 2 and task.name in (*_TRAINING, "checkpoint"):
         yield from _unused_for_the_save(config)
-    if config.is_finetune:
+    if task.traits.streams_data:
         yield from _unused_in_finetuning(config)
 
 

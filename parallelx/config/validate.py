@@ -27,7 +27,8 @@ def validate(values: dict[str, Any], *, cluster_ranks: int | None = None, combin
 
     `cluster_ranks` is how many torchrun or Slurm started. `combinations` also checks keys against each other.
     """
-    values, problems = copy.deepcopy(values), []
+    values = copy.deepcopy(values)
+    problems: list[str] = []
     try:
         config = Config.model_validate(values)
     except ValidationError as error:
@@ -37,7 +38,9 @@ def validate(values: dict[str, Any], *, cluster_ranks: int | None = None, combin
             _remove(values, item["loc"])
         config = Config.model_validate(values)
     config = without_other_tasks_keys(config)
-    if problems := problems + (list(_conflicts(config, cluster_ranks)) if combinations else []):
+    if combinations:
+        problems += _conflicts(config, cluster_ranks)
+    if problems:
         raise ConfigError(problems)
     return config
 
@@ -88,14 +91,14 @@ def _conflicts(config: Config, cluster_ranks: int | None) -> Iterator[str]:
     if not model.name_or_path and not (model.dimensions and (model.weights == "random" or model.size == "tiny")):
         yield f"model={model.name} names no checkpoint. Set model.name_or_path to a hub id or a folder."
     yield from _hardware_conflicts(config.hardware)
-    if config.profile and (config.dry_run or task.name in ("finetune", "checkpoint")):
+    if config.profile and (config.dry_run or not task.traits.is_timed):
         yield "profile=true needs a step that is timed. Choose task=forward, generate or train, without dry_run."
     yield from _size_conflicts(config)
     yield from _data_conflicts(config)
     yield from _training_conflicts(config)
     yield from unused_keys(config)
-    if task.resume and task.name in ("auto", "forward", "generate", "hybrid", "checkpoint"):
-        yield "task.resume goes on with training. Set task=train, or load the weights with model.name_or_path."
+    if task.resume and not task.traits.can_resume:
+        yield "task.resume continues training. Set task=train, or load the weights with model.name_or_path."
     yield from _missing_paths(config)
 
 
@@ -137,7 +140,7 @@ def _hardware_conflicts(hardware: HardwareConfig) -> Iterator[str]:
 def _missing_paths(config: Config) -> Iterator[str]:
     layout, task = config.parallel, config.task
     # A fine-tuning run no longer needs it once it has checkpoints of its own, so it checks that itself.
-    resume = None if config.is_finetune else task.resume
+    resume = None if task.traits.keeps_checkpoints else task.resume
     paths = {"parallel.plan": layout.plan, "task.resume": resume, "data.chat_template": config.data.chat_template}
     sources = {"data.path": config.data.path, "data.eval_path": config.data.eval_path}
     paths |= {key: path for key, path in sources.items() if path and not may_be_hub_id(path)}
@@ -162,7 +165,9 @@ def _size_conflicts(config: Config) -> Iterator[str]:
     if steps > MOST_HELD_STEPS:
         yield f"task.steps={steps} is over task={task.name}'s limit of {MOST_HELD_STEPS:,}. Set task=finetune."
         return
-    keys = ["task.batch_size", "task.seq_len"] + (["task.steps"] if steps > 1 else [])
+    keys = ["task.batch_size", "task.seq_len"]
+    if steps > 1:
+        keys.append("task.steps")
     per_row = steps * config.sequence_length()
     if task.name in ("auto", "generate", "hybrid"):
         keys.append("task.max_length" if task.max_length else "task.max_new_tokens")
@@ -195,7 +200,7 @@ def _training_conflicts(config: Config) -> Iterator[str]:
         yield f"adapter.{min(given)} is set, but there is no adapter. Set adapter=lora."
     if adapter.path and (given := adapter.model_dump(exclude_defaults=True).keys() - {"name", "path", "merge"}):
         yield f"adapter.{min(given)} is set, but the adapter at adapter.path has its own. Drop one of them."
-    if not config.is_finetune:
+    if not task.traits.streams_data:
         if task.steps is None:
             yield "task.steps=null is for task=finetune, which can count epochs. Give a number."
         return

@@ -75,7 +75,7 @@ def _time(config: Config, shortlist: list[Candidate], folder: Path, run: RunJob)
         return "a dry run measures nothing"
     if not config.measure.repeats:
         return "measure.repeats is 0"
-    config = config.as_training(1) if config.is_finetune else config
+    config = config.as_short_job(1)
     quick = config.model_copy(
         update={
             "verify": False,

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from parallelx.checkpoint.checksums import has_checksum
-from parallelx.config.paths import PATH_KEYS, is_input
+from parallelx.config.paths import input_paths, input_stamps, is_input, setting
 from parallelx.config.schema import Config
+from parallelx.config.traits import traits_of
 from parallelx.errors import UserError
 from parallelx.ownership import FolderInUse, Ledger, mentions
 from parallelx.result import FILE_NAME, TIMELINE_NAME, Result, write_atomically
@@ -66,6 +67,7 @@ class JobFolder:
 
     def __init__(self, path: Path, config: Config, hydra_record: Mapping[str, str], *, resumes: bool) -> None:
         self.path, self._config, self._resumes = path, config, resumes
+        self._inputs = input_paths(config.model_dump())
         self._ledger = Ledger(path, "job")
         self._record = {f".hydra/{name}": text for name, text in hydra_record.items()}
         self._model_folders = _model_folders(config)
@@ -116,7 +118,7 @@ class JobFolder:
         # An earlier job's files must not be taken for this one's, nor its verdict outlive a kill.
         (self.path / FILE_NAME).unlink(missing_ok=True)
         for path in self._ledger.owned([_PLAN, _DS_CONFIG, _TENSORS, TIMELINE_NAME, *_HYDRA]):
-            if not any(path.samefile(given) for given in _inputs(self._config).values()):
+            if not any(path.samefile(given) for given in self._inputs.values()):
                 path.unlink()
         for name, text in self._record.items():
             (self.path / name).parent.mkdir(exist_ok=True)
@@ -151,12 +153,16 @@ class JobFolder:
         return [name for name in names if not is_input(self.path / name, config)] + candidates
 
     def _refuse_to_replace_inputs(self) -> None:
-        saves = [*self._model_folders, *(["checkpoints/step-*"] if self._config.is_finetune else [])]
+        saves = list(self._model_folders)
+        if self._config.task.traits.keeps_checkpoints:
+            saves.append("checkpoints/step-*")
         folders = [path.resolve() for pattern in saves for path in self.path.glob(pattern)]
         files = {path.resolve() for path in self._ledger.matching([FILE_NAME, *self._patterns])}
-        for key, given in _inputs(self._config).items():
-            # A model's files may be links to another's.
-            parts = [given, *(given.glob("*.*") if folders and not key.startswith("data.") else [])]
+        for key, given in self._inputs.items():
+            parts = [given]
+            if folders and not key.startswith("data."):
+                # A model's files may be links to another's.
+                parts += given.glob("*.*")
             if given in files or any(part.resolve().is_relative_to(folder) for part in parts for folder in folders):
                 raise FolderInUse(f"This job would write over its own {key}, {given}. To keep that, {_ELSEWHERE}.")
 
@@ -178,16 +184,18 @@ class JobFolder:
         has_saved = earlier.succeeded and _saves_model(earlier.config)
         if ledger.is_new:
             keys = {_PLAN: "parallel.plan", _DS_CONFIG: "backend.ds_config"}
-            given = {name for name, key in keys.items() if _setting(earlier.config, key)}
+            given = {name for name, key in keys.items() if setting(earlier.config, key)}
             names = [name for name in _single_files(earlier.config) if name not in given]
-            ledger.adopt(_HYDRA if mentions(self.path / ".hydra/hydra.yaml", b"parallelx.sweep.") else [])
+            if mentions(self.path / ".hydra/hydra.yaml", b"parallelx.sweep."):
+                ledger.adopt(_HYDRA)
             ledger.adopt([*_GROWING, *names, *(f"candidates/*/{name}" for name in names)])
-            ledger.adopt(_MODELS if has_saved else [])
+            if has_saved:
+                ledger.adopt(_MODELS)
         if has_saved and ledger.owned(_MODELS):
             ledger.facts.setdefault("finished", {"steps": len(earlier.steps), "settings": {}})
 
     def _refuse_to_replace_finished_model(self) -> None:
-        """Only the run that goes on may do that, or the very same job."""
+        """Only the run that resumes may do that, or the very same job."""
         if self.finished_steps is None or self._resumes:
             return
         saved = self._ledger.facts["finished"]["settings"]
@@ -216,51 +224,28 @@ def _result_of_a_job(path: Path) -> Result | None:
         if mentions(path, _START_OF_A_RESULT) and not path.read_bytes().rstrip().endswith(b"\n}"):
             return None
     else:
-        if result.config and _setting(result.config, "task.name") != "check":
+        if result.config and setting(result.config, "task.name") != "check":
             return result
     raise FolderInUse(f"{path} is not the result of a job, and would be replaced. Move it away, or {_ELSEWHERE}.")
 
 
-def _setting(values: dict[str, Any], key: str) -> Any:
-    """A setting of a stored config, which may be of another release or one that was refused."""
-    section, _, name = key.partition(".")
-    return values[section].get(name) if isinstance(values.get(section), dict) else None
-
-
 def _saves_model(values: dict[str, Any]) -> bool:
-    is_saving = _setting(values, "task.name") in ("finetune", "checkpoint") or _setting(values, "task.save")
+    is_saving = traits_of(setting(values, "task.name")).always_saves or setting(values, "task.save")
     return bool(is_saving) and not values.get("dry_run")
 
 
 def _single_files(values: dict[str, Any]) -> list[str]:
     is_written = {
         _PLAN: True,
-        _DS_CONFIG: "deepspeed" in str(_setting(values, "backend._target_")).lower(),
+        _DS_CONFIG: "deepspeed" in str(setting(values, "backend._target_")).lower(),
         _TENSORS: values.get("save_tensors"),
         TIMELINE_NAME: values.get("profile"),
     }
     return [name for name in is_written if is_written[name]]
 
 
-def _flattened(config: Config, exclude: set[str] | None = None) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for name, value in config.model_dump(mode="json", exclude=exclude).items():
-        values |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
-    return values
-
-
-def _inputs(config: Config) -> dict[str, Path]:
-    """The files and folders that the job reads, by key, with links followed."""
-    named = {key: value for key, value in _flattened(config).items() if key in PATH_KEYS and isinstance(value, str)}
-    paths = {key: os.path.expanduser(name) for key, name in named.items()}
-    return {key: Path(path).resolve() for key, path in paths.items() if os.path.exists(path)}
-
-
 def _settings(config: Config) -> dict[str, int]:
     """A checksum of each setting, and of the sizes and times of each input's files."""
-    values = _flattened(config, exclude=_INCIDENTAL)
-    for key, path in _inputs(config).items():
-        files = sorted(path.glob("**/*" if key.startswith("data.") else "*")) or [path]
-        stats = [file.stat() for file in files if file.is_file()]
-        values[f"the files of {key}"] = [[stat.st_size, stat.st_mtime_ns] for stat in stats]
+    values = config.flattened(exclude=_INCIDENTAL)
+    values |= {f"the files of {key}": files for key, files in input_stamps(config.model_dump()).items()}
     return {key: zlib.crc32(json.dumps(value, sort_keys=True).encode()) for key, value in values.items()}

@@ -35,6 +35,8 @@ class Trial:
     has_baseline: bool = False
     # Its rounding could hide a bug, so the next trial must run too.
     is_coarse: bool = False
+    # The model does not fit in this trial's dtype, so its tiny twin stands in for it.
+    replaces_model: bool = False
     # More frugal budgets, for a reference that runs out of memory after all.
     fallbacks: list[ReferenceBudget] = field(default_factory=list)
 

@@ -71,7 +71,7 @@ class Job:
 
     @property
     def autocast(self) -> torch.dtype | None:
-        """16-bit training is mixed precision: float32 weights, with products in this dtype."""
+        """16-bit training is mixed precision: float32 weights, with matmuls in this dtype."""
         return self.dtype if self.trains and self.dtype.itemsize == 2 else None
 
     def autocasting(self, device: torch.device) -> torch.autocast:
@@ -111,7 +111,7 @@ class Job:
     @property
     def optimizer(self) -> functools.partial:
         """The optimizer's class and its arguments, other than the parameters."""
-        if self.config.is_finetune:
+        if self.config.task.traits.configures_optimizer:
             return configured_optimizer(self.config)
         return functools.partial(torch.optim.AdamW, **self.adamw)  # type: ignore[arg-type]
 
@@ -134,6 +134,8 @@ class Runner(Protocol):
 
     # The transformers model, under its original module names.
     model: Any
+    # False for a reference that is too large to keep an optimizer. It can only replay the ranks' steps.
+    takes_steps: bool = True
 
     def own_rows(self, rows: int) -> slice:
         """The rows of a global batch that this rank runs."""
@@ -160,4 +162,4 @@ class Runner(Protocol):
         """Write a Hugging Face folder from rank 0; given `progress`, with that and the optimizer's state."""
 
     def resume(self, folder: Path) -> None:
-        """Go on from what `save` wrote."""
+        """Load what `save` wrote."""

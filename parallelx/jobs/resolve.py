@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from parallelx.backends.torch import TorchBackend
 from parallelx.config.schema import Config, HardwareConfig, ModelConfig
 from parallelx.data.classes import fitted_to_classes
 from parallelx.data.inputs import Inputs
@@ -80,8 +79,8 @@ def _device_type(config: Config, notes: list[str]) -> str:
 
 
 def _refuse_other_backends(config: Config) -> None:
-    if (config.has_adapter or config.is_finetune) and not isinstance(backend_of(config), TorchBackend):
-        what = "task=finetune" if config.is_finetune else "An adapter"
+    if (config.has_adapter or config.task.traits.keeps_checkpoints) and not backend_of(config).can_resume:
+        what = f"task={config.task.name}" if config.task.traits.keeps_checkpoints else "An adapter"
         raise Unsupported(f"{what} needs backend=torch, the only one that parallelx can save and resume it with.")
 
 
@@ -113,7 +112,7 @@ def _resolved(config: Config, spec: ModelSpec) -> Config:
         name = "generate" if can_generate and not divides_sequence else "forward"
         task = task.model_copy(update={"name": name, "target": _DEFAULT_TASKS[name]})
     model = spec.settings.model_copy(update={"weights": "pretrained" if spec.pretrained else "random"})
-    shuffles = config.is_finetune and config.data.has_source and config.data.shuffle is None
+    shuffles = task.traits.streams_data and config.data.has_source and config.data.shuffle is None
     data = config.data.model_copy(update={"shuffle": True} if shuffles else {})
     config = config.model_copy(update={"task": task, "model": model, "data": data})
     if task_of(config).generates and not can_generate:

@@ -18,7 +18,7 @@ from parallelx.jobs.handoff import Judged, Located, Prepared, Referenced, Trial
 from parallelx.jobs.launching import Phases
 from parallelx.jobs.verdict.budget import FLOAT64_OVERFLOWS
 from parallelx.ownership import FolderInUse
-from parallelx.ranks.failures import WorkerFailed
+from parallelx.ranks.failures import WorkerFailed, WorkerOutOfMemory
 from parallelx.ranks.watcher import OnProgress
 from parallelx.result import LOCATED, Check, Result, Stepped
 from parallelx.utils.redaction import redact, redact_files, remember_secrets
@@ -85,7 +85,7 @@ def run_job(
         own.begin()
         if result.succeeded:
             own.finish(len(result.steps))
-            if config.is_finetune and not config.dry_run:
+            if config.task.traits.keeps_checkpoints and not config.dry_run:
                 Checkpoints(folder).finish()
         return result
 
@@ -99,7 +99,7 @@ def _run_in(folder: Path, config: Config, own: JobFolder, on_progress: OnProgres
             if config.parallel.auto:
                 result = _search(phases, config, result, own, on_progress)
             elif prepared := _prepare(phases, result, functools.partial(own.keep_plan, folder)):
-                if config.is_finetune:
+                if config.task.traits.keeps_checkpoints:
                     _finetune(phases, config, prepared, result, own, on_progress)
                 else:
                     if folder == own.path:
@@ -264,9 +264,7 @@ def _run_trial(phases: Phases, trial: Trial, notes: list[str], *, verifies: bool
     reports, baseline = phases.run_ranks(trial, referenced), None
     try:
         baseline = phases.time_baseline(trial, referenced) if trial.has_baseline else None
-    except WorkerFailed as failure:
-        if not _is_out_of_memory(failure):
-            raise
+    except WorkerOutOfMemory:
         notes.append("The plain model ran out of memory on one device, so there is no speed-up to report.")
     # A replay must be in the dtypes that the reference ran in.
     trial.fallbacks = [budget for budget in trial.fallbacks if budget.widest == trial.budget.widest]
@@ -278,15 +276,11 @@ def _with_fallbacks(trial: Trial, notes: list[str], phase: Callable[[], T]) -> T
     while True:
         try:
             return phase()
-        except WorkerFailed as failure:
-            if not (trial.fallbacks and _is_out_of_memory(failure)):
+        except WorkerOutOfMemory:
+            if not trial.fallbacks:
                 raise
         trial.budget = trial.fallbacks.pop(0)
         notes.append(f"The reference ran out of memory, so it ran again {trial.budget.describe()}.")
-
-
-def _is_out_of_memory(failure: WorkerFailed) -> bool:
-    return "out of memory" in failure.reason
 
 
 def _add_trial(result: Result, trial: Trial, judged: Judged, referenced: Referenced | None) -> None:
@@ -303,7 +297,7 @@ def _add_trial(result: Result, trial: Trial, judged: Judged, referenced: Referen
         result.profile, result.kernels = judged.profile, judged.kernels
         result.checks, result.coverage = list(judged.checks), judged.coverage
         return
-    if "twin" in trial.label:
+    if trial.replaces_model:
         result.notes.append(f"The model does not fit in a wider dtype, so its logic was checked on its {trial.label}.")
     judged.unlocated = [f"{name} ({trial.label})" for name in judged.unlocated]
     for check in judged.checks:

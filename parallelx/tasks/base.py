@@ -38,11 +38,6 @@ class Run:
             return contextlib.nullcontext()
         return self.recorder.watching(stretch, modules=modules, gradients=gradients, inputs=inputs)
 
-    @property
-    def guide(self) -> dict[str, Any] | None:
-        """The released name of `reference_values`."""
-        return self.reference_values
-
     def save_model(self, progress: dict[str, Any] | None = None) -> None:
         """Write the job's model/ folder, with the tokenizer if there is one."""
         folder = self.job.saved_folder
@@ -72,6 +67,8 @@ class Task(ABC):
     generates: ClassVar[bool] = False
     # Its checks are bit for bit, so there is no question of rounding.
     exact: ClassVar[bool] = False
+    # Whether `observe` has the plain model take the steps that the ranks will take.
+    reference_takes_steps: ClassVar[bool] = True
 
     def __init__(self, config: Config) -> None:
         self.config, self.settings = config, config.task
@@ -85,6 +82,13 @@ class Task(ABC):
 
     @abstractmethod
     def check(self, job: Job, evidence: Evidence) -> list[Check]: ...
+
+    def check_settings(self, job: Job, meta_model: Any) -> None:  # noqa: B027 (optional)
+        """Refuse settings that do not suit this model or layout. Runs once, before any weights load."""
+
+    def modules(self) -> list[str]:
+        """Slow modules for the fork server to import."""
+        return []
 
     def finish(self, run: Run) -> None:  # noqa: B027 (optional)
         """What follows the comparison and comes before timing, on the ranks and on the timed plain model."""

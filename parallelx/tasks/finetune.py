@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 from parallelx.data.inputs import Inputs
 from parallelx.data.position import Position
@@ -9,6 +10,7 @@ from parallelx.jobs.job import Job, Workload
 from parallelx.tasks.base import Run
 from parallelx.tasks.forward import record_forward
 from parallelx.tasks.train import Train
+from parallelx.training.elementwise import check_optimizer
 from parallelx.utils import progress
 
 # These are verified before the run goes on.
@@ -16,6 +18,8 @@ FIRST_STEPS = 3
 
 
 class Finetune(Train):
+    reference_takes_steps = False
+
     def workload(self, inputs: Inputs) -> Workload:
         """The first batches, to plan with, and the length of the run."""
         (rows, length), data, total = self.shape(inputs), self.config.data, self.settings.steps
@@ -33,6 +37,12 @@ class Finetune(Train):
             progress.report("counting the rows")
             total = math.ceil(round((self.settings.epochs or 1) * stream.batches_in_an_epoch(), 6))
         return Workload(batches, total_steps=total)
+
+    def check_settings(self, job: Job, meta_model: Any) -> None:
+        check_optimizer(job.optimizer, self.config.parallel, meta_model)
+
+    def modules(self) -> list[str]:
+        return ["parallelx.jobs.finetune.loop"]
 
     def observe(self, run: Run) -> None:
         """The reference only shows which dtypes the plain model runs in. The steps are replayed as they are taken."""

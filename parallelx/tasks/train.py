@@ -91,7 +91,7 @@ class Train(Task):
         if not is_close:
             record_forward(run.runner, run.observation, job.workload.batches[job.workload.steps_done])
         has_gaps = self.schedule(job).has_gaps and not job.is_coarse
-        if (is_plain or is_close or has_gaps) and getattr(run.runner, "takes_steps", True):
+        if (is_plain or is_close or has_gaps) and run.runner.takes_steps:
             self._train(run, 0, None, records_first=is_close)
         # A save must have those buffers that training leaves alone.
         unchanged = ((name, value) for name, value in buffers.items() if value.equal(lookup(model, name)))

@@ -15,6 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from parallelx.checkpoint.checksums import has_checksum, verify_state
 from parallelx.config.compose import plain
 from parallelx.config.schema import Config, DataConfig
+from parallelx.config.traits import traits_of
 from parallelx.errors import UserError
 from parallelx.jobs.finetune.journal import Journal
 from parallelx.jobs.folder import claiming
@@ -124,7 +125,7 @@ def deciding_settings(config: Config) -> dict[str, Any]:
 def goes_on(config: Config, run_folder: Path) -> bool:
     """Whether the job continues a run that was begun in this folder."""
     checkpoints = Checkpoints(run_folder)
-    return config.is_finetune and not config.dry_run and bool(checkpoints.steps())
+    return config.task.traits.keeps_checkpoints and not config.dry_run and bool(checkpoints.steps())
 
 
 def refuse_other_jobs(config: Config, run_folder: Path) -> None:
@@ -193,7 +194,7 @@ def _run_folder(new: str, *, _root_: DictConfig) -> str:
     """The folder of an unfinished run with these settings that has a checkpoint and is not running, or else `new`."""
     markers = []
     with contextlib.suppress(UserError, ValueError):
-        if OmegaConf.select(_root_, "task.name") == "finetune":
+        if traits_of(OmegaConf.select(_root_, "task.name")).keeps_checkpoints:
             config = Config.model_validate(plain(_root_))
             if config.sweep.resume and not config.dry_run:
                 markers = sorted(Path("outputs").glob(f"*/*/checkpoints/{_UNFINISHED}"), reverse=True)

@@ -26,7 +26,7 @@ from parallelx.jobs.verdict.budget import FLOAT64_OVERFLOWS
 from parallelx.jobs.verdict.saved import check_saved
 from parallelx.jobs.verdict.sharding import check_sharding
 from parallelx.jobs.verdict.variants import Reference, Variants
-from parallelx.ranks.failures import WorkerFailed
+from parallelx.ranks.failures import WorkerOutOfMemory
 from parallelx.ranks.sidecar import Sidecar
 from parallelx.result import Check, Coverage, LayerError
 from parallelx.tasks.forward import record_forward
@@ -68,7 +68,7 @@ def answer(trial: Trial, referenced: Referenced, requests: Iterator[tuple[Callab
             finally:
                 fork.close()
             frugal = [budget for budget in trial.fallbacks if budget.widest == trial.budget.widest]
-            if not (isinstance(outcome, WorkerFailed) and "out of memory" in outcome.reason and frugal):
+            if not (isinstance(outcome, WorkerOutOfMemory) and frugal):
                 break
             trial.budget, *trial.fallbacks = frugal
         yield outcome

@@ -52,7 +52,7 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None, start: Sta
     engine, mesh = phase.start(rank, job)
     assert isinstance(engine, TorchEngine)
     outcome = Loop(job, engine, mesh, sidecars, start, shares_a_disk=rank.local_world_size == rank.world_size).run()
-    usage = phase.usage_of(job, engine, mesh, memory.peak_bytes(mesh.device))
+    usage = phase.usage_of(engine, mesh, memory.peak_bytes(mesh.device))
     outcome.ranks = mesh.world.gather_objects(usage)
     outcome.has_own_hardware = phase.has_own_hardware(rank, mesh)
     timing = Timing(repeats=outcome.journal.seconds, starved_seconds=outcome.journal.starved_seconds)
@@ -110,6 +110,7 @@ class Loop:
     def _train(self) -> None:
         engine, journal = self._engine, self._journal
         engine.enable_dropout()
+        engine.skips_non_finite_steps = True
         if self._restored_from:
             engine.resume(self._restored_from)
         elif self._job.config.data.has_evaluation:

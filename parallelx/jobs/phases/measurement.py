@@ -29,7 +29,8 @@ class Measurement:
 
 def measure(task: Task, run: Run, mesh: Mesh, compiler: Compiler | None = None) -> Measurement:
     measurement, settings = Measurement(), run.job.config.measure
-    for name, timed in task.timed(run).items() if settings.repeats else ():
+    work = task.timed(run) if settings.repeats else {}
+    for name, timed in work.items():
         eager = compiler.eager()(timed.call) if compiler and name == "step" else None
         measurement.timings[name] = time_work(timed.call, settings, mesh.world, mesh.device, baseline=eager)
         if compiler and compiler.has_cuda_graphs:

@@ -26,7 +26,6 @@ from parallelx.planning.plan import Plan
 from parallelx.planning.plan_file import to_yaml
 from parallelx.planning.summary import plan_metrics, summarise
 from parallelx.sequence.partition import Partition
-from parallelx.training.elementwise import check_optimizer
 from parallelx.utils import progress
 
 
@@ -41,8 +40,7 @@ def _prepare(
     job, meta_model = resolve_job(given, folder, scratch, notes, download=download)
     config, spec, device_type = job.config, job.model, job.device_type
     progress.report("planning")
-    if config.is_finetune:
-        check_optimizer(job.optimizer, config.parallel, meta_model)
+    task_of(config).check_settings(job, meta_model)
     if config.has_adapter and config.saves_model:
         _check_adapter_can_be_saved(job, meta_model)
     forecast = Forecast(job, meta_model, process_bytes=baseline, on_cluster=on_cluster)
@@ -60,7 +58,8 @@ def _prepare(
     if spec.preview and not config.dry_run:
         # Nothing refuses the job, so its weights are worth a download. They may tie the model in another way.
         return _prepare(given, folder, scratch, on_cluster, baseline, download=True)
-    notes += [] if config.dry_run else _weight_notes(job, meta_model)
+    if not config.dry_run:
+        notes += _weight_notes(job, meta_model)
     if spec.pretrained and task_of(config).generates:
         notes += generation_notes(meta_model.generation_config, spec.folder(), config.task, job.workload.new_tokens)
     notes += spec.fixed_rates.notes() + kernel_notes(spec.config, spec.target)
@@ -71,14 +70,15 @@ def _prepare(
     if job.workload.prompts is None and "input_ids" in example:
         shown.seq_len = config.sequence_length(most_positions(meta_model))
     ranks_fit = functools.partial(forecast.fits_in_dtype, prediction)
+    metrics: dict[str, Any] = {"model_parameter_bytes": sum(each.nbytes for each in meta_model.parameters())}
+    metrics |= plan_metrics(job.plan, meta_model) | forecast.predicted_speed()
+    if prediction:
+        metrics["predicted_peak_memory_bytes"] = max(group.peak_bytes for group in prediction)
     return Prepared(
         config=config.model_copy(update={"task": shown}),
         trials=[] if config.dry_run else trials_of(job, meta_model, notes, ranks_fit),
         environment=describe_environment(device_type),
-        metrics={"model_parameter_bytes": sum(parameter.nbytes for parameter in meta_model.parameters())}
-        | plan_metrics(job.plan, meta_model)
-        | forecast.predicted_speed()
-        | ({"predicted_peak_memory_bytes": max(group.peak_bytes for group in prediction)} if prediction else {}),
+        metrics=metrics,
         prediction=prediction,
         outline=outline(job, meta_model) if config.dry_run else [],
         notes=notes,
@@ -90,11 +90,9 @@ def _prepare(
 def _modules_needed(job: Job) -> list[str]:
     """What the later phases import, so that the fork server can do it once for all of them."""
     config = job.config
-    modules = backend_of(config).modules() + modules_to_preload(config)
+    modules = backend_of(config).modules() + task_of(config).modules() + modules_to_preload(config)
     if config.has_adapter:
         modules.append("peft")
-    if config.is_finetune:
-        modules.append("parallelx.jobs.finetune.loop")
     if not config.model.trust_remote_code:
         modules.append(job.model.model_class.__module__)
     return modules
@@ -106,7 +104,9 @@ def _sequence_notes(job: Job) -> list[str]:
     if workload.prompts is not None and (layout.context > 1 or layout.sequence):
         instead = f"; tp{layout.context * layout.tensor} would divide it" if layout.context > 1 else ""
         notes.append(f"Generation does not divide the sequence, so every rank has all of it{instead}.")
-    ids = workload.batches[0].get("input_ids") if workload.batches and not job.config.is_finetune else None
+    if not workload.batches or job.config.task.traits.streams_data:
+        return notes
+    ids = workload.batches[0].get("input_ids")
     if ids is not None and layout.context > 1 and not Partition.can_divide(ids.shape[1], layout.context):
         raise UserError(
             f"{layout.context} context ranks need rows of at least {2 * layout.context} tokens, and these have "

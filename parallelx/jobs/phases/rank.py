@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 
 from parallelx.backends.base import Engine
-from parallelx.backends.torch import TorchBackend, TorchEngine
 from parallelx.compiling.compiler import Compiler
 from parallelx.compiling.record import Compilation
 from parallelx.jobs.components import backend_of, configure_torch, patch_of, task_of
@@ -27,7 +26,6 @@ from parallelx.result import Check, RankUsage
 from parallelx.tasks.base import Run
 from parallelx.utils import gpu, progress
 from parallelx.utils.cores import usable_cores
-from parallelx.utils.watching import as_it_is
 from parallelx.verify.locate import ModuleOutput, tracing
 from parallelx.verify.observation import Observation
 from parallelx.verify.record import Recorder, Recording
@@ -66,7 +64,7 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
     # Each call of the model counts as progress, since generating a long text may outlast the timeout.
     with counting_rows(engine.model, rows), engine.model.register_forward_pre_hook(lambda *_: progress.report()):
         task.observe(run)
-    load = engine.parallel.expert_load() if isinstance(engine, TorchEngine) else {}
+    load = engine.expert_load()
     task.finish(run)
     if compiler:
         compiler.end_checked_run()
@@ -90,26 +88,37 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
             trace = trace_step(timed.call, mesh)
     if job.config.verify:
         task.observe_again(run)
-    usage = usage_of(job, engine, mesh, measurement.peak_memory_bytes)
+    usage = usage_of(engine, mesh, measurement.peak_memory_bytes)
     if compiler:
         compiler.release()
     stop(mesh)
-    compilation, checks = compiler.report() if compiler else None, getattr(engine, "checks", [])
     recording = run.recorder.recording if run.recorder else None
     if recording and rank.local_world_size < rank.world_size:
         recording.file.take_along()
-    findings = (engine.notes, compilation, checks, recording, load, kernels_of(mesh), trace)
-    return Sealed(RankReport(observation, holdings, usage, measurement, *findings))
+    report = RankReport(
+        observation=observation,
+        holdings=holdings,
+        usage=usage,
+        measurement=measurement,
+        notes=engine.notes,
+        compilation=compiler.report() if compiler else None,
+        checks=engine.checks,
+        recording=recording,
+        expert_load=load,
+        kernels=kernels_of(mesh),
+        trace=trace,
+    )
+    return Sealed(report)
 
 
 def kernels_of(mesh: Mesh) -> dict[str, str]:
     return {str(kind): name for kind, name in sorted(mesh.products.chosen.items())}
 
 
-def usage_of(job: Job, engine: Engine, mesh: Mesh, peak_bytes: int) -> RankUsage:
+def usage_of(engine: Engine, mesh: Mesh, peak_bytes: int) -> RankUsage:
     parameters, moments = _bytes(engine.held_parameters()), _bytes(engine.held_moments())
     usage = RankUsage(mesh.world.rank, str(mesh.device), parameters, peak_bytes, moments)
-    usage.device_name, usage.transport = device_name(mesh.device), _transport(job, mesh)
+    usage.device_name, usage.transport = device_name(mesh.device), engine.transport(mesh)
     return usage
 
 
@@ -118,12 +127,6 @@ def has_own_hardware(rank: Rank, mesh: Mesh) -> bool:
     if gpu.is_gpu(mesh.device):
         return mesh.world.size == 1 or mesh.world.uses_nccl
     return rank.local_world_size <= usable_cores()
-
-
-def _transport(job: Job, mesh: Mesh) -> str | None:
-    """What carries the rank's traffic. Other engines use torch's process groups, and never our shared memory."""
-    is_ours = isinstance(backend_of(job.config), TorchBackend)
-    return mesh.transport if is_ours or mesh.world.uses_nccl or mesh.world.size == 1 else "gloo"
 
 
 def recorder_for(
@@ -141,7 +144,7 @@ def recorder_for(
         path,
         modules=lambda name: has_modules and not is_hidden and can_watch(name),
         routers=lambda name: compiler is None and engine.computes(name),
-        watch=getattr(engine, "watch", as_it_is),
+        watch=engine.watch,
         stores=mesh.tensor.rank == mesh.context.rank == 0,
         data_rank=mesh.data.rank,
         stage=mesh.pipeline.rank,
@@ -154,7 +157,7 @@ def trace_rank(rank: Rank, trial: Trial, reference_values: dict[str, Any] | None
     engine, mesh = start(rank, job)
     task = task_of(job.config)
     run = Run(job, engine, Observation(None), is_reference=False, reference_values=reference_values)
-    with tracing(engine.model, engine.computes, watch=getattr(engine, "watch", as_it_is)) as calls:
+    with tracing(engine.model, engine.computes, watch=engine.watch) as calls:
         task.retrace(run)
     if job.config.compile.name != "none":
         # A hook inside a block would change what is compiled, so a fault that needs the compiler is traced to a block.

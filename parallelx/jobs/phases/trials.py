@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from parallelx.config.paths import stamps
 from parallelx.config.schema import FINETUNE_KEYS, DataConfig
 from parallelx.jobs.components import backend_of, task_of
 from parallelx.jobs.handoff import Sealed, Trial
@@ -26,7 +27,7 @@ def trials_of(job: Job, meta_model: Any, notes: list[str], ranks_fit: Callable[[
     if not budgets and config.verify:
         raise memory.refusal()
     trials = [_trial(job, budgets if config.verify else [ReferenceBudget("none", config.dtype)])]
-    is_timed = config.measure.baseline and config.measure.repeats > 0 and not (is_exact or config.is_finetune)
+    is_timed = config.measure.baseline and config.measure.repeats > 0 and config.task.traits.is_timed and not is_exact
     trials[0].is_measured, trials[0].has_baseline = True, is_timed and memory.fits_whole(job.device_type)
     if not config.verify:
         return trials
@@ -37,7 +38,7 @@ def trials_of(job: Job, meta_model: Any, notes: list[str], ranks_fit: Callable[[
     if is_exact:
         return trials
     if budget.is_streamed:
-        reader = ", which parallelx's own reader took from the checkpoint" * job.model.pretrained
+        reader = ", which parallelx's own reader took from the checkpoint" if job.model.pretrained else ""
         notes.append(f"The whole reference does not fit in {budget.widest}, so it held one block at a time{reader}.")
     if budget.rows_at_once:
         notes.append(f"The reference has no room for the whole batch, so it took it in parts of {budget.rows_at_once}.")
@@ -52,10 +53,11 @@ def trials_of(job: Job, meta_model: Any, notes: list[str], ranks_fit: Callable[[
         if dtype == "float64" and not backend_of(config).has_float64:
             return trials + _trials_without_relu_flips(job)
         wider = ReferenceMemory(_in_dtype(job, dtype), meta_model).budgets() if ranks_fit(dtype) else []
-        on_twin = [ReferenceBudget(job.device_type, "float64")]
-        trials.append(
-            _trial(_in_dtype(job, dtype), wider) if wider else _trial(_twin(job, dtype), on_twin, "tiny twin, ")
-        )
+        if wider:
+            trials.append(_trial(_in_dtype(job, dtype), wider))
+        else:
+            trials.append(_trial(_twin(job, dtype), [ReferenceBudget(job.device_type, "float64")], "tiny twin, "))
+            trials[-1].replaces_model = True
     return trials
 
 
@@ -84,7 +86,7 @@ def _trial(job: Job, budgets: list[ReferenceBudget], label: str = "") -> Trial:
 
 def _in_dtype(job: Job, dtype: str) -> Job:
     """The job in another dtype, for a later trial. It neither saves nor resumes: that would be another loss curve."""
-    config = job.config.as_training(len(job.workload.batches)) if job.config.is_finetune else job.config
+    config = job.config.as_short_job(len(job.workload.batches))
     task = config.task.model_copy(update={"save": False, "resume": None})
     config = config.model_copy(update={"dtype": dtype, "task": task, "tf32": False, "save_tensors": False})
     workload = dataclasses.replace(job.workload, batches=job.workload.batches[job.workload.steps_done :], steps_done=0)
@@ -115,7 +117,7 @@ def _work(job: Job) -> str:
     config, workload = job.config, job.workload
     ours_alone = {"accumulate", "activation_checkpointing", "save", "resume", "prompts", "batch_size", "seq_len"}
     is_local = job.model.pretrained and Path(str(config.model.name_or_path)).expanduser().is_dir()
-    facts = [
+    facts: list[Any] = [
         [job.model.model_class.__name__, config.model.config],
         {
             key: value
@@ -123,13 +125,16 @@ def _work(job: Job) -> str:
             if key not in ("transformers_version", "_name_or_path")
         },
         [config.model.name_or_path, config.model.revision] if job.model.pretrained else None,
-        _stamps(job.model.folder(weights=True) if is_local else None),
+        _named_stamps(job.model.folder(weights=True) if is_local else None),
         config.task.model_dump(exclude=ours_alone | FINETUNE_KEYS),
         [config.dtype, config.tf32, config.seed, workload.new_tokens, workload.steps_done],
-        *["closeness"] * bool(job.trains and config.compile.closeness),
-        *[[config.adapter.model_dump(), _stamps(job.model.adapter_folder)]] * config.has_adapter,
-        *[[config.optimizer.model_dump(), workload.total_steps]] * config.is_finetune,
     ]
+    if job.trains and config.compile.closeness:
+        facts.append("closeness")
+    if config.has_adapter:
+        facts.append([config.adapter.model_dump(), _named_stamps(job.model.adapter_folder)])
+    if workload.total_steps:
+        facts.append([config.optimizer.model_dump(), workload.total_steps])
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode())
     for batch in filter(None, [*workload.batches, workload.prompts]):
         for name, value in batch.items():
@@ -137,6 +142,6 @@ def _work(job: Job) -> str:
     return digest.hexdigest()[:16]
 
 
-def _stamps(folder: Path | None) -> list[tuple[str, int, int]]:
-    files = sorted(file for file in folder.iterdir() if file.is_file()) if folder else []
-    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+def _named_stamps(folder: Path | None) -> list[tuple[str, int, int]]:
+    files = sorted(folder.iterdir()) if folder else []
+    return [(file.name, *stamp) for file in files for stamp in stamps([file])]
