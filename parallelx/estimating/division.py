@@ -13,8 +13,7 @@ from parallelx.estimating.trace import Span
 from parallelx.models.cut import Cut
 from parallelx.models.structure import join
 from parallelx.parallel.chunked_loss.cross_entropy import chunk_rows
-from parallelx.planning.plan import GENERATION, ExpertPlan, Plan, Split
-from parallelx.sequence.plan import ContextPlan
+from parallelx.planning.plan import GENERATION, ContextPlan, ExpertPlan, Plan, Split
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from parallelx.errors import Unsupported, first_line
 from parallelx.estimating.trace import Recorder, Trace, stand_in
 from parallelx.jobs.job import Job
 from parallelx.models.activations import fuse_activations
+from parallelx.models.calls import without_cache
 from parallelx.models.kernels import Target, replace_kernels
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.parallel.chunked_loss.logits import chunkable_head
-from parallelx.planning.sketch import without_cache
 
 _PRIMES = (5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
 # A row with fewer activations than the first is traced at its own length. One with more than the second never is.

@@ -10,11 +10,11 @@ import torch
 from parallelx.data.batch import Batch, ModelInputs
 from parallelx.errors import UserError
 from parallelx.frontend.unrecorded import Refusing
+from parallelx.models.calls import forward_parameters
 from parallelx.models.randomness import Randomness
 from parallelx.models.structure import rescaled_past, transformers_model
 from parallelx.parallel.model import ParallelModel
 from parallelx.parallel.pipeline.state import STATE_ARGUMENTS, carries_state
-from parallelx.planning.sketch import forward_parameters
 from parallelx.utils.trees import leaves, tensors
 
 # These bring no parameter into play that the example's forward did not.

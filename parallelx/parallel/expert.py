@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from parallelx.models.calls import routed_arguments
 from parallelx.models.cut import spans
 from parallelx.parallel.mesh import Mesh
-from parallelx.planning.expert_axis import routed_arguments
 from parallelx.planning.plan import ExpertPlan
 from parallelx.sequence.partition import with_backward
 from parallelx.sequence.running import running

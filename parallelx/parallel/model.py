@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from parallelx.data.batch import Batch
 from parallelx.data.splitting import DividedBatch, split_batch
 from parallelx.models.activations import fuse_activations
+from parallelx.models.calls import without_cache
 from parallelx.models.structure import ancestors, block_names, is_plain_linear, transformers_model
 from parallelx.models.weights import Weights
 from parallelx.parallel import data_parallel
@@ -33,7 +34,6 @@ from parallelx.parallel.tensor.hidden_shares import hide_shares
 from parallelx.parallel.tensor.layers import split_layers
 from parallelx.parallel.watching import watch
 from parallelx.planning.plan import Plan
-from parallelx.planning.sketch import without_cache
 from parallelx.products.choice import SMALLEST_MATRIX
 from parallelx.sequence.blocks import DividedBlocks
 from parallelx.training.model_loss import ModelLoss

@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from parallelx.models.calls import bound_arguments, without_cache
 from parallelx.models.structure import ancestors, join, relative
-from parallelx.planning.localise import argument_names
 from parallelx.planning.plan import Split
 from parallelx.planning.plan_rules import WrongSplit
 from parallelx.planning.proof import Proof
-from parallelx.planning.sketch import Sketch, without_cache
+from parallelx.planning.sketch import Sketch
 from parallelx.utils.trees import tensors
 
 # A sketch's parameter takes no memory, but its gradient would. Larger ones are watched at their module's output.
@@ -76,13 +76,13 @@ class _Graph:
         model = self._sketch.model
         for path, module in model.named_modules():
             parameters = dict(module.named_parameters(path, recurse=False))
-            is_read = path not in self._sketch.linears and path not in self._sketch.experts
+            is_experts = path in self._sketch.experts
             small = {name: each for name, each in parameters.items() if each.numel() <= _MOST_VALUES}
-            for name, parameter in small.items() if path not in self._sketch.experts else ():
-                if parameter.is_floating_point():
+            for name, parameter in small.items():
+                if parameter.is_floating_point() and not is_experts:
                     stack.callback(parameter.requires_grad_, False)
                     self._probes.append(_Probe(parameter.requires_grad_(), name, self._partial.get(name)))
-            if not is_read or len(small) < len(parameters):
+            if is_experts or path in self._sketch.linears or len(small) < len(parameters):
                 stack.enter_context(module.register_forward_hook(functools.partial(self._tap, list(parameters))))
         for scope, split in self._scopes:
             self._watch_pair(stack, scope, split)
@@ -102,7 +102,7 @@ class _Graph:
             return torch.cat([output[..., :start], summed, output[..., stop:]], -1)
 
         def note_arguments(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-            for name, value in (dict(zip(argument_names(module), args, strict=False)) | kwargs).items():
+            for name, value in bound_arguments(module, args, kwargs).items():
                 if isinstance(value, torch.Tensor) and value.requires_grad and name not in split.arguments:
                     self._arguments.setdefault(scope, []).append(_Probe(value, name))
 
@@ -137,14 +137,15 @@ class _Graph:
 
     def check(self, output: torch.Tensor) -> None:
         whole_only = [probe for probe in self._probes if probe.if_whole is None]
-        # One pass for all rows tells whether there is a fault, and a pass for each only where it is.
+        # One backward from all rows shows whether there is a fault. Only then does each row get its own, to locate it.
         if _reached([input for _, input in self._row_inputs], whole_only):
             for scope, input in self._row_inputs:
                 if reached := _reached([input], whole_only):
                     raise WrongSplit(scope, self._why_not_summed(scope, input, reached))
-        for probe in _reached([output, *self._summed], [probe for probe in self._probes if probe.if_whole]):
-            assert probe.if_whole is not None
-            raise WrongSplit(*probe.if_whole)
+        partial_only = [probe for probe in self._probes if probe.if_whole]
+        if reached := _reached([output, *self._summed], partial_only):
+            assert reached[0].if_whole is not None
+            raise WrongSplit(*reached[0].if_whole)
 
     def _why_not_summed(self, scope: str, row_input: torch.Tensor, reached: list[_Probe]) -> str:
         inside = [probe.name for probe in reached if scope in ancestors(probe.name)]

@@ -4,21 +4,22 @@ import collections
 import contextlib
 import copy
 import functools
+import operator
 from collections.abc import Callable, Collection, MutableMapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from parallelx.data.batch import ModelInputs
+from parallelx.models.calls import map_arguments, map_outputs
 from parallelx.models.structure import ancestors, relative
-from parallelx.planning.lengths import WatchedLengths
+from parallelx.planning.plan import Positions, Signature
 from parallelx.planning.sketch import Sketch
 from parallelx.sequence.attention import intercepting_attention
-from parallelx.sequence.paths import map_arguments, map_outputs
-from parallelx.sequence.plan import Positions, Signature
 from parallelx.utils.trees import map_leaves, tensors
 
 # Operators that count or rank positions. A short sequence may not show their effect, such as a capacity that is full.
@@ -51,22 +52,29 @@ class BlockCall:
     attention: dict[str, list[ModuleCall]] = field(default_factory=lambda: collections.defaultdict(list))
 
 
+class _RunningBlock(NamedTuple):
+    name: str
+    call: BlockCall
+    rows: int
+
+
 def is_in_experts(name: str) -> bool:
     """Whether the module is or lies in the experts, which get the router's tokens and treat each alone."""
     return "experts" in name.split(".")
 
 
 class BlockCalls(TorchDispatchMode):
-    """One forward of a sketch. The values of the calls are kept for the blocks `kept` alone."""
+    """Records one forward of a sketch. Argument and output values are stored only for the blocks in `kept`."""
 
     def __init__(self, sketch: Sketch, inputs: ModelInputs, kept: Collection[str] = ()) -> None:
         super().__init__()
         self.blocks: dict[str, BlockCall] = {}
-        # Every block that ran, also if its input was no sequence.
+        # Every block that ran, even if its input was not a sequence.
         self.ran: set[str] = set()
-        self._kept, self._names = kept, set(sketch.blocks)
+        self._kept = kept
+        self._names = set(sketch.blocks)
         self._lengths = [value.shape[1] for name, value in inputs.items() if name.endswith("input_ids")]
-        self._block: tuple[str, BlockCall, int] | None = None
+        self._block: _RunningBlock | None = None
         self._open: list[tuple[str, Signature, ModuleCall | None]] = []
         self._attending: str | None = None
         # Dicts that arrive empty, for the blocks to pass values on in.
@@ -79,7 +87,7 @@ class BlockCalls(TorchDispatchMode):
                     enter = functools.partial(self._enter, name)
                     hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                     hooks.enter_context(module.register_forward_hook(self._leave, prepend=True))
-            with intercepting_attention(self._attend), self, WatchedLengths(self._sizes, self._note_counting):
+            with intercepting_attention(self._attend), self, _WatchedLengths(self._sizes, self._note_counting):
                 self.output = sketch.run(inputs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -90,12 +98,16 @@ class BlockCalls(TorchDispatchMode):
 
     def _sizes(self) -> set[int]:
         """The sizes of a dim that runs along the sequence, in the block that is running."""
-        return {self._block[1].length, self._block[2] * self._block[1].length} if self._block and self._open else set()
+        if not (self._block and self._open):
+            return set()
+        return {self._block.call.length, self._block.rows * self._block.call.length}
 
     def _note_counting(self) -> None:
         if self._block and self._open and not is_in_experts(name := self._open[-1][0]):
-            block = self._block[1]
-            (block.counting if self._attending is None else block.counting_attention).add(name)
+            if self._attending is None:
+                self._block.call.counting.add(name)
+            else:
+                self._block.call.counting_attention.add(name)
 
     def _enter(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         if not self._open:
@@ -104,7 +116,7 @@ class BlockCalls(TorchDispatchMode):
         if self._block is None:
             self._open.append((name, Signature({}, {}), None))
             return
-        block, signature = self._block[0], Signature({}, {})
+        block, signature = self._block.name, Signature({}, {})
         self._mailboxes |= {id(each): each for each in (*args, *kwargs.values()) if isinstance(each, dict) and not each}
 
         def note(path: str, value: torch.Tensor) -> torch.Tensor:
@@ -130,13 +142,13 @@ class BlockCalls(TorchDispatchMode):
             return value
 
         map_outputs(note, output)
-        self._block[1].signatures.setdefault(name, signature)
+        self._block.call.signatures.setdefault(name, signature)
         if call:
             call.output = snapshot(output)
-            self._block[1].calls[name].append(call)
+            self._block.call.calls[name].append(call)
 
-    def _start(self, name: str, given: list[torch.Tensor]) -> tuple[str, BlockCall, int] | None:
-        """The block's name, its record and its rows; None for a later call, and for an input that is no sequence."""
+    def _start(self, name: str, given: list[torch.Tensor]) -> _RunningBlock | None:
+        """Begin a block's record. Returns None for a repeated call, and for an input that is not a sequence."""
         if name in self.blocks or name not in self._names or not given or not given[0].is_floating_point():
             return None
         shape = given[0].shape
@@ -145,21 +157,24 @@ class BlockCalls(TorchDispatchMode):
             return None
         dim = known[-1] if known else len(shape) - 2
         self.blocks[name] = BlockCall(shape[dim])
-        return name, self.blocks[name], shape[0] if dim else 1
+        return _RunningBlock(name, self.blocks[name], shape[0] if dim else 1)
 
     def _positions(self, value: torch.Tensor) -> Positions | None:
         assert self._block is not None
-        length, rows = self._block[1].length, self._block[2]
+        length, rows = self._block.call.length, self._block.rows
         dims = [dim for dim, size in enumerate(value.shape) if size == length]
         if len(dims) == 1 or (dims == [1, 2] and value.ndim == 3 and length not in self._lengths):
             return Positions(dims[0], value.ndim)
-        return Positions(0, value.ndim, folded=True) if not dims and value.shape[:1] == (rows * length,) else None
+        if not dims and value.shape[:1] == (rows * length,):
+            return Positions(0, value.ndim, folded=True)
+        return None
 
     def _attend(self, function: Callable, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if self._block is None or module not in self._paths:
             return function(module, *args, **kwargs)
         name, block, _ = self._block
-        path, call = relative(self._paths[module], name), ModuleCall(snapshot(args), snapshot(kwargs), None, function)
+        path = relative(self._paths[module], name)
+        call = ModuleCall(snapshot(args), snapshot(kwargs), function=function)
         self._attending = path
         output = function(module, *args, **kwargs)
         self._attending = None
@@ -167,12 +182,13 @@ class BlockCalls(TorchDispatchMode):
         if query.ndim == 4 and query.shape[2] == block.length:
             block.is_cross[path] = key.shape[2] != block.length
             call.output = output[0].clone()
-            block.attention[path] += [call] if name in self._kept else []
+            if name in self._kept:
+                block.attention[path].append(call)
         return output
 
 
 def snapshot(tree: Any) -> Any:
-    """A copy that nothing done to the original reaches."""
+    """A copy that later writes to the original do not change."""
 
     def copied(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
@@ -192,3 +208,56 @@ def _sizes_ordered_by(name: str, args: tuple, kwargs: dict[str, Any], result: An
         position = _ALONG_A_DIM[name]
         return [args[0].shape[kwargs.get("dim", args[position] if len(args) > position else -1)]]
     return []
+
+
+class _Length(int):
+    """A sequence's length, or a number that was computed from it."""
+
+    on_branch: Callable[[], None]
+
+    @classmethod
+    def of(cls, value: int, on_branch: Callable[[], None]) -> "_Length":
+        length = cls(value)
+        length.on_branch = on_branch
+        return length
+
+
+class _WatchedLengths(TorchFunctionMode):
+    """Calls `on_branch` when code reads one of `sizes` from a tensor's shape, and compares it with a threshold.
+
+    The planner's short rows would not show such a branch, and a context rank would take the one for a shorter sequence.
+    """
+
+    def __init__(self, sizes: Callable[[], set[int]], on_branch: Callable[[], None]) -> None:
+        super().__init__()
+        self._sizes, self._on_branch = sizes, on_branch
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Size):
+            return torch.Size(map(self._watched, result))
+        return self._watched(result) if func is torch.Tensor.size else result
+
+    def _watched(self, size: int) -> int:
+        return _Length.of(size, self._on_branch) if size in self._sizes() else size
+
+
+def _method(name: str, is_threshold: Callable[[int, Any], bool]) -> Callable:
+    def method(length: _Length, other: Any) -> Any:
+        if type(other) in (int, float) and is_threshold(int(length), other):
+            length.on_branch()
+        result = getattr(int, name)(length, other)
+        return _Length.of(result, length.on_branch) if type(result) is int else result
+
+    return method
+
+
+for _names, _is_threshold in (
+    # Every rank has at least two positions, so a test for a single one comes out as it does for the whole.
+    (("lt", "le", "gt", "ge"), lambda _, other: other >= 2),
+    # Chunks that are longer than the planner's rows.
+    (("floordiv", "truediv", "mod", "divmod"), operator.lt),
+    (("add", "radd", "sub", "rsub", "mul", "rmul"), lambda *_: False),
+):
+    for _name in _names:
+        setattr(_Length, f"__{_name}__", _method(f"__{_name}__", _is_threshold))

@@ -12,24 +12,23 @@ from torch import nn
 
 from parallelx.data.batch import Batch, ModelInputs
 from parallelx.errors import Unsupported
+from parallelx.models.calls import map_arguments, map_outputs, without_cache
 from parallelx.models.randomness import batch_norms
 from parallelx.models.structure import ancestors, has_parameters, is_adapter_layer, join
 from parallelx.planning.block_calls import BlockCall, BlockCalls, ModuleCall, is_in_experts, snapshot
-from parallelx.planning.proof import close
-from parallelx.planning.sketch import Sketch, cannot_plan, without_cache
+from parallelx.planning.plan import BlockPlan, ContextPlan, Exchange, Signature
+from parallelx.planning.sketch import Sketch, cannot_plan, close
 from parallelx.planning.threads import ThreadRanks
 from parallelx.sequence.attention import attend
 from parallelx.sequence.blocks import DividedBlocks
 from parallelx.sequence.mixers import prepare_mixers
 from parallelx.sequence.partition import ContextPartition
-from parallelx.sequence.paths import map_arguments, map_outputs
-from parallelx.sequence.plan import BlockPlan, ContextPlan, Exchange, Signature
 from parallelx.sequence.running import Running
 from parallelx.utils import progress
 from parallelx.utils.hooks import has_users_hooks
 from parallelx.utils.trees import tensors
 
-# Two ranks hold three separate spans between them, which no code that mixes positions survives.
+# Two ranks hold three separate spans between them, which is enough to break any code that mixes positions.
 _RANKS = 2
 # How the names of each sequence's inputs begin, and the input that gives its length.
 _SEQUENCES = {"": "input_ids", "decoder_": "decoder_input_ids", "encoder_": "encoder_hidden_states"}
@@ -40,7 +39,8 @@ class ContextPlanner:
     """Proves a block by running it on two ranks' parts, whose outputs must be those of the whole."""
 
     def __init__(self, sketch: Sketch) -> None:
-        self._sketch, self._threads = sketch, ThreadRanks(_RANKS)
+        self._sketch = sketch
+        self._threads = ThreadRanks(_RANKS)
         self._inputs, outline = _first_run(sketch)
         kinds = collections.defaultdict(list)
         hooked = [
@@ -81,10 +81,11 @@ class ContextPlanner:
         return self._plan(ranks, kept, self._whole | {"it holds alone, but not within the whole model": wrong})
 
     def _plan(self, ranks: int, kinds: list[BlockPlan], whole: dict[str, list[str]]) -> ContextPlan:
+        whole = {reason: names for reason, names in whole.items() if names}
         if not kinds:
-            why = next((f" ({names[0]}: {reason})" for reason, names in whole.items() if names), "")
+            why = next((f" ({names[0]}: {reason})" for reason, names in whole.items()), "")
             raise Unsupported(f"No block of this model can work on a part of a sequence{why}; use another axis.")
-        return ContextPlan(ranks, kinds, {reason: names for reason, names in whole.items() if names}, self._unused)
+        return ContextPlan(ranks, kinds, whole, self._unused)
 
     def _kind(self, name: str, call: BlockCall) -> Hashable:
         block = self._sketch.model.get_submodule(name)
@@ -93,29 +94,34 @@ class ContextPlanner:
         return repr([modules, called, sorted(call.counting), sorted(call.counting_attention), call.is_cross])
 
     def _holds(self, kinds: list[BlockPlan]) -> bool:
-        model, inputs = self._sketch.model, self._inputs
+        inputs = self._inputs
+        if not self._holds_on(inputs, kinds):
+            return False
         unpadded = {name: torch.ones_like(each) for name, each in inputs.items() if _is_padding_mask(name, each)}
-        for given in [inputs, inputs | unpadded] if unpadded else [inputs]:
-            expected = tensors(self._sketch.run(given))[0]
-            divided = DividedBlocks(model, ContextPlan(_RANKS, kinds), self._threads, scatters=False, has_dropout=False)
+        return not unpadded or self._holds_on(inputs | unpadded, kinds)
 
-            def as_rank(given: ModelInputs = given, divided: DividedBlocks = divided, expected: Any = expected) -> bool:
-                with divided.dividing():
-                    return close(tensors(model(**snapshot(given), **without_cache(model)))[0], expected)
+    def _holds_on(self, inputs: ModelInputs, kinds: list[BlockPlan]) -> bool:
+        model = self._sketch.model
+        expected = tensors(self._sketch.run(inputs))[0]
+        divided = DividedBlocks(model, ContextPlan(_RANKS, kinds), self._threads, scatters=False, has_dropout=False)
 
-            with divided.undo:
-                if not _on_all_ranks(self._threads, as_rank):
-                    return False
-        return True
+        def as_rank() -> bool:
+            with divided.dividing():
+                return close(tensors(model(**snapshot(inputs), **without_cache(model)))[0], expected)
+
+        with divided.undo:
+            return _on_all_ranks(self._threads, as_rank)
 
 
 class _BlockPlanner:
     """Finds the innermost modules of one block around which the sequence must be gathered."""
 
     def __init__(self, sketch: Sketch, name: str, call: BlockCall, threads: ThreadRanks) -> None:
-        self._block, self._call, self._threads = sketch.model.get_submodule(name), call, threads
-        self._has_kernel = {path for path in call.signatures if self._is_handed(sketch, join(name, path))}
-        # The sketch has them in evaluation. In training, their statistics are over all positions.
+        self._block = sketch.model.get_submodule(name)
+        self._call, self._threads = call, threads
+        handed = {parameter.rpartition(".")[0] for parameter in sketch.handed_weights}
+        self._has_kernel = {path for path in call.signatures if join(name, path) in handed}
+        # The sketch runs batch norms in evaluation mode. In training, their statistics are over all positions.
         norms = batch_norms(self._block)
         call.counting.update(path for path in call.signatures if self._block.get_submodule(path) in norms)
         self._attention = {path: self._exchanges(path) for path in call.is_cross}
@@ -127,7 +133,7 @@ class _BlockPlanner:
             return None
         if (gathered := self._gathered_in("")) is None:
             return None
-        plan, mixers = BlockPlan([], signature), gathered.keys()
+        plan = BlockPlan([], signature)
         for path, mixer in gathered.items():
             layers = {child: self._call.signatures[child] for child in self._children(path) if self._is_layer(child)}
             if self._holds(path, BlockPlan([], signature, traced={path: mixer}, per_position=layers)):
@@ -138,7 +144,7 @@ class _BlockPlanner:
         plan.attention = {
             path: proved for path, proved in self._attention.items() if plan.gathered.keys().isdisjoint(ancestors(path))
         }
-        plan.unproved = [path for path in self._unproved() if mixers.isdisjoint(ancestors(path))]
+        plan.unproved = [path for path in self._unproved() if gathered.keys().isdisjoint(ancestors(path))]
         return plan
 
     def _is_layer(self, path: str) -> bool:
@@ -154,11 +160,13 @@ class _BlockPlanner:
             return None
         if not any(_is_inside(each, path) for each in self._call.counting) and self._holds(path):
             return {}
+        if is_in_experts(path):
+            return None
         gathered: dict[str, Signature] = {}
-        for child in [] if is_in_experts(path) else self._children(path):
+        for child in self._children(path):
             inner = self._gathered_in(child)
             if inner is None and child in self._has_kernel:
-                # A fused kernel would take its weights, and pass its `forward` by.
+                # A fused kernel would read the child's weights and bypass its `forward`.
                 return None
             gathered |= {child: self._call.signatures[child]} if inner is None else inner
         return gathered if gathered and self._holds(path, BlockPlan([], Signature({}, {}), gathered=gathered)) else None
@@ -190,9 +198,10 @@ class _BlockPlanner:
         with contextlib.ExitStack() as undo:
             if mixers:
                 prepare_mixers(self._block, mixers, undo)
-            return all(
-                _on_all_ranks(self._threads, functools.partial(as_rank, each)) for each in self._call.calls[path]
-            )
+            return self._holds_for_calls(as_rank, self._call.calls[path])
+
+    def _holds_for_calls(self, as_rank: Callable[[ModuleCall], bool], calls: list[ModuleCall]) -> bool:
+        return all(_on_all_ranks(self._threads, functools.partial(as_rank, call)) for call in calls)
 
     def _exchanges(self, path: str) -> list[Exchange]:
         """The exchanges with which the module's attention function gives each rank its part of the output."""
@@ -208,17 +217,11 @@ class _BlockPlanner:
             return close(actual, partition.take(call.output, 1))
 
         candidates: list[Exchange] = ["cross"] if is_cross else ["heads", "keys"]
-        # A function that counts positions may have a window that the planner's inputs are too short to show.
-        counts = any(path in ancestors(each) for each in self._call.counting_attention)
-        proved = [
-            exchange
-            for exchange in candidates
-            if exchange == "heads" or not counts
-            if all(
-                _on_all_ranks(self._threads, functools.partial(as_rank, exchange, each))
-                for each in self._call.attention[path]
-            )
-        ]
+        if any(path in ancestors(each) for each in self._call.counting_attention):
+            # A function that counts positions may have a window that the planner's inputs are too short to show.
+            candidates = [] if is_cross else ["heads"]
+        calls = self._call.attention[path]
+        proved = [each for each in candidates if self._holds_for_calls(functools.partial(as_rank, each), calls)]
         if is_cross and not proved:
             self._call.counting.add(path)
         return proved
@@ -236,10 +239,6 @@ class _BlockPlanner:
 
     def _partition(self) -> ContextPartition:
         return ContextPartition.of(self._threads, self._call.length)
-
-    @staticmethod
-    def _is_handed(sketch: Sketch, name: str) -> bool:
-        return any(parameter.rpartition(".")[0] == name for parameter in sketch.handed_weights)
 
 
 def _without_tracing(kind: BlockPlan) -> BlockPlan:
@@ -280,7 +279,7 @@ def _first_run(sketch: Sketch) -> tuple[ModelInputs, BlockCalls]:
 
 
 def _at_distinct_lengths(sketch: Sketch) -> ModelInputs:
-    """The sketch's inputs with two rows, some padding, and prime lengths that no width can be taken for."""
+    """The sketch's inputs with two rows, some padding, and prime lengths that cannot be mistaken for a width."""
     inputs, config = dict(sketch.inputs), sketch.model.config
     if Batch(inputs, config).media_names:
         return inputs
@@ -292,15 +291,12 @@ def _at_distinct_lengths(sketch: Sketch) -> ModelInputs:
             continue
         taken = torch.arange(next(primes)) % ids.shape[1]
         for name, value in inputs.items():
-            if (
-                max(filter(name.startswith, _SEQUENCES), key=len) == prefix
-                and value.ndim > 1
-                and value.shape[1] == ids.shape[1]
-            ):
+            is_of_sequence = max(filter(name.startswith, _SEQUENCES), key=len) == prefix
+            if is_of_sequence and value.ndim > 1 and value.shape[1] == ids.shape[1]:
                 inputs[name] = value[:, taken]
-    inputs = {
-        name: torch.cat([each, each.flip(1)]) if len(each) == 1 < each.ndim else each for name, each in inputs.items()
-    }
+    for name, value in inputs.items():
+        if len(value) == 1 and value.ndim > 1:
+            inputs[name] = torch.cat([value, value.flip(1)])
     for name, mask in inputs.items():
         if _is_padding_mask(name, mask):
             inputs[name] = torch.ones_like(mask)

@@ -1,18 +1,18 @@
 """Derives a model's expert plan: the stacks of experts that can be spread over ranks."""
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
 
 from parallelx.data.media import is_multimodal
 from parallelx.errors import ConfigError, Unsupported
+from parallelx.models.calls import routed_arguments
 from parallelx.models.cut import spans
 from parallelx.models.structure import transformers_model
-from parallelx.planning.localise import argument_names
 from parallelx.planning.plan import ExpertPlan
-from parallelx.planning.proof import close
-from parallelx.planning.sketch import Sketch, cannot_plan
+from parallelx.planning.sketch import Sketch, cannot_plan, close
 from parallelx.utils.trees import map_tensors
 
 
@@ -52,9 +52,7 @@ def _first_calls(sketch: Sketch) -> dict[str, list[Any]]:
     with contextlib.ExitStack() as hooks:
         for name in sketch.experts:
             module = sketch.model.get_submodule(name)
-            hooks.enter_context(
-                module.register_forward_pre_hook(lambda *call, name=name: note(name, *call), with_kwargs=True)
-            )
+            hooks.enter_context(module.register_forward_pre_hook(functools.partial(note, name), with_kwargs=True))
         try:
             sketch.run()
         except Exception as error:
@@ -62,20 +60,11 @@ def _first_calls(sketch: Sketch) -> dict[str, list[Any]]:
     return calls
 
 
-def routed_arguments(module: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
-    """A stack's arguments as a list: the tokens, each one's experts, and their weights."""
-    return [*args, *(kwargs[name] for name in argument_names(module) if name in kwargs)] if kwargs else list(args)
-
-
 @torch.no_grad()
 def _holds(module: Any, arguments: list[Any]) -> bool:
     original, count = dict(module._parameters), getattr(module, "num_experts", 0)
-    stored = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-    if (
-        len(arguments) != 3
-        or any(each.shape[:1] != (count,) for each in stored)
-        or next(module.buffers(), None) is not None
-    ):
+    is_stacked = all(each.shape[:1] == (count,) for each in module.parameters(recurse=False))
+    if len(arguments) != 3 or not is_stacked or next(module.buffers(), None) is not None:
         return False
     try:
         tokens, chosen, weights = arguments

@@ -10,10 +10,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from parallelx.data.batch import ModelInputs
+from parallelx.models.calls import recorded_counts
 from parallelx.models.structure import recorded_outputs
 from parallelx.planning.plan import Call
 from parallelx.planning.sketch import Sketch
-from parallelx.sequence.running import recorded_counts
 from parallelx.utils.trees import map_tensors, tensors
 
 
@@ -80,7 +80,9 @@ class Flow(TorchDispatchMode):
 
     def reads(self, call: Call | None) -> list[Source]:
         """What a call read from outside itself; for None, what the model's output was computed from."""
-        return [s for s in self._unpack(self._reads[call] if call else self._final) if call is None or s.call != call]
+        if call is None:
+            return list(self._unpack(self._final))
+        return [source for source in self._unpack(self._reads[call]) if source.call != call]
 
     def sources_of(self, tensor: torch.Tensor) -> list[Source]:
         return list(self._unpack(self._marks([tensor])))
@@ -135,7 +137,8 @@ class Flow(TorchDispatchMode):
         combined = 0
         for tensor in values:
             table, marks = getattr(tensor.untyped_storage(), "marks", (None, 0))
-            combined |= marks if table is self._sources else 0
+            if table is self._sources:
+                combined |= marks
         return combined
 
     def _unpack(self, marks: int) -> Iterator[Source]:

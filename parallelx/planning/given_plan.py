@@ -12,12 +12,14 @@ from torch import nn
 from parallelx.models.cut import Cut
 from parallelx.models.experts import ExpertStack
 from parallelx.planning.backward_proof import check_backward
-from parallelx.planning.heads import Unsplittable
+from parallelx.planning.find_pairs import Unsplittable
 from parallelx.planning.plan import Split, TensorPlan
 from parallelx.planning.plan_rules import WrongSplit, check_rules, is_layer
-from parallelx.planning.proof import Proof, close
-from parallelx.planning.sketch import Sketch
+from parallelx.planning.proof import Proof
+from parallelx.planning.sketch import Sketch, close
 from parallelx.planning.tensor import TensorPlanner, is_lookup
+from parallelx.utils.hooks import replace_forward
+from parallelx.utils.scopes import temporarily
 from parallelx.utils.trees import tensors
 
 
@@ -49,7 +51,7 @@ def prove_plan(model: nn.Module, sketch: Sketch, planner: TensorPlanner, plan: T
 
 
 def _layer_weights(plan: TensorPlan) -> set[str]:
-    """The cut parameters of the layers whose `forward` has a collective. A pair's other ones are for it to read."""
+    """The cut parameters of the layers whose `forward` has a collective. The model may read a pair's others itself."""
     layers = plan.layers()
     return {name for name in plan.cuts() if name.rpartition(".")[0] in layers}
 
@@ -59,16 +61,13 @@ def _check_pairs_ran(sketch: Sketch, proof: Proof, pairs: list[Split]) -> None:
 
     One that did not run, such as an idle expert, is proved only by a module of the same class with the same split.
     """
-    kinds = {
-        (scope, f"{scope}.{split.row}"): (
-            type(sketch.model.get_submodule(scope)),
-            dataclasses.replace(split, scopes=[]),
-        )
+    kinds = [
+        (scope, split.row, (type(sketch.model.get_submodule(scope)), dataclasses.replace(split, scopes=[])))
         for split in pairs
         for scope in split.scopes
-    }
-    proved = [kind for (_, row), kind in kinds.items() if proof.has_run(row)]
-    for (scope, _), kind in kinds.items():
+    ]
+    proved = [kind for scope, row, kind in kinds if proof.has_run(f"{scope}.{row}")]
+    for scope, _, kind in kinds:
         if kind not in proved:
             raise WrongSplit(scope, "the inputs never run it, so it cannot be proved. Remove it, or give some that do.")
 
@@ -78,24 +77,21 @@ def _is_read_by_its_layers(sketch: Sketch, split: Split, scopes: list[str]) -> b
     expected = tensors(sketch.run())[0]
 
     def with_whole(layer: nn.Module, whole: dict[str, Any], forward: Callable, *args: Any, **kwargs: Any) -> Any:
-        shares, layer._parameters = layer._parameters, whole
-        try:
+        with temporarily(layer, _parameters=whole):
             return forward(*args, **kwargs)
-        finally:
-            layer._parameters = shares
 
     layers = [sketch.model.get_submodule(scope) for scope in scopes]
     cuts = {id(layer.get_parameter(name)): cut for layer in layers for name, cut in split.cuts.items()}
     with contextlib.ExitStack() as stack:
-        for module in (module for module in sketch.model.modules() if module in layers or not is_layer(module)):
+        for module in sketch.model.modules():
+            if is_layer(module) and module not in layers:
+                continue
             whole = module._parameters
-            stack.callback(setattr, module, "_parameters", whole)
-            module._parameters = {
-                name: _nan_share(each, cuts[id(each)]) if id(each) in cuts else each for name, each in whole.items()
-            }
+            spoilt = {name: _nan_share(each, cuts[id(each)]) for name, each in whole.items() if id(each) in cuts}
+            stack.enter_context(temporarily(module, _parameters=whole | spoilt))
             if module in layers:
-                stack.callback(setattr, module, "forward", module.forward)
-                module.forward = functools.partial(with_whole, module, whole, module.forward)
+                forward = functools.partial(with_whole, module, whole, module.forward)
+                stack.enter_context(replace_forward(module, forward))
         try:
             return close(tensors(sketch.run())[0], expected)
         except Exception:
@@ -141,7 +137,8 @@ def _following(stack: ExpertStack, features: Cut, *, interleaved: bool) -> dict[
 
     def entries(rank: int, parts: int) -> list[int]:
         own, part = features.index(rank), torch.arange(parts)
-        return (own[:, None] * parts + part if interleaved else part[:, None] * stack.width + own).flatten().tolist()
+        indices = own[:, None] * parts + part if interleaved else part[:, None] * stack.width + own
+        return indices.flatten().tolist()
 
     return {
         name: Cut.of_indices(dim, parts * stack.width, (entries(rank, parts) for rank in range(len(features.ranges))))

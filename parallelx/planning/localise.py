@@ -3,13 +3,13 @@
 import contextlib
 import copy
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from parallelx.models.calls import argument_names
 from parallelx.models.structure import owner
 from parallelx.planning.plan import Argument, Split
 
@@ -70,10 +70,6 @@ def _watch_replacements() -> None:
                 setattr(module, name, value)
 
     nn.modules.module.register_module_module_registration_hook(pass_on)
-
-
-def argument_names(module: nn.Module) -> list[str]:
-    return list(inspect.signature(type(module).forward).parameters)[1:]
 
 
 def _take(argument: Argument, value: torch.Tensor, rank: int, enter: Callable) -> torch.Tensor:

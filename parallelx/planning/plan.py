@@ -5,12 +5,14 @@ from typing import Literal
 
 from parallelx.models.cut import Cut
 from parallelx.models.structure import join
-from parallelx.sequence.plan import ContextPlan
 
 # One call of a module: the entry point that was running ("" or the encoder), the module, and which call of it.
 Call = tuple[str, str, int]
 # The entry point of a `forward` with inputs that only `generate` gives it. No module can have this name.
 GENERATION = ".generate"
+# How attention sees the other ranks' positions: all positions of some heads, or all keys for its own queries.
+# The keys of cross-attention are another sequence's, which every rank has whole.
+Exchange = Literal["heads", "keys", "cross"]
 
 
 @dataclass
@@ -62,8 +64,7 @@ class TensorPlan:
 
     def layers(self) -> list[str]:
         """The full names of the layers whose `forward` is split: columns, rows, experts and single layers."""
-        names = ((scope, name) for s in self.splits for scope in s.scopes for name in [*s.columns, s.row or ""])
-        return [join(scope, name) for scope, name in names]
+        return [join(scope, name) for s in self.splits for scope in s.scopes for name in [*s.columns, s.row or ""]]
 
     def shared(self) -> set[str]:
         """The full names of the replicated parameters whose gradients are summed over the ranks."""
@@ -117,6 +118,63 @@ class ExpertPlan:
         """Which experts of the named parameter each rank holds, or None if it is in no stack that is spread."""
         count = self.stacks.get(parameter.rpartition(".")[0])
         return Cut.even(0, count, self.ranks) if count else None
+
+
+@dataclass(frozen=True)
+class Positions:
+    """Where the positions lie in a tensor of `ndim` dims."""
+
+    dim: int
+    ndim: int
+    # The dim runs over the rows and the positions together.
+    folded: bool = False
+
+
+@dataclass
+class Signature:
+    """The tensors of a module's call that run along the sequence, by paths such as `position_embeddings.0`."""
+
+    # The first is the module's main input.
+    arguments: dict[str, Positions]
+    # None for an output that is known to be whole.
+    outputs: dict[str, Positions | None]
+
+
+@dataclass
+class BlockPlan:
+    """How each of the like modules `blocks` works on a part. All other names are relative to a block."""
+
+    blocks: list[str]
+    signature: Signature
+    # The exchanges that were proved for each module that calls transformers' attention interface.
+    attention: dict[str, list[Exchange]] = field(default_factory=dict)
+    # Modules that mix positions in another way. Every rank runs them on the whole sequence.
+    gathered: dict[str, Signature] = field(default_factory=dict)
+    # Modules that compute attention or count positions themselves. They get shards that pass for the whole.
+    traced: dict[str, Signature] = field(default_factory=dict)
+    # The layers in those that treat each position alone.
+    per_position: dict[str, Signature] = field(default_factory=dict)
+    # Modules that the planner's inputs did not reach.
+    unproved: list[str] = field(default_factory=list)
+
+    @property
+    def is_wholly_divided(self) -> bool:
+        return not self.gathered and all(self.attention.values())
+
+
+@dataclass
+class ContextPlan:
+    """Which blocks work on a part of the sequence, and how each reaches the other positions."""
+
+    ranks: int
+    kinds: list[BlockPlan]
+    # Blocks that every rank runs on the whole sequence, under the reason.
+    whole: dict[str, list[str]] = field(default_factory=dict)
+    # Blocks that the inputs do not reach with a sequence, such as an image tower's.
+    unused: list[str] = field(default_factory=list)
+
+    def by_block(self) -> dict[str, BlockPlan]:
+        return {name: kind for kind in self.kinds for name in kind.blocks}
 
 
 @dataclass

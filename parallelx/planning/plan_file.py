@@ -1,5 +1,6 @@
 """plan.yaml: a plan as people read it, and as they may hand it back."""
 
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -7,9 +8,9 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from parallelx.errors import UserError
+from parallelx.models.cut import Cut
 from parallelx.models.structure import join
-from parallelx.planning.plan import Plan, Split, TensorPlan
-from parallelx.sequence.plan import BlockPlan
+from parallelx.planning.plan import BlockPlan, Plan, Split, TensorPlan
 
 _SPLITS = TypeAdapter(list[Split])
 
@@ -88,14 +89,9 @@ def read_tensor_plan(path: Path, ranks: int, shapes: dict[str, tuple[int, ...]])
             raise UserError(f"{path} names {name}, which the model does not have. Is it another model's plan?")
     if not splits or not all(split.scopes and split.cuts for split in splits):
         raise UserError(f"{path} needs at least one split, and `scopes` and `cuts` in each.")
-    for name, cut in ((join(scope, key), cut) for s in splits for scope in s.scopes for key, cut in s.cuts.items()):
-        inside = all(0 <= start < stop <= cut.size for held in cut.ranges for start, stop in held)
-        if len(cut.ranges) != ranks:
-            raise UserError(f"{path} cuts {name} for {len(cut.ranges)} ranks. Set parallel.tensor to that.")
-        if cut.dim < 0:
-            raise UserError(f"{path} cuts {name} along dim {cut.dim}. Count dims from 0.")
-        if shapes[name][cut.dim :][:1] != (cut.size,) or not inside or not all(cut.ranges) or not cut.holders().all():
-            raise UserError(f"{path}: the ranges of {name} must cover dim {cut.dim} of its shape {shapes[name]}.")
+    for split in splits:
+        for scope, (key, cut) in itertools.product(split.scopes, split.cuts.items()):
+            _check_cut(path, join(scope, key), cut, shapes[join(scope, key)], ranks)
     for split in splits:
         if split.kind == "experts":
             continue
@@ -103,3 +99,14 @@ def read_tensor_plan(path: Path, ranks: int, shapes: dict[str, tuple[int, ...]])
         if uncut := [layer for layer in layers if layer is None or join(layer, "weight") not in split.cuts]:
             raise UserError(f"{path}: the split of {split.scopes[0]} needs a cut for {join(uncut[0] or '', 'weight')}.")
     return plan
+
+
+def _check_cut(path: Path, name: str, cut: Cut, shape: tuple[int, ...], ranks: int) -> None:
+    if len(cut.ranges) != ranks:
+        raise UserError(f"{path} cuts {name} for {len(cut.ranges)} ranks. Set parallel.tensor to that.")
+    if cut.dim < 0:
+        raise UserError(f"{path} cuts {name} along dim {cut.dim}. Count dims from 0.")
+    has_size = cut.dim < len(shape) and shape[cut.dim] == cut.size
+    inside = all(0 <= start < stop <= cut.size for held in cut.ranges for start, stop in held)
+    if not (has_size and inside and all(cut.ranges) and cut.holders().all()):
+        raise UserError(f"{path}: the ranges of {name} must cover dim {cut.dim} of its shape {shape}.")

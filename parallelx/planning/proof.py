@@ -3,26 +3,25 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from transformers.utils import logging
 
 from parallelx.models.cut import Cut
 from parallelx.models.structure import join, owner
 from parallelx.planning.localise import localise
 from parallelx.planning.plan import Split
-from parallelx.planning.sketch import LowRank, Sketch
+from parallelx.planning.sketch import LowRank, Sketch, close
+from parallelx.utils.hooks import replace_forward
 from parallelx.utils.trees import tensors
 
-# Many models compute norms and softmax in float32 whatever their dtype. A wrong split is off by about one.
-_TOLERANCE = 1e-4
-# Models rule tokens and positions out with -inf, or with the lowest number of a dtype.
-_MASKED = 1e30
-
-# Is handed a scope and one of its `arguments` before that is cut, where the ranks would sum its gradient.
+# Called with a scope and one of its `arguments` before that is cut, which is where the ranks would sum its gradient.
 Enter = Callable[[str, torch.Tensor], torch.Tensor]
+_PROMPT_TOKENS = 4
 
 
 class Proof:
@@ -123,17 +122,56 @@ class Proof:
         self._replace_forward(stack, row_name, row)
 
     def _replace_forward(self, stack: contextlib.ExitStack, name: str, forward: Callable) -> None:
-        module = self._sketch.model.get_submodule(name)
-        stack.callback(setattr, module, "forward", module.forward)
-        module.forward = forward
+        stack.enter_context(replace_forward(self._sketch.model.get_submodule(name), forward))
 
 
-def close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
-    """Whether the tensors have one shape and agree in relative norm, within the proof's tolerance."""
-    if actual.shape != expected.shape:
-        return False
-    # Masked entries would swamp the norm, so they need only be masked on both sides. A NaN proves nothing, and fails.
-    kept = ~(expected.abs() >= _MASKED)
-    if not (actual[~kept].abs() >= _MASKED).all():
-        return False
-    return bool((actual - expected)[kept].norm() <= _TOLERANCE * expected[kept].norm())
+def decoding_proof(sketch: Sketch, splits: list[Split], ranks: int) -> Proof | None:
+    """A proof over two steps of `generate`, or None where those can show nothing that a forward has not.
+
+    transformers' caches take their shapes from the heads that fill them, but a model may size a state of its own by
+    its config. And a number that a split divides may be one that only decoding reads.
+    """
+    model = sketch.model
+    if not sketch.continues_tokens:
+        return None
+    if model._supports_default_dynamic_cache() and not any(split.attributes for split in splits):
+        return None
+    prompt = sketch.inputs["input_ids"][:1, :_PROMPT_TOKENS]
+    options = {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False, "num_beams": 1, "use_cache": True}
+
+    def decode() -> Any:
+        with _evaluating(model), _without_warnings(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return torch.stack(
+                model.generate(prompt, **options, return_dict_in_generate=True, output_logits=True).logits
+            )
+
+    try:
+        return Proof(sketch, decode, ranks)
+    except Exception:
+        # It cannot generate unsplit either.
+        return None
+
+
+@contextlib.contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode, after which each module gets its own mode back."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+@contextlib.contextmanager
+def _without_warnings() -> Iterator[None]:
+    """Silence warnings: what `generate` has to say about the planner's prompt is of no use to the user."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.set_verbosity(verbosity)

@@ -1,23 +1,24 @@
 """A model's sketch: its real modules, sizes and `forward` in float64, with almost no memory for weights."""
 
 import contextlib
+import copy
 import functools
-import inspect
 import random
-from collections.abc import Mapping
+import types
 from typing import Any
 
 import numpy
 import torch
 from torch import nn
+from transformers import GenerationMixin
 
 from parallelx.data.batch import Batch, ModelInputs, batch_rows, place
 from parallelx.errors import Unsupported, first_line
+from parallelx.models.calls import without_cache
 from parallelx.models.experts import ExpertStack
 from parallelx.models.kernels import Target, replace_kernels
 from parallelx.models.randomness import Randomness, set_training
-from parallelx.models.structure import block_names, is_plain_linear, output_dim, transformers_model
-from parallelx.planning.copying import copy_model
+from parallelx.models.structure import block_names, is_plain_linear, output_dim
 from parallelx.planning.handed_weights import handed_weights
 from parallelx.utils.trees import tensors
 
@@ -25,6 +26,10 @@ _RANK = 12
 # Planning runs on the job's own inputs, cropped to about this many activations.
 _ACTIVATIONS = 2**19
 _TARGETS = ("labels", "start_positions", "end_positions")
+# Many models compute norms and softmax in float32 whatever their dtype. A wrong split is off by about one.
+_TOLERANCE = 1e-4
+# Models rule tokens and positions out with -inf, or with the lowest number of a dtype.
+_MASKED = 1e30
 
 
 class LowRank:
@@ -52,7 +57,8 @@ class Sketch:
     """
 
     def __init__(self, model: nn.Module, example: ModelInputs, dtype: torch.dtype = torch.float64) -> None:
-        self._offsets, self._dtype = random.Random(0), dtype
+        self._offsets = random.Random(0)
+        self._dtype = dtype
         longest = max(sum(parameter.shape) for parameter in model.parameters())
         self._pool = _pool(1 << (longest * (_RANK + 2)).bit_length())
         stacks = {name: ExpertStack.of(module) for name, module in model.named_modules()}
@@ -62,7 +68,7 @@ class Sketch:
             for key, parameter in model.get_submodule(name).named_parameters(recurse=False):
                 shapes[id(parameter)] = stack.narrowed(key, parameter.shape)
         stand_ins = {key: nn.Parameter(self.tensor(shape), requires_grad=False) for key, shape in shapes.items()}
-        self.model: Any = copy_model(model, stand_ins).eval()
+        self.model: Any = _copy_model(model, stand_ins).eval()
         replace_kernels(self.model, Target(dtype=torch.float64))
         self._original = model
         self.blocks = block_names(self.model)
@@ -104,6 +110,10 @@ class Sketch:
                         return sketch
         return sketch
 
+    @property
+    def continues_tokens(self) -> bool:
+        return isinstance(self.model, GenerationMixin) and "input_ids" in self.inputs
+
     @functools.cached_property
     def handed_weights(self) -> set[str]:
         """The parameters that the model may hand to a kernel which the sketch does not run."""
@@ -133,10 +143,10 @@ class Sketch:
         batch = dict(whole if is_kept else whole.take(0, min(2, whole.rows)))
         rows = batch_rows(batch)
         if self.model.config.is_encoder_decoder and "decoder_input_ids" not in batch:
-            source: Any = example.get(
-                "labels", example.get("input_ids", torch.ones(len(next(iter(batch.values()))), 4))
-            )
-            batch["decoder_input_ids"] = source[:rows].long().clamp(min=0)
+            tokens = example.get("labels", example.get("input_ids"))
+            if tokens is None:
+                tokens = torch.ones(len(next(iter(batch.values()))), 4)
+            batch["decoder_input_ids"] = tokens[:rows].long().clamp(min=0)
         if "input_ids" not in batch or is_kept:
             return batch
         width = getattr(self.model.config.get_text_config(), "hidden_size", 1024)
@@ -165,20 +175,52 @@ def repeatably(module: nn.Module, arguments: dict[str, Any]) -> Any:
         return module(**arguments)
 
 
-def forward_parameters(model: Any) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(type(model).forward).parameters
-
-
-def without_cache(model: Any) -> dict[str, Any]:
-    """The argument that stops a model from building a cache, if it would build one."""
-    model = transformers_model(model)
-    accepted = forward_parameters(model)
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
-    caches = getattr(model.config.get_text_config(), "use_cache", False) and takes_any
-    return {"use_cache": False} if "use_cache" in accepted or caches else {}
-
-
 def cannot_plan(error: Exception) -> Unsupported:
     """The Unsupported to raise when the model's forward fails on a sketch."""
     cause = f"{type(error).__name__}: {first_line(error)}"
     return Unsupported(f"The model's forward fails on the planner's inputs ({cause}).")
+
+
+def close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Whether the tensors have one shape and agree in relative norm, within the proof's tolerance."""
+    if actual.shape != expected.shape:
+        return False
+    # Masked entries would swamp the norm, so they need only be masked on both sides. A NaN proves nothing, and fails.
+    kept = ~(expected.abs() >= _MASKED)
+    if not (actual[~kept].abs() >= _MASKED).all():
+        return False
+    return bool((actual - expected)[kept].norm() <= _TOLERANCE * expected[kept].norm())
+
+
+def _copy_model(model: nn.Module, replacements: dict[int, Any]) -> Any:
+    """A deep copy, with `replacements` in place of the objects that have those ids.
+
+    `deepcopy` leaves functions alone, so one that calls the layer's former `forward` would go on running the original.
+    """
+    copies = dict(replacements)
+    copied = copy.deepcopy(model, copies)
+    for module in copied.modules():
+        if "forward" in vars(module):
+            module.forward = _rebound(module.forward, copies)
+    return copied
+
+
+def _rebound(value: Any, copies: dict[int, Any], depth: int = 4) -> Any:
+    """`value`, with every part of the model that it refers to exchanged for that part's copy."""
+    if id(value) in copies or not depth:
+        return copies.get(id(value), value)
+
+    def rebound(inner: Any) -> Any:
+        return _rebound(inner, copies, depth - 1)
+
+    if isinstance(value, types.MethodType):
+        return types.MethodType(rebound(value.__func__), rebound(value.__self__))
+    if not isinstance(value, types.FunctionType) or value.__module__.startswith(("torch.", "transformers.")):
+        return value
+    names = value.__globals__.keys() & set(value.__code__.co_names)
+    used = {name: rebound(value.__globals__[name]) for name in names}
+    cells = tuple(types.CellType(rebound(cell.cell_contents)) for cell in value.__closure__ or ())
+    defaults = tuple(map(rebound, value.__defaults__ or ()))
+    function = types.FunctionType(value.__code__, value.__globals__ | used, value.__name__, defaults, cells)
+    function.__kwdefaults__ = {name: rebound(default) for name, default in (value.__kwdefaults__ or {}).items()}
+    return function

@@ -1,17 +1,19 @@
 """Turns a pair of column and row layers into a proved split."""
 
 import dataclasses
+import inspect
+import itertools
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from parallelx.models.cut import Cut
-from parallelx.models.structure import output_dim
-from parallelx.planning.attributes import guess_attributes
-from parallelx.planning.find_pairs import Pair
+from parallelx.models.structure import join, output_dim
+from parallelx.planning.find_pairs import Dependence, Heads, Pair, Unsplittable, used_along
 from parallelx.planning.flow import Flow
-from parallelx.planning.heads import Dependence, Heads, Unsplittable, used_along
 from parallelx.planning.plan import Argument, Split
 from parallelx.planning.proof import Proof
 from parallelx.planning.sketch import Sketch, repeatably
@@ -19,6 +21,12 @@ from parallelx.utils.trees import map_tensors
 
 # An error below this is float64's rounding.
 _EXACT = 1e-12
+# These can equal a head count or a width by chance, and are never divided.
+_PER_HEAD_OR_UNRELATED = re.compile(
+    r"idx|layer|position|window|chunk|block|bucket|len|rot|rope|rank|distance|per_head|proj_dim|_tp$"
+    r"|kernel|conv\w*_width|(?<!all_)head_(dim|size)"
+)
+_MOST_GUESSES = 100
 
 
 def split_pair(sketch: Sketch, flow: Flow, pair: Pair, arguments: dict[str, Any], ranks: int) -> Split:
@@ -55,7 +63,7 @@ def split_pair(sketch: Sketch, flow: Flow, pair: Pair, arguments: dict[str, Any]
         raise Unsplittable(f"all its heads use {min(strangers)}, which lies outside it")
 
     proof = Proof(sketch, lambda: repeatably(scope, map_tensors(torch.clone, arguments)), ranks)
-    for guess in guess_attributes(scope, heads, head_spans, columns):
+    for guess in _guess_attributes(scope, heads, head_spans, columns):
         split.attributes = guess
         if proof.first_wrong([split]) is None:
             return _without_harmful_attributes(split, proof)
@@ -78,7 +86,9 @@ def _without_harmful_attributes(split: Split, proof: Proof) -> Split:
 def column_cuts(layer: nn.Module, outputs: Cut, prefix: str = "") -> dict[str, Cut]:
     """The cuts of a linear layer's parameters that leave each rank the given outputs."""
     cuts = {f"{prefix}weight": outputs.along(output_dim(layer) or 0)}
-    return cuts | ({f"{prefix}bias": outputs.along(0)} if getattr(layer, "bias", None) is not None else {})
+    if getattr(layer, "bias", None) is not None:
+        cuts[f"{prefix}bias"] = outputs.along(0)
+    return cuts
 
 
 def _cut(masks: list[torch.Tensor], dim: int) -> Cut:
@@ -126,6 +136,64 @@ def _add_arguments(
         cut = _differing_cut([masks[name] for masks in reached])
         if cut is not None and cut.size % heads.count == 0:
             by_head = Cut(cut.dim, heads.count, tuple((span,) for span in head_spans))
-            split.arguments[name] = Argument(
-                by_head, folded=cut.dim == 0 and (cut.size > heads.count or reached[0][name].ndim == 3)
-            )
+            is_folded = cut.dim == 0 and (cut.size > heads.count or reached[0][name].ndim == 3)
+            split.arguments[name] = Argument(by_head, is_folded)
+
+
+def _guess_attributes(
+    scope: nn.Module, heads: Heads, head_spans: list[tuple[int, int]], columns: list[Cut]
+) -> Iterator[dict[str, list[int]]]:
+    """Guess, likeliest first, which attributes are head counts or widths, and each rank's values for them."""
+    if heads.size == 1:
+        yield {}
+    per_group = heads.count // heads.groups
+    queries = [stop - start for start, stop in head_spans]
+    groups = [max(1, count // per_group) for count in queries]
+    ratio = (per_group, [count // held for count, held in zip(queries, groups, strict=True)])
+    meanings = [
+        (heads.count, queries),
+        (heads.groups, groups),
+        (heads.count * heads.size, [count * heads.size for count in queries]),
+        (heads.groups * heads.size, [count * heads.size for count in groups]),
+        *((cut.size, cut.widths) for cut in columns),
+    ]
+    # For each attribute, the ranks' values under each meaning that it could have. None leaves it as it is.
+    choices: dict[str, list[tuple[int, ...] | None]] = {}
+    for path, value in numbers(scope).items():
+        ordered = [ratio, *meanings] if "group" in path.rpartition(".")[2] else [*meanings, ratio]
+        options = [None if set(local) == {value} else tuple(local) for whole, local in ordered if whole == value]
+        if any(options):
+            choices[path] = list(dict.fromkeys([*options, None]))
+
+    likeliest = {path: options[0] for path, options in choices.items()}
+    changes = (
+        dict(zip(paths, picks, strict=True))
+        for count in range(len(choices) + 1)
+        for paths in itertools.combinations(choices, count)
+        for picks in itertools.product(*(choices[path][1:] for path in paths))
+    )
+    for change in itertools.islice(changes, _MOST_GUESSES):
+        yield {path: list(values) for path, values in (likeliest | change).items() if values}
+
+
+def numbers(scope: nn.Module) -> dict[str, int]:
+    """The integers that the scope's modules keep, or read from their config."""
+    found = {}
+    for path, module in scope.named_modules():
+        if output_dim(module) is not None or isinstance(module, nn.Embedding):
+            continue
+        values = dict(vars(module))
+        if config := values.get("config"):
+            values |= {
+                f"config.{name}": vars(config).get(config.attribute_map.get(name, name))
+                for name in _names_used(type(module))
+            }
+        for name, value in values.items():
+            if type(value) is int and not _PER_HEAD_OR_UNRELATED.search(name):
+                found[join(path, name)] = value
+    return found
+
+
+def _names_used(cls: type) -> list[str]:
+    methods = [inspect.unwrap(method) for name, method in vars(cls).items() if name != "__init__" and callable(method)]
+    return [name for method in methods if inspect.isfunction(method) for name in method.__code__.co_names]

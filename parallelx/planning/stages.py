@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import GenerationMixin
 
 from parallelx.config.schema import Layout
 from parallelx.data.batch import ModelInputs
@@ -14,13 +15,14 @@ from parallelx.errors import ConfigError, Unsupported
 from parallelx.models.randomness import is_dropout
 from parallelx.models.structure import aliases, ancestors, common_ancestor, is_adapter_layer
 from parallelx.planning.flow import Flow, Source
-from parallelx.planning.generation import generation_inputs
 from parallelx.planning.plan import GENERATION, Call, PipelinePlan, Stage
 from parallelx.planning.sketch import Sketch, cannot_plan
 from parallelx.utils.trees import tensors
 
 # A lookup multiplies nothing, but its table takes memory, and time in every update.
 _EMBEDDING_COST = 0.1
+# `generate` may give these to any model, and they bring no module into play.
+_ORDINARY = ("input_ids", "attention_mask", "position_ids")
 
 
 def follow_units(sketch: Sketch) -> tuple[Flow, collections.Counter[str]]:
@@ -41,14 +43,15 @@ def plan_stages(
     sketch: Sketch, layout: Layout, followed: tuple[Flow, collections.Counter[str]] | None = None
 ) -> PipelinePlan:
     """Cut the model into stages of balanced cost, or at `stage_layers`. `followed` is from `follow_units`."""
-    model, (flow, costs) = sketch.model, followed or follow_units(sketch)
+    model = sketch.model
+    flow, costs = followed or follow_units(sketch)
     layers = _layers(flow.calls, set(sketch.blocks))
     repeats = collections.Counter(name for _, name, _ in flow.calls)
     layer_costs = [sum(costs[name] / repeats[name] for _, name, _ in layer) for layer in layers]
     bounds = _bounds(layer_costs, _allowed_cuts(flow, layers), layout)
     calls = [[call for layer in layers[start:stop] for call in layer] for start, stop in itertools.pairwise(bounds)]
     reads, output_counts = _reads(flow, calls), flow.output_counts
-    inputs, added = generation_inputs(sketch)
+    inputs, added = _generation_inputs(sketch)
     if added and (generating := _follow_generation(sketch, inputs)):
         placed = _placed_alike(generating, calls)
         # In front, because a stage's last call is where an ordinary forward stops.
@@ -164,7 +167,8 @@ def _layers(calls: list[Call], blocks: set[str]) -> list[list[Call]]:
         start = previous + 1
         for index in range(previous + 1, following):
             before, after = (common_ancestor([calls[index][1], calls[other][1]]) for other in (previous, following))
-            start = index + 1 if len(before) > len(after) else start
+            if len(before) > len(after):
+                start = index + 1
         starts.append(start)
     return [calls[start:stop] for start, stop in itertools.pairwise([*starts, len(calls)])]
 
@@ -187,7 +191,7 @@ def _bounds(costs: list[float], allowed: list[int], layout: Layout) -> list[int]
     """Where each stage starts, and where the last one ends."""
     count, total = layout.stages, len(costs)
     if total < count:
-        fix = "parallel.pipeline" + (" or choose parallel.schedule=1f1b" if count > layout.pipeline else "")
+        fix = "parallel.pipeline or choose parallel.schedule=1f1b" if count > layout.pipeline else "parallel.pipeline"
         raise ConfigError([f"The layout has {count} pipeline stages, but the model has {total} layers. Lower {fix}."])
     if layout.stage_layers:
         bounds = [0, *itertools.accumulate(layout.stage_layers)]
@@ -201,19 +205,31 @@ def _bounds(costs: list[float], allowed: list[int], layout: Layout) -> list[int]
     prefix = [0.0, *itertools.accumulate(costs)]
     # For each end, the cuts with the least sum of squared stage costs: that evens out all stages, not only the worst.
     best: dict[int, tuple[float, list[int]]] = {0: (0.0, [0])}
-    for ends in [allowed] * (count - 1) + [[total]]:
-        best = {
-            end: min(
-                (score + (prefix[end] - prefix[at]) ** 2, [*cuts, end])
-                for at, (score, cuts) in best.items()
-                if at < end
-            )
-            for end in ends
-            if end > min(best)
-        }
-    return best[total][1]
+
+    def extended_to(end: int) -> tuple[float, list[int]]:
+        earlier = ((start, score, cuts) for start, (score, cuts) in best.items() if start < end)
+        return min((score + (prefix[end] - prefix[start]) ** 2, [*cuts, end]) for start, score, cuts in earlier)
+
+    for _ in range(count - 1):
+        best = {end: extended_to(end) for end in allowed if end > min(best)}
+    return extended_to(total)[1]
 
 
 def _rank_of(stage: int, layout: Layout) -> int:
     turn, rank = divmod(stage, layout.pipeline)
     return layout.pipeline - 1 - rank if turn and layout.schedule == "zbv" else rank
+
+
+def _generation_inputs(sketch: Sketch) -> tuple[ModelInputs, tuple[str, ...]]:
+    """The inputs of a decoder's first step, and the names of those that it makes up, such as XLNet's targets."""
+    model = sketch.model
+    if not sketch.continues_tokens or model.config.is_encoder_decoder:
+        return {}, ()
+    if type(model).prepare_inputs_for_generation is GenerationMixin.prepare_inputs_for_generation:
+        return {}, ()
+    try:
+        prepared = model.prepare_inputs_for_generation(sketch.inputs["input_ids"])
+    except Exception:
+        return {}, ()
+    inputs = {name: value for name, value in prepared.items() if isinstance(value, torch.Tensor)}
+    return inputs, tuple(name for name in inputs if name not in (*_ORDINARY, *sketch.inputs))

@@ -5,8 +5,7 @@ import math
 from torch import nn
 
 from parallelx.models.structure import aliases, ancestors, block_names
-from parallelx.planning.plan import ExpertPlan, Plan, TensorPlan
-from parallelx.sequence.plan import ContextPlan
+from parallelx.planning.plan import ContextPlan, ExpertPlan, Plan, TensorPlan
 
 
 def block_share(plan: TensorPlan, model: nn.Module, kinds: tuple[str, ...] | None = None) -> float:
@@ -33,9 +32,8 @@ def expert_share(plan: ExpertPlan, model: nn.Module) -> float:
     names = [*plan.stacks, *(name for names in plan.whole.values() for name in names)]
     stacks = (model.get_submodule(name).named_parameters(name, recurse=False) for name in names)
     sizes = [(parameter.numel(), plan.cut(key)) for stack in stacks for key, parameter in stack]
-    return sum(size * (max(cut.widths) / cut.size if cut else 1) for size, cut in sizes) / sum(
-        size for size, _ in sizes
-    )
+    held = sum(size * (max(cut.widths) / cut.size if cut else 1) for size, cut in sizes)
+    return held / sum(size for size, _ in sizes)
 
 
 def plan_metrics(plan: Plan, model: nn.Module) -> dict[str, float]:
@@ -53,7 +51,8 @@ def plan_metrics(plan: Plan, model: nn.Module) -> dict[str, float]:
 def summarise(plan: Plan, model: nn.Module) -> list[str]:
     """Notes for the result, where the plan saves less than its layout promises."""
     notes = _tensor_notes(plan.tensor, model) if plan.tensor else []
-    notes += _context_notes(plan.context) if plan.context else []
+    if plan.context:
+        notes += _context_notes(plan.context)
     if plan.expert and (whole := sum(map(len, plan.expert.whole.values()))):
         notes.append(f"Every rank holds all experts of {whole} layers; plan.yaml says why.")
     return notes

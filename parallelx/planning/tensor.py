@@ -11,21 +11,18 @@ import torch
 from torch import nn
 
 from parallelx.errors import Unsupported
+from parallelx.models.calls import bound_arguments
 from parallelx.models.cut import Cut
 from parallelx.models.structure import aliases, ancestors, join, output_dim, owner
-from parallelx.planning.attributes import numbers
-from parallelx.planning.experts import split_experts
-from parallelx.planning.find_pairs import Pair, find_pairs
+from parallelx.planning.find_pairs import Pair, Unsplittable, find_pairs
 from parallelx.planning.flow import Flow
-from parallelx.planning.generation import decoding_proof
-from parallelx.planning.heads import Unsplittable
-from parallelx.planning.localise import argument_names
 from parallelx.planning.plan import Split, TensorPlan
-from parallelx.planning.proof import Proof, close
-from parallelx.planning.sketch import Sketch, cannot_plan
-from parallelx.planning.split_pair import column_cuts, split_pair
+from parallelx.planning.proof import Proof, decoding_proof
+from parallelx.planning.sketch import Sketch, cannot_plan, close, repeatably
+from parallelx.planning.split_pair import column_cuts, numbers, split_pair
 from parallelx.utils import progress
-from parallelx.utils.trees import tensors
+from parallelx.utils.scopes import temporarily
+from parallelx.utils.trees import map_tensors, tensors
 
 
 class TensorPlanner:
@@ -48,14 +45,16 @@ class TensorPlanner:
         except Exception as error:
             raise cannot_plan(error) from error
         self._called = {name for _, name, _ in self._flow.calls}
-        self._read_directly = {
-            alias
-            for call in [*self._flow.calls, None]
-            for source in self._flow.reads(call)
-            if source.call is None
-            and not (call and any(call[1] in ancestors(alias) for alias in self._aliases[source.name]))
-            for alias in self._aliases[source.name]
-        } | {alias for name in sketch.handed_weights for alias in self._aliases[name]}
+        self._read_directly = self._find_direct_reads()
+
+    def _find_direct_reads(self) -> set[str]:
+        """All names of the parameters that are read outside the layer which holds them."""
+        found = set(self._sketch.handed_weights)
+        for call in [*self._flow.calls, None]:
+            for name in (source.name for source in self._flow.reads(call) if source.call is None):
+                if call is None or not any(call[1] in ancestors(alias) for alias in self._aliases[name]):
+                    found.add(name)
+        return {alias for name in found for alias in self._aliases[name]}
 
     def draft(self, ranks: int) -> TensorPlan:
         """A quick plan for `ranks`, only for estimates: each split is proved alone, not within the whole model."""
@@ -68,9 +67,8 @@ class TensorPlanner:
         proof = Proof(self._sketch, self._sketch.run, self._ranks)
         self._drop_wrong(splits, proof, "its split holds alone, but not within the whole model")
         if decoding := decoding_proof(self._sketch, splits, self._ranks):
-            self._drop_wrong(
-                splits, decoding, "its split holds in a forward, but not with the state that generation keeps"
-            )
+            reason = "its split holds in a forward, but not with the state that generation keeps"
+            self._drop_wrong(splits, decoding, reason)
         return self._completed(splits)
 
     def _drop_wrong(self, splits: list[Split], proof: Proof, reason: str) -> None:
@@ -92,10 +90,9 @@ class TensorPlanner:
         for name, parameter in self._model.named_parameters():
             if name not in cut and sum(size > 1 for size in parameter.shape) > 1:
                 plan.replicated.setdefault(self._why_whole(name), []).append(name)
-        for split in splits:
-            for scope in split.scopes if split.kind == "gathered" else []:
-                if reason := self._reason(scope):
-                    plan.unpaired.setdefault(reason, []).append(scope)
+        for scope in (scope for split in splits if split.kind == "gathered" for scope in split.scopes):
+            if reason := self._reason(scope):
+                plan.unpaired.setdefault(reason, []).append(scope)
         return plan
 
     def _paired(self) -> list[Split]:
@@ -145,7 +142,7 @@ class TensorPlanner:
     def split_experts(self, name: str) -> Split:
         if not self._is_free(name):
             raise Unsplittable("its weights are used outside it")
-        return split_experts(self._sketch, name, self._arguments.get(name, {}), self._ranks)
+        return _split_experts(self._sketch, name, self._arguments.get(name, {}), self._ranks)
 
     def _alike(
         self, scopes: dict[Any, str], split: Callable[[Any], Split], kind: Callable[[Any], Hashable]
@@ -229,7 +226,7 @@ class TensorPlanner:
     def _recording_arguments(self) -> contextlib.ExitStack:
         def record(name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
             if name not in self._arguments:
-                self._arguments[name] = dict(zip(argument_names(module), args, strict=False)) | kwargs
+                self._arguments[name] = bound_arguments(module, args, kwargs)
 
         def record_selection(name: str, _: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
             if (returned := tensors(output)) and not returned[0].is_floating_point():
@@ -237,12 +234,10 @@ class TensorPlanner:
 
         hooks = contextlib.ExitStack()
         for name, module in self._model.named_modules():
-            hooks.enter_context(
-                module.register_forward_hook(functools.partial(record_selection, name), with_kwargs=True)
-            )
+            after, before = functools.partial(record_selection, name), functools.partial(record, name)
+            hooks.enter_context(module.register_forward_hook(after, with_kwargs=True))
             if name in self._sketch.experts or next(module.children(), None) is not None:
-                hook = module.register_forward_pre_hook(lambda *call, name=name: record(name, *call), with_kwargs=True)
-                hooks.enter_context(hook)
+                hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
         return hooks
 
 
@@ -254,12 +249,38 @@ def is_lookup(embedding: Any) -> bool:
     if embedding.scale_grad_by_freq:
         # The tokens of other ranks are looked up in a share's first row, and would count toward its frequency.
         return False
-    whole, padding, last = embedding.weight, embedding.padding_idx, len(embedding.weight) - 1
+    whole, last = embedding.weight, len(embedding.weight) - 1
     try:
         expected = embedding(torch.tensor([[last - 1, last]]))
-        embedding.weight, embedding.padding_idx = nn.Parameter(whole[-2:], requires_grad=False), None
-        return embedding.max_norm is None and close(embedding(torch.tensor([[0, 1]])), expected)
+        with temporarily(embedding, weight=nn.Parameter(whole[-2:], requires_grad=False), padding_idx=None):
+            return embedding.max_norm is None and close(embedding(torch.tensor([[0, 1]])), expected)
     except Exception:
         return False
-    finally:
-        embedding.weight, embedding.padding_idx = whole, padding
+
+
+def _split_experts(sketch: Sketch, name: str, arguments: dict[str, Any], ranks: int) -> Split:
+    """Prove a packing on the sketch's narrowed experts, and return its cuts at their real width."""
+    module, stack = sketch.model.get_submodule(name), sketch.experts[name]
+    if not arguments:
+        raise Unsplittable("its experts did not run")
+    if stack.width < ranks * stack.unit:
+        raise Unsplittable(f"its experts are too narrow for {ranks} shares that keep the alignment of grouped_mm")
+    whole = repeatably(module, map_tensors(torch.clone, arguments))
+    # Biases added after the last product are not cut. Each rank adds an equal part of them.
+    scaled = [key for key, _ in module.named_parameters(recurse=False) if key not in stack.dims]
+
+    def partial_output(cuts: dict[str, Cut], rank: int) -> Any:
+        stored = module._parameters
+        own = {key: cut.take(stored[key], rank) for key, cut in cuts.items()}
+        own |= {key: stored[key] / ranks for key in scaled}
+        with temporarily(module, _parameters=stored | own):
+            return repeatably(module, map_tensors(torch.clone, arguments))
+
+    for interleaved in (False, True):
+        cuts = stack.cuts(stack.narrow_width, ranks, interleaved=interleaved)
+        with contextlib.suppress(RuntimeError, TypeError):
+            total = sum(partial_output(cuts, rank) for rank in range(ranks))
+            if isinstance(whole, torch.Tensor) and close(torch.as_tensor(total), whole):
+                aligned = stack.cuts(stack.width, ranks, interleaved=interleaved, unit=stack.unit)
+                return Split("experts", [name], aligned, shared=scaled)
+    raise Unsplittable("the ranks' partial outputs do not sum to the whole")

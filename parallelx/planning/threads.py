@@ -14,7 +14,8 @@ class ThreadRanks:
     """A group whose ranks take turns, and hand over only in collectives, so they can share one model."""
 
     def __init__(self, size: int) -> None:
-        self.size, self._own = size, threading.local()
+        self.size = size
+        self._own = threading.local()
 
     @property
     def rank(self) -> int:

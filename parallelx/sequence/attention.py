@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -14,8 +14,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from parallelx.errors import Unsupported
 from parallelx.models.cut import Cut, spans
+from parallelx.planning.plan import Exchange
 from parallelx.sequence.partition import ContextPartition, with_backward
-from parallelx.sequence.plan import Exchange
+from parallelx.utils.scopes import binding
 
 # Queries, keys and values are [rows, heads, positions, features], and the output is [rows, positions, heads, features].
 _HEADS, _POSITIONS = 1, 2
@@ -25,15 +26,10 @@ _ARGUMENTS = ("query", "key", "value", "attention_mask")
 _HANDLER: contextvars.ContextVar[Callable | None] = contextvars.ContextVar("attention handler", default=None)
 
 
-@contextlib.contextmanager
-def intercepting_attention(handler: Callable | None) -> Iterator[None]:
+def intercepting_attention(handler: Callable | None) -> contextlib.AbstractContextManager:
     """Send the calls of transformers' attention interface to `handler(function, module, query, key, value, ...)`."""
     _install()
-    token = _HANDLER.set(handler)
-    try:
-        yield
-    finally:
-        _HANDLER.reset(token)
+    return binding(_HANDLER, handler)
 
 
 @functools.cache
@@ -75,7 +71,9 @@ def attend(
         return call.by_heads(query, key, value), None
     if not has_all_keys:
         key, value = (partition.gather(each, _POSITIONS) for each in (key, value))
-    return (call.by_keys if can_keep_queries else call.on_every_rank)(query, key, value), None
+    if can_keep_queries:
+        return call.by_keys(query, key, value), None
+    return call.on_every_rank(query, key, value), None
 
 
 class _Attention:
@@ -110,10 +108,14 @@ class _Attention:
         heads = heads_of(query)
 
         def own_heads(tensor: torch.Tensor) -> torch.Tensor:
-            dim = {1: 0, 4: _HEADS}.get(tensor.ndim)
-            has_heads = dim is not None and tensor.shape[dim] == heads.size > 1
-            is_bounds = tensor.ndim == 1 and not tensor.is_floating_point()
-            return heads.along(dim or 0).take(tensor, peers.rank) if has_heads and not is_bounds else tensor
+            if tensor.ndim == 4:
+                dim = _HEADS
+            elif tensor.ndim == 1 and tensor.is_floating_point():
+                # Such as attention sinks. A vector of integers has the bounds of packed documents.
+                dim = 0
+            else:
+                return tensor
+            return heads.along(dim).take(tensor, peers.rank) if tensor.shape[dim] == heads.size > 1 else tensor
 
         query, key, value = [self._recut(at, positions.along(_POSITIONS), heads_of(at)) for at in (query, key, value)]
         output = self._run(query, key, value, own_heads, for_all_queries=True)
@@ -122,9 +124,9 @@ class _Attention:
     def by_keys(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         """This rank's queries against all keys."""
         partition, options = self._partition, self._options
-        is_causal = (
-            getattr(self._module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-        )
+        is_causal = options.get("is_causal")
+        if is_causal is None:
+            is_causal = getattr(self._module, "is_causal", True)
         if self._function is sdpa_attention_forward and self._mask is None and is_causal:
             if options.get("position_bias") is None and not self._rest:
                 return self._causal(query, key, value)
@@ -170,12 +172,11 @@ class _Attention:
         """What transformers' SDPA does without a mask. Each span of queries sees the keys up to its end."""
         own = self._partition.cut.ranges[self._partition.peers.rank]
         settings = {"dropout_p": self._options.get("dropout", 0.0), "scale": self._options.get("scaling")}
-        outputs = [
-            _causal_from_the_end(queries, key[:, :, :stop], value[:, :, :stop], settings).transpose(1, 2)
-            for (_, stop), queries in zip(
-                own, query.split([stop - start for start, stop in own], _POSITIONS), strict=True
+        outputs = []
+        for (_, stop), queries in zip(own, query.split([stop - start for start, stop in own], _POSITIONS), strict=True):
+            outputs.append(
+                _causal_from_the_end(queries, key[:, :, :stop], value[:, :, :stop], settings).transpose(1, 2)
             )
-        ]
         return torch.cat(outputs, 1)
 
 

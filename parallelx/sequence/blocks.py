@@ -12,18 +12,19 @@ from torch import nn
 from transformers import Cache, GradientCheckpointingLayer
 
 from parallelx.errors import Unsupported
+from parallelx.models.calls import map_arguments, map_outputs, recorded_counts, recorded_since
 from parallelx.models.randomness import drops_rows
 from parallelx.models.structure import block_names, join, recorded_outputs
+from parallelx.planning.plan import BlockPlan, ContextPlan
 from parallelx.sequence.mixers import part_of, prepare_mixers, shard_of
 from parallelx.sequence.partition import ContextPartition, Peers, TensorPartition
-from parallelx.sequence.paths import map_arguments, map_outputs
-from parallelx.sequence.plan import BlockPlan, ContextPlan
-from parallelx.sequence.running import Running, not_planned, recorded_counts, recorded_since, running
+from parallelx.sequence.running import Running, not_planned, running
 from parallelx.sequence.shard import SequenceShard
 from parallelx.sequence.traced import TracedShard
 from parallelx.utils.generators import own_stream, shared_stream
 from parallelx.utils.hooks import has_users_hooks, intercept_calls, replace_forward
 from parallelx.utils.lazy import whole
+from parallelx.utils.scopes import binding
 from parallelx.utils.trees import leaves, map_tensors, tensors
 
 # Makes a shard of the plain tensor that carries its values.
@@ -75,23 +76,19 @@ class DividedBlocks:
     @contextlib.contextmanager
     def dividing(self) -> Iterator[None]:
         """Divide the sequence in the calls of the model, whose outputs are whole."""
-        token = _DIVIDED.set(self)
         # Before FSDP's hook, which would gather them past the end of its unit.
-        with self._model.register_forward_hook(_gather_outputs, prepend=True):
-            try:
-                yield
-            finally:
-                _DIVIDED.reset(token)
+        with binding(_DIVIDED, self), self._model.register_forward_hook(_gather_outputs, prepend=True):
+            yield
 
     def _call(self, block: nn.Module, plan: BlockPlan | None, call: Callable, args: tuple, kwargs: dict) -> Any:
         if _DIVIDED.get() is not self:
             return call(*args, **kwargs)
         state = self._start(block, plan, args, kwargs)
-        # A hook of the user's would take a tensor rank's positions for all.
-        crossing = _Crossing(
-            state, passes_shards=not has_users_hooks(block) and "hidden_states" not in recorded_outputs()
-        )
-        partition, planned = state.partition, plan.signature.arguments if plan else {}
+        # A user's hook would mistake a tensor rank's positions for the whole sequence.
+        passes_shards = not has_users_hooks(block) and "hidden_states" not in recorded_outputs()
+        crossing = _Crossing(state, passes_shards)
+        partition = state.partition
+        planned = plan.signature.arguments if plan else {}
 
         def enter(path: str, value: torch.Tensor) -> torch.Tensor:
             at = planned.get(path)
@@ -100,7 +97,8 @@ class DividedBlocks:
             return _carried(value, path, crossing.arguments, may_stay=crossing.passes_shards)
 
         def leave(path: str, value: torch.Tensor) -> torch.Tensor:
-            value = crossing.outputs[path](value) if path in crossing.outputs else value
+            if path in crossing.outputs:
+                value = crossing.outputs[path](value)
             if not (partition and plan):
                 return value
             known = plan.signature.outputs
@@ -124,7 +122,7 @@ class DividedBlocks:
         """
         undivided = Running(scatters=self._scatters)
         wants_weights = kwargs.get("output_attentions") or any("attentions" in kind for kind in recorded_outputs())
-        if plan is None or wants_weights or any(isinstance(leaf, Cache) for leaf in leaves((args, kwargs))):
+        if plan is None or wants_weights or _has_cache(args, kwargs):
             return undivided
         if any(map(has_users_hooks, block.modules())):
             return undivided
@@ -165,13 +163,17 @@ class DividedBlocks:
             if (crossing := kwargs.pop(_KEYWORD, None)) is None:
                 return forward(*args, **kwargs)
             run = functools.partial(on_a_part, crossing, **kwargs)
-            has_cache = any(isinstance(leaf, Cache) for leaf in leaves((args, kwargs)))
-            if _checkpoints_in_forward(block) and block.training and torch.is_grad_enabled() and not has_cache:
+            trains = block.training and torch.is_grad_enabled()
+            if _checkpoints_in_forward(block) and trains and not _has_cache(args, kwargs):
                 # transformers' checkpoint goes around all this, so that the backward runs the block on its part again.
                 return vars(block)["_gradient_checkpointing_func"](run, *args)
             return run(*args)
 
         return choose
+
+
+def _has_cache(args: tuple, kwargs: dict[str, Any]) -> bool:
+    return any(isinstance(leaf, Cache) for leaf in leaves((args, kwargs)))
 
 
 def _checkpoints_in_forward(block: nn.Module) -> bool:

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from parallelx.errors import Unsupported
+from parallelx.models.calls import map_arguments, map_outputs, recorded_counts, recorded_since
+from parallelx.planning.plan import BlockPlan, Positions, Signature
 from parallelx.sequence.attention import attend, intercepting_attention
 from parallelx.sequence.partition import ContextPartition
-from parallelx.sequence.paths import map_arguments, map_outputs
-from parallelx.sequence.plan import BlockPlan, Positions, Signature
-from parallelx.sequence.running import Running, recorded_counts, recorded_since, running
+from parallelx.sequence.running import Running, running
 from parallelx.sequence.shard import SequenceShard
 from parallelx.sequence.traced import TracedShard
 from parallelx.utils.hooks import replace_forward
@@ -34,7 +34,8 @@ def prepare_mixers(block: nn.Module, plan: BlockPlan, undo: contextlib.ExitStack
     ]
     for signatures, wrapper in wrappers:
         for name, signature in signatures.items():
-            if not is_planned((module := block.get_submodule(name)).forward):
+            module = block.get_submodule(name)
+            if not is_planned(module.forward):
                 forward = wrapper(module, signature)
                 _PLANNED.add(forward)
                 undo.enter_context(replace_forward(module, forward))
@@ -104,7 +105,8 @@ def _is_shard(value: torch.Tensor, partition: ContextPartition, at: Positions) -
 
 def _on_a_part(module: nn.Module, signature: Signature) -> Callable:
     """The `forward` of a layer in a traced module that treats each position alone, and so is given the part itself."""
-    forward, (first, *_) = module.forward, signature.arguments.values()
+    forward = module.forward
+    first = next(iter(signature.arguments.values()))
 
     def on_a_part(*args: Any, **kwargs: Any) -> Any:
         outer = running().traced_from
@@ -127,7 +129,8 @@ def _on_a_part(module: nn.Module, signature: Signature) -> Callable:
 
 def _attend(outer: Running, function: Callable, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """A traced module's call of the attention interface."""
-    partition, exchanges, given = outer.partition, outer.exchanges.get(module), tensors((args, kwargs))[:3]
+    partition, exchanges = outer.partition, outer.exchanges.get(module)
+    given = tensors((args, kwargs))[:3]
     assert partition is not None
     is_divided = [_is_shard(each, partition, Positions(2, 4)) for each in given]
     if not (exchanges and is_divided[0]):

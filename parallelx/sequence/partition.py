@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from parallelx.models.cut import Cut, spans
-from parallelx.sequence.plan import Positions
+from parallelx.planning.plan import Positions
 
 _MOST_DIMS = 8
 

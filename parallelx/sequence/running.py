@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from parallelx.errors import Unsupported
-from parallelx.models.structure import recorded_outputs
+from parallelx.planning.plan import Exchange
 from parallelx.sequence.attention import attend, intercepting_attention
 from parallelx.sequence.partition import ContextPartition
-from parallelx.sequence.plan import Exchange
+from parallelx.utils.scopes import binding
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,8 @@ class Running:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        token = _RUNNING.set(self)
-        try:
-            with intercepting_attention(self._attend if self.partition else None):
-                yield
-        finally:
-            _RUNNING.reset(token)
+        with binding(_RUNNING, self), intercepting_attention(self._attend if self.partition else None):
+            yield
 
     def _attend(self, function: Callable, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if self.partition is None or module not in self.exchanges:
@@ -58,12 +54,3 @@ def running() -> Running:
 
 def not_planned(name: str) -> Unsupported:
     return Unsupported(f"{name} did not run when the context axis was planned. Give example inputs that reach it.")
-
-
-def recorded_counts() -> dict[str, int]:
-    return {kind: len(values) for kind, values in recorded_outputs().items()}
-
-
-def recorded_since(counts: dict[str, int]) -> list[tuple[str, int]]:
-    """The kind and number of each entry that transformers' hooks have collected since `recorded_counts`."""
-    return [(kind, at) for kind, count in recorded_counts().items() for at in range(counts[kind], count)]

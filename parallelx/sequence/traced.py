@@ -12,18 +12,8 @@ from parallelx.utils.lazy import whole
 from parallelx.utils.trees import map_tensors, tensors
 
 # The rearranging operations take dims as their arguments, and the resizing ones take sizes.
-_REARRANGING = {
-    "transpose",
-    "permute",
-    "unsqueeze",
-    "flatten",
-    "__getitem__",
-    "chunk",
-    "split",
-    "unbind",
-    "cat",
-    "stack",
-}
+_REARRANGING = {"transpose", "permute", "unsqueeze", "flatten", "__getitem__"}
+_REARRANGING |= {"chunk", "split", "unbind", "cat", "stack"}
 _RESIZING = {"view", "reshape", "expand"}
 _PRODUCTS = {"matmul", "__matmul__", "bmm", "baddbmm"}
 _CHOOSING = {"masked_fill", "where", "maximum"}
@@ -87,18 +77,16 @@ class TracedShard(SequenceShard):
     def _resized(self, name: str, outline: torch.Tensor) -> "TracedShard | None":
         """Resize the part to match `outline`, or return None if the positions would not keep a dim of their own."""
         shape, within = list(outline.shape), math.prod(self.shape[self.along + 1 :])
-        dims = [
-            at
-            for at in range(-len(shape), -1)
-            if shape[at] == self.partition.length
-            if (at == self.along if name == "expand" else math.prod(shape[at + 1 :]) == within)
-        ]
+        dims = [at for at in range(-len(shape), -1) if shape[at] == self.partition.length]
+        if name == "expand":
+            dims = [at for at in dims if at == self.along]
+        else:
+            dims = [at for at in dims if math.prod(shape[at + 1 :]) == within]
         if not dims or outline.dtype != self.dtype:
             return None
         shape[dims[0]] = self.partition.width
-        return self.of(
-            self.part.expand(shape) if name == "expand" else self.part.reshape(shape), self.partition, dims[0]
-        )
+        part = self.part.expand(shape) if name == "expand" else self.part.reshape(shape)
+        return self.of(part, self.partition, dims[0])
 
 
 def _passed(tensor: torch.Tensor) -> torch.Tensor:

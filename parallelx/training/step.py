@@ -19,8 +19,8 @@ from parallelx.config.schema import Layout
 from parallelx.data.batch import Batch
 from parallelx.data.splitting import DividedBatch, Piece
 from parallelx.errors import NoLabels, UserError
+from parallelx.models.calls import forward_parameters
 from parallelx.models.structure import transformers_model
-from parallelx.planning.sketch import forward_parameters
 from parallelx.training.loss_state import STATEFUL, LossState, RefusingToRead
 from parallelx.training.loss_trials import adds_up, changes_its_answer
 from parallelx.training.model_loss import ModelLoss, PieceResult

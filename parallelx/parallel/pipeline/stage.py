@@ -17,11 +17,11 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from parallelx.errors import Unsupported, UserError
+from parallelx.models.calls import recorded_counts
 from parallelx.models.structure import ancestors, has_parameters, recorded_outputs
 from parallelx.parallel.comm.serialize import Local, TensorSpec
 from parallelx.parallel.pipeline.state import find_caches
 from parallelx.planning.plan import Call, PipelinePlan
-from parallelx.sequence.running import recorded_counts
 from parallelx.utils.hooks import intercept_calls
 from parallelx.utils.internals import in_autograd_function
 from parallelx.utils.lazy import whole
