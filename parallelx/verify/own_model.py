@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from parallelx.errors import UserError, first_line
+from parallelx.models.calls import without_cache
 from parallelx.models.kernels import Target, replace_kernels
 from parallelx.models.randomness import FixedRates, Randomness, set_training
 from parallelx.models.structure import adapter_state, aliases, assign, owner, set_adapter_state
 from parallelx.planning.rates import find_fixed_rates
-from parallelx.planning.sketch import without_cache
 from parallelx.verify.exact_loss import exact_cross_entropy
 from parallelx.verify.models import copied_weights, load_parameters, nudge_all, placed, take_gradients
 from parallelx.verify.row_parts import RowParts

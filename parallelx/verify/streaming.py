@@ -56,8 +56,8 @@ class Streamer:
             if parameter.requires_grad:
                 after_accumulating(parameter, self._spool_gradient, name)
 
-    def read_from(self, read: Callable[[str], torch.Tensor]) -> None:
-        self._read = read
+    def reload(self) -> None:
+        """Read the weights outside the blocks again, after a change to what `read` gives."""
         self._load(self._resident)
 
     @contextlib.contextmanager

@@ -72,7 +72,7 @@ def test_the_truth_of_a_model_that_fails_in_float64_is_exact_and_has_its_coverag
     def call_unless_float64(runner, inputs):
         if runner.model.dtype == torch.float64:
             raise RuntimeError("no kernel for float64")
-        exact.append(runner._is_truth)
+        exact.append(runner.precision.is_truth)
         return call(runner, inputs)
 
     monkeypatch.setattr(PlainRunner, "call", call_unless_float64)

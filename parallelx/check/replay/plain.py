@@ -1,33 +1,27 @@
 """The reference: the script's model class, built anew from its config, with the weights that the ranks had."""
 
-import contextlib
 import copy
-import dataclasses
 import functools
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from parallelx.check.record import Call, Model, Parameter, Recipe, Value
+from parallelx.check.record import Model, Parameter, Recipe, Value
+from parallelx.check.replay.recorded import RecordedStep
 from parallelx.data.batch import IGNORED_LABEL, Batch
 from parallelx.errors import Unsupported, first_line
-from parallelx.measure.memory import free_bytes
-from parallelx.models.kernels import Target, replace_kernels
+from parallelx.models.calls import without_cache
 from parallelx.models.meta import build_meta_model
-from parallelx.models.randomness import Randomness, set_training
-from parallelx.models.structure import aliases, ancestors, assign, block_names, lookup, owner, set_adapter_state
-from parallelx.planning.sketch import without_cache
-from parallelx.verify.models import placed, take_gradients
-from parallelx.verify.pieces import Reader
-from parallelx.verify.row_parts import RowParts
-from parallelx.verify.streaming import Streamer
+from parallelx.models.randomness import Randomness
+from parallelx.models.structure import aliases, ancestors, assign, block_names, lookup
+from parallelx.verdict.reference.memory import ReferenceSize
+from parallelx.verdict.reference.model import Mode, Precision, ReferenceModel, main_dtype, weightless_copy
+from parallelx.verdict.reference.reference import Reference
 
-# Two models, one of them wider, with their gradients; and as much again for activations.
-_BYTES_A_PARAMETER = 48
 # TRL's forward takes these, and then returns the labels' log-probabilities in place of the logits.
 _FUSED_HEAD = ("fused_lm_head", "router_aux_loss_coef")
 
@@ -121,95 +115,58 @@ def changed_buffer(meta: nn.Module, model: Model, buffers: Mapping[str, Value]) 
     return None
 
 
-@dataclasses.dataclass
-class PlainModel:
-    """The plain model with one step's recorded weights.
+def script_reference(meta: Any, index: int, step: RecordedStep, factors: tuple[int, ...], folder: Path) -> Reference:
+    """The reference for one of the script's models, with the weights, buffers and dtypes that it had in `step`."""
+    parameters, usage = step.parameters_of(index), step.first.usage
+    device = torch.device("cuda" if usage and usage.device.startswith("cuda") else "cpu")
+    if step.rounding != step.dtype:
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+    meta = copy.deepcopy(meta)
+    for name, each in parameters.items():
+        meta.get_parameter(name).requires_grad_(each.trains)
+        assign(meta, each.aliases[index], torch.empty(each.weight.shape, dtype=each.dtype, device="meta"))
+    weights = {alias: each.weight for each in parameters.values() for alias in each.aliases[index]}
+    example = next((call.inputs() for call in step.calls_of(0, index) if not call.missing), {})
+    budget = ReferenceSize(meta, example).budget(device, step.dtype)
 
-    In the dtype `wider` it gives the truth. If that is None it has the ranks' dtypes and autocast, and gives the noise.
-    """
+    def build(precision: Precision) -> ScriptModel:
+        model = weightless_copy(meta, step.first.buffers[index], precision)
+        return ScriptModel(model, weights, main_dtype(model), precision, budget, folder)
 
-    meta: Any
-    index: int
-    parameters: Mapping[str, Parameter]
-    buffers: Mapping[str, Value]
-    wider: torch.dtype | None
-    device: torch.device
-    folder: Path
-    parts: RowParts = dataclasses.field(default_factory=RowParts)
+    return Reference(build, step.dtype, step.rounding, budget, folder, factors)
 
-    def __post_init__(self) -> None:
-        self.model, self._autocast = copy.deepcopy(self.meta), None
-        self._readers: dict[str, Reader] = {name: each.weight for name, each in self.parameters.items()}
-        for each in self.parameters.values():
-            names = each.aliases[self.index]
-            self.model.get_parameter(names[0]).requires_grad_(each.trains)
-            assign(self.model, names, torch.empty(each.weight.shape, dtype=self._widened(each.dtype), device="meta"))
-        for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
-            values = self.buffers[name]() if name in self.buffers else buffer
-            setattr(*owner(self.model, name), values.to(self.device, self._widened(values.dtype)))
-        dtypes = [each.dtype for each in self.model.parameters() if each.is_floating_point()]
-        self._dtype = max(set(dtypes), key=dtypes.count)
-        self._streamer = None
-        if _BYTES_A_PARAMETER * sum(each.numel() for each in self.model.parameters()) > free_bytes(self.device.type):
-            self._streamer = Streamer(self.model, self._read, self.device, self.folder)
-        else:
-            for name, names in aliases(self.model).items():
-                assign(self.model, names, self._read(name).to(self.device, self.model.get_parameter(name).dtype))
 
-    def follow(self, call: Call) -> None:
-        """Take the mode, the adapters and the autocast that the ranks had in this call."""
-        self._autocast = None if self.wider else call.autocast  # type: ignore[assignment]
-        replace_kernels(self.model, Target(self.device.type, self._autocast or self._dtype))
-        set_adapter_state(self.model, call.adapter_state)
-        self.set_training(call.is_training)
+class ScriptModel(ReferenceModel):
+    """Takes the arguments that a script gave its own model, which may be meant for TRL's `forward`."""
 
-    def set_training(self, training: bool) -> None:
-        set_training(self.model, training)
-
-    def load(self, weights: Mapping[str, Reader]) -> None:
-        self._readers = dict(weights)
-        if self._streamer:
-            return self._streamer.read_from(self._read)
-        for name, parameter in self.model.named_parameters():
-            parameter.data.copy_(self._read(name))
-
-    def first_weights(self, dtype: torch.dtype) -> dict[str, Reader]:
-        return {name: functools.partial(_rounded, each, dtype) for name, each in self.parameters.items()}
-
-    def take_gradients(self, scale: float) -> Mapping[str, torch.Tensor]:
-        return self._streamer.take_gradients(scale) if self._streamer else take_gradients(self.model, scale)
-
-    def call(self, inputs: dict[str, Any]) -> Any:
-        given = placed(model_inputs(inputs), self.device, self._dtype) | without_cache(self.model)
-        with self._running():
-            output = self.model(**given)
+    def call(self, inputs: Mapping[str, Any]) -> Any:
+        output = super().call(model_inputs(inputs) | without_cache(self.model))
         if not inputs.get("fused_lm_head"):
             return output
-        log_probs = _log_probs(output["logits"], given)
+        log_probs = _log_probs(output["logits"], shifted_labels(inputs).to(self.device))
         if output.get("aux_loss") is not None:
             return {**output, "log_probs": log_probs}
         count = inputs.get("num_items_in_batch") or max(1, Batch(inputs).count("shifted labels"))
         return {"loss": -log_probs.sum() / float(count), "log_probs": log_probs}
 
-    def loss(self, batch: dict[str, Any]) -> torch.Tensor:
-        return self.call(batch)["loss"]
 
-    def _read(self, name: str) -> torch.Tensor:
-        return self._readers[name]()
+class PlainModel(ScriptModel):
+    """For the callers that have not moved to `script_reference` yet."""
 
-    def _widened(self, dtype: torch.dtype) -> torch.dtype:
-        return self.wider if self.wider and dtype.is_floating_point else dtype
+    def __init__(self, meta: Any, index: int, parameters: Any, buffers: Any, wider: Any, device: Any, folder: Path):
+        meta, precision = copy.deepcopy(meta), Precision(wider, is_truth=bool(wider))
+        for name, each in parameters.items():
+            meta.get_parameter(name).requires_grad_(each.trains)
+            assign(meta, each.aliases[index], torch.empty(each.weight.shape, dtype=each.dtype, device="meta"))
+        model, budget = weightless_copy(meta, buffers, precision), ReferenceSize(meta, {}).budget(device, torch.float32)
+        weights = {name: each.weight for name, each in parameters.items()}
+        super().__init__(model, weights, main_dtype(model), precision, budget, folder)
 
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
-        with (
-            torch.autocast(self.device.type, self._autocast, self._autocast is not None, cache_enabled=False),
-            self._streamer.running() if self._streamer else contextlib.nullcontext(),
-        ):
-            yield
+    def follow(self, call: Any) -> None:
+        self.set_mode(Mode(call.is_training, call.autocast, call.adapter_state))
 
 
-def model_inputs(inputs: dict[str, Any]) -> dict[str, Any]:
+def model_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in inputs.items() if name not in _FUSED_HEAD}
 
 
@@ -218,13 +175,8 @@ def shifted_labels(inputs: Mapping[str, Any]) -> torch.Tensor:
     return inputs["labels"][:, 1:] if inputs.get("shift_labels") is None else inputs["shift_labels"]
 
 
-def _log_probs(logits: torch.Tensor, inputs: dict[str, Any]) -> torch.Tensor:
+def _log_probs(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     """Each label's log-probability, or 0. Like TRL it subtracts the log-sum-exp, which rounds more than a softmax."""
-    labels = shifted_labels(inputs)
     wide = logits[:, : labels.shape[1]].to(torch.promote_types(logits.dtype, torch.float32))
     own = wide.gather(-1, labels.clamp(min=0)[..., None])[..., 0] - wide.logsumexp(-1)
     return own.masked_fill(labels == IGNORED_LABEL, 0)
-
-
-def _rounded(parameter: Parameter, dtype: torch.dtype) -> torch.Tensor:
-    return parameter.weight().to(parameter.dtype).to(dtype)

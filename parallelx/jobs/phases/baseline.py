@@ -9,12 +9,14 @@ from parallelx.jobs.components import configure_torch, task_of
 from parallelx.jobs.handoff import Sealed, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.phases.measurement import Measurement, measure
+from parallelx.jobs.verdict.budget import ReferenceBudget
 from parallelx.jobs.verdict.plain import PlainRunner
 from parallelx.measure.flops import training_flops
 from parallelx.parallel.mesh import Mesh
 from parallelx.tasks.base import Run
 from parallelx.utils import progress
 from parallelx.utils.cores import usable_cores
+from parallelx.verdict.reference.model import Precision
 from parallelx.verify.observation import Observation
 
 
@@ -25,7 +27,9 @@ def time_plain(trial: Trial, reference_values: dict[str, Any] | None) -> Sealed[
     configure_torch(job.config, min(cores, max(1, cores // ranks) * ranks))
     progress.report("timing the plain model")
     device = torch.device(job.device_type)
-    run, task = Run(job, PlainRunner(job, device), Observation(None), is_reference=True), task_of(job.config)
+    task = task_of(job.config)
+    runner = PlainRunner(job, Precision(), ReferenceBudget(job.device_type, job.config.dtype))
+    run = Run(job, runner, Observation(None), is_reference=True)
     # It need not generate once more only to count its tokens. After training, they would be other ones.
     run.observation.values.update(reference_values if reference_values and not task.trains else {})
     task.finish(run)

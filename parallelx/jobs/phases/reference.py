@@ -1,20 +1,25 @@
 """Phase 2: the plain model, observed for the verdict."""
 
 import contextlib
+import math
 import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from parallelx.errors import Unsupported, first_line
+from parallelx.errors import NoReference, Unsupported, first_line
 from parallelx.jobs.components import configure_checking, task_of
 from parallelx.jobs.handoff import Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
-from parallelx.jobs.verdict.variants import Reference, Variant, Variants, plain_runner, relu_flips_for
+from parallelx.jobs.verdict.plain import ObservedReference, PlainRunner, job_reference
+from parallelx.jobs.verdict.variants import Variants
 from parallelx.measure import memory
 from parallelx.tasks.base import Run
 from parallelx.utils import progress
+from parallelx.verdict.reference.model import Precision
+from parallelx.verdict.reference.reference import Reference, dtype_name, is_out_of_memory
 from parallelx.verify.coverage import unread_parameters
 from parallelx.verify.distance import distance_between
 from parallelx.verify.observation import Observation
@@ -25,34 +30,97 @@ from parallelx.verify.tolerance import SHARP_ENOUGH, Tolerance
 def observe_reference(trial: Trial, folder: Path) -> Referenced:
     job: Job = trial.job.open()
     configure_checking(job.config)
-    dtype, notes = job.config.dtype, []
-    plain = Variant(dtype)
-    variants = Variants(plain, plain, plain) if task_of(job.config).exact else Variants.of(dtype, trial.budget.widest)
-    reference = Reference(variants, {})
+    reference = job_reference(job, trial.budget, folder)
+    observed = reference.run(lambda reference: _Observer(job, reference).observe_all())
+    config = job.config
+    if trial.is_measured and config.measure.repeats and config.task.traits.is_timed:
+        for observation in (observed.plain, observed.truth, observed.noise_run):
+            observation.flush()
+    observed.peak_bytes = memory.peak_bytes(torch.device(trial.budget.device))
+    needs_modules = _needs_modules(job, observed.truth, observed.noise_run)
+    return Referenced(Sealed(observed), observed.plain.values, observed.has_relu_flips, reference.notes, needs_modules)
+
+
+@dataclass
+class _Observer:
+    """Does the job's task on each of the reference's models."""
+
+    job: Job
+    reference: Reference[PlainRunner]
+    never_ran: list[str] = field(default_factory=list)
+    has_relu_flips: bool = False
+
+    def observe_all(self) -> ObservedReference:
+        truth, noise_run = self.reference.precision(True), self.reference.precision(False)
+        if task_of(self.job.config).exact:
+            truth = noise_run = Precision()
+        # The one that rounds as the ranks do goes first, and the other follows its tokens.
+        own, other = (noise_run, truth) if truth.dtype else (truth, noise_run)
+        with _as_refusal(self.job):
+            plain = self._observe(own, None)
+        runs = {own: plain}
+        if other != own:
+            runs[other] = self._observe(other, plain)
+        if other.dtype and _has_overflowed(runs[other], plain):
+            raise NoReference(f"The plain model overflows in {dtype_name(other.dtype)}.")
+        is_narrowed = self.reference.is_narrowed
+        observed = ObservedReference(
+            plain, runs[truth], runs[noise_run], is_narrowed, self.has_relu_flips, self.never_ran
+        )
+        vars(observed).update(variants=Variants(own, truth, noise_run), observations=runs)
+        return observed
+
+    def _observe(self, precision: Precision, plain: Observation | None) -> Observation:
+        job = self.job
+        progress.report(f"running the plain model in {dtype_name(precision.dtype or job.dtype)}")
+        folder = self.reference.folder / ("truth" if precision.is_truth else "noise")
+        shutil.rmtree(folder, ignore_errors=True)
+        runner, flips = self.reference.build(precision), ReluFlips(torch.float32)
+        if runner.parts.size and job.trains and precision.is_truth:
+            runner.set_training(True)
+            limit = Tolerance.of(torch.float32).limit(1e-6)
+            batch = job.workload.batches[0]
+            runner.parts.prove(lambda rows: float(runner.forward(rows, gather=True).loss), batch, limit)
+        run = Run(job, runner, Observation(folder), is_reference=True, reference_values=plain.values if plain else None)
+        with contextlib.ExitStack() as watching:
+            if precision.is_truth:
+                self.never_ran = watching.enter_context(unread_parameters(runner.model))
+            elif job.trains and job.rounding == torch.float32:
+                # Only float32 jobs are compared with the plain model's own training steps.
+                watching.enter_context(flips)
+            task_of(job.config).observe(run)
+        # The reference of a fine-tuning run takes no steps. In so long a run, any ReLU will flip sooner or later.
+        self.has_relu_flips |= flips.has_relu if job.config.task.traits.streams_data else flips.found
+        return run.observation
+
+
+@contextlib.contextmanager
+def _as_refusal(job: Job) -> Iterator[None]:
     try:
-        _observe(job, reference, plain, trial, folder)
+        yield
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError, KeyError, AssertionError) as error:
-        if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
+        if is_out_of_memory(error):
             raise
         cause = f"{type(error).__name__}: {first_line(error)}"
-        raise Unsupported(f"The plain transformers model itself cannot do this job in {dtype} ({cause}).") from error
-    if variants.truth != plain and not _works(job, reference, variants.truth, trial, folder):
-        notes.append(f"The plain model fails or overflows in {variants.truth.dtype}, so rounding is judged in {dtype}.")
-        # The plain model is now the truth, and runs again in that role.
-        reference = Reference(Variants.of(dtype, dtype), {})
-    for variant in reference.variants:
-        if variant not in reference.observations:
-            _observe(job, reference, variant, trial, folder)
-    values = reference.observations[plain].values
-    reference.peak_bytes = memory.peak_bytes(torch.device(trial.budget.device))
-    return Referenced(Sealed(reference), values, reference.has_relu_flips, notes, _needs_modules(job, reference))
+        raise Unsupported(
+            f"The plain transformers model itself cannot do this job in {job.config.dtype} ({cause})."
+        ) from error
 
 
-def _needs_modules(job: Job, reference: Reference) -> bool:
+def _has_overflowed(run: Observation, plain: Observation) -> bool:
+    """Whether a run has NaN in its outputs, or in a number of its steps that the plain model's have not."""
+    outputs = [run.reader(name) for name in run.stored if not name.startswith(("grad.", "buffer."))]
+    if any(output.rows(rows).isnan().any() for output in outputs for rows in output.spans()):
+        return True
+    return _has_finite_steps(plain) and not _has_finite_steps(run)
+
+
+def _has_finite_steps(run: Observation) -> bool:
+    return all(math.isfinite(number) for name in ("loss", "gradient norm") for number in run.values.get(name, ()))
+
+
+def _needs_modules(job: Job, truth: Observation, noise_run: Observation) -> bool:
     """Whether the outputs are too noisy to show a small fault in one module. In 16 bits they always are."""
-    truth, noise_run = (
-        reference.observations[each] for each in (reference.variants.truth, reference.variants.noise_run)
-    )
     name = next((name for name in truth.stored if name.startswith("logits")), None)
     if job.is_coarse or name is None or noise_run.stored[name].shape != truth.stored[name].shape:
         return job.is_coarse
@@ -60,43 +128,3 @@ def _needs_modules(job: Job, reference: Reference) -> bool:
     with contextlib.suppress(Unsupported):
         return distance_between(noisy, true, noisy, Tolerance.of(job.rounding)).resolution > SHARP_ENOUGH
     return False
-
-
-def _observe(job: Job, reference: Reference, variant: Variant, trial: Trial, folder: Path) -> None:
-    progress.report(f"running the plain model in {variant.dtype}")
-    shutil.rmtree(folder / str(variant), ignore_errors=True)
-    plain = reference.observations.get(reference.variants.plain)
-    task, is_truth = task_of(job.config), variant == reference.variants.truth
-    runner = plain_runner(job, variant, trial.budget, is_truth=is_truth)
-    if runner.parts.size and job.trains and is_truth:
-        runner.set_training(True)
-        limit = Tolerance.of(torch.float32).limit(1e-6)
-        runner.parts.prove(lambda rows: float(runner.forward(rows, gather=True).loss), job.workload.batches[0], limit)
-    run = Run(
-        job,
-        runner,
-        Observation(folder / str(variant)),
-        is_reference=True,
-        reference_values=plain.values if plain else None,
-    )
-    usage: Any = unread_parameters(runner.model) if is_truth and not task.exact else contextlib.nullcontext([])
-    with relu_flips_for(job, reference.variants, variant) as flips, usage as unread:
-        task.observe(run)
-    reference.never_ran = unread if is_truth else reference.never_ran
-    if isinstance(flips, ReluFlips):
-        # The reference of a fine-tuning run takes no steps. In so long a run, any ReLU will flip sooner or later.
-        reference.has_relu_flips |= flips.has_relu if job.config.is_finetune else flips.found
-    reference.observations[variant] = run.observation
-    if trial.is_measured and job.config.measure.repeats and not job.config.is_finetune:
-        run.observation.flush()
-
-
-def _works(job: Job, reference: Reference, variant: Variant, trial: Trial, folder: Path) -> bool:
-    """Observe a variant, and say whether it ran without an error or NaN. Some models do not survive float64."""
-    try:
-        _observe(job, reference, variant, trial, folder)
-    except (RuntimeError, ValueError, TypeError):
-        return False
-    observation = reference.observations[variant]
-    outputs = [observation.reader(name) for name in observation.stored if not name.startswith(("grad.", "buffer."))]
-    return not any(each.rows(rows).isnan().any() for each in outputs for rows in each.spans())

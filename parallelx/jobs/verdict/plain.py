@@ -1,10 +1,10 @@
-"""The reference: the plain transformers model, the whole batch, its own loss and its own `generate`."""
+"""A job's reference: the plain transformers model, the whole batch, its own loss and its own `generate`."""
 
-import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,56 +12,60 @@ import torch
 
 from parallelx.data.batch import ModelInputs
 from parallelx.jobs.job import Job, NamedTensors
-from parallelx.models.randomness import Randomness, set_training
+from parallelx.jobs.verdict.budget import ReferenceBudget
+from parallelx.measure.memory import return_freed_memory
 from parallelx.models.structure import owner
 from parallelx.models.weights import weights_of
 from parallelx.models.whole import whole_model
-from parallelx.planning.sketch import without_cache
 from parallelx.training.loss_scale import INITIAL_LOSS_SCALE
+from parallelx.verdict.reference.model import Mode, Precision, Readers, ReferenceModel
+from parallelx.verdict.reference.reference import Reference, dtype_name
 from parallelx.verify.distance import norm_of
-from parallelx.verify.exact_loss import exact_cross_entropy
-from parallelx.verify.models import copied_weights, load_parameters, nudge_all, nudged, placed, take_gradients
-from parallelx.verify.row_parts import RowParts
-from parallelx.verify.streaming import Streamer
+from parallelx.verify.observation import Observation
 
 
-class PlainRunner:
-    """Runs a task on the unsplit model.
+@dataclass
+class ObservedReference:
+    """What the reference phase saw: the plain model at the job's dtype, the truth, and the run that shows the noise."""
 
-    With `jitter`, each weight is nudged by that share of itself, to show what rounding does. The run that `is_truth`,
-    against which the others are measured, computes its cross-entropy exactly.
-    """
+    plain: Observation
+    truth: Observation
+    noise_run: Observation
+    is_narrowed: bool = False
+    # Rounding could switch a ReLU on or off, which makes the limits on gradients loose.
+    has_relu_flips: bool = False
+    # Parameters that no operation read.
+    never_ran: list[str] = field(default_factory=list)
+    peak_bytes: int = 0
 
-    def __init__(
-        self,
-        job: Job,
-        device: torch.device,
-        *,
-        jitter: float = 0.0,
-        rows_at_once: int | None = None,
-        is_truth: bool = False,
-    ) -> None:
-        self._job, self._device, self._jitter, self._is_truth = job, device, jitter, is_truth
-        self._spec = job.model.on(dataclasses.replace(job.model.target, device_type=device.type))
-        self.model = self._build()
-        self.parts = RowParts(rows_at_once, self.model.can_generate() and not self.model.config.is_encoder_decoder)
-        self._randomness = Randomness(self.model)
-        self._randomness.switch(on=False)
-        self._options = without_cache(self.model)
-        if job.trains:
-            self._optimizer = torch.optim.AdamW(self.model.parameters(), **job.adamw, fused=True)  # type: ignore[arg-type]
-            self._scaler = torch.amp.GradScaler(device.type, INITIAL_LOSS_SCALE, enabled=job.autocast == torch.float16)
 
-    @property
-    def takes_steps(self) -> bool:
-        """Whether it can train by itself, beside replaying our steps."""
-        return not self.parts.size
+def job_reference(
+    job: Job, budget: ReferenceBudget, folder: Path, *, is_narrowed: bool = False
+) -> "Reference[PlainRunner]":
+    build = functools.partial(PlainRunner, job, budget=budget)
+    factors = job.config.parallel.fault_factors
+    return Reference(build, job.dtype, job.rounding, budget, folder, factors, job.trains, is_narrowed)
+
+
+class PlainRunner(ReferenceModel):
+    """The plain model as the `Runner` that tasks drive."""
+
+    def __init__(self, job: Job, precision: Precision, budget: ReferenceBudget) -> None:
+        if precision.dtype:
+            job = dataclasses.replace(job, config=job.config.model_copy(update={"dtype": dtype_name(precision.dtype)}))
+        # A model that holds one block or a few rows at a time can replay the ranks' steps, but takes none of its own.
+        self.takes_steps = not (budget.is_streamed or budget.rows_at_once)
+        if not self.takes_steps:
+            return_freed_memory()
+        model, weights = _plain_model(job, budget)
+        folder = job.scratch / "streamed"
+        super().__init__(model, weights, job.weight_dtype, precision, budget, folder, trains=job.trains)
+        self.set_mode(Mode(autocast=job.autocast))
+        self._job = job
+        self._scaler = torch.amp.GradScaler(budget.device, INITIAL_LOSS_SCALE, enabled=job.autocast == torch.float16)
 
     def own_rows(self, rows: int) -> slice:
         return slice(0, rows)
-
-    def set_training(self, training: bool) -> None:
-        set_training(self.model, training)
 
     def enable_dropout(self) -> None:
         self._randomness.switch(on=True)
@@ -70,26 +74,9 @@ class PlainRunner:
         with torch.no_grad():
             return self.call(batch)
 
-    def call(self, inputs: dict[str, Any]) -> Any:
-        with self._autocast(), exact_cross_entropy(enabled=self._is_truth):
-            return self.model(**self._options | self._place(inputs))
-
-    def loss(self, batch: dict[str, Any]) -> torch.Tensor:
-        return self.call(batch).loss
-
-    def load(self, weights: Mapping[str, Callable[[], torch.Tensor]]) -> None:
-        load_parameters(self.model, weights)
-        nudge_all(self.model, self._jitter)
-
-    def first_weights(self, dtype: torch.dtype) -> dict[str, Callable[[], torch.Tensor]]:
-        return copied_weights(self.model, dtype)
-
-    def take_gradients(self, scale: float) -> Mapping[str, torch.Tensor]:
-        return take_gradients(self.model, scale)
-
     def generate(self, batch: ModelInputs, **options: Any) -> Any:
-        with self._autocast():
-            return self.model.generate(**self._place(batch), **options)
+        with self.running():
+            return self.model.generate(**self.own_copy(batch), **options)
 
     def train_step(
         self, batch: ModelInputs, inspect: Callable[[NamedTensors], None] | None = None
@@ -101,7 +88,7 @@ class PlainRunner:
         if inspect:
             inspect((name, weight.grad) for name, weight in self.model.named_parameters() if weight.grad is not None)
         gradients = [weight.grad for weight in self.model.parameters() if weight.grad is not None]
-        norm = torch.tensor(math.hypot(*map(norm_of, gradients)), dtype=torch.float64, device=self._device)
+        norm = torch.tensor(math.hypot(*map(norm_of, gradients)), dtype=torch.float64, device=self.device)
         if clip := self._job.config.task.clip:
             torch.nn.utils.clip_grads_with_norm_(self.model.parameters(), clip, norm.to(self._job.trained_dtype))
         self._scaler.step(self._optimizer)
@@ -109,6 +96,8 @@ class PlainRunner:
         return loss.item(), norm.item()
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        if self._streamer:
+            return ((name, self._read(name)) for name in self._readers)
         return self.model.named_parameters()
 
     def save(self, folder: Path, progress: dict[str, Any] | None = None) -> None:
@@ -117,68 +106,21 @@ class PlainRunner:
     def resume(self, folder: Path) -> None:
         raise NotImplementedError("The reference trains without interruption; it resumes nothing.")
 
-    def _build(self) -> Any:
-        model = whole_model(self._spec, self._job.weight_dtype).to(self._device)
-        nudge_all(model, self._jitter)
-        return model
-
-    def _place(self, batch: dict[str, Any]) -> dict[str, Any]:
-        return placed(batch, self._device, self._job.weight_dtype)
-
-    def _autocast(self) -> contextlib.AbstractContextManager:
-        return self._job.autocasting(self._device)
+    @functools.cached_property
+    def _optimizer(self) -> torch.optim.Optimizer:
+        if self._streamer:
+            raise NotImplementedError("A reference that holds one block at a time has no room for an optimizer.")
+        return torch.optim.AdamW(self.model.parameters(), **self._job.adamw, fused=True)  # type: ignore[arg-type]
 
 
-class StreamedRunner(PlainRunner):
-    """The same with one block's weights in memory at a time. It can replay a step, but takes none of its own."""
-
-    takes_steps = False
-
-    def load(self, weights: Mapping[str, Callable[[], torch.Tensor]]) -> None:
-        self._readers |= weights
-        self._streamer.read_from(self._read)
-
-    def first_weights(self, dtype: torch.dtype) -> dict[str, Callable[[], torch.Tensor]]:
-        return {
-            name: functools.partial(_as_dtype, read, self.model.get_parameter(name).dtype, dtype)
-            for name, read in self._readers.items()
-        }
-
-    def take_gradients(self, scale: float) -> Mapping[str, torch.Tensor]:
-        return self._streamer.take_gradients(scale)
-
-    def train_step(
-        self, batch: ModelInputs, inspect: Callable[[NamedTensors], None] | None = None
-    ) -> tuple[float, float]:
-        raise NotImplementedError("A reference that holds one block at a time has no room for an optimizer.")
-
-    def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return ((name, read().to(self.model.get_parameter(name).dtype)) for name, read in self._readers.items())
-
-    def _build(self) -> Any:
-        job = self._job
-        model = self._spec.meta_model(job.weight_dtype)
-        source = weights_of(self._spec, model, job.scratch)
-        for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-            values = source.read(name).to(buffer.dtype, copy=True) if name in source else buffer
-            setattr(*owner(model, name), values.to(self._device))
-        self._readers: dict[str, Callable[[], torch.Tensor]] = {
-            name: functools.partial(source.read, name) for name, _ in model.named_parameters()
-        }
-        self._streamer = Streamer(model, self._read, self._device, job.scratch / "streamed")
-        return model
-
-    def _read(self, name: str) -> torch.Tensor:
-        values = self._readers[name]()
-        return nudged(name, values.to(self._job.weight_dtype), self._jitter) if self._jitter else values
-
-    @contextlib.contextmanager
-    def _autocast(self) -> Iterator[None]:
-        # Its cache would keep a 16-bit copy of every weight.
-        dtype = self._job.autocast
-        with torch.autocast(self._device.type, dtype, dtype is not None, cache_enabled=False), self._streamer.running():
-            yield
-
-
-def _as_dtype(read: Callable[[], torch.Tensor], own: torch.dtype, dtype: torch.dtype) -> torch.Tensor:
-    return read().to(own).to(dtype)
+def _plain_model(job: Job, budget: ReferenceBudget) -> tuple[Any, Readers | None]:
+    """The model from transformers' own loader; or, if it must be streamed, a weightless one and its weights."""
+    spec = job.model.on(dataclasses.replace(job.model.target, device_type=budget.device))
+    if not budget.is_streamed:
+        return whole_model(spec, job.weight_dtype), None
+    model = spec.meta_model(job.weight_dtype)
+    source = weights_of(spec, model, job.scratch)
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        if name in source:
+            setattr(*owner(model, name), source.read(name).to(buffer.dtype, copy=True))
+    return model, {name: functools.partial(source.read, name) for name, _ in model.named_parameters()}

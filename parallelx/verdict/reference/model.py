@@ -1,0 +1,201 @@
+"""The plain model at one precision: unsplit, with torch's own kernels and its randomness off."""
+
+import collections
+import contextlib
+import copy
+import dataclasses
+import functools
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from parallelx.jobs.verdict.budget import ReferenceBudget
+from parallelx.models.calls import without_cache
+from parallelx.models.kernels import Target, replace_kernels
+from parallelx.models.randomness import Randomness, set_training
+from parallelx.models.structure import aliases, assign, owner, set_adapter_state
+from parallelx.utils.trees import map_tensors
+from parallelx.verify.exact_loss import exact_cross_entropy
+from parallelx.verify.row_parts import RowParts
+from parallelx.verify.streaming import Streamer
+
+Readers = Mapping[str, Callable[[], torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Mode:
+    """How the ranks' model was set when it was called."""
+
+    training: bool = False
+    autocast: torch.dtype | None = None
+    # What `adapter_state` returned: which PEFT adapters were on, and how strongly.
+    adapters: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Precision:
+    """How one run of the plain model rounds. By default, as the ranks do."""
+
+    # The dtype of all weights and matmuls. None stands for the ranks' own dtypes and autocast.
+    dtype: torch.dtype | None = None
+    # Each weight is nudged by this fraction of itself, to show what rounding does where no wider dtype can.
+    jitter: float = 0.0
+    # The truth, against which the others are measured, computes its cross-entropy exactly.
+    is_truth: bool = False
+
+    def dtype_for(self, own: torch.dtype) -> torch.dtype:
+        """The dtype of a tensor that the ranks have in `own`."""
+        if self.dtype is None or not own.is_floating_point:
+            return own
+        return torch.promote_types(own, self.dtype) if self.is_truth else self.dtype
+
+
+class ReferenceModel:
+    """Takes over `model`, whose real-valued inputs are to be in `dtype`.
+
+    Given `weights`, the model's parameters are on the meta device, and are read from those: all at once, or under a
+    streamed budget one block at a time, with `folder` for what must wait on disk.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        weights: Readers | None,
+        dtype: torch.dtype,
+        precision: Precision,
+        budget: ReferenceBudget,
+        folder: Path,
+        *,
+        trains: bool = True,
+    ) -> None:
+        self.model, self.precision, self.mode = model, precision, Mode()
+        self.device = torch.empty(0, device=budget.device).device
+        self.parts = RowParts(budget.rows_at_once, model.can_generate() and not model.config.is_encoder_decoder)
+        # The special kernels that could not run here.
+        self.replaced_kernels: list[str] = []
+        self._dtype, self._trains = dtype, trains
+        self._target: Target | None = None
+        self._first_readers = weights
+        self._readers = dict(weights or {})
+        self._defaults = without_cache(model)
+        self._streamer: Streamer | None = None
+        for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+            setattr(*owner(model, name), buffer.to(self.device))
+        if budget.is_streamed:
+            self._streamer = Streamer(model, self._read, self.device, folder)
+        elif weights is not None:
+            for name, names in aliases(model).items():
+                assign(model, names, self._read(name).to(self.device, copy=True))
+        else:
+            for name, parameter in model.to(self.device).named_parameters():
+                parameter.data = _nudged(name, parameter.data, precision.jitter)
+        self._randomness = Randomness(model)
+        self._randomness.switch(on=False)
+
+    def set_mode(self, mode: Mode) -> None:
+        self.mode = mode
+        set_adapter_state(self.model, copy.deepcopy(mode.adapters))
+        set_training(self.model, mode.training)
+
+    def set_training(self, training: bool) -> None:
+        self.set_mode(dataclasses.replace(self.mode, training=training))
+
+    def call(self, inputs: Mapping[str, Any]) -> Any:
+        """The model's output, with gradients if they are enabled."""
+        with self.running():
+            return self.model(**self._defaults | self.own_copy(inputs))
+
+    def loss(self, batch: dict[str, Any]) -> torch.Tensor:
+        return self.call(batch)["loss"]
+
+    def own_copy(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The inputs on this model's device and in its dtype. They are copies, since a model may write into them."""
+
+        def copied(value: torch.Tensor) -> torch.Tensor:
+            return value.to(self.device, self._dtype if value.is_floating_point() else None, copy=True)
+
+        return map_tensors(copied, dict(inputs))
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """The context of any forward of `model`, and of a loss on its output."""
+        autocast = None if self.precision.dtype else self.mode.autocast
+        if (target := Target(self.device.type, autocast or self._dtype, self._trains)) != self._target:
+            self.replaced_kernels += replace_kernels(self.model, target)
+            self._target = target
+        with (
+            # Autocast's cache would keep a 16-bit copy of every streamed weight.
+            torch.autocast(self.device.type, autocast, autocast is not None, cache_enabled=not self._streamer),
+            exact_cross_entropy(enabled=self.precision.is_truth),
+            self._streamer.running() if self._streamer else contextlib.nullcontext(),
+        ):
+            yield
+
+    def load(self, weights: Readers) -> None:
+        """Take these values. A weight that is missing or misshapen is skipped; the `weights` check names it."""
+        if self._streamer:
+            self._readers |= weights
+            self._streamer.reload()
+            return
+        for name, parameter in self.model.named_parameters():
+            if name in weights and (values := weights[name]()).shape == parameter.shape:
+                parameter.data.copy_(_nudged(name, values.to(parameter.dtype), self.precision.jitter))
+
+    def first_weights(self, dtype: torch.dtype) -> dict[str, Callable[[], torch.Tensor]]:
+        """The parameters that the model was built with. Ask before `load`, which does not change what these give."""
+        parameters = self.model.named_parameters()
+        if (readers := self._first_readers) is None:
+            return {name: weight.detach().to("cpu", dtype, copy=True).detach for name, weight in parameters}
+        return {name: functools.partial(_rounded, readers[name], weight.dtype, dtype) for name, weight in parameters}
+
+    def take_gradients(self, scale: float) -> Mapping[str, torch.Tensor]:
+        """The parameters' gradients over `scale`. The model is left without any."""
+        if self._streamer:
+            return self._streamer.take_gradients(scale)
+        gradients = {
+            name: parameter.grad.to_dense() if scale == 1 else parameter.grad.to_dense().div_(scale)
+            for name, parameter in self.model.named_parameters()
+            if parameter.grad is not None
+        }
+        self.model.zero_grad()
+        return gradients
+
+    def _read(self, name: str) -> torch.Tensor:
+        return _nudged(name, self._readers[name]().to(self.model.get_parameter(name).dtype), self.precision.jitter)
+
+
+def weightless_copy(meta: Any, buffers: Readers, precision: Precision) -> Any:
+    """A copy of a model whose parameters are on the meta device, with the ranks' `buffers`, in `precision`."""
+    model = copy.deepcopy(meta)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(precision.dtype_for(parameter.dtype))
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        values = buffers[name]() if name in buffers else buffer
+        setattr(*owner(model, name), values.to(precision.dtype_for(values.dtype)))
+    return model
+
+
+def main_dtype(model: Any) -> torch.dtype:
+    """The dtype of most of the model's weights."""
+    sizes: collections.Counter[torch.dtype] = collections.Counter()
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            sizes[parameter.dtype] += parameter.numel()
+    return sizes.most_common(1)[0][0]
+
+
+def _nudged(name: str, weight: torch.Tensor, jitter: float) -> torch.Tensor:
+    """The weight with each value moved up, down or not at all by `jitter` times itself. `name` seeds the choice."""
+    if not jitter or not weight.is_floating_point():
+        return weight
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    signs = torch.randint(-1, 2, weight.shape, generator=generator, dtype=weight.dtype)
+    return weight.addcmul(weight, signs.to(weight.device), value=jitter)
+
+
+def _rounded(read: Callable[[], torch.Tensor], own: torch.dtype, dtype: torch.dtype) -> torch.Tensor:
+    return read().to(own).to(dtype)

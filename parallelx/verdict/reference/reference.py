@@ -1,0 +1,210 @@
+"""The two runs of the plain model that every result is judged by: the truth, and the one whose error is the noise."""
+
+import functools
+import gc
+import itertools
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from parallelx.errors import NoReference, Unsupported, UserError
+from parallelx.jobs.verdict.budget import ReferenceBudget
+from parallelx.utils.generators import generator_of
+from parallelx.utils.trees import tensors
+from parallelx.verdict.reference.model import Mode, Precision, Readers, ReferenceModel
+from parallelx.verify.tolerance import Tolerance
+
+T = TypeVar("T")
+Model = TypeVar("Model", bound=ReferenceModel)
+
+_MOST_REDRAWS = 6
+# A random choice between two is the same in this many further runs once in 16 times.
+_SEEDS = 4
+# Two copies of a model with fewer parameters than this take no room worth counting.
+_SMALL_MODEL = 2**24
+
+
+@dataclass(frozen=True)
+class StepWeights:
+    """The ranks' weights at one moment, under a label that tells it from other moments."""
+
+    label: str
+    readers: Readers
+
+
+@dataclass
+class Reference(Generic[Model]):
+    """Builds and keeps the two models. A caller says only how to `build` one, and how the ranks round."""
+
+    build: Callable[[Precision], Model]
+    # The dtype of the ranks' matmuls, and the one whose rounding errors they have: TF32 has float16's digits.
+    dtype: torch.dtype
+    rounding: torch.dtype
+    budget: ReferenceBudget
+    # For the files of replays.
+    folder: Path
+    # The sizes of the axes that split the model, the tensor axis first, by which a wrong result is often scaled.
+    factors: tuple[int, ...] = ()
+    trains: bool = True
+    # The model has failed or overflowed in the other dtype, so both runs are in the ranks' own.
+    is_narrowed: bool = False
+    notes: list[str] = field(default_factory=list)
+    # By `is_truth`, each with the label of the weights that it has been given.
+    _models: dict[bool, tuple[Model, str | None]] = field(default_factory=dict)
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return Tolerance.of(self.rounding)
+
+    def precision(self, is_truth: bool) -> Precision:
+        other = self._other_dtype()
+        if other is None:
+            return Precision(jitter=0.0 if is_truth else torch.finfo(self.rounding).eps, is_truth=is_truth)
+        # A float64 model is its own truth, and float32 shows its noise.
+        takes_other = not is_truth if self.dtype == torch.float64 else is_truth
+        return Precision(other if takes_other else None, is_truth=is_truth)
+
+    def model(self, is_truth: bool, weights: StepWeights | None = None) -> Model:
+        """One of the two models, with `weights` or else with the first ones."""
+        if (not is_truth) in self._models and not self._has_room_for_two(self._models[not is_truth][0]):
+            del self._models[not is_truth]
+            gc.collect()
+        if is_truth not in self._models or (weights is None and self._models[is_truth][1] is not None):
+            self._models.pop(is_truth, None)
+            self._models[is_truth] = self.build(self.precision(is_truth)), None
+        model, loaded = self._models[is_truth]
+        if weights and weights.label != loaded:
+            model.load(weights.readers)
+            self._models[is_truth] = model, weights.label
+        return model
+
+    def run(self, work: Callable[["Reference[Model]"], T]) -> T:
+        """Do `work`. If the plain model fails or overflows, do it again, and all later work, in the ranks' dtype.
+
+        Some models do not survive float64: a mask of its least value overflows in a float32 softmax, which may show
+        only in the backward.
+        """
+        other = self._other_dtype()
+        try:
+            return work(self)
+        except Exception as error:
+            if other is None or not _may_depend_on_dtype(error):
+                raise
+        self._set_narrowed(True)
+        try:
+            outcome = work(self)
+        except Exception:
+            self._set_narrowed(False)
+            raise
+        self.notes.append(
+            f"The plain model fails or overflows in {dtype_name(other)}, so rounding is judged in "
+            f"{dtype_name(self.dtype)}."
+        )
+        return outcome
+
+    def redrawn(self, weights: StepWeights | None) -> Iterator[StepWeights]:
+        """Weights that hardly differ from these, each of which gives a run other rounding errors."""
+        readers = weights.readers if weights else self.model(False).first_weights(torch.float32)
+        size = 2 * self.tolerance.floor
+        for number in range(_MOST_REDRAWS):
+            label = f"{weights.label if weights else 'first'}, draw {number}"
+            moved = {name: functools.partial(_redrawn, read, label + name, size) for name, read in readers.items()}
+            yield StepWeights(label, moved)
+
+    def is_random(self, inputs: Mapping[str, Any], mode: Mode, weights: StepWeights | None = None) -> bool:
+        """Whether the plain model's output depends on random numbers, at these weights or within rounding of them.
+
+        Drawing numbers is not enough: a layer drop at a rate of 0 draws them too. And a model that only breaks ties
+        at random may have a tie on the ranks, and none in a run that rounds otherwise.
+        """
+
+        def run(at: StepWeights | None, seed: int) -> tuple[list[torch.Tensor], bool]:
+            plain = self.model(False, at)
+            plain.set_mode(mode)
+            return _seeded_outputs(plain, inputs, seed)
+
+        (first, has_drawn), (again, _) = run(weights, 0), run(weights, 0)
+        # A GPU's atomic sums differ from run to run, but only by rounding.
+        slack = 0.0 if _are_close(first, again, 0.0) else self.tolerance.limit(0.0)
+        if not _are_close(first, again, slack):
+            return True
+        if not has_drawn:
+            return False
+        for nearby in itertools.chain([weights], self.redrawn(weights)):
+            first = run(nearby, 0)[0]
+            if any(not _are_close(first, run(nearby, 1 + seed)[0], slack) for seed in range(_SEEDS)):
+                return True
+        return False
+
+    def _other_dtype(self) -> torch.dtype | None:
+        """The dtype that the ranks' is compared with, if there is one that the model runs in and has room for."""
+        if self.is_narrowed or self.budget.widest == dtype_name(self.dtype) != "float64":
+            return None
+        return torch.float32 if self.dtype == torch.float64 else wider_than(self.dtype)
+
+    def _set_narrowed(self, is_narrowed: bool) -> None:
+        self.is_narrowed = is_narrowed
+        self._models.clear()
+
+    def _has_room_for_two(self, plain: Model) -> bool:
+        """The budget of a whole model that trains allows for both."""
+        is_small = sum(parameter.numel() for parameter in plain.model.parameters()) < _SMALL_MODEL
+        return not self.budget.is_streamed and (self.trains or is_small)
+
+
+def wider_than(dtype: torch.dtype) -> torch.dtype:
+    """The truth's dtype. Beside 16-bit rounding, float32's is nothing."""
+    return torch.float32 if dtype.itemsize == 2 else torch.float64
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """torch's CPU allocator raises a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
+
+
+def _may_depend_on_dtype(error: Exception) -> bool:
+    if isinstance(error, NoReference):
+        return True
+    return not isinstance(error, Unsupported | UserError | OSError) and not is_out_of_memory(error)
+
+
+def _redrawn(read: Callable[[], torch.Tensor], seed: str, size: float) -> torch.Tensor:
+    """The weight with one value in 64 moved by `size` times itself."""
+    weight = read()
+    if not weight.is_floating_point():
+        return weight
+    draws = torch.randint(128, weight.shape, generator=torch.Generator().manual_seed(zlib.crc32(seed.encode())))
+    return weight.addcmul(weight, (draws == 0).to(weight) - (draws == 1).to(weight), value=size)
+
+
+def _seeded_outputs(plain: ReferenceModel, inputs: Mapping[str, Any], seed: int) -> tuple[list[torch.Tensor], bool]:
+    """The model's outputs under a seed, and whether it drew from torch's generators. They are left as they were."""
+    generators = list(dict.fromkeys([torch.default_generator, generator_of(plain.device)]))
+    before = [generator.get_state() for generator in generators]
+    seeded = [generator.manual_seed(seed).get_state() for generator in generators]
+    try:
+        with torch.no_grad():
+            outputs = [value for rows in plain.parts.of(dict(inputs)) for value in tensors(plain.call(rows))]
+        return outputs, any(not each.get_state().equal(state) for each, state in zip(generators, seeded, strict=True))
+    finally:
+        for generator, state in zip(generators, before, strict=True):
+            generator.set_state(state)
+
+
+def _are_close(first: list[torch.Tensor], second: list[torch.Tensor], slack: float) -> bool:
+    """Whether two runs' outputs differ by at most `slack` times their size."""
+    for one, other in zip(first, second, strict=True):
+        if one.shape != other.shape:
+            return False
+        one, other = one.float().nan_to_num(0, 0, 0), other.float().nan_to_num(0, 0, 0)
+        if (one - other).norm() > slack * one.norm():
+            return False
+    return True
