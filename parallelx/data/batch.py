@@ -24,7 +24,7 @@ _PLAIN = (type(None), bool, int, float, str, torch.dtype)
 class Batch(dict[str, Any]):
     """Model inputs that can be sliced by rows.
 
-    An entry either has a row for each example, belongs to images or sounds, or is an option that every slice gets.
+    An entry either has a row for each example, belongs to images or audio, or is an option that every slice gets.
     `config` is the model's, whose placeholder tokens say which row each image belongs to.
     """
 
@@ -124,7 +124,7 @@ def batch_rows(batch: Mapping[str, Any]) -> int:
 
 
 def batch_tokens(batch: ModelInputs) -> int:
-    """Tokens that are not padding; 0 for images and sound."""
+    """Tokens that are not padding; 0 for images and audio."""
     if "input_ids" not in batch:
         return 0
     return int(batch["attention_mask"].sum()) if "attention_mask" in batch else batch["input_ids"].numel()

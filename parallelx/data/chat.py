@@ -8,7 +8,7 @@ from typing import Any
 
 from parallelx.data.batch import IGNORED_LABEL
 from parallelx.data.chat_template import ChatTemplate, Rendered
-from parallelx.data.chat_witness import Targets, check_targets, not_written, repeated
+from parallelx.data.chat_witness import LabelledTokens, check_targets, not_written, repeated
 from parallelx.data.conversations import Conversation, with_linked_calls
 from parallelx.data.examples import Example
 from parallelx.data.fields import BadRow
@@ -28,11 +28,12 @@ class ChatEncoder:
     """Encodes conversations for a decoder. Each learned turn ends in one of `stop_ids`, if there are any."""
 
     def __init__(self, tokenizer: Any, stop_ids: list[int]) -> None:
-        self._tokenizer, self._stop_ids = tokenizer, stop_ids
+        self._tokenizer = tokenizer
+        self._stop_ids = stop_ids
         self._prepared = functools.cache(self._prepare)
 
     def encode(self, example: Example, length: int) -> tuple[list[int], list[int]]:
-        """The ids and a label for each. There are more than `length` exactly if a target lies beyond that.
+        """The ids and a label for each: at most `length`, or one more to show that targets were cut off.
 
         A label is its own id, or is ignored, or is a stop token that the template does not write there.
         """
@@ -45,10 +46,11 @@ class ChatEncoder:
         except BadRow as bad:
             raise UserError(f"{example.where}: {bad}.") from None
         # Markup after the last target, such as a line break, is no reason to call a row too long.
-        is_longer = targets.is_cut or any(label != IGNORED_LABEL for label in targets.labels[length:])
-        return targets.ids[: length + is_longer], targets.labels[: length + is_longer]
+        if targets.is_cut or any(label != IGNORED_LABEL for label in targets.labels[length:]):
+            length += 1
+        return targets.ids[:length], targets.labels[:length]
 
-    def _templated(self, conversation: Conversation, length: int) -> Targets:
+    def _templated(self, conversation: Conversation, length: int) -> LabelledTokens:
         """The row as it was given, or else with the ids and names that the template may have missed."""
         try:
             return self._targets(conversation, length)
@@ -57,7 +59,7 @@ class ChatEncoder:
                 raise
         return self._targets(linked, length)
 
-    def _targets(self, conversation: Conversation, length: int) -> Targets:
+    def _targets(self, conversation: Conversation, length: int) -> LabelledTokens:
         template, turns = self._prepared(self._source(conversation))
         _refuse_unread_calls(conversation, template.source)
         rendered = template.render(conversation)
@@ -79,7 +81,7 @@ class ChatEncoder:
         template = ChatTemplate(self._tokenizer, source)
         return template, Turns(template, {self._tokenizer.decode([stop]): stop for stop in self._stop_ids})
 
-    def _joined(self, example: Example, length: int) -> Targets:
+    def _joined(self, example: Example, length: int) -> LabelledTokens:
         """Without a template: the prompt, then the completion and a stop token, which are learned."""
         assert example.conversation is not None
         if not example.conversation.is_exchange:
@@ -92,11 +94,12 @@ class ChatEncoder:
         if any(start < len(prompt) < end and prompt[start:].strip() for start, end in targets.offsets):
             targets = self._tokenized_apart(prompt, targets, length)
         stop_id = self._tokenizer.eos_token_id
-        stop_id = next(iter(self._stop_ids), None) if stop_id is None else stop_id
+        if stop_id is None and self._stop_ids:
+            stop_id = self._stop_ids[0]
         self._label(targets, [Span(1, len(prompt), len(targets.text), stop_id)])
         return targets
 
-    def _tokenized_apart(self, prompt: str, joined: Targets, length: int) -> Targets:
+    def _tokenized_apart(self, prompt: str, joined: LabelledTokens, length: int) -> LabelledTokens:
         """The prompt's own tokens, then the completion's. Given "foot", a model cannot write the token "football"."""
         head = self._tokenized(prompt, length, add_special_tokens=True)
         # After a line break, SentencePiece puts no space before the completion.
@@ -107,10 +110,10 @@ class ChatEncoder:
             ids = head.ids + [tail.ids[at] for at in kept]
             offsets = head.offsets + [(tail.offsets[at][0] + shift, tail.offsets[at][1] + shift) for at in kept]
             if self._tokenizer.decode(ids) == self._tokenizer.decode(joined.ids):
-                return Targets.unlabelled(joined.text, ids, offsets, joined.is_cut)
+                return LabelledTokens.unlabelled(joined.text, ids, offsets, joined.is_cut)
         return joined
 
-    def _tokenized(self, text: str, length: int, **options: Any) -> Targets:
+    def _tokenized(self, text: str, length: int, **options: Any) -> LabelledTokens:
         """The tokens of the text, or more than `length` from its start. None is learned yet."""
         characters = _CHARACTERS_AT_ONCE
         while True:
@@ -126,11 +129,12 @@ class ChatEncoder:
         # A token that the tokenizer adds at the end covers no text, and says that it lies at 0.
         while len(offsets) > 1 and offsets[-1] == (0, 0):
             del ids[-1], offsets[-1]
-        return Targets.unlabelled(text, ids, offsets, characters < len(text))
+        return LabelledTokens.unlabelled(text, ids, offsets, characters < len(text))
 
-    def _label(self, targets: Targets, spans: Iterable[Span]) -> None:
+    def _label(self, targets: LabelledTokens, spans: Iterable[Span]) -> None:
         """Learn each token that overlaps a span, and a stop token in the place after it."""
-        ids, offsets, at = targets.ids, targets.offsets, 0
+        ids, offsets = targets.ids, targets.offsets
+        at = 0
         for span in spans:
             while at < len(ids) and _is_before(offsets[at], span, targets.text):
                 at += 1
@@ -184,7 +188,7 @@ def _refuse_unread_calls(conversation: Conversation, source: str) -> None:
 
 
 def _refuse_lost_parts(conversation: Conversation, rendered: Rendered) -> None:
-    """The markers notice the loss of a text even where it is too short for the witness to tell from markup."""
+    """Refuse a dropped or repeated part. Markers find even one that is too short for `check_targets` to notice."""
     for part in rendered.dropped:
         if part.kind != "reasoning" or part.message == len(conversation.messages) - 1:
             raise not_written(conversation, part.message, part.kind)
@@ -194,13 +198,15 @@ def _refuse_lost_parts(conversation: Conversation, rendered: Rendered) -> None:
             raise repeated(part.message, part.message)
 
 
-def _follow_generation_blocks(conversation: Conversation, rendered: Rendered, targets: Targets) -> None:
+def _follow_generation_blocks(conversation: Conversation, rendered: Rendered, targets: LabelledTokens) -> None:
     """A turn that the template leaves outside its {% generation %} blocks is only context."""
     if rendered.generated is None:
         return
-    inside, learned = {part.message for part in rendered.generated}, set(conversation.learned)
+    inside = {part.message for part in rendered.generated}
+    learned = set(conversation.learned)
     for part in (anchor.part for anchor in rendered.anchors):
-        role, number = conversation.messages[part.message]["role"], part.message + 1
+        role = conversation.messages[part.message]["role"]
+        number = part.message + 1
         if part in rendered.generated:
             if role != "assistant":
                 raise _misplaced_blocks(f"hold message {number} ({role}), but only the assistant's turns are learned")

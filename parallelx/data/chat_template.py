@@ -70,7 +70,8 @@ class ChatTemplate:
     """One template of a tokenizer. It is given messages in the form that it reads, which probes find out."""
 
     def __init__(self, tokenizer: Any, source: str) -> None:
-        self._tokenizer, self.source = tokenizer, source
+        self._tokenizer = tokenizer
+        self.source = source
         self._delimited_source = _GENERATION_TAG.sub(rf"\g<0>{_DELIMITER}", source)
         self._own_arguments = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"} - {"documents"}
         self._role_form = functools.cache(self._probe_role)
@@ -81,7 +82,8 @@ class ChatTemplate:
 
         def mark(part: Part, text: str) -> str:
             parts.append(part)
-            marker, start = f"{_MARKER}{len(parts) - 1:08}", len(text) - len(text.lstrip())
+            marker = f"{_MARKER}{len(parts) - 1:08}"
+            start = len(text) - len(text.lstrip())
             end = max(start, len(text.rstrip()))
             # Inside the white space, which the template may trim.
             return f"{text[:start]}{marker}0{text[start:end]}{marker}1{text[end:]}"
@@ -90,9 +92,9 @@ class ChatTemplate:
             raise BadRow(f"'chat_template_kwargs' sets {own[0]!r}, which is no option of a template. Remove it")
         options = conversation.options | {"tools": conversation.tools, "add_generation_prompt": add_generation_prompt}
         messages = [self._with_reasoning_in_place(message) for message in conversation.messages]
-        marked = [_marked(message, index, mark) for index, message in enumerate(messages)]
-        text, marked_text = (self._apply([*map(self._in_its_form, each)], **options) for each in (messages, marked))
-        anchors = _anchors(text, marked_text, parts)
+        marked = [self._adapted(_marked(message, index, mark)) for index, message in enumerate(messages)]
+        text = self._apply([self._adapted(message) for message in messages], **options)
+        anchors = _anchors(text, self._apply(marked, **options), parts)
         written = {anchor.part for anchor in anchors}
         dropped = [part for part in parts if part not in written and not part.is_empty]
         return Rendered(text, anchors, dropped, self._generated(marked, parts, options))
@@ -101,7 +103,7 @@ class ChatTemplate:
         """The parts that the template writes inside {% generation %} blocks, which a third rendering delimits."""
         if self._delimited_source == self.source:
             return None
-        text = self._apply([*map(self._in_its_form, marked)], chat_template=self._delimited_source, **options)
+        text = self._apply(marked, chat_template=self._delimited_source, **options)
         if not (blocks := text.split(_DELIMITER)[1::2]):
             return None
         numbers = {int(found["number"]) for block in blocks for found in _MARKED.finditer(block)}
@@ -130,7 +132,8 @@ class ChatTemplate:
             return message | {"reasoning_content": "", "content": opening + reasoning + closing + content}
         return message
 
-    def _in_its_form(self, message: Message) -> Message:
+    def _adapted(self, message: Message) -> Message:
+        """The message with its role, reasoning, content and calls in the form that this template reads."""
         role, takes_parts = self._role_form(message["role"])
         message = message | {"role": role}
         if reasoning := message.pop("reasoning_content", None):
@@ -178,7 +181,8 @@ class ChatTemplate:
     @functools.cached_property
     def _think_tags(self) -> tuple[str, str] | None:
         """What encloses reasoning in the text, if the template has no field for it and adds no tags of its own."""
-        plain, thought = (self._probe_answer(ANSWER | {"content": text}) for text in ("A", "<think>B</think>A"))
+        plain = self._probe_answer(ANSWER | {"content": "A"})
+        thought = self._probe_answer(ANSWER | {"content": "<think>B</think>A"})
         if self._reasoning_field or thought.replace("<think>B</think>", "") != plain or "think>A" in plain:
             return None
         if self._probe([QUESTION], add_generation_prompt=True).endswith("<think>"):
@@ -217,13 +221,14 @@ def _marked(message: Message, index: int, mark: Callable[[Part, str], str]) -> M
     """A copy of the message with each of its parts marked."""
     message = dict(message)
     # Templates split the assistant's text at these tags, so no pair of markers may span one.
-    pieces = _THINK_TAGS.split(message["content"]) if message["role"] == "assistant" else [message["content"]]
-    last_tag = max((at for at, piece in enumerate(pieces) if piece == "</think>"), default=0)
+    segments = _THINK_TAGS.split(message["content"]) if message["role"] == "assistant" else [message["content"]]
+    last_tag = max((at for at, segment in enumerate(segments) if segment == "</think>"), default=0)
     has_parts = False
-    for at in range(0, len(pieces), 2):
-        if pieces[at].strip():
-            is_reasoning = at < last_tag and pieces[at + 1] == "</think>"
-            pieces[at], has_parts = mark(Part(index, "reasoning" if is_reasoning else "text"), pieces[at]), True
+    for at in range(0, len(segments), 2):
+        if segments[at].strip():
+            is_reasoning = at < last_tag and segments[at + 1] == "</think>"
+            segments[at] = mark(Part(index, "reasoning" if is_reasoning else "text"), segments[at])
+            has_parts = True
     for name in ("reasoning_content", *OTHER_TEXT_FIELDS):
         if (message.get(name) or "").strip():
             message[name] = mark(Part(index, "reasoning" if name == "reasoning_content" else "text"), message[name])
@@ -234,16 +239,17 @@ def _marked(message: Message, index: int, mark: Callable[[Part, str], str]) -> M
             call | {"function": call["function"] | {"name": name}} for call, name in zip(calls, names, strict=True)
         ]
     elif not has_parts:
-        pieces[-1] = mark(Part(index, "text", is_empty=True), pieces[-1])
-    return message | {"content": "".join(pieces)}
+        segments[-1] = mark(Part(index, "text", is_empty=True), segments[-1])
+    return message | {"content": "".join(segments)}
 
 
 def _anchors(text: str, marked_text: str, parts: list[Part]) -> list[Anchor]:
-    """Carry the places of the markers over to the text, which is the same without them for nearly all templates."""
+    """Map the markers' positions to `text`. For nearly all templates, that is `marked_text` without the markers."""
     anchors, named = [], set()
     at = marked_at = 0
     for found in _MARKED.finditer(marked_text):
-        before, written, number = marked_text[marked_at : found.start()], found["text"], int(found["number"])
+        before, written = marked_text[marked_at : found.start()], found["text"]
+        number = int(found["number"])
         marked_at = found.end()
         if text.startswith(before + written, at):
             start = at + len(before)
@@ -259,7 +265,7 @@ def _anchors(text: str, marked_text: str, parts: list[Part]) -> list[Anchor]:
 
 
 def _realigned(text: str, at: int, before: str, written: str) -> int:
-    """Where a part lies if the markers changed what is written before it, as a test for `endswith` can. Or -1."""
+    """Search for a part where the markers changed the text before it, as an `endswith` test can. -1 if absent."""
     if not written:
         # An empty text cannot be searched for. Only the white space before it may be missing.
         return at + len(before.rstrip()) if text.startswith(before.rstrip(), at) else -1

@@ -1,7 +1,7 @@
-"""The witness of a conversation's targets.
+"""Checks a conversation's targets, independently of the code that chose them.
 
 The verdict cannot notice wrong targets, since the reference is given the same ones. So each row's targets are decoded
-and compared with the row. This file knows nothing of how they were found.
+and compared with the row.
 """
 
 import collections
@@ -24,7 +24,7 @@ _SWITCHES = re.compile(r"/(?:no_?)?think\b|/system_override\b")
 
 
 @dataclass
-class Targets:
+class LabelledTokens:
     """The tokens of a rendered conversation: of all of it, or of its start if it `is_cut`."""
 
     text: str
@@ -36,7 +36,7 @@ class Targets:
     is_cut: bool
 
     @classmethod
-    def unlabelled(cls, text: str, ids: list[int], offsets: list[tuple[int, int]], is_cut: bool) -> "Targets":
+    def unlabelled(cls, text: str, ids: list[int], offsets: list[tuple[int, int]], is_cut: bool) -> "LabelledTokens":
         return cls(text, ids, offsets, [IGNORED_LABEL] * len(ids), [None] * len(ids), is_cut)
 
     def append(self, token: int) -> None:
@@ -49,6 +49,8 @@ class Targets:
 
 @dataclass(frozen=True)
 class _Said:
+    """A text, some reasoning, or a name or value in a tool call."""
+
     kind: str
     # The ways in which it may be written.
     forms: tuple[str, ...]
@@ -60,7 +62,9 @@ class _Said:
         return len(self.forms[0]) >= 12
 
 
-def check_targets(conversation: Conversation, targets: Targets, tokenizer: Any, stop_ids: Collection[int]) -> None:
+def check_targets(
+    conversation: Conversation, targets: LabelledTokens, tokenizer: Any, stop_ids: Collection[int]
+) -> None:
     """Raise BadRow unless each learned turn is in the targets, once and with a stop, and all else is outside them."""
     learned = _labels_by_message(targets)
     judged = set(conversation.learned)
@@ -151,7 +155,7 @@ def _check_no_stop_inside(parts: list[_Said], index: int, stops: list[str]) -> N
             )
 
 
-def _check_stops(targets: Targets, judged: set[int], stop_ids: Collection[int]) -> None:
+def _check_stops(targets: LabelledTokens, judged: set[int], stop_ids: Collection[int]) -> None:
     """Each run of targets has a stop token at its end, and each turn none before that."""
     following = [*targets.messages[1:], None]
     for label, index, next_index in zip(targets.labels, targets.messages, following, strict=True):
@@ -204,7 +208,7 @@ def _decode(tokenizer: Any, ids: list[int]) -> str:
     return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
-def _labels_by_message(targets: Targets) -> dict[int, list[int]]:
+def _labels_by_message(targets: LabelledTokens) -> dict[int, list[int]]:
     labels = collections.defaultdict(list)
     for label, index in zip(targets.labels, targets.messages, strict=True):
         if index is not None:
@@ -212,22 +216,23 @@ def _labels_by_message(targets: Targets) -> dict[int, list[int]]:
     return labels
 
 
-def _text_outside(targets: Targets, judged: set[int]) -> str:
+def _text_outside(targets: LabelledTokens, judged: set[int]) -> str:
     """The text without the characters of these messages' targets."""
-    pieces, at = [], 0
+    segments, at = [], 0
     for token, label, index, (start, end) in zip(
         targets.ids, targets.labels, targets.messages, targets.offsets, strict=True
     ):
         if index in judged and label == token:
             if start > at:
-                pieces.append(targets.text[at:start])
+                segments.append(targets.text[at:start])
             at = max(at, end)
-    return "\0".join([*pieces, targets.text[at:]])
+    return "\0".join([*segments, targets.text[at:]])
 
 
 def _parts(message: Message, *, is_last: bool) -> Iterator[_Said]:
     """All that a message says. Templates drop the reasoning of earlier turns on purpose."""
-    content, thoughts = message["content"], [message.get("reasoning_content") or ""]
+    content = message["content"]
+    thoughts = [message.get("reasoning_content") or ""]
     if message["role"] == "assistant":
         inline, _, content = content.rpartition("</think>")
         thoughts += re.split("</?think>", inline)

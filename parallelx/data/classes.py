@@ -19,23 +19,27 @@ from parallelx.models.spec import ModelSpec
 from parallelx.utils import progress
 
 MOST_CLASSES = 50_000
-_MEDIA: dict[str, Medium] = {"input_ids": "text", "pixel_values": "image", "input_features": "audio"}
-_MEDIA["input_values"] = "audio"
+_MEDIA: dict[str, Medium] = {
+    "input_ids": "text",
+    "pixel_values": "image",
+    "input_features": "audio",
+    "input_values": "audio",
+}
 _CLASSIFIERS = {
     "text": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
     "image": modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
     "audio": modeling_auto.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES,
 }
-_WHOLE_NUMBER, _DECIMAL_COMMA = re.compile(r"-?\d{1,18}"), re.compile(r"-?\d+,\d+")
+_WHOLE_NUMBER = re.compile(r"-?\d{1,18}")
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 # Data sets give one of these to a row whose class is not known.
 _UNKNOWN = ("-1", UNLABELLED)
 
 
 def medium_of(model_class: Any) -> Medium:
-    if model_class.main_input_name not in _MEDIA:
-        name = model_class.main_input_name
+    if (name := model_class.main_input_name) not in _MEDIA:
         raise Unsupported(f"parallelx cannot make the input {name}; use parallelx.parallelize with your own.")
-    return _MEDIA[model_class.main_input_name]
+    return _MEDIA[name]
 
 
 def is_classifier(model_class: Any) -> bool:
@@ -44,7 +48,7 @@ def is_classifier(model_class: Any) -> bool:
 
 
 class Head:
-    """A classifier's classes. A label means one by its name, in any case, or by its id unless names are numbers."""
+    """A classifier's classes. A label is a class's name in any case, or its id unless the names are numbers."""
 
     def __init__(self, config: Any) -> None:
         self.names = [str(config.id2label[at]) for at in sorted(config.id2label)]
@@ -106,7 +110,7 @@ def fitted_to_classes(spec: ModelSpec, data: DataConfig, notes: list[str]) -> Mo
     listed = data.labels or first.classes.get(data.label)
     if listed and len(set(listed)) < len(listed):
         raise UserError(f"{data.path} has two classes of one name. Rename one.")
-    # Each label, with where it first stands.
+    # Each label, with its first row.
     labels = dict.fromkeys(listed, str(data.path)) if listed else _labels_in(reader)
     if not listed and _is_regression(labels, spec.config):
         notes.append("The labels are taken as numbers, and the model is trained to predict them.")
@@ -114,7 +118,7 @@ def fitted_to_classes(spec: ModelSpec, data: DataConfig, notes: list[str]) -> Mo
     head = Head(spec.config)
     if not listed:
         _refuse_unknown_or_class(list(labels), head, data)
-    if not data.labels and _are_the_heads(list(labels), head, settings):
+    if not data.labels and _are_classes_of_head(list(labels), head, settings):
         if head.has_names and any(head.id_of_name(label) is None for label in labels):
             notes.append(f"The labels are taken as ids of the model's classes: {_some(head.names)}.")
         return _with_head(spec, settings, head.names, notes)
@@ -166,7 +170,8 @@ def _padding(spec: ModelSpec, data: DataConfig) -> dict[str, int]:
     """A decoder's head reads the last token that is not padding, so config and tokenizer must agree on which is."""
     if not hasattr(spec.config, "pad_token_id"):
         return {}
-    own, ids = spec.config.pad_token_id, range(spec.config.get_text_config().vocab_size)
+    own = spec.config.pad_token_id
+    ids = range(spec.config.get_text_config().vocab_size)
     if (tokenizer := configured_tokenizer(spec, data)) is None:
         return {} if own in ids else {"pad_token_id": pad_token_id(spec.config)}
     if own in ids and own in tokenizer.all_special_ids and "pad_token" not in data.tokenizer:
@@ -179,7 +184,7 @@ def _is_regression(labels: dict[str, str], config: Any) -> bool:
     """Whether the labels are real numbers, or numbers for a model that predicts one."""
     numbers = [number for label in labels if (number := _number(label)) is not None]
     others = [label for label in labels if _number(label) is None]
-    if config.problem_type == "single_label_classification" and all(map(Head(config).names.__contains__, labels)):
+    if config.problem_type == "single_label_classification" and labels.keys() <= set(Head(config).names):
         return False
     is_asked_for = config.num_labels == 1 or config.problem_type == "regression"
     if len(numbers) <= len(others) or not (is_asked_for or any(number % 1 for number in numbers)):
@@ -192,15 +197,14 @@ def _is_regression(labels: dict[str, str], config: Any) -> bool:
     return True
 
 
-def _are_the_heads(labels: list[str], head: Head, settings: ModelConfig) -> bool:
+def _are_classes_of_head(labels: list[str], head: Head, settings: ModelConfig) -> bool:
     """Whether the labels mean the head's own classes."""
     if head.predicts_a_number or any(head.id_of(label) is None for label in labels):
         return False
     # The digits 0 to 9 are classes of their own, and not the first ten of ImageNet's thousand.
     are_few_ids = _count_from_zero(labels) and 2 * len(labels) <= len(head.names)
-    return not (
-        are_few_ids and head.has_names and head.id_of_name(labels[0]) is None and "id2label" not in settings.config
-    )
+    are_other_classes = are_few_ids and head.has_names and head.id_of_name(labels[0]) is None
+    return not are_other_classes or "id2label" in settings.config
 
 
 def _count_from_zero(labels: list[str]) -> bool:
@@ -208,7 +212,7 @@ def _count_from_zero(labels: list[str]) -> bool:
 
 
 def _refuse_unknown_or_class(labels: list[str], head: Head, data: DataConfig) -> None:
-    """Refuse a -1 that could as well be a class as the mark of a row that has none."""
+    """Refuse a label of -1 that is ambiguous: it may be a class, or mark a row that has none."""
     mark = next((label for label in labels if label in _UNKNOWN and head.id_of_name(label) is None), None)
     others = [label for label in labels if label not in _UNKNOWN]
     are_ids = len(others) > 1 and all(head.id_of(label) is not None for label in others)
@@ -221,8 +225,9 @@ def _refuse_unknown_or_class(labels: list[str], head: Head, data: DataConfig) ->
 
 
 def _refuse_other_evaluation_labels(training: ExampleReader, names: list[str]) -> None:
-    """The order of classes that were found in the rows is our own, so the evaluation data cannot mean them by id."""
-    data, known = training.data, {*map(_plain, names), *_UNKNOWN}
+    """Refuse evaluation labels that name no training class. We chose the classes' order, so ids mean nothing."""
+    data = training.data
+    known = {*map(_plain, names), *_UNKNOWN}
     reader = ExampleReader(Source.for_evaluation(data), data, training.medium, "class")
     for example in itertools.islice(reader.examples(), data.eval_rows):
         if _plain(str(example.label)) not in known:
@@ -250,7 +255,7 @@ def _number(label: str) -> float | None:
 
 
 def _labels_in(reader: ExampleReader) -> dict[str, str]:
-    """The distinct labels, sorted, each with where it first stands. A regression's end at MOST_CLASSES."""
+    """The distinct labels, sorted, each with its first row. For a regression, reading stops at MOST_CLASSES."""
     progress.report("finding the classes")
     spellings: dict[str, str] = {}
     places: dict[str, str] = {}

@@ -57,7 +57,7 @@ def read_conversation(row: dict[str, Any], *, from_table: bool = False) -> Conve
         if row.get(name) is not None
     }
     if media := next((name for name in MEDIA_FIELDS if row.get(name)), None):
-        raise BadRow(f"the conversation has an image or a sound ({media!r}), and data=chat reads only text. Remove it")
+        raise BadRow(f"the conversation has an image or audio ({media!r}), and data=chat reads only text. Remove it")
     # Some data sets of preferences also hold the chosen answer as an ordinary conversation.
     is_chosen = row.get("chosen") and row["chosen"] in [row.get(name) for name in (*_CONVERSATIONS, "completion")]
     refuse_training_marks(row, besides=["chosen", "rejected"] if is_chosen else [], judges_answer=True)
@@ -72,7 +72,9 @@ def read_conversation(row: dict[str, Any], *, from_table: bool = False) -> Conve
         present = ", ".join([repr(name) for name in row if row[name] is not None][:20]) or "none"
         raise BadRow(f"it has no 'messages', 'conversations', or 'prompt' and 'completion'. Its fields are: {present}")
     turns = _system_prompt(values, turns) + turns
-    learned = [at for at, (message, wish) in enumerate(turns) if message["role"] == "assistant" and wish is not False]
+    learned = [
+        at for at, (message, learns) in enumerate(turns) if message["role"] == "assistant" and learns is not False
+    ]
     if not learned:
         raise BadRow("the conversation has no turn of the assistant to learn from. Add one, or remove the row")
 
@@ -91,13 +93,15 @@ def with_linked_calls(conversation: Conversation) -> Conversation:
 
     Each call has an id, each result has its call's id and name, and each tool is wrapped as a function.
     """
-    messages, unanswered = [], list[dict[str, Any]]()
+    messages = []
+    unanswered: list[dict[str, Any]] = []
     numbers = itertools.count(1)
     for message in conversation.messages:
         if "tool_calls" in message:
             # Mistral's templates want nine letters or digits.
             calls = [{"id": f"call{next(numbers):05}"} | call for call in message["tool_calls"]]
-            message, unanswered = message | {"tool_calls": calls}, list(calls)
+            message = message | {"tool_calls": calls}
+            unanswered = list(calls)
         elif message["role"] in ("tool", "ipython") and unanswered:
             call = next((call for call in unanswered if call["id"] == message.get("tool_call_id")), unanswered[0])
             unanswered.remove(call)
@@ -137,7 +141,7 @@ def _whole_conversation(values: dict[str, Any], column: str) -> list[_Turn]:
 
 def _exchange(values: dict[str, Any], question: str, answer: str) -> list[_Turn]:
     """A prompt, of which nothing is learned unless it is marked so, and its completion."""
-    prompt = [(message, bool(wish)) for message, wish in _turns(values, question, "user")]
+    prompt = [(message, bool(learns)) for message, learns in _turns(values, question, "user")]
     passages = [field_text(values, name) for name in _PASSAGES if values.get(name) not in (None, "", [], {})]
     if passages and prompt:
         last = prompt[-1][0]

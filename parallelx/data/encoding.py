@@ -16,8 +16,7 @@ from parallelx.data.batch import IGNORED_LABEL, ModelInputs
 from parallelx.data.byte_tokenizer import byte_tokenizer
 from parallelx.data.chat import ChatEncoder, prompt_and_completion
 from parallelx.data.classes import Head, is_classifier, medium_of
-from parallelx.data.examples import Example, ExampleReader, Target
-from parallelx.data.media_files import read_audio, read_image
+from parallelx.data.examples import Example, ExampleReader, TargetKind, read_audio, read_image
 from parallelx.data.sources import UNLABELLED, Prompts, Source
 from parallelx.data.speech import SpeechPrompt
 from parallelx.data.tokenizer_settings import configured_tokenizer, with_template
@@ -27,8 +26,8 @@ from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.models.spec import ModelSpec
 from parallelx.utils.extras import import_extra
 
-# BERT's recipe: this share of the tokens is predicted, of which 80% are masked and 10% replaced.
-_MASKED_SHARE = 0.15
+# BERT's recipe: this fraction of the tokens is predicted, of which 80% are masked and 10% replaced.
+_MASKED_FRACTION = 0.15
 
 
 @dataclass
@@ -52,16 +51,18 @@ class Encoded:
 class Encoder:
     """Encodes examples of at most `length` tokens, and pads them into batches.
 
-    Unless the model `learns`, only one that writes gets labels, which say where its prompt ends. A model without a
-    tokenizer gets bytes, folded into its vocabulary; a `legible` encoder leaves them as they are, for `decode`.
+    Without `learns`, only a model that generates gets labels, which mark the end of its prompt. A model without a
+    tokenizer gets bytes, mapped into its vocabulary; a `legible` encoder leaves them as they are, for `decode`.
     """
 
     def __init__(
         self, spec: ModelSpec, data: DataConfig, length: int, *, learns: bool = True, legible: bool = False
     ) -> None:
+        self._spec, self._data, self._config = spec, data, spec.config
+        self.length = length
+        self._learns = learns
         self._is_legible = legible
-        self._spec, self._data, self.length, self._learns = spec, data, length, learns
-        self._config, model_class = spec.config, spec.model_class
+        model_class = spec.model_class
         self._accepted = inspect.signature(model_class.forward).parameters
         self._medium = medium_of(model_class)
         self.head = Head(self._config) if learns and is_classifier(model_class) else None
@@ -90,12 +91,12 @@ class Encoder:
         reader = ExampleReader(source, self._data, self._medium)
         return dataclasses.replace(reader, target=self._target(reader))
 
-    def _target(self, reader: ExampleReader) -> Target | None:
+    def _target(self, reader: ExampleReader) -> TargetKind | None:
         data = self._data
         if self.head:
             return "class"
         if data.name == "dataset" and data.label and self._spec.model_class.can_generate():
-            # Beside an image or a sound, a column that is merely called "label" is not the text to write.
+            # Beside an image or audio, a column that is merely called "label" is not the text to write.
             if data.label != "label" or (self._medium == "text" and self.is_encoder_decoder):
                 return "label"
             if self._medium == "text" and {data.field, data.label} <= reader.first_row().values.keys():
@@ -162,14 +163,16 @@ class Encoder:
             ids = [ids[-1], *following]
 
     def _finished(self, encoded: Encoded, example: Example) -> Encoded:
-        labels, ids = encoded.tensors.get("labels"), encoded.tensors.get("input_ids")
-        encoded.where, encoded.is_conversation = example.where, example.conversation is not None
+        ids = encoded.tensors.get("input_ids")
+        labels = encoded.tensors.get("labels") if self._learns else None
+        encoded.where = example.where
+        encoded.is_conversation = example.conversation is not None
         encoded.lost_targets &= self._learns
-        if self._learns and labels is not None and labels.ndim and (labels == IGNORED_LABEL).all():
+        if labels is not None and labels.ndim and (labels == IGNORED_LABEL).all():
             encoded.is_skipped = True
         elif ids is not None and not len(ids):
             raise UserError(f"{example.where}: the text has no tokens. Remove it, or give it some words.")
-        elif self._learns and labels is not None and labels.ndim:
+        elif labels is not None and labels.ndim:
             encoded.has_unknown_targets = self._unknown_id is not None and self._unknown_id in labels
         return encoded
 
@@ -182,7 +185,8 @@ class Encoder:
 
     def collate(self, rows: list[Encoded]) -> ModelInputs:
         """Stack the examples into a batch, padding sequences on the right."""
-        batch, fill = {}, {"input_ids": pad_token_id(self._config), "labels": IGNORED_LABEL}
+        fill = {"input_ids": pad_token_id(self._config), "labels": IGNORED_LABEL}
+        batch = {}
         for name in rows[0].tensors:
             values = [row.tensors[name] for row in rows]
             if values[0].ndim and name != "pixel_values":
@@ -210,7 +214,7 @@ class Encoder:
         return self._own_tokenizer is None
 
     def decode(self, ids: list[int]) -> str:
-        """The text of the model's token ids, with all its marks."""
+        """The text of the model's token ids, with its special tokens."""
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     @functools.cached_property
@@ -248,7 +252,7 @@ class Encoder:
     def _pair(self, *texts: str) -> Encoded:
         """Two texts, which the tokenizer joins and cuts.
 
-        It gets little more than fits, because it pairs every piece that it cuts off one with every piece of the other.
+        Both are shortened first: the tokenizer pairs every overflowing part of one with every part of the other.
         """
         parts = [self._texts.shortened(text, self.length) for text in texts]
         found = self.tokenizer(*parts, truncation=True, max_length=self.length + 1)
@@ -300,7 +304,8 @@ class Encoder:
             return ids
         if self._is_bytes:
             ids = self._ordinary[ids % len(self._ordinary)].where(ids != IGNORED_LABEL, ids)
-        if (ids >= self._config.get_text_config(decoder=self._medium != "text" or None).vocab_size).any():
+        text_config = self._config.get_text_config(decoder=None if self._medium == "text" else True)
+        if (ids >= text_config.vocab_size).any():
             raise UserError("The tokenizer has more tokens than the model. Drop the override of vocab_size.")
         return ids
 
@@ -311,8 +316,10 @@ class Encoder:
     def _masked(self, ids: torch.Tensor, generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:
         draws, kinds = torch.rand(2, len(ids), generator=generator)
         draws[torch.isin(ids, torch.tensor(self.tokenizer.all_special_ids, dtype=torch.long))] = 2
-        # A short row still has one token to predict.
-        is_target = (draws < _MASKED_SHARE) | ((draws == draws.min()) & (draws < 1)) if len(ids) else draws > 1
+        is_target = draws < _MASKED_FRACTION
+        if len(ids):
+            # A short row still has one token to predict, unless all its tokens are special.
+            is_target |= (draws == draws.min()) & (draws < 1)
         others = self._ordinary[torch.randint(len(self._ordinary), ids.shape, generator=generator)]
         mask = others if self.tokenizer.mask_token_id is None else self.tokenizer.mask_token_id
         replaced = torch.where(kinds < 0.8, mask, torch.where(kinds < 0.9, others, ids))
@@ -336,10 +343,11 @@ class Encoder:
     def _audio(self, example: Example) -> Encoded:
         processor = self._processor
         samples = read_audio(example, processor.sampling_rate)
-        # Whisper's processor would drop the end of the sound, and the model would learn to make up its words.
-        if len(samples) > (most := getattr(processor, "n_samples", len(samples))) and self.is_encoder_decoder:
+        most = getattr(processor, "n_samples", len(samples))
+        # Whisper's processor would drop the end of the audio, and the model would learn to make up its words.
+        if len(samples) > most and self.is_encoder_decoder:
             seconds = most / processor.sampling_rate
-            raise UserError(f"{example.where}: the sound is longer than the model's {seconds:g} s. Split it.")
+            raise UserError(f"{example.where}: the audio is longer than the model's {seconds:g} s. Split it.")
         found = processor(samples, sampling_rate=processor.sampling_rate, return_tensors="pt")
         return Encoded({name: value[0] for name, value in found.items() if name in self._accepted}, len(samples) > most)
 

@@ -1,5 +1,6 @@
-"""Turns a row, in any of the shapes that people keep, into one checked example."""
+"""Turns a row, in any of the shapes that people keep, into one checked example, and reads its image or audio."""
 
+import io
 import os
 import random
 import unicodedata
@@ -10,16 +11,17 @@ from typing import Any, Literal
 
 from parallelx.config.schema import DataConfig
 from parallelx.data.conversations import CONVERSATION_COLUMNS, Conversation, is_conversation, read_conversation
-from parallelx.data.fields import BadRow, field_text, field_value
+from parallelx.data.fields import BadRow, field_text, field_value, type_name
 from parallelx.data.folders import Medium
 from parallelx.data.marks import refuse_training_marks
 from parallelx.data.sources import UNLABELLED, Prompts, Source
-from parallelx.data.text_files import Row, type_name
-from parallelx.errors import UserError
+from parallelx.data.text_files import Row
+from parallelx.errors import UserError, first_line
 from parallelx.utils import progress
+from parallelx.utils.extras import import_extra
 
 # What a model learns of a row that is no conversation: its text or transcript, its class, or to write its label.
-Target = Literal["text", "class", "label"]
+TargetKind = Literal["text", "class", "label"]
 
 _TRANSCRIPTS = ("sentence", "transcription", "transcript", "caption")
 _SPEECH = {"language": ("language", "lang", "locale"), "task": ("task",)}
@@ -36,7 +38,7 @@ class Example:
     # A file, or its bytes.
     media: Path | bytes | None = None
     conversation: Conversation | None = None
-    # What the row says of a sound's `language` and `task`.
+    # What the row says of its audio's `language` and `task`.
     speech: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -57,7 +59,7 @@ class ExampleReader:
     source: Source | Prompts
     data: DataConfig
     medium: Medium = "text"
-    target: Target | None = "text"
+    target: TargetKind | None = "text"
 
     @property
     def columns(self) -> list[str]:
@@ -85,7 +87,8 @@ class ExampleReader:
             raise UserError(f"{self.source.path} holds no text. Add at least one example, or use data=synthetic.")
 
     def _example(self, row: Row) -> Example:
-        values, data, example = row.values, self.data, Example(row.where)
+        values, data = row.values, self.data
+        example = Example(row.where)
         is_chat = data.name == "dataset" and self.medium == "text" and data.field not in values
         if data.name == "chat" or (is_chat and self.target != "class" and is_conversation(values)):
             if data.field != "text":
@@ -123,7 +126,8 @@ class ExampleReader:
 
     def _with_label_to_write(self, example: Example, row: Row) -> Example:
         """The label is the text to write: a transcript, or the completion of the row's text."""
-        values, data, column = row.values, self.data, str(self.data.label)
+        values, data = row.values, self.data
+        column = str(data.label)
         label = field_value(values, column, "Set data.label to the column that the model is to write")
         target = field_text(values, column) if isinstance(label, str) else _label(values, column)
         if not (example.media or target.strip()):
@@ -148,7 +152,8 @@ def _label(values: dict[str, Any], column: str) -> str:
     label = field_value(values, column, "Set data.label or fix the row")
     if isinstance(label, list | dict):
         raise BadRow(f"field {column!r} is {type_name(label)}. Each row takes one class or one number")
-    text = "" if label is None or label != label else unicodedata.normalize("NFC", str(label).strip())
+    is_missing = label is None or label != label  # NaN
+    text = "" if is_missing else unicodedata.normalize("NFC", str(label).strip())
     if not text:
         raise BadRow(f"field {column!r} is empty. Give the row its class, or remove it")
     whole, _, fraction = text.partition(".")
@@ -168,3 +173,34 @@ def _media(row: Row, column: str) -> Path | bytes:
     if not isinstance(value, str) or not (path := row.folder / os.path.expanduser(value.strip())).is_file():
         raise BadRow(f"{column!r} is {value!r:.200}, and {row.folder.absolute()} has no such file. Fix the row")
     return path
+
+
+def read_image(example: Example, channels: int) -> Any:
+    """The image upright, in grey or in RGB."""
+    from PIL import Image, ImageOps
+
+    try:
+        with Image.open(_file(example)) as image:
+            # A camera leaves a photo on its side, with a note of how to turn it.
+            return ImageOps.exif_transpose(image).convert("L" if channels == 1 else "RGB")
+    except Exception as error:
+        raise _unreadable(example, error) from error
+
+
+def read_audio(example: Example, sampling_rate: int) -> Any:
+    """The samples in one channel, at this rate."""
+    soundfile, soxr = (import_extra(name, "media", "Reading audio files") for name in ("soundfile", "soxr"))
+    try:
+        samples, rate = soundfile.read(_file(example), dtype="float32", always_2d=True)
+    except Exception as error:
+        raise _unreadable(example, error) from error
+    samples = samples.mean(1)
+    return samples if rate == sampling_rate else soxr.resample(samples, rate, sampling_rate)
+
+
+def _file(example: Example) -> Any:
+    return io.BytesIO(example.media) if isinstance(example.media, bytes) else example.media
+
+
+def _unreadable(example: Example, error: Exception) -> UserError:
+    return UserError(f"{example.where}: the file cannot be read ({first_line(error)}). Replace or remove it.")

@@ -1,8 +1,10 @@
 """Reads one field of a row, or says what is wrong with it."""
 
+import re
 from typing import Any
 
-from parallelx.data.text_files import SURROGATE, type_name
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_JSON_TYPES = {dict: "an object", list: "a list", str: "a string", bool: "true or false", type(None): "null"}
 
 
 class BadRow(Exception):
@@ -20,6 +22,14 @@ def field_text(values: dict[str, Any], column: str, fix: str = "Fix the row") ->
     text = field_value(values, column, fix)
     if not isinstance(text, str):
         raise BadRow(f"field {column!r} is {type_name(text)}, not a string. {fix}")
-    if not text.isascii() and SURROGATE.search(text):
+    if has_surrogate(text):
         raise BadRow(f"field {column!r} holds half of a \\u surrogate pair. Complete or remove the escape")
     return text
+
+
+def has_surrogate(text: str) -> bool:
+    return not text.isascii() and bool(_SURROGATE.search(text))
+
+
+def type_name(value: Any) -> str:
+    return _JSON_TYPES.get(type(value), "a number" if isinstance(value, int | float) else type(value).__name__)

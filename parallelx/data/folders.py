@@ -1,4 +1,4 @@
-"""Which files of a data folder a job reads, and what their names say: a split, or an image's or a sound's class."""
+"""Which files of a data folder a job reads, and what their names say: a split, or the class of a media file."""
 
 import os
 import re
@@ -21,7 +21,7 @@ _READABLE = {
     "image": (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
     "audio": (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aiff", ".aif"),
 }
-# Among documents, images or sounds, a file in one of these formats is surely meant as one more.
+# Among documents, images or audio files, a file in one of these formats is surely meant as data too.
 _UNREADABLE = {
     "text": (".md", ".rst", ".tex", ".html", ".htm", ".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub"),
     "image": (".heic", ".heif", ".jxl", ".svg", ".dng", ".dcm"),
@@ -30,7 +30,7 @@ _UNREADABLE = {
 _NO_DATA = ("readme", "license", "licence")
 _SPELLINGS = {"training": "train", "valid": "validation", "val": "validation", "dev": "validation"}
 _SPELLINGS |= {"evaluation": "eval", "testing": "test", "holdout": "holdout", "heldout": "holdout"}
-# Beside these words, as beside numbers, a split's name is still no title.
+# These words, like numbers, are ignored in a name: train_part_1 means the same as train.
 _FILLERS = {"of", "part", "shard", "data", "dataset", "set", "split"}
 
 
@@ -62,7 +62,7 @@ def is_media(path: Path) -> bool:
 
 
 def files_with_rows(files: list[Path], medium: Medium) -> list[Path]:
-    """The files that give a model of this medium its rows: tables, or else images or sounds themselves.
+    """The files that give a model of this medium its rows: tables, or else the media files themselves.
 
     Where there are none, it takes those of another medium, whose first row then says what it lacks.
     """
@@ -124,7 +124,7 @@ def files_by_split(files: list[Path], folder: Path, named: Collection[str]) -> d
     marks = _split_marks(list(names.values()), named)
     found: dict[str, list[Path]] = {}
     for path in files:
-        # The last counts, and one that stands alone before any other.
+        # A name that is only a split wins over a longer one. Among equals, the innermost wins.
         own = sorted((name for name in names[path] if name in marks), key=lambda name: not name.others)
         found.setdefault(own[-1].split if own else "", []).append(path)
     return found

@@ -39,8 +39,9 @@ class Inputs:
         *,
         legible: bool = False,
     ) -> None:
+        self._spec, self._model, self._data = spec, meta_model, data
+        self._prompts = prompts
         self._is_legible = legible
-        self._spec, self._model, self._data, self._prompts = spec, meta_model, data, prompts
         self._config = meta_model.config.get_text_config()
         self._accepted = inspect.signature(meta_model.forward).parameters
         self._generator = torch.Generator().manual_seed(spec.seed)
@@ -156,9 +157,10 @@ class Inputs:
         is_cut = data.name == "text" or (data.name == "prompts" and self.tokenizer is None)
         limit = length if is_cut else max(self.most_positions or 0, _LONGEST_PROMPT)
         rows = rows or (2 if data.has_source else len(self._prompts))
-        stream, prompts = self.stream(rows, limit, labels=False), []
+        stream = self.stream(rows, limit, labels=False)
         # Each prompt is continued in a row of its own.
         stream.packs_with = None
+        prompts = []
         for encoded, position in itertools.islice(stream.documents(Position()), rows):
             prompts.append(encoded)
             self._position = position
@@ -215,7 +217,7 @@ class Inputs:
         return {name: torch.randn(rows, *shape, generator=self._generator)}
 
     def _with_media(self, batch: ModelInputs, *, column: int) -> ModelInputs:
-        """Synthetic rows get an image and a sound each, if the model takes them and has positions to spare."""
+        """Synthetic rows get an image and an audio clip each, if the model takes them and has positions to spare."""
         limit = getattr(self._config, "max_position_embeddings", None)
         if not self.is_text:
             return batch

@@ -1,4 +1,4 @@
-"""Joins batches into one, padding them as a collator would, and joins the outputs for a batch's pieces."""
+"""Joins batches into one, padding them as a collator would, and joins the outputs of micro-batches."""
 
 from collections.abc import Mapping
 from dataclasses import is_dataclass
@@ -9,7 +9,7 @@ import torch
 from parallelx.data.batch import IGNORED_LABEL, Batch
 from parallelx.errors import UserError
 
-# Outputs that a model may have kept from an earlier call, so that they say nothing about a piece's rows. In older
+# Outputs that a model may have kept from an earlier call, and so say nothing about a micro-batch. In older
 # transformers, Qwen-VL and its kin return the position offsets of the last batch that had images.
 STALE_OUTPUTS = ("rope_deltas",)
 
@@ -21,18 +21,15 @@ def join_outputs(outputs: list[Any], path: tuple[str, ...] = ()) -> Any:
     if isinstance(first, torch.Tensor):
         return torch.cat(present) if first.ndim and len(present) > 1 else first
     if isinstance(first, dict):
-        # Only the pieces with images have their features.
+        # Only the micro-batches with images have their features.
         names = dict.fromkeys(name for output in present for name in output if name not in STALE_OUTPUTS)
         items = {name: join_outputs([dict(each).get(name) for each in present], (*path, name)) for name in names}
         kind: Any = type(first)
         return kind(**items) if is_dataclass(first) else items
     if type(first) in (tuple, list):
         # Most sequences have an entry for each layer, but an image tower's features have one for each image.
-        if (
-            path
-            and path[0].startswith(("image_", "video_", "audio_"))
-            and path[-1] not in ("hidden_states", "attentions")
-        ):
+        is_tower_output = bool(path) and path[0].startswith(("image_", "video_", "audio_"))
+        if is_tower_output and path[-1] not in ("hidden_states", "attentions"):
             return type(first)(item for output in present for item in output)
         return type(first)(join_outputs(list(column)) for column in zip(*present, strict=True))
     return first
@@ -43,7 +40,8 @@ def join_batches(batches: list[Batch], *, pad_left: bool | None = None) -> Batch
     batches = [batch for batch in batches if batch.rows]
     if len(batches) == 1:
         return batches[0]
-    pad_left = is_left_padded(batches) if pad_left is None else pad_left
+    if pad_left is None:
+        pad_left = is_left_padded(batches)
     batches = _with_masks(batches)
     names = dict.fromkeys(name for batch in batches for name in batch)
     return Batch({name: _join_entry(name, batches, pad_left) for name in names}, batches[0].config)

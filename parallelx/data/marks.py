@@ -1,5 +1,6 @@
 """Fields that speak of training, such as `weight`, `loss_mask` or KTO's `label`. Each is followed or refused."""
 
+import math
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -30,15 +31,15 @@ _FLAGS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 def is_learned(message: dict[str, Any], where: str) -> bool | None:
     """What a message's own fields say of learning it; None if they say nothing."""
-    wishes = []
-    for name, wish in _wishes(message, judges_answer=message.get("role") == "assistant"):
-        if wish is None:
+    marks = []
+    for name, learns in _marks(message, judges_answer=message.get("role") == "assistant"):
+        if learns is None:
             raise BadRow(
                 f"{where} has {name!r}: {message[name]!r:.60}, which cannot be followed: a turn is learned whole or "
                 "not at all. Give it a 'weight' of 0 or 1 instead"
             )
-        wishes.append(wish)
-    return all(wishes) if wishes else None
+        marks.append(learns)
+    return all(marks) if marks else None
 
 
 def refuse_training_marks(values: dict[str, Any], besides: Collection[str] = (), judges_answer: bool = False) -> None:
@@ -47,29 +48,30 @@ def refuse_training_marks(values: dict[str, Any], besides: Collection[str] = (),
     With `judges_answer`, the row holds an answer that a `label` may call bad. Beside a text, that is just its class.
     """
     others = {name: value for name, value in values.items() if name not in besides}
-    for name, wish in _wishes(others, judges_answer):
+    for name, learns in _marks(others, judges_answer):
         field = f"field {name!r} is {values[name]!r:.60}"
-        if wish is None:
+        if learns is None:
             raise BadRow(
                 f"{field}, which cannot be followed: fine-tuning learns every row alike, and no preferences or masks. "
                 "Keep only what is to be learned, and remove or rename the field"
             )
-        if not wish:
+        if not learns:
             raise BadRow(
                 f"{field}, which marks the row as one not to learn. Remove such rows, or rename the field if it means "
                 "something else"
             )
 
 
-def _wishes(values: dict[str, Any], judges_answer: bool) -> Iterator[tuple[str, bool | None]]:
+def _marks(values: dict[str, Any], judges_answer: bool) -> Iterator[tuple[str, bool | None]]:
     """Each field that speaks of training, and whether it asks to be learned. None if it asks for something else."""
     for name, value in values.items():
         if value is None or value in ("", []):
             continue
-        key, number = re.sub(r"[\s-]", "_", str(name).lower()), _number(value)
+        key = re.sub(r"[\s-]", "_", str(name).lower())
+        number = _number(value)
         is_mask = isinstance(value, list) or (isinstance(value, str) and value.startswith("["))
         if _LEARNS.fullmatch(key):
-            # A `loss` of 1.7 is a measurement, and a `weight` of "3 kg" is no weight of ours.
+            # A `loss` of 1.7 is a measurement, and a `weight` of "3 kg" is no loss weight.
             if number in (0, 1):
                 yield name, number == 1
             elif is_mask or (number is not None and key != "loss"):
@@ -102,4 +104,4 @@ def _number(value: Any) -> float | None:
         number = _FLAGS[text] if text in _FLAGS else float(text)
     except ValueError:
         return None
-    return number if number == number else None
+    return None if math.isnan(number) else number

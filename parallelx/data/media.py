@@ -1,4 +1,4 @@
-"""Finds the row that each image, video or sound of a multimodal batch belongs to.
+"""Finds the row that each image, video or audio clip of a multimodal batch belongs to.
 
 Processors list them one after another, whatever row they are in, and leave placeholder tokens in the text. So having
 as many images as rows does not mean that each row has one.
@@ -20,7 +20,7 @@ _KINDS = {
 
 
 def is_multimodal(config: Any) -> bool:
-    """Whether the model has towers that run only for rows with an image, a video or a sound."""
+    """Whether the model has towers that run only for rows with an image, a video or audio."""
     return any(placeholder_token(config, kind) is not None for kind in _KINDS)
 
 
@@ -45,7 +45,7 @@ def bounds_by_row(batch: Mapping[str, Any], config: Any) -> dict[str, list[int]]
 
 
 def _items_before_each_row(is_placeholder: torch.Tensor, patches: list[int], is_proportional: bool) -> list[int] | None:
-    """How many images, videos or sounds precede each row, and their total; None if that cannot be told.
+    """How many images, videos or clips precede each row, and their total; None if that cannot be told.
 
     Each run of placeholders is one item. Where items adjoin, the number of placeholders tells them apart.
     """

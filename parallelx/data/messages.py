@@ -4,9 +4,8 @@ import json
 import re
 from typing import Any
 
-from parallelx.data.fields import BadRow, field_text
+from parallelx.data.fields import BadRow, field_text, has_surrogate, type_name
 from parallelx.data.marks import is_learned
-from parallelx.data.text_files import SURROGATE, type_name
 
 Message = dict[str, Any]
 
@@ -98,7 +97,7 @@ def plain(value: Any, name: str, *, drops_nulls: bool = False, depth: int = 0) -
         return {key: plain(item, name, drops_nulls=drops_nulls, depth=depth + 1) for key, item in kept.items()}
     if isinstance(value, list):
         return [plain(item, name, drops_nulls=drops_nulls, depth=depth + 1) for item in value]
-    if isinstance(value, str) and not value.isascii() and SURROGATE.search(value):
+    if isinstance(value, str) and has_surrogate(value):
         raise BadRow(f"{name} holds half of a \\u surrogate pair. Complete or remove the escape")
     return value
 
@@ -146,7 +145,8 @@ def _read_calls(message: Message, where: str) -> None:
 def _call(stored: dict[str, Any], where: str) -> dict[str, Any]:
     call = {key: value for key, value in stored.items() if value is not None}
     if "function" not in call:
-        call = {"type": "function", **{key: call.pop(key) for key in ["id"] if key in call}, "function": call}
+        call_id = {"id": call.pop("id")} if "id" in call else {}
+        call = {"type": "function", **call_id, "function": call}
     function = read_object(call["function"], f"a tool call of {where}")
     if not isinstance(function.get("name"), str) or not function["name"].strip():
         raise BadRow(f"a tool call of {where} has no 'name'. Name its function")
@@ -171,13 +171,15 @@ def _read_content(message: Message, where: str) -> None:
         raise BadRow(f"{where} has 'tool_responses'. Give each as a message of its own, with the role tool")
     if message.get("channel") == "analysis":
         raise BadRow(f"{where} is reasoning, by its 'channel'. Give it as the 'thinking' of the message that follows")
-    fix, content = f"Fix {where}", message.get("content")
+    fix = f"Fix {where}"
+    content = message.get("content")
     thoughts = [field_text(message, field, fix) for field in _REASONING_FIELDS if message.get(field)]
     if message["role"] in ("tool", "ipython") and content is not None and not _is_text(content):
         message["content"] = json.dumps(content, ensure_ascii=False, default=str)
     elif isinstance(content, list):
         message["content"], thought = _joined_parts(content, where)
-        thoughts += [thought] if thought else []
+        if thought:
+            thoughts.append(thought)
     if message.get("refusal") and isinstance(message["refusal"], str):
         message["content"] = "\n\n".join(filter(None, [message.get("content"), message.pop("refusal")]))
     other_texts = [field_text(message, field, fix) for field in OTHER_TEXT_FIELDS if message.get(field)]
@@ -207,7 +209,7 @@ def _joined_parts(parts: list[Any], where: str) -> tuple[str, str]:
         if isinstance(part, str):
             texts.append(part)
             continue
-        kind = part.get("type") or "text" if isinstance(part, dict) else type_name(part)
+        kind = (part.get("type") or "text") if isinstance(part, dict) else type_name(part)
         if kind not in (*_TEXT_PARTS, *_REASONING_PARTS):
             raise BadRow(
                 f"{where} has a part that is not text ({kind!r:.60}), and data=chat reads only text. Remove it, or "

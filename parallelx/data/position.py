@@ -15,7 +15,7 @@ class Position:
     checksum: int = 0
     # Of the whole first epoch, once that is over.
     first_checksum: int = 0
-    # Of the image or sound files that the first epoch's rows so far name. A run of an earlier release has none.
+    # Of the image or audio files that the first epoch's rows so far name. A run of an earlier release has none.
     files_checksum: int = 0
     # These count the rows of the first epoch.
     rows_read: int = 0
@@ -28,13 +28,10 @@ class Position:
     def notes(self, length: int | str, rows: str = "rows") -> list[str]:
         """A sentence for each kind of row that did not reach the model as it was written."""
         lost = f", and {self.rows_with_cut_targets} of them lost targets" if self.rows_with_cut_targets else ""
-        fates = [
-            (self.rows_cut, f"were cut to {length} tokens{lost}"),
-            (self.rows_split, f"were split into parts of {length} tokens"),
-            (self.rows_without_targets, "had no label or no token to learn, and were left out"),
-            (
-                self.rows_with_unknown_targets,
-                "teach the model to write its unknown token, for characters that it lacks",
-            ),
-        ]
-        return [f"{count} of {self.rows_read} {rows} {fate}." for count, fate in fates if count]
+        counts = {
+            f"were cut to {length} tokens{lost}": self.rows_cut,
+            f"were split into parts of {length} tokens": self.rows_split,
+            "had no label or no token to learn, and were left out": self.rows_without_targets,
+            "teach the model to write its unknown token, for characters that it lacks": self.rows_with_unknown_targets,
+        }
+        return [f"{count} of {self.rows_read} {rows} {fate}." for fate, count in counts.items() if count]

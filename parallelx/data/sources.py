@@ -151,10 +151,11 @@ class Source:
     def _chosen(self, files: list[Path], folder: Path, medium: Medium) -> list[Path]:
         """This split's files. If none is named for it, those whose names give no split may be taken."""
         if not (files := folders.files_with_rows(files, medium)):
-            raise UserError(f"{folder} holds no data files, images or sounds. Check data.path.")
+            raise UserError(f"{folder} holds no data files, images or audio. Check data.path.")
         named = {self.data.split, self.data.eval_split or "train"} - {"train"}
         by_split = folders.files_by_split(files, folder, named)
-        unsplit, held_out = by_split.pop("", []), self._held_out(files, folder)
+        unsplit = by_split.pop("", [])
+        held_out = self._held_out(files, folder)
         if unsplit and self.takes_unsplit and by_split.keys().isdisjoint(self.splits):
             chosen = unsplit
         else:
@@ -167,7 +168,7 @@ class Source:
                         f"{chosen[0]} is named for training and {others[0]} for no split, so it is unclear whether to "
                         "train on both. Point data.path at the training data alone, or put the rest in train/ too."
                     )
-                # With nothing to set it against, "train" is a title like the others.
+                # There is no other split, so "train" is just a word in a file's name.
                 chosen = sorted(chosen + others)
         # Evaluating on the whole folder is the user's choice. Training on a part that was set aside is a slip.
         if not held_out.isdisjoint(chosen):
@@ -201,17 +202,16 @@ def _is_saved_dataset(folder: Path) -> bool:
 
 
 def _table(dataset: Any, name: str, folder: Path = Path()) -> Iterator[Row]:
-    """The rows of a `datasets` data set, with classes by name. Read as Arrow, images and sounds stay undecoded."""
-    features, number = dataset.features or {}, 0
+    """The rows of a `datasets` data set, with classes by name. Read as Arrow, images and audio stay undecoded."""
+    features = dataset.features or {}
     classes = {column: feature.names for column, feature in features.items() if hasattr(feature, "names")}
     with _explained(name, "cannot be read"):
-        for table in dataset.with_format("arrow").iter(_ROWS_AT_ONCE):
-            for values in table.to_pylist():
-                number += 1
-                for column, names in classes.items():
-                    if values[column] is not None:
-                        values[column] = names[values[column]] if values[column] >= 0 else UNLABELLED
-                yield Row(values, f"{name}, row {number}", folder, classes, from_table=True)
+        tables = dataset.with_format("arrow").iter(_ROWS_AT_ONCE)
+        for number, values in enumerate((row for table in tables for row in table.to_pylist()), 1):
+            for column, names in classes.items():
+                if values[column] is not None:
+                    values[column] = names[values[column]] if values[column] >= 0 else UNLABELLED
+            yield Row(values, f"{name}, row {number}", folder, classes, from_table=True)
 
 
 def _datasets() -> Any:
@@ -221,11 +221,11 @@ def _datasets() -> Any:
 
 
 @contextlib.contextmanager
-def _explained(name: object, trouble: str) -> Iterator[None]:
+def _explained(name: object, problem: str) -> Iterator[None]:
     try:
         progress.report()
         yield
     except UserError:
         raise
     except Exception as error:
-        raise UserError(f"{name} {trouble} ({first_line(error)}). Check data.path.") from error
+        raise UserError(f"{name} {problem} ({first_line(error)}). Check data.path.") from error

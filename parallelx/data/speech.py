@@ -1,7 +1,7 @@
-"""The tokens that start a transcript for Whisper and its kin: the language, the task, and whether times follow.
+"""The tokens that start a Whisper-style transcript: the language, the task, and whether timestamps follow.
 
-The model learns its transcripts after the very tokens that `generate` will start it with. The tokenizer's own are
-others: given a language, it leaves out the task, and it gives an English-only model a language.
+Training uses the tokens that `generate` will start with. The tokenizer's own differ: given a language, it leaves out
+the task, and it gives an English-only model a language.
 """
 
 import contextlib
@@ -19,7 +19,8 @@ from parallelx.errors import UserError
 from parallelx.models.spec import ModelSpec
 
 _NO_TIMES = "<|notimestamps|>"
-_TIME, _MARK = re.compile(r"<\|\d+\.\d+\|>"), re.compile(r"<\|[a-z]+\|>")
+_TIME = re.compile(r"<\|\d+\.\d+\|>")
+_MARK = re.compile(r"<\|[a-z]+\|>")
 # Data with more rows is not read to its end in order to learn that it has only one language.
 _MOST_ROWS_SURVEYED = 20_000
 
@@ -73,7 +74,7 @@ class SpeechPrompt:
             return "en", task
         if language is None:
             raise UserError(
-                f"{example.where}: the model must be told the sound's language. Set data.tokenizer.language, or give "
+                f"{example.where}: the model must be told the audio's language. Set data.tokenizer.language, or give "
                 "each row a 'language'."
             )
         if f"<|{language}|>" not in self._languages:
@@ -88,12 +89,12 @@ class SpeechPrompt:
         settings: dict[str, Any] = {"no_timestamps_token_id": self._no_times, "return_timestamps": self._has_times}
         if not self._is_multilingual:
             return settings | {"language": None, "task": None, "forced_decoder_ids": [[1, self._no_times]]}
-        languages, tasks = ({pair[at] for pair in pairs} for at in (0, 1))
+        languages = {language for language, _ in pairs}
         has_one_language = len(languages) == 1 and (are_all or "language" in self._given)
         return settings | {
             # Without one, `generate` detects it, as the model has learned to.
             "language": min(languages) if has_one_language else None,
-            "task": min(tasks),
+            "task": min(task for _, task in pairs),
             "forced_decoder_ids": None,
             "is_multilingual": True,
             "lang_to_id": self._languages,
@@ -136,9 +137,10 @@ class SpeechPrompt:
         if mark := _MARK.search(text):
             raise UserError(f"{example.where}: the transcript has the mark {mark[0]}, which the job adds. Remove it.")
         if text.strip() and bool(_TIME.search(text)) != self._has_times:
+            found, setting = ("no times", "false") if self._has_times else ("times", "true")
             raise UserError(
-                f"{example.where}: the transcript has {'no ' * self._has_times}times such as <|0.00|>. Set "
-                f"data.tokenizer.predict_timestamps={str(not self._has_times).lower()}, or fix the row."
+                f"{example.where}: the transcript has {found} such as <|0.00|>. Set "
+                f"data.tokenizer.predict_timestamps={setting}, or fix the row."
             )
 
 

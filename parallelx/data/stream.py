@@ -95,20 +95,22 @@ class BatchStream:
             position = _after(position, example)
         if (position.rows, position.checksum) != (start.rows, start.checksum) or not _has_same_files(position, start):
             raise self._changed()
-        generator, is_idle = torch.Generator(), not start.rows
+        generator = torch.Generator()
+        has_targets = start.rows > 0
         if start.parts:
             parts = _with_positions(self.encoder.split(example, generator), position)
             yield from itertools.islice(parts, start.parts, None)
         for example in examples:
             generator.manual_seed(zlib.crc32(f"{self.seed} {position.epoch} {position.rows}".encode()))
             if self.packs_with is None:
-                first, rest = self.encoder.encode(example, generator), iter(list[Encoded]())
+                encoded = iter([self.encoder.encode(example, generator)])
             else:
-                first = next(rest := self.encoder.split(example, generator))
-            is_idle &= first.is_skipped
+                encoded = self.encoder.split(example, generator)
+            first = next(encoded)
+            has_targets |= not first.is_skipped
             position = _counted(_after(position, example), first)
-            yield from _with_positions(itertools.chain([first], rest), position)
-        if is_idle:
+            yield from _with_positions(itertools.chain([first], encoded), position)
+        if not has_targets:
             raise UserError(
                 f"No row of {self.source.path} has a token to learn among its first {self.encoder.length}, or a "
                 "label. Raise task.seq_len, or use longer or labelled rows."
@@ -122,7 +124,7 @@ class BatchStream:
         rows: list[list[Encoded]] = []
         for encoded, after in documents:
             if encoded.is_skipped:
-                # A row that had to be encoded to tell keeps its place, so that batches can be counted without that.
+                # A row found empty only by encoding keeps its place, so that batches can be counted without encoding.
                 if encoded.tensors and self.packs_with is None and not self.fills:
                     rows.append([])
             elif self.packs_with is not None and (room := self._row_with_room(rows, encoded)):
@@ -159,7 +161,9 @@ class BatchStream:
         if not self.shuffle_bytes:
             yield from reader.examples()
             return
-        order, buffer, held = random.Random(f"{self.seed} {epoch}"), list[tuple[int, bytes]](), 0
+        order = random.Random(f"{self.seed} {epoch}")
+        buffer: list[tuple[int, bytes]] = []
+        held = 0
         for example in reader.examples(order):
             # Pickled, a row takes little more memory than its text.
             buffer.append((len(example.content()), pickle.dumps(example)))
@@ -180,7 +184,8 @@ def _next_epoch(end: Position) -> Position:
 
 
 def _after(position: Position, example: Example) -> Position:
-    checksum, files_checksum = zlib.crc32(example.content(), position.checksum), position.files_checksum
+    checksum = zlib.crc32(example.content(), position.checksum)
+    files_checksum = position.files_checksum
     if isinstance(example.media, Path) and not position.epoch:
         # A file that cannot be read is reported when it is encoded.
         with contextlib.suppress(OSError):

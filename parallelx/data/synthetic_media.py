@@ -1,4 +1,4 @@
-"""Random images and sounds for a language model that takes them, so that its towers run too.
+"""Random images and audio for a language model that takes them, so that its towers run too.
 
 A model wants pixels of a certain shape, and as many placeholder tokens as it makes features of them. Both are found by
 trying the usual shapes on the model, with weights of zero, up to where its language model starts.
@@ -7,7 +7,7 @@ trying the usual shapes on the model, with weights of zero, up to where its lang
 import contextlib
 import inspect
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ _TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
 
 @dataclass(frozen=True)
 class SyntheticMedium:
-    """One image or sound for each row."""
+    """One image or audio clip for each row."""
 
     # The placeholder token, and how many of it each row gets.
     token: int
@@ -50,8 +50,9 @@ class SyntheticMedium:
 
 def media_of(model: Any, ordinary_token: int) -> list[SyntheticMedium]:
     """The kinds of media that can be made for a decoder on the meta device; none for one that reads only text."""
-    accepted, found = inspect.signature(model.forward).parameters, []
-    for kind, candidates in (("image", _images), ("audio", _sounds)):
+    accepted = inspect.signature(model.forward).parameters
+    found = []
+    for kind, candidates in (("image", _images), ("audio", _audio_clips)):
         token = placeholder_token(model.config, kind)
         if not isinstance(token, int) or model.config.is_encoder_decoder:
             continue
@@ -82,7 +83,7 @@ def _images(config: Any) -> Iterator[ModelInputs]:
             yield {"pixel_values": torch.zeros(1, *tiles, channels, *size), "image_sizes": torch.tensor([size])}
 
 
-def _sounds(config: Any) -> Iterator[ModelInputs]:
+def _audio_clips(config: Any) -> Iterator[ModelInputs]:
     audio = getattr(config, "audio_config", None)
     bins = getattr(audio, "num_mel_bins", None)
     frames = 2 * (getattr(audio, "max_source_positions", None) or getattr(audio, "max_position_embeddings", None) or 0)
@@ -115,16 +116,13 @@ def _fitted(model: Any, medium: SyntheticMedium, ordinary_token: int) -> Synthet
 
     def is_accepted(count: int) -> bool:
         text = {"input_ids": torch.full((1, 2), ordinary_token), "attention_mask": torch.ones(1, 2, dtype=torch.long)}
-        batch = SyntheticMedium(medium.token, count, medium.inputs, medium.token_types).added_to(
-            text, 1, torch.Generator()
-        )
-        try:
-            model(**place(batch, torch.device("cpu"), model.dtype))
-        except _Started:
-            return True
-        except Exception:
-            # Any shape that the model does not take ends here, in whatever way.
-            return False
+        batch = replace(medium, count=count).added_to(text, 1, torch.Generator())
+        # A shape that the model does not take may raise any exception.
+        with contextlib.suppress(Exception):
+            try:
+                model(**place(batch, torch.device("cpu"), model.dtype))
+            except _Started:
+                return True
         return False
 
     with contextlib.ExitStack() as hooks:
@@ -132,13 +130,13 @@ def _fitted(model: Any, medium: SyntheticMedium, ordinary_token: int) -> Synthet
         for module in model.modules():
             hooks.enter_context(module.register_forward_hook(note))
         is_accepted(medium.count)
-        # Some models add a separator to each line of features.
-        last = list(dict.fromkeys(reversed(counts)))[:3]
-        for count in dict.fromkeys(
-            [*last, *(made + round((made / tiles) ** 0.5) for made in last[:1] for tiles in (1, 2))]
-        ):
+        candidates = list(dict.fromkeys(reversed(counts)))[:3]
+        if candidates:
+            # Some models add a separator to each line of features.
+            candidates += [counts[-1] + round((counts[-1] / tiles) ** 0.5) for tiles in (1, 2)]
+        for count in dict.fromkeys(candidates):
             if is_accepted(count):
-                return SyntheticMedium(medium.token, count, medium.inputs, medium.token_types)
+                return replace(medium, count=count)
     return None
 
 

@@ -20,6 +20,7 @@ import chardet
 import fsspec.compression
 import fsspec.utils
 
+from parallelx.data.fields import has_surrogate, type_name
 from parallelx.errors import UserError, first_line
 
 # A .txt row is cut here, far beyond task.seq_len, so that a file with no line breaks cannot fill the memory.
@@ -27,7 +28,6 @@ MAX_TEXT_CHARACTERS = 2**22
 # Half a JSON or CSV row cannot be parsed and a packed document is never cut, so a longer one is refused.
 MAX_ROW_CHARACTERS = 2**26
 TEXT_FORMATS = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
-SURROGATE = re.compile("[\ud800-\udfff]")
 
 # One-byte encodings are too alike to be told apart without changing letters, so those take data.encoding.
 _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
@@ -37,7 +37,6 @@ _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 _WRAPPER = re.compile(r'\s*(\{\s*"(data|rows|train|examples)"\s*:\s*)?\[')
 # Not strict, so that a raw tab or form feed inside a string is text.
 _JSON = json.JSONDecoder(strict=False)
-_JSON_TYPES = {dict: "an object", list: "a list", str: "a string", bool: "true or false", type(None): "null"}
 
 # Decoding runs a buffer ahead of the rows. Marking bad bytes with a character that no valid file decodes to, instead
 # of raising, blames the right line and spares a job that never reaches it.
@@ -60,10 +59,6 @@ class Row(NamedTuple):
 def format_of(path: Path) -> str:
     """The file's suffix, without that of its compression."""
     return Path(path.stem if _compression(path) else path.name).suffix.lower()
-
-
-def type_name(value: Any) -> str:
-    return _JSON_TYPES.get(type(value), "a number" if isinstance(value, int | float) else type(value).__name__)
 
 
 def read_text_file(
@@ -143,9 +138,12 @@ class _Reader:
 
     def json_values(self, start: str = "") -> Iterator[tuple[int, Any]]:
         """The members of an array, perhaps under "data", or objects one after another. `start` is read already."""
-        text, line = (start + self._file.read(_BLOCK)).lstrip("\ufeff"), 1
+        text = (start + self._file.read(_BLOCK)).lstrip("\ufeff")
         opening = _WRAPPER.match(text)
-        counted, at, has_ended = 0, opening.end() if opening else 0, False
+        at = opening.end() if opening else 0
+        # `line` is the number of the line at the position `counted`.
+        line, counted = 1, 0
+        has_ended = False
         while True:
             at = _BETWEEN_ROWS.match(text, at).end()  # type: ignore[union-attr]
             line, counted = line + text.count("\n", counted, at), at
@@ -163,7 +161,9 @@ class _Reader:
                         raise
                     # Doubling keeps the work on a long row linear.
                     more = self._file.read(max(_BLOCK, len(text) - at))
-                    text, counted, at, has_ended = text[at:] + more, 0, 0, not more
+                    text = text[at:] + more
+                    counted = at = 0
+                    has_ended = not more
                     continue
             self._check(line, text[at:end])
             yield line, values
@@ -175,7 +175,9 @@ class _Reader:
         csv.field_size_limit(MAX_ROW_CHARACTERS)
         skipped, delimiter = _find_header(top, columns, delimiters)
         reader = csv.reader(itertools.chain(top[skipped:], lines), delimiter=delimiter, strict=True)
-        wanted, names, line = {name.casefold(): name for name in columns}, list[str](), skipped + 1
+        wanted = {name.casefold(): name for name in columns}
+        names: list[str] = []
+        line = skipped + 1
         try:
             for cells in reader:
                 as_names = [wanted.get(cell.strip().casefold(), cell.strip()) for cell in cells]
@@ -209,7 +211,7 @@ class _Reader:
     def _check(self, line: int, text: str) -> None:
         if "\0" in text:
             raise self.error(line, "holds a NUL character. Remove it, or save the file as UTF-8 text")
-        if not text.isascii() and SURROGATE.search(text):
+        if has_surrogate(text):
             fix = "Save it as UTF-8, or name its encoding, as in data.encoding=cp1252"
             raise self.error(line, f"this is not valid {self._file.encoding.upper()} text. {fix}")
 

@@ -1,4 +1,4 @@
-"""Tokenises a text of any length in bounded memory, between the marks that its tokenizer puts around it."""
+"""Tokenises a text of any length in bounded memory, between the special tokens that its tokenizer puts around it."""
 
 import collections
 import functools
@@ -40,7 +40,8 @@ class TextTokenizer:
 
         A text that `is_learned` gets no end mark where it is cut: the model would learn to stop there.
         """
-        (before, after), tokens = self._marks, self.tokens(text)
+        before, after = self._marks
+        tokens = self.tokens(text)
         ids = list(itertools.islice(tokens, length + 1))
         if len(ids) <= length:
             return ids, False
@@ -87,6 +88,7 @@ class TextTokenizer:
                 ends = (end.match(text, start + BLOCK_CHARACTERS // 2, stop) for end in _ENDS)
                 stop = next((end.end() for end in ends if end), stop)
             lead = text[max(0, start - _LEAD_CHARACTERS) : start]
-            known, ids = self._ids(lead) if lead else [], self._ids(lead + text[start:stop])
+            known = self._ids(lead) if lead else []
+            ids = self._ids(lead + text[start:stop])
             yield ids[len(known) :] if ids[: len(known)] == known else self._ids(text[start:stop])
             start = stop

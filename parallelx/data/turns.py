@@ -18,13 +18,13 @@ from parallelx.data.fields import BadRow
 from parallelx.data.messages import Message
 
 # Markup is compared in whole tags and words: <think> and <tool_call> have no start in common.
-_PIECE = re.compile(r"<[^<>]{1,40}>|\[[A-Z_/]{1,40}\]|\w+|.", re.DOTALL)
+_TAG_OR_WORD = re.compile(r"<[^<>]{1,40}>|\[[A-Z_/]{1,40}\]|\w+|.", re.DOTALL)
 _MAX_CACHED_CHARACTERS = 2**14
 
 
 @dataclass(frozen=True)
 class Span:
-    """Characters that the model writes for a message, and the token that it ends them with, unless it goes on."""
+    """Characters that the model writes for a message, and its stop token; None if the turn continues."""
 
     message: int
     start: int
@@ -41,15 +41,17 @@ class Turns:
         self._cached_render = functools.lru_cache(maxsize=256)(self._render_json)
 
     def spans(self, conversation: Conversation, rendered: Rendered) -> Iterator[Span]:
-        text, learned, begun = rendered.text, set(conversation.learned), set()
+        text = rendered.text
+        learned, begun = set(conversation.learned), set()
         # A message is one run of anchors, unless the template puts another's text inside it.
         runs = [list(run) for _, run in itertools.groupby(rendered.anchors, lambda anchor: anchor.part.message)]
-        goes_on = False
+        continues = False
         for at, run in enumerate(runs):
-            index, start, end = run[0].part.message, run[0].start, run[-1].end
+            index = run[0].part.message
+            start, end = run[0].start, run[-1].end
             if index not in learned:
                 continue
-            if index not in begun and not goes_on:
+            if index not in begun and not continues:
                 gap_start = runs[at - 1][-1].end if at else 0
                 start = gap_start + self._prompt_length(conversation, index, text[gap_start:start])
             begun.add(index)
@@ -58,10 +60,10 @@ class Turns:
             stop = self._stop.search(text, end, limit)
             # Some templates join two messages of the assistant into one turn.
             is_followed = stop is None and following is not None and following.part.message in learned
-            goes_on = is_followed and self._prompt_by_header(conversation, text[end:limit]) is None
+            continues = is_followed and self._prompt_by_header(conversation, text[end:limit]) is None
             if stop:
                 yield Span(index, start, stop.start(), self._stops[stop[0]])
-            elif goes_on:
+            elif continues:
                 yield Span(index, start, limit, None)
             else:
                 ending, stop_id = self._ending(conversation, run[-1].part)
@@ -100,11 +102,14 @@ class Turns:
         """Where the best match of the header ends, for a turn that opens the conversation or follows an odd ending."""
         closing, header = self._prompt(conversation, [QUESTION])
         header = header.lstrip() or closing.lstrip()
-        if not (first := _PIECE.match(header)):
+        if not (first := _TAG_OR_WORD.match(header)):
             return None
         places = [found.start() for found in re.finditer(re.escape(first[0]), gap)]
         matches = [(_shared_length(gap[place : place + len(header)], header), place) for place in places]
-        return sum(max(matches)) if matches else None
+        if not matches:
+            return None
+        length, place = max(matches)
+        return place + length
 
     def _prompt(self, conversation: Conversation, messages: list[Message]) -> tuple[str, str]:
         """What closes the last of the messages, and the header with which the model is then asked to answer."""
@@ -195,8 +200,8 @@ def _last_gap(rendered: Rendered) -> str:
 
 def _shared_length(one: str, other: str) -> int:
     """The length of the two texts' common start."""
-    pairs = zip(_PIECE.finditer(one), _PIECE.finditer(other), strict=False)
-    return sum(len(piece[0]) for piece, _ in itertools.takewhile(lambda pair: pair[0][0] == pair[1][0], pairs))
+    pairs = zip(_TAG_OR_WORD.finditer(one), _TAG_OR_WORD.finditer(other), strict=False)
+    return sum(len(word[0]) for word, _ in itertools.takewhile(lambda pair: pair[0][0] == pair[1][0], pairs))
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
