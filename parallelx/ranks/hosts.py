@@ -15,7 +15,7 @@ import psutil
 
 from parallelx.ranks.channel import Channel, Inbox
 from parallelx.ranks.local.processes import kill_session
-from parallelx.ranks.messages import Preload, Request, Start, Surroundings
+from parallelx.ranks.messages import Preload, Request, StartJob, Surroundings
 
 STARTUP_MODULES = ["parallelx.ranks.local.preload"]
 
@@ -62,9 +62,9 @@ class LocalHost:
         surroundings = Surroundings.current()
         # The package's own folder comes last, in case it was found through a working folder that has since changed.
         import_path = [*surroundings.import_path, str(Path(__file__).parents[2])]
-        ours, theirs = Pipe()
-        arguments = {"lifeline": self._lifeline_reader, "control": theirs.fileno(), "scratch": str(self.scratch)}
-        with theirs, open(self.scratch / "server.log", "wb") as log:
+        parent_end, server_end = Pipe()
+        arguments = {"lifeline": self._lifeline_reader, "control": server_end.fileno(), "scratch": str(self.scratch)}
+        with server_end, open(self.scratch / "server.log", "wb") as log:
             # In its own session, so that Ctrl-C reaches only the parent.
             self._keeper = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", _BOOT, json.dumps([import_path, arguments])],
@@ -72,10 +72,10 @@ class LocalHost:
                 stdout=log,
                 stderr=log,
                 env=surroundings.environment | _SERVER_ENVIRONMENT,
-                pass_fds=(self._lifeline_reader, theirs.fileno()),
+                pass_fds=(self._lifeline_reader, server_end.fileno()),
                 start_new_session=True,
             )
-        self.channel = Channel(ours, self._inbox)
+        self.channel = Channel(parent_end, self._inbox)
         self.channel.send(Preload(self._modules))
 
     def _replace_server(self) -> None:
@@ -86,9 +86,9 @@ class LocalHost:
         old_keeper.wait()
 
     def send(self, request: Request) -> None:
-        if self.channel.closed and isinstance(request, Preload | Start):
+        if self.channel.closed and isinstance(request, Preload | StartJob):
             self._replace_server()
-        if isinstance(request, Start):
+        if isinstance(request, StartJob):
             request = dataclasses.replace(request, surroundings=Surroundings.current())
         self.channel.send(request)
 

@@ -1,22 +1,30 @@
-"""Runs functions in fresh processes, forked from a server that has already done the slow imports."""
+"""Places ranks on machines, and runs functions there in forks of a server that has done the slow imports."""
 
 import atexit
 import contextlib
 import itertools
 import os
 import pickle
+import sys
 import threading
 from pathlib import Path
 from typing import Any
 
 from parallelx.ranks.channel import Inbox
-from parallelx.ranks.cluster.lead import Lead
+from parallelx.ranks.cluster.lead import FollowerHost, Lead
+from parallelx.ranks.cluster.network import free_port
 from parallelx.ranks.cluster.roles import get_lead
+from parallelx.ranks.context import Rank
 from parallelx.ranks.hosts import STARTUP_MODULES, Host, LocalHost
-from parallelx.ranks.messages import Interrupt, Preload, Start
-from parallelx.ranks.placement import LOOPBACK_ONLY, RankSlot, place_across_machines, place_on_one_machine
-from parallelx.ranks.watcher import OnProgress, Watcher, Worker
+from parallelx.ranks.messages import Interrupt, Preload, StartJob
+from parallelx.ranks.watcher import JobMonitor, OnProgress, Worker
 from parallelx.utils import stopping
+
+_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
+
+RankSlot = tuple[Rank, dict[str, str]]
+"""A rank, and what to add to its environment."""
 
 
 class Launcher:
@@ -39,8 +47,9 @@ class Launcher:
         """Have the servers import these, so that later workers need not. Returns at once."""
         with self._lock:
             self._local.send(Preload(modules))
-            for follower in self._lead.joined() if self._lead else []:
-                follower.send(Preload(modules))
+            if self._lead:
+                for follower in self._lead.joined():
+                    follower.send(Preload(modules))
 
     def call(
         self, function: str, *args: Any, name: str, logs: Path, timeout: float, on_progress: OnProgress | None = None
@@ -49,8 +58,8 @@ class Launcher:
         with self._lock:
             number = next(self._job_numbers)
             worker = Worker(name, logs / f"{name}.log", self._local)
-            request = Start(number, function, _pickle(args), [None], LOOPBACK_ONLY)
-            return Watcher(number, [worker], self._inbox, timeout, on_progress).run({self._local: request})[0]
+            request = StartJob(number, function, _pickle(args), [None], LOOPBACK_ONLY)
+            return JobMonitor(number, [worker], self._inbox, timeout, on_progress).run({self._local: request})[0]
 
     def run_ranks(
         self,
@@ -64,7 +73,7 @@ class Launcher:
     ) -> list[Any]:
         """Return "module:function"(Rank, *args) from each of `world_size` fresh processes, in rank order.
 
-        With `stops_itself`, SIGTERM and Ctrl-C end nothing, and the function must heed `stopping.is_requested`.
+        With `stops_itself`, SIGTERM and Ctrl-C end nothing, and the function must poll `stopping.is_requested`.
         """
         waiting: Any = stopping.deferring(self._interrupt) if stops_itself else contextlib.nullcontext()
         with self._lock:
@@ -72,14 +81,14 @@ class Launcher:
             store = self.scratch / f"store-{number}"
             pickled_args = _pickle(args)
             workers: list[Worker] = []
-            requests: dict[Host, Start] = {}
+            requests: dict[Host, StartJob] = {}
             for host, (rank, environment) in self._place(world_size, store):
                 workers.append(Worker(f"rank {rank.rank}", logs / f"rank{rank.rank}.log", host))
-                request = Start(number, function, pickled_args, [], environment, stops_itself=stops_itself)
+                request = StartJob(number, function, pickled_args, [], environment, stops_itself=stops_itself)
                 requests.setdefault(host, request).ranks.append(rank)
             try:
                 with waiting:
-                    return Watcher(number, workers, self._inbox, timeout, on_progress).run(requests)
+                    return JobMonitor(number, workers, self._inbox, timeout, on_progress).run(requests)
             finally:
                 store.unlink(missing_ok=True)
 
@@ -102,6 +111,25 @@ class Launcher:
 
     def disown(self) -> None:
         self._local.disown()
+
+
+def place_on_one_machine(world_size: int, store: Path) -> list[RankSlot]:
+    return [(Rank(rank, world_size, rank, world_size, f"file://{store}"), LOOPBACK_ONLY) for rank in range(world_size)]
+
+
+def place_across_machines(followers: list[FollowerHost], lead_address: str) -> list[RankSlot]:
+    nodes = [0, *(follower.hello.node for follower in followers)]
+    remote = [follower for follower in followers if follower.hello.node != 0]
+    interfaces = {0: remote[0].lead_interface} | {follower.hello.node: follower.hello.interface for follower in remote}
+    port = free_port()
+    init_method = f"tcp://[{lead_address}]:{port}" if ":" in lead_address else f"tcp://{lead_address}:{port}"
+    places = []
+    for rank, node in enumerate(nodes):
+        environment = {"MASTER_ADDR": lead_address, "MASTER_PORT": str(port)}
+        if interface := interfaces[node]:
+            environment["GLOO_SOCKET_IFNAME"] = interface
+        places.append((Rank(rank, len(nodes), nodes[:rank].count(node), nodes.count(node), init_method), environment))
+    return places
 
 
 def _pickle(args: tuple[Any, ...]) -> bytes:

@@ -54,7 +54,7 @@ class Preload:
 
 
 @dataclass(frozen=True)
-class Start:
+class StartJob:
     """Fork a worker for each of `ranks`. None stands for a lone worker, whose function takes no Rank."""
 
     job: int
@@ -79,7 +79,7 @@ class DumpStacks:
 
 
 @dataclass(frozen=True)
-class Stop:
+class StopJob:
     """End every process of the job, then answer `stopped`."""
 
     job: int
@@ -87,14 +87,14 @@ class Stop:
 
 @dataclass(frozen=True)
 class Abandon:
-    """Have a follower kill its fork server and workers, which may be past answering a `Stop`."""
+    """Have a follower kill its fork server and workers, which may be past answering a `StopJob`."""
 
 
-Request = Preload | Start | Interrupt | DumpStacks | Stop
+Request = Preload | StartJob | Interrupt | DumpStacks | StopJob
 
 EventKind = Literal[
     "started",
-    "progress",  # None, a text, or other news for the parent
+    "progress",  # None, a text, or other plain data for the parent
     "log",  # bytes of stdout and stderr
     "stack",  # bytes from faulthandler
     "returned",  # the pickled value
@@ -113,7 +113,3 @@ class Event:
     worker: int
     kind: EventKind
     data: Any = None
-
-
-def worker_number(rank: Rank | None) -> int:
-    return rank.rank if rank else 0

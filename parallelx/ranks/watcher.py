@@ -14,17 +14,17 @@ from parallelx.ranks import stacks
 from parallelx.ranks.channel import Inbox
 from parallelx.ranks.failures import WorkerFailed, exit_failure
 from parallelx.ranks.hosts import Host, LocalHost
-from parallelx.ranks.messages import DumpStacks, Event, Start, Stop
+from parallelx.ranks.messages import DumpStacks, Event, StartJob, StopJob
 from parallelx.utils.redaction import redact_bytes
 
-# It gets the texts that workers report, and any other news that they tell.
+# Called with each text, or other plain data, that a worker reports through `utils.progress`.
 OnProgress = Callable[[Any], object]
 
 _START_SECONDS = 600.0  # the server's imports do not count against the timeout, and can be slow on a network disk
 _POLL_SECONDS = 0.5
-_CAUSE_SECONDS = 3.0  # how long the news of a cause may lag behind its consequence
+_CAUSE_SECONDS = 3.0  # how long the report of a cause may lag behind that of its consequence
 _STACK_SECONDS = 2.0
-_STACK_SETTLE_SECONDS = 0.2  # a dump arrives in pieces, with no end mark
+_STACK_SETTLE_SECONDS = 0.2  # a dump arrives in chunks, with no end mark
 _STOP_SECONDS = 5.0
 _CATCH_UP_SECONDS = 0.2  # after this process was suspended, for the channels to deliver what came meanwhile
 _LONGEST_WAIT_SECONDS = 86400.0  # a lock refuses a huge timeout
@@ -59,7 +59,7 @@ class Worker:
         return self.end.kind == "exited" and self.end.data == -signal.SIGABRT
 
 
-class Watcher:
+class JobMonitor:
     """Starts one job's workers, collects their logs and results, and explains a crash or a hang."""
 
     def __init__(
@@ -74,7 +74,7 @@ class Watcher:
         self._failed: list[Worker] = []
         self._busy_hosts = {worker.host for worker in workers}
 
-    def run(self, requests: dict[Host, Start]) -> list[Any]:
+    def run(self, requests: dict[Host, StartJob]) -> list[Any]:
         """Send each host its request, and return the workers' values in order, or raise the first cause of failure."""
         try:
             for worker in self._workers:
@@ -83,7 +83,7 @@ class Watcher:
                 host.send(request)
             failure = self._watch()
             for host in self._busy_hosts:
-                host.send(Stop(self._number))
+                host.send(StopJob(self._number))
             if all(worker.started for worker in self._workers):
                 self._listen_until(lambda: not self._busy_hosts, _STOP_SECONDS)
             else:
@@ -165,7 +165,8 @@ class Watcher:
                 worker.last_progress = time.monotonic()
             case "progress":
                 worker.last_progress = time.monotonic()
-                worker.activity = event.data if isinstance(event.data, str) else worker.activity
+                if isinstance(event.data, str):
+                    worker.activity = event.data
                 if self._on_progress and event.data and event.data != self._shown:
                     self._shown = event.data
                     self._on_progress(event.data)

@@ -8,11 +8,10 @@ from multiprocessing.connection import Connection
 
 from parallelx.errors import UserError
 from parallelx.ranks.channel import Channel, Inbox
-from parallelx.ranks.cluster import network
-from parallelx.ranks.cluster.key import KEY_ADVICE, find_key
 from parallelx.ranks.cluster.membership import Membership
+from parallelx.ranks.cluster.network import KEY_ADVICE, PATIENCE_SECONDS, authenticate, find_key, gloo_interface
 from parallelx.ranks.hosts import LocalHost
-from parallelx.ranks.messages import JOIN_SECONDS, Abandon, Event, Hello, Interrupt, Start, Stop
+from parallelx.ranks.messages import JOIN_SECONDS, Abandon, Event, Hello, Interrupt, StartJob, StopJob
 from parallelx.utils import stopping
 
 _RETRY_SECONDS = 0.2
@@ -20,21 +19,23 @@ _RETRY_SECONDS = 0.2
 
 def follow_lead(membership: Membership, modules: list[str]) -> None:
     """Fork this rank's worker for each of the lead's jobs, until the lead leaves."""
-    inbox, job = Inbox(), -1
+    inbox = Inbox()
+    job = -1
     with (
         contextlib.closing(LocalHost(modules, inbox)) as local,
         contextlib.closing(Channel(_join(membership), inbox)) as lead,
         contextlib.ExitStack() as until_stop,
     ):
         for source, message in iter(inbox.get, (lead, None)):
-            if isinstance(message, Abandon | Stop):
+            if isinstance(message, Abandon | StopJob):
                 until_stop.close()
-            elif isinstance(message, Start) and message.stops_itself:
+            elif isinstance(message, StartJob) and message.stops_itself:
                 until_stop.enter_context(stopping.deferring(lambda: local.channel.send(Interrupt())))
             if isinstance(message, Abandon):
                 local.abandon()
             elif source is lead:
-                job = message.job if isinstance(message, Start) else job
+                if isinstance(message, StartJob):
+                    job = message.job
                 local.send(message)
             elif message is not None:
                 lead.send(message)
@@ -45,14 +46,15 @@ def follow_lead(membership: Membership, modules: list[str]) -> None:
 
 
 def _join(membership: Membership) -> Connection:
-    key, rank, place = find_key(membership), membership.rank, membership.lead_place
+    key = find_key(membership)
+    rank, place = membership.rank, membership.lead_place
     address = membership.lead_address, membership.lead_port
     deadline = time.monotonic() + JOIN_SECONDS
     while True:
         try:
-            with socket.create_connection(address, network.PATIENCE_SECONDS) as link:
-                connection = network.authenticate(link, key, is_lead=False)
-                connection.send(Hello(rank, membership.node, socket.gethostname(), network.gloo_interface(link)))
+            with socket.create_connection(address, PATIENCE_SECONDS) as link:
+                connection = authenticate(link, key, is_lead=False)
+                connection.send(Hello(rank, membership.node, socket.gethostname(), gloo_interface(link)))
                 return connection
         except AuthenticationError:
             raise UserError(f"Rank {rank} and the lead at {place} have different keys. {KEY_ADVICE}.") from None

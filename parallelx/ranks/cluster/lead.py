@@ -11,9 +11,8 @@ from multiprocessing import AuthenticationError
 
 from parallelx.errors import UserError
 from parallelx.ranks.channel import Channel, Inbox
-from parallelx.ranks.cluster import network
-from parallelx.ranks.cluster.key import KEY_ADVICE, find_key
 from parallelx.ranks.cluster.membership import Membership
+from parallelx.ranks.cluster.network import KEY_ADVICE, authenticate, find_key, gloo_interface, listen
 from parallelx.ranks.failures import WorkerFailed
 from parallelx.ranks.messages import JOIN_SECONDS, Abandon, Hello, Request
 
@@ -87,7 +86,7 @@ class Lead:
     def _admit_all(self) -> None:
         try:
             key = find_key(self.membership)
-            self._listener = listener = network.listen(self.membership.lead_address, self.membership.lead_port)
+            self._listener = listener = listen(self.membership.lead_address, self.membership.lead_port)
         except UserError as problem:
             for arrival in self._arrivals.values():
                 arrival.set_exception(problem)
@@ -105,14 +104,14 @@ class Lead:
     def _admit(self, listener: socket.socket, link: socket.socket, address: str, key: bytes) -> None:
         with link, contextlib.suppress(EOFError, OSError):
             try:
-                connection = network.authenticate(link, key, is_lead=True)
+                connection = authenticate(link, key, is_lead=True)
             except AuthenticationError:
                 self._refusal = f" ({address.removeprefix('::ffff:')} was refused. {KEY_ADVICE})"
                 return
             hello = connection.recv()
             arrival = self._arrivals[hello.rank]
             try:
-                arrival.set_result(FollowerHost(Channel(connection, self.inbox), hello, network.gloo_interface(link)))
+                arrival.set_result(FollowerHost(Channel(connection, self.inbox), hello, gloo_interface(link)))
             except RuntimeError as no_threads:
                 arrival.set_exception(no_threads)
             if all(each.done() for each in self._arrivals.values()):

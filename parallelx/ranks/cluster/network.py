@@ -1,15 +1,22 @@
-"""Connections between machines."""
+"""Connections between machines, and the secret that the lead and its followers prove to each other over them."""
 
+import contextlib
+import hmac
 import os
+import secrets
 import socket
 import struct
+import subprocess
+import sys
+import tempfile
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from pathlib import Path
 
 import psutil
 
 from parallelx.errors import UserError
-from parallelx.ranks.cluster.membership import PORT_VARIABLE
+from parallelx.ranks.cluster.membership import PORT_VARIABLE, Membership
 
 PATIENCE_SECONDS = 20  # for each step of connecting
 
@@ -22,6 +29,16 @@ _TCP_OPTIONS = {
     "TCP_KEEPCNT": 7,
     "TCP_USER_TIMEOUT": 8000,  # probes are not sent while data awaits acknowledgement
 }
+KEY_VARIABLE = "PARALLELX_CLUSTER_KEY"
+KEY_ADVICE = f"Set {KEY_VARIABLE} to one secret on every machine"
+
+# Its own process, to keep torch out of this one. The first rank to arrive sets the key and the others read it.
+_AGREE_THROUGH_STORE = """
+import datetime, secrets, sys
+from torch.distributed import TCPStore
+store = TCPStore(sys.argv[1], int(sys.argv[2]), timeout=datetime.timedelta(seconds=60))
+print(store.compare_set("parallelx/key", "", secrets.token_hex()).decode())
+"""
 
 
 def listen(lead_address: str, port: int) -> socket.socket:
@@ -58,8 +75,12 @@ def authenticate(link: socket.socket, key: bytes, *, is_lead: bool) -> Connectio
     link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", PATIENCE_SECONDS, 0))
     try:
         # A key for each role, or one follower's answer could pass as the lead's to another.
-        (deliver_challenge if is_lead else answer_challenge)(connection, key + b"follower")
-        (answer_challenge if is_lead else deliver_challenge)(connection, key + b"lead")
+        if is_lead:
+            deliver_challenge(connection, key + b"follower")
+            answer_challenge(connection, key + b"lead")
+        else:
+            answer_challenge(connection, key + b"follower")
+            deliver_challenge(connection, key + b"lead")
     except AssertionError as error:  # Python 3.11's answer to a malformed challenge
         raise AuthenticationError from error
     link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 0))
@@ -78,3 +99,36 @@ def gloo_interface(link: socket.socket) -> str | None:
         if any(address.address == own_address for address in addresses):
             return interface
     return None
+
+
+def find_key(membership: Membership) -> bytes:
+    """This launch's key, from a secret in the environment, or else torchrun's store or the user's key file."""
+    if not (secret := os.environ.get(KEY_VARIABLE)):
+        try:
+            secret = _ask_torchrun(*membership.torchrun_store) if membership.torchrun_store else _read_key_file()
+        except (OSError, subprocess.CalledProcessError) as error:
+            cause = error if isinstance(error, OSError) else "torchrun's store did not answer"
+            raise UserError(f"No cluster key ({cause}). {KEY_ADVICE}.") from error
+    # A key may outlive a launch. This keeps one launch's followers out of another's.
+    return hmac.digest(secret.encode(), membership.launch_id.encode(), "sha256")
+
+
+def _ask_torchrun(address: str, port: int) -> str:
+    command = [sys.executable, "-P", "-c", _AGREE_THROUGH_STORE, address, str(port)]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[-1]
+
+
+def _read_key_file() -> str:
+    path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "parallelx" / "cluster-key"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # All ranks get here at once. Linking is atomic, on NFS too, so one whole key wins.
+        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+            draft.write(secrets.token_hex())
+            draft.flush()
+            with contextlib.suppress(FileExistsError):
+                os.link(draft.name, path)
+    secret = path.read_text().strip()
+    if not secret or path.stat().st_mode & 0o077:
+        raise PermissionError(f"{path} must hold a secret that only its owner can read")
+    return secret

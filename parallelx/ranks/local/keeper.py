@@ -9,11 +9,8 @@ import signal
 import traceback
 from multiprocessing.connection import Connection
 
-from parallelx.ranks.local.processes import adopt_orphans, kill_session, reap_children
+from parallelx.ranks.local.processes import SCHEDULER_SIGNALS, adopt_orphans, kill_session, reap_children
 from parallelx.ranks.local.server import serve
-
-# Schedulers send these to every process of a job. The keeper has to outlast the parent.
-_IGNORED_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def keep(*, lifeline: int, control: int, scratch: str) -> None:
@@ -31,7 +28,7 @@ def keep(*, lifeline: int, control: int, scratch: str) -> None:
         finally:
             os._exit(0)
     os.close(control)
-    for number in _IGNORED_SIGNALS:
+    for number in SCHEDULER_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     os.read(lifeline, 1)
     kill_session(os.getpid())

@@ -8,6 +8,8 @@ import sys
 
 import psutil
 
+# Schedulers send these to every process of a job. A process that cleans up after the others must survive them.
+SCHEDULER_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _PR_SET_CHILD_SUBREAPER = 36
 
 

@@ -16,17 +16,7 @@ from parallelx.ranks.context import Rank
 from parallelx.ranks.local import worker
 from parallelx.ranks.local.importing import import_if_harmless
 from parallelx.ranks.local.processes import adopt_orphans, kill_session, reap_children
-from parallelx.ranks.messages import (
-    DumpStacks,
-    Event,
-    EventKind,
-    Interrupt,
-    Preload,
-    Request,
-    Start,
-    Stop,
-    worker_number,
-)
+from parallelx.ranks.messages import DumpStacks, Event, EventKind, Interrupt, Preload, Request, StartJob, StopJob
 from parallelx.utils import stopping
 
 _PIPE_BYTES = 1 << 16
@@ -76,22 +66,23 @@ class _Server:
         match request:
             case Preload(modules):
                 self._preload(modules)
-            case Start():
+            case StartJob():
                 if request.stops_itself:
                     # The workers inherit the handlers.
                     self._until_stop.enter_context(stopping.deferring(self._interrupt))
                 for rank in request.ranks:
+                    number = rank.rank if rank else 0
                     try:
-                        self._fork(request, rank)
+                        self._fork(request, rank, number)
                     except OSError as error:
-                        self._parent.send(Event(request.job, worker_number(rank), "lost", f"could not start: {error}"))
+                        self._parent.send(Event(request.job, number, "lost", f"could not start: {error}"))
                         break
             case Interrupt():
                 self._interrupt()
             case DumpStacks():
                 for pid in self._children:
                     os.kill(pid, worker.DUMP_SIGNAL)
-            case Stop(job):
+            case StopJob(job):
                 self._stop()
                 self._until_stop.close()
                 self._parent.send(Event(job, 0, "stopped"))
@@ -109,11 +100,11 @@ class _Server:
                 with contextlib.suppress(OSError):
                     import_if_harmless(module)
 
-    def _fork(self, request: Start, rank: Rank | None) -> None:
+    def _fork(self, request: StartJob, rank: Rank | None, number: int) -> None:
         with contextlib.ExitStack() as worker_ends, contextlib.ExitStack() as undo:
-            ours, theirs = Pipe()
-            worker_ends.callback(theirs.close)
-            child = _Child(request.job, worker_number(rank), ours, {})
+            server_end, worker_end = Pipe()
+            worker_ends.callback(worker_end.close)
+            child = _Child(request.job, number, server_end, {})
             undo.callback(child.close)
             writers = {}
             kind: EventKind
@@ -125,11 +116,11 @@ class _Server:
             if pid == 0:
                 try:
                     child.close()
-                    self._let_go()
+                    self._close_inherited()
                     worker.run(
                         request,
                         rank,
-                        connection=theirs,
+                        connection=worker_end,
                         log=writers["log"],
                         stack=writers["stack"],
                         environment_defaults=self._set_by_imports(),
@@ -142,7 +133,7 @@ class _Server:
         self._children[pid] = child
         self._parent.send(Event(child.job, child.number, "started"))
 
-    def _let_go(self) -> None:
+    def _close_inherited(self) -> None:
         """In a new worker, drop what belongs to the server."""
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from parallelx.ranks.context import Rank
 from parallelx.ranks.failures import Raised
-from parallelx.ranks.messages import EventKind, Start
+from parallelx.ranks.messages import EventKind, StartJob
 from parallelx.utils import progress
 
 DUMP_SIGNAL = signal.SIGUSR1
@@ -27,7 +27,7 @@ _LINGER_SECONDS = 5.0
 
 
 def run(
-    request: Start,
+    request: StartJob,
     rank: Rank | None,
     *,
     connection: Connection,
@@ -66,7 +66,7 @@ def run(
     os._exit(0)
 
 
-def _enter_surroundings(request: Start, rank: Rank | None, environment_defaults: dict[str, str]) -> None:
+def _enter_surroundings(request: StartJob, rank: Rank | None, environment_defaults: dict[str, str]) -> None:
     assert request.surroundings is not None
     os.chdir(request.surroundings.folder)
     sys.path[:] = request.surroundings.import_path
@@ -78,7 +78,7 @@ def _enter_surroundings(request: Start, rank: Rank | None, environment_defaults:
     tempfile.tempdir = None
 
 
-def _call(request: Start, rank: Rank | None) -> Any:
+def _call(request: StartJob, rank: Rank | None) -> Any:
     module, _, name = request.function.partition(":")
     function = getattr(importlib.import_module(module), name)
     args = pickle.loads(request.pickled_args)
