@@ -1,6 +1,7 @@
 """The command line of `parallelx check`."""
 
 import argparse
+import contextlib
 import math
 import os
 import shlex
@@ -10,10 +11,10 @@ from pathlib import Path
 
 import parallelx
 from parallelx.check.folder import Settings
-from parallelx.check.run import Run
+from parallelx.check.run import CheckRun
 from parallelx.config.compose import new_folder
 from parallelx.config.schema import WandbConfig
-from parallelx.errors import UserError, cannot_write
+from parallelx.errors import INTERRUPTED, UserError, cannot_write
 from parallelx.reporting.progress import Progress
 from parallelx.reporting.terminal import Screen, show_result
 from parallelx.reporting.text import printable
@@ -22,27 +23,25 @@ from parallelx.reporting.wandb_session import LINK_FILE, RunLink
 from parallelx.result import Result
 from parallelx.utils.redaction import redact, remember_secrets
 
-_REFUSED, _INTERRUPTED = 2, 130
+_REFUSED = 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
-    options.command = options.command[options.command[:1] == ["--"] :]
+    if options.command[:1] == ["--"]:
+        del options.command[0]
     if not options.command:
         parser.error("give the training command after --, as in: -- torchrun --nproc-per-node=2 train.py")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return _check(options)
-    except UserError as error:
-        Screen(stderr=True).show(printable(error))
-        return _REFUSED
-    except OSError as error:
-        Screen(stderr=True).show(printable(cannot_write(error)))
+    except (UserError, OSError) as error:
+        Screen(stderr=True).show(printable(error if isinstance(error, UserError) else cannot_write(error)))
         return _REFUSED
     except KeyboardInterrupt as interruption:
         Screen(stderr=True).show(printable("\n".join(["Interrupted.", *interruption.args])))
-        return _INTERRUPTED
+        return INTERRUPTED
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -74,11 +73,9 @@ def _steps(argument: str) -> int:
 
 
 def _seconds(argument: str) -> float:
-    try:
+    with contextlib.suppress(ValueError):
         if 0 < float(argument) < math.inf:
             return float(argument)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"{argument!r} is not a number of seconds")
 
 
@@ -93,7 +90,7 @@ def _check(options: argparse.Namespace) -> int:
         raise UserError(f"{out / LINK_FILE} is not a check's, and would be replaced. Choose another --out.")
     remember_secrets(options.command)
     progress = Progress()
-    run = Run(options.command, out, settings, options.timeout, progress.update)
+    run = CheckRun(options.command, out, settings, options.timeout, progress.update)
     with progress, run.result() as result:
         if not run.follows:
             _describe(result, options)

@@ -6,6 +6,7 @@ import re
 import select
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -17,7 +18,7 @@ from parallelx.check.keeper import DONE, STOP, STOPPED
 from parallelx.utils.redaction import redact, remember_secrets
 
 _LAST_BYTES, _LAST_LINES, _LONGEST_LINE = 2**18, 30, 400
-# What torchrun and DeepSpeed's launcher print once a rank has died would push the rank's own words out.
+# What torchrun and DeepSpeed's launcher print once a rank has died would push the rank's own error out.
 _LAUNCHER_SUMMARY = re.compile(
     r"^.*(Sending process \d+ closing signal|failed \(exitcode:|Killing subprocess \d+)", re.M
 )
@@ -36,7 +37,7 @@ class Command:
     def __init__(self, arguments: Sequence[str], folder: RecordFolder, log: Path, *, guards_files: bool) -> None:
         self._folder, self._log = folder, log
         self._status: int | None = None
-        self._strangers: set[int] = set()
+        self._unwatched: set[int] = set()
         self._programs: set[tuple] = set()
         self._has_stopped = False
         keeper = [sys.executable, "-m", "parallelx.check.keeper", str(folder.path), _python_path(str(folder.path))]
@@ -71,7 +72,9 @@ class Command:
     def poll(self, seconds: float) -> int | None:
         """The exit status, or None if the command still runs after `seconds`."""
         assert self._keeper.stdout is not None
-        if select.select([self._keeper.stdout] if self._status is None else [], [], [], seconds)[0]:
+        if self._status is not None:
+            time.sleep(seconds)
+        elif select.select([self._keeper.stdout], [], [], seconds)[0]:
             self._read_line()
         return self._status
 
@@ -81,7 +84,7 @@ class Command:
         It must be seen on two calls in a row, since a watched process marks itself only just after its fork.
         On the way this learns the secrets that a wrapper script has given its processes, which they may print.
         """
-        earlier, self._strangers = self._strangers, set()
+        earlier, self._unwatched = self._unwatched, set()
         with contextlib.suppress(psutil.Error):
             for process in psutil.Process(self._keeper.pid).children(recursive=True):
                 with contextlib.suppress(psutil.Error, OSError):
@@ -91,7 +94,7 @@ class Command:
                     if not self._folder.knows_process(process.pid) and _has_loaded_torch(process.pid):
                         if process.pid in earlier:
                             return " ".join(redact(process.cmdline()))
-                        self._strangers.add(process.pid)
+                        self._unwatched.add(process.pid)
         return None
 
     def last_output(self) -> list[str]:
@@ -101,8 +104,8 @@ class Command:
 
     def exception(self) -> str | None:
         """The first exception that ended a process. Those of other ranks follow from it."""
-        lines = [found[2] for found in _EXCEPTION.finditer(self._tail().partition("Traceback (most recent")[2])]
-        return lines[0][:_LONGEST_LINE] if lines else None
+        found = _EXCEPTION.search(self._tail().partition("Traceback (most recent")[2])
+        return found[2][:_LONGEST_LINE] if found else None
 
     def _tell(self, word: bytes) -> None:
         assert self._keeper.stdin is not None

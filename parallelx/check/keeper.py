@@ -22,7 +22,7 @@ from parallelx.check.files.guard import FileGuard
 from parallelx.check.files.seccomp import Listener, SystemCall
 from parallelx.check.folder import RecordFolder
 from parallelx.errors import UserError
-from parallelx.ranks.local.processes import adopt_orphans, kill_session, reap_children
+from parallelx.ranks.local.processes import SCHEDULER_SIGNALS, adopt_orphans, kill_session, reap_children
 
 STOP, DONE, STOPPED = b"s", b"d", b"stopped\n"
 _NOT_FOUND = 127
@@ -35,14 +35,15 @@ def keep(folder: RecordFolder, python_path: str, command: list[str], *, is_guard
     If stdin closes without `DONE`, the check has died, and so its record `folder` is removed here.
     """
     adopt_orphans()
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+    for number in SCHEDULER_SIGNALS:
         # Unlike SIG_IGN, a handler is not passed on to the command.
         signal.signal(number, lambda *_: None)
-    guard, has_started = FileGuard(folder) if is_guarded else None, threading.Event()
+    guard = FileGuard(folder) if is_guarded else None
+    has_started = threading.Event()
 
     def run() -> None:
         _run(command, os.environ | {"PYTHONPATH": python_path}, has_started)
-        # A listener without a thread to listen to would report that without end.
+        # Keep this thread alive: once no thread uses the filter, `select` always reports the listener as ready.
         threading.Event().wait()
 
     try:
@@ -82,7 +83,7 @@ def _run(command: list[str], environment: dict[str, str], has_started: threading
 
 
 def _serve(listener: Listener, guard: FileGuard, folder: RecordFolder, has_started: threading.Event) -> None:
-    """Answer the command's system calls until the check has a word to say."""
+    """Answer the command's system calls until the check writes to stdin or closes it."""
     next_look = 0.0
     while True:
         sources = [listener, sys.stdin] if has_started.is_set() else [listener]
@@ -94,7 +95,7 @@ def _serve(listener: Listener, guard: FileGuard, folder: RecordFolder, has_start
                 _answer(listener, guard, call)
             except UserError as error:
                 # The call gets no answer, so it waits until the command is killed.
-                folder.write("trouble", {"verdict": "error", "reason": str(error)})
+                folder.write("failure", {"verdict": "error", "reason": str(error)})
         if (began := time.monotonic()) > next_look:
             guard.look()
             # With many processes or files, looking must not keep the command waiting.
@@ -114,16 +115,16 @@ def _answer(listener: Listener, guard: FileGuard, call: SystemCall) -> None:
         ) from error
     try:
         try:
-            goes_on = guard.before(call, paths)
+            proceeds = guard.before(call, paths)
         except FileNotFoundError:
             # Another process has removed a file while it was being set aside.
-            goes_on = guard.before(call, paths)
+            proceeds = guard.before(call, paths)
     except OSError as error:
         raise UserError(
             f"The command was stopped before it changed {os.path.realpath(paths[-1])}, which cannot be set aside "
             f"({error}). Make room for a copy on its disk, or have the script write elsewhere."
         ) from error
-    listener.answer(call, pretend=not goes_on)
+    listener.answer(call, pretend=not proceeds)
 
 
 def _kill_command() -> None:

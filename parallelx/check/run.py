@@ -1,7 +1,11 @@
-"""One check from top to bottom: run the command until its ranks have recorded their steps, then replay those."""
+"""One check from top to bottom: run the command until its ranks have recorded their steps, then replay those.
+
+In --out it replaces only what an earlier check wrote there.
+"""
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import re
 import shutil
@@ -17,20 +21,21 @@ from parallelx.check.command import Command
 from parallelx.check.files.guard import FileGuard
 from parallelx.check.files.seccomp import why_unavailable
 from parallelx.check.folder import RECORD_PREFIX, RankStatus, RecordFolder, Settings
-from parallelx.check.out import keep_logs, remove_earlier_result
 from parallelx.errors import UserError
 from parallelx.reporting.text import count
 from parallelx.result import FILE_NAME, Result
-from parallelx.utils.redaction import redact
+from parallelx.utils.redaction import redact, redact_bytes
 
 _POLL_SECONDS = 0.2
 # Ranks on other machines may end a little later than the local command.
 _GRACE_SECONDS = 5.0
 _MOST_NOTES = 10
+_LOG_HEADER = b"# parallelx check\n"
+_BYTES_AT_ONCE = 2**20
 
 
 @dataclass
-class Run:
+class CheckRun:
     """One check on one machine. `timeout` is in seconds, and starts again with every step."""
 
     command: list[str]
@@ -88,7 +93,9 @@ class Run:
             if not self.follows and not isinstance(outcome, Result):
                 outcome = self._replay(folder, outcome)
             self.say("Restoring files")
-        return outcome if isinstance(outcome, Result) and not self.follows else self._result_of(folder.lead, outcome)
+        if isinstance(outcome, Result) and not self.follows:
+            return outcome
+        return self._result_of(folder.lead, outcome)
 
     def _notes_on_files(self, folder: RecordFolder) -> list[str]:
         if not self.settings.guards_files:
@@ -97,21 +104,25 @@ class Run:
         if notes is None:
             # The keeper was killed. A new guard restores what an earlier one has left.
             notes = FileGuard(folder).restore()
-        more = len(notes) - _MOST_NOTES
-        return notes[:_MOST_NOTES] + ([f"The like holds for {count(more, 'more file')}."] if more > 0 else [])
+        if (more := len(notes) - _MOST_NOTES) > 0:
+            notes[_MOST_NOTES:] = [f"The like holds for {count(more, 'more file')}."]
+        return notes
 
     def _watch(self, own: RecordFolder, command: Command) -> Result | int:
         """Wait until all ranks have recorded their steps, and return how many; or else what went wrong."""
-        taken, deadline, ended_at = 0, time.monotonic() + self.timeout, None
+        taken, ended_at = 0, None
+        deadline = time.monotonic() + self.timeout
         while True:
-            status, folder, now = command.poll(_POLL_SECONDS), own.lead, time.monotonic()
+            status = command.poll(_POLL_SECONDS)
+            folder = own.lead
+            now = time.monotonic()
             ranks = folder.statuses()
             if folder != own and folder.is_over:
                 return taken
             if stopped := next((each.end for each in ranks.values() if each.end and each.end.verdict), None):
                 return Result(stopped.verdict, stopped.reason, traceback=stopped.traceback)  # type: ignore[arg-type]
-            if trouble := own.read("trouble"):
-                return Result(**trouble)
+            if failure := own.read("failure"):
+                return Result(**failure)
             if (steps := _common_steps(ranks)) > taken:
                 taken, deadline = steps, now + self.timeout
                 self.say(f"Watched step {steps} of {self.settings.steps}")
@@ -125,15 +136,17 @@ class Run:
                 return steps
             if status:
                 cause = f" ({exception})" if (exception := command.exception()) else ""
-                saves = " Its saves had been skipped, which it may depend on." * own.file("skipped saves").exists()
-                return _error(f"The command exited with status {status} {_position(ranks)}{cause}.{saves}", command)
+                reason = f"The command exited with status {status} {_position(ranks)}{cause}."
+                if own.file("skipped saves").exists():
+                    reason += " Its saves had been skipped, which it may depend on."
+                return _error(reason, command)
             # A process that is no rank, such as the parent of all, may have been stopped too.
             if status == 0 or own.read("stopped"):
                 ended_at = ended_at or now
                 if all(each.steps == steps for each in ranks.values()) or now > ended_at + _GRACE_SECONDS:
                     return steps or _error(f"The command ended {_position(ranks)}.", command)
-            elif stranger := command.unwatched_process():
-                return Result("unsupported", _UNWATCHED.format(stranger))
+            elif unwatched := command.unwatched_process():
+                return Result("unsupported", _UNWATCHED.format(unwatched))
             elif now > deadline:
                 waited = f"took no optimizer step for {self.timeout:g} s and was stopped {_position(ranks)}"
                 return _error(f"The command {waited}. If it is only slow, raise --timeout.", command)
@@ -152,13 +165,13 @@ class Run:
         return _error(f"The replay {cause}.", replay)
 
     def _result_of(self, lead: RecordFolder, outcome: Result | int) -> Result:
-        """Tell the leading check of any trouble here, and wait for its result."""
+        """Tell the leading check of any failure here, and wait for its result."""
         self.say("Waiting for the replay on another machine")
         touched, deadline = None, 0.0
         with contextlib.suppress(OSError):
             if isinstance(outcome, Result):
                 reason = redact(f"On {socket.gethostname()}: {outcome.reason}")
-                lead.write("trouble", {"verdict": outcome.verdict, "reason": reason})
+                lead.write("failure", {"verdict": outcome.verdict, "reason": reason})
             while (time_now := lead.path.stat().st_mtime) != touched or time.monotonic() < deadline:
                 if time_now != touched:
                     touched, deadline = time_now, time.monotonic() + self.timeout
@@ -182,7 +195,7 @@ _UNWATCHED = (
 
 
 def _missed_save(folder: RecordFolder, command: Command) -> str | None:
-    """The skipped save for want of which the command has crashed, if its last words name one."""
+    """The skipped save whose absence crashed the command, if its error or last line names one."""
     last_words = command.exception() or "".join(command.last_output()[-1:])
     names = (os.path.basename(path) for path in folder.read("skipped saves") or [])
     return next((name for name in names if re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w-])", last_words)), None)
@@ -197,11 +210,10 @@ def _common_steps(ranks: dict[int, RankStatus]) -> int:
 def _position(ranks: dict[int, RankStatus]) -> str:
     if not ranks:
         return "before it trained a transformers or PEFT model"
-    steps = [
-        ranks[rank].steps if rank in ranks else 0 for rank in range(max(each.world_size for each in ranks.values()))
-    ]
+    world_size = max(each.world_size for each in ranks.values())
+    steps = [ranks[rank].steps if rank in ranks else 0 for rank in range(world_size)]
     if min(steps) < max(steps):
-        ahead, behind = (steps.index(number) for number in (max(steps), min(steps)))
+        ahead, behind = steps.index(max(steps)), steps.index(min(steps))
         return f"when rank {ahead} had taken {count(max(steps), 'step')} and rank {behind} {min(steps)}"
     return f"after {count(steps[0], 'step')}" if steps[0] else "before its first optimizer step"
 
@@ -209,3 +221,36 @@ def _position(ranks: dict[int, RankStatus]) -> str:
 def _error(reason: str, command: Command) -> Result:
     lines = command.last_output()
     return Result("error", "\n    ".join([f"{reason} Its last output:", *lines]) if lines else reason)
+
+
+def remove_earlier_result(out: Path) -> None:
+    """Remove an earlier check's result, lest it pass for this one's if that is killed. Refuse any other result."""
+    file = out / FILE_NAME
+    try:
+        task = Result.load(file).config.get("task")
+    except UserError:
+        task = None
+    is_a_checks = isinstance(task, dict) and task.get("name") == "check"
+    if not is_a_checks and (file.exists() or file.is_symlink()):
+        raise UserError(f"{file} is not a check's result, and would be replaced. Choose another --out.")
+    file.unlink(missing_ok=True)
+
+
+def keep_logs(record: RecordFolder, suffix: str = "") -> None:
+    """Copy the record's logs into logs/ beside it, without secrets. A name that is another file's gets a number."""
+    logs = record.path.with_name("logs")
+    logs.mkdir(exist_ok=True)
+    for log in record.path.glob("*.log"):
+        numbers = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+        target = next(filter(_is_free, (logs / f"{log.stem}{suffix}{number}.log" for number in numbers)))
+        with log.open("rb") as source, target.open("wb") as file:
+            file.write(_LOG_HEADER)
+            while lines := source.readlines(_BYTES_AT_ONCE):
+                file.write(redact_bytes(b"".join(lines)))
+
+
+def _is_free(path: Path) -> bool:
+    if path.is_symlink() or not path.is_file():
+        return not (path.is_symlink() or path.exists())
+    with path.open("rb") as file:
+        return file.read(len(_LOG_HEADER)) == _LOG_HEADER

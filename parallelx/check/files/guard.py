@@ -16,7 +16,7 @@ import psutil
 from parallelx.check.files.processes import inodes_written_by, may_be_in_call
 from parallelx.check.files.restore import keep_both, restore
 from parallelx.check.files.seccomp import SystemCall
-from parallelx.check.files.vault import Entry, Stamp, Vault, digest, stamp_of, status_of
+from parallelx.check.files.vault import SavedPath, Stamp, Vault, digest, stamp_of, status_of
 from parallelx.check.folder import RECORD_PREFIX, RecordFolder
 from parallelx.errors import UserError
 
@@ -28,7 +28,7 @@ _RENAME_EXCHANGE = 2
 class _Change:
     """A change that the command may still be making."""
 
-    entry: Entry
+    entry: SavedPath
     call: SystemCall
     # The path's state at the last look, if the command then seemed to be done with it.
     seen: Stamp | None = None
@@ -43,7 +43,8 @@ class FileGuard:
 
     def __init__(self, record: RecordFolder) -> None:
         self._record = Path(os.path.realpath(record.path))
-        self._out, self._name = self._record.parent, secrets.token_hex(8)
+        self._out = self._record.parent
+        self._name = secrets.token_hex(8)
         self._vault_name = _VAULT_PREFIX + digest(self._out)[:8]
         self._mount_points = {each.mountpoint for each in psutil.disk_partitions(all=True)}
         self._vaults: dict[Path, Vault] = {}
@@ -118,14 +119,16 @@ class FileGuard:
 
     def _before_own(self, call: SystemCall, paths: list[str]) -> bool:
         """The ranks write the record, but a script that clears the folder around it must not remove it."""
-        action, is_in_vault = call.signature.action, self._vault_name in paths[0]
+        action = call.signature.action
+        is_in_vault = self._vault_name in paths[0]
         if (action == "rename" and not all(map(self._is_own, paths))) or (action == "open" and is_in_vault):
             raise UserError(
                 f"The script was stopped before it changed {paths[0]}, where the check keeps its own files. "
                 "Give --out a folder that the script leaves alone."
             )
         if paths[-1] == str(RecordFolder(self._record).file("lead")) and not self._is_training:
-            self._is_training, written = True, self._files_being_written()
+            self._is_training = True
+            written = self._files_being_written()
             for path, change in self._changes.items():
                 if (status := status_of(path)) and status.st_ino in written:
                     change.entry.mark_training()
@@ -158,17 +161,18 @@ class FileGuard:
             self._end_change(path, [[], stamp_of(path)])
 
     def _before_renaming(self, call: SystemCall, source: str, target: str) -> None:
-        is_exchange = bool(call.flags & _RENAME_EXCHANGE)
-        for old, new in [(source, target), (target, source)] if is_exchange else [(source, target)]:
-            for path in _tree(old):
-                if is_exchange:
+        if call.flags & _RENAME_EXCHANGE:
+            for old, new in ((source, target), (target, source)):
+                for path in _tree(old):
                     self._begin_change(call, path)
-                else:
-                    self._before_removing(call, path)
-                self._begin_change(call, new + path.removeprefix(old))
+                    self._begin_change(call, new + path.removeprefix(old))
+        else:
+            for path in _tree(source):
+                self._before_removing(call, path)
+                self._begin_change(call, target + path.removeprefix(source))
 
     def _begin_change_in_place(self, call: SystemCall, path: str) -> None:
-        """The file's other names change with it."""
+        """Begin a change of the file's contents or attributes, which its other hard links see too."""
         inode = os.lstat(path).st_ino
         others = (name for name in self._done.pop(inode, ()) if (status := status_of(name)) and status.st_ino == inode)
         for name in {path, *others}:
@@ -185,7 +189,7 @@ class FileGuard:
         if self._is_training:
             entry.mark_training()
 
-    def _start_afresh(self, vault: Vault, entry: Entry) -> Entry:
+    def _start_afresh(self, vault: Vault, entry: SavedPath) -> SavedPath:
         """Another program has written to the path since the command did, so that is now the version to put back."""
         self._notes += keep_both(entry)
         if entry.original:
@@ -251,9 +255,9 @@ def _locate(call: SystemCall, path: str, *, follow: bool) -> str:
     else:
         located = os.path.join(os.path.realpath(folder), name)
     with contextlib.suppress(OSError):
-        theirs = os.stat(folder if path.startswith("/proc/") else f"/proc/{call.thread}/root{folder}")
-        ours = os.path.realpath(folder)
-        is_elsewhere = not (os.path.exists(ours) and os.path.samestat(theirs, os.stat(ours)))
+        seen_by_command = os.stat(folder if path.startswith("/proc/") else f"/proc/{call.thread}/root{folder}")
+        here = os.path.realpath(folder)
+        is_elsewhere = not (os.path.exists(here) and os.path.samestat(seen_by_command, os.stat(here)))
         is_elsewhere &= not path.startswith("/dev/")
         if is_elsewhere and os.readlink(f"/proc/{call.thread}/ns/mnt") != os.readlink("/proc/self/ns/mnt"):
             raise UserError(

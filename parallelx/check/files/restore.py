@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from parallelx.check.files.processes import open_for_writing
-from parallelx.check.files.vault import Entry, Original, Vault, status_of
+from parallelx.check.files.vault import OriginalFile, SavedPath, Vault, status_of
 
 # Other running programs may already rely on what the command has compiled into these.
 _COMPILERS_CACHES = ("__pycache__", ".triton", "torchinductor_")
@@ -34,7 +34,7 @@ def restore(vault: Vault, appended: Path) -> list[str]:
     failed: set[str] = set()
 
     @contextlib.contextmanager
-    def restoring(entry: Entry) -> Iterator[None]:
+    def restoring(entry: SavedPath) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -73,7 +73,7 @@ def restore(vault: Vault, appended: Path) -> list[str]:
     return notes
 
 
-def keep_both(entry: Entry) -> list[str]:
+def keep_both(entry: SavedPath) -> list[str]:
     """Leave a path that another program has changed too, and put its earlier version beside it. Returns a note."""
     if entry.original is None or entry.original.is_folder or _is_unchanged(entry):
         return []
@@ -82,7 +82,7 @@ def keep_both(entry: Entry) -> list[str]:
         return [f"{note} It may end in lines of the script's."]
     beside = _free_name(f"{entry.path}.before-check")
     os.makedirs(os.path.dirname(beside), exist_ok=True)
-    _place(entry.copy if os.path.lexists(entry.copy) else entry.link, beside)
+    _place(entry.contents, beside)
     _set_attributes(beside, entry.original)
     return [f"{note} Its earlier version is {beside}."]
 
@@ -92,12 +92,12 @@ def _free_name(path: str) -> str:
     return next(name for name in names if not os.path.lexists(name))
 
 
-def _is_open(entry: Entry, in_use: set[tuple[int, int]]) -> bool:
+def _is_open(entry: SavedPath, in_use: set[tuple[int, int]]) -> bool:
     status = status_of(entry.path)
     return status is not None and (status.st_dev, status.st_ino) in in_use
 
 
-def _is_shared(entry: Entry, in_use: set[tuple[int, int]]) -> bool:
+def _is_shared(entry: SavedPath, in_use: set[tuple[int, int]]) -> bool:
     """Whether another program has written there after the command, or is appending there."""
     if (status := status_of(entry.path)) is None:
         return False
@@ -106,7 +106,7 @@ def _is_shared(entry: Entry, in_use: set[tuple[int, int]]) -> bool:
     return not entry.is_as_left or (_is_open(entry, in_use) and (entry.original is None or _has_grown(entry)))
 
 
-def _to_remove(entries: list[Entry], vault: Vault) -> list[Entry]:
+def _to_remove(entries: list[SavedPath], vault: Vault) -> list[SavedPath]:
     """The entries, parents first, at whose path something stands that must go.
 
     What the script's setup has finished stays, such as a download. But not in a folder where older files come back,
@@ -114,7 +114,8 @@ def _to_remove(entries: list[Entry], vault: Vault) -> list[Entry]:
     """
     changed = [entry for entry in entries if entry.original and not _is_unchanged(entry)]
     cleared = {os.path.dirname(entry.path) for entry in changed if not _was_empty(entry)}
-    changed_paths, going = {entry.path for entry in changed}, []
+    changed_paths = {entry.path for entry in changed}
+    going = []
     for entry in entries:
         if (status := status_of(entry.path)) is None:
             continue
@@ -140,7 +141,7 @@ def _remove(path: str) -> None:
         os.rmdir(path)
 
 
-def _put_back(entry: Entry, appended: Path) -> None:
+def _put_back(entry: SavedPath, appended: Path) -> None:
     if entry.original is None or _is_unchanged(entry):
         return
     if entry.original.is_folder:
@@ -172,7 +173,7 @@ def _place(kept: Path, path: str) -> None:
         shutil.copyfile(kept, path, follow_symlinks=False)
 
 
-def _set_attributes(path: str, original: Original) -> None:
+def _set_attributes(path: str, original: OriginalFile) -> None:
     status = os.lstat(path)
     # Only its owner may set these, and a file that others may write to need not be this user's.
     with contextlib.suppress(PermissionError):
@@ -184,17 +185,19 @@ def _set_attributes(path: str, original: Original) -> None:
             os.chown(path, original.user, original.group, follow_symlinks=False)
 
 
-def _is_same_file(entry: Entry) -> bool:
+def _is_same_file(entry: SavedPath) -> bool:
     """Whether the original itself is at the path, whatever its contents are now."""
     status, original = status_of(entry.path), entry.original
     if status is None or original is None or stat.S_IFMT(status.st_mode) != stat.S_IFMT(original.mode):
         return False
-    # Without a link to hold it, an inode's number may have gone to a new file. A copy can be written into that too.
-    is_reliable = original.is_folder or os.path.lexists(entry.link) or stat.S_ISREG(original.mode)
-    return is_reliable and (original.is_folder or status.st_ino == original.inode)
+    if original.is_folder:
+        return True
+    # Without a link to hold it, the inode may have been reused. That is harmless only for a regular file, which
+    # can be rewritten from its copy.
+    return status.st_ino == original.inode and (os.path.lexists(entry.link) or stat.S_ISREG(original.mode))
 
 
-def _is_unchanged(entry: Entry) -> bool:
+def _is_unchanged(entry: SavedPath) -> bool:
     if not _is_same_file(entry):
         return False
     if not _has_copy(entry):
@@ -202,25 +205,25 @@ def _is_unchanged(entry: Entry) -> bool:
     return os.path.getsize(entry.path) == entry.copy.stat().st_size and _starts_with_copy(entry)
 
 
-def _has_grown(entry: Entry) -> bool:
+def _has_grown(entry: SavedPath) -> bool:
     """Whether the file is the original with more at its end."""
     if not (_is_same_file(entry) and _has_copy(entry)):
         return False
     return os.path.getsize(entry.path) > entry.copy.stat().st_size and _starts_with_copy(entry)
 
 
-def _has_copy(entry: Entry) -> bool:
+def _has_copy(entry: SavedPath) -> bool:
     return bool(entry.original and stat.S_ISREG(entry.original.mode) and entry.copy.exists())
 
 
-def _starts_with_copy(entry: Entry) -> bool:
+def _starts_with_copy(entry: SavedPath) -> bool:
     with contextlib.suppress(PermissionError), entry.copy.open("rb") as copy, open(entry.path, "rb") as file:
         return all(chunk == file.read(len(chunk)) for chunk in iter(lambda: copy.read(_CHUNK_BYTES), b""))
     return False
 
 
-def _was_empty(entry: Entry) -> bool:
+def _was_empty(entry: SavedPath) -> bool:
     """True of a lock file, which libraries make and remove as they work."""
     if entry.original is None or entry.original.is_folder:
         return False
-    return not (entry.copy if os.path.lexists(entry.copy) else entry.link).lstat().st_size
+    return entry.contents.lstat().st_size == 0

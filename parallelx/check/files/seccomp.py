@@ -1,4 +1,4 @@
-"""Has Linux hold each system call that could change a file until this process lets it go on. See seccomp_unotify(2).
+"""Has Linux hold each system call that could change a file until this process lets it proceed. See seccomp_unotify(2).
 
 That reaches native code and child programs, and needs no privileges. It is a safeguard, not a sandbox: it does not
 stand up to a program that tries to get past it.
@@ -115,7 +115,7 @@ class SystemCall:
 
 
 class Listener:
-    """Runs `action` in a new thread, and hears the calls of that thread and of all processes that it starts."""
+    """Runs `action` in a new thread, and receives the calls of that thread and of all processes that it starts."""
 
     def __init__(self, action: Callable[[], object]) -> None:
         if sys.platform != "linux" or platform.machine() not in _MACHINES:
@@ -152,7 +152,7 @@ class Listener:
         return self._control(_IS_VALID, bytearray(struct.pack("Q", call.id)))
 
     def answer(self, call: SystemCall, *, pretend: bool = False) -> None:
-        """Let the call go on. With `pretend`, it returns success and does nothing."""
+        """Let the call proceed. With `pretend`, it returns success and does nothing."""
         self._control(_SEND, bytearray(_RESPONSE.pack(call.id, 0, 0, 0 if pretend else _CONTINUE)))
 
     def _control(self, request: int, buffer: bytearray) -> bool:

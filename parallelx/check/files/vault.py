@@ -24,7 +24,7 @@ _FICLONE = 0x40049409
 
 
 @dataclass(frozen=True)
-class Original:
+class OriginalFile:
     inode: int
     mode: int
     user: int
@@ -37,13 +37,13 @@ class Original:
 
 
 @dataclass(frozen=True)
-class Entry:
+class SavedPath:
     """What a vault knows of one path. Its files lie in `folder`."""
 
     folder: Path
     path: str
     # None if the path is new.
-    original: Original | None
+    original: OriginalFile | None
 
     @property
     def link(self) -> Path:
@@ -56,6 +56,11 @@ class Entry:
         """The original's contents, if the command could have changed them."""
         return self.link.with_suffix(".copy")
 
+    @property
+    def contents(self) -> Path:
+        """The file in the vault that has the original's contents."""
+        return self.copy if os.path.lexists(self.copy) else self.link
+
     def begin_change(self, writer: str) -> bool:
         """Note that `writer`'s command may change the path. Returns whether another program has meanwhile."""
         own = self.folder / f"changing-{writer}"
@@ -65,7 +70,8 @@ class Entry:
 
     def end_change(self, writer: str, stamps: list[Stamp]) -> None:
         """Note that the command has left the path in one of these states."""
-        (partial := self.folder / f"partial-{writer}").write_text(json.dumps(stamps))
+        partial = self.folder / f"partial-{writer}"
+        partial.write_text(json.dumps(stamps))
         partial.replace(self.folder / "left.json")
         (self.folder / f"changing-{writer}").unlink(missing_ok=True)
 
@@ -87,9 +93,9 @@ class Entry:
         return None
 
     @classmethod
-    def load(cls, folder: Path) -> "Entry":
+    def load(cls, folder: Path) -> "SavedPath":
         path, original = json.loads((folder / "entry.json").read_text())
-        return cls(folder, path, original and Original(**original))
+        return cls(folder, path, original and OriginalFile(**original))
 
 
 class Vault:
@@ -117,10 +123,10 @@ class Vault:
             shutil.rmtree(self.folder, ignore_errors=True)
         return notes
 
-    def entries(self) -> Iterator[Entry]:
-        return (Entry.load(file.parent) for file in self.folder.glob("*/entry.json"))
+    def entries(self) -> Iterator[SavedPath]:
+        return (SavedPath.load(file.parent) for file in self.folder.glob("*/entry.json"))
 
-    def save(self, path: str) -> Entry:
+    def save(self, path: str) -> SavedPath:
         """The entry of `path`, which is made now unless it has one."""
         folder = self.folder / digest(path)
         if not (folder / "entry.json").exists():
@@ -128,7 +134,7 @@ class Vault:
             original = self._set_aside(path)
             with self._publishing(folder / "entry.json") as partial:
                 partial.write_text(json.dumps([path, original and asdict(original)]))
-        return Entry.load(folder)
+        return SavedPath.load(folder)
 
     def holds(self, inode: int) -> bool:
         return os.path.lexists(self.folder / f"{inode}.link")
@@ -138,12 +144,13 @@ class Vault:
             with self._publishing(copy) as partial:
                 _copy(path, partial)
 
-    def _set_aside(self, path: str) -> Original | None:
+    def _set_aside(self, path: str) -> OriginalFile | None:
         if (status := status_of(path)) is None:
             return None
         if not stat.S_ISDIR(status.st_mode):
+            link = self.folder / f"partial-{secrets.token_hex(8)}"
             try:
-                os.link(path, link := self.folder / f"partial-{secrets.token_hex(8)}", follow_symlinks=False)
+                os.link(path, link, follow_symlinks=False)
             except FileNotFoundError:
                 return None
             except OSError:
@@ -152,13 +159,13 @@ class Vault:
                 # On an overlay, linking may give the file another inode.
                 status = link.lstat()
                 link.replace(self.folder / f"{status.st_ino}.link")
-        return Original(status.st_ino, status.st_mode, status.st_uid, status.st_gid, status.st_mtime_ns)
+        return OriginalFile(status.st_ino, status.st_mode, status.st_uid, status.st_gid, status.st_mtime_ns)
 
     @contextlib.contextmanager
     def _publishing(self, file: Path) -> Iterator[Path]:
         """Yield a name to write under, which then becomes `file` unless another machine's has.
 
-        The first is right: no command goes on to change a file until its check has seen `file`.
+        The first writer saw the original: no command may change a file until its check has seen `file`.
         """
         partial = self.folder / f"partial-{secrets.token_hex(8)}"
         try:

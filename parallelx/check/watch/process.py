@@ -92,7 +92,7 @@ class Process:
         self.depth += 1
         try:
             if end.verdict and self.watcher is None:
-                self.own.write("trouble", {"verdict": end.verdict, "reason": end.reason, "traceback": end.traceback})
+                self.own.write("failure", {"verdict": end.verdict, "reason": end.reason, "traceback": end.traceback})
             elif self.watcher is None:
                 self.own.write("stopped", end.reason)
             else:
