@@ -23,7 +23,7 @@ _DTYPES = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16
 _CHUNK = 2**16
 
 
-class Source(NamedTuple):
+class StoredKey(NamedTuple):
     """A stored key, and the pattern by which one of transformers' converters takes it."""
 
     key: str
@@ -37,7 +37,7 @@ class Contents:
     # The stored key behind each name, in the order in which transformers loads them.
     keys: dict[str, str] = field(default_factory=dict)
     # For each tensor that a converter fuses or splits: the first name that the converter makes, and what from.
-    fused: dict[str, tuple[str, list[Source]]] = field(default_factory=dict)
+    fused: dict[str, tuple[str, list[StoredKey]]] = field(default_factory=dict)
     # The names whose tensors change in other ways as the model loads, so that only `from_pretrained` can give them.
     converted: set[str] = field(default_factory=set)
     # For two stored tensors that the model would tie, the dtypes in which their values are the same.
@@ -75,11 +75,14 @@ def open_checkpoint(folder: Path, *, pickles: bool) -> tuple[Iterable[str], Call
 
 
 def _match_keys(keys: Iterable[str], model: PreTrainedModel) -> Contents:
-    transforms, state, prefix = get_model_conversion_mapping(model), model.state_dict(), model.base_model_prefix
+    transforms = get_model_conversion_mapping(model)
+    state, prefix = model.state_dict(), model.base_model_prefix
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
     targets = {pattern: each.target_patterns for each in converters for pattern in each.source_patterns}
-    contents, sources, plain = Contents(), collections.defaultdict[str, list[Source]](list), set()
+    contents = Contents()
+    sources: dict[str, list[StoredKey]] = collections.defaultdict(list)
+    plain = set()
     for key in sorted(keys, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, prefix, state)
         if name not in state and key in state:
@@ -88,7 +91,7 @@ def _match_keys(keys: Iterable[str], model: PreTrainedModel) -> Contents:
             continue
         contents.keys.setdefault(name, key)
         if pattern in targets:
-            sources[name].append(Source(key, pattern))
+            sources[name].append(StoredKey(key, pattern))
         else:
             plain.add(name)
         # A converter may make several tensors, and the renamed key is only the first of them.
@@ -106,9 +109,9 @@ def _equal_in(one: torch.Tensor, other: torch.Tensor, *, sample: bool) -> frozen
         return frozenset()
     dtypes = _DTYPES
     chunks = zip(one.reshape(-1).split(_CHUNK), other.reshape(-1).split(_CHUNK), strict=True)
-    for ours, theirs in itertools.islice(chunks, 1 if sample else None):
-        if ours.dtype != theirs.dtype or not torch.equal(ours, theirs):
-            dtypes = frozenset(dtype for dtype in dtypes if torch.equal(ours.to(dtype), theirs.to(dtype)))
+    for left, right in itertools.islice(chunks, 1 if sample else None):
+        if left.dtype != right.dtype or not torch.equal(left, right):
+            dtypes = frozenset(dtype for dtype in dtypes if torch.equal(left.to(dtype), right.to(dtype)))
         if not dtypes:
             break
     progress.report()

@@ -53,11 +53,12 @@ class Cut:
         return sum(self.widths) > self.size
 
     def runs(self, rank: int, *, disjoint: bool = False) -> Iterator[tuple[int, int, int]]:
-        """Each of rank's ranges as its position in the share, its start and its stop.
+        """Each of rank's ranges as its position in the shard, its start and its stop.
 
         With `disjoint`, an entry counts only where it is first held, so that all ranks' runs tile the whole.
         """
-        is_trimmed, position = disjoint and self.overlaps, 0
+        is_trimmed = disjoint and self.overlaps
+        position = 0
         held = [span for ranges in self.ranges[:rank] for span in ranges] if is_trimmed else []
         for start, stop in self.ranges[rank]:
             at = start
@@ -65,23 +66,24 @@ class Cut:
                 if at < min(low, stop):
                     yield position + at - start, at, min(low, stop)
                 at = max(at, high)
-            held += [(start, stop)] * is_trimmed
+            if is_trimmed:
+                held.append((start, stop))
             position += stop - start
 
     def take(self, whole: torch.Tensor, rank: int) -> torch.Tensor:
-        """Rank's share of `whole`; a view where the share is one range."""
-        pieces = [whole.narrow(self.dim, start, stop - start) for start, stop in self.ranges[rank]]
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, self.dim)
+        """Rank's shard of `whole`; a view where the shard is one range."""
+        slices = [whole.narrow(self.dim, start, stop - start) for start, stop in self.ranges[rank]]
+        return slices[0] if len(slices) == 1 else torch.cat(slices, self.dim)
 
-    def join(self, shares: Sequence[torch.Tensor], *, prefer: int = 0) -> torch.Tensor:
-        """The inverse of `take`. Where ranks overlap, the copy of rank `prefer` stands."""
-        shape = list(shares[0].shape)
+    def join(self, shards: Sequence[torch.Tensor], *, prefer: int = 0) -> torch.Tensor:
+        """The inverse of `take`. Where ranks overlap, the copy of rank `prefer` wins."""
+        shape = list(shards[0].shape)
         shape[self.dim] = self.size
-        whole = shares[0].new_empty(shape)
-        for rank in sorted(range(len(shares)), key=lambda rank: rank == prefer):
-            pieces = shares[rank].split([stop - start for start, stop in self.ranges[rank]], self.dim)
-            for (start, stop), piece in zip(self.ranges[rank], pieces, strict=True):
-                whole.narrow(self.dim, start, stop - start).copy_(piece)
+        whole = shards[0].new_empty(shape)
+        for rank in sorted(range(len(shards)), key=lambda rank: rank == prefer):
+            slices = shards[rank].split([stop - start for start, stop in self.ranges[rank]], self.dim)
+            for (start, stop), part in zip(self.ranges[rank], slices, strict=True):
+                whole.narrow(self.dim, start, stop - start).copy_(part)
         return whole
 
 

@@ -56,12 +56,12 @@ class ExpertStack:
 
     @property
     def unit(self) -> int:
-        """The granularity of a share, in features, which keeps it aligned in every dtype in which the whole is."""
+        """The granularity of a shard, in features, which keeps it aligned in every dtype in which the whole is."""
         return math.gcd(self.width, ROW_ALIGNMENT // torch.bfloat16.itemsize)
 
     def cuts(self, width: int, ranks: int, *, interleaved: bool, unit: int = 1) -> dict[str, Cut]:
-        """Each rank's share, in whole units. Fused projections lie one after the other, or alternate by feature."""
-        shares = [(start * unit, stop * unit) for start, stop in spans(width // unit, ranks)]
+        """Each rank's shard, in whole units. Fused projections lie one after the other, or alternate by feature."""
+        shards = [(start * unit, stop * unit) for start, stop in spans(width // unit, ranks)]
 
         def ranges(parts: int, start: int, stop: int) -> tuple[tuple[int, int], ...]:
             if interleaved:
@@ -69,6 +69,6 @@ class ExpertStack:
             return tuple((part * width + start, part * width + stop) for part in range(parts))
 
         return {
-            name: Cut(dim, parts * width, tuple(ranges(parts, *span) for span in shares))
+            name: Cut(dim, parts * width, tuple(ranges(parts, *span) for span in shards))
             for name, (dim, parts) in self.dims.items()
         }

@@ -91,9 +91,10 @@ def _replaced(settings: GenerationConfig, task: TaskConfig, new_tokens: int) -> 
     replaced = {}
     if settings.do_sample != task.sample:
         replaced["do_sample"] = (settings.do_sample, "sample")
-    for name in ("temperature", "top_k", "top_p") if settings.do_sample or task.sample else ():
-        if getattr(settings, name) != getattr(task, name):
-            replaced[name] = (getattr(settings, name), name)
+    if settings.do_sample or task.sample:
+        for name in ("temperature", "top_k", "top_p"):
+            if getattr(settings, name) != getattr(task, name):
+                replaced[name] = (getattr(settings, name), name)
     if settings.max_new_tokens not in (None, new_tokens):
         replaced["max_new_tokens"] = (settings.max_new_tokens, "max_new_tokens")
     elif settings.max_new_tokens is None and settings.max_length != task.max_length:
@@ -105,10 +106,10 @@ def _replaced(settings: GenerationConfig, task: TaskConfig, new_tokens: int) -> 
 
 def _shadowed(settings: GenerationConfig, folder: Path) -> dict[str, Any]:
     """The settings in config.json, where old checkpoints keep them, that did not reach `settings`."""
-    stored, defaults = json.loads((folder / "config.json").read_bytes()), settings._get_default_generation_params()
+    stored = json.loads((folder / "config.json").read_bytes())
     return {
         name: stored[name]
-        for name, default in defaults.items()
+        for name, default in settings._get_default_generation_params().items()
         if name != "use_cache" and stored.get(name) not in (None, default, getattr(settings, name, None))
     }
 

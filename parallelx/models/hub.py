@@ -30,7 +30,11 @@ def local_folder(settings: ModelConfig, *, weights: bool) -> Path:
     if not folder.is_dir():
         if not _may_be_hub_id(name):
             raise UserError(f"There is no folder {name}. Set model.name_or_path to a hub id or a model's folder.")
-        patterns = _DESCRIPTION + ["*.py"] * settings.trust_remote_code + _SAFETENSORS * weights
+        patterns = list(_DESCRIPTION)
+        if settings.trust_remote_code:
+            patterns.append("*.py")
+        if weights:
+            patterns += _SAFETENSORS
         folder = _download(name, settings.revision, tuple(patterns))
         if weights and settings.allow_pickle and not has_safetensors(folder):
             folder = _download(name, settings.revision, tuple(PICKLES))
@@ -38,7 +42,7 @@ def local_folder(settings: ModelConfig, *, weights: bool) -> Path:
         raise UserError(f"{name} holds only an adapter. Load its base model, and add it with peft.")
     if not (folder / "config.json").exists():
         raise UserError(f"{name} has no config.json. Point model.name_or_path at a folder from save_pretrained.")
-    if weights and not has_safetensors(folder) and not (settings.allow_pickle and _has(folder, PICKLES)):
+    if weights and not _has_usable_weights(folder, settings):
         raise UserError(
             f"{name} has no safetensors weights. Set model.weights=random, or, if it has pickled weights "
             "(which can run code) and you trust them, model.allow_pickle=true."
@@ -74,7 +78,11 @@ def adapter_folder(name: str, revision: str | None = None) -> Path:
 
 def has_weights(settings: ModelConfig) -> bool:
     """Whether the model's weights are on this machine already."""
-    return _has(local_folder(settings, weights=False), _SAFETENSORS + PICKLES * settings.allow_pickle)
+    return _has_usable_weights(local_folder(settings, weights=False), settings)
+
+
+def _has_usable_weights(folder: Path, settings: ModelConfig) -> bool:
+    return has_safetensors(folder) or (settings.allow_pickle and _has(folder, PICKLES))
 
 
 def has_safetensors(folder: Path) -> bool:

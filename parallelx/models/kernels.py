@@ -23,7 +23,7 @@ _TORCH_EXPERTS = (None, "auto", "grouped_mm", "batched_mm", "eager")
 
 @dataclass(frozen=True)
 class Target:
-    """Where a model is to run. `dtype` is that of its products, so under autocast not that of its weights."""
+    """Where a model is to run. `dtype` is that of its matmuls, so under autocast not that of its weights."""
 
     device_type: str = "cpu"
     dtype: torch.dtype = torch.float32
@@ -43,7 +43,7 @@ class Target:
 
     def runs_experts(self, name: str | None) -> bool:
         if self.dtype == torch.float64:
-            # The grouped matrix product has no float64 kernel.
+            # The grouped matmul has no float64 kernel.
             return name == "eager"
         return self.runs_fused_kernels or name in _TORCH_EXPERTS
 
@@ -78,12 +78,13 @@ def replace_kernels(model: nn.Module, target: Target) -> list[str]:
     for config in configs:
         if not target.runs_experts(config._experts_implementation):
             config._experts_implementation_internal = "eager"
-    for module in modules if not target.runs_fused_kernels else ():
+    if not target.runs_fused_kernels:
         # What `use_kernels=True` has put in the place of a layer, or of a function that the layer calls.
-        for layer in (module, *vars(module).get("_kernel_funcs", {}).values()):
-            if vars(layer).pop("_kernel_repo", None) is not None:
-                del layer.forward
-                replaced.append(f"the hub's {layer.kernel_layer_name}")
+        for module in modules:
+            for layer in (module, *vars(module).get("_kernel_funcs", {}).values()):
+                if vars(layer).pop("_kernel_repo", None) is not None:
+                    del layer.forward
+                    replaced.append(f"the hub's {layer.kernel_layer_name}")
     limit_package_kernels(model)
     return list(dict.fromkeys(replaced))
 
@@ -107,7 +108,9 @@ def limit_package_kernels(model: nn.Module) -> None:
     transformers calls them whenever they are installed. This changes its module, but only for calls that would fail.
     """
     for name in {type(module).__module__ for module in model.modules()}:
-        namespace = vars(sys.modules[name]) if name in sys.modules and not name.startswith("torch.") else {}
+        if name not in sys.modules or name.startswith("torch."):
+            continue
+        namespace = vars(sys.modules[name])
         for key, function in list(namespace.items()):
             if (both := _implementations(function)) and both[0] is not both[1]:
                 namespace[key] = _limited(function, both[0])

@@ -50,12 +50,8 @@ def check_dimensions(settings: ModelConfig, config: PreTrainedConfig, *, pretrai
         return _refuse_unknown(given, config, "model.dimensions")
     for key, value in given.items():
         if not _holds(getattr(config, key, None), value):
-            raise ConfigError(
-                [
-                    f"model.dimensions.{key} is for random weights, and {settings.name_or_path} has a config of its "
-                    f"own. Set model.config.{key} in its place, or set model.weights=random."
-                ]
-            )
+            cause = f"model.dimensions.{key} is for random weights, and {settings.name_or_path} has a config of its own"
+            raise ConfigError([f"{cause}. Set model.config.{key} in its place, or set model.weights=random."])
 
 
 def _holds(found: Any, wanted: Any) -> bool:

@@ -53,9 +53,12 @@ class Shard:
     def chunks(self, *, disjoint: bool = False) -> list[Chunk]:
         """Its boxes of the whole tensor, as views. With `disjoint`, less what an earlier tensor rank holds too."""
         offsets, values = self.stored
-        if self.cut is None or not values.numel():
-            return [self.stored] if values.numel() else []
-        dim, chunks = self.cut.dim % values.ndim, []
+        if not values.numel():
+            return []
+        if self.cut is None:
+            return [self.stored]
+        dim = self.cut.dim % values.ndim
+        chunks = []
         first, last = offsets[dim], offsets[dim] + values.shape[dim]
         for position, start, stop in self.cut.runs(self.rank, disjoint=disjoint):
             low, high = max(position, first), min(position + stop - start, last)

@@ -1,4 +1,4 @@
-"""Reads tensors, or shares of them, from safetensors files."""
+"""Reads tensors, or shards of them, from safetensors files."""
 
 import json
 import math
@@ -21,7 +21,7 @@ def damaged(path: Path, error: Exception) -> UserError:
 
 
 class StoredWeights:
-    """Tensors in safetensors files. Files are mapped, so only the pages of a share are read."""
+    """Tensors in safetensors files. Files are mapped, so only the pages of a shard are read."""
 
     def __init__(self, files: list[Path]) -> None:
         self.places: dict[str, tuple[Path, str]] = {}
@@ -40,8 +40,10 @@ class StoredWeights:
     @classmethod
     def in_folder(cls, folder: Path, stem: str = "model") -> "StoredWeights":
         single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
-        if single.exists() or not (index.exists() or any(folder.glob(f"{stem}-*-of-*.safetensors"))):
-            return cls([single] * single.exists())
+        if single.exists():
+            return cls([single])
+        if not index.exists() and not any(folder.glob(f"{stem}-*-of-*.safetensors")):
+            return cls([])
         try:
             names = set(json.loads(index.read_bytes())["weight_map"].values())
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -68,7 +70,8 @@ class StoredWeights:
         if not chunk.offsets:
             chunk.values.copy_(self.read(name))
             return
-        (first, *others), rows = chunk.offsets, max(1, _SLAB // math.prod(self.shapes[name][1:]))
+        first, *others = chunk.offsets
+        rows = max(1, _SLAB // math.prod(self.shapes[name][1:]))
         for number, slab in enumerate(chunk.values.split(rows)):
             slab.copy_(Chunk((first + number * rows, *others), slab).within(self.read(name)))
             progress.report()

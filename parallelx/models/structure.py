@@ -24,14 +24,14 @@ def output_dim(module: nn.Module) -> int | None:
 
 
 def is_plain_linear(module: nn.Module) -> bool:
-    """Whether the layer is just its product, so that ours can replace it: no own `forward`, no computed weight."""
+    """Whether the layer is just a matmul, which another may replace: no own `forward`, no computed weight."""
     return output_dim(module) is not None and "forward" not in vars(module) and "weight" in module._parameters
 
 
 def _acts_as_linear(module: nn.Linear) -> bool:
     """Whether a subclass of Linear computes a plain linear map, found by running it on a small input.
 
-    Subclasses range from a respelt matrix product to a whole router.
+    Subclasses range from a matmul written another way to a whole router.
     """
     probe = copy.copy(module)
     weight, bias, inputs = torch.arange(6.0).view(3, 2), torch.arange(3.0), torch.arange(8.0).view(1, 4, 2)
@@ -54,8 +54,9 @@ def is_adapter_layer(module: nn.Module) -> bool:
 
 def adapter_state(model: nn.Module) -> dict[str, dict[str, Any]]:
     """What PEFT keeps on each of its layers about which adapters run, and how strongly."""
-    layers = model.named_modules() if hasattr(model, "peft_config") else ()
-    own = ((name, vars(layer)) for name, layer in layers if type(layer).__module__.startswith("peft."))
+    if not hasattr(model, "peft_config"):
+        return {}
+    own = ((name, vars(layer)) for name, layer in model.named_modules() if type(layer).__module__.startswith("peft."))
     return {name: {key: copy.copy(values[key]) for key in ADAPTER_STATE if key in values} for name, values in own}
 
 

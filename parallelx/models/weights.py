@@ -1,4 +1,4 @@
-"""Sources of weights. Each hands out one tensor's share at a time, so no rank holds the whole model."""
+"""Sources of weights. Each hands out one tensor's shard at a time, so no rank holds the whole model."""
 
 import functools
 import itertools
@@ -32,7 +32,7 @@ class Weights(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, cut: Cut | None = None, rank: int = 0) -> torch.Tensor:
-        """The tensor `name`, or rank's share of it. It may be a view of the source: copy it to keep it."""
+        """The tensor `name`, or rank's shard of it. It may be a view of the source: copy it to keep it."""
 
     def fill(self, name: str, shard: Shard) -> None:
         """Copy into `shard` its part of the tensor `name`. Sources on disk read no more than that."""
@@ -40,7 +40,7 @@ class Weights(Protocol):
 
 
 class HeldWeights(Weights):
-    """The weights of a model that is already in memory. Each is let go once it has been read."""
+    """The weights of a model that is already in memory. Each is released once it has been read."""
 
     def __init__(self, model: nn.Module) -> None:
         self._tensors = {name: parameter.detach() for name, parameter in model.named_parameters()}
@@ -64,7 +64,7 @@ class RandomWeights(Weights):
     def __init__(self, meta_model: nn.Module, seed: int) -> None:
         self._seed = seed
         self._shapes = {name: parameter.shape for name, parameter in meta_model.named_parameters()}
-        self._moments = {name: _moments(*owner(meta_model, name)) for name in self._shapes}
+        self._mean_and_std = {name: _mean_and_std(*owner(meta_model, name)) for name in self._shapes}
 
     def __contains__(self, name: str) -> bool:
         return name in self._shapes
@@ -75,14 +75,14 @@ class RandomWeights(Weights):
             whole = self._rows(name, 0, shape[0] if shape else 1).view(shape)
             return cut.take(whole, rank) if cut else whole
         if cut.dim == 0 and len(cut.ranges[rank]) <= 4:
-            pieces = [self._rows(name, start, stop) for start, stop in cut.ranges[rank]]
-            return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+            slices = [self._rows(name, start, stop) for start, stop in cut.ranges[rank]]
+            return slices[0] if len(slices) == 1 else torch.cat(slices)
         return cut.take(self._rows(name, 0, shape[0]), rank)
 
     def _rows(self, name: str, start: int, stop: int) -> torch.Tensor:
         """Draw the rows [start, stop) of a weight.
 
-        Rows come in chunks with a seed each, so a rank can draw its share of a large embedding alone.
+        Rows come in chunks with a seed each, so a rank can draw its shard of a large embedding alone.
         """
         shape = self._shapes[name] or (1,)
         step = max(1, self._CHUNK // max(1, math.prod(shape[1:])))
@@ -92,21 +92,25 @@ class RandomWeights(Weights):
         def draw(number: int, chunk: torch.Tensor) -> None:
             seed = zlib.crc32(f"{self._seed} {name} {number}".encode())
             with torch.inference_mode(chunk.is_inference()):
-                chunk.normal_(*self._moments[name], generator=torch.Generator().manual_seed(seed))
+                chunk.normal_(*self._mean_and_std[name], generator=torch.Generator().manual_seed(seed))
 
         # One generator draws on one core.
         chunks = rows.split(step)
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            list((pool.map if len(chunks) > 1 else map)(draw, itertools.count(first // step), chunks))
+        if len(chunks) == 1:
+            draw(first // step, chunks[0])
+        else:
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                list(pool.map(draw, itertools.count(first // step), chunks))
         return rows[start - first : stop - first]
 
 
-def _moments(module: nn.Module, attribute: str) -> tuple[float, float]:
+def _mean_and_std(module: nn.Module, attribute: str) -> tuple[float, float]:
     """A mean and deviation that keep activations near one, whatever the model's width."""
     shape = getattr(module, attribute).shape
     is_norm = "norm" in type(module).__name__.lower()
     if "bias" in attribute or is_norm or sum(size > 1 for size in shape) <= 1:
-        return (1.0 if "bias" not in attribute and (is_norm or len(shape) <= 1) else 0.0), 0.1
+        is_scale = "bias" not in attribute and (is_norm or len(shape) <= 1)
+        return (1.0 if is_scale else 0.0), 0.1
     if isinstance(module, nn.modules.conv._ConvNd):
         return 0.0, math.prod(shape[1:]) ** -0.5
     fan_in = shape[0] if output_dim(module) == 1 else shape[-1]
@@ -120,14 +124,16 @@ class PretrainedWeights(Weights):
     """
 
     def __init__(self, spec: ModelSpec, meta_model: Any, scratch: Path) -> None:
-        stored, contents = StoredWeights.in_folder(spec.folder(weights=True)), spec.contents(meta_model)
+        stored = StoredWeights.in_folder(spec.folder(weights=True))
+        contents = spec.contents(meta_model)
         parameters, state = aliases(meta_model), meta_model.state_dict()
         order = {name: at for at, name in enumerate(contents.keys)}
         in_place = bool(stored.places) and _is_plain(spec.config)
         self._sources: dict[str, tuple[StoredWeights | FusedWeights, str]] = {}
-        fused, to_convert = FusedWeights(spec, stored, meta_model.config.dtype), []
+        fused = FusedWeights(spec, stored, meta_model.config.dtype)
+        to_convert = []
         for names in [*parameters.values(), *buffer_aliases(meta_model)]:
-            # Of several keys for one tensor, the last that transformers loads stands.
+            # Of several keys for one tensor, the last that transformers loads wins.
             name = max((name for name in names if name in order), key=order.__getitem__, default=None)
             if names[0] not in state:
                 continue
@@ -176,7 +182,8 @@ class AdaptedWeights(Weights):
 
     def __init__(self, spec: ModelSpec, meta_model: Any, scratch: Path) -> None:
         base_model = spec.base.meta_model(meta_model.config.dtype)
-        self._base, self._model, self._seed = weights_of(spec.base, base_model, scratch), meta_model, spec.seed
+        self._base = weights_of(spec.base, base_model, scratch)
+        self._model, self._seed = meta_model, spec.seed
         first = {alias: names[0] for names in aliases(base_model).values() for alias in names}
         names = [*aliases(meta_model), *(names[0] for names in buffer_aliases(meta_model))]
         self._sources: dict[str, tuple[Any, str]] = {
@@ -268,8 +275,9 @@ def initial_weights(spec: ModelSpec, names: Collection[str]) -> dict[str, torch.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(spec.seed)
         model.initialize_weights()
-    for group in (group for group in wanted if group[0] in spec.resized_embeddings(model)):
-        _keep_stored_rows(spec, model, group)
+    for group in wanted:
+        if group[0] in spec.resized_embeddings(model):
+            _keep_stored_rows(spec, model, group)
     return {name: lookup(model, name).detach() for group in wanted for name in group}
 
 
@@ -311,7 +319,8 @@ def _convert(spec: ModelSpec, names: list[str], dtype: torch.dtype, scratch: Pat
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
             model, missing = spec.from_pretrained(dtype)
-            state, tensors, storages = model.state_dict(), {}, set()
+            state = model.state_dict()
+            tensors, storages = {}, set()
             for name in (name for name in names if name not in missing):
                 if name not in state:
                     raise spec.shape_mismatch(name)

@@ -1,4 +1,4 @@
-"""How many processors this process may use."""
+"""This machine: its processor and cores, its huge pages, and a cache of measurements that all its processes share."""
 
 import contextlib
 import math

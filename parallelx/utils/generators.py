@@ -26,7 +26,8 @@ def own_stream(device: torch.device, rank: int) -> Iterator[None]:
     common = generator.get_state()
     seed = zlib.crc32(common.numpy().data)
     fresh = generator.manual_seed(seed + 1 + rank).get_state()
-    token = _SHARED_SEEDS.set(shared := [seed])
+    shared = [seed]
+    token = _SHARED_SEEDS.set(shared)
     try:
         yield
     finally:

@@ -52,7 +52,8 @@ def why_unusable() -> str | None:
     if (listed := _listed_by_driver()) is None:
         return None
     name, driver = listed
-    found, built_for = f"This machine has a GPU ({name}) that torch {torch.__version__} cannot use", torch.version.cuda
+    found = f"This machine has a GPU ({name}) that torch {torch.__version__} cannot use"
+    built_for = torch.version.cuda
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
         return f"{found}: CUDA_VISIBLE_DEVICES={visible!r} hides it. Unset that."
     if built_for is None:

@@ -15,7 +15,8 @@ def graph_nodes(tree: Any) -> set[Any]:
 
 def nodes_behind(tree: Any, given: Any = ()) -> Iterator[Any]:
     """The nodes that a backward from `tree` reaches, by ways that do not lead through the nodes `given`."""
-    seen, waiting = set(given), [get_gradient_edge(each).node for each in tensors(tree) if each.requires_grad]
+    seen = set(given)
+    waiting = [get_gradient_edge(each).node for each in tensors(tree) if each.requires_grad]
     while waiting:
         node: Any = waiting.pop()
         if node is not None and node not in seen:

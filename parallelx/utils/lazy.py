@@ -1,19 +1,27 @@
-"""A tensor that is computed only when something needs its values."""
+"""A tensor that is computed only when something needs its values.
 
+`__torch_function__` is not asked about an `autograd.Function`, so `Function.apply` is patched to compute its arguments.
+"""
+
+import contextlib
 import functools
+import gc
 from collections.abc import Callable
+from types import BuiltinMethodType, CellType, FunctionType
 from typing import Any, Self
 
 import torch
+from torch.autograd import Function
 
 from parallelx.errors import Refused
-from parallelx.utils.autograd_functions import convert_arguments
 from parallelx.utils.trees import map_tensors, tensors
 
 _SHAPE = {"shape", "size", "ndim", "dim", "numel", "__len__", "dtype", "element_size", "is_floating_point"}
 _PLACE = {"device", "requires_grad", "layout", "is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse"}
 # These take only a dtype and a device from their second tensor.
 _CONVERSIONS = {"to", "type_as"}
+# The references that were replaced. Python's cache of class attributes may still point to them.
+_replaced: list[Any] = []
 
 
 class LazyTensor(torch.Tensor):
@@ -36,7 +44,9 @@ class LazyTensor(torch.Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if lazy.grad_fn:
                 lazy.grad_fn.register_prehook(_refuse_gradient)
-        lazy.carrier, lazy.outline, lazy.computed = carrier, torch.empty(shape, dtype=dtype, device="meta"), None
+        lazy.carrier = carrier
+        lazy.outline = torch.empty(shape, dtype=dtype, device="meta")
+        lazy.computed = None
         return lazy
 
     def compute(self) -> torch.Tensor:
@@ -79,7 +89,16 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
 @functools.cache
 def compute_for_autograd_functions() -> None:
     """Give every `autograd.Function` whole tensors. Its node would otherwise be tied to a lazy tensor's carrier."""
-    convert_arguments(whole)
+    # Up to torch 2.15, Function has an `apply` in Python that calls its base's. Since then it has the native one.
+    owner: Any = Function.__base__ if isinstance(vars(Function)["apply"], classmethod) else Function
+    native = next(vars(kind)["apply"] for kind in owner.__mro__ if "apply" in vars(kind))
+
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return native(cls, *map(whole, args), **{name: whole(value) for name, value in kwargs.items()})
+
+    owner.apply = classmethod(apply)
+    if owner is Function:
+        _replace_references()
 
 
 def _refuse_gradient(_: Any) -> None:
@@ -88,3 +107,30 @@ def _refuse_gradient(_: Any) -> None:
         "An autograd.Function was given one rank's part of a tensor, through a reference to its `apply` that was "
         "taken before the model was split. Call it as `MyFunction.apply(...)`, or take the reference afterwards."
     )
+
+
+def _replace_references() -> None:
+    """Update the references that were taken earlier, as in `gelu = GeLU.apply`, which lead to the native `apply`."""
+    _replaced.extend(each for each in gc.get_objects() if _is_native_apply(each))
+    holders = gc.get_referrers(*_replaced) if _replaced else []
+    for holder in holders:
+        if isinstance(holder, CellType):
+            holder.cell_contents = _current(holder.cell_contents)
+        elif isinstance(holder, list) and holder is not _replaced:
+            holder[:] = map(_current, holder)
+        elif isinstance(holder, tuple):
+            for function in gc.get_referrers(holder):
+                if isinstance(function, FunctionType) and function.__defaults__ is holder:
+                    function.__defaults__ = tuple(map(_current, holder))
+        else:
+            with contextlib.suppress(TypeError):
+                names = holder if isinstance(holder, dict) else vars(holder)
+                names.update({name: _current(value) for name, value in names.items() if _is_native_apply(value)})
+
+
+def _is_native_apply(value: Any) -> bool:
+    return type(value) is BuiltinMethodType and value.__name__ == "apply" and isinstance(value.__self__, type(Function))
+
+
+def _current(value: Any) -> Any:
+    return vars(Function)["apply"].__get__(None, value.__self__) if _is_native_apply(value) else value

@@ -10,8 +10,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from parallelx.models.catalogue import language_model_classes
 from parallelx.models.twin.layers import LAYERS, TOWER_LAYERS, fewer_layers
 from parallelx.models.twin.quirks import QUIRKS, QUIRKS_OF_PARTS, REQUIRED, missing_fields
-from parallelx.models.twin.sizes import hidden_size, smaller_overrides, smaller_sizes
-from parallelx.models.twin.tokens import move_special_tokens
+from parallelx.models.twin.sizes import hidden_size, move_special_tokens, smaller_overrides, smaller_sizes
 
 
 def default_config(dimensions: dict[str, Any]) -> PreTrainedConfig:

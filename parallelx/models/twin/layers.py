@@ -68,7 +68,7 @@ def _trait(name: str, value: Any, layer: int, depth: int) -> Hashable:
             return layer >= depth - value
     elif isinstance(value, list | tuple):
         if _LAYER_NUMBERS.fullmatch(name):
-            return layer + (name in _COUNTED_FROM_ONE) in value
+            return (layer + 1 if name in _COUNTED_FROM_ONE else layer) in value
         if len(value) == depth and not _NOT_PER_LAYER.fullmatch(name):
             return value[layer] == layer if _SOURCES.fullmatch(name) else repr(value[layer])
     return None

@@ -1,10 +1,10 @@
-"""A twin's widths, head counts and windows, chosen from each field's name and its relation to the others.
+"""A twin's widths, head counts, windows and special tokens, chosen from the fields' names and relations.
 
 Sizes that mean different things differ, so that code which mixes two of them up fails instead of working by chance.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 HIDDEN = 64
@@ -63,6 +63,7 @@ _SIDE_WIDTH = re.compile(
 )
 # Widths at which one part of a model takes another's output.
 _JOINING_WIDTH = re.compile(r"(?!\w*ffn)\w+_hidden_size|hidden_size_global|adapter_(in|out)_dim")
+_TOKEN_FIELD = re.compile(r".*(token_ids?|token_index|suppress_tokens)|(bos|eos|pad|unk|mask)_index")
 
 
 def hidden_size(fields: dict[str, Any]) -> int | None:
@@ -117,7 +118,9 @@ def _size(name: str, value: int, fields: dict[str, Any]) -> int:
             return size if size in (VOCABULARY, POSITIONS) else min(value, size)
     if _SIDE_WIDTH.fullmatch(name):
         hidden = hidden_size(fields) or value
-        return HIDDEN if value == hidden else HIDDEN // 2 if value < hidden else HIDDEN * 2
+        if value == hidden:
+            return HIDDEN
+        return HIDDEN // 2 if value < hidden else HIDDEN * 2
     return value
 
 
@@ -172,3 +175,26 @@ def _convolution_stages(fields: dict[str, Any]) -> dict[str, Any]:
     if "embedding_size" in fields:
         changes["embedding_size"] = widths[0] if fields["embedding_size"] == fields["hidden_sizes"][0] else 8
     return changes
+
+
+def move_special_tokens(configs: list[dict[str, Any]]) -> None:
+    """Give ids beyond the vocabulary its last free places, with one renumbering for a config and its sub-configs."""
+    slots = [(fields, name) for fields in configs for name in fields if _TOKEN_FIELD.fullmatch(name)]
+    for fields, name in slots:
+        # Whisper bans about 90 tokens, which would leave a twin with nothing to say.
+        if name.endswith("suppress_tokens") and fields[name]:
+            fields[name] = fields[name][:2]
+    used = {token for fields, name in slots for token in _ids(fields[name])}
+    outside = sorted((token for token in used if token >= VOCABULARY), reverse=True)
+    free = (token for token in reversed(range(VOCABULARY)) if token not in used)
+    moved = dict(zip(outside, free, strict=False))
+    for fields, name in slots:
+        value = fields[name]
+        if isinstance(value, list | tuple):
+            fields[name] = [moved.get(token, token) for token in value]
+        elif isinstance(value, int):
+            fields[name] = moved.get(value, value)
+
+
+def _ids(value: Any) -> Iterator[int]:
+    return (token for token in (value if isinstance(value, list | tuple) else [value]) if isinstance(token, int))
