@@ -1,14 +1,16 @@
-"""The report's charts, as inline SVG."""
+"""The report's charts, as inline SVG. Every string is escaped unless `tag` or `join` built it."""
 
+import html
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+
+from markupsafe import Markup
 
 from parallelx.reporting import text
 from parallelx.reporting.labels import finite, listed_output, peak_memory, throughput
-from parallelx.reporting.markup import Markup, join, tag
-from parallelx.reporting.ranking import Entry, Ranking, speed, step_seconds
+from parallelx.reporting.ranking import Ranking, RankingEntry, speed, step_seconds
 from parallelx.result import LayerError, Profile
 
 WIDTH, HEIGHT = 480, 280
@@ -22,13 +24,13 @@ LARGEST = 1e100
 
 
 @dataclass
-class Axis:
+class ChartAxis:
     title: str
     ticks: list[float]
     label: Callable[[float], str] = lambda value: f"{value:,.6g}"
 
     @classmethod
-    def covering(cls, title: str, values: Sequence[float], *, whole: bool = False) -> "Axis":
+    def covering(cls, title: str, values: Sequence[float], *, whole: bool = False) -> "ChartAxis":
         """An axis with about five round ticks."""
         low, high = max(min(*values, LARGEST), -LARGEST), min(max(*values, -LARGEST), LARGEST)
         rough = max((high - low) / 5, abs(high) * 1e-4, 1 if whole else 1e-12)
@@ -37,21 +39,21 @@ class Axis:
         first = math.floor(low / step)
         return cls(title, [index * step for index in range(first, max(math.ceil(high / step), first + 1) + 1)])
 
-    def share(self, value: float) -> float:
+    def fraction(self, value: float) -> float:
         low, high = self.ticks[0], self.ticks[-1]
         return (min(max(value, low), high) - low) / (high - low)
 
 
 @dataclass
 class Plot:
-    across: Axis
-    up: Axis
+    across: ChartAxis
+    up: ChartAxis
 
     def x(self, value: float) -> float:
-        return LEFT + self.across.share(value) * (RIGHT - LEFT)
+        return LEFT + self.across.fraction(value) * (RIGHT - LEFT)
 
     def y(self, value: float) -> float:
-        return BOTTOM - self.up.share(value) * (BOTTOM - TOP)
+        return BOTTOM - self.up.fraction(value) * (BOTTOM - TOP)
 
     def line(self, style: str, points: Sequence[tuple[float, float]], title: str) -> Markup:
         stride = math.ceil(len(points) / MAX_CURVE_POINTS) or 1
@@ -85,8 +87,8 @@ def throughput_chart(group: Ranking) -> Markup | None:
     peaks = [peak_memory(entry.result) or 0 for entry in entries]
     scale, memory_unit = (2**30, "GiB") if max(peaks) >= 2**31 else (2**20, "MiB")
     plot = Plot(
-        Axis.covering(f"peak memory of the largest rank, {memory_unit}", [0, max(peaks) / scale * 1.05]),
-        Axis.covering(unit, [0, max(heights) * 1.05]),
+        ChartAxis.covering(f"peak memory of the largest rank, {memory_unit}", [0, max(peaks) / scale * 1.05]),
+        ChartAxis.covering(unit, [0, max(heights) * 1.05]),
     )
     points = [(plot.x(peak / scale), plot.y(height)) for peak, height in zip(peaks, heights, strict=True)]
     dots = [
@@ -119,8 +121,10 @@ def timeline_chart(profile: Profile) -> Markup | None:
     ranks = sorted({span.rank for span in profile.spans})[:MAX_LABELS]
     if not ranks:
         return None
-    axis, row = Axis.covering("ms", [0, profile.seconds * 1000]), 26
-    plot, bottom = Plot(axis, axis), TOP + row * len(ranks)
+    axis = ChartAxis.covering("ms", [0, profile.seconds * 1000])
+    plot = Plot(axis, axis)
+    row = 26
+    bottom = TOP + row * len(ranks)
     marks = [tag("text.up", f"rank {rank}", x=LEFT - 8, y=TOP + row * at + 15) for at, rank in enumerate(ranks)]
     marks += [tag("text", axis.label(tick), x=plot.x(tick), y=bottom + 14) for tick in axis.ticks]
     marks.append(tag("text.title", "ms", x=(LEFT + RIGHT) / 2, y=bottom + 30))
@@ -143,7 +147,7 @@ def loss_chart(group: Ranking) -> Markup | None:
     reference = max((_losses(entry, "reference_loss") for entry in group.entries), key=len)
     evaluations = [(entry, points) for entry in group.entries if (points := _evaluations(entry))]
     steps, losses = zip(*reference, *(point for _, points in curves + evaluations for point in points), strict=True)
-    plot = Plot(Axis.covering("step", steps, whole=True), Axis.covering("loss", losses))
+    plot = Plot(ChartAxis.covering("step", steps, whole=True), ChartAxis.covering("loss", losses))
     lines = [plot.line("reference", reference, "reference")]
     keys = [("reference", "reference")] if reference else []
     # Correct curves lie on one another, so they share a colour and leave the others to the suspects.
@@ -156,7 +160,9 @@ def loss_chart(group: Ranking) -> Markup | None:
         keys.append((f"suspect{colour}", f"{entry.label} ({entry.result.verdict})"))
         lines.append(plot.line(keys[-1][0], points, keys[-1][1]))
     lines += [plot.line("evaluation", points, f"{entry.label}, evaluation") for entry, points in evaluations]
-    return join(plot.draw(lines), _legend(keys + [("evaluation", "evaluation")] * bool(evaluations)))
+    if evaluations:
+        keys.append(("evaluation", "evaluation"))
+    return join(plot.draw(lines), _legend(keys))
 
 
 def layer_chart(layers: Sequence[LayerError]) -> Markup | None:
@@ -165,9 +171,9 @@ def layer_chart(layers: Sequence[LayerError]) -> Markup | None:
         return None
     sizes = [value for layer in layers for value in (layer.error, layer.limit) if finite(value) and value and value > 0]
     exponents = [math.log10(value) for value in sizes] or [0]
-    up = Axis.covering("error", [min(exponents) - 0.3, max(exponents) + 0.3], whole=True)
+    up = ChartAxis.covering("error", [min(exponents) - 0.3, max(exponents) + 0.3], whole=True)
     up.label = lambda exponent: f"1e{exponent:.0f}"
-    plot = Plot(Axis.covering("layer, in the order compared", [0, len(layers)], whole=True), up)
+    plot = Plot(ChartAxis.covering("layer, in the order compared", [0, len(layers)], whole=True), up)
 
     def height(value: float | None) -> float:
         if value is None or finite(value) is None:
@@ -189,14 +195,39 @@ def exceeds(layer: LayerError) -> bool:
     return layer.error is None or (layer.limit is not None and not layer.error <= layer.limit)
 
 
-def _losses(entry: Entry, name: str) -> list[tuple[float, float]]:
+def _losses(entry: RankingEntry, name: str) -> list[tuple[float, float]]:
     return [(step.step, loss) for step in entry.result.steps if (loss := finite(getattr(step, name))) is not None]
 
 
-def _evaluations(entry: Entry) -> list[tuple[float, float]]:
+def _evaluations(entry: RankingEntry) -> list[tuple[float, float]]:
     pairs = zip(listed_output(entry.result, "eval_steps"), listed_output(entry.result, "eval_losses"), strict=False)
     return [(step, loss) for step, loss in pairs if finite(step) is not None and finite(loss) is not None]
 
 
 def _legend(keys: list[tuple[str, str]]) -> Markup:
     return tag("ul.legend", (tag("li", tag(f"i.{style}"), name) for style, name in keys))
+
+
+def join(*children: object) -> Markup:
+    """Concatenate markup, text and iterables of either. None is skipped."""
+    parts: list[str] = []
+    for child in children:
+        if isinstance(child, Markup):
+            parts.append(child)
+        elif isinstance(child, Iterable) and not isinstance(child, str):
+            parts.append(join(*child))
+        elif child is not None:
+            parts.append(html.escape(text.printable(child)))
+    return Markup("".join(parts))
+
+
+def tag(selector: str, *children: object, **attributes: object) -> Markup:
+    """`tag("td.number", 3, data_row=2)` is `<td class="number" data-row="2">3</td>`."""
+    name, *classes = selector.split(".")
+    pairs = {"class": " ".join(classes) or None, **attributes}
+    rendered = ""
+    for key, value in pairs.items():
+        if value is not None:
+            shown = text.one_line(round(value, 1) if isinstance(value, float) else value)
+            rendered += f' {key.replace("_", "-")}="{html.escape(shown)}"'
+    return Markup(f"<{name}{rendered}>{join(*children)}</{name}>")

@@ -1,6 +1,7 @@
 """`parallelx report DIR...`: compare the results under some folders."""
 
 import argparse
+import contextlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -47,11 +48,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _share(argument: str) -> float:
-    try:
+    with contextlib.suppress(ValueError):
         if 0 <= float(argument) < math.inf:
             return float(argument)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"{argument!r} is not a share: write 0.1 for 10%")
 
 

@@ -1,7 +1,11 @@
 """Turns a set of results into the comparison table, report.csv and report.html."""
 
+import csv
+import io
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from rich.text import Text
 
@@ -10,16 +14,18 @@ from parallelx.ownership import Ledger, mentions
 from parallelx.reporting import text
 from parallelx.reporting.baseline import Changes
 from parallelx.reporting.compiled import geometric_means
-from parallelx.reporting.csv_table import render_csv
-from parallelx.reporting.labels import peak_memory, speedup
+from parallelx.reporting.labels import finite, location, peak_memory, setting, speedup
 from parallelx.reporting.page import render_page
-from parallelx.reporting.ranking import Ranking, group_results, speed, step_seconds
+from parallelx.reporting.ranking import Ranking, RankingEntry, group_results, speed, step_seconds
 from parallelx.reporting.terminal import Screen, plain_table, short_path, verdict_label
 from parallelx.result import Result, write_atomically
 
 CSV_NAME, PAGE_NAME = "report.csv", "report.html"
 # Every report has these near its start.
 _MARKS = {CSV_NAME: b'"group","place","setup","verdict"', PAGE_NAME: b"<title>parallelx report</title>"}
+FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+# Always present, and in this order. Any other metric that a job has follows them.
+METRICS = ("timing_valid", "step_seconds", "tokens_per_second", "examples_per_second", "speedup", "peak_memory_bytes")
 
 
 def report_ledger(folder: Path, instead: str) -> Ledger:
@@ -83,3 +89,46 @@ def _show_group(screen: Screen, group: Ranking) -> None:
             remarks.setdefault(entry.remark, []).append(entry.label)
     for remark, labels in remarks.items():
         screen.show(Text(f"   {', '.join(labels)}: {text.one_line(remark, 300)}", "dim"))
+
+
+def render_csv(groups: Sequence[Ranking], folder: Path) -> str:
+    rows = [_row(group, entry, folder) for group in groups for entry in group.entries]
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    file = io.StringIO()
+    # Quoted, so that a spreadsheet which splits on semicolons cannot find a formula inside a cell.
+    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+    return file.getvalue()
+
+
+def _row(group: Ranking, entry: RankingEntry, folder: Path) -> dict[str, Any]:
+    result = entry.result
+    metrics = {**dict.fromkeys(METRICS), **result.metrics, "peak_memory_bytes": peak_memory(result)}
+    metrics |= {name: speedup(result, name) for name in ("speedup", "compile_speedup") if name in metrics}
+    row = {
+        "group": group.title,
+        "place": entry.place,
+        "setup": entry.label,
+        "verdict": result.verdict,
+        **asdict(entry.job),
+        "batch_size": setting(result, "task.batch_size"),
+        "seq_len": setting(result, "task.seq_len"),
+        "reason": result.reason,
+        "hardware": group.hardware,
+        "work": result.work,
+        "commit": result.environment.get("commit"),
+        "folder": location(result, folder),
+    }
+    return row | {name: value for name, value in metrics.items() if name not in row}
+
+
+def _cell(value: Any) -> float | str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if (number := finite(value)) is not None:
+        return number
+    if value is None or isinstance(value, float):
+        return ""
+    cell = text.one_line(value)
+    return f"'{cell}" if cell.lstrip().startswith(FORMULA_STARTS) else cell

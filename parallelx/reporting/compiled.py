@@ -14,10 +14,12 @@ def geometric_means(results: Sequence[Result]) -> list[str]:
     for result in results:
         if (job := JobLabels.of(result)).compile != "none":
             groups.setdefault((job.compile, job.task), []).append(speedup(result, "compile_speedup"))
-    return [
-        f"{compiler}, {task}: {text.ratio(statistics.geometric_mean(gains))} over eager, the geometric mean of "
-        + text.count(len(gains), "job")
-        + (f" ({len(jobs) - len(gains)} more did not pass or had no valid timing)." if len(gains) < len(jobs) else ".")
-        for (compiler, task), jobs in groups.items()
-        if len(jobs) > 1 and (gains := [gain for gain in jobs if gain is not None and gain > 0])
-    ]
+    lines = []
+    for (compiler, task), jobs in groups.items():
+        if len(jobs) > 1 and (gains := [gain for gain in jobs if gain is not None and gain > 0]):
+            mean = text.ratio(statistics.geometric_mean(gains))
+            line = f"{compiler}, {task}: {mean} over eager, the geometric mean of {text.count(len(gains), 'job')}"
+            if len(gains) < len(jobs):
+                line += f" ({len(jobs) - len(gains)} more did not pass or had no valid timing)"
+            lines.append(f"{line}.")
+    return lines

@@ -35,13 +35,15 @@ class JobLabels:
         if setting(result, "model.size") == "tiny":
             model += " (tiny)"
         layout = _layout(result)
+        layout_name = layout.name if layout else "invalid layout"
         # A check learns the layout from the script's first step.
-        is_unknown = label("task.name", "") == "check" and "parallel" not in result.config
+        if label("task.name", "") == "check" and "parallel" not in result.config:
+            layout_name = "unknown layout"
         return cls(
             model=model,
             task=label("task.name", "auto"),
             dtype=label("dtype", "float32"),
-            layout="unknown layout" if is_unknown else layout.name if layout else "invalid layout",
+            layout=layout_name,
             schedule=layout.schedule if layout and layout.pipeline > 1 else "1f1b",
             backend=label("backend.name", "torch"),
             compile=label("compile.name", "none"),

@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from parallelx.reporting import charts, forecast, labels, profile, ranking, text
+from parallelx.reporting import charts, labels, ranking, tables, text
 from parallelx.reporting.baseline import Changes, typical_of
 from parallelx.reporting.ranking import Ranking
 from parallelx.result import VERDICTS, Result
@@ -55,7 +55,9 @@ def _provenance(results: Sequence[Result]) -> list[str]:
 @functools.cache
 def _template() -> jinja2.Template:
     def finalize(value: Any) -> Any:
-        return value if isinstance(value, Markup) else "" if value is None else text.printable(value)
+        if value is None:
+            return ""
+        return value if isinstance(value, Markup) else text.printable(value)
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("parallelx.reporting"),
@@ -65,6 +67,6 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"charts": charts, "forecast": forecast, "labels": labels, "profile": profile}
-    environment.globals |= {"ranking": ranking, "text": text, "typical_of": typical_of, "provenance_of": _provenance}
+    environment.globals |= {"charts": charts, "labels": labels, "ranking": ranking, "tables": tables, "text": text}
+    environment.globals |= {"typical_of": typical_of, "provenance_of": _provenance}
     return environment.get_template("page.html")

@@ -26,7 +26,8 @@ class Progress:
     """On a terminal, one line with a spinner, and a bar during fine-tuning. Elsewhere, plain lines."""
 
     def __init__(self, *, shows_stages: bool = True) -> None:
-        self._screen, self._shows_stages = Screen(stderr=True), shows_stages
+        self._screen = Screen(stderr=True)
+        self._shows_stages = shows_stages
         self._spinner = Spinner("dots" if self._screen.encoding.startswith("utf") else "line")
         self._live: Live | None = None
         self._shown: set[str] = set()
@@ -48,28 +49,30 @@ class Progress:
             self._live.stop()
             self._live = None
 
-    def update(self, news: object) -> None:
-        if isinstance(news, Stepped):
-            self._show_step(news)
-        elif isinstance(news, str) and self._live:
-            self._spinner.update(text=self._with_bar(news))
-        elif isinstance(news, str) and self._shows_stages and news not in self._shown:
-            self._shown.add(news)
-            self._screen.show(text.one_line(news, PIPE_WIDTH))
+    def update(self, update: object) -> None:
+        if isinstance(update, Stepped):
+            self._show_step(update)
+        elif isinstance(update, str) and self._live:
+            self._spinner.update(text=self._with_bar(update))
+        elif isinstance(update, str) and self._shows_stages and update not in self._shown:
+            self._shown.add(update)
+            self._screen.show(text.one_line(update, PIPE_WIDTH))
 
-    def _show_step(self, news: Stepped) -> None:
-        step, now = news.step, time.monotonic()
-        self._last = news if step.step else None
-        self._recent.extend([news] if news.seconds else [])
-        events = [_verified(news.verification)] if news.verification else []
-        events += [f"evaluation loss {step.eval_loss:.4f}"] if step.eval_loss is not None else []
+    def _show_step(self, update: Stepped) -> None:
+        step, now = update.step, time.monotonic()
+        self._last = update if step.step else None
+        if update.seconds:
+            self._recent.append(update)
+        events = [_verified(update.verification)] if update.verification else []
+        if step.eval_loss is not None:
+            events.append(f"evaluation loss {step.eval_loss:.4f}")
         if self._live:
             self._spinner.update(text=self._with_bar(""))
             for event in events:
                 self._live.console.print(f"step {step.step}: {event}")
-        elif events or step.step in (1, news.total_steps) or now - self._printed_at >= _SECONDS_BETWEEN_LINES:
+        elif events or step.step in (1, update.total_steps) or now - self._printed_at >= _SECONDS_BETWEEN_LINES:
             self._printed_at = now
-            self._screen.show("  ".join([*self._facts(news), *events]))
+            self._screen.show("  ".join([*self._facts(update), *events]))
 
     def _with_bar(self, stage: str) -> RenderableType:
         if self._last is None:
@@ -79,12 +82,14 @@ class Progress:
         line.add_row(ProgressBar(self._last.total_steps, self._last.step.step, width=20), facts)
         return line
 
-    def _facts(self, news: Stepped) -> list[str]:
-        step, recent = news.step, self._recent
-        facts = [f"step {step.step}/{news.total_steps}"] + ([f"loss {step.loss:.4f}"] if step.loss is not None else [])
+    def _facts(self, update: Stepped) -> list[str]:
+        step, recent = update.step, self._recent
+        facts = [f"step {step.step}/{update.total_steps}"]
+        if step.loss is not None:
+            facts.append(f"loss {step.loss:.4f}")
         if seconds := sum(each.seconds for each in recent):
             tokens, rows = sum(each.tokens for each in recent), sum(each.rows for each in recent)
-            left = datetime.timedelta(seconds=round(seconds / len(recent) * (news.total_steps - step.step)))
+            left = datetime.timedelta(seconds=round(seconds / len(recent) * (update.total_steps - step.step)))
             facts += [f"{text.number((tokens or rows) / seconds)} {'tokens' if tokens else 'rows'}/s", f"{left} left"]
         return facts
 
@@ -94,7 +99,7 @@ def _verified(verification: Verification) -> str:
         return "the verification failed"
     if not verification.decided:
         return "the verification could not decide"
-    # The ranks' shares are always at their limit.
+    # The `sharding` check is always at its limit.
     checks = [check for check in verification.checks if check.limit and check.name != "sharding"]
     worst = max(checks, key=lambda check: (check.error or 0) / (check.limit or 1))
     return f"verified ({worst.name} {text.scientific(worst.error)}, limit {text.scientific(worst.limit)})"

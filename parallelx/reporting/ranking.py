@@ -28,7 +28,7 @@ DEFAULT_TOLERANCE = 0.1
 
 
 @dataclass
-class Entry:
+class RankingEntry:
     result: Result
     job: JobLabels
     # The setup, with whatever else tells it from others in its group.
@@ -54,14 +54,14 @@ class Ranking:
     title: str
     work: str | None
     hardware: str
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[RankingEntry] = field(default_factory=list)
 
     @property
-    def ranked(self) -> list[Entry]:
+    def ranked(self) -> list[RankingEntry]:
         return [entry for entry in self.entries if entry.place]
 
     @property
-    def ties(self) -> list[Entry]:
+    def ties(self) -> list[RankingEntry]:
         """The runners-up that noise does not separate from the fastest."""
         ranked = self.ranked
         return [entry for entry in ranked[1:] if not is_slower(entry.result, ranked[0].result, tolerance=0.02)]
@@ -80,13 +80,16 @@ class Ranking:
         facts = [speed(best.result)]
         if (gain := speedup(best.result)) is not None:
             facts.append(f"{text.ratio(gain)} the plain model")
-        tied = f" Within noise of it: {', '.join(entry.label for entry in self.ties)}." if self.ties else ""
-        slower = " It is slower than the plain model on one device." * self.loses_to_plain_model
-        return f"Fastest correct: {best.label} ({', '.join(facts)}).{slower}{tied}"
+        answer = f"Fastest correct: {best.label} ({', '.join(facts)})."
+        if self.loses_to_plain_model:
+            answer += " It is slower than the plain model on one device."
+        if self.ties:
+            answer += f" Within noise of it: {', '.join(entry.label for entry in self.ties)}."
+        return answer
 
 
 def group_results(results: Sequence[Result]) -> list[Ranking]:
-    entries = [Entry(result, job := JobLabels.of(result), job.setup) for result in results]
+    entries = [RankingEntry(result, job := JobLabels.of(result), job.setup) for result in results]
     groups: dict[tuple[str | None, str, str], Ranking] = {}
     # Jobs that never ran come last, so that they can join the group that they were meant for.
     for entry in sorted(entries, key=lambda entry: not _ran(entry.result)):
@@ -156,14 +159,16 @@ def _machine(result: Result) -> str:
     devices, cores = result.environment.get("devices"), result.environment.get("cores")
     listed = devices if isinstance(devices, list) else []
     names = sorted({re.sub(r"^cuda:\d+", "cuda", str(device)) for device in listed})
-    return text.one_line(", ".join([*names, *([text.count(cores, "core")] if cores else [])]))
+    if cores:
+        names.append(text.count(cores, "core"))
+    return text.one_line(", ".join(names))
 
 
 def _work_settings(result: Result) -> dict[str, Any]:
     return {key: value for key, value in settings(result).items() if key.split(".")[0] in WORK_SECTIONS}
 
 
-def _intended_group(entry: Entry, groups: Iterable[Ranking]) -> Ranking | None:
+def _intended_group(entry: RankingEntry, groups: Iterable[Ranking]) -> Ranking | None:
     wanted, machine = _work_settings(entry.result), _machine(entry.result)
     fitting = [
         group
@@ -177,22 +182,21 @@ def _intended_group(entry: Entry, groups: Iterable[Ranking]) -> Ranking | None:
 
 
 def _rank(group: Ranking) -> None:
-    def order(entry: Entry) -> tuple[int, float]:
-        return (
-            (0, step_seconds(entry.result)) if is_rankable(entry.result) else (1, VERDICTS.index(entry.result.verdict))
-        )
+    def order(entry: RankingEntry) -> tuple[int, float]:
+        result = entry.result
+        return (0, step_seconds(result)) if is_rankable(result) else (1, VERDICTS.index(result.verdict))
 
     group.entries.sort(key=order)
     for place, entry in enumerate(group.entries, start=1):
         entry.place = place if is_rankable(entry.result) else None
 
 
-def _tell_entries_apart(entries: list[Entry]) -> None:
+def _tell_entries_apart(entries: list[RankingEntry]) -> None:
     namesakes = defaultdict(list)
     for entry in entries:
         namesakes[entry.label].append(entry)
     for same in namesakes.values():
-        configs = [_without(settings(entry.result), _work_settings(entry.result)) for entry in same]
+        configs = [_setup_settings(entry.result) for entry in same]
         # `hardware` changes nothing that is measured, but is all that some dry runs differ in.
         for entry, config in zip(same, configs, strict=True):
             config["hardware"] = setting(entry.result, "hardware.name") if config.get("dry_run") else None
@@ -216,8 +220,8 @@ def _tell_groups_apart(groups: Iterable[Ranking]) -> None:
                 group.title += f" (work {text.one_line(group.work, 16)})"
 
 
-def _without(config: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if key not in keys}
+def _setup_settings(result: Result) -> dict[str, Any]:
+    return {key: value for key, value in settings(result).items() if key.split(".")[0] not in WORK_SECTIONS}
 
 
 def _differences(configs: list[dict[str, Any]]) -> list[str]:

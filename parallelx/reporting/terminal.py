@@ -9,7 +9,6 @@ from rich.table import Table
 from rich.text import Text
 
 from parallelx.reporting import text
-from parallelx.reporting.forecast import MAX_CANDIDATES, candidate_rows, memory_rows, predicted_speed
 from parallelx.reporting.labels import (
     JobLabels,
     error_and_limit,
@@ -20,7 +19,7 @@ from parallelx.reporting.labels import (
     speedup,
     throughput,
 )
-from parallelx.reporting.profile import profile_rows
+from parallelx.reporting.tables import MAX_CANDIDATES, candidate_rows, memory_rows, predicted_speed, profile_rows
 from parallelx.reporting.text import one_line
 from parallelx.result import FILE_NAME, TIMELINE_NAME, Check, Result
 from parallelx.utils.redaction import redact
@@ -32,6 +31,7 @@ VERDICT_STYLES = {
     "unsupported": "bold yellow",
     "unverified": "bold cyan",
 }
+_FILES = (FILE_NAME, TIMELINE_NAME, "plan.yaml", "tensors.safetensors", "model/", "adapter/", "checkpoints/", "logs/")
 MAX_TEXT_ROWS = 4
 MAX_RANKS = 8
 MAX_LOSSES = 8
@@ -56,7 +56,7 @@ class Screen(Console):
             self.file.write(lines.encode(self.encoding, "backslashreplace").decode(self.encoding))
             self.file.flush()
         except BrokenPipeError:
-            # A reader such as `head` has left. The work goes on, and later output goes nowhere.
+            # A reader such as `head` has left. The job continues, and later output goes nowhere.
             with open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), self.file.fileno())
 
@@ -184,9 +184,9 @@ def _losses(result: Result) -> list[str]:
 
     # A check knows no loss that the script computes by itself.
     steps = [step for step in result.steps if step.loss is not None or JobLabels.of(result).task != "check"]
-    ours = listed_output(result, "losses") or [step.loss for step in steps]
+    actual = listed_output(result, "losses") or [step.loss for step in steps]
     reference = [step.reference_loss for step in steps]
-    lines = [curve(ours)] if ours else []
+    lines = [curve(actual)] if actual else []
     if any(loss is not None for loss in reference):
         lines.append(f"{curve(reference)} (reference)")
     if evaluated := listed_output(result, "eval_losses"):
@@ -235,7 +235,9 @@ def _speed(result: Result) -> list[str]:
     lines = [", ".join(facts) for facts in (overall, parts, compiler) if facts]
     if overall and result.metrics.get("timing_valid") is False:
         lines.append("This timing is not valid for comparisons.")
-    return [*lines, *filter(None, [predicted_speed(result)])]
+    if predicted := predicted_speed(result):
+        lines.append(predicted)
+    return lines
 
 
 def _memory(result: Result) -> list[str]:
@@ -262,17 +264,7 @@ def _memory(result: Result) -> list[str]:
 def _files(result: Result) -> list[str]:
     if result.folder is None:
         return []
-    names = (
-        FILE_NAME,
-        TIMELINE_NAME,
-        "plan.yaml",
-        "tensors.safetensors",
-        "model/",
-        "adapter/",
-        "checkpoints/",
-        "logs/",
-    )
-    present = ", ".join(name for name in names if (result.folder / name).exists())
+    present = ", ".join(name for name in _FILES if (result.folder / name).exists())
     lines = [short_path(result.folder) + (f" ({present})" if present else "")]
     if result.traceback:
         lines.append(f'The traceback is under "traceback" in {FILE_NAME}.')

@@ -12,7 +12,7 @@ from parallelx.config.axes import AXES
 from parallelx.errors import UserError
 from parallelx.reporting import text
 from parallelx.reporting.labels import metric, setting
-from parallelx.reporting.ranking import Entry, Ranking, group_results
+from parallelx.reporting.ranking import Ranking, RankingEntry, group_results
 from parallelx.reporting.terminal import short_path
 from parallelx.reporting.wandb_privacy import shareable
 from parallelx.reporting.wandb_run import check_row
@@ -85,7 +85,7 @@ def _save(groups: list[Ranking], links: dict[Path, RunLink]) -> str:
 
     default_entity = "" if all(link.entity for link in links.values()) else wandb.Api().default_entity or ""
 
-    def grid(name: str, entries: list[Entry], panels: list[Any]) -> Any:
+    def grid(name: str, entries: list[RankingEntry], panels: list[Any]) -> Any:
         ids = defaultdict(list)
         for link in (links[entry.result.folder] for entry in entries if entry.result.folder):
             ids[link.entity or default_entity, link.project].append(link.id)
@@ -126,7 +126,7 @@ def _save(groups: list[Ranking], links: dict[Path, RunLink]) -> str:
     return str(report.save().url)
 
 
-def _speed_panels(wr: Any, entries: list[Entry]) -> list[Any]:
+def _speed_panels(wr: Any, entries: list[RankingEntry]) -> list[Any]:
     """Charts of speed against layout and memory, from the keys that all of these runs have."""
 
     def shared(*names: str) -> list[str]:
@@ -154,7 +154,7 @@ def _speed_panels(wr: Any, entries: list[Entry]) -> list[Any]:
     return panels
 
 
-def _training_panels(wr: Any, entries: list[Entry]) -> list[Any]:
+def _training_panels(wr: Any, entries: list[RankingEntry]) -> list[Any]:
     """The loss; and for fine-tuning its evaluations, its learning rate, and each check's error beside its limit."""
     steps = [step for entry in entries for step in entry.result.steps]
 

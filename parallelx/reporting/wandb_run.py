@@ -64,7 +64,7 @@ _run_numbers = itertools.count(1)
 class WandbRun:
     """Logs one job to W&B, offline if the server cannot be reached. With `resumes`, it continues the folder's run.
 
-    No method raises, so that W&B cannot cost a job its result. `finish` returns any trouble as a line for the screen.
+    No method raises, so that W&B cannot cost a job its result. `finish` returns any error as a line for the screen.
     """
 
     def __init__(
@@ -76,21 +76,24 @@ class WandbRun:
         resumes: bool = False,
         run_id: str | None = None,
     ) -> None:
-        self._folder, self._settings, self._in_sweep = Path(folder).absolute(), settings, group is not None
-        self._group, self._run_id = settings.group or os.environ.get("WANDB_RUN_GROUP") or group, run_id
+        self._folder = Path(folder).absolute()
+        self._settings, self._run_id = settings, run_id
+        self._in_sweep = group is not None
+        self._group = settings.group or os.environ.get("WANDB_RUN_GROUP") or group
         self._home = Path(os.environ.get("WANDB_DIR") or folder).expanduser().absolute()
         self._earlier = RunLink.load(self._folder) if resumes else None
         self._run: Any = None
-        self._is_online, self._has_steps, self._why_offline = False, False, ""
+        self._is_online = self._has_steps = False
+        self._why_offline = ""
 
-    def update(self, news: object) -> None:
+    def update(self, update: object) -> None:
         """The `on_progress` of `run_job`: start the run at the first Result, and log each fine-tuning step."""
         with contextlib.suppress(Exception):
-            if isinstance(news, Result) and self._run is None:
-                self._start(shareable(news, with_data=self._settings.log_data))
-            elif isinstance(news, Stepped) and self._run is not None:
+            if isinstance(update, Result) and self._run is None:
+                self._start(shareable(update, with_data=self._settings.log_data))
+            elif isinstance(update, Stepped) and self._run is not None:
                 self._has_steps = True
-                self._run.log(_step_row(news.step, news.verification), step=news.step.step, commit=True)
+                self._run.log(_step_row(update.step, update.verification), step=update.step.step, commit=True)
 
     def finish(self, result: Result) -> str:
         """Log the result and end the run. Returns a line for the screen."""
@@ -113,11 +116,11 @@ class WandbRun:
 
     def _start(self, result: Result) -> None:
         """Open the run: online if that is wanted and works, and else offline."""
-        link, wanted = self._folder / LINK_FILE, self._settings.mode
+        wanted = self._settings.mode
         if not self._earlier:
             # A link left by an earlier job in this folder would lead a report to that job's run.
-            link.unlink(missing_ok=True)
-        mode = os.environ.get("WANDB_MODE") or "auto" if wanted == "auto" else wanted
+            (self._folder / LINK_FILE).unlink(missing_ok=True)
+        mode = (os.environ.get("WANDB_MODE") or "auto") if wanted == "auto" else wanted
         if mode == "disabled":
             return
         # Given a folder that it cannot write to, the client would quietly use a temporary one.
@@ -182,12 +185,14 @@ class WandbRun:
     def _description(self, result: Result) -> dict[str, Any]:
         job = JobLabels.of(result)
         tags = [job.model, job.task, job.layout, job.backend, job.dtype, result.verdict, *self._settings.tags]
-        tags += [job.compile] if job.compile != "none" else []
+        if job.compile != "none":
+            tags.append(job.compile)
         tags += os.environ.get("WANDB_TAGS", "").split(",")
-        name, notes = os.environ.get("WANDB_NAME"), [os.environ.get("WANDB_NOTES"), result.reason]
+        name = os.environ.get("WANDB_NAME")
         if not name or self._in_sweep:
             name = f"{name or ''} {job.name}".strip()
-        tags, name, notes = redact(tags), redact(name), redact(notes)
+        tags, name = redact(tags), redact(name)
+        notes = redact([os.environ.get("WANDB_NOTES"), result.reason])
         return {
             "job_type": one_line(os.environ.get("WANDB_JOB_TYPE") or job.task, MAX_TAG_LENGTH),
             "name": one_line(name, 128),
@@ -201,8 +206,9 @@ class WandbRun:
         # Each start of a resumed run has a folder of its own.
         parts = sorted(self._home.glob(f"wandb/offline-run-*-{run.id}")) if not self._is_online else []
         to_sync = " ".join(shlex.quote(short_path(path)) for path in parts or [self._directory])
-        line = f"W&B is offline{f' ({self._why_offline})' * bool(self._why_offline)}. To upload: wandb sync {to_sync}"
-        line, link = f"W&B: {run.url}" if self._is_online else line, self._link()
+        why = f" ({self._why_offline})" if self._why_offline else ""
+        line = f"W&B: {run.url}" if self._is_online else f"W&B is offline{why}. To upload: wandb sync {to_sync}"
+        link = self._link()
         try:
             self._fill(result)
         except Exception:
@@ -226,13 +232,14 @@ class WandbRun:
         run._settings.run_job_type = description["job_type"]
         run.name, run.notes, run.tags = description["name"], description["notes"] or "", description["tags"]
         run.config.update(description["config"], allow_val_change=True)
-        verified = {each.steps[-1]: each for each in result.verifications}
-        for step in result.steps if not (self._has_steps or self._earlier) else ():
-            run.log(_step_row(step, verified.get(step.step)), step=step.step)
+        if not (self._has_steps or self._earlier):
+            verified = {each.steps[-1]: each for each in result.verifications}
+            for step in result.steps:
+                run.log(_step_row(step, verified.get(step.step)), step=step.step)
         summary = _summary(result)
         with _staging_in(self._folder):
             if JobLabels.of(result).task == "finetune":
-                # A row of history would take the number of the step with which the run may go on.
+                # A row of history would take the number of the step at which the run may resume.
                 summary |= _tables(result)
             else:
                 # The tables share a history row with the metrics: W&B's bar charts look for keys in the history.
@@ -268,9 +275,10 @@ def _discard(*directories: Path) -> None:
 def _step_row(step: TrainStep, verification: Verification | None) -> dict[str, Any]:
     """The step's numbers, and each of its checks' errors beside its limit."""
     row = {"eval/loss" if name == "eval_loss" else f"train/{name}": value for name, value in asdict(step).items()}
-    for check in verification.checks if verification else ():
-        row |= check_row(check)
-    row |= {"verify/passed": int(verification.passed and verification.decided)} if verification else {}
+    if verification:
+        for check in verification.checks:
+            row |= check_row(check)
+        row["verify/passed"] = int(verification.passed and verification.decided)
     return {name: value for name, value in row.items() if finite(value) is not None}
 
 

@@ -1,11 +1,12 @@
-"""The tables of predicted memory and of the layouts that `parallel=auto` considered."""
+"""Tables for both the terminal and the page: predicted memory, the layouts that were considered, and the profile."""
 
 from parallelx.reporting import text
 from parallelx.reporting.labels import metric, setting
-from parallelx.result import PredictedMemory, Result
+from parallelx.result import PredictedMemory, Profile, RankProfile, Result
 
 _PARTS = ("weights", "gradients", "optimizer", "activations", "cache", "buffers", "process", "peak")
 MAX_CANDIDATES = 16
+MAX_RANKS = 16
 
 
 def memory_rows(prediction: list[PredictedMemory]) -> list[list[str]]:
@@ -27,7 +28,7 @@ def candidate_rows(result: Result) -> list[list[str]]:
         time = text.ratio(each.estimated_seconds / least if each.estimated_seconds and least else None)
         if metric(result, "predicted_step_seconds"):
             time = text.seconds(each.estimated_seconds)
-        settings = {key: each.layout[key] for key in each.layout.keys() & {"microbatches"}} | each.task
+        settings = {key: value for key, value in each.layout.items() if key == "microbatches"} | each.task
         name = " ".join([each.name, *(f"{key}={value}" for key, value in settings.items())])
         status = text.one_line(": ".join(filter(None, [each.status, each.reason])), 120)
         peak, measured = text.size(each.predicted_peak_bytes), text.seconds(each.measured_seconds)
@@ -40,6 +41,15 @@ def predicted_speed(result: Result) -> str | None:
         return None
     rate = metric(result, "predicted_tokens_per_second")
     tokens = f", {text.rate((rate, 'tokens/s'))}" if rate else ""
-    return (
-        f"predicted for hardware={text.one_line(setting(result, 'hardware.name'))}: {text.seconds(step)} a step{tokens}"
-    )
+    hardware = text.one_line(setting(result, "hardware.name"))
+    return f"predicted for hardware={hardware}: {text.seconds(step)} a step{tokens}"
+
+
+def profile_rows(profile: Profile) -> list[list[str]]:
+    """Each rank's shares of the step, under a header. Of many ranks, those that worked longest are shown."""
+    busiest = sorted(profile.ranks, key=lambda rank: -rank.working)[:MAX_RANKS]
+    step = profile.seconds or 1
+    return [["rank", "stage", *RankProfile.PARTS]] + [
+        [str(rank.rank), str(rank.stage), *(f"{getattr(rank, part) / step:.0%}" for part in RankProfile.PARTS)]
+        for rank in sorted(busiest, key=lambda rank: rank.rank)
+    ]
