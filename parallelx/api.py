@@ -18,7 +18,7 @@ from parallelx.result import Result
 def run(overrides: Sequence[str] = (), *, config_dir: str | None = None) -> Result:
     """Run one job as `python -m parallelx` would, without printing. Raises ConfigError for bad overrides."""
     if roles.is_follower():
-        # Under torchrun or Slurm the script goes on in rank 0 alone. This process hosts workers until that ends.
+        # Under torchrun or Slurm the script continues in rank 0 alone. This process hosts workers until that ends.
         roles.follow()
         sys.exit()
     launcher = get_launcher()

@@ -38,7 +38,7 @@ from parallelx.utils.redaction import redact, redact_files, remember_secrets
 
 _REFUSED = 2
 # Slurm sends SIGTERM when a preemption's grace time starts, and again when it ends.
-_SUBMITIT_ATTEMPTS = 3
+_SUBMITIT_RETRIES = 2
 _Section = TypeVar("_Section", SweepConfig, WandbConfig)
 
 
@@ -81,7 +81,7 @@ def main() -> int:
 
 
 def _say_why_it_stopped(reason: str) -> None:
-    Screen(stderr=True).show(reason + " The same command resumes the sweep." * bool(sweep.Sweep.current))
+    Screen(stderr=True).show(f"{reason} The same command resumes the sweep." if sweep.Sweep.current else reason)
 
 
 def _withdraw_false_winner(folder: Path) -> None:
@@ -116,7 +116,9 @@ def _checked_arguments(arguments: list[str]) -> list[str]:
         raise ConfigError(["With hydra.output_subdir, Hydra could overwrite another job's record. Drop that key."])
     # Refuses a wrong direction before the first job.
     Objective.of(config.objective, composed.hydra.sweeper.get("direction"))
-    overrides = lenient(known.overrides) + (sweep_overrides(known.overrides, composed) if is_sweep else [])
+    overrides = lenient(known.overrides)
+    if is_sweep:
+        overrides += sweep_overrides(known.overrides, composed)
     flags = ["--multirun"] if known.multirun else []
     if folder:
         flags.append(f"--config-dir={folder}")
@@ -140,7 +142,8 @@ def _run_job(config: Config, folder: Path, on_progress: OnProgress, record: dict
 
     submitit's task outlives SIGTERM to await its requeue. If it returned instead, the job would count as finished.
     """
-    for _ in range(_SUBMITIT_ATTEMPTS - 1 if "SUBMITIT_EXECUTOR" in os.environ else 0):
+    retries = _SUBMITIT_RETRIES if "SUBMITIT_EXECUTOR" in os.environ else 0
+    for _ in range(retries):
         try:
             result = run_job(config, folder, on_progress, record)
         except (Interrupted, Unrecorded) as ending:
@@ -155,12 +158,12 @@ def _run_job(config: Config, folder: Path, on_progress: OnProgress, record: dict
 
 
 def _run_live(config: Config, folder: Path, run: WandbRun, record: dict[str, str], *, shows_stages: bool) -> Result:
-    def tell(news: object) -> None:
-        progress.update(news)
-        run.update(news)
+    def on_progress(update: object) -> None:
+        progress.update(update)
+        run.update(update)
 
     with Progress(shows_stages=shows_stages) as progress:
-        return _run_job(config, folder, tell, record)
+        return _run_job(config, folder, on_progress, record)
 
 
 def _job(composed: DictConfig) -> float | None:
@@ -181,8 +184,8 @@ def _job(composed: DictConfig) -> float | None:
     except OSError as error:
         raise sweep.CannotWrite(error) from error
     objective = Objective.of(str(composed.objective), direction)
-    if direction and (trouble := objective.trouble(result)):
-        Screen(stderr=True).show(trouble)
+    if direction and (reason := objective.why_missing(result)):
+        Screen(stderr=True).show(reason)
         raise _Stop(_REFUSED)
     return objective.value(result)
 
@@ -198,18 +201,21 @@ def _hydra_record(composed: DictConfig) -> dict[str, str]:
 
 def _run_and_record(composed: DictConfig) -> Result:
     runtime = HydraConfig.get()
-    folder, in_sweep = Path(runtime.runtime.output_dir), runtime.mode == RunMode.MULTIRUN
-    values, is_interrupted = plain(composed), False
+    folder = Path(runtime.runtime.output_dir)
+    in_sweep = runtime.mode == RunMode.MULTIRUN
+    values = plain(composed)
     remember_secrets(values)
+    digest, group = "", None
     if in_sweep:
         # Hydra has written the overrides there.
         redact_files([Path(runtime.sweep.dir, sweep.RECORD)])
-    digest = sweep.job_digest(values) if in_sweep else ""
-    if in_sweep and (earlier := sweep.finished_result(folder, digest)):
-        show_line(earlier)
-        return earlier
-    group = "-".join(Path(runtime.sweep.dir).parts[-2:]).strip("/-") if in_sweep else None
+        digest = sweep.job_digest(values)
+        if earlier := sweep.finished_result(folder, digest):
+            show_line(earlier)
+            return earlier
+        group = "-".join(Path(runtime.sweep.dir).parts[-2:]).strip("/-")
     record = _hydra_record(composed)
+    is_interrupted = False
     try:
         config = validate(values, cluster_ranks=get_launcher().world_size)
     except ConfigError as error:
@@ -230,10 +236,12 @@ def _run_and_record(composed: DictConfig) -> Result:
     except OSError as error:
         show_result(result)
         raise OSError(error.errno, error.strerror, str(folder / FILE_NAME)) from error
-    (show_line if in_sweep else show_result)(result)
-    line = run.finish(result)
-    if not in_sweep:
-        Screen().show(line)
+    if in_sweep:
+        show_line(result)
+        run.finish(result)
+    else:
+        show_result(result)
+        Screen().show(run.finish(result))
     if is_interrupted:
         raise KeyboardInterrupt
     if not in_sweep:

@@ -40,9 +40,10 @@ class Objective:
         """The job's metric, or the worst possible value if the job did not pass or its timing is not valid."""
         is_trusted = result.verdict == "pass" and (timing_is_valid(result) or not self.name.endswith(_TIMED))
         value = self._values(result).get(self.name) if is_trusted else None
-        return (-math.inf if self.maximizes else math.inf) if value is None else float(value)
+        worst = -math.inf if self.maximizes else math.inf
+        return worst if value is None else float(value)
 
-    def trouble(self, result: Result) -> str | None:
+    def why_missing(self, result: Result) -> str | None:
         """A message if the job passed but lacks the metric, in which case the whole search would find nothing."""
         values = self._values(result)
         is_disturbed = self.name.endswith(_TIMED) and "step_seconds" in values and not timing_is_valid(result)
@@ -53,6 +54,8 @@ class Objective:
         if self.name.endswith(_TIMED) and "step_seconds" not in values:
             return f"The job was not timed, so it has no {self.name}. Raise measure.repeats, or choose an objective."
         return f"The job has no metric {self.name}. {suggest(self.name, values, 'objective={}')}"
+
+    trouble = why_missing
 
     @staticmethod
     def _values(result: Result) -> dict[str, float]:

@@ -35,7 +35,8 @@ class Ledger:
     """
 
     def __init__(self, folder: Path, writer: str) -> None:
-        self._folder, self._path = folder, folder / f".parallelx-{writer}.json"
+        self._folder = folder
+        self._path = folder / f".parallelx-{writer}.json"
         try:
             self._entries, self.is_new = _Entries.model_validate_json(self._path.read_bytes()), False
         except (OSError, ValueError):
@@ -78,7 +79,7 @@ class Ledger:
         self._entries.claimed = sorted(set(self._entries.claimed) - set(patterns))
 
     def seal(self, still_claimed: Iterable[str] = ()) -> None:
-        """Record the claimed files as they are now. Those `still_claimed` go on changing, as logs do."""
+        """Record the claimed files as they are now. Those `still_claimed` keep changing, as logs do."""
         entries, kept = self._entries, set(still_claimed)
         files = entries.files | self.fingerprints(set(entries.claimed) - kept)
         entries.files = {name: files[name] for name in sorted(files) if os.path.lexists(self._folder / name)}
@@ -97,7 +98,7 @@ class Ledger:
 
 
 def mentions(path: Path, mark: bytes) -> bool:
-    """Whether this is a file with the mark near its start. That tells one of ours where there is no ledger."""
+    """Whether this is a file with the mark near its start. That identifies parallelx's files without a ledger."""
     if not path.is_file():
         return False
     with path.open("rb") as file:

@@ -1,11 +1,9 @@
-"""A multirun's folder: which of its jobs have finished, so that an interrupted sweep goes on where it stopped."""
+"""A multirun's folder: which of its jobs have finished, so that an interrupted sweep resumes where it stopped."""
 
 import fcntl
 import functools
 import hashlib
-import itertools
 import json
-import os
 import re
 import sys
 from collections.abc import Iterable
@@ -17,7 +15,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from parallelx.config.compose import new_folder
-from parallelx.config.paths import DATA_PATH_KEYS, PATH_KEYS
+from parallelx.config.paths import DATA_PATH_KEYS, input_paths, setting
 from parallelx.errors import UserError, cannot_write
 from parallelx.ownership import FolderInUse, Ledger, mentions
 from parallelx.ranks.failures import came_from_outside
@@ -53,14 +51,14 @@ class Sweep:
         self._ledger = _ledger_unless_foreign(folder)
         folder.mkdir(parents=True, exist_ok=True)
         # Only an interrupted sweep is resumed. After a finished one, code or data may have changed.
-        goes_on = resume and _was_interrupted(folder)
+        resumes = resume and _was_interrupted(folder)
         own = [folder / _UNFINISHED, folder / RECORD, *self._markers()]
         self._earlier = {path: path.read_bytes() if path.exists() else None for path in own}
         self._lock: IO[str] = (folder / _UNFINISHED).open("a")
         if not _try_lock(self._lock):
             raise FolderInUse(f"Another sweep is running in {folder}. Wait for it, or {_ELSEWHERE}.")
         self._ledger.claim(_OWN_FILES)
-        if not goes_on:
+        if not resumes:
             for marker in self._markers():
                 marker.unlink()
         self._lock.truncate(0)
@@ -176,19 +174,13 @@ def job_digest(values: dict[str, Any]) -> str:
 
     A verdict stands only while those are unchanged. Take this before the job reads them.
     """
-
-    def setting(key: str) -> str:
-        section, _, name = key.rpartition(".")
-        return str((values.get(section) or {} if section else values).get(name) or "")
-
-    files: list[Iterable[Path]] = []
+    files: list[Path] = []
     for key in ("patch", "backend._target_", "task._target_", "optimizer._target_"):
-        if (top := re.split(r"[.:]", setting(key))[0]) not in ("", "parallelx", "torch"):
-            files += [_code_of(top, Path(root)) for root in sys.path]
-    for key in PATH_KEYS:
-        if (name := setting(key)) and os.path.exists(path := Path(os.path.expanduser(name))):
-            files.append(itertools.chain([path], path.glob("**/*" if key in DATA_PATH_KEYS else "*")))
-    return _digest([values, _stamps(itertools.chain(*files)), _imported_code()])
+        if (top := re.split(r"[.:]", str(setting(values, key) or ""))[0]) not in ("", "parallelx", "torch"):
+            files += [file for root in sys.path for file in _code_of(top, Path(root))]
+    for key, path in input_paths(values).items():
+        files += [path, *path.glob("**/*" if key in DATA_PATH_KEYS else "*")]
+    return _digest([values, _stamps(files), _imported_code()])
 
 
 def _code_of(top: str, root: Path) -> list[Path]:
@@ -198,6 +190,7 @@ def _code_of(top: str, root: Path) -> list[Path]:
 
 
 def _stamps(files: Iterable[Path]) -> dict[str, int]:
+    """Modification times by name: the name of a data file or folder may be its split or its class."""
     return {str(file.absolute()): file.stat().st_mtime_ns for file in files if file.is_file()}
 
 
@@ -205,7 +198,7 @@ def _stamps(files: Iterable[Path]) -> dict[str, int]:
 def _imported_code() -> str:
     """A hash of the libraries' versions and the modification times of our source files.
 
-    It is taken once, since the server goes on running the code that it imported at the start.
+    It is taken once, since the server keeps running the code that it imported at the start.
     """
     libraries = ("torch", "transformers", "deepspeed")
     versions = [found.version for name in libraries for found in metadata.distributions(name=name)]

@@ -34,7 +34,7 @@ Options:
   --hydra-help        Hydra's other options
 
 It exits with 0 if the job passed, 1 if it did not, and 2 if the config was refused."""
-_ALSO = {"model": "or any hub id or folder", "parallel": "or any layout, such as fsdp4_tp2 or dp4_zero1"}
+_ALSO = {"model": ", or any hub id or folder", "parallel": ", or any layout, such as fsdp4_tp2 or dp4_zero1"}
 _FLAGS = ["--multirun", "--config-dir", "--cfg", "--help", "--hydra-help", "--version"]
 # bash takes = for the end of a word, and so replaces only what follows it.
 _BASH = """\
@@ -60,7 +60,7 @@ def main(arguments: list[str]) -> int:
 def help_text() -> str:
     lines = [_INTRODUCTION, "", "Groups and their presets:"]
     for group, presets in groups().items():
-        lines.append(_entry(group, ", ".join([*presets, *filter(None, [_ALSO.get(group)])]), column=16))
+        lines.append(_entry(group, ", ".join(presets) + _ALSO.get(group, ""), column=16))
     keys = [key for key in all_keys() if key.name.count(".") < 2]
     lines += ["", "Keys, with their defaults:"]
     lines += [_key_entry(key) for key in keys if "." not in key.name and not key.is_section]
@@ -85,13 +85,17 @@ def completions(line: str) -> list[str]:
     else:
         # A section stands for its keys until its name has been typed.
         options = [f"{key}=" if key.count(".") <= word.count(".") else key.partition(".")[0] + "." for key in values]
-        options += _FLAGS * word.startswith("-") + ["check", "preview", "report"] * (not before)
+        if word.startswith("-"):
+            options += _FLAGS
+        if not before:
+            options += ["check", "preview", "report"]
     return sorted({option for option in options if option.startswith(word)})
 
 
 def _key_entry(key: Key) -> str:
-    is_short = not (key.default is None or key.is_section or isinstance(key.default, list | dict))
-    default = (str(key.default).lower() if isinstance(key.default, bool) else key.default) if is_short else ""
+    default = str(key.default).lower() if isinstance(key.default, bool) else key.default
+    if default is None or key.is_section or isinstance(default, list | dict):
+        default = ""
     choices = f" One of: {', '.join(key.choices)}." if key.choices and key.annotation is not bool else ""
     return _entry(key.name if key.attribute == "target" else f"{key.name}={default}", key.meaning + choices)
 
