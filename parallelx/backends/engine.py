@@ -21,13 +21,13 @@ from parallelx.data.batch import Batch, ModelInputs, place
 from parallelx.data.splitting import DividedBatch, Piece
 from parallelx.errors import Unsupported
 from parallelx.jobs.job import Job, NamedTensors
+from parallelx.models.calls import without_cache
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.models.structure import stored_buffers
 from parallelx.parallel import data_parallel
 from parallelx.parallel.comm import serialize
 from parallelx.parallel.generation import generate_rows
 from parallelx.parallel.mesh import Mesh
-from parallelx.planning.sketch import without_cache
 from parallelx.result import Check
 from parallelx.training.loss_scale import LossScaler
 from parallelx.training.model_loss import ModelLoss

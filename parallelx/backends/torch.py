@@ -17,6 +17,7 @@ from parallelx.data import splitting
 from parallelx.data.batch import ModelInputs, place
 from parallelx.errors import Unsupported
 from parallelx.jobs.job import Job, NamedTensors
+from parallelx.models.calls import without_cache
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.models.weights import weights_of
 from parallelx.parallel import data_parallel
@@ -24,7 +25,6 @@ from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.model import ParallelModel
 from parallelx.planning.plan import Plan
 from parallelx.planning.planner import make_plan
-from parallelx.planning.sketch import without_cache
 from parallelx.training.loss_scale import LossScaler
 from parallelx.training.optimizer import build_optimizer, local_optimizer
 from parallelx.utils.watching import Watched

@@ -69,15 +69,18 @@ class Export:
             self.generation_config.to_json_file(folder / GENERATION_FILE)
         if self.tokenizer:
             self.tokenizer.save_pretrained(folder)
+        for path in self.copied_files():
+            if not path.parent.samefile(folder):
+                shutil.copyfile(path, folder / path.name)
+
+    def copied_files(self) -> list[Path]:
+        """The files that the saved model takes from its base as they are."""
         patterns = list(_MEDIA_FILES)
         if not self.config.data.chat_template:
             patterns.append(_PROCESSOR_TEMPLATE)
         if self.spec.settings.trust_remote_code:
             patterns.append("*.py")
-        for pattern in patterns:
-            if (source := self.spec.folder_with(pattern)) and not source.samefile(folder):
-                for path in source.glob(pattern):
-                    shutil.copyfile(path, folder / path.name)
+        return [path for each in patterns if (source := self.spec.folder_with(each)) for path in source.glob(each)]
 
     def describe_base(self, folder: Path, dtype: torch.dtype) -> None:
         """Say beside an adapter how its base was built: to a later job, and to transformers."""

@@ -86,6 +86,7 @@ def lora_config(adapter: AdapterConfig, model: Any, new: Collection[str]) -> Any
 
 def with_lora(model: Any, config: Any) -> Any:
     """Add new layers in place."""
+    dtype = model.dtype
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -95,13 +96,19 @@ def with_lora(model: Any, config: Any) -> Any:
         raise ConfigError([f"peft cannot add the adapter ({first_line(error)}). {fix}"]) from error
     # peft keeps the first rows of trainable tokens in a buffer, which only undoing a merge reads.
     fill_meta_buffers(model)
+    # On the meta device peft leaves its layers in float32, where a real model's get the base's wider dtype.
+    for name, names in aliases(model).items():
+        if (parameter := model.get_parameter(name)).requires_grad and parameter.dtype.itemsize < dtype.itemsize:
+            assign(model, names, parameter.detach().to(dtype))
     return model
 
 
 def check_targets(adapter: AdapterConfig, model: Any) -> None:
     """Refuse a misspelt layer, which peft would pass over as long as another matches."""
     paths = [f".{name}" for name, module in model.named_modules() if getattr(module, "weight", None) is not None]
-    for target in adapter.targets if isinstance(adapter.targets, list) and not adapter.path else ():
+    if adapter.path or not isinstance(adapter.targets, list):
+        return
+    for target in adapter.targets:
         if not any(f".{name}".endswith(f".{target}") for name, _ in model.named_modules()):
             names = sorted({path.rpartition(".")[2] for path in paths if "norm" not in path.lower()})
             raise ConfigError([f"adapter.targets has {target}, which is no layer. {suggest(target, names)}"])

@@ -1,8 +1,10 @@
 """Saves the split model as a plain Hugging Face folder."""
 
+import itertools
+
 from parallelx.data.inputs import Inputs
 from parallelx.jobs.job import Job, Workload
-from parallelx.jobs.verdict.saved import check_saved
+from parallelx.jobs.verdict.saved import check_saved, checksums_of
 from parallelx.models.structure import stored_buffers
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task
@@ -17,11 +19,12 @@ class Checkpoint(Task):
         return Workload([inputs.batch(*self.shape(inputs), labels=False)])
 
     def observe(self, run: Run) -> None:
-        run.observation.record_all("weight", run.runner.weights(), store=run.is_reference)
         if run.is_reference:
-            run.observation.record_all("buffer", stored_buffers(run.runner.model).items())
+            tensors = itertools.chain(run.runner.weights(), stored_buffers(run.runner.model).items())
+            run.observation.values["checksums"] = checksums_of(tensors)
         else:
+            run.observation.record_all("weight", run.runner.weights(), store=False)
             run.save_model()
 
     def check(self, job: Job, evidence: Evidence) -> list[Check]:
-        return [check_saved(job, evidence.plain, evidence.plain, evidence.ours.values["files not rewritten"])]
+        return [check_saved(job, evidence.plain.values["checksums"], evidence.ours.values["files not rewritten"])]

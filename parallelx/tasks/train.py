@@ -18,7 +18,7 @@ from parallelx.data.batch import ModelInputs, batch_rows, batch_tokens
 from parallelx.data.inputs import Inputs
 from parallelx.errors import ConfigError
 from parallelx.jobs.job import Job, NamedTensors, Runner, Workload
-from parallelx.jobs.verdict.saved import check_restored, check_saved
+from parallelx.jobs.verdict.saved import check_restored, check_saved, checksums_of
 from parallelx.models.structure import lookup, stored_buffers
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
@@ -71,6 +71,8 @@ class Train(Task):
                 history.record_optimizer(history.optimizer_in(Path(self.settings.resume)))
             history.record_weights(workload.steps_done, runner.weights())
         self._train(run, workload.steps_done, history, records_first=self.config.verify or self.config.save_tensors)
+        if history and self.settings.save:
+            observation.values["checksums"] = checksums_of(runner.weights())
         if history:
             # An engine may go on computing with other weights than those it reports.
             with run.watching(_TRAINED):
@@ -95,7 +97,7 @@ class Train(Task):
             self._train(run, 0, None, records_first=is_close)
         # A save must have those buffers that training leaves alone.
         unchanged = ((name, value) for name, value in buffers.items() if value.equal(lookup(model, name)))
-        run.observation.record_all("buffer", unchanged)
+        run.observation.values["checksums"] = checksums_of(unchanged)
 
     def schedule(self, job: Job) -> Schedule:
         steps = range(job.workload.steps_done + 1, len(job.workload.batches) + 1)
@@ -105,7 +107,6 @@ class Train(Task):
         return dataclasses.replace(
             history_of(job, observation, self.schedule(job)),
             keeps_first_gradients=self.config.save_tensors or bool(self.config.compile.closeness),
-            keeps_last_weights=self.settings.save,
         )
 
     def can_stream(self) -> bool:
@@ -113,7 +114,7 @@ class Train(Task):
 
     def temporary_bytes(self, job: Job) -> int:
         size = job.trained_dtype.itemsize
-        each = self.schedule(job).stored_bytes(size) + size * self.settings.save
+        each = self.schedule(job).stored_bytes(size)
         return 2 * super().temporary_bytes(job) + each * (job.parameters - job.frozen_parameters)
 
     def finish(self, run: Run) -> None:
@@ -175,7 +176,9 @@ class Train(Task):
     def _check_saved(self, job: Job, evidence: Evidence, history: History, judge: TrainingJudge) -> Check:
         """Check the saved folder, and its moments too, since a resumed run is replayed from them."""
         ours, folder = evidence.ours, job.saved_folder
-        check = check_saved(job, ours, evidence.plain, ours.values["files not rewritten"])
+        check = check_saved(
+            job, ours.values["checksums"] | evidence.plain.values["checksums"], ours.values["files not rewritten"]
+        )
         has_state = check.passed and (folder / TRAINING).is_dir()
         if has_state and (wrong := check_moments(history.optimizer_in(folder), judge.trajectory.final_state)):
             return Check(check.name, False, None, None, wrong, "it is not what the steps' gradients lead to")

@@ -23,7 +23,7 @@ from parallelx.jobs.handoff import Referenced, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.phases.judge import evidence_of
 from parallelx.jobs.verdict.budget import FLOAT64_OVERFLOWS
-from parallelx.jobs.verdict.saved import check_saved
+from parallelx.jobs.verdict.saved import Checksums, check_saved
 from parallelx.jobs.verdict.sharding import check_sharding
 from parallelx.jobs.verdict.variants import Reference, Variants
 from parallelx.ranks.failures import WorkerOutOfMemory
@@ -85,8 +85,8 @@ def judge_window(trial: Trial, referenced: Referenced, window: Window) -> Findin
     return findings
 
 
-def judge_saved(trial: Trial, _: Referenced, weights: Observation) -> Findings:
-    return Findings([check_saved(_open(trial), weights, weights, stale=[])])
+def judge_saved(trial: Trial, _: Referenced, verified: Checksums) -> Findings:
+    return Findings([check_saved(_open(trial), verified)])
 
 
 def _replay_window(trial: Trial, job: Job, reference: Reference, window: Window) -> Findings:

@@ -23,6 +23,7 @@ from parallelx.jobs.finetune.window import Window, WindowRecorder
 from parallelx.jobs.handoff import Referenced, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.phases import rank as phase
+from parallelx.jobs.verdict.saved import checksums_of
 from parallelx.measure import memory
 from parallelx.measure.timing import Timing, starved_seconds, was_disturbed
 from parallelx.parallel.expert import imbalance
@@ -32,7 +33,6 @@ from parallelx.result import Stepped, TrainStep, Verification
 from parallelx.tasks.finetune import FIRST_STEPS
 from parallelx.training.optimizer import learning_rates
 from parallelx.utils import progress, stopping
-from parallelx.verify.observation import Observation
 
 T = TypeVar("T")
 
@@ -345,12 +345,10 @@ class Loop:
         journal.note(*self._from_first(lambda: self._checkpoints.set_aside_unverified(journal.last_verified)))
 
     def _export(self) -> None:
-        job, engine, is_first = self._job, self._engine, self._mesh.world.rank == 0
+        job, engine = self._job, self._engine
         progress.report("saving the model")
         engine.save(job.saved_folder)
         self._from_first(lambda: job.save_companions(job.saved_folder))
         if self._verifies:
-            weights = Observation(job.scratch / "saved" if is_first else None)
-            weights.record_all("weight", (item for item in engine.weights() if item[0] not in job.frozen))
-            weights.record_all("buffer", engine.parallel.placement.whole_buffers())
+            weights = checksums_of(engine.weights()) | checksums_of(engine.buffers())
             self._outcome.checks = self._from_first(lambda: self._sidecars.judge(judging.judge_saved, weights)).checks

@@ -1,101 +1,250 @@
-"""Checks a saved folder the way its user would open it."""
+"""Checks a saved model the way its user would open it, by the lines in docs/saved-models.md.
 
+The last verification has shown that the ranks compute what the job's model does on their weights. This shows that the
+folder has those very weights, and that what a user builds from it computes the same.
+"""
+
+import dataclasses
+import filecmp
+import functools
 import json
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 
 from parallelx.checkpoint.files import MODEL, OPTIMIZER, read_training_state
 from parallelx.checkpoint.shards import open_tensors
+from parallelx.data.batch import Batch, ModelInputs, place
 from parallelx.errors import first_line
-from parallelx.jobs.job import Job
+from parallelx.jobs.job import Job, NamedTensors
 from parallelx.models import lora
-from parallelx.models.hub import ADAPTER_WEIGHTS
-from parallelx.models.weights import weights_of
+from parallelx.models.calls import without_cache
+from parallelx.models.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from parallelx.models.kernels import Target, kernel_options
+from parallelx.models.spec import ModelSpec
+from parallelx.models.structure import aliases, assign, lookup, owner, stored_buffers
 from parallelx.models.whole import whole_model
 from parallelx.result import Check
 from parallelx.utils import progress
-from parallelx.verify.observation import Observation
+from parallelx.verify.distance import distance_between
+from parallelx.verify.outputs import outputs_of, unpadded
+from parallelx.verify.tensor_file import raw_bytes
+from parallelx.verify.tolerance import Tolerance
+
+Checksums = dict[str, int]
 
 # Saving or loading sets these, and they say nothing of what the model computes.
-_BOOKKEEPING = {"dtype", "architectures", "_name_or_path", "transformers_version", "_from_model_config", "model_type"}
+_BOOKKEEPING = {
+    *("dtype", "architectures", "_name_or_path", "transformers_version", "_from_model_config", "model_type"),
+    *("inference_mode", "peft_version"),
+}
+# Both sides compute in 32 bits or more, and merging an adapter rounds each weight once. The limit is 10 times this.
+_OUTPUT_NOISE = 1e-4
+_TOKENIZER_SETTINGS = ("bos_token", "eos_token", "pad_token", "unk_token", "padding_side", "chat_template")
+_TEXT = "It's 12.5 km to Zoë's CAFÉ,\n\tover  there: 東京!"
 
 
-def check_saved(job: Job, weights: Observation, buffers: Observation, stale: list[str]) -> Check:
-    """Plain `from_pretrained` must find the job's config, and bit for bit those `weights` and `buffers`.
+@dataclass
+class ExpectedModel:
+    """What loading a folder must give."""
+
+    # See `settings_of`.
+    settings: dict[str, Any]
+    checksums: Checksums
+    # Gives the right logits, once the loaded model's tensors are known to be the right ones.
+    logits: Callable[[Any], torch.Tensor] | None
+    # The dtypes in which the ranks held an adapter's frozen weights, which its user takes from the base.
+    frozen: dict[str, torch.dtype] = field(default_factory=dict)
+
+
+def checksums_of(tensors: NamedTensors) -> Checksums:
+    """Each covers a tensor's dtype, shape and bytes."""
+    checksums = {}
+    for name, tensor in tensors:
+        header = f"{tensor.dtype}{tuple(tensor.shape)}".encode()
+        checksums[name] = zlib.crc32(raw_bytes(tensor).data, zlib.crc32(header))
+        progress.report()
+    return checksums
+
+
+def check_saved(job: Job, verified: Checksums, stale: Sequence[str] = ()) -> Check:
+    """Check what the ranks saved against the checksums of the weights and buffers that were verified last.
 
     `stale` are the files that the save left as they were.
     """
-    folder = job.saved_folder
     if stale:
         return Check("saved model", False, None, None, stale[0], "this file is an earlier save's")
+    model = job.model.meta_model(job.weight_dtype)
+    # A job that does not train has no outputs to compare, and may have weights too narrow for that.
+    logits = functools.partial(_logits_of_job_model, job) if job.trains else None
+    expected = ExpectedModel(settings_of(job, model), verified, logits)
     if job.model.adapter:
-        return _check_saved_adapter(job, weights)
+        used = lora.used_parameters(model)
+        expected.checksums = {name: verified[name] for name in used}
+        expected.frozen = {name: model.get_parameter(name).dtype for name in used if name in job.frozen}
+    return check_folder("saved model", job, job.saved_folder, expected)
+
+
+def check_folder(name: str, job: Job, folder: Path, expected: ExpectedModel) -> Check:
+    """Load the folder, and compare its settings, its tensors, its tokenizer and its outputs."""
     try:
+        model, mismatches = _load(job, folder)
+        mismatches += _setting_mismatches(job, folder, model, expected)
+        mismatches += _tokenizer_mismatches(job, folder)
+    except Exception as error:
+        return Check(name, False, None, None, folder.name, f"it cannot be loaded: {first_line(error)}")
+    if mismatches:
+        return Check(name, False, None, None, *mismatches[0])
+    total = len(expected.checksums)
+    if wrong := _wrong_tensors(model, expected):
+        return Check(name, False, len(wrong), 0, wrong[0], f"{len(wrong)} of {total} tensors are not the verified ones")
+    if expected.logits is None:
+        return Check(name, True, 0, 0, None, f"{total} tensors, bit for bit")
+    true, mask = expected.logits(model), unpadded(_first_row(job), job.model.config)
+    actual, tolerance = logits_of(job, model), Tolerance.of(torch.float32)
+    distance = distance_between(actual, true, true, tolerance, mask=mask, noise=_OUTPUT_NOISE)
+    if not distance.passed:
+        return Check(name, False, None, None, "logits", f"once it is loaded, they are off by {distance.error:.2g}")
+    return Check(name, True, distance.error, distance.limit, None, f"{total} tensors, bit for bit, and the logits")
+
+
+def logits_of(job: Job, model: Any) -> torch.Tensor:
+    """The logits of the job's first row. Some models draw random numbers even in evaluation, so they are seeded."""
+    row = place(_first_row(job), torch.device("cpu"), model.dtype)
+    torch.manual_seed(job.config.seed)
+    with torch.no_grad():
+        return outputs_of(model.eval()(**row | without_cache(model)), 1)["logits"]
+
+
+def settings_of(job: Job, model: Any) -> dict[str, Any]:
+    """The configs that a saved copy of `model` must have."""
+    settings = _configs(model)
+    if model.can_generate():
+        settings["generation_config"] = _as_json(job.export.generation_config)
+    return settings
+
+
+def spec_for_users(job: Job) -> ModelSpec:
+    """The job's model on the CPU and with the default kernels, since a folder does not say which to run."""
+    settings = job.model.settings
+    overrides = {key: value for key, value in settings.config.items() if not key.endswith("_implementation")}
+    return dataclasses.replace(job.model, settings=settings.model_copy(update={"config": overrides})).on(Target())
+
+
+def _configs(model: Any) -> dict[str, Any]:
+    configs = {"config": model.config}
+    if model.can_generate():
+        configs["generation_config"] = model.generation_config
+    if adapters := getattr(model, "peft_config", None):
+        configs["adapter_config"] = adapters["default"]
+    return {name: _as_json(config) for name, config in configs.items()}
+
+
+def _as_json(config: Any) -> dict[str, Any]:
+    """A config as it is after a save, where tuples and sets become lists and keys text."""
+    text = json.dumps(config.to_dict(), default=lambda value: sorted(value) if isinstance(value, set) else str(value))
+    return json.loads(text)
+
+
+def _first_row(job: Job) -> ModelInputs:
+    return Batch(job.workload.example, job.model.config).take(0, 1)
+
+
+def _logits_of_job_model(job: Job, loaded: Any) -> torch.Tensor:
+    """The logits of the model as the job describes it, on the tensors of `loaded`, which it shares."""
+    model = spec_for_users(job).meta_model(job.trained_dtype)
+    for name, names in aliases(model).items():
+        assign(model, names, loaded.get_parameter(name).detach())
+    for name in stored_buffers(model):
+        setattr(*owner(model, name), lookup(loaded, name))
+    return logits_of(job, model)
+
+
+def _load(job: Job, folder: Path) -> tuple[Any, list[tuple[str, str]]]:
+    """The model in `folder`, and each tensor that its loader missed or had no place for."""
+    spec = job.model
+    if not (folder / ADAPTER_CONFIG).exists():
+        kernels = kernel_options(type(spec.config).from_pretrained(folder), Target(dtype=job.trained_dtype))
         with progress.loading():
-            model, info = job.model.model_class.from_pretrained(
-                folder, dtype=job.weight_dtype, output_loading_info=True, use_kernels=False
+            model, info = spec.model_class.from_pretrained(
+                folder, output_loading_info=True, use_kernels=False, **kernels
             )
-    except Exception as error:
-        return Check("saved model", False, None, None, folder.name, f"transformers cannot load it: {first_line(error)}")
-    for kind in ("missing", "unexpected"):
-        if names := sorted(info[f"{kind}_keys"]):
-            return Check("saved model", False, None, None, names[0], f"{len(names)} {kind} tensors")
-    if changed := next(_changed_settings(job, folder, model), None):
-        return Check("saved model", False, None, None, *changed)
-    loaded, sources = model.state_dict(), {"weight": weights, "buffer": buffers}
-    wanted = {name: kind for kind, source in sources.items() for name in source.names(kind)}
-    wrong = [
-        name
-        for name, kind in wanted.items()
-        if name not in loaded or not _same_bits(loaded[name], sources[kind][f"{kind}.{name}"])
-    ]
-    # A parameter too many is a tie that has come apart.
-    wrong += [name for name, _ in model.named_parameters() if name not in wanted]
-    return _tensors_check(wrong, len(wanted))
-
-
-def _check_saved_adapter(job: Job, weights: Observation) -> Check:
-    """peft's own loader must give the trained weights, and the frozen ones that the job began with."""
-    folder, original = job.saved_folder, job.model.meta_model(job.weight_dtype)
-    try:
-        model = lora.with_saved_lora(_saved_base(job), folder)
-    except Exception as error:
-        return Check("saved model", False, None, None, folder.name, f"peft cannot load it: {first_line(error)}")
-    if changed := next(_changed_settings(job, folder / lora.BASE_CONFIG_FOLDER, model), None):
-        return Check("saved model", False, None, None, *changed)
-    loaded = {name: each.detach() for name, each in model.named_parameters() if each.requires_grad}
-    wanted = [name for name in weights.names("weight") if name not in job.frozen]
-    wrong = [name for name in wanted if name not in loaded or not _same_bits(loaded[name], weights[f"weight.{name}"])]
-    wrong += sorted(loaded.keys() - set(wanted))
-    frozen = [name for name in lora.used_parameters(original) if name in job.frozen]
-    began_with = weights_of(job.model, original, job.scratch)
-    for name in frozen:
-        dtype = original.get_parameter(name).dtype
-        if not torch.equal(model.get_parameter(name).to(dtype), began_with.read(name).to(dtype)):
-            wrong.append(name)
-        progress.report()
-    return _tensors_check(wrong, len(wanted) + len(frozen))
-
-
-def _saved_base(job: Job) -> Any:
-    """The adapter's base, with the saved config and generation settings, as docs/saved-models.md shows."""
-    spec, folder = job.model, job.saved_folder
+        kinds = ("missing", "unexpected")
+        return model, [(name, f"this tensor is {kind}") for kind in kinds for name in sorted(info[f"{kind}_keys"])]
     config = type(spec.config).from_pretrained(folder, subfolder=lora.BASE_CONFIG_FOLDER)
-    base = spec.base.with_model(config, spec.model_class)
+    base = spec.base.on(Target()).with_model(config, spec.model_class)
     # What the checkpoint lacks stays as transformers draws it, as it does for the user.
     model = base.from_pretrained(job.trained_dtype)[0] if spec.pretrained else whole_model(base, job.trained_dtype)
     if model.can_generate():
         model.generation_config = GenerationConfig.from_pretrained(folder)
-    return model
+    return lora.with_saved_lora(model, folder), []
 
 
-def _tensors_check(wrong: list[str], total: int) -> Check:
-    detail = f"{len(wrong)} of {total} tensors differ" if wrong else f"{total} tensors, bit for bit"
-    return Check("saved model", not wrong, len(wrong), 0, next(iter(wrong), None), detail)
+def _setting_mismatches(job: Job, folder: Path, model: Any, expected: ExpectedModel) -> Iterator[tuple[str, str]]:
+    """Each setting that the save has changed, and how. A head count can change while every tensor keeps its shape."""
+    actual = _configs(model)
+    # The loaders replace these by what they were given. A user's Auto class goes by the files.
+    if "adapter_config" in actual:
+        stored = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+        actual["adapter_config"] |= {key: stored.get(key) for key in ("base_model_name_or_path", "revision")}
+        folder /= lora.BASE_CONFIG_FOLDER
+    stored = json.loads((folder / "config.json").read_bytes())
+    yield from _differences("config.model_type", stored.get("model_type"), job.model.config.model_type)
+    yield from _differences("config.architectures", stored.get("architectures"), [job.model.model_class.__name__])
+    for name, settings in expected.settings.items():
+        yield from _differences(name, actual.get(name), settings)
+
+
+def _differences(name: str, actual: Any, expected: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(actual, dict) and isinstance(expected, dict):
+        for key in expected:
+            if key not in _BOOKKEEPING:
+                yield from _differences(f"{name}.{key}", actual.get(key), expected[key])
+    elif actual != expected:
+        yield name, f"it is {actual!r:.80}, where the model's is {expected!r:.80}"
+
+
+def _tokenizer_mismatches(job: Job, folder: Path) -> Iterator[tuple[str, str]]:
+    export = job.export
+    for source in export.copied_files():
+        if not ((folder / source.name).exists() and filecmp.cmp(source, folder / source.name, shallow=False)):
+            yield source.name, "this file is not the base's"
+    if (expected := export.tokenizer) is None:
+        return
+    actual = AutoTokenizer.from_pretrained(folder, trust_remote_code=job.config.model.trust_remote_code)
+    for key in _TOKENIZER_SETTINGS:
+        yield from _differences(f"tokenizer.{key}", getattr(actual, key, None), getattr(expected, key, None))
+    if actual.get_vocab() != (vocabulary := expected.get_vocab()):
+        yield "tokenizer", "it has other tokens, or other ids for them"
+    ids = sorted(vocabulary.values())
+    text = _TEXT + expected.decode(ids[:: len(ids) // 1000 + 1])
+    if _encoded(actual, text) != _encoded(expected, text):
+        yield "tokenizer", "it encodes text in another way"
+
+
+def _encoded(tokenizer: Any, text: str) -> list[int] | None:
+    """None from a tokenizer that needs more than text, such as the words' places on a page."""
+    try:
+        return tokenizer.encode(text, verbose=False)
+    except (ValueError, TypeError, AssertionError):
+        return None
+
+
+def _wrong_tensors(model: Any, expected: ExpectedModel) -> list[str]:
+    loaded = model.state_dict()
+    actual = checksums_of(
+        (name, loaded[name].to(expected.frozen.get(name, loaded[name].dtype)))
+        for name in expected.checksums
+        if name in loaded
+    )
+    wrong = [name for name, checksum in expected.checksums.items() if actual.get(name) != checksum]
+    # A parameter too many is a tie that has come apart.
+    return wrong + [name for name in lora.used_parameters(model) if name not in expected.checksums]
 
 
 def check_restored(source: Path, again: Path) -> Check:
@@ -109,31 +258,6 @@ def check_restored(source: Path, again: Path) -> Check:
         stored, copy = (open_tensors(folder, part) for folder in (source, again))
         wrong += [key for key in stored.shapes if key not in copy or not _same_bits(copy.read(key), stored.read(key))]
     return Check("restored state", not wrong, len(wrong), 0, next(iter(wrong), None))
-
-
-def _changed_settings(job: Job, folder: Path, saved: Any) -> Iterator[tuple[str, str]]:
-    """Each setting that the save has changed, and how. A head count can change while every tensor keeps its shape."""
-    original = job.model.meta_model()
-    if original.can_generate():
-        original.generation_config = job.export.generation_config
-    # Loading by class puts that class's type in place of the one that AutoModel would read.
-    kind = json.loads((folder / "config.json").read_bytes()).get("model_type")
-    yield from _differences("config.model_type", kind, original.config.model_type)
-    for part in ["config", *["generation_config"] * original.can_generate()]:
-        # By way of JSON, as the saved one has come, where tuples become lists and keys text.
-        found, expected = (
-            json.loads(json.dumps(getattr(each, part).to_dict(), default=str)) for each in (saved, original)
-        )
-        yield from _differences(part, found, expected)
-
-
-def _differences(name: str, found: Any, expected: Any) -> Iterator[tuple[str, str]]:
-    if isinstance(found, dict) and isinstance(expected, dict):
-        for key in expected:
-            if key not in _BOOKKEEPING:
-                yield from _differences(f"{name}.{key}", found.get(key), expected[key])
-    elif found != expected:
-        yield name, f"it is {found!r}, where the model's is {expected!r}"
 
 
 def _same_bits(actual: torch.Tensor, expected: torch.Tensor) -> bool:
