@@ -109,7 +109,7 @@ def _both(script: Script, folder: Path, addition: str) -> list[tuple[float, int]
         with (folder / "common.py").open("a") as common:
             common.write(addition + ("" if is_checked else THREE_STEPS))
         if is_checked:
-            result = check(command, folder).raise_unless_passed()
+            result = check(command, folder, cold=True).raise_unless_passed()
             peak = max(rank.peak_memory_bytes for rank in result.ranks)
         else:
             subprocess.run(command, cwd=folder, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True)

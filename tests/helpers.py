@@ -1,15 +1,18 @@
 import os
-import subprocess
-import sys
-from pathlib import Path
 
+import pytest
 import yaml
 from safetensors.torch import load_file
 
 from parallelx.config.schema import ModelConfig
 from parallelx.models.spec import ModelSpec
+from tests.warm import ROOT, start_python
 
-ROOT = Path(__file__).parents[1]
+
+def sample(in_ci, *, breadth):
+    """The cases of a parametrized test, of which those in `breadth` run only in the third tier."""
+    cases = (case if isinstance(case, tuple) else (case,) for case in breadth)
+    return [*in_ci, *(pytest.param(*case, marks=pytest.mark.breadth) for case in cases)]
 
 
 def passed(result):
@@ -42,18 +45,12 @@ def spec_of(result):
     return ModelSpec(ModelConfig(**result.config["model"]), result.config["seed"])
 
 
-def start(arguments, folder, **options):
-    """Starts Python in `folder`, as a user would."""
-    environment = os.environ | {"PYTHONPATH": str(options.pop("path", ROOT)), "COLUMNS": "200"}
-    return subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
-        cwd=folder,
-        env=environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        **options,
-    )
+def start(arguments, folder, *, path=ROOT, cold=None, **options):
+    """Starts Python in `folder`, as a user would. By default a script starts cold, and a module warm (tests/warm/)."""
+    environment = os.environ | {"PYTHONPATH": str(path), "COLUMNS": "200"}
+    if cold is None:
+        cold = arguments[0] != "-m"
+    return start_python(arguments, folder, environment, cold=cold, **options)
 
 
 def finish(process):
@@ -64,12 +61,12 @@ def finish(process):
     return process.returncode, output
 
 
-def command(overrides, folder, *more, module="parallelx"):
-    return finish(start(["-m", module, *overrides.split(), *more], folder))
+def command(overrides, folder, *more, module="parallelx", cold=False):
+    return finish(start(["-m", module, *overrides.split(), *more], folder, cold=cold))
 
 
-def torchrun(ranks, script, folder, *arguments):
+def torchrun(ranks, script, folder, *arguments, cold=False):
     launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    status, output = finish(start([*launch, script, *arguments], folder))
+    status, output = finish(start([*launch, script, *arguments], folder, cold=cold))
     assert status == 0, output
     return output

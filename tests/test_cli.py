@@ -138,7 +138,7 @@ def test_fail_fast_stops_a_sweep_and_an_impossible_job_is_recorded(tmp_path):
 def test_a_sweep_records_refused_jobs_without_their_secrets(tmp_path):
     token = "hf_" + "x" * 34
     overrides = f"-m {TINY} parallel.data=100 wandb.mode=offline,mistake ~sweep.fail_fast data.tokenizer.token={token}"
-    status, screen = command(overrides, tmp_path)
+    status, screen = command(overrides, tmp_path, cold=True)
     assert (status, "Traceback" in screen) == (1, False), screen
     assert "wandb.mode=mistake is not allowed" in results(tmp_path)[1].reason
     assert [path for path in tmp_path.rglob("*") if path.is_file() and token.encode() in path.read_bytes()] == []
@@ -157,7 +157,9 @@ def test_the_wheel_runs_from_any_folder(tmp_path):
         shutil.copytree(ROOT / name, source / name)
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
-    status, output = finish(start(["-m", "pip", "install", "--no-deps", "--target", "site", source], tmp_path))
+    status, output = finish(
+        start(["-m", "pip", "install", "--no-deps", "--target", "site", source], tmp_path, cold=True)
+    )
     assert status == 0, output
     shutil.rmtree(source)
     job = ["-m", "parallelx", *TINY.split(), "parallel=tp2", "wandb.mode=disabled", "measure.repeats=0"]

@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks import grid
 from parallelx.config.compose import compose
-from tests.helpers import ROOT
+from tests.helpers import ROOT, finish, sample, start
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -47,15 +47,36 @@ def test_the_readmes_and_the_tutorials_jobs_compose(monkeypatch):
     assert {config.task.name for config in configs} >= {"auto", "train", "finetune"}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("line", [line for line in commands("docs/tutorial.md") if "HuggingFaceTB" not in line])
-def test_the_tutorial_runs(tmp_path, line):
+TUTORIAL = [line for line in commands("docs/tutorial.md") if "HuggingFaceTB" not in line]
+
+
+@pytest.fixture
+def offline_with_examples(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("offline_with_examples")
+@pytest.mark.parametrize("line", sample(TUTORIAL[:1], breadth=TUTORIAL[1:]))
+def test_the_tutorial_runs(tmp_path, line):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"}
+    environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)}
     done = subprocess.run(line, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
     fails = line.endswith("# fails")
     assert (done.returncode, done.stdout.startswith("FAIL")) == (int(fails), fails), done.stdout + done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("offline_with_examples")
+@pytest.mark.parametrize("line", TUTORIAL[1:])
+def test_the_rest_of_the_tutorial_runs_warm(tmp_path, line):
+    words = shlex.split(
+        line.replace("torchrun", shlex.join([sys.executable, "-m", "torch.distributed.run"])), comments=True
+    )
+    status, screen = finish(start(["-m", *words], tmp_path))
+    fails = line.endswith("# fails")
+    assert (status, bool(re.search("^FAIL", screen, re.MULTILINE))) == (int(fails), fails), screen
 
 
 def test_every_generated_section_names_its_commit():

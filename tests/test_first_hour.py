@@ -36,7 +36,7 @@ TINY = "model=gpt2 model.size=tiny wandb.mode=disabled"
 
 
 def test_the_version_is_our_own(tmp_path):
-    assert command("--version", tmp_path) == (0, f"parallelx {parallelx.__version__}\n")
+    assert command("--version", tmp_path, cold=True) == (0, f"parallelx {parallelx.__version__}\n")
 
 
 def test_tab_completion_works_in_bash(tmp_path):
@@ -112,7 +112,7 @@ def test_a_sweep_that_fills_its_disk_stops_with_a_sentence(tmp_path):
 
 
 def test_an_early_ctrl_c_shows_no_traceback(tmp_path):
-    process = start(["-m", "parallelx", *TINY.split()], tmp_path)
+    process = start(["-m", "parallelx", *TINY.split()], tmp_path, cold=True)
     # The fork server starts before Hydra is imported.
     while not psutil.Process(process.pid).children():
         time.sleep(0.005)

@@ -23,7 +23,9 @@ def train(batch):
 
 
 def start_check(folder, *command, flags=(), **options):
-    return start(["-m", "parallelx.check", "--out=out", "--wandb=disabled", *flags, "--", *command], folder, **options)
+    return start(
+        ["-m", "parallelx", "check", "--out=out", "--wandb=disabled", *flags, "--", *command], folder, **options
+    )
 
 
 def wait_until(condition):
@@ -40,11 +42,15 @@ def processes_in(folder):
 
 @pytest.fixture
 def checked(tmp_path):
-    """Checks a script in one process. With `head`, it starts with a model, an optimizer and `train`."""
+    """Checks a script in one process. With `head`, it starts with a model, an optimizer and `train`.
+
+    Without, it starts cold, which costs little where no torch is loaded.
+    """
 
     def run(script, *flags, head=True, command=(sys.executable,), **options):
         shutil.copy(SCRIPTS / "common.py", tmp_path)
         (tmp_path / "train.py").write_text(HEAD * head + textwrap.dedent(script))
+        options.setdefault("cold", not head)
         status, run.screen = finish(start_check(tmp_path, *command, "train.py", flags=flags, **options))
         result = Result.load(tmp_path / "out")
         assert status == (result.verdict != "pass"), run.screen

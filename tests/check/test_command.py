@@ -74,7 +74,7 @@ def test_nothing_outlives_the_check(number, tmp_path):
     (tmp_path / "out").mkdir()
     Result("pass", config={"task": {"name": "check"}}).save(tmp_path / "out")
     (tmp_path / "train.py").write_text(LEAVES_A_DAEMON + "open('started', 'w'); time.sleep(600)")
-    process = start_check(tmp_path, "sh", "-c", f"{sys.executable} train.py; touch uploaded")
+    process = start_check(tmp_path, "sh", "-c", f"{sys.executable} train.py; touch uploaded", cold=True)
     wait_until((tmp_path / "started").exists)
     process.send_signal(number)
     assert finish(process)[0] == (-number if number == signal.SIGKILL else 130)

@@ -27,7 +27,8 @@ pytestmark = pytest.mark.slow
 def test_a_correct_script_passes(name, dtype, tmp_path):
     if name == "SFTTrainer" and not importlib.util.find_spec("trl"):
         pytest.skip("TRL does not run on the lowest versions")
-    result = passed(CORRECT[name].check(tmp_path, dtype))
+    # One starts cold, so that the hooks go in as each library is imported.
+    result = passed(CORRECT[name].check(tmp_path, dtype, cold=name == "FSDP2"))
     assert {"first weights", "outputs", "loss", "gradients", "weights", "replicas"} <= {c.name for c in result.checks}
     assert (result.coverage.replayed_steps, result.config["dtype"], len(result.ranks)) == ([1, 2, 3], dtype, 2)
     assert any("Dropout was off" in note for note in result.notes)

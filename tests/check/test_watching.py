@@ -60,7 +60,7 @@ def test_the_scripts_run_gets_no_step_and_the_result_is_an_ordinary_one(checked,
             # `finish` without the check's hooks, so that all that the run holds gets to the server.
             wandb.Run._finish.__wrapped__(run)
     """
-    result = passed(checked(script, "--wandb=offline"))
+    result = passed(checked(script, "--wandb=offline", cold=True))
     assert any("finish its W&B run" in note for note in result.notes)
     assert b"own_setting" in logged_in.received and logged_in.finished_ids
     assert not any(text in logged_in.received for text in (b"watched_loss", b"private row", b"Zq7xLm2Vb9Tr"))

@@ -30,7 +30,7 @@ def test_every_row_counts_once_and_the_weights_add_up(rows, ranks, count):
         each.own["input_ids"].equal(tokens(rows)[own_rows(rows, rank=rank, ranks=ranks)])
         for rank, each in enumerate(divided)
     )
-    pieces = [piece for each in divided for piece in each.pieces(count)]
+    pieces = [piece for each in divided for piece in each.microbatches(count)]
     assert len(pieces) == ranks * count
     assert all(piece.batch.rows for piece in pieces)
     assert torch.cat([piece.batch["input_ids"] for piece in pieces if not piece.is_filler]).equal(tokens(rows))
@@ -51,7 +51,7 @@ def test_options_reach_every_piece_even_where_their_length_is_the_number_of_rows
 def test_a_batch_that_cannot_be_divided_runs_whole_on_the_first_rank(entry):
     batch = Batch({"input_ids": tokens(4), **entry})
     assert next(iter(entry)) in batch.indivisible
-    first, second = (split_batch(batch, rank=rank, ranks=2).pieces(2) for rank in (0, 1))
+    first, second = (split_batch(batch, rank=rank, ranks=2).microbatches(2) for rank in (0, 1))
     assert [piece.is_filler for piece in first + second] == [False, True, True, True]
     assert all(piece.batch is batch for piece in first + second)
 

@@ -50,7 +50,7 @@ def compare(layout, *, is_trained, autocast=None):
 
 @pytest.mark.slow
 def test_a_loss_may_differentiate_the_model_itself(tmp_path):
-    assert "compared" in torchrun(2, __file__, tmp_path)
+    assert "compared" in torchrun(2, __file__, tmp_path, cold=True)
 
 
 if __name__ == "__main__":

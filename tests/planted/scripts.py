@@ -3,12 +3,12 @@
 import os
 import shutil
 import socket
-import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from parallelx.result import Result
+from tests.warm import ROOT, start_python
 
 SCRIPTS = Path(__file__).parent / "training_scripts"
 
@@ -36,8 +36,8 @@ class Script:
         (folder / name).write_text(text)
         return [*self.launch(), name, f"--dtype={dtype}", *arguments]
 
-    def check(self, folder: Path, dtype: str = "float32", *flags: str) -> Result:
-        return check(self.command(folder, dtype), folder, *flags)
+    def check(self, folder: Path, dtype: str = "float32", *flags: str, cold: bool = False) -> Result:
+        return check(self.command(folder, dtype), folder, *flags, cold=cold)
 
     def is_right(self, result: Result) -> bool:
         """Whether it passed, or if it is faulty, failed with that diagnosis alone."""
@@ -58,12 +58,15 @@ class Script:
         return [sys.executable] + (["-m", *modules[self.launcher].split()] if self.launcher != "python" else [])
 
 
-def check(command: list[str], folder: Path, *flags: str) -> Result:
-    arguments = [sys.executable, "-m", "parallelx.check", "--out=checked", "--wandb=disabled", *flags, "--", *command]
-    variables = {"PYTHONPATH": str(SCRIPTS.parents[2]), "OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
-    ended = subprocess.run(arguments, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
+def check(command: list[str], folder: Path, *flags: str, cold: bool = False) -> Result:
+    """Unless `cold`, every Python of the check and of the command is a fork of a warm one."""
+    arguments = ["-m", "parallelx", "check", "--out=checked", "--wandb=disabled", *flags, "--", *command]
+    variables = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
+    process = start_python(arguments, folder, os.environ | variables, cold=cold)
+    screen, _ = process.communicate()
+    assert (folder / "checked/result.json").exists(), screen
     result = Result.load(folder / "checked")
-    assert ended.returncode == (result.verdict != "pass"), ended.stderr
+    assert process.returncode == (result.verdict != "pass"), screen
     return result
 
 

@@ -37,7 +37,7 @@ def test_the_command_reports_several_folders_without_heavy_imports(tmp_path):
 def test_ctrl_c_during_the_imports_shows_no_traceback(tmp_path, module):
     # The working folder comes first on the import path.
     (tmp_path / "jinja2.py").write_text("raise KeyboardInterrupt")
-    assert finish(start(["-m", *module.split(), "."], tmp_path)) == (130, "Interrupted.\n")
+    assert finish(start(["-m", *module.split(), "."], tmp_path, cold=True)) == (130, "Interrupted.\n")
 
 
 @pytest.mark.parametrize(

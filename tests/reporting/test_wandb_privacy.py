@@ -52,7 +52,7 @@ def test_keys_in_a_prompt_and_on_the_command_line_reach_no_file(tmp_path, monkey
     (tmp_path / "talk.py").write_text(f"def aloud(model): print('I was given', {keys[2]!r})")
     settings = "model=gpt2 model.size=tiny task=generate task.max_new_tokens=2 task.seq_len=128 measure.repeats=0"
     secrets = [f"task.prompts=['use {keys[0]} or {keys[1]}']", f"task.options.api_key={keys[2]}", "patch=talk.aloud"]
-    status, screen = command(f"{settings} wandb.mode=offline hydra.run.dir=job", tmp_path, *secrets)
+    status, screen = command(f"{settings} wandb.mode=offline hydra.run.dir=job", tmp_path, *secrets, cold=True)
     assert status == 0, screen
     assert json.loads((tmp_path / "job/result.json").read_text())["config"]["task"]["prompts"] == [
         "use REDACTED or REDACTED"
