@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 import traceback
+import weakref
 from pathlib import Path
 from types import FunctionType, ModuleType
 
@@ -86,7 +87,8 @@ def _report_to_check(environment):
 
 def _start_afresh(environment, kept_descriptors):
     """Give up what a new process would not have inherited."""
-    # The parent's garbage must not close descriptors or remove files that are still the parent's.
+    # The parent's objects must not close descriptors or remove files that are still the parent's.
+    weakref.finalize._registry.clear()
     gc.freeze()
     gc.enable()
     signal.set_wakeup_fd(-1)

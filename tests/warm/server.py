@@ -12,7 +12,7 @@ from multiprocessing.reduction import recv_handle
 
 from tests.warm.program import fork_python_children
 
-# Not DeepSpeed: it changes what other libraries do, and most programs never import it.
+# Not DeepSpeed, which changes what other libraries do, nor wandb, whose temporary folders the forks would share.
 MODULES = [
     "parallelx.ranks.local.preload",
     "parallelx.cli",
@@ -26,7 +26,6 @@ MODULES = [
     "transformers.models.gpt2.modeling_gpt2",
     "transformers.models.llama.modeling_llama",
     "transformers.trainer",
-    "wandb",
 ]
 
 
