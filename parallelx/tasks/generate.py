@@ -18,7 +18,7 @@ from parallelx.tasks.forward import with_text
 from parallelx.verify.compare import Evidence
 from parallelx.verify.modules import ModuleVerdict, judge_modules
 from parallelx.verify.observation import Observation
-from parallelx.verify.pieces import Piece, spans_of
+from parallelx.verify.pieces import MicroBatchTrace, spans_of
 from parallelx.verify.replay import Weights
 from parallelx.verify.tokens import NO_TIE, Tokens, first_false_tie, partings, place_of
 
@@ -198,7 +198,7 @@ class Generate(Task):
         tokens, prompts, replayer = evidence.ours.values[name], job.workload.prompts or {}, evidence.replayer
         spans = {id(piece): span for span, piece in spans_of(replayer.pieces.get(_stretch(name), []), prompts)}
 
-        def work(runner: Runner, contexts: list[tuple[Piece, Any]]) -> None:
+        def work(runner: Runner, contexts: list[tuple[MicroBatchTrace, Any]]) -> None:
             runner.set_training(False)
             for piece, context in contexts:
                 own = dataclasses.replace(job, workload=dataclasses.replace(job.workload, prompts=piece.inputs))

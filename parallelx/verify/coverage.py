@@ -1,7 +1,7 @@
 """What a run did not reach: parameters that nothing read, and those that got no gradient."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Any
 
 import torch
@@ -51,10 +51,14 @@ class _Reads(TorchFunctionMode):
         return result
 
 
-def without_gradient(model: nn.Module, gradients: Mapping[str, torch.Tensor]) -> list[str]:
+def without_gradient(
+    model: nn.Module, gradients: Mapping[str, torch.Tensor], among: Set[str] | None = None
+) -> list[str]:
     """The trained parameters whose gradient is absent or zero; in a stack of experts, each such expert."""
     names = []
     for name, parameter in model.named_parameters():
+        if among is not None and name not in among:
+            continue
         gradient = gradients.get(name)
         if parameter.requires_grad and (gradient is None or not gradient.count_nonzero()):
             names.append(name)

@@ -23,6 +23,8 @@ _NOISE_CAP = 4
 _CHUNK = 2**18
 # The plain model's error in fewer values than this is a poor estimate of the noise.
 _FEW_VALUES = 8
+# Further runs take a replay each, and cannot excuse most parameters for being this many times past their limits.
+_BEYOND_LUCK = 1000
 
 
 @dataclass
@@ -80,12 +82,14 @@ def judge_gradients(
     limits = {name: math.hypot(tolerance.limit(own, typical), packing.get(name, 0)) for name, own in noises.items()}
     errors = {name: error(name, ours[name]() if name in ours else None) for name in scales}
     wrong = [name for name in scales if not errors[name] <= limits[name]]
-    for further in more_noise if wrong and all(math.isfinite(errors[name]) for name in wrong) else ():
-        for name in wrong:
-            if math.isfinite(noise := error(name, further.get(name))):
-                limits[name] = max(limits[name], tolerance.limit(noise))
-        if not (wrong := [name for name in wrong if errors[name] > limits[name]]):
-            break
+    is_hopeless = 2 * sum(errors[name] > _BEYOND_LUCK * limits[name] for name in wrong) > len(scales)
+    if wrong and not is_hopeless and all(math.isfinite(errors[name]) for name in wrong):
+        for further in more_noise:
+            for name in wrong:
+                if math.isfinite(noise := error(name, further.get(name))):
+                    limits[name] = max(limits[name], tolerance.limit(noise))
+            if not (wrong := [name for name in wrong if errors[name] > limits[name]]):
+                break
     too_noisy = [name for name in scales if limits[name] > tolerance.too_noisy]
     shown = wrong[0] if wrong else max(scales, key=lambda name: errors[name] / limits[name])
     check = verdict_on("gradients", errors[shown], limits[shown], shown)

@@ -8,7 +8,7 @@ between layers, is judged on our input to it, with no gap, and noise cannot comp
 import collections
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +21,7 @@ from parallelx.result import LOCATED, Check, LayerError
 from parallelx.utils.internals import in_backward
 from parallelx.verify.distance import Distance, distance_between, norm_of
 from parallelx.verify.explain import explain
-from parallelx.verify.pieces import ALIKE, Boundary, Piece, Reader
+from parallelx.verify.pieces import ALIKE, Boundary, MicroBatchTrace, Reader
 from parallelx.verify.record import main_output, replaced
 from parallelx.verify.tensor_file import TensorFile
 from parallelx.verify.tolerance import Tolerance, verdict_on
@@ -46,13 +46,17 @@ class ModuleReplay:
     file: TensorFile
     # Modules whose calls cannot be matched with ours one for one.
     unmatched: set[str]
+    # Whether the ranks may have made more calls at the end than the plain model does.
+    may_run_on: bool = False
     outputs: dict[_Key, _Replayed] = field(default_factory=dict)
     gradients: dict[_Key, _Replayed] = field(default_factory=dict)
     biases: dict[str, torch.Tensor] = field(default_factory=dict)
+    # The parameters' gradients, if the run had a backward.
+    parameters: Mapping[str, torch.Tensor] = field(default_factory=dict)
 
     @contextlib.contextmanager
-    def substituting(self, model: Any, number: int, piece: Piece, *, may_run_on: bool = False) -> Iterator[None]:
-        """A context in which `model` runs `piece`. With `may_run_on`, ours may have made more calls at the end."""
+    def substituting(self, model: Any, number: int, piece: MicroBatchTrace) -> Iterator[None]:
+        """A context in which `model` runs `piece`."""
         modules, counts = dict(model.named_modules()), collections.Counter[str]()
         names = [name for name in piece.modules if name not in self.unmatched and _is_alike(name, modules, piece)]
         mask = None if model.config.is_encoder_decoder else piece.inputs.get("attention_mask")
@@ -76,7 +80,7 @@ class ModuleReplay:
             yield
         for name in names:
             made = len(piece.modules[name])
-            if counts[name] > made or (0 < counts[name] < made and not may_run_on):
+            if counts[name] > made or (0 < counts[name] < made and not self.may_run_on):
                 self.unmatched.add(name)
 
     def _exchange(self, key: _Key, own: torch.Tensor, boundary: Boundary, mask: Any) -> torch.Tensor | None:
@@ -110,7 +114,12 @@ class ModuleVerdict:
 
 
 def judge_modules(
-    truth: ModuleReplay, noise_run: ModuleReplay, tolerance: Tolerance, ranks: tuple[int, ...], *, backward: bool
+    truth: ModuleReplay,
+    noise_run: ModuleReplay,
+    tolerance: Tolerance,
+    ranks: tuple[int, ...],
+    *,
+    backward: bool = False,
 ) -> ModuleVerdict | None:
     """Judge each module's outputs, or with `backward` the gradients that reached it. None if none could be compared."""
     true, noisy = (run.gradients if backward else run.outputs for run in (truth, noise_run))
@@ -169,7 +178,7 @@ def _positions(mask: Any, output: torch.Tensor) -> torch.Tensor | None:
     return mask.flatten().bool() if output.shape[:-1] in (mask.shape, (mask.numel(),)) else None
 
 
-def _is_alike(name: str, modules: dict[str, nn.Module], piece: Piece) -> bool:
+def _is_alike(name: str, modules: dict[str, nn.Module], piece: MicroBatchTrace) -> bool:
     """Whether the plain model has this module, inside modules of the same classes as ours.
 
     An engine may swap a layer for one that does the same, but inside a swapped block, names may mean other things.

@@ -7,8 +7,11 @@ import torch
 
 from parallelx.errors import Unsupported
 from parallelx.result import Check
-from parallelx.verify.compare import Evidence
+from parallelx.verify.distance import Distance, distance_between
+from parallelx.verify.explain import explain
 from parallelx.verify.observation import Observation
+from parallelx.verify.tensor_file import StoredTensor
+from parallelx.verify.tolerance import Tolerance, verdict_on
 
 # The name under which a forward without gradients is watched.
 FORWARD = "forward pass"
@@ -36,13 +39,49 @@ def record_outputs(observation: Observation, output: Mapping[str, Any], rows: in
         observation.record(name, value)
 
 
-def check_outputs(evidence: Evidence, batch: Mapping[str, Any], config: Any) -> list[Check]:
-    """A check of each output. That of `logits` comes first."""
-    names = sorted(evidence.truth.values["outputs"], key=lambda name: name != "logits")
-    return [evidence.output(name, mask=unpadded(batch, config)) for name in names]
+def compare_output(
+    name: str,
+    actual: StoredTensor | None,
+    truth: StoredTensor,
+    noisy: StoredTensor,
+    tolerance: Tolerance,
+    factors: tuple[int, ...] = (),
+    *,
+    mask: torch.Tensor | None = None,
+    noise: float = 0.0,
+) -> tuple[Check, float | None]:
+    """Compare the vectors along the last dim at the positions in `mask`, a few rows at a time.
+
+    `noise` is a floor for the noise. Also returns the smallest fault in the whole output that would have shown.
+    """
+    if actual is None or actual.stored.shape != truth.stored.shape:
+        found = "missing" if actual is None else f"of shape {actual.stored.shape}"
+        detail = f"{found}, where the reference has {truth.stored.shape}"
+        return Check(name, False, None, None, name, detail, where_kind="output"), None
+
+    def distance_in(rows: slice) -> Distance:
+        sides = actual.rows(rows), truth.rows(rows), noisy.rows(rows)
+        return distance_between(*sides, tolerance, mask=None if mask is None else mask[rows], noise=noise)
+
+    distance, rows = max(((distance_in(rows), rows) for rows in actual.spans()), key=lambda pair: pair[0].share)
+    check = verdict_on(name, distance.error, distance.limit, name)
+    if not check.passed:
+        likeness = explain(actual.rows(rows), truth.rows(rows), ranks=factors)
+        check.detail = f"judged by {distance.measure}" + (f"; {likeness}" if likeness else "")
+        check.where_kind = "output"
+    elif distance.resolution > tolerance.too_noisy:
+        check.decided = False
+        check.detail = "the plain model's own are too noisy to decide"
+    return check, distance.resolution
 
 
 def unpadded(batch: Mapping[str, Any], config: Any) -> torch.Tensor | None:
     """The positions that are not padding. Outputs at the others mean nothing, and attention kernels differ on them."""
     mask = None if config.is_encoder_decoder else batch.get("attention_mask")
     return mask.bool() if isinstance(mask, torch.Tensor) else None
+
+
+def check_outputs(evidence: Any, batch: Mapping[str, Any], config: Any) -> list[Check]:
+    """For the callers that have not moved to the judge yet."""
+    names = sorted(evidence.truth.values["outputs"], key=lambda name: name != "logits")
+    return [evidence.output(name, mask=unpadded(batch, config)) for name in names]

@@ -12,7 +12,7 @@ import torch
 
 from parallelx.models.structure import ancestors
 from parallelx.utils.trees import tensors
-from parallelx.verify.record import ModelCall, ModuleCall, Recording, Value, call_counts
+from parallelx.verify.record import ModelCall, ModuleCall, OutputPath, Recording, Value, call_counts
 from parallelx.verify.routing import Choices
 from parallelx.verify.row_parts import RowParts, rows_of, take_rows
 from parallelx.verify.tensor_file import StoredTensor, raw_bytes
@@ -34,7 +34,7 @@ class Boundary:
 
 
 @dataclass
-class Piece:
+class MicroBatchTrace:
     """What the whole model did on one micro-batch, gathered from all stages and tensor ranks."""
 
     inputs: dict[str, Any]
@@ -42,7 +42,7 @@ class Piece:
     # Each choice of experts, as the output of the module that made it.
     routers: dict[str, list[Boundary]] = field(default_factory=dict)
     # The gradients that reached the model's outputs; None for one that each tensor rank had only a part of.
-    seeds: dict[tuple[str, int], Reader | None] = field(default_factory=dict)
+    seeds: dict[OutputPath, Reader | None] = field(default_factory=dict)
     classes: dict[str, str] = field(default_factory=dict)
 
     @functools.cached_property
@@ -63,7 +63,7 @@ class Piece:
         start = min(starts, key=lambda start: start in taken, default=None)
         return None if start is None else slice(start, start + len(own))
 
-    def divided(self, parts: RowParts) -> list["Piece"]:
+    def divided(self, parts: RowParts) -> list["MicroBatchTrace"]:
         """Cut this piece into pieces of fewer rows, leaving out values that do not run along rows and positions."""
         leading = rows_of(self.inputs).shape[:2]
         if not parts.size or parts.size >= leading[0]:
@@ -81,8 +81,8 @@ class Piece:
             output = of_rows(call.output, rows, is_gradient=False)
             return Boundary(call.time, output, of_rows(call.gradient, rows), call.spread)
 
-        def part(rows: slice) -> "Piece":
-            piece = Piece(take_rows(self.inputs, rows), classes=self.classes)
+        def part(rows: slice) -> "MicroBatchTrace":
+            piece = MicroBatchTrace(take_rows(self.inputs, rows), classes=self.classes)
             for name, calls in self.modules.items():
                 piece.modules[name] = [boundary(call, rows) for call in calls]
             piece.choices = {
@@ -90,7 +90,7 @@ class Piece:
                 for name, made in self.choices.items()
             }
             for key, read in self.seeds.items():
-                share = parts.share(piece.inputs, self.inputs) if key[0] == "loss" else None
+                share = parts.share(piece.inputs, self.inputs) if key == ("loss",) else None
                 piece.seeds[key] = of_rows(read, rows) if share is None else read and times(read, share)
             return piece
 
@@ -105,14 +105,14 @@ def _scaled(rows: slice, factor: int) -> slice:
     return slice(rows.start * factor, rows.stop * factor)
 
 
-def join_recordings(recordings: list[Recording]) -> dict[str, list[Piece]]:
+def join_recordings(recordings: list[Recording]) -> dict[str, list[MicroBatchTrace]]:
     """For each stretch that was watched, its pieces. The first recording of each tensor group has the tensors."""
     # Only recordings that come from several machines bring their bytes along.
     share_a_clock = all(recording.file.contents is None for recording in recordings)
     groups = collections.defaultdict(list)
     for recording in recordings:
         groups[recording.data_rank, recording.stage].append(recording)
-    joined: dict[str, dict[Any, Piece]] = collections.defaultdict(dict)
+    joined: dict[str, dict[Any, MicroBatchTrace]] = collections.defaultdict(dict)
     for (data_rank, _), (first, *others) in sorted(groups.items()):
         for name, calls in first.calls.items():
             repeats: collections.Counter[Any] = collections.Counter()
@@ -122,13 +122,13 @@ def join_recordings(recordings: list[Recording]) -> dict[str, list[Piece]]:
                 repeats[digest, call_counts(call)] += 1
                 key = data_rank, digest, repeats[digest, call_counts(call)]
                 peers = [(other.calls.get(name, [])[number:] or [ModelCall({})])[0] for other in others]
-                _add(joined[name].setdefault(key, Piece(call.inputs)), first, call, peers, share_a_clock)
+                _add(joined[name].setdefault(key, MicroBatchTrace(call.inputs)), first, call, peers, share_a_clock)
     return {name: list(pieces.values()) for name, pieces in joined.items()}
 
 
-def spans_of(pieces: list[Piece], batch: dict[str, Any]) -> list[tuple[slice, Piece]]:
+def spans_of(pieces: list[MicroBatchTrace], batch: dict[str, Any]) -> list[tuple[slice, MicroBatchTrace]]:
     """The pieces that are rows of `batch`, with those rows. One that only stands in for a missing row comes first."""
-    spans: list[tuple[slice, Piece]] = []
+    spans: list[tuple[slice, MicroBatchTrace]] = []
     for piece in pieces:
         taken = {row for span, _ in spans for row in range(span.start, span.stop)}
         if span := piece.span_in(batch, taken):
@@ -136,7 +136,9 @@ def spans_of(pieces: list[Piece], batch: dict[str, Any]) -> list[tuple[slice, Pi
     return spans
 
 
-def _add(piece: Piece, recording: Recording, call: ModelCall, peers: list[ModelCall], share_a_clock: bool) -> None:
+def _add(
+    piece: MicroBatchTrace, recording: Recording, call: ModelCall, peers: list[ModelCall], share_a_clock: bool
+) -> None:
     def agreed(values: list[Value | None], *, within: float = 0.0) -> Reader | None:
         first = values[0]
         if len(values) <= len(peers) or first is None or first.stored is None:

@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from parallelx.utils.hooks import WatchingHook
-from parallelx.utils.trees import map_tensors, tensors
+from parallelx.utils.trees import map_tensors, named_tensors, tensors
 from parallelx.utils.watching import Watched, Watcher, as_it_is
 from parallelx.verify.compact import fingerprint
 from parallelx.verify.routing import intercepting_choices, routing_modules
@@ -23,6 +23,12 @@ from parallelx.verify.tensor_file import Stored, TensorFile, raw_bytes
 
 # Past this, a rank records no more outputs, and the rest of the model is replayed as one piece.
 MOST_RECORDED_BYTES = 2**30
+CUT_SHORT = (
+    "A rank records at most 1 GiB, so the later modules were replayed together. "
+    "A smaller batch has each one judged on its own."
+)
+# The keys and indices that lead to one tensor in a model's output.
+OutputPath = tuple[Any, ...]
 
 
 @dataclass
@@ -49,9 +55,8 @@ class ModelCall:
     inputs: dict[str, Any]
     modules: dict[str, list[ModuleCall]] = field(default_factory=dict)
     choices: dict[str, list[ModuleCall]] = field(default_factory=dict)
-    # The gradients that reached the model's outputs, by the output's name and the tensor's position in it.
-    # That of the loss is this call's share of the batch's loss, times any scale.
-    seeds: dict[tuple[str, int], Value] = field(default_factory=dict)
+    # The gradients that reached the model's outputs. The loss's is the call's share of the batch's, times any scale.
+    seeds: dict[OutputPath, Value] = field(default_factory=dict)
 
 
 @dataclass
@@ -140,18 +145,17 @@ class Recorder:
         if call is None or not call.modules or not hasattr(output, "to_tuple") or not torch.is_grad_enabled():
             return None
         views = {}
-        for name, entry in output.items():
-            for position, value in enumerate(tensors(entry)):
-                if value.requires_grad and id(value) not in views and not isinstance(value, DTensor):
-                    views[id(value)] = _watched_view(value, functools.partial(self._note_seed, call, (name, position)))
+        for path, value in named_tensors(output):
+            if value.requires_grad and id(value) not in views and not isinstance(value, DTensor):
+                views[id(value)] = _watched_view(value, functools.partial(self._note_seed, call, path))
         return map_tensors(lambda value: views.get(id(value), value), output)
 
-    def _note_seed(self, call: ModelCall, key: tuple[str, int], gradient: torch.Tensor) -> None:
+    def _note_seed(self, call: ModelCall, path: OutputPath, gradient: torch.Tensor) -> None:
         if gradient.numel():
-            call.seeds[key] = self._value(gradient)
+            call.seeds[path] = self._value(gradient)
         else:
             # A piece that counts for nothing goes backward from its logits, which a chunked loss leaves empty.
-            call.seeds.setdefault(("loss", 0), self._value(gradient.sum()))
+            call.seeds.setdefault(("loss",), self._value(gradient.sum()))
 
     def _note_choice(self, name: str, _scores: torch.Tensor, chosen: torch.Tensor) -> None:
         if self._open and not isinstance(chosen, DTensor) and (whole := self._watch(name, chosen).values()) is not None:

@@ -13,7 +13,7 @@ import torch
 from parallelx.result import Check
 from parallelx.verify.models import redrawn
 from parallelx.verify.modules import ModuleReplay
-from parallelx.verify.pieces import Piece, Reader, spans_of
+from parallelx.verify.pieces import MicroBatchTrace, Reader, spans_of
 from parallelx.verify.relu_flips import NearZero, ReluFlips
 from parallelx.verify.routing import Choices, Follower, check_routing
 from parallelx.verify.row_parts import RowParts, count_rows
@@ -66,7 +66,7 @@ class Replayer(Generic[Plain]):
     # Makes the truth's model if given True, and else the other.
     build: Callable[[bool], Plain]
     tolerance: Tolerance
-    pieces: dict[str, list[Piece]]
+    pieces: dict[str, list[MicroBatchTrace]]
     folder: Path
     # The sizes of the axes that split the model, the tensor axis first, by which a wrong result is often scaled.
     ranks: tuple[int, ...] = ()
@@ -124,7 +124,7 @@ class Replayer(Generic[Plain]):
 
     def more_noise_by_module(
         self,
-        work: Callable[[Plain, list[tuple[Piece, Any]]], T],
+        work: Callable[[Plain, list[tuple[MicroBatchTrace, Any]]], T],
         stretch: str,
         weights: Weights | None,
         unmatched: set[str],
@@ -136,7 +136,7 @@ class Replayer(Generic[Plain]):
 
     def by_module(
         self,
-        work: Callable[[Plain, list[tuple[Piece, Any]]], T],
+        work: Callable[[Plain, list[tuple[MicroBatchTrace, Any]]], T],
         stretch: str,
         weights: Weights | None = None,
         *,
@@ -187,13 +187,14 @@ class Replayer(Generic[Plain]):
 
     def _substituted(
         self,
-        work: Callable[[Plain, list[tuple[Piece, Any]]], T],
+        work: Callable[[Plain, list[tuple[MicroBatchTrace, Any]]], T],
         plain: Plain,
-        pieces: list[Piece],
+        pieces: list[MicroBatchTrace],
         replay: ModuleReplay,
         follower: Follower,
         may_run_on: bool,
     ) -> T:
+        replay.may_run_on = may_run_on
         parts = enumerate(part for piece in pieces for part in piece.divided(plain.parts))
         return work(
             plain, [(part, _substituting(replay, follower, plain.model, at, part, may_run_on)) for at, part in parts]
@@ -229,10 +230,10 @@ class Replayer(Generic[Plain]):
 
 @contextlib.contextmanager
 def _substituting(
-    replay: ModuleReplay, follower: Follower, model: Any, number: int, piece: Piece, may_run_on: bool
+    replay: ModuleReplay, follower: Follower, model: Any, number: int, piece: MicroBatchTrace, may_run_on: bool
 ) -> Iterator[None]:
     with (
         follower.following(model, [(slice(0, 1), piece.choices)], 1, RowParts()),
-        replay.substituting(model, number, piece, may_run_on=may_run_on),
+        replay.substituting(model, number, piece),
     ):
         yield

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from parallelx.errors import Unsupported
-from parallelx.utils.trees import tensors
+from parallelx.utils.trees import named_tensors
 from parallelx.verify.coverage import without_gradient
 from parallelx.verify.distance import norm_of
 from parallelx.verify.gradients import GradientVerdict, judge_gradients
 from parallelx.verify.modules import ModuleVerdict, judge_modules
-from parallelx.verify.pieces import Piece, Reader
+from parallelx.verify.pieces import MicroBatchTrace, Reader
 from parallelx.verify.replay import Replayable, Replayer, Weights
 
 Gradients = Mapping[str, torch.Tensor]
@@ -88,9 +88,9 @@ def replay_step_by_module(
     """
     seeds = [piece.seeds for piece in replayer.pieces.get(stretch, [])]
     backward = backward and all(each and all(each.values()) for each in seeds)
-    has_other_outputs = any(name not in ("loss", "logits") for each in seeds for name, _ in each)
+    has_other_outputs = any(name not in ("loss", "logits") for each in seeds for name, *_ in each)
 
-    def work(plain: Replayable, contexts: list[tuple[Piece, Any]]) -> Gradients:
+    def work(plain: Replayable, contexts: list[tuple[MicroBatchTrace, Any]]) -> Gradients:
         plain.set_training(True)
         with torch.no_grad():
             # transformers hooks the layers whose outputs it returns at its first call, and must do so before we do.
@@ -99,7 +99,7 @@ def replay_step_by_module(
         for piece, context in contexts:
             with context, torch.set_grad_enabled(backward):
                 output = plain.call(piece.inputs)
-                ends = [(tensors(output[name])[at], read) for (name, at), read in piece.seeds.items() if backward]
+                ends = [(dict(named_tensors(output))[at], read) for at, read in piece.seeds.items() if backward]
                 pairs = [(end, read().to(end)) for end, read in ends if read and end.requires_grad]
                 if pairs:
                     torch.autograd.backward([end for end, _ in pairs], [seed for _, seed in pairs])
@@ -125,7 +125,7 @@ def _scale_of(
     seeds: list[dict[tuple[str, int], Reader | None]], replayed: Gradients, ours: Mapping[str, Reader]
 ) -> float:
     """The factor by which the engine scaled the loss: the replayed gradients have it, and ours do not."""
-    reads = [(name, read) for each in seeds for (name, _), read in each.items() if read]
+    reads = [(name, read) for each in seeds for (name, *_), read in each.items() if read]
     if not any(name != "loss" and read().any() for name, read in reads):
         # The pieces' shares of the loss add up to one.
         return sum(float(read().sum()) for name, read in reads if name == "loss")
@@ -134,7 +134,7 @@ def _scale_of(
 
 
 def replay_forward_by_module(replayer: Replayer, stretch: str, *, training: bool = False) -> ModuleVerdict | None:
-    def work(plain: Replayable, contexts: list[tuple[Piece, Any]]) -> None:
+    def work(plain: Replayable, contexts: list[tuple[MicroBatchTrace, Any]]) -> None:
         plain.set_training(training)
         for piece, context in contexts:
             with context, torch.no_grad():

@@ -18,7 +18,7 @@ from parallelx.result import Check
 from parallelx.utils.trees import named_tensors, tensors
 from parallelx.verify.distance import norm_of
 from parallelx.verify.modules import ModuleVerdict, judge_modules
-from parallelx.verify.pieces import Piece
+from parallelx.verify.pieces import MicroBatchTrace
 from parallelx.verify.replay import Replayer
 from parallelx.verify.routing import Follower, check_routing
 from parallelx.verify.row_parts import RowParts
@@ -103,7 +103,7 @@ class Passes:
     def modules(self, batch: MicroBatch) -> ModuleVerdict | None:
         """Compare each module's output, replayed on the ranks' own input to it. None if none was recorded."""
 
-        def work(plain: PlainModel, contexts: list[tuple[Piece, Any]]) -> None:
+        def work(plain: PlainModel, contexts: list[tuple[MicroBatchTrace, Any]]) -> None:
             plain.follow(batch.call)
             for _, context in contexts:
                 with context, torch.no_grad():

@@ -9,7 +9,7 @@ import torch
 
 from parallelx.check.folder import RecordFolder
 from parallelx.check.record import Call, Parameter, Step
-from parallelx.verify.pieces import Piece, join_recordings
+from parallelx.verify.pieces import MicroBatchTrace, join_recordings
 
 
 @dataclass(eq=False)
@@ -21,7 +21,7 @@ class MicroBatch:
     # Its place among that data rank's calls of the model.
     number: int
     # The modules' outputs and the routing, as far as they were recorded.
-    piece: Piece | None
+    piece: MicroBatchTrace | None
 
 
 @dataclass

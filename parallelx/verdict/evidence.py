@@ -1,0 +1,60 @@
+"""What a job's `Task.check` gets."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from parallelx.result import Check
+from parallelx.verdict.judge import Judge
+from parallelx.verdict.record.step import Call
+from parallelx.verdict.reference.reference import StepWeights
+from parallelx.verify.observation import Observation
+from parallelx.verify.outputs import compare_output
+from parallelx.verify.pieces import MicroBatchTrace
+
+_REPLAYS = itertools.count()
+
+
+@dataclass
+class Evidence:
+    """The ranks' observation beside the plain model's, and the judge that replays what the ranks recorded."""
+
+    ours: Observation
+    # The plain model at the job's dtype, the widest run of it, and the run whose distance from that is the noise.
+    plain: Observation
+    truth: Observation
+    noise_run: Observation
+    plain_runner: Callable[[], Any]
+    judge: Judge
+    # By the section in which the task had them recorded.
+    traces: dict[str, list[MicroBatchTrace]]
+
+    def output(
+        self, name: str, *, mask: torch.Tensor | None = None, ours: str | None = None, noise: float = 0.0
+    ) -> Check:
+        """Compare the vectors along the last dim at the positions in `mask`. `noise` is a floor for the noise."""
+        judge, own_name = self.judge, ours or name
+        actual = self.ours.reader(own_name) if own_name in self.ours else None
+        sides = actual, self.truth.reader(name), self.noise_run.reader(name)
+        check, resolution = compare_output(
+            name, *sides, judge.tolerance, judge.reference.factors, mask=mask, noise=noise
+        )
+        judge.findings.note_resolution("outputs", resolution)
+        return check
+
+    def replayed(
+        self, observe: Callable[[Any, Observation], None], call: Call, weights: StepWeights | None = None
+    ) -> "Evidence":
+        """This evidence with a truth and a noise run that `observe` makes anew, with the call's routing."""
+
+        def work(plain: Any) -> Observation:
+            observation = Observation(self.judge.reference.folder / f"replay{next(_REPLAYS)}")
+            observe(plain, observation)
+            return observation
+
+        truth, noise_run = self.judge.replayer.whole(work, call, weights)
+        return dataclasses.replace(self, truth=truth, noise_run=noise_run)

@@ -1,0 +1,381 @@
+"""The verdict on one training step. A job, a fine-tuning run, `model.verify` and `check` all get theirs here.
+
+The plain model replays the step from the weights that the ranks had, twice: in a wider dtype, which gives the truth,
+and in the ranks' own, whose distance from the truth is the noise. What the ranks computed may be a fixed multiple of
+that noise from the truth. docs/verdict.md has the numbers.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from parallelx.errors import NoReference, Unsupported
+from parallelx.result import Check, Coverage
+from parallelx.utils import progress
+from parallelx.verdict.findings import Diverged, Findings, RandomModel
+from parallelx.verdict.record.step import EVALUATION_LOSS, LOSS, NORM, Call, LazyTensors, StepRecord
+from parallelx.verdict.reference.reference import Reference, StepWeights
+from parallelx.verdict.replay import (
+    Gradients,
+    ReplayedCall,
+    ReplayedStep,
+    Replayer,
+    among_trained,
+    run_forward,
+    run_forward_and_backward,
+)
+from parallelx.verify.distance import norm_of
+from parallelx.verify.gradients import GradientVerdict, judge_gradients
+from parallelx.verify.modules import ModuleVerdict, judge_modules
+from parallelx.verify.outputs import compare_output
+from parallelx.verify.pieces import Reader, times
+from parallelx.verify.tolerance import SHARP_ENOUGH, verdict_on, worst_of
+
+# A rank's part of a batch may have larger gradients than the whole, and so overflow sooner.
+_ROOM_FOR_OVERFLOW = 16
+# The error of a smaller loss or norm is taken relative to this.
+LEAST_SIZE = 1e-3
+
+
+@dataclass
+class StepVerdict:
+    """What a caller needs to go on from a step: to replay its update, or to diagnose its failure."""
+
+    outputs: list[Check] = field(default_factory=list)
+    gradients: GradientVerdict | None = None
+    # The ranks' gradients as they were compared, and the plain model's step in the wider dtype and in the ranks'.
+    actual: Mapping[str, Reader] = field(default_factory=dict)
+    truth: ReplayedStep | None = None
+    noisy: ReplayedStep | None = None
+    # The ranks' 16-bit forward was the plain model's to the bit, so `noisy` has the gradients that were expected.
+    shares_forward: bool = False
+
+
+def run_judge(reference: Reference, work: Callable[["Judge"], object]) -> Findings:
+    """Let `work` hand its records to a judge. It starts again if the plain model fails in the wider dtype."""
+    judge = Judge(reference)
+
+    def attempt(_: Reference) -> None:
+        nonlocal judge
+        judge = Judge(reference)
+        with judge.findings.keeping_failures():
+            work(judge)
+
+    try:
+        reference.run(attempt)
+    except Unsupported as error:
+        judge.findings.undecided = error
+    findings = judge.findings
+    findings.coverage.never_ran = judge.replayer.never_ran or []
+    for note in reference.notes:
+        findings.note(note)
+    findings.has_relu_flips = judge.replayer.has_relu_flips
+    return findings
+
+
+class Judge:
+    """Compares records with the reference, and keeps what it finds. It raises `Unsupported` where it cannot decide."""
+
+    def __init__(self, reference: Reference) -> None:
+        self.reference, self.tolerance = reference, reference.tolerance
+        self.replayer, self.findings = Replayer(reference), Findings()
+        # The plain model's typical error in a gradient, at its largest so far.
+        self.noise = 0.0
+
+    def step(self, record: StepRecord) -> StepVerdict:
+        """Judge a step's forward and backward: from end to end, and then module by module where that sees more."""
+        progress.report()
+        verdict = StepVerdict()
+        self._refuse_divergence(record)
+        with self._deciding(record.calls, record.weights, record.number) as checks:
+            if record.forward:
+                runs = self.replayer.outputs(record.forward, record.weights)
+                checks += self._compare_outputs(record.forward, *runs)
+            if record.is_skipped:
+                checks += self._check_overflow(record)
+                return verdict
+
+            truth, noisy = verdict.truth, verdict.noisy = self.replayer.step(record)
+            for call, true, plain in zip(record.calls, truth.calls, noisy.calls, strict=True):
+                checks += self._compare_outputs(call, true, plain)
+            checks[:] = verdict.outputs = _worst_of_each_name(checks)
+            checks += self.replayer.take_routing()
+
+            if record.gradients is not None:
+                verdict.actual = self._unclipped(record, record.gradients, truth.norm)
+                verdict.shares_forward = self._shares_forward(record, noisy)
+                verdict.gradients = self._compare_gradients(record, verdict, truth, noisy)
+                checks.append(verdict.gradients.check)
+                checks += self._compare_numbers(record, noisy if verdict.shares_forward else truth, noisy, verdict)
+
+            if any(call.has_modules for call in record.calls) and self._needs_modules(record, checks):
+                self._judge_modules(record, verdict, checks)
+        return verdict
+
+    def forward(
+        self,
+        call: Call,
+        weights: StepWeights | None = None,
+        known: tuple[ReplayedCall, ReplayedCall] | None = None,
+        step: int | None = None,
+    ) -> list[Check]:
+        """Judge a call without gradients. `known` has the truth's and the noise's outputs, if they need no replay."""
+        with self._deciding([call], weights, step) as checks:
+            checks += self._compare_outputs(call, *(known or self.replayer.outputs(call, weights)))
+            outputs = list(checks)
+            if call.has_modules:
+                replays = self.replayer.by_module([call], run_forward, weights)
+                self.add_modules(checks[0], judge_modules(*replays, self.tolerance, self.reference.factors))
+        return outputs
+
+    def evaluation_loss(self, call: Call, weights: StepWeights | None, step: int, norm: float) -> None:
+        """Judge the loss of a call without gradients, which follows a step whose gradient had this `norm`."""
+        with self._deciding([call], weights, step) as checks:
+            truth, noisy = self.replayer.loss(call, weights)
+            checks.append(self._compare_loss(EVALUATION_LOSS, call, truth, noisy, norm, self.noise, step))
+
+    @contextlib.contextmanager
+    def _deciding(self, calls: list[Call], weights: StepWeights | None, step: int | None) -> Iterator[list[Check]]:
+        """Yields a list for the checks of these calls. A failure stands unless the plain model itself is random."""
+        checks: list[Check] = []
+        try:
+            yield checks
+        except Unsupported:
+            if all(check.passed for check in checks):
+                raise
+        checks += self.replayer.take_routing()
+        has_failed = not all(check.passed for check in checks)
+        if has_failed and any(self.reference.is_random(call.inputs, call.mode, weights) for call in calls):
+            self.findings.layers = []
+            reason = "The model draws random numbers even without dropout, so no replay can match it."
+            if self.tolerance.is_coarse:
+                reason += " If it only breaks ties at random, check it in float32."
+            raise RandomModel(reason)
+        for check in checks:
+            self.findings.add(check, step)
+
+    # The forward
+
+    def _compare_outputs(self, call: Call, truth: ReplayedCall, noisy: ReplayedCall) -> list[Check]:
+        """A check of each output, with that of the logits first."""
+        names = [name for name in truth.outputs if name in noisy.outputs]
+        if call.check_name:
+            names = [name for name in names if name in call.outputs]
+        checks = []
+        for name in sorted(names, key=lambda name: name != "logits"):
+            sides = call.outputs.get(name), truth.outputs[name], noisy.outputs[name]
+            check, resolution = compare_output(name, *sides, self.tolerance, self.reference.factors, mask=truth.mask)
+            check.name = call.check_name or name
+            if call.part and not check.passed:
+                check.detail = f"in {call.part.label}, {check.detail}"
+            self.findings.note_resolution("outputs", resolution)
+            checks.append(check)
+        return checks
+
+    def _shares_forward(self, record: StepRecord, noisy: ReplayedStep) -> bool:
+        """Whether the step's own 16-bit outputs are the plain model's to the bit, as under data parallelism."""
+        pairs = [
+            (call.outputs[name], read)
+            for call, replayed in zip(record.calls, noisy.calls, strict=True)
+            for name, read in replayed.outputs.items()
+        ]
+        is_equal = (actual().double().equal(plain().double()) for actual, plain in pairs)
+        return self.tolerance.is_coarse and bool(pairs) and all(is_equal)
+
+    # The backward
+
+    def _refuse_divergence(self, record: StepRecord) -> None:
+        numbers = [call.loss for call in record.calls]
+        if not record.is_skipped:
+            numbers.append(record.norm)
+        is_finite = all(math.isfinite(number) for number in numbers if number is not None)
+        if not is_finite and self.replayer.overflows(record, 1.0):
+            raise Diverged(record.number)
+
+    def _check_overflow(self, record: StepRecord) -> list[Check]:
+        """The loss scaler may skip only a step in which the plain model is near to overflowing too."""
+        if self.replayer.overflows(record, record.loss_scale * _ROOM_FOR_OVERFLOW):
+            return []
+        detail = "it overflowed, and the plain model's is far from doing so"
+        return [Check(NORM, False, None, None, f"step {record.number}", detail, step=record.number)]
+
+    def _unclipped(self, record: StepRecord, gradients: Mapping[str, Reader], true_norm: float) -> Mapping[str, Reader]:
+        """The ranks' gradients at the true norm, if clipping has shortened them. Then only their direction counts."""
+        if record.clip_norm is None:
+            return gradients
+        norm = math.hypot(*(norm_of(read()) for read in gradients.values()))
+        if not 0 < norm < true_norm:
+            return gradients
+        self.findings.note(
+            f"The script clips to {record.clip_norm:g} by its own code, which hides a gradient that is too large."
+        )
+        return {name: times(read, true_norm / norm) for name, read in gradients.items()}
+
+    def _compare_gradients(
+        self, record: StepRecord, step: StepVerdict, truth: ReplayedStep, noisy: ReplayedStep
+    ) -> GradientVerdict:
+        """In 16 bits most of a gradient's error comes from the forward. If that is shared, it is no excuse."""
+        if step.shares_forward:
+            runs = itertools.chain([noisy.gradients], self.replayer.more_backward_noise(record))
+        else:
+            runs = itertools.chain([truth.gradients, noisy.gradients], self.replayer.more_noise(record))
+        clipped = (_clip_values(gradients, record.clip_values) for gradients in runs)
+        verdict = judge_gradients(
+            step.actual, next(clipped), next(clipped), self.tolerance, self.reference.factors, more_noise=clipped
+        )
+        if not verdict.check.passed:
+            self.findings.note_layers(verdict.layers)
+        self.noise = max(self.noise, verdict.noise)
+        self.findings.note_resolution("gradients", verdict.resolution)
+        self.findings.note_coverage(Coverage([], truth.without_gradient, verdict.too_noisy, 0, [record.number]))
+        return verdict
+
+    def _compare_numbers(
+        self, record: StepRecord, truth: ReplayedStep, noisy: ReplayedStep, step: StepVerdict
+    ) -> Iterator[Check]:
+        """A single number's error can be small by luck, so the noise of the gradients is a floor for its noise."""
+        noise = step.gradients.noise if step.gradients else 0.0
+        if record.norm is not None:
+            size = max(truth.norm, LEAST_SIZE)
+            limit = self.tolerance.limit(abs(noisy.norm - truth.norm) / size, noise)
+            self.findings.note_resolution(NORM, limit)
+            check = verdict_on(NORM, abs(record.norm - truth.norm) / size, limit, f"step {record.number}")
+            yield dataclasses.replace(check, step=record.number)
+        for call, true, plain in zip(record.calls, truth.calls, noisy.calls, strict=True):
+            if call.loss is None or true.loss is None or plain.loss is None:
+                continue
+            # A part whose loss is not finite has no targets, and the step does not use that loss.
+            if math.isfinite(true.loss) or not call.part:
+                yield self._compare_loss(LOSS, call, true.loss, plain.loss, truth.norm, noise, record.number)
+
+    def _compare_loss(
+        self, name: str, call: Call, truth: float, noisy: float, norm: float, noise: float, step: int
+    ) -> Check:
+        assert call.loss is not None
+        # A loss whose terms cancel, as a policy gradient's do, keeps their rounding. The gradient shows their size.
+        size = max(abs(truth), min(norm, 1.0), LEAST_SIZE)
+        # A cross-entropy near 0 is the logarithm of a sum near 1, and keeps the rounding of that sum.
+        rounding = self.tolerance.floor / max(size, 0.01)
+        limit = self.tolerance.limit(abs(noisy - truth) / size, noise, rounding)
+        self.findings.note_resolution(name, limit)
+        check = verdict_on(name, abs(call.loss - truth) / size, limit, f"step {step}")
+        check.step = step
+        if call.part and not check.passed:
+            check.detail = f"in {call.part.label}"
+        return check
+
+    # Module by module
+
+    def _needs_modules(self, record: StepRecord, checks: list[Check]) -> bool:
+        """Noise grows from layer to layer, and can hide a fault in one of them. A failure needs its place too."""
+        coverage = self.findings.coverage
+        is_sharp = (coverage.smallest_fault.get("outputs") or math.inf) <= SHARP_ENOUGH and not coverage.too_noisy
+        is_settled = all(check.passed and check.decided for check in checks)
+        return record.number == 1 or self.tolerance.is_coarse or not is_sharp or not is_settled
+
+    def _judge_modules(self, record: StepRecord, step: StepVerdict, checks: list[Check]) -> None:
+        """Judge each module on the ranks' own input to it, and on the ranks' own gradient at its output."""
+        traces = [trace for call in record.calls for trace in call.traces if trace.modules]
+        has_seeds = all(trace.seeds and all(trace.seeds.values()) for trace in traces)
+        gradients = step.gradients if record.replays_backward and has_seeds else None
+        run = run_forward_and_backward if gradients else run_forward
+        truth, noisy = self.replayer.by_module(record.calls, run, record.weights)
+        judge = functools.partial(judge_modules, truth, noisy, self.tolerance, self.reference.factors)
+
+        forward = judge()
+        if forward and not step.outputs:
+            step.outputs = [dataclasses.replace(forward.check, name=record.calls[0].check_name or "logits")]
+            checks[:0] = step.outputs
+        if forward:
+            self.add_modules(step.outputs[0], forward)
+        if gradients is None or (forward and not forward.check.passed):
+            return
+
+        backward = judge(backward=True)
+        if not gradients.check.passed:
+            if backward and not backward.check.passed:
+                place = f"the backward first differs at the output of {backward.check.where}"
+                gradients.check.detail = f"{gradients.check.detail}; {place}"
+            return
+        self.add_modules(gradients.check, backward)
+
+        is_whole_step = all(call.traces and all(trace.modules for trace in call.traces) for call in record.calls)
+        if gradients.check.passed and is_whole_step:
+            more = self.replayer.more_noise_by_module(record, run, truth.unmatched)
+            runs = itertools.chain([truth.parameters, noisy.parameters], more)
+            # The plain model may overflow at the ranks' scale. The whole replay has then used a lower one.
+            with contextlib.suppress(NoReference):
+                self._judge_parameters(record, step.actual, gradients.check, runs)
+
+    def _judge_parameters(
+        self, record: StepRecord, actual: Mapping[str, Reader], check: Check, runs: Iterator[Gradients]
+    ) -> None:
+        """Judge each parameter's gradient as it follows from its own module's input and output gradient."""
+        runs = (among_trained(gradients, record) for gradients in runs)
+        truth, noisy = next(runs), next(runs)
+        scale = _scale_of_traces(record, truth, actual)
+        local = judge_gradients(actual, truth, noisy, self.tolerance, self.reference.factors, runs, scale)
+        coverage = self.findings.coverage
+        coverage.smallest_fault["gradients"] = min(local.resolution, coverage.smallest_fault["gradients"] or math.inf)
+        coverage.too_noisy = [name for name in coverage.too_noisy if name in local.too_noisy]
+        if not local.check.passed:
+            self.findings.note_layers(local.layers)
+            _take_over(check, local.check)
+            check.detail = f"judged on its module's own input, {check.detail}"
+
+    def add_modules(self, check: Check, modules: ModuleVerdict | None) -> None:
+        """Sharpen an end-to-end `check` with the replay of the modules that lead to it.
+
+        A module's failure takes its place, as it says where. Modules that pass decide where the ends are too noisy.
+        """
+        if modules is None:
+            return
+        coverage = self.findings.coverage
+        coverage.replayed_modules = max(coverage.replayed_modules, len(modules.layers))
+        coverage.smallest_fault["modules"] = max(modules.resolution, coverage.smallest_fault.get("modules") or 0.0)
+        if not modules.check.passed:
+            if self.findings.passed:
+                self.findings.layers = modules.layers
+            _take_over(check, modules.check)
+        elif check.passed and not check.decided and modules.check.decided:
+            _take_over(check, modules.check)
+            check.detail = f"{check.detail}; end to end, the plain model is too noisy to decide"
+        elif check.passed:
+            check.detail = check.detail or modules.check.detail
+
+
+def _take_over(check: Check, other: Check) -> None:
+    """Give `check` the other's outcome, under its own name."""
+    vars(check).update(vars(other), name=check.name)
+
+
+def _worst_of_each_name(checks: list[Check]) -> list[Check]:
+    names = dict.fromkeys(check.name for check in checks)
+    return [worst_of([check for check in checks if check.name == name]) for name in names]
+
+
+def _clip_values(gradients: Gradients, limits: Mapping[str, float]) -> Gradients:
+    def clipped(name: str) -> torch.Tensor:
+        return gradients[name].clamp(-limits[name], limits[name]) if name in limits else gradients[name]
+
+    return LazyTensors({name: functools.partial(clipped, name) for name in gradients})
+
+
+def _scale_of_traces(record: StepRecord, replayed: Gradients, actual: Mapping[str, Reader]) -> float:
+    """The factor by which the engine scaled the loss: a replay of the traces has it, and the record's gradients not."""
+    seeds = [
+        (path, read) for call in record.calls for trace in call.traces for path, read in trace.seeds.items() if read
+    ]
+    is_mean_loss = not any(call.part for call in record.calls)
+    if is_mean_loss and not any(path != ("loss",) and read().any() for path, read in seeds):
+        # The micro-batches' shares of the loss add up to one.
+        return sum(float(read().sum()) for path, read in seeds if path == ("loss",))
+    norms = ((norm_of(replayed[name]), norm_of(read())) for name, read in actual.items() if name in replayed)
+    return statistics.median([scaled / unscaled for scaled, unscaled in norms if scaled and unscaled] or [1.0])

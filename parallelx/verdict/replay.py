@@ -1,0 +1,304 @@
+"""Runs the plain model from what the ranks recorded: their weights, their routing and their modules' outputs.
+
+Every replay runs twice, for the truth and for the noise. Nothing is compared here but the routing.
+"""
+
+import contextlib
+import functools
+import math
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+
+from parallelx.errors import Unsupported
+from parallelx.result import Check
+from parallelx.utils.trees import named_tensors
+from parallelx.verdict.record.step import Call, LazyTensors, StepPart, StepRecord
+from parallelx.verdict.reference.model import ReferenceModel
+from parallelx.verdict.reference.reference import Reference, StepWeights
+from parallelx.verify.coverage import unread_parameters, without_gradient
+from parallelx.verify.distance import norm_of
+from parallelx.verify.modules import ModuleReplay
+from parallelx.verify.outputs import outputs_of, unpadded
+from parallelx.verify.pieces import MicroBatchTrace, spans_of
+from parallelx.verify.relu_flips import NearZero, ReluFlips
+from parallelx.verify.routing import Follower, check_routing
+from parallelx.verify.row_parts import RowParts, count_rows
+from parallelx.verify.tensor_file import StoredTensor, TensorFile
+
+T = TypeVar("T")
+Gradients = Mapping[str, torch.Tensor]
+# Runs the plain model on one traced micro-batch.
+RunTrace = Callable[[Any, MicroBatchTrace], object]
+
+# A loss that is scaled by one of these has the same forward, and a backward that rounds differently.
+_OTHER_SCALES = (0.7, 0.9, 0.55, 0.8)
+
+
+@dataclass
+class ReplayedCall:
+    outputs: dict[str, StoredTensor] = field(default_factory=dict)
+    loss: float | None = None
+    # The positions at which the outputs mean something, if not all do.
+    mask: torch.Tensor | None = None
+
+
+@dataclass
+class ReplayedStep:
+    calls: list[ReplayedCall]
+    gradients: Gradients
+    norm: float
+    without_gradient: list[str]
+
+
+class Replayer:
+    def __init__(self, reference: Reference) -> None:
+        self._reference = reference
+        self._routing: list[Check] = []
+        self.has_relu_flips = False
+        # The parameters that no operation read in the first replay.
+        self.never_ran: list[str] | None = None
+
+    def take_routing(self) -> list[Check]:
+        """The checks of the routing that the replays have followed since this was last called."""
+        checks, self._routing = self._routing, []
+        return checks
+
+    def whole(self, work: Callable[[Any], T], call: Call, weights: StepWeights | None) -> tuple[T, T]:
+        """What `work` returns when it runs the call's inputs through a model in the call's mode, with its routing."""
+
+        def run(plain: ReferenceModel, follower: Follower) -> T:
+            with _following(plain, follower, call):
+                return work(plain)
+
+        return self._twice(run, weights)
+
+    def outputs(self, call: Call, weights: StepWeights | None) -> tuple[ReplayedCall, ReplayedCall]:
+        @torch.no_grad()
+        def work(plain: ReferenceModel) -> ReplayedCall:
+            file, outputs, first = self._file(), dict[str, StoredTensor](), 0
+            for rows in plain.parts.of(call.inputs):
+                for name, value in outputs_of(plain.call(rows), count_rows(rows)).items():
+                    if not first:
+                        shape = (count_rows(call.inputs), *value.shape[1:])
+                        outputs[name] = StoredTensor(file, file.reserve(shape, value.dtype))
+                    file.write_rows(outputs[name].stored, first, value)
+                first += count_rows(rows)
+                del value
+            return ReplayedCall(outputs, mask=unpadded(call.inputs, plain.model.config))
+
+        return self.whole(work, call, weights)
+
+    def loss(self, call: Call, weights: StepWeights | None) -> tuple[float, float]:
+        with torch.no_grad():
+            return self.whole(lambda plain: _run_batch(plain, call.inputs, 1.0), call, weights)
+
+    def step(self, record: StepRecord) -> tuple[ReplayedStep, ReplayedStep]:
+        # In bfloat16, flips are mostly so many that the plain model shows their effect unaided.
+        return self._twice(functools.partial(self._step, record), record.weights, (torch.float32, torch.float16))
+
+    def more_noise(self, record: StepRecord) -> Iterator[Gradients]:
+        """The gradients of further noise runs, each with other rounding errors.
+
+        One run's error is a single draw wherever a result hangs on a single number, and may be small by luck.
+        """
+        for weights in self._reference.redrawn(record.weights):
+            with self._flipping((torch.float16, torch.bfloat16))[1]:
+                replayed = self._step(record, self._reference.model(False, weights), Follower())
+            yield replayed.gradients
+
+    def more_backward_noise(self, record: StepRecord) -> Iterator[Gradients]:
+        """The gradients of further noise runs with the same forward, in which only the backward rounds otherwise."""
+        for factor in _OTHER_SCALES:
+            yield self._step(record, self._reference.model(False, record.weights), Follower(), factor).gradients
+
+    def each_call(self, record: StepRecord, *, is_truth: bool) -> Iterator[Gradients]:
+        """Each call's part of the step's gradients."""
+        plain = self._reference.model(is_truth, record.weights)
+        for call in record.calls:
+            self._call(call, plain, Follower(), record.loss_scale)
+            yield plain.take_gradients(record.loss_scale)
+
+    def overflows(self, record: StepRecord, loss_scale: float) -> bool:
+        """Whether the plain model's gradients overflow in the ranks' dtype with this scale."""
+        plain = self._reference.model(False, record.weights)
+        for call in record.calls:
+            self._call(call, plain, Follower(), loss_scale)
+        return not all(gradient.isfinite().all() for gradient in plain.take_gradients(1.0).values())
+
+    def by_module(
+        self, calls: list[Call], run: RunTrace, weights: StepWeights | None, *, may_run_on: bool = False
+    ) -> tuple[ModuleReplay, ModuleReplay]:
+        """Have `run` take each traced micro-batch, with every module on the ranks' own input to it."""
+        unmatched: set[str] = set()
+
+        def work(plain: ReferenceModel, follower: Follower) -> ModuleReplay:
+            return _substituted(calls, run, plain, follower, ModuleReplay(self._file(), unmatched, may_run_on))
+
+        while True:
+            known, earlier_routing = len(unmatched), list(self._routing)
+            # In 16 bits, a module's own input leaves too little rounding for many flips.
+            replays = self._twice(work, weights, (torch.float32,))
+            if len(unmatched) == known:
+                return replays
+            # Outputs that were substituted at the wrong calls have spoilt what followed them.
+            self._routing = earlier_routing
+
+    def more_noise_by_module(self, record: StepRecord, run: RunTrace, unmatched: set[str]) -> Iterator[Gradients]:
+        for weights in self._reference.redrawn(record.weights):
+            replay = ModuleReplay(self._file(), unmatched)
+            yield _substituted(record.calls, run, self._reference.model(False, weights), Follower(), replay).parameters
+
+    def _twice(
+        self,
+        work: Callable[[ReferenceModel, Follower], T],
+        weights: StepWeights | None,
+        flips_in: tuple[torch.dtype, ...] = (),
+    ) -> tuple[T, T]:
+        """Do `work` for the truth, and then for the noise. ReLUs flip if the ranks round as one of `flips_in`."""
+        followers, (noting, flipping) = (Follower(), Follower()), self._flipping(flips_in)
+        plain = self._reference.model(True, weights)
+        with noting, self._noting_reads(plain):
+            truth = work(plain, followers[0])
+        # There may be no room for both models.
+        del plain
+        plain = self._reference.model(False, weights)
+        with flipping:
+            noisy = work(plain, followers[1])
+        if check := check_routing(*followers, self._reference.tolerance):
+            self._routing.append(check)
+        return truth, noisy
+
+    def _step(self, record: StepRecord, plain: ReferenceModel, follower: Follower, factor: float = 1.0) -> ReplayedStep:
+        scale = record.loss_scale * factor
+        while True:
+            calls = [self._call(call, plain, follower, scale) for call in record.calls]
+            gradients = among_trained(plain.take_gradients(scale), record)
+            norm = math.hypot(*map(norm_of, gradients.values()))
+            # Where the plain model overflows and the ranks did not, a smaller scale still shows its rounding.
+            if math.isfinite(norm) or scale <= 1:
+                return ReplayedStep(calls, gradients, norm, without_gradient(plain.model, gradients, record.trained))
+            scale /= 4
+
+    def _call(self, call: Call, plain: ReferenceModel, follower: Follower, scale: float) -> ReplayedCall:
+        """Run one call forward and backward, and add `scale` times its gradients to the model's."""
+        with _following(plain, follower, call):
+            if call.part:
+                return _run_part(plain, call.inputs, call.part, scale, self._file())
+            return ReplayedCall(loss=_run_batch(plain, call.inputs, scale))
+
+    def _flipping(self, dtypes: tuple[torch.dtype, ...]) -> tuple[Any, Any]:
+        """A context in which the truth notes the ReLUs that rounding could flip, and one in which the noise does so."""
+        rounding = self._reference.rounding
+        if not self._reference.trains or rounding not in dtypes:
+            return contextlib.nullcontext(), contextlib.nullcontext()
+        near_zero = NearZero(rounding)
+
+        @contextlib.contextmanager
+        def flipping() -> Iterator[None]:
+            with ReluFlips(rounding, near_zero) as flips:
+                yield
+            self.has_relu_flips |= flips.found
+
+        return near_zero, flipping()
+
+    @contextlib.contextmanager
+    def _noting_reads(self, plain: ReferenceModel) -> Iterator[None]:
+        if self.never_ran is not None:
+            yield
+            return
+        with unread_parameters(plain.model) as unread:
+            yield
+        self.never_ran = unread
+
+    def _file(self) -> TensorFile:
+        return TensorFile(self._reference.folder / uuid.uuid4().hex, is_temporary=True)
+
+
+def among_trained(gradients: Gradients, record: StepRecord) -> Gradients:
+    """Those of the plain model's gradients that the record can have."""
+    if (trained := record.trained) is None:
+        return gradients
+    return LazyTensors({name: functools.partial(gradients.__getitem__, name) for name in gradients if name in trained})
+
+
+def run_forward(plain: ReferenceModel, trace: MicroBatchTrace) -> None:
+    with torch.no_grad():
+        plain.call(trace.inputs)
+
+
+def run_forward_and_backward(plain: ReferenceModel, trace: MicroBatchTrace) -> None:
+    """The backward starts from the gradients that reached the ranks' outputs."""
+    outputs = dict(named_tensors(plain.call(trace.inputs)))
+    _backward(outputs, {path: read() for path, read in trace.seeds.items() if read})
+
+
+def _following(plain: ReferenceModel, follower: Follower, call: Call) -> contextlib.AbstractContextManager:
+    """Put the model in the call's mode, and return a context in which it takes the call's routing."""
+    plain.set_mode(call.mode)
+    routed = [trace for trace in call.traces if trace.choices]
+    if call.part:
+        return follower.following(plain.model, [(slice(0, 1), trace.choices) for trace in routed], 1, RowParts())
+    choices = [(span, trace.choices) for span, trace in spans_of(routed, call.inputs)]
+    return follower.following(plain.model, choices, count_rows(call.inputs), plain.parts)
+
+
+def _run_batch(plain: ReferenceModel, batch: dict[str, Any], scale: float) -> float:
+    """The batch's loss. With gradients enabled, those of `scale` times it are added to the model's."""
+    total = 0.0
+    for rows in plain.parts.of(batch):
+        if share := plain.parts.share(rows, batch):
+            loss = plain.loss(rows)
+            if torch.is_grad_enabled():
+                (loss * (scale * share)).backward()
+            total += loss.item() * share
+    return total
+
+
+def _run_part(
+    plain: ReferenceModel, inputs: dict[str, Any], part: StepPart, scale: float, file: TensorFile
+) -> ReplayedCall:
+    outputs, replayed = dict(named_tensors(plain.call(inputs))), ReplayedCall()
+    if part.loss_path is not None and part.loss_path in outputs:
+        replayed.loss = outputs[part.loss_path].item()
+    for name, sample in part.samples.items():
+        if sample.path in outputs and outputs[sample.path].shape == sample.shape:
+            replayed.outputs[name] = file.keep(sample.of(outputs[sample.path]))
+    _backward(outputs, {path: read() * scale for path, read in part.seeds.items()})
+    return replayed
+
+
+def _backward(outputs: dict[tuple, torch.Tensor], seeds: dict[tuple, torch.Tensor]) -> None:
+    for path, seed in seeds.items():
+        if path not in outputs or outputs[path].shape != seed.shape:
+            name = ".".join(map(str, path))
+            raise Unsupported(f"The loss reads the output {name}, which the plain model lacks or has in another shape.")
+    if paths := [path for path in seeds if outputs[path].requires_grad]:
+        torch.autograd.backward([outputs[path] for path in paths], [seeds[path].to(outputs[path]) for path in paths])
+
+
+def _substituted(
+    calls: list[Call], run: RunTrace, plain: ReferenceModel, follower: Follower, replay: ModuleReplay
+) -> ModuleReplay:
+    traced = [
+        (call.mode, rows)
+        for call in calls
+        for trace in call.traces
+        if trace.modules
+        for rows in trace.divided(plain.parts)
+    ]
+    for number, (mode, trace) in enumerate(traced):
+        plain.set_mode(mode)
+        if not number and any(path[:1] not in (("loss",), ("logits",)) for path in trace.seeds):
+            # transformers hooks the layers whose outputs it returns at its first call, and must do so before we do.
+            run_forward(plain, trace)
+        with (
+            follower.following(plain.model, [(slice(0, 1), trace.choices)], 1, RowParts()),
+            replay.substituting(plain.model, number, trace),
+        ):
+            run(plain, trace)
+    replay.parameters = plain.take_gradients(1.0)
+    return replay
