@@ -7,6 +7,7 @@ takes our choices, and each is accepted only if the reference's scores for it we
 import collections
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -42,7 +43,7 @@ def routing_modules(model: nn.Module) -> list[str]:
 
 @contextlib.contextmanager
 def intercepting_choices(model: nn.Module, names: list[str], on_choice: OnChoice) -> Iterator[None]:
-    """Call `on_choice` for each `topk`, `max` or `argmax` along the last dim inside the named modules."""
+    """Call `on_choice` for each `topk`, `max`, `argmax` or masking along the last dim inside the named modules."""
     with contextlib.ExitStack() as hooks:
         for name in names:
             module, mode = model.get_submodule(name), _Choosing(functools.partial(on_choice, name))
@@ -64,6 +65,11 @@ class _Choosing(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is torch.Tensor.exponential_:
+            # Gumbel noise is off, as dropout is. At a rate of 0, PhiMoE still breaks exact ties with it.
+            return args[0].fill_(1)
+        if func is torch.Tensor.masked_fill and _rules_out_experts(*args):
+            return args[0].masked_fill(self._ruled_out(args[0].detach(), args[1]), -math.inf)
         result = func(*args, **kwargs)
         if func not in (*_TOP_K, *_MAX, *_ARGMAX) or not args or not args[0].is_floating_point():
             return result
@@ -78,6 +84,21 @@ class _Choosing(TorchFunctionMode):
         indices = chosen.view(own.shape)
         return indices if func in _ARGMAX else type(result)((scores.gather(-1, chosen).view(own.shape), indices))
 
+    def _ruled_out(self, scores: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        """Which experts stay in the running is a choice too. The best of them takes the place of each that does not."""
+        mask = mask | scores.isneginf()
+        best = scores.masked_fill(mask, -math.inf).argmax(-1, keepdim=True)
+        kept = self._on_choice(scores, torch.arange(scores.shape[-1], device=scores.device).where(~mask, best))
+        if kept is None:
+            return mask
+        return torch.ones_like(mask).scatter(-1, kept, False) | mask.all(-1, keepdim=True)
+
+
+def _rules_out_experts(scores: torch.Tensor, mask: Any = None, value: Any = None) -> bool:
+    """Whether these arguments of `masked_fill` set some of each token's scores to minus infinity."""
+    is_by_token = scores.ndim == 2 and scores.numel() > 0 and getattr(mask, "shape", None) == scores.shape
+    return is_by_token and isinstance(value, float) and value == -math.inf
+
 
 class Follower:
     """Makes one run of the plain model take our choices, and keeps its own scores for them."""
@@ -86,8 +107,8 @@ class Follower:
         # For each choice: the module, the scores, and by how much each token's choice falls short of the best.
         self.seen: list[tuple[str, torch.Tensor, torch.Tensor]] = []
 
-    def following(self, model: nn.Module, pieces: list[tuple[slice, Choices]], rows: int, parts: RowParts) -> Any:
-        """A context in which `model` runs `rows` rows in `parts`. Each of `pieces` has the choices for some rows."""
+    def following(self, model: nn.Module, traces: list[tuple[slice, Choices]], rows: int, parts: RowParts) -> Any:
+        """A context in which `model` runs `rows` rows in `parts`. Each trace has the choices for some rows."""
         counts: collections.Counter[str] = collections.Counter()
         counted, everything = None, slice(0, rows)
 
@@ -99,19 +120,21 @@ class Follower:
             number, chosen = counts[name], own.clone()
             counts[name] += 1
             each, odd = divmod(len(own), running.stop - running.start)
-            for span, choices in () if odd else pieces:
+            for span, choices in traces:
                 first, last = max(span.start, running.start), min(span.stop, running.stop)
-                for ours in choices.get(name, [])[number : number + 1] if first < last else ():
-                    fits = ours.shape == ((span.stop - span.start) * each, *own.shape[1:])
-                    if fits and ours.max() < scores.shape[-1]:
-                        made = ours[(first - span.start) * each : (last - span.start) * each]
-                        chosen[(first - running.start) * each : (last - running.start) * each] = made
+                if odd or first >= last or number >= len(choices.get(name, [])):
+                    continue
+                actual = choices[name][number]
+                fits = actual.shape == ((span.stop - span.start) * each, *own.shape[1:])
+                if fits and actual.max() < scores.shape[-1]:
+                    made = actual[(first - span.start) * each : (last - span.start) * each]
+                    chosen[(first - running.start) * each : (last - running.start) * each] = made
             scores = scores.double().nan_to_num(0, 1e30, -1e30)
             best, taken = (scores.gather(-1, indices).sort(-1).values for indices in (own, chosen))
             self.seen.append((name, scores.flatten(0, -2).cpu(), (best - taken).abs().amax(-1).flatten().cpu()))
             return chosen
 
-        return intercepting_choices(model, sorted({name for _, choices in pieces for name in choices}), follow)
+        return intercepting_choices(model, sorted({name for _, choices in traces for name in choices}), follow)
 
 
 def check_routing(truth: Follower, noise_run: Follower, tolerance: Tolerance) -> Check | None:

@@ -18,7 +18,7 @@ from parallelx.models.calls import without_cache
 from parallelx.models.kernels import Target, replace_kernels
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.models.structure import aliases, assign, owner, set_adapter_state
-from parallelx.utils.trees import map_tensors
+from parallelx.utils.trees import map_tensors, tensors
 from parallelx.verify.exact_loss import exact_cross_entropy
 from parallelx.verify.row_parts import RowParts
 from parallelx.verify.streaming import Streamer
@@ -111,6 +111,10 @@ class ReferenceModel:
 
     def loss(self, batch: dict[str, Any]) -> torch.Tensor:
         return self.call(batch)["loss"]
+
+    def results(self, batch: dict[str, Any]) -> list[torch.Tensor]:
+        """All that the model computes from a batch."""
+        return [value for rows in self.parts.of(batch) for value in tensors(self.call(rows))]
 
     def own_copy(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs on this model's device and in its dtype. They are copies, since a model may write into them."""

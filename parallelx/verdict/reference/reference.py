@@ -14,7 +14,6 @@ import torch
 from parallelx.errors import NoReference, Unsupported, UserError
 from parallelx.jobs.verdict.budget import ReferenceBudget
 from parallelx.utils.generators import generator_of
-from parallelx.utils.trees import tensors
 from parallelx.verdict.reference.model import Mode, Precision, Readers, ReferenceModel
 from parallelx.verify.tolerance import Tolerance
 
@@ -192,7 +191,7 @@ def _seeded_outputs(plain: ReferenceModel, inputs: Mapping[str, Any], seed: int)
     seeded = [generator.manual_seed(seed).get_state() for generator in generators]
     try:
         with torch.no_grad():
-            outputs = [value for rows in plain.parts.of(dict(inputs)) for value in tensors(plain.call(rows))]
+            outputs = plain.results(dict(inputs))
         return outputs, any(not each.get_state().equal(state) for each, state in zip(generators, seeded, strict=True))
     finally:
         for generator, state in zip(generators, before, strict=True):
