@@ -173,7 +173,7 @@ def test_only_a_job_that_passes_with_a_valid_timing_has_an_objective(direction, 
     objective = Objective.of("auto", direction)
     assert objective.value(make_result()) == best
     for other in (make_result("fail"), make_result("unverified"), make_result(metrics={"timing_valid": False})):
-        assert (objective.value(other), objective.trouble(other)) == (worst, None)
+        assert (objective.value(other), objective.why_missing(other)) == (worst, None)
 
 
 def test_an_objective_that_is_mistaken_is_refused():
@@ -184,7 +184,7 @@ def test_an_objective_that_is_mistaken_is_refused():
         Objective.of("auto", ListConfig(["maximize", "minimize"]))
     evaluated = make_result(metrics={"eval_loss": 2.5, "timing_valid": False})
     assert Objective.of("eval_loss", "minimize").value(evaluated) == 2.5
-    assert "objective=eval_loss" in Objective.of("evalloss", "minimize").trouble(evaluated)
+    assert "objective=eval_loss" in Objective.of("evalloss", "minimize").why_missing(evaluated)
 
 
 @pytest.mark.slow
