@@ -108,7 +108,9 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
 def copy_from_first_rank(model: nn.Module, mesh: Mesh) -> None:
     """Give every rank the first one's weights: a head that the checkpoint lacks was drawn differently on each."""
     tensors = [tensor for tensor in model.state_dict().values() if not tensor.is_meta]
-    for tensor in tensors if mesh.world.size > 1 else ():
+    if mesh.world.size == 1:
+        return
+    for tensor in tensors:
         first = mesh.world.broadcast(tensor.clone(memory_format=torch.contiguous_format), 0)
         if not torch.equal(first, tensor):
             tensor.copy_(first)

@@ -65,7 +65,8 @@ class Divisibility:
             set_training(copy, self._inner.training)
             vars(copy).pop(LOSS_FUNCTION, None)
             # The user's function may keep state, and is always given the whole batch. What counts is how it is used.
-            vars(copy).update({LOSS_FUNCTION: _no_mean} if has_own_function else {})
+            if has_own_function:
+                vars(copy)[LOSS_FUNCTION] = _no_mean
             self._known[key] = self._prove(batch.to(torch.device("cpu")))
         return self._known[key]
 
@@ -102,7 +103,8 @@ class Divisibility:
             with contextlib.suppress(Exception), precision():
                 alone = tensors(self._run(own))[0]
                 padded = tensors(self._run(join_batches(parts, pad_left=True).take(0, 1)))[0]
-                padded = padded if padded.shape == alone.shape else padded[:, -length:]
+                if padded.shape != alone.shape:
+                    padded = padded[:, -length:]
                 return bool((padded - alone).norm() <= 1e-4 * alone.norm())
         return False
 
@@ -121,14 +123,14 @@ class Divisibility:
         return None
 
     def _prove(self, batch: Batch) -> Division:
-        trouble = "the model's output for a row depends on the others, or its loss is not a mean over labels or rows"
+        why = "the model's output for a row depends on the others, or its loss is not a mean over labels or rows"
         # Some inputs cannot be shortened, and some models do not run wholly in float64.
         for tokens, precise in ((_PROBE_TOKENS, True), (None, True), (_PROBE_TOKENS, False), (None, False)):
             with contextlib.suppress(Exception), _InFloat64() if precise else contextlib.nullcontext():
                 with _ClassWeights() as weights:
                     found = {self._find_reduction(probe, precise=precise) for probe in self._probes(batch, tokens)}
                 reduction = None if len(found) > 1 or (weights.found and "labels" in batch) else found.pop()
-                return Division(reduction) if reduction else Division(obstacle=f"{trouble} (pass a loss_fn instead)")
+                return Division(reduction) if reduction else Division(obstacle=f"{why} (pass a loss_fn instead)")
         return Division(obstacle="the model could not be tried on a few of its rows")
 
     def _probes(self, batch: Batch, tokens: int | None) -> list[Batch]:

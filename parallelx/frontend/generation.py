@@ -35,18 +35,16 @@ def check_arguments(model: ParallelModel, arguments: dict[str, Any]) -> None:
     )
     if model.has_shares and by_clock:
         raise UserError("With max_time the ranks would stop at different tokens. Use max_new_tokens.")
-    if model.plan.pipeline and setting("assistant_early_exit"):
+    if not model.plan.pipeline:
+        return
+    if setting("assistant_early_exit"):
         raise UserError("assistant_early_exit skips layers that pipeline stages wait for. Use the tensor axis.")
-    if (
-        model.plan.pipeline
-        and arguments.get("inputs_embeds") is not None
-        and not model.module.config.is_encoder_decoder
-    ):
+    if arguments.get("inputs_embeds") is not None and not model.module.config.is_encoder_decoder:
         raise UserError(
             "Stages are planned for token ids or for inputs_embeds, and generate would need both. Pass input_ids, or "
             "generate on another axis."
         )
-    if model.plan.pipeline and getattr(getattr(model.module, "active_peft_config", None), "is_prompt_learning", False):
+    if getattr(getattr(model.module, "active_peft_config", None), "is_prompt_learning", False):
         raise UserError("PEFT adds a learned prompt outside the pipeline's stages. Generate on another axis.")
 
 
@@ -59,9 +57,8 @@ def obstacle_to_dividing(model: ParallelModel, arguments: dict[str, Any]) -> str
     prompts = prompts_of(model.module, arguments)
     for name, value in arguments.items():
         is_plain = all(isinstance(leaf, _PLAIN) for leaf in leaves(value))
-        if name == "adapter_names" or not (
-            is_plain or name in prompts or name in _ROWLESS_OBJECTS or name.endswith("_token_id")
-        ):
+        is_known = name in prompts or name in _ROWLESS_OBJECTS or name.endswith("_token_id")
+        if name == "adapter_names" or not (is_plain or is_known):
             return f"{name} may depend on which row is which"
     if isinstance(setting("decoder_start_token_id"), list | torch.Tensor):
         return "decoder_start_token_id has an entry for each row"

@@ -48,13 +48,14 @@ class InputRules:
             )
         if model.stages is None:
             return
-        model.stages.sends_everything = any(
-            self._asks_for(f"output_{x}", inputs) for x in ("hidden_states", "attentions")
-        )
-        new = [name for name, value in inputs.items() if name in self._accepted and _has_rows(value)]
-        new = sorted(set(new) - self._planned)
-        # One data rank may have images where another has none.
-        if new := [name for each in model.mesh.data.gather_objects(new) for name in each] if is_local else new:
+        options = ("output_hidden_states", "output_attentions")
+        model.stages.sends_everything = any(self._asks_for(option, inputs) for option in options)
+        given = {name for name, value in inputs.items() if name in self._accepted and _has_rows(value)}
+        new = sorted(given - self._planned)
+        if is_local:
+            # One data rank may have images where another has none.
+            new = [name for each in model.mesh.data.gather_objects(new) for name in each]
+        if new:
             raise UserError(f"The stages were planned without the input {new[0]}. Add it to example_inputs.")
 
     def check_trainable(self, batch: Mapping[str, Any], *, is_divided: bool) -> None:
@@ -76,7 +77,11 @@ class InputRules:
         if carries_state(batch):
             return "a cache holds all rows"
         positions, tokens = batch.get("position_ids"), batch.get("input_ids", batch.get("inputs_embeds"))
-        length = int(positions.max()) + 1 if positions is not None else tokens.shape[1] if tokens is not None else 0
+        length = 0
+        if positions is not None:
+            length = int(positions.max()) + 1
+        elif tokens is not None:
+            length = tokens.shape[1]
         if (is_local or positions is not None) and length > rescaled_past(self._inner):
             return RESCALED_POSITIONS
         # A table, such as a weight for each class, looks like rows in a batch that happens to be as long.
@@ -118,9 +123,8 @@ def named_arguments(model: Any, args: tuple, inputs: ModelInputs) -> ModelInputs
 def _tables(batch: Batch) -> set[tuple[str, torch.Size]]:
     """The tensors that have neither a row for each example nor one for all, with their shapes."""
     others = [name for name in batch if batch.row_dim(name) is None and not batch.is_option(name)]
-    return {
-        (name, batch[name].shape) for name in others if name not in batch.media_names and torch.is_tensor(batch[name])
-    }
+    others = [name for name in others if name not in batch.media_names]
+    return {(name, batch[name].shape) for name in others if torch.is_tensor(batch[name])}
 
 
 def _has_rows(value: Any) -> bool:

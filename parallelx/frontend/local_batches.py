@@ -81,8 +81,10 @@ def join_local(batches: list[Batch], divisibility: Divisibility) -> Batch:
 def own_or_borrowed(batch: Batch, sizes: list[int], mesh: Mesh) -> Batch:
     """The batch, or for a rank without rows one of another's to run as a filler."""
     source = next(rank for rank, rows in enumerate(sizes) if rows)
-    lent = None if mesh.data.rank != source else batch if batch.indivisible else batch.take(0, 1)
-    borrowed = gather_batches(Batch(lent or {}, batch.config), mesh)[source]
+    lent: Any = {}
+    if mesh.data.rank == source:
+        lent = batch if batch.indivisible else batch.take(0, 1)
+    borrowed = gather_batches(Batch(lent, batch.config), mesh)[source]
     return batch if batch.rows else borrowed
 
 

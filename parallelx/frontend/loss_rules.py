@@ -14,6 +14,7 @@ from parallelx.errors import UserError
 from parallelx.parallel.model import ParallelModel
 from parallelx.training.step import READS_WEIGHTS, LossFunction
 from parallelx.utils.graphs import graph_nodes, nodes_behind
+from parallelx.utils.scopes import binding, temporarily
 from parallelx.utils.trees import named_tensors, tensors
 
 _SHAPE_ONLY = ("__get__", "size", "dim", "numel", "__len__", "is_floating_point")
@@ -29,15 +30,10 @@ def guarded(loss_fn: LossFunction, model: ParallelModel) -> LossFunction:
 
     @functools.wraps(loss_fn, updated=())
     def call(output: Any, batch: Any) -> Any:
-        guard, calls = _ShareGuard(model, output), model.streams.calls
-        token = _RUNNING.set(guard)
-        try:
-            with guard:
-                return loss_fn(output, batch)
-        finally:
-            _RUNNING.reset(token)
-            # The loss may have called the model, and a second pass must still draw the masks of the first.
-            model.streams.calls = calls
+        guard = _ShareGuard(model, output)
+        # The loss may call the model, and a second pass must still draw the masks of the first.
+        with temporarily(model.streams, calls=model.streams.calls), binding(_RUNNING, guard), guard:
+            return loss_fn(output, batch)
 
     return call
 
@@ -45,19 +41,17 @@ def guarded(loss_fn: LossFunction, model: ParallelModel) -> LossFunction:
 @contextlib.contextmanager
 def model_call() -> Iterator[bool]:
     """The context of a split model's own call, which may read shares. Yields whether a `loss_fn` made that call."""
-    guard = _RUNNING.get()
-    token = _RUNNING.set(None)
-    try:
-        yield guard is not None
-    finally:
-        _RUNNING.reset(token)
+    is_in_loss = _RUNNING.get() is not None
+    with binding(_RUNNING, None):
+        yield is_in_loss
 
 
 class _ShareGuard(TorchFunctionMode):
     def __init__(self, model: ParallelModel, output: Any) -> None:
         super().__init__()
         self._outputs = named_tensors(output)
-        placement, is_all = model.placement, model.plan.pipeline or model.is_sharded
+        placement = model.placement
+        is_all = model.plan.pipeline or model.is_sharded
         names = [name for name, place in placement.places.items() if is_all or place.is_cut]
         self._shares = {_memory(placement.parameter(name)) for name in names} - {0}
 

@@ -34,10 +34,11 @@ def _install() -> None:
 
     @functools.wraps(start)
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
-        marks = () if can_recover() else (node.metadata.get(_MODEL) for node in nodes_behind(tensors))
-        if (mark := next(filter(None, marks), None)) is None or (model := mark()) is None:
-            return start(tensors, *args, **kwargs)
-        with model.together():
-            return start(tensors, *args, **kwargs)
+        if not can_recover():
+            mark = next((node.metadata[_MODEL] for node in nodes_behind(tensors) if _MODEL in node.metadata), None)
+            if mark and (model := mark()) is not None:
+                with model.together():
+                    return start(tensors, *args, **kwargs)
+        return start(tensors, *args, **kwargs)
 
     torch.autograd.backward = backward

@@ -89,6 +89,7 @@ def _take_out(hooks: Any, put_back: contextlib.ExitStack) -> list[Callable]:
 def _apply(placement: Any, name: str, hooks: list[Callable], gradient: torch.Tensor) -> None:
     whole = placement.joined(name, gradient)
     for hook in hooks:
-        whole = changed if (changed := hook(whole)) is not None else whole
+        if (changed := hook(whole)) is not None:
+            whole = changed
     for chunk in placement.shard(name, gradient).chunks():
         chunk.values.copy_(chunk.within(whole))

@@ -107,7 +107,9 @@ def _config_and_class(spec: ModelSpec, wanted: Any) -> tuple[PreTrainedConfig, t
             )
         except ValueError as error:
             raise UserError(f"{auto.__name__} has no class for this checkpoint ({first_line(error)}).") from error
-        config, wanted = config if type(built.config) is type(config) else config.get_text_config(), type(built)
+        wanted = type(built)
+        if type(built.config) is not type(config):
+            config = config.get_text_config()
     else:
         raise UserError(f"model_class={wanted!r} is no class of transformers. Pass one, such as AutoModelForCausalLM.")
     if quantization := getattr(spec.config, "quantization_config", None):

@@ -110,15 +110,18 @@ class ShardGuard:
 
 
 def lift_guards(holder: object) -> None:
-    for guard in () if _LIFTED_BY else list(_GUARDS):
-        guard.lift()
+    if not _LIFTED_BY:
+        for guard in list(_GUARDS):
+            guard.lift()
     _LIFTED_BY.append(holder)
 
 
 def restore_guards(holder: object) -> None:
-    if holder in _LIFTED_BY:
-        _LIFTED_BY.remove(holder)
-        for guard in () if _LIFTED_BY else list(_GUARDS):
+    if holder not in _LIFTED_BY:
+        return
+    _LIFTED_BY.remove(holder)
+    if not _LIFTED_BY:
+        for guard in list(_GUARDS):
             guard.apply()
 
 
@@ -149,7 +152,8 @@ def call_guarded(function: Callable, *args: Any, **kwargs: Any) -> Any:
 
 def _mark(tensor: torch.Tensor, mark: Mark) -> None:
     if type(tensor) in (torch.Tensor, nn.Parameter, DTensor):
-        vars(tensor)[_MARK], tensor.__class__ = mark, _guarded(type(tensor))
+        vars(tensor)[_MARK] = mark
+        tensor.__class__ = _guarded(type(tensor))
 
 
 def _unmark(tensor: torch.Tensor) -> Mark | None:

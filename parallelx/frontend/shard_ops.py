@@ -116,7 +116,8 @@ class Operation:
         self._name = name_of(func).removeprefix("_foreach_")
         self._operands = tensors(args[0] if self._name == "__deepcopy__" else (args, kwargs))
         self._marks = {id(each): marks[id(each)] for each in self._operands if id(each) in marks}
-        for region in [mark.region for mark in self._marks.values()][:1]:
+        if self._marks:
+            region = next(iter(self._marks.values())).region
             loaded = (each for each in self._operands if STAMP in vars(each) and vars(each)[STAMP] == region.stamp)
             self._marks |= {id(each): Mark(region, "copy") for each in loaded if id(each) not in self._marks}
 
@@ -130,7 +131,9 @@ class Operation:
             return self._call(), self._marks.get(id(self._operands[0]))
         if any(each.kind == "absent" for each in self._marks.values()):
             # The stage that has the weight draws for it, and all must draw alike for the weights that follow.
-            return (self._on_whole(mark.region, self._operands[0]) if self._is_random else self._call()), None
+            if self._is_random:
+                return self._on_whole(mark.region, self._operands[0]), None
+            return self._call(), None
         if is_setter:
             return self._assign() if len(self._operands) > 1 else self._call(), None
         if (target := self._target()) is not None:
@@ -175,7 +178,7 @@ class Operation:
             # `data -= x` assigns what is there already.
             if isinstance(value, DTensor) and value.to_local().is_set_to(target.to_local()):
                 return None
-            raise UserError("FSDP would go on with the old shard after an assignment to `data`. Use data.copy_.")
+            raise UserError("FSDP would keep using the old shard after an assignment to `data`. Use data.copy_.")
         if id(value) not in self._marks and not isinstance(value, DTensor):
             if value.shape != mark.region.place.shape:
                 self._refuse("puts a tensor of another shape than the whole's in the place of")
@@ -197,8 +200,9 @@ class Operation:
         is_recorded = torch.is_grad_enabled() and any(each.requires_grad for each in self._operands)
         if is_recorded and not self._name.endswith("_like"):
             self._refuse("would record a gradient for")
-        whole = self._call_on_wholes(mark.region, {})
-        mark.region.keep(tensors(whole)[0], result := torch.empty_like(first, dtype=tensors(whole)[0].dtype))
+        whole = tensors(self._call_on_wholes(mark.region, {}))[0]
+        result = torch.empty_like(first, dtype=whole.dtype)
+        mark.region.keep(whole, result)
         return result, replace(mark, kind="copy")
 
     def _read(self, mark: Mark) -> tuple[Any, Mark | None]:

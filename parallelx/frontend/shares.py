@@ -12,6 +12,7 @@ from parallelx.frontend.unrecorded import Refusing
 from parallelx.models.structure import block_names, has_parameters, join, owner, transformers_model
 from parallelx.parallel.comm.group import Group
 from parallelx.parallel.model import ParallelModel
+from parallelx.planning.plan import Split
 from parallelx.sequence.mixers import is_planned
 from parallelx.utils.hooks import changing_hooks
 
@@ -54,16 +55,18 @@ def guard_shares(model: ParallelModel) -> None:
                 vars(module)[name] = Refusing(message)
     if model.plan.divides_weights:
         _count_whole_parameters(model)
+        _refuse_state_dicts(model)
+    elif model.is_sharded:
+        model.module.register_load_state_dict_pre_hook(functools.partial(_check_shards, model.mesh.world))
+
+
+def _refuse_state_dicts(model: ParallelModel) -> None:
     places, held = model.placement.places, model.placement.held
     parts = [alias for name, place in places.items() if place.is_cut or name not in held for alias in place.names]
-    holders = {owner(model.module, name)[0] for name in parts}
-    for module in {model.module, *holders} if model.plan.divides_weights else ():
-        refuse = functools.partial(_raise, _STATE_DICT)
-        module.register_state_dict_pre_hook(refuse)
-        module.register_load_state_dict_pre_hook(refuse)
+    for module in {model.module, *(owner(model.module, name)[0] for name in parts)}:
+        module.register_state_dict_pre_hook(_refuse_state_dict)
+        module.register_load_state_dict_pre_hook(_refuse_state_dict)
         vars(module)["__deepcopy__"] = Refusing(_REFUSED_METHODS["__deepcopy__"])
-    if model.is_sharded and not model.plan.divides_weights:
-        model.module.register_load_state_dict_pre_hook(functools.partial(_check_shards, model.mesh.world))
 
 
 def structure_of(model: ParallelModel) -> dict[str, Any]:
@@ -71,27 +74,15 @@ def structure_of(model: ParallelModel) -> dict[str, Any]:
     root, plan = model.module, model.plan
     found: dict[str, Any] = {name or "the model": id(module) for name, module in root.named_modules()}
     found |= {name: parameter.shape for name, parameter in root.named_parameters()}
-    for split in plan.tensor.splits if plan.tensor else ():
-        for scope in split.scopes:
-            for name in [*split.columns, split.row or ""]:
-                layer = root.get_submodule(join(scope, name))
-                # These would see one rank's features.
-                hooks = layer._forward_pre_hooks if name == split.row else layer._forward_hooks if name else {}
-                found[f"The forward or a hook of {join(scope, name)}"] = (
-                    id(vars(layer).get("forward")),
-                    changing_hooks(hooks),
-                )
-            for name, inner in root.get_submodule(scope).named_modules(prefix=scope) if split.kind == "paired" else ():
-                # An activation between the layers has one rank's features too.
-                if not inner._modules and not has_parameters(inner):
-                    found[f"A hook of {name}"] = changing_hooks(inner._forward_hooks | inner._forward_pre_hooks)
-    blocks = block_names(root) if model.mesh.layout.sequence else []
-    divided = (
-        name
-        for block in (plan.context.by_block() if plan.context else ())
-        for name, _ in root.get_submodule(block).named_modules(prefix=block)
-    )
-    for name in [*blocks, *divided]:
+    if plan.tensor:
+        for split in plan.tensor.splits:
+            for scope in split.scopes:
+                found |= _structure_of_split(root, split, scope)
+    divided = block_names(root) if model.mesh.layout.sequence else []
+    if plan.context:
+        for block in plan.context.by_block():
+            divided += [name for name, _ in root.get_submodule(block).named_modules(prefix=block)]
+    for name in divided:
         # These would see one rank's positions.
         inner = root.get_submodule(name)
         found[f"A hook of {name}"] = changing_hooks(inner._forward_hooks | inner._forward_pre_hooks)
@@ -101,6 +92,22 @@ def structure_of(model: ParallelModel) -> dict[str, Any]:
         found["The model's forward"] = id(vars(transformers_model(root)).get("forward"))
     if plan.pipeline or model.is_sharded:
         found["The dtype"] = next((parameter.dtype for parameter in root.parameters()), None)
+    return found
+
+
+def _structure_of_split(root: nn.Module, split: Split, scope: str) -> dict[str, Any]:
+    """The forwards and hooks that would see only one rank's features."""
+    found: dict[str, Any] = {}
+    for name in [*split.columns, split.row or ""]:
+        layer = root.get_submodule(join(scope, name))
+        hooks = layer._forward_pre_hooks if name == split.row else layer._forward_hooks
+        forward = id(vars(layer).get("forward"))
+        found[f"The forward or a hook of {join(scope, name)}"] = forward, changing_hooks(hooks) if name else []
+    if split.kind == "paired":
+        # The activations between the layers.
+        for name, inner in root.get_submodule(scope).named_modules(prefix=scope):
+            if not inner._modules and not has_parameters(inner):
+                found[f"A hook of {name}"] = changing_hooks(inner._forward_hooks | inner._forward_pre_hooks)
     return found
 
 
@@ -131,5 +138,5 @@ def _check_shards(world: Group, _: nn.Module, state: dict[str, Any], *__: Any) -
         check_shards(state, None)
 
 
-def _raise(message: str, *_: Any) -> None:
-    raise UserError(message)
+def _refuse_state_dict(*_: Any) -> None:
+    raise UserError(_STATE_DICT)

@@ -76,6 +76,7 @@ def opened(model: Any, options: dict[str, Any], mesh: Mesh) -> Iterator[tuple[An
         return
     finish_pending(world)
     source = as_path(str(_weights_name(model, options) if is_built else model))
+    # Rank 0's draws count for all.
     seed, name = world.gather_objects((int(torch.randint(2**31, ())), f"parallelx-{secrets.token_hex(8)}"))[0]
     # The ranks of one machine share it, for what only transformers' own loader can read.
     scratch = Path(tempfile.gettempdir(), name)
@@ -83,7 +84,8 @@ def opened(model: Any, options: dict[str, Any], mesh: Mesh) -> Iterator[tuple[An
         cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
         cleanup.enter_context(unreplaced(source, world))
         with reading_together(world), _in_a_scripts_words():
-            spec, model, weights = (_open_meta if is_built else _open_checkpoint)(model, dict(options), seed, scratch)
+            open_source = _open_meta if is_built else _open_checkpoint
+            spec, model, weights = open_source(model, dict(options), seed, scratch)
         refuse_damaged_together(source, world, has_optimizer=False)
         if len(set(world.gather_objects(spec.pretrained and folder_checksum(spec.folder())))) > 1:
             raise UserError(f"The ranks see different weights in {spec.settings.name_or_path}. Give all the same.")

@@ -61,7 +61,7 @@ class Refusing:
 
 
 def mark_missing_cache(output: Any) -> Any:
-    """Put a `Refusing` in place of a missing cache. With None, a decoding loop would go on from one token alone."""
+    """Put a `Refusing` in place of a missing cache. With None, a decoding loop would continue from one token alone."""
     fields = [field.name for field in dataclasses.fields(output)] if dataclasses.is_dataclass(output) else []
     for name in (name for name in _CACHE_NAMES if name in fields and getattr(output, name) is None):
         vars(output)[name] = Refusing(

@@ -1,4 +1,4 @@
-"""Puts off the products that give linear layers' weight gradients.
+"""Defers the matmuls that compute linear layers' weight gradients.
 
 Micro-batch by micro-batch, autograd would allocate a whole gradient for each weight, fill it from a few rows, and add
 it to the sum. In a pipeline the rows wait until there are enough for one efficient product straight into the sum.
@@ -15,6 +15,7 @@ from torch import nn
 from parallelx.models.structure import ancestors, block_names, output_dim
 from parallelx.parallel.data_parallel.buckets import GradientBuckets
 from parallelx.products import Products
+from parallelx.utils.scopes import temporarily
 
 _ENOUGH_ROWS = 512
 
@@ -26,7 +27,8 @@ class DeferredWeightGrads:
     """
 
     def __init__(self, model: nn.Module, *, on_request: bool, products: Products | None = None) -> None:
-        self.on_request, self._products = on_request, products or Products()
+        self.on_request = on_request
+        self._products = products or Products()
         self._waiting: dict[torch.Tensor, list[tuple[torch.Tensor, torch.Tensor]]] = collections.defaultdict(list)
         self._buckets: GradientBuckets | None = None
         self.is_paused = False
@@ -66,18 +68,13 @@ class DeferredWeightGrads:
             if embedding.weight.grad is not None:
                 embedding.weight.grad = embedding.weight.grad.to_dense()
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self) -> contextlib.AbstractContextManager:
         """Queue nothing during a forward and its loss. A backward in there is the user's own `autograd.grad`."""
-        outer, self.is_paused = self.is_paused, True
-        try:
-            yield
-        finally:
-            self.is_paused = outer
+        return temporarily(self, is_paused=True)
 
     def add(self, weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
         """Queue `left.T @ right` to be added to the weight's gradient."""
-        # Rows that complete a set wait for the next micro-batch. After the last, all stages then work at once.
+        # Compute before queueing, so that the last micro-batch's matmul waits for the step's end and holds up no stage.
         if not self.on_request:
             self._compute(weight, _ENOUGH_ROWS)
         self._waiting[weight].append((left, right))

@@ -12,6 +12,7 @@ from torch import nn
 
 from parallelx.planning.plan import TensorPlan
 from parallelx.utils.generators import generator_of, own_stream
+from parallelx.utils.scopes import temporarily
 
 
 class RandomStreams:
@@ -36,13 +37,12 @@ class RandomStreams:
         if self.seed is None:
             yield
             return
-        outer, states = self._piece, generator_states(self._device)
-        self._piece = data_rank, index
+        states = generator_states(self._device)
         try:
-            self.start_stage(0)
-            yield
+            with temporarily(self, _piece=(data_rank, index)):
+                self.start_stage(0)
+                yield
         finally:
-            self._piece = outer
             set_generator_states(states, self._device)
 
     def start_stage(self, stage: int) -> None:
@@ -76,7 +76,9 @@ def separate_dropout(model: nn.Module, plan: TensorPlan, rank: int, device: torc
     Otherwise heads on different ranks would drop alike, and uneven shares would put the ranks out of step.
     """
     for split in plan.splits:
-        for name in split.scopes if split.kind == "paired" else []:
+        if split.kind != "paired":
+            continue
+        for name in split.scopes:
             scope, stream = model.get_submodule(name), _OwnStream(device, rank)
             for column in split.columns:
                 scope.get_submodule(column).register_forward_pre_hook(stream.enter)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from parallelx.planning.plan import ExpertPlan
 from parallelx.sequence.partition import with_backward
 from parallelx.sequence.running import running
 from parallelx.utils.lazy import whole
+from parallelx.utils.scopes import temporarily
 
 
 class ExpertAxis:
@@ -30,26 +31,23 @@ class ExpertAxis:
             shares = spans(count, plan.ranks)
             start, stop = shares[self._group.rank]
             stack.num_experts = stop - start
-            stack.forward = functools.wraps(stack.forward)(
-                functools.partial(self._dispatch, name, stack, stack.forward, shares)
-            )
+            dispatch = functools.partial(self._dispatch, name, stack, stack.forward, shares)
+            stack.forward = functools.update_wrapper(dispatch, stack.forward)
 
-    @contextlib.contextmanager
-    def counting(self, counts: bool) -> Iterator[None]:
-        """Whether the tokens that are routed while the block runs count toward `load`."""
-        outer, self._counts = self._counts, counts
-        try:
-            yield
-        finally:
-            self._counts = outer
+    def counting(self, counts: bool) -> contextlib.AbstractContextManager:
+        """Set whether the tokens that are routed while the block runs count toward `load`."""
+        return temporarily(self, _counts=counts)
 
     def mark_load(self) -> Callable[[], None]:
-        """Returns the function that takes back all that has been counted since."""
+        """Returns a function that resets `load` to its present value."""
         return functools.partial(self._load.update, dict(self._load))
 
     def load(self) -> dict[str, list[int]]:
         """How many tokens each expert of each stack has had, from all ranks, which call this together."""
-        own = torch.cat(list(self._load.values())) * (self._mesh.tensor.rank == 0)
+        own = torch.cat(list(self._load.values()))
+        if self._mesh.tensor.rank > 0:
+            # Tensor ranks all route the same tokens.
+            own.zero_()
         totals = self._mesh.world.host.all_reduce(own).split([len(each) for each in self._load.values()])
         return {name: total.tolist() for name, total in zip(self._load, totals, strict=True)}
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from parallelx.data.batch import Batch
@@ -43,7 +44,7 @@ def generate_rows(
     samples = generation_setting(model, arguments, "do_sample")
     rank, ranks = mesh.data.rank, mesh.data.size
     if samples or model.training:
-        # Ranks that drew different tokens or masks would go on to sum outputs for different texts.
+        # Ranks that drew different tokens or masks would then sum outputs for different texts.
         generator = generator_of(mesh.device)
         generator.set_state(mesh.world.host.broadcast(generator.get_state(), 0))
     if ranks == 1:
@@ -62,12 +63,12 @@ def generate_rows(
     with contextlib.ExitStack() as stack:
         if samples and is_part:
             stack.enter_context(_WholeBatchDraws(first, batch.own.rows, total))
-        # Rows that have ended go on to draw samples and to have scores on one device, and so they do here.
+        # On one device, finished rows keep drawing samples and getting scores, and so they must here.
         wants_steps = samples or generation_setting(model, arguments, "return_dict_in_generate")
         if in_step or (wants_steps and not batch.is_whole and has_stock_loop(model)):
             is_stock = has_stock_loop(model) and not arguments.get("custom_generate")
             stack.enter_context(_ending_together(transformers_model(model), mesh.data, is_stock=is_stock))
-            # A rank's own prompts may have limits of their own, past which it must only keep the others company.
+            # A rank's own prompts may have their own length limit, past which it only joins the others' collectives.
             options["synced_gpus"] = rows == "own"
         output = model.generate(**batch.own, **options)
     if not gather or batch.is_whole:
@@ -97,8 +98,8 @@ def has_stock_loop(model: Any) -> bool:
 def _ending_together(model: Any, group: Group, *, is_stock: bool) -> Iterator[None]:
     """Decode until the rows of every data rank have ended.
 
-    transformers' public `synced_gpus` would ask the whole world, and on the device. A stopping criterion can only end
-    rows. So the loop's own question is answered here, and a stock loop that has not asked it is refused.
+    transformers' public `synced_gpus` would reduce over the whole world, on the device, and a stopping criterion can
+    only end rows. So this overrides `_has_unfinished_sequences`, and raises if a stock loop never calls it.
     """
     was_asked = False
 
@@ -125,9 +126,7 @@ def _gather(output: Any, mesh: Mesh, padding: int) -> Any:
     parts = serialize.all_gather(mesh.data, output, mesh.device)
     sequences = [part if isinstance(part, torch.Tensor) else part.sequences for part in parts]
     length = max(tokens.shape[1] for tokens in sequences)
-    joined = torch.cat(
-        [torch.nn.functional.pad(each, (0, length - each.shape[1]), value=padding) for each in sequences]
-    )
+    joined = torch.cat([nn.functional.pad(each, (0, length - each.shape[1]), value=padding) for each in sequences])
     if isinstance(parts[0], torch.Tensor):
         return joined
 

@@ -63,7 +63,7 @@ def _traced(input: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None
 
 def _forward(input: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None, products: Products) -> torch.Tensor:
     product = products.multiply(input.reshape(-1, input.shape[-1]), matrix)
-    # No view, which the code that follows could not change in place.
+    # Not a view: autograd would refuse an in-place write to one that a custom function returns.
     output = torch.ops.aten._unsafe_view.default(product, (*input.shape[:-1], product.shape[1]))
     return output if bias is None else output.add_(bias)
 
@@ -92,9 +92,9 @@ class _Linear(torch.autograd.Function):
         if gradient is None:
             return (None,) * 6
         input, matrix = context.saved_tensors
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and matrix.dtype != context.weight.dtype:
             # For a second derivative. The saved cast does not lead back to the weight.
-            matrix = matrix if matrix.dtype == context.weight.dtype else context.weight.to(matrix.dtype)
+            matrix = context.weight.to(matrix.dtype)
         wants_input, wants_weight, wants_bias, *_ = context.needs_input_grad
         products, outputs = context.products, gradient.reshape(-1, gradient.shape[-1])
         of_input = of_weight = None

@@ -53,8 +53,8 @@ class Mesh:
         ranks = dist.get_world_size() if dist.is_initialized() else 1
         if layout.world_size not in (1, ranks):
             raise UserError(f"The layout {layout.name} needs {layout.world_size} ranks, but {ranks} are running.")
-        if trouble := layout.trouble:
-            raise UserError(trouble)
+        if layout.trouble:
+            raise UserError(layout.trouble)
         self.layout, self.device, self.clock = layout, device, Clock(device)
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
         # Each host chooses for itself, and tensor ranks must round alike.
@@ -72,13 +72,10 @@ class Mesh:
         # Of the data and context ranks, those at one place along the expert axis have the same experts.
         self.expert_copies = self._copies(tokens.unflatten(1, (-1, layout.expert)).mT.flatten(0, 1))
         self.shards = self.copies.shards
-        # One group may serve several axes, and has the name of the last.
-        others = {"expert_copies": self.expert_copies.group, "copies": self.copies.group, "shards": self.shards}
-        for name, group in [
-            *others.items(),
-            ("expert", self.expert),
-            *((axis, self.groups[axis]) for axis in MESH_ORDER),
-        ]:
+        # One group may serve several axes, and gets the name of the last.
+        named = {"expert_copies": self.expert_copies.group, "copies": self.copies.group, "shards": self.shards}
+        named |= {axis: self.groups[axis] for axis in ("expert", *MESH_ORDER)}
+        for name, group in named.items():
             group.name = group.host.name = name
 
     def row_share(self, rank: int) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from parallelx.data.batch import Batch
 from parallelx.data.splitting import DividedBatch, split_batch
 from parallelx.models.activations import fuse_activations
 from parallelx.models.calls import without_cache
-from parallelx.models.structure import ancestors, block_names, is_plain_linear, transformers_model
+from parallelx.models.structure import block_names, is_plain_linear, transformers_model
 from parallelx.models.weights import Weights
 from parallelx.parallel import data_parallel
 from parallelx.parallel.chunked_loss import ChunkedLoss
@@ -38,15 +38,16 @@ from parallelx.products.choice import SMALLEST_MATRIX
 from parallelx.sequence.blocks import DividedBlocks
 from parallelx.training.model_loss import ModelLoss
 from parallelx.training.step import LossFunction, TrainingStep
+from parallelx.utils.scopes import temporarily
 from parallelx.utils.trees import map_tensors
 from parallelx.utils.watching import Watched
 
 # What a batch is divided for: a training step, or a forward whose output has this rank's rows or all.
 Purpose = Literal["step", "own rows", "all rows"]
-Call = TypeVar("Call", bound=Callable)
+F = TypeVar("F", bound=Callable)
 
 
-def on_all_ranks(function: Call) -> Call:
+def on_all_ranks(function: F) -> F:
     """Run a function that all ranks call, and whose first argument is a split model, in that model's `together`."""
 
     @functools.wraps(function)
@@ -54,7 +55,7 @@ def on_all_ranks(function: Call) -> Call:
         with model.together():
             return function(model, *args, **kwargs)
 
-    return cast(Call, call)
+    return cast(F, call)
 
 
 class ParallelModel(nn.Module):
@@ -102,12 +103,12 @@ class ParallelModel(nn.Module):
         if plan.tensor and hides_shares:
             hide_shares(module, plan.tensor)
         self._chunked_loss.accept_head(collectives)
-        scatters = mesh.layout.sequence
-        self._blocks = (
-            DividedBlocks(module, plan.context, mesh.context, scatters=scatters) if plan.context or scatters else None
-        )
-        for block in block_names(module) if activation_checkpointing else ():
-            _recompute_in_backward(module.get_submodule(block))
+        self._blocks = None
+        if plan.context or mesh.layout.sequence:
+            self._blocks = DividedBlocks(module, plan.context, mesh.context, scatters=mesh.layout.sequence)
+        if activation_checkpointing:
+            for block in block_names(module):
+                _recompute_in_backward(module.get_submodule(block))
         if plan.pipeline:
             self.stages = Stages(module, plan.pipeline, mesh.pipeline.rank, mesh.device, self.streams.start_stage)
             self._pipeline = PipelineInference(module, self.stages, mesh.pipeline, mesh.device)
@@ -132,9 +133,8 @@ class ParallelModel(nn.Module):
         if not self.divides_rows:
             with self.streams.piece(0, 0), self._going_forward():
                 return self.module(**self._batch(inputs))
-        batch, own_loss = self._divide(
-            self._batch(without_cache(self.module) | inputs), "all rows" if gather else "own rows"
-        )
+        purpose: Purpose = "all rows" if gather else "own rows"
+        batch, own_loss = self._divide(self._batch(without_cache(self.module) | inputs), purpose)
         pieces = batch.pieces(self._microbatches(batch, default=self.mesh.pipeline.size))
         passes = self._passes(batch)
         if batch.is_whole:
@@ -145,7 +145,8 @@ class ParallelModel(nn.Module):
         with own_loss.deferred():
             results = passes.forward(pieces, lambda at, out: own_loss.result(pieces[at], out, only_loss=only_loss))
         results = [result for result, piece in zip(results, pieces, strict=False) if not piece.is_filler]
-        results = passes.gather(results) if gather else results
+        if gather:
+            results = passes.gather(results)
         with torch.no_grad():
             return own_loss.join(results) if results else None
 
@@ -200,8 +201,10 @@ class ParallelModel(nn.Module):
         if max_norm or loss_scale != 1:
             factor = (max_norm / (norm + 1e-6)).clamp(max=1.0) if max_norm else 1.0
             data_parallel.scale_gradients(self.module, factor / loss_scale)
-        for parameter in self._training_step.loss_parameters if loss_scale != 1 else ():
-            parameter.grad = None if parameter.grad is None else parameter.grad / loss_scale
+        if loss_scale != 1:
+            for parameter in self._training_step.loss_parameters:
+                if parameter.grad is not None:
+                    parameter.grad = parameter.grad / loss_scale
         return norm
 
     def whole_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -229,7 +232,7 @@ class ParallelModel(nn.Module):
 
     def computes(self, module: str) -> bool:
         """Whether the named module runs on this rank, and is not a stand-in for another stage's."""
-        return self._own_modules is None or not self._own_modules.isdisjoint(ancestors(module))
+        return self.stages is None or self.stages.computes(module)
 
     def watch(self, module: str, output: torch.Tensor) -> Watched:
         """The named module's output, made whole for the verdict."""
@@ -267,20 +270,14 @@ class ParallelModel(nn.Module):
         with self._blocks.dividing() if self._blocks else contextlib.nullcontext(), self._deferred.paused():
             yield
 
-    @contextlib.contextmanager
-    def _keeping_logits_apart(self, arguments: dict[str, Any]) -> Iterator[None]:
+    def _keeping_logits_apart(self, arguments: dict[str, Any]) -> contextlib.AbstractContextManager:
         if self._collectives is None or self._pipeline or not wants_only_greedy_tokens(self.module, arguments):
-            yield
-            return
-        self._collectives.greedy_head = transformers_model(self.module).get_output_embeddings()
-        try:
-            yield
-        finally:
-            self._collectives.greedy_head = None
+            return contextlib.nullcontext()
+        return temporarily(self._collectives, greedy_head=transformers_model(self.module).get_output_embeddings())
 
     @contextlib.contextmanager
     def _overlapping(self) -> Iterator[None]:
-        """Around a step's backward passes: weight gradients are computed while the tensor ranks' sums travel."""
+        """Around a step's backward passes: weight gradients are computed during the tensor ranks' all-reduces."""
         if self._collectives is None or self._pipeline or self.is_sharded or self.mesh.layout.sequence:
             yield
             return
@@ -295,13 +292,6 @@ class ParallelModel(nn.Module):
 
     def _counting(self, counts: bool) -> contextlib.AbstractContextManager:
         return self._experts.counting(counts) if self._experts else contextlib.nullcontext()
-
-    @functools.cached_property
-    def _own_modules(self) -> set[str] | None:
-        if self.plan.pipeline is None:
-            return None
-        own = (stage for stage in self.plan.pipeline.stages if stage.rank == self.mesh.pipeline.rank)
-        return {name for stage in own for _, name, _ in stage.calls}
 
     def _batch(self, inputs: Mapping[str, Any]) -> Batch:
         return Batch(inputs, transformers_model(self.module).config).to(self.mesh.device)

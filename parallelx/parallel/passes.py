@@ -55,7 +55,8 @@ class SplitPasses:
             for index, piece in enumerate(pieces):
                 with torch.no_grad(), self._running(index, counts=is_final and not piece.is_filler):
                     output = self.pipeline.forward(piece.batch) if self.pipeline else self.module(**piece.batch)
-                    kept += [] if output is None else [keep(index, output)]
+                    if output is not None:
+                        kept.append(keep(index, output))
         return kept
 
     def infer(self, pieces: list[Piece], keep: OnOutput) -> tuple[list[Any], int]:

@@ -10,15 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from parallelx.models.cut import Cut
 from parallelx.models.shard import Shard
-from parallelx.models.structure import (
-    aliases,
-    ancestors,
-    assign,
-    lookup,
-    output_dim,
-    owner,
-    stored_buffers,
-)
+from parallelx.models.structure import aliases, ancestors, assign, lookup, output_dim, owner, stored_buffers
 from parallelx.models.weights import Weights, buffer_aliases
 from parallelx.parallel import data_parallel
 from parallelx.parallel.decoding_memory import DecodingMemory
@@ -89,31 +81,33 @@ class Placement:
 
     def allocate(self, names: list[str], *, for_decoding: bool = False) -> None:
         """Make room for this rank's share of the named parameters. Those of other stages become NaN, in no memory."""
-        device = self._mesh.device
         for name in names:
-            place = self.places[name]
-            if name in self.held:
-                if for_decoding and device.type == "cpu":
-                    shape = self._share_shape(place)
-                    stored = self._decoding_memory.empty(shape, place.dtype, by_columns=self._is_by_columns(place))
-                else:
-                    stored = torch.empty(self._share_shape(place), dtype=place.dtype, device=device)
-                if (parameter := self.parameter(name)).is_meta:
-                    assign(self._model, place.names, stored)
-                else:
-                    # In place, so that an optimizer or a hook that already has the parameter stays attached to it.
-                    parameter.grad, parameter.data = None, stored
-                continue
-            # Code between layers may still ask for its dtype or shape.
-            # Or rescale it in place, as RWKV does, which torch allows of overlapping windows but not of `expand`.
-            shape = self._share_shape(place)
-            absent = torch.full([sum(shape) + 1], torch.nan, dtype=place.dtype, device=device)
-            absent = absent.as_strided(shape, [1] * len(shape))
-            if not (parameter := self.parameter(name)).is_meta:
-                parameter.grad, parameter.data = None, absent
-            for module, attribute in (owner(self._model, alias) for alias in place.names):
-                delattr(module, attribute)
-                setattr(module, attribute, absent)
+            place, parameter = self.places[name], self.parameter(name)
+            stored = self._empty(place, for_decoding=for_decoding) if name in self.held else self._absent(place)
+            if not parameter.is_meta:
+                # In place, so that an optimizer or a hook that already has the parameter stays attached to it.
+                parameter.grad, parameter.data = None, stored
+            if name not in self.held:
+                for module, attribute in (owner(self._model, alias) for alias in place.names):
+                    delattr(module, attribute)
+                    setattr(module, attribute, stored)
+            elif parameter.is_meta:
+                assign(self._model, place.names, stored)
+
+    def _empty(self, place: Place, *, for_decoding: bool) -> torch.Tensor:
+        shape, device = self._share_shape(place), self._mesh.device
+        if for_decoding and device.type == "cpu":
+            return self._decoding_memory.empty(shape, place.dtype, by_columns=self._is_by_columns(place))
+        return torch.empty(shape, dtype=place.dtype, device=device)
+
+    def _absent(self, place: Place) -> torch.Tensor:
+        """NaN in the shape of another stage's parameter, whose dtype or shape the code between layers may read.
+
+        RWKV also rescales it in place, which torch allows of overlapping strides but not of `expand`.
+        """
+        shape = self._share_shape(place)
+        values = torch.full([sum(shape) + 1], torch.nan, dtype=place.dtype, device=self._mesh.device)
+        return values.as_strided(shape, [1] * len(shape))
 
     def fill(self, names: list[str], weights: Weights) -> None:
         """Read what this rank stores of the named parameters: under FSDP, only its own rows."""
@@ -204,11 +198,8 @@ class Placement:
         counted = []
         for name, place in self.held.items():
             gradient, copies = self.parameter(name).grad, self.copies(name)
-            if (
-                gradient is None
-                or place.owners[0] != mesh.pipeline.rank
-                or (place.cut is None and mesh.tensor.rank > 0)
-            ):
+            is_first_copy = place.owners[0] == mesh.pipeline.rank and (place.cut or mesh.tensor.rank == 0)
+            if gradient is None or not is_first_copy:
                 continue
             if place.cut and place.cut.overlaps:
                 holders = place.cut.holders()[place.cut.index(mesh.tensor.rank)].to(mesh.device, gradient.dtype)
@@ -229,10 +220,10 @@ class Placement:
         if place.dtype == torch.float32 and not products.is_traced:
             # BLAS multiplies one vector a third faster along a matrix's longer side.
             return shape[0] >= 2 * shape[1]
-        is_chosen = products.chooses and shape.numel() >= SMALLEST_MATRIX and place.dtype != torch.float64
-        return is_chosen and products.decodes_faster_by_outputs(shape[1 - along], shape[along], place.dtype) == (
-            along == 0
-        )
+        if not products.chooses or shape.numel() < SMALLEST_MATRIX or place.dtype == torch.float64:
+            return False
+        by_outputs = products.decodes_faster_by_outputs(shape[1 - along], shape[along], place.dtype)
+        return by_outputs if along == 0 else not by_outputs
 
     @functools.cached_property
     def _decoding_memory(self) -> DecodingMemory:
@@ -273,9 +264,5 @@ def is_absent(parameter: torch.Tensor) -> bool:
 def _sum_of_squares(tensor: torch.Tensor) -> torch.Tensor:
     """Sum the squares row by row, then in float64: on CPU, one long float32 sum loses its small terms."""
     rows = tensor.flatten(1) if tensor.ndim > 1 else tensor.view(1, -1)
-    return (
-        torch.linalg.vector_norm(rows, dim=1, dtype=torch.promote_types(tensor.dtype, torch.float32))
-        .double()
-        .square()
-        .sum()
-    )
+    norms = torch.linalg.vector_norm(rows, dim=1, dtype=torch.promote_types(tensor.dtype, torch.float32))
+    return norms.double().square().sum()

@@ -75,7 +75,8 @@ def assign_gpus(ranks: list[Visible]) -> list[int]:
     for uuids, members in peers.items():
         if len({indices[rank] for rank in members}) < len(members):
             for turn, rank in enumerate(members):
-                indices[rank] = indices[rank] if ranks[rank].is_chosen else turn % len(uuids)
+                if not ranks[rank].is_chosen:
+                    indices[rank] = turn % len(uuids)
     return indices
 
 

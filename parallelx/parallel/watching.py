@@ -32,7 +32,8 @@ def watch(plan: Plan, mesh: Mesh, name: str, output: torch.Tensor) -> Watched:
         shard = output = shard.whole()
     rebuilt: Callable = output.form() if isinstance(output, SequenceShard) else lambda view: view
     joins: list[Callable[[torch.Tensor], torch.Tensor]] = []
-    is_context_part, state, outline = False, running(), shard
+    is_context_part = False
+    state, outline = running(), shard
     while isinstance(shard, SequenceShard):
         is_context_part |= isinstance(shard.partition, ContextPartition)
         joins.insert(0, _joining(shard.partition, shard.along))
@@ -52,9 +53,8 @@ def watch(plan: Plan, mesh: Mesh, name: str, output: torch.Tensor) -> Watched:
         ranks, whole = mesh.context, joined(own)
         if ranks.size == 1:
             return whole
-        wide = whole.to(
-            torch.promote_types(whole.dtype, torch.float32), memory_format=torch.contiguous_format, copy=True
-        )
+        dtype = torch.promote_types(whole.dtype, torch.float32)
+        wide = whole.to(dtype, memory_format=torch.contiguous_format, copy=True)
         return ((wide if is_context_part else ranks.all_reduce(wide)) / ranks.size).to(whole.dtype)
 
     values = shard.detach()

@@ -75,19 +75,13 @@ class Products:
             total.add_(kernel(left, right))
 
     def kernel_for(self, left: torch.Tensor, right: torch.Tensor) -> Kernel:
-        # Only torch's default has a gradient.
-        if not (self.chooses and left.is_cpu) or (
-            torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
-        ):
+        if not (self.chooses and left.is_cpu):
             return torch.mm
-        key = (
-            len(left).bit_length(),
-            not len(left) & (len(left) - 1),
-            right.shape,
-            left.dtype,
-            left.stride(1),
-            right.stride(1),
-        )
+        # Only torch's default has a gradient.
+        if torch.is_grad_enabled() and (left.requires_grad or right.requires_grad):
+            return torch.mm
+        rows = len(left)
+        key = (rows.bit_length(), rows.bit_count() <= 1, right.shape, left.dtype, left.stride(1), right.stride(1))
         if key not in self._kernels:
             if len(self._kernels) > 4096:
                 self._kernels.clear()

@@ -46,9 +46,15 @@ KERNELS: dict[str, Kernel] = {
 
 def kernels_for(dtype: torch.dtype, rows: int, layout: str) -> list[str]:
     """The kernels worth measuring for such a product, the default first."""
-    names = [DEFAULT, *["onednn"] * (torch.backends.mkldnn.is_available() and dtype.itemsize <= 4)]
+    names = [DEFAULT]
+    if torch.backends.mkldnn.is_available() and dtype.itemsize <= 4:
+        names.append("onednn")
     if dtype.itemsize == 2:
-        names += ["widened", *["native"] * (rows <= 4), *["weighted rows"] * (rows <= 16 and layout == "NN")]
+        names.append("widened")
+        if rows <= 4:
+            names.append("native")
+        if rows <= 16 and layout == "NN":
+            names.append("weighted rows")
     return names
 
 

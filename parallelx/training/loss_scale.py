@@ -12,7 +12,7 @@ _STEPS_BEFORE_GROWTH = 2000
 
 @dataclass
 class LossScaler:
-    """Scales as torch's GradScaler does, but goes by the global norm: that one cannot see another rank overflow."""
+    """torch's GradScaler, driven by the global gradient norm. torch's own cannot see another rank's overflow."""
 
     is_enabled: bool
     scale: float

@@ -115,7 +115,8 @@ class LossState:
     def _take_tensor(self, tensor: torch.Tensor) -> Iterable[Any]:
         if tensor.grad_fn is not None or tensor.is_inference():
             return ()
-        versions, copy = [tensor._version], tensor.detach().clone() if self._copies_tensors else None
+        versions = [tensor._version]
+        copy = tensor.detach().clone() if self._copies_tensors else None
 
         def put_back() -> None:
             tensor.detach().copy_(copy)  # type: ignore[arg-type]
@@ -124,9 +125,8 @@ class LossState:
         # `tensor.data = ...` counts no version.
         memory = tensor.detach() if type(tensor) in (torch.Tensor, nn.Parameter) and not tensor.is_sparse else None
         if memory is not None:
-            self._parts.append(
-                (lambda: tensor.data_ptr() == memory.data_ptr(), lambda: setattr(tensor, "data", memory))
-            )
+            address = memory.data_ptr()
+            self._parts.append((lambda: tensor.data_ptr() == address, lambda: setattr(tensor, "data", memory)))
         self._parts.append((lambda: tensor._version == versions[-1], put_back if self._copies_tensors else None))
         # Nor does `tensor.data.add_(...)`.
         if memory is not None and copy is not None and not tensor.is_meta:
@@ -144,20 +144,23 @@ class LossState:
             return [*container, *container.values()] if is_dict else list(container)
 
         before = contents()
-        if any(isinstance(each, torch.Tensor) and each.grad_fn and each.ndim for each in before[length * is_dict :]):
+        values = before[length:] if is_dict else before
+        if any(isinstance(each, torch.Tensor) and each.grad_fn and each.ndim for each in values):
             # A hook has left activations of this forward here, for the loss to take.
             return ()
 
         def put_back() -> None:
             container.clear()
             if is_dict:
-                for key, value in zip(before[:length], before[length:], strict=True):
+                for key, value in zip(before[:length], values, strict=True):
                     container[key] = value
+            elif isinstance(container, set):
+                container.update(before)
             else:
-                (container.update if isinstance(container, set) else container.extend)(before)
+                container.extend(before)
 
         self._parts.append((lambda: _are_same(contents(), before), put_back))
-        return before[length * is_dict :][:_MOST_ITEMS]
+        return values[:_MOST_ITEMS]
 
     def _take_function(self, function: types.FunctionType) -> Iterable[Any]:
         held = [vars(function), function.__defaults__, function.__kwdefaults__]

@@ -48,8 +48,10 @@ class ModelLoss:
 
     def weight(self, piece: Piece, total: Callable[[Targets], int]) -> float:
         """The weight of a piece's loss: its share of all targets. A mean of the pieces' means would be wrong."""
-        if piece.is_filler or self.reduction == "sum":
-            return float(not piece.is_filler)
+        if piece.is_filler:
+            return 0.0
+        if self.reduction == "sum":
+            return 1.0
         return piece.batch.count(self.reduction) / total(self.reduction)
 
     def targets(self, piece: Piece) -> int:

@@ -25,6 +25,7 @@ from parallelx.training.loss_state import STATEFUL, LossState, RefusingToRead
 from parallelx.training.loss_trials import adds_up, changes_its_answer
 from parallelx.training.model_loss import ModelLoss, PieceResult
 from parallelx.utils.graphs import graph_nodes, other_leaves
+from parallelx.utils.scopes import binding
 from parallelx.utils.trees import map_tensors, named_tensors, tensors
 
 # Returns (total, count) for any rows, or one tensor for the whole batch.
@@ -113,7 +114,8 @@ class TrainingStep:
 
     def _weighted(self, passes: Passes, batch: DividedBatch, count: int, own_loss: ModelLoss) -> torch.Tensor:
         """The model's own loss, where that is a mean or a sum."""
-        pieces, total, count_all = batch.pieces(count), self._zeros(1), functools.cache(batch.count)
+        pieces, total = batch.pieces(count), self._zeros(1)
+        count_all = functools.cache(batch.count)
         weights = [own_loss.weight(piece, count_all) for piece in pieces]
 
         def piece_loss(index: int, output: Any) -> torch.Tensor:
@@ -152,8 +154,8 @@ class TrainingStep:
 
         def piece_loss(index: int, output: Any) -> torch.Tensor:
             value: Any = None
-            # A mean over no targets, multiplied by their count, is NaN, and so is its gradient. Asking whether this
-            # piece's is would make the host wait for the device, so the device itself drops that gradient.
+            # A mean over no targets, times their count, is NaN, and so is its gradient. Testing for that on the host
+            # would synchronise, so `_Gate` drops such a gradient on the device.
             is_usable = torch.ones((), dtype=torch.bool, device=self._device)
             given = graph_nodes(output)
             output = map_tensors(lambda each: _Gate.apply(each, is_usable) if each.requires_grad else each, output)
@@ -199,12 +201,8 @@ class TrainingStep:
     @contextlib.contextmanager
     def _trying_a_piece(self) -> Iterator[None]:
         """A loss of pairs may well fail on a piece. If it fails on the whole batch too, every rank sees that."""
-        token = _ON_ONE_STAGE.set(self._layout.pipeline > 1)
-        try:
-            with contextlib.suppress(Exception):
-                yield
-        finally:
-            _ON_ONE_STAGE.reset(token)
+        with binding(_ON_ONE_STAGE, self._layout.pipeline > 1), contextlib.suppress(Exception):
+            yield
 
     def _trial_call(self, passes: Passes, loss_fn: LossFunction, state: LossState, output: Any, batch: Batch) -> Any:
         """What the loss returns, or None if it raises. Its state and its random numbers stay as they were."""
@@ -251,7 +249,9 @@ class TrainingStep:
         gradients = [
             {path: value.grad for path, value in named_tensors(each) if value.grad is not None} for each in results
         ]
-        used, gradients, loss = set().union(*gradients), gradients[first : first + count], loss.detach().float()
+        used = set().union(*gradients)
+        gradients = gradients[first : first + count]
+        loss = loss.detach().float()
         del results, output
 
         def piece_loss(index: int, output: Any) -> torch.Tensor:

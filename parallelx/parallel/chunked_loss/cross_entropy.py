@@ -74,8 +74,8 @@ class _CrossEntropy(torch.autograd.Function):
             _, gradients = _in_chunks(hidden, weight, bias, targets, context.head, context.needs_input_grad[:3], scale)
         else:
             gradients = [None if each is None else each.mul_(scale) for each in context.saved_tensors]
-        narrowed = (None if each is None else each.to(to) for each, to in zip(gradients, context.dtypes, strict=True))
-        return *narrowed, None, None, None
+        pairs = zip(gradients, context.dtypes, strict=True)
+        return *(None if each is None else each.to(dtype) for each, dtype in pairs), None, None, None
 
 
 def _in_chunks(

@@ -38,32 +38,25 @@ class ChunkedLoss:
 
     def __init__(self, model: nn.Module, plan: TensorPlan | None, mesh: Mesh) -> None:
         self._model, self._mesh = model, mesh
-        self._head = head = chunkable_head(model)
+        self._head = chunkable_head(model)
         self._cut: Cut | None = None
-        for name, cut in plan.cuts().items() if plan and self._head else ():
-            if name.endswith(".weight") and model.get_submodule(name.removesuffix(".weight")) is head:
-                self._cut = cut
-                # A user's plan may cut it in any way.
-                self._head = head if cut == Cut.even(0, cut.size, mesh.tensor.size) else None
+        if plan and self._head:
+            for name, cut in plan.cuts().items():
+                if name.endswith(".weight") and model.get_submodule(name.removesuffix(".weight")) is self._head:
+                    self._cut = cut
+        # A user's plan may cut the head in any way, and only an even cut is chunked.
+        if self._cut and self._cut != Cut.even(0, self._cut.size, mesh.tensor.size):
+            self._head = None
 
     def accept_head(self, collectives: Collectives | None) -> None:
-        """A `forward` that the head is given after this is the user's, and is left to run."""
+        """Note the head's `forward` after the split. One that replaces it later is the user's, and is not bypassed."""
         self._collectives = collectives if self._cut else None
         self._accepted = self._head and vars(self._head).get("forward")
 
     @contextlib.contextmanager
     def in_place_of_logits(self) -> Iterator[None]:
         """For calls of the model whose loss alone is wanted. Where it was computed in chunks, `logits` is empty."""
-        inner = transformers_model(self._model)
-        is_ours = self._head is inner.get_output_embeddings() and LOSS_FUNCTION not in vars(inner)
-        # A hook on the model may read the logits in its output.
-        is_ours = is_ours and not has_users_hooks(self._model)
-        if not (
-            self._head
-            and is_ours
-            and self._mesh.layout.chunked_loss
-            and vars(self._head).get("forward") is self._accepted
-        ):
+        if not self._can_chunk():
             yield
             return
         self._plain_forward = self._head.forward
@@ -71,12 +64,19 @@ class ChunkedLoss:
         with replace_forward(self._head, self._forward), self._model.register_forward_hook(_finish, prepend=True):
             yield
 
+    def _can_chunk(self) -> bool:
+        inner = transformers_model(self._model)
+        if not (self._head and self._mesh.layout.chunked_loss and self._head is inner.get_output_embeddings()):
+            return False
+        # A user's loss function, hook or `forward` may read the logits.
+        has_own_forward = vars(self._head).get("forward") is not self._accepted
+        return not (LOSS_FUNCTION in vars(inner) or has_users_hooks(self._model) or has_own_forward)
+
     def _forward(self, input: torch.Tensor) -> torch.Tensor:
         head, device = self._head, input.device.type
-        # A pipeline adds such a micro-batch straight to the weight's gradient, which is larger than its logits.
-        is_short = (
-            self._mesh.pipeline.size > 1 and vars(head).get("deferred_grads") and input.numel() < input.shape[-1] ** 2
-        )
+        # Chunking allocates a whole weight gradient, which is larger than a short micro-batch's logits.
+        is_deferred = self._mesh.pipeline.size > 1 and vars(head).get("deferred_grads")
+        is_short = is_deferred and input.numel() < input.shape[-1] ** 2
         if torch.compiler.is_compiling() or is_short or input.ndim < 2:
             return self._plain_forward(input)
         is_cast = torch.is_autocast_enabled(device) and input.dtype != torch.float64
@@ -122,10 +122,8 @@ class _Product:
         head = dataclasses.replace(self.head, transforms=transforms)
         total = summed_cross_entropy(rows, self.weight, self.bias, targets, head)
         if context.size > 1:
-            # All context ranks go on alike from here, so the sum of their gradients needs no collective.
-            total = with_backward(
-                total, lambda each: context.all_reduce(each.clone()), lambda each: each * context.size
-            )
+            # All context ranks compute the same from here on, so summing their gradients needs no collective.
+            total = with_backward(total, lambda own: context.all_reduce(own.clone()), lambda grad: grad * context.size)
         self.total = total
         return total
 
@@ -146,9 +144,8 @@ class LazyLogits(LazyTensor):
     @classmethod
     def of(cls, product: _Product) -> "LazyLogits":
         hidden = product.hidden
-        trains = torch.is_grad_enabled() and any(
-            each.requires_grad for each in tensors([hidden, product.weight, product.bias])
-        )
+        operands = tensors([hidden, product.weight, product.bias])
+        trains = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
         carrier = torch.empty(0, dtype=product.head.dtype, device=hidden.device, requires_grad=trains)
         origins = torch.arange(hidden.shape[:-1].numel(), device=hidden.device).view(hidden.shape[:-1])
         return cls._with(carrier, product, origins, product.head.dtype, (), product.logits)
@@ -158,7 +155,8 @@ class LazyLogits(LazyTensor):
         cls, carrier: Any, product: _Product, origins: Any, dtype: Any, transforms: Any, make: Any
     ) -> "LazyLogits":
         lazy = cls.around(carrier, (*origins.shape, product.cut.size), dtype)
-        lazy.product, lazy.origins, lazy.transforms, lazy._make, lazy._derived = product, origins, transforms, make, []
+        lazy.product, lazy.origins, lazy.transforms = product, origins, transforms
+        lazy._make, lazy._derived = make, []
         return lazy
 
     def compute(self) -> torch.Tensor:
@@ -166,9 +164,11 @@ class LazyLogits(LazyTensor):
         return self._make()
 
     def whole(self) -> torch.Tensor:
-        is_first, values = self.computed is None, super().whole()
-        # The model may go on to write into these values, which must not reach what it has derived from them before.
-        for reference in self._derived if is_first else ():
+        if self.computed is not None:
+            return super().whole()
+        values = super().whole()
+        # The model may write into these values later, which must not change what it has derived from them so far.
+        for reference in self._derived:
             if (derived := reference()) is not None and derived.computed is None:
                 derived.whole()
         return values

@@ -23,7 +23,7 @@ class _Alarm:
 
     def reset(self) -> None:
         self.is_raised = False
-        # The groups and the senders from which the news has come. They have made their one exchange.
+        # The groups and senders that have reported the failure. Their one exchange of `FAILED` is done.
         self.heard: set[Hashable] = set()
 
     def check(self) -> None:

@@ -17,12 +17,14 @@ def attend(group: Group, otherwise: str) -> None:
     """
     if group.host.process_group is None:
         return
-    store, deadline = group.host.process_group.get_group_store(), time.monotonic() + PATIENCE_SECONDS
+    store = group.host.process_group.get_group_store()
+    deadline, pause = time.monotonic() + PATIENCE_SECONDS, 1e-4
     # The store holds the number of meetings so far, and the ranks that wait for the next.
-    seen, pause = store.compare_set(_KEY, "", json.dumps([0, []])).decode(), 1e-4
+    seen = store.compare_set(_KEY, "", json.dumps([0, []])).decode()
     awaited = json.loads(seen)[0]
     while (state := json.loads(seen))[0] == awaited:
-        others, is_late = [rank for rank in state[1] if rank != group.rank], time.monotonic() > deadline
+        others = [rank for rank in state[1] if rank != group.rank]
+        is_late = time.monotonic() > deadline
         if is_late and others == state[1]:
             raise OutOfStep(otherwise)
         if len(others) == group.size - 1:
@@ -31,4 +33,6 @@ def attend(group: Group, otherwise: str) -> None:
             wanted = [awaited, others if is_late else sorted([*others, group.rank])]
         if wanted == state:
             time.sleep(pause := min(2 * pause, 0.02))
-        seen = (store.get(_KEY) if wanted == state else store.compare_set(_KEY, seen, json.dumps(wanted))).decode()
+            seen = store.get(_KEY).decode()
+        else:
+            seen = store.compare_set(_KEY, seen, json.dumps(wanted)).decode()

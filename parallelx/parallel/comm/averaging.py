@@ -23,7 +23,7 @@ def in_buckets(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
 
 
 class Average:
-    """The average of a bucket over a group, which NCCL computes while the host goes on. The tensors are overwritten."""
+    """Averages a bucket over a group, asynchronously under NCCL. The bucket's tensors are overwritten."""
 
     def __init__(self, bucket: list[torch.Tensor], group: Group) -> None:
         self._shapes, self._dtype = [tensor.shape for tensor in bucket], bucket[0].dtype

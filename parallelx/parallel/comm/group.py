@@ -69,8 +69,8 @@ class Group:
 
     Peers are named by their rank in the group. Tensors are contiguous and are not part of an autograd graph.
 
-    `host` has the same ranks and carries CPU tensors. Shapes, flags and counts go through it, since a value that went
-    through NCCL could be read only after the device had finished all that it was given before.
+    `host` has the same ranks and carries CPU tensors. Shapes, flags and counts go through it, because reading a value
+    that went through NCCL would synchronise the host with the device.
     """
 
     def __init__(
@@ -118,7 +118,7 @@ class Group:
         return tensor if staged is tensor else tensor.copy_(staged)
 
     def all_reduce_during(self, tensor: torch.Tensor, work: Callable[[], None]) -> None:
-        """Sum in place, and do `work`, which must not use this group, while the sum travels or a peer is behind."""
+        """Sum in place, overlapped with `work`, which must not use this group."""
         shared = self._shared
         if shared is None or tensor.device != self.wire or tensor.nbytes > MOST_POSTED_BYTES:
             wait = self.start_all_reduce(tensor)
@@ -133,11 +133,10 @@ class Group:
             self._finish_all_reduce(lambda: _sum(shared.collect(slots, tag), out=tensor))
 
     def start_all_reduce(self, tensor: torch.Tensor) -> Callable[[], object]:
-        """Start a sum in place, and return the function that waits for it. Only NCCL goes on in the background."""
+        """Start a sum in place, and return the function that waits for it. Only under NCCL is it asynchronous."""
         if self.uses_nccl:
-            return functools.partial(
-                self._finish_all_reduce, dist.all_reduce(tensor, group=self.process_group, async_op=True).wait
-            )
+            work = dist.all_reduce(tensor, group=self.process_group, async_op=True)
+            return functools.partial(self._finish_all_reduce, work.wait)
         self.all_reduce(tensor)
         return lambda: None
 
@@ -233,7 +232,7 @@ class Group:
             return [value]
         # Pickling may fail, and must do so before the others count on this rank.
         pickled = [pickle.dumps(value)] * self.size
-        # Objects take another way than tensors, so a rank that sends a tensor now would never be met.
+        # Objects bypass shared memory, so compare tags first: a rank that is sending a tensor would wait for ever.
         self.meet(_OBJECTS)
         dist.all_gather_object(pickled, pickled[self.rank], group=self.host.process_group)
         return [pickle.loads(each) for each in pickled]

@@ -1,4 +1,4 @@
-"""Raises one rank's exception on all, and leaves them in step, so that a script can catch it and go on.
+"""Raises one rank's exception on all, and leaves them in step, so that a script can catch it and continue.
 
 Every collective on the host starts with an exchange of tags, and a call ends with one. A rank that has failed gives
 `FAILED` in the next exchange of each of its groups, and sends it to the other pipeline stages. Wherever a peer waits,
@@ -95,7 +95,7 @@ class _Call:
         self._reminder.start()
 
     def recover(self) -> Exception:
-        """Wait until all ranks have failed. Returns the exception to raise: the first, or this rank's own like it."""
+        """Wait until all ranks have failed. Returns the earliest exception, or this rank's if it is of that class."""
         _state.recovery = _in_thread(self._agree)
         may_be_stuck = any(group.uses_nccl for group in self._groups)
         try:
@@ -168,7 +168,8 @@ def failing_together(*meeting: Group, among_all: bool = True) -> Iterator[None]:
         concurrent.futures.wait([_state.recovery], PATIENCE_SECONDS)
         if alarm.is_raised:
             raise OutOfStep(_LOST)
-    _state.call, _state.recovery = (call := _Call(meeting, _state.groups if among_all else meeting)), None
+    call = _Call(meeting, _state.groups if among_all else meeting)
+    _state.call, _state.recovery = call, None
     try:
         yield
         for group in meeting:
@@ -188,14 +189,14 @@ def can_recover() -> bool:
 
 
 def commit(group: Group) -> None:
-    """Meet before traffic that carries no tag. Ranks that get past this owe each other all of that traffic."""
+    """Meet before traffic that carries no tag. A rank that gets past this must send all of it, even if it fails."""
     if can_recover():
         group.meet()
 
 
 @contextlib.contextmanager
 def carrying_on() -> Iterator[None]:
-    """Hold back the block's exception until the next collective, since this rank still owes others some traffic."""
+    """Defer the block's exception until the next collective, because peers still wait for this rank's traffic."""
     try:
         yield
     except Exception as error:

@@ -43,9 +43,8 @@ class SharedMemory:
         self._slots = data[header:].view(2, size, MOST_POSTED_BYTES)
         self._views: dict[tuple[torch.Size, torch.dtype], list[tuple[torch.Tensor, ...]]] = {}
         # Each rank's tag lies in the unused end of its semaphore's line.
-        lines = memoryview(memory)[_SEMAPHORE_BYTES:header].cast("q")[
-            _SEMAPHORE_BYTES // 8 - 1 :: _SEMAPHORE_BYTES // 8
-        ]
+        words = _SEMAPHORE_BYTES // 8
+        lines = memoryview(memory)[_SEMAPHORE_BYTES:header].cast("q")[words - 1 :: words]
         self._tags = lines[:size], lines[size:]
         base = data.data_ptr() + _SEMAPHORE_BYTES
         self._semaphores = [

@@ -1,4 +1,4 @@
-"""Turns one rank's trouble into an error on every rank, so that none is left waiting in a collective."""
+"""Turns one rank's error into an error on every rank, so that none is left waiting in a collective."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,9 +7,9 @@ from parallelx.errors import UserError
 from parallelx.parallel.comm.group import Group
 
 
-def raise_together(group: Group, trouble: str | None) -> None:
-    """Raise the first rank's `trouble` on all, if any rank has one."""
-    if first := next(filter(None, group.gather_objects(trouble)), None):
+def raise_together(group: Group, message: str | None) -> None:
+    """If any rank has an error `message`, raise the first on all."""
+    if first := next(filter(None, group.gather_objects(message)), None):
         raise UserError(first)
 
 
@@ -21,12 +21,12 @@ def reading_together(group: Group) -> Iterator[None]:
         yield
     except UserError as error:
         own = error
-    troubles = group.gather_objects(own and str(own))
-    failed = [rank for rank, trouble in enumerate(troubles) if trouble]
+    messages = group.gather_objects(own and str(own))
+    failed = [rank for rank, message in enumerate(messages) if message]
     if own and len(failed) == group.size:
         raise own
     if failed:
         raise UserError(
             f"{len(failed)} of {group.size} ranks cannot read what the others can: every machine needs the files, on "
-            f"a shared disk or as a copy. Rank {failed[0]} says: {troubles[failed[0]]}"
+            f"a shared disk or as a copy. Rank {failed[0]} says: {messages[failed[0]]}"
         )

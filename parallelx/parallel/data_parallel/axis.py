@@ -34,9 +34,8 @@ class DataAxis:
         # collectives, which the context and expert axes have among these same ranks.
         overlaps = mesh.context.size == mesh.expert.size == 1
         if mesh.copies.group.size > 1 and not self.is_sharded:
-            self.buckets = GradientBuckets(
-                model, mesh.copies.group, lambda name: not is_expert(name), overlaps=overlaps
-            )
+            group = mesh.copies.group
+            self.buckets = GradientBuckets(model, group, lambda name: not is_expert(name), overlaps=overlaps)
         if experts and mesh.expert_copies.group.size > 1 and not mesh.expert_copies.fsdp_mesh:
             self._expert_buckets = GradientBuckets(model, mesh.expert_copies.group, is_expert, overlaps=False)
 

@@ -46,9 +46,9 @@ class GradientBuckets:
         trained = {
             name: each for name, each in self._model.named_parameters() if each.requires_grad and self._covers(name)
         }
-        # In the first step, from the model's last parameter to its first.
+        # In the order in which the last step completed them. Ties, and so the first step, go from last to first.
         order = sorted(trained, key=lambda name: -self._turns.get(name, 0))[::-1]
-        # NCCL's ranks cannot be told of a failure while they wait for a bucket, so they get every bucket.
+        # A rank that waits in NCCL cannot be told of a failure, so a rank that has failed still sends every bucket.
         owes_buckets = self._group.uses_nccl and self._overlaps and can_recover()
         if owes_buckets:
             commit(self._group)
@@ -121,9 +121,8 @@ class GradientBuckets:
                     parameter.grad += gradient
                 elif parameter in used:
                     # Fused optimizers need a gradient to be laid out as its parameter is.
-                    parameter.grad = (
-                        gradient if parameter.is_contiguous() else torch.empty_like(parameter).copy_(gradient)
-                    )
+                    is_plain = parameter.is_contiguous()
+                    parameter.grad = gradient if is_plain else torch.empty_like(parameter).copy_(gradient)
 
     def _reset(self) -> None:
         self._may_start = False

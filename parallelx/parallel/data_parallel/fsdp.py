@@ -52,12 +52,11 @@ class ShardedWeights:
         if len({parameter.dtype for _, parameter in self._unsharded(module)}) > 1:
             for name, _ in module.named_children():
                 self._shard_float32_parts(join(unit, name))
-        names, kind = [join(unit, name) for name, _ in self._unsharded(module)], type(module)
+        names = [join(unit, name) for name, _ in self._unsharded(module)]
         hooks = {name: lookup(self._model, name)._backward_hooks for name in names}
-        reshards = self._mesh.layout.zero == 3
-        fully_shard(
-            module, mesh=copies.fsdp_mesh, reshard_after_forward=reshards, ignored_params=self._unshared or None
-        )
+        kind, reshards = type(module), self._mesh.layout.zero == 3
+        ignored = self._unshared or None
+        fully_shard(module, mesh=copies.fsdp_mesh, reshard_after_forward=reshards, ignored_params=ignored)
         sharded = {name: lookup(self._model, name) for name in names}
         for name, parameter in sharded.items():
             for hook in (hooks[name] or {}).values():
@@ -85,7 +84,7 @@ class ShardedWeights:
         A loss may call the model in the middle of a step, so these blocks can be nested.
         """
         outer, is_nested = self._autocast, self._is_running
-        # It would otherwise start at the first forward, and set each parameter's dtype back.
+        # Initialise FSDP now: its lazy init would reset the dtypes that we set below.
         self._model._get_fsdp_state()._lazy_init()
         self._gather_for(autocast)
         self._is_running = True
@@ -124,7 +123,8 @@ class ShardedWeights:
         used.update(name for name, each in parameters.items() if each in self._unshared and each.grad is not None)
         users = self._mesh.copies.group.host.all_reduce(torch.tensor([int(name in used) for name in parameters]))
         for parameter, ranks in zip(parameters.values(), users.tolist(), strict=True):
-            parameter.grad = parameter.grad if ranks else None
+            if not ranks:
+                parameter.grad = None
 
     def _gather_for(self, autocast: torch.dtype | None) -> None:
         self.reshard()
@@ -145,17 +145,18 @@ class ShardedWeights:
     @torch.compiler.disable
     def _before_forward(self, unit: str, sharded: dict[str, torch.Tensor], *_: Any) -> None:
         """Pass the shards' hooks on to the gathered weights, and start to gather the next block's."""
-        for name in sharded if torch.is_grad_enabled() else ():
-            gathered = lookup(self._model, name)
-            if gathered.requires_grad and gathered not in self._watched:
-                self._watched[gathered] = gathered.register_hook(functools.partial(_run_hooks_of, sharded[name]))
+        if torch.is_grad_enabled():
+            for name, shard in sharded.items():
+                gathered = lookup(self._model, name)
+                if gathered.requires_grad and gathered not in self._watched:
+                    self._watched[gathered] = gathered.register_hook(functools.partial(_run_hooks_of, shard))
         # In the backward this is a recomputation, and FSDP itself fetches the block before.
         if unit in self._next and not in_backward():
             self._next[unit].unshard(async_op=True)
 
     def _unsharded(self, module: nn.Module) -> list[tuple[str, nn.Parameter]]:
-        plain = ((name, each) for name, each in module.named_parameters() if not isinstance(each, DTensor))
-        return [(name, each) for name, each in plain if each not in self._unshared]
+        parameters = module.named_parameters()
+        return [(name, each) for name, each in parameters if not (isinstance(each, DTensor) or each in self._unshared)]
 
 
 def _run_hooks_of(sharded: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor | None:
@@ -164,7 +165,8 @@ def _run_hooks_of(sharded: torch.Tensor, gradient: torch.Tensor | None) -> torch
         return None
     wide = gradient.to(sharded.dtype)
     for hook in sharded._backward_hooks.values():
-        wide = changed if (changed := hook(wide)) is not None else wide
+        if (changed := hook(wide)) is not None:
+            wide = changed
     return wide.to(gradient.dtype)
 
 
@@ -191,5 +193,5 @@ class _ReduceScatter(_Collective):
     def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: Any) -> None:
         self._group.reduce_scatter(input_tensor, out=output_tensor, label=self._label)
         if self._replicas:
-            # FSDP now sums over these by itself.
+            # FSDP's own all-reduce over the replicas follows, and carries no tag.
             commit(self._replicas)

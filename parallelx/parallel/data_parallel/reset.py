@@ -4,10 +4,11 @@ from typing import Any
 
 
 def reset_fsdp(model: Any) -> None:
+    """Make FSDP forget a forward or backward that an exception has ended."""
     if hasattr(model, "reset_iter_state"):
         model.reset_iter_state()
         return
-    # Older versions of torch have no such method. Each name is read before it is set, so none can be missing unseen.
+    # Older versions of torch have no such method.
     root = model._get_fsdp_state()
     context, comms = root._state_ctx, root._comm_ctx
     idle = type(root._training_state).IDLE
@@ -22,6 +23,7 @@ def reset_fsdp(model: Any) -> None:
 
 
 def _reset(holder: Any, **values: Any) -> None:
+    """Set private fields. Each is read first, so that one which torch has dropped raises."""
     for name, value in values.items():
         getattr(holder, name)
         setattr(holder, name, value)

@@ -17,6 +17,7 @@ from parallelx.parallel.pipeline import state
 from parallelx.parallel.pipeline.cache import StageCache, empty, give_absent_layers_rows, is_divisible
 from parallelx.parallel.pipeline.stage import Stages, Transcript
 from parallelx.planning.plan import GENERATION
+from parallelx.utils.scopes import temporarily
 from parallelx.utils.trees import map_leaves
 
 _TOWER_METHODS = ("get_image_features", "get_video_features", "get_audio_features")
@@ -41,11 +42,11 @@ class PipelineInference:
         self._only: tuple[int, Transcript] | None = None
         # PEFT's `generate` goes straight to the transformers model inside it.
         entries = {model: "", transformers_model(model): ""}
-        entries |= {model.get_submodule(name): name for name in filter(None, [stages.plan.encoder])}
+        if stages.plan.encoder:
+            entries[model.get_submodule(stages.plan.encoder)] = stages.plan.encoder
         for module, entry in entries.items():
-            module.forward = functools.update_wrapper(
-                functools.partial(self._enter, entry, module.forward), module.forward
-            )
+            staged = functools.partial(self._enter, entry, module.forward)
+            module.forward = functools.update_wrapper(staged, module.forward)
         # `generate` also calls the image, video and audio towers on their own.
         for module, name in itertools.product(model.modules(), _TOWER_METHODS):
             if hasattr(type(module), name):
@@ -57,19 +58,13 @@ class PipelineInference:
 
         Returns the output on the last stage, and None on the others, which are then free to start on the next inputs.
         """
-        self._broadcasts = False
-        try:
+        with temporarily(self, _broadcasts=False):
             return self._model(**inputs)
-        finally:
-            self._broadcasts = True
 
     def run_stage(self, stage: int, received: Transcript, inputs: dict[str, Any]) -> Any:
         """Run one stage and send nothing. It goes through the model's `__call__`, so that FSDP's hooks see it."""
-        self._only = (stage, received)
-        try:
+        with temporarily(self, _only=(stage, received)):
             return self._model(**inputs)
-        finally:
-            self._only = None
 
     def run_stages(self, run: Callable[[int, Transcript], Any]) -> Any | None:
         """Call `run` for each of this rank's stages in turn, with what the stage before returned."""
@@ -87,7 +82,9 @@ class PipelineInference:
 
     def share(self, output: Any, cache: Cache | None = None) -> Any:
         """Broadcast the last stage's output, and put each rank's own cache in it: by default the last `forward`'s."""
-        cache, self._unshared_cache = self._unshared_cache if cache is None else cache, None
+        if cache is None:
+            cache = self._unshared_cache
+        self._unshared_cache = None
         return _with_cache(self._broadcast(output), cache)
 
     def _enter(self, entry: str, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
@@ -115,13 +112,10 @@ class PipelineInference:
     def _enter_tower(self, method: Callable, /, *args: Any, **kwargs: Any) -> Any:
         if self.stages.running:
             return method(*args, **kwargs)
+        call = functools.partial(method, *args, **kwargs)
         # The plan knows only what the model's `forward` reads of a tower's outputs.
-        before, self.stages.sends_everything = self.stages.sends_everything, True
-        try:
-            call = functools.partial(method, *args, **kwargs)
+        with temporarily(self.stages, sends_everything=True):
             return self._broadcast(self.run_stages(lambda stage, received: self.stages.run(stage, received, call)))
-        finally:
-            self.stages.sends_everything = before
 
     def _run_with_own_layers(self, entry: str, forward: Callable[[], Any], cache: Any) -> Any:
         """Run the stages with a cache that is divided by layer.
@@ -140,11 +134,9 @@ class PipelineInference:
             else:
                 with known.rewound(cache, {index: earlier[index] for index in reported}):
                     carried = self.stages.run(stage, transcript, forward, entry)
-            return (
-                carried,
-                known.news(cache, before, stage) | reported,
-                divisible and (not is_first or is_divisible(cache)),
-            )
+            if is_first:
+                divisible = divisible and is_divisible(cache)
+            return carried, known.news(cache, before, stage) | reported, divisible
 
         output, *news = self.run_stages(run) or (None, None, None)
         shared, reported, known.divisible = self._broadcast((output if self._broadcasts else None, *news))
@@ -182,9 +174,7 @@ class PipelineInference:
         return StageCache.of(cache, self._name, self._layer_types)
 
     def _uses_cache(self, kwargs: dict[str, Any]) -> bool:
-        if kwargs.get("use_cache") is None:
-            return self._caches_by_default
-        return kwargs["use_cache"]
+        return self._caches_by_default if kwargs.get("use_cache") is None else kwargs["use_cache"]
 
     def _remember(self, cache: Any) -> None:
         """Keep the cache of an output that is not shared yet, for `share` to put in it."""

@@ -28,7 +28,7 @@ from parallelx.training.step import OnOutput
 from parallelx.utils.trees import leaves, map_tensors
 
 # Gives the autocast and the random stream of the micro-batch with that index.
-Running = Callable[[int], contextlib.AbstractContextManager]
+ContextFor = Callable[[int], contextlib.AbstractContextManager]
 
 
 class Schedule:
@@ -55,7 +55,7 @@ class Schedule:
         self._sharding = mesh.data.host if mesh.layout.shards_weights or mesh.expert.size > 1 else None
 
     def step(
-        self, microbatches: list[Batch], loss: OnOutput, running: Running, buckets: GradientBuckets | None
+        self, microbatches: list[Batch], loss: OnOutput, running: ContextFor, buckets: GradientBuckets | None
     ) -> None:
         """Forward and backward. `loss` is called on the last stage, with each micro-batch's index and output.
 
@@ -73,10 +73,12 @@ class Schedule:
         clock = self._group.clock
         with self._deferred.collecting(buckets) if self._deferred else contextlib.nullcontext():
             commit(self._group)
-            clock.seconds -= clock.now() * clock.running
+            # The whole schedule counts as communication, less the stages' own work, which `_TimedStage` takes off.
+            start = clock.now()
             with clock.mark("schedule"), _unwrapping(Unsupported, UserError):
                 self._built[1].step(*inputs, target=placeholder, return_outputs=False)
-            clock.seconds += clock.now() * clock.running
+            if clock.running:
+                clock.seconds += clock.now() - start
             alarm.check()
 
     def forget(self) -> None:
@@ -147,9 +149,8 @@ class Schedule:
             "interleaved": pipelining.ScheduleInterleaved1F1B,
             "zbv": pipelining.ScheduleZBVZeroBubble,
         }[self._layout.schedule]
-        return kind(
-            stages if len(stages) > 1 else stages[0], count, loss_fn=lambda loss, _: loss.sum(), scale_grads=False
-        )
+        own = stages if len(stages) > 1 else stages[0]
+        return kind(own, count, loss_fn=lambda loss, _: loss.sum(), scale_grads=False)
 
     def _going_backward(self, stage: int, index: int) -> contextlib.AbstractContextManager:
         if self._buckets is None or index < len(self._microbatches) - 1:
@@ -238,10 +239,11 @@ class _TimedStage(pipelining.PipelineStage):
         start = self.clock.now()
         with self.clock.mark(f"stage {kind} {self.stage_index} {microbatch}"):
             yield
-        self.clock.seconds -= (self.clock.now() - start) * self.clock.running
+        if self.clock.running:
+            self.clock.seconds -= self.clock.now() - start
 
     def _get_init_p2p_neighbors_ops(self) -> list[Any]:
-        """The greetings to the neighbouring stages, less those to this rank, which torch 2.11 sends where zbv turns."""
+        """The handshakes with neighbouring stages, less those with this rank, which torch 2.11 sends under zbv."""
         return [op for op in super()._get_init_p2p_neighbors_ops() if op.group_peer != self.group_rank]
 
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:

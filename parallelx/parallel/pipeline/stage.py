@@ -8,7 +8,7 @@ import collections
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,7 @@ from parallelx.planning.plan import Call, PipelinePlan
 from parallelx.utils.hooks import intercept_calls
 from parallelx.utils.internals import in_autograd_function
 from parallelx.utils.lazy import whole
+from parallelx.utils.scopes import temporarily
 from parallelx.utils.trees import map_leaves
 
 Transcript = dict[Call, Any]
@@ -78,6 +79,10 @@ class Stages:
     def running(self) -> bool:
         return self._run is not None
 
+    def computes(self, module: str) -> bool:
+        """Whether the named module runs on this rank, and is not a stand-in for another stage's."""
+        return not self._own_modules.isdisjoint(ancestors(module))
+
     def run(
         self,
         stage: int,
@@ -100,19 +105,12 @@ class Stages:
             self._run = None
         return output if stage == self.last else self._without_unneeded(run)
 
-    @contextlib.contextmanager
-    def inside(self, entry: str) -> Iterator[None]:
+    def inside(self, entry: str) -> contextlib.AbstractContextManager:
         """Count the block's calls under the entry point `entry`.
 
         They then match the plan whether the encoder runs alone or within the model.
         """
-        assert self._run is not None
-        run, outer = self._run, self._run.entry
-        run.entry = entry
-        try:
-            yield
-        finally:
-            run.entry = outer
+        return temporarily(self._run, entry=entry)
 
     def _call(self, name: str, compute: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         run = self._run
@@ -141,14 +139,15 @@ class Stages:
             return map_leaves(lambda leaf: self._stand_in(leaf, (args, kwargs)), run.transcript[call])
         before = recorded_counts()
         output = compute(*args, **kwargs)
-        if stage != self.last:
-            if before:
-                run.transcript[_recorded_by(call)] = {
-                    kind: recorded_outputs()[kind][count:] for kind, count in before.items()
-                }
-            run.transcript[call] = self._kept(call, output, run, copy=call != self.plan.stages[stage].calls[-1])
-            if call == self.plan.stages[stage].calls[-1]:
-                raise _EndOfStage
+        if stage == self.last:
+            return output
+        if before:
+            recorded = {kind: recorded_outputs()[kind][count:] for kind, count in before.items()}
+            run.transcript[_recorded_by(call)] = recorded
+        ends_stage = call == self.plan.stages[stage].calls[-1]
+        run.transcript[call] = self._kept(call, output, run, copy=not ends_stage)
+        if ends_stage:
+            raise _EndOfStage
         return output
 
     def _stand_in(self, leaf: Any, arguments: Any) -> Any:
@@ -162,7 +161,8 @@ class Stages:
         return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
 
     def _kept(self, call: Call, output: Any, run: _Run, *, copy: bool = False) -> Any:
-        unneeded, position = () if run.on_call else self.plan.stages[run.stage].unneeded, itertools.count()
+        unneeded = () if run.on_call else self.plan.stages[run.stage].unneeded
+        position = itertools.count()
 
         def keep(leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor | TensorSpec):

@@ -33,7 +33,7 @@ def with_copied_caches(tree: Any) -> Any:
 
 
 def carries_state(inputs: dict[str, Any]) -> bool:
-    """Whether a call continues or begins a cache or state. That is for all its rows, so they must run in one piece."""
+    """Whether a call continues or begins a cache or state. That covers all its rows, so they must run together."""
     return bool(inputs.get("use_cache")) or any(inputs.get(name) is not None for name in STATE_ARGUMENTS)
 
 

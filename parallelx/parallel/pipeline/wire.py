@@ -39,8 +39,8 @@ def unpack(description: Any, wire: torch.Tensor, *, flagged: bool = False) -> Tr
     """The inverse of `pack`: rebuild the transcript that `description` describes."""
     sizes = [_length(spec) for spec in serialize.sent_specs(description)]
     sizes.append(len(wire) - sum(sizes))
-    pieces = iter(_FlaggedSplit.apply(wire, sizes) if flagged else wire.split(sizes))
-    return serialize.restore(description, lambda spec: _restored(next(pieces), spec))
+    parts = iter(_FlaggedSplit.apply(wire, sizes) if flagged else wire.split(sizes))
+    return serialize.restore(description, lambda spec: _restored(next(parts), spec))
 
 
 def _carrying(dtype: torch.dtype) -> torch.dtype:

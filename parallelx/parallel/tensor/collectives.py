@@ -14,7 +14,7 @@ from parallelx.utils.lazy import LazyTensor
 
 # Operators take only plain values, so a compiled graph names its group by a position here.
 _GROUPS: list[Group] = []
-# For those positions, work to do while a gradient is being summed.
+# By those positions, the work to overlap with a gradient's all-reduce.
 _MEANWHILE: dict[int, Callable[[], None]] = {}
 
 
@@ -67,8 +67,7 @@ class Collectives:
         Under sequence parallelism that is an all-gather forward and a reduce-scatter backward.
         """
         if isinstance(tensor, LazyTensor):
-            is_own = isinstance(tensor, SequenceShard) and isinstance(tensor.partition, TensorPartition)
-            if isinstance(tensor, SequenceShard) and is_own and tensor.is_intact:
+            if isinstance(tensor, SequenceShard) and isinstance(tensor.partition, TensorPartition) and tensor.is_intact:
                 return tensor.partition.gather_for_shares(tensor.part, tensor.along)
             tensor = tensor.whole()
         return _Copy.apply(tensor, self._index) if tensor.requires_grad and torch.is_grad_enabled() else tensor
@@ -102,10 +101,12 @@ class _Copy(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
-        if _is_differentiated(gradient):
+        if gradient is None:
+            return None, None
+        if _records_graph():
             return _Reduce.apply(gradient, context.group), None
-        if gradient is None or torch.compiler.is_compiling() or context.group not in _MEANWHILE:
-            return None if gradient is None else _all_reduce(gradient, context.group), None
+        if torch.compiler.is_compiling() or context.group not in _MEANWHILE:
+            return _all_reduce(gradient, context.group), None
         total = gradient.clone(memory_format=torch.contiguous_format)
         _GROUPS[context.group].all_reduce_during(total, _MEANWHILE[context.group])
         return total, None
@@ -120,7 +121,9 @@ class _Reduce(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
-        return _Copy.apply(gradient, context.group) if _is_differentiated(gradient) else gradient, None
+        if gradient is not None and _records_graph():
+            gradient = _Copy.apply(gradient, context.group)
+        return gradient, None
 
 
 class _Gather(torch.autograd.Function):
@@ -132,14 +135,15 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None, None, None]:
-        gradient = _Copy.apply(gradient, context.group) if _is_differentiated(gradient) else gradient
-        return None if gradient is None else gradient.narrow(-1, context.start, context.width), None, None, None
+        if gradient is None:
+            return None, None, None, None
+        whole = _Copy.apply(gradient, context.group) if _records_graph() else gradient
+        return whole.narrow(-1, context.start, context.width), None, None, None
 
 
-def _is_differentiated(gradient: torch.Tensor | None) -> bool:
+def _records_graph() -> bool:
     """Whether this backward records a graph of its own, as for a gradient penalty."""
-    is_eager = gradient is not None and not torch.compiler.is_compiling()
-    return is_eager and torch.is_grad_enabled()
+    return not torch.compiler.is_compiling() and torch.is_grad_enabled()
 
 
 def _pass_on_missing_gradients(context: Any) -> None:

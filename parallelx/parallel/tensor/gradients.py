@@ -27,7 +27,9 @@ def sum_shared_gradients(model: nn.Module, plan: TensorPlan, group: Group) -> No
     watched = WeakIdKeyDictionary()
 
     def watch(names: list[str], *_: object) -> None:
-        for name in names if torch.is_grad_enabled() else ():
+        if not torch.is_grad_enabled():
+            return
+        for name in names:
             parameter = lookup(model, name)
             if parameter.requires_grad and parameter not in watched:
                 watched[parameter] = parameter.register_hook(functools.partial(_sum, group, partial[name]))
@@ -63,7 +65,9 @@ class AveragingAfterBackward:
 
     @torch.compiler.disable
     def _watch(self, model: nn.Module, *_: object) -> None:
-        for name in self._names if torch.is_grad_enabled() else ():
+        if not torch.is_grad_enabled():
+            return
+        for name in self._names:
             parameter = lookup(model, name)
             if parameter.requires_grad and parameter not in self._watched:
                 self._watched[parameter] = after_accumulating(parameter, self._note, name)

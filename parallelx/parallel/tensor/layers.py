@@ -80,9 +80,8 @@ def _share_outputs(layer: nn.Module, start: int, stop: int, collectives: Collect
         output = forward(input)
         if not output.requires_grad:
             return output
-        return torch.cat(
-            [output[..., :start], collectives.copy_to_tensor_ranks(output[..., start:stop]), output[..., stop:]], -1
-        )
+        shared = collectives.copy_to_tensor_ranks(output[..., start:stop])
+        return torch.cat([output[..., :start], shared, output[..., stop:]], -1)
 
     layer.forward = sharing
 
