@@ -14,7 +14,7 @@ from parallelx.parallel.mesh import Mesh
 from parallelx.utils.gpu import is_gpu
 
 _LONGEST_CAUSE = 200
-# Trouble with the machine or with another rank says nothing about the engine.
+# An error of the machine or of another rank says nothing about the engine.
 _NOT_THE_ENGINE = re.compile(r"out of memory|allocate memory|by (remote )?peer|gloo.transport", re.IGNORECASE)
 
 

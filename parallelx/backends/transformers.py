@@ -93,8 +93,9 @@ class TransformersBackend(Backend):
             raise Unsupported(f"{_NAME} has no dp_replicate_size: it needs parallel.zero=3 and no replicas. {_UPGRADE}")
         if layout.expert > 1 and ("ep_size" not in known or shards % layout.expert):
             raise Unsupported(f"{_NAME} spreads experts only over ranks that shard the rest. Set parallel.zero=3.")
-        # Its experts are not split by tensor, so its expert axis lies across the tensor ranks too.
-        sizes |= {"ep_size": layout.expert * layout.tensor} if layout.expert > 1 else {}
+        if layout.expert > 1:
+            # Its experts are not split by tensor, so its expert axis lies across the tensor ranks too.
+            sizes["ep_size"] = layout.expert * layout.tensor
         # It accepts several sizes, and then applies only the first.
         if transformers.__version__.startswith("5.17.") and layout.world_size > max(layout.sizes.values()):
             raise Unsupported(f"{_NAME} splits along one axis only, and {layout.name} has several. {_UPGRADE}")
@@ -149,7 +150,9 @@ class TransformersEngine(BaseEngine):
 
     def _reshard(self) -> None:
         """Reshard every FSDP module. FSDP leaves weights gathered after a forward that no backward follows."""
-        for module in self.model.modules() if self.mesh.data.size > 1 else ():
+        if self.mesh.data.size == 1:
+            return
+        for module in self.model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
 

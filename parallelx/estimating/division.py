@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy
@@ -54,18 +55,19 @@ class Division:
         # For each operator, a rank's share of its work, of the tensors that it makes, and of those that are cached.
         self.work, self._made, self._cached = numpy.ones((3, end + 1))
         self.exchanges: list[Exchange] = []
-        for split in plan.tensor.splits if plan.tensor else []:
-            for scope in split.scopes:
-                self._split(split, scope)
+        if plan.tensor:
+            for split in plan.tensor.splits:
+                for scope in split.scopes:
+                    self._split(split, scope)
         # When a rank keeps further tensors for the backward, and their bytes; and the size of a chunk of logits.
         self.also_saved: list[tuple[int, float]] = []
         self.chunk_bytes = 0.0
-        tensors, is_unsplit = self.trace.tensors, self.work == 1
+        tensors = self.trace.tensors
         head = self.trace.calls[run.head][-1] if run.head in self.trace.calls and layout.chunked_loss else None
-        is_between_splits = (self._made == 1)[tensors.born] & (
-            tensors.born > min((each.time for each in self.exchanges), default=end)
-        )
-        is_between_splits &= tensors.born < max((each.time for each in self.exchanges), default=0) - 1
+        # Sequence parallelism divides the tensors between the splits, except those that a split layer reads.
+        times = [each.time for each in self.exchanges]
+        is_between_splits = (tensors.born > min(times, default=end)) & (tensors.born < max(times, default=0) - 1)
+        is_scattered = is_between_splits & (self._made == 1)[tensors.born] & (self.work == 1)[tensors.last_read]
         # For each operator, a rank's share of the weights that it reads, and of what it makes from them alone.
         self.weight_share = self.work.copy()
         if head:
@@ -76,12 +78,11 @@ class Division:
             self._spread_experts(plan.expert)
         made = numpy.where(tensors.growth > 0, self._cached[tensors.born], self._made[tensors.born])
         if layout.sequence and not run.new_tokens:
-            # What a split layer reads is gathered first.
-            made /= numpy.where(is_between_splits & is_unsplit[tensors.last_read], layout.tensor, 1)
-        share = numpy.where(
-            tensors.per_row, numpy.where(tensors.learned, made, 1) * self.rows, self.weight_share[tensors.born]
-        )
-        self.sizes = tensors.bytes * share * ~(tensors.is_cast & layout.shards_weights)
+            made /= numpy.where(is_scattered, layout.tensor, 1)
+        of_rows = numpy.where(tensors.learned, made, 1) * self.rows
+        self.sizes = tensors.bytes * numpy.where(tensors.per_row, of_rows, self.weight_share[tensors.born])
+        if layout.shards_weights:
+            self.sizes[tensors.is_cast] = 0
 
         # For each operator, the pipeline rank that runs it.
         self.rank_at = numpy.zeros(end + 1, int)
@@ -89,6 +90,10 @@ class Division:
         self.cuts: list[tuple[int, int, float]] = []
         if plan.pipeline:
             self._cut(plan)
+
+    def _spans(self, scope: str, names: Iterable[str]) -> list[Span]:
+        """All calls of the named modules of `scope`."""
+        return [span for name in names for span in self.trace.calls.get(join(scope, name), [])]
 
     def _split(self, split: Split, scope: str) -> None:
         """Scale the operators of one tensor split to a rank's share, and add its collective."""
@@ -99,14 +104,13 @@ class Division:
                 self.work[span.start : span.stop] = share
                 if split.kind == "experts":
                     self._made[span.start : span.stop] = share
-                self.exchanges.append(
-                    Exchange(span.stop - 1, span.output_bytes, split.kind == "gathered", self.layout.tensor)
-                )
+                gathers = split.kind == "gathered"
+                self.exchanges.append(Exchange(span.stop - 1, span.output_bytes, gathers, self.layout.tensor))
             return
         share = widest_share(split.cuts[f"{split.row}.weight"])
         # Key and value heads are repeated where there are fewer of them than ranks.
         key_share = max(widest_share(split.cuts[f"{column}.weight"]) for column in split.columns)
-        starts = sorted(span.start for column in split.columns for span in calls.get(join(scope, column), []))
+        starts = sorted(span.start for span in self._spans(scope, split.columns))
         previous = 0
         for row in calls.get(join(scope, str(split.row)), []):
             start = next((start for start in starts if start >= previous), row.start)
@@ -130,12 +134,10 @@ class Division:
             for span in calls.get(name, []):
                 share[span.start : span.stop] = 1 / ranks
                 ends.append(span.stop)
-            for span in (span for inner in kind.gathered for span in calls.get(join(name, inner), [])):
+            for span in self._spans(name, kind.gathered):
                 share[span.start : span.stop] = 1
                 added.append(Exchange(span.start, span.output_bytes, True, ranks, "context"))
-            for span in (
-                span for inner in {*kind.attention, *kind.traced} for span in calls.get(join(name, inner), [])
-            ):
+            for span in self._spans(name, {*kind.attention, *kind.traced}):
                 # Queries, keys, values and outputs, of which the last are kept on both sides of the exchange.
                 size = span.output_bytes * min(self.work[span.start : span.stop]) / ranks
                 added.append(Exchange(span.stop - 1, 2 * size, False, ranks, "context"))
@@ -147,7 +149,7 @@ class Division:
         self._made *= share
 
     def _spread_experts(self, plan: ExpertPlan) -> None:
-        for span in (span for name in plan.stacks for span in self.trace.calls.get(name, [])):
+        for span in self._spans("", plan.stacks):
             self.weight_share[span.start : span.stop] /= plan.ranks
             size = span.output_bytes * self.run.experts_per_token / self.layout.context
             self.exchanges.append(Exchange(span.stop - 1, size, False, plan.ranks, "context"))
@@ -158,13 +160,9 @@ class Division:
         tensors, made = self.trace.tensors, collections.Counter[str]()
         for before, stage in itertools.pairwise(plan.pipeline.stages):
             made.update(name for entry, name, _ in before.calls if entry != GENERATION)
-            spans = (
-                span
-                for entry, name, _ in stage.calls
-                if entry != GENERATION
-                for span in self.trace.calls.get(name, [])[made[name] :]
-            )
-            start = next((span.start for span in spans), self.trace.end)
+            names = [name for entry, name, _ in stage.calls if entry != GENERATION]
+            starts = (span.start for name in names for span in self.trace.calls.get(name, [])[made[name] :])
+            start = next(starts, self.trace.end)
             self.rank_at[start:] = stage.rank
             crosses = tensors.learned & tensors.per_row & (tensors.born < start) & (tensors.last_read >= start)
             self.cuts.append((before.rank, stage.rank, float(self.sizes[crosses].sum())))

@@ -39,9 +39,8 @@ class Drafts:
         if layout.expert > 1 and layout.expert not in self._expert:
             self._expert[layout.expert] = plan_experts(self._sketch, layout.expert)
         context = self._context_planner.draft(layout.context) if layout.context > 1 else None
-        return Plan(
-            self._tensor.get(layout.tensor), self._pipeline.get(stages), context, self._expert.get(layout.expert)
-        )
+        tensor, expert = self._tensor.get(layout.tensor), self._expert.get(layout.expert)
+        return Plan(tensor, self._pipeline.get(stages), context, expert)
 
     @functools.cached_property
     def _sketch(self) -> Sketch:

@@ -55,6 +55,6 @@ class Estimator:
     def _passes(self) -> list[Pass]:
         try:
             return probe(self._job, self._meta_model)
-        except Unsupported as trouble:
-            self.notes.append(f"The prediction leaves out activations, cache and time, because {trouble}.")
+        except Unsupported as error:
+            self.notes.append(f"The prediction leaves out activations, cache and time, because {error}.")
             return []

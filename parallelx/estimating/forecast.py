@@ -53,6 +53,7 @@ class Forecast:
         self._drafts = Drafts(meta_model, job.workload.example)
         self._estimator = Estimator(job, meta_model, process_bytes)
         self._parameters = sum(parameter.numel() for parameter in meta_model.parameters())
+        self._weight_bytes = self._parameters * job.weight_dtype.itemsize
         self._seconds: float | None = None
         self.budget = MemoryBudget.of(job.config, job.device_type, on_cluster=on_cluster)
 
@@ -71,9 +72,7 @@ class Forecast:
         """
         config, layout = self._config, self._config.parallel
         if not (config.dry_run or config.device_memory_gb or self._has_hardware):
-            is_clear = (
-                self.budget is None or self._parameters * self._job.weight_dtype.itemsize < self.budget.nbytes / 8
-            )
+            is_clear = self.budget is None or self._weight_bytes < self.budget.nbytes / 8
             if self._parameters < _SMALL_MODEL_PARAMETERS or (is_clear and not self._is_ours):
                 return []
         try:
@@ -95,9 +94,12 @@ class Forecast:
         if not (self._has_hardware and self._seconds):
             return {}
         tokens = batch_tokens(workload.batches[0]) if workload.batches else 0
-        tokens += batch_rows(workload.prompts) * workload.new_tokens if workload.prompts else 0
-        rate = {"predicted_tokens_per_second": tokens / self._seconds} if tokens else {}
-        return {"predicted_step_seconds": self._seconds} | rate
+        if workload.prompts:
+            tokens += batch_rows(workload.prompts) * workload.new_tokens
+        metrics = {"predicted_step_seconds": self._seconds}
+        if tokens:
+            metrics["predicted_tokens_per_second"] = tokens / self._seconds
+        return metrics
 
     @property
     def _has_hardware(self) -> bool:
@@ -113,8 +115,10 @@ class Forecast:
         else:
             needed = gigabytes(self.budget.needed(prediction))
             fit = self._shortage(prediction) or f"The job needs about {needed} and fits in {self.budget}."
-        theirs = f"The prediction is for the torch backend's split; {backend} may need more or less."
-        return [*self._estimator.notes, *[theirs] * (not self._is_ours), fit]
+        notes = list(self._estimator.notes)
+        if not self._is_ours:
+            notes.append(f"The prediction is for the torch backend's split; {backend} may need more or less.")
+        return [*notes, fit]
 
     def refuse_if_too_large(self, prediction: list[PredictedMemory]) -> None:
         if not prediction or self.budget is None:
@@ -137,10 +141,8 @@ class Forecast:
         def widened(group: PredictedMemory) -> PredictedMemory:
             state = group.weights_bytes + group.gradients_bytes + group.optimizer_bytes
             working = max(0, group.peak_bytes - group.process_bytes - state)
-            peak = (
-                group.process_bytes + state * size // job.weight_dtype.itemsize + working * size // job.dtype.itemsize
-            )
-            return dataclasses.replace(group, peak_bytes=peak)
+            wider = state * size // job.weight_dtype.itemsize + working * size // job.dtype.itemsize
+            return dataclasses.replace(group, peak_bytes=group.process_bytes + wider)
 
         return self.budget.needed(list(map(widened, prediction))) * (1 + _DOUBT) <= self.budget.nbytes
 
@@ -161,9 +163,8 @@ class Forecast:
             tries = [(count, budget) for count in dict.fromkeys([devices, budget.count])]
         apart = dataclasses.replace(budget, count=None)
         tries += [(devices * 2**doublings, apart) for doublings in range(_MOST_DOUBLINGS + 1)]
-        least = (
-            self._parameters * self._job.weight_dtype.itemsize * (4 if self._job.trains and not self._job.frozen else 1)
-        )
+        # Full training also holds a gradient and two values of optimizer state for each weight.
+        least = self._weight_bytes * (4 if self._job.trains and not self._job.frozen else 1)
         hopeful = [(count, each) for count, each in tries if (each.count or count) * each.nbytes >= least]
         for count, each in hopeful[:_MOST_TRIES]:
             if best := next((found for found in self.candidates(count, each) if found.status == "fits"), None):
@@ -182,18 +183,15 @@ class Forecast:
         experts = min((getattr(stack, "num_experts", 1) for stack in stacks), default=1)
         layouts = layouts_of(devices, self._config.parallel, trains=job.trains, positions=positions, experts=experts)
         # A tensor split exchanges activations in every layer, which no link between nodes keeps up with.
-        widest = max(
-            devices_per_node(self._config, job.device_type), self._config.parallel.tensor * self._config.parallel.auto
-        )
-        layouts = (layout for layout in layouts if layout.tensor <= widest)
-        order = {"fits": 0, "too large": 1, "invalid": 2}
-        return sorted(
-            (self._candidate(layout, budget) for layout in layouts),
-            key=lambda each: (
-                order[each.status],
-                each.estimated_seconds if each.status == "fits" else each.predicted_peak_bytes or 0,
-            ),
-        )
+        widest = devices_per_node(self._config, job.device_type)
+        if self._config.parallel.auto:
+            widest = max(widest, self._config.parallel.tensor)
+
+        def order(candidate: Candidate) -> tuple:
+            cost = candidate.estimated_seconds if candidate.status == "fits" else candidate.predicted_peak_bytes or 0
+            return ("fits", "too large", "invalid").index(candidate.status), cost
+
+        return sorted((self._candidate(layout, budget) for layout in layouts if layout.tensor <= widest), key=order)
 
     def _candidate(self, layout: Layout, budget: MemoryBudget | None) -> Candidate:
         progress.report()
@@ -217,10 +215,12 @@ class Forecast:
         if self._job.trains and self._config.parallel.auto:
             best = best_settings(layout, self._config.task, batch_rows(self._job.workload.example), estimate, fits)
         else:
-            best = Tried(layout, {}, found := estimate(layout, {}), fits(found))
+            found = estimate(layout, {})
+            best = Tried(layout, {}, found, fits(found))
         if best.layout.microbatches != layout.microbatches:
             candidate.layout["microbatches"] = best.layout.microbatches
-        candidate.status, candidate.task = "fits" if best.fits else "too large", best.task
+        candidate.status = "fits" if best.fits else "too large"
+        candidate.task = best.task
         candidate.predicted_peak_bytes = max(group.peak_bytes for group in best.estimate.memory)
         candidate.estimated_seconds = best.estimate.seconds
         return candidate

@@ -49,22 +49,20 @@ class Parameters:
         held: list[list[Held]] = [[] for _ in range(ranks)]
         for name, names in self._aliases.items():
             cut = next((cuts[alias] for alias in names if alias in cuts), None)
-            (count, itemsize), share, holders = self._sizes[name], widest_share(cut), owners.get(name, [0])
-            source = 4 * count * (share if cut and cut.dim == 0 else 1)
+            count, itemsize = self._sizes[name]
             experts = plan.expert.cut(name) if plan.expert else None
-            share, spread = share * widest_share(experts), len(experts.ranges) if experts else 1
-            nbytes, gathered = count * share * itemsize, count * share * self._narrow.get(name, itemsize)
+            holders = owners.get(name, [0])
+            share = widest_share(cut) * widest_share(experts)
+            parameter = Held(
+                name,
+                nbytes=count * share * itemsize,
+                gathered_bytes=count * share * self._narrow.get(name, itemsize),
+                source_bytes=4 * count * (widest_share(cut) if cut and cut.dim == 0 else 1),
+                block=self._homes[name],
+                is_tied_across_stages=len(holders) > 1,
+                is_trained=name not in self._frozen,
+                spread=len(experts.ranges) if experts else 1,
+            )
             for rank in holders:
-                held[rank].append(
-                    Held(
-                        name,
-                        nbytes,
-                        gathered,
-                        source,
-                        self._homes[name],
-                        len(holders) > 1,
-                        name not in self._frozen,
-                        spread,
-                    )
-                )
+                held[rank].append(parameter)
         return held

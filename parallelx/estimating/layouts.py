@@ -24,15 +24,16 @@ def layouts_of(
     """
     kept = settings.model_dump(include={"schedule", "microbatches", "replicas", "chunked_loss"})
     pinned = settings.model_dump(include=SEARCHED, exclude_defaults=True) if settings.auto else {}
+    # Without training there are only weights to shard, and no activations to keep.
+    zero_stages = [0, 1, 2, 3] if trains else [0, 3]
     for sizes in _factorisations(devices, [axis.name for axis in reversed(MESH_AXES)]):
         tokens, own = sizes["data"] * sizes["context"], positions // sizes["context"]
         if sizes["context"] > 1 and own < _FEWEST_POSITIONS and "context" not in pinned:
             continue
-        # Without training there are only weights to shard, and no activations to keep.
-        stages = [0] if tokens == 1 else [0, 1, 2, 3] if trains else [0, 3]
+        stages = zero_stages if tokens > 1 else [0]
         spreads = [size for size in _divisors(tokens) if size <= experts or "expert" in pinned]
         may_scatter = "sequence" in pinned or (trains and own // sizes["tensor"] >= _FEWEST_POSITIONS)
-        for zero, expert, sequence in itertools.product(stages, spreads, [False, *[True] * may_scatter]):
+        for zero, expert, sequence in itertools.product(stages, spreads, [False, True] if may_scatter else [False]):
             chosen = sizes | {"zero": zero, "expert": expert, "sequence": sequence}
             if chosen.items() >= pinned.items() and not (layout := Layout.model_validate(chosen | kept)).trouble:
                 yield layout
@@ -46,8 +47,11 @@ def chosen_keys(layout: Layout) -> dict[str, Any]:
 
 def _factorisations(devices: int, axes: list[str]) -> Iterator[dict[str, int]]:
     first, *rest = axes
-    for size in _divisors(devices) if rest else [devices]:
-        for others in _factorisations(devices // size, rest) if rest else [{}]:
+    if not rest:
+        yield {first: devices}
+        return
+    for size in _divisors(devices):
+        for others in _factorisations(devices // size, rest):
             yield {first: size, **others}
 
 

@@ -1,6 +1,7 @@
 """Predicts each rank's memory, by playing the traced forward and then its mirror image as the backward."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -24,9 +25,8 @@ class _Timeline:
 
     def __init__(self, end: int) -> None:
         self.end = 2 * end + 1
-        self._changes: dict[tuple[str, bool], numpy.ndarray] = collections.defaultdict(
-            lambda: numpy.zeros(self.end + 2)
-        )
+        zeros = functools.partial(numpy.zeros, self.end + 2)
+        self._changes: dict[tuple[str, bool], numpy.ndarray] = collections.defaultdict(zeros)
 
     def add(self, part: str, first: Any, last: Any, sizes: Any, *, copies: float = 1) -> None:
         """Tensors that live from `first` to `last`, both included. Each argument is a number or an array."""
@@ -74,25 +74,18 @@ class MemoryModel:
         weights = sum(map(self._stored, held)) + self._parameters.buffer_bytes
         trained = [each for each in held if each.is_trained and self._trains]
         gradients = sum(map(self._stored, trained))
-        is_zero_1 = layout.zero == 1
-        optimizer = 2 * sum(
-            self._stored(each) / (layout.shards if is_zero_1 and each.spread == 1 else 1) for each in trained
-        )
+        # AdamW keeps two values for each weight. ZeRO 1 shards them, except for spread experts.
+        shards = layout.shards if layout.zero == 1 else 1
+        optimizer = 2 * sum(self._stored(each) / (shards if each.spread == 1 else 1) for each in trained)
         timelines = [self._timeline(rank, held, division) for division in divisions]
         working = max((timeline.peak(has_heap=is_cpu) for timeline in timelines), default=gradients)
         peak = max(weights + optimizer + working, self._loading(held) if is_cpu else 0)
         count = layout.world_size // layout.pipeline
-        parts = {
-            "weights": weights,
-            "gradients": gradients,
-            "optimizer": optimizer,
-            **{
-                part: max((timeline.peak_of(part) for timeline in timelines), default=0)
-                for part in ("activations", "cache", "buffers")
-            },
-            "process": self._process or 0,
-            "peak": peak + (self._process or 0),
-        }
+        process = self._process or 0
+        parts = {"weights": weights, "gradients": gradients, "optimizer": optimizer}
+        for part in ("activations", "cache", "buffers"):
+            parts[part] = max((timeline.peak_of(part) for timeline in timelines), default=0)
+        parts |= {"process": process, "peak": peak + process}
         return PredictedMemory(rank * count, count, **{f"{name}_bytes": round(size) for name, size in parts.items()})
 
     def _stored(self, held: Held) -> float:
@@ -106,7 +99,7 @@ class MemoryModel:
             unit = 0.0
             for each in members:
                 unit += each.nbytes
-                peak = max(peak, loaded + unit + each.source_bytes * self._is_random)
+                peak = max(peak, loaded + unit + (each.source_bytes if self._is_random else 0))
             loaded += unit / self._shards
         return peak
 
@@ -117,12 +110,13 @@ class MemoryModel:
             self._gradients(timeline, rank, held, division)
         else:
             self._inference(timeline, rank, division)
-            # A job that also trains keeps its last gradients while it generates.
-            timeline.hold("gradients", [self._stored(each) * each.is_trained for each in held], copies=self._trains)
+            if self._trains:
+                # A job that also trains keeps its last gradients while it generates.
+                timeline.hold("gradients", [self._stored(each) for each in held if each.is_trained])
         for exchange in division.exchanges:
             if division.rank_at[exchange.time] == rank:
                 # A gather stacks the shares, and then joins them.
-                copies = 1 + exchange.gathers / exchange.ranks
+                copies = 1 + 1 / exchange.ranks if exchange.gathers else 1
                 timeline.add("buffers", exchange.time, exchange.time, exchange.nbytes * division.rows, copies=copies)
         if self._shards > 1:
             self._gathered_weights(timeline, [each for each in held if each.spread < self._shards], division)
@@ -152,23 +146,22 @@ class MemoryModel:
             again = kept & inside
             timeline.add("activations", mirror - block_end[born][again], mirror - born[again], sizes[again])
             kept = (kept | (own & tensors.learned & (block_end[born] > 0))) & ~inside
-        timeline.add(
-            "activations", born[own], numpy.where(kept, mirror - born, _last_moment(division))[own], sizes[own]
-        )
+        last = numpy.where(kept, mirror - born, _last_moment(division))
+        timeline.add("activations", born[own], last[own], sizes[own])
         # A tensor's gradient lives from the backward of its last reader to the backward of its maker.
         learned = own & tensors.learned
         timeline.add("activations", mirror - tensors.last_read[learned], mirror - born[learned], sizes[learned])
-        timeline.hold("activations", sizes[kept], copies=self._in_flight(rank, division.microbatches) - 1)
+        in_flight = self._in_flight(rank, division.microbatches)
+        timeline.hold("activations", sizes[kept], copies=in_flight - 1)
         for time, size in division.also_saved:
             if division.rank_at[time] == rank and not self._recomputes:
-                timeline.add(
-                    "activations", time, mirror - time, size, copies=self._in_flight(rank, division.microbatches)
-                )
+                timeline.add("activations", time, mirror - time, size, copies=in_flight)
         if division.rank_at[-1] == rank:
             timeline.add("activations", mirror // 2 - 1, mirror // 2, division.chunk_bytes, copies=2)
         for sender, receiver, size in division.cuts:
-            # Each side has a buffer for every micro-batch, and keeps what it sent until the step ends.
-            timeline.hold("buffers", size, copies=2 * division.microbatches * (rank in (sender, receiver)))
+            if rank in (sender, receiver):
+                # Each side has a buffer for every micro-batch, and keeps what it sent until the step ends.
+                timeline.hold("buffers", size, copies=2 * division.microbatches)
 
     def _in_flight(self, rank: int, microbatches: int) -> float:
         """How many micro-batches have had their forward on this rank and wait for their backward."""
@@ -216,10 +209,12 @@ class MemoryModel:
         rest = [each for each in held if not each.block]
         gathered, gradients = collections.Counter[str](), collections.Counter[str]()
         for each in held:
-            gathered[each.block] += int(each.gathered_bytes) * bool(each.block)
-            gradients[each.block] += int(each.nbytes) * bool(each.block and each.is_trained)
-        # The last moment is the reduction of the rest, for which everything else has been freed.
-        last = timeline.end - division.run.trains
+            if each.block:
+                gathered[each.block] += int(each.gathered_bytes)
+            if each.block and each.is_trained:
+                gradients[each.block] += int(each.nbytes)
+        # In training, the last moment is the reduction of the rest, for which everything else has been freed.
+        last = timeline.end - 1 if division.run.trains else timeline.end
         timeline.add("buffers", 0, last, [each.gathered_bytes for each in rest])
         timeline.add("buffers", 0, 0, sum(each.gathered_bytes for each in rest))
         if self._layout.zero == 2:

@@ -34,13 +34,10 @@ class MemoryBudget:
         if config.device_memory_gb:
             return cls(config.device_memory_gb * 1e9, None, "on each device (device_memory_gb)")
         hardware = config.hardware
-        reserved = hardware.reserved_gb * 1e9 * (device_type != "cpu")
+        reserved = 0 if device_type == "cpu" else hardware.reserved_gb * 1e9
         if hardware.memory_gb:
-            return cls(
-                hardware.memory_gb * 1e9 - reserved,
-                None,
-                f"that each device has for tensors (hardware={hardware.name})",
-            )
+            description = f"that each device has for tensors (hardware={hardware.name})"
+            return cls(hardware.memory_gb * 1e9 - reserved, None, description)
         if device_type == "cpu":
             free = free_bytes("cpu") + psutil.swap_memory().free
             return cls(free, None if on_cluster else 1, "free on this machine")

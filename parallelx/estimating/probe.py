@@ -54,21 +54,24 @@ def _pass(job: Job, meta_model: nn.Module, batch: ModelInputs, *, trains: bool, 
     lengths = {value.shape[1] for value in batch.values() if _is_sequence(value)}
     length = max(lengths, default=1)
     activations = length * sum(max(parameter.shape) for parameter in meta_model.parameters() if parameter.ndim > 1)
-    shortened = {
-        prime: own for prime, own in zip(_free_primes(meta_model), sorted(lengths), strict=False) if prime < own
-    }
+    pairs = zip(_free_primes(meta_model), sorted(lengths), strict=False)
     # Some models insist on their length, and those that work in chunks take another path on a short row.
-    attempts = [shortened] * (activations > _CHEAP_ACTIVATIONS) + [{}] * (activations < _MOST_ACTIVATIONS)
-    is_chunked = any(value and _CHUNKS.search(key) for key, value in vars(job.model.config.get_text_config()).items())
-    for stretch in reversed(attempts) if is_chunked else attempts:
+    attempts: list[dict[int, int]] = []
+    if activations > _CHEAP_ACTIVATIONS:
+        attempts.append({prime: own for prime, own in pairs if prime < own})
+    if activations < _MOST_ACTIVATIONS:
+        attempts.append({})
+    config = job.model.config.get_text_config()
+    if any(value and _CHUNKS.search(key) for key, value in vars(config).items()):
+        attempts.reverse()
+    for stretch in attempts:
         try:
             trace = _trace(job, meta_model, _one_row(batch, stretch), stretch, trains=trains, new_tokens=new_tokens)
             head = chunkable_head(meta_model) if trains else None
             name = next((name for name, module in meta_model.named_modules() if module is head), None)
-            top_k = getattr(job.model.config.get_text_config(), "num_experts_per_tok", None) or 1
-            return Pass(
-                trace, batch_rows(batch), length, trains, new_tokens, name, len(head.weight) if head else 0, top_k
-            )
+            vocabulary = len(head.weight) if head else 0
+            top_k = getattr(config, "num_experts_per_tok", None) or 1
+            return Pass(trace, batch_rows(batch), length, trains, new_tokens, name, vocabulary, top_k)
         except Exception as error:
             cause = f"{type(error).__name__}: {first_line(error)}"
     raise Unsupported(f"the model's forward fails without its weights ({cause})")

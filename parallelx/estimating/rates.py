@@ -52,8 +52,12 @@ def rates_of(config: Config, device_type: str) -> Rates:
         return _measured(config)
     hardware = config.hardware if config.hardware.is_described else _NOMINAL["cpu" if device_type == "cpu" else "gpu"]
     half, full, *bandwidths = (getattr(hardware, key) for key in hardware.RATES)
-    # TF32 has half the rate of 16 bits.
-    tflops = half if "16" in config.dtype else half / 2 if config.tf32 and hardware.device == "cuda" else full
+    if "16" in config.dtype:
+        tflops = half
+    elif config.tf32 and hardware.device == "cuda":
+        tflops = half / 2
+    else:
+        tflops = full
     memory, intra_node, inter_node = (each * 1e9 * hardware.bandwidth_efficiency for each in bandwidths)
     flops = config.measure.peak_flops or tflops * 1e12 * hardware.product_efficiency
     seconds = hardware.operator_us / 1e6, hardware.latency_us / 1e6
@@ -62,8 +66,10 @@ def rates_of(config: Config, device_type: str) -> Rates:
 
 def devices_per_node(config: Config, device_type: str) -> int:
     """The devices in a node. Without `hardware`, that is this machine's GPUs, or eight if it has none."""
-    if config.hardware.is_described or device_type == "cpu":
-        return (config.hardware if config.hardware.is_described else _NOMINAL["cpu"]).devices_per_node
+    if config.hardware.is_described:
+        return config.hardware.devices_per_node
+    if device_type == "cpu":
+        return _NOMINAL["cpu"].devices_per_node
     return torch.get_device_module(device_type).device_count() or config.hardware.devices_per_node
 
 
@@ -77,10 +83,8 @@ def _measured(config: Config) -> Rates:
     flops, memory, operator = measured_once(facts, lambda: _measure_a_core(kernel, matrix, cores))
     ranks = config.parallel.world_size
     share = max(1, cores // ranks) * min(1, cores / ranks)
-    link = memory * share / 5
-    return Rates(
-        flops * share, memory * share, link, link, 2**16, operator / min(1, share), 5 * operator, overlaps=False
-    )
+    flops, memory = flops * share, memory * share
+    return Rates(flops, memory, memory / 5, memory / 5, 2**16, operator / min(1, share), 5 * operator, overlaps=False)
 
 
 def _measure_a_core(kernel: Callable, matrix: torch.Tensor, cores: int) -> list[float]:

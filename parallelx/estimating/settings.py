@@ -34,11 +34,13 @@ def best_settings(
         keys = {"activation_checkpointing": recomputes, "accumulate": parts}
         changed = {key: value for key, value in keys.items() if value != getattr(task, key)}
         tried = layout.model_copy(update={"microbatches": microbatches})
-        return Tried(tried, changed, found := estimate(tried, changed), fits(found))
+        found = estimate(tried, changed)
+        return Tried(tried, changed, found, fits(found))
 
     # More micro-batches shrink a pipeline's bubble, and fewer make larger products.
-    multiples = [layout.pipeline * factor for factor in (1, 2, 8, 16) if layout.pipeline * factor <= own_rows]
-    counts = [layout.microbatches, *multiples * (layout.pipeline > 1 and layout.microbatches is None)]
+    counts = [layout.microbatches]
+    if layout.pipeline > 1 and layout.microbatches is None:
+        counts += [layout.pipeline * factor for factor in (1, 2, 8, 16) if layout.pipeline * factor <= own_rows]
     splits = powers if task.accumulate == 1 else [task.accumulate]
 
     def with_fewest_parts(recomputes: bool, microbatches: int | None) -> list[Tried]:

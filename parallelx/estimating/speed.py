@@ -43,10 +43,13 @@ class _Step:
         """Each pipeline rank's time for one call on the share `tokens` of the traced tokens, with any backward."""
         division, trace, rates, layout = self.division, self.division.trace, self.rates, self.config.parallel
         trains, recomputes = division.run.trains, self.config.task.activation_checkpointing
-        # A backward has two products for each of the forward, or one beside frozen weights.
-        trained = sum(each.nbytes * each.is_trained for held in self.held for each in held)
-        backward = 1 + trained / sum(each.nbytes for held in self.held for each in held)
-        passes = 1 + (backward + recomputes) * trains
+        passes, collectives = 1.0, 1
+        if trains:
+            # A backward has two products for each of the forward, or one beside frozen weights.
+            trained = sum(each.nbytes for held in self.held for each in held if each.is_trained)
+            backward = 1 + trained / sum(each.nbytes for held in self.held for each in held)
+            forwards = 2 if recomputes else 1
+            passes, collectives = forwards + backward, forwards + 1
 
         written = numpy.bincount(trace.tensors.born, division.sizes, trace.end) * tokens
         arithmetic = trace.flops * division.rows * tokens / rates.flops * division.work[:-1]
@@ -59,9 +62,9 @@ class _Step:
         for exchange in division.exchanges:
             size = exchange.nbytes * division.rows * tokens * (1 if exchange.gathers else 2)
             each = self._collective(size, exchange.ranks, exchange.axis)
-            seconds[stage_of[exchange.time]] += each * (1 + (1 + recomputes) * trains)
+            seconds[stage_of[exchange.time]] += each * collectives
         for sender, _, size in division.cuts:
-            seconds[sender] += self._collective(2 * size * tokens, 2, "pipeline") * (1 + trains)
+            seconds[sender] += self._collective(2 * size * tokens, 2, "pipeline") * (2 if trains else 1)
         if layout.zero < 2:
             return seconds
         # A training step gathers the weights once or twice, and reduces their gradients once.
@@ -74,8 +77,11 @@ class _Step:
     def _sharded(self, held: list[Held], gathers: int) -> float:
         shards, trains = self.config.parallel.shards, self.division.run.trains
         held = [each for each in held if each.spread < shards]
-        size = sum(gathers * each.gathered_bytes + trains * each.is_trained * each.nbytes for each in held)
-        messages = len({each.block for each in held}) * (gathers + trains)
+        size, collectives = gathers * sum(each.gathered_bytes for each in held), gathers
+        if trains:
+            size += sum(each.nbytes for each in held if each.is_trained)
+            collectives += 1
+        messages = len({each.block for each in held}) * collectives
         # FSDP copies into a buffer and out of it, and both are fresh memory, which costs as much again.
         return self._collective(size, shards, "context", messages) + 8 * size / self.rates.memory
 
@@ -86,16 +92,19 @@ class _Step:
         updated = size / (layout.shards if layout.zero else 1)
         seconds = (_CLIP_PASSES * clipped + _UPDATE_PASSES * updated) / self.rates.memory
         summing = self._collective(2 * clipped, layout.replicas, "replicas")
-        for spread in {each.spread for each in held} if layout.zero < 2 else ():
-            alike, ranks = sum(each.nbytes for each in held if each.spread == spread), layout.token_ranks // spread
-            summing += self._collective(2 * alike, ranks, "context") + (ranks > 1) * 4 * alike / self.rates.memory
-            # Under ZeRO 1 each rank then hands out the weights that it updated.
-            seconds += self._collective(alike, ranks, "context") * layout.zero
-        # Gradients are summed during the last backward, which is two thirds of a call.
-        seconds += max(0, summing - self.rates.overlaps * last_call * 2 / 3)
-        return seconds + self._collective(
-            2 * sum(each.nbytes for each in held if each.is_tied_across_stages), 2, "pipeline"
-        )
+        if layout.zero < 2:
+            for spread in {each.spread for each in held}:
+                alike = sum(each.nbytes for each in held if each.spread == spread)
+                if (ranks := layout.token_ranks // spread) > 1:
+                    summing += self._collective(2 * alike, ranks, "context") + 4 * alike / self.rates.memory
+                if layout.zero == 1:
+                    # Each rank then broadcasts the weights that it updated.
+                    seconds += self._collective(alike, ranks, "context")
+        if self.rates.overlaps:
+            # Gradients are summed during the last backward, which is two thirds of a call.
+            summing = max(0, summing - last_call * 2 / 3)
+        tied = sum(each.nbytes for each in held if each.is_tied_across_stages)
+        return seconds + summing + self._collective(2 * tied, 2, "pipeline")
 
     def _collective(self, size: float, ranks: int, axis: str, messages: int = 1) -> float:
         """The time of a ring all-gather of `size` bytes. An all-reduce is two of those.

@@ -18,15 +18,14 @@ def survey(config: Config, folder: Path, scratch: Path, on_cluster: bool) -> Sur
     forecast = Forecast(job, meta_model, process_bytes=baseline, on_cluster=on_cluster)
     progress.report("comparing layouts")
     devices = config.parallel.devices or 1
-    candidates, notes, shortage = forecast.candidates(devices, forecast.budget), [], None
+    candidates = forecast.candidates(devices, forecast.budget)
+    notes, shortage = [], None
     if not candidates:
         raise ConfigError([f"No layout of {devices} devices has the sizes and ZeRO stage that are set. Drop them."])
     # A prime number of devices, say, may suit none of the model's axes.
-    while (
-        candidates[0].status == "invalid"
-        and devices > 1
-        and (fewer := forecast.candidates(devices - 1, forecast.budget))
-    ):
+    while candidates[0].status == "invalid" and devices > 1:
+        if not (fewer := forecast.candidates(devices - 1, forecast.budget)):
+            break
         devices, candidates = devices - 1, fewer + candidates
         notes = [f"The model can take no layout of {config.parallel.devices} devices, so {devices} are used."]
     if candidates[0].status == "too large" and forecast.budget and not config.dry_run:

@@ -141,8 +141,10 @@ class Recorder(TorchDispatchMode):
                 self._uses[self._parameters[key]].append(now)
                 weights.append(tensor)
             elif allocation := self.allocation_of(tensor):
-                allocation.last_read, is_learned = now, is_learned or allocation.learned
-                weights += [] if allocation.per_row else [tensor]
+                allocation.last_read = now
+                is_learned = is_learned or allocation.learned
+                if not allocation.per_row:
+                    weights.append(tensor)
         from_weights = bool(weights) and len(weights) == len(inputs)
         result, flops = _run(func, args, kwargs, from_weights=from_weights)
         is_shifted = any(self._stretched(tensor.numel()) > tensor.numel() for tensor in inputs)
@@ -151,9 +153,8 @@ class Recorder(TorchDispatchMode):
                 size = tensor.numel() if from_weights else self._elements(tensor, may_be_shifted=is_shifted)
                 learned = (is_learned or bool(weights)) and tensor.is_floating_point()
                 allocation = Allocation(now, size * tensor.itemsize, not from_weights, learned, now)
-                allocation.is_cast = (
-                    func in _COPIES and sources <= self._castable and tensor.itemsize < args[0].itemsize
-                )
+                is_copy = func in _COPIES and sources <= self._castable
+                allocation.is_cast = is_copy and tensor.itemsize < args[0].itemsize
                 self._watch(tensor, allocation)
         self._flops.append(self._stretched(flops))
         self._weight_bytes.append(sum(weight.numel() * weight.itemsize for weight in weights) if flops else 0)
@@ -183,7 +184,8 @@ class Recorder(TorchDispatchMode):
         """
         stretched = float(count)
         for probe, job in self._lengths.items():
-            stretched *= (job / probe) ** ((count % probe == 0) + (count % probe**2 == 0))
+            dims = sum(count % probe**power == 0 for power in (1, 2))
+            stretched *= (job / probe) ** dims
         return stretched
 
 
@@ -199,7 +201,8 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any], *, from_weights: bool) ->
         if func in _COPIES:
             return stand_in(args[0].shape, kwargs.get("dtype") or args[0].dtype), 0
         return _shapes_only(func, args, kwargs, stand_in), 0
-    return func(*args, **kwargs), 4 * args[0].numel() * args[1].shape[-2] if func is _ATTENTION else 0
+    flops = 4 * args[0].numel() * args[1].shape[-2] if func is _ATTENTION else 0
+    return func(*args, **kwargs), flops
 
 
 def _shapes_only(func: Any, args: Any, kwargs: Any, make: Callable[[torch.Size, torch.dtype], torch.Tensor]) -> Any:

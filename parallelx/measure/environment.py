@@ -37,8 +37,6 @@ def _commit() -> str | None:
     if not (root / ".git").exists():
         return None
     with contextlib.suppress(OSError):
-        return (
-            subprocess.run(["git", "-C", root, "rev-parse", "HEAD"], capture_output=True, text=True).stdout.strip()
-            or None
-        )
+        git = subprocess.run(["git", "-C", root, "rev-parse", "HEAD"], capture_output=True, text=True)
+        return git.stdout.strip() or None
     return None

@@ -29,7 +29,9 @@ def _attention_flops(query: torch.Size, key: torch.Size, value: torch.Size, *_: 
 
 def peak_flops(dtype: torch.dtype, world: Group, device: torch.device) -> float:
     """Measure one device's FLOP/s: the best of a few large products by any kernel, with all ranks busy at once."""
-    size = 8192 if gpu.is_gpu(device) else 256 if dtype.itemsize == 2 else 640
+    size = 256 if dtype.itemsize == 2 else 640
+    if gpu.is_gpu(device):
+        size = 8192
     matrix = torch.ones(size, size, dtype=dtype, device=device)
     kernel = Products(chooses=True).kernel_for(matrix, matrix.T)
     return 2 * size**3 / min(time_once(lambda: kernel(matrix, matrix.T), world, device) for _ in range(4))

@@ -67,7 +67,9 @@ def _room_in_cgroups() -> Iterator[int]:
 
     Slurm sets the limit on the job's cgroup, and puts each task in one further down.
     """
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+    if not _OWN_CGROUPS.exists():
+        return
+    for line in _OWN_CGROUPS.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if files := _CGROUP_FILES.get("memory" if "memory" in controllers.split(",") else controllers):
             for group in (Path(path), *Path(path).parents):

@@ -1,4 +1,4 @@
-"""Times a piece of work on one rank, and combines the ranks' times."""
+"""Times some work on one rank, and combines the ranks' times."""
 
 import contextlib
 import statistics
@@ -64,7 +64,8 @@ def time_work(
     # On a GPU the clock must synchronise at every collective, so it runs in a pass of its own.
     is_free = device.type == "cpu"
     for turn in range(settings.warmup + settings.repeats):
-        is_warmup, measures_memory = turn < settings.warmup, baseline is not None and turn == 0
+        is_warmup = turn < settings.warmup
+        measures_memory = baseline is not None and turn == 0
         for record, call in ((timing.baseline, baseline), (timing, clocked if is_free and not is_warmup else work)):
             if record is None or call is None:
                 continue

@@ -30,13 +30,8 @@ def profile_of(traces: list[RankTrace]) -> Profile:
         is_on_gpu = any(event.category in DEVICE for event in trace.events)
         waits = [] if is_on_gpu else _waits(trace, arrivals)
         layers = _on_the_device(trace) if is_on_gpu else _on_the_host(trace, waits)
-        ranks.append(
-            RankProfile(
-                trace.rank,
-                trace.stage,
-                **_seconds([*layers, ("python", [(0, trace.length)]), ("waiting", [(0, length)])]),
-            )
-        )
+        layers += [("python", [(0, trace.length)]), ("waiting", [(0, length)])]
+        ranks.append(RankProfile(trace.rank, trace.stage, **_seconds(layers)))
         waited = {start: stop - start for start, stop in waits}
         for event in _marks(trace, "collective "):
             _, operation, group = event.name.split()
@@ -72,10 +67,15 @@ def _on_the_device(trace: RankTrace) -> list[tuple[str, list[Interval]]]:
     """The GPU's kernels by part. Collectives come last, so that they count only where nothing overlaps them."""
     kernels = collections.defaultdict(list)
     for event in trace.events:
-        if event.category in DEVICE:
-            is_update = "multi_tensor_apply" in event.name
-            part = "optimizer" if is_update else "products" if _GPU_PRODUCT.search(event.name) else "operators"
-            kernels["collectives" if _COLLECTIVE.match(event.name) else part].append((event.start, event.stop))
+        if event.category not in DEVICE:
+            continue
+        if _COLLECTIVE.match(event.name):
+            part = "collectives"
+        elif "multi_tensor_apply" in event.name:
+            part = "optimizer"
+        else:
+            part = "products" if _GPU_PRODUCT.search(event.name) else "operators"
+        kernels[part].append((event.start, event.stop))
     return [(part, kernels[part]) for part in ("optimizer", "products", "operators", "collectives")]
 
 
@@ -119,7 +119,8 @@ def _calls(trace: RankTrace) -> list[tuple[tuple, Event, float]]:
         if operation == "post":
             posted[group] = event.stop
         elif operation not in _UNMATCHED:
-            counts[members := tuple(trace.groups[group])] += 1
+            members = tuple(trace.groups[group])
+            counts[members] += 1
             calls.append(((members, counts[members]), event, posted.pop(group, event.start)))
     return calls
 

@@ -1,17 +1,17 @@
 """Names what, other than its matrix products, costs a step the most time."""
 
+import collections
 import statistics
-from collections import defaultdict
 
 from parallelx.result import RankProfile
 
 
 def largest_loss(ranks: list[RankProfile], seconds: float, slowest_collective: str | None) -> str:
     """A sentence that names the cause whose removal would shorten the step most, with advice."""
-    stages = defaultdict(list)
+    stages = collections.defaultdict(list)
     for rank in ranks:
         stages[rank.stage].append(rank)
-    # The least on any rank, since what one rank has beyond that is its own trouble.
+    # The least on any rank, since any more than that is one rank's own problem.
     least = {part: min(getattr(rank, part) for rank in ranks) for part in ("python", "operators", "optimizer")}
     losses = [
         (least["python"], "Python", "Give each call more tokens, or set compile=inductor."),
@@ -32,9 +32,8 @@ def largest_loss(ranks: list[RankProfile], seconds: float, slowest_collective: s
         work = {stage: statistics.median_low(rank.working for rank in peers) for stage, peers in stages.items()}
         busiest = max(work, key=work.__getitem__)
         cause = f"stage {busiest}, which has more work than the others"
-        losses.append(
-            (work[busiest] - statistics.fmean(work.values()), cause, "Move layers with parallel.stage_layers.")
-        )
+        extra = work[busiest] - statistics.fmean(work.values())
+        losses.append((extra, cause, "Move layers with parallel.stage_layers."))
         bubble = min(rank.waiting for rank in ranks)
         trains = any(rank.optimizer for rank in ranks)
         advice = "or try parallel.schedule=zbv." if trains else "or, to generate, use the tensor axis."

@@ -11,6 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from parallelx.parallel.mesh import Mesh
 from parallelx.utils import gpu, progress
+from parallelx.utils.scopes import temporarily
 
 _STEP = "step"
 HOST, DEVICE = ("cpu_op", "user_annotation"), ("kernel", "gpu_memcpy", "gpu_memset")
@@ -39,18 +40,16 @@ class RankTrace:
 def trace_step(step: Callable[[], object], mesh: Mesh) -> RankTrace:
     """Profile one call of `step`. All ranks call this together, after the step has run once."""
     progress.report("profiling")
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (mesh.device.type == "cuda")]
+    activities = [ProfilerActivity.CPU]
+    if mesh.device.type == "cuda":
+        activities.append(ProfilerActivity.CUDA)
     groups: dict[str, list[int]] = {}
     with profile(activities=activities) as profiler:
         mesh.world.barrier()
         gpu.synchronize(mesh.device)
-        mesh.clock.marked = groups
-        try:
-            with mesh.clock.mark(_STEP):
-                step()
-                gpu.synchronize(mesh.device)
-        finally:
-            mesh.clock.marked = None
+        with temporarily(mesh.clock, marked=groups), mesh.clock.mark(_STEP):
+            step()
+            gpu.synchronize(mesh.device)
         # A rank that began to write its trace would slow down those still at work.
         mesh.world.barrier()
     with tempfile.TemporaryDirectory() as folder:
@@ -62,6 +61,5 @@ def trace_step(step: Callable[[], object], mesh: Mesh) -> RankTrace:
         for each in found
         if each is not whole and 0 <= (start := each["ts"] - whole["ts"]) < whole["dur"]
     ]
-    return RankTrace(
-        mesh.world.rank, mesh.pipeline.rank, sorted(events, key=lambda event: event.start), whole["dur"], groups
-    )
+    events.sort(key=lambda event: event.start)
+    return RankTrace(mesh.world.rank, mesh.pipeline.rank, events, whole["dur"], groups)

@@ -27,11 +27,7 @@ from parallelx.parallel.mesh import Mesh
 from parallelx.planning.plan import Plan
 
 # DeepSpeed, and what it imports only once an engine starts.
-_SLOW_IMPORTS = (
-    "deepspeed",
-    "deepspeed.runtime.zero.muon.muon_optimizer",
-    "deepspeed.module_inject.auto_ep_layer",
-)
+_SLOW_IMPORTS = ("deepspeed", "deepspeed.runtime.zero.muon.muon_optimizer", "deepspeed.module_inject.auto_ep_layer")
 
 
 class DeepSpeedBackend(Backend):
@@ -64,9 +60,8 @@ class DeepSpeedBackend(Backend):
             _check_pipeline(config)
             return TorchBackend().plan(config, meta_model, example)
         if config.parallel.tensor > 1 and (self._is_inference(config) or not getattr(meta_model, "tp_plan", None)):
-            with refusing(
-                f"DeepSpeed's AutoTP cannot split {type(meta_model).__name__}", "backend=torch derives a plan"
-            ):
+            failure = f"DeepSpeed's AutoTP cannot split {type(meta_model).__name__}"
+            with refusing(failure, "backend=torch derives a plan"):
                 deepspeed.module_inject.auto_tp.AutoTP.tp_parser(meta_model)
         return Plan()
 

@@ -26,7 +26,8 @@ def partitioned_model(deepspeed: Any, job: Job, mesh: Mesh, config: dict[str, An
         parameter = placement.parameter(name)
         with refusing(f"DeepSpeed's ZeRO-3 cannot partition {type(model).__name__}"):
             if first is None:
-                deepspeed.zero.Init(nn.ParameterList([first := parameter]), config_dict_or_path=config)
+                first = parameter
+                deepspeed.zero.Init(nn.ParameterList([first]), config_dict_or_path=config)
             else:
                 first.convert_to_zero_parameters([parameter])
     return model

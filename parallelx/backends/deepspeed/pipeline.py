@@ -12,7 +12,6 @@ from parallelx.backends.deepspeed.training import TrainingEngine
 from parallelx.backends.engine import part_count
 from parallelx.data.splitting import Piece
 from parallelx.jobs.job import Job
-from parallelx.models.structure import ancestors
 from parallelx.models.weights import weights_of
 from parallelx.parallel.comm import serialize
 from parallelx.parallel.mesh import Mesh
@@ -37,7 +36,6 @@ class PipelineEngine(TrainingEngine):
         self._placement = Placement(model, job.plan, mesh)
         stages = Stages(model, job.plan.pipeline, mesh.pipeline.rank, mesh.device)
         self._pipeline = PipelineInference(model, stages, mesh.pipeline, mesh.device)
-        self._own_modules = {name for _, name, _ in job.plan.pipeline.stages[mesh.pipeline.rank].calls}
         weights = weights_of(job.model, model, job.scratch)
         self._placement.load_buffers(weights)
         self._placement.load(list(self._placement.places), weights)
@@ -65,12 +63,9 @@ class PipelineEngine(TrainingEngine):
         tied = [name for name, place in places.items() if len(place.owners) > 1]
         layers: list[Any] = []
         for stage in range(self.mesh.pipeline.size):
-            layers += [
-                pipe.TiedLayerSpec(f"tie{number}", _Tie, held.get(name))
-                if stage in places[name].owners
-                else nn.Identity()
-                for number, name in enumerate(tied)
-            ]
+            for number, name in enumerate(tied):
+                is_held = stage in places[name].owners
+                layers.append(pipe.TiedLayerSpec(f"tie{number}", _Tie, held.get(name)) if is_held else nn.Identity())
             layers.append(pipe.LayerSpec(_Stage, [held[name] for name in held if name not in tied], self._run_stage))
         return pipe.PipelineModule(layers, self.mesh.pipeline.size, partition_method="uniform", dynamic_shape=True)
 
@@ -109,7 +104,7 @@ class PipelineEngine(TrainingEngine):
         return self._placement.whole(lambda _, parameter: self.gradient(parameter))
 
     def computes(self, module: str) -> bool:
-        return not self._own_modules.isdisjoint(ancestors(module))
+        return self._pipeline.stages.computes(module)
 
     def _numbers(self) -> Iterator[tuple[Message, torch.Tensor]]:
         """A data iterator of micro-batch indices.

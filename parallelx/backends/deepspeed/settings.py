@@ -87,9 +87,9 @@ class Settings:
                 )
             elif (owner := _owner(key)) and value != ours.get(key, False):
                 wanted = f"needs {json.dumps(ours[key])}" if key in ours else "does not use it"
-                fix = (
-                    f'Change {owner} to agree, or make it "auto".' if key in _SET_BY else 'Make it "auto", or drop it.'
-                )
+                fix = 'Make it "auto", or drop it.'
+                if key in _SET_BY:
+                    fix = f'Change {owner} to agree, or make it "auto".'
                 problems.append(f"{self.ds_config} sets {key} to {json.dumps(value)}, but the job {wanted}. {fix}")
         if problems:
             raise ConfigError(problems)

@@ -15,6 +15,7 @@ from parallelx.models.structure import block_names, owner
 from parallelx.parallel.mesh import Mesh
 from parallelx.training.loss_scale import INITIAL_LOSS_SCALE
 from parallelx.training.optimizer import build_optimizer
+from parallelx.utils.scopes import temporarily
 
 Select = Callable[[Any], torch.Tensor | None]
 
@@ -44,9 +45,8 @@ class TrainingEngine(BaseEngine):
             self.wrapper, *_ = deepspeed.initialize(
                 model=module, optimizer=self._make_optimizer if job.trains else None, config=config, mpu=self.mpu
             )
-        self._scaler = self.wrapper.torch_autocast_z0_gradscaler or getattr(
-            self.wrapper.optimizer, "torch_autocast_gradscaler", None
-        )
+        scaler = getattr(self.wrapper.optimizer, "torch_autocast_gradscaler", None)
+        self._scaler = self.wrapper.torch_autocast_z0_gradscaler or scaler
         if self._scaler:
             # It has no setting for where this scale starts.
             self._scaler.load_state_dict(self._scaler.state_dict() | {"scale": INITIAL_LOSS_SCALE})
@@ -99,9 +99,9 @@ class TrainingEngine(BaseEngine):
         return self._adamw
 
     def _make_optimizer(self, parameters: Any) -> torch.optim.Optimizer:
-        parameters, adam = [each for each in parameters if each.requires_grad], self.deepspeed.ops.adam
+        parameters = [each for each in parameters if each.requires_grad]
         if self._uses_cpu_adam:
-            self._adamw = adam.DeepSpeedCPUAdam(parameters, **self.job.adamw)
+            self._adamw = self.deepspeed.ops.adam.DeepSpeedCPUAdam(parameters, **self.job.adamw)
         else:
             self._adamw = build_optimizer(parameters, self.job.adamw)
         return self._adamw
@@ -146,10 +146,6 @@ def _join_tensor_shares(layer: Any, parameter: nn.Parameter, share: torch.Tensor
 
     An AutoTP layer can only gather its own parameters, in place, so `share` stands in for one meanwhile.
     """
-    own = parameter.data
-    parameter.data = share.to(own.dtype)
-    try:
+    with temporarily(parameter, data=share.to(parameter.dtype)):
         layer.gather_params([each if each is parameter else None for each in layer.parameters(recurse=False)])
         return parameter.data
-    finally:
-        parameter.data = own
