@@ -1,4 +1,4 @@
-"""Divides a traced pass among the ranks, as a plan and a layout would."""
+"""Divides a model's parameters and a traced pass among the ranks, as a plan and a layout would."""
 
 import collections
 import itertools
@@ -7,18 +7,21 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy
+import torch
+from torch import nn
 
 from parallelx.config.schema import Config
 from parallelx.estimating.probe import Pass
-from parallelx.estimating.trace import Span
+from parallelx.estimating.trace import CallSpan
 from parallelx.models.cut import Cut
-from parallelx.models.structure import join
+from parallelx.models.mixed_precision import cast_by_autocast
+from parallelx.models.structure import aliases, ancestors, block_names, join
 from parallelx.parallel.chunked_loss.cross_entropy import chunk_rows
 from parallelx.planning.plan import GENERATION, ContextPlan, ExpertPlan, Plan, Split
 
 
 @dataclass(frozen=True)
-class Exchange:
+class Collective:
     """A collective among `ranks`, on a tensor of `nbytes` for each row. A gather sends half of what a sum does."""
 
     time: int
@@ -34,7 +37,7 @@ def widest_share(cut: Cut | None) -> float:
     return max(cut.widths) / cut.size if cut else 1.0
 
 
-class Division:
+class DividedTrace:
     """A traced pass under one layout: each operator's share of the work, its stage, and the collectives.
 
     Figures are those of the tensor and data rank with the largest share.
@@ -54,7 +57,7 @@ class Division:
 
         # For each operator, a rank's share of its work, of the tensors that it makes, and of those that are cached.
         self.work, self._made, self._cached = numpy.ones((3, end + 1))
-        self.exchanges: list[Exchange] = []
+        self.exchanges: list[Collective] = []
         if plan.tensor:
             for split in plan.tensor.splits:
                 for scope in split.scopes:
@@ -91,7 +94,7 @@ class Division:
         if plan.pipeline:
             self._cut(plan)
 
-    def _spans(self, scope: str, names: Iterable[str]) -> list[Span]:
+    def _spans(self, scope: str, names: Iterable[str]) -> list[CallSpan]:
         """All calls of the named modules of `scope`."""
         return [span for name in names for span in self.trace.calls.get(join(scope, name), [])]
 
@@ -105,7 +108,7 @@ class Division:
                 if split.kind == "experts":
                     self._made[span.start : span.stop] = share
                 gathers = split.kind == "gathered"
-                self.exchanges.append(Exchange(span.stop - 1, span.output_bytes, gathers, self.layout.tensor))
+                self.exchanges.append(Collective(span.stop - 1, span.output_bytes, gathers, self.layout.tensor))
             return
         share = widest_share(split.cuts[f"{split.row}.weight"])
         # Key and value heads are repeated where there are fewer of them than ranks.
@@ -116,10 +119,10 @@ class Division:
             start = next((start for start in starts if start >= previous), row.start)
             self.work[start : row.stop] = self._made[start : row.start] = share
             self._cached[start : row.start] = key_share
-            self.exchanges.append(Exchange(row.stop - 1, row.output_bytes, False, self.layout.tensor))
+            self.exchanges.append(Collective(row.stop - 1, row.output_bytes, False, self.layout.tensor))
             previous = row.stop
 
-    def _chunk_loss(self, head: Span) -> None:
+    def _chunk_loss(self, head: CallSpan) -> None:
         """Account for the chunked loss: from the head on, one chunk of logits is held, and none is gathered."""
         share, tokens = self.work[head.start], self.rows * self.run.length / self.layout.context
         self.work[head.start :], self._made[head.start :] = share, 0
@@ -136,11 +139,11 @@ class Division:
                 ends.append(span.stop)
             for span in self._spans(name, kind.gathered):
                 share[span.start : span.stop] = 1
-                added.append(Exchange(span.start, span.output_bytes, True, ranks, "context"))
+                added.append(Collective(span.start, span.output_bytes, True, ranks, "context"))
             for span in self._spans(name, {*kind.attention, *kind.traced}):
                 # Queries, keys, values and outputs, of which the last are kept on both sides of the exchange.
                 size = span.output_bytes * min(self.work[span.start : span.stop]) / ranks
-                added.append(Exchange(span.stop - 1, 2 * size, False, ranks, "context"))
+                added.append(Collective(span.stop - 1, 2 * size, False, ranks, "context"))
                 self.also_saved.append((span.stop - 1, size * self.rows))
         if self.chunk_bytes:
             share[max(ends, default=len(share)) :] = 1 / ranks
@@ -152,7 +155,7 @@ class Division:
         for span in self._spans("", plan.stacks):
             self.weight_share[span.start : span.stop] /= plan.ranks
             size = span.output_bytes * self.run.experts_per_token / self.layout.context
-            self.exchanges.append(Exchange(span.stop - 1, size, False, plan.ranks, "context"))
+            self.exchanges.append(Collective(span.stop - 1, size, False, plan.ranks, "context"))
 
     def _cut(self, plan: Plan) -> None:
         """Assign the operators to pipeline ranks, and record the bytes that cross each cut."""
@@ -166,3 +169,60 @@ class Division:
             self.rank_at[start:] = stage.rank
             crosses = tensors.learned & tensors.per_row & (tensors.born < start) & (tensors.last_read >= start)
             self.cuts.append((before.rank, stage.rank, float(self.sizes[crosses].sum())))
+
+
+@dataclass(frozen=True)
+class HeldParameter:
+    """One parameter on a pipeline rank, with its size in bytes."""
+
+    name: str
+    # After the tensor and expert splits, and before the data axis shards it.
+    nbytes: float
+    # The same in the dtype that FSDP gathers it in.
+    gathered_bytes: float
+    # What drawing it at random takes beside it: whole rows, in float32.
+    source_bytes: float
+    # FSDP gathers a block at a time. "" is everything else, which stays gathered throughout a step.
+    block: str
+    is_tied_across_stages: bool
+    is_trained: bool = True
+    # Over how many of the data and context ranks the expert axis has spread it.
+    spread: int = 1
+
+
+class Parameters:
+    """The sizes, tied names and blocks of a model's parameters, read once for all layouts."""
+
+    def __init__(self, meta_model: nn.Module, autocast: torch.dtype | None) -> None:
+        self.blocks = block_names(meta_model)
+        blocks, parameters = set(self.blocks), dict(meta_model.named_parameters())
+        self._aliases = aliases(meta_model)
+        self._frozen = {name for name, value in parameters.items() if not value.requires_grad}
+        self._sizes = {name: (value.numel(), value.itemsize) for name, value in parameters.items()}
+        self._homes = {name: next((a for a in ancestors(name) if a in blocks), "") for name in parameters}
+        self._narrow = dict.fromkeys(cast_by_autocast(meta_model), autocast.itemsize) if autocast else {}
+        self.buffer_bytes = sum(buffer.nbytes for buffer in meta_model.buffers())
+
+    def by_pipeline_rank(self, plan: Plan, ranks: int) -> list[list[HeldParameter]]:
+        cuts = plan.tensor.cuts() if plan.tensor else {}
+        owners = plan.pipeline.owners() if plan.pipeline else {}
+        held: list[list[HeldParameter]] = [[] for _ in range(ranks)]
+        for name, names in self._aliases.items():
+            cut = next((cuts[alias] for alias in names if alias in cuts), None)
+            count, itemsize = self._sizes[name]
+            experts = plan.expert.cut(name) if plan.expert else None
+            holders = owners.get(name, [0])
+            share = widest_share(cut) * widest_share(experts)
+            parameter = HeldParameter(
+                name,
+                nbytes=count * share * itemsize,
+                gathered_bytes=count * share * self._narrow.get(name, itemsize),
+                source_bytes=4 * count * (widest_share(cut) if cut and cut.dim == 0 else 1),
+                block=self._homes[name],
+                is_tied_across_stages=len(holders) > 1,
+                is_trained=name not in self._frozen,
+                spread=len(experts.ranges) if experts else 1,
+            )
+            for rank in holders:
+                held[rank].append(parameter)
+        return held

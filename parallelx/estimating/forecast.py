@@ -11,12 +11,10 @@ from parallelx.backends.torch import TorchBackend
 from parallelx.config.schema import HardwareConfig, Layout
 from parallelx.data.batch import batch_rows, batch_tokens
 from parallelx.errors import Unsupported, UserError
-from parallelx.estimating.drafts import LARGE_MODEL_PARAMETERS, Drafts
-from parallelx.estimating.estimator import Estimate, Estimator
-from parallelx.estimating.layouts import chosen_keys, layouts_of
+from parallelx.estimating.estimator import LARGE_MODEL_PARAMETERS, Drafts, Estimate, Estimator
+from parallelx.estimating.layouts import Tried, best_settings, chosen_keys, layouts_of
 from parallelx.estimating.memory_budget import MemoryBudget, gigabytes
 from parallelx.estimating.rates import devices_per_node
-from parallelx.estimating.settings import Tried, best_settings
 from parallelx.jobs.components import backend_of
 from parallelx.jobs.job import Job
 from parallelx.models.experts import ExpertStack

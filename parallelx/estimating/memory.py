@@ -9,8 +9,7 @@ from typing import Any
 import numpy
 
 from parallelx.config.schema import Config
-from parallelx.estimating.division import Division
-from parallelx.estimating.holdings import Held, Parameters
+from parallelx.estimating.division import DividedTrace, HeldParameter, Parameters
 from parallelx.estimating.trace import NEVER
 from parallelx.result import PredictedMemory
 
@@ -68,7 +67,7 @@ class MemoryModel:
         self._recomputes = config.task.activation_checkpointing
         self._shards = self._layout.shards if self._layout.zero >= 2 else 1
 
-    def predict(self, rank: int, held: list[Held], divisions: list[Division]) -> PredictedMemory:
+    def predict(self, rank: int, held: list[HeldParameter], divisions: list[DividedTrace]) -> PredictedMemory:
         """Predict the memory of the ranks at pipeline rank `rank`. Without divisions, activations are left out."""
         layout, is_cpu = self._layout, self._process is not None
         weights = sum(map(self._stored, held)) + self._parameters.buffer_bytes
@@ -88,11 +87,11 @@ class MemoryModel:
         parts |= {"process": process, "peak": peak + process}
         return PredictedMemory(rank * count, count, **{f"{name}_bytes": round(size) for name, size in parts.items()})
 
-    def _stored(self, held: Held) -> float:
+    def _stored(self, held: HeldParameter) -> float:
         """The bytes that a rank keeps of it. FSDP shards experts among the ranks that have the same ones."""
         return held.nbytes / max(1, self._shards // held.spread)
 
-    def _loading(self, held: list[Held]) -> float:
+    def _loading(self, held: list[HeldParameter]) -> float:
         """The peak bytes while the weights load. Blocks load first, and each is sharded once it is whole."""
         loaded, peak = 0.0, 0.0
         for _, members in itertools.groupby(sorted(held, key=lambda each: not each.block), lambda each: each.block):
@@ -103,7 +102,7 @@ class MemoryModel:
             loaded += unit / self._shards
         return peak
 
-    def _timeline(self, rank: int, held: list[Held], division: Division) -> _Timeline:
+    def _timeline(self, rank: int, held: list[HeldParameter], division: DividedTrace) -> _Timeline:
         timeline = _Timeline(division.trace.end)
         if division.run.trains:
             self._training(timeline, rank, division)
@@ -122,7 +121,7 @@ class MemoryModel:
             self._gathered_weights(timeline, [each for each in held if each.spread < self._shards], division)
         return timeline
 
-    def _inference(self, timeline: _Timeline, rank: int, division: Division) -> None:
+    def _inference(self, timeline: _Timeline, rank: int, division: DividedTrace) -> None:
         tensors, sizes, end = division.trace.tensors, division.sizes, division.trace.end
         own, is_cache = division.rank_at[tensors.born] == rank, tensors.growth > 0
         passing, cached, output = own & ~is_cache, own & is_cache, own & ~is_cache & (tensors.died == NEVER)
@@ -134,7 +133,7 @@ class MemoryModel:
             timeline.add("activations", 0, end, sizes[output], copies=division.microbatches - 1)
             timeline.add("buffers", end, end, sizes[output] * division.microbatches)
 
-    def _training(self, timeline: _Timeline, rank: int, division: Division) -> None:
+    def _training(self, timeline: _Timeline, rank: int, division: DividedTrace) -> None:
         tensors, sizes, mirror = division.trace.tensors, division.sizes, 2 * division.trace.end
         own, born = division.rank_at[tensors.born] == rank, tensors.born
         kept = own & tensors.saved
@@ -174,7 +173,7 @@ class MemoryModel:
         }
         return min(microbatches, most[self._layout.schedule])
 
-    def _gradients(self, timeline: _Timeline, rank: int, held: list[Held], division: Division) -> None:
+    def _gradients(self, timeline: _Timeline, rank: int, held: list[HeldParameter], division: DividedTrace) -> None:
         mirror = 2 * division.trace.end
         # The sum over earlier micro-batches is there all along. New gradients are added to it.
         is_standing = division.parts * division.microbatches > 1
@@ -186,7 +185,7 @@ class MemoryModel:
             made, complete = mirror - uses[-1], mirror - uses[0]
             standing.append((0 if is_standing else complete, timeline.end, self._stored(each)))
             if self._layout.pipeline > 1 and self._shards == 1:
-                # A pipeline adds its products straight into the sum.
+                # A pipeline adds its matmuls straight into the sum.
                 continue
             if self._shards == 1:
                 passing.append((made, complete if is_standing else complete - 1, each.nbytes))
@@ -201,7 +200,7 @@ class MemoryModel:
         if passing:
             timeline.add("buffers", *zip(*passing, strict=True))
 
-    def _gathered_weights(self, timeline: _Timeline, held: list[Held], division: Division) -> None:
+    def _gathered_weights(self, timeline: _Timeline, held: list[HeldParameter], division: DividedTrace) -> None:
         """Add FSDP's unsharded weights and its buffers to the timeline.
 
         FSDP gathers into a buffer and copies out of it, and copies gradients into a float32 buffer to reduce them.
@@ -226,7 +225,7 @@ class MemoryModel:
             timeline.add("buffers", division.trace.end, last, max(gradients.values(), default=0), copies=2)
 
 
-def _last_moment(division: Division) -> numpy.ndarray:
+def _last_moment(division: DividedTrace) -> numpy.ndarray:
     """The last operator of the forward during which each tensor is alive."""
     tensors = division.trace.tensors
     return numpy.clip(tensors.died - 1, tensors.born, division.trace.end)

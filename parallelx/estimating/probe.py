@@ -11,7 +11,7 @@ from torch import nn
 
 from parallelx.data.batch import IGNORED_LABEL, ModelInputs, batch_rows, place
 from parallelx.errors import Unsupported, first_line
-from parallelx.estimating.trace import Recorder, Trace, stand_in
+from parallelx.estimating.trace import Trace, Tracer, stand_in
 from parallelx.jobs.job import Job
 from parallelx.models.activations import fuse_activations
 from parallelx.models.calls import without_cache
@@ -64,9 +64,9 @@ def _pass(job: Job, meta_model: nn.Module, batch: ModelInputs, *, trains: bool, 
     config = job.model.config.get_text_config()
     if any(value and _CHUNKS.search(key) for key, value in vars(config).items()):
         attempts.reverse()
-    for stretch in attempts:
+    for shortened in attempts:
         try:
-            trace = _trace(job, meta_model, _one_row(batch, stretch), stretch, trains=trains, new_tokens=new_tokens)
+            trace = _trace(job, meta_model, _one_row(batch, shortened), shortened, trains=trains, new_tokens=new_tokens)
             head = chunkable_head(meta_model) if trains else None
             name = next((name for name, module in meta_model.named_modules() if module is head), None)
             vocabulary = len(head.weight) if head else 0
@@ -88,8 +88,8 @@ def _free_primes(model: Any) -> list[int]:
     return [prime for prime in _PRIMES if all(size % prime for size in sizes)]
 
 
-def _one_row(batch: ModelInputs, stretch: dict[int, int]) -> ModelInputs:
-    probe_length = {own: prime for prime, own in stretch.items()}
+def _one_row(batch: ModelInputs, lengths: dict[int, int]) -> ModelInputs:
+    probe_length = {own: prime for prime, own in lengths.items()}
     row = {
         name: (value[:1, : probe_length.get(value.shape[1])] if _is_sequence(value) else value[:1]).clone()
         for name, value in batch.items()
@@ -103,7 +103,7 @@ def _one_row(batch: ModelInputs, stretch: dict[int, int]) -> ModelInputs:
 
 
 def _trace(
-    job: Job, meta_model: Any, row: ModelInputs, stretch: dict[int, int], *, trains: bool, new_tokens: int
+    job: Job, meta_model: Any, row: ModelInputs, lengths: dict[int, int], *, trains: bool, new_tokens: int
 ) -> Trace:
     stand_ins = {id(p): nn.Parameter(stand_in(p.shape, p.dtype), p.requires_grad) for p in meta_model.parameters()}
     model = copy.deepcopy(meta_model, stand_ins)
@@ -115,14 +115,14 @@ def _trace(
     set_training(model, trains)
     inputs: dict[str, Any] = place(row, torch.device("cpu"), job.weight_dtype)
     inputs |= _generation_arguments(model) if new_tokens else without_cache(model)
-    recorder = Recorder(model, stretch)
+    tracer = Tracer(model, lengths)
     autocast = job.autocasting(torch.device("cpu"))
-    with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(trains), autocast, recorder.recording():
+    with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(trains), autocast, tracer.recording():
         output = model(**inputs)
     if new_tokens:
         prompt = 1 if model.config.is_encoder_decoder else row["input_ids"].shape[1]
-        _mark_cache(recorder, output, stretch.get(prompt, prompt), new_tokens)
-    return recorder.trace()
+        _mark_cache(tracer, output, lengths.get(prompt, prompt), new_tokens)
+    return tracer.trace()
 
 
 def _generation_arguments(model: Any) -> dict[str, Any]:
@@ -135,7 +135,7 @@ def _generation_arguments(model: Any) -> dict[str, Any]:
     return arguments
 
 
-def _mark_cache(recorder: Recorder, output: Any, prompt: int, new_tokens: int) -> None:
+def _mark_cache(tracer: Tracer, output: Any, prompt: int, new_tokens: int) -> None:
     """Record how much each tensor in the cache grows by the last token.
 
     Keys and values grow with each token, up to a sliding window. Recurrent and cross-attention states do not.
@@ -146,5 +146,5 @@ def _mark_cache(recorder: Recorder, output: Any, prompt: int, new_tokens: int) -
         for layer in getattr(cache, "layers", []):
             last = min(prompt + new_tokens, getattr(layer, "sliding_window", None) or prompt + new_tokens)
             for name, value in vars(layer).items():
-                if isinstance(value, torch.Tensor) and (allocation := recorder.allocation_of(value)):
+                if isinstance(value, torch.Tensor) and (allocation := tracer.allocation_of(value)):
                     allocation.growth = last / prompt if cache is growing and name in ("keys", "values") else 1.0

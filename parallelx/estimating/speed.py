@@ -1,4 +1,4 @@
-"""A cost model for one step, from its products, its memory traffic, its collectives and a pipeline's bubble."""
+"""A cost model for one step, from its matmuls, its memory traffic, its collectives and a pipeline's bubble."""
 
 import math
 from dataclasses import dataclass
@@ -7,15 +7,16 @@ import numpy
 
 from parallelx.config.axes import MESH_ORDER
 from parallelx.config.schema import Config
-from parallelx.estimating.division import Division
-from parallelx.estimating.holdings import Held
+from parallelx.estimating.division import DividedTrace, HeldParameter
 from parallelx.estimating.rates import Rates, rates_of
 
 # Clipping reads a gradient twice and writes it once; AdamW reads four tensors and writes three.
 _CLIP_PASSES, _UPDATE_PASSES = 3, 7
 
 
-def step_seconds(config: Config, device_type: str, held: list[list[Held]], divisions: list[Division]) -> float:
+def step_seconds(
+    config: Config, device_type: str, held: list[list[HeldParameter]], divisions: list[DividedTrace]
+) -> float:
     """The estimated time of one step. `held` lists the parameters of each pipeline rank."""
     rates = rates_of(config, device_type)
     return sum(_Step(config, rates, held, division).seconds() for division in divisions)
@@ -25,8 +26,8 @@ def step_seconds(config: Config, device_type: str, held: list[list[Held]], divis
 class _Step:
     config: Config
     rates: Rates
-    held: list[list[Held]]
-    division: Division
+    held: list[list[HeldParameter]]
+    division: DividedTrace
 
     def seconds(self) -> float:
         run, division, layout = self.division.run, self.division, self.config.parallel
@@ -45,7 +46,7 @@ class _Step:
         trains, recomputes = division.run.trains, self.config.task.activation_checkpointing
         passes, collectives = 1.0, 1
         if trains:
-            # A backward has two products for each of the forward, or one beside frozen weights.
+            # A backward has two matmuls for each of the forward, or one beside frozen weights.
             trained = sum(each.nbytes for held in self.held for each in held if each.is_trained)
             backward = 1 + trained / sum(each.nbytes for held in self.held for each in held)
             forwards = 2 if recomputes else 1
@@ -54,7 +55,7 @@ class _Step:
         written = numpy.bincount(trace.tensors.born, division.sizes, trace.end) * tokens
         arithmetic = trace.flops * division.rows * tokens / rates.flops * division.work[:-1]
         reading = trace.weight_bytes / rates.memory * division.weight_share[:-1]
-        # A product's output is written as it is computed. Any other operator reads about twice what it writes.
+        # A matmul's output is written as it is computed. Any other operator reads about twice what it writes.
         device = self._together(arithmetic, reading) + numpy.where(trace.flops, 0, 3 * written / rates.memory)
         stage_of = division.rank_at[:-1]
         host = numpy.bincount(stage_of, minlength=layout.pipeline) * rates.operator_seconds
@@ -74,7 +75,7 @@ class _Step:
     def _together(self, first: numpy.ndarray, second: numpy.ndarray | float) -> numpy.ndarray:
         return numpy.maximum(first, second) if self.rates.overlaps else first + second
 
-    def _sharded(self, held: list[Held], gathers: int) -> float:
+    def _sharded(self, held: list[HeldParameter], gathers: int) -> float:
         shards, trains = self.config.parallel.shards, self.division.run.trains
         held = [each for each in held if each.spread < shards]
         size, collectives = gathers * sum(each.gathered_bytes for each in held), gathers
@@ -85,7 +86,7 @@ class _Step:
         # FSDP copies into a buffer and out of it, and both are fresh memory, which costs as much again.
         return self._collective(size, shards, "context", messages) + 8 * size / self.rates.memory
 
-    def _update(self, held: list[Held], last_call: float) -> float:
+    def _update(self, held: list[HeldParameter], last_call: float) -> float:
         held = [each for each in held if each.is_trained]
         layout, size = self.config.parallel, sum(each.nbytes for each in held)
         clipped = size / (layout.shards if layout.zero >= 2 else 1)

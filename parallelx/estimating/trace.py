@@ -1,4 +1,4 @@
-"""Records one forward operator by operator: every tensor's size and lifetime. Matrix products are skipped."""
+"""Records one forward operator by operator: every tensor's size and lifetime. Matmuls are skipped."""
 
 import collections
 import contextlib
@@ -17,7 +17,7 @@ from parallelx.models.mixed_precision import cast_by_autocast
 from parallelx.utils.trees import map_tensors, tensors
 
 _aten = torch.ops.aten
-_PRODUCTS = {_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.baddbmm.default}
+_MATMULS = {_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.baddbmm.default}
 _COPIES = {_aten._to_copy.default, _aten.clone.default}
 _ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu.default
 # A weight with more elements than this is one number, repeated.
@@ -48,7 +48,7 @@ class Allocation:
 
 
 @dataclass(frozen=True)
-class Span:
+class CallSpan:
     """One call of a module."""
 
     start: int
@@ -65,7 +65,7 @@ class Trace:
     # For each operator: its FLOP for one row, and the bytes of the weights that it multiplies by.
     flops: numpy.ndarray
     weight_bytes: numpy.ndarray
-    calls: dict[str, list[Span]] = field(default_factory=dict)
+    calls: dict[str, list[CallSpan]] = field(default_factory=dict)
     # When each parameter is read.
     uses: dict[str, list[int]] = field(default_factory=dict)
 
@@ -80,7 +80,7 @@ def stand_in(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
     return repeated if shape.numel() > _MOST_REAL_ELEMENTS else repeated.contiguous()
 
 
-class Recorder(TorchDispatchMode):
+class Tracer(TorchDispatchMode):
     """Records a `Trace` of a model whose weights come from `stand_in`.
 
     `lengths` maps each probe length, a prime, to the job's own length.
@@ -95,7 +95,7 @@ class Recorder(TorchDispatchMode):
         self._allocations: list[Allocation] = []
         self._flops: list[float] = []
         self._weight_bytes: list[float] = []
-        self._calls: dict[str, list[Span]] = collections.defaultdict(list)
+        self._calls: dict[str, list[CallSpan]] = collections.defaultdict(list)
         self._uses: dict[str, list[int]] = collections.defaultdict(list)
 
     @contextlib.contextmanager
@@ -103,8 +103,8 @@ class Recorder(TorchDispatchMode):
         starts: list[int] = []
 
         def leave(name: str, output: Any) -> None:
-            size = sum(self._stretched(tensor.numel()) * tensor.itemsize for tensor in tensors(output)[:1])
-            self._calls[name].append(Span(starts.pop(), len(self._flops), size))
+            size = sum(self._scaled(tensor.numel()) * tensor.itemsize for tensor in tensors(output)[:1])
+            self._calls[name].append(CallSpan(starts.pop(), len(self._flops), size))
 
         def save(tensor: torch.Tensor) -> None:
             """Mark a tensor as saved for backward. No backward follows, so it is freed like any other."""
@@ -147,7 +147,7 @@ class Recorder(TorchDispatchMode):
                     weights.append(tensor)
         from_weights = bool(weights) and len(weights) == len(inputs)
         result, flops = _run(func, args, kwargs, from_weights=from_weights)
-        is_shifted = any(self._stretched(tensor.numel()) > tensor.numel() for tensor in inputs)
+        is_shifted = any(self._scaled(tensor.numel()) > tensor.numel() for tensor in inputs)
         for tensor in tensors(result):
             if id(tensor.untyped_storage()) not in sources:
                 size = tensor.numel() if from_weights else self._elements(tensor, may_be_shifted=is_shifted)
@@ -156,7 +156,7 @@ class Recorder(TorchDispatchMode):
                 is_copy = func in _COPIES and sources <= self._castable
                 allocation.is_cast = is_copy and tensor.itemsize < args[0].itemsize
                 self._watch(tensor, allocation)
-        self._flops.append(self._stretched(flops))
+        self._flops.append(self._scaled(flops))
         self._weight_bytes.append(sum(weight.numel() * weight.itemsize for weight in weights) if flops else 0)
         return result
 
@@ -171,27 +171,27 @@ class Recorder(TorchDispatchMode):
         self._live[key] = allocation, weakref.ref(tensor.untyped_storage(), died)
 
     def _elements(self, tensor: torch.Tensor, *, may_be_shifted: bool) -> float:
-        count = self._stretched(tensor.numel())
+        count = self._scaled(tensor.numel())
         if count == tensor.numel() and may_be_shifted:
             # A loss that drops each row's last position.
             return count * math.prod((job - 1) / (p - 1) for p, job in self._lengths.items() if p - 1 in tensor.shape)
         return count
 
-    def _stretched(self, count: int) -> float:
+    def _scaled(self, count: int) -> float:
         """Scale an element or FLOP count from the probe lengths to the job's lengths.
 
         No width is a multiple of a probe length, so its powers in a count are the dims that run over tokens.
         """
-        stretched = float(count)
+        scaled = float(count)
         for probe, job in self._lengths.items():
             dims = sum(count % probe**power == 0 for power in (1, 2))
-            stretched *= (job / probe) ** dims
-        return stretched
+            scaled *= (job / probe) ** dims
+        return scaled
 
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any], *, from_weights: bool) -> tuple[Any, int]:
     """The operator's result, or zeros of its shape where it would read a whole weight; and its FLOP."""
-    if func in _PRODUCTS:
+    if func in _MATMULS:
         left, right = args[-2:]
         return left.new_zeros(*left.shape[:-1], right.shape[-1]), 2 * left.numel() * right.shape[-1]
     if func is _aten.convolution.default:

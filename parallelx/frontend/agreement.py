@@ -60,8 +60,8 @@ def check_agreement(
     calls, batches, stages, steps, hooks = mesh.world.host.all_gather(torch.tensor(own)).T.tolist()
     if len(set(calls)) > 1:
         raise OutOfStep(_DIFFERENT_CALLS)
-    shares = [mesh.row_share(rank) if is_local else () for rank in range(len(batches))]
-    if len(set(zip(shares, batches, strict=True))) > len(set(shares)):
+    data_ranks = [mesh.row_share(rank) if is_local else () for rank in range(len(batches))]
+    if len(set(zip(data_ranks, batches, strict=True))) > len(set(data_ranks)):
         raise UserError(_DIFFERENT_ROWS if is_local else _DIFFERENT_BATCHES)
     # A stage with nothing to train may have no optimizer.
     if {0, 1} <= set(steps) or len(set(zip(stages, steps, strict=True))) > len(set(stages)):

@@ -1,4 +1,4 @@
-"""Proves that a model's output and loss for a batch can be put together from those for its pieces."""
+"""Proves that a model's output and loss for a batch can be put together from those for its micro-batches."""
 
 import contextlib
 from collections.abc import Callable, Hashable
@@ -33,7 +33,7 @@ class Division(NamedTuple):
 
 
 class Divisibility:
-    """Runs three rows through the model's sketch, whole and in two pieces, once for each form of batch."""
+    """Runs three rows through the model's sketch, whole and in two micro-batches, once for each form of batch."""
 
     def __init__(self, model: Any, example: ModelInputs) -> None:
         """`model` is not split yet."""
@@ -143,14 +143,14 @@ class Divisibility:
         return [first.with_options(labels=((torch.arange(3) + at) % classes).view_as(first["labels"])) for at in starts]
 
     def _find_reduction(self, probe: Batch, *, precise: bool) -> Reduction | None:
-        whole, pieces = self._run(probe), split_batch(probe, rank=0, ranks=1).pieces(2)
+        whole, microbatches = self._run(probe), split_batch(probe, rank=0, ranks=1).microbatches(2)
         own_loss = ModelLoss(self._sketch.model, probe)
         with own_loss.deferred():
-            results = [own_loss.result(piece, self._run(piece.batch)) for piece in pieces]
+            results = [own_loss.result(microbatch, self._run(microbatch.batch)) for microbatch in microbatches]
         for reduction in _REDUCTIONS:
             own_loss.reduction = reduction
-            for result, piece in zip(results, pieces, strict=True):
-                result["targets"] = own_loss.targets(piece)
+            for result, microbatch in zip(results, microbatches, strict=True):
+                result["targets"] = own_loss.targets(microbatch)
             # Outputs that have no rows cannot even be concatenated.
             with contextlib.suppress(RuntimeError):
                 if _matches(own_loss.join(results), whole, precise=precise):

@@ -59,16 +59,16 @@ class InputRules:
             raise UserError(f"The stages were planned without the input {new[0]}. Add it to example_inputs.")
 
     def check_trainable(self, batch: Mapping[str, Any], *, is_divided: bool) -> None:
-        """Refuse inputs that require a gradient in a step that runs in pieces."""
+        """Refuse inputs that require a gradient in a step that runs in micro-batches."""
         wanting = [name for name, value in batch.items() if any(each.requires_grad for each in tensors(value))]
         if wanting and is_divided:
             raise UserError(
-                f"{wanting[0]} requires a gradient, and each piece of the batch would give it only a part. Detach it, "
+                f"{wanting[0]} requires a gradient, and each micro-batch would give it only a part. Detach it, "
                 "or make what computes it a part of the model."
             )
 
     def for_pieces(self, inputs: Mapping[str, Any]) -> ModelInputs:
-        """The inputs with `return_dict` on, since the pieces' outputs are joined by their fields' names."""
+        """The inputs with `return_dict` on, since the micro-batches' outputs are joined by their fields' names."""
         is_tuple = inputs.get("return_dict") is False or not self._inner.config.return_dict
         return {**inputs, "return_dict": True} if is_tuple else dict(inputs)
 

@@ -22,15 +22,15 @@ _BETWEEN_OUTPUTS = (
     "loss_fn takes the gradient of output.{of} with respect to output.{by}, and no graph joins them where the batch is "
     "divided. Call the model and backward() yourself, on the tensor axis alone."
 )
-_RUNNING: contextvars.ContextVar["_ShareGuard | None"] = contextvars.ContextVar("running", default=None)
+_RUNNING: contextvars.ContextVar["_LossGuard | None"] = contextvars.ContextVar("running", default=None)
 
 
 def guarded(loss_fn: LossFunction, model: ParallelModel) -> LossFunction:
-    """`loss_fn`, refusing to read a share. The step itself finds trained weights, but frozen ones leave no trace."""
+    """`loss_fn`, refusing to read a shard. The step itself finds trained weights, but frozen ones leave no trace."""
 
     @functools.wraps(loss_fn, updated=())
     def call(output: Any, batch: Any) -> Any:
-        guard = _ShareGuard(model, output)
+        guard = _LossGuard(model, output)
         # The loss may call the model, and a second pass must still draw the masks of the first.
         with temporarily(model.streams, calls=model.streams.calls), binding(_RUNNING, guard), guard:
             return loss_fn(output, batch)
@@ -40,20 +40,20 @@ def guarded(loss_fn: LossFunction, model: ParallelModel) -> LossFunction:
 
 @contextlib.contextmanager
 def model_call() -> Iterator[bool]:
-    """The context of a split model's own call, which may read shares. Yields whether a `loss_fn` made that call."""
+    """The context of a split model's own call, which may read shards. Yields whether a `loss_fn` made that call."""
     is_in_loss = _RUNNING.get() is not None
     with binding(_RUNNING, None):
         yield is_in_loss
 
 
-class _ShareGuard(TorchFunctionMode):
+class _LossGuard(TorchFunctionMode):
     def __init__(self, model: ParallelModel, output: Any) -> None:
         super().__init__()
         self._outputs = named_tensors(output)
         placement = model.placement
         is_all = model.plan.pipeline or model.is_sharded
         names = [name for name, place in placement.places.items() if is_all or place.is_cut]
-        self._shares = {_memory(placement.parameter(name)) for name in names} - {0}
+        self._shards = {_memory(placement.parameter(name)) for name in names} - {0}
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -61,7 +61,7 @@ class _ShareGuard(TorchFunctionMode):
             self._check_gradient(*args[:2])
         elif getattr(func, "__name__", "") == "backward" and _RUNNING.get() is self:
             self._check_gradient(args[0], [value for _, value in self._outputs if value.retains_grad])
-        if _RUNNING.get() is not self or self._shares.isdisjoint(map(_memory, tensors((args, kwargs)))):
+        if _RUNNING.get() is not self or self._shards.isdisjoint(map(_memory, tensors((args, kwargs)))):
             return func(*args, **kwargs)
         # PEFT's `disable_adapter` freezes and unfreezes.
         if func in (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__):  # type: ignore[attr-defined]

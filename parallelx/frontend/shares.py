@@ -25,7 +25,7 @@ _REFUSED_METHODS = {
     "merge_and_unload": f"{_SHARE}. Save the adapter, and merge it into a plain model.",
     "merge_adapter": f"{_SHARE}. Save the adapter, and merge it into a plain model.",
     "unload": f"{_SHARE}. Use disable_adapter() for the base model's outputs.",
-    "__deepcopy__": f"{_SHARE}, and a copy would go on using its weights. Copy it before parallelize, and split both.",
+    "__deepcopy__": f"{_SHARE}, and a copy would keep using its weights. Copy it before parallelize, and split both.",
 }
 _STATE_DICT = (
     f"{_SHARE}, so its state_dict would pass parts for whole tensors. Use parallelx.save_checkpoint and "
@@ -48,7 +48,8 @@ def guard_shares(model: ParallelModel) -> None:
     _SPLIT.add(model.module)
     inner = transformers_model(model.module)
     # PEFT has a tuner between its own model and that of transformers.
-    for module in [inner] if inner is model.module else [model.module, model.module.base_model, inner]:
+    wrappers = [] if inner is model.module else [model.module, model.module.base_model]
+    for module in [*wrappers, inner]:
         vars(module)["_ddp_params_and_buffers_to_ignore"] = OTHER_TRAINERS
         for name, message in _REFUSED_METHODS.items():
             if hasattr(module, name) or name == "__deepcopy__":

@@ -14,7 +14,7 @@ _LEAVES_THE_GRAPH = (torch.Tensor.detach, torch.Tensor.data.__get__, torch.Tenso
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
-class Unrecorded(torch.Tensor):
+class OutputWithoutGraph(torch.Tensor):
     """An output whose gradients were not recorded. What is computed from it is one too, and refuses `backward`."""
 
     @classmethod
@@ -40,7 +40,7 @@ def unrecorded(output: Any, model: torch.nn.Module, inputs: Any) -> Any:
     sources = itertools.chain(tensors(inputs), model.parameters())
     if not torch.is_grad_enabled() or not any(each.requires_grad for each in sources):
         return output
-    return map_tensors(lambda v: v.detach().as_subclass(Unrecorded) if v.is_floating_point() else v, output)
+    return map_tensors(lambda v: v.detach().as_subclass(OutputWithoutGraph) if v.is_floating_point() else v, output)
 
 
 class Refusing:
@@ -65,7 +65,7 @@ def mark_missing_cache(output: Any) -> Any:
     fields = [field.name for field in dataclasses.fields(output)] if dataclasses.is_dataclass(output) else []
     for name in (name for name in _CACHE_NAMES if name in fields and getattr(output, name) is None):
         vars(output)[name] = Refusing(
-            "This output has no cache, as its rows ran in pieces. Pass use_cache=True or a cache of your own, "
+            "This output has no cache, as its rows ran in micro-batches. Pass use_cache=True or a cache of your own, "
             "with which the batch runs whole."
         )
     return output

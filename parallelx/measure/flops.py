@@ -28,7 +28,7 @@ def _attention_flops(query: torch.Size, key: torch.Size, value: torch.Size, *_: 
 
 
 def peak_flops(dtype: torch.dtype, world: Group, device: torch.device) -> float:
-    """Measure one device's FLOP/s: the best of a few large products by any kernel, with all ranks busy at once."""
+    """Measure one device's FLOP/s: the best of a few large matmuls by any kernel, with all ranks busy at once."""
     size = 256 if dtype.itemsize == 2 else 640
     if gpu.is_gpu(device):
         size = 8192

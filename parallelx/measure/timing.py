@@ -66,7 +66,8 @@ def time_work(
     for turn in range(settings.warmup + settings.repeats):
         is_warmup = turn < settings.warmup
         measures_memory = baseline is not None and turn == 0
-        for record, call in ((timing.baseline, baseline), (timing, clocked if is_free and not is_warmup else work)):
+        own = clocked if is_free and not is_warmup else work
+        for record, call in ((timing.baseline, baseline), (timing, own)):
             if record is None or call is None:
                 continue
             if measures_memory:

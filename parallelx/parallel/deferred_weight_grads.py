@@ -1,8 +1,8 @@
 """Defers the matmuls that compute linear layers' weight gradients.
 
 Micro-batch by micro-batch, autograd would allocate a whole gradient for each weight, fill it from a few rows, and add
-it to the sum. In a pipeline the rows wait until there are enough for one efficient product straight into the sum.
-Under a tensor split the products wait for the next all-reduce, and run while that does.
+it to the sum. In a pipeline the rows wait until there are enough for one efficient matmul straight into the sum.
+Under a tensor split the matmuls wait for the next all-reduce, and run while that does.
 """
 
 import collections
@@ -26,9 +26,9 @@ class DeferredWeightGrads:
     With `on_request`, no weight gradient is computed during the backward, only by `catch_up`.
     """
 
-    def __init__(self, model: nn.Module, *, on_request: bool, products: Products | None = None) -> None:
+    def __init__(self, model: nn.Module, *, on_request: bool, matmul: Products | None = None) -> None:
         self.on_request = on_request
-        self._products = products or Products()
+        self._matmul = matmul or Products()
         self._waiting: dict[torch.Tensor, list[tuple[torch.Tensor, torch.Tensor]]] = collections.defaultdict(list)
         self._buckets: GradientBuckets | None = None
         self.is_paused = False
@@ -95,9 +95,9 @@ class DeferredWeightGrads:
         sides = zip(*self._waiting.pop(weight), strict=True)
         left, right = (parts[0] if len(parts) == 1 else torch.cat(parts) for parts in sides)
         if weight.grad is not None and not weight.grad.is_sparse:
-            self._products.add_to(weight.grad, left.T, right)
+            self._matmul.add_to(weight.grad, left.T, right)
         else:
-            gradient = self._products.multiply(left.T, right).to(weight.dtype)
+            gradient = self._matmul.multiply(left.T, right).to(weight.dtype)
             weight.grad = gradient if weight.grad is None else gradient.add_(weight.grad)
         if self._buckets and weight in self._ending:
             self._buckets.complete(weight)

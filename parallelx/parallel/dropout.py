@@ -18,36 +18,38 @@ from parallelx.utils.scopes import temporarily
 class RandomStreams:
     """Random numbers for the model alone. The caller's generators, which may be shuffling data, are left as they were.
 
-    Each stage of each piece of each call has a seed of its own, so a piece that runs twice draws the same masks,
-    whatever the order. Until there is a `seed`, the model draws from the caller's generators.
+    Each stage of each micro-batch of each call has its own seed, so a micro-batch that runs twice draws the same
+    masks, whatever the order. Until there is a `seed`, the model draws from the caller's generators.
     """
 
     def __init__(self, device: torch.device) -> None:
         self.seed: int | None = None
         self.calls = 0
         self._device = device
-        self._piece: tuple[int, int] | None = None
+        self._microbatch: tuple[int, int] | None = None
 
     def advance(self) -> None:
         self.calls += 1
 
     @contextlib.contextmanager
-    def piece(self, data_rank: int, index: int) -> Iterator[None]:
+    def seeded(self, data_rank: int, index: int) -> Iterator[None]:
         """Seed the generators for one micro-batch while the block runs, and then restore the caller's states."""
         if self.seed is None:
             yield
             return
         states = generator_states(self._device)
         try:
-            with temporarily(self, _piece=(data_rank, index)):
+            with temporarily(self, _microbatch=(data_rank, index)):
                 self.start_stage(0)
                 yield
         finally:
             set_generator_states(states, self._device)
 
+    piece = seeded
+
     def start_stage(self, stage: int) -> None:
-        if self._piece is not None:
-            digest = hashlib.blake2b(repr((self.seed, self.calls, self._piece, stage)).encode(), digest_size=7)
+        if self._microbatch is not None:
+            digest = hashlib.blake2b(repr((self.seed, self.calls, self._microbatch, stage)).encode(), digest_size=7)
             seed = int.from_bytes(digest.digest())
             for generator in {torch.default_generator, generator_of(self._device)}:
                 generator.manual_seed(seed)
@@ -73,7 +75,7 @@ def set_generator_states(states: dict[str, Any], device: torch.device) -> None:
 def separate_dropout(model: nn.Module, plan: TensorPlan, rank: int, device: torch.device) -> None:
     """Give each tensor rank its own random stream between a pair's column layers and its row layer.
 
-    Otherwise heads on different ranks would drop alike, and uneven shares would put the ranks out of step.
+    Otherwise heads on different ranks would drop alike, and uneven shards would put the ranks out of step.
     """
     for split in plan.splits:
         if split.kind != "paired":

@@ -19,7 +19,7 @@ from parallelx.utils.scopes import temporarily
 
 
 class ExpertAxis:
-    """Makes the stacks expect their share of the experts, which is loaded separately. No token is dropped."""
+    """Makes the stacks expect their shard of the experts, which is loaded separately. No token is dropped."""
 
     def __init__(self, model: nn.Module, plan: ExpertPlan, mesh: Mesh) -> None:
         self._mesh, self._group = mesh, mesh.expert
@@ -28,10 +28,10 @@ class ExpertAxis:
         self._counts = False
         for name, count in plan.stacks.items():
             stack: Any = model.get_submodule(name)
-            shares = spans(count, plan.ranks)
-            start, stop = shares[self._group.rank]
+            shards = spans(count, plan.ranks)
+            start, stop = shards[self._group.rank]
             stack.num_experts = stop - start
-            dispatch = functools.partial(self._dispatch, name, stack, stack.forward, shares)
+            dispatch = functools.partial(self._dispatch, name, stack, stack.forward, shards)
             stack.forward = functools.update_wrapper(dispatch, stack.forward)
 
     def counting(self, counts: bool) -> contextlib.AbstractContextManager:
@@ -56,7 +56,7 @@ class ExpertAxis:
         name: str,
         stack: nn.Module,
         forward: Callable,
-        shares: list[tuple[int, int]],
+        shards: list[tuple[int, int]],
         /,
         *args: Any,
         **kwargs: Any,
@@ -65,12 +65,12 @@ class ExpertAxis:
         group, experts = self._group, chosen.flatten()
         order = experts.argsort(stable=True)
         # The host waits for the device here, as it needs the sizes of what it sends.
-        counts = group.host.all_gather(experts.cpu().bincount(minlength=shares[-1][1]))
+        counts = group.host.all_gather(experts.cpu().bincount(minlength=shards[-1][1]))
         # Context ranks that run the whole sequence all have the same tokens.
         if self._counts and (running().partition or self._mesh.context.rank == 0):
             self._load[name] = self._load[name] + counts[group.rank]
-        sizes = torch.stack([counts[:, start:stop].sum(1) for start, stop in shares], 1)
-        start, stop = shares[group.rank]
+        sizes = torch.stack([counts[:, start:stop].sum(1) for start, stop in shards], 1)
+        start, stop = shards[group.rank]
         own = torch.arange(stop - start).repeat(group.size).repeat_interleave(counts[:, start:stop].flatten())
 
         # Every rank's loss is scaled for an average, but an expert gets the sum of these ranks' gradients. So the

@@ -19,15 +19,15 @@ def linear(layer: Any, input: torch.Tensor, bias: torch.Tensor | None, *, transp
     """Apply a linear layer, at whatever width its weight has. Conv1D's weight is `transposed`."""
     weight = layer.weight
     if torch.compiler.is_compiling():
-        return _traced(input, weight.T if transposed else weight, bias, getattr(layer, "products", _DEFAULT))
+        return _traced(input, weight.T if transposed else weight, bias, getattr(layer, "matmul", _DEFAULT))
     state, trains = layer.__dict__, torch.is_grad_enabled()
     # torch's default was chosen for this shape. Looking that up again would take a tenth of a token's time.
     if not trains and state.get("default_shape") == input.shape:
         return nn.functional.linear(input, weight.T if transposed else weight, bias)
-    products: Products = state.get("products", _DEFAULT)
+    matmul: Products = state.get("matmul", _DEFAULT)
     deferred = state.get("deferred_grads") if trains and can_defer(weight) else None
     is_transformed = torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
-    if is_transformed or (deferred is None and not (products.may_choose_for(weight) and input.ndim > 1)):
+    if is_transformed or (deferred is None and not (matmul.may_choose_for(weight) and input.ndim > 1)):
         return nn.functional.linear(input, weight.T if transposed else weight, bias)
     input, device = whole(input), input.device.type
     if torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
@@ -36,12 +36,12 @@ def linear(layer: Any, input: torch.Tensor, bias: torch.Tensor | None, *, transp
     elif input.dtype != weight.dtype:
         raise RuntimeError(f"A linear layer with weights in {weight.dtype} was given inputs in {input.dtype}.")
     if trains:
-        return _Linear.apply(input, weight, bias, products, deferred, transposed)
+        return _Linear.apply(input, weight, bias, matmul, deferred, transposed)
     matrix = (weight if transposed else weight.T).to(input.dtype)
-    if products.kernel_for(input.reshape(-1, input.shape[-1]), matrix) is torch.mm:
+    if matmul.kernel_for(input.reshape(-1, input.shape[-1]), matrix) is torch.mm:
         state["default_shape"] = input.shape
         return nn.functional.linear(input, matrix.T, bias)
-    return _forward(input, matrix, bias, products)
+    return _forward(input, matrix, bias, matmul)
 
 
 def use_our_linear(layer: Any) -> None:
@@ -53,18 +53,18 @@ def _with_own_bias(layer: Any, transposed: bool, input: torch.Tensor) -> torch.T
     return linear(layer, input, layer.bias, transposed=transposed)
 
 
-def _traced(input: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None, products: Products) -> torch.Tensor:
+def _traced(input: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None, matmul: Products) -> torch.Tensor:
     is_plain = input.dtype == matrix.dtype != torch.float64 and not torch.is_autocast_enabled("cpu")
-    if not (products.is_traced and is_plain and matrix.stride(1) == 1 and input.numel() == matrix.shape[1]):
+    if not (matmul.is_traced and is_plain and matrix.stride(1) == 1 and input.numel() == matrix.shape[1]):
         return nn.functional.linear(input, matrix, bias)
     output = traced_row_product(input.reshape(-1), matrix)
     return (output if bias is None else output + bias).to(input.dtype).view(*input.shape[:-1], -1)
 
 
-def _forward(input: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None, products: Products) -> torch.Tensor:
-    product = products.multiply(input.reshape(-1, input.shape[-1]), matrix)
+def _forward(input: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None, matmul: Products) -> torch.Tensor:
+    flat = matmul.multiply(input.reshape(-1, input.shape[-1]), matrix)
     # Not a view: autograd would refuse an in-place write to one that a custom function returns.
-    output = torch.ops.aten._unsafe_view.default(product, (*input.shape[:-1], product.shape[1]))
+    output = torch.ops.aten._unsafe_view.default(flat, (*input.shape[:-1], flat.shape[1]))
     return output if bias is None else output.add_(bias)
 
 
@@ -75,17 +75,17 @@ class _Linear(torch.autograd.Function):
         input: torch.Tensor,
         weight: torch.Tensor,
         bias: Any,
-        products: Products,
+        matmul: Products,
         deferred: DeferredWeightGrads | None,
         transposed: bool,
     ) -> torch.Tensor:
         context.set_materialize_grads(False)
-        context.products, context.deferred, context.transposed = products, deferred, transposed
+        context.matmul, context.deferred, context.transposed = matmul, deferred, transposed
         context.weight = weight
         matrix = weight.to(input.dtype)
         # A frozen layer's backward does not read its input.
         context.save_for_backward(input if context.needs_input_grad[1] else None, matrix)
-        return _forward(input, matrix if transposed else matrix.T, bias, products)
+        return _forward(input, matrix if transposed else matrix.T, bias, matmul)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
@@ -96,10 +96,10 @@ class _Linear(torch.autograd.Function):
             # For a second derivative. The saved cast does not lead back to the weight.
             matrix = context.weight.to(matrix.dtype)
         wants_input, wants_weight, wants_bias, *_ = context.needs_input_grad
-        products, outputs = context.products, gradient.reshape(-1, gradient.shape[-1])
+        matmul, outputs = context.matmul, gradient.reshape(-1, gradient.shape[-1])
         of_input = of_weight = None
         if wants_input:
-            of_input = products.multiply(outputs, matrix.T if context.transposed else matrix)
+            of_input = matmul.multiply(outputs, matrix.T if context.transposed else matrix)
             of_input = of_input.view(*gradient.shape[:-1], of_input.shape[1])
         if wants_weight:
             inputs = input.reshape(-1, input.shape[-1])
@@ -107,5 +107,5 @@ class _Linear(torch.autograd.Function):
             if context.deferred and not context.deferred.is_paused:
                 context.deferred.add(context.weight, left.detach(), right.detach())
             else:
-                of_weight = products.multiply(left.T, right)
+                of_weight = matmul.multiply(left.T, right)
         return of_input, of_weight, outputs.sum(0) if wants_bias else None, None, None, None

@@ -58,7 +58,8 @@ class Mesh:
         self.layout, self.device, self.clock = layout, device, Clock(device)
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
         # Each host chooses for itself, and tensor ranks must round alike.
-        self.products = Products(fastest_kernels and device.type == "cpu" and local_ranks % layout.tensor == 0)
+        self.matmul = Products(fastest_kernels and device.type == "cpu" and local_ranks % layout.tensor == 0)
+        self.products = self.matmul
         self._shared_memory, self._spin = shared_memory, local_ranks <= usable_cores()
         self.world = self._group(dist.group.WORLD if layout.world_size > 1 else None, torch.arange(ranks)[None])
         self.groups = {name: self._axis(name) for name in MESH_ORDER}

@@ -25,12 +25,12 @@ from parallelx.parallel.linear import use_our_linear
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.passes import SplitPasses
 from parallelx.parallel.pipeline.inference import PipelineInference
-from parallelx.parallel.pipeline.schedule import Schedule
+from parallelx.parallel.pipeline.schedule import PipelineSchedule
 from parallelx.parallel.pipeline.stage import Stages
 from parallelx.parallel.placement import Placement
 from parallelx.parallel.tensor.collectives import Collectives
 from parallelx.parallel.tensor.gradients import AveragingAfterBackward, sum_shared_gradients
-from parallelx.parallel.tensor.hidden_shares import hide_shares
+from parallelx.parallel.tensor.hidden_shares import hide_shards
 from parallelx.parallel.tensor.layers import split_layers
 from parallelx.parallel.watching import watch
 from parallelx.planning.plan import Plan
@@ -61,7 +61,7 @@ def on_all_ranks(function: F) -> F:
 class ParallelModel(nn.Module):
     """All ranks call each method together, with the same global batch; each takes its own rows of it.
 
-    `module` is the transformers model, with its own module names and this rank's share of the weights.
+    `module` is the transformers model, with its own module names and this rank's shard of the weights.
     """
 
     def __init__(
@@ -90,9 +90,9 @@ class ParallelModel(nn.Module):
         # Each axis wraps what those before it have made.
         self._experts = ExpertAxis(module, plan.expert, mesh) if plan.expert else None
         for layer in filter(is_plain_linear, module.modules()):
-            has_choice = mesh.products.chooses and layer.weight.numel() >= SMALLEST_MATRIX
+            has_choice = mesh.matmul.chooses and layer.weight.numel() >= SMALLEST_MATRIX
             if has_choice:
-                vars(layer)["products"] = mesh.products
+                vars(layer)["matmul"] = mesh.matmul
             if has_choice or plan.pipeline:
                 use_our_linear(layer)
         if plan.tensor and collectives:
@@ -101,7 +101,7 @@ class ParallelModel(nn.Module):
             if not self.divides_rows:
                 AveragingAfterBackward(module, plan.tensor, mesh.tensor)
         if plan.tensor and hides_shares:
-            hide_shares(module, plan.tensor)
+            hide_shards(module, plan.tensor)
         self._chunked_loss.accept_head(collectives)
         self._blocks = None
         if plan.context or mesh.layout.sequence:
@@ -131,20 +131,24 @@ class ParallelModel(nn.Module):
     def _forward(self, inputs: dict[str, Any], *, gather: bool, only_loss: bool = False) -> Any:
         self.streams.advance()
         if not self.divides_rows:
-            with self.streams.piece(0, 0), self._going_forward():
+            with self.streams.seeded(0, 0), self._going_forward():
                 return self.module(**self._batch(inputs))
         purpose: Purpose = "all rows" if gather else "own rows"
         batch, own_loss = self._divide(self._batch(without_cache(self.module) | inputs), purpose)
-        pieces = batch.pieces(self._microbatches(batch, default=self.mesh.pipeline.size))
+        microbatches = batch.microbatches(self._microbatch_count(batch, default=self.mesh.pipeline.size))
         passes = self._passes(batch)
         if batch.is_whole:
-            outputs = passes.forward(pieces, lambda _, output: output)
+            outputs = passes.forward(microbatches, lambda _, output: output)
             if gather and self._pipeline:
                 return self._pipeline.share(next(iter(outputs), None))
             return outputs[0] if outputs and (gather or batch.has_rows) else None
         with own_loss.deferred():
-            results = passes.forward(pieces, lambda at, out: own_loss.result(pieces[at], out, only_loss=only_loss))
-        results = [result for result, piece in zip(results, pieces, strict=False) if not piece.is_filler]
+            results = passes.forward(
+                microbatches, lambda at, out: own_loss.result(microbatches[at], out, only_loss=only_loss)
+            )
+        results = [
+            result for result, microbatch in zip(results, microbatches, strict=False) if not microbatch.is_filler
+        ]
         if gather:
             results = passes.gather(results)
         with torch.no_grad():
@@ -173,7 +177,7 @@ class ParallelModel(nn.Module):
         """Clear the gradients, and run forward and backward in `accumulate` parts. Returns the loss on every rank.
 
         The loss is the model's own unless `loss_fn` is given. Afterwards each parameter's `grad` is `loss_scale`
-        times its share of the whole batch's gradient.
+        times its shard of the whole batch's gradient.
         """
         self.streams.advance()
         given = self._batch({**batch, **without_cache(self.module)})
@@ -182,8 +186,8 @@ class ParallelModel(nn.Module):
         else:
             divided, own_loss = split_batch(given, rank=0, ranks=1), ModelLoss(self.module, given)
         accumulate = min(accumulate, divided.most_pieces)
-        count = self._microbatches(divided, default=4 * self.mesh.pipeline.size, parts=accumulate)
-        passes = self._passes(divided, microbatches=count, autocast=autocast, loss_scale=loss_scale)
+        count = self._microbatch_count(divided, default=4 * self.mesh.pipeline.size, parts=accumulate)
+        passes = self._passes(divided, per_run=count, autocast=autocast, loss_scale=loss_scale)
         logits = self._chunked_loss.in_place_of_logits() if loss_fn is None else contextlib.nullcontext()
         with torch.enable_grad(), logits:
             return self._training_step(passes, divided, accumulate * count, own_loss, loss_fn)
@@ -256,7 +260,7 @@ class ParallelModel(nn.Module):
 
     @property
     def divides_rows(self) -> bool:
-        """Whether a batch runs in pieces, whose gradients only `step` can put together."""
+        """Whether a batch runs in micro-batches, whose gradients only `step` can put together."""
         return self.mesh.world.size > self.mesh.tensor.size
 
     @property
@@ -288,7 +292,7 @@ class ParallelModel(nn.Module):
     @functools.cached_property
     def _deferred(self) -> DeferredWeightGrads:
         on_request = self._pipeline is None or self.mesh.layout.schedule == "zbv"
-        return DeferredWeightGrads(self.module, on_request=on_request, products=self.mesh.products)
+        return DeferredWeightGrads(self.module, on_request=on_request, matmul=self.mesh.matmul)
 
     def _counting(self, counts: bool) -> contextlib.AbstractContextManager:
         return self._experts.counting(counts) if self._experts else contextlib.nullcontext()
@@ -312,7 +316,7 @@ class ParallelModel(nn.Module):
                 self.data_axis.shard(unit)
             self.placement.fill(names, weights)
 
-    def _microbatches(self, batch: DividedBatch, *, default: int, parts: int = 1) -> int:
+    def _microbatch_count(self, batch: DividedBatch, *, default: int, parts: int = 1) -> int:
         """The micro-batches in one run of the schedule: the same on every rank, and no more than there are rows."""
         layout = self.mesh.layout
         if not self._pipeline:
@@ -328,11 +332,11 @@ class ParallelModel(nn.Module):
         )
 
     @functools.cached_property
-    def _schedule(self) -> Schedule | None:
+    def _schedule(self) -> PipelineSchedule | None:
         if self._pipeline is None:
             return None
         # FSDP reduces a block's gradients as soon as its backward ends, so they cannot wait.
-        return Schedule(self.module, self._pipeline, self.mesh, None if self.is_sharded else self._deferred)
+        return PipelineSchedule(self.module, self._pipeline, self.mesh, None if self.is_sharded else self._deferred)
 
 
 def _recompute_in_backward(block: nn.Module) -> None:

@@ -1,4 +1,4 @@
-"""Runs a batch's pieces through a split model, forward or forward and backward."""
+"""Runs a batch's micro-batches through a split model, forward or forward and backward."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from parallelx.parallel.comm.recovery import commit
 from parallelx.parallel.dropout import RandomStreams
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.pipeline.inference import PipelineInference
-from parallelx.parallel.pipeline.schedule import Schedule
+from parallelx.parallel.pipeline.schedule import PipelineSchedule
 from parallelx.parallel.placement import Placement
 from parallelx.parallel.tensor.gradients import average_gradients
 from parallelx.training.step import OnOutput
@@ -25,7 +25,7 @@ from parallelx.utils import progress
 
 @dataclass
 class SplitPasses:
-    """The passes of one call of the model. See `training.step.Passes`."""
+    """The passes of one call of the model. See `training.step.PassRunner`."""
 
     module: nn.Module
     mesh: Mesh
@@ -33,54 +33,56 @@ class SplitPasses:
     data_axis: data_parallel.DataAxis
     streams: RandomStreams
     pipeline: PipelineInference | None
-    schedule: Schedule | None
-    # The contexts of a piece's forward and loss, of tokens that count toward the experts' load, and of all backwards.
+    schedule: PipelineSchedule | None
+    # These wrap a micro-batch's forward and loss, the counting of the experts' load, and all backward passes.
     going_forward: Callable[[], contextlib.AbstractContextManager]
     counting: Callable[[bool], contextlib.AbstractContextManager]
     overlapping: Callable[[], contextlib.AbstractContextManager]
-    # How many pieces go through the pipeline in one run of its schedule.
-    microbatches: int = 1
+    # How many micro-batches go through the pipeline in one run of its schedule.
+    per_run: int = 1
     autocast: torch.dtype | None = None
     loss_scale: float = 1.0
     # Every data rank runs the same rows, and so draws the same masks.
     is_whole: bool = False
 
-    def forward(self, pieces: list[Piece], keep: OnOutput, *, is_final: bool = True) -> list[Any]:
-        """What `keep` gives for each of this data rank's pieces, on the last stage. The other stages get none.
+    def forward(self, microbatches: list[Piece], keep: OnOutput, *, is_final: bool = True) -> list[Any]:
+        """What `keep` gives for each of this data rank's micro-batches, on the last stage. The other stages get none.
 
-        Unless it `is_final`, the pieces will run again.
+        Unless it `is_final`, the micro-batches will run again.
         """
         kept = []
         with self.data_axis.running(self.autocast):
-            for index, piece in enumerate(pieces):
-                with torch.no_grad(), self._running(index, counts=is_final and not piece.is_filler):
-                    output = self.pipeline.forward(piece.batch) if self.pipeline else self.module(**piece.batch)
+            for index, microbatch in enumerate(microbatches):
+                with torch.no_grad(), self._running(index, counts=is_final and not microbatch.is_filler):
+                    output = (
+                        self.pipeline.forward(microbatch.batch) if self.pipeline else self.module(**microbatch.batch)
+                    )
                     if output is not None:
                         kept.append(keep(index, output))
         return kept
 
-    def infer(self, pieces: list[Piece], keep: OnOutput) -> tuple[list[Any], int]:
+    def infer(self, microbatches: list[Piece], keep: OnOutput) -> tuple[list[Any], int]:
         with statistics_restored(self.module):
-            kept = self.forward(pieces, keep, is_final=False)
-        return self.gather(kept), self.mesh.data.rank * len(pieces)
+            kept = self.forward(microbatches, keep, is_final=False)
+        return self.gather(kept), self.mesh.data.rank * len(microbatches)
 
     def gather(self, kept: list[Any]) -> list[Any]:
         """The lists of all data ranks' last stages, one after another, on every rank."""
         kept = self.pipeline.share(kept) if self.pipeline else kept
         return [item for each in serialize.all_gather(self.mesh.data, kept, self.mesh.device) for item in each]
 
-    def train(self, pieces: list[Piece], loss: OnOutput) -> None:
+    def train(self, microbatches: list[Piece], loss: OnOutput) -> None:
         def scaled_loss(index: int, output: Any) -> torch.Tensor:
             # The data axis averages over its ranks, where these losses are to be summed.
             return loss(index, output) * (self.loss_scale * self.mesh.data.size)
 
         self.module.zero_grad()
         with self.data_axis.reducing(self.autocast), self.overlapping():
-            for first in range(0, len(pieces), self.microbatches):
+            for first in range(0, len(microbatches), self.per_run):
                 if self.schedule:
-                    self._run_schedule(self.schedule, pieces, first, scaled_loss)
+                    self._run_schedule(self.schedule, microbatches, first, scaled_loss)
                 else:
-                    self._run_piece(pieces, first, scaled_loss)
+                    self._run_microbatch(microbatches, first, scaled_loss)
                 progress.report()
         if self.schedule:
             commit(self.mesh.pipeline)
@@ -96,28 +98,28 @@ class SplitPasses:
 
     @contextlib.contextmanager
     def computing_loss(self) -> Iterator[None]:
-        with self._autocasting(), self.streams.piece(0, -1):
+        with self._autocasting(), self.streams.seeded(0, -1):
             yield
 
-    def _run_piece(self, pieces: list[Piece], index: int, loss: OnOutput) -> None:
-        with self._running(index, counts=not pieces[index].is_filler):
-            value = loss(index, self.module(**pieces[index].batch))
-        self.data_axis.backward(value, is_last=index == len(pieces) - 1)
+    def _run_microbatch(self, microbatches: list[Piece], index: int, loss: OnOutput) -> None:
+        with self._running(index, counts=not microbatches[index].is_filler):
+            value = loss(index, self.module(**microbatches[index].batch))
+        self.data_axis.backward(value, is_last=index == len(microbatches) - 1)
 
-    def _run_schedule(self, schedule: Schedule, pieces: list[Piece], first: int, loss: OnOutput) -> None:
+    def _run_schedule(self, schedule: PipelineSchedule, microbatches: list[Piece], first: int, loss: OnOutput) -> None:
         schedule.step(
-            [piece.batch for piece in pieces[first : first + self.microbatches]],
+            [microbatch.batch for microbatch in microbatches[first : first + self.per_run]],
             lambda index, output: loss(first + index, output),
             # The schedule learns its shapes from a forward without gradients.
             lambda index: self._running(
-                first + index, counts=torch.is_grad_enabled() and not pieces[first + index].is_filler
+                first + index, counts=torch.is_grad_enabled() and not microbatches[first + index].is_filler
             ),
-            self.data_axis.buckets if first + self.microbatches >= len(pieces) else None,
+            self.data_axis.buckets if first + self.per_run >= len(microbatches) else None,
         )
 
     @contextlib.contextmanager
     def _running(self, index: int, *, counts: bool) -> Iterator[None]:
-        stream = self.streams.piece(0 if self.is_whole else self.mesh.data.rank, index)
+        stream = self.streams.seeded(0 if self.is_whole else self.mesh.data.rank, index)
         with self._autocasting(), stream, self.going_forward(), self.counting(counts):
             yield
         # Under the caller's autocast, weights that were cast without gradients would be kept for the next pass.

@@ -13,11 +13,12 @@ from parallelx.models.shard import Shard
 from parallelx.models.structure import aliases, ancestors, assign, lookup, output_dim, owner, stored_buffers
 from parallelx.models.weights import Weights, buffer_aliases
 from parallelx.parallel import data_parallel
-from parallelx.parallel.decoding_memory import DecodingMemory
+from parallelx.parallel.comm.serialize import aligned
 from parallelx.parallel.mesh import Copies, Mesh
 from parallelx.planning.plan import Plan
 from parallelx.products.choice import SMALLEST_MATRIX
 from parallelx.utils import progress
+from parallelx.utils.huge_pages import map_huge_pages
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,24 @@ def places_of(model: nn.Module, plan: Plan) -> dict[str, Place]:
     return places
 
 
+class _DecodingMemory:
+    """Allocates a CPU rank's weights from one mapping in huge pages, since decoding reads them all for each token.
+
+    With 4 KiB pages, looking up addresses takes up to a tenth of a token's time.
+    """
+
+    def __init__(self, sizes: list[int]) -> None:
+        self._memory = map_huge_pages(sum(map(aligned, sizes)))
+        self._used = 0
+
+    def empty(self, shape: torch.Size, dtype: torch.dtype, *, by_columns: bool) -> torch.Tensor:
+        if not shape.numel():
+            return torch.empty(shape, dtype=dtype)
+        flat = torch.frombuffer(self._memory, dtype=dtype, count=shape.numel(), offset=self._used)
+        self._used += aligned(flat.nbytes)
+        return flat.view(shape[::-1]).T if by_columns else flat.view(shape)
+
+
 class Placement:
     """Loads, gathers and reduces a split model's parameters on one rank.
 
@@ -80,7 +99,7 @@ class Placement:
         self.fill(names, weights)
 
     def allocate(self, names: list[str], *, for_decoding: bool = False) -> None:
-        """Make room for this rank's share of the named parameters. Those of other stages become NaN, in no memory."""
+        """Make room for this rank's shard of the named parameters. Those of other stages become NaN, in no memory."""
         for name in names:
             place, parameter = self.places[name], self.parameter(name)
             stored = self._empty(place, for_decoding=for_decoding) if name in self.held else self._absent(place)
@@ -95,7 +114,7 @@ class Placement:
                 assign(self._model, place.names, stored)
 
     def _empty(self, place: Place, *, for_decoding: bool) -> torch.Tensor:
-        shape, device = self._share_shape(place), self._mesh.device
+        shape, device = self._shard_shape(place), self._mesh.device
         if for_decoding and device.type == "cpu":
             return self._decoding_memory.empty(shape, place.dtype, by_columns=self._is_by_columns(place))
         return torch.empty(shape, dtype=place.dtype, device=device)
@@ -105,7 +124,7 @@ class Placement:
 
         RWKV also rescales it in place, which torch allows of overlapping strides but not of `expand`.
         """
-        shape = self._share_shape(place)
+        shape = self._shard_shape(place)
         values = torch.full([sum(shape) + 1], torch.nan, dtype=place.dtype, device=self._mesh.device)
         return values.as_strided(shape, [1] * len(shape))
 
@@ -124,7 +143,7 @@ class Placement:
     def follow_dtypes(self) -> None:
         """Update the recorded dtypes after the model was cast.
 
-        All ranks must hold every parameter, or a share of it.
+        All ranks must hold every parameter, or a shard of it.
         """
         for name, parameter in self._model.named_parameters():
             if parameter.dtype != self.places[name].dtype:
@@ -168,7 +187,7 @@ class Placement:
         return self.places[name].shard(value, self._mesh.tensor.rank, self._mesh.expert.rank)
 
     def copies(self, name: str) -> Copies:
-        """The ranks that hold the same share of the parameter as this one."""
+        """The ranks that hold the same shard of the parameter as this one."""
         return self._mesh.expert_copies if self.places[name].experts else self._mesh.copies
 
     def sum_tied_gradients(self) -> None:
@@ -212,24 +231,26 @@ class Placement:
 
     def _is_by_columns(self, place: Place) -> bool:
         """Whether a linear layer's weight is read faster in decoding when it is stored transposed."""
-        shape, products = self._share_shape(place), self._mesh.products
+        shape, matmul = self._shard_shape(place), self._mesh.matmul
         layers = (owner(self._model, name)[0] for name in place.names)
         along = next((dim for dim in map(output_dim, layers) if dim is not None), None)
         if along is None or len(shape) != 2:
             return False
-        if place.dtype == torch.float32 and not products.is_traced:
+        if place.dtype == torch.float32 and not matmul.is_traced:
             # BLAS multiplies one vector a third faster along a matrix's longer side.
             return shape[0] >= 2 * shape[1]
-        if not products.chooses or shape.numel() < SMALLEST_MATRIX or place.dtype == torch.float64:
+        if not matmul.chooses or shape.numel() < SMALLEST_MATRIX or place.dtype == torch.float64:
             return False
-        by_outputs = products.decodes_faster_by_outputs(shape[1 - along], shape[along], place.dtype)
+        by_outputs = matmul.decodes_faster_by_outputs(shape[1 - along], shape[along], place.dtype)
         return by_outputs if along == 0 else not by_outputs
 
     @functools.cached_property
-    def _decoding_memory(self) -> DecodingMemory:
-        return DecodingMemory([self._share_shape(place).numel() * place.dtype.itemsize for place in self.held.values()])
+    def _decoding_memory(self) -> _DecodingMemory:
+        return _DecodingMemory(
+            [self._shard_shape(place).numel() * place.dtype.itemsize for place in self.held.values()]
+        )
 
-    def _share_shape(self, place: Place) -> torch.Size:
+    def _shard_shape(self, place: Place) -> torch.Size:
         return place.share_shape(self._mesh.tensor.rank, self._mesh.expert.rank)
 
     def _from_holders(self, name: str, value: torch.Tensor | None, holders: list[int]) -> torch.Tensor:
@@ -248,12 +269,12 @@ class Placement:
     def joined(self, name: str, value: torch.Tensor) -> torch.Tensor:
         """Gather a tensor that is stored as the parameter `name` is, among the ranks of this stage."""
         place = self.places[name]
-        share, tensor = data_parallel.unshard(value, self.copies(name).shards), self._mesh.tensor
+        shard, tensor = data_parallel.unshard(value, self.copies(name).shards), self._mesh.tensor
         if place.experts:
-            share = torch.cat(self._mesh.expert.gather_uneven(share, 0, place.experts.widths))
+            shard = torch.cat(self._mesh.expert.gather_uneven(shard, 0, place.experts.widths))
         if place.cut is None:
-            return share
-        return place.cut.join(tensor.gather_uneven(share, place.cut.dim, place.cut.widths), prefer=tensor.rank)
+            return shard
+        return place.cut.join(tensor.gather_uneven(shard, place.cut.dim, place.cut.widths), prefer=tensor.rank)
 
 
 def is_absent(parameter: torch.Tensor) -> bool:

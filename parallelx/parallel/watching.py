@@ -21,7 +21,7 @@ def watch(plan: Plan, mesh: Mesh, name: str, output: torch.Tensor) -> Watched:
     """How to get the whole of the module `name`'s output, and of its gradient, from this rank's part."""
     if isinstance(output, LazyLogits):
         is_small = output.numel() * output.element_size() <= _MOST_LOGIT_BYTES and not output.transforms
-        return Watched(torch.no_grad()(output.product.logits) if is_small else lambda: None)
+        return Watched(torch.no_grad()(output.head_call.logits) if is_small else lambda: None)
     if (plan.context or plan.expert) and _is_inside_experts(name, plan):
         return Watched(lambda: None)
 

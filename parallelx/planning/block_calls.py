@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from parallelx.data.batch import ModelInputs
 from parallelx.models.calls import map_arguments, map_outputs
 from parallelx.models.structure import ancestors, relative
-from parallelx.planning.plan import Positions, Signature
+from parallelx.planning.plan import CallLayout, Positions
 from parallelx.planning.sketch import Sketch
 from parallelx.sequence.attention import intercepting_attention
 from parallelx.utils.trees import map_leaves, tensors
@@ -29,7 +29,7 @@ _OVER_ALL = {"max", "min"}
 
 
 @dataclass
-class ModuleCall:
+class RecordedCall:
     args: tuple
     kwargs: dict[str, Any]
     output: Any = None
@@ -42,14 +42,14 @@ class BlockCall:
     """The first call of a block. Modules are named relative to it."""
 
     length: int
-    signatures: dict[str, Signature] = field(default_factory=dict)
+    signatures: dict[str, CallLayout] = field(default_factory=dict)
     # Modules whose own code counts or ranks positions or tests the length, and those whose attention function does.
     counting: set[str] = field(default_factory=set)
     counting_attention: set[str] = field(default_factory=set)
     # For each module that attends from the sequence, whether its keys are of another.
     is_cross: dict[str, bool] = field(default_factory=dict)
-    calls: dict[str, list[ModuleCall]] = field(default_factory=lambda: collections.defaultdict(list))
-    attention: dict[str, list[ModuleCall]] = field(default_factory=lambda: collections.defaultdict(list))
+    calls: dict[str, list[RecordedCall]] = field(default_factory=lambda: collections.defaultdict(list))
+    attention: dict[str, list[RecordedCall]] = field(default_factory=lambda: collections.defaultdict(list))
 
 
 class _RunningBlock(NamedTuple):
@@ -75,7 +75,7 @@ class BlockCalls(TorchDispatchMode):
         self._names = set(sketch.blocks)
         self._lengths = [value.shape[1] for name, value in inputs.items() if name.endswith("input_ids")]
         self._block: _RunningBlock | None = None
-        self._open: list[tuple[str, Signature, ModuleCall | None]] = []
+        self._open: list[tuple[str, CallLayout, RecordedCall | None]] = []
         self._attending: str | None = None
         # Dicts that arrive empty, for the blocks to pass values on in.
         self._mailboxes: dict[int, Any] = {}
@@ -114,9 +114,9 @@ class BlockCalls(TorchDispatchMode):
             self.ran.add(name)
             self._block = self._start(name, tensors((args, kwargs)))
         if self._block is None:
-            self._open.append((name, Signature({}, {}), None))
+            self._open.append((name, CallLayout({}, {}), None))
             return
-        block, signature = self._block.name, Signature({}, {})
+        block, signature = self._block.name, CallLayout({}, {})
         self._mailboxes |= {id(each): each for each in (*args, *kwargs.values()) if isinstance(each, dict) and not each}
 
         def note(path: str, value: torch.Tensor) -> torch.Tensor:
@@ -129,7 +129,7 @@ class BlockCalls(TorchDispatchMode):
             return None if id(value) in self._mailboxes else value
 
         map_arguments(note, module, tuple(map(closed, args)), {key: closed(each) for key, each in kwargs.items()})
-        call = ModuleCall(*snapshot((args, kwargs))) if block in self._kept else None
+        call = RecordedCall(*snapshot((args, kwargs))) if block in self._kept else None
         self._open.append((relative(name, block), signature, call))
 
     def _leave(self, _module: nn.Module, _inputs: Any, output: Any) -> None:
@@ -174,7 +174,7 @@ class BlockCalls(TorchDispatchMode):
             return function(module, *args, **kwargs)
         name, block, _ = self._block
         path = relative(self._paths[module], name)
-        call = ModuleCall(snapshot(args), snapshot(kwargs), function=function)
+        call = RecordedCall(snapshot(args), snapshot(kwargs), function=function)
         self._attending = path
         output = function(module, *args, **kwargs)
         self._attending = None

@@ -15,8 +15,8 @@ from parallelx.errors import Unsupported
 from parallelx.models.calls import map_arguments, map_outputs, without_cache
 from parallelx.models.randomness import batch_norms
 from parallelx.models.structure import ancestors, has_parameters, is_adapter_layer, join
-from parallelx.planning.block_calls import BlockCall, BlockCalls, ModuleCall, is_in_experts, snapshot
-from parallelx.planning.plan import BlockPlan, ContextPlan, Exchange, Signature
+from parallelx.planning.block_calls import BlockCall, BlockCalls, RecordedCall, is_in_experts, snapshot
+from parallelx.planning.plan import BlockPlan, CallLayout, ContextPlan, Exchange
 from parallelx.planning.sketch import Sketch, cannot_plan, close
 from parallelx.planning.threads import ThreadRanks
 from parallelx.sequence.attention import attend
@@ -154,7 +154,7 @@ class _BlockPlanner:
         attends = any(path in ancestors(name) for name in self._attention)
         return not attends and self._gathered_in(path) == {}
 
-    def _gathered_in(self, path: str) -> dict[str, Signature] | None:
+    def _gathered_in(self, path: str) -> dict[str, CallLayout] | None:
         """What to gather around, so that the module works on a part; None if it cannot."""
         if path in self._call.counting:
             return None
@@ -162,14 +162,16 @@ class _BlockPlanner:
             return {}
         if is_in_experts(path):
             return None
-        gathered: dict[str, Signature] = {}
+        gathered: dict[str, CallLayout] = {}
         for child in self._children(path):
             inner = self._gathered_in(child)
             if inner is None and child in self._has_kernel:
                 # A fused kernel would read the child's weights and bypass its `forward`.
                 return None
             gathered |= {child: self._call.signatures[child]} if inner is None else inner
-        return gathered if gathered and self._holds(path, BlockPlan([], Signature({}, {}), gathered=gathered)) else None
+        return (
+            gathered if gathered and self._holds(path, BlockPlan([], CallLayout({}, {}), gathered=gathered)) else None
+        )
 
     def _children(self, path: str) -> list[str]:
         """The outermost modules inside `path` that were called. Containers, which never are, are skipped."""
@@ -181,7 +183,7 @@ class _BlockPlanner:
         module, signature = self._block.get_submodule(path), self._call.signatures[path]
         exchanges = {self._block.get_submodule(name): proved for name, proved in self._attention.items()}
 
-        def as_rank(call: ModuleCall) -> bool:
+        def as_rank(call: RecordedCall) -> bool:
             partition = self._partition()
 
             def take(known: Any, at: str, value: torch.Tensor) -> torch.Tensor:
@@ -200,14 +202,14 @@ class _BlockPlanner:
                 prepare_mixers(self._block, mixers, undo)
             return self._holds_for_calls(as_rank, self._call.calls[path])
 
-    def _holds_for_calls(self, as_rank: Callable[[ModuleCall], bool], calls: list[ModuleCall]) -> bool:
+    def _holds_for_calls(self, as_rank: Callable[[RecordedCall], bool], calls: list[RecordedCall]) -> bool:
         return all(_on_all_ranks(self._threads, functools.partial(as_rank, call)) for call in calls)
 
     def _exchanges(self, path: str) -> list[Exchange]:
         """The exchanges with which the module's attention function gives each rank its part of the output."""
         module, is_cross = self._block.get_submodule(path), self._call.is_cross[path]
 
-        def as_rank(exchange: Exchange, call: ModuleCall) -> bool:
+        def as_rank(exchange: Exchange, call: RecordedCall) -> bool:
             partition, (args, kwargs) = self._partition(), snapshot((call.args, call.kwargs))
             parts = {id(each): partition.take(each, 2) for each in tensors((args, kwargs))[: 1 if is_cross else 3]}
             args = [parts.get(id(each), each) for each in args]

@@ -17,7 +17,7 @@ from parallelx.utils.trees import map_tensors
 
 
 def plan_experts(sketch: Sketch, ranks: int) -> ExpertPlan:
-    """Each stack is proved: its shares of experts, each on the tokens that chose them, must give its own output."""
+    """Each stack is proved: its shards of experts, each on the tokens that chose them, must give its own output."""
     plan, model = ExpertPlan(ranks, {}), transformers_model(sketch.model)
     # A tower does not run on a rank whose rows have no image, and its peers would wait for it.
     always_run = set(model.get_decoder().modules() if is_multimodal(model.config) else model.modules())

@@ -18,7 +18,7 @@ from parallelx.utils.trees import map_tensors, tensors
 
 
 @dataclass(frozen=True)
-class Source:
+class Origin:
     """Where a value comes from.
 
     That is a parameter (no `call`), one of the tensors that a call returned, or any other that it made (no `output`).
@@ -48,7 +48,7 @@ class Flow(TorchDispatchMode):
         inputs: ModelInputs | None = None,
     ) -> None:
         super().__init__()
-        self._sources: list[Source] = []
+        self._sources: list[Origin] = []
         self._reads: dict[Call, int] = {}
         self._counts: collections.Counter[tuple[str, str]] = collections.Counter()
         self._entry = entry
@@ -59,7 +59,7 @@ class Flow(TorchDispatchMode):
         self.discrete_outputs: set[tuple[Call, int]] = set()
         model = sketch.model
         for name, parameter in model.named_parameters():
-            self._mark(parameter, self._add(Source(name)))
+            self._mark(parameter, self._add(Origin(name)))
         with contextlib.ExitStack() as hooks:
             for name in nodes:
                 module = model.get_submodule(name)
@@ -78,13 +78,13 @@ class Flow(TorchDispatchMode):
         """In the order in which they ran."""
         return list(self._reads)
 
-    def reads(self, call: Call | None) -> list[Source]:
+    def reads(self, call: Call | None) -> list[Origin]:
         """What a call read from outside itself; for None, what the model's output was computed from."""
         if call is None:
             return list(self._unpack(self._final))
         return [source for source in self._unpack(self._reads[call]) if source.call != call]
 
-    def sources_of(self, tensor: torch.Tensor) -> list[Source]:
+    def sources_of(self, tensor: torch.Tensor) -> list[Origin]:
         return list(self._unpack(self._marks([tensor])))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -106,7 +106,7 @@ class Flow(TorchDispatchMode):
         self._counts[self._entry, name] += 1
         self._reads[call] = 0
         self._recorded_before = recorded_counts()
-        self._open.append((call, self._add(Source(name, call))))
+        self._open.append((call, self._add(Origin(name, call))))
 
     def _leave(self, output: Any) -> Any:
         # Copies, because a module may hand back its own input, whose mark must stay.
@@ -118,15 +118,15 @@ class Flow(TorchDispatchMode):
             recorded += tensors(copies)
         call, _ = self._open.pop()
         for tensor in recorded:
-            self._mark(tensor, self._add(Source(call[1], call, -1)))
+            self._mark(tensor, self._add(Origin(call[1], call, -1)))
         self.output_counts[call] = len(tensors(output))
         for index, tensor in enumerate(tensors(output)):
-            self._mark(tensor, self._add(Source(call[1], call, index)))
+            self._mark(tensor, self._add(Origin(call[1], call, index)))
             if not tensor.is_floating_point():
                 self.discrete_outputs.add((call, index))
         return output
 
-    def _add(self, source: Source) -> int:
+    def _add(self, source: Origin) -> int:
         self._sources.append(source)
         return 1 << (len(self._sources) - 1)
 
@@ -141,7 +141,7 @@ class Flow(TorchDispatchMode):
                 combined |= marks
         return combined
 
-    def _unpack(self, marks: int) -> Iterator[Source]:
+    def _unpack(self, marks: int) -> Iterator[Origin]:
         while marks:
             lowest = marks & -marks
             yield self._sources[lowest.bit_length() - 1]

@@ -73,7 +73,7 @@ def _check_pairs_ran(sketch: Sketch, proof: Proof, pairs: list[Split]) -> None:
 
 
 def _is_read_by_its_layers(sketch: Sketch, split: Split, scopes: list[str]) -> bool:
-    """Whether the output holds when all but the layers themselves see a share's shape, filled with NaN."""
+    """Whether the output holds when all but the layers themselves see a shard's shape, filled with NaN."""
     expected = tensors(sketch.run())[0]
 
     def with_whole(layer: nn.Module, whole: dict[str, Any], forward: Callable, *args: Any, **kwargs: Any) -> Any:
@@ -87,7 +87,7 @@ def _is_read_by_its_layers(sketch: Sketch, split: Split, scopes: list[str]) -> b
             if is_layer(module) and module not in layers:
                 continue
             whole = module._parameters
-            spoilt = {name: _nan_share(each, cuts[id(each)]) for name, each in whole.items() if id(each) in cuts}
+            spoilt = {name: _nan_shard(each, cuts[id(each)]) for name, each in whole.items() if id(each) in cuts}
             stack.enter_context(temporarily(module, _parameters=whole | spoilt))
             if module in layers:
                 forward = functools.partial(with_whole, module, whole, module.forward)
@@ -99,7 +99,7 @@ def _is_read_by_its_layers(sketch: Sketch, split: Split, scopes: list[str]) -> b
             return False
 
 
-def _nan_share(whole: Any, cut: Cut) -> Any:
+def _nan_shard(whole: Any, cut: Cut) -> Any:
     return whole.new_full((), torch.nan).expand(whole.narrow(cut.dim, 0, cut.width(0)).shape)
 
 

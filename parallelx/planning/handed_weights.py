@@ -1,6 +1,6 @@
 """Finds the layers whose weights a model's source hands to a function, such as a fused kernel.
 
-A kernel may run only on a GPU, or only in training, where the sketch never sees it. It would get one rank's share.
+A kernel may run only on a GPU, or only in training, where the sketch never sees it. It would get one rank's shard.
 """
 
 import ast

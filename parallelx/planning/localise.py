@@ -36,13 +36,13 @@ def localise(
 
     names = argument_names(scope)
 
-    def share(name: str | None, value: Any) -> Any:
+    def take_shard(name: str | None, value: Any) -> Any:
         argument = split.arguments.get(name or "")
         return _take(argument, value, rank, enter) if argument and isinstance(value, torch.Tensor) else value
 
     def cut_arguments(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        positional = tuple(share(names[at] if at < len(names) else None, value) for at, value in enumerate(args))
-        return positional, {name: share(name, value) for name, value in kwargs.items()}
+        positional = tuple(take_shard(names[at] if at < len(names) else None, value) for at, value in enumerate(args))
+        return positional, {name: take_shard(name, value) for name, value in kwargs.items()}
 
     if split.arguments:
         undo.enter_context(scope.register_forward_pre_hook(cut_arguments, with_kwargs=True))

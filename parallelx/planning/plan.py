@@ -28,10 +28,10 @@ class Argument:
 class Split:
     """How each of the like modules `scopes` is split. All other names are relative to a scope.
 
-    paired     `columns` compute a share of their outputs, `row` reads that share, and its outputs are summed
-    experts    the scope computes with a share of every expert, and its outputs are summed
-    gathered   the scope is a linear layer that computes a share of its outputs, which are then joined
-    embedding  the scope looks up the tokens in its share of the vocabulary, and the results are summed
+    paired     `columns` compute a shard of their outputs, `row` reads that shard, and its outputs are summed
+    experts    the scope computes with a shard of every expert, and its outputs are summed
+    gathered   the scope is a linear layer that computes a shard of its outputs, which are then joined
+    embedding  the scope looks up the tokens in its shard of the vocabulary, and the results are summed
     """
 
     kind: Literal["paired", "experts", "gathered", "embedding"]
@@ -39,7 +39,7 @@ class Split:
     cuts: dict[str, Cut]
     columns: list[str] = field(default_factory=list)
     row: str | None = None
-    # Whole on every rank but applied to that rank's share, so their gradients are summed.
+    # Whole on every rank but applied to that rank's shard, so their gradients are summed.
     shared: list[str] = field(default_factory=list)
     # Likewise for the outputs [start, stop) of layers that every rank computes whole, such as a latent key.
     shared_outputs: dict[str, tuple[int, int]] = field(default_factory=dict)
@@ -131,7 +131,7 @@ class Positions:
 
 
 @dataclass
-class Signature:
+class CallLayout:
     """The tensors of a module's call that run along the sequence, by paths such as `position_embeddings.0`."""
 
     # The first is the module's main input.
@@ -145,15 +145,15 @@ class BlockPlan:
     """How each of the like modules `blocks` works on a part. All other names are relative to a block."""
 
     blocks: list[str]
-    signature: Signature
+    signature: CallLayout
     # The exchanges that were proved for each module that calls transformers' attention interface.
     attention: dict[str, list[Exchange]] = field(default_factory=dict)
     # Modules that mix positions in another way. Every rank runs them on the whole sequence.
-    gathered: dict[str, Signature] = field(default_factory=dict)
+    gathered: dict[str, CallLayout] = field(default_factory=dict)
     # Modules that compute attention or count positions themselves. They get shards that pass for the whole.
-    traced: dict[str, Signature] = field(default_factory=dict)
+    traced: dict[str, CallLayout] = field(default_factory=dict)
     # The layers in those that treat each position alone.
-    per_position: dict[str, Signature] = field(default_factory=dict)
+    per_position: dict[str, CallLayout] = field(default_factory=dict)
     # Modules that the planner's inputs did not reach.
     unproved: list[str] = field(default_factory=list)
 

@@ -101,7 +101,7 @@ def _check_single(module: nn.Module, split: Split, scope: str) -> None:
 
 
 def _check_outputs(layer: nn.Module, cuts: dict[str, Cut], prefix: str, scope: str) -> None:
-    """Check that a layer which computes a share of its outputs has its weight and bias cut alike, along them."""
+    """Check that a layer which computes a shard of its outputs has its weight and bias cut alike, along them."""
     for name, expected in column_cuts(layer, cuts[f"{prefix}weight"], prefix).items():
         if name.endswith("weight") and cuts[name].dim != expected.dim:
             raise WrongSplit(scope, f"{name} must be cut along the layer's outputs. Set its dim to {expected.dim}.")

@@ -1,4 +1,4 @@
-"""Proves splits in one process: run each rank's share in turn, and the partial outputs must sum to the whole."""
+"""Proves splits in one process: run each rank's shard in turn, and the partial outputs must sum to the whole."""
 
 import collections
 import contextlib
@@ -36,8 +36,8 @@ class Proof:
         self.error = 0.0
         self._whole: dict[str, list[torch.Tensor]] = collections.defaultdict(list)
         with contextlib.ExitStack() as stack:
-            for name, product in sketch.linears.items():
-                self._replace_forward(stack, name, functools.partial(self._record, name, product))
+            for name, low_rank in sketch.linears.items():
+                self._replace_forward(stack, name, functools.partial(self._record, name, low_rank))
             self._output = tensors(run())[0]
 
     def first_wrong(self, splits: list[Split]) -> Split | None:
@@ -88,9 +88,9 @@ class Proof:
                     self._become(stack, split, scope, rank, sums)
             return stack.pop_all()
 
-    def _record(self, name: str, product: LowRank, input: torch.Tensor) -> torch.Tensor:
-        self._whole[name].append(product.reduce(input))
-        return product.expand(self._whole[name][-1]).to(input.dtype)
+    def _record(self, name: str, low_rank: LowRank, input: torch.Tensor) -> torch.Tensor:
+        self._whole[name].append(low_rank.reduce(input))
+        return low_rank.expand(self._whole[name][-1]).to(input.dtype)
 
     def _become(self, stack: contextlib.ExitStack, split: Split, scope: str, rank: int, sums: dict) -> None:
         model, linears = self._sketch.model, self._sketch.linears
@@ -101,11 +101,11 @@ class Proof:
             stack.callback(setattr, holder, attribute, parameter)
             layer = join(scope, name).rpartition(".")[0]
             # A linear layer's stand-in never reads its weight, which need only have the right shape.
-            share = parameter.narrow(cut.dim, 0, cut.width(rank)) if layer in linears else cut.take(parameter, rank)
-            setattr(holder, attribute, nn.Parameter(share, requires_grad=False))
+            shard = parameter.narrow(cut.dim, 0, cut.width(rank)) if layer in linears else cut.take(parameter, rank)
+            setattr(holder, attribute, nn.Parameter(shard, requires_grad=False))
 
-        def column(product: LowRank, cut: Cut, input: torch.Tensor) -> torch.Tensor:
-            return cut.along(-1).take(product(input), rank).contiguous()
+        def column(low_rank: LowRank, cut: Cut, input: torch.Tensor) -> torch.Tensor:
+            return cut.along(-1).take(low_rank(input), rank).contiguous()
 
         for name in split.columns:
             forward = functools.partial(column, linears[join(scope, name)], split.cuts[f"{name}.weight"])

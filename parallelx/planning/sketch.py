@@ -195,7 +195,7 @@ def close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
 def _copy_model(model: nn.Module, replacements: dict[int, Any]) -> Any:
     """A deep copy, with `replacements` in place of the objects that have those ids.
 
-    `deepcopy` leaves functions alone, so one that calls the layer's former `forward` would go on running the original.
+    `deepcopy` leaves functions alone, so one that calls the layer's former `forward` would still run the original.
     """
     copies = dict(replacements)
     copied = copy.deepcopy(model, copies)

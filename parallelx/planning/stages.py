@@ -14,7 +14,7 @@ from parallelx.data.batch import ModelInputs
 from parallelx.errors import ConfigError, Unsupported
 from parallelx.models.randomness import is_dropout
 from parallelx.models.structure import aliases, ancestors, common_ancestor, is_adapter_layer
-from parallelx.planning.flow import Flow, Source
+from parallelx.planning.flow import Flow, Origin
 from parallelx.planning.plan import GENERATION, Call, PipelinePlan, Stage
 from parallelx.planning.sketch import Sketch, cannot_plan
 from parallelx.utils.trees import tensors
@@ -89,7 +89,7 @@ def plan_stages(
     return PipelinePlan(stages, _encoder_name(model), added)
 
 
-def _reads(flow: Flow, calls: list[list[Call]]) -> list[set[Source]]:
+def _reads(flow: Flow, calls: list[list[Call]]) -> list[set[Origin]]:
     """What each stage reads. The last one also makes the model's output."""
     reads = [{source for call in stage for source in flow.reads(call)} for stage in calls]
     reads[-1].update(flow.reads(None))

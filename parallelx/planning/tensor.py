@@ -242,12 +242,12 @@ class TensorPlanner:
 
 
 def is_lookup(embedding: Any) -> bool:
-    """Whether shifting a token and the table together leaves the output alone, as a rank's share relies on."""
+    """Whether shifting a token and the table together leaves the output alone, as a rank's shard relies on."""
     if len(list(embedding.parameters())) > 1:
         # Any other parameter, such as that of a built-in norm, would get the gradient of one rank's tokens only.
         return False
     if embedding.scale_grad_by_freq:
-        # The tokens of other ranks are looked up in a share's first row, and would count toward its frequency.
+        # The tokens of other ranks are looked up in a shard's first row, and would count toward its frequency.
         return False
     whole, last = embedding.weight, len(embedding.weight) - 1
     try:
@@ -264,9 +264,9 @@ def _split_experts(sketch: Sketch, name: str, arguments: dict[str, Any], ranks: 
     if not arguments:
         raise Unsplittable("its experts did not run")
     if stack.width < ranks * stack.unit:
-        raise Unsplittable(f"its experts are too narrow for {ranks} shares that keep the alignment of grouped_mm")
+        raise Unsplittable(f"its experts are too narrow for {ranks} shards that keep the alignment of grouped_mm")
     whole = repeatably(module, map_tensors(torch.clone, arguments))
-    # Biases added after the last product are not cut. Each rank adds an equal part of them.
+    # Biases added after the last matmul are not cut. Each rank adds an equal part of them.
     scaled = [key for key, _ in module.named_parameters(recurse=False) if key not in stack.dims]
 
     def partial_output(cuts: dict[str, Cut], rank: int) -> Any:

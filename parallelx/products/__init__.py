@@ -1,4 +1,4 @@
-"""Matrix products on a CPU, each by the kernel that is fastest for it on this machine."""
+"""Matmuls on a CPU, each by the kernel that is fastest for it on this machine."""
 
 from parallelx.products.choice import Products
 

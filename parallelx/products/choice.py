@@ -1,4 +1,4 @@
-"""Chooses a kernel for each class of product, by a short measurement that is cached for the machine."""
+"""Chooses a kernel for each class of matmul, by a short measurement that is cached for the machine."""
 
 import contextlib
 import math
@@ -15,15 +15,15 @@ from parallelx.utils.processor import processor_name
 
 # On a matrix with fewer values than this, choosing a kernel costs more than it saves.
 SMALLEST_MATRIX = 2**16
-# Larger products run at the rate of these sizes, so they are measured and chosen together.
+# Larger matmuls run at the rate of these sizes, so they are measured and chosen together.
 _LARGEST = (512, 2048, 2048)
-# A product of few rows runs as fast as its matrix is read, so that must not be in the processor's cache.
+# A matmul of few rows runs as fast as its matrix is read, so that must not be in the processor's cache.
 _FEW_ROWS, _UNCACHED_BYTES = 16, 2**27
 _ROUNDS, _WORTH_A_CHANGE = 3, 1.1
 
 
-class ProductClass(NamedTuple):
-    """Products that get the same kernel. Their sizes are rounded up to powers of two."""
+class MatmulClass(NamedTuple):
+    """Matmuls that get the same kernel. Their sizes are rounded up to powers of two."""
 
     rows: int
     inner: int
@@ -33,7 +33,7 @@ class ProductClass(NamedTuple):
     layout: str
 
     @classmethod
-    def of(cls, sizes: tuple[int, ...], dtype: torch.dtype, layout: str) -> "ProductClass":
+    def of(cls, sizes: tuple[int, ...], dtype: torch.dtype, layout: str) -> "MatmulClass":
         rounded = (min(1 << (size - 1).bit_length(), most) for size, most in zip(sizes, _LARGEST, strict=True))
         rows, inner, columns = rounded
         return cls(rows, inner, columns, str(dtype).removeprefix("torch."), layout)
@@ -50,9 +50,9 @@ class Products:
 
     def __init__(self, chooses: bool = False) -> None:
         self.chooses = chooses
-        # Whether inductor compiles the decoding steps, and so writes the products of one row.
+        # Whether inductor compiles the decoding steps, and so writes the matmuls of one row.
         self.is_traced = False
-        self.chosen: dict[ProductClass, str] = {}
+        self.chosen: dict[MatmulClass, str] = {}
         self._kernels: dict[tuple, Kernel] = {}
 
     def __reduce__(self) -> tuple:
@@ -93,7 +93,7 @@ class Products:
         if self.is_traced:
             return False
         by_outputs, by_inputs = (
-            min(_seconds(ProductClass.of((1, inputs, outputs), dtype, layout)).values()) for layout in ("NN", "NT")
+            min(_seconds(MatmulClass.of((1, inputs, outputs), dtype, layout)).values()) for layout in ("NN", "NT")
         )
         return by_outputs * _WORTH_A_CHANGE < by_inputs
 
@@ -102,14 +102,14 @@ class Products:
         if not left.numel() or max(right.numel(), sizes[0] * sizes[2]) < SMALLEST_MATRIX or left.dtype == torch.float64:
             return DEFAULT
         layout = "".join("N" if each.stride(1) == 1 else "T" for each in (left, right))
-        if (kind := ProductClass.of(sizes, left.dtype, layout)) not in self.chosen:
+        if (kind := MatmulClass.of(sizes, left.dtype, layout)) not in self.chosen:
             seconds = _seconds(kind)
             best = min(seconds, key=seconds.__getitem__)
             self.chosen[kind] = best if seconds[best] * _WORTH_A_CHANGE < seconds[DEFAULT] else DEFAULT
         return self.chosen[kind]
 
 
-def _seconds(kind: ProductClass) -> dict[str, float]:
+def _seconds(kind: MatmulClass) -> dict[str, float]:
     try:
         return measured_once([*machine(), str(kind)], lambda: time_kernels(kind))
     except OSError as error:
@@ -124,8 +124,8 @@ def machine() -> list[Any]:
     return [processor_name(), capability, has_bfloat16, torch.__version__, torch.get_num_threads()]
 
 
-def time_kernels(kind: ProductClass) -> dict[str, float]:
-    """The seconds that each kernel takes for one product. They take turns, so that other load falls on all."""
+def time_kernels(kind: MatmulClass) -> dict[str, float]:
+    """The seconds that each kernel takes for one matmul. They take turns, so that other load falls on all."""
     dtype = getattr(torch, kind.dtype)
 
     def matrix(rows: int, columns: int, layout: str) -> torch.Tensor:
@@ -142,13 +142,15 @@ def time_kernels(kind: ProductClass) -> dict[str, float]:
     clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         for turn in range(1 + _ROUNDS):
+            # The first turn only warms up.
+            operands = rights if turn else rights[:1]
             for name in seconds:
                 if turn > 1 and seconds[name] > 3 * min(seconds.values()):
                     continue
                 # oneDNN refuses the dtypes that the processor lacks.
                 with contextlib.suppress(RuntimeError):
                     start = clock()
-                    for right in rights if turn else rights[:1]:
+                    for right in operands:
                         KERNELS[name](left, right)
                     if turn:
                         seconds[name] = min(seconds[name], (clock() - start) / copies)

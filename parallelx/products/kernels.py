@@ -30,7 +30,7 @@ def _without_onednn(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 
 
 def _weighted_rows(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """A weighted sum of the rows of `right`. torch's embedding kernel widens 16 bits faster than its products do."""
+    """A weighted sum of the rows of `right`. torch's embedding kernel widens 16 bits faster than its matmuls do."""
     rows = torch.arange(len(right)).expand(left.shape)
     return torch.nn.functional.embedding_bag(rows, right, mode="sum", per_sample_weights=left)
 
@@ -45,7 +45,7 @@ KERNELS: dict[str, Kernel] = {
 
 
 def kernels_for(dtype: torch.dtype, rows: int, layout: str) -> list[str]:
-    """The kernels worth measuring for such a product, the default first."""
+    """The kernels worth measuring for such a matmul, the default first."""
     names = [DEFAULT]
     if torch.backends.mkldnn.is_available() and dtype.itemsize <= 4:
         names.append("onednn")
@@ -61,7 +61,7 @@ def kernels_for(dtype: torch.dtype, rows: int, layout: str) -> list[str]:
 def traced_row_product(row: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
     """`row @ matrix.T` as sums, for which inductor writes the loop itself.
 
-    It then fuses the product with what comes before and after it.
+    It then fuses the matmul with what comes before and after it.
     """
     streams = matrix.split(max(1, len(matrix) // stream_count(matrix.element_size())))
     return torch.cat([(stream.float() * row.float()).sum(-1) for stream in streams])

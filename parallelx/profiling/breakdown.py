@@ -1,19 +1,19 @@
-"""Splits each rank's step into products, other operators, collectives, waiting, the optimizer and Python."""
+"""Splits each rank's step into matmuls, other operators, collectives, waiting, the optimizer and Python."""
 
 import collections
 import re
+import statistics
 from collections.abc import Iterable
 
-from parallelx.profiling.losses import largest_loss
-from parallelx.profiling.record import DEVICE, Event, RankTrace
+from parallelx.profiling.record import DEVICE, RankTrace, TraceEvent
 from parallelx.result import Profile, RankProfile, StageSpan
 
 Interval = tuple[float, float]
 
-_PRODUCT = re.compile(
+_MATMUL = re.compile(
     r"aten::(mm|addmm_?|bmm|baddbmm|mv|addmv_?|_grouped_mm|convolution\w*|_scaled_dot_product\w*)|mkldnn::_linear\w*"
 )
-_GPU_PRODUCT = re.compile(r"gemm|gemv|cutlass|nvjet|flash|fmha|sdpa|conv", re.IGNORECASE)
+_GPU_MATMUL = re.compile(r"gemm|gemv|cutlass|nvjet|flash|fmha|sdpa|conv", re.IGNORECASE)
 _OPERATOR = re.compile(r"aten::|inductor::|## Call CompiledFxGraph")
 # Another engine's collectives. Ours have marks of their own.
 _COLLECTIVE = re.compile(r"collective |c10d::|_c10d_functional::|gloo:|nccl", re.IGNORECASE)
@@ -44,7 +44,7 @@ def profile_of(traces: list[RankTrace]) -> Profile:
         for _, kind, stage, microbatch in [event.name.split()]
     ]
     slowest = next((name for name, _ in by_collective.most_common(1)), None)
-    return Profile(length / 1e6, ranks, spans[:_MOST_SPANS], largest_loss(ranks, length / 1e6, slowest))
+    return Profile(length / 1e6, ranks, spans[:_MOST_SPANS], _largest_loss(ranks, length / 1e6, slowest))
 
 
 def _on_the_host(trace: RankTrace, waits: list[Interval]) -> list[tuple[str, list[Interval]]]:
@@ -55,7 +55,7 @@ def _on_the_host(trace: RankTrace, waits: list[Interval]) -> list[tuple[str, lis
         ("waiting", waits),
         ("collectives", _intervals(_marks(trace, "collective ")) or named(_COLLECTIVE)),
         ("optimizer", _intervals(_marks(trace, "Optimizer."))),
-        ("products", _intervals(event for event in trace.events if _PRODUCT.fullmatch(event.name))),
+        ("products", _intervals(event for event in trace.events if _MATMUL.fullmatch(event.name))),
         ("operators", named(_OPERATOR)),
         ("python", _intervals(_marks(trace, "stage "))),
         # What a pipeline's schedule does not spend in a stage, it waits for another.
@@ -74,7 +74,7 @@ def _on_the_device(trace: RankTrace) -> list[tuple[str, list[Interval]]]:
         elif "multi_tensor_apply" in event.name:
             part = "optimizer"
         else:
-            part = "products" if _GPU_PRODUCT.search(event.name) else "operators"
+            part = "products" if _GPU_MATMUL.search(event.name) else "operators"
         kernels[part].append((event.start, event.stop))
     return [(part, kernels[part]) for part in ("optimizer", "products", "operators", "collectives")]
 
@@ -103,15 +103,15 @@ def _length(intervals: list[Interval]) -> float:
     return sum(stop - start for start, stop in intervals)
 
 
-def _intervals(events: Iterable[Event]) -> list[Interval]:
+def _intervals(events: Iterable[TraceEvent]) -> list[Interval]:
     return [(event.start, event.stop) for event in events]
 
 
-def _marks(trace: RankTrace, prefix: str) -> list[Event]:
+def _marks(trace: RankTrace, prefix: str) -> list[TraceEvent]:
     return [event for event in trace.events if event.category == "user_annotation" and event.name.startswith(prefix)]
 
 
-def _calls(trace: RankTrace) -> list[tuple[tuple, Event, float]]:
+def _calls(trace: RankTrace) -> list[tuple[tuple, TraceEvent, float]]:
     """Each collective with a key that is the same on its peers, and when this rank's data was there for them."""
     calls, counts, posted = [], collections.Counter[tuple](), {}
     for event in _marks(trace, "collective "):
@@ -137,3 +137,39 @@ def _waits(trace: RankTrace, arrivals: dict[tuple, float]) -> list[Interval]:
     """The part of each collective before the last rank has entered it, and all of a wait for a message."""
     waits = [(event.start, min(event.stop, arrivals[key])) for key, event, _ in _calls(trace)]
     return [(start, stop) for start, stop in waits if start < stop] + _intervals(_marks(trace, "collective receive"))
+
+
+def _largest_loss(ranks: list[RankProfile], seconds: float, slowest_collective: str | None) -> str:
+    """A sentence that names the cause whose removal would shorten the step most, with advice."""
+    stages = collections.defaultdict(list)
+    for rank in ranks:
+        stages[rank.stage].append(rank)
+    # The least on any rank, since any more than that is one rank's own problem.
+    least = {part: min(getattr(rank, part) for rank in ranks) for part in ("python", "operators", "optimizer")}
+    losses = [
+        (least["python"], "Python", "Give each call more tokens, or set compile=inductor."),
+        (least["operators"], "operators other than matmuls", "compile=inductor fuses them."),
+        (least["optimizer"], "the optimizer", "Take more tokens in a step, or shard it with parallel.zero=1."),
+    ]
+    if len(ranks) > 1:
+        cause = f"collectives, most of it {slowest_collective}" if slowest_collective else "collectives"
+        exchanging = statistics.fmean(rank.collectives for rank in ranks)
+        losses.append((exchanging, cause, "Make that axis smaller, or keep it on faster links."))
+    for peers in stages.values():
+        *others, slowest = sorted(peers, key=lambda rank: rank.working)
+        if others:
+            extra = slowest.working - statistics.median(rank.working for rank in others)
+            advice = "Look for other load on its device, or for rows that are longer than its peers'."
+            losses.append((extra, f"rank {slowest.rank}, which is slower than its peers", advice))
+    if len(stages) > 1:
+        work = {stage: statistics.median_low(rank.working for rank in peers) for stage, peers in stages.items()}
+        busiest = max(work, key=work.__getitem__)
+        cause = f"stage {busiest}, which has more work than the others"
+        extra = work[busiest] - statistics.fmean(work.values())
+        losses.append((extra, cause, "Move layers with parallel.stage_layers."))
+        bubble = min(rank.waiting for rank in ranks)
+        trains = any(rank.optimizer for rank in ranks)
+        advice = "or try parallel.schedule=zbv." if trains else "or, to generate, use the tensor axis."
+        losses.append((bubble, "the pipeline's bubble", f"Raise parallel.microbatches, {advice}"))
+    lost, cause, advice = max(losses)
+    return f"The largest loss, {lost / seconds:.0%} of the step, is to {cause}. {advice}"

@@ -17,7 +17,7 @@ _STEP = "step"
 HOST, DEVICE = ("cpu_op", "user_annotation"), ("kernel", "gpu_memcpy", "gpu_memset")
 
 
-class Event(NamedTuple):
+class TraceEvent(NamedTuple):
     """Times are in microseconds from the start of the step, which all ranks begin together."""
 
     name: str
@@ -31,7 +31,7 @@ class Event(NamedTuple):
 class RankTrace:
     rank: int
     stage: int
-    events: list[Event]
+    events: list[TraceEvent]
     length: float
     # The ranks of each group that a collective names.
     groups: dict[str, list[int]]
@@ -57,7 +57,7 @@ def trace_step(step: Callable[[], object], mesh: Mesh) -> RankTrace:
         found = [each for each in json.loads(path.read_bytes())["traceEvents"] if each.get("cat") in HOST + DEVICE]
     whole = next(each for each in found if each["name"] == _STEP)
     events = [
-        Event(each["name"], each["cat"], each["tid"], start, start + each["dur"])
+        TraceEvent(each["name"], each["cat"], each["tid"], start, start + each["dur"])
         for each in found
         if each is not whole and 0 <= (start := each["ts"] - whole["ts"]) < whole["dur"]
     ]

@@ -99,11 +99,11 @@ class _Attention:
     def by_heads(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         """Exchange heads for positions, before and after. A key/value head stays with its queries."""
         peers, positions = self._partition.peers, self._partition.cut
-        shares = spans(key.shape[_HEADS], peers.size)
+        shards = spans(key.shape[_HEADS], peers.size)
 
         def heads_of(tensor: torch.Tensor) -> Cut:
             group = tensor.shape[_HEADS] // key.shape[_HEADS]
-            return Cut(_HEADS, tensor.shape[_HEADS], tuple(((start * group, stop * group),) for start, stop in shares))
+            return Cut(_HEADS, tensor.shape[_HEADS], tuple(((start * group, stop * group),) for start, stop in shards))
 
         heads = heads_of(query)
 
@@ -143,19 +143,19 @@ class _Attention:
         query = self._partition.gather(query, _POSITIONS)
         return self._partition.take(self._run(query, key, value, lambda each: each, for_all_queries=True), 1)
 
-    def _run(self, query: Any, key: Any, value: Any, share: Callable, *, for_all_queries: bool = False) -> torch.Tensor:
-        def shared(given: Any) -> Any:
-            return share(given) if isinstance(given, torch.Tensor) else given
+    def _run(self, query: Any, key: Any, value: Any, take: Callable, *, for_all_queries: bool = False) -> torch.Tensor:
+        def taken(given: Any) -> Any:
+            return take(given) if isinstance(given, torch.Tensor) else given
 
-        partition, options = self._partition, {name: shared(given) for name, given in self._options.items()}
+        partition, options = self._partition, {name: taken(given) for name, given in self._options.items()}
         ids = options.get("position_ids")
         # Flash attention finds packed documents by these.
         if for_all_queries and not self.takes_any_queries and ids is not None and ids.shape[-1] == partition.width:
             options["position_ids"] = partition.gather(ids, -1)
-        return self._function(self._module, query, key, value, *map(shared, [self._mask, *self._rest]), **options)[0]
+        return self._function(self._module, query, key, value, *map(taken, [self._mask, *self._rest]), **options)[0]
 
-    def _recut(self, share: torch.Tensor, held: Cut, wanted: Cut) -> torch.Tensor:
-        """From a share under `held` to one under `wanted`, by all-to-all."""
+    def _recut(self, shard: torch.Tensor, held: Cut, wanted: Cut) -> torch.Tensor:
+        """From a shard under `held` to one under `wanted`, by all-to-all."""
         peers = self._partition.peers
 
         def move(tensor: torch.Tensor, held: Cut, wanted: Cut) -> torch.Tensor:
@@ -166,7 +166,7 @@ class _Attention:
 
             return held.join(peers.all_to_all([wanted.take(tensor, rank) for rank in range(peers.size)], shape))
 
-        return with_backward(share, lambda each: move(each, held, wanted), lambda each: move(each, wanted, held))
+        return with_backward(shard, lambda each: move(each, held, wanted), lambda each: move(each, wanted, held))
 
     def _causal(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         """What transformers' SDPA does without a mask. Each span of queries sees the keys up to its end."""

@@ -19,8 +19,7 @@ from parallelx.planning.plan import BlockPlan, ContextPlan
 from parallelx.sequence.mixers import part_of, prepare_mixers, shard_of
 from parallelx.sequence.partition import ContextPartition, Peers, TensorPartition
 from parallelx.sequence.running import Running, not_planned, running
-from parallelx.sequence.shard import SequenceShard
-from parallelx.sequence.traced import TracedShard
+from parallelx.sequence.shard import SequenceShard, TracedShard
 from parallelx.utils.generators import own_stream, shared_stream
 from parallelx.utils.hooks import has_users_hooks, intercept_calls, replace_forward
 from parallelx.utils.lazy import whole
@@ -59,7 +58,8 @@ class DividedBlocks:
         self._model, self._peers, self._scatters, self._has_dropout = model, peers, scatters, has_dropout
         self.undo = contextlib.ExitStack()
         plans = plan.by_block() if plan else {}
-        for name in block_names(model) if scatters else plans:
+        names = block_names(model) if scatters else list(plans)
+        for name in names:
             block = model.get_submodule(name)
             handler = functools.partial(self._call, block, plans.get(name))
             self.undo.enter_context(intercept_calls(block, "sequence", handler))

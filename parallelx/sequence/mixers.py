@@ -12,12 +12,11 @@ from torch import nn
 
 from parallelx.errors import Unsupported
 from parallelx.models.calls import map_arguments, map_outputs, recorded_counts, recorded_since
-from parallelx.planning.plan import BlockPlan, Positions, Signature
+from parallelx.planning.plan import BlockPlan, CallLayout, Positions
 from parallelx.sequence.attention import attend, intercepting_attention
 from parallelx.sequence.partition import ContextPartition
 from parallelx.sequence.running import Running, running
-from parallelx.sequence.shard import SequenceShard
-from parallelx.sequence.traced import TracedShard
+from parallelx.sequence.shard import SequenceShard, TracedShard
 from parallelx.utils.hooks import replace_forward
 from parallelx.utils.lazy import whole
 from parallelx.utils.trees import map_tensors, tensors
@@ -45,7 +44,7 @@ def is_planned(forward: Callable | None) -> bool:
     return forward in _PLANNED
 
 
-def gathering(module: nn.Module, signature: Signature, *, traces: bool = False) -> Callable:
+def gathering(module: nn.Module, signature: CallLayout, *, traces: bool = False) -> Callable:
     """The module's `forward`, with the whole sequence before it and this rank's part taken after it.
 
     With `traces`, shards stand in for the whole.
@@ -103,7 +102,7 @@ def _is_shard(value: torch.Tensor, partition: ContextPartition, at: Positions) -
     return isinstance(value, SequenceShard) and value.is_intact and (value.partition, value.along, value.ndim) == wanted
 
 
-def _on_a_part(module: nn.Module, signature: Signature) -> Callable:
+def _on_a_part(module: nn.Module, signature: CallLayout) -> Callable:
     """The `forward` of a layer in a traced module that treats each position alone, and so is given the part itself."""
     forward = module.forward
     first = next(iter(signature.arguments.values()))

@@ -62,7 +62,7 @@ class Partition:
         """Prepare a tensor, such as a norm's weight, that each rank applies to its own positions."""
         return value
 
-    def gather_for_shares(self, part: torch.Tensor, dim: int) -> torch.Tensor:
+    def gather_summing_gradients(self, part: torch.Tensor, dim: int) -> torch.Tensor:
         """`gather` for code in which each rank computes a term of the gradient."""
         return with_backward(part, lambda each: self.joined(each, dim), lambda each: self.summed(each, dim))
 
@@ -100,7 +100,7 @@ class ContextPartition(Partition):
         return self.own(whole, dim)
 
     def gather(self, part: torch.Tensor, dim: int) -> torch.Tensor:
-        return self.gather_for_shares(part, dim)
+        return self.gather_summing_gradients(part, dim)
 
     def is_whole(self, tensor: torch.Tensor, at: Positions) -> bool:
         if tensor.ndim != at.ndim:

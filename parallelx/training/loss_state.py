@@ -1,7 +1,7 @@
-"""The state that a user's loss keeps between calls, such as a count of steps or a running mean.
+"""Finds out whether a user's loss may be computed one micro-batch at a time: by trial calls, and by its state.
 
-One device calls a loss once in a step. A loss with state must be called once here too, so a step has to notice that
-state, and take back what its trial calls have done to it.
+One device calls a loss once in a step. A loss with state, such as a count of steps or a running mean, must be called
+once here too. So a step has to notice that state, and undo what its trial calls have done to it.
 """
 
 import contextlib
@@ -23,8 +23,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
+from parallelx.data.batch import Batch
+from parallelx.data.joining import join_batches
 from parallelx.errors import UserError
-from parallelx.utils.trees import tensors
+from parallelx.utils.trees import map_tensors, tensors
 
 STATEFUL = (
     "loss_fn keeps state between its calls that parallelx cannot take back, and a step may call it several times. "
@@ -34,6 +36,8 @@ STATEFUL = (
 _MOST_OBJECTS, _MOST_ITEMS, _MOST_VALUES = 512, 256, 2**16
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _VALUES = (type(None), bool, int, float, complex, str, bytes)
+# Calls the loss with an output and a batch, and takes back what that did. Returns None if the loss has raised.
+TrialCall = Callable[[Any, Batch], Any]
 
 
 class LossState:
@@ -226,3 +230,49 @@ def _is_ours(module: str) -> bool:
 def _is_users(module: str) -> bool:
     file = getattr(sys.modules.get(module), "__file__", None)
     return module == "__main__" or bool(file and not file.startswith(_LIBRARIES) and not _is_ours(module))
+
+
+@torch.no_grad()
+def changes_its_answer(call: TrialCall, output: Any, batch: Batch) -> torch.Tensor | bool:
+    """Whether two calls with the same arguments, state and random numbers differ by more than rounding."""
+    first, second = (tensors(call(map_tensors(torch.clone, output), batch)) for _ in range(2))
+    if not (first and second and first[0].is_floating_point()):
+        return False
+    return ~first[0].isclose(second[0], rtol=8 * torch.finfo(first[0].dtype).eps, atol=0, equal_nan=True).all()
+
+
+@torch.no_grad()
+def adds_up(call: TrialCall, output: Any, batch: Batch, entries: list[str]) -> bool:
+    """Whether the (total, count) of two rows that differ in their outputs and `entries` is the sum of each one's.
+
+    It is not if such an entry is a table that happens to be as long as the batch, such as a weight for each class or
+    domain, or if the loss normalises it over the rows.
+    """
+    first = batch.take(0, 1)
+    second = first.with_options(**{name: _altered(first[name]) for name in entries if name in first})
+    values = [
+        call(map_tensors(functools.partial(_first_row, of=batch.rows, divisors=divisors), output), rows)
+        for rows, divisors in ((first, [1]), (second, [2]), (join_batches([first, second]), [1, 2]))
+    ]
+    try:
+        one, other, both = ([float(total), float(count)] for total, count in values)
+    except (TypeError, ValueError, RuntimeError):
+        return False
+    rounding = max(1e-5, *(4 * torch.finfo(each.dtype).eps for each in tensors(output) if each.is_floating_point()))
+    is_sum = all(abs(a + b - c) <= rounding * (abs(a) + abs(b)) for a, b, c in zip(one, other, both, strict=True))
+    # Zeros, as for a row without labels, prove nothing.
+    return is_sum and other[0] != 0
+
+
+def _altered(value: torch.Tensor) -> torch.Tensor:
+    """Other values that are likely to be valid too. Masks and tokens stay as they are."""
+    if value.is_floating_point():
+        return value / 2 + 0.1234
+    return value // 2 if value.ndim == 1 and value.dtype != torch.bool else value
+
+
+def _first_row(value: torch.Tensor, *, of: int, divisors: list[int]) -> torch.Tensor:
+    """An output's first row, once for each divisor. The micro-batch may have no second one."""
+    if not value.ndim or len(value) != of:
+        return value.clone()
+    return torch.cat([value[:1] / each if value.is_floating_point() else value[:1] for each in divisors])

@@ -1,4 +1,4 @@
-"""A model's own loss, and how the losses of a batch's pieces make up that of the whole."""
+"""A model's own loss, and how the losses of a batch's micro-batches make up that of the whole."""
 
 import contextlib
 import inspect
@@ -18,8 +18,8 @@ from parallelx.utils.internals import LOSS_FUNCTION
 Reduction = Targets | Literal["sum"]
 
 
-class PieceResult(TypedDict):
-    """A piece's output, with all else that joining it to the others takes."""
+class MicroBatchResult(TypedDict):
+    """A micro-batch's output, with all else that joining it to the others takes."""
 
     output: Any
     targets: int
@@ -31,7 +31,7 @@ class PieceResult(TypedDict):
 class ModelLoss:
     """The loss of a transformers model on one batch, in up to three terms.
 
-    The usual one is a mean or a sum, so each piece's can be weighted. The others need the whole batch: a router's
+    The usual one is a mean or a sum, so each micro-batch's can be weighted. The others need the whole batch: a router's
     load-balancing loss is a product of two means, and a `loss_function` that the user has put in may be anything.
     """
 
@@ -46,16 +46,16 @@ class ModelLoss:
     def needs_whole_batch(self) -> bool:
         return bool(self._has_router or self._function)
 
-    def weight(self, piece: Piece, total: Callable[[Targets], int]) -> float:
-        """The weight of a piece's loss: its share of all targets. A mean of the pieces' means would be wrong."""
-        if piece.is_filler:
+    def weight(self, microbatch: Piece, total: Callable[[Targets], int]) -> float:
+        """The weight of a micro-batch's loss: its fraction of all targets. A mean of means would be wrong."""
+        if microbatch.is_filler:
             return 0.0
         if self.reduction == "sum":
             return 1.0
-        return piece.batch.count(self.reduction) / total(self.reduction)
+        return microbatch.batch.count(self.reduction) / total(self.reduction)
 
-    def targets(self, piece: Piece) -> int:
-        return 1 if self.reduction == "sum" else piece.batch.count(self.reduction)
+    def targets(self, microbatch: Piece) -> int:
+        return 1 if self.reduction == "sum" else microbatch.batch.count(self.reduction)
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
@@ -75,19 +75,19 @@ class ModelLoss:
         finally:
             vars(self._model)[LOSS_FUNCTION] = self._function
 
-    def result(self, piece: Piece, output: Any, *, only_loss: bool = False) -> PieceResult:
-        """Wrap a piece's output for `join`. Call this right after the piece's forward.
+    def result(self, microbatch: Piece, output: Any, *, only_loss: bool = False) -> MicroBatchResult:
+        """Wrap a micro-batch's output for `join`. Call this right after the micro-batch's forward.
 
         `only_loss` drops the outputs that the loss is not computed from.
         """
         calls, self._calls = self._calls, []
         if only_loss:
             output = {name: output[name] for name in ("loss", "aux_loss", "router_logits") if name in output}
-        mask = piece.batch.get("attention_mask") if self._has_router else None
-        return PieceResult(output=output, targets=self.targets(piece), attention_mask=mask, loss_calls=calls)
+        mask = microbatch.batch.get("attention_mask") if self._has_router else None
+        return MicroBatchResult(output=output, targets=self.targets(microbatch), attention_mask=mask, loss_calls=calls)
 
-    def join(self, results: list[PieceResult]) -> Any:
-        """The model's output for the rows of all pieces together. It is differentiable in theirs."""
+    def join(self, results: list[MicroBatchResult]) -> Any:
+        """The model's output for the rows of all micro-batches together. It is differentiable in theirs."""
         outputs = [result["output"] for result in results]
         if len(results) == 1 and not results[0]["loss_calls"]:
             return outputs[0]
@@ -105,15 +105,15 @@ class ModelLoss:
             joined["loss"] = joined["loss"] + self._function(*args, **kwargs)
         return joined
 
-    def _reduce(self, results: list[PieceResult], name: str) -> torch.Tensor:
-        """Sum or average one scalar over the pieces. Those without targets are left out, because 0 x NaN is NaN."""
+    def _reduce(self, results: list[MicroBatchResult], name: str) -> torch.Tensor:
+        """Sum or average one scalar over the micro-batches that have targets, since 0 x NaN is NaN."""
         counted = [result for result in results if result["targets"]]
         if not counted:
             return results[0]["output"][name]
         total = torch.stack([result["output"][name] * result["targets"] for result in counted]).sum()
         return total if self.reduction == "sum" else total / sum(result["targets"] for result in counted)
 
-    def _load_balancing_loss(self, results: list[PieceResult], joined: Any) -> torch.Tensor | None:
+    def _load_balancing_loss(self, results: list[MicroBatchResult], joined: Any) -> torch.Tensor | None:
         """The router's loss over the whole batch, or None unless the model uses transformers' usual function."""
         modules = (sys.modules[base.__module__] for base in type(self._model).__mro__)
         function = next(filter(None, (vars(module).get("load_balancing_loss_func") for module in modules)), None)

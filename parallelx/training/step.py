@@ -1,7 +1,7 @@
 """One forward and backward over a divided batch, with the gradients that one device would have for the whole.
 
-A loss that is a sum over pieces takes one pass. Any other takes two: get its inputs without gradients, differentiate
-it whole, then run each piece backward from its part of that gradient.
+A loss that is a sum over micro-batches takes one pass. Any other takes two: get its inputs without gradients,
+differentiate it whole, then run each micro-batch backward from its part of that gradient.
 """
 
 import contextlib
@@ -21,30 +21,28 @@ from parallelx.data.splitting import DividedBatch, Piece
 from parallelx.errors import NoLabels, UserError
 from parallelx.models.calls import forward_parameters
 from parallelx.models.structure import transformers_model
-from parallelx.training.loss_state import STATEFUL, LossState, RefusingToRead
-from parallelx.training.loss_trials import adds_up, changes_its_answer
-from parallelx.training.model_loss import ModelLoss, PieceResult
+from parallelx.training.loss_state import STATEFUL, LossState, RefusingToRead, adds_up, changes_its_answer
+from parallelx.training.model_loss import MicroBatchResult, ModelLoss
 from parallelx.utils.graphs import graph_nodes, other_leaves
 from parallelx.utils.scopes import binding
 from parallelx.utils.trees import map_tensors, named_tensors, tensors
 
 # Returns (total, count) for any rows, or one tensor for the whole batch.
 LossFunction = Callable[[Any, Batch], torch.Tensor | tuple[torch.Tensor, Any]]
-# Called with a piece's index and its output, on the rank that has that output.
+# Called with a micro-batch's index and its output, on the rank that has that output.
 OnOutput = Callable[[int, Any], Any]
 
 
-class Passes(Protocol):
-    """How an engine runs pieces. All ranks call each method together."""
+class PassRunner(Protocol):
+    """How an engine runs micro-batches. All ranks call each method together."""
 
     # What the engine multiplies every loss by, so that 16-bit gradients do not underflow.
     loss_scale: float
 
-    def infer(self, pieces: list[Piece], keep: OnOutput) -> tuple[list[Any], int]:
-        """Forward without gradients. Returns what `keep` gave for every data rank's pieces, on every rank, and the
-        index of this rank's first."""
+    def infer(self, microbatches: list[Piece], keep: OnOutput) -> tuple[list[Any], int]:
+        """Forward without gradients. Returns `keep` of all data ranks' micro-batches, and where this rank's start."""
 
-    def train(self, pieces: list[Piece], loss: OnOutput) -> None:
+    def train(self, microbatches: list[Piece], loss: OnOutput) -> None:
         """Forward and backward. The gradients become those of the sum of all ranks' losses."""
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
@@ -89,9 +87,14 @@ class TrainingStep:
         self.was_joined = False
 
     def __call__(
-        self, passes: Passes, batch: DividedBatch, count: int, own_loss: ModelLoss, loss_fn: LossFunction | None = None
+        self,
+        passes: PassRunner,
+        batch: DividedBatch,
+        count: int,
+        own_loss: ModelLoss,
+        loss_fn: LossFunction | None = None,
     ) -> torch.Tensor:
-        """Run this rank's rows in `count` pieces. Returns the whole batch's loss."""
+        """Run this rank's rows in `count` micro-batches. Returns the whole batch's loss."""
         self.loss_parameters, self.was_joined = [], batch.is_whole
         is_undivided = self._layout.data == self._layout.pipeline == count == 1
         if loss_fn is None:
@@ -112,39 +115,41 @@ class TrainingStep:
         """Learn the losses' forms again, after a failure in which only some ranks may have."""
         self._needs_whole_batch, self._sums = set(), set()
 
-    def _weighted(self, passes: Passes, batch: DividedBatch, count: int, own_loss: ModelLoss) -> torch.Tensor:
+    def _weighted(self, passes: PassRunner, batch: DividedBatch, count: int, own_loss: ModelLoss) -> torch.Tensor:
         """The model's own loss, where that is a mean or a sum."""
-        pieces, total = batch.pieces(count), self._zeros(1)
+        microbatches, total = batch.microbatches(count), self._zeros(1)
         count_all = functools.cache(batch.count)
-        weights = [own_loss.weight(piece, count_all) for piece in pieces]
+        weights = [own_loss.weight(microbatch, count_all) for microbatch in microbatches]
 
-        def piece_loss(index: int, output: Any) -> torch.Tensor:
+        def microbatch_loss(index: int, output: Any) -> torch.Tensor:
             loss = _own_loss(output)
             if not weights[index]:
                 return _zero_loss(output)
             total.add_(loss.detach(), alpha=weights[index])
             return loss * weights[index]
 
-        passes.train(pieces, piece_loss)
+        passes.train(microbatches, microbatch_loss)
         return passes.sum(total)[0].float()
 
-    def _undivided(self, passes: Passes, batch: DividedBatch, loss_fn: LossFunction) -> torch.Tensor:
-        """The user's loss, in either form, where one piece has all rows."""
-        pieces, total = batch.pieces(1), self._zeros(1)
+    def _undivided(self, passes: PassRunner, batch: DividedBatch, loss_fn: LossFunction) -> torch.Tensor:
+        """The user's loss, in either form, where one micro-batch has all rows."""
+        microbatches, total = batch.microbatches(1), self._zeros(1)
 
-        def piece_loss(_: int, output: Any) -> torch.Tensor:
+        def microbatch_loss(_: int, output: Any) -> torch.Tensor:
             given = graph_nodes(output)
-            loss = _as_scalar(loss_fn(output, pieces[0].batch))
+            loss = _as_scalar(loss_fn(output, microbatches[0].batch))
             self._take_parameters(other_leaves(loss, given), may_read_weights=self._layout.world_size == 1)
             total.add_(loss.detach())
             return loss
 
-        passes.train(pieces, piece_loss)
+        passes.train(microbatches, microbatch_loss)
         return total[0].float()
 
-    def _summed(self, passes: Passes, batch: DividedBatch, count: int, loss_fn: LossFunction) -> torch.Tensor | None:
-        """Try the user's loss piece by piece. Returns None, on every rank, if it turns out to need the whole batch."""
-        pieces, sums = batch.pieces(count), self._zeros(5)
+    def _summed(
+        self, passes: PassRunner, batch: DividedBatch, count: int, loss_fn: LossFunction
+    ) -> torch.Tensor | None:
+        """Try the user's loss on each micro-batch. Returns None, on every rank, if it needs the whole batch."""
+        microbatches, sums = batch.microbatches(count), self._zeros(5)
         total, counted, is_no_sum, reads_weights, hides_state = sums
         entries = self._entries_for_the_loss(batch.own) if count > 1 or not batch.is_local else []
         form = _identity(loss_fn), *entries
@@ -152,7 +157,7 @@ class TrainingStep:
         # The real count is known only at the end. This one keeps 16-bit gradients at their usual size until then.
         divisor = batch.count("labels") or 1
 
-        def piece_loss(index: int, output: Any) -> torch.Tensor:
+        def microbatch_loss(index: int, output: Any) -> torch.Tensor:
             value: Any = None
             # A mean over no targets, times their count, is NaN, and so is its gradient. Testing for that on the host
             # would synchronise, so `_Gate` drops such a gradient on the device.
@@ -164,11 +169,11 @@ class TrainingStep:
             state = LossState(loss_fn, copies_tensors=is_new)
             if is_new and index == 0:
                 call = functools.partial(self._trial_call, passes, loss_fn, state)
-                hides_state.add_(changes_its_answer(call, output, pieces[0].batch))
-                if entries and not adds_up(call, output, pieces[0].batch, entries):
-                    is_no_sum.add_(not pieces[0].is_filler)
-            with self._trying_a_piece():
-                value = loss_fn(output, pieces[index].batch)
+                hides_state.add_(changes_its_answer(call, output, microbatches[0].batch))
+                if entries and not adds_up(call, output, microbatches[0].batch, entries):
+                    is_no_sum.add_(not microbatches[0].is_filler)
+            with self._trying_a_microbatch():
+                value = loss_fn(output, microbatches[index].batch)
             others = other_leaves(value, given)
             reads_weights.add_(self._has_weight(others))
             if state.has_changed or others or not _is_total_and_count(value):
@@ -177,12 +182,12 @@ class TrainingStep:
                 return zero
             loss = _as_scalar(value[0])
             number = torch.as_tensor(value[1], dtype=torch.float64).view(()).to(self._device, non_blocking=True)
-            is_usable.copy_((loss.isfinite() | (number != 0)) & (not pieces[index].is_filler))
+            is_usable.copy_((loss.isfinite() | (number != 0)) & (not microbatches[index].is_filler))
             total.add_(loss.detach().where(is_usable, 0))
             counted.add_(is_usable * number)
             return loss * is_usable / divisor if loss.requires_grad else zero
 
-        passes.train(pieces, piece_loss)
+        passes.train(microbatches, microbatch_loss)
         sums = passes.sum(sums)
         _, counted, is_no_sum, reads_weights, hides_state = sums.tolist()
         if reads_weights:
@@ -199,15 +204,17 @@ class TrainingStep:
         return (sums[0] / counted).float()
 
     @contextlib.contextmanager
-    def _trying_a_piece(self) -> Iterator[None]:
-        """A loss of pairs may well fail on a piece. If it fails on the whole batch too, every rank sees that."""
+    def _trying_a_microbatch(self) -> Iterator[None]:
+        """A loss of pairs may well fail on a micro-batch. If it fails on the whole batch too, every rank sees that."""
         with binding(_ON_ONE_STAGE, self._layout.pipeline > 1), contextlib.suppress(Exception):
             yield
 
-    def _trial_call(self, passes: Passes, loss_fn: LossFunction, state: LossState, output: Any, batch: Batch) -> Any:
+    def _trial_call(
+        self, passes: PassRunner, loss_fn: LossFunction, state: LossState, output: Any, batch: Batch
+    ) -> Any:
         """What the loss returns, or None if it raises. Its state and its random numbers stay as they were."""
         value = None
-        with self._trying_a_piece(), torch.no_grad(), passes.computing_loss():
+        with self._trying_a_microbatch(), torch.no_grad(), passes.computing_loss():
             value = map_tensors(torch.clone, loss_fn(output, batch))
         state.restore()
         return value
@@ -220,23 +227,23 @@ class TrainingStep:
         ]
 
     def _whole(
-        self, passes: Passes, batch: DividedBatch, count: int, own_loss: ModelLoss, loss_fn: LossFunction | None
+        self, passes: PassRunner, batch: DividedBatch, count: int, own_loss: ModelLoss, loss_fn: LossFunction | None
     ) -> torch.Tensor:
         """Any loss, in two passes."""
         whole, batch = batch.join()
         self.was_joined = True
-        pieces = batch.pieces(count)
+        microbatches = batch.microbatches(count)
 
-        def result(index: int, output: Any) -> PieceResult:
-            return own_loss.result(pieces[index], output, only_loss=loss_fn is None)
+        def result(index: int, output: Any) -> MicroBatchResult:
+            return own_loss.result(microbatches[index], output, only_loss=loss_fn is None)
 
-        def keep(index: int, output: Any) -> PieceResult | None:
+        def keep(index: int, output: Any) -> MicroBatchResult | None:
             kept = result(index, output)
-            return None if pieces[index].is_filler else kept
+            return None if microbatches[index].is_filler else kept
 
         before = LossState(loss_fn, copies_tensors=False).tensors
         with own_loss.deferred():
-            results, first = passes.infer(pieces, keep)
+            results, first = passes.infer(microbatches, keep)
         kept = LossState(loss_fn, copies_tensors=False).tensors.keys() - before.keys()
         results = map_tensors(lambda value: value.detach().requires_grad_(value.is_floating_point()), results)
         with passes.computing_loss(), RefusingToRead(kept) if kept else contextlib.nullcontext():
@@ -254,9 +261,9 @@ class TrainingStep:
         loss = loss.detach().float()
         del results, output
 
-        def piece_loss(index: int, output: Any) -> torch.Tensor:
+        def microbatch_loss(index: int, output: Any) -> torch.Tensor:
             terms = []
-            # Every piece goes back through the same outputs, since FSDP's ranks must reduce the same layers.
+            # Every micro-batch goes back through the same outputs, since FSDP's ranks must reduce the same layers.
             for path, value in named_tensors(result(index, output)):
                 if path in gradients[index] and value.requires_grad:
                     terms.append((_widened(value) * gradients[index][path]).sum() / passes.loss_scale)
@@ -265,7 +272,7 @@ class TrainingStep:
             return torch.stack(terms).sum() if terms else _zero_loss(output)
 
         with own_loss.deferred():
-            passes.train(pieces, piece_loss)
+            passes.train(microbatches, microbatch_loss)
         return loss
 
     def _take_parameters(self, leaves: list[torch.Tensor], *, may_read_weights: bool = False) -> None:

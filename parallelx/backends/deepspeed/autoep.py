@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from parallelx.backends.deepspeed.settings import Settings
+from parallelx.backends.deepspeed.settings import DeepSpeedSettings
 from parallelx.backends.deepspeed.training import Select, TrainingEngine
 from parallelx.errors import Unsupported
 from parallelx.jobs.job import Job
@@ -22,7 +22,7 @@ def check_autoep(job: Job) -> None:
 class AutoEPEngine(TrainingEngine):
     title = "DeepSpeed's AutoEP"
 
-    def __init__(self, deepspeed: Any, job: Job, mesh: Mesh, settings: Settings, model: Any) -> None:
+    def __init__(self, deepspeed: Any, job: Job, mesh: Mesh, settings: DeepSpeedSettings, model: Any) -> None:
         self._before = dict(model.named_parameters())
         super().__init__(deepspeed, job, mesh, settings, model)
         self._layers = {name: each for name, each in model.named_modules() if hasattr(each, "_is_autoep_layer")}

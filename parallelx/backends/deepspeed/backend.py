@@ -1,6 +1,7 @@
 """Chooses among DeepSpeed's engines, and refuses early what none of them can do."""
 
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
@@ -8,14 +9,12 @@ import torch
 from parallelx.backends.base import Backend, Engine
 from parallelx.backends.deepspeed.autoep import AutoEPEngine, check_autoep
 from parallelx.backends.deepspeed.hybrid import HybridEngine
-from parallelx.backends.deepspeed.inference import InferenceEngine
 from parallelx.backends.deepspeed.library import import_deepspeed, start_deepspeed
-from parallelx.backends.deepspeed.partitioning import partitioned_model
 from parallelx.backends.deepspeed.pipeline import PipelineEngine
-from parallelx.backends.deepspeed.settings import Settings
-from parallelx.backends.deepspeed.training import TrainingEngine
+from parallelx.backends.deepspeed.settings import DeepSpeedSettings, output_limit, save_config
+from parallelx.backends.deepspeed.training import TrainingEngine, partitioned_model
 from parallelx.backends.deepspeed.ulysses import UlyssesEngine, check_ulysses
-from parallelx.backends.engine import NO_RESUME
+from parallelx.backends.engine import NO_RESUME, BaseEngine
 from parallelx.backends.refusals import refuse_our_tensor_plan, refusing, task_does
 from parallelx.backends.torch import TorchBackend
 from parallelx.config.schema import Config
@@ -43,7 +42,7 @@ class DeepSpeedBackend(Backend):
         compiled_ops: bool = False,
         ds_config: str | Path | None = None,
     ) -> None:
-        self.settings = Settings(offload, compiled_ops, str(ds_config) if ds_config else None, self._is_hybrid)
+        self.settings = DeepSpeedSettings(offload, compiled_ops, str(ds_config) if ds_config else None, self._is_hybrid)
 
     def modules(self) -> list[str]:
         # DeepSpeed picks its accelerator on import, so where there could be a GPU, each rank imports it afresh.
@@ -131,3 +130,19 @@ def _check_pipeline(config: Config) -> None:
     }
     if limit := next((limit for limit, applies in limits.items() if applies), None):
         raise Unsupported(f"DeepSpeed's pipeline engine {limit}; use backend=torch.")
+
+
+class InferenceEngine(BaseEngine):
+    """One rank of a model that `deepspeed.init_inference` has wrapped."""
+
+    def __init__(self, deepspeed: Any, job: Job, mesh: Mesh, model: Any) -> None:
+        super().__init__(job, mesh, model)
+        tensor: dict[str, Any] = {"tp_size": mesh.tensor.size}
+        config = {"dtype": job.config.dtype, "max_out_tokens": output_limit(job), "tensor_parallel": tensor}
+        save_config(job, config)
+        if mesh.tensor.size > 1 and mesh.data.size > 1:
+            # Left to itself, it takes the first ranks for the only tensor group.
+            group = mesh.tensor.process_group
+            tensor |= {"tp_group": group, "mpu": SimpleNamespace(get_model_parallel_group=lambda: group)}
+        with refusing(f"DeepSpeed's inference engine cannot start on {type(model).__name__}"):
+            self.wrapper = deepspeed.init_inference(model, config | {"dtype": job.dtype})

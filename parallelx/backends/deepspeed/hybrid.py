@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from parallelx.backends.deepspeed.settings import Settings
+from parallelx.backends.deepspeed.settings import DeepSpeedSettings
 from parallelx.backends.deepspeed.training import TrainingEngine
 from parallelx.backends.refusals import refusing
 from parallelx.data.batch import ModelInputs
@@ -27,7 +27,7 @@ class HybridEngine(TrainingEngine):
     title = "DeepSpeed's hybrid engine"
     advice = "backend=deepspeed runs the same loop without kernel injection"
 
-    def __init__(self, deepspeed: Any, job: Job, mesh: Mesh, settings: Settings, model: Any) -> None:
+    def __init__(self, deepspeed: Any, job: Job, mesh: Mesh, settings: DeepSpeedSettings, model: Any) -> None:
         # While the kernels are in place: what each module ran before.
         self._own_forwards: dict[nn.Module, Callable] = {}
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -63,9 +63,9 @@ class HybridEngine(TrainingEngine):
             self._swap_kernels_in()
         return super().generate(batch, **options)
 
-    def run_forward(self, pieces: list[Piece], keep: OnOutput) -> list[Any]:
+    def run_forward(self, microbatches: list[Piece], keep: OnOutput) -> list[Any]:
         self._swap_kernels_out()
-        return super().run_forward(pieces, keep)
+        return super().run_forward(microbatches, keep)
 
     def set_training(self, training: bool) -> None:
         if training:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from parallelx.backends.deepspeed.settings import Settings, zero_stage
+from parallelx.backends.deepspeed.settings import DeepSpeedSettings, zero_stage
 from parallelx.backends.deepspeed.training import TrainingEngine
 from parallelx.backends.engine import part_count
 from parallelx.data.splitting import Piece
@@ -30,7 +30,7 @@ class PipelineEngine(TrainingEngine):
 
     title = "DeepSpeed's pipeline engine"
 
-    def __init__(self, deepspeed: Any, job: Job, mesh: Mesh, settings: Settings) -> None:
+    def __init__(self, deepspeed: Any, job: Job, mesh: Mesh, settings: DeepSpeedSettings) -> None:
         assert job.plan.pipeline is not None
         model = job.model.meta_model(job.weight_dtype)
         self._placement = Placement(model, job.plan, mesh)
@@ -39,8 +39,8 @@ class PipelineEngine(TrainingEngine):
         weights = weights_of(job.model, model, job.scratch)
         self._placement.load_buffers(weights)
         self._placement.load(list(self._placement.places), weights)
-        self._pieces: list[Piece] = []
-        # What the last stage does with a piece's output. It returns the loss.
+        self._microbatches: list[Piece] = []
+        # What the last stage does with a micro-batch's output. It returns the loss.
         self._on_output: OnOutput = lambda index, output: None
         # Without clipping or ZeRO, the norm that DeepSpeed computes has no effect, so it is not held against it.
         self._unclipped_norm: float | None = None
@@ -69,23 +69,26 @@ class PipelineEngine(TrainingEngine):
             layers.append(pipe.LayerSpec(_Stage, [held[name] for name in held if name not in tied], self._run_stage))
         return pipe.PipelineModule(layers, self.mesh.pipeline.size, partition_method="uniform", dynamic_shape=True)
 
-    def run_forward(self, pieces: list[Piece], keep: OnOutput) -> list[Any]:
+    def run_forward(self, microbatches: list[Piece], keep: OnOutput) -> list[Any]:
         kept = []
 
         def on_output(index: int, output: Any) -> torch.Tensor:
             kept.append(keep(index, output))
             return torch.zeros((), device=self.mesh.device)
 
-        self._pieces, self._on_output = pieces, on_output
+        self._microbatches, self._on_output = microbatches, on_output
         self.wrapper.eval_batch(self._numbers(), compute_loss=False, reduce_output=None)
         return kept
 
-    def run_backward(self, pieces: list[Piece], loss: OnOutput) -> None:
+    def run_backward(self, microbatches: list[Piece], loss: OnOutput) -> None:
         """Run forward, backward and the optimizer step.
 
         The loss is multiplied by the number of micro-batches, because DeepSpeed takes their mean.
         """
-        self._pieces, self._on_output = pieces, lambda index, output: loss(index, output) * len(pieces)
+        self._microbatches, self._on_output = (
+            microbatches,
+            lambda index, output: loss(index, output) * len(microbatches),
+        )
         self.wrapper.train_batch(self._numbers())
 
     def finish_step(self) -> float:
@@ -111,13 +114,13 @@ class PipelineEngine(TrainingEngine):
 
         Every stage has the micro-batches, so DeepSpeed's loader only says which comes next.
         """
-        return (((_header(number, None),), torch.zeros(1)) for number in range(len(self._pieces)))
+        return (((_header(number, None),), torch.zeros(1)) for number in range(len(self._microbatches)))
 
     def _run_stage(self, message: Message) -> Message | torch.Tensor:
         stage = self.mesh.pipeline.rank
         number, description = pickle.loads(message[0].cpu().numpy().tobytes())
         received = wire.unpack(description, message[1]) if stage else {}
-        output = self._pipeline.run_stage(stage, received, self._pieces[number].batch)
+        output = self._pipeline.run_stage(stage, received, self._microbatches[number].batch)
         if stage < self._pipeline.last_rank:
             description, sent = serialize.describe(output)
             packed = wire.pack(sent, *wire.buffer_for([description]), self.mesh.device)

@@ -53,7 +53,7 @@ _DECAYING = {"warmupdecaylr", "warmupcosinelr"}
 
 
 @dataclass(frozen=True)
-class Settings:
+class DeepSpeedSettings:
     """The keys of conf/backend/deepspeed.yaml."""
 
     offload: Literal["none", "optimizer", "all"]
@@ -134,7 +134,7 @@ class Settings:
         if stage and not self.compiled_ops:
             flat["zero_force_ds_cpu_optimizer"] = False
         if layout.tensor > 1:
-            # A vocabulary-parallel head would leave each rank with a share of the logits.
+            # A vocabulary-parallel head would leave each rank with a shard of the logits.
             flat |= {"tensor_parallel.autotp_size": layout.tensor, "tensor_parallel.vocab_parallel_lm_head": False}
         if layout.context > 1:
             flat["sequence_parallel_size"] = layout.context

@@ -7,12 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from parallelx.backends.deepspeed.settings import Settings, save_config
+from parallelx.backends.deepspeed.settings import DeepSpeedSettings, save_config
 from parallelx.backends.engine import BaseEngine
 from parallelx.backends.refusals import refusing
 from parallelx.jobs.job import Job
 from parallelx.models.structure import block_names, owner
+from parallelx.models.weights import weights_of
 from parallelx.parallel.mesh import Mesh
+from parallelx.parallel.placement import Placement
+from parallelx.planning.plan import Plan
 from parallelx.training.loss_scale import INITIAL_LOSS_SCALE
 from parallelx.training.optimizer import build_optimizer
 from parallelx.utils.scopes import temporarily
@@ -27,7 +30,7 @@ class TrainingEngine(BaseEngine):
     # The process groups of an axis that DeepSpeed does not make by itself.
     mpu: Any = None
 
-    def __init__(self, deepspeed: Any, job: Job, mesh: Mesh, settings: Settings, model: Any) -> None:
+    def __init__(self, deepspeed: Any, job: Job, mesh: Mesh, settings: DeepSpeedSettings, model: Any) -> None:
         super().__init__(job, mesh, model)
         self.deepspeed = deepspeed
         self._shapes = {name: getattr(each, "ds_shape", each.shape) for name, each in model.named_parameters()}
@@ -133,7 +136,7 @@ class TrainingEngine(BaseEngine):
             if value is None:
                 continue
             if hasattr(module, "gather_params"):
-                value = _join_tensor_shares(module, parameter, value)
+                value = _join_tensor_shards(module, parameter, value)
             elif isinstance(module, nn.Embedding) and value.shape != shape:
                 # AutoTP slices T5's position bias by head, and leaves a plain embedding that cannot join itself.
                 widths = self.mesh.tensor.gather_objects(value.shape[1])
@@ -141,11 +144,32 @@ class TrainingEngine(BaseEngine):
             yield name, value
 
 
-def _join_tensor_shares(layer: Any, parameter: nn.Parameter, share: torch.Tensor) -> torch.Tensor:
-    """Gather the whole tensor from `share`, which is sharded like `parameter`.
+def _join_tensor_shards(layer: Any, parameter: nn.Parameter, shard: torch.Tensor) -> torch.Tensor:
+    """Gather the whole tensor from `shard`, which is sharded like `parameter`.
 
-    An AutoTP layer can only gather its own parameters, in place, so `share` stands in for one meanwhile.
+    An AutoTP layer can only gather its own parameters, in place, so `shard` stands in for one meanwhile.
     """
-    with temporarily(parameter, data=share.to(parameter.dtype)):
+    with temporarily(parameter, data=shard.to(parameter.dtype)):
         layer.gather_params([each if each is parameter else None for each in layer.parameters(recurse=False)])
         return parameter.data
+
+
+def partitioned_model(deepspeed: Any, job: Job, mesh: Mesh, config: dict[str, Any]) -> Any:
+    """The model as `zero.Init` leaves it. Each parameter is partitioned before the next is read.
+
+    `deepspeed.initialize` would move a plain model to the device whole, and only then partition it.
+    """
+    model = job.model.meta_model(job.weight_dtype)
+    placement, weights = Placement(model, Plan(), mesh), weights_of(job.model, model, job.scratch)
+    placement.load_buffers(weights)
+    first: Any = None
+    for name in placement.places:
+        placement.load([name], weights)
+        parameter = placement.parameter(name)
+        with refusing(f"DeepSpeed's ZeRO-3 cannot partition {type(model).__name__}"):
+            if first is None:
+                first = parameter
+                deepspeed.zero.Init(nn.ParameterList([first]), config_dict_or_path=config)
+            else:
+                first.convert_to_zero_parameters([parameter])
+    return model

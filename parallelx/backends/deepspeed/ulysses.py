@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from parallelx.backends.deepspeed.settings import Settings
+from parallelx.backends.deepspeed.settings import DeepSpeedSettings
 from parallelx.backends.deepspeed.training import TrainingEngine
 from parallelx.backends.engine import part_count
 from parallelx.backends.refusals import refusing
@@ -21,13 +21,13 @@ from parallelx.sequence.partition import with_backward
 def check_ulysses(job: Job) -> None:
     layout, config = job.config.parallel, job.model.config
     shapes = {tuple(batch["input_ids"].shape) for batch in job.workload.batches if "input_ids" in batch}
-    pieces = layout.data * part_count(job)
+    parts = layout.data * part_count(job)
     limits = {
         "cannot generate": job.workload.prompts is not None,
         "takes only decoders of text": config.is_encoder_decoder or not job.model.model_class.can_generate(),
         "cannot be combined with AutoTP or a pipeline here": layout.tensor > 1 or layout.pipeline > 1,
         "needs lengths that the context ranks divide": any(length % layout.context for _, length in shapes),
-        "needs as many rows in every micro-batch": any(rows % pieces for rows, _ in shapes),
+        "needs as many rows in every micro-batch": any(rows % parts for rows, _ in shapes),
     }
     if limit := next((limit for limit, applies in limits.items() if applies), None):
         raise Unsupported(f"DeepSpeed's Ulysses {limit}; use backend=torch.")
@@ -38,7 +38,7 @@ class UlyssesEngine(TrainingEngine):
 
     title = "DeepSpeed's Ulysses"
 
-    def __init__(self, deepspeed: Any, job: Job, mesh: Mesh, settings: Settings, model: Any) -> None:
+    def __init__(self, deepspeed: Any, job: Job, mesh: Mesh, settings: DeepSpeedSettings, model: Any) -> None:
         from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
 
         rows = batch_rows(job.workload.example) // (mesh.data.size * part_count(job))
@@ -68,9 +68,9 @@ class UlyssesEngine(TrainingEngine):
         output["logits"] = torch.cat(list(group.all_gather(output["logits"].detach().contiguous())), 1)
         if labels is not None:
             targets, total = ((each["labels"] != IGNORED_LABEL).sum() for each in (own, inputs))
-            share = output["loss"].where(targets > 0, 0) * targets / total
+            term = output["loss"].where(targets > 0, 0) * targets / total
             # The engine sums these ranks' gradients, so each differentiates only its own term.
-            output["loss"] = with_backward(share, lambda each: group.all_reduce(each.clone()), torch.clone)
+            output["loss"] = with_backward(term, lambda each: group.all_reduce(each.clone()), torch.clone)
         return output
 
     def computes(self, module: str) -> bool:

@@ -1,4 +1,4 @@
-"""The head's product and the cross-entropy in one, a few rows at a time."""
+"""The head's matmul and the cross-entropy in one, a few rows at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,26 +17,26 @@ NO_TARGET = -1
 
 
 @dataclass(frozen=True)
-class Head:
-    """What turns hidden states into this rank's share of the logits, beside the weight and the bias."""
+class HeadSpec:
+    """What turns hidden states into this rank's shard of the logits, beside the weight and the bias."""
 
-    # The dtype that the product is computed in.
+    # The dtype that the matmul is computed in.
     dtype: torch.dtype
-    # Where this rank's share of the vocabulary starts.
+    # Where this rank's shard of the vocabulary starts.
     first_token: int
-    # The size of the widest share. It sets the rows in a chunk, so that all ranks have the same chunks.
+    # The size of the widest shard. It sets the rows in a chunk, so that all ranks have the same chunks.
     widest: int
-    # The ranks that have the other shares.
+    # The ranks that have the other shards.
     peers: Group | None
-    products: Products
+    matmul: Products
     # What the model does to each logit, such as a scale or a soft cap.
     transforms: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()
 
 
 def summed_cross_entropy(
-    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor, head: Head
+    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor, head: HeadSpec
 ) -> torch.Tensor:
-    """The sum over the rows of `hidden` that have a target. Its gradient for `hidden` is this share's term."""
+    """The sum over the rows of `hidden` that have a target. Its gradient for `hidden` is this shard's term."""
     if hidden.is_cpu:
         # On a GPU the host would have to wait to learn which these are.
         (kept,) = (targets != NO_TARGET).nonzero(as_tuple=True)
@@ -45,7 +45,7 @@ def summed_cross_entropy(
 
 
 def chunk_rows(tokens: int, *, is_cpu: bool) -> int:
-    """The rows in a chunk, for a share of the vocabulary that has so many `tokens`."""
+    """The rows in a chunk, for a shard of the vocabulary that has so many `tokens`."""
     return max(_FEWEST_ROWS, (_CPU_ELEMENTS if is_cpu else _GPU_ELEMENTS) // tokens)
 
 
@@ -56,7 +56,7 @@ class _CrossEntropy(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(context: Any, hidden: Any, weight: Any, bias: Any, targets: Any, head: Head, trains: bool) -> Any:
+    def forward(context: Any, hidden: Any, weight: Any, bias: Any, targets: Any, head: HeadSpec, trains: bool) -> Any:
         context.set_materialize_grads(False)
         context.head, context.is_late = head, head.dtype == torch.float16
         context.dtypes = [None if each is None else each.dtype for each in (hidden, weight, bias)]
@@ -79,7 +79,7 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 def _in_chunks(
-    hidden: Any, weight: Any, bias: Any, targets: torch.Tensor, head: Head, wanted: Any, scale: Any = None
+    hidden: Any, weight: Any, bias: Any, targets: torch.Tensor, head: HeadSpec, wanted: Any, scale: Any = None
 ) -> tuple[torch.Tensor, list[Any]]:
     """The summed loss, and of its gradients for `hidden`, `weight` and `bias` those that are `wanted`."""
     wide = torch.promote_types(head.dtype, torch.float32)
@@ -94,23 +94,23 @@ def _in_chunks(
     with torch.autocast(hidden.device.type, enabled=False):
         for start in range(0, len(hidden), step):
             rows = slice(start, start + step)
-            product = head.products.multiply(hidden[rows], weight.T)
+            projected = head.matmul.multiply(hidden[rows], weight.T)
             if bias is not None:
-                product += bias
-            loss, gradient = _chunk(product, targets[rows], head, has_gradient=any(wanted), scale=scale)
+                projected += bias
+            loss, gradient = _chunk(projected, targets[rows], head, has_gradient=any(wanted), scale=scale)
             total += loss
             if of_hidden is not None:
-                of_hidden[rows] = head.products.multiply(gradient, weight)
+                of_hidden[rows] = head.matmul.multiply(gradient, weight)
             if of_weight is not None:
-                head.products.add_to(of_weight, gradient.T, hidden[rows])
+                head.matmul.add_to(of_weight, gradient.T, hidden[rows])
             if of_bias is not None:
                 of_bias += gradient.sum(0, dtype=wide)
     return total, gradients
 
 
-def _chunk(product: torch.Tensor, targets: torch.Tensor, head: Head, *, has_gradient: bool, scale: Any) -> Any:
-    """The summed loss of some rows, and its gradient for their `product`."""
-    logits = product.requires_grad_(has_gradient and bool(head.transforms))
+def _chunk(projected: torch.Tensor, targets: torch.Tensor, head: HeadSpec, *, has_gradient: bool, scale: Any) -> Any:
+    """The summed loss of some rows, and its gradient for their `projected`."""
+    logits = projected.requires_grad_(has_gradient and bool(head.transforms))
     with torch.enable_grad():
         for transform in head.transforms:
             logits = transform(logits)
@@ -119,7 +119,7 @@ def _chunk(product: torch.Tensor, targets: torch.Tensor, head: Head, *, has_grad
     is_own, has_target = (own >= 0) & (own < values.shape[1]), (targets != NO_TARGET)[:, None]
     own = own.where(is_own, 0)
     picked, largest = values.gather(1, own).where(is_own, 0), values.amax(1, keepdim=True)
-    # A share may be masked out altogether.
+    # A shard may be masked out altogether.
     largest = largest.clamp(min=torch.finfo(largest.dtype).min)
     # A transform may have saved its output for the backward.
     exponentials = (values - largest if logits.requires_grad else values.sub_(largest)).exp_()
@@ -134,4 +134,4 @@ def _chunk(product: torch.Tensor, targets: torch.Tensor, head: Head, *, has_grad
         return loss, None
     weights = has_target.to(sums.dtype) if scale is None else has_target * scale
     gradient = exponentials.mul_(weights * factor / sums).scatter_add_(1, own, -weights * is_own).to(logits.dtype)
-    return loss, torch.autograd.grad(logits, product, gradient)[0] if logits.requires_grad else gradient
+    return loss, torch.autograd.grad(logits, projected, gradient)[0] if logits.requires_grad else gradient

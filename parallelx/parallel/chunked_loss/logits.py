@@ -12,7 +12,7 @@ from torch import nn
 from parallelx.models.calls import map_outputs
 from parallelx.models.cut import Cut, spans
 from parallelx.models.structure import is_plain_linear, output_dim, transformers_model
-from parallelx.parallel.chunked_loss.cross_entropy import NO_TARGET, Head, summed_cross_entropy
+from parallelx.parallel.chunked_loss.cross_entropy import NO_TARGET, HeadSpec, summed_cross_entropy
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.tensor.collectives import Collectives
 from parallelx.planning.plan import TensorPlan
@@ -28,7 +28,7 @@ _TRANSFORMS = {"mul", "__mul__", "__rmul__", "div", "__truediv__", "tanh", "sigm
 
 
 def chunkable_head(model: nn.Module) -> Any:
-    """The layer that makes the model's logits, if it is just a product; otherwise None."""
+    """The layer that makes the model's logits, if it is just a matmul; otherwise None."""
     head = transformers_model(model).get_output_embeddings()
     return head if isinstance(head, nn.Module) and is_plain_linear(head) and output_dim(head) == 0 else None
 
@@ -84,7 +84,9 @@ class ChunkedLoss:
         cut = self._cut or Cut.even(0, len(head.weight), 1)
         collectives = self._collectives
         first = cut.ranges[collectives.rank if collectives else 0][0][0]
-        settings = Head(dtype, first, max(cut.widths), collectives.group if collectives else None, self._mesh.products)
+        settings = HeadSpec(
+            dtype, first, max(cut.widths), collectives.group if collectives else None, self._mesh.matmul
+        )
         return LazyLogits.of(_Product(input, head.weight, head.bias, settings, cut, collectives, self._mesh))
 
 
@@ -95,7 +97,7 @@ class _Product:
     hidden: torch.Tensor
     weight: torch.Tensor
     bias: torch.Tensor | None
-    head: Head
+    head: HeadSpec
     cut: Cut
     collectives: Collectives | None
     mesh: Mesh
@@ -107,8 +109,8 @@ class _Product:
         hidden = self._entered(self.hidden)
         with torch.autocast(hidden.device.type, enabled=False):
             given = (None if each is None else each.to(self.head.dtype) for each in (self.weight, self.bias))
-            share = nn.functional.linear(hidden.to(self.head.dtype), *given)  # type: ignore[arg-type]
-        return self.collectives.gather_from_tensor_ranks(share, self.cut.widths) if self.collectives else share
+            shard = nn.functional.linear(hidden.to(self.head.dtype), *given)  # type: ignore[arg-type]
+        return self.collectives.gather_from_tensor_ranks(shard, self.cut.widths) if self.collectives else shard
 
     def summed_loss(self, targets: torch.Tensor, transforms: tuple[Callable, ...]) -> torch.Tensor:
         """`targets` has an entry for each hidden state. Each context rank takes its own, and all get the sum."""
@@ -134,7 +136,7 @@ class _Product:
 class LazyLogits(LazyTensor):
     """Follows what the model does to its logits, as long as that is to scale, cap, cast, slice or reshape them."""
 
-    product: _Product
+    head_call: _Product
     transforms: tuple[Callable, ...]
     # For each vector of logits, the number of the hidden state that it comes from.
     origins: torch.Tensor
@@ -142,25 +144,25 @@ class LazyLogits(LazyTensor):
     _derived: list[weakref.ref]
 
     @classmethod
-    def of(cls, product: _Product) -> "LazyLogits":
-        hidden = product.hidden
-        operands = tensors([hidden, product.weight, product.bias])
+    def of(cls, head_call: _Product) -> "LazyLogits":
+        hidden = head_call.hidden
+        operands = tensors([hidden, head_call.weight, head_call.bias])
         trains = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
-        carrier = torch.empty(0, dtype=product.head.dtype, device=hidden.device, requires_grad=trains)
+        carrier = torch.empty(0, dtype=head_call.head.dtype, device=hidden.device, requires_grad=trains)
         origins = torch.arange(hidden.shape[:-1].numel(), device=hidden.device).view(hidden.shape[:-1])
-        return cls._with(carrier, product, origins, product.head.dtype, (), product.logits)
+        return cls._with(carrier, head_call, origins, head_call.head.dtype, (), head_call.logits)
 
     @classmethod
     def _with(
-        cls, carrier: Any, product: _Product, origins: Any, dtype: Any, transforms: Any, make: Any
+        cls, carrier: Any, head_call: _Product, origins: Any, dtype: Any, transforms: Any, make: Any
     ) -> "LazyLogits":
-        lazy = cls.around(carrier, (*origins.shape, product.cut.size), dtype)
-        lazy.product, lazy.origins, lazy.transforms = product, origins, transforms
+        lazy = cls.around(carrier, (*origins.shape, head_call.cut.size), dtype)
+        lazy.head_call, lazy.origins, lazy.transforms = head_call, origins, transforms
         lazy._make, lazy._derived = make, []
         return lazy
 
     def compute(self) -> torch.Tensor:
-        self.product.was_computed = True
+        self.head_call.was_computed = True
         return self._make()
 
     def whole(self) -> torch.Tensor:
@@ -174,7 +176,7 @@ class LazyLogits(LazyTensor):
         return values
 
     def defer(self, func: Callable, name: str, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor | None:
-        if self.product.was_computed or not args or args[0] is not self:
+        if self.head_call.was_computed or not args or args[0] is not self:
             return None
         if func is nn.functional.cross_entropy:
             return self._cross_entropy(args[1], **kwargs)
@@ -203,7 +205,7 @@ class LazyLogits(LazyTensor):
         return None
 
     def _then(self, apply: Callable, origins: torch.Tensor, dtype: torch.dtype, transforms: Any) -> "LazyLogits":
-        derived = self._with(self.carrier, self.product, origins, dtype, transforms, lambda: apply(self.whole()))
+        derived = self._with(self.carrier, self.head_call, origins, dtype, transforms, lambda: apply(self.whole()))
         self._derived.append(weakref.ref(derived))
         return derived
 
@@ -215,9 +217,9 @@ class LazyLogits(LazyTensor):
         counts = target != ignore_index
         is_known = ((target >= 0) & (target < self.shape[1])) | ~counts
         torch._assert_async(is_known.all(), f"A label is out of bounds for the model's {self.shape[1]} classes.")
-        targets = target.new_full([self.product.hidden.shape[:-1].numel()], NO_TARGET)
+        targets = target.new_full([self.head_call.hidden.shape[:-1].numel()], NO_TARGET)
         targets.scatter_(0, self.origins, target.where(counts, NO_TARGET))
-        total = self.product.summed_loss(targets, self.transforms)
+        total = self.head_call.summed_loss(targets, self.transforms)
         if reduction == "mean":
             # As in torch, a mean over no targets is NaN and has a gradient of zero.
             total = (total / counts.sum().clamp(min=1)).where(counts.any(), torch.nan)
@@ -228,8 +230,8 @@ def _finish(_module: nn.Module, _inputs: Any, output: Any) -> Any:
     def finished(_path: str, value: torch.Tensor) -> torch.Tensor:
         if not isinstance(value, LazyLogits):
             return value
-        total = value.product.total
+        total = value.head_call.total
         # Empty, but a backward from it still reaches every layer.
-        return value.whole() if total is None or value.product.was_computed else total.view(1)[:0].clone()
+        return value.whole() if total is None or value.head_call.was_computed else total.view(1)[:0].clone()
 
     return map_outputs(finished, output)

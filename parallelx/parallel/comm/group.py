@@ -88,7 +88,7 @@ class Group:
         # Its axis, which the mesh sets.
         self.name = "world"
         # gloo cannot send CUDA tensors, so ranks that share a GPU stage their transfers on the host.
-        self.wire = device if self.uses_nccl or not process_group else torch.device("cpu")
+        self.comm_device = device if self.uses_nccl or not process_group else torch.device("cpu")
 
     @functools.cached_property
     def world_ranks(self) -> list[int]:
@@ -106,21 +106,21 @@ class Group:
         """Sum in place. Every rank gets the same bits."""
         if self.size == 1:
             return tensor
-        staged = tensor if tensor.device == self.wire else tensor.to(self.wire)
+        staged = tensor if tensor.device == self.comm_device else tensor.to(self.comm_device)
         tag = self._tag(_ALL_REDUCE, tensor)
         if self._shared is None:
             dist.all_reduce(staged, group=self.process_group)
         elif staged.nbytes <= SLOT_BYTES:
             _sum(self._shared.exchange(staged, tag), out=staged)
         else:
-            for piece in _pieces(staged):
-                _sum(self._shared.exchange(piece, tag), out=piece)
+            for chunk in _chunks(staged):
+                _sum(self._shared.exchange(chunk, tag), out=chunk)
         return tensor if staged is tensor else tensor.copy_(staged)
 
     def all_reduce_during(self, tensor: torch.Tensor, work: Callable[[], None]) -> None:
         """Sum in place, overlapped with `work`, which must not use this group."""
         shared = self._shared
-        if shared is None or tensor.device != self.wire or tensor.nbytes > MOST_POSTED_BYTES:
+        if shared is None or tensor.device != self.comm_device or tensor.nbytes > MOST_POSTED_BYTES:
             wait = self.start_all_reduce(tensor)
             work()
             wait()
@@ -144,30 +144,30 @@ class Group:
     def all_gather(self, tensor: torch.Tensor, out: torch.Tensor | None = None, label: int = 0) -> torch.Tensor:
         """Gather every rank's tensor, all of one shape, stacked along a new first dim."""
         out = tensor.new_empty(self.size, *tensor.shape) if out is None else out
-        staged = out if out.device == self.wire else torch.empty_like(out, device=self.wire)
-        rows, flat = staged.view(self.size, tensor.numel()), tensor.to(self.wire).view(-1)
+        staged = out if out.device == self.comm_device else torch.empty_like(out, device=self.comm_device)
+        rows, flat = staged.view(self.size, tensor.numel()), tensor.to(self.comm_device).view(-1)
         tag = self._tag(_ALL_GATHER, tensor, label)
         if self.size == 1:
             rows.copy_(flat)
         elif self._shared is None:
             dist.all_gather(list(rows), flat, group=self.process_group)
         else:
-            for piece, *targets in zip(_pieces(flat), *map(_pieces, rows), strict=True):
-                for target, slot in zip(targets, self._shared.exchange(piece, tag), strict=True):
+            for chunk, *targets in zip(_chunks(flat), *map(_chunks, rows), strict=True):
+                for target, slot in zip(targets, self._shared.exchange(chunk, tag), strict=True):
                     target.copy_(slot)
         return out if staged is out else out.copy_(staged)
 
     @_collective
     def reduce_scatter(self, tensor: torch.Tensor, out: torch.Tensor, label: int = 0) -> torch.Tensor:
         """Sum `tensor`, which is `size` equal parts, over the ranks, and write this rank's part into `out`."""
-        parts, tag = tensor.view(self.size, -1).to(self.wire), self._tag(_REDUCE_SCATTER, tensor, label)
+        parts, tag = tensor.view(self.size, -1).to(self.comm_device), self._tag(_REDUCE_SCATTER, tensor, label)
         if self._shared is None:
             dist.all_reduce(parts, group=self.process_group)
             return out.copy_(parts[self.rank].view_as(out))
-        staged = out if out.device == self.wire else torch.empty_like(out, device=self.wire)
+        staged = out if out.device == self.comm_device else torch.empty_like(out, device=self.comm_device)
         step = SLOT_BYTES // (self.size * tensor.itemsize)
-        for piece, target in zip(parts.split(step, dim=1), staged.view(-1).split(step), strict=True):
-            _sum([slot[self.rank] for slot in self._shared.exchange(piece, tag)], out=target)
+        for chunk, target in zip(parts.split(step, dim=1), staged.view(-1).split(step), strict=True):
+            _sum([slot[self.rank] for slot in self._shared.exchange(chunk, tag)], out=target)
         return out if staged is out else out.copy_(staged)
 
     @_collective
@@ -177,20 +177,20 @@ class Group:
         # This rank's own part stays where it is.
         sent = [own.new_empty(0) if rank == self.rank else part.reshape(-1) for rank, part in enumerate(parts)]
         sizes = [0 if rank == self.rank else math.prod(shape(rank, self.rank)) for rank in ranks]
-        received = own.new_empty(sum(sizes), device=self.wire)
+        received = own.new_empty(sum(sizes), device=self.comm_device)
         pairs = () if self.uses_nccl else itertools.permutations(ranks, 2)
         most = max((math.prod(shape(*pair)) for pair in pairs), default=0)
         tag = self._tag(_ALL_TO_ALL, received[:0], most)
         if self._shared is None:
-            flat = torch.cat(sent).to(self.wire)
+            flat = torch.cat(sent).to(self.comm_device)
             dist.all_to_all_single(received, flat, sizes, list(map(len, sent)), group=self.process_group)
         else:
             step, targets = SLOT_BYTES // (self.size * own.itemsize), received.split(sizes)
             for start in range(0, most, step):
-                piece = received.new_empty(self.size, min(step, most - start))
-                for row, part in zip(piece, sent, strict=True):
+                chunk = received.new_empty(self.size, min(step, most - start))
+                for row, part in zip(chunk, sent, strict=True):
                     row[: len(part[start : start + step])] = part[start : start + step]
-                for target, slot in zip(targets, self._shared.exchange(piece, tag), strict=True):
+                for target, slot in zip(targets, self._shared.exchange(chunk, tag), strict=True):
                     target[start : start + step] = slot[self.rank, : len(target[start : start + step])]
         arrived = received.to(own.device).split(sizes)
         return [own if rank == self.rank else arrived[rank].view(shape(rank, self.rank)) for rank in ranks]
@@ -208,22 +208,22 @@ class Group:
     def broadcast(self, tensor: torch.Tensor, source: int) -> torch.Tensor:
         if self.size == 1:
             return tensor
-        staged, tag = tensor.to(self.wire), self._tag(_BROADCAST, tensor, source)
+        staged, tag = tensor.to(self.comm_device), self._tag(_BROADCAST, tensor, source)
         if self._shared is None:
             dist.broadcast(staged, group=self.process_group, group_src=source)
         else:
-            for piece in _pieces(staged):
-                piece.copy_(self._shared.exchange(piece, tag)[source])
+            for chunk in _chunks(staged):
+                chunk.copy_(self._shared.exchange(chunk, tag)[source])
         return tensor if staged is tensor else tensor.copy_(staged)
 
     @_collective
     def send(self, tensor: torch.Tensor, peer: int, lane: int = 0) -> None:
         """Messages in different lanes pass each other. NCCL has only one."""
-        dist.send(tensor.to(self.wire), group=self.process_group, group_dst=peer, tag=lane)
+        dist.send(tensor.to(self.comm_device), group=self.process_group, group_dst=peer, tag=lane)
 
     @_collective
     def receive(self, tensor: torch.Tensor, peer: int, lane: int = 0) -> torch.Tensor:
-        staged = tensor.to(self.wire)
+        staged = tensor.to(self.comm_device)
         dist.recv(staged, group=self.process_group, group_src=peer, tag=lane)
         return tensor if staged is tensor else tensor.copy_(staged)
 
@@ -247,7 +247,7 @@ class Group:
         return value if self.rank == source else pickle.loads(buffer)
 
     def barrier(self) -> None:
-        self.all_gather(torch.zeros(1, device=self.wire), label=_BARRIER)[0].item()
+        self.all_gather(torch.zeros(1, device=self.comm_device), label=_BARRIER)[0].item()
 
     def meet(self, label: int = 0) -> None:
         """Exchange nothing but tags, on the host. Raises if a rank is in another collective, or has failed."""
@@ -307,7 +307,7 @@ def _dtype_code(dtype: torch.dtype) -> int:
     return zlib.crc32(str(dtype).encode())
 
 
-def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     return iter(tensor.view(-1).split(SLOT_BYTES // tensor.itemsize) if tensor.numel() else ())
 
 

@@ -195,7 +195,7 @@ def commit(group: Group) -> None:
 
 
 @contextlib.contextmanager
-def carrying_on() -> Iterator[None]:
+def deferring_failure() -> Iterator[None]:
     """Defer the block's exception until the next collective, because peers still wait for this rank's traffic."""
     try:
         yield

@@ -77,7 +77,7 @@ def discard_until_failure(group: Group, peer: int) -> None:
     """Take what a peer still sends before it hears of a failure, since it would wait until that is taken."""
     with contextlib.suppress(PeerFailed):
         while True:
-            _receive(group, peer, group.wire)
+            _receive(group, peer, group.comm_device)
 
 
 def channel_from(group: Group, peer: int) -> Hashable:
@@ -117,7 +117,7 @@ def _pack(tree: Any, group: Group) -> list[tuple[Group, torch.Tensor]]:
     text = pickle.dumps(description)
     text = (len(text).to_bytes(_LENGTH_BYTES) + text).ljust(_HEAD_BYTES)
     head, rest = torch.frombuffer(bytearray(text), dtype=torch.uint8).tensor_split([_HEAD_BYTES])
-    body, parts = _body_for(description, group.wire)
+    body, parts = _body_for(description, group.comm_device)
     for part, tensor in zip(parts, sent, strict=True):
         part.copy_(tensor.detach())
     return [message for message in [(group.host, head), (group.host, rest), (group, body)] if len(message[1])]
@@ -132,7 +132,7 @@ def _unpack(fill: Callable[[Group, torch.Tensor], torch.Tensor], group: Group, d
         raise PeerFailed
     missing = _LENGTH_BYTES + length - _HEAD_BYTES
     description = pickle.loads(text[_LENGTH_BYTES:] + (read(missing) if missing > 0 else b""))
-    body, parts = _body_for(description, group.wire)
+    body, parts = _body_for(description, group.comm_device)
     if len(body):
         fill(group, body)
     values = iter(parts)

@@ -18,7 +18,7 @@ OUT_OF_STEP = (
     "The ranks entered different collectives. Every rank must make the same calls in the same order, and the model "
     "must run the same layers on all: look for code that only some ranks reach."
 )
-# Tensors travel in pieces that stay in the processor's cache. One that is posted to be collected later may be larger.
+# Tensors travel in chunks that stay in the processor's cache. One that is posted to be collected later may be larger.
 SLOT_BYTES, MOST_POSTED_BYTES = 2**20, 2**24
 _SEMAPHORE_BYTES = 128
 _TOKEN_BYTES = 64

@@ -16,7 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from parallelx.parallel.comm.averaging import Average, in_buckets
 from parallelx.parallel.comm.group import Group
-from parallelx.parallel.comm.recovery import can_recover, carrying_on, commit
+from parallelx.parallel.comm.recovery import can_recover, commit, deferring_failure
 
 
 class GradientBuckets:
@@ -59,7 +59,7 @@ class GradientBuckets:
             cleanup.callback(self._reset)
             for parameter, node in nodes.items():
                 cleanup.enter_context(node.register_hook(functools.partial(self._accumulated, parameter)))
-            with carrying_on() if owes_buckets else contextlib.nullcontext():
+            with deferring_failure() if owes_buckets else contextlib.nullcontext():
                 yield
             self._finish(trained)
 

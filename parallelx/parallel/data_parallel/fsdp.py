@@ -16,8 +16,7 @@ from parallelx.models.mixed_precision import cast_by_autocast
 from parallelx.models.structure import join, lookup
 from parallelx.parallel.comm.group import Group
 from parallelx.parallel.comm.recovery import commit
-from parallelx.parallel.data_parallel.reset import reset_fsdp
-from parallelx.parallel.data_parallel.unit import Unit
+from parallelx.parallel.data_parallel.unit import Unit, reset_fsdp
 from parallelx.parallel.mesh import Mesh
 from parallelx.utils.hooks import inherit_forward
 from parallelx.utils.internals import in_backward
@@ -80,7 +79,7 @@ class ShardedWeights:
     def gathering_for(self, autocast: torch.dtype | None) -> Iterator[None]:
         """While the block runs, gather in the dtype `autocast` the weights that autocast would cast to it.
 
-        The products are then those of one device, to the bit, and no 16-bit copy outlives its block's forward.
+        The matmuls are then those of one device, to the bit, and no 16-bit copy outlives its block's forward.
         A loss may call the model in the middle of a step, so these blocks can be nested.
         """
         outer, is_nested = self._autocast, self._is_running

@@ -16,7 +16,7 @@ from parallelx.errors import UserError
 from parallelx.utils.trees import map_tensors
 
 
-class Progress(NamedTuple):
+class LayerProgress(NamedTuple):
     """How far one layer of a cache has got."""
 
     rows: int
@@ -32,7 +32,7 @@ class Progress(NamedTuple):
 
 
 # For each layer that a call advanced: the stage that did, and how far the layer got.
-News = dict[int, tuple[int, Progress | torch.Tensor]]
+News = dict[int, tuple[int, LayerProgress | torch.Tensor]]
 
 
 class StageCache:
@@ -62,7 +62,7 @@ class StageCache:
             known = cache.stage_cache = cls(cache, owner, layer_types)
         return known
 
-    def progress(self, cache: Cache) -> dict[int, Progress]:
+    def progress(self, cache: Cache) -> dict[int, LayerProgress]:
         """How far each layer that the model may ask about has got."""
         layers = _layers(cache)
         return {
@@ -71,7 +71,7 @@ class StageCache:
             if index < len(layers) and index not in self.static_layers
         }
 
-    def news(self, cache: Cache, before: dict[int, Progress], stage: int) -> News:
+    def news(self, cache: Cache, before: dict[int, LayerProgress], stage: int) -> News:
         """What has advanced since `before`, now that `stage` has run."""
         counters = {
             index: _layers(cache)[index].cumulative_length for index, by in self.static_layers.items() if by == stage
@@ -177,13 +177,13 @@ def _watched_layers(cache: Any, layer_types: list[str]) -> list[int]:
     return sorted({0, *map(kinds.index, kinds), *map(listed.index, listed), *recurrent[-1:]})
 
 
-def _progress(layer: Any) -> Progress:
+def _progress(layer: Any) -> LayerProgress:
     length = _length(layer)
     rows = len(layer.keys) if length else 0
     if hasattr(layer, "has_previous_state"):
         steps = int(getattr(layer, "cumulative_length_linear", 0))
-        return Progress(rows, length, steps, tuple(layer.has_previous_state.values()))
-    return Progress(rows, length)
+        return LayerProgress(rows, length, steps, tuple(layer.has_previous_state.values()))
+    return LayerProgress(rows, length)
 
 
 def _length(layer: Any) -> int:

@@ -16,7 +16,7 @@ from parallelx.errors import Unsupported, UserError
 from parallelx.models.structure import statistics_restored, transformers_model
 from parallelx.parallel.comm import serialize
 from parallelx.parallel.comm.alarm import alarm
-from parallelx.parallel.comm.recovery import carrying_on, commit
+from parallelx.parallel.comm.recovery import commit, deferring_failure
 from parallelx.parallel.data_parallel.axis import autocast_dtype
 from parallelx.parallel.data_parallel.buckets import GradientBuckets
 from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads
@@ -31,7 +31,7 @@ from parallelx.utils.trees import leaves, map_tensors
 ContextFor = Callable[[int], contextlib.AbstractContextManager]
 
 
-class Schedule:
+class PipelineSchedule:
     """Runs a training step's micro-batches through a `torch.distributed.pipelining` schedule.
 
     torch's stages exchange tensors of fixed shapes. Ours pack a transcript (the module outputs that later stages need)
@@ -50,7 +50,7 @@ class Schedule:
         # For each shape of micro-batch, the description of the transcript after each stage.
         self._descriptions: dict[Hashable, dict[int, Any]] = {}
         self._built: tuple[Hashable, Any] | None = None
-        self._wires: dict[int, tuple[int, torch.dtype]] = {}
+        self._buffers: dict[int, tuple[int, torch.dtype]] = {}
         self._is_multimodal = is_multimodal(transformers_model(model).config)
         self._sharding = mesh.data.host if mesh.layout.shards_weights or mesh.expert.size > 1 else None
 
@@ -63,12 +63,12 @@ class Schedule:
         """
         self._microbatches, self._loss, self._running, self._buckets = microbatches, loss, running, buckets
         self._described = described = [self._describe(index) for index in range(len(microbatches))]
-        self._wires = {stage: buffer_for([each[stage] for each in described]) for stage in described[0]}
-        key = (len(microbatches), *self._wires.items())
+        self._buffers = {stage: buffer_for([each[stage] for each in described]) for stage in described[0]}
+        key = (len(microbatches), *self._buffers.items())
         if self._built is None or self._built[0] != key:
             self._built = (key, self._build(len(microbatches)))
         # torch wants an input and a target to split into micro-batches. Our stages take theirs from `_microbatches`.
-        placeholder = torch.zeros(len(microbatches), device=self._group.wire)
+        placeholder = torch.zeros(len(microbatches), device=self._group.comm_device)
         inputs = [placeholder] if 0 in self._pipeline.stages.own else []
         clock = self._group.clock
         with self._deferred.collecting(buckets) if self._deferred else contextlib.nullcontext():
@@ -119,12 +119,12 @@ class Schedule:
 
     def _build(self, count: int) -> Any:
         def example(cut: int) -> torch.Tensor:
-            size, dtype = self._wires.get(cut, (1, torch.float32))
-            return torch.empty(size, dtype=dtype, device=self._group.wire, requires_grad=cut >= 0)
+            size, dtype = self._buffers.get(cut, (1, torch.float32))
+            return torch.empty(size, dtype=dtype, device=self._group.comm_device, requires_grad=cut >= 0)
 
         # torch's own split of the backward fails where a weight reaches several layers, as T5's position bias does.
         def weights_part() -> None:
-            with carrying_on():
+            with deferring_failure():
                 if self._deferred and self._deferred.on_request and not alarm.is_raised:
                     self._deferred.catch_up()
 
@@ -133,7 +133,7 @@ class Schedule:
                 _StageModule(functools.partial(self._forward, stage), count),
                 stage,
                 self._layout.stages,
-                self._group.wire,
+                self._group.comm_device,
                 input_args=(example(stage - 1),),
                 output_args=(example(stage),),
                 group=self._group.process_group,
@@ -157,28 +157,28 @@ class Schedule:
             return contextlib.nullcontext()
         return self._buckets.last_backward(of_rank=stage == self._pipeline.stages.own[0])
 
-    def _forward(self, stage: int, index: int, wire: torch.Tensor) -> torch.Tensor:
-        with carrying_on():
+    def _forward(self, stage: int, index: int, buffer: torch.Tensor) -> torch.Tensor:
+        with deferring_failure():
             alarm.check()
-            return self._compute(stage, index, wire)
-        size, dtype = (1, torch.float32) if stage == self._pipeline.stages.last else self._wires[stage]
-        return torch.zeros(size, dtype=dtype, device=self._group.wire, requires_grad=True)
+            return self._compute(stage, index, buffer)
+        size, dtype = (1, torch.float32) if stage == self._pipeline.stages.last else self._buffers[stage]
+        return torch.zeros(size, dtype=dtype, device=self._group.comm_device, requires_grad=True)
 
-    def _compute(self, stage: int, index: int, wire: torch.Tensor) -> torch.Tensor:
+    def _compute(self, stage: int, index: int, buffer: torch.Tensor) -> torch.Tensor:
         described = self._described[index]
         # Image towers and hidden states are outputs that a loss may leave unused.
         flagged = self._is_multimodal or self._pipeline.stages.sends_everything
-        received = unpack(described[stage - 1], wire.to(self._device), flagged=flagged) if stage > 0 else {}
+        received = unpack(described[stage - 1], buffer.to(self._device), flagged=flagged) if stage > 0 else {}
         with self._running(index):
             # Copies, since a model that writes into its labels would spoil what other micro-batches keep for backward.
             output = self._pipeline.run_stage(stage, received, map_tensors(torch.clone, self._microbatches[index]))
             if stage == self._pipeline.stages.last:
-                return _reaching(wire, self._loss(index, output).float().view(1).to(self._group.wire))
+                return _reaching(buffer, self._loss(index, output).float().view(1).to(self._group.comm_device))
         description, sent = serialize.describe(output)
         if serialize.sent_specs(description) != serialize.sent_specs(described[stage]):
             raise Unsupported("The shapes between stages depend on the inputs' values; use another axis.")
-        packed = pack(sent, *self._wires[stage], self._device, flagged=flagged).to(self._group.wire)
-        return _reaching(wire, packed) if stage > 0 and (flagged or not packed.grad_fn) else packed
+        packed = pack(sent, *self._buffers[stage], self._device, flagged=flagged).to(self._group.comm_device)
+        return _reaching(buffer, packed) if stage > 0 and (flagged or not packed.grad_fn) else packed
 
 
 @contextlib.contextmanager
@@ -192,9 +192,9 @@ def _unwrapping(*kinds: type[Exception]) -> Iterator[None]:
         raise
 
 
-def _reaching(wire: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
-    """`output`, with a gradient for `wire` even if it does not depend on that: the stage before waits for one."""
-    return output + wire[:0].sum().to(output.dtype)
+def _reaching(buffer: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+    """`output`, with a gradient for `buffer` even if it does not depend on that: the stage before waits for one."""
+    return output + buffer[:0].sum().to(output.dtype)
 
 
 def _form(value: Any) -> Any:
@@ -223,8 +223,8 @@ class _StageModule(nn.Module):
         super().__init__()
         self._forward, self._indices = forward, itertools.cycle(range(count))
 
-    def forward(self, wire: torch.Tensor) -> torch.Tensor:
-        return self._forward(next(self._indices), wire)
+    def forward(self, buffer: torch.Tensor) -> torch.Tensor:
+        return self._forward(next(self._indices), buffer)
 
 
 class _TimedStage(pipelining.PipelineStage):
@@ -256,7 +256,7 @@ class _TimedStage(pipelining.PipelineStage):
             return super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
 
     def backward_maybe_with_nosync(self, backward_type: str, bwd_kwargs: dict, *args: Any, **kwargs: Any) -> Any:
-        with carrying_on():
+        with deferring_failure():
             alarm.check()
             with self.going_backward(self.stage_index, self._microbatch), _unwrapping(Exception):
                 return super().backward_maybe_with_nosync(backward_type, bwd_kwargs, *args, **kwargs)

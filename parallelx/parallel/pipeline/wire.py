@@ -30,16 +30,16 @@ def pack(
     real = (torch.view_as_real(each.resolve_conj()) if each.is_complex() else each for each in sent)
     flat = [tensor.reshape(-1).to(dtype) for tensor in real]
     padding = torch.zeros(size - sum(map(len, flat)), dtype=dtype, device=device)
-    wire = _FlaggedJoin.apply(*flat, padding) if flagged else torch.cat([*flat, padding])
+    buffer = _FlaggedJoin.apply(*flat, padding) if flagged else torch.cat([*flat, padding])
     # A stage whose parameters are all frozen must still take part in the backward.
-    return wire if wire.requires_grad else wire.requires_grad_()
+    return buffer if buffer.requires_grad else buffer.requires_grad_()
 
 
-def unpack(description: Any, wire: torch.Tensor, *, flagged: bool = False) -> Transcript:
+def unpack(description: Any, buffer: torch.Tensor, *, flagged: bool = False) -> Transcript:
     """The inverse of `pack`: rebuild the transcript that `description` describes."""
     sizes = [_length(spec) for spec in serialize.sent_specs(description)]
-    sizes.append(len(wire) - sum(sizes))
-    parts = iter(_FlaggedSplit.apply(wire, sizes) if flagged else wire.split(sizes))
+    sizes.append(len(buffer) - sum(sizes))
+    parts = iter(_FlaggedSplit.apply(buffer, sizes) if flagged else buffer.split(sizes))
     return serialize.restore(description, lambda spec: _restored(next(parts), spec))
 
 
@@ -62,10 +62,10 @@ class _FlaggedSplit(torch.autograd.Function):
     """Splits the vector. Its gradient has a flag for each tensor that got one, at the start of the padding."""
 
     @staticmethod
-    def forward(context: Any, wire: torch.Tensor, sizes: list[int]) -> tuple[torch.Tensor, ...]:
+    def forward(context: Any, buffer: torch.Tensor, sizes: list[int]) -> tuple[torch.Tensor, ...]:
         context.set_materialize_grads(False)
-        context.sizes, context.like = sizes, wire.new_empty(0)
-        return wire.split(sizes)
+        context.sizes, context.like = sizes, buffer.new_empty(0)
+        return buffer.split(sizes)
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor, None]:

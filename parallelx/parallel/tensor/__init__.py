@@ -1,1 +1,1 @@
-"""The tensor axis: layers that compute with a share of their weights."""
+"""The tensor axis: layers that compute with a shard of their weights."""

@@ -62,13 +62,13 @@ class Collectives:
             del _MEANWHILE[self._index]
 
     def copy_to_tensor_ranks(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Identity forward, all-reduce backward: for a replicated tensor that enters code which computes a share.
+        """Identity forward, all-reduce backward: for a replicated tensor that enters code which computes a shard.
 
         Under sequence parallelism that is an all-gather forward and a reduce-scatter backward.
         """
         if isinstance(tensor, LazyTensor):
             if isinstance(tensor, SequenceShard) and isinstance(tensor.partition, TensorPartition) and tensor.is_intact:
-                return tensor.partition.gather_for_shares(tensor.part, tensor.along)
+                return tensor.partition.gather_summing_gradients(tensor.part, tensor.along)
             tensor = tensor.whole()
         return _Copy.apply(tensor, self._index) if tensor.requires_grad and torch.is_grad_enabled() else tensor
 
@@ -85,11 +85,11 @@ class Collectives:
             return SequenceShard.of(partition.reduce_scatter(partial, -2), partition, -2)
         return self.reduce_from_tensor_ranks(partial)
 
-    def gather_from_tensor_ranks(self, share: torch.Tensor, widths: list[int]) -> torch.Tensor:
+    def gather_from_tensor_ranks(self, shard: torch.Tensor, widths: list[int]) -> torch.Tensor:
         """All-gather along the last dim forward, and take this rank's slice of the gradient backward."""
-        if share.requires_grad or torch.compiler.is_compiling():
-            return _Gather.apply(share, self._index, widths, self.rank)
-        return torch.cat(self.group.gather_uneven(share, -1, widths), -1)
+        if shard.requires_grad or torch.compiler.is_compiling():
+            return _Gather.apply(shard, self._index, widths, self.rank)
+        return torch.cat(self.group.gather_uneven(shard, -1, widths), -1)
 
 
 class _Copy(torch.autograd.Function):
@@ -128,10 +128,10 @@ class _Reduce(torch.autograd.Function):
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, share: torch.Tensor, group: int, widths: list[int], rank: int) -> torch.Tensor:
+    def forward(context: Any, shard: torch.Tensor, group: int, widths: list[int], rank: int) -> torch.Tensor:
         _pass_on_missing_gradients(context)
         context.start, context.width, context.group = sum(widths[:rank]), widths[rank], group
-        return _all_gather(share, group, widths)
+        return _all_gather(shard, group, widths)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None, None, None]:

@@ -1,4 +1,4 @@
-"""A greedy token from the ranks' shares of the vocabulary, without gathering the logits."""
+"""A greedy token from the ranks' shards of the vocabulary, without gathering the logits."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +16,8 @@ class LogitShares(LazyTensor):
     widths: list[int]
 
     @classmethod
-    def of(cls, share: torch.Tensor, group: Group, widths: list[int]) -> "LogitShares":
-        lazy = cls.around(share, (*share.shape[:-1], sum(widths)), share.dtype)
+    def of(cls, shard: torch.Tensor, group: Group, widths: list[int]) -> "LogitShares":
+        lazy = cls.around(shard, (*shard.shape[:-1], sum(widths)), shard.dtype)
         lazy.group, lazy.widths = group, widths
         return lazy
 

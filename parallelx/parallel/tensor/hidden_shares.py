@@ -1,7 +1,7 @@
 """Stops a model from computing with a split layer's weight anywhere but in that layer's `forward`.
 
 A plan is proved on the paths that the sketch takes. Another path, such as a kernel that runs only on a GPU, would take
-one rank's share for the whole weight, and leave out the layer's collectives.
+one rank's shard for the whole weight, and leave out the layer's collectives.
 """
 
 import functools
@@ -17,11 +17,11 @@ from parallelx.planning.plan import TensorPlan
 from parallelx.utils.trees import map_tensors, tensors
 
 _METADATA = {"dtype", "device", "shape", "ndim", "layout", "requires_grad", "size", "dim", "numel", "element_size"}
-# With a number for the other operand, these do to a share what they would to the whole.
+# With a number for the other operand, these do to a shard what they would to the whole.
 _IN_PLACE = {"clamp_", "mul_", "div_"}
 
 
-def hide_shares(model: nn.Module, plan: TensorPlan) -> None:
+def hide_shards(model: nn.Module, plan: TensorPlan) -> None:
     """While a block runs, its split layers show their parameters to themselves alone. Likewise the model's others."""
     layers: dict[nn.Module, _Layer] = {}
     cuts = plan.cuts()
@@ -37,7 +37,7 @@ def hide_shares(model: nn.Module, plan: TensorPlan) -> None:
 
 
 class _Layer:
-    """Hides a layer's shares behind attributes of the same names, which its `forward` and hooks see past."""
+    """Hides a layer's shards behind attributes of the same names, which its `forward` and hooks see past."""
 
     def __init__(self, module: nn.Module, name: str, cut: list[str]) -> None:
         self._module, self.is_hidden = module, False
@@ -117,7 +117,7 @@ class _Hidden(torch.Tensor):
             hidden = next(each for each in tensors((args, kwargs)) if isinstance(each, cls))
             raise UserError(
                 f"The model reads {hidden.layer}.{hidden.key} outside that layer's forward, on a path that the planner "
-                "did not see, and would get only this rank's share. Switch that path off, give example inputs that "
+                "did not see, and would get only this rank's shard. Switch that path off, give example inputs that "
                 f"take it, or remove the split of {hidden.layer} from plan.yaml and pass the file as parallel.plan."
             )
         args, kwargs = map_tensors(

@@ -20,7 +20,7 @@ from parallelx.utils.trees import map_tensors
 
 
 def split_layers(model: nn.Module, plan: TensorPlan, collectives: Collectives) -> None:
-    """Make the layers expect their share of the weights, which is loaded separately."""
+    """Make the layers expect their shard of the weights, which is loaded separately."""
     appliers = {"paired": _pair, "experts": _experts, "gathered": _gathered, "embedding": _embedding}
     for split in plan.splits:
         for scope in split.scopes:
@@ -91,10 +91,10 @@ def _gathered(layer: nn.Module, split: Split, collectives: Collectives) -> None:
     forward, widths = layer.forward, split.cuts["weight"].widths
 
     def gathering(input: torch.Tensor) -> torch.Tensor:
-        share = forward(collectives.copy_to_tensor_ranks(input))
+        shard = forward(collectives.copy_to_tensor_ranks(input))
         if not torch.compiler.is_compiling() and collectives.greedy_head is layer and all(widths):
-            return LogitShares.of(share, collectives.group, widths)
-        return collectives.gather_from_tensor_ranks(share, widths)
+            return LogitShares.of(shard, collectives.group, widths)
+        return collectives.gather_from_tensor_ranks(shard, widths)
 
     layer.forward = gathering
 
