@@ -9,9 +9,6 @@ import functools
 import inspect
 import pickle
 import random
-import site
-import sys
-import sysconfig
 import types
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
@@ -26,6 +23,7 @@ from transformers import PreTrainedModel
 from parallelx.data.batch import Batch
 from parallelx.data.joining import join_batches
 from parallelx.errors import UserError
+from parallelx.utils.code import LIBRARY_FOLDERS, is_our_module, is_users_module, names_in
 from parallelx.utils.trees import map_tensors, tensors
 
 STATEFUL = (
@@ -34,7 +32,6 @@ STATEFUL = (
 )
 # A snapshot is taken for every call, so it stays small. Of a longer container only the length is kept.
 _MOST_OBJECTS, _MOST_ITEMS, _MOST_VALUES = 512, 256, 2**16
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _VALUES = (type(None), bool, int, float, complex, str, bytes)
 # Calls the loss with an output and a batch, and takes back what that did. Returns None if the loss has raised.
 TrialCall = Callable[[Any, Batch], Any]
@@ -98,13 +95,13 @@ class LossState:
         if isinstance(value, types.FunctionType):
             return self._take_function(value)
         if isinstance(value, type):
-            return self._take_class(value) if _is_users(value.__module__) else ()
+            return self._take_class(value) if is_users_module(value.__module__) else ()
         if isinstance(value, nn.Module):
             is_model = any(isinstance(each, PreTrainedModel) for each in value.modules())
             return () if is_model else [vars(value), type(value)]
-        if isinstance(value, types.SimpleNamespace) or _is_users(type(value).__module__):
+        if isinstance(value, types.SimpleNamespace) or is_users_module(type(value).__module__):
             members = (
-                item for kind in type(value).__mro__ if _is_users(kind.__module__) for item in vars(kind).items()
+                item for kind in type(value).__mro__ if is_users_module(kind.__module__) for item in vars(kind).items()
             )
             slots = [name for name, each in members if inspect.ismemberdescriptor(each) and hasattr(value, name)]
             return [getattr(value, "__dict__", None), type(value), *(self._take_attribute(value, at) for at in slots)]
@@ -168,13 +165,15 @@ class LossState:
 
     def _take_function(self, function: types.FunctionType) -> Iterable[Any]:
         held = [vars(function), function.__defaults__, function.__kwdefaults__]
-        if function.__code__.co_filename.startswith(_LIBRARIES) or _is_ours(function.__globals__.get("__name__", "")):
+        if function.__code__.co_filename.startswith(LIBRARY_FOLDERS) or is_our_module(
+            function.__globals__.get("__name__", "")
+        ):
             return [vars(function).get("__wrapped__")]
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):
                 held.append(self._take_attribute(cell, "cell_contents"))
         names = function.__globals__
-        for name in _names_in(function.__code__) & names.keys():
+        for name in names_in(function.__code__) & names.keys():
             value = names[name]
             put_back = functools.partial(names.__setitem__, name, value)
             self._parts.append((lambda name=name, value=value: _are_same([names[name]], [value]), put_back))  # type: ignore[misc]
@@ -214,22 +213,6 @@ def _are_same(now: list[Any], before: list[Any]) -> bool:
     return len(now) == len(before) and all(
         one is other or (isinstance(one, _VALUES) and type(one) is type(other) and one == other) for one, other in pairs
     )
-
-
-@functools.cache
-def _names_in(code: types.CodeType) -> frozenset[str]:
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    return frozenset(code.co_names).union(*inner)
-
-
-def _is_ours(module: str) -> bool:
-    return module.startswith("parallelx.")
-
-
-@functools.cache
-def _is_users(module: str) -> bool:
-    file = getattr(sys.modules.get(module), "__file__", None)
-    return module == "__main__" or bool(file and not file.startswith(_LIBRARIES) and not _is_ours(module))
 
 
 @torch.no_grad()
