@@ -55,8 +55,6 @@ class Objective:
             return f"The job was not timed, so it has no {self.name}. Raise measure.repeats, or choose an objective."
         return f"The job has no metric {self.name}. {suggest(self.name, values, 'objective={}')}"
 
-    trouble = why_missing
-
     @staticmethod
     def _values(result: Result) -> dict[str, float]:
         values = {name: metric(result, name) for name in result.metrics}

@@ -1,4 +1,4 @@
-"""A multirun's folder: which of its jobs have finished, so that an interrupted sweep resumes where it stopped."""
+"""Sweeps: which of a multirun's jobs have finished, so that it can resume, and the objective that each returns."""
 
 import fcntl
 import functools

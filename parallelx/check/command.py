@@ -17,7 +17,9 @@ from parallelx.check.folder import RecordFolder
 from parallelx.check.keeper import DONE, STOP, STOPPED
 from parallelx.utils.redaction import redact, remember_secrets
 
-_LAST_BYTES, _LAST_LINES, _LONGEST_LINE = 2**18, 30, 400
+_LAST_BYTES = 2**18
+_LAST_LINES = 30
+_LONGEST_LINE = 400
 # What torchrun and DeepSpeed's launcher print once a rank has died would push the rank's own error out.
 _LAUNCHER_SUMMARY = re.compile(
     r"^.*(Sending process \d+ closing signal|failed \(exitcode:|Killing subprocess \d+)", re.M

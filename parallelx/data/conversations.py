@@ -4,8 +4,7 @@ import itertools
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from parallelx.data.fields import BadRow, field_text
-from parallelx.data.marks import refuse_training_marks
+from parallelx.data.fields import BadRow, field_text, refuse_training_marks
 from parallelx.data.messages import MEDIA_FIELDS, Message, parsed, plain, read_messages, read_object, read_tools
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")

@@ -11,9 +11,8 @@ from typing import Any, Literal
 
 from parallelx.config.schema import DataConfig
 from parallelx.data.conversations import CONVERSATION_COLUMNS, Conversation, is_conversation, read_conversation
-from parallelx.data.fields import BadRow, field_text, field_value, type_name
+from parallelx.data.fields import BadRow, field_text, field_value, refuse_training_marks, type_name
 from parallelx.data.folders import Medium
-from parallelx.data.marks import refuse_training_marks
 from parallelx.data.sources import UNLABELLED, Prompts, Source
 from parallelx.data.text_files import Row
 from parallelx.errors import UserError, first_line

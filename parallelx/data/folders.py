@@ -137,8 +137,9 @@ def _parsed(name: str, pattern: re.Pattern, splits: dict[str, str]) -> _Name:
     name = name.lower()
     if not (matches := list(pattern.finditer(name))):
         return _Name("", tuple(words(name)))
-    word, before, after = matches[-1][1], words(name[: matches[-1].start()]), words(name[matches[-1].end() :])
-    return _Name(splits.get(word, word), (*before, *after), is_at_an_end=not (before and after))
+    last = matches[-1]
+    before, after = words(name[: last.start()]), words(name[last.end() :])
+    return _Name(splits.get(last[1], last[1]), (*before, *after), is_at_an_end=not (before and after))
 
 
 def _split_marks(paths: list[list[_Name]], named: Collection[str]) -> set[_Name]:

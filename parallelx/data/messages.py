@@ -4,8 +4,7 @@ import json
 import re
 from typing import Any
 
-from parallelx.data.fields import BadRow, field_text, has_surrogate, type_name
-from parallelx.data.marks import is_learned
+from parallelx.data.fields import BadRow, field_text, has_surrogate, is_learned, type_name
 
 Message = dict[str, Any]
 

@@ -6,7 +6,10 @@ from parallelx.data.batch import IGNORED_LABEL, ModelInputs
 
 
 def pack(rows: list[list[dict[str, torch.Tensor]]], pad_token_id: int) -> ModelInputs:
-    """A batch of these rows of documents. It has no attention mask: the padding is one more document."""
+    """A batch with several documents in each row, which transformers keeps apart by their restarting positions.
+
+    It has no attention mask: the padding is one more document.
+    """
     lengths = [sum(len(document["input_ids"]) for document in row) for row in rows]
     batch: dict[str, list[torch.Tensor]] = {"input_ids": [], "position_ids": [], "labels": []}
     for row, length in zip(rows, lengths, strict=True):

@@ -102,7 +102,8 @@ class _Started(BaseException):
 
 def _fitted(model: Any, medium: SyntheticMedium, ordinary_token: int) -> SyntheticMedium | None:
     """`medium` with the number of placeholders that the model accepts: that of the vectors which a tower gave."""
-    decoder, width = model.get_decoder(), model.config.get_text_config().hidden_size
+    decoder = model.get_decoder()
+    width = model.config.get_text_config().hidden_size
     if not medium.inputs or not next(iter(medium.inputs.values())).is_floating_point() or decoder is model:
         return None
     counts: list[int] = []

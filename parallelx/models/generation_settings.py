@@ -70,9 +70,9 @@ def generation_notes(settings: GenerationConfig, folder: Path, task: TaskConfig,
         )
     replaced = {name: value for name, value in _replaced(settings, task, new_tokens).items() if value[0] is not None}
     if replaced:
-        theirs = {name: value for name, (value, _) in replaced.items()}
+        stored = {name: value for name, (value, _) in replaced.items()}
         fixes = " ".join(f"task.{key}={str(value).lower()}" for value, key in replaced.values())
-        notes.append(f"The checkpoint's {_listed(theirs)} not followed: the task's settings come first. Set {fixes}.")
+        notes.append(f"The checkpoint's {_listed(stored)} not followed: the task's settings come first. Set {fixes}.")
     if shadowed := _shadowed(settings, folder):
         notes.append(
             f"In config.json, {_listed(shadowed)} not followed: transformers reads generation_config.json alone "

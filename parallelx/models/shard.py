@@ -22,7 +22,7 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Shard:
-    """What a rank stores of a tensor of `shape`: the box `stored` of the share that `cut` gives tensor rank `rank`."""
+    """What a rank stores of a tensor of `shape`: the box `stored` of the slice that `cut` gives tensor rank `rank`."""
 
     shape: tuple[int, ...]
     stored: Chunk
@@ -31,24 +31,24 @@ class Shard:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, share: torch.Tensor, cut: Cut | None = None, rank: int = 0) -> "Shard":
-        """The shard that shares its memory with `share`, which may be a DTensor on any mesh."""
-        shape = list(share.shape)
+    def of(cls, tensor: torch.Tensor, cut: Cut | None = None, rank: int = 0) -> "Shard":
+        """The shard that is a view of `tensor`: a tensor rank's slice, which may be a DTensor on any mesh."""
+        shape = list(tensor.shape)
         if cut:
             shape[cut.dim] = cut.size
-        if isinstance(share, DTensor):
-            (place,) = share.__create_chunk_list__()
-            return cls(tuple(shape), Chunk(tuple(place.offsets), share.to_local().detach()), cut, rank)
-        return cls(tuple(shape), Chunk((0,) * share.ndim, share.detach()), cut, rank)
+        if isinstance(tensor, DTensor):
+            (place,) = tensor.__create_chunk_list__()
+            return cls(tuple(shape), Chunk(tuple(place.offsets), tensor.to_local().detach()), cut, rank)
+        return cls(tuple(shape), Chunk((0,) * tensor.ndim, tensor.detach()), cut, rank)
 
     def from_row(self, first: int, rows: int) -> "Shard":
-        """The same values, where the share starts at row `first` of a tensor that has `rows`."""
+        """The same values, where the slice starts at row `first` of a tensor that has `rows`."""
         offsets, values = self.stored
         return Shard((rows, *self.shape[1:]), Chunk((first + offsets[0], *offsets[1:]), values), self.cut, self.rank)
 
-    def copy_from(self, share: torch.Tensor) -> None:
-        """Take its values from all of the tensor rank's share."""
-        self.stored.values.copy_(self.stored.within(share))
+    def copy_from(self, tensor: torch.Tensor) -> None:
+        """Take its values from the tensor rank's whole slice."""
+        self.stored.values.copy_(self.stored.within(tensor))
 
     def chunks(self, *, disjoint: bool = False) -> list[Chunk]:
         """Its boxes of the whole tensor, as views. With `disjoint`, less what an earlier tensor rank holds too."""

@@ -26,7 +26,8 @@ def whole_model(spec: ModelSpec, dtype: torch.dtype) -> PreTrainedModel:
         read = (initial_weights(spec, missing) if missing else {}).__getitem__
     else:
         model = spec.meta_model(dtype)
-        missing, read = set(aliases(model)), RandomWeights(model, spec.seed).read
+        missing = set(aliases(model))
+        read = RandomWeights(model, spec.seed).read
     for name, names in aliases(model).items():
         if name in missing:
             assign(model, names, read(name).to(model.get_parameter(name).dtype))

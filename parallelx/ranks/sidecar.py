@@ -23,15 +23,15 @@ class Sidecar:
 
     def __init__(self, name: str, work: Callable[[Iterator[Any]], Iterator[Any]]) -> None:
         self._name = name
-        self._connection, theirs = Pipe()
+        self._connection, child_end = Pipe()
         self._pid = os.fork()
         if self._pid == 0:
             try:
                 self._connection.close()
-                _serve(theirs, work)
+                _serve(child_end, work)
             finally:
                 os._exit(0)
-        theirs.close()
+        child_end.close()
 
     def send(self, request: Any) -> None:
         # Connection.send would move tensors into shared memory.

@@ -46,13 +46,14 @@ def compare_with_baseline(groups: Sequence[Ranking], baseline: Sequence[Result],
     seen: set[int] = set()
     for group in groups:
         for entry in group.entries:
-            name, wanted = f"{group.title} {entry.label}", settings(entry.result)
+            wanted = settings(entry.result)
             candidates = earlier[entry.job.model, entry.job.setup]
             exact = [old for old, config in candidates if config == wanted]
             matches = exact or [old for old, config in candidates if agree(wanted, config)]
             seen.update(map(id, matches))
             changes.matched += bool(matches)
-            changes.rows.append(row := Comparison(name, matches, entry.result))
+            row = Comparison(f"{group.title} {entry.label}", matches, entry.result)
+            changes.rows.append(row)
             _compare_verdicts(entry.result, matches, row)
             _compare_speeds(entry.result, matches, tolerance, row)
     missing = {JobLabels.of(result).name: result for result in baseline if id(result) not in seen}

@@ -136,9 +136,12 @@ def settings(result: Result) -> dict[str, Any]:
     """The config as `section.key` and value, without bookkeeping."""
     flat: dict[str, Any] = {}
     for name, section in result.config.items():
-        if name not in BOOKKEEPING_SECTIONS:
-            is_section = isinstance(section, dict)
-            flat |= {f"{name}.{key}": value for key, value in section.items()} if is_section else {name: section}
+        if name in BOOKKEEPING_SECTIONS:
+            continue
+        if isinstance(section, dict):
+            flat |= {f"{name}.{key}": value for key, value in section.items()}
+        else:
+            flat[name] = section
     return flat
 
 

@@ -14,9 +14,8 @@ from parallelx.reporting import text
 from parallelx.reporting.labels import metric, setting
 from parallelx.reporting.ranking import Ranking, RankingEntry, group_results
 from parallelx.reporting.terminal import short_path
-from parallelx.reporting.wandb_privacy import shareable
 from parallelx.reporting.wandb_run import check_row
-from parallelx.reporting.wandb_session import RunLink, call_quietly, client_settings, explain, has_key
+from parallelx.reporting.wandb_session import RunLink, call_quietly, client_settings, explain, has_key, shareable
 from parallelx.result import Result
 
 PUBLISH_SECONDS = 120.0

@@ -18,8 +18,15 @@ from parallelx.config.schema import WandbConfig
 from parallelx.reporting.labels import JobLabels, finite, listed_output, speedup
 from parallelx.reporting.terminal import short_path
 from parallelx.reporting.text import one_line, printable
-from parallelx.reporting.wandb_privacy import shareable
-from parallelx.reporting.wandb_session import LINK_FILE, RunLink, call_quietly, client_settings, explain, has_key
+from parallelx.reporting.wandb_session import (
+    LINK_FILE,
+    RunLink,
+    call_quietly,
+    client_settings,
+    explain,
+    has_key,
+    shareable,
+)
 from parallelx.result import TIMELINE_NAME, Check, RankProfile, Result, Stepped, TrainStep, Verification
 from parallelx.utils.redaction import redact
 

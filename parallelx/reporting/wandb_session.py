@@ -1,6 +1,7 @@
-"""What W&B runs and W&B Reports share: a quiet client, a deadline, and the link from a folder to its run."""
+"""What W&B runs and Reports share: a quiet client with a deadline, a folder's link to its run, and what may be sent."""
 
 import contextlib
+import dataclasses
 import io
 import json
 import os
@@ -16,11 +17,16 @@ from pydantic import TypeAdapter
 from pydantic.dataclasses import dataclass
 
 from parallelx.errors import first_line
+from parallelx.reporting.labels import setting
 from parallelx.reporting.text import one_line
-from parallelx.result import write_atomically
+from parallelx.result import Result, write_atomically
+from parallelx.utils.redaction import redact
 
 LINK_FILE = Path("wandb", "run.json")
 Value = TypeVar("Value")
+_WITHHELD = "The reason may quote the data, so it is only in result.json."
+# A classifier's classes are read from the data.
+_CLASS_NAMES = ("id2label", "label2id")
 
 
 @dataclass(frozen=True)
@@ -90,3 +96,27 @@ def has_key() -> bool:
 def explain(error: BaseException) -> str:
     """The first line of an error, without anything as long and unbroken as a key."""
     return one_line(first_line(re.sub(r"[A-Za-z0-9_]{40,}", "***", str(error))) or type(error).__name__, 160)
+
+
+def shareable(result: Result, *, with_data: bool) -> Result:
+    """A copy of `result` for W&B: never a secret, and by default no text that may come from the user's data.
+
+    Any library may quote a row in an exception, so the reason stays only for `fail`, where parallelx has worded it.
+    """
+    if with_data or not _reads_data(result):
+        return redact(result)
+    reason = _WITHHELD if result.verdict in ("error", "unsupported") else result.reason
+    config = _without_classes(result.config)
+    return redact(dataclasses.replace(result, reason=reason, config=config, output={}, notes=[], traceback=None))
+
+
+def _reads_data(result: Result) -> bool:
+    """Whether the job has a data set, or runs a script or task of the user's own, which may read anything."""
+    has_own_task = not str(setting(result, "task._target_") or "parallelx.").startswith("parallelx.")
+    return has_own_task or any(setting(result, key) for key in ("data.path", "data.eval_path", "task.script"))
+
+
+def _without_classes(section: Any) -> Any:
+    if not isinstance(section, dict):
+        return section
+    return {key: _without_classes(value) for key, value in section.items() if key not in _CLASS_NAMES}

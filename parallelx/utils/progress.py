@@ -28,10 +28,10 @@ def report(text: str | None = None) -> None:
     _listener(text)
 
 
-def tell(news: object) -> None:
+def tell(update: object) -> None:
     """Pass plain data, such as a step's loss, to whoever started the job."""
     if _listener:
-        _listener(news)
+        _listener(update)
 
 
 def is_due() -> bool:

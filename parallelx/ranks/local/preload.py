@@ -1,5 +1,6 @@
 """Imported once by the fork server, so that no process forked from it has to."""
 
+# ruff: noqa: F401
 import contextlib
 import importlib
 import os
@@ -8,21 +9,15 @@ import os
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
-import numpy.ctypeslib  # noqa: F401
-import omegaconf._impl  # noqa: F401
+import numpy.ctypeslib
+import omegaconf._impl
 import torch._dynamo
-import torch.utils.serialization.config  # noqa: F401
-from transformers import AutoModel, PreTrainedTokenizerFast, masking_utils, modeling_layers  # noqa: F401
+import torch.utils.serialization.config
+from transformers import AutoModel, PreTrainedTokenizerFast, masking_utils, modeling_layers
 
-from parallelx.backends import torch as torch_backend  # noqa: F401
-from parallelx.jobs.phases import (
-    baseline,  # noqa: F401
-    judge,  # noqa: F401
-    prepare,  # noqa: F401
-    rank,  # noqa: F401
-    reference,  # noqa: F401
-)
-from parallelx.tasks import checkpoint, hybrid  # noqa: F401
+from parallelx.backends import torch as torch_backend
+from parallelx.jobs.phases import baseline, judge, prepare, rank, reference
+from parallelx.tasks import checkpoint, hybrid
 from parallelx.utils.lazy import compute_for_autograd_functions
 
 # This looks through the objects that exist, which the server is about to hide from the garbage collector.
