@@ -39,6 +39,12 @@ class Check:
     # Set if a forward differs: `where` is then one of the model's outputs, or the first module that is wrong.
     where_kind: Literal["output", "module"] | None = None
 
+    def failure(self) -> str:
+        """A sentence that says how it failed."""
+        size = f" ({self.error:.2g}, limit {self.limit:.2g})" if self.error is not None and self.limit else ""
+        ending = f": {self.detail}." if self.detail else "."
+        return f"The check of {self.name} failed{size} at {self.where}{ending}"
+
 
 @dataclass
 class Coverage:
@@ -270,12 +276,9 @@ class Result:
         """Let a check that failed decide the verdict, whatever went wrong afterwards."""
         failed = next((check for check in self.checks if not check.passed), None)
         if failed and self.verdict != "fail":
-            self.notes += [self.reason] if self.reason else []
-            size = (
-                f" ({failed.error:.2g}, limit {failed.limit:.2g})" if failed.error is not None and failed.limit else ""
-            )
-            ending = f": {failed.detail}." if failed.detail else "."
-            self.verdict, self.reason = "fail", f"The check of {failed.name} failed{size} at {failed.where}{ending}"
+            if self.reason:
+                self.notes.append(self.reason)
+            self.verdict, self.reason = "fail", failed.failure()
 
     def to_dict(self) -> dict[str, Any]:
         record = asdict(self)

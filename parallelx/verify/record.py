@@ -85,11 +85,13 @@ class Recorder:
         stores: bool = True,
         data_rank: int = 0,
         stage: int = 0,
-        with_backward: bool = True,
         watch: Watcher = as_it_is,
     ) -> None:
         self._watch = watch
-        self._model, self._stores, self._with_backward = model, stores, with_backward
+        self._model = model
+        self._stores = stores
+        # Whether the gradients that come back to the modules are recorded too.
+        self.with_backward = True
         self._modules = {name: module for name, module in model.named_modules() if modules(name)}
         self._routers = [name for name in routing_modules(model) if routers(name)]
         self.recording = Recording(TensorFile(path), data_rank, stage)
@@ -171,11 +173,8 @@ class Recorder:
         whole, own = watched.values(), watched.own
         call = ModuleCall(time.time_ns(), None if whole is None else self._value_within_budget(whole))
         self._open.modules.setdefault(name, []).append(call)
-        if (
-            value is None
-            or own is None
-            or not (name and self._with_backward and own.requires_grad and torch.is_grad_enabled())
-        ):
+        records_gradient = name and self.with_backward and torch.is_grad_enabled()
+        if value is None or own is None or not (records_gradient and own.requires_grad):
             return None
         whole_gradient = watched.gradient
 

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from parallelx.check.replay.findings import Findings
-from parallelx.check.replay.recorded import MicroBatch
+from parallelx.check.replay.findings import ScriptFindings
+from parallelx.check.replay.recorded import RecordedMicroBatch
 from parallelx.check.replay.suspects import Fit, diagnose
 from parallelx.check.replay.weighting import Weighting, normalised
 
@@ -16,12 +16,12 @@ RANKS, ACCUMULATION = 2, 3
 def diagnosed(targets, in_script, *, kept=lambda batch: 1.0, carried=0.0, noise=0.0):
     generator = torch.Generator().manual_seed(sum(targets))
     *own, earlier, rounding = torch.randn(len(targets) + 2, 4096, generator=generator, dtype=torch.float64)
-    batches = [MicroBatch(None, *divmod(at, ACCUMULATION), None) for at in range(len(targets))]
+    batches = [RecordedMicroBatch(None, *divmod(at, ACCUMULATION), None) for at in range(len(targets))]
     weighting = Weighting(batches, RANKS, 1.0, targets, normalised(targets), in_script)
     ours = sum(each * weight * kept(batch) for each, weight, batch in zip(own, in_script, batches, strict=True))
     ours = ours + carried * earlier + noise * ours.std() * rounding
     parts = [each * weight for each, weight in zip(own, weighting.expected, strict=True)]
-    findings = Findings()
+    findings = ScriptFindings()
     diagnose(Fit.of(parts, ours, earlier), weighting, findings)
     return set(findings.diagnoses)
 

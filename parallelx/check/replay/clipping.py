@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 
 from parallelx.check.record import Clip, Step
-from parallelx.check.replay.findings import Findings
+from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.recorded import RecordedStep
 from parallelx.verify.distance import norm_of
 from parallelx.verify.pieces import Reader
@@ -36,7 +36,7 @@ def readers(step: Step, names: Mapping[str, str], *, clipped: bool) -> dict[str,
     return {own: functools.partial(read, name) for own, name in names.items() if step.parameters[name].gradient}  # type: ignore[misc]
 
 
-def check_clipping(step: RecordedStep, findings: Findings) -> bool:
+def check_clipping(step: RecordedStep, findings: ScriptFindings) -> bool:
     """Check each clipping's norm, and return whether the gradients from before it can be recovered.
 
     Call it only if the ranks have equal gradients.
@@ -65,7 +65,7 @@ def check_clipping(step: RecordedStep, findings: Findings) -> bool:
     return True
 
 
-def _check_norm(step: RecordedStep, clip: Clip, limit: float, findings: Findings) -> None:
+def _check_norm(step: RecordedStep, clip: Clip, limit: float, findings: ScriptFindings) -> None:
     assert clip.norm is not None
     earlier = step.first.clips[: step.first.clips.index(clip)]
     norms = []
@@ -85,19 +85,17 @@ def _check_norm(step: RecordedStep, clip: Clip, limit: float, findings: Findings
     findings.add(check, step.number, is_explained=is_scaled)
 
 
-def clamped(step: Step, names: Mapping[str, str], gradients: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
-    """The plain model's gradients, with any clipping of values that the script does."""
+def value_limits(step: Step, names: Mapping[str, str]) -> dict[str, float]:
+    """The limit to which the script clips each parameter's values, by the model's name for the parameter."""
     limits = {name: clip.limit for clip in step.clips if clip.norm is None for name in clip.names}
-    if not limits:
-        return gradients
-    return {own: each.clamp(-(limit := limits.get(names[own], math.inf)), limit) for own, each in gradients.items()}
+    return {own: limits[name] for own, name in names.items() if name in limits}
 
 
-def clipped_by_hand(step: Step, true_norm: float, own_norm: float) -> float | None:
-    """The limit, if the gradients were shortened to a round norm by code that we do not see."""
-    if step.clips or not 0 < own_norm < true_norm:
+def limit_of_own_clipping(step: Step) -> float | None:
+    """The gradients' norm, if that is so round a number that the script's own code must have clipped them to it."""
+    if step.clips:
         return None
     values = (gradient(step, name, clipped=True) for name, each in step.parameters.items() if each.update)
     norm = math.hypot(*(norm_of(each) for each in values if each is not None))
     limit = float(f"{norm:.2g}")
-    return limit if math.isclose(norm, limit, rel_tol=2e-5) else None
+    return limit if norm and math.isclose(norm, limit, rel_tol=2e-5) else None

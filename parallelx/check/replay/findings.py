@@ -1,10 +1,9 @@
-"""What the replay has found so far, and the faults that it knows by name."""
+"""The faults that scripts are known to have, and the findings that name them."""
 
-import dataclasses
 from dataclasses import dataclass, field
 
-from parallelx.result import Check, Coverage, LayerError, Result, TrainStep
-from parallelx.verify.training import over_steps
+from parallelx.result import Check, Result, TrainStep
+from parallelx.verdict.findings import Findings
 
 # Each fault's usual fix. One that is listed earlier is reported first, since it may be the cause of later ones.
 FIXES = {
@@ -38,25 +37,26 @@ FIXES = {
     "mean of means": "multiply each micro-batch's loss by its share of the step's targets on all ranks, and by the "
     "number of ranks; Trainer does. To accept it as it is, pass --accept-mean-of-means.",
 }
-_ORDER = ("first weights", "rows", "outputs", "routing", "loss", "gradients", "gradient norm", "weights", "replicas")
+_ORDER = (
+    *("first weights", "rows", "outputs", "routing", "gradients", "gradient norm", "loss"),
+    *("weights", "optimizer state", "replicas"),
+)
 
 
 @dataclass
-class Findings:
-    checks: list[Check] = field(default_factory=list)
+class ScriptFindings(Findings):
+    """The judge's findings, with the known faults that explain its failures."""
+
     # What was seen, under the name of the fault.
     diagnoses: dict[str, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    layers: list[LayerError] = field(default_factory=list)
+    # The failed checks that the diagnoses account for.
+    explained: list[Check] = field(default_factory=list)
     steps: dict[int, TrainStep] = field(default_factory=dict)
-    coverage: Coverage = field(default_factory=Coverage)
-    _explained: set[int] = field(default_factory=set)
 
     def add(self, check: Check, step: int | None = None, *, is_explained: bool = False) -> None:
-        if step and not check.passed:
-            check.detail = f"in step {step}" + (f", {check.detail}" if check.detail else "")
-        self.checks.append(check)
-        self._explained |= {id(check)} if is_explained else set()
+        super().add(check, step)
+        if is_explained:
+            self.explained.append(check)
 
     def diagnose(self, fault: str, seen: str) -> None:
         """Record a known fault. If several steps show it, the first one's description is kept."""
@@ -68,35 +68,19 @@ class Findings:
         self.add(Check(name, False, None, None, where, fault), step, is_explained=True)
         self.diagnose(fault, seen)
 
-    def note(self, note: str) -> None:
-        self.notes += [note] if note not in self.notes else []
-
     def step(self, number: int) -> TrainStep:
         return self.steps.setdefault(number, TrainStep(number, None, None))
 
-    def note_resolution(self, kind: str, limit: float) -> None:
-        smallest = self.coverage.smallest_fault
-        smallest[kind] = min(limit, smallest.get(kind) or limit)
-
     def conclude(self, result: Result) -> None:
-        """Give `result` one check of each name, and a verdict if any of them failed."""
-        named = ([check for check in self.checks if check.name == name] for name in _ORDER)
-        result.checks = [over_steps(checks) for checks in named if checks]
-        result.layers, result.steps, result.coverage = self.layers, list(self.steps.values()), self.coverage
-        result.notes += self.notes + self.coverage.notes()
-        found = [
-            {"fault": name, "seen": self.diagnoses[name], "fix": FIXES[name]}
-            for name in FIXES
-            if name in self.diagnoses
+        """The reason for a failure is the diagnoses, and then the first failed check that they do not explain."""
+        super().conclude(result)
+        result.checks.sort(key=lambda check: _ORDER.index(check.name))
+        result.steps = list(self.steps.values())
+        found = [name for name in FIXES if name in self.diagnoses]
+        result.output["diagnoses"] = [
+            {"fault": name, "seen": self.diagnoses[name], "fix": FIXES[name]} for name in found
         ]
-        result.output["diagnoses"] = found
-        if result.verdict == "pass":
-            result.refuse_undecided(result.checks)
-        others = [check for check in self.checks if not check.passed and id(check) not in self._explained]
-        if not others and not found:
-            return
-        unexplained = dataclasses.replace(result, checks=others, reason=None)
-        unexplained.conclude()
-        lines = [f"{each['fault'].capitalize()}: {each['seen']}\nFix: {each['fix']}" for each in found]
-        result.notes += [result.reason] if result.reason else []
-        result.verdict, result.reason = "fail", "\n".join(filter(None, [*lines, unexplained.reason]))
+        if result.verdict == "fail":
+            lines = [f"{name.capitalize()}: {self.diagnoses[name]}\nFix: {FIXES[name]}" for name in found]
+            others = [check for check in self.comparisons if not check.passed and check not in self.explained]
+            result.reason = "\n".join(lines + [check.failure() for check in others[:1]])

@@ -7,7 +7,7 @@ from typing import Any
 from parallelx.check.folder import RecordFolder
 from parallelx.check.replay import ranks
 from parallelx.check.replay.clipping import check_clipping
-from parallelx.check.replay.findings import Findings
+from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.model import ModelJudge
 from parallelx.check.replay.recorded import RecordedStep
 from parallelx.check.replay.updates import check_stale_parameters, check_updates, check_updates_persist
@@ -21,19 +21,21 @@ from parallelx.utils.vector_math import settle_kernels
 def judge(folder: RecordFolder, steps: int) -> Result:
     """Replay the first `steps` recorded steps. A failed check gives `fail`, even if the replay cannot go on."""
     settle_kernels()
-    statuses, result, findings = folder.statuses(), Result("pass"), Findings()
+    statuses = folder.statuses()
+    result, findings = Result("pass"), ScriptFindings()
     recorded = [RecordedStep.load(folder, number, len(statuses)) for number in range(1, steps + 1)]
     try:
         _describe(recorded, result, findings)
         _replay(recorded, folder, findings)
     except Unsupported as error:
-        result.verdict, result.reason = "unsupported", str(error)
+        findings.undecided = error
     except Exception as error:
         result.verdict, result.reason = "error", f"The replay failed ({type(error).__name__}: {first_line(error)})."
         result.traceback = traceback.format_exc()
     if steps < folder.settings.steps:
         reasons = [each.end.reason for each in statuses.values() if each.end and each.end.reason]
-        reasons += filter(None, [folder.read("stopped")])
+        if stopped := folder.read("stopped"):
+            reasons.append(stopped)
         why = f"was stopped because {reasons[0]}" if reasons else "ended"
         findings.note(f"Only {count(steps, 'step')} could be watched: the script {why}.")
     if steps == 1:
@@ -42,7 +44,7 @@ def judge(folder: RecordFolder, steps: int) -> Result:
     return result
 
 
-def _replay(steps: list[RecordedStep], folder: RecordFolder, findings: Findings) -> None:
+def _replay(steps: list[RecordedStep], folder: RecordFolder, findings: ScriptFindings) -> None:
     for step in steps:
         ranks.check_same_models(step)
     judges = {}
@@ -53,9 +55,10 @@ def _replay(steps: list[RecordedStep], folder: RecordFolder, findings: Findings)
         if not all(ranks.check_tensor_ranks_rows(step, index, findings) for step in own):
             return
         ranks.check_rows(own, index, findings)
-    has_replicas, sound = len(steps[0].ranks) > 1, []
+    has_replicas = len(steps[0].ranks) > 1
     if has_replicas and not ranks.check_first_weights(steps[0], findings):
         return
+    sound = []
     for step in steps:
         agree = not has_replicas or ranks.check_gradients_agree(step, findings)
         are_known = agree and check_clipping(step, findings)
@@ -72,7 +75,7 @@ def _replay(steps: list[RecordedStep], folder: RecordFolder, findings: Findings)
         each.finish()
 
 
-def _describe(steps: list[RecordedStep], result: Result, findings: Findings) -> None:
+def _describe(steps: list[RecordedStep], result: Result, findings: ScriptFindings) -> None:
     step = steps[0]
     models = {index: model for each in steps for index, model in each.first.models.items()}
     index = min(step.first.models)

@@ -1,25 +1,40 @@
 """The verdict on one model's forward and backward in each step."""
 
 import math
+import traceback
 from pathlib import Path
 
 from parallelx.check.folder import Settings
 from parallelx.check.record import Call
-from parallelx.check.replay.findings import Findings
-from parallelx.check.replay.gradients import GradientJudge
-from parallelx.check.replay.outputs import check_outputs
-from parallelx.check.replay.passes import Passes, PlainRun
-from parallelx.check.replay.plain import changed_buffer, check_structure, meta_model, take_shapes, untied
-from parallelx.check.replay.recorded import MicroBatch, RecordedStep
+from parallelx.check.replay.findings import ScriptFindings
+from parallelx.check.replay.gradients import GradientDiagnosis
+from parallelx.check.replay.plain import (
+    ScriptModel,
+    changed_buffer,
+    check_structure,
+    meta_model,
+    script_reference,
+    take_shapes,
+    untied,
+)
+from parallelx.check.replay.recorded import RecordedMicroBatch, RecordedStep
+from parallelx.check.replay.step_record import step_record
 from parallelx.check.replay.weighting import Weigher, Weighting
-from parallelx.errors import Unsupported
+from parallelx.errors import Unsupported, first_line
+from parallelx.result import Check
+from parallelx.verdict.findings import Findings
+from parallelx.verdict.judge import Judge, StepVerdict, run_judge
+from parallelx.verdict.record.step import StepRecord
+from parallelx.verdict.reference.reference import Reference
+from parallelx.verdict.replay import Replayer
+from parallelx.verify.distance import norm_of
 
 
 class ModelJudge:
     """Checks one of the script's models. `steps` are those in which it trains."""
 
     def __init__(
-        self, index: int, steps: list[RecordedStep], settings: Settings, findings: Findings, folder: Path
+        self, index: int, steps: list[RecordedStep], settings: Settings, findings: ScriptFindings, folder: Path
     ) -> None:
         self._index, self._steps, self._findings, self._folder = index, steps, findings, folder
         self._settings = settings
@@ -51,30 +66,52 @@ class ModelJudge:
             self._check_calls_without_backward()
 
     def check_step(self, step: RecordedStep, *, gradients_are_known: bool) -> None:
-        """Compare a step's outputs with the plain ones and, if they pass and `gradients_are_known`, its gradients."""
+        """Have the judge compare a step with one device's, and diagnose what it finds."""
         batches, findings = self._counted(step), self._findings
         if not batches:
             raise Unsupported(f"In step {step.number}, no backward reached the outputs of {self._model.name}.")
         if missing := next((batch.call.missing for batch in batches if batch.call.missing), None):
             raise Unsupported(f"The model is given {missing}, which cannot be recorded.")
         weighting = self._weigher.weigh(step, batches)
-        passes = Passes(self._meta, self._index, step, weighting, self._folder)
-        runs = passes.run()
-        self._note_losses(step, weighting, runs[1])
-        forward = [check_outputs(passes, weighting.batches, runs, self._model, findings), passes.routing(*runs)]
-        for check in filter(None, forward):
-            findings.add(check, step.number)
-        if gradients_are_known and all(check.passed for check in filter(None, forward)):
-            earlier = next((each for each in reversed(self._steps) if each.number < step.number), None)
-            GradientJudge(self._index, step, earlier, weighting, passes, runs, findings).check()
-        if passes.replayer.has_relu_flips:
-            findings.note("Rounding could flip a ReLU, so the limits on gradients are loose.")
+        record = step_record(step, self._index, weighting, has_gradients=gradients_are_known)
+        factors = (self._model.setup.layout.get("tensor", 1), weighting.data_ranks)
+        found, verdict, replayer = _judged(
+            record, script_reference(self._meta, self._index, step, factors, self._folder)
+        )
+        self._note_numbers(step, weighting, record, verdict)
+        failed = [check for check in found.comparisons if not check.passed]
+        try:
+            # Wrong outputs account for any gradients.
+            if verdict.gradients and all(check.name in ("gradients", "loss") for check in failed):
+                earlier = next((each for each in reversed(self._steps) if each.number < step.number), None)
+                diagnosis = GradientDiagnosis(
+                    self._index, step, earlier, weighting, record, verdict, replayer, findings
+                )
+                if diagnosis.run(verdict.gradients):
+                    failed = [check for check in failed if check.name != "gradients"]
+            if failed:
+                self._refuse_if_altered(failed[0])
+        except Unsupported:
+            found.comparisons = [check for check in found.comparisons if check.passed]
+            raise
+        finally:
+            findings.merge(found)
 
     def finish(self) -> None:
         if self._has_unequal_targets is False:
             self._findings.note("All micro-batches had equally many targets, so a mean of means would not have shown.")
 
-    def _counted(self, step: RecordedStep) -> list[MicroBatch]:
+    def _refuse_if_altered(self, check: Check) -> None:
+        """A failure may come from the script's own hooks."""
+        if self._model.altered:
+            size = f" by {check.error:.2g}" if check.error else ""
+            raise Unsupported(
+                f"The script has put a hook or its own forward on {self._model.altered[0]}, which a plain model lacks, "
+                f"and the two differ{size} in {check.name}, at {check.where}. Make the change in a subclass, which can "
+                "be built."
+            )
+
+    def _counted(self, step: RecordedStep) -> list[RecordedMicroBatch]:
         """The micro-batches that count in the step's gradient.
 
         One whose gradient is cleared again is left out as a warm-up, unless later steps do that too.
@@ -103,18 +140,35 @@ class ModelJudge:
             seen = f"{counts[0]} of a step's {total} micro-batches run forward with gradients, and never backward."
             self._findings.fail("gradients", "the backward", "micro-batches lost", seen)
 
-    def _note_losses(self, step: RecordedStep, weighting: Weighting, plain: PlainRun) -> None:
-        """Record the ranks' loss and the plain model's, each as a mean over all targets, whatever the script logs."""
-        if not weighting.checks_loss:
-            return
+    def _note_numbers(self, step: RecordedStep, weighting: Weighting, record: StepRecord, verdict: StepVerdict) -> None:
+        """Record the step's norm and loss on both sides. The loss is a mean over all targets, whatever is logged."""
+        row = self._findings.step(step.number)
+        if record.gradients is not None and verdict.truth and row.reference_grad_norm is None:
+            row.grad_norm = row.grad_norm or math.hypot(*(norm_of(read()) for read in record.gradients.values()))
+            row.reference_grad_norm = verdict.truth.norm
         if len(weighting.targets) > 1:
             self._has_unequal_targets = self._has_unequal_targets or len(set(weighting.targets)) > 1
-        row, terms = self._findings.step(step.number), []
-        for at, batch in enumerate(weighting.batches):
-            path, weight = batch.call.loss_path or (), weighting.expected[at] / weighting.returned_share[at]
-            terms.append((weight * float(batch.call.scalars[path]), weight * plain.scalars[at].get(path, math.nan)))
-        if row.loss is None:
-            row.loss, row.reference_loss = map(math.fsum, zip(*terms, strict=True))
+        if weighting.checks_loss and verdict.noisy and row.loss is None:
+            row.loss = weighting.mean_loss([call.loss for call in record.calls])
+            row.reference_loss = weighting.mean_loss([call.loss for call in verdict.noisy.calls])
+
+
+def _judged(record: StepRecord, reference: Reference) -> tuple[Findings, StepVerdict, Replayer]:
+    attempts: list[tuple[StepVerdict, Replayer]] = []
+
+    def work(judge: Judge) -> None:
+        attempts.append((judge.step(record), judge.replayer))
+
+    try:
+        findings = run_judge(reference, work)
+    except Exception as error:
+        if not any(frame.f_code is ScriptModel.call.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise Unsupported(f"The plain model cannot run what the script gave its own ({cause}).") from error
+    if findings.undecided:
+        raise findings.undecided
+    return findings, *attempts[-1]
 
 
 def _is_like_any(call: Call, trained: list[Call]) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 from parallelx.check.record import Call, Parameter, Value
-from parallelx.check.replay.findings import Findings
+from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.recorded import RecordedStep
 from parallelx.data.batch import IGNORED_LABEL, Batch
 from parallelx.errors import Unsupported
@@ -31,7 +31,7 @@ def check_same_models(step: RecordedStep) -> None:
             )
 
 
-def check_first_weights(step: RecordedStep, findings: Findings) -> bool:
+def check_first_weights(step: RecordedStep, findings: ScriptFindings) -> bool:
     check, rank, names = _compare(step, "first weights", lambda each: each.weight, REPLICA_LIMIT)
     findings.add(check, is_explained=True)
     if names:
@@ -39,7 +39,7 @@ def check_first_weights(step: RecordedStep, findings: Findings) -> bool:
     return check.passed
 
 
-def check_gradients_agree(step: RecordedStep, findings: Findings) -> bool:
+def check_gradients_agree(step: RecordedStep, findings: ScriptFindings) -> bool:
     """Check that all ranks have the same gradients.
 
     Tensor ranks get some room: each computes its own copy of some, and a GPU's sums may round differently.
@@ -56,7 +56,7 @@ def check_gradients_agree(step: RecordedStep, findings: Findings) -> bool:
     return check.passed
 
 
-def check_weights_agree(step: RecordedStep, findings: Findings) -> bool:
+def check_weights_agree(step: RecordedStep, findings: ScriptFindings) -> bool:
     """Check that all ranks have the same weights after the update.
 
     Where their gradients differ by rounding, the limit is wider, since Adam magnifies that.
@@ -66,17 +66,23 @@ def check_weights_agree(step: RecordedStep, findings: Findings) -> bool:
     check, rank, names = _compare(
         step, "replicas", lambda each: each.update.after if each.update else each.weight, limit
     )
-    settings = [
-        getattr(step.ranks[at].parameters[name].update, "settings", {}) for name in names[:1] for at in (0, rank)
-    ]
-    key = next((key for key in settings[0] if settings[0][key] != settings[1].get(key)), None) if names else None
-    if key:
-        first, other = (f"{each[key]:.4g}" if isinstance(each.get(key), float) else each.get(key) for each in settings)
-        seen = f"in step {step.number}, {key} is {first} on rank 0 and {other} on rank {rank}."
+    seen = _other_setting(step, names[0], rank) if names else None
+    if seen:
         findings.diagnose("different optimizer settings", seen)
     check.detail = f"rank {rank} and rank 0 have different weights" if names else None
-    findings.add(check, step.number, is_explained=bool(key))
+    findings.add(check, step.number, is_explained=bool(seen))
     return check.passed
+
+
+def _other_setting(step: RecordedStep, name: str, rank: int) -> str | None:
+    """Describe the first of the optimizer's settings for this parameter in which `rank` differs from rank 0."""
+    updates = (step.ranks[at].parameters[name].update for at in (0, rank))
+    first, other = (update.settings if update else {} for update in updates)
+    for key in first:
+        if first[key] != other.get(key):
+            shown = [f"{value:.4g}" if isinstance(value, float) else value for value in (first[key], other.get(key))]
+            return f"in step {step.number}, {key} is {shown[0]} on rank 0 and {shown[1]} on rank {rank}."
+    return None
 
 
 def _applied_gradient(parameter: Parameter) -> Value | None:
@@ -103,10 +109,11 @@ def _difference(one: Value | None, other: Value | None) -> float:
 
 
 def _some(names: list[str], noun: str) -> str:
-    return f"{count(len(names), f'different {noun}')} ({'first ' * (len(names) > 1)}{names[0]})"
+    example = f"first {names[0]}" if len(names) > 1 else names[0]
+    return f"{count(len(names), f'different {noun}')} ({example})"
 
 
-def check_tensor_ranks_rows(step: RecordedStep, model: int, findings: Findings) -> bool:
+def check_tensor_ranks_rows(step: RecordedStep, model: int, findings: ScriptFindings) -> bool:
     for first, *others in step.groups(model):
         stage = step.ranks[first].models[model].setup.position.stage
         for rank in (each for each in others if step.ranks[each].models[model].setup.position.stage == stage):
@@ -117,7 +124,7 @@ def check_tensor_ranks_rows(step: RecordedStep, model: int, findings: Findings) 
     return True
 
 
-def check_rows(steps: list[RecordedStep], model: int, findings: Findings) -> None:
+def check_rows(steps: list[RecordedStep], model: int, findings: ScriptFindings) -> None:
     """Fail if two data ranks share their rows in every step. Small data sets repeat some rows by chance."""
     groups, is_masked = steps[0].groups(model), steps[0].first.models[model].name.endswith("MaskedLM")
     rows: list[list[list[int]]] = [[[] for _ in steps] for _ in groups]

@@ -1,5 +1,6 @@
 """One step as all ranks recorded it."""
 
+import dataclasses
 import functools
 import pickle
 import sys
@@ -13,7 +14,7 @@ from parallelx.verify.pieces import MicroBatchTrace, join_recordings
 
 
 @dataclass(eq=False)
-class MicroBatch:
+class RecordedMicroBatch:
     """One call of a model by one data rank, which may be several tensor and pipeline ranks."""
 
     call: Call
@@ -21,7 +22,7 @@ class MicroBatch:
     # Its place among that data rank's calls of the model.
     number: int
     # The modules' outputs and the routing, as far as they were recorded.
-    piece: MicroBatchTrace | None
+    trace: MicroBatchTrace | None
 
 
 @dataclass
@@ -45,6 +46,11 @@ class RecordedStep:
         """One model's parameters, under the names that it has for them."""
         return {each.aliases[model][0]: each for each in self.first.parameters.values() if model in each.aliases}
 
+    def updated_names(self, model: int) -> dict[str, str]:
+        """From the model's name for each of its parameters that an optimizer updated, to the step's name for it."""
+        parameters = self.first.parameters.items()
+        return {each.aliases[model][0]: name for name, each in parameters if model in each.aliases and each.update}
+
     def groups(self, model: int) -> list[list[int]]:
         """For each data rank, the ranks that it consists of."""
         members: dict[int, list[int]] = {}
@@ -55,15 +61,18 @@ class RecordedStep:
     def calls_of(self, rank: int, model: int) -> list[Call]:
         return [call for call in self.ranks[rank].calls if call.model == model]
 
-    def micro_batches(self, model: int) -> list[MicroBatch]:
+    def micro_batches(self, model: int) -> list[RecordedMicroBatch]:
         found = []
         for data_rank, group in enumerate(self.groups(model)):
-            pieces = join_recordings([self.ranks[rank].models[model].recording for rank in group])
+            traces = join_recordings([self.ranks[rank].models[model].recording for rank in group])
             # Of a pipeline's stages, only the last has the model's outputs.
             ended = ([call for call in self.calls_of(rank, model) if call.outputs or call.scalars] for rank in group)
             for number, call in enumerate(next(filter(None, ended), [])):
-                piece = next(iter(pieces.get(call.stretch, [])), None)
-                found.append(MicroBatch(call, data_rank, number, piece))
+                trace = next(iter(traces.get(call.stretch, [])), None)
+                found.append(RecordedMicroBatch(call, data_rank, number, trace))
+                if trace:
+                    # A later call on the same inputs chooses the same experts, but has a backward of its own.
+                    traces[call.stretch] = [dataclasses.replace(trace, modules={})]
         return found
 
     @functools.cached_property

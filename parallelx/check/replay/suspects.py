@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from parallelx.check.replay.findings import Findings
+from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.weighting import Weighting, normalised
 from parallelx.reporting.text import count
 from parallelx.verify.updates import sample_of
@@ -35,21 +35,21 @@ class Fit:
     """The ranks' gradient as a sum of the micro-batches' parts of the true one, and of the earlier step's gradient."""
 
     parts: torch.Tensor
-    ours: torch.Tensor
+    actual: torch.Tensor
     # What each part, and the earlier gradient, is multiplied by. On one device that is 1, and 0.
     factors: list[float]
     carried: float
     residual: float
 
     @classmethod
-    def of(cls, parts: Iterable[torch.Tensor], ours: torch.Tensor, earlier: torch.Tensor | None) -> "Fit":
+    def of(cls, parts: Iterable[torch.Tensor], actual: torch.Tensor, earlier: torch.Tensor | None) -> "Fit":
         own = torch.stack(list(parts), 1)
-        terms = torch.cat([own, (torch.zeros_like(ours) if earlier is None else earlier)[:, None]], 1)
+        terms = torch.cat([own, (torch.zeros_like(actual) if earlier is None else earlier)[:, None]], 1)
         # Solving for the error shares it evenly among micro-batches that have the same rows.
-        error = (ours - own.sum(1)).nan_to_num(0, 0, 0)
+        error = (actual - own.sum(1)).nan_to_num(0, 0, 0)
         solution = torch.linalg.lstsq(terms, error[:, None], rcond=1e-6, driver="gelsd").solution[:, 0]
         residual = float((terms @ solution - error).norm() / own.sum(1).norm())
-        return cls(own, ours, (1 + solution[:-1]).tolist(), float(solution[-1]), residual)
+        return cls(own, actual, (1 + solution[:-1]).tolist(), float(solution[-1]), residual)
 
     def distance(self, factors: list[float], to: torch.Tensor | None = None) -> float:
         """The relative distance from the parts' sum with these `factors` to the true gradient, or to `to`."""
@@ -58,7 +58,7 @@ class Fit:
         return float((summed - (truth if to is None else to)).norm() / truth.norm())
 
     def explains(self, noise: float) -> bool:
-        error = self.distance([1.0] * len(self.factors), self.ours)
+        error = self.distance([1.0] * len(self.factors), self.actual)
         return self.residual <= max(_UNEXPLAINED * error, 2 * noise)
 
 
@@ -71,7 +71,7 @@ def as_in_script(weighting: Weighting) -> list[float]:
     ]
 
 
-def diagnose(fit: Fit, weighting: Weighting, findings: Findings) -> bool:
+def diagnose(fit: Fit, weighting: Weighting, findings: ScriptFindings) -> bool:
     """Add the known faults that the fit shows to `findings`, and return whether there are any."""
     room = max(1e-5, 4 * fit.residual)
     found = _lost(fit, weighting) or _reweighted(fit, weighting, room)

@@ -6,6 +6,7 @@ script does can be read from the gradient that reached each loss.
 
 import collections
 import copy
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,14 +15,15 @@ import torch
 
 from parallelx.check.folder import Settings
 from parallelx.check.record import Call, OutputPath
-from parallelx.check.replay.findings import Findings
+from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.plain import model_inputs, shifted_labels
-from parallelx.check.replay.recorded import MicroBatch, RecordedStep
+from parallelx.check.replay.recorded import RecordedMicroBatch, RecordedStep
 from parallelx.data.batch import IGNORED_LABEL, TARGETS, Batch
 from parallelx.errors import Unsupported
 from parallelx.frontend.divisibility import Divisibility, Division
 from parallelx.models.randomness import set_training
 from parallelx.models.structure import transformers_model
+from parallelx.verify.pieces import Reader
 
 Weights = list[float]
 _ROUTER, _LOG_PROBS, _COUNT = ("aux_loss",), ("log_probs",), "num_items_in_batch"
@@ -31,7 +33,7 @@ _ROUTER, _LOG_PROBS, _COUNT = ("aux_loss",), ("log_probs",), "num_items_in_batch
 class Weighting:
     """The weights of a step's micro-batches. Each list has an entry for each of `batches`."""
 
-    batches: list[MicroBatch]
+    batches: list[RecordedMicroBatch]
     data_ranks: int
     # What the gradients at the outputs are multiplied by on their way into the parameters' gradients.
     factor: float
@@ -55,16 +57,34 @@ class Weighting:
     def accumulation(self) -> int:
         return max(collections.Counter(batch.data_rank for batch in self.batches).values())
 
-    def seeds(self, at: int) -> dict[OutputPath, torch.Tensor | float]:
+    @property
+    def follows_backward(self) -> bool:
+        """Whether each call had one backward, whose weight the script had no need to correct afterwards."""
+        has_one_each = all(len(seeds) == 1 for batch in self.batches for seeds in batch.call.seeds.values())
+        return has_one_each and (not self.checks_loss or self.are_like(self.in_script, self.expected))
+
+    def seeds(self, at: int) -> dict[OutputPath, Reader]:
         """The gradients at one micro-batch's outputs that lead to its part of one device's gradients."""
         call = self.batches[at].call
         if not self.checks_loss:
-            return {path: call.seed(path).double() * self.factor for path in call.seeds}
+            return {path: functools.partial(_scaled_seed, call, path, self.factor) for path in call.seeds}
         weight = self.expected[at] / self.returned_share[at]
-        seeds: dict[OutputPath, Any] = {call.loss_path or (): weight}
+        seeds = {call.loss_path or (): _constant(weight)}
         if self.router_coefficient:
-            seeds[_ROUTER] = self.router_coefficient * (normalised(self.router_in_script)[at] - weight)
+            seeds[_ROUTER] = _constant(self.router_coefficient * (normalised(self.router_in_script)[at] - weight))
         return seeds
+
+    def actual_seeds(self, at: int) -> dict[OutputPath, Reader | None]:
+        """The gradients that reached one micro-batch's outputs in the script."""
+        call = self.batches[at].call
+        if not self.checks_loss:
+            return {path: functools.partial(call.seed, path) for path in call.seeds}
+        return {call.loss_path or (): _constant(self.router_in_script[at] / self.factor)}
+
+    def mean_loss(self, losses: list[float | None]) -> float:
+        """One device's loss, given those that the micro-batches' calls returned."""
+        terms = zip(losses, self.expected, self.returned_share, strict=True)
+        return math.fsum(math.nan if loss is None else loss * weight / share for loss, weight, share in terms)
 
     def means_of_means(self) -> dict[str, Weights]:
         """The weights that each kind of mean of means would give, under what its inner means are of."""
@@ -97,14 +117,22 @@ def normalised(weights: list[Any]) -> Weights:
     return [weight / (sum(weights) or math.nan) for weight in weights]
 
 
+def _scaled_seed(call: Call, path: OutputPath, factor: float) -> torch.Tensor:
+    return call.seed(path).double() * factor
+
+
+def _constant(number: float) -> Reader:
+    return lambda: torch.tensor(number, dtype=torch.float64)
+
+
 class Weigher:
     """Finds the weighting of one model's micro-batches in each step."""
 
-    def __init__(self, meta: Any, index: int, settings: Settings, findings: Findings) -> None:
+    def __init__(self, meta: Any, index: int, settings: Settings, findings: ScriptFindings) -> None:
         self._meta, self._index, self._settings, self._findings = copy.deepcopy(meta), index, settings, findings
         self._divisibility: Divisibility | None = None
 
-    def weigh(self, step: RecordedStep, batches: list[MicroBatch]) -> Weighting:
+    def weigh(self, step: RecordedStep, batches: list[RecordedMicroBatch]) -> Weighting:
         data_ranks, model = len(step.groups(self._index)), step.first.models[self._index]
         factor = 1 / (model.setup.divisor or data_ranks) / step.first.loss_scale
         as_given = Weighting(batches, data_ranks, factor)

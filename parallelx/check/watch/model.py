@@ -17,7 +17,10 @@ from parallelx.check.watch.engines.base import Slot
 from parallelx.models.randomness import Randomness, batch_norms
 from parallelx.models.structure import join, transformers_model
 from parallelx.utils.hooks import WatchingHook
+from parallelx.utils.watching import Watched, as_it_is
 from parallelx.verify.record import Recorder
+
+_MOST_LOGITS = 2**24
 
 
 class WatchedModel:
@@ -47,7 +50,14 @@ class WatchedModel:
 
         def is_recorded(name: str) -> bool:
             is_wrapper = any(attribute in modules[name]._modules for attribute in WRAPPER_ATTRIBUTES)
-            return bool(name) and self.engine.computes(name) and not is_wrapper and modules[name] is not head
+            return bool(name) and self.engine.computes(name) and not is_wrapper
+
+        def watch(name: str, output: torch.Tensor) -> Watched:
+            if modules[name] is not head:
+                return as_it_is(name, output)
+            # Logits are large, a chunked loss never holds them, and scripts write into them.
+            is_kept = type(output) is torch.Tensor and output.numel() <= _MOST_LOGITS
+            return Watched(lambda: output if is_kept else None)
 
         self._recorder = Recorder(
             module,
@@ -56,7 +66,7 @@ class WatchedModel:
             routers=self.engine.computes,
             stores=position.tensor_rank == 0,
             stage=position.stage,
-            with_backward=False,
+            watch=watch,
         )
 
     def running(self, call: Call, inputs: dict[str, Any], *, modules: bool, is_compiled: bool) -> contextlib.ExitStack:
@@ -85,6 +95,8 @@ class WatchedModel:
         own = self._recorder.recording
         recording = dataclasses.replace(own, classes=_renamed(own.classes), calls=dict(own.calls))
         own.calls.clear()
+        # The modules' backward is replayed in the first step only.
+        self._recorder.with_backward = False
         for call in (call for calls in recording.calls.values() for call in calls):
             call.modules, call.choices, call.inputs = _renamed(call.modules), _renamed(call.choices), {}
         with self._randomness.as_configured():
