@@ -7,8 +7,10 @@ from typing import Any
 import numpy
 import torch
 
+from parallelx.check.pickled_optimizer import PickledOptimizer
 from parallelx.result import RankUsage
 from parallelx.utils.trees import map_leaves
+from parallelx.verdict.record.update import ParameterState
 from parallelx.verify.record import Recording
 from parallelx.verify.tensor_file import StoredTensor
 
@@ -173,12 +175,14 @@ class Value:
 
 @dataclass
 class Update:
-    """What an optimizer did to one parameter. `kind` is its pickled class, and `state` what it started from."""
+    """What an optimizer did to one parameter. The states are None where the engine has none for it alone."""
 
-    kind: bytes
+    # Only the first rank has it. Parameters of one optimizer share it.
+    optimizer: PickledOptimizer | None
     settings: dict[str, Any]
-    state: dict[str, Any] | None
+    state_before: ParameterState | None
     after: Value | None = None
+    state_after: ParameterState | None = None
 
 
 @dataclass

@@ -56,7 +56,8 @@ def writer(
     `stepped` are the parameters that an optimizer has state for. Given that, all trained ones are kept for resuming,
     since PEFT leaves out those of the base model, and keeps only the output of a prompt's encoder.
     """
-    peft, trained = model.module, set() if stepped is None else trained_names(model, stepped)
+    peft = model.module
+    trained = set() if stepped is None else trained_names(model, stepped)
     is_kept = keeping_test(model, trained)
     offered = {name: value.to("cpu", copy=True) for name, value in weights if is_kept(name, value.ndim)}
     # PEFT looks a tied tensor up under each of its names.
@@ -138,14 +139,15 @@ def read(folder: Path, model: Any, names: list[str]) -> tuple[StoredWeights, lis
 
     A tensor that the model has no place for keeps its stored name.
     """
-    weights, wanted, is_added = StoredWeights([]), set(), transformers_model(model) is model
+    weights, wanted = StoredWeights([]), set()
+    prefix = PEFT_PREFIX if transformers_model(model) is model else ""
     tied = (name for name, _ in model.named_parameters(remove_duplicate=False))
     known = [*names, *tied, *(name for name, _ in model.named_buffers())]
     for adapter, place in _folders(model, folder).items():
         stored = StoredWeights.in_folder(place, "adapter_model")
         if not stored.places:
             raise UserError(f"{folder} has no PEFT adapter named {adapter!r}. It was saved from another model.")
-        keys = {name: PEFT_PREFIX * is_added + stored_name(name, adapter) for name in known}
+        keys = {name: prefix + stored_name(name, adapter) for name in known}
         keys |= {key: key for key in stored.shapes.keys() - keys.values()}
         for name, key in keys.items():
             if key in stored:

@@ -1,4 +1,4 @@
-"""Finishes a save in a thread on each rank, while training goes on.
+"""Finishes a save in a thread on each rank, while training continues.
 
 The threads talk through torch's store, and never through a process group: NCCL's belongs to the main thread, and a
 script may destroy its groups while a save is still being written.
@@ -16,7 +16,7 @@ from typing import Any
 import torch.distributed as dist
 
 from parallelx.checkpoint import files
-from parallelx.checkpoint.draft import Draft
+from parallelx.checkpoint.replacing import Draft
 from parallelx.errors import UserError
 from parallelx.parallel.comm.group import Group
 from parallelx.parallel.comm.together import raise_together
@@ -34,7 +34,7 @@ class PendingSave:
         global _latest
         self.folder = folder
         self._total_bytes, self._was_raised = total_bytes, False
-        self._trouble: str | None = f"The save to {folder} ended with an error."
+        self._failure: str | None = f"The save to {folder} ended with an error."
         # Not a daemon, so that the interpreter waits for it.
         self._thread = threading.Thread(target=self._run, args=(finish,), name="parallelx-save", daemon=False)
         self._thread.start()
@@ -49,18 +49,18 @@ class PendingSave:
         if not self.done():
             with files.writing(self._total_bytes):
                 self._thread.join()
-        if self._trouble:
+        if self._failure:
             self._was_raised = True
-            raise UserError(self._trouble)
+            raise UserError(self._failure)
 
     def _run(self, finish: Callable[[], str | None]) -> None:
-        self._trouble = finish()
-        if self._trouble:
-            _LOG.error(self._trouble)
+        self._failure = finish()
+        if self._failure:
+            _LOG.error(self._failure)
 
 
 def finish_in_background(draft: Draft, write: Callable[[], str | None], world: Group, total_bytes: int) -> PendingSave:
-    """Call `write` on every rank, and commit the draft if none of them returns a trouble."""
+    """Call `write` on every rank, and commit the draft if none of them returns a failure."""
     group = world.process_group
     # The thread has a connection of its own, as it blocks on it. The first rank's store may be everyone's server.
     server: Any = dist.distributed_c10d._get_process_group_store(group) if group else dist.HashStore()
@@ -69,11 +69,11 @@ def finish_in_background(draft: Draft, write: Callable[[], str | None], world: G
     def finish() -> str | None:
         try:
             try:
-                trouble = write()
+                failure = write()
             except Exception as error:
-                trouble = draft.failure(error)
+                failure = draft.failure(error)
             return _conclude(
-                dist.PrefixStore(f"parallelx/{draft.path.name}", server.clone()), rank, size, draft, trouble
+                dist.PrefixStore(f"parallelx/{draft.path.name}", server.clone()), rank, size, draft, failure
             )
         except dist.DistError as error:
             return f"A rank was lost while saving to {draft.folder} ({error}). Whichever checkpoint is there is whole."
@@ -86,37 +86,37 @@ def finish_in_background(draft: Draft, write: Callable[[], str | None], world: G
 def finish_pending(world: Group) -> None:
     """Wait for the save that is being written. If it failed, raise on all ranks, unless all have had it raised."""
     global _latest
-    pending, trouble = _latest, None
+    pending, failure = _latest, None
     if pending and not pending._was_raised:
         try:
             pending.wait()
         except UserError as error:
-            trouble = str(error)
+            failure = str(error)
     _latest = None
-    raise_together(world, trouble)
+    raise_together(world, failure)
 
 
-def _conclude(store: dist.Store, rank: int, size: int, draft: Draft, trouble: str | None) -> str | None:
+def _conclude(store: dist.Store, rank: int, size: int, draft: Draft, failure: str | None) -> str | None:
     """The first rank hears how every rank fared, commits, and tells them. Each wait lasts the store's timeout."""
     if rank:
-        store.set(f"written/{rank}", trouble or "")
+        store.set(f"written/{rank}", failure or "")
         outcome = store.get("outcome").decode()
         store.set(f"told/{rank}", "")
         return outcome or None
-    troubles = [trouble, *(store.get(f"written/{other}").decode() for other in range(1, size))]
-    trouble = next(filter(None, troubles), None) or draft.commit()
-    store.set("outcome", trouble or "")
+    failures = [failure, *(store.get(f"written/{other}").decode() for other in range(1, size))]
+    failure = next(filter(None, failures), None) or draft.commit()
+    store.set("outcome", failure or "")
     for other in range(1, size):
         store.get(f"told/{other}")
-    return trouble
+    return failure
 
 
 @atexit.register
 def _fail_at_exit() -> None:
     """An exception here would only be printed, and the script would seem to have succeeded."""
-    if _latest and _latest._trouble and not _latest._was_raised:
+    if _latest and _latest._failure and not _latest._was_raised:
         sys.stdout.flush()
-        print(f"parallelx: {_latest._trouble}", file=sys.stderr, flush=True)
+        print(f"parallelx: {_latest._failure}", file=sys.stderr, flush=True)
         os._exit(1)
 
 

@@ -41,13 +41,13 @@ def refuse_damaged_together(folder: Path, world: Group, *, has_optimizer: bool) 
     # Each machine may have a copy of its own.
     copies = world.gather_objects([(path.stat().st_ino, path.stat().st_mtime_ns) for path in paths])
     readers = [rank for rank, copy in enumerate(copies) if copy == copies[world.rank]]
-    trouble = None
+    failure = None
     try:
         _verify_state(folder, has_optimizer=has_optimizer)
         _verify(paths[readers.index(world.rank) :: len(readers)])
     except UserError as error:
-        trouble = str(error)
-    raise_together(world, trouble)
+        failure = str(error)
+    raise_together(world, failure)
 
 
 def _is_whole(folder: Path, part: str) -> bool:

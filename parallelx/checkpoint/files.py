@@ -18,8 +18,8 @@ from parallelx.checkpoint import checksums
 from parallelx.errors import UserError
 from parallelx.utils import progress
 
-# Of the training state, which lies in this subfolder. What needs no shards is written as the first release did.
-WHOLE_FORMAT, SHARDED_FORMAT = 1, 2
+# Of the training state. Format 1, which is still read, had the optimizer's tensors whole.
+FORMAT = 2
 TRAINING = "training"
 # The two sets of tensors: the stem of their files if they are whole, and their folder in training/ if in shards.
 MODEL, OPTIMIZER = "model", "optimizer"
@@ -44,6 +44,7 @@ _STATE_KEYS: dict[str, TypeAdapter] = {
     "optimizer": TypeAdapter(str),
     "groups": TypeAdapter(list[_ParameterGroup]),
     "counters": TypeAdapter(dict[str, dict[str, Any]]),
+    "updates": TypeAdapter(dict[str, int]),
     "extra": TypeAdapter(dict[str, Any]),
 }
 
@@ -72,25 +73,30 @@ def add_checksums(paths: Iterable[Path]) -> None:
         write_file(path, {name: tensor.clone() for name, tensor in load_file(path).items()})
 
 
+def in_files(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str, torch.Tensor]]:
+    """Copy tensors to the host, one file's worth at a time. Each dict is emptied before the next is filled."""
+    pending: dict[str, torch.Tensor] = {}
+    total = 0
+    for name, tensor in tensors:
+        if pending and total // FILE_BYTES < (total + tensor.nbytes) // FILE_BYTES:
+            yield pending
+            pending.clear()
+        pending[name] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        total += tensor.nbytes
+    yield pending
+
+
 def write_tensors(folder: Path, stem: str, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
     """Write tensors to safetensors as transformers lays them out: one file, or several and an index."""
     folder.mkdir(parents=True, exist_ok=True)
     files: list[list[str]] = []
-    pending: dict[str, torch.Tensor] = {}
     total = 0
-
-    def flush() -> None:
-        with writing(sum(tensor.nbytes for tensor in pending.values())):
-            write_file(folder / f"{stem}-{len(files)}.partial", pending)
-        files.append(list(pending))
-        pending.clear()
-
-    for name, tensor in tensors:
-        if pending and total // FILE_BYTES < (total + tensor.nbytes) // FILE_BYTES:
-            flush()
-        pending[name] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        total += tensor.nbytes
-    flush()
+    for contents in in_files(tensors):
+        size = sum(tensor.nbytes for tensor in contents.values())
+        with writing(size):
+            write_file(folder / f"{stem}-{len(files)}.partial", contents)
+        files.append(list(contents))
+        total += size
     weight_map: dict[str, str] = {}
     for number, names in enumerate(files):
         file = f"{stem}-{number + 1:05}-of-{len(files):05}.safetensors" if len(files) > 1 else f"{stem}.safetensors"
@@ -116,21 +122,22 @@ def read_training_state(folder: Path, *needed: str) -> dict[str, Any]:
     path = folder / TRAINING / STATE
     try:
         state = json.loads(path.read_bytes())
-        is_later = state["format"] > SHARDED_FORMAT
+        is_later = state["format"] > FORMAT
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(
             f"{folder} has no training state ({error}). Save one with task=train task.save=true."
         ) from error
     if is_later:
         raise UserError(f"{path} has format {state['format']}, from a later release. Upgrade parallelx.")
-    wanted = [*needed, *["optimizer", "counters"] * ("groups" in state), *state.keys() & _STATE_KEYS.keys()]
-    for key in wanted:
+    if "groups" in state:
+        needed += ("optimizer", "counters")
+    for key in [*needed, *state.keys() & _STATE_KEYS.keys()]:
         try:
             _STATE_KEYS[key].validate_python(state.get(key))
         except ValidationError as error:
-            trouble = "is not as it was saved" if key in state else "is missing"
+            problem = "is not as it was saved" if key in state else "is missing"
             raise UserError(
-                f'In {path}, "{key}" {trouble}. Copy the file again, or load the weights alone with model={folder}.'
+                f'In {path}, "{key}" {problem}. Copy the file again, or load the weights alone with model={folder}.'
             ) from error
     return state
 
@@ -154,12 +161,7 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
-def restored_counter(value: Any, parameter: torch.Tensor, device: Any = "cpu") -> Any:
-    """Turn an entry of optimizer state that JSON has stored back into what the optimizer keeps.
-
-    A float was one of torch's step counts, which are tensors. A list was a small tensor, such as Adafactor's row
-    statistics. Integers stay as they are.
-    """
+def restored_counter(value: Any, parameter: torch.Tensor) -> Any:
     if isinstance(value, list):
-        return torch.tensor(value, dtype=parameter.dtype, device=parameter.device)
-    return torch.tensor(value, device=device) if isinstance(value, float) else value
+        return torch.tensor(value, dtype=parameter.dtype)
+    return torch.tensor(value) if isinstance(value, float) else value

@@ -1,107 +1,165 @@
 """An optimizer's state and parameter groups, by parameter name, so that they resume under any layout."""
 
-import collections
-import functools
+import inspect
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from parallelx.checkpoint.files import restored_counter
-from parallelx.checkpoint.shards import ShardedTensors
+from parallelx.checkpoint.shards import CheckpointTensors, stored_dtype
 from parallelx.errors import UserError
 from parallelx.models.shard import Shard
-from parallelx.models.stored import StoredWeights
 from parallelx.parallel.model import ParallelModel
 from parallelx.parallel.placement import is_absent
-from parallelx.training.optimizer import local_optimizer
+from parallelx.training.optimizer import UPDATE_COUNTS, local_optimizer
 
 # These say how the update is computed on this machine, and not what it is.
 _NOT_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
 
 
+@dataclass
+class _StateTensor:
+    # As its first holder has it.
+    shape: torch.Size
+    dtype: torch.dtype
+    is_split: bool
+
+
+@dataclass
+class _RankState:
+    """What one rank's optimizer has, without the tensors' values. Parameters go by name."""
+
+    groups: list[set[str]]
+    counters: dict[str, dict[str, Any]] = field(default_factory=dict)
+    tensors: dict[tuple[str, str], _StateTensor] = field(default_factory=dict)
+    updates: dict[str, int] = field(default_factory=dict)
+    refusal: str | None = None
+
+
 class SavedOptimizer:
     """An optimizer as a checkpoint keeps it. All ranks make it together.
 
-    Moments are the tensors that are shaped like their parameter, named `key.parameter`. `description` is the rest.
+    Its tensors are named `key.parameter`, and keep their own dtypes and shapes. `description` has the rest, for JSON.
     """
 
     def __init__(self, model: ParallelModel, optimizer: Any) -> None:
-        self._placement, self._data, self._names = model.placement, model.mesh.copies.group, _names(model, optimizer)
-        self._states, self._is_zero_1 = local_optimizer(optimizer).state, local_optimizer(optimizer) is not optimizer
-        names = self._names
-        counters: dict[str, dict[str, Any]] = collections.defaultdict(dict)
-        # The parameters that have each kind of moment, on any rank.
-        self._keys: dict[str, set[str]] = collections.defaultdict(set)
-        refusal = None
-        for parameter, name in names.items():
-            for key, value in self._states.get(parameter, {}).items():
-                if key != "step" and getattr(value, "shape", None) == parameter.shape:
-                    self._keys[key].add(name)
-                elif isinstance(value, int | float) or (isinstance(value, torch.Tensor) and not value.ndim):
-                    counters[name][key] = value.item() if isinstance(value, torch.Tensor) else value
-                elif _is_factor(value, parameter) and self._is_whole(name, parameter):
-                    counters[name][key] = value.tolist()
-                elif value is not None:
-                    refusal = f"{type(optimizer).__name__} keeps {key}, which is not per element and cannot be joined."
-        members = [{names[each] for each in group["params"] if each in names} for group in optimizer.param_groups]
-        for other_counters, other_keys, other_members, refusal in model.mesh.world.gather_objects(  # noqa: B020
-            (dict(counters), dict(self._keys), members, refusal)
-        ):
-            if refusal:
-                raise UserError(refusal)
-            counters |= other_counters
-            for key, having in other_keys.items():
-                self._keys[key] |= having
-            if len(other_members) != len(members):
+        self.model, self._optimizer = model, local_optimizer(optimizer)
+        self._is_zero_1 = self._optimizer is not optimizer
+        self._parameters = {name: parameter for parameter, name in _names(model, optimizer).items()}
+        self._ranks: list[_RankState] = model.mesh.world.gather_objects(self._describe_own(optimizer))
+        for rank in self._ranks:
+            if rank.refusal:
+                raise UserError(rank.refusal)
+            if len(rank.groups) != len(optimizer.param_groups):
                 raise UserError("The ranks' optimizers have different numbers of groups. Keep the empty ones too.")
-            members = [own | other for own, other in zip(members, other_members, strict=True)]
-        groups = [
-            {"settings": _settings(group), "parameters": sorted(held)}
-            for group, held in zip(optimizer.param_groups, members, strict=True)
-        ]
-        kind = type(local_optimizer(optimizer)).__name__
-        self.description: dict[str, Any] = {"optimizer": kind, "groups": groups, "counters": counters}
-
-    def own_moments(self) -> dict[str, Shard]:
-        """This rank's shard of each moment."""
-        placement = self._placement
-        return {
-            f"{key}.{name}": placement.shard(name, value) if name in placement.places else Shard.of(value)
-            for parameter, name in self._names.items()
-            for key, value in self._states.get(parameter, {}).items()
-            if name in self._keys.get(key, ())
+        members = [set().union(*held) for held in zip(*(rank.groups for rank in self._ranks), strict=True)]
+        self.description: dict[str, Any] = {
+            "optimizer": type(self._optimizer).__name__,
+            "groups": [
+                {"settings": _settings(group), "parameters": sorted(names)}
+                for group, names in zip(optimizer.param_groups, members, strict=True)
+            ],
+            "counters": {name: entries for rank in self._ranks for name, entries in rank.counters.items()},
+            "updates": {name: count for rank in self._ranks for name, count in rank.updates.items()},
         }
 
-    def whole_moments(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Gather the whole moments one at a time, on all ranks."""
-        placement = self._placement
-        for key in sorted(self._keys):
-            select = functools.partial(self._select, key)
-            outside = [(name, select(name, each)) for each, name in self._names.items() if name not in placement.places]
-            for name, whole in itertools.chain(placement.whole(select), outside):
-                if whole is not None:
-                    yield f"{key}.{name}", whole
+    def own_shards(self) -> dict[str, Shard]:
+        """This rank's shard of each tensor."""
+        shards = {}
+        for (key, name), tensor in self._ranks[self.model.mesh.world.rank].tensors.items():
+            value = self._own_value(key, name)
+            if tensor.is_split and name in self.model.placement.places:
+                shards[f"{key}.{name}"] = self.model.placement.shard(name, value)
+            elif value.shape == self._parameters[name].shape:
+                shards[f"{key}.{name}"] = Shard.of(value)
+            else:
+                # Parameters may share one, as bitsandbytes' share a code table, and safetensors refuses that.
+                shards[f"{key}.{name}"] = Shard.of(value.clone())
+        return shards
 
-    def _is_whole(self, name: str, parameter: torch.Tensor) -> bool:
-        place = self._placement.places.get(name)
-        return not isinstance(parameter, DTensor) and not (place and place.is_cut)
+    def whole_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Gather the whole tensors one at a time, on all ranks."""
+        world = self.model.mesh.world
+        for key, name in sorted({entry for rank in self._ranks for entry in rank.tensors}):
+            holders = [number for number, rank in enumerate(self._ranks) if (key, name) in rank.tensors]
+            tensor, value = self._ranks[holders[0]].tensors[key, name], self._own_value(key, name)
+            if tensor.is_split:
+                value = self._joined(name, value)
+            elif len(holders) < world.size:
+                sent = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.model.mesh.device)
+                value = world.broadcast(sent.copy_(value) if world.rank == holders[0] else sent, holders[0])
+            yield f"{key}.{name}", value
 
-    def _select(self, key: str, name: str, parameter: torch.Tensor) -> torch.Tensor | None:
-        if name not in self._keys[key]:
-            return None
-        value = self._states.get(parameter, {}).get(key)
-        place = self._placement.places.get(name)
-        if not self._is_zero_1 or (place and place.experts):
-            return value
-        # One data rank has all of a parameter's state.
-        return self._data.all_reduce(torch.zeros_like(parameter.detach()) if value is None else value.clone())
+    whole_moments = whole_tensors  # OLD
+
+    def counters(self) -> dict[str, dict[str, Any]]:
+        """For each parameter, the single numbers in its state, such as its step count."""
+        return {name: decode_counters(entries) for name, entries in self.description["counters"].items()}
+
+    def miscounted(self) -> list[str]:
+        """The parameters whose step count, on some rank, is not the number of updates that they were seen to get."""
+        wrong = []
+        for rank in self._ranks:
+            counts = {name: decode_counters(entries).get("step") for name, entries in rank.counters.items()}
+            # SGD keeps no count.
+            if any(count is not None for count in counts.values()):
+                wrong += [name for name, updates in rank.updates.items() if counts.get(name) != updates]
+        return wrong
+
+    def shared_numbers(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What it keeps for all parameters together: the numbers in its first group, and those among its attributes.
+
+        Its constructor's arguments are left out, since they are settings.
+        """
+        constructors = [kind.__init__ for kind in type(self._optimizer).__mro__]  # type: ignore[misc]
+        arguments = {name for constructor in constructors for name in inspect.signature(constructor).parameters}
+
+        def numbers(values: dict[str, Any]) -> dict[str, Any]:
+            return {key: value for key, value in values.items() if key not in arguments and type(value) in (int, float)}
+
+        return numbers(self._optimizer.param_groups[0]), numbers(vars(self._optimizer))
+
+    def _describe_own(self, optimizer: Any) -> _RankState:
+        names = {parameter: name for name, parameter in self._parameters.items()}
+        own = _RankState(
+            [{names[each] for each in group["params"] if each in names} for group in optimizer.param_groups]
+        )
+        own.updates = {names[each]: count for each, count in UPDATE_COUNTS.get(self._optimizer, {}).items()}
+        for name, parameter in self._parameters.items():
+            is_split = _is_split(self.model, name, parameter)
+            for key, value in self._optimizer.state.get(parameter, {}).items():
+                is_tensor = isinstance(value, torch.Tensor)
+                is_per_element = is_tensor and key != "step" and value.shape == parameter.shape
+                if is_per_element or (is_tensor and value.ndim and not is_split):
+                    own.tensors[key, name] = _StateTensor(value.shape, value.dtype, is_split)
+                elif isinstance(value, int | float | str) or (is_tensor and not value.ndim):
+                    own.counters.setdefault(name, {})[key] = _encode_counter(value)
+                elif value is not None:
+                    kind = type(self._optimizer).__name__
+                    own.refusal = f"{kind} keeps {key}, which is not per element and cannot be joined."
+        return own
+
+    def _own_value(self, key: str, name: str) -> Any:
+        return self._optimizer.state.get(self._parameters.get(name), {}).get(key)
+
+    def _joined(self, name: str, value: Any) -> Any:
+        placement = self.model.placement
+        if name not in placement.places:
+            return value.full_tensor()
+        if self._is_zero_1 and name in placement.held and not placement.places[name].experts:
+            # One data rank has all of a parameter's state.
+            own = torch.zeros_like(placement.parameter(name).detach())
+            value = self.model.mesh.copies.group.all_reduce(own if value is None else own.copy_(value))
+        return placement.whole_of(name, value)
 
 
-def check_groups(model: ParallelModel, optimizer: Any, state: dict[str, Any]) -> None:
-    """Refuse, on every rank, an optimizer of another class or with other groups than the saved one.
+def check_optimizer_fits(
+    model: ParallelModel, optimizer: Any, stored: CheckpointTensors, state: dict[str, Any]
+) -> None:
+    """Refuse, on every rank, an optimizer that cannot take the saved state.
 
     The first release saved no groups, so its checkpoints are not checked.
     """
@@ -117,40 +175,79 @@ def check_groups(model: ParallelModel, optimizer: Any, state: dict[str, Any]) ->
             f"The checkpoint is of {state['optimizer']} with {len(state['groups'])} parameter groups, which this "
             f"{kind} does not match. Build it as it was, or load the weights alone by passing no optimizer."
         )
+    for full_name, shape in stored.shapes.items():
+        place = model.placement.places.get(full_name.partition(".")[2])
+        if place and shape != place.shape and (place.is_cut or model.is_sharded):
+            raise UserError(
+                f"{kind} keeps {full_name} for the whole parameter, and {model.mesh.layout.name} splits that. Resume "
+                "on a layout that keeps parameters whole, such as dp2 or pp2."
+            )
 
 
-def load_optimizer(
-    model: ParallelModel, optimizer: Any, stored: ShardedTensors | StoredWeights, state: dict[str, Any]
-) -> None:
-    placement, names, counters = model.placement, _names(model, optimizer), state["counters"]
-    keys = {key.partition(".")[0] for key in stored.shapes}
+def load_optimizer(model: ParallelModel, optimizer: Any, stored: CheckpointTensors, state: dict[str, Any]) -> None:
     for group, saved in zip(optimizer.param_groups, state.get("groups", []), strict=False):
         for key, value in saved["settings"].items():
             if isinstance(group.get(key), torch.Tensor):
                 group[key].copy_(torch.tensor(value))
             else:
                 group[key] = tuple(value) if isinstance(group.get(key), tuple) else value
+    own, names = local_optimizer(optimizer), _names(model, optimizer)
+    keys = {full_name.partition(".")[0] for full_name in stored.shapes}
+    # torch's optimizers need their state in the parameter's dtype, which may have changed since the save.
+    follows_parameter = type(own).__module__.startswith("torch.optim.")
 
-    def read(name: str, parameter: torch.Tensor, key: str) -> torch.Tensor:
-        if name not in placement.places:
-            return stored.read(key).to(parameter.device, copy=True)
-        moment = torch.empty_like(parameter.detach())
-        stored.fill(key, placement.shard(name, moment))
-        return moment
+    def read(full_name: str, parameter: torch.Tensor) -> torch.Tensor:
+        name = names[parameter]
+        dtype = parameter.dtype if follows_parameter else stored_dtype(stored, full_name)
+        place = model.placement.places.get(name)
+        if place is None or stored.shapes[full_name] != place.shape:
+            return stored.read(full_name).to(parameter.device, dtype, copy=True)
+        value = torch.empty_like(parameter.detach(), dtype=dtype)
+        stored.fill(full_name, model.placement.shard(name, value))
+        return value
 
-    own = local_optimizer(optimizer)
     for group in own.param_groups:
         for parameter in filter(names.__contains__, group["params"]):
             name = names[parameter]
             device = parameter.device if group.get("fused") or group.get("capturable") else "cpu"
-            own.state[parameter] = {
-                key: restored_counter(value, parameter, device) for key, value in counters.get(name, {}).items()
-            } | {key: read(name, parameter, f"{key}.{name}") for key in keys if f"{key}.{name}" in stored}
+            counters = decode_counters(state["counters"].get(name, {}), device, parameter)
+            tensors = {key: read(f"{key}.{name}", parameter) for key in keys if f"{key}.{name}" in stored}
+            own.state[parameter] = counters | tensors
+            if own in UPDATE_COUNTS and counters.get("step"):
+                UPDATE_COUNTS[own][parameter] = state.get("updates", {}).get(name, int(counters["step"]))
 
 
-def _is_factor(value: Any, parameter: torch.Tensor) -> bool:
-    """Whether this state is much smaller than its parameter, as Adafactor's statistics of rows and columns are."""
-    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel() < parameter.numel()
+def decode_counters(entries: dict[str, Any], device: Any = "cpu", parameter: Any = None) -> dict[str, Any]:
+    """A parameter's counters as the optimizer keeps them, from JSON."""
+
+    def decode(value: Any) -> Any:
+        match value:
+            case float():
+                return torch.tensor(value, device=device)
+            case {"float": number}:
+                return number
+            case {"tensor": number, "dtype": dtype}:
+                return torch.tensor(number, dtype=getattr(torch, dtype), device=device)
+            # Released versions stored small tensors so, such as Adafactor's row statistics.
+            case list() if parameter is not None:
+                return torch.tensor(value, dtype=parameter.dtype, device=parameter.device)
+        return value
+
+    return {key: decode(value) for key, value in entries.items()}
+
+
+def _encode_counter(value: Any) -> Any:
+    """A bare float stands for a float32 tensor, which is what torch's step counts are."""
+    if not isinstance(value, torch.Tensor):
+        return {"float": value} if isinstance(value, float) else value
+    if value.dtype == torch.float32:
+        return value.item()
+    return {"tensor": value.item(), "dtype": str(value.dtype).removeprefix("torch.")}
+
+
+def _is_split(model: ParallelModel, name: str, parameter: torch.Tensor) -> bool:
+    place = model.placement.places.get(name)
+    return isinstance(parameter, DTensor) or bool(place and place.is_cut)
 
 
 def _names(model: ParallelModel, optimizer: Any) -> dict[torch.Tensor, str]:

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from parallelx.checkpoint import adapters, generators
+from parallelx.checkpoint import adapters
 from parallelx.checkpoint.damage import refuse_damaged_together
 from parallelx.checkpoint.files import MODEL, OPTIMIZER, STATE, TRAINING, folder_checksum, read_training_state
-from parallelx.checkpoint.optimizer_state import check_groups, load_optimizer
-from parallelx.checkpoint.shards import ShardedTensors, open_tensors
-from parallelx.checkpoint.training_state import own_extra
+from parallelx.checkpoint.optimizer_state import check_optimizer_fits, load_optimizer
+from parallelx.checkpoint.shards import CheckpointTensors, ShardedTensors, open_tensors
+from parallelx.checkpoint.training_state import own_extra, restore_generators
 from parallelx.errors import UserError
 from parallelx.models.stored import StoredWeights
 from parallelx.parallel.comm.together import reading_together
@@ -24,49 +24,51 @@ def read_checkpoint(model: ParallelModel, folder: Path, optimizer: Any | None) -
     placement, world = model.placement, model.mesh.world
     with reading_together(world):
         state = _open_state(folder, has_optimizer=optimizer is not None)
-        weights, names = _open_weights(model, folder)
+        weights, names = open_weights(model, folder)
         _check_unread(model, weights, folder, is_resuming=optimizer is not None)
         if optimizer:
-            moments, states = _open_moments(folder, state), StoredWeights.in_folder(folder / TRAINING, "generators")
+            optimizer_tensors = _open_moments(folder, state)
+            generators = StoredWeights.in_folder(folder / TRAINING, "generators")
     if len(set(world.gather_objects(folder_checksum(folder)))) > 1:
         raise UserError(f"The ranks see different checkpoints in {folder}. Copy rank 0's to every machine.")
     refuse_damaged_together(folder, world, has_optimizer=optimizer is not None)
     if optimizer:
-        check_groups(model, optimizer, state)
+        check_optimizer_fits(model, optimizer, optimizer_tensors, state)
     placement.load_buffers(weights)
     placement.fill(names, weights)
     if optimizer:
-        load_optimizer(model, optimizer, moments, state)
-        generators.restore(model, states, state.get("dropout"))
+        load_optimizer(model, optimizer, optimizer_tensors, state)
+        restore_generators(model, generators, state.get("dropout"))
     return own_extra(state, world)
 
 
 def _open_state(folder: Path, *, has_optimizer: bool) -> dict[str, Any]:
     if not folder.is_dir():
         earlier = folder.with_name(f"{folder.name}.earlier")
-        raise UserError(f"There is no folder {folder}." + f" A save was cut short: load {earlier}." * earlier.is_dir())
+        hint = f" A save was cut short: load {earlier}." if earlier.is_dir() else ""
+        raise UserError(f"There is no folder {folder}.{hint}")
     state = read_training_state(folder) if has_optimizer or (folder / TRAINING / STATE).exists() else {}
     if has_optimizer and "counters" not in state:
         raise UserError(f"{folder} was saved without an optimizer. Pass none to load its weights alone.")
     return state
 
 
-def _open_moments(folder: Path, state: dict[str, Any]) -> ShardedTensors | StoredWeights:
-    """Open the optimizer's moments, and refuse a folder that has lost them or their step counts.
+def _open_moments(folder: Path, state: dict[str, Any]) -> CheckpointTensors:
+    """Open the optimizer's tensors, and refuse a folder that has lost them or their step counts.
 
-    An optimizer without moments leaves an empty file. Only the first release's checkpoints may have no file at all.
+    Only the first release's checkpoints may have no file at all.
     """
     if (state["counters"] or "groups" in state) and not any((folder / TRAINING).glob(f"{OPTIMIZER}*")):
         raise UserError(f"{folder / TRAINING} has lost its optimizer files. Copy the whole folder again.")
-    moments = open_tensors(folder, OPTIMIZER)
-    # Adam's moments mean nothing without the count of their steps.
-    for name in (key.removeprefix("exp_avg_sq.") for key in moments.shapes if key.startswith("exp_avg_sq.")):
-        if not state["counters"].get(name) and f"step.{name}" not in moments:
+    tensors = open_tensors(folder, OPTIMIZER)
+    # Adam's averages mean nothing without the count of their steps.
+    for name in (key.removeprefix("exp_avg_sq.") for key in tensors.shapes if key.startswith("exp_avg_sq.")):
+        if not state["counters"].get(name) and f"step.{name}" not in tensors:
             raise UserError(f"{folder / TRAINING / STATE} has lost the step count of {name}. Copy the file again.")
-    return moments
+    return tensors
 
 
-def _open_weights(model: ParallelModel, folder: Path) -> tuple[ShardedTensors | StoredWeights, list[str]]:
+def open_weights(model: ParallelModel, folder: Path) -> tuple[CheckpointTensors, list[str]]:
     """The checkpoint's weights, and the parameters that they are for."""
     weights, names = open_tensors(folder, MODEL), list(model.placement.places)
     if adapters.has_adapters(model.module) and isinstance(weights, ShardedTensors):
@@ -84,9 +86,7 @@ def _has_whole_model(folder: Path, stored: Iterable[str], names: Iterable[str]) 
     return not any(folder.glob("**/adapter_model.*")) and set(names) <= set(stored)
 
 
-def _check_unread(
-    model: ParallelModel, weights: ShardedTensors | StoredWeights, folder: Path, *, is_resuming: bool
-) -> None:
+def _check_unread(model: ParallelModel, weights: CheckpointTensors, folder: Path, *, is_resuming: bool) -> None:
     """Refuse two different tensors that the model ties, and a resume with tensors that it lacks.
 
     Weights alone are loaded with a warning of those, as by `from_pretrained`.
@@ -104,7 +104,7 @@ def _check_unread(
     if unread and is_resuming:
         raise UserError(
             f"{folder} has {len(unread)} tensors that the model lacks, such as {unread[0]}, so its training cannot "
-            "go on in this model. Build the model as it was, or load the weights alone by passing no optimizer."
+            "resume in this model. Build the model as it was, or load the weights alone by passing no optimizer."
         )
     if unread:
         warnings.warn(

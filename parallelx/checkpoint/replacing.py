@@ -5,8 +5,10 @@ import ctypes
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from safetensors import SafetensorError
 
 from parallelx.checkpoint.checksums import has_checksum
 from parallelx.checkpoint.files import MODEL, OPTIMIZER, SHAPES, STATE, TRAINING, flush_to_disk, writing
@@ -16,6 +18,53 @@ from parallelx.parallel.comm.together import raise_together
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _PICKLES = ("pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json")
+
+
+class Draft:
+    """A folder beside the checkpoint's, which all ranks create together.
+
+    The first rank alone commits or discards it. `is_shared` is whether every rank sees it.
+    """
+
+    def __init__(self, folder: Path, world: Group, removes: tuple[str, ...]) -> None:
+        """`removes` are the patterns of the weights that the save takes away, with no file of that kind instead."""
+        self.folder, self._is_first = folder.resolve(), world.rank == 0
+        self._working_folder: Path | None = None
+        with contextlib.suppress(FileNotFoundError):
+            self._working_folder = Path.cwd()
+        self.path = self.folder.with_name(world.gather_objects(partial_name(self.folder))[0])
+        raise_together(world, self.on_first_rank(lambda: make_partial(self.folder, self.path, removes)))
+        self.is_shared = all(world.gather_objects(os.path.isdir(self.path)))
+
+    @property
+    def save_id(self) -> str:
+        return self.path.name.rpartition("-")[2]
+
+    def attempt(self, write: Callable[[], object]) -> str | None:
+        """Call `write`, and return what went wrong, if anything did."""
+        try:
+            write()
+        except (OSError, SafetensorError) as error:
+            return self.failure(error)
+        except UserError as error:
+            return str(error)
+        return None
+
+    def on_first_rank(self, write: Callable[[], object]) -> str | None:
+        return self.attempt(write) if self._is_first else None
+
+    def commit(self) -> str | None:
+        return self.on_first_rank(lambda: commit(self.path, self.folder))
+
+    def discard(self) -> None:
+        """Remove the draft or, once that is committed, the earlier checkpoint."""
+        if self._working_folder and self._working_folder.is_relative_to(self.folder):
+            # Or the process would stay in the folder that is removed.
+            os.chdir(self._working_folder)
+        self.on_first_rank(lambda: remove(self.path))
+
+    def failure(self, error: Exception) -> str:
+        return f"The checkpoint could not be written to {self.folder} ({error}). Any earlier one there is whole."
 
 
 @contextlib.contextmanager
@@ -38,8 +87,8 @@ def unreplaced(folder: Path, world: Group) -> Iterator[None]:
     """Around all ranks' reading of `folder`. Raises if a save replaced it meanwhile, as they then have parts of two."""
     before = _write_times(folder)
     yield
-    trouble = f"A save replaced {folder} while it was being read, so the weights may be a mix of two. Load it again."
-    raise_together(world, trouble if _write_times(folder) != before else None)
+    error = f"A save replaced {folder} while it was being read, so the weights may be a mix of two. Load it again."
+    raise_together(world, error if _write_times(folder) != before else None)
 
 
 def partial_name(folder: Path) -> str:
@@ -52,7 +101,7 @@ def removed_weights(*, is_adapter: bool, in_shards: bool) -> tuple[str, ...]:
     if is_adapter:
         return ("adapter_model.*",) if in_shards else ()
     whole = (f"{MODEL}.safetensors", f"{MODEL}-?????-of-*.safetensors", "model.safetensors-*", *_PICKLES)
-    return ("adapter_model.*", *(whole if in_shards else ()))
+    return ("adapter_model.*", *whole) if in_shards else ("adapter_model.*",)
 
 
 def make_partial(folder: Path, partial: Path, removes: tuple[str, ...] = ()) -> None:
@@ -84,7 +133,7 @@ def commit(partial: Path, folder: Path) -> None:
         _carry_over(folder, partial, outdated)
         _flush_folder(partial)
         _exchange(partial, folder)
-        # The script goes on during a background save, and may have added files since.
+        # The script runs on during a background save, and may have added files since.
         _carry_over(partial, folder, outdated)
     else:
         _flush_folder(partial)
@@ -120,7 +169,8 @@ def _outdated(old: Path, new: Path) -> set[Path]:
     # An adapter that is saved beside its base model does not replace that.
     if (new / "config.json").exists():
         patterns += [*_tensor_files(MODEL), "model.safetensors-*", "adapter_config.json", "adapter_model.*"]
-        patterns += _PICKLES if (new / TRAINING / MODEL).is_dir() else ()
+        if (new / TRAINING / MODEL).is_dir():
+            patterns += _PICKLES
     found = [path for pattern in patterns for path in old.glob(pattern)]
     for config in new.rglob("adapter_config.json"):
         found += (old / config.parent.relative_to(new)).glob("adapter_model.*")

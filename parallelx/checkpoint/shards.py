@@ -7,14 +7,24 @@ that each file shares with `state.json`: without it, a file that a copy has left
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from parallelx.checkpoint.files import OPTIMIZER, SAVE_ID, SHAPES, STATE, TRAINING, flush_to_disk, write_file
+from parallelx.checkpoint.files import (
+    OPTIMIZER,
+    SAVE_ID,
+    SHAPES,
+    STATE,
+    TRAINING,
+    flush_to_disk,
+    in_files,
+    write_file,
+    writing,
+)
 from parallelx.errors import UserError
 from parallelx.models.cut import Cut
 from parallelx.models.shard import Chunk, Shard, box
@@ -29,6 +39,23 @@ def write_chunks(path: Path, chunks: Mapping[str, Chunk], save_id: str) -> None:
     values = {name: chunk.values.cpu().contiguous() for name, chunk in chunks.items()}
     write_file(path, values, {"DCP_VERSION": "1.0", _PLACES: places, SAVE_ID: save_id})
     flush_to_disk(path)
+
+
+def shard_file(rank: int, number: int) -> str:
+    return f"rank{rank:05}-{number:03}.safetensors"
+
+
+def write_as_one_rank(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]], save_id: str) -> None:
+    """Write whole tensors, as they arrive, into the files that a single rank would write."""
+    folder.mkdir(parents=True)
+    shapes = {}
+    for number, contents in enumerate(in_files(tensors)):
+        shapes |= {name: tensor.shape for name, tensor in contents.items()}
+        with writing(sum(tensor.nbytes for tensor in contents.values())):
+            write_chunks(
+                folder / shard_file(0, number), {name: Shard.of(contents[name]).stored for name in contents}, save_id
+            )
+    (folder / SHAPES).write_text(json.dumps(shapes))
 
 
 class ShardedTensors:
@@ -57,9 +84,12 @@ class ShardedTensors:
     def __contains__(self, name: str) -> bool:
         return name in self.shapes
 
+    def dtype(self, name: str) -> torch.dtype | None:
+        """None for a tensor without elements, which has no chunk."""
+        return next((file.read(name).dtype for file in self._files[name].values()), None)
+
     def read(self, name: str, cut: Cut | None = None, rank: int = 0) -> torch.Tensor:
-        dtype = next((file.read(name).dtype for file in self._files[name].values()), None)
-        whole = torch.empty(self.shapes[name], dtype=dtype)
+        whole = torch.empty(self.shapes[name], dtype=self.dtype(name))
         self.fill(name, Shard.of(whole))
         return cut.take(whole, rank) if cut else whole
 
@@ -75,8 +105,15 @@ class ShardedTensors:
             files[tuple(item.storage_index.offset)].fill_chunk(name, Chunk(tuple(item.storage_offsets), values))
 
 
-def open_tensors(checkpoint: Path, part: str) -> ShardedTensors | StoredWeights:
-    """A checkpoint's weights or its optimizer's moments, be they in shards or whole."""
+CheckpointTensors = ShardedTensors | StoredWeights
+
+
+def stored_dtype(stored: CheckpointTensors, name: str) -> torch.dtype | None:
+    return stored.dtype(name) if isinstance(stored, ShardedTensors) else stored.read(name).dtype
+
+
+def open_tensors(checkpoint: Path, part: str) -> CheckpointTensors:
+    """A checkpoint's weights or its optimizer's tensors, be they in shards or whole."""
     if (checkpoint / TRAINING / part).is_dir():
         return ShardedTensors(checkpoint / TRAINING / part)
     return StoredWeights.in_folder(checkpoint / TRAINING if part == OPTIMIZER else checkpoint, part)

@@ -13,7 +13,6 @@ import torch
 
 from parallelx.checkpoint import adapters
 from parallelx.checkpoint.background import PendingSave, finish_in_background, finish_pending
-from parallelx.checkpoint.draft import Draft
 from parallelx.checkpoint.files import (
     MODEL,
     OPTIMIZER,
@@ -24,7 +23,8 @@ from parallelx.checkpoint.files import (
     writing,
 )
 from parallelx.checkpoint.reader import read_checkpoint
-from parallelx.checkpoint.replacing import removed_weights, unreplaced
+from parallelx.checkpoint.replacing import Draft, removed_weights, unreplaced
+from parallelx.checkpoint.shards import write_as_one_rank
 from parallelx.checkpoint.training_state import TrainingState
 from parallelx.checkpoint.writer import ShardWriter
 from parallelx.models.shard import Shard
@@ -77,12 +77,13 @@ def start_checkpoint(
     try:
         writer = _WRITERS.setdefault(model, ShardWriter(world))
         live = writer.plan({MODEL: _weight_shards(model, training)} | training.shards())
-        staged, trouble = writer.stage(live, model.mesh.device), draft.on_first_rank(describe)
+        staged = writer.stage(live, model.mesh.device)
+        error = draft.on_first_rank(describe)
     except BaseException:
         draft.discard()
         raise
     write = functools.partial(staged.write, draft.path, draft.save_id)
-    return finish_in_background(draft, lambda: trouble or draft.attempt(write), world, staged.total_bytes)
+    return finish_in_background(draft, lambda: error or draft.attempt(write), world, staged.total_bytes)
 
 
 @on_all_ranks
@@ -97,32 +98,34 @@ def load_checkpoint(model: ParallelModel, folder: Path | str, optimizer: Any | N
 def _export(model: ParallelModel, training: TrainingState, draft: Draft) -> None:
     """Write a checkpoint with whole weights, which stream to rank 0.
 
-    Every rank writes its own moments, unless some rank cannot see the disk.
+    Every rank writes its own shards of the optimizer's state. If some rank cannot see the disk, those stream too.
     """
     world = model.mesh.world
     weights = itertools.chain(model.whole_parameters(), model.placement.whole_buffers())
     write_model: Callable[[Path], None] = functools.partial(_write_model, model, weights)
-    has_shards = training.optimizer is not None and draft.is_shared and world.size > 1
-    moments = training.optimizer.whole_moments() if training.optimizer and not has_shards else iter(())
+    streamed_state = None
+    if training.optimizer and not draft.is_shared:
+        streamed_state = training.optimizer.whole_tensors()
 
-    def write_whole() -> None:
+    def write_on_first_rank() -> None:
         write_model(draft.path)
         add_checksums(draft.path.rglob("adapter_model.safetensors"))
-        if training.optimizer and not has_shards:
-            write_tensors(draft.path / TRAINING, OPTIMIZER, moments)
-        training.write(draft.path, draft.save_id if has_shards else None)
+        if streamed_state:
+            write_as_one_rank(draft.path / TRAINING / OPTIMIZER, streamed_state, draft.save_id)
+        if not training.is_empty:
+            training.write(draft.path, draft.save_id)
 
     try:
         if adapters.has_adapters(model.module):
             write_model = adapters.writer(model, weights, training.stepped)
-        if has_shards:
+        if training.optimizer and draft.is_shared:
             own = ShardWriter(world).plan(training.shards())
             with writing(own.total_bytes):
                 raise_together(world, draft.attempt(lambda: own.write(draft.path, draft.save_id)))
-        trouble = draft.on_first_rank(write_whole)
+        error = draft.on_first_rank(write_on_first_rank)
         # Joining tensors takes every rank, whether or not rank 0 could write them.
-        collections.deque(itertools.chain(weights, moments), maxlen=0)
-        raise_together(world, trouble)
+        collections.deque(itertools.chain(weights, streamed_state or ()), maxlen=0)
+        raise_together(world, error)
         with writing(_model_bytes(model)):
             raise_together(world, draft.commit())
     finally:

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from parallelx.checkpoint import files
-from parallelx.checkpoint.shards import write_chunks
+from parallelx.checkpoint.shards import shard_file, write_chunks
 from parallelx.errors import UserError
 from parallelx.models.shard import Chunk, Shard
 from parallelx.parallel.comm.group import Group
@@ -82,7 +82,7 @@ class ShardWriter:
         return RankFiles(own, self._shapes, self._world.rank == 0, self._total_bytes)
 
     def stage(self, live: RankFiles, device: torch.device) -> RankFiles:
-        """The same files from a copy in host memory, which training may go on beside. The next call overwrites it."""
+        """The same files from a copy in host memory, so that training can continue. The next call overwrites it."""
         sizes = {path: [aligned(each.values.nbytes) for each in own.values()] for path, own in live.chunks.items()}
         self._buffers = {path: kept for path, kept in self._buffers.items() if len(kept) == sum(sizes.get(path, []))}
         staged: dict[str, dict[str, Chunk]] = {path: {} for path in live.chunks}
@@ -125,7 +125,7 @@ def _pack(offers: list[_Offer], rank: int) -> dict[str, list[_Offer]]:
     sizes: collections.Counter[str] = collections.Counter()
     for offer in offers:
         for number in itertools.count():
-            path = f"{offer.part}/rank{rank:05}-{number:03}.safetensors"
+            path = f"{offer.part}/{shard_file(rank, number)}"
             fits = not packed[path] or sizes[path] + aligned(_bytes(offer)) <= files.FILE_BYTES
             if fits and offer.name not in packed[path]:
                 packed[path][offer.name] = offer

@@ -66,13 +66,8 @@ class WatchedParameters:
             raise UserError(
                 f"This {kind} has the parameters from before FSDP sharded them, or from the meta device. {rebuild}"
             )
-        for group in optimizer.param_groups if self.is_partial and type(optimizer) not in ELEMENTWISE else ():
-            held = [parameter for parameter in group["params"] if parameter in self.held]
-            if held and not works_on_parts(optimizer, group, held, cut=any(each in self.cut for each in held)):
-                raise UserError(
-                    f"{kind} needs whole matrices or the whole model, and this rank has a part. Use an elementwise "
-                    "optimizer such as AdamW, or split on the data axis alone."
-                )
+        if self.is_partial and type(optimizer) not in ELEMENTWISE:
+            self._check_works_on_parts(optimizer)
         if isinstance(optimizer, ZeroRedundancyOptimizer):
             ranks = set(dist.get_process_group_ranks(optimizer.process_group))
             if any(not ranks.issubset(self.held[each]) for each in parameters if each in self.held):
@@ -81,9 +76,18 @@ class WatchedParameters:
                     "process_group=model.mesh.copies.group.process_group, and step any experts with a plain optimizer."
                 )
         for parameter in filter(self.cut.__contains__, parameters):
-            moments = [value for value in optimizer.state.get(parameter, {}).values() if getattr(value, "ndim", 0)]
-            if type(optimizer) in ELEMENTWISE and any(value.shape != parameter.shape for value in moments):
+            tensors = [value for value in optimizer.state.get(parameter, {}).values() if getattr(value, "ndim", 0)]
+            if type(optimizer) in ELEMENTWISE and any(value.shape != parameter.shape for value in tensors):
                 raise UserError(f"This {kind} has state for the unsplit parameters. {rebuild}")
+
+    def _check_works_on_parts(self, optimizer: optim.Optimizer) -> None:
+        for group in optimizer.param_groups:
+            held = [parameter for parameter in group["params"] if parameter in self.held]
+            if held and not works_on_parts(optimizer, group, held, cut=any(each in self.cut for each in held)):
+                raise UserError(
+                    f"{type(optimizer).__name__} needs whole matrices or the whole model, and this rank has a part. "
+                    "Use an elementwise optimizer such as AdamW, or split on the data axis alone."
+                )
 
 
 _WATCHED: weakref.WeakSet[WatchedParameters] = weakref.WeakSet()

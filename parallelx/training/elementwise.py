@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 from typing import Any
 
 import torch
@@ -16,11 +17,20 @@ ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop, optim.Adadelta, optim.Adamax),
     *(optim.NAdam, optim.RAdam, optim.ASGD, optim.Rprop, ZeroRedundancyOptimizer),
 )
+_LIBRARIES = ("torch.optim.", "transformers.", "bitsandbytes.optim.")
+# Quantised optimizers keep full precision for tensors of under 4,096 elements, so a smaller trial would pass them.
+_TRIAL_SHAPE = (192, 128)
+
+
+def is_per_parameter(kind: type) -> bool:
+    """Whether the class is known to update each parameter, and count its steps, without regard to the others."""
+    return getattr(kind, "__module__", "").startswith(_LIBRARIES) and kind is not optim.LBFGS
 
 
 def check_optimizer(make: functools.partial, layout: Layout, model: torch.nn.Module) -> None:
     """Refuse an optimizer that cannot step the model's parameters, or that would do so wrongly under `layout`."""
-    name, parameter = getattr(make.func, "__name__", "The optimizer"), _small_parameter()
+    name = getattr(make.func, "__name__", "The optimizer")
+    parameter = _small_parameter()
     try:
         parameter.grad = torch.ones_like(parameter)
         make([parameter]).step()
@@ -72,11 +82,11 @@ def works_on_parts(optimizer: optim.Optimizer, group: dict[str, Any], held: list
     """
     if isinstance(optimizer, optim.LBFGS):
         return False
-    shape = (8, 6) if any(parameter.ndim > 1 for parameter in held) else (8,)
+    shape = _TRIAL_SHAPE if any(parameter.ndim > 1 for parameter in held) else (math.prod(_TRIAL_SHAPE),)
     values = torch.randn(2, 4, *shape, generator=torch.Generator().manual_seed(0)).to(held[0].device)
     # Unequal sizes, so that any norm differs between the parts.
     values[1] *= 10
-    values[:, :, :3] *= 3
+    values[:, :, : shape[0] // 3] *= 3
 
     def updates(*histories: torch.Tensor) -> list[torch.Tensor]:
         """Each history is a parameter's first value, and then its gradients."""
@@ -94,7 +104,7 @@ def works_on_parts(optimizer: optim.Optimizer, group: dict[str, Any], held: list
         return [parameter.detach() - history[0] for parameter, history in zip(parameters, histories, strict=True)]
 
     def updates_in_parts(history: torch.Tensor, dim: int) -> torch.Tensor:
-        parts = history.tensor_split([3] if cut else [], dim + 1)
+        parts = history.tensor_split([shape[dim] // 3 + 1], dim + 1) if cut else [history]
         return torch.cat([updates(part.contiguous())[0] for part in parts], dim)
 
     try:

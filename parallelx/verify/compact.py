@@ -55,6 +55,18 @@ class PackedTensor:
         return values
 
 
+def sample_of(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    """At most `size` elements, spread over the whole tensor, and the same ones of any tensor as large."""
+    flat = tensor.detach().reshape(-1)
+    return (flat if len(flat) <= size else flat[_spread(len(flat), size).to(flat.device)]).cpu()
+
+
+@functools.lru_cache(64)
+def _spread(count: int, size: int) -> torch.Tensor:
+    offsets = torch.randint(count // size, (size,), generator=torch.Generator().manual_seed(count))
+    return torch.arange(size) * count // size + offsets
+
+
 def checksums(tensor: torch.Tensor) -> torch.Tensor:
     """One checksum for each run of 256 elements: their sum with fixed random signs, which an error in any changes."""
     signs = _signs().to(tensor.device)

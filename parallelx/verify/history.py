@@ -1,22 +1,19 @@
 """What a training run keeps for its replay: a sample of every step's weights and gradients, and some steps whole."""
 
+import functools
 import math
 import random
-import sys
 from collections.abc import Iterable, Set
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from parallelx.checkpoint.files import OPTIMIZER, read_training_state
-from parallelx.checkpoint.shards import open_tensors
-from parallelx.verify.compact import checksums
+from parallelx.verdict.record.update import ParameterState
+from parallelx.verify.compact import checksums, sample_of
 from parallelx.verify.distance import norm_of
 from parallelx.verify.observation import Observation
 from parallelx.verify.pieces import Reader
-from parallelx.verify.updates import OptimizerState, sample_of
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
@@ -28,6 +25,24 @@ _MOST_REBUILT = 3
 _SAMPLED, _SMALLEST_SAMPLE, _LARGEST_SAMPLE = 2**18, 2**8, 2**14
 
 
+class ShownOptimizer(Protocol):
+    """An engine's optimizer, by the names of the unsplit model's parameters. `SavedOptimizer` describes the methods."""
+
+    def whole_tensors(self) -> NamedTensors: ...
+    def counters(self) -> dict[str, dict[str, Any]]: ...
+    def miscounted(self) -> list[str]: ...
+    def shared_numbers(self) -> tuple[dict[str, Any], dict[str, Any]]: ...
+
+
+@dataclass
+class _ShownState:
+    counters: dict[str, dict[str, Any]]
+    miscounted: set[str]
+    shared_numbers: tuple[dict[str, Any], dict[str, Any]]
+    has_tensors: bool = False
+    is_from_cpu: bool = True
+
+
 @dataclass(frozen=True)
 class Schedule:
     """The steps of a run, counted from 1, and those among them that are replayed."""
@@ -36,7 +51,7 @@ class Schedule:
     replayed: tuple[int, ...]
     # Whether the first steps' weights may be kept as checksums. The limits on those hold only for Adam.
     may_rebuild: bool = True
-    # Whether updates may be replayed on samples, which takes an elementwise optimizer.
+    # Whether updates may be replayed on samples, which takes an elementwise optimizer. If not, all steps are whole.
     may_sample: bool = True
 
     @classmethod
@@ -51,8 +66,8 @@ class Schedule:
 
     @property
     def sample_size(self) -> int:
-        if not self.may_sample:
-            return sys.maxsize
+        if not self.may_sample:  # OLD
+            return 2**62  # OLD
         return min(max(_SAMPLED // len(self.steps), _SMALLEST_SAMPLE), _LARGEST_SAMPLE)
 
     @property
@@ -96,14 +111,16 @@ class History:
     has_narrow_weights: bool = False
 
     def record_gradients(self, step: int, gradients: NamedTensors) -> None:
-        observation, prefix, norms = self._observation, self._gradient_prefix(step), []
+        observation, prefix = self._observation, self._gradient_prefix(step)
+        norms = []
         is_exact = self.keeps_first_gradients and step == self.schedule.steps[0]
         for name, gradient in self._sampling(prefix, gradients):
             if step in self.schedule.replayed and self._is_large(gradient) and not is_exact:
                 observation.record_packed(f"{prefix}.{name}", gradient, is_fine=not self.is_coarse)
-            elif step in self.schedule.replayed:
+            elif step in self.schedule.replayed or not self.schedule.may_sample:
                 observation.record(f"{prefix}.{name}", gradient)
-            norms += [norm_of(gradient)] if observation.folder else []
+            if observation.folder:
+                norms.append(norm_of(gradient))
         observation.values.setdefault("norms of the gradients", {})[step] = math.hypot(*norms)
 
     def record_weights(self, step: int, weights: NamedTensors) -> None:
@@ -116,29 +133,52 @@ class History:
             is_rebuilt = step in self.schedule.rebuilt and self._is_large(weight)
             if is_rebuilt and observation.folder:
                 observation.store(f"checksums of {prefix}.{name}", checksums(weight))
-            if step in self.schedule.with_weights:
+            if step in self.schedule.with_weights or not self.schedule.may_sample:
                 observation.record(f"{prefix}.{name}", weight, store=is_exact or not is_rebuilt)
 
-    def record_optimizer(self, state: OptimizerState) -> None:
-        """Record the optimizer's state that the run starts from."""
-        self._observation.values["first optimizer state"] = state
+    def record_optimizer(self, step: int, optimizer: ShownOptimizer = None) -> None:
+        """Record the optimizer's state after `step`. All ranks call this, before the first step and after each.
 
-    def optimizer_in(self, checkpoint: Path) -> OptimizerState:
-        stored = open_tensors(checkpoint, OPTIMIZER)
-        moments = ((key, stored.read(key)) for key in stored.shapes)
-        return self.sampled_optimizer(moments, read_training_state(checkpoint, "counters")["counters"])
+        An elementwise optimizer's tensors are kept only at the two ends, since the replay can derive those between.
+        Another's may be quantised, and then one rounding would set the replay on a path of its own.
+        """
+        observation, schedule = self._observation, self.schedule
+        if optimizer is None:  # OLD
+            observation.values["first optimizer state"] = step  # OLD
+            return  # OLD
+        state = _ShownState(optimizer.counters(), set(optimizer.miscounted()), optimizer.shared_numbers())
+        if not schedule.may_sample or step in (schedule.steps[0] - 1, schedule.steps[-1]):
+            state.has_tensors = True
+            for full_name, tensor in optimizer.whole_tensors():
+                state.is_from_cpu &= tensor.is_cpu
+                if observation.folder:
+                    kept = sample_of(tensor, schedule.sample_size) if schedule.may_sample else tensor
+                    observation.store(f"optimizer after step {step}.{full_name}", kept)
+        if observation.folder:
+            observation.values[f"optimizer after step {step}"] = state
 
-    def sampled_optimizer(self, moments: NamedTensors, counters: dict[str, dict[str, Any]]) -> OptimizerState:
-        """Sample an optimizer's state, given as a checkpoint has it: whole moments named `key.parameter`."""
-        state = OptimizerState({name: {} for name in counters}, dict(counters))
-        for full_name, moment in moments:
+    def optimizer(self, step: int, names: Iterable[str]) -> dict[str, ParameterState]:
+        """These parameters' optimizer state after `step`. It is empty if the engine does not show it."""
+        state = self._observation.values.get(f"optimizer after step {step}")
+        if state is None:
+            return {}
+        tensors: dict[str, dict[str, Reader]] = {name: {} for name in names}
+        for full_name, read in self._observation.readers(f"optimizer after step {step}").items():
             key, _, name = full_name.partition(".")
-            state.moments.setdefault(name, {})[key] = sample_of(moment, self.schedule.sample_size).clone()
-            state.counters.setdefault(name, {})
-        return state
+            tensors.setdefault(name, {})[key] = read
+        return {
+            name: ParameterState(
+                state.counters.get(name, {}),
+                own if state.has_tensors else None,
+                name in state.miscounted,
+                state.is_from_cpu,
+            )
+            for name, own in tensors.items()
+        }
 
-    def first_optimizer(self) -> OptimizerState:
-        return self._observation.values.get("first optimizer state") or OptimizerState()
+    def shared_numbers(self, step: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        state = self._observation.values.get(f"optimizer after step {step}")
+        return state.shared_numbers if state else ({}, {})
 
     def weights(self, step: int) -> dict[str, Reader]:
         """The weights after `step` that were kept whole."""
@@ -155,11 +195,15 @@ class History:
         """The norm of the gradients that were recorded, whatever norm the engine reported."""
         return self._observation.values["norms of the gradients"][step]
 
-    def sampled_weights(self, step: int) -> dict[str, torch.Tensor]:
-        return self._samples(self._weight_prefix(step))
+    def replayed_weights(self, step: int) -> dict[str, Reader]:
+        """The weights after `step` as updates are replayed on them: samples, or whole where those would not do."""
+        return self._replayed(self._weight_prefix(step))
 
-    def sampled_gradients(self, step: int) -> dict[str, torch.Tensor]:
-        return self._samples(self._gradient_prefix(step))
+    def replayed_gradients(self, step: int) -> dict[str, Reader]:
+        return self._replayed(self._gradient_prefix(step))
+
+    def is_sampled(self, name: str) -> bool:
+        return self.schedule.may_sample or name in self.frozen
 
     def _gradient_prefix(self, step: int) -> str:
         return "grad" if step == self.schedule.steps[0] else f"grad in step {step}"
@@ -168,20 +212,55 @@ class History:
         return "weight" if step == self.schedule.steps[-1] else f"weight after step {step}"
 
     def _is_large(self, tensor: torch.Tensor) -> bool:
-        return tensor.numel() > self.schedule.sample_size
+        return self.schedule.may_sample and tensor.numel() > self.schedule.sample_size
 
     def _sampling(self, prefix: str, tensors: NamedTensors) -> NamedTensors:
         """Pass the tensors on, and keep a sample of each."""
-        observation, samples = self._observation, {}
+        observation = self._observation
+        samples = {}
         for name, tensor in tensors:
-            if observation.folder:
+            if observation.folder and self.is_sampled(name):
                 samples[name] = sample_of(tensor, self.schedule.sample_size).to(self.dtype, copy=True)
             yield name, tensor.detach()
         if samples:
             observation.store(f"samples of {prefix}", torch.cat(list(samples.values())))
             observation.values[f"samples of {prefix}"] = {name: len(sample) for name, sample in samples.items()}
 
-    def _samples(self, prefix: str) -> dict[str, torch.Tensor]:
-        sizes = self._observation.values.get(f"samples of {prefix}", {})
-        parts = self._observation[f"samples of {prefix}"].split(list(sizes.values())) if sizes else ()
-        return dict(zip(sizes, parts, strict=True))
+    def _replayed(self, prefix: str) -> dict[str, Reader]:
+        observation = self._observation
+        readers = {} if self.schedule.may_sample else observation.readers(prefix)
+        start = 0
+        for name, size in observation.values.get(f"samples of {prefix}", {}).items():
+            readers[name] = functools.partial(
+                observation.reader(f"samples of {prefix}").rows, slice(start, start + size)
+            )
+            start += size
+        return readers
+
+    # OLD: what follows goes once the callers have moved to verdict/trajectory.py.
+    def optimizer_in(self, checkpoint: Any) -> Any:
+        from parallelx.checkpoint.files import OPTIMIZER, read_training_state
+        from parallelx.checkpoint.shards import open_tensors
+
+        stored = open_tensors(checkpoint, OPTIMIZER)
+        moments = ((key, stored.read(key)) for key in stored.shapes)
+        return self.sampled_optimizer(moments, read_training_state(checkpoint, "counters")["counters"])
+
+    def sampled_optimizer(self, moments: NamedTensors, counters: dict[str, dict[str, Any]]) -> Any:
+        from parallelx.verify.updates import OptimizerState
+
+        state = OptimizerState({name: {} for name in counters}, dict(counters))
+        for full_name, moment in moments:
+            key, _, name = full_name.partition(".")
+            state.moments.setdefault(name, {})[key] = sample_of(moment, self.schedule.sample_size).clone()
+            state.counters.setdefault(name, {})
+        return state
+
+    def first_optimizer(self) -> Any:
+        return self._observation.values.get("first optimizer state") or self.sampled_optimizer((), {})
+
+    def sampled_weights(self, step: int) -> dict[str, torch.Tensor]:
+        return {name: read().flatten() for name, read in self.replayed_weights(step).items()}
+
+    def sampled_gradients(self, step: int) -> dict[str, torch.Tensor]:
+        return {name: read().flatten() for name, read in self.replayed_gradients(step).items()}

@@ -83,3 +83,25 @@ def test_extra_is_kept_without_an_optimizer(layout):
     assert parallelx.load_checkpoint(model, "out") == {"epoch": 2}
     with refused("without an optimizer"):
         parallelx.load_checkpoint(model, "out", optimizer)
+
+
+@pytest.mark.slow
+@on_ranks("dp2", other=["pp2"])
+def test_8_bit_state_keeps_its_dtypes_and_resumes_only_where_parameters_are_whole(layout, other):
+    def built(layout):
+        model = split(small(), layout)
+        return model, pytest.importorskip("bitsandbytes").optim.AdamW8bit(model.parameters(), 0.01, min_8bit_size=64)
+
+    def losses_of(model, optimizer):
+        return torch.stack([(model.step(rows(seed=seed)), optimizer.step())[0] for seed in range(3)])
+
+    losses_of(*(run := built(layout)))
+    parallelx.save_checkpoint(run[0], "out", run[1])
+    expected = losses_of(*run)
+    model, optimizer = built(other)
+    parallelx.load_checkpoint(model, "out", optimizer)
+    assert torch.uint8 in {state["state1"].dtype for state in optimizer.state.values() if state}
+    assert_same(losses_of(model, optimizer), expected, limit=1e-3)
+    model, optimizer = built("tp2")
+    with refused("for the whole parameter"):
+        parallelx.load_checkpoint(model, "out", optimizer)

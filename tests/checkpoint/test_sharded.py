@@ -169,7 +169,7 @@ def no_disk_is_shared(layout, model, optimizer):
     os.chdir(f"machine{rank}")
     with pytest.warns(UserWarning, match="Not every rank sees"):
         parallelx.start_checkpoint(model, "out", optimizer).wait()
-    assert Path("out/training/optimizer.safetensors").exists() == (rank == 0)
+    assert Path("out/training/optimizer/rank00000-000.safetensors").exists() == (rank == 0)
     with refused("1 of 2 ranks cannot read.*Rank 1 says: There is no folder out"):
         parallelx.load_checkpoint(model, "out", optimizer)
     if rank == 1:

@@ -28,3 +28,11 @@ def test_an_optimizer_that_works_along_rows_or_columns_is_refused_where_matrices
     check_optimizer(make, Layout(pipeline=2), torch.nn.Linear(2, 2))
     with pytest.raises(Unsupported, match="needs whole matrices"):
         check_optimizer(make, Layout(tensor=2), torch.nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize("layout", [Layout(tensor=2), Layout(data=2, zero=3)])
+def test_a_quantised_optimizer_is_refused_where_its_blocks_would_differ_from_one_devices(layout):
+    make = functools.partial(pytest.importorskip("bitsandbytes").optim.AdamW8bit, lr=1e-3)
+    check_optimizer(make, Layout(data=2, zero=1, pipeline=2), torch.nn.Linear(2, 2))
+    with pytest.raises(Unsupported, match="AdamW8bit needs whole matrices"):
+        check_optimizer(make, layout, torch.nn.Linear(2, 2))

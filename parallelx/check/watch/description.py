@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import cloudpickle
@@ -39,7 +39,7 @@ def recipe_of(model: Any, constructed_with: Mapping[Any, tuple[tuple, dict[str, 
     return pickled(recipe, own_class(inner))
 
 
-def pickled(value: Any, kind: type) -> bytes:
+def pickled(value: Any, kind: type, dumps: Callable[[Any], bytes] = cloudpickle.dumps) -> bytes:
     """Pickle `value`, which refers to the class `kind`, for the replay.
 
     A class of the script's own is pickled by value, since importing the script would start its training.
@@ -53,7 +53,7 @@ def pickled(value: Any, kind: type) -> bytes:
             restore.callback(setattr, base, "step", step := vars(base)["step"])
             base.step = step.__wrapped__  # type: ignore[attr-defined]
         try:
-            return cloudpickle.dumps(value)
+            return dumps(value)
         except Exception as error:
             raise Unsupported(f"{kind.__name__} cannot be sent to the replay ({first_line(error)}).") from error
 

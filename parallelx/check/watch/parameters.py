@@ -1,16 +1,21 @@
 """Records the parameters around each update: weights, gradients, and what the optimizer starts from."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from parallelx.check.pickled_optimizer import PickledOptimizer, dump_optimizer
 from parallelx.check.record import Parameter, Step, Update, Value
 from parallelx.check.watch.description import pickled
-from parallelx.check.watch.engines.base import Held
+from parallelx.check.watch.engines.base import Held, whole
 from parallelx.check.watch.engines.deepspeed import DeepSpeedOptimizer
 from parallelx.check.watch.model import WatchedModel, aliases_of
 from parallelx.check.watch.optimizers import TorchOptimizer
+from parallelx.training.elementwise import ELEMENTWISE
+from parallelx.utils.trees import map_tensors
+from parallelx.verdict.record.update import ParameterState
 from parallelx.verify.compact import fingerprint
 from parallelx.verify.tensor_file import TensorFile
 
@@ -28,6 +33,7 @@ class ParameterRecorder:
         self._last: dict[str, Value] = {}
         self._other_names: dict[Any, str] = {}
         self._has_state: set[str] = set()
+        self._updating: Optimizer | None = None
         # The parameters of the step that is being recorded.
         self.held: dict[str, Held] = {}
         self._aliases: dict[str, dict[int, list[str]]] = {}
@@ -41,7 +47,7 @@ class ParameterRecorder:
             aliases = {index: found for index, each in names.items() if (found := aliases_of(held.slots, each))}
             if aliases:
                 index = min(aliases)
-                name = f"model {index + 1}: " * bool(index) + aliases[index][0]
+                name = f"model {index + 1}: {aliases[index][0]}" if index else aliases[index][0]
             else:
                 key = held.slots[0] if held.slots else id(held.handles[0])
                 name = self._other_names.setdefault(key, f"parameter {len(self._other_names) + 1} outside the model")
@@ -56,7 +62,9 @@ class ParameterRecorder:
 
         With several optimizers, a parameter that this one does not update is not recorded again.
         """
-        updated, kind = [], pickled(optimizer.kind, optimizer.kind)
+        updated = []
+        self._updating = optimizer
+        as_built = self._pickle(optimizer)
         for name, held in self.held.items():
             group = held.agreed(optimizer.settings(held)) if held.trains else None
             if name in step.parameters and group is None:
@@ -65,10 +73,16 @@ class ParameterRecorder:
             if held.trains and (gradient := held.gradient()) is not None:
                 parameter.gradient = self.value(f"gradient of {name}", gradient)
                 parameter.scale = optimizer.scale if group else 1.0
-                step.is_finite &= bool(torch.stack(gradient.aminmax()).isfinite().all()) if gradient.numel() else True
+                if gradient.numel():
+                    step.is_finite &= bool(torch.stack(gradient.aminmax()).isfinite().all())
                 del gradient
             if group is not None:
-                parameter.update = Update(kind, group, self._first_state(name, held, optimizer))
+                # The replay derives the tensors of later states. A flat buffer's step count is not the parameter's.
+                is_first = name not in self._has_state
+                state = None
+                if is_first or not held.is_flattened:
+                    state = self._state(name, optimizer, with_tensors=is_first)
+                parameter.update = Update(as_built, group, state)
                 updated.append(name)
             step.parameters[name] = parameter
         return updated
@@ -77,11 +91,20 @@ class ParameterRecorder:
         for name in names:
             update = step.parameters[name].update
             assert update is not None
-            update.after = self.value(name, self.held[name].weight())
+            held = self.held[name]
+            update.after = self.value(name, held.weight())
+            assert self._updating is not None
+            is_elementwise = type(self._updating.stepper) in ELEMENTWISE
+            if not held.is_flattened:
+                update.state_after = self._state(name, self._updating, with_tensors=not is_elementwise)
+            elif not is_elementwise:
+                # Only to refuse a quantised state, which the first update has just made.
+                self._updating.state(held)
 
     def end_step(self, step: Step | None) -> None:
         """Forget the step's parameters. `step` is None if it was skipped."""
-        self._has_state |= {name for name, each in step.parameters.items() if each.update} if step else set()
+        if step:
+            self._has_state |= {name for name, each in step.parameters.items() if each.update}
         self.held, self._aliases = {}, {}
 
     def value(self, name: str, tensor: torch.Tensor) -> Value:
@@ -94,26 +117,31 @@ class ParameterRecorder:
         self._last[name] = value
         return value
 
-    def _first_state(self, name: str, held: Held, optimizer: Optimizer) -> dict[str, Any] | None:
-        """The optimizer's state before the parameter's first update; None for later ones, which the replay derives.
-
-        It is empty unless the script goes on from a checkpoint.
-        """
-        if name in self._has_state:
+    def _pickle(self, optimizer: Optimizer) -> PickledOptimizer | None:
+        if self._file is None:
             return None
-        state = optimizer.state(held)
-        entries = (
-            held.agreed({key: _number(each) if _is_counter(each) else ... for key, each in state.items()} or None) or {}
-        )
-        return {
-            key: self.value(f"{key} of {name}", held.moment(state.get(key))) if each is ... else each
-            for key, each in entries.items()
-        }
+        kind = type(optimizer.stepper)
+        names = {id(held.handles[0]): name for name, held in self.held.items() if not held.is_flattened}
+        dump = functools.partial(dump_optimizer, groups=optimizer.groups, names=names)
+        return PickledOptimizer(pickled(kind, kind), pickled(optimizer.stepper, kind, dump))
 
+    def _state(self, name: str, optimizer: Optimizer, *, with_tensors: bool) -> ParameterState:
+        """The optimizer's state for one parameter. All ranks call this together."""
+        held = self.held[name]
+        state = optimizer.state(held, with_tensors=with_tensors)
 
-def _is_counter(value: Any) -> bool:
-    return not isinstance(value, torch.Tensor) or not value.ndim
+        def described(value: Any) -> Any:
+            """`...` stands for a tensor that is stored as the parameter is, and so may have to be joined."""
+            if getattr(value, "ndim", 0) and (held.is_flattened or value.shape == held.handles[0].shape):
+                return ...
+            return map_tensors(lambda each: whole(each).to("cpu", copy=True), value)
 
-
-def _number(value: Any) -> Any:
-    return value.detach().cpu().clone() if isinstance(value, torch.Tensor) else value
+        entries = held.agreed({key: described(value) for key, value in state.items()} or None) or {}
+        counters, tensors = {}, {}
+        for key, entry in entries.items():
+            if entry is not ... and not getattr(entry, "ndim", 0):
+                counters[key] = entry
+            elif with_tensors:
+                value = held.state_tensor(state.get(key)) if entry is ... else entry
+                tensors[key] = self.value(f"{key} of {name}", value)
+        return ParameterState(counters, tensors if with_tensors else None, is_from_cpu=held.handles[0].is_cpu)

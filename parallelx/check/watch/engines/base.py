@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from parallelx.check.record import Setup, plain_name
+from parallelx.errors import Unsupported
 from parallelx.utils.trees import map_tensors
 
 # A module and the name of one of its own parameters.
@@ -31,9 +32,11 @@ class Held:
     weight: Callable[[], torch.Tensor]
     gradient: Callable[[], torch.Tensor | None]
     # Gathers one of the optimizer's state tensors for it.
-    moment: Callable[[Any], torch.Tensor]
+    state_tensor: Callable[[Any], torch.Tensor]
     # Takes this rank's value of something about it, and returns the value of a rank that holds a part of it.
     agreed: Callable[[Any], Any] = lambda own: own
+    # Whether the optimizer steps a flat buffer, or a slice of one, in its place.
+    is_flattened: bool = False
 
     @classmethod
     def of(cls, tensor: torch.Tensor, slots: list[Slot], dtype: torch.dtype | None = None) -> "Held":
@@ -94,6 +97,15 @@ def is_a(value: object, kind: str) -> bool:
 
 def own_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+
+
+def refuse_quantised_shards(optimizer: Any, state: dict[str, Any]) -> None:
+    """Refuse this state of a flat buffer if it is quantised, since its blocks are not those of any parameter."""
+    if any(isinstance(each, torch.Tensor) and each.ndim and not each.is_floating_point() for each in state.values()):
+        raise Unsupported(
+            f"{type(optimizer).__name__} quantises its state in blocks of each rank's flat shard, which gives other "
+            "updates than on one device. Check the script with a 32-bit optimizer such as AdamW, or under DDP."
+        )
 
 
 def settings_of(group: dict[str, Any]) -> dict[str, Any]:

@@ -16,10 +16,14 @@ from parallelx.check.watch.engines.base import (
     by_tensor,
     is_a,
     own_rank,
+    refuse_quantised_shards,
     settings_of,
     slots_of,
 )
 from parallelx.errors import Unsupported
+
+# These are replayed as torch's Adam. They may count their steps by group, as an optimizer of flat buffers does.
+_ADAM_KERNELS = ("FusedAdam", "DeepSpeedCPUAdam")
 
 
 class DeepSpeed(Engine):
@@ -58,7 +62,10 @@ class DeepSpeed(Engine):
             found = self._tools.safe_get_full_grad(parameter) if is_optimized else None
             return None if found is None else found.detach().to_dense()
 
-        return Held(slots, [parameter], parameter.requires_grad, parameter.dtype, weight, gradient, lambda each: each)
+        held = Held(slots, [parameter], parameter.requires_grad, parameter.dtype, weight, gradient, lambda each: each)
+        basic = self._engine.basic_optimizer
+        held.is_flattened = self._engine.optimizer is not basic or type(basic).__name__ in _ADAM_KERNELS
+        return held
 
 
 def _master_views(engine: Any) -> dict[int, tuple[torch.Tensor, slice]]:
@@ -87,15 +94,18 @@ class DeepSpeedOptimizer:
         own = getattr(getattr(wrapper, "loss_scale_config", wrapper), "cur_scale", 1.0)
         self.scale = float(scaler.get_scale() if scaler else own)
         self.tensors: list[Any] = []
-        self.kind: Any = type(self._basic)
-        if self.kind.__name__ in ("FusedAdam", "DeepSpeedCPUAdam"):
-            self.kind = torch.optim.AdamW if self._basic.adam_w_mode else torch.optim.Adam
+        # Its groups are of flat buffers.
+        self.groups: list[dict[str, Any]] = []
+        self.stepper = self._basic
+        if type(self._basic).__name__ in _ADAM_KERNELS:
+            self.stepper = (torch.optim.AdamW if self._basic.adam_w_mode else torch.optim.Adam)([torch.zeros(1)])
 
     def settings(self, held: Held) -> dict[str, Any] | None:
         at = self._engine._parallelx_groups.get(id(held.handles[0]))
         return None if at is None else settings_of(self._basic.param_groups[at])
 
-    def state(self, held: Held) -> dict[str, Any]:
+    def state(self, held: Held, *, with_tensors: bool = True) -> dict[str, Any]:
+        """It gives the tensors even where they are not asked for."""
         parameter = held.handles[0]
         if self._engine.optimizer is self._basic:
             return dict(self._basic.state.get(parameter, {}))
@@ -103,12 +113,16 @@ class DeepSpeedOptimizer:
         # Under ZeRO, all flat shards have the same entries.
         kept: Any = self._basic.state.get(flat, {}) if flat is not None else next(iter(self._basic.state.values()), {})
 
-        def moment(key: str) -> torch.Tensor:
+        refuse_quantised_shards(self._basic, kept)
+
+        def gathered(key: str) -> torch.Tensor:
             if flat is not None:
                 return kept[key].view(-1)[span].view_as(parameter)
             return sys.modules["deepspeed.utils"].safe_get_full_optimizer_state(parameter, key)
 
-        return {key: moment(key) if key != "step" and getattr(each, "ndim", 0) else each for key, each in kept.items()}
+        return {
+            key: gathered(key) if key != "step" and getattr(each, "ndim", 0) else each for key, each in kept.items()
+        }
 
     def clipping(self, unkept_norm: Any) -> tuple[float, float] | None:
         """The limit and the norm that the engine clipped the last update by, if it clips.

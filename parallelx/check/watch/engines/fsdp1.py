@@ -19,18 +19,20 @@ class Fsdp1(Engine):
         self._handles = [each._handle for each in root.modules() if is_a(each, _KIND) and each._handle]
         if any(any(handle.flat_param._param_extensions) for handle in self._handles):
             raise Unsupported("FSDP 1 over tensor parallelism cannot be watched; FSDP2 over it can.")
-        layout = {"zero": 3 * any(handle.uses_sharded_strategy for handle in self._handles)}
+        layout = {"zero": 3 if any(handle.uses_sharded_strategy for handle in self._handles) else 0}
         reduce_dtype = self._handles[0]._reduce_dtype if self._handles else None
         self.setup = Setup("FSDP1", Position(own_rank()), layout, reduce_dtype=reduce_dtype)
 
     @classmethod
     def find(cls, model: nn.Module, wrappers: list[Any]) -> Engine | None:
-        roots = around(model, wrappers, _KIND) or [model] * any(is_a(each, _KIND) for each in model.modules())
-        return cls(roots[-1]) if roots else None
+        if roots := around(model, wrappers, _KIND):
+            return cls(roots[-1])
+        return cls(model) if any(is_a(each, _KIND) for each in model.modules()) else None
 
     def parameters(self) -> list[Held]:
         held = [_flattened(handle, at) for handle in self._handles for at in range(len(handle.flat_param._param_infos))]
-        taken, flat = {slot for each in held for slot in each.slots}, {id(each.flat_param) for each in self._handles}
+        taken = {slot for each in held for slot in each.slots}
+        flat = {id(each.flat_param) for each in self._handles}
         ignored = ((slot, each) for slot, each in slots_of(self._root) if slot not in taken and id(each) not in flat)
         return held + [Held.of(tensor, slots) for tensor, slots in by_tensor(ignored)]
 
@@ -68,7 +70,7 @@ def _flattened(handle: Any, at: int) -> Held:
         is_replaced = own is not flat and own.grad is not None
         return None if local is None else joined(own.grad.detach() if is_replaced else part_of(local))
 
-    def moment(own_part: torch.Tensor | None) -> torch.Tensor:
+    def state_tensor(own_part: torch.Tensor | None) -> torch.Tensor:
         part = flat._local_shard[:0] if own_part is None else own_part
         return joined(part_of(part) if own is flat else part)
 
@@ -87,6 +89,7 @@ def _flattened(handle: Any, at: int) -> Held:
         handle._fwd_bwd_param_dtype,
         lambda: joined(part_of(flat._local_shard)),
         gradient,
-        moment,
+        state_tensor,
         agreed,
+        is_flattened=own is flat or handle.uses_sharded_strategy,
     )

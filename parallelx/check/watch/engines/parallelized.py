@@ -43,7 +43,15 @@ class Parallelized(Engine):
     def _held(self, name: str, trains: bool) -> Held:
         placement = self._model.placement
         place, own = placement.places[name], placement.parameter(name)
-        gather = functools.partial(placement.whole_of, name)
+        gather: Any = functools.partial(placement.whole_of, name)
+
+        def state_tensor(value: torch.Tensor | None) -> Any:
+            """In its own dtype, where `gather` gives the parameter's."""
+            return gather(value).to(agreed(getattr(value, "dtype", None)))
+
+        def agreed(own: Any) -> Any:
+            return self._model.mesh.pipeline.gather_objects(own)[place.owners[0]]
+
         return Held(
             [owner(self._model.module, alias) for alias in place.names],
             [own, self._model],
@@ -51,6 +59,6 @@ class Parallelized(Engine):
             place.dtype,
             lambda: gather(own.detach()),
             lambda: gather(own.grad),
-            gather,
-            lambda own: self._model.mesh.pipeline.gather_objects(own)[place.owners[0]],
+            state_tensor,
+            agreed,
         )

@@ -15,7 +15,8 @@ from parallelx.errors import Unsupported
 
 class Torch(Engine):
     def __init__(self, model: nn.Module, wrappers: list[Any]) -> None:
-        self._model, own = model, set(model.modules())
+        self._model = model
+        own = set(model.modules())
         # A module shows FSDP's unsharded copy for as long as that is gathered. The optimizer has the shard.
         self._sharded: dict[Slot, Any] = {}
         groups = []
@@ -32,12 +33,12 @@ class Torch(Engine):
             raise Unsupported(lacks("torch", "FSDPParamGroup behind `fully_shard`"))
         peers = self._tensor_ranks(groups)
         has_ddp = bool(around(model, wrappers, "DistributedDataParallel"))
-        names = ["FSDP2"] * bool(groups) + ["DDP"] * has_ddp + ["DTensor"] * (len(peers) > 1)
+        engines = {"FSDP2": bool(groups), "DDP": has_ddp, "DTensor": len(peers) > 1}
         reduce_dtypes = filter(None, (parameter.mp_policy.reduce_dtype for parameter in self._sharded.values()))
         self.setup = Setup(
-            "+".join(names) or "torch",
+            "+".join(name for name, is_used in engines.items() if is_used) or "torch",
             Position(peers[0], peers.index(own_rank())),
-            {"tensor": len(peers), "zero": 3 * bool(groups)},
+            {"tensor": len(peers), "zero": 3 if groups else 0},
             divisor=groups[0].gradient_divide_factor if groups else None,
             is_manual=not groups and not has_ddp,
             reduce_dtype=min(reduce_dtypes, key=lambda dtype: dtype.itemsize, default=None),
@@ -62,7 +63,9 @@ class Torch(Engine):
         experts = {module for name, module in self._model.named_modules() if "expert" in name}
         found: dict[bool, set[tuple[int, ...]]] = {False: set(), True: set()}
         for tensor, slots in self._tensors():
-            for dim, placement in enumerate(tensor.placements) if isinstance(tensor, DTensor) else ():
+            if not isinstance(tensor, DTensor):
+                continue
+            for dim, placement in enumerate(tensor.placements):
                 if not placement.is_replicate() and tensor.device_mesh.size(dim) > 1:
                     found[slots[0][0] in experts] |= {_ranks(tensor.device_mesh, dim)} - of_fsdp
         if len(found[False]) > 1 or not found[True] <= found[False]:

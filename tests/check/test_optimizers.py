@@ -1,0 +1,73 @@
+"""A script's optimizer is replayed as the script built it."""
+
+import pytest
+
+from tests.helpers import failed_checks, passed
+from tests.planted.scripts import Script
+
+_ADAMW = "optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)\n"
+_8_BIT = "import bitsandbytes\noptimizer = bitsandbytes.optim.AdamW8bit(model.parameters(), lr=1e-3)\n"
+_ZERO_1 = (
+    "import bitsandbytes\nfrom torch.distributed.optim import ZeroRedundancyOptimizer\n"
+    "optimizer = ZeroRedundancyOptimizer(list(model.parameters()), bitsandbytes.optim.AdamW8bit, lr=1e-3, betas=(.9, .9))\n"
+)
+_LOOP = "for batch in loader():\n    train(batch)\n"
+
+
+@pytest.mark.slow
+def test_trainers_8_bit_adamw_passes_with_its_embeddings_in_32_bits(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    edit = ("    use_cpu=True,\n", "    use_cpu=True,\n    optim='adamw_bnb_8bit',\n")
+    result = Script("trainer.py", "python", edit=edit).check(tmp_path)
+    assert passed(result) and "optimizer state" in {check.name for check in result.checks}
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("optimizer", [_8_BIT, _ZERO_1], ids=["DDP", "ZeRO 1"])
+def test_8_bit_adamw_passes_on_two_ranks(optimizer, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    assert passed(Script("ddp.py", edit=(_ADAMW, optimizer)).check(tmp_path))
+
+
+@pytest.mark.breadth
+def test_8_bit_adamw_on_flat_shards_is_refused_by_name(tmp_path):
+    edit = ("torch.optim.AdamW(", "__import__('bitsandbytes').optim.AdamW8bit(")
+    result = Script("fsdp1.py", edit=edit).check(tmp_path)
+    assert result.verdict == "unsupported" and "AdamW8bit quantises its state" in result.reason
+
+
+@pytest.mark.breadth
+def test_8_bit_adamw_passes_when_it_starts_from_saved_state(checked):
+    pytest.importorskip("bitsandbytes")
+    resume = """
+other = bitsandbytes.optim.AdamW8bit((twin := small_model()).parameters(), lr=1e-3)
+for weight in twin.parameters():
+    weight.grad = torch.randn_like(weight)
+other.step()
+optimizer.load_state_dict(other.state_dict())
+"""
+    assert passed(checked(_8_BIT + resume + _LOOP))
+
+
+@pytest.mark.breadth
+def test_the_scripts_own_optimizer_keeps_its_constructors_arguments_and_its_marks_on_parameters(checked):
+    script = """
+class Scaled(torch.optim.Optimizer):
+    def __init__(self, weights, factor=1.0):
+        super().__init__(weights, {"lr": 0.1})
+        self.factor, self.skipped = factor, {id(model.lm_head.weight)}
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            if id(weight) not in self.skipped:
+                weight -= 0.1 * self.factor * getattr(weight, "boost", 1) * weight.grad
+model.model.norm.weight.boost = 3
+optimizer = Scaled(model.parameters(), factor=0.5)
+"""
+    assert passed(checked(script + _LOOP))
+
+
+@pytest.mark.breadth
+def test_a_step_count_that_is_reset_between_steps_fails(checked):
+    result = checked(f"{_LOOP}    optimizer.state[model.lm_head.weight]['step'].zero_()\n")
+    assert "optimizer state" in failed_checks(result)
