@@ -1,6 +1,7 @@
 """Guards calls of `model.module` itself, which go past the model that `parallelize` returned."""
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from torch import nn
 from parallelx.errors import UserError
 from parallelx.frontend.agreement import check_same_inputs
 from parallelx.frontend.inputs import named_arguments
+from parallelx.frontend.loss_rules import model_call
 from parallelx.frontend.own_backward import prepare_backward
 from parallelx.frontend.shard_guard import guards_are_lifted, guards_lifted
 from parallelx.frontend.unrecorded import unrecorded
@@ -26,6 +28,9 @@ _NEEDS_ALL = (
     "that want it."
 )
 
+# If set, it is told of each call of a split model or of its modules.
+ON_CALL: contextvars.ContextVar[Callable[[Any], None] | None] = contextvars.ContextVar("on call", default=None)
+
 
 class DirectCalls:
     """Hooks on `model.module` that check each direct call, which runs undivided on the rows that it is given.
@@ -38,10 +43,11 @@ class DirectCalls:
         self._model, self._check = model, check
         self._depth = 0
         self._stream = contextlib.ExitStack()
-        for module in {model.module, transformers_model(model.module)} if model.mesh.world.size > 1 else ():
-            vars(module)["_direct_calls"] = self
-            module.register_forward_pre_hook(_enter, with_kwargs=True, prepend=True)
-            module.register_forward_hook(_leave, with_kwargs=True, always_call=True)
+        if model.mesh.world.size > 1:
+            for module in {model.module, transformers_model(model.module)}:
+                vars(module)["_direct_calls"] = self
+                module.register_forward_pre_hook(_enter, with_kwargs=True, prepend=True)
+                module.register_forward_hook(_leave, with_kwargs=True, always_call=True)
         if model.plan.divides_weights or model.is_sharded:
             self._wrap_calls()
 
@@ -52,7 +58,9 @@ class DirectCalls:
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
         """For the calls that the split model makes itself. A pipeline ends those early, past the closing hook."""
-        depth, self._depth = self._depth, self._depth + 1
+        self._announce()
+        depth = self._depth
+        self._depth += 1
         try:
             yield
         finally:
@@ -63,6 +71,7 @@ class DirectCalls:
         refuse_on_one_stage()
         if self._depth > 1:
             return
+        self._announce()
         inputs, mesh = named_arguments(module, args, kwargs), self._model.mesh
         self._check(inputs)
         for group in (mesh.tensor, mesh.pipeline):
@@ -82,6 +91,10 @@ class DirectCalls:
         inputs = arguments if self._model.plan.pipeline else ()
         return unrecorded(output, self._model.module, inputs)
 
+    def _announce(self) -> None:
+        if on_call := ON_CALL.get():
+            on_call(self._model)
+
     def _wrap_calls(self) -> None:
         """Wrap the calls of the model, and of its parts with shards. FSDP's hooks come before any of ours."""
         model = self._model
@@ -96,10 +109,13 @@ class DirectCalls:
 
     def _call_whole(self, call: Callable, /, *args: Any, **kwargs: Any) -> Any:
         if can_recover():
-            return call(*args, **kwargs)
+            # A `loss_fn` may make this call, unless it would give the output to the last stage alone.
+            with contextlib.nullcontext() if self._model.plan.pipeline else model_call():
+                return call(*args, **kwargs)
         model, mesh, calls = self._model, self._model.mesh, self._model.streams.calls
         peers = [mesh.tensor, mesh.pipeline, mesh.expert]
-        peers += [mesh.shards, mesh.expert_copies.shards] if model.is_sharded else []
+        if model.is_sharded:
+            peers += [mesh.shards, mesh.expert_copies.shards]
         for group in dict.fromkeys(peers):
             attend(group, _NEEDS_ALL)
         with guards_lifted():
@@ -112,6 +128,7 @@ class DirectCalls:
                 raise
 
     def _call_part(self, name: str, call: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        self._announce()
         if guards_are_lifted() or in_backward():
             return call(*args, **kwargs)
         if self._model.is_sharded:

@@ -20,6 +20,7 @@ from parallelx.frontend.divisibility import Divisibility, Division
 from parallelx.frontend.inputs import InputRules, check_step_arguments, named_arguments
 from parallelx.frontend.local_batches import divide_local, gather_batches, join_local
 from parallelx.frontend.optimizers import WatchedParameters
+from parallelx.frontend.original import Original
 from parallelx.frontend.own_backward import prepare_backward
 from parallelx.frontend.shard_guard import ShardGuard, guards_lifted
 from parallelx.frontend.unrecorded import Refusing, mark_missing_cache, unrecorded
@@ -36,7 +37,7 @@ from parallelx.result import Result
 from parallelx.training.model_loss import ModelLoss
 from parallelx.training.step import LossFunction, TrainingStep, refuse_on_one_stage
 from parallelx.utils.trees import map_tensors
-from parallelx.verify.own_model import Original
+from parallelx.verdict.reference.snapshot import CodeSnapshot
 
 
 class GuardedModel(ParallelModel):
@@ -57,14 +58,15 @@ class GuardedModel(ParallelModel):
         batches: str,
         activation_checkpointing: bool,
     ) -> None:
-        divisibility, originals = Divisibility(module, example), list(module.parameters())
-        original = Original(module, example)
+        divisibility = Divisibility(module, example)
+        original = Original(module, example, CodeSnapshot())
+        unsplit_parameters = list(module.parameters())
         order = {
             each: {name: value.requires_grad for name, value in each.named_parameters("", False, False)}
             for each in module.modules()
         }
         super().__init__(module, plan, mesh, weights, activation_checkpointing=activation_checkpointing)
-        self._divisibility, self._example, self._original = divisibility, example, original
+        self._divisibility, self._example, self.original = divisibility, example, original
         self._is_local = batches == "local"
         self._rules = InputRules(self, example)
         self._direct_calls = DirectCalls(self, self._check_direct_call)
@@ -73,7 +75,8 @@ class GuardedModel(ParallelModel):
             shares.guard_shares(self)
         self._guard = ShardGuard(self, order)
         kept = set(self.module.parameters())
-        self._remember(replaced=[each for each in originals if each.is_meta or (self.is_sharded and each not in kept)])
+        replaced = [each for each in unsplit_parameters if each.is_meta or (self.is_sharded and each not in kept)]
+        self._remember(replaced=replaced)
 
     @property
     def data_rank(self) -> int:
@@ -183,7 +186,7 @@ class GuardedModel(ParallelModel):
             undo.callback(self._mark_expert_load())
             undo.callback(self._guard.set_gradients, are_there=self._guard.has_gradients)
             whole = self._join(batches)
-            return Verifier(self, self._original, batch, batches, whole, loss_fn, accumulate, autocast).run()
+            return Verifier(self, batch, batches, whole, loss_fn, accumulate, autocast).run()
 
     def save_pretrained(self, folder: Path | str, *, safe_serialization: bool = True) -> None:
         if not safe_serialization:
@@ -193,9 +196,10 @@ class GuardedModel(ParallelModel):
     def begin(self, *call: Any, inputs: Mapping[str, Any] | None = None) -> None:
         """Check that all ranks are in this call, and that the model is still the one that was split."""
         refuse_on_one_stage()
-        stepped, watched = self._watched.stepped, self._watched
-        watched.stepped = None if stepped is None else False
-        call, hooked = (call, self.module.training), parameter_hooks.hooked_shards(self)
+        stepped = self._watched.stepped
+        self._watched.stepped = None if stepped is None else False
+        call = (call, self.module.training)
+        hooked = parameter_hooks.hooked_shards(self)
         check_agreement(self.mesh, call, inputs or {}, is_local=self._is_local, stepped=stepped, hooked=hooked)
         self.data_axis.reshard()
         if (now := shares.structure_of(self)) != self._structure:
@@ -204,7 +208,7 @@ class GuardedModel(ParallelModel):
             # Every rank has the whole model, so it is enough to start over from the first one's.
             copy_from_first_rank(self.module.to(self.mesh.device), self.mesh)
             self._divisibility = Divisibility(self.module, self._example)
-            self._original = Original(self.module, self._example)
+            self.original = Original(self.module, self._example, self.original.code)
             self.placement = Placement(self.module, self.plan, self.mesh)
             self._remember(replaced=[])
         if not self.plan.pipeline:
@@ -213,7 +217,9 @@ class GuardedModel(ParallelModel):
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """If the block raises on any rank, it does on all, and they can go on. In it the shards are plain tensors."""
-        is_nested, calls, take_back_load = can_recover(), self.streams.calls, self._mark_expert_load()
+        is_nested = can_recover()
+        calls = self.streams.calls
+        take_back_load = self._mark_expert_load()
         with guards_lifted():
             try:
                 with failing_together(self.mesh.world):

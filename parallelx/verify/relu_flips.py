@@ -64,7 +64,10 @@ class ReluFlips(NearZero):
     def _input(self, given: torch.Tensor) -> torch.Tensor:
         at = len(self.calls) - 1
         if at < len(self._truth) and self._truth[at].shape == given.shape:
-            self.calls[at] = self._truth[at]
+            _, places, values = self._truth[at]
+            # In a replay by module, both runs are handed the ranks' own input, and so round it to the same side.
+            can_flip = given.detach().flatten()[places].to(values) != values
+            self.calls[at] = _Near(given.shape, places[can_flip], values[can_flip])
         _, places, values = self.calls[at]
         if not len(places):
             return given

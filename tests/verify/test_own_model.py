@@ -1,13 +1,17 @@
 """`model.verify` in a user's own script."""
 
+from unittest import mock
+
 import peft
 import pytest
 import torch
+from transformers.models.llama import modeling_llama as llama
 
 import parallelx
 from parallelx.errors import NotPassed
 from tests.frontend import losses
 from tests.frontend.scripts import EACH_AXIS, collate, on_ranks, refused, rows, small, split
+from tests.helpers import check
 
 pytestmark = pytest.mark.slow
 
@@ -43,7 +47,7 @@ def test_local_batches_in_mixed_precision_with_todays_weights(layout):
 @on_ranks("pp2")
 def test_a_router_loss_over_the_whole_batch_passes(layout):
     model = split(small("mixtral", output_router_logits=True, router_aux_loss_coef=0.5), layout)
-    assert model.verify(rows(4, 10)).raise_unless_passed().checks[-2].name == "routing"
+    assert check(model.verify(rows(4, 10)).raise_unless_passed(), "routing").passed
 
 
 @on_ranks("tp2")
@@ -131,3 +135,95 @@ def test_the_reference_runs_the_adapters_that_are_on_today(layout):
     model.set_adapter("other")
     model.get_base_model().model.layers[0].self_attn.q_proj.set_scale("other", 0.5)
     model.verify(rows()).raise_unless_passed()
+
+
+def with_lora():
+    return peft.get_peft_model(small(), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
+
+
+def divergence_from(logits_of):
+    def loss_fn(output, batch):
+        with torch.no_grad():
+            target = logits_of(batch["input_ids"]).log_softmax(-1)
+        own = output.logits.log_softmax(-1)
+        return (own.exp() * (own - target)).sum(), own.shape[:2].numel()
+
+    return loss_fn
+
+
+@on_ranks("tp2", "pp2", "fsdp2")
+def test_a_loss_may_call_the_model_with_its_adapter_off(layout):
+    model = split(with_lora(), layout)
+
+    def without_adapter(caller):
+        def logits_of(ids):
+            with caller.disable_adapter():
+                return caller(input_ids=ids).logits
+
+        return divergence_from(logits_of)
+
+    model.verify(rows(), without_adapter(model)).raise_unless_passed()
+    if layout != "pp2":
+        model.verify(rows(), without_adapter(model.module)).raise_unless_passed()
+    layer = model.get_base_model().model.layers[1]
+    adapter = layer.self_attn.q_proj
+    layer.mlp.register_forward_hook(lambda _, __, output: output * 1.05 if adapter.disable_adapters else None)
+    result = model.verify(rows(), without_adapter(model))
+    assert result.verdict == "fail" and check(result, "logits").passed and not check(result, "loss").passed
+
+
+@on_ranks("tp2", "dp2")
+def test_a_loss_may_call_a_teacher_whether_split_or_not(layout):
+    model, plain = split(small(), layout), small(initializer_range=0.1).eval().requires_grad_(False)
+    teacher = split(plain, layout)
+    for caller in (plain, teacher, teacher.module):
+        model.verify(rows(), divergence_from(lambda ids, call=caller: call(input_ids=ids).logits)).raise_unless_passed()
+    teacher.module.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output * 1.05)
+    assert model.verify(rows(), divergence_from(lambda ids: teacher(input_ids=ids).logits)).verdict == "fail"
+
+
+@on_ranks("tp2")
+def test_a_loss_may_read_what_a_hook_has_kept(layout):
+    model, kept = split(small(), layout), {}
+    model.module.model.layers[0].register_forward_hook(lambda _, __, output: kept.update(hidden=output.detach()))
+    model.verify(rows(), lambda output, _: output.loss * kept["hidden"].std()).raise_unless_passed()
+
+
+@on_ranks("single")
+def test_on_one_rank_a_loss_may_read_weights_and_call_the_model_with_gradients(layout):
+    model = split(small(), layout)
+    weights = list(model.parameters())
+
+    def loss_fn(output, batch):
+        backwards = model(input_ids=batch["input_ids"].flip(1)).logits
+        return (output.logits - backwards).square().mean() + sum(each.square().sum() for each in weights)
+
+    model.verify(rows(), loss_fn).raise_unless_passed()
+    assert all(each.grad is None for each in weights)
+
+
+@on_ranks("dp2")
+def test_a_random_loss_is_undecided(layout):
+    result = split(small(), layout).verify(rows(), lambda output, _: output.loss * torch.rand(()))
+    assert result.verdict in ("pass", "unsupported"), result.reason
+
+
+@on_ranks("dp2")
+def test_a_layer_that_edits_its_inputs_fails_and_leaves_the_users_batch(layout):
+    model, batch = split(small(), layout), rows()
+    model.module.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: inputs[0].clamp_(max=20))
+    assert check(model.verify(batch), "logits").where == "model.embed_tokens"
+    assert batch["input_ids"].equal(rows()["input_ids"])
+
+
+@on_ranks("tp2")
+def test_code_that_is_patched_after_the_split_fails_and_stays_patched(layout):
+    model = split(small(), layout)
+    mlp, rotate = llama.LlamaMLP.forward, llama.apply_rotary_pos_emb
+    with mock.patch.object(llama.LlamaMLP, "forward", lambda self, hidden: mlp(self, hidden) * 1.01):
+        assert check(model.verify(rows()), "logits").where == "model.layers.0.mlp"
+        assert llama.LlamaMLP.forward is not mlp
+    with mock.patch.object(llama, "apply_rotary_pos_emb", lambda q, k, cos, sin: rotate(q, k, cos, -sin)):
+        assert model.verify(rows()).verdict == "fail"
+    with mock.patch.object(torch.nn.functional, "silu", lambda hidden, inplace=False: hidden * hidden.sigmoid()):
+        model.verify(rows()).raise_unless_passed()
