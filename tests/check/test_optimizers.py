@@ -1,5 +1,7 @@
 """A script's optimizer is replayed as the script built it."""
 
+import importlib.util
+
 import pytest
 
 from tests.helpers import failed_checks, passed
@@ -9,14 +11,22 @@ _ADAMW = "optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)\n"
 _8_BIT = "import bitsandbytes\noptimizer = bitsandbytes.optim.AdamW8bit(model.parameters(), lr=1e-3)\n"
 _ZERO_1 = (
     "import bitsandbytes\nfrom torch.distributed.optim import ZeroRedundancyOptimizer\n"
-    "optimizer = ZeroRedundancyOptimizer(list(model.parameters()), bitsandbytes.optim.AdamW8bit, lr=1e-3, betas=(.9, .9))\n"
+    "kind = bitsandbytes.optim.AdamW8bit\n"
+    "optimizer = ZeroRedundancyOptimizer(list(model.parameters()), kind, lr=1e-3, betas=(0.9, 0.99))\n"
 )
 _LOOP = "for batch in loader():\n    train(batch)\n"
 
 
+@pytest.fixture(autouse=True)
+def _offline_bitsandbytes(monkeypatch):
+    """On import, bitsandbytes asks the hub for a kernel."""
+    if not importlib.util.find_spec("bitsandbytes"):
+        pytest.skip("bitsandbytes is not installed")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
 @pytest.mark.slow
 def test_trainers_8_bit_adamw_passes_with_its_embeddings_in_32_bits(tmp_path):
-    pytest.importorskip("bitsandbytes")
     edit = ("    use_cpu=True,\n", "    use_cpu=True,\n    optim='adamw_bnb_8bit',\n")
     result = Script("trainer.py", "python", edit=edit).check(tmp_path)
     assert passed(result) and "optimizer state" in {check.name for check in result.checks}
@@ -25,7 +35,6 @@ def test_trainers_8_bit_adamw_passes_with_its_embeddings_in_32_bits(tmp_path):
 @pytest.mark.breadth
 @pytest.mark.parametrize("optimizer", [_8_BIT, _ZERO_1], ids=["DDP", "ZeRO 1"])
 def test_8_bit_adamw_passes_on_two_ranks(optimizer, tmp_path):
-    pytest.importorskip("bitsandbytes")
     assert passed(Script("ddp.py", edit=(_ADAMW, optimizer)).check(tmp_path))
 
 
@@ -38,7 +47,6 @@ def test_8_bit_adamw_on_flat_shards_is_refused_by_name(tmp_path):
 
 @pytest.mark.breadth
 def test_8_bit_adamw_passes_when_it_starts_from_saved_state(checked):
-    pytest.importorskip("bitsandbytes")
     resume = """
 other = bitsandbytes.optim.AdamW8bit((twin := small_model()).parameters(), lr=1e-3)
 for weight in twin.parameters():
@@ -71,3 +79,23 @@ optimizer = Scaled(model.parameters(), factor=0.5)
 def test_a_step_count_that_is_reset_between_steps_fails(checked):
     result = checked(f"{_LOOP}    optimizer.state[model.lm_head.weight]['step'].zero_()\n")
     assert "optimizer state" in failed_checks(result)
+
+
+@pytest.mark.breadth
+def test_a_wrong_update_under_8_bit_adamw_fails(checked):
+    hook = "optimizer.register_step_post_hook(lambda *_: model.lm_head.weight.data.mul_(0.999))\n"
+    assert failed_checks(checked(_8_BIT + hook + _LOOP)) == {"weights": "lm_head.weight"}
+
+
+@pytest.mark.breadth
+def test_an_optimizer_that_rounds_at_random_neither_passes_nor_fails(checked):
+    script = """
+class Random(torch.optim.SGD):
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.grad = (weight.grad * 256 + torch.rand_like(weight)).floor() / 256
+        super().step()
+optimizer = Random(model.parameters(), lr=0.1)
+"""
+    result = checked(script + _LOOP)
+    assert result.verdict == "unsupported" and "Random draws random numbers" in result.reason

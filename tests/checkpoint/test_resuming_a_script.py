@@ -1,4 +1,4 @@
-"""A script that resumes from a checkpoint goes on as an unbroken one does."""
+"""A script that resumes from a checkpoint continues as an unbroken one does."""
 
 import random
 
@@ -10,6 +10,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 import parallelx
 from tests.frontend import losses
 from tests.frontend.scripts import assert_same, on_ranks, refused, rows, small, split
+from tests.verify.optimizers import adamw_8bit
 
 
 def build(layout, kind, **settings):
@@ -90,7 +91,7 @@ def test_extra_is_kept_without_an_optimizer(layout):
 def test_8_bit_state_keeps_its_dtypes_and_resumes_only_where_parameters_are_whole(layout, other):
     def built(layout):
         model = split(small(), layout)
-        return model, pytest.importorskip("bitsandbytes").optim.AdamW8bit(model.parameters(), 0.01, min_8bit_size=64)
+        return model, adamw_8bit(model.parameters(), lr=0.01, min_8bit_size=64)
 
     def losses_of(model, optimizer):
         return torch.stack([(model.step(rows(seed=seed)), optimizer.step())[0] for seed in range(3)])

@@ -6,6 +6,7 @@ import torch
 from parallelx.config.schema import Layout
 from parallelx.errors import Unsupported
 from parallelx.training.elementwise import check_optimizer
+from tests.verify.optimizers import adamw_8bit
 
 
 class Centralised(torch.optim.SGD):
@@ -32,7 +33,7 @@ def test_an_optimizer_that_works_along_rows_or_columns_is_refused_where_matrices
 
 @pytest.mark.parametrize("layout", [Layout(tensor=2), Layout(data=2, zero=3)])
 def test_a_quantised_optimizer_is_refused_where_its_blocks_would_differ_from_one_devices(layout):
-    make = functools.partial(pytest.importorskip("bitsandbytes").optim.AdamW8bit, lr=1e-3)
+    make = functools.partial(type(adamw_8bit([torch.zeros(1)])), lr=1e-3)
     check_optimizer(make, Layout(data=2, zero=1, pipeline=2), torch.nn.Linear(2, 2))
     with pytest.raises(Unsupported, match="AdamW8bit needs whole matrices"):
         check_optimizer(make, layout, torch.nn.Linear(2, 2))

@@ -1,6 +1,16 @@
 """Optimizers of the kinds that users bring, which torch does not have."""
 
+import os
+from unittest import mock
+
+import pytest
 import torch
+
+
+def adamw_8bit(parameters, **settings):
+    # On import, bitsandbytes asks the hub for a kernel.
+    with mock.patch.dict(os.environ, HF_HUB_OFFLINE="1"), mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        return pytest.importorskip("bitsandbytes").optim.AdamW8bit(parameters, **settings)
 
 
 class Lion(torch.optim.Optimizer):

@@ -10,12 +10,7 @@ import transformers
 from parallelx.check.pickled_optimizer import PickledOptimizer, dump_optimizer
 from parallelx.verdict.record.update import ParameterState, Update
 from parallelx.verdict.updates import judge_updates
-from tests.verify.optimizers import Annealed, Lion, RoundsAtRandom
-
-
-def adamw_8bit(weights, **settings):
-    return pytest.importorskip("bitsandbytes").optim.AdamW8bit(weights, **settings)
-
+from tests.verify.optimizers import Annealed, Lion, RoundsAtRandom, adamw_8bit
 
 KINDS = {
     "AdamW": functools.partial(torch.optim.AdamW, eps=1e-6),
