@@ -6,4 +6,4 @@ source "$(dirname "${BASH_SOURCE[0]}")/env.sh"
 cd "$ROOT"
 # Tests start hundreds of processes. Where PYTHONDONTWRITEBYTECODE is set, each would compile the package anew.
 "$PYTHON" -m compileall -q parallelx tests
-exec "$PYTHON" -m pytest -n 2 -m "not slow and not breadth" "$@"
+exec "$PYTHON" -m pytest -n 2 --dist worksteal -m "not slow and not breadth" "$@"

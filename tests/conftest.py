@@ -1,6 +1,8 @@
+import collections
 import itertools
 import os
 import signal
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
@@ -18,9 +20,28 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "sample(*globs): the cases whose ids match stay in CI, and the rest are breadth")
     # A `breadth` case of a `slow` test has both marks, and belongs to the third tier.
     if config.option.markexpr == "slow":
         config.option.markexpr = "slow and not breadth"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Move the cases that a test's `sample` leaves out to the third tier."""
+    matches = collections.Counter()
+    for item in items:
+        if sample := item.get_closest_marker("sample"):
+            # pytest gives a long text another id.
+            names = [item.callspec.id, *(each for each in item.callspec.params.values() if isinstance(each, str))]
+            found = {glob: any(fnmatchcase(name, glob) for name in names) for glob in sample.args}
+            matches.update({(item.nodeid.partition("[")[0], glob): int(found[glob]) for glob in found})
+            if not any(found.values()):
+                item.add_marker(pytest.mark.breadth)
+    # Otherwise a renamed case would leave CI in silence.
+    stale = [f"{test} has no case {glob!r}" for (test, glob), count in matches.items() if not count]
+    if stale and not config.getoption("lf", False) and not any("[" in argument for argument in config.args):
+        raise pytest.UsageError(*stale)
 
 
 @pytest.fixture

@@ -1,18 +1,11 @@
 import os
 
-import pytest
 import yaml
 from safetensors.torch import load_file
 
 from parallelx.config.schema import ModelConfig
 from parallelx.models.spec import ModelSpec
 from tests.warm import ROOT, start_python
-
-
-def sample(in_ci, *, breadth):
-    """The cases of a parametrized test, of which those in `breadth` run only in the third tier."""
-    cases = (case if isinstance(case, tuple) else (case,) for case in breadth)
-    return [*in_ci, *(pytest.param(*case, marks=pytest.mark.breadth) for case in cases)]
 
 
 def passed(result):

@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks import grid
 from parallelx.config.compose import compose
-from tests.helpers import ROOT, finish, sample, start
+from tests.helpers import ROOT, finish, start
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -57,8 +57,9 @@ def offline_with_examples(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.sample("*parallel=tp2 task=train")
 @pytest.mark.usefixtures("offline_with_examples")
-@pytest.mark.parametrize("line", sample(TUTORIAL[:1], breadth=TUTORIAL[1:]))
+@pytest.mark.parametrize("line", TUTORIAL)
 def test_the_tutorial_runs(tmp_path, line):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)}

@@ -110,6 +110,7 @@ def test_an_autograd_function_gets_the_whole_through_a_reference_that_was_taken_
 
 
 @pytest.mark.slow
+@pytest.mark.sample("*parallel=tp2_sp", "*parallel=cp2", "*parallel=ep2")
 @pytest.mark.parametrize(
     "overrides",
     [

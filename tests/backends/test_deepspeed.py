@@ -12,6 +12,7 @@ STAND_INS = "tests.backends.deepspeed_stand_ins"
 
 
 @pytest.mark.slow
+@pytest.mark.sample("*zero=0-gpt2", "*zero=1-llama", "*zero=2-llama", "*zero=3-gpt2", "pp2-gpt2")
 @pytest.mark.parametrize("model", ["llama", "gpt2"])
 @pytest.mark.parametrize("layout", [*(f"dp2 parallel.zero={stage}" for stage in range(4)), "pp2"])
 def test_training_passes(run, model, layout):
@@ -20,6 +21,7 @@ def test_training_passes(run, model, layout):
 
 
 @pytest.mark.slow
+@pytest.mark.sample("llama-*")
 @pytest.mark.parametrize(("model", "task"), [("llama", "train"), ("bert", "train"), ("llama", "generate")])
 def test_autotp_passes(run, model, task):
     result = run(model, f"backend=deepspeed parallel=tp2 task={task}")

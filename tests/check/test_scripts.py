@@ -10,6 +10,7 @@ from tests.planted.scripts import CORRECT, FAULTY, IN_ENGINES
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.sample("DDP-*", "FSDP*", "DTensor-*", "ZeRO 3-*", "parallelize*", "Trainer*")
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [

@@ -24,6 +24,7 @@ def each_job(experiment, every=1):
     return pytest.mark.parametrize("overrides", jobs_of(experiment)[::every], ids=lambda each: " ".join(each[1:]))
 
 
+@pytest.mark.sample("*batch_size=3")
 @each_job("pipeline_inference")
 def test_pipeline_inference(job, overrides):
     passed(job("model.size=tiny", *overrides))
@@ -35,6 +36,7 @@ def test_gpt2_generate(job):
     assert max(map(len, result.output["token_ids"])) == 30 - 8
 
 
+@pytest.mark.sample("task=train backend=torch", "task=generate backend=transformers")
 @each_job("tensor_parallel")
 def test_tensor_parallel(job, overrides):
     is_compiled = compose(overrides)[0].compile.name == "inductor"
@@ -44,6 +46,7 @@ def test_tensor_parallel(job, overrides):
     passed(job(f"model.size=tiny model.config.vocab_size=102 {quick}", *overrides))
 
 
+@pytest.mark.sample("backend=deepspeed_hybrid *", "backend=torch *")
 @each_job("hybrid_engine", every=2)
 def test_hybrid_engine(job, overrides):
     """A twin has no tokenizer, so both sets of prompts are the same job."""

@@ -20,6 +20,7 @@ def saved_adapter(chat_model, tmp_path):
     return model, tmp_path / "adapter"
 
 
+@pytest.mark.sample("tp2", "pp2 *")
 @pytest.mark.parametrize(
     "layout", ["tp2", pytest.param("pp2 adapter.merge=true", marks=slow), pytest.param("fsdp2", marks=slow)]
 )
@@ -48,6 +49,7 @@ def test_an_adapters_folder_is_a_model(job, saved_adapter):
 
 
 @slow
+@pytest.mark.sample("task=hybrid *", "task=generate parallel=fsdp2 *", "task=train parallel=dp2 *")
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -64,6 +66,7 @@ def test_every_task_takes_an_adapter(job, chat_model, saved_adapter, overrides):
 
 
 @slow
+@pytest.mark.sample("t5-small *")
 @pytest.mark.parametrize("model", ["gpt2 parallel=tp2", "t5-small parallel=pp2", "@mixtral parallel=tp2", "bert"])
 def test_twins_train_save_and_resume(tiny, model):
     first = passed(tiny(f"{model} task=train adapter=lora task.save=true"))

@@ -22,6 +22,7 @@ def learned(job, overrides):
     return result
 
 
+@pytest.mark.sample("tp2")
 def test_vit_learns_from_a_folder_of_images(job, tmp_path, layout):
     folder = save_model(
         tmp_path / "vit", "ViTForImageClassification", **SIZES, image_size=16, patch_size=8, num_labels=7
@@ -39,6 +40,7 @@ def test_vit_learns_from_a_folder_of_images(job, tmp_path, layout):
     assert classify(Image.new("RGB", (9, 9), "green"))[0]["label"] == "green"
 
 
+@pytest.mark.sample("pp2")
 def test_whisper_learns_from_sounds(job, tmp_path, layout):
     sizes = {f"{side}coder_{key}": size for side in ("en", "de") for key, size in [("layers", 2), ("ffn_dim", 64)]}
     sizes |= {"d_model": 32, "encoder_attention_heads": 4, "decoder_attention_heads": 4, "max_source_positions": 50}
@@ -56,6 +58,7 @@ def test_whisper_learns_from_sounds(job, tmp_path, layout):
     learned(job, f"model={folder} parallel={layout} data.path={sounds} data.eval_path={sounds} task.steps=20")
 
 
+@pytest.mark.sample("pp2")
 def test_bert_learns_from_a_table_of_labels(job, tmp_path, layout):
     folder = save_model(tmp_path / "bert", "BertForMaskedLM", **SIZES, vocab_size=260, initializer_range=0.2)
     chat_tokenizer().save_pretrained(folder)

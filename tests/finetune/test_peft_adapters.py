@@ -71,6 +71,7 @@ KINDS = {
 }
 
 
+@pytest.mark.sample("tied-*", "tokens", "patterns")
 @pytest.mark.parametrize("kind", [name if name == "tied-added" else pytest.param(name, marks=slow) for name in KINDS])
 def test_training_goes_on_from_what_peft_saved(job, tmp_path, kind):
     tied, settings, overrides = KINDS[kind]

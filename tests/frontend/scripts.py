@@ -25,7 +25,14 @@ SIZES = {
     **{"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2},
     **{"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
 }
-_IMPORTS = ["peft", "pytest", "parallelx.frontend.parallelize", "transformers.models.llama.modeling_llama"]
+# What each rank would otherwise import for itself. peft imports bitsandbytes, if there is one, for its first adapter.
+_IMPORTS = [
+    __name__,
+    "parallelx.frontend.parallelize",
+    "peft",
+    "peft.tuners.lora.bnb",
+    "transformers.models.llama.modeling_llama",
+]
 
 
 def on_ranks(*layouts, on_gpu=False, **more):

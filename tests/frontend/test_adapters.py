@@ -38,6 +38,7 @@ def adapted(kind, seed=0):
     return peft.get_peft_model(base, config).eval()
 
 
+@pytest.mark.sample("tp2-lora", "tp2-dora", "pp2-prompt", "fsdp2-lora")
 @on_ranks(*EACH_AXIS, "fsdp2_tp2_pp2", kind=["lora", "dora", "prompt"])
 def test_an_adapter(layout, kind):
     import peft
@@ -62,6 +63,7 @@ def test_an_adapter(layout, kind):
     assert_same_step(other, plain, batch)
 
 
+@pytest.mark.sample("pp2-", "fsdp2-")
 @on_ranks()
 def test_the_base_model_is_the_reference_of_dpo(layout):
     plain, batch = adapted("lora"), rows()
@@ -96,6 +98,7 @@ def test_switching_to_modules_that_the_example_did_not_run(layout):
     assert_same_step(model, plain, batch)
 
 
+@pytest.mark.sample("tp2-", "fsdp2-")
 @on_ranks()
 def test_a_loss_that_calls_the_model_without_its_adapter(layout):
     plain, batch = adapted("lora"), rows()
@@ -115,6 +118,7 @@ def test_a_loss_that_calls_the_model_without_its_adapter(layout):
     assert_same_gradients(model, plain)
 
 
+@pytest.mark.sample("tp2-")
 @on_ranks("tp2", "pp2", "fsdp2")
 def test_a_loss_that_reads_a_frozen_share_is_refused(layout):
     model = split(with_lora(small(vocab_size=68)), layout)
@@ -128,6 +132,7 @@ def test_a_loss_that_reads_a_frozen_share_is_refused(layout):
     assert model.step(rows(), lambda output, _: output.logits.to(head.weight.dtype).mean()).isfinite()
 
 
+@pytest.mark.sample("tp2-thawed norms", "pp2-prompt encoder")
 @on_ranks("tp2", "pp2", kind=["thawed norms", "prompt encoder"])
 def test_a_resumed_run_has_what_peft_does_not_save(layout, kind):
     import peft

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -54,6 +55,7 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
+@pytest.mark.sample("cp2-")
 @on_ranks("cp2", "cp3")
 def test_the_models_own_mask_holds(layout):
     """Two key heads are exchanged between two ranks. With three ranks, or one head, keys are passed."""
@@ -125,6 +127,7 @@ def test_cross_attention_at_any_two_lengths(layout):
         assert_same_step(model, plain, {"input_ids": rows(2, source)["input_ids"], "labels": rows(2, target)["labels"]})
 
 
+@pytest.mark.sample("cp2-")
 @on_ranks("cp2", "cp3", "cp2_tp2_sp")
 def test_attention_outside_the_interface_keeps_its_queries_divided(layout):
     sizes = {"d_ff": 48, "d_kv": 8, "num_decoder_layers": 2, "decoder_start_token_id": 0, "dropout_rate": 0}
@@ -164,6 +167,7 @@ def test_sequence_parallelism_keeps_less_than_the_tensor_axis(layout):
     assert saved_bytes(split(plain, layout), batch) < 0.85 * saved_bytes(split(plain, "tp2"), batch)
 
 
+@pytest.mark.sample("tp2_sp-", "ep2-", "cp2_zero3_ep2-")
 @on_ranks(*DIVIDED, "ep2", "cp2_ep2", "cp2_zero3_ep2", "ep2_tp2_sp")
 def test_routers_and_experts_get_one_devices_gradients(layout):
     plain = small(

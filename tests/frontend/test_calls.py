@@ -4,6 +4,7 @@ import contextlib
 import gc
 import weakref
 
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
@@ -26,6 +27,7 @@ from tests.frontend.scripts import (
 )
 
 
+@pytest.mark.sample("tp2-", "fsdp2-")
 @on_ranks()
 def test_ranks_that_were_seeded_differently_get_the_first_ones_model(layout):
     plain, batch = small("qwen3", num_key_value_heads=1, head_dim=8), rows(3)
@@ -37,6 +39,7 @@ def test_ranks_that_were_seeded_differently_get_the_first_ones_model(layout):
     assert_same_gradients(model, plain)
 
 
+@pytest.mark.sample("pp2-", "dp2-")
 @on_ranks()
 def test_positional_arguments_and_options(layout):
     plain, tokens = small(), rows()["input_ids"]
@@ -77,6 +80,7 @@ def test_a_packed_batch(layout):
         assert_same_step(split(plain, layout, own, batches="local"), plain, batch, own=own, accumulate=2)
 
 
+@pytest.mark.sample("tp2-", "fsdp2-", "dp2_pp2-")
 @on_ranks(*EACH_AXIS, "dp2_pp2")
 def test_freezing_and_unfreezing(layout):
     plain = small(tie_word_embeddings=True)
@@ -90,6 +94,7 @@ def test_freezing_and_unfreezing(layout):
         assert_same_step(model, plain, rows())
 
 
+@pytest.mark.sample("pp2-True", "dp2-True", "fsdp2-*", "cp2-*", "tp2_sp-True")
 @on_ranks("tp2", "pp2", "dp2", "fsdp2", "cp2", "tp2_sp", "fsdp2_tp2", is_reentrant=[True, False])
 def test_transformers_own_checkpointing(layout, is_reentrant):
     plain, calls = small(), []
@@ -104,6 +109,7 @@ def test_transformers_own_checkpointing(layout, is_reentrant):
     assert max(calls) >= 0, "no block ran again in a backward"
 
 
+@pytest.mark.sample("tp2-", "pp2-")
 @on_ranks()
 def test_a_layers_own_forward_is_kept(layout):
     def build():
@@ -131,6 +137,7 @@ def test_a_decoding_loop_of_ones_own(layout):
             model(input_ids=tokens[:, 9:], past_key_values=cache)
 
 
+@pytest.mark.sample("tp2-", "pp2-", "fsdp2-")
 @on_ranks()
 def test_every_way_of_generating(layout):
     plain, tokens = small(eos_token_id=[2, 5, 11, 17, 23, 31]).eval(), rows(3)["input_ids"]
@@ -197,6 +204,7 @@ def test_a_model_that_every_rank_holds_whole_can_be_resized(layout):
     assert_same_step(model, plain, rows())
 
 
+@pytest.mark.sample("fsdp2_pp2-")
 @on_ranks("fsdp2_pp2", "dp2_pp2")
 def test_accumulating_over_parts_of_unequal_size_keeps_the_first_parts_gradients(layout):
     plain = small()

@@ -96,6 +96,7 @@ def fail_in_every_call(layout):
     assert_same_step(model, plain, batch)
 
 
+@pytest.mark.sample("tp2-", "pp2-", "fsdp2-", "ep2-", "dp2_pp2-")
 @on_ranks(*EACH_AXIS, "ep2", "cp2", "tp2_sp", "dp2_pp2", "fsdp4_replicas2", "tp2_pp2", "pp3")
 def test_an_exception_on_one_rank(layout):
     fail_in_every_call(layout)

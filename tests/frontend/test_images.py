@@ -52,6 +52,7 @@ def with_images(build, counts, first=0):
 
 
 @pytest.mark.slow
+@pytest.mark.sample("tp2-llava", "pp2-qwen2_vl", "fsdp2-qwen2_vl")
 @on_ranks(*EACH_AXIS, "fsdp2_tp2_pp2", build=[llava, qwen2_vl])
 def test_a_vision_language_model(layout, build):
     torch.manual_seed(0)
@@ -72,6 +73,7 @@ def test_a_vision_language_model(layout, build):
     assert_same_step(model, plain, batch)
 
 
+@pytest.mark.sample("dp2-qwen2_vl", "fsdp2-llava", "dp2_pp2-llava")
 @on_ranks("dp2", "fsdp2", "dp2_pp2", build=[llava, qwen2_vl])
 def test_local_batches_where_one_rank_has_no_image(layout, build):
     torch.manual_seed(0)

@@ -25,6 +25,7 @@ ODD = (losses.own_loss_by_count, losses.own_loss_squared, losses.weighted_by_con
 
 
 @pytest.mark.slow
+@pytest.mark.sample("tp2-", "pp2-", "fsdp2-")
 @on_ranks(*EACH_AXIS, "dp2_tp2_pp2", "fsdp2_tp2_pp2")
 def test_a_global_batch(layout):
     plain, batch = small(), collate([rows(4, 10), rows(2, 6, seed=2)]) | {"reference": torch.arange(6.0)}
@@ -39,6 +40,7 @@ def test_a_global_batch(layout):
 
 
 @pytest.mark.slow
+@pytest.mark.sample("dp2-", "fsdp2_pp2-")
 @on_ranks(*EACH_AXIS, "dp2_tp2_pp2", "fsdp2_pp2")
 def test_local_batches_of_unequal_number_and_length(layout):
     plain = small()
@@ -56,6 +58,7 @@ def test_local_batches_of_unequal_number_and_length(layout):
             assert_same(output.logits, plain(**own).logits)
 
 
+@pytest.mark.sample("pp2-", "dp2-")
 @on_ranks()
 def test_a_given_count_of_items(layout):
     plain, batch = small(), rows() | {"num_items_in_batch": torch.tensor(72)}
@@ -65,6 +68,7 @@ def test_a_given_count_of_items(layout):
 
 
 @pytest.mark.slow
+@pytest.mark.sample("pp2-argument", "dp2-config", "tp2-config")
 @on_ranks(*EACH_AXIS, "dp2_tp2_pp2", where=["argument", "config"])
 def test_a_routers_loss_is_that_of_the_whole_batch(layout, where):
     settings = {"output_router_logits": True} if where == "config" else {"router_aux_loss_coef": 0.5}
@@ -83,6 +87,7 @@ def test_a_routers_loss_is_that_of_the_whole_batch(layout, where):
         assert_same_step(local, plain, batch, own=batches[local.data_rank] | option)
 
 
+@pytest.mark.sample("tp2-", "dp2-")
 @on_ranks()
 def test_the_loss_is_replaced_later(layout):
     def worst_token(logits, labels, vocab_size, **_):
@@ -165,6 +170,7 @@ def test_an_error_in_the_loss_reaches_every_rank_and_spoils_nothing(layout):
     assert_same_step(model, plain, rows())
 
 
+@pytest.mark.sample("pp2-", "fsdp2-")
 @on_ranks()
 def test_two_passes_draw_the_same_masks(layout):
     """A loss that is a sum gives the same either way, so its one pass is the reference."""

@@ -127,6 +127,7 @@ def make_call(model, plain, optimizers, call, script):
 
 
 @pytest.mark.slow
+@pytest.mark.sample("0-4")
 @pytest.mark.parametrize(("start", "count"), [(0, 4), (1, 25)])
 def test_random_scripts(tmp_path_factory, start, count):
     """For a longer search, set PARALLELX_TEST_SEED to other seeds."""

@@ -71,6 +71,7 @@ EDITS = {
 }
 
 
+@pytest.mark.sample("tp2-", "pp2-", "fsdp2-", "ep2-")
 @on_ranks(*SHARDED)
 def test_edits_and_initialisers(layout):
     plain, model = both(layout)

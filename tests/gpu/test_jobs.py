@@ -20,6 +20,7 @@ def test_the_main_job(job, gpus, capsys):
     )
 
 
+@pytest.mark.sample("train-fsdp2", "train-pp2", "generate-tp2", "hybrid-pp2", "checkpoint-fsdp2")
 @pytest.mark.parametrize("layout", ["tp2", "pp2", "fsdp2", "dp2_tp2_pp2"])
 @pytest.mark.parametrize("task", ["train", "generate", "hybrid", "checkpoint"])
 def test_every_task_on_every_axis(tiny, gpus, task, layout):
@@ -27,6 +28,7 @@ def test_every_task_on_every_axis(tiny, gpus, task, layout):
     assert {rank.transport == "nccl" for rank in result.ranks} == {gpus >= len(result.ranks)}
 
 
+@pytest.mark.sample("parallel=dp2 *", "parallel=pp2 *")
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -41,6 +43,7 @@ def test_settings_that_take_branches_of_their_own(tiny, overrides):
     passed(tiny(f"@llama {SHORT} {overrides}"))
 
 
+@pytest.mark.sample("@mixtral parallel=cp2 *")
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -53,6 +56,7 @@ def test_the_context_sequence_and_expert_axes(tiny, overrides):
     passed(tiny(f"{overrides} {SHORT} task=train"))
 
 
+@pytest.mark.sample("*adapter=lora*")
 @pytest.mark.parametrize("overrides", ["parallel=tp2_pp2", "parallel=fsdp2 adapter=lora dtype=bfloat16"])
 def test_a_fine_tuning_run_goes_on_from_its_checkpoint(tiny, tmp_path, overrides):
     overrides = f"@llama {SHORT} task=finetune {overrides} hydra.run.dir={tmp_path}/run"

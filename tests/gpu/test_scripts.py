@@ -54,6 +54,7 @@ def test_a_script_loads_its_share_trains_saves_and_resumes(layout):
     assert [(rank.device != "cpu", rank.transport) for rank in result.ranks] == [(True, resumed.mesh.transport)] * 4
 
 
+@pytest.mark.sample("pp2-")
 @on_ranks("pp2", "dp2_pp2", on_gpu=True)
 def test_an_exception_on_one_rank_reaches_all(layout):
     test_failures.recover_under_nccl(layout)

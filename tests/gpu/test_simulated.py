@@ -14,6 +14,7 @@ WIDE = "@llama model.config.num_hidden_layers=2 model.config.intermediate_size=4
 ONE_ROW = "task=forward task.batch_size=1 task.seq_len=4"
 
 
+@pytest.mark.sample("tp2-", "dp2_pp2-")
 @on_ranks("tp2", "fsdp2", "dp2_pp2", on_gpu=True)
 def test_the_host_waits_only_where_plain_transformers_does(layout):
     for work, (ours, plain) in host_syncs.count(layout).items():

@@ -1,7 +1,5 @@
 """Jobs on the context, sequence and expert axes."""
 
-import itertools
-
 import pytest
 
 from parallelx import Layout
@@ -10,7 +8,6 @@ from tests.planted import axes
 from tests.planted.tools import FAULTS
 
 slow = pytest.mark.slow
-TWINS = {"llama": False, "gemma2": False, "mixtral": True, "deepseek_v3": True, "qwen3_next": True, "t5": False}
 
 
 def layout(name):
@@ -72,16 +69,26 @@ def test_a_planted_fault_fails(tiny, name):
     assert fault.place in result.reason
 
 
-def sample_of_pairs():
-    """Every pair with a new axis once, on the twins in turn. benchmarks/axes.py runs every twin on all."""
-    dense, sparse = (itertools.cycle(name for name, has in TWINS.items() if has == wanted) for wanted in (False, True))
-    pairs = ["fsdp2_cp2", "cp2_tp2_sp", "cp2_pp2", "tp2_sp_pp2", "cp2_ep2", "ep2_tp2", "ep2_pp2", "fsdp4_ep2"]
-    return [(next(sparse if "ep" in pair else dense), pair) for pair in pairs]
-
-
 @slow
-@pytest.mark.parametrize(("model", "name"), sample_of_pairs())
+@pytest.mark.sample("llama-fsdp2_cp2", "gemma2-cp2_tp2_sp", "qwen3_next-ep2_pp2")
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        ("llama", "fsdp2_cp2"),
+        ("gemma2", "cp2_tp2_sp"),
+        ("t5", "cp2_pp2"),
+        ("mixtral", "fsdp2_cp2"),
+        ("deepseek_v3", "cp2_tp2_sp"),
+        ("qwen3_next", "cp2_pp2"),
+        ("mixtral", "tp2_sp_pp2"),
+        ("mixtral", "cp2_ep2"),
+        ("deepseek_v3", "ep2_tp2"),
+        ("qwen3_next", "ep2_pp2"),
+        ("mixtral", "fsdp4_ep2"),
+    ],
+)
 def test_pairs_of_axes(tiny, model, name):
+    """benchmarks/axes.py runs every twin on every pair."""
     passed(tiny(f"@{model} task=train task.steps=2 task.seq_len=15 task.save=true {layout(name)}"))
 
 

@@ -139,6 +139,7 @@ def on_rank(rank, scenario, schedule):
         globals()[scenario](schedule)
 
 
+@pytest.mark.sample("*-1f1b")
 @pytest.mark.parametrize(
     ("scenario", "schedule"),
     [

@@ -15,6 +15,7 @@ def in_small_chunks():
     cross_entropy._CPU_ELEMENTS, cross_entropy._FEWEST_ROWS = 1, 7
 
 
+@pytest.mark.sample("tp2-", "cp2-", "fsdp2-")
 @on_ranks("single", "tp2", "cp2", "fsdp2")
 def test_scales_caps_and_biases_are_kept_and_the_logits_are_not(layout):
     in_small_chunks()

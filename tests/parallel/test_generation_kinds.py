@@ -11,6 +11,7 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+@pytest.mark.sample("@minimax *", "@rwkv *", "@xlnet *", "@cpmant *")
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -50,6 +51,6 @@ def test_a_generate_that_regroups_the_cache_finds_every_layer(tiny):
     passed(tiny(f"@whisper model.architecture=WhisperForConditionalGeneration parallel=pp2 {SHORT}"))
 
 
-@pytest.mark.slow
+@pytest.mark.breadth
 def test_the_real_whisper_generates_under_a_pipeline(job):
     passed(job(f"model=auto model.name_or_path=openai/whisper-tiny parallel=pp2 {SHORT}"))

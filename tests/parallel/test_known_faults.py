@@ -30,6 +30,7 @@ def test_a_row_bias_counts_once_and_an_odd_tied_vocabulary_stays_whole(tiny):
     assert "grad.lm_head.weight" not in tensors(result)
 
 
+@pytest.mark.sample("4-1-2", "9-3-2")
 @pytest.mark.parametrize(("heads", "groups", "ranks"), [(4, 1, 2), (9, 3, 2), (9, 3, 4)])
 def test_few_or_uneven_key_value_heads(tiny, heads, groups, ranks):
     sizes = {"num_attention_heads": heads, "num_key_value_heads": groups, "hidden_size": 8 * heads, "head_dim": 8}
@@ -41,6 +42,7 @@ def test_few_or_uneven_key_value_heads(tiny, heads, groups, ranks):
     assert_gradient(result, "model.layers.0.self_attn.k_proj.weight")
 
 
+@pytest.mark.sample("parallel=tp2")
 @pytest.mark.parametrize("layout", ["parallel=tp2", "parallel=dp2_tp2 parallel.zero=3"])
 def test_a_weight_shared_by_all_heads_has_its_gradient_summed(tiny, layout):
     result = passed(tiny(f"@qwen3 {layout} task=train save_tensors=true"))
@@ -48,6 +50,7 @@ def test_a_weight_shared_by_all_heads_has_its_gradient_summed(tiny, layout):
     assert check(result, "replicas").error == 0
 
 
+@pytest.mark.sample("parallel=dp2_pp2 *")
 @pytest.mark.parametrize("layout", ["parallel=pp2", "parallel=dp2_pp2 parallel.zero=3", "parallel=pp4"])
 def test_tied_embeddings_across_stages(tiny, layout):
     result = passed(tiny(f"gpt2 {layout} task=train save_tensors=true"))
@@ -82,6 +85,7 @@ def test_clipping_uses_one_global_norm(tiny):
     assert norm > 0.01
 
 
+@pytest.mark.sample("*microbatches=3", "parallel=fsdp2 *")
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -103,6 +107,7 @@ def test_the_length_changes_between_batches_under_a_pipeline(tiny, tmp_path):
     assert len(result.output["losses"]) == 3
 
 
+@pytest.mark.sample("gpt2 *")
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -115,6 +120,7 @@ def test_replicas_stay_equal_with_dropout_on(tiny, overrides):
     assert check(result, "replicas").error == 0
 
 
+@pytest.mark.sample("dp2_pp2")
 @pytest.mark.parametrize("layout", ["tp2", "dp2_pp2"])
 def test_sampling_draws_the_plain_models_tokens(tiny, layout):
     result = passed(tiny(f"gpt2 parallel={layout} task.sample=true task.batch_size=3 seed=5 save_tensors=true"))
@@ -127,6 +133,7 @@ def test_sampling_draws_the_plain_models_tokens(tiny, layout):
     ]
 
 
+@pytest.mark.sample("fsdp2")
 @pytest.mark.parametrize("layout", ["dp2", "fsdp2"])
 def test_rows_that_end_at_different_steps_do_not_hang(tiny, tmp_path, layout):
     free = passed(tiny("gpt2 task.sample=true task.max_new_tokens=8"))

@@ -8,6 +8,7 @@ from tests.helpers import passed, plan
 
 
 @pytest.mark.slow
+@pytest.mark.sample("t5", "phi3", "bloom")
 @pytest.mark.parametrize("model", ["gpt2", "bert", "t5", "llama", "qwen3", "phi3", "opt", "bloom", "bart"])
 def test_attention_and_mlp_both_split(tiny, model):
     result = passed(tiny(f"@{model} parallel=tp2 task.max_new_tokens=6"))
@@ -32,6 +33,15 @@ def test_each_axis_and_task_passes(tiny, overrides):
 
 
 @pytest.mark.slow
+@pytest.mark.sample(
+    "gpt2 parallel=dp2 *",
+    "*gpipe*",
+    "*interleaved*",
+    "*zero=3*zbv*",
+    "t5-small*static*",
+    "convbert *",
+    "@deepseek_v3 *",
+)
 @pytest.mark.parametrize(
     "overrides",
     [
