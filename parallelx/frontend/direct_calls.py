@@ -21,6 +21,7 @@ from parallelx.parallel.comm.recovery import can_recover, failing_together
 from parallelx.parallel.model import ParallelModel
 from parallelx.training.step import refuse_on_one_stage
 from parallelx.utils.internals import in_backward
+from parallelx.utils.scopes import temporarily
 
 _NEEDS_ALL = (
     "model.module holds only a part of the model, so a call of it needs the ranks that hold the rest, and they "
@@ -59,12 +60,8 @@ class DirectCalls:
     def suspended(self) -> Iterator[None]:
         """For the calls that the split model makes itself. A pipeline ends those early, past the closing hook."""
         self._announce()
-        depth = self._depth
-        self._depth += 1
-        try:
+        with temporarily(self, _depth=self._depth + 1):
             yield
-        finally:
-            self._depth = depth
 
     def enter(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         self._depth += 1
@@ -78,7 +75,7 @@ class DirectCalls:
             check_same_inputs(group, inputs)
         if mesh.tensor.size > 1 and module.training:
             self._model.streams.advance()
-            self._stream.enter_context(self._model.streams.piece(mesh.data.rank, 0))
+            self._stream.enter_context(self._model.streams.seeded(mesh.data.rank, 0))
 
     def leave(self, arguments: Any, output: Any) -> Any:
         self._depth -= 1

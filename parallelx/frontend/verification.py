@@ -83,8 +83,8 @@ class Verifier:
 
             def on_call(model: Any) -> None:
                 if model not in self._called:
-                    self._called.append(model)
                     undo.enter_context(_left_as_it_was(model))
+                    self._called.append(model)
 
             on_call(self.model)
             _record_weights(self.model, actual)

@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from parallelx.data.batch import ModelInputs
+from parallelx.models.calls import without_cache
 from parallelx.models.randomness import FixedRates, Randomness, RateKind, set_training
-from parallelx.planning.sketch import Sketch, without_cache
+from parallelx.planning.sketch import Sketch
 from parallelx.utils.trees import tensors
 
 # Rates are tried at this value. A small one, used as a threshold, might not show on a few tokens.
@@ -25,7 +26,8 @@ def find_fixed_rates(model: nn.Module, example: ModelInputs, *, trains: bool) ->
     if not kinds:
         return fixed
     # Until something is proved, evaluation stays as it is configured. If that is random, the verdict fails.
-    fixed.in_eval, changing = kinds, set()
+    fixed.in_eval = kinds
+    changing: set[RateKind] = set()
     # A model can fail on a sketch in any way at all.
     with contextlib.suppress(Exception):
         sketch = Sketch(model, example, torch.float32)

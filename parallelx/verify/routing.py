@@ -1,7 +1,7 @@
 """Which experts a mixture chose: recorded on the ranks, and followed by the plain model.
 
 Rounding can send a token to another expert, which changes all that follows by far more than rounding does. So a replay
-takes our choices, and each is accepted only if the reference's scores for it were within the noise of the best.
+takes the ranks' choices, and each is accepted only if the reference's scores for it were within the noise of the best.
 """
 
 import collections
@@ -73,8 +73,9 @@ class _Choosing(TorchFunctionMode):
         result = func(*args, **kwargs)
         if func not in (*_TOP_K, *_MAX, *_ARGMAX) or not args or not args[0].is_floating_point():
             return result
-        scores, position = args[0], 2 if func in _TOP_K else 1
-        dim = kwargs.get("dim", args[position] if len(args) > position else -1 if func in _TOP_K else None)
+        scores = args[0]
+        position, default = (2, -1) if func in _TOP_K else (1, None)
+        dim = args[position] if len(args) > position else kwargs.get("dim", default)
         if not isinstance(dim, int) or scores.ndim < 2 or dim not in (-1, scores.ndim - 1) or not scores.numel():
             return result
         own = result if func in _ARGMAX else result[1]
@@ -101,7 +102,7 @@ def _rules_out_experts(scores: torch.Tensor, mask: Any = None, value: Any = None
 
 
 class Follower:
-    """Makes one run of the plain model take our choices, and keeps its own scores for them."""
+    """Makes one run of the plain model take the ranks' choices, and keeps its own scores for them."""
 
     def __init__(self) -> None:
         # For each choice: the module, the scores, and by how much each token's choice falls short of the best.
@@ -138,7 +139,7 @@ class Follower:
 
 
 def check_routing(truth: Follower, noise_run: Follower, tolerance: Tolerance) -> Check | None:
-    """Each of our choices must be the reference's, or tie with it. None if nothing was chosen."""
+    """Each of the ranks' choices must be the reference's, or tie with it. None if nothing was chosen."""
     worst, ties = None, 0
     for (name, scores, gaps), (_, noisy, _) in zip(truth.seen, noise_run.seen, strict=False):
         if scores.shape != noisy.shape:
@@ -148,12 +149,14 @@ def check_routing(truth: Follower, noise_run: Follower, tolerance: Tolerance) ->
         rounding = tolerance.floor * (scores.abs() * ordinary).amax(1)
         # One score may be too high and the other too low.
         limits = 2 * tolerance.multiple * noise.maximum(rounding).clamp(min=max(float(noise.mean()), 1e-30))
-        token, ties = int((gaps / limits).argmax()), ties + int(gaps.count_nonzero())
+        ties += int(gaps.count_nonzero())
+        token = int((gaps / limits).argmax())
         gap, limit = float(gaps[token]), float(limits[token])
         if gap > limit:
             detail = f"token {token + 1} went to an expert whose score is not within the noise of the best"
             return Check("routing", False, gap, limit, name, detail)
-        worst = (gap, limit) if worst is None or gap / limit > worst[0] / worst[1] else worst
+        if worst is None or gap / limit > worst[0] / worst[1]:
+            worst = gap, limit
     if worst is None:
         return None
     detail = f"{ties} near ties, decided by rounding" if ties else "the same experts as the plain model's"

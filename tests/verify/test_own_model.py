@@ -9,6 +9,8 @@ from transformers.models.llama import modeling_llama as llama
 
 import parallelx
 from parallelx.errors import NotPassed
+from parallelx.verdict.reference import memory
+from parallelx.verify.streaming import Streamer
 from tests.frontend import losses
 from tests.frontend.scripts import EACH_AXIS, collate, on_ranks, refused, rows, small, split
 from tests.helpers import check
@@ -227,3 +229,17 @@ def test_code_that_is_patched_after_the_split_fails_and_stays_patched(layout):
         assert model.verify(rows()).verdict == "fail"
     with mock.patch.object(torch.nn.functional, "silu", lambda hidden, inplace=False: hidden * hidden.sigmoid()):
         model.verify(rows()).raise_unless_passed()
+
+
+@on_ranks("tp2")
+def test_a_reference_without_room_is_streamed_and_one_that_overflows_is_narrowed(layout):
+    batch = collate([rows(3, 10), rows(1, 6, seed=2)])
+    batch = {name: value.flip(1) for name, value in batch.items()}
+    model = split(small("bloom"), layout, batch)
+    with (
+        mock.patch.object(memory, "free_bytes", return_value=0),
+        mock.patch.object(Streamer, "_drop", autospec=True, side_effect=Streamer._drop) as dropped,
+    ):
+        result = model.verify(batch).raise_unless_passed()
+    assert any("judged in float32" in note for note in result.notes)
+    assert dropped.called or torch.distributed.get_rank()

@@ -19,7 +19,7 @@ from parallelx.models.meta import build_meta_model
 from parallelx.models.randomness import Randomness
 from parallelx.models.structure import aliases, ancestors, assign, block_names, lookup
 from parallelx.verdict.reference.memory import ReferenceSize
-from parallelx.verdict.reference.model import Mode, Precision, ReferenceModel, main_dtype, weightless_copy
+from parallelx.verdict.reference.model import Precision, ReferenceModel, main_dtype, weightless_copy
 from parallelx.verdict.reference.reference import Reference
 
 # TRL's forward takes these, and then returns the labels' log-probabilities in place of the logits.
@@ -148,22 +148,6 @@ class ScriptModel(ReferenceModel):
             return {**output, "log_probs": log_probs}
         count = inputs.get("num_items_in_batch") or max(1, Batch(inputs).count("shifted labels"))
         return {"loss": -log_probs.sum() / float(count), "log_probs": log_probs}
-
-
-class PlainModel(ScriptModel):
-    """For the callers that have not moved to `script_reference` yet."""
-
-    def __init__(self, meta: Any, index: int, parameters: Any, buffers: Any, wider: Any, device: Any, folder: Path):
-        meta, precision = copy.deepcopy(meta), Precision(wider, is_truth=bool(wider))
-        for name, each in parameters.items():
-            meta.get_parameter(name).requires_grad_(each.trains)
-            assign(meta, each.aliases[index], torch.empty(each.weight.shape, dtype=each.dtype, device="meta"))
-        model, budget = weightless_copy(meta, buffers, precision), ReferenceSize(meta, {}).budget(device, torch.float32)
-        weights = {name: each.weight for name, each in parameters.items()}
-        super().__init__(model, weights, main_dtype(model), precision, budget, folder)
-
-    def follow(self, call: Any) -> None:
-        self.set_mode(Mode(call.is_training, call.autocast, call.adapter_state))
 
 
 def model_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -74,9 +74,10 @@ class ReferenceMemory:
 
 
 def refuse_if_disk_is_short(job: Job, budget: ReferenceBudget) -> None:
-    # A streamed backward keeps the weights that it needs on disk, and then the gradients of both runs.
-    spooled = 3 * job.parameters * getattr(torch, budget.widest).itemsize if budget.is_streamed and job.trains else 0
-    needed, free = task_of(job.config).temporary_bytes(job) + spooled, shutil.disk_usage(job.scratch).free
+    needed, free = task_of(job.config).temporary_bytes(job), shutil.disk_usage(job.scratch).free
+    if budget.is_streamed and job.trains:
+        # A streamed backward keeps the weights that it needs on disk, and then the gradients of both runs.
+        needed += 3 * job.parameters * getattr(torch, budget.widest).itemsize
     if needed > free:
         raise UserError(
             f"The checks need about {needed / 1e9:.2g} GB in {job.scratch.parent}, which has {free / 1e9:.2g} GB free. "
