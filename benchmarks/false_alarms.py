@@ -14,9 +14,11 @@ def job(seed: int) -> tuple[str, list[str]]:
     """Of each ten seeds, one is a long run and three are mixtures of experts in 16 bits."""
     draw = random.Random(seed)
     is_long, is_mixture = seed % 10 == 0, seed % 10 in (1, 4, 7)
-    model = draw.choice(MIXTURES if is_mixture else MODELS + MIXTURES[:1] * is_long)
+    models = MIXTURES if is_mixture else MODELS
+    model = draw.choice([*models, "mixtral"] if is_long else models)
     dtype = draw.choice(DTYPES[1:3] if is_mixture else DTYPES)
-    task = "train" if is_long else draw.choice(["forward", "train"] + ["generate", "hybrid"] * (model != "bert"))
+    tasks = ["forward", "train"] if model == "bert" else ["forward", "train", "generate", "hybrid"]
+    task = "train" if is_long else draw.choice(tasks)
     layout = draw.choice(["tp2", "tp2", "pp2", "dp2", "fsdp2"])
     settings = [f"seed={seed}", f"dtype={dtype}", f"task={task}", f"parallel={layout}"]
     settings.append(f"task.sample={draw.random() < 0.3}")
@@ -48,7 +50,8 @@ def main() -> int:
     )
     others = [f"- `{name}`: {result.reason}" for name, result in results.items() if result.verdict != "pass"]
     print(text)
-    text = "\n".join([text, *[""] * bool(others), *others])
+    if others:
+        text = "\n".join([text, "", *others])
     fill("verdict-tests.md", "false alarms", text, [result.environment for result in results.values()])
     return int(any(result.verdict in ("fail", "error") for result in results.values()))
 

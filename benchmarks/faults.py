@@ -26,6 +26,7 @@ LOSS_TOLERANCE, LOGITS_TOLERANCE = (1e-3, 1e-2), (1e-4, 5e-2)
 def main() -> int:
     arguments = parser(__doc__, "faults")
     arguments.add_argument("--only", choices=["jobs", "scripts"])
+    arguments.add_argument("--cold", action="store_true", help="start each script's Pythons anew, and not as forks")
     options = arguments.parse_args()
     parts = {"jobs": in_jobs, "scripts": in_scripts}
     return max(run(options) for name, run in parts.items() if options.only in (None, name))
@@ -44,7 +45,7 @@ def in_scripts(options: argparse.Namespace) -> int:
         folder = options.folder / "scripts" / re.sub(r"\W+", "-", f"{name} {dtype}")
         result = Result.load(folder / "checked") if (folder / "checked/result.json").exists() else None
         if result is None or (options.retry and not script.is_right(result)):
-            result = script.check(folder, dtype)
+            result = script.check(folder, dtype, cold=options.cold)
         print(f"{result.verdict:11} {name} {dtype} {result.reason or ''}", flush=True)
         environments.append(result.environment)
         return script.is_right(result)

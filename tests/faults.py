@@ -8,7 +8,6 @@ import time
 
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from parallelx.backends.torch import TorchBackend, TorchEngine
 from parallelx.checkpoint import reader, state
@@ -19,19 +18,16 @@ from parallelx.parallel.passes import SplitPasses
 from parallelx.parallel.placement import Placement
 from parallelx.parallel.tensor import collectives, gradients
 from parallelx.planning.plan import Plan
-
-
-def _change_output(module, change):
-    module.register_forward_hook(lambda _, __, output: change(output))
+from tests.planted.tools import after_step, on_output
 
 
 def harmless(model):
-    _change_output(model.transformer.h[1].mlp, torch.clone)
+    on_output(model.transformer.h[1].mlp, torch.clone)
 
 
 def bias_twice(model):
     row = model.transformer.h[1].mlp.c_proj
-    _change_output(row, lambda output: output + row.bias)
+    on_output(row, lambda output: output + row.bias)
 
 
 def dropped_all_reduce(model):
@@ -46,31 +42,31 @@ def qkv_cut_wrongly(model):
 
 
 def off_by_a_thousandth(model):
-    _change_output(model.transformer.h[2].mlp, lambda output: output * 1.001)
+    on_output(model.transformer.h[2].mlp, lambda output: output * 1.001)
 
 
 def nan(model):
-    _change_output(model.transformer.h[1].ln_2, lambda output: output.index_fill(-1, torch.tensor(3), torch.nan))
+    on_output(model.transformer.h[1].ln_2, lambda output: output.index_fill(-1, torch.tensor(3), torch.nan))
 
 
 def one_rank_wrong(model):
     if dist.get_rank() == 1:
-        _change_output(model.transformer.h[3].ln_1, lambda output: output * 1.01)
+        on_output(model.transformer.h[3].ln_1, lambda output: output * 1.01)
 
 
 def last_rank_alone_wrong(model):
     """After the last collective, so that rank 0's own result stays right."""
     if dist.get_rank() == 1:
-        _change_output(model.lm_head, lambda output: output * 1.001)
+        on_output(model.lm_head, lambda output: output * 1.001)
 
 
 def mean_instead_of_sum(model):
     row = model.transformer.h[0].mlp.c_proj
-    _change_output(row, lambda output: (output - row.bias) / 2 + row.bias)
+    on_output(row, lambda output: (output - row.bias) / 2 + row.bias)
 
 
 def vocabulary_out_of_order(model):
-    _change_output(model.lm_head, lambda output: output.roll(50, -1))
+    on_output(model.lm_head, lambda output: output.roll(50, -1))
 
 
 def embedding_shifted(model):
@@ -83,15 +79,15 @@ def one_position_wrong(model):
         output[0, -1] *= 1.01
         return output
 
-    _change_output(model.transformer.ln_f, change)
+    on_output(model.transformer.ln_f, change)
 
 
 def wrong_only_when_decoding(model):
-    _change_output(model.transformer.h[1].mlp, lambda output: output * (1.01 if output.shape[1] == 1 else 1))
+    on_output(model.transformer.h[1].mlp, lambda output: output * (1.01 if output.shape[1] == 1 else 1))
 
 
 def rounded_to_bfloat16(model):
-    _change_output(model.transformer.h[0].mlp, lambda output: output.bfloat16().to(output.dtype))
+    on_output(model.transformer.h[0].mlp, lambda output: output.bfloat16().to(output.dtype))
 
 
 def other_decoding_rule(model):
@@ -140,11 +136,7 @@ def clip_norm_per_stage(model):
 
 def replica_drifts(model):
     weight = model.transformer.ln_f.bias
-
-    def drift(*_):
-        weight.data += 1e-5 * dist.get_rank()
-
-    register_optimizer_step_post_hook(drift)
+    after_step(lambda _: weight.data.add_(1e-5 * dist.get_rank()))
 
 
 def input_gradient_not_summed(model):
@@ -207,17 +199,18 @@ def buffer_saved_wrongly(model):
 
 def right_only_once(model):
     calls = itertools.count()
-    _change_output(model.transformer.ln_f, lambda output: output * (1.01 if next(calls) else 1))
+    on_output(model.transformer.ln_f, lambda output: output * (1.01 if next(calls) else 1))
 
 
 def generates_rightly_only_once(model):
     prompts = []
 
     def change(output):
-        prompts.extend([output] * (output.shape[1] > 1))
+        if output.shape[1] > 1:
+            prompts.append(output)
         return output if len(prompts) == 1 else -output
 
-    _change_output(model.transformer.ln_f, change)
+    on_output(model.transformer.ln_f, change)
 
 
 def one_rank_reports_another_loss(model):
@@ -226,7 +219,7 @@ def one_rank_reports_another_loss(model):
 
 
 def nan_with_dropout(model):
-    _change_output(model.transformer.ln_f, lambda output: output * torch.nan if model.transformer.drop.p else output)
+    on_output(model.transformer.ln_f, lambda output: output * torch.nan if model.transformer.drop.p else output)
 
 
 def optimizer_not_restored(model):
@@ -244,7 +237,7 @@ def step_restored_wrongly(model):
 
 
 def bart_layer_off(model):
-    _change_output(model.model.decoder.layers[1].fc2, lambda output: output * 1.001)
+    on_output(model.model.decoder.layers[1].fc2, lambda output: output * 1.001)
 
 
 def _on_rank_1(model, action):

@@ -49,7 +49,7 @@ def checked(tmp_path):
 
     def run(script, *flags, head=True, command=(sys.executable,), **options):
         shutil.copy(SCRIPTS / "common.py", tmp_path)
-        (tmp_path / "train.py").write_text(HEAD * head + textwrap.dedent(script))
+        (tmp_path / "train.py").write_text((HEAD if head else "") + textwrap.dedent(script))
         options.setdefault("cold", not head)
         status, run.screen = finish(start_check(tmp_path, *command, "train.py", flags=flags, **options))
         result = Result.load(tmp_path / "out")

@@ -65,7 +65,9 @@ def run_on_ranks(module, name, size, folder, on_gpu=False, **arguments):
 
 
 def slow_if_large(layout):
-    return pytest.param(layout, marks=[pytest.mark.slow] * (parallelx.Layout.from_name(layout).world_size > 2))
+    if parallelx.Layout.from_name(layout).world_size > 2:
+        return pytest.param(layout, marks=pytest.mark.slow)
+    return layout
 
 
 def _run(rank, module, name, arguments, folder, on_gpu):

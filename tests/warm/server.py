@@ -34,6 +34,9 @@ def serve(connection):
     gc.disable()
     for name in MODULES:
         importlib.import_module(name)
+    # peft imports bitsandbytes for its first adapter.
+    with contextlib.suppress(ImportError):
+        importlib.import_module("peft.tuners.lora.bnb")
     gc.freeze()
     gc.enable()
     set_by_imports = dict(os.environ.items() - before.items())
