@@ -1,5 +1,6 @@
 """A job's weights after each step of a training run, and the verdict on the updates that lead from one to the next."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 
+from parallelx.errors import Unsupported
 from parallelx.result import Check
 from parallelx.training.elementwise import ELEMENTWISE
 from parallelx.utils import progress
@@ -98,8 +100,10 @@ class Trajectory:
             first[name] = sample_of(first[name](), self._history.schedule.sample_size).clone
         verdict = judge_updates(list(self._updates(first, self._rule)))
         weights = verdict.checks[0]
-        if not weights.passed:
-            for words, mistake in self._rule.mistakes():
+        if weights.passed:
+            return verdict
+        for words, mistake in self._rule.mistakes():
+            with contextlib.suppress(Unsupported):
                 other = judge_updates(list(self._updates(first, mistake)))
                 if other.checks[0].passed or other.step > verdict.step:
                     weights.detail = f"the update of step {verdict.step} is wrong; {words}"

@@ -50,7 +50,10 @@ class UpdateVerdict:
 
 
 def judge_updates(updates: Sequence[Update]) -> UpdateVerdict:
-    """Replay `updates`, which are in the order of their steps. Raises Unsupported if an optimizer cannot run here."""
+    """Replay `updates`, which are in the order of their steps.
+
+    Raises Unsupported if an optimizer cannot run here, or if nothing is wrong and some update cannot be decided.
+    """
     checks: list[Check] = []
     has_moved = False
     for own_updates, names in _independent_parts(updates):
@@ -60,6 +63,12 @@ def judge_updates(updates: Sequence[Update]) -> UpdateVerdict:
             if not replay.step(update, [name for name in names if name in update.before]):
                 break
         has_moved |= replay.has_moved
+    undecided = next((check for check in checks if not check.decided), None)
+    if undecided and all(check.passed for check in checks):
+        raise Unsupported(
+            f"{undecided.detail}, so its updates cannot be told from wrong ones. Verify the rest with a deterministic "
+            "optimizer, such as AdamW."
+        )
     checks.sort(key=lambda check: check.step or 0)
     wrong_steps = (check.step or 0 for check in checks if check.name == WEIGHTS and not check.passed)
     by_name = ([check for check in checks if check.name == name] for name in (WEIGHTS, STATE))
@@ -141,13 +150,15 @@ class _Replay:
         kind = update.kind.__name__
         # Chance explains an error of some size, but not a wrong count or a missing tensor.
         if not check.passed and self._is_random and check.error is not None:
-            detail = f"{kind} draws random numbers, as stochastic rounding does, so its updates cannot be replayed"
+            detail = f"{kind} draws random numbers, as stochastic rounding does"
             check = Check(check.name, True, None, None, detail=detail, decided=False)
         elif not check.passed and check.name == WEIGHTS:
             wrong = f"the update of step {update.step} is wrong"
             check.detail = f"{wrong}; {check.detail}" if check.detail else wrong
         elif not check.passed:
             check.detail = check.detail or f"it is not what {kind} makes from the gradients"
+        elif not check.decided:
+            check.detail = f"{kind} turns the rounding of its gradients into changes as large as its step"
         self._checks.append(dataclasses.replace(check, step=update.step))
         return check.passed
 
@@ -243,11 +254,7 @@ def _compare_with_noise(
     change = max(distance(weight[name], before[name]), 1e-30)
     limit = _NOISE_MULTIPLE * max(distance(run.weights[name], weight[name]) for run in noise_runs) / change
     noisy = verdict_on(WEIGHTS, distance(after[name], weight[name]) / change, limit, name)
-    if not noisy.passed:
-        return check
-    if limit >= 1:
-        noisy.decided, noisy.detail = False, "the optimizer's own rounding is as large as its update"
-    return noisy
+    return dataclasses.replace(noisy, decided=limit < 1) if noisy.passed else check
 
 
 def _is_random(update: Update, before: Tensors, state: State, expected: _Outcome) -> bool:

@@ -2,14 +2,19 @@
 
 import functools
 import pickle
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
 from parallelx.check.pickled_optimizer import PickledOptimizer, dump_optimizer
+from parallelx.errors import Unsupported
 from parallelx.verdict.record.update import ParameterState, Update
+from parallelx.verdict.trajectory import Trajectory, UpdateRule
 from parallelx.verdict.updates import judge_updates
+from parallelx.verify.history import History, Schedule
+from parallelx.verify.observation import Observation
 from tests.verify.optimizers import Annealed, Lion, RoundsAtRandom, adamw_8bit
 
 KINDS = {
@@ -98,5 +103,38 @@ def test_8_bit_state_beside_16_bit_weights_keeps_its_own_dtypes():
 
 
 def test_an_optimizer_that_draws_random_numbers_is_undecided():
-    (check,) = verdict_of(RoundsAtRandom, lambda _, weights: weights["small"].add_(1e-6)).checks
-    assert check.passed and not check.decided and "RoundsAtRandom draws random numbers" in check.detail
+    def round_otherwise(_, weights):
+        weights["small"] += 1e-6
+
+    with pytest.raises(Unsupported, match="RoundsAtRandom draws random numbers"):
+        verdict_of(RoundsAtRandom, round_otherwise)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({}, None),
+        ({"fused": True}, None),
+        ({"weight_decay": 0.0}, "step 1 is wrong; the weights were not decayed"),
+        ({"lr": 2.2e-5}, "step 1 is wrong; it is 1.1 times"),
+        ({"betas": (0.8, 0.999)}, "step 2"),
+    ],
+)
+def test_a_jobs_updates_are_replayed_from_its_gradients(changes, words, tmp_path):
+    settings = {"lr": 2e-5, "weight_decay": 0.01, "eps": 1e-6}
+    generator = torch.Generator().manual_seed(0)
+    weights = {name: torch.randn(size, generator=generator) * 0.02 for name, size in [("matrix", 4096), ("bias", 32)]}
+    first = {name: weight.clone().clone for name, weight in weights.items()}
+    optimizer = torch.optim.AdamW(weights.values(), **settings | changes)
+    history = History(Observation(tmp_path), Schedule(range(1, 30), (1,)))
+    for step in history.schedule.steps:
+        for weight in weights.values():
+            weight.grad = torch.randn(weight.shape, generator=generator) * 1e-3
+        history.record_gradients(step, [(name, weight.grad) for name, weight in weights.items()])
+        optimizer.step()
+        history.record_weights(step, weights.items())
+    reference = mock.Mock(**{"model.return_value.first_weights.return_value": first})
+    norms = dict.fromkeys(history.schedule.steps, 0.1)
+    (check,) = Trajectory(history, reference, UpdateRule(torch.optim.AdamW, settings), norms).check_updates().checks
+    assert check.passed == (words is None)
+    assert words is None or words in check.detail
