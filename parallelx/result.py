@@ -68,11 +68,12 @@ class Coverage:
             (idle, "got no gradient"),
             (self.too_noisy, "had gradients too noisy to judge at this dtype"),
         )
-        return [
-            f"{len(names)} parameter{'s' * (len(names) > 1)} {what}, such as {names[0]}; see `coverage`."
-            for names, what in kinds
-            if names
-        ]
+        notes = []
+        for names, what in kinds:
+            if names:
+                noun = "parameters" if len(names) > 1 else "parameter"
+                notes.append(f"{len(names)} {noun} {what}, such as {names[0]}; see `coverage`.")
+        return notes
 
 
 @dataclass
@@ -271,6 +272,8 @@ class Result:
                 f"The plain model's own {undecided.name} are so noisy at this dtype that a comparison with them "
                 "proves nothing. Use a wider dtype."
             )
+            if undecided.limit is None:
+                self.reason = f"The check of {undecided.name} proves nothing: {undecided.detail}."
 
     def conclude(self) -> None:
         """Let a check that failed decide the verdict, whatever went wrong afterwards."""

@@ -11,11 +11,9 @@ from parallelx.check.pickled_optimizer import PickledOptimizer
 from parallelx.result import RankUsage
 from parallelx.utils.trees import map_leaves
 from parallelx.verdict.record.update import ParameterState
-from parallelx.verify.record import Recording
+from parallelx.verify.record import OutputPath, OutputSample, Recording
 from parallelx.verify.tensor_file import StoredTensor
 
-# The keys and indices that lead to one tensor in a model's output.
-OutputPath = tuple[Any, ...]
 WRAPPER_ATTRIBUTES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 _WRAPPER = re.compile(rf"\b({'|'.join(WRAPPER_ATTRIBUTES)})(\.|$)")
 
@@ -84,34 +82,19 @@ class Recipe:
 
 
 @dataclass
-class Sample:
-    """Some of the vectors along an output's last dim."""
-
-    shape: tuple[int, ...]
-    positions: torch.Tensor
-    values: StoredTensor
-
-    def of(self, output: torch.Tensor) -> torch.Tensor:
-        """The same vectors of another output."""
-        return vectors_of(output)[self.positions]
-
-
-def vectors_of(output: torch.Tensor) -> torch.Tensor:
-    return output.detach().flatten(0, -2) if output.ndim > 1 else output.detach()[:, None]
-
-
-@dataclass
 class Call:
     """One forward with gradients: a micro-batch on one rank."""
 
     model: int
     stored_inputs: dict[str, Any]
     # Equal for calls with equal inputs. It names the call's modules and routing in the model's `recording`.
-    stretch: str
+    section: str
     is_training: bool
     adapter_state: dict[str, dict[str, Any]]
     autocast: torch.dtype | None = None
-    outputs: dict[OutputPath, Sample] = field(default_factory=dict)
+    # Each output by its name: where it was sampled, and what it was there.
+    samples: dict[str, OutputSample] = field(default_factory=dict)
+    outputs: dict[str, StoredTensor] = field(default_factory=dict)
     scalars: dict[OutputPath, torch.Tensor] = field(default_factory=dict)
     # The gradients that reached each output; then the number of the last backward that brought one.
     seeds: dict[OutputPath, list[StoredTensor]] = field(default_factory=dict)

@@ -105,8 +105,8 @@ class Judge:
             truth, noisy = verdict.truth, verdict.noisy = self.replayer.step(record)
             for call, true, plain in zip(record.calls, truth.calls, noisy.calls, strict=True):
                 checks += self._compare_outputs(call, true, plain)
-            checks[:] = verdict.outputs = _worst_of_each_name(checks)
-            checks += self.replayer.take_routing()
+            verdict.outputs = _worst_of_each_name(checks)
+            checks[:] = verdict.outputs + self.replayer.take_routing()
 
             if record.gradients is not None:
                 verdict.actual = self._unclipped(record, record.gradients, truth.norm)
@@ -151,13 +151,11 @@ class Judge:
             if all(check.passed for check in checks):
                 raise
         checks += self.replayer.take_routing()
-        has_failed = not all(check.passed for check in checks)
-        if has_failed and any(self.reference.is_random(call.inputs, call.mode, weights) for call in calls):
+        # Randomness also passes for noise, and then leaves a check undecided.
+        is_settled = all(check.passed and check.decided for check in checks)
+        if not is_settled and any(self.reference.is_random(call.inputs, call.mode, weights) for call in calls):
             self.findings.layers = []
-            reason = "The model draws random numbers even without dropout, so no replay can match it."
-            if self.tolerance.is_coarse:
-                reason += " If it only breaks ties at random, check it in float32."
-            raise RandomModel(reason)
+            raise RandomModel("The model or its loss draws random numbers even without dropout, so no replay matches.")
         for check in checks:
             self.findings.add(check, step)
 
@@ -373,8 +371,7 @@ def _scale_of_traces(record: StepRecord, replayed: Gradients, actual: Mapping[st
     seeds = [
         (path, read) for call in record.calls for trace in call.traces for path, read in trace.seeds.items() if read
     ]
-    is_mean_loss = not any(call.part for call in record.calls)
-    if is_mean_loss and not any(path != ("loss",) and read().any() for path, read in seeds):
+    if record.is_models_loss and not any(path != ("loss",) and read().any() for path, read in seeds):
         # The micro-batches' shares of the loss add up to one.
         return sum(float(read().sum()) for path, read in seeds if path == ("loss",))
     norms = ((norm_of(replayed[name]), norm_of(read())) for name, read in actual.items() if name in replayed)

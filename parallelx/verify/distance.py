@@ -39,7 +39,7 @@ class Distance:
 
 
 def distance_between(
-    ours: torch.Tensor,
+    actual: torch.Tensor,
     truth: torch.Tensor,
     noise_run: torch.Tensor,
     tolerance: Tolerance,
@@ -49,7 +49,7 @@ def distance_between(
 ) -> Distance:
     """Compare at the positions in `mask`. Each measure's limit comes from the same measure of `noise_run`."""
     width = truth.shape[-1] if truth.ndim > 1 else 1
-    matrices = [tensor.reshape(-1, width) for tensor in (truth, ours, noise_run)]
+    matrices = [tensor.reshape(-1, width) for tensor in (truth, actual, noise_run)]
     if mask is not None and mask.shape == truth.shape[:-1] and not mask.all():
         matrices = [matrix[mask.flatten()] for matrix in matrices]
     sizes, errors, noises = _measure(*matrices)

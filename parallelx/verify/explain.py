@@ -8,26 +8,26 @@ _MOST_VALUES = 2**24
 
 
 def explain(
-    ours: torch.Tensor, truth: torch.Tensor, *, bias: torch.Tensor | None = None, ranks: tuple[int, ...] = ()
+    actual: torch.Tensor, truth: torch.Tensor, *, bias: torch.Tensor | None = None, ranks: tuple[int, ...] = ()
 ) -> str | None:
     """A clause such as "it is 2 times the reference's". `ranks` are the sizes of the axes that split the model."""
-    if ours.shape != truth.shape or not truth.numel():
+    if actual.shape != truth.shape or not truth.numel():
         return None
     width = truth.shape[-1] if truth.ndim else 1
-    ours, truth = (each.reshape(-1, width)[: max(1, _MOST_VALUES // width)].double() for each in (ours, truth))
-    if not ours.isfinite().all():
+    actual, truth = (each.reshape(-1, width)[: max(1, _MOST_VALUES // width)].double() for each in (actual, truth))
+    if not actual.isfinite().all():
         return "it has NaN or infinity"
-    if not ours.any():
+    if not actual.any():
         return "it is all zeros"
-    error = ours - truth
+    error = actual - truth
 
     def fits(guess: torch.Tensor) -> bool:
-        return bool((ours - guess).norm() < _UNEXPLAINED * error.norm())
+        return bool((actual - guess).norm() < _UNEXPLAINED * error.norm())
 
     for times, words in ((1, "its bias was added twice"), (-1, "its bias is missing")):
         if bias is not None and bias.shape == (width,) and fits(truth + times * bias.double().cpu()):
             return words
-    slope = float((ours * truth).sum() / truth.square().sum().clamp(min=1e-300))
+    slope = float((actual * truth).sum() / truth.square().sum().clamp(min=1e-300))
     if fits(slope * truth):
         for size in ranks:
             for factor, verb in ((size, "multiplied"), (1 / size, "divided")):
@@ -35,7 +35,7 @@ def explain(
                     return f"it is the reference's {verb} by the number of ranks, {size}"
         return scaled_by(slope)
     for dim, noun in ((0, "rows"), (1, "columns")):
-        moved = (ours.sort(dim).values - truth.sort(dim).values).norm() < 0.1 * error.norm()
+        moved = (actual.sort(dim).values - truth.sort(dim).values).norm() < 0.1 * error.norm()
         if moved and truth.shape[dim] > 1:
             return f"its {noun} are in another order"
     few = []
@@ -49,7 +49,7 @@ def explain(
     if few:
         return min(few)[1]
     # The terms of a sum are about at right angles, so one of them is at right angles to the rest.
-    is_a_term = abs(float((ours * error).sum())) < 0.25 * float(ours.norm() * error.norm())
+    is_a_term = abs(float((actual * error).sum())) < 0.25 * float(actual.norm() * error.norm())
     if is_a_term and any(size > 1 and abs(slope * size - 1) < 0.4 for size in ranks):
         return "it looks like one rank's part of a sum"
     return None

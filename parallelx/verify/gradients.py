@@ -40,7 +40,7 @@ class GradientVerdict:
 
 
 def judge_gradients(
-    ours: Mapping[str, Callable[[], torch.Tensor]],
+    actual: Mapping[str, Callable[[], torch.Tensor]],
     truth: Mapping[str, torch.Tensor],
     noise_run: Mapping[str, torch.Tensor],
     tolerance: Tolerance,
@@ -48,19 +48,20 @@ def judge_gradients(
     more_noise: Iterable[Mapping[str, torch.Tensor]] = (),
     factor: float = 1.0,
 ) -> GradientVerdict:
-    """Compare our gradients, times `factor`, with the truth's, under limits that come from `noise_run`.
+    """Compare the actual gradients, times `factor`, with the truth's, under limits that come from `noise_run`.
 
     A gradient that one side lacks must be zero on the other. Before one fails, further runs of the plain model from
     `more_noise` may show that its noise is larger. The check names the first wrong one that the backward reaches.
     """
     # The record's own rounding is as large as float32's least limit, and is no error of the ranks'.
-    packing = {name: PACKING_ERROR for name, read in ours.items() if isinstance(read, PackedTensor)}
-    ours = ours if factor == 1 else {name: times(read, factor) for name, read in ours.items()}
+    packing = {name: PACKING_ERROR for name, read in actual.items() if isinstance(read, PackedTensor)}
+    if factor != 1:
+        actual = {name: times(read, factor) for name, read in actual.items()}
     sizes, counts = {}, {}
     for name, gradient in truth.items():
         sizes[name], counts[name] = _root_mean_square(gradient), gradient.numel()
     least = _GRADIENT_FLOOR * statistics.median([size for size in sizes.values() if size > 0] or [1.0])
-    scales = {name: max(sizes.get(name, 0.0), least) for name in reversed([*truth, *sorted(ours.keys() - truth)])}
+    scales = {name: max(sizes.get(name, 0.0), least) for name in reversed([*truth, *sorted(actual.keys() - truth)])}
 
     def error(name: str, gradient: torch.Tensor | None) -> float:
         true = truth.get(name)
@@ -80,7 +81,7 @@ def judge_gradients(
     typical = math.sqrt(statistics.fmean([min(noise, cap) ** 2 for noise in noises.values()] or [0.0]))
     noises |= _pooled(counts, noises, scales)
     limits = {name: math.hypot(tolerance.limit(own, typical), packing.get(name, 0)) for name, own in noises.items()}
-    errors = {name: error(name, ours[name]() if name in ours else None) for name in scales}
+    errors = {name: error(name, actual[name]() if name in actual else None) for name in scales}
     wrong = [name for name in scales if not errors[name] <= limits[name]]
     is_hopeless = 2 * sum(errors[name] > _BEYOND_LUCK * limits[name] for name in wrong) > len(scales)
     if wrong and not is_hopeless and all(math.isfinite(errors[name]) for name in wrong):
@@ -95,12 +96,15 @@ def judge_gradients(
     check = verdict_on("gradients", errors[shown], limits[shown], shown)
     if wrong:
         check.detail = f"{len(wrong)} of {len(scales)} parameters differ"
-        both = shown in ours and shown in truth
-        likeness = explain(ours[shown](), truth[shown].cpu(), ranks=ranks) if both else "only one side has it"
-        check.detail += f"; {likeness}" if likeness else ""
+        likeness: str | None = "only one side has it"
+        if shown in actual and shown in truth:
+            likeness = explain(actual[shown](), truth[shown].cpu(), ranks=ranks)
+        if likeness:
+            check.detail += f"; {likeness}"
     else:
         check.detail = f"{len(scales)} parameters"
-        check.detail += f", of which {len(too_noisy)} too noisy to decide" if too_noisy else ""
+        if too_noisy:
+            check.detail += f", of which {len(too_noisy)} too noisy to decide"
         check.decided = len(too_noisy) < len(scales)
     layers = [LayerError(name, errors[name], limits[name]) for name in scales]
     resolution = max((limit for limit in limits.values() if limit <= tolerance.too_noisy), default=math.inf)

@@ -43,7 +43,7 @@ def tracing(
 ) -> Iterator[list[ModuleOutput]]:
     """Yields a list that gets the output of each module that this rank `computes`.
 
-    The unsplit model is given the `plan`, and then also records each rank's share of a column layer's output.
+    The unsplit model is given the `plan`, and then also records each rank's shard of a column layer's output.
     """
     splits = plan.tensor.splits if plan and plan.tensor else []
     cuts: dict[str, Cut] = {
@@ -59,18 +59,25 @@ def tracing(
         if (value := main_output(output)) is None or (value := watch(name, value).values()) is None:
             return
         cut, now = cuts.get(name), time.time_ns()
-        for share in [value, *(cut.take(value, rank) for rank in range(len(cut.ranges)))] if cut else [value]:
-            directions, bias = _directions(share.shape[-1]).to(share.device), getattr(module, "bias", None)
-            projected = (share.detach().double() @ directions).nan_to_num(1e30, 1e30, 1e30)
-            calls.append(ModuleOutput(name, now, tuple(share.shape[1:]), projected.flatten(1).cpu().numpy()))
-            if type(bias) is nn.Parameter and bias.shape == share.shape[-1:]:
+        shards = [cut.take(value, rank) for rank in range(len(cut.ranges))] if cut else []
+        for shard in [value, *shards]:
+            directions, bias = _directions(shard.shape[-1]).to(shard.device), getattr(module, "bias", None)
+            projected = (shard.detach().double() @ directions).nan_to_num(1e30, 1e30, 1e30)
+            calls.append(ModuleOutput(name, now, tuple(shard.shape[1:]), projected.flatten(1).cpu().numpy()))
+            if type(bias) is nn.Parameter and bias.shape == shard.shape[-1:]:
                 calls[-1].bias = (bias.detach().double() @ directions).cpu().numpy()
 
     with contextlib.ExitStack() as hooks:
         for name, module in model.named_modules():
-            if name and computes(name):
+            if name and computes(name) and not _is_inside_stacked_experts(model, name):
                 hooks.enter_context(module.register_forward_hook(functools.partial(record, name)))
         yield calls
+
+
+def _is_inside_stacked_experts(model: nn.Module, name: str) -> bool:
+    """Each kernel hands such a module its tokens in its own way, so a wrong input would pass for a wrong module."""
+    parent = name.rpartition(".")[0]
+    return "expert" in parent and any(each.ndim == 3 for each in model.get_submodule(parent).parameters(recurse=False))
 
 
 @functools.lru_cache(64)
@@ -79,7 +86,7 @@ def _directions(width: int) -> torch.Tensor:
 
 
 def error_by_module(
-    ours: list[ModuleOutput], truth: list[ModuleOutput], noise_run: list[ModuleOutput], tolerance: Tolerance
+    actual: list[ModuleOutput], truth: list[ModuleOutput], noise_run: list[ModuleOutput], tolerance: Tolerance
 ) -> list[LayerError]:
     """Modules in the order they ran, or for those that differ, in the order they first did.
 
@@ -103,7 +110,7 @@ def error_by_module(
     for call, error in errors(noise_run):
         noises[call.name] = max(noises[call.name], min(error, 1.0))
     layers: dict[str, LayerError] = {}
-    for call, error in errors(sorted(ours, key=lambda call: call.time)):
+    for call, error in errors(sorted(actual, key=lambda call: call.time)):
         limit, earlier = tolerance.limit(noises[call.name]), layers.get(call.name)
         if earlier is None or (earlier.error or 0) <= limit < error:
             layers.pop(call.name, None)
@@ -113,9 +120,9 @@ def error_by_module(
     return list(layers.values())
 
 
-def likeness_at(name: str, ours: list[ModuleOutput], truth: list[ModuleOutput], ranks: tuple[int, ...]) -> str | None:
+def likeness_at(name: str, actual: list[ModuleOutput], truth: list[ModuleOutput], ranks: tuple[int, ...]) -> str | None:
     """What the named module's output looks like, in the first of its calls on any rank where that is plain."""
-    return next(filter(None, (_likeness(call, truth, ranks) for call in ours if call.name == name)), None)
+    return next(filter(None, (_likeness(call, truth, ranks) for call in actual if call.name == name)), None)
 
 
 def _likeness(call: ModuleOutput, truth: list[ModuleOutput], ranks: tuple[int, ...]) -> str | None:

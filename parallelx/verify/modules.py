@@ -1,8 +1,8 @@
-"""Replays each module on our input to it, forward and backward.
+"""Replays each module on the ranks' input to it, forward and backward.
 
-The plain model runs a piece as usual, but whenever a module returns, its output is put aside and ours takes its place;
-likewise for the gradient that comes back to it. So all that lies between two boundaries, be it a layer or the code
-between layers, is judged on our input to it, with no gap, and noise cannot compound.
+The plain model runs a micro-batch as usual, but whenever a module returns, its output is put aside and the ranks' takes
+its place; likewise for the gradient that comes back to it. So all that lies between two boundaries, be it a layer or
+the code between layers, is judged on the ranks' input to it, with no gap, and noise cannot compound.
 """
 
 import collections
@@ -26,7 +26,7 @@ from parallelx.verify.record import main_output, replaced
 from parallelx.verify.tensor_file import TensorFile
 from parallelx.verify.tolerance import Tolerance, verdict_on
 
-# The piece's number, the module's name, and which of its calls.
+# The micro-batch's number, the module's name, and which of its calls.
 _Key = tuple[int, str, int]
 _SPREAD = "the difference between the tensor ranks"
 
@@ -34,17 +34,17 @@ _SPREAD = "the difference between the tensor ranks"
 @dataclass
 class _Replayed:
     own: Reader
-    ours: Reader
+    actual: Reader
     mask: torch.Tensor | None = None
     spread: float = 0.0
 
 
 @dataclass
 class ModuleReplay:
-    """One run of the plain model over the pieces, with what it would have computed at each boundary."""
+    """One run of the plain model over the micro-batches, with what it would have computed at each boundary."""
 
     file: TensorFile
-    # Modules whose calls cannot be matched with ours one for one.
+    # Modules whose calls cannot be matched with the ranks' one for one.
     unmatched: set[str]
     # Whether the ranks may have made more calls at the end than the plain model does.
     may_run_on: bool = False
@@ -55,11 +55,11 @@ class ModuleReplay:
     parameters: Mapping[str, torch.Tensor] = field(default_factory=dict)
 
     @contextlib.contextmanager
-    def substituting(self, model: Any, number: int, piece: MicroBatchTrace) -> Iterator[None]:
-        """A context in which `model` runs `piece`."""
+    def substituting(self, model: Any, number: int, trace: MicroBatchTrace) -> Iterator[None]:
+        """A context in which `model` runs the traced micro-batch."""
         modules, counts = dict(model.named_modules()), collections.Counter[str]()
-        names = [name for name in piece.modules if name not in self.unmatched and _is_alike(name, modules, piece)]
-        mask = None if model.config.is_encoder_decoder else piece.inputs.get("attention_mask")
+        names = [name for name in trace.modules if name not in self.unmatched and _is_alike(name, modules, trace)]
+        mask = None if model.config.is_encoder_decoder else trace.inputs.get("attention_mask")
 
         def substitute(name: str, module: nn.Module, _inputs: Any, output: Any) -> Any:
             # A model that computes its own backward calls its modules again.
@@ -67,19 +67,19 @@ class ModuleReplay:
                 return None
             call, own = counts[name], main_output(output)
             counts[name] += 1
-            if own is None or call >= len(piece.modules[name]):
+            if own is None or call >= len(trace.modules[name]):
                 return None
             if isinstance(bias := getattr(module, "bias", None), torch.Tensor) and bias.ndim == 1:
                 self.biases.setdefault(name, bias.detach().cpu().clone())
-            ours = self._exchange((number, name, call), own, piece.modules[name][call], mask)
-            return None if ours is None or not name else replaced(output, own, ours)
+            actual = self._exchange((number, name, call), own, trace.modules[name][call], mask)
+            return None if actual is None or not name else replaced(output, own, actual)
 
         with contextlib.ExitStack() as hooks:
             for name in names:
                 hooks.enter_context(modules[name].register_forward_hook(functools.partial(substitute, name)))
             yield
         for name in names:
-            made = len(piece.modules[name])
+            made = len(trace.modules[name])
             if counts[name] > made or (0 < counts[name] < made and not self.may_run_on):
                 self.unmatched.add(name)
 
@@ -89,9 +89,9 @@ class ModuleReplay:
         if boundary.spread and not norm_of(values.to(own) - own) <= ALIKE * norm_of(own):
             return None
         self.outputs[key] = _Replayed(self.file.keep(own), boundary.output, _positions(mask, own), boundary.spread)
-        ours = own.clone()
-        ours.data.copy_(values)
-        if ours.requires_grad and (read := boundary.gradient):
+        actual = own.clone()
+        actual.data.copy_(values)
+        if actual.requires_grad and (read := boundary.gradient):
 
             def exchange_gradient(gradient: torch.Tensor | None) -> torch.Tensor | None:
                 if gradient is None or gradient.is_sparse:
@@ -99,8 +99,8 @@ class ModuleReplay:
                 self.gradients[key] = _Replayed(self.file.keep(gradient), read)
                 return read().to(gradient)
 
-            ours.register_hook(exchange_gradient)
-        return ours
+            actual.register_hook(exchange_gradient)
+        return actual
 
 
 @dataclass
@@ -130,11 +130,11 @@ def judge_modules(
     distances: dict[str, Distance] = {}
     wrong: tuple[str, str | None] | None = None
     for name, pairs in calls.items():
-        for ours, expected, plain in _by_width(pairs):
+        for actual, expected, plain in _by_width(pairs):
             try:
-                distance = distance_between(ours, expected, plain, tolerance.for_one_module(ranks[0] if ranks else 1))
+                distance = distance_between(actual, expected, plain, tolerance.for_one_module(ranks[0] if ranks else 1))
             except Unsupported:
-                # The plain model overflows here too, or has been handed our NaN, which failed where it arose.
+                # The plain model overflows here too, or has been handed the ranks' NaN, which failed where it arose.
                 continue
             is_right_on_first_rank = distance.passed
             if is_right_on_first_rank and (spread := max(true.spread for true, _ in pairs)) > distance.resolution:
@@ -144,11 +144,12 @@ def judge_modules(
                 distances[name] = distance
             if not distance.passed and wrong is None:
                 bias = None if backward else truth.biases.get(name)
-                wrong = name, None if is_right_on_first_rank else explain(ours, expected, bias=bias, ranks=ranks)
+                wrong = name, None if is_right_on_first_rank else explain(actual, expected, bias=bias, ranks=ranks)
     if not distances:
         return None
     name, likeness = wrong or (max(distances, key=lambda name: distances[name].share), None)
-    shown, resolution = distances[name], max(distance.resolution for distance in distances.values())
+    shown = distances[name]
+    resolution = max(distance.resolution for distance in distances.values())
     check = verdict_on("modules", shown.error, shown.limit, name or "the model's output")
     if wrong:
         what = "the backward first differs in the gradient that reaches this module" if backward else LOCATED
@@ -161,10 +162,10 @@ def judge_modules(
 
 
 def _by_width(pairs: list[tuple[_Replayed, _Replayed]]) -> Iterator[list[torch.Tensor]]:
-    """Ours, the truth and the noise run, each with the positions of all of a module's calls in one matrix."""
+    """The actual values, the truth and the noise run, each with all of a module's calls in one matrix."""
     groups = collections.defaultdict(list)
     for true, noisy in pairs:
-        three = [read() for read in (true.ours, true.own, noisy.own)]
+        three = [read() for read in (true.actual, true.own, noisy.own)]
         rows = [each.flatten(0, -2) if true.mask is None else each.flatten(0, -2)[true.mask] for each in three]
         groups[three[0].shape[-1]].append(rows)
     for group in groups.values():
@@ -178,11 +179,11 @@ def _positions(mask: Any, output: torch.Tensor) -> torch.Tensor | None:
     return mask.flatten().bool() if output.shape[:-1] in (mask.shape, (mask.numel(),)) else None
 
 
-def _is_alike(name: str, modules: dict[str, nn.Module], piece: MicroBatchTrace) -> bool:
-    """Whether the plain model has this module, inside modules of the same classes as ours.
+def _is_alike(name: str, modules: dict[str, nn.Module], trace: MicroBatchTrace) -> bool:
+    """Whether the plain model has this module, inside modules of the same classes as the ranks'.
 
     An engine may swap a layer for one that does the same, but inside a swapped block, names may mean other things.
     """
     return name in modules and all(
-        piece.classes.get(path, "").endswith(type(modules[path]).__name__) for path in list(ancestors(name))[1:]
+        trace.classes.get(path, "").endswith(type(modules[path]).__name__) for path in list(ancestors(name))[1:]
     )

@@ -48,7 +48,8 @@ class Observation:
         """Record a tensor in fewer bytes, which only `readers` gives back."""
         packed = PackedTensor.write(self._file, tensor, is_fine=is_fine) if self._file else None
         self.record(name, tensor, store=packed is None)
-        self.packed |= {name: packed} if packed else {}
+        if packed:
+            self.packed[name] = packed
 
     def store_rows(self, name: str, tensor: torch.Tensor, *, first: int, total: int) -> None:
         """Keep some rows of a tensor that has `total`. The first of them must come first."""

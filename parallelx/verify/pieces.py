@@ -1,4 +1,4 @@
-"""Joins the ranks' recordings into pieces: each is what the whole model did on one micro-batch."""
+"""Joins the ranks' recordings into traces: each is what the whole model did on one micro-batch."""
 
 import collections
 import functools
@@ -12,7 +12,7 @@ import torch
 
 from parallelx.models.structure import ancestors
 from parallelx.utils.trees import tensors
-from parallelx.verify.record import ModelCall, ModuleCall, OutputPath, Recording, Value, call_counts
+from parallelx.verify.record import ModelCall, ModuleCall, OutputPath, RecordedTensor, Recording, call_counts
 from parallelx.verify.routing import Choices
 from parallelx.verify.row_parts import RowParts, rows_of, take_rows
 from parallelx.verify.tensor_file import StoredTensor, raw_bytes
@@ -53,7 +53,7 @@ class MicroBatchTrace:
         }
 
     def span_in(self, batch: dict[str, Any], taken: set[int]) -> slice | None:
-        """The rows of `batch` that this piece ran. Of equal rows it prefers those that are not `taken`."""
+        """The rows of `batch` that this trace ran. Of equal rows it prefers those that are not `taken`."""
         own, whole = rows_of(self.inputs), rows_of(batch)
         starts = [
             start
@@ -64,7 +64,7 @@ class MicroBatchTrace:
         return None if start is None else slice(start, start + len(own))
 
     def divided(self, parts: RowParts) -> list["MicroBatchTrace"]:
-        """Cut this piece into pieces of fewer rows, leaving out values that do not run along rows and positions."""
+        """Cut this trace into traces of fewer rows, leaving out values that do not run along rows and positions."""
         leading = rows_of(self.inputs).shape[:2]
         if not parts.size or parts.size >= leading[0]:
             return [self]
@@ -82,17 +82,17 @@ class MicroBatchTrace:
             return Boundary(call.time, output, of_rows(call.gradient, rows), call.spread)
 
         def part(rows: slice) -> "MicroBatchTrace":
-            piece = MicroBatchTrace(take_rows(self.inputs, rows), classes=self.classes)
+            trace = MicroBatchTrace(take_rows(self.inputs, rows), classes=self.classes)
             for name, calls in self.modules.items():
-                piece.modules[name] = [boundary(call, rows) for call in calls]
-            piece.choices = {
+                trace.modules[name] = [boundary(call, rows) for call in calls]
+            trace.choices = {
                 name: [each[_scaled(rows, len(each) // leading[0])] for each in made]
                 for name, made in self.choices.items()
             }
             for key, read in self.seeds.items():
-                share = parts.share(piece.inputs, self.inputs) if key == ("loss",) else None
-                piece.seeds[key] = of_rows(read, rows) if share is None else read and times(read, share)
-            return piece
+                share = parts.share(trace.inputs, self.inputs) if key == ("loss",) else None
+                trace.seeds[key] = of_rows(read, rows) if share is None else read and times(read, share)
+            return trace
 
         return [part(rows) for rows in parts.spans(leading[0])]
 
@@ -106,7 +106,7 @@ def _scaled(rows: slice, factor: int) -> slice:
 
 
 def join_recordings(recordings: list[Recording]) -> dict[str, list[MicroBatchTrace]]:
-    """For each stretch that was watched, its pieces. The first recording of each tensor group has the tensors."""
+    """The traces of each section that was watched. The first recording of each tensor group has the tensors."""
     # Only recordings that come from several machines bring their bytes along.
     share_a_clock = all(recording.file.contents is None for recording in recordings)
     groups = collections.defaultdict(list)
@@ -123,23 +123,23 @@ def join_recordings(recordings: list[Recording]) -> dict[str, list[MicroBatchTra
                 key = data_rank, digest, repeats[digest, call_counts(call)]
                 peers = [(other.calls.get(name, [])[number:] or [ModelCall({})])[0] for other in others]
                 _add(joined[name].setdefault(key, MicroBatchTrace(call.inputs)), first, call, peers, share_a_clock)
-    return {name: list(pieces.values()) for name, pieces in joined.items()}
+    return {name: list(traces.values()) for name, traces in joined.items()}
 
 
-def spans_of(pieces: list[MicroBatchTrace], batch: dict[str, Any]) -> list[tuple[slice, MicroBatchTrace]]:
-    """The pieces that are rows of `batch`, with those rows. One that only stands in for a missing row comes first."""
+def spans_of(traces: list[MicroBatchTrace], batch: dict[str, Any]) -> list[tuple[slice, MicroBatchTrace]]:
+    """The traces that are rows of `batch`, with those rows. One that only stands in for a missing row comes first."""
     spans: list[tuple[slice, MicroBatchTrace]] = []
-    for piece in pieces:
+    for trace in traces:
         taken = {row for span, _ in spans for row in range(span.start, span.stop)}
-        if span := piece.span_in(batch, taken):
-            spans.insert(0 if span.start in taken else len(spans), (span, piece))
+        if span := trace.span_in(batch, taken):
+            spans.insert(0 if span.start in taken else len(spans), (span, trace))
     return spans
 
 
 def _add(
-    piece: MicroBatchTrace, recording: Recording, call: ModelCall, peers: list[ModelCall], share_a_clock: bool
+    trace: MicroBatchTrace, recording: Recording, call: ModelCall, peers: list[ModelCall], share_a_clock: bool
 ) -> None:
-    def agreed(values: list[Value | None], *, within: float = 0.0) -> Reader | None:
+    def agreed(values: list[RecordedTensor | None], *, within: float = 0.0) -> Reader | None:
         first = values[0]
         if len(values) <= len(peers) or first is None or first.stored is None:
             return None
@@ -159,16 +159,16 @@ def _add(
 
     for name, own in call.modules.items():
         # Every stage may return the model's output.
-        earlier = piece.modules.get(name, []) if name else []
-        piece.modules[name] = merged(earlier, own, [peer.modules.get(name, []) for peer in peers])
-        piece.classes |= {path: recording.classes[path] for path in ancestors(name) if path in recording.classes}
+        earlier = trace.modules.get(name, []) if name else []
+        trace.modules[name] = merged(earlier, own, [peer.modules.get(name, []) for peer in peers])
+        trace.classes |= {path: recording.classes[path] for path in ancestors(name) if path in recording.classes}
     for name, own in call.choices.items():
-        piece.routers[name] = merged(piece.routers.get(name, []), own, [peer.choices.get(name, []) for peer in peers])
+        trace.routers[name] = merged(trace.routers.get(name, []), own, [peer.choices.get(name, []) for peer in peers])
     for key in call.seeds:
-        piece.seeds[key] = agreed([each.seeds.get(key) for each in [call, *peers]])
+        trace.seeds[key] = agreed([each.seeds.get(key) for each in [call, *peers]])
 
 
-def _spread(values: list[Value | None]) -> float:
+def _spread(values: list[RecordedTensor | None]) -> float:
     """The largest relative distance from the first value. It is 0 only if all have the same bits."""
     first, *others = values
     distances = [0.0]

@@ -21,7 +21,7 @@ from parallelx.verify.compact import fingerprint
 from parallelx.verify.routing import intercepting_choices, routing_modules
 from parallelx.verify.tensor_file import Stored, TensorFile, raw_bytes
 
-# Past this, a rank records no more outputs, and the rest of the model is replayed as one piece.
+# Past this, a rank records no more outputs, and the rest of the model is replayed as a whole.
 MOST_RECORDED_BYTES = 2**30
 CUT_SHORT = (
     "A rank records at most 1 GiB, so the later modules were replayed together. "
@@ -32,7 +32,7 @@ OutputPath = tuple[Any, ...]
 
 
 @dataclass
-class Value:
+class RecordedTensor:
     """A recorded tensor. Of the ranks that share its rows one stores it, and checksums show whether the rest agree."""
 
     checksum: int
@@ -41,11 +41,23 @@ class Value:
     fingerprint: numpy.ndarray
 
 
+@dataclass(frozen=True)
+class OutputSample:
+    """Some of the vectors along the last dim of one of a model's outputs."""
+
+    path: OutputPath
+    shape: tuple[int, ...]
+    positions: torch.Tensor
+
+    def of(self, output: torch.Tensor) -> torch.Tensor:
+        return vectors_of(output)[self.positions]
+
+
 @dataclass
 class ModuleCall:
     time: int
-    output: Value | None
-    gradient: Value | None = None
+    output: RecordedTensor | None
+    gradient: RecordedTensor | None = None
 
 
 @dataclass
@@ -56,12 +68,12 @@ class ModelCall:
     modules: dict[str, list[ModuleCall]] = field(default_factory=dict)
     choices: dict[str, list[ModuleCall]] = field(default_factory=dict)
     # The gradients that reached the model's outputs. The loss's is the call's share of the batch's, times any scale.
-    seeds: dict[OutputPath, Value] = field(default_factory=dict)
+    seeds: dict[OutputPath, RecordedTensor] = field(default_factory=dict)
 
 
 @dataclass
 class Recording:
-    """All that one rank recorded, by stretch: a named part of the task, such as one training step."""
+    """All that one rank recorded, by section: a named part of the task, such as one training step."""
 
     file: TensorFile
     # The rank's place on the data and pipeline axes.
@@ -156,7 +168,7 @@ class Recorder:
         if gradient.numel():
             call.seeds[path] = self._value(gradient)
         else:
-            # A piece that counts for nothing goes backward from its logits, which a chunked loss leaves empty.
+            # A micro-batch that counts for nothing goes backward from its logits, which a chunked loss leaves empty.
             call.seeds.setdefault(("loss",), self._value(gradient.sum()))
 
     def _note_choice(self, name: str, _scores: torch.Tensor, chosen: torch.Tensor) -> None:
@@ -183,17 +195,17 @@ class Recorder:
 
         return replaced(output, value, watched.rebuilt(_watched_view(own, note_gradient)))
 
-    def _value_within_budget(self, tensor: torch.Tensor) -> Value | None:
+    def _value_within_budget(self, tensor: torch.Tensor) -> RecordedTensor | None:
         self._bytes += tensor.numel() * tensor.element_size()
         self.recording.is_cut_short = self._bytes > MOST_RECORDED_BYTES
         return None if self.recording.is_cut_short or isinstance(tensor, DTensor) else self._value(tensor)
 
-    def _value(self, tensor: torch.Tensor) -> Value:
+    def _value(self, tensor: torch.Tensor) -> RecordedTensor:
         # A copy makes an ordinary tensor of one that waits for a collective.
         plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
         stored = self.recording.file.append(plain) if self._stores else None
         with torch.autocast("cpu", enabled=False):
-            return Value(zlib.crc32(raw_bytes(plain).data), stored, fingerprint(plain).numpy())
+            return RecordedTensor(zlib.crc32(raw_bytes(plain).data), stored, fingerprint(plain).numpy())
 
 
 def _watched_view(value: torch.Tensor, note: Callable[[torch.Tensor], None]) -> torch.Tensor:
@@ -217,6 +229,10 @@ def main_output(output: Any) -> torch.Tensor | None:
     """The first tensor in a module's output that has vectors of real numbers."""
     value = next((tensor for tensor in tensors(output) if tensor.is_floating_point() and tensor.ndim > 1), None)
     return None if value is None or isinstance(value, DTensor) or not value.numel() else value
+
+
+def vectors_of(output: torch.Tensor) -> torch.Tensor:
+    return output.detach().flatten(0, -2) if output.ndim > 1 else output.detach()[:, None]
 
 
 def replaced(output: Any, old: torch.Tensor, new: torch.Tensor) -> Any:

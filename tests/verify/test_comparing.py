@@ -162,14 +162,14 @@ def test_a_tensor_file_gives_back_its_tensors_here_and_on_another_machine(tmp_pa
 
 @pytest.mark.parametrize("rounded", [1e-8, -1e-8])
 def test_a_relu_near_zero_ends_opposite_to_the_truth_whichever_way_it_rounded(rounded):
-    def gradient(mode, first):
-        values = torch.tensor([first, 1.0, -1.0], requires_grad=True)
+    def gradient(mode, first, dtype=torch.float32):
+        values = torch.tensor([first, 1.0, -1.0], dtype=dtype, requires_grad=True)
         with mode:
             values.relu().sum().backward()
         return values.grad.tolist()
 
     truth = NearZero(torch.float32)
-    assert gradient(truth, 1e-8) == [1, 1, 0]
+    assert gradient(truth, 1e-8, torch.float64) == [1, 1, 0]
     assert gradient(ReluFlips(torch.float32, truth), rounded) == [0, 1, 0]
 
 

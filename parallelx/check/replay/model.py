@@ -132,7 +132,7 @@ class ModelJudge:
             calls = [batch.call for batch in step.micro_batches(self._index)]
             trained = [call for call in calls if call.seeds]
             return sum(
-                _is_like_any(call, trained) for call in calls if call.stretch not in {c.stretch for c in trained}
+                _is_like_any(call, trained) for call in calls if call.section not in {c.section for c in trained}
             )
 
         if all(counts := [forgotten(step) for step in self._steps]):

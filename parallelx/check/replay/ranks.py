@@ -117,7 +117,7 @@ def check_tensor_ranks_rows(step: RecordedStep, model: int, findings: ScriptFind
     for first, *others in step.groups(model):
         stage = step.ranks[first].models[model].setup.position.stage
         for rank in (each for each in others if step.ranks[each].models[model].setup.position.stage == stage):
-            if len({tuple(call.stretch for call in step.calls_of(each, model)) for each in (first, rank)}) > 1:
+            if len({tuple(call.section for call in step.calls_of(each, model)) for each in (first, rank)}) > 1:
                 seen = f"ranks {first} and {rank} each hold a part of the same layers, and are given different inputs."
                 findings.fail("rows", f"rank {rank}", "tensor ranks with different rows", seen, step.number)
                 return False

@@ -68,11 +68,11 @@ class RecordedStep:
             # Of a pipeline's stages, only the last has the model's outputs.
             ended = ([call for call in self.calls_of(rank, model) if call.outputs or call.scalars] for rank in group)
             for number, call in enumerate(next(filter(None, ended), [])):
-                trace = next(iter(traces.get(call.stretch, [])), None)
+                trace = next(iter(traces.get(call.section, [])), None)
                 found.append(RecordedMicroBatch(call, data_rank, number, trace))
                 if trace:
                     # A later call on the same inputs chooses the same experts, but has a backward of its own.
-                    traces[call.stretch] = [dataclasses.replace(trace, modules={})]
+                    traces[call.section] = [dataclasses.replace(trace, modules={})]
         return found
 
     @functools.cached_property

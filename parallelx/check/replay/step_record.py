@@ -7,7 +7,7 @@ import torch
 from parallelx.check.replay import clipping
 from parallelx.check.replay.recorded import RecordedStep
 from parallelx.check.replay.weighting import Weighting
-from parallelx.verdict.record.step import Call, OutputSample, StepPart, StepRecord
+from parallelx.verdict.record.step import Call, StepPart, StepRecord
 from parallelx.verdict.reference.model import Mode
 
 OUTPUTS = "outputs"
@@ -23,6 +23,7 @@ def step_record(step: RecordedStep, model: int, weighting: Weighting, *, has_gra
         clipping.readers(first, names, clipped=False) if has_gradients else None,
         # float16 needs the script's scale, or its gradients underflow.
         loss_scale=first.loss_scale if step.dtype == torch.float16 else 1.0,
+        is_models_loss=False,
         replays_backward=step.number == 1 and weighting.follows_backward and not clip_values,
         trained=names.keys(),
         clip_values=clip_values,
@@ -33,12 +34,6 @@ def step_record(step: RecordedStep, model: int, weighting: Weighting, *, has_gra
 def _call(weighting: Weighting, at: int) -> Call:
     batch = weighting.batches[at]
     watched, inputs = batch.call, batch.call.inputs()
-    outputs, samples = {}, {}
-    for path, sample in watched.outputs.items():
-        # An encoder's states reach the logits, and are checked through them.
-        if not (name := str(path[0]) if path else "the output").startswith("encoder_"):
-            outputs[name] = sample.values
-            samples[name] = OutputSample(path, sample.shape, sample.positions)
     traces = []
     if batch.trace:
         traces.append(dataclasses.replace(batch.trace, inputs=inputs, seeds=weighting.actual_seeds(at)))
@@ -46,9 +41,9 @@ def _call(weighting: Weighting, at: int) -> Call:
     return Call(
         inputs,
         Mode(watched.is_training, watched.autocast, watched.adapter_state),
-        outputs,
+        watched.outputs,
         None if watched.loss_path is None else float(watched.scalars[watched.loss_path]),
         traces,
         OUTPUTS,
-        StepPart(label, weighting.seeds(at), watched.loss_path, samples),
+        StepPart(label, weighting.seeds(at), watched.loss_path, watched.samples),
     )

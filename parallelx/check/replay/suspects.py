@@ -13,7 +13,7 @@ import torch
 from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.weighting import Weighting, normalised
 from parallelx.reporting.text import count
-from parallelx.verify.updates import sample_of
+from parallelx.verify.compact import sample_of
 
 # How many values of a gradient are fitted, over all parameters.
 _SAMPLED = 2**18

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from parallelx.check.replay.clipping import gradient
-from parallelx.check.replay.findings import Findings
+from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.recorded import RecordedStep
 from parallelx.reporting.text import count
 from parallelx.result import Check
@@ -24,7 +24,7 @@ from parallelx.verify.compact import sample_of
 _SAMPLED = 2**18
 
 
-def check_updates(steps: list[RecordedStep], findings: Findings) -> None:
+def check_updates(steps: list[RecordedStep], findings: ScriptFindings) -> None:
     """Replay every update, and compare the weights and the optimizer state that it leaves."""
     verdict = judge_updates([update for step in steps for update in _updates_in(step)])
     for check in verdict.checks:
@@ -34,7 +34,7 @@ def check_updates(steps: list[RecordedStep], findings: Findings) -> None:
         findings.note("No weight moved in these steps, as at the start of a warm-up. Raise --steps to check an update.")
 
 
-def check_stale_parameters(step: RecordedStep, findings: Findings) -> None:
+def check_stale_parameters(step: RecordedStep, findings: ScriptFindings) -> None:
     """Fail if the optimizer or the clipping has parameters from before sharding, which get no gradient."""
     parameters = step.first.parameters
     holders = {
@@ -49,7 +49,7 @@ def check_stale_parameters(step: RecordedStep, findings: Findings) -> None:
             findings.fail("weights", missed[0], "stale parameters", seen, step.number)
 
 
-def check_updates_persist(steps: list[RecordedStep], findings: Findings) -> None:
+def check_updates_persist(steps: list[RecordedStep], findings: ScriptFindings) -> None:
     """Fail if a weight is back at its old value when the next step starts. Any other change between steps is noted."""
     changed = []
     for earlier, step in itertools.pairwise(steps):

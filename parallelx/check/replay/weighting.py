@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from parallelx.check.folder import Settings
-from parallelx.check.record import Call, OutputPath
+from parallelx.check.record import Call
 from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.plain import model_inputs, shifted_labels
 from parallelx.check.replay.recorded import RecordedMicroBatch, RecordedStep
@@ -24,6 +24,7 @@ from parallelx.frontend.divisibility import Divisibility, Division
 from parallelx.models.randomness import set_training
 from parallelx.models.structure import transformers_model
 from parallelx.verify.pieces import Reader
+from parallelx.verify.record import OutputPath
 
 Weights = list[float]
 _ROUTER, _LOG_PROBS, _COUNT = ("aux_loss",), ("log_probs",), "num_items_in_batch"

@@ -12,12 +12,13 @@ import numpy
 import torch
 from torch import nn
 
-from parallelx.check.record import Call, OutputPath, Sample, plain_name, vectors_of
+from parallelx.check.record import Call, plain_name
 from parallelx.check.watch.engines.base import whole
 from parallelx.errors import Unsupported
 from parallelx.models.structure import adapter_state, transformers_model
 from parallelx.utils.trees import map_leaves, map_tensors, named_tensors, tensors
 from parallelx.verify.outputs import unpadded
+from parallelx.verify.record import OutputPath, OutputSample, vectors_of
 from parallelx.verify.tensor_file import TensorFile, raw_bytes
 
 # An output with more values than this is kept only at some positions. Faults at the others show in the gradients.
@@ -41,14 +42,16 @@ def start_call(index: int, model: nn.Module, inputs: dict[str, Any], file: Tenso
             return file.keep(whole(leaf))
         if isinstance(leaf, Mapping):
             return map_leaves(functools.partial(keep, name), dict(leaf))
-        missing.extend([] if isinstance(leaf, _PLAIN) else [f"{name} (a {type(leaf).__name__})"])
-        return leaf if isinstance(leaf, _PLAIN) else None
+        if isinstance(leaf, _PLAIN):
+            return leaf
+        missing.append(f"{name} (a {type(leaf).__name__})")
+        return None
 
     stored = {name: map_leaves(functools.partial(keep, name), value) for name, value in inputs.items()}
     digest = [(tuple(each.shape), zlib.crc32(raw_bytes(whole(each)).data)) for each in tensors(inputs)]
     adapters = {plain_name(name): state for name, state in adapter_state(model).items()}
-    stretch = f"step {step}, {digest}, {zlib.crc32(repr(adapters).encode())}"
-    call = Call(index, stored, stretch, model.training, adapters)
+    section = f"step {step}, {digest}, {zlib.crc32(repr(adapters).encode())}"
+    call = Call(index, stored, section, model.training, adapters)
     call.missing = next(iter(missing), None)
     return call
 
@@ -84,9 +87,11 @@ class OpenCall:
         return output
 
     def _keep(self, path: OutputPath, value: torch.Tensor) -> None:
+        name = str(path[0]) if path else "the output"
         if not value.ndim:
             self.call.scalars[path] = whole(value).to("cpu", copy=True)
-        elif value.numel():
+        # An encoder's states reach the logits, and are checked through them.
+        elif value.numel() and not name.startswith("encoder_"):
             rows, mask = vectors_of(whole(value)), self.mask
             with torch.device("cpu"):
                 positions = torch.arange(len(rows))
@@ -94,7 +99,8 @@ class OpenCall:
                     positions = positions[mask.flatten().cpu()]
                 if len(positions) > (most := max(1, _SAMPLED_VALUES // rows.shape[1])):
                     positions = positions[torch.linspace(0, len(positions) - 1, most, dtype=torch.float64).long()]
-            self.call.outputs[path] = Sample(tuple(value.shape), positions, self.file.keep(rows[positions]))
+            self.call.samples[name] = OutputSample(path, tuple(value.shape), positions)
+            self.call.outputs[name] = self.file.keep(rows[positions])
 
 
 def mask_of(model: nn.Module, inputs: dict[str, Any]) -> torch.Tensor | None:

@@ -79,8 +79,8 @@ class WatchedModel:
         hooks.callback(lambda: setattr(call, "autocast", self.autocast))
         # Hooks would break a compiled graph, and so change what is being checked.
         is_compiled = is_compiled or any(map(_is_compiled, self.module.modules()))
-        if not is_compiled and call.stretch not in self._recorder.recording.calls:
-            hooks.enter_context(self._recorder.watching(call.stretch, modules=modules, inputs=inputs))
+        if not is_compiled and call.section not in self._recorder.recording.calls:
+            hooks.enter_context(self._recorder.watching(call.section, modules=modules, inputs=inputs))
         return hooks
 
     def names(self) -> dict[nn.Module, list[str]]:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from parallelx.check.folder import End
-from parallelx.check.record import Call, Clip, OutputPath, Step, plain_name
+from parallelx.check.record import Call, Clip, Step, plain_name
 from parallelx.check.watch.calls import OpenCall, leaves_beside_outputs, mask_of, named_inputs, start_call
 from parallelx.check.watch.description import own_class
 from parallelx.check.watch.engines.base import is_a, whole
@@ -23,6 +23,7 @@ from parallelx.errors import Unsupported, UserError
 from parallelx.measure.environment import device_name
 from parallelx.measure.memory import peak_bytes
 from parallelx.result import RankUsage
+from parallelx.verify.record import OutputPath
 from parallelx.verify.tensor_file import TensorFile
 
 _MOST_CALLS = 1024
@@ -64,7 +65,7 @@ class Watcher:
             )
         call = start_call(model.index, module, inputs, self._file, self._process.steps + 1)
         # A pipeline's stages each run the first micro-batch in their own time.
-        is_first = all(each.stretch == call.stretch for each in calls if each.model == model.index)
+        is_first = all(each.section == call.section for each in calls if each.model == model.index)
         calls.append(call)
         self._process.has_run_backward = True
         self._note_direct_reads(inputs)
@@ -80,7 +81,9 @@ class Watcher:
         self._note_direct_reads(roots)
 
     def note_clearing(self) -> None:
-        for call in self._step.calls if not self._step.parameters else ():
+        if self._step.parameters:
+            return
+        for call in self._step.calls:
             call.was_cleared = call.backward is not None
 
     def note_loss_scale(self, scale: float) -> None:
@@ -215,8 +218,8 @@ class Watcher:
         """Note the parameters that `roots` depend on other than through a model's outputs, as a penalty does."""
         leaves = {id(each): each for each in leaves_beside_outputs(roots)}
         self._unstepped |= {key: each for key, each in leaves.items() if isinstance(each, nn.Parameter)}
-        for model in self._models.values() if leaves else ():
-            if not model.engine.runs_backward:
+        for model in self._models.values():
+            if leaves and not model.engine.runs_backward:
                 names = {plain_name(name) for name, each in model.module.named_parameters() if id(each) in leaves}
                 self._step.read_directly.setdefault(model.index, set()).update(names)
 

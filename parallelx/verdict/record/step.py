@@ -11,7 +11,7 @@ from parallelx.verdict.reference.model import Mode
 from parallelx.verdict.reference.reference import StepWeights
 from parallelx.verify.observation import Observation
 from parallelx.verify.pieces import MicroBatchTrace, Reader
-from parallelx.verify.record import OutputPath
+from parallelx.verify.record import OutputPath, OutputSample
 from parallelx.verify.tensor_file import StoredTensor
 
 LOSS, NORM = "loss", "gradient norm"
@@ -59,19 +59,7 @@ class StepPart:
     seeds: Mapping[OutputPath, Reader]
     loss_path: OutputPath | None
     # Which of the model's outputs each of the call's is, and at which positions it was kept.
-    samples: Mapping[str, "OutputSample"]
-
-
-@dataclass(frozen=True)
-class OutputSample:
-    """Some of the vectors along an output's last dim."""
-
-    path: OutputPath
-    shape: tuple[int, ...]
-    positions: torch.Tensor
-
-    def of(self, output: torch.Tensor) -> torch.Tensor:
-        return vectors_of(output)[self.positions]
+    samples: Mapping[str, OutputSample]
 
 
 @dataclass
@@ -91,6 +79,8 @@ class StepRecord:
     is_skipped: bool = False
     # A forward without gradients on the same batch, for a step that may never hold its logits.
     forward: Call | None = None
+    # False unless the step's loss is the model's own mean, to which the micro-batches' losses add up.
+    is_models_loss: bool = True
     # False if the gradients are not simply what the traces' backward leads to, times one factor.
     replays_backward: bool = True
     # The parameters whose gradients were recorded, if those are not all that train.
@@ -126,7 +116,3 @@ def copy_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:
 def outputs_in(observation: Observation) -> dict[str, StoredTensor]:
     """The model's outputs, as `record_outputs` stored them."""
     return {name: observation.reader(name) for name in observation.values["outputs"]}
-
-
-def vectors_of(output: torch.Tensor) -> torch.Tensor:
-    return output.detach().flatten(0, -2) if output.ndim > 1 else output.detach()[:, None]
