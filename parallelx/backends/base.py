@@ -40,6 +40,14 @@ class Engine(Runner, Protocol):
         """A module's output as one device would have it, for the record."""
         return as_it_is(module, output)
 
+    def buffers(self) -> NamedTensors:
+        """Each buffer that a save holds, on every rank. Without them, a save is compared with the plain model's."""
+        return ()
+
+    def saved_optimizer(self) -> SavedOptimizer | None:
+        """The optimizer's state, if the engine can show it. Without it, a fault in it shows only in later updates."""
+        return None
+
     def expert_load(self) -> dict[str, list[int]]:
         """How many tokens each expert has had, for each layer whose experts are spread over the ranks."""
         return {}
@@ -68,11 +76,6 @@ class ResumableEngine(Engine, Protocol):
 
     def loss(self, batch: ModelInputs) -> float:
         """The batch's loss, without gradients."""
-
-    def buffers(self) -> NamedTensors:
-        """Each buffer that a save holds, on every rank."""
-
-    def saved_optimizer(self) -> SavedOptimizer: ...
 
     def start_save(self, folder: Path, progress: dict[str, Any]) -> PendingSave:
         """Save the training state in the background."""

@@ -62,7 +62,7 @@ class TorchEngine(ResumableEngine):
         self._randomness.switch(on=False)
         weights = weights_of(job.model, self.model, job.scratch)
         decodes = job.workload.prompts is not None and not job.trains
-        mesh.products.is_traced = mesh.products.chooses and decodes and job.config.compile.name == "inductor"
+        mesh.matmul.is_traced = mesh.matmul.chooses and decodes and job.config.compile.name == "inductor"
         self.parallel = ParallelModel(
             self.model,
             job.plan,

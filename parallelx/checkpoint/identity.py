@@ -59,11 +59,6 @@ def fingerprints(config: Config) -> dict[str, str]:
     return found
 
 
-def changed_inputs(saved: dict[str, str], given: dict[str, str]) -> list[str]:
-    """The inputs whose fingerprints differ. A run of an earlier release has saved none."""
-    return [name for name in given if saved.get(name, given[name]) != given[name]]
-
-
 def _weight_files(folder: Path) -> list[Path]:
     stored = {path for path, _ in StoredWeights.in_folder(folder).places.values()}
     return sorted(stored) or _matching([folder], tuple(hub.PICKLES))

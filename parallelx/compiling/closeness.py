@@ -7,7 +7,7 @@ import torch
 
 from parallelx.jobs.job import Job
 from parallelx.result import Check
-from parallelx.verify.compare import Evidence
+from parallelx.verdict.evidence import Evidence
 from parallelx.verify.tolerance import verdict_on
 
 

@@ -22,7 +22,7 @@ def input_paths(values: Mapping[str, Any]) -> dict[str, Path]:
     return paths
 
 
-def input_stamps(values: Mapping[str, Any]) -> dict[str, list[tuple[int, int]]]:
+def input_stamps(values: Mapping[str, Any]) -> dict[str, dict[str, tuple[int, int]]]:
     """The stamps of each input's files, by key. Only data is read from the folders below its own."""
     return {
         key: stamps([path, *path.glob("**/*" if key in DATA_PATH_KEYS else "*")])
@@ -30,10 +30,10 @@ def input_stamps(values: Mapping[str, Any]) -> dict[str, list[tuple[int, int]]]:
     }
 
 
-def stamps(files: Iterable[Path]) -> list[tuple[int, int]]:
-    """Each file's size and modification time, in the order of their names."""
-    stats = [file.stat() for file in sorted(files) if file.is_file()]
-    return [(stat.st_size, stat.st_mtime_ns) for stat in stats]
+def stamps(files: Iterable[Path]) -> dict[str, tuple[int, int]]:
+    """Each file's size and modification time, by its path and in the order of those."""
+    stats = {str(file): file.stat() for file in sorted(files) if file.is_file()}
+    return {path: (stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()}
 
 
 def setting(values: Mapping[str, Any], key: str) -> Any:

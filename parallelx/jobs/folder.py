@@ -1,6 +1,7 @@
 """A job's folder: what the job will write there, and whether it may."""
 
 import contextlib
+import dataclasses
 import fcntl
 import functools
 import json
@@ -17,7 +18,9 @@ from parallelx.config.traits import traits_of
 from parallelx.errors import UserError
 from parallelx.ownership import FolderInUse, Ledger, mentions
 from parallelx.result import FILE_NAME, TIMELINE_NAME, Result, write_atomically
+from parallelx.utils.redaction import redact
 
+UNFINISHED = "The job has not ended: it is still running, or it was killed."
 _ELSEWHERE = "choose another hydra.run.dir"
 _PLAN, _DS_CONFIG, _TENSORS = "plan.yaml", "ds_config.json", "tensors.safetensors"
 _HYDRA = [f".hydra/{name}.yaml" for name in ("config", "hydra", "overrides")]
@@ -55,6 +58,12 @@ def claiming(folder: Path) -> Iterator[None]:
             # Some network file systems have no locks, and a folder that cannot be made is the job's to report.
             pass
         yield
+
+
+def save_unfinished(result: Result, folder: Path) -> None:
+    """Save the result as an error for now, which is what stays if this process is killed."""
+    with contextlib.suppress(OSError):
+        redact(dataclasses.replace(result, verdict="error", reason=UNFINISHED)).save(folder)
 
 
 class JobFolder:
@@ -247,5 +256,5 @@ def _single_files(values: dict[str, Any]) -> list[str]:
 def _settings(config: Config) -> dict[str, int]:
     """A checksum of each setting, and of the sizes and times of each input's files."""
     values = config.flattened(exclude=_INCIDENTAL)
-    values |= {f"the files of {key}": files for key, files in input_stamps(config.model_dump()).items()}
+    values |= {f"the files of {key}": list(files.values()) for key, files in input_stamps(config.model_dump()).items()}
     return {key: zlib.crc32(json.dumps(value, sort_keys=True).encode()) for key, value in values.items()}

@@ -40,6 +40,10 @@ class Trial:
     # More frugal budgets, for a reference that runs out of memory after all.
     fallbacks: list[ReferenceBudget] = field(default_factory=list)
 
+    def keep_dtype(self) -> None:
+        """Drop the fallbacks in other dtypes. A replay must be in those that the reference ran in."""
+        self.fallbacks = [budget for budget in self.fallbacks if budget.widest == self.budget.widest]
+
 
 @dataclass
 class Prepared:
@@ -89,8 +93,6 @@ class Judged:
     output: dict[str, Any] = field(default_factory=dict)
     steps: list[TrainStep] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    # The failed checks whose `where` is an output, and could be a module.
-    unlocated: list[str] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
     # A replay found a ReLU that rounding could flip, so the next trial must run too.
     is_coarse: bool = False

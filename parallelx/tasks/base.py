@@ -12,7 +12,7 @@ from parallelx.data.batch import ModelInputs, batch_rows, batch_tokens
 from parallelx.data.inputs import Inputs
 from parallelx.jobs.job import Job, Runner, Workload
 from parallelx.result import Check
-from parallelx.verify.compare import Evidence
+from parallelx.verdict.evidence import Evidence
 from parallelx.verify.observation import Observation
 from parallelx.verify.record import Recorder
 

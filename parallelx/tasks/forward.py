@@ -12,11 +12,13 @@ from parallelx.jobs.verdict.plain import PlainRunner
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
 from parallelx.utils.redaction import redact
-from parallelx.verify.compare import Evidence
+from parallelx.verdict.evidence import Evidence
+from parallelx.verdict.record.step import FORWARD, Call, outputs_in
+from parallelx.verdict.reference.model import Mode
+from parallelx.verdict.replay import ReplayedCall
 from parallelx.verify.observation import Observation
-from parallelx.verify.outputs import FORWARD, check_outputs, outputs_of, unpadded
+from parallelx.verify.outputs import outputs_of, unpadded
 from parallelx.verify.row_parts import RowParts
-from parallelx.verify.steps import replay_forward_by_module
 
 
 class Forward(Task):
@@ -38,13 +40,18 @@ class Forward(Task):
 
     def check(self, job: Job, evidence: Evidence) -> list[Check]:
         batch = job.workload.batches[0]
-        if evidence.replayer.has_choices(FORWARD):
-            evidence = evidence.replayed(functools.partial(record_forward, batch=batch), FORWARD, batch)
-        checks = check_outputs(evidence, batch, job.model.config)
-        checks[0] = evidence.with_modules(checks[0], replay_forward_by_module(evidence.replayer, FORWARD))
+        mask = unpadded(batch, job.model.config)
+        call = Call(
+            batch, Mode(autocast=job.autocast), outputs_in(evidence.ours), traces=evidence.traces.get(FORWARD, [])
+        )
+        # The reference phase has run this batch already, but with its own choice of experts.
+        truth, noisy = (ReplayedCall(outputs_in(run), mask=mask) for run in (evidence.truth, evidence.noise_run))
+        checks = evidence.judge.forward(call, known=None if call.has_routing else (truth, noisy))
         for index, first in enumerate(checks):
             if first.passed and (again := f"again.{first.name}") in evidence.ours:
-                later = evidence.output(first.name, mask=unpadded(batch, job.model.config), ours=again)
+                if call.has_routing:
+                    evidence = evidence.replayed(functools.partial(record_forward, batch=batch), call)
+                later = evidence.output(first.name, mask=mask, ours=again)
                 later.detail = "the first call was right, and a later one was not"
                 checks[index] = first if later.passed else later
         return checks

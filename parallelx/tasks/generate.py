@@ -15,11 +15,13 @@ from parallelx.models.generation_settings import one_token_at_a_time
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
 from parallelx.tasks.forward import with_text
-from parallelx.verify.compare import Evidence
-from parallelx.verify.modules import ModuleVerdict, judge_modules
+from parallelx.verdict.evidence import Evidence
+from parallelx.verdict.record.step import Call
+from parallelx.verdict.reference.model import Mode
+from parallelx.verdict.reference.reference import StepWeights
+from parallelx.verify.modules import judge_modules
 from parallelx.verify.observation import Observation
 from parallelx.verify.pieces import MicroBatchTrace, spans_of
-from parallelx.verify.replay import Weights
 from parallelx.verify.tokens import NO_TIE, Tokens, first_false_tie, partings, place_of
 
 
@@ -55,7 +57,7 @@ class Generate(Task):
         own = run.runner.own_rows(batch_rows(prompts))
         batch = Batch(prompts, run.job.model.config)
         inputs = dict(batch if batch.indivisible else batch.take(own.start, own.stop))
-        with run.watching(_stretch(name), modules=True, inputs=inputs):
+        with run.watching(_section(name), modules=True, inputs=inputs):
             tokens, logits = self.decode(run.job, run.runner, forced=expected if run.is_reference else None)
         run.observation.values[name] = tokens
         run.observation.record(name, logits)
@@ -65,7 +67,7 @@ class Generate(Task):
 
     def check(self, job: Job, evidence: Evidence, name: str = "logits") -> list[Check]:
         expected, tokens = evidence.plain.values[name], evidence.ours.values[name]
-        if evidence.replayer.has_choices(_stretch(name)):
+        if _call_of(job, evidence, name).has_routing:
             closeness, picks = self.check_by_replay(job, evidence, name)
         else:
             ours = name if tokens == expected else f"led.{name}"
@@ -73,17 +75,19 @@ class Generate(Task):
             picks = self._check_tokens(job, evidence, name, are_logits_right=closeness.passed)
         if closeness.passed and evidence.ours.values.get("timed tokens differ"):
             picks = Check(picks.name, False, None, None, "a timed run", "its tokens are not the first run's")
-        return [evidence.with_modules(closeness, self.replay_modules(job, evidence, name)), picks]
+        self.add_modules(closeness, job, evidence, name)
+        return [closeness, picks]
 
-    def check_by_replay(self, job: Job, evidence: Evidence, name: str, weights: Weights | None = None) -> list[Check]:
+    def check_by_replay(
+        self, job: Job, evidence: Evidence, name: str, weights: StepWeights | None = None
+    ) -> list[Check]:
         """The logits against the plain model's along our tokens, with our `weights` and routing; then the tokens."""
         tokens, title = evidence.ours.values[name], name.replace("logits", "tokens")
 
         def observe(runner: Runner, observation: Observation) -> None:
-            runner.set_training(False)
             observation.record(name, self.decode(job, runner, forced=tokens)[1])
 
-        replayed = evidence.replayed(observe, _stretch(name), job.workload.prompts or {}, weights)
+        replayed = evidence.replayed(observe, _call_of(job, evidence, name), weights)
         closeness = replayed.output(name, mask=_unfinished(tokens))
         picked = self._picks_from(job, evidence, evidence.ours[name])
         if parted := partings(tokens, picked):
@@ -188,28 +192,22 @@ class Generate(Task):
         runner.model.register_forward_hook(hand_over)
         return self.decode(job, runner)[0]
 
-    def replay_modules(
-        self, job: Job, evidence: Evidence, name: str, weights: Weights | None = None
-    ) -> ModuleVerdict | None:
-        """Replay the modules on each data rank's rows, along the tokens that it generated.
+    def add_modules(
+        self, check: Check, job: Job, evidence: Evidence, name: str, weights: StepWeights | None = None
+    ) -> None:
+        """Sharpen the check of the logits by replaying each data rank's modules along the tokens that it generated."""
+        tokens, call, judge = evidence.ours.values[name], _call_of(job, evidence, name), evidence.judge
+        if not call.has_modules or len(tokens) != batch_rows(call.inputs):
+            return
+        spans = {id(trace): span for span, trace in spans_of(call.traces, call.inputs)}
 
-        Ours may have made more calls, since under sharded weights a rank that has finished keeps running.
-        """
-        tokens, prompts, replayer = evidence.ours.values[name], job.workload.prompts or {}, evidence.replayer
-        spans = {id(piece): span for span, piece in spans_of(replayer.pieces.get(_stretch(name), []), prompts)}
+        def run(runner: Runner, trace: MicroBatchTrace) -> None:
+            own = dataclasses.replace(job, workload=dataclasses.replace(job.workload, prompts=trace.inputs))
+            self.decode(own, runner, forced=tokens[spans[id(trace)]])
 
-        def work(runner: Runner, contexts: list[tuple[MicroBatchTrace, Any]]) -> None:
-            runner.set_training(False)
-            for piece, context in contexts:
-                own = dataclasses.replace(job, workload=dataclasses.replace(job.workload, prompts=piece.inputs))
-                with context:
-                    self.decode(own, runner, forced=tokens[spans[id(piece)]])
-
-        is_complete = len(tokens) == batch_rows(prompts)
-        runs = replayer.by_module(work, _stretch(name), weights, may_run_on=True) if is_complete else None
-        return (
-            judge_modules(runs[0][0], runs[1][0], replayer.tolerance, replayer.ranks, backward=False) if runs else None
-        )
+        # Under sharded weights, a rank that has finished keeps running.
+        replays = judge.replayer.by_module([call], run, weights, may_run_on=True)
+        judge.add_modules(check, judge_modules(*replays, judge.tolerance, judge.reference.factors))
 
 
 class _Lead(LogitsProcessor):
@@ -223,7 +221,13 @@ class _Lead(LogitsProcessor):
         return torch.full_like(scores, -torch.inf).scatter_(1, chosen, 0.0)
 
 
-def _stretch(name: str) -> str:
+def _call_of(job: Job, evidence: Evidence, name: str) -> Call:
+    """A whole generation counts as one call."""
+    traces = evidence.traces.get(_section(name), [])
+    return Call(job.workload.prompts or {}, Mode(autocast=job.autocast), traces=traces)
+
+
+def _section(name: str) -> str:
     return name.replace("logits", "generation")
 
 

@@ -10,9 +10,8 @@ from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
 from parallelx.tasks.generate import Generate
 from parallelx.tasks.train import Train
-from parallelx.verify.compare import Evidence
+from parallelx.verdict.evidence import Evidence
 from parallelx.verify.observation import Observation
-from parallelx.verify.tolerance import keeping_failures
 
 _BEFORE, _AFTER = "logits before training", "logits after training"
 
@@ -53,18 +52,14 @@ class Hybrid(Task):
         again = Check(
             "tokens after switching modes", not changed, len(changed), 0, f"row {changed[0] + 1}" if changed else None
         )
-        checks = [*self._generate.check(job, evidence, _BEFORE), again]
-        training, weights = self._train.judge(job, evidence)
-        checks += training
-        with keeping_failures(checks):
-            after = self._generate.check_by_replay(job, evidence, _AFTER, weights) if weights else []
-            if after:
-                after[0] = evidence.with_modules(
-                    after[0], self._generate.replay_modules(job, evidence, _AFTER, weights)
-                )
+        findings = evidence.judge.findings
+        findings.comparisons += [*self._generate.check(job, evidence, _BEFORE), again]
+        if weights := self._train.judge(job, evidence):
+            logits, tokens = self._generate.check_by_replay(job, evidence, _AFTER, weights)
+            self._generate.add_modules(logits, job, evidence, _AFTER, weights)
             # Training may leave a model too noisy for this, when its steps have been judged already.
-            checks += [dataclasses.replace(check, decided=True) for check in after]
-        return checks
+            findings.comparisons += [dataclasses.replace(logits, decided=True), tokens]
+        return findings.checks
 
     def can_stream(self) -> bool:
         return self._train.can_stream()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from parallelx.errors import Unsupported
+from parallelx.verdict.compare.updates import STEP_LIMIT
 from parallelx.verdict.findings import Diverged, Findings
 from parallelx.verdict.judge import LEAST_SIZE, Judge
 from parallelx.verdict.record.step import (
@@ -23,12 +24,11 @@ from parallelx.verdict.record.step import (
 )
 from parallelx.verdict.reference.model import Mode
 from parallelx.verdict.reference.reference import StepWeights
+from parallelx.verdict.trajectory import Trajectory, UpdateRule
 from parallelx.verify.history import History
 from parallelx.verify.observation import Observation
 from parallelx.verify.pieces import MicroBatchTrace
 from parallelx.verify.tolerance import verdict_on
-from parallelx.verify.trajectory import Trajectory
-from parallelx.verify.updates import STEP_LIMIT, UpdateRule
 
 # A reported norm against that of the gradients themselves. One long float32 sum is off by 1e-4.
 _OWN_NORM_LIMIT = 2e-3
@@ -92,16 +92,17 @@ def judge_training(judge: Judge, run: TrainingRecord, free_run: FreeRun | None =
         _judge_steps(judge, run, trajectory)
     except Unsupported as error:
         obstacle = error
-    updates, last_right = trajectory.check_samples()
-    if isinstance(obstacle, Diverged) and last_right >= obstacle.step:
+    updates = trajectory.check_updates()
+    if isinstance(obstacle, Diverged) and updates.step >= obstacle.step:
         raise obstacle
     # After a wrong update, the weights that were rebuilt for the next steps are not the ranks'.
     findings.comparisons = [
         check
         for check in findings.comparisons
-        if check.step is None or check.step <= last_right or check.step - 1 not in schedule.rebuilt
+        if check.step is None or check.step <= updates.step or check.step - 1 not in schedule.rebuilt
     ]
-    findings.add(updates)
+    for check in updates.checks:
+        findings.add(check)
     findings.note_resolution("updates", STEP_LIMIT)
     _check_reported_norms(run, findings)
     if obstacle and findings.passed:
@@ -125,7 +126,6 @@ def _judge_steps(judge: Judge, run: TrainingRecord, trajectory: Trajectory) -> N
             trajectory.trained[step] = set(truth.gradients)
         if step in run.history.schedule.rebuilt and findings.passed:
             for check in trajectory.check_whole(step):
-                check.step = step
                 findings.add(check)
         if not findings.passed:
             break

@@ -8,7 +8,7 @@ from parallelx.result import Result
 from parallelx.verify.compare import Evidence
 from parallelx.verify.coverage import unread_parameters
 from parallelx.verify.observation import Observation
-from parallelx.verify.outputs import FORWARD, check_outputs, record_outputs
+from parallelx.verify.outputs import FORWARD, record_outputs, unpadded
 from parallelx.verify.relu_flips import LOOSE_GRADIENTS
 from parallelx.verify.replay import Replayable, Replayer
 from parallelx.verify.row_parts import count_rows
@@ -41,7 +41,8 @@ def judge_one_step(
     evidence = Evidence(ours, ours, ours, ours, dtype, lambda: replayer.plain(False), replayer)
     evidence = evidence.replayed(observe, FORWARD, batch)
     evidence.coverage.never_ran = unread[0]
-    checks = check_outputs(evidence, batch, replayer.plain(False).model.config)
+    names = sorted(evidence.truth.values["outputs"], key=lambda name: name != "logits")
+    checks = [evidence.output(name, mask=unpadded(batch, replayer.plain(False).model.config)) for name in names]
     with keeping_failures(checks):
         gradients, numbers = ours.readers("grad"), {name: ours.values[name] for name in (NORM, LOSS)}
         step = judge_step(evidence, 1, batch, gradients, numbers, loss_scale=loss_scale)[0]

@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from parallelx.verify.compare import Evidence
+from parallelx.verdict.evidence import Evidence
 
 Tokens = list[list[int]]
 # A step and a row, both from 0.
@@ -35,7 +35,7 @@ def first_false_tie(
     places = sorted((step, row) for step, row in places if tokens[row][step] != rivals[row][step])
     if not places:
         return None
-    truth, own, tolerance = evidence.truth[name], evidence.ours[ours], evidence.tolerance
+    truth, own, tolerance = evidence.truth[name], evidence.ours[ours], evidence.judge.tolerance
     noises = (evidence.noise_run[name] - truth).where(truth.abs() < 1e4, 0).square().mean(-1).sqrt().nan_to_num(0)
     for step, row in places:
         pair = torch.tensor([tokens[row][step], rivals[row][step]])

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from parallelx.backends.torch import TorchEngine
-from parallelx.jobs.finetune import loop
+from parallelx.jobs.finetune import loop, verifier
 
 
 def _started():
@@ -144,15 +144,15 @@ def second_rank_waits_for_a_core(model):
 
 def noisy_after_three_steps(model):
     """Later verifications can fail but not decide, as if the plain model's noise had grown."""
-    close = loop.Loop._close_window
+    close = verifier.Verifier.close_window
 
-    def close_undecided(self, **options):
-        verification = close(self, **options)
+    def close_undecided(self):
+        verification = close(self)
         for check in verification.checks:
             check.decided = verification.steps[-1] <= 3
         return verification
 
-    loop.Loop._close_window = close_undecided
+    verifier.Verifier.close_window = close_undecided
 
 
 class DecaysOnlyMatrices(torch.optim.SGD):
@@ -164,6 +164,26 @@ class DecaysOnlyMatrices(torch.optim.SGD):
             for parameter in (each for each in group["params"] if each.grad is not None):
                 parameter.mul_(1 - group["lr"] * group["weight_decay"] * (parameter.ndim > 1))
                 parameter.sub_(group["lr"] * parameter.grad)
+
+
+def wrong_only_in_evaluation(model):
+    model.model.layers[0].mlp.register_forward_hook(lambda mlp, _, output: output if mlp.training else output * 1.05)
+
+
+def overwrites_its_input(model):
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: inputs[0].masked_fill_(inputs[0] == 32, 33))
+
+
+def weight_changes_after_the_last_verification(model):
+    """Between the verification and the checkpoint, so that the checkpoint has the changed weight too."""
+    close = verifier.Verifier.close_window
+
+    def close_then_change(self):
+        verification = close(self)
+        model.model.norm.weight.data[0] += 1e-6
+        return verification
+
+    verifier.Verifier.close_window = close_then_change
 
 
 def forget_frozen_weights(model):

@@ -18,6 +18,7 @@ from parallelx.data.position import Position
 from parallelx.data.sources import Source
 from parallelx.data.stream import BatchStream, DataChanged
 from parallelx.jobs.finetune.folder import Checkpoints
+from parallelx.jobs.identity import RunIdentity
 from parallelx.models.spec import ModelSpec
 from tests.finetune.samples import CHATML, conversations, write_rows
 from tests.folders import contents
@@ -66,7 +67,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_the_last_to_a_refu
     state = Path("run/checkpoints/step-2/training/state.json")
     state.write_text(state.read_text().replace("0.003", "0.004"))
     resumed = run(settings)
-    assert resumed.output["losses"] == unbroken.output["losses"] and "The run went on from step 1." in resumed.notes
+    assert resumed.output["losses"] == unbroken.output["losses"] and "The run resumed from step 1." in resumed.notes
     assert checkpoints() == ["damaged-step-2", "damaged-step-3", "step-1", "step-2", "step-3"]
     for step in (1, 2, 3):
         zero_the_end(f"run/checkpoints/step-{step}/training/model/*.safetensors")
@@ -99,7 +100,7 @@ def test_other_inputs_under_the_same_names_are_refused_and_the_finished_record_s
     shutil.copytree("base", "other")
     refused(run, f"{settings} task.resume=run hydra.run.dir=third model=./other", "base model's weights are not")
     shutil.copyfile(STORED / "base/model.safetensors", "base/model.safetensors")
-    assert "The run went on from step 2." in run(settings).notes
+    assert "The run resumed from step 2." in run(settings).notes
 
 
 def test_task_train_does_not_resume_on_another_base(run):
@@ -132,7 +133,7 @@ def test_each_input_has_a_fingerprint_of_its_own_contents(run, monkeypatch, tmp_
     for change, path, name in changes:
         before = fingerprints()
         change(path)
-        assert identity.changed_inputs(before, fingerprints()) == [name]
+        assert RunIdentity({}, fingerprints()).changed_inputs(RunIdentity({}, before)) == [name]
     shutil.copytree("base", "moved", copy_function=shutil.copyfile)
     Path("moved/README.md").write_text("A model card.")
     assert fingerprints("./moved") == (before := fingerprints())
@@ -153,7 +154,7 @@ def test_checkpoints_from_before_a_stop_become_suspect_too(tune, tmp_path, monke
     failed_checks(tune(f"{settings} patch=tests.finetune.faults.scaled_mlp"))
     assert checkpoints() == ["step-3", "suspect-step-5"]
     assert "may be wrong" in tune("task.steps=9 task.resume=run/checkpoints/suspect-step-5").reason
-    assert "The run went on from step 3." in passed(tune(settings)).notes
+    assert "The run resumed from step 3." in passed(tune(settings)).notes
 
 
 def test_no_suspect_replaces_another_and_no_other_programs_checkpoint_is_pruned(tmp_path, monkeypatch):
@@ -203,7 +204,7 @@ def test_a_run_needs_its_chosen_start_only_until_it_has_a_checkpoint(run):
     settings = "verify=false task.resume=first/checkpoints/step-1"
     assert run(f"{settings} task.steps=2").succeeded
     shutil.rmtree("first")
-    assert "The run went on from step 2." in run(f"{settings} task.steps=3").notes
+    assert "The run resumed from step 2." in run(f"{settings} task.steps=3").notes
     assert "does not exist" in run(f"{settings} task.steps=3 hydra.run.dir=other").reason
 
 

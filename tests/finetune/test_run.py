@@ -176,6 +176,23 @@ def test_a_fault_fails_the_run(tune, monkeypatch, fault, overrides, name, where)
 
 
 @slow
+@pytest.mark.parametrize(
+    ("fault", "name"),
+    [("wrong_only_in_evaluation", "logits of the trained model"), ("overwrites_its_input", "logits")],
+)
+@pytest.mark.parametrize("task", ["finetune", pytest.param("train", marks=pytest.mark.breadth)])
+def test_a_fault_that_both_sides_could_share_or_skip_fails(tune, task, fault, name):
+    assert name in failed_checks(tune(f"task={task} task.steps=1 patch=tests.finetune.faults.{fault}"))
+
+
+@slow
+def test_only_the_weights_that_were_verified_are_exported_even_after_a_resume(tune, tmp_path):
+    overrides = f"task.steps=1 hydra.run.dir={tmp_path}/run"
+    for patch in ("patch=tests.finetune.faults.weight_changes_after_the_last_verification", ""):
+        assert failed_checks(tune(f"{overrides} {patch}")) == {"saved model": "model.norm.weight"}
+
+
+@slow
 @pytest.mark.parametrize("verify", ["true", "false"])
 def test_a_run_that_diverges_names_the_step(tune, verify):
     result = tune(f"optimizer=sgd task.lr=1e7 task.clip=null task.steps=30 task.warmup_steps=0 verify={verify}")

@@ -35,7 +35,7 @@ def test_with_dropout_under_the_same_layout(tune, tmp_path, fault, layout, reaso
     stopped = tune(f"{overrides} {folder} {FAULTS}.{fault}")
     assert stopped.verdict == "error" and reason in stopped.reason and len(stopped.output["losses"]) >= 7
     resumed = passed(tune(f"{overrides} {folder}"))
-    assert "The run went on from step 6." in resumed.notes
+    assert "The run resumed from step 6." in resumed.notes
     assert resumed.output["losses"] == passed(tune(overrides)).output["losses"]
 
 
@@ -53,7 +53,7 @@ def test_without_dropout_under_other_layouts(tune, tmp_path, more):
 def test_the_same_command_finds_its_folder_and_its_wandb_run(tune, chat, tmp_path, fault):
     status, output = command(f"{chat} {RUN} parallel=dp2 {FAULTS}.{fault}", tmp_path)
     assert only_result(tmp_path).verdict == "error"
-    assert status == -9 or (status == 130 and "goes on from checkpoints/step-8" in output), output
+    assert status == -9 or (status == 130 and "resumes from checkpoints/step-8" in output), output
     (first,) = read_runs(tmp_path)
     assert first.config["task"]["steps"] == 14 and first.history[6]["train/step"] == 7
     assert first.history[5]["verify/gradients_error"] <= first.history[5]["verify/gradients_limit"]
@@ -78,7 +78,7 @@ def test_torchrun_restarts_it(chat, tmp_path):
     overrides = f"{chat} {RUN} parallel=tp2 {FAULTS}.killed_at_first_start wandb.mode=disabled"
     status, output = finish(start(f"{torchrun} -m parallelx {overrides}".split(), tmp_path))
     assert status == 0, output
-    assert "The run went on from step 6." in passed(only_result(tmp_path)).notes
+    assert "The run resumed from step 6." in passed(only_result(tmp_path)).notes
 
 
 def test_a_scheduler_that_signals_every_process_gets_a_checkpoint(chat, tmp_path):
@@ -126,7 +126,7 @@ def test_a_bad_row_in_the_middle_is_named_after_a_save(tune, tmp_path):
     stopped = tune(overrides)
     assert stopped.verdict == "error" and "chat.jsonl, line 22" in stopped.reason
     write_rows(tmp_path / "chat.jsonl", rows)
-    assert "The run went on from step 5." in passed(tune(overrides)).notes
+    assert "The run resumed from step 5." in passed(tune(overrides)).notes
 
 
 def test_an_undecided_verification_is_forgiven_only_under_a_layout_that_was_proved(tune, tmp_path):

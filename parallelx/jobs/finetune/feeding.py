@@ -32,7 +32,7 @@ def training_batches(sealed: Sealed[Job], start: Start) -> Iterator[Drawn]:
             step = start.journal.step
             if not (start.is_chosen and (job.config.task.steps or 0) > step):
                 raise UserError(
-                    f"{error} Put them back. Or, in another hydra.run.dir, go on with the new rows: set "
+                    f"{error} Put them back. Or, in another hydra.run.dir, continue with the new rows: set "
                     f"task.resume={start.checkpoint}, and task.steps to more than the {step} that it has taken."
                 ) from None
             note = f"The rows are not those of the checkpoint, so step {step + 1} began at their start."

@@ -12,6 +12,7 @@ from parallelx.parallel.comm.group import Group
 from parallelx.ranks.failures import WorkerFailed
 from parallelx.ranks.sidecar import Sidecar
 from parallelx.utils import stopping
+from parallelx.verdict.findings import Findings
 
 T = TypeVar("T")
 
@@ -24,43 +25,52 @@ class StopRequested(Exception):
 ORDERLY = (StopRequested, UserError, Unsupported, WorkerFailed, OSError)
 
 
-class Sidecars:
-    """Rank 0's processes for the training data, the evaluation data and the verdict."""
-
-    def __init__(self, trial: Trial, referenced: Referenced | None, start: Start) -> None:
-        self._training = Sidecar("the data's reader", lambda _: feeding.training_batches(trial.job, start))
-        self._evaluation = Sidecar("the data's reader", lambda _: feeding.evaluation_batches(trial.job))
-        if referenced:
-            self._judge = Sidecar("the judge", functools.partial(judging.answer, trial, referenced))
-
-    def training_batch(self) -> Any:
-        return self._training.receive(_heed_signals)
-
-    def evaluation_batch(self) -> Any:
-        return self._evaluation.receive(_heed_signals)
-
-    def judge(self, function: Callable, argument: Any) -> judging.Findings:
-        self._judge.send((function, argument))
-        outcome = self._judge.receive(_heed_signals)
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+def start_sidecars(trial: Trial, referenced: Referenced | None, start: Start) -> dict[str, Sidecar]:
+    """Fork rank 0's processes for the training data, the evaluation data and the verdict."""
+    sidecars = {
+        "training": Sidecar("the data's reader", lambda _: feeding.training_batches(trial.job, start)),
+        "evaluation": Sidecar("the data's reader", lambda _: feeding.evaluation_batches(trial.job)),
+    }
+    if referenced:
+        sidecars["judge"] = Sidecar("the judge", functools.partial(judging.serve, trial, referenced))
+    return sidecars
 
 
-def from_first_rank(world: Group, work: Callable[[], T]) -> T:
-    """Do `work` on rank 0, and give every rank its value or its error."""
-    value: Any = None
-    if world.rank == 0:
-        try:
-            value = work()
-        except ORDERLY as error:
-            value = error
-    value = world.broadcast_object(value)
-    if isinstance(value, Exception):
-        raise value
-    return value
+class FirstRank:
+    """All ranks call each method together. Rank 0 does the work, and each gets its value or its error."""
+
+    def __init__(self, world: Group, sidecars: dict[str, Sidecar]) -> None:
+        self._world, self._sidecars = world, sidecars
+
+    def call(self, work: Callable[[], T]) -> T:
+        value: Any = None
+        if self._world.rank == 0:
+            try:
+                value = work()
+            except ORDERLY as error:
+                value = error
+        value = self._world.broadcast_object(value)
+        if isinstance(value, Exception):
+            raise value
+        return value
+
+    def receive(self, sidecar: str) -> Any:
+        """The next value of the "training" or the "evaluation" data."""
+        return self.call(lambda: self._sidecars[sidecar].receive(_raise_if_stopped))
+
+    def judge(self, function: Callable[..., Findings], argument: Any) -> Findings:
+        """Call a function of `judging` in a process that no patch has touched."""
+
+        def ask() -> Findings:
+            self._sidecars["judge"].send((function, argument))
+            outcome = self._sidecars["judge"].receive(_raise_if_stopped)
+            if isinstance(outcome, Exception):
+                raise outcome
+            return outcome
+
+        return self.call(ask)
 
 
-def _heed_signals() -> None:
+def _raise_if_stopped() -> None:
     if stopping.is_requested():
         raise StopRequested

@@ -6,39 +6,25 @@ import itertools
 import json
 import re
 import shutil
-import zlib
 from pathlib import Path
-from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
 from parallelx.checkpoint.checksums import has_checksum, verify_state
 from parallelx.config.compose import plain
-from parallelx.config.schema import Config, DataConfig
+from parallelx.config.schema import Config
 from parallelx.config.traits import traits_of
 from parallelx.errors import UserError
 from parallelx.jobs.finetune.journal import Journal
 from parallelx.jobs.folder import claiming
+from parallelx.jobs.identity import RunIdentity
 from parallelx.ownership import FolderInUse
-from parallelx.utils.redaction import redact
 
 JOURNAL = "finetune"
 # In checkpoints/ until the run has ended well, holding a digest of its settings.
 _UNFINISHED = ".unfinished"
 # What a checkpoint holds beside its weights and training/. A model's own code comes with its config.
 _DESCRIPTIONS = ("config.json", "generation_config.json", "adapter_config.json", "*.index.json", "configuration_*.py")
-# Data may move. The rows are compared as they are read.
-_DATA_SOURCES = {"path", "subset", "split", "encoding", "eval_path", "eval_split", "eval_rows"}
-# The keys that decide the losses. The layout, the machine and how often the run saves or checks do not.
-_DECIDING: dict[str, Any] = {
-    "model": {"name_or_path", "revision", "weights", "size", "architecture", "dimensions", "config"},
-    "task": {"batch_size", "seq_len", "lr", "weight_decay", "clip", "dropout", "warmup_steps", "lr_schedule", "resume"},
-    "optimizer": True,
-    "adapter": {"name", "r", "alpha", "dropout", "targets", "path"},
-    "data": set(DataConfig.model_fields) - _DATA_SOURCES,
-    "dtype": True,
-    "seed": True,
-}
 
 
 class Checkpoints:
@@ -61,8 +47,9 @@ class Checkpoints:
         """Keep the newest, and also the last one that a verification has followed."""
         steps = self._own_steps()
         good = max((step for step in steps if step <= last_verified), default=None)
-        for step in (step for step in steps[:-keep] if step != good):
-            self._remove(self.path(step))
+        for step in steps[:-keep]:
+            if step != good:
+                self._remove(self.path(step))
 
     def set_aside_unverified(self, last_verified: int) -> list[str]:
         """After a failure, mark the checkpoints that no passed verification has followed. Returns a note on any."""
@@ -73,7 +60,7 @@ class Checkpoints:
             return []
         return [
             f"No verification that passed has followed the checkpoints from step {steps[0]} on, so they are now "
-            "named suspect-step-N. To go on from one anyway, give it its old name."
+            "named suspect-step-N. To resume from one anyway, give it its old name."
         ]
 
     def set_aside(self, checkpoint: Path, why: str) -> Path:
@@ -112,17 +99,7 @@ class Checkpoints:
         return [step for step in self.steps() if _journal_or_none(self.path(step))]
 
 
-def deciding_settings(config: Config) -> dict[str, Any]:
-    """The settings that decide the losses, by dotted key. `config` is as the user gave it."""
-    settings: dict[str, Any] = {}
-    for name, value in redact(config.model_dump(mode="json", include=_DECIDING)).items():
-        settings |= {f"{name}.{key}": v for key, v in value.items()} if isinstance(value, dict) else {name: value}
-    if config.data.name == "prompts":
-        settings["the checksum of task.prompts"] = zlib.crc32(json.dumps(config.task.prompts).encode())
-    return settings
-
-
-def goes_on(config: Config, run_folder: Path) -> bool:
+def resumes_run(config: Config, run_folder: Path) -> bool:
     """Whether the job continues a run that was begun in this folder."""
     checkpoints = Checkpoints(run_folder)
     return config.task.traits.keeps_checkpoints and not config.dry_run and bool(checkpoints.steps())
@@ -132,7 +109,7 @@ def refuse_other_jobs(config: Config, run_folder: Path) -> None:
     """Raise FolderInUse if the folder holds checkpoints that this job does not continue, and would overwrite."""
     checkpoints = Checkpoints(run_folder).newest_first()
     journal = next(filter(None, map(_journal_or_none, checkpoints)), None)
-    if not goes_on(config, run_folder):
+    if not resumes_run(config, run_folder):
         if journal:
             raise FolderInUse(
                 f"{run_folder} holds a fine-tuning run, whose result and model this job would replace. "
@@ -141,15 +118,16 @@ def refuse_other_jobs(config: Config, run_folder: Path) -> None:
         return
     if journal is None:
         raise FolderInUse(
-            f"{checkpoints[0]} is damaged, or is no checkpoint of task=finetune, and there is no other to go on from. "
+            f"{checkpoints[0]} is damaged, or is no checkpoint of task=finetune, and there is no other to resume from. "
             "Copy it again, or choose another hydra.run.dir."
         )
     if not config.sweep.resume:
         raise FolderInUse(
             f"{run_folder} holds a fine-tuning run, and sweep.resume=false would start a new one over it. Choose "
-            "another hydra.run.dir, or drop sweep.resume=false to go on."
+            "another hydra.run.dir, or drop sweep.resume=false to resume."
         )
-    if changes := describe_changes(journal.settings, deciding_settings(config)):
+    identity = RunIdentity.of(config)
+    if changes := identity.describe(identity.changed_settings(journal.identity), journal.identity):
         raise FolderInUse(
             f"{run_folder} holds a run with other settings: {changes}. Set them back, or choose another "
             f"hydra.run.dir; with task.resume={run_folder} that run starts from this one's last step."
@@ -172,22 +150,10 @@ def _journal_or_none(checkpoint: Path) -> Journal | None:
         return None
 
 
-def changed_settings(saved: dict[str, Any], given: dict[str, Any]) -> list[str]:
-    """The keys that differ. One that only one of two releases has is not compared."""
-    saved = redact(saved)
-    keys = [key for key in saved | given if (key in saved and key in given) or key.startswith("optimizer.")]
-    return [key for key in keys if saved.get(key) != given.get(key)]
-
-
-def describe_changes(saved: dict[str, Any], given: dict[str, Any]) -> str:
-    changed = changed_settings(saved, given)
-    return redact(", ".join(f"{key} was {saved.get(key)} and is {given.get(key)}" for key in changed))
-
-
 def _digest(config: Config) -> str:
     task, data = config.task, config.data
     rest = [task.steps, task.epochs, data.path, data.subset, data.split, data.eval_path, data.eval_split]
-    return hashlib.sha256(json.dumps([deciding_settings(config), rest], sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([RunIdentity.of(config).settings, rest], sort_keys=True).encode()).hexdigest()
 
 
 def _run_folder(new: str, *, _root_: DictConfig) -> str:

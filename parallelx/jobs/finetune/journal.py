@@ -7,21 +7,23 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from parallelx.jobs.identity import RunIdentity
 from parallelx.result import Check, Coverage, LayerError, RankUsage, Result, Stepped, TrainStep, Verification
 
 
 @dataclass
 class Journal:
-    # The settings that a run which goes on from here must share.
+    # This and `inputs` are the run's identity.
     settings: dict[str, Any]
     total_steps: int
-    # The fingerprints of the files that it must share: see checkpoint/identity.py.
     inputs: dict[str, str] = field(default_factory=dict)
     steps: list[TrainStep] = field(default_factory=list)
     first_eval_loss: float | None = None
     verifications: list[Verification] = field(default_factory=list)
     # The layout, patch and device of the last verification that decided. It says nothing of any other.
     proved_setup: dict[str, Any] = field(default_factory=dict)
+    # Those of the last step's weights and buffers as they were verified, if they were. An export must have them.
+    checksums: dict[str, int] = field(default_factory=dict)
     # The fields of a `data.stream.Position`.
     position: dict[str, int] = field(default_factory=dict)
     eval_position: dict[str, int] = field(default_factory=dict)
@@ -37,6 +39,10 @@ class Journal:
     notes: list[str] = field(default_factory=list)
 
     @property
+    def identity(self) -> RunIdentity:
+        return RunIdentity(self.settings, self.inputs)
+
+    @property
     def step(self) -> int:
         return len(self.steps)
 
@@ -50,10 +56,12 @@ class Journal:
             self.first_eval_loss = news.step.eval_loss
             return
         self.steps.append(news.step)
-        self.verifications += [news.verification] if news.verification else []
+        if news.verification:
+            self.verifications.append(news.verification)
         if news.seconds:
             self.seconds.append(news.seconds)
-            self.tokens, self.rows = self.tokens + news.tokens, self.rows + news.rows
+            self.tokens += news.tokens
+            self.rows += news.rows
 
     def note(self, *notes: str) -> None:
         self.notes += [note for note in dict.fromkeys(notes) if note not in self.notes]
@@ -129,6 +137,10 @@ class Outcome:
     expert_load: dict[str, list[int]] = field(default_factory=dict)
     expert_imbalance: float | None = None
     kernels: dict[str, str] = field(default_factory=dict)
+
+
+def is_due(step: int, interval: int | None) -> bool:
+    return bool(interval and step % interval == 0)
 
 
 _JOURNAL = TypeAdapter(Journal)

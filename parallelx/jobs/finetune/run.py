@@ -1,15 +1,20 @@
-"""A fine-tuning run as the parent sees it: what its result says however it ends."""
+"""A fine-tuning run as the parent sees it: its phases, and what its result says however it ends."""
 
-import contextlib
-from collections.abc import Iterator
-from pathlib import Path
+import time
 
 from parallelx.config.schema import Config
 from parallelx.data.position import Position
 from parallelx.errors import Unsupported, UserError
+from parallelx.jobs.comparing import observe_reference, run_trials
 from parallelx.jobs.finetune.folder import Checkpoints
-from parallelx.jobs.finetune.journal import Outcome, Start
-from parallelx.result import DISTURBED, Result
+from parallelx.jobs.finetune.journal import Outcome
+from parallelx.jobs.folder import JobFolder, save_unfinished
+from parallelx.jobs.handoff import Prepared, Referenced
+from parallelx.jobs.launching import Phases
+from parallelx.ranks.watcher import OnProgress
+from parallelx.result import DISTURBED, Result, Stepped
+
+_SECONDS_BETWEEN_SAVES = 30.0
 
 
 class FinetuneRun:
@@ -18,14 +23,55 @@ class FinetuneRun:
     `config` is as the user gave it. `journal` follows the ranks' own, so that it outlasts them.
     """
 
-    def __init__(self, config: Config, folder: Path, start: Start, total_steps: int, result: Result) -> None:
-        self._config, self._checkpoints, self._result = config, Checkpoints(folder), result
-        self._start = start
-        self.journal = journal = self._start.journal
+    def __init__(
+        self,
+        phases: Phases,
+        config: Config,
+        prepared: Prepared,
+        result: Result,
+        folder: JobFolder,
+        on_progress: OnProgress | None,
+    ) -> None:
+        self._phases, self._config, self._result, self._folder = phases, config, result, folder
+        self._on_progress, self._checkpoints = on_progress, Checkpoints(folder.path)
+        self._trial, *self._wider_trials = prepared.trials
+        self._start = phases.find_start(self._trial)
+        self.journal = self._start.journal
+        self._set_length(prepared.total_steps)
+        self._has_begun = False
+        self._saved_at = time.monotonic()
+
+    def run(self) -> None:
+        # A finished run's record stays until there is a step to add to it.
+        if self._folder.finished_steps is None:
+            self._begin()
+        referenced = None
+        if self._config.verify:
+            began = time.monotonic()
+            referenced = observe_reference(self._phases, self._trial, self._result.notes)
+            self._result.notes += referenced.notes
+            if not self._pass_wider_trials(referenced):
+                return
+            self.journal.reference_seconds += time.monotonic() - began
+        self._checkpoints.clear_leftovers()
+        for checkpoint in self._start.damaged:
+            self._checkpoints.set_aside(checkpoint, "damaged")
+        try:
+            self._conclude(self._phases.finetune(self._trial, referenced, self._start, self._follow))
+        finally:
+            self._write_result()
+
+    def _set_length(self, total_steps: int) -> None:
+        journal, config, folder = self.journal, self._config, self._folder
         if journal.step > total_steps:
             raise UserError(
                 f"{self._start.checkpoint} is past the last of this run's {total_steps} steps. Raise task.steps, or "
                 "choose another hydra.run.dir."
+            )
+        if total_steps < (folder.finished_steps or 0):
+            raise UserError(
+                f"The model in {folder.path} has taken {folder.finished_steps} steps, and one with fewer would "
+                "replace it. Raise task.steps, or choose another hydra.run.dir."
             )
         if journal.step and total_steps != journal.total_steps and config.task.lr_schedule in ("linear", "cosine"):
             journal.note(f"After step {journal.step}, the learning rate follows a schedule for {total_steps} steps.")
@@ -33,26 +79,45 @@ class FinetuneRun:
             journal.note(f"The first {journal.step} steps were taken with verify=false, so nothing is known of them.")
         journal.total_steps = total_steps
         if journal.step:
-            result.notes.append(f"The run went on from step {journal.step}.")
+            self._result.notes.append(f"The run resumed from step {journal.step}.")
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[Start]:
-        """A context around the ranks' work, which writes the journal into the result however that ends."""
-        self._checkpoints.clear_leftovers()
-        for checkpoint in self._start.damaged:
-            self._checkpoints.set_aside(checkpoint, "damaged")
-        try:
-            yield self._start
-        finally:
-            self._write_result()
+    def _begin(self) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self._folder.begin()
+            self._checkpoints.begin(self._config)
 
-    def fail_early(self) -> None:
-        """A check has failed before the first step of this start."""
-        self._result.notes += self._checkpoints.set_aside_unverified(self.journal.last_verified)
+    def _pass_wider_trials(self, referenced: Referenced) -> bool:
+        """Where rounding could hide a fault, check a few steps in wider dtypes. False if that ends the run."""
+        result = self._result
+        if not (self._wider_trials and (self._trial.is_coarse or referenced.is_coarse)):
+            return True
+        run_trials(self._phases, self._wider_trials, result, verifies=True)
+        if not all(check.passed for check in result.checks):
+            result.notes += self._checkpoints.set_aside_unverified(self.journal.last_verified)
+            return False
+        if result.verdict != "pass":
+            return False
+        # The run has passed only once it has ended.
+        result.verdict = "error"
+        return True
 
-    def conclude(self, outcome: Outcome) -> None:
+    def _follow(self, news: object) -> None:
+        """Keep up with the ranks' steps, and now and then save them in case this process is killed."""
+        if isinstance(news, Stepped):
+            self._begin()
+            self.journal.add(news)
+        if self._folder.has_begun and time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
+            self.journal.write_into(self._result)
+            save_unfinished(self._result, self._folder.path)
+            self._saved_at = time.monotonic()
+        if self._on_progress:
+            self._on_progress(news)
+
+    def _conclude(self, outcome: Outcome) -> None:
         """Put the ranks' outcome into the result. Raises what ended the run, unless that was a failed check."""
-        result, self.journal = self._result, outcome.journal
+        result = self._result
+        self.journal = outcome.journal
         result.ranks, result.layers, result.traceback = outcome.ranks, outcome.layers, outcome.traceback
         result.checks += outcome.checks
         result.kernels = outcome.kernels
@@ -82,7 +147,7 @@ class FinetuneRun:
             result.notes.append(f"{len(steps)} of {journal.step} steps were replayed, the last being step {steps[-1]}.")
         is_over = result.succeeded and all(check.passed for check in result.checks)
         if not is_over and (steps := self._checkpoints.steps()):
-            result.notes.append(f"The same command goes on from checkpoints/step-{steps[-1]}.")
+            result.notes.append(f"The same command resumes from checkpoints/step-{steps[-1]}.")
 
     def _data_notes(self) -> list[str]:
         journal, task = self.journal, self._config.task
@@ -90,5 +155,5 @@ class FinetuneRun:
         notes = Position(**journal.position).notes(length)
         notes += Position(**journal.eval_position).notes(length, "evaluation rows")
         if task.steps is None and (epoch := journal.position.get("epoch", 0)) >= (task.epochs or 1):
-            notes.append(f"The epochs had fewer batches than were counted, so the run went on into epoch {epoch + 1}.")
+            notes.append(f"The epochs had fewer batches than were counted, so the run ended in epoch {epoch + 1}.")
         return notes

@@ -4,34 +4,29 @@ from pathlib import Path
 
 from parallelx.checkpoint.damage import refuse_damaged
 from parallelx.checkpoint.files import TRAINING
-from parallelx.checkpoint.identity import CLASSES, TEMPLATE, WEIGHTS, changed_inputs, fingerprints
+from parallelx.checkpoint.identity import CLASSES, TEMPLATE, WEIGHTS, fingerprints
 from parallelx.config.schema import Config
 from parallelx.errors import UserError
-from parallelx.jobs.finetune.folder import (
-    Checkpoints,
-    changed_settings,
-    deciding_settings,
-    describe_changes,
-    read_journal,
-)
+from parallelx.jobs.finetune.folder import Checkpoints, read_journal
 from parallelx.jobs.finetune.journal import Journal, Start
 from parallelx.jobs.handoff import Trial
+from parallelx.jobs.identity import RunIdentity
 from parallelx.jobs.job import Job
 from parallelx.utils import progress
 
 
 def find_start(trial: Trial, config: Config) -> Start:
-    """Raises UserError if the run cannot go on as it began. It writes nothing. `config` is as the user gave it."""
+    """Raises UserError if the run cannot continue as it began. It writes nothing. `config` is as the user gave it."""
     job: Job = trial.job.open()
-    inputs = fingerprints(job.config)
+    identity = RunIdentity.of(config, fingerprints(job.config))
     if checkpoints := Checkpoints(job.folder).newest_first():
         start = _newest_whole(checkpoints)
-        _refuse_changes(changed_inputs(start.journal.inputs, inputs), job.folder)
+        _refuse_changes(identity.changed_inputs(start.journal.identity), job.folder)
     elif config.task.resume:
-        start = _chosen_start(job, config, inputs)
+        start = _chosen_start(job, config, identity)
     else:
         start = Start(Journal({}, 0))
-    start.journal.settings, start.journal.inputs = deciding_settings(config), inputs
+    start.journal.settings, start.journal.inputs = identity.settings, identity.inputs
     return start
 
 
@@ -47,10 +42,10 @@ def _newest_whole(checkpoints: list[Path]) -> Start:
             continue
         journal.note(*(f"{path.name} was passed over. {why}" for path, why in damaged.items()))
         return Start(journal, checkpoint, damaged=list(damaged))
-    raise UserError(f"The run has no whole checkpoint to go on from. {damaged[checkpoints[0]]}")
+    raise UserError(f"The run has no whole checkpoint to resume from. {damaged[checkpoints[0]]}")
 
 
-def _chosen_start(job: Job, config: Config, inputs: dict[str, str]) -> Start:
+def _chosen_start(job: Job, config: Config, identity: RunIdentity) -> Start:
     """The start at `task.resume`, which may be a checkpoint or a run's folder.
 
     The user may change keys here, and with them what they name. Other contents under the same keys are no such choice.
@@ -72,9 +67,9 @@ def _chosen_start(job: Job, config: Config, inputs: dict[str, str]) -> Start:
             "checkpoints/step-N, or start a new run from a saved model with model=FOLDER."
         )
     found = _newest_whole(checkpoints or [given])
-    journal, settings = found.journal, deciding_settings(config)
-    settings["task.resume"] = journal.settings.get("task.resume")
-    keys, changed = changed_settings(journal.settings, settings), changed_inputs(journal.inputs, inputs)
+    journal, saved = found.journal, found.journal.identity
+    keys = [key for key in identity.changed_settings(saved) if key != "task.resume"]
+    changed = identity.changed_inputs(saved)
     if CLASSES in changed:
         raise UserError(
             f"The head in {found.checkpoint} was trained for other classes, or for another order of them. List those "
@@ -88,14 +83,14 @@ def _chosen_start(job: Job, config: Config, inputs: dict[str, str]) -> Start:
     if not any(key.startswith("model.") or key == "adapter.path" for key in keys):
         chosen = {TEMPLATE: "data.chat_template" in keys, WEIGHTS: "seed" in keys and not job.model.pretrained}
         _refuse_changes([name for name in changed if not chosen.get(name)], given)
-    changes = f", with other settings: {describe_changes(journal.settings, settings)}" if keys else ""
-    journal.note(f"The run goes on from {found.checkpoint}{changes}.")
+    changes = f", with other settings: {identity.describe(keys, saved)}" if keys else ""
+    journal.note(f"The run resumes from {found.checkpoint}{changes}.")
     return Start(journal, found.checkpoint, is_chosen=True)
 
 
 def _refuse_changes(changed: list[str], run: Path) -> None:
     if changed:
         raise UserError(
-            f"Since the run in {run} began, there was a change to {' and '.join(changed)}, so it would not go on to "
+            f"Since the run in {run} began, there was a change to {' and '.join(changed)}, so it would not reach "
             "the same losses. Undo that, or start a new run in another hydra.run.dir."
         )

@@ -1,8 +1,8 @@
 """Phase 5: compare what the ranks observed with the reference, in a process that no patch or backend has touched."""
 
 import dataclasses
+import functools
 import shutil
-from pathlib import Path
 
 import torch
 
@@ -14,24 +14,19 @@ from parallelx.jobs.job import Job
 from parallelx.jobs.phases.measurement import Measurement
 from parallelx.jobs.phases.rank import RankReport
 from parallelx.jobs.phases.summary import add_measurements, add_outputs
-from parallelx.jobs.verdict.plain import PlainRunner
+from parallelx.jobs.verdict.plain import ObservedReference, PlainRunner, job_reference
 from parallelx.jobs.verdict.sharding import check_sharding
-from parallelx.jobs.verdict.variants import Reference, plain_runner
 from parallelx.measure import memory
-from parallelx.result import Coverage
 from parallelx.tasks.base import Run
 from parallelx.utils import progress
-from parallelx.verify.compare import Evidence
+from parallelx.verdict.evidence import Evidence
+from parallelx.verdict.judge import Judge, run_judge
+from parallelx.verdict.reference.model import Precision
 from parallelx.verify.locate import ModuleOutput, error_by_module, likeness_at, tracing
 from parallelx.verify.observation import Observation
 from parallelx.verify.pieces import join_recordings
-from parallelx.verify.record import MOST_RECORDED_BYTES, Recording
-from parallelx.verify.replay import Replayer
+from parallelx.verify.record import CUT_SHORT
 from parallelx.verify.replicas import check_replicas
-from parallelx.verify.tolerance import Tolerance, worst_of
-
-# Two copies of a model with fewer parameters than this take no room worth counting.
-_SMALL_MODEL = 2**24
 
 
 def judge(
@@ -40,7 +35,7 @@ def judge(
     job: Job = trial.job.open()
     configure_checking(job.config)
     task, reports = task_of(job.config), [report.open() for report in sealed]
-    ours, judged = reports[0].observation, Judged(notes=reports[0].notes)
+    actual, judged = reports[0].observation, Judged(notes=reports[0].notes)
     compilations = [report.compilation for report in reports if report.compilation]
     # Even with verify=false: a time that was not the compiled code's must not be shown as one.
     compiled = [check_compiled(compilations)] if compilations else []
@@ -52,89 +47,62 @@ def judge(
         return judged
 
     progress.report("comparing")
-    reference: Reference = referenced.reference.open()
+    observed: ObservedReference = referenced.reference.open()
     recordings = [report.recording for report in reports if report.recording]
-    evidence = evidence_of(trial, job, reference, ours, recordings, job.scratch / "ours" / trial.label)
-    judged.checks = task.check(job, evidence)
-    if not judged.checks:
-        raise RuntimeError(f"{type(task).__name__}.check made no check, so nothing was proved.")
-    judged.checks += [worst_of(evidence.replayer.routing)] if evidence.replayer.routing else []
-    judged.layers, judged.coverage = evidence.layers, evidence.coverage
-    judged.is_coarse = evidence.replayer.has_relu_flips
+    # Samples can be drawn again only on the kind of device that drew them.
+    sampling = dataclasses.replace(trial.budget, device=job.device_type) if job.config.task.sample else trial.budget
+    plain_runner, traces = functools.partial(PlainRunner, job, Precision(), sampling), join_recordings(recordings)
+
+    def check_task(judge: Judge) -> None:
+        judge.replayer.has_relu_flips, judge.replayer.never_ran = observed.has_relu_flips, observed.never_ran
+        evidence = Evidence(actual, observed.plain, observed.truth, observed.noise_run, plain_runner, judge, traces)
+        if not (checks := task.check(job, evidence)):
+            raise RuntimeError(f"{type(task).__name__}.check made no check, so nothing was proved.")
+        judge.findings.comparisons[:0] = checks
+        judge.findings.comparisons += judge.replayer.take_routing()
+        if trial.is_measured and (tolerance := job.config.compile.closeness):
+            judge.findings.add(check_closeness(job, evidence, tolerance))
+
+    folder = job.scratch / "ours" / trial.label
+    findings = run_judge(job_reference(job, trial.budget, folder, is_narrowed=observed.is_narrowed), check_task)
+    if findings.undecided:
+        raise findings.undecided
+    judged.checks, judged.layers, judged.coverage = findings.checks, findings.layers, findings.coverage
+    judged.is_coarse = findings.has_relu_flips
     if trial.is_measured:
-        judged.notes += evidence.notes + evidence.coverage.notes()
+        judged.notes += findings.notes + findings.coverage.notes()
+        if any(recording.is_cut_short for recording in recordings):
+            judged.notes.append(CUT_SHORT)
     if len(reports) > 1:
         judged.checks.append(check_replicas([report.observation for report in reports], job.config.parallel.tensor))
         judged.checks.append(check_sharding(job, job.model.meta_model(), [report.holdings for report in reports]))
-    if trial.is_measured and (tolerance := job.config.compile.closeness):
-        judged.checks.append(check_closeness(job, evidence, tolerance))
     # Each of an engine's own checks stands for the rank on which it went worst.
     own = zip(*(report.checks for report in reports), strict=True)
     judged.checks += [min(checks, key=lambda check: check.passed) for checks in own]
     judged.checks += compiled
-    judged.unlocated = [check.name for check in judged.checks if not check.passed and check.where in evidence.truth]
-    folders = [job.scratch / "ours", *(each.folder for each in reference.observations.values() if each.folder)]
+    runs = (observed.plain, observed.truth, observed.noise_run)
+    folders = {job.scratch / "ours", *(run.folder for run in runs if run.folder)}
     judged.temporary_bytes = sum(path.stat().st_size for folder in folders for path in folder.rglob("*"))
-    judged.peak_bytes = max(reference.peak_bytes, memory.peak_bytes(torch.device(trial.budget.device)))
+    judged.peak_bytes = max(observed.peak_bytes, memory.peak_bytes(torch.device(trial.budget.device)))
     # The next trial needs the room.
-    shutil.rmtree(job.scratch / "ours" / trial.label, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
     return judged
-
-
-def evidence_of(
-    trial: Trial, job: Job, reference: Reference, ours: Observation, recordings: list[Recording], folder: Path
-) -> Evidence:
-    """Put what the ranks observed beside the reference, ready for replays, whose own files go to `folder`."""
-    variants, observations = reference.variants, reference.observations
-    # Samples can be drawn again only on the kind of device that drew them.
-    sampling = dataclasses.replace(trial.budget, device=job.device_type) if job.config.task.sample else trial.budget
-
-    def build(is_truth: bool) -> PlainRunner:
-        return plain_runner(job, variants.truth if is_truth else variants.noise_run, trial.budget, is_truth=is_truth)
-
-    replayer = Replayer(
-        build,
-        Tolerance.of(job.rounding),
-        join_recordings(recordings),
-        folder,
-        ranks=job.config.parallel.fault_factors,
-        keeps_models=not trial.budget.is_streamed and (job.trains or job.parameters < _SMALL_MODEL),
-        rounding=job.rounding if job.trains else None,
-        has_relu_flips=reference.has_relu_flips,
-    )
-    evidence = Evidence(
-        ours,
-        plain=observations[variants.plain],
-        truth=observations[variants.truth],
-        noise_run=observations[variants.noise_run],
-        dtype=job.rounding,
-        plain_runner=lambda: plain_runner(job, variants.plain, sampling),
-        replayer=replayer,
-        coverage=Coverage(never_ran=reference.never_ran),
-    )
-    if any(recording.is_cut_short for recording in recordings):
-        evidence.notes.append(
-            f"A rank records at most {MOST_RECORDED_BYTES / 2**30:g} GiB, so the later modules were replayed together. "
-            "A smaller batch has each one judged on its own."
-        )
-    return evidence
 
 
 def locate(trial: Trial, referenced: Referenced, traces: list[Sealed[list[ModuleOutput]]]) -> Located:
     job: Job = trial.job.open()
     configure_checking(job.config)
-    variants, calls = referenced.reference.open().variants, []
-    for variant in (variants.truth, variants.noise_run):
-        runner = plain_runner(job, variant, trial.budget)
-        with tracing(runner.model, lambda _: True, job.plan) as trace:
-            task_of(job.config).retrace(
-                Run(job, runner, Observation(None), is_reference=True, reference_values=referenced.reference_values)
-            )
-        calls.append(trace)
-        del runner
-    ours = [call for trace in traces for call in trace.open()]
-    layers = error_by_module(ours, calls[0], calls[1], Tolerance.of(job.rounding))
+    observed: ObservedReference = referenced.reference.open()
+    reference = job_reference(job, trial.budget, job.scratch, is_narrowed=observed.is_narrowed)
+
+    def trace(is_truth: bool) -> list[ModuleOutput]:
+        runner = PlainRunner(job, reference.precision(is_truth), trial.budget)
+        run = Run(job, runner, Observation(None), is_reference=True, reference_values=referenced.reference_values)
+        with tracing(runner.model, lambda _: True, job.plan) as outputs:
+            task_of(job.config).retrace(run)
+        return outputs
+
+    actual, truth = [output for rank in traces for output in rank.open()], trace(is_truth=True)
+    layers = error_by_module(actual, truth, trace(is_truth=False), reference.tolerance)
     first = next((layer for layer in layers if (layer.error or 0) > (layer.limit or 0)), None)
-    return Located(
-        layers, first, likeness_at(first.name, ours, calls[0], job.config.parallel.fault_factors) if first else None
-    )
+    return Located(layers, first, likeness_at(first.name, actual, truth, reference.factors) if first else None)

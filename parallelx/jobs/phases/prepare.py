@@ -92,7 +92,8 @@ def _modules_needed(job: Job) -> list[str]:
     config = job.config
     modules = backend_of(config).modules() + task_of(config).modules() + modules_to_preload(config)
     if config.has_adapter:
-        modules.append("peft")
+        # peft imports the last two only when it makes an adapter. A module that is missing is skipped.
+        modules += ["peft", "peft.tuners.lora.bnb", "peft.utils.transformers_weight_conversion"]
     if not config.model.trust_remote_code:
         modules.append(job.model.model_class.__module__)
     return modules

@@ -56,7 +56,8 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
 
     progress.report(f"running {job.config.task.name} in {job.config.dtype}")
     observation = Observation(job.scratch / "ours" / trial.label if rank.rank == 0 else None)
-    run, rows = Run(job, engine, observation, is_reference=False), [0]
+    run = Run(job, engine, observation, is_reference=False)
+    rows = [0]
     if referenced:
         path = job.scratch / "ours" / trial.label / f"rank{rank.rank}"
         run.reference_values = referenced.reference_values
@@ -68,10 +69,10 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
     task.finish(run)
     if compiler:
         compiler.end_checked_run()
-    parameters, moments = engine.held_parameters(), engine.held_moments()
-    holdings = Holdings(sum(map(torch.numel, parameters)), sum(map(torch.numel, moments)), max(rows))
+    holdings = holdings_of(engine, rows)
 
-    measurement, trace = Measurement(), None
+    measurement = Measurement()
+    trace = None
     if trial.is_measured:
         progress.report("timing")
         if job.config.measure.repeats and not task.exact:
@@ -111,13 +112,19 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
     return Sealed(report)
 
 
+def holdings_of(engine: Engine, rows: list[int]) -> Holdings:
+    """`rows` has the number of rows in each call of the model."""
+    parameters, state = (sum(map(torch.numel, held)) for held in (engine.held_parameters(), engine.held_moments()))
+    return Holdings(parameters, state, max(rows))
+
+
 def kernels_of(mesh: Mesh) -> dict[str, str]:
-    return {str(kind): name for kind, name in sorted(mesh.products.chosen.items())}
+    return {str(kind): name for kind, name in sorted(mesh.matmul.chosen.items())}
 
 
 def usage_of(engine: Engine, mesh: Mesh, peak_bytes: int) -> RankUsage:
-    parameters, moments = _bytes(engine.held_parameters()), _bytes(engine.held_moments())
-    usage = RankUsage(mesh.world.rank, str(mesh.device), parameters, peak_bytes, moments)
+    parameters, state = _bytes(engine.held_parameters()), _bytes(engine.held_moments())
+    usage = RankUsage(mesh.world.rank, str(mesh.device), parameters, peak_bytes, state)
     usage.device_name, usage.transport = device_name(mesh.device), engine.transport(mesh)
     return usage
 

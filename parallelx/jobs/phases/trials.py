@@ -143,5 +143,5 @@ def _work(job: Job) -> str:
 
 
 def _named_stamps(folder: Path | None) -> list[tuple[str, int, int]]:
-    files = sorted(folder.iterdir()) if folder else []
-    return [(file.name, *stamp) for file in files for stamp in stamps([file])]
+    files = stamps(folder.iterdir()) if folder else {}
+    return [(Path(path).name, *stamp) for path, stamp in files.items()]

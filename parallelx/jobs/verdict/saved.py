@@ -17,14 +17,12 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, GenerationConfig
 
-from parallelx.checkpoint.files import MODEL, OPTIMIZER, read_training_state
-from parallelx.checkpoint.shards import open_tensors
 from parallelx.data.batch import Batch, ModelInputs, place
 from parallelx.errors import first_line
 from parallelx.jobs.job import Job, NamedTensors
 from parallelx.models import lora
 from parallelx.models.calls import without_cache
-from parallelx.models.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from parallelx.models.hub import ADAPTER_CONFIG
 from parallelx.models.kernels import Target, kernel_options
 from parallelx.models.spec import ModelSpec
 from parallelx.models.structure import aliases, assign, lookup, owner, stored_buffers
@@ -245,22 +243,3 @@ def _wrong_tensors(model: Any, expected: ExpectedModel) -> list[str]:
     wrong = [name for name, checksum in expected.checksums.items() if actual.get(name) != checksum]
     # A parameter too many is a tie that has come apart.
     return wrong + [name for name in lora.used_parameters(model) if name not in expected.checksums]
-
-
-def check_restored(source: Path, again: Path) -> Check:
-    """Compare a checkpoint, bit for bit, with what the ranks saved `again` after loading it.
-
-    In 16 bits, the loss curve is too noisy to show a bad restore.
-    """
-    counters, copied = (read_training_state(folder, "counters")["counters"] for folder in (source, again))
-    wrong = [f"step.{name}" for name in counters if counters[name] != copied.get(name)]
-    for part in (MODEL, ADAPTER_WEIGHTS, OPTIMIZER):
-        stored, copy = (open_tensors(folder, part) for folder in (source, again))
-        wrong += [key for key in stored.shapes if key not in copy or not _same_bits(copy.read(key), stored.read(key))]
-    return Check("restored state", not wrong, len(wrong), 0, next(iter(wrong), None))
-
-
-def _same_bits(actual: torch.Tensor, expected: torch.Tensor) -> bool:
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        return False
-    return torch.equal(actual.contiguous().view(-1).view(torch.uint8), expected.view(-1).view(torch.uint8))

@@ -23,7 +23,7 @@ class Holdings:
     """How many numbers one rank holds, counted on the live model after any patch."""
 
     parameters: int
-    optimizer_moments: int
+    optimizer_state: int
     # The most rows in any call of the model.
     rows: int
 
@@ -49,12 +49,12 @@ def check_sharding(job: Job, meta_model: nn.Module, holdings: list[Holdings]) ->
     )
     check = verdict_on("sharding", holdings[rank].parameters / whole, allowed[rank] / whole, f"rank {rank}")
     check.detail = f"rank {rank} holds {holdings[rank].parameters / whole:.0%} of the parameters"
-    if check.passed and (trouble := _data_axis_trouble(job, holdings, allowed)):
-        return Check("sharding", False, None, None, f"the data axis of {layout.name}", trouble)
+    if check.passed and (problem := _data_axis_problem(job, holdings, allowed)):
+        return Check("sharding", False, None, None, f"the data axis of {layout.name}", problem)
     return check
 
 
-def _data_axis_trouble(job: Job, holdings: list[Holdings], allowed: list[float]) -> str | None:
+def _data_axis_problem(job: Job, holdings: list[Holdings], allowed: list[float]) -> str | None:
     layout, workload = job.config.parallel, job.workload
     rows = max(map(batch_rows, filter(None, [*workload.batches, workload.prompts])))
     if (most := max(held.rows for held in holdings)) > math.ceil(rows / layout.data):
@@ -62,16 +62,16 @@ def _data_axis_trouble(job: Job, holdings: list[Holdings], allowed: list[float])
     if job.optimizer.func is not torch.optim.AdamW or job.optimizer.keywords.get("amsgrad"):
         # How much state another optimizer needs is not known.
         return None
-    moments = sum(held.optimizer_moments for held in holdings)
+    moments = sum(held.optimizer_state for held in holdings)
     # AdamW has two moments for each parameter. A tenth more allows for padding.
-    if layout.zero and moments > 2 * 1.1 * sum(allowed) / _moment_shards(job):
+    if layout.zero and moments > 2 * 1.1 * sum(allowed) / _state_shards(job):
         return "the optimizer's state is not sharded"
     if layout.zero and job.trains and not moments:
         return "the engine shows no optimizer state, so it cannot be seen to be sharded"
     return None
 
 
-def _moment_shards(job: Job) -> int:
+def _state_shards(job: Job) -> int:
     """Over at least how many ranks ZeRO divides the moments of the parameters that one rank holds."""
     layout = job.config.parallel
     # ZeRO 3 has divided the parameters already, and ZeRO 1 leaves the experts' moments whole.

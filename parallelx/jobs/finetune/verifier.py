@@ -1,0 +1,208 @@
+"""Decides which steps of a run are recorded, has them judged, and ends the run where they prove too little."""
+
+import contextlib
+import dataclasses
+import math
+import shutil
+import time
+from pathlib import Path
+
+from parallelx.backends.base import ResumableEngine
+from parallelx.data.batch import ModelInputs
+from parallelx.jobs.finetune import judging
+from parallelx.jobs.finetune.first_rank import ORDERLY, FirstRank
+from parallelx.jobs.finetune.journal import Journal, is_due
+from parallelx.jobs.job import Job
+from parallelx.jobs.phases.rank import holdings_of, recorder_for
+from parallelx.jobs.verdict.sharding import counting_rows
+from parallelx.parallel.mesh import Mesh
+from parallelx.result import Check, Stepped, Verification
+from parallelx.tasks.finetune import FIRST_STEPS
+from parallelx.tasks.steps import RecordedSteps, StepRecorder, StepResult, check_checkpoint, checksums_in, update_rule
+from parallelx.utils import progress
+from parallelx.verdict.findings import Findings
+from parallelx.verdict.record.step import EVALUATION_LOSS, copy_inputs
+from parallelx.verify.history import Schedule
+from parallelx.verify.observation import Observation
+from parallelx.verify.replicas import recording_blocks
+
+# The keys that a resumed run may change, and that decide how the ranks compute.
+_SETUP = {"parallel", "patch", "tf32"}
+
+
+class RunEnded(Exception):
+    """The run must neither continue nor be saved: a check has failed, or the loss is not finite."""
+
+
+class Window:
+    """Takes and records a few consecutive steps on one rank. All ranks do so together, with dropout off."""
+
+    def __init__(self, job: Job, engine: ResumableEngine, mesh: Mesh, steps: range, restored: Check | None) -> None:
+        self._job, self._engine, self._mesh = job, engine, mesh
+        self.folder, self.opened = job.scratch / "window", time.perf_counter()
+        rule = update_rule(job)
+        schedule = Schedule(steps, tuple(steps), may_rebuild=rule.is_adam, may_sample=rule.is_elementwise)
+        self.recorded = RecordedSteps(schedule, engine.loss_scale, restored)
+        self._observation = Observation(self.folder if mesh.world.rank == 0 else None)
+        self._modules = recorder_for(job, engine, mesh, None, self.folder / f"rank{mesh.world.rank}")
+        self._recorder = StepRecorder(job, engine, self._observation, self._modules, self.recorded)
+        self._rows = [0]
+
+    @property
+    def steps(self) -> range:
+        return self.recorded.schedule.steps
+
+    def train_step(self, step: int, batch: ModelInputs) -> StepResult:
+        if step == self.steps[0]:
+            self._record_dropout(batch)
+        with counting_rows(self._engine.model, self._rows):
+            return self._recorder.train_step(step, batch)
+
+    def finish(self, *, shares_a_disk: bool) -> list[judging.RankWindow]:
+        """End the window at the step that it has come to. Rank 0 gets every rank's record."""
+        steps = range(self.steps[0], max(self.recorded.batches) + 1)
+        self.recorded.schedule = dataclasses.replace(self.recorded.schedule, steps=steps, replayed=tuple(steps))
+        self._recorder.finish()
+        # Evaluation mode matters to the evaluation losses, and to the user of the saved model.
+        has_evaluation = self._job.config.data.has_evaluation
+        if has_evaluation or steps[-1] >= self._job.workload.total_steps:
+            self._recorder.record_evaluation()
+        if has_evaluation:
+            batch = copy_inputs(self.recorded.batches[steps[-1]])
+            with self._modules.watching(EVALUATION_LOSS, modules=False):
+                self._observation.values[EVALUATION_LOSS] = self._engine.loss(batch)
+        world, recording = self._mesh.world, self._modules.recording
+        if world.rank and not shares_a_disk:
+            recording.file.take_along()
+        own = judging.RankWindow(self.folder, self._observation, recording, holdings_of(self._engine, self._rows))
+        # Rank 0's record is large, and it alone needs that.
+        return [own, *world.gather_objects(own if world.rank else None)[1:]]
+
+    def _record_dropout(self, batch: ModelInputs) -> None:
+        """Record each block's output with dropout and without, to show that the tensor ranks draw the same masks."""
+        engine = self._engine
+        if self._mesh.tensor.size == 1 or not (self._job.config.task.dropout and engine.has_dropout):
+            return
+        for is_on in (True, False):
+            engine.switch_dropout(on=is_on)
+            with recording_blocks(engine.model, self._observation, with_dropout=is_on):
+                engine.forward(copy_inputs(batch), gather=False)
+
+
+class Verifier:
+    """With `verify=false` it opens no window, and only ends a run whose loss is not finite."""
+
+    def __init__(
+        self, job: Job, engine: ResumableEngine, mesh: Mesh, first: FirstRank, journal: Journal, *, shares_a_disk: bool
+    ) -> None:
+        self._job, self._engine, self._mesh, self._first, self._journal = job, engine, mesh, first, journal
+        self._shares_a_disk = shares_a_disk
+        self._setup = job.config.model_dump(mode="json", include=_SETUP) | {"device": job.device_type}
+        self.is_enabled = job.config.verify
+        self.window: Window | None = None
+        # Those of the last window.
+        self.findings = Findings()
+        # The check of the checkpoint that was loaded, until a step from it has been verified.
+        self.restored: Check | None = None
+        # The last window's step overflowed in float16 and was skipped, so the next is verified in its place.
+        self._is_overdue = False
+
+    def check_resumed(self, checkpoint: Path) -> None:
+        if self.is_enabled:
+            self.restored = check_checkpoint(self._engine, checkpoint)
+
+    def is_due(self, step: int) -> bool:
+        interval, total = self._job.config.task.verify_every, self._journal.total_steps
+        return step <= FIRST_STEPS or step == total or self._is_overdue or is_due(step, interval)
+
+    @property
+    def has_proved_the_end(self) -> bool:
+        journal = self._journal
+        return journal.last_verified >= journal.total_steps and journal.proved_setup == self._setup
+
+    def before_step(self, step: int) -> None:
+        if self.is_enabled and not self.window and (self.is_due(step) or self.restored):
+            self.open_window(step)
+
+    def after_step(self, report: Stepped) -> None:
+        """If a window ends with this step, put its verification into `report`."""
+        step = report.step.step
+        if not self.window or step < self.window.steps[-1]:
+            return
+        is_skipped = not math.isfinite(report.step.grad_norm or 0)
+        self._is_overdue = is_skipped and FIRST_STEPS < step < self._journal.total_steps
+        if self._is_overdue:
+            self._drop_window()
+        else:
+            report.verification = self.close_window()
+            self.stop_unless_proved(report.verification)
+
+    def open_window(self, step: int) -> None:
+        """Start recording at `step`. The first steps share one window, which ends early at a save."""
+        last = step
+        while last < min(FIRST_STEPS, self._journal.total_steps) and not is_due(last, self._job.config.task.save_every):
+            last += 1
+        self.window = Window(self._job, self._engine, self._mesh, range(step, last + 1), self.restored)
+
+    def close_window(self) -> Verification:
+        window, journal = self.window, self._journal
+        assert window is not None
+        ranks = window.finish(shares_a_disk=self._shares_a_disk)
+        progress.report(f"verifying step {window.steps[-1]}")
+        try:
+            self.findings = findings = self._first.judge(judging.judge_window, ranks)
+        finally:
+            self._drop_window()
+        self.restored = None
+        if window.steps[-1] <= journal.total_steps:
+            journal.checksums = window.recorded.checksums
+        if not journal.verifications:
+            journal.coverage = findings.coverage
+        journal.note(*findings.notes)
+        checks = findings.checks
+        if findings.undecided and findings.passed:
+            checks = [dataclasses.replace(check, decided=False) for check in checks]
+        return Verification(list(window.steps), checks, time.perf_counter() - window.opened)
+
+    def stop_unless_proved(self, verification: Verification) -> None:
+        """Stop after a failure, and unless this setup has passed a verification that was not too noisy to decide."""
+        journal = self._journal
+        if not verification.passed:
+            raise RunEnded
+        if verification.decided:
+            journal.proved_setup = self._setup
+            return
+        noisy = next((check.name for check in verification.checks if not check.decided), "numbers")
+        why = self.findings.undecided or f"The plain model's own {noisy} are too noisy at this dtype. Use a wider one."
+        reason = f"Nothing could be proved of step {verification.steps[-1]}. {why}"
+        if journal.proved_setup == self._setup:
+            journal.note(reason)
+        elif journal.last_verified:
+            raise RunEnded(f"{reason} The earlier steps were proved under another layout, patch or device.")
+        else:
+            raise RunEnded(reason)
+
+    def stop_at_non_finite_step(self, report: Stepped) -> None:
+        """End the run. The judge tells a fault from a run that has diverged, if the step is in a window."""
+        self.findings = Findings()
+        if self.window:
+            with contextlib.suppress(*ORDERLY):
+                report.verification = self.close_window()
+        what = "gradient" if math.isfinite(report.step.loss or 0) else "loss"
+        raise RunEnded(f"The {what} of step {report.step.step} is not finite. {self.findings.undecided or ''}".strip())
+
+    def note_checksums(self) -> None:
+        """Take the loaded weights for the last step's, where its checkpoint has no checksums from a verification."""
+        if self.is_enabled and not self._journal.checksums:
+            self._journal.checksums = checksums_in(self._engine)
+
+    def check_export(self) -> list[Check]:
+        return self._first.judge(judging.judge_saved, self._journal.checksums).checks if self.is_enabled else []
+
+    def _drop_window(self) -> None:
+        assert self.window is not None
+        folder, self.window = self.window.folder, None
+        # No rank writes the next window's files until these are gone.
+        self._mesh.world.barrier()
+        shutil.rmtree(folder, ignore_errors=True)
+        self._mesh.world.barrier()

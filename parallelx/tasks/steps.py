@@ -1,0 +1,172 @@
+"""The verified steps of `train` and `finetune`: how the ranks take and record them, and how the judge gets them."""
+
+import contextlib
+import functools
+import itertools
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from parallelx.backends.base import Engine
+from parallelx.checkpoint.restored import check_restored
+from parallelx.data.batch import ModelInputs
+from parallelx.jobs.job import Job, NamedTensors, Runner
+from parallelx.jobs.verdict.saved import Checksums, checksums_of
+from parallelx.result import Check
+from parallelx.tasks.forward import record_forward
+from parallelx.verdict.judge import Judge
+from parallelx.verdict.record.step import FORWARD, LOSS, NORM, TRAINED, copy_inputs, section_of
+from parallelx.verdict.reference.model import Mode
+from parallelx.verdict.reference.reference import StepWeights
+from parallelx.verdict.training import FreeRun, TrainingRecord, judge_training
+from parallelx.verdict.trajectory import UpdateRule
+from parallelx.verify.history import History, Schedule
+from parallelx.verify.observation import Observation
+from parallelx.verify.pieces import MicroBatchTrace
+from parallelx.verify.record import Recorder
+
+STEPS = "recorded steps"
+
+
+class StepResult(NamedTuple):
+    loss: float
+    grad_norm: float
+    # Without the time that it took to record the gradients.
+    seconds: float
+
+
+@dataclass
+class RecordedSteps:
+    """What the judge needs beside the tensors. It is the value `STEPS` of rank 0's observation."""
+
+    schedule: Schedule
+    loss_scale: float
+    # The check of the checkpoint that the ranks have just loaded, if they have.
+    restored: Check | None = None
+    # Those of the replayed steps, which no model has seen.
+    batches: dict[int, ModelInputs] = field(default_factory=dict)
+    # Those of the weights and buffers after the last step, which a saved model must have.
+    checksums: Checksums = field(default_factory=dict)
+
+
+class StepRecorder:
+    """Takes consecutive steps on one rank, and records them in `observation`. All ranks do so together."""
+
+    def __init__(
+        self, job: Job, engine: Engine, observation: Observation, recorder: Recorder, steps: RecordedSteps
+    ) -> None:
+        self._job, self._engine, self._observation, self._recorder = job, engine, observation, recorder
+        self._history = history_of(job, observation, steps.schedule)
+        self._results: list[StepResult] = []
+        self.steps = steps
+        if observation.folder:
+            observation.values[STEPS] = steps
+
+    def train_step(self, step: int, batch: ModelInputs) -> StepResult:
+        """The model may write into its inputs, so each of its calls gets a copy of `batch`."""
+        engine, schedule = self._engine, self.steps.schedule
+        is_first = step == schedule.steps[0]
+        if is_first:
+            if step > 1:
+                self._record_state(step - 1)
+            with self._recorder.watching(FORWARD, modules=False):
+                record_forward(engine, self._observation, copy_inputs(batch))
+        with contextlib.ExitStack() as watching:
+            if step in schedule.replayed:
+                self.steps.batches[step] = batch
+                watching.enter_context(self._recorder.watching(section_of(step), modules=is_first, gradients=True))
+            result = timed_step(engine, batch, functools.partial(self._history.record_gradients, step))
+        self._record_state(step)
+        self._results.append(result)
+        return result
+
+    def finish(self) -> None:
+        """End the record, and tie it to the weights that the last step has left."""
+        record_results(self._observation, self._results)
+        if self._job.config.saves_model:
+            self.steps.checksums = checksums_in(self._engine)
+
+    def record_evaluation(self) -> None:
+        """Run the last batch in evaluation mode. An engine may compute with other weights than those it reports."""
+        batch = self.steps.batches[max(self.steps.batches)]
+        self._engine.set_training(False)
+        with self._recorder.watching(TRAINED, modules=False):
+            record_forward(self._engine, self._observation, copy_inputs(batch), logits_as=TRAINED)
+
+    def _record_state(self, step: int) -> None:
+        self._history.record_weights(step, self._engine.weights())
+        if optimizer := self._engine.saved_optimizer():
+            self._history.record_optimizer(step, optimizer)
+
+
+def judge_steps(
+    judge: Judge,
+    job: Job,
+    observation: Observation,
+    traces: Mapping[str, list[MicroBatchTrace]],
+    free_run: FreeRun | None = None,
+) -> StepWeights | None:
+    """Judge what rank 0's `StepRecorder` recorded. Returns the last weights, if the updates to them were right."""
+    steps: RecordedSteps = observation.values[STEPS]
+    if steps.restored:
+        judge.findings.add(steps.restored, steps.schedule.steps[0])
+    history, mode = history_of(job, observation, steps.schedule), Mode(autocast=job.autocast)
+    record = TrainingRecord(observation, history, steps.batches, traces, update_rule(job), mode, steps.loss_scale)
+    trajectory = judge_training(judge, record, free_run)
+    return trajectory.after(record.steps[-1]) if judge.findings.has_passed("weights") else None
+
+
+def timed_step(runner: Runner, batch: ModelInputs, inspect: Callable[[NamedTensors], None] | None = None) -> StepResult:
+    """Take a step on a copy of `batch`. `inspect` gets the gradients."""
+    inputs, inspecting = copy_inputs(batch), 0.0
+
+    def inspect_untimed(gradients: NamedTensors) -> None:
+        nonlocal inspecting
+        assert inspect is not None
+        began = time.perf_counter()
+        inspect(gradients)
+        inspecting = time.perf_counter() - began
+
+    start = time.perf_counter()
+    loss, grad_norm = runner.train_step(inputs, inspect_untimed if inspect else None)
+    return StepResult(loss, grad_norm, time.perf_counter() - start - inspecting)
+
+
+def record_results(observation: Observation, results: list[StepResult]) -> None:
+    """Keep each step's numbers, and compare the losses and norms between the ranks."""
+    observation.values[LOSS] = [result.loss for result in results]
+    observation.values[NORM] = [result.grad_norm for result in results]
+    observation.values["seconds"] = [result.seconds for result in results]
+    for name in (LOSS, NORM):
+        observation.record(name, torch.tensor(observation.values[name]), store=False)
+
+
+def check_checkpoint(engine: Engine, checkpoint: Path) -> Check | None:
+    """Whether the ranks hold what they have just loaded or saved. None if the engine saves no training state."""
+    optimizer = engine.saved_optimizer()
+    return check_restored(checkpoint, optimizer) if optimizer else None
+
+
+def checksums_in(engine: Engine) -> Checksums:
+    return checksums_of(itertools.chain(engine.weights(), engine.buffers()))
+
+
+def update_rule(job: Job) -> UpdateRule:
+    optimizer = job.optimizer
+    return UpdateRule(optimizer.func, optimizer.keywords, job.config.task.clip, job.learning_rates)
+
+
+def history_of(job: Job, observation: Observation, schedule: Schedule) -> History:
+    return History(
+        observation,
+        schedule,
+        job.trained_dtype,
+        job.is_coarse,
+        keeps_first_gradients=job.config.save_tensors or bool(job.config.compile.closeness),
+        frozen=job.frozen,
+        has_narrow_weights=job.weight_dtype != job.trained_dtype,
+    )
