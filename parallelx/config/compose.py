@@ -142,7 +142,8 @@ def _checked(text: str, search: list[str], problems: list[str], *, sweep: bool) 
         if not sweep:
             problems.append(f"{text} gives several values. Add -m to run them all, or quote it: '{key}=\"a, b\"'.")
         if not values:
-            problems += [f"{text} matches nothing."] * override.is_discrete_sweep()
+            if override.is_discrete_sweep():
+                problems.append(f"{text} matches nothing.")
             return None
         first = f"{text.partition('=')[0]}={values[0]}"
     else:
@@ -165,8 +166,10 @@ def _fix(group: str, value: str, options: list[str]) -> str:
     if group == "parallel" and re.search(r"\d", value):
         # The closest name would be another algorithm.
         return "Join dp or fsdp, cp, ep, tp and pp with their sizes, each once, as in fsdp2_tp2, dp4_zero1 or tp2_sp."
-    hub = " For any other model, give its hub id or its folder: model=ORG/NAME, model=./folder." * (group == "model")
-    return suggest(value, options, group + "={}") + hub
+    suggestion = suggest(value, options, group + "={}")
+    if group == "model":
+        suggestion += " For any other model, give its hub id or its folder: model=ORG/NAME, model=./folder."
+    return suggestion
 
 
 @contextlib.contextmanager

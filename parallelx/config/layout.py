@@ -36,7 +36,7 @@ class Layout(Section):
     replicas: Size = 1
     """Under ZeRO 2 or 3, this many groups of data ranks each hold all shards (HSDP)."""
     microbatches: Size | None = None
-    """The pieces in which a pipeline runs a batch. The default in training is 4 for each rank."""
+    """The micro-batches in which a pipeline runs a batch. The default in training is 4 for each rank."""
     schedule: Schedule = "1f1b"
     """The pipeline's schedule. `interleaved` and `zbv` put two stages on each rank."""
     stage_layers: list[Count] | None = None
@@ -63,7 +63,9 @@ class Layout(Section):
         keys = {axis.label: axis.name for axis in AXES} | {"fsdp": "data", "zero": "zero", "replicas": "replicas"}
         words = [] if name == "single" else name.split("_")
         parts = [re.fullmatch(rf"({'|'.join(keys)})(\d+)", word) for word in words]
-        values = {keys[part[1]]: int(part[2]) for part in parts if part} | ({"sequence": True} if "sp" in words else {})
+        values = {keys[part[1]]: int(part[2]) for part in parts if part}
+        if "sp" in words:
+            values["sequence"] = True
         if len(values) < len(parts):
             raise UserError(f"{name!r} is not a layout. Join axes, each once, as in 'dp2_tp2_pp2', or pass a Layout.")
         if "fsdp" in name and values.get("zero", 3) < 2:
@@ -126,7 +128,9 @@ class Layout(Section):
                 "parallel.sequence divides the sequence among tensor ranks. Set parallel.tensor, or parallel.context."
             )
         if self.shards % self.expert and not self.replicas_trouble:
-            ranks = f"{self.shards} data and context ranks{' of a replica' * (self.replicas > 1)}"
+            ranks = f"{self.shards} data and context ranks"
+            if self.replicas > 1:
+                ranks += " of a replica"
             return f"parallel.expert={self.expert} does not divide the {ranks}. Make parallel.data a multiple of it."
         return self.replicas_trouble
 
@@ -148,10 +152,11 @@ class Layout(Section):
     def name(self) -> str:
         """A short label such as `dp2_tp2`."""
         parts = {axis.name: f"{axis.label}{size}" for axis in AXES if (size := getattr(self, axis.name)) > 1}
+        replicas = f"_replicas{self.replicas}" if self.replicas > 1 else ""
         if self.zero == 3 and "data" in parts:
-            parts["data"] = f"fsdp{self.data}" + (f"_replicas{self.replicas}" if self.replicas > 1 else "")
+            parts["data"] = f"fsdp{self.data}{replicas}"
         elif self.zero and (sharded := next((name for name in ("data", "context") if name in parts), None)):
-            parts[sharded] += f"_zero{self.zero}" + (f"_replicas{self.replicas}" if self.replicas > 1 else "")
+            parts[sharded] += f"_zero{self.zero}{replicas}"
         elif self.data == self._least_data:
             parts.pop("data", None)
         if self.sequence and "tensor" in parts:

@@ -33,7 +33,8 @@ def offer_presets(overrides: list[str], config_dir: Path | None) -> None:
         group, name = _stored.pop()
         ConfigStore.instance().repo[group].pop(f"{name}.yaml", None)
     files = [path for root in filter(None, [CONF, config_dir]) for path in sorted(root.glob("*/*.y*ml"))]
-    waiting, seen = [" ".join(overrides)], set[str]()
+    waiting = [" ".join(overrides)]
+    seen: set[str] = set()
     while waiting:
         words = set(_WORD.findall(text := waiting.pop())) - seen
         seen |= words
@@ -41,9 +42,9 @@ def offer_presets(overrides: list[str], config_dir: Path | None) -> None:
         for word in words - {path.stem for path in files if path.parent.name == "parallel"}:
             with contextlib.suppress(UserError):
                 _store("parallel", word, Layout.from_name(word).model_dump(exclude_unset=True))
-        for path in (path for path in files if path.stem in words and path.parent.name in text):
-            # A preset may name others, in its own group or in any.
-            waiting.append(f"{path.parent.name} {_read(path)}")
+        named = [path for path in files if path.stem in words and path.parent.name in text]
+        # A preset may name others, in its own group or in any.
+        waiting += [f"{path.parent.name} {_read(path)}" for path in named]
 
 
 def _read(path: Path) -> str:
@@ -58,8 +59,8 @@ def _read(path: Path) -> str:
         raise ConfigError([f"{path} cannot be read ({first_line(error)}). Save it as YAML in UTF-8."]) from error
     if not OmegaConf.is_dict(node):
         raise ConfigError([f"{path} holds a list. A preset has lines of the form `key: value`."])
-    ours = CONF / path.parent.name / f"{path.stem}.yaml"
-    if ours.exists() and not ours.samefile(path):
+    built_in = CONF / path.parent.name / f"{path.stem}.yaml"
+    if built_in.exists() and not built_in.samefile(path):
         warnings.warn(f"{path} is not used, because parallelx has a preset of that name. Rename it.", stacklevel=1)
     elif path.suffix == ".yml" and not path.with_suffix(".yaml").exists():
         package = re.search(r"^#\s*@package\s+(\S+)", text, re.MULTILINE)

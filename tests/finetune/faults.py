@@ -144,7 +144,7 @@ def second_rank_waits_for_a_core(model):
 
 def noisy_after_three_steps(model):
     """Later verifications can fail but not decide, as if the plain model's noise had grown."""
-    close = verifier.Verifier.close_window
+    close = verifier.StepVerifier.close_window
 
     def close_undecided(self):
         verification = close(self)
@@ -152,7 +152,7 @@ def noisy_after_three_steps(model):
             check.decided = verification.steps[-1] <= 3
         return verification
 
-    verifier.Verifier.close_window = close_undecided
+    verifier.StepVerifier.close_window = close_undecided
 
 
 class DecaysOnlyMatrices(torch.optim.SGD):
@@ -176,14 +176,14 @@ def overwrites_its_input(model):
 
 def weight_changes_after_the_last_verification(model):
     """Between the verification and the checkpoint, so that the checkpoint has the changed weight too."""
-    close = verifier.Verifier.close_window
+    close = verifier.StepVerifier.close_window
 
     def close_then_change(self):
         verification = close(self)
         model.model.norm.weight.data[0] += 1e-6
         return verification
 
-    verifier.Verifier.close_window = close_then_change
+    verifier.StepVerifier.close_window = close_then_change
 
 
 def forget_frozen_weights(model):

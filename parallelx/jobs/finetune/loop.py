@@ -15,7 +15,7 @@ from parallelx.jobs.finetune.checkpointer import Checkpointer
 from parallelx.jobs.finetune.evaluator import Evaluator
 from parallelx.jobs.finetune.first_rank import ORDERLY, FirstRank, StopRequested, start_sidecars
 from parallelx.jobs.finetune.journal import Outcome, Start
-from parallelx.jobs.finetune.verifier import RunEnded, Verifier
+from parallelx.jobs.finetune.verifier import RunEnded, StepVerifier
 from parallelx.jobs.handoff import Referenced, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.phases import rank as phase
@@ -58,7 +58,7 @@ class Trainer:
         self.journal, self.start = start.journal, start
         self.learning_rate = update_rule(job).rate
         self.has_dropout = job.config.task.dropout and engine.has_dropout
-        self.verifier = Verifier(job, engine, mesh, first, self.journal, shares_a_disk=shares_a_disk)
+        self.verifier = StepVerifier(job, engine, mesh, first, self.journal, shares_a_disk=shares_a_disk)
         self.evaluator = Evaluator(job, engine, self.journal, lambda: self.next_batch("evaluation"))
         self.checkpointer = Checkpointer(job, engine, mesh.world, first, self.journal)
 

@@ -89,7 +89,7 @@ class Window:
                 engine.forward(copy_inputs(batch), gather=False)
 
 
-class Verifier:
+class StepVerifier:
     """With `verify=false` it opens no window, and only ends a run whose loss is not finite."""
 
     def __init__(

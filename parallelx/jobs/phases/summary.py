@@ -17,6 +17,7 @@ from parallelx.parallel.expert import imbalance
 from parallelx.profiling.breakdown import profile_of
 from parallelx.profiling.timeline import write_timeline
 from parallelx.result import DISTURBED, TIMELINE_NAME, TrainStep
+from parallelx.verdict.record.step import LOSS, NORM
 from parallelx.verify.observation import Observation
 
 
@@ -38,39 +39,37 @@ def add_measurements(judged: Judged, job: Job, reports: list[RankReport], baseli
 
 
 def add_outputs(judged: Judged, job: Job, reports: list[RankReport], reference_values: dict[str, Any] | None) -> None:
-    """Add what the task produced, with the plain model's training steps beside ours. `save_tensors` writes its file."""
-    ours = reports[0].observation
-    judged.output = task_of(job.config).output(job, ours)
+    """Add what the task produced, with the plain model's training steps beside the ranks'. `save_tensors` writes its file."""
+    actual = reports[0].observation
+    judged.output = task_of(job.config).output(job, actual)
     if load := reports[0].expert_load:
         judged.output["expert_load"], judged.metrics["expert_imbalance"] = load, imbalance(load)
     judged.steps = _training_steps(job, reports, reference_values)
     if job.config.save_tensors:
-        _save_tensors(job, ours)
+        _save_tensors(job, actual)
 
 
 def _training_steps(job: Job, reports: list[RankReport], plain: dict[str, Any] | None) -> list[TrainStep]:
     values, workload = reports[0].observation.values, job.workload
-    if "loss" not in values:
+    if LOSS not in values:
         return []
     seconds = slowest([report.observation.values["seconds"] for report in reports])
     steps = []
     for offset, index in enumerate(range(workload.steps_done, len(workload.batches))):
         tokens = batch_tokens(workload.batches[index])
-        step = TrainStep(
-            index + 1, values["loss"][offset], values["gradient norm"][offset], tokens / seconds[offset] or None
-        )
-        if plain and "loss" in plain:
-            step.reference_loss, step.reference_grad_norm = plain["loss"][index], plain["gradient norm"][index]
+        step = TrainStep(index + 1, values[LOSS][offset], values[NORM][offset], tokens / seconds[offset] or None)
+        if plain and LOSS in plain:
+            step.reference_loss, step.reference_grad_norm = plain[LOSS][index], plain[NORM][index]
             step.reference_tokens_per_second = tokens / plain["seconds"][index] or None
         steps.append(step)
     return steps
 
 
-def _save_tensors(job: Job, ours: Observation) -> None:
+def _save_tensors(job: Job, actual: Observation) -> None:
     workload = job.workload
     batch = workload.batches[workload.steps_done] if workload.batches else workload.example
     saved = {
         f"input.{name}": value.clone() for name, value in place(batch, torch.device("cpu"), job.weight_dtype).items()
     }
-    saved |= {name: ours[name] for name in ours.stored if name == "logits" or name.startswith("grad.")}
+    saved |= {name: actual[name] for name in actual.stored if name == "logits" or name.startswith("grad.")}
     save_file({name: value.contiguous() for name, value in saved.items()}, job.folder / "tensors.safetensors")
