@@ -66,8 +66,6 @@ class Schedule:
 
     @property
     def sample_size(self) -> int:
-        if not self.may_sample:  # OLD
-            return 2**62  # OLD
         return min(max(_SAMPLED // len(self.steps), _SMALLEST_SAMPLE), _LARGEST_SAMPLE)
 
     @property
@@ -87,7 +85,7 @@ class Schedule:
         return {step - 1 for step in self.replayed if step > 1} | {self.steps[-1]}
 
     def stored_bytes(self, itemsize: int) -> int:
-        """At most how many bytes of each parameter are kept, if the last weights are not needed exactly."""
+        """At most how many bytes of each parameter are kept."""
         gradient = 3 if itemsize == 4 else itemsize
         return gradient * len(self.replayed) + itemsize * len(self.with_weights - set(self.rebuilt))
 
@@ -102,9 +100,8 @@ class History:
     dtype: torch.dtype = torch.float32
     # Whether the gradients are those of a 16-bit computation, whose last bits say nothing.
     is_coarse: bool = False
-    # Whether these are kept bit for bit, for other uses than the replay.
+    # Whether the first gradients are kept bit for bit, for other uses than the replay.
     keeps_first_gradients: bool = False
-    keeps_last_weights: bool = False
     # The parameters that do not train. Only samples of them are kept, since the plain model has its own.
     frozen: Set[str] = frozenset()
     # Whether the frozen parameters are in 16 bits.
@@ -126,7 +123,6 @@ class History:
     def record_weights(self, step: int, weights: NamedTensors) -> None:
         """Record the weights after `step`."""
         observation, prefix = self._observation, self._weight_prefix(step)
-        is_exact = self.keeps_last_weights and step == self.schedule.steps[-1]
         for name, weight in self._sampling(prefix, weights):
             if name in self.frozen:
                 continue
@@ -134,18 +130,15 @@ class History:
             if is_rebuilt and observation.folder:
                 observation.store(f"checksums of {prefix}.{name}", checksums(weight))
             if step in self.schedule.with_weights or not self.schedule.may_sample:
-                observation.record(f"{prefix}.{name}", weight, store=is_exact or not is_rebuilt)
+                observation.record(f"{prefix}.{name}", weight, store=not is_rebuilt)
 
-    def record_optimizer(self, step: int, optimizer: ShownOptimizer = None) -> None:
+    def record_optimizer(self, step: int, optimizer: ShownOptimizer) -> None:
         """Record the optimizer's state after `step`. All ranks call this, before the first step and after each.
 
         An elementwise optimizer's tensors are kept only at the two ends, since the replay can derive those between.
         Another's may be quantised, and then one rounding would set the replay on a path of its own.
         """
         observation, schedule = self._observation, self.schedule
-        if optimizer is None:  # OLD
-            observation.values["first optimizer state"] = step  # OLD
-            return  # OLD
         state = _ShownState(optimizer.counters(), set(optimizer.miscounted()), optimizer.shared_numbers())
         if not schedule.may_sample or step in (schedule.steps[0] - 1, schedule.steps[-1]):
             state.has_tensors = True
@@ -209,7 +202,7 @@ class History:
         return "grad" if step == self.schedule.steps[0] else f"grad in step {step}"
 
     def _weight_prefix(self, step: int) -> str:
-        return "weight" if step == self.schedule.steps[-1] else f"weight after step {step}"
+        return f"weight after step {step}"
 
     def _is_large(self, tensor: torch.Tensor) -> bool:
         return self.schedule.may_sample and tensor.numel() > self.schedule.sample_size
@@ -236,31 +229,3 @@ class History:
             )
             start += size
         return readers
-
-    # OLD: what follows goes once the callers have moved to verdict/trajectory.py.
-    def optimizer_in(self, checkpoint: Any) -> Any:
-        from parallelx.checkpoint.files import OPTIMIZER, read_training_state
-        from parallelx.checkpoint.shards import open_tensors
-
-        stored = open_tensors(checkpoint, OPTIMIZER)
-        moments = ((key, stored.read(key)) for key in stored.shapes)
-        return self.sampled_optimizer(moments, read_training_state(checkpoint, "counters")["counters"])
-
-    def sampled_optimizer(self, moments: NamedTensors, counters: dict[str, dict[str, Any]]) -> Any:
-        from parallelx.verify.updates import OptimizerState
-
-        state = OptimizerState({name: {} for name in counters}, dict(counters))
-        for full_name, moment in moments:
-            key, _, name = full_name.partition(".")
-            state.moments.setdefault(name, {})[key] = sample_of(moment, self.schedule.sample_size).clone()
-            state.counters.setdefault(name, {})
-        return state
-
-    def first_optimizer(self) -> Any:
-        return self._observation.values.get("first optimizer state") or self.sampled_optimizer((), {})
-
-    def sampled_weights(self, step: int) -> dict[str, torch.Tensor]:
-        return {name: read().flatten() for name, read in self.replayed_weights(step).items()}
-
-    def sampled_gradients(self, step: int) -> dict[str, torch.Tensor]:
-        return {name: read().flatten() for name, read in self.replayed_gradients(step).items()}

@@ -28,6 +28,7 @@ def plain_run(folder, make_optimizer, steps, schedule="constant_with_warmup", wa
     return losses, chatml_loss(model, tokenizer, rows).item()
 
 
+@pytest.mark.sample("parallel=tp2", "parallel=pp2", "parallel=fsdp2 *")
 @pytest.mark.parametrize(
     "layout",
     [
@@ -55,6 +56,7 @@ def test_the_losses_are_a_plain_scripts(tune, chat_model, tmp_path, layout):
 
 
 @slow
+@pytest.mark.sample("*optimizer=sgd*", "*Adafactor*")
 @pytest.mark.parametrize(
     ("overrides", "make"),
     [
@@ -99,6 +101,7 @@ def test_epochs_count_rows_and_dropout_is_on_between_verifications(tune):
 
 
 @slow
+@pytest.mark.sample("*adapter=lora")
 @pytest.mark.parametrize("overrides", ["parallel=tp2 dtype=bfloat16", "parallel=fsdp2 dtype=float16 adapter=lora"])
 def test_sixteen_bits_are_checked_in_float32_first(tune, overrides):
     result = passed(tune(f"{overrides} task.steps=6"))

@@ -39,6 +39,7 @@ def test_with_dropout_under_the_same_layout(tune, tmp_path, fault, layout, reaso
     assert resumed.output["losses"] == passed(tune(overrides)).output["losses"]
 
 
+@pytest.mark.sample("adapter=lora *")
 @pytest.mark.parametrize("more", ["", "adapter=lora data.pack=true task.seq_len=128 task.batch_size=2"])
 def test_without_dropout_under_other_layouts(tune, tmp_path, more):
     overrides, folder = f"{RUN} task.dropout=false {more}", f"hydra.run.dir={tmp_path}/run"
@@ -49,6 +50,7 @@ def test_without_dropout_under_other_layouts(tune, tmp_path, more):
     assert resumed.output["losses"] == pytest.approx(passed(tune(overrides)).output["losses"], rel=1e-3)
 
 
+@pytest.mark.sample("job_terminated", "job_killed")
 @pytest.mark.parametrize("fault", ["job_terminated", "job_interrupted", "job_killed"])
 def test_the_same_command_finds_its_folder_and_its_wandb_run(tune, chat, tmp_path, fault):
     status, output = command(f"{chat} {RUN} parallel=dp2 {FAULTS}.{fault}", tmp_path)

@@ -39,7 +39,7 @@ def add_measurements(judged: Judged, job: Job, reports: list[RankReport], baseli
 
 
 def add_outputs(judged: Judged, job: Job, reports: list[RankReport], reference_values: dict[str, Any] | None) -> None:
-    """Add what the task produced, with the plain model's training steps beside the ranks'. `save_tensors` writes its file."""
+    """Add what the task produced, and its training steps beside the plain model's. `save_tensors` writes its file."""
     actual = reports[0].observation
     judged.output = task_of(job.config).output(job, actual)
     if load := reports[0].expert_load:
