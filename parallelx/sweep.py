@@ -6,7 +6,6 @@ import hashlib
 import json
 import re
 import sys
-from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 from typing import IO, Any
@@ -15,7 +14,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from parallelx.config.compose import new_folder
-from parallelx.config.paths import DATA_PATH_KEYS, input_paths, setting
+from parallelx.config.paths import input_stamps, setting, stamps
 from parallelx.errors import UserError, cannot_write
 from parallelx.ownership import FolderInUse, Ledger, mentions
 from parallelx.ranks.failures import came_from_outside
@@ -178,20 +177,13 @@ def job_digest(values: dict[str, Any]) -> str:
     for key in ("patch", "backend._target_", "task._target_", "optimizer._target_"):
         if (top := re.split(r"[.:]", str(setting(values, key) or ""))[0]) not in ("", "parallelx", "torch"):
             files += [file for root in sys.path for file in _code_of(top, Path(root))]
-    for key, path in input_paths(values).items():
-        files += [path, *path.glob("**/*" if key in DATA_PATH_KEYS else "*")]
-    return _digest([values, _stamps(files), _imported_code()])
+    return _digest([values, input_stamps(values), stamps(files), _imported_code()])
 
 
 def _code_of(top: str, root: Path) -> list[Path]:
     """A package's source files; for a lone module, also those beside it, which it may import or compile."""
     near = root.iterdir() if (root / f"{top}.py").exists() else (root / top).rglob("*")
     return [file for file in near if file.suffix in _CODE_SUFFIXES]
-
-
-def _stamps(files: Iterable[Path]) -> dict[str, int]:
-    """Modification times by name: the name of a data file or folder may be its split or its class."""
-    return {str(file.absolute()): file.stat().st_mtime_ns for file in files if file.is_file()}
 
 
 @functools.cache
@@ -202,7 +194,7 @@ def _imported_code() -> str:
     """
     libraries = ("torch", "transformers", "deepspeed")
     versions = [found.version for name in libraries for found in metadata.distributions(name=name)]
-    return _digest([versions, _stamps(Path(__file__).parent.rglob("*.py"))])
+    return _digest([versions, stamps(Path(__file__).parent.rglob("*.py"))])
 
 
 def _digest(value: Any) -> str:

@@ -46,8 +46,6 @@ class DividedBatch:
         borrowed = own if self.is_whole or own.indivisible else own.take(0, 1)
         return real + [Piece(borrowed, is_filler=True)] * (count - len(real))
 
-    pieces = microbatches
-
 
 def split_batch(batch: Batch, *, rank: int, ranks: int, sizes: list[int] | None = None) -> DividedBatch:
     """Give each data rank consecutive rows: as many as the others, or `sizes[rank]`."""
