@@ -272,8 +272,6 @@ class Result:
                 f"The plain model's own {undecided.name} are so noisy at this dtype that a comparison with them "
                 "proves nothing. Use a wider dtype."
             )
-            if undecided.limit is None:
-                self.reason = f"The check of {undecided.name} proves nothing: {undecided.detail}."
 
     def conclude(self) -> None:
         """Let a check that failed decide the verdict, whatever went wrong afterwards."""
