@@ -200,6 +200,7 @@ class Verifier:
             loss_scale=self._loss_scale,
             forward=Call(batch, mode, outputs_in(actual), traces=traces.get(FORWARD, [])),
             replays_backward=self._replays_backward,
+            is_models_loss=self.loss_fn is None,
         )
 
     def _reference(self, records: list[Observation], trained: set[str], folder: Path) -> Reference:

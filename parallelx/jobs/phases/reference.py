@@ -14,7 +14,6 @@ from parallelx.jobs.components import configure_checking, task_of
 from parallelx.jobs.handoff import Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.verdict.plain import ObservedReference, PlainRunner, job_reference
-from parallelx.jobs.verdict.variants import Variants
 from parallelx.measure import memory
 from parallelx.tasks.base import Run
 from parallelx.utils import progress
@@ -64,11 +63,7 @@ class _Observer:
         if other.dtype and _has_overflowed(runs[other], plain):
             raise NoReference(f"The plain model overflows in {dtype_name(other.dtype)}.")
         is_narrowed = self.reference.is_narrowed
-        observed = ObservedReference(
-            plain, runs[truth], runs[noise_run], is_narrowed, self.has_relu_flips, self.never_ran
-        )
-        vars(observed).update(variants=Variants(own, truth, noise_run), observations=runs)
-        return observed
+        return ObservedReference(plain, runs[truth], runs[noise_run], is_narrowed, self.has_relu_flips, self.never_ran)
 
     def _observe(self, precision: Precision, plain: Observation | None) -> Observation:
         job = self.job

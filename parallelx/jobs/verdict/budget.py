@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 
-# A mask of float64's least value overflows in a float32 softmax, which may show only in the backward.
-FLOAT64_OVERFLOWS = "The plain model's gradients overflow in float64, so rounding is judged in float32."
-
 
 @dataclass(frozen=True)
 class ReferenceBudget:
