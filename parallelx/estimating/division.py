@@ -124,7 +124,8 @@ class DividedTrace:
 
     def _chunk_loss(self, head: CallSpan) -> None:
         """Account for the chunked loss: from the head on, one chunk of logits is held, and none is gathered."""
-        share, tokens = self.work[head.start], self.rows * self.run.length / self.layout.context
+        share = self.work[head.start]
+        tokens = self.rows * self.run.length / self.layout.context
         self.work[head.start :], self._made[head.start :] = share, 0
         self.exchanges = [each for each in self.exchanges if each.time < head.start]
         tokens_in_share = self.run.vocabulary * share
@@ -195,7 +196,8 @@ class Parameters:
 
     def __init__(self, meta_model: nn.Module, autocast: torch.dtype | None) -> None:
         self.blocks = block_names(meta_model)
-        blocks, parameters = set(self.blocks), dict(meta_model.named_parameters())
+        blocks = set(self.blocks)
+        parameters = dict(meta_model.named_parameters())
         self._aliases = aliases(meta_model)
         self._frozen = {name for name, value in parameters.items() if not value.requires_grad}
         self._sizes = {name: (value.numel(), value.itemsize) for name, value in parameters.items()}

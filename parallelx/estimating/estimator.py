@@ -42,7 +42,9 @@ class Estimator:
     """
 
     def __init__(self, job: Job, meta_model: Any, process_bytes: int) -> None:
-        self._job, self._meta_model, self._parameters = job, meta_model, Parameters(meta_model, job.autocast)
+        self._job = job
+        self._meta_model = meta_model
+        self._parameters = Parameters(meta_model, job.autocast)
         kernels = _TRAINING_KERNEL_BYTES if job.trains else _KERNEL_BYTES
         self._process_bytes = process_bytes + kernels if job.device_type == "cpu" else None
         self.notes: list[str] = []

@@ -47,7 +47,7 @@ class Forecast:
     def __init__(self, job: Job, meta_model: Any, *, process_bytes: int, on_cluster: bool) -> None:
         self._job, self._config, self._meta_model = job, job.config, meta_model
         self._backend = backend_of(job.config)
-        self._is_ours = isinstance(self._backend, TorchBackend)
+        self._is_torch_backend = isinstance(self._backend, TorchBackend)
         self._drafts = Drafts(meta_model, job.workload.example)
         self._estimator = Estimator(job, meta_model, process_bytes)
         self._parameters = sum(parameter.numel() for parameter in meta_model.parameters())
@@ -59,7 +59,12 @@ class Forecast:
         """The job's plan. A dry run of a large model makes do with a draft."""
         config = self._config
         self._backend.refuse_missing_axes(config)
-        if config.dry_run and self._is_ours and not config.parallel.plan and self._parameters > LARGE_MODEL_PARAMETERS:
+        if (
+            config.dry_run
+            and self._is_torch_backend
+            and not config.parallel.plan
+            and self._parameters > LARGE_MODEL_PARAMETERS
+        ):
             return self._drafts.plan(config.parallel)
         return self._backend.plan(config, self._meta_model, self._job.workload.example)
 
@@ -71,10 +76,10 @@ class Forecast:
         config, layout = self._config, self._config.parallel
         if not (config.dry_run or config.device_memory_gb or self._has_hardware):
             is_clear = self.budget is None or self._weight_bytes < self.budget.nbytes / 8
-            if self._parameters < _SMALL_MODEL_PARAMETERS or (is_clear and not self._is_ours):
+            if self._parameters < _SMALL_MODEL_PARAMETERS or (is_clear and not self._is_torch_backend):
                 return []
         try:
-            estimate = self._estimator.estimate(layout, plan if self._is_ours else self._drafts.plan(layout))
+            estimate = self._estimator.estimate(layout, plan if self._is_torch_backend else self._drafts.plan(layout))
             self._seconds = estimate.seconds
             return estimate.memory
         except (Unsupported, UserError):
@@ -114,7 +119,7 @@ class Forecast:
             needed = gigabytes(self.budget.needed(prediction))
             fit = self._shortage(prediction) or f"The job needs about {needed} and fits in {self.budget}."
         notes = list(self._estimator.notes)
-        if not self._is_ours:
+        if not self._is_torch_backend:
             notes.append(f"The prediction is for the torch backend's split; {backend} may need more or less.")
         return [*notes, fit]
 
@@ -123,7 +128,7 @@ class Forecast:
             return
         # Of another engine's memory, only the weights are certain.
         certain = [dataclasses.replace(group, peak_bytes=group.weights_bytes, process_bytes=0) for group in prediction]
-        if self.budget.needed(prediction if self._is_ours else certain) * (1 - _DOUBT) > self.budget.nbytes:
+        if self.budget.needed(prediction if self._is_torch_backend else certain) * (1 - _DOUBT) > self.budget.nbytes:
             raise Unsupported(f"{self._shortage(prediction)} To run it anyway, raise device_memory_gb.")
 
     def fits_in_dtype(self, prediction: list[PredictedMemory], dtype: str) -> bool:
@@ -163,8 +168,8 @@ class Forecast:
         tries += [(devices * 2**doublings, apart) for doublings in range(_MOST_DOUBLINGS + 1)]
         # Full training also holds a gradient and two values of optimizer state for each weight.
         least = self._weight_bytes * (4 if self._job.trains and not self._job.frozen else 1)
-        hopeful = [(count, each) for count, each in tries if (each.count or count) * each.nbytes >= least]
-        for count, each in hopeful[:_MOST_TRIES]:
+        plausible = [(count, each) for count, each in tries if (each.count or count) * each.nbytes >= least]
+        for count, each in plausible[:_MOST_TRIES]:
             if best := next((found for found in self.candidates(count, each) if found.status == "fits"), None):
                 is_at_hand = each.count or (count == devices and not budget.count)
                 place = "" if is_at_hand else f" on {count} devices that each have that much to themselves"
@@ -195,7 +200,7 @@ class Forecast:
         progress.report()
         candidate = Candidate(layout.name, chosen_keys(layout), "invalid")
         try:
-            if not self._is_ours:
+            if not self._is_torch_backend:
                 config = self._config.model_copy(update={"parallel": layout})
                 self._backend.refuse_missing_axes(config)
                 self._backend.plan(config, self._meta_model, self._job.workload.example)

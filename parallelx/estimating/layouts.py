@@ -30,7 +30,8 @@ def layouts_of(
     # Without training there are only weights to shard, and no activations to keep.
     zero_stages = [0, 1, 2, 3] if trains else [0, 3]
     for sizes in _factorisations(devices, [axis.name for axis in reversed(MESH_AXES)]):
-        tokens, own = sizes["data"] * sizes["context"], positions // sizes["context"]
+        tokens = sizes["data"] * sizes["context"]
+        own = positions // sizes["context"]
         if sizes["context"] > 1 and own < _FEWEST_POSITIONS and "context" not in pinned:
             continue
         stages = zero_stages if tokens > 1 else [0]

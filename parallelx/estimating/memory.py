@@ -123,8 +123,11 @@ class MemoryModel:
 
     def _inference(self, timeline: _Timeline, rank: int, division: DividedTrace) -> None:
         tensors, sizes, end = division.trace.tensors, division.sizes, division.trace.end
-        own, is_cache = division.rank_at[tensors.born] == rank, tensors.growth > 0
-        passing, cached, output = own & ~is_cache, own & is_cache, own & ~is_cache & (tensors.died == NEVER)
+        own = division.rank_at[tensors.born] == rank
+        is_cache = tensors.growth > 0
+        passing = own & ~is_cache
+        cached = own & is_cache
+        output = own & ~is_cache & (tensors.died == NEVER)
         timeline.add("activations", tensors.born[passing], _last_moment(division)[passing], sizes[passing])
         # The prompt's pass builds the cache, which has its full size only when those activations are gone.
         timeline.add("cache", tensors.born[cached], end, (sizes * numpy.minimum(tensors.growth, 1))[cached])
@@ -134,7 +137,9 @@ class MemoryModel:
             timeline.add("buffers", end, end, sizes[output] * division.microbatches)
 
     def _training(self, timeline: _Timeline, rank: int, division: DividedTrace) -> None:
-        tensors, sizes, mirror = division.trace.tensors, division.sizes, 2 * division.trace.end
+        tensors = division.trace.tensors
+        sizes = division.sizes
+        mirror = 2 * division.trace.end
         own, born = division.rank_at[tensors.born] == rank, tensors.born
         kept = own & tensors.saved
         if self._recomputes:

@@ -1,5 +1,6 @@
 """What one rank's device and links achieve: from `hardware`, from a measurement of this machine, or nominal."""
 
+import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -99,7 +100,7 @@ def _measure_a_core(kernel: Callable, matrix: torch.Tensor, cores: int) -> list[
             return (time.perf_counter() - start) / repeats
 
         with ThreadPoolExecutor(threads) as pool:
-            return sorted(max(pool.map(run, range(threads))) for _ in range(5))[2]
+            return statistics.median(max(pool.map(run, range(threads))) for _ in range(5))
 
     large, small = torch.ones(2**16, 2**10), torch.ones(1, 8)
     layers = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(10)))

@@ -78,7 +78,8 @@ class _Step:
     def _sharded(self, held: list[HeldParameter], gathers: int) -> float:
         shards, trains = self.config.parallel.shards, self.division.run.trains
         held = [each for each in held if each.spread < shards]
-        size, collectives = gathers * sum(each.gathered_bytes for each in held), gathers
+        size = gathers * sum(each.gathered_bytes for each in held)
+        collectives = gathers
         if trains:
             size += sum(each.nbytes for each in held if each.is_trained)
             collectives += 1

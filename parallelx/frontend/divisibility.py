@@ -45,7 +45,8 @@ class Divisibility:
 
     def accept_changes(self) -> None:
         """Record the model's present `forward` and hooks as known. Any that come later are not in the sketch."""
-        self._forward, self._hooks = vars(self._inner).get("forward"), set(self._inner._forward_hooks)
+        self._forward = vars(self._inner).get("forward")
+        self._hooks = set(self._inner._forward_hooks)
 
     def forget(self) -> None:
         """Drop the answers so far. A batch that the model cannot run says nothing of others of its form."""
@@ -143,7 +144,8 @@ class Divisibility:
         return [first.with_options(labels=((torch.arange(3) + at) % classes).view_as(first["labels"])) for at in starts]
 
     def _find_reduction(self, probe: Batch, *, precise: bool) -> Reduction | None:
-        whole, microbatches = self._run(probe), split_batch(probe, rank=0, ranks=1).microbatches(2)
+        whole = self._run(probe)
+        microbatches = split_batch(probe, rank=0, ranks=1).microbatches(2)
         own_loss = ModelLoss(self._sketch.model, probe)
         with own_loss.deferred():
             results = [own_loss.result(microbatch, self._run(microbatch.batch)) for microbatch in microbatches]

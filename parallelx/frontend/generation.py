@@ -89,7 +89,8 @@ def named_arguments(model: Any, args: tuple, arguments: dict[str, Any]) -> dict[
 
 def generate_local(model: ParallelModel, arguments: dict[str, Any], *, gather: bool) -> Any:
     """Generate for this data rank's own prompts or, with `gather`, for all ranks' as one batch."""
-    mesh, prompts = model.mesh, prompts_of(model.module, arguments).to(model.mesh.device)
+    mesh = model.mesh
+    prompts = prompts_of(model.module, arguments).to(model.mesh.device)
     options = {name: value for name, value in arguments.items() if name not in prompts}
     if gather:
         # A decoder continues its prompt, so padding goes before it.

@@ -76,7 +76,8 @@ class InputRules:
         """Why the batch must run whole, where that is not to be seen from a few short rows of it."""
         if carries_state(batch):
             return "a cache holds all rows"
-        positions, tokens = batch.get("position_ids"), batch.get("input_ids", batch.get("inputs_embeds"))
+        positions = batch.get("position_ids")
+        tokens = batch.get("input_ids", batch.get("inputs_embeds"))
         length = 0
         if positions is not None:
             length = int(positions.max()) + 1

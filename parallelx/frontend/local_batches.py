@@ -32,7 +32,8 @@ def divide_local(
     targets = {kind: batch.count(kind) for kind in TARGETS}
     own = _Summary(batch.rows, 1 if batch.indivisible else batch.rows, targets, division, items and float(items))
     summaries = mesh.data.gather_objects(own)
-    sizes, filled = [each.rows for each in summaries], [each for each in summaries if each.rows]
+    sizes = [each.rows for each in summaries]
+    filled = [each for each in summaries if each.rows]
     if not filled:
         raise UserError("No data rank was given any rows.")
     if len({each.items_in_batch for each in filled}) > 1:

@@ -64,7 +64,8 @@ class MetaModelWeights(Weights):
 
     def _follow_ties(self) -> None:
         """Tie as `from_pretrained` would: not where the stored tensors differ, and also where building lost the tie."""
-        inner, groups = transformers_model(self._model), collections.defaultdict(list)
+        inner = transformers_model(self._model)
+        groups = collections.defaultdict(list)
         tied = {name for each in (inner, self._fresh) for pair in each.all_tied_weights_keys.items() for name in pair}
         for name, parameter in self._model.named_parameters(remove_duplicate=False):
             if parameter.is_meta and self._plain(name) in tied & self._first.keys() and ".modules_to_save." not in name:

@@ -1,8 +1,4 @@
-"""Makes a `backward()` that a script starts on a tensor-parallel model's output a call of that model.
-
-One rank's exception in it then reaches all. autograd has no hook for a backward that fails, so this wraps torch's
-function. A backward that reaches no such output runs as it would have.
-"""
+"""Makes a `backward()` that a script starts on a tensor-parallel model's output a call of that model."""
 
 import functools
 import weakref
@@ -19,9 +15,9 @@ _MODEL = "parallelx model"
 
 
 def prepare_backward(model: ParallelModel, output: Any) -> Any:
-    """Returns the output of a forward that has recorded its gradients."""
+    """Mark `output`, so that a script's own `backward()` from it is a call of the model, which fails on all ranks."""
     if model.mesh.world.size > 1 and (nodes := graph_nodes(output)):
-        _install()
+        _wrap_backward()
         make_hooks_whole(model)
         for node in nodes:
             node.metadata[_MODEL] = weakref.ref(model)
@@ -29,7 +25,8 @@ def prepare_backward(model: ParallelModel, output: Any) -> Any:
 
 
 @functools.cache
-def _install() -> None:
+def _wrap_backward() -> None:
+    """autograd has no hook for a backward that fails. One that reaches no marked output runs as before."""
     start = torch.autograd.backward
 
     @functools.wraps(start)

@@ -152,7 +152,8 @@ class Operation:
         return self._operands[0] if is_in_place or self._kwargs.get("inplace") else None
 
     def _write(self, target: torch.Tensor) -> tuple[Any, Mark | None]:
-        mark, is_elementwise = self._marks.get(id(target)), _is_elementwise(self._name)
+        mark = self._marks.get(id(target))
+        is_elementwise = _is_elementwise(self._name)
         if mark is None or mark.kind == "partial":
             source = next(iter(self._marks.values()))
             follows = is_elementwise and all(each.is_aligned for each in self._marks.values())
@@ -245,7 +246,8 @@ class Operation:
         return all(map(region.is_alike_everywhere, others))
 
     def _fits_the_whole(self, region: Region) -> bool:
-        shapes, whole = [each.shape for each in self._operands if not self._is_aligned(each)], region.place.shape
+        shapes = [each.shape for each in self._operands if not self._is_aligned(each)]
+        whole = region.place.shape
         pairs = (pair for shape in shapes for pair in zip(shape[::-1], whole[::-1], strict=False))
         return all(len(shape) <= len(whole) for shape in shapes) and all(size in (1, full) for size, full in pairs)
 

@@ -1,4 +1,4 @@
-"""Times some work on one rank, and combines the ranks' times."""
+"""Measures speed: the time of some work on each rank, and the FLOP/s that it could reach."""
 
 import contextlib
 import statistics
@@ -52,7 +52,8 @@ def time_work(
 
     The two take turns, so that a change in the machine's load falls on both.
     """
-    timing, clock = Timing(baseline=Timing() if baseline else None), world.clock
+    timing = Timing(baseline=Timing() if baseline else None)
+    clock = world.clock
     spent, starved_before = [], starved_seconds()
 
     def clocked() -> None:

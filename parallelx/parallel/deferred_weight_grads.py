@@ -23,7 +23,7 @@ _ENOUGH_ROWS = 512
 class DeferredWeightGrads:
     """Queues the inputs and output gradients of linear layers, and computes weight gradients from them in batches.
 
-    With `on_request`, no weight gradient is computed during the backward, only by `catch_up`.
+    With `on_request`, no weight gradient is computed during the backward, only by `flush`.
     """
 
     def __init__(self, model: nn.Module, *, on_request: bool, matmul: Products | None = None) -> None:
@@ -59,7 +59,7 @@ class DeferredWeightGrads:
         try:
             self._switch(sparse, on=True)
             yield
-            self.catch_up(least_rows=0)
+            self.flush(least_rows=0)
         finally:
             self._switch(sparse, on=False)
             self._waiting.clear()
@@ -83,7 +83,7 @@ class DeferredWeightGrads:
         if not self.on_request and len(left) >= _ENOUGH_ROWS:
             self._compute(weight, _ENOUGH_ROWS)
 
-    def catch_up(self, least_rows: int = _ENOUGH_ROWS) -> None:
+    def flush(self, least_rows: int = _ENOUGH_ROWS) -> None:
         """Compute the queued gradient of each weight that has at least `least_rows` rows waiting."""
         for weight in list(self._waiting):
             self._compute(weight, least_rows)

@@ -71,7 +71,7 @@ def _forward(input: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | Non
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any,
+        ctx: Any,
         input: torch.Tensor,
         weight: torch.Tensor,
         bias: Any,
@@ -79,33 +79,34 @@ class _Linear(torch.autograd.Function):
         deferred: DeferredWeightGrads | None,
         transposed: bool,
     ) -> torch.Tensor:
-        context.set_materialize_grads(False)
-        context.matmul, context.deferred, context.transposed = matmul, deferred, transposed
-        context.weight = weight
+        ctx.set_materialize_grads(False)
+        ctx.matmul, ctx.deferred, ctx.transposed = matmul, deferred, transposed
+        ctx.weight = weight
         matrix = weight.to(input.dtype)
         # A frozen layer's backward does not read its input.
-        context.save_for_backward(input if context.needs_input_grad[1] else None, matrix)
+        ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, matrix)
         return _forward(input, matrix if transposed else matrix.T, bias, matmul)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         if gradient is None:
             return (None,) * 6
-        input, matrix = context.saved_tensors
-        if torch.is_grad_enabled() and matrix.dtype != context.weight.dtype:
+        input, matrix = ctx.saved_tensors
+        if torch.is_grad_enabled() and matrix.dtype != ctx.weight.dtype:
             # For a second derivative. The saved cast does not lead back to the weight.
-            matrix = context.weight.to(matrix.dtype)
-        wants_input, wants_weight, wants_bias, *_ = context.needs_input_grad
-        matmul, outputs = context.matmul, gradient.reshape(-1, gradient.shape[-1])
-        of_input = of_weight = None
+            matrix = ctx.weight.to(matrix.dtype)
+        wants_input, wants_weight, wants_bias, *_ = ctx.needs_input_grad
+        matmul = ctx.matmul
+        outputs = gradient.reshape(-1, gradient.shape[-1])
+        grad_input = grad_weight = None
         if wants_input:
-            of_input = matmul.multiply(outputs, matrix.T if context.transposed else matrix)
-            of_input = of_input.view(*gradient.shape[:-1], of_input.shape[1])
+            grad_input = matmul.multiply(outputs, matrix.T if ctx.transposed else matrix)
+            grad_input = grad_input.view(*gradient.shape[:-1], grad_input.shape[1])
         if wants_weight:
             inputs = input.reshape(-1, input.shape[-1])
-            left, right = (inputs, outputs) if context.transposed else (outputs, inputs)
-            if context.deferred and not context.deferred.is_paused:
-                context.deferred.add(context.weight, left.detach(), right.detach())
+            left, right = (inputs, outputs) if ctx.transposed else (outputs, inputs)
+            if ctx.deferred and not ctx.deferred.is_paused:
+                ctx.deferred.add(ctx.weight, left.detach(), right.detach())
             else:
-                of_weight = matmul.multiply(left.T, right)
-        return of_input, of_weight, outputs.sum(0) if wants_bias else None, None, None, None
+                grad_weight = matmul.multiply(left.T, right)
+        return grad_input, grad_weight, outputs.sum(0) if wants_bias else None, None, None, None

@@ -60,7 +60,8 @@ class Mesh:
         # Each host chooses for itself, and tensor ranks must round alike.
         self.matmul = Products(fastest_kernels and device.type == "cpu" and local_ranks % layout.tensor == 0)
         self.products = self.matmul
-        self._shared_memory, self._spin = shared_memory, local_ranks <= usable_cores()
+        self._shared_memory = shared_memory
+        self._spin = local_ranks <= usable_cores()
         self.world = self._group(dist.group.WORLD if layout.world_size > 1 else None, torch.arange(ranks)[None])
         self.groups = {name: self._axis(name) for name in MESH_ORDER}
         self._made = {str(self._lines(name).tolist()): group for name, group in self.groups.items()}

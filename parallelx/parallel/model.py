@@ -131,7 +131,7 @@ class ParallelModel(nn.Module):
     def _forward(self, inputs: dict[str, Any], *, gather: bool, only_loss: bool = False) -> Any:
         self.streams.advance()
         if not self.divides_rows:
-            with self.streams.seeded(0, 0), self._going_forward():
+            with self.streams.seeded(0, 0), self._forward_context():
                 return self.module(**self._batch(inputs))
         purpose: Purpose = "all rows" if gather else "own rows"
         batch, own_loss = self._divide(self._batch(without_cache(self.module) | inputs), purpose)
@@ -162,7 +162,7 @@ class ParallelModel(nn.Module):
 
     def generate_rows(self, arguments: dict[str, Any], *, gather: bool, rows: Rows = "divided") -> Any:
         arguments = map_tensors(lambda value: value.to(self.mesh.device), arguments)
-        with self.data_axis.root_unsharded(), self._counting(True), self._keeping_logits_apart(arguments):
+        with self.data_axis.root_unsharded(), self._counting(True), self._greedy_without_gather(arguments):
             return generate_rows(self.module, self.mesh, arguments, gather=gather, in_step=self.runs_in_step, rows=rows)
 
     def step(
@@ -184,7 +184,8 @@ class ParallelModel(nn.Module):
         if self.mesh.data.size * self.mesh.pipeline.size * accumulate > 1:
             divided, own_loss = self._divide(given, "step")
         else:
-            divided, own_loss = split_batch(given, rank=0, ranks=1), ModelLoss(self.module, given)
+            divided = split_batch(given, rank=0, ranks=1)
+            own_loss = ModelLoss(self.module, given)
         accumulate = min(accumulate, divided.most_pieces)
         count = self._microbatch_count(divided, default=4 * self.mesh.pipeline.size, parts=accumulate)
         passes = self._passes(divided, per_run=count, autocast=autocast, loss_scale=loss_scale)
@@ -269,12 +270,12 @@ class ParallelModel(nn.Module):
         return self.is_sharded or self.plan.expert is not None
 
     @contextlib.contextmanager
-    def _going_forward(self) -> Iterator[None]:
+    def _forward_context(self) -> Iterator[None]:
         """Around a forward and its loss: the blocks get parts of the sequence, and no weight gradient is queued."""
         with self._blocks.dividing() if self._blocks else contextlib.nullcontext(), self._deferred.paused():
             yield
 
-    def _keeping_logits_apart(self, arguments: dict[str, Any]) -> contextlib.AbstractContextManager:
+    def _greedy_without_gather(self, arguments: dict[str, Any]) -> contextlib.AbstractContextManager:
         if self._collectives is None or self._pipeline or not wants_only_greedy_tokens(self.module, arguments):
             return contextlib.nullcontext()
         return temporarily(self._collectives, greedy_head=transformers_model(self.module).get_output_embeddings())
@@ -285,8 +286,8 @@ class ParallelModel(nn.Module):
         if self._collectives is None or self._pipeline or self.is_sharded or self.mesh.layout.sequence:
             yield
             return
-        catch_up = functools.partial(self._deferred.catch_up, least_rows=0)
-        with self._deferred.collecting(self.data_axis.buckets), self._collectives.meanwhile(catch_up):
+        flush = functools.partial(self._deferred.flush, least_rows=0)
+        with self._deferred.collecting(self.data_axis.buckets), self._collectives.overlapping(flush):
             yield
 
     @functools.cached_property
@@ -328,7 +329,7 @@ class ParallelModel(nn.Module):
     def _passes(self, batch: DividedBatch, **settings: Any) -> SplitPasses:
         parts = (self.module, self.mesh, self.placement, self.data_axis, self.streams, self._pipeline, self._schedule)
         return SplitPasses(
-            *parts, self._going_forward, self._counting, self._overlapping, is_whole=batch.is_whole, **settings
+            *parts, self._forward_context, self._counting, self._overlapping, is_whole=batch.is_whole, **settings
         )
 
     @functools.cached_property

@@ -35,7 +35,7 @@ class SplitPasses:
     pipeline: PipelineInference | None
     schedule: PipelineSchedule | None
     # These wrap a micro-batch's forward and loss, the counting of the experts' load, and all backward passes.
-    going_forward: Callable[[], contextlib.AbstractContextManager]
+    forward_context: Callable[[], contextlib.AbstractContextManager]
     counting: Callable[[bool], contextlib.AbstractContextManager]
     overlapping: Callable[[], contextlib.AbstractContextManager]
     # How many micro-batches go through the pipeline in one run of its schedule.
@@ -120,7 +120,7 @@ class SplitPasses:
     @contextlib.contextmanager
     def _running(self, index: int, *, counts: bool) -> Iterator[None]:
         stream = self.streams.seeded(0 if self.is_whole else self.mesh.data.rank, index)
-        with self._autocasting(), stream, self.going_forward(), self.counting(counts):
+        with self._autocasting(), stream, self.forward_context(), self.counting(counts):
             yield
         # Under the caller's autocast, weights that were cast without gradients would be kept for the next pass.
         torch.clear_autocast_cache()

@@ -58,7 +58,8 @@ def places_of(model: nn.Module, plan: Plan) -> dict[str, Place]:
     owners = plan.pipeline.owners() if plan.pipeline else {}
     places = {}
     for name, names in aliases(model).items():
-        parameter, cut = model.get_parameter(name), next((cuts[alias] for alias in names if alias in cuts), None)
+        parameter = model.get_parameter(name)
+        cut = next((cuts[alias] for alias in names if alias in cuts), None)
         experts = plan.expert.cut(name) if plan.expert else None
         places[name] = Place(names, parameter.shape, parameter.dtype, cut, owners.get(name, [0]), experts)
     return places
@@ -199,7 +200,8 @@ class Placement:
                 continue
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            gradient, (first, *others) = data_parallel.local(parameter.grad), place.owners
+            gradient = data_parallel.local(parameter.grad)
+            first, *others = place.owners
             if len(place.owners) == group.size:
                 group.all_reduce(gradient)
             elif group.rank == first:
@@ -269,7 +271,8 @@ class Placement:
     def joined(self, name: str, value: torch.Tensor) -> torch.Tensor:
         """Gather a tensor that is stored as the parameter `name` is, among the ranks of this stage."""
         place = self.places[name]
-        shard, tensor = data_parallel.unshard(value, self.copies(name).shards), self._mesh.tensor
+        shard = data_parallel.unshard(value, self.copies(name).shards)
+        tensor = self._mesh.tensor
         if place.experts:
             shard = torch.cat(self._mesh.expert.gather_uneven(shard, 0, place.experts.widths))
         if place.cut is None:

@@ -180,7 +180,8 @@ class _BlockPlanner:
         return [name for name in inside if not any(_is_inside(name, other) for other in inside)]
 
     def _holds(self, path: str, mixers: BlockPlan | None = None) -> bool:
-        module, signature = self._block.get_submodule(path), self._call.signatures[path]
+        module = self._block.get_submodule(path)
+        signature = self._call.signatures[path]
         exchanges = {self._block.get_submodule(name): proved for name, proved in self._attention.items()}
 
         def as_rank(call: RecordedCall) -> bool:
@@ -207,10 +208,12 @@ class _BlockPlanner:
 
     def _exchanges(self, path: str) -> list[Exchange]:
         """The exchanges with which the module's attention function gives each rank its part of the output."""
-        module, is_cross = self._block.get_submodule(path), self._call.is_cross[path]
+        module = self._block.get_submodule(path)
+        is_cross = self._call.is_cross[path]
 
         def as_rank(exchange: Exchange, call: RecordedCall) -> bool:
-            partition, (args, kwargs) = self._partition(), snapshot((call.args, call.kwargs))
+            partition = self._partition()
+            args, kwargs = snapshot((call.args, call.kwargs))
             parts = {id(each): partition.take(each, 2) for each in tensors((args, kwargs))[: 1 if is_cross else 3]}
             args = [parts.get(id(each), each) for each in args]
             kwargs = {name: parts.get(id(each), each) for name, each in kwargs.items()}

@@ -13,6 +13,7 @@ from parallelx.models.cut import spans
 from parallelx.models.structure import transformers_model
 from parallelx.planning.plan import ExpertPlan
 from parallelx.planning.sketch import Sketch, cannot_plan, close
+from parallelx.utils.scopes import temporarily
 from parallelx.utils.trees import map_tensors
 
 
@@ -62,7 +63,7 @@ def _first_calls(sketch: Sketch) -> dict[str, list[Any]]:
 
 @torch.no_grad()
 def _holds(module: Any, arguments: list[Any]) -> bool:
-    original, count = dict(module._parameters), getattr(module, "num_experts", 0)
+    count = getattr(module, "num_experts", 0)
     is_stacked = all(each.shape[:1] == (count,) for each in module.parameters(recurse=False))
     if len(arguments) != 3 or not is_stacked or next(module.buffers(), None) is not None:
         return False
@@ -71,16 +72,14 @@ def _holds(module: Any, arguments: list[Any]) -> bool:
         expected = module(tokens.clone(), chosen, weights)
         total = torch.zeros_like(tokens)
         for start, stop in spans(count, 2):
-            module._parameters |= {key: value[start:stop] for key, value in original.items() if value is not None}
-            module.num_experts = stop - start
             token, slot = ((chosen >= start) & (chosen < stop)).nonzero().flip(0).T
-            if len(token):
+            if not len(token):
+                continue
+            shard = {key: None if each is None else each[start:stop] for key, each in module._parameters.items()}
+            with temporarily(module, _parameters=shard, num_experts=stop - start):
                 own = module(tokens[token], chosen[token, slot, None] - start, weights.new_ones(len(token), 1))
-                total.index_add_(0, token, own * weights[token, slot, None].to(own.dtype))
+            total.index_add_(0, token, own * weights[token, slot, None].to(own.dtype))
         return tokens.ndim == 2 and close(total, expected)
     except Exception:
         # A module that is given other shapes can fail in any way at all.
         return False
-    finally:
-        module._parameters |= original
-        module.num_experts = count

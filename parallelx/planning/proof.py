@@ -85,14 +85,14 @@ class Proof:
                     entered.append(split)
                     stack.enter_context(localise(module, split, rank, functools.partial(enter, scope)))
                     entered.pop()
-                    self._become(stack, split, scope, rank, sums)
+                    self._install_shards(stack, split, scope, rank, sums)
             return stack.pop_all()
 
     def _record(self, name: str, low_rank: LowRank, input: torch.Tensor) -> torch.Tensor:
         self._whole[name].append(low_rank.reduce(input))
         return low_rank.expand(self._whole[name][-1]).to(input.dtype)
 
-    def _become(self, stack: contextlib.ExitStack, split: Split, scope: str, rank: int, sums: dict) -> None:
+    def _install_shards(self, stack: contextlib.ExitStack, split: Split, scope: str, rank: int, sums: dict) -> None:
         model, linears = self._sketch.model, self._sketch.linears
         module = model.get_submodule(scope)
         for name, cut in split.cuts.items():
@@ -112,7 +112,8 @@ class Proof:
             self._replace_forward(stack, join(scope, name), forward)
 
         row_name = join(scope, str(split.row))
-        features, calls = split.cuts[f"{split.row}.weight"].index(rank), iter(enumerate(self._whole[row_name]))
+        features = split.cuts[f"{split.row}.weight"].index(rank)
+        calls = iter(enumerate(self._whole[row_name]))
 
         def row(input: torch.Tensor) -> torch.Tensor:
             call, whole = next(calls)

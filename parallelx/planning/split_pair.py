@@ -59,8 +59,8 @@ def split_pair(sketch: Sketch, flow: Flow, pair: Pair, arguments: dict[str, Any]
     names = [name for name in arguments if name in reached[0] and name not in whole]
     _add_arguments(split, names, reached, heads, head_spans)
     cut_sources = {source.name for name in split.arguments for source in flow.sources_of(arguments[name])}
-    if strangers := pair.outside - cut_sources:
-        raise Unsplittable(f"all its heads use {min(strangers)}, which lies outside it")
+    if outside := pair.outside - cut_sources:
+        raise Unsplittable(f"all its heads use {min(outside)}, which lies outside it")
 
     proof = Proof(sketch, lambda: repeatably(scope, map_tensors(torch.clone, arguments)), ranks)
     for guess in _guess_attributes(scope, heads, head_spans, columns):
@@ -116,7 +116,8 @@ def _add_parameters(split: Split, pair: Pair, reached: list[dict[str, torch.Tens
 def _add_latents(split: Split, pair: Pair, dependence: Dependence) -> None:
     if not pair.latents:
         return
-    direct, through_columns = dependence.of(0, dependence.width), dependence.of_columns()
+    direct = dependence.of(0, dependence.width)
+    through_columns = dependence.of_columns()
     for name in pair.latents:
         ranges = _cut([direct[name]], 0).ranges[0] if name in direct else ()
         # A column sums its input's gradient already, and nothing may be summed twice.

@@ -27,7 +27,8 @@ class ThreadRanks:
 
     def run(self, work: Callable[[], T]) -> list[T]:
         """What `work` returns on each rank, without gradients and from the seed of `repeatably`."""
-        self._turn, self._barrier = threading.Lock(), threading.Barrier(self.size)
+        self._turn = threading.Lock()
+        self._barrier = threading.Barrier(self.size)
         self._slots: list[Any] = [None] * self.size
 
         def as_rank(rank: int) -> T:

@@ -1,4 +1,4 @@
-"""Runs one step under torch's profiler on a rank."""
+"""Runs one step under torch's profiler on each rank, and writes all ranks' events as one trace for Perfetto."""
 
 import json
 import tempfile

@@ -147,7 +147,8 @@ class _Attention:
         def taken(given: Any) -> Any:
             return take(given) if isinstance(given, torch.Tensor) else given
 
-        partition, options = self._partition, {name: taken(given) for name, given in self._options.items()}
+        partition = self._partition
+        options = {name: taken(given) for name, given in self._options.items()}
         ids = options.get("position_ids")
         # Flash attention finds packed documents by these.
         if for_all_queries and not self.takes_any_queries and ids is not None and ids.shape[-1] == partition.width:

@@ -134,6 +134,8 @@ def _attend(outer: Running, function: Callable, module: nn.Module, *args: Any, *
     is_divided = [_is_shard(each, partition, Positions(2, 4)) for each in given]
     if not (exchanges and is_divided[0]):
         return function(module, *map_tensors(whole, args), **map_tensors(whole, kwargs))
-    parts = {id(each): vars(each)["part"] for each in (given if all(is_divided) else given[:1])}
+    # Queries, keys and values stay divided if all three are, and otherwise only the queries.
+    divided = given if all(is_divided) else given[:1]
+    parts = {id(each): vars(each)["part"] for each in divided}
     args, kwargs = map_tensors(lambda each: whole(parts.get(id(each), each)), (args, kwargs))
     return TracedShard.of(attend(partition, exchanges, function, module, *args, **kwargs)[0], partition, 1), None

@@ -156,16 +156,16 @@ def with_backward(tensor: torch.Tensor, forward: Callable, backward: Callable) -
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, tensor: torch.Tensor, forward: Callable, backward: Callable) -> torch.Tensor:
+    def forward(ctx: Any, tensor: torch.Tensor, forward: Callable, backward: Callable) -> torch.Tensor:
         # Zeros in place of a missing gradient would have unused parameters decayed.
-        context.set_materialize_grads(False)
-        context.backward_of = backward
+        ctx.set_materialize_grads(False)
+        ctx.backward_of = backward
         return forward(tensor)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None, None]:
-        return None if gradient is None else context.backward_of(gradient), None, None
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None, None]:
+        return None if gradient is None else ctx.backward_of(gradient), None, None
 
 
 def _unfolded(move: Callable, tensor: torch.Tensor, at: Positions, positions: int) -> torch.Tensor:

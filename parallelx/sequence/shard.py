@@ -175,7 +175,8 @@ class TracedShard(SequenceShard):
 
     def _resized(self, name: str, outline: torch.Tensor) -> "TracedShard | None":
         """Resize the part to match `outline`, or return None if the positions would not keep a dim of their own."""
-        shape, within = list(outline.shape), math.prod(self.shape[self.along + 1 :])
+        shape = list(outline.shape)
+        within = math.prod(self.shape[self.along + 1 :])
         dims = [at for at in range(-len(shape), -1) if shape[at] == self.partition.length]
         if name == "expand":
             dims = [at for at in dims if at == self.along]

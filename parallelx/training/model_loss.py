@@ -117,7 +117,8 @@ class ModelLoss:
         """The router's loss over the whole batch, or None unless the model uses transformers' usual function."""
         modules = (sys.modules[base.__module__] for base in type(self._model).__mro__)
         function = next(filter(None, (vars(module).get("load_balancing_loss_func") for module in modules)), None)
-        logits, top_k = joined.get("router_logits"), self._setting("num_experts_per_tok")
+        logits = joined.get("router_logits")
+        top_k = self._setting("num_experts_per_tok")
         if not (function and logits and top_k) or len(inspect.signature(function).parameters) != 4:
             return None
         mask = join_outputs([result["attention_mask"] for result in results])

@@ -297,15 +297,15 @@ class _Gate(torch.autograd.Function):
     """Passes a tensor on. Its gradient becomes zero if `is_open` has been set to false by the time of the backward."""
 
     @staticmethod
-    def forward(context: Any, value: torch.Tensor, is_open: torch.Tensor) -> torch.Tensor:
-        context.set_materialize_grads(False)
-        context.is_open = is_open
+    def forward(ctx: Any, value: torch.Tensor, is_open: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.is_open = is_open
         # Not a view, which the loss could not write into.
         return value.detach()
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
-        return None if gradient is None else gradient.where(context.is_open, 0), None
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
+        return None if gradient is None else gradient.where(ctx.is_open, 0), None
 
 
 def _own_loss(output: Any) -> torch.Tensor:

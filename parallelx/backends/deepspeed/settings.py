@@ -107,7 +107,9 @@ class DeepSpeedSettings:
         return nested
 
     def _generated(self, job: Job) -> dict[str, Any]:
-        layout, parts, on_gpu = job.config.parallel, part_count(job), is_gpu(job.device_type)
+        layout = job.config.parallel
+        parts = part_count(job)
+        on_gpu = is_gpu(job.device_type)
         rows = -(-most_rows(job.workload.example, layout.data) // parts)
         stage = zero_stage(job)
         flat: dict[str, Any] = {

@@ -160,7 +160,8 @@ def partitioned_model(deepspeed: Any, job: Job, mesh: Mesh, config: dict[str, An
     `deepspeed.initialize` would move a plain model to the device whole, and only then partition it.
     """
     model = job.model.meta_model(job.weight_dtype)
-    placement, weights = Placement(model, Plan(), mesh), weights_of(job.model, model, job.scratch)
+    placement = Placement(model, Plan(), mesh)
+    weights = weights_of(job.model, model, job.scratch)
     placement.load_buffers(weights)
     first: Any = None
     for name in placement.places:

@@ -56,25 +56,25 @@ class _CrossEntropy(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(context: Any, hidden: Any, weight: Any, bias: Any, targets: Any, head: HeadSpec, trains: bool) -> Any:
-        context.set_materialize_grads(False)
-        context.head, context.is_late = head, head.dtype == torch.float16
-        context.dtypes = [None if each is None else each.dtype for each in (hidden, weight, bias)]
-        wanted = [each and trains and not context.is_late for each in context.needs_input_grad[:3]]
+    def forward(ctx: Any, hidden: Any, weight: Any, bias: Any, targets: Any, head: HeadSpec, trains: bool) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.head, ctx.is_late = head, head.dtype == torch.float16
+        ctx.dtypes = [None if each is None else each.dtype for each in (hidden, weight, bias)]
+        wanted = [each and trains and not ctx.is_late for each in ctx.needs_input_grad[:3]]
         total, gradients = _in_chunks(hidden, weight, bias, targets, head, wanted)
-        context.save_for_backward(*((hidden, weight, bias, targets) if context.is_late else gradients))
+        ctx.save_for_backward(*((hidden, weight, bias, targets) if ctx.is_late else gradients))
         return total
 
     @staticmethod
-    def backward(context: Any, scale: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, scale: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         if scale is None:
             return (None,) * 6
-        if context.is_late:
-            hidden, weight, bias, targets = context.saved_tensors
-            _, gradients = _in_chunks(hidden, weight, bias, targets, context.head, context.needs_input_grad[:3], scale)
+        if ctx.is_late:
+            hidden, weight, bias, targets = ctx.saved_tensors
+            _, gradients = _in_chunks(hidden, weight, bias, targets, ctx.head, ctx.needs_input_grad[:3], scale)
         else:
-            gradients = [None if each is None else each.mul_(scale) for each in context.saved_tensors]
-        pairs = zip(gradients, context.dtypes, strict=True)
+            gradients = [None if each is None else each.mul_(scale) for each in ctx.saved_tensors]
+        pairs = zip(gradients, ctx.dtypes, strict=True)
         return *(None if each is None else each.to(dtype) for each, dtype in pairs), None, None, None
 
 
@@ -87,7 +87,7 @@ def _in_chunks(
     gradients = [
         each.new_zeros(each.shape, dtype=wide) if wants else None for each, wants in zip(given, wanted, strict=True)
     ]
-    of_hidden, of_weight, of_bias = gradients
+    grad_hidden, grad_weight, grad_bias = gradients
     hidden, weight, bias = (None if each is None else each.detach().to(head.dtype) for each in given)
     step = chunk_rows(head.widest, is_cpu=hidden.is_cpu)
     total = hidden.new_zeros((), dtype=wide)
@@ -99,12 +99,12 @@ def _in_chunks(
                 projected += bias
             loss, gradient = _chunk(projected, targets[rows], head, has_gradient=any(wanted), scale=scale)
             total += loss
-            if of_hidden is not None:
-                of_hidden[rows] = head.matmul.multiply(gradient, weight)
-            if of_weight is not None:
-                head.matmul.add_to(of_weight, gradient.T, hidden[rows])
-            if of_bias is not None:
-                of_bias += gradient.sum(0, dtype=wide)
+            if grad_hidden is not None:
+                grad_hidden[rows] = head.matmul.multiply(gradient, weight)
+            if grad_weight is not None:
+                head.matmul.add_to(grad_weight, gradient.T, hidden[rows])
+            if grad_bias is not None:
+                grad_bias += gradient.sum(0, dtype=wide)
     return total, gradients
 
 
@@ -116,18 +116,22 @@ def _chunk(projected: torch.Tensor, targets: torch.Tensor, head: HeadSpec, *, ha
             logits = transform(logits)
     values = logits.detach().to(torch.promote_types(logits.dtype, torch.float32))
     own = (targets - head.first_token)[:, None]
-    is_own, has_target = (own >= 0) & (own < values.shape[1]), (targets != NO_TARGET)[:, None]
+    is_own = (own >= 0) & (own < values.shape[1])
+    has_target = (targets != NO_TARGET)[:, None]
     own = own.where(is_own, 0)
-    picked, largest = values.gather(1, own).where(is_own, 0), values.amax(1, keepdim=True)
+    picked = values.gather(1, own).where(is_own, 0)
+    largest = values.amax(1, keepdim=True)
     # A shard may be masked out altogether.
     largest = largest.clamp(min=torch.finfo(largest.dtype).min)
     # A transform may have saved its output for the backward.
     exponentials = (values - largest if logits.requires_grad else values.sub_(largest)).exp_()
-    sums, factor = exponentials.sum(1, keepdim=True), torch.ones_like(largest)
+    sums = exponentials.sum(1, keepdim=True)
+    factor = torch.ones_like(largest)
     if head.peers:
         all_largest, all_sums, all_picked = head.peers.all_gather(torch.stack([largest, sums, picked])).unbind(1)
         overall = all_largest.amax(0)
-        factor, sums = (largest - overall).exp(), (all_sums * (all_largest - overall).exp()).sum(0)
+        factor = (largest - overall).exp()
+        sums = (all_sums * (all_largest - overall).exp()).sum(0)
         largest, picked = overall, all_picked.sum(0)
     loss = (sums.log() - (picked - largest)).where(has_target, 0).sum()
     if not has_gradient:

@@ -24,15 +24,15 @@ class _Alarm:
     def reset(self) -> None:
         self.is_raised = False
         # The groups and senders that have reported the failure. Their one exchange of `FAILED` is done.
-        self.heard: set[Hashable] = set()
+        self.reported_by: set[Hashable] = set()
 
     def check(self) -> None:
         if self.is_raised:
             raise PeerFailed
 
-    def hear(self, channel: Hashable) -> NoReturn:
+    def raise_from(self, channel: Hashable) -> NoReturn:
         self.is_raised = True
-        self.heard.add(channel)
+        self.reported_by.add(channel)
         raise PeerFailed
 
 

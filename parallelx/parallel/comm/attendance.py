@@ -13,7 +13,7 @@ _KEY = "parallelx/attendance"
 def attend(group: Group, otherwise: str) -> None:
     """Return once all of the group's ranks are here. If they are not in time, raise as if this rank had never come.
 
-    It is for calls that a script may well make on one rank alone, while the others are in no call of ours.
+    It is for calls that a script may make on one rank alone, where a collective could not be taken back.
     """
     if group.host.process_group is None:
         return

@@ -26,7 +26,8 @@ class Average:
     """Averages a bucket over a group, asynchronously under NCCL. The bucket's tensors are overwritten."""
 
     def __init__(self, bucket: list[torch.Tensor], group: Group) -> None:
-        self._shapes, self._dtype = [tensor.shape for tensor in bucket], bucket[0].dtype
+        self._shapes = [tensor.shape for tensor in bucket]
+        self._dtype = bucket[0].dtype
         flat = bucket[0].contiguous().view(-1) if len(bucket) == 1 else torch.cat([each.reshape(-1) for each in bucket])
         # NCCL and gloo round a 16-bit sum again for each further rank.
         self._flat = flat.to(torch.promote_types(self._dtype, torch.float32)) if group.size > 2 else flat

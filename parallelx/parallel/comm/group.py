@@ -99,7 +99,9 @@ class Group:
 
     @property
     def transport(self) -> str:
-        return "nccl" if self.uses_nccl else "shared memory" if self._shared else "gloo"
+        if self.uses_nccl:
+            return "nccl"
+        return "shared memory" if self._shared else "gloo"
 
     @_collective
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -145,7 +147,8 @@ class Group:
         """Gather every rank's tensor, all of one shape, stacked along a new first dim."""
         out = tensor.new_empty(self.size, *tensor.shape) if out is None else out
         staged = out if out.device == self.comm_device else torch.empty_like(out, device=self.comm_device)
-        rows, flat = staged.view(self.size, tensor.numel()), tensor.to(self.comm_device).view(-1)
+        rows = staged.view(self.size, tensor.numel())
+        flat = tensor.to(self.comm_device).view(-1)
         tag = self._tag(_ALL_GATHER, tensor, label)
         if self.size == 1:
             rows.copy_(flat)
@@ -160,7 +163,8 @@ class Group:
     @_collective
     def reduce_scatter(self, tensor: torch.Tensor, out: torch.Tensor, label: int = 0) -> torch.Tensor:
         """Sum `tensor`, which is `size` equal parts, over the ranks, and write this rank's part into `out`."""
-        parts, tag = tensor.view(self.size, -1).to(self.comm_device), self._tag(_REDUCE_SCATTER, tensor, label)
+        parts = tensor.view(self.size, -1).to(self.comm_device)
+        tag = self._tag(_REDUCE_SCATTER, tensor, label)
         if self._shared is None:
             dist.all_reduce(parts, group=self.process_group)
             return out.copy_(parts[self.rank].view_as(out))
@@ -185,7 +189,8 @@ class Group:
             flat = torch.cat(sent).to(self.comm_device)
             dist.all_to_all_single(received, flat, sizes, list(map(len, sent)), group=self.process_group)
         else:
-            step, targets = SLOT_BYTES // (self.size * own.itemsize), received.split(sizes)
+            step = SLOT_BYTES // (self.size * own.itemsize)
+            targets = received.split(sizes)
             for start in range(0, most, step):
                 chunk = received.new_empty(self.size, min(step, most - start))
                 for row, part in zip(chunk, sent, strict=True):
@@ -208,7 +213,8 @@ class Group:
     def broadcast(self, tensor: torch.Tensor, source: int) -> torch.Tensor:
         if self.size == 1:
             return tensor
-        staged, tag = tensor.to(self.comm_device), self._tag(_BROADCAST, tensor, source)
+        staged = tensor.to(self.comm_device)
+        tag = self._tag(_BROADCAST, tensor, source)
         if self._shared is None:
             dist.broadcast(staged, group=self.process_group, group_src=source)
         else:
@@ -293,7 +299,7 @@ class Group:
         tags = torch.empty(self.size, 1, dtype=torch.int64)
         dist.all_gather(list(tags), torch.tensor([tag]), group=self.process_group)
         if (tags == FAILED).any():
-            alarm.hear(self.channel)
+            alarm.raise_from(self.channel)
         if (tags != tag).any():
             raise OutOfStep(OUT_OF_STEP)
 

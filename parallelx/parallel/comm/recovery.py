@@ -70,11 +70,11 @@ class _Call:
         self.meeting, self._groups = meeting, groups
         self._error: Exception | None = None
         self._report: _Report | None = None
-        self._telling: list[concurrent.futures.Future] | None = None
+        self._notifications: list[concurrent.futures.Future] | None = None
 
     def fail(self, error: Exception) -> None:
         """Start to tell the other ranks, without waiting for them."""
-        if self._telling is not None:
+        if self._notifications is not None:
             return
         if not isinstance(error, PeerFailed):
             self._error, self._report = error, _Report.of(error)
@@ -89,10 +89,10 @@ class _Call:
                     sender = serialize.channel_from(group, peer)
                     jobs[sender] = functools.partial(serialize.discard_until_failure, group, peer)
                     jobs[sender, "back"] = functools.partial(serialize.send_failure, group, peer)
-        self._telling = [_in_thread(job) for channel, job in jobs.items() if channel not in alarm.heard]
-        self._reminder = threading.Timer(PATIENCE_SECONDS, self._remind)
-        self._reminder.daemon = True
-        self._reminder.start()
+        self._notifications = [_in_thread(job) for channel, job in jobs.items() if channel not in alarm.reported_by]
+        self._timer = threading.Timer(PATIENCE_SECONDS, self._report_waiting)
+        self._timer.daemon = True
+        self._timer.start()
 
     def recover(self) -> Exception:
         """Wait until all ranks have failed. Returns the earliest exception, or this rank's if it is of that class."""
@@ -103,14 +103,14 @@ class _Call:
         except Exception:
             first = self._error or OutOfStep(_LOST)
         finally:
-            self._reminder.cancel()
+            self._timer.cancel()
         error = self._error if self._error is not None and type(self._error) is type(first) else first
         if alarm.is_raised:
             error.add_note(_LOST)
         return error
 
     def _agree(self) -> _Report:
-        for job in self._telling or ():
+        for job in self._notifications or ():
             job.result()
         # NCCL counts the collectives that each rank has started. Stages send each other unequal numbers of messages.
         counted: list[Any] = [group for group in self._groups if group.uses_nccl and group.name != "pipeline"]
@@ -128,7 +128,7 @@ class _Call:
             alarm.reset()
         return min((report for report, _ in outcomes if report), key=lambda report: (report.time, report.rank))
 
-    def _remind(self) -> None:
+    def _report_waiting(self) -> None:
         if self._report:
             what = first_line(self._report.text.strip().splitlines()[-1])
             print(f"parallelx: rank {self._report.rank} waits for the others to join it in: {what}", file=sys.stderr)

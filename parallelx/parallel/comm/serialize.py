@@ -15,7 +15,7 @@ from parallelx.utils.trees import leaves, map_leaves
 _ALIGNMENT = 64
 # The first message has the length of the description, and as much of that as fits.
 _HEAD_BYTES, _LENGTH_BYTES = 4096, 4
-# News of a failure may come while torch's schedule waits for its own messages, which are in lane 0.
+# CacheUpdates of a failure may come while torch's schedule waits for its own messages, which are in lane 0.
 _HOST_LANE = 1
 
 
@@ -65,7 +65,7 @@ def receive(group: Group, peer: int, device: torch.device) -> Any:
     try:
         return _receive(group, peer, device)
     except PeerFailed:
-        alarm.hear(channel_from(group, peer))
+        alarm.raise_from(channel_from(group, peer))
 
 
 def send_failure(group: Group, peer: int) -> None:

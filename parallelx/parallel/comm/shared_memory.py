@@ -35,7 +35,10 @@ class SharedMemory:
     """
 
     def __init__(self, memory: mmap.mmap, rank: int, size: int, timeout: float, *, spin: bool) -> None:
-        self._size, self._rank, self._turn, self._timeout = size, rank, 0, int(timeout)
+        self._size = size
+        self._rank = rank
+        self._turn = 0
+        self._timeout = int(timeout)
         self._spin_seconds = _SPIN_SECONDS if spin else 0
         self._libc = ctypes.CDLL(None, use_errno=True)
         data = torch.frombuffer(memory, dtype=torch.uint8)
@@ -62,7 +65,8 @@ class SharedMemory:
         descriptor = shared = None
         if rank == 0 and sys.platform == "linux":
             # A memfd has no name in /dev/shm, so nothing is left behind however the ranks end.
-            descriptor, token = os.memfd_create("parallelx"), secrets.token_bytes(_TOKEN_BYTES)
+            descriptor = os.memfd_create("parallelx")
+            token = secrets.token_bytes(_TOKEN_BYTES)
             os.write(descriptor, token)
             os.ftruncate(descriptor, length)
             offer = [(f"/proc/{os.getpid()}/fd/{descriptor}", token)]
@@ -101,7 +105,7 @@ class SharedMemory:
                 self._wait(semaphores[self._rank])
         if tags.tolist().count(tag) != self._size:
             if FAILED in tags.tolist():
-                alarm.hear(self)
+                alarm.raise_from(self)
             raise OutOfStep(OUT_OF_STEP)
         return slots
 

@@ -17,6 +17,7 @@ from torch.autograd.graph import get_gradient_edge
 from parallelx.parallel.comm.averaging import Average, in_buckets
 from parallelx.parallel.comm.group import Group
 from parallelx.parallel.comm.recovery import can_recover, commit, deferring_failure
+from parallelx.utils.scopes import temporarily
 
 
 class GradientBuckets:
@@ -70,12 +71,10 @@ class GradientBuckets:
         Buckets start only from the last one `of_rank`. A rank that waited for its data peers while it still had a
         stage to run could hold up the very stages that those peers wait for.
         """
-        self.in_last_backward, self._may_start = True, of_rank and self._overlaps
-        try:
+        self._may_start = of_rank and self._overlaps
+        with temporarily(self, in_last_backward=True):
             self._start_complete_buckets()
             yield
-        finally:
-            self.in_last_backward = False
 
     def complete(self, parameter: torch.Tensor) -> None:
         """Note that nothing more is expected to be added to the parameter's gradient in this step."""

@@ -69,7 +69,8 @@ class Unit:
             trained = {}
         grad_dtypes = {each.unsharded_param: each.unsharded_param.grad_dtype for each in trained.values()}
         for each in trained.values():
-            gathered, wide = each.unsharded_param, torch.promote_types(each.orig_dtype, torch.float32)
+            gathered = each.unsharded_param
+            wide = torch.promote_types(each.orig_dtype, torch.float32)
             gradient = gathered.new_zeros(gathered.shape, dtype=wide) if gathered.grad is None else gathered.grad
             gathered.grad_dtype = None
             gathered.grad = gradient.to(wide)

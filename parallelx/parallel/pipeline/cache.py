@@ -32,7 +32,7 @@ class LayerProgress(NamedTuple):
 
 
 # For each layer that a call advanced: the stage that did, and how far the layer got.
-News = dict[int, tuple[int, LayerProgress | torch.Tensor]]
+CacheUpdates = dict[int, tuple[int, LayerProgress | torch.Tensor]]
 
 
 class StageCache:
@@ -71,7 +71,7 @@ class StageCache:
             if index < len(layers) and index not in self.static_layers
         }
 
-    def news(self, cache: Cache, before: dict[int, LayerProgress], stage: int) -> News:
+    def updates(self, cache: Cache, before: dict[int, LayerProgress], stage: int) -> CacheUpdates:
         """What has advanced since `before`, now that `stage` has run."""
         counters = {
             index: _layers(cache)[index].cumulative_length for index, by in self.static_layers.items() if by == stage
@@ -79,7 +79,7 @@ class StageCache:
         advanced = {index: now for index, now in self.progress(cache).items() if now != before.get(index)}
         return {index: (stage, now) for index, now in (advanced | counters).items()}
 
-    def catch_up(self, cache: Cache, reported: News, device: torch.device) -> None:
+    def catch_up(self, cache: Cache, reported: CacheUpdates, device: torch.device) -> None:
         """Advance the layers of other ranks to their reported lengths, with one placeholder number for each token."""
         for index, (stage, now) in reported.items():
             layer = _layer(cache, index)

@@ -136,10 +136,10 @@ class PipelineInference:
                     carried = self.stages.run(stage, transcript, forward, entry)
             if is_first:
                 divisible = divisible and is_divisible(cache)
-            return carried, known.news(cache, before, stage) | reported, divisible
+            return carried, known.updates(cache, before, stage) | reported, divisible
 
-        output, *news = self.run_stages(run) or (None, None, None)
-        shared, reported, known.divisible = self._broadcast((output if self._broadcasts else None, *news))
+        output, *updates = self.run_stages(run) or (None, None, None)
+        shared, reported, known.divisible = self._broadcast((output if self._broadcasts else None, *updates))
         if known.divisible:
             known.catch_up(cache, reported, self._device)
             if is_first:

@@ -126,7 +126,7 @@ class PipelineSchedule:
         def weights_part() -> None:
             with deferring_failure():
                 if self._deferred and self._deferred.on_request and not alarm.is_raised:
-                    self._deferred.catch_up()
+                    self._deferred.flush()
 
         stages = [
             _TimedStage(
@@ -142,7 +142,7 @@ class PipelineSchedule:
             for stage in self._pipeline.stages.own
         ]
         for stage in stages:
-            stage.clock, stage.going_backward = self._group.clock, self._going_backward
+            stage.clock, stage.backward_context = self._group.clock, self._backward_context
         kind: Any = {
             "gpipe": pipelining.ScheduleGPipe,
             "1f1b": pipelining.Schedule1F1B if count >= self._layout.stages else pipelining.ScheduleGPipe,
@@ -152,7 +152,7 @@ class PipelineSchedule:
         own = stages if len(stages) > 1 else stages[0]
         return kind(own, count, loss_fn=lambda loss, _: loss.sum(), scale_grads=False)
 
-    def _going_backward(self, stage: int, index: int) -> contextlib.AbstractContextManager:
+    def _backward_context(self, stage: int, index: int) -> contextlib.AbstractContextManager:
         if self._buckets is None or index < len(self._microbatches) - 1:
             return contextlib.nullcontext()
         return self._buckets.last_backward(of_rank=stage == self._pipeline.stages.own[0])
@@ -173,12 +173,12 @@ class PipelineSchedule:
             # Copies, since a model that writes into its labels would spoil what other micro-batches keep for backward.
             output = self._pipeline.run_stage(stage, received, map_tensors(torch.clone, self._microbatches[index]))
             if stage == self._pipeline.stages.last:
-                return _reaching(buffer, self._loss(index, output).float().view(1).to(self._group.comm_device))
+                return _depending_on(buffer, self._loss(index, output).float().view(1).to(self._group.comm_device))
         description, sent = serialize.describe(output)
         if serialize.sent_specs(description) != serialize.sent_specs(described[stage]):
             raise Unsupported("The shapes between stages depend on the inputs' values; use another axis.")
         packed = pack(sent, *self._buffers[stage], self._device, flagged=flagged).to(self._group.comm_device)
-        return _reaching(buffer, packed) if stage > 0 and (flagged or not packed.grad_fn) else packed
+        return _depending_on(buffer, packed) if stage > 0 and (flagged or not packed.grad_fn) else packed
 
 
 @contextlib.contextmanager
@@ -192,7 +192,7 @@ def _unwrapping(*kinds: type[Exception]) -> Iterator[None]:
         raise
 
 
-def _reaching(buffer: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+def _depending_on(buffer: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
     """`output`, with a gradient for `buffer` even if it does not depend on that: the stage before waits for one."""
     return output + buffer[:0].sum().to(output.dtype)
 
@@ -232,7 +232,7 @@ class _TimedStage(pipelining.PipelineStage):
 
     clock: Any
     # Gives the context of a stage's backward of a micro-batch.
-    going_backward: Callable[[int, int], contextlib.AbstractContextManager]
+    backward_context: Callable[[int, int], contextlib.AbstractContextManager]
 
     @contextlib.contextmanager
     def _working(self, kind: str, microbatch: int) -> Iterator[None]:
@@ -258,7 +258,7 @@ class _TimedStage(pipelining.PipelineStage):
     def backward_maybe_with_nosync(self, backward_type: str, bwd_kwargs: dict, *args: Any, **kwargs: Any) -> Any:
         with deferring_failure():
             alarm.check()
-            with self.going_backward(self.stage_index, self._microbatch), _unwrapping(Exception):
+            with self.backward_context(self.stage_index, self._microbatch), _unwrapping(Exception):
                 return super().backward_maybe_with_nosync(backward_type, bwd_kwargs, *args, **kwargs)
         return tuple(map(torch.zeros_like, bwd_kwargs["input_values"])), None
 

@@ -62,15 +62,15 @@ class _FlaggedSplit(torch.autograd.Function):
     """Splits the vector. Its gradient has a flag for each tensor that got one, at the start of the padding."""
 
     @staticmethod
-    def forward(context: Any, buffer: torch.Tensor, sizes: list[int]) -> tuple[torch.Tensor, ...]:
-        context.set_materialize_grads(False)
-        context.sizes, context.like = sizes, buffer.new_empty(0)
+    def forward(ctx: Any, buffer: torch.Tensor, sizes: list[int]) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.sizes, ctx.like = sizes, buffer.new_empty(0)
         return buffer.split(sizes)
 
     @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor, None]:
-        whole = context.like.new_zeros(sum(context.sizes))
-        *parts, flags = whole.split(context.sizes)
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor, None]:
+        whole = ctx.like.new_zeros(sum(ctx.sizes))
+        *parts, flags = whole.split(ctx.sizes)
         for index, (part, gradient) in enumerate(zip(parts, gradients, strict=False)):
             if gradient is not None:
                 part.copy_(gradient)
@@ -82,11 +82,11 @@ class _FlaggedJoin(torch.autograd.Function):
     """Concatenates the tensors. Backward, only those that `_FlaggedSplit` flagged get a gradient."""
 
     @staticmethod
-    def forward(context: Any, *parts: torch.Tensor) -> torch.Tensor:
-        context.sizes = [len(part) for part in parts]
+    def forward(ctx: Any, *parts: torch.Tensor) -> torch.Tensor:
+        ctx.sizes = [len(part) for part in parts]
         return torch.cat(parts)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        *parts, flags = gradient.split(context.sizes)
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        *parts, flags = gradient.split(ctx.sizes)
         return *(part if flag else None for part, flag in zip(parts, flags[: len(parts)].tolist(), strict=True)), None

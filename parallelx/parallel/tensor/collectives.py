@@ -15,7 +15,7 @@ from parallelx.utils.lazy import LazyTensor
 # Operators take only plain values, so a compiled graph names its group by a position here.
 _GROUPS: list[Group] = []
 # By those positions, the work to overlap with a gradient's all-reduce.
-_MEANWHILE: dict[int, Callable[[], None]] = {}
+_OVERLAPPED_WORK: dict[int, Callable[[], None]] = {}
 
 
 def _sum_over(tensor: torch.Tensor, group: int) -> torch.Tensor:
@@ -53,13 +53,13 @@ class Collectives:
         self.greedy_head: torch.nn.Module | None = None
 
     @contextlib.contextmanager
-    def meanwhile(self, work: Callable[[], None]) -> Iterator[None]:
+    def overlapping(self, work: Callable[[], None]) -> Iterator[None]:
         """While the block runs, do `work` between the start and the end of each all-reduce of a backward."""
-        _MEANWHILE[self._index] = work
+        _OVERLAPPED_WORK[self._index] = work
         try:
             yield
         finally:
-            del _MEANWHILE[self._index]
+            del _OVERLAPPED_WORK[self._index]
 
     def copy_to_tensor_ranks(self, tensor: torch.Tensor) -> torch.Tensor:
         """Identity forward, all-reduce backward: for a replicated tensor that enters code which computes a shard.
@@ -94,51 +94,53 @@ class Collectives:
 
 class _Copy(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, whole: torch.Tensor, group: int) -> torch.Tensor:
-        _pass_on_missing_gradients(context)
-        context.group = group
+    def forward(ctx: Any, whole: torch.Tensor, group: int) -> torch.Tensor:
+        _pass_on_missing_gradients(ctx)
+        ctx.group = group
         return whole.view_as(whole)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
         if gradient is None:
             return None, None
         if _records_graph():
-            return _Reduce.apply(gradient, context.group), None
-        if torch.compiler.is_compiling() or context.group not in _MEANWHILE:
-            return _all_reduce(gradient, context.group), None
+            return _Reduce.apply(gradient, ctx.group), None
+        if torch.compiler.is_compiling() or ctx.group not in _OVERLAPPED_WORK:
+            return _all_reduce(gradient, ctx.group), None
         total = gradient.clone(memory_format=torch.contiguous_format)
-        _GROUPS[context.group].all_reduce_during(total, _MEANWHILE[context.group])
+        _GROUPS[ctx.group].all_reduce_during(total, _OVERLAPPED_WORK[ctx.group])
         return total, None
 
 
 class _Reduce(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, partial: torch.Tensor, group: int) -> torch.Tensor:
-        _pass_on_missing_gradients(context)
-        context.group = group
+    def forward(ctx: Any, partial: torch.Tensor, group: int) -> torch.Tensor:
+        _pass_on_missing_gradients(ctx)
+        ctx.group = group
         return _all_reduce(partial, group)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
         if gradient is not None and _records_graph():
-            gradient = _Copy.apply(gradient, context.group)
+            gradient = _Copy.apply(gradient, ctx.group)
         return gradient, None
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, shard: torch.Tensor, group: int, widths: list[int], rank: int) -> torch.Tensor:
-        _pass_on_missing_gradients(context)
-        context.start, context.width, context.group = sum(widths[:rank]), widths[rank], group
+    def forward(ctx: Any, shard: torch.Tensor, group: int, widths: list[int], rank: int) -> torch.Tensor:
+        _pass_on_missing_gradients(ctx)
+        ctx.start = sum(widths[:rank])
+        ctx.width = widths[rank]
+        ctx.group = group
         return _all_gather(shard, group, widths)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None, None, None]:
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None, None, None]:
         if gradient is None:
             return None, None, None, None
-        whole = _Copy.apply(gradient, context.group) if _records_graph() else gradient
-        return whole.narrow(-1, context.start, context.width), None, None, None
+        whole = _Copy.apply(gradient, ctx.group) if _records_graph() else gradient
+        return whole.narrow(-1, ctx.start, ctx.width), None, None, None
 
 
 def _records_graph() -> bool:
@@ -146,7 +148,7 @@ def _records_graph() -> bool:
     return not torch.compiler.is_compiling() and torch.is_grad_enabled()
 
 
-def _pass_on_missing_gradients(context: Any) -> None:
+def _pass_on_missing_gradients(ctx: Any) -> None:
     """Keep missing gradients as None. Autograd would put zeros there, and unused parameters would then be decayed."""
     if not torch.compiler.is_compiling():
-        context.set_materialize_grads(False)
+        ctx.set_materialize_grads(False)
