@@ -45,8 +45,6 @@ class RandomStreams:
         finally:
             set_generator_states(states, self._device)
 
-    piece = seeded
-
     def start_stage(self, stage: int) -> None:
         if self._microbatch is not None:
             digest = hashlib.blake2b(repr((self.seed, self.calls, self._microbatch, stage)).encode(), digest_size=7)
