@@ -22,7 +22,7 @@ from parallelx.verdict.reference.reference import StepWeights
 from parallelx.verify.modules import judge_modules
 from parallelx.verify.observation import Observation
 from parallelx.verify.pieces import MicroBatchTrace, spans_of
-from parallelx.verify.tokens import NO_TIE, Tokens, first_false_tie, partings, place_of
+from parallelx.verify.tokens import NO_TIE, Place, Tokens, first_false_tie, partings, place_of
 
 
 class Generate(Task):
@@ -81,7 +81,7 @@ class Generate(Task):
     def check_by_replay(
         self, job: Job, evidence: Evidence, name: str, weights: StepWeights | None = None
     ) -> list[Check]:
-        """The logits against the plain model's along our tokens, with our `weights` and routing; then the tokens."""
+        """The logits against the plain model's along the ranks' tokens, `weights` and routing; then the tokens."""
         tokens, title = evidence.ours.values[name], name.replace("logits", "tokens")
 
         def observe(runner: Runner, observation: Observation) -> None:
@@ -96,7 +96,7 @@ class Generate(Task):
         if closeness.passed and not self.settings.sample:
             rivals = replayed.truth[name].argmax(-1).tolist()
             places = [(step, row) for row, own in enumerate(tokens) for step in range(len(own))]
-            if place := first_false_tie(replayed, name, name, tokens, rivals, places):
+            if place := _false_tie(replayed, name, name, tokens, rivals, places):
                 return [closeness, Check(title, False, None, None, place_of(*place), NO_TIE)]
         return [closeness, Check(title, True, 0, 0, detail="what the plain generate picks from these logits")]
 
@@ -169,14 +169,14 @@ class Generate(Task):
         where, detail = place_of(*min(parted)), f"{len(parted)} of {len(expected)} rows differ"
         if are_logits_right and len(tokens) == len(expected):
             free, led = evidence.ours[name], evidence.ours[f"led.{name}"]
-            # Our own run must have had the logits that were just checked.
+            # The ranks' free run must have had the logits that were just checked.
             is_same_run = all(
                 step < min(len(tokens[row]), len(expected[row]))
                 and torch.allclose(free[row, : step + 1], led[row, : step + 1])
                 for step, row in parted
             )
             if is_same_run and self._picks_from(job, evidence, free) == tokens:
-                if first_false_tie(evidence, name, f"led.{name}", tokens, expected, parted) is None:
+                if _false_tie(evidence, name, f"led.{name}", tokens, expected, parted) is None:
                     return Check(title, True, None, None, detail=f"a near tie, decided by rounding, at {where}")
                 detail = NO_TIE
         return Check(title, False, len(parted), 0, where, detail)
@@ -186,8 +186,8 @@ class Generate(Task):
         runner, steps = evidence.plain_runner(), iter(logits.unbind(1))
 
         def hand_over(_module: Any, _inputs: Any, output: Any) -> None:
-            if (ours := next(steps, None)) is not None:
-                output.logits = ours.unsqueeze(1).to(output.logits.device)
+            if (actual := next(steps, None)) is not None:
+                output.logits = actual.unsqueeze(1).to(output.logits.device)
 
         runner.model.register_forward_hook(hand_over)
         return self.decode(job, runner)[0]
@@ -219,6 +219,13 @@ class _Lead(LogitsProcessor):
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         chosen = torch.tensor(next(self._steps, [0] * len(scores)), device=scores.device).unsqueeze(1)
         return torch.full_like(scores, -torch.inf).scatter_(1, chosen, 0.0)
+
+
+def _false_tie(
+    evidence: Evidence, name: str, actual: str, tokens: Tokens, rivals: Tokens, places: list[Place]
+) -> Place | None:
+    logits = evidence.ours.reader(actual), evidence.truth.reader(name), evidence.noise_run.reader(name)
+    return first_false_tie(logits, evidence.judge.tolerance, tokens, rivals, places)
 
 
 def _call_of(job: Job, evidence: Evidence, name: str) -> Call:

@@ -43,14 +43,11 @@ class Findings:
 
     @property
     def checks(self) -> list[Check]:
-        """The worst comparison of each name. One that is too noisy to decide counts only if no other decided."""
+        """The worst comparison of each name. A step that is too noisy to decide counts only if no other decided."""
         by_name: dict[str, list[Check]] = {}
         for check in self.comparisons:
             by_name.setdefault(check.name, []).append(check)
-        return [
-            worst_of([check for check in checks if check.decided or not check.passed] or checks)
-            for checks in by_name.values()
-        ]
+        return [worst_of([check for check in checks if _counts(check)] or checks) for checks in by_name.values()]
 
     @property
     def passed(self) -> bool:
@@ -120,3 +117,7 @@ class Findings:
         elif result.verdict == "pass":
             result.refuse_undecided(result.checks)
         result.conclude()
+
+
+def _counts(check: Check) -> bool:
+    return check.decided or not check.passed or check.step is None

@@ -13,9 +13,6 @@ from parallelx.verify.observation import Observation
 from parallelx.verify.tensor_file import StoredTensor
 from parallelx.verify.tolerance import Tolerance, verdict_on
 
-# The name under which a forward without gradients is watched.
-FORWARD = "forward pass"
-
 
 def outputs_of(output: Mapping[str, Any], rows: int) -> dict[str, torch.Tensor]:
     """The outputs that have a row for each example. The first is named `logits`, whatever the model calls it."""
@@ -79,9 +76,3 @@ def unpadded(batch: Mapping[str, Any], config: Any) -> torch.Tensor | None:
     """The positions that are not padding. Outputs at the others mean nothing, and attention kernels differ on them."""
     mask = None if config.is_encoder_decoder else batch.get("attention_mask")
     return mask.bool() if isinstance(mask, torch.Tensor) else None
-
-
-def check_outputs(evidence: Any, batch: Mapping[str, Any], config: Any) -> list[Check]:
-    """For the callers that have not moved to the judge yet."""
-    names = sorted(evidence.truth.values["outputs"], key=lambda name: name != "logits")
-    return [evidence.output(name, mask=unpadded(batch, config)) for name in names]

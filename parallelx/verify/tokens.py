@@ -4,7 +4,8 @@ import itertools
 
 import torch
 
-from parallelx.verdict.evidence import Evidence
+from parallelx.verify.pieces import Reader
+from parallelx.verify.tolerance import Tolerance
 
 Tokens = list[list[int]]
 # A step and a row, both from 0.
@@ -12,10 +13,10 @@ Place = tuple[int, int]
 NO_TIE = "the reference's scores for the two tokens are further apart than its noise"
 
 
-def partings(ours: Tokens, expected: Tokens) -> list[Place]:
+def partings(actual: Tokens, expected: Tokens) -> list[Place]:
     """For each row that differs, the first step at which it does."""
     places = []
-    for row, pair in enumerate(itertools.zip_longest(ours, expected, fillvalue=list[int]())):
+    for row, pair in enumerate(itertools.zip_longest(actual, expected, fillvalue=list[int]())):
         steps = (step for step, (one, other) in enumerate(itertools.zip_longest(*pair)) if one != other)
         places += [(step, row) for step in itertools.islice(steps, 1)]
     return places
@@ -26,20 +27,21 @@ def place_of(step: int, row: int) -> str:
 
 
 def first_false_tie(
-    evidence: Evidence, name: str, ours: str, tokens: Tokens, rivals: Tokens, places: list[Place]
+    logits: tuple[Reader, Reader, Reader], tolerance: Tolerance, tokens: Tokens, rivals: Tokens, places: list[Place]
 ) -> Place | None:
-    """The first of `places` where our token gained more on its rival than the noise in the logits allows.
+    """The first of `places` where the token gained more on its rival than the noise in the logits allows.
 
-    For greedy decoding that is where the two were not within the noise of each other in the reference.
+    For greedy decoding that is where the two were not within the noise of each other in the reference. `logits` are the
+    actual ones, the truth's and the noise run's.
     """
     places = sorted((step, row) for step, row in places if tokens[row][step] != rivals[row][step])
     if not places:
         return None
-    truth, own, tolerance = evidence.truth[name], evidence.ours[ours], evidence.judge.tolerance
-    noises = (evidence.noise_run[name] - truth).where(truth.abs() < 1e4, 0).square().mean(-1).sqrt().nan_to_num(0)
+    actual, truth, noisy = (read() for read in logits)
+    noises = (noisy - truth).where(truth.abs() < 1e4, 0).square().mean(-1).sqrt().nan_to_num(0)
     for step, row in places:
         pair = torch.tensor([tokens[row][step], rivals[row][step]])
-        errors = own[row, step, pair].double() - truth[row, step, pair]
+        errors = actual[row, step, pair].double() - truth[row, step, pair]
         rounding = tolerance.floor * float(truth[row, step, pair].abs().max())
         # Either logit may be off, and each by more than the typical one is.
         limit = 4 * tolerance.multiple * max(float(noises[row, step]), float(noises.median()), rounding / 2)

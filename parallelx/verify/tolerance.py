@@ -1,14 +1,12 @@
 """How far a result may be from the truth, given how far the plain model is."""
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
-from parallelx.errors import NoReference, Unsupported
+from parallelx.errors import NoReference
 from parallelx.result import Check
 
 FLOAT32_EPSILON = torch.finfo(torch.float32).eps
@@ -67,13 +65,3 @@ def worst_of(checks: list[Check]) -> Check:
     failed = next((check for check in checks if not check.passed), None)
     undecided = next((check for check in checks if not check.decided), None)
     return failed or undecided or max(checks, key=lambda check: (check.error or 0) / (check.limit or 1))
-
-
-@contextlib.contextmanager
-def keeping_failures(checks: list[Check]) -> Iterator[None]:
-    """Suppress `Unsupported` if one of `checks` has failed, so that the failure is not lost."""
-    try:
-        yield
-    except Unsupported:
-        if all(check.passed for check in checks):
-            raise

@@ -3,8 +3,8 @@
 import torch
 
 from parallelx.backends.torch import TorchEngine
+from parallelx.verify.compact import sample_of
 from parallelx.verify.history import Schedule
-from parallelx.verify.updates import sample_of
 from tests.planted.tools import after_step, is_16_bit, on_output, on_weight_gradient, scale_gradients, steps_taken
 
 

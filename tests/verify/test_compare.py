@@ -4,19 +4,16 @@ import pytest
 import torch
 
 from parallelx.errors import Unsupported
-from parallelx.verify.compare import Evidence, Tolerance, verdict_on
-from parallelx.verify.observation import Observation
+from parallelx.verify.outputs import compare_output
+from parallelx.verify.tensor_file import TensorFile
+from parallelx.verify.tolerance import Tolerance, verdict_on
 
 TRUTH = torch.randn(2, 8, 16, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 
 
 def compare(folder, ours, mask=None):
-    runs = {}
-    for name, logits in {"ours": ours, "plain": TRUTH.float(), "truth": TRUTH}.items():
-        runs[name] = Observation(folder / name)
-        runs[name].record("logits", logits)
-    evidence = Evidence(**runs, noise_run=runs["plain"], dtype=torch.float32, plain_runner=None)
-    return evidence.output("logits", mask=mask)
+    sides = map(TensorFile(folder / "tensors").keep, (ours, TRUTH, TRUTH.float()))
+    return compare_output("logits", *sides, Tolerance.of(torch.float32), mask=mask)[0]
 
 
 def test_rounding_passes_and_one_wrong_position_does_not(tmp_path):

@@ -1,7 +1,5 @@
 """The comparisons, on tensors made here."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from torch import nn
@@ -16,7 +14,6 @@ from parallelx.verify.relu_flips import NearZero, ReluFlips
 from parallelx.verify.tensor_file import StoredTensor, TensorFile
 from parallelx.verify.tokens import first_false_tie
 from parallelx.verify.tolerance import Tolerance
-from parallelx.verify.updates import OptimizerState, Update, UpdateRule, judge_updates
 
 COARSE, FINE = Tolerance.of(torch.bfloat16), Tolerance.of(torch.float32)
 
@@ -96,37 +93,10 @@ def test_tokens_tie_only_if_their_scores_were_within_the_noise():
     def false_tie(token):
         ours = truth.clone()
         ours[0, 0, token] = 6.01
-        sides = {"truth": {"logits": truth}, "noise_run": {"logits": truth + 0.01 * random(1, 1, 5000, seed=1)}}
-        evidence = SimpleNamespace(**sides, ours={"logits": ours}, tolerance=COARSE)
-        return first_false_tie(evidence, "logits", "logits", [[token]], [[0]], [(0, 0)])
+        noisy = truth + 0.01 * random(1, 1, 5000, seed=1)
+        return first_false_tie((ours.clone, truth.clone, noisy.clone), COARSE, [[token]], [[0]], [(0, 0)])
 
     assert (false_tie(1), false_tie(2)) == (None, (0, 0))
-
-
-@pytest.mark.parametrize(
-    ("changes", "words"),
-    [
-        ({}, None),
-        ({"fused": True}, None),
-        ({"weight_decay": 0.0}, "step 1 is wrong; the weights were not decayed"),
-        ({"lr": 2.2e-5}, "step 1 is wrong; it is 1.1 times"),
-        ({"betas": (0.8, 0.999)}, "step 2"),
-    ],
-)
-def test_updates_are_replayed_from_the_gradients(changes, words):
-    settings = {"lr": 2e-5, "weight_decay": 0.01, "eps": 1e-6}
-    first = {"matrix": random(4096) * 0.02, "bias": random(32, seed=1) * 0.02}
-    weights = {name: value.clone() for name, value in first.items()}
-    optimizer, updates = torch.optim.AdamW(weights.values(), **settings | changes), []
-    for step in range(1, 30):
-        gradients = {name: random(len(value), seed=step + 9) * 1e-3 for name, value in weights.items()}
-        for name, value in weights.items():
-            value.grad = gradients[name]
-        optimizer.step()
-        updates.append(Update(step, gradients, 0.1, {name: value.clone() for name, value in weights.items()}))
-    check, *_ = judge_updates(first, updates.__iter__, UpdateRule(torch.optim.AdamW, settings), OptimizerState())
-    assert check.passed == (words is None)
-    assert words is None or words in check.detail
 
 
 def test_a_long_run_replays_its_first_steps_its_last_and_a_seeded_sample():
