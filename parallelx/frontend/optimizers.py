@@ -22,7 +22,7 @@ from parallelx.errors import UserError
 from parallelx.frontend.shard_guard import call_guarded, guards_lifted, lift_guards, restore_guards
 from parallelx.frontend.state_dicts import STAMP, check_shards, loading_shards, stamp_of
 from parallelx.parallel.model import ParallelModel
-from parallelx.training.elementwise import ELEMENTWISE, works_on_parts
+from parallelx.training.elementwise import ELEMENTWISE, quantises_state, works_on_parts
 
 
 class WatchedParameters:
@@ -66,7 +66,7 @@ class WatchedParameters:
             raise UserError(
                 f"This {kind} has the parameters from before FSDP sharded them, or from the meta device. {rebuild}"
             )
-        if self.is_partial and type(optimizer) not in ELEMENTWISE:
+        if type(optimizer) not in ELEMENTWISE:
             self._check_works_on_parts(optimizer)
         if isinstance(optimizer, ZeroRedundancyOptimizer):
             ranks = set(dist.get_process_group_ranks(optimizer.process_group))
@@ -83,7 +83,12 @@ class WatchedParameters:
     def _check_works_on_parts(self, optimizer: optim.Optimizer) -> None:
         for group in optimizer.param_groups:
             held = [parameter for parameter in group["params"] if parameter in self.held]
-            if held and not works_on_parts(optimizer, group, held, cut=any(each in self.cut for each in held)):
+            if held and self.is_sharded and quantises_state(optimizer, group, held[0].device):
+                raise UserError(
+                    f"{type(optimizer).__name__} quantises its state in blocks of a whole matrix, and FSDP gives this "
+                    "rank a shard. Use a 32-bit optimizer such as AdamW, or a layout such as dp2 or pp2."
+                )
+            if held and self.is_partial and not works_on_parts(optimizer, group, held, cut=any(each in self.cut for each in held)):
                 raise UserError(
                     f"{type(optimizer).__name__} needs whole matrices or the whole model, and this rank has a part. "
                     "Use an elementwise optimizer such as AdamW, or split on the data axis alone."

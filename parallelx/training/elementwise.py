@@ -1,6 +1,7 @@
 """Whether an optimizer does the same to a part of a model as it would to the whole."""
 
 import collections
+import contextlib
 import functools
 import math
 from typing import Any
@@ -91,12 +92,7 @@ def works_on_parts(optimizer: optim.Optimizer, group: dict[str, Any], held: list
     def updates(*histories: torch.Tensor) -> list[torch.Tensor]:
         """Each history is a parameter's first value, and then its gradients."""
         parameters = [torch.nn.Parameter(history[0].clone()) for history in histories]
-        trial = object.__new__(type(optimizer))
-        # A warm-up may have the rate at zero, and a scheduler has wrapped `step`.
-        vars(trial).update({name: value for name, value in vars(optimizer).items() if name != "step"})
-        vars(trial).update({name: collections.OrderedDict() for name in vars(optimizer) if name.endswith("_hooks")})
-        rate = {"lr": 0.01} if group.get("lr") is not None else {}
-        trial.param_groups, trial.state = [group | rate | {"params": parameters}], collections.defaultdict(dict)
+        trial = _trial_copy(optimizer, group, parameters)
         for step in range(1, 4):
             for parameter, history in zip(parameters, histories, strict=True):
                 parameter.grad = history[step].clone()
@@ -122,6 +118,32 @@ def works_on_parts(optimizer: optim.Optimizer, group: dict[str, Any], held: list
             "`is_elementwise = True`. Otherwise split on the data axis alone."
         ) from error
     return all((one - other).norm() <= 1e-3 * one.norm() for one, other in pairs)
+
+
+def quantises_state(optimizer: optim.Optimizer, group: dict[str, Any], device: torch.device) -> bool:
+    """Whether a step on a small tensor leaves integer tensors in its state. False if that step cannot be taken."""
+    parameter = torch.nn.Parameter(torch.ones(_TRIAL_SHAPE, device=device))
+    parameter.grad = torch.ones_like(parameter)
+    trial = _trial_copy(optimizer, group, [parameter])
+    with contextlib.suppress(Exception):
+        trial.step()
+    return is_quantised(trial.state[parameter])
+
+
+def is_quantised(state: dict[str, Any]) -> bool:
+    return any(isinstance(each, torch.Tensor) and each.ndim and not each.is_floating_point() for each in state.values())
+
+
+def _trial_copy(optimizer: optim.Optimizer, group: dict[str, Any], parameters: list[Any]) -> optim.Optimizer:
+    """The optimizer without its state and its hooks, for other parameters with this group's settings."""
+    trial = object.__new__(type(optimizer))
+    # A warm-up may have the rate at zero, and a scheduler has wrapped `step`.
+    vars(trial).update({name: value for name, value in vars(optimizer).items() if name != "step"})
+    vars(trial).update({name: collections.OrderedDict() for name in vars(optimizer) if name.endswith("_hooks")})
+    rate = {"lr": 0.01} if group.get("lr") is not None else {}
+    trial.param_groups = [group | rate | {"params": parameters}]
+    trial.state = collections.defaultdict(dict)
+    return trial
 
 
 def _small_parameter() -> torch.nn.Parameter:

@@ -33,6 +33,7 @@ def test_a_split_model_saves_in_the_original_order(job, tmp_path, model_type, la
 
 
 @pytest.mark.slow
+@pytest.mark.sample("tp2_pp2-*", "dp2 *")
 @pytest.mark.parametrize(
     ("first", "second"),
     [("tp2_pp2", "fsdp2"), ("dp2 parallel.zero=1", "tp2"), ("fsdp2", "dp2_pp2 parallel.zero=1")],

@@ -58,6 +58,7 @@ def assert_resumes_from(save, first, second, kind, **settings):
 
 
 @pytest.mark.slow
+@pytest.mark.sample("pp2-", "fsdp2-")
 @on_ranks()
 def test_with_dropout_under_the_same_layout(layout):
     assert_resumes(layout, layout, "AdamW", attention_dropout=0.3)
@@ -87,8 +88,8 @@ def test_extra_is_kept_without_an_optimizer(layout):
 
 
 @pytest.mark.slow
-@on_ranks("dp2", other=["pp2"])
-def test_8_bit_state_keeps_its_dtypes_and_resumes_only_where_parameters_are_whole(layout, other):
+@on_ranks("dp2")
+def test_8_bit_state_keeps_its_dtypes_and_resumes_only_where_parameters_are_whole(layout):
     def built(layout):
         model = split(small(), layout)
         return model, adamw_8bit(model.parameters(), lr=0.01, min_8bit_size=64)
@@ -99,10 +100,13 @@ def test_8_bit_state_keeps_its_dtypes_and_resumes_only_where_parameters_are_whol
     losses_of(*(run := built(layout)))
     parallelx.save_checkpoint(run[0], "out", run[1])
     expected = losses_of(*run)
-    model, optimizer = built(other)
+    model, optimizer = built("pp2")
     parallelx.load_checkpoint(model, "out", optimizer)
     assert torch.uint8 in {state["state1"].dtype for state in optimizer.state.values() if state}
     assert_same(losses_of(model, optimizer), expected, limit=1e-3)
     model, optimizer = built("tp2")
     with refused("for the whole parameter"):
         parallelx.load_checkpoint(model, "out", optimizer)
+    for unfit in ("tp2", "fsdp2"):
+        with refused("AdamW8bit (needs whole|quantises)"):
+            losses_of(*built(unfit))

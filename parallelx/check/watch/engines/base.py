@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from parallelx.check.record import Setup, plain_name
 from parallelx.errors import Unsupported
+from parallelx.training.elementwise import is_quantised
 from parallelx.utils.trees import map_tensors
 
 # A module and the name of one of its own parameters.
@@ -101,7 +102,7 @@ def own_rank() -> int:
 
 def refuse_quantised_shards(optimizer: Any, state: dict[str, Any]) -> None:
     """Refuse this state of a flat buffer if it is quantised, since its blocks are not those of any parameter."""
-    if any(isinstance(each, torch.Tensor) and each.ndim and not each.is_floating_point() for each in state.values()):
+    if is_quantised(state):
         raise Unsupported(
             f"{type(optimizer).__name__} quantises its state in blocks of each rank's flat shard, which gives other "
             "updates than on one device. Check the script with a 32-bit optimizer such as AdamW, or under DDP."
