@@ -93,8 +93,6 @@ class SavedOptimizer:
                 value = world.broadcast(sent.copy_(value) if world.rank == holders[0] else sent, holders[0])
             yield f"{key}.{name}", value
 
-    whole_moments = whole_tensors  # OLD
-
     def counters(self) -> dict[str, dict[str, Any]]:
         """For each parameter, the single numbers in its state, such as its step count."""
         return {name: decode_counters(entries) for name, entries in self.description["counters"].items()}
@@ -213,8 +211,10 @@ def load_optimizer(model: ParallelModel, optimizer: Any, stored: CheckpointTenso
             counters = decode_counters(state["counters"].get(name, {}), device, parameter)
             tensors = {key: read(f"{key}.{name}", parameter) for key in keys if f"{key}.{name}" in stored}
             own.state[parameter] = counters | tensors
-            if own in UPDATE_COUNTS and counters.get("step"):
-                UPDATE_COUNTS[own][parameter] = state.get("updates", {}).get(name, int(counters["step"]))
+            # Released versions saved no count of their own.
+            updates = state.get("updates", {}).get(name, int(counters.get("step", 0)))
+            if own in UPDATE_COUNTS and updates:
+                UPDATE_COUNTS[own][parameter] = updates
 
 
 def decode_counters(entries: dict[str, Any], device: Any = "cpu", parameter: Any = None) -> dict[str, Any]:

@@ -88,7 +88,8 @@ class WatchedParameters:
                     f"{type(optimizer).__name__} quantises its state in blocks of a whole matrix, and FSDP gives this "
                     "rank a shard. Use a 32-bit optimizer such as AdamW, or a layout such as dp2 or pp2."
                 )
-            if held and self.is_partial and not works_on_parts(optimizer, group, held, cut=any(each in self.cut for each in held)):
+            is_cut = any(each in self.cut for each in held)
+            if held and self.is_partial and not works_on_parts(optimizer, group, held, cut=is_cut):
                 raise UserError(
                     f"{type(optimizer).__name__} needs whole matrices or the whole model, and this rank has a part. "
                     "Use an elementwise optimizer such as AdamW, or split on the data axis alone."

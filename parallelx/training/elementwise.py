@@ -59,23 +59,6 @@ def is_elementwise(make: functools.partial, *, cut: bool = True) -> bool:
     return works_on_parts(optimizer, optimizer.param_groups[0], [parameter], cut=cut)
 
 
-def ignores_shapes(make: functools.partial) -> bool:
-    """Whether it is elementwise and steps a flat vector as it does a matrix. One that decays only matrices does not."""
-    if make.func in ELEMENTWISE:
-        return True
-
-    def stepped(*shape: int) -> torch.Tensor:
-        first, *gradients = torch.randn(4, 48, generator=torch.Generator().manual_seed(0))
-        optimizer = make([parameter := torch.nn.Parameter(first.view(shape))])
-        optimizer.param_groups[0]["lr"] = 1.0
-        for gradient in gradients:
-            parameter.grad = gradient.view(shape)
-            optimizer.step()
-        return parameter.detach().flatten()
-
-    return is_elementwise(make) and stepped(8, 6).equal(stepped(48))
-
-
 def works_on_parts(optimizer: optim.Optimizer, group: dict[str, Any], held: list[torch.Tensor], *, cut: bool) -> bool:
     """Whether a few steps on two small tensors give the same when each is stepped alone.
 

@@ -1,0 +1,82 @@
+"""A run's optimizer is replayed as it was built, with its own state, and its step counts are state too."""
+
+import importlib.util
+
+import pytest
+import torch
+
+from tests.finetune.test_run import plain_run
+from tests.helpers import check, failed_checks, passed
+from tests.planted.tools import after_step, steps_taken
+from tests.verify.optimizers import adamw_8bit
+
+# The model's matrices have fewer than 4,096 elements.
+_8_BIT = "optimizer._target_=bitsandbytes.optim.AdamW8bit optimizer.min_8bit_size=512"
+breadth = pytest.mark.breadth
+
+
+@pytest.fixture
+def tune_8bit(tune, monkeypatch):
+    if not importlib.util.find_spec("bitsandbytes"):
+        pytest.skip("bitsandbytes is not installed")
+    # On import, it asks the hub for a kernel.
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    return lambda overrides: tune(f"{_8_BIT} {overrides}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("parallel=single", "parallel=dp2"),
+        pytest.param("parallel=dp2 parallel.zero=1", "parallel=pp2", marks=breadth),
+    ],
+)
+def test_8_bit_adamw_is_verified_throughout_and_resumes(tune_8bit, chat_model, tmp_path, first, second):
+    same = f"task.dropout=false data.shuffle=false task.verify_every=5 hydra.run.dir={tmp_path}/run"
+    passed(tune_8bit(f"{first} {same} task.steps=6"))
+    result = passed(tune_8bit(f"{second} {same} task.steps=9"))
+    expected, _ = plain_run(chat_model, lambda weights: adamw_8bit(weights, lr=3e-3, min_8bit_size=512), 9)
+    assert result.output["losses"] == pytest.approx(expected, rel=1e-3)
+    assert check(result, "restored state").passed and check(result, "optimizer state").passed
+
+
+def head_moves_too_far_in_step_5(model):
+    taken = steps_taken()
+    after_step(lambda _: model.lm_head.weight.mul_(1.001), lambda: taken() == 5)
+
+
+def count_reset_in_step_4(model):
+    taken = steps_taken()
+    after_step(
+        lambda optimizer: optimizer.state[model.model.norm.weight].update(step=torch.zeros(())), lambda: taken() == 4
+    )
+
+
+@breadth
+def test_a_wrong_update_under_8_bit_adamw_fails(tune_8bit):
+    result = tune_8bit(f"task.steps=5 patch={__name__}.head_moves_too_far_in_step_5")
+    assert failed_checks(result)["weights"] in ("lm_head.weight", "model.embed_tokens.weight")
+
+
+@breadth
+def test_8_bit_adamw_trains_an_adapter(tune_8bit):
+    passed(tune_8bit("adapter=lora dtype=bfloat16 task.steps=5 optimizer.min_8bit_size=64"))
+
+
+@pytest.mark.slow
+def test_a_step_count_that_is_reset_between_verifications_fails(tune):
+    result = tune(f"task.steps=7 patch={__name__}.count_reset_in_step_4")
+    assert failed_checks(result) == {"optimizer state": "step.model.norm.weight"}
+
+
+@breadth
+@pytest.mark.parametrize("name", ["Lion", "Annealed optimizer.power=0.5"])
+def test_other_optimizers_pass_at_a_later_verification(tune, name):
+    passed(tune(f"task.steps=6 optimizer._target_=tests.verify.optimizers.{name}"))
+
+
+@breadth
+def test_stochastic_rounding_is_never_a_failure(tune):
+    result = tune("task.steps=3 optimizer._target_=tests.verify.optimizers.RoundsAtRandom")
+    assert result.verdict == "unsupported" and "draws random numbers" in result.reason
