@@ -159,9 +159,3 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def restored_counter(value: Any, parameter: torch.Tensor) -> Any:
-    if isinstance(value, list):
-        return torch.tensor(value, dtype=parameter.dtype)
-    return torch.tensor(value) if isinstance(value, float) else value
