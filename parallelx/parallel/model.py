@@ -241,7 +241,7 @@ class ParallelModel(nn.Module):
 
     def watch(self, module: str, output: torch.Tensor) -> Watched:
         """The named module's output, made whole for the verdict."""
-        return watch(self.plan, self.mesh, module, output)
+        return watch(self.module, self.plan, self.mesh, module, output)
 
     def begin(self, *call: Any) -> None:
         """Called first by whatever all ranks do together. A job's ranks run the same code, and need no check."""

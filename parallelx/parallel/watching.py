@@ -3,8 +3,10 @@
 from collections.abc import Callable
 
 import torch
+from torch import nn
 
-from parallelx.models.structure import ancestors
+from parallelx.models.cut import Cut
+from parallelx.models.structure import ancestors, join
 from parallelx.parallel.chunked_loss.logits import LazyLogits
 from parallelx.parallel.mesh import Mesh
 from parallelx.planning.plan import Plan
@@ -17,7 +19,7 @@ from parallelx.utils.watching import Watched
 _MOST_LOGIT_BYTES = 2**30
 
 
-def watch(plan: Plan, mesh: Mesh, name: str, output: torch.Tensor) -> Watched:
+def watch(model: nn.Module, plan: Plan, mesh: Mesh, name: str, output: torch.Tensor) -> Watched:
     """How to get the whole of the module `name`'s output, and of its gradient, from this rank's part."""
     if isinstance(output, LazyLogits):
         is_small = output.numel() * output.element_size() <= _MOST_LOGIT_BYTES and not output.transforms
@@ -42,10 +44,13 @@ def watch(plan: Plan, mesh: Mesh, name: str, output: torch.Tensor) -> Watched:
         is_context_part = True
         joins.append(lambda part: partition.gather_at(part, at))
 
+    if cut := _cut_before_relu(model, plan, name, output.ndim - 1):
+        joins.append(lambda part: cut.join(mesh.tensor.gather_uneven(part, cut.dim, cut.widths)))
+
     @torch.no_grad()
     def joined(part: torch.Tensor) -> torch.Tensor:
-        for join in joins:
-            part = join(part)
+        for gather in joins:
+            part = gather(part)
         return part
 
     def gradient(own: torch.Tensor) -> torch.Tensor:
@@ -63,6 +68,22 @@ def watch(plan: Plan, mesh: Mesh, name: str, output: torch.Tensor) -> Watched:
 
 def _joining(partition: Partition, dim: int) -> Callable[[torch.Tensor], torch.Tensor]:
     return lambda part: partition.joined(part, dim)
+
+
+def _cut_before_relu(model: nn.Module, plan: Plan, name: str, dim: int) -> Cut | None:
+    """How the module's output is cut along `dim`, if it is a split layer that feeds a ReLU.
+
+    The replay needs that output whole: on an input of its own, rounding could switch the ReLU the other way.
+    """
+    if plan.tensor is None:
+        return None
+    for split in plan.tensor.splits:
+        for scope in split.scopes:
+            if [join(scope, column) for column in split.columns] == [name] and split.kind == "paired":
+                cut = split.cuts.get(join(split.columns[0], "weight"))
+                has_relu = any(isinstance(module, nn.ReLU) for module in model.get_submodule(scope).modules())
+                return cut.along(dim) if cut and has_relu and not cut.overlaps else None
+    return None
 
 
 def _is_inside_experts(name: str, plan: Plan) -> bool:
