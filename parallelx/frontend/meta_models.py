@@ -13,7 +13,6 @@ import torch
 from transformers import GenerationConfig
 
 from parallelx.errors import UserError
-from parallelx.models.cut import Cut
 from parallelx.models.shard import Shard
 from parallelx.models.structure import aliases, assign, lookup, relative, transformers_model
 from parallelx.models.weights import HeldWeights, Weights, buffer_aliases
@@ -49,9 +48,9 @@ class MetaModelWeights(Weights):
     def __contains__(self, name: str) -> bool:
         return name in self._names or name in self._held
 
-    def read(self, name: str, cut: Cut | None = None, rank: int = 0) -> torch.Tensor:
+    def read(self, name: str) -> torch.Tensor:
         source = self._source if name in self._names else self._held
-        return source.read(self._names.get(name, name), cut, rank)
+        return source.read(self._names.get(name, name))
 
     def fill(self, name: str, shard: Shard) -> None:
         source = self._source if name in self._names else self._held
