@@ -243,3 +243,16 @@ def test_a_reference_without_room_is_streamed_and_one_that_overflows_is_narrowed
         result = model.verify(batch).raise_unless_passed()
     assert any("judged in float32" in note for note in result.notes)
     assert dropped.called or torch.distributed.get_rank()
+
+
+@on_ranks("tp2")
+def test_a_split_relu_that_rounding_flips_is_decided(layout):
+    plain, inputs = small("opt", ffn_dim=51, word_embed_proj_dim=32, init_std=0.1, dropout=0.0).double(), []
+    layer = plain.model.decoder.layers[1].fc1
+    with layer.register_forward_hook(lambda _, __, output: inputs.append(output.detach().flatten(0, -2))):
+        plain(**rows())
+    layer.bias.data[:16] -= inputs[0][10:26, :16].diagonal()
+    model = split(plain.float(), layout)
+    assert model.verify(rows()).raise_unless_passed().coverage.smallest_fault["gradients"] < 1e-4
+    model.module.model.decoder.layers[0].fc1.weight.register_hook(lambda gradient: gradient * 1.01)
+    assert model.verify(rows()).verdict == "fail"
