@@ -33,7 +33,7 @@ def parallelize(
 ) -> GuardedModel:
     """Split a transformers or PEFT model in place, or load one split. Every rank calls this.
 
-    A model with weights gets rank 0's. From a hub id or a folder each rank reads only its share, and `loading` is
+    A model with weights gets rank 0's. From a hub id or a folder each rank reads only its shards, and `loading` is
     `model_class`, `allow_pickle` and, as for `from_pretrained`, `dtype`, `revision`, `trust_remote_code`,
     `attn_implementation` and keys of the config. A meta model takes `weights`: a hub id, a folder or "random".
 
