@@ -216,7 +216,7 @@ class GuardedModel(ParallelModel):
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """If the block raises on any rank, it does on all, and they can continue. In it the shards are plain tensors."""
+        """If the block raises on any rank, it does on all, and all can continue. In it the shards are plain tensors."""
         is_nested = can_recover()
         calls = self.streams.calls
         take_back_load = self._mark_expert_load()
