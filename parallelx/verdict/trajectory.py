@@ -22,8 +22,8 @@ from parallelx.verify.history import History
 from parallelx.verify.pieces import Reader
 from parallelx.verify.tolerance import worst_of
 
-# The share of the learning rate by which an update from a 16-bit job's packed gradients may be off.
-_PACKED_STEP_LIMIT = 2**-11
+# The share of the learning rate by which an update from a 16-bit job's rounded gradients may be off.
+_ROUNDED_STEP_LIMIT = 2**-11
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class Trajectory:
     def check_whole(self, step: int) -> list[Check]:
         """One of the first updates, on every element of the parameters that are larger than their samples."""
         actual = self._history.checksums(step)
-        share = STEP_LIMIT + _PACKED_STEP_LIMIT if self._history.is_coarse else STEP_LIMIT
+        share = STEP_LIMIT + _ROUNDED_STEP_LIMIT if self._history.is_coarse else STEP_LIMIT
         checks = [
             compare_checksums(name, step, actual[name](), read(), share * max(map(self._rule.rate, range(1, step + 1))))
             for name, read in self._rebuilt(step).items()
@@ -123,7 +123,7 @@ class Trajectory:
     def _updates(self, before: dict[str, Reader], rule: UpdateRule) -> Iterator[Update]:
         history = self._history
         names = list(before)
-        state_before = history.optimizer(history.schedule.steps[0] - 1, names)
+        state_before = history.optimizer(history.schedule.steps[0] - 1)
         for step, norm in self._norms.items():
             actual, after = history.replayed_gradients(step), history.replayed_weights(step)
             gradients: dict[str, Reader] = {}
@@ -131,7 +131,7 @@ class Trajectory:
                 for name in before.keys() & self.trained.get(step, actual):
                     gradients[name] = functools.partial(_applied, actual.get(name), before[name], rule.clipping(norm))
             build = functools.partial(self._build, rule, step)
-            yield Update(step, rule.kind, build, before, gradients, after, state_before, history.optimizer(step, names))
+            yield Update(step, rule.kind, build, before, gradients, after, state_before, history.optimizer(step))
             before = {name: after[name] for name in names if name in after}
             state_before = {}
 

@@ -2,57 +2,24 @@
 
 import functools
 import math
-from dataclasses import dataclass
 
 import torch
 from torch.nn.functional import pad
-
-from parallelx.verify.tensor_file import StoredTensor, TensorFile
 
 RUN = 256
 # Elements that are worked on together, so that intermediate values stay in the processor's cache.
 CHUNK = 2**18
 _FINGERPRINT = 64
 _LARGEST_HALF = 2.0**15
-# float16 is off by at most 2**-11, and a signed byte tells 2**8 steps of that range apart.
-_STEPS_OF_THE_REST = 2.0**18
-# Half a step. A tensor that was packed finely is off by some 60% of this, as a share of its norm.
-PACKING_ERROR = 0.5 / _STEPS_OF_THE_REST
 
 
-@dataclass(frozen=True)
-class PackedTensor:
-    """Reads a float32 tensor that was kept as float16, and perhaps a byte more for what float16 rounded away."""
-
-    half: StoredTensor
-    rest: StoredTensor | None
-    scale: float
-
-    @classmethod
-    def write(cls, file: TensorFile, tensor: torch.Tensor, *, is_fine: bool) -> "PackedTensor | None":
-        """Store each value to within 2**-11 of itself, or 2**-18 if `is_fine`.
-
-        Returns None, and stores nothing, for a tensor that is not float32, not finite, or all but zero.
-        """
-        largest = max(map(abs, map(float, tensor.aminmax())))
-        if tensor.dtype != torch.float32 or not 1e-30 < largest < torch.inf:
-            return None
-        scale = _LARGEST_HALF / largest
-        half = torch.empty(tensor.shape, dtype=torch.float16, device=tensor.device)
-        rest = torch.empty(tensor.shape, dtype=torch.int8, device=tensor.device)
-        for values, high, low in zip(*map(_chunks, (tensor, half, rest)), strict=True):
-            scaled = values * scale
-            high.copy_(scaled)
-            if is_fine:
-                low.copy_(scaled.div_(high).sub_(1).mul_(_STEPS_OF_THE_REST).nan_to_num_(0).round_().clamp_(-127, 127))
-        return cls(file.keep(half), file.keep(rest) if is_fine else None, scale)
-
-    def __call__(self) -> torch.Tensor:
-        values = self.half().float().div_(self.scale)
-        if self.rest:
-            for part, low in zip(_chunks(values), _chunks(self.rest()), strict=True):
-                part.addcmul_(part, low.float(), value=1 / _STEPS_OF_THE_REST)
-        return values
+def scaled_to_half(tensor: torch.Tensor) -> tuple[torch.Tensor, float] | None:
+    """A float32 tensor in float16, and the scale that it took to fit. None if it is all but zero, or not finite."""
+    largest = max(map(abs, map(float, tensor.aminmax())))
+    if tensor.dtype != torch.float32 or not 1e-30 < largest < torch.inf:
+        return None
+    scale = _LARGEST_HALF / largest
+    return torch.mul(tensor, scale, out=torch.empty_like(tensor, dtype=torch.float16)), scale
 
 
 def sample_of(tensor: torch.Tensor, size: int) -> torch.Tensor:
@@ -70,7 +37,7 @@ def _spread(count: int, size: int) -> torch.Tensor:
 def checksums(tensor: torch.Tensor) -> torch.Tensor:
     """One checksum for each run of 256 elements: their sum with fixed random signs, which an error in any changes."""
     signs = _signs().to(tensor.device)
-    return torch.cat([runs_of(part).double() @ signs for part in _chunks(tensor.detach())]).cpu()
+    return torch.cat([runs_of(part).double() @ signs for part in tensor.detach().reshape(-1).split(CHUNK)]).cpu()
 
 
 def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
@@ -99,10 +66,6 @@ def runs_of(tensor: torch.Tensor) -> torch.Tensor:
     """The elements in rows of `RUN`, with zeros to fill the last."""
     flat = tensor.reshape(-1)
     return (pad(flat, (0, -len(flat) % RUN)) if len(flat) % RUN else flat).view(-1, RUN)
-
-
-def _chunks(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return tensor.reshape(-1).split(CHUNK)
 
 
 @functools.cache

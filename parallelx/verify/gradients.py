@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import torch
 
 from parallelx.result import Check, LayerError
-from parallelx.verify.compact import PACKING_ERROR, PackedTensor
 from parallelx.verify.distance import norm_of
 from parallelx.verify.explain import explain
 from parallelx.verify.pieces import times
@@ -53,8 +52,6 @@ def judge_gradients(
     A gradient that one side lacks must be zero on the other. Before one fails, further runs of the plain model from
     `more_noise` may show that its noise is larger. The check names the first wrong one that the backward reaches.
     """
-    # The record's own rounding is as large as float32's least limit, and is no error of the ranks'.
-    packing = {name: PACKING_ERROR for name, read in actual.items() if isinstance(read, PackedTensor)}
     if factor != 1:
         actual = {name: times(read, factor) for name, read in actual.items()}
     sizes, counts = {}, {}
@@ -80,7 +77,7 @@ def judge_gradients(
     cap = _NOISE_CAP * statistics.median([noise for noise in noises.values() if noise > 0] or [0.0])
     typical = math.sqrt(statistics.fmean([min(noise, cap) ** 2 for noise in noises.values()] or [0.0]))
     noises |= _pooled(counts, noises, scales)
-    limits = {name: math.hypot(tolerance.limit(own, typical), packing.get(name, 0)) for name, own in noises.items()}
+    limits = {name: tolerance.limit(own, typical) for name, own in noises.items()}
     errors = {name: error(name, actual[name]() if name in actual else None) for name in scales}
     wrong = [name for name in scales if not errors[name] <= limits[name]]
     is_hopeless = 2 * sum(errors[name] > _BEYOND_LUCK * limits[name] for name in wrong) > len(scales)

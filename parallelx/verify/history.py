@@ -1,16 +1,18 @@
 """What a training run keeps for its replay: a sample of every step's weights and gradients, and some steps whole."""
 
+import collections
 import functools
 import math
 import random
 from collections.abc import Iterable, Set
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
+from parallelx.checkpoint.optimizer_state import SavedOptimizer
 from parallelx.verdict.record.update import ParameterState
-from parallelx.verify.compact import checksums, sample_of
+from parallelx.verify.compact import checksums, sample_of, scaled_to_half
 from parallelx.verify.distance import norm_of
 from parallelx.verify.observation import Observation
 from parallelx.verify.pieces import Reader
@@ -23,24 +25,6 @@ _WHOLE_BYTES = 2**30
 _MOST_REBUILT = 3
 # The samples of one parameter in all steps together; and the bounds on one of them.
 _SAMPLED, _SMALLEST_SAMPLE, _LARGEST_SAMPLE = 2**18, 2**8, 2**14
-
-
-class ShownOptimizer(Protocol):
-    """An engine's optimizer, by the names of the unsplit model's parameters. `SavedOptimizer` describes the methods."""
-
-    def whole_tensors(self) -> NamedTensors: ...
-    def counters(self) -> dict[str, dict[str, Any]]: ...
-    def miscounted(self) -> list[str]: ...
-    def shared_numbers(self) -> tuple[dict[str, Any], dict[str, Any]]: ...
-
-
-@dataclass
-class _ShownState:
-    counters: dict[str, dict[str, Any]]
-    miscounted: set[str]
-    shared_numbers: tuple[dict[str, Any], dict[str, Any]]
-    has_tensors: bool = False
-    is_from_cpu: bool = True
 
 
 @dataclass(frozen=True)
@@ -86,8 +70,7 @@ class Schedule:
 
     def stored_bytes(self, itemsize: int) -> int:
         """At most how many bytes of each parameter are kept."""
-        gradient = 3 if itemsize == 4 else itemsize
-        return gradient * len(self.replayed) + itemsize * len(self.with_weights - set(self.rebuilt))
+        return itemsize * (len(self.replayed) + len(self.with_weights - set(self.rebuilt)))
 
 
 @dataclass
@@ -98,7 +81,7 @@ class History:
     schedule: Schedule
     # The dtype of the trained weights on the ranks.
     dtype: torch.dtype = torch.float32
-    # Whether the gradients are those of a 16-bit computation, whose last bits say nothing.
+    # Whether the gradients are those of a 16-bit computation, whose last bits say nothing and are not kept.
     is_coarse: bool = False
     # Whether the first gradients are kept bit for bit, for other uses than the replay.
     keeps_first_gradients: bool = False
@@ -110,12 +93,15 @@ class History:
     def record_gradients(self, step: int, gradients: NamedTensors) -> None:
         observation, prefix = self._observation, self._gradient_prefix(step)
         norms = []
-        is_exact = self.keeps_first_gradients and step == self.schedule.steps[0]
+        is_whole = step in self.schedule.replayed or not self.schedule.may_sample
+        may_round = self.is_coarse and not (self.keeps_first_gradients and step == self.schedule.steps[0])
         for name, gradient in self._sampling(prefix, gradients):
-            if step in self.schedule.replayed and self._is_large(gradient) and not is_exact:
-                observation.record_packed(f"{prefix}.{name}", gradient, is_fine=not self.is_coarse)
-            elif step in self.schedule.replayed or not self.schedule.may_sample:
-                observation.record(f"{prefix}.{name}", gradient)
+            if is_whole:
+                rounded = may_round and observation.folder and self._is_large(gradient) and scaled_to_half(gradient)
+                observation.record(f"{prefix}.{name}", gradient, store=not rounded)
+                if rounded:
+                    observation.store(f"{prefix}.{name}", rounded[0])
+                    observation.values.setdefault(f"scales of {prefix}", {})[name] = rounded[1]
             if observation.folder:
                 norms.append(norm_of(gradient))
         observation.values.setdefault("norms of the gradients", {})[step] = math.hypot(*norms)
@@ -132,46 +118,41 @@ class History:
             if step in self.schedule.with_weights or not self.schedule.may_sample:
                 observation.record(f"{prefix}.{name}", weight, store=not is_rebuilt)
 
-    def record_optimizer(self, step: int, optimizer: ShownOptimizer) -> None:
+    def record_optimizer(self, step: int, optimizer: SavedOptimizer) -> None:
         """Record the optimizer's state after `step`. All ranks call this, before the first step and after each.
 
         An elementwise optimizer's tensors are kept only at the two ends, since the replay can derive those between.
         Another's may be quantised, and then one rounding would set the replay on a path of its own.
         """
         observation, schedule = self._observation, self.schedule
-        state = _ShownState(optimizer.counters(), set(optimizer.miscounted()), optimizer.shared_numbers())
-        if not schedule.may_sample or step in (schedule.steps[0] - 1, schedule.steps[-1]):
-            state.has_tensors = True
+        has_tensors = not schedule.may_sample or step in (schedule.steps[0] - 1, schedule.steps[-1])
+        readers: dict[str, dict[str, Reader]] = collections.defaultdict(dict)
+        if has_tensors:
             for full_name, tensor in optimizer.whole_tensors():
-                state.is_from_cpu &= tensor.is_cpu
                 if observation.folder:
+                    key, _, name = full_name.partition(".")
                     kept = sample_of(tensor, schedule.sample_size) if schedule.may_sample else tensor
                     observation.store(f"optimizer after step {step}.{full_name}", kept)
-        if observation.folder:
-            observation.values[f"optimizer after step {step}"] = state
-
-    def optimizer(self, step: int, names: Iterable[str]) -> dict[str, ParameterState]:
-        """These parameters' optimizer state after `step`. It is empty if the engine does not show it."""
-        state = self._observation.values.get(f"optimizer after step {step}")
-        if state is None:
-            return {}
-        tensors: dict[str, dict[str, Reader]] = {name: {} for name in names}
-        for full_name, read in self._observation.readers(f"optimizer after step {step}").items():
-            key, _, name = full_name.partition(".")
-            tensors.setdefault(name, {})[key] = read
-        return {
+                    readers[name][key] = observation.reader(f"optimizer after step {step}.{full_name}")
+        if not observation.folder:
+            return
+        counters, miscounted = optimizer.counters(), optimizer.miscounted()
+        is_on_cpu = optimizer.model.mesh.device.type == "cpu"
+        observation.values[f"optimizer after step {step}"] = {
             name: ParameterState(
-                state.counters.get(name, {}),
-                own if state.has_tensors else None,
-                name in state.miscounted,
-                state.is_from_cpu,
+                counters.get(name, {}), readers[name] if has_tensors else None, name in miscounted, is_on_cpu
             )
-            for name, own in tensors.items()
+            for group in optimizer.description["groups"]
+            for name in group["parameters"]
         }
+        observation.values[f"shared numbers after step {step}"] = optimizer.shared_numbers()
+
+    def optimizer(self, step: int) -> dict[str, ParameterState]:
+        """The optimizer's state after `step`, by parameter. It is empty if the engine does not show it."""
+        return self._observation.values.get(f"optimizer after step {step}", {})
 
     def shared_numbers(self, step: int) -> tuple[dict[str, Any], dict[str, Any]]:
-        state = self._observation.values.get(f"optimizer after step {step}")
-        return state.shared_numbers if state else ({}, {})
+        return self._observation.values.get(f"shared numbers after step {step}", ({}, {}))
 
     def weights(self, step: int) -> dict[str, Reader]:
         """The weights after `step` that were kept whole."""
@@ -182,7 +163,10 @@ class History:
         return self._observation.readers(f"checksums of {self._weight_prefix(step)}")
 
     def gradients(self, step: int) -> dict[str, Reader]:
-        return self._observation.readers(self._gradient_prefix(step))
+        readers = self._observation.readers(self._gradient_prefix(step))
+        for name, scale in self._observation.values.get(f"scales of {self._gradient_prefix(step)}", {}).items():
+            readers[name] = functools.partial(_unscaled, readers[name], scale)
+        return readers
 
     def norm(self, step: int) -> float:
         """The norm of the gradients that were recorded, whatever norm the engine reported."""
@@ -224,8 +208,11 @@ class History:
         readers = {} if self.schedule.may_sample else observation.readers(prefix)
         start = 0
         for name, size in observation.values.get(f"samples of {prefix}", {}).items():
-            readers[name] = functools.partial(
-                observation.reader(f"samples of {prefix}").rows, slice(start, start + size)
-            )
+            samples = observation.reader(f"samples of {prefix}")
+            readers[name] = functools.partial(samples.rows, slice(start, start + size))
             start += size
         return readers
+
+
+def _unscaled(read: Reader, scale: float) -> torch.Tensor:
+    return read().float().div_(scale)

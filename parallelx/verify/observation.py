@@ -9,7 +9,7 @@ import torch
 
 from parallelx.checkpoint.files import flush_to_disk
 from parallelx.utils import progress
-from parallelx.verify.compact import PackedTensor, fingerprint
+from parallelx.verify.compact import fingerprint
 from parallelx.verify.tensor_file import Stored, StoredTensor, TensorFile
 
 _LARGE_FILE_BYTES = 2**20
@@ -27,7 +27,6 @@ class Observation:
     values: dict[str, Any] = field(default_factory=dict)
     fingerprints: dict[str, Any] = field(default_factory=dict)
     stored: dict[str, Stored] = field(default_factory=dict)
-    packed: dict[str, PackedTensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._file = TensorFile(self.folder / "tensors") if self.folder else None
@@ -43,13 +42,6 @@ class Observation:
         """Keep a tensor that is not compared between ranks."""
         if self._file:
             self.stored[name] = self._file.append(tensor)
-
-    def record_packed(self, name: str, tensor: torch.Tensor, *, is_fine: bool) -> None:
-        """Record a tensor in fewer bytes, which only `readers` gives back."""
-        packed = PackedTensor.write(self._file, tensor, is_fine=is_fine) if self._file else None
-        self.record(name, tensor, store=packed is None)
-        if packed:
-            self.packed[name] = packed
 
     def store_rows(self, name: str, tensor: torch.Tensor, *, first: int, total: int) -> None:
         """Keep some rows of a tensor that has `total`. The first of them must come first."""
@@ -87,5 +79,4 @@ class Observation:
 
     def readers(self, prefix: str) -> dict[str, Callable[[], torch.Tensor]]:
         """The tensors under `prefix`, each to be read when it is needed."""
-        found = {name: self.reader(name) for name in self.stored if name.startswith(f"{prefix}.")} | self.packed
-        return {name.removeprefix(f"{prefix}."): read for name, read in found.items() if name.startswith(f"{prefix}.")}
+        return {name: self.reader(f"{prefix}.{name}") for name in self.names(prefix)}
