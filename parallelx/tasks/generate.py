@@ -22,7 +22,7 @@ from parallelx.verdict.reference.reference import StepWeights
 from parallelx.verify.modules import judge_modules
 from parallelx.verify.observation import Observation
 from parallelx.verify.pieces import MicroBatchTrace, spans_of
-from parallelx.verify.tokens import NO_TIE, Place, Tokens, first_false_tie, partings, place_of
+from parallelx.verify.tokens import NO_TIE, Tokens, first_false_tie, partings, place_of
 
 
 class Generate(Task):
@@ -47,11 +47,7 @@ class Generate(Task):
         )
 
     def observe(self, run: Run, name: str = "logits") -> None:
-        """Generate, and record the tokens and logits.
-
-        Logits can be compared only on the same prefix, so if the tokens differ from the plain model's, a second run is
-        forced along those.
-        """
+        """Generate, and record the tokens and logits. The reference's other runs follow the plain model's tokens."""
         expected = run.reference_values.get(name) if run.reference_values else None
         prompts = run.job.workload.prompts or {}
         own = run.runner.own_rows(batch_rows(prompts))
@@ -62,17 +58,21 @@ class Generate(Task):
         run.observation.values[name] = tokens
         run.observation.record(name, logits)
         run.observation.record(f"tokens.{name}", torch.tensor([token for row in tokens for token in row]), store=False)
-        if expected and tokens != expected:
-            run.observation.record(f"led.{name}", self.decode(run.job, run.runner, forced=expected)[1])
 
     def check(self, job: Job, evidence: Evidence, name: str = "logits") -> list[Check]:
+        """Logits can be compared only on the same prefix, so other tokens than the plain model's take a replay."""
         expected, tokens = evidence.plain.values[name], evidence.ours.values[name]
-        if _call_of(job, evidence, name).has_routing:
+        parted = partings(tokens, expected)
+        title = name.replace("logits", "tokens")
+        if len(tokens) != len(expected):
+            return [Check(title, False, None, None, "the rows", f"there are {len(tokens)}, not {len(expected)}")]
+        if parted or _call_of(job, evidence, name).has_routing:
             closeness, picks = self.check_by_replay(job, evidence, name)
+            if parted and closeness.passed and picks.passed:
+                picks.detail = f"a near tie, decided by rounding, at {place_of(*min(parted))}"
         else:
-            ours = name if tokens == expected else f"led.{name}"
-            closeness = evidence.output(name, mask=_unfinished(expected), ours=ours)
-            picks = self._check_tokens(job, evidence, name, are_logits_right=closeness.passed)
+            closeness = evidence.output(name, mask=_unfinished(expected))
+            picks = Check(title, True, 0, 0, detail="the same as the plain model's")
         if closeness.passed and evidence.ours.values.get("timed tokens differ"):
             picks = Check(picks.name, False, None, None, "a timed run", "its tokens are not the first run's")
         self.add_modules(closeness, job, evidence, name)
@@ -95,8 +95,8 @@ class Generate(Task):
             return [closeness, Check(title, False, len(parted), 0, place_of(*min(parted)), detail)]
         if closeness.passed and not self.settings.sample:
             rivals = replayed.truth[name].argmax(-1).tolist()
-            places = [(step, row) for row, own in enumerate(tokens) for step in range(len(own))]
-            if place := _false_tie(replayed, name, name, tokens, rivals, places):
+            logits = replayed.ours.reader(name), replayed.truth.reader(name), replayed.noise_run.reader(name)
+            if place := first_false_tie(logits, evidence.judge.tolerance, tokens, rivals):
                 return [closeness, Check(title, False, None, None, place_of(*place), NO_TIE)]
         return [closeness, Check(title, True, 0, 0, detail="what the plain generate picks from these logits")]
 
@@ -159,28 +159,6 @@ class Generate(Task):
             options["cache_implementation"] = "static"
         return runner.generate(workload.prompts or {}, **options | extra)
 
-    def _check_tokens(self, job: Job, evidence: Evidence, name: str, *, are_logits_right: bool) -> Check:
-        """Other tokens than the plain model's pass only as a near tie."""
-        expected, tokens = evidence.plain.values[name], evidence.ours.values[name]
-        title = name.replace("logits", "tokens")
-        parted = partings(tokens, expected)
-        if not parted:
-            return Check(title, True, 0, 0, detail="the same as the plain model's")
-        where, detail = place_of(*min(parted)), f"{len(parted)} of {len(expected)} rows differ"
-        if are_logits_right and len(tokens) == len(expected):
-            free, led = evidence.ours[name], evidence.ours[f"led.{name}"]
-            # The ranks' free run must have had the logits that were just checked.
-            is_same_run = all(
-                step < min(len(tokens[row]), len(expected[row]))
-                and torch.allclose(free[row, : step + 1], led[row, : step + 1])
-                for step, row in parted
-            )
-            if is_same_run and self._picks_from(job, evidence, free) == tokens:
-                if _false_tie(evidence, name, f"led.{name}", tokens, expected, parted) is None:
-                    return Check(title, True, None, None, detail=f"a near tie, decided by rounding, at {where}")
-                detail = NO_TIE
-        return Check(title, False, len(parted), 0, where, detail)
-
     def _picks_from(self, job: Job, evidence: Evidence, logits: torch.Tensor) -> Tokens:
         """The tokens that the plain `generate` picks when it is handed these logits."""
         runner, steps = evidence.plain_runner(), iter(logits.unbind(1))
@@ -219,13 +197,6 @@ class _Lead(LogitsProcessor):
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         chosen = torch.tensor(next(self._steps, [0] * len(scores)), device=scores.device).unsqueeze(1)
         return torch.full_like(scores, -torch.inf).scatter_(1, chosen, 0.0)
-
-
-def _false_tie(
-    evidence: Evidence, name: str, actual: str, tokens: Tokens, rivals: Tokens, places: list[Place]
-) -> Place | None:
-    logits = evidence.ours.reader(actual), evidence.truth.reader(name), evidence.noise_run.reader(name)
-    return first_false_tie(logits, evidence.judge.tolerance, tokens, rivals, places)
 
 
 def _call_of(job: Job, evidence: Evidence, name: str) -> Call:

@@ -42,6 +42,8 @@ from parallelx.verify.tolerance import SHARP_ENOUGH, verdict_on, worst_of
 _ROOM_FOR_OVERFLOW = 16
 # The error of a smaller loss or norm is taken relative to this.
 LEAST_SIZE = 1e-3
+# A reported norm against that of the gradients themselves. One long float32 sum is off by 1e-4.
+_OWN_NORM_LIMIT = 2e-3
 
 
 @dataclass
@@ -208,7 +210,7 @@ class Judge:
         """The ranks' gradients at the true norm, if clipping has shortened them. Then only their direction counts."""
         if record.clip_norm is None:
             return gradients
-        norm = math.hypot(*(norm_of(read()) for read in gradients.values()))
+        norm = _norm(gradients)
         if not 0 < norm < true_norm:
             return gradients
         self.findings.note(
@@ -246,6 +248,9 @@ class Judge:
             self.findings.note_resolution(NORM, limit)
             check = verdict_on(NORM, abs(record.norm - truth.norm) / size, limit, f"step {record.number}")
             yield dataclasses.replace(check, step=record.number)
+            # Flipped ReLUs leave that limit wide.
+            if limit > _OWN_NORM_LIMIT and not self.tolerance.is_coarse:
+                yield from check_own_norm(record.norm, _norm(step.actual), record.number)
         for call, true, plain in zip(record.calls, truth.calls, noisy.calls, strict=True):
             if call.loss is None or true.loss is None or plain.loss is None:
                 continue
@@ -261,6 +266,9 @@ class Judge:
         size = max(abs(truth), min(norm, 1.0), LEAST_SIZE)
         # A cross-entropy near 0 is the logarithm of a sum near 1, and keeps the rounding of that sum.
         rounding = self.tolerance.floor / max(size, 0.01)
+        if self.replayer.has_relu_flips:
+            # A ReLU that flips makes the gradients jump, and not the loss.
+            noise = min(noise, self.findings.coverage.smallest_fault.get("outputs") or noise)
         limit = self.tolerance.limit(abs(noisy - truth) / size, noise, rounding)
         self.findings.note_resolution(name, limit)
         check = verdict_on(name, abs(call.loss - truth) / size, limit, f"step {step}")
@@ -347,6 +355,17 @@ class Judge:
             check.detail = f"{check.detail}; end to end, the plain model is too noisy to decide"
         elif check.passed:
             check.detail = check.detail or modules.check.detail
+
+
+def check_own_norm(reported: float, own: float, step: int) -> Iterator[Check]:
+    """A failed check, if the norm that the ranks reported is not that of their own gradients."""
+    check = verdict_on(NORM, abs(reported - own) / max(own, LEAST_SIZE), _OWN_NORM_LIMIT, f"step {step}")
+    if math.isfinite(own) and not check.passed:
+        yield dataclasses.replace(check, detail="it is not the norm of the gradients", step=step)
+
+
+def _norm(gradients: Mapping[str, Reader]) -> float:
+    return math.hypot(*(norm_of(read()) for read in gradients.values()))
 
 
 def _take_over(check: Check, other: Check) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 
 from parallelx.errors import Unsupported
 from parallelx.verdict.compare.updates import STEP_LIMIT
-from parallelx.verdict.findings import Diverged, Findings
-from parallelx.verdict.judge import LEAST_SIZE, Judge
+from parallelx.verdict.findings import Diverged
+from parallelx.verdict.judge import LEAST_SIZE, Judge, check_own_norm
 from parallelx.verdict.record.step import (
     EVALUATION_LOSS,
     FORWARD,
@@ -30,8 +30,6 @@ from parallelx.verify.observation import Observation
 from parallelx.verify.pieces import MicroBatchTrace
 from parallelx.verify.tolerance import verdict_on
 
-# A reported norm against that of the gradients themselves. One long float32 sum is off by 1e-4.
-_OWN_NORM_LIMIT = 2e-3
 # Two honest runs drift apart at a rate that varies widely, so a free run is given this much more room.
 _ROOM_FOR_DRIFT = 100
 # The losses and norms of the plain model as it trained by itself from the first step: the truth's, and the noise's.
@@ -104,7 +102,10 @@ def judge_training(judge: Judge, run: TrainingRecord, free_run: FreeRun | None =
     for check in updates.checks:
         findings.add(check)
     findings.note_resolution("updates", STEP_LIMIT)
-    _check_reported_norms(run, findings)
+    # The updates were replayed with the norm that each step reported.
+    for step, norm in norms.items():
+        if norm is not None:
+            findings.comparisons += check_own_norm(norm, run.history.norm(step), step)
     if obstacle and findings.passed:
         raise obstacle
     if not findings.coverage.replayed_steps and findings.passed:
@@ -143,15 +144,6 @@ def _judge_evaluation(judge: Judge, run: TrainingRecord, weights: StepWeights | 
     if (loss := observation.values.get(EVALUATION_LOSS)) is not None:
         call = run.call(last, EVALUATION_LOSS, training=False, loss=loss)
         judge.evaluation_loss(call, weights, last, 0.0 if run.is_skipped(last) else run.number(NORM, last))
-
-
-def _check_reported_norms(run: TrainingRecord, findings: Findings) -> None:
-    """The updates are replayed with the norm that each step reported, so it must be that of the step's gradients."""
-    for step in run.steps:
-        if math.isfinite(own := run.history.norm(step)) and not run.is_skipped(step):
-            check = verdict_on(NORM, _relative(run.number(NORM, step), own), _OWN_NORM_LIMIT, f"step {step}")
-            if not check.passed:
-                findings.add(dataclasses.replace(check, detail="it is not the norm of the gradients", step=step))
 
 
 def _check_other_steps(judge: Judge, run: TrainingRecord, free_run: FreeRun | None) -> None:

@@ -27,14 +27,15 @@ def place_of(step: int, row: int) -> str:
 
 
 def first_false_tie(
-    logits: tuple[Reader, Reader, Reader], tolerance: Tolerance, tokens: Tokens, rivals: Tokens, places: list[Place]
+    logits: tuple[Reader, Reader, Reader], tolerance: Tolerance, tokens: Tokens, rivals: Tokens
 ) -> Place | None:
-    """The first of `places` where the token gained more on its rival than the noise in the logits allows.
+    """The first place where a token gained more on its rival, the truth's best, than the noise in the logits allows.
 
-    For greedy decoding that is where the two were not within the noise of each other in the reference. `logits` are the
-    actual ones, the truth's and the noise run's.
+    `logits` are the actual ones, the truth's and the noise run's.
     """
-    places = sorted((step, row) for step, row in places if tokens[row][step] != rivals[row][step])
+    places = sorted(
+        (step, row) for row, own in enumerate(tokens) for step, token in enumerate(own) if token != rivals[row][step]
+    )
     if not places:
         return None
     actual, truth, noisy = (read() for read in logits)

@@ -94,7 +94,7 @@ def test_tokens_tie_only_if_their_scores_were_within_the_noise():
         ours = truth.clone()
         ours[0, 0, token] = 6.01
         noisy = truth + 0.01 * random(1, 1, 5000, seed=1)
-        return first_false_tie((ours.clone, truth.clone, noisy.clone), COARSE, [[token]], [[0]], [(0, 0)])
+        return first_false_tie((ours.clone, truth.clone, noisy.clone), COARSE, [[token]], [[0]])
 
     assert (false_tie(1), false_tie(2)) == (None, (0, 0))
 
