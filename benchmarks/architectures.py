@@ -23,7 +23,7 @@ def main() -> None:
     arguments.add_argument("types", nargs="*", help="only these, and leave the docs alone")
     options, classes = arguments.parse_args(), language_model_classes()
     tasks = {
-        name: [*TRAINING, *["generate"] * getattr(transformers, classes[name]).can_generate()]
+        name: [*TRAINING, "generate"] if getattr(transformers, classes[name]).can_generate() else list(TRAINING)
         for name in options.types or classes
     }
 

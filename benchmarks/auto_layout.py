@@ -33,7 +33,7 @@ def compare(task: str, rows: list[list[str]]) -> bool:
     }
     chosen, best = next(each.name for each in candidates if each.status in ("pass", "unverified")), min(swept.values())
     for name, seconds in sorted(swept.items(), key=lambda item: item[1]):
-        mark = "chosen" * (name == chosen)
+        mark = "chosen" if name == chosen else ""
         rows.append([f"`{task}`", f"`{name}`", f"{seconds * 1000:,.0f}", f"{seconds / best - 1:+.1%}", mark])
     return swept[chosen] <= best * (1 + LIMIT)
 

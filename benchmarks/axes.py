@@ -99,7 +99,7 @@ def speed(folder: Path) -> str:
                     time_peer(rival, [files[0], files[1] / "tensors.safetensors", "float32", 1, 2, 0])
                 )
             # One rank gets one core, as each of two does.
-            one_core = ["patch=axes.one_thread"] * (rival == "single")
+            one_core = ["patch=axes.one_thread"] if rival == "single" else []
             result = parallelx.run([*job, *overrides(rival), *one_core, f"verify={verify}"])
             if not result.succeeded:
                 raise SystemExit(result.reason)

@@ -129,7 +129,8 @@ def main() -> None:
     rows, is_short = [], False
     for name, value, target, form in benchmark(options.folder.absolute() / options.work, NOMINAL.get(device)):
         missed = bool(ON_GPU and target and value < target)
-        rows.append([name, form.format(value), form.format(target) + ", MISSED" * missed if target and ON_GPU else ""])
+        goal = form.format(target) if target and ON_GPU else ""
+        rows.append([name, form.format(value), f"{goal}, MISSED" if missed else goal])
         is_short |= missed
     print(table([f"{options.work}, {device}", "Measured", "Target on an H100"], rows))
     sys.exit(is_short and "H100" in device)

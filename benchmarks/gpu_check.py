@@ -98,8 +98,8 @@ def _add_jobs(stage: Stage, folder: Path, *, with_logs: bool) -> None:
         if result["verdict"] not in ("pass", "unverified"):
             job = f"{path.parent.relative_to(folder)}, {result['verdict']}"
             stage.output += f"\n{job}: {result['reason']}\n{result['traceback'] or ''}\n"
-    for log in sorted(folder.rglob("logs/*.log")) if with_logs else ():
-        if log.parent.with_name("result.json") not in results:
+    for log in sorted(folder.rglob("logs/*.log")):
+        if with_logs and log.parent.with_name("result.json") not in results:
             stage.output += f"\n{log.relative_to(folder)} ends:\n{log.read_text(errors='replace')[-3000:]}\n"
     if counts.keys() - {"unverified"}:
         stage.outcome += ": " + ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())

@@ -135,9 +135,10 @@ def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[list
                 raise SystemExit(f"{title}: {result.reason or 'the ranks had no cores or GPUs to themselves'}")
             ours[title].append(result)
         for peer, times in peers.items():
-            arguments = [*settings, threads * peer.shares, repeats, NEW_TOKENS * decodes]
+            arguments = [*settings, threads * peer.shares, repeats, NEW_TOKENS if decodes else 0]
             times.append(statistics.median(time_peer(peer, arguments)))
-        ceilings += [memory_bandwidth(RANKS)] if decodes else []
+        if decodes:
+            ceilings.append(memory_bandwidth(RANKS))
     rows = []
     for title, results in ours.items():
         seconds = [result.metrics["step_seconds"] for result in results]

@@ -1,4 +1,5 @@
 import collections
+import gc
 import itertools
 import os
 import signal
@@ -42,6 +43,11 @@ def pytest_collection_modifyitems(config, items):
     stale = [f"{test} has no case {glob!r}" for (test, glob), count in matches.items() if not count]
     if stale and not config.getoption("lf", False) and not any("[" in argument for argument in config.args):
         raise pytest.UsageError(*stale)
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection walks through all of torch and transformers.
+    gc.freeze()
 
 
 @pytest.fixture

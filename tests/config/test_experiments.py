@@ -41,7 +41,7 @@ def test_gpt2_generate(job):
 def test_tensor_parallel(job, overrides):
     is_compiled = compose(overrides)[0].compile.name == "inductor"
     assert is_compiled == ("task=generate" in overrides)
-    quick = "compile.name=aot_eager model.config.num_hidden_layers=1" * is_compiled
+    quick = "compile.name=aot_eager model.config.num_hidden_layers=1" if is_compiled else ""
     # transformers 5.17 refuses a vocabulary that the ranks do not divide, as a twin's is.
     passed(job(f"model.size=tiny model.config.vocab_size=102 {quick}", *overrides))
 

@@ -17,7 +17,7 @@ def save_text_model(folder, class_name="LlamaForCausalLM", *, ends=False, **conf
     save_model(folder, class_name, **{**SIZES, "vocab_size": 260, "eos_token_id": END, "pad_token_id": PAD} | config)
     tokenizer = chat_tokenizer()
     tokenizer.add_special_tokens({"bos_token": "<s>"})
-    end = " <|im_end|>" * ends
+    end = " <|im_end|>" if ends else ""
     tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
         single=f"<s> $A{end}", pair=f"<s> $A $B{end}", special_tokens=[("<s>", START), ("<|im_end|>", END)]
     )

@@ -164,7 +164,10 @@ def test_a_state_dict_goes_back_only_to_the_rank_that_it_came_from(layout):
     optimizer = torch.optim.AdamW(model.parameters())
     model.step(rows())
     optimizer.step()
-    for make in [lambda: torch.optim.AdamW(model.parameters())] + [lambda: model] * (layout == "fsdp2"):
+    makers = [lambda: torch.optim.AdamW(model.parameters())]
+    if layout == "fsdp2":
+        makers.append(lambda: model)
+    for make in makers:
         fresh = make()
         saved = model if fresh is model else optimizer
         torch.save(saved.state_dict(), f"{dist.get_rank()}.pt")

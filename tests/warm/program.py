@@ -20,10 +20,11 @@ import numpy
 import torch
 
 from parallelx.check.folder import RECORD_PREFIX, RecordFolder
+from tests.warm import ROOT
 
 _plain_init = subprocess.Popen.__init__
-# The server's import path, without its working folder and its PYTHONPATH.
-_LIBRARY_PATH = sys.path[2:]
+# The checkout is the server's working folder and its PYTHONPATH, and a program has its own of each.
+_LIBRARY_PATH = [entry for entry in sys.path if entry != str(ROOT)]
 _loaded_sitecustomize = None
 
 
@@ -91,6 +92,8 @@ def _start_afresh(environment, kept_descriptors):
     weakref.finalize._registry.clear()
     gc.freeze()
     gc.enable()
+    # New threads take after this one, which may have been a daemon in the parent.
+    threading.current_thread()._daemonic = False
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
