@@ -141,7 +141,7 @@ class SavedOptimizer:
         return own
 
     def _own_value(self, key: str, name: str) -> Any:
-        return self._optimizer.state.get(self._parameters.get(name), {}).get(key)
+        return self._optimizer.state.get(self._parameters[name], {}).get(key) if name in self._parameters else None
 
     def _joined(self, name: str, value: Any) -> Any:
         placement = self.model.placement

@@ -48,7 +48,7 @@ def shard_file(rank: int, number: int) -> str:
 def write_as_one_rank(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]], save_id: str) -> None:
     """Write whole tensors, as they arrive, into the files that a single rank would write."""
     folder.mkdir(parents=True)
-    shapes = {}
+    shapes: dict[str, torch.Size] = {}
     for number, contents in enumerate(in_files(tensors)):
         shapes |= {name: tensor.shape for name, tensor in contents.items()}
         with writing(sum(tensor.nbytes for tensor in contents.values())):

@@ -168,7 +168,8 @@ def _run(update: Update, before: Tensors, state: State, gradient_factor: float =
     parameters: Tensors = {}
     for name, weight in before.items():
         is_wide = update.kind in ADAMS and weight.itemsize > 2
-        parameter = parameters[name] = torch.nn.Parameter(weight.to(torch.float64 if is_wide else None, copy=True))
+        parameter: torch.Tensor = torch.nn.Parameter(weight.to(torch.float64 if is_wide else None, copy=True))
+        parameters[name] = parameter
         gradient = update.gradients[name]() if name in update.gradients else None
         # One of another shape has failed the check of the gradients.
         if gradient is not None and gradient.shape == weight.shape:
