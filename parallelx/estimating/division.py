@@ -11,8 +11,7 @@ import torch
 from torch import nn
 
 from parallelx.config.schema import Config
-from parallelx.estimating.probe import Pass
-from parallelx.estimating.trace import CallSpan
+from parallelx.estimating.probe import CallSpan, Pass
 from parallelx.models.cut import Cut
 from parallelx.models.mixed_precision import cast_by_autocast
 from parallelx.models.structure import aliases, ancestors, block_names, join

@@ -14,7 +14,7 @@ from parallelx.estimating.speed import step_seconds
 from parallelx.jobs.job import Job
 from parallelx.planning.context import ContextPlanner
 from parallelx.planning.expert_axis import plan_experts
-from parallelx.planning.plan import ExpertPlan, PipelinePlan, Plan, TensorPlan
+from parallelx.planning.plan import PipelinePlan, Plan
 from parallelx.planning.sketch import Sketch
 from parallelx.planning.stages import follow_units, plan_stages
 from parallelx.planning.tensor import TensorPlanner
@@ -78,8 +78,8 @@ class Drafts:
 
     def __init__(self, meta_model: Any, example: ModelInputs) -> None:
         self._meta_model, self._example = meta_model, example
-        self._tensor: dict[int, TensorPlan] = {}
-        self._expert: dict[int, ExpertPlan] = {}
+        self._tensor = functools.cache(lambda ranks: self._tensor_planner.draft(ranks))
+        self._expert = functools.cache(lambda ranks: plan_experts(self._sketch, ranks))
         self._pipeline: dict[tuple, PipelinePlan] = {}
 
     def plan(self, layout: Layout) -> Plan:
@@ -87,13 +87,12 @@ class Drafts:
         stages = (layout.pipeline, layout.schedule, *(layout.stage_layers or []))
         if layout.pipeline > 1 and stages not in self._pipeline:
             self._pipeline[stages] = plan_stages(self._sketch, layout, self._units)
-        if layout.tensor > 1 and layout.tensor not in self._tensor:
-            self._tensor[layout.tensor] = self._tensor_planner.draft(layout.tensor)
-        if layout.expert > 1 and layout.expert not in self._expert:
-            self._expert[layout.expert] = plan_experts(self._sketch, layout.expert)
-        context = self._context_planner.draft(layout.context) if layout.context > 1 else None
-        tensor, expert = self._tensor.get(layout.tensor), self._expert.get(layout.expert)
-        return Plan(tensor, self._pipeline.get(stages), context, expert)
+        return Plan(
+            pipeline=self._pipeline.get(stages),
+            tensor=self._tensor(layout.tensor) if layout.tensor > 1 else None,
+            expert=self._expert(layout.expert) if layout.expert > 1 else None,
+            context=self._context_planner.draft(layout.context) if layout.context > 1 else None,
+        )
 
     @functools.cached_property
     def _sketch(self) -> Sketch:

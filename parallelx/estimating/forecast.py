@@ -14,7 +14,7 @@ from parallelx.errors import Unsupported, UserError
 from parallelx.estimating.estimator import LARGE_MODEL_PARAMETERS, Drafts, Estimate, Estimator
 from parallelx.estimating.layouts import Tried, best_settings, chosen_keys, layouts_of
 from parallelx.estimating.memory_budget import MemoryBudget, gigabytes
-from parallelx.estimating.rates import devices_per_node
+from parallelx.estimating.speed import devices_per_node
 from parallelx.jobs.components import backend_of
 from parallelx.jobs.job import Job
 from parallelx.models.experts import ExpertStack

@@ -10,7 +10,7 @@ import numpy
 
 from parallelx.config.schema import Config
 from parallelx.estimating.division import DividedTrace, HeldParameter, Parameters
-from parallelx.estimating.trace import NEVER
+from parallelx.estimating.probe import NEVER
 from parallelx.result import PredictedMemory
 
 # glibc gives larger blocks back to the system when they are freed. Smaller ones stay in the process's heap.

@@ -14,7 +14,7 @@ from parallelx.models.calls import forward_parameters
 from parallelx.models.randomness import Randomness
 from parallelx.models.structure import rescaled_past, transformers_model
 from parallelx.parallel.model import ParallelModel
-from parallelx.parallel.pipeline.state import STATE_ARGUMENTS, carries_state
+from parallelx.parallel.pipeline.cache import STATE_ARGUMENTS, carries_state
 from parallelx.utils.trees import leaves, tensors
 
 # These bring no parameter into play that the example's forward did not.

@@ -21,6 +21,7 @@ from parallelx.frontend.shard_ops import INITIALISERS, STAMP, Mark, Operation, R
 from parallelx.models.structure import lookup, owner
 from parallelx.parallel.model import ParallelModel
 from parallelx.utils.internals import in_backward
+from parallelx.utils.scopes import temporarily
 from parallelx.utils.trees import tensors
 
 _MARK = "_shard_mark"
@@ -98,15 +99,12 @@ class ShardGuard:
     def _named_parameters(self, module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         if _LIFTED_BY:
             return type(module).named_parameters(module, *args, **kwargs)
-        own = {each: each._parameters for each in module.modules() if each in self._placeholders}
-        try:
-            for each, parameters in own.items():
-                known = parameters | self._placeholders[each]
-                each._parameters = {name: known[name] for name in self._order[each] if name in known} | known
+        with contextlib.ExitStack() as stack:
+            for each in self._placeholders.keys() & module.modules():
+                known = each._parameters | self._placeholders[each]
+                ordered = {name: known[name] for name in self._order[each] if name in known} | known
+                stack.enter_context(temporarily(each, _parameters=ordered))
             return iter(list(type(module).named_parameters(module, *args, **kwargs)))
-        finally:
-            for each, parameters in own.items():
-                each._parameters = parameters
 
 
 def lift_guards(holder: object) -> None:

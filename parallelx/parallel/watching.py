@@ -1,5 +1,6 @@
 """Shows the verdict whole outputs and gradients, without changing how the ranks compute them."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -10,7 +11,7 @@ from parallelx.models.structure import ancestors, join
 from parallelx.parallel.chunked_loss.logits import LazyLogits
 from parallelx.parallel.mesh import Mesh
 from parallelx.planning.plan import Plan
-from parallelx.sequence.partition import ContextPartition, Partition
+from parallelx.sequence.partition import ContextPartition
 from parallelx.sequence.running import running
 from parallelx.sequence.shard import SequenceShard
 from parallelx.utils.watching import Watched
@@ -38,7 +39,7 @@ def watch(model: nn.Module, plan: Plan, mesh: Mesh, name: str, output: torch.Ten
     state, outline = running(), shard
     while isinstance(shard, SequenceShard):
         is_context_part |= isinstance(shard.partition, ContextPartition)
-        joins.insert(0, _joining(shard.partition, shard.along))
+        joins.insert(0, functools.partial(shard.partition.joined, dim=shard.along))
         shard = shard.part
     if (partition := state.partition) and (at := partition.find_positions(outline, state.rows)):
         is_context_part = True
@@ -64,10 +65,6 @@ def watch(model: nn.Module, plan: Plan, mesh: Mesh, name: str, output: torch.Ten
 
     values = shard.detach()
     return Watched(lambda: joined(values), output if form else shard, gradient, rebuilt)
-
-
-def _joining(partition: Partition, dim: int) -> Callable[[torch.Tensor], torch.Tensor]:
-    return lambda part: partition.joined(part, dim)
 
 
 def _cut_before_relu(model: nn.Module, plan: Plan, name: str, dim: int) -> Cut | None:

@@ -18,13 +18,19 @@ from torch import nn
 from parallelx.models.calls import bound_arguments, without_cache
 from parallelx.models.structure import ancestors, join, relative
 from parallelx.planning.plan import Split
-from parallelx.planning.plan_rules import WrongSplit
 from parallelx.planning.proof import Proof
 from parallelx.planning.sketch import Sketch
 from parallelx.utils.trees import tensors
 
 # A sketch's parameter takes no memory, but its gradient would. Larger ones are watched at their module's output.
 _MOST_VALUES = 2**22
+
+
+class WrongSplit(Exception):
+    """Raised for a wrong split in a user's plan. The message names the module, the fault and the fix."""
+
+    def __init__(self, scope: str, why: str) -> None:
+        super().__init__(f"the split of {scope} is wrong, for {why}")
 
 
 @dataclass

@@ -17,7 +17,7 @@ from parallelx.models.randomness import batch_norms
 from parallelx.models.structure import ancestors, has_parameters, is_adapter_layer, join
 from parallelx.planning.block_calls import BlockCall, BlockCalls, RecordedCall, is_in_experts, snapshot
 from parallelx.planning.plan import BlockPlan, CallLayout, ContextPlan, Exchange
-from parallelx.planning.sketch import Sketch, cannot_plan, close
+from parallelx.planning.sketch import Sketch, close, unsupported_if_it_fails
 from parallelx.planning.threads import ThreadRanks
 from parallelx.sequence.attention import attend
 from parallelx.sequence.blocks import DividedBlocks
@@ -277,10 +277,8 @@ def _first_run(sketch: Sketch) -> tuple[ModelInputs, BlockCalls]:
     with contextlib.suppress(Exception):
         inputs = _at_distinct_lengths(sketch)
         return inputs, BlockCalls(sketch, inputs)
-    try:
+    with unsupported_if_it_fails():
         return sketch.inputs, BlockCalls(sketch, sketch.inputs)
-    except Exception as error:
-        raise cannot_plan(error) from error
 
 
 def _at_distinct_lengths(sketch: Sketch) -> ModelInputs:

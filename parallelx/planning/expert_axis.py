@@ -12,7 +12,7 @@ from parallelx.models.calls import routed_arguments
 from parallelx.models.cut import spans
 from parallelx.models.structure import transformers_model
 from parallelx.planning.plan import ExpertPlan
-from parallelx.planning.sketch import Sketch, cannot_plan, close
+from parallelx.planning.sketch import Sketch, close, unsupported_if_it_fails
 from parallelx.utils.scopes import temporarily
 from parallelx.utils.trees import map_tensors
 
@@ -54,10 +54,8 @@ def _first_calls(sketch: Sketch) -> dict[str, list[Any]]:
         for name in sketch.experts:
             module = sketch.model.get_submodule(name)
             hooks.enter_context(module.register_forward_pre_hook(functools.partial(note, name), with_kwargs=True))
-        try:
+        with unsupported_if_it_fails():
             sketch.run()
-        except Exception as error:
-            raise cannot_plan(error) from error
     return calls
 
 

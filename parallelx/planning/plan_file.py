@@ -1,4 +1,4 @@
-"""plan.yaml: a plan as people read it, and as they may hand it back."""
+"""A plan as people read it: plan.yaml, which they may also hand back, and the metrics and notes of a result."""
 
 import itertools
 from pathlib import Path

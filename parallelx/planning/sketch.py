@@ -5,6 +5,7 @@ import copy
 import functools
 import random
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import numpy
@@ -175,10 +176,14 @@ def repeatably(module: nn.Module, arguments: dict[str, Any]) -> Any:
         return module(**arguments)
 
 
-def cannot_plan(error: Exception) -> Unsupported:
-    """The Unsupported to raise when the model's forward fails on a sketch."""
-    cause = f"{type(error).__name__}: {first_line(error)}"
-    return Unsupported(f"The model's forward fails on the planner's inputs ({cause}).")
+@contextlib.contextmanager
+def unsupported_if_it_fails() -> Iterator[None]:
+    """Around a run of the sketch that the planner cannot do without."""
+    try:
+        yield
+    except Exception as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise Unsupported(f"The model's forward fails on the planner's inputs ({cause}).") from error
 
 
 def close(actual: torch.Tensor, expected: torch.Tensor) -> bool:

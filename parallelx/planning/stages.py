@@ -16,7 +16,7 @@ from parallelx.models.randomness import is_dropout
 from parallelx.models.structure import aliases, ancestors, common_ancestor, is_adapter_layer
 from parallelx.planning.flow import Flow, Origin
 from parallelx.planning.plan import GENERATION, Call, PipelinePlan, Stage
-from parallelx.planning.sketch import Sketch, cannot_plan
+from parallelx.planning.sketch import Sketch, unsupported_if_it_fails
 from parallelx.utils.trees import tensors
 
 # A lookup multiplies nothing, but its table takes memory, and time in every update.
@@ -32,11 +32,8 @@ def follow_units(sketch: Sketch) -> tuple[Flow, collections.Counter[str]]:
     """
     units = _units(sketch)
     costs: collections.Counter[str] = collections.Counter()
-    try:
-        with _counting_costs(sketch.model, units, costs):
-            return Flow(sketch, units, encoder=_encoder_name(sketch.model)), costs
-    except Exception as error:
-        raise cannot_plan(error) from error
+    with unsupported_if_it_fails(), _counting_costs(sketch.model, units, costs):
+        return Flow(sketch, units, encoder=_encoder_name(sketch.model)), costs
 
 
 def plan_stages(

@@ -18,7 +18,7 @@ from parallelx.planning.find_pairs import Pair, Unsplittable, find_pairs
 from parallelx.planning.flow import Flow
 from parallelx.planning.plan import Split, TensorPlan
 from parallelx.planning.proof import Proof, decoding_proof
-from parallelx.planning.sketch import Sketch, cannot_plan, close, repeatably
+from parallelx.planning.sketch import Sketch, close, repeatably, unsupported_if_it_fails
 from parallelx.planning.split_pair import column_cuts, numbers, split_pair
 from parallelx.utils import progress
 from parallelx.utils.scopes import temporarily
@@ -39,11 +39,8 @@ class TensorPlanner:
         self._selections: dict[str, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
         # Why a scope is not split in the best way.
         self._reasons: dict[str, str] = {}
-        try:
-            with self._recording_arguments():
-                self._flow = Flow(sketch, [*sketch.linears, *self._embeddings, *sketch.experts])
-        except Exception as error:
-            raise cannot_plan(error) from error
+        with unsupported_if_it_fails(), self._recording_arguments():
+            self._flow = Flow(sketch, [*sketch.linears, *self._embeddings, *sketch.experts])
         self._called = {name for _, name, _ in self._flow.calls}
         self._read_directly = self._find_direct_reads()
 

@@ -1,4 +1,4 @@
-"""The ways in which torch can multiply two matrices on a CPU. All accumulate in float32 or wider."""
+"""torch's CPU matmul kernels, which all accumulate in float32 or wider, and the choice among them by measurement."""
 
 from collections.abc import Callable
 

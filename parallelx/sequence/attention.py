@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -76,29 +77,25 @@ def attend(
     return call.on_every_rank(query, key, value), None
 
 
+@dataclass
 class _Attention:
     """One call of an attention function, whose mask and options are for the whole sequence."""
 
-    def __init__(
-        self,
-        partition: ContextPartition,
-        function: Callable,
-        module: Any,
-        mask: Any,
-        rest: list[Any],
-        options: dict[str, Any],
-    ) -> None:
-        self._partition, self._function, self._module = partition, function, module
-        self._mask, self._rest, self._options = mask, rest, options
+    partition: ContextPartition
+    function: Callable
+    module: Any
+    mask: Any
+    rest: list[Any]
+    options: dict[str, Any]
 
     @property
     def takes_any_queries(self) -> bool:
         """Whether the queries may be any positions. Fused kernels assume consecutive ones for padding and windows."""
-        return self._function is sdpa_attention_forward or "eager" in getattr(self._function, "__name__", "")
+        return self.function is sdpa_attention_forward or "eager" in getattr(self.function, "__name__", "")
 
     def by_heads(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         """Exchange heads for positions, before and after. A key/value head stays with its queries."""
-        peers, positions = self._partition.peers, self._partition.cut
+        peers, positions = self.partition.peers, self.partition.cut
         shards = spans(key.shape[_HEADS], peers.size)
 
         def heads_of(tensor: torch.Tensor) -> Cut:
@@ -123,15 +120,15 @@ class _Attention:
 
     def by_keys(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         """This rank's queries against all keys."""
-        partition, options = self._partition, self._options
+        partition, options = self.partition, self.options
         is_causal = options.get("is_causal")
         if is_causal is None:
-            is_causal = getattr(self._module, "is_causal", True)
-        if self._function is sdpa_attention_forward and self._mask is None and is_causal:
-            if options.get("position_bias") is None and not self._rest:
+            is_causal = getattr(self.module, "is_causal", True)
+        if self.function is sdpa_attention_forward and self.mask is None and is_causal:
+            if options.get("position_bias") is None and not self.rest:
                 return self._causal(query, key, value)
             own = partition.cut.index(partition.peers.rank, query.device)
-            self._mask = (own[:, None] >= torch.arange(key.shape[_POSITIONS], device=query.device))[None, None]
+            self.mask = (own[:, None] >= torch.arange(key.shape[_POSITIONS], device=query.device))[None, None]
 
         def own_queries(tensor: torch.Tensor) -> torch.Tensor:
             return partition.take(tensor, -2) if tensor.ndim > 2 and tensor.shape[-2] == partition.length else tensor
@@ -140,24 +137,24 @@ class _Attention:
 
     def on_every_rank(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         """All queries against all keys, which is always right and saves nothing."""
-        query = self._partition.gather(query, _POSITIONS)
-        return self._partition.take(self._run(query, key, value, lambda each: each, for_all_queries=True), 1)
+        query = self.partition.gather(query, _POSITIONS)
+        return self.partition.take(self._run(query, key, value, lambda each: each, for_all_queries=True), 1)
 
     def _run(self, query: Any, key: Any, value: Any, take: Callable, *, for_all_queries: bool = False) -> torch.Tensor:
         def taken(given: Any) -> Any:
             return take(given) if isinstance(given, torch.Tensor) else given
 
-        partition = self._partition
-        options = {name: taken(given) for name, given in self._options.items()}
+        partition = self.partition
+        options = {name: taken(given) for name, given in self.options.items()}
         ids = options.get("position_ids")
         # Flash attention finds packed documents by these.
         if for_all_queries and not self.takes_any_queries and ids is not None and ids.shape[-1] == partition.width:
             options["position_ids"] = partition.gather(ids, -1)
-        return self._function(self._module, query, key, value, *map(taken, [self._mask, *self._rest]), **options)[0]
+        return self.function(self.module, query, key, value, *map(taken, [self.mask, *self.rest]), **options)[0]
 
     def _recut(self, shard: torch.Tensor, held: Cut, wanted: Cut) -> torch.Tensor:
         """From a shard under `held` to one under `wanted`, by all-to-all."""
-        peers = self._partition.peers
+        peers = self.partition.peers
 
         def move(tensor: torch.Tensor, held: Cut, wanted: Cut) -> torch.Tensor:
             def shape(source: int, target: int) -> list[int]:
@@ -171,8 +168,8 @@ class _Attention:
 
     def _causal(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         """What transformers' SDPA does without a mask. Each span of queries sees the keys up to its end."""
-        own = self._partition.cut.ranges[self._partition.peers.rank]
-        settings = {"dropout_p": self._options.get("dropout", 0.0), "scale": self._options.get("scaling")}
+        own = self.partition.cut.ranges[self.partition.peers.rank]
+        settings = {"dropout_p": self.options.get("dropout", 0.0), "scale": self.options.get("scaling")}
         outputs = []
         for (_, stop), queries in zip(own, query.split([stop - start for start, stop in own], _POSITIONS), strict=True):
             outputs.append(

@@ -35,7 +35,7 @@ class Peers(Protocol):
 
 
 class Partition:
-    """The positions that each of the `peers` holds. Its subclasses differ in what a whole tensor's gradient means."""
+    """The positions that each of the `peers` holds. By default a whole tensor's gradient is a term of a sum."""
 
     def __init__(self, peers: Peers, cut: Cut) -> None:
         self.peers, self.cut, self.length = peers, cut, cut.size
@@ -52,11 +52,11 @@ class Partition:
 
     def take(self, whole: torch.Tensor, dim: int) -> torch.Tensor:
         """This rank's positions."""
-        raise NotImplementedError
+        return self.own(whole, dim)
 
     def gather(self, part: torch.Tensor, dim: int) -> torch.Tensor:
         """All ranks' positions, in their order."""
-        raise NotImplementedError
+        return self.gather_summing_gradients(part, dim)
 
     def spread(self, value: torch.Tensor) -> torch.Tensor:
         """Prepare a tensor, such as a norm's weight, that each rank applies to its own positions."""
@@ -95,12 +95,6 @@ class ContextPartition(Partition):
     def of(peers: Peers, length: int) -> "ContextPartition":
         halves = spans(length, 2 * peers.size)
         return ContextPartition(peers, Cut(0, length, tuple((halves[at], halves[-1 - at]) for at in range(peers.size))))
-
-    def take(self, whole: torch.Tensor, dim: int) -> torch.Tensor:
-        return self.own(whole, dim)
-
-    def gather(self, part: torch.Tensor, dim: int) -> torch.Tensor:
-        return self.gather_summing_gradients(part, dim)
 
     def is_whole(self, tensor: torch.Tensor, at: Positions) -> bool:
         if tensor.ndim != at.ndim:

@@ -1,19 +1,31 @@
-"""A key/value cache under a pipeline, of which each rank fills its own layers only.
+"""Caches under a pipeline: divided by layer where transformers' own classes allow it, and otherwise sent whole.
 
-Between layers, models read how far the cache has got from one layer of each kind, which may belong to another
-rank. So the stage that fills such a layer reports its progress, and the other ranks keep count in their copy of it.
+Of a divided cache each rank fills only its own layers. Between layers, models read the cache's length from one layer
+of each kind, which may belong to another rank. So the stage that fills such a layer reports its progress.
+
+Nothing says how a model's own kind of cache divides. It travels with the transcript, each stage adds its layers' part,
+and the last stage sends it back to all.
 """
 
 import contextlib
 import copy
-from collections.abc import Iterator
+import io
+import pickle
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from transformers import Cache, DynamicCache, EncoderDecoderCache, StaticCache, cache_utils
 
 from parallelx.errors import UserError
-from parallelx.utils.trees import map_tensors
+from parallelx.planning.plan import Call
+from parallelx.utils.trees import leaves, map_leaves, map_tensors
+
+# Pickled objects as text, and the tensors in them, which is a form that can be sent between ranks.
+Packed = tuple[str, list[torch.Tensor]]
+
+# The arguments that transformers' models take their cache or state in.
+STATE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 
 
 class LayerProgress(NamedTuple):
@@ -199,3 +211,84 @@ def _frozen(layer: Any) -> Any:
     frozen = copy.copy(layer)
     vars(frozen).update(map_tensors(lambda value: value if value.ndim else value.clone(), vars(layer)))
     return frozen
+
+
+def find_caches(tree: Any) -> list[Any]:
+    """The cache objects in `tree`."""
+    return [leaf for leaf in leaves(tree) if _is_cache(leaf)]
+
+
+def with_copied_caches(tree: Any) -> Any:
+    return map_leaves(lambda leaf: copy.deepcopy(leaf) if _is_cache(leaf) else leaf, tree)
+
+
+def carries_state(inputs: dict[str, Any]) -> bool:
+    """Whether a call continues or begins a cache or state. That covers all its rows, so they must run together."""
+    return bool(inputs.get("use_cache")) or any(inputs.get(name) is not None for name in STATE_ARGUMENTS)
+
+
+class CacheFollower:
+    """Follows the caches that one run of a stage hands to its modules, whether the caller or the model made them."""
+
+    def __init__(self, last_call: Call | None, received: Packed | None, device: torch.device) -> None:
+        self._last_call, self._received, self._device = last_call, received, device
+        self._caches: list[Any] = []
+
+    def __call__(self, call: Call, arguments: Any) -> None:
+        """Note the caches in a call's arguments.
+
+        At the earlier stages' last call, fill them with what those stages sent.
+        """
+        self._caches += [cache for cache in find_caches(arguments) if all(cache is not seen for seen in self._caches)]
+        if call == self._last_call and self._received:
+            unpack_caches(self._received, self._caches, self._device)
+
+    def packed(self) -> Packed:
+        return pack_caches(None, self._caches)
+
+
+def pack_caches(value: Any, caches: Sequence[Any]) -> Packed:
+    """Pickle `value` and the contents of `caches`, for a rank that has caches of its own in their place."""
+    tensors: list[torch.Tensor] = []
+    places = {id(cache): ("cache", index) for index, cache in enumerate(caches)}
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, part: Any) -> tuple[str, int] | None:
+            if isinstance(part, torch.Tensor) and id(part) not in places:
+                places[id(part)] = ("tensor", len(tensors))
+                tensors.append(part)
+            return ("device", 0) if isinstance(part, torch.device) else places.get(id(part))
+
+    text = io.BytesIO()
+    try:
+        Pickler(text).dump((value, [_contents(cache) for cache in caches]))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"The cache cannot be sent between stages ({error}). Use a DynamicCache, or pass use_cache=False."
+        ) from error
+    return text.getvalue().decode("latin-1"), tensors
+
+
+def unpack_caches(packed: Packed, caches: Sequence[Any], device: torch.device) -> Any:
+    """Fill `caches` in place, and return the value that was packed with them."""
+    text, tensors = packed
+    known = {"cache": caches, "tensor": tensors, "device": [device]}
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, place: tuple[str, int]) -> Any:
+            return known[place[0]][place[1]]
+
+    value, contents = Unpickler(io.BytesIO(text.encode("latin-1"))).load()
+    for cache, fields in zip(caches, contents, strict=False):
+        vars(cache).update(fields)
+    return value
+
+
+def _is_cache(value: Any) -> bool:
+    """Whether `value` is a cache. A model's own cache need not derive from `Cache`, but is named like it."""
+    return isinstance(value, Cache) or "Cache" in type(value).__name__
+
+
+def _contents(cache: Any) -> dict[str, Any]:
+    """A cache's attributes, without this rank's `StageCache`."""
+    return {name: value for name, value in vars(cache).items() if name != "stage_cache"}

@@ -13,8 +13,17 @@ from transformers import Cache
 from parallelx.models.structure import transformers_model
 from parallelx.parallel.comm import serialize
 from parallelx.parallel.comm.group import Group
-from parallelx.parallel.pipeline import state
-from parallelx.parallel.pipeline.cache import StageCache, empty, give_absent_layers_rows, is_divisible
+from parallelx.parallel.pipeline.cache import (
+    CacheFollower,
+    StageCache,
+    empty,
+    find_caches,
+    give_absent_layers_rows,
+    is_divisible,
+    pack_caches,
+    unpack_caches,
+    with_copied_caches,
+)
 from parallelx.parallel.pipeline.stage import Stages, Transcript
 from parallelx.planning.plan import GENERATION
 from parallelx.utils.scopes import temporarily
@@ -93,8 +102,9 @@ class PipelineInference:
                 return forward(*args, **kwargs)
         if self._only:
             return self.stages.run(*self._only, lambda: forward(*args, **kwargs))
-        caches = state.find_caches((args, kwargs))
-        may_make_cache = not caches and not entry and self._uses_cache(kwargs)
+        caches = find_caches((args, kwargs))
+        uses_cache = self._caches_by_default if kwargs.get("use_cache") is None else kwargs["use_cache"]
+        may_make_cache = uses_cache and not caches and not entry
         if (extra := self.stages.plan.generation_inputs) and all(kwargs.get(name) is not None for name in extra):
             entry = GENERATION
         if len(caches) == 1 and isinstance(caches[0], Cache) and self._known(caches[0]).divisible:
@@ -156,25 +166,22 @@ class PipelineInference:
         def run(stage: int, received: Any) -> Any:
             transcript, packed = received or ({}, None)
             # Every stage starts from the caches as the call found them.
-            args, kwargs = state.with_copied_caches(arguments) if len(self.stages.own) > 1 else arguments
-            follower = state.CacheFollower(next(reversed(transcript), None), packed, self._device)
+            args, kwargs = with_copied_caches(arguments) if len(self.stages.own) > 1 else arguments
+            follower = CacheFollower(next(reversed(transcript), None), packed, self._device)
             carried = self.stages.run(stage, transcript, lambda: forward(*args, **kwargs), entry, follower)
             if stage == self.stages.last:
-                return state.pack(carried, state.find_caches((args, kwargs)))
+                return pack_caches(carried, find_caches((args, kwargs)))
             return carried, follower.packed()
 
-        output = state.unpack(self._broadcast(self.run_stages(run)), state.find_caches(arguments), self._device)
-        cache = next(iter(state.find_caches((arguments, output))), None)
-        if isinstance(cache, Cache) and not state.find_caches(arguments):
+        output = unpack_caches(self._broadcast(self.run_stages(run)), find_caches(arguments), self._device)
+        cache = next(iter(find_caches((arguments, output))), None)
+        if isinstance(cache, Cache) and not find_caches(arguments):
             cache.stage_cache = StageCache(cache, self._name, self._layer_types)
         self._remember(cache)
         return output if self._broadcasts or self._group.rank == self.last_rank else None
 
     def _known(self, cache: Cache) -> StageCache:
         return StageCache.of(cache, self._name, self._layer_types)
-
-    def _uses_cache(self, kwargs: dict[str, Any]) -> bool:
-        return self._caches_by_default if kwargs.get("use_cache") is None else kwargs["use_cache"]
 
     def _remember(self, cache: Any) -> None:
         """Keep the cache of an output that is not shared yet, for `share` to put in it."""

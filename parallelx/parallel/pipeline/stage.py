@@ -20,7 +20,7 @@ from parallelx.errors import Unsupported, UserError
 from parallelx.models.calls import recorded_counts
 from parallelx.models.structure import ancestors, has_parameters, recorded_outputs
 from parallelx.parallel.comm.serialize import Local, TensorSpec
-from parallelx.parallel.pipeline.state import find_caches
+from parallelx.parallel.pipeline.cache import find_caches
 from parallelx.planning.plan import Call, PipelinePlan
 from parallelx.utils.hooks import intercept_calls
 from parallelx.utils.internals import in_autograd_function
@@ -103,7 +103,9 @@ class Stages:
             output = None
         finally:
             self._run = None
-        return output if stage == self.last else self._without_unneeded(run)
+        if stage == self.last:
+            return output
+        return {call: self._kept(call, each, run) for call, each in run.transcript.items()}
 
     def inside(self, entry: str) -> contextlib.AbstractContextManager:
         """Count the block's calls under the entry point `entry`.
@@ -174,9 +176,6 @@ class Stages:
             return whole(leaf).clone() if copy else whole(leaf)
 
         return map_leaves(keep, output)
-
-    def _without_unneeded(self, run: _Run) -> Transcript:
-        return {call: self._kept(call, output, run) for call, output in run.transcript.items()}
 
 
 def _refuse_if_elsewhere(name: str, module: nn.Module, _: Any) -> None:

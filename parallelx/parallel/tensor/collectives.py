@@ -89,7 +89,7 @@ class Collectives:
         """All-gather along the last dim forward, and take this rank's slice of the gradient backward."""
         if shard.requires_grad or torch.compiler.is_compiling():
             return _Gather.apply(shard, self._index, widths, self.rank)
-        return torch.cat(self.group.gather_uneven(shard, -1, widths), -1)
+        return _gather_over(shard, self._index, widths)
 
 
 class _Copy(torch.autograd.Function):
