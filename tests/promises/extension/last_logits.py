@@ -10,7 +10,7 @@ from parallelx.parallel.mesh import Mesh
 from parallelx.planning.plan import Plan
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
-from parallelx.verify.compare import Evidence
+from parallelx.verdict.evidence import Evidence
 
 
 class LastLogits(Task):
