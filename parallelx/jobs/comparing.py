@@ -1,14 +1,11 @@
 """Runs a job's trials from the parent, and puts what they find into the result."""
 
-from collections.abc import Callable
-from typing import TypeVar
+import functools
 
-from parallelx.jobs.handoff import Judged, Located, Referenced, Trial
+from parallelx.jobs.handoff import Located, Referenced, Trial
 from parallelx.jobs.launching import Phases
 from parallelx.ranks.failures import WorkerOutOfMemory
 from parallelx.result import LOCATED, Check, Result
-
-T = TypeVar("T")
 
 
 def run_trials(phases: Phases, trials: list[Trial], result: Result, *, verifies: bool) -> None:
@@ -16,11 +13,11 @@ def run_trials(phases: Phases, trials: list[Trial], result: Result, *, verifies:
     # The checks that must have decided.
     final: list[Check] = []
     for trial in trials:
-        referenced, judged = _run_trial(phases, trial, result.notes, verifies=verifies)
-        _add_trial(result, trial, judged, referenced)
+        referenced = phases.reference(trial, result.notes) if verifies else None
+        judged, has_flips = _run_trial(phases, trial, referenced, result.notes)
+        _add_trial(result, trial, judged)
         if referenced and any(check.where_kind == "output" for check in judged.checks):
             _name_first_module(result, phases.locate(trial, referenced))
-        has_flips = referenced is not None and (referenced.is_coarse or judged.is_coarse)
         # What flipped ReLUs leave open, the next trial decides.
         if not has_flips or trial is trials[-1]:
             final += judged.checks
@@ -32,57 +29,45 @@ def run_trials(phases: Phases, trials: list[Trial], result: Result, *, verifies:
     result.refuse_undecided(final)
 
 
-def observe_reference(phases: Phases, trial: Trial, notes: list[str]) -> Referenced:
-    return _with_fallbacks(trial, notes, lambda: phases.reference(trial))
-
-
-def _run_trial(phases: Phases, trial: Trial, notes: list[str], *, verifies: bool) -> tuple[Referenced | None, Judged]:
-    """Run one trial's phases.
+def _run_trial(phases: Phases, trial: Trial, referenced: Referenced | None, notes: list[str]) -> tuple[Result, bool]:
+    """Run the ranks, the baseline and the judge. Returns what the judge does.
 
     The plain model takes a batch that was sized for all ranks together, so it may run out of memory where they do not.
     That must not end the job.
     """
-    referenced = observe_reference(phases, trial, notes) if verifies else None
     reports = phases.run_ranks(trial, referenced)
     baseline = None
-    try:
-        baseline = phases.time_baseline(trial, referenced) if trial.has_baseline else None
-    except WorkerOutOfMemory:
-        notes.append("The plain model ran out of memory on one device, so there is no speed-up to report.")
-    trial.keep_dtype()
-    return referenced, _with_fallbacks(trial, notes, lambda: phases.judge(trial, referenced, reports, baseline))
-
-
-def _with_fallbacks(trial: Trial, notes: list[str], phase: Callable[[], T]) -> T:
-    """Run `phase`, and again under the trial's next budget whenever it runs out of memory."""
-    while True:
+    if trial.has_baseline:
         try:
-            return phase()
+            baseline = phases.call("jobs.phases.baseline:time_plain", trial, referenced and referenced.reference_values)
         except WorkerOutOfMemory:
-            if not trial.fallbacks:
-                raise
-        trial.budget = trial.fallbacks.pop(0)
-        notes.append(f"The reference ran out of memory, so it ran again {trial.budget.describe()}.")
+            notes.append("The plain model ran out of memory on one device, so there is no speed-up to report.")
+    judge = functools.partial(phases.call, "jobs.phases.judge:judge", trial, referenced, reports, baseline)
+    return trial.with_fallbacks(judge, notes)
 
 
-def _add_trial(result: Result, trial: Trial, judged: Judged, referenced: Referenced | None) -> None:
+def add_part(result: Result, part: Result) -> None:
+    """Add all but the verdict of what a phase has found."""
+    result.checks += part.checks
+    result.output |= part.output
+    result.metrics |= part.metrics
+    result.notes += [note for note in dict.fromkeys(part.notes) if note not in result.notes]
+    for name in ("layers", "ranks", "steps", "profile", "kernels"):
+        setattr(result, name, getattr(part, name) or getattr(result, name))
+
+
+def _add_trial(result: Result, trial: Trial, judged: Result) -> None:
     """The measured trial fills the result. A later one adds its checks, with its label after their names."""
-    notes = referenced.notes + judged.notes if referenced else judged.notes
-    result.notes += [note for note in dict.fromkeys(notes) if note not in result.notes]
-    result.layers = judged.layers or result.layers
-    costs = {"verdict_peak_memory_bytes": judged.peak_bytes, "verdict_temporary_bytes": judged.temporary_bytes}
-    result.metrics |= {name: max(cost, result.metrics.get(name, 0)) for name, cost in costs.items() if cost}
-    if trial.is_measured:
-        result.metrics |= judged.metrics
-        result.ranks, result.output, result.steps = judged.ranks, judged.output, judged.steps
-        result.profile, result.kernels = judged.profile, judged.kernels
-        result.checks, result.coverage = list(judged.checks), judged.coverage
-        return
     if trial.replaces_model:
-        result.notes.append(f"The model does not fit in a wider dtype, so its logic was checked on its {trial.label}.")
-    for check in judged.checks:
-        check.name = f"{check.name} ({trial.label})"
-    result.checks += judged.checks
+        judged.notes.append(f"The model does not fit in a wider dtype, so its logic was checked on its {trial.label}.")
+    if trial.is_measured:
+        result.coverage = judged.coverage
+    else:
+        for check in judged.checks:
+            check.name = f"{check.name} ({trial.label})"
+        # Its only metrics are what its checks cost.
+        judged.metrics = {name: max(cost, result.metrics.get(name, 0)) for name, cost in judged.metrics.items()}
+    add_part(result, judged)
 
 
 def _name_first_module(result: Result, located: Located) -> None:

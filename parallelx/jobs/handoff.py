@@ -1,12 +1,14 @@
 """What the phases of a job tell the parent, which imports neither torch nor transformers."""
 
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from parallelx.config.schema import Config
 from parallelx.jobs.verdict.budget import ReferenceBudget
-from parallelx.result import Candidate, Check, Coverage, LayerError, PredictedMemory, Profile, RankUsage, TrainStep
+from parallelx.ranks.failures import WorkerOutOfMemory
+from parallelx.result import Candidate, LayerError, Result
 
 T = TypeVar("T")
 
@@ -40,23 +42,31 @@ class Trial:
     # More frugal budgets, for a reference that runs out of memory after all.
     fallbacks: list[ReferenceBudget] = field(default_factory=list)
 
-    def keep_dtype(self) -> None:
-        """Drop the fallbacks in other dtypes. A replay must be in those that the reference ran in."""
+    def with_fallbacks(self, phase: Callable[[], T], notes: list[str]) -> T:
+        """Run `phase`, and again under the next budget whenever it runs out of memory."""
+        while True:
+            try:
+                outcome = phase()
+                break
+            except WorkerOutOfMemory:
+                if not self.fallbacks:
+                    raise
+            self.budget = self.fallbacks.pop(0)
+            notes.append(f"The reference ran out of memory, so it ran again {self.budget.describe()}.")
+        # A later replay must be in the dtypes that the reference ran in.
         self.fallbacks = [budget for budget in self.fallbacks if budget.widest == self.budget.widest]
+        return outcome
 
 
 @dataclass
 class Prepared:
     config: Config
+    # So far it has the config, the environment, the prediction and what the plan shows.
+    result: Result
+    # A dry run has none.
     trials: list[Trial]
-    environment: dict[str, Any]
-    metrics: dict[str, Any]
-    notes: list[str]
     # Worth importing in the fork server, for the phases and jobs to come.
     modules: list[str]
-    prediction: list[PredictedMemory] = field(default_factory=list)
-    # The plan in a few lines, for a dry run, which has no trials.
-    outline: list[str] = field(default_factory=list)
     # The length of a fine-tuning run.
     total_steps: int = 0
 
@@ -82,25 +92,6 @@ class Referenced:
     notes: list[str]
     # Noise at the outputs could hide a fault in one module, so the ranks record each module for a replay.
     needs_modules: bool = False
-
-
-@dataclass
-class Judged:
-    checks: list[Check] = field(default_factory=list)
-    layers: list[LayerError] = field(default_factory=list)
-    metrics: dict[str, Any] = field(default_factory=dict)
-    ranks: list[RankUsage] = field(default_factory=list)
-    output: dict[str, Any] = field(default_factory=dict)
-    steps: list[TrainStep] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    coverage: Coverage = field(default_factory=Coverage)
-    # A replay found a ReLU that rounding could flip, so the next trial must run too.
-    is_coarse: bool = False
-    profile: Profile | None = None
-    kernels: dict[str, str] = field(default_factory=dict)
-    # What the checks cost: the largest of their processes, and what they wrote to the temporary folder.
-    peak_bytes: int = 0
-    temporary_bytes: int = 0
 
 
 @dataclass

@@ -8,11 +8,10 @@ from typing import Any
 
 from parallelx.config.schema import Config
 from parallelx.jobs.finetune.journal import Outcome, Start
-from parallelx.jobs.handoff import Judged, Located, Prepared, Referenced, Sealed, Surveyed, Trial
+from parallelx.jobs.handoff import Located, Prepared, Referenced, Sealed, Surveyed, Trial
 from parallelx.jobs.verdict.reference_cache import References
 from parallelx.ranks.launcher import get_launcher
 from parallelx.ranks.watcher import OnProgress
-from parallelx.result import Check
 
 _REFERENCES = References()
 
@@ -21,11 +20,11 @@ class Phases:
     """A context that owns the job's scratch folder."""
 
     def __init__(self, config: Config, folder: Path, on_progress: OnProgress | None) -> None:
-        self._config, self._folder, self._launcher = config, folder, get_launcher()
+        self._config, self.folder, self._launcher = config, folder, get_launcher()
         self._watch: dict[str, Any] = {"logs": folder / "logs", "timeout": config.timeout, "on_progress": on_progress}
 
     def __enter__(self) -> "Phases":
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir(parents=True, exist_ok=True)
         self._scratch = Path(tempfile.mkdtemp(dir=self._launcher.scratch))
         return self
 
@@ -43,18 +42,18 @@ class Phases:
         finally:
             keep_plan(plan.read_text() if plan.exists() else None)
 
-    def find_start(self, trial: Trial) -> Start:
-        return self._call("jobs.finetune.starting:find_start", trial, self._config)
-
     def _open_model(self, function: str) -> Any:
         on_cluster = self._launcher.world_size is not None
-        found = self._call(function, self._config, self._folder, self._scratch, on_cluster)
+        found = self.call(function, self._config, self.folder, self._scratch, on_cluster)
         self._launcher.preload(found.modules)
         return found
 
-    def reference(self, trial: Trial) -> Referenced:
+    def reference(self, trial: Trial, notes: list[str]) -> Referenced:
+        return trial.with_fallbacks(lambda: self._cached_reference(trial), notes)
+
+    def _cached_reference(self, trial: Trial) -> Referenced:
         folder = self._launcher.scratch / "references" / f"{trial.work}-{trial.budget}"
-        return _REFERENCES.get(folder, lambda: self._call("jobs.phases.reference:observe_reference", trial, folder))
+        return _REFERENCES.get(folder, lambda: self.call("jobs.phases.reference:observe_reference", trial, folder))
 
     def run_ranks(self, trial: Trial, referenced: Referenced | None) -> list[Sealed]:
         # What an earlier attempt at the trial has recorded.
@@ -65,28 +64,18 @@ class Phases:
         watch = {"on_progress": on_news, "stops_itself": True}
         return self._ranks("jobs.finetune.loop:run_rank", trial, referenced, start, **watch)[0]
 
-    def merge(self, trial: Trial) -> Check:
-        return self._call("jobs.phases.merge:merge_adapter", trial)
-
-    def time_baseline(self, trial: Trial, referenced: Referenced | None) -> Sealed:
-        return self._call("jobs.phases.baseline:time_plain", trial, referenced and referenced.reference_values)
-
-    def judge(
-        self, trial: Trial, referenced: Referenced | None, reports: list[Sealed], baseline: Sealed | None
-    ) -> Judged:
-        return self._call("jobs.phases.judge:judge", trial, referenced, reports, baseline)
-
     def locate(self, trial: Trial, referenced: Referenced) -> Located:
         if self._watch["on_progress"]:
             self._watch["on_progress"]("looking for the first module that differs")
-        return self._call(
+        return self.call(
             "jobs.phases.judge:locate",
             trial,
             referenced,
             self._ranks("jobs.phases.rank:trace_rank", trial, referenced.reference_values),
         )
 
-    def _call(self, function: str, *args: Any) -> Any:
+    def call(self, function: str, *args: Any) -> Any:
+        """Run a phase in one fresh process. Its log is named after the function's module."""
         return self._launcher.call(
             f"parallelx.{function}", *args, name=function.partition(":")[0].rpartition(".")[2], **self._watch
         )

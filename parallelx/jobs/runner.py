@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from parallelx.config.schema import Config
@@ -92,15 +92,11 @@ def _run_in(folder: Path, config: Config, own: JobFolder, on_progress: OnProgres
         with Phases(config, folder, on_progress) as phases:
             if config.parallel.auto:
                 result = _search(phases, config, result, own, on_progress)
-            elif prepared := _prepare(phases, result, functools.partial(own.keep_plan, folder)):
-                if config.task.traits.keeps_checkpoints:
-                    FinetuneRun(phases, config, prepared, result, own, on_progress).run()
-                else:
-                    if folder == own.path:
-                        own.begin()
-                    run_trials(phases, prepared.trials, result, verifies=config.verify)
-                if result.succeeded and all(check.passed for check in result.checks):
-                    _merge(phases, prepared, result)
+            else:
+                prepared = phases.prepare(functools.partial(own.keep_plan, folder))
+                result = prepared.result
+                if not config.dry_run:
+                    _run(phases, config, prepared, own, on_progress)
     except Unsupported as refusal:
         result.verdict, result.reason = "unsupported", str(refusal)
     except (UserError, OSError) as error:
@@ -138,20 +134,14 @@ def _search(phases: Phases, config: Config, result: Result, own: JobFolder, on_p
     return choose_layout(config, surveyed, own.path, run)
 
 
-def _prepare(phases: Phases, result: Result, keep_plan: Callable[[str | None], None]) -> Prepared | None:
-    """Prepare the job, and note its plan in `result`. Returns None after a dry run, which ends here."""
-    prepared = phases.prepare(keep_plan)
-    result.config, result.environment = prepared.config.model_dump(mode="json"), prepared.environment
-    result.metrics, result.notes, result.prediction = prepared.metrics, prepared.notes, prepared.prediction
-    if prepared.config.dry_run:
-        result.verdict, result.reason = "unverified", "This was a dry run: no weights were loaded and nothing was run."
-        result.output = {"plan": prepared.outline}
-        return None
-    result.work = prepared.trials[0].work
-    return prepared
-
-
-def _merge(phases: Phases, prepared: Prepared, result: Result) -> None:
-    config = prepared.config
-    if config.has_adapter and config.adapter.merge and config.saves_model:
-        result.checks.append(phases.merge(prepared.trials[0]))
+def _run(phases: Phases, config: Config, prepared: Prepared, own: JobFolder, on_progress: OnProgress | None) -> None:
+    result, resolved = prepared.result, prepared.config
+    if config.task.traits.keeps_checkpoints:
+        FinetuneRun(phases, config, prepared, own, on_progress).run()
+    else:
+        if phases.folder == own.path:
+            own.begin()
+        run_trials(phases, prepared.trials, result, verifies=config.verify)
+    is_merged = resolved.has_adapter and resolved.adapter.merge and resolved.saves_model
+    if is_merged and result.succeeded and all(check.passed for check in result.checks):
+        result.checks.append(phases.call("jobs.phases.merge:merge_adapter", prepared.trials[0]))

@@ -31,12 +31,12 @@ class Run:
     recorder: Recorder | None = None
 
     def watching(
-        self, stretch: str, *, modules: bool = False, gradients: bool = False, inputs: ModelInputs | None = None
+        self, section: str, *, modules: bool = False, gradients: bool = False, inputs: ModelInputs | None = None
     ) -> contextlib.AbstractContextManager:
         """A context in which the model's routing, and with `modules` their outputs, are recorded for a replay."""
         if self.recorder is None:
             return contextlib.nullcontext()
-        return self.recorder.watching(stretch, modules=modules, gradients=gradients, inputs=inputs)
+        return self.recorder.watching(section, modules=modules, gradients=gradients, inputs=inputs)
 
     def save_model(self, progress: dict[str, Any] | None = None) -> None:
         """Write the job's model/ folder, with the tokenizer if there is one."""
@@ -67,8 +67,6 @@ class Task(ABC):
     generates: ClassVar[bool] = False
     # Its checks are bit for bit, so there is no question of rounding.
     exact: ClassVar[bool] = False
-    # Whether `observe` has the plain model take the steps that the ranks will take.
-    reference_takes_steps: ClassVar[bool] = True
 
     def __init__(self, config: Config) -> None:
         self.config, self.settings = config, config.task
@@ -115,10 +113,11 @@ class Task(ABC):
         return not self.trains and not self.exact
 
     def temporary_bytes(self, job: Job) -> int:
-        """About how much the checks write to the temporary folder: here, the logits of us and of the reference."""
+        """About how much the checks write to the temporary folder: here, the ranks' logits and the reference's."""
         workload = job.workload
         positions = batch_tokens(workload.batches[0]) if workload.batches else 0
-        positions += batch_rows(workload.prompts) * workload.new_tokens if workload.prompts else 0
+        if workload.prompts:
+            positions += batch_rows(workload.prompts) * workload.new_tokens
         return positions * getattr(job.model.config.get_text_config(), "vocab_size", 0) * 4 * job.dtype.itemsize
 
     def shape(self, inputs: Inputs | None = None) -> tuple[int, int]:

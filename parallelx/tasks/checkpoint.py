@@ -8,7 +8,7 @@ from parallelx.jobs.verdict.saved import check_saved, checksums_of
 from parallelx.models.structure import stored_buffers
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task
-from parallelx.verify.compare import Evidence
+from parallelx.verdict.evidence import Evidence
 
 
 class Checkpoint(Task):

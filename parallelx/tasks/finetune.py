@@ -13,16 +13,15 @@ from parallelx.tasks.train import Train
 from parallelx.training.elementwise import check_optimizer
 from parallelx.utils import progress
 
-# These are verified before the run goes on.
+# These are verified before the run continues.
 FIRST_STEPS = 3
 
 
 class Finetune(Train):
-    reference_takes_steps = False
-
     def workload(self, inputs: Inputs) -> Workload:
         """The first batches, to plan with, and the length of the run."""
-        (rows, length), data, total = self.shape(inputs), self.config.data, self.settings.steps
+        rows, length = self.shape(inputs)
+        data, total = self.config.data, self.settings.steps
         if data.name == "synthetic":
             assert total is not None
             batches = [inputs.batch_of_step(step, rows, length) for step in range(1, FIRST_STEPS + 1)]

@@ -4,10 +4,10 @@ import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -17,17 +17,16 @@ from parallelx.data.batch import ModelInputs
 from parallelx.jobs.job import Job, NamedTensors, Runner
 from parallelx.jobs.verdict.saved import Checksums, checksums_of
 from parallelx.result import Check
+from parallelx.tasks.base import Run
 from parallelx.tasks.forward import record_forward
-from parallelx.verdict.judge import Judge
+from parallelx.verdict.evidence import Evidence
 from parallelx.verdict.record.step import FORWARD, LOSS, NORM, TRAINED, copy_inputs, section_of
 from parallelx.verdict.reference.model import Mode
 from parallelx.verdict.reference.reference import StepWeights
-from parallelx.verdict.training import FreeRun, TrainingRecord, judge_training
+from parallelx.verdict.training import TrainingRecord, judge_training
 from parallelx.verdict.trajectory import UpdateRule
 from parallelx.verify.history import History, Schedule
 from parallelx.verify.observation import Observation
-from parallelx.verify.pieces import MicroBatchTrace
-from parallelx.verify.record import Recorder
 
 STEPS = "recorded steps"
 
@@ -54,17 +53,15 @@ class RecordedSteps:
 
 
 class StepRecorder:
-    """Takes consecutive steps on one rank, and records them in `observation`. All ranks do so together."""
+    """Takes consecutive steps on one rank, and records them in the run's observation. All ranks do so together."""
 
-    def __init__(
-        self, job: Job, engine: Engine, observation: Observation, recorder: Recorder, steps: RecordedSteps
-    ) -> None:
-        self._job, self._engine, self._observation, self._recorder = job, engine, observation, recorder
-        self._history = history_of(job, observation, steps.schedule)
+    def __init__(self, run: Run, steps: RecordedSteps) -> None:
+        self._run, self._engine, self._observation = run, cast(Engine, run.runner), run.observation
+        self._history = history_of(run.job, run.observation, steps.schedule)
         self._results: list[StepResult] = []
         self.steps = steps
-        if observation.folder:
-            observation.values[STEPS] = steps
+        if run.observation.folder:
+            run.observation.values[STEPS] = steps
 
     def train_step(self, step: int, batch: ModelInputs) -> StepResult:
         """The model may write into its inputs, so each of its calls gets a copy of `batch`."""
@@ -73,12 +70,12 @@ class StepRecorder:
         if is_first:
             if step > 1:
                 self._record_state(step - 1)
-            with self._recorder.watching(FORWARD, modules=False):
+            with self._run.watching(FORWARD):
                 record_forward(engine, self._observation, copy_inputs(batch))
         with contextlib.ExitStack() as watching:
             if step in schedule.replayed:
                 self.steps.batches[step] = batch
-                watching.enter_context(self._recorder.watching(section_of(step), modules=is_first, gradients=True))
+                watching.enter_context(self._run.watching(section_of(step), modules=is_first, gradients=True))
             result = timed_step(engine, batch, functools.partial(self._history.record_gradients, step))
         self._record_state(step)
         self._results.append(result)
@@ -87,14 +84,14 @@ class StepRecorder:
     def finish(self) -> None:
         """End the record, and tie it to the weights that the last step has left."""
         record_results(self._observation, self._results)
-        if self._job.config.saves_model:
+        if self._run.job.config.saves_model:
             self.steps.checksums = checksums_in(self._engine)
 
-    def record_evaluation(self) -> None:
+    def record_evaluation(self, *, modules: bool = False) -> None:
         """Run the last batch in evaluation mode. An engine may compute with other weights than those it reports."""
         batch = self.steps.batches[max(self.steps.batches)]
         self._engine.set_training(False)
-        with self._recorder.watching(TRAINED, modules=False):
+        with self._run.watching(TRAINED, modules=modules):
             record_forward(self._engine, self._observation, copy_inputs(batch), logits_as=TRAINED)
 
     def _record_state(self, step: int) -> None:
@@ -103,20 +100,16 @@ class StepRecorder:
             self._history.record_optimizer(step, optimizer)
 
 
-def judge_steps(
-    judge: Judge,
-    job: Job,
-    observation: Observation,
-    traces: Mapping[str, list[MicroBatchTrace]],
-    free_run: FreeRun | None = None,
-) -> StepWeights | None:
+def judge_steps(job: Job, evidence: Evidence) -> StepWeights | None:
     """Judge what rank 0's `StepRecorder` recorded. Returns the last weights, if the updates to them were right."""
+    judge, observation = evidence.judge, evidence.ours
     steps: RecordedSteps = observation.values[STEPS]
     if steps.restored:
         judge.findings.add(steps.restored, steps.schedule.steps[0])
     history, mode = history_of(job, observation, steps.schedule), Mode(autocast=job.autocast)
-    record = TrainingRecord(observation, history, steps.batches, traces, update_rule(job), mode, steps.loss_scale)
-    trajectory = judge_training(judge, record, free_run)
+    rule = update_rule(job)
+    record = TrainingRecord(observation, history, steps.batches, evidence.traces, rule, mode, steps.loss_scale)
+    trajectory = judge_training(judge, record, (evidence.truth.values, evidence.noise_run.values))
     return trajectory.after(record.steps[-1]) if judge.findings.has_passed("weights") else None
 
 

@@ -75,8 +75,7 @@ class Train(Task):
         steps = RecordedSteps(self.schedule(job), LossScaler.for_autocast(job.autocast).scale)
         if self.settings.resume:
             steps.restored = check_checkpoint(engine, Path(self.settings.resume))
-        assert run.recorder is not None
-        recorder = StepRecorder(job, engine, run.observation, run.recorder, steps)
+        recorder = StepRecorder(run, steps)
         for step in steps.schedule.steps:
             progress.report(f"training step {step} of {len(job.workload.batches)}")
             recorder.train_step(step, job.workload.batches[step - 1])
@@ -162,8 +161,7 @@ class Train(Task):
     def judge(self, job: Job, evidence: Evidence) -> StepWeights | None:
         """Add the checks to the judge's findings. Returns the last weights, if the updates to them were right."""
         values, findings = evidence.ours.values, evidence.judge.findings
-        free_run = (evidence.truth.values, evidence.noise_run.values)
-        weights = judge_steps(evidence.judge, job, evidence.ours, evidence.traces, free_run)
+        weights = judge_steps(job, evidence)
         if self.settings.dropout:
             is_finite = values["finite with dropout"]
             detail = "the loss and its gradient are finite" if is_finite else "the loss or its gradient is not finite"

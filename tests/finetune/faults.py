@@ -93,8 +93,8 @@ def terminated_with_a_fault(model):
 
 
 def _signal_job(number):
-    """The process that was started is the first above this one that runs `-m parallelx`."""
-    job = next(each for each in psutil.Process().parents() if "parallelx" in each.cmdline())
+    """The process that was started is the parent of the keeper, which leads the ranks' session."""
+    job = psutil.Process(os.getsid(0)).parent()
 
     @functools.cache
     def send_once():

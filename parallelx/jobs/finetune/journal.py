@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from parallelx.jobs.identity import RunIdentity
-from parallelx.result import Check, Coverage, LayerError, RankUsage, Result, Stepped, TrainStep, Verification
+from parallelx.result import Check, Coverage, Result, Stepped, TrainStep, Verification
 
 
 @dataclass
@@ -119,24 +119,11 @@ class Start:
 
 @dataclass
 class Outcome:
-    """How the ranks' loop ended. Without a `reason`, it took its last step or a check failed."""
+    """How the ranks' loop ended. `result` has the verdict, and all that belongs to no step."""
 
     journal: Journal
-    reason: str | None = None
-    traceback: str | None = None
+    result: Result
     was_interrupted: bool = False
-    is_unsupported: bool = False
-    # The checks that belong to no step, such as that of the saved model.
-    checks: list[Check] = field(default_factory=list)
-    layers: list[LayerError] = field(default_factory=list)
-    ranks: list[RankUsage] = field(default_factory=list)
-    has_own_hardware: bool = True
-    # Some rank waited for a core so long that the steps' times cannot be trusted.
-    was_disturbed: bool = False
-    # Since this start of the run, evaluations included.
-    expert_load: dict[str, list[int]] = field(default_factory=dict)
-    expert_imbalance: float | None = None
-    kernels: dict[str, str] = field(default_factory=dict)
 
 
 def is_due(step: int, interval: int | None) -> bool:

@@ -19,14 +19,18 @@ from parallelx.jobs.finetune.verifier import RunEnded, StepVerifier
 from parallelx.jobs.handoff import Referenced, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.phases import rank as phase
+from parallelx.jobs.phases.measurement import Measurement
+from parallelx.jobs.phases.summary import add_ranks
 from parallelx.measure import memory
-from parallelx.measure.timing import Timing, starved_seconds, was_disturbed
-from parallelx.parallel.expert import imbalance
+from parallelx.measure.timing import Timing, starved_seconds
 from parallelx.parallel.mesh import Mesh
 from parallelx.ranks.context import Rank
-from parallelx.result import Stepped, TrainStep, Verification
+from parallelx.ranks.failures import WorkerFailed
+from parallelx.result import Result, Stepped, TrainStep, Verification
+from parallelx.tasks.base import Run
 from parallelx.tasks.steps import StepResult, timed_step, update_rule
 from parallelx.utils import progress, stopping
+from parallelx.verify.observation import Observation
 
 
 def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None, start: Start) -> Outcome | None:
@@ -34,16 +38,14 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None, start: Sta
     sidecars = start_sidecars(trial, referenced, start) if rank.rank == 0 else {}
     job: Job = trial.job.open()
     engine, mesh = phase.start(rank, job)
-    first, shares_a_disk = FirstRank(mesh.world, sidecars), rank.local_world_size == rank.world_size
-    outcome = Trainer(job, cast(ResumableEngine, engine), mesh, first, start, shares_a_disk=shares_a_disk).run()
+    outcome = Trainer(job, rank, cast(ResumableEngine, engine), mesh, FirstRank(mesh.world, sidecars), start).run()
 
-    outcome.ranks = mesh.world.gather_objects(phase.usage_of(engine, mesh, memory.peak_bytes(mesh.device)))
-    outcome.has_own_hardware = phase.has_own_hardware(rank, mesh)
-    timing = Timing(repeats=outcome.journal.seconds, starved_seconds=outcome.journal.starved_seconds)
-    outcome.was_disturbed = any(mesh.world.gather_objects(was_disturbed(timing)))
-    if load := engine.expert_load():
-        outcome.expert_load, outcome.expert_imbalance = load, imbalance(load)
-    outcome.kernels = phase.kernels_of(mesh)
+    measurement = Measurement(peak_memory_bytes=memory.peak_bytes(mesh.device))
+    if seconds := start.journal.seconds:
+        measurement.timings["step"] = Timing(repeats=seconds, starved_seconds=start.journal.starved_seconds)
+    report = phase.report_of(rank, Run(job, engine, Observation(None), is_reference=False), mesh, [], measurement)
+    report.expert_load = engine.expert_load()
+    add_ranks(outcome.result, mesh.world.gather_objects(report))
     phase.stop(mesh)
     return outcome if rank.rank == 0 else None
 
@@ -52,32 +54,35 @@ class Trainer:
     """Loads the start; then for each step trains, verifies, evaluates and saves; and last exports the model."""
 
     def __init__(
-        self, job: Job, engine: ResumableEngine, mesh: Mesh, first: FirstRank, start: Start, *, shares_a_disk: bool
+        self, job: Job, rank: Rank, engine: ResumableEngine, mesh: Mesh, first: FirstRank, start: Start
     ) -> None:
         self.job, self.engine, self.world, self.first = job, engine, mesh.world, first
         self.journal, self.start = start.journal, start
         self.learning_rate = update_rule(job).rate
         self.has_dropout = job.config.task.dropout and engine.has_dropout
-        self.verifier = StepVerifier(job, engine, mesh, first, self.journal, shares_a_disk=shares_a_disk)
+        self.verifier = StepVerifier(job, rank, engine, mesh, first, self.journal)
         self.evaluator = Evaluator(job, engine, self.journal, lambda: self.next_batch("evaluation"))
         self.checkpointer = Checkpointer(job, engine, mesh.world, first, self.journal)
 
     def run(self) -> Outcome:
-        outcome = Outcome(self.journal)
+        result = Result("error")
+        outcome = Outcome(self.journal, result)
         try:
             self.load()
             self.train()
             self.export()
-            outcome.checks = self.verifier.check_export()
+            result.checks = self.verifier.check_export()
+            result.succeed(verified=self.verifier.is_enabled)
         except RunEnded as end:
-            outcome.reason = str(end) or None
+            result.verdict, result.reason = end.verdict, end.reason
             self.checkpointer.set_aside_suspects()
         except ORDERLY as error:
-            outcome.reason, outcome.traceback = str(error), getattr(error, "traceback", None)
+            result.verdict = "unsupported" if isinstance(error, Unsupported) else "error"
+            result.reason = str(error)
+            result.traceback = error.traceback if isinstance(error, WorkerFailed) else None
             outcome.was_interrupted = isinstance(error, StopRequested)
-            outcome.is_unsupported = isinstance(error, Unsupported)
             self.checkpointer.save_before_stopping()
-        outcome.layers = self.verifier.findings.layers
+        result.layers = self.verifier.findings.layers
         return outcome
 
     def load(self) -> None:

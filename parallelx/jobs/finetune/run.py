@@ -4,15 +4,15 @@ import time
 
 from parallelx.config.schema import Config
 from parallelx.data.position import Position
-from parallelx.errors import Unsupported, UserError
-from parallelx.jobs.comparing import observe_reference, run_trials
+from parallelx.errors import UserError
+from parallelx.jobs.comparing import add_part, run_trials
 from parallelx.jobs.finetune.folder import Checkpoints
-from parallelx.jobs.finetune.journal import Outcome
+from parallelx.jobs.finetune.journal import Outcome, Start
 from parallelx.jobs.folder import JobFolder, save_unfinished
 from parallelx.jobs.handoff import Prepared, Referenced
 from parallelx.jobs.launching import Phases
 from parallelx.ranks.watcher import OnProgress
-from parallelx.result import DISTURBED, Result, Stepped
+from parallelx.result import Stepped
 
 _SECONDS_BETWEEN_SAVES = 30.0
 
@@ -24,18 +24,12 @@ class FinetuneRun:
     """
 
     def __init__(
-        self,
-        phases: Phases,
-        config: Config,
-        prepared: Prepared,
-        result: Result,
-        folder: JobFolder,
-        on_progress: OnProgress | None,
+        self, phases: Phases, config: Config, prepared: Prepared, folder: JobFolder, on_progress: OnProgress | None
     ) -> None:
-        self._phases, self._config, self._result, self._folder = phases, config, result, folder
+        self._phases, self._config, self._result, self._folder = phases, config, prepared.result, folder
         self._on_progress, self._checkpoints = on_progress, Checkpoints(folder.path)
         self._trial, *self._wider_trials = prepared.trials
-        self._start = phases.find_start(self._trial)
+        self._start: Start = phases.call("jobs.finetune.starting:find_start", self._trial, config)
         self.journal = self._start.journal
         self._set_length(prepared.total_steps)
         self._has_begun = False
@@ -48,7 +42,7 @@ class FinetuneRun:
         referenced = None
         if self._config.verify:
             began = time.monotonic()
-            referenced = observe_reference(self._phases, self._trial, self._result.notes)
+            referenced = self._phases.reference(self._trial, self._result.notes)
             self._result.notes += referenced.notes
             if not self._pass_wider_trials(referenced):
                 return
@@ -115,27 +109,14 @@ class FinetuneRun:
             self._on_progress(news)
 
     def _conclude(self, outcome: Outcome) -> None:
-        """Put the ranks' outcome into the result. Raises what ended the run, unless that was a failed check."""
-        result = self._result
+        result, ended = self._result, outcome.result
         self.journal = outcome.journal
-        result.ranks, result.layers, result.traceback = outcome.ranks, outcome.layers, outcome.traceback
-        result.checks += outcome.checks
-        result.kernels = outcome.kernels
-        result.metrics["peak_memory_bytes"] = max(usage.peak_memory_bytes for usage in outcome.ranks)
-        is_timed = outcome.has_own_hardware and bool(self.journal.seconds)
-        result.metrics["timing_valid"] = is_timed and not outcome.was_disturbed
-        if is_timed and outcome.was_disturbed:
-            result.notes.append(f"{DISTURBED}, so the timing is not valid.")
-        if outcome.expert_imbalance:
-            result.output["expert_load"] = outcome.expert_load
-            result.metrics["expert_imbalance"] = outcome.expert_imbalance
+        add_part(result, ended)
+        result.verdict, result.reason, result.traceback = ended.verdict, ended.reason, ended.traceback
         if outcome.was_interrupted:
             result.reason = f"The run was stopped after step {self.journal.step} of {self.journal.total_steps}."
             raise KeyboardInterrupt
-        if outcome.reason:
-            raise (Unsupported if outcome.is_unsupported else UserError)(outcome.reason)
-        result.succeed(verified=self._config.verify)
-        if self._config.verify and not self.journal.verifications:
+        if result.verdict == "pass" and not self.journal.verifications:
             result.verdict, result.reason = "unverified", "All steps were taken with verify=false."
 
     def _write_result(self) -> None:

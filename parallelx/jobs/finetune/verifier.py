@@ -13,10 +13,13 @@ from parallelx.jobs.finetune import judging
 from parallelx.jobs.finetune.first_rank import ORDERLY, FirstRank
 from parallelx.jobs.finetune.journal import Journal, is_due
 from parallelx.jobs.job import Job
-from parallelx.jobs.phases.rank import holdings_of, recorder_for
+from parallelx.jobs.phases.measurement import Measurement
+from parallelx.jobs.phases.rank import RankReport, recorder_for, report_of
 from parallelx.jobs.verdict.sharding import counting_rows
 from parallelx.parallel.mesh import Mesh
-from parallelx.result import Check, Stepped, Verification
+from parallelx.ranks.context import Rank
+from parallelx.result import Check, Stepped, Verdict, Verification
+from parallelx.tasks.base import Run
 from parallelx.tasks.finetune import FIRST_STEPS
 from parallelx.tasks.steps import RecordedSteps, StepRecorder, StepResult, check_checkpoint, checksums_in, update_rule
 from parallelx.utils import progress
@@ -30,23 +33,30 @@ from parallelx.verify.replicas import recording_blocks
 _SETUP = {"parallel", "patch", "tf32"}
 
 
+@dataclasses.dataclass
 class RunEnded(Exception):
     """The run must neither continue nor be saved: a check has failed, or the loss is not finite."""
+
+    # A failed check overrules both, and needs no reason.
+    reason: str | None = None
+    verdict: Verdict = "error"
 
 
 class Window:
     """Takes and records a few consecutive steps on one rank. All ranks do so together, with dropout off."""
 
-    def __init__(self, job: Job, engine: ResumableEngine, mesh: Mesh, steps: range, restored: Check | None) -> None:
-        self._job, self._engine, self._mesh = job, engine, mesh
+    def __init__(
+        self, job: Job, rank: Rank, engine: ResumableEngine, mesh: Mesh, steps: range, restored: Check | None
+    ) -> None:
+        self._job, self._rank, self._engine, self._mesh = job, rank, engine, mesh
         self.folder, self.opened = job.scratch / "window", time.perf_counter()
         rule = update_rule(job)
         schedule = Schedule(steps, tuple(steps), may_rebuild=rule.is_adam, may_sample=rule.is_elementwise)
         self.recorded = RecordedSteps(schedule, engine.loss_scale, restored)
-        self._observation = Observation(self.folder if mesh.world.rank == 0 else None)
-        self._modules = recorder_for(job, engine, mesh, None, self.folder / f"rank{mesh.world.rank}")
-        self._recorder = StepRecorder(job, engine, self._observation, self._modules, self.recorded)
-        self._rows = [0]
+        self._run = Run(job, engine, Observation(self.folder if rank.rank == 0 else None), is_reference=False)
+        self._run.recorder = recorder_for(job, engine, mesh, None, self.folder)
+        self._recorder = StepRecorder(self._run, self.recorded)
+        self._rows: list[int] = []
 
     @property
     def steps(self) -> range:
@@ -58,7 +68,7 @@ class Window:
         with counting_rows(self._engine.model, self._rows):
             return self._recorder.train_step(step, batch)
 
-    def finish(self, *, shares_a_disk: bool) -> list[judging.RankWindow]:
+    def finish(self) -> list[RankReport]:
         """End the window at the step that it has come to. Rank 0 gets every rank's record."""
         steps = range(self.steps[0], max(self.recorded.batches) + 1)
         self.recorded.schedule = dataclasses.replace(self.recorded.schedule, steps=steps, replayed=tuple(steps))
@@ -66,17 +76,14 @@ class Window:
         # Evaluation mode matters to the evaluation losses, and to the user of the saved model.
         has_evaluation = self._job.config.data.has_evaluation
         if has_evaluation or steps[-1] >= self._job.workload.total_steps:
-            self._recorder.record_evaluation()
+            self._recorder.record_evaluation(modules=True)
         if has_evaluation:
             batch = copy_inputs(self.recorded.batches[steps[-1]])
-            with self._modules.watching(EVALUATION_LOSS, modules=False):
-                self._observation.values[EVALUATION_LOSS] = self._engine.loss(batch)
-        world, recording = self._mesh.world, self._modules.recording
-        if world.rank and not shares_a_disk:
-            recording.file.take_along()
-        own = judging.RankWindow(self.folder, self._observation, recording, holdings_of(self._engine, self._rows))
+            with self._run.watching(EVALUATION_LOSS):
+                self._run.observation.values[EVALUATION_LOSS] = self._engine.loss(batch)
+        own = report_of(self._rank, self._run, self._mesh, self._rows, Measurement())
         # Rank 0's record is large, and it alone needs that.
-        return [own, *world.gather_objects(own if world.rank else None)[1:]]
+        return [own, *self._mesh.world.gather_objects(own if self._rank.rank else None)[1:]]
 
     def _record_dropout(self, batch: ModelInputs) -> None:
         """Record each block's output with dropout and without, to show that the tensor ranks draw the same masks."""
@@ -85,7 +92,7 @@ class Window:
             return
         for is_on in (True, False):
             engine.switch_dropout(on=is_on)
-            with recording_blocks(engine.model, self._observation, with_dropout=is_on):
+            with recording_blocks(engine.model, self._run.observation, with_dropout=is_on):
                 engine.forward(copy_inputs(batch), gather=False)
 
 
@@ -93,10 +100,10 @@ class StepVerifier:
     """With `verify=false` it opens no window, and only ends a run whose loss is not finite."""
 
     def __init__(
-        self, job: Job, engine: ResumableEngine, mesh: Mesh, first: FirstRank, journal: Journal, *, shares_a_disk: bool
+        self, job: Job, rank: Rank, engine: ResumableEngine, mesh: Mesh, first: FirstRank, journal: Journal
     ) -> None:
         self._job, self._engine, self._mesh, self._first, self._journal = job, engine, mesh, first, journal
-        self._shares_a_disk = shares_a_disk
+        self._rank = rank
         self._setup = job.config.model_dump(mode="json", include=_SETUP) | {"device": job.device_type}
         self.is_enabled = job.config.verify
         self.window: Window | None = None
@@ -142,12 +149,12 @@ class StepVerifier:
         last = step
         while last < min(FIRST_STEPS, self._journal.total_steps) and not is_due(last, self._job.config.task.save_every):
             last += 1
-        self.window = Window(self._job, self._engine, self._mesh, range(step, last + 1), self.restored)
+        self.window = Window(self._job, self._rank, self._engine, self._mesh, range(step, last + 1), self.restored)
 
     def close_window(self) -> Verification:
         window, journal = self.window, self._journal
         assert window is not None
-        ranks = window.finish(shares_a_disk=self._shares_a_disk)
+        ranks = window.finish()
         progress.report(f"verifying step {window.steps[-1]}")
         try:
             self.findings = findings = self._first.judge(judging.judge_window, ranks)
@@ -177,10 +184,10 @@ class StepVerifier:
         reason = f"Nothing could be proved of step {verification.steps[-1]}. {why}"
         if journal.proved_setup == self._setup:
             journal.note(reason)
-        elif journal.last_verified:
-            raise RunEnded(f"{reason} The earlier steps were proved under another layout, patch or device.")
-        else:
-            raise RunEnded(reason)
+            return
+        if journal.last_verified:
+            reason += " The earlier steps were proved under another layout, patch or device."
+        raise RunEnded(reason, "unsupported" if self.findings.undecided else "error")
 
     def stop_at_non_finite_step(self, report: Stepped) -> None:
         """End the run. The judge tells a fault from a run that has diverged, if the step is in a window."""

@@ -3,23 +3,27 @@
 import dataclasses
 import functools
 import shutil
+from collections.abc import Callable
 
 import torch
 
 from parallelx.compiling.closeness import check_closeness
 from parallelx.compiling.record import check_compiled
 from parallelx.jobs.components import configure_checking, task_of
-from parallelx.jobs.handoff import Judged, Located, Referenced, Sealed, Trial
+from parallelx.jobs.handoff import Located, Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.phases.measurement import Measurement
 from parallelx.jobs.phases.rank import RankReport
 from parallelx.jobs.phases.summary import add_measurements, add_outputs
+from parallelx.jobs.verdict.budget import ReferenceBudget
 from parallelx.jobs.verdict.plain import ObservedReference, PlainRunner, job_reference
 from parallelx.jobs.verdict.sharding import check_sharding
 from parallelx.measure import memory
+from parallelx.result import Result
 from parallelx.tasks.base import Run
 from parallelx.utils import progress
 from parallelx.verdict.evidence import Evidence
+from parallelx.verdict.findings import Diverged, Findings
 from parallelx.verdict.judge import Judge, run_judge
 from parallelx.verdict.reference.model import Precision
 from parallelx.verify.locate import ModuleOutput, error_by_module, likeness_at, tracing
@@ -31,62 +35,81 @@ from parallelx.verify.replicas import check_replicas
 
 def judge(
     trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankReport]], timed: Sealed[Measurement] | None
-) -> Judged:
+) -> tuple[Result, bool]:
+    """The trial's part of the result, and whether rounding could flip a ReLU, so that the next trial must run too."""
     job: Job = trial.job.open()
     configure_checking(job.config)
     task, reports = task_of(job.config), [report.open() for report in sealed]
-    actual, judged = reports[0].observation, Judged(notes=reports[0].notes)
+    result = Result("error", notes=reports[0].notes)
     compilations = [report.compilation for report in reports if report.compilation]
     # Even with verify=false: a time that was not the compiled code's must not be shown as one.
     compiled = [check_compiled(compilations)] if compilations else []
     if trial.is_measured:
-        add_measurements(judged, job, reports, timed.open() if timed else None)
-        add_outputs(judged, job, reports, referenced.reference_values if referenced else None)
+        add_measurements(result, job, reports, timed.open() if timed else None)
+        add_outputs(result, job, reports, referenced.reference_values if referenced else None)
     if referenced is None:
-        judged.checks = [check for check in compiled if not check.passed]
-        return judged
+        result.checks = [check for check in compiled if not check.passed]
+        return result, False
+
+    def check_task(evidence: Evidence) -> None:
+        findings = evidence.judge.findings
+        if not (checks := task.check(job, evidence)):
+            raise RuntimeError(f"{type(task).__name__}.check made no check, so nothing was proved.")
+        findings.comparisons[:0] = checks
+        findings.comparisons += evidence.judge.replayer.take_routing()
+        if trial.is_measured and (tolerance := job.config.compile.closeness):
+            findings.add(check_closeness(job, evidence, tolerance))
 
     progress.report("comparing")
     observed: ObservedReference = referenced.reference.open()
-    recordings = [report.recording for report in reports if report.recording]
-    # Samples can be drawn again only on the kind of device that drew them.
-    sampling = dataclasses.replace(trial.budget, device=job.device_type) if job.config.task.sample else trial.budget
-    plain_runner, traces = functools.partial(PlainRunner, job, Precision(), sampling), join_recordings(recordings)
-
-    def check_task(judge: Judge) -> None:
-        judge.replayer.has_relu_flips, judge.replayer.never_ran = observed.has_relu_flips, observed.never_ran
-        evidence = Evidence(actual, observed.plain, observed.truth, observed.noise_run, plain_runner, judge, traces)
-        if not (checks := task.check(job, evidence)):
-            raise RuntimeError(f"{type(task).__name__}.check made no check, so nothing was proved.")
-        judge.findings.comparisons[:0] = checks
-        judge.findings.comparisons += judge.replayer.take_routing()
-        if trial.is_measured and (tolerance := job.config.compile.closeness):
-            judge.findings.add(check_closeness(job, evidence, tolerance))
-
-    folder = job.scratch / "ours" / trial.label
-    findings = run_judge(job_reference(job, trial.budget, folder, is_narrowed=observed.is_narrowed), check_task)
+    findings = judge_ranks(job, trial.budget, observed, reports, check_task)
     if findings.undecided:
         raise findings.undecided
-    judged.checks, judged.layers, judged.coverage = findings.checks, findings.layers, findings.coverage
-    judged.is_coarse = findings.has_relu_flips
-    if trial.is_measured:
-        judged.notes += findings.notes + findings.coverage.notes()
-        if any(recording.is_cut_short for recording in recordings):
-            judged.notes.append(CUT_SHORT)
-    if len(reports) > 1:
-        judged.checks.append(check_replicas([report.observation for report in reports], job.config.parallel.tensor))
-        judged.checks.append(check_sharding(job, job.model.meta_model(), [report.holdings for report in reports]))
+    result.checks, result.layers, result.coverage = findings.checks, findings.layers, findings.coverage
     # Each of an engine's own checks stands for the rank on which it went worst.
     own = zip(*(report.checks for report in reports), strict=True)
-    judged.checks += [min(checks, key=lambda check: check.passed) for checks in own]
-    judged.checks += compiled
+    result.checks += [min(checks, key=lambda check: check.passed) for checks in own] + compiled
+    result.notes += referenced.notes
+    if trial.is_measured:
+        result.notes += findings.notes + findings.coverage.notes()
     runs = (observed.plain, observed.truth, observed.noise_run)
     folders = {job.scratch / "ours", *(run.folder for run in runs if run.folder)}
-    judged.temporary_bytes = sum(path.stat().st_size for folder in folders for path in folder.rglob("*"))
-    judged.peak_bytes = max(observed.peak_bytes, memory.peak_bytes(torch.device(trial.budget.device)))
+    peak_bytes = max(observed.peak_bytes, memory.peak_bytes(torch.device(trial.budget.device)))
+    result.metrics["verdict_peak_memory_bytes"] = peak_bytes
+    result.metrics["verdict_temporary_bytes"] = sum(file.stat().st_size for each in folders for file in each.rglob("*"))
     # The next trial needs the room.
-    shutil.rmtree(folder, ignore_errors=True)
-    return judged
+    shutil.rmtree(job.scratch / "ours" / trial.label, ignore_errors=True)
+    return result, findings.has_relu_flips
+
+
+def judge_ranks(
+    job: Job,
+    budget: ReferenceBudget,
+    observed: ObservedReference,
+    reports: list[RankReport],
+    check: Callable[[Evidence], object],
+    step: int | None = None,
+) -> Findings:
+    """Let `check` judge rank 0's record, and then compare the other ranks with that one. `step` is their last."""
+    actual = reports[0].observation
+    recordings = [report.recording for report in reports if report.recording]
+    traces = join_recordings(recordings)
+    # Samples can be drawn again only on the kind of device that drew them.
+    sampling = dataclasses.replace(budget, device=job.device_type) if job.config.task.sample else budget
+    plain_runner = functools.partial(PlainRunner, job, Precision(), sampling)
+
+    def work(judge: Judge) -> None:
+        judge.replayer.has_relu_flips, judge.replayer.never_ran = observed.has_relu_flips, observed.never_ran
+        check(Evidence(actual, observed.plain, observed.truth, observed.noise_run, plain_runner, judge, traces))
+
+    assert actual.folder is not None
+    findings = run_judge(job_reference(job, budget, actual.folder, is_narrowed=observed.is_narrowed), work)
+    if any(recording.is_cut_short for recording in recordings):
+        findings.note(CUT_SHORT)
+    if len(reports) > 1 and not isinstance(findings.undecided, Diverged):
+        findings.add(check_replicas([report.observation for report in reports], job.config.parallel.tensor), step)
+        findings.add(check_sharding(job, job.model.meta_model(), [report.holdings for report in reports]), step)
+    return findings
 
 
 def locate(trial: Trial, referenced: Referenced, traces: list[Sealed[list[ModuleOutput]]]) -> Located:

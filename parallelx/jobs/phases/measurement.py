@@ -20,7 +20,6 @@ class Measurement:
     # What a training step needs, counted on the plain model; and what a rank's device can do in a second.
     flops: int | None = None
     peak_flops: float | None = None
-    has_own_hardware: bool = True
 
     @property
     def was_disturbed(self) -> bool:
@@ -44,10 +43,9 @@ def measure(task: Task, run: Run, mesh: Mesh, compiler: Compiler | None = None) 
     return measurement
 
 
-def metrics_of(ranks: list[Measurement], plain: Measurement | None) -> dict[str, Any]:
-    is_valid = all(rank.has_own_hardware and not rank.was_disturbed for rank in ranks) and "step" in ranks[0].timings
-    metrics: dict[str, Any] = {"timing_valid": is_valid, "speedup": None}
-    metrics["peak_memory_bytes"] = max(rank.peak_memory_bytes for rank in ranks)
+def speed_metrics(ranks: list[Measurement], plain: Measurement | None, *, is_valid: bool) -> dict[str, Any]:
+    """No speed-up is claimed unless the ranks' timing `is_valid`."""
+    metrics: dict[str, Any] = {}
     if "step" not in ranks[0].timings:
         return metrics
     steps = [rank.timings["step"] for rank in ranks]

@@ -25,6 +25,7 @@ from parallelx.models.weights import PretrainedWeights, weights_of
 from parallelx.planning.plan import Plan
 from parallelx.planning.plan_file import to_yaml
 from parallelx.planning.summary import plan_metrics, summarise
+from parallelx.result import Result
 from parallelx.sequence.partition import Partition
 from parallelx.utils import progress
 
@@ -69,22 +70,20 @@ def _prepare(
     shown = config.task.model_copy(update={"batch_size": batch_rows(example)})
     if job.workload.prompts is None and "input_ids" in example:
         shown.seq_len = config.sequence_length(most_positions(meta_model))
-    ranks_fit = functools.partial(forecast.fits_in_dtype, prediction)
     metrics: dict[str, Any] = {"model_parameter_bytes": sum(each.nbytes for each in meta_model.parameters())}
     metrics |= plan_metrics(job.plan, meta_model) | forecast.predicted_speed()
     if prediction:
         metrics["predicted_peak_memory_bytes"] = max(group.peak_bytes for group in prediction)
-    return Prepared(
-        config=config.model_copy(update={"task": shown}),
-        trials=[] if config.dry_run else trials_of(job, meta_model, notes, ranks_fit),
-        environment=describe_environment(device_type),
-        metrics=metrics,
-        prediction=prediction,
-        outline=outline(job, meta_model) if config.dry_run else [],
-        notes=notes,
-        total_steps=job.workload.total_steps,
-        modules=_modules_needed(job),
-    )
+    config = config.model_copy(update={"task": shown})
+    result = Result("error", metrics=metrics, config=config.model_dump(mode="json"), notes=notes, prediction=prediction)
+    result.environment = describe_environment(device_type)
+    if config.dry_run:
+        result.verdict, result.reason = "unverified", "This was a dry run: no weights were loaded and nothing was run."
+        result.output = {"plan": outline(job, meta_model)}
+        return Prepared(config, result, [], _modules_needed(job))
+    trials = trials_of(job, meta_model, notes, functools.partial(forecast.fits_in_dtype, prediction))
+    result.work = trials[0].work
+    return Prepared(config, result, trials, _modules_needed(job), job.workload.total_steps)
 
 
 def _modules_needed(job: Job) -> list[str]:

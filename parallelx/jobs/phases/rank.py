@@ -1,10 +1,9 @@
 """Phase 3: one rank builds its share of the model, does the task for the verdict, and is then timed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-import torch
 import torch.distributed as dist
 
 from parallelx.backends.base import Engine
@@ -34,17 +33,22 @@ from parallelx.verify.routing import routing_modules
 
 @dataclass
 class RankReport:
+    """What one rank did, for the verdict and for the result."""
+
     observation: Observation
+    recording: Recording | None
     holdings: Holdings
     usage: RankUsage
     measurement: Measurement
-    notes: list[str]
-    compilation: Compilation | None
-    checks: list[Check]
-    recording: Recording | None
-    expert_load: dict[str, list[int]]
+    # Whether each rank has a GPU or a core to itself, without which its times mean nothing.
+    has_own_hardware: bool
     kernels: dict[str, str]
-    trace: RankTrace | None
+    # The engine's own.
+    notes: list[str]
+    checks: list[Check]
+    expert_load: dict[str, list[int]] = field(default_factory=dict)
+    compilation: Compilation | None = None
+    trace: RankTrace | None = None
 
 
 def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[RankReport]:
@@ -55,13 +59,12 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
     loading_peak = memory.peak_bytes(mesh.device)
 
     progress.report(f"running {job.config.task.name} in {job.config.dtype}")
-    observation = Observation(job.scratch / "ours" / trial.label if rank.rank == 0 else None)
-    run = Run(job, engine, observation, is_reference=False)
-    rows = [0]
+    folder = job.scratch / "ours" / trial.label
+    run = Run(job, engine, Observation(folder if rank.rank == 0 else None), is_reference=False)
     if referenced:
-        path = job.scratch / "ours" / trial.label / f"rank{rank.rank}"
         run.reference_values = referenced.reference_values
-        run.recorder = recorder_for(job, engine, mesh, compiler, path, has_modules=referenced.needs_modules)
+        run.recorder = recorder_for(job, engine, mesh, compiler, folder, has_modules=referenced.needs_modules)
+    rows: list[int] = []
     # Each call of the model counts as progress, since generating a long text may outlast the timeout.
     with counting_rows(engine.model, rows), engine.model.register_forward_pre_hook(lambda *_: progress.report()):
         task.observe(run)
@@ -69,18 +72,16 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
     task.finish(run)
     if compiler:
         compiler.end_checked_run()
-    holdings = holdings_of(engine, rows)
 
     measurement = Measurement()
     trace = None
     if trial.is_measured:
         progress.report("timing")
         if job.config.measure.repeats and not task.exact:
-            observation.flush()
+            run.observation.flush()
             memory.reset_peak(mesh.device)
         measurement = measure(task, run, mesh, compiler)
         measurement.peak_memory_bytes = max(measurement.peak_memory_bytes, loading_peak)
-        measurement.has_own_hardware = has_own_hardware(rank, mesh)
         if job.trains and measurement.timings:
             measurement.peak_flops = job.config.measure.peak_flops or peak_flops(job.dtype, mesh.world, mesh.device)
         if job.config.profile and (timed := task.timed(run).get("step")):
@@ -89,55 +90,47 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
             trace = trace_step(timed.call, mesh)
     if job.config.verify:
         task.observe_again(run)
-    usage = usage_of(engine, mesh, measurement.peak_memory_bytes)
+    report = report_of(rank, run, mesh, rows, measurement)
+    report.expert_load, report.trace = load, trace
     if compiler:
         compiler.release()
+        report.compilation = compiler.report()
     stop(mesh)
-    recording = run.recorder.recording if run.recorder else None
-    if recording and rank.local_world_size < rank.world_size:
-        recording.file.take_along()
-    report = RankReport(
-        observation=observation,
-        holdings=holdings,
-        usage=usage,
-        measurement=measurement,
-        notes=engine.notes,
-        compilation=compiler.report() if compiler else None,
-        checks=engine.checks,
-        recording=recording,
-        expert_load=load,
-        kernels=kernels_of(mesh),
-        trace=trace,
-    )
     return Sealed(report)
 
 
-def holdings_of(engine: Engine, rows: list[int]) -> Holdings:
+def report_of(rank: Rank, run: Run, mesh: Mesh, rows: list[int], measurement: Measurement) -> RankReport:
     """`rows` has the number of rows in each call of the model."""
-    parameters, state = (sum(map(torch.numel, held)) for held in (engine.held_parameters(), engine.held_moments()))
-    return Holdings(parameters, state, max(rows))
-
-
-def kernels_of(mesh: Mesh) -> dict[str, str]:
-    return {str(kind): name for kind, name in sorted(mesh.matmul.chosen.items())}
-
-
-def usage_of(engine: Engine, mesh: Mesh, peak_bytes: int) -> RankUsage:
-    parameters, state = _bytes(engine.held_parameters()), _bytes(engine.held_moments())
-    usage = RankUsage(mesh.world.rank, str(mesh.device), parameters, peak_bytes, state)
+    engine = cast(Engine, run.runner)
+    held = engine.held_parameters(), engine.held_moments()
+    parameters, state = (sum(tensor.numel() for tensor in tensors) for tensors in held)
+    parameter_bytes, state_bytes = (sum(tensor.nbytes for tensor in tensors) for tensors in held)
+    usage = RankUsage(rank.rank, str(mesh.device), parameter_bytes, measurement.peak_memory_bytes, state_bytes)
     usage.device_name, usage.transport = device_name(mesh.device), engine.transport(mesh)
-    return usage
+    recording = run.recorder.recording if run.recorder else None
+    if recording and rank.rank and rank.local_world_size < rank.world_size:
+        recording.file.take_along()
+    return RankReport(
+        run.observation,
+        recording,
+        Holdings(parameters, state, max(rows, default=0)),
+        usage,
+        measurement,
+        has_own_hardware(rank, mesh),
+        {str(kind): name for kind, name in sorted(mesh.matmul.chosen.items())},
+        engine.notes,
+        engine.checks,
+    )
 
 
 def has_own_hardware(rank: Rank, mesh: Mesh) -> bool:
-    """Whether each rank has a GPU or a core to itself, without which its times mean nothing."""
     if gpu.is_gpu(mesh.device):
         return mesh.world.size == 1 or mesh.world.uses_nccl
     return rank.local_world_size <= usable_cores()
 
 
 def recorder_for(
-    job: Job, engine: Engine, mesh: Mesh, compiler: Compiler | None, path: Path, *, has_modules: bool = True
+    job: Job, engine: Engine, mesh: Mesh, compiler: Compiler | None, folder: Path, *, has_modules: bool = True
 ) -> Recorder:
     """A hook inside compiled code would change what is compiled, so there only the boundaries are watched."""
 
@@ -148,7 +141,7 @@ def recorder_for(
     is_hidden = compiler is not None and bool(routing_modules(engine.model))
     return Recorder(
         engine.model,
-        path,
+        folder / f"rank{mesh.world.rank}",
         modules=lambda name: has_modules and not is_hidden and can_watch(name),
         routers=lambda name: compiler is None and engine.computes(name),
         watch=engine.watch,
@@ -198,7 +191,3 @@ def stop(mesh: Mesh) -> None:
     mesh.world.barrier()
     if mesh.world.uses_nccl:
         dist.destroy_process_group()
-
-
-def _bytes(held: list[torch.Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in held)

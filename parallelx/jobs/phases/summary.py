@@ -8,43 +8,52 @@ from safetensors.torch import save_file
 from parallelx.compiling.record import compile_metrics
 from parallelx.data.batch import batch_tokens, place
 from parallelx.jobs.components import task_of
-from parallelx.jobs.handoff import Judged
 from parallelx.jobs.job import Job
-from parallelx.jobs.phases.measurement import Measurement, metrics_of
+from parallelx.jobs.phases.measurement import Measurement, speed_metrics
 from parallelx.jobs.phases.rank import RankReport
 from parallelx.measure.timing import slowest
 from parallelx.parallel.expert import imbalance
 from parallelx.profiling.breakdown import profile_of
 from parallelx.profiling.timeline import write_timeline
-from parallelx.result import DISTURBED, TIMELINE_NAME, TrainStep
+from parallelx.result import DISTURBED, TIMELINE_NAME, Result, TrainStep
 from parallelx.verdict.record.step import LOSS, NORM
 from parallelx.verify.observation import Observation
 
 
-def add_measurements(judged: Judged, job: Job, reports: list[RankReport], baseline: Measurement | None) -> None:
+def add_ranks(result: Result, reports: list[RankReport]) -> None:
+    """Add what each rank used, and whether their times can be trusted."""
+    first = reports[0]
+    result.ranks, result.kernels = [report.usage for report in reports], first.kernels
+    is_timed = "step" in first.measurement.timings and all(report.has_own_hardware for report in reports)
+    was_disturbed = any(report.measurement.was_disturbed for report in reports)
+    result.metrics |= {"timing_valid": is_timed and not was_disturbed, "speedup": None}
+    result.metrics["peak_memory_bytes"] = max(usage.peak_memory_bytes for usage in result.ranks)
+    if is_timed and was_disturbed:
+        result.notes.append(f"{DISTURBED}, so the timing is not valid.")
+    if load := first.expert_load:
+        result.output["expert_load"], result.metrics["expert_imbalance"] = load, imbalance(load)
+
+
+def add_measurements(result: Result, job: Job, reports: list[RankReport], baseline: Measurement | None) -> None:
     """Add the metrics and each rank's usage. A profiled job also gets its timeline written."""
-    ranks = [report.measurement for report in reports]
-    judged.metrics = metrics_of(ranks, baseline)
-    if all(rank.has_own_hardware for rank in ranks) and any(rank.was_disturbed for rank in ranks):
-        judged.notes.append(f"{DISTURBED}, so the timing is not valid.")
-    elif judged.metrics["timing_valid"] and baseline and baseline.was_disturbed:
-        judged.notes.append("Other programs took the cores from the plain model, so no speed-up is claimed.")
-    judged.ranks, judged.kernels = [report.usage for report in reports], reports[0].kernels
+    add_ranks(result, reports)
+    is_valid = result.metrics["timing_valid"]
+    result.metrics |= speed_metrics([report.measurement for report in reports], baseline, is_valid=is_valid)
+    if is_valid and baseline and baseline.was_disturbed:
+        result.notes.append("Other programs took the cores from the plain model, so no speed-up is claimed.")
     if traces := [report.trace for report in reports if report.trace]:
-        judged.profile = profile_of(traces)
+        result.profile = profile_of(traces)
         write_timeline(traces, job.folder / TIMELINE_NAME)
     if compilations := [report.compilation for report in reports if report.compilation]:
-        judged.metrics |= compile_metrics(compilations)
-        judged.notes += compilations[0].notes
+        result.metrics |= compile_metrics(compilations)
+        result.notes += compilations[0].notes
 
 
-def add_outputs(judged: Judged, job: Job, reports: list[RankReport], reference_values: dict[str, Any] | None) -> None:
+def add_outputs(result: Result, job: Job, reports: list[RankReport], reference_values: dict[str, Any] | None) -> None:
     """Add what the task produced, and its training steps beside the plain model's. `save_tensors` writes its file."""
     actual = reports[0].observation
-    judged.output = task_of(job.config).output(job, actual)
-    if load := reports[0].expert_load:
-        judged.output["expert_load"], judged.metrics["expert_imbalance"] = load, imbalance(load)
-    judged.steps = _training_steps(job, reports, reference_values)
+    result.output |= task_of(job.config).output(job, actual)
+    result.steps = _training_steps(job, reports, reference_values)
     if job.config.save_tensors:
         _save_tensors(job, actual)
 
