@@ -27,13 +27,12 @@ from parallelx.verdict.replay import (
     ReplayedCall,
     ReplayedStep,
     Replayer,
-    among_trained,
     run_forward,
     run_forward_and_backward,
 )
 from parallelx.verify.distance import norm_of
 from parallelx.verify.gradients import GradientVerdict, judge_gradients
-from parallelx.verify.modules import ModuleVerdict, judge_modules
+from parallelx.verify.modules import ModuleReplay, ModuleVerdict, judge_modules
 from parallelx.verify.outputs import compare_output
 from parallelx.verify.pieces import Reader, times
 from parallelx.verify.tolerance import SHARP_ENOUGH, verdict_on, worst_of
@@ -305,12 +304,15 @@ class Judge:
             return
 
         backward = judge(backward=True)
-        if not gradients.check.passed:
+        if gradients.check.passed:
+            self.add_modules(gradients.check, backward)
             if backward and not backward.check.passed:
-                place = f"the backward first differs at the output of {backward.check.where}"
-                gradients.check.detail = f"{gradients.check.detail}; {place}"
-            return
-        self.add_modules(gradients.check, backward)
+                # Its place is a parameter, as it is where the gradients differ from end to end.
+                trained = [layer.name for layer in gradients.layers]
+                reached = _first_parameter_from(backward.check.where, truth, trained)
+                gradients.check.where = reached or backward.check.where
+        elif backward and not backward.check.passed:
+            gradients.check.detail = f"{gradients.check.detail}; {backward.check.detail}"
 
         is_whole_step = all(call.traces and all(trace.modules for trace in call.traces) for call in record.calls)
         if gradients.check.passed and is_whole_step:
@@ -324,7 +326,7 @@ class Judge:
         self, record: StepRecord, actual: Mapping[str, Reader], check: Check, runs: Iterator[Gradients]
     ) -> None:
         """Judge each parameter's gradient as it follows from its own module's input and output gradient."""
-        runs = (among_trained(gradients, record) for gradients in runs)
+        runs = (self.replayer.among_trained(gradients, record) for gradients in runs)
         truth, noisy = next(runs), next(runs)
         scale = _scale_of_traces(record, truth, actual)
         local = judge_gradients(actual, truth, noisy, self.tolerance, self.reference.factors, runs, scale)
@@ -366,6 +368,15 @@ def check_own_norm(reported: float, own: float, step: int) -> Iterator[Check]:
 
 def _norm(gradients: Mapping[str, Reader]) -> float:
     return math.hypot(*(norm_of(read()) for read in gradients.values()))
+
+
+def _first_parameter_from(module: str | None, replay: ModuleReplay, trained: list[str]) -> str | None:
+    """The first of `trained` that the backward reaches from this module's output. They are in the backward's order."""
+    finished = list(dict.fromkeys(name for _, name, _ in replay.outputs))
+    for name in reversed(finished[: finished.index(module or "") + 1]):
+        if inside := [parameter for parameter in trained if parameter.startswith(f"{name}.")]:
+            return inside[0]
+    return None
 
 
 def _take_over(check: Check, other: Check) -> None:

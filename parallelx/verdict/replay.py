@@ -61,6 +61,8 @@ class Replayer:
         self.has_relu_flips = False
         # The parameters that no operation read in the first replay.
         self.never_ran: list[str] | None = None
+        # The others, in the order in which it read them.
+        self._read: list[str] = []
 
     def take_routing(self) -> list[Check]:
         """The checks of the routing that the replays have followed since this was last called."""
@@ -152,6 +154,13 @@ class Replayer:
             replay = ModuleReplay(self._file(), unmatched)
             yield _substituted(record.calls, run, self._reference.model(False, weights), Follower(), replay).parameters
 
+    def among_trained(self, gradients: Gradients, record: StepRecord) -> Gradients:
+        """Those of the plain model's gradients that the record can have, in the order of the forward."""
+        names = [name for name in dict.fromkeys([*self._read, *gradients]) if name in gradients]
+        if record.trained is not None:
+            names = [name for name in names if name in record.trained]
+        return LazyTensors({name: functools.partial(gradients.__getitem__, name) for name in names})
+
     def _twice(
         self,
         work: Callable[[ReferenceModel, Follower], T],
@@ -176,7 +185,7 @@ class Replayer:
         scale = record.loss_scale * factor
         while True:
             calls = [self._call(call, plain, follower, scale) for call in record.calls]
-            gradients = among_trained(plain.take_gradients(scale), record)
+            gradients = self.among_trained(plain.take_gradients(scale), record)
             norm = math.hypot(*map(norm_of, gradients.values()))
             # Where the plain model overflows and the ranks did not, a smaller scale still shows its rounding.
             if math.isfinite(norm) or scale <= 1:
@@ -207,22 +216,16 @@ class Replayer:
 
     @contextlib.contextmanager
     def _noting_reads(self, plain: ReferenceModel) -> Iterator[None]:
-        if self.never_ran is not None:
+        if self._read:
             yield
             return
-        with unread_parameters(plain.model) as unread:
+        with unread_parameters(plain.model, self._read) as unread:
             yield
-        self.never_ran = unread
+        if self.never_ran is None:
+            self.never_ran = unread
 
     def _file(self) -> TensorFile:
         return TensorFile(self._reference.folder / uuid.uuid4().hex, is_temporary=True)
-
-
-def among_trained(gradients: Gradients, record: StepRecord) -> Gradients:
-    """Those of the plain model's gradients that the record can have."""
-    if (trained := record.trained) is None:
-        return gradients
-    return LazyTensors({name: functools.partial(gradients.__getitem__, name) for name in gradients if name in trained})
 
 
 def run_forward(plain: ReferenceModel, trace: MicroBatchTrace) -> None:

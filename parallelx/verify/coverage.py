@@ -12,9 +12,13 @@ from parallelx.utils.trees import tensors
 
 
 @contextlib.contextmanager
-def unread_parameters(model: nn.Module) -> Iterator[list[str]]:
-    """Yields a list that gets, when the context ends, the parameters that no operation inside the model read."""
-    reads, unread = _Reads({id(parameter): name for name, parameter in model.named_parameters()}), list[str]()
+def unread_parameters(model: nn.Module, order: list[str] | None = None) -> Iterator[list[str]]:
+    """Yields a list that gets, when the context ends, the parameters that no operation inside the model read.
+
+    `order` gets each of the others when it is first read.
+    """
+    unread: list[str] = []
+    reads = _Reads({id(parameter): name for name, parameter in model.named_parameters()}, order)
     with contextlib.ExitStack() as hooks:
         # `generate` calls an encoder past the model's own hooks.
         for name, module in model.named_modules():
@@ -28,9 +32,12 @@ def unread_parameters(model: nn.Module) -> Iterator[list[str]]:
 class _Reads(TorchFunctionMode):
     """Active only while the model runs, and only until every parameter has been seen."""
 
-    def __init__(self, unread: dict[int, str]) -> None:
+    def __init__(self, unread: dict[int, str], order: list[str] | None) -> None:
         super().__init__()
-        self.unread, self._depth, self._active = unread, 0, contextlib.ExitStack()
+        self.unread = unread
+        self._order = [] if order is None else order
+        self._depth = 0
+        self._active = contextlib.ExitStack()
 
     def descend(self, *_: object) -> None:
         if not self._depth and self.unread:
@@ -46,8 +53,9 @@ class _Reads(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         # Asking for a parameter's dtype or shape is not reading it.
         if self.unread and tensors(result):
-            for tensor in tensors((args, kwargs or {})):
-                self.unread.pop(id(tensor), None)
+            read = {id(tensor) for tensor in tensors((args, kwargs or {}))} & self.unread.keys()
+            # A weight comes before its bias, however the operation takes them.
+            self._order += sorted((self.unread.pop(key) for key in read), reverse=True)
         return result
 
 

@@ -152,7 +152,7 @@ def judge_modules(
     resolution = max(distance.resolution for distance in distances.values())
     check = verdict_on("modules", shown.error, shown.limit, name or "the model's output")
     if wrong:
-        what = "the backward first differs in the gradient that reaches this module" if backward else LOCATED
+        what = f"the backward first differs at the output of {check.where}" if backward else LOCATED
         check.detail = f"{what}, judged on its own input by {shown.measure}" + (f"; {likeness}" if likeness else "")
         check.where_kind = None if backward else "module"
     else:

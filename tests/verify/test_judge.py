@@ -51,7 +51,7 @@ def test_a_step_passes_and_a_wrong_backward_fails_at_the_first_parameter_that_it
     assert judged_step(tmp_path, plain_model(), plain_model()).passed
     gradients, loss = judged_step(tmp_path, plain_model(steeper), plain_model()).checks
     assert loss.passed and (gradients.passed, gradients.step) == (False, 3)
-    assert gradients.where == "model.layers.0.post_attention_layernorm.weight"
+    assert gradients.where == "model.layers.0.mlp.down_proj.weight"
 
 
 @pytest.mark.parametrize(

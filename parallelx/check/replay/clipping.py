@@ -74,6 +74,8 @@ def _check_norm(step: RecordedStep, clip: Clip, limit: float, findings: ScriptFi
             norm = norm_of(values) if clip.norm_type == 2 else float(values.double().norm(clip.norm_type))
             norms.append(norm * math.prod(each.factor for each in earlier if name in each.names))
     own = float(torch.tensor(norms or [0.0], dtype=torch.float64).norm(clip.norm_type))
+    if not math.isfinite(own) and not math.isfinite(clip.norm):
+        return
     check = verdict_on("gradient norm", abs(clip.norm - own) / max(own, 1e-30), limit, "the clipping")
     scale, is_scaled = step.first.loss_scale, False
     if not check.passed:

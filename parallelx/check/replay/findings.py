@@ -83,4 +83,5 @@ class ScriptFindings(Findings):
         if result.verdict == "fail":
             lines = [f"{name.capitalize()}: {self.diagnoses[name]}\nFix: {FIXES[name]}" for name in found]
             others = [check for check in self.comparisons if not check.passed and check not in self.explained]
+            others.sort(key=lambda check: _ORDER.index(check.name))
             result.reason = "\n".join(lines + [check.failure() for check in others[:1]])

@@ -61,9 +61,9 @@ def _replay(steps: list[RecordedStep], folder: RecordFolder, findings: ScriptFin
     sound = []
     for step in steps:
         agree = not has_replicas or ranks.check_gradients_agree(step, findings)
-        are_known = agree and check_clipping(step, findings)
+        are_known = check_clipping(step, findings) if agree else not any(clip.is_early for clip in step.first.clips)
         for index in step.first.models:
-            judges[index].check_step(step, gradients_are_known=are_known)
+            judges[index].check_step(step, gradients_are_known=are_known, ranks_agree=agree)
         sound.append(step)
         # Once the ranks have different weights, the first rank's say nothing about the others' outputs.
         if not agree or (has_replicas and not ranks.check_weights_agree(step, findings)):

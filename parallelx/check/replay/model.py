@@ -65,7 +65,7 @@ class ModelJudge:
         if not self._settings.has_own_loss:
             self._check_calls_without_backward()
 
-    def check_step(self, step: RecordedStep, *, gradients_are_known: bool) -> None:
+    def check_step(self, step: RecordedStep, *, gradients_are_known: bool, ranks_agree: bool) -> None:
         """Have the judge compare a step with one device's, and diagnose what it finds."""
         batches, findings = self._counted(step), self._findings
         if not batches:
@@ -81,8 +81,13 @@ class ModelJudge:
         self._note_numbers(step, weighting, record, verdict)
         failed = [check for check in found.comparisons if not check.passed]
         try:
+            if verdict.gradients and not ranks_agree:
+                # Rank 0's gradients show where the ranks part. Why they do has been diagnosed, if it is known.
+                failed = [check for check in failed if check.name != "gradients"]
+                if "gradients not synchronised" in findings.diagnoses:
+                    findings.explained.append(verdict.gradients.check)
             # Wrong outputs account for any gradients.
-            if verdict.gradients and all(check.name in ("gradients", "loss") for check in failed):
+            elif verdict.gradients and all(check.name in ("gradients", "loss") for check in failed):
                 earlier = next((each for each in reversed(self._steps) if each.number < step.number), None)
                 diagnosis = GradientDiagnosis(
                     self._index, step, earlier, weighting, record, verdict, replayer, findings
