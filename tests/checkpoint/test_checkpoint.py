@@ -59,8 +59,8 @@ def test_a_bad_restore_fails_where_16_bit_noise_would_hide_it(tiny):
 def test_a_resume_that_is_off_the_curve_does_not_pass(tiny):
     saved = passed(tiny("gpt2 task=train task.save=true")).folder / "model"
     resume = f"gpt2 task=train parallel=tp2 task.resume={saved}"
-    assert "weights" in failed_checks(tiny(f"{resume} patch=tests.faults.optimizer_not_restored"))
-    assert "task.lr=0.0001" in tiny(f"{resume} task.lr=0.1").reason
+    assert "restored state" in failed_checks(tiny(f"{resume} patch=tests.faults.optimizer_not_restored"))
+    assert "task.lr was 0.0001" in tiny(f"{resume} task.lr=0.1").reason
     (saved / "training" / "state.json").write_text(json.dumps({"format": 99}))
     assert "Upgrade parallelx" in tiny(resume).reason
 
@@ -99,3 +99,19 @@ def test_a_slow_disk_counts_as_progress(tmp_path, monkeypatch, slow):
     else:
         parallelx.save_checkpoint(model, tmp_path / "out")
     assert waits == [True]
+
+
+@pytest.mark.breadth
+def test_a_step_count_that_is_reset_in_a_train_jobs_last_step_fails(tiny):
+    result = tiny("@llama task=train task.steps=4 patch=tests.finetune.test_optimizers.count_reset_in_step_4")
+    assert failed_checks(result) == {"optimizer state": "step.model.norm.weight"}
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(
+    "setup", ["@llama parallel=dp2_tp2 parallel.zero=1", "@mixtral parallel=ep2 parallel.zero=1", "@llama adapter=lora"]
+)
+def test_a_resumed_jobs_state_is_compared_tensor_by_tensor(tiny, setup):
+    saved = passed(tiny(f"{setup} task=train task.steps=2 task.save=true")).folder / "model"
+    resumed = passed(tiny(f"{setup} task=train task.steps=1 task.resume={saved}"))
+    assert "tensors, bit for bit" in next(each.detail for each in resumed.checks if each.name == "restored state")
