@@ -126,8 +126,9 @@ class _Replay:
         noise_runs = []
         if update.kind not in ELEMENTWISE and not (check.passed and _agrees(update.state_after, expected.state)):
             self._is_random = self._is_random or _is_random(update, before, self._state, expected)
-            noise_runs = [_run(update, before, self._state, 1 + nudge) for nudge in (_NUDGE, -_NUDGE)]
-            check = worst_of([_compare_with_noise(name, before, after, expected, noise_runs) for name in names])
+            if not self._is_random:
+                noise_runs = [_run(update, before, self._state, 1 + nudge) for nudge in (_NUDGE, -_NUDGE)]
+                check = worst_of([_compare_with_noise(name, before, after, expected, noise_runs) for name in names])
         self._state |= expected.state
         if not self._add(update, check):
             return False
