@@ -79,4 +79,4 @@ def test_other_optimizers_pass_at_a_later_verification(tune, name):
 @breadth
 def test_stochastic_rounding_is_never_a_failure(tune):
     result = tune("task.steps=3 optimizer._target_=tests.verify.optimizers.RoundsAtRandom")
-    assert result.verdict not in ("pass", "fail") and "draws random numbers" in result.reason
+    assert result.verdict == "unsupported" and "draws random numbers" in result.reason
