@@ -1,6 +1,6 @@
 """The hard cases, and the verdict that every caller must give on each.
 
-The callers are a `task=train` job, a `task=finetune` run, `model.verify` in a script, and `parallelx check` on a script.
+The callers are a `task=train` job, a `task=finetune` run, `model.verify` in a script, and `parallelx check` on one.
 """
 
 from collections.abc import Callable, Mapping

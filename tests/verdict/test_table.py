@@ -1,6 +1,7 @@
 """Every caller gives each case of the table the verdict, and the place, that the table states."""
 
 import functools
+import importlib.util
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import parallelx
 from tests.frontend.scripts import run_on_ranks
 from tests.planted.scripts import Script, check
 from tests.verdict import faults, models, script
-from tests.verdict.table import ADAMW, FAULTY, TABLE
+from tests.verdict.table import ADAMW, ADAMW_8_BIT, FAULTY, TABLE
 
 # These go through all callers in the `slow` tier.
 SAMPLE = ("padded BLOOM", "token ids clamped in place", "activation class patched")
@@ -74,22 +75,21 @@ def saved(tmp_path_factory):
     return save
 
 
+@pytest.fixture
+def bitsandbytes(monkeypatch):
+    """On import, bitsandbytes asks the hub for a kernel."""
+    if not importlib.util.find_spec("bitsandbytes"):
+        pytest.skip("bitsandbytes is not installed")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
 @pytest.mark.parametrize(("name", "caller"), list(_cells()))
-def test_each_caller_gives_the_tables_verdict(name, caller, saved, tmp_path):
+def test_each_caller_gives_the_tables_verdict(name, caller, saved, tmp_path, request):
     case = TABLE[name]
+    if case.optimizer == ADAMW_8_BIT:
+        request.getfixturevalue("bitsandbytes")
     result = CALLERS[caller](name, saved(case.model), tmp_path)
     failed = [(SAME_CHECKS.get(each.name, each.name), each.where) for each in result.checks if not each.passed]
-    print(
-        "CELL",
-        name,
-        "|",
-        caller,
-        "|",
-        result.verdict,
-        failed,
-        (result.reason or "")[:400],
-        [n for n in result.notes if "float" in n or "ReLU" in n or "wider" in n],
-    )
     story = f"{result.reason}\n{failed}\n{result.traceback or ''}"
     if case.fails:
         assert (result.verdict, failed[:1]) == ("fail", [case.fails]), story
@@ -138,7 +138,8 @@ def test_16_bits_send_tokens_to_other_experts(saved):
     assert (choices[0] != choices[1])[batch["attention_mask"].flatten() == 1].any()
 
 
-def test_the_8_bit_optimizer_keeps_its_state_in_8_bits(saved):
+@pytest.mark.breadth
+def test_the_8_bit_optimizer_keeps_its_state_in_8_bits(saved, bitsandbytes):
     folder = saved(models.llama)
     model = models.load(folder)
     optimizer = script.optimizer_of(TABLE["8-bit AdamW"], model)
@@ -159,5 +160,4 @@ def test_torchs_float32_loss_is_far_from_exact_on_the_confident_model(saved):
         return torch.autograd.grad(torch.nn.functional.cross_entropy(own, batch["labels"][:, 1:].flatten()), own)[0]
 
     actual, exact = gradient(torch.float32), gradient(torch.float64)
-    print("CELL", (actual - exact).norm() / exact.norm())
     assert (actual - exact).norm() > 100 * torch.finfo(torch.float32).eps * exact.norm()
