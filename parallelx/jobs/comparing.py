@@ -1,8 +1,9 @@
 """Runs a job's trials from the parent, and puts what they find into the result."""
 
+import dataclasses
 import functools
 
-from parallelx.jobs.handoff import Located, Referenced, Trial
+from parallelx.jobs.handoff import Judged, Located, Referenced, Trial
 from parallelx.jobs.launching import Phases
 from parallelx.ranks.failures import WorkerOutOfMemory
 from parallelx.result import LOCATED, Check, Result
@@ -14,13 +15,18 @@ def run_trials(phases: Phases, trials: list[Trial], result: Result, *, verifies:
     final: list[Check] = []
     for trial in trials:
         referenced = phases.reference(trial, result.notes) if verifies else None
-        judged, has_flips = _run_trial(phases, trial, referenced, result.notes)
-        _add_trial(result, trial, judged)
-        if referenced and any(check.where_kind == "output" for check in judged.checks):
+        judged = _run_trial(phases, trial, referenced, result.notes)
+        start = len(result.checks)
+        _add_trial(result, trial, judged.result)
+        if judged.untraced_step:
+            again = dataclasses.replace(trial, is_measured=False, has_baseline=False, traced_step=judged.untraced_step)
+            _take_traced(result, start, trial, _run_trial(phases, again, referenced, result.notes).result)
+        if referenced and any(check.where_kind == "output" for check in result.checks[start:]):
             _name_first_module(result, phases.locate(trial, referenced))
+        has_flips = judged.has_relu_flips
         # What flipped ReLUs leave open, the next trial decides.
         if not has_flips or trial is trials[-1]:
-            final += judged.checks
+            final += judged.result.checks
         if referenced is None or not (trial.is_coarse or has_flips):
             break
     else:
@@ -29,8 +35,8 @@ def run_trials(phases: Phases, trials: list[Trial], result: Result, *, verifies:
     result.refuse_undecided(final)
 
 
-def _run_trial(phases: Phases, trial: Trial, referenced: Referenced | None, notes: list[str]) -> tuple[Result, bool]:
-    """Run the ranks, the baseline and the judge. Returns what the judge does.
+def _run_trial(phases: Phases, trial: Trial, referenced: Referenced | None, notes: list[str]) -> Judged:
+    """Run the ranks, the baseline and the judge.
 
     The plain model takes a batch that was sized for all ranks together, so it may run out of memory where they do not.
     That must not end the job.
@@ -63,22 +69,39 @@ def _add_trial(result: Result, trial: Trial, judged: Result) -> None:
     if trial.is_measured:
         result.coverage = judged.coverage
     else:
-        for check in judged.checks:
-            check.name = f"{check.name} ({trial.label})"
+        _label(judged.checks, trial)
         # Its only metrics are what its checks cost.
         judged.metrics = {name: max(cost, result.metrics.get(name, 0)) for name, cost in judged.metrics.items()}
     add_part(result, judged)
 
 
-def _name_first_module(result: Result, located: Located) -> None:
-    first = located.first
-    if first is None:
+def _label(checks: list[Check], trial: Trial) -> None:
+    for check in checks:
+        check.name = f"{check.name} ({trial.label})"
+
+
+def _take_traced(result: Result, start: int, trial: Trial, traced: Result) -> None:
+    """Replace the trial's checks, from `start` on, by those of its run with modules, unless the fault hid in that."""
+    if all(check.passed for check in traced.checks):
         return
-    # A wider trial sees a small fault sooner, so what it finds replaces what a narrower one did.
-    for check in result.checks:
-        if check.where_kind and check.where != first.name:
-            check.where, check.where_kind = first.name, "module"
-            check.detail = f"{LOCATED}, by {first.error:.2g} (limit {first.limit:.2g})"
-            if located.likeness:
-                check.detail += f"; {located.likeness}"
-    result.layers = located.layers
+    if not trial.is_measured:
+        _label(traced.checks, trial)
+    names = {check.name for check in traced.checks}
+    result.checks[start:] = traced.checks + [check for check in result.checks[start:] if check.name not in names]
+    result.layers = traced.layers or result.layers
+    if first := next((check for check in traced.checks if check.where_kind == "module"), None):
+        _move_failures(result.checks[:start], str(first.where), str(first.detail))
+
+
+def _name_first_module(result: Result, located: Located) -> None:
+    if first := located.first:
+        detail = f"{LOCATED}, by {first.error:.2g} (limit {first.limit:.2g})"
+        _move_failures(result.checks, first.name, f"{detail}; {located.likeness}" if located.likeness else detail)
+        result.layers = located.layers
+
+
+def _move_failures(checks: list[Check], module: str, detail: str) -> None:
+    """A wider trial sees a small fault sooner, so the module that it finds replaces what a narrower one did."""
+    for check in checks:
+        if check.where_kind and check.where != module:
+            check.where, check.where_kind, check.detail = module, "module", detail

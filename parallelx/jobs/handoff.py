@@ -39,6 +39,8 @@ class Trial:
     is_coarse: bool = False
     # The model does not fit in this trial's dtype, so its tiny twin stands in for it.
     replaces_model: bool = False
+    # It has failed in this training step, and runs again with that step's modules recorded.
+    traced_step: int | None = None
     # More frugal budgets, for a reference that runs out of memory after all.
     fallbacks: list[ReferenceBudget] = field(default_factory=list)
 
@@ -92,6 +94,16 @@ class Referenced:
     notes: list[str]
     # Noise at the outputs could hide a fault in one module, so the ranks record each module for a replay.
     needs_modules: bool = False
+
+
+@dataclass
+class Judged:
+    # The trial's part of it.
+    result: Result
+    # Rounding could flip a ReLU, so the next trial must run too.
+    has_relu_flips: bool = False
+    # The first training step that failed, if its modules were not recorded and could show where.
+    untraced_step: int | None = None
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -29,6 +29,8 @@ class Run:
     reference_values: dict[str, Any] | None = None
     # On the ranks of a job that is verified.
     recorder: Recorder | None = None
+    # The training steps whose modules the recorder is to watch. The default is the first.
+    traced_steps: Collection[int] = ()
 
     def watching(
         self, section: str, *, modules: bool = False, gradients: bool = False, inputs: ModelInputs | None = None

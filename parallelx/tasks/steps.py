@@ -75,7 +75,8 @@ class StepRecorder:
         with contextlib.ExitStack() as watching:
             if step in schedule.replayed:
                 self.steps.batches[step] = batch
-                watching.enter_context(self._run.watching(section_of(step), modules=is_first, gradients=True))
+                is_traced = step in (self._run.traced_steps or schedule.steps[:1])
+                watching.enter_context(self._run.watching(section_of(step), modules=is_traced, gradients=True))
             result = timed_step(engine, batch, functools.partial(self._history.record_gradients, step))
         self._record_state(step)
         self._results.append(result)
@@ -87,12 +88,12 @@ class StepRecorder:
         if self._run.job.config.saves_model:
             self.steps.checksums = checksums_in(self._engine)
 
-    def record_evaluation(self, *, modules: bool = False) -> None:
+    def record_evaluation(self) -> None:
         """Run the last batch in evaluation mode. An engine may compute with other weights than those it reports."""
-        batch = self.steps.batches[max(self.steps.batches)]
+        step = max(self.steps.batches)
         self._engine.set_training(False)
-        with self._run.watching(TRAINED, modules=modules):
-            record_forward(self._engine, self._observation, copy_inputs(batch), logits_as=TRAINED)
+        with self._run.watching(TRAINED, modules=step in self._run.traced_steps):
+            record_forward(self._engine, self._observation, copy_inputs(self.steps.batches[step]), logits_as=TRAINED)
 
     def _record_state(self, step: int) -> None:
         self._history.record_weights(step, self._engine.weights())

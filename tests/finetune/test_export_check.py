@@ -88,6 +88,12 @@ def test_a_loader_that_builds_another_model_from_the_right_files_is_seen(chat_mo
     assert check_saved(job, checksums).where == "logits"
 
 
+def test_a_problem_type_that_the_loss_has_filled_in_is_no_change(chat_model, tmp_path):
+    job, checksums = saved_job(chat_model, tmp_path)
+    set_keys(problem_type="single_label_classification")(job.saved_folder / "config.json")
+    assert check_saved(job, checksums).passed
+
+
 def test_a_float64_jobs_adapter_is_in_float64_on_the_ranks_too(chat_model, tmp_path):
     job, checksums = saved_job(chat_model, tmp_path, adapter={"name": "lora"}, dtype="float64")
     assert {parameter.dtype for parameter in job.model.meta_model(torch.float64).parameters()} == {torch.float64}

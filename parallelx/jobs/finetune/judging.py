@@ -11,7 +11,7 @@ from typing import Any
 from parallelx.jobs.components import configure_checking
 from parallelx.jobs.handoff import Referenced, Trial
 from parallelx.jobs.job import Job
-from parallelx.jobs.phases.judge import judge_ranks
+from parallelx.jobs.phases.judge import STEP_CHECKS, judge_ranks
 from parallelx.jobs.phases.rank import RankReport
 from parallelx.jobs.verdict.saved import Checksums, check_saved
 from parallelx.ranks.sidecar import Sidecar
@@ -34,10 +34,13 @@ def judge_window(trial: Trial, referenced: Referenced, reports: list[RankReport]
     job = _open(trial)
     recorded: RecordedSteps = reports[0].observation.values[STEPS]
     job.workload.batches = list(recorded.batches.values())
-    check = functools.partial(judge_steps, job)
-    findings = judge_ranks(job, trial.budget, referenced.reference.open(), reports, check, max(recorded.batches))
+    work = functools.partial(judge_steps, job)
+    findings = judge_ranks(job, trial.budget, referenced.reference.open(), reports, work, max(recorded.batches))
     if findings.has_relu_flips:
         findings.note(LOOSE_GRADIENTS)
+        # What flipped ReLUs leave open, the wider trials have decided before the run.
+        for check in findings.comparisons:
+            check.decided |= check.name in STEP_CHECKS and job.config.dtype != "float64"
     return findings
 
 

@@ -54,6 +54,7 @@ class Window:
         schedule = Schedule(steps, tuple(steps), may_rebuild=rule.is_adam, may_sample=rule.is_elementwise)
         self.recorded = RecordedSteps(schedule, engine.loss_scale, restored)
         self._run = Run(job, engine, Observation(self.folder if rank.rank == 0 else None), is_reference=False)
+        self._run.traced_steps = steps
         self._run.recorder = recorder_for(job, engine, mesh, None, self.folder)
         self._recorder = StepRecorder(self._run, self.recorded)
         self._rows: list[int] = []
@@ -76,7 +77,7 @@ class Window:
         # Evaluation mode matters to the evaluation losses, and to the user of the saved model.
         has_evaluation = self._job.config.data.has_evaluation
         if has_evaluation or steps[-1] >= self._job.workload.total_steps:
-            self._recorder.record_evaluation(modules=True)
+            self._recorder.record_evaluation()
         if has_evaluation:
             batch = copy_inputs(self.recorded.batches[steps[-1]])
             with self._run.watching(EVALUATION_LOSS):

@@ -10,7 +10,7 @@ import torch
 from parallelx.compiling.closeness import check_closeness
 from parallelx.compiling.record import check_compiled
 from parallelx.jobs.components import configure_checking, task_of
-from parallelx.jobs.handoff import Located, Referenced, Sealed, Trial
+from parallelx.jobs.handoff import Judged, Located, Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.phases.measurement import Measurement
 from parallelx.jobs.phases.rank import RankReport
@@ -19,24 +19,27 @@ from parallelx.jobs.verdict.budget import ReferenceBudget
 from parallelx.jobs.verdict.plain import ObservedReference, PlainRunner, job_reference
 from parallelx.jobs.verdict.sharding import check_sharding
 from parallelx.measure import memory
-from parallelx.result import Result
+from parallelx.result import Check, Result
 from parallelx.tasks.base import Run
 from parallelx.utils import progress
 from parallelx.verdict.evidence import Evidence
 from parallelx.verdict.findings import Diverged, Findings
 from parallelx.verdict.judge import Judge, run_judge
+from parallelx.verdict.record.step import LOSS, NORM, TRAINED, section_of
 from parallelx.verdict.reference.model import Precision
 from parallelx.verify.locate import ModuleOutput, error_by_module, likeness_at, tracing
 from parallelx.verify.observation import Observation
 from parallelx.verify.pieces import join_recordings
-from parallelx.verify.record import CUT_SHORT
+from parallelx.verify.record import CUT_SHORT, Recording
 from parallelx.verify.replicas import check_replicas
+
+# The checks of a whole step's replay.
+STEP_CHECKS = ("gradients", NORM, LOSS)
 
 
 def judge(
     trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankReport]], timed: Sealed[Measurement] | None
-) -> tuple[Result, bool]:
-    """The trial's part of the result, and whether rounding could flip a ReLU, so that the next trial must run too."""
+) -> Judged:
     job: Job = trial.job.open()
     configure_checking(job.config)
     task, reports = task_of(job.config), [report.open() for report in sealed]
@@ -49,7 +52,7 @@ def judge(
         add_outputs(result, job, reports, referenced.reference_values if referenced else None)
     if referenced is None:
         result.checks = [check for check in compiled if not check.passed]
-        return result, False
+        return Judged(result)
 
     def check_task(evidence: Evidence) -> None:
         findings = evidence.judge.findings
@@ -79,7 +82,15 @@ def judge(
     result.metrics["verdict_temporary_bytes"] = sum(file.stat().st_size for each in folders for file in each.rglob("*"))
     # The next trial needs the room.
     shutil.rmtree(job.scratch / "ours" / trial.label, ignore_errors=True)
-    return result, findings.has_relu_flips
+    return Judged(result, findings.has_relu_flips, _untraced_step(result.checks, reports[0].recording))
+
+
+def _untraced_step(checks: list[Check], recording: Recording | None) -> int | None:
+    failed = next((check for check in checks if not check.passed), None)
+    if not (failed and failed.step and recording and (failed.where_kind == "output" or failed.name in STEP_CHECKS)):
+        return None
+    calls = recording.calls.get(TRAINED if failed.name == TRAINED else section_of(failed.step), [])
+    return None if any(call.modules for call in calls) else failed.step
 
 
 def judge_ranks(

@@ -63,7 +63,9 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
     run = Run(job, engine, Observation(folder if rank.rank == 0 else None), is_reference=False)
     if referenced:
         run.reference_values = referenced.reference_values
-        run.recorder = recorder_for(job, engine, mesh, compiler, folder, has_modules=referenced.needs_modules)
+        run.traced_steps = [trial.traced_step] if trial.traced_step else []
+        has_modules = referenced.needs_modules or bool(run.traced_steps)
+        run.recorder = recorder_for(job, engine, mesh, compiler, folder, has_modules=has_modules)
     rows: list[int] = []
     # Each call of the model counts as progress, since generating a long text may outlast the timeout.
     with counting_rows(engine.model, rows), engine.model.register_forward_pre_hook(lambda *_: progress.report()):

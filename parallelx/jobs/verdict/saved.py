@@ -201,7 +201,8 @@ def _setting_mismatches(job: Job, folder: Path, model: Any, expected: ExpectedMo
 def _differences(name: str, actual: Any, expected: Any) -> Iterator[tuple[str, str]]:
     if isinstance(actual, dict) and isinstance(expected, dict):
         for key in expected:
-            if key not in _BOOKKEEPING:
+            # A classifier's loss fills in `problem_type` from the first labels that it sees.
+            if key not in _BOOKKEEPING and (key, expected[key]) != ("problem_type", None):
                 yield from _differences(f"{name}.{key}", actual.get(key), expected[key])
     elif actual != expected:
         yield name, f"it is {actual!r:.80}, where the model's is {expected!r:.80}"
