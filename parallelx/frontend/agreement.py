@@ -70,19 +70,10 @@ def check_agreement(
         raise UserError(_DIFFERENT_HOOKS)
 
 
-def check_same_inputs(group: Group, inputs: Mapping[str, Any]) -> None:
-    """Raise on all ranks of `group` unless they call `.module` itself with the same `inputs`."""
-    if group.size > 1 and len(group.host.all_gather(torch.tensor([checksum(inputs)])).unique()) > 1:
-        raise UserError(
-            "Ranks that hold parts of one model called it with different inputs. Call what parallelize returned: "
-            "it keeps their samples alike, and can give each data rank its own rows."
-        )
-
-
-def check_loss_parameters(group: Group, parameters: list[torch.Tensor]) -> None:
-    """Raise unless a loss's own parameters are equal on all ranks, each of which computes that loss by itself."""
-    if parameters and len(set(group.gather_objects(checksum({"": parameters})))) > 1:
-        raise UserError("loss_fn has parameters that differ between the ranks. Seed the ranks alike to make them.")
+def require_same(group: Group, values: Mapping[str, Any], message: str) -> None:
+    """Raise `message` on all ranks of `group` unless they have the same `values`."""
+    if group.size > 1 and len(group.host.all_gather(torch.tensor([checksum(values)])).unique()) > 1:
+        raise UserError(message)
 
 
 def checksum(inputs: Mapping[str, Any]) -> int:
@@ -107,10 +98,9 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
 
 def copy_from_first_rank(model: nn.Module, mesh: Mesh) -> None:
     """Give every rank the first one's weights: a head that the checkpoint lacks was drawn differently on each."""
-    tensors = [tensor for tensor in model.state_dict().values() if not tensor.is_meta]
     if mesh.world.size == 1:
         return
-    for tensor in tensors:
+    for tensor in (each for each in model.state_dict().values() if not each.is_meta):
         first = mesh.world.broadcast(tensor.clone(memory_format=torch.contiguous_format), 0)
         if not torch.equal(first, tensor):
             tensor.copy_(first)

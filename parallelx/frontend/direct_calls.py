@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from parallelx.errors import UserError
-from parallelx.frontend.agreement import check_same_inputs
+from parallelx.frontend.agreement import require_same
 from parallelx.frontend.inputs import named_arguments
 from parallelx.frontend.loss_rules import model_call
 from parallelx.frontend.own_backward import prepare_backward
@@ -27,6 +27,10 @@ _NEEDS_ALL = (
     "model.module holds only a part of the model, so a call of it needs the ranks that hold the rest, and they "
     "have not come. Call it on every rank, after a dist.barrier() if some are much later, and use the output on those "
     "that want it."
+)
+_DIFFERENT_INPUTS = (
+    "Ranks that hold parts of one model called it with different inputs. Call what parallelize returned: it keeps "
+    "their samples alike, and can give each data rank its own rows."
 )
 
 # If set, it is told of each call of a split model or of its modules.
@@ -72,7 +76,7 @@ class DirectCalls:
         inputs, mesh = named_arguments(module, args, kwargs), self._model.mesh
         self._check(inputs)
         for group in (mesh.tensor, mesh.pipeline):
-            check_same_inputs(group, inputs)
+            require_same(group, inputs, _DIFFERENT_INPUTS)
         if mesh.tensor.size > 1 and module.training:
             self._model.streams.advance()
             self._stream.enter_context(self._model.streams.seeded(mesh.data.rank, 0))

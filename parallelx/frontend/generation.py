@@ -1,6 +1,7 @@
 """Which arguments of `generate` let the data ranks divide the rows, and which no split can take."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -26,10 +27,7 @@ _ROWLESS_OBJECTS = ("generation_config", "tokenizer", "compile_config", "waterma
 
 def check_arguments(model: ParallelModel, arguments: dict[str, Any]) -> None:
     """Refuse the settings of `generate` under which the ranks would fall out of step."""
-
-    def setting(name: str) -> Any:
-        return generation_setting(model.module, arguments, name)
-
+    setting = functools.partial(generation_setting, model.module, arguments)
     by_clock = setting("max_time") or any(
         hasattr(each, "max_time") for each in arguments.get("stopping_criteria") or ()
     )
@@ -50,10 +48,7 @@ def check_arguments(model: ParallelModel, arguments: dict[str, Any]) -> None:
 
 def obstacle_to_dividing(model: ParallelModel, arguments: dict[str, Any]) -> str | None:
     """Why every data rank must generate for all rows, if it must. A callback may count or remember rows."""
-
-    def setting(name: str) -> Any:
-        return generation_setting(model.module, arguments, name)
-
+    setting = functools.partial(generation_setting, model.module, arguments)
     prompts = prompts_of(model.module, arguments)
     for name, value in arguments.items():
         is_plain = all(isinstance(leaf, _PLAIN) for leaf in leaves(value))

@@ -10,7 +10,6 @@ import re
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
 
 from parallelx.errors import UserError
 from parallelx.models.shard import Shard
@@ -99,12 +98,6 @@ class MetaModelWeights(Weights):
                 raise UserError(f"{name} is on the meta device, and not as the model's class builds it. {_GIVE_VALUES}")
             found[name] = known.pop()
         return found
-
-
-def follow_generation_config(model: Any, fresh: Any) -> None:
-    """Take the checkpoint's generation settings, unless the script has chosen some."""
-    if model.can_generate() and model.generation_config == GenerationConfig.from_model_config(model.config):
-        model.generation_config = fresh.generation_config
 
 
 def _never_on_meta(fresh: Any) -> set[str]:

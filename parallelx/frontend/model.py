@@ -14,15 +14,15 @@ from parallelx.data.batch import Batch, ModelInputs
 from parallelx.data.splitting import DividedBatch, keep_whole, split_batch
 from parallelx.errors import Refused, Unsupported, UserError
 from parallelx.frontend import generation, loss_rules, parameter_hooks, shares
-from parallelx.frontend.agreement import check_agreement, check_loss_parameters, copy_from_first_rank
+from parallelx.frontend.agreement import check_agreement, copy_from_first_rank, require_same
 from parallelx.frontend.direct_calls import DirectCalls
 from parallelx.frontend.divisibility import Divisibility, Division
 from parallelx.frontend.inputs import InputRules, check_step_arguments, named_arguments
 from parallelx.frontend.local_batches import divide_local, gather_batches, join_local
 from parallelx.frontend.optimizers import WatchedParameters
-from parallelx.frontend.original import Original
 from parallelx.frontend.own_backward import prepare_backward
 from parallelx.frontend.shard_guard import ShardGuard, guards_lifted
+from parallelx.frontend.stand_ins import Original
 from parallelx.frontend.unrecorded import Refusing, mark_missing_cache, unrecorded
 from parallelx.frontend.verification import Verifier
 from parallelx.models.structure import transformers_model
@@ -35,9 +35,11 @@ from parallelx.parallel.placement import Placement
 from parallelx.planning.plan import Plan
 from parallelx.result import Result
 from parallelx.training.model_loss import ModelLoss
-from parallelx.training.step import LossFunction, TrainingStep, refuse_on_one_stage
+from parallelx.training.step import LossFunction, refuse_on_one_stage
 from parallelx.utils.trees import map_tensors
 from parallelx.verdict.reference.snapshot import CodeSnapshot
+
+_DIFFERENT_LOSS_PARAMETERS = "loss_fn has parameters that differ between the ranks. Seed the ranks alike to make them."
 
 
 class GuardedModel(ParallelModel):
@@ -87,12 +89,10 @@ class GuardedModel(ParallelModel):
     def data_size(self) -> int:
         return self.mesh.data.size
 
+    @on_all_ranks
     def forward(self, *args: Any, gather: bool = False, **inputs: Any) -> Any | None:
         """The output for this data rank's rows, on the last stage; with `gather`, for all rows on every rank."""
-        with self.together():
-            return self._checked_forward(named_arguments(self.module, args, inputs), gather=gather)
-
-    def _checked_forward(self, inputs: ModelInputs, *, gather: bool) -> Any | None:
+        inputs = named_arguments(self.module, args, inputs)
         with self._calling(("forward", gather), inputs) as is_in_loss:
             if not self.divides_rows:
                 return prepare_backward(self, super().forward(**inputs))
@@ -139,7 +139,8 @@ class GuardedModel(ParallelModel):
                     inputs, guarded = self._rules.for_pieces(batch), loss_fn and loss_rules.guarded(loss_fn, self)
                     with parameter_hooks.hooks_held_back(self):
                         loss = super().step(inputs, guarded, **options)
-                check_loss_parameters(self.mesh.world, self._training_step.loss_parameters)
+                if own := self._training_step.loss_parameters:
+                    require_same(self.mesh.world, {"parameters": own}, _DIFFERENT_LOSS_PARAMETERS)
                 self._guard.set_gradients(are_there=True)
         except Exception:
             # Each rank got to another point. An optimizer that steps all the same must find nothing to apply.
@@ -178,15 +179,17 @@ class GuardedModel(ParallelModel):
         if not any(each.rows for each in batches):
             raise UserError("The batch has no rows to verify. Pass the keyword arguments of one call of the model.")
         with (
-            _outside_the_callers_modes(self.mesh.device),
-            _loss_gradients_kept(self._training_step),
-            parameter_hooks.without_updating_hooks(self),
+            # The reference must choose its modes for itself.
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast(self.mesh.device.type, enabled=False),
             contextlib.ExitStack() as undo,
+            self._training_step.undone_by(undo),
         ):
+            parameter_hooks.take_out_updating_hooks(self, undo)
             undo.callback(self._mark_expert_load())
             undo.callback(self._guard.set_gradients, are_there=self._guard.has_gradients)
-            whole = self._join(batches)
-            return Verifier(self, batch, batches, whole, loss_fn, accumulate, autocast).run()
+            return Verifier(self, batch, batches, self._join(batches), loss_fn, accumulate, autocast).run(undo)
 
     def save_pretrained(self, folder: Path | str, *, safe_serialization: bool = True) -> None:
         if not safe_serialization:
@@ -321,25 +324,6 @@ def as_user_errors() -> Iterator[None]:
         yield
     except Unsupported as error:
         raise Refused(str(error)) from error
-
-
-@contextlib.contextmanager
-def _outside_the_callers_modes(device: torch.device) -> Iterator[None]:
-    """Gradients on and autocast off: the reference must choose both for itself."""
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
-        yield
-
-
-@contextlib.contextmanager
-def _loss_gradients_kept(step: TrainingStep) -> Iterator[None]:
-    """Give a loss's own parameters back the gradients that they had before the block."""
-    parameters, step.cleared_gradients = step.loss_parameters, []
-    try:
-        yield
-    finally:
-        for parameter, gradient in reversed(step.cleared_gradients):
-            parameter.grad = gradient
-        step.loss_parameters, step.cleared_gradients = parameters, None
 
 
 def _warn_of(obstacle: str | None) -> None:

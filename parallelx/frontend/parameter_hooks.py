@@ -56,13 +56,10 @@ def hooks_held_back(model: ParallelModel) -> Iterator[None]:
             call_guarded(lambda: [hook(parameter) for hook, parameter in after_accumulation])
 
 
-@contextlib.contextmanager
-def without_updating_hooks(model: ParallelModel) -> Iterator[None]:
+def take_out_updating_hooks(model: ParallelModel, put_back: contextlib.ExitStack) -> None:
     """Leave out the hooks that follow a gradient's accumulation, which may step an optimizer."""
-    with contextlib.ExitStack() as put_back:
-        for parameter in model.module.parameters():
-            _take_out(parameter._post_accumulate_grad_hooks, put_back)
-        yield
+    for parameter in model.module.parameters():
+        _take_out(parameter._post_accumulate_grad_hooks, put_back)
 
 
 def make_hooks_whole(model: ParallelModel) -> None:

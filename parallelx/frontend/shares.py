@@ -62,11 +62,12 @@ def guard_shares(model: ParallelModel) -> None:
 
 
 def _refuse_state_dicts(model: ParallelModel) -> None:
+    refuse = functools.partial(Refusing(_STATE_DICT).refuse)
     places, held = model.placement.places, model.placement.held
     parts = [alias for name, place in places.items() if place.is_cut or name not in held for alias in place.names]
     for module in {model.module, *(owner(model.module, name)[0] for name in parts)}:
-        module.register_state_dict_pre_hook(_refuse_state_dict)
-        module.register_load_state_dict_pre_hook(_refuse_state_dict)
+        module.register_state_dict_pre_hook(refuse)
+        module.register_load_state_dict_pre_hook(refuse)
         vars(module)["__deepcopy__"] = Refusing(_REFUSED_METHODS["__deepcopy__"])
 
 
@@ -137,7 +138,3 @@ def _count_whole_parameters(model: ParallelModel) -> None:
 def _check_shards(world: Group, _: nn.Module, state: dict[str, Any], *__: Any) -> None:
     with loading_shards(world):
         check_shards(state, None)
-
-
-def _refuse_state_dict(*_: Any) -> None:
-    raise UserError(_STATE_DICT)

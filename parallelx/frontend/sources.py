@@ -8,13 +8,12 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_utils import get_state_dict_dtype, load_state_dict
 
 from parallelx.checkpoint.background import finish_pending
@@ -25,7 +24,7 @@ from parallelx.checkpoint.shards import ShardedTensors
 from parallelx.config.schema import ModelConfig
 from parallelx.errors import UserError, first_line
 from parallelx.frontend.agreement import copy_from_first_rank
-from parallelx.frontend.meta_models import MetaModelWeights, follow_generation_config
+from parallelx.frontend.meta_models import MetaModelWeights
 from parallelx.models.contents import Contents
 from parallelx.models.hub import PICKLES, as_path, has_safetensors
 from parallelx.models.initial import InitialWeights
@@ -54,45 +53,22 @@ _WORDS = {
 }
 
 
-@dataclass(frozen=True)
-class PretrainedSource:
-    """A hub id or a folder, and how it may be read."""
+def _settings(name: str | os.PathLike, options: dict[str, Any], **more: Any) -> ModelConfig:
+    name = os.path.abspath(name) if isinstance(name, os.PathLike) else name
+    return ModelConfig(name_or_path=name, **{key: options[key] for key in _READING if key in options}, **more)
 
-    name: str | os.PathLike
-    revision: str | None = None
-    trust_remote_code: bool = False
-    allow_pickle: bool = False
-    # What every parameter that the checkpoint lacks is drawn from.
-    seed: int = field(default=0, kw_only=True)
 
-    def build(self, model_class: Any, dtype: torch.dtype | str, options: dict[str, Any]) -> tuple[ModelSpec, Any]:
-        """The model on the meta device. `options` are those that `from_pretrained` would put in its config."""
-        overrides = {key: value for key, value in options.items() if key not in _IMPLEMENTATIONS}
-        config, model_class = _config_and_class(ModelSpec(self._settings(config=overrides)), model_class)
-        for key in options.keys() - overrides.keys():
-            setattr(config, f"_{key}", options[key])
-        config.name_or_path = os.fspath(self.name)
-        spec = self.spec(config, model_class)
-        if (spec.folder() / "adapter_config.json").exists():
-            raise UserError(
-                f"{self.name} has an adapter, which would be left out. Put PEFT around a meta model, pass that, and "
-                "call load_checkpoint."
-            )
-        return spec, spec.meta_model(_stored_dtype(spec) if dtype == "auto" else _named_dtype(dtype))
-
-    def spec(self, config: PreTrainedConfig, model_class: type[PreTrainedModel]) -> ModelSpec:
-        if getattr(config, "quantization_config", None):
-            raise UserError(f"{self.name} is quantised, and cannot be read in shards. Use its unquantised weights.")
-        spec = ModelSpec(self._settings(), self.seed)
-        # Shards are saved under the model's own names, and a tied tensor once, so there are no keys to match.
-        shards = _shards_in(spec.folder())
-        contents = Contents({name: name for name in ShardedTensors(shards).shapes}) if shards else None
-        return spec.with_model(config, model_class, contents)
-
-    def _settings(self, **more: Any) -> ModelConfig:
-        name = os.path.abspath(self.name) if isinstance(self.name, os.PathLike) else self.name
-        trust: dict[str, Any] = {"trust_remote_code": self.trust_remote_code, "allow_pickle": self.allow_pickle}
-        return ModelConfig(name_or_path=name, revision=self.revision, **trust, **more)
+def _pretrained(settings: ModelConfig, seed: int, config: PreTrainedConfig, model_class: Any) -> ModelSpec:
+    """The spec of a checkpoint that is read into `model_class`. What the checkpoint lacks is drawn from `seed`."""
+    if getattr(config, "quantization_config", None):
+        raise UserError(
+            f"{settings.name_or_path} is quantised, and cannot be read in shards. Use its unquantised weights."
+        )
+    spec = ModelSpec(settings, seed)
+    # Shards are saved under the model's own names, and a tied tensor once, so there are no keys to match.
+    shards = _shards_in(spec.folder())
+    contents = Contents({name: name for name in ShardedTensors(shards).shapes}) if shards else None
+    return spec.with_model(config, model_class, contents)
 
 
 def _weights_in(spec: ModelSpec, meta_model: Any, scratch: Path) -> Weights:
@@ -146,16 +122,12 @@ def _config_and_class(spec: ModelSpec, wanted: Any) -> tuple[PreTrainedConfig, t
     return config, wanted
 
 
-def _stored_dtype(spec: ModelSpec) -> torch.dtype:
-    """What `dtype="auto"` means: the config's, or else that of the first weight."""
-    if spec.config.dtype:
-        return _named_dtype(spec.config.dtype)
-    folder = spec.folder(weights=True)
-    first = next(path for pattern in ("model*.safetensors", *PICKLES) for path in sorted(folder.glob(pattern)))
-    return get_state_dict_dtype(load_state_dict(str(first), map_location="meta"))
-
-
-def _named_dtype(dtype: torch.dtype | str) -> torch.dtype:
+def _dtype(spec: ModelSpec, dtype: Any) -> torch.dtype:
+    """The dtype that `from_pretrained` would take: "auto" is the config's, or else that of the first weight."""
+    if dtype == "auto" and not (dtype := spec.config.dtype):
+        folder = spec.folder(weights=True)
+        first = next(path for pattern in ("model*.safetensors", *PICKLES) for path in sorted(folder.glob(pattern)))
+        return get_state_dict_dtype(load_state_dict(str(first), map_location="meta"))
     found = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
     if not isinstance(found, torch.dtype) or not found.is_floating_point:
         raise UserError(f"dtype={dtype!r} is not allowed. Choose 'auto', or one such as torch.bfloat16.")
@@ -201,7 +173,7 @@ def opened(model: Any, options: dict[str, Any], mesh: Mesh) -> Iterator[tuple[An
         cleanup.enter_context(unreplaced(source, world))
         with reading_together(world), _in_a_scripts_words():
             open_source = _open_meta if is_built else _open_checkpoint
-            spec, model, weights = open_source(model, dict(options), seed, scratch)
+            spec, model, weights = open_source(model, options, seed, scratch)
         refuse_damaged_together(source, world, has_optimizer=False)
         if len(set(world.gather_objects(spec.pretrained and folder_checksum(spec.folder())))) > 1:
             raise UserError(f"The ranks see different weights in {spec.settings.name_or_path}. Give all the same.")
@@ -211,8 +183,20 @@ def opened(model: Any, options: dict[str, Any], mesh: Mesh) -> Iterator[tuple[An
 
 
 def _open_checkpoint(name: Any, options: dict[str, Any], seed: int, scratch: Path) -> tuple[ModelSpec, Any, Weights]:
-    checkpoint = PretrainedSource(name, **{key: options.pop(key) for key in _READING if key in options}, seed=seed)
-    spec, model = checkpoint.build(options.pop("model_class", None), options.pop("dtype", None) or "auto", options)
+    """Build a checkpoint's model on the meta device. Other `options` than ours go into its config."""
+    ours = ("model_class", "dtype", *_READING, *_IMPLEMENTATIONS)
+    overridden = _settings(name, options, config={key: value for key, value in options.items() if key not in ours})
+    config, model_class = _config_and_class(ModelSpec(overridden), options.get("model_class"))
+    for key in options.keys() & _IMPLEMENTATIONS:
+        setattr(config, f"_{key}", options[key])
+    config.name_or_path = os.fspath(name)
+    spec = _pretrained(_settings(name, options), seed, config, model_class)
+    if (spec.folder() / "adapter_config.json").exists():
+        raise UserError(
+            f"{name} has an adapter, which would be left out. Put PEFT around a meta model, pass that, and call "
+            "load_checkpoint."
+        )
+    model = spec.meta_model(_dtype(spec, options.get("dtype") or "auto"))
     return spec, model, _weights_in(spec, model, scratch)
 
 
@@ -220,7 +204,7 @@ def _open_meta(model: Any, options: dict[str, Any], seed: int, scratch: Path) ->
     inner, name = transformers_model(model), _weights_name(model, options)
     if any(hasattr(module, "_hf_hook") for module in model.modules()):
         raise UserError("accelerate has offloaded some of the model's weights. Pass its hub id or folder instead.")
-    if options.pop("weights", None) is None and name != RANDOM:
+    if options.get("weights") is None and name != RANDOM:
         # Nothing on a meta model tells from_config from from_pretrained, or which revision was asked for.
         raise UserError(
             f"The meta model has the config of {name}, and may or may not be meant to have its weights. Pass "
@@ -229,7 +213,7 @@ def _open_meta(model: Any, options: dict[str, Any], seed: int, scratch: Path) ->
     if name == RANDOM:
         spec = ModelSpec(ModelConfig(weights="random"), seed).with_model(inner.config, type(inner))
     else:
-        spec = PretrainedSource(name, **options, seed=seed).spec(inner.config, type(inner))
+        spec = _pretrained(_settings(name, options), seed, inner.config, type(inner))
     try:
         fresh = spec.meta_model(inner.dtype)
     except TypeError as error:
@@ -238,7 +222,9 @@ def _open_meta(model: Any, options: dict[str, Any], seed: int, scratch: Path) ->
         ) from error
     if name == RANDOM:
         return spec, model, MetaModelWeights(model, fresh, InitialWeights(spec))
-    follow_generation_config(inner, fresh)
+    # Take the checkpoint's generation settings, unless the script has chosen some.
+    if inner.can_generate() and inner.generation_config == GenerationConfig.from_model_config(inner.config):
+        inner.generation_config = fresh.generation_config
     return spec, model, MetaModelWeights(model, fresh, _weights_in(spec, fresh, scratch))
 
 

@@ -1,10 +1,11 @@
-"""The reference of `model.verify`, which also stands in for the split model while the user's loss runs.
+"""The reference of `model.verify`: the model from before the split, which also stands in for it while a loss runs.
 
 A loss may call the model again with its adapter off, call a split teacher, or read what a hook has kept. Only rank 0
 runs the reference, so such a call would wait for the other ranks for ever. And a fault in it would be on both sides.
 """
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,17 +18,83 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from parallelx.data.batch import Batch
+from parallelx.errors import UserError, first_line
 from parallelx.jobs.verdict.budget import ReferenceBudget
 from parallelx.models.calls import without_cache
-from parallelx.models.structure import adapter_state
+from parallelx.models.randomness import FixedRates
+from parallelx.models.structure import adapter_state, aliases, assign
 from parallelx.parallel.data_parallel.axis import autocast_dtype
 from parallelx.parallel.model import ParallelModel
+from parallelx.planning.rates import find_fixed_rates
 from parallelx.training.loss_state import LossState
 from parallelx.training.step import LossFunction
 from parallelx.utils.hooks import is_users
 from parallelx.utils.trees import map_tensors
 from parallelx.verdict.reference.model import Mode, Precision, ReferenceModel, main_dtype, weightless_copy
+from parallelx.verdict.reference.snapshot import CodeSnapshot
 from parallelx.verify.observation import Observation
+
+
+class Original:
+    """A model as it was handed in, without its weights. If it cannot be copied, only `check` says so."""
+
+    def __init__(self, model: nn.Module, example: dict[str, torch.Tensor], code: CodeSnapshot) -> None:
+        self.code = code
+        code.add(model)
+        self._model: Any = None
+        self._example = example
+        self._obstacle = _code_tied_to(model)
+        # A copy takes what it finds in the memo, so no weight is ever duplicated.
+        memo = {id(each): nn.Parameter(each.detach().to("meta"), each.requires_grad) for each in model.parameters()}
+        try:
+            self._model = None if self._obstacle else copy.deepcopy(model, memo)
+        except Exception as error:
+            self._obstacle = f"it cannot be copied ({first_line(error)})"
+
+    def check(self) -> None:
+        if self._obstacle:
+            raise UserError(f"The model has no reference to be verified against: {self._obstacle}.")
+
+    @functools.cached_property
+    def fixed_rates(self) -> FixedRates:
+        """The rates that must stay on for a comparison. Copies that are made afterwards know them too."""
+        with self.code.restored():
+            return find_fixed_rates(self._model, self._example, trains=True)
+
+    def as_recorded(self, record: Observation, trained: set[str]) -> Any:
+        """A copy without weights, whose parameters have the dtypes of those in `record`, and train if `trained`."""
+        model = copy.deepcopy(self._model)
+        for name, names in aliases(model).items():
+            stored = record.stored.get(f"weight.{name}")
+            if stored is None or tuple(stored.shape) != model.get_parameter(name).shape:
+                raise UserError(f"{name} has changed since parallelize. Make such changes before it, and verify then.")
+            model.get_parameter(name).requires_grad_(name in trained)
+            assign(model, names, torch.empty(stored.shape, dtype=stored.dtype, device="meta"))
+        return model
+
+
+def _code_tied_to(model: nn.Module) -> str | None:
+    """Say why the model cannot be copied, if a hook or a patched `forward` holds one of its layers.
+
+    A copy shares plain functions with the model, so such a function would run the split layer.
+    """
+    own = {id(each) for each in [*model.modules(), *model.parameters()]}
+    for name, module in model.named_modules():
+        for function in [
+            vars(module).get("forward"),
+            *module._forward_hooks.values(),
+            *module._forward_pre_hooks.values(),
+        ]:
+            held = [*(getattr(function, "__defaults__", None) or ())]
+            for cell in getattr(function, "__closure__", None) or ():
+                with contextlib.suppress(ValueError):
+                    held.append(cell.cell_contents)
+            if any(id(getattr(value, "__self__", value)) in own for value in held):
+                return (
+                    f"a function on {name or 'it'} holds one of its layers, which a copy would share. "
+                    "Make that function a method, or have it use its `module` argument"
+                )
+    return None
 
 
 @dataclass
@@ -93,23 +160,23 @@ class StandIn(ReferenceModel):
 
         The hooks get copies, and what they return is dropped. So one that changes the split model's results fails.
         """
-        for module, copy in _namesakes(self._split.module, self.model):
+        for module, twin in _namesakes(self._split.module, self.model):
             for kind in ("forward_pre_hook", "forward_hook"):
                 for key, hook in getattr(module, f"_{kind}s").items():
                     # The copy has the hooks from before `parallelize`, under the same keys.
-                    if is_users(hook) and key not in getattr(copy, f"_{kind}s"):
+                    if is_users(hook) and key not in getattr(twin, f"_{kind}s"):
                         with_kwargs = key in getattr(module, f"_{kind}s_with_kwargs")
-                        register = getattr(copy, f"register_{kind}")
+                        register = getattr(twin, f"register_{kind}")
                         undo.enter_context(register(functools.partial(_show, hook, module), with_kwargs=with_kwargs))
 
     def _stand_in(self, undo: contextlib.ExitStack) -> None:
         """Answer the calls of the split model and of its modules, and take the place of its weights."""
-        for module, copy in [(self._split, self.model), *_namesakes(self._split.module, self.model)]:
+        for module, twin in [(self._split, self.model), *_namesakes(self._split.module, self.model)]:
             # These go past the split module's hooks and compiled code. PEFT may swap the `forward` again.
             calls = {"_call_impl": functools.partial(_call_forward, module), "_compiled_call_impl": None}
-            calls["forward"] = functools.partial(self._answer, copy)
-            if hasattr(copy, "generate"):
-                calls["generate"] = functools.partial(self._answer, copy.generate)
+            calls["forward"] = functools.partial(self._answer, twin)
+            if hasattr(twin, "generate"):
+                calls["generate"] = functools.partial(self._answer, twin.generate)
             undo.enter_context(mock.patch.dict(vars(module), calls))
         weights = dict(self.model.named_parameters(remove_duplicate=False))
         shards = self._split.module.named_parameters(remove_duplicate=False)

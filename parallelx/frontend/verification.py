@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -63,33 +63,25 @@ class Verifier:
     _replays_backward: bool = True
     _replaced_kernels: list[str] = field(default_factory=list)
 
-    def run(self) -> Result:
-        """Each run of the user's losses finds their state as it is now, and so does the user afterwards."""
+    def run(self, undo: contextlib.ExitStack) -> Result:
+        """The verdict. `undo` gets what puts the generators and the state of the user's losses back."""
+        world, device, usage = self.model.mesh.world, self.model.mesh.device, self._usage()
+        undo.callback(set_generator_states, generator_states(device), device)
+        # Each run of the user's losses finds their state as it is now.
+        self._loss_state = LossState(self.loss_fn, copies_tensors=True)
+        undo.callback(self._loss_state.restore)
         settings = vars(transformers_model(self.model.module))
-        with contextlib.ExitStack() as undo:
-            self._loss_state = LossState(self.loss_fn, copies_tensors=True)
-            undo.callback(self._loss_state.restore)
-            if own_function := settings.get(LOSS_FUNCTION):
-                undo.callback(settings.update, {LOSS_FUNCTION: own_function})
-                settings[LOSS_FUNCTION] = _always_from_its_present_state(own_function, undo)
-                # It is called outside the micro-batches.
-                self._replays_backward = False
-            return self._run(Path(undo.enter_context(tempfile.TemporaryDirectory(prefix="parallelx-verify-"))))
-
-    def _run(self, folder: Path) -> Result:
-        world, usage = self.model.mesh.world, self._usage()
+        if own_function := settings.get(LOSS_FUNCTION):
+            undo.callback(settings.update, {LOSS_FUNCTION: own_function})
+            settings[LOSS_FUNCTION] = _always_from_its_present_state(own_function, undo)
+            # It is called outside the micro-batches.
+            self._replays_backward = False
+        folder = Path(undo.enter_context(tempfile.TemporaryDirectory(prefix="parallelx-verify-")))
         actual = Observation(folder if world.rank == 0 else None)
-        with contextlib.ExitStack() as undo:
-
-            def on_call(model: Any) -> None:
-                if model not in self._called:
-                    undo.enter_context(_left_as_it_was(model))
-                    self._called.append(model)
-
-            on_call(self.model)
+        with contextlib.ExitStack() as after_step, binding(ON_CALL, functools.partial(self._note_call, after_step)):
+            self._note_call(after_step, self.model)
             _record_weights(self.model, actual)
-            with binding(ON_CALL, on_call):
-                recording = self._observe(actual, folder)
+            recording = self._observe(actual, folder)
         records = [actual]
         for number, teacher in enumerate(self._called[1:]):
             records.append(Observation(folder / f"teacher-{number}" if world.rank == 0 else None))
@@ -108,6 +100,26 @@ class Verifier:
             result.ranks = usages
             result.conclude()
         return world.gather_objects(result)[0]
+
+    def _note_call(self, undo: contextlib.ExitStack, model: Any) -> None:
+        """Switch a model's randomness off at its first call. `undo` restores that, its modes, gradients and buffers."""
+        if model in self._called:
+            return
+        self._called.append(model)
+        module = model.module
+        model.original.check()
+        model.original.fixed_rates.attach(module)
+        randomness = Randomness(module)
+        undo.callback(randomness.switch, on=True)
+        undo.callback(setattr, model.streams, "calls", model.streams.calls)
+        for each in module.modules():
+            undo.callback(setattr, each, "training", each.training)
+        for parameter in module.parameters():
+            undo.callback(setattr, parameter, "grad", parameter.grad)
+        for buffer in module.buffers():
+            undo.callback(torch.no_grad()(buffer.copy_), buffer.clone())
+        randomness.switch(on=False)
+        set_training(module, module.training)
 
     def _usage(self) -> RankUsage:
         mesh = self.model.mesh
@@ -169,7 +181,6 @@ class Verifier:
     ) -> Result:
         """Replay on the plain model and compare. An error there becomes a verdict, as the other ranks wait for one."""
         model, result = self.model, Result("pass")
-        states = generator_states(model.mesh.device)
         try:
             with contextlib.ExitStack() as patches:
                 for each in reversed(self._called):
@@ -181,7 +192,6 @@ class Verifier:
             result.verdict, result.reason = "error", str(error)
         except Exception as error:
             result.verdict, result.reason = "error", f"The plain model cannot run this batch ({first_line(error)})."
-        set_generator_states(states, model.mesh.device)
         if model.module.training and (Randomness(model.module) or batch_norms(model.module)):
             result.notes.append("Dropout was off, and batch norm used its running statistics, on both sides.")
         result.notes += model.original.fixed_rates.notes()
@@ -254,32 +264,3 @@ def _always_from_its_present_state(function: Callable, undo: contextlib.ExitStac
         return function(*args, **kwargs)
 
     return call
-
-
-@contextlib.contextmanager
-def _left_as_it_was(model: Any) -> Iterator[None]:
-    """Switch randomness off; afterwards put back that, the modes, the gradients, the buffers and the generators."""
-    module, device = model.module, model.mesh.device
-    model.original.check()
-    model.original.fixed_rates.attach(module)
-    modes = [(each, each.training) for each in module.modules()]
-    gradients = [(each, each.grad) for each in module.parameters()]
-    copies = [(buffer, buffer.clone()) for buffer in module.buffers()]
-    randomness = Randomness(module)
-    states = generator_states(device)
-    calls = model.streams.calls
-    try:
-        randomness.switch(on=False)
-        set_training(module, module.training)
-        yield
-    finally:
-        for each, mode in modes:
-            each.training = mode
-        randomness.switch(on=True)
-        with torch.no_grad():
-            for tensor, values in copies:
-                tensor.copy_(values)
-        for parameter, gradient in gradients:
-            parameter.grad = gradient
-        model.streams.calls = calls
-        set_generator_states(states, device)

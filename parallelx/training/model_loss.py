@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal, TypedDict
 
 import torch
@@ -13,6 +13,7 @@ from parallelx.data.joining import join_outputs
 from parallelx.data.splitting import Piece
 from parallelx.models.structure import transformers_model
 from parallelx.utils.internals import LOSS_FUNCTION
+from parallelx.utils.scopes import temporarily
 
 # The loss is a mean over some targets, or a sum, as it is when the model is given `num_items_in_batch`.
 Reduction = Targets | Literal["sum"]
@@ -57,8 +58,7 @@ class ModelLoss:
     def targets(self, microbatch: Piece) -> int:
         return 1 if self.reduction == "sum" else microbatch.batch.count(self.reduction)
 
-    @contextlib.contextmanager
-    def deferred(self) -> Iterator[None]:
+    def deferred(self) -> contextlib.AbstractContextManager:
         """Have a replaced `loss_function` return zero and keep its arguments, for `join` to call it with all."""
 
         def record(*args: Any, **kwargs: Any) -> torch.Tensor:
@@ -66,14 +66,7 @@ class ModelLoss:
             given = (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
             return torch.zeros((), device=next(given).device)
 
-        if self._function is None:
-            yield
-            return
-        vars(self._model)[LOSS_FUNCTION] = record
-        try:
-            yield
-        finally:
-            vars(self._model)[LOSS_FUNCTION] = self._function
+        return temporarily(self._model, **{LOSS_FUNCTION: record}) if self._function else contextlib.nullcontext()
 
     def result(self, microbatch: Piece, output: Any, *, only_loss: bool = False) -> MicroBatchResult:
         """Wrap a micro-batch's output for `join`. Call this right after the micro-batch's forward.

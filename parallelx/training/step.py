@@ -24,7 +24,7 @@ from parallelx.models.structure import transformers_model
 from parallelx.training.loss_state import STATEFUL, LossState, RefusingToRead, adds_up, changes_its_answer
 from parallelx.training.model_loss import MicroBatchResult, ModelLoss
 from parallelx.utils.graphs import graph_nodes, other_leaves
-from parallelx.utils.scopes import binding
+from parallelx.utils.scopes import binding, temporarily
 from parallelx.utils.trees import map_tensors, named_tensors, tensors
 
 # Returns (total, count) for any rows, or one tensor for the whole batch.
@@ -81,8 +81,7 @@ class TrainingStep:
         self._sums: set[Hashable] = set()
         # The last loss's own parameters, such as a learned temperature.
         self.loss_parameters: list[torch.Tensor] = []
-        # If it is a list, it gets each of those parameters with the gradient that a step has cleared.
-        self.cleared_gradients: list[tuple[torch.Tensor, torch.Tensor | None]] | None = None
+        self._undo: contextlib.ExitStack | None = None
         # Whether the last step ran all data ranks' rows as one batch.
         self.was_joined = False
 
@@ -114,6 +113,10 @@ class TrainingStep:
     def forget(self) -> None:
         """Learn the losses' forms again, after a failure in which only some ranks may have."""
         self._needs_whole_batch, self._sums = set(), set()
+
+    def undone_by(self, undo: contextlib.ExitStack) -> contextlib.AbstractContextManager:
+        """Have `undo` give a loss's own parameters back the gradients that the block's steps clear."""
+        return temporarily(self, _undo=undo, loss_parameters=self.loss_parameters)
 
     def _weighted(self, passes: PassRunner, batch: DividedBatch, count: int, own_loss: ModelLoss) -> torch.Tensor:
         """The model's own loss, where that is a mean or a sum."""
@@ -282,8 +285,8 @@ class TrainingStep:
         weights = set(map(id, self._model.parameters())) if leaves else set()
         self.loss_parameters = [leaf for leaf in leaves if id(leaf) not in weights]
         for parameter in self.loss_parameters:
-            if self.cleared_gradients is not None:
-                self.cleared_gradients.append((parameter, parameter.grad))
+            if self._undo:
+                self._undo.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None
 
     def _has_weight(self, leaves: list[torch.Tensor]) -> bool:

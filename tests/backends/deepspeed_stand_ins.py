@@ -6,8 +6,7 @@ import weakref
 import torch
 from torch import nn
 
-from parallelx.backends.deepspeed.backend import DeepSpeedBackend, DeepSpeedHybridBackend
-from parallelx.backends.deepspeed.library import import_deepspeed
+from parallelx.backends.deepspeed.backend import DeepSpeedBackend, DeepSpeedHybridBackend, import_deepspeed
 
 
 class WatchedLoading(DeepSpeedBackend):

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from parallelx.backends.deepspeed.library import import_deepspeed
+from parallelx.backends.deepspeed.backend import import_deepspeed
 from parallelx.errors import UserError
 
 # Five rows in two parts on two ranks: unequal label counts, which a mean of means would get wrong.

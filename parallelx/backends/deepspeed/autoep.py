@@ -21,6 +21,7 @@ def check_autoep(job: Job) -> None:
 
 class AutoEPEngine(TrainingEngine):
     title = "DeepSpeed's AutoEP"
+    shards_weights = True
 
     def __init__(self, deepspeed: Any, job: Job, mesh: Mesh, settings: DeepSpeedSettings, model: Any) -> None:
         self._before = dict(model.named_parameters())
@@ -31,10 +32,6 @@ class AutoEPEngine(TrainingEngine):
         self._before = {name: parameter for name, parameter in self._before.items() if parameter in kept}
         if not self._layers:
             raise Unsupported(f"{self.title} finds no experts in {type(model).__name__}; use backend=torch.")
-
-    @property
-    def shards_weights(self) -> bool:
-        return True
 
     def computes(self, module: str) -> bool:
         return self._layers.keys().isdisjoint(list(ancestors(module))[1:])

@@ -1,5 +1,8 @@
 """Chooses among DeepSpeed's engines, and refuses early what none of them can do."""
 
+import collections
+import importlib.util
+import os
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Literal
@@ -9,17 +12,16 @@ import torch
 from parallelx.backends.base import Backend, Engine
 from parallelx.backends.deepspeed.autoep import AutoEPEngine, check_autoep
 from parallelx.backends.deepspeed.hybrid import HybridEngine
-from parallelx.backends.deepspeed.library import import_deepspeed, start_deepspeed
 from parallelx.backends.deepspeed.pipeline import PipelineEngine
 from parallelx.backends.deepspeed.settings import DeepSpeedSettings, output_limit, save_config
 from parallelx.backends.deepspeed.training import TrainingEngine, partitioned_model
 from parallelx.backends.deepspeed.ulysses import UlyssesEngine, check_ulysses
 from parallelx.backends.engine import NO_RESUME, BaseEngine
-from parallelx.backends.refusals import refuse_our_tensor_plan, refusing, task_does
+from parallelx.backends.refusals import refuse_our_tensor_plan, refuse_shared_gpu, refusing, task_does
 from parallelx.backends.torch import TorchBackend
 from parallelx.config.schema import Config
 from parallelx.data.batch import ModelInputs
-from parallelx.errors import Unsupported
+from parallelx.errors import Unsupported, UserError
 from parallelx.jobs.job import Job
 from parallelx.models.whole import whole_model
 from parallelx.parallel.mesh import Mesh
@@ -74,7 +76,12 @@ class DeepSpeedBackend(Backend):
             raise Unsupported("DeepSpeed does not run in float64; choose dtype=float32, or backend=torch.")
 
     def build(self, job: Job, mesh: Mesh) -> Engine:
-        deepspeed = start_deepspeed(mesh, compiled_ops=self.settings.compiled_ops)
+        refuse_shared_gpu(mesh, "DeepSpeed")
+        deepspeed = import_deepspeed(mesh.device.type)
+        if not self.settings.compiled_ops:
+            # Otherwise it runs the compiler to probe its ops, and on CPU builds its all-reduce, for over a minute.
+            deepspeed.ops.__compatible_ops__ = collections.defaultdict(bool)
+        deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
         if mesh.pipeline.size > 1:
             return PipelineEngine(deepspeed, job, mesh, self.settings)
         # AutoTP cuts whole weights, on the host, before ZeRO sees them.
@@ -117,6 +124,15 @@ class DeepSpeedHybridBackend(DeepSpeedBackend):
         if config.parallel.tensor > 1 or config.parallel.pipeline > 1:
             raise Unsupported("DeepSpeed's hybrid engine trains on the data axis only; use backend=deepspeed or torch.")
         return super().plan(config, meta_model, example)
+
+
+def import_deepspeed(device: str) -> Any:
+    if importlib.util.find_spec("deepspeed") is None:
+        raise UserError("DeepSpeed is not installed. Install it with: DS_BUILD_OPS=0 pip install deepspeed")
+    if device == "cpu":
+        # Read once, on import. Without it DeepSpeed takes any GPU that it finds.
+        os.environ["DS_ACCELERATOR"] = "cpu"
+    return importlib.import_module("deepspeed")
 
 
 def _check_pipeline(config: Config) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from parallelx.backends.deepspeed.settings import DeepSpeedSettings, zero_stage
-from parallelx.backends.deepspeed.training import TrainingEngine
+from parallelx.backends.deepspeed.training import Select, TrainingEngine
 from parallelx.backends.engine import part_count
 from parallelx.data.splitting import Piece
 from parallelx.jobs.job import Job
@@ -85,10 +85,8 @@ class PipelineEngine(TrainingEngine):
 
         The loss is multiplied by the number of micro-batches, because DeepSpeed takes their mean.
         """
-        self._microbatches, self._on_output = (
-            microbatches,
-            lambda index, output: loss(index, output) * len(microbatches),
-        )
+        self._microbatches = microbatches
+        self._on_output = lambda index, output: loss(index, output) * len(microbatches)
         self.wrapper.train_batch(self._numbers())
 
     def finish_step(self) -> float:
@@ -100,14 +98,11 @@ class PipelineEngine(TrainingEngine):
     def sum_losses(self, values: torch.Tensor) -> torch.Tensor:
         return super().sum_losses(self.mesh.pipeline.all_reduce(values))
 
-    def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return self._placement.whole(lambda _, parameter: parameter)
-
-    def gradients(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return self._placement.whole(lambda _, parameter: self.gradient(parameter))
-
     def computes(self, module: str) -> bool:
         return self._pipeline.stages.computes(module)
+
+    def _whole(self, select: Select) -> Iterator[tuple[str, torch.Tensor]]:
+        return self._placement.whole(lambda _, parameter: select(parameter))
 
     def _numbers(self) -> Iterator[tuple[Message, torch.Tensor]]:
         """A data iterator of micro-batch indices.

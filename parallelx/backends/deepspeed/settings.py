@@ -11,7 +11,6 @@ import torch
 
 from parallelx.backends.engine import part_count
 from parallelx.config.paths import is_input
-from parallelx.config.schema import Config
 from parallelx.data.batch import batch_rows
 from parallelx.data.splitting import most_rows
 from parallelx.errors import ConfigError
@@ -23,6 +22,7 @@ FILE_NAME = "ds_config.json"
 # DeepSpeed measures the gradient norm only when it clips, and by default clips at 1.
 _NO_CLIPPING = 1e30
 _SHORTEST_OUTPUT_LIMIT = 1024
+_LEAST_STAGE = {"none": 0, "optimizer": 1, "all": 3}
 
 # The keys that decide what a job computes or how it is split, with the key of ours that sets each.
 _SET_BY = {
@@ -63,7 +63,11 @@ class DeepSpeedSettings:
 
     def check(self, job: Job) -> None:
         """Raise one ConfigError with every conflict between these settings and the job."""
-        problems = list(self._offload_problems(job.config))
+        if self.offload not in _LEAST_STAGE:
+            raise ConfigError([f"backend.offload={self.offload} is not allowed. Choose from: none, optimizer, all."])
+        problems = []
+        if job.config.parallel.zero < (least := _LEAST_STAGE[self.offload]):
+            problems.append(f"backend.offload={self.offload} is part of ZeRO. Set parallel.zero to at least {least}.")
         generated, theirs = self._generated(job), self._users()
         ours = generated | _optimizer_keys(job) | {"train_batch_size": batch_rows(job.workload.example)}
         ours |= {"gradient_clipping": job.config.task.clip or 0, "bfloat16.enabled": ours["bf16.enabled"]}
@@ -157,13 +161,6 @@ class DeepSpeedSettings:
             raise ConfigError([f"backend.ds_config={self.ds_config} must hold a JSON object."])
         # "auto" is how configs written for transformers' Trainer leave a value to the script.
         return {key: value for key, value in _flattened(given) if value != "auto"}
-
-    def _offload_problems(self, config: Config) -> Iterator[str]:
-        least_stage = {"none": 0, "optimizer": 1, "all": 3}.get(self.offload)
-        if least_stage is None:
-            raise ConfigError([f"backend.offload={self.offload} is not allowed. Choose from: none, optimizer, all."])
-        if config.parallel.zero < least_stage:
-            yield f"backend.offload={self.offload} is part of ZeRO. Set parallel.zero to at least {least_stage}."
 
 
 def zero_stage(job: Job) -> int:

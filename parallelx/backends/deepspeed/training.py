@@ -35,7 +35,6 @@ class TrainingEngine(BaseEngine):
         self.deepspeed = deepspeed
         self._shapes = {name: getattr(each, "ds_shape", each.shape) for name, each in model.named_parameters()}
         self._norm = math.nan
-        self._adamw: Any = None
         module, config = self.module(), settings.for_initialize(job)
         self._uses_cpu_adam = settings.compiled_ops and "offload_optimizer" in config["zero_optimization"]
         save_config(job, config)
@@ -97,17 +96,13 @@ class TrainingEngine(BaseEngine):
         parameters = list(self.model.parameters())
         return [each.data for each in parameters] + [each.ds_tensor for each in parameters if hasattr(each, "ds_id")]
 
-    @property
-    def optimizer(self) -> torch.optim.Optimizer:
-        return self._adamw
-
     def _make_optimizer(self, parameters: Any) -> torch.optim.Optimizer:
         parameters = [each for each in parameters if each.requires_grad]
         if self._uses_cpu_adam:
-            self._adamw = self.deepspeed.ops.adam.DeepSpeedCPUAdam(parameters, **self.job.adamw)
+            self.optimizer = self.deepspeed.ops.adam.DeepSpeedCPUAdam(parameters, **self.job.adamw)
         else:
-            self._adamw = build_optimizer(parameters, self.job.adamw)
-        return self._adamw
+            self.optimizer = build_optimizer(parameters, self.job.adamw)
+        return self.optimizer
 
     def _watch_clipping(self) -> None:
         """Patch DeepSpeed's `clip_grad_norm_` to record the norm, which it drops when there is no ZeRO.
