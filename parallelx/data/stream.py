@@ -1,4 +1,7 @@
-"""A source's rows as batches, epoch after epoch, in an order that depends on the seed and not on the layout."""
+"""A source's rows as batches, epoch after epoch, in an order that depends on the seed and not on the layout.
+
+Each batch comes with its position in the data, from which a run can resume.
+"""
 
 import contextlib
 import dataclasses

@@ -15,7 +15,6 @@ from torch import nn
 
 from parallelx.data.batch import IGNORED_LABEL, ModelInputs, place
 from parallelx.data.media import placeholder_token
-from parallelx.models.structure import aliases, owner
 from parallelx.utils.trees import tensors
 
 # Inputs that mark each placeholder with 1, where a model has them.
@@ -57,7 +56,7 @@ def media_of(model: Any, ordinary_token: int) -> list[SyntheticMedium]:
         if not isinstance(token, int) or model.config.is_encoder_decoder:
             continue
         types = next((name for name in _TOKEN_TYPES if name in accepted), None) if kind == "image" else None
-        with _zero_weights(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
             for inputs in candidates(model.config):
                 inputs = {name: value for name, value in inputs.items() if name in accepted}
                 if medium := _fitted(model, SyntheticMedium(token, 2, inputs, types), ordinary_token):
@@ -106,6 +105,8 @@ def _fitted(model: Any, medium: SyntheticMedium, ordinary_token: int) -> Synthet
     width = model.config.get_text_config().hidden_size
     if not medium.inputs or not next(iter(medium.inputs.values())).is_floating_point() or decoder is model:
         return None
+    # Each parameter is one zero, repeated, which takes no memory.
+    zeros = {name: torch.zeros((), dtype=each.dtype).expand(each.shape) for name, each in model.named_parameters()}
     counts: list[int] = []
 
     def note(module: nn.Module, _inputs: Any, output: Any) -> None:
@@ -121,7 +122,7 @@ def _fitted(model: Any, medium: SyntheticMedium, ordinary_token: int) -> Synthet
         # A shape that the model does not take may raise any exception.
         with contextlib.suppress(Exception):
             try:
-                model(**place(batch, torch.device("cpu"), model.dtype))
+                torch.func.functional_call(model, zeros, kwargs=place(batch, torch.device("cpu"), model.dtype))
             except _Started:
                 return True
         return False
@@ -139,18 +140,3 @@ def _fitted(model: Any, medium: SyntheticMedium, ordinary_token: int) -> Synthet
             if is_accepted(count):
                 return replace(medium, count=count)
     return None
-
-
-@contextlib.contextmanager
-def _zero_weights(model: nn.Module) -> Iterator[None]:
-    """Each parameter becomes one zero, repeated, which takes no memory."""
-    originals = [
-        (owner(model, alias), model.get_parameter(alias)) for names in aliases(model).values() for alias in names
-    ]
-    try:
-        for (module, name), parameter in originals:
-            setattr(module, name, nn.Parameter(torch.zeros((), dtype=parameter.dtype).expand(parameter.shape), False))
-        yield
-    finally:
-        for (module, name), parameter in originals:
-            setattr(module, name, parameter)

@@ -1,4 +1,4 @@
-"""Loads a model's tokenizer as `data.tokenizer` and `data.chat_template` set it up, or one of bytes in its place."""
+"""A model's tokenizer as `data.tokenizer` and `data.chat_template` set it up, and which tokens are special."""
 
 import inspect
 from pathlib import Path

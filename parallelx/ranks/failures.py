@@ -1,4 +1,4 @@
-"""Puts a worker's end into one sentence, and tells a cause from its consequences."""
+"""Puts a worker's end into one sentence, and tells a cause from its consequences: in a crash, and in a hang."""
 
 import contextlib
 import errno

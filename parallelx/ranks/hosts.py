@@ -22,7 +22,7 @@ STARTUP_MODULES = ["parallelx.ranks.local.preload"]
 _BOOT = """
 import json, sys
 sys.path[:], arguments = json.loads(sys.argv.pop())
-from parallelx.ranks.local.keeper import keep
+from parallelx.ranks.local.server import keep
 keep(**arguments)
 """
 _SERVER_ENVIRONMENT = {

@@ -12,8 +12,8 @@ from typing import Any
 
 from parallelx.ranks.channel import Inbox
 from parallelx.ranks.cluster.lead import FollowerHost, Lead
+from parallelx.ranks.cluster.membership import read_membership
 from parallelx.ranks.cluster.network import free_port
-from parallelx.ranks.cluster.roles import get_lead
 from parallelx.ranks.context import Rank
 from parallelx.ranks.hosts import STARTUP_MODULES, Host, LocalHost
 from parallelx.ranks.messages import Interrupt, Preload, StartJob
@@ -107,9 +107,13 @@ class Launcher:
         return list(zip(hosts, places, strict=True))
 
     def close(self) -> None:
+        if self._lead:
+            self._lead.wait_for_all()
         self._local.close()
 
     def disown(self) -> None:
+        if self._lead:
+            self._lead.disown()
         self._local.disown()
 
 
@@ -140,19 +144,18 @@ _launcher: Launcher | None = None
 
 
 def get_launcher() -> Launcher:
-    """This process's launcher. The first call starts the server, and does not wait for its imports."""
+    """This process's launcher. The first call starts the server and admits any followers, and waits for neither."""
     global _launcher
     if _launcher is None:
-        _launcher = Launcher(STARTUP_MODULES, get_lead())
+        membership = read_membership(os.environ)
+        _launcher = Launcher(STARTUP_MODULES, Lead(membership) if membership and membership.rank == 0 else None)
     return _launcher
 
 
 @atexit.register
-def close_launcher() -> None:
-    global _launcher
-    launcher, _launcher = _launcher, None
-    if launcher:
-        launcher.close()
+def _close_launcher() -> None:
+    if _launcher:
+        _launcher.close()
 
 
 def _forget_launcher() -> None:

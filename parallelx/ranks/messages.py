@@ -1,4 +1,4 @@
-"""What the parent and a fork server say to each other, directly or through a follower."""
+"""What the parent and a fork server say to each other, directly or through a follower, and over what."""
 
 import os
 import sys

@@ -1,7 +1,6 @@
 """A job's W&B run. It starts with the job, gets each fine-tuning step as it happens, and ends with the result."""
 
 import contextlib
-import dataclasses
 import gc
 import itertools
 import os
@@ -115,7 +114,7 @@ class WandbRun:
                     return call_quietly(lambda: self._end(result), seconds=UPLOAD_SECONDS + LOCAL_SECONDS)
                 except Exception as error:
                     self._why_offline = _note_outage(error)
-                    _discard(self._directory)
+                    shutil.rmtree(self._directory, ignore_errors=True)
                 call_quietly(lambda: self._open(result, online=False), seconds=LOCAL_SECONDS)
             return call_quietly(lambda: self._end(result), seconds=LOCAL_SECONDS)
         except Exception as error:
@@ -183,11 +182,14 @@ class WandbRun:
                 settings=settings,
             )
         except Exception:
-            _discard(*set(self._home.glob(f"wandb/*run-*-{run_id}")) - before)
+            for begun in set(self._home.glob(f"wandb/*run-*-{run_id}")) - before:
+                shutil.rmtree(begun, ignore_errors=True)
             raise
         self._run, self._is_online, self._has_steps = run, online, False
         self._directory = Path(run.dir).parent
-        self._link()
+        directory = os.path.relpath(self._directory, self._folder)
+        self._link = RunLink(id=run.id, project=run.project, entity=run.entity or None, directory=directory)
+        self._link.save(self._folder)
 
     def _description(self, result: Result) -> dict[str, Any]:
         job = JobLabels.of(result)
@@ -215,7 +217,7 @@ class WandbRun:
         to_sync = " ".join(shlex.quote(short_path(path)) for path in parts or [self._directory])
         why = f" ({self._why_offline})" if self._why_offline else ""
         line = f"W&B: {run.url}" if self._is_online else f"W&B is offline{why}. To upload: wandb sync {to_sync}"
-        link = self._link()
+        self._link.save(self._folder)
         try:
             self._fill(result)
         except Exception:
@@ -230,7 +232,7 @@ class WandbRun:
             # The local file is complete and the server has part of it, so a second run would show the job twice.
             _note_outage(error)
             return f"W&B upload timed out. To finish it: wandb sync --include-online {to_sync}"
-        dataclasses.replace(link, uploaded=self._is_online).save(self._folder)
+        self._link.model_copy(update={"uploaded": self._is_online}).save(self._folder)
         return line
 
     def _fill(self, result: Result) -> None:
@@ -256,13 +258,6 @@ class WandbRun:
             # What lies in the run's own folder is uploaded with it.
             run.save(shutil.copy(timeline, run.dir), base_path=run.dir, policy="end")
 
-    def _link(self) -> RunLink:
-        run = self._run
-        directory = os.path.relpath(self._directory, self._folder)
-        link = RunLink(run.id, run.project, run.entity or None, False, directory)
-        link.save(self._folder)
-        return link
-
 
 def log_result(result: Result, folder: Path, settings: WandbConfig, *, group: str | None = None) -> str:
     """Log a result as a whole run, with its files in `folder`. Returns a line for the screen."""
@@ -272,11 +267,6 @@ def log_result(result: Result, folder: Path, settings: WandbConfig, *, group: st
 def _note_outage(error: Exception) -> str:
     _outage.reason, _outage.until = explain(error), time.monotonic() + RETRY_AFTER_SECONDS
     return _outage.reason
-
-
-def _discard(*directories: Path) -> None:
-    for directory in directories:
-        shutil.rmtree(directory, ignore_errors=True)
 
 
 def _step_row(step: TrainStep, verification: Verification | None) -> dict[str, Any]:

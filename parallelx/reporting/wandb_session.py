@@ -3,18 +3,15 @@
 import contextlib
 import dataclasses
 import io
-import json
 import os
 import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import TypeAdapter
-from pydantic.dataclasses import dataclass
+from pydantic import BaseModel
 
 from parallelx.errors import first_line
 from parallelx.reporting.labels import setting
@@ -29,29 +26,25 @@ _WITHHELD = "The reason may quote the data, so it is only in result.json."
 _CLASS_NAMES = ("id2label", "label2id")
 
 
-@dataclass(frozen=True)
-class RunLink:
+class RunLink(BaseModel):
     """Which W&B run belongs to the result in a folder. A job that is run again gets a new one."""
 
     id: str
     project: str
     entity: str | None
-    uploaded: bool
+    uploaded: bool = False
     # Relative to the job's folder, so that the folder can be moved.
     directory: str
 
     def save(self, folder: Path) -> None:
-        write_atomically(folder / LINK_FILE, json.dumps(asdict(self), indent=2) + "\n")
+        write_atomically(folder / LINK_FILE, self.model_dump_json(indent=2) + "\n")
 
     @classmethod
     def load(cls, folder: Path) -> "RunLink | None":
         try:
-            return _LINK.validate_json((folder / LINK_FILE).read_bytes())
+            return cls.model_validate_json((folder / LINK_FILE).read_bytes())
         except (OSError, ValueError):
             return None
-
-
-_LINK = TypeAdapter(RunLink)
 
 
 def call_quietly(action: Callable[[], Value], *, seconds: float) -> Value:

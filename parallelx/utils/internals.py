@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from parallelx.errors import Unsupported
+from parallelx.utils.scopes import binding
 
 # Where a transformers model keeps a `loss_function` that the user has put in.
 LOSS_FUNCTION = "_loss_function"
@@ -138,12 +139,9 @@ def _collects_outputs() -> bool:
     from transformers.utils.output_capturing import install_output_capuring_hook
 
     install_output_capuring_hook(module := nn.Identity(), "values", 0)
-    token = _collector().set({"values": []})
-    try:
+    with binding(_collector(), {"values": []}):
         module(_leaf())
         return len(collected_outputs()["values"]) == 1
-    finally:
-        _collector().reset(token)
 
 
 def _keeps_the_kernel(name: str) -> bool:

@@ -1,25 +1,36 @@
-"""Gives each process that torchrun or Slurm started its role. Rank 0 leads; the others only host workers."""
+"""Gives each process that torchrun or Slurm started its role.
 
-import atexit
+Rank 0 leads. Any other follows: it only forwards messages between the lead and its own machine's fork server.
+"""
+
+import contextlib
 import os
+import socket
 import sys
+import time
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection
 
 from parallelx.errors import INTERRUPTED, UserError
-from parallelx.ranks.cluster.follower import follow_lead
-from parallelx.ranks.cluster.lead import Lead
-from parallelx.ranks.cluster.membership import read_membership
-from parallelx.ranks.hosts import STARTUP_MODULES
+from parallelx.ranks.channel import Channel, Inbox
+from parallelx.ranks.cluster.membership import Membership, read_membership
+from parallelx.ranks.cluster.network import KEY_ADVICE, PATIENCE_SECONDS, authenticate, find_key, gloo_interface
+from parallelx.ranks.hosts import STARTUP_MODULES, LocalHost
+from parallelx.ranks.messages import JOIN_SECONDS, Abandon, Event, Hello, Interrupt, StartJob, StopJob
+from parallelx.utils import stopping
 
-_lead: Lead | None = None
+_RETRY_SECONDS = 0.2
+
 _has_followed = False
 
 
 def is_follower() -> bool:
-    """Whether to call `follow` and do nothing else. On rank 0 this also starts admitting the followers."""
+    """Whether to call `follow` and do nothing else."""
     try:
-        return get_lead() is None and read_membership(os.environ) is not None
+        membership = read_membership(os.environ)
     except UserError as error:
         sys.exit(str(error))
+    return membership is not None and membership.rank > 0
 
 
 def follow() -> None:
@@ -31,23 +42,57 @@ def follow() -> None:
         return
     _has_followed = True
     try:
-        follow_lead(membership, STARTUP_MODULES)
+        _follow_lead(membership)
     except UserError as error:
         sys.exit(str(error))
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
 
 
-def get_lead() -> Lead | None:
-    """The link to the followers, if this process is rank 0 of several."""
-    global _lead
-    if _lead is None and (membership := read_membership(os.environ)) and membership.rank == 0:
-        _lead = Lead(membership)
-        atexit.register(_close_lead, _lead, os.getpid())
-        os.register_at_fork(after_in_child=_lead.disown)
-    return _lead
+def _follow_lead(membership: Membership) -> None:
+    """Fork this rank's worker for each of the lead's jobs, until the lead leaves."""
+    inbox = Inbox()
+    job = -1
+    with (
+        contextlib.closing(LocalHost(STARTUP_MODULES, inbox)) as local,
+        contextlib.closing(Channel(_join(membership), inbox)) as lead,
+        contextlib.ExitStack() as until_stop,
+    ):
+        for source, message in iter(inbox.get, (lead, None)):
+            if isinstance(message, Abandon | StopJob):
+                until_stop.close()
+            elif isinstance(message, StartJob) and message.stops_itself:
+                until_stop.enter_context(stopping.deferring(lambda: local.channel.send(Interrupt())))
+            if isinstance(message, Abandon):
+                local.abandon()
+            elif source is lead:
+                if isinstance(message, StartJob):
+                    job = message.job
+                local.send(message)
+            elif message is not None:
+                lead.send(message)
+            elif source is local.channel:
+                local.abandon()
+                lead.send(Event(job, membership.rank, "lost", local.describe_loss()))
+                lead.send(Event(job, membership.rank, "stopped"))
 
 
-def _close_lead(lead: Lead, owner: int) -> None:
-    if os.getpid() == owner:
-        lead.wait_for_all()
+def _join(membership: Membership) -> Connection:
+    key = find_key(membership)
+    rank, place = membership.rank, membership.lead_place
+    address = membership.lead_address, membership.lead_port
+    deadline = time.monotonic() + JOIN_SECONDS
+    while True:
+        try:
+            with socket.create_connection(address, PATIENCE_SECONDS) as link:
+                connection = authenticate(link, key, is_lead=False)
+                connection.send(Hello(rank, membership.node, socket.gethostname(), gloo_interface(link)))
+                return connection
+        except AuthenticationError:
+            raise UserError(f"Rank {rank} and the lead at {place} have different keys. {KEY_ADVICE}.") from None
+        except (EOFError, OSError) as error:
+            if time.monotonic() > deadline:
+                raise UserError(
+                    f"Rank {rank} could not reach the lead at {place} within {JOIN_SECONDS:g} s ({error!r})."
+                ) from error
+            time.sleep(_RETRY_SECONDS)

@@ -1,6 +1,7 @@
 """The fork server: imports the heavy libraries once, forks workers, and forwards their messages.
 
-It has one thread and does no tensor work, which is what makes forking it safe.
+It has one thread and does no tensor work, which is what makes forking it safe. The process above it, its keeper, cleans
+up however the parent ends.
 """
 
 import contextlib
@@ -8,6 +9,7 @@ import ctypes
 import gc
 import importlib
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -17,7 +19,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 
 from parallelx.ranks.context import Rank
 from parallelx.ranks.local import worker
-from parallelx.ranks.local.processes import adopt_orphans, kill_session, reap_children
+from parallelx.ranks.local.processes import SCHEDULER_SIGNALS, adopt_orphans, kill_session, reap_children
 from parallelx.ranks.messages import DumpStacks, Event, EventKind, Interrupt, Preload, Request, StartJob, StopJob
 from parallelx.utils import stopping
 
@@ -187,7 +189,34 @@ class _Server:
         self._children.clear()
 
 
-def serve(control: Connection) -> None:
+def keep(*, lifeline: int, control: int, scratch: str) -> None:
+    """Run a server on the socket `control`, and clean up once the pipe `lifeline`, which only the parent holds, closes.
+
+    The server cannot do this itself: it may be dead, or seconds deep in an import.
+    """
+    adopt_orphans()
+    # A server exits when a fork of it takes over. This leaves no zombie.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    if os.fork() == 0:
+        try:
+            os.close(lifeline)
+            os.set_inheritable(control, False)
+            _serve(Connection(control))
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+    os.close(control)
+    for number in SCHEDULER_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    os.read(lifeline, 1)
+    kill_session(os.getpid())
+    reap_children()
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)
+
+
+def _serve(control: Connection) -> None:
     """Run the fork server until the parent closes `control`."""
     adopt_orphans()
     try:
