@@ -28,11 +28,11 @@ def _run(arguments: list[str]) -> int:
     from parallelx.ranks.cluster import roles
     from parallelx.ranks.launcher import get_launcher
 
+    # `patch=my_kernels.apply` is found in the working folder, as under `python -m`.
+    sys.path.append(os.getcwd())
     if roles.is_follower():
         roles.follow()
         return 0
-    # `patch=my_kernels.apply` is found in the working folder, as under `python -m`.
-    sys.path.append(os.getcwd())
     # The fork server imports torch while this process imports Hydra and composes.
     get_launcher()
     from parallelx import cli

@@ -172,8 +172,6 @@ def _job(composed: DictConfig) -> float | None:
     if roles.is_follower():
         roles.follow()
         return None
-    # The followers wait to be admitted, even if the job turns out to have finished earlier.
-    get_launcher()
     direction = HydraConfig.get().sweeper.get("direction")
     try:
         result = _run_and_record(composed)

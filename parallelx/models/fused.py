@@ -9,7 +9,6 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
 from parallelx.errors import UserError, first_line
-from parallelx.models.cut import Cut
 from parallelx.models.shard import Shard
 from parallelx.models.spec import ModelSpec
 from parallelx.models.stored import StoredWeights
@@ -22,7 +21,7 @@ class FusedWeights:
     def __init__(self, spec: ModelSpec, stored: StoredWeights, dtype: torch.dtype) -> None:
         self._spec, self._stored, self._dtype = spec, stored, dtype
 
-    def read(self, name: str, cut: Cut | None = None, rank: int = 0) -> torch.Tensor:
+    def read(self, name: str) -> torch.Tensor:
         model = self._model
         first, sources = self._spec.contents(model).fused[name]
         converter = copy.deepcopy(self._converters[sources[0].pattern])
@@ -35,10 +34,10 @@ class FusedWeights:
         whole = made[0] if isinstance(made, list) else made
         if whole.shape != lookup(model, name).shape:
             raise self._spec.shape_mismatch(name)
-        return cut.take(whole, rank) if cut else whole
+        return whole
 
     def fill(self, name: str, shard: Shard) -> None:
-        shard.copy_from(self.read(name, shard.cut, shard.rank))
+        shard.copy_from(self.read(name))
 
     @functools.cached_property
     def _model(self) -> Any:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from parallelx.errors import UserError
-from parallelx.models.cut import Cut
 from parallelx.models.meta import build_meta_model
 from parallelx.models.spec import ModelSpec
 from parallelx.models.structure import aliases, ancestors, assign, lookup, owner
@@ -37,7 +36,7 @@ class InitialWeights(Weights):
     def __contains__(self, name: str) -> bool:
         return name in self._kept
 
-    def read(self, name: str, cut: Cut | None = None, rank: int = 0) -> torch.Tensor:
+    def read(self, name: str) -> torch.Tensor:
         if name not in self._drawn:
             self._drawn.clear()
             self._drawn = self._draw(self._module_of(name))
@@ -49,7 +48,7 @@ class InitialWeights(Weights):
                 f"{type(self._model).__name__}._init_weights does not initialise {name}, so a meta model has no values "
                 "for it. Give that parameter values on the CPU, or build the whole model there."
             )
-        return cut.take(whole, rank) if cut else whole
+        return whole
 
     @functools.cached_property
     def _with_vectors(self) -> Any:

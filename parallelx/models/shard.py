@@ -46,9 +46,10 @@ class Shard:
         offsets, values = self.stored
         return Shard((rows, *self.shape[1:]), Chunk((first + offsets[0], *offsets[1:]), values), self.cut, self.rank)
 
-    def copy_from(self, tensor: torch.Tensor) -> None:
-        """Take its values from the tensor rank's whole slice."""
-        self.stored.values.copy_(self.stored.within(tensor))
+    def copy_from(self, whole: torch.Tensor) -> None:
+        """Take its values from the whole tensor."""
+        for chunk in self.chunks():
+            chunk.values.copy_(chunk.within(whole))
 
     def chunks(self, *, disjoint: bool = False) -> list[Chunk]:
         """Its boxes of the whole tensor, as views. With `disjoint`, less what an earlier tensor rank holds too."""

@@ -8,7 +8,6 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from parallelx.errors import UserError, first_line
-from parallelx.models.cut import Cut
 from parallelx.models.shard import Chunk, Shard
 from parallelx.utils import progress
 
@@ -53,11 +52,10 @@ class StoredWeights:
     def __contains__(self, name: str) -> bool:
         return name in self.places
 
-    def read(self, name: str, cut: Cut | None = None, rank: int = 0) -> torch.Tensor:
+    def read(self, name: str) -> torch.Tensor:
         path, key = self.places[name]
         with safe_open(path, "pt") as file:
-            whole = file.get_tensor(key)
-        return cut.take(whole, rank) if cut else whole
+            return file.get_tensor(key)
 
     def fill(self, name: str, shard: Shard) -> None:
         if self.shapes[name] != shard.shape:

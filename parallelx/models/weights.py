@@ -18,9 +18,8 @@ from torch import nn
 from parallelx.errors import UserError
 from parallelx.models import lora
 from parallelx.models.contents import open_checkpoint
-from parallelx.models.cut import Cut
 from parallelx.models.fused import FusedWeights
-from parallelx.models.shard import Shard
+from parallelx.models.shard import Chunk, Shard, box
 from parallelx.models.spec import ModelSpec
 from parallelx.models.stored import StoredWeights
 from parallelx.models.structure import aliases, assign, lookup, output_dim, owner
@@ -31,12 +30,12 @@ class Weights(Protocol):
 
     def __contains__(self, name: str) -> bool: ...
 
-    def read(self, name: str, cut: Cut | None = None, rank: int = 0) -> torch.Tensor:
-        """The tensor `name`, or rank's shard of it. It may be a view of the source: copy it to keep it."""
+    def read(self, name: str) -> torch.Tensor:
+        """The whole tensor `name`. It may be a view of the source: copy it to keep it."""
 
     def fill(self, name: str, shard: Shard) -> None:
         """Copy into `shard` its part of the tensor `name`. Sources on disk read no more than that."""
-        shard.copy_from(self.read(name, shard.cut, shard.rank))
+        shard.copy_from(self.read(name))
 
 
 class HeldWeights(Weights):
@@ -48,9 +47,8 @@ class HeldWeights(Weights):
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def read(self, name: str, cut: Cut | None = None, rank: int = 0) -> torch.Tensor:
-        whole = self._tensors.pop(name)
-        return cut.take(whole, rank) if cut else whole
+    def read(self, name: str) -> torch.Tensor:
+        return self._tensors.pop(name)
 
 
 class RandomWeights(Weights):
@@ -69,15 +67,16 @@ class RandomWeights(Weights):
     def __contains__(self, name: str) -> bool:
         return name in self._shapes
 
-    def read(self, name: str, cut: Cut | None = None, rank: int = 0) -> torch.Tensor:
+    def read(self, name: str) -> torch.Tensor:
         shape = self._shapes[name]
-        if cut is None or math.prod(shape) <= self._CHUNK:
-            whole = self._rows(name, 0, shape[0] if shape else 1).view(shape)
-            return cut.take(whole, rank) if cut else whole
-        if cut.dim == 0 and len(cut.ranges[rank]) <= 4:
-            slices = [self._rows(name, start, stop) for start, stop in cut.ranges[rank]]
-            return slices[0] if len(slices) == 1 else torch.cat(slices)
-        return cut.take(self._rows(name, 0, shape[0]), rank)
+        return self._rows(name, 0, shape[0] if shape else 1).view(shape)
+
+    def fill(self, name: str, shard: Shard) -> None:
+        match shard.chunks():
+            case [Chunk((first, *others), values)]:
+                values.copy_(box(self._rows(name, first, first + len(values)), (0, *others), values.shape))
+            case _:
+                super().fill(name, shard)
 
     def _rows(self, name: str, start: int, stop: int) -> torch.Tensor:
         """Draw the rows [start, stop) of a weight.
@@ -160,11 +159,11 @@ class PretrainedWeights(Weights):
     def __contains__(self, name: str) -> bool:
         return name in self._sources or name in self.missing
 
-    def read(self, name: str, cut: Cut | None = None, rank: int = 0) -> torch.Tensor:
+    def read(self, name: str) -> torch.Tensor:
         if name not in self._sources:
-            return cut.take(self._initial[name], rank) if cut else self._initial[name]
+            return self._initial[name]
         source, key = self._sources[name]
-        return source.read(key, cut, rank)
+        return source.read(key)
 
     def fill(self, name: str, shard: Shard) -> None:
         if name not in self._sources:
@@ -206,13 +205,12 @@ class AdaptedWeights(Weights):
     def __contains__(self, name: str) -> bool:
         return name in self._sources or name in self._new
 
-    def read(self, name: str, cut: Cut | None = None, rank: int = 0) -> torch.Tensor:
+    def read(self, name: str) -> torch.Tensor:
         if name in self._sources:
             source, key = self._sources[name]
-            values = source.read(key, cut, rank)
+            values = source.read(key)
             return values.to(self._rounded.get(name, values.dtype))
-        whole = new_lora_weight(name, self._new[name], self._seed)
-        return cut.take(whole, rank) if cut else whole
+        return new_lora_weight(name, self._new[name], self._seed)
 
     def fill(self, name: str, shard: Shard) -> None:
         if name not in self._sources or name in self._rounded:

@@ -154,8 +154,10 @@ def get_launcher() -> Launcher:
 
 @atexit.register
 def _close_launcher() -> None:
-    if _launcher:
-        _launcher.close()
+    global _launcher
+    launcher, _launcher = _launcher, None
+    if launcher:
+        launcher.close()
 
 
 def _forget_launcher() -> None:

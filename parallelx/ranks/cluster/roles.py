@@ -16,6 +16,7 @@ from parallelx.ranks.channel import Channel, Inbox
 from parallelx.ranks.cluster.membership import Membership, read_membership
 from parallelx.ranks.cluster.network import KEY_ADVICE, PATIENCE_SECONDS, authenticate, find_key, gloo_interface
 from parallelx.ranks.hosts import STARTUP_MODULES, LocalHost
+from parallelx.ranks.launcher import get_launcher
 from parallelx.ranks.messages import JOIN_SECONDS, Abandon, Event, Hello, Interrupt, StartJob, StopJob
 from parallelx.utils import stopping
 
@@ -25,11 +26,13 @@ _has_followed = False
 
 
 def is_follower() -> bool:
-    """Whether to call `follow` and do nothing else."""
+    """Whether to call `follow` and do nothing else. On rank 0 this also starts admitting the followers."""
     try:
         membership = read_membership(os.environ)
     except UserError as error:
         sys.exit(str(error))
+    if membership and membership.rank == 0:
+        get_launcher()
     return membership is not None and membership.rank > 0
 
 
