@@ -1,7 +1,4 @@
-"""A source's rows as batches, epoch after epoch, in an order that depends on the seed and not on the layout.
-
-Each batch comes with its position in the data, from which a run can resume.
-"""
+"""A source's rows as batches, epoch after epoch, in an order that depends on the seed and not on the layout."""
 
 import contextlib
 import dataclasses
