@@ -36,7 +36,7 @@ def local_folder(settings: ModelConfig, *, weights: bool) -> Path:
         if weights:
             patterns += _SAFETENSORS
         folder = _download(name, settings.revision, tuple(patterns))
-        if weights and settings.allow_pickle and not _has(folder, _SAFETENSORS):
+        if weights and settings.allow_pickle and not has_safetensors(folder):
             folder = _download(name, settings.revision, tuple(PICKLES))
     if not (folder / "config.json").exists() and (folder / ADAPTER_CONFIG).exists():
         raise UserError(f"{name} holds only an adapter. Load its base model, and add it with peft.")
@@ -82,7 +82,11 @@ def has_weights(settings: ModelConfig) -> bool:
 
 
 def _has_usable_weights(folder: Path, settings: ModelConfig) -> bool:
-    return _has(folder, _SAFETENSORS) or (settings.allow_pickle and _has(folder, PICKLES))
+    return has_safetensors(folder) or (settings.allow_pickle and _has(folder, PICKLES))
+
+
+def has_safetensors(folder: Path) -> bool:
+    return _has(folder, _SAFETENSORS)
 
 
 def as_path(name: str) -> Path:
