@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from torch import nn
 from transformers import Cache
 
 from parallelx.compiling import cuda_graphs, dynamo
-from parallelx.compiling.decoding import KeptCache, declare_compiled
 from parallelx.compiling.record import Compilation
 from parallelx.compiling.support import can_compile_whole
 from parallelx.errors import Unsupported
@@ -19,6 +18,7 @@ from parallelx.jobs.job import Job
 from parallelx.models.structure import block_names
 from parallelx.parallel.mesh import Mesh
 from parallelx.products.kernels import stream_count
+from parallelx.utils.scopes import temporarily
 from parallelx.utils.trees import leaves, map_tensors
 
 _MODEL = "the model's forward"
@@ -43,7 +43,7 @@ class Compiler:
         self._is_whole = self._decodes_whole and (
             self._settings.whole or self._settings.name == "cudagraphs" or not self.blocks
         )
-        self._is_eager = self._is_decoding = self._is_capturing = False
+        self._is_eager = self._is_capturing = False
         self.has_cuda_graphs = False
         self._forget_filled_cache()
         self._has_prefilled = self._has_decoded = False
@@ -54,26 +54,21 @@ class Compiler:
         self._faults: dict[str, str] = {}
 
         dynamo.configure(len(self.blocks), ranks_must_agree=mesh.tensor.size > 1)
-        if mesh.products.is_traced:
+        if mesh.matmul.is_traced:
             dynamo.limit_fused_loops(stream_count(job.weight_dtype.itemsize))
         self._stopwatch = dynamo.Stopwatch(self._settings.timeout)
         for name in self.blocks:
             self._compile_block(name, model.get_submodule(name))
         self._compile_model(model)
-        self._kept: KeptCache | None = None
+        self._kept: cuda_graphs.KeptCache | None = None
         if self._decodes_whole and job.workload.prompts is not None and job.config.task.cache == "static":
-            self._kept = KeptCache(model, self._forget_filled_cache)
-            declare_compiled(model, lambda: not self._is_eager)
+            self._kept = cuda_graphs.KeptCache(model, self._forget_filled_cache)
+            cuda_graphs.declare_compiled(model, lambda: not self._is_eager)
         if job.trains and self._is_whole and self._wants_cuda_graphs(None):
             cuda_graphs.copy_gradients_out(model)
 
-    @contextlib.contextmanager
-    def eager(self) -> Iterator[None]:
-        before, self._is_eager = self._is_eager, True
-        try:
-            yield
-        finally:
-            self._is_eager = before
+    def eager(self) -> contextlib.AbstractContextManager:
+        return temporarily(self, _is_eager=True)
 
     def is_outside_graphs(self, module: str) -> bool:
         """Whether a hook on the named module runs outside all compiled code, and so leaves it as it is."""
@@ -133,25 +128,23 @@ class Compiler:
         @functools.wraps(forward)
         def choose(*args: Any, **kwargs: Any) -> Any:
             cache = next((leaf for leaf in leaves(kwargs) if isinstance(leaf, Cache)), None)
-            self._is_decoding = cache is not None and cache is self._filled_cache()
+            is_decoding = cache is not None and cache is self._filled_cache()
             if cache is not None:
                 self._filled_cache = weakref.ref(cache)
                 self._has_prefilled = True
-                self._has_decoded |= self._is_decoding
-            if self._is_eager or (cache is not None and not self._is_decoding):
+                self._has_decoded |= is_decoding
+            if self._is_eager or (cache is not None and not is_decoding):
                 with self.eager():
                     return forward(*args, **kwargs)
-            if not (self._is_whole or (self._is_decoding and self._decodes_whole)):
+            if not (self._is_whole or (is_decoding and self._decodes_whole)):
                 return forward(*args, **kwargs)
             if not self._wants_cuda_graphs(cache):
                 return compiled(*args, **kwargs)
             torch.compiler.cudagraph_mark_step_begin()
-            self._is_capturing = self.has_cuda_graphs = True
-            try:
+            self.has_cuda_graphs = True
+            with temporarily(self, _is_capturing=True):
                 # The next replay overwrites the graph's own outputs.
                 return map_tensors(torch.clone, compiled(*args, **kwargs))
-            finally:
-                self._is_capturing = False
 
         model.forward = choose
 

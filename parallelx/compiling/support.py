@@ -44,7 +44,9 @@ def check_compilable(job: Job, *, runs_model: bool) -> None:
 
 
 def modules_to_preload(config: Config) -> list[str]:
-    return [] if config.compile.name == "none" else ["parallelx.compiling.preload"]
+    """What the fork server imports for a compiled job. None of these starts a thread or a process."""
+    names = ["_functorch.aot_autograd", "_inductor.codegen.cpp", "_inductor.compile_fx", "_inductor.lowering"]
+    return [] if config.compile.name == "none" else [f"torch.{name}" for name in names]
 
 
 def _has_cpp_compiler() -> bool:

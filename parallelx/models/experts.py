@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import nn
 
-from parallelx.models.cut import Cut, spans
+from parallelx.models.cut import Cut, Ranges, spans
 from parallelx.models.structure import has_parameters
 
 # torch's `grouped_mm` takes only rows of a multiple of this many bytes.
@@ -60,15 +60,20 @@ class ExpertStack:
         return math.gcd(self.width, ROW_ALIGNMENT // torch.bfloat16.itemsize)
 
     def cuts(self, width: int, ranks: int, *, interleaved: bool, unit: int = 1) -> dict[str, Cut]:
-        """Each rank's shard, in whole units. Fused projections lie one after the other, or alternate by feature."""
-        shards = [(start * unit, stop * unit) for start, stop in spans(width // unit, ranks)]
+        """Each rank's shard of experts that are `width` wide, in whole units."""
+        shards = tuple(((start * unit, stop * unit),) for start, stop in spans(width // unit, ranks))
+        return self.following(Cut(0, width, shards), interleaved=interleaved)
 
-        def ranges(parts: int, start: int, stop: int) -> tuple[tuple[int, int], ...]:
+    def following(self, features: Cut, *, interleaved: bool) -> dict[str, Cut]:
+        """The cuts that leave each rank these inner features. Fused projections lie in a row, or alternate."""
+        width = features.size
+
+        def ranges(parts: int, held: Ranges) -> Ranges:
             if interleaved:
-                return ((start * parts, stop * parts),)
-            return tuple((part * width + start, part * width + stop) for part in range(parts))
+                return tuple((start * parts, stop * parts) for start, stop in held)
+            return tuple((part * width + start, part * width + stop) for part in range(parts) for start, stop in held)
 
         return {
-            name: Cut(dim, parts * width, tuple(ranges(parts, *span) for span in shards))
+            name: Cut(dim, parts * width, tuple(ranges(parts, held) for held in features.ranges))
             for name, (dim, parts) in self.dims.items()
         }

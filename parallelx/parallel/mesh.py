@@ -1,6 +1,5 @@
 """This rank's place in the layout: its device, and a group for each axis."""
 
-import functools
 import math
 import os
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 import numpy
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from parallelx.config.axes import AXES, MESH_ORDER
 from parallelx.config.schema import Layout
@@ -59,13 +58,11 @@ class Mesh:
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
         # Each host chooses for itself, and tensor ranks must round alike.
         self.matmul = Products(fastest_kernels and device.type == "cpu" and local_ranks % layout.tensor == 0)
-        self.products = self.matmul
         self._shared_memory = shared_memory
         self._spin = local_ranks <= usable_cores()
         self.world = self._group(dist.group.WORLD if layout.world_size > 1 else None, torch.arange(ranks)[None])
-        self.groups = {name: self._axis(name) for name in MESH_ORDER}
-        self._made = {str(self._lines(name).tolist()): group for name, group in self.groups.items()}
-        self._made[str([list(range(layout.world_size))])] = self.world
+        self._made = {str([list(range(layout.world_size))]): self.world}
+        self.groups = {name: self._along(self._lines(name)) for name in MESH_ORDER}
         self.data, self.tensor, self.pipeline = (self.groups[name] for name in ("data", "tensor", "pipeline"))
         self.context = self.groups["context"]
         tokens = self._lines("data", "context")
@@ -98,20 +95,12 @@ class Mesh:
             used.add("gloo")
         return " and ".join(sorted(used)) or None
 
-    @functools.cached_property
-    def device_mesh(self) -> DeviceMesh:
-        """torch's `DeviceMesh`, with only the axes that have more than one rank."""
-        sizes = {name: size for name in MESH_ORDER if (size := self.layout.sizes[name]) > 1}
-        return init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-
     def _copies(self, lines: torch.Tensor) -> Copies:
         """This rank's `Copies` among `lines`. Each line is cut into the layout's replicas, each of adjacent ranks."""
         grids = lines.unflatten(1, (self.layout.replicas, -1))
         group, shards = self._along(lines), self._along(grids.flatten(0, 1))
         if shards.size == 1 or not self.layout.shards_weights:
             return Copies(group, shards, None)
-        if self.layout.replicas == 1 and group is self.data:
-            return Copies(group, shards, self.device_mesh["data"])
         own = next(grid for grid in grids if self.world.rank in grid)
         replicas = self._along(grids.mT.flatten(0, 1))
         groups: Any = [replicas.process_group, shards.process_group]
@@ -131,15 +120,6 @@ class Mesh:
         if (key := str(lines.tolist())) not in self._made:
             self._made[key] = self._group(_own_group(lines) if lines.shape[1] > 1 else None, lines)
         return self._made[key]
-
-    def _axis(self, axis: str) -> Group:
-        size = self.layout.sizes[axis]
-        if size == self.world.size:
-            return self.world
-        process_group = self.device_mesh.get_group(axis) if size > 1 else None
-        if process_group:
-            process_group.set_timeout(_timeout())
-        return self._group(process_group, self._lines(axis))
 
     def _group(self, process_group: dist.ProcessGroup | None, lines: torch.Tensor) -> Group:
         """Wrap a process group. `lines` has its ranks and those of all like groups, which are made at the same time."""

@@ -53,7 +53,7 @@ def check_backward(sketch: Sketch, proof: Proof, splits: list[Split]) -> None:
         return
     with contextlib.ExitStack() as stack, torch.enable_grad(), torch.random.fork_rng(devices=[]):
         graph = _Graph(sketch, splits)
-        stack.enter_context(proof.as_rank(splits, 0, graph.sum_argument))
+        stack.enter_context(proof.as_rank(splits, 0, graph.sum_argument, sums={}, entered=[]))
         graph.watch(stack)
         torch.default_generator.manual_seed(0)
         output = tensors(sketch.model(**sketch.inputs | without_cache(sketch.model)))[0]

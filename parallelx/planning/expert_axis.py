@@ -1,7 +1,5 @@
 """Derives a model's expert plan: the stacks of experts that can be spread over ranks."""
 
-import contextlib
-import functools
 from typing import Any
 
 import torch
@@ -50,12 +48,8 @@ def _first_calls(sketch: Sketch) -> dict[str, list[Any]]:
     def note(name: str, module: Any, args: tuple, kwargs: dict[str, Any]) -> None:
         calls.setdefault(name, map_tensors(torch.clone, routed_arguments(module, args, kwargs)))
 
-    with contextlib.ExitStack() as hooks:
-        for name in sketch.experts:
-            module = sketch.model.get_submodule(name)
-            hooks.enter_context(module.register_forward_pre_hook(functools.partial(note, name), with_kwargs=True))
-        with unsupported_if_it_fails():
-            sketch.run()
+    with sketch.hooks(sketch.experts, before=note), unsupported_if_it_fails():
+        sketch.run()
     return calls
 
 

@@ -5,7 +5,6 @@ Which gradients are not zero then shows a pair's heads, key/value groups and fus
 
 import collections
 import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +12,9 @@ import torch
 from torch import nn
 
 from parallelx.models.cut import spans
-from parallelx.models.structure import ancestors, common_ancestor, relative
+from parallelx.models.structure import ancestors, common_ancestor, join, relative
 from parallelx.planning.flow import Flow
+from parallelx.planning.sketch import Sketch
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,8 @@ class Dependence:
     It runs the scope once, and keeps the graph from the row's input back to everything that it comes from.
     """
 
-    def __init__(self, scope: nn.Module, pair: Pair, arguments: dict[str, Any], run: Callable[[dict], Any]) -> None:
+    def __init__(self, sketch: Sketch, pair: Pair, arguments: dict[str, Any]) -> None:
+        scope = sketch.model.get_submodule(pair.scope)
         self._pair = pair
         self._generator = torch.Generator().manual_seed(0)
         self._inputs: dict[str, torch.Tensor] = {}
@@ -125,20 +126,16 @@ class Dependence:
             for name, value in arguments.items()
             if isinstance(value, torch.Tensor) and value.is_floating_point()
         ]
-        with contextlib.ExitStack() as stack, torch.enable_grad():
-            for _, leaf in self._leaves:
-                leaf.requires_grad_()
-            for name in (*pair.columns, *pair.latents, pair.row):
-                hook = scope.get_submodule(name).register_forward_hook(
-                    lambda _, args, output, name=name: self._intercept(name, args[0], output)
-                )
-                stack.enter_context(hook)
-            with contextlib.suppress(_ReachedRow):
-                run(arguments | {name: leaf.clone() for name, leaf in self._leaves if name in arguments})
+        for _, leaf in self._leaves:
+            leaf.requires_grad_()
+        layers = [join(pair.scope, name) for name in (*pair.columns, *pair.latents, pair.row)]
+        with sketch.hooks(layers, after=self._intercept), torch.enable_grad(), contextlib.suppress(_ReachedRow):
+            scope(**arguments | {name: leaf.clone() for name, leaf in self._leaves if name in arguments})
         self.width = self._inputs[pair.row].shape[-1]
 
-    def _intercept(self, name: str, input: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
-        self._inputs[name] = input
+    def _intercept(self, layer: str, _: nn.Module, args: tuple, __: Any, output: torch.Tensor) -> torch.Tensor:
+        name = relative(layer, self._pair.scope)
+        self._inputs[name] = args[0]
         if name == self._pair.row:
             raise _ReachedRow
         # Small and positive, so that no ReLU, clamp or softmax hides a dependence behind a zero gradient.

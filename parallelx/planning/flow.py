@@ -1,7 +1,6 @@
 """Runs a sketch once and records what each call of some chosen modules reads."""
 
 import collections
-import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -57,20 +56,16 @@ class Flow(TorchDispatchMode):
         self.output_counts: dict[Call, int] = {}
         # Outputs, as (call, which of its tensors), that are not floating-point: positions, indices and masks.
         self.discrete_outputs: set[tuple[Call, int]] = set()
-        model = sketch.model
-        for name, parameter in model.named_parameters():
+        for name, parameter in sketch.model.named_parameters():
             self._mark(parameter, self._add(Origin(name)))
-        with contextlib.ExitStack() as hooks:
-            for name in nodes:
-                module = model.get_submodule(name)
-                hooks.enter_context(module.register_forward_pre_hook(lambda *_, name=name: self._enter(name)))
-                hooks.enter_context(module.register_forward_hook(lambda _, __, output: self._leave(output)))
-            if encoder:
-                module = model.get_submodule(encoder)
-                hooks.enter_context(module.register_forward_pre_hook(lambda *_: setattr(self, "_entry", encoder)))
-                hooks.enter_context(module.register_forward_hook(lambda *_: setattr(self, "_entry", entry)))
-            with self:
-                self.output = sketch.run(inputs)
+        encoders = [encoder] if encoder else []
+        with (
+            sketch.hooks(nodes, before=self._enter, after=self._leave),
+            sketch.hooks(encoders, before=lambda *_: setattr(self, "_entry", encoder)),
+            sketch.hooks(encoders, after=lambda *_: setattr(self, "_entry", entry)),
+            self,
+        ):
+            self.output = sketch.run(inputs)
         self._final = self._marks(tensors(self.output))
 
     @property
@@ -101,14 +96,14 @@ class Flow(TorchDispatchMode):
                 self._mark(tensor, marks | self._marks([tensor]))
         return result
 
-    def _enter(self, name: str) -> None:
+    def _enter(self, name: str, *_: Any) -> None:
         call = (self._entry, name, self._counts[self._entry, name])
         self._counts[self._entry, name] += 1
         self._reads[call] = 0
         self._recorded_before = recorded_counts()
         self._open.append((call, self._add(Origin(name, call))))
 
-    def _leave(self, output: Any) -> Any:
+    def _leave(self, name: str, _module: Any, _args: Any, _kwargs: Any, output: Any) -> Any:
         # Copies, because a module may hand back its own input, whose mark must stay.
         output = map_tensors(torch.clone, output)
         # What transformers' hooks collected travels with the call's outputs, and is always sent.
@@ -118,10 +113,10 @@ class Flow(TorchDispatchMode):
             recorded += tensors(copies)
         call, _ = self._open.pop()
         for tensor in recorded:
-            self._mark(tensor, self._add(Origin(call[1], call, -1)))
+            self._mark(tensor, self._add(Origin(name, call, -1)))
         self.output_counts[call] = len(tensors(output))
         for index, tensor in enumerate(tensors(output)):
-            self._mark(tensor, self._add(Origin(call[1], call, index)))
+            self._mark(tensor, self._add(Origin(name, call, index)))
             if not tensor.is_floating_point():
                 self.discrete_outputs.add((call, index))
         return output

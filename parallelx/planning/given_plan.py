@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from parallelx.models.cut import Cut
-from parallelx.models.experts import ExpertStack
 from parallelx.models.structure import aliases, ancestors, block_names, join, output_dim, owner
 from parallelx.planning.backward_proof import WrongSplit, check_backward
 from parallelx.planning.find_pairs import Unsplittable
@@ -250,22 +249,8 @@ def _check_experts(sketch: Sketch, planner: TensorPlanner, split: Split, scope: 
     last = next(name for name, (_, parts) in reversed(stack.dims.items()) if parts == 1)
     if split.cuts[last].overlaps:
         raise WrongSplit(scope, f"features that two ranks hold would count twice. Keep the ranges of {last} apart.")
-    interleaved = proved.cuts != _following(stack, proved.cuts[last], interleaved=False)
-    for name, cut in _following(stack, split.cuts[last], interleaved=interleaved).items():
-        if not all(torch.equal(split.cuts[name].index(rank), cut.index(rank)) for rank in range(len(cut.ranges))):
+    interleaved = proved.cuts != stack.following(proved.cuts[last], interleaved=False)
+    for name, cut in stack.following(split.cuts[last], interleaved=interleaved).items():
+        if _held(split.cuts[name]) != _held(cut):
             ranges = str([[list(span) for span in held] for held in cut.ranges])
             raise WrongSplit(scope, f"{name} and {last} give a rank different features. Cut {name} at {ranges}.")
-
-
-def _following(stack: ExpertStack, features: Cut, *, interleaved: bool) -> dict[str, Cut]:
-    """The cuts that leave each rank the given inner features, of every projection that a weight fuses."""
-
-    def entries(rank: int, parts: int) -> list[int]:
-        own, part = features.index(rank), torch.arange(parts)
-        indices = own[:, None] * parts + part if interleaved else part[:, None] * stack.width + own
-        return indices.flatten().tolist()
-
-    return {
-        name: Cut.of_indices(dim, parts * stack.width, (entries(rank, parts) for rank in range(len(features.ranges))))
-        for name, (dim, parts) in stack.dims.items()
-    }

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from parallelx.models.cut import Cut
 from parallelx.models.structure import join, owner
 from parallelx.planning.localise import localise
 from parallelx.planning.plan import Split
-from parallelx.planning.sketch import LowRank, Sketch, close
+from parallelx.planning.sketch import LowRank, Sketch, close, repeatably
 from parallelx.utils.hooks import replace_forward
 from parallelx.utils.trees import tensors
 
@@ -50,7 +50,7 @@ class Proof:
         output_holds = True
         for rank in range(self._ranks):
             try:
-                with self._as_rank(splits, rank, sums, entered, lambda _, whole: whole):
+                with self.as_rank(splits, rank, lambda _, whole: whole, sums, entered):
                     output_holds &= close(tensors(self._run())[0], self._output)
             except Exception:
                 # A module that is given the wrong widths can fail in any way at all.
@@ -69,13 +69,13 @@ class Proof:
     def has_run(self, layer: str) -> bool:
         return bool(self._whole.get(layer))
 
-    def as_rank(self, splits: list[Split], rank: int, enter: Enter) -> contextlib.ExitStack:
-        """Make the sketch compute as one rank does, until the returned stack is closed."""
-        return self._as_rank(splits, rank, {}, [], enter)
-
-    def _as_rank(
-        self, splits: list[Split], rank: int, sums: dict, entered: list[Split], enter: Enter
+    def as_rank(
+        self, splits: list[Split], rank: int, enter: Enter, sums: dict, entered: list[Split]
     ) -> contextlib.ExitStack:
+        """Make the sketch compute as one rank does, until the returned stack is closed.
+
+        Its partial outputs are added to `sums`, and each split to `entered` when it starts to run.
+        """
         with contextlib.ExitStack() as stack:
             for split in splits:
                 for scope in split.scopes:
@@ -139,38 +139,19 @@ def decoding_proof(sketch: Sketch, splits: list[Split], ranks: int) -> Proof | N
         return None
     prompt = sketch.inputs["input_ids"][:1, :_PROMPT_TOKENS]
     options = {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False, "num_beams": 1, "use_cache": True}
+    options |= {"return_dict_in_generate": True, "output_logits": True}
 
-    def decode() -> Any:
-        with _evaluating(model), _without_warnings(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            return torch.stack(
-                model.generate(prompt, **options, return_dict_in_generate=True, output_logits=True).logits
-            )
+    def decode() -> torch.Tensor:
+        # What `generate` has to say about the planner's prompt is of no use to the user.
+        with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as undo:
+            undo.callback(logging.set_verbosity, logging.get_verbosity())
+            logging.set_verbosity_error()
+            for module in model.modules():
+                undo.callback(setattr, module, "training", module.training)
+            return torch.stack(repeatably(functools.partial(model.eval().generate, prompt), options).logits)
 
     try:
         return Proof(sketch, decode, ranks)
     except Exception:
         # It cannot generate unsplit either.
         return None
-
-
-@contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, after which each module gets its own mode back."""
-    with contextlib.ExitStack() as stack:
-        for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
-        model.eval()
-        yield
-
-
-@contextlib.contextmanager
-def _without_warnings() -> Iterator[None]:
-    """Silence warnings: what `generate` has to say about the planner's prompt is of no use to the user."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.set_verbosity(verbosity)

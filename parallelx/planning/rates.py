@@ -58,14 +58,14 @@ class _Runs:
         set_training(sketch.model, training)
 
     def changes(self, kinds: Collection[RateKind]) -> bool:
-        return not _same(self._run(kinds)[0], self._run(())[0])
+        return not torch.equal(self._run(kinds)[0], self._run(())[0])
 
     def is_random(self, kind: RateKind) -> bool:
         """Whether the rate makes the model draw more numbers, or makes its output depend on those it draws anyway."""
         output, generator = self._run({kind})
         if not torch.equal(generator, self._run(())[1]):
             return True
-        return any(not _same(self._run({kind}, seed)[0], output) for seed in range(1, 8))
+        return any(not torch.equal(self._run({kind}, seed)[0], output) for seed in range(1, 8))
 
     def _run(self, kinds: Collection[RateKind], seed: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
         """The model's output, and the state in which it leaves the generator."""
@@ -80,7 +80,3 @@ class _Runs:
                     raise FloatingPointError("An output with NaNs in it proves nothing.")
                 self._done[key] = output, torch.default_generator.get_state()
         return self._done[key]
-
-
-def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one.shape == other.shape and torch.equal(one, other)

@@ -5,7 +5,7 @@ import copy
 import functools
 import random
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy
@@ -34,13 +34,13 @@ _MASKED = 1e30
 
 
 class LowRank:
-    """Stands in for a linear layer's product. A split that holds for random factors holds for any weight."""
+    """Stands in for a linear layer's matmul. A split that holds for random factors holds for any weight."""
 
     def __init__(self, down: torch.Tensor, up: torch.Tensor) -> None:
         self.down, self.up = down, up
 
     def reduce(self, inputs: torch.Tensor, features: torch.Tensor | None = None) -> torch.Tensor:
-        """The first half of the product, for inputs that hold only the given features."""
+        """The first half of the matmul, for inputs that hold only the given features."""
         down = self.down if features is None else self.down[features]
         return inputs.double() @ down / len(self.down) ** 0.5
 
@@ -54,7 +54,7 @@ class LowRank:
 class Sketch:
     """A cheap copy of a model for the planner to run, with cropped inputs.
 
-    Linear layers become low-rank random products, and other weights are views of a few random values.
+    Linear layers become low-rank random matmuls, and other weights are views of a few random values.
     """
 
     def __init__(self, model: nn.Module, example: ModelInputs, dtype: torch.dtype = torch.float64) -> None:
@@ -131,6 +131,19 @@ class Sketch:
         given = self.inputs if inputs is None else place(inputs, torch.device("cpu"), self._dtype)
         return repeatably(self.model, given | without_cache(self.model))
 
+    def hooks(
+        self, names: Iterable[str], *, before: Callable | None = None, after: Callable | None = None
+    ) -> contextlib.ExitStack:
+        """Hook the named modules until the returned stack is closed. A hook gets the name, and then torch's values."""
+        stack = contextlib.ExitStack()
+        for name in names:
+            module = self.model.get_submodule(name)
+            if before:
+                stack.enter_context(module.register_forward_pre_hook(functools.partial(before, name), with_kwargs=True))
+            if after:
+                stack.enter_context(module.register_forward_hook(functools.partial(after, name), with_kwargs=True))
+        return stack
+
     def _values(self, count: int) -> torch.Tensor:
         start = self._offsets.randrange(len(self._pool) - count)
         return torch.from_numpy(self._pool[start : start + count])
@@ -169,7 +182,7 @@ def _pool(size: int) -> numpy.ndarray:
     return numpy.random.default_rng(0).standard_normal(size)
 
 
-def repeatably(module: nn.Module, arguments: dict[str, Any]) -> Any:
+def repeatably(module: Callable, arguments: dict[str, Any]) -> Any:
     """Call a module with a fixed seed: some draw random numbers even in evaluation."""
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)

@@ -36,7 +36,7 @@ def split_pair(sketch: Sketch, flow: Flow, pair: Pair, arguments: dict[str, Any]
     """
     scope = sketch.model.get_submodule(pair.scope)
     try:
-        dependence = Dependence(scope, pair, arguments, lambda given: scope(**given))
+        dependence = Dependence(sketch, pair, arguments)
         heads = dependence.heads()
     except (RuntimeError, TypeError, KeyError, IndexError) as error:
         raise Unsplittable("gradients do not reach from its output layer back to its input layers") from error

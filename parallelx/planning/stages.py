@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 from typing import Any
 
@@ -32,7 +33,20 @@ def follow_units(sketch: Sketch) -> tuple[Flow, collections.Counter[str]]:
     """
     units = _units(sketch)
     costs: collections.Counter[str] = collections.Counter()
-    with unsupported_if_it_fails(), _counting_costs(sketch.model, units, costs):
+
+    def count(unit: str, module: nn.Module, _: Any, output: Any) -> None:
+        """Add the module's multiplications to its unit's."""
+        if not (outputs := tensors(output)) or outputs[0].ndim < 2:
+            return
+        features = outputs[0].shape[1 if isinstance(module, nn.modules.conv._ConvNd) else -1]
+        size = sum(parameter.numel() for parameter in module.parameters(recurse=False) if parameter.ndim > 1)
+        weight = _EMBEDDING_COST if isinstance(module, nn.Embedding) else 1
+        costs[unit] += int(size * weight) * (outputs[0].numel() // max(features, 1))
+
+    with unsupported_if_it_fails(), contextlib.ExitStack() as hooks:
+        for unit in units:
+            for module in sketch.model.get_submodule(unit).modules():
+                hooks.enter_context(module.register_forward_hook(functools.partial(count, unit)))
         return Flow(sketch, units, encoder=_encoder_name(sketch.model)), costs
 
 
@@ -136,24 +150,6 @@ def _encoder_name(model: Any) -> str | None:
     if not model.config.is_encoder_decoder:
         return None
     return next(name for name, module in model.named_modules() if module is model.get_encoder()) or None
-
-
-def _counting_costs(model: nn.Module, units: list[str], costs: collections.Counter[str]) -> contextlib.ExitStack:
-    """Add up each unit's multiplications while the model runs."""
-
-    def count(unit: str, module: nn.Module, output: Any) -> None:
-        if not (outputs := tensors(output)) or outputs[0].ndim < 2:
-            return
-        features = outputs[0].shape[1 if isinstance(module, nn.modules.conv._ConvNd) else -1]
-        size = sum(parameter.numel() for parameter in module.parameters(recurse=False) if parameter.ndim > 1)
-        weight = _EMBEDDING_COST if isinstance(module, nn.Embedding) else 1
-        costs[unit] += int(size * weight) * (outputs[0].numel() // max(features, 1))
-
-    hooks = contextlib.ExitStack()
-    for unit in units:
-        for module in model.get_submodule(unit).modules():
-            hooks.enter_context(module.register_forward_hook(lambda m, _, out, unit=unit: count(unit, m, out)))
-    return hooks
 
 
 def _layers(calls: list[Call], blocks: set[str]) -> list[list[Call]]:

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -39,7 +38,13 @@ class TensorPlanner:
         self._selections: dict[str, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
         # Why a scope is not split in the best way.
         self._reasons: dict[str, str] = {}
-        with unsupported_if_it_fails(), self._recording_arguments():
+        modules = dict(self._model.named_modules())
+        scopes = [name for name, module in modules.items() if name in sketch.experts or list(module.children())]
+        with (
+            unsupported_if_it_fails(),
+            sketch.hooks(scopes, before=self._record_arguments),
+            sketch.hooks(modules, after=self._record_selection),
+        ):
             self._flow = Flow(sketch, [*sketch.linears, *self._embeddings, *sketch.experts])
         self._called = {name for _, name, _ in self._flow.calls}
         self._read_directly = self._find_direct_reads()
@@ -220,22 +225,13 @@ class TensorPlanner:
             return "too small, or outside the blocks: a collective would cost more than the split saves"
         return self._reason(module) or "not a linear layer, token embedding or stack of experts"
 
-    def _recording_arguments(self) -> contextlib.ExitStack:
-        def record(name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-            if name not in self._arguments:
-                self._arguments[name] = bound_arguments(module, args, kwargs)
+    def _record_arguments(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        if name not in self._arguments:
+            self._arguments[name] = bound_arguments(module, args, kwargs)
 
-        def record_selection(name: str, _: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
-            if (returned := tensors(output)) and not returned[0].is_floating_point():
-                self._selections.setdefault(name, (tensors((args, kwargs)), returned))
-
-        hooks = contextlib.ExitStack()
-        for name, module in self._model.named_modules():
-            after, before = functools.partial(record_selection, name), functools.partial(record, name)
-            hooks.enter_context(module.register_forward_hook(after, with_kwargs=True))
-            if name in self._sketch.experts or next(module.children(), None) is not None:
-                hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-        return hooks
+    def _record_selection(self, name: str, _: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
+        if (returned := tensors(output)) and not returned[0].is_floating_point():
+            self._selections.setdefault(name, (tensors((args, kwargs)), returned))
 
 
 def is_lookup(embedding: Any) -> bool:

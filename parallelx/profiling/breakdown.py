@@ -84,23 +84,19 @@ def _seconds(layers: list[tuple[str, list[Interval]]]) -> dict[str, float]:
     seconds: dict[str, float] = collections.defaultdict(float)
     covered: list[Interval] = []
     for part, intervals in layers:
-        before, covered = covered, _merged(covered + intervals)
-        seconds[part] += (_length(covered) - _length(before)) / 1e6
+        before = _length(covered)
+        covered += intervals
+        seconds[part] += max(0, _length(covered) - before) / 1e6
     return seconds
 
 
-def _merged(intervals: list[Interval]) -> list[Interval]:
-    merged: list[Interval] = []
-    for start, stop in sorted(intervals):
-        if merged and start <= merged[-1][1]:
-            merged[-1] = merged[-1][0], max(merged[-1][1], stop)
-        else:
-            merged.append((start, stop))
-    return merged
-
-
 def _length(intervals: list[Interval]) -> float:
-    return sum(stop - start for start, stop in intervals)
+    """The time that the intervals cover between them. None starts before 0."""
+    total = end = 0.0
+    for start, stop in sorted(intervals):
+        total += max(0, stop - max(start, end))
+        end = max(end, stop)
+    return total
 
 
 def _intervals(events: Iterable[TraceEvent]) -> list[Interval]:

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -71,8 +71,8 @@ class ShardedWeights:
         parent, _, index = unit.rpartition(".")
         if not copies.shards.uses_nccl:
             module.set_force_sum_reduction_for_comms(True)
-            module.set_custom_all_gather(_AllGather(copies.shards, unit))
-            module.set_custom_reduce_scatter(_ReduceScatter(copies.shards, unit, copies.replicas))
+            module.set_custom_all_gather(_Collective(copies.shards.all_gather, unit))
+            module.set_custom_reduce_scatter(_Collective(copies.shards.reduce_scatter, unit, copies.replicas))
         elif index.isdigit():
             self._next[join(parent, str(int(index) - 1))] = module
 
@@ -173,25 +173,14 @@ def _run_hooks_of(sharded: torch.Tensor, gradient: torch.Tensor | None) -> torch
 class _Collective:
     """One unit's collective for FSDP. It is labelled, since ranks in different blocks would send equal sizes."""
 
-    def __init__(self, group: Group, unit: str) -> None:
-        self._group, self._label = group, zlib.crc32(unit.encode())
+    def __init__(self, run: Callable, unit: str, replicas: Group | None = None) -> None:
+        self._run, self._label, self._replicas = run, zlib.crc32(unit.encode()), replicas
 
     def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
-
-class _AllGather(_Collective):
     def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: Any) -> None:
-        self._group.all_gather(input_tensor, out=output_tensor, label=self._label)
-
-
-class _ReduceScatter(_Collective):
-    def __init__(self, group: Group, unit: str, replicas: Group | None) -> None:
-        super().__init__(group, unit)
-        self._replicas = replicas
-
-    def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: Any) -> None:
-        self._group.reduce_scatter(input_tensor, out=output_tensor, label=self._label)
+        self._run(input_tensor, out=output_tensor, label=self._label)
         if self._replicas:
             # FSDP's own all-reduce over the replicas follows, and carries no tag.
             commit(self._replicas)
