@@ -11,7 +11,7 @@ from parallelx.backends.torch import TorchBackend
 from parallelx.config.schema import HardwareConfig, Layout
 from parallelx.data.batch import batch_rows, batch_tokens
 from parallelx.errors import Unsupported, UserError
-from parallelx.estimating.estimator import LARGE_MODEL_PARAMETERS, Drafts, Estimate, Estimator
+from parallelx.estimating.estimator import LARGE_MODEL_PARAMETERS, Drafts, Estimator
 from parallelx.estimating.layouts import Tried, best_settings, chosen_keys, layouts_of
 from parallelx.estimating.memory_budget import MemoryBudget, gigabytes
 from parallelx.estimating.speed import devices_per_node
@@ -48,6 +48,7 @@ class Forecast:
         self._job, self._config, self._meta_model = job, job.config, meta_model
         self._backend = backend_of(job.config)
         self._is_torch_backend = isinstance(self._backend, TorchBackend)
+        self._has_hardware = job.config.hardware != HardwareConfig()
         self._drafts = Drafts(meta_model, job.workload.example)
         self._estimator = Estimator(job, meta_model, process_bytes)
         self._parameters = sum(parameter.numel() for parameter in meta_model.parameters())
@@ -103,10 +104,6 @@ class Forecast:
         if tokens:
             metrics["predicted_tokens_per_second"] = tokens / self._seconds
         return metrics
-
-    @property
-    def _has_hardware(self) -> bool:
-        return self._config.hardware != HardwareConfig()
 
     def findings(self, prediction: list[PredictedMemory]) -> list[str]:
         """The notes that a dry run reports about its prediction, such as whether the job fits."""
@@ -209,17 +206,14 @@ class Forecast:
             candidate.reason = str(refusal)
             return candidate
 
-        def fits(estimate: Estimate) -> bool:
-            return budget is None or budget.needed(estimate.memory) <= budget.nbytes
-
-        def estimate(tried: Layout, task: dict[str, Any]) -> Estimate:
-            return self._estimator.estimate(tried, plan, task)
+        def estimate(tried: Layout, task: dict[str, Any]) -> Tried:
+            found = self._estimator.estimate(tried, plan, task)
+            return Tried(tried, task, found, fits=budget is None or budget.needed(found.memory) <= budget.nbytes)
 
         if self._job.trains and self._config.parallel.auto:
-            best = best_settings(layout, self._config.task, batch_rows(self._job.workload.example), estimate, fits)
+            best = best_settings(layout, self._config.task, batch_rows(self._job.workload.example), estimate)
         else:
-            found = estimate(layout, {})
-            best = Tried(layout, {}, found, fits(found))
+            best = estimate(layout, {})
         if best.layout.microbatches != layout.microbatches:
             candidate.layout["microbatches"] = best.layout.microbatches
         candidate.status = "fits" if best.fits else "too large"

@@ -72,13 +72,7 @@ class Tried(NamedTuple):
     fits: bool
 
 
-def best_settings(
-    layout: Layout,
-    task: TaskConfig,
-    rows: int,
-    estimate: Callable[[Layout, dict[str, Any]], Estimate],
-    fits: Callable[[Estimate], bool],
-) -> Tried:
+def best_settings(layout: Layout, task: TaskConfig, rows: int, estimate: Callable[[Layout, dict], Tried]) -> Tried:
     """The fastest settings that fit, or else the most frugal. What the job has set is kept."""
     own_rows = math.ceil(rows / layout.data)
     powers = [2**power for power in range(own_rows.bit_length()) if 2**power < own_rows] + [own_rows]
@@ -87,9 +81,7 @@ def best_settings(
     def attempt(recomputes: bool, parts: int, microbatches: int | None) -> Tried:
         keys = {"activation_checkpointing": recomputes, "accumulate": parts}
         changed = {key: value for key, value in keys.items() if value != getattr(task, key)}
-        tried = layout.model_copy(update={"microbatches": microbatches})
-        found = estimate(tried, changed)
-        return Tried(tried, changed, found, fits(found))
+        return estimate(layout.model_copy(update={"microbatches": microbatches}), changed)
 
     # More micro-batches shrink a pipeline's bubble, and fewer make larger matmuls.
     counts = [layout.microbatches]

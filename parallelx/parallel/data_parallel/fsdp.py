@@ -195,14 +195,10 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 def unshard(tensor: torch.Tensor, group: Group) -> torch.Tensor:
     if not isinstance(tensor, DTensor):
         return tensor.detach()
-    sizes = [stop - start for start, stop in _shard_spans(len(tensor), group.size)]
+    # FSDP cuts as torch.chunk does, so the last shards may be short or empty.
+    rows, each = range(len(tensor)), -(-len(tensor) // group.size)
+    sizes = [len(rows[rank * each : (rank + 1) * each]) for rank in range(group.size)]
     return torch.cat(group.gather_uneven(local(tensor), 0, sizes))
-
-
-def _shard_spans(size: int, ranks: int) -> list[tuple[int, int]]:
-    """Each rank's rows. FSDP cuts as torch.chunk does, so the last shards may be short or empty."""
-    each = -(-size // ranks)
-    return [(min(rank * each, size), min(rank * each + each, size)) for rank in range(ranks)]
 
 
 def scale_gradients(model: nn.Module, factor: torch.Tensor | float) -> None:

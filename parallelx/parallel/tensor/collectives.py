@@ -1,7 +1,7 @@
 """The differentiable collectives that tensor parallelism needs."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,19 +11,18 @@ from parallelx.sequence.partition import TensorPartition
 from parallelx.sequence.running import running
 from parallelx.sequence.shard import SequenceShard
 from parallelx.utils.lazy import LazyTensor
+from parallelx.utils.scopes import temporarily
 
-# Operators take only plain values, so a compiled graph names its group by a position here.
-_GROUPS: list[Group] = []
-# By those positions, the work to overlap with a gradient's all-reduce.
-_OVERLAPPED_WORK: dict[int, Callable[[], None]] = {}
+# Operators take only plain values, so a compiled graph names its collectives by a position here.
+_REGISTERED: list["Collectives"] = []
 
 
 def _sum_over(tensor: torch.Tensor, group: int) -> torch.Tensor:
-    return _GROUPS[group].all_reduce(tensor.clone(memory_format=torch.contiguous_format))
+    return _REGISTERED[group].group.all_reduce(tensor.clone(memory_format=torch.contiguous_format))
 
 
 def _gather_over(tensor: torch.Tensor, group: int, widths: list[int]) -> torch.Tensor:
-    return torch.cat(_GROUPS[group].gather_uneven(tensor, -1, widths), -1)
+    return torch.cat(_REGISTERED[group].group.gather_uneven(tensor, -1, widths), -1)
 
 
 # Not `custom_op`, whose checks take longer than a token's all-reduce.
@@ -47,19 +46,15 @@ class Collectives:
 
     def __init__(self, group: Group) -> None:
         self.group, self.rank = group, group.rank
-        self._index = len(_GROUPS)
-        _GROUPS.append(group)
+        self._index = len(_REGISTERED)
+        _REGISTERED.append(self)
         # During greedy generation, the layer whose logits need not be gathered.
         self.greedy_head: torch.nn.Module | None = None
+        self.overlapped_work: Callable[[], None] | None = None
 
-    @contextlib.contextmanager
-    def overlapping(self, work: Callable[[], None]) -> Iterator[None]:
+    def overlapping(self, work: Callable[[], None]) -> contextlib.AbstractContextManager:
         """While the block runs, do `work` between the start and the end of each all-reduce of a backward."""
-        _OVERLAPPED_WORK[self._index] = work
-        try:
-            yield
-        finally:
-            del _OVERLAPPED_WORK[self._index]
+        return temporarily(self, overlapped_work=work)
 
     def copy_to_tensor_ranks(self, tensor: torch.Tensor) -> torch.Tensor:
         """Identity forward, all-reduce backward: for a replicated tensor that enters code which computes a shard.
@@ -105,10 +100,10 @@ class _Copy(torch.autograd.Function):
             return None, None
         if _records_graph():
             return _Reduce.apply(gradient, ctx.group), None
-        if torch.compiler.is_compiling() or ctx.group not in _OVERLAPPED_WORK:
+        if torch.compiler.is_compiling() or not (work := _REGISTERED[ctx.group].overlapped_work):
             return _all_reduce(gradient, ctx.group), None
         total = gradient.clone(memory_format=torch.contiguous_format)
-        _GROUPS[ctx.group].all_reduce_during(total, _OVERLAPPED_WORK[ctx.group])
+        _REGISTERED[ctx.group].group.all_reduce_during(total, work)
         return total, None
 
 
