@@ -140,7 +140,8 @@ class Judge:
         """Judge the loss of a call without gradients, which follows a step whose gradient had this `norm`."""
         with self._deciding([call], weights, step) as checks:
             truth, noisy = self.replayer.loss(call, weights)
-            checks.append(self._compare_loss(EVALUATION_LOSS, call, truth, noisy, norm, self.noise, step))
+            noise = self._within_outputs_limit(self.noise)
+            checks.append(self._compare_loss(EVALUATION_LOSS, call, truth, noisy, norm, noise, step))
 
     @contextlib.contextmanager
     def _deciding(self, calls: list[Call], weights: StepWeights | None, step: int | None) -> Iterator[list[Check]]:
@@ -255,7 +256,14 @@ class Judge:
                 continue
             # A part whose loss is not finite has no targets, and the step does not use that loss.
             if math.isfinite(true.loss) or not call.part:
-                yield self._compare_loss(LOSS, call, true.loss, plain.loss, truth.norm, noise, record.number)
+                # A user's loss may magnify the outputs' rounding by any amount.
+                is_smooth = record.is_models_loss or call.part or self.replayer.has_relu_flips
+                floor = self._within_outputs_limit(noise) if is_smooth else noise
+                yield self._compare_loss(LOSS, call, true.loss, plain.loss, truth.norm, floor, record.number)
+
+    def _within_outputs_limit(self, noise: float) -> float:
+        """A flipped ReLU or a confident prediction makes the gradients far noisier than the model's loss."""
+        return min(noise, self.findings.coverage.smallest_fault.get("outputs") or noise)
 
     def _compare_loss(
         self, name: str, call: Call, truth: float, noisy: float, norm: float, noise: float, step: int
@@ -265,9 +273,6 @@ class Judge:
         size = max(abs(truth), min(norm, 1.0), LEAST_SIZE)
         # A cross-entropy near 0 is the logarithm of a sum near 1, and keeps the rounding of that sum.
         rounding = self.tolerance.floor / max(size, 0.01)
-        if self.replayer.has_relu_flips:
-            # A ReLU that flips makes the gradients jump, and not the loss.
-            noise = min(noise, self.findings.coverage.smallest_fault.get("outputs") or noise)
         limit = self.tolerance.limit(abs(noisy - truth) / size, noise, rounding)
         self.findings.note_resolution(name, limit)
         check = verdict_on(name, abs(call.loss - truth) / size, limit, f"step {step}")

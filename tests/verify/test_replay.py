@@ -73,6 +73,7 @@ def test_a_fault_that_the_outputs_show_is_explained_too(tiny, name, words):
 
 
 @pytest.mark.slow
+@pytest.mark.sample("model=distilgpt2 *")
 @pytest.mark.parametrize(
     ("overrides", "where"),
     [
@@ -85,6 +86,7 @@ def test_a_16_bit_fault_in_a_real_model_is_located(job, overrides, where):
 
 
 @pytest.mark.slow
+@pytest.mark.sample("@mixtral task=train *", "@llama *", "@opt task=hybrid *", "@diffllama * seed=2")
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -185,6 +187,7 @@ TO_TRAIN, TO_INFER = "reference_memory_gb=0.025", "reference_memory_gb=0.016"
 
 
 @pytest.mark.slow
+@pytest.mark.sample("@mixtral task=train *", "@mixtral task=forward *", "t5-small *")
 @pytest.mark.parametrize(
     "overrides",
     [

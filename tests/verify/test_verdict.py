@@ -24,6 +24,7 @@ FORWARD_FAULTS = {
 both_dtypes = pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
 
 
+@pytest.mark.sample("float32-*", "bfloat16-off_by_a_thousandth", "bfloat16-nan", "bfloat16-one_rank_wrong")
 @pytest.mark.parametrize("fault", FORWARD_FAULTS)
 @both_dtypes
 def test_a_planted_fault_fails_at_its_module(tiny, fault, dtype):
@@ -39,6 +40,7 @@ def test_a_harmless_patch_passes(tiny, dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.sample("*-float32")
 @pytest.mark.parametrize(
     ("layout", "dtype"), [("tp2", "float32"), ("tp2", "bfloat16"), ("pp2", "float32"), ("dp2", "float32")]
 )

@@ -17,7 +17,7 @@ from parallelx.check.watch.engines.base import Slot
 from parallelx.models.randomness import Randomness, batch_norms
 from parallelx.models.structure import join, transformers_model
 from parallelx.utils.hooks import WatchingHook
-from parallelx.utils.watching import Watched, as_it_is
+from parallelx.utils.watching import Watched
 from parallelx.verify.record import Recorder
 
 _MOST_LOGITS = 2**24
@@ -53,11 +53,11 @@ class WatchedModel:
             return bool(name) and self.engine.computes(name) and not is_wrapper
 
         def watch(name: str, output: torch.Tensor) -> Watched:
+            watched = self.engine.watch(name, output)
             if modules[name] is not head:
-                return as_it_is(name, output)
-            # Logits are large, a chunked loss never holds them, and scripts write into them.
-            is_kept = type(output) is torch.Tensor and output.numel() <= _MOST_LOGITS
-            return Watched(lambda: output if is_kept else None)
+                return watched
+            # Logits are large. Their gradient is not watched, since scripts write into them.
+            return Watched(watched.values if output.numel() <= _MOST_LOGITS else lambda: None)
 
         self._recorder = Recorder(
             module,

@@ -15,6 +15,7 @@ from parallelx.check.record import Setup, plain_name
 from parallelx.errors import Unsupported
 from parallelx.training.elementwise import is_quantised
 from parallelx.utils.trees import map_tensors
+from parallelx.utils.watching import Watched, as_it_is
 
 # A module and the name of one of its own parameters.
 Slot = tuple[nn.Module, str]
@@ -61,6 +62,10 @@ class Engine(ABC):
     def computes(self, module: str) -> bool:
         """Whether the named module runs on this rank."""
         return True
+
+    def watch(self, module: str, output: torch.Tensor) -> Watched:
+        """How to read the named module's output whole."""
+        return as_it_is(module, output)
 
     def buffers(self, model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
         return ((plain_name(name), whole(buffer)) for name, buffer in model.named_buffers(remove_duplicate=False))

@@ -11,6 +11,7 @@ from parallelx.check.record import Position, Setup
 from parallelx.check.watch.engines.base import Engine, Held, around
 from parallelx.errors import Unsupported
 from parallelx.models.structure import owner
+from parallelx.utils.watching import Watched
 
 
 class Parallelized(Engine):
@@ -29,6 +30,9 @@ class Parallelized(Engine):
 
     def computes(self, module: str) -> bool:
         return self._model.computes(module)
+
+    def watch(self, module: str, output: torch.Tensor) -> Watched:
+        return self._model.watch(module, output)
 
     def parameters(self) -> list[Held]:
         self._model.data_axis.reshard()
