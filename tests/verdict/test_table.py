@@ -14,8 +14,6 @@ from tests.verdict.table import ADAMW, ADAMW_8_BIT, FAULTY, TABLE
 
 # These go through all callers in the `slow` tier.
 SAMPLE = ("padded BLOOM", "token ids clamped in place", "activation class patched")
-# `check` compares all of a model's outputs, and names its check for that.
-SAME_CHECKS = {"outputs": "logits"}
 
 
 def _job(task, name, model, folder, *more):
@@ -54,6 +52,12 @@ CALLERS = {
 }
 
 
+def _kind_of(comparison):
+    """`parallelx check` calls the logits `outputs`, and a job adds the dtype of its second run to a check's name."""
+    name = comparison.name.partition(" (")[0]
+    return "logits" if name == "outputs" else name
+
+
 def _cells():
     for name, case in TABLE.items():
         tier = pytest.mark.slow if name in SAMPLE else pytest.mark.breadth
@@ -89,7 +93,7 @@ def test_each_caller_gives_the_tables_verdict(name, caller, saved, tmp_path, req
     if case.optimizer == ADAMW_8_BIT:
         request.getfixturevalue("bitsandbytes")
     result = CALLERS[caller](name, saved(case.model), tmp_path)
-    failed = [(SAME_CHECKS.get(each.name, each.name), each.where) for each in result.checks if not each.passed]
+    failed = [(_kind_of(each), each.where) for each in result.checks if not each.passed]
     story = f"{result.reason}\n{failed}\n{result.traceback or ''}"
     if case.fails:
         assert (result.verdict, failed[:1]) == ("fail", [case.fails]), story
