@@ -26,7 +26,7 @@ def run_trials(phases: Phases, trials: list[Trial], result: Result, *, verifies:
         has_flips = judged.has_relu_flips
         # What flipped ReLUs leave open, the next trial decides.
         if not has_flips or trial is trials[-1]:
-            final += judged.result.checks
+            final += result.checks[start:]
         if referenced is None or not (trial.is_coarse or has_flips):
             break
     else:
@@ -82,9 +82,12 @@ def _label(checks: list[Check], trial: Trial) -> None:
 
 def _take_traced(result: Result, start: int, trial: Trial, traced: Result) -> None:
     """Replace the trial's checks, from `start` on, by those of its run with modules, unless the fault hid in that."""
-    if all(check.passed for check in traced.checks):
+    had_failed = not all(check.passed for check in result.checks[start:])
+    if had_failed and all(check.passed for check in traced.checks):
         return
-    if not trial.is_measured:
+    if trial.is_measured:
+        result.coverage = traced.coverage
+    else:
         _label(traced.checks, trial)
     names = {check.name for check in traced.checks}
     result.checks[start:] = traced.checks + [check for check in result.checks[start:] if check.name not in names]

@@ -39,7 +39,7 @@ class Trial:
     is_coarse: bool = False
     # The model does not fit in this trial's dtype, so its tiny twin stands in for it.
     replaces_model: bool = False
-    # It has failed in this training step, and runs again with that step's modules recorded.
+    # Set when the trial runs again, to record this training step's modules.
     traced_step: int | None = None
     # More frugal budgets, for a reference that runs out of memory after all.
     fallbacks: list[ReferenceBudget] = field(default_factory=list)
@@ -102,7 +102,7 @@ class Judged:
     result: Result
     # Rounding could flip a ReLU, so the next trial must run too.
     has_relu_flips: bool = False
-    # The first training step that failed, if its modules were not recorded and could show where.
+    # The first training step that failed or is undecided, if its modules were not recorded. They could show more.
     untraced_step: int | None = None
 
 

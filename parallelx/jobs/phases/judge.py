@@ -19,7 +19,7 @@ from parallelx.jobs.verdict.budget import ReferenceBudget
 from parallelx.jobs.verdict.plain import ObservedReference, PlainRunner, job_reference
 from parallelx.jobs.verdict.sharding import check_sharding
 from parallelx.measure import memory
-from parallelx.result import Check, Result
+from parallelx.result import Result
 from parallelx.tasks.base import Run
 from parallelx.utils import progress
 from parallelx.verdict.evidence import Evidence
@@ -82,15 +82,19 @@ def judge(
     result.metrics["verdict_temporary_bytes"] = sum(file.stat().st_size for each in folders for file in each.rglob("*"))
     # The next trial needs the room.
     shutil.rmtree(job.scratch / "ours" / trial.label, ignore_errors=True)
-    return Judged(result, findings.has_relu_flips, _untraced_step(result.checks, reports[0].recording))
+    return Judged(result, findings.has_relu_flips, _untraced_step(findings, reports[0].recording))
 
 
-def _untraced_step(checks: list[Check], recording: Recording | None) -> int | None:
-    failed = next((check for check in checks if not check.passed), None)
-    if not (failed and failed.step and recording and (failed.where_kind == "output" or failed.name in STEP_CHECKS)):
+def _untraced_step(findings: Findings, recording: Recording | None) -> int | None:
+    open_checks = [check for check in findings.checks if not check.passed]
+    # What flipped ReLUs leave undecided, the next trial decides.
+    if not open_checks and not findings.has_relu_flips:
+        open_checks = [check for check in findings.checks if not check.decided]
+    first = next(iter(open_checks), None)
+    if not (first and first.step and recording and (first.where_kind == "output" or first.name in STEP_CHECKS)):
         return None
-    calls = recording.calls.get(TRAINED if failed.name == TRAINED else section_of(failed.step), [])
-    return None if any(call.modules for call in calls) else failed.step
+    calls = recording.calls.get(TRAINED if first.name == TRAINED else section_of(first.step), [])
+    return None if any(call.modules for call in calls) else first.step
 
 
 def judge_ranks(
