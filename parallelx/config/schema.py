@@ -373,10 +373,6 @@ class Config(Section):
     """Seeds weights, data, dropout and sampling."""
 
     @property
-    def is_finetune(self) -> bool:
-        return self.task.name == "finetune"
-
-    @property
     def has_adapter(self) -> bool:
         return self.adapter.name != "none"
 

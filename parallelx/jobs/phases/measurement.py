@@ -1,5 +1,6 @@
 """Times a task on one rank or on the plain model, and turns all their times into a result's metrics."""
 
+import functools
 import statistics
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,7 @@ from parallelx.compiling.compiler import Compiler
 from parallelx.measure import memory
 from parallelx.measure.timing import Timing, slowest, spread, time_work, was_disturbed
 from parallelx.parallel.mesh import Mesh
-from parallelx.tasks.base import Run, Task
+from parallelx.tasks.base import Run, Task, Timed
 
 
 @dataclass
@@ -30,7 +31,7 @@ def measure(task: Task, run: Run, mesh: Mesh, compiler: Compiler | None = None) 
     measurement, settings = Measurement(), run.job.config.measure
     work = task.timed(run) if settings.repeats else {}
     for name, timed in work.items():
-        eager = compiler.eager()(timed.call) if compiler and name == "step" else None
+        eager = functools.partial(_call_eagerly, compiler, timed) if compiler and name == "step" else None
         measurement.timings[name] = time_work(timed.call, settings, mesh.world, mesh.device, baseline=eager)
         if compiler and compiler.has_cuda_graphs:
             # The clock does not see the collectives that a graph replays.
@@ -41,6 +42,11 @@ def measure(task: Task, run: Run, mesh: Mesh, compiler: Compiler | None = None) 
     alone = measurement.timings.get("step", Timing()).peak_memory_bytes
     measurement.peak_memory_bytes = alone or memory.peak_bytes(mesh.device)
     return measurement
+
+
+def _call_eagerly(compiler: Compiler, timed: Timed) -> None:
+    with compiler.eager():
+        timed.call()
 
 
 def speed_metrics(ranks: list[Measurement], plain: Measurement | None, *, is_valid: bool) -> dict[str, Any]:
