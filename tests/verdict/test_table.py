@@ -13,7 +13,14 @@ from tests.verdict import faults, models, script
 from tests.verdict.table import ADAMW, ADAMW_8_BIT, FAULTY, TABLE
 
 # These go through all callers in the `slow` tier.
-SAMPLE = ("padded BLOOM", "token ids clamped in place", "activation class patched")
+SAMPLE = (
+    "padded BLOOM",
+    "ReLUs that rounding flips",
+    "token ids clamped in place",
+    "activation class patched",
+    "token sent to its worst experts",
+    "tied gradient not summed over stages",
+)
 
 
 def _job(task, name, model, folder, *more):
@@ -104,6 +111,7 @@ def test_each_caller_gives_the_tables_verdict(name, caller, saved, tmp_path, req
 
 def test_all_four_callers_see_at_least_twelve_faults():
     assert sum(not case.unseen_by for case in FAULTY.values()) >= 12
+    assert set(SAMPLE) <= TABLE.keys()
 
 
 # A correct case proves something only while it is hard. Plain torch shows that each is.
