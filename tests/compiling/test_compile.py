@@ -17,6 +17,7 @@ def test_inductor_trains_a_split_model_and_is_timed_against_eager(tiny):
     assert (metrics["compile_speedup"] is not None) == metrics["timing_valid"]
 
 
+@pytest.mark.sample("parallel=fsdp2 *", "* task=generate *")
 @pytest.mark.parametrize(
     "overrides",
     [
