@@ -10,9 +10,9 @@ from parallelx.errors import exiting_on_ctrl_c
 _COMMANDS = {"check": "parallelx.check.cli", "preview": "parallelx.preview", "report": "parallelx.reporting.cli"}
 
 
-def main(command: str | None = None) -> int:
-    """Run the command line, as the subcommand `command` if one is given, and return the exit status."""
-    return exiting_on_ctrl_c(lambda: _run([command, *sys.argv[1:]] if command else sys.argv[1:]))
+def main() -> int:
+    """Run the command line, and return the exit status."""
+    return exiting_on_ctrl_c(lambda: _run(sys.argv[1:]))
 
 
 def _run(arguments: list[str]) -> int:

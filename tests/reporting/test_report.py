@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from parallelx.report import main
+from parallelx.reporting.cli import main
 from parallelx.result import LayerError, Result, TrainStep
 from tests.helpers import finish, start
 from tests.reporting.samples import make_result, save_all
@@ -24,7 +24,7 @@ def against_baseline(folder, before, now, *options):
 def test_the_command_reports_several_folders_without_heavy_imports(tmp_path):
     save_all(tmp_path / "a", [make_result(step_seconds=1.0)])
     save_all(tmp_path / "b", [make_result(tensor=2)])
-    command = [sys.executable, "-X", "importtime", "-m", "parallelx.report", "a", "b", "b/0/result.json"]
+    command = [sys.executable, "-X", "importtime", "-m", "parallelx", "report", "a", "b", "b/0/result.json"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "Fastest correct: tp2" in done.stdout
     assert not {line.split("|")[-1].strip() for line in done.stderr.splitlines()} & {"torch", "transformers", "wandb"}
@@ -33,11 +33,10 @@ def test_the_command_reports_several_folders_without_heavy_imports(tmp_path):
     assert (tmp_path / "a" / "report.html").exists()
 
 
-@pytest.mark.parametrize("module", ["parallelx.report", "parallelx report"])
-def test_ctrl_c_during_the_imports_shows_no_traceback(tmp_path, module):
+def test_ctrl_c_during_the_imports_shows_no_traceback(tmp_path):
     # The working folder comes first on the import path.
     (tmp_path / "jinja2.py").write_text("raise KeyboardInterrupt")
-    assert finish(start(["-m", *module.split(), "."], tmp_path, cold=True)) == (130, "Interrupted.\n")
+    assert finish(start(["-m", "parallelx", "report", "."], tmp_path, cold=True)) == (130, "Interrupted.\n")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from parallelx.config.schema import WandbConfig
-from parallelx.report import main
+from parallelx.reporting.cli import main
 from parallelx.reporting.wandb_run import log_result
 from parallelx.result import Check, TrainStep, Verification
 from tests.reporting.samples import make_result, save_all
