@@ -160,9 +160,9 @@ def build(batch):
 
 def use_our_kernels():
     """Replace torch's own `mm`, which every engine's forward and backward end in."""
-    from parallelx.products import Products, kernels
+    from parallelx.products import MatmulKernels, kernels
 
-    products, library = Products(chooses=True), torch.library.Library("aten", "IMPL")
+    products, library = MatmulKernels(chooses=True), torch.library.Library("aten", "IMPL")
     kernels.KERNELS[kernels.DEFAULT] = lambda left, right: torch.mm(left, right, out=left.new_empty(0))
     library.impl("mm", torch.no_grad()(products.multiply), "CPU")
     return library

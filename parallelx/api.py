@@ -6,7 +6,7 @@ from pathlib import Path
 
 from parallelx.config.compose import compose
 from parallelx.config.schema import Config
-from parallelx.jobs.finetune.folder import goes_on
+from parallelx.jobs.finetune.folder import resumes_run
 from parallelx.jobs.runner import Interrupted, Unrecorded, run_job
 from parallelx.ownership import FolderInUse
 from parallelx.ranks.cluster import roles
@@ -29,7 +29,7 @@ def run(overrides: Sequence[str] = (), *, config_dir: str | None = None) -> Resu
 def run_config(config: Config, folder: Path) -> Result:
     """Run one job from a config that was built in code, and save its result in `folder`."""
     folder = folder.absolute()
-    run = WandbRun(folder, config.wandb, resumes=goes_on(config, folder))
+    run = WandbRun(folder, config.wandb, resumes=resumes_run(config, folder))
 
     def record(result: Result) -> Result:
         result.save(folder)

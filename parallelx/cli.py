@@ -22,7 +22,7 @@ from parallelx.config.presets import CONF, offer_presets
 from parallelx.config.schema import Config, SweepConfig, WandbConfig
 from parallelx.config.validate import validate
 from parallelx.errors import INTERRUPTED, ConfigError, UserError, cannot_write
-from parallelx.jobs.finetune.folder import goes_on
+from parallelx.jobs.finetune.folder import resumes_run
 from parallelx.jobs.runner import Interrupted, Unrecorded, opening, run_job
 from parallelx.objective import Objective
 from parallelx.ownership import FolderInUse
@@ -30,7 +30,7 @@ from parallelx.ranks.cluster import roles
 from parallelx.ranks.launcher import get_launcher
 from parallelx.ranks.watcher import OnProgress
 from parallelx.reporting.compare import publish
-from parallelx.reporting.progress import Progress
+from parallelx.reporting.progress import ProgressDisplay
 from parallelx.reporting.terminal import Screen, show_line, show_problems, show_result
 from parallelx.reporting.wandb_run import WandbRun
 from parallelx.result import FILE_NAME, Result
@@ -162,7 +162,7 @@ def _run_live(config: Config, folder: Path, run: WandbRun, record: dict[str, str
         progress.update(update)
         run.update(update)
 
-    with Progress(shows_stages=shows_stages) as progress:
+    with ProgressDisplay(shows_stages=shows_stages) as progress:
         return _run_job(config, folder, on_progress, record)
 
 
@@ -226,7 +226,7 @@ def _run_and_record(composed: DictConfig) -> Result:
         run = WandbRun(folder, _section_or(WandbConfig(mode="disabled"), values.get("wandb")), group)
     else:
         run_id = None if in_sweep else os.environ.get("WANDB_RUN_ID")
-        run = WandbRun(folder, config.wandb, group, resumes=goes_on(config, folder), run_id=run_id)
+        run = WandbRun(folder, config.wandb, group, resumes=resumes_run(config, folder), run_id=run_id)
         try:
             result = _run_live(config, folder, run, record, shows_stages=not in_sweep or sys.stderr.isatty())
         except Interrupted as interruption:

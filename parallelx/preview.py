@@ -16,7 +16,7 @@ from parallelx.config.schema import Config
 from parallelx.data.batch import IGNORED_LABEL, Batch, ModelInputs
 from parallelx.data.encoding import Encoder
 from parallelx.data.inputs import Inputs
-from parallelx.data.position import Position
+from parallelx.data.position import DataPosition
 from parallelx.data.stream import BatchStream
 from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.jobs.components import task_of
@@ -128,7 +128,7 @@ def _show_counts(screen: Screen, title: str, stream: BatchStream, most_rows: int
             batches, tokens = batches + 1, tokens + drawn.tokens
             targets += Batch(drawn.batch).count("labels") if has_targets else 0
     except StopIteration as stop:
-        end: Position = stop.value
+        end: DataPosition = stop.value
     counts = {
         "rows": end.rows_read,
         "batches": batches,

@@ -19,7 +19,7 @@ from omegaconf import ListConfig
 
 import parallelx
 from parallelx.checkpoint.files import read_training_state
-from parallelx.checkpoint.reader import _open_moments
+from parallelx.checkpoint.reader import _open_optimizer_tensors
 from parallelx.cli import _withdraw_false_winner
 from parallelx.errors import ConfigError, UserError
 from parallelx.jobs.finetune.folder import read_journal
@@ -144,10 +144,10 @@ def test_a_journal_without_its_keys_does_not_start_the_run_again(tmp_path, lost)
 def test_moments_without_their_step_count_are_refused(tmp_path):
     folder = shutil.copytree(ROOT / "tests/promises/stored/1d17b4a/model", tmp_path / "model")
     state = read_training_state(folder)
-    _open_moments(folder, state)
+    _open_optimizer_tensors(folder, state)
     del state["counters"]["model.embed_tokens.weight"]
     with pytest.raises(UserError, match=r"step count of model\.embed_tokens"):
-        _open_moments(folder, state)
+        _open_optimizer_tensors(folder, state)
 
 
 @pytest.mark.parametrize(("value", "is_kept"), [(".inf", False), ("-.inf", False), ("0.5", True)])

@@ -18,7 +18,7 @@ from parallelx.checkpoint.files import write_description, write_tensors
 from parallelx.checkpoint.replacing import replacing
 from parallelx.data import splitting
 from parallelx.data.batch import Batch, ModelInputs, place
-from parallelx.data.splitting import DividedBatch, Piece
+from parallelx.data.splitting import DividedBatch, MicroBatch
 from parallelx.errors import Unsupported
 from parallelx.jobs.job import Job, NamedTensors
 from parallelx.models.calls import without_cache
@@ -51,7 +51,7 @@ class BaseEngine(Engine):
         self.notes: list[str] = []
         self.checks: list[Check] = []
         self.scaler = LossScaler.for_autocast(job.autocast)
-        self.forward_pieces = 1
+        self.forward_microbatches = 1
         self._training_step = TrainingStep(model, mesh.layout, mesh.device)
         self._inspect: Callable[[NamedTensors], None] | None = None
         self.options = without_cache(model)
@@ -87,7 +87,7 @@ class BaseEngine(Engine):
 
     def forward(self, batch: ModelInputs, *, gather: bool) -> Any:
         divided, own_loss = self.divide(batch)
-        pieces = divided.microbatches(self.forward_pieces)
+        pieces = divided.microbatches(self.forward_microbatches)
         results = self.run_forward(pieces, lambda index, output: own_loss.result(pieces[index], output))
         results = [result for result, piece in zip(results, pieces, strict=False) if not piece.is_filler]
         results = self.gather(results) if gather else results
@@ -106,12 +106,12 @@ class BaseEngine(Engine):
         loss = self._training_step(_EnginePasses(self), divided, part_count(self.job), own_loss)
         return loss.item(), self.finish_step()
 
-    def run_forward(self, pieces: list[Piece], keep: OnOutput) -> list[Any]:
+    def run_forward(self, pieces: list[MicroBatch], keep: OnOutput) -> list[Any]:
         """Run each micro-batch without gradients, and return `keep` of each output that this rank has."""
         with torch.no_grad(), self.autocast():
             return [keep(index, self.wrapper(**piece.batch)) for index, piece in enumerate(pieces)]
 
-    def run_backward(self, pieces: list[Piece], loss: OnOutput) -> None:
+    def run_backward(self, pieces: list[MicroBatch], loss: OnOutput) -> None:
         """Run each micro-batch forward and backward, accumulating the gradients."""
         for index, piece in enumerate(pieces):
             with self.autocast():
@@ -220,10 +220,10 @@ class _EnginePasses:
         self._engine, self._data = engine, engine.mesh.data
         self.sum, self.computing_loss = engine.sum_losses, engine.autocast
 
-    def infer(self, pieces: list[Piece], keep: OnOutput) -> tuple[list[Any], int]:
+    def infer(self, pieces: list[MicroBatch], keep: OnOutput) -> tuple[list[Any], int]:
         return self._engine.gather(self._engine.run_forward(pieces, keep)), self._data.rank * len(pieces)
 
-    def train(self, pieces: list[Piece], loss: OnOutput) -> None:
+    def train(self, pieces: list[MicroBatch], loss: OnOutput) -> None:
         # The engine averages over the data ranks, where these losses are to be summed.
         self._engine.run_backward(pieces, lambda index, output: loss(index, output) * self._data.size)
 

@@ -71,7 +71,7 @@ class TorchEngine(ResumableEngine):
             activation_checkpointing=self._settings.activation_checkpointing,
             for_decoding=decodes,
             # A patch is written for the split model, so it may compute with shares.
-            hides_shares=not job.config.patch,
+            hides_shards=not job.config.patch,
         )
         self._scaler = LossScaler.for_autocast(job.autocast)
         self._options = without_cache(self.model)

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import parallelx
-from parallelx.check.folder import Settings
+from parallelx.check.folder import CheckSettings
 from parallelx.check.run import CheckRun
 from parallelx.config.compose import new_folder
 from parallelx.config.schema import WandbConfig
 from parallelx.errors import INTERRUPTED, UserError, cannot_write
-from parallelx.reporting.progress import Progress
+from parallelx.reporting.progress import ProgressDisplay
 from parallelx.reporting.terminal import Screen, show_result
 from parallelx.reporting.text import printable
 from parallelx.reporting.wandb_run import log_result
@@ -82,14 +82,14 @@ def _seconds(argument: str) -> float:
 def _check(options: argparse.Namespace) -> int:
     out = Path(os.path.expanduser(options.out or new_folder())).absolute()
     root = str(Path(parallelx.__file__).absolute().parents[1])
-    settings = Settings(
+    settings = CheckSettings(
         options.steps, root, options.accept_mean_of_means, options.own_loss, not options.unguarded_files
     )
     wandb = WandbConfig(mode=options.wandb, project=options.wandb_project, log_data=options.wandb_log_data)
     if wandb.mode != "disabled" and (out / LINK_FILE).exists() and RunLink.load(out) is None:
         raise UserError(f"{out / LINK_FILE} is not a check's, and would be replaced. Choose another --out.")
     remember_secrets(options.command)
-    progress = Progress()
+    progress = ProgressDisplay()
     run = CheckRun(options.command, out, settings, options.timeout, progress.update)
     with progress, run.result() as result:
         if not run.follows:

@@ -15,7 +15,7 @@ RECORD_PREFIX = "record-"
 
 
 @dataclass(frozen=True)
-class Settings:
+class CheckSettings:
     steps: int
     # The folder that holds the parallelx package.
     root: str
@@ -46,8 +46,8 @@ class RecordFolder:
     path: Path
 
     @property
-    def settings(self) -> Settings:
-        return Settings(**self.read("settings"))
+    def settings(self) -> CheckSettings:
+        return CheckSettings(**self.read("settings"))
 
     @property
     def lead(self) -> "RecordFolder":

@@ -82,7 +82,7 @@ class Recipe:
 
 
 @dataclass
-class Call:
+class WatchedCall:
     """One forward with gradients: a micro-batch on one rank."""
 
     model: int
@@ -139,7 +139,7 @@ class Clip:
 
 
 @dataclass
-class Value:
+class WholeTensor:
     """A whole tensor. Every rank keeps its fingerprint, and the first stores it."""
 
     fingerprint: numpy.ndarray
@@ -151,20 +151,20 @@ class Value:
         assert self.stored is not None
         return self.stored()
 
-    def equals(self, other: "Value") -> bool:
+    def equals(self, other: "WholeTensor") -> bool:
         is_alike = (self.shape, self.dtype) == (other.shape, other.dtype)
         return is_alike and self.fingerprint.tobytes() == other.fingerprint.tobytes()
 
 
 @dataclass
-class Update:
+class ParameterUpdate:
     """What an optimizer did to one parameter. The states are None where the engine has none for it alone."""
 
     # Only the first rank has it. Parameters of one optimizer share it.
     optimizer: PickledOptimizer | None
     settings: dict[str, Any]
     state_before: ParameterState | None
-    after: Value | None = None
+    after: WholeTensor | None = None
     state_after: ParameterState | None = None
 
 
@@ -174,20 +174,20 @@ class Parameter:
     aliases: dict[int, list[str]]
     # The dtype in which the forward uses it, which may be narrower than the stored weight's.
     dtype: torch.dtype
-    weight: Value
+    weight: WholeTensor
     trains: bool
-    gradient: Value | None = None
+    gradient: WholeTensor | None = None
     # A loss scale that is still in the gradient, where the optimizer removes it by itself.
     scale: float = 1.0
-    update: Update | None = None
+    update: ParameterUpdate | None = None
 
 
 @dataclass
 class Step:
-    calls: list[Call] = field(default_factory=list)
+    calls: list[WatchedCall] = field(default_factory=list)
     clips: list[Clip] = field(default_factory=list)
     parameters: dict[str, Parameter] = field(default_factory=dict)
-    buffers: dict[int, dict[str, Value]] = field(default_factory=dict)
+    buffers: dict[int, dict[str, WholeTensor]] = field(default_factory=dict)
     models: dict[int, Model] = field(default_factory=dict)
     # What the gradients at the outputs are to be divided by: a float16 loss scale, mostly.
     loss_scale: float = 1.0

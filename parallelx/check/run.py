@@ -20,7 +20,7 @@ from pathlib import Path
 from parallelx.check.command import Command
 from parallelx.check.files.guard import FileGuard
 from parallelx.check.files.seccomp import why_unavailable
-from parallelx.check.folder import RECORD_PREFIX, RankStatus, RecordFolder, Settings
+from parallelx.check.folder import RECORD_PREFIX, CheckSettings, RankStatus, RecordFolder
 from parallelx.errors import UserError
 from parallelx.reporting.text import count
 from parallelx.result import FILE_NAME, Result
@@ -40,7 +40,7 @@ class CheckRun:
 
     command: list[str]
     out: Path
-    settings: Settings
+    settings: CheckSettings
     timeout: float
     say: Callable[[str], None]
     # Whether a check on another machine replays the steps, and writes the result.

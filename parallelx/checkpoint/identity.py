@@ -8,7 +8,7 @@ from pathlib import Path
 
 from parallelx.checkpoint import checksums
 from parallelx.config.schema import Config
-from parallelx.data.classes import Head, is_classifier
+from parallelx.data.classes import ClassLabels, is_classifier
 from parallelx.errors import UserError
 from parallelx.models import hub
 from parallelx.models.spec import ModelSpec
@@ -52,7 +52,7 @@ def fingerprints(config: Config) -> dict[str, str]:
         found["the processor"] = _of_files(_matching(folders, _PROCESSOR))
     if data.name == "dataset" and is_classifier(spec.model_class):
         # They come from all rows, also from those that a run has not reached.
-        found[CLASSES] = f"{zlib.crc32(json.dumps(Head(spec.config).names).encode()):08x}"
+        found[CLASSES] = f"{zlib.crc32(json.dumps(ClassLabels(spec.config).names).encode()):08x}"
     if data.name in ("chat", "dataset"):
         own = data.chat_template
         found[TEMPLATE] = _of_files([hub.as_path(own)] if own else _matching(folders, _TEMPLATES))

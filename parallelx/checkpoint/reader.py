@@ -27,7 +27,7 @@ def read_checkpoint(model: ParallelModel, folder: Path, optimizer: Any | None) -
         weights, names = open_weights(model, folder)
         _check_unread(model, weights, folder, is_resuming=optimizer is not None)
         if optimizer:
-            optimizer_tensors = _open_moments(folder, state)
+            optimizer_tensors = _open_optimizer_tensors(folder, state)
             generators = StoredWeights.in_folder(folder / TRAINING, "generators")
     if len(set(world.gather_objects(folder_checksum(folder)))) > 1:
         raise UserError(f"The ranks see different checkpoints in {folder}. Copy rank 0's to every machine.")
@@ -53,7 +53,7 @@ def _open_state(folder: Path, *, has_optimizer: bool) -> dict[str, Any]:
     return state
 
 
-def _open_moments(folder: Path, state: dict[str, Any]) -> CheckpointTensors:
+def _open_optimizer_tensors(folder: Path, state: dict[str, Any]) -> CheckpointTensors:
     """Open the optimizer's tensors, and refuse a folder that has lost them or their step counts.
 
     Only the first release's checkpoints may have no file at all.

@@ -109,7 +109,7 @@ class Layout(Section):
         return self.zero >= 2 and self.shards > 1
 
     @property
-    def replicas_trouble(self) -> str | None:
+    def replicas_conflict(self) -> str | None:
         """Why the layout cannot have its `replicas`, if it cannot."""
         if self.replicas > 1 and self.zero < 2:
             return f"parallel.replicas={self.replicas} is for sharded weights. Set parallel.zero to 2 or 3, or drop it."
@@ -121,18 +121,18 @@ class Layout(Section):
         return None
 
     @property
-    def trouble(self) -> str | None:
+    def conflict(self) -> str | None:
         """A message if the keys contradict each other, or else None."""
         if self.sequence and self.tensor == 1:
             return (
                 "parallel.sequence divides the sequence among tensor ranks. Set parallel.tensor, or parallel.context."
             )
-        if self.shards % self.expert and not self.replicas_trouble:
+        if self.shards % self.expert and not self.replicas_conflict:
             ranks = f"{self.shards} data and context ranks"
             if self.replicas > 1:
                 ranks += " of a replica"
             return f"parallel.expert={self.expert} does not divide the {ranks}. Make parallel.data a multiple of it."
-        return self.replicas_trouble
+        return self.replicas_conflict
 
     @property
     def fault_factors(self) -> tuple[int, ...]:

@@ -116,8 +116,8 @@ def _layout_conflicts(config: Config, cluster_ranks: int | None) -> Iterator[str
         yield "parallel=auto needs to know how many devices it may use. Set parallel.devices."
     if layout.devices and not layout.auto and layout.devices != ranks:
         yield f"parallel.devices={layout.devices}, but the layout has {ranks} ranks. Drop it, or set parallel=auto."
-    if layout.trouble and not layout.auto:
-        yield layout.trouble
+    if layout.conflict and not layout.auto:
+        yield layout.conflict
     if layout.stage_layers and len(layout.stage_layers) != layout.stages:
         yield (
             f"parallel.stage_layers has {len(layout.stage_layers)} entries, but the layout has {layout.stages} "

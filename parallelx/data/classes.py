@@ -47,7 +47,7 @@ def is_classifier(model_class: Any) -> bool:
     return model_class.__name__.endswith("Classification") and not re.search("Token|Frame", model_class.__name__)
 
 
-class Head:
+class ClassLabels:
     """A classifier's classes. A label is a class's name in any case, or its id unless the names are numbers."""
 
     def __init__(self, config: Any) -> None:
@@ -115,7 +115,7 @@ def fitted_to_classes(spec: ModelSpec, data: DataConfig, notes: list[str]) -> Mo
     if not listed and _is_regression(labels, spec.config):
         notes.append("The labels are taken as numbers, and the model is trained to predict them.")
         return _with_head(spec, settings, ["LABEL_0"], notes)
-    head = Head(spec.config)
+    head = ClassLabels(spec.config)
     if not listed:
         _refuse_unknown_or_class(list(labels), head, data)
     if not data.labels and _are_classes_of_head(list(labels), head, settings):
@@ -132,7 +132,7 @@ def fitted_to_classes(spec: ModelSpec, data: DataConfig, notes: list[str]) -> Mo
 
 def _with_head(spec: ModelSpec, settings: ModelConfig, names: list[str], notes: list[str]) -> ModelConfig:
     """The settings for these classes, or for a regression if there is only one."""
-    head, given = Head(spec.config), settings.config
+    head, given = ClassLabels(spec.config), settings.config
     problem = "regression" if len(names) == 1 else "single_label_classification"
     is_own = len(names) == len(head.names) and (
         len(names) == 1 or all(head.id_of_name(name) == at for at, name in enumerate(names))
@@ -184,7 +184,7 @@ def _is_regression(labels: dict[str, str], config: Any) -> bool:
     """Whether the labels are real numbers, or numbers for a model that predicts one."""
     numbers = [number for label in labels if (number := _number(label)) is not None]
     others = [label for label in labels if _number(label) is None]
-    if config.problem_type == "single_label_classification" and labels.keys() <= set(Head(config).names):
+    if config.problem_type == "single_label_classification" and labels.keys() <= set(ClassLabels(config).names):
         return False
     is_asked_for = config.num_labels == 1 or config.problem_type == "regression"
     if len(numbers) <= len(others) or not (is_asked_for or any(number % 1 for number in numbers)):
@@ -197,7 +197,7 @@ def _is_regression(labels: dict[str, str], config: Any) -> bool:
     return True
 
 
-def _are_classes_of_head(labels: list[str], head: Head, settings: ModelConfig) -> bool:
+def _are_classes_of_head(labels: list[str], head: ClassLabels, settings: ModelConfig) -> bool:
     """Whether the labels mean the head's own classes."""
     if head.predicts_a_number or any(head.id_of(label) is None for label in labels):
         return False
@@ -211,7 +211,7 @@ def _count_from_zero(labels: list[str]) -> bool:
     return len(labels) > 1 and set(labels) == set(map(str, range(len(labels))))
 
 
-def _refuse_unknown_or_class(labels: list[str], head: Head, data: DataConfig) -> None:
+def _refuse_unknown_or_class(labels: list[str], head: ClassLabels, data: DataConfig) -> None:
     """Refuse a label of -1 that is ambiguous: it may be a class, or mark a row that has none."""
     mark = next((label for label in labels if label in _UNKNOWN and head.id_of_name(label) is None), None)
     others = [label for label in labels if label not in _UNKNOWN]

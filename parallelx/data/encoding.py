@@ -15,7 +15,7 @@ from parallelx.config.schema import DataConfig
 from parallelx.data.batch import IGNORED_LABEL, ModelInputs
 from parallelx.data.byte_tokenizer import byte_tokenizer
 from parallelx.data.chat import ChatEncoder, prompt_and_completion
-from parallelx.data.classes import Head, is_classifier, medium_of
+from parallelx.data.classes import ClassLabels, is_classifier, medium_of
 from parallelx.data.examples import Example, ExampleReader, TargetKind, read_audio, read_image
 from parallelx.data.sources import UNLABELLED, Prompts, Source
 from parallelx.data.speech import SpeechPrompt
@@ -65,7 +65,7 @@ class Encoder:
         model_class = spec.model_class
         self._accepted = inspect.signature(model_class.forward).parameters
         self._medium = medium_of(model_class)
-        self.head = Head(self._config) if learns and is_classifier(model_class) else None
+        self.head = ClassLabels(self._config) if learns and is_classifier(model_class) else None
         self._is_masked = learns and model_class.__name__.endswith(("ForMaskedLM", "WithLMHeadModel"))
         self.is_decoder = model_class.can_generate() and not self._config.is_encoder_decoder
         has_decoder = self._config.is_encoder_decoder and "decoder_input_ids" in self._accepted

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from parallelx.config.schema import DataConfig
 from parallelx.data.batch import IGNORED_LABEL, ModelInputs, batch_rows
 from parallelx.data.encoding import Encoder
-from parallelx.data.position import Position
+from parallelx.data.position import DataPosition
 from parallelx.data.sources import Prompts, Source
 from parallelx.data.speech import SpeechPrompt
 from parallelx.data.stream import BatchStream, Drawn
@@ -47,7 +47,7 @@ class Inputs:
         self._generator = torch.Generator().manual_seed(spec.seed)
         self._drawn: Iterator[Drawn] | None = None
         # How far `batch` or `prompts` has read, and from what.
-        self._position = Position()
+        self._position = DataPosition()
         self._stream: BatchStream | None = None
         self._evaluates = False
         self.is_encoder_decoder = meta_model.config.is_encoder_decoder
@@ -144,7 +144,7 @@ class Inputs:
             stream = self.stream(rows, length, labels=labels)
             # These tasks time their batches, so a file of plain texts gives as many rows as were asked for.
             stream.fills |= self._data.name == "text" and not self._data.pack
-            self._drawn = stream.endless(Position())
+            self._drawn = stream.endless(DataPosition())
         drawn = next(self._drawn)
         batch, self._position = drawn.batch, drawn.position
         if not labels and (targets := batch.pop("labels", None)) is not None and self.is_encoder_decoder:
@@ -161,7 +161,7 @@ class Inputs:
         # Each prompt is continued in a row of its own.
         stream.packs_with = None
         prompts = []
-        for encoded, position in itertools.islice(stream.documents(Position()), rows):
+        for encoded, position in itertools.islice(stream.documents(DataPosition()), rows):
             prompts.append(encoded)
             self._position = position
         if not stream.encoder.is_decoder:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Position:
+class DataPosition:
     """After so many rows of an epoch."""
 
     epoch: int = 0

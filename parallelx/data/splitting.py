@@ -9,7 +9,7 @@ from parallelx.models.cut import spans
 
 
 @dataclass(frozen=True)
-class Piece:
+class MicroBatch:
     """A micro-batch: the rows of one forward pass."""
 
     batch: Batch
@@ -25,7 +25,7 @@ class DividedBatch:
     own: Batch
     has_rows: bool
     # The most micro-batches that any rank's rows can form.
-    most_pieces: int
+    most_microbatches: int
     # The number of targets in all ranks' rows.
     count: Callable[[Targets], int]
     # Returns all ranks' rows as one batch, and this rank's part of that. Local batches are gathered and padded for it.
@@ -35,16 +35,16 @@ class DividedBatch:
     # Each data rank was given its own rows, so only micro-batches cut them.
     is_local: bool = False
 
-    def microbatches(self, count: int) -> list[Piece]:
+    def microbatches(self, count: int) -> list[MicroBatch]:
         """This rank's rows in `count` micro-batches, whose sizes differ by at most one. Fillers make up the count."""
         own = self.own
-        real: list[Piece] = []
-        if self.has_rows and (filled := min(count, self.most_pieces, 1 if own.indivisible else own.rows)):
-            real = [Piece(own.take(*span)) for span in spans(own.rows, filled)]
+        real: list[MicroBatch] = []
+        if self.has_rows and (filled := min(count, self.most_microbatches, 1 if own.indivisible else own.rows)):
+            real = [MicroBatch(own.take(*span)) for span in spans(own.rows, filled)]
         if len(real) == count:
             return real
         borrowed = own if self.is_whole or own.indivisible else own.take(0, 1)
-        return real + [Piece(borrowed, is_filler=True)] * (count - len(real))
+        return real + [MicroBatch(borrowed, is_filler=True)] * (count - len(real))
 
 
 def split_batch(batch: Batch, *, rank: int, ranks: int, sizes: list[int] | None = None) -> DividedBatch:

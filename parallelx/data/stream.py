@@ -18,12 +18,12 @@ from parallelx.data.batch import ModelInputs
 from parallelx.data.encoding import Encoded, Encoder
 from parallelx.data.examples import Example
 from parallelx.data.packing import pack
-from parallelx.data.position import Position
+from parallelx.data.position import DataPosition
 from parallelx.data.sources import Prompts, Source
 from parallelx.errors import UserError
 
 # An encoded example, or a part of one, and the place in the data after it.
-_Document = tuple[Encoded, Position]
+_Document = tuple[Encoded, DataPosition]
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Drawn:
 
     batch: ModelInputs
     tokens: int
-    position: Position
+    position: DataPosition
     note: str | None = None
     # For each row, where its documents come from.
     origins: list[list[str]] = field(default_factory=list)
@@ -57,10 +57,10 @@ class BatchStream:
     # Every batch is full: it takes the rows that it lacks from further on, also from the next epoch.
     fills: bool = False
 
-    def endless(self, start: Position) -> Iterator[Drawn]:
+    def endless(self, start: DataPosition) -> Iterator[Drawn]:
         """Batches from `start` on, without end. Raises DataChanged if the rows before `start` have changed."""
         if start.first_checksum:
-            first_epoch = functools.reduce(_after, self._examples(0), Position())
+            first_epoch = functools.reduce(_after, self._examples(0), DataPosition())
             if first_epoch.checksum != start.first_checksum or not _has_same_files(first_epoch, start):
                 raise self._changed()
         if self.fills:
@@ -69,11 +69,11 @@ class BatchStream:
             end = yield from self._batches(self._epoch(start), start)
             start = _next_epoch(end)
 
-    def once(self, most_rows: int | None = None) -> Generator[Drawn, None, Position]:
+    def once(self, most_rows: int | None = None) -> Generator[Drawn, None, DataPosition]:
         """The batches of the first epoch. Returns the position at its end."""
-        return self._batches(self._epoch(Position(), most_rows), Position())
+        return self._batches(self._epoch(DataPosition(), most_rows), DataPosition())
 
-    def documents(self, start: Position) -> Iterator[_Document]:
+    def documents(self, start: DataPosition) -> Iterator[_Document]:
         """What the batches are made of, from `start` on and without end."""
         while True:
             end = yield from self._epoch(start)
@@ -86,7 +86,7 @@ class BatchStream:
         examples = self.encoder.reader(self.source).examples()
         return math.ceil(sum(not self.encoder.is_unlabelled(example) for example in examples) / self.rows)
 
-    def _epoch(self, start: Position, most_rows: int | None = None) -> Generator[_Document, None, Position]:
+    def _epoch(self, start: DataPosition, most_rows: int | None = None) -> Generator[_Document, None, DataPosition]:
         examples = itertools.islice(self._examples(start.epoch), most_rows)
         position = dataclasses.replace(
             start, rows=0, checksum=0, files_checksum=start.files_checksum if start.epoch else 0
@@ -120,7 +120,7 @@ class BatchStream:
     def _changed(self) -> DataChanged:
         return DataChanged(f"The rows of {self.source.path}, or their order, have changed since the checkpoint.")
 
-    def _batches(self, documents: Iterable[_Document], position: Position) -> Generator[Drawn, None, Position]:
+    def _batches(self, documents: Iterable[_Document], position: DataPosition) -> Generator[Drawn, None, DataPosition]:
         rows: list[list[Encoded]] = []
         for encoded, after in documents:
             if encoded.is_skipped:
@@ -146,7 +146,7 @@ class BatchStream:
     def _row_with_room(self, rows: list[list[Encoded]], new: Encoded) -> list[Encoded] | None:
         return next((row for row in rows if sum(map(_tokens, [*row, new])) <= self.encoder.length), None)
 
-    def _drawn(self, rows: list[list[Encoded]], position: Position) -> Drawn:
+    def _drawn(self, rows: list[list[Encoded]], position: DataPosition) -> Drawn:
         documents = [encoded for row in rows for encoded in row]
         if self.packs_with is None:
             batch = self.encoder.collate(documents)
@@ -178,12 +178,12 @@ class BatchStream:
         yield from (pickle.loads(pickled) for _, pickled in buffer)
 
 
-def _next_epoch(end: Position) -> Position:
+def _next_epoch(end: DataPosition) -> DataPosition:
     first_checksum = end.first_checksum if end.epoch else end.checksum
     return dataclasses.replace(end, epoch=end.epoch + 1, rows=0, checksum=0, first_checksum=first_checksum)
 
 
-def _after(position: Position, example: Example) -> Position:
+def _after(position: DataPosition, example: Example) -> DataPosition:
     checksum = zlib.crc32(example.content(), position.checksum)
     files_checksum = position.files_checksum
     if isinstance(example.media, Path) and not position.epoch:
@@ -193,11 +193,11 @@ def _after(position: Position, example: Example) -> Position:
     return dataclasses.replace(position, rows=position.rows + 1, checksum=checksum, files_checksum=files_checksum)
 
 
-def _has_same_files(found: Position, saved: Position) -> bool:
+def _has_same_files(found: DataPosition, saved: DataPosition) -> bool:
     return saved.files_checksum in (0, found.files_checksum)
 
 
-def _counted(position: Position, encoded: Encoded) -> Position:
+def _counted(position: DataPosition, encoded: Encoded) -> DataPosition:
     if position.epoch:
         return position
     return dataclasses.replace(
@@ -211,7 +211,7 @@ def _counted(position: Position, encoded: Encoded) -> Position:
     )
 
 
-def _with_positions(parts: Iterable[Encoded], position: Position) -> Iterator[_Document]:
+def _with_positions(parts: Iterable[Encoded], position: DataPosition) -> Iterator[_Document]:
     for number, part in enumerate(parts, 1):
         yield part, dataclasses.replace(position, parts=number if part.continues else 0)
 

@@ -39,7 +39,7 @@ def layouts_of(
         may_scatter = "sequence" in pinned or (trains and own // sizes["tensor"] >= _FEWEST_POSITIONS)
         for zero, expert, sequence in itertools.product(stages, spreads, [False, True] if may_scatter else [False]):
             chosen = sizes | {"zero": zero, "expert": expert, "sequence": sequence}
-            if chosen.items() >= pinned.items() and not (layout := Layout.model_validate(chosen | kept)).trouble:
+            if chosen.items() >= pinned.items() and not (layout := Layout.model_validate(chosen | kept)).conflict:
                 yield layout
 
 

@@ -16,7 +16,7 @@ import torch
 from parallelx.config.axes import MESH_ORDER
 from parallelx.config.schema import Config, HardwareConfig
 from parallelx.estimating.division import DividedTrace, HeldParameter
-from parallelx.products import Products
+from parallelx.products import MatmulKernels
 from parallelx.products.choice import machine
 from parallelx.utils.cores import usable_cores
 from parallelx.utils.machine_cache import measured_once
@@ -90,7 +90,7 @@ def _measured(config: Config) -> Rates:
     facts = [*machine(), cores, config.dtype, config.fastest_kernels, "rates"]
     # Chosen first, since the cache takes one measurement at a time.
     matrix = torch.ones(512, 768, dtype=getattr(torch, config.dtype))
-    kernel = Products(config.fastest_kernels).kernel_for(matrix, matrix.T)
+    kernel = MatmulKernels(config.fastest_kernels).kernel_for(matrix, matrix.T)
     flops, memory, operator = measured_once(facts, lambda: _measure_a_core(kernel, matrix, cores))
     ranks = config.parallel.world_size
     share = max(1, cores // ranks) * min(1, cores / ranks)

@@ -16,7 +16,7 @@ from parallelx.frontend.own_backward import prepare_backward
 from parallelx.frontend.shard_guard import guards_are_lifted, guards_lifted
 from parallelx.frontend.unrecorded import unrecorded
 from parallelx.models.structure import ancestors, transformers_model
-from parallelx.parallel.comm.attendance import attend
+from parallelx.parallel.comm.attendance import wait_for_all
 from parallelx.parallel.comm.recovery import can_recover, failing_together
 from parallelx.parallel.model import ParallelModel
 from parallelx.training.step import refuse_on_one_stage
@@ -118,7 +118,7 @@ class DirectCalls:
         if model.is_sharded:
             peers += [mesh.shards, mesh.expert_copies.shards]
         for group in dict.fromkeys(peers):
-            attend(group, _NEEDS_ALL)
+            wait_for_all(group, _NEEDS_ALL)
         with guards_lifted():
             try:
                 with failing_together(*peers, among_all=False):

@@ -31,7 +31,7 @@ def check_arguments(model: ParallelModel, arguments: dict[str, Any]) -> None:
     by_clock = setting("max_time") or any(
         hasattr(each, "max_time") for each in arguments.get("stopping_criteria") or ()
     )
-    if model.has_shares and by_clock:
+    if model.is_partial and by_clock:
         raise UserError("With max_time the ranks would stop at different tokens. Use max_new_tokens.")
     if not model.plan.pipeline:
         return

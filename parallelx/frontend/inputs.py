@@ -67,7 +67,7 @@ class InputRules:
                 "or make what computes it a part of the model."
             )
 
-    def for_pieces(self, inputs: Mapping[str, Any]) -> ModelInputs:
+    def for_microbatches(self, inputs: Mapping[str, Any]) -> ModelInputs:
         """The inputs with `return_dict` on, since the micro-batches' outputs are joined by their fields' names."""
         is_tuple = inputs.get("return_dict") is False or not self._inner.config.return_dict
         return {**inputs, "return_dict": True} if is_tuple else dict(inputs)

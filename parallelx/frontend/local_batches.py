@@ -15,7 +15,7 @@ from parallelx.parallel.mesh import Mesh
 
 class _Summary(NamedTuple):
     rows: int
-    most_pieces: int
+    most_microbatches: int
     targets: dict[Targets, int]
     division: Division
     items_in_batch: float | None
@@ -48,9 +48,9 @@ def divide_local(
         return whole, split_batch(whole, rank=mesh.data.rank, ranks=mesh.data.size, sizes=sizes)
 
     held = batch if len(filled) == len(sizes) else own_or_borrowed(batch, sizes, mesh)
-    most_pieces = max(each.most_pieces for each in filled)
+    most_microbatches = max(each.most_microbatches for each in filled)
     totals = {kind: sum(each.targets[kind] for each in filled) for kind in TARGETS}
-    return DividedBatch(held, batch.rows > 0, most_pieces, totals.__getitem__, join, is_local=True), division
+    return DividedBatch(held, batch.rows > 0, most_microbatches, totals.__getitem__, join, is_local=True), division
 
 
 def join_local(batches: list[Batch], divisibility: Divisibility) -> Batch:

@@ -14,7 +14,7 @@ import torch
 from parallelx.errors import UserError
 from parallelx.models.shard import Shard
 from parallelx.models.structure import aliases, assign, lookup, relative, transformers_model
-from parallelx.models.weights import HeldWeights, Weights, buffer_aliases
+from parallelx.models.weights import HeldWeights, WeightSource, buffer_aliases
 from parallelx.utils.internals import is_stored_lora_config
 
 # What PEFT puts into a name: around a layer that it adapts, and for a module that it trains a copy of.
@@ -22,13 +22,13 @@ _WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?
 _GIVE_VALUES = "Give it values on the CPU, which are then kept, or build the whole model there."
 
 
-class MetaModelWeights(Weights):
+class MetaModelWeights(WeightSource):
     """Weights from `source` for the meta parameters of `model`. A parameter that has values keeps them.
 
     Making this completes the model in all else: its buffers, its ties and new LoRA adapters.
     """
 
-    def __init__(self, model: Any, fresh: Any, source: Weights) -> None:
+    def __init__(self, model: Any, fresh: Any, source: WeightSource) -> None:
         self._model, self._fresh, self._source = model, fresh, source
         self._prefix = next(name for name, module in model.named_modules() if module is transformers_model(model))
         self._first = {alias: name for name, names in aliases(fresh).items() for alias in names}

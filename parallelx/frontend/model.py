@@ -26,7 +26,7 @@ from parallelx.frontend.stand_ins import Original
 from parallelx.frontend.unrecorded import Refusing, mark_missing_cache, unrecorded
 from parallelx.frontend.verification import Verifier
 from parallelx.models.structure import transformers_model
-from parallelx.models.weights import Weights
+from parallelx.models.weights import WeightSource
 from parallelx.parallel.comm.recovery import can_recover, failing_together
 from parallelx.parallel.data_parallel.axis import autocast_dtype
 from parallelx.parallel.mesh import Mesh
@@ -54,7 +54,7 @@ class GuardedModel(ParallelModel):
         module: Any,
         plan: Plan,
         mesh: Mesh,
-        weights: Weights,
+        weights: WeightSource,
         example: ModelInputs,
         *,
         batches: str,
@@ -73,8 +73,8 @@ class GuardedModel(ParallelModel):
         self._rules = InputRules(self, example)
         self._direct_calls = DirectCalls(self, self._check_direct_call)
         self.seed_dropout(int(mesh.world.broadcast(torch.randint(2**31, (1,)), 0)))
-        if self.has_shares:
-            shares.guard_shares(self)
+        if self.is_partial:
+            shares.guard_split_model(self)
         self._guard = ShardGuard(self, order)
         kept = set(self.module.parameters())
         replaced = [each for each in unsplit_parameters if each.is_meta or (self.is_sharded and each not in kept)]
@@ -99,7 +99,7 @@ class GuardedModel(ParallelModel):
             returns_dict = inputs.pop("return_dict", None)
             # A loss needs an output for the rows that it passed, whichever rank it runs on.
             gather = gather or (is_in_loss and not self._is_local)
-            output = super().forward(gather=gather, **self._rules.for_pieces(inputs))
+            output = super().forward(gather=gather, **self._rules.for_microbatches(inputs))
             output = self._pipeline.share(output) if is_in_loss and self._pipeline and not gather else output
         output = mark_missing_cache(unrecorded(output, self.module, inputs))
         as_tuple = not (self.module.config.return_dict if returns_dict is None else returns_dict)
@@ -136,7 +136,7 @@ class GuardedModel(ParallelModel):
                 check_step_arguments(batch, loss_fn, **options)
                 with self._calling(("step", loss_fn is None, *options.values()), batch):
                     self._rules.check_trainable(batch, is_divided=self.divides_rows or accumulate > 1)
-                    inputs, guarded = self._rules.for_pieces(batch), loss_fn and loss_rules.guarded(loss_fn, self)
+                    inputs, guarded = self._rules.for_microbatches(batch), loss_fn and loss_rules.guarded(loss_fn, self)
                     with parameter_hooks.hooks_held_back(self):
                         loss = super().step(inputs, guarded, **options)
                 if own := self._training_step.loss_parameters:
@@ -206,7 +206,7 @@ class GuardedModel(ParallelModel):
         check_agreement(self.mesh, call, inputs or {}, is_local=self._is_local, stepped=stepped, hooked=hooked)
         self.data_axis.reshard()
         if (now := shares.structure_of(self)) != self._structure:
-            if self.has_shares:
+            if self.is_partial:
                 shares.refuse_change(self._structure, now)
             # Every rank has the whole model, so it is enough to start over from the first one's.
             copy_from_first_rank(self.module.to(self.mesh.device), self.mesh)
@@ -285,7 +285,7 @@ class GuardedModel(ParallelModel):
         return join_local(batches, self._divisibility)
 
     def _check_direct_call(self, inputs: Mapping[str, Any]) -> None:
-        if self.has_shares and (now := shares.structure_of(self)) != self._structure:
+        if self.is_partial and (now := shares.structure_of(self)) != self._structure:
             shares.refuse_change(self._structure, now)
         self._rules.check(inputs, is_local=False)
 
@@ -304,7 +304,7 @@ class GuardedModel(ParallelModel):
         if is_local:
             divided, division = divide_local(batch, division, self.mesh, self._join)
             if division.obstacle and purpose == "own rows":
-                divided = dataclasses.replace(divided, most_pieces=1, is_whole=True)
+                divided = dataclasses.replace(divided, most_microbatches=1, is_whole=True)
             elif division.obstacle:
                 divided = keep_whole(divided.join()[0], rank=rank)
             elif purpose == "all rows":

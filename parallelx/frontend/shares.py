@@ -43,7 +43,7 @@ def is_split(model: nn.Module) -> bool:
     return any(module in _SPLIT for module in model.modules())
 
 
-def guard_shares(model: ParallelModel) -> None:
+def guard_split_model(model: ParallelModel) -> None:
     """Make the methods that need the whole model raise. FSDP's own `state_dict` is left, as DTensors are right."""
     _SPLIT.add(model.module)
     inner = transformers_model(model.module)

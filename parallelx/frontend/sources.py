@@ -31,7 +31,7 @@ from parallelx.models.initial import InitialWeights
 from parallelx.models.meta import build_meta_model
 from parallelx.models.spec import ModelSpec
 from parallelx.models.structure import aliases, stored_buffers, transformers_model
-from parallelx.models.weights import HeldWeights, PretrainedWeights, Weights
+from parallelx.models.weights import HeldWeights, PretrainedWeights, WeightSource
 from parallelx.parallel.comm.together import reading_together
 from parallelx.parallel.mesh import Mesh
 
@@ -71,7 +71,7 @@ def _pretrained(settings: ModelConfig, seed: int, config: PreTrainedConfig, mode
     return spec.with_model(config, model_class, contents)
 
 
-def _weights_in(spec: ModelSpec, meta_model: Any, scratch: Path) -> Weights:
+def _weights_in(spec: ModelSpec, meta_model: Any, scratch: Path) -> WeightSource:
     """The checkpoint's weights for a model from `spec.meta_model`. Like `from_pretrained`, it warns of any gaps."""
     name, parameters = spec.settings.name_or_path, aliases(meta_model)
     if shards := _shards_in(spec.folder()):
@@ -153,7 +153,7 @@ def check_options(model: Any, options: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def opened(model: Any, options: dict[str, Any], mesh: Mesh) -> Iterator[tuple[Any, Weights]]:
+def opened(model: Any, options: dict[str, Any], mesh: Mesh) -> Iterator[tuple[Any, WeightSource]]:
     """Yields the model to split, whose weights may be on the meta device, and where they are read from."""
     world, is_built = mesh.world, isinstance(model, nn.Module)
     if len({repr(each) for each in world.gather_objects(_on_meta(model) if is_built else None)}) > 1:
@@ -182,7 +182,9 @@ def opened(model: Any, options: dict[str, Any], mesh: Mesh) -> Iterator[tuple[An
         yield model, weights
 
 
-def _open_checkpoint(name: Any, options: dict[str, Any], seed: int, scratch: Path) -> tuple[ModelSpec, Any, Weights]:
+def _open_checkpoint(
+    name: Any, options: dict[str, Any], seed: int, scratch: Path
+) -> tuple[ModelSpec, Any, WeightSource]:
     """Build a checkpoint's model on the meta device. Other `options` than ours go into its config."""
     ours = ("model_class", "dtype", *_READING, *_IMPLEMENTATIONS)
     overridden = _settings(name, options, config={key: value for key, value in options.items() if key not in ours})
@@ -200,7 +202,7 @@ def _open_checkpoint(name: Any, options: dict[str, Any], seed: int, scratch: Pat
     return spec, model, _weights_in(spec, model, scratch)
 
 
-def _open_meta(model: Any, options: dict[str, Any], seed: int, scratch: Path) -> tuple[ModelSpec, Any, Weights]:
+def _open_meta(model: Any, options: dict[str, Any], seed: int, scratch: Path) -> tuple[ModelSpec, Any, WeightSource]:
     inner, name = transformers_model(model), _weights_name(model, options)
     if any(hasattr(module, "_hf_hook") for module in model.modules()):
         raise UserError("accelerate has offloaded some of the model's weights. Pass its hub id or folder instead.")

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from parallelx.errors import UserError
 from parallelx.frontend.shard_guard import guards_lifted
-from parallelx.parallel.comm.attendance import attend
+from parallelx.parallel.comm.attendance import wait_for_all
 from parallelx.parallel.comm.group import Group
 from parallelx.parallel.comm.recovery import can_recover, failing_together
 from parallelx.parallel.model import ParallelModel
@@ -46,6 +46,6 @@ def check_shards(state: dict[str, Any], stamp: str | None) -> None:
 def loading_shards(world: Group) -> Iterator[None]:
     """All ranks load together, so that a refusal reaches the one that saved the state, too."""
     if not can_recover():
-        attend(world, f"Every rank must call load_state_dict, as each holds a part of the model. {_FIX}")
+        wait_for_all(world, f"Every rank must call load_state_dict, as each holds a part of the model. {_FIX}")
     with guards_lifted(), failing_together(world):
         yield

@@ -10,7 +10,7 @@ from parallelx.config.schema import Config
 from parallelx.errors import Unsupported, UserError
 from parallelx.estimating.search import choose_layout
 from parallelx.jobs.comparing import run_trials
-from parallelx.jobs.finetune.folder import Checkpoints, goes_on, refuse_other_jobs
+from parallelx.jobs.finetune.folder import Checkpoints, refuse_other_jobs, resumes_run
 from parallelx.jobs.finetune.run import FinetuneRun
 from parallelx.jobs.folder import UNFINISHED, JobFolder, claiming, save_unfinished
 from parallelx.jobs.handoff import Prepared
@@ -43,7 +43,7 @@ def opening(config: Config, folder: Path, hydra_record: Mapping[str, str]) -> It
     """Hold the folder for a job. Raises FolderInUse, with nothing written, if the job would cost anyone a file."""
     with claiming(folder):
         refuse_other_jobs(config, folder)
-        with JobFolder(folder, config, hydra_record, resumes=goes_on(config, folder)) as own:
+        with JobFolder(folder, config, hydra_record, resumes=resumes_run(config, folder)) as own:
             yield own
 
 

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from parallelx.measure.timing import time_once
 from parallelx.parallel.comm.group import Group
-from parallelx.products import Products
+from parallelx.products import MatmulKernels
 from parallelx.utils import gpu
 
 
@@ -33,5 +33,5 @@ def peak_flops(dtype: torch.dtype, world: Group, device: torch.device) -> float:
     if gpu.is_gpu(device):
         size = 8192
     matrix = torch.ones(size, size, dtype=dtype, device=device)
-    kernel = Products(chooses=True).kernel_for(matrix, matrix.T)
+    kernel = MatmulKernels(chooses=True).kernel_for(matrix, matrix.T)
     return 2 * size**3 / min(time_once(lambda: kernel(matrix, matrix.T), world, device) for _ in range(4))

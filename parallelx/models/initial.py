@@ -12,10 +12,10 @@ from parallelx.errors import UserError
 from parallelx.models.meta import build_meta_model
 from parallelx.models.spec import ModelSpec
 from parallelx.models.structure import aliases, ancestors, assign, lookup, owner
-from parallelx.models.weights import Weights
+from parallelx.models.weights import WeightSource
 
 
-class InitialWeights(Weights):
+class InitialWeights(WeightSource):
     """Initialises one module at a time, each from a seed of its own. So every rank of any layout draws the same."""
 
     def __init__(self, spec: ModelSpec) -> None:

@@ -25,7 +25,7 @@ from parallelx.models.stored import StoredWeights
 from parallelx.models.structure import aliases, assign, lookup, output_dim, owner
 
 
-class Weights(Protocol):
+class WeightSource(Protocol):
     """A source of tensors by name."""
 
     def __contains__(self, name: str) -> bool: ...
@@ -38,7 +38,7 @@ class Weights(Protocol):
         shard.copy_from(self.read(name))
 
 
-class HeldWeights(Weights):
+class HeldWeights(WeightSource):
     """The weights of a model that is already in memory. Each is released once it has been read."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -51,7 +51,7 @@ class HeldWeights(Weights):
         return self._tensors.pop(name)
 
 
-class RandomWeights(Weights):
+class RandomWeights(WeightSource):
     """Random weights, each seeded by its name, so that every process draws the same values.
 
     No bias is zero and no norm is one: those hide bugs.
@@ -116,7 +116,7 @@ def _mean_and_std(module: nn.Module, attribute: str) -> tuple[float, float]:
     return 0.0, 0.6 * max(fan_in, 16) ** -0.5
 
 
-class PretrainedWeights(Weights):
+class PretrainedWeights(WeightSource):
     """A checkpoint as `from_pretrained` reads it, under the names of a model from `spec.meta_model`.
 
     What the checkpoint lacks, such as a new head, is listed in `missing` and comes from the model's own initialiser.
@@ -176,7 +176,7 @@ class PretrainedWeights(Weights):
         return initial_weights(self._spec, self.missing)
 
 
-class AdaptedWeights(Weights):
+class AdaptedWeights(WeightSource):
     """The weights of a model with LoRA: the base model's, and the adapter's from its folder or else new."""
 
     def __init__(self, spec: ModelSpec, meta_model: Any, scratch: Path) -> None:
@@ -332,7 +332,7 @@ def _convert(spec: ModelSpec, names: list[str], dtype: torch.dtype, scratch: Pat
     return path
 
 
-def weights_of(spec: ModelSpec, meta_model: nn.Module, scratch: Path) -> Weights:
+def weights_of(spec: ModelSpec, meta_model: nn.Module, scratch: Path) -> WeightSource:
     """The source of the spec's weights: its checkpoint, or seeded random values."""
     if spec.adapter:
         return AdaptedWeights(spec, meta_model, scratch)

@@ -14,7 +14,7 @@ from torch import nn
 
 from parallelx.models.structure import ancestors, block_names, output_dim
 from parallelx.parallel.data_parallel.buckets import GradientBuckets
-from parallelx.products import Products
+from parallelx.products import MatmulKernels
 from parallelx.utils.scopes import temporarily
 
 _ENOUGH_ROWS = 512
@@ -26,9 +26,9 @@ class DeferredWeightGrads:
     With `on_request`, no weight gradient is computed during the backward, only by `flush`.
     """
 
-    def __init__(self, model: nn.Module, *, on_request: bool, matmul: Products | None = None) -> None:
+    def __init__(self, model: nn.Module, *, on_request: bool, matmul: MatmulKernels | None = None) -> None:
         self.on_request = on_request
-        self._matmul = matmul or Products()
+        self._matmul = matmul or MatmulKernels()
         self._waiting: dict[torch.Tensor, list[tuple[torch.Tensor, torch.Tensor]]] = collections.defaultdict(list)
         self._buckets: GradientBuckets | None = None
         self.is_paused = False

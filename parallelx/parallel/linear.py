@@ -8,11 +8,11 @@ from torch import nn
 
 from parallelx.models.structure import output_dim
 from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads, can_defer
-from parallelx.products import Products
-from parallelx.products.kernels import traced_row_product
+from parallelx.products import MatmulKernels
+from parallelx.products.kernels import traced_matvec
 from parallelx.utils.lazy import whole
 
-_DEFAULT = Products()
+_DEFAULT = MatmulKernels()
 
 
 def linear(layer: Any, input: torch.Tensor, bias: torch.Tensor | None, *, transposed: bool) -> torch.Tensor:
@@ -24,7 +24,7 @@ def linear(layer: Any, input: torch.Tensor, bias: torch.Tensor | None, *, transp
     # torch's default was chosen for this shape. Looking that up again would take a tenth of a token's time.
     if not trains and state.get("default_shape") == input.shape:
         return nn.functional.linear(input, weight.T if transposed else weight, bias)
-    matmul: Products = state.get("matmul", _DEFAULT)
+    matmul: MatmulKernels = state.get("matmul", _DEFAULT)
     deferred = state.get("deferred_grads") if trains and can_defer(weight) else None
     is_transformed = torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
     if is_transformed or (deferred is None and not (matmul.may_choose_for(weight) and input.ndim > 1)):
@@ -53,15 +53,19 @@ def _with_own_bias(layer: Any, transposed: bool, input: torch.Tensor) -> torch.T
     return linear(layer, input, layer.bias, transposed=transposed)
 
 
-def _traced(input: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None, matmul: Products) -> torch.Tensor:
+def _traced(
+    input: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None, matmul: MatmulKernels
+) -> torch.Tensor:
     is_plain = input.dtype == matrix.dtype != torch.float64 and not torch.is_autocast_enabled("cpu")
     if not (matmul.is_traced and is_plain and matrix.stride(1) == 1 and input.numel() == matrix.shape[1]):
         return nn.functional.linear(input, matrix, bias)
-    output = traced_row_product(input.reshape(-1), matrix)
+    output = traced_matvec(input.reshape(-1), matrix)
     return (output if bias is None else output + bias).to(input.dtype).view(*input.shape[:-1], -1)
 
 
-def _forward(input: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None, matmul: Products) -> torch.Tensor:
+def _forward(
+    input: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None, matmul: MatmulKernels
+) -> torch.Tensor:
     flat = matmul.multiply(input.reshape(-1, input.shape[-1]), matrix)
     # Not a view: autograd would refuse an in-place write to one that a custom function returns.
     output = torch.ops.aten._unsafe_view.default(flat, (*input.shape[:-1], flat.shape[1]))
@@ -75,7 +79,7 @@ class _Linear(torch.autograd.Function):
         input: torch.Tensor,
         weight: torch.Tensor,
         bias: Any,
-        matmul: Products,
+        matmul: MatmulKernels,
         deferred: DeferredWeightGrads | None,
         transposed: bool,
     ) -> torch.Tensor:

@@ -16,7 +16,7 @@ from parallelx.config.schema import Layout
 from parallelx.errors import UserError
 from parallelx.parallel.comm.group import Clock, Group, uses_nccl
 from parallelx.parallel.comm.shared_memory import SharedMemory
-from parallelx.products import Products
+from parallelx.products import MatmulKernels
 from parallelx.utils.cores import usable_cores
 
 _CPU = torch.device("cpu")
@@ -52,12 +52,12 @@ class Mesh:
         ranks = dist.get_world_size() if dist.is_initialized() else 1
         if layout.world_size not in (1, ranks):
             raise UserError(f"The layout {layout.name} needs {layout.world_size} ranks, but {ranks} are running.")
-        if layout.trouble:
-            raise UserError(layout.trouble)
+        if layout.conflict:
+            raise UserError(layout.conflict)
         self.layout, self.device, self.clock = layout, device, Clock(device)
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
         # Each host chooses for itself, and tensor ranks must round alike.
-        self.matmul = Products(fastest_kernels and device.type == "cpu" and local_ranks % layout.tensor == 0)
+        self.matmul = MatmulKernels(fastest_kernels and device.type == "cpu" and local_ranks % layout.tensor == 0)
         self._shared_memory = shared_memory
         self._spin = local_ranks <= usable_cores()
         self.world = self._group(dist.group.WORLD if layout.world_size > 1 else None, torch.arange(ranks)[None])

@@ -14,7 +14,7 @@ from parallelx.data.splitting import DividedBatch, split_batch
 from parallelx.models.activations import fuse_activations
 from parallelx.models.calls import without_cache
 from parallelx.models.structure import block_names, is_plain_linear, transformers_model
-from parallelx.models.weights import Weights
+from parallelx.models.weights import WeightSource
 from parallelx.parallel import data_parallel
 from parallelx.parallel.chunked_loss import ChunkedLoss
 from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads
@@ -69,11 +69,11 @@ class ParallelModel(nn.Module):
         module: Any,
         plan: Plan,
         mesh: Mesh,
-        weights: Weights,
+        weights: WeightSource,
         *,
         activation_checkpointing: bool = False,
         for_decoding: bool = False,
-        hides_shares: bool = True,
+        hides_shards: bool = True,
     ) -> None:
         super().__init__()
         self.module, self.plan, self.mesh = module, plan, mesh
@@ -100,7 +100,7 @@ class ParallelModel(nn.Module):
             sum_shared_gradients(module, plan.tensor, mesh.tensor)
             if not self.divides_rows:
                 AveragingAfterBackward(module, plan.tensor, mesh.tensor)
-        if plan.tensor and hides_shares:
+        if plan.tensor and hides_shards:
             hide_shards(module, plan.tensor)
         self._chunked_loss.accept_head(collectives)
         self._blocks = None
@@ -186,7 +186,7 @@ class ParallelModel(nn.Module):
         else:
             divided = split_batch(given, rank=0, ranks=1)
             own_loss = ModelLoss(self.module, given)
-        accumulate = min(accumulate, divided.most_pieces)
+        accumulate = min(accumulate, divided.most_microbatches)
         count = self._microbatch_count(divided, default=4 * self.mesh.pipeline.size, parts=accumulate)
         passes = self._passes(divided, per_run=count, autocast=autocast, loss_scale=loss_scale)
         logits = self._chunked_loss.in_place_of_logits() if loss_fn is None else contextlib.nullcontext()
@@ -255,7 +255,7 @@ class ParallelModel(nn.Module):
         return self.data_axis.is_sharded
 
     @property
-    def has_shares(self) -> bool:
+    def is_partial(self) -> bool:
         """Whether a rank holds or computes only a part of the model, and so cannot run it as a plain one."""
         return bool(self.plan.divides_weights or self.plan.context or self.is_sharded)
 
@@ -308,7 +308,7 @@ class ParallelModel(nn.Module):
         """
         return split_batch(batch, rank=self.mesh.data.rank, ranks=self.mesh.data.size), ModelLoss(self.module, batch)
 
-    def _load(self, weights: Weights, *, for_decoding: bool) -> None:
+    def _load(self, weights: WeightSource, *, for_decoding: bool) -> None:
         """Read the weights unit by unit. Each is sharded while empty, so that an FSDP rank reads only its own rows."""
         self.placement.load_buffers(weights)
         for unit, names in self.data_axis.units().items():
@@ -322,7 +322,7 @@ class ParallelModel(nn.Module):
         layout = self.mesh.layout
         if not self._pipeline:
             return 1
-        count = min(layout.microbatches or default, -(-batch.most_pieces // parts))
+        count = min(layout.microbatches or default, -(-batch.most_microbatches // parts))
         rounds = max(1, count // layout.pipeline) if layout.schedule == "interleaved" else 1
         return count if count % rounds == 0 else count - count % layout.pipeline
 

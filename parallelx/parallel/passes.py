@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from parallelx.data.splitting import Piece
+from parallelx.data.splitting import MicroBatch
 from parallelx.models.structure import statistics_restored
 from parallelx.parallel import data_parallel
 from parallelx.parallel.comm import serialize
@@ -45,7 +45,7 @@ class SplitPasses:
     # Every data rank runs the same rows, and so draws the same masks.
     is_whole: bool = False
 
-    def forward(self, microbatches: list[Piece], keep: OnOutput, *, is_final: bool = True) -> list[Any]:
+    def forward(self, microbatches: list[MicroBatch], keep: OnOutput, *, is_final: bool = True) -> list[Any]:
         """What `keep` gives for each of this data rank's micro-batches, on the last stage. The other stages get none.
 
         Unless it `is_final`, the micro-batches will run again.
@@ -61,7 +61,7 @@ class SplitPasses:
                         kept.append(keep(index, output))
         return kept
 
-    def infer(self, microbatches: list[Piece], keep: OnOutput) -> tuple[list[Any], int]:
+    def infer(self, microbatches: list[MicroBatch], keep: OnOutput) -> tuple[list[Any], int]:
         with statistics_restored(self.module):
             kept = self.forward(microbatches, keep, is_final=False)
         return self.gather(kept), self.mesh.data.rank * len(microbatches)
@@ -71,7 +71,7 @@ class SplitPasses:
         kept = self.pipeline.share(kept) if self.pipeline else kept
         return [item for each in serialize.all_gather(self.mesh.data, kept, self.mesh.device) for item in each]
 
-    def train(self, microbatches: list[Piece], loss: OnOutput) -> None:
+    def train(self, microbatches: list[MicroBatch], loss: OnOutput) -> None:
         def scaled_loss(index: int, output: Any) -> torch.Tensor:
             # The data axis averages over its ranks, where these losses are to be summed.
             return loss(index, output) * (self.loss_scale * self.mesh.data.size)
@@ -101,12 +101,14 @@ class SplitPasses:
         with self._autocasting(), self.streams.seeded(0, -1):
             yield
 
-    def _run_microbatch(self, microbatches: list[Piece], index: int, loss: OnOutput) -> None:
+    def _run_microbatch(self, microbatches: list[MicroBatch], index: int, loss: OnOutput) -> None:
         with self._running(index, counts=not microbatches[index].is_filler):
             value = loss(index, self.module(**microbatches[index].batch))
         self.data_axis.backward(value, is_last=index == len(microbatches) - 1)
 
-    def _run_schedule(self, schedule: PipelineSchedule, microbatches: list[Piece], first: int, loss: OnOutput) -> None:
+    def _run_schedule(
+        self, schedule: PipelineSchedule, microbatches: list[MicroBatch], first: int, loss: OnOutput
+    ) -> None:
         schedule.step(
             [microbatch.batch for microbatch in microbatches[first : first + self.per_run]],
             lambda index, output: loss(first + index, output),

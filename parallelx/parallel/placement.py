@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from parallelx.models.cut import Cut
 from parallelx.models.shard import Shard
 from parallelx.models.structure import aliases, ancestors, assign, lookup, output_dim, owner, stored_buffers
-from parallelx.models.weights import Weights, buffer_aliases
+from parallelx.models.weights import WeightSource, buffer_aliases
 from parallelx.parallel import data_parallel
 from parallelx.parallel.comm.serialize import aligned
 from parallelx.parallel.mesh import Copies, Mesh
@@ -39,7 +39,7 @@ class Place:
     def is_cut(self) -> bool:
         return bool(self.cut or self.experts)
 
-    def share_shape(self, tensor_rank: int, expert_rank: int = 0) -> torch.Size:
+    def shard_shape(self, tensor_rank: int, expert_rank: int = 0) -> torch.Size:
         shape = list(self.shape)
         for cut, rank in ((self.cut, tensor_rank), (self.experts, expert_rank)):
             if cut:
@@ -95,7 +95,7 @@ class Placement:
         self.held = {name: place for name, place in self.places.items() if mesh.pipeline.rank in place.owners}
         self._buffers = list(stored_buffers(model))
 
-    def load(self, names: list[str], weights: Weights, *, for_decoding: bool = False) -> None:
+    def load(self, names: list[str], weights: WeightSource, *, for_decoding: bool = False) -> None:
         self.allocate(names, for_decoding=for_decoding)
         self.fill(names, weights)
 
@@ -129,13 +129,13 @@ class Placement:
         values = torch.full([sum(shape) + 1], torch.nan, dtype=place.dtype, device=self._mesh.device)
         return values.as_strided(shape, [1] * len(shape))
 
-    def fill(self, names: list[str], weights: Weights) -> None:
+    def fill(self, names: list[str], weights: WeightSource) -> None:
         """Read what this rank stores of the named parameters: under FSDP, only its own rows."""
         for name in filter(self.held.__contains__, names):
             weights.fill(name, self.shard(name, self.parameter(name)))
             progress.report()
 
-    def load_buffers(self, weights: Weights) -> None:
+    def load_buffers(self, weights: WeightSource) -> None:
         for name, *_ in buffer_aliases(self._model):
             buffer = lookup(self._model, name)
             values = weights.read(name).to(buffer.dtype, copy=True) if name in weights else buffer
@@ -253,7 +253,7 @@ class Placement:
         )
 
     def _shard_shape(self, place: Place) -> torch.Size:
-        return place.share_shape(self._mesh.tensor.rank, self._mesh.expert.rank)
+        return place.shard_shape(self._mesh.tensor.rank, self._mesh.expert.rank)
 
     def _from_holders(self, name: str, value: torch.Tensor | None, holders: list[int]) -> torch.Tensor:
         mesh, place = self._mesh, self.places[name]

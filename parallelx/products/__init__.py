@@ -1,5 +1,5 @@
 """Matmuls on a CPU, each by the kernel that is fastest for it on this machine."""
 
-from parallelx.products.choice import Products
+from parallelx.products.choice import MatmulKernels
 
-__all__ = ["Products"]
+__all__ = ["MatmulKernels"]

@@ -42,7 +42,7 @@ class MatmulClass(NamedTuple):
         return f"{self.rows}x{self.inner}x{self.columns} {self.dtype} {self.layout}"
 
 
-class Products:
+class MatmulKernels:
     """Multiplies a rank's matrices: on a CPU and with `chooses` by the fastest kernel, and else by `torch.mm`.
 
     The ranks of a host read their choices from one cache, since tensor ranks must round alike.
@@ -57,7 +57,7 @@ class Products:
 
     def __reduce__(self) -> tuple:
         """Copy and pickle as the default, so that a copied model, such as a reference, uses only `torch.mm`."""
-        return Products, ()
+        return MatmulKernels, ()
 
     def may_choose_for(self, weight: torch.Tensor) -> bool:
         is_plain = type(weight) in (torch.nn.Parameter, torch.Tensor) and weight.dtype != torch.float64

@@ -58,7 +58,7 @@ def kernels_for(dtype: torch.dtype, rows: int, layout: str) -> list[str]:
     return names
 
 
-def traced_row_product(row: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+def traced_matvec(row: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
     """`row @ matrix.T` as sums, for which inductor writes the loop itself.
 
     It then fuses the matmul with what comes before and after it.

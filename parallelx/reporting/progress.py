@@ -22,7 +22,7 @@ _SECONDS_BETWEEN_LINES = 10.0
 _RECENT_STEPS = 50
 
 
-class Progress:
+class ProgressDisplay:
     """On a terminal, one line with a spinner, and a bar during fine-tuning. Elsewhere, plain lines."""
 
     def __init__(self, *, shows_stages: bool = True) -> None:

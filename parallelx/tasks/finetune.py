@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from parallelx.data.inputs import Inputs
-from parallelx.data.position import Position
+from parallelx.data.position import DataPosition
 from parallelx.jobs.job import Job, Workload
 from parallelx.tasks.base import Run
 from parallelx.tasks.forward import record_forward
@@ -29,7 +29,7 @@ class Finetune(Train):
         inputs.check_length(length, "task.seq_len")
         progress.report("reading the data")
         stream = inputs.stream(rows, length)
-        batches = [drawn.batch for drawn in itertools.islice(stream.endless(Position()), FIRST_STEPS)]
+        batches = [drawn.batch for drawn in itertools.islice(stream.endless(DataPosition()), FIRST_STEPS)]
         if data.has_evaluation:
             next(inputs.stream(rows, length, evaluation=True).once())
         if total is None:

@@ -10,7 +10,7 @@ import torch
 
 from parallelx.data.batch import Batch, Targets
 from parallelx.data.joining import join_outputs
-from parallelx.data.splitting import Piece
+from parallelx.data.splitting import MicroBatch
 from parallelx.models.structure import transformers_model
 from parallelx.utils.internals import LOSS_FUNCTION
 from parallelx.utils.scopes import temporarily
@@ -47,7 +47,7 @@ class ModelLoss:
     def needs_whole_batch(self) -> bool:
         return bool(self._has_router or self._function)
 
-    def weight(self, microbatch: Piece, total: Callable[[Targets], int]) -> float:
+    def weight(self, microbatch: MicroBatch, total: Callable[[Targets], int]) -> float:
         """The weight of a micro-batch's loss: its fraction of all targets. A mean of means would be wrong."""
         if microbatch.is_filler:
             return 0.0
@@ -55,7 +55,7 @@ class ModelLoss:
             return 1.0
         return microbatch.batch.count(self.reduction) / total(self.reduction)
 
-    def targets(self, microbatch: Piece) -> int:
+    def targets(self, microbatch: MicroBatch) -> int:
         return 1 if self.reduction == "sum" else microbatch.batch.count(self.reduction)
 
     def deferred(self) -> contextlib.AbstractContextManager:
@@ -68,7 +68,7 @@ class ModelLoss:
 
         return temporarily(self._model, **{LOSS_FUNCTION: record}) if self._function else contextlib.nullcontext()
 
-    def result(self, microbatch: Piece, output: Any, *, only_loss: bool = False) -> MicroBatchResult:
+    def result(self, microbatch: MicroBatch, output: Any, *, only_loss: bool = False) -> MicroBatchResult:
         """Wrap a micro-batch's output for `join`. Call this right after the micro-batch's forward.
 
         `only_loss` drops the outputs that the loss is not computed from.

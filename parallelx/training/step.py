@@ -17,7 +17,7 @@ from torch import nn
 
 from parallelx.config.schema import Layout
 from parallelx.data.batch import Batch
-from parallelx.data.splitting import DividedBatch, Piece
+from parallelx.data.splitting import DividedBatch, MicroBatch
 from parallelx.errors import NoLabels, UserError
 from parallelx.models.calls import forward_parameters
 from parallelx.models.structure import transformers_model
@@ -39,10 +39,10 @@ class PassRunner(Protocol):
     # What the engine multiplies every loss by, so that 16-bit gradients do not underflow.
     loss_scale: float
 
-    def infer(self, microbatches: list[Piece], keep: OnOutput) -> tuple[list[Any], int]:
+    def infer(self, microbatches: list[MicroBatch], keep: OnOutput) -> tuple[list[Any], int]:
         """Forward without gradients. Returns `keep` of all data ranks' micro-batches, and where this rank's start."""
 
-    def train(self, microbatches: list[Piece], loss: OnOutput) -> None:
+    def train(self, microbatches: list[MicroBatch], loss: OnOutput) -> None:
         """Forward and backward. The gradients become those of the sum of all ranks' losses."""
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:

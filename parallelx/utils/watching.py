@@ -20,7 +20,7 @@ class Watched:
 
 
 # Takes the module's name and its output, while its hooks run.
-Watcher = Callable[[str, torch.Tensor], Watched]
+OutputReader = Callable[[str, torch.Tensor], Watched]
 
 
 def as_it_is(_name: str, output: torch.Tensor) -> Watched:

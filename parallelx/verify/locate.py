@@ -16,7 +16,7 @@ from parallelx.models.cut import Cut
 from parallelx.models.structure import join
 from parallelx.planning.plan import Plan
 from parallelx.result import LayerError
-from parallelx.utils.watching import Watcher, as_it_is
+from parallelx.utils.watching import OutputReader, as_it_is
 from parallelx.verify.explain import explain
 from parallelx.verify.record import main_output
 from parallelx.verify.tolerance import Tolerance
@@ -39,7 +39,7 @@ class ModuleOutput:
 
 @contextlib.contextmanager
 def tracing(
-    model: nn.Module, computes: Callable[[str], bool], plan: Plan | None = None, watch: Watcher = as_it_is
+    model: nn.Module, computes: Callable[[str], bool], plan: Plan | None = None, watch: OutputReader = as_it_is
 ) -> Iterator[list[ModuleOutput]]:
     """Yields a list that gets the output of each module that this rank `computes`.
 

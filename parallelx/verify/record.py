@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from parallelx.utils.hooks import WatchingHook
 from parallelx.utils.trees import map_tensors, named_tensors, tensors
-from parallelx.utils.watching import Watched, Watcher, as_it_is
+from parallelx.utils.watching import OutputReader, Watched, as_it_is
 from parallelx.verify.compact import fingerprint
 from parallelx.verify.routing import intercepting_choices, routing_modules
 from parallelx.verify.tensor_file import Stored, TensorFile, raw_bytes
@@ -97,7 +97,7 @@ class Recorder:
         stores: bool = True,
         data_rank: int = 0,
         stage: int = 0,
-        watch: Watcher = as_it_is,
+        watch: OutputReader = as_it_is,
     ) -> None:
         self._watch = watch
         self._model = model

@@ -34,4 +34,4 @@ def test_the_expert_axis_adds_only_the_ranks_that_it_lacks(name, ranks):
 
 @pytest.mark.parametrize(("name", "cause"), [("sp", "Set parallel.tensor"), ("dp3_ep2", "does not divide the 3")])
 def test_axes_that_do_not_go_together(name, cause):
-    assert cause in Layout.from_name(name).trouble
+    assert cause in Layout.from_name(name).conflict

@@ -4,7 +4,7 @@ import pytest
 
 from parallelx.config.schema import DataConfig, ModelConfig
 from parallelx.data.inputs import Inputs
-from parallelx.data.position import Position
+from parallelx.data.position import DataPosition
 from parallelx.errors import ConfigError, UserError
 from parallelx.models.spec import ModelSpec
 from tests.data.samples import resolved, save_text_model
@@ -72,7 +72,7 @@ def test_a_short_file_of_texts_fills_the_batch(inputs):
 def test_a_run_goes_through_all_prompts_and_resumes_among_them():
     spec = twin_spec("llama")
     stream = Inputs(spec, spec.meta_model(), DataConfig(name="prompts"), ["aa", "bb", "cc"], legible=True).stream(2, 8)
-    first = next(stream.endless(Position()))
+    first = next(stream.endless(DataPosition()))
     batches = first.batch, next(stream.endless(first.position)).batch
     assert [stream.encoder.decode(batch["input_ids"].flatten().tolist()) for batch in batches] == ["aabb", "ccaa"]
 

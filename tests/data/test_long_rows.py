@@ -10,7 +10,7 @@ import transformers
 
 from parallelx.data import text_files, tokenizing
 from parallelx.data.inputs import Inputs
-from parallelx.data.position import Position
+from parallelx.data.position import DataPosition
 from parallelx.errors import Unsupported, UserError
 from tests.data.samples import END, START, first_batch, resolved, save_text_model, targets
 from tests.finetune.samples import chat_tokenizer, conversations, write_rows
@@ -55,7 +55,7 @@ def test_packing_makes_every_token_a_target_once_and_resumes_within_a_document(m
 
 def test_a_row_that_changed_after_the_first_epoch_is_noticed(model, tmp_path):
     stream = packed_stream(model, texts(tmp_path, *["1234567"] * 6))
-    position = next(drawn.position for drawn in stream.endless(Position()) if drawn.position.epoch)
+    position = next(drawn.position for drawn in stream.endless(DataPosition()) if drawn.position.epoch)
     texts(tmp_path, *["1234567"] * 5, "changed")
     with pytest.raises(UserError, match="have changed"):
         next(stream.endless(position))

@@ -9,7 +9,7 @@ import torch
 from parallelx.config.schema import DataConfig
 from parallelx.data.classes import fitted_to_classes
 from parallelx.data.encoding import Encoder
-from parallelx.data.position import Position
+from parallelx.data.position import DataPosition
 from parallelx.data.sources import Source
 from parallelx.data.stream import BatchStream, DataChanged
 from parallelx.errors import Unsupported, UserError
@@ -38,7 +38,7 @@ def rows_of(drawn):
 @pytest.mark.parametrize("size", [200, 1e6])
 def test_each_epoch_has_every_row_once_in_an_order_of_its_own(stream, size):
     in_order = rows_of(stream().once())
-    rows = rows_of(itertools.islice(stream(shuffle_bytes=size).endless(Position()), 12))
+    rows = rows_of(itertools.islice(stream(shuffle_bytes=size).endless(DataPosition()), 12))
     assert sorted(rows[:23]) == sorted(rows[23:]) == sorted(in_order) and len(set(in_order)) == 23
     assert len({tuple(rows[:23]), tuple(rows[23:]), tuple(in_order)}) == 3
     assert rows_of(stream(shuffle_bytes=size, seed=1).once()) != rows[:23]
@@ -47,7 +47,7 @@ def test_each_epoch_has_every_row_once_in_an_order_of_its_own(stream, size):
 @pytest.mark.parametrize("packs_with", [None, 0])
 def test_it_goes_on_from_any_position(stream, packs_with):
     options = {"shuffle_bytes": 200, "packs_with": packs_with}
-    drawn = list(itertools.islice(stream(**options).endless(Position()), 14))
+    drawn = list(itertools.islice(stream(**options).endless(DataPosition()), 14))
     for before, expected in itertools.pairwise(drawn):
         found = next(stream(**options).endless(before.position))
         assert found.position == expected.position and found.batch["labels"].equal(expected.batch["labels"])
@@ -59,7 +59,7 @@ def test_rows_that_are_cut_or_have_nothing_to_learn_are_counted(stream):
     *_, last = stream(["a", "short", "exactly 10", "one too many"], length=10).once()
     assert (last.position.rows_read, last.position.rows_cut, last.position.rows_without_targets) == (4, 1, 1)
     with pytest.raises(UserError, match="has a token to learn"):
-        next(stream(["a", "b"]).endless(Position()))
+        next(stream(["a", "b"]).endless(DataPosition()))
 
 
 @torch.no_grad()

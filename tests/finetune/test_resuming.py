@@ -14,7 +14,7 @@ from transformers import ViTConfig, ViTImageProcessor
 from parallelx.checkpoint import identity
 from parallelx.config.schema import Config, DataConfig, ModelConfig
 from parallelx.data.encoding import Encoder
-from parallelx.data.position import Position
+from parallelx.data.position import DataPosition
 from parallelx.data.sources import Source
 from parallelx.data.stream import BatchStream, DataChanged
 from parallelx.jobs.finetune.folder import Checkpoints
@@ -221,7 +221,7 @@ def test_images_are_known_by_their_contents(tmp_path, batches):
         data = DataConfig(name="dataset", path=str(tmp_path / "images"))
         return BatchStream(Encoder(spec, data, 8), Source.for_training(data), 2)
 
-    *_, last, following = itertools.islice(stream(0).endless(Position()), batches + 1)
+    *_, last, following = itertools.islice(stream(0).endless(DataPosition()), batches + 1)
     assert next(stream(0).endless(last.position)).position == following.position
     # A checkpoint of an earlier release knows only the files' names.
     assert next(stream(0).endless(dataclasses.replace(last.position, files_checksum=0))).origins == following.origins

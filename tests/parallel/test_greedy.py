@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from parallelx.parallel.tensor.greedy import LogitShares
+from parallelx.parallel.tensor.greedy import LogitShards
 from tests.helpers import passed
 
 
@@ -22,14 +22,14 @@ class Peers:
 def test_the_token_is_one_devices(row):
     logits, sent = torch.tensor([[row]], dtype=torch.bfloat16), []
     for rank, share in reversed(list(enumerate(logits.split([3, 2], -1)))):
-        lazy = LogitShares.of(share, Peers(rank, sent), [3, 2])
+        lazy = LogitShards.of(share, Peers(rank, sent), [3, 2])
         token = torch.argmax(lazy[:, -1].to(copy=True, dtype=torch.float32, device=logits.device), dim=-1)
     assert token == logits[:, -1].argmax(-1)
     assert [each.shape for each in sent] == [(1, 2)] * 2
 
 
 def never_gather(_model):
-    LogitShares.compute = None
+    LogitShards.compute = None
 
 
 def test_the_timed_run_gathers_no_logits_and_gives_the_checked_tokens(tiny):

@@ -57,12 +57,12 @@ def no_label_across_a_cut(model):
         rows[:, [stop - 1 for spans in self.hidden.partition.cut.ranges for _, stop in spans]] = logits.NO_TARGET
         return original(self, rows.flatten(), transforms)
 
-    _wrap(logits._Product, "summed_loss", shifted_after_the_cut)
+    _wrap(logits._HeadCall, "summed_loss", shifted_after_the_cut)
 
 
 @fault("llama task=train parallel=cp2_tp2", "the number of ranks", "huggingface/transformers#39648")
 def loss_times_the_context_and_tensor_ranks(model):
-    _wrap(logits._Product, "summed_loss", lambda original, self, *args: original(self, *args) * self.mesh.world.size)
+    _wrap(logits._HeadCall, "summed_loss", lambda original, self, *args: original(self, *args) * self.mesh.world.size)
 
 
 @fault("mixtral task=train parallel=ep2", "experts", "pytorch/pytorch#160285")

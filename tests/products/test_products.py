@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from parallelx.products import Products, choice
-from parallelx.products.kernels import KERNELS, kernels_for, traced_row_product
+from parallelx.products import MatmulKernels, choice
+from parallelx.products.kernels import KERNELS, kernels_for, traced_matvec
 from tests.helpers import passed
 
 WIDE = "model.dimensions.model_type=gpt2 model.dimensions.n_embd=384 model.dimensions.n_layer=2"
@@ -22,7 +22,7 @@ def test_every_kernel_sums_in_float32(dtype, layout, rows):
         each if way == "N" else each.T.contiguous().T for each, way in zip((left, right), layout, strict=True)
     )
     exact = left.double() @ right.double()
-    products = [traced_row_product(left[0], right.T).expand(1, -1)]
+    products = [traced_matvec(left[0], right.T).expand(1, -1)]
     for name in kernels_for(dtype, rows, layout):
         try:
             products.append(KERNELS[name](left, right))
@@ -40,9 +40,9 @@ def test_a_kernel_is_measured_once_and_must_be_clearly_faster(tmp_path, monkeypa
     measured = []
     monkeypatch.setattr(choice, "time_kernels", lambda kind: measured.append(kind) or {"torch": 1, "onednn": seconds})
     for rows in (100, 120):
-        assert Products(True).kernel_for(torch.ones(rows, 300), torch.ones(300, 300)) is KERNELS[chosen]
+        assert MatmulKernels(True).kernel_for(torch.ones(rows, 300), torch.ones(300, 300)) is KERNELS[chosen]
     assert list(map(str, measured)) == ["128x512x512 float32 NN"]
-    assert Products(False).kernel_for(torch.ones(100, 300), torch.ones(300, 300)) is torch.mm
+    assert MatmulKernels(False).kernel_for(torch.ones(100, 300), torch.ones(300, 300)) is torch.mm
 
 
 def last_kernel(_model):

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from parallelx.reporting.progress import Progress
+from parallelx.reporting.progress import ProgressDisplay
 from parallelx.reporting.terminal import show_line, show_problems, show_result
 from parallelx.result import Check, Result, Stepped, TrainStep
 from tests.reporting.samples import MARKUP, make_result, save_all
@@ -44,7 +44,7 @@ def test_user_text_is_neither_markup_nor_an_escape(capsys):
     show_result(result)
     show_line(result)
     show_problems([MARKUP])
-    with Progress() as progress:
+    with ProgressDisplay() as progress:
         progress.update(MARKUP)
     for stream in capsys.readouterr():
         assert "[bold red]x[/]\\x1b[2J" in stream and "\x1b" not in stream
@@ -65,7 +65,7 @@ def test_an_ascii_stream_gets_other_characters_spelled_out(monkeypatch):
 
 
 def test_progress_in_a_pipe_is_plain_lines_without_repeats(capsys):
-    with Progress() as progress:
+    with ProgressDisplay() as progress:
         for stage in ("loading", "loading", "checking", "loading"):
             progress.update(stage)
     assert capsys.readouterr() == ("", "loading\nchecking\n")
@@ -74,7 +74,7 @@ def test_progress_in_a_pipe_is_plain_lines_without_repeats(capsys):
 def test_progress_on_a_terminal_erases_itself(capsys, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
-    with Progress() as progress:
+    with ProgressDisplay() as progress:
         progress.update("loading")
     shown = capsys.readouterr().err
     assert "loading" in shown and shown.endswith("\x1b[2K")
@@ -85,7 +85,7 @@ def test_a_step_shows_its_loss_its_speed_and_the_time_left(capsys, monkeypatch, 
     if is_terminal:
         monkeypatch.setenv("FORCE_COLOR", "1")
         monkeypatch.setenv("TERM", "xterm")
-    with Progress() as progress:
+    with ProgressDisplay() as progress:
         progress.update(Stepped(TrainStep(10, 2.5, 1.0), 100, seconds=2.0, tokens=500, rows=4))
     shown = capsys.readouterr().err
     assert "step 10/100  loss 2.5000  250 tokens/s  0:03:00 left" in shown and ("━" in shown) == is_terminal

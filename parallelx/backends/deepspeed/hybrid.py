@@ -10,7 +10,7 @@ from parallelx.backends.deepspeed.settings import DeepSpeedSettings
 from parallelx.backends.deepspeed.training import TrainingEngine
 from parallelx.backends.refusals import refusing
 from parallelx.data.batch import ModelInputs
-from parallelx.data.splitting import Piece
+from parallelx.data.splitting import MicroBatch
 from parallelx.errors import Unsupported
 from parallelx.jobs.job import Job
 from parallelx.parallel.mesh import Mesh
@@ -63,7 +63,7 @@ class HybridEngine(TrainingEngine):
             self._swap_kernels_in()
         return super().generate(batch, **options)
 
-    def run_forward(self, microbatches: list[Piece], keep: OnOutput) -> list[Any]:
+    def run_forward(self, microbatches: list[MicroBatch], keep: OnOutput) -> list[Any]:
         self._swap_kernels_out()
         return super().run_forward(microbatches, keep)
 

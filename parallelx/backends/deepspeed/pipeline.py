@@ -10,7 +10,7 @@ from torch import nn
 from parallelx.backends.deepspeed.settings import DeepSpeedSettings, zero_stage
 from parallelx.backends.deepspeed.training import Select, TrainingEngine
 from parallelx.backends.engine import part_count
-from parallelx.data.splitting import Piece
+from parallelx.data.splitting import MicroBatch
 from parallelx.jobs.job import Job
 from parallelx.models.weights import weights_of
 from parallelx.parallel.comm import serialize
@@ -39,13 +39,13 @@ class PipelineEngine(TrainingEngine):
         weights = weights_of(job.model, model, job.scratch)
         self._placement.load_buffers(weights)
         self._placement.load(list(self._placement.places), weights)
-        self._microbatches: list[Piece] = []
+        self._microbatches: list[MicroBatch] = []
         # What the last stage does with a micro-batch's output. It returns the loss.
         self._on_output: OnOutput = lambda index, output: None
         # Without clipping or ZeRO, the norm that DeepSpeed computes has no effect, so it is not held against it.
         self._unclipped_norm: float | None = None
         super().__init__(deepspeed, job, mesh, settings, model)
-        self.forward_pieces = part_count(job)
+        self.forward_microbatches = part_count(job)
         self._pause_before_steps()
         if zero_stage(job) > mesh.layout.zero:
             self.notes.append(
@@ -69,7 +69,7 @@ class PipelineEngine(TrainingEngine):
             layers.append(pipe.LayerSpec(_Stage, [held[name] for name in held if name not in tied], self._run_stage))
         return pipe.PipelineModule(layers, self.mesh.pipeline.size, partition_method="uniform", dynamic_shape=True)
 
-    def run_forward(self, microbatches: list[Piece], keep: OnOutput) -> list[Any]:
+    def run_forward(self, microbatches: list[MicroBatch], keep: OnOutput) -> list[Any]:
         kept = []
 
         def on_output(index: int, output: Any) -> torch.Tensor:
@@ -80,7 +80,7 @@ class PipelineEngine(TrainingEngine):
         self.wrapper.eval_batch(self._numbers(), compute_loss=False, reduce_output=None)
         return kept
 
-    def run_backward(self, microbatches: list[Piece], loss: OnOutput) -> None:
+    def run_backward(self, microbatches: list[MicroBatch], loss: OnOutput) -> None:
         """Run forward, backward and the optimizer step.
 
         The loss is multiplied by the number of micro-batches, because DeepSpeed takes their mean.

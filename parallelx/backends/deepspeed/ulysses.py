@@ -48,7 +48,7 @@ class UlyssesEngine(TrainingEngine):
             )
         model.forward = functools.wraps(model.forward)(functools.partial(self._forward, model.forward))
         super().__init__(deepspeed, job, mesh, settings, model)
-        self.forward_pieces = part_count(job)
+        self.forward_microbatches = part_count(job)
 
     def _forward(self, forward: Callable, /, *, input_ids: torch.Tensor, labels: Any = None, **inputs: Any) -> Any:
         """Run this rank's positions, and return the whole sequence's logits and loss.

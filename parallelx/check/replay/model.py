@@ -4,8 +4,8 @@ import math
 import traceback
 from pathlib import Path
 
-from parallelx.check.folder import Settings
-from parallelx.check.record import Call
+from parallelx.check.folder import CheckSettings
+from parallelx.check.record import WatchedCall
 from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.gradients import GradientDiagnosis
 from parallelx.check.replay.plain import (
@@ -34,7 +34,7 @@ class ModelJudge:
     """Checks one of the script's models. `steps` are those in which it trains."""
 
     def __init__(
-        self, index: int, steps: list[RecordedStep], settings: Settings, findings: ScriptFindings, folder: Path
+        self, index: int, steps: list[RecordedStep], settings: CheckSettings, findings: ScriptFindings, folder: Path
     ) -> None:
         self._index, self._steps, self._findings, self._folder = index, steps, findings, folder
         self._settings = settings
@@ -176,7 +176,7 @@ def _judged(record: StepRecord, reference: Reference) -> tuple[Findings, StepVer
     return findings, *attempts[-1]
 
 
-def _is_like_any(call: Call, trained: list[Call]) -> bool:
+def _is_like_any(call: WatchedCall, trained: list[WatchedCall]) -> bool:
     """Whether a call looks like a training micro-batch.
 
     An evaluation runs in another mode, a reference policy without its adapter, and a NaN loss may be skipped.

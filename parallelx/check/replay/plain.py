@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from parallelx.check.record import Model, Parameter, Recipe, Value
+from parallelx.check.record import Model, Parameter, Recipe, WholeTensor
 from parallelx.check.replay.recorded import RecordedStep
 from parallelx.data.batch import IGNORED_LABEL, Batch
 from parallelx.errors import Unsupported, first_line
@@ -99,7 +99,7 @@ def take_shapes(meta: nn.Module, parameters: Mapping[str, Parameter], index: int
         assign(meta, each.aliases[index], torch.empty(each.weight.shape, device="meta"))
 
 
-def changed_buffer(meta: nn.Module, model: Model, buffers: Mapping[str, Value]) -> tuple[str, bool] | None:
+def changed_buffer(meta: nn.Module, model: Model, buffers: Mapping[str, WholeTensor]) -> tuple[str, bool] | None:
     """A buffer that is computed from the config, such as the rotary frequencies, and has other values on the ranks.
 
     Also returns whether those are so far off that they look like uninitialised memory.

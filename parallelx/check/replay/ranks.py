@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from parallelx.check.record import Call, Parameter, Value
+from parallelx.check.record import Parameter, WatchedCall, WholeTensor
 from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.recorded import RecordedStep
 from parallelx.data.batch import IGNORED_LABEL, Batch
@@ -19,7 +19,7 @@ from parallelx.verify.replicas import REPLICA_LIMIT, fingerprint_difference
 from parallelx.verify.tensor_file import raw_bytes
 from parallelx.verify.tolerance import Tolerance, verdict_on
 
-Select = Callable[[Parameter], Value | None]
+Select = Callable[[Parameter], WholeTensor | None]
 
 
 def check_same_models(step: RecordedStep) -> None:
@@ -85,7 +85,7 @@ def _other_setting(step: RecordedStep, name: str, rank: int) -> str | None:
     return None
 
 
-def _applied_gradient(parameter: Parameter) -> Value | None:
+def _applied_gradient(parameter: Parameter) -> WholeTensor | None:
     return parameter.gradient if parameter.update else None
 
 
@@ -102,7 +102,7 @@ def _compare(step: RecordedStep, name: str, select: Select, limit: float) -> tup
     return verdict_on(name, worst, limit, ""), 0, []
 
 
-def _difference(one: Value | None, other: Value | None) -> float:
+def _difference(one: WholeTensor | None, other: WholeTensor | None) -> float:
     if one is None or other is None:
         return 0.0 if one is other else math.inf
     return fingerprint_difference(one.fingerprint, other.fingerprint)
@@ -162,7 +162,7 @@ def _are_shared(own: list[int], theirs: list[int]) -> bool:
     return bool(own) and (own == theirs or (not has_repeats and 2 * len(set(own) & set(theirs)) >= len(own)))
 
 
-def _row_checksums(call: Call, is_masked: bool) -> list[int]:
+def _row_checksums(call: WatchedCall, is_masked: bool) -> list[int]:
     """A checksum of each row, without its padding and without the masks that each rank draws for a masked model."""
     batch = Batch(call.inputs())
     if is_masked and "input_ids" in batch and batch.get("labels") is not None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from parallelx.check.folder import RecordFolder
-from parallelx.check.record import Call, Parameter, Step
+from parallelx.check.record import Parameter, Step, WatchedCall
 from parallelx.verify.pieces import MicroBatchTrace, join_recordings
 
 
@@ -17,7 +17,7 @@ from parallelx.verify.pieces import MicroBatchTrace, join_recordings
 class RecordedMicroBatch:
     """One call of a model by one data rank, which may be several tensor and pipeline ranks."""
 
-    call: Call
+    call: WatchedCall
     data_rank: int
     # Its place among that data rank's calls of the model.
     number: int
@@ -58,7 +58,7 @@ class RecordedStep:
             members.setdefault(step.models[model].setup.position.group, []).append(rank)
         return list(members.values())
 
-    def calls_of(self, rank: int, model: int) -> list[Call]:
+    def calls_of(self, rank: int, model: int) -> list[WatchedCall]:
         return [call for call in self.ranks[rank].calls if call.model == model]
 
     def micro_batches(self, model: int) -> list[RecordedMicroBatch]:

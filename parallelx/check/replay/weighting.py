@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from parallelx.check.folder import Settings
-from parallelx.check.record import Call
+from parallelx.check.folder import CheckSettings
+from parallelx.check.record import WatchedCall
 from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.plain import model_inputs, shifted_labels
 from parallelx.check.replay.recorded import RecordedMicroBatch, RecordedStep
@@ -118,7 +118,7 @@ def normalised(weights: list[Any]) -> Weights:
     return [weight / (sum(weights) or math.nan) for weight in weights]
 
 
-def _scaled_seed(call: Call, path: OutputPath, factor: float) -> torch.Tensor:
+def _scaled_seed(call: WatchedCall, path: OutputPath, factor: float) -> torch.Tensor:
     return call.seed(path).double() * factor
 
 
@@ -129,7 +129,7 @@ def _constant(number: float) -> Reader:
 class Weigher:
     """Finds the weighting of one model's micro-batches in each step."""
 
-    def __init__(self, meta: Any, index: int, settings: Settings, findings: ScriptFindings) -> None:
+    def __init__(self, meta: Any, index: int, settings: CheckSettings, findings: ScriptFindings) -> None:
         self._meta, self._index, self._settings, self._findings = copy.deepcopy(meta), index, settings, findings
         self._divisibility: Divisibility | None = None
 
@@ -180,7 +180,7 @@ class Weigher:
             self._findings.note("The router's loss is taken for each micro-batch, as the script does.")
         return None if _combines_losses(weighting) else weighting
 
-    def _reduction(self, call: Call, inputs: Batch) -> tuple[Any, float | None]:
+    def _reduction(self, call: WatchedCall, inputs: Batch) -> tuple[Any, float | None]:
         """What the model's loss is a mean over; and the count that it divides by instead, if it is given one."""
         set_training(self._meta, call.is_training)
         plain = Batch(
@@ -212,7 +212,7 @@ def _as_dict(_module: Any, _inputs: Any, output: Any) -> Any:
     return {"loss": output[0], "logits": output[1]} if isinstance(output, tuple) else output
 
 
-def _seed_of_loss(call: Call, inputs: Batch) -> float | None:
+def _seed_of_loss(call: WatchedCall, inputs: Batch) -> float | None:
     """The gradient at the model's own loss. None if another output got one."""
     reached = [path for path in call.seeds if path == call.loss_path or call.seed(path).any()]
     if reached == [call.loss_path]:

@@ -12,7 +12,7 @@ import numpy
 import torch
 from torch import nn
 
-from parallelx.check.record import Call, plain_name
+from parallelx.check.record import WatchedCall, plain_name
 from parallelx.check.watch.engines.base import whole
 from parallelx.errors import Unsupported
 from parallelx.models.structure import adapter_state, transformers_model
@@ -34,7 +34,7 @@ def named_inputs(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> dict[
     return dict(zip(positional, args, strict=False)) | kwargs
 
 
-def start_call(index: int, model: nn.Module, inputs: dict[str, Any], file: TensorFile, step: int) -> Call:
+def start_call(index: int, model: nn.Module, inputs: dict[str, Any], file: TensorFile, step: int) -> WatchedCall:
     missing: list[str] = []
 
     def keep(name: str, leaf: Any) -> Any:
@@ -51,7 +51,7 @@ def start_call(index: int, model: nn.Module, inputs: dict[str, Any], file: Tenso
     digest = [(tuple(each.shape), zlib.crc32(raw_bytes(whole(each)).data)) for each in tensors(inputs)]
     adapters = {plain_name(name): state for name, state in adapter_state(model).items()}
     section = f"step {step}, {digest}, {zlib.crc32(repr(adapters).encode())}"
-    call = Call(index, stored, section, model.training, adapters)
+    call = WatchedCall(index, stored, section, model.training, adapters)
     call.missing = next(iter(missing), None)
     return call
 
@@ -60,11 +60,11 @@ def start_call(index: int, model: nn.Module, inputs: dict[str, Any], file: Tenso
 class OpenCall:
     """A call whose forward is running. `hooks` are taken off when it ends."""
 
-    call: Call
+    call: WatchedCall
     mask: torch.Tensor | None
     file: TensorFile
     hooks: contextlib.ExitStack
-    on_seed: Callable[[Call, OutputPath, torch.Tensor], None]
+    on_seed: Callable[[WatchedCall, OutputPath, torch.Tensor], None]
     # On a pipeline stage that is not the last, a plain dict stands in for the model's output.
     may_be_a_stage: bool
 

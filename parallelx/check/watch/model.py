@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from parallelx.check.record import WRAPPER_ATTRIBUTES, Call, Model, plain_name
+from parallelx.check.record import WRAPPER_ATTRIBUTES, Model, WatchedCall, plain_name
 from parallelx.check.watch.description import altered_modules, own_class, recipe_of
 from parallelx.check.watch.engines import engine_of
 from parallelx.check.watch.engines.base import Slot
@@ -69,7 +69,9 @@ class WatchedModel:
             watch=watch,
         )
 
-    def running(self, call: Call, inputs: dict[str, Any], *, modules: bool, is_compiled: bool) -> contextlib.ExitStack:
+    def running(
+        self, call: WatchedCall, inputs: dict[str, Any], *, modules: bool, is_compiled: bool
+    ) -> contextlib.ExitStack:
         """The context of one forward. It records the choices of experts, and with `modules` what each returns."""
         self.autocast = None
         for norm in self._batch_norms:

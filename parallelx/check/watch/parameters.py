@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from parallelx.check.pickled_optimizer import PickledOptimizer, dump_optimizer
-from parallelx.check.record import Parameter, Step, Update, Value
+from parallelx.check.record import Parameter, ParameterUpdate, Step, WholeTensor
 from parallelx.check.watch.description import pickled
 from parallelx.check.watch.engines.base import Held, whole
 from parallelx.check.watch.engines.deepspeed import DeepSpeedOptimizer
@@ -19,7 +19,7 @@ from parallelx.verdict.record.update import ParameterState
 from parallelx.verify.compact import fingerprint
 from parallelx.verify.tensor_file import TensorFile
 
-Optimizer = TorchOptimizer | DeepSpeedOptimizer
+WatchedOptimizer = TorchOptimizer | DeepSpeedOptimizer
 
 
 class ParameterRecorder:
@@ -30,10 +30,10 @@ class ParameterRecorder:
 
     def __init__(self, file: TensorFile | None) -> None:
         self._file = file
-        self._last: dict[str, Value] = {}
+        self._last: dict[str, WholeTensor] = {}
         self._other_names: dict[Any, str] = {}
         self._has_state: set[str] = set()
-        self._updating: Optimizer | None = None
+        self._updating: WatchedOptimizer | None = None
         # The parameters of the step that is being recorded.
         self.held: dict[str, Held] = {}
         self._aliases: dict[str, dict[int, list[str]]] = {}
@@ -57,7 +57,7 @@ class ParameterRecorder:
         given = set(map(id, tensors))
         return [name for name, held in self.held.items() if not given.isdisjoint(map(id, held.handles))]
 
-    def before_update(self, step: Step, optimizer: Optimizer) -> list[str]:
+    def before_update(self, step: Step, optimizer: WatchedOptimizer) -> list[str]:
         """Record the weights and gradients in `step`, and return the names of those that `optimizer` updates.
 
         With several optimizers, a parameter that this one does not update is not recorded again.
@@ -82,7 +82,7 @@ class ParameterRecorder:
                 state = None
                 if is_first or not held.is_flattened:
                     state = self._state(name, optimizer, with_tensors=is_first)
-                parameter.update = Update(as_built, group, state)
+                parameter.update = ParameterUpdate(as_built, group, state)
                 updated.append(name)
             step.parameters[name] = parameter
         return updated
@@ -107,17 +107,17 @@ class ParameterRecorder:
             self._has_state |= {name for name, each in step.parameters.items() if each.update}
         self.held, self._aliases = {}, {}
 
-    def value(self, name: str, tensor: torch.Tensor) -> Value:
+    def value(self, name: str, tensor: torch.Tensor) -> WholeTensor:
         tensor = tensor.detach().cpu().contiguous()
         with torch.autocast("cpu", enabled=False):
-            value = Value(fingerprint(tensor).numpy(), tuple(tensor.shape), tensor.dtype)
+            value = WholeTensor(fingerprint(tensor).numpy(), tuple(tensor.shape), tensor.dtype)
         if name in self._last and self._last[name].equals(value):
             return self._last[name]
         value.stored = self._file.keep(tensor) if self._file else None
         self._last[name] = value
         return value
 
-    def _pickle(self, optimizer: Optimizer) -> PickledOptimizer | None:
+    def _pickle(self, optimizer: WatchedOptimizer) -> PickledOptimizer | None:
         if self._file is None:
             return None
         kind = type(optimizer.stepper)
@@ -125,7 +125,7 @@ class ParameterRecorder:
         dump = functools.partial(dump_optimizer, groups=optimizer.groups, names=names)
         return PickledOptimizer(pickled(kind, kind), pickled(optimizer.stepper, kind, dump))
 
-    def _state(self, name: str, optimizer: Optimizer, *, with_tensors: bool) -> ParameterState:
+    def _state(self, name: str, optimizer: WatchedOptimizer, *, with_tensors: bool) -> ParameterState:
         """The optimizer's state for one parameter. All ranks call this together."""
         held = self.held[name]
         state = optimizer.state(held, with_tensors=with_tensors)

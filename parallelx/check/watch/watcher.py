@@ -10,14 +10,14 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from parallelx.check.folder import End
-from parallelx.check.record import Call, Clip, Step, plain_name
+from parallelx.check.record import Clip, Step, WatchedCall, plain_name
 from parallelx.check.watch.calls import OpenCall, leaves_beside_outputs, mask_of, named_inputs, start_call
 from parallelx.check.watch.description import own_class
 from parallelx.check.watch.engines.base import is_a, whole
 from parallelx.check.watch.engines.deepspeed import DeepSpeedOptimizer
 from parallelx.check.watch.model import WatchedModel
 from parallelx.check.watch.optimizers import TorchOptimizer
-from parallelx.check.watch.parameters import Optimizer, ParameterRecorder
+from parallelx.check.watch.parameters import ParameterRecorder, WatchedOptimizer
 from parallelx.check.watch.process import Process
 from parallelx.errors import Unsupported, UserError
 from parallelx.measure.environment import device_name
@@ -47,7 +47,7 @@ class Watcher:
         self._clipped: list[list[Any]] = []
         # The parameters that the loss reads outside the models, until an optimizer has updated them.
         self._unstepped: dict[int, torch.Tensor] = {}
-        self._updating: tuple[Optimizer, list[str]] | None = None
+        self._updating: tuple[WatchedOptimizer, list[str]] | None = None
         self._backwards = self._unwatched = 0
         self.is_in_backward = False
 
@@ -205,7 +205,7 @@ class Watcher:
         self._parameters.end_step(taken)
         self._step, self._clipped, self._unstepped = Step(skipped=skipped), [], {}
 
-    def _note_seed(self, call: Call, path: OutputPath, gradient: torch.Tensor) -> None:
+    def _note_seed(self, call: WatchedCall, path: OutputPath, gradient: torch.Tensor) -> None:
         """Record the gradient at an output, unless it comes from `torch.autograd.grad`, which accumulates nothing."""
         if self.is_in_backward or list(self._models.values())[call.model].engine.runs_backward:
             with self._process.recording():

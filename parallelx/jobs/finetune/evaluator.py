@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from parallelx.backends.base import ResumableEngine
 from parallelx.data.batch import Batch
-from parallelx.data.position import Position
+from parallelx.data.position import DataPosition
 from parallelx.data.stream import Drawn
 from parallelx.jobs.finetune.journal import Journal, is_due
 from parallelx.jobs.job import Job
@@ -16,7 +16,7 @@ class Evaluator:
     """`next_batch` gives every evaluation batch and then the position at their end, again and again."""
 
     def __init__(
-        self, job: Job, engine: ResumableEngine, journal: Journal, next_batch: Callable[[], Drawn | Position]
+        self, job: Job, engine: ResumableEngine, journal: Journal, next_batch: Callable[[], Drawn | DataPosition]
     ) -> None:
         self._config, self._engine, self._journal, self._next_batch = job.config, engine, journal, next_batch
 

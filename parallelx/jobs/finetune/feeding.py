@@ -10,7 +10,7 @@ import torch
 
 from parallelx.data.batch import batch_tokens
 from parallelx.data.inputs import Inputs
-from parallelx.data.position import Position
+from parallelx.data.position import DataPosition
 from parallelx.data.stream import DataChanged, Drawn
 from parallelx.errors import UserError
 from parallelx.jobs.components import task_of
@@ -21,7 +21,7 @@ from parallelx.jobs.job import Job
 
 def training_batches(sealed: Sealed[Job], start: Start) -> Iterator[Drawn]:
     """The training batches after the start's last step, without end."""
-    position = Position(**start.journal.position)
+    position = DataPosition(**start.journal.position)
     job, inputs = _open(sealed)
     rows, length = task_of(job.config).shape(inputs)
     if job.config.data.name != "synthetic":
@@ -36,13 +36,13 @@ def training_batches(sealed: Sealed[Job], start: Start) -> Iterator[Drawn]:
                     f"task.resume={start.checkpoint}, and task.steps to more than the {step} that it has taken."
                 ) from None
             note = f"The rows are not those of the checkpoint, so step {step + 1} began at their start."
-            yield from (dataclasses.replace(drawn, note=note) for drawn in stream.endless(Position()))
+            yield from (dataclasses.replace(drawn, note=note) for drawn in stream.endless(DataPosition()))
     for number in itertools.count(start.journal.step + 1):
         batch = inputs.batch_of_step(number, rows, length)
         yield Drawn(batch, batch_tokens(batch), position)
 
 
-def evaluation_batches(sealed: Sealed[Job]) -> Iterator[Drawn | Position]:
+def evaluation_batches(sealed: Sealed[Job]) -> Iterator[Drawn | DataPosition]:
     """Yield every evaluation batch and then the position at their end, again and again.
 
     They are encoded once, and kept on disk.

@@ -99,7 +99,7 @@ class Checkpoints:
         return [step for step in self.steps() if _journal_or_none(self.path(step))]
 
 
-def goes_on(config: Config, run_folder: Path) -> bool:
+def resumes_run(config: Config, run_folder: Path) -> bool:
     """Whether the job continues a run that was begun in this folder."""
     checkpoints = Checkpoints(run_folder)
     return config.task.traits.keeps_checkpoints and not config.dry_run and bool(checkpoints.steps())
@@ -109,7 +109,7 @@ def refuse_other_jobs(config: Config, run_folder: Path) -> None:
     """Raise FolderInUse if the folder holds checkpoints that this job does not continue, and would overwrite."""
     checkpoints = Checkpoints(run_folder).newest_first()
     journal = next(filter(None, map(_journal_or_none, checkpoints)), None)
-    if not goes_on(config, run_folder):
+    if not resumes_run(config, run_folder):
         if journal:
             raise FolderInUse(
                 f"{run_folder} holds a fine-tuning run, whose result and model this job would replace. "

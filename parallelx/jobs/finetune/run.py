@@ -3,7 +3,7 @@
 import time
 
 from parallelx.config.schema import Config
-from parallelx.data.position import Position
+from parallelx.data.position import DataPosition
 from parallelx.errors import UserError
 from parallelx.jobs.comparing import add_part, run_trials
 from parallelx.jobs.finetune.folder import Checkpoints
@@ -133,8 +133,8 @@ class FinetuneRun:
     def _data_notes(self) -> list[str]:
         journal, task = self.journal, self._config.task
         length = self._result.config["task"].get("seq_len") or "task.seq_len"
-        notes = Position(**journal.position).notes(length)
-        notes += Position(**journal.eval_position).notes(length, "evaluation rows")
+        notes = DataPosition(**journal.position).notes(length)
+        notes += DataPosition(**journal.eval_position).notes(length, "evaluation rows")
         if task.steps is None and (epoch := journal.position.get("epoch", 0)) >= (task.epochs or 1):
             notes.append(f"The epochs had fewer batches than were counted, so the run ended in epoch {epoch + 1}.")
         return notes

@@ -96,7 +96,7 @@ def _allowed_parameters(job: Job, meta_model: nn.Module, whole: int) -> list[flo
         tokens, share = divmod(within, layout.tensor)
         total = 0
         for place in (place for place in places if stage in place.owners):
-            rows, *others = place.share_shape(share, tokens % layout.expert) or (1,)
+            rows, *others = place.shard_shape(share, tokens % layout.expert) or (1,)
             parts = max(1, shards // layout.expert) if place.experts else shards
             total += math.ceil(rows / parts) * math.prod(others)
         return total

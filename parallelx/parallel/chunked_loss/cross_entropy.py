@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from parallelx.parallel.comm.group import Group
-from parallelx.products import Products
+from parallelx.products import MatmulKernels
 
 # About this many logits at a time. On CPU they then stay in the heap, and need no fresh pages.
 _CPU_ELEMENTS, _GPU_ELEMENTS = 6 * 2**20, 2**26
@@ -28,7 +28,7 @@ class HeadSpec:
     widest: int
     # The ranks that have the other shards.
     peers: Group | None
-    matmul: Products
+    matmul: MatmulKernels
     # What the model does to each logit, such as a scale or a soft cap.
     transforms: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()
 

@@ -87,11 +87,11 @@ class ChunkedLoss:
         settings = HeadSpec(
             dtype, first, max(cut.widths), collectives.group if collectives else None, self._mesh.matmul
         )
-        return LazyLogits.of(_Product(input, head.weight, head.bias, settings, cut, collectives, self._mesh))
+        return LazyLogits.of(_HeadCall(input, head.weight, head.bias, settings, cut, collectives, self._mesh))
 
 
 @dataclasses.dataclass
-class _Product:
+class _HeadCall:
     """One call of the head."""
 
     hidden: torch.Tensor
@@ -136,7 +136,7 @@ class _Product:
 class LazyLogits(LazyTensor):
     """Follows what the model does to its logits, as long as that is to scale, cap, cast, slice or reshape them."""
 
-    head_call: _Product
+    head_call: _HeadCall
     transforms: tuple[Callable, ...]
     # For each vector of logits, the number of the hidden state that it comes from.
     origins: torch.Tensor
@@ -144,7 +144,7 @@ class LazyLogits(LazyTensor):
     _derived: list[weakref.ref]
 
     @classmethod
-    def of(cls, head_call: _Product) -> "LazyLogits":
+    def of(cls, head_call: _HeadCall) -> "LazyLogits":
         hidden = head_call.hidden
         operands = tensors([hidden, head_call.weight, head_call.bias])
         trains = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
@@ -154,7 +154,7 @@ class LazyLogits(LazyTensor):
 
     @classmethod
     def _with(
-        cls, carrier: Any, head_call: _Product, origins: Any, dtype: Any, transforms: Any, make: Any
+        cls, carrier: Any, head_call: _HeadCall, origins: Any, dtype: Any, transforms: Any, make: Any
     ) -> "LazyLogits":
         lazy = cls.around(carrier, (*origins.shape, head_call.cut.size), dtype)
         lazy.head_call, lazy.origins, lazy.transforms = head_call, origins, transforms

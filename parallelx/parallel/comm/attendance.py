@@ -10,7 +10,7 @@ PATIENCE_SECONDS = 30.0
 _KEY = "parallelx/attendance"
 
 
-def attend(group: Group, otherwise: str) -> None:
+def wait_for_all(group: Group, otherwise: str) -> None:
     """Return once all of the group's ranks are here. If they are not in time, raise as if this rank had never come.
 
     It is for calls that a script may make on one rank alone, where a collective could not be taken back.

@@ -9,14 +9,14 @@ from parallelx.parallel.comm.group import Group
 from parallelx.utils.lazy import LazyTensor
 
 
-class LogitShares(LazyTensor):
+class LogitShards(LazyTensor):
     """Follows `generate` as it takes the last position, widens it and asks for the largest. All else gathers."""
 
     group: Group
     widths: list[int]
 
     @classmethod
-    def of(cls, shard: torch.Tensor, group: Group, widths: list[int]) -> "LogitShares":
+    def of(cls, shard: torch.Tensor, group: Group, widths: list[int]) -> "LogitShards":
         lazy = cls.around(shard, (*shard.shape[:-1], sum(widths)), shard.dtype)
         lazy.group, lazy.widths = group, widths
         return lazy

@@ -13,7 +13,7 @@ from parallelx.models.experts import ROW_ALIGNMENT
 from parallelx.models.structure import output_dim
 from parallelx.parallel.linear import linear, use_our_linear
 from parallelx.parallel.tensor.collectives import Collectives
-from parallelx.parallel.tensor.greedy import LogitShares
+from parallelx.parallel.tensor.greedy import LogitShards
 from parallelx.planning.localise import keep_localised, localise
 from parallelx.planning.plan import Split, TensorPlan
 from parallelx.utils.trees import map_tensors
@@ -93,7 +93,7 @@ def _gathered(layer: nn.Module, split: Split, collectives: Collectives) -> None:
     def gathering(input: torch.Tensor) -> torch.Tensor:
         shard = forward(collectives.copy_to_tensor_ranks(input))
         if not torch.compiler.is_compiling() and collectives.greedy_head is layer and all(widths):
-            return LogitShares.of(shard, collectives.group, widths)
+            return LogitShards.of(shard, collectives.group, widths)
         return collectives.gather_from_tensor_ranks(shard, widths)
 
     layer.forward = gathering

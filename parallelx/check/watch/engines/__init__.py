@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from parallelx.check.watch.engines.base import Engine
+from parallelx.check.watch.engines.base import EngineAdapter
 from parallelx.check.watch.engines.deepspeed import DeepSpeed
 from parallelx.check.watch.engines.fsdp1 import Fsdp1
 from parallelx.check.watch.engines.parallelized import Parallelized
@@ -13,7 +13,7 @@ from parallelx.check.watch.engines.torch import Torch
 from parallelx.errors import Unsupported
 
 
-def engine_of(model: nn.Module, wrappers: list[Any]) -> Engine:
+def engine_of(model: nn.Module, wrappers: list[Any]) -> EngineAdapter:
     """The adapter for the engine that runs `model`.
 
     `wrappers` are the objects that engines have made in this process, around any model.

@@ -50,7 +50,7 @@ class Held:
         return cls(slots, [tensor], tensor.requires_grad, dtype or tensor.dtype, lambda: whole(tensor), gradient, whole)
 
 
-class Engine(ABC):
+class EngineAdapter(ABC):
     setup: Setup
     # Whether it runs the backward by itself, in parts that do not start from the loss.
     runs_backward = False

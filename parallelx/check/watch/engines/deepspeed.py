@@ -9,7 +9,7 @@ from torch import nn
 
 from parallelx.check.record import Position, Setup
 from parallelx.check.watch.engines.base import (
-    Engine,
+    EngineAdapter,
     Held,
     Slot,
     around,
@@ -26,7 +26,7 @@ from parallelx.errors import Unsupported
 _ADAM_KERNELS = ("FusedAdam", "DeepSpeedCPUAdam")
 
 
-class DeepSpeed(Engine):
+class DeepSpeed(EngineAdapter):
     def __init__(self, engine: Any) -> None:
         self._engine, self._tools = engine, sys.modules["deepspeed.utils"]
         splits = {"pipeline engine": is_a(engine, "PipelineEngine"), "mixture of experts": engine.has_moe_layers}
@@ -37,7 +37,7 @@ class DeepSpeed(Engine):
         self.setup = Setup("deepspeed", Position(own_rank()), layout, reduce_dtype=engine.communication_data_type)
 
     @classmethod
-    def find(cls, model: nn.Module, wrappers: list[Any]) -> Engine | None:
+    def find(cls, model: nn.Module, wrappers: list[Any]) -> EngineAdapter | None:
         return next(map(cls, around(model, wrappers, "DeepSpeedEngine")), None)
 
     def parameters(self) -> list[Held]:

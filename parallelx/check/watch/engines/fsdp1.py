@@ -7,13 +7,13 @@ import torch.distributed as dist
 from torch import nn
 
 from parallelx.check.record import Position, Setup
-from parallelx.check.watch.engines.base import Engine, Held, around, by_tensor, is_a, own_rank, slots_of
+from parallelx.check.watch.engines.base import EngineAdapter, Held, around, by_tensor, is_a, own_rank, slots_of
 from parallelx.errors import Unsupported
 
 _KIND = "FullyShardedDataParallel"
 
 
-class Fsdp1(Engine):
+class Fsdp1(EngineAdapter):
     def __init__(self, root: Any) -> None:
         self._root = root
         self._handles = [each._handle for each in root.modules() if is_a(each, _KIND) and each._handle]
@@ -24,7 +24,7 @@ class Fsdp1(Engine):
         self.setup = Setup("FSDP1", Position(own_rank()), layout, reduce_dtype=reduce_dtype)
 
     @classmethod
-    def find(cls, model: nn.Module, wrappers: list[Any]) -> Engine | None:
+    def find(cls, model: nn.Module, wrappers: list[Any]) -> EngineAdapter | None:
         if roots := around(model, wrappers, _KIND):
             return cls(roots[-1])
         return cls(model) if any(is_a(each, _KIND) for each in model.modules()) else None

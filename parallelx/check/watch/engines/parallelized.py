@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 from parallelx.check.record import Position, Setup
-from parallelx.check.watch.engines.base import Engine, Held, around
+from parallelx.check.watch.engines.base import EngineAdapter, Held, around
 from parallelx.errors import Unsupported
 from parallelx.models.structure import owner
 from parallelx.utils.watching import Watched
 
 
-class Parallelized(Engine):
+class Parallelized(EngineAdapter):
     runs_backward = True
 
     def __init__(self, model: Any) -> None:
@@ -25,7 +25,7 @@ class Parallelized(Engine):
         self.setup = Setup("parallelize", Position(mesh.data.rank, mesh.tensor.rank, mesh.pipeline.rank), layout)
 
     @classmethod
-    def find(cls, model: nn.Module, wrappers: list[Any]) -> Engine | None:
+    def find(cls, model: nn.Module, wrappers: list[Any]) -> EngineAdapter | None:
         return next(map(cls, around(model, wrappers, "ParallelModel")), None)
 
     def computes(self, module: str) -> bool:

@@ -8,12 +8,12 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from parallelx.check.record import Position, Setup
-from parallelx.check.watch.engines.base import Engine, Held, Slot, around, by_tensor, is_a, own_rank, slots_of
+from parallelx.check.watch.engines.base import EngineAdapter, Held, Slot, around, by_tensor, is_a, own_rank, slots_of
 from parallelx.check.watch.imports import lacks
 from parallelx.errors import Unsupported
 
 
-class Torch(Engine):
+class Torch(EngineAdapter):
     def __init__(self, model: nn.Module, wrappers: list[Any]) -> None:
         self._model = model
         own = set(model.modules())
