@@ -5,7 +5,7 @@ import re
 import transformers
 from grid import fill, machine, parser, run_grid, table, twin
 
-from parallelx.models.catalogue import language_model_classes
+from parallelx.models.structure import language_model_classes
 from parallelx.result import Result
 
 LAYOUTS, TRAINING = ("tp2", "pp2", "cp2", "ep2"), ("forward", "train")

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 import parallelx
 from parallelx.config.schema import Layout
-from parallelx.measure.flops import peak_flops
+from parallelx.jobs.perf.timing import peak_flops
 from parallelx.parallel.mesh import Mesh
 from parallelx.utils.gpu import synchronize
 

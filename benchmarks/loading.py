@@ -15,8 +15,8 @@ import transformers
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from parallelx.errors import UserError, first_line
-from parallelx.models.catalogue import language_model_classes
 from parallelx.models.initial import InitialWeights
+from parallelx.models.structure import language_model_classes
 from tests.helpers import twin_spec
 from tests.models.loading import differences, folder_spec, saved_twin
 

@@ -14,7 +14,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import parallelx
 from parallelx.checkpoint.files import write_description, write_tensors
-from parallelx.measure.memory import peak_bytes
+from parallelx.utils.memory import peak_bytes
 
 # TinyLlama's shape.
 SIZES = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32, "num_key_value_heads": 4}

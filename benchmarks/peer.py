@@ -160,7 +160,7 @@ def build(batch):
 
 def use_our_kernels():
     """Replace torch's own `mm`, which every engine's forward and backward end in."""
-    from parallelx.products import MatmulKernels, kernels
+    from parallelx.parallel.matmul import MatmulKernels, kernels
 
     products, library = MatmulKernels(chooses=True), torch.library.Library("aten", "IMPL")
     kernels.KERNELS[kernels.DEFAULT] = lambda left, right: torch.mm(left, right, out=left.new_empty(0))

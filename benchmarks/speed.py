@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 import parallelx
 from parallelx.result import Result
-from parallelx.utils.cores import usable_cores
+from parallelx.utils.machine import usable_cores
 
 ON_GPU = torch.cuda.is_available()
 RANKS, NEW_TOKENS = 2, 32

@@ -24,7 +24,6 @@ from parallelx.config.validate import validate
 from parallelx.errors import INTERRUPTED, ConfigError, UserError, cannot_write
 from parallelx.jobs.finetune.folder import resumes_run
 from parallelx.jobs.runner import Interrupted, Unrecorded, opening, run_job
-from parallelx.objective import Objective
 from parallelx.ownership import FolderInUse
 from parallelx.ranks.cluster import roles
 from parallelx.ranks.launcher import get_launcher
@@ -34,6 +33,7 @@ from parallelx.reporting.progress import ProgressDisplay
 from parallelx.reporting.terminal import Screen, show_line, show_problems, show_result
 from parallelx.reporting.wandb_run import WandbRun
 from parallelx.result import FILE_NAME, Result
+from parallelx.sweep import Objective
 from parallelx.utils.redaction import redact, redact_files, remember_secrets
 
 _REFUSED = 2

@@ -11,7 +11,7 @@ import pytest
 from parallelx import sweep
 from parallelx.config.schema import Config
 from parallelx.result import DISTURBED, Result
-from parallelx.utils.cores import usable_cores
+from parallelx.utils.machine import usable_cores
 from tests.helpers import ROOT, command, finish, start
 from tests.reporting.wandb_files import read_run, read_runs
 
@@ -25,7 +25,7 @@ def results(folder):
 @pytest.mark.slow
 def test_two_jobs_at_once_each_get_a_folder_a_verdict_and_a_wandb_run(tmp_path):
     arguments = ["-m", "parallelx", "--local_rank=0", *TINY.split(), "parallel=tp2"]
-    good, bad = start(arguments, tmp_path), start([*arguments, "patch=tests.faults.bias_twice"], tmp_path)
+    good, bad = start(arguments, tmp_path), start([*arguments, "patch=tests.planted.jobs.bias_twice"], tmp_path)
     (status, screen), (bad_status, bad_screen) = finish(good), finish(bad)
     assert (status, bad_status) == (0, 1)
     assert "PASS" in screen
@@ -70,7 +70,7 @@ def test_no_speed_up_is_claimed_when_ranks_outnumber_cores(tiny):
 
 @pytest.mark.slow
 def test_a_killed_sweep_resumes_and_records_every_job(tmp_path):
-    patches = "null,tests.faults.rank_raises,tests.faults.nan"
+    patches = "null,tests.planted.jobs.rank_raises,tests.planted.jobs.nan"
     overrides = f"-m {TINY} task=forward measure.repeats=0 parallel=tp2 patch={patches} seed=0,1"
     first = start(["-m", "parallelx", *overrides.split()], tmp_path)
     while len(list(tmp_path.glob("outputs/**/.done"))) < 2 and first.poll() is None:

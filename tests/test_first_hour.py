@@ -24,11 +24,10 @@ from parallelx.cli import _withdraw_false_winner
 from parallelx.errors import ConfigError, UserError
 from parallelx.jobs.finetune.folder import read_journal
 from parallelx.jobs.finetune.journal import Journal
-from parallelx.objective import Objective
 from parallelx.ranks.failures import WorkerFailed
 from parallelx.ranks.launcher import Launcher
 from parallelx.result import Result
-from parallelx.sweep import Sweep, mark_finished
+from parallelx.sweep import Objective, Sweep, mark_finished
 from tests.helpers import ROOT, command, finish, start
 from tests.reporting.samples import make_result
 

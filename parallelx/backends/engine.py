@@ -5,35 +5,77 @@ import contextlib
 import functools
 import itertools
 import math
+import re
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from hydra.utils import get_object
 from torch.distributed.tensor import DTensor
 
 from parallelx.backends.base import Engine
-from parallelx.backends.refusals import refusing
 from parallelx.checkpoint.files import write_description, write_tensors
 from parallelx.checkpoint.replacing import replacing
+from parallelx.config.schema import Config
 from parallelx.data import splitting
 from parallelx.data.batch import Batch, ModelInputs, place
 from parallelx.data.splitting import DividedBatch, MicroBatch
-from parallelx.errors import Unsupported
+from parallelx.errors import Unsupported, UserError
 from parallelx.jobs.job import Job, NamedTensors
 from parallelx.models.calls import without_cache
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.models.structure import stored_buffers
-from parallelx.parallel import data_parallel
+from parallelx.parallel import data
 from parallelx.parallel.comm import serialize
 from parallelx.parallel.generation import generate_rows
 from parallelx.parallel.mesh import Mesh
+from parallelx.parallel.training.model_loss import ModelLoss
+from parallelx.parallel.training.optimizer import LossScaler, build_optimizer
+from parallelx.parallel.training.step import OnOutput, TrainingStep
 from parallelx.result import Check
-from parallelx.training.loss_scale import LossScaler
-from parallelx.training.model_loss import ModelLoss
-from parallelx.training.optimizer import build_optimizer
-from parallelx.training.step import OnOutput, TrainingStep
 from parallelx.utils import progress
+from parallelx.utils.gpu import is_gpu
+
+_LONGEST_CAUSE = 200
+# An error of the machine or of another rank says nothing about the engine.
+_NOT_THE_ENGINE = re.compile(r"out of memory|allocate memory|by (remote )?peer|gloo.transport", re.IGNORECASE)
+
+
+@contextlib.contextmanager
+def refusing(what: str, advice: str = "try backend=torch") -> Iterator[None]:
+    """Turn an exception in the block into Unsupported, unless the user, the machine or another rank is at fault.
+
+    Keep the block to the engine's own call, so that a bug of ours stays an `error`.
+    """
+    try:
+        yield
+    except (Unsupported, UserError, ImportError, MemoryError, OSError, torch.distributed.DistError):
+        raise
+    except Exception as error:
+        if _NOT_THE_ENGINE.search(str(error)):
+            raise
+        # For the rank's log.
+        traceback.print_exc()
+        cause = " ".join(str(error).split())[:_LONGEST_CAUSE].rstrip(".")
+        raise Unsupported(f"{what} ({type(error).__name__}: {cause}); {advice}.") from error
+
+
+def task_does(config: Config, ability: str) -> bool:
+    """Whether the job's task `trains`, `generates` or is `exact`."""
+    return getattr(get_object(str(config.task.target).replace(":", ".")), ability)
+
+
+def refuse_our_tensor_plan(config: Config, engine: str) -> None:
+    if config.parallel.plan:
+        raise Unsupported(f"{engine} splits tensors by its own plan, so parallel.plan needs backend=torch.")
+
+
+def refuse_shared_gpu(mesh: Mesh, engine: str) -> None:
+    if is_gpu(mesh.device) and mesh.world.size > 1 and not mesh.world.uses_nccl:
+        raise Unsupported(f"{engine} needs a GPU for each rank; set device=cpu, or use backend=torch.")
+
 
 NO_RESUME = "parallelx can resume training on backend=torch only; load the weights with model.name_or_path instead."
 
@@ -134,7 +176,7 @@ class BaseEngine(Engine):
         norm, clip = _norm(gradients, self.mesh) / self.loss_scale, self.job.config.task.clip or math.inf
         factor = min(1.0, clip / (norm + 1e-6)) / self.loss_scale
         if self.scaler.update(norm):
-            data_parallel.scale_gradients(self.model, factor)
+            data.scale_gradients(self.model, factor)
             self.optimizer.step()
         self.model.zero_grad()
         return norm
@@ -168,13 +210,11 @@ class BaseEngine(Engine):
         raise Unsupported(NO_RESUME)
 
     def held_parameters(self) -> list[torch.Tensor]:
-        return [data_parallel.local(parameter) for parameter in self.model.parameters()]
+        return [data.local(parameter) for parameter in self.model.parameters()]
 
     def held_moments(self) -> list[torch.Tensor]:
         states = self.optimizer.state.values() if self.job.trains else []
-        return [
-            data_parallel.local(state[key]) for state in states for key in ("exp_avg", "exp_avg_sq") if key in state
-        ]
+        return [data.local(state[key]) for state in states for key in ("exp_avg", "exp_avg_sq") if key in state]
 
     @functools.cached_property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -228,7 +268,7 @@ class _EnginePasses:
         self._engine.run_backward(pieces, lambda index, output: loss(index, output) * self._data.size)
 
     def scale_gradients(self, factor: float) -> None:
-        data_parallel.scale_gradients(self._engine.model, factor)
+        data.scale_gradients(self._engine.model, factor)
 
 
 def part_count(job: Job) -> int:
@@ -255,5 +295,5 @@ def _norm(gradients: list[torch.Tensor], mesh: Mesh) -> float:
         elif isinstance(gradient, DTensor):
             axes = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
             shards = math.prod(size for size, placement in axes if not placement.is_replicate())
-        total += torch.linalg.vector_norm(data_parallel.local(gradient), dtype=torch.float64).square() * shards
+        total += torch.linalg.vector_norm(data.local(gradient), dtype=torch.float64).square() * shards
     return (mesh.world.all_reduce(total) / mesh.world.size).sqrt().item()

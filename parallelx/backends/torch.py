@@ -20,13 +20,12 @@ from parallelx.jobs.job import Job, NamedTensors
 from parallelx.models.calls import without_cache
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.models.weights import weights_of
-from parallelx.parallel import data_parallel
+from parallelx.parallel import data
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.model import ParallelModel
+from parallelx.parallel.training.optimizer import LossScaler, build_optimizer, local_optimizer
 from parallelx.planning.plan import Plan
 from parallelx.planning.planner import make_plan
-from parallelx.training.loss_scale import LossScaler
-from parallelx.training.optimizer import build_optimizer, local_optimizer
 from parallelx.utils.watching import Watched
 
 
@@ -163,11 +162,11 @@ class TorchEngine(ResumableEngine):
         return bool(self._randomness)
 
     def held_parameters(self) -> list[torch.Tensor]:
-        return [data_parallel.local(parameter) for parameter in self.model.parameters()]
+        return [data.local(parameter) for parameter in self.model.parameters()]
 
     def held_moments(self) -> list[torch.Tensor]:
         states = local_optimizer(self._optimizer).state.values() if self._job.trains else []
-        return [data_parallel.local(value) for state in states for value in state.values() if getattr(value, "ndim", 0)]
+        return [data.local(value) for state in states for value in state.values() if getattr(value, "ndim", 0)]
 
     def computes(self, module: str) -> bool:
         return self.parallel.computes(module)

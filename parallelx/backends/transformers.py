@@ -15,8 +15,14 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from parallelx.backends.base import Backend
-from parallelx.backends.engine import NO_RESUME, BaseEngine
-from parallelx.backends.refusals import refuse_our_tensor_plan, refuse_shared_gpu, refusing, task_does
+from parallelx.backends.engine import (
+    NO_RESUME,
+    BaseEngine,
+    refuse_our_tensor_plan,
+    refuse_shared_gpu,
+    refusing,
+    task_does,
+)
 from parallelx.checkpoint.files import write_description, write_tensors
 from parallelx.checkpoint.replacing import replacing
 from parallelx.config.schema import Config, Layout

@@ -15,7 +15,7 @@ import cloudpickle
 import torch
 from torch import nn
 
-from parallelx.training.elementwise import ELEMENTWISE
+from parallelx.parallel.training.optimizer import ELEMENTWISE
 
 # What torch, a scheduler, a GradScaler or accelerate has put on the object, and the replay must do without.
 _NOT_SENT = ("state", "param_groups", "step", "grad_scale", "found_inf")

@@ -10,9 +10,9 @@ import torch
 from parallelx.check.pickled_optimizer import PickledOptimizer
 from parallelx.result import RankUsage
 from parallelx.utils.trees import map_leaves
-from parallelx.verdict.record.update import ParameterState
-from parallelx.verify.record import OutputPath, OutputSample, Recording
-from parallelx.verify.tensor_file import StoredTensor
+from parallelx.verdict.record.recorder import OutputPath, OutputSample, Recording
+from parallelx.verdict.record.step import ParameterState
+from parallelx.verdict.record.tensor_file import StoredTensor
 
 WRAPPER_ATTRIBUTES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 _WRAPPER = re.compile(rf"\b({'|'.join(WRAPPER_ATTRIBUTES)})(\.|$)")

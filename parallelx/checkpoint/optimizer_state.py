@@ -11,10 +11,10 @@ from torch.distributed.tensor import DTensor
 
 from parallelx.checkpoint.shards import CheckpointTensors, stored_dtype
 from parallelx.errors import UserError
-from parallelx.models.shard import Shard
+from parallelx.models.cut import Shard
 from parallelx.parallel.model import ParallelModel
 from parallelx.parallel.placement import is_absent
-from parallelx.training.optimizer import UPDATE_COUNTS, local_optimizer
+from parallelx.parallel.training.optimizer import UPDATE_COUNTS, local_optimizer
 
 # These say how the update is computed on this machine, and not what it is.
 _NOT_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}

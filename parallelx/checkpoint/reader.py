@@ -1,22 +1,99 @@
 """Reads a rank's share of a checkpoint into a model, having checked that the two belong together."""
 
+import itertools
 import warnings
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from parallelx.checkpoint import adapters
-from parallelx.checkpoint.damage import refuse_damaged_together
-from parallelx.checkpoint.files import MODEL, OPTIMIZER, STATE, TRAINING, folder_checksum, read_training_state
-from parallelx.checkpoint.optimizer_state import check_optimizer_fits, load_optimizer
+from parallelx.checkpoint.checksums import Damaged, verify_state, verify_tensors
+from parallelx.checkpoint.files import (
+    BESIDE_STATE,
+    MODEL,
+    OPTIMIZER,
+    STATE,
+    TRAINING,
+    folder_checksum,
+    read_training_state,
+)
+from parallelx.checkpoint.optimizer_state import SavedOptimizer, check_optimizer_fits, decode_counters, load_optimizer
 from parallelx.checkpoint.shards import CheckpointTensors, ShardedTensors, open_tensors
 from parallelx.checkpoint.training_state import own_extra, restore_generators
 from parallelx.errors import UserError
 from parallelx.models.stored import StoredWeights
-from parallelx.parallel.comm.together import reading_together
+from parallelx.parallel.comm.group import Group
+from parallelx.parallel.comm.together import raise_together, reading_together
 from parallelx.parallel.model import ParallelModel
+from parallelx.result import Check
+
+_WEIGHTS = (
+    f"{MODEL}.safetensors",
+    f"{MODEL}-?????-of-*.safetensors",
+    "adapter_model*.safetensors",
+    f"{TRAINING}/{MODEL}/*.safetensors",
+    f"{TRAINING}/trained*.safetensors",
+)
+_TRAINING_STATE = (
+    f"{TRAINING}/{OPTIMIZER}*.safetensors",
+    f"{TRAINING}/{OPTIMIZER}/*.safetensors",
+    f"{TRAINING}/generators*.safetensors",
+)
+_READING_THREADS = 8
+
+
+def refuse_damaged(folder: Path) -> None:
+    """Read all of a run's checkpoint in one process. Raises UserError if a file is lost or has changed."""
+    _verify_state(folder, has_optimizer=True)
+    for part in (MODEL, OPTIMIZER):
+        if not (folder / TRAINING / part).is_dir() and not _is_whole(folder, part):
+            raise Damaged(f"{folder} has lost its {part} files. Copy the whole folder again.")
+        open_tensors(folder, part)
+    _verify(_tensor_files(folder, _WEIGHTS + _TRAINING_STATE))
+
+
+def refuse_damaged_together(folder: Path, world: Group, *, has_optimizer: bool) -> None:
+    """Verify the checksums, and raise on all ranks. Ranks that see the same file read it once between them."""
+    paths = _tensor_files(folder, _WEIGHTS + _TRAINING_STATE if has_optimizer else _WEIGHTS)
+    # Each machine may have a copy of its own.
+    copies = world.gather_objects([(path.stat().st_ino, path.stat().st_mtime_ns) for path in paths])
+    readers = [rank for rank, copy in enumerate(copies) if copy == copies[world.rank]]
+    failure = None
+    try:
+        _verify_state(folder, has_optimizer=has_optimizer)
+        _verify(paths[readers.index(world.rank) :: len(readers)])
+    except UserError as error:
+        failure = str(error)
+    raise_together(world, failure)
+
+
+def _is_whole(folder: Path, part: str) -> bool:
+    return any(folder.glob("*model*.safetensors" if part == MODEL else f"{TRAINING}/{part}*.safetensors"))
+
+
+def _tensor_files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    """Those of a named adapter lie in a subfolder. One with a training/ of its own is another checkpoint."""
+    named = [path for path in folder.glob("*/adapter_model.safetensors") if not (path.parent / TRAINING).exists()]
+    return sorted(named + [path for pattern in patterns for path in folder.glob(pattern) if path.exists()])
+
+
+def _verify_state(folder: Path, *, has_optimizer: bool) -> None:
+    training = folder / TRAINING
+    if not (training / STATE).exists():
+        return
+    state = read_training_state(folder)
+    verify_state(state, training / STATE)
+    lost = [name for name in state.get(BESIDE_STATE, []) if not (training / name).exists()]
+    if lost and has_optimizer:
+        raise Damaged(f"{training} has lost {lost[0]}. Copy the whole folder again.")
+
+
+def _verify(paths: list[Path]) -> None:
+    with ThreadPoolExecutor(_READING_THREADS) as pool:
+        list(pool.map(verify_tensors, paths))
 
 
 def read_checkpoint(model: ParallelModel, folder: Path, optimizer: Any | None) -> dict[str, Any]:
@@ -111,3 +188,58 @@ def _check_unread(model: ParallelModel, weights: CheckpointTensors, folder: Path
             f"{len(unread)} tensors of {folder} are left out, as the model lacks them: {unread[0]} is one.",
             stacklevel=4,
         )
+
+
+def check_restored(checkpoint: Path, optimizer: SavedOptimizer) -> Check:
+    """Compare the weights, adapters, buffers, optimizer state and step counts bit for bit.
+
+    All ranks call this, and rank 0's result counts. A replay starts from the ranks' own state, so it cannot show a bad
+    restore. Every trained weight must have been compared, and every stored tensor of the optimizer's.
+    """
+    model = optimizer.model
+    uncompared = adapters.trained_names(model, ()) & model.placement.places.keys()
+    weights = itertools.chain(model.whole_parameters(), model.placement.whole_buffers())
+    if model.mesh.world.rank:
+        # Joining tensors takes every rank.
+        count = sum(1 for _ in itertools.chain(weights, optimizer.whole_tensors()))
+        return Check("restored state", True, None, None, detail=f"rank 0 compares the {count} tensors")
+    stored_weights, stored_state = open_weights(model, checkpoint)[0], open_tensors(checkpoint, OPTIMIZER)
+    uncompared |= stored_state.shapes.keys()
+    is_same = {}
+    for name, weight in weights:
+        # An adapter's checkpoint lacks the frozen weights.
+        if name in stored_weights:
+            is_same[name] = _is_same(weight, stored_weights.read(name))
+    counters = read_training_state(checkpoint, "counters")["counters"]
+    for full_name, value in optimizer.whole_tensors():
+        key, _, name = full_name.partition(".")
+        if full_name in stored_state:
+            is_same[full_name] = _is_same(value, stored_state.read(full_name))
+        else:
+            # Released versions kept small tensors among the counters.
+            is_same[full_name] = value.tolist() == counters.get(name, {}).get(key)
+    wrong = _wrong_counters(counters, optimizer) + [name for name in is_same if not is_same[name]]
+    wrong += sorted(uncompared - is_same.keys())
+    if not is_same:
+        return Check("restored state", False, None, None, checkpoint.name, "no tensor could be compared")
+    detail = f"{len(wrong)} entries differ" if wrong else f"{len(is_same)} tensors, bit for bit"
+    return Check("restored state", not wrong, len(wrong), 0, next(iter(wrong), None), detail)
+
+
+def _wrong_counters(stored: dict[str, dict[str, Any]], optimizer: SavedOptimizer) -> list[str]:
+    held = optimizer.counters()
+    wrong = [
+        f"{key}.{name}"
+        for name, entries in stored.items()
+        for key, value in decode_counters(entries).items()
+        if not isinstance(value, list) and held.get(name, {}).get(key) != value
+    ]
+    return wrong + [f"step.{name}" for name in optimizer.miscounted()]
+
+
+def _is_same(actual: torch.Tensor, stored: torch.Tensor) -> bool:
+    """Equal but for the cast to the ranks' dtype, with a NaN equal to a NaN."""
+    actual, stored = actual.detach().cpu(), stored.to(actual.dtype)
+    if actual.shape != stored.shape:
+        return False
+    return actual.equal(stored) or actual.allclose(stored, rtol=0, atol=0, equal_nan=True)

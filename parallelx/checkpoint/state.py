@@ -24,10 +24,9 @@ from parallelx.checkpoint.files import (
 )
 from parallelx.checkpoint.reader import read_checkpoint
 from parallelx.checkpoint.replacing import Draft, removed_weights, unreplaced
-from parallelx.checkpoint.shards import write_as_one_rank
+from parallelx.checkpoint.shards import ShardWriter, write_as_one_rank
 from parallelx.checkpoint.training_state import TrainingState
-from parallelx.checkpoint.writer import ShardWriter
-from parallelx.models.shard import Shard
+from parallelx.models.cut import Shard
 from parallelx.parallel.comm.together import raise_together
 from parallelx.parallel.model import ParallelModel, on_all_ranks
 

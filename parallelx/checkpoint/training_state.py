@@ -14,7 +14,7 @@ import torch
 from parallelx.checkpoint import checksums
 from parallelx.checkpoint.files import BESIDE_STATE, FORMAT, OPTIMIZER, SAVE_ID, STATE, TRAINING, write_tensors
 from parallelx.checkpoint.optimizer_state import SavedOptimizer
-from parallelx.models.shard import Shard
+from parallelx.models.cut import Shard
 from parallelx.models.stored import StoredWeights
 from parallelx.parallel.comm.group import Group
 from parallelx.parallel.comm.together import raise_together

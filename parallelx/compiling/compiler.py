@@ -11,13 +11,13 @@ from torch import nn
 from transformers import Cache
 
 from parallelx.compiling import cuda_graphs, dynamo
-from parallelx.compiling.record import Compilation
+from parallelx.compiling.checks import Compilation
 from parallelx.compiling.support import can_compile_whole
 from parallelx.errors import Unsupported
 from parallelx.jobs.job import Job
 from parallelx.models.structure import block_names
+from parallelx.parallel.matmul.kernels import stream_count
 from parallelx.parallel.mesh import Mesh
-from parallelx.products.kernels import stream_count
 from parallelx.utils.scopes import temporarily
 from parallelx.utils.trees import leaves, map_tensors
 

@@ -10,7 +10,7 @@ import torch
 import torch._inductor.config
 from torch._dynamo import config, lookup_backend, utils
 
-from parallelx.compiling.record import Compilation
+from parallelx.compiling.checks import Compilation
 from parallelx.errors import first_line
 from parallelx.utils import progress
 

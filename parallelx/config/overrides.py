@@ -8,8 +8,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from parallelx.config.keys import all_keys
-from parallelx.config.paths import PATH_KEYS
+from parallelx.config.keys import PATH_KEYS, all_keys
 from parallelx.config.presets import CONF
 
 _OPEN_SECTIONS = ("model.config.", "model.dimensions.", "task.options.", "optimizer.", "data.tokenizer.")

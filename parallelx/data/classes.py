@@ -12,8 +12,7 @@ from parallelx.config.schema import DataConfig, ModelConfig
 from parallelx.data.examples import Example, ExampleReader
 from parallelx.data.folders import Medium
 from parallelx.data.sources import UNLABELLED, Source
-from parallelx.data.tokenizer_settings import configured_tokenizer
-from parallelx.data.tokens import pad_token_id
+from parallelx.data.tokenizer import configured_tokenizer, pad_token_id
 from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.models.spec import ModelSpec
 from parallelx.utils import progress

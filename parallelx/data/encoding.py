@@ -13,15 +13,20 @@ from torch.nn.utils.rnn import pad_sequence
 
 from parallelx.config.schema import DataConfig
 from parallelx.data.batch import IGNORED_LABEL, ModelInputs
-from parallelx.data.byte_tokenizer import byte_tokenizer
-from parallelx.data.chat import ChatEncoder, prompt_and_completion
+from parallelx.data.chat.encoder import ChatEncoder, prompt_and_completion
 from parallelx.data.classes import ClassLabels, is_classifier, medium_of
 from parallelx.data.examples import Example, ExampleReader, TargetKind, read_audio, read_image
 from parallelx.data.sources import UNLABELLED, Prompts, Source
 from parallelx.data.speech import SpeechPrompt
-from parallelx.data.tokenizer_settings import configured_tokenizer, with_template
+from parallelx.data.tokenizer import (
+    byte_tokenizer,
+    configured_tokenizer,
+    ordinary_tokens,
+    pad_token_id,
+    stop_token_ids,
+    with_template,
+)
 from parallelx.data.tokenizing import TextTokenizer
-from parallelx.data.tokens import ordinary_tokens, pad_token_id, stop_token_ids
 from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.models.spec import ModelSpec
 from parallelx.utils.extras import import_extra

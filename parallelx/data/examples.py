@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from parallelx.config.schema import DataConfig
-from parallelx.data.conversations import CONVERSATION_COLUMNS, Conversation, is_conversation, read_conversation
+from parallelx.data.chat.conversations import CONVERSATION_COLUMNS, Conversation, is_conversation, read_conversation
 from parallelx.data.fields import BadRow, field_text, field_value, refuse_training_marks, type_name
 from parallelx.data.folders import Medium
 from parallelx.data.sources import UNLABELLED, Prompts, Source

@@ -18,8 +18,13 @@ from parallelx.data.sources import Prompts, Source
 from parallelx.data.speech import SpeechPrompt
 from parallelx.data.stream import BatchStream, Drawn
 from parallelx.data.synthetic_media import SyntheticMedium, media_of
-from parallelx.data.tokenizer_settings import configured_tokenizer
-from parallelx.data.tokens import most_positions, ordinary_tokens, pad_token_id, target_language_tokens
+from parallelx.data.tokenizer import (
+    configured_tokenizer,
+    most_positions,
+    ordinary_tokens,
+    pad_token_id,
+    target_language_tokens,
+)
 from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.models.spec import ModelSpec
 

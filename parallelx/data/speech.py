@@ -14,7 +14,7 @@ from parallelx.config.schema import DataConfig
 from parallelx.data.classes import medium_of
 from parallelx.data.examples import Example, ExampleReader
 from parallelx.data.sources import Source
-from parallelx.data.tokenizer_settings import configured_tokenizer
+from parallelx.data.tokenizer import configured_tokenizer
 from parallelx.errors import UserError
 from parallelx.models.spec import ModelSpec
 

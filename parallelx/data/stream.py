@@ -14,10 +14,9 @@ from pathlib import Path
 
 import torch
 
-from parallelx.data.batch import ModelInputs
+from parallelx.data.batch import ModelInputs, pack
 from parallelx.data.encoding import Encoded, Encoder
 from parallelx.data.examples import Example
-from parallelx.data.packing import pack
 from parallelx.data.position import DataPosition
 from parallelx.data.sources import Prompts, Source
 from parallelx.errors import UserError

@@ -9,13 +9,12 @@ from torch.nn.functional import cross_entropy, nll_loss
 from torch.overrides import TorchFunctionMode
 
 from parallelx.data.batch import IGNORED_LABEL, TARGETS, Batch, ModelInputs
-from parallelx.data.joining import STALE_OUTPUTS, join_batches, join_outputs
-from parallelx.data.splitting import split_batch
+from parallelx.data.splitting import STALE_OUTPUTS, join_batches, join_outputs, split_batch
 from parallelx.errors import UserError
 from parallelx.models.randomness import batch_norms, set_training
 from parallelx.models.structure import transformers_model
+from parallelx.parallel.training.model_loss import ModelLoss, Reduction
 from parallelx.planning.sketch import Sketch
-from parallelx.training.model_loss import ModelLoss, Reduction
 from parallelx.utils.hooks import changing_hooks
 from parallelx.utils.internals import LOSS_FUNCTION
 from parallelx.utils.trees import named_tensors, tensors

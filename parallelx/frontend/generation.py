@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from parallelx.data.joining import join_batches
+from parallelx.data.splitting import join_batches
 from parallelx.errors import UserError
+from parallelx.frontend.agreement import gather_batches, own_or_borrowed
 from parallelx.frontend.inputs import RESCALED_POSITIONS
-from parallelx.frontend.local_batches import gather_batches, own_or_borrowed
-from parallelx.frontend.unrecorded import mark_missing_cache
+from parallelx.frontend.outputs import mark_missing_cache
 from parallelx.models.structure import rescaled_past, transformers_model
 from parallelx.parallel.generation import generation_setting, has_stock_loop, prompts_of
 from parallelx.parallel.mesh import Mesh

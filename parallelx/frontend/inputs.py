@@ -9,7 +9,7 @@ import torch
 
 from parallelx.data.batch import Batch, ModelInputs
 from parallelx.errors import UserError
-from parallelx.frontend.unrecorded import Refusing
+from parallelx.frontend.outputs import Refusing
 from parallelx.models.calls import forward_parameters
 from parallelx.models.randomness import Randomness
 from parallelx.models.structure import rescaled_past, transformers_model

@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from parallelx.errors import UserError
 from parallelx.parallel.model import ParallelModel
-from parallelx.training.step import READS_WEIGHTS, LossFunction
-from parallelx.utils.graphs import graph_nodes, nodes_behind
+from parallelx.parallel.training.step import READS_WEIGHTS, LossFunction
+from parallelx.utils.hooks import graph_nodes, nodes_behind
 from parallelx.utils.scopes import binding, temporarily
 from parallelx.utils.trees import named_tensors, tensors
 

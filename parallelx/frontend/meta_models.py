@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from parallelx.errors import UserError
-from parallelx.models.shard import Shard
+from parallelx.models.cut import Shard
 from parallelx.models.structure import aliases, assign, lookup, relative, transformers_model
 from parallelx.models.weights import HeldWeights, WeightSource, buffer_aliases
 from parallelx.utils.internals import is_stored_lora_config

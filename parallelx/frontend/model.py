@@ -13,29 +13,35 @@ from parallelx.checkpoint.state import save_checkpoint
 from parallelx.data.batch import Batch, ModelInputs
 from parallelx.data.splitting import DividedBatch, keep_whole, split_batch
 from parallelx.errors import Refused, Unsupported, UserError
-from parallelx.frontend import generation, loss_rules, parameter_hooks, shares
-from parallelx.frontend.agreement import check_agreement, copy_from_first_rank, require_same
-from parallelx.frontend.direct_calls import DirectCalls
+from parallelx.frontend import generation, loss_rules, model_guard, parameter_hooks
+from parallelx.frontend.agreement import (
+    check_agreement,
+    copy_from_first_rank,
+    divide_local,
+    gather_batches,
+    join_local,
+    require_same,
+)
 from parallelx.frontend.divisibility import Divisibility, Division
 from parallelx.frontend.inputs import InputRules, check_step_arguments, named_arguments
-from parallelx.frontend.local_batches import divide_local, gather_batches, join_local
+from parallelx.frontend.model_guard import DirectCalls
 from parallelx.frontend.optimizers import WatchedParameters
-from parallelx.frontend.own_backward import prepare_backward
+from parallelx.frontend.outputs import Refusing, mark_missing_cache, unrecorded
+from parallelx.frontend.parameter_hooks import prepare_backward
 from parallelx.frontend.shard_guard import ShardGuard, guards_lifted
 from parallelx.frontend.stand_ins import Original
-from parallelx.frontend.unrecorded import Refusing, mark_missing_cache, unrecorded
 from parallelx.frontend.verification import Verifier
 from parallelx.models.structure import transformers_model
 from parallelx.models.weights import WeightSource
 from parallelx.parallel.comm.recovery import can_recover, failing_together
-from parallelx.parallel.data_parallel.axis import autocast_dtype
+from parallelx.parallel.data.axis import autocast_dtype
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.model import ParallelModel, Purpose, on_all_ranks
 from parallelx.parallel.placement import Placement
+from parallelx.parallel.training.model_loss import ModelLoss
+from parallelx.parallel.training.step import LossFunction, refuse_on_one_stage
 from parallelx.planning.plan import Plan
 from parallelx.result import Result
-from parallelx.training.model_loss import ModelLoss
-from parallelx.training.step import LossFunction, refuse_on_one_stage
 from parallelx.utils.trees import map_tensors
 from parallelx.verdict.reference.snapshot import CodeSnapshot
 
@@ -46,7 +52,7 @@ class GuardedModel(ParallelModel):
     """What `parallelize` returns. Attributes that it lacks, such as `config`, are those of `module`."""
 
     # The first thing that Trainer and DistributedDataParallel each read.
-    hf_device_map = _ddp_params_and_buffers_to_ignore = shares.OTHER_TRAINERS
+    hf_device_map = _ddp_params_and_buffers_to_ignore = model_guard.OTHER_TRAINERS
     __deepcopy__ = Refusing("A split model cannot be copied. Copy it before parallelize, and split both.")
 
     def __init__(
@@ -74,7 +80,7 @@ class GuardedModel(ParallelModel):
         self._direct_calls = DirectCalls(self, self._check_direct_call)
         self.seed_dropout(int(mesh.world.broadcast(torch.randint(2**31, (1,)), 0)))
         if self.is_partial:
-            shares.guard_split_model(self)
+            model_guard.guard_split_model(self)
         self._guard = ShardGuard(self, order)
         kept = set(self.module.parameters())
         replaced = [each for each in unsplit_parameters if each.is_meta or (self.is_sharded and each not in kept)]
@@ -205,9 +211,9 @@ class GuardedModel(ParallelModel):
         hooked = parameter_hooks.hooked_shards(self)
         check_agreement(self.mesh, call, inputs or {}, is_local=self._is_local, stepped=stepped, hooked=hooked)
         self.data_axis.reshard()
-        if (now := shares.structure_of(self)) != self._structure:
+        if (now := model_guard.structure_of(self)) != self._structure:
             if self.is_partial:
-                shares.refuse_change(self._structure, now)
+                model_guard.refuse_change(self._structure, now)
             # Every rank has the whole model, so it is enough to start over from the first one's.
             copy_from_first_rank(self.module.to(self.mesh.device), self.mesh)
             self._divisibility = Divisibility(self.module, self._example)
@@ -285,15 +291,15 @@ class GuardedModel(ParallelModel):
         return join_local(batches, self._divisibility)
 
     def _check_direct_call(self, inputs: Mapping[str, Any]) -> None:
-        if self.is_partial and (now := shares.structure_of(self)) != self._structure:
-            shares.refuse_change(self._structure, now)
+        if self.is_partial and (now := model_guard.structure_of(self)) != self._structure:
+            model_guard.refuse_change(self._structure, now)
         self._rules.check(inputs, is_local=False)
 
     def _remember(self, *, replaced: list[Any]) -> None:
         """Record the model's parameters and structure as they are now, for later calls to be checked against."""
         self._watched = WatchedParameters(self, replaced=replaced, placeholders=self._guard.placeholders)
         self._divisibility.accept_changes()
-        self._structure = shares.structure_of(self)
+        self._structure = model_guard.structure_of(self)
 
     def _divide(self, batch: Batch, purpose: Purpose) -> tuple[DividedBatch, ModelLoss]:
         rank, ranks = self.data_rank, self.data_size

@@ -14,15 +14,54 @@ import torch
 import torch.distributed as dist
 from torch import optim
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grad
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from parallelx.errors import UserError
 from parallelx.frontend.shard_guard import call_guarded, guards_lifted, lift_guards, restore_guards
-from parallelx.frontend.state_dicts import STAMP, check_shards, loading_shards, stamp_of
+from parallelx.parallel.comm.group import Group
+from parallelx.parallel.comm.recovery import can_recover, failing_together
+from parallelx.parallel.comm.together import wait_for_all
 from parallelx.parallel.model import ParallelModel
-from parallelx.training.elementwise import ELEMENTWISE, quantises_state, works_on_parts
+from parallelx.parallel.training.optimizer import ELEMENTWISE, quantises_state, works_on_parts
+from parallelx.utils.trees import tensors
+
+# The key under which an optimizer's state dict says which part of the model it is for.
+STAMP = "parallelx_shard"
+_FIX = "Use parallelx.save_checkpoint and load_checkpoint, or let each rank save and load a file of its own."
+
+
+def stamp_of(model: ParallelModel) -> str | None:
+    """Words for the part of the model that this rank holds, if torch would take it for the whole."""
+    mesh = model.mesh
+    groups = {"tensor": mesh.tensor, "pipeline": mesh.pipeline, "expert": mesh.expert}
+    places = [f"{axis} rank {group.rank} of {group.size}" for axis, group in groups.items() if group.size > 1]
+    return ", ".join(places) if model.plan.divides_weights else None
+
+
+def check_shards(state: dict[str, Any], stamp: str | None) -> None:
+    """Refuse a state that is for another part of the model than the one with this `stamp`, or another FSDP rank's."""
+    if (found := state.get(STAMP)) != stamp:
+        raise UserError(f"This state is that of {found or 'a whole model'}, not of {stamp or 'a whole model'}. {_FIX}")
+    # A DTensor that another rank has pickled still has that rank's values, and its place in the mesh.
+    for value in tensors(state):
+        if isinstance(value, DTensor):
+            mesh, place = value.device_mesh, value.device_mesh.get_coordinate() or ()
+            own = (mesh.mesh == dist.get_rank()).nonzero().flatten().tolist()
+            dims = [dim for dim, placement in enumerate(value.placements) if placement.is_shard()]
+            if own and any(place[dim] != own[dim] for dim in dims):
+                raise UserError(f"This state dict has the shards of another rank. {_FIX}")
+
+
+@contextlib.contextmanager
+def loading_shards(world: Group) -> Iterator[None]:
+    """All ranks load together, so that a refusal reaches the one that saved the state, too."""
+    if not can_recover():
+        wait_for_all(world, f"Every rank must call load_state_dict, as each holds a part of the model. {_FIX}")
+    with guards_lifted(), failing_together(world):
+        yield
 
 
 class WatchedParameters:

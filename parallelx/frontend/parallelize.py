@@ -10,12 +10,11 @@ from torch import nn
 from parallelx.config.schema import Layout
 from parallelx.errors import UserError
 from parallelx.frontend.model import GuardedModel, as_user_errors
+from parallelx.frontend.model_guard import is_split
 from parallelx.frontend.shard_guard import guards_lifted
-from parallelx.frontend.shares import is_split
 from parallelx.frontend.sources import check_options, opened
 from parallelx.parallel.comm.recovery import enrol, failing_together
-from parallelx.parallel.mesh import Mesh
-from parallelx.parallel.process_group import join_ranks
+from parallelx.parallel.mesh import Mesh, join_ranks
 from parallelx.planning.planner import make_plan
 from parallelx.utils.vector_math import settle_kernels
 

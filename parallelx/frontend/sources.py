@@ -17,8 +17,8 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_utils import get_state_dict_dtype, load_state_dict
 
 from parallelx.checkpoint.background import finish_pending
-from parallelx.checkpoint.damage import refuse_damaged_together
 from parallelx.checkpoint.files import MODEL, TRAINING, folder_checksum
+from parallelx.checkpoint.reader import refuse_damaged_together
 from parallelx.checkpoint.replacing import unreplaced
 from parallelx.checkpoint.shards import ShardedTensors
 from parallelx.config.schema import ModelConfig

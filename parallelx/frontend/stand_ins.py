@@ -19,20 +19,20 @@ from torch.overrides import TorchFunctionMode
 
 from parallelx.data.batch import Batch
 from parallelx.errors import UserError, first_line
-from parallelx.jobs.verdict.budget import ReferenceBudget
 from parallelx.models.calls import without_cache
 from parallelx.models.randomness import FixedRates
 from parallelx.models.structure import adapter_state, aliases, assign
-from parallelx.parallel.data_parallel.axis import autocast_dtype
+from parallelx.parallel.data.axis import autocast_dtype
 from parallelx.parallel.model import ParallelModel
+from parallelx.parallel.training.loss_state import LossState
+from parallelx.parallel.training.step import LossFunction
 from parallelx.planning.rates import find_fixed_rates
-from parallelx.training.loss_state import LossState
-from parallelx.training.step import LossFunction
 from parallelx.utils.hooks import is_users
 from parallelx.utils.trees import map_tensors
+from parallelx.verdict.record.observation import Observation
+from parallelx.verdict.reference.budget import ReferenceBudget
 from parallelx.verdict.reference.model import Mode, Precision, ReferenceModel, main_dtype, weightless_copy
 from parallelx.verdict.reference.snapshot import CodeSnapshot
-from parallelx.verify.observation import Observation
 
 
 class Original:

@@ -11,36 +11,36 @@ from typing import Any
 import torch
 
 from parallelx.data.batch import Batch
-from parallelx.data.joining import join_batches
+from parallelx.data.splitting import join_batches
 from parallelx.errors import UserError, first_line
-from parallelx.frontend.direct_calls import ON_CALL
+from parallelx.frontend.model_guard import ON_CALL
 from parallelx.frontend.stand_ins import StandIn, UsersLoss
-from parallelx.measure.environment import device_name
-from parallelx.measure.memory import peak_bytes
 from parallelx.models.randomness import Randomness, batch_norms, set_training
 from parallelx.models.structure import adapter_state, transformers_model
-from parallelx.parallel.data_parallel import local
+from parallelx.parallel.data import local
 from parallelx.parallel.dropout import generator_states, set_generator_states
+from parallelx.parallel.training.loss_state import LossState
+from parallelx.parallel.training.optimizer import LossScaler
+from parallelx.parallel.training.step import LossFunction
 from parallelx.result import RankUsage, Result
-from parallelx.training.loss_scale import LossScaler
-from parallelx.training.loss_state import LossState
-from parallelx.training.step import LossFunction
+from parallelx.utils.environment import device_name
 from parallelx.utils.gpu import is_gpu
-from parallelx.utils.graphs import graph_nodes, other_leaves
+from parallelx.utils.hooks import graph_nodes, other_leaves
 from parallelx.utils.internals import LOSS_FUNCTION
+from parallelx.utils.memory import peak_bytes
 from parallelx.utils.scopes import binding
 from parallelx.utils.trees import map_tensors
+from parallelx.verdict.compare.outputs import record_outputs
+from parallelx.verdict.compare.replicas import check_replicas
 from parallelx.verdict.judge import run_judge
+from parallelx.verdict.record.micro_batches import join_recordings
+from parallelx.verdict.record.observation import Observation
+from parallelx.verdict.record.recorder import Recorder, Recording
 from parallelx.verdict.record.step import FORWARD, LOSS, NORM, Call, StepRecord, copy_inputs, outputs_in, section_of
 from parallelx.verdict.reference.memory import ReferenceSize
 from parallelx.verdict.reference.model import Mode, Precision, main_dtype
 from parallelx.verdict.reference.reference import Reference
-from parallelx.verify.observation import Observation
-from parallelx.verify.outputs import record_outputs
-from parallelx.verify.pieces import join_recordings
-from parallelx.verify.record import Recorder, Recording
-from parallelx.verify.replicas import check_replicas
-from parallelx.verify.row_parts import rows_of
+from parallelx.verdict.reference.row_parts import rows_of
 
 
 @dataclass

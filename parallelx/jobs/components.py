@@ -12,7 +12,7 @@ from parallelx.config.schema import Config
 from parallelx.errors import ConfigError, first_line
 from parallelx.tasks.base import Task
 from parallelx.utils import progress
-from parallelx.utils.cores import usable_cores
+from parallelx.utils.machine import usable_cores
 from parallelx.utils.vector_math import settle_kernels
 
 

@@ -15,8 +15,7 @@ from parallelx.data.classes import is_classifier
 from parallelx.data.examples import ExampleReader
 from parallelx.data.sources import Source
 from parallelx.data.speech import generation_settings
-from parallelx.data.tokenizer_settings import configured_tokenizer
-from parallelx.data.tokens import stop_token_ids, target_language_tokens
+from parallelx.data.tokenizer import configured_tokenizer, stop_token_ids, target_language_tokens
 from parallelx.errors import ConfigError, UserError
 from parallelx.models import lora
 from parallelx.models.generation_settings import GENERATION_FILE, read_generation_config

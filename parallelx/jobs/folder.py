@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from parallelx.checkpoint.checksums import has_checksum
-from parallelx.config.paths import input_paths, input_stamps, is_input, setting
+from parallelx.config.keys import input_paths, input_stamps, is_input, setting
 from parallelx.config.schema import Config
 from parallelx.config.traits import traits_of
 from parallelx.errors import UserError

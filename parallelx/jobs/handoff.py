@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from parallelx.config.schema import Config
-from parallelx.jobs.verdict.budget import ReferenceBudget
 from parallelx.ranks.failures import WorkerOutOfMemory
 from parallelx.result import Candidate, LayerError, Result
+from parallelx.verdict.reference.budget import ReferenceBudget
 
 T = TypeVar("T")
 

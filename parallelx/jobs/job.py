@@ -13,8 +13,8 @@ from parallelx.data.batch import ModelInputs
 from parallelx.jobs.export import Export
 from parallelx.models.kernels import Target
 from parallelx.models.spec import ModelSpec
+from parallelx.parallel.training.optimizer import configured_optimizer, learning_rates
 from parallelx.planning.plan import Plan
-from parallelx.training.optimizer import configured_optimizer, learning_rates
 from parallelx.utils import gpu
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]

@@ -4,14 +4,45 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from parallelx.config.schema import Config
 from parallelx.jobs.finetune.journal import Outcome, Start
 from parallelx.jobs.handoff import Located, Prepared, Referenced, Sealed, Surveyed, Trial
-from parallelx.jobs.verdict.reference_cache import References
 from parallelx.ranks.launcher import get_launcher
 from parallelx.ranks.watcher import OnProgress
+
+T = TypeVar("T")
+
+_MOST_ENTRIES = 64
+_MOST_BYTES = 8 * 2**30
+
+
+class References:
+    def __init__(self) -> None:
+        # Least recently used first.
+        self._entries: dict[Path, tuple[Any, int]] = {}
+
+    def get(self, folder: Path, make: Callable[[], T]) -> T:
+        """What `make` returned when it last filled `folder`."""
+        entry = self._entries.pop(folder, None)
+        if entry is None or not folder.exists():
+            self._make_room()
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                entry = make(), sum(file.stat().st_size for file in folder.rglob("*"))
+            except BaseException:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
+        self._entries[folder] = entry
+        return entry[0]
+
+    def _make_room(self) -> None:
+        while len(self._entries) >= _MOST_ENTRIES or sum(size for _, size in self._entries.values()) > _MOST_BYTES:
+            oldest = next(iter(self._entries))
+            del self._entries[oldest]
+            shutil.rmtree(oldest, ignore_errors=True)
+
 
 _REFERENCES = References()
 
@@ -32,7 +63,7 @@ class Phases:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def survey(self) -> Surveyed:
-        return self._open_model("estimating.survey:survey")
+        return self._open_model("estimating.forecast:survey")
 
     def prepare(self, keep_plan: Callable[[str | None], None]) -> Prepared:
         """`keep_plan` gets the text of plan.yaml, also of a job that is then refused."""

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from parallelx.config.schema import Config
 from parallelx.errors import Unsupported, UserError
-from parallelx.estimating.search import choose_layout
 from parallelx.jobs.comparing import run_trials
 from parallelx.jobs.finetune.folder import Checkpoints, refuse_other_jobs, resumes_run
 from parallelx.jobs.finetune.run import FinetuneRun
 from parallelx.jobs.folder import UNFINISHED, JobFolder, claiming, save_unfinished
 from parallelx.jobs.handoff import Prepared
 from parallelx.jobs.launching import Phases
+from parallelx.jobs.perf.estimating.search import choose_layout
 from parallelx.ownership import FolderInUse
 from parallelx.ranks.failures import WorkerFailed
 from parallelx.ranks.watcher import OnProgress

@@ -9,7 +9,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
 from parallelx.errors import UserError, first_line
-from parallelx.models.shard import Shard
+from parallelx.models.cut import Shard
 from parallelx.models.spec import ModelSpec
 from parallelx.models.stored import StoredWeights
 from parallelx.models.structure import lookup

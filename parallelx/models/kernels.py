@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
+from transformers.activations import NewGELUActivation
 
 from parallelx.utils.gpu import is_gpu
 from parallelx.utils.trees import tensors
@@ -169,3 +170,14 @@ def _caps_scores(config: PreTrainedConfig) -> bool:
 
 def _is_flash_subclass(kind: type) -> bool:
     return "FlashAttention" in kind.__name__ and "Attention" in kind.__mro__[1].__name__
+
+
+def fuse_activations(model: nn.Module) -> None:
+    """Run GPT-2's GELU as one operator, which keeps one tensor for the backward instead of four."""
+    for module in model.modules():
+        if type(module) is NewGELUActivation and "forward" not in vars(module):
+            module.forward = _tanh_gelu
+
+
+def _tanh_gelu(input: torch.Tensor) -> torch.Tensor:
+    return nn.functional.gelu(input, approximate="tanh")

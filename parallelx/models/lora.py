@@ -16,10 +16,9 @@ from parallelx.config.schema import AdapterConfig, Config, ModelConfig
 from parallelx.config.validate import suggest
 from parallelx.errors import ConfigError, Unsupported, UserError, first_line
 from parallelx.models import hub
-from parallelx.models.experts import ExpertStack
 from parallelx.models.meta import fill_meta_buffers
 from parallelx.models.stored import damaged
-from parallelx.models.structure import aliases, assign, has_parameters, output_dim, owner
+from parallelx.models.structure import ExpertStack, aliases, assign, has_parameters, output_dim, owner
 from parallelx.utils.extras import import_extra
 
 PEFT_PREFIX = "base_model.model."

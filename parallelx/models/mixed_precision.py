@@ -4,8 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from parallelx.models.experts import ExpertStack
-from parallelx.models.structure import aliases, output_dim, owner, transformers_model
+from parallelx.models.structure import ExpertStack, aliases, output_dim, owner, transformers_model
 
 
 def cast_by_autocast(model: Any) -> set[str]:

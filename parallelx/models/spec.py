@@ -16,7 +16,6 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrained
 from parallelx.config.schema import AdapterConfig, ModelConfig
 from parallelx.errors import Unsupported, UserError, first_line
 from parallelx.models import hub, lora
-from parallelx.models.catalogue import language_model_classes
 from parallelx.models.contents import Contents, read_contents
 from parallelx.models.generation_settings import GENERATION_FILE, read_generation_config, token_overrides
 from parallelx.models.kernels import Target, kernel_options, limit_package_kernels
@@ -24,7 +23,7 @@ from parallelx.models.meta import build_meta_model, parameters_on_meta
 from parallelx.models.overrides import with_overrides
 from parallelx.models.randomness import FixedRates
 from parallelx.models.stored import StoredWeights
-from parallelx.models.structure import aliases
+from parallelx.models.structure import aliases, language_model_classes
 from parallelx.models.twin import default_config, shrink
 from parallelx.utils import progress
 

@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from parallelx.errors import UserError, first_line
-from parallelx.models.shard import Chunk, Shard
+from parallelx.models.cut import Chunk, Shard
 from parallelx.utils import progress
 
 # A mapped file's pages count as this process's memory, so a tensor is mapped anew for about this many values.

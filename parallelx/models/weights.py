@@ -18,8 +18,8 @@ from torch import nn
 from parallelx.errors import UserError
 from parallelx.models import lora
 from parallelx.models.contents import open_checkpoint
+from parallelx.models.cut import Chunk, Shard, box
 from parallelx.models.fused import FusedWeights
-from parallelx.models.shard import Chunk, Shard, box
 from parallelx.models.spec import ModelSpec
 from parallelx.models.stored import StoredWeights
 from parallelx.models.structure import aliases, assign, lookup, output_dim, owner

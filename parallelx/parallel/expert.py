@@ -10,10 +10,10 @@ from torch import nn
 
 from parallelx.models.calls import routed_arguments
 from parallelx.models.cut import spans
+from parallelx.parallel.context.partition import with_backward
+from parallelx.parallel.context.running import running
 from parallelx.parallel.mesh import Mesh
 from parallelx.planning.plan import ExpertPlan
-from parallelx.sequence.partition import with_backward
-from parallelx.sequence.running import running
 from parallelx.utils.lazy import whole
 from parallelx.utils.scopes import temporarily
 

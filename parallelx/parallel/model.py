@@ -11,17 +11,19 @@ from torch.utils.checkpoint import checkpoint
 
 from parallelx.data.batch import Batch
 from parallelx.data.splitting import DividedBatch, split_batch
-from parallelx.models.activations import fuse_activations
 from parallelx.models.calls import without_cache
+from parallelx.models.kernels import fuse_activations
 from parallelx.models.structure import block_names, is_plain_linear, transformers_model
 from parallelx.models.weights import WeightSource
-from parallelx.parallel import data_parallel
+from parallelx.parallel import data
 from parallelx.parallel.chunked_loss import ChunkedLoss
-from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads
+from parallelx.parallel.context.blocks import DividedBlocks
 from parallelx.parallel.dropout import RandomStreams, separate_dropout
 from parallelx.parallel.expert import ExpertAxis
 from parallelx.parallel.generation import Rows, generate_rows, wants_only_greedy_tokens
-from parallelx.parallel.linear import use_our_linear
+from parallelx.parallel.matmul.deferred_weight_grads import DeferredWeightGrads
+from parallelx.parallel.matmul.kernels import SMALLEST_MATRIX
+from parallelx.parallel.matmul.linear import use_our_linear
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.passes import SplitPasses
 from parallelx.parallel.pipeline.inference import PipelineInference
@@ -30,14 +32,12 @@ from parallelx.parallel.pipeline.stage import Stages
 from parallelx.parallel.placement import Placement
 from parallelx.parallel.tensor.collectives import Collectives
 from parallelx.parallel.tensor.gradients import AveragingAfterBackward, sum_shared_gradients
-from parallelx.parallel.tensor.hidden_shares import hide_shards
+from parallelx.parallel.tensor.hidden_shards import hide_shards
 from parallelx.parallel.tensor.layers import split_layers
+from parallelx.parallel.training.model_loss import ModelLoss
+from parallelx.parallel.training.step import LossFunction, TrainingStep
 from parallelx.parallel.watching import watch
 from parallelx.planning.plan import Plan
-from parallelx.products.choice import SMALLEST_MATRIX
-from parallelx.sequence.blocks import DividedBlocks
-from parallelx.training.model_loss import ModelLoss
-from parallelx.training.step import LossFunction, TrainingStep
 from parallelx.utils.scopes import temporarily
 from parallelx.utils.trees import map_tensors
 from parallelx.utils.watching import Watched
@@ -79,7 +79,7 @@ class ParallelModel(nn.Module):
         self.module, self.plan, self.mesh = module, plan, mesh
         self.placement = Placement(module, plan, mesh)
         self.streams = RandomStreams(mesh.device)
-        self.data_axis = data_parallel.DataAxis(module, mesh, plan.expert.stacks if plan.expert else ())
+        self.data_axis = data.DataAxis(module, mesh, plan.expert.stacks if plan.expert else ())
         self._training_step = TrainingStep(module, mesh.layout, mesh.device)
         self.stages: Stages | None = None
         self._pipeline = None
@@ -205,7 +205,7 @@ class ParallelModel(nn.Module):
         norm = self.placement.gradient_norm() / loss_scale
         if max_norm or loss_scale != 1:
             factor = (max_norm / (norm + 1e-6)).clamp(max=1.0) if max_norm else 1.0
-            data_parallel.scale_gradients(self.module, factor / loss_scale)
+            data.scale_gradients(self.module, factor / loss_scale)
         if loss_scale != 1:
             for parameter in self._training_step.loss_parameters:
                 if parameter.grad is not None:

@@ -10,7 +10,7 @@ from torch import nn
 
 from parallelx.data.splitting import MicroBatch
 from parallelx.models.structure import statistics_restored
-from parallelx.parallel import data_parallel
+from parallelx.parallel import data
 from parallelx.parallel.comm import serialize
 from parallelx.parallel.comm.recovery import commit
 from parallelx.parallel.dropout import RandomStreams
@@ -19,7 +19,7 @@ from parallelx.parallel.pipeline.inference import PipelineInference
 from parallelx.parallel.pipeline.schedule import PipelineSchedule
 from parallelx.parallel.placement import Placement
 from parallelx.parallel.tensor.gradients import average_gradients
-from parallelx.training.step import OnOutput
+from parallelx.parallel.training.step import OnOutput
 from parallelx.utils import progress
 
 
@@ -30,7 +30,7 @@ class SplitPasses:
     module: nn.Module
     mesh: Mesh
     placement: Placement
-    data_axis: data_parallel.DataAxis
+    data_axis: data.DataAxis
     streams: RandomStreams
     pipeline: PipelineInference | None
     schedule: PipelineSchedule | None
@@ -94,7 +94,7 @@ class SplitPasses:
         return self.mesh.data.all_reduce(self.mesh.pipeline.all_reduce(values))
 
     def scale_gradients(self, factor: float) -> None:
-        data_parallel.scale_gradients(self.module, factor)
+        data.scale_gradients(self.module, factor)
 
     @contextlib.contextmanager
     def computing_loss(self) -> Iterator[None]:

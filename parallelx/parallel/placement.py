@@ -8,17 +8,16 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from parallelx.models.cut import Cut
-from parallelx.models.shard import Shard
+from parallelx.models.cut import Cut, Shard
 from parallelx.models.structure import aliases, ancestors, assign, lookup, output_dim, owner, stored_buffers
 from parallelx.models.weights import WeightSource, buffer_aliases
-from parallelx.parallel import data_parallel
+from parallelx.parallel import data
 from parallelx.parallel.comm.serialize import aligned
+from parallelx.parallel.matmul.kernels import SMALLEST_MATRIX
 from parallelx.parallel.mesh import Copies, Mesh
 from parallelx.planning.plan import Plan
-from parallelx.products.choice import SMALLEST_MATRIX
 from parallelx.utils import progress
-from parallelx.utils.huge_pages import map_huge_pages
+from parallelx.utils.machine import map_huge_pages
 
 
 @dataclass(frozen=True)
@@ -200,7 +199,7 @@ class Placement:
                 continue
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            gradient = data_parallel.local(parameter.grad)
+            gradient = data.local(parameter.grad)
             first, *others = place.owners
             if len(place.owners) == group.size:
                 group.all_reduce(gradient)
@@ -224,9 +223,9 @@ class Placement:
                 continue
             if place.cut and place.cut.overlaps:
                 holders = place.cut.holders()[place.cut.index(mesh.tensor.rank)].to(mesh.device, gradient.dtype)
-                gradient = data_parallel.unshard(gradient, copies.shards).movedim(place.cut.dim, -1) * holders.rsqrt()
+                gradient = data.unshard(gradient, copies.shards).movedim(place.cut.dim, -1) * holders.rsqrt()
             if (copies.replica if isinstance(gradient, DTensor) else copies.group.rank) == 0:
-                counted.append(data_parallel.local(gradient))
+                counted.append(data.local(gradient))
         squares = [_sum_of_squares(gradient) for gradient in counted]
         total = torch.stack(squares).sum() if squares else torch.zeros((), dtype=torch.float64, device=mesh.device)
         return mesh.world.all_reduce(total.view(1)).sqrt().view(())
@@ -271,7 +270,7 @@ class Placement:
     def joined(self, name: str, value: torch.Tensor) -> torch.Tensor:
         """Gather a tensor that is stored as the parameter `name` is, among the ranks of this stage."""
         place = self.places[name]
-        shard = data_parallel.unshard(value, self.copies(name).shards)
+        shard = data.unshard(value, self.copies(name).shards)
         tensor = self._mesh.tensor
         if place.experts:
             shard = torch.cat(self._mesh.expert.gather_uneven(shard, 0, place.experts.widths))

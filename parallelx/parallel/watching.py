@@ -9,11 +9,11 @@ from torch import nn
 from parallelx.models.cut import Cut
 from parallelx.models.structure import ancestors, join
 from parallelx.parallel.chunked_loss.logits import LazyLogits
+from parallelx.parallel.context.partition import ContextPartition
+from parallelx.parallel.context.running import running
+from parallelx.parallel.context.shard import SequenceShard
 from parallelx.parallel.mesh import Mesh
 from parallelx.planning.plan import Plan
-from parallelx.sequence.partition import ContextPartition
-from parallelx.sequence.running import running
-from parallelx.sequence.shard import SequenceShard
 from parallelx.utils.watching import Watched
 
 # Logits that the loss never holds are computed for the verdict only up to this size.

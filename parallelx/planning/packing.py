@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from parallelx.data.packing import pack
-from parallelx.data.tokens import ordinary_tokens
+from parallelx.data.batch import pack
+from parallelx.data.tokenizer import ordinary_tokens
 from parallelx.errors import Unsupported, first_line
 from parallelx.planning.sketch import Sketch
 

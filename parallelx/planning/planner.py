@@ -7,15 +7,15 @@ from torch import nn
 from parallelx.config.schema import Layout
 from parallelx.data.batch import ModelInputs
 from parallelx.errors import UserError
-from parallelx.planning.backward_proof import WrongSplit
-from parallelx.planning.context import ContextPlanner
-from parallelx.planning.expert_axis import plan_experts
-from parallelx.planning.given_plan import prove_plan
+from parallelx.planning.context.planner import ContextPlanner
+from parallelx.planning.expert import plan_experts
+from parallelx.planning.pipeline import plan_stages
 from parallelx.planning.plan import Plan, TensorPlan
 from parallelx.planning.plan_file import read_tensor_plan
 from parallelx.planning.sketch import Sketch
-from parallelx.planning.stages import plan_stages
-from parallelx.planning.tensor import TensorPlanner
+from parallelx.planning.tensor.backward_proof import WrongSplit
+from parallelx.planning.tensor.given_plan import prove_plan
+from parallelx.planning.tensor.planner import TensorPlanner
 from parallelx.utils import internals
 
 

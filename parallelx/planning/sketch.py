@@ -16,10 +16,9 @@ from transformers import GenerationMixin
 from parallelx.data.batch import Batch, ModelInputs, batch_rows, place
 from parallelx.errors import Unsupported, first_line
 from parallelx.models.calls import without_cache
-from parallelx.models.experts import ExpertStack
 from parallelx.models.kernels import Target, replace_kernels
 from parallelx.models.randomness import Randomness, set_training
-from parallelx.models.structure import block_names, is_plain_linear, output_dim
+from parallelx.models.structure import ExpertStack, block_names, is_plain_linear, output_dim
 from parallelx.planning.handed_weights import handed_weights
 from parallelx.utils.trees import tensors
 

@@ -13,9 +13,8 @@ from typing import Protocol
 
 import psutil
 
-from parallelx.ranks.channel import Channel, Inbox
 from parallelx.ranks.local.processes import kill_session
-from parallelx.ranks.messages import Preload, Request, StartJob, Surroundings
+from parallelx.ranks.messages import Channel, Inbox, Preload, Request, StartJob, Surroundings
 
 STARTUP_MODULES = ["parallelx.ranks.local.preload"]
 

@@ -10,13 +10,11 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from parallelx.ranks.channel import Inbox
 from parallelx.ranks.cluster.lead import FollowerHost, Lead
 from parallelx.ranks.cluster.membership import read_membership
 from parallelx.ranks.cluster.network import free_port
-from parallelx.ranks.context import Rank
 from parallelx.ranks.hosts import STARTUP_MODULES, Host, LocalHost
-from parallelx.ranks.messages import Interrupt, Preload, StartJob
+from parallelx.ranks.messages import Inbox, Interrupt, Preload, Rank, StartJob
 from parallelx.ranks.watcher import JobMonitor, OnProgress, Worker
 from parallelx.utils import stopping
 

@@ -1,11 +1,35 @@
 """What the parent and a fork server say to each other, directly or through a follower, and over what."""
 
+import contextlib
 import os
+import socket
 import sys
+import threading
 from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
 from typing import Any, Literal
 
-from parallelx.ranks.context import RANK_VARIABLES, Rank
+# The keys of `Rank.environment`. A process that is no rank must not inherit them.
+RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LOCAL_SIZE")
+
+
+@dataclass(frozen=True)
+class Rank:
+    """A worker's rank, in the job and on its machine, and how it joins the process group."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    init_method: str
+    """For `torch.distributed.init_process_group`. Fresh for every job."""
+
+    def environment(self) -> dict[str, str]:
+        """The ranks and sizes as the environment variables that DeepSpeed and transformers read."""
+        values = self.rank, self.world_size, self.local_rank, self.local_world_size, self.local_world_size
+        return dict(zip(RANK_VARIABLES, map(str, values), strict=True))
+
 
 JOIN_SECONDS = 300.0  # how long the lead and a follower wait for each other
 
@@ -113,3 +137,42 @@ class Event:
     worker: int
     kind: EventKind
     data: Any = None
+
+
+Inbox = SimpleQueue[tuple["Channel", Any]]
+"""What several channels have received, in order. A channel's last message is None."""
+
+
+class Channel:
+    """Sends in one thread, and receives into `inbox` in another."""
+
+    def __init__(self, connection: Connection, inbox: Inbox) -> None:
+        self.connection = connection
+        self.closed = False
+        self._outbox: SimpleQueue[Any] = SimpleQueue()
+        threading.Thread(target=self._send_all, daemon=True).start()
+        threading.Thread(target=self._receive_all, args=(inbox,), daemon=True).start()
+
+    def send(self, message: Any) -> None:
+        self._outbox.put(message)
+
+    def close(self) -> None:
+        """End both threads. The descriptor is freed with the connection, once neither can be using it."""
+        self.closed = True
+        self._outbox.put(None)
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self.connection.fileno())) as link:
+            link.shutdown(socket.SHUT_RDWR)
+
+    def _send_all(self) -> None:
+        with contextlib.suppress(OSError):
+            for message in iter(self._outbox.get, None):
+                self.connection.send(message)
+
+    def _receive_all(self, inbox: Inbox) -> None:
+        try:
+            with contextlib.suppress(EOFError, OSError):
+                while True:
+                    inbox.put((self, self.connection.recv()))
+        finally:
+            self.close()
+            inbox.put((self, None))

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from parallelx.ranks.context import RANK_VARIABLES
 from parallelx.ranks.failures import Raised, exit_failure
+from parallelx.ranks.messages import RANK_VARIABLES
 from parallelx.utils import progress
 
 _POLL_SECONDS = 0.1

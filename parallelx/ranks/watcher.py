@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from parallelx.ranks import stacks
-from parallelx.ranks.channel import Inbox
+from parallelx.ranks import failures
 from parallelx.ranks.failures import WorkerFailed, exit_failure
 from parallelx.ranks.hosts import Host, LocalHost
-from parallelx.ranks.messages import DumpStacks, Event, StartJob, StopJob
+from parallelx.ranks.messages import DumpStacks, Event, Inbox, StartJob, StopJob
 from parallelx.utils.redaction import redact_bytes
 
 # Called with each text, or other plain data, that a worker reports through `utils.progress`.
@@ -206,13 +205,13 @@ class JobMonitor:
         self._listen_until(lambda: all(worker.stack or worker.end for worker in hung), _STACK_SECONDS)
         self._listen_until(lambda: False, _STACK_SETTLE_SECONDS)
         hung = self._running() or hung
-        worker = max(hung, key=lambda worker: (stacks.suspicion(worker.stack), -worker.last_progress))
-        frame = stacks.innermost_frame(worker.stack)
+        worker = max(hung, key=lambda worker: (failures.suspicion(worker.stack), -worker.last_progress))
+        frame = failures.innermost_frame(worker.stack)
         reason = f"{worker.name} made no progress for {self._timeout:g} s"
         reason += f" in {frame.function}" if frame else " and does not respond"
         if worker.activity:
             reason += f" (last report: {worker.activity})"
-        if stacks.suspicion(worker.stack) is stacks.Suspicion.WAITING and len(self._workers) > 1:
+        if failures.suspicion(worker.stack) is failures.Suspicion.WAITING and len(self._workers) > 1:
             reason += self._note_early_returns() or ", and every other rank is waiting in a collective too"
         return WorkerFailed(reason, worker.stack)
 

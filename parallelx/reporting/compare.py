@@ -21,9 +21,8 @@ from parallelx.errors import UserError
 from parallelx.ownership import Ledger, mentions
 from parallelx.reporting import charts, labels, ranking, tables, text
 from parallelx.reporting.baseline import Changes, typical_of
-from parallelx.reporting.compiled import geometric_means
 from parallelx.reporting.labels import finite, location, peak_memory, setting, speedup
-from parallelx.reporting.ranking import Ranking, RankingEntry, group_results, speed, step_seconds
+from parallelx.reporting.ranking import Ranking, RankingEntry, geometric_means, group_results, speed, step_seconds
 from parallelx.reporting.terminal import Screen, plain_table, short_path, verdict_label
 from parallelx.result import VERDICTS, Result, write_atomically
 

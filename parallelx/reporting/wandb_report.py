@@ -8,7 +8,7 @@ from os.path import commonpath
 from pathlib import Path
 from typing import Any
 
-from parallelx.config.axes import AXES
+from parallelx.config.layout import AXES
 from parallelx.errors import UserError
 from parallelx.reporting import text
 from parallelx.reporting.labels import metric, setting

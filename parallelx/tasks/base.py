@@ -13,8 +13,8 @@ from parallelx.data.inputs import Inputs
 from parallelx.jobs.job import Job, Runner, Workload
 from parallelx.result import Check
 from parallelx.verdict.evidence import Evidence
-from parallelx.verify.observation import Observation
-from parallelx.verify.record import Recorder
+from parallelx.verdict.record.observation import Observation
+from parallelx.verdict.record.recorder import Recorder
 
 
 @dataclass

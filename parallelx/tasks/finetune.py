@@ -7,10 +7,10 @@ from typing import Any
 from parallelx.data.inputs import Inputs
 from parallelx.data.position import DataPosition
 from parallelx.jobs.job import Job, Workload
+from parallelx.parallel.training.optimizer import check_optimizer
 from parallelx.tasks.base import Run
 from parallelx.tasks.forward import record_forward
 from parallelx.tasks.train import Train
-from parallelx.training.elementwise import check_optimizer
 from parallelx.utils import progress
 
 # These are verified before the run continues.

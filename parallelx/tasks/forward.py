@@ -12,13 +12,13 @@ from parallelx.jobs.verdict.plain import PlainRunner
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
 from parallelx.utils.redaction import redact
+from parallelx.verdict.compare.outputs import outputs_of, unpadded
 from parallelx.verdict.evidence import Evidence
+from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.step import FORWARD, Call, outputs_in
 from parallelx.verdict.reference.model import Mode
+from parallelx.verdict.reference.row_parts import RowParts
 from parallelx.verdict.replay import ReplayedCall
-from parallelx.verify.observation import Observation
-from parallelx.verify.outputs import outputs_of, unpadded
-from parallelx.verify.row_parts import RowParts
 
 
 class Forward(Task):

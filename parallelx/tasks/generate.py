@@ -15,14 +15,14 @@ from parallelx.models.generation_settings import one_token_at_a_time
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
 from parallelx.tasks.forward import with_text
+from parallelx.verdict.compare.modules import judge_modules
+from parallelx.verdict.compare.outputs import NO_TIE, Tokens, first_false_tie, partings, place_of
 from parallelx.verdict.evidence import Evidence
+from parallelx.verdict.record.micro_batches import MicroBatchTrace, spans_of
+from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.step import Call
 from parallelx.verdict.reference.model import Mode
 from parallelx.verdict.reference.reference import StepWeights
-from parallelx.verify.modules import judge_modules
-from parallelx.verify.observation import Observation
-from parallelx.verify.pieces import MicroBatchTrace, spans_of
-from parallelx.verify.tokens import NO_TIE, Tokens, first_false_tie, partings, place_of
 
 
 class Generate(Task):

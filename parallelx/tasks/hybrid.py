@@ -11,7 +11,7 @@ from parallelx.tasks.base import Run, Task, Timed
 from parallelx.tasks.generate import Generate
 from parallelx.tasks.train import Train
 from parallelx.verdict.evidence import Evidence
-from parallelx.verify.observation import Observation
+from parallelx.verdict.record.observation import Observation
 
 _BEFORE, _AFTER = "logits before training", "logits after training"
 

@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 import torch
 
 from parallelx.backends.base import Engine
-from parallelx.checkpoint.restored import check_restored
+from parallelx.checkpoint.reader import check_restored
 from parallelx.data.batch import ModelInputs
 from parallelx.jobs.job import Job, NamedTensors, Runner
 from parallelx.jobs.verdict.saved import Checksums, checksums_of
@@ -20,13 +20,13 @@ from parallelx.result import Check
 from parallelx.tasks.base import Run
 from parallelx.tasks.forward import record_forward
 from parallelx.verdict.evidence import Evidence
+from parallelx.verdict.record.history import History, Schedule
+from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.step import FORWARD, LOSS, NORM, TRAINED, copy_inputs, section_of
 from parallelx.verdict.reference.model import Mode
 from parallelx.verdict.reference.reference import StepWeights
 from parallelx.verdict.training import TrainingRecord, judge_training
 from parallelx.verdict.trajectory import UpdateRule
-from parallelx.verify.history import History, Schedule
-from parallelx.verify.observation import Observation
 
 STEPS = "recorded steps"
 

@@ -11,7 +11,6 @@ import torch
 
 from parallelx.backends.base import Engine
 from parallelx.checkpoint.files import read_training_state
-from parallelx.checkpoint.identity import fingerprints
 from parallelx.data.batch import ModelInputs, batch_rows, batch_tokens
 from parallelx.data.inputs import Inputs
 from parallelx.errors import ConfigError
@@ -19,9 +18,11 @@ from parallelx.jobs.identity import RunIdentity
 from parallelx.jobs.job import Job, Workload
 from parallelx.jobs.verdict.saved import check_saved, checksums_of
 from parallelx.models.structure import lookup, stored_buffers
+from parallelx.parallel.training.optimizer import LossScaler
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
 from parallelx.tasks.forward import record_forward
+from parallelx.tasks.input_fingerprints import fingerprints
 from parallelx.tasks.steps import (
     STEPS,
     RecordedSteps,
@@ -31,14 +32,13 @@ from parallelx.tasks.steps import (
     record_results,
     timed_step,
 )
-from parallelx.training.loss_scale import LossScaler
 from parallelx.utils import progress
+from parallelx.verdict.compare.replicas import recording_blocks
 from parallelx.verdict.evidence import Evidence
+from parallelx.verdict.record.history import Schedule
+from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.step import LOSS
 from parallelx.verdict.reference.reference import StepWeights
-from parallelx.verify.history import Schedule
-from parallelx.verify.observation import Observation
-from parallelx.verify.replicas import recording_blocks
 
 _FIRST_BATCH, _ALL_BATCHES = "data with checksum", "checksum of all data"
 

@@ -3,12 +3,15 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
+
+from parallelx.utils.trees import tensors
 
 
 class WatchingHook(functools.partial):
@@ -99,3 +102,24 @@ def _intercepting(base: Any, attribute: str) -> type[nn.Module]:
     subclass = type(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})
     inherit_forward(subclass)
     return subclass
+
+
+def graph_nodes(tree: Any) -> set[Any]:
+    return {get_gradient_edge(value).node for value in tensors(tree) if value.requires_grad}
+
+
+def nodes_behind(tree: Any, given: Any = ()) -> Iterator[Any]:
+    """The nodes that a backward from `tree` reaches, by ways that do not lead through the nodes `given`."""
+    seen = set(given)
+    waiting = [get_gradient_edge(each).node for each in tensors(tree) if each.requires_grad]
+    while waiting:
+        node: Any = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            waiting += [earlier for earlier, _ in node.next_functions]
+
+
+def other_leaves(loss: Any, given: set[Any]) -> list[torch.Tensor]:
+    """The tensors that `loss` has gradients for by a way that does not lead through the nodes `given`."""
+    return [node.variable for node in nodes_behind(loss, given) if hasattr(node, "variable")]

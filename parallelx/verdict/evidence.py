@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from parallelx.result import Check
+from parallelx.verdict.compare.outputs import compare_output
 from parallelx.verdict.judge import Judge
+from parallelx.verdict.record.micro_batches import MicroBatchTrace
+from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.step import Call
 from parallelx.verdict.reference.reference import StepWeights
-from parallelx.verify.observation import Observation
-from parallelx.verify.outputs import compare_output
-from parallelx.verify.pieces import MicroBatchTrace
 
 _REPLAYS = itertools.count()
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from parallelx.errors import Unsupported
 from parallelx.result import Check, Coverage, LayerError, Result
-from parallelx.verify.relu_flips import LOOSE_GRADIENTS
-from parallelx.verify.tolerance import worst_of
+from parallelx.verdict.compare.tolerance import worst_of
+from parallelx.verdict.reference.relu_flips import LOOSE_GRADIENTS
 
 
 class RandomModel(Unsupported):

@@ -19,7 +19,13 @@ import torch
 from parallelx.errors import NoReference, Unsupported
 from parallelx.result import Check, Coverage
 from parallelx.utils import progress
+from parallelx.verdict.compare.distance import norm_of
+from parallelx.verdict.compare.gradients import GradientVerdict, judge_gradients
+from parallelx.verdict.compare.modules import ModuleReplay, ModuleVerdict, judge_modules
+from parallelx.verdict.compare.outputs import compare_output
+from parallelx.verdict.compare.tolerance import SHARP_ENOUGH, verdict_on, worst_of
 from parallelx.verdict.findings import Diverged, Findings, RandomModel
+from parallelx.verdict.record.micro_batches import Reader, times
 from parallelx.verdict.record.step import EVALUATION_LOSS, LOSS, NORM, Call, LazyTensors, StepRecord
 from parallelx.verdict.reference.reference import Reference, StepWeights
 from parallelx.verdict.replay import (
@@ -30,12 +36,6 @@ from parallelx.verdict.replay import (
     run_forward,
     run_forward_and_backward,
 )
-from parallelx.verify.distance import norm_of
-from parallelx.verify.gradients import GradientVerdict, judge_gradients
-from parallelx.verify.modules import ModuleReplay, ModuleVerdict, judge_modules
-from parallelx.verify.outputs import compare_output
-from parallelx.verify.pieces import Reader, times
-from parallelx.verify.tolerance import SHARP_ENOUGH, verdict_on, worst_of
 
 # A rank's part of a batch may have larger gradients than the whole, and so overflow sooner.
 _ROOM_FOR_OVERFLOW = 16

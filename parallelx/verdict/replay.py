@@ -16,18 +16,18 @@ import torch
 from parallelx.errors import Unsupported
 from parallelx.result import Check
 from parallelx.utils.trees import named_tensors
+from parallelx.verdict.compare.distance import norm_of
+from parallelx.verdict.compare.modules import ModuleReplay
+from parallelx.verdict.compare.outputs import outputs_of, unpadded
+from parallelx.verdict.record.micro_batches import MicroBatchTrace, spans_of
 from parallelx.verdict.record.step import Call, LazyTensors, StepPart, StepRecord
+from parallelx.verdict.record.tensor_file import StoredTensor, TensorFile
+from parallelx.verdict.reference.coverage import unread_parameters, without_gradient
 from parallelx.verdict.reference.model import ReferenceModel
 from parallelx.verdict.reference.reference import Reference, StepWeights
-from parallelx.verify.coverage import unread_parameters, without_gradient
-from parallelx.verify.distance import norm_of
-from parallelx.verify.modules import ModuleReplay
-from parallelx.verify.outputs import outputs_of, unpadded
-from parallelx.verify.pieces import MicroBatchTrace, spans_of
-from parallelx.verify.relu_flips import NearZero, ReluFlips
-from parallelx.verify.routing import Follower, check_routing
-from parallelx.verify.row_parts import RowParts, count_rows
-from parallelx.verify.tensor_file import StoredTensor, TensorFile
+from parallelx.verdict.reference.relu_flips import NearZero, ReluFlips
+from parallelx.verdict.reference.routing import Follower, check_routing
+from parallelx.verdict.reference.row_parts import RowParts, count_rows
 
 T = TypeVar("T")
 Gradients = Mapping[str, torch.Tensor]

@@ -8,9 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from parallelx.errors import Unsupported
+from parallelx.verdict.compare.tolerance import verdict_on
 from parallelx.verdict.compare.updates import STEP_LIMIT
 from parallelx.verdict.findings import Diverged
 from parallelx.verdict.judge import LEAST_SIZE, Judge, check_own_norm
+from parallelx.verdict.record.history import History
+from parallelx.verdict.record.micro_batches import MicroBatchTrace
+from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.step import (
     EVALUATION_LOSS,
     FORWARD,
@@ -25,10 +29,6 @@ from parallelx.verdict.record.step import (
 from parallelx.verdict.reference.model import Mode
 from parallelx.verdict.reference.reference import StepWeights
 from parallelx.verdict.trajectory import Trajectory, UpdateRule
-from parallelx.verify.history import History
-from parallelx.verify.observation import Observation
-from parallelx.verify.pieces import MicroBatchTrace
-from parallelx.verify.tolerance import verdict_on
 
 # Two honest runs drift apart at a rate that varies widely, so a free run is given this much more room.
 _ROOM_FOR_DRIFT = 100

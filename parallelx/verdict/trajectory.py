@@ -10,17 +10,17 @@ from typing import Any
 import torch
 
 from parallelx.errors import Unsupported
+from parallelx.parallel.training.optimizer import ELEMENTWISE
 from parallelx.result import Check
-from parallelx.training.elementwise import ELEMENTWISE
 from parallelx.utils import progress
+from parallelx.verdict.compare.tolerance import worst_of
 from parallelx.verdict.compare.updates import STEP_LIMIT, compare_checksums
-from parallelx.verdict.record.update import Update
+from parallelx.verdict.record.history import History
+from parallelx.verdict.record.micro_batches import Reader
+from parallelx.verdict.record.step import Update
+from parallelx.verdict.record.tensor_file import sample_of
 from parallelx.verdict.reference.reference import Reference, StepWeights
 from parallelx.verdict.updates import ADAMS, UpdateVerdict, choose_kernel, judge_updates
-from parallelx.verify.compact import sample_of
-from parallelx.verify.history import History
-from parallelx.verify.pieces import Reader
-from parallelx.verify.tolerance import worst_of
 
 # The share of the learning rate by which an update from a 16-bit job's rounded gradients may be off.
 _ROUNDED_STEP_LIMIT = 2**-11

@@ -15,12 +15,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from parallelx.errors import Unsupported, first_line
+from parallelx.parallel.training.optimizer import ELEMENTWISE, is_per_parameter
 from parallelx.result import Check
-from parallelx.training.elementwise import ELEMENTWISE, is_per_parameter
 from parallelx.utils import progress
+from parallelx.verdict.compare.tolerance import verdict_on, worst_of
 from parallelx.verdict.compare.updates import STATE, WEIGHTS, compare_state_entry, compare_weights, distance
-from parallelx.verdict.record.update import ParameterState, Update
-from parallelx.verify.tolerance import verdict_on, worst_of
+from parallelx.verdict.record.step import ParameterState, Update
 
 # These move every element by about the learning rate, and are replayed in float64. Others may compute something else
 # in a wider dtype.

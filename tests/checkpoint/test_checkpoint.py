@@ -51,7 +51,7 @@ def test_training_resumes_under_another_layout(tiny, first, second):
 @pytest.mark.slow
 def test_a_bad_restore_fails_where_16_bit_noise_would_hide_it(tiny):
     saved = passed(tiny("gpt2 task=train dtype=bfloat16 task.save=true")).folder / "model"
-    result = tiny(f"gpt2 task=train dtype=bfloat16 task.resume={saved} patch=tests.faults.step_restored_wrongly")
+    result = tiny(f"gpt2 task=train dtype=bfloat16 task.resume={saved} patch=tests.planted.jobs.step_restored_wrongly")
     assert failed_checks(result)["restored state"] == "step.transformer.wte.weight"
 
 
@@ -59,7 +59,7 @@ def test_a_bad_restore_fails_where_16_bit_noise_would_hide_it(tiny):
 def test_a_resume_that_is_off_the_curve_does_not_pass(tiny):
     saved = passed(tiny("gpt2 task=train task.save=true")).folder / "model"
     resume = f"gpt2 task=train parallel=tp2 task.resume={saved}"
-    assert "restored state" in failed_checks(tiny(f"{resume} patch=tests.faults.optimizer_not_restored"))
+    assert "restored state" in failed_checks(tiny(f"{resume} patch=tests.planted.jobs.optimizer_not_restored"))
     assert "task.lr was 0.0001" in tiny(f"{resume} task.lr=0.1").reason
     (saved / "training" / "state.json").write_text(json.dumps({"format": 99}))
     assert "Upgrade parallelx" in tiny(resume).reason
@@ -72,7 +72,7 @@ def test_a_resume_that_is_off_the_curve_does_not_pass(tiny):
 def test_a_save_that_does_not_finish_leaves_the_earlier_one_whole(tiny, fault, cause):
     folder = with_a_replaceable_model(passed(tiny("gpt2 parallel=tp2 task=checkpoint")))
     before = contents(folder / "model")
-    result = tiny(f"gpt2 parallel=tp2 task=checkpoint seed=1 patch=tests.faults.{fault} hydra.run.dir={folder}")
+    result = tiny(f"gpt2 parallel=tp2 task=checkpoint seed=1 patch=tests.planted.jobs.{fault} hydra.run.dir={folder}")
     assert result.verdict == "error"
     assert cause in result.reason
     assert contents(folder / "model") == before

@@ -21,8 +21,7 @@ from safetensors.torch import load_file
 
 import parallelx
 from parallelx.checkpoint import files, shards, state
-from parallelx.models.cut import Cut
-from parallelx.models.shard import Chunk, Shard
+from parallelx.models.cut import Chunk, Cut, Shard
 from tests.frontend.scripts import on_ranks, refused, rows, run_on_ranks, small, split
 from tests.helpers import finish, start
 

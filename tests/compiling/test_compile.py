@@ -59,33 +59,33 @@ def test_the_float32_trial_is_compiled_too(tiny):
     ],
 )
 def test_running_anything_but_the_checked_graphs_fails(tiny, fault, more, where):
-    assert failed_checks(tiny(f"gpt2 {QUICK} {more} patch=tests.compiling.faults.{fault}")) == {"compiled": where}
+    assert failed_checks(tiny(f"gpt2 {QUICK} {more} patch=tests.planted.compiling.{fault}")) == {"compiled": where}
 
 
 def test_a_suppressed_error_fails(tiny):
-    result = tiny(f"gpt2 {QUICK} task=forward patch=tests.compiling.faults.error_suppressed")
+    result = tiny(f"gpt2 {QUICK} task=forward patch=tests.planted.compiling.error_suppressed")
     assert list(failed_checks(result)) == ["compiled"]
     assert "suppressed" in result.reason
 
 
 def test_a_graph_break_is_reported_and_passes(tiny):
-    result = passed(tiny(f"gpt2 {QUICK} task=forward patch=tests.compiling.faults.graph_break"))
+    result = passed(tiny(f"gpt2 {QUICK} task=forward patch=tests.planted.compiling.graph_break"))
     assert result.metrics["graph_breaks"] > 0
     assert any("graph break" in note for note in result.notes)
 
 
 def test_a_hook_in_one_block_is_not_lost_to_a_shared_graph(tiny):
-    result = tiny(f"gpt2 {QUICK} task=forward patch=tests.faults.bias_twice")
+    result = tiny(f"gpt2 {QUICK} task=forward patch=tests.planted.jobs.bias_twice")
     assert failed_checks(result) == {"logits": "transformer.h.1.mlp.c_proj"}
 
 
 def test_a_fault_of_compiled_code_alone_is_traced_to_its_block(tiny):
-    result = tiny(f"gpt2 {QUICK} task=forward compile.closeness=1e-3 patch=tests.compiling.faults.miscompiled")
+    result = tiny(f"gpt2 {QUICK} task=forward compile.closeness=1e-3 patch=tests.planted.compiling.miscompiled")
     assert failed_checks(result) == {"logits": "transformer.h.2", "closeness": "transformer.h.2"}
 
 
 def test_compiling_counts_as_progress(tiny):
-    assert passed(tiny(f"gpt2 {QUICK} task=forward timeout=7 patch=tests.compiling.faults.slow_compiler"))
+    assert passed(tiny(f"gpt2 {QUICK} task=forward timeout=7 patch=tests.planted.compiling.slow_compiler"))
 
 
 @pytest.mark.parametrize(

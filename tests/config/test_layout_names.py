@@ -2,7 +2,7 @@ import pytest
 
 from parallelx import Layout
 from parallelx.errors import UserError
-from parallelx.estimating.layouts import layouts_of
+from parallelx.jobs.perf.estimating.layouts import layouts_of
 
 
 def test_every_layout_is_found_by_its_name():

@@ -8,10 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parallelx.data.batch import Batch
-from parallelx.data.joining import join_batches, join_outputs
-from parallelx.data.splitting import own_rows, split_batch
+from parallelx.data.splitting import join_batches, join_outputs, own_rows, split_batch
 from parallelx.errors import UserError
-from parallelx.training.model_loss import ModelLoss
+from parallelx.parallel.training.model_loss import ModelLoss
 
 IMAGES = SimpleNamespace(image_token_id=9)
 

@@ -10,11 +10,11 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from parallelx.config.schema import DataConfig
-from parallelx.data.chat import ChatEncoder
+from parallelx.data.chat.encoder import ChatEncoder
+from parallelx.data.chat.turns import Span, Turns
 from parallelx.data.examples import ExampleReader
 from parallelx.data.sources import Source
-from parallelx.data.tokens import stop_token_ids
-from parallelx.data.turns import Span, Turns
+from parallelx.data.tokenizer import stop_token_ids
 from parallelx.errors import UserError
 from tests.finetune.samples import chat_tokenizer, write_rows
 

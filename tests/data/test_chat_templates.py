@@ -16,10 +16,10 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
-from parallelx.data.chat import ChatEncoder
-from parallelx.data.conversations import read_conversation
+from parallelx.data.chat.conversations import read_conversation
+from parallelx.data.chat.encoder import ChatEncoder
 from parallelx.data.examples import Example
-from parallelx.data.tokens import stop_token_ids
+from parallelx.data.tokenizer import stop_token_ids
 from parallelx.errors import UserError
 
 TRL = importlib.util.find_spec("trl")

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from parallelx.config.schema import Config, Layout
-from parallelx.estimating.search import choose_layout
 from parallelx.jobs.handoff import Surveyed
+from parallelx.jobs.perf.estimating.search import choose_layout
 from parallelx.result import Candidate, Result
 from tests.helpers import passed
 
@@ -60,7 +60,7 @@ def test_auto_leaves_one_result_whose_overrides_can_be_pasted(tiny):
 
 
 def test_a_wrong_patch_fails_under_auto(tiny):
-    result = tiny("gpt2 task=forward parallel=auto parallel.devices=2 parallel.tensor=2 patch=tests.faults.nan")
+    result = tiny("gpt2 task=forward parallel=auto parallel.devices=2 parallel.tensor=2 patch=tests.planted.jobs.nan")
     assert result.verdict == "fail"
     assert [candidate.name for candidate in result.candidates] == ["tp2"]
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from parallelx.config.compose import compose
-from parallelx.estimating import probe
-from parallelx.estimating.estimator import Estimator
-from parallelx.estimating.memory_budget import MemoryBudget
+from parallelx.jobs.perf.estimating import probe
+from parallelx.jobs.perf.estimating.layouts import Estimator
+from parallelx.jobs.perf.estimating.memory import MemoryBudget
 from parallelx.jobs.resolve import resolve_job
 from parallelx.planning.plan import Plan
 from parallelx.result import PredictedMemory

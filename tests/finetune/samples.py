@@ -5,7 +5,7 @@ import json
 import torch
 import transformers
 
-from parallelx.data.byte_tokenizer import byte_tokenizer
+from parallelx.data.tokenizer import byte_tokenizer
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

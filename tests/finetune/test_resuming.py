@@ -11,7 +11,6 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from transformers import ViTConfig, ViTImageProcessor
 
-from parallelx.checkpoint import identity
 from parallelx.config.schema import Config, DataConfig, ModelConfig
 from parallelx.data.encoding import Encoder
 from parallelx.data.position import DataPosition
@@ -20,6 +19,7 @@ from parallelx.data.stream import BatchStream, DataChanged
 from parallelx.jobs.finetune.folder import Checkpoints
 from parallelx.jobs.identity import RunIdentity
 from parallelx.models.spec import ModelSpec
+from parallelx.tasks import input_fingerprints
 from tests.finetune.samples import CHATML, conversations, write_rows
 from tests.folders import contents
 from tests.helpers import failed_checks, passed
@@ -113,12 +113,14 @@ def test_task_train_does_not_resume_on_another_base(run):
 @pytest.mark.parametrize("is_large", [False, True])
 def test_each_input_has_a_fingerprint_of_its_own_contents(run, monkeypatch, tmp_path, is_large):
     monkeypatch.setenv("PARALLELX_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(identity, "_WORTH_CACHING", 0 if is_large else 2**30)
+    monkeypatch.setattr(input_fingerprints, "_WORTH_CACHING", 0 if is_large else 2**30)
     shutil.copytree(STORED / "lora/model", "adapter")
 
     def fingerprints(base="./base"):
         adapter = {"name": "lora", "path": "./adapter"}
-        return identity.fingerprints(Config(model={"name_or_path": base}, adapter=adapter, data={"name": "chat"}))
+        return input_fingerprints.fingerprints(
+            Config(model={"name_or_path": base}, adapter=adapter, data={"name": "chat"})
+        )
 
     def add_a_key(path):
         Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | {"other": 1}))
@@ -138,7 +140,7 @@ def test_each_input_has_a_fingerprint_of_its_own_contents(run, monkeypatch, tmp_
     Path("moved/README.md").write_text("A model card.")
     assert fingerprints("./moved") == (before := fingerprints())
     if is_large:
-        monkeypatch.setattr(identity.checksums, "of_file", None)
+        monkeypatch.setattr(input_fingerprints.checksums, "of_file", None)
         assert fingerprints() == before
 
 
@@ -148,10 +150,10 @@ def test_checkpoints_from_before_a_stop_become_suspect_too(tune, tmp_path, monke
     settings = "task.steps=9 task.save_every=3 hydra.run.dir=run"
     monkeypatch.setenv("FAULT_STEP", "5")
     with pytest.raises(KeyboardInterrupt):
-        tune(f"{settings} patch=tests.finetune.faults.terminated_with_a_fault")
+        tune(f"{settings} patch=tests.planted.finetune.terminated_with_a_fault")
     assert checkpoints() == ["step-3", "step-5"]
     monkeypatch.setenv("FAULT_STEP", "1")
-    failed_checks(tune(f"{settings} patch=tests.finetune.faults.scaled_mlp"))
+    failed_checks(tune(f"{settings} patch=tests.planted.finetune.scaled_mlp"))
     assert checkpoints() == ["step-3", "suspect-step-5"]
     assert "may be wrong" in tune("task.steps=9 task.resume=run/checkpoints/suspect-step-5").reason
     assert "The run resumed from step 3." in passed(tune(settings)).notes

@@ -89,7 +89,7 @@ def test_an_optimizer_that_needs_whole_matrices_is_refused_where_they_are_cut(tu
 
 @slow
 def test_an_optimizer_that_treats_matrices_differently_is_replayed_on_their_shapes(tune):
-    passed(tune("parallel=tp2 task.steps=2 optimizer._target_=tests.finetune.faults.DecaysOnlyMatrices"))
+    passed(tune("parallel=tp2 task.steps=2 optimizer._target_=tests.planted.finetune.DecaysOnlyMatrices"))
 
 
 @slow
@@ -114,13 +114,13 @@ def test_a_model_with_relu_is_checked_in_float64_first(tiny, monkeypatch):
     overrides = "t5-small task=finetune task.steps=2 task.batch_size=32"
     result = passed(tiny(overrides))
     assert check(result, "gradients (float64)").limit <= 1e-4 and any("ReLU" in note for note in result.notes)
-    result = tiny(f"{overrides} patch=tests.finetune.faults.gradient_off_by_a_little")
+    result = tiny(f"{overrides} patch=tests.planted.finetune.gradient_off_by_a_little")
     assert "gradients (float64)" in failed_checks(result)
 
 
 @slow
 def test_a_run_whose_cores_were_taken_has_no_valid_timing(tune):
-    result = tune("parallel=dp2 task.steps=2 verify=false patch=tests.finetune.faults.second_rank_waits_for_a_core")
+    result = tune("parallel=dp2 task.steps=2 verify=false patch=tests.planted.finetune.second_rank_waits_for_a_core")
     assert result.metrics["timing_valid"] is False and any(note.startswith(DISTURBED) for note in result.notes)
 
 
@@ -143,7 +143,7 @@ def test_a_late_fault_is_located_and_the_last_good_checkpoint_is_kept(tune, tmp_
     overrides = (
         f"parallel=tp2 task.steps=20 task.verify_every=6 task.save_every=2 task.keep=1 hydra.run.dir={tmp_path}/r"
     )
-    result = tune(f"{overrides} patch=tests.finetune.faults.scaled_mlp")
+    result = tune(f"{overrides} patch=tests.planted.finetune.scaled_mlp")
     assert failed_checks(result)["logits"] == "model.layers.1.mlp" and "step 12" in result.reason
     assert len(result.steps) == 12 and not (result.folder / "model").exists()
     assert sorted(path.name for path in result.folder.glob("checkpoints/*step*")) == ["step-6", "suspect-step-10"]
@@ -154,7 +154,7 @@ def test_a_late_fault_is_located_and_the_last_good_checkpoint_is_kept(tune, tmp_
 def test_a_fault_from_step_500_of_1000_is_caught_at_the_next_verification(tune, monkeypatch):
     monkeypatch.setenv("FAULT_STEP", "500")
     result = tune(
-        "parallel=tp2 task.steps=1000 task.verify_every=260 task.batch_size=1 patch=tests.finetune.faults.scaled_mlp"
+        "parallel=tp2 task.steps=1000 task.verify_every=260 task.batch_size=1 patch=tests.planted.finetune.scaled_mlp"
     )
     assert failed_checks(result)["logits"] == "model.layers.1.mlp" and len(result.steps) == 520
 
@@ -174,7 +174,7 @@ def test_a_fault_from_step_500_of_1000_is_caught_at_the_next_verification(tune, 
 )
 def test_a_fault_fails_the_run(tune, monkeypatch, fault, overrides, name, where):
     monkeypatch.setenv("FAULT_STEP", "5")
-    result = tune(f"{overrides} task.steps=7 patch=tests.finetune.faults.{fault}")
+    result = tune(f"{overrides} task.steps=7 patch=tests.planted.finetune.{fault}")
     assert failed_checks(result)[name] == where
 
 
@@ -185,13 +185,13 @@ def test_a_fault_fails_the_run(tune, monkeypatch, fault, overrides, name, where)
 )
 @pytest.mark.parametrize("task", ["finetune", pytest.param("train", marks=pytest.mark.breadth)])
 def test_a_fault_that_both_sides_could_share_or_skip_fails(tune, task, fault, name):
-    assert name in failed_checks(tune(f"task={task} task.steps=1 patch=tests.finetune.faults.{fault}"))
+    assert name in failed_checks(tune(f"task={task} task.steps=1 patch=tests.planted.finetune.{fault}"))
 
 
 @slow
 def test_only_the_weights_that_were_verified_are_exported_even_after_a_resume(tune, tmp_path):
     overrides = f"task.steps=1 hydra.run.dir={tmp_path}/run"
-    for patch in ("patch=tests.finetune.faults.weight_changes_after_the_last_verification", ""):
+    for patch in ("patch=tests.planted.finetune.weight_changes_after_the_last_verification", ""):
         assert failed_checks(tune(f"{overrides} {patch}")) == {"saved model": "model.norm.weight"}
 
 

@@ -80,7 +80,7 @@ def test_the_check_sees_a_frozen_weight_that_the_base_lacks_and_the_adapter_lost
     run = f"model={tmp_path}/base task=checkpoint adapter=lora"
     passed(job(run))
     assert (
-        "embed_tokens" in failed_checks(job(f"{run} patch=tests.finetune.faults.forget_frozen_weights"))["saved model"]
+        "embed_tokens" in failed_checks(job(f"{run} patch=tests.planted.finetune.forget_frozen_weights"))["saved model"]
     )
 
 

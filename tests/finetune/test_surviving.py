@@ -13,7 +13,7 @@ from tests.reporting.wandb_files import read_runs
 pytestmark = pytest.mark.slow
 
 RUN = "task.steps=14 task.save_every=3 task.verify_every=6 task.warmup_steps=2 task.lr_schedule=linear"
-FAULTS = "patch=tests.finetune.faults"
+FAULTS = "patch=tests.planted.finetune"
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ import transformers
 
 import parallelx
 from parallelx.errors import UserError
-from parallelx.parallel.process_group import start_process_group
+from parallelx.parallel.mesh import start_process_group
 from parallelx.ranks.failures import WorkerFailed
 from parallelx.ranks.launcher import get_launcher
 from parallelx.utils.gpu import gpu_type

@@ -13,7 +13,7 @@ import transformers
 
 import parallelx
 from parallelx.errors import OutOfStep
-from parallelx.parallel.comm import attendance
+from parallelx.parallel.comm import together
 from tests.frontend.scripts import assert_same, assert_same_step, on_ranks, refused, rows, small, split
 
 
@@ -221,7 +221,7 @@ def test_a_call_of_the_module_that_needs_the_other_ranks(layout):
     model, own = split(plain, layout), rows(seed=rank)
     for meanwhile in (dist.barrier, lambda: assert_same_step(model, plain, rows())):
         if rank == 0:
-            with mock.patch.object(attendance, "PATIENCE_SECONDS", 0.1), refused("Call it on every rank"):
+            with mock.patch.object(together, "PATIENCE_SECONDS", 0.1), refused("Call it on every rank"):
                 model.module(**own)
         meanwhile()
     assert_same(model.module(**own).logits, plain(**own).logits)

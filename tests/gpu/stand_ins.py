@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from parallelx.checkpoint import writer
+from parallelx.checkpoint import shards
 
 
 def atomic_token_types(model):
@@ -25,4 +25,4 @@ def tensor_on_the_cpu(model):
 def without_pinned_memory(model):
     """The simulated device has none."""
     if not torch.cuda.is_available():
-        writer.is_gpu = lambda _: False
+        shards.is_gpu = lambda _: False

@@ -81,7 +81,10 @@ def test_timing_is_valid_only_with_a_gpu_for_each_rank(tiny, gpus):
 def test_tf32_passes_and_hides_no_fault(tiny):
     overrides = "gpt2 parallel=tp2 task=forward tf32=true"
     assert check(passed(tiny(overrides)), "logits (float32)").limit < 1e-4
-    assert "transformer.h.2.mlp" in failed_checks(tiny(f"{overrides} patch=tests.faults.off_by_a_thousandth")).values()
+    assert (
+        "transformer.h.2.mlp"
+        in failed_checks(tiny(f"{overrides} patch=tests.planted.jobs.off_by_a_thousandth")).values()
+    )
 
 
 def test_sums_in_another_order_on_each_rank_pass(tiny):

@@ -3,7 +3,7 @@
 import pytest
 import torch.distributed as dist
 
-from parallelx.parallel.process_group import JOB_TIMEOUT
+from parallelx.parallel.mesh import JOB_TIMEOUT
 from parallelx.reporting.terminal import show_result
 from tests.frontend.scripts import on_ranks, rows, small, split
 from tests.gpu import host_syncs

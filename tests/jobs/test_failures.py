@@ -19,7 +19,7 @@ from tests.helpers import passed, twin_spec
     ],
 )
 def test_the_rank_that_failed_is_named(tiny, fault, cause):
-    result = tiny(f"gpt2 parallel=tp2 patch=tests.faults.{fault}")
+    result = tiny(f"gpt2 parallel=tp2 patch=tests.planted.jobs.{fault}")
     assert result.verdict == "error"
     assert result.reason.startswith(cause)
     assert "killed" in cause or "faults.py" in result.traceback
@@ -35,7 +35,7 @@ def test_the_rank_that_failed_is_named(tiny, fault, cause):
         ("gpt2 parallel=pp2 parallel.stage_layers=[1,1]", "error", "adds up to 2"),
         ("gpt2 model.config.n_layers=2", "error", "Did you mean model.config.n_layer?"),
         ("gpt2 model.architecture=GPT2LMHead", "error", "Did you mean model.architecture=GPT2LMHeadModel?"),
-        ("gpt2 patch=tests.faults.nothing", "error", "patch=tests.faults.nothing cannot be imported"),
+        ("gpt2 patch=tests.planted.jobs.nothing", "error", "patch=tests.planted.jobs.nothing cannot be imported"),
         ("auto model.name_or_path=./nowhere", "error", "There is no folder ./nowhere"),
         ("bert task=generate", "unsupported", "does not generate"),
         ("fnet dtype=float16", "unsupported", "cannot run in float16"),
@@ -101,6 +101,6 @@ def test_a_bad_row_of_text_is_named(tiny, tmp_path):
 def test_no_token_or_key_reaches_a_file(tiny, monkeypatch):
     secret = "hf_" + "s3cr3t" * 6
     monkeypatch.setenv("HF_TOKEN", secret)
-    result = tiny("gpt2 parallel=tp2 patch=tests.faults.rank_shows_token wandb.mode=offline")
+    result = tiny("gpt2 parallel=tp2 patch=tests.planted.jobs.rank_shows_token wandb.mode=offline")
     assert "rank 1 raised" in result.reason
     assert [path for path in result.folder.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()] == []

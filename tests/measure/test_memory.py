@@ -1,6 +1,6 @@
 import pytest
 
-from parallelx.measure import memory
+from parallelx.utils import memory
 
 V2 = ("0::/slurm/job_7/step_0", "slurm/job_7", "memory.max", "memory.current", "inactive_file")
 V1 = (

@@ -5,7 +5,7 @@ import torch
 import transformers
 from transformers import CONFIG_MAPPING, AutoConfig
 
-from parallelx.models.catalogue import language_model_classes
+from parallelx.models.structure import language_model_classes
 from parallelx.models.twin import shrink
 
 SAMPLE = [

@@ -11,8 +11,8 @@ from transformers import CONFIG_MAPPING, DynamicCache, StaticCache
 import parallelx
 from parallelx.errors import UserError
 from parallelx.models.whole import whole_model
+from parallelx.parallel.mesh import start_process_group
 from parallelx.parallel.pipeline.cache import empty
-from parallelx.parallel.process_group import start_process_group
 from parallelx.ranks.launcher import get_launcher
 from tests.helpers import twin_spec
 

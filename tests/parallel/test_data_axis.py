@@ -6,9 +6,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import parallelx
-from parallelx.parallel import deferred_weight_grads
 from parallelx.parallel.comm import averaging
-from parallelx.parallel.data_parallel import buckets, local
+from parallelx.parallel.data import buckets, local
+from parallelx.parallel.matmul import deferred_weight_grads
 from tests.frontend.scripts import assert_same_step, on_ranks, refused, rows, small, split
 from tests.helpers import passed
 

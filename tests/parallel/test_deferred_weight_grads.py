@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads
-from parallelx.parallel.linear import use_our_linear
+from parallelx.parallel.matmul.deferred_weight_grads import DeferredWeightGrads
+from parallelx.parallel.matmul.linear import use_our_linear
 
 
 def models():

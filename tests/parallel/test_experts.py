@@ -6,7 +6,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from parallelx.models.experts import ExpertStack
+from parallelx.models.structure import ExpertStack
 from parallelx.planning.plan_file import to_yaml
 from tests.helpers import passed, plan
 from tests.planning.test_planning import plan_of

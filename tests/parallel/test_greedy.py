@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from parallelx.parallel.tensor.greedy import LogitShards
+from parallelx.parallel.tensor.layers import LogitShards
 from tests.helpers import passed
 
 

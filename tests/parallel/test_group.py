@@ -4,8 +4,7 @@ import torch
 from parallelx.config.schema import Layout
 from parallelx.errors import OutOfStep
 from parallelx.parallel.comm.shared_memory import SLOT_BYTES
-from parallelx.parallel.mesh import Mesh
-from parallelx.parallel.process_group import start_process_group
+from parallelx.parallel.mesh import Mesh, start_process_group
 from parallelx.ranks.launcher import get_launcher
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from parallelx.parallel.process_group import Visible, assign_gpus
+from parallelx.parallel.mesh import Visible, assign_gpus
 from tests.frontend.scripts import refused, small, split
 
 HERE, THERE = ("a", "b"), ("c", "d")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from parallelx.parallel.comm.serialize import describe
-from parallelx.parallel.pipeline.wire import buffer_for, pack, unpack
+from parallelx.parallel.pipeline.send_buffer import buffer_for, pack, unpack
 
 
 @pytest.mark.parametrize("flagged", [False, True])

@@ -12,7 +12,7 @@ from parallelx.errors import UserError
 from parallelx.models.cut import Cut
 from parallelx.planning.plan_file import to_yaml
 from parallelx.planning.planner import make_plan
-from parallelx.planning.proof import close
+from parallelx.planning.tensor.proof import close
 from tests.helpers import twin_spec
 
 

@@ -7,9 +7,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from parallelx.parallel import placement
 from parallelx.parallel.chunked_loss import logits
+from parallelx.parallel.context import attention, mixers
+from parallelx.parallel.context.partition import TensorPartition
 from parallelx.parallel.expert import ExpertAxis
-from parallelx.sequence import attention, mixers
-from parallelx.sequence.partition import TensorPartition
 
 from .tools import fault
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from parallelx.products import MatmulKernels, choice
-from parallelx.products.kernels import KERNELS, kernels_for, traced_matvec
+from parallelx.parallel.matmul import MatmulKernels, kernels
+from parallelx.parallel.matmul.kernels import KERNELS, kernels_for, traced_matvec
 from tests.helpers import passed
 
 WIDE = "model.dimensions.model_type=gpt2 model.dimensions.n_embd=384 model.dimensions.n_layer=2"
@@ -38,7 +38,7 @@ def test_every_kernel_sums_in_float32(dtype, layout, rows):
 def test_a_kernel_is_measured_once_and_must_be_clearly_faster(tmp_path, monkeypatch, seconds, chosen):
     monkeypatch.setenv("PARALLELX_CACHE", str(tmp_path))
     measured = []
-    monkeypatch.setattr(choice, "time_kernels", lambda kind: measured.append(kind) or {"torch": 1, "onednn": seconds})
+    monkeypatch.setattr(kernels, "time_kernels", lambda kind: measured.append(kind) or {"torch": 1, "onednn": seconds})
     for rows in (100, 120):
         assert MatmulKernels(True).kernel_for(torch.ones(rows, 300), torch.ones(300, 300)) is KERNELS[chosen]
     assert list(map(str, measured)) == ["128x512x512 float32 NN"]
@@ -47,7 +47,7 @@ def test_a_kernel_is_measured_once_and_must_be_clearly_faster(tmp_path, monkeypa
 
 def last_kernel(_model):
     """As on a machine where torch's default is always the slowest."""
-    choice._seconds = lambda kind: {"torch": 2, kernels_for(getattr(torch, kind.dtype), kind.rows, kind.layout)[-1]: 1}
+    kernels._seconds = lambda kind: {"torch": 2, kernels_for(getattr(torch, kind.dtype), kind.rows, kind.layout)[-1]: 1}
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,7 @@ import psutil
 import pytest
 
 from parallelx.parallel.comm import shared_memory
-from parallelx.ranks.failures import Raised, WorkerFailed
-from parallelx.ranks.stacks import Suspicion, suspicion
+from parallelx.ranks.failures import Raised, Suspicion, WorkerFailed, suspicion
 from tests.ranks.helpers import WORKERS, eventually, listed_pids, running, survivors
 
 # No `if __name__` guard, on purpose.

@@ -5,7 +5,7 @@ import torch
 
 from parallelx.config.schema import Layout
 from parallelx.errors import Unsupported
-from parallelx.training.elementwise import check_optimizer
+from parallelx.parallel.training.optimizer import check_optimizer
 from tests.verify.optimizers import adamw_8bit
 
 

@@ -2,7 +2,7 @@ import math
 
 import torch
 
-from parallelx.training.loss_scale import INITIAL_LOSS_SCALE, LossScaler
+from parallelx.parallel.training.optimizer import INITIAL_LOSS_SCALE, LossScaler
 
 
 def test_it_scales_and_skips_as_torchs_scaler_does():

@@ -5,7 +5,7 @@ import json
 import torch
 import transformers
 
-from parallelx.data.byte_tokenizer import byte_tokenizer
+from parallelx.data.tokenizer import byte_tokenizer
 
 ROWS = [
     "Two ranks share one batch today.",

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from parallelx.verify.compact import CHUNK, RUN, checksums, fingerprint, scaled_to_half
+from parallelx.verdict.record.tensor_file import CHUNK, RUN, checksums, fingerprint, scaled_to_half
 
 
 @pytest.mark.parametrize("size", [1e-12, 1.0, 1e9])

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from parallelx.errors import Unsupported
-from parallelx.verify.outputs import compare_output
-from parallelx.verify.tensor_file import TensorFile
-from parallelx.verify.tolerance import Tolerance, verdict_on
+from parallelx.verdict.compare.outputs import compare_output
+from parallelx.verdict.compare.tolerance import Tolerance, verdict_on
+from parallelx.verdict.record.tensor_file import TensorFile
 
 TRUTH = torch.randn(2, 8, 16, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 

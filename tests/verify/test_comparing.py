@@ -4,16 +4,15 @@ import pytest
 import torch
 from torch import nn
 
-from parallelx.verify.coverage import unread_parameters, without_gradient
-from parallelx.verify.distance import distance_between
-from parallelx.verify.exact_loss import exact_cross_entropy
-from parallelx.verify.explain import explain
-from parallelx.verify.gradients import judge_gradients
-from parallelx.verify.history import Schedule
-from parallelx.verify.relu_flips import NearZero, ReluFlips
-from parallelx.verify.tensor_file import StoredTensor, TensorFile
-from parallelx.verify.tokens import first_false_tie
-from parallelx.verify.tolerance import Tolerance
+from parallelx.verdict.compare.distance import distance_between, explain
+from parallelx.verdict.compare.gradients import judge_gradients
+from parallelx.verdict.compare.outputs import first_false_tie
+from parallelx.verdict.compare.tolerance import Tolerance
+from parallelx.verdict.record.history import Schedule
+from parallelx.verdict.record.tensor_file import StoredTensor, TensorFile
+from parallelx.verdict.reference.coverage import unread_parameters, without_gradient
+from parallelx.verdict.reference.exact_loss import exact_cross_entropy
+from parallelx.verdict.reference.relu_flips import NearZero, ReluFlips
 
 COARSE, FINE = Tolerance.of(torch.bfloat16), Tolerance.of(torch.float32)
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from parallelx.jobs.verdict.budget import ReferenceBudget
 from parallelx.result import Check, Result
 from parallelx.verdict.findings import Diverged, Findings, RandomModel
 from parallelx.verdict.judge import run_judge
 from parallelx.verdict.record.step import Call, StepRecord
+from parallelx.verdict.reference.budget import ReferenceBudget
 from parallelx.verdict.reference.model import Mode, ReferenceModel
 from parallelx.verdict.reference.reference import Reference
 

@@ -10,7 +10,7 @@ from transformers.models.llama import modeling_llama as llama
 import parallelx
 from parallelx.errors import NotPassed
 from parallelx.verdict.reference import memory
-from parallelx.verify.streaming import Streamer
+from parallelx.verdict.reference.streaming import Streamer
 from tests.frontend import losses
 from tests.frontend.scripts import EACH_AXIS, collate, on_ranks, refused, rows, small, split
 from tests.helpers import check

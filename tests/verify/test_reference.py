@@ -12,13 +12,13 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama as llama
 
 from parallelx.errors import NoReference, UserError
-from parallelx.jobs.verdict.budget import ReferenceBudget
+from parallelx.verdict.compare.tolerance import Tolerance
+from parallelx.verdict.reference.budget import ReferenceBudget
 from parallelx.verdict.reference.model import Mode, ReferenceModel
 from parallelx.verdict.reference.reference import Reference
+from parallelx.verdict.reference.routing import Follower, check_routing, intercepting_choices, routing_modules
+from parallelx.verdict.reference.row_parts import RowParts
 from parallelx.verdict.reference.snapshot import CodeSnapshot
-from parallelx.verify.routing import Follower, check_routing, intercepting_choices, routing_modules
-from parallelx.verify.row_parts import RowParts
-from parallelx.verify.tolerance import Tolerance
 from tests.frontend.scripts import rows, small
 
 

@@ -11,10 +11,10 @@ from parallelx.errors import UserError
 from parallelx.jobs.folder import claiming
 from parallelx.jobs.handoff import Sealed, Trial
 from parallelx.jobs.phases import reference
-from parallelx.jobs.phases.reference_budget import refuse_if_disk_is_short
+from parallelx.jobs.phases.trials import refuse_if_disk_is_short
 from parallelx.jobs.resolve import unplanned_job
-from parallelx.jobs.verdict.budget import ReferenceBudget
 from parallelx.jobs.verdict.plain import PlainRunner
+from parallelx.verdict.reference.budget import ReferenceBudget
 from tests.helpers import passed, twin_spec
 
 

@@ -2,12 +2,12 @@
 
 import pytest
 
-from parallelx.verify.history import Schedule
+from parallelx.verdict.record.history import Schedule
 from tests.helpers import check, failed_checks, passed
 from tests.planted import general, reported, sixteen_bits  # noqa: F401 (they fill FAULTS)
 from tests.planted.tools import FAULTS
 
-PLANTED, OWN = "patch=tests.planted", "patch=tests.verify.faults"
+PLANTED, OWN = "patch=tests.planted", "patch=tests.planted.replay"
 LLAVA = "@llava model.architecture=LlavaForConditionalGeneration"
 SMALL = "model.config.num_hidden_layers=2"
 

@@ -5,7 +5,7 @@ import weakref
 
 import torch
 
-from parallelx.verify.streaming import Streamer
+from parallelx.verdict.reference.streaming import Streamer
 from tests.frontend.scripts import assert_same, rows, small
 
 

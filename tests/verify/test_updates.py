@@ -10,11 +10,11 @@ import transformers
 
 from parallelx.check.pickled_optimizer import PickledOptimizer, dump_optimizer
 from parallelx.errors import Unsupported
-from parallelx.verdict.record.update import ParameterState, Update
+from parallelx.verdict.record.history import History, Schedule
+from parallelx.verdict.record.observation import Observation
+from parallelx.verdict.record.step import ParameterState, Update
 from parallelx.verdict.trajectory import Trajectory, UpdateRule
 from parallelx.verdict.updates import judge_updates
-from parallelx.verify.history import History, Schedule
-from parallelx.verify.observation import Observation
 from tests.verify.optimizers import Annealed, Lion, RoundsAtRandom, adamw_8bit
 
 KINDS = {

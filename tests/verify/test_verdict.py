@@ -28,7 +28,7 @@ both_dtypes = pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat1
 @pytest.mark.parametrize("fault", FORWARD_FAULTS)
 @both_dtypes
 def test_a_planted_fault_fails_at_its_module(tiny, fault, dtype):
-    result = tiny(f"gpt2 parallel=tp2 task=forward dtype={dtype} patch=tests.faults.{fault}")
+    result = tiny(f"gpt2 parallel=tp2 task=forward dtype={dtype} patch=tests.planted.jobs.{fault}")
     assert set(failed_checks(result).values()) == {FORWARD_FAULTS[fault]}
     assert FORWARD_FAULTS[fault] in result.reason
     assert result.layers
@@ -36,7 +36,7 @@ def test_a_planted_fault_fails_at_its_module(tiny, fault, dtype):
 
 @both_dtypes
 def test_a_harmless_patch_passes(tiny, dtype):
-    passed(tiny(f"gpt2 parallel=tp2 task=forward dtype={dtype} patch=tests.faults.harmless"))
+    passed(tiny(f"gpt2 parallel=tp2 task=forward dtype={dtype} patch=tests.planted.jobs.harmless"))
 
 
 @pytest.mark.slow
@@ -45,7 +45,9 @@ def test_a_harmless_patch_passes(tiny, dtype):
     ("layout", "dtype"), [("tp2", "float32"), ("tp2", "bfloat16"), ("pp2", "float32"), ("dp2", "float32")]
 )
 def test_a_right_result_that_was_never_sharded_fails(tiny, layout, dtype):
-    result = tiny(f"gpt2 parallel={layout} task=forward dtype={dtype} backend._target_=tests.faults.UnshardedBackend")
+    result = tiny(
+        f"gpt2 parallel={layout} task=forward dtype={dtype} backend._target_=tests.planted.jobs.UnshardedBackend"
+    )
     assert check(result, "logits").passed
     assert "sharding" in failed_checks(result)
 
@@ -53,7 +55,7 @@ def test_a_right_result_that_was_never_sharded_fails(tiny, layout, dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["pp2", "dp2_tp2"])
 def test_a_fault_is_located_when_the_batch_is_divided(tiny, layout):
-    result = tiny(f"gpt2 parallel={layout} task=forward patch=tests.faults.off_by_a_thousandth")
+    result = tiny(f"gpt2 parallel={layout} task=forward patch=tests.planted.jobs.off_by_a_thousandth")
     assert failed_checks(result) == {"logits": "transformer.h.2.mlp"}
 
 
@@ -64,20 +66,20 @@ def test_a_banned_token_does_not_drown_a_fault(job, tmp_path):
     model.save_pretrained(tmp_path / "banned")
     overrides = f"model=auto model.name_or_path={tmp_path}/banned parallel=tp2 task=forward"
     passed(job(overrides))
-    assert failed_checks(job(overrides, "patch=tests.faults.bart_layer_off")) == {
+    assert failed_checks(job(overrides, "patch=tests.planted.jobs.bart_layer_off")) == {
         "logits": "model.decoder.layers.1.fc2"
     }
 
 
 @pytest.mark.slow
 def test_a_fault_that_shows_only_when_decoding_is_located(tiny):
-    result = tiny("gpt2 parallel=tp2 patch=tests.faults.wrong_only_when_decoding")
+    result = tiny("gpt2 parallel=tp2 patch=tests.planted.jobs.wrong_only_when_decoding")
     assert failed_checks(result)["logits"] == "transformer.h.1.mlp"
 
 
 @both_dtypes
 def test_other_tokens_from_the_right_logits_are_no_near_tie(tiny, dtype):
-    result = tiny(f"gpt2 parallel=tp2 dtype={dtype} patch=tests.faults.other_decoding_rule")
+    result = tiny(f"gpt2 parallel=tp2 dtype={dtype} patch=tests.planted.jobs.other_decoding_rule")
     assert check(result, "logits").passed
     assert failed_checks(result)["tokens"].startswith("token ")
 
@@ -108,7 +110,7 @@ def test_a_near_tie_in_16_bits_passes_and_says_so(tiny):
     ],
 )
 def test_a_training_fault_that_leaves_the_first_loss_alone_fails(tiny, fault, overrides, name, where):
-    result = tiny(f"{overrides} task=train patch=tests.faults.{fault}")
+    result = tiny(f"{overrides} task=train patch=tests.planted.jobs.{fault}")
     assert failed_checks(result)[name] == where
     assert result.steps[0].loss == pytest.approx(
         result.steps[0].reference_loss, rel=1e-2 if "16" in overrides else 1e-6
@@ -116,17 +118,17 @@ def test_a_training_fault_that_leaves_the_first_loss_alone_fails(tiny, fault, ov
 
 
 def test_a_scrambled_checkpoint_fails(tiny):
-    result = tiny("gpt2 parallel=tp2 task=checkpoint patch=tests.faults.scrambled_save")
+    result = tiny("gpt2 parallel=tp2 task=checkpoint patch=tests.planted.jobs.scrambled_save")
     assert failed_checks(result) == {"saved model": "transformer.h.1.attn.c_attn.weight"}
 
 
 def test_a_save_with_the_right_tensors_and_another_config_fails(tiny):
-    result = tiny("gpt2 parallel=tp2 task=checkpoint patch=tests.faults.head_count_changed")
+    result = tiny("gpt2 parallel=tp2 task=checkpoint patch=tests.planted.jobs.head_count_changed")
     assert failed_checks(result) == {"saved model": "config.n_head"}
 
 
 def test_a_save_that_names_another_model_type_fails(tiny):
-    result = tiny("gpt2 task=checkpoint patch=tests.faults.saved_as_another_type")
+    result = tiny("gpt2 task=checkpoint patch=tests.planted.jobs.saved_as_another_type")
     assert failed_checks(result) == {"saved model": "config.model_type"}
 
 
@@ -135,18 +137,20 @@ def test_an_earlier_save_does_not_pass_for_this_one(tiny, tmp_path):
     overrides = f"gpt2 parallel=tp2 task=checkpoint hydra.run.dir={tmp_path}/same"
     passed(tiny(overrides))
     with_a_replaceable_model(passed(tiny(overrides)))
-    assert failed_checks(tiny(overrides, "patch=tests.faults.saves_nothing")) == {"saved model": "model.safetensors"}
+    assert failed_checks(tiny(overrides, "patch=tests.planted.jobs.saves_nothing")) == {
+        "saved model": "model.safetensors"
+    }
 
 
 def test_a_forward_that_is_right_only_the_first_time_fails(tiny):
-    result = tiny("gpt2 parallel=tp2 task=forward patch=tests.faults.right_only_once")
+    result = tiny("gpt2 parallel=tp2 task=forward patch=tests.planted.jobs.right_only_once")
     assert failed_checks(result) == {"logits": "logits"}
     assert "a later one" in result.reason
 
 
 @pytest.mark.slow
 def test_timed_generation_that_gives_other_tokens_fails(tiny):
-    result = tiny("gpt2 parallel=tp2 measure.repeats=1 patch=tests.faults.generates_rightly_only_once")
+    result = tiny("gpt2 parallel=tp2 measure.repeats=1 patch=tests.planted.jobs.generates_rightly_only_once")
     assert failed_checks(result) == {"tokens": "a timed run"}
 
 
@@ -166,7 +170,7 @@ def test_the_twin_answers_for_logic_where_the_wide_model_does_not_fit(tiny):
     overrides = "gpt2 parallel=tp2 task=forward dtype=bfloat16 reference_memory_gb=0.0004"
     result = passed(tiny(overrides))
     assert any("tiny twin" in note for note in result.notes)
-    faulty = tiny(f"{overrides} patch=tests.faults.off_by_a_thousandth")
+    faulty = tiny(f"{overrides} patch=tests.planted.jobs.off_by_a_thousandth")
     assert failed_checks(faulty) == {"logits (tiny twin, float32)": "transformer.h.2.mlp"}
 
 
@@ -177,5 +181,5 @@ def test_without_room_for_a_reference_there_is_no_pass(tiny):
 
 
 def test_with_checks_off_the_verdict_is_unverified(tiny):
-    result = tiny("gpt2 parallel=tp2 verify=false patch=tests.faults.bias_twice")
+    result = tiny("gpt2 parallel=tp2 verify=false patch=tests.planted.jobs.bias_twice")
     assert (result.verdict, result.checks, result.succeeded) == ("unverified", [], True)

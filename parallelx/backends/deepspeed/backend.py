@@ -10,14 +10,19 @@ from typing import Any, Literal
 import torch
 
 from parallelx.backends.base import Backend, Engine
-from parallelx.backends.deepspeed.autoep import AutoEPEngine, check_autoep
 from parallelx.backends.deepspeed.hybrid import HybridEngine
 from parallelx.backends.deepspeed.pipeline import PipelineEngine
 from parallelx.backends.deepspeed.settings import DeepSpeedSettings, output_limit, save_config
-from parallelx.backends.deepspeed.training import TrainingEngine, partitioned_model
+from parallelx.backends.deepspeed.training import AutoEPEngine, TrainingEngine, check_autoep, partitioned_model
 from parallelx.backends.deepspeed.ulysses import UlyssesEngine, check_ulysses
-from parallelx.backends.engine import NO_RESUME, BaseEngine
-from parallelx.backends.refusals import refuse_our_tensor_plan, refuse_shared_gpu, refusing, task_does
+from parallelx.backends.engine import (
+    NO_RESUME,
+    BaseEngine,
+    refuse_our_tensor_plan,
+    refuse_shared_gpu,
+    refusing,
+    task_does,
+)
 from parallelx.backends.torch import TorchBackend
 from parallelx.config.schema import Config
 from parallelx.data.batch import ModelInputs

@@ -8,13 +8,13 @@ from torch import nn
 
 from parallelx.backends.deepspeed.settings import DeepSpeedSettings
 from parallelx.backends.deepspeed.training import TrainingEngine
-from parallelx.backends.refusals import refusing
+from parallelx.backends.engine import refusing
 from parallelx.data.batch import ModelInputs
 from parallelx.data.splitting import MicroBatch
 from parallelx.errors import Unsupported
 from parallelx.jobs.job import Job
 from parallelx.parallel.mesh import Mesh
-from parallelx.training.step import OnOutput
+from parallelx.parallel.training.step import OnOutput
 from parallelx.utils import progress
 
 

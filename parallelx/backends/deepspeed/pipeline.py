@@ -15,11 +15,11 @@ from parallelx.jobs.job import Job
 from parallelx.models.weights import weights_of
 from parallelx.parallel.comm import serialize
 from parallelx.parallel.mesh import Mesh
-from parallelx.parallel.pipeline import wire
+from parallelx.parallel.pipeline import send_buffer
 from parallelx.parallel.pipeline.inference import PipelineInference
 from parallelx.parallel.pipeline.stage import Stages
 from parallelx.parallel.placement import Placement
-from parallelx.training.step import OnOutput
+from parallelx.parallel.training.step import OnOutput
 
 # A micro-batch's number and the description of its transcript, pickled; then the transcript as one vector.
 Message = tuple[torch.Tensor, ...]
@@ -114,11 +114,11 @@ class PipelineEngine(TrainingEngine):
     def _run_stage(self, message: Message) -> Message | torch.Tensor:
         stage = self.mesh.pipeline.rank
         number, description = pickle.loads(message[0].cpu().numpy().tobytes())
-        received = wire.unpack(description, message[1]) if stage else {}
+        received = send_buffer.unpack(description, message[1]) if stage else {}
         output = self._pipeline.run_stage(stage, received, self._microbatches[number].batch)
         if stage < self._pipeline.last_rank:
             description, sent = serialize.describe(output)
-            packed = wire.pack(sent, *wire.buffer_for([description]), self.mesh.device)
+            packed = send_buffer.pack(sent, *send_buffer.buffer_for([description]), self.mesh.device)
             return _header(number, description).to(self.mesh.device), packed
         return self._on_output(number, output)
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 
 from parallelx.backends.engine import part_count
-from parallelx.config.paths import is_input
+from parallelx.config.keys import is_input
 from parallelx.data.batch import batch_rows
 from parallelx.data.splitting import most_rows
 from parallelx.errors import ConfigError

@@ -8,16 +8,15 @@ import torch
 from torch import nn
 
 from parallelx.backends.deepspeed.settings import DeepSpeedSettings, save_config
-from parallelx.backends.engine import BaseEngine
-from parallelx.backends.refusals import refusing
+from parallelx.backends.engine import BaseEngine, refusing
+from parallelx.errors import Unsupported
 from parallelx.jobs.job import Job
-from parallelx.models.structure import block_names, owner
+from parallelx.models.structure import ancestors, block_names, owner
 from parallelx.models.weights import weights_of
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.placement import Placement
+from parallelx.parallel.training.optimizer import INITIAL_LOSS_SCALE, build_optimizer
 from parallelx.planning.plan import Plan
-from parallelx.training.loss_scale import INITIAL_LOSS_SCALE
-from parallelx.training.optimizer import build_optimizer
 from parallelx.utils.scopes import temporarily
 
 Select = Callable[[Any], torch.Tensor | None]
@@ -169,3 +168,46 @@ def partitioned_model(deepspeed: Any, job: Job, mesh: Mesh, config: dict[str, An
             else:
                 first.convert_to_zero_parameters([parameter])
     return model
+
+
+def check_autoep(job: Job) -> None:
+    layout = job.config.parallel
+    if layout.zero or layout.world_size != layout.data:
+        raise Unsupported("DeepSpeed's AutoEP runs here on the data axis alone, without ZeRO; use backend=torch.")
+
+
+class AutoEPEngine(TrainingEngine):
+    title = "DeepSpeed's AutoEP"
+    shards_weights = True
+
+    def __init__(self, deepspeed: Any, job: Job, mesh: Mesh, settings: DeepSpeedSettings, model: Any) -> None:
+        self._before = dict(model.named_parameters())
+        super().__init__(deepspeed, job, mesh, settings, model)
+        self._layers = {name: each for name, each in model.named_modules() if hasattr(each, "_is_autoep_layer")}
+        # Only those that it has kept, so that the whole experts are freed.
+        kept = set(model.parameters())
+        self._before = {name: parameter for name, parameter in self._before.items() if parameter in kept}
+        if not self._layers:
+            raise Unsupported(f"{self.title} finds no experts in {type(model).__name__}; use backend=torch.")
+
+    def computes(self, module: str) -> bool:
+        return self._layers.keys().isdisjoint(list(ancestors(module))[1:])
+
+    def _whole(self, select: Select) -> Iterator[tuple[str, torch.Tensor]]:
+        for name in self._shapes:
+            parts = [select(each) for each in self._parts(name)]
+            if values := [part for part in parts if part is not None]:
+                is_spread = name not in self._before and ".experts." in name
+                yield name, self.mesh.expert.all_gather(torch.cat(values, 1)).flatten(0, 1) if is_spread else values[0]
+
+    def _parts(self, name: str) -> list[torch.Tensor]:
+        """What stands for the plain model's parameter `name` on this rank."""
+        if name in self._before:
+            return [self._before[name]]
+        layer = next(self._layers[outer] for outer in ancestors(name) if outer in self._layers)
+        experts, gate = layer.experts, layer.router.gate
+        known = {"gate_up_proj": [experts.w1, experts.w3], "down_proj": [experts.w2]}
+        known |= {"weight": [gate.weight], "bias": [gate.bias]}
+        if (key := name.rpartition(".")[2]) not in known:
+            raise Unsupported(f"parallelx cannot tell what {self.title} has made of {name}; use backend=torch.")
+        return known[key]

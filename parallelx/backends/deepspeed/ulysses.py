@@ -9,13 +9,12 @@ from torch import nn
 
 from parallelx.backends.deepspeed.settings import DeepSpeedSettings
 from parallelx.backends.deepspeed.training import TrainingEngine
-from parallelx.backends.engine import part_count
-from parallelx.backends.refusals import refusing
+from parallelx.backends.engine import part_count, refusing
 from parallelx.data.batch import IGNORED_LABEL, batch_rows
 from parallelx.errors import Unsupported
 from parallelx.jobs.job import Job
+from parallelx.parallel.context.partition import with_backward
 from parallelx.parallel.mesh import Mesh
-from parallelx.sequence.partition import with_backward
 
 
 def check_ulysses(job: Job) -> None:

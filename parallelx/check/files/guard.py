@@ -13,8 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from parallelx.check.files.processes import inodes_written_by, may_be_in_call
-from parallelx.check.files.restore import keep_both, restore
+from parallelx.check.files.restore import inodes_written_by, keep_both, may_be_in_call, restore
 from parallelx.check.files.seccomp import SystemCall
 from parallelx.check.files.vault import SavedPath, Stamp, Vault, digest, stamp_of, status_of
 from parallelx.check.folder import RECORD_PREFIX, RecordFolder

@@ -15,9 +15,9 @@ from parallelx.data.batch import IGNORED_LABEL, Batch
 from parallelx.errors import Unsupported
 from parallelx.reporting.text import count
 from parallelx.result import Check
-from parallelx.verify.replicas import REPLICA_LIMIT, fingerprint_difference
-from parallelx.verify.tensor_file import raw_bytes
-from parallelx.verify.tolerance import Tolerance, verdict_on
+from parallelx.verdict.compare.replicas import REPLICA_LIMIT, fingerprint_difference
+from parallelx.verdict.compare.tolerance import Tolerance, verdict_on
+from parallelx.verdict.record.tensor_file import raw_bytes
 
 Select = Callable[[Parameter], WholeTensor | None]
 

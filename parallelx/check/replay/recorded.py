@@ -10,7 +10,7 @@ import torch
 
 from parallelx.check.folder import RecordFolder
 from parallelx.check.record import Parameter, Step, WatchedCall
-from parallelx.verify.pieces import MicroBatchTrace, join_recordings
+from parallelx.verdict.record.micro_batches import MicroBatchTrace, join_recordings
 
 
 @dataclass(eq=False)

@@ -12,13 +12,13 @@ import torch
 from parallelx.check.replay.clipping import gradient
 from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.recorded import RecordedStep
+from parallelx.parallel.training.optimizer import ELEMENTWISE
 from parallelx.reporting.text import count
 from parallelx.result import Check
-from parallelx.training.elementwise import ELEMENTWISE
 from parallelx.verdict.compare.updates import STEP_LIMIT
-from parallelx.verdict.record.update import ParameterState, Update
+from parallelx.verdict.record.step import ParameterState, Update
+from parallelx.verdict.record.tensor_file import sample_of
 from parallelx.verdict.updates import judge_updates
-from parallelx.verify.compact import sample_of
 
 # Of a larger parameter, an elementwise optimizer is replayed on this many values.
 _SAMPLED = 2**18

@@ -23,8 +23,8 @@ from parallelx.errors import Unsupported
 from parallelx.frontend.divisibility import Divisibility, Division
 from parallelx.models.randomness import set_training
 from parallelx.models.structure import transformers_model
-from parallelx.verify.pieces import Reader
-from parallelx.verify.record import OutputPath
+from parallelx.verdict.record.micro_batches import Reader
+from parallelx.verdict.record.recorder import OutputPath
 
 Weights = list[float]
 _ROUTER, _LOG_PROBS, _COUNT = ("aux_loss",), ("log_probs",), "num_items_in_batch"

@@ -17,9 +17,9 @@ from parallelx.check.watch.engines.base import whole
 from parallelx.errors import Unsupported
 from parallelx.models.structure import adapter_state, transformers_model
 from parallelx.utils.trees import map_leaves, map_tensors, named_tensors, tensors
-from parallelx.verify.outputs import unpadded
-from parallelx.verify.record import OutputPath, OutputSample, vectors_of
-from parallelx.verify.tensor_file import TensorFile, raw_bytes
+from parallelx.verdict.compare.outputs import unpadded
+from parallelx.verdict.record.recorder import OutputPath, OutputSample, vectors_of
+from parallelx.verdict.record.tensor_file import TensorFile, raw_bytes
 
 # An output with more values than this is kept only at some positions. Faults at the others show in the gradients.
 _SAMPLED_VALUES = 2**20

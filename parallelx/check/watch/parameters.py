@@ -8,16 +8,14 @@ import torch
 
 from parallelx.check.pickled_optimizer import PickledOptimizer, dump_optimizer
 from parallelx.check.record import Parameter, ParameterUpdate, Step, WholeTensor
-from parallelx.check.watch.description import pickled
 from parallelx.check.watch.engines.base import Held, whole
 from parallelx.check.watch.engines.deepspeed import DeepSpeedOptimizer
-from parallelx.check.watch.model import WatchedModel, aliases_of
-from parallelx.check.watch.optimizers import TorchOptimizer
-from parallelx.training.elementwise import ELEMENTWISE
+from parallelx.check.watch.engines.torch import TorchOptimizer
+from parallelx.check.watch.model import WatchedModel, aliases_of, pickled
+from parallelx.parallel.training.optimizer import ELEMENTWISE
 from parallelx.utils.trees import map_tensors
-from parallelx.verdict.record.update import ParameterState
-from parallelx.verify.compact import fingerprint
-from parallelx.verify.tensor_file import TensorFile
+from parallelx.verdict.record.step import ParameterState
+from parallelx.verdict.record.tensor_file import TensorFile, fingerprint
 
 WatchedOptimizer = TorchOptimizer | DeepSpeedOptimizer
 

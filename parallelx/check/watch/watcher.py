@@ -12,19 +12,18 @@ from torch.distributed.tensor import DTensor
 from parallelx.check.folder import End
 from parallelx.check.record import Clip, Step, WatchedCall, plain_name
 from parallelx.check.watch.calls import OpenCall, leaves_beside_outputs, mask_of, named_inputs, start_call
-from parallelx.check.watch.description import own_class
 from parallelx.check.watch.engines.base import is_a, whole
 from parallelx.check.watch.engines.deepspeed import DeepSpeedOptimizer
-from parallelx.check.watch.model import WatchedModel
-from parallelx.check.watch.optimizers import TorchOptimizer
+from parallelx.check.watch.engines.torch import TorchOptimizer
+from parallelx.check.watch.model import WatchedModel, own_class
 from parallelx.check.watch.parameters import ParameterRecorder, WatchedOptimizer
 from parallelx.check.watch.process import Process
 from parallelx.errors import Unsupported, UserError
-from parallelx.measure.environment import device_name
-from parallelx.measure.memory import peak_bytes
 from parallelx.result import RankUsage
-from parallelx.verify.record import OutputPath
-from parallelx.verify.tensor_file import TensorFile
+from parallelx.utils.environment import device_name
+from parallelx.utils.memory import peak_bytes
+from parallelx.verdict.record.recorder import OutputPath
+from parallelx.verdict.record.tensor_file import TensorFile
 
 _MOST_CALLS = 1024
 # The check gives up after so many updates in a row that reach no watched model, or steps that overflow in float16.

@@ -17,7 +17,7 @@ from parallelx.jobs.verdict.saved import Checksums, check_saved
 from parallelx.ranks.sidecar import Sidecar
 from parallelx.tasks.steps import STEPS, RecordedSteps, judge_steps
 from parallelx.verdict.findings import Findings
-from parallelx.verify.relu_flips import LOOSE_GRADIENTS
+from parallelx.verdict.reference.relu_flips import LOOSE_GRADIENTS
 
 
 def serve(trial: Trial, referenced: Referenced, requests: Iterator[tuple[Callable, Any]]) -> Iterator[Any]:

@@ -3,34 +3,66 @@
 import contextlib
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 
 from parallelx.backends.base import ResumableEngine
-from parallelx.data.batch import ModelInputs, batch_rows
+from parallelx.data.batch import Batch, ModelInputs, batch_rows
+from parallelx.data.position import DataPosition
 from parallelx.data.stream import Drawn
 from parallelx.errors import Unsupported
 from parallelx.jobs.finetune.checkpointer import Checkpointer
-from parallelx.jobs.finetune.evaluator import Evaluator
 from parallelx.jobs.finetune.first_rank import ORDERLY, FirstRank, StopRequested, start_sidecars
-from parallelx.jobs.finetune.journal import Outcome, Start
+from parallelx.jobs.finetune.journal import Journal, Outcome, Start, is_due
 from parallelx.jobs.finetune.verifier import RunEnded, StepVerifier
 from parallelx.jobs.handoff import Referenced, Trial
 from parallelx.jobs.job import Job
+from parallelx.jobs.perf.timing import Timing, starved_seconds
 from parallelx.jobs.phases import rank as phase
-from parallelx.jobs.phases.measurement import Measurement
-from parallelx.jobs.phases.summary import add_ranks
-from parallelx.measure import memory
-from parallelx.measure.timing import Timing, starved_seconds
+from parallelx.jobs.phases.judge import add_ranks
+from parallelx.jobs.phases.rank import Measurement
 from parallelx.parallel.mesh import Mesh
-from parallelx.ranks.context import Rank
 from parallelx.ranks.failures import WorkerFailed
+from parallelx.ranks.messages import Rank
 from parallelx.result import Result, Stepped, TrainStep, Verification
 from parallelx.tasks.base import Run
 from parallelx.tasks.steps import StepResult, timed_step, update_rule
-from parallelx.utils import progress, stopping
-from parallelx.verify.observation import Observation
+from parallelx.utils import memory, progress, stopping
+from parallelx.verdict.record.observation import Observation
+
+
+class Evaluator:
+    """`next_batch` gives every evaluation batch and then the position at their end, again and again."""
+
+    def __init__(
+        self, job: Job, engine: ResumableEngine, journal: Journal, next_batch: Callable[[], Drawn | DataPosition]
+    ) -> None:
+        self._config, self._engine, self._journal, self._next_batch = job.config, engine, journal, next_batch
+
+    def should_evaluate(self, step: int) -> bool:
+        is_wanted = step in (0, self._journal.total_steps) or is_due(step, self._config.task.eval_every)
+        return self._config.data.has_evaluation and is_wanted
+
+    def evaluate(self) -> float:
+        """The mean loss over all targets."""
+        progress.report("evaluating")
+        self._engine.set_training(False)
+        total, count = 0.0, 0
+        while isinstance(drawn := self._next_batch(), Drawn):
+            targets = Batch(drawn.batch).count("labels")
+            total += self._engine.loss(drawn.batch) * targets
+            count += targets
+            progress.report()
+        self._note_position(dataclasses.asdict(drawn))
+        return total / count
+
+    def _note_position(self, position: dict[str, int]) -> None:
+        earlier = self._journal.eval_position
+        self._journal.eval_position = position
+        if any(earlier.get(name, now) != now for name, now in position.items() if "checksum" in name):
+            self._journal.note("The evaluation rows changed during the run, so its evaluation losses are of two sets.")
 
 
 def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None, start: Start) -> Outcome | None:

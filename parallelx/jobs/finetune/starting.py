@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from parallelx.checkpoint.damage import refuse_damaged
 from parallelx.checkpoint.files import TRAINING
-from parallelx.checkpoint.identity import CLASSES, TEMPLATE, WEIGHTS, fingerprints
+from parallelx.checkpoint.reader import refuse_damaged
 from parallelx.config.schema import Config
 from parallelx.errors import UserError
 from parallelx.jobs.finetune.folder import Checkpoints, read_journal
@@ -12,6 +11,7 @@ from parallelx.jobs.finetune.journal import Journal, Start
 from parallelx.jobs.handoff import Trial
 from parallelx.jobs.identity import RunIdentity
 from parallelx.jobs.job import Job
+from parallelx.tasks.input_fingerprints import CLASSES, TEMPLATE, WEIGHTS, fingerprints
 from parallelx.utils import progress
 
 

@@ -13,21 +13,20 @@ from parallelx.jobs.finetune import judging
 from parallelx.jobs.finetune.first_rank import ORDERLY, FirstRank
 from parallelx.jobs.finetune.journal import Journal, is_due
 from parallelx.jobs.job import Job
-from parallelx.jobs.phases.measurement import Measurement
-from parallelx.jobs.phases.rank import RankReport, recorder_for, report_of
+from parallelx.jobs.phases.rank import Measurement, RankReport, recorder_for, report_of
 from parallelx.jobs.verdict.sharding import counting_rows
 from parallelx.parallel.mesh import Mesh
-from parallelx.ranks.context import Rank
+from parallelx.ranks.messages import Rank
 from parallelx.result import Check, Stepped, Verdict, Verification
 from parallelx.tasks.base import Run
 from parallelx.tasks.finetune import FIRST_STEPS
 from parallelx.tasks.steps import RecordedSteps, StepRecorder, StepResult, check_checkpoint, checksums_in, update_rule
 from parallelx.utils import progress
+from parallelx.verdict.compare.replicas import recording_blocks
 from parallelx.verdict.findings import Findings
+from parallelx.verdict.record.history import Schedule
+from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.step import EVALUATION_LOSS, copy_inputs
-from parallelx.verify.history import Schedule
-from parallelx.verify.observation import Observation
-from parallelx.verify.replicas import recording_blocks
 
 # The keys that a resumed run may change, and that decide how the ranks compute.
 _SETUP = {"parallel", "patch", "tf32"}

@@ -8,16 +8,16 @@ from parallelx.config.schema import Layout
 from parallelx.jobs.components import configure_torch, task_of
 from parallelx.jobs.handoff import Sealed, Trial
 from parallelx.jobs.job import Job
-from parallelx.jobs.phases.measurement import Measurement, measure
-from parallelx.jobs.verdict.budget import ReferenceBudget
+from parallelx.jobs.perf.timing import training_flops
+from parallelx.jobs.phases.rank import Measurement, measure
 from parallelx.jobs.verdict.plain import PlainRunner
-from parallelx.measure.flops import training_flops
 from parallelx.parallel.mesh import Mesh
 from parallelx.tasks.base import Run
 from parallelx.utils import progress
-from parallelx.utils.cores import usable_cores
+from parallelx.utils.machine import usable_cores
+from parallelx.verdict.record.observation import Observation
+from parallelx.verdict.reference.budget import ReferenceBudget
 from parallelx.verdict.reference.model import Precision
-from parallelx.verify.observation import Observation
 
 
 def time_plain(trial: Trial, reference_values: dict[str, Any] | None) -> Sealed[Measurement]:

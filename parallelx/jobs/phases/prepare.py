@@ -7,27 +7,25 @@ from typing import Any
 from parallelx.compiling.support import check_compilable, modules_to_preload
 from parallelx.config.schema import Config
 from parallelx.data.batch import batch_rows
-from parallelx.data.tokens import most_positions
+from parallelx.data.tokenizer import most_positions
 from parallelx.errors import UserError
-from parallelx.estimating.forecast import Forecast, process_bytes
-from parallelx.estimating.outline import outline
 from parallelx.jobs.components import backend_of, task_of
 from parallelx.jobs.handoff import Prepared
 from parallelx.jobs.job import Job
+from parallelx.jobs.perf.estimating.forecast import Forecast, outline, process_bytes
 from parallelx.jobs.phases.trials import trials_of
 from parallelx.jobs.resolve import resolve_job
-from parallelx.measure.environment import describe_environment
 from parallelx.models.generation_settings import generation_notes
 from parallelx.models.kernels import kernel_notes
 from parallelx.models.lora import check_mergeable
 from parallelx.models.randomness import batch_norms
 from parallelx.models.weights import PretrainedWeights, weights_of
+from parallelx.parallel.context.partition import Partition
 from parallelx.planning.plan import Plan
-from parallelx.planning.plan_file import to_yaml
-from parallelx.planning.summary import plan_metrics, summarise
+from parallelx.planning.plan_file import plan_metrics, summarise, to_yaml
 from parallelx.result import Result
-from parallelx.sequence.partition import Partition
 from parallelx.utils import progress
+from parallelx.utils.environment import describe_environment
 
 
 def prepare(config: Config, folder: Path, scratch: Path, on_cluster: bool) -> Prepared:

@@ -14,16 +14,15 @@ from parallelx.jobs.components import configure_checking, task_of
 from parallelx.jobs.handoff import Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.verdict.plain import ObservedReference, PlainRunner, job_reference
-from parallelx.measure import memory
 from parallelx.tasks.base import Run
-from parallelx.utils import progress
+from parallelx.utils import memory, progress
+from parallelx.verdict.compare.distance import distance_between
+from parallelx.verdict.compare.tolerance import SHARP_ENOUGH, Tolerance
+from parallelx.verdict.record.observation import Observation
+from parallelx.verdict.reference.coverage import unread_parameters
 from parallelx.verdict.reference.model import Precision
 from parallelx.verdict.reference.reference import Reference, dtype_name, is_out_of_memory
-from parallelx.verify.coverage import unread_parameters
-from parallelx.verify.distance import distance_between
-from parallelx.verify.observation import Observation
-from parallelx.verify.relu_flips import ReluFlips
-from parallelx.verify.tolerance import SHARP_ENOUGH, Tolerance
+from parallelx.verdict.reference.relu_flips import ReluFlips
 
 
 def observe_reference(trial: Trial, folder: Path) -> Referenced:

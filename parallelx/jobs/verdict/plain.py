@@ -12,16 +12,16 @@ import torch
 
 from parallelx.data.batch import ModelInputs
 from parallelx.jobs.job import Job, NamedTensors
-from parallelx.jobs.verdict.budget import ReferenceBudget
-from parallelx.measure.memory import return_freed_memory
 from parallelx.models.structure import owner
 from parallelx.models.weights import weights_of
 from parallelx.models.whole import whole_model
-from parallelx.training.loss_scale import INITIAL_LOSS_SCALE
+from parallelx.parallel.training.optimizer import INITIAL_LOSS_SCALE
+from parallelx.utils.memory import return_freed_memory
+from parallelx.verdict.compare.distance import norm_of
+from parallelx.verdict.record.observation import Observation
+from parallelx.verdict.reference.budget import ReferenceBudget
 from parallelx.verdict.reference.model import Mode, Precision, Readers, ReferenceModel
 from parallelx.verdict.reference.reference import Reference, dtype_name
-from parallelx.verify.distance import norm_of
-from parallelx.verify.observation import Observation
 
 
 @dataclass

@@ -15,7 +15,7 @@ from parallelx.models.structure import ancestors, block_names
 from parallelx.parallel.placement import places_of
 from parallelx.result import Check
 from parallelx.utils.trees import tensors
-from parallelx.verify.tolerance import verdict_on
+from parallelx.verdict.compare.tolerance import verdict_on
 
 
 @dataclass

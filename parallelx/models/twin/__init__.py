@@ -7,10 +7,18 @@ from typing import Any
 import transformers
 from transformers import AutoConfig, PreTrainedConfig
 
-from parallelx.models.catalogue import language_model_classes
+from parallelx.models.structure import language_model_classes
 from parallelx.models.twin.layers import LAYERS, TOWER_LAYERS, fewer_layers
-from parallelx.models.twin.quirks import QUIRKS, QUIRKS_OF_PARTS, REQUIRED, missing_fields
-from parallelx.models.twin.sizes import hidden_size, move_special_tokens, smaller_overrides, smaller_sizes
+from parallelx.models.twin.sizes import (
+    QUIRKS,
+    QUIRKS_OF_PARTS,
+    REQUIRED,
+    hidden_size,
+    missing_fields,
+    move_special_tokens,
+    smaller_overrides,
+    smaller_sizes,
+)
 
 
 def default_config(dimensions: dict[str, Any]) -> PreTrainedConfig:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from parallelx.parallel.comm.group import Group
-from parallelx.products import MatmulKernels
+from parallelx.parallel.matmul import MatmulKernels
 
 # About this many logits at a time. On CPU they then stay in the heap, and need no fresh pages.
 _CPU_ELEMENTS, _GPU_ELEMENTS = 6 * 2**20, 2**26

@@ -13,11 +13,11 @@ from parallelx.models.calls import map_outputs
 from parallelx.models.cut import Cut, spans
 from parallelx.models.structure import is_plain_linear, output_dim, transformers_model
 from parallelx.parallel.chunked_loss.cross_entropy import NO_TARGET, HeadSpec, summed_cross_entropy
+from parallelx.parallel.context.partition import ContextPartition, with_backward
+from parallelx.parallel.context.shard import SequenceShard
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.tensor.collectives import Collectives
 from parallelx.planning.plan import TensorPlan
-from parallelx.sequence.partition import ContextPartition, with_backward
-from parallelx.sequence.shard import SequenceShard
 from parallelx.utils.hooks import has_users_hooks, replace_forward
 from parallelx.utils.internals import LOSS_FUNCTION
 from parallelx.utils.lazy import LazyTensor, whole

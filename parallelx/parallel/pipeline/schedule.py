@@ -17,14 +17,14 @@ from parallelx.models.structure import statistics_restored, transformers_model
 from parallelx.parallel.comm import serialize
 from parallelx.parallel.comm.alarm import alarm
 from parallelx.parallel.comm.recovery import commit, deferring_failure
-from parallelx.parallel.data_parallel.axis import autocast_dtype
-from parallelx.parallel.data_parallel.buckets import GradientBuckets
-from parallelx.parallel.deferred_weight_grads import DeferredWeightGrads
+from parallelx.parallel.data.axis import autocast_dtype
+from parallelx.parallel.data.buckets import GradientBuckets
+from parallelx.parallel.matmul.deferred_weight_grads import DeferredWeightGrads
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.pipeline.inference import PipelineInference
+from parallelx.parallel.pipeline.send_buffer import buffer_for, pack, unpack
 from parallelx.parallel.pipeline.stage import Transcript
-from parallelx.parallel.pipeline.wire import buffer_for, pack, unpack
-from parallelx.training.step import OnOutput
+from parallelx.parallel.training.step import OnOutput
 from parallelx.utils.trees import leaves, map_tensors
 
 # Gives the autocast and the random stream of the micro-batch with that index.

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from parallelx.parallel.comm.group import Group
-from parallelx.sequence.partition import TensorPartition
-from parallelx.sequence.running import running
-from parallelx.sequence.shard import SequenceShard
+from parallelx.parallel.context.partition import TensorPartition
+from parallelx.parallel.context.running import running
+from parallelx.parallel.context.shard import SequenceShard
 from parallelx.utils.lazy import LazyTensor
 from parallelx.utils.scopes import temporarily
 

@@ -11,7 +11,7 @@ from parallelx.models.cut import Cut
 from parallelx.models.structure import aliases, ancestors, block_names, lookup, transformers_model
 from parallelx.parallel.comm.averaging import Average, in_buckets
 from parallelx.parallel.comm.group import Group
-from parallelx.parallel.data_parallel import local
+from parallelx.parallel.data import local
 from parallelx.planning.plan import TensorPlan
 from parallelx.utils.hooks import WatchingHook, after_accumulating
 from parallelx.utils.internals import after_backward

@@ -1,5 +1,7 @@
 """Applies a tensor plan's splits. Modules keep their class and name; only the split layers' `forward` changes."""
 
+import contextlib
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -8,15 +10,116 @@ import torch
 from torch import nn
 
 from parallelx.errors import UserError
+from parallelx.models.calls import argument_names
 from parallelx.models.cut import Cut
-from parallelx.models.experts import ROW_ALIGNMENT
-from parallelx.models.structure import output_dim
-from parallelx.parallel.linear import linear, use_our_linear
+from parallelx.models.structure import ROW_ALIGNMENT, output_dim, owner
+from parallelx.parallel.comm.group import Group
+from parallelx.parallel.matmul.linear import linear, use_our_linear
 from parallelx.parallel.tensor.collectives import Collectives
-from parallelx.parallel.tensor.greedy import LogitShards
-from parallelx.planning.localise import keep_localised, localise
-from parallelx.planning.plan import Split, TensorPlan
+from parallelx.planning.plan import Argument, Split, TensorPlan
+from parallelx.utils.lazy import LazyTensor
 from parallelx.utils.trees import map_tensors
+
+
+def localise(
+    scope: nn.Module, split: Split, rank: int, enter: Callable[[torch.Tensor], torch.Tensor] = lambda whole: whole
+) -> contextlib.ExitStack:
+    """Set the split's attributes to the rank's values, and hook the module to cut its arguments after `enter`.
+
+    Closing the returned stack undoes both.
+    """
+    undo = contextlib.ExitStack()
+    for path, values in split.attributes.items():
+        *parents, name = path.split(".")
+        holder: Any = functools.reduce(getattr, parents, scope)
+        if not isinstance(holder, nn.Module):
+            # A config is shared by the whole model, so this module gets a copy of its own.
+            module = functools.reduce(getattr, parents[:-1], scope)
+            undo.callback(setattr, module, parents[-1], holder)
+            holder = copy.copy(holder)
+            setattr(module, parents[-1], holder)
+        undo.callback(setattr, holder, name, getattr(holder, name))
+        setattr(holder, name, values[rank])
+
+    names = argument_names(scope)
+
+    def take_shard(name: str | None, value: Any) -> Any:
+        argument = split.arguments.get(name or "")
+        return _take(argument, value, rank, enter) if argument and isinstance(value, torch.Tensor) else value
+
+    def cut_arguments(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        positional = tuple(take_shard(names[at] if at < len(names) else None, value) for at, value in enumerate(args))
+        return positional, {name: take_shard(name, value) for name, value in kwargs.items()}
+
+    if split.arguments:
+        undo.enter_context(scope.register_forward_pre_hook(cut_arguments, with_kwargs=True))
+    return undo
+
+
+def keep_localised(scope: nn.Module, split: Split, rank: int) -> None:
+    """Give the rank's attributes also to any module that later takes the place of one in `scope`.
+
+    BigBird, for one, builds a new attention module from its config when it meets a short input.
+    """
+    for path, values in split.attributes.items():
+        parent, _, name = path.rpartition(".")
+        if parent and "config" not in parent.split("."):
+            holder, child = owner(scope, parent)
+            vars(holder).setdefault("_rank_attributes", {}).setdefault(child, {})[name] = values[rank]
+            _watch_replacements()
+
+
+@functools.cache
+def _watch_replacements() -> None:
+    def pass_on(holder: nn.Module, child: str, module: nn.Module | None) -> None:
+        for name, value in vars(holder).get("_rank_attributes", {}).get(child, {}).items():
+            if hasattr(module, name):
+                setattr(module, name, value)
+
+    nn.modules.module.register_module_module_registration_hook(pass_on)
+
+
+def _take(argument: Argument, value: torch.Tensor, rank: int, enter: Callable) -> torch.Tensor:
+    cut = argument.cut
+    if argument.folded:
+        unfolded = enter(value).unflatten(cut.dim, (-1, cut.size))
+        return cut.along(cut.dim + 1).take(unfolded, rank).flatten(cut.dim, cut.dim + 1)
+    # T5's first layer makes the position bias for all the others, so it arrives cut already.
+    return cut.take(enter(value), rank) if value.shape[cut.dim] == cut.size else value
+
+
+class LogitShards(LazyTensor):
+    """Follows `generate` as it takes the last position, widens it and asks for the largest. All else gathers."""
+
+    group: Group
+    widths: list[int]
+
+    @classmethod
+    def of(cls, shard: torch.Tensor, group: Group, widths: list[int]) -> "LogitShards":
+        lazy = cls.around(shard, (*shard.shape[:-1], sum(widths)), shard.dtype)
+        lazy.group, lazy.widths = group, widths
+        return lazy
+
+    def compute(self) -> torch.Tensor:
+        return torch.cat(self.group.gather_uneven(self.carrier, -1, self.widths), -1)
+
+    def defer(self, func: Callable, name: str, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor | None:
+        if self.computed is not None or not args or args[0] is not self:
+            return None
+        index = args[1] if name == "__getitem__" and isinstance(args[1], tuple) else ()
+        is_position = self.ndim == 3 and len(index) == 2 and index[0] == slice(None) and isinstance(index[1], int)
+        is_widening = name == "to" and kwargs.get("dtype") == torch.float32 and kwargs.get("device") == self.device
+        if is_position or is_widening:
+            return self.of(func(self.carrier, *args[1:], **kwargs), self.group, self.widths)
+        return self._argmax() if name == "argmax" and len(args) == 1 and kwargs == {"dim": -1} else None
+
+    def _argmax(self) -> torch.Tensor:
+        """Of equal logits the first wins, and NaN wins over all, as on one device."""
+        largest, place = self.carrier.max(-1)
+        first = sum(self.widths[: self.group.rank])
+        own = torch.stack([largest.double(), (place + first).double()], -1)
+        offers = self.group.all_gather(own)
+        return offers[..., 1].gather(0, offers[..., 0].argmax(0, keepdim=True))[0].long()
 
 
 def split_layers(model: nn.Module, plan: TensorPlan, collectives: Collectives) -> None:

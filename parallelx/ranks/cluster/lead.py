@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from multiprocessing import AuthenticationError
 
 from parallelx.errors import UserError
-from parallelx.ranks.channel import Channel, Inbox
 from parallelx.ranks.cluster.membership import Membership
 from parallelx.ranks.cluster.network import KEY_ADVICE, authenticate, find_key, gloo_interface, listen
 from parallelx.ranks.failures import WorkerFailed
-from parallelx.ranks.messages import JOIN_SECONDS, Abandon, Hello, Request
+from parallelx.ranks.messages import JOIN_SECONDS, Abandon, Channel, Hello, Inbox, Request
 
 _FAREWELL_SECONDS = 30.0
 

@@ -12,12 +12,11 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection
 
 from parallelx.errors import INTERRUPTED, UserError
-from parallelx.ranks.channel import Channel, Inbox
 from parallelx.ranks.cluster.membership import Membership, read_membership
 from parallelx.ranks.cluster.network import KEY_ADVICE, PATIENCE_SECONDS, authenticate, find_key, gloo_interface
 from parallelx.ranks.hosts import STARTUP_MODULES, LocalHost
 from parallelx.ranks.launcher import get_launcher
-from parallelx.ranks.messages import JOIN_SECONDS, Abandon, Event, Hello, Interrupt, StartJob, StopJob
+from parallelx.ranks.messages import JOIN_SECONDS, Abandon, Channel, Event, Hello, Inbox, Interrupt, StartJob, StopJob
 from parallelx.utils import stopping
 
 _RETRY_SECONDS = 0.2

@@ -17,10 +17,9 @@ import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 
-from parallelx.ranks.context import Rank
 from parallelx.ranks.local import worker
 from parallelx.ranks.local.processes import SCHEDULER_SIGNALS, adopt_orphans, kill_session, reap_children
-from parallelx.ranks.messages import DumpStacks, Event, EventKind, Interrupt, Preload, Request, StartJob, StopJob
+from parallelx.ranks.messages import DumpStacks, Event, EventKind, Interrupt, Preload, Rank, Request, StartJob, StopJob
 from parallelx.utils import stopping
 
 _PIPE_BYTES = 1 << 16

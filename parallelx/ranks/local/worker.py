@@ -14,9 +14,8 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from parallelx.ranks.context import Rank
 from parallelx.ranks.failures import Raised
-from parallelx.ranks.messages import EventKind, StartJob
+from parallelx.ranks.messages import EventKind, Rank, StartJob
 from parallelx.utils import progress
 
 DUMP_SIGNAL = signal.SIGUSR1

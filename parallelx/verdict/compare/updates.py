@@ -11,10 +11,9 @@ from typing import Any
 import torch
 
 from parallelx.result import Check
-from parallelx.verify.compact import RUN, checksums, runs_of
-from parallelx.verify.distance import norm_of
-from parallelx.verify.explain import scaled_by
-from parallelx.verify.tolerance import FLOAT32_EPSILON, verdict_on, worst_of
+from parallelx.verdict.compare.distance import norm_of, scaled_by
+from parallelx.verdict.compare.tolerance import FLOAT32_EPSILON, verdict_on, worst_of
+from parallelx.verdict.record.tensor_file import RUN, checksums, runs_of
 
 Tensors = Mapping[str, torch.Tensor]
 WEIGHTS, STATE = "weights", "optimizer state"

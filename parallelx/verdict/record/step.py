@@ -1,18 +1,18 @@
 """What the ranks did in one training step, in the form that the judge takes from every caller."""
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from parallelx.utils.trees import map_tensors
+from parallelx.verdict.record.micro_batches import MicroBatchTrace, Reader
+from parallelx.verdict.record.observation import Observation
+from parallelx.verdict.record.recorder import OutputPath, OutputSample
+from parallelx.verdict.record.tensor_file import StoredTensor
 from parallelx.verdict.reference.model import Mode
 from parallelx.verdict.reference.reference import StepWeights
-from parallelx.verify.observation import Observation
-from parallelx.verify.pieces import MicroBatchTrace, Reader
-from parallelx.verify.record import OutputPath, OutputSample
-from parallelx.verify.tensor_file import StoredTensor
 
 LOSS, NORM = "loss", "gradient norm"
 # The sections of a recording, beside those of the steps: a forward without gradients, and the two evaluations that
@@ -116,3 +116,36 @@ def copy_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:
 def outputs_in(observation: Observation) -> dict[str, StoredTensor]:
     """The model's outputs, as `record_outputs` stored them."""
     return {name: observation.reader(name) for name in observation.values["outputs"]}
+
+
+Readers = Mapping[str, Callable[[], torch.Tensor]]
+
+
+@dataclass
+class ParameterState:
+    """What an optimizer on the ranks keeps for one parameter, by key and in its own dtypes."""
+
+    # Single numbers, such as the step count.
+    counters: dict[str, Any]
+    # Whole, or sampled as the parameter is. None if only the counters were recorded.
+    tensors: Readers | None = None
+    # Whether the step count is not the number of updates that the parameter was seen to get.
+    is_miscounted: bool = False
+    is_from_cpu: bool = True
+
+
+@dataclass
+class Update:
+    """One step of one optimizer. An elementwise optimizer's tensors may all be samples; any other's are whole."""
+
+    step: int
+    kind: Any
+    # Makes the optimizer as it was built, with this step's settings, for these tensors in place of its parameters.
+    build: Callable[[dict[str, torch.Tensor]], torch.optim.Optimizer]
+    before: Readers
+    # As the optimizer got them: clipped, and without a loss scale. A parameter without one must stay as it is.
+    gradients: Readers
+    after: Readers
+    # By parameter, as far as it was recorded.
+    state_before: Mapping[str, ParameterState] = field(default_factory=dict)
+    state_after: Mapping[str, ParameterState] = field(default_factory=dict)

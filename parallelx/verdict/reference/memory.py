@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from parallelx.jobs.verdict.budget import ReferenceBudget
-from parallelx.measure.memory import free_bytes
+from parallelx.utils.memory import free_bytes
+from parallelx.verdict.reference.budget import ReferenceBudget
 from parallelx.verdict.reference.reference import dtype_name, wider_than
-from parallelx.verify.row_parts import count_rows
-from parallelx.verify.streaming import block_members
+from parallelx.verdict.reference.row_parts import count_rows
+from parallelx.verdict.reference.streaming import block_members
 
 # Copies of the weights: in training two models with their gradients, the first weights and the rebuilt ones.
 _WHOLE_TRAINING, _WHOLE_INFERENCE = 6.0, 1.2

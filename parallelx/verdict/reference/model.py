@@ -13,15 +13,15 @@ from typing import Any
 
 import torch
 
-from parallelx.jobs.verdict.budget import ReferenceBudget
 from parallelx.models.calls import without_cache
 from parallelx.models.kernels import Target, replace_kernels
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.models.structure import aliases, assign, owner, set_adapter_state
 from parallelx.utils.trees import map_tensors, tensors
-from parallelx.verify.exact_loss import exact_cross_entropy
-from parallelx.verify.row_parts import RowParts
-from parallelx.verify.streaming import Streamer
+from parallelx.verdict.reference.budget import ReferenceBudget
+from parallelx.verdict.reference.exact_loss import exact_cross_entropy
+from parallelx.verdict.reference.row_parts import RowParts
+from parallelx.verdict.reference.streaming import Streamer
 
 Readers = Mapping[str, Callable[[], torch.Tensor]]
 

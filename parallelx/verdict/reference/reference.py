@@ -12,10 +12,10 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from parallelx.errors import NoReference, Unsupported, UserError
-from parallelx.jobs.verdict.budget import ReferenceBudget
 from parallelx.utils.generators import generator_of
+from parallelx.verdict.compare.tolerance import Tolerance
+from parallelx.verdict.reference.budget import ReferenceBudget
 from parallelx.verdict.reference.model import Mode, Precision, Readers, ReferenceModel
-from parallelx.verify.tolerance import Tolerance
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound=ReferenceModel)

@@ -8,8 +8,7 @@ from torch import nn
 from parallelx.check.watch.engines.base import EngineAdapter
 from parallelx.check.watch.engines.deepspeed import DeepSpeed
 from parallelx.check.watch.engines.fsdp1 import Fsdp1
-from parallelx.check.watch.engines.parallelized import Parallelized
-from parallelx.check.watch.engines.torch import Torch
+from parallelx.check.watch.engines.torch import Parallelized, Torch
 from parallelx.errors import Unsupported
 
 

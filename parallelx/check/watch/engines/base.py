@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from parallelx.check.record import Setup, plain_name
 from parallelx.errors import Unsupported
-from parallelx.training.elementwise import is_quantised
+from parallelx.parallel.training.optimizer import is_quantised
 from parallelx.utils.trees import map_tensors
 from parallelx.utils.watching import Watched, as_it_is
 

@@ -1,5 +1,7 @@
 """Plain tensors and DTensors: one process, DDP, FSDP2, tensor parallelism, and any mix of them."""
 
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,9 +10,23 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from parallelx.check.record import Position, Setup
-from parallelx.check.watch.engines.base import EngineAdapter, Held, Slot, around, by_tensor, is_a, own_rank, slots_of
+from parallelx.check.watch.engines.base import (
+    EngineAdapter,
+    Held,
+    Slot,
+    around,
+    by_tensor,
+    is_a,
+    own_rank,
+    refuse_quantised_shards,
+    settings_of,
+    slots_of,
+)
 from parallelx.check.watch.imports import lacks
 from parallelx.errors import Unsupported
+from parallelx.models.structure import owner
+from parallelx.utils.trees import map_tensors
+from parallelx.utils.watching import Watched
 
 
 class Torch(EngineAdapter):
@@ -79,3 +95,94 @@ def _holds_fsdp_shards(module: nn.Module) -> bool:
 
 def _ranks(mesh: Any, dim: int) -> tuple[int, ...]:
     return tuple(sorted(dist.get_process_group_ranks(mesh.get_group(dim))))
+
+
+class TorchOptimizer:
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        # What computes the update on this rank.
+        self.stepper = optimizer.optim if is_a(optimizer, "ZeroRedundancyOptimizer") else optimizer
+        self.groups = optimizer.param_groups
+        self._settings = {id(each): settings_of(group) for group in self.groups for each in group["params"]}
+        self.tensors = [each for group in self.groups for each in group["params"]]
+        # A fused optimizer removes a GradScaler's scale by itself.
+        scale = getattr(optimizer, "grad_scale", None)
+        self.scale = 1.0 if scale is None else float(scale)
+
+    def settings(self, held: Held) -> dict[str, Any] | None:
+        """The hyperparameters of the parameter's group, or None if the optimizer does not have it."""
+        return self._settings.get(id(held.handles[0]))
+
+    def state(self, held: Held, *, with_tensors: bool = True) -> dict[str, Any]:
+        """All ranks call this together."""
+        state = self.stepper.state.get(held.handles[0], {})
+        state = {key: each for key, each in state.items() if with_tensors or not getattr(each, "ndim", 0)}
+        if held.is_flattened:
+            refuse_quantised_shards(self.stepper, state)
+        if self.stepper is self._optimizer:
+            return state
+        # Under ZeRO 1, one rank has all of a parameter's state.
+        group = self._optimizer.process_group
+        states: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(states, map_tensors(torch.Tensor.cpu, state), group=group)
+        return map_tensors(lambda each: each.to(held.handles[0].device), next(filter(None, states), {}))
+
+    def clipping(self, unkept_norm: Any) -> None:
+        """None: torch's optimizers do not clip."""
+
+    def has_skipped(self, gradients_are_finite: bool) -> bool:
+        return bool(getattr(self._optimizer, "found_inf", torch.zeros(())))
+
+
+class Parallelized(EngineAdapter):
+    runs_backward = True
+
+    def __init__(self, model: Any) -> None:
+        self._model, mesh = model, model.mesh
+        if mesh.context.size > 1 or mesh.expert.size > 1 or mesh.layout.sequence:
+            raise Unsupported(f"{mesh.layout.name} cannot be watched. Call model.verify(batch) in the script.")
+        layout = mesh.layout.model_dump(include={"tensor", "pipeline", "zero", "replicas"})
+        self.setup = Setup("parallelize", Position(mesh.data.rank, mesh.tensor.rank, mesh.pipeline.rank), layout)
+
+    @classmethod
+    def find(cls, model: nn.Module, wrappers: list[Any]) -> EngineAdapter | None:
+        return next(map(cls, around(model, wrappers, "ParallelModel")), None)
+
+    def computes(self, module: str) -> bool:
+        return self._model.computes(module)
+
+    def watch(self, module: str, output: torch.Tensor) -> Watched:
+        return self._model.watch(module, output)
+
+    def parameters(self) -> list[Held]:
+        self._model.data_axis.reshard()
+        placement = self._model.placement
+        trained = {name for name in placement.held if placement.parameter(name).requires_grad}
+        trained = set().union(*self._model.mesh.pipeline.gather_objects(trained))
+        return [self._held(name, name in trained) for name in placement.places]
+
+    def buffers(self, model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+        return iter((dict(super().buffers(model)) | dict(self._model.placement.whole_buffers())).items())
+
+    def _held(self, name: str, trains: bool) -> Held:
+        placement = self._model.placement
+        place, own = placement.places[name], placement.parameter(name)
+        gather: Any = functools.partial(placement.whole_of, name)
+
+        def state_tensor(value: torch.Tensor | None) -> Any:
+            """In its own dtype, where `gather` gives the parameter's."""
+            return gather(value).to(agreed(getattr(value, "dtype", None)))
+
+        def agreed(own: Any) -> Any:
+            return self._model.mesh.pipeline.gather_objects(own)[place.owners[0]]
+
+        return Held(
+            [owner(self._model.module, alias) for alias in place.names],
+            [own, self._model],
+            trains,
+            place.dtype,
+            lambda: gather(own.detach()),
+            lambda: gather(own.grad),
+            state_tensor,
+            agreed,
+        )

@@ -1,0 +1,294 @@
+"""Before any weights load: what a job will need, whether it fits, and which layouts would."""
+
+import collections
+import dataclasses
+import traceback
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from parallelx.backends.torch import TorchBackend
+from parallelx.config.schema import Config, HardwareConfig, Layout
+from parallelx.data.batch import batch_rows, batch_tokens
+from parallelx.errors import ConfigError, Unsupported, UserError
+from parallelx.jobs.components import backend_of
+from parallelx.jobs.handoff import Surveyed
+from parallelx.jobs.job import Job
+from parallelx.jobs.perf.estimating.layouts import (
+    LARGE_MODEL_PARAMETERS,
+    Drafts,
+    Estimator,
+    Tried,
+    best_settings,
+    chosen_keys,
+    layouts_of,
+)
+from parallelx.jobs.perf.estimating.memory import MemoryBudget, gigabytes
+from parallelx.jobs.perf.estimating.speed import devices_per_node
+from parallelx.jobs.resolve import resolve_job
+from parallelx.models.structure import ExpertStack
+from parallelx.planning.plan import Plan
+from parallelx.planning.plan_file import divided_block_share
+from parallelx.result import Candidate, PredictedMemory
+from parallelx.utils import progress
+from parallelx.utils.environment import describe_environment
+
+# A job is refused only if it would not fit even with a prediction this much too high.
+_DOUBT = 0.15
+# Tracing a model with fewer parameters than this would take a good part of its whole job.
+_SMALL_MODEL_PARAMETERS = 2 * 10**6
+# In search of a layout that fits, the devices are doubled until they can hold the weights, and a few times more.
+_MOST_DOUBLINGS, _MOST_TRIES = 16, 4
+
+
+def process_bytes() -> int:
+    """This process's resident set, as an estimate of what a CPU rank starts with.
+
+    Call it first thing in a phase, which is forked as the ranks are.
+    """
+    return psutil.Process().memory_info().rss
+
+
+class Forecast:
+    """Predicts a job's memory, refuses a job that cannot fit, and compares layouts.
+
+    The job's own plan is not read, so a forecast may be made before that exists.
+    """
+
+    def __init__(self, job: Job, meta_model: Any, *, process_bytes: int, on_cluster: bool) -> None:
+        self._job, self._config, self._meta_model = job, job.config, meta_model
+        self._backend = backend_of(job.config)
+        self._is_torch_backend = isinstance(self._backend, TorchBackend)
+        self._has_hardware = job.config.hardware != HardwareConfig()
+        self._drafts = Drafts(meta_model, job.workload.example)
+        self._estimator = Estimator(job, meta_model, process_bytes)
+        self._parameters = sum(parameter.numel() for parameter in meta_model.parameters())
+        self._weight_bytes = self._parameters * job.weight_dtype.itemsize
+        self._seconds: float | None = None
+        self.budget = MemoryBudget.of(job.config, job.device_type, on_cluster=on_cluster)
+
+    def plan(self) -> Plan:
+        """The job's plan. A dry run of a large model makes do with a draft."""
+        config = self._config
+        self._backend.refuse_missing_axes(config)
+        if (
+            config.dry_run
+            and self._is_torch_backend
+            and not config.parallel.plan
+            and self._parameters > LARGE_MODEL_PARAMETERS
+        ):
+            return self._drafts.plan(config.parallel)
+        return self._backend.plan(config, self._meta_model, self._job.workload.example)
+
+    def predict(self, plan: Plan) -> list[PredictedMemory]:
+        """Predict the ranks' memory under `plan`.
+
+        Empty where that would cost more than it is worth, or cannot be done.
+        """
+        config, layout = self._config, self._config.parallel
+        if not (config.dry_run or config.device_memory_gb or self._has_hardware):
+            is_clear = self.budget is None or self._weight_bytes < self.budget.nbytes / 8
+            if self._parameters < _SMALL_MODEL_PARAMETERS or (is_clear and not self._is_torch_backend):
+                return []
+        try:
+            estimate = self._estimator.estimate(layout, plan if self._is_torch_backend else self._drafts.plan(layout))
+            self._seconds = estimate.seconds
+            return estimate.memory
+        except (Unsupported, UserError):
+            return []
+        except Exception:
+            # A job that could run must not end for want of a prediction.
+            if config.dry_run:
+                raise
+            traceback.print_exc()
+            return []
+
+    def predicted_speed(self) -> dict[str, float]:
+        """Metrics for the layout that was last predicted, if the job names its hardware."""
+        workload = self._job.workload
+        if not (self._has_hardware and self._seconds):
+            return {}
+        tokens = batch_tokens(workload.batches[0]) if workload.batches else 0
+        if workload.prompts:
+            tokens += batch_rows(workload.prompts) * workload.new_tokens
+        metrics = {"predicted_step_seconds": self._seconds}
+        if tokens:
+            metrics["predicted_tokens_per_second"] = tokens / self._seconds
+        return metrics
+
+    def findings(self, prediction: list[PredictedMemory]) -> list[str]:
+        """The notes that a dry run reports about its prediction, such as whether the job fits."""
+        backend = self._config.backend.name
+        if not prediction:
+            return [f"There is no prediction: only {backend} knows how it splits this model."]
+        if self.budget is None:
+            fit = "Set hardware or device_memory_gb to learn whether the job fits."
+        else:
+            needed = gigabytes(self.budget.needed(prediction))
+            fit = self._shortage(prediction) or f"The job needs about {needed} and fits in {self.budget}."
+        notes = list(self._estimator.notes)
+        if not self._is_torch_backend:
+            notes.append(f"The prediction is for the torch backend's split; {backend} may need more or less.")
+        return [*notes, fit]
+
+    def refuse_if_too_large(self, prediction: list[PredictedMemory]) -> None:
+        if not prediction or self.budget is None:
+            return
+        # Of another engine's memory, only the weights are certain.
+        certain = [dataclasses.replace(group, peak_bytes=group.weights_bytes, process_bytes=0) for group in prediction]
+        if self.budget.needed(prediction if self._is_torch_backend else certain) * (1 - _DOUBT) > self.budget.nbytes:
+            raise Unsupported(f"{self._shortage(prediction)} To run it anyway, raise device_memory_gb.")
+
+    def fits_in_dtype(self, prediction: list[PredictedMemory], dtype: str) -> bool:
+        """Whether the ranks could surely run the job again in this wider dtype.
+
+        A job without a prediction is judged by its weights, as if no rank's were split.
+        """
+        job, size = self._job, getattr(torch, dtype).itemsize
+        if self.budget is None or not prediction:
+            needed = self._parameters * size * (6 if job.trains else 2)
+            return self.budget is None or needed <= self.budget.nbytes
+
+        def widened(group: PredictedMemory) -> PredictedMemory:
+            state = group.weights_bytes + group.gradients_bytes + group.optimizer_bytes
+            working = max(0, group.peak_bytes - group.process_bytes - state)
+            wider = state * size // job.weight_dtype.itemsize + working * size // job.dtype.itemsize
+            return dataclasses.replace(group, peak_bytes=group.process_bytes + wider)
+
+        return self.budget.needed(list(map(widened, prediction))) * (1 + _DOUBT) <= self.budget.nbytes
+
+    def _shortage(self, prediction: list[PredictedMemory]) -> str | None:
+        """If the job does not fit: by how much, and what would."""
+        if self.budget is None or (needed := self.budget.needed(prediction)) <= self.budget.nbytes:
+            return None
+        advice = self.advice(self._config.parallel.world_size)
+        return f"The job needs about {gigabytes(needed)} and does not fit in {self.budget}. {advice}"
+
+    def advice(self, devices: int) -> str:
+        """A sentence that names the fastest layout that fits on `devices`, or else on the fewest doublings of them."""
+        assert self.budget is not None
+        progress.report("looking for a layout that fits")
+        budget, tries = self.budget, []
+        if budget.count:
+            # Ranks that share a memory each bring copies, so fewer of them may fit where more do not.
+            tries = [(count, budget) for count in dict.fromkeys([devices, budget.count])]
+        apart = dataclasses.replace(budget, count=None)
+        tries += [(devices * 2**doublings, apart) for doublings in range(_MOST_DOUBLINGS + 1)]
+        # Full training also holds a gradient and two values of optimizer state for each weight.
+        least = self._weight_bytes * (4 if self._job.trains and not self._job.frozen else 1)
+        plausible = [(count, each) for count, each in tries if (each.count or count) * each.nbytes >= least]
+        for count, each in plausible[:_MOST_TRIES]:
+            if best := next((found for found in self.candidates(count, each) if found.status == "fits"), None):
+                is_at_hand = each.count or (count == devices and not budget.count)
+                place = "" if is_at_hand else f" on {count} devices that each have that much to themselves"
+                return f"The layout {best.name} would fit{place}: {best.overrides}."
+        smaller = "task.activation_checkpointing=true, task.accumulate, " if self._job.trains else "a 16-bit dtype, "
+        return f"No layout was found that would. Try {smaller}or a lower task.batch_size or task.seq_len."
+
+    def candidates(self, devices: int, budget: MemoryBudget | None) -> list[Candidate]:
+        """Every layout of `devices`: first those that fit, fastest first; then those that do not; then the invalid."""
+        job = self._job
+        ids = job.workload.batches[0].get("input_ids") if job.workload.batches else None
+        positions = 0 if ids is None or self._config.compile.name != "none" else ids.shape[1]
+        stacks = (module for module in self._meta_model.modules() if ExpertStack.of(module))
+        experts = min((getattr(stack, "num_experts", 1) for stack in stacks), default=1)
+        layouts = layouts_of(devices, self._config.parallel, trains=job.trains, positions=positions, experts=experts)
+        # A tensor split exchanges activations in every layer, which no link between nodes keeps up with.
+        widest = devices_per_node(self._config, job.device_type)
+        if self._config.parallel.auto:
+            widest = max(widest, self._config.parallel.tensor)
+
+        def order(candidate: Candidate) -> tuple:
+            cost = candidate.estimated_seconds if candidate.status == "fits" else candidate.predicted_peak_bytes or 0
+            return ("fits", "too large", "invalid").index(candidate.status), cost
+
+        return sorted((self._candidate(layout, budget) for layout in layouts if layout.tensor <= widest), key=order)
+
+    def _candidate(self, layout: Layout, budget: MemoryBudget | None) -> Candidate:
+        progress.report()
+        candidate = Candidate(layout.name, chosen_keys(layout), "invalid")
+        try:
+            if not self._is_torch_backend:
+                config = self._config.model_copy(update={"parallel": layout})
+                self._backend.refuse_missing_axes(config)
+                self._backend.plan(config, self._meta_model, self._job.workload.example)
+            plan = self._drafts.plan(layout)
+        except (Unsupported, UserError) as refusal:
+            candidate.reason = str(refusal)
+            return candidate
+
+        def estimate(tried: Layout, task: dict[str, Any]) -> Tried:
+            found = self._estimator.estimate(tried, plan, task)
+            return Tried(tried, task, found, fits=budget is None or budget.needed(found.memory) <= budget.nbytes)
+
+        if self._job.trains and self._config.parallel.auto:
+            best = best_settings(layout, self._config.task, batch_rows(self._job.workload.example), estimate)
+        else:
+            best = estimate(layout, {})
+        if best.layout.microbatches != layout.microbatches:
+            candidate.layout["microbatches"] = best.layout.microbatches
+        candidate.status = "fits" if best.fits else "too large"
+        candidate.task = best.task
+        candidate.predicted_peak_bytes = max(group.peak_bytes for group in best.estimate.memory)
+        candidate.estimated_seconds = best.estimate.seconds
+        return candidate
+
+
+_SHARDED = ("nothing is", "the optimizer's state is", "weights, gradients and state are")
+_SPLITS = {
+    "paired": "pairs of layers",
+    "experts": "stacks of experts",
+    "gathered": "single layers",
+    "embedding": "embeddings",
+}
+
+
+def outline(job: Job, meta_model: Any) -> list[str]:
+    layout, plan = job.config.parallel, job.plan
+    devices = f"{layout.world_size} {job.device_type} {'rank' if layout.world_size == 1 else 'ranks'}"
+    batch = " x ".join(map(str, next(iter(job.workload.example.values())).shape))
+    lines = [f"{type(meta_model).__name__}, {meta_model.num_parameters():,} parameters, batch {batch}, on {devices}"]
+    if layout.data > 1:
+        lines.append(f"data {layout.data}: ZeRO {layout.zero}, {_SHARDED[min(layout.zero, 2)]} sharded")
+    if plan.context:
+        lines.append(f"context {layout.context}: blocks wholly divided {divided_block_share(plan.context):.0%}")
+        if layout.data == 1 and layout.zero:
+            lines[-1] += f", ZeRO {layout.zero}"
+    if plan.expert:
+        lines.append(f"expert {layout.expert}: stacks of experts {len(plan.expert.stacks)}")
+    if plan.tensor:
+        counts = collections.Counter(split.kind for split in plan.tensor.splits for _ in split.scopes)
+        kinds = ", ".join(f"{_SPLITS[kind]} {count}" for kind, count in counts.items())
+        whole = sum(map(len, plan.tensor.replicated.values()))
+        lines.append(f"tensor {layout.tensor}: {kinds}, matrices left whole {whole}")
+        if layout.sequence:
+            lines[-1] += ", sequence divided"
+    if plan.pipeline:
+        layers = ", ".join(str(stage.blocks) for stage in plan.pipeline.stages)
+        lines.append(f"pipeline {layout.pipeline}: {layout.schedule}, layers in each stage {layers}")
+    return lines
+
+
+def survey(config: Config, folder: Path, scratch: Path, on_cluster: bool) -> Surveyed:
+    """Estimate every layout of `parallel.devices`, or of fewer devices if the model can take none of those."""
+    baseline = process_bytes()
+    job, meta_model = resolve_job(config, folder, scratch, notes=[])
+    forecast = Forecast(job, meta_model, process_bytes=baseline, on_cluster=on_cluster)
+    progress.report("comparing layouts")
+    devices = config.parallel.devices or 1
+    candidates = forecast.candidates(devices, forecast.budget)
+    notes, shortage = [], None
+    if not candidates:
+        raise ConfigError([f"No layout of {devices} devices has the sizes and ZeRO stage that are set. Drop them."])
+    # A prime number of devices, say, may suit none of the model's axes.
+    while candidates[0].status == "invalid" and devices > 1:
+        if not (fewer := forecast.candidates(devices - 1, forecast.budget)):
+            break
+        devices, candidates = devices - 1, fewer + candidates
+        notes = [f"The model can take no layout of {config.parallel.devices} devices, so {devices} are used."]
+    if candidates[0].status == "too large" and forecast.budget and not config.dry_run:
+        shortage = f"No layout of {devices} devices fits in {forecast.budget}. {forecast.advice(devices)}"
+    modules = [] if config.model.trust_remote_code else [job.model.model_class.__module__]
+    return Surveyed(job.config, candidates, describe_environment(job.device_type), notes, shortage, modules)

@@ -1,5 +1,0 @@
-"""Matmuls on a CPU, each by the kernel that is fastest for it on this machine."""
-
-from parallelx.products.choice import MatmulKernels
-
-__all__ = ["MatmulKernels"]

@@ -1,0 +1,188 @@
+"""Replays each module on the ranks' input to it, forward and backward.
+
+The plain model runs a micro-batch as usual, but whenever a module returns, its output is put aside and the ranks' takes
+its place; likewise for the gradient that comes back to it. So all that lies between two boundaries, be it a layer or
+the code between layers, is judged on the ranks' input to it, with no gap, and noise cannot compound.
+"""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallelx.errors import Unsupported
+from parallelx.models.structure import ancestors
+from parallelx.result import LOCATED, Check, LayerError
+from parallelx.utils.internals import in_backward
+from parallelx.verdict.compare.distance import Distance, distance_between, explain, norm_of
+from parallelx.verdict.compare.tolerance import Tolerance, verdict_on
+from parallelx.verdict.record.micro_batches import ALIKE, Boundary, MicroBatchTrace, Reader
+from parallelx.verdict.record.recorder import main_output, replaced
+from parallelx.verdict.record.tensor_file import TensorFile
+
+# The micro-batch's number, the module's name, and which of its calls.
+_Key = tuple[int, str, int]
+_SPREAD = "the difference between the tensor ranks"
+
+
+@dataclass
+class _Replayed:
+    own: Reader
+    actual: Reader
+    mask: torch.Tensor | None = None
+    spread: float = 0.0
+
+
+@dataclass
+class ModuleReplay:
+    """One run of the plain model over the micro-batches, with what it would have computed at each boundary."""
+
+    file: TensorFile
+    # Modules whose calls cannot be matched with the ranks' one for one.
+    unmatched: set[str]
+    # Whether the ranks may have made more calls at the end than the plain model does.
+    may_run_on: bool = False
+    outputs: dict[_Key, _Replayed] = field(default_factory=dict)
+    gradients: dict[_Key, _Replayed] = field(default_factory=dict)
+    biases: dict[str, torch.Tensor] = field(default_factory=dict)
+    # The parameters' gradients, if the run had a backward.
+    parameters: Mapping[str, torch.Tensor] = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def substituting(self, model: Any, number: int, trace: MicroBatchTrace) -> Iterator[None]:
+        """A context in which `model` runs the traced micro-batch."""
+        modules, counts = dict(model.named_modules()), collections.Counter[str]()
+        names = [name for name in trace.modules if name not in self.unmatched and _is_alike(name, modules, trace)]
+        mask = None if model.config.is_encoder_decoder else trace.inputs.get("attention_mask")
+
+        def substitute(name: str, module: nn.Module, _inputs: Any, output: Any) -> Any:
+            # A model that computes its own backward calls its modules again.
+            if in_backward():
+                return None
+            call, own = counts[name], main_output(output)
+            counts[name] += 1
+            if own is None or call >= len(trace.modules[name]):
+                return None
+            if isinstance(bias := getattr(module, "bias", None), torch.Tensor) and bias.ndim == 1:
+                self.biases.setdefault(name, bias.detach().cpu().clone())
+            actual = self._exchange((number, name, call), own, trace.modules[name][call], mask)
+            return None if actual is None or not name else replaced(output, own, actual)
+
+        with contextlib.ExitStack() as hooks:
+            for name in names:
+                hooks.enter_context(modules[name].register_forward_hook(functools.partial(substitute, name)))
+            yield
+        for name in names:
+            made = len(trace.modules[name])
+            if counts[name] > made or (0 < counts[name] < made and not self.may_run_on):
+                self.unmatched.add(name)
+
+    def _exchange(self, key: _Key, own: torch.Tensor, boundary: Boundary, mask: Any) -> torch.Tensor | None:
+        if boundary.output is None or (values := boundary.output()).shape != own.shape:
+            return None
+        if boundary.spread and not norm_of(values.to(own) - own) <= ALIKE * norm_of(own):
+            return None
+        self.outputs[key] = _Replayed(self.file.keep(own), boundary.output, _positions(mask, own), boundary.spread)
+        actual = own.clone()
+        actual.data.copy_(values)
+        if actual.requires_grad and (read := boundary.gradient):
+
+            def exchange_gradient(gradient: torch.Tensor | None) -> torch.Tensor | None:
+                if gradient is None or gradient.is_sparse:
+                    return None
+                self.gradients[key] = _Replayed(self.file.keep(gradient), read)
+                return read().to(gradient)
+
+            actual.register_hook(exchange_gradient)
+        return actual
+
+
+@dataclass
+class ModuleVerdict:
+    """The verdict on one direction of a replay. `layers` has each module, in the order they ran."""
+
+    check: Check
+    layers: list[LayerError]
+    # The limit of the noisiest module: any larger fault in a module's whole output would have shown.
+    resolution: float
+
+
+def judge_modules(
+    truth: ModuleReplay,
+    noise_run: ModuleReplay,
+    tolerance: Tolerance,
+    ranks: tuple[int, ...],
+    *,
+    backward: bool = False,
+) -> ModuleVerdict | None:
+    """Judge each module's outputs, or with `backward` the gradients that reached it. None if none could be compared."""
+    true, noisy = (run.gradients if backward else run.outputs for run in (truth, noise_run))
+    calls = collections.defaultdict(list)
+    for key in true:
+        if key in noisy:
+            calls[key[1]].append((true[key], noisy[key]))
+    distances: dict[str, Distance] = {}
+    wrong: tuple[str, str | None] | None = None
+    for name, pairs in calls.items():
+        for actual, expected, plain in _by_width(pairs):
+            try:
+                distance = distance_between(actual, expected, plain, tolerance.for_one_module(ranks[0] if ranks else 1))
+            except Unsupported:
+                # The plain model overflows here too, or has been handed the ranks' NaN, which failed where it arose.
+                continue
+            is_right_on_first_rank = distance.passed
+            if is_right_on_first_rank and (spread := max(true.spread for true, _ in pairs)) > distance.resolution:
+                distance = Distance(spread, distance.resolution, _SPREAD, distance.resolution)
+            earlier = distances.get(name)
+            if earlier is None or (earlier.passed and distance.share > earlier.share):
+                distances[name] = distance
+            if not distance.passed and wrong is None:
+                bias = None if backward else truth.biases.get(name)
+                wrong = name, None if is_right_on_first_rank else explain(actual, expected, bias=bias, ranks=ranks)
+    if not distances:
+        return None
+    name, likeness = wrong or (max(distances, key=lambda name: distances[name].share), None)
+    shown = distances[name]
+    resolution = max(distance.resolution for distance in distances.values())
+    check = verdict_on("modules", shown.error, shown.limit, name or "the model's output")
+    if wrong:
+        what = f"the backward first differs at the output of {check.where}" if backward else LOCATED
+        check.detail = f"{what}, judged on its own input by {shown.measure}" + (f"; {likeness}" if likeness else "")
+        check.where_kind = None if backward else "module"
+    else:
+        check.detail = f"{len(distances)} modules, each on its own input"
+        check.decided = resolution <= tolerance.too_noisy
+    return ModuleVerdict(check, [LayerError(name, d.error, d.limit) for name, d in distances.items()], resolution)
+
+
+def _by_width(pairs: list[tuple[_Replayed, _Replayed]]) -> Iterator[list[torch.Tensor]]:
+    """The actual values, the truth and the noise run, each with all of a module's calls in one matrix."""
+    groups = collections.defaultdict(list)
+    for true, noisy in pairs:
+        three = [read() for read in (true.actual, true.own, noisy.own)]
+        rows = [each.flatten(0, -2) if true.mask is None else each.flatten(0, -2)[true.mask] for each in three]
+        groups[three[0].shape[-1]].append(rows)
+    for group in groups.values():
+        yield [torch.cat(side) for side in zip(*group, strict=True)]
+
+
+def _positions(mask: Any, output: torch.Tensor) -> torch.Tensor | None:
+    """Which of an output's vectors are not padding, where kernels may differ; None if that cannot be told."""
+    if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
+        return None
+    return mask.flatten().bool() if output.shape[:-1] in (mask.shape, (mask.numel(),)) else None
+
+
+def _is_alike(name: str, modules: dict[str, nn.Module], trace: MicroBatchTrace) -> bool:
+    """Whether the plain model has this module, inside modules of the same classes as the ranks'.
+
+    An engine may swap a layer for one that does the same, but inside a swapped block, names may mean other things.
+    """
+    return name in modules and all(
+        trace.classes.get(path, "").endswith(type(modules[path]).__name__) for path in list(ancestors(name))[1:]
+    )

@@ -1,0 +1,185 @@
+"""Joins the ranks' recordings into traces: each is what the whole model did on one micro-batch."""
+
+import collections
+import functools
+import math
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from parallelx.models.structure import ancestors
+from parallelx.utils.trees import tensors
+from parallelx.verdict.record.recorder import ModelCall, ModuleCall, OutputPath, RecordedTensor, Recording, call_counts
+from parallelx.verdict.record.tensor_file import StoredTensor, raw_bytes
+from parallelx.verdict.reference.routing import Choices
+from parallelx.verdict.reference.row_parts import RowParts, rows_of, take_rows
+
+Reader = Callable[[], torch.Tensor]
+# Outputs that are this near to each other and to the plain model's are copies of one value, and not terms of a sum.
+ALIKE = 0.3
+
+
+@dataclass
+class Boundary:
+    """One call of a module. A value is None if it was not recorded, or if each tensor rank had only a part of it."""
+
+    time: int
+    output: Reader | None
+    gradient: Reader | None
+    # How far the other tensor ranks' outputs are from the first one's, as a share of it.
+    spread: float = 0.0
+
+
+@dataclass
+class MicroBatchTrace:
+    """What the whole model did on one micro-batch, gathered from all stages and tensor ranks."""
+
+    inputs: dict[str, Any]
+    modules: dict[str, list[Boundary]] = field(default_factory=dict)
+    # Each choice of experts, as the output of the module that made it.
+    routers: dict[str, list[Boundary]] = field(default_factory=dict)
+    # The gradients that reached the model's outputs; None for one that each tensor rank had only a part of.
+    seeds: dict[OutputPath, Reader | None] = field(default_factory=dict)
+    classes: dict[str, str] = field(default_factory=dict)
+
+    @functools.cached_property
+    def choices(self) -> Choices:
+        return {
+            name: [call.output() if call.output and not call.spread else torch.empty(0) for call in calls]
+            for name, calls in self.routers.items()
+        }
+
+    def span_in(self, batch: dict[str, Any], taken: set[int]) -> slice | None:
+        """The rows of `batch` that this trace ran. Of equal rows it prefers those that are not `taken`."""
+        own, whole = rows_of(self.inputs), rows_of(batch)
+        starts = [
+            start
+            for start in range(len(whole) - len(own) + 1)
+            if own.shape[1:] == whole.shape[1:] and own.equal(whole[start : start + len(own)].to(own.dtype))
+        ]
+        start = min(starts, key=lambda start: start in taken, default=None)
+        return None if start is None else slice(start, start + len(own))
+
+    def divided(self, parts: RowParts) -> list["MicroBatchTrace"]:
+        """Cut this trace into traces of fewer rows, leaving out values that do not run along rows and positions."""
+        leading = rows_of(self.inputs).shape[:2]
+        if not parts.size or parts.size >= leading[0]:
+            return [self]
+
+        def of_rows(read: Reader | None, rows: slice, *, is_gradient: bool = True) -> Reader | None:
+            if not isinstance(read, StoredTensor):
+                return read
+            if read.stored.shape[0] == 1:
+                # All rows share such an output, and its gradient is their sum.
+                return None if is_gradient else read
+            return functools.partial(read.rows, rows) if read.stored.shape[:2] == leading else None
+
+        def boundary(call: Boundary, rows: slice) -> Boundary:
+            output = of_rows(call.output, rows, is_gradient=False)
+            return Boundary(call.time, output, of_rows(call.gradient, rows), call.spread)
+
+        def part(rows: slice) -> "MicroBatchTrace":
+            trace = MicroBatchTrace(take_rows(self.inputs, rows), classes=self.classes)
+            for name, calls in self.modules.items():
+                trace.modules[name] = [boundary(call, rows) for call in calls]
+            trace.choices = {
+                name: [each[_scaled(rows, len(each) // leading[0])] for each in made]
+                for name, made in self.choices.items()
+            }
+            for key, read in self.seeds.items():
+                share = parts.share(trace.inputs, self.inputs) if key == ("loss",) else None
+                trace.seeds[key] = of_rows(read, rows) if share is None else read and times(read, share)
+            return trace
+
+        return [part(rows) for rows in parts.spans(leading[0])]
+
+
+def times(read: Reader, factor: float) -> Reader:
+    return lambda: read() * factor
+
+
+def _scaled(rows: slice, factor: int) -> slice:
+    return slice(rows.start * factor, rows.stop * factor)
+
+
+def join_recordings(recordings: list[Recording]) -> dict[str, list[MicroBatchTrace]]:
+    """The traces of each section that was watched. The first recording of each tensor group has the tensors."""
+    # Only recordings that come from several machines bring their bytes along.
+    share_a_clock = all(recording.file.contents is None for recording in recordings)
+    groups = collections.defaultdict(list)
+    for recording in recordings:
+        groups[recording.data_rank, recording.stage].append(recording)
+    joined: dict[str, dict[Any, MicroBatchTrace]] = collections.defaultdict(dict)
+    for (data_rank, _), (first, *others) in sorted(groups.items()):
+        for name, calls in first.calls.items():
+            repeats: collections.Counter[Any] = collections.Counter()
+            for number, call in enumerate(calls):
+                # Micro-batches may have equal inputs, and a rank with two stages runs each of them twice.
+                digest = _digest(call.inputs)
+                repeats[digest, call_counts(call)] += 1
+                key = data_rank, digest, repeats[digest, call_counts(call)]
+                peers = [(other.calls.get(name, [])[number:] or [ModelCall({})])[0] for other in others]
+                _add(joined[name].setdefault(key, MicroBatchTrace(call.inputs)), first, call, peers, share_a_clock)
+    return {name: list(traces.values()) for name, traces in joined.items()}
+
+
+def spans_of(traces: list[MicroBatchTrace], batch: dict[str, Any]) -> list[tuple[slice, MicroBatchTrace]]:
+    """The traces that are rows of `batch`, with those rows. One that only stands in for a missing row comes first."""
+    spans: list[tuple[slice, MicroBatchTrace]] = []
+    for trace in traces:
+        taken = {row for span, _ in spans for row in range(span.start, span.stop)}
+        if span := trace.span_in(batch, taken):
+            spans.insert(0 if span.start in taken else len(spans), (span, trace))
+    return spans
+
+
+def _add(
+    trace: MicroBatchTrace, recording: Recording, call: ModelCall, peers: list[ModelCall], share_a_clock: bool
+) -> None:
+    def agreed(values: list[RecordedTensor | None], *, within: float = 0.0) -> Reader | None:
+        first = values[0]
+        if len(values) <= len(peers) or first is None or first.stored is None:
+            return None
+        return StoredTensor(recording.file, first.stored) if _spread(values) <= within else None
+
+    def boundary(calls: tuple[ModuleCall, ...]) -> Boundary:
+        outputs, gradients = [each.output for each in calls], [each.gradient for each in calls]
+        return Boundary(calls[0].time, agreed(outputs, within=ALIKE), agreed(gradients), _spread(outputs))
+
+    def merged(earlier: list[Boundary], own: list[ModuleCall], others: list[list[ModuleCall]]) -> list[Boundary]:
+        """Add this stage's calls to those of earlier stages that share the module, in order of time."""
+        sides = [own, *(each for each in others if len(each) == len(own))]
+        boundaries = earlier + [boundary(same) for same in zip(*sides, strict=True)]
+        if earlier and not share_a_clock:
+            return [Boundary(0, None, None)] * len(boundaries)
+        return sorted(boundaries, key=lambda each: each.time)
+
+    for name, own in call.modules.items():
+        # Every stage may return the model's output.
+        earlier = trace.modules.get(name, []) if name else []
+        trace.modules[name] = merged(earlier, own, [peer.modules.get(name, []) for peer in peers])
+        trace.classes |= {path: recording.classes[path] for path in ancestors(name) if path in recording.classes}
+    for name, own in call.choices.items():
+        trace.routers[name] = merged(trace.routers.get(name, []), own, [peer.choices.get(name, []) for peer in peers])
+    for key in call.seeds:
+        trace.seeds[key] = agreed([each.seeds.get(key) for each in [call, *peers]])
+
+
+def _spread(values: list[RecordedTensor | None]) -> float:
+    """The largest relative distance from the first value. It is 0 only if all have the same bits."""
+    first, *others = values
+    distances = [0.0]
+    for other in others:
+        if first is None or other is None or other.fingerprint.shape != first.fingerprint.shape:
+            return math.inf
+        if other.checksum != first.checksum:
+            distance = math.dist(other.fingerprint, first.fingerprint) / (math.hypot(*first.fingerprint) or 1e-30)
+            distances.append(max(distance, 1e-30) if math.isfinite(distance) else math.inf)
+    return max(distances)
+
+
+def _digest(inputs: dict[str, Any]) -> tuple[Any, ...]:
+    return tuple((tuple(value.shape), zlib.crc32(raw_bytes(value).data)) for value in tensors(inputs))

@@ -1,0 +1,81 @@
+"""What one run of a task produced: tensors on disk, small values, and a fingerprint of each tensor."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from parallelx.checkpoint.files import flush_to_disk
+from parallelx.utils import progress
+from parallelx.verdict.record.tensor_file import Stored, StoredTensor, TensorFile, fingerprint
+
+_LARGE_FILE_BYTES = 2**20
+_SLOW_DISK_BYTES_PER_SECOND = 10e6
+
+
+@dataclass
+class Observation:
+    """Tensors and values by name.
+
+    Ranks other than 0 have no folder. They keep only fingerprints, which show whether replicas agree.
+    """
+
+    folder: Path | None
+    values: dict[str, Any] = field(default_factory=dict)
+    fingerprints: dict[str, Any] = field(default_factory=dict)
+    stored: dict[str, Stored] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._file = TensorFile(self.folder / "tensors") if self.folder else None
+
+    def record(self, name: str, tensor: torch.Tensor, *, store: bool = True) -> None:
+        tensor = tensor.detach().cpu().contiguous()
+        progress.report()
+        self.fingerprints[name] = fingerprint(tensor).numpy()
+        if store:
+            self.store(name, tensor)
+
+    def store(self, name: str, tensor: torch.Tensor) -> None:
+        """Keep a tensor that is not compared between ranks."""
+        if self._file:
+            self.stored[name] = self._file.append(tensor)
+
+    def store_rows(self, name: str, tensor: torch.Tensor, *, first: int, total: int) -> None:
+        """Keep some rows of a tensor that has `total`. The first of them must come first."""
+        if self._file:
+            if not first:
+                self.stored[name] = self._file.reserve((total, *tensor.shape[1:]), tensor.dtype)
+            self._file.write_rows(self.stored[name], first, tensor)
+
+    def record_all(self, prefix: str, tensors: Iterable[tuple[str, torch.Tensor]], *, store: bool = True) -> None:
+        for name, tensor in tensors:
+            self.record(f"{prefix}.{name}", tensor, store=store)
+
+    def flush(self) -> None:
+        """Put a large file on disk now. The kernel would do so half a minute later, during the timing."""
+        if self._file and self._file.size >= _LARGE_FILE_BYTES:
+            with progress.waiting("writing the record to disk", at_most=self._file.size / _SLOW_DISK_BYTES_PER_SECOND):
+                flush_to_disk(self._file.path)
+
+    def get(self, name: str) -> torch.Tensor | None:
+        return self[name] if name in self.stored else None
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.stored
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self.reader(name)()
+
+    def reader(self, name: str) -> StoredTensor:
+        assert self._file is not None
+        return StoredTensor(self._file, self.stored[name])
+
+    def names(self, prefix: str) -> list[str]:
+        """What was recorded under `prefix`, without it."""
+        return [name.removeprefix(f"{prefix}.") for name in self.stored if name.startswith(f"{prefix}.")]
+
+    def readers(self, prefix: str) -> dict[str, Callable[[], torch.Tensor]]:
+        """The tensors under `prefix`, each to be read when it is needed."""
+        return {name: self.reader(f"{prefix}.{name}") for name in self.names(prefix)}

@@ -1,0 +1,243 @@
+"""Records what a rank's modules return, the gradients that come back to them, and which experts are chosen."""
+
+import contextlib
+import functools
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from parallelx.utils.hooks import WatchingHook
+from parallelx.utils.trees import map_tensors, named_tensors, tensors
+from parallelx.utils.watching import OutputReader, Watched, as_it_is
+from parallelx.verdict.record.tensor_file import Stored, TensorFile, fingerprint, raw_bytes
+from parallelx.verdict.reference.routing import intercepting_choices, routing_modules
+
+# Past this, a rank records no more outputs, and the rest of the model is replayed as a whole.
+MOST_RECORDED_BYTES = 2**30
+CUT_SHORT = (
+    "A rank records at most 1 GiB, so the later modules were replayed together. "
+    "A smaller batch has each one judged on its own."
+)
+# The keys and indices that lead to one tensor in a model's output.
+OutputPath = tuple[Any, ...]
+
+
+@dataclass
+class RecordedTensor:
+    """A recorded tensor. Of the ranks that share its rows one stores it, and checksums show whether the rest agree."""
+
+    checksum: int
+    stored: Stored | None
+    # If they do not, these show by how much.
+    fingerprint: numpy.ndarray
+
+
+@dataclass(frozen=True)
+class OutputSample:
+    """Some of the vectors along the last dim of one of a model's outputs."""
+
+    path: OutputPath
+    shape: tuple[int, ...]
+    positions: torch.Tensor
+
+    def of(self, output: torch.Tensor) -> torch.Tensor:
+        return vectors_of(output)[self.positions]
+
+
+@dataclass
+class ModuleCall:
+    time: int
+    output: RecordedTensor | None
+    gradient: RecordedTensor | None = None
+
+
+@dataclass
+class ModelCall:
+    """One call of the model on one rank: a micro-batch, one stage of one, or a whole generation."""
+
+    inputs: dict[str, Any]
+    modules: dict[str, list[ModuleCall]] = field(default_factory=dict)
+    choices: dict[str, list[ModuleCall]] = field(default_factory=dict)
+    # The gradients that reached the model's outputs. The loss's is the call's share of the batch's, times any scale.
+    seeds: dict[OutputPath, RecordedTensor] = field(default_factory=dict)
+
+
+@dataclass
+class Recording:
+    """All that one rank recorded, by section: a named part of the task, such as one training step."""
+
+    file: TensorFile
+    # The rank's place on the data and pipeline axes.
+    data_rank: int = 0
+    stage: int = 0
+    calls: dict[str, list[ModelCall]] = field(default_factory=dict)
+    classes: dict[str, str] = field(default_factory=dict)
+    is_cut_short: bool = False
+
+
+class Recorder:
+    """Hooks on one rank's model. `modules` are those whose outputs are real on this rank and can be watched."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        path: Path,
+        *,
+        modules: Callable[[str], bool],
+        routers: Callable[[str], bool],
+        stores: bool = True,
+        data_rank: int = 0,
+        stage: int = 0,
+        watch: OutputReader = as_it_is,
+    ) -> None:
+        self._watch = watch
+        self._model = model
+        self._stores = stores
+        # Whether the gradients that come back to the modules are recorded too.
+        self.with_backward = True
+        self._modules = {name: module for name, module in model.named_modules() if modules(name)}
+        self._routers = [name for name in routing_modules(model) if routers(name)]
+        self.recording = Recording(TensorFile(path), data_rank, stage)
+        self.recording.classes = {name: type(module).__name__ for name, module in model.named_modules()}
+        self._open: ModelCall | None = None
+        self._is_paused = False
+        self._bytes = 0
+
+    @contextlib.contextmanager
+    def watching(
+        self, name: str, *, modules: bool, gradients: bool = False, inputs: dict[str, Any] | None = None
+    ) -> Iterator[None]:
+        """Record each call of the model; with `gradients`, only those that can have a backward.
+
+        Given `inputs`, all that runs counts as one call on them, as the steps of a generation do.
+        """
+        watched = self._modules if modules else {}
+        if not watched and not self._routers:
+            yield
+            return
+        calls = self.recording.calls[name] = []
+
+        def start(_: nn.Module | None, args: tuple, kwargs: dict[str, Any]) -> None:
+            if not self._is_paused and (torch.is_grad_enabled() or not gradients):
+                given = dict(zip([str(self._model.main_input_name)], args, strict=False)) | kwargs
+                self._open = ModelCall(map_tensors(lambda value: value.detach().cpu().clone(), given))
+                calls.append(self._open)
+
+        with contextlib.ExitStack() as hooks:
+            hooks.callback(setattr, self, "_open", None)
+            hooks.enter_context(intercepting_choices(self._model, self._routers, self._note_choice))
+            for path, module in watched.items():
+                hooks.enter_context(module.register_forward_hook(WatchingHook(self._note_output, path)))
+            if inputs is None:
+                hooks.enter_context(self._model.register_forward_pre_hook(start, with_kwargs=True, prepend=True))
+                hooks.enter_context(self._model.register_forward_hook(WatchingHook(self._finish)))
+            else:
+                start(None, (), inputs)
+            yield
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Record no call of the model, such as one that a loss makes. A call that is open stays so."""
+        before = self._open, self._is_paused
+        self._open, self._is_paused = None, True
+        try:
+            yield
+        finally:
+            self._open, self._is_paused = before
+
+    def _finish(self, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+        call, self._open = self._open, None
+        if call is None or not call.modules or not hasattr(output, "to_tuple") or not torch.is_grad_enabled():
+            return None
+        views = {}
+        for path, value in named_tensors(output):
+            if value.requires_grad and id(value) not in views and not isinstance(value, DTensor):
+                views[id(value)] = _watched_view(value, functools.partial(self._note_seed, call, path))
+        return map_tensors(lambda value: views.get(id(value), value), output)
+
+    def _note_seed(self, call: ModelCall, path: OutputPath, gradient: torch.Tensor) -> None:
+        if gradient.numel():
+            call.seeds[path] = self._value(gradient)
+        else:
+            # A micro-batch that counts for nothing goes backward from its logits, which a chunked loss leaves empty.
+            call.seeds.setdefault(("loss",), self._value(gradient.sum()))
+
+    def _note_choice(self, name: str, _scores: torch.Tensor, chosen: torch.Tensor) -> None:
+        if self._open and not isinstance(chosen, DTensor) and (whole := self._watch(name, chosen).values()) is not None:
+            self._open.choices.setdefault(name, []).append(ModuleCall(time.time_ns(), self._value(whole)))
+
+    def _note_output(self, name: str, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+        # A stage that is not the last returns a transcript in place of the model's output.
+        if self._open is None or not (name or hasattr(output, "to_tuple")):
+            return None
+        has_no_logits = not name and isinstance(logits := output.get("logits"), torch.Tensor) and not logits.numel()
+        value = None if has_no_logits else main_output(output)
+        watched = Watched(lambda: None) if value is None else self._watch(name, value)
+        whole, own = watched.values(), watched.own
+        call = ModuleCall(time.time_ns(), None if whole is None else self._value_within_budget(whole))
+        self._open.modules.setdefault(name, []).append(call)
+        records_gradient = name and self.with_backward and torch.is_grad_enabled()
+        if value is None or own is None or not (records_gradient and own.requires_grad):
+            return None
+        whole_gradient = watched.gradient
+
+        def note_gradient(gradient: torch.Tensor) -> None:
+            call.gradient = self._value_within_budget(whole_gradient(gradient))
+
+        return replaced(output, value, watched.rebuilt(_watched_view(own, note_gradient)))
+
+    def _value_within_budget(self, tensor: torch.Tensor) -> RecordedTensor | None:
+        self._bytes += tensor.numel() * tensor.element_size()
+        self.recording.is_cut_short = self._bytes > MOST_RECORDED_BYTES
+        return None if self.recording.is_cut_short or isinstance(tensor, DTensor) else self._value(tensor)
+
+    def _value(self, tensor: torch.Tensor) -> RecordedTensor:
+        # A copy makes an ordinary tensor of one that waits for a collective.
+        plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+        stored = self.recording.file.append(plain) if self._stores else None
+        with torch.autocast("cpu", enabled=False):
+            return RecordedTensor(zlib.crc32(raw_bytes(plain).data), stored, fingerprint(plain).numpy())
+
+
+def _watched_view(value: torch.Tensor, note: Callable[[torch.Tensor], None]) -> torch.Tensor:
+    """A view of `value` that passes its gradient to `note`.
+
+    `value` itself may also feed code inside the module. The view gets only the gradient from what follows the module,
+    as its stand-in in a replay does.
+    """
+    view, witness, version = value.view_as(value), value.detach(), value._version
+
+    def hook(gradient: torch.Tensor | None) -> None:
+        # After a write in place, part of the gradient passes the view by.
+        if gradient is not None and witness._version == version and not gradient.is_sparse:
+            note(gradient)
+
+    view.register_hook(hook)
+    return view
+
+
+def main_output(output: Any) -> torch.Tensor | None:
+    """The first tensor in a module's output that has vectors of real numbers."""
+    value = next((tensor for tensor in tensors(output) if tensor.is_floating_point() and tensor.ndim > 1), None)
+    return None if value is None or isinstance(value, DTensor) or not value.numel() else value
+
+
+def vectors_of(output: torch.Tensor) -> torch.Tensor:
+    return output.detach().flatten(0, -2) if output.ndim > 1 else output.detach()[:, None]
+
+
+def replaced(output: Any, old: torch.Tensor, new: torch.Tensor) -> Any:
+    return map_tensors(lambda tensor: new if tensor is old else tensor, output)
+
+
+def call_counts(call: ModelCall) -> tuple[tuple[str, int], ...]:
+    """What a call ran, which tells one stage's calls from another's."""
+    return tuple(sorted((name, len(each)) for kind in (call.modules, call.choices) for name, each in kind.items()))

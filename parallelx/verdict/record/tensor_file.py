@@ -1,0 +1,178 @@
+"""Tensors appended to one file as raw bytes, so that recording thousands of small ones is cheap."""
+
+import functools
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy
+import torch
+from torch.nn.functional import pad
+
+from parallelx.utils import progress
+
+_MOST_VALUES = 2**24
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where in its file a tensor lies."""
+
+    offset: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def offset_of(self, row: int) -> int:
+        return self.offset + row * math.prod(self.shape[1:]) * self.dtype.itemsize
+
+
+@dataclass
+class TensorFile:
+    path: Path
+    size: int = 0
+    # The file's bytes, while it travels to a machine that cannot open `path`.
+    contents: bytes | None = None
+    # It is removed when nothing refers to it any more.
+    is_temporary: bool = False
+
+    def __del__(self) -> None:
+        if self.is_temporary:
+            self.path.unlink(missing_ok=True)
+
+    def append(self, tensor: torch.Tensor) -> Stored:
+        progress.report()
+        if not self.size:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        stored = Stored(self.size, tuple(tensor.shape), tensor.dtype)
+        with self.path.open("ab" if self.size else "wb") as file:
+            self.size += file.write(raw_bytes(tensor).data)
+        return stored
+
+    def reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> Stored:
+        """Make room for a tensor that `write_rows` fills."""
+        stored = Stored(self.append(torch.empty(0)).offset, shape, dtype)
+        self.size += math.prod(shape) * dtype.itemsize
+        os.truncate(self.path, self.size)
+        return stored
+
+    def write_rows(self, stored: Stored, first: int, rows: torch.Tensor) -> None:
+        with self.path.open("r+b") as file:
+            file.seek(stored.offset_of(first))
+            file.write(raw_bytes(rows).data)
+
+    def keep(self, tensor: torch.Tensor) -> "StoredTensor":
+        return StoredTensor(self, self.append(tensor))
+
+    def read(self, stored: Stored) -> torch.Tensor:
+        progress.report()
+        tensor = torch.empty(stored.shape, dtype=stored.dtype)
+        buffer, count = raw_bytes(tensor).data, math.prod(stored.shape) * stored.dtype.itemsize
+        if self.contents is not None and count:
+            buffer[:] = memoryview(self.contents)[stored.offset : stored.offset + count]
+        elif count:
+            with self.path.open("rb") as file:
+                file.seek(stored.offset)
+                if file.readinto(buffer) != count:
+                    raise OSError(f"{self.path} was cut short while the job ran. Set TMPDIR to a folder with room.")
+        return tensor
+
+    def take_along(self) -> None:
+        """Move the bytes from the disk into this object, which is about to be sent to another machine."""
+        self.contents = self.path.read_bytes() if self.size else b""
+        self.path.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Reads one tensor when it is called."""
+
+    file: TensorFile
+    stored: Stored
+
+    def __call__(self) -> torch.Tensor:
+        return self.file.read(self.stored)
+
+    def spans(self) -> list[slice]:
+        """Parts of its first dim that are small enough to be read at once."""
+        rows, *rest = self.stored.shape
+        size = max(1, _MOST_VALUES // max(1, math.prod(rest)))
+        return [slice(start, start + size) for start in range(0, max(1, rows), size)]
+
+    def rows(self, span: slice) -> torch.Tensor:
+        """Read only this part of its first dim."""
+        stored, (start, stop, _) = self.stored, span.indices(self.stored.shape[0])
+        return self.file.read(Stored(stored.offset_of(start), (stop - start, *stored.shape[1:]), stored.dtype))
+
+
+def raw_bytes(tensor: torch.Tensor) -> numpy.ndarray:
+    """A tensor's bytes in row-major order. For a contiguous tensor on the CPU they are its own memory."""
+    flat = tensor.detach().cpu().contiguous().view(-1)
+    return flat.as_strided((len(flat),), (1,)).view(torch.uint8).numpy()
+
+
+RUN = 256
+# Elements that are worked on together, so that intermediate values stay in the processor's cache.
+CHUNK = 2**18
+_FINGERPRINT = 64
+_LARGEST_HALF = 2.0**15
+
+
+def scaled_to_half(tensor: torch.Tensor) -> tuple[torch.Tensor, float] | None:
+    """A float32 tensor in float16, and the scale that it took to fit. None if it is all but zero, or not finite."""
+    largest = max(map(abs, map(float, tensor.aminmax())))
+    if tensor.dtype != torch.float32 or not 1e-30 < largest < torch.inf:
+        return None
+    scale = _LARGEST_HALF / largest
+    return torch.mul(tensor, scale, out=torch.empty_like(tensor, dtype=torch.float16)), scale
+
+
+def sample_of(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    """At most `size` elements, spread over the whole tensor, and the same ones of any tensor as large."""
+    flat = tensor.detach().reshape(-1)
+    return (flat if len(flat) <= size else flat[_spread(len(flat), size).to(flat.device)]).cpu()
+
+
+@functools.lru_cache(64)
+def _spread(count: int, size: int) -> torch.Tensor:
+    offsets = torch.randint(count // size, (size,), generator=torch.Generator().manual_seed(count))
+    return torch.arange(size) * count // size + offsets
+
+
+def checksums(tensor: torch.Tensor) -> torch.Tensor:
+    """One checksum for each run of 256 elements: their sum with fixed random signs, which an error in any changes."""
+    signs = _signs().to(tensor.device)
+    return torch.cat([runs_of(part).double() @ signs for part in tensor.detach().reshape(-1).split(CHUNK)]).cpu()
+
+
+def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
+    """A position-weighted checksum of each of 64 runs of values, so that a permutation changes it.
+
+    The sums are in float64. Each kind of processor adds in its own order, which float32 would show.
+    """
+    sums = _weighted_sums(tensor.view(-1))
+    return sums if sums.isfinite().all() else _weighted_sums(tensor.view(-1).nan_to_num(1e4, 1e4, -1e4))
+
+
+def _weighted_sums(flat: torch.Tensor) -> torch.Tensor:
+    length = max(1, math.ceil(len(flat) / _FINGERPRINT))
+    whole, weights = len(flat) - len(flat) % length, _position_weights(length)
+    sums = [rows.double() @ weights for rows in flat[:whole].view(-1, length).split(max(1, CHUNK // length))]
+    return torch.cat([*sums, (flat[whole:].double() @ weights[: len(flat) - whole]).view(1)])
+
+
+@functools.lru_cache(16)
+def _position_weights(length: int) -> torch.Tensor:
+    weights = torch.arange(length, dtype=torch.float64, device="cpu").mul_(0.7548776662).frac_().sub_(0.5)
+    return weights + weights.sign() * 0.5
+
+
+def runs_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements in rows of `RUN`, with zeros to fill the last."""
+    flat = tensor.reshape(-1)
+    return (pad(flat, (0, -len(flat) % RUN)) if len(flat) % RUN else flat).view(-1, RUN)
+
+
+@functools.cache
+def _signs() -> torch.Tensor:
+    return torch.randint(2, (RUN,), generator=torch.Generator().manual_seed(0), dtype=torch.float64) * 2 - 1
