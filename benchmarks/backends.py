@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from grid import fill, table
 
-from parallelx.api import run_config
+from parallelx.api.run import run_config
 from parallelx.config.compose import compose
 from parallelx.config.schema import Config
 from parallelx.result import FILE_NAME, Result

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from grid import fill, machine, table
 
-from parallelx.reporting import text
-from parallelx.reporting.cli import find_results, load_results
-from parallelx.reporting.labels import JobLabels, metric, setting, speedup
-from parallelx.reporting.ranking import geometric_means
+from parallelx.jobs.reporting import text
+from parallelx.jobs.reporting.cli import find_results, load_results
+from parallelx.jobs.reporting.labels import JobLabels, metric, setting, speedup
+from parallelx.jobs.reporting.ranking import geometric_means
 from parallelx.result import Result
 
 HEADER = ["Model", "Task", "Batch x length", "Verdict", "Closeness", "Eager", "Compiled", "Speed-up", "Memory"]

@@ -30,7 +30,7 @@ wanted = {"torch", "transformers", "deepspeed", "peft", "triton", "wandb"}
 print("python", platform.python_version(), "CUDA", torch.version.cuda)
 print(*sorted({f"{each.name} {each.version}" for each in metadata.distributions() if each.name in wanted}), sep=", ")
 print(*[f"GPU: {name}" for name in names] or [gpu.why_unusable() or "There is no GPU."], sep="\\n", flush=True)
-import parallelx.api, parallelx.jobs.phases.rank
+import parallelx.api.run, parallelx.jobs.phases.rank
 """
 
 

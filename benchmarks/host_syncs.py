@@ -14,7 +14,7 @@ from grid import table
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import parallelx
-from tests.frontend.scripts import run_on_ranks
+from tests.parallelize.scripts import run_on_ranks
 from tests.simulated import SITE
 
 LAYOUTS = ["tp2", "pp2", "dp2", "fsdp2", "fsdp4_replicas2", "dp2_pp2", "fsdp2_tp2_pp2"]

@@ -4,10 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from parallelx.api import run
+    from parallelx.api.parallelize import parallelize
+    from parallelx.api.run import run
     from parallelx.checkpoint.state import load_checkpoint, save_checkpoint, start_checkpoint
     from parallelx.config.schema import Layout
-    from parallelx.frontend.parallelize import parallelize
     from parallelx.result import Result
 
 __version__ = "0.1.0"
@@ -17,8 +17,8 @@ _HOMES = {
     "Layout": "config.schema",
     "Result": "result",
     "load_checkpoint": "checkpoint.state",
-    "parallelize": "frontend.parallelize",
-    "run": "api",
+    "parallelize": "api.parallelize",
+    "run": "api.run",
     "save_checkpoint": "checkpoint.state",
     "start_checkpoint": "checkpoint.state",
 }

@@ -7,7 +7,11 @@ import sys
 from parallelx import __version__
 from parallelx.errors import exiting_on_ctrl_c
 
-_COMMANDS = {"check": "parallelx.check.cli", "preview": "parallelx.preview", "report": "parallelx.reporting.cli"}
+_COMMANDS = {
+    "check": "parallelx.check.cli",
+    "preview": "parallelx.api.cli.preview",
+    "report": "parallelx.jobs.reporting.cli",
+}
 
 
 def main() -> int:
@@ -22,11 +26,11 @@ def _run(arguments: list[str]) -> int:
         print(f"parallelx {__version__}")
         return 0
     if {"--help", "-h", "install=bash", "query=bash"} & set(arguments):
-        from parallelx import usage
+        from parallelx.api.cli import usage
 
         return usage.main(arguments)
-    from parallelx.ranks.cluster import roles
-    from parallelx.ranks.launcher import get_launcher
+    from parallelx.jobs.ranks.cluster import roles
+    from parallelx.jobs.ranks.launcher import get_launcher
 
     # `patch=my_kernels.apply` is found in the working folder, as under `python -m`.
     sys.path.append(os.getcwd())
@@ -35,9 +39,9 @@ def _run(arguments: list[str]) -> int:
         return 0
     # The fork server imports torch while this process imports Hydra and composes.
     get_launcher()
-    from parallelx import cli
+    from parallelx.api.cli import run
 
-    return cli.main()
+    return run.main()
 
 
 if __name__ == "__main__":

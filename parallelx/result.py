@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args
@@ -10,6 +9,7 @@ from typing import Any, ClassVar, Literal, get_args
 from pydantic import TypeAdapter, ValidationError
 
 from parallelx.errors import NotPassed, UserError
+from parallelx.utils.ownership import write_atomically
 
 FORMAT = 1
 FILE_NAME, TIMELINE_NAME = "result.json", "timeline.json.gz"
@@ -314,19 +314,6 @@ class Result:
 
 
 _RESULT = TypeAdapter(Result)
-
-
-def write_atomically(path: Path, text: str) -> None:
-    """Replace `path` in one step, so that a crash or a full disk leaves the earlier file whole."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _without_non_finite(value: Any) -> Any:

@@ -19,11 +19,11 @@ from parallelx.config.compose import new_folder
 from parallelx.config.keys import input_stamps, setting, stamps
 from parallelx.config.validate import suggest
 from parallelx.errors import ConfigError, UserError, cannot_write
-from parallelx.ownership import FolderInUse, Ledger, mentions
-from parallelx.ranks.failures import came_from_outside
-from parallelx.reporting.compare import report_ledger
-from parallelx.reporting.labels import finite, metric, timing_is_valid
-from parallelx.result import FILE_NAME, Result, write_atomically
+from parallelx.jobs.ranks.failures import came_from_outside
+from parallelx.jobs.reporting.compare import report_ledger
+from parallelx.jobs.reporting.labels import finite, metric, timing_is_valid
+from parallelx.result import FILE_NAME, Result
+from parallelx.utils.ownership import FolderInUse, Ledger, mentions, write_atomically
 from parallelx.utils.redaction import redact_files
 
 # In the sweep's folder from its start to its end, holding a digest of the command, and locked while it runs.

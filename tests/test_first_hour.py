@@ -18,14 +18,14 @@ import yaml
 from omegaconf import ListConfig
 
 import parallelx
+from parallelx.api.cli.run import _withdraw_false_winner
 from parallelx.checkpoint.files import read_training_state
 from parallelx.checkpoint.reader import _open_optimizer_tensors
-from parallelx.cli import _withdraw_false_winner
 from parallelx.errors import ConfigError, UserError
 from parallelx.jobs.finetune.folder import read_journal
 from parallelx.jobs.finetune.journal import Journal
-from parallelx.ranks.failures import WorkerFailed
-from parallelx.ranks.launcher import Launcher
+from parallelx.jobs.ranks.failures import WorkerFailed
+from parallelx.jobs.ranks.launcher import Launcher
 from parallelx.result import Result
 from parallelx.sweep import Objective, Sweep, mark_finished
 from tests.helpers import ROOT, command, finish, start

@@ -8,10 +8,10 @@ import pytest
 
 from parallelx.config.schema import Config
 from parallelx.jobs.folder import JobFolder
-from parallelx.ownership import FolderInUse
-from parallelx.reporting.cli import main as report
+from parallelx.jobs.reporting.cli import main as report
 from parallelx.result import Result
 from parallelx.sweep import Sweep, mark_finished
+from parallelx.utils.ownership import FolderInUse
 from tests.finetune.samples import save_chat_model
 from tests.folders import contents, with_a_replaceable_model
 from tests.helpers import command

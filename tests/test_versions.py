@@ -12,8 +12,8 @@ from transformers.utils import output_capturing
 
 from parallelx.errors import Unsupported
 from parallelx.utils import internals
-from tests.frontend.scripts import on_ranks, rows, small, split
 from tests.helpers import ROOT
+from tests.parallelize.scripts import on_ranks, rows, small, split
 
 pytestmark = pytest.mark.versions
 

@@ -15,11 +15,11 @@ from parallelx.check.run import CheckRun
 from parallelx.config.compose import new_folder
 from parallelx.config.schema import WandbConfig
 from parallelx.errors import INTERRUPTED, UserError, cannot_write
-from parallelx.reporting.progress import ProgressDisplay
-from parallelx.reporting.terminal import Screen, show_result
-from parallelx.reporting.text import printable
-from parallelx.reporting.wandb_run import log_result
-from parallelx.reporting.wandb_session import LINK_FILE, RunLink
+from parallelx.jobs.reporting.progress import ProgressDisplay
+from parallelx.jobs.reporting.terminal import Screen, show_result
+from parallelx.jobs.reporting.text import printable
+from parallelx.jobs.reporting.wandb_run import log_result
+from parallelx.jobs.reporting.wandb_session import LINK_FILE, RunLink
 from parallelx.result import Result
 from parallelx.utils.redaction import redact, remember_secrets
 

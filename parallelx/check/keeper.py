@@ -22,7 +22,7 @@ from parallelx.check.files.guard import FileGuard
 from parallelx.check.files.seccomp import Listener, SystemCall
 from parallelx.check.folder import RecordFolder
 from parallelx.errors import UserError
-from parallelx.ranks.local.processes import SCHEDULER_SIGNALS, adopt_orphans, kill_session, reap_children
+from parallelx.jobs.ranks.local.processes import SCHEDULER_SIGNALS, adopt_orphans, kill_session, reap_children
 
 STOP, DONE, STOPPED = b"s", b"d", b"stopped\n"
 _NOT_FOUND = 127

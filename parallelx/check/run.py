@@ -22,7 +22,7 @@ from parallelx.check.files.guard import FileGuard
 from parallelx.check.files.seccomp import why_unavailable
 from parallelx.check.folder import RECORD_PREFIX, CheckSettings, RankStatus, RecordFolder
 from parallelx.errors import UserError
-from parallelx.reporting.text import count
+from parallelx.jobs.reporting.text import count
 from parallelx.result import FILE_NAME, Result
 from parallelx.utils.redaction import redact, redact_bytes
 

@@ -9,8 +9,8 @@ from typing import Literal
 
 from parallelx.data.text_files import TEXT_FORMATS, format_of
 from parallelx.errors import UserError
-from parallelx.ownership import Ledger
 from parallelx.result import FILE_NAME
+from parallelx.utils.ownership import Ledger
 
 Medium = Literal["text", "image", "audio"]
 

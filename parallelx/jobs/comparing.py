@@ -5,7 +5,7 @@ import functools
 
 from parallelx.jobs.handoff import Judged, Located, Referenced, Trial
 from parallelx.jobs.launching import Phases
-from parallelx.ranks.failures import WorkerOutOfMemory
+from parallelx.jobs.ranks.failures import WorkerOutOfMemory
 from parallelx.result import LOCATED, Check, Result
 
 

@@ -16,8 +16,8 @@ from parallelx.config.keys import input_paths, input_stamps, is_input, setting
 from parallelx.config.schema import Config
 from parallelx.config.traits import traits_of
 from parallelx.errors import UserError
-from parallelx.ownership import FolderInUse, Ledger, mentions
-from parallelx.result import FILE_NAME, TIMELINE_NAME, Result, write_atomically
+from parallelx.result import FILE_NAME, TIMELINE_NAME, Result
+from parallelx.utils.ownership import FolderInUse, Ledger, mentions, write_atomically
 from parallelx.utils.redaction import redact
 
 UNFINISHED = "The job has not ended: it is still running, or it was killed."

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from parallelx.config.schema import Config
-from parallelx.ranks.failures import WorkerOutOfMemory
+from parallelx.jobs.ranks.failures import WorkerOutOfMemory
 from parallelx.result import Candidate, LayerError, Result
 from parallelx.verdict.reference.budget import ReferenceBudget
 

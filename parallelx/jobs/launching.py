@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from parallelx.config.schema import Config
 from parallelx.jobs.finetune.journal import Outcome, Start
 from parallelx.jobs.handoff import Located, Prepared, Referenced, Sealed, Surveyed, Trial
-from parallelx.ranks.launcher import get_launcher
-from parallelx.ranks.watcher import OnProgress
+from parallelx.jobs.ranks.launcher import get_launcher
+from parallelx.jobs.ranks.watcher import OnProgress
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ class Phases:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def survey(self) -> Surveyed:
-        return self._open_model("estimating.forecast:survey")
+        return self._open_model("jobs.perf.estimating.forecast:survey")
 
     def prepare(self, keep_plan: Callable[[str | None], None]) -> Prepared:
         """`keep_plan` gets the text of plan.yaml, also of a job that is then refused."""

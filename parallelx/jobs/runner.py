@@ -15,10 +15,10 @@ from parallelx.jobs.folder import UNFINISHED, JobFolder, claiming, save_unfinish
 from parallelx.jobs.handoff import Prepared
 from parallelx.jobs.launching import Phases
 from parallelx.jobs.perf.estimating.search import choose_layout
-from parallelx.ownership import FolderInUse
-from parallelx.ranks.failures import WorkerFailed
-from parallelx.ranks.watcher import OnProgress
+from parallelx.jobs.ranks.failures import WorkerFailed
+from parallelx.jobs.ranks.watcher import OnProgress
 from parallelx.result import Result
+from parallelx.utils.ownership import FolderInUse
 from parallelx.utils.redaction import redact, redact_files, remember_secrets
 
 

@@ -4,10 +4,10 @@ import itertools
 
 from parallelx.data.inputs import Inputs
 from parallelx.jobs.job import Job, Workload
-from parallelx.jobs.verdict.saved import check_saved, checksums_of
 from parallelx.models.structure import stored_buffers
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task
+from parallelx.tasks.saved import check_saved, checksums_of
 from parallelx.verdict.evidence import Evidence
 
 

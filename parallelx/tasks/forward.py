@@ -8,9 +8,9 @@ import torch
 from parallelx.data.batch import ModelInputs, batch_rows, batch_tokens
 from parallelx.data.inputs import Inputs
 from parallelx.jobs.job import Job, Runner, Workload
-from parallelx.jobs.verdict.plain import PlainRunner
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
+from parallelx.tasks.plain import PlainRunner
 from parallelx.utils.redaction import redact
 from parallelx.verdict.compare.outputs import outputs_of, unpadded
 from parallelx.verdict.evidence import Evidence

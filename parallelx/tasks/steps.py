@@ -15,12 +15,12 @@ from parallelx.backends.base import Engine
 from parallelx.checkpoint.reader import check_restored
 from parallelx.data.batch import ModelInputs
 from parallelx.jobs.job import Job, NamedTensors, Runner
-from parallelx.jobs.verdict.saved import Checksums, checksums_of
 from parallelx.result import Check
 from parallelx.tasks.base import Run
 from parallelx.tasks.forward import record_forward
+from parallelx.tasks.saved import Checksums, checksums_of
 from parallelx.verdict.evidence import Evidence
-from parallelx.verdict.record.history import History, Schedule
+from parallelx.verdict.record.history import History, ReplaySchedule
 from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.step import FORWARD, LOSS, NORM, TRAINED, copy_inputs, section_of
 from parallelx.verdict.reference.model import Mode
@@ -42,7 +42,7 @@ class StepResult(NamedTuple):
 class RecordedSteps:
     """What the judge needs beside the tensors. It is the value `STEPS` of rank 0's observation."""
 
-    schedule: Schedule
+    schedule: ReplaySchedule
     loss_scale: float
     # The check of the checkpoint that the ranks have just loaded, if they have.
     restored: Check | None = None
@@ -154,7 +154,7 @@ def update_rule(job: Job) -> UpdateRule:
     return UpdateRule(optimizer.func, optimizer.keywords, job.config.task.clip, job.learning_rates)
 
 
-def history_of(job: Job, observation: Observation, schedule: Schedule) -> History:
+def history_of(job: Job, observation: Observation, schedule: ReplaySchedule) -> History:
     return History(
         observation,
         schedule,

@@ -14,15 +14,15 @@ from parallelx.checkpoint.files import read_training_state
 from parallelx.data.batch import ModelInputs, batch_rows, batch_tokens
 from parallelx.data.inputs import Inputs
 from parallelx.errors import ConfigError
-from parallelx.jobs.identity import RunIdentity
 from parallelx.jobs.job import Job, Workload
-from parallelx.jobs.verdict.saved import check_saved, checksums_of
 from parallelx.models.structure import lookup, stored_buffers
 from parallelx.parallel.training.optimizer import LossScaler
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
 from parallelx.tasks.forward import record_forward
+from parallelx.tasks.identity import RunIdentity
 from parallelx.tasks.input_fingerprints import fingerprints
+from parallelx.tasks.saved import check_saved, checksums_of
 from parallelx.tasks.steps import (
     STEPS,
     RecordedSteps,
@@ -35,7 +35,7 @@ from parallelx.tasks.steps import (
 from parallelx.utils import progress
 from parallelx.verdict.compare.replicas import recording_blocks
 from parallelx.verdict.evidence import Evidence
-from parallelx.verdict.record.history import Schedule
+from parallelx.verdict.record.history import ReplaySchedule
 from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.step import LOSS
 from parallelx.verdict.reference.reference import StepWeights
@@ -120,9 +120,9 @@ class Train(Task):
         unchanged = ((name, value) for name, value in buffers.items() if value.equal(lookup(model, name)))
         run.observation.values["checksums"] = checksums_of(unchanged)
 
-    def schedule(self, job: Job) -> Schedule:
+    def schedule(self, job: Job) -> ReplaySchedule:
         steps = range(job.workload.steps_done + 1, len(job.workload.batches) + 1)
-        return Schedule.of(steps, job.parameters, self.config.seed)
+        return ReplaySchedule.of(steps, job.parameters, self.config.seed)
 
     def can_stream(self) -> bool:
         return not self.config.compile.closeness

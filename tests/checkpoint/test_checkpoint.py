@@ -11,8 +11,8 @@ import parallelx
 from parallelx.models.whole import whole_model
 from parallelx.utils import progress
 from tests.folders import with_a_replaceable_model
-from tests.frontend.scripts import small, split
 from tests.helpers import failed_checks, passed, twin_spec
+from tests.parallelize.scripts import small, split
 
 
 def contents(folder):

@@ -10,7 +10,7 @@ import parallelx
 from parallelx.checkpoint import files
 from parallelx.errors import UserError
 from tests.checkpoint.test_folders import each_save, single, with_lora
-from tests.frontend.scripts import refused, rows
+from tests.parallelize.scripts import refused, rows
 
 
 @pytest.fixture(autouse=True)

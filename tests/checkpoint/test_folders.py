@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import parallelx
 from parallelx.checkpoint import files, replacing
 from parallelx.models.stored import StoredWeights
-from tests.frontend.scripts import assert_same, refused, rows, small, split
+from tests.parallelize.scripts import assert_same, refused, rows, small, split
 
 pytestmark = pytest.mark.filterwarnings("error:.*are left out")
 

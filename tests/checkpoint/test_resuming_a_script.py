@@ -8,9 +8,9 @@ import torch
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import parallelx
-from tests.frontend import losses
-from tests.frontend.scripts import assert_same, on_ranks, refused, rows, small, split
-from tests.verify.optimizers import adamw_8bit
+from tests.parallelize import losses
+from tests.parallelize.scripts import assert_same, on_ranks, refused, rows, small, split
+from tests.verdict.optimizers import adamw_8bit
 
 
 def build(layout, kind, **settings):

@@ -22,8 +22,8 @@ from safetensors.torch import load_file
 import parallelx
 from parallelx.checkpoint import files, shards, state
 from parallelx.models.cut import Chunk, Cut, Shard
-from tests.frontend.scripts import on_ranks, refused, rows, run_on_ranks, small, split
 from tests.helpers import finish, start
+from tests.parallelize.scripts import on_ranks, refused, rows, run_on_ranks, small, split
 
 
 def trained(layout, kind="llama", **sizes):
@@ -210,9 +210,9 @@ def test_a_kill_in_the_middle_leaves_the_earlier_checkpoint_whole(tmp_path):
 SCRIPT_THAT_JUST_ENDS = """
 import os, socket, sys, time
 import torch.distributed as dist
-import parallelx.frontend.parallelize
+import parallelx.api.parallelize
 from parallelx.checkpoint import shards
-from tests.frontend.scripts import small, split
+from tests.parallelize.scripts import small, split
 
 with socket.create_server(("127.0.0.1", 0)) as free:
     port = free.getsockname()[1]

@@ -12,8 +12,8 @@ from torch._dynamo.backends import cudagraphs
 from torch._inductor import cudagraph_trees
 from transformers.generation import GenerationMixin
 
-from parallelx.compiling import cuda_graphs
-from parallelx.compiling.compiler import Compiler
+from parallelx.backends.compiling import cuda_graphs
+from parallelx.backends.compiling.compiler import Compiler
 from parallelx.jobs.phases import rank
 
 SEEN = {"recordings": 0, "replays": 0, "alive_at_the_end": 0, "overlapped_calls": 0}

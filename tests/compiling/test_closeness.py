@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from parallelx.compiling.checks import _error
+from parallelx.backends.compiling.checks import _error
 
 
 def test_float64_is_compared_in_float64():

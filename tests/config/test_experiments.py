@@ -7,7 +7,7 @@ from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from parallelx.config.compose import CONF, compose
-from parallelx.reporting.cli import find_results, load_results
+from parallelx.jobs.reporting.cli import find_results, load_results
 from tests.helpers import ROOT, check, command, passed
 
 pytestmark = pytest.mark.slow

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from parallelx.api.cli.usage import completions, help_text
 from parallelx.config.compose import compose
 from parallelx.config.keys import all_keys
 from parallelx.config.overrides import lenient
 from parallelx.config.schema import Layout
 from parallelx.errors import ConfigError
-from parallelx.usage import completions, help_text
 
 
 def config_of(*overrides, **options):

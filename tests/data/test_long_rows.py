@@ -111,7 +111,7 @@ def test_blocks_give_the_tokens_of_the_whole_text(monkeypatch, kind):
 
 _HUGE_ROWS = """
 import sys
-from parallelx import preview
+from parallelx.api.cli import preview
 for overrides in sys.argv[1:]:
     assert preview.main([*overrides.split(), "task=train", "task.steps=1", "task.seq_len=64"]) == 0
 """

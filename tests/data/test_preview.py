@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from parallelx import preview
+from parallelx.api.cli import preview
 from tests.data.samples import save_text_model
 from tests.finetune.samples import write_rows
 from tests.helpers import command, passed, tensors

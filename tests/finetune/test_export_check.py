@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from parallelx.config.schema import Config
 from parallelx.jobs.resolve import resolve_job
-from parallelx.jobs.verdict.saved import check_saved, checksums_of
 from parallelx.models.lora import PEFT_PREFIX
 from parallelx.models.whole import whole_model
+from parallelx.tasks.saved import check_saved, checksums_of
 
 
 def saved_job(chat_model, folder, **settings):

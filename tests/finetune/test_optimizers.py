@@ -8,7 +8,7 @@ import torch
 from tests.finetune.test_run import plain_run
 from tests.helpers import check, failed_checks, passed
 from tests.planted.tools import after_step, steps_taken
-from tests.verify.optimizers import adamw_8bit
+from tests.verdict.optimizers import adamw_8bit
 
 # The model's matrices have fewer than 4,096 elements.
 _8_BIT = "optimizer._target_=bitsandbytes.optim.AdamW8bit optimizer.min_8bit_size=512"
@@ -73,10 +73,10 @@ def test_a_step_count_that_is_reset_between_verifications_fails(tune):
 @breadth
 @pytest.mark.parametrize("name", ["Lion", "Annealed optimizer.power=0.5"])
 def test_other_optimizers_pass_at_a_later_verification(tune, name):
-    passed(tune(f"task.steps=6 optimizer._target_=tests.verify.optimizers.{name}"))
+    passed(tune(f"task.steps=6 optimizer._target_=tests.verdict.optimizers.{name}"))
 
 
 @breadth
 def test_stochastic_rounding_is_never_a_failure(tune):
-    result = tune("task.steps=3 optimizer._target_=tests.verify.optimizers.RoundsAtRandom")
+    result = tune("task.steps=3 optimizer._target_=tests.verdict.optimizers.RoundsAtRandom")
     assert result.verdict == "unsupported" and "draws random numbers" in result.reason

@@ -17,9 +17,9 @@ from parallelx.data.position import DataPosition
 from parallelx.data.sources import Source
 from parallelx.data.stream import BatchStream, DataChanged
 from parallelx.jobs.finetune.folder import Checkpoints
-from parallelx.jobs.identity import RunIdentity
 from parallelx.models.spec import ModelSpec
 from parallelx.tasks import input_fingerprints
+from parallelx.tasks.identity import RunIdentity
 from tests.finetune.samples import CHATML, conversations, write_rows
 from tests.folders import contents
 from tests.helpers import failed_checks, passed

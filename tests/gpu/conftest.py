@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from parallelx.ranks import launcher
-from parallelx.ranks.hosts import STARTUP_MODULES
+from parallelx.jobs.ranks import launcher
+from parallelx.jobs.ranks.hosts import STARTUP_MODULES
 from tests.simulated import SITE
 
 

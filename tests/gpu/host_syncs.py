@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from parallelx.parallel.passes import SplitPasses
-from tests.frontend.scripts import rows, small, split
+from tests.parallelize.scripts import rows, small, split
 from tests.simulated import NAME
 from tests.simulated.syncs import counting
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from parallelx.reporting.terminal import show_result
+from parallelx.jobs.reporting.terminal import show_result
 from parallelx.result import DISTURBED
 from tests.helpers import check, failed_checks, passed
 

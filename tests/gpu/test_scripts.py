@@ -6,9 +6,9 @@ import torch.distributed as dist
 import transformers
 
 import parallelx
-from tests.frontend import test_failures
-from tests.frontend.scripts import assert_same_step, on_ranks, rows, small, split
 from tests.gpu.stand_ins import atomic_token_types, without_pinned_memory
+from tests.parallelize import test_failures
+from tests.parallelize.scripts import assert_same_step, on_ranks, rows, small, split
 
 pytestmark = [pytest.mark.cuda, pytest.mark.slow, pytest.mark.usefixtures("gpus")]
 

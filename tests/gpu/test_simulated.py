@@ -3,11 +3,11 @@
 import pytest
 import torch.distributed as dist
 
+from parallelx.jobs.reporting.terminal import show_result
 from parallelx.parallel.mesh import JOB_TIMEOUT
-from parallelx.reporting.terminal import show_result
-from tests.frontend.scripts import on_ranks, rows, small, split
 from tests.gpu import host_syncs
 from tests.helpers import check, passed
+from tests.parallelize.scripts import on_ranks, rows, small, split
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("simulated")]
 WIDE = "@llama model.config.num_hidden_layers=2 model.config.intermediate_size=4096"

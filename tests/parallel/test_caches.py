@@ -10,10 +10,10 @@ from transformers import CONFIG_MAPPING, DynamicCache, StaticCache
 
 import parallelx
 from parallelx.errors import UserError
+from parallelx.jobs.ranks.launcher import get_launcher
 from parallelx.models.whole import whole_model
 from parallelx.parallel.mesh import start_process_group
 from parallelx.parallel.pipeline.cache import empty
-from parallelx.ranks.launcher import get_launcher
 from tests.helpers import twin_spec
 
 TOKENS = torch.randint(5, 90, (2, 12), generator=torch.Generator().manual_seed(0))

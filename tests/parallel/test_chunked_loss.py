@@ -5,8 +5,8 @@ import torch
 import transformers
 
 from parallelx.parallel.chunked_loss import cross_entropy
-from tests.frontend.scripts import assert_same, assert_same_step, on_ranks, rows, small, split
-from tests.frontend.test_axes import LargestTensor
+from tests.parallelize.scripts import assert_same, assert_same_step, on_ranks, rows, small, split
+from tests.parallelize.test_axes import LargestTensor
 
 SEQ2SEQ, MASKED = transformers.AutoModelForSeq2SeqLM, transformers.AutoModelForMaskedLM
 

@@ -9,8 +9,8 @@ import parallelx
 from parallelx.parallel.comm import averaging
 from parallelx.parallel.data import buckets, local
 from parallelx.parallel.matmul import deferred_weight_grads
-from tests.frontend.scripts import assert_same_step, on_ranks, refused, rows, small, split
 from tests.helpers import passed
+from tests.parallelize.scripts import assert_same_step, on_ranks, refused, rows, small, split
 
 
 class WholeMatrices(TorchDispatchMode):

@@ -3,9 +3,9 @@ import torch
 
 from parallelx.config.schema import Layout
 from parallelx.errors import OutOfStep
+from parallelx.jobs.ranks.launcher import get_launcher
 from parallelx.parallel.comm.shared_memory import SLOT_BYTES
 from parallelx.parallel.mesh import Mesh, start_process_group
-from parallelx.ranks.launcher import get_launcher
 
 
 def exercise(rank, shared_memory):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from parallelx.parallel.mesh import Visible, assign_gpus
-from tests.frontend.scripts import refused, small, split
+from tests.parallelize.scripts import refused, small, split
 
 HERE, THERE = ("a", "b"), ("c", "d")
 

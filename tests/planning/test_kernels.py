@@ -19,8 +19,8 @@ from parallelx.models.spec import ModelSpec
 from parallelx.models.whole import whole_model
 from parallelx.planning.plan_file import to_yaml
 from parallelx.planning.planner import make_plan
-from tests.frontend.scripts import assert_same_step, on_ranks, refused, rows, small, split
 from tests.helpers import check, passed, twin_spec
+from tests.parallelize.scripts import assert_same_step, on_ranks, refused, rows, small, split
 
 FLASH, TP2 = "flash_attention_2", Layout(tensor=2)
 

@@ -7,7 +7,7 @@ import time
 import torch
 from torch._dynamo.backends.debugging import aot_eager
 
-from parallelx.compiling import dynamo
+from parallelx.backends.compiling import dynamo
 
 
 def dynamo_disabled(model):

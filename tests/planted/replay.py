@@ -3,7 +3,7 @@
 import torch
 
 from parallelx.backends.torch import TorchEngine
-from parallelx.verdict.record.history import Schedule
+from parallelx.verdict.record.history import ReplaySchedule
 from parallelx.verdict.record.tensor_file import sample_of
 from tests.planted.tools import after_step, is_16_bit, on_output, on_weight_gradient, scale_gradients, steps_taken
 
@@ -67,7 +67,7 @@ def audio_tower_off(model):
 def one_element_moved_too_far(model):
     """Not one that the sample of each update has."""
     weight = model.lm_head.weight.data.view(-1)
-    sampled = set(sample_of(torch.arange(len(weight)), Schedule.of(range(1, 4), 1, 0).sample_size).tolist())
+    sampled = set(sample_of(torch.arange(len(weight)), ReplaySchedule.of(range(1, 4), 1, 0).sample_size).tolist())
     at = next(at for at in range(1000, len(weight)) if at not in sampled)
     after_step(lambda _: weight[at].add_(1e-4))
 

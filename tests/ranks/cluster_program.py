@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 from parallelx.errors import UserError
-from parallelx.ranks import hosts
-from parallelx.ranks.cluster import roles
-from parallelx.ranks.failures import WorkerFailed
-from parallelx.ranks.launcher import get_launcher
+from parallelx.jobs.ranks import hosts
+from parallelx.jobs.ranks.cluster import roles
+from parallelx.jobs.ranks.failures import WorkerFailed
+from parallelx.jobs.ranks.launcher import get_launcher
 
 
 def run_job(function: str, world_size: int, *args: object) -> object:

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 import pytest
 
-from parallelx.ranks.launcher import Launcher
+from parallelx.jobs.ranks.launcher import Launcher
 
 
 @pytest.fixture(scope="package")

@@ -11,10 +11,10 @@ from multiprocessing.connection import Client
 import pytest
 
 from parallelx.errors import UserError
-from parallelx.ranks.cluster import network
-from parallelx.ranks.cluster.membership import first_host, read_membership
-from parallelx.ranks.cluster.network import free_port
-from parallelx.ranks.failures import came_from_outside
+from parallelx.jobs.ranks.cluster import network
+from parallelx.jobs.ranks.cluster.membership import first_host, read_membership
+from parallelx.jobs.ranks.cluster.network import free_port
+from parallelx.jobs.ranks.failures import came_from_outside
 from tests.ranks.helpers import eventually, listed_pids, listening_addresses, running
 
 PROGRAM = ["-m", "tests.ranks.cluster_program"]

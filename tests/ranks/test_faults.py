@@ -6,15 +6,15 @@ import time
 import psutil
 import pytest
 
+from parallelx.jobs.ranks.failures import Raised, Suspicion, WorkerFailed, suspicion
 from parallelx.parallel.comm import shared_memory
-from parallelx.ranks.failures import Raised, Suspicion, WorkerFailed, suspicion
 from tests.ranks.helpers import WORKERS, eventually, listed_pids, running, survivors
 
 # No `if __name__` guard, on purpose.
 SCRIPT = f"""
 import signal, sys
 from pathlib import Path
-from parallelx.ranks import hosts, launcher
+from parallelx.jobs.ranks import hosts, launcher
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in background jobs
 hosts.STARTUP_MODULES[:] = sys.argv[1:]

@@ -6,8 +6,8 @@ import subprocess
 import psutil
 import pytest
 
-from parallelx.ranks.failures import WorkerFailed
-from parallelx.ranks.launcher import Launcher
+from parallelx.jobs.ranks.failures import WorkerFailed
+from parallelx.jobs.ranks.launcher import Launcher
 from tests.ranks.helpers import WORKERS
 
 pytestmark = pytest.mark.slow

@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 from parallelx.errors import ConfigError, Unsupported, UserError
-from parallelx.ranks.failures import WorkerFailed
-from parallelx.ranks.launcher import Launcher
+from parallelx.jobs.ranks.failures import WorkerFailed
+from parallelx.jobs.ranks.launcher import Launcher
 from parallelx.utils import progress
 from tests.ranks.helpers import WORKERS, eventually
 

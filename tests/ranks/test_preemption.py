@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from parallelx import sweep
-from parallelx.ranks.failures import WorkerFailed
+from parallelx.jobs.ranks.failures import WorkerFailed
 from parallelx.result import Result
 from tests.ranks.helpers import WORKERS, eventually, running
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from parallelx.ranks.messages import Rank
+from parallelx.jobs.ranks.messages import Rank
 from parallelx.utils import progress
 from tests.ranks.helpers import listening_addresses
 

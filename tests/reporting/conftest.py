@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from parallelx.reporting import wandb_run
+from parallelx.jobs.reporting import wandb_run
 from tests.reporting.wandb_server import API_KEY, WandbServer
 
 

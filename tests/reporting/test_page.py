@@ -9,9 +9,9 @@ import subprocess
 
 import pytest
 
-from parallelx.reporting.baseline import compare_with_baseline
-from parallelx.reporting.compare import publish
-from parallelx.reporting.ranking import group_results
+from parallelx.jobs.reporting.baseline import compare_with_baseline
+from parallelx.jobs.reporting.compare import publish
+from parallelx.jobs.reporting.ranking import group_results
 from parallelx.result import PredictedMemory
 from tests.reporting.samples import MARKUP, PROFILE, make_result, save_all
 

@@ -1,4 +1,4 @@
-from parallelx.reporting.ranking import group_results
+from parallelx.jobs.reporting.ranking import group_results
 from parallelx.result import Result
 from tests.reporting.samples import make_result
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from parallelx.reporting.cli import main
+from parallelx.jobs.reporting.cli import main
 from parallelx.result import LayerError, Result, TrainStep
 from tests.helpers import finish, start
 from tests.reporting.samples import make_result, save_all

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from parallelx.reporting.progress import ProgressDisplay
-from parallelx.reporting.terminal import show_line, show_problems, show_result
+from parallelx.jobs.reporting.progress import ProgressDisplay
+from parallelx.jobs.reporting.terminal import show_line, show_problems, show_result
 from parallelx.result import Check, Result, Stepped, TrainStep
 from tests.reporting.samples import MARKUP, make_result, save_all
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from parallelx.config.schema import WandbConfig
-from parallelx.reporting.wandb_report import publish_to_wandb
-from parallelx.reporting.wandb_run import log_result
+from parallelx.jobs.reporting.wandb_report import publish_to_wandb
+from parallelx.jobs.reporting.wandb_run import log_result
 from tests.helpers import command
 from tests.reporting.samples import make_result, save_all
 from tests.reporting.wandb_files import read_run

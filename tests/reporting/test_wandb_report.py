@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from parallelx.config.schema import WandbConfig
-from parallelx.reporting.cli import main
-from parallelx.reporting.wandb_run import log_result
+from parallelx.jobs.reporting.cli import main
+from parallelx.jobs.reporting.wandb_run import log_result
 from parallelx.result import Check, TrainStep, Verification
 from tests.reporting.samples import make_result, save_all
 from tests.reporting.wandb_files import read_run

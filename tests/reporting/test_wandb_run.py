@@ -8,9 +8,9 @@ import pytest
 
 from parallelx.config.compose import compose
 from parallelx.config.schema import WandbConfig
-from parallelx.reporting import wandb_run
-from parallelx.reporting.wandb_run import log_result
-from parallelx.reporting.wandb_session import RunLink, call_quietly, has_key
+from parallelx.jobs.reporting import wandb_run
+from parallelx.jobs.reporting.wandb_run import log_result
+from parallelx.jobs.reporting.wandb_session import RunLink, call_quietly, has_key
 from parallelx.result import Result, TrainStep
 from tests.reporting.samples import PROFILE, make_result
 from tests.reporting.wandb_files import read_run, read_runs

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from parallelx.utils.gpu import why_unusable
-from tests.frontend.scripts import small, split
 from tests.helpers import passed
+from tests.parallelize.scripts import small, split
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use this machine's GPU")
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import parallelx
-from tests.frontend.scripts import run_on_ranks
+from tests.parallelize.scripts import run_on_ranks
 from tests.planted.scripts import Script, check
 from tests.verdict import faults, models, script
 from tests.verdict.table import ADAMW, ADAMW_8_BIT, FAULTY, TABLE

@@ -14,13 +14,13 @@ from tests.warm.program import fork_python_children
 
 # Not DeepSpeed, which changes what other libraries do, nor wandb, whose temporary folders the forks would share.
 MODULES = [
-    "parallelx.ranks.local.preload",
-    "parallelx.cli",
+    "parallelx.jobs.ranks.local.preload",
+    "parallelx.api.cli.run",
     "parallelx.check.cli",
     "parallelx.check.replay.__main__",
     "parallelx.check.watch.patches",
     "parallelx.check.watch.watcher",
-    "parallelx.frontend.parallelize",
+    "parallelx.api.parallelize",
     "peft",
     "torch.distributed.run",
     "transformers.models.gpt2.modeling_gpt2",

@@ -12,7 +12,7 @@ from parallelx.check.replay.model import ModelJudge
 from parallelx.check.replay.recorded import RecordedStep
 from parallelx.check.replay.updates import check_stale_parameters, check_updates, check_updates_persist
 from parallelx.errors import Unsupported, first_line
-from parallelx.reporting.text import count
+from parallelx.jobs.reporting.text import count
 from parallelx.result import Result
 from parallelx.utils.environment import describe_environment
 from parallelx.utils.vector_math import settle_kernels

@@ -13,7 +13,7 @@ from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.recorded import RecordedStep
 from parallelx.data.batch import IGNORED_LABEL, Batch
 from parallelx.errors import Unsupported
-from parallelx.reporting.text import count
+from parallelx.jobs.reporting.text import count
 from parallelx.result import Check
 from parallelx.verdict.compare.replicas import REPLICA_LIMIT, fingerprint_difference
 from parallelx.verdict.compare.tolerance import Tolerance, verdict_on

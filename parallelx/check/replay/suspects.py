@@ -16,7 +16,7 @@ from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.recorded import RecordedStep
 from parallelx.check.replay.weighting import Weighting, normalised
 from parallelx.errors import Unsupported
-from parallelx.reporting.text import count
+from parallelx.jobs.reporting.text import count
 from parallelx.verdict.compare.gradients import GradientVerdict
 from parallelx.verdict.compare.tolerance import verdict_on
 from parallelx.verdict.judge import StepVerdict

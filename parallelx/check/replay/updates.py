@@ -12,8 +12,8 @@ import torch
 from parallelx.check.replay.clipping import gradient
 from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.recorded import RecordedStep
+from parallelx.jobs.reporting.text import count
 from parallelx.parallel.training.optimizer import ELEMENTWISE
-from parallelx.reporting.text import count
 from parallelx.result import Check
 from parallelx.verdict.compare.updates import STEP_LIMIT
 from parallelx.verdict.record.step import ParameterState, Update

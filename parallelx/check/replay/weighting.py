@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from parallelx.api.guards.divisibility import Divisibility, Division
 from parallelx.check.folder import CheckSettings
 from parallelx.check.record import WatchedCall
 from parallelx.check.replay.findings import ScriptFindings
@@ -20,7 +21,6 @@ from parallelx.check.replay.plain import model_inputs, shifted_labels
 from parallelx.check.replay.recorded import RecordedMicroBatch, RecordedStep
 from parallelx.data.batch import IGNORED_LABEL, TARGETS, Batch
 from parallelx.errors import Unsupported
-from parallelx.frontend.divisibility import Divisibility, Division
 from parallelx.models.randomness import set_training
 from parallelx.models.structure import transformers_model
 from parallelx.verdict.record.micro_batches import Reader

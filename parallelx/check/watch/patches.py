@@ -23,9 +23,9 @@ _WRAPPERS = (
 )
 # These run copies of the model, or steps that leave no trace.
 _UNWATCHED = (
-    "parallelx.frontend.parallelize:parallelize",
-    "parallelx.frontend.model:GuardedModel.verify",
-    "parallelx.frontend.divisibility:Divisibility.of",
+    "parallelx.api.parallelize:parallelize",
+    "parallelx.api.model:GuardedModel.verify",
+    "parallelx.api.guards.divisibility:Divisibility.of",
 )
 # Attributes that a library puts only on some objects, and that the watcher therefore reads with a default.
 _MARKS = (

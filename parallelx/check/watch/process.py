@@ -67,7 +67,7 @@ class Process:
     def recording(self) -> Iterator["Watcher"]:
         """Yield the watcher, with the hooks paused. An exception in the block ends the check, unseen by the script."""
         # `parallelize` refuses a script's own reading of its shards.
-        shard_guard = sys.modules.get("parallelx.frontend.shard_guard")
+        shard_guard = sys.modules.get("parallelx.api.guards.shard_guard")
         try:
             with self.paused(), shard_guard.guards_lifted() if shard_guard else contextlib.nullcontext():
                 self.watcher = self.watcher or self._become_rank()

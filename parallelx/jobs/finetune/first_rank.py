@@ -20,9 +20,9 @@ from parallelx.jobs.finetune import first_rank, judging
 from parallelx.jobs.finetune.journal import Start
 from parallelx.jobs.handoff import Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
+from parallelx.jobs.ranks.failures import WorkerFailed
+from parallelx.jobs.ranks.sidecar import Sidecar
 from parallelx.parallel.comm.group import Group
-from parallelx.ranks.failures import WorkerFailed
-from parallelx.ranks.sidecar import Sidecar
 from parallelx.utils import stopping
 from parallelx.verdict.findings import Findings
 

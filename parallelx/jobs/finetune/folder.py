@@ -17,8 +17,8 @@ from parallelx.config.traits import traits_of
 from parallelx.errors import UserError
 from parallelx.jobs.finetune.journal import Journal
 from parallelx.jobs.folder import claiming
-from parallelx.jobs.identity import RunIdentity
-from parallelx.ownership import FolderInUse
+from parallelx.tasks.identity import RunIdentity
+from parallelx.utils.ownership import FolderInUse
 
 JOURNAL = "finetune"
 # In checkpoints/ until the run has ended well, holding a digest of its settings.

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from parallelx.jobs.identity import RunIdentity
 from parallelx.result import Check, Coverage, Result, Stepped, TrainStep, Verification
+from parallelx.tasks.identity import RunIdentity
 
 
 @dataclass

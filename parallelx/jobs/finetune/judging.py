@@ -13,8 +13,8 @@ from parallelx.jobs.handoff import Referenced, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.phases.judge import STEP_CHECKS, judge_ranks
 from parallelx.jobs.phases.rank import RankReport
-from parallelx.jobs.verdict.saved import Checksums, check_saved
-from parallelx.ranks.sidecar import Sidecar
+from parallelx.jobs.ranks.sidecar import Sidecar
+from parallelx.tasks.saved import Checksums, check_saved
 from parallelx.tasks.steps import STEPS, RecordedSteps, judge_steps
 from parallelx.verdict.findings import Findings
 from parallelx.verdict.reference.relu_flips import LOOSE_GRADIENTS

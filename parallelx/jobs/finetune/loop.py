@@ -23,9 +23,9 @@ from parallelx.jobs.perf.timing import Timing, starved_seconds
 from parallelx.jobs.phases import rank as phase
 from parallelx.jobs.phases.judge import add_ranks
 from parallelx.jobs.phases.rank import Measurement
+from parallelx.jobs.ranks.failures import WorkerFailed
+from parallelx.jobs.ranks.messages import Rank
 from parallelx.parallel.mesh import Mesh
-from parallelx.ranks.failures import WorkerFailed
-from parallelx.ranks.messages import Rank
 from parallelx.result import Result, Stepped, TrainStep, Verification
 from parallelx.tasks.base import Run
 from parallelx.tasks.steps import StepResult, timed_step, update_rule

@@ -11,7 +11,7 @@ from parallelx.jobs.finetune.journal import Outcome, Start
 from parallelx.jobs.folder import JobFolder, save_unfinished
 from parallelx.jobs.handoff import Prepared, Referenced
 from parallelx.jobs.launching import Phases
-from parallelx.ranks.watcher import OnProgress
+from parallelx.jobs.ranks.watcher import OnProgress
 from parallelx.result import Stepped
 
 _SECONDS_BETWEEN_SAVES = 30.0

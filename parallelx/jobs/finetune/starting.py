@@ -9,8 +9,8 @@ from parallelx.errors import UserError
 from parallelx.jobs.finetune.folder import Checkpoints, read_journal
 from parallelx.jobs.finetune.journal import Journal, Start
 from parallelx.jobs.handoff import Trial
-from parallelx.jobs.identity import RunIdentity
 from parallelx.jobs.job import Job
+from parallelx.tasks.identity import RunIdentity
 from parallelx.tasks.input_fingerprints import CLASSES, TEMPLATE, WEIGHTS, fingerprints
 from parallelx.utils import progress
 

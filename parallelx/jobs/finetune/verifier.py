@@ -14,9 +14,9 @@ from parallelx.jobs.finetune.first_rank import ORDERLY, FirstRank
 from parallelx.jobs.finetune.journal import Journal, is_due
 from parallelx.jobs.job import Job
 from parallelx.jobs.phases.rank import Measurement, RankReport, recorder_for, report_of
-from parallelx.jobs.verdict.sharding import counting_rows
+from parallelx.jobs.phases.sharding import counting_rows
+from parallelx.jobs.ranks.messages import Rank
 from parallelx.parallel.mesh import Mesh
-from parallelx.ranks.messages import Rank
 from parallelx.result import Check, Stepped, Verdict, Verification
 from parallelx.tasks.base import Run
 from parallelx.tasks.finetune import FIRST_STEPS
@@ -24,7 +24,7 @@ from parallelx.tasks.steps import RecordedSteps, StepRecorder, StepResult, check
 from parallelx.utils import progress
 from parallelx.verdict.compare.replicas import recording_blocks
 from parallelx.verdict.findings import Findings
-from parallelx.verdict.record.history import Schedule
+from parallelx.verdict.record.history import ReplaySchedule
 from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.step import EVALUATION_LOSS, copy_inputs
 
@@ -50,7 +50,7 @@ class Window:
         self._job, self._rank, self._engine, self._mesh = job, rank, engine, mesh
         self.folder, self.opened = job.scratch / "window", time.perf_counter()
         rule = update_rule(job)
-        schedule = Schedule(steps, tuple(steps), may_rebuild=rule.is_adam, may_sample=rule.is_elementwise)
+        schedule = ReplaySchedule(steps, tuple(steps), may_rebuild=rule.is_adam, may_sample=rule.is_elementwise)
         self.recorded = RecordedSteps(schedule, engine.loss_scale, restored)
         self._run = Run(job, engine, Observation(self.folder if rank.rank == 0 else None), is_reference=False)
         self._run.traced_steps = steps

@@ -1,0 +1,1 @@
+"""Timing, profiling and predicting a job."""

@@ -10,9 +10,9 @@ from parallelx.jobs.handoff import Sealed, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.perf.timing import training_flops
 from parallelx.jobs.phases.rank import Measurement, measure
-from parallelx.jobs.verdict.plain import PlainRunner
 from parallelx.parallel.mesh import Mesh
 from parallelx.tasks.base import Run
+from parallelx.tasks.plain import PlainRunner
 from parallelx.utils import progress
 from parallelx.utils.machine import usable_cores
 from parallelx.verdict.record.observation import Observation

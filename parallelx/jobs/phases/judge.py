@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from parallelx.compiling.checks import check_closeness, check_compiled, compile_metrics
+from parallelx.backends.compiling.checks import check_closeness, check_compiled, compile_metrics
 from parallelx.data.batch import batch_tokens, place
 from parallelx.jobs.components import configure_checking, task_of
 from parallelx.jobs.handoff import Judged, Located, Referenced, Sealed, Trial
@@ -17,11 +17,11 @@ from parallelx.jobs.job import Job
 from parallelx.jobs.perf.profiler import profile_of, write_timeline
 from parallelx.jobs.perf.timing import slowest
 from parallelx.jobs.phases.rank import Measurement, RankReport, speed_metrics
-from parallelx.jobs.verdict.plain import ObservedReference, PlainRunner, job_reference
-from parallelx.jobs.verdict.sharding import check_sharding
+from parallelx.jobs.phases.sharding import check_sharding
 from parallelx.parallel.expert import imbalance
 from parallelx.result import DISTURBED, TIMELINE_NAME, Result, TrainStep
 from parallelx.tasks.base import Run
+from parallelx.tasks.plain import ObservedReference, PlainRunner, job_reference
 from parallelx.utils import memory, progress
 from parallelx.verdict.compare.locate import ModuleOutput, error_by_module, likeness_at, tracing
 from parallelx.verdict.compare.replicas import check_replicas

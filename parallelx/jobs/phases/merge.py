@@ -9,7 +9,11 @@ from parallelx.checkpoint.replacing import replacing
 from parallelx.jobs.components import configure_checking
 from parallelx.jobs.handoff import Trial
 from parallelx.jobs.job import Job
-from parallelx.jobs.verdict.saved import (
+from parallelx.models.lora import import_peft
+from parallelx.models.structure import stored_buffers
+from parallelx.models.whole import whole_model
+from parallelx.result import Check
+from parallelx.tasks.saved import (
     ExpectedModel,
     check_folder,
     checksums_of,
@@ -17,10 +21,6 @@ from parallelx.jobs.verdict.saved import (
     settings_of,
     spec_for_users,
 )
-from parallelx.models.lora import import_peft
-from parallelx.models.structure import stored_buffers
-from parallelx.models.whole import whole_model
-from parallelx.result import Check
 from parallelx.utils import progress
 
 

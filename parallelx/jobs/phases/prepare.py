@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from parallelx.compiling.support import check_compilable, modules_to_preload
+from parallelx.backends.compiling.support import check_compilable, modules_to_preload
 from parallelx.config.schema import Config
 from parallelx.data.batch import batch_rows
 from parallelx.data.tokenizer import most_positions

@@ -9,16 +9,16 @@ from typing import Any, cast
 import torch.distributed as dist
 
 from parallelx.backends.base import Engine
-from parallelx.compiling.checks import Compilation
-from parallelx.compiling.compiler import Compiler
+from parallelx.backends.compiling.checks import Compilation
+from parallelx.backends.compiling.compiler import Compiler
 from parallelx.jobs.components import backend_of, configure_torch, patch_of, task_of
 from parallelx.jobs.handoff import Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.perf.profiler import RankTrace, trace_step
 from parallelx.jobs.perf.timing import Timing, peak_flops, slowest, spread, time_work, was_disturbed
-from parallelx.jobs.verdict.sharding import Holdings, counting_rows
+from parallelx.jobs.phases.sharding import Holdings, counting_rows
+from parallelx.jobs.ranks.messages import Rank
 from parallelx.parallel.mesh import Mesh, start_process_group
-from parallelx.ranks.messages import Rank
 from parallelx.result import Check, RankUsage
 from parallelx.tasks.base import Run, Task, Timed
 from parallelx.utils import gpu, memory, progress

@@ -13,8 +13,8 @@ from parallelx.errors import NoReference, Unsupported, first_line
 from parallelx.jobs.components import configure_checking, task_of
 from parallelx.jobs.handoff import Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
-from parallelx.jobs.verdict.plain import ObservedReference, PlainRunner, job_reference
 from parallelx.tasks.base import Run
+from parallelx.tasks.plain import ObservedReference, PlainRunner, job_reference
 from parallelx.utils import memory, progress
 from parallelx.verdict.compare.distance import distance_between
 from parallelx.verdict.compare.tolerance import SHARP_ENOUGH, Tolerance

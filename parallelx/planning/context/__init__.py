@@ -1,0 +1,1 @@
+"""The context axis: finds which modules mix positions."""

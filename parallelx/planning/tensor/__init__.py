@@ -1,0 +1,1 @@
+"""The tensor axis: finds pairs of layers, and proves their splits."""

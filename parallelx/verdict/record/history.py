@@ -28,7 +28,7 @@ _SAMPLED, _SMALLEST_SAMPLE, _LARGEST_SAMPLE = 2**18, 2**8, 2**14
 
 
 @dataclass(frozen=True)
-class Schedule:
+class ReplaySchedule:
     """The steps of a run, counted from 1, and those among them that are replayed."""
 
     steps: range
@@ -39,7 +39,7 @@ class Schedule:
     may_sample: bool = True
 
     @classmethod
-    def of(cls, steps: range, parameters: int, seed: int) -> "Schedule":
+    def of(cls, steps: range, parameters: int, seed: int) -> "ReplaySchedule":
         """A long run replays its first steps, its last, and a seeded sample between."""
         count = min(max(_WHOLE_BYTES // (8 * max(1, parameters)), _FEWEST_STEPS), _MOST_STEPS)
         if len(steps) <= count:
@@ -78,7 +78,7 @@ class History:
     """Writes a run into an observation on the ranks, and reads it back for the verdict."""
 
     _observation: Observation
-    schedule: Schedule
+    schedule: ReplaySchedule
     # The dtype of the trained weights on the ranks.
     dtype: torch.dtype = torch.float32
     # Whether the gradients are those of a 16-bit computation, whose last bits say nothing and are not kept.

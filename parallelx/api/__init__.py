@@ -1,0 +1,1 @@
+"""The ways in: the command line, `run`, and `parallelize` with its guards."""

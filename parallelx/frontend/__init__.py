@@ -1,1 +1,0 @@
-"""`parallelize`, and the model that it hands to a user's own script."""
