@@ -167,7 +167,7 @@ class ModelSpec:
         return tokenizer
 
     def processor(self) -> Any | None:
-        """What prepares the model's images or sounds, if its folder has that."""
+        """What prepares the model's images or audio, if its folder has that."""
         # At its top level, transformers 5.17 refuses this class without torchvision, which it does not need.
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
