@@ -66,7 +66,7 @@ class Original:
         model = copy.deepcopy(self._model)
         for name, names in aliases(model).items():
             stored = record.stored.get(f"weight.{name}")
-            if stored is None or tuple(stored.shape) != model.get_parameter(name).shape:
+            if stored is None or stored.shape != model.get_parameter(name).shape:
                 raise UserError(f"{name} has changed since parallelize. Make such changes before it, and verify then.")
             model.get_parameter(name).requires_grad_(name in trained)
             assign(model, names, torch.empty(stored.shape, dtype=stored.dtype, device="meta"))

@@ -30,16 +30,15 @@ from parallelx.utils.internals import LOSS_FUNCTION
 from parallelx.utils.memory import peak_bytes
 from parallelx.utils.scopes import binding
 from parallelx.utils.trees import map_tensors
-from parallelx.verdict.compare.outputs import record_outputs
+from parallelx.verdict.compare.outputs import outputs_of
 from parallelx.verdict.compare.replicas import check_replicas
 from parallelx.verdict.judge import run_judge
 from parallelx.verdict.record.micro_batches import join_recordings
 from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.recorder import Recorder, Recording
 from parallelx.verdict.record.step import FORWARD, LOSS, NORM, Call, StepRecord, copy_inputs, outputs_in, section_of
-from parallelx.verdict.reference.memory import ReferenceSize
 from parallelx.verdict.reference.model import Mode, Precision, main_dtype
-from parallelx.verdict.reference.reference import Reference
+from parallelx.verdict.reference.reference import Reference, ReferenceSize
 from parallelx.verdict.reference.row_parts import rows_of
 
 
@@ -148,8 +147,10 @@ class Verifier:
         autocast = torch.autocast(mesh.device.type, self.autocast, enabled=self.autocast is not None)
         with recorder.watching(FORWARD, modules=False), torch.no_grad(), autocast:
             output = model(**map_tensors(torch.clone, self.batch) | {"return_dict": True}, gather=True)
-            record_outputs(actual, output, self.whole.rows)
-        del output
+            for name, value in outputs_of(output, self.whole.rows).items():
+                actual.record(name, value)
+                actual.values.setdefault("outputs", []).append(name)
+        del output, value
         with recorder.watching(section_of(1), modules=True, gradients=True):
             loss_fn = self.loss_fn and self._unrecorded(self.loss_fn, recorder)
             options: dict[str, Any] = {"accumulate": self.accumulate, "autocast": self.autocast, "loss_scale": scale}

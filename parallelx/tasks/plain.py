@@ -19,8 +19,9 @@ from parallelx.parallel.training.optimizer import INITIAL_LOSS_SCALE
 from parallelx.utils.memory import return_freed_memory
 from parallelx.verdict.compare.distance import norm_of
 from parallelx.verdict.record.observation import Observation
+from parallelx.verdict.record.tensor_file import Readers
 from parallelx.verdict.reference.budget import ReferenceBudget
-from parallelx.verdict.reference.model import Mode, Precision, Readers, ReferenceModel
+from parallelx.verdict.reference.model import Mode, Precision, ReferenceModel
 from parallelx.verdict.reference.reference import Reference, dtype_name
 
 

@@ -25,8 +25,7 @@ from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.step import FORWARD, LOSS, NORM, TRAINED, copy_inputs, section_of
 from parallelx.verdict.reference.model import Mode
 from parallelx.verdict.reference.reference import StepWeights
-from parallelx.verdict.training import TrainingRecord, judge_training
-from parallelx.verdict.trajectory import UpdateRule
+from parallelx.verdict.training import TrainingRecord, UpdateRule, judge_training
 
 STEPS = "recorded steps"
 

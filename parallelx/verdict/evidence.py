@@ -1,7 +1,6 @@
 """What a job's `Task.check` gets."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +13,8 @@ from parallelx.verdict.judge import Judge
 from parallelx.verdict.record.micro_batches import MicroBatchTrace
 from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.step import Call
+from parallelx.verdict.record.tensor_file import TensorFile
 from parallelx.verdict.reference.reference import StepWeights
-
-_REPLAYS = itertools.count()
 
 
 @dataclass
@@ -37,9 +35,8 @@ class Evidence:
         self, name: str, *, mask: torch.Tensor | None = None, ours: str | None = None, noise: float = 0.0
     ) -> Check:
         """Compare the vectors along the last dim at the positions in `mask`. `noise` is a floor for the noise."""
-        judge, own_name = self.judge, ours or name
-        actual = self.ours.reader(own_name) if own_name in self.ours else None
-        sides = actual, self.truth.reader(name), self.noise_run.reader(name)
+        judge = self.judge
+        sides = self.ours.stored.get(ours or name), self.truth.stored[name], self.noise_run.stored[name]
         check, resolution = compare_output(
             name, *sides, judge.tolerance, judge.reference.factors, mask=mask, noise=noise
         )
@@ -52,7 +49,8 @@ class Evidence:
         """This evidence with a truth and a noise run that `observe` makes anew, with the call's routing."""
 
         def work(plain: Any) -> Observation:
-            observation = Observation(self.judge.reference.folder / f"replay{next(_REPLAYS)}")
+            folder = self.judge.reference.folder
+            observation = Observation(folder, file=TensorFile.temporary(folder))
             observe(plain, observation)
             return observation
 

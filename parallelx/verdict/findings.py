@@ -43,11 +43,7 @@ class Findings:
 
     @property
     def checks(self) -> list[Check]:
-        """The worst comparison of each name. A step that is too noisy to decide counts only if no other decided."""
-        by_name: dict[str, list[Check]] = {}
-        for check in self.comparisons:
-            by_name.setdefault(check.name, []).append(check)
-        return [worst_of([check for check in checks if _counts(check)] or checks) for checks in by_name.values()]
+        return worst_of_each_name(self.comparisons)
 
     @property
     def passed(self) -> bool:
@@ -119,5 +115,10 @@ class Findings:
         result.conclude()
 
 
-def _counts(check: Check) -> bool:
-    return check.decided or not check.passed or check.step is None
+def worst_of_each_name(checks: list[Check]) -> list[Check]:
+    """A step that is too noisy to decide counts only if no other step decided."""
+    worst = []
+    for name in dict.fromkeys(check.name for check in checks):
+        own = [check for check in checks if check.name == name]
+        worst.append(worst_of([each for each in own if each.decided or not each.passed or each.step is None] or own))
+    return worst

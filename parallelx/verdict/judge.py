@@ -23,36 +23,29 @@ from parallelx.verdict.compare.distance import norm_of
 from parallelx.verdict.compare.gradients import GradientVerdict, judge_gradients
 from parallelx.verdict.compare.modules import ModuleReplay, ModuleVerdict, judge_modules
 from parallelx.verdict.compare.outputs import compare_output
-from parallelx.verdict.compare.tolerance import SHARP_ENOUGH, verdict_on, worst_of
-from parallelx.verdict.findings import Diverged, Findings, RandomModel
-from parallelx.verdict.record.micro_batches import Reader, times
-from parallelx.verdict.record.step import EVALUATION_LOSS, LOSS, NORM, Call, LazyTensors, StepRecord
+from parallelx.verdict.compare.tolerance import SHARP_ENOUGH, verdict_on
+from parallelx.verdict.findings import Diverged, Findings, RandomModel, worst_of_each_name
+from parallelx.verdict.record.step import EVALUATION_LOSS, LOSS, NORM, Call, StepRecord
+from parallelx.verdict.record.tensor_file import LazyTensors, Readers, Tensors, times
 from parallelx.verdict.reference.reference import Reference, StepWeights
-from parallelx.verdict.replay import (
-    Gradients,
-    ReplayedCall,
-    ReplayedStep,
-    Replayer,
-    run_forward,
-    run_forward_and_backward,
-)
+from parallelx.verdict.replay import ReplayedCall, ReplayedStep, Replayer, run_forward, run_forward_and_backward
 
 # A rank's part of a batch may have larger gradients than the whole, and so overflow sooner.
 _ROOM_FOR_OVERFLOW = 16
 # The error of a smaller loss or norm is taken relative to this.
-LEAST_SIZE = 1e-3
+_LEAST_SIZE = 1e-3
 # A reported norm against that of the gradients themselves. One long float32 sum is off by 1e-4.
 _OWN_NORM_LIMIT = 2e-3
 
 
 @dataclass
 class StepVerdict:
-    """What a caller needs to go on from a step: to replay its update, or to diagnose its failure."""
+    """What a caller needs from a step: to replay its update, or to diagnose its failure."""
 
     outputs: list[Check] = field(default_factory=list)
     gradients: GradientVerdict | None = None
     # The ranks' gradients as they were compared, and the plain model's step in the wider dtype and in the ranks'.
-    actual: Mapping[str, Reader] = field(default_factory=dict)
+    actual: Readers = field(default_factory=dict)
     truth: ReplayedStep | None = None
     noisy: ReplayedStep | None = None
     # The ranks' 16-bit forward was the plain model's to the bit, so `noisy` has the gradients that were expected.
@@ -106,7 +99,7 @@ class Judge:
             truth, noisy = verdict.truth, verdict.noisy = self.replayer.step(record)
             for call, true, plain in zip(record.calls, truth.calls, noisy.calls, strict=True):
                 checks += self._compare_outputs(call, true, plain)
-            verdict.outputs = _worst_of_each_name(checks)
+            verdict.outputs = worst_of_each_name(checks)
             checks[:] = verdict.outputs + self.replayer.take_routing()
 
             if record.gradients is not None:
@@ -206,7 +199,7 @@ class Judge:
         detail = "it overflowed, and the plain model's is far from doing so"
         return [Check(NORM, False, None, None, f"step {record.number}", detail, step=record.number)]
 
-    def _unclipped(self, record: StepRecord, gradients: Mapping[str, Reader], true_norm: float) -> Mapping[str, Reader]:
+    def _unclipped(self, record: StepRecord, gradients: Readers, true_norm: float) -> Readers:
         """The ranks' gradients at the true norm, if clipping has shortened them. Then only their direction counts."""
         if record.clip_norm is None:
             return gradients
@@ -243,11 +236,9 @@ class Judge:
         """A single number's error can be small by luck, so the noise of the gradients is a floor for its noise."""
         noise = step.gradients.noise if step.gradients else 0.0
         if record.norm is not None:
-            size = max(truth.norm, LEAST_SIZE)
-            limit = self.tolerance.limit(abs(noisy.norm - truth.norm) / size, noise)
+            limit = self.tolerance.limit(relative_error(noisy.norm, truth.norm), noise)
             self.findings.note_resolution(NORM, limit)
-            check = verdict_on(NORM, abs(record.norm - truth.norm) / size, limit, f"step {record.number}")
-            yield dataclasses.replace(check, step=record.number)
+            yield step_check(NORM, relative_error(record.norm, truth.norm), limit, record.number)
             # Flipped ReLUs leave that limit wide.
             if limit > _OWN_NORM_LIMIT and not self.tolerance.is_coarse:
                 yield from check_own_norm(record.norm, _norm(step.actual), record.number)
@@ -270,16 +261,13 @@ class Judge:
     ) -> Check:
         assert call.loss is not None
         # A loss whose terms cancel, as a policy gradient's do, keeps their rounding. The gradient shows their size.
-        size = max(abs(truth), min(norm, 1.0), LEAST_SIZE)
+        size = max(abs(truth), min(norm, 1.0), _LEAST_SIZE)
         # A cross-entropy near 0 is the logarithm of a sum near 1, and keeps the rounding of that sum.
         rounding = self.tolerance.floor / max(size, 0.01)
         limit = self.tolerance.limit(abs(noisy - truth) / size, noise, rounding)
         self.findings.note_resolution(name, limit)
-        check = verdict_on(name, abs(call.loss - truth) / size, limit, f"step {step}")
-        check.step = step
-        if call.part and not check.passed:
-            check.detail = f"in {call.part.label}"
-        return check
+        detail = f"in {call.part.label}" if call.part else None
+        return step_check(name, abs(call.loss - truth) / size, limit, step, detail)
 
     # Module by module
 
@@ -327,14 +315,13 @@ class Judge:
             with contextlib.suppress(NoReference):
                 self._judge_parameters(record, step.actual, gradients.check, runs)
 
-    def _judge_parameters(
-        self, record: StepRecord, actual: Mapping[str, Reader], check: Check, runs: Iterator[Gradients]
-    ) -> None:
+    def _judge_parameters(self, record: StepRecord, actual: Readers, check: Check, runs: Iterator[Tensors]) -> None:
         """Judge each parameter's gradient as it follows from its own module's input and output gradient."""
         runs = (self.replayer.among_trained(gradients, record) for gradients in runs)
         truth, noisy = next(runs), next(runs)
         scale = _scale_of_traces(record, truth, actual)
-        local = judge_gradients(actual, truth, noisy, self.tolerance, self.reference.factors, runs, scale)
+        scaled = {name: times(read, scale) for name, read in actual.items()}
+        local = judge_gradients(scaled, truth, noisy, self.tolerance, self.reference.factors, runs)
         coverage = self.findings.coverage
         coverage.smallest_fault["gradients"] = min(local.resolution, coverage.smallest_fault["gradients"] or math.inf)
         coverage.too_noisy = [name for name in coverage.too_noisy if name in local.too_noisy]
@@ -364,14 +351,21 @@ class Judge:
             check.detail = check.detail or modules.check.detail
 
 
+def step_check(name: str, error: float, limit: float, step: int, detail: str | None = None) -> Check:
+    return verdict_on(name, error, limit, f"step {step}", detail, step=step)
+
+
 def check_own_norm(reported: float, own: float, step: int) -> Iterator[Check]:
     """A failed check, if the norm that the ranks reported is not that of their own gradients."""
-    check = verdict_on(NORM, abs(reported - own) / max(own, LEAST_SIZE), _OWN_NORM_LIMIT, f"step {step}")
-    if math.isfinite(own) and not check.passed:
-        yield dataclasses.replace(check, detail="it is not the norm of the gradients", step=step)
+    if math.isfinite(own) and not (error := relative_error(reported, own)) <= _OWN_NORM_LIMIT:
+        yield step_check(NORM, error, _OWN_NORM_LIMIT, step, "it is not the norm of the gradients")
 
 
-def _norm(gradients: Mapping[str, Reader]) -> float:
+def relative_error(value: float, true: float) -> float:
+    return abs(value - true) / max(abs(true), _LEAST_SIZE)
+
+
+def _norm(gradients: Readers) -> float:
     return math.hypot(*(norm_of(read()) for read in gradients.values()))
 
 
@@ -389,19 +383,14 @@ def _take_over(check: Check, other: Check) -> None:
     vars(check).update(vars(other), name=check.name)
 
 
-def _worst_of_each_name(checks: list[Check]) -> list[Check]:
-    names = dict.fromkeys(check.name for check in checks)
-    return [worst_of([check for check in checks if check.name == name]) for name in names]
-
-
-def _clip_values(gradients: Gradients, limits: Mapping[str, float]) -> Gradients:
+def _clip_values(gradients: Tensors, limits: Mapping[str, float]) -> Tensors:
     def clipped(name: str) -> torch.Tensor:
         return gradients[name].clamp(-limits[name], limits[name]) if name in limits else gradients[name]
 
     return LazyTensors({name: functools.partial(clipped, name) for name in gradients})
 
 
-def _scale_of_traces(record: StepRecord, replayed: Gradients, actual: Mapping[str, Reader]) -> float:
+def _scale_of_traces(record: StepRecord, replayed: Tensors, actual: Readers) -> float:
     """The factor by which the engine scaled the loss: a replay of the traces has it, and the record's gradients not."""
     seeds = [
         (path, read) for call in record.calls for trace in call.traces for path, read in trace.seeds.items() if read

@@ -6,8 +6,7 @@ Every replay runs twice, for the truth and for the noise. Nothing is compared he
 import contextlib
 import functools
 import math
-import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -20,8 +19,9 @@ from parallelx.verdict.compare.distance import norm_of
 from parallelx.verdict.compare.modules import ModuleReplay
 from parallelx.verdict.compare.outputs import outputs_of, unpadded
 from parallelx.verdict.record.micro_batches import MicroBatchTrace, spans_of
-from parallelx.verdict.record.step import Call, LazyTensors, StepPart, StepRecord
-from parallelx.verdict.record.tensor_file import StoredTensor, TensorFile
+from parallelx.verdict.record.observation import Observation
+from parallelx.verdict.record.step import Call, StepPart, StepRecord
+from parallelx.verdict.record.tensor_file import LazyTensors, StoredTensor, TensorFile, Tensors
 from parallelx.verdict.reference.coverage import unread_parameters, without_gradient
 from parallelx.verdict.reference.model import ReferenceModel
 from parallelx.verdict.reference.reference import Reference, StepWeights
@@ -30,7 +30,6 @@ from parallelx.verdict.reference.routing import Follower, check_routing
 from parallelx.verdict.reference.row_parts import RowParts, count_rows
 
 T = TypeVar("T")
-Gradients = Mapping[str, torch.Tensor]
 # Runs the plain model on one traced micro-batch.
 RunTrace = Callable[[Any, MicroBatchTrace], object]
 
@@ -49,7 +48,7 @@ class ReplayedCall:
 @dataclass
 class ReplayedStep:
     calls: list[ReplayedCall]
-    gradients: Gradients
+    gradients: Tensors
     norm: float
     without_gradient: list[str]
 
@@ -57,6 +56,7 @@ class ReplayedStep:
 class Replayer:
     def __init__(self, reference: Reference) -> None:
         self._reference = reference
+        self._file = functools.partial(TensorFile.temporary, reference.folder)
         self._routing: list[Check] = []
         self.has_relu_flips = False
         # The parameters that no operation read in the first replay.
@@ -81,16 +81,13 @@ class Replayer:
     def outputs(self, call: Call, weights: StepWeights | None) -> tuple[ReplayedCall, ReplayedCall]:
         @torch.no_grad()
         def work(plain: ReferenceModel) -> ReplayedCall:
-            file, outputs, first = self._file(), dict[str, StoredTensor](), 0
+            outputs, first = Observation(None, file=self._file()), 0
             for rows in plain.parts.of(call.inputs):
                 for name, value in outputs_of(plain.call(rows), count_rows(rows)).items():
-                    if not first:
-                        shape = (count_rows(call.inputs), *value.shape[1:])
-                        outputs[name] = StoredTensor(file, file.reserve(shape, value.dtype))
-                    file.write_rows(outputs[name].stored, first, value)
+                    outputs.store_rows(name, value, first=first, total=count_rows(call.inputs))
                 first += count_rows(rows)
                 del value
-            return ReplayedCall(outputs, mask=unpadded(call.inputs, plain.model.config))
+            return ReplayedCall(outputs.stored, mask=unpadded(call.inputs, plain.model.config))
 
         return self.whole(work, call, weights)
 
@@ -102,7 +99,7 @@ class Replayer:
         # In bfloat16, flips are mostly so many that the plain model shows their effect unaided.
         return self._twice(functools.partial(self._step, record), record.weights, (torch.float32, torch.float16))
 
-    def more_noise(self, record: StepRecord) -> Iterator[Gradients]:
+    def more_noise(self, record: StepRecord) -> Iterator[Tensors]:
         """The gradients of further noise runs, each with other rounding errors.
 
         One run's error is a single draw wherever a result hangs on a single number, and may be small by luck.
@@ -112,12 +109,12 @@ class Replayer:
                 replayed = self._step(record, self._reference.model(False, weights), Follower())
             yield replayed.gradients
 
-    def more_backward_noise(self, record: StepRecord) -> Iterator[Gradients]:
+    def more_backward_noise(self, record: StepRecord) -> Iterator[Tensors]:
         """The gradients of further noise runs with the same forward, in which only the backward rounds otherwise."""
         for factor in _OTHER_SCALES:
             yield self._step(record, self._reference.model(False, record.weights), Follower(), factor).gradients
 
-    def each_call(self, record: StepRecord, *, is_truth: bool) -> Iterator[Gradients]:
+    def each_call(self, record: StepRecord, *, is_truth: bool) -> Iterator[Tensors]:
         """Each call's part of the step's gradients."""
         plain = self._reference.model(is_truth, record.weights)
         for call in record.calls:
@@ -149,12 +146,12 @@ class Replayer:
             # Outputs that were substituted at the wrong calls have spoilt what followed them.
             self._routing = earlier_routing
 
-    def more_noise_by_module(self, record: StepRecord, run: RunTrace, unmatched: set[str]) -> Iterator[Gradients]:
+    def more_noise_by_module(self, record: StepRecord, run: RunTrace, unmatched: set[str]) -> Iterator[Tensors]:
         for weights in self._reference.redrawn(record.weights):
             replay = ModuleReplay(self._file(), unmatched)
             yield _substituted(record.calls, run, self._reference.model(False, weights), Follower(), replay).parameters
 
-    def among_trained(self, gradients: Gradients, record: StepRecord) -> Gradients:
+    def among_trained(self, gradients: Tensors, record: StepRecord) -> Tensors:
         """Those of the plain model's gradients that the record can have, in the order of the forward."""
         names = [name for name in dict.fromkeys([*self._read, *gradients]) if name in gradients]
         if record.trained is not None:
@@ -223,9 +220,6 @@ class Replayer:
             yield
         if self.never_ran is None:
             self.never_ran = unread
-
-    def _file(self) -> TensorFile:
-        return TensorFile(self._reference.folder / uuid.uuid4().hex, is_temporary=True)
 
 
 def run_forward(plain: ReferenceModel, trace: MicroBatchTrace) -> None:

@@ -21,6 +21,7 @@ from parallelx.utils import progress
 from parallelx.verdict.compare.tolerance import verdict_on, worst_of
 from parallelx.verdict.compare.updates import STATE, WEIGHTS, compare_state_entry, compare_weights, distance
 from parallelx.verdict.record.step import ParameterState, Update
+from parallelx.verdict.record.tensor_file import Tensors
 
 # These move every element by about the learning rate, and are replayed in float64. Others may compute something else
 # in a wider dtype.
@@ -31,7 +32,6 @@ _ELEMENTS_AT_ONCE = 2**21
 _NUDGE = 2**-16
 _NOISE_MULTIPLE = 4
 
-Tensors = dict[str, torch.Tensor]
 # By parameter, and then by key.
 State = dict[str, dict[str, Any]]
 
@@ -43,10 +43,6 @@ class UpdateVerdict:
     # The first step whose weights are wrong, or else the last.
     step: int
     has_moved: bool
-
-    @property
-    def passed(self) -> bool:
-        return all(check.passed for check in self.checks)
 
 
 def judge_updates(updates: Sequence[Update]) -> UpdateVerdict:
@@ -166,7 +162,7 @@ class _Replay:
 
 def _run(update: Update, before: Tensors, state: State, gradient_factor: float = 1.0) -> _Outcome:
     """Take the step on copies of the weights and the state."""
-    parameters: Tensors = {}
+    parameters: dict[str, torch.Tensor] = {}
     for name, weight in before.items():
         is_wide = update.kind in ADAMS and weight.itemsize > 2
         parameter: torch.Tensor = torch.nn.Parameter(weight.to(torch.float64 if is_wide else None, copy=True))

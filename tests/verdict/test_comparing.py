@@ -9,9 +9,9 @@ from parallelx.verdict.compare.gradients import judge_gradients
 from parallelx.verdict.compare.outputs import first_false_tie
 from parallelx.verdict.compare.tolerance import Tolerance
 from parallelx.verdict.record.history import ReplaySchedule
-from parallelx.verdict.record.tensor_file import StoredTensor, TensorFile
+from parallelx.verdict.record.tensor_file import TensorFile
 from parallelx.verdict.reference.coverage import unread_parameters, without_gradient
-from parallelx.verdict.reference.exact_loss import exact_cross_entropy
+from parallelx.verdict.reference.model import exact_cross_entropy
 from parallelx.verdict.reference.relu_flips import NearZero, ReluFlips
 
 COARSE, FINE = Tolerance.of(torch.bfloat16), Tolerance.of(torch.float32)
@@ -122,7 +122,7 @@ def test_parameters_that_nothing_reads_or_that_get_no_gradient_are_found():
 
 def test_a_tensor_file_gives_back_its_tensors_here_and_on_another_machine(tmp_path):
     file, tensors = TensorFile(tmp_path / "file"), [random(3, 4).bfloat16().T, torch.tensor(7), torch.empty(0, 2)]
-    stored = [StoredTensor(file, file.append(tensor)) for tensor in tensors]
+    stored = [file.keep(tensor) for tensor in tensors]
     assert stored[0].rows(slice(2, 99)).equal(tensors[0][2:])
     assert all(read().equal(tensor) for read, tensor in zip(stored, tensors, strict=True))
     file.take_along()

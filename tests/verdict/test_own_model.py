@@ -9,7 +9,6 @@ from transformers.models.llama import modeling_llama as llama
 
 import parallelx
 from parallelx.errors import NotPassed
-from parallelx.verdict.reference import memory
 from parallelx.verdict.reference.streaming import Streamer
 from tests.helpers import check
 from tests.parallelize import losses
@@ -237,7 +236,7 @@ def test_a_reference_without_room_is_streamed_and_one_that_overflows_is_narrowed
     batch = {name: value.flip(1) for name, value in batch.items()}
     model = split(small("bloom"), layout, batch)
     with (
-        mock.patch.object(memory, "free_bytes", return_value=0),
+        mock.patch("parallelx.verdict.reference.reference.free_bytes", return_value=0),
         mock.patch.object(Streamer, "_drop", autospec=True, side_effect=Streamer._drop) as dropped,
     ):
         result = model.verify(batch).raise_unless_passed()

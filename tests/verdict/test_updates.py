@@ -13,7 +13,7 @@ from parallelx.errors import Unsupported
 from parallelx.verdict.record.history import History, ReplaySchedule
 from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.step import ParameterState, Update
-from parallelx.verdict.trajectory import Trajectory, UpdateRule
+from parallelx.verdict.training import Trajectory, UpdateRule
 from parallelx.verdict.updates import judge_updates
 from tests.verdict.optimizers import Annealed, Lion, RoundsAtRandom, adamw_8bit
 
@@ -76,7 +76,7 @@ def failures(verdict):
 @pytest.mark.parametrize("kind", KINDS)
 def test_right_updates_pass_and_a_wrong_one_fails_at_its_step(kind):
     verdict = verdict_of(KINDS[kind])
-    assert verdict.passed and all(check.decided for check in verdict.checks), verdict
+    assert not failures(verdict) and all(check.decided for check in verdict.checks), verdict
     wrong = verdict_of(KINDS[kind], lambda _, weights: weights["large"].mul_(1.005))
     assert failures(wrong) == [("weights", "large", 3)]
 
@@ -99,7 +99,7 @@ def test_damaged_8_bit_state_fails(key):
 
 
 def test_8_bit_state_beside_16_bit_weights_keeps_its_own_dtypes():
-    assert verdict_of(adamw_8bit, dtype=torch.bfloat16).passed
+    assert not failures(verdict_of(adamw_8bit, dtype=torch.bfloat16))
 
 
 def test_an_optimizer_that_draws_random_numbers_is_undecided():

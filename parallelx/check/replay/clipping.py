@@ -11,7 +11,7 @@ from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.recorded import RecordedStep
 from parallelx.verdict.compare.distance import norm_of
 from parallelx.verdict.compare.tolerance import verdict_on
-from parallelx.verdict.record.micro_batches import Reader
+from parallelx.verdict.record.tensor_file import Reader
 
 # One long float32 sum is off by 1e-4, and a 16-bit norm is rounded at least twice.
 _NORM_LIMIT, _NARROW_NORM_LIMIT = 2e-3, 2e-2

@@ -18,9 +18,8 @@ from parallelx.models.calls import without_cache
 from parallelx.models.meta import build_meta_model
 from parallelx.models.randomness import Randomness
 from parallelx.models.structure import aliases, ancestors, assign, block_names, lookup
-from parallelx.verdict.reference.memory import ReferenceSize
 from parallelx.verdict.reference.model import Precision, ReferenceModel, main_dtype, weightless_copy
-from parallelx.verdict.reference.reference import Reference
+from parallelx.verdict.reference.reference import Reference, ReferenceSize
 
 # TRL's forward takes these, and then returns the labels' log-probabilities in place of the logits.
 _FUSED_HEAD = ("fused_lm_head", "router_aux_loss_coef")

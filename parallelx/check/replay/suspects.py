@@ -20,8 +20,8 @@ from parallelx.jobs.reporting.text import count
 from parallelx.verdict.compare.gradients import GradientVerdict
 from parallelx.verdict.compare.tolerance import verdict_on
 from parallelx.verdict.judge import StepVerdict
-from parallelx.verdict.record.step import LazyTensors, StepRecord
-from parallelx.verdict.record.tensor_file import sample_of
+from parallelx.verdict.record.step import StepRecord
+from parallelx.verdict.record.tensor_file import LazyTensors, sample_of
 from parallelx.verdict.replay import Replayer
 
 # How many values of a gradient are fitted, over all parameters.

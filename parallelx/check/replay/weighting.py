@@ -23,8 +23,8 @@ from parallelx.data.batch import IGNORED_LABEL, TARGETS, Batch
 from parallelx.errors import Unsupported
 from parallelx.models.randomness import set_training
 from parallelx.models.structure import transformers_model
-from parallelx.verdict.record.micro_batches import Reader
 from parallelx.verdict.record.recorder import OutputPath
+from parallelx.verdict.record.tensor_file import Reader
 
 Weights = list[float]
 _ROUTER, _LOG_PROBS, _COUNT = ("aux_loss",), ("log_probs",), "num_items_in_batch"

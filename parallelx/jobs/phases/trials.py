@@ -21,8 +21,7 @@ from parallelx.jobs.job import Job
 from parallelx.jobs.resolve import spec_of, unplanned_job
 from parallelx.utils.memory import free_bytes
 from parallelx.verdict.reference.budget import ReferenceBudget
-from parallelx.verdict.reference.memory import ReferenceSize
-from parallelx.verdict.reference.reference import dtype_name, wider_than
+from parallelx.verdict.reference.reference import ReferenceSize, dtype_name, wider_than
 
 
 class ReferenceMemory:

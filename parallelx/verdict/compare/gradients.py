@@ -4,7 +4,7 @@ import collections
 import math
 import re
 import statistics
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +12,7 @@ import torch
 from parallelx.result import Check, LayerError
 from parallelx.verdict.compare.distance import explain, norm_of
 from parallelx.verdict.compare.tolerance import Tolerance, verdict_on
-from parallelx.verdict.record.micro_batches import times
+from parallelx.verdict.record.tensor_file import Readers, Tensors
 
 # A gradient is measured against its own size, or this share of the model's typical gradient if that is larger.
 _GRADIENT_FLOOR = 0.03
@@ -38,21 +38,18 @@ class GradientVerdict:
 
 
 def judge_gradients(
-    actual: Mapping[str, Callable[[], torch.Tensor]],
-    truth: Mapping[str, torch.Tensor],
-    noise_run: Mapping[str, torch.Tensor],
+    actual: Readers,
+    truth: Tensors,
+    noise_run: Tensors,
     tolerance: Tolerance,
     ranks: tuple[int, ...] = (),
-    more_noise: Iterable[Mapping[str, torch.Tensor]] = (),
-    factor: float = 1.0,
+    more_noise: Iterable[Tensors] = (),
 ) -> GradientVerdict:
-    """Compare the actual gradients, times `factor`, with the truth's, under limits that come from `noise_run`.
+    """Compare the actual gradients with the truth's, under limits that come from `noise_run`.
 
     A gradient that one side lacks must be zero on the other. Before one fails, further runs of the plain model from
     `more_noise` may show that its noise is larger. The check names the first wrong one that the backward reaches.
     """
-    if factor != 1:
-        actual = {name: times(read, factor) for name, read in actual.items()}
     sizes, counts = {}, {}
     for name, gradient in truth.items():
         sizes[name], counts[name] = _root_mean_square(gradient), gradient.numel()

@@ -102,9 +102,9 @@ def error_by_module(
         for call in calls:
             if (expected := candidates.get((call.name, call.shape))) is not None:
                 rows = torch.from_numpy(call.rows)[:: math.ceil(len(call.rows) / _MOST_ROWS)]
-                distances, nearest = torch.cdist(rows, expected, compute_mode="donot_use_mm_for_euclid_dist").min(1)
-                size = expected[nearest].norm().clamp(min=1e-30)
-                yield call, math.inf if rows.max() >= 1e30 > expected.max() else float(distances.norm() / size)
+                nearest = _nearest(rows, expected)
+                error = float((rows - nearest).norm() / nearest.norm().clamp(min=1e-30))
+                yield call, math.inf if rows.max() >= 1e30 > expected.max() else error
 
     noises: dict[str, float] = collections.defaultdict(float)
     for call, error in errors(noise_run):
@@ -122,23 +122,21 @@ def error_by_module(
 
 def likeness_at(name: str, actual: list[ModuleOutput], truth: list[ModuleOutput], ranks: tuple[int, ...]) -> str | None:
     """What the named module's output looks like, in the first of its calls on any rank where that is plain."""
-    return next(filter(None, (_likeness(call, truth, ranks) for call in actual if call.name == name)), None)
+    for call in (each for each in actual if each.name == name):
+        known = [each for each in truth if (each.name, each.shape) == (name, call.shape)]
+        if not known:
+            continue
+        if call.rows.max() >= 1e30:
+            return "it has NaN or infinity"
+        rows = torch.from_numpy(call.rows)[:_MOST_ROWS]
+        nearest = _nearest(rows, torch.cat([torch.from_numpy(each.rows) for each in known]))
+        bias = None if known[0].bias is None else torch.from_numpy(known[0].bias)
+        words = explain(rows.reshape(-1, _PROJECTIONS), nearest.reshape(-1, _PROJECTIONS), bias=bias, ranks=ranks)
+        # The projection has mixed the columns.
+        if words and "columns" not in words and (rows - nearest).norm() >= 1e-5 * nearest.norm():
+            return words
+    return None
 
 
-def _likeness(call: ModuleOutput, truth: list[ModuleOutput], ranks: tuple[int, ...]) -> str | None:
-    """Describe how one call's output differs, comparing each row with the reference's nearest."""
-    known = [each for each in truth if (each.name, each.shape) == (call.name, call.shape)]
-    if not known:
-        return None
-    rows, expected = torch.from_numpy(call.rows), torch.cat([torch.from_numpy(each.rows) for each in known])
-    if rows.max() >= 1e30:
-        return "it has NaN or infinity"
-    rows = rows[:_MOST_ROWS]
-    nearest = expected[torch.cdist(rows, expected, compute_mode="donot_use_mm_for_euclid_dist").argmin(1)]
-    if (rows - nearest).norm() < 1e-5 * nearest.norm():
-        return None
-    bias = None if known[0].bias is None else torch.from_numpy(known[0].bias)
-    pair = (each.reshape(-1, _PROJECTIONS) for each in (rows, nearest))
-    words = explain(*pair, bias=bias, ranks=ranks)
-    # The projection has mixed the columns.
-    return None if words and "columns" in words else words
+def _nearest(rows: torch.Tensor, candidates: torch.Tensor) -> torch.Tensor:
+    return candidates[torch.cdist(rows, candidates, compute_mode="donot_use_mm_for_euclid_dist").argmin(1)]

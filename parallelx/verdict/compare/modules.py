@@ -8,7 +8,7 @@ the code between layers, is judged on the ranks' input to it, with no gap, and n
 import collections
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,9 +21,9 @@ from parallelx.result import LOCATED, Check, LayerError
 from parallelx.utils.internals import in_backward
 from parallelx.verdict.compare.distance import Distance, distance_between, explain, norm_of
 from parallelx.verdict.compare.tolerance import Tolerance, verdict_on
-from parallelx.verdict.record.micro_batches import ALIKE, Boundary, MicroBatchTrace, Reader
+from parallelx.verdict.record.micro_batches import ALIKE, Boundary, MicroBatchTrace
 from parallelx.verdict.record.recorder import main_output, replaced
-from parallelx.verdict.record.tensor_file import TensorFile
+from parallelx.verdict.record.tensor_file import Reader, TensorFile, Tensors
 
 # The micro-batch's number, the module's name, and which of its calls.
 _Key = tuple[int, str, int]
@@ -51,7 +51,7 @@ class ModuleReplay:
     gradients: dict[_Key, _Replayed] = field(default_factory=dict)
     biases: dict[str, torch.Tensor] = field(default_factory=dict)
     # The parameters' gradients, if the run had a backward.
-    parameters: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    parameters: Tensors = field(default_factory=dict)
 
     @contextlib.contextmanager
     def substituting(self, model: Any, number: int, trace: MicroBatchTrace) -> Iterator[None]:

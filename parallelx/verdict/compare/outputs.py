@@ -10,9 +10,7 @@ from parallelx.errors import Unsupported
 from parallelx.result import Check
 from parallelx.verdict.compare.distance import Distance, distance_between, explain
 from parallelx.verdict.compare.tolerance import Tolerance, verdict_on
-from parallelx.verdict.record.micro_batches import Reader
-from parallelx.verdict.record.observation import Observation
-from parallelx.verdict.record.tensor_file import StoredTensor
+from parallelx.verdict.record.tensor_file import Reader, StoredTensor
 
 
 def outputs_of(output: Mapping[str, Any], rows: int) -> dict[str, torch.Tensor]:
@@ -30,13 +28,6 @@ def outputs_of(output: Mapping[str, Any], rows: int) -> dict[str, torch.Tensor]:
     return {"logits" if name == first else name: value for name, value in found.items()}
 
 
-def record_outputs(observation: Observation, output: Mapping[str, Any], rows: int) -> None:
-    outputs = outputs_of(output, rows)
-    observation.values["outputs"] = list(outputs)
-    for name, value in outputs.items():
-        observation.record(name, value)
-
-
 def compare_output(
     name: str,
     actual: StoredTensor | None,
@@ -52,9 +43,9 @@ def compare_output(
 
     `noise` is a floor for the noise. Also returns the smallest fault in the whole output that would have shown.
     """
-    if actual is None or actual.stored.shape != truth.stored.shape:
-        found = "missing" if actual is None else f"of shape {actual.stored.shape}"
-        detail = f"{found}, where the reference has {truth.stored.shape}"
+    if actual is None or actual.shape != truth.shape:
+        found = "missing" if actual is None else f"of shape {actual.shape}"
+        detail = f"{found}, where the reference has {truth.shape}"
         return Check(name, False, None, None, name, detail, where_kind="output"), None
 
     def distance_in(rows: slice) -> Distance:
@@ -90,7 +81,8 @@ def partings(actual: Tokens, expected: Tokens) -> list[Place]:
     places = []
     for row, pair in enumerate(itertools.zip_longest(actual, expected, fillvalue=list[int]())):
         steps = (step for step, (one, other) in enumerate(itertools.zip_longest(*pair)) if one != other)
-        places += [(step, row) for step in itertools.islice(steps, 1)]
+        if (step := next(steps, None)) is not None:
+            places.append((step, row))
     return places
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy
-import torch
 from torch import nn
 
 from parallelx.models.structure import block_names
@@ -14,8 +13,7 @@ from parallelx.result import Check
 from parallelx.utils.hooks import WatchingHook
 from parallelx.verdict.compare.tolerance import FLOAT32_EPSILON, verdict_on
 from parallelx.verdict.record.observation import Observation
-from parallelx.verdict.record.recorder import main_output
-from parallelx.verdict.record.tensor_file import fingerprint
+from parallelx.verdict.record.recorder import RecordedTensor, main_output
 
 # Replicas do the same sums in the same order, so they should agree to the bit. This allows for unlike processors.
 REPLICA_LIMIT = 4 * FLOAT32_EPSILON
@@ -29,9 +27,8 @@ def check_replicas(observations: list[Observation], tensor_ranks: int = 1) -> Ch
         for rank, other in enumerate(observations[1:], 1):
             if not (error := fingerprint_difference(other.fingerprints.get(name), expected)) <= REPLICA_LIMIT:
                 kind, _, where = name.partition(".")
-                check = verdict_on("replicas", error, REPLICA_LIMIT, where or kind)
-                check.detail = f"rank {rank} and rank 0 have different {kind}"
-                return check
+                detail = f"rank {rank} and rank 0 have different {kind}"
+                return verdict_on("replicas", error, REPLICA_LIMIT, where or kind, detail)
             worst = max(worst, error)
     return _unequal_dropout(observations, tensor_ranks) or verdict_on("replicas", worst, REPLICA_LIMIT, "")
 
@@ -46,9 +43,7 @@ def recording_blocks(model: nn.Module, observation: Observation, *, with_dropout
 
     def note(name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
         if name not in found and (value := main_output(output)) is not None:
-            plain = torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value.detach())
-            with torch.autocast("cpu", enabled=False):
-                found[name] = fingerprint(plain).numpy()
+            found[name] = RecordedTensor.of(value, None).fingerprint
 
     with contextlib.ExitStack() as hooks:
         for name in block_names(model):
@@ -59,7 +54,7 @@ def recording_blocks(model: nn.Module, observation: Observation, *, with_dropout
 def _unequal_dropout(observations: list[Observation], tensor_ranks: int) -> Check | None:
     """A failed check if tensor ranks' block outputs differ only with dropout on.
 
-    A block whose outputs differ even without dropout returns a share, and is passed over.
+    A block whose outputs differ even without dropout returns a shard, and is passed over.
     """
     for rank, observation in enumerate(observations):
         first = rank - rank % tensor_ranks
@@ -67,9 +62,8 @@ def _unequal_dropout(observations: list[Observation], tensor_ranks: int) -> Chec
         for name in expected.get(True, ()):
             without, error = (fingerprint_difference(own[on].get(name), expected[on].get(name)) for on in (False, True))
             if without <= REPLICA_LIMIT and not error <= REPLICA_LIMIT:
-                check = verdict_on("replicas", error, REPLICA_LIMIT, name)
-                check.detail = f"with dropout on, rank {rank} and rank {first} have different outputs"
-                return check
+                detail = f"with dropout on, rank {rank} and rank {first} have different outputs"
+                return verdict_on("replicas", error, REPLICA_LIMIT, name, detail)
     return None
 
 

@@ -16,7 +16,7 @@ SHARP_ENOUGH = 1e-4
 
 @dataclass(frozen=True)
 class Tolerance:
-    """Our error may be `multiple` times the plain model's own, which is never taken to be below `floor`."""
+    """The ranks' error may be `multiple` times the plain model's own, which is never taken to be below `floor`."""
 
     multiple: float
     floor: float
@@ -54,10 +54,12 @@ class Tolerance:
         return min(self.multiple * max(self.floor, *noises), self.ceiling)
 
 
-def verdict_on(name: str, error: float, limit: float, where: str) -> Check:
-    """A check of one error against its limit. NaN compares false, so it fails."""
-    passed = error <= limit
-    return Check(name, passed, error if math.isfinite(error) else None, limit, None if passed else where)
+def verdict_on(
+    name: str, error: float, limit: float, where: str, detail: str | None = None, *, step: int | None = None
+) -> Check:
+    """A check of one error against its limit. Only a failure has `where` and `detail`, and NaN fails."""
+    check = Check(name, error <= limit, error if math.isfinite(error) else None, limit, step=step)
+    return check if check.passed else dataclasses.replace(check, where=where, detail=detail)
 
 
 def worst_of(checks: list[Check]) -> Check:

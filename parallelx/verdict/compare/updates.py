@@ -13,9 +13,8 @@ import torch
 from parallelx.result import Check
 from parallelx.verdict.compare.distance import norm_of, scaled_by
 from parallelx.verdict.compare.tolerance import FLOAT32_EPSILON, verdict_on, worst_of
-from parallelx.verdict.record.tensor_file import RUN, checksums, runs_of
+from parallelx.verdict.record.tensor_file import RUN, Tensors, checksums, runs_of
 
-Tensors = Mapping[str, torch.Tensor]
 WEIGHTS, STATE = "weights", "optimizer state"
 # The share of the learning rate by which an element may be off. Kernels that work out 1 - beta in float32 are 1e-5 off.
 STEP_LIMIT = 1e-4

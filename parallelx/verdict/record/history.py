@@ -12,10 +12,9 @@ import torch
 
 from parallelx.checkpoint.optimizer_state import SavedOptimizer
 from parallelx.verdict.compare.distance import norm_of
-from parallelx.verdict.record.micro_batches import Reader
 from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.step import ParameterState
-from parallelx.verdict.record.tensor_file import checksums, sample_of, scaled_to_half
+from parallelx.verdict.record.tensor_file import Reader, checksums, sample_of, scaled_to_half
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
@@ -96,12 +95,14 @@ class History:
         is_whole = step in self.schedule.replayed or not self.schedule.may_sample
         may_round = self.is_coarse and not (self.keeps_first_gradients and step == self.schedule.steps[0])
         for name, gradient in self._sampling(prefix, gradients):
+            half = None
+            if is_whole and may_round and observation.folder and self._is_large(gradient):
+                half = scaled_to_half(gradient)
             if is_whole:
-                rounded = may_round and observation.folder and self._is_large(gradient) and scaled_to_half(gradient)
-                observation.record(f"{prefix}.{name}", gradient, store=not rounded)
-                if rounded:
-                    observation.store(f"{prefix}.{name}", rounded[0])
-                    observation.values.setdefault(f"scales of {prefix}", {})[name] = rounded[1]
+                observation.record(f"{prefix}.{name}", gradient, store=not half)
+            if half:
+                observation.store(f"{prefix}.{name}", half[0])
+                observation.values.setdefault(f"scales of {prefix}", {})[name] = half[1]
             if observation.folder:
                 norms.append(norm_of(gradient))
         observation.values.setdefault("norms of the gradients", {})[step] = math.hypot(*norms)
@@ -172,12 +173,9 @@ class History:
         """The norm of the gradients that were recorded, whatever norm the engine reported."""
         return self._observation.values["norms of the gradients"][step]
 
-    def replayed_weights(self, step: int) -> dict[str, Reader]:
-        """The weights after `step` as updates are replayed on them: samples, or whole where those would not do."""
-        return self._replayed(self._weight_prefix(step))
-
-    def replayed_gradients(self, step: int) -> dict[str, Reader]:
-        return self._replayed(self._gradient_prefix(step))
+    def update(self, step: int) -> tuple[dict[str, Reader], dict[str, Reader]]:
+        """The step's gradients and the weights after it, for a replay: samples, or whole where those would not do."""
+        return self._replayed(self._gradient_prefix(step)), self._replayed(self._weight_prefix(step))
 
     def is_sampled(self, name: str) -> bool:
         return self.schedule.may_sample or name in self.frozen

@@ -4,7 +4,6 @@ import collections
 import functools
 import math
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,12 +11,11 @@ import torch
 
 from parallelx.models.structure import ancestors
 from parallelx.utils.trees import tensors
-from parallelx.verdict.record.recorder import ModelCall, ModuleCall, OutputPath, RecordedTensor, Recording, call_counts
-from parallelx.verdict.record.tensor_file import StoredTensor, raw_bytes
+from parallelx.verdict.record.recorder import ModelCall, ModuleCall, OutputPath, RecordedTensor, Recording
+from parallelx.verdict.record.tensor_file import Reader, StoredTensor, raw_bytes, times
 from parallelx.verdict.reference.routing import Choices
 from parallelx.verdict.reference.row_parts import RowParts, rows_of, take_rows
 
-Reader = Callable[[], torch.Tensor]
 # Outputs that are this near to each other and to the plain model's are copies of one value, and not terms of a sum.
 ALIKE = 0.3
 
@@ -52,17 +50,6 @@ class MicroBatchTrace:
             for name, calls in self.routers.items()
         }
 
-    def span_in(self, batch: dict[str, Any], taken: set[int]) -> slice | None:
-        """The rows of `batch` that this trace ran. Of equal rows it prefers those that are not `taken`."""
-        own, whole = rows_of(self.inputs), rows_of(batch)
-        starts = [
-            start
-            for start in range(len(whole) - len(own) + 1)
-            if own.shape[1:] == whole.shape[1:] and own.equal(whole[start : start + len(own)].to(own.dtype))
-        ]
-        start = min(starts, key=lambda start: start in taken, default=None)
-        return None if start is None else slice(start, start + len(own))
-
     def divided(self, parts: RowParts) -> list["MicroBatchTrace"]:
         """Cut this trace into traces of fewer rows, leaving out values that do not run along rows and positions."""
         leading = rows_of(self.inputs).shape[:2]
@@ -72,10 +59,10 @@ class MicroBatchTrace:
         def of_rows(read: Reader | None, rows: slice, *, is_gradient: bool = True) -> Reader | None:
             if not isinstance(read, StoredTensor):
                 return read
-            if read.stored.shape[0] == 1:
+            if read.shape[0] == 1:
                 # All rows share such an output, and its gradient is their sum.
                 return None if is_gradient else read
-            return functools.partial(read.rows, rows) if read.stored.shape[:2] == leading else None
+            return functools.partial(read.rows, rows) if read.shape[:2] == leading else None
 
         def boundary(call: Boundary, rows: slice) -> Boundary:
             output = of_rows(call.output, rows, is_gradient=False)
@@ -86,23 +73,21 @@ class MicroBatchTrace:
             for name, calls in self.modules.items():
                 trace.modules[name] = [boundary(call, rows) for call in calls]
             trace.choices = {
-                name: [each[_scaled(rows, len(each) // leading[0])] for each in made]
-                for name, made in self.choices.items()
+                name: [_of_tokens(each, rows, leading[0]) for each in made] for name, made in self.choices.items()
             }
             for key, read in self.seeds.items():
-                share = parts.share(trace.inputs, self.inputs) if key == ("loss",) else None
-                trace.seeds[key] = of_rows(read, rows) if share is None else read and times(read, share)
+                if read and key == ("loss",):
+                    trace.seeds[key] = times(read, parts.share(trace.inputs, self.inputs))
+                else:
+                    trace.seeds[key] = of_rows(read, rows)
             return trace
 
         return [part(rows) for rows in parts.spans(leading[0])]
 
 
-def times(read: Reader, factor: float) -> Reader:
-    return lambda: read() * factor
-
-
-def _scaled(rows: slice, factor: int) -> slice:
-    return slice(rows.start * factor, rows.stop * factor)
+def _of_tokens(choices: torch.Tensor, rows: slice, total: int) -> torch.Tensor:
+    each = len(choices) // total
+    return choices[rows.start * each : rows.stop * each]
 
 
 def join_recordings(recordings: list[Recording]) -> dict[str, list[MicroBatchTrace]]:
@@ -118,9 +103,10 @@ def join_recordings(recordings: list[Recording]) -> dict[str, list[MicroBatchTra
             repeats: collections.Counter[Any] = collections.Counter()
             for number, call in enumerate(calls):
                 # Micro-batches may have equal inputs, and a rank with two stages runs each of them twice.
-                digest = _digest(call.inputs)
-                repeats[digest, call_counts(call)] += 1
-                key = data_rank, digest, repeats[digest, call_counts(call)]
+                digest = tuple((each.shape, zlib.crc32(raw_bytes(each).data)) for each in tensors(call.inputs))
+                ran = tuple(sorted((path, len(each)) for path, each in [*call.modules.items(), *call.choices.items()]))
+                repeats[digest, ran] += 1
+                key = data_rank, digest, repeats[digest, ran]
                 peers = [(other.calls.get(name, [])[number:] or [ModelCall({})])[0] for other in others]
                 _add(joined[name].setdefault(key, MicroBatchTrace(call.inputs)), first, call, peers, share_a_clock)
     return {name: list(traces.values()) for name, traces in joined.items()}
@@ -130,9 +116,14 @@ def spans_of(traces: list[MicroBatchTrace], batch: dict[str, Any]) -> list[tuple
     """The traces that are rows of `batch`, with those rows. One that only stands in for a missing row comes first."""
     spans: list[tuple[slice, MicroBatchTrace]] = []
     for trace in traces:
+        own, whole = rows_of(trace.inputs), rows_of(batch)
+        windows = (slice(start, start + len(own)) for start in range(len(whole) - len(own) + 1))
+        matches = [span for span in windows if own.equal(whole[span].to(own.dtype))]
         taken = {row for span, _ in spans for row in range(span.start, span.stop)}
-        if span := trace.span_in(batch, taken):
-            spans.insert(0 if span.start in taken else len(spans), (span, trace))
+        if free := [span for span in matches if span.start not in taken]:
+            spans.append((free[0], trace))
+        elif matches:
+            spans.insert(0, (matches[0], trace))
     return spans
 
 
@@ -140,10 +131,8 @@ def _add(
     trace: MicroBatchTrace, recording: Recording, call: ModelCall, peers: list[ModelCall], share_a_clock: bool
 ) -> None:
     def agreed(values: list[RecordedTensor | None], *, within: float = 0.0) -> Reader | None:
-        first = values[0]
-        if len(values) <= len(peers) or first is None or first.stored is None:
-            return None
-        return StoredTensor(recording.file, first.stored) if _spread(values) <= within else None
+        is_agreed = len(values) > len(peers) and _spread(values) <= within
+        return values[0].stored if values[0] and is_agreed else None
 
     def boundary(calls: tuple[ModuleCall, ...]) -> Boundary:
         outputs, gradients = [each.output for each in calls], [each.gradient for each in calls]
@@ -179,7 +168,3 @@ def _spread(values: list[RecordedTensor | None]) -> float:
             distance = math.dist(other.fingerprint, first.fingerprint) / (math.hypot(*first.fingerprint) or 1e-30)
             distances.append(max(distance, 1e-30) if math.isfinite(distance) else math.inf)
     return max(distances)
-
-
-def _digest(inputs: dict[str, Any]) -> tuple[Any, ...]:
-    return tuple((tuple(value.shape), zlib.crc32(raw_bytes(value).data)) for value in tensors(inputs))

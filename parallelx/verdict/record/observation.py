@@ -1,6 +1,6 @@
 """What one run of a task produced: tensors on disk, small values, and a fingerprint of each tensor."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 
 from parallelx.checkpoint.files import flush_to_disk
 from parallelx.utils import progress
-from parallelx.verdict.record.tensor_file import Stored, StoredTensor, TensorFile, fingerprint
+from parallelx.verdict.record.tensor_file import Reader, StoredTensor, TensorFile, fingerprint
 
 _LARGE_FILE_BYTES = 2**20
 _SLOW_DISK_BYTES_PER_SECOND = 10e6
@@ -25,10 +25,13 @@ class Observation:
     folder: Path | None
     values: dict[str, Any] = field(default_factory=dict)
     fingerprints: dict[str, Any] = field(default_factory=dict)
-    stored: dict[str, Stored] = field(default_factory=dict)
+    stored: dict[str, StoredTensor] = field(default_factory=dict)
+    # Without one, the file `tensors` in the folder.
+    file: TensorFile | None = None
 
     def __post_init__(self) -> None:
-        self._file = TensorFile(self.folder / "tensors") if self.folder else None
+        if self.folder and not self.file:
+            self.file = TensorFile(self.folder / "tensors")
 
     def record(self, name: str, tensor: torch.Tensor, *, store: bool = True) -> None:
         tensor = tensor.detach().cpu().contiguous()
@@ -39,15 +42,15 @@ class Observation:
 
     def store(self, name: str, tensor: torch.Tensor) -> None:
         """Keep a tensor that is not compared between ranks."""
-        if self._file:
-            self.stored[name] = self._file.append(tensor)
+        if self.file:
+            self.stored[name] = self.file.keep(tensor)
 
     def store_rows(self, name: str, tensor: torch.Tensor, *, first: int, total: int) -> None:
         """Keep some rows of a tensor that has `total`. The first of them must come first."""
-        if self._file:
-            if not first:
-                self.stored[name] = self._file.reserve((total, *tensor.shape[1:]), tensor.dtype)
-            self._file.write_rows(self.stored[name], first, tensor)
+        if self.file and first:
+            self.stored[name].write_rows(first, tensor)
+        elif self.file:
+            self.stored[name] = self.file.keep(tensor, total)
 
     def record_all(self, prefix: str, tensors: Iterable[tuple[str, torch.Tensor]], *, store: bool = True) -> None:
         for name, tensor in tensors:
@@ -55,27 +58,23 @@ class Observation:
 
     def flush(self) -> None:
         """Put a large file on disk now. The kernel would do so half a minute later, during the timing."""
-        if self._file and self._file.size >= _LARGE_FILE_BYTES:
-            with progress.waiting("writing the record to disk", at_most=self._file.size / _SLOW_DISK_BYTES_PER_SECOND):
-                flush_to_disk(self._file.path)
-
-    def get(self, name: str) -> torch.Tensor | None:
-        return self[name] if name in self.stored else None
+        if self.file and self.file.size >= _LARGE_FILE_BYTES:
+            with progress.waiting("writing the record to disk", at_most=self.file.size / _SLOW_DISK_BYTES_PER_SECOND):
+                flush_to_disk(self.file.path)
 
     def __contains__(self, name: object) -> bool:
         return name in self.stored
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        return self.reader(name)()
+        return self.stored[name]()
 
     def reader(self, name: str) -> StoredTensor:
-        assert self._file is not None
-        return StoredTensor(self._file, self.stored[name])
+        return self.stored[name]
 
     def names(self, prefix: str) -> list[str]:
         """What was recorded under `prefix`, without it."""
         return [name.removeprefix(f"{prefix}.") for name in self.stored if name.startswith(f"{prefix}.")]
 
-    def readers(self, prefix: str) -> dict[str, Callable[[], torch.Tensor]]:
+    def readers(self, prefix: str) -> dict[str, Reader]:
         """The tensors under `prefix`, each to be read when it is needed."""
         return {name: self.reader(f"{prefix}.{name}") for name in self.names(prefix)}

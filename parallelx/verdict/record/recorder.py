@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from parallelx.utils.hooks import WatchingHook
 from parallelx.utils.trees import map_tensors, named_tensors, tensors
 from parallelx.utils.watching import OutputReader, Watched, as_it_is
-from parallelx.verdict.record.tensor_file import Stored, TensorFile, fingerprint, raw_bytes
+from parallelx.verdict.record.tensor_file import StoredTensor, TensorFile, fingerprint, raw_bytes
 from parallelx.verdict.reference.routing import intercepting_choices, routing_modules
 
 # Past this, a rank records no more outputs, and the rest of the model is replayed as a whole.
@@ -35,9 +35,17 @@ class RecordedTensor:
     """A recorded tensor. Of the ranks that share its rows one stores it, and checksums show whether the rest agree."""
 
     checksum: int
-    stored: Stored | None
+    stored: StoredTensor | None
     # If they do not, these show by how much.
     fingerprint: numpy.ndarray
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, file: TensorFile | None) -> "RecordedTensor":
+        # A copy makes an ordinary tensor of one that waits for a collective.
+        plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+        stored = file.keep(plain) if file else None
+        with torch.autocast("cpu", enabled=False):
+            return cls(zlib.crc32(raw_bytes(plain).data), stored, fingerprint(plain).numpy())
 
 
 @dataclass(frozen=True)
@@ -100,13 +108,13 @@ class Recorder:
     ) -> None:
         self._watch = watch
         self._model = model
-        self._stores = stores
         # Whether the gradients that come back to the modules are recorded too.
         self.with_backward = True
         self._modules = {name: module for name, module in model.named_modules() if modules(name)}
         self._routers = [name for name in routing_modules(model) if routers(name)]
         self.recording = Recording(TensorFile(path), data_rank, stage)
         self.recording.classes = {name: type(module).__name__ for name, module in model.named_modules()}
+        self._value = functools.partial(RecordedTensor.of, file=self.recording.file if stores else None)
         self._open: ModelCall | None = None
         self._is_paused = False
         self._bytes = 0
@@ -199,13 +207,6 @@ class Recorder:
         self.recording.is_cut_short = self._bytes > MOST_RECORDED_BYTES
         return None if self.recording.is_cut_short or isinstance(tensor, DTensor) else self._value(tensor)
 
-    def _value(self, tensor: torch.Tensor) -> RecordedTensor:
-        # A copy makes an ordinary tensor of one that waits for a collective.
-        plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-        stored = self.recording.file.append(plain) if self._stores else None
-        with torch.autocast("cpu", enabled=False):
-            return RecordedTensor(zlib.crc32(raw_bytes(plain).data), stored, fingerprint(plain).numpy())
-
 
 def _watched_view(value: torch.Tensor, note: Callable[[torch.Tensor], None]) -> torch.Tensor:
     """A view of `value` that passes its gradient to `note`.
@@ -236,8 +237,3 @@ def vectors_of(output: torch.Tensor) -> torch.Tensor:
 
 def replaced(output: Any, old: torch.Tensor, new: torch.Tensor) -> Any:
     return map_tensors(lambda tensor: new if tensor is old else tensor, output)
-
-
-def call_counts(call: ModelCall) -> tuple[tuple[str, int], ...]:
-    """What a call ran, which tells one stage's calls from another's."""
-    return tuple(sorted((name, len(each)) for kind in (call.modules, call.choices) for name, each in kind.items()))

@@ -1,16 +1,16 @@
 """What the ranks did in one training step, in the form that the judge takes from every caller."""
 
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from parallelx.utils.trees import map_tensors
-from parallelx.verdict.record.micro_batches import MicroBatchTrace, Reader
+from parallelx.verdict.record.micro_batches import MicroBatchTrace
 from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.recorder import OutputPath, OutputSample
-from parallelx.verdict.record.tensor_file import StoredTensor
+from parallelx.verdict.record.tensor_file import Reader, Readers, StoredTensor
 from parallelx.verdict.reference.model import Mode
 from parallelx.verdict.reference.reference import StepWeights
 
@@ -69,7 +69,7 @@ class StepRecord:
     number: int
     calls: list[Call]
     # Without the loss scale and before clipping. None if they are not known, and then only the forward is judged.
-    gradients: Mapping[str, Reader] | None
+    gradients: Readers | None
     # The weights that the step started from. None for those that the reference starts with.
     weights: StepWeights | None = None
     # The norm of the gradients, as the ranks reported it.
@@ -90,35 +90,13 @@ class StepRecord:
     clip_norm: float | None = None
 
 
-class LazyTensors(Mapping[str, torch.Tensor]):
-    """Tensors that are read when they are asked for."""
-
-    def __init__(self, readers: Mapping[str, Reader]) -> None:
-        self._readers = readers
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        return self._readers[name]()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._readers
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._readers)
-
-    def __len__(self) -> int:
-        return len(self._readers)
-
-
 def copy_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:
     return map_tensors(lambda value: value.detach().to("cpu", copy=True), dict(inputs))
 
 
 def outputs_in(observation: Observation) -> dict[str, StoredTensor]:
-    """The model's outputs, as `record_outputs` stored them."""
+    """The model's outputs, whose names are the value `outputs`."""
     return {name: observation.reader(name) for name in observation.values["outputs"]}
-
-
-Readers = Mapping[str, Callable[[], torch.Tensor]]
 
 
 @dataclass

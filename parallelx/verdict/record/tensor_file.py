@@ -2,9 +2,12 @@
 
 import functools
 import math
-import os
+import uuid
+from collections import UserDict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy
 import torch
@@ -12,19 +15,11 @@ from torch.nn.functional import pad
 
 from parallelx.utils import progress
 
+Reader = Callable[[], torch.Tensor]
+Readers = Mapping[str, Reader]
+Tensors = Mapping[str, torch.Tensor]
+
 _MOST_VALUES = 2**24
-
-
-@dataclass(frozen=True)
-class Stored:
-    """Where in its file a tensor lies."""
-
-    offset: int
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    def offset_of(self, row: int) -> int:
-        return self.offset + row * math.prod(self.shape[1:]) * self.dtype.itemsize
 
 
 @dataclass
@@ -33,49 +28,30 @@ class TensorFile:
     size: int = 0
     # The file's bytes, while it travels to a machine that cannot open `path`.
     contents: bytes | None = None
-    # It is removed when nothing refers to it any more.
     is_temporary: bool = False
+
+    @classmethod
+    def temporary(cls, folder: Path) -> "TensorFile":
+        """A new file, which is removed when nothing refers to it any more."""
+        return cls(folder / uuid.uuid4().hex, is_temporary=True)
 
     def __del__(self) -> None:
         if self.is_temporary:
             self.path.unlink(missing_ok=True)
 
-    def append(self, tensor: torch.Tensor) -> Stored:
+    def keep(self, tensor: torch.Tensor, rows: int | None = None) -> "StoredTensor":
+        """Append a tensor. Given `rows`, it is only the first of that many, and `write_rows` adds the others."""
         progress.report()
         if not self.size:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-        stored = Stored(self.size, tuple(tensor.shape), tensor.dtype)
+        shape = tuple(tensor.shape) if rows is None else (rows, *tensor.shape[1:])
+        stored = StoredTensor(self, self.size, shape, tensor.dtype)
         with self.path.open("ab" if self.size else "wb") as file:
-            self.size += file.write(raw_bytes(tensor).data)
+            file.write(raw_bytes(tensor).data)
+            self.size += math.prod(shape) * tensor.itemsize
+            if rows is not None:
+                file.truncate(self.size)
         return stored
-
-    def reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> Stored:
-        """Make room for a tensor that `write_rows` fills."""
-        stored = Stored(self.append(torch.empty(0)).offset, shape, dtype)
-        self.size += math.prod(shape) * dtype.itemsize
-        os.truncate(self.path, self.size)
-        return stored
-
-    def write_rows(self, stored: Stored, first: int, rows: torch.Tensor) -> None:
-        with self.path.open("r+b") as file:
-            file.seek(stored.offset_of(first))
-            file.write(raw_bytes(rows).data)
-
-    def keep(self, tensor: torch.Tensor) -> "StoredTensor":
-        return StoredTensor(self, self.append(tensor))
-
-    def read(self, stored: Stored) -> torch.Tensor:
-        progress.report()
-        tensor = torch.empty(stored.shape, dtype=stored.dtype)
-        buffer, count = raw_bytes(tensor).data, math.prod(stored.shape) * stored.dtype.itemsize
-        if self.contents is not None and count:
-            buffer[:] = memoryview(self.contents)[stored.offset : stored.offset + count]
-        elif count:
-            with self.path.open("rb") as file:
-                file.seek(stored.offset)
-                if file.readinto(buffer) != count:
-                    raise OSError(f"{self.path} was cut short while the job ran. Set TMPDIR to a folder with room.")
-        return tensor
 
     def take_along(self) -> None:
         """Move the bytes from the disk into this object, which is about to be sent to another machine."""
@@ -88,21 +64,52 @@ class StoredTensor:
     """Reads one tensor when it is called."""
 
     file: TensorFile
-    stored: Stored
+    offset: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
 
     def __call__(self) -> torch.Tensor:
-        return self.file.read(self.stored)
+        progress.report()
+        tensor = torch.empty(self.shape, dtype=self.dtype)
+        buffer, count = raw_bytes(tensor).data, tensor.nbytes
+        if self.file.contents is not None and count:
+            buffer[:] = memoryview(self.file.contents)[self.offset : self.offset + count]
+        elif count:
+            with self.file.path.open("rb") as file:
+                file.seek(self.offset)
+                if file.readinto(buffer) != count:
+                    raise OSError(f"{file.name} was cut short while the job ran. Set TMPDIR to a folder with room.")
+        return tensor
 
     def spans(self) -> list[slice]:
         """Parts of its first dim that are small enough to be read at once."""
-        rows, *rest = self.stored.shape
+        rows, *rest = self.shape
         size = max(1, _MOST_VALUES // max(1, math.prod(rest)))
         return [slice(start, start + size) for start in range(0, max(1, rows), size)]
 
     def rows(self, span: slice) -> torch.Tensor:
         """Read only this part of its first dim."""
-        stored, (start, stop, _) = self.stored, span.indices(self.stored.shape[0])
-        return self.file.read(Stored(stored.offset_of(start), (stop - start, *stored.shape[1:]), stored.dtype))
+        start, stop, _ = span.indices(self.shape[0])
+        return StoredTensor(self.file, self._offset_of(start), (stop - start, *self.shape[1:]), self.dtype)()
+
+    def write_rows(self, first: int, rows: torch.Tensor) -> None:
+        with self.file.path.open("r+b") as file:
+            file.seek(self._offset_of(first))
+            file.write(raw_bytes(rows).data)
+
+    def _offset_of(self, row: int) -> int:
+        return self.offset + row * math.prod(self.shape[1:]) * self.dtype.itemsize
+
+
+class LazyTensors(UserDict[str, Any]):
+    """Takes readers by name, and reads a tensor whenever it is asked for."""
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self.data[name]()
+
+
+def times(read: Reader, factor: float) -> Reader:
+    return lambda: read() * factor
 
 
 def raw_bytes(tensor: torch.Tensor) -> numpy.ndarray:

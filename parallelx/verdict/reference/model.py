@@ -6,10 +6,11 @@ import copy
 import dataclasses
 import functools
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -18,12 +19,12 @@ from parallelx.models.kernels import Target, replace_kernels
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.models.structure import aliases, assign, owner, set_adapter_state
 from parallelx.utils.trees import map_tensors, tensors
+from parallelx.verdict.record.tensor_file import Reader, Readers, Tensors
 from parallelx.verdict.reference.budget import ReferenceBudget
-from parallelx.verdict.reference.exact_loss import exact_cross_entropy
 from parallelx.verdict.reference.row_parts import RowParts
 from parallelx.verdict.reference.streaming import Streamer
 
-Readers = Mapping[str, Callable[[], torch.Tensor]]
+_CROSS_ENTROPY = torch.nn.functional.cross_entropy
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class ReferenceModel:
                 assign(model, names, self._read(name).to(self.device, copy=True))
         else:
             for name, parameter in model.to(self.device).named_parameters():
-                parameter.data = _nudged(name, parameter.data, precision.jitter)
+                parameter.data = nudged(name, parameter.data, precision.jitter)
         self._randomness = Randomness(model)
         self._randomness.switch(on=False)
 
@@ -134,7 +135,7 @@ class ReferenceModel:
         with (
             # Autocast's cache would keep a 16-bit copy of every streamed weight.
             torch.autocast(self.device.type, autocast, autocast is not None, cache_enabled=not self._streamer),
-            exact_cross_entropy(enabled=self.precision.is_truth),
+            exact_cross_entropy() if self.precision.is_truth else contextlib.nullcontext(),
             self._streamer.running() if self._streamer else contextlib.nullcontext(),
         ):
             yield
@@ -147,16 +148,16 @@ class ReferenceModel:
             return
         for name, parameter in self.model.named_parameters():
             if name in weights and (values := weights[name]()).shape == parameter.shape:
-                parameter.data.copy_(_nudged(name, values.to(parameter.dtype), self.precision.jitter))
+                parameter.data.copy_(nudged(name, values.to(parameter.dtype), self.precision.jitter))
 
-    def first_weights(self, dtype: torch.dtype) -> dict[str, Callable[[], torch.Tensor]]:
+    def first_weights(self, dtype: torch.dtype) -> dict[str, Reader]:
         """The parameters that the model was built with. Ask before `load`, which does not change what these give."""
         parameters = self.model.named_parameters()
         if (readers := self._first_readers) is None:
             return {name: weight.detach().to("cpu", dtype, copy=True).detach for name, weight in parameters}
         return {name: functools.partial(_rounded, readers[name], weight.dtype, dtype) for name, weight in parameters}
 
-    def take_gradients(self, scale: float) -> Mapping[str, torch.Tensor]:
+    def take_gradients(self, scale: float) -> Tensors:
         """The parameters' gradients over `scale`. The model is left without any."""
         if self._streamer:
             return self._streamer.take_gradients(scale)
@@ -169,7 +170,7 @@ class ReferenceModel:
         return gradients
 
     def _read(self, name: str) -> torch.Tensor:
-        return _nudged(name, self._readers[name]().to(self.model.get_parameter(name).dtype), self.precision.jitter)
+        return nudged(name, self._readers[name]().to(self.model.get_parameter(name).dtype), self.precision.jitter)
 
 
 def weightless_copy(meta: Any, buffers: Readers, precision: Precision) -> Any:
@@ -192,14 +193,33 @@ def main_dtype(model: Any) -> torch.dtype:
     return sizes.most_common(1)[0][0]
 
 
-def _nudged(name: str, weight: torch.Tensor, jitter: float) -> torch.Tensor:
-    """The weight with each value moved up, down or not at all by `jitter` times itself. `name` seeds the choice."""
-    if not jitter or not weight.is_floating_point():
+def nudged(seed: str, weight: torch.Tensor, size: float, one_in: int = 3) -> torch.Tensor:
+    """The weight with one value in `one_in` moved up by `size` times itself, and as many moved down."""
+    if not size or not weight.is_floating_point():
         return weight
-    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-    signs = torch.randint(-1, 2, weight.shape, generator=generator, dtype=weight.dtype)
-    return weight.addcmul(weight, signs.to(weight.device), value=jitter)
+    generator = torch.Generator().manual_seed(zlib.crc32(seed.encode()))
+    draws = torch.randint(one_in, weight.shape, generator=generator, dtype=torch.uint8)
+    return weight.addcmul(weight, ((draws == 0).char() - (draws == 1).char()).to(weight), value=size)
 
 
-def _rounded(read: Callable[[], torch.Tensor], own: torch.dtype, dtype: torch.dtype) -> torch.Tensor:
+def exact_cross_entropy() -> contextlib.AbstractContextManager:
+    """While the block runs, `cross_entropy` in float32 sums pairwise, as `torch.sum` does.
+
+    transformers computes its loss in float32 whatever the model's dtype. There torch's `log_softmax` adds one term
+    after another, and loses the many that are tiny beside a confident prediction: up to 1e-4 of the gradient. If the
+    truth shared that error with the plain model, it would not count as noise, and a more exact loss would fail.
+    """
+    return mock.patch.object(torch.nn.functional, "cross_entropy", _summed_pairwise)
+
+
+def _summed_pairwise(input: torch.Tensor, target: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
+    is_plain = input.dtype == torch.float32 and input.ndim > 1 and not target.is_floating_point()
+    if not is_plain or args or options.get("label_smoothing"):
+        return _CROSS_ENTROPY(input, target, *args, **options)
+    options.pop("label_smoothing", None)
+    shifted = input - input.detach().amax(1, keepdim=True)
+    return torch.nn.functional.nll_loss(shifted - shifted.exp().sum(1, keepdim=True).log(), target, **options)
+
+
+def _rounded(read: Reader, own: torch.dtype, dtype: torch.dtype) -> torch.Tensor:
     return read().to(own).to(dtype)

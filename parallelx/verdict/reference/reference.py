@@ -1,9 +1,9 @@
 """The two runs of the plain model that every result is judged by: the truth, and the one whose error is the noise."""
 
+import contextlib
 import functools
 import gc
 import itertools
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,9 +13,13 @@ import torch
 
 from parallelx.errors import NoReference, Unsupported, UserError
 from parallelx.utils.generators import generator_of
+from parallelx.utils.memory import free_bytes
 from parallelx.verdict.compare.tolerance import Tolerance
+from parallelx.verdict.record.tensor_file import Readers
 from parallelx.verdict.reference.budget import ReferenceBudget
-from parallelx.verdict.reference.model import Mode, Precision, Readers, ReferenceModel
+from parallelx.verdict.reference.model import Mode, Precision, ReferenceModel, nudged
+from parallelx.verdict.reference.row_parts import count_rows
+from parallelx.verdict.reference.streaming import block_members
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound=ReferenceModel)
@@ -25,6 +29,13 @@ _MOST_REDRAWS = 6
 _SEEDS = 4
 # Two copies of a model with fewer parameters than this take no room worth counting.
 _SMALL_MODEL = 2**24
+# Copies of the weights: in training two models with their gradients, the first weights and the rebuilt ones.
+_WHOLE_TRAINING, _WHOLE_INFERENCE = 6.0, 1.2
+# A weight is read in float32 before it is cast; in training, a tied one has two gradients and their sum, and
+# the weights of a later step are rebuilt beside it.
+_STREAMED_TRAINING, _STREAMED_INFERENCE = 5.5, 1.6
+# Values for each token and unit of width that a block holds at once, or keeps for the backward.
+_BLOCK_INFERENCE, _BLOCK_TRAINING = 12, 30
 
 
 @dataclass(frozen=True)
@@ -108,11 +119,13 @@ class Reference(Generic[Model]):
     def redrawn(self, weights: StepWeights | None) -> Iterator[StepWeights]:
         """Weights that hardly differ from these, each of which gives a run other rounding errors."""
         readers = weights.readers if weights else self.model(False).first_weights(torch.float32)
-        size = 2 * self.tolerance.floor
+
+        def moved(label: str, name: str) -> torch.Tensor:
+            return nudged(label + name, readers[name](), 2 * self.tolerance.floor, one_in=128)
+
         for number in range(_MOST_REDRAWS):
             label = f"{weights.label if weights else 'first'}, draw {number}"
-            moved = {name: functools.partial(_redrawn, read, label + name, size) for name, read in readers.items()}
-            yield StepWeights(label, moved)
+            yield StepWeights(label, {name: functools.partial(moved, label, name) for name in readers})
 
     def is_random(self, inputs: Mapping[str, Any], mode: Mode, weights: StepWeights | None = None) -> bool:
         """Whether the plain model's output depends on random numbers, at these weights or within rounding of them.
@@ -141,9 +154,11 @@ class Reference(Generic[Model]):
 
     def _other_dtype(self) -> torch.dtype | None:
         """The dtype that the ranks' is compared with, if there is one that the model runs in and has room for."""
-        if self.is_narrowed or self.budget.widest == dtype_name(self.dtype) != "float64":
+        if self.is_narrowed:
             return None
-        return torch.float32 if self.dtype == torch.float64 else wider_than(self.dtype)
+        if self.dtype == torch.float64:
+            return torch.float32
+        return None if self.budget.widest == dtype_name(self.dtype) else wider_than(self.dtype)
 
     def _set_narrowed(self, is_narrowed: bool) -> None:
         self.is_narrowed = is_narrowed
@@ -153,6 +168,37 @@ class Reference(Generic[Model]):
         """The budget of a whole model that trains allows for both."""
         is_small = sum(parameter.numel() for parameter in plain.model.parameters()) < _SMALL_MODEL
         return not self.budget.is_streamed and (self.trains or is_small)
+
+
+class ReferenceSize:
+    """Estimates the plain model's memory, whole or streamed, on batches like `example`. No weight is read."""
+
+    def __init__(self, meta_model: Any, example: Mapping[str, Any], *, trains: bool = True) -> None:
+        config, members = meta_model.config.get_text_config(), block_members(meta_model)
+        sizes = {home: sum(meta_model.get_parameter(name).numel() for name in names) for home, names in members.items()}
+        self._parameters = sum(sizes.values())
+        self._held_at_once = sizes.pop("") + max(sizes.values(), default=0)
+        self._blocks = max(1, len(sizes))
+        self._width, self._vocabulary = getattr(config, "hidden_size", 0), getattr(config, "vocab_size", 0)
+        self._rows = count_rows(example) if example else 0
+        self._length = 1 if example.get("input_ids") is None else example["input_ids"].shape[-1]
+        self._trains = trains
+
+    def needed(self, dtype: torch.dtype, *, streamed: bool = False, rows: int | None = None) -> float:
+        """Bytes for the weights and for the activations of `rows` rows, or of the whole batch."""
+        if self._trains:
+            copies = _STREAMED_TRAINING if streamed else _WHOLE_TRAINING
+            per_token = _BLOCK_TRAINING * self._width * (1 if streamed else self._blocks) + 4 * self._vocabulary
+        else:
+            copies = _STREAMED_INFERENCE if streamed else _WHOLE_INFERENCE
+            per_token = _BLOCK_INFERENCE * self._width + self._vocabulary
+        weights = copies * (self._held_at_once if streamed else self._parameters)
+        return dtype.itemsize * (weights + (rows or self._rows) * self._length * per_token)
+
+    def budget(self, device: torch.device, dtype: torch.dtype) -> ReferenceBudget:
+        """For a script whose ranks compute in `dtype`. Its loss may be anything, so its batch stays whole."""
+        widest = wider_than(dtype)
+        return ReferenceBudget(device.type, dtype_name(widest), self.needed(widest) > free_bytes(device.type))
 
 
 def wider_than(dtype: torch.dtype) -> torch.dtype:
@@ -175,27 +221,15 @@ def _may_depend_on_dtype(error: Exception) -> bool:
     return not isinstance(error, Unsupported | UserError | OSError) and not is_out_of_memory(error)
 
 
-def _redrawn(read: Callable[[], torch.Tensor], seed: str, size: float) -> torch.Tensor:
-    """The weight with one value in 64 moved by `size` times itself."""
-    weight = read()
-    if not weight.is_floating_point():
-        return weight
-    draws = torch.randint(128, weight.shape, generator=torch.Generator().manual_seed(zlib.crc32(seed.encode())))
-    return weight.addcmul(weight, (draws == 0).to(weight) - (draws == 1).to(weight), value=size)
-
-
 def _seeded_outputs(plain: ReferenceModel, inputs: Mapping[str, Any], seed: int) -> tuple[list[torch.Tensor], bool]:
     """The model's outputs under a seed, and whether it drew from torch's generators. They are left as they were."""
-    generators = list(dict.fromkeys([torch.default_generator, generator_of(plain.device)]))
-    before = [generator.get_state() for generator in generators]
-    seeded = [generator.manual_seed(seed).get_state() for generator in generators]
-    try:
-        with torch.no_grad():
-            outputs = plain.results(dict(inputs))
-        return outputs, any(not each.get_state().equal(state) for each, state in zip(generators, seeded, strict=True))
-    finally:
-        for generator, state in zip(generators, before, strict=True):
-            generator.set_state(state)
+    with contextlib.ExitStack() as undo, torch.no_grad():
+        seeded = {}
+        for generator in {torch.default_generator, generator_of(plain.device)}:
+            undo.callback(generator.set_state, generator.get_state())
+            seeded[generator] = generator.manual_seed(seed).get_state()
+        outputs = plain.results(dict(inputs))
+        return outputs, any(not generator.get_state().equal(state) for generator, state in seeded.items())
 
 
 def _are_close(first: list[torch.Tensor], second: list[torch.Tensor], slack: float) -> bool:

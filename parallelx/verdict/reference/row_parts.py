@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
+from parallelx.data.batch import IGNORED_LABEL, ModelInputs
 from parallelx.errors import UserError
-
-Inputs = dict[str, Any]
 
 
 @dataclass
@@ -21,7 +20,7 @@ class RowParts:
     # The rows of the part that is running.
     current: slice | None = None
 
-    def of(self, batch: Inputs) -> Iterator[Inputs]:
+    def of(self, batch: ModelInputs) -> Iterator[ModelInputs]:
         rows = count_rows(batch)
         try:
             for self.current in self.spans(rows):  # noqa: B020 (a routing replay reads it)
@@ -33,16 +32,16 @@ class RowParts:
         size = self.size or rows
         return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
-    def share(self, part: Inputs, batch: Inputs) -> float:
+    def share(self, part: ModelInputs, batch: ModelInputs) -> float:
         """How much of a mean over the batch's targets is the part's."""
         return self._targets(part) / max(1, self._targets(batch)) if self.size else 1.0
 
-    def prove(self, loss_of: Callable[[Inputs], float], batch: Inputs, limit: float) -> None:
+    def prove(self, loss_of: Callable[[ModelInputs], float], batch: ModelInputs, limit: float) -> None:
         """Refuse a loss that is no mean over the targets, such as one with a router's term. Two rows show it."""
         pair = {name: value.clone() for name, value in take_rows(batch, slice(0, 2)).items()}
         if pair["labels"].ndim == 2 and not pair["labels"].is_floating_point():
             # Rows with equally many targets would hide a wrong count.
-            pair["labels"][0, 2 * pair["labels"].shape[1] // 3 :] = -100
+            pair["labels"][0, 2 * pair["labels"].shape[1] // 3 :] = IGNORED_LABEL
         rows = [take_rows(pair, slice(row, row + 1)) for row in range(2)]
         summed = sum(share * loss_of(row) for row in rows if (share := self.share(row, pair)))
         if abs(summed - (whole := loss_of(pair))) > limit * abs(whole):
@@ -51,9 +50,9 @@ class RowParts:
                 "the batch cannot be taken in parts. Lower task.batch_size, or raise reference_memory_gb."
             )
 
-    def _targets(self, batch: Inputs) -> int:
+    def _targets(self, batch: ModelInputs) -> int:
         labels = batch["labels"]
-        return int((labels[..., 1:] if self.shifts_labels else labels).ne(-100).sum())
+        return int((labels[..., 1:] if self.shifts_labels else labels).ne(IGNORED_LABEL).sum())
 
 
 def rows_of(inputs: Mapping[str, Any]) -> torch.Tensor:
@@ -67,5 +66,5 @@ def count_rows(inputs: Mapping[str, Any]) -> int:
     return len(rows_of(inputs))
 
 
-def take_rows(batch: Inputs, rows: slice) -> Inputs:
+def take_rows(batch: ModelInputs, rows: slice) -> ModelInputs:
     return {name: value[rows] if isinstance(value, torch.Tensor) else value for name, value in batch.items()}

@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import itertools
-import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,7 @@ from torch import nn
 from parallelx.models.structure import aliases, ancestors, assign, block_names
 from parallelx.utils import progress
 from parallelx.utils.hooks import after_accumulating
-from parallelx.verdict.record.tensor_file import StoredTensor, TensorFile
+from parallelx.verdict.record.tensor_file import LazyTensors, StoredTensor, TensorFile, Tensors
 
 # Smaller tensors that the backward needs stay in memory.
 _SPOOLED_BYTES = 2**16
@@ -38,10 +36,10 @@ class Streamer:
     def __init__(
         self, model: nn.Module, read: Callable[[str], torch.Tensor], device: torch.device, folder: Path
     ) -> None:
-        self._read, self._device = read, device
-        # A model's gradients outlive it, so the next one's files need other names.
-        self._files = (TensorFile(folder / uuid.uuid4().hex, is_temporary=True) for _ in itertools.count())
-        self._gradients = SpooledGradients(next(self._files))
+        self._read, self._device, self._folder = read, device, folder
+        self._gradient_file = TensorFile.temporary(folder)
+        # What each backward gave each parameter.
+        self._gradients: dict[str, list[StoredTensor]] = {}
         for name, names in aliases(model).items():
             assign(model, names, self._absent(model.get_parameter(name)))
         self._parameters = dict(model.named_parameters())
@@ -63,7 +61,7 @@ class Streamer:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """A context for a forward, in which the large tensors that are saved for the backward go to disk."""
-        file = next(self._files)
+        file = TensorFile.temporary(self._folder)
         resident = {self._parameters[name].untyped_storage().data_ptr() for name in self._resident}
 
         def pack(tensor: torch.Tensor) -> Any:
@@ -76,10 +74,11 @@ class Streamer:
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda kept: kept[0]().to(kept[1]) if kept[1] else kept[0]):
             yield
 
-    def take_gradients(self, scale: float) -> Mapping[str, torch.Tensor]:
-        taken, self._gradients = self._gradients, SpooledGradients(next(self._files))
-        taken.scale, taken.parts = scale, {name: taken.parts[name] for name in self._parameters if name in taken.parts}
-        return taken
+    def take_gradients(self, scale: float) -> Tensors:
+        parts, self._gradients = self._gradients, {}
+        self._gradient_file = TensorFile.temporary(self._folder)
+        names = [name for name in self._parameters if name in parts]
+        return LazyTensors({name: functools.partial(_summed, parts[name], scale) for name in names})
 
     def _absent(self, like: torch.Tensor) -> torch.Tensor:
         return torch.full((), torch.nan, dtype=like.dtype, device=self._device).expand(like.shape)
@@ -97,28 +96,9 @@ class Streamer:
 
     def _spool_gradient(self, name: str, parameter: torch.Tensor) -> None:
         if parameter.grad is not None:
-            self._gradients.add(name, parameter.grad.to_dense())
+            self._gradients.setdefault(name, []).append(self._gradient_file.keep(parameter.grad.to_dense()))
             parameter.grad = None
 
 
-class SpooledGradients(Mapping[str, torch.Tensor]):
-    """Gradients on disk. Each is the sum of what its backwards gave, over `scale`."""
-
-    def __init__(self, file: TensorFile) -> None:
-        self._file, self.scale = file, 1.0
-        self.parts: dict[str, list[StoredTensor]] = {}
-
-    def add(self, name: str, gradient: torch.Tensor) -> None:
-        self.parts.setdefault(name, []).append(self._file.keep(gradient))
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        return functools.reduce(torch.Tensor.add_, (read() for read in self.parts[name])).div_(self.scale)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.parts
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.parts)
-
-    def __len__(self) -> int:
-        return len(self.parts)
+def _summed(parts: list[StoredTensor], scale: float) -> torch.Tensor:
+    return functools.reduce(torch.Tensor.add_, (read() for read in parts)).div_(scale)
