@@ -1,14 +1,13 @@
 """The record of one job, stored as result.json."""
 
 import json
-import math
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
-from parallelx.errors import NotPassed, UserError
+from parallelx.errors import NotPassed, Unsupported, UserError
 from parallelx.utils.ownership import write_atomically
 
 FORMAT = 1
@@ -245,7 +244,7 @@ class Result:
     coverage: Coverage = field(default_factory=Coverage)
     verifications: list[Verification] = field(default_factory=list)
     profile: Profile | None = None
-    # For each class of matrix product on a CPU, the kernel that rank 0 chose.
+    # For each class of matmul on a CPU, the kernel that rank 0 chose.
     kernels: dict[str, str] = field(default_factory=dict)
     # Where the record lies. Not stored, so that a result folder can be moved.
     folder: Path | None = field(default=None, compare=False)
@@ -263,6 +262,11 @@ class Result:
         """Record that the job ran to its end. `conclude` may still turn the verdict to `fail`."""
         self.verdict = "pass" if verified else "unverified"
         self.reason = None if verified else "The checks were turned off with verify=false."
+
+    def end_with(self, error: Exception) -> None:
+        """Record that `error` has ended the job. A worker's brings its traceback."""
+        self.verdict = "unsupported" if isinstance(error, Unsupported) else "error"
+        self.reason, self.traceback = str(error), getattr(error, "traceback", None)
 
     def refuse_undecided(self, checks: list[Check]) -> None:
         """Make the verdict `error` if one of `checks` passed only because its limit was too wide to decide."""
@@ -282,9 +286,10 @@ class Result:
             self.verdict, self.reason = "fail", failed.failure()
 
     def to_dict(self) -> dict[str, Any]:
-        record = asdict(self)
+        """As it is stored. JSON has no NaN or infinity, so they become None."""
+        record = {"format": FORMAT, **asdict(self)}
         del record["folder"]
-        return {"format": FORMAT, **_without_non_finite(record)}
+        return json.loads(json.dumps(record), parse_constant=lambda _: None)
 
     def save(self, folder: Path) -> None:
         write_atomically(folder / FILE_NAME, json.dumps(self.to_dict(), indent=2) + "\n")
@@ -304,9 +309,8 @@ class Result:
             raise UserError(f"{path} is not a parallelx result: it has no format number.")
         if record["format"] > FORMAT:
             raise UserError(f"{path} has format {record['format']}, from a later release. Upgrade parallelx.")
-        known = {item.name: record[item.name] for item in fields(cls) if item.name in record}
         try:
-            return _RESULT.validate_python({**known, "folder": path.parent})
+            return _RESULT.validate_python({**record, "folder": path.parent})
         except ValidationError as error:
             first = error.errors()[0]
             place = ".".join(map(str, first["loc"]))
@@ -314,12 +318,3 @@ class Result:
 
 
 _RESULT = TypeAdapter(Result)
-
-
-def _without_non_finite(value: Any) -> Any:
-    """JSON has no NaN or infinity; they are stored as null."""
-    if isinstance(value, dict):
-        return {key: _without_non_finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_without_non_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -38,20 +38,24 @@ _CODE_SUFFIXES = {".py", ".so", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h"}
 
 
 class CannotWrite(BaseException):
-    """Carries an error out of Hydra, which would only warn of it in a callback and go on to the next job."""
+    """Carries an error out of Hydra, which would only warn of it in a callback and start the next job."""
 
     def __init__(self, error: OSError | FolderInUse) -> None:
         super().__init__(cannot_write(error) if isinstance(error, OSError) else str(error))
 
 
 class Sweep:
-    """The multirun that this process started."""
+    """The multirun that this process started. Raises FolderInUse if it or its report would replace a foreign file."""
 
     current: "Sweep | None" = None
 
     def __init__(self, folder: Path, *, resume: bool) -> None:
         self.folder = folder
-        self._ledger = _ledger_unless_foreign(folder)
+        self._ledger = Ledger(folder, "sweep")
+        if self._ledger.is_new and mentions(folder / RECORD, b"parallelx.sweep."):
+            self._ledger.adopt(_OWN_FILES)
+        self._ledger.refuse_foreign(_OWN_FILES, _ELSEWHERE)
+        report_ledger(folder, _ELSEWHERE)
         folder.mkdir(parents=True, exist_ok=True)
         # Only an interrupted sweep is resumed. After a finished one, code or data may have changed.
         resumes = resume and _was_interrupted(folder)
@@ -65,7 +69,7 @@ class Sweep:
             for marker in self._markers():
                 marker.unlink()
         self._lock.truncate(0)
-        self._lock.write(_digest(_command()))
+        self._lock.write(_command_digest())
         self._lock.flush()
 
     def results(self) -> list[Result]:
@@ -99,16 +103,6 @@ class Sweep:
         found = [path for path in self.folder.rglob(_DONE) if path.is_file() and others.isdisjoint(path.parents)]
         found = [path for path in found if path.with_name(FILE_NAME).exists()]
         return [path for path in found if re.fullmatch(b"[0-9a-f]{64}", path.read_bytes())]
-
-
-def _ledger_unless_foreign(folder: Path) -> Ledger:
-    """Raises FolderInUse if the sweep, or its report, would replace someone else's file."""
-    ledger = Ledger(folder, "sweep")
-    if ledger.is_new and mentions(folder / RECORD, b"parallelx.sweep."):
-        ledger.adopt(_OWN_FILES)
-    ledger.refuse_foreign(_OWN_FILES, _ELSEWHERE)
-    report_ledger(folder, _ELSEWHERE)
-    return ledger
 
 
 class SweepCallback(Callback):
@@ -152,7 +146,7 @@ def _sweep_folder(resume: bool) -> str:
 def _was_interrupted(folder: Path) -> bool:
     try:
         with (folder / _UNFINISHED).open() as marker:
-            return marker.read() == _digest(_command()) and _try_lock(marker)
+            return marker.read() == _command_digest() and _try_lock(marker)
     except OSError:
         return False
 
@@ -168,8 +162,8 @@ def _try_lock(file: IO[str]) -> bool:
     return True
 
 
-def _command() -> list[str]:
-    return sorted(sys.argv[1:])
+def _command_digest() -> str:
+    return _digest(sorted(sys.argv[1:]))
 
 
 def job_digest(values: dict[str, Any]) -> str:

@@ -21,8 +21,7 @@ def run(overrides: Sequence[str] = (), *, config_dir: str | None = None) -> Resu
         # Under torchrun or Slurm the script continues in rank 0 alone. This process hosts workers until that ends.
         roles.follow()
         sys.exit()
-    launcher = get_launcher()
-    config, composed = compose(list(overrides), config_dir=config_dir, cluster_ranks=launcher.world_size)
+    config, composed = compose(list(overrides), config_dir=config_dir, cluster_ranks=get_launcher().world_size)
     return run_config(config, Path(composed.hydra.run.dir))
 
 
@@ -37,7 +36,7 @@ def run_config(config: Config, folder: Path) -> Result:
         return result
 
     try:
-        return record(run_job(config, folder, run.update))
+        return record(run_job(config, folder, run.update, {}))
     except Unrecorded as ending:
         return ending.result
     except FolderInUse as refusal:

@@ -1,12 +1,11 @@
 """Runs a job's trials from the parent, and puts what they find into the result."""
 
 import dataclasses
-import functools
 
-from parallelx.jobs.handoff import Judged, Located, Referenced, Trial
+from parallelx.jobs.handoff import Judged, Referenced, Trial
 from parallelx.jobs.launching import Phases
 from parallelx.jobs.ranks.failures import WorkerOutOfMemory
-from parallelx.result import LOCATED, Check, Result
+from parallelx.result import Check, Result
 
 
 def run_trials(phases: Phases, trials: list[Trial], result: Result, *, verifies: bool) -> None:
@@ -19,15 +18,14 @@ def run_trials(phases: Phases, trials: list[Trial], result: Result, *, verifies:
         start = len(result.checks)
         _add_trial(result, trial, judged.result)
         if judged.untraced_step:
-            again = dataclasses.replace(trial, is_measured=False, has_baseline=False, traced_step=judged.untraced_step)
-            _take_traced(result, start, trial, _run_trial(phases, again, referenced, result.notes).result)
+            traced = _run_trial(phases, trial, referenced, result.notes, judged.untraced_step)
+            _take_traced(result, start, trial, traced.result)
         if referenced and any(check.where_kind == "output" for check in result.checks[start:]):
-            _name_first_module(result, phases.locate(trial, referenced))
-        has_flips = judged.has_relu_flips
+            _name_first_module(phases, trial, referenced, result)
         # What flipped ReLUs leave open, the next trial decides.
-        if not has_flips or trial is trials[-1]:
+        if not judged.has_relu_flips or trial is trials[-1]:
             final += result.checks[start:]
-        if referenced is None or not (trial.is_coarse or has_flips):
+        if referenced is None or not (trial.is_coarse or judged.has_relu_flips):
             break
     else:
         result.notes.append("Rounding could flip a ReLU even in the widest run, so the limits on gradients are loose.")
@@ -35,21 +33,25 @@ def run_trials(phases: Phases, trials: list[Trial], result: Result, *, verifies:
     result.refuse_undecided(final)
 
 
-def _run_trial(phases: Phases, trial: Trial, referenced: Referenced | None, notes: list[str]) -> Judged:
-    """Run the ranks, the baseline and the judge.
-
-    The plain model takes a batch that was sized for all ranks together, so it may run out of memory where they do not.
-    That must not end the job.
-    """
-    reports = phases.run_ranks(trial, referenced)
+def _run_trial(
+    phases: Phases, trial: Trial, referenced: Referenced | None, notes: list[str], traced_step: int | None = None
+) -> Judged:
+    """Run the ranks, the baseline and the judge. The checks of a later trial get its label after their names."""
+    suffix = "" if trial.is_measured else f" ({trial.label})"
+    if traced_step:
+        trial = dataclasses.replace(trial, is_measured=False, has_baseline=False, traced_step=traced_step)
+    reports = phases.run_ranks("phases.rank:run_rank", trial, referenced)
     baseline = None
     if trial.has_baseline:
         try:
-            baseline = phases.call("jobs.phases.baseline:time_plain", trial, referenced and referenced.reference_values)
+            baseline = phases.call("baseline", trial, referenced and referenced.reference_values)
         except WorkerOutOfMemory:
+            # The batch was sized for all ranks together.
             notes.append("The plain model ran out of memory on one device, so there is no speed-up to report.")
-    judge = functools.partial(phases.call, "jobs.phases.judge:judge", trial, referenced, reports, baseline)
-    return trial.with_fallbacks(judge, notes)
+    judged: Judged = trial.with_fallbacks(lambda: phases.call("judge", trial, referenced, reports, baseline), notes)
+    for check in judged.result.checks:
+        check.name += suffix
+    return judged
 
 
 def add_part(result: Result, part: Result) -> None:
@@ -63,21 +65,15 @@ def add_part(result: Result, part: Result) -> None:
 
 
 def _add_trial(result: Result, trial: Trial, judged: Result) -> None:
-    """The measured trial fills the result. A later one adds its checks, with its label after their names."""
+    """The measured trial fills the result. A later one adds its checks."""
     if trial.replaces_model:
         judged.notes.append(f"The model does not fit in a wider dtype, so its logic was checked on its {trial.label}.")
     if trial.is_measured:
         result.coverage = judged.coverage
     else:
-        _label(judged.checks, trial)
         # Its only metrics are what its checks cost.
         judged.metrics = {name: max(cost, result.metrics.get(name, 0)) for name, cost in judged.metrics.items()}
     add_part(result, judged)
-
-
-def _label(checks: list[Check], trial: Trial) -> None:
-    for check in checks:
-        check.name = f"{check.name} ({trial.label})"
 
 
 def _take_traced(result: Result, start: int, trial: Trial, traced: Result) -> None:
@@ -87,8 +83,6 @@ def _take_traced(result: Result, start: int, trial: Trial, traced: Result) -> No
         return
     if trial.is_measured:
         result.coverage = traced.coverage
-    else:
-        _label(traced.checks, trial)
     names = {check.name for check in traced.checks}
     result.checks[start:] = traced.checks + [check for check in result.checks[start:] if check.name not in names]
     result.layers = traced.layers or result.layers
@@ -96,11 +90,12 @@ def _take_traced(result: Result, start: int, trial: Trial, traced: Result) -> No
         _move_failures(result.checks[:start], str(first.where), str(first.detail))
 
 
-def _name_first_module(result: Result, located: Located) -> None:
-    if first := located.first:
-        detail = f"{LOCATED}, by {first.error:.2g} (limit {first.limit:.2g})"
-        _move_failures(result.checks, first.name, f"{detail}; {located.likeness}" if located.likeness else detail)
-        result.layers = located.layers
+def _name_first_module(phases: Phases, trial: Trial, referenced: Referenced, result: Result) -> None:
+    phases.on_progress("looking for the first module that differs")
+    traces = phases.run_ranks("phases.rank:trace_rank", trial, referenced.reference_values)
+    if located := phases.call("locate", trial, referenced, traces):
+        module, detail, result.layers = located
+        _move_failures(result.checks, module, detail)
 
 
 def _move_failures(checks: list[Check], module: str, detail: str) -> None:

@@ -10,6 +10,8 @@ from hydra.utils import get_object, instantiate
 from parallelx.backends.base import Backend
 from parallelx.config.schema import Config
 from parallelx.errors import ConfigError, first_line
+from parallelx.jobs.handoff import Trial
+from parallelx.jobs.job import Job
 from parallelx.tasks.base import Task
 from parallelx.utils import progress
 from parallelx.utils.machine import usable_cores
@@ -23,10 +25,12 @@ def configure_torch(config: Config, threads: int) -> None:
     torch.manual_seed(config.seed)
 
 
-def configure_checking(config: Config) -> None:
-    """For work that is not timed. On a tiny twin, threads would spend longer meeting than working."""
-    configure_torch(config, 1 if config.model.size == "tiny" else usable_cores())
+def open_for_checking(trial: Trial) -> Job:
+    """Set this process up for work that is not timed. On a tiny twin, threads would meet for longer than they work."""
+    job: Job = trial.job.open()
+    configure_torch(job.config, 1 if job.config.model.size == "tiny" else usable_cores())
     torch.nn.modules.module.register_module_forward_hook(_report_module)
+    return job
 
 
 def _report_module(_module: torch.nn.Module, _inputs: Any, output: Any) -> None:

@@ -99,11 +99,8 @@ class Export:
             # `generate` only fills up finished rows with the pad token.
             missed += [key for key in changed if key != "pad_token_id"]
         # They grow the embeddings to the size of the tokenizer.
-        if (
-            self.tokenizer
-            and spec.model_class.main_input_name == "input_ids"
-            and len(self.tokenizer) > self._vocabulary
-        ):
+        reads_text = spec.model_class.main_input_name == "input_ids"
+        if reads_text and self.tokenizer and len(self.tokenizer) > self._vocabulary:
             missed.append("vocab_size")
         if not missed:
             return []
@@ -154,12 +151,9 @@ class Export:
         stored = plain.get_vocab()
         for token, index in self.tokenizer.get_added_vocab().items():
             if token not in stored and index >= self._vocabulary:
-                raise ConfigError(
-                    [
-                        f"data.tokenizer adds the token {token}, for which the model has no embedding. Choose a token "
-                        "that it has, or start from a model that was saved after resize_token_embeddings."
-                    ]
-                )
+                fix = "Choose a token that it has, or start from a model that was saved after resize_token_embeddings."
+                problem = f"data.tokenizer adds the token {token}, for which the model has no embedding. {fix}"
+                raise ConfigError([problem])
 
 
 def _changed_keys(values: dict[str, Any], stored: dict[str, Any]) -> list[str]:

@@ -16,6 +16,7 @@ from parallelx.config.keys import input_paths, input_stamps, is_input, setting
 from parallelx.config.schema import Config
 from parallelx.config.traits import traits_of
 from parallelx.errors import UserError
+from parallelx.jobs.launching import PHASES
 from parallelx.result import FILE_NAME, TIMELINE_NAME, Result
 from parallelx.utils.ownership import FolderInUse, Ledger, mentions, write_atomically
 from parallelx.utils.redaction import redact
@@ -24,8 +25,7 @@ UNFINISHED = "The job has not ended: it is still running, or it was killed."
 _ELSEWHERE = "choose another hydra.run.dir"
 _PLAN, _DS_CONFIG, _TENSORS = "plan.yaml", "ds_config.json", "tensors.safetensors"
 _HYDRA = [f".hydra/{name}.yaml" for name in ("config", "hydra", "overrides")]
-_PHASES = ("survey", "prepare", "starting", "reference", "rank[0-9]*", "baseline", "judge", "merge")
-_LOGS = [f"{place}logs/{phase}.log" for place in ("", "candidates/*/") for phase in _PHASES]
+_LOGS = [f"{place}logs/{phase}.log" for place in ("", "candidates/*/") for phase in (*PHASES, "rank[0-9]*")]
 # These still change after a job has ended, or after one that left the record alone.
 _GROWING = [*_LOGS, "wandb/run.json"]
 # What a save writes or removes in a model's folder. It keeps any other file.
@@ -80,7 +80,11 @@ class JobFolder:
         self._ledger = Ledger(path, "job")
         self._record = {f".hydra/{name}": text for name, text in hydra_record.items()}
         self._model_folders = _model_folders(config)
-        self._patterns = [*self._record, *_GROWING, *self._outputs()]
+        self._model_files = [f"{name}/{pattern}" for name in self._model_folders for pattern in _MODEL_FILES]
+        outputs = _single_files(config.model_dump(mode="json")) + self._model_files
+        self._patterns = [*self._record, *_GROWING, *(name for name in outputs if not is_input(path / name, config))]
+        if config.parallel.auto:
+            self._patterns += [f"candidates/*/{name}" for name in outputs]
         self._settings = _settings(config) if self._model_folders else {}
         self.has_begun = False
         self.on_begin: list[Callable[[], None]] = []
@@ -95,7 +99,7 @@ class JobFolder:
             is_occupied = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
             if is_occupied and not self._ledger.owned([f"{folder.name}/*"]):
                 raise FolderInUse(f"{folder} is not a model that a job saved here. Move it away, or {_ELSEWHERE}.")
-        self._earlier_model = self._ledger.fingerprints(self._model_files())
+        self._earlier_model = self._ledger.fingerprints(self._model_files)
         self._ledger.claim(self._patterns)
         return self
 
@@ -114,7 +118,7 @@ class JobFolder:
         return self._resumes or self.finished_steps is not None
 
     def has_changed_the_model(self) -> bool:
-        return self._ledger.fingerprints(self._model_files()) != self._earlier_model
+        return self._ledger.fingerprints(self._model_files) != self._earlier_model
 
     def logs(self) -> list[Path]:
         return self._ledger.owned(_LOGS)
@@ -148,18 +152,8 @@ class JobFolder:
 
     def finish(self, steps: int) -> None:
         """After a job that went well: if it has saved a model, no other job may replace that or the record."""
-        if self._ledger.owned(self._model_files()):
+        if self._ledger.owned(self._model_files):
             self._ledger.facts["finished"] = {"steps": steps, "settings": self._settings}
-
-    def _model_files(self) -> list[str]:
-        return [pattern for pattern in _MODELS if pattern.partition("/")[0] in self._model_folders]
-
-    def _outputs(self) -> list[str]:
-        """The patterns of the files that this job may write, other than its result, logs and checkpoints."""
-        config = self._config
-        names = _single_files(config.model_dump(mode="json")) + self._model_files()
-        candidates = [f"candidates/*/{name}" for name in names] if config.parallel.auto else []
-        return [name for name in names if not is_input(self.path / name, config)] + candidates
 
     def _refuse_to_replace_inputs(self) -> None:
         saves = list(self._model_folders)
@@ -176,13 +170,13 @@ class JobFolder:
                 raise FolderInUse(f"This job would write over its own {key}, {given}. To keep that, {_ELSEWHERE}.")
 
     def _release_a_model_of_others(self) -> None:
-        """A killed job's claim must not cover a model that was put here since. Ours has checksums, unless merged."""
+        """A killed job's claim must not cover a model put here since. A job's has checksums, unless merged."""
         weights = [path for path in self._ledger.matching(_MODELS) if path.suffix in (".safetensors", ".bin")]
         if not (self._config.adapter.merge or all(map(has_checksum, weights))):
             self._ledger.release(_MODELS)
 
     def _read_earlier_result(self) -> None:
-        """Refuse a result.json that is none of ours. Ours says what the ledger lacks after an earlier release."""
+        """Refuse a result.json that no job wrote. A job's says what the ledger lacks after an earlier release."""
         ledger, path = self._ledger, self.path / FILE_NAME
         if not os.path.lexists(path):
             if not ledger.matching(_MODELS):

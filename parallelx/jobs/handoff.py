@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from parallelx.config.schema import Config
 from parallelx.jobs.ranks.failures import WorkerOutOfMemory
-from parallelx.result import Candidate, LayerError, Result
+from parallelx.result import Candidate, Result
 from parallelx.verdict.reference.budget import ReferenceBudget
 
 T = TypeVar("T")
@@ -49,15 +49,14 @@ class Trial:
         while True:
             try:
                 outcome = phase()
-                break
+                # A later replay must be in the dtypes that the reference ran in.
+                self.fallbacks = [budget for budget in self.fallbacks if budget.widest == self.budget.widest]
+                return outcome
             except WorkerOutOfMemory:
                 if not self.fallbacks:
                     raise
             self.budget = self.fallbacks.pop(0)
             notes.append(f"The reference ran out of memory, so it ran again {self.budget.describe()}.")
-        # A later replay must be in the dtypes that the reference ran in.
-        self.fallbacks = [budget for budget in self.fallbacks if budget.widest == self.budget.widest]
-        return outcome
 
 
 @dataclass
@@ -104,12 +103,3 @@ class Judged:
     has_relu_flips: bool = False
     # The first training step that failed or is undecided, if its modules were not recorded. They could show more.
     untraced_step: int | None = None
-
-
-@dataclass
-class Located:
-    """The error of each module; the first that is past its limit; and what its output looks like."""
-
-    layers: list[LayerError]
-    first: LayerError | None
-    likeness: str | None

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from parallelx.config.schema import Config, HardwareConfig, ModelConfig
+from parallelx.config.schema import Config, HardwareConfig
 from parallelx.data.classes import fitted_to_classes
 from parallelx.data.inputs import Inputs
 from parallelx.errors import ConfigError, Unsupported, UserError
@@ -36,12 +36,15 @@ def resolve_job(
     configure_torch(config, 1)
     patch_of(config)
     device_type = _device_type(config, notes)
-    _refuse_revision_of_folder(config.model)
-    has_dimensions = bool(config.model.dimensions)
+    given = config.model
+    if given.revision and given.name_or_path and hub.as_path(given.name_or_path).is_dir():
+        raise ConfigError([f"model.revision is for the hub, and {given.name_or_path} is a folder. Drop it."])
     config = as_base_and_adapter(config)
-    _refuse_other_backends(config)
+    if (config.has_adapter or config.task.traits.keeps_checkpoints) and not backend_of(config).can_resume:
+        what = f"task={config.task.name}" if config.task.traits.keeps_checkpoints else "An adapter"
+        raise Unsupported(f"{what} needs backend=torch, the only one that parallelx can save and resume it with.")
     spec = _available_model(config, notes)
-    if has_dimensions:
+    if given.dimensions:
         check_dimensions(spec.settings, spec.stored_config, pretrained=spec.pretrained)
     spec = fitted_to_adapter(spec)
     if (settings := fitted_to_classes(spec, config.data, notes)) != spec.settings:
@@ -53,11 +56,6 @@ def resolve_job(
         job.export.check_tokens()
         notes += job.export.notes()
     return job, meta_model
-
-
-def _refuse_revision_of_folder(model: ModelConfig) -> None:
-    if model.revision and model.name_or_path and hub.as_path(model.name_or_path).is_dir():
-        raise ConfigError([f"model.revision is for the hub, and {model.name_or_path} is a folder. Drop it."])
 
 
 def _device_type(config: Config, notes: list[str]) -> str:
@@ -76,12 +74,6 @@ def _device_type(config: Config, notes: list[str]) -> str:
     if why:
         notes.append(f"The job is on the CPU. {why}")
     return "cpu"
-
-
-def _refuse_other_backends(config: Config) -> None:
-    if (config.has_adapter or config.task.traits.keeps_checkpoints) and not backend_of(config).can_resume:
-        what = f"task={config.task.name}" if config.task.traits.keeps_checkpoints else "An adapter"
-        raise Unsupported(f"{what} needs backend=torch, the only one that parallelx can save and resume it with.")
 
 
 def spec_of(config: Config) -> ModelSpec:

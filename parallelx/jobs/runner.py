@@ -1,9 +1,10 @@
 """One job, from a valid config to a saved result. This process does no tensor work."""
 
 import contextlib
-import functools
+import tempfile
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from parallelx.config.schema import Config
@@ -12,13 +13,13 @@ from parallelx.jobs.comparing import run_trials
 from parallelx.jobs.finetune.folder import Checkpoints, refuse_other_jobs, resumes_run
 from parallelx.jobs.finetune.run import FinetuneRun
 from parallelx.jobs.folder import UNFINISHED, JobFolder, claiming, save_unfinished
-from parallelx.jobs.handoff import Prepared
+from parallelx.jobs.handoff import Prepared, Surveyed
 from parallelx.jobs.launching import Phases
 from parallelx.jobs.perf.estimating.search import choose_layout
 from parallelx.jobs.ranks.failures import WorkerFailed
+from parallelx.jobs.ranks.launcher import get_launcher
 from parallelx.jobs.ranks.watcher import OnProgress
 from parallelx.result import Result
-from parallelx.utils.ownership import FolderInUse
 from parallelx.utils.redaction import redact, redact_files, remember_secrets
 
 
@@ -30,12 +31,11 @@ class Interrupted(KeyboardInterrupt):
         self.result = result
 
 
-class Unrecorded(FolderInUse):
+@dataclass(eq=False)
+class Unrecorded(Exception):
     """The job ended before it added to the run in its folder, whose record stays. `result` is not to be saved there."""
 
-    def __init__(self, result: Result) -> None:
-        super().__init__(result.reason)
-        self.result = result
+    result: Result
 
 
 @contextlib.contextmanager
@@ -47,22 +47,20 @@ def opening(config: Config, folder: Path, hydra_record: Mapping[str, str]) -> It
             yield own
 
 
-def run_job(
-    config: Config, folder: Path, on_progress: OnProgress | None = None, hydra_record: Mapping[str, str] | None = None
-) -> Result:
-    """Whatever happens to the job is a verdict, and the caller saves the result. Raises FolderInUse and Interrupted.
+def run_job(config: Config, folder: Path, on_progress: OnProgress, hydra_record: Mapping[str, str]) -> Result:
+    """Whatever happens to the job is a verdict, and the caller saves the result.
 
     `on_progress` gets texts, the unfinished Result once the folder's record is the job's, and then each `Stepped`.
+    Raises FolderInUse, Unrecorded and Interrupted.
     """
     unfinished = Result("error", UNFINISHED, config=config.model_dump(mode="json"))
     remember_secrets(unfinished.config)
 
     def announce() -> None:
         save_unfinished(unfinished, folder)
-        if on_progress:
-            on_progress(redact(unfinished))
+        on_progress(redact(unfinished))
 
-    with opening(config, folder, hydra_record or {}) as own:
+    with opening(config, folder, hydra_record) as own:
         own.on_begin.append(announce)
         if not own.holds_a_run:
             own.begin()
@@ -83,26 +81,24 @@ def run_job(
         return result
 
 
-def _run_in(folder: Path, config: Config, own: JobFolder, on_progress: OnProgress | None) -> Result:
+def _run_in(folder: Path, config: Config, own: JobFolder, on_progress: OnProgress) -> Result:
     """Run the job in its own folder or, to time a layout, in one below it."""
     start = time.perf_counter()
     is_interrupted = False
     result = Result("error", config=config.model_dump(mode="json"))
     try:
-        with Phases(config, folder, on_progress) as phases:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=get_launcher().scratch, ignore_cleanup_errors=True) as scratch:
+            phases = Phases(config, folder, Path(scratch), on_progress)
             if config.parallel.auto:
-                result = _search(phases, config, result, own, on_progress)
+                result = _search(phases, result, own)
             else:
-                prepared = phases.prepare(functools.partial(own.keep_plan, folder))
+                prepared = _prepare(phases, own)
                 result = prepared.result
                 if not config.dry_run:
-                    _run(phases, config, prepared, own, on_progress)
-    except Unsupported as refusal:
-        result.verdict, result.reason = "unsupported", str(refusal)
-    except (UserError, OSError) as error:
-        result.verdict, result.reason = "error", str(error)
-    except WorkerFailed as failure:
-        result.verdict, result.reason, result.traceback = "error", failure.reason, failure.traceback
+                    _run(phases, prepared, own)
+    except (Unsupported, UserError, OSError, WorkerFailed) as error:
+        result.end_with(error)
     except KeyboardInterrupt as interruption:
         is_interrupted = True
         if isinstance(interruption, Interrupted):
@@ -118,30 +114,38 @@ def _run_in(folder: Path, config: Config, own: JobFolder, on_progress: OnProgres
     return result
 
 
-def _search(phases: Phases, config: Config, result: Result, own: JobFolder, on_progress: OnProgress | None) -> Result:
+def _search(phases: Phases, result: Result, own: JobFolder) -> Result:
     """Run the job under `parallel=auto`. `result` is filled in for the case that no layout can be tried."""
-    surveyed = phases.survey()
+    surveyed: Surveyed = phases.open_model("survey")
     result.config, result.environment = surveyed.config.model_dump(mode="json"), surveyed.environment
     result.candidates = surveyed.candidates
 
     def run(chosen: Config, place: Path) -> Result:
         def label_progress(news: object) -> None:
-            if on_progress:
-                on_progress(f"{chosen.parallel.name}: {news}" if isinstance(news, str) else news)
+            phases.on_progress(f"{chosen.parallel.name}: {news}" if isinstance(news, str) else news)
 
         return _run_in(place, chosen, own, label_progress)
 
-    return choose_layout(config, surveyed, own.path, run)
+    return choose_layout(phases.config, surveyed, own.path, run)
 
 
-def _run(phases: Phases, config: Config, prepared: Prepared, own: JobFolder, on_progress: OnProgress | None) -> None:
+def _prepare(phases: Phases, own: JobFolder) -> Prepared:
+    """The plan is kept even if the job is then refused."""
+    plan = phases.scratch / "plan.yaml"
+    try:
+        return phases.open_model("prepare")
+    finally:
+        own.keep_plan(phases.folder, plan.read_text() if plan.exists() else None)
+
+
+def _run(phases: Phases, prepared: Prepared, own: JobFolder) -> None:
     result, resolved = prepared.result, prepared.config
-    if config.task.traits.keeps_checkpoints:
-        FinetuneRun(phases, config, prepared, own, on_progress).run()
+    if phases.config.task.traits.keeps_checkpoints:
+        FinetuneRun(phases, prepared, own).run()
     else:
         if phases.folder == own.path:
             own.begin()
-        run_trials(phases, prepared.trials, result, verifies=config.verify)
+        run_trials(phases, prepared.trials, result, verifies=resolved.verify)
     is_merged = resolved.has_adapter and resolved.adapter.merge and resolved.saves_model
     if is_merged and result.succeeded and all(check.passed for check in result.checks):
-        result.checks.append(phases.call("jobs.phases.merge:merge_adapter", prepared.trials[0]))
+        result.checks.append(phases.call("merge", prepared.trials[0]))

@@ -57,7 +57,7 @@ def _weight_files(folder: Path) -> set[tuple[str, int, int]]:
 
 @dataclass
 class Timed:
-    """A piece of work to time, and the tokens and examples in it."""
+    """Work to time, and the tokens and examples in it."""
 
     call: Callable[[], object]
     tokens: int = 0

@@ -120,8 +120,8 @@ class Generate(Task):
             rows = zip(timed.tolist(), tokens, strict=True)
             run.observation.values["timed tokens differ"] = any(row[: len(own)] != own for row, own in rows)
 
-    def retrace(self, run: Run) -> None:
-        self.decode(run.job, run.runner, forced=run.reference_values["logits"] if run.reference_values else None)
+    def retrace(self, run: Run, name: str = "logits") -> None:
+        self.decode(run.job, run.runner, forced=run.reference_values[name] if run.reference_values else None)
 
     def output(self, job: Job, observation: Observation, name: str = "logits") -> dict[str, Any]:
         return with_text(job, job.workload.prompts or {}, observation.values[name])

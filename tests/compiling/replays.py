@@ -49,7 +49,7 @@ def _cudagraphify(function, inputs, static, *, mutated_input_idxs, **_):
 
 def as_cudagraphs(model):
     """A patch that turns a compiled job into `compile=cudagraphs`. It leaves what it saw in the job's folder."""
-    start, stop, sample, folders = Compiler.__init__, rank.stop, GenerationMixin._sample, []
+    start, stop, sample, folders = Compiler.__init__, rank.RankWorker.stop, GenerationMixin._sample, []
 
     def starting(self, model, job, mesh, **options):
         job.config.compile.name = "cudagraphs"
@@ -64,7 +64,7 @@ def as_cudagraphs(model):
         SEEN["overlapped_calls"] += self._valid_auto_compile_criteria(kwargs, generation_config)
         return sample(self, *args, generation_config=generation_config, **kwargs)
 
-    Compiler.__init__, rank.stop, GenerationMixin._sample = starting, stopping, sampling
+    Compiler.__init__, rank.RankWorker.stop, GenerationMixin._sample = starting, stopping, sampling
     cuda_graphs.can_capture = lambda mesh: True
     cudagraphs.check_multiple_devices_or_any_cpu_nodes = lambda devices, **_: None
     cudagraphs.get_device_index = lambda graph: 0

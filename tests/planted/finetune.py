@@ -139,7 +139,7 @@ def gradient_off_by_a_little(model):
 def second_rank_waits_for_a_core(model):
     clock = itertools.count(step=100 * dist.get_rank())
     loop.starved_seconds = lambda: next(clock)
-    loop.phase.has_own_hardware = lambda *_: True
+    loop.RankWorker.has_own_hardware = lambda *_: True
 
 
 def noisy_after_three_steps(model):

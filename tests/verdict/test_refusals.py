@@ -76,7 +76,7 @@ def test_the_truth_of_a_model_that_fails_in_float64_is_exact_and_has_its_coverag
         return call(runner, inputs)
 
     monkeypatch.setattr(PlainRunner, "call", call_unless_float64)
-    monkeypatch.setattr(reference, "configure_checking", lambda _: None)
+    monkeypatch.setattr(reference, "open_for_checking", lambda trial: trial.job.open())
     referenced = reference.observe_reference(Trial(Sealed(job), "", "", ReferenceBudget("cpu", "float64")), tmp_path)
     assert "fails or overflows in float64" in referenced.notes[0]
     assert exact[-2:] == [True, False] and referenced.reference.open().never_ran

@@ -88,9 +88,8 @@ def _preview(config: Config, rows: int, most_rows: int) -> None:
     config = job.config
     inputs = Inputs(job.model, meta_model, config.data, config.task.prompts, legible=True)
     view = _View(job, inputs)
-    screen.show(
-        Text(one_line(f"{type(meta_model).__name__}, task={config.task.name}, data={config.data.name}"), "bold")
-    )
+    title = f"{type(meta_model).__name__}, task={config.task.name}, data={config.data.name}"
+    screen.show(Text(one_line(title), "bold"))
     screen.show(_LEGEND)
     if job.workload.batches and config.data.name != "synthetic":
         batch_size, length = task_of(config).shape(inputs)
@@ -223,5 +222,5 @@ def _target(text: str) -> Text:
 
 
 def _escaped(text: str) -> str:
-    """The text on one line, where it can neither drive the terminal nor pass for a mark of ours."""
+    """The text on one line, where it can neither drive the terminal nor pass for one of the preview's marks."""
     return one_line(text).replace(_OPENS, f"\\{_OPENS}").replace(_CLOSES, f"\\{_CLOSES}")

@@ -25,7 +25,6 @@ from parallelx.errors import INTERRUPTED, ConfigError, UserError, cannot_write
 from parallelx.jobs.finetune.folder import resumes_run
 from parallelx.jobs.ranks.cluster import roles
 from parallelx.jobs.ranks.launcher import get_launcher
-from parallelx.jobs.ranks.watcher import OnProgress
 from parallelx.jobs.reporting.compare import publish
 from parallelx.jobs.reporting.progress import ProgressDisplay
 from parallelx.jobs.reporting.terminal import Screen, show_line, show_problems, show_result
@@ -44,9 +43,6 @@ _Section = TypeVar("_Section", SweepConfig, WandbConfig)
 
 class _Stop(BaseException):
     """Carries an exit status out of Hydra. Hydra would catch an Exception, and print its traceback."""
-
-    def __init__(self, status: int) -> None:
-        self.status = status
 
 
 def main() -> int:
@@ -97,12 +93,12 @@ def _checked_arguments(arguments: list[str]) -> list[str]:
 
     Hydra alone would stop at the first mistake and suggest nothing.
     """
-    # Some launchers add --local_rank. The environment says the same.
-    text = re.sub(r"\0--local[-_]rank[=\0]-?\d+", "", "".join(f"\0{argument}" for argument in arguments))
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--multirun", "-m", action="store_true")
     parser.add_argument("--config-dir", "-cd")
+    # Some launchers add --local_rank. The environment says the same.
+    text = re.sub(r"\0--local[-_]rank[=\0]-?\d+", "", "".join(f"\0{argument}" for argument in arguments))
     arguments = text.split("\0")[1:]
     known, for_hydra = parser.parse_known_intermixed_args(arguments)
     folder = config_folder(known.config_dir)
@@ -131,39 +127,32 @@ def _run_hydra() -> int:
     try:
         hydra.main(str(CONF), "config", version_base="1.3")(_job)()
     except _Stop as stop:
-        return stop.status
+        return stop.args[0]
     except HydraException as error:
         raise ConfigError([hydra_message(error)]) from error
     return 0
 
 
-def _run_job(config: Config, folder: Path, on_progress: OnProgress, record: dict[str, str]) -> Result:
+def _run_job(config: Config, folder: Path, record: dict[str, str], *listeners: ProgressDisplay | WandbRun) -> Result:
     """Run the job. Under submitit, start it again if a signal has ended its workers.
 
     submitit's task outlives SIGTERM to await its requeue. If it returned instead, the job would count as finished.
     """
-    retries = _SUBMITIT_RETRIES if "SUBMITIT_EXECUTOR" in os.environ else 0
-    for _ in range(retries):
+
+    def on_progress(update: object) -> None:
+        for listener in listeners:
+            listener.update(update)
+
+    for _ in range(_SUBMITIT_RETRIES if "SUBMITIT_EXECUTOR" in os.environ else 0):
         try:
-            result = run_job(config, folder, on_progress, record)
+            if not sweep.was_cut_short(result := run_job(config, folder, on_progress, record)):
+                return result
         except (Interrupted, Unrecorded) as ending:
             if not sweep.was_cut_short(ending.result):
                 raise
-        else:
-            if not sweep.was_cut_short(result):
-                return result
         # Whatever checkpoints are there now are this job's own.
         config = config.model_copy(update={"sweep": config.sweep.model_copy(update={"resume": True})})
     return run_job(config, folder, on_progress, record)
-
-
-def _run_live(config: Config, folder: Path, run: WandbRun, record: dict[str, str], *, shows_stages: bool) -> Result:
-    def on_progress(update: object) -> None:
-        progress.update(update)
-        run.update(update)
-
-    with ProgressDisplay(shows_stages=shows_stages) as progress:
-        return _run_job(config, folder, on_progress, record)
 
 
 def _job(composed: DictConfig) -> float | None:
@@ -175,11 +164,11 @@ def _job(composed: DictConfig) -> float | None:
     direction = HydraConfig.get().sweeper.get("direction")
     try:
         result = _run_and_record(composed)
+    except Unrecorded as ending:
+        show_result(ending.result)
+        raise _Stop(1) from None
     except FolderInUse as refusal:
-        if isinstance(refusal, Unrecorded):
-            show_result(refusal.result)
-        else:
-            Screen(stderr=True).show(str(refusal))
+        Screen(stderr=True).show(str(refusal))
         raise _Stop(1) from None
     except OSError as error:
         raise sweep.CannotWrite(error) from error
@@ -228,7 +217,8 @@ def _run_and_record(composed: DictConfig) -> Result:
         run_id = None if in_sweep else os.environ.get("WANDB_RUN_ID")
         run = WandbRun(folder, config.wandb, group, resumes=resumes_run(config, folder), run_id=run_id)
         try:
-            result = _run_live(config, folder, run, record, shows_stages=not in_sweep or sys.stderr.isatty())
+            with ProgressDisplay(shows_stages=not in_sweep or sys.stderr.isatty()) as progress:
+                result = _run_job(config, folder, record, progress, run)
         except Interrupted as interruption:
             result, is_interrupted = interruption.result, True
     try:

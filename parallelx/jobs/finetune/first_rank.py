@@ -1,5 +1,6 @@
 """What only rank 0 can do, because the data, the judge and the run's folder are on its machine."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -15,16 +16,21 @@ from parallelx.data.inputs import Inputs
 from parallelx.data.position import DataPosition
 from parallelx.data.stream import DataChanged, Drawn
 from parallelx.errors import Unsupported, UserError
-from parallelx.jobs.components import task_of
-from parallelx.jobs.finetune import first_rank, judging
+from parallelx.jobs.components import open_for_checking, task_of
 from parallelx.jobs.finetune.journal import Start
 from parallelx.jobs.handoff import Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
+from parallelx.jobs.phases.judge import STEP_CHECKS, judge_ranks
+from parallelx.jobs.phases.rank import RankReport
 from parallelx.jobs.ranks.failures import WorkerFailed
 from parallelx.jobs.ranks.sidecar import Sidecar
 from parallelx.parallel.comm.group import Group
+from parallelx.result import Check
+from parallelx.tasks.saved import Checksums, check_saved
+from parallelx.tasks.steps import STEPS, RecordedSteps, judge_steps
 from parallelx.utils import stopping
 from parallelx.verdict.findings import Findings
+from parallelx.verdict.reference.relu_flips import LOOSE_GRADIENTS
 
 T = TypeVar("T")
 
@@ -40,11 +46,11 @@ ORDERLY = (StopRequested, UserError, Unsupported, WorkerFailed, OSError)
 def start_sidecars(trial: Trial, referenced: Referenced | None, start: Start) -> dict[str, Sidecar]:
     """Fork rank 0's processes for the training data, the evaluation data and the verdict."""
     sidecars = {
-        "training": Sidecar("the data's reader", lambda _: first_rank.training_batches(trial.job, start)),
-        "evaluation": Sidecar("the data's reader", lambda _: first_rank.evaluation_batches(trial.job)),
+        "training": Sidecar("the data's reader", lambda _: _training_batches(trial.job, start)),
+        "evaluation": Sidecar("the data's reader", lambda _: _evaluation_batches(trial.job)),
     }
     if referenced:
-        sidecars["judge"] = Sidecar("the judge", functools.partial(judging.serve, trial, referenced))
+        sidecars["judge"] = Sidecar("the judge", functools.partial(_serve, trial, referenced))
     return sidecars
 
 
@@ -67,20 +73,12 @@ class FirstRank:
         return value
 
     def receive(self, sidecar: str) -> Any:
-        """The next value of the "training" or the "evaluation" data."""
         return self.call(lambda: self._sidecars[sidecar].receive(_raise_if_stopped))
 
-    def judge(self, function: Callable[..., Findings], argument: Any) -> Findings:
-        """Call a function of `judging` in a process that no patch has touched."""
-
-        def ask() -> Findings:
-            self._sidecars["judge"].send((function, argument))
-            outcome = self._sidecars["judge"].receive(_raise_if_stopped)
-            if isinstance(outcome, Exception):
-                raise outcome
-            return outcome
-
-        return self.call(ask)
+    def judge(self, function: Callable[..., T], argument: Any) -> T:
+        """Call `judge_window` or `judge_saved` in a process that no patch has touched."""
+        self.call(lambda: self._sidecars["judge"].send((function, argument)))
+        return self.receive("judge")
 
 
 def _raise_if_stopped() -> None:
@@ -88,7 +86,7 @@ def _raise_if_stopped() -> None:
         raise StopRequested
 
 
-def training_batches(sealed: Sealed[Job], start: Start) -> Iterator[Drawn]:
+def _training_batches(sealed: Sealed[Job], start: Start) -> Iterator[Drawn]:
     """The training batches after the start's last step, without end."""
     position = DataPosition(**start.journal.position)
     job, inputs = _open(sealed)
@@ -111,7 +109,7 @@ def training_batches(sealed: Sealed[Job], start: Start) -> Iterator[Drawn]:
         yield Drawn(batch, batch_tokens(batch), position)
 
 
-def evaluation_batches(sealed: Sealed[Job]) -> Iterator[Drawn | DataPosition]:
+def _evaluation_batches(sealed: Sealed[Job]) -> Iterator[Drawn | DataPosition]:
     """Yield every evaluation batch and then the position at their end, again and again.
 
     They are encoded once, and kept on disk.
@@ -122,22 +120,59 @@ def evaluation_batches(sealed: Sealed[Job]) -> Iterator[Drawn | DataPosition]:
     (rows, length), data = task_of(job.config).shape(inputs), job.config.data
     # No more rows at once than a part of a training step has.
     stream = inputs.stream(-(-rows // job.config.task.accumulate), length, evaluation=True)
-    batches, count = stream.once(data.eval_rows), 0
+
+    def once() -> Iterator[Drawn | DataPosition]:
+        end = yield from stream.once(data.eval_rows)
+        yield end
+
     with tempfile.TemporaryFile(dir=job.scratch) as kept:
-        try:
-            while True:
-                yield (drawn := next(batches))
-                pickle.dump(drawn, kept)
-                count += 1
-        except StopIteration as stop:
-            end = stop.value
+        for each in once():
+            yield each
+            pickle.dump(each, kept)
         while True:
-            yield end
-            kept.seek(0)
-            yield from (pickle.load(kept) for _ in range(count))
+            if not kept.peek():
+                kept.seek(0)
+            yield pickle.load(kept)
 
 
 def _open(sealed: Sealed[Job]) -> tuple[Job, Inputs]:
     torch.set_num_threads(1)
     job = sealed.open()
     return job, Inputs(job.model, job.model.base.meta_model(), job.config.data, job.config.task.prompts)
+
+
+def _serve(trial: Trial, referenced: Referenced, requests: Iterator[tuple[Callable, Any]]) -> Iterator[Any]:
+    """Answer rank 0's requests, each a function and its last argument. An error is yielded too.
+
+    This process is forked before the ranks build their model, so no patch has touched it. Each request runs in a fork
+    of its own, which gives all its memory back.
+    """
+    for function, argument in requests:
+        try:
+            outcome = trial.with_fallbacks(functools.partial(_call_in_fork, function, trial, referenced, argument), [])
+        except Exception as error:
+            outcome = error
+        yield outcome
+
+
+def judge_window(trial: Trial, referenced: Referenced, reports: list[RankReport]) -> Findings:
+    job = open_for_checking(trial)
+    recorded: RecordedSteps = reports[0].observation.values[STEPS]
+    job.workload.batches = list(recorded.batches.values())
+    work = functools.partial(judge_steps, job)
+    findings = judge_ranks(job, trial.budget, referenced.reference.open(), reports, work, max(recorded.batches))
+    if findings.has_relu_flips:
+        findings.note(LOOSE_GRADIENTS)
+        # What flipped ReLUs leave open, the wider trials have decided before the run.
+        for check in findings.comparisons:
+            check.decided |= check.name in STEP_CHECKS and job.config.dtype != "float64"
+    return findings
+
+
+def judge_saved(trial: Trial, _: Referenced, verified: Checksums) -> Check:
+    return check_saved(open_for_checking(trial), verified)
+
+
+def _call_in_fork(function: Callable, *arguments: Any) -> Any:
+    with contextlib.closing(Sidecar("the replay", lambda _: iter([function(*arguments)]))) as fork:
+        return fork.receive()

@@ -101,8 +101,7 @@ class Checkpoints:
 
 def resumes_run(config: Config, run_folder: Path) -> bool:
     """Whether the job continues a run that was begun in this folder."""
-    checkpoints = Checkpoints(run_folder)
-    return config.task.traits.keeps_checkpoints and not config.dry_run and bool(checkpoints.steps())
+    return config.task.traits.keeps_checkpoints and not config.dry_run and bool(Checkpoints(run_folder).steps())
 
 
 def refuse_other_jobs(config: Config, run_folder: Path) -> None:

@@ -24,7 +24,7 @@ class Journal:
     proved_setup: dict[str, Any] = field(default_factory=dict)
     # Those of the last step's weights and buffers as they were verified, if they were. An export must have them.
     checksums: dict[str, int] = field(default_factory=dict)
-    # The fields of a `data.stream.Position`.
+    # The fields of a `DataPosition`.
     position: dict[str, int] = field(default_factory=dict)
     eval_position: dict[str, int] = field(default_factory=dict)
     # The time that the reference and the wider trials took, summed over all starts of the run.

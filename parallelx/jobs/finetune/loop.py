@@ -3,98 +3,54 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 
 from parallelx.backends.base import ResumableEngine
 from parallelx.data.batch import Batch, ModelInputs, batch_rows
-from parallelx.data.position import DataPosition
 from parallelx.data.stream import Drawn
-from parallelx.errors import Unsupported
 from parallelx.jobs.finetune.checkpointer import Checkpointer
-from parallelx.jobs.finetune.first_rank import ORDERLY, FirstRank, StopRequested, start_sidecars
-from parallelx.jobs.finetune.journal import Journal, Outcome, Start, is_due
+from parallelx.jobs.finetune.first_rank import ORDERLY, FirstRank, StopRequested, judge_saved, start_sidecars
+from parallelx.jobs.finetune.journal import Outcome, Start, is_due
 from parallelx.jobs.finetune.verifier import RunEnded, StepVerifier
 from parallelx.jobs.handoff import Referenced, Trial
-from parallelx.jobs.job import Job
 from parallelx.jobs.perf.timing import Timing, starved_seconds
-from parallelx.jobs.phases import rank as phase
 from parallelx.jobs.phases.judge import add_ranks
-from parallelx.jobs.phases.rank import Measurement
-from parallelx.jobs.ranks.failures import WorkerFailed
+from parallelx.jobs.phases.rank import Measurement, RankWorker
 from parallelx.jobs.ranks.messages import Rank
-from parallelx.parallel.mesh import Mesh
 from parallelx.result import Result, Stepped, TrainStep, Verification
-from parallelx.tasks.base import Run
-from parallelx.tasks.steps import StepResult, timed_step, update_rule
+from parallelx.tasks.steps import StepResult, check_checkpoint, checksums_in, timed_step, update_rule
 from parallelx.utils import memory, progress, stopping
-from parallelx.verdict.record.observation import Observation
-
-
-class Evaluator:
-    """`next_batch` gives every evaluation batch and then the position at their end, again and again."""
-
-    def __init__(
-        self, job: Job, engine: ResumableEngine, journal: Journal, next_batch: Callable[[], Drawn | DataPosition]
-    ) -> None:
-        self._config, self._engine, self._journal, self._next_batch = job.config, engine, journal, next_batch
-
-    def should_evaluate(self, step: int) -> bool:
-        is_wanted = step in (0, self._journal.total_steps) or is_due(step, self._config.task.eval_every)
-        return self._config.data.has_evaluation and is_wanted
-
-    def evaluate(self) -> float:
-        """The mean loss over all targets."""
-        progress.report("evaluating")
-        self._engine.set_training(False)
-        total, count = 0.0, 0
-        while isinstance(drawn := self._next_batch(), Drawn):
-            targets = Batch(drawn.batch).count("labels")
-            total += self._engine.loss(drawn.batch) * targets
-            count += targets
-            progress.report()
-        self._note_position(dataclasses.asdict(drawn))
-        return total / count
-
-    def _note_position(self, position: dict[str, int]) -> None:
-        earlier = self._journal.eval_position
-        self._journal.eval_position = position
-        if any(earlier.get(name, now) != now for name, now in position.items() if "checksum" in name):
-            self._journal.note("The evaluation rows changed during the run, so its evaluation losses are of two sets.")
 
 
 def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None, start: Start) -> Outcome | None:
     """One rank's part in a fine-tuning run. Rank 0 returns the outcome."""
     sidecars = start_sidecars(trial, referenced, start) if rank.rank == 0 else {}
-    job: Job = trial.job.open()
-    engine, mesh = phase.start(rank, job)
-    outcome = Trainer(job, rank, cast(ResumableEngine, engine), mesh, FirstRank(mesh.world, sidecars), start).run()
+    worker = RankWorker(rank, trial)
+    outcome = Trainer(worker, FirstRank(worker.mesh.world, sidecars), start).run()
 
-    measurement = Measurement(peak_memory_bytes=memory.peak_bytes(mesh.device))
+    measurement = Measurement(peak_memory_bytes=memory.peak_bytes(worker.mesh.device))
     if seconds := start.journal.seconds:
         measurement.timings["step"] = Timing(repeats=seconds, starved_seconds=start.journal.starved_seconds)
-    report = phase.report_of(rank, Run(job, engine, Observation(None), is_reference=False), mesh, [], measurement)
-    report.expert_load = engine.expert_load()
-    add_ranks(outcome.result, mesh.world.gather_objects(report))
-    phase.stop(mesh)
+    report = worker.report(worker.new_run(), [], measurement)
+    report.expert_load = worker.engine.expert_load()
+    add_ranks(outcome.result, worker.mesh.world.gather_objects(report))
+    worker.stop()
     return outcome if rank.rank == 0 else None
 
 
 class Trainer:
     """Loads the start; then for each step trains, verifies, evaluates and saves; and last exports the model."""
 
-    def __init__(
-        self, job: Job, rank: Rank, engine: ResumableEngine, mesh: Mesh, first: FirstRank, start: Start
-    ) -> None:
-        self.job, self.engine, self.world, self.first = job, engine, mesh.world, first
+    def __init__(self, worker: RankWorker, first: FirstRank, start: Start) -> None:
+        job, engine = worker.job, cast(ResumableEngine, worker.engine)
+        self.job, self.engine, self.world, self.first = job, engine, worker.mesh.world, first
         self.journal, self.start = start.journal, start
         self.learning_rate = update_rule(job).rate
         self.has_dropout = job.config.task.dropout and engine.has_dropout
-        self.verifier = StepVerifier(job, rank, engine, mesh, first, self.journal)
-        self.evaluator = Evaluator(job, engine, self.journal, lambda: self.next_batch("evaluation"))
-        self.checkpointer = Checkpointer(job, engine, mesh.world, first, self.journal)
+        self.verifier = StepVerifier(worker, first, self.journal)
+        self.checkpointer = Checkpointer(job, engine, self.world, first, self.journal)
 
     def run(self) -> Outcome:
         result = Result("error")
@@ -103,15 +59,14 @@ class Trainer:
             self.load()
             self.train()
             self.export()
-            result.checks = self.verifier.check_export()
+            if self.verifier.is_enabled:
+                result.checks = [self.first.judge(judge_saved, self.journal.checksums)]
             result.succeed(verified=self.verifier.is_enabled)
         except RunEnded as end:
             result.verdict, result.reason = end.verdict, end.reason
             self.checkpointer.set_aside_suspects()
         except ORDERLY as error:
-            result.verdict = "unsupported" if isinstance(error, Unsupported) else "error"
-            result.reason = str(error)
-            result.traceback = error.traceback if isinstance(error, WorkerFailed) else None
+            result.end_with(error)
             outcome.was_interrupted = isinstance(error, StopRequested)
             self.checkpointer.save_before_stopping()
         result.layers = self.verifier.findings.layers
@@ -123,9 +78,10 @@ class Trainer:
         self.engine.skips_non_finite_steps = True
         if checkpoint := self.start.checkpoint:
             self.engine.resume(checkpoint)
-            self.verifier.check_resumed(checkpoint)
-        elif self.evaluator.should_evaluate(0):
-            evaluated = TrainStep(0, None, None, eval_loss=self.evaluator.evaluate())
+            if self.verifier.is_enabled:
+                self.verifier.restored = check_checkpoint(self.engine, checkpoint)
+        elif self.should_evaluate(0):
+            evaluated = TrainStep(0, None, None, eval_loss=self.evaluate())
             self.report(Stepped(evaluated, journal.total_steps))
         if journal.step == journal.total_steps:
             self.repeat_last_checks()
@@ -146,8 +102,8 @@ class Trainer:
                 try:
                     self.stop_unless_finite(report, drawn.batch)
                     self.verifier.after_step(report)
-                    if self.evaluator.should_evaluate(step):
-                        report.step.eval_loss = self.evaluator.evaluate()
+                    if self.should_evaluate(step):
+                        report.step.eval_loss = self.evaluate()
                 finally:
                     self.report(report)
             self.checkpointer.save_if_due()
@@ -159,7 +115,8 @@ class Trainer:
         if verifier.restored and self.has_dropout and not verifier.is_due(step):
             # An unbroken run would take this step with dropout, and a stop must change no loss.
             report.verification = self.verify_and_undo(step, drawn.batch)
-        verifier.before_step(step)
+        if verifier.is_enabled and not verifier.window and (verifier.is_due(step) or verifier.restored):
+            verifier.open_window(step)
         starved_before = starved_seconds()
         report.step.loss, report.step.grad_norm, seconds = self.forward_backward_update(step, drawn.batch)
         if not verifier.window:
@@ -209,12 +166,34 @@ class Trainer:
         """
         journal, verifier, step = self.journal, self.verifier, self.journal.step
         drawn: Drawn = self.next_batch("training")
-        verifier.note_checksums()
+        if verifier.is_enabled and not journal.checksums:
+            # The checkpoint has none from a verification, so its own weights stand for the last step's.
+            journal.checksums = checksums_in(self.engine)
         if verifier.is_enabled and journal.last_verified and not verifier.has_proved_the_end:
             journal.verifications.append(self.verify_and_undo(step + 1, drawn.batch))
             journal.note(f"Step {step + 1} was verified in place of step {step}, and then undone.")
-        if self.evaluator.should_evaluate(step):
-            journal.steps[-1].eval_loss = self.evaluator.evaluate()
+        if self.should_evaluate(step):
+            journal.steps[-1].eval_loss = self.evaluate()
+
+    def should_evaluate(self, step: int) -> bool:
+        is_wanted = step in (0, self.journal.total_steps) or is_due(step, self.job.config.task.eval_every)
+        return self.job.config.data.has_evaluation and is_wanted
+
+    def evaluate(self) -> float:
+        """The mean loss over all targets of the evaluation data, whose last batch is followed by its position."""
+        progress.report("evaluating")
+        self.engine.set_training(False)
+        total, count = 0.0, 0
+        while isinstance(drawn := self.next_batch("evaluation"), Drawn):
+            targets = Batch(drawn.batch).count("labels")
+            total += self.engine.loss(drawn.batch) * targets
+            count += targets
+            progress.report()
+        position = dataclasses.asdict(drawn)
+        if any(self.journal.eval_position.get(key, now) != now for key, now in position.items() if "checksum" in key):
+            self.journal.note("The evaluation rows changed during the run, so its evaluation losses are of two sets.")
+        self.journal.eval_position = position
+        return total / count
 
     def export(self) -> None:
         progress.report("saving the model")

@@ -2,7 +2,6 @@
 
 import time
 
-from parallelx.config.schema import Config
 from parallelx.data.position import DataPosition
 from parallelx.errors import UserError
 from parallelx.jobs.comparing import add_part, run_trials
@@ -11,7 +10,6 @@ from parallelx.jobs.finetune.journal import Outcome, Start
 from parallelx.jobs.folder import JobFolder, save_unfinished
 from parallelx.jobs.handoff import Prepared, Referenced
 from parallelx.jobs.launching import Phases
-from parallelx.jobs.ranks.watcher import OnProgress
 from parallelx.result import Stepped
 
 _SECONDS_BETWEEN_SAVES = 30.0
@@ -20,16 +18,14 @@ _SECONDS_BETWEEN_SAVES = 30.0
 class FinetuneRun:
     """Looks after a run's checkpoints before and after its ranks, and writes its result.
 
-    `config` is as the user gave it. `journal` follows the ranks' own, so that it outlasts them.
+    `journal` follows the ranks' own, so that it outlasts them.
     """
 
-    def __init__(
-        self, phases: Phases, config: Config, prepared: Prepared, folder: JobFolder, on_progress: OnProgress | None
-    ) -> None:
-        self._phases, self._config, self._result, self._folder = phases, config, prepared.result, folder
-        self._on_progress, self._checkpoints = on_progress, Checkpoints(folder.path)
+    def __init__(self, phases: Phases, prepared: Prepared, folder: JobFolder) -> None:
+        self._phases, self._config, self._result, self._folder = phases, phases.config, prepared.result, folder
+        self._checkpoints = Checkpoints(folder.path)
         self._trial, *self._wider_trials = prepared.trials
-        self._start: Start = phases.call("jobs.finetune.starting:find_start", self._trial, config)
+        self._start: Start = phases.call("starting", self._trial, self._config)
         self.journal = self._start.journal
         self._set_length(prepared.total_steps)
         self._has_begun = False
@@ -50,8 +46,9 @@ class FinetuneRun:
         self._checkpoints.clear_leftovers()
         for checkpoint in self._start.damaged:
             self._checkpoints.set_aside(checkpoint, "damaged")
+        arguments = "finetune.loop:run_rank", self._trial, referenced, self._start
         try:
-            self._conclude(self._phases.finetune(self._trial, referenced, self._start, self._follow))
+            self._conclude(self._phases.run_ranks(*arguments, on_progress=self._follow, stops_itself=True)[0])
         finally:
             self._write_result()
 
@@ -105,8 +102,7 @@ class FinetuneRun:
             self.journal.write_into(self._result)
             save_unfinished(self._result, self._folder.path)
             self._saved_at = time.monotonic()
-        if self._on_progress:
-            self._on_progress(news)
+        self._phases.on_progress(news)
 
     def _conclude(self, outcome: Outcome) -> None:
         result, ended = self._result, outcome.result

@@ -5,27 +5,20 @@ import dataclasses
 import math
 import shutil
 import time
-from pathlib import Path
+from typing import cast
 
 from parallelx.backends.base import ResumableEngine
 from parallelx.data.batch import ModelInputs
-from parallelx.jobs.finetune import judging
-from parallelx.jobs.finetune.first_rank import ORDERLY, FirstRank
+from parallelx.jobs.finetune.first_rank import ORDERLY, FirstRank, judge_window
 from parallelx.jobs.finetune.journal import Journal, is_due
-from parallelx.jobs.job import Job
-from parallelx.jobs.phases.rank import Measurement, RankReport, recorder_for, report_of
-from parallelx.jobs.phases.sharding import counting_rows
-from parallelx.jobs.ranks.messages import Rank
-from parallelx.parallel.mesh import Mesh
+from parallelx.jobs.phases.rank import Measurement, RankReport, RankWorker
 from parallelx.result import Check, Stepped, Verdict, Verification
-from parallelx.tasks.base import Run
 from parallelx.tasks.finetune import FIRST_STEPS
-from parallelx.tasks.steps import RecordedSteps, StepRecorder, StepResult, check_checkpoint, checksums_in, update_rule
+from parallelx.tasks.steps import RecordedSteps, StepRecorder, StepResult, update_rule
 from parallelx.utils import progress
 from parallelx.verdict.compare.replicas import recording_blocks
 from parallelx.verdict.findings import Findings
 from parallelx.verdict.record.history import ReplaySchedule
-from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.step import EVALUATION_LOSS, copy_inputs
 
 # The keys that a resumed run may change, and that decide how the ranks compute.
@@ -44,17 +37,16 @@ class RunEnded(Exception):
 class Window:
     """Takes and records a few consecutive steps on one rank. All ranks do so together, with dropout off."""
 
-    def __init__(
-        self, job: Job, rank: Rank, engine: ResumableEngine, mesh: Mesh, steps: range, restored: Check | None
-    ) -> None:
-        self._job, self._rank, self._engine, self._mesh = job, rank, engine, mesh
+    def __init__(self, worker: RankWorker, steps: range, restored: Check | None) -> None:
+        job, engine = worker.job, cast(ResumableEngine, worker.engine)
+        self._worker, self._job, self._engine = worker, job, engine
         self.folder, self.opened = job.scratch / "window", time.perf_counter()
         rule = update_rule(job)
         schedule = ReplaySchedule(steps, tuple(steps), may_rebuild=rule.is_adam, may_sample=rule.is_elementwise)
         self.recorded = RecordedSteps(schedule, engine.loss_scale, restored)
-        self._run = Run(job, engine, Observation(self.folder if rank.rank == 0 else None), is_reference=False)
+        self._run = worker.new_run(self.folder)
         self._run.traced_steps = steps
-        self._run.recorder = recorder_for(job, engine, mesh, None, self.folder)
+        self._run.recorder = worker.recorder(self.folder)
         self._recorder = StepRecorder(self._run, self.recorded)
         self._rows: list[int] = []
 
@@ -65,7 +57,7 @@ class Window:
     def train_step(self, step: int, batch: ModelInputs) -> StepResult:
         if step == self.steps[0]:
             self._record_dropout(batch)
-        with counting_rows(self._engine.model, self._rows):
+        with self._worker.counting_rows(self._rows):
             return self._recorder.train_step(step, batch)
 
     def finish(self) -> list[RankReport]:
@@ -81,14 +73,14 @@ class Window:
             batch = copy_inputs(self.recorded.batches[steps[-1]])
             with self._run.watching(EVALUATION_LOSS):
                 self._run.observation.values[EVALUATION_LOSS] = self._engine.loss(batch)
-        own = report_of(self._rank, self._run, self._mesh, self._rows, Measurement())
+        own = self._worker.report(self._run, self._rows, Measurement())
         # Rank 0's record is large, and it alone needs that.
-        return [own, *self._mesh.world.gather_objects(own if self._rank.rank else None)[1:]]
+        return [own, *self._worker.mesh.world.gather_objects(own if own.usage.rank else None)[1:]]
 
     def _record_dropout(self, batch: ModelInputs) -> None:
         """Record each block's output with dropout and without, to show that the tensor ranks draw the same masks."""
         engine = self._engine
-        if self._mesh.tensor.size == 1 or not (self._job.config.task.dropout and engine.has_dropout):
+        if self._worker.mesh.tensor.size == 1 or not (self._job.config.task.dropout and engine.has_dropout):
             return
         for is_on in (True, False):
             engine.switch_dropout(on=is_on)
@@ -99,11 +91,9 @@ class Window:
 class StepVerifier:
     """With `verify=false` it opens no window, and only ends a run whose loss is not finite."""
 
-    def __init__(
-        self, job: Job, rank: Rank, engine: ResumableEngine, mesh: Mesh, first: FirstRank, journal: Journal
-    ) -> None:
-        self._job, self._engine, self._mesh, self._first, self._journal = job, engine, mesh, first, journal
-        self._rank = rank
+    def __init__(self, worker: RankWorker, first: FirstRank, journal: Journal) -> None:
+        job = worker.job
+        self._worker, self._job, self._first, self._journal = worker, job, first, journal
         self._setup = job.config.model_dump(mode="json", include=_SETUP) | {"device": job.device_type}
         self.is_enabled = job.config.verify
         self.window: Window | None = None
@@ -114,10 +104,6 @@ class StepVerifier:
         # The last window's step overflowed in float16 and was skipped, so the next is verified in its place.
         self._is_overdue = False
 
-    def check_resumed(self, checkpoint: Path) -> None:
-        if self.is_enabled:
-            self.restored = check_checkpoint(self._engine, checkpoint)
-
     def is_due(self, step: int) -> bool:
         interval, total = self._job.config.task.verify_every, self._journal.total_steps
         return step <= FIRST_STEPS or step == total or self._is_overdue or is_due(step, interval)
@@ -126,10 +112,6 @@ class StepVerifier:
     def has_proved_the_end(self) -> bool:
         journal = self._journal
         return journal.last_verified >= journal.total_steps and journal.proved_setup == self._setup
-
-    def before_step(self, step: int) -> None:
-        if self.is_enabled and not self.window and (self.is_due(step) or self.restored):
-            self.open_window(step)
 
     def after_step(self, report: Stepped) -> None:
         """If a window ends with this step, put its verification into `report`."""
@@ -149,7 +131,7 @@ class StepVerifier:
         last = step
         while last < min(FIRST_STEPS, self._journal.total_steps) and not is_due(last, self._job.config.task.save_every):
             last += 1
-        self.window = Window(self._job, self._rank, self._engine, self._mesh, range(step, last + 1), self.restored)
+        self.window = Window(self._worker, range(step, last + 1), self.restored)
 
     def close_window(self) -> Verification:
         window, journal = self.window, self._journal
@@ -157,7 +139,7 @@ class StepVerifier:
         ranks = window.finish()
         progress.report(f"verifying step {window.steps[-1]}")
         try:
-            self.findings = findings = self._first.judge(judging.judge_window, ranks)
+            self.findings = findings = self._first.judge(judge_window, ranks)
         finally:
             self._drop_window()
         self.restored = None
@@ -198,18 +180,10 @@ class StepVerifier:
         what = "gradient" if math.isfinite(report.step.loss or 0) else "loss"
         raise RunEnded(f"The {what} of step {report.step.step} is not finite. {self.findings.undecided or ''}".strip())
 
-    def note_checksums(self) -> None:
-        """Take the loaded weights for the last step's, where its checkpoint has no checksums from a verification."""
-        if self.is_enabled and not self._journal.checksums:
-            self._journal.checksums = checksums_in(self._engine)
-
-    def check_export(self) -> list[Check]:
-        return self._first.judge(judging.judge_saved, self._journal.checksums).checks if self.is_enabled else []
-
     def _drop_window(self) -> None:
         assert self.window is not None
         folder, self.window = self.window.folder, None
         # No rank writes the next window's files until these are gone.
-        self._mesh.world.barrier()
+        self._worker.mesh.world.barrier()
         shutil.rmtree(folder, ignore_errors=True)
-        self._mesh.world.barrier()
+        self._worker.mesh.world.barrier()

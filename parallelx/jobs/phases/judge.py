@@ -11,15 +11,15 @@ from safetensors.torch import save_file
 
 from parallelx.backends.compiling.checks import check_closeness, check_compiled, compile_metrics
 from parallelx.data.batch import batch_tokens, place
-from parallelx.jobs.components import configure_checking, task_of
-from parallelx.jobs.handoff import Judged, Located, Referenced, Sealed, Trial
+from parallelx.jobs.components import open_for_checking, task_of
+from parallelx.jobs.handoff import Judged, Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.perf.profiler import profile_of, write_timeline
 from parallelx.jobs.perf.timing import slowest
 from parallelx.jobs.phases.rank import Measurement, RankReport, speed_metrics
 from parallelx.jobs.phases.sharding import check_sharding
 from parallelx.parallel.expert import imbalance
-from parallelx.result import DISTURBED, TIMELINE_NAME, Result, TrainStep
+from parallelx.result import DISTURBED, LOCATED, TIMELINE_NAME, LayerError, Result, TrainStep
 from parallelx.tasks.base import Run
 from parallelx.tasks.plain import ObservedReference, PlainRunner, job_reference
 from parallelx.utils import memory, progress
@@ -34,6 +34,9 @@ from parallelx.verdict.record.recorder import CUT_SHORT, Recording
 from parallelx.verdict.record.step import LOSS, NORM, TRAINED, section_of
 from parallelx.verdict.reference.budget import ReferenceBudget
 from parallelx.verdict.reference.model import Precision
+
+# The checks of a whole step's replay.
+STEP_CHECKS = ("gradients", NORM, LOSS)
 
 
 def add_ranks(result: Result, reports: list[RankReport]) -> None:
@@ -50,7 +53,7 @@ def add_ranks(result: Result, reports: list[RankReport]) -> None:
         result.output["expert_load"], result.metrics["expert_imbalance"] = load, imbalance(load)
 
 
-def add_measurements(result: Result, job: Job, reports: list[RankReport], baseline: Measurement | None) -> None:
+def _add_measurements(result: Result, job: Job, reports: list[RankReport], baseline: Measurement | None) -> None:
     """Add the metrics and each rank's usage. A profiled job also gets its timeline written."""
     add_ranks(result, reports)
     is_valid = result.metrics["timing_valid"]
@@ -65,16 +68,7 @@ def add_measurements(result: Result, job: Job, reports: list[RankReport], baseli
         result.notes += compilations[0].notes
 
 
-def add_outputs(result: Result, job: Job, reports: list[RankReport], reference_values: dict[str, Any] | None) -> None:
-    """Add what the task produced, and its training steps beside the plain model's. `save_tensors` writes its file."""
-    actual = reports[0].observation
-    result.output |= task_of(job.config).output(job, actual)
-    result.steps = _training_steps(job, reports, reference_values)
-    if job.config.save_tensors:
-        _save_tensors(job, actual)
-
-
-def _training_steps(job: Job, reports: list[RankReport], plain: dict[str, Any] | None) -> list[TrainStep]:
+def _training_steps(job: Job, reports: list[RankReport], plain: dict[str, Any]) -> list[TrainStep]:
     values, workload = reports[0].observation.values, job.workload
     if LOSS not in values:
         return []
@@ -83,7 +77,7 @@ def _training_steps(job: Job, reports: list[RankReport], plain: dict[str, Any] |
     for offset, index in enumerate(range(workload.steps_done, len(workload.batches))):
         tokens = batch_tokens(workload.batches[index])
         step = TrainStep(index + 1, values[LOSS][offset], values[NORM][offset], tokens / seconds[offset] or None)
-        if plain and LOSS in plain:
+        if LOSS in plain:
             step.reference_loss, step.reference_grad_norm = plain[LOSS][index], plain[NORM][index]
             step.reference_tokens_per_second = tokens / plain["seconds"][index] or None
         steps.append(step)
@@ -93,30 +87,27 @@ def _training_steps(job: Job, reports: list[RankReport], plain: dict[str, Any] |
 def _save_tensors(job: Job, actual: Observation) -> None:
     workload = job.workload
     batch = workload.batches[workload.steps_done] if workload.batches else workload.example
-    saved = {
-        f"input.{name}": value.clone() for name, value in place(batch, torch.device("cpu"), job.weight_dtype).items()
-    }
+    inputs = place(batch, torch.device("cpu"), job.weight_dtype)
+    saved = {f"input.{name}": value.clone() for name, value in inputs.items()}
     saved |= {name: actual[name] for name in actual.stored if name == "logits" or name.startswith("grad.")}
     save_file({name: value.contiguous() for name, value in saved.items()}, job.folder / "tensors.safetensors")
-
-
-# The checks of a whole step's replay.
-STEP_CHECKS = ("gradients", NORM, LOSS)
 
 
 def judge(
     trial: Trial, referenced: Referenced | None, sealed: list[Sealed[RankReport]], timed: Sealed[Measurement] | None
 ) -> Judged:
-    job: Job = trial.job.open()
-    configure_checking(job.config)
+    job = open_for_checking(trial)
     task, reports = task_of(job.config), [report.open() for report in sealed]
     result = Result("error", notes=reports[0].notes)
     compilations = [report.compilation for report in reports if report.compilation]
     # Even with verify=false: a time that was not the compiled code's must not be shown as one.
     compiled = [check_compiled(compilations)] if compilations else []
     if trial.is_measured:
-        add_measurements(result, job, reports, timed.open() if timed else None)
-        add_outputs(result, job, reports, referenced.reference_values if referenced else None)
+        _add_measurements(result, job, reports, timed.open() if timed else None)
+        result.output |= task.output(job, reports[0].observation)
+        result.steps = _training_steps(job, reports, referenced.reference_values if referenced else {})
+        if job.config.save_tensors:
+            _save_tensors(job, reports[0].observation)
     if referenced is None:
         result.checks = [check for check in compiled if not check.passed]
         return Judged(result)
@@ -143,12 +134,12 @@ def judge(
     if trial.is_measured:
         result.notes += findings.notes + findings.coverage.notes()
     runs = (observed.plain, observed.truth, observed.noise_run)
-    folders = {job.scratch / "ours", *(run.folder for run in runs if run.folder)}
+    folders = {job.scratch / "actual", *(run.folder for run in runs if run.folder)}
     peak_bytes = max(observed.peak_bytes, memory.peak_bytes(torch.device(trial.budget.device)))
     result.metrics["verdict_peak_memory_bytes"] = peak_bytes
     result.metrics["verdict_temporary_bytes"] = sum(file.stat().st_size for each in folders for file in each.rglob("*"))
     # The next trial needs the room.
-    shutil.rmtree(job.scratch / "ours" / trial.label, ignore_errors=True)
+    shutil.rmtree(job.scratch / "actual" / trial.label, ignore_errors=True)
     return Judged(result, findings.has_relu_flips, _untraced_step(findings, reports[0].recording))
 
 
@@ -190,13 +181,13 @@ def judge_ranks(
         findings.note(CUT_SHORT)
     if len(reports) > 1 and not isinstance(findings.undecided, Diverged):
         findings.add(check_replicas([report.observation for report in reports], job.config.parallel.tensor), step)
-        findings.add(check_sharding(job, job.model.meta_model(), [report.holdings for report in reports]), step)
+        findings.add(check_sharding(job, reports), step)
     return findings
 
 
-def locate(trial: Trial, referenced: Referenced, traces: list[Sealed[list[ModuleOutput]]]) -> Located:
-    job: Job = trial.job.open()
-    configure_checking(job.config)
+def locate(trial: Trial, referenced: Referenced, traces: list[Sealed]) -> tuple[str, str, list[LayerError]] | None:
+    """The first module whose output is past its limit, how it differs, and the error of each module."""
+    job = open_for_checking(trial)
     observed: ObservedReference = referenced.reference.open()
     reference = job_reference(job, trial.budget, job.scratch, is_narrowed=observed.is_narrowed)
 
@@ -210,4 +201,8 @@ def locate(trial: Trial, referenced: Referenced, traces: list[Sealed[list[Module
     actual, truth = [output for rank in traces for output in rank.open()], trace(is_truth=True)
     layers = error_by_module(actual, truth, trace(is_truth=False), reference.tolerance)
     first = next((layer for layer in layers if (layer.error or 0) > (layer.limit or 0)), None)
-    return Located(layers, first, likeness_at(first.name, actual, truth, reference.factors) if first else None)
+    if first is None:
+        return None
+    detail = f"{LOCATED}, by {first.error:.2g} (limit {first.limit:.2g})"
+    likeness = likeness_at(first.name, actual, truth, reference.factors)
+    return first.name, f"{detail}; {likeness}" if likeness else detail, layers

@@ -28,16 +28,13 @@ from parallelx.utils import progress
 from parallelx.utils.environment import describe_environment
 
 
-def prepare(config: Config, folder: Path, scratch: Path, on_cluster: bool) -> Prepared:
-    return _prepare(config, folder, scratch, on_cluster, process_bytes())
-
-
-def _prepare(
-    given: Config, folder: Path, scratch: Path, on_cluster: bool, baseline: int, *, download: bool = False
-) -> Prepared:
+def prepare(given: Config, folder: Path, scratch: Path, on_cluster: bool, baseline: int | None = None) -> Prepared:
+    """A second pass, with the weights downloaded, gets the `baseline` of the process's memory from the first."""
+    download = baseline is not None
+    baseline = baseline or process_bytes()
     notes: list[str] = []
     job, meta_model = resolve_job(given, folder, scratch, notes, download=download)
-    config, spec, device_type = job.config, job.model, job.device_type
+    config, spec = job.config, job.model
     progress.report("planning")
     task_of(config).check_settings(job, meta_model)
     if config.has_adapter and config.saves_model:
@@ -54,10 +51,9 @@ def _prepare(
         notes += forecast.findings(prediction)
     else:
         forecast.refuse_if_too_large(prediction)
-    if spec.preview and not config.dry_run:
-        # Nothing refuses the job, so its weights are worth a download. They may tie the model in another way.
-        return _prepare(given, folder, scratch, on_cluster, baseline, download=True)
-    if not config.dry_run:
+        if spec.preview:
+            # Nothing refuses the job, so its weights are worth a download. They may tie the model in another way.
+            return prepare(given, folder, scratch, on_cluster, baseline)
         notes += _weight_notes(job, meta_model)
     if spec.pretrained and task_of(config).generates:
         notes += generation_notes(meta_model.generation_config, spec.folder(), config.task, job.workload.new_tokens)
@@ -74,7 +70,7 @@ def _prepare(
         metrics["predicted_peak_memory_bytes"] = max(group.peak_bytes for group in prediction)
     config = config.model_copy(update={"task": shown})
     result = Result("error", metrics=metrics, config=config.model_dump(mode="json"), notes=notes, prediction=prediction)
-    result.environment = describe_environment(device_type)
+    result.environment = describe_environment(job.device_type)
     if config.dry_run:
         result.verdict, result.reason = "unverified", "This was a dry run: no weights were loaded and nothing was run."
         result.output = {"plan": outline(job, meta_model)}
@@ -102,9 +98,8 @@ def _sequence_notes(job: Job) -> list[str]:
     if workload.prompts is not None and (layout.context > 1 or layout.sequence):
         instead = f"; tp{layout.context * layout.tensor} would divide it" if layout.context > 1 else ""
         notes.append(f"Generation does not divide the sequence, so every rank has all of it{instead}.")
-    if not workload.batches or job.config.task.traits.streams_data:
-        return notes
-    ids = workload.batches[0].get("input_ids")
+    is_fixed = workload.batches and not job.config.task.traits.streams_data
+    ids = workload.example.get("input_ids") if is_fixed else None
     if ids is not None and layout.context > 1 and not Partition.can_divide(ids.shape[1], layout.context):
         raise UserError(
             f"{layout.context} context ranks need rows of at least {2 * layout.context} tokens, and these have "

@@ -1,32 +1,37 @@
-"""Phase 3: one rank builds its share of the model, does the task for the verdict, and is then timed."""
+"""Phase 3: each rank builds its shard, does the task for the verdict, and is timed. Phase 4 times the plain model."""
 
 import functools
 import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch.utils.hooks import RemovableHandle
 
-from parallelx.backends.base import Engine
 from parallelx.backends.compiling.checks import Compilation
 from parallelx.backends.compiling.compiler import Compiler
+from parallelx.config.schema import Layout
 from parallelx.jobs.components import backend_of, configure_torch, patch_of, task_of
 from parallelx.jobs.handoff import Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.perf.profiler import RankTrace, trace_step
-from parallelx.jobs.perf.timing import Timing, peak_flops, slowest, spread, time_work, was_disturbed
-from parallelx.jobs.phases.sharding import Holdings, counting_rows
+from parallelx.jobs.perf.timing import Timing, peak_flops, slowest, spread, time_work, training_flops, was_disturbed
 from parallelx.jobs.ranks.messages import Rank
 from parallelx.parallel.mesh import Mesh, start_process_group
 from parallelx.result import Check, RankUsage
 from parallelx.tasks.base import Run, Task, Timed
+from parallelx.tasks.plain import PlainRunner
 from parallelx.utils import gpu, memory, progress
 from parallelx.utils.environment import device_name
 from parallelx.utils.machine import usable_cores
+from parallelx.utils.trees import tensors
 from parallelx.verdict.compare.locate import ModuleOutput, tracing
 from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.recorder import Recorder, Recording
+from parallelx.verdict.reference.budget import ReferenceBudget
+from parallelx.verdict.reference.model import Precision
 from parallelx.verdict.reference.routing import routing_modules
 
 
@@ -69,13 +74,12 @@ def _call_eagerly(compiler: Compiler, timed: Timed) -> None:
 
 def speed_metrics(ranks: list[Measurement], plain: Measurement | None, *, is_valid: bool) -> dict[str, Any]:
     """No speed-up is claimed unless the ranks' timing `is_valid`."""
-    metrics: dict[str, Any] = {}
     if "step" not in ranks[0].timings:
-        return metrics
+        return {}
     steps = [rank.timings["step"] for rank in ranks]
     seconds = slowest([timing.repeats for timing in steps])
     median = statistics.median(seconds)
-    metrics |= {
+    metrics: dict[str, Any] = {
         "step_seconds": median,
         "step_seconds_min": min(seconds),
         "step_seconds_max": max(seconds),
@@ -124,7 +128,10 @@ class RankReport:
 
     observation: Observation
     recording: Recording | None
-    holdings: Holdings
+    # How many numbers the rank holds, counted on the live model after any patch; and the most rows in a call of it.
+    parameters: int
+    optimizer_state: int
+    rows: int
     usage: RankUsage
     measurement: Measurement
     # Whether each rank has a GPU or a core to itself, without which its times mean nothing.
@@ -138,24 +145,108 @@ class RankReport:
     trace: RankTrace | None = None
 
 
+class RankWorker:
+    """Joins the other ranks, and builds this rank's shard of the model with the job's patch applied."""
+
+    def __init__(self, rank: Rank, trial: Trial) -> None:
+        job: Job = trial.job.open()
+        config, size = job.config, rank.world_size
+        configure_torch(config, usable_cores() // rank.local_world_size)
+        progress.report(f"loading the model on {size} {'rank' if size == 1 else 'ranks'}")
+        device = start_process_group(job.device_type, init_method=rank.init_method, rank=rank.rank, world_size=size)
+        mesh = Mesh(config.parallel, device, shared_memory=config.shared_memory, fastest_kernels=config.fastest_kernels)
+        self.rank, self.job, self.mesh = rank, job, mesh
+        self.engine = backend_of(config).build(job, mesh)
+        if job.trains and config.fastest_kernels and not gpu.is_gpu(device):
+            memory.keep_freed_memory()
+        if patch := patch_of(config):
+            patch(self.engine.model)
+
+    def new_run(self, folder: Path | None = None) -> Run:
+        """Only rank 0 stores tensors in `folder`."""
+        return Run(self.job, self.engine, Observation(folder if self.rank.rank == 0 else None), is_reference=False)
+
+    def recorder(self, folder: Path, compiler: Compiler | None = None, *, has_modules: bool = True) -> Recorder:
+        """A hook inside compiled code would change what is compiled, so there only the boundaries are watched."""
+        engine, mesh = self.engine, self.mesh
+
+        def can_watch(name: str) -> bool:
+            return (not name or engine.computes(name)) and (compiler is None or compiler.is_outside_graphs(name))
+
+        # With its routing unseen, a mixture of experts would differ from a replay by more than rounding.
+        is_hidden = compiler is not None and bool(routing_modules(engine.model))
+        return Recorder(
+            engine.model,
+            folder / f"rank{mesh.world.rank}",
+            modules=lambda name: has_modules and not is_hidden and can_watch(name),
+            routers=lambda name: compiler is None and engine.computes(name),
+            watch=engine.watch,
+            stores=mesh.tensor.rank == mesh.context.rank == 0,
+            data_rank=mesh.data.rank,
+            stage=mesh.pipeline.rank,
+        )
+
+    def counting_rows(self, rows: list[int]) -> RemovableHandle:
+        """A context that appends the number of rows in each call of the model to `rows`."""
+
+        def count(_module: torch.nn.Module, args: tuple, kwargs: dict) -> None:
+            rows.extend(len(value) for value in tensors((args, kwargs))[:1])
+
+        return self.engine.model.register_forward_pre_hook(count, with_kwargs=True)
+
+    def report(self, run: Run, rows: list[int], measurement: Measurement) -> RankReport:
+        rank, engine, mesh = self.rank, self.engine, self.mesh
+        held = engine.held_parameters(), engine.held_moments()
+        parameters, state = (sum(tensor.numel() for tensor in each) for each in held)
+        parameter_bytes, state_bytes = (sum(tensor.nbytes for tensor in each) for each in held)
+        usage = RankUsage(rank.rank, str(mesh.device), parameter_bytes, measurement.peak_memory_bytes, state_bytes)
+        usage.device_name, usage.transport = device_name(mesh.device), engine.transport(mesh)
+        recording = run.recorder.recording if run.recorder else None
+        if recording and rank.rank and rank.local_world_size < rank.world_size:
+            recording.file.take_along()
+        return RankReport(
+            run.observation,
+            recording,
+            parameters,
+            state,
+            max(rows, default=0),
+            usage,
+            measurement,
+            self.has_own_hardware(),
+            {str(kind): name for kind, name in sorted(mesh.matmul.chosen.items())},
+            engine.notes,
+            engine.checks,
+        )
+
+    def has_own_hardware(self) -> bool:
+        if gpu.is_gpu(self.mesh.device):
+            return self.mesh.world.size == 1 or self.mesh.world.uses_nccl
+        return self.rank.local_world_size <= usable_cores()
+
+    def stop(self) -> None:
+        """Wait for all ranks. One that left early would look to its peers like a crash."""
+        self.mesh.world.barrier()
+        if self.mesh.world.uses_nccl:
+            dist.destroy_process_group()
+
+
 def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[RankReport]:
-    job: Job = trial.job.open()
+    worker = RankWorker(rank, trial)
+    job, engine, mesh = worker.job, worker.engine, worker.mesh
     task = task_of(job.config)
-    engine, mesh = start(rank, job)
     compiler = Compiler(engine.model, job, mesh) if job.config.compile.name != "none" else None
     loading_peak = memory.peak_bytes(mesh.device)
 
     progress.report(f"running {job.config.task.name} in {job.config.dtype}")
-    folder = job.scratch / "ours" / trial.label
-    run = Run(job, engine, Observation(folder if rank.rank == 0 else None), is_reference=False)
+    folder = job.scratch / "actual" / trial.label
+    run = worker.new_run(folder)
     if referenced:
         run.reference_values = referenced.reference_values
         run.traced_steps = [trial.traced_step] if trial.traced_step else []
-        has_modules = referenced.needs_modules or bool(run.traced_steps)
-        run.recorder = recorder_for(job, engine, mesh, compiler, folder, has_modules=has_modules)
+        run.recorder = worker.recorder(folder, compiler, has_modules=referenced.needs_modules or bool(run.traced_steps))
     rows: list[int] = []
     # Each call of the model counts as progress, since generating a long text may outlast the timeout.
-    with counting_rows(engine.model, rows), engine.model.register_forward_pre_hook(lambda *_: progress.report()):
+    with worker.counting_rows(rows), engine.model.register_forward_pre_hook(lambda *_: progress.report()):
         task.observe(run)
     load = engine.expert_load()
     task.finish(run)
@@ -179,104 +270,46 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
             trace = trace_step(timed.call, mesh)
     if job.config.verify:
         task.observe_again(run)
-    report = report_of(rank, run, mesh, rows, measurement)
+    report = worker.report(run, rows, measurement)
     report.expert_load, report.trace = load, trace
     if compiler:
         compiler.release()
         report.compilation = compiler.report()
-    stop(mesh)
+    worker.stop()
     return Sealed(report)
-
-
-def report_of(rank: Rank, run: Run, mesh: Mesh, rows: list[int], measurement: Measurement) -> RankReport:
-    """`rows` has the number of rows in each call of the model."""
-    engine = cast(Engine, run.runner)
-    held = engine.held_parameters(), engine.held_moments()
-    parameters, state = (sum(tensor.numel() for tensor in tensors) for tensors in held)
-    parameter_bytes, state_bytes = (sum(tensor.nbytes for tensor in tensors) for tensors in held)
-    usage = RankUsage(rank.rank, str(mesh.device), parameter_bytes, measurement.peak_memory_bytes, state_bytes)
-    usage.device_name, usage.transport = device_name(mesh.device), engine.transport(mesh)
-    recording = run.recorder.recording if run.recorder else None
-    if recording and rank.rank and rank.local_world_size < rank.world_size:
-        recording.file.take_along()
-    return RankReport(
-        run.observation,
-        recording,
-        Holdings(parameters, state, max(rows, default=0)),
-        usage,
-        measurement,
-        has_own_hardware(rank, mesh),
-        {str(kind): name for kind, name in sorted(mesh.matmul.chosen.items())},
-        engine.notes,
-        engine.checks,
-    )
-
-
-def has_own_hardware(rank: Rank, mesh: Mesh) -> bool:
-    if gpu.is_gpu(mesh.device):
-        return mesh.world.size == 1 or mesh.world.uses_nccl
-    return rank.local_world_size <= usable_cores()
-
-
-def recorder_for(
-    job: Job, engine: Engine, mesh: Mesh, compiler: Compiler | None, folder: Path, *, has_modules: bool = True
-) -> Recorder:
-    """A hook inside compiled code would change what is compiled, so there only the boundaries are watched."""
-
-    def can_watch(name: str) -> bool:
-        return (not name or engine.computes(name)) and (compiler is None or compiler.is_outside_graphs(name))
-
-    # With its routing unseen, a mixture of experts would differ from a replay by more than rounding.
-    is_hidden = compiler is not None and bool(routing_modules(engine.model))
-    return Recorder(
-        engine.model,
-        folder / f"rank{mesh.world.rank}",
-        modules=lambda name: has_modules and not is_hidden and can_watch(name),
-        routers=lambda name: compiler is None and engine.computes(name),
-        watch=engine.watch,
-        stores=mesh.tensor.rank == mesh.context.rank == 0,
-        data_rank=mesh.data.rank,
-        stage=mesh.pipeline.rank,
-    )
 
 
 def trace_rank(rank: Rank, trial: Trial, reference_values: dict[str, Any] | None) -> Sealed[list[ModuleOutput]]:
     """After a failure: run again, recording every module's output."""
-    job: Job = trial.job.open()
-    engine, mesh = start(rank, job)
+    worker = RankWorker(rank, trial)
+    job, engine, run = worker.job, worker.engine, worker.new_run()
+    run.reference_values = reference_values
     task = task_of(job.config)
-    run = Run(job, engine, Observation(None), is_reference=False, reference_values=reference_values)
     with tracing(engine.model, engine.computes, watch=engine.watch) as calls:
         task.retrace(run)
     if job.config.compile.name != "none":
         # A hook inside a block would change what is compiled, so a fault that needs the compiler is traced to a block.
-        blocks = set(Compiler(engine.model, job, mesh, only_blocks=True).blocks)
+        blocks = set(Compiler(engine.model, job, worker.mesh, only_blocks=True).blocks)
         with tracing(engine.model, lambda name: name in blocks and engine.computes(name)) as compiled_calls:
             task.retrace(run)
         calls += compiled_calls
-    stop(mesh)
+    worker.stop()
     return Sealed(calls)
 
 
-def start(rank: Rank, job: Job) -> tuple[Engine, Mesh]:
-    """Join the other ranks, and build this rank's share of the model with the job's patch applied."""
-    config = job.config
-    configure_torch(config, usable_cores() // rank.local_world_size)
-    progress.report(f"loading the model on {rank.world_size} {'rank' if rank.world_size == 1 else 'ranks'}")
-    device = start_process_group(
-        job.device_type, init_method=rank.init_method, rank=rank.rank, world_size=rank.world_size
-    )
-    mesh = Mesh(config.parallel, device, shared_memory=config.shared_memory, fastest_kernels=config.fastest_kernels)
-    engine = backend_of(config).build(job, mesh)
-    if job.trains and config.fastest_kernels and not gpu.is_gpu(device):
-        memory.keep_freed_memory()
-    if patch := patch_of(config):
-        patch(engine.model)
-    return engine, mesh
-
-
-def stop(mesh: Mesh) -> None:
-    """Wait for all ranks. One that left early would look to its peers like a crash."""
-    mesh.world.barrier()
-    if mesh.world.uses_nccl:
-        dist.destroy_process_group()
+def time_plain(trial: Trial, reference_values: dict[str, Any] | None) -> Sealed[Measurement]:
+    """Its peak memory is this fresh process's. On a CPU it gets as many threads as the ranks have together."""
+    job: Job = trial.job.open()
+    ranks, cores = job.config.parallel.world_size, usable_cores()
+    configure_torch(job.config, min(cores, max(1, cores // ranks) * ranks))
+    progress.report("timing the plain model")
+    task = task_of(job.config)
+    runner = PlainRunner(job, Precision(), ReferenceBudget(job.device_type, job.config.dtype))
+    run = Run(job, runner, Observation(None), is_reference=True)
+    # It need not generate once more only to count its tokens. After training, they would be other ones.
+    run.observation.values.update(reference_values if reference_values and not task.trains else {})
+    task.finish(run)
+    measurement = measure(task, run, Mesh(Layout(), torch.device(job.device_type)))
+    if task.trains and not task.generates:
+        measurement.flops = training_flops(lambda: run.runner.forward(job.workload.batches[0], gather=False))
+    return Sealed(measurement)

@@ -4,13 +4,13 @@ import contextlib
 import math
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from parallelx.errors import NoReference, Unsupported, first_line
-from parallelx.jobs.components import configure_checking, task_of
+from parallelx.jobs.components import open_for_checking, task_of
 from parallelx.jobs.handoff import Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
 from parallelx.tasks.base import Run
@@ -26,12 +26,10 @@ from parallelx.verdict.reference.relu_flips import ReluFlips
 
 
 def observe_reference(trial: Trial, folder: Path) -> Referenced:
-    job: Job = trial.job.open()
-    configure_checking(job.config)
+    job = open_for_checking(trial)
     reference = job_reference(job, trial.budget, folder)
-    observed = reference.run(lambda reference: _Observer(job, reference).observe_all())
-    config = job.config
-    if trial.is_measured and config.measure.repeats and config.task.traits.is_timed:
+    observed = reference.run(lambda reference: _observe_all(job, reference))
+    if trial.is_measured and job.config.measure.repeats and job.config.task.traits.is_timed:
         for observation in (observed.plain, observed.truth, observed.noise_run):
             observation.flush()
     observed.peak_bytes = memory.peak_bytes(torch.device(trial.budget.device))
@@ -39,53 +37,43 @@ def observe_reference(trial: Trial, folder: Path) -> Referenced:
     return Referenced(Sealed(observed), observed.plain.values, observed.has_relu_flips, reference.notes, needs_modules)
 
 
-@dataclass
-class _Observer:
-    """Does the job's task on each of the reference's models."""
+def _observe_all(job: Job, reference: Reference[PlainRunner]) -> ObservedReference:
+    """Do the job's task on each of the reference's models."""
+    truth, noise_run = reference.precision(True), reference.precision(False)
+    if task_of(job.config).exact:
+        truth = noise_run = Precision()
+    # The one that rounds as the ranks do goes first, and the other follows its tokens.
+    own, other = (noise_run, truth) if truth.dtype else (truth, noise_run)
+    flips, never_ran = ReluFlips(torch.float32), list[str]()
 
-    job: Job
-    reference: Reference[PlainRunner]
-    never_ran: list[str] = field(default_factory=list)
-    has_relu_flips: bool = False
-
-    def observe_all(self) -> ObservedReference:
-        truth, noise_run = self.reference.precision(True), self.reference.precision(False)
-        if task_of(self.job.config).exact:
-            truth = noise_run = Precision()
-        # The one that rounds as the ranks do goes first, and the other follows its tokens.
-        own, other = (noise_run, truth) if truth.dtype else (truth, noise_run)
-        with _as_refusal(self.job):
-            plain = self._observe(own, None)
-        runs = {own: plain}
-        if other != own:
-            runs[other] = self._observe(other, plain)
-        if other.dtype and _has_overflowed(runs[other], plain):
-            raise NoReference(f"The plain model overflows in {dtype_name(other.dtype)}.")
-        is_narrowed = self.reference.is_narrowed
-        return ObservedReference(plain, runs[truth], runs[noise_run], is_narrowed, self.has_relu_flips, self.never_ran)
-
-    def _observe(self, precision: Precision, plain: Observation | None) -> Observation:
-        job = self.job
+    def observe(precision: Precision, plain_values: dict[str, Any] | None) -> Observation:
+        nonlocal never_ran
         progress.report(f"running the plain model in {dtype_name(precision.dtype or job.dtype)}")
-        folder = self.reference.folder / ("truth" if precision.is_truth else "noise")
+        folder = reference.folder / ("truth" if precision.is_truth else "noise")
         shutil.rmtree(folder, ignore_errors=True)
-        runner, flips = self.reference.build(precision), ReluFlips(torch.float32)
+        runner = reference.build(precision)
         if runner.parts.size and job.trains and precision.is_truth:
             runner.set_training(True)
             limit = Tolerance.of(torch.float32).limit(1e-6)
-            batch = job.workload.batches[0]
-            runner.parts.prove(lambda rows: float(runner.forward(rows, gather=True).loss), batch, limit)
-        run = Run(job, runner, Observation(folder), is_reference=True, reference_values=plain.values if plain else None)
+            runner.parts.prove(lambda rows: float(runner.forward(rows, gather=True).loss), job.workload.example, limit)
+        run = Run(job, runner, Observation(folder), is_reference=True, reference_values=plain_values)
         with contextlib.ExitStack() as watching:
             if precision.is_truth:
-                self.never_ran = watching.enter_context(unread_parameters(runner.model))
+                never_ran = watching.enter_context(unread_parameters(runner.model))
             elif job.trains and job.rounding == torch.float32:
                 # Only float32 jobs are compared with the plain model's own training steps.
                 watching.enter_context(flips)
             task_of(job.config).observe(run)
-        # The reference of a fine-tuning run takes no steps. In so long a run, any ReLU will flip sooner or later.
-        self.has_relu_flips |= flips.has_relu if job.config.task.traits.streams_data else flips.found
         return run.observation
+
+    with _as_refusal(job):
+        plain = observe(own, None)
+    runs = {own: plain, other: plain if other == own else observe(other, plain.values)}
+    if other.dtype and _has_overflowed(runs[other], plain):
+        raise NoReference(f"The plain model overflows in {dtype_name(other.dtype)}.")
+    # The reference of a fine-tuning run takes no steps. In so long a run, any ReLU will flip sooner or later.
+    has_flips = flips.has_relu if job.config.task.traits.streams_data else flips.found
+    return ObservedReference(plain, runs[truth], runs[noise_run], reference.is_narrowed, has_flips, never_ran)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ import torch.utils.serialization.config
 from transformers import AutoModel, PreTrainedTokenizerFast, masking_utils, modeling_layers
 
 from parallelx.backends import torch as torch_backend
-from parallelx.jobs.phases import baseline, judge, prepare, rank, reference
+from parallelx.jobs.phases import judge, prepare, rank, reference
 from parallelx.tasks import checkpoint, hybrid
 from parallelx.utils.lazy import compute_for_autograd_functions
 
