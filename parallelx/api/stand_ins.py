@@ -32,7 +32,7 @@ from parallelx.utils.trees import map_tensors
 from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.reference.budget import ReferenceBudget
 from parallelx.verdict.reference.model import Mode, Precision, ReferenceModel, main_dtype, weightless_copy
-from parallelx.verdict.reference.snapshot import CodeSnapshot
+from parallelx.verdict.reference.snapshot import CodeSnapshot, closure_of
 
 
 class Original:
@@ -80,15 +80,9 @@ def _code_tied_to(model: nn.Module) -> str | None:
     """
     own = {id(each) for each in [*model.modules(), *model.parameters()]}
     for name, module in model.named_modules():
-        for function in [
-            vars(module).get("forward"),
-            *module._forward_hooks.values(),
-            *module._forward_pre_hooks.values(),
-        ]:
-            held = [*(getattr(function, "__defaults__", None) or ())]
-            for cell in getattr(function, "__closure__", None) or ():
-                with contextlib.suppress(ValueError):
-                    held.append(cell.cell_contents)
+        hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+        for function in [vars(module).get("forward"), *hooks]:
+            held = [*(getattr(function, "__defaults__", None) or ()), *closure_of(function)]
             if any(id(getattr(value, "__self__", value)) in own for value in held):
                 return (
                     f"a function on {name or 'it'} holds one of its layers, which a copy would share. "

@@ -60,9 +60,8 @@ class Findings:
                 check.detail = f"in step {step}, {check.detail}" if check.detail else f"in step {step}"
         self.comparisons.append(check)
 
-    def note(self, note: str) -> None:
-        if note not in self.notes:
-            self.notes.append(note)
+    def note(self, *notes: str) -> None:
+        self.notes = list(dict.fromkeys([*self.notes, *notes]))
 
     def note_layers(self, layers: list[LayerError]) -> None:
         self.layers = self.layers or layers
@@ -88,8 +87,7 @@ class Findings:
         self.comparisons += other.comparisons
         self.note_layers(other.layers)
         self.note_coverage(other.coverage)
-        for note in other.notes:
-            self.note(note)
+        self.note(*other.notes)
         self.has_relu_flips |= other.has_relu_flips
         self.undecided = self.undecided or other.undecided
 

@@ -68,8 +68,7 @@ def run_judge(reference: Reference, work: Callable[["Judge"], object]) -> Findin
         judge.findings.undecided = error
     findings = judge.findings
     findings.coverage.never_ran = judge.replayer.never_ran or []
-    for note in reference.notes:
-        findings.note(note)
+    findings.note(*reference.notes)
     findings.has_relu_flips = judge.replayer.has_relu_flips
     return findings
 
@@ -93,7 +92,10 @@ class Judge:
                 runs = self.replayer.outputs(record.forward, record.weights)
                 checks += self._compare_outputs(record.forward, *runs)
             if record.is_skipped:
-                checks += self._check_overflow(record)
+                # The loss scaler may skip only a step in which the plain model is near to overflowing too.
+                if not self.replayer.overflows(record, record.loss_scale * _ROOM_FOR_OVERFLOW):
+                    detail = "it overflowed, and the plain model's is far from doing so"
+                    checks.append(Check(NORM, False, None, None, f"step {record.number}", detail, step=record.number))
                 return verdict
 
             truth, noisy = verdict.truth, verdict.noisy = self.replayer.step(record)
@@ -192,13 +194,6 @@ class Judge:
         if not is_finite and self.replayer.overflows(record, 1.0):
             raise Diverged(record.number)
 
-    def _check_overflow(self, record: StepRecord) -> list[Check]:
-        """The loss scaler may skip only a step in which the plain model is near to overflowing too."""
-        if self.replayer.overflows(record, record.loss_scale * _ROOM_FOR_OVERFLOW):
-            return []
-        detail = "it overflowed, and the plain model's is far from doing so"
-        return [Check(NORM, False, None, None, f"step {record.number}", detail, step=record.number)]
-
     def _unclipped(self, record: StepRecord, gradients: Readers, true_norm: float) -> Readers:
         """The ranks' gradients at the true norm, if clipping has shortened them. Then only their direction counts."""
         if record.clip_norm is None:
@@ -280,18 +275,17 @@ class Judge:
 
     def _judge_modules(self, record: StepRecord, step: StepVerdict, checks: list[Check]) -> None:
         """Judge each module on the ranks' own input to it, and on the ranks' own gradient at its output."""
-        traces = [trace for call in record.calls for trace in call.traces if trace.modules]
+        traces = [trace for trace in record.traces if trace.modules]
         has_seeds = all(trace.seeds and all(trace.seeds.values()) for trace in traces)
         gradients = step.gradients if record.replays_backward and has_seeds else None
         run = run_forward_and_backward if gradients else run_forward
         truth, noisy = self.replayer.by_module(record.calls, run, record.weights)
         judge = functools.partial(judge_modules, truth, noisy, self.tolerance, self.reference.factors)
 
-        forward = judge()
-        if forward and not step.outputs:
-            step.outputs = [dataclasses.replace(forward.check, name=record.calls[0].check_name or "logits")]
-            checks[:0] = step.outputs
-        if forward:
+        if forward := judge():
+            if not step.outputs:
+                step.outputs = [dataclasses.replace(forward.check, name=record.calls[0].check_name or "logits")]
+                checks[:0] = step.outputs
             self.add_modules(step.outputs[0], forward)
         if gradients is None or (forward and not forward.check.passed):
             return
@@ -392,9 +386,7 @@ def _clip_values(gradients: Tensors, limits: Mapping[str, float]) -> Tensors:
 
 def _scale_of_traces(record: StepRecord, replayed: Tensors, actual: Readers) -> float:
     """The factor by which the engine scaled the loss: a replay of the traces has it, and the record's gradients not."""
-    seeds = [
-        (path, read) for call in record.calls for trace in call.traces for path, read in trace.seeds.items() if read
-    ]
+    seeds = [(path, read) for trace in record.traces for path, read in trace.seeds.items() if read]
     if record.is_models_loss and not any(path != ("loss",) and read().any() for path, read in seeds):
         # The micro-batches' shares of the loss add up to one.
         return sum(float(read().sum()) for path, read in seeds if path == ("loss",))

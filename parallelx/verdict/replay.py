@@ -91,9 +91,9 @@ class Replayer:
 
         return self.whole(work, call, weights)
 
+    @torch.no_grad()
     def loss(self, call: Call, weights: StepWeights | None) -> tuple[float, float]:
-        with torch.no_grad():
-            return self.whole(lambda plain: _run_batch(plain, call.inputs, 1.0), call, weights)
+        return self.whole(lambda plain: _run_batch(plain, call.inputs, 1.0), call, weights)
 
     def step(self, record: StepRecord) -> tuple[ReplayedStep, ReplayedStep]:
         # In bfloat16, flips are mostly so many that the plain model shows their effect unaided.
@@ -165,7 +165,8 @@ class Replayer:
         flips_in: tuple[torch.dtype, ...] = (),
     ) -> tuple[T, T]:
         """Do `work` for the truth, and then for the noise. ReLUs flip if the ranks round as one of `flips_in`."""
-        followers, (noting, flipping) = (Follower(), Follower()), self._flipping(flips_in)
+        followers = Follower(), Follower()
+        noting, flipping = self._flipping(flips_in)
         plain = self._reference.model(True, weights)
         with noting, self._noting_reads(plain):
             truth = work(plain, followers[0])
@@ -280,17 +281,12 @@ def _backward(outputs: dict[tuple, torch.Tensor], seeds: dict[tuple, torch.Tenso
 def _substituted(
     calls: list[Call], run: RunTrace, plain: ReferenceModel, follower: Follower, replay: ModuleReplay
 ) -> ModuleReplay:
-    traced = [
-        (call.mode, rows)
-        for call in calls
-        for trace in call.traces
-        if trace.modules
-        for rows in trace.divided(plain.parts)
-    ]
+    watched = [(call.mode, trace) for call in calls for trace in call.traces if trace.modules]
+    traced = [(mode, rows) for mode, trace in watched for rows in trace.divided(plain.parts)]
     for number, (mode, trace) in enumerate(traced):
         plain.set_mode(mode)
         if not number and any(path[:1] not in (("loss",), ("logits",)) for path in trace.seeds):
-            # transformers hooks the layers whose outputs it returns at its first call, and must do so before we do.
+            # transformers hooks the layers whose outputs it returns at its first call, which must precede our hooks.
             run_forward(plain, trace)
         with (
             follower.following(plain.model, [(slice(0, 1), trace.choices)], 1, RowParts()),

@@ -9,6 +9,7 @@ from parallelx.verdict.compare.gradients import judge_gradients
 from parallelx.verdict.compare.outputs import first_false_tie
 from parallelx.verdict.compare.tolerance import Tolerance
 from parallelx.verdict.record.history import ReplaySchedule
+from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.tensor_file import TensorFile
 from parallelx.verdict.reference.coverage import unread_parameters, without_gradient
 from parallelx.verdict.reference.model import exact_cross_entropy
@@ -127,6 +128,14 @@ def test_a_tensor_file_gives_back_its_tensors_here_and_on_another_machine(tmp_pa
     assert all(read().equal(tensor) for read, tensor in zip(stored, tensors, strict=True))
     file.take_along()
     assert all(read().equal(tensor) for read, tensor in zip(stored, tensors, strict=True))
+
+
+def test_tensors_that_come_a_few_rows_at_a_time_do_not_overlap(tmp_path):
+    observation, outputs = Observation(tmp_path), {"wide": random(5, 7), "narrow": random(5, 2, seed=1).half()}
+    for first in (0, 2, 4):
+        for name, output in outputs.items():
+            observation.store_rows(name, output[first : first + 2], first=first, total=5)
+    assert all(observation[name].equal(output) for name, output in outputs.items())
 
 
 @pytest.mark.parametrize("rounded", [1e-8, -1e-8])

@@ -113,12 +113,7 @@ class ModuleVerdict:
 
 
 def judge_modules(
-    truth: ModuleReplay,
-    noise_run: ModuleReplay,
-    tolerance: Tolerance,
-    ranks: tuple[int, ...],
-    *,
-    backward: bool = False,
+    truth: ModuleReplay, noise_run: ModuleReplay, tolerance: Tolerance, ranks: tuple[int, ...], backward: bool = False
 ) -> ModuleVerdict | None:
     """Judge each module's outputs, or with `backward` the gradients that reached it. None if none could be compared."""
     true, noisy = (run.gradients if backward else run.outputs for run in (truth, noise_run))

@@ -33,11 +33,7 @@ def compare_weights(before: Tensors, actual: Tensors, expected: Tensors, rates: 
     narrow = [name for name in expected if before[name].itemsize == 2]
     checks = [_compare_narrow(name, before[name], actual[name], expected[name]) for name in narrow]
     if names := [name for name in expected if name not in narrow]:
-        # In one vector, so that a step takes a few operations however many parameters there are.
-        vectors = (
-            torch.cat([side[name].reshape(-1).double() for name in names]) for side in (before, actual, expected)
-        )
-        checks.append(_compare_wide({name: expected[name].numel() for name in names}, rates, *vectors))
+        checks.append(_compare_wide(names, rates, before, actual, expected))
     return worst_of(checks)
 
 
@@ -86,19 +82,14 @@ def _compare_narrow(name: str, before: torch.Tensor, actual: torch.Tensor, expec
     return verdict_on(WEIGHTS, norm_of(error) / max(norm_of(expected - before), 1e-30), _NARROW_LIMIT, name)
 
 
-def _compare_wide(
-    numels: dict[str, int],
-    rates: Mapping[str, float],
-    before: torch.Tensor,
-    actual: torch.Tensor,
-    expected: torch.Tensor,
-) -> Check:
+def _compare_wide(names: list[str], rates: Mapping[str, float], *sides: Tensors) -> Check:
     """Each element against its own rounding; then each parameter's error along its weight, where decay acts.
 
-    Without a rate as the size of a step, a parameter's largest change is.
+    `sides` are the weights before, the actual and the expected. A step's size is its rate, or else its largest change.
     """
-    names = list(numels)
-    sizes = torch.tensor(list(numels.values()))
+    # In one vector, so that a step takes a few operations however many parameters there are.
+    before, actual, expected = (torch.cat([side[name].reshape(-1).double() for name in names]) for side in sides)
+    sizes = torch.tensor([sides[0][name].numel() for name in names])
 
     def each(values: torch.Tensor, how: str = "sum") -> torch.Tensor:
         if len(names) == 1 and len(values):

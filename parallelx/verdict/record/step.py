@@ -89,6 +89,10 @@ class StepRecord:
     clip_values: Mapping[str, float] = field(default_factory=dict)
     clip_norm: float | None = None
 
+    @property
+    def traces(self) -> list[MicroBatchTrace]:
+        return [trace for call in self.calls for trace in call.traces]
+
 
 def copy_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:
     return map_tensors(lambda value: value.detach().to("cpu", copy=True), dict(inputs))

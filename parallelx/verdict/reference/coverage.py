@@ -18,7 +18,7 @@ def unread_parameters(model: nn.Module, order: list[str] | None = None) -> Itera
     `order` gets each of the others when it is first read.
     """
     unread: list[str] = []
-    reads = _Reads({id(parameter): name for name, parameter in model.named_parameters()}, order)
+    reads = _Reads(model, [] if order is None else order)
     with contextlib.ExitStack() as hooks:
         # `generate` calls an encoder past the model's own hooks.
         for name, module in model.named_modules():
@@ -32,10 +32,10 @@ def unread_parameters(model: nn.Module, order: list[str] | None = None) -> Itera
 class _Reads(TorchFunctionMode):
     """Active only while the model runs, and only until every parameter has been seen."""
 
-    def __init__(self, unread: dict[int, str], order: list[str] | None) -> None:
+    def __init__(self, model: nn.Module, order: list[str]) -> None:
         super().__init__()
-        self.unread = unread
-        self._order = [] if order is None else order
+        self.unread = {id(parameter): name for name, parameter in model.named_parameters()}
+        self._order = order
         self._depth = 0
         self._active = contextlib.ExitStack()
 

@@ -92,10 +92,7 @@ class CodeSnapshot:
 
     def _take_function(self, function: FunctionType) -> Iterable[Any]:
         # A decorator from anywhere may hold the model's own function.
-        found = [vars(function).get("__wrapped__")]
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):
-                found.append(cell.cell_contents)
+        found = [vars(function).get("__wrapped__"), *closure_of(function)]
         if not self._follows(function.__globals__.get("__name__", "")):
             return found
         names = names_in(self._functions.setdefault(function, function.__code__))
@@ -132,6 +129,12 @@ class CodeSnapshot:
                 if callable(original) or hasattr(original, "__get__"):
                     replaced[name] = original
         return replaced
+
+
+def closure_of(function: Any) -> Iterator[Any]:
+    for cell in getattr(function, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):
+            yield cell.cell_contents
 
 
 def _put_back(table: MutableMapping, key: Any, patch: Any) -> None:
