@@ -89,7 +89,7 @@ class Referenced:
     reference: Sealed
     # What the plain model observed, which the ranks follow where they must see the same prefix.
     reference_values: dict[str, Any]
-    is_coarse: bool
+    has_relu_flips: bool
     notes: list[str]
     # Noise at the outputs could hide a fault in one module, so the ranks record each module for a replay.
     needs_modules: bool = False

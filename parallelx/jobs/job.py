@@ -13,7 +13,7 @@ from parallelx.data.batch import ModelInputs
 from parallelx.jobs.export import Export
 from parallelx.models.kernels import Target
 from parallelx.models.spec import ModelSpec
-from parallelx.parallel.training.optimizer import configured_optimizer, learning_rates
+from parallelx.parallel.training.optimizer import configured_optimizer
 from parallelx.planning.plan import Plan
 from parallelx.utils import gpu
 
@@ -114,13 +114,6 @@ class Job:
         if self.config.task.traits.configures_optimizer:
             return configured_optimizer(self.config)
         return functools.partial(torch.optim.AdamW, **self.adamw)  # type: ignore[arg-type]
-
-    @property
-    def learning_rates(self) -> Callable[[int], float] | None:
-        """Each step's rate, unless that is always the optimizer's own."""
-        if not self.config.task.traits.configures_optimizer:
-            return None
-        return learning_rates(self.config.task, self.optimizer.keywords["lr"], self.workload.total_steps)
 
     @property
     def export(self) -> Export:

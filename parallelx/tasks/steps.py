@@ -15,6 +15,7 @@ from parallelx.backends.base import Engine
 from parallelx.checkpoint.reader import check_restored
 from parallelx.data.batch import ModelInputs
 from parallelx.jobs.job import Job, NamedTensors, Runner
+from parallelx.parallel.training.optimizer import learning_rates
 from parallelx.result import Check
 from parallelx.tasks.base import Run
 from parallelx.tasks.forward import record_forward
@@ -149,8 +150,11 @@ def checksums_in(engine: Engine) -> Checksums:
 
 
 def update_rule(job: Job) -> UpdateRule:
-    optimizer = job.optimizer
-    return UpdateRule(optimizer.func, optimizer.keywords, job.config.task.clip, job.learning_rates)
+    optimizer, task = job.optimizer, job.config.task
+    rates = None
+    if task.traits.configures_optimizer:
+        rates = learning_rates(task, optimizer.keywords["lr"], job.workload.total_steps)
+    return UpdateRule(optimizer.func, optimizer.keywords, task.clip, rates)
 
 
 def history_of(job: Job, observation: Observation, schedule: ReplaySchedule) -> History:

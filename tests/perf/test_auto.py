@@ -6,6 +6,7 @@ from parallelx.config.schema import Config, Layout
 from parallelx.jobs.handoff import Surveyed
 from parallelx.jobs.perf.estimating.search import choose_layout
 from parallelx.result import Candidate, Result
+from parallelx.utils.ownership import Ledger
 from tests.helpers import passed
 
 MESHES = {"dp2": (2, 1, 1), "tp2": (1, 2, 1), "pp2": (1, 1, 2)}
@@ -55,6 +56,8 @@ def test_auto_leaves_one_result_whose_overrides_can_be_pasted(tiny):
     assert {candidate.name for candidate in result.candidates} == {"dp2", "fsdp2", "tp2", "pp2"}
     assert list(result.folder.rglob("result.json")) == [result.folder / "result.json"]
     assert Result.load(result.folder).candidates == result.candidates
+    # Only a log that the job claims is redacted.
+    assert result.folder / "logs/survey.log" in Ledger(result.folder, "job").owned(["logs/*"])
     pasted = tiny(f"gpt2 task=forward dry_run=true {result.output['overrides']}")
     assert pasted.config["parallel"] | {"candidates": 2} == result.config["parallel"]
 

@@ -33,21 +33,6 @@ _NOT_SHOWN = ("attention_mask", "position_ids", "token_type_ids")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_intermixed_args(arguments)
-    # A task or a patch is found in the working folder, as for a job.
-    sys.path.append(os.getcwd())
-    try:
-        _preview(_config(options.overrides, options.config_dir), options.rows, options.count)
-    except ConfigError as error:
-        show_problems(error.problems)
-        return CONFIG_REFUSED
-    except (UserError, Unsupported) as error:
-        Screen(stderr=True).show(printable(error))
-        return DATA_REFUSED
-    return OK
-
-
-def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="parallelx preview",
         description="Show a job's first rows as the model will get them, with the targets marked, and count its data. "
@@ -60,7 +45,18 @@ def _parser() -> argparse.ArgumentParser:
         "--count", metavar="N", type=_positive, default=100_000, help="most rows to count (default: %(default)s)"
     )
     parser.add_argument("--config-dir", "-cd", metavar="DIR", help="add your own presets")
-    return parser
+    options = parser.parse_intermixed_args(arguments)
+    # A task or a patch is found in the working folder, as for a job.
+    sys.path.append(os.getcwd())
+    try:
+        _preview(_config(options.overrides, options.config_dir), options.rows, options.count)
+    except ConfigError as error:
+        show_problems(error.problems)
+        return CONFIG_REFUSED
+    except (UserError, Unsupported) as error:
+        Screen(stderr=True).show(printable(error))
+        return DATA_REFUSED
+    return OK
 
 
 def _positive(argument: str) -> int:
@@ -94,9 +90,8 @@ def _preview(config: Config, rows: int, most_rows: int) -> None:
     if job.workload.batches and config.data.name != "synthetic":
         batch_size, length = task_of(config).shape(inputs)
         stream = inputs.stream(batch_size, length, labels=job.trains)
-        shown = (
-            view.row(drawn.batch, at, origins) for drawn in stream.once() for at, origins in enumerate(drawn.origins)
-        )
+        drawing = stream.once()
+        shown = (view.row(drawn.batch, at, origins) for drawn in drawing for at, origins in enumerate(drawn.origins))
         _show_rows(screen, shown, rows)
         _show_counts(screen, "Training data" if job.trains else "Data", stream, most_rows, has_targets=job.trains)
         if config.task.traits.streams_data and config.data.has_evaluation:

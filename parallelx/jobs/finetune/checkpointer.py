@@ -42,8 +42,8 @@ class Checkpointer:
 
     def wait(self) -> None:
         """Finish the save that is under way, and then remove the checkpoints that it replaces."""
-        pending, self._pending = self._pending, None
-        if pending:
+        if self._pending:
+            self._pending = None
             finish_pending(self._world)
             self._first.call(lambda: self._checkpoints.prune(self._config.task.keep, self._journal.last_verified))
 

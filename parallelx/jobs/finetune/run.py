@@ -81,17 +81,16 @@ class FinetuneRun:
     def _pass_wider_trials(self, referenced: Referenced) -> bool:
         """Where rounding could hide a fault, check a few steps in wider dtypes. False if that ends the run."""
         result = self._result
-        if not (self._wider_trials and (self._trial.is_coarse or referenced.is_coarse)):
+        if not (self._wider_trials and (self._trial.is_coarse or referenced.has_relu_flips)):
             return True
         run_trials(self._phases, self._wider_trials, result, verifies=True)
         if not all(check.passed for check in result.checks):
             result.notes += self._checkpoints.set_aside_unverified(self.journal.last_verified)
-            return False
-        if result.verdict != "pass":
-            return False
-        # The run has passed only once it has ended.
-        result.verdict = "error"
-        return True
+        elif result.verdict == "pass":
+            # The run has passed only once it has ended.
+            result.verdict = "error"
+            return True
+        return False
 
     def _follow(self, news: object) -> None:
         """Keep up with the ranks' steps, and now and then save them in case this process is killed."""

@@ -29,7 +29,7 @@ class ReferenceMemory:
 
     def __init__(self, job: Job, meta_model: Any) -> None:
         self._job = job
-        self._size = ReferenceSize(meta_model, job.workload.example, trains=job.trains)
+        self.size = ReferenceSize(meta_model, job.workload.example, trains=job.trains)
 
     def budgets(self) -> list[ReferenceBudget]:
         """The best way to run the job's reference, then those to fall back on; empty if none fits.
@@ -49,7 +49,7 @@ class ReferenceMemory:
                 # Every token would read all the weights again.
                 ways.sort(key=lambda way: way[1])
             for widest, streamed, rows in ways:
-                if self._size.needed(widest, streamed=streamed, rows=rows) <= self.available(device):
+                if self.size.needed(widest, streamed=streamed, rows=rows) <= self.available(device):
                     found.append(ReferenceBudget(device, dtype_name(widest), streamed, rows))
                     found.append(ReferenceBudget(device, dtype_name(widest), streams[-1], self._row_counts()[-1]))
                     break
@@ -67,13 +67,10 @@ class ReferenceMemory:
         limit = self._job.config.reference_memory_gb
         return limit * 1e9 if limit else free_bytes(device)
 
-    def fits_whole(self, device: str) -> bool:
-        return self._size.needed(self._job.weight_dtype) <= self.available(device)
-
     def refusal(self) -> UserError:
         job = self._job
         can_stream = task_of(job.config).can_stream()
-        least = self._size.needed(job.weight_dtype, streamed=can_stream, rows=self._row_counts()[-1])
+        least = self.size.needed(job.weight_dtype, streamed=can_stream, rows=self._row_counts()[-1])
         return UserError(
             f"The reference needs about {least / 1e9:.2g} GB on one device, and {self.available('cpu') / 1e9:.2g} GB "
             "are free. Check the layout with model.size=tiny or a smaller batch, "
@@ -104,7 +101,8 @@ def trials_of(job: Job, meta_model: Any, notes: list[str], ranks_fit: Callable[[
         raise memory.refusal()
     trials = [_trial(job, budgets if config.verify else [ReferenceBudget("none", config.dtype)])]
     is_timed = config.measure.baseline and config.measure.repeats > 0 and config.task.traits.is_timed and not is_exact
-    trials[0].is_measured, trials[0].has_baseline = True, is_timed and memory.fits_whole(job.device_type)
+    trials[0].is_measured = True
+    trials[0].has_baseline = is_timed and memory.size.needed(job.weight_dtype) <= memory.available(job.device_type)
     if not config.verify:
         return trials
     budget = budgets[0]
@@ -128,8 +126,7 @@ def trials_of(job: Job, meta_model: Any, notes: list[str], ranks_fit: Callable[[
     for dtype in wider_dtypes:
         if dtype == "float64" and not backend_of(config).has_float64:
             return trials + _trials_without_relu_flips(job)
-        wider = ReferenceMemory(_in_dtype(job, dtype), meta_model).budgets() if ranks_fit(dtype) else []
-        if wider:
+        if ranks_fit(dtype) and (wider := ReferenceMemory(_in_dtype(job, dtype), meta_model).budgets()):
             trials.append(_trial(_in_dtype(job, dtype), wider))
         else:
             trials.append(_trial(_twin(job, dtype), [ReferenceBudget(job.device_type, "float64")], "tiny twin, "))
@@ -142,22 +139,15 @@ def _trials_without_relu_flips(job: Job) -> list[Trial]:
 
     The second runs only if the first had a flip all the same.
     """
-    twins = [_twin(job, "float32", seed=(job.config.seed + number) % 2**32, seq_len=4) for number in (1, 2)]
-    return [
-        _trial(twin, [ReferenceBudget(job.device_type, "float64")], f"small copy, seed {twin.config.seed}, ")
-        for twin in twins
-    ]
+    seeds = [(job.config.seed + number) % 2**32 for number in (1, 2)]
+    budgets = [ReferenceBudget(job.device_type, "float64")]
+    return [_trial(_twin(job, "float32", seed, seq_len=4), budgets, f"small copy, seed {seed}, ") for seed in seeds]
 
 
 def _trial(job: Job, budgets: list[ReferenceBudget], label: str = "") -> Trial:
-    return Trial(
-        Sealed(job),
-        _work(job),
-        label + ("tf32" if job.uses_tf32 else job.config.dtype),
-        budgets[0],
-        is_coarse=job.is_coarse and not task_of(job.config).exact,
-        fallbacks=budgets[1:],
-    )
+    label += "tf32" if job.uses_tf32 else job.config.dtype
+    is_coarse = job.is_coarse and not task_of(job.config).exact
+    return Trial(Sealed(job), _work(job), label, budgets[0], is_coarse=is_coarse, fallbacks=budgets[1:])
 
 
 def _in_dtype(job: Job, dtype: str) -> Job:
@@ -169,7 +159,7 @@ def _in_dtype(job: Job, dtype: str) -> Job:
     return dataclasses.replace(job, config=config, workload=workload)
 
 
-def _twin(job: Job, dtype: str, *, seed: int | None = None, seq_len: int | None = None) -> Job:
+def _twin(job: Job, dtype: str, seed: int | None = None, seq_len: int | None = None) -> Job:
     """The job in `dtype` on the model's tiny twin, with a plan of its own."""
     config = _in_dtype(job, dtype).config
     config.seed = config.seed if seed is None else seed
