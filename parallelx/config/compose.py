@@ -59,9 +59,7 @@ def compose(
 
     Raises ConfigError with every problem. Of a sweep, every name is checked, and the first job's values.
     """
-    offer_presets(overrides, config_folder(config_dir))
-    with _own_hydra():
-        search = _search_path(config_dir)
+    with _own_hydra(overrides, config_dir) as search:
         problems: list[str] = []
         try:
             usable = [fixed for text in lenient(overrides) if (fixed := _checked(text, search, problems, sweep=sweep))]
@@ -89,9 +87,9 @@ def asks_for_sweep(overrides: list[str], config_dir: str | None) -> bool:
     """Whether an experiment, or `hydra.mode`, makes this a multirun without -m. `compose` reports any mistake."""
     deciding = [text for text in lenient(overrides) if text.lstrip("+").startswith(("experiment=", "hydra.mode="))]
     if deciding:
-        offer_presets(deciding, config_folder(config_dir))
-        with _own_hydra(), contextlib.suppress(HydraException, OmegaConfBaseException, ValueError):
-            composed = hydra.compose("config", _search_path(config_dir) + deciding, return_hydra_config=True)
+        unusable = contextlib.suppress(HydraException, OmegaConfBaseException, ValueError)
+        with _own_hydra(deciding, config_dir) as search, unusable:
+            composed = hydra.compose("config", search + deciding, return_hydra_config=True)
             return str(composed.hydra.mode).endswith("MULTIRUN")
     return False
 
@@ -117,10 +115,6 @@ def config_folder(config_dir: str | None) -> Path | None:
     if folder and not folder.is_dir():
         raise ConfigError([f"--config-dir {config_dir} is not a folder. A relative path starts at the working folder."])
     return folder
-
-
-def _search_path(config_dir: str | None) -> list[str]:
-    return [f"hydra.searchpath=[{quoted(f'file://{config_folder(config_dir)}')}]"] if config_dir else []
 
 
 def _checked(text: str, search: list[str], problems: list[str], *, sweep: bool) -> str | None:
@@ -173,12 +167,17 @@ def _fix(group: str, value: str, options: list[str]) -> str:
 
 
 @contextlib.contextmanager
-def _own_hydra() -> Iterator[None]:
-    """Initialise Hydra on our conf/ for the block, then restore the caller's, which may be a Hydra application."""
+def _own_hydra(overrides: list[str], config_dir: str | None) -> Iterator[list[str]]:
+    """Initialise Hydra on conf/ for the block, then restore the caller's, which may be a Hydra application.
+
+    It yields the override that adds the user's presets, if there are any.
+    """
+    folder = config_folder(config_dir)
+    offer_presets(overrides, folder)
     outer = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:
         with hydra.initialize_config_dir(str(CONF), job_name="parallelx", version_base="1.3"):
-            yield
+            yield [f"hydra.searchpath=[{quoted(f'file://{folder}')}]"] if folder else []
     finally:
         GlobalHydra.instance().hydra = outer

@@ -21,14 +21,8 @@ class Key(NamedTuple):
     name: str
     section: type[BaseModel]
     attribute: str
-
-    @property
-    def annotation(self) -> Any:
-        return self.section.model_fields[self.attribute].annotation
-
-    @property
-    def default(self) -> Any:
-        return self.section.model_fields[self.attribute].default
+    annotation: Any
+    default: Any
 
     @property
     def is_section(self) -> bool:
@@ -51,7 +45,8 @@ class Key(NamedTuple):
 def all_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[Key]:
     """Each section comes before its own keys."""
     for attribute, field in section.model_fields.items():
-        yield (key := Key(prefix + (field.alias or attribute), section, attribute))
+        key = Key(prefix + (field.alias or attribute), section, attribute, field.annotation, field.default)
+        yield key
         if key.is_section:
             yield from all_keys(type(key.default), f"{key.name}.")
 
@@ -74,12 +69,9 @@ PATH_KEYS |= {"data.chat_template", *DATA_PATH_KEYS}
 
 def input_paths(values: Mapping[str, Any]) -> dict[str, Path]:
     """The files and folders that a job with these config values reads, by key, with links followed."""
-    paths = {}
-    for key in sorted(PATH_KEYS):
-        name = setting(values, key)
-        if name and isinstance(name, str) and os.path.exists(os.path.expanduser(name)):
-            paths[key] = Path(name).expanduser().resolve()
-    return paths
+    names = {key: setting(values, key) for key in sorted(PATH_KEYS)}
+    paths = {key: os.path.expanduser(name) for key, name in names.items() if isinstance(name, str)}
+    return {key: Path(path).resolve() for key, path in paths.items() if os.path.exists(path)}
 
 
 def input_stamps(values: Mapping[str, Any]) -> dict[str, dict[str, tuple[int, int]]]:

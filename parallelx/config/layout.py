@@ -48,7 +48,7 @@ class Layout(Section):
     data: Size = 1
     """Ranks that each take some rows of the batch."""
     tensor: Size = 1
-    """Ranks that each hold a share of every layer."""
+    """Ranks that each hold a shard of every layer."""
     pipeline: Size = 1
     """Ranks that each hold some of the layers."""
     context: Size = 1
@@ -137,8 +137,12 @@ class Layout(Section):
         return self.zero >= 2 and self.shards > 1
 
     @property
-    def replicas_conflict(self) -> str | None:
-        """Why the layout cannot have its `replicas`, if it cannot."""
+    def conflict(self) -> str | None:
+        """A message if the keys contradict each other, or else None."""
+        if self.sequence and self.tensor == 1:
+            return (
+                "parallel.sequence divides the sequence among tensor ranks. Set parallel.tensor, or parallel.context."
+            )
         if self.replicas > 1 and self.zero < 2:
             return f"parallel.replicas={self.replicas} is for sharded weights. Set parallel.zero to 2 or 3, or drop it."
         if self.replicas > 1 and (self.token_ranks % self.replicas or self.shards < 2):
@@ -146,21 +150,12 @@ class Layout(Section):
                 f"parallel.data={self.data} ranks cannot form {self.replicas} equal replicas of two or more shards. "
                 "parallel.data counts the ranks of all replicas: raise it to a multiple, or lower parallel.replicas."
             )
-        return None
-
-    @property
-    def conflict(self) -> str | None:
-        """A message if the keys contradict each other, or else None."""
-        if self.sequence and self.tensor == 1:
-            return (
-                "parallel.sequence divides the sequence among tensor ranks. Set parallel.tensor, or parallel.context."
-            )
-        if self.shards % self.expert and not self.replicas_conflict:
+        if self.shards % self.expert:
             ranks = f"{self.shards} data and context ranks"
             if self.replicas > 1:
                 ranks += " of a replica"
             return f"parallel.expert={self.expert} does not divide the {ranks}. Make parallel.data a multiple of it."
-        return self.replicas_conflict
+        return None
 
     @property
     def fault_factors(self) -> tuple[int, ...]:

@@ -8,10 +8,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from parallelx.config.layout import Layout
-from parallelx.config.section import Count, CountOrZero, Length, Positive, Section, Size
+from parallelx.config.section import Count, CountOrZero, Dtype, Length, Positive, Section, Size
 from parallelx.config.traits import TaskTraits, traits_of
 
-Dtype = Literal["float32", "bfloat16", "float16", "float64"]
 DEFAULT_BATCH_SIZE = 4
 # The default lengths: of rows that a model is to learn from, of other rows, and of those for a tiny twin.
 _FULL_LENGTH, _SHORT_LENGTH, _TINY_LENGTH = 1024, 32, 16
@@ -60,7 +59,7 @@ class ModelConfig(Section):
 class BackendConfig(Section):
     """Which backend runs the job. Other keys are its arguments, such as DeepSpeed's `ds_config` and `offload`."""
 
-    model_config = ConfigDict(extra="allow", serialize_by_alias=True)
+    model_config = ConfigDict(extra="allow")
 
     name: str = "custom"
     """The backend's label in reports."""
@@ -83,14 +82,8 @@ class CompileConfig(Section):
     """Seconds for which one compilation counts as progress."""
 
 
-# The keys under `task` that only finetune reads.
-FINETUNE_KEYS = {"epochs", "warmup_steps", "lr_schedule", "eval_every", "save_every", "keep", "verify_every"}
-
-
 class TaskConfig(Section):
     """What the job does with the model. All tasks share these keys, and a sweep over tasks can set any."""
-
-    model_config = ConfigDict(serialize_by_alias=True)
 
     name: str = "auto"
     """The task's label in reports."""
@@ -167,7 +160,7 @@ class TaskConfig(Section):
 class OptimizerConfig(Section):
     """What finetune steps with. Keys other than `name` are the arguments of `hydra.utils.instantiate`."""
 
-    model_config = ConfigDict(extra="allow", serialize_by_alias=True)
+    model_config = ConfigDict(extra="allow")
 
     name: str = "adamw"
     """The optimizer's label in reports."""

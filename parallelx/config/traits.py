@@ -31,6 +31,8 @@ BUILT_IN_TASKS = {
         always_saves=True, is_timed=False, streams_data=True, keeps_checkpoints=True, configures_optimizer=True
     ),
 }
+# The keys under `task` that only finetune reads.
+FINETUNE_KEYS = {"epochs", "warmup_steps", "lr_schedule", "eval_every", "save_every", "keep", "verify_every"}
 
 
 def traits_of(task_name: object) -> TaskTraits:

@@ -11,13 +11,18 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from parallelx.config.keys import all_keys
-from parallelx.config.schema import DEFAULT_BATCH_SIZE, FINETUNE_KEYS, Config, HardwareConfig
-from parallelx.config.traits import BUILT_IN_TASKS
+from parallelx.config.schema import DEFAULT_BATCH_SIZE, Config, HardwareConfig
+from parallelx.config.traits import BUILT_IN_TASKS, FINETUNE_KEYS
 from parallelx.errors import ConfigError
 
+# Each rank is a process with its own copy of torch's state.
+MOST_LOCAL_RANKS = 64
+# Except in fine-tuning, a job holds the inputs of all its steps, and the reference runs each of them.
+MOST_HELD_STEPS, MOST_HELD_TOKENS = 10**5, 2**28
+_KEYS_FOR_FILES = ("path", "pack", "eval_path", "eval_split", "shuffle", "pair", "subset")
+_DATA_FILE = re.compile(r"\.(txt|jsonl?|ndjson|csv|tsv|parquet|arrow|gz|bz2|xz|zst|zip)$", re.IGNORECASE)
+_SHORT_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64", "gpu": "cuda"}
 _TRAINING = ("finetune", "train", "hybrid")
-# A task of the user's own may read any key.
-_BUILT_IN = set(BUILT_IN_TASKS)
 
 
 class _Keys(NamedTuple):
@@ -37,7 +42,7 @@ _RULES = (
         readers=("finetune",),
         misled=("auto", "checkpoint", "train", "hybrid"),
     ),
-    _Keys(("optimizer",), readers=("finetune",), misled=tuple(_BUILT_IN - {"finetune"})),
+    _Keys(("optimizer",), readers=("finetune",), misled=tuple(BUILT_IN_TASKS.keys() - {"finetune"})),
     _Keys(("task.lr",), readers=_TRAINING, misled=("checkpoint",)),
     _Keys(("save_tensors",), readers=("train", "hybrid", "forward", "generate", "auto"), misled=("finetune",)),
     _Keys(("task.save",), readers=(*_TRAINING, "checkpoint"), misled=("auto", "forward", "generate")),
@@ -51,78 +56,6 @@ _OTHER_REMEDIES = {
 }
 
 
-def without_other_tasks_keys(config: Config) -> Config:
-    """The config, with the keys that are meant for another task of its sweep at their defaults."""
-    config, others = config.model_copy(deep=True), set(config.sweep.tasks) - {config.task.name}
-    for name, readers in list(_unread(config)):
-        if others & set(readers) or others - _BUILT_IN:
-            section, _, key = name.rpartition(".")
-            setattr(_value(config, section) if section else config, key, _value(Config(), name))
-    return config
-
-
-def unused_keys(config: Config) -> Iterator[str]:
-    """A message for each key that the job would ignore."""
-    task = config.task
-    for name, readers in _unread(config):
-        remedy = _OTHER_REMEDIES.get(name) or f"Set task={readers[0]}"
-        yield f"{name} is set, but task={task.name} does not use it. {remedy}, or drop it."
-    if len(config.sweep.tasks) < 2 and task.name in (*_TRAINING, "checkpoint"):
-        yield from _unused_for_the_save(config)
-    if task.traits.streams_data:
-        yield from _unused_in_finetuning(config)
-
-
-def _unused_for_the_save(config: Config) -> Iterator[str]:
-    """The keys that promise another model than the one that a job, which is no part of a sweep over tasks, saves."""
-    task, data = config.task, config.data
-    if not config.saves_model:
-        if config.has_adapter and config.adapter.merge:
-            yield "adapter.merge is set, but the job saves nothing. Set task.save=true, or drop it."
-        return
-    if task.name == "checkpoint" and data.has_source and _is_set(config, "task.steps"):
-        yield "task.steps is set, but task=checkpoint saves the model untrained. Set task=finetune, or drop it."
-    if task.name in ("train", "finetune") and _is_set(config, "task.prompts") and data.name != "prompts":
-        yield f"task.prompts is set, but the model learns from data={data.name}. Set data=prompts, or drop it."
-    if task.name in ("train", "hybrid") and config.adapter.dropout:
-        yield f"adapter.dropout is set, but task={task.name} trains without dropout. Set task=finetune, or drop it."
-
-
-def _unused_in_finetuning(config: Config) -> Iterator[str]:
-    task, data = config.task, config.data
-    if data.eval_rows and not data.has_evaluation:
-        yield "data.eval_rows is set, but there is nothing to evaluate on. Set data.eval_path or data.eval_split."
-    if config.adapter.dropout and not task.dropout:
-        yield "adapter.dropout is set, but task.dropout=false turns all dropout off. Drop one of them."
-    for key in ("lr", "weight_decay"):
-        own = getattr(config.optimizer, key, None)
-        if own is not None and _is_set(config, f"task.{key}") and own != getattr(task, key):
-            yield f"task.{key} and optimizer.{key} differ, and only the second would count. Drop one."
-
-
-def _unread(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """Each key that is set in vain, with the tasks that read it."""
-    for rule in _RULES:
-        if config.task.name in rule.misled:
-            yield from ((name, rule.readers) for name in rule.names if _is_set(config, name))
-
-
-def _is_set(config: Config, name: str) -> bool:
-    return _value(config, name) != _value(Config(), name)
-
-
-def _value(config: Config, name: str) -> Any:
-    return functools.reduce(getattr, name.split("."), config)
-
-
-# Each rank is a process with its own copy of torch's state.
-MOST_LOCAL_RANKS = 64
-# Except in fine-tuning, a job holds the inputs of all its steps, and the reference runs each of them.
-MOST_HELD_STEPS, MOST_HELD_TOKENS = 10**5, 2**28
-_KEYS_FOR_FILES = ("path", "pack", "eval_path", "eval_split", "shuffle", "pair", "subset")
-_DATA_FILE = re.compile(r"\.(txt|jsonl?|ndjson|csv|tsv|parquet|arrow|gz|bz2|xz|zst|zip)$", re.IGNORECASE)
-
-
 def validate(values: dict[str, Any], *, cluster_ranks: int | None = None, combinations: bool = True) -> Config:
     """Return the typed config, or raise ConfigError with every problem.
 
@@ -133,12 +66,12 @@ def validate(values: dict[str, Any], *, cluster_ranks: int | None = None, combin
     try:
         config = Config.model_validate(values)
     except ValidationError as error:
-        problems = list(dict.fromkeys(_explain(item) for item in error.errors()))
+        problems = list(dict.fromkeys(map(_explain, error.errors())))
         # With the bad keys at their defaults, the rest can still be checked.
         for item in error.errors():
             _remove(values, item["loc"])
         config = Config.model_validate(values)
-    config = without_other_tasks_keys(config)
+    config = _without_other_tasks_keys(config)
     if combinations:
         problems += _conflicts(config, cluster_ranks)
     if problems:
@@ -163,9 +96,6 @@ def _explain(error: Any) -> str:
     if error["type"] == "less_than_equal" and error["ctx"]["le"] > 1000:
         return f"{key}={given} is over the limit of {error['ctx']['le']:,.0f}. Lower it."
     return f"{key}={given} {error['msg'].replace('Input should', 'should')}."
-
-
-_SHORT_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64", "gpu": "cuda"}
 
 
 def _suggest_key(key: str) -> str:
@@ -197,7 +127,7 @@ def _conflicts(config: Config, cluster_ranks: int | None) -> Iterator[str]:
     yield from _size_conflicts(config)
     yield from _data_conflicts(config)
     yield from _training_conflicts(config)
-    yield from unused_keys(config)
+    yield from _unused_keys(config)
     if task.resume and not task.traits.can_resume:
         yield "task.resume continues training. Set task=train, or load the weights with model.name_or_path."
     yield from _missing_paths(config)
@@ -301,15 +231,77 @@ def _training_conflicts(config: Config) -> Iterator[str]:
         yield f"adapter.{min(given)} is set, but there is no adapter. Set adapter=lora."
     if adapter.path and (given := adapter.model_dump(exclude_defaults=True).keys() - {"name", "path", "merge"}):
         yield f"adapter.{min(given)} is set, but the adapter at adapter.path has its own. Drop one of them."
-    if not task.traits.streams_data:
-        if task.steps is None:
-            yield "task.steps=null is for task=finetune, which can count epochs. Give a number."
-        return
+    if task.traits.streams_data:
+        yield from _finetuning_conflicts(config)
+    elif task.steps is None:
+        yield "task.steps=null is for task=finetune, which can count epochs. Give a number."
+
+
+def _finetuning_conflicts(config: Config) -> Iterator[str]:
+    task, data = config.task, config.data
     if task.steps and task.epochs:
         yield "task.steps and task.epochs both say how long to train. Drop one."
-    if not task.steps and not config.data.has_source:
-        yield f"data={config.data.name} has no end, and so no epochs. Set task.steps, or give a file as data.path."
-    if task.eval_every and not config.data.has_evaluation:
-        yield "task.eval_every is set, but there is nothing to evaluate on. Set data.eval_path or data.eval_split."
+    if not task.steps and not data.has_source:
+        yield f"data={data.name} has no end, and so no epochs. Set task.steps, or give a file as data.path."
+    for key in ("task.eval_every", "data.eval_rows"):
+        if _value(config, key) and not data.has_evaluation:
+            yield f"{key} is set, but there is nothing to evaluate on. Set data.eval_path or data.eval_split."
+    if config.adapter.dropout and not task.dropout:
+        yield "adapter.dropout is set, but task.dropout=false turns all dropout off. Drop one of them."
+    for key in ("lr", "weight_decay"):
+        own = getattr(config.optimizer, key, None)
+        if own is not None and _is_set(config, f"task.{key}") and own != getattr(task, key):
+            yield f"task.{key} and optimizer.{key} differ, and only the second would count. Drop one."
     if config.compile.name != "none":
         yield "task=finetune cannot be compiled yet: each new length of a batch would compile again. Set compile=none."
+
+
+def _without_other_tasks_keys(config: Config) -> Config:
+    """The config, with the keys that are meant for another task of its sweep at their defaults."""
+    config, others = config.model_copy(deep=True), set(config.sweep.tasks) - {config.task.name}
+    for name, readers in list(_unread(config)):
+        # A task of the user's own may read any key.
+        if others & set(readers) or others - BUILT_IN_TASKS.keys():
+            section, _, key = name.rpartition(".")
+            setattr(_value(config, section) if section else config, key, _value(Config(), name))
+    return config
+
+
+def _unused_keys(config: Config) -> Iterator[str]:
+    """A message for each key that the job would ignore."""
+    task = config.task
+    for name, readers in _unread(config):
+        remedy = _OTHER_REMEDIES.get(name) or f"Set task={readers[0]}"
+        yield f"{name} is set, but task={task.name} does not use it. {remedy}, or drop it."
+    if len(config.sweep.tasks) < 2 and task.name in (*_TRAINING, "checkpoint"):
+        yield from _unused_for_the_save(config)
+
+
+def _unused_for_the_save(config: Config) -> Iterator[str]:
+    """The keys that promise another model than the one that a job, which is no part of a sweep over tasks, saves."""
+    task, data = config.task, config.data
+    if not config.saves_model:
+        if config.has_adapter and config.adapter.merge:
+            yield "adapter.merge is set, but the job saves nothing. Set task.save=true, or drop it."
+        return
+    if task.name == "checkpoint" and data.has_source and _is_set(config, "task.steps"):
+        yield "task.steps is set, but task=checkpoint saves the model untrained. Set task=finetune, or drop it."
+    if task.name in ("train", "finetune") and _is_set(config, "task.prompts") and data.name != "prompts":
+        yield f"task.prompts is set, but the model learns from data={data.name}. Set data=prompts, or drop it."
+    if task.name in ("train", "hybrid") and config.adapter.dropout:
+        yield f"adapter.dropout is set, but task={task.name} trains without dropout. Set task=finetune, or drop it."
+
+
+def _unread(config: Config) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Each key that is set in vain, with the tasks that read it."""
+    for rule in _RULES:
+        if config.task.name in rule.misled:
+            yield from ((name, rule.readers) for name in rule.names if _is_set(config, name))
+
+
+def _is_set(config: Config, name: str) -> bool:
+    return _value(config, name) != _value(Config(), name)
+
+
+def _value(config: Config, name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), config)

@@ -147,8 +147,8 @@ def _collects_outputs() -> bool:
 def _keeps_the_kernel(name: str) -> bool:
     from transformers import PreTrainedConfig
 
-    setattr(config := PreTrainedConfig(), f"{name}_internal", "ours")
-    return getattr(config, name) == "ours"
+    setattr(config := PreTrainedConfig(), f"{name}_internal", "chosen")
+    return getattr(config, name) == "chosen"
 
 
 def _marks_loaded_adapters() -> bool:

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from parallelx.errors import UserError
 
-# A larger file is known by its size and its two ends. Our weights have their checksum in the header.
+# A larger file is known by its size and its two ends. parallelx's weights have their checksum in the header.
 _END_BYTES = 2**22
 
 
@@ -65,8 +65,8 @@ class Ledger:
         owned = set(self.owned(patterns))
         for path in self.matching(patterns):
             if path not in owned:
-                was_ours = self._name(path) in self._entries.files
-                origin = "was changed after parallelx wrote it" if was_ours else "was not written here by parallelx"
+                was_recorded = self._name(path) in self._entries.files
+                origin = "was changed after parallelx wrote it" if was_recorded else "was not written here by parallelx"
                 raise FolderInUse(f"{path} {origin}, and would be replaced. Move it away, or {instead}.")
 
     def claim(self, patterns: Iterable[str]) -> None:

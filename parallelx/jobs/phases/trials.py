@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from parallelx.config.keys import stamps
-from parallelx.config.schema import FINETUNE_KEYS, DataConfig
+from parallelx.config.schema import DataConfig
+from parallelx.config.traits import FINETUNE_KEYS
 from parallelx.data.batch import batch_rows
 from parallelx.errors import UserError
 from parallelx.jobs.components import backend_of, task_of
