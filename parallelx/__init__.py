@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from parallelx.api.parallelize import parallelize
     from parallelx.api.run import run
-    from parallelx.checkpoint.state import load_checkpoint, save_checkpoint, start_checkpoint
+    from parallelx.checkpoint.reader import load_checkpoint
+    from parallelx.checkpoint.state import save_checkpoint, start_checkpoint
     from parallelx.config.schema import Layout
     from parallelx.result import Result
 
@@ -16,7 +17,7 @@ __all__ = ["Layout", "Result", "load_checkpoint", "parallelize", "run", "save_ch
 _HOMES = {
     "Layout": "config.schema",
     "Result": "result",
-    "load_checkpoint": "checkpoint.state",
+    "load_checkpoint": "checkpoint.reader",
     "parallelize": "api.parallelize",
     "run": "api.run",
     "save_checkpoint": "checkpoint.state",

@@ -32,9 +32,8 @@ from parallelx.parallel.comm import serialize
 from parallelx.parallel.generation import generate_rows
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.training.model_loss import ModelLoss
-from parallelx.parallel.training.optimizer import LossScaler, build_optimizer
+from parallelx.parallel.training.optimizer import LossScaler, build_optimizer, local_optimizer
 from parallelx.parallel.training.step import OnOutput, TrainingStep
-from parallelx.result import Check
 from parallelx.utils import progress
 from parallelx.utils.gpu import is_gpu
 
@@ -47,7 +46,7 @@ _NOT_THE_ENGINE = re.compile(r"out of memory|allocate memory|by (remote )?peer|g
 def refusing(what: str, advice: str = "try backend=torch") -> Iterator[None]:
     """Turn an exception in the block into Unsupported, unless the user, the machine or another rank is at fault.
 
-    Keep the block to the engine's own call, so that a bug of ours stays an `error`.
+    Keep the block to the engine's own call, so that a bug in parallelx stays an `error`.
     """
     try:
         yield
@@ -80,28 +79,16 @@ def refuse_shared_gpu(mesh: Mesh, engine: str) -> None:
 NO_RESUME = "parallelx can resume training on backend=torch only; load the weights with model.name_or_path instead."
 
 
-class BaseEngine(Engine):
-    """Does what a careful user's script does around an engine: divides the rows, weights the losses, steps AdamW.
+class ModelEngine(Engine):
+    """What every engine keeps around its transformers model: the job, the mesh, dropout's switch and the loss scale."""
 
-    `model` is the transformers model on this rank's device. Its parameters are whole tensors or DTensors, and the
-    engine averages their gradients over the data axis. `wrapper` is what to call in its place, if anything.
-    """
-
-    def __init__(self, job: Job, mesh: Mesh, model: Any, wrapper: Any = None) -> None:
+    def __init__(self, job: Job, mesh: Mesh, model: Any) -> None:
         self.job, self.mesh, self.model = job, mesh, model
-        self.wrapper = model if wrapper is None else wrapper
-        self.notes: list[str] = []
-        self.checks: list[Check] = []
+        self.notes, self.checks = [], []
         self.scaler = LossScaler.for_autocast(job.autocast)
-        self.forward_microbatches = 1
-        self._training_step = TrainingStep(model, mesh.layout, mesh.device)
-        self._inspect: Callable[[NamedTensors], None] | None = None
         self.options = without_cache(model)
         self._randomness = Randomness(model)
         self._randomness.switch(on=False)
-        if job.trains and job.config.task.activation_checkpointing:
-            with refusing("transformers cannot recompute this model's activations"):
-                model.gradient_checkpointing_enable({"use_reentrant": False})
 
     @property
     def loss_scale(self) -> float:
@@ -111,16 +98,51 @@ class BaseEngine(Engine):
     def loss_scale(self, scale: float) -> None:
         self.scaler.scale = scale
 
-    @property
-    def shards_weights(self) -> bool:
-        """Whether the weights are sharded over the data ranks, so that all of them must join every forward."""
-        return self.mesh.data.size > 1 and self.mesh.layout.zero == 3
-
     def own_rows(self, rows: int) -> slice:
         return splitting.own_rows(rows, rank=self.mesh.data.rank, ranks=self.mesh.data.size)
 
     def set_training(self, training: bool) -> None:
         set_training(self.model, training)
+
+    def held_parameters(self) -> list[torch.Tensor]:
+        return [data.local(parameter) for parameter in self.model.parameters()]
+
+    def held_moments(self) -> list[torch.Tensor]:
+        states = local_optimizer(self.optimizer).state.values() if self.job.trains else []
+        return [data.local(value) for state in states for value in state.values() if getattr(value, "ndim", 0)]
+
+    @functools.cached_property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return build_optimizer(self.model.parameters(), self.job.adamw)
+
+    def place(self, batch: ModelInputs) -> ModelInputs:
+        return place(batch, self.mesh.device, self.job.weight_dtype)
+
+    def autocast(self) -> contextlib.AbstractContextManager:
+        return self.job.autocasting(self.mesh.device)
+
+
+class BaseEngine(ModelEngine):
+    """Does what a careful user's script does around an engine: divides the rows, weights the losses, steps AdamW.
+
+    `model` is the transformers model on this rank's device. Its parameters are whole tensors or DTensors, and the
+    engine averages their gradients over the data axis. `wrapper` is what to call in its place, if anything.
+    """
+
+    def __init__(self, job: Job, mesh: Mesh, model: Any, wrapper: Any = None) -> None:
+        super().__init__(job, mesh, model)
+        self.wrapper = model if wrapper is None else wrapper
+        self.forward_microbatches = 1
+        self._training_step = TrainingStep(model, mesh.layout, mesh.device)
+        self._inspect: Callable[[NamedTensors], None] | None = None
+        if job.trains and job.config.task.activation_checkpointing:
+            with refusing("transformers cannot recompute this model's activations"):
+                model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    @property
+    def shards_weights(self) -> bool:
+        """Whether the weights are sharded over the data ranks, so that all of them must join every forward."""
+        return self.mesh.data.size > 1 and self.mesh.layout.zero == 3
 
     def enable_dropout(self) -> None:
         """Switch dropout on and seed it. Tensor ranks draw the same masks; data ranks and stages draw their own."""
@@ -129,9 +151,9 @@ class BaseEngine(Engine):
 
     def forward(self, batch: ModelInputs, *, gather: bool) -> Any:
         divided, own_loss = self.divide(batch)
-        pieces = divided.microbatches(self.forward_microbatches)
-        results = self.run_forward(pieces, lambda index, output: own_loss.result(pieces[index], output))
-        results = [result for result, piece in zip(results, pieces, strict=False) if not piece.is_filler]
+        microbatches = divided.microbatches(self.forward_microbatches)
+        results = self.run_forward(microbatches, lambda index, output: own_loss.result(microbatches[index], output))
+        results = [result for result, each in zip(results, microbatches, strict=False) if not each.is_filler]
         results = self.gather(results) if gather else results
         return own_loss.join(results) if results else None
 
@@ -148,17 +170,17 @@ class BaseEngine(Engine):
         loss = self._training_step(_EnginePasses(self), divided, part_count(self.job), own_loss)
         return loss.item(), self.finish_step()
 
-    def run_forward(self, pieces: list[MicroBatch], keep: OnOutput) -> list[Any]:
+    def run_forward(self, microbatches: list[MicroBatch], keep: OnOutput) -> list[Any]:
         """Run each micro-batch without gradients, and return `keep` of each output that this rank has."""
         with torch.no_grad(), self.autocast():
-            return [keep(index, self.wrapper(**piece.batch)) for index, piece in enumerate(pieces)]
+            return [keep(index, self.wrapper(**microbatch.batch)) for index, microbatch in enumerate(microbatches)]
 
-    def run_backward(self, pieces: list[MicroBatch], loss: OnOutput) -> None:
+    def run_backward(self, microbatches: list[MicroBatch], loss: OnOutput) -> None:
         """Run each micro-batch forward and backward, accumulating the gradients."""
-        for index, piece in enumerate(pieces):
+        for index, microbatch in enumerate(microbatches):
             with self.autocast():
-                value = loss(index, self.wrapper(**piece.batch))
-            self.backward(value, is_last=index == len(pieces) - 1)
+                value = loss(index, self.wrapper(**microbatch.batch))
+            self.backward(value, is_last=index == len(microbatches) - 1)
             progress.report()
 
     def finish_step(self) -> float:
@@ -209,17 +231,6 @@ class BaseEngine(Engine):
     def resume(self, folder: Path) -> None:
         raise Unsupported(NO_RESUME)
 
-    def held_parameters(self) -> list[torch.Tensor]:
-        return [data.local(parameter) for parameter in self.model.parameters()]
-
-    def held_moments(self) -> list[torch.Tensor]:
-        states = self.optimizer.state.values() if self.job.trains else []
-        return [data.local(state[key]) for state in states for key in ("exp_avg", "exp_avg_sq") if key in state]
-
-    @functools.cached_property
-    def optimizer(self) -> torch.optim.Optimizer:
-        return build_optimizer(self.model.parameters(), self.job.adamw)
-
     def try_forward(self, engine: str) -> None:
         """Run one row, and raise Unsupported if that fails.
 
@@ -244,12 +255,6 @@ class BaseEngine(Engine):
     def sum_losses(self, values: torch.Tensor) -> torch.Tensor:
         return self.mesh.data.all_reduce(values)
 
-    def place(self, batch: ModelInputs) -> ModelInputs:
-        return place(batch, self.mesh.device, self.job.weight_dtype)
-
-    def autocast(self) -> contextlib.AbstractContextManager:
-        return self.job.autocasting(self.mesh.device)
-
 
 class _EnginePasses:
     """Adapts an engine to `training.step.Passes`. The engine scales the loss itself, in `backward`."""
@@ -260,12 +265,12 @@ class _EnginePasses:
         self._engine, self._data = engine, engine.mesh.data
         self.sum, self.computing_loss = engine.sum_losses, engine.autocast
 
-    def infer(self, pieces: list[MicroBatch], keep: OnOutput) -> tuple[list[Any], int]:
-        return self._engine.gather(self._engine.run_forward(pieces, keep)), self._data.rank * len(pieces)
+    def infer(self, microbatches: list[MicroBatch], keep: OnOutput) -> tuple[list[Any], int]:
+        return self._engine.gather(self._engine.run_forward(microbatches, keep)), self._data.rank * len(microbatches)
 
-    def train(self, pieces: list[MicroBatch], loss: OnOutput) -> None:
+    def train(self, microbatches: list[MicroBatch], loss: OnOutput) -> None:
         # The engine averages over the data ranks, where these losses are to be summed.
-        self._engine.run_backward(pieces, lambda index, output: loss(index, output) * self._data.size)
+        self._engine.run_backward(microbatches, lambda index, output: loss(index, output) * self._data.size)
 
     def scale_gradients(self, factor: float) -> None:
         data.scale_gradients(self._engine.model, factor)
@@ -274,7 +279,9 @@ class _EnginePasses:
 def part_count(job: Job) -> int:
     """How many forward passes make one step on a rank: no more than it has rows."""
     layout = job.config.parallel
-    microbatches = (layout.microbatches or layout.pipeline * (4 if job.trains else 1)) if layout.pipeline > 1 else 1
+    microbatches = 1
+    if layout.pipeline > 1:
+        microbatches = layout.microbatches or layout.pipeline * (4 if job.trains else 1)
     return min(job.config.task.accumulate * microbatches, splitting.most_rows(job.workload.example, layout.data))
 
 

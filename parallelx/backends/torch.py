@@ -9,21 +9,20 @@ from typing import Any
 import torch
 
 from parallelx.backends.base import Backend, ResumableEngine
+from parallelx.backends.engine import ModelEngine
 from parallelx.checkpoint.background import PendingSave
 from parallelx.checkpoint.optimizer_state import SavedOptimizer
-from parallelx.checkpoint.state import load_checkpoint, save_checkpoint, start_checkpoint
+from parallelx.checkpoint.reader import load_checkpoint
+from parallelx.checkpoint.state import save_checkpoint, start_checkpoint
 from parallelx.config.schema import Config
-from parallelx.data import splitting
-from parallelx.data.batch import ModelInputs, place
+from parallelx.data.batch import ModelInputs
 from parallelx.errors import Unsupported
 from parallelx.jobs.job import Job, NamedTensors
-from parallelx.models.calls import without_cache
-from parallelx.models.randomness import Randomness, set_training
+from parallelx.models.randomness import Randomness
 from parallelx.models.weights import weights_of
-from parallelx.parallel import data
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.model import ParallelModel
-from parallelx.parallel.training.optimizer import LossScaler, build_optimizer, local_optimizer
+from parallelx.parallel.training.optimizer import build_optimizer
 from parallelx.planning.plan import Plan
 from parallelx.planning.planner import make_plan
 from parallelx.utils.watching import Watched
@@ -49,16 +48,12 @@ class TorchBackend(Backend):
         return TorchEngine(job, mesh)
 
 
-class TorchEngine(ResumableEngine):
+class TorchEngine(ModelEngine, ResumableEngine):
     """One rank of the torch backend: a `ParallelModel` with its optimizer and loss scaler."""
 
     def __init__(self, job: Job, mesh: Mesh) -> None:
-        self._job, self._mesh, self._settings = job, mesh, job.config.task
-        self.notes, self.checks = [], []
+        super().__init__(job, mesh, job.model.meta_model(job.weight_dtype))
         self.skips_non_finite_steps = False
-        self.model = job.model.meta_model(job.weight_dtype)
-        self._randomness = Randomness(self.model)
-        self._randomness.switch(on=False)
         weights = weights_of(job.model, self.model, job.scratch)
         decodes = job.workload.prompts is not None and not job.trains
         mesh.matmul.is_traced = mesh.matmul.chooses and decodes and job.config.compile.name == "inductor"
@@ -67,53 +62,43 @@ class TorchEngine(ResumableEngine):
             job.plan,
             mesh,
             weights,
-            activation_checkpointing=self._settings.activation_checkpointing,
+            activation_checkpointing=job.config.task.activation_checkpointing,
             for_decoding=decodes,
-            # A patch is written for the split model, so it may compute with shares.
+            # A patch is written for the split model, so it may compute with shards.
             hides_shards=not job.config.patch,
         )
-        self._scaler = LossScaler.for_autocast(job.autocast)
-        self._options = without_cache(self.model)
-
-    def own_rows(self, rows: int) -> slice:
-        return splitting.own_rows(rows, rank=self._mesh.data.rank, ranks=self._mesh.data.size)
-
-    def set_training(self, training: bool) -> None:
-        set_training(self.model, training)
 
     def enable_dropout(self) -> None:
         self._randomness.switch(on=True)
-        self.parallel.seed_dropout(self._job.config.seed)
+        self.parallel.seed_dropout(self.job.config.seed)
 
     def switch_dropout(self, *, on: bool) -> None:
         self._randomness.switch(on=on)
 
     def forward(self, batch: ModelInputs, *, gather: bool) -> Any:
-        with torch.no_grad(), self._job.autocasting(self._mesh.device):
-            return self.parallel(**self._place(batch), **self._options, gather=gather)
+        with torch.no_grad(), self.autocast():
+            return self.parallel(**self.place(batch), **self.options, gather=gather)
 
     def generate(self, batch: ModelInputs, **options: Any) -> Any:
-        job = self._job
+        job = self.job
         # It saves a little on every operator, but its tensors cannot later be trained, sharded or compiled against.
         is_final = not job.trains and job.config.parallel.zero < 2 and job.config.compile.name == "none"
-        with torch.inference_mode() if is_final else job.autocasting(self._mesh.device):
-            arguments: dict[str, Any] = {**self._place(batch), **options}
-            return self.parallel.generate(**arguments)
+        with torch.inference_mode() if is_final else self.autocast():
+            return self.parallel.generate(**(self.place(batch) | options))
 
     def train_step(
         self, batch: ModelInputs, inspect: Callable[[NamedTensors], None] | None = None
     ) -> tuple[float, float]:
-        scale = self._scaler.scale
-        loss = self.parallel.step(
-            self._place(batch), accumulate=self._settings.accumulate, autocast=self._job.autocast, loss_scale=scale
-        )
+        task, scale = self.job.config.task, self.loss_scale
+        batch = self.place(batch)
+        loss = self.parallel.step(batch, accumulate=task.accumulate, autocast=self.job.autocast, loss_scale=scale)
         if inspect:
             inspect((name, gradient / scale) for name, gradient in self.parallel.whole_gradients())
-        with self._mesh.clock.mark("Optimizer.clip"):
-            norm = self.parallel.clip_grad_norm_(self._settings.clip, loss_scale=scale).item()
+        with self.mesh.clock.mark("Optimizer.clip"):
+            norm = self.parallel.clip_grad_norm_(task.clip, loss_scale=scale).item()
         is_lost = self.skips_non_finite_steps and not (math.isfinite(norm) and loss.isfinite())
-        if self._scaler.update(norm) and not is_lost:
-            self._optimizer.step()
+        if self.scaler.update(norm) and not is_lost:
+            self.optimizer.step()
         return loss.item(), norm
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -127,46 +112,35 @@ class TorchEngine(ResumableEngine):
         with self._randomness.as_configured():
             if progress is None:
                 return save_checkpoint(self.parallel, folder)
-            return save_checkpoint(self.parallel, folder, self._optimizer, extra=progress | self._scaler.state_dict())
+            return save_checkpoint(self.parallel, folder, self.optimizer, extra=progress | self.scaler.state_dict())
 
     def start_save(self, folder: Path, progress: dict[str, Any]) -> PendingSave:
         with self._randomness.as_configured():
-            return start_checkpoint(self.parallel, folder, self._optimizer, extra=progress | self._scaler.state_dict())
+            return start_checkpoint(self.parallel, folder, self.optimizer, extra=progress | self.scaler.state_dict())
 
     def resume(self, folder: Path) -> None:
-        self._scaler.load_state_dict(load_checkpoint(self.parallel, folder, self._optimizer))
+        self.scaler.load_state_dict(load_checkpoint(self.parallel, folder, self.optimizer))
         # A job's settings are those of its config.
-        self.set_optimizer(**self._job.optimizer.keywords)
+        self.set_optimizer(**self.job.optimizer.keywords)
 
     def begin_step(self, step: int, learning_rate: float) -> None:
         self.set_optimizer(lr=learning_rate)
         self.parallel.streams.calls = step
 
     def set_optimizer(self, **settings: Any) -> None:
-        for group in self._optimizer.param_groups:
+        for group in self.optimizer.param_groups:
             group.update({key: value for key, value in settings.items() if key in group})
 
     def saved_optimizer(self) -> SavedOptimizer:
-        return SavedOptimizer(self.parallel, self._optimizer)
+        return SavedOptimizer(self.parallel, self.optimizer)
 
     def loss(self, batch: ModelInputs) -> float:
-        with torch.no_grad(), self._job.autocasting(self._mesh.device):
-            return self.parallel.batch_loss(self._place(batch)).item()
-
-    @property
-    def loss_scale(self) -> float:
-        return self._scaler.scale
+        with torch.no_grad(), self.autocast():
+            return self.parallel.batch_loss(self.place(batch)).item()
 
     @property
     def has_dropout(self) -> bool:
         return bool(self._randomness)
-
-    def held_parameters(self) -> list[torch.Tensor]:
-        return [data.local(parameter) for parameter in self.model.parameters()]
-
-    def held_moments(self) -> list[torch.Tensor]:
-        states = local_optimizer(self._optimizer).state.values() if self._job.trains else []
-        return [data.local(value) for state in states for value in state.values() if getattr(value, "ndim", 0)]
 
     def computes(self, module: str) -> bool:
         return self.parallel.computes(module)
@@ -181,13 +155,10 @@ class TorchEngine(ResumableEngine):
         return mesh.transport
 
     @functools.cached_property
-    def _optimizer(self) -> Any:
-        shard_over = self._mesh.copies.group.process_group if self._mesh.layout.zero == 1 else None
-        placement, made = self.parallel.placement, self._job.optimizer
+    def optimizer(self) -> Any:
+        shard_over = self.mesh.copies.group.process_group if self.mesh.layout.zero == 1 else None
+        placement, made = self.parallel.placement, self.job.optimizer
         experts = [placement.parameter(name) for name, place in placement.held.items() if place.experts]
         return build_optimizer(
             self.model.parameters(), made.keywords, kind=made.func, shard_over=shard_over, own=experts
         )
-
-    def _place(self, batch: ModelInputs) -> ModelInputs:
-        return place(batch, self._mesh.device, self._job.weight_dtype)

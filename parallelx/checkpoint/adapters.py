@@ -2,17 +2,18 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
-from parallelx.checkpoint.files import TRAINING, write_tensors
+from parallelx.checkpoint.files import TRAINING, write_file, write_tensors
 from parallelx.errors import UserError
 from parallelx.models.lora import PEFT_PREFIX, stored_name
+from parallelx.models.stored import StoredWeights
 from parallelx.models.structure import ancestors, block_names, relative, transformers_model
-from parallelx.models.weights import StoredWeights
 from parallelx.parallel.model import ParallelModel
 
 _TRAINED = "trained"
@@ -69,8 +70,15 @@ def writer(
             name: peft.get_prompt_embedding_to_save(name).clone() for name in learned if not model.mesh.world.rank
         }
 
+    def state_dict(path: str, *_: Any, **__: Any) -> dict[str, torch.Tensor]:
+        return {relative(name, path): value for name, value in whole.items() if not path or path in ancestors(name)}
+
     def write(folder: Path) -> None:
-        with _state_dicts_answered(peft, whole):
+        with contextlib.ExitStack() as undo:
+            # PEFT calls it on the modules that it trains in full, where a rank would refuse or lack the tensors.
+            for path, module in peft.named_modules():
+                vars(module)["state_dict"] = functools.partial(state_dict, path)
+                undo.callback(vars(module).pop, "state_dict")
             if transformers_model(peft) is peft:
                 _write_added_adapter(peft, whole, folder)
             else:
@@ -100,6 +108,9 @@ def _write_peft_model(model: Any, whole: dict[str, torch.Tensor], prompts: dict[
         type(model).save_pretrained(model, folder, state_dict=whole)
     finally:
         del model.get_prompt_embedding_to_save
+    # Write PEFT's files again, with a checksum.
+    for path in folder.rglob("adapter_model.safetensors"):
+        write_file(path, {name: tensor.clone() for name, tensor in load_file(path).items()})
 
 
 def _write_added_adapter(model: Any, whole: dict[str, torch.Tensor], folder: Path) -> None:
@@ -113,25 +124,6 @@ def _write_added_adapter(model: Any, whole: dict[str, torch.Tensor], folder: Pat
     tensors |= {name: whole[name] for name in sorted(_frozen_in_adapter(model))}
     write_tensors(folder, "adapter_model", ((PEFT_PREFIX + name, value) for name, value in tensors.items()))
     model.peft_config[adapter].save_pretrained(folder)
-
-
-@contextlib.contextmanager
-def _state_dicts_answered(model: Any, whole: dict[str, torch.Tensor]) -> Iterator[None]:
-    """While the block runs, every module's `state_dict` returns its tensors from `whole`.
-
-    PEFT calls it on the modules that it trains in full, and a rank's share would refuse or lack those tensors.
-    """
-
-    def state_dict(path: str, *_: Any, **__: Any) -> dict[str, torch.Tensor]:
-        return {relative(name, path): value for name, value in whole.items() if not path or path in ancestors(name)}
-
-    for path, module in model.named_modules():
-        vars(module)["state_dict"] = functools.partial(state_dict, path)
-    try:
-        yield
-    finally:
-        for module in model.modules():
-            del vars(module)["state_dict"]
 
 
 def read(folder: Path, model: Any, names: list[str]) -> tuple[StoredWeights, list[str]]:

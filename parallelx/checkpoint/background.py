@@ -22,8 +22,9 @@ from parallelx.parallel.comm.group import Group
 from parallelx.parallel.comm.together import raise_together
 
 _LOG = logging.getLogger("parallelx")
-# The save whose outcome the next checkpoint call, or the exit, has to look at.
-_latest: "PendingSave | None" = None
+# The save whose outcome the next checkpoint call, or the exit, has to look at. There is at most one.
+_pending: list["PendingSave"] = []
+os.register_at_fork(after_in_child=_pending.clear)
 
 
 class PendingSave:
@@ -31,14 +32,13 @@ class PendingSave:
 
     def __init__(self, folder: Path, finish: Callable[[], str | None], total_bytes: int = 0) -> None:
         """`finish` returns what went wrong, if anything did."""
-        global _latest
         self.folder = folder
         self._total_bytes, self._was_raised = total_bytes, False
         self._failure: str | None = f"The save to {folder} ended with an error."
         # Not a daemon, so that the interpreter waits for it.
         self._thread = threading.Thread(target=self._run, args=(finish,), name="parallelx-save", daemon=False)
         self._thread.start()
-        _latest = self
+        _pending[:] = [self]
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
@@ -59,22 +59,16 @@ class PendingSave:
             _LOG.error(self._failure)
 
 
-def finish_in_background(draft: Draft, write: Callable[[], str | None], world: Group, total_bytes: int) -> PendingSave:
-    """Call `write` on every rank, and commit the draft if none of them returns a failure."""
-    group = world.process_group
+def finish_in_background(draft: Draft, write: Callable[[], object], total_bytes: int) -> PendingSave:
+    """Call `write` on every rank, and commit the draft unless that or an earlier attempt fails on any of them."""
+    group = draft.world.process_group
     # The thread has a connection of its own, as it blocks on it. The first rank's store may be everyone's server.
     server: Any = dist.distributed_c10d._get_process_group_store(group) if group else dist.HashStore()
-    rank, size = world.rank, world.size
 
     def finish() -> str | None:
         try:
-            try:
-                failure = write()
-            except Exception as error:
-                failure = draft.failure(error)
-            return _conclude(
-                dist.PrefixStore(f"parallelx/{draft.path.name}", server.clone()), rank, size, draft, failure
-            )
+            draft.attempt(write, catching=Exception)
+            return _conclude(dist.PrefixStore(f"parallelx/{draft.path.name}", server.clone()), draft)
         except dist.DistError as error:
             return f"A rank was lost while saving to {draft.folder} ({error}). Whichever checkpoint is there is whole."
         finally:
@@ -85,44 +79,37 @@ def finish_in_background(draft: Draft, write: Callable[[], str | None], world: G
 
 def finish_pending(world: Group) -> None:
     """Wait for the save that is being written. If it failed, raise on all ranks, unless all have had it raised."""
-    global _latest
-    pending, failure = _latest, None
-    if pending and not pending._was_raised:
+    failure = None
+    if _pending and not _pending[0]._was_raised:
         try:
-            pending.wait()
+            _pending[0].wait()
         except UserError as error:
             failure = str(error)
-    _latest = None
+    _pending.clear()
     raise_together(world, failure)
 
 
-def _conclude(store: dist.Store, rank: int, size: int, draft: Draft, failure: str | None) -> str | None:
+def _conclude(store: dist.Store, draft: Draft) -> str | None:
     """The first rank hears how every rank fared, commits, and tells them. Each wait lasts the store's timeout."""
+    rank, others = draft.world.rank, range(1, draft.world.size)
     if rank:
-        store.set(f"written/{rank}", failure or "")
+        store.set(f"written/{rank}", draft.failure or "")
         outcome = store.get("outcome").decode()
         store.set(f"told/{rank}", "")
         return outcome or None
-    failures = [failure, *(store.get(f"written/{other}").decode() for other in range(1, size))]
-    failure = next(filter(None, failures), None) or draft.commit()
-    store.set("outcome", failure or "")
-    for other in range(1, size):
+    failures = [draft.failure, *(store.get(f"written/{other}").decode() for other in others)]
+    draft.failure = next(filter(None, failures), None)
+    draft.on_first_rank(draft.commit)
+    store.set("outcome", draft.failure or "")
+    for other in others:
         store.get(f"told/{other}")
-    return failure
+    return draft.failure
 
 
 @atexit.register
 def _fail_at_exit() -> None:
     """An exception here would only be printed, and the script would seem to have succeeded."""
-    if _latest and _latest._failure and not _latest._was_raised:
+    if _pending and _pending[0]._failure and not _pending[0]._was_raised:
         sys.stdout.flush()
-        print(f"parallelx: {_latest._failure}", file=sys.stderr, flush=True)
+        print(f"parallelx: {_pending[0]._failure}", file=sys.stderr, flush=True)
         os._exit(1)
-
-
-def _forget_in_child() -> None:
-    global _latest
-    _latest = None
-
-
-os.register_at_fork(after_in_child=_forget_in_child)

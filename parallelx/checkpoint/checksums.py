@@ -24,10 +24,6 @@ _LONGEST_HEADER = 10**8
 RawTensor = tuple[str, Iterable[int], Iterable[Any]]
 
 
-class Damaged(UserError):
-    """A checkpoint's files are not as they were saved."""
-
-
 def of_tensors(tensors: Iterable[RawTensor], metadata: Mapping[str, str]) -> str:
     total = _of_json(metadata)
     for name, shape, blocks in sorted(tensors, key=lambda tensor: tensor[0]):
@@ -57,7 +53,7 @@ def verify_state(state: dict[str, Any], path: Path) -> None:
 
 
 def verify_tensors(path: Path) -> None:
-    """Raise Damaged unless the safetensors file matches its checksum, if it has one."""
+    """Raise UserError unless the safetensors file matches its checksum, if it has one."""
     try:
         with path.open("rb") as file:
             header, start = _read_header(file)
@@ -111,5 +107,5 @@ def _blocks(file: IO[bytes], start: int, end: int) -> Iterator[bytes]:
         yield block
 
 
-def _damaged(path: Path) -> Damaged:
-    return Damaged(f"{path} is damaged: it does not match its checksum. Copy it again, or use an earlier checkpoint.")
+def _damaged(path: Path) -> UserError:
+    return UserError(f"{path} is damaged: it does not match its checksum. Copy it again, or use an earlier checkpoint.")

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from pydantic import TypeAdapter, ValidationError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from parallelx.checkpoint import checksums
 from parallelx.errors import UserError
@@ -65,12 +65,6 @@ def write_file(path: Path, tensors: dict[str, torch.Tensor], metadata: Mapping[s
 def _bytes_of(tensor: torch.Tensor) -> Iterator[Any]:
     if tensor.numel():
         yield tensor.detach().flatten().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
-
-
-def add_checksums(paths: Iterable[Path]) -> None:
-    """Give a checksum to each of these small safetensors files that another library has just written."""
-    for path in (path for path in paths if not checksums.has_checksum(path)):
-        write_file(path, {name: tensor.clone() for name, tensor in load_file(path).items()})
 
 
 def in_files(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str, torch.Tensor]]:
@@ -139,6 +133,7 @@ def read_training_state(folder: Path, *needed: str) -> dict[str, Any]:
             raise UserError(
                 f'In {path}, "{key}" {problem}. Copy the file again, or load the weights alone with model={folder}.'
             ) from error
+    checksums.verify_state(state, path)
     return state
 
 

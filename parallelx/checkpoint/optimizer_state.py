@@ -21,20 +21,13 @@ _NOT_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "dif
 
 
 @dataclass
-class _StateTensor:
-    # As its first holder has it.
-    shape: torch.Size
-    dtype: torch.dtype
-    is_split: bool
-
-
-@dataclass
 class _RankState:
     """What one rank's optimizer has, without the tensors' values. Parameters go by name."""
 
     groups: list[set[str]]
     counters: dict[str, dict[str, Any]] = field(default_factory=dict)
-    tensors: dict[tuple[str, str], _StateTensor] = field(default_factory=dict)
+    # By key and parameter: its shape here, its dtype, and whether it is split over ranks.
+    tensors: dict[tuple[str, str], tuple[torch.Size, torch.dtype, bool]] = field(default_factory=dict)
     updates: dict[str, int] = field(default_factory=dict)
     refusal: str | None = None
 
@@ -48,8 +41,9 @@ class SavedOptimizer:
     def __init__(self, model: ParallelModel, optimizer: Any) -> None:
         self.model, self._optimizer = model, local_optimizer(optimizer)
         self._is_zero_1 = self._optimizer is not optimizer
-        self._parameters = {name: parameter for parameter, name in _names(model, optimizer).items()}
-        self._ranks: list[_RankState] = model.mesh.world.gather_objects(self._describe_own(optimizer))
+        names = _names(model, optimizer)
+        self._parameters = {name: parameter for parameter, name in names.items()}
+        self._ranks: list[_RankState] = model.mesh.world.gather_objects(self._describe_own(optimizer, names))
         for rank in self._ranks:
             if rank.refusal:
                 raise UserError(rank.refusal)
@@ -59,8 +53,8 @@ class SavedOptimizer:
         self.description: dict[str, Any] = {
             "optimizer": type(self._optimizer).__name__,
             "groups": [
-                {"settings": _settings(group), "parameters": sorted(names)}
-                for group, names in zip(optimizer.param_groups, members, strict=True)
+                {"settings": _settings(group), "parameters": sorted(held)}
+                for group, held in zip(optimizer.param_groups, members, strict=True)
             ],
             "counters": {name: entries for rank in self._ranks for name, entries in rank.counters.items()},
             "updates": {name: count for rank in self._ranks for name, count in rank.updates.items()},
@@ -69,9 +63,9 @@ class SavedOptimizer:
     def own_shards(self) -> dict[str, Shard]:
         """This rank's shard of each tensor."""
         shards = {}
-        for (key, name), tensor in self._ranks[self.model.mesh.world.rank].tensors.items():
+        for (key, name), (_, _, is_split) in self._ranks[self.model.mesh.world.rank].tensors.items():
             value = self._own_value(key, name)
-            if tensor.is_split and name in self.model.placement.places:
+            if is_split and name in self.model.placement.places:
                 shards[f"{key}.{name}"] = self.model.placement.shard(name, value)
             elif value.shape == self._parameters[name].shape:
                 shards[f"{key}.{name}"] = Shard.of(value)
@@ -85,11 +79,12 @@ class SavedOptimizer:
         world = self.model.mesh.world
         for key, name in sorted({entry for rank in self._ranks for entry in rank.tensors}):
             holders = [number for number, rank in enumerate(self._ranks) if (key, name) in rank.tensors]
-            tensor, value = self._ranks[holders[0]].tensors[key, name], self._own_value(key, name)
-            if tensor.is_split:
+            shape, dtype, is_split = self._ranks[holders[0]].tensors[key, name]
+            value = self._own_value(key, name)
+            if is_split:
                 value = self._joined(name, value)
             elif len(holders) < world.size:
-                sent = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.model.mesh.device)
+                sent = torch.empty(shape, dtype=dtype, device=self.model.mesh.device)
                 value = world.broadcast(sent.copy_(value) if world.rank == holders[0] else sent, holders[0])
             yield f"{key}.{name}", value
 
@@ -120,19 +115,18 @@ class SavedOptimizer:
 
         return numbers(self._optimizer.param_groups[0]), numbers(vars(self._optimizer))
 
-    def _describe_own(self, optimizer: Any) -> _RankState:
-        names = {parameter: name for name, parameter in self._parameters.items()}
-        own = _RankState(
-            [{names[each] for each in group["params"] if each in names} for group in optimizer.param_groups]
-        )
+    def _describe_own(self, optimizer: Any, names: dict[torch.Tensor, str]) -> _RankState:
+        groups = [{names[each] for each in group["params"] if each in names} for group in optimizer.param_groups]
+        own = _RankState(groups)
         own.updates = {names[each]: count for each, count in UPDATE_COUNTS.get(self._optimizer, {}).items()}
         for name, parameter in self._parameters.items():
-            is_split = _is_split(self.model, name, parameter)
+            place = self.model.placement.places.get(name)
+            is_split = isinstance(parameter, DTensor) or bool(place and place.is_cut)
             for key, value in self._optimizer.state.get(parameter, {}).items():
                 is_tensor = isinstance(value, torch.Tensor)
                 is_per_element = is_tensor and key != "step" and value.shape == parameter.shape
                 if is_per_element or (is_tensor and value.ndim and not is_split):
-                    own.tensors[key, name] = _StateTensor(value.shape, value.dtype, is_split)
+                    own.tensors[key, name] = value.shape, value.dtype, is_split
                 elif isinstance(value, int | float | str) or (is_tensor and not value.ndim):
                     own.counters.setdefault(name, {})[key] = _encode_counter(value)
                 elif value is not None:
@@ -243,11 +237,6 @@ def _encode_counter(value: Any) -> Any:
     if value.dtype == torch.float32:
         return value.item()
     return {"tensor": value.item(), "dtype": str(value.dtype).removeprefix("torch.")}
-
-
-def _is_split(model: ParallelModel, name: str, parameter: torch.Tensor) -> bool:
-    place = model.placement.places.get(name)
-    return isinstance(parameter, DTensor) or bool(place and place.is_cut)
 
 
 def _names(model: ParallelModel, optimizer: Any) -> dict[torch.Tensor, str]:

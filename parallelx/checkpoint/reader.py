@@ -1,33 +1,26 @@
-"""Reads a rank's share of a checkpoint into a model, having checked that the two belong together."""
+"""Reads a rank's shards of a checkpoint into a model, having checked that the two belong together."""
 
 import itertools
 import warnings
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from parallelx.checkpoint import adapters
-from parallelx.checkpoint.checksums import Damaged, verify_state, verify_tensors
-from parallelx.checkpoint.files import (
-    BESIDE_STATE,
-    MODEL,
-    OPTIMIZER,
-    STATE,
-    TRAINING,
-    folder_checksum,
-    read_training_state,
-)
+from parallelx.checkpoint import adapters, files
+from parallelx.checkpoint.background import finish_pending
+from parallelx.checkpoint.checksums import verify_tensors
+from parallelx.checkpoint.files import MODEL, OPTIMIZER, STATE, TRAINING, folder_checksum, read_training_state
 from parallelx.checkpoint.optimizer_state import SavedOptimizer, check_optimizer_fits, decode_counters, load_optimizer
+from parallelx.checkpoint.replacing import unreplaced
 from parallelx.checkpoint.shards import CheckpointTensors, ShardedTensors, open_tensors
 from parallelx.checkpoint.training_state import own_extra, restore_generators
 from parallelx.errors import UserError
 from parallelx.models.stored import StoredWeights
 from parallelx.parallel.comm.group import Group
 from parallelx.parallel.comm.together import raise_together, reading_together
-from parallelx.parallel.model import ParallelModel
+from parallelx.parallel.model import ParallelModel, on_all_ranks
 from parallelx.result import Check
 
 _WEIGHTS = (
@@ -45,13 +38,45 @@ _TRAINING_STATE = (
 _READING_THREADS = 8
 
 
+@on_all_ranks
+def load_checkpoint(model: ParallelModel, folder: Path | str, optimizer: Any | None = None) -> dict[str, Any]:
+    """Read this rank's shards of the weights and, given an optimizer, the training state. Returns the saved `extra`.
+
+    Everything is opened before anything is changed, so a bad folder does no harm.
+    """
+    model.begin("load_checkpoint", optimizer is None)
+    folder, world = Path(folder), model.mesh.world
+    finish_pending(world)
+    with unreplaced(folder, world):
+        with reading_together(world):
+            if not folder.is_dir():
+                earlier = folder.with_name(f"{folder.name}.earlier")
+                hint = f" A save was cut short: load {earlier}." if earlier.is_dir() else ""
+                raise UserError(f"There is no folder {folder}.{hint}")
+            state = read_training_state(folder) if optimizer else _state_if_any(folder)
+            weights, names = _open_weights(model, folder)
+            _check_unread(model, weights, folder, is_resuming=optimizer is not None)
+            if optimizer:
+                optimizer_tensors = _open_optimizer_tensors(folder, state)
+                generators = StoredWeights.in_folder(folder / TRAINING, "generators")
+        if len(set(world.gather_objects(folder_checksum(folder)))) > 1:
+            raise UserError(f"The ranks see different checkpoints in {folder}. Copy rank 0's to every machine.")
+        refuse_damaged_together(folder, world, has_optimizer=optimizer is not None)
+        if optimizer:
+            check_optimizer_fits(model, optimizer, optimizer_tensors, state)
+        model.placement.load_buffers(weights)
+        model.placement.fill(names, weights)
+        if optimizer:
+            load_optimizer(model, optimizer, optimizer_tensors, state)
+            restore_generators(model, generators, state.get("dropout"))
+        return own_extra(state, world)
+
+
 def refuse_damaged(folder: Path) -> None:
     """Read all of a run's checkpoint in one process. Raises UserError if a file is lost or has changed."""
-    _verify_state(folder, has_optimizer=True)
-    for part in (MODEL, OPTIMIZER):
-        if not (folder / TRAINING / part).is_dir() and not _is_whole(folder, part):
-            raise Damaged(f"{folder} has lost its {part} files. Copy the whole folder again.")
-        open_tensors(folder, part)
+    _open_optimizer_tensors(folder, read_training_state(folder))
+    if not open_tensors(folder, MODEL).shapes and not any(folder.glob("adapter_model*.safetensors")):
+        raise UserError(f"{folder} has lost its model files. Copy the whole folder again.")
     _verify(_tensor_files(folder, _WEIGHTS + _TRAINING_STATE))
 
 
@@ -63,15 +88,11 @@ def refuse_damaged_together(folder: Path, world: Group, *, has_optimizer: bool) 
     readers = [rank for rank, copy in enumerate(copies) if copy == copies[world.rank]]
     failure = None
     try:
-        _verify_state(folder, has_optimizer=has_optimizer)
+        _state_if_any(folder)
         _verify(paths[readers.index(world.rank) :: len(readers)])
     except UserError as error:
         failure = str(error)
     raise_together(world, failure)
-
-
-def _is_whole(folder: Path, part: str) -> bool:
-    return any(folder.glob("*model*.safetensors" if part == MODEL else f"{TRAINING}/{part}*.safetensors"))
 
 
 def _tensor_files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
@@ -80,15 +101,8 @@ def _tensor_files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return sorted(named + [path for pattern in patterns for path in folder.glob(pattern) if path.exists()])
 
 
-def _verify_state(folder: Path, *, has_optimizer: bool) -> None:
-    training = folder / TRAINING
-    if not (training / STATE).exists():
-        return
-    state = read_training_state(folder)
-    verify_state(state, training / STATE)
-    lost = [name for name in state.get(BESIDE_STATE, []) if not (training / name).exists()]
-    if lost and has_optimizer:
-        raise Damaged(f"{training} has lost {lost[0]}. Copy the whole folder again.")
+def _state_if_any(folder: Path) -> dict[str, Any]:
+    return read_training_state(folder) if (folder / TRAINING / STATE).exists() else {}
 
 
 def _verify(paths: list[Path]) -> None:
@@ -96,45 +110,15 @@ def _verify(paths: list[Path]) -> None:
         list(pool.map(verify_tensors, paths))
 
 
-def read_checkpoint(model: ParallelModel, folder: Path, optimizer: Any | None) -> dict[str, Any]:
-    """Returns the saved `extra`. Everything is opened before anything is changed, so a bad folder does no harm."""
-    placement, world = model.placement, model.mesh.world
-    with reading_together(world):
-        state = _open_state(folder, has_optimizer=optimizer is not None)
-        weights, names = open_weights(model, folder)
-        _check_unread(model, weights, folder, is_resuming=optimizer is not None)
-        if optimizer:
-            optimizer_tensors = _open_optimizer_tensors(folder, state)
-            generators = StoredWeights.in_folder(folder / TRAINING, "generators")
-    if len(set(world.gather_objects(folder_checksum(folder)))) > 1:
-        raise UserError(f"The ranks see different checkpoints in {folder}. Copy rank 0's to every machine.")
-    refuse_damaged_together(folder, world, has_optimizer=optimizer is not None)
-    if optimizer:
-        check_optimizer_fits(model, optimizer, optimizer_tensors, state)
-    placement.load_buffers(weights)
-    placement.fill(names, weights)
-    if optimizer:
-        load_optimizer(model, optimizer, optimizer_tensors, state)
-        restore_generators(model, generators, state.get("dropout"))
-    return own_extra(state, world)
-
-
-def _open_state(folder: Path, *, has_optimizer: bool) -> dict[str, Any]:
-    if not folder.is_dir():
-        earlier = folder.with_name(f"{folder.name}.earlier")
-        hint = f" A save was cut short: load {earlier}." if earlier.is_dir() else ""
-        raise UserError(f"There is no folder {folder}.{hint}")
-    state = read_training_state(folder) if has_optimizer or (folder / TRAINING / STATE).exists() else {}
-    if has_optimizer and "counters" not in state:
-        raise UserError(f"{folder} was saved without an optimizer. Pass none to load its weights alone.")
-    return state
-
-
 def _open_optimizer_tensors(folder: Path, state: dict[str, Any]) -> CheckpointTensors:
-    """Open the optimizer's tensors, and refuse a folder that has lost them or their step counts.
+    """Open the optimizer's tensors, and refuse a folder that has lost any of its training state.
 
     Only the first release's checkpoints may have no file at all.
     """
+    if "counters" not in state:
+        raise UserError(f"{folder} was saved without an optimizer. Pass none to load its weights alone.")
+    if lost := [name for name in state.get(files.BESIDE_STATE, []) if not (folder / TRAINING / name).exists()]:
+        raise UserError(f"{folder / TRAINING} has lost {lost[0]}. Copy the whole folder again.")
     if (state["counters"] or "groups" in state) and not any((folder / TRAINING).glob(f"{OPTIMIZER}*")):
         raise UserError(f"{folder / TRAINING} has lost its optimizer files. Copy the whole folder again.")
     tensors = open_tensors(folder, OPTIMIZER)
@@ -145,22 +129,19 @@ def _open_optimizer_tensors(folder: Path, state: dict[str, Any]) -> CheckpointTe
     return tensors
 
 
-def open_weights(model: ParallelModel, folder: Path) -> tuple[CheckpointTensors, list[str]]:
+def _open_weights(model: ParallelModel, folder: Path) -> tuple[CheckpointTensors, list[str]]:
     """The checkpoint's weights, and the parameters that they are for."""
     weights, names = open_tensors(folder, MODEL), list(model.placement.places)
-    if adapters.has_adapters(model.module) and isinstance(weights, ShardedTensors):
-        names = [name for name in names if name in weights or adapters.is_adapter(model.module, name)]
-    elif adapters.has_adapters(model.module) and not _has_whole_model(folder, weights.shapes, names):
-        weights, names = adapters.read(folder, model.module, names)
+    if adapters.has_adapters(model.module):
+        if isinstance(weights, ShardedTensors):
+            names = [name for name in names if name in weights or adapters.is_adapter(model.module, name)]
+        # The first release saved a model with adapters whole, like any other.
+        elif any(folder.glob("**/adapter_model.*")) or not weights.shapes.keys() >= set(names):
+            weights, names = adapters.read(folder, model.module, names)
     for name in names:
         if weights.shapes.get(name) != (shape := model.placement.places[name].shape):
             raise UserError(f"{folder} has no {name} of shape {tuple(shape)}. It was saved from another model.")
     return weights, names
-
-
-def _has_whole_model(folder: Path, stored: Iterable[str], names: Iterable[str]) -> bool:
-    """Whether a model with adapters was saved like any other, as the first release did."""
-    return not any(folder.glob("**/adapter_model.*")) and set(names) <= set(stored)
 
 
 def _check_unread(model: ParallelModel, weights: CheckpointTensors, folder: Path, *, is_resuming: bool) -> None:
@@ -203,7 +184,7 @@ def check_restored(checkpoint: Path, optimizer: SavedOptimizer) -> Check:
         # Joining tensors takes every rank.
         count = sum(1 for _ in itertools.chain(weights, optimizer.whole_tensors()))
         return Check("restored state", True, None, None, detail=f"rank 0 compares the {count} tensors")
-    stored_weights, stored_state = open_weights(model, checkpoint)[0], open_tensors(checkpoint, OPTIMIZER)
+    stored_weights, stored_state = _open_weights(model, checkpoint)[0], open_tensors(checkpoint, OPTIMIZER)
     uncompared |= stored_state.shapes.keys()
     is_same = {}
     for name, weight in weights:

@@ -7,13 +7,15 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import SafetensorError
 
 from parallelx.checkpoint.checksums import has_checksum
 from parallelx.checkpoint.files import MODEL, OPTIMIZER, SHAPES, STATE, TRAINING, flush_to_disk, writing
 from parallelx.errors import UserError
-from parallelx.parallel.comm.group import Group
+from parallelx.parallel.comm.group import Clock, Group
 from parallelx.parallel.comm.together import raise_together
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -21,65 +23,105 @@ _PICKLES = ("pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.
 
 
 class Draft:
-    """A folder beside the checkpoint's, which all ranks create together.
+    """A folder beside the checkpoint's, which all ranks create together. The first rank commits or discards it."""
 
-    The first rank alone commits or discards it. `is_shared` is whether every rank sees it.
-    """
-
-    def __init__(self, folder: Path, world: Group, removes: tuple[str, ...]) -> None:
+    def __init__(self, folder: Path, world: Group, removes: tuple[str, ...] = ()) -> None:
         """`removes` are the patterns of the weights that the save takes away, with no file of that kind instead."""
-        self.folder, self._is_first = folder.resolve(), world.rank == 0
+        self.folder, self.world = folder.resolve(), world
+        # What has gone wrong on this rank. It then attempts nothing more.
+        self.failure: str | None = None
         self._working_folder: Path | None = None
         with contextlib.suppress(FileNotFoundError):
             self._working_folder = Path.cwd()
-        self.path = self.folder.with_name(world.gather_objects(partial_name(self.folder))[0])
-        raise_together(world, self.on_first_rank(lambda: make_partial(self.folder, self.path, removes)))
+        # The name is new, so a machine that finds it must share the disk, and can have no stale cache of it.
+        self.save_id: str = world.gather_objects(secrets.token_hex(8))[0]
+        self.path = self.folder.with_name(f".{self.folder.name}.partial-{self.save_id}")
+        self.on_first_rank(lambda: self._create(removes))
+        raise_together(world, self.failure)
         self.is_shared = all(world.gather_objects(os.path.isdir(self.path)))
 
-    @property
-    def save_id(self) -> str:
-        return self.path.name.rpartition("-")[2]
-
-    def attempt(self, write: Callable[[], object]) -> str | None:
-        """Call `write`, and return what went wrong, if anything did."""
+    def attempt(self, write: Callable[[], object], catching: Any = (OSError, SafetensorError)) -> None:
+        """Call `write`, and keep its error as `failure`, since the other ranks still count on this one."""
         try:
-            write()
-        except (OSError, SafetensorError) as error:
-            return self.failure(error)
+            if not self.failure:
+                write()
         except UserError as error:
-            return str(error)
-        return None
+            self.failure = str(error)
+        except catching as error:
+            self.failure = (
+                f"The checkpoint could not be written to {self.folder} ({error}). Any earlier one there is whole."
+            )
 
-    def on_first_rank(self, write: Callable[[], object]) -> str | None:
-        return self.attempt(write) if self._is_first else None
+    def on_first_rank(self, write: Callable[[], object]) -> None:
+        if self.world.rank == 0:
+            self.attempt(write)
 
-    def commit(self) -> str | None:
-        return self.on_first_rank(lambda: commit(self.path, self.folder))
+    @contextlib.contextmanager
+    def committing(self) -> Iterator[Path]:
+        """Commit after the block, or raise any rank's failure on all."""
+        size = 0
+        try:
+            yield self.path
+            raise_together(self.world, self.failure)
+            if self.world.rank == 0:
+                size = sum(path.stat().st_size for path in self.path.rglob("*"))
+            size = self.world.gather_objects(size)[0]
+            with writing(size):
+                self.on_first_rank(self.commit)
+                raise_together(self.world, self.failure)
+        finally:
+            with writing(size):
+                self.discard()
+
+    def commit(self) -> None:
+        """Put the draft in the folder's place, once it is all on disk. The earlier one may be left at `path`."""
+        if self.folder.exists():
+            outdated = _outdated(self.folder, self.path)
+            # peft writes a blank model card, and the folder may have the user's.
+            if (self.folder / "README.md").exists():
+                (self.path / "README.md").unlink(missing_ok=True)
+            _carry_over(self.folder, self.path, outdated)
+            _flush_folder(self.path)
+            _exchange(self.path, self.folder)
+            # The script runs on during a background save, and may have added files since.
+            _carry_over(self.path, self.folder, outdated)
+        else:
+            _flush_folder(self.path)
+            self.path.rename(self.folder)
+        flush_to_disk(self.folder.parent)
 
     def discard(self) -> None:
         """Remove the draft or, once that is committed, the earlier checkpoint."""
         if self._working_folder and self._working_folder.is_relative_to(self.folder):
             # Or the process would stay in the folder that is removed.
             os.chdir(self._working_folder)
-        self.on_first_rank(lambda: remove(self.path))
+        if self.world.rank == 0:
+            shutil.rmtree(self.path, ignore_errors=True)
 
-    def failure(self, error: Exception) -> str:
-        return f"The checkpoint could not be written to {self.folder} ({error}). Any earlier one there is whole."
+    def _create(self, removes: tuple[str, ...]) -> None:
+        """Make the empty draft, and remove those that killed saves have left."""
+        folder = self.folder
+        if folder.exists() and (not folder.is_dir() or (any(folder.iterdir()) and not _is_checkpoint(folder))):
+            raise UserError(
+                f"{folder} holds something other than a checkpoint, and saving would replace it. Choose another."
+            )
+        foreign = sorted(path for pattern in removes for path in folder.glob(pattern) if not has_checksum(path))
+        if foreign and not (folder / TRAINING / STATE).exists():
+            raise UserError(
+                f"{foreign[0]} holds weights that another program saved, and this save would remove them. Choose "
+                "another folder."
+            )
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        for path in folder.parent.iterdir():
+            if path.name.startswith(f".{folder.name}.partial-"):
+                shutil.rmtree(path, ignore_errors=True)
+        self.path.mkdir()
 
 
-@contextlib.contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder that takes the place of `folder`, in one step, if the block ends well."""
-    folder = folder.resolve()
-    partial = folder.with_name(partial_name(folder))
-    make_partial(folder, partial)
-    try:
-        yield partial
-        with writing(sum(path.stat().st_size for path in partial.rglob("*"))):
-            commit(partial, folder)
-            remove(partial)
-    finally:
-        remove(partial)
+def replacing(folder: Path) -> contextlib.AbstractContextManager[Path]:
+    """For one process: an empty folder that takes the place of `folder`, in one step, if the block ends well."""
+    cpu = torch.device("cpu")
+    return Draft(folder, Group(None, cpu, Clock(cpu))).committing()
 
 
 @contextlib.contextmanager
@@ -91,58 +133,12 @@ def unreplaced(folder: Path, world: Group) -> Iterator[None]:
     raise_together(world, error if _write_times(folder) != before else None)
 
 
-def partial_name(folder: Path) -> str:
-    """A new name for a draft. A machine that finds it must share the disk, and can have no stale cache of it."""
-    return f".{folder.name}.partial-{secrets.token_hex(8)}"
-
-
 def removed_weights(*, is_adapter: bool, in_shards: bool) -> tuple[str, ...]:
     """The weights that a save removes, lest a loader take them for its own, and that it puts nothing in place of."""
     if is_adapter:
         return ("adapter_model.*",) if in_shards else ()
     whole = (f"{MODEL}.safetensors", f"{MODEL}-?????-of-*.safetensors", "model.safetensors-*", *_PICKLES)
     return ("adapter_model.*", *whole) if in_shards else ("adapter_model.*",)
-
-
-def make_partial(folder: Path, partial: Path, removes: tuple[str, ...] = ()) -> None:
-    """Make the empty folder `partial`, and remove those that killed saves to `folder` have left."""
-    if folder.exists() and (not folder.is_dir() or (any(folder.iterdir()) and not _is_checkpoint(folder))):
-        raise UserError(
-            f"{folder} holds something other than a checkpoint, and saving would replace it. Choose another."
-        )
-    weights = sorted(path for pattern in removes for path in folder.glob(pattern))
-    if (foreign := [path for path in weights if not has_checksum(path)]) and not (folder / TRAINING / STATE).exists():
-        raise UserError(
-            f"{foreign[0]} holds weights that another program saved, and this save would remove them. Choose another "
-            "folder."
-        )
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    for path in folder.parent.iterdir():
-        if path.name.startswith(f".{folder.name}.partial-"):
-            remove(path)
-    partial.mkdir()
-
-
-def commit(partial: Path, folder: Path) -> None:
-    """Put `partial` in the place of `folder`, once it is all on disk. The earlier one may be left as `partial`."""
-    if folder.exists():
-        outdated = _outdated(folder, partial)
-        # peft writes a blank model card, and the folder may have the user's.
-        if (folder / "README.md").exists():
-            (partial / "README.md").unlink(missing_ok=True)
-        _carry_over(folder, partial, outdated)
-        _flush_folder(partial)
-        _exchange(partial, folder)
-        # The script runs on during a background save, and may have added files since.
-        _carry_over(partial, folder, outdated)
-    else:
-        _flush_folder(partial)
-        partial.rename(folder)
-    flush_to_disk(folder.parent)
-
-
-def remove(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _is_checkpoint(folder: Path) -> bool:
@@ -157,15 +153,9 @@ def _tensor_files(stem: str) -> tuple[str, ...]:
 
 def _outdated(old: Path, new: Path) -> set[Path]:
     """The files of the earlier save that a loader would take for part of the new one, relative to the folder."""
-    training = [
-        STATE,
-        MODEL,
-        OPTIMIZER,
-        *_tensor_files(OPTIMIZER),
-        *_tensor_files("generators"),
-        *_tensor_files("trained"),
-    ]
-    patterns = [f"{TRAINING}/{name}" for name in training]
+    patterns = [f"{TRAINING}/{name}" for name in (STATE, MODEL, OPTIMIZER)]
+    for stem in (OPTIMIZER, "generators", "trained"):
+        patterns += _tensor_files(f"{TRAINING}/{stem}")
     # An adapter that is saved beside its base model does not replace that.
     if (new / "config.json").exists():
         patterns += [*_tensor_files(MODEL), "model.safetensors-*", "adapter_config.json", "adapter_model.*"]

@@ -1,7 +1,7 @@
 """Tensors that lie in chunks, in the safetensors files of many ranks.
 
 The files are laid out as `torch.distributed.checkpoint` lays out sharded safetensors, so its reader and its
-consolidation take them. `shapes.json` is ours: without it, a lost file would pass for a smaller tensor. So is the id
+consolidation take them. `shapes.json` is added: without it, a lost file would pass for a smaller tensor. So is the id
 that each file shares with `state.json`: without it, a file that a copy has left from another save would pass.
 """
 
@@ -10,7 +10,6 @@ import itertools
 import json
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,19 +25,9 @@ from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, Writ
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from parallelx.checkpoint import files
-from parallelx.checkpoint.files import (
-    OPTIMIZER,
-    SAVE_ID,
-    SHAPES,
-    STATE,
-    TRAINING,
-    flush_to_disk,
-    in_files,
-    write_file,
-    writing,
-)
+from parallelx.checkpoint.files import OPTIMIZER, SAVE_ID, SHAPES, STATE, TRAINING, flush_to_disk, write_file
 from parallelx.errors import UserError
-from parallelx.models.cut import Chunk, Cut, Shard, box
+from parallelx.models.cut import Chunk, Shard, box
 from parallelx.models.stored import StoredWeights
 from parallelx.parallel.comm.group import Group
 from parallelx.parallel.comm.serialize import aligned
@@ -48,7 +37,7 @@ from parallelx.utils.machine import map_huge_pages
 _PLACES, _OFFSETS = "DCP_SHARDING_INFO", "saved_offsets"
 
 
-def write_chunks(path: Path, chunks: Mapping[str, Chunk], save_id: str) -> None:
+def _write_chunks(path: Path, chunks: Mapping[str, Chunk], save_id: str) -> None:
     """Write one chunk of each named tensor, and wait until the disk has them."""
     places = json.dumps({name: {_OFFSETS: chunk.offsets} for name, chunk in chunks.items()})
     values = {name: chunk.values.cpu().contiguous() for name, chunk in chunks.items()}
@@ -56,7 +45,7 @@ def write_chunks(path: Path, chunks: Mapping[str, Chunk], save_id: str) -> None:
     flush_to_disk(path)
 
 
-def shard_file(rank: int, number: int) -> str:
+def _shard_file(rank: int, number: int) -> str:
     return f"rank{rank:05}-{number:03}.safetensors"
 
 
@@ -64,12 +53,11 @@ def write_as_one_rank(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]],
     """Write whole tensors, as they arrive, into the files that a single rank would write."""
     folder.mkdir(parents=True)
     shapes: dict[str, torch.Size] = {}
-    for number, contents in enumerate(in_files(tensors)):
+    for number, contents in enumerate(files.in_files(tensors)):
         shapes |= {name: tensor.shape for name, tensor in contents.items()}
-        with writing(sum(tensor.nbytes for tensor in contents.values())):
-            write_chunks(
-                folder / shard_file(0, number), {name: Shard.of(contents[name]).stored for name in contents}, save_id
-            )
+        with files.writing(sum(tensor.nbytes for tensor in contents.values())):
+            path = folder / _shard_file(0, number)
+            _write_chunks(path, {name: Shard.of(tensor).stored for name, tensor in contents.items()}, save_id)
     (folder / SHAPES).write_text(json.dumps(shapes))
 
 
@@ -103,10 +91,10 @@ class ShardedTensors:
         """None for a tensor without elements, which has no chunk."""
         return next((file.read(name).dtype for file in self._files[name].values()), None)
 
-    def read(self, name: str, cut: Cut | None = None, rank: int = 0) -> torch.Tensor:
+    def read(self, name: str) -> torch.Tensor:
         whole = torch.empty(self.shapes[name], dtype=self.dtype(name))
         self.fill(name, Shard.of(whole))
-        return cut.take(whole, rank) if cut else whole
+        return whole
 
     def fill(self, name: str, shard: Shard) -> None:
         if self.shapes[name] != shard.shape:
@@ -138,31 +126,8 @@ def _box(offsets: tuple[int, ...], sizes: tuple[int, ...]) -> ChunkStorageMetada
     return ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
 
 
-# For each part of a checkpoint, such as the optimizer, what this rank stores of each tensor.
-Parts = Mapping[str, Mapping[str, Shard]]
-Shapes = dict[str, dict[str, tuple[int, ...]]]
-
-
-@dataclass
-class RankFiles:
-    """What one rank writes. Paths are relative to training/."""
-
-    chunks: dict[str, dict[str, Chunk]]
-    # Of every rank's tensors. The first rank writes them.
-    shapes: Shapes
-    is_first: bool
-    # Of all ranks together.
-    total_bytes: int
-
-    def write(self, checkpoint: Path, save_id: str) -> None:
-        training = checkpoint / files.TRAINING
-        training.mkdir(exist_ok=True)
-        for part, shapes in self.shapes.items():
-            (training / part).mkdir(exist_ok=True)
-            if self.is_first:
-                (training / part / files.SHAPES).write_text(json.dumps(shapes))
-        for path, chunks in self.chunks.items():
-            write_chunks(training / path, chunks, save_id)
+# For each part of a checkpoint, such as the optimizer, the whole shape of each tensor.
+_Shapes = dict[str, dict[str, tuple[int, ...]]]
 
 
 class _Offer(NamedTuple):
@@ -176,15 +141,15 @@ class _Offer(NamedTuple):
 
 
 class ShardWriter:
-    """Plans a rank's files, and copies them aside. It keeps the plan and the copy's memory for the next save."""
+    """Plans a rank's files, copies them aside and writes them. It keeps the plan and the memory for the next save."""
 
     def __init__(self, world: Group) -> None:
         self._world = world
-        self._planned_for: tuple[list[_Offer], Shapes] | None = None
+        self._planned_for: tuple[list[_Offer], _Shapes] | None = None
         self._buffers: dict[str, torch.Tensor] = {}
 
-    def plan(self, parts: Parts) -> RankFiles:
-        """This rank's files, whose chunks are views of the live tensors. All ranks call this together."""
+    def plan(self, parts: Mapping[str, Mapping[str, Shard]]) -> None:
+        """Choose this rank's chunks, as views of its shards of each part's tensors. All ranks call this together."""
         chunks = {
             _Offer(part, name, chunk.offsets, tuple(chunk.values.shape), chunk.values.dtype): chunk
             for part, shards in parts.items()
@@ -194,25 +159,32 @@ class ShardWriter:
         shapes = {part: {name: shard.shape for name, shard in shards.items()} for part, shards in parts.items()}
         if any(self._world.gather_objects(self._planned_for != (list(chunks), shapes))):
             self._divide(list(chunks), shapes)
-        own = {path: {offer.name: chunks[offer] for offer in offers} for path, offers in self._files.items()}
-        return RankFiles(own, self._shapes, self._world.rank == 0, self._total_bytes)
+        self._chunks = {path: {offer.name: chunks[offer] for offer in offers} for path, offers in self._files.items()}
 
-    def stage(self, live: RankFiles, device: torch.device) -> RankFiles:
-        """The same files from a copy in host memory, so that training can continue. The next call overwrites it."""
-        sizes = {path: [aligned(each.values.nbytes) for each in own.values()] for path, own in live.chunks.items()}
+    def stage(self, device: torch.device) -> None:
+        """Replace the views by copies in host memory, so that training can continue."""
+        sizes = {path: [aligned(_bytes(offer)) for offer in offers] for path, offers in self._files.items()}
         self._buffers = {path: kept for path, kept in self._buffers.items() if len(kept) == sum(sizes.get(path, []))}
-        staged: dict[str, dict[str, Chunk]] = {path: {} for path in live.chunks}
-        for path, chunks in live.chunks.items():
-            # One buffer for a whole file, since torch rounds every piece of pinned memory up to a power of two.
+        for path, chunks in self._chunks.items():
+            # One buffer for a whole file, since torch rounds every allocation of pinned memory up to a power of two.
             if path not in self._buffers:
                 self._buffers[path] = _host_buffer(sum(sizes[path]), device)
             for (name, chunk), room in zip(chunks.items(), self._buffers[path].split(sizes[path]), strict=True):
                 copy = room[: chunk.values.nbytes].view(chunk.values.dtype).view(chunk.values.shape)
-                staged[path][name] = Chunk(chunk.offsets, copy.copy_(chunk.values, non_blocking=True))
+                chunks[name] = Chunk(chunk.offsets, copy.copy_(chunk.values, non_blocking=True))
         synchronize(device)
-        return replace(live, chunks=staged)
 
-    def _divide(self, offers: list[_Offer], shapes: Shapes) -> None:
+    def write(self, checkpoint: Path, save_id: str) -> None:
+        training = checkpoint / TRAINING
+        training.mkdir(exist_ok=True)
+        for part, shapes in self._shapes.items():
+            (training / part).mkdir(exist_ok=True)
+            if self._world.rank == 0:
+                (training / part / SHAPES).write_text(json.dumps(shapes))
+        for path, chunks in self._chunks.items():
+            _write_chunks(training / path, chunks, save_id)
+
+    def _divide(self, offers: list[_Offer], shapes: _Shapes) -> None:
         """torch's planner gives each chunk to the least busy rank that has it, and proves that they tile the whole."""
         ranks = self._world.gather_objects((offers, shapes))
         self._shapes = {part: dict(collections.ChainMap(*(each[part] for _, each in ranks))) for part in shapes}
@@ -225,13 +197,12 @@ class ShardWriter:
         kept = [{item.index for item in plan.items} for plan in plans]
         own = [[each for each in offered if _index(each) in kept[rank]] for rank, (offered, _) in enumerate(ranks)]
         self._files = _pack(own[self._world.rank], self._world.rank)
-        self._total_bytes = sum(map(_bytes, itertools.chain(*own)))
+        self.total_bytes = sum(map(_bytes, itertools.chain(*own)))
         self._planned_for = offers, shapes
 
     def _item(self, offer: _Offer) -> WriteItem:
-        chunk = ChunkStorageMetadata(torch.Size(offer.offsets), torch.Size(offer.sizes))
         whole = torch.Size(self._shapes[offer.part][offer.name])
-        tensor = TensorWriteData(chunk, TensorProperties(offer.dtype), whole)
+        tensor = TensorWriteData(_box(offer.offsets, offer.sizes), TensorProperties(offer.dtype), whole)
         return WriteItem(_index(offer), WriteItemType.SHARD, tensor_data=tensor)
 
 
@@ -241,7 +212,7 @@ def _pack(offers: list[_Offer], rank: int) -> dict[str, list[_Offer]]:
     sizes: collections.Counter[str] = collections.Counter()
     for offer in offers:
         for number in itertools.count():
-            path = f"{offer.part}/{shard_file(rank, number)}"
+            path = f"{offer.part}/{_shard_file(rank, number)}"
             fits = not packed[path] or sizes[path] + aligned(_bytes(offer)) <= files.FILE_BYTES
             if fits and offer.name not in packed[path]:
                 packed[path][offer.name] = offer

@@ -89,7 +89,7 @@ def own_extra(state: dict[str, Any], world: Group) -> dict[str, Any]:
     alike = {key: value for key, value in by_rank[0].items() if all((key, value) in each.items() for each in by_rank)}
     own = sorted({str(key) for each in by_rank for key in each if key not in alike})
     message = f"{len(by_rank)} ranks each saved their own {', '.join(own)} in `extra`, and there are {world.size} now"
-    warnings.warn(f"{message}, so that is left out. Resume on {len(by_rank)} ranks to get it.", stacklevel=3)
+    warnings.warn(f"{message}, so that is left out. Resume on {len(by_rank)} ranks to get it.", stacklevel=4)
     return alike
 
 

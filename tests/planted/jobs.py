@@ -149,7 +149,7 @@ def shared_gradient_not_summed(model):
 
 
 def no_weight_decay(model):
-    TorchEngine._optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, eps=1e-6, weight_decay=0)
+    TorchEngine.optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, eps=1e-6, weight_decay=0)
 
 
 def dropout_out_of_step(model):
