@@ -40,7 +40,8 @@ class Command:
         self._folder, self._log = folder, log
         self._status: int | None = None
         self._unwatched: set[int] = set()
-        self._programs: set[tuple] = set()
+        # For each command line and environment that was seen, whether a watched process had them.
+        self._is_watched: dict[tuple, bool] = {}
         self._has_stopped = False
         keeper = [sys.executable, "-m", "parallelx.check.keeper", str(folder.path), _python_path(str(folder.path))]
         environment = {"PYTHONUNBUFFERED": "1", "PYTHONPATH": _python_path(folder.settings.root), **_NO_WANDB_CAPTURE}
@@ -83,19 +84,22 @@ class Command:
     def unwatched_process(self) -> str | None:
         """The command line of a process that has loaded torch without our `sitecustomize`, if there is one.
 
-        It must be seen on two calls in a row, since a watched process marks itself only just after its fork.
+        A fork may take long to mark itself, so it counts as watched if it has a watched process's command line and
+        environment. In case its parent ended before it was seen, a process must also be found on two calls in a row.
         On the way this learns the secrets that a wrapper script has given its processes, which they may print.
         """
         earlier, self._unwatched = self._unwatched, set()
         with contextlib.suppress(psutil.Error):
             for process in psutil.Process(self._keeper.pid).children(recursive=True):
                 with contextlib.suppress(psutil.Error, OSError):
-                    if (program := (process.pid, *process.cmdline())) not in self._programs:
-                        self._programs.add(program)
-                        remember_secrets([process.cmdline(), process.environ()])
-                    if not self._folder.knows_process(process.pid) and _has_loaded_torch(process.pid):
+                    arguments, environment = process.cmdline(), process.environ()
+                    if (program := (*arguments, *environment.items())) not in self._is_watched:
+                        self._is_watched[program] = False
+                        remember_secrets([arguments, environment])
+                    self._is_watched[program] |= self._folder.knows_process(process.pid)
+                    if not self._is_watched[program] and _has_loaded_torch(process.pid):
                         if process.pid in earlier:
-                            return " ".join(redact(process.cmdline()))
+                            return " ".join(redact(arguments))
                         self._unwatched.add(process.pid)
         return None
 

@@ -94,3 +94,11 @@ def test_a_wrong_request_is_refused(arguments, capsys):
 def test_a_process_that_cannot_be_watched_is_stopped(checked):
     result = checked("import time, torch; time.sleep(600)", head=False, command=["env", "PYTHONPATH=.", sys.executable])
     assert result.verdict == "unsupported" and "PYTHONPATH=mine:$PYTHONPATH" in result.reason
+
+
+@pytest.mark.slow
+def test_a_fork_that_is_slow_to_report_is_not_taken_for_unwatched(checked):
+    # libc's fork runs none of Python's handlers, so this child never reports.
+    script = "import ctypes, os, time, torch; ctypes.PyDLL(None).fork(); time.sleep(2); os._exit(0)"
+    result = checked(script, head=False)
+    assert result.verdict == "error" and "before it trained" in result.reason
