@@ -1,15 +1,21 @@
-"""What a rank records of each optimizer step, and the replay reads."""
+"""What the ranks record of each optimizer step, and the replay reads."""
 
+import functools
+import pickle
 import re
-from dataclasses import dataclass, field
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy
 import torch
 
+from parallelx.check.folder import RecordFolder
 from parallelx.check.pickled_optimizer import PickledOptimizer
 from parallelx.result import RankUsage
 from parallelx.utils.trees import map_leaves
+from parallelx.verdict.record.micro_batches import MicroBatchTrace, Reader, join_recordings
 from parallelx.verdict.record.recorder import OutputPath, OutputSample, Recording
 from parallelx.verdict.record.step import ParameterState
 from parallelx.verdict.record.tensor_file import StoredTensor
@@ -23,23 +29,17 @@ def plain_name(name: str) -> str:
     return _WRAPPER.sub("", name).rstrip(".")
 
 
-@dataclass(frozen=True)
-class Position:
-    """A rank's place in the layout. Ranks with the same `group` make up one data rank, and run the same rows."""
-
-    group: int
-    tensor_rank: int = 0
-    stage: int = 0
-
-
 @dataclass
 class Setup:
     """How an engine runs a model."""
 
     engine: str
-    position: Position
     # Keys of a Layout, apart from `data`.
-    layout: dict[str, int] = field(default_factory=dict)
+    layout: dict[str, int]
+    # Ranks with the same group make up one data rank, and run the same rows. None for a rank that is one by itself.
+    group: int | None = None
+    tensor_rank: int = 0
+    stage: int = 0
     # What the sum of the data ranks' gradients is divided by, if that is not their number.
     divisor: float | None = None
     # Whether no engine synchronises the gradients, so that the script must do it.
@@ -49,7 +49,7 @@ class Setup:
 
 @dataclass
 class Model:
-    """A model that trains. `recipe` is a pickled `Recipe`, from the first rank."""
+    """A model that trains. `recipe`, from the first rank, is a pickled function that builds it anew, unsplit."""
 
     name: str
     source: str
@@ -62,23 +62,6 @@ class Model:
     has_dropout: bool
     has_batch_norm: bool
     recording: Recording
-
-
-@dataclass
-class Recipe:
-    """What it takes to build a model anew, unsplit and without weights."""
-
-    kind: Any
-    config: Any
-    # What its constructor was given beside the config.
-    arguments: tuple[Any, ...]
-    keywords: dict[str, Any]
-    attributes: dict[str, Any]
-    # By module. Scripts often set the config's pad token after the embeddings have taken theirs from it.
-    padding_indices: dict[str, int | None]
-    # PEFT's configs by their adapters' names, and the class that wraps the model, if one does.
-    adapters: dict[str, Any]
-    peft_kind: Any
 
 
 @dataclass
@@ -184,6 +167,8 @@ class Parameter:
 
 @dataclass
 class Step:
+    """One step on one rank."""
+
     calls: list[WatchedCall] = field(default_factory=list)
     clips: list[Clip] = field(default_factory=list)
     parameters: dict[str, Parameter] = field(default_factory=dict)
@@ -199,3 +184,105 @@ class Step:
     is_finite: bool = True
     uses_tf32: bool = False
     usage: RankUsage | None = None
+
+    def gradient(self, name: str, *, clipped: bool) -> torch.Tensor:
+        """A parameter's recorded gradient without the loss scale, either after or before any clipping by norm."""
+        parameter = self.parameters[name]
+        assert parameter.gradient is not None
+        factor = 1 / parameter.scale
+        for clip in (each for each in self.clips if name in each.names and not each.is_early):
+            if clip.is_pending == clipped and clip.factor > 0:
+                factor *= clip.factor if clipped else 1 / clip.factor
+        values = parameter.gradient()
+        return values if factor == 1 else values.to(torch.promote_types(values.dtype, torch.float32)).mul_(factor)
+
+    def gradients(self, names: Mapping[str, str], *, clipped: bool) -> dict[str, Reader]:
+        """A reader of each recorded gradient. `names` maps the model's name for a parameter to the step's."""
+        read = functools.partial(self.gradient, clipped=clipped)
+        return {own: functools.partial(read, name) for own, name in names.items() if self.parameters[name].gradient}
+
+
+@dataclass(eq=False)
+class RecordedMicroBatch:
+    """One call of a model by one data rank, which may be several tensor and pipeline ranks."""
+
+    call: WatchedCall
+    data_rank: int
+    # Its place among that data rank's calls of the model.
+    number: int
+    # The modules' outputs and the routing, as far as they were recorded.
+    trace: MicroBatchTrace | None
+
+
+@dataclass
+class RecordedStep:
+    """One step on all ranks."""
+
+    number: int
+    ranks: list[Step]
+
+    @classmethod
+    def load(cls, folder: RecordFolder, number: int, world_size: int) -> "RecordedStep":
+        loaded = [pickle.loads(folder.step_file(rank, number).read_bytes()) for rank in range(world_size)]
+        # The script's own classes are found where it found them.
+        sys.path += [entry for entry in loaded[0][0] if entry not in sys.path]
+        return cls(number, [step for _, step in loaded])
+
+    @property
+    def first(self) -> Step:
+        """Rank 0's record, the only one that stores the weights and gradients."""
+        return self.ranks[0]
+
+    @property
+    def updates(self) -> dict[str, ParameterUpdate]:
+        return {name: each.update for name, each in self.first.parameters.items() if each.update}
+
+    def parameters_of(self, model: int) -> dict[str, Parameter]:
+        """One model's parameters, under every name that it has for them."""
+        return {alias: each for each in self.first.parameters.values() for alias in each.aliases.get(model, [])}
+
+    def updated_names(self, model: int) -> dict[str, str]:
+        """From the model's name for each of its parameters that an optimizer updated, to the step's name for it."""
+        parameters = self.first.parameters.items()
+        return {each.aliases[model][0]: name for name, each in parameters if model in each.aliases and each.update}
+
+    def groups(self, model: int) -> list[list[int]]:
+        """For each data rank, the ranks that it consists of."""
+        members: dict[int, list[int]] = {}
+        for rank, step in enumerate(self.ranks):
+            group = step.models[model].setup.group
+            members.setdefault(rank if group is None else group, []).append(rank)
+        return list(members.values())
+
+    def calls_of(self, rank: int, model: int) -> list[WatchedCall]:
+        return [call for call in self.ranks[rank].calls if call.model == model]
+
+    def micro_batches(self, model: int) -> list[RecordedMicroBatch]:
+        found = []
+        for data_rank, group in enumerate(self.groups(model)):
+            traces = join_recordings([self.ranks[rank].models[model].recording for rank in group])
+            # Of a pipeline's stages, only the last has the model's outputs.
+            ended = ([call for call in self.calls_of(rank, model) if call.outputs or call.scalars] for rank in group)
+            for number, call in enumerate(next(filter(None, ended), [])):
+                trace = next(iter(traces.get(call.section, [])), None)
+                found.append(RecordedMicroBatch(call, data_rank, number, trace))
+                if trace:
+                    # A later call on the same inputs chooses the same experts, but has a backward of its own.
+                    traces[call.section] = [replace(trace, modules={})]
+        return found
+
+    @functools.cached_property
+    def rounding(self) -> torch.dtype:
+        """The dtype whose rounding the limits allow for. TF32 has the digits of float16."""
+        return torch.float16 if self.first.uses_tf32 and self.dtype == torch.float32 else self.dtype
+
+    @functools.cached_property
+    def dtype(self) -> torch.dtype:
+        """The narrowest dtype that the script asks for, in the forward or in summing gradients."""
+        calls = (call for step in self.ranks for call in step.calls if call.model in step.models)
+        dtypes = [
+            *(each.dtype for each in self.first.parameters.values() if each.aliases),
+            *(call.autocast for call in calls),
+            *(model.setup.reduce_dtype for model in self.first.models.values()),
+        ]
+        return max((each for each in dtypes if each and each.is_floating_point), key=lambda each: torch.finfo(each).eps)

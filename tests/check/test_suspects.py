@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from parallelx.check.record import RecordedMicroBatch
 from parallelx.check.replay.findings import ScriptFindings
-from parallelx.check.replay.recorded import RecordedMicroBatch
 from parallelx.check.replay.suspects import Fit, diagnose
 from parallelx.check.replay.weighting import Weighting, normalised
 

@@ -2,15 +2,13 @@
 
 import traceback
 from collections.abc import Iterator
-from typing import Any
 
 from parallelx.check.folder import RecordFolder
+from parallelx.check.record import RecordedStep
 from parallelx.check.replay import ranks
-from parallelx.check.replay.clipping import check_clipping
 from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.model import ModelJudge
-from parallelx.check.replay.recorded import RecordedStep
-from parallelx.check.replay.updates import check_stale_parameters, check_updates, check_updates_persist
+from parallelx.check.replay.updates import check_clipping, check_updates
 from parallelx.errors import Unsupported, first_line
 from parallelx.jobs.reporting.text import count
 from parallelx.result import Result
@@ -58,19 +56,15 @@ def _replay(steps: list[RecordedStep], folder: RecordFolder, findings: ScriptFin
     has_replicas = len(steps[0].ranks) > 1
     if has_replicas and not ranks.check_first_weights(steps[0], findings):
         return
-    sound = []
     for step in steps:
         agree = not has_replicas or ranks.check_gradients_agree(step, findings)
         are_known = check_clipping(step, findings) if agree else not any(clip.is_early for clip in step.first.clips)
         for index in step.first.models:
             judges[index].check_step(step, gradients_are_known=are_known, ranks_agree=agree)
-        sound.append(step)
         # Once the ranks have different weights, the first rank's say nothing about the others' outputs.
         if not agree or (has_replicas and not ranks.check_weights_agree(step, findings)):
             break
-    check_stale_parameters(steps[0], findings)
-    check_updates_persist(sound, findings)
-    check_updates(sound, findings)
+    check_updates(steps[: step.number], findings)
     for each in judges.values():
         each.finish()
 
@@ -79,20 +73,17 @@ def _describe(steps: list[RecordedStep], result: Result, findings: ScriptFinding
     step = steps[0]
     models = {index: model for each in steps for index, model in each.first.models.items()}
     index = min(step.first.models)
-    model, data_ranks = models[index], len(step.groups(index))
-    layout: dict[str, Any] = model.setup.layout | {"data": data_ranks}
+    model = models[index]
     result.config = {
         "model": {"name_or_path": model.source, "classes": [each.name for each in models.values()]},
-        "parallel": layout,
+        "parallel": model.setup.layout | {"data": len(step.groups(index))},
         "backend": {"name": model.setup.engine},
         "dtype": str(step.dtype).removeprefix("torch."),
     }
     result.ranks = [each.usage for each in steps[-1].ranks if each.usage]
     result.environment = describe_environment("cuda" if result.ranks[0].device.startswith("cuda") else "cpu")
     for each in steps:
-        rates = (
-            parameter.update.settings.get("lr") for parameter in each.first.parameters.values() if parameter.update
-        )
+        rates = (update.settings.get("lr") for update in each.updates.values())
         findings.step(each.number).learning_rate = next(rates, None)
     findings.notes += _blind_spots(steps)
 
@@ -100,7 +91,7 @@ def _describe(steps: list[RecordedStep], result: Result, findings: ScriptFinding
 def _blind_spots(steps: list[RecordedStep]) -> Iterator[str]:
     models = [model for step in steps for model in step.first.models.values()]
     parameters = [pair for step in steps for pair in step.first.parameters.items()]
-    updated = {name for name, each in parameters if each.update}
+    updated = {name for step in steps for name in step.updates}
     if any(model.has_dropout for model in models):
         yield "Dropout was off while the script was watched, and in the replay."
     if any(model.has_batch_norm for model in models):

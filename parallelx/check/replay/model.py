@@ -8,50 +8,48 @@ from pathlib import Path
 import torch
 
 from parallelx.check.folder import CheckSettings
-from parallelx.check.record import WatchedCall
-from parallelx.check.replay import clipping
+from parallelx.check.record import RecordedMicroBatch, RecordedStep
+from parallelx.check.replay import plain
 from parallelx.check.replay.findings import ScriptFindings
-from parallelx.check.replay.plain import (
-    ScriptModel,
-    changed_buffer,
-    check_structure,
-    meta_model,
-    script_reference,
-    take_shapes,
-    untied,
-)
-from parallelx.check.replay.recorded import RecordedMicroBatch, RecordedStep
 from parallelx.check.replay.suspects import GradientDiagnosis
 from parallelx.check.replay.weighting import Weigher, Weighting
 from parallelx.errors import Unsupported, first_line
+from parallelx.models.structure import assign
 from parallelx.result import Check
 from parallelx.verdict.compare.distance import norm_of
 from parallelx.verdict.findings import Findings
-from parallelx.verdict.judge import Judge, StepVerdict, run_judge
+from parallelx.verdict.judge import StepVerdict, run_judge
 from parallelx.verdict.record.step import Call, StepPart, StepRecord
 from parallelx.verdict.reference.model import Mode
 from parallelx.verdict.reference.reference import Reference
 from parallelx.verdict.replay import Replayer
 
-OUTPUTS = "outputs"
-
 
 def step_record(step: RecordedStep, model: int, weighting: Weighting, *, has_gradients: bool) -> StepRecord:
     """One device's step on all of the micro-batches, with what the ranks got instead."""
     first, names = step.first, step.updated_names(model)
-    clip_values = clipping.value_limits(first, names)
+    limits = {name: clip.limit for clip in first.clips if clip.norm is None for name in clip.names}
+    clip_values = {own: limits[name] for own, name in names.items() if name in limits}
     return StepRecord(
         step.number,
         [_call(weighting, at) for at in range(len(weighting.batches))],
-        clipping.readers(first, names, clipped=False) if has_gradients else None,
+        first.gradients(names, clipped=False) if has_gradients else None,
         # float16 needs the script's scale, or its gradients underflow.
         loss_scale=first.loss_scale if step.dtype == torch.float16 else 1.0,
         is_models_loss=False,
         replays_backward=step.number == 1 and weighting.follows_backward and not clip_values,
         trained=names.keys(),
         clip_values=clip_values,
-        clip_norm=clipping.limit_of_own_clipping(first) if has_gradients else None,
+        clip_norm=_limit_of_own_clipping(step) if has_gradients and not first.clips else None,
     )
+
+
+def _limit_of_own_clipping(step: RecordedStep) -> float | None:
+    """The gradients' norm, if that is so round a number that the script's own code must have clipped them to it."""
+    names = (name for name in step.updates if step.first.parameters[name].gradient)
+    norm = math.hypot(*(norm_of(step.first.gradient(name, clipped=True)) for name in names))
+    limit = float(f"{norm:.2g}")
+    return limit if norm and math.isclose(norm, limit, rel_tol=2e-5) else None
 
 
 def _call(weighting: Weighting, at: int) -> Call:
@@ -67,7 +65,7 @@ def _call(weighting: Weighting, at: int) -> Call:
         watched.outputs,
         None if watched.loss_path is None else float(watched.scalars[watched.loss_path]),
         traces,
-        OUTPUTS,
+        "outputs",
         StepPart(label, weighting.seeds(at), watched.loss_path, watched.samples),
     )
 
@@ -81,29 +79,21 @@ class ModelJudge:
         self._index, self._steps, self._findings, self._folder = index, steps, findings, folder
         self._settings = settings
         self._model = steps[0].first.models[index]
-        self._meta = meta_model(self._model)
+        self._meta = plain.meta_model(self._model)
         self._has_unequal_targets: bool | None = None
 
     def check_start(self) -> None:
         """The model that the ranks start from must be the one that its config describes."""
         step, findings = self._steps[0], self._findings
         parameters = step.parameters_of(self._index)
-        check_structure(self._meta, self._model, parameters, self._index)
+        plain.check_structure(self._meta, self._model, parameters)
         if any(len(each.aliases) > 1 and each.trains for each in parameters.values()):
             raise Unsupported(f"{self._model.name} shares weights with another model that the script calls.")
-        if names := untied(self._meta, self._model, parameters, self._index):
-            seen = f"{names[0]} and {names[1]} are one weight by the config, and are trained as two."
-            findings.fail("first weights", names[1], "untied weights", seen)
-        take_shapes(self._meta, parameters, self._index)
+        plain.check_ties(self._meta, self._model, parameters, findings)
+        for each in parameters.values():
+            assign(self._meta, each.aliases[self._index], torch.empty(each.weight.shape, device="meta"))
         self._weigher = Weigher(self._meta, self._index, self._settings, findings)
-        if changed := changed_buffer(self._meta, self._model, step.first.buffers[self._index]):
-            (name, is_wild), layout = changed, self._model.setup.layout
-            seen = f"{name} does not have the values that the model computes from its config."
-            # A script may rescale such a buffer on purpose. One that splits its weights has more likely lost it.
-            if is_wild or layout.get("zero") or layout.get("tensor", 1) > 1:
-                findings.fail("first weights", name, "lost buffers", seen)
-            else:
-                findings.note(f"{seen} The replay took the script's.")
+        plain.check_buffers(self._meta, self._model, step.first.buffers[self._index], findings)
         if not self._settings.has_own_loss:
             self._check_calls_without_backward()
 
@@ -117,9 +107,8 @@ class ModelJudge:
         weighting = self._weigher.weigh(step, batches)
         record = step_record(step, self._index, weighting, has_gradients=gradients_are_known)
         factors = (self._model.setup.layout.get("tensor", 1), weighting.data_ranks)
-        found, verdict, replayer = _judged(
-            record, script_reference(self._meta, self._index, step, factors, self._folder)
-        )
+        reference = plain.script_reference(self._meta, self._index, step, factors, self._folder)
+        found, verdict, replayer = _judged(record, reference)
         self._note_numbers(step, weighting, record, verdict)
         failed = [check for check in found.comparisons if not check.passed]
         try:
@@ -136,8 +125,8 @@ class ModelJudge:
                 )
                 if diagnosis.run(verdict.gradients):
                     failed = [check for check in failed if check.name != "gradients"]
-            if failed:
-                self._refuse_if_altered(failed[0])
+            if failed and self._model.altered:
+                raise _may_be_the_hook(self._model.altered[0], failed[0])
         except Unsupported:
             found.comparisons = [check for check in found.comparisons if check.passed]
             raise
@@ -147,16 +136,6 @@ class ModelJudge:
     def finish(self) -> None:
         if self._has_unequal_targets is False:
             self._findings.note("All micro-batches had equally many targets, so a mean of means would not have shown.")
-
-    def _refuse_if_altered(self, check: Check) -> None:
-        """A failure may come from the script's own hooks."""
-        if self._model.altered:
-            size = f" by {check.error:.2g}" if check.error else ""
-            raise Unsupported(
-                f"The script has put a hook or its own forward on {self._model.altered[0]}, which a plain model lacks, "
-                f"and the two differ{size} in {check.name}, at {check.where}. Make the change in a subclass, which can "
-                "be built."
-            )
 
     def _counted(self, step: RecordedStep) -> list[RecordedMicroBatch]:
         """The micro-batches that count in the step's gradient.
@@ -174,15 +153,7 @@ class ModelJudge:
 
         If only some steps have one, it is taken for an evaluation without `no_grad`.
         """
-
-        def forgotten(step: RecordedStep) -> int:
-            calls = [batch.call for batch in step.micro_batches(self._index)]
-            trained = [call for call in calls if call.seeds]
-            return sum(
-                _is_like_any(call, trained) for call in calls if call.section not in {c.section for c in trained}
-            )
-
-        if all(counts := [forgotten(step) for step in self._steps]):
+        if all(counts := [_without_backward(step.micro_batches(self._index)) for step in self._steps]):
             total = len(self._steps[0].micro_batches(self._index))
             seen = f"{counts[0]} of a step's {total} micro-batches run forward with gradients, and never backward."
             self._findings.fail("gradients", "the backward", "micro-batches lost", seen)
@@ -202,14 +173,12 @@ class ModelJudge:
 
 def _judged(record: StepRecord, reference: Reference) -> tuple[Findings, StepVerdict, Replayer]:
     attempts: list[tuple[StepVerdict, Replayer]] = []
-
-    def work(judge: Judge) -> None:
-        attempts.append((judge.step(record), judge.replayer))
-
     try:
-        findings = run_judge(reference, work)
+        findings = run_judge(reference, lambda judge: attempts.append((judge.step(record), judge.replayer)))
     except Exception as error:
-        if not any(frame.f_code is ScriptModel.call.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
+        if not any(
+            frame.f_code is plain.ScriptModel.call.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)
+        ):
             raise
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise Unsupported(f"The plain model cannot run what the script gave its own ({cause}).") from error
@@ -218,11 +187,21 @@ def _judged(record: StepRecord, reference: Reference) -> tuple[Findings, StepVer
     return findings, *attempts[-1]
 
 
-def _is_like_any(call: WatchedCall, trained: list[WatchedCall]) -> bool:
-    """Whether a call looks like a training micro-batch.
+def _may_be_the_hook(module: str, check: Check) -> Unsupported:
+    size = f" by {check.error:.2g}" if check.error else ""
+    return Unsupported(
+        f"The script has put a hook or its own forward on {module}, which a plain model lacks, and the two "
+        f"differ{size} in {check.name}, at {check.where}. Make the change in a subclass, which can be built."
+    )
+
+
+def _without_backward(batches: list[RecordedMicroBatch]) -> int:
+    """How many calls look like training micro-batches, and had no backward.
 
     An evaluation runs in another mode, a reference policy without its adapter, and a NaN loss may be skipped.
     """
-    is_finite = call.loss_path is None or bool(call.scalars[call.loss_path].isfinite())
-    modes = [(each.is_training, each.adapter_state) for each in trained]
-    return is_finite and (call.is_training, call.adapter_state) in modes
+    calls = [batch.call for batch in batches]
+    modes = [(call.is_training, call.adapter_state) for call in calls if call.seeds]
+    trained = {call.section for call in calls if call.seeds}
+    others = [call for call in calls if call.section not in trained and (call.is_training, call.adapter_state) in modes]
+    return sum(call.loss_path is None or bool(call.scalars[call.loss_path].isfinite()) for call in others)

@@ -1,7 +1,6 @@
 """The reference: the script's model class, built anew from its config, with the weights that the ranks had."""
 
 import copy
-import functools
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from parallelx.check.record import Model, Parameter, Recipe, WholeTensor
-from parallelx.check.replay.recorded import RecordedStep
+from parallelx.check.record import Model, Parameter, RecordedStep, WholeTensor
+from parallelx.check.replay.findings import ScriptFindings
 from parallelx.data.batch import IGNORED_LABEL, Batch
 from parallelx.errors import Unsupported, first_line
 from parallelx.models.calls import without_cache
@@ -29,8 +28,7 @@ def meta_model(model: Model, seed: int = 0) -> Any:
     """The model as its class builds it, without weights."""
     assert model.recipe is not None
     try:
-        recipe: Recipe = pickle.loads(model.recipe)
-        built = build_meta_model(functools.partial(_construct, recipe), torch.float32, seed)
+        built = build_meta_model(pickle.loads(model.recipe), torch.float32, seed)
     except Exception as error:
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise Unsupported(f"No plain {model.name} can be built from the script's config ({cause}).") from error
@@ -38,30 +36,8 @@ def meta_model(model: Model, seed: int = 0) -> Any:
     return built
 
 
-def _construct(recipe: Recipe) -> Any:
-    model = recipe.kind(recipe.config, *recipe.arguments, **recipe.keywords)
-    vars(model).update({name: each for name, each in recipe.attributes.items() if name != "training"})
-    for name, config in recipe.adapters.items():
-        import peft
-
-        if isinstance(getattr(config, "init_lora_weights", None), str):
-            # Such an initialisation reads weights. Its outcome is in those that were recorded.
-            config.init_lora_weights = True
-        if recipe.peft_kind is None:
-            peft.inject_adapter_in_model(config, model, name)
-        elif isinstance(model, recipe.peft_kind):
-            model.add_adapter(name, config)
-        else:
-            model = recipe.peft_kind(model, config, name)
-    for name, module in model.named_modules():
-        if name in recipe.padding_indices:
-            module.padding_idx = recipe.padding_indices[name]
-    return model
-
-
-def check_structure(meta: nn.Module, model: Model, parameters: Mapping[str, Parameter], index: int) -> None:
+def check_structure(meta: nn.Module, model: Model, own: Mapping[str, Parameter]) -> None:
     """Refuse a model that is not the one that its config describes. A head may have been given another size."""
-    own = {alias: each for each in parameters.values() for alias in each.aliases[index]}
     plain, blocks = dict(meta.named_parameters(remove_duplicate=False)), set(block_names(meta))
     if odd := sorted(own.keys() ^ plain.keys()):
         side = "lacks" if odd[0] in plain else "has the added"
@@ -77,32 +53,22 @@ def check_structure(meta: nn.Module, model: Model, parameters: Mapping[str, Para
             )
 
 
-def untied(meta: nn.Module, model: Model, parameters: Mapping[str, Parameter], index: int) -> list[str] | None:
-    """Names that the config ties, and that are separate parameters of one shape.
+def check_ties(meta: nn.Module, model: Model, own: Mapping[str, Parameter], findings: ScriptFindings) -> None:
+    """Fail if names that the config ties are separate parameters of one shape.
 
     transformers itself leaves apart those that a checkpoint has with different values.
     """
-    own = {alias: each for each in parameters.values() for alias in each.aliases[index]}
     for first, *others in aliases(meta).values():
         for other in (name for name in others if own[name] is not own[first]):
             if own[first].trains and own[other].trains and own[other].weight.shape == own[first].weight.shape:
                 is_listed = any(name.endswith(tuple(model.tied_keys)) for name in (first, other))
                 if is_listed or own[other].weight.equals(own[first].weight):
-                    return [first, other]
-    return None
+                    seen = f"{first} and {other} are one weight by the config, and are trained as two."
+                    return findings.fail("first weights", other, "untied weights", seen)
 
 
-def take_shapes(meta: nn.Module, parameters: Mapping[str, Parameter], index: int) -> None:
-    """Give `meta` the script's shapes and ties."""
-    for each in parameters.values():
-        assign(meta, each.aliases[index], torch.empty(each.weight.shape, device="meta"))
-
-
-def changed_buffer(meta: nn.Module, model: Model, buffers: Mapping[str, WholeTensor]) -> tuple[str, bool] | None:
-    """A buffer that is computed from the config, such as the rotary frequencies, and has other values on the ranks.
-
-    Also returns whether those are so far off that they look like uninitialised memory.
-    """
+def check_buffers(meta: nn.Module, model: Model, buffers: Mapping[str, WholeTensor], findings: ScriptFindings) -> None:
+    """Find a buffer that is computed from the config, such as the rotary frequencies, and has other values."""
     stored = meta.state_dict(keep_vars=True)
     for name, expected in meta.named_buffers():
         if name not in stored and name in buffers and buffers[name].shape == expected.shape:
@@ -110,8 +76,12 @@ def changed_buffer(meta: nn.Module, model: Model, buffers: Mapping[str, WholeTen
             is_same = torch.allclose(found, expected.double(), 2**-7, 2**-24, equal_nan=True)
             if not is_same and lookup(meta_model(model, seed=1), name).equal(expected):
                 ratios = (found / expected)[expected != 0]
-                return name, not ((ratios > 1e-3) & (ratios < 1e3)).all()
-    return None
+                looks_uninitialised = not ((ratios > 1e-3) & (ratios < 1e3)).all()
+                seen = f"{name} does not have the values that the model computes from its config."
+                # A script may rescale such a buffer on purpose. One that splits its weights has more likely lost it.
+                if looks_uninitialised or model.setup.layout.get("zero") or model.setup.layout.get("tensor", 1) > 1:
+                    return findings.fail("first weights", name, "lost buffers", seen)
+                return findings.note(f"{seen} The replay took the script's.")
 
 
 def script_reference(meta: Any, index: int, step: RecordedStep, factors: tuple[int, ...], folder: Path) -> Reference:
@@ -124,7 +94,7 @@ def script_reference(meta: Any, index: int, step: RecordedStep, factors: tuple[i
     for name, each in parameters.items():
         meta.get_parameter(name).requires_grad_(each.trains)
         assign(meta, each.aliases[index], torch.empty(each.weight.shape, dtype=each.dtype, device="meta"))
-    weights = {alias: each.weight for each in parameters.values() for alias in each.aliases[index]}
+    weights = {name: each.weight for name, each in parameters.items()}
     example = next((call.inputs() for call in step.calls_of(0, index) if not call.missing), {})
     budget = ReferenceSize(meta, example).budget(device, step.dtype)
 

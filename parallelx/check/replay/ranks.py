@@ -8,9 +8,8 @@ from collections.abc import Callable
 
 import torch
 
-from parallelx.check.record import Parameter, WatchedCall, WholeTensor
+from parallelx.check.record import Parameter, RecordedStep, WatchedCall, WholeTensor
 from parallelx.check.replay.findings import ScriptFindings
-from parallelx.check.replay.recorded import RecordedStep
 from parallelx.data.batch import IGNORED_LABEL, Batch
 from parallelx.errors import Unsupported
 from parallelx.jobs.reporting.text import count
@@ -114,10 +113,11 @@ def _some(names: list[str], noun: str) -> str:
 
 
 def check_tensor_ranks_rows(step: RecordedStep, model: int, findings: ScriptFindings) -> bool:
+    stages = [each.models[model].setup.stage for each in step.ranks]
+    sections = [[call.section for call in each.calls if call.model == model] for each in step.ranks]
     for first, *others in step.groups(model):
-        stage = step.ranks[first].models[model].setup.position.stage
-        for rank in (each for each in others if step.ranks[each].models[model].setup.position.stage == stage):
-            if len({tuple(call.section for call in step.calls_of(each, model)) for each in (first, rank)}) > 1:
+        for rank in others:
+            if stages[rank] == stages[first] and sections[rank] != sections[first]:
                 seen = f"ranks {first} and {rank} each hold a part of the same layers, and are given different inputs."
                 findings.fail("rows", f"rank {rank}", "tensor ranks with different rows", seen, step.number)
                 return False
@@ -127,6 +127,8 @@ def check_tensor_ranks_rows(step: RecordedStep, model: int, findings: ScriptFind
 def check_rows(steps: list[RecordedStep], model: int, findings: ScriptFindings) -> None:
     """Fail if two data ranks share their rows in every step. Small data sets repeat some rows by chance."""
     groups, is_masked = steps[0].groups(model), steps[0].first.models[model].name.endswith("MaskedLM")
+    if len(groups) == 1:
+        return
     rows: list[list[list[int]]] = [[[] for _ in steps] for _ in groups]
     for at, step in enumerate(steps):
         for batch in (each for each in step.micro_batches(model) if each.call.has_gradient()):
@@ -139,14 +141,13 @@ def check_rows(steps: list[RecordedStep], model: int, findings: ScriptFindings) 
                 f"{groups[other][0]} in the same step, so that rank adds work and no data."
             )
             return findings.fail("rows", f"rank {groups[other][0]}", "same rows on every rank", seen)
-    if len(groups) > 1 and _have_same_labels(steps, model):
+    if _have_same_labels(steps, model):
         findings.note(
             "The data ranks had the same labels in every step. If their inputs differ only by random augmentation, "
             "they have the same rows, and need a DistributedSampler."
         )
-    if len(groups) > 1:
-        total = sum(len(own) for rank in rows for own in rank)
-        findings.add(Check("rows", True, None, None, detail=f"{total} rows, divided among {len(groups)} data ranks"))
+    total = sum(len(own) for rank in rows for own in rank)
+    findings.add(Check("rows", True, None, None, detail=f"{total} rows, divided among {len(groups)} data ranks"))
 
 
 def _have_same_labels(steps: list[RecordedStep], model: int) -> bool:

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 
 import torch
 
-from parallelx.check.replay import clipping, suspects
+from parallelx.check.record import RecordedStep
 from parallelx.check.replay.findings import ScriptFindings
-from parallelx.check.replay.recorded import RecordedStep
 from parallelx.check.replay.weighting import Weighting, normalised
 from parallelx.errors import Unsupported
 from parallelx.jobs.reporting.text import count
@@ -75,9 +74,8 @@ def as_in_script(weighting: Weighting) -> list[float]:
     """The factors that the script's weights lead to, apart from one that is common to all."""
     if not weighting.checks_loss:
         return [1.0] * len(weighting.batches)
-    return [
-        own / right for own, right in zip(normalised(weighting.in_script), normalised(weighting.expected), strict=True)
-    ]
+    pairs = zip(normalised(weighting.in_script), normalised(weighting.expected), strict=True)
+    return [own / right for own, right in pairs]
 
 
 def diagnose(fit: Fit, weighting: Weighting, findings: ScriptFindings) -> bool:
@@ -182,16 +180,16 @@ class GradientDiagnosis:
         self._check_router_weight()
         return is_weighting
 
-    def _fit(self, without: set[str]) -> suspects.Fit:
+    def _fit(self, without: set[str]) -> Fit:
         parameters, names = self.step.first.parameters, self.step.updated_names(self.index)
         sizes = {own: math.prod(parameters[name].weight.shape) for own, name in names.items() if own not in without}
         parts = self.replayer.each_call(self.record, is_truth=not self.verdict.shares_forward)
         earlier = None
         if self.earlier:
             names = {own: name for own, name in names.items() if name in self.earlier.first.parameters}
-            earlier = suspects.sampled(LazyTensors(clipping.readers(self.earlier.first, names, clipped=True)), sizes)
-        actual = suspects.sampled(LazyTensors(self.verdict.actual), sizes)
-        return suspects.Fit.of((suspects.sampled(part, sizes) for part in parts), actual, earlier)
+            earlier = sampled(LazyTensors(self.earlier.first.gradients(names, clipped=True)), sizes)
+        actual = sampled(LazyTensors(self.verdict.actual), sizes)
+        return Fit.of((sampled(part, sizes) for part in parts), actual, earlier)
 
     def _diagnose(self, gradients: GradientVerdict, wrong: set[str]) -> bool:
         read = set().union(*(each.read_directly.get(self.index, ()) for each in self.step.ranks))
@@ -211,7 +209,7 @@ class GradientDiagnosis:
                 "The script sums the ranks' gradients and computes its own loss. That is right only if the loss is "
                 "divided by all ranks' targets, which cannot be seen. Have the model compute the loss, or average."
             )
-        if suspects.diagnose(fit, weighting, self.findings):
+        if diagnose(fit, weighting, self.findings):
             self.findings.explained.append(gradients.check)
         return True
 
@@ -226,12 +224,12 @@ class GradientDiagnosis:
         error = max((abs(each - 1) for each in factors), default=0.0)
         if error <= weighting.precision:
             return
-        fit, relative = self._fit(set()), suspects.as_in_script(weighting)
+        fit, relative = self._fit(set()), as_in_script(weighting)
         nearest = min([[1.0] * len(factors), relative, factors], key=lambda each: fit.distance(each, fit.actual))
         if (error := max(abs(each - 1) for each in nearest)) > weighting.precision:
             check = verdict_on("loss", error, weighting.precision, "its weights")
             exact = dataclasses.replace(fit, factors=nearest, carried=0.0, residual=weighting.precision / 4)
-            self.findings.add(check, self.step.number, is_explained=suspects.diagnose(exact, weighting, self.findings))
+            self.findings.add(check, self.step.number, is_explained=diagnose(exact, weighting, self.findings))
 
     def _check_router_weight(self) -> None:
         """Fail if a router's auxiliary loss counts once for each micro-batch.

@@ -1,20 +1,22 @@
-"""Hands a script's updates to the replay, and finds the faults of updates that only a script can have."""
+"""Checks what follows the backward: the norm that gradients are clipped by, and the update."""
 
 import dataclasses
 import functools
 import itertools
+import math
 import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from parallelx.check.replay.clipping import gradient
+from parallelx.check.record import Clip, RecordedStep
 from parallelx.check.replay.findings import ScriptFindings
-from parallelx.check.replay.recorded import RecordedStep
 from parallelx.jobs.reporting.text import count
 from parallelx.parallel.training.optimizer import ELEMENTWISE
 from parallelx.result import Check
+from parallelx.verdict.compare.distance import norm_of
+from parallelx.verdict.compare.tolerance import verdict_on
 from parallelx.verdict.compare.updates import STEP_LIMIT
 from parallelx.verdict.record.step import ParameterState, Update
 from parallelx.verdict.record.tensor_file import sample_of
@@ -22,10 +24,65 @@ from parallelx.verdict.updates import judge_updates
 
 # Of a larger parameter, an elementwise optimizer is replayed on this many values.
 _SAMPLED = 2**18
+# One long float32 sum is off by 1e-4, and a 16-bit norm is rounded at least twice.
+_NORM_LIMIT, _NARROW_NORM_LIMIT = 2e-3, 2e-2
+
+
+def check_clipping(step: RecordedStep, findings: ScriptFindings) -> bool:
+    """Check each clipping's norm, and return whether the gradients from before it can be recovered.
+
+    Call it only if the ranks have equal gradients.
+    """
+    clips = [clip for each in step.ranks for clip in each.clips]
+    if early := [clip for clip in clips if clip.is_early]:
+        seen = "gradients are clipped between micro-batches, by the norm of a part of the step's gradient."
+        findings.fail("gradient norm", "the clipping", "clipping during accumulation", seen, step.number)
+        return all(clip.factor == 1 and clip.norm is not None for clip in early)
+    for at, clip in enumerate(step.first.clips):
+        if clip.norm is None:
+            continue
+        dtypes = [value.dtype for name in clip.names if (value := step.first.parameters[name].gradient)]
+        is_narrow = any(dtype.itemsize == 2 for dtype in dtypes) or (clip.is_pending and step.dtype.itemsize == 2)
+        limit = _NARROW_NORM_LIMIT if is_narrow else _NORM_LIMIT
+        for rank, other in enumerate(step.ranks):
+            norm = other.clips[at].norm if at < len(other.clips) else None
+            if norm is not None and math.isfinite(norm) and not math.isclose(norm, clip.norm, rel_tol=limit / 100):
+                seen = (
+                    f"rank 0 clips by a norm of {clip.norm:.4g} and rank {rank} by {norm:.4g}; neither is the model's."
+                )
+                findings.fail("gradient norm", "the clipping", "clipping by one rank's norm", seen, step.number)
+                return all(each.factor == 1 for each in clips)
+        _check_norm(step, clip, limit, findings)
+    return True
+
+
+def _check_norm(step: RecordedStep, clip: Clip, limit: float, findings: ScriptFindings) -> None:
+    assert clip.norm is not None
+    earlier = step.first.clips[: step.first.clips.index(clip)]
+    norms = []
+    for name in clip.names:
+        if step.first.parameters[name].gradient:
+            values = step.first.gradient(name, clipped=False)
+            norm = norm_of(values) if clip.norm_type == 2 else float(values.double().norm(clip.norm_type))
+            norms.append(norm * math.prod(each.factor for each in earlier if name in each.names))
+    own = float(torch.tensor(norms or [0.0], dtype=torch.float64).norm(clip.norm_type))
+    if not math.isfinite(own) and not math.isfinite(clip.norm):
+        return
+    check = verdict_on("gradient norm", abs(clip.norm - own) / max(own, 1e-30), limit, "the clipping")
+    scale, is_scaled = step.first.loss_scale, False
+    if not check.passed:
+        check.detail = f"it went by a norm of {clip.norm:.4g}, where the gradients have {own:.4g}"
+        if is_scaled := scale != 1 and math.isclose(clip.norm, own * scale, rel_tol=_NARROW_NORM_LIMIT):
+            seen = f"a gradient of norm {own:.4g} is clipped as if it had {clip.norm:.4g}; the loss scale is {scale:g}."
+            findings.diagnose("clipping scaled gradients", seen)
+    findings.step(step.number).grad_norm = clip.norm
+    findings.add(check, step.number, is_explained=is_scaled)
 
 
 def check_updates(steps: list[RecordedStep], findings: ScriptFindings) -> None:
     """Replay every update, and compare the weights and the optimizer state that it leaves."""
+    _check_stale_parameters(steps[0], findings)
+    _check_updates_persist(steps, findings)
     verdict = judge_updates([update for step in steps for update in _updates_in(step)])
     for check in verdict.checks:
         findings.add(check, check.step)
@@ -34,14 +91,11 @@ def check_updates(steps: list[RecordedStep], findings: ScriptFindings) -> None:
         findings.note("No weight moved in these steps, as at the start of a warm-up. Raise --steps to check an update.")
 
 
-def check_stale_parameters(step: RecordedStep, findings: ScriptFindings) -> None:
+def _check_stale_parameters(step: RecordedStep, findings: ScriptFindings) -> None:
     """Fail if the optimizer or the clipping has parameters from before sharding, which get no gradient."""
     parameters = step.first.parameters
-    holders = {
-        "the optimizer": {name for name, each in parameters.items() if each.update},
-        "the clipping": {name for clip in step.first.clips for name in clip.names},
-    }
-    for holder, held in holders.items():
+    clipped = {name for clip in step.first.clips for name in clip.names}
+    for holder, held in (("the optimizer", set(step.updates)), ("the clipping", clipped)):
         idle = {each.weight.shape for name in held if not (each := parameters[name]).aliases and not each.gradient}
         missed = [name for name, each in parameters.items() if each.gradient and name not in held]
         if missed := [name for name in missed if parameters[name].weight.shape in idle]:
@@ -49,15 +103,14 @@ def check_stale_parameters(step: RecordedStep, findings: ScriptFindings) -> None
             findings.fail("weights", missed[0], "stale parameters", seen, step.number)
 
 
-def check_updates_persist(steps: list[RecordedStep], findings: ScriptFindings) -> None:
+def _check_updates_persist(steps: list[RecordedStep], findings: ScriptFindings) -> None:
     """Fail if a weight is back at its old value when the next step starts. Any other change between steps is noted."""
     changed = []
     for earlier, step in itertools.pairwise(steps):
-        for name in (each for each in earlier.first.parameters if each in step.first.parameters):
-            before = earlier.first.parameters[name]
-            now = step.first.parameters[name].weight
-            if before.update and before.update.after and not now.equals(before.update.after):
-                if now.equals(before.weight):
+        for name, update in earlier.updates.items():
+            now = step.first.parameters.get(name)
+            if now and update.after and not now.weight.equals(update.after):
+                if now.weight.equals(earlier.first.parameters[name].weight):
                     findings.add(Check("weights", False, None, None, name, "the update was undone"), earlier.number)
                     return
                 changed.append(name)
@@ -67,10 +120,9 @@ def check_updates_persist(steps: list[RecordedStep], findings: ScriptFindings) -
 
 def _updates_in(step: RecordedStep) -> Iterator[Update]:
     """One update for each optimizer that stepped."""
-    recorded = {name: each.update for name, each in step.first.parameters.items() if each.update}
-    for optimizer in dict.fromkeys(update.optimizer for update in recorded.values()):
+    for optimizer in dict.fromkeys(update.optimizer for update in step.updates.values()):
         assert optimizer is not None
-        own = {name: update for name, update in recorded.items() if update.optimizer == optimizer}
+        own = {name: update for name, update in step.updates.items() if update.optimizer == optimizer}
         kind = pickle.loads(optimizer.kind)
         part = _sampled if kind in ELEMENTWISE else lambda read: read
         gradients = {name: _applied_gradient(step, name) for name in own}
@@ -89,7 +141,7 @@ def _updates_in(step: RecordedStep) -> Iterator[Update]:
 def _applied_gradient(step: RecordedStep, name: str) -> Callable | None:
     parameter = step.first.parameters[name]
     if parameter.gradient:
-        return functools.partial(gradient, step.first, name, clipped=True)
+        return functools.partial(step.first.gradient, name, clipped=True)
     is_deepspeed = any(model.setup.engine == "deepspeed" for model in step.first.models.values())
     if is_deepspeed and parameter.weight.dtype != parameter.dtype:
         # Beside master weights, DeepSpeed takes a missing gradient for zero.

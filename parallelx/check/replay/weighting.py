@@ -15,10 +15,9 @@ import torch
 
 from parallelx.api.guards.divisibility import Divisibility, Division
 from parallelx.check.folder import CheckSettings
-from parallelx.check.record import WatchedCall
+from parallelx.check.record import RecordedMicroBatch, RecordedStep, WatchedCall
 from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.plain import model_inputs, shifted_labels
-from parallelx.check.replay.recorded import RecordedMicroBatch, RecordedStep
 from parallelx.data.batch import IGNORED_LABEL, TARGETS, Batch
 from parallelx.errors import Unsupported
 from parallelx.models.randomness import set_training
@@ -167,9 +166,8 @@ class Weigher:
                 weighting.returned_share.append(targets / total if total else 1.0)
                 weighting.in_script.append(seed * given.factor * weighting.returned_share[-1])
                 weighting.router_in_script.append(seed * given.factor)
-                weighting.precision = max(
-                    weighting.precision, 4 * torch.finfo(call.scalars[call.loss_path or ()].dtype).eps
-                )
+                loss = call.scalars[call.loss_path or ()]
+                weighting.precision = max(weighting.precision, 4 * torch.finfo(loss.dtype).eps)
         if not weighting.batches:
             return None
         # Trainer may count the labels that a causal model never predicts. It does on one device too.
@@ -183,9 +181,8 @@ class Weigher:
     def _reduction(self, call: WatchedCall, inputs: Batch) -> tuple[Any, float | None]:
         """What the model's loss is a mean over; and the count that it divides by instead, if it is given one."""
         set_training(self._meta, call.is_training)
-        plain = Batch(
-            {name: each for name, each in inputs.items() if name not in (_COUNT, "return_dict")}, inputs.config
-        )
+        arguments = {name: each for name, each in inputs.items() if name not in (_COUNT, "return_dict")}
+        plain = Batch(arguments, inputs.config)
         division = self._divided(plain)
         if division.obstacle or division.reduction == "sum":
             why = division.obstacle or "it is a sum, which engines average over the ranks"
@@ -193,10 +190,8 @@ class Weigher:
                 f"One device's loss on all rows cannot be put together from the micro-batches': "
                 f"{why.partition(' (pass')[0]}. With --own-loss, all but the loss is checked."
             )
-        is_told = (
-            inputs.get(_COUNT) is not None
-            and self._divided(plain.with_options(**{_COUNT: inputs[_COUNT]})).reduction == "sum"
-        )
+        count = inputs.get(_COUNT)
+        is_told = count is not None and self._divided(plain.with_options(**{_COUNT: count})).reduction == "sum"
         return division.reduction, float(inputs[_COUNT]) if is_told else None
 
     def _divided(self, batch: Batch) -> Division:

@@ -17,7 +17,6 @@ from parallelx.check.watch.engines.base import whole
 from parallelx.errors import Unsupported
 from parallelx.models.structure import adapter_state, transformers_model
 from parallelx.utils.trees import map_leaves, map_tensors, named_tensors, tensors
-from parallelx.verdict.compare.outputs import unpadded
 from parallelx.verdict.record.recorder import OutputPath, OutputSample, vectors_of
 from parallelx.verdict.record.tensor_file import TensorFile, raw_bytes
 
@@ -35,7 +34,10 @@ def named_inputs(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> dict[
 
 
 def start_call(index: int, model: nn.Module, inputs: dict[str, Any], file: TensorFile, step: int) -> WatchedCall:
-    missing: list[str] = []
+    digest = [(tuple(each.shape), zlib.crc32(raw_bytes(whole(each)).data)) for each in tensors(inputs)]
+    adapters = {plain_name(name): state for name, state in adapter_state(model).items()}
+    section = f"step {step}, {digest}, {zlib.crc32(repr(adapters).encode())}"
+    call = WatchedCall(index, {}, section, model.training, adapters)
 
     def keep(name: str, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
@@ -44,15 +46,10 @@ def start_call(index: int, model: nn.Module, inputs: dict[str, Any], file: Tenso
             return map_leaves(functools.partial(keep, name), dict(leaf))
         if isinstance(leaf, _PLAIN):
             return leaf
-        missing.append(f"{name} (a {type(leaf).__name__})")
+        call.missing = call.missing or f"{name} (a {type(leaf).__name__})"
         return None
 
-    stored = {name: map_leaves(functools.partial(keep, name), value) for name, value in inputs.items()}
-    digest = [(tuple(each.shape), zlib.crc32(raw_bytes(whole(each)).data)) for each in tensors(inputs)]
-    adapters = {plain_name(name): state for name, state in adapter_state(model).items()}
-    section = f"step {step}, {digest}, {zlib.crc32(repr(adapters).encode())}"
-    call = WatchedCall(index, stored, section, model.training, adapters)
-    call.missing = next(iter(missing), None)
+    call.stored_inputs = {name: map_leaves(functools.partial(keep, name), value) for name, value in inputs.items()}
     return call
 
 
@@ -69,7 +66,7 @@ class OpenCall:
     may_be_a_stage: bool
 
     def end(self, output: Any) -> Any:
-        """The output, with each tensor that has a gradient passed through a node that shows it to us."""
+        """The output, with each tensor that has a gradient passed through a node that reports it."""
         self.hooks.close()
         if self.may_be_a_stage and not hasattr(output, "to_tuple"):
             return output
@@ -103,10 +100,6 @@ class OpenCall:
             self.call.outputs[name] = self.file.keep(rows[positions])
 
 
-def mask_of(model: nn.Module, inputs: dict[str, Any]) -> torch.Tensor | None:
-    return unpadded(inputs, transformers_model(model).config)
-
-
 class _Seed(torch.autograd.Function):
     """An identity that reports the gradient which reaches an output.
 
@@ -135,6 +128,7 @@ def leaves_beside_outputs(roots: Any) -> list[torch.Tensor]:
         node: Any = waiting.pop()
         if node is not None and node not in seen and not isinstance(node, _Seed._backward_cls):
             seen.add(node)
-            leaves += [node.variable] if hasattr(node, "variable") else []
+            if hasattr(node, "variable"):
+                leaves.append(node.variable)
             waiting += [earlier for earlier, _ in node.next_functions]
     return leaves

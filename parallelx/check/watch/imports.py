@@ -22,22 +22,23 @@ def when_missing(report: Callable[[str], object]) -> None:
     _finder().report = report
 
 
-def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
-    """Call `action` with the module before any other code can take names from it."""
+def after_import(path: str, action: Callable[[ModuleType], object]) -> None:
+    """Call `action` with the module of `module[:name]` before any other code can take names from it."""
+    name, _, needed = path.partition(":")
     library, _, inner = name.partition(".")
 
     def find_source(package: ModuleType) -> None:
         # A folder without __init__.py, such as one of W&B's runs, can be imported in a missing library's place.
         if package.__file__:
-            path = os.path.join(os.path.dirname(package.__file__), *inner.split("."))
-            if not (os.path.isdir(path) or os.path.exists(f"{path}.py")):
+            source = os.path.join(os.path.dirname(package.__file__), *inner.split("."))
+            if not (os.path.isdir(source) or os.path.exists(f"{source}.py")):
                 _report(name)
 
     def act(module: ModuleType) -> None:
         try:
             action(module)
         except AttributeError as error:
-            _report(f"{name}:{error.name}")
+            _report(f"{name}:{needed or error.name}")
 
     if inner:
         _after_import(library, find_source)
@@ -49,13 +50,13 @@ def expect_mention(path: str) -> None:
 
     This is for an attribute that only some objects have. There its absence tells nothing, so a rename would not show.
     """
-    module_name, _, name = path.partition(":")
+    name = path.partition(":")[2]
 
     def search(module: ModuleType) -> None:
         if not re.search(rf"\b{name}\b", Path(str(module.__file__)).read_text(encoding="utf-8")):
             _report(path)
 
-    after_import(module_name, search)
+    after_import(path, search)
 
 
 def lacks(library: str, name: str) -> str:
@@ -75,24 +76,19 @@ def lacks(library: str, name: str) -> str:
 
 def wrap(path: str, around: Callable[..., Any]) -> None:
     """Have calls of `module:name` go to `around`, with the original first."""
-    module_name, _, name = path.partition(":")
+    *owners, attribute = path.partition(":")[2].split(".")
 
     def replace(module: Any) -> None:
-        *owners, attribute = name.split(".")
-        try:
-            owner = functools.reduce(getattr, owners, module)
-            original = getattr(owner, attribute)
-        except AttributeError:
-            _report(path)
-        else:
+        owner = functools.reduce(getattr, owners, module)
+        original = getattr(owner, attribute)
 
-            @functools.wraps(original)
-            def wrapper(*args: Any, **kwargs: Any) -> Any:
-                return around(original, *args, **kwargs)
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs)
 
-            setattr(owner, attribute, wrapper)
+        setattr(owner, attribute, wrapper)
 
-    after_import(module_name, replace)
+    after_import(path, replace)
 
 
 def _after_import(name: str, action: Callable[[ModuleType], object]) -> None:

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from parallelx.check.record import WRAPPER_ATTRIBUTES, Model, Recipe, WatchedCall, plain_name
+from parallelx.check.record import WRAPPER_ATTRIBUTES, Model, WatchedCall, plain_name
 from parallelx.check.watch.engines import engine_of
 from parallelx.check.watch.engines.base import Slot
 from parallelx.errors import Unsupported, first_line
@@ -28,26 +28,50 @@ from parallelx.verdict.record.recorder import Recorder
 
 # What these put on a model is meant to leave its results as they are.
 _ENGINES = ("torch", "transformers", "accelerate", "deepspeed", "peft", "parallelx", "wandb")
+_MOST_LOGITS = 2**24
 
 
 def recipe_of(model: Any, constructed_with: Mapping[Any, tuple[tuple, dict[str, Any]]]) -> bytes:
+    """A pickled function that builds the model anew. It must refer to none of the model's modules."""
     inner = transformers_model(model)
     if getattr(inner, "is_quantized", False):
         raise Unsupported("The model's weights are quantised, and a plain model's are not.")
-    config = copy.copy(inner.config)
+    kind, config = own_class(inner), copy.copy(inner.config)
     vars(config).pop("distributed_config", None)
-    is_setting = (bool, int, float)
-    attributes = {name: each for name, each in vars(inner).items() if isinstance(each, is_setting) and name[0] != "_"}
-    attributes |= {name: vars(inner)[name] for name in ("_loss_function", "loss_type") if name in vars(inner)}
-    adapters, peft_kind = dict(getattr(model, "peft_config", {})), own_class(model) if model is not inner else None
     # A part that was handed in may be split. Models such as EncoderDecoderModel build it from the config instead.
     arguments, keywords = map_leaves(
         lambda each: None if isinstance(each, nn.Module) else each, constructed_with.get(inner, ((), {}))
     )
+    numbers = [name for name, each in vars(inner).items() if isinstance(each, int | float) and name[0] != "_"]
+    kept = {*numbers, "_loss_function", "loss_type"} - {"training"}
+    attributes = {name: each for name, each in vars(inner).items() if name in kept}
+    adapters = dict(getattr(model, "peft_config", {}))
+    peft_kind: Any = None if model is inner else own_class(model)
+    # Scripts often set the config's pad token after the embeddings have taken theirs from it.
     modules = ((plain_name(name), vars(module)) for name, module in model.named_modules())
     padding = {name: own["padding_idx"] for name, own in modules if "padding_idx" in own}
-    recipe = Recipe(own_class(inner), config, arguments, keywords, attributes, padding, adapters, peft_kind)
-    return pickled(recipe, own_class(inner))
+
+    def build() -> nn.Module:
+        plain = kind(config, *arguments, **keywords)
+        vars(plain).update(attributes)
+        for name, adapter in adapters.items():
+            import peft
+
+            if isinstance(getattr(adapter, "init_lora_weights", None), str):
+                # Such an initialisation reads weights. Its outcome is in those that were recorded.
+                adapter.init_lora_weights = True
+            if peft_kind is None:
+                peft.inject_adapter_in_model(adapter, plain, name)
+            elif isinstance(plain, peft_kind):
+                plain.add_adapter(name, adapter)
+            else:
+                plain = peft_kind(plain, adapter, name)
+        for name, module in plain.named_modules():
+            if name in padding:
+                module.padding_idx = padding[name]
+        return plain
+
+    return pickled(build, kind)
 
 
 def pickled(value: Any, kind: type, dumps: Callable[[Any], bytes] = cloudpickle.dumps) -> bytes:
@@ -59,7 +83,7 @@ def pickled(value: Any, kind: type, dumps: Callable[[Any], bytes] = cloudpickle.
     if module and (kind.__module__ == "__mp_main__" or getattr(module.__spec__, "_initializing", False)):
         cloudpickle.register_pickle_by_value(module)
     with contextlib.ExitStack() as restore:
-        # torch wraps an optimizer's `step` in one that calls all hooks, ours among them.
+        # torch wraps an optimizer's `step` in one that calls all hooks, the watcher's among them.
         for base in (each for each in kind.__mro__ if hasattr(vars(each).get("step"), "hooked")):
             restore.callback(setattr, base, "step", step := vars(base)["step"])
             base.step = step.__wrapped__  # type: ignore[attr-defined]
@@ -74,30 +98,20 @@ def own_class(model: nn.Module) -> type:
     return next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch."))
 
 
-def altered_modules(model: nn.Module) -> list[str]:
-    """The modules on which the script, or a library that is no engine, has put a hook or a `forward`."""
-    return [
-        plain_name(name) or "the model"
-        for name, module in model.named_modules()
-        if any(not _home(function).startswith(tuple(f"{each}." for each in _ENGINES)) for function in _added(module))
-    ]
-
-
-def _added(module: nn.Module) -> Iterator[Any]:
-    yield from [vars(module)["forward"]] if "forward" in vars(module) else []
-    for hooks in (module._forward_pre_hooks, module._forward_hooks, module._backward_hooks):
-        yield from hooks.values()
+def _is_altered(module: nn.Module) -> bool:
+    """Whether the script, or a library that is no engine, has put a hook or a `forward` on the module."""
+    added = [*module._forward_pre_hooks.values(), *module._forward_hooks.values(), *module._backward_hooks.values()]
+    if "forward" in vars(module):
+        added.append(module.forward)
+    return any(_home(function) not in _ENGINES for function in added)
 
 
 def _home(function: Any) -> str:
-    """The module that a function was written in, which `functools.wraps` hides."""
+    """The package that a function was written in, which `functools.wraps` hides."""
     while isinstance(function, functools.partial):
         function = function.func
     function = getattr(function, "__func__", function)
-    return f"{getattr(function, '__globals__', {}).get('__name__', type(function).__module__)}."
-
-
-_MOST_LOGITS = 2**24
+    return getattr(function, "__globals__", {}).get("__name__", type(function).__module__).partition(".")[0]
 
 
 class WatchedModel:
@@ -112,7 +126,8 @@ class WatchedModel:
         self._split_by: Any = None
         self.autocast: torch.dtype | None = None
         # accelerate starts autocast inside the model's own `forward`.
-        for each in self._first_to_run():
+        inside = [each for each in self._inner.modules() if isinstance(each, PreTrainedModel | nn.Embedding)]
+        for each in [each for each in inside if each is not self._inner] or self._inner.children():
             each.register_forward_pre_hook(WatchingHook(self._note_autocast))
 
     def find_engine(self, wrappers: list[Any]) -> None:
@@ -123,7 +138,6 @@ class WatchedModel:
             return
         self._split_by, self.engine = split_by, engine_of(module, wrappers)
         modules, head = dict(module.named_modules()), self._inner.get_output_embeddings()
-        position = self.engine.setup.position
 
         def is_recorded(name: str) -> bool:
             is_wrapper = any(attribute in modules[name]._modules for attribute in WRAPPER_ATTRIBUTES)
@@ -141,8 +155,8 @@ class WatchedModel:
             self._folder / f"modules-{self.index}",
             modules=is_recorded,
             routers=self.engine.computes,
-            stores=position.tensor_rank == 0,
-            stage=position.stage,
+            stores=self.engine.setup.tensor_rank == 0,
+            stage=self.engine.setup.stage,
             watch=watch,
         )
 
@@ -185,16 +199,12 @@ class WatchedModel:
             self._inner.config.name_or_path,
             self.engine.setup,
             recipe,
-            altered_modules(self.module),
+            [plain_name(name) or "the model" for name, each in self.module.named_modules() if _is_altered(each)],
             list(getattr(self._inner, "all_tied_weights_keys", ())),
             bool(self._randomness),
             self._has_run_batch_norm,
             recording,
         )
-
-    def _first_to_run(self) -> list[nn.Module]:
-        modules = [each for each in self._inner.modules() if isinstance(each, PreTrainedModel | nn.Embedding)]
-        return [each for each in modules if each is not self._inner] or list(self._inner.children())
 
     def _note_autocast(self, *_: Any) -> None:
         for device in ("cpu", "cuda"):

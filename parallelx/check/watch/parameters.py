@@ -8,16 +8,12 @@ import torch
 
 from parallelx.check.pickled_optimizer import PickledOptimizer, dump_optimizer
 from parallelx.check.record import Parameter, ParameterUpdate, Step, WholeTensor
-from parallelx.check.watch.engines.base import Held, whole
-from parallelx.check.watch.engines.deepspeed import DeepSpeedOptimizer
-from parallelx.check.watch.engines.torch import TorchOptimizer
+from parallelx.check.watch.engines.base import Held, WatchedOptimizer, whole
 from parallelx.check.watch.model import WatchedModel, aliases_of, pickled
 from parallelx.parallel.training.optimizer import ELEMENTWISE
 from parallelx.utils.trees import map_tensors
 from parallelx.verdict.record.step import ParameterState
 from parallelx.verdict.record.tensor_file import TensorFile, fingerprint
-
-WatchedOptimizer = TorchOptimizer | DeepSpeedOptimizer
 
 
 class ParameterRecorder:
@@ -31,10 +27,8 @@ class ParameterRecorder:
         self._last: dict[str, WholeTensor] = {}
         self._other_names: dict[Any, str] = {}
         self._has_state: set[str] = set()
-        self._updating: WatchedOptimizer | None = None
         # The parameters of the step that is being recorded.
         self.held: dict[str, Held] = {}
-        self._aliases: dict[str, dict[int, list[str]]] = {}
 
     def include(self, models: list[WatchedModel], engines_hold: list[Held], tensors: Iterable[Any]) -> None:
         """Name the parameters of these models, and any of `tensors` that they lack, such as those of a head."""
@@ -42,32 +36,31 @@ class ParameterRecorder:
         known = {id(handle) for held in [*engines_hold, *self.held.values()] for handle in held.handles}
         others = {id(each): Held.of(each, []) for each in tensors if id(each) not in known}
         for held in [*engines_hold, *others.values()]:
-            aliases = {index: found for index, each in names.items() if (found := aliases_of(held.slots, each))}
-            if aliases:
-                index = min(aliases)
-                name = f"model {index + 1}: {aliases[index][0]}" if index else aliases[index][0]
+            held.aliases = {index: found for index, each in names.items() if (found := aliases_of(held.slots, each))}
+            if held.aliases:
+                index, (first, *_) = min(held.aliases.items())
+                name = f"model {index + 1}: {first}" if index else first
             else:
                 key = held.slots[0] if held.slots else id(held.handles[0])
                 name = self._other_names.setdefault(key, f"parameter {len(self._other_names) + 1} outside the model")
-            self.held[name], self._aliases[name] = held, aliases
+            self.held[name] = held
 
     def names_of(self, tensors: list[Any]) -> list[str]:
         given = set(map(id, tensors))
         return [name for name, held in self.held.items() if not given.isdisjoint(map(id, held.handles))]
 
-    def before_update(self, step: Step, optimizer: WatchedOptimizer) -> list[str]:
-        """Record the weights and gradients in `step`, and return the names of those that `optimizer` updates.
+    def before_update(self, step: Step, optimizer: WatchedOptimizer) -> dict[str, ParameterUpdate]:
+        """Record the weights and gradients in `step`, and return the updates that `optimizer` is about to make.
 
         With several optimizers, a parameter that this one does not update is not recorded again.
         """
-        updated = []
-        self._updating = optimizer
+        updates = {}
         as_built = self._pickle(optimizer)
         for name, held in self.held.items():
             group = held.agreed(optimizer.settings(held)) if held.trains else None
             if name in step.parameters and group is None:
                 continue
-            parameter = Parameter(self._aliases[name], held.dtype, self.value(name, held.weight()), held.trains)
+            parameter = Parameter(held.aliases, held.dtype, self.value(name, held.weight()), held.trains)
             if held.trains and (gradient := held.gradient()) is not None:
                 parameter.gradient = self.value(f"gradient of {name}", gradient)
                 parameter.scale = optimizer.scale if group else 1.0
@@ -80,30 +73,26 @@ class ParameterRecorder:
                 state = None
                 if is_first or not held.is_flattened:
                     state = self._state(name, optimizer, with_tensors=is_first)
-                parameter.update = ParameterUpdate(as_built, group, state)
-                updated.append(name)
+                parameter.update = updates[name] = ParameterUpdate(as_built, group, state)
             step.parameters[name] = parameter
-        return updated
+        return updates
 
-    def after_update(self, step: Step, names: list[str]) -> None:
-        for name in names:
-            update = step.parameters[name].update
-            assert update is not None
+    def after_update(self, optimizer: WatchedOptimizer, updates: dict[str, ParameterUpdate]) -> None:
+        is_elementwise = type(optimizer.stepper) in ELEMENTWISE
+        for name, update in updates.items():
             held = self.held[name]
             update.after = self.value(name, held.weight())
-            assert self._updating is not None
-            is_elementwise = type(self._updating.stepper) in ELEMENTWISE
             if not held.is_flattened:
-                update.state_after = self._state(name, self._updating, with_tensors=not is_elementwise)
+                update.state_after = self._state(name, optimizer, with_tensors=not is_elementwise)
             elif not is_elementwise:
                 # Only to refuse a quantised state, which the first update has just made.
-                self._updating.state(held)
+                optimizer.state(held)
 
     def end_step(self, step: Step | None) -> None:
         """Forget the step's parameters. `step` is None if it was skipped."""
         if step:
             self._has_state |= {name for name, each in step.parameters.items() if each.update}
-        self.held, self._aliases = {}, {}
+        self.held = {}
 
     def value(self, name: str, tensor: torch.Tensor) -> WholeTensor:
         tensor = tensor.detach().cpu().contiguous()

@@ -10,18 +10,19 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from parallelx.check.folder import End
-from parallelx.check.record import Clip, Step, WatchedCall, plain_name
-from parallelx.check.watch.calls import OpenCall, leaves_beside_outputs, mask_of, named_inputs, start_call
-from parallelx.check.watch.engines.base import is_a, whole
+from parallelx.check.record import Clip, ParameterUpdate, Step, WatchedCall, plain_name
+from parallelx.check.watch.calls import OpenCall, leaves_beside_outputs, named_inputs, start_call
+from parallelx.check.watch.engines.base import WatchedOptimizer, is_a, whole
 from parallelx.check.watch.engines.deepspeed import DeepSpeedOptimizer
-from parallelx.check.watch.engines.torch import TorchOptimizer
 from parallelx.check.watch.model import WatchedModel, own_class
-from parallelx.check.watch.parameters import ParameterRecorder, WatchedOptimizer
+from parallelx.check.watch.parameters import ParameterRecorder
 from parallelx.check.watch.process import Process
 from parallelx.errors import Unsupported, UserError
+from parallelx.models.structure import transformers_model
 from parallelx.result import RankUsage
 from parallelx.utils.environment import device_name
 from parallelx.utils.memory import peak_bytes
+from parallelx.verdict.compare.outputs import unpadded
 from parallelx.verdict.record.recorder import OutputPath
 from parallelx.verdict.record.tensor_file import TensorFile
 
@@ -46,7 +47,7 @@ class Watcher:
         self._clipped: list[list[Any]] = []
         # The parameters that the loss reads outside the models, until an optimizer has updated them.
         self._unstepped: dict[int, torch.Tensor] = {}
-        self._updating: tuple[WatchedOptimizer, list[str]] | None = None
+        self._updating: tuple[WatchedOptimizer, dict[str, ParameterUpdate]] | None = None
         self._backwards = self._unwatched = 0
         self.is_in_backward = False
 
@@ -69,7 +70,8 @@ class Watcher:
         self._process.has_run_backward = True
         self._note_direct_reads(inputs)
         hooks = model.running(call, inputs, modules=is_first, is_compiled=is_compiled)
-        return OpenCall(call, mask_of(module, inputs), self._file, hooks, self._note_seed, model.engine.runs_backward)
+        mask = unpadded(inputs, transformers_model(module).config)
+        return OpenCall(call, mask, self._file, hooks, self._note_seed, model.engine.runs_backward)
 
     def begin_backward(self, roots: Any) -> None:
         self.settle()
@@ -93,11 +95,8 @@ class Watcher:
             return
         clip = Clip(float(limit), None if norm is None else float(whole(norm)), norm_type)
         # Gradients on different meshes are scaled in separate calls, by their joint norm.
-        if (
-            self._clipped
-            and self._step.clips[-1] == clip
-            and set(map(id, tensors)).isdisjoint(map(id, self._clipped[-1]))
-        ):
+        is_repeated = self._step.clips[-1:] == [clip]
+        if is_repeated and set(map(id, tensors)).isdisjoint(map(id, self._clipped[-1])):
             self._clipped[-1] += tensors
         else:
             self._step.clips.append(clip)
@@ -105,15 +104,11 @@ class Watcher:
 
     def begin_update(self, stepper: Any) -> None:
         """Record what an update starts from. `stepper` is an optimizer, or a DeepSpeed engine."""
-        optimizer = DeepSpeedOptimizer(stepper) if is_a(stepper, "DeepSpeedEngine") else TorchOptimizer(stepper)
+        optimizer = DeepSpeedOptimizer(stepper) if is_a(stepper, "DeepSpeedEngine") else WatchedOptimizer(stepper)
         # Only a pipeline's last stage sees the gradients at the outputs.
-        called = [
-            model
-            for model in self._models.values()
-            if any(
-                call.model == model.index and (call.seeds or model.engine.runs_backward) for call in self._step.calls
-            )
-        ]
+        models = list(self._models.values())
+        indices = {call.model for call in self._step.calls if call.seeds or models[call.model].engine.runs_backward}
+        called = [models[index] for index in sorted(indices)]
         held = {model: model.engine.parameters() for model in called}
         trained = [model for model in called if any(each.agreed(optimizer.settings(each)) for each in held[model])]
         # An optimizer of its own may train a head on the model.
@@ -123,14 +118,10 @@ class Watcher:
             self._unstepped.pop(id(tensor), None)
         clipped = [each for tensors in self._clipped for each in tensors if isinstance(each, torch.Tensor)]
         of_models = {id(handle) for model in called for each in held[model] for handle in each.handles}
-        # Shards of an FSDP 1 wrapper beside the model cannot be joined.
-        others = [
-            each
-            for each in [*optimizer.tensors, *clipped]
-            if each.requires_grad and id(each) not in of_models and not getattr(each, "_fsdp_flattened", False)
-        ]
-        # `parallelize` lists an empty placeholder for each parameter of another pipeline stage.
-        others = [each for each in others if each.numel()]
+        others = [each for each in [*optimizer.tensors, *clipped] if each.requires_grad and id(each) not in of_models]
+        # Shards of an FSDP 1 wrapper beside the model cannot be joined. And `parallelize` lists an empty placeholder
+        # for each parameter of another pipeline stage.
+        others = [each for each in others if not getattr(each, "_fsdp_flattened", False) and each.numel()]
         self._parameters.include(trained, [each for model in trained for each in held[model]], others)
         for model in (each for each in trained if each.index not in self._step.buffers):
             buffers = model.engine.buffers(model.module)
@@ -141,22 +132,20 @@ class Watcher:
     def end_update(self, unkept_norm: Any = None) -> None:
         if self._updating is None:
             return
-        (optimizer, names), self._updating, step = self._updating, None, self._step
+        step, (optimizer, updates) = self._step, self._updating
+        self._updating = None
         if optimizer.has_skipped(step.is_finite):
             return self.skip_step()
-        self._parameters.after_update(step, names)
+        self._parameters.after_update(optimizer, updates)
         if isinstance(optimizer, DeepSpeedOptimizer):
             step.loss_scale = optimizer.scale
-        if clipping := optimizer.clipping(unkept_norm):
-            step.clips.append(Clip(*clipping, names=names, is_pending=True))
-            self._clipped.append([])
+            if clipping := optimizer.clipping(unkept_norm):
+                step.clips.append(Clip(*clipping, names=list(updates), is_pending=True))
+                self._clipped.append([])
         waiting = {call.model for call in step.calls if call.seeds} - step.buffers.keys()
         is_head_waiting = any(each.grad is not None for each in self._unstepped.values())
-        if (
-            not waiting
-            and not is_head_waiting
-            and all(each.update or not each.gradient for each in step.parameters.values())
-        ):
+        are_updated = all(each.update or not each.gradient for each in step.parameters.values())
+        if are_updated and not waiting and not is_head_waiting:
             self.settle()
 
     def skip_step(self) -> None:
@@ -237,11 +226,11 @@ class Watcher:
 
     def _usage(self) -> RankUsage:
         parameters = {id(each): each for model in self._models for each in model.parameters()}.values()
-        shares = [
+        shards = [
             getattr(each, "ds_tensor", each.to_local() if isinstance(each, DTensor) else each) for each in parameters
         ]
         device = next((each.device for each in parameters if each.device.type != "cpu"), torch.device("cpu"))
-        held = sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in shares)
+        held = sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in shards)
         return RankUsage(self._process.rank, str(device), held, peak_bytes(device), device_name=device_name(device))
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from parallelx.check.watch.engines.base import EngineAdapter
+from parallelx.check.watch.engines.base import EngineAdapter, around, is_a
 from parallelx.check.watch.engines.deepspeed import DeepSpeed
-from parallelx.check.watch.engines.fsdp1 import Fsdp1
+from parallelx.check.watch.engines.fsdp1 import FSDP1, Fsdp1
 from parallelx.check.watch.engines.torch import Parallelized, Torch
 from parallelx.errors import Unsupported
 
@@ -20,9 +20,14 @@ def engine_of(model: nn.Module, wrappers: list[Any]) -> EngineAdapter:
     _refuse_split_sequences()
     if getattr(model, "_is_replica", False):
         raise Unsupported("nn.DataParallel cannot be watched. Launch one process for each device, as torchrun does.")
-    for kind in (Parallelized, DeepSpeed, Fsdp1):
-        if engine := kind.find(model, wrappers):
-            return engine
+    if found := around(model, wrappers, "ParallelModel"):
+        return Parallelized(found[0])
+    if found := around(model, wrappers, "DeepSpeedEngine"):
+        return DeepSpeed(found[0])
+    if found := around(model, wrappers, FSDP1):
+        return Fsdp1(found[-1])
+    if any(is_a(each, FSDP1) for each in model.modules()):
+        return Fsdp1(model)
     return Torch(model, wrappers)
 
 

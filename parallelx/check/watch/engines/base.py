@@ -1,9 +1,8 @@
 """What the watcher asks of an engine."""
 
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -39,6 +38,7 @@ class Held:
     agreed: Callable[[Any], Any] = lambda own: own
     # Whether the optimizer steps a flat buffer, or a slice of one, in its place.
     is_flattened: bool = False
+    aliases: dict[int, list[str]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, tensor: torch.Tensor, slots: list[Slot], dtype: torch.dtype | None = None) -> "Held":
@@ -67,8 +67,61 @@ class EngineAdapter(ABC):
         """How to read the named module's output whole."""
         return as_it_is(module, output)
 
-    def buffers(self, model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    def buffers(self, model: nn.Module) -> Iterable[tuple[str, torch.Tensor]]:
         return ((plain_name(name), whole(buffer)) for name, buffer in model.named_buffers(remove_duplicate=False))
+
+
+class WatchedOptimizer:
+    """One update of a torch optimizer."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        # What computes the update on this rank.
+        self.stepper = optimizer.optim if is_a(optimizer, "ZeroRedundancyOptimizer") else optimizer
+        self.groups = optimizer.param_groups
+        self.tensors = [each for group in self.groups for each in group["params"]]
+        self._group_of = {id(each): group for group in self.groups for each in group["params"]}
+        # A fused optimizer removes a GradScaler's scale by itself.
+        scale = getattr(optimizer, "grad_scale", None)
+        self.scale = 1.0 if scale is None else float(scale)
+
+    def settings(self, held: Held) -> dict[str, Any] | None:
+        """The hyperparameters of the parameter's group as plain values, or None if the optimizer does not have it."""
+        if (group := self._group_of.get(id(held.handles[0]))) is None:
+            return None
+        own = {key: each for key, each in group.items() if key not in ("params", "param_names")}
+        return map_tensors(lambda each: each.item() if each.numel() == 1 else None, own)
+
+    def state(self, held: Held, *, with_tensors: bool = True) -> dict[str, Any]:
+        """All ranks call this together."""
+        state = self.stepper.state.get(held.handles[0], {})
+        state = {key: each for key, each in state.items() if with_tensors or not getattr(each, "ndim", 0)}
+        if held.is_flattened:
+            self._refuse_quantised_shards(state)
+        if self.stepper is self._optimizer:
+            return state
+        # Under ZeRO 1, one rank has all of a parameter's state.
+        state = from_any_rank(map_tensors(torch.Tensor.cpu, state), self._optimizer.process_group)
+        return map_tensors(lambda each: each.to(held.handles[0].device), state or {})
+
+    def has_skipped(self, gradients_are_finite: bool) -> bool:
+        """Whether the update was skipped because its float16 gradients overflowed."""
+        return bool(getattr(self._optimizer, "found_inf", False))
+
+    def _refuse_quantised_shards(self, state: dict[str, Any]) -> None:
+        """Refuse this state of a flat buffer if it is quantised, since its blocks are not those of any parameter."""
+        if is_quantised(state):
+            raise Unsupported(
+                f"{type(self.stepper).__name__} quantises its state in blocks of each rank's flat shard, which gives "
+                "other updates than on one device. Check the script with a 32-bit optimizer such as AdamW, or with DDP."
+            )
+
+
+def from_any_rank(own: Any, group: dist.ProcessGroup) -> Any:
+    """The first of the group's values that is not empty."""
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, own, group=group)
+    return next(filter(None, values), None)
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
@@ -78,16 +131,14 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.wait() if hasattr(tensor, "wait") else tensor.to_dense()
 
 
-def slots_of(model: nn.Module) -> Iterator[tuple[Slot, torch.Tensor]]:
+def parameters_in(model: nn.Module, instead: Mapping[Slot, Any] | None = None) -> list[tuple[Any, list[Slot]]]:
+    """Each parameter once, with all its slots. `instead` has the tensors to take in place of those in some slots."""
+    found: dict[int, tuple[Any, list[Slot]]] = {}
     for module in model.modules():
-        yield from (((module, name), each) for name, each in module._parameters.items() if each is not None)
-
-
-def by_tensor(slots: Iterator[tuple[Slot, torch.Tensor]]) -> list[tuple[torch.Tensor, list[Slot]]]:
-    """Each tensor once, with all its slots."""
-    found: dict[int, tuple[torch.Tensor, list[Slot]]] = {}
-    for slot, tensor in slots:
-        found.setdefault(id(tensor), (tensor, []))[1].append(slot)
+        for name, shown in module._parameters.items():
+            if shown is not None:
+                tensor = (instead or {}).get((module, name), shown)
+                found.setdefault(id(tensor), (tensor, []))[1].append((module, name))
     return list(found.values())
 
 
@@ -99,22 +150,3 @@ def around(model: nn.Module, wrappers: list[Any], kind: str) -> list[Any]:
 def is_a(value: object, kind: str) -> bool:
     """`isinstance` by the class's name, so that no engine is imported that the script does not use."""
     return any(base.__name__ == kind for base in type(value).__mro__)
-
-
-def own_rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
-
-
-def refuse_quantised_shards(optimizer: Any, state: dict[str, Any]) -> None:
-    """Refuse this state of a flat buffer if it is quantised, since its blocks are not those of any parameter."""
-    if is_quantised(state):
-        raise Unsupported(
-            f"{type(optimizer).__name__} quantises its state in blocks of each rank's flat shard, which gives other "
-            "updates than on one device. Check the script with a 32-bit optimizer such as AdamW, or under DDP."
-        )
-
-
-def settings_of(group: dict[str, Any]) -> dict[str, Any]:
-    """The current hyperparameters of an optimizer's parameter group, as plain values."""
-    own = {key: each for key, each in group.items() if key not in ("params", "param_names")}
-    return map_tensors(lambda each: each.item() if each.numel() == 1 else None, own)

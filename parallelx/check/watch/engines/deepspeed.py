@@ -5,21 +5,9 @@ import sys
 from typing import Any
 
 import torch
-from torch import nn
 
-from parallelx.check.record import Position, Setup
-from parallelx.check.watch.engines.base import (
-    EngineAdapter,
-    Held,
-    Slot,
-    around,
-    by_tensor,
-    is_a,
-    own_rank,
-    refuse_quantised_shards,
-    settings_of,
-    slots_of,
-)
+from parallelx.check.record import Setup
+from parallelx.check.watch.engines.base import EngineAdapter, Held, Slot, WatchedOptimizer, is_a, parameters_in
 from parallelx.errors import Unsupported
 
 # These are replayed as torch's Adam. They may count their steps by group, as an optimizer of flat buffers does.
@@ -34,15 +22,11 @@ class DeepSpeed(EngineAdapter):
         if split := next((name for name, is_used in splits.items() if is_used), None):
             raise Unsupported(f"DeepSpeed's {split} cannot be watched; ZeRO 0 to 3 can.")
         layout = {"zero": int(engine.zero_optimization_stage())}
-        self.setup = Setup("deepspeed", Position(own_rank()), layout, reduce_dtype=engine.communication_data_type)
-
-    @classmethod
-    def find(cls, model: nn.Module, wrappers: list[Any]) -> EngineAdapter | None:
-        return next(map(cls, around(model, wrappers, "DeepSpeedEngine")), None)
+        self.setup = Setup("deepspeed", layout, reduce_dtype=engine.communication_data_type)
 
     def parameters(self) -> list[Held]:
         masters = _master_views(self._engine)
-        return [self._held(each, slots, masters) for each, slots in by_tensor(slots_of(self._engine.module))]
+        return [self._held(each, slots, masters) for each, slots in parameters_in(self._engine.module)]
 
     def _held(self, parameter: Any, slots: list[Slot], masters: dict[int, tuple[torch.Tensor, slice]]) -> Held:
         is_optimized = id(parameter) in self._engine._parallelx_groups and parameter.requires_grad
@@ -79,41 +63,36 @@ def _master_views(engine: Any) -> dict[int, tuple[torch.Tensor, slice]]:
         for narrow, flat in zip(optimizer.fp16_groups, optimizer.fp32_groups_flat, strict=True):
             start = 0
             for each in narrow:
-                views[id(each)], start = (flat, slice(start, start + each.numel())), start + each.numel()
+                views[id(each)] = flat, slice(start, start + each.numel())
+                start += each.numel()
     return views
 
 
-class DeepSpeedOptimizer:
-    """A DeepSpeed engine's update, behind the same methods as `TorchOptimizer`."""
+class DeepSpeedOptimizer(WatchedOptimizer):
+    """One update of a DeepSpeed engine."""
 
     def __init__(self, engine: Any) -> None:
-        self._engine, self._basic = engine, engine.basic_optimizer
-        self._masters = _master_views(engine)
+        super().__init__(engine.basic_optimizer)
+        self._engine, self._masters = engine, _master_views(engine)
+        self._group_of = {key: self.groups[at] for key, at in engine._parallelx_groups.items()}
+        # Its own groups are of flat buffers.
+        self.groups, self.tensors = [], []
         wrapper = engine.optimizer
         scaler = getattr(wrapper, "torch_autocast_gradscaler", None) or engine.torch_autocast_z0_gradscaler
         own = getattr(getattr(wrapper, "loss_scale_config", wrapper), "cur_scale", 1.0)
         self.scale = float(scaler.get_scale() if scaler else own)
-        self.tensors: list[Any] = []
-        # Its groups are of flat buffers.
-        self.groups: list[dict[str, Any]] = []
-        self.stepper = self._basic
-        if type(self._basic).__name__ in _ADAM_KERNELS:
-            self.stepper = (torch.optim.AdamW if self._basic.adam_w_mode else torch.optim.Adam)([torch.zeros(1)])
-
-    def settings(self, held: Held) -> dict[str, Any] | None:
-        at = self._engine._parallelx_groups.get(id(held.handles[0]))
-        return None if at is None else settings_of(self._basic.param_groups[at])
+        if type(self._optimizer).__name__ in _ADAM_KERNELS:
+            self.stepper = (torch.optim.AdamW if self._optimizer.adam_w_mode else torch.optim.Adam)([torch.zeros(1)])
 
     def state(self, held: Held, *, with_tensors: bool = True) -> dict[str, Any]:
         """It gives the tensors even where they are not asked for."""
-        parameter = held.handles[0]
-        if self._engine.optimizer is self._basic:
-            return dict(self._basic.state.get(parameter, {}))
+        parameter, states = held.handles[0], self._optimizer.state
+        if self._engine.optimizer is self._optimizer:
+            return dict(states.get(parameter, {}))
         flat, span = self._masters.get(id(parameter), (None, None))
         # Under ZeRO, all flat shards have the same entries.
-        kept: Any = self._basic.state.get(flat, {}) if flat is not None else next(iter(self._basic.state.values()), {})
-
-        refuse_quantised_shards(self._basic, kept)
+        kept: Any = states.get(flat, {}) if flat is not None else next(iter(states.values()), {})
+        self._refuse_quantised_shards(kept)
 
         def gathered(key: str) -> torch.Tensor:
             if flat is not None:
@@ -127,7 +106,7 @@ class DeepSpeedOptimizer:
     def clipping(self, unkept_norm: Any) -> tuple[float, float] | None:
         """The limit and the norm that the engine clipped the last update by, if it clips.
 
-        `unkept_norm` is the norm that our hook caught, where the engine does not keep it.
+        `unkept_norm` is the norm that a hook caught, where the engine does not keep it.
         """
         if not (limit := self._engine.gradient_clipping()):
             return None
@@ -135,5 +114,4 @@ class DeepSpeedOptimizer:
         return limit, norm / self.scale if is_a(self._engine.optimizer, "FP16_UnfusedOptimizer") else norm
 
     def has_skipped(self, gradients_are_finite: bool) -> bool:
-        """Whether the engine skipped the last update because its float16 gradients overflowed."""
         return not math.isclose(self.scale, 1) and not (gradients_are_finite and self._engine.was_step_applied())

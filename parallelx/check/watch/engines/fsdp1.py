@@ -4,37 +4,32 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
-from parallelx.check.record import Position, Setup
-from parallelx.check.watch.engines.base import EngineAdapter, Held, around, by_tensor, is_a, own_rank, slots_of
+from parallelx.check.record import Setup
+from parallelx.check.watch.engines.base import EngineAdapter, Held, from_any_rank, is_a, parameters_in
 from parallelx.errors import Unsupported
 
-_KIND = "FullyShardedDataParallel"
+FSDP1 = "FullyShardedDataParallel"
 
 
 class Fsdp1(EngineAdapter):
     def __init__(self, root: Any) -> None:
         self._root = root
-        self._handles = [each._handle for each in root.modules() if is_a(each, _KIND) and each._handle]
+        self._handles = [each._handle for each in root.modules() if is_a(each, FSDP1) and each._handle]
         if any(any(handle.flat_param._param_extensions) for handle in self._handles):
             raise Unsupported("FSDP 1 over tensor parallelism cannot be watched; FSDP2 over it can.")
         layout = {"zero": 3 if any(handle.uses_sharded_strategy for handle in self._handles) else 0}
         reduce_dtype = self._handles[0]._reduce_dtype if self._handles else None
-        self.setup = Setup("FSDP1", Position(own_rank()), layout, reduce_dtype=reduce_dtype)
-
-    @classmethod
-    def find(cls, model: nn.Module, wrappers: list[Any]) -> EngineAdapter | None:
-        if roots := around(model, wrappers, _KIND):
-            return cls(roots[-1])
-        return cls(model) if any(is_a(each, _KIND) for each in model.modules()) else None
+        self.setup = Setup("FSDP1", layout, reduce_dtype=reduce_dtype)
 
     def parameters(self) -> list[Held]:
         held = [_flattened(handle, at) for handle in self._handles for at in range(len(handle.flat_param._param_infos))]
         taken = {slot for each in held for slot in each.slots}
         flat = {id(each.flat_param) for each in self._handles}
-        ignored = ((slot, each) for slot, each in slots_of(self._root) if slot not in taken and id(each) not in flat)
-        return held + [Held.of(tensor, slots) for tensor, slots in by_tensor(ignored)]
+        for tensor, slots in parameters_in(self._root):
+            if id(tensor) not in flat and (ignored := [slot for slot in slots if slot not in taken]):
+                held.append(Held.of(tensor, ignored))
+        return held
 
 
 def _flattened(handle: Any, at: int) -> Held:
@@ -78,9 +73,8 @@ def _flattened(handle: Any, at: int) -> Held:
         """Ask the other ranks too: an optimizer has no state for a parameter of which its rank has no part."""
         if own is flat or not handle.uses_sharded_strategy:
             return known
-        others: list[Any] = [None] * handle.world_size
-        dist.all_gather_object(others, known, group=handle.process_group)
-        return known or next(filter(None, others), None)
+        found = from_any_rank(known, handle.process_group)
+        return known or found
 
     return Held(
         slots,

@@ -1,7 +1,7 @@
 """Plain tensors and DTensors: one process, DDP, FSDP2, tensor parallelism, and any mix of them."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,23 +9,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from parallelx.check.record import Position, Setup
-from parallelx.check.watch.engines.base import (
-    EngineAdapter,
-    Held,
-    Slot,
-    around,
-    by_tensor,
-    is_a,
-    own_rank,
-    refuse_quantised_shards,
-    settings_of,
-    slots_of,
-)
+from parallelx.check.record import Setup
+from parallelx.check.watch.engines.base import EngineAdapter, Held, Slot, around, is_a, parameters_in
 from parallelx.check.watch.imports import lacks
 from parallelx.errors import Unsupported
 from parallelx.models.structure import owner
-from parallelx.utils.trees import map_tensors
 from parallelx.utils.watching import Watched
 
 
@@ -39,22 +27,20 @@ class Torch(EngineAdapter):
         for group in (each for each in wrappers if is_a(each, "FSDPParamGroup")):
             for parameter in (each for each in group.fsdp_params if each._module_info.module in own):
                 info = parameter._module_info
-                slots = [
-                    (info.module, info.param_name),
-                    *zip(info.shared_modules, info.shared_param_names, strict=True),
-                ]
-                self._sharded |= dict.fromkeys(slots, parameter)
+                shared = zip(info.shared_modules, info.shared_param_names, strict=True)
+                self._sharded |= dict.fromkeys([(info.module, info.param_name), *shared], parameter)
                 groups.append(group)
         if not groups and any(_holds_fsdp_shards(module) for module in own):
             raise Unsupported(lacks("torch", "FSDPParamGroup behind `fully_shard`"))
         peers = self._tensor_ranks(groups)
         has_ddp = bool(around(model, wrappers, "DistributedDataParallel"))
-        engines = {"FSDP2": bool(groups), "DDP": has_ddp, "DTensor": len(peers) > 1}
+        engines = {"FSDP2": bool(groups), "DDP": has_ddp, "DTensor": bool(peers)}
         reduce_dtypes = filter(None, (parameter.mp_policy.reduce_dtype for parameter in self._sharded.values()))
         self.setup = Setup(
             "+".join(name for name, is_used in engines.items() if is_used) or "torch",
-            Position(peers[0], peers.index(own_rank())),
-            {"tensor": len(peers), "zero": 3 if groups else 0},
+            {"tensor": len(peers) or 1, "zero": 3 if groups else 0},
+            group=peers[0] if peers else None,
+            tensor_rank=peers.index(dist.get_rank()) if peers else 0,
             divisor=groups[0].gradient_divide_factor if groups else None,
             is_manual=not groups and not has_ddp,
             reduce_dtype=min(reduce_dtypes, key=lambda dtype: dtype.itemsize, default=None),
@@ -64,16 +50,13 @@ class Torch(EngineAdapter):
         return [Held.of(tensor, slots, self._dtype(slots[0], tensor)) for tensor, slots in self._tensors()]
 
     def _tensors(self) -> list[tuple[Any, list[Slot]]]:
-        sharded = self._sharded
-        return by_tensor(
-            (slot, sharded[slot].sharded_param if slot in sharded else each) for slot, each in slots_of(self._model)
-        )
+        return parameters_in(self._model, {slot: each.sharded_param for slot, each in self._sharded.items()})
 
     def _dtype(self, slot: Slot, tensor: torch.Tensor) -> torch.dtype | None:
         return self._sharded[slot].param_dtype if slot in self._sharded and tensor.is_floating_point() else None
 
-    def _tensor_ranks(self, groups: list[Any]) -> list[int]:
-        """The ranks among which weights are cut by something other than FSDP. They run the same rows."""
+    def _tensor_ranks(self, groups: list[Any]) -> tuple[int, ...]:
+        """The ranks among which weights are cut by something other than FSDP, if any are. They run the same rows."""
         meshes = {group.mesh_info.mesh for group in groups}
         of_fsdp = {_ranks(mesh, dim) for mesh in meshes for dim in range(mesh.ndim)}
         experts = {module for name, module in self._model.named_modules() if "expert" in name}
@@ -86,7 +69,7 @@ class Torch(EngineAdapter):
                     found[slots[0][0] in experts] |= {_ranks(tensor.device_mesh, dim)} - of_fsdp
         if len(found[False]) > 1 or not found[True] <= found[False]:
             raise Unsupported("The weights are cut along an axis other than the data and tensor axes, as experts are.")
-        return list(next(iter(found[False]), [own_rank()]))
+        return next(iter(found[False]), ())
 
 
 def _holds_fsdp_shards(module: nn.Module) -> bool:
@@ -97,43 +80,6 @@ def _ranks(mesh: Any, dim: int) -> tuple[int, ...]:
     return tuple(sorted(dist.get_process_group_ranks(mesh.get_group(dim))))
 
 
-class TorchOptimizer:
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
-        # What computes the update on this rank.
-        self.stepper = optimizer.optim if is_a(optimizer, "ZeroRedundancyOptimizer") else optimizer
-        self.groups = optimizer.param_groups
-        self._settings = {id(each): settings_of(group) for group in self.groups for each in group["params"]}
-        self.tensors = [each for group in self.groups for each in group["params"]]
-        # A fused optimizer removes a GradScaler's scale by itself.
-        scale = getattr(optimizer, "grad_scale", None)
-        self.scale = 1.0 if scale is None else float(scale)
-
-    def settings(self, held: Held) -> dict[str, Any] | None:
-        """The hyperparameters of the parameter's group, or None if the optimizer does not have it."""
-        return self._settings.get(id(held.handles[0]))
-
-    def state(self, held: Held, *, with_tensors: bool = True) -> dict[str, Any]:
-        """All ranks call this together."""
-        state = self.stepper.state.get(held.handles[0], {})
-        state = {key: each for key, each in state.items() if with_tensors or not getattr(each, "ndim", 0)}
-        if held.is_flattened:
-            refuse_quantised_shards(self.stepper, state)
-        if self.stepper is self._optimizer:
-            return state
-        # Under ZeRO 1, one rank has all of a parameter's state.
-        group = self._optimizer.process_group
-        states: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(states, map_tensors(torch.Tensor.cpu, state), group=group)
-        return map_tensors(lambda each: each.to(held.handles[0].device), next(filter(None, states), {}))
-
-    def clipping(self, unkept_norm: Any) -> None:
-        """None: torch's optimizers do not clip."""
-
-    def has_skipped(self, gradients_are_finite: bool) -> bool:
-        return bool(getattr(self._optimizer, "found_inf", torch.zeros(())))
-
-
 class Parallelized(EngineAdapter):
     runs_backward = True
 
@@ -142,11 +88,7 @@ class Parallelized(EngineAdapter):
         if mesh.context.size > 1 or mesh.expert.size > 1 or mesh.layout.sequence:
             raise Unsupported(f"{mesh.layout.name} cannot be watched. Call model.verify(batch) in the script.")
         layout = mesh.layout.model_dump(include={"tensor", "pipeline", "zero", "replicas"})
-        self.setup = Setup("parallelize", Position(mesh.data.rank, mesh.tensor.rank, mesh.pipeline.rank), layout)
-
-    @classmethod
-    def find(cls, model: nn.Module, wrappers: list[Any]) -> EngineAdapter | None:
-        return next(map(cls, around(model, wrappers, "ParallelModel")), None)
+        self.setup = Setup("parallelize", layout, mesh.data.rank, mesh.tensor.rank, mesh.pipeline.rank)
 
     def computes(self, module: str) -> bool:
         return self._model.computes(module)
@@ -161,8 +103,8 @@ class Parallelized(EngineAdapter):
         trained = set().union(*self._model.mesh.pipeline.gather_objects(trained))
         return [self._held(name, name in trained) for name in placement.places]
 
-    def buffers(self, model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-        return iter((dict(super().buffers(model)) | dict(self._model.placement.whole_buffers())).items())
+    def buffers(self, model: nn.Module) -> Iterable[tuple[str, torch.Tensor]]:
+        return (dict(super().buffers(model)) | dict(self._model.placement.whole_buffers())).items()
 
     def _held(self, name: str, trains: bool) -> Held:
         placement = self._model.placement
