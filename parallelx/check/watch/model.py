@@ -95,7 +95,8 @@ def pickled(value: Any, kind: type, dumps: Callable[[Any], bytes] = cloudpickle.
 
 def own_class(model: nn.Module) -> type:
     """The model's class, without the subclass that FSDP2 puts in its place."""
-    return next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch."))
+    kinds = (kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch."))
+    return next(kind for kind in kinds if kind.__bases__[0].__name__ != "FSDPModule")
 
 
 def _is_altered(module: nn.Module) -> bool:
