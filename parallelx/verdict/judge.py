@@ -19,7 +19,7 @@ import torch
 from parallelx.errors import NoReference, Unsupported
 from parallelx.result import Check, Coverage
 from parallelx.utils import progress
-from parallelx.verdict.compare.distance import norm_of
+from parallelx.verdict.compare.distance import distance_between, norm_of
 from parallelx.verdict.compare.gradients import GradientVerdict, judge_gradients
 from parallelx.verdict.compare.modules import ModuleReplay, ModuleVerdict, judge_modules
 from parallelx.verdict.compare.outputs import compare_output
@@ -81,6 +81,8 @@ class Judge:
         self.replayer, self.findings = Replayer(reference), Findings()
         # The plain model's typical error in a gradient, at its largest so far.
         self.noise = 0.0
+        # The limit that the logits would have had, where the ranks recorded none.
+        self._outputs_limit = math.inf
 
     def step(self, record: StepRecord) -> StepVerdict:
         """Judge a step's forward and backward: from end to end, and then module by module where that sees more."""
@@ -172,6 +174,9 @@ class Judge:
                 check.detail = f"in {call.part.label}, {check.detail}"
             self.findings.note_resolution("outputs", resolution)
             checks.append(check)
+        if truth.some_logits is not None and noisy.some_logits is not None:
+            own = distance_between(noisy.some_logits, truth.some_logits, noisy.some_logits, self.tolerance)
+            self._outputs_limit = own.resolution
         return checks
 
     def _shares_forward(self, record: StepRecord, noisy: ReplayedStep) -> bool:
@@ -249,7 +254,7 @@ class Judge:
 
     def _within_outputs_limit(self, noise: float) -> float:
         """A flipped ReLU or a confident prediction makes the gradients far noisier than the model's loss."""
-        return min(noise, self.findings.coverage.smallest_fault.get("outputs") or noise)
+        return min(noise, self.findings.coverage.smallest_fault.get("outputs") or self._outputs_limit)
 
     def _compare_loss(
         self, name: str, call: Call, truth: float, noisy: float, norm: float, noise: float, step: int

@@ -134,16 +134,21 @@ def token_dropped_by_its_experts_in_16_bits(model):
     _change_output(model.model.layers[1].mlp.experts, lambda output: _zeroed(output, 3) if _in_16_bits() else output)
 
 
-def loss_has_a_constant_added(model):
+def loss_has_a_constant_added(model, constant=0.05):
     """The logits and the gradients are right."""
 
     def shifted(forward, *args, **kwargs):
         output = forward(*args, **kwargs)
         if output.loss is not None:
-            output.loss = output.loss + 0.05
+            output.loss = output.loss + constant
         return output
 
     _replace_forward(model, shifted)
+
+
+def loss_a_little_off_behind_flipped_relus(model):
+    """The gradients are far noisier than this, and the ranks of a script may hold no logits to show the true noise."""
+    loss_has_a_constant_added(model, 0.003)
 
 
 def backward_a_hundredth_large(model):

@@ -74,6 +74,7 @@ FAULTY = dict(
         ),
         # The loss
         _planted(faults.loss_has_a_constant_added, "dp2", "loss", "step 1"),
+        _planted(faults.loss_a_little_off_behind_flipped_relus, "fsdp2", "loss", "step 1", models.opt_on_the_edge),
         # The backward. Its place is the first parameter that a wrong gradient reaches.
         _planted(faults.backward_a_hundredth_large, "pp2", "gradients", _NORM_1),
         _planted(faults.backward_loses_a_token_in_16_bits, "dp2", "gradients", _NORM_1, dtype="bfloat16"),
