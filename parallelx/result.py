@@ -45,6 +45,22 @@ class Check:
         return f"The check of {self.name} failed{size} at {self.where}{ending}"
 
 
+def worst_of(checks: list[Check]) -> Check:
+    """The first check that failed, or else the one nearest to its limit. It has decided if all of them have."""
+    failed = next((check for check in checks if not check.passed), None)
+    undecided = next((check for check in checks if not check.decided), None)
+    return failed or undecided or max(checks, key=lambda check: (check.error or 0) / (check.limit or 1))
+
+
+def worst_of_each_name(checks: list[Check]) -> list[Check]:
+    """A step that is too noisy to decide counts only if no other step decided."""
+    worst = []
+    for name in dict.fromkeys(check.name for check in checks):
+        own = [check for check in checks if check.name == name]
+        worst.append(worst_of([each for each in own if each.decided or not each.passed or each.step is None] or own))
+    return worst
+
+
 @dataclass
 class Coverage:
     """What the checks reached, and what they could not have seen."""

@@ -27,4 +27,4 @@ class Checkpoint(Task):
             run.save_model()
 
     def check(self, job: Job, evidence: Evidence) -> list[Check]:
-        return [check_saved(job, evidence.plain.values["checksums"], evidence.ours.values["files not rewritten"])]
+        return [check_saved(job, evidence.plain.values["checksums"], evidence.actual.values["files not rewritten"])]

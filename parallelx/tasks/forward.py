@@ -42,16 +42,16 @@ class Forward(Task):
         batch = job.workload.batches[0]
         mask = unpadded(batch, job.model.config)
         call = Call(
-            batch, Mode(autocast=job.autocast), outputs_in(evidence.ours), traces=evidence.traces.get(FORWARD, [])
+            batch, Mode(autocast=job.autocast), outputs_in(evidence.actual), traces=evidence.traces.get(FORWARD, [])
         )
         # The reference phase has run this batch already, but with its own choice of experts.
         truth, noisy = (ReplayedCall(outputs_in(run), mask=mask) for run in (evidence.truth, evidence.noise_run))
         checks = evidence.judge.forward(call, known=None if call.has_routing else (truth, noisy))
         for index, first in enumerate(checks):
-            if first.passed and (again := f"again.{first.name}") in evidence.ours:
+            if first.passed and (again := f"again.{first.name}") in evidence.actual:
                 if call.has_routing:
                     evidence = evidence.replayed(functools.partial(record_forward, batch=batch), call)
-                later = evidence.output(first.name, mask=mask, ours=again)
+                later = evidence.output(first.name, mask=mask, actual_name=again)
                 later.detail = "the first call was right, and a later one was not"
                 checks[index] = first if later.passed else later
         return checks

@@ -61,7 +61,7 @@ class Generate(Task):
 
     def check(self, job: Job, evidence: Evidence, name: str = "logits") -> list[Check]:
         """Logits can be compared only on the same prefix, so other tokens than the plain model's take a replay."""
-        expected, tokens = evidence.plain.values[name], evidence.ours.values[name]
+        expected, tokens = evidence.plain.values[name], evidence.actual.values[name]
         parted = partings(tokens, expected)
         title = name.replace("logits", "tokens")
         if len(tokens) != len(expected):
@@ -73,7 +73,7 @@ class Generate(Task):
         else:
             closeness = evidence.output(name, mask=_unfinished(expected))
             picks = Check(title, True, 0, 0, detail="the same as the plain model's")
-        if closeness.passed and evidence.ours.values.get("timed tokens differ"):
+        if closeness.passed and evidence.actual.values.get("timed tokens differ"):
             picks = Check(picks.name, False, None, None, "a timed run", "its tokens are not the first run's")
         self.add_modules(closeness, job, evidence, name)
         return [closeness, picks]
@@ -82,20 +82,20 @@ class Generate(Task):
         self, job: Job, evidence: Evidence, name: str, weights: StepWeights | None = None
     ) -> list[Check]:
         """The logits against the plain model's along the ranks' tokens, `weights` and routing; then the tokens."""
-        tokens, title = evidence.ours.values[name], name.replace("logits", "tokens")
+        tokens, title = evidence.actual.values[name], name.replace("logits", "tokens")
 
         def observe(runner: Runner, observation: Observation) -> None:
             observation.record(name, self.decode(job, runner, forced=tokens)[1])
 
         replayed = evidence.replayed(observe, _call_of(job, evidence, name), weights)
         closeness = replayed.output(name, mask=_unfinished(tokens))
-        picked = self._picks_from(job, evidence, evidence.ours[name])
+        picked = self._picks_from(job, evidence, evidence.actual[name])
         if parted := partings(tokens, picked):
             detail = "the plain generate picks another token from the same logits"
             return [closeness, Check(title, False, len(parted), 0, place_of(*min(parted)), detail)]
         if closeness.passed and not self.settings.sample:
             rivals = replayed.truth[name].argmax(-1).tolist()
-            logits = replayed.ours.reader(name), replayed.truth.reader(name), replayed.noise_run.reader(name)
+            logits = replayed.actual.stored[name], replayed.truth.stored[name], replayed.noise_run.stored[name]
             if place := first_false_tie(logits, evidence.judge.tolerance, tokens, rivals):
                 return [closeness, Check(title, False, None, None, place_of(*place), NO_TIE)]
         return [closeness, Check(title, True, 0, 0, detail="what the plain generate picks from these logits")]
@@ -174,7 +174,7 @@ class Generate(Task):
         self, check: Check, job: Job, evidence: Evidence, name: str, weights: StepWeights | None = None
     ) -> None:
         """Sharpen the check of the logits by replaying each data rank's modules along the tokens that it generated."""
-        tokens, call, judge = evidence.ours.values[name], _call_of(job, evidence, name), evidence.judge
+        tokens, call, judge = evidence.actual.values[name], _call_of(job, evidence, name), evidence.judge
         if not call.has_modules or len(tokens) != batch_rows(call.inputs):
             return
         spans = {id(trace): span for span, trace in spans_of(call.traces, call.inputs)}

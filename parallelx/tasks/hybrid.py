@@ -42,7 +42,7 @@ class Hybrid(Train):
             self._generate.observe(run, _AFTER)
 
     def check(self, job: Job, evidence: Evidence) -> list[Check]:
-        values = evidence.ours.values
+        values = evidence.actual.values
         pairs = zip(values["again"], values[_BEFORE], strict=True)
         changed = [f"row {row}" for row, (again, before) in enumerate(pairs, 1) if again != before]
         again = Check("tokens after switching modes", not changed, len(changed), 0, changed[0] if changed else None)

@@ -103,7 +103,7 @@ class StepRecorder:
 
 def judge_steps(job: Job, evidence: Evidence) -> StepWeights | None:
     """Judge what rank 0's `StepRecorder` recorded. Returns the last weights, if the updates to them were right."""
-    judge, observation = evidence.judge, evidence.ours
+    judge, observation = evidence.judge, evidence.actual
     steps: RecordedSteps = observation.values[STEPS]
     if steps.restored:
         judge.findings.add(steps.restored, steps.schedule.steps[0])

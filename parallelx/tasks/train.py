@@ -160,7 +160,7 @@ class Train(Task):
 
     def judge(self, job: Job, evidence: Evidence) -> StepWeights | None:
         """Add the checks to the judge's findings. Returns the last weights, if the updates to them were right."""
-        values, findings = evidence.ours.values, evidence.judge.findings
+        values, findings = evidence.actual.values, evidence.judge.findings
         weights = judge_steps(job, evidence)
         if self.settings.dropout:
             is_finite = values["finite with dropout"]

@@ -21,7 +21,7 @@ from parallelx.verdict.reference.reference import StepWeights
 class Evidence:
     """The ranks' observation beside the plain model's, and the judge that replays what the ranks recorded."""
 
-    ours: Observation
+    actual: Observation
     # The plain model at the job's dtype, the widest run of it, and the run whose distance from that is the noise.
     plain: Observation
     truth: Observation
@@ -32,11 +32,11 @@ class Evidence:
     traces: dict[str, list[MicroBatchTrace]]
 
     def output(
-        self, name: str, *, mask: torch.Tensor | None = None, ours: str | None = None, noise: float = 0.0
+        self, name: str, *, mask: torch.Tensor | None = None, actual_name: str | None = None, noise: float = 0.0
     ) -> Check:
         """Compare the vectors along the last dim at the positions in `mask`. `noise` is a floor for the noise."""
         judge = self.judge
-        sides = self.ours.stored.get(ours or name), self.truth.stored[name], self.noise_run.stored[name]
+        sides = self.actual.stored.get(actual_name or name), self.truth.stored[name], self.noise_run.stored[name]
         check, resolution = compare_output(
             name, *sides, judge.tolerance, judge.reference.factors, mask=mask, noise=noise
         )

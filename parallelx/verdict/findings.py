@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from parallelx.errors import Unsupported
-from parallelx.result import Check, Coverage, LayerError, Result
-from parallelx.verdict.compare.tolerance import worst_of
+from parallelx.result import Check, Coverage, LayerError, Result, worst_of_each_name
 from parallelx.verdict.reference.relu_flips import LOOSE_GRADIENTS
 
 
@@ -111,12 +110,3 @@ class Findings:
         elif result.verdict == "pass":
             result.refuse_undecided(result.checks)
         result.conclude()
-
-
-def worst_of_each_name(checks: list[Check]) -> list[Check]:
-    """A step that is too noisy to decide counts only if no other step decided."""
-    worst = []
-    for name in dict.fromkeys(check.name for check in checks):
-        own = [check for check in checks if check.name == name]
-        worst.append(worst_of([each for each in own if each.decided or not each.passed or each.step is None] or own))
-    return worst

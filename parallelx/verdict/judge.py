@@ -17,14 +17,14 @@ from dataclasses import dataclass, field
 import torch
 
 from parallelx.errors import NoReference, Unsupported
-from parallelx.result import Check, Coverage
+from parallelx.result import Check, Coverage, worst_of_each_name
 from parallelx.utils import progress
 from parallelx.verdict.compare.distance import distance_between, norm_of
 from parallelx.verdict.compare.gradients import GradientVerdict, judge_gradients
 from parallelx.verdict.compare.modules import ModuleReplay, ModuleVerdict, judge_modules
 from parallelx.verdict.compare.outputs import compare_output
 from parallelx.verdict.compare.tolerance import SHARP_ENOUGH, verdict_on
-from parallelx.verdict.findings import Diverged, Findings, RandomModel, worst_of_each_name
+from parallelx.verdict.findings import Diverged, Findings, RandomModel
 from parallelx.verdict.record.step import EVALUATION_LOSS, LOSS, NORM, Call, StepRecord
 from parallelx.verdict.record.tensor_file import LazyTensors, Readers, Tensors, times
 from parallelx.verdict.reference.reference import Reference, StepWeights

@@ -13,9 +13,8 @@ import torch
 
 from parallelx.errors import Unsupported
 from parallelx.parallel.training.optimizer import ELEMENTWISE
-from parallelx.result import Check
+from parallelx.result import Check, worst_of
 from parallelx.utils import progress
-from parallelx.verdict.compare.tolerance import worst_of
 from parallelx.verdict.compare.updates import STEP_LIMIT, compare_checksums
 from parallelx.verdict.findings import Diverged
 from parallelx.verdict.judge import Judge, check_own_norm, relative_error, step_check
@@ -294,7 +293,7 @@ def _judge_evaluation(judge: Judge, run: TrainingRecord, weights: StepWeights | 
     """An engine may compute with other weights than those it reports, and a layer may be wrong only in evaluation."""
     observation, last = run.observation, run.steps[-1]
     if TRAINED in observation:
-        outputs = {"logits": observation.reader(TRAINED)}
+        outputs = {"logits": observation.stored[TRAINED]}
         call = run.call(last, TRAINED, training=False, outputs=outputs, check_name=TRAINED)
         for check in judge.forward(call, weights, step=last):
             # Training may leave a model too noisy for this, when its steps have been judged already.

@@ -16,9 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from parallelx.errors import Unsupported, first_line
 from parallelx.parallel.training.optimizer import ELEMENTWISE, is_per_parameter
-from parallelx.result import Check
+from parallelx.result import Check, worst_of
 from parallelx.utils import progress
-from parallelx.verdict.compare.tolerance import verdict_on, worst_of
+from parallelx.verdict.compare.tolerance import verdict_on
 from parallelx.verdict.compare.updates import STATE, WEIGHTS, compare_state_entry, compare_weights, distance
 from parallelx.verdict.record.step import ParameterState, Update
 from parallelx.verdict.record.tensor_file import Tensors

@@ -56,14 +56,14 @@ def check_closeness(job: Job, evidence: Evidence, tolerance: float) -> Check:
 def _errors(job: Job, evidence: Evidence) -> Iterator[tuple[str, float]]:
     # The plain model's float32 training run has ReLUs flipped on purpose, to show the worst that rounding can do.
     plain = evidence.truth if job.trains and job.rounding == torch.float32 else evidence.plain
-    ours = evidence.ours
+    actual = evidence.actual
     batch = job.workload.batches[job.workload.steps_done]
     mask = None if job.model.config.is_encoder_decoder else batch.get("attention_mask")
     for name in plain.values["outputs"]:
-        yield name, _error(ours[name], plain[name], mask) if name in ours else math.inf
+        yield name, _error(actual[name], plain[name], mask) if name in actual else math.inf
     for name in plain.names("grad"):
         expected = plain[f"grad.{name}"]
-        yield name, _error(ours[f"grad.{name}"] if f"grad.{name}" in ours else torch.zeros_like(expected), expected)
+        yield name, _error(actual[f"grad.{name}"] if f"grad.{name}" in actual else torch.zeros_like(expected), expected)
 
 
 def _error(actual: torch.Tensor, expected: torch.Tensor, mask: torch.Tensor | None = None) -> float:

@@ -69,10 +69,10 @@ class DeepSpeedSettings:
         if job.config.parallel.zero < (least := _LEAST_STAGE[self.offload]):
             problems.append(f"backend.offload={self.offload} is part of ZeRO. Set parallel.zero to at least {least}.")
         generated, theirs = self._generated(job), self._users()
-        ours = generated | _optimizer_keys(job) | {"train_batch_size": batch_rows(job.workload.example)}
-        ours |= {"gradient_clipping": job.config.task.clip or 0, "bfloat16.enabled": ours["bf16.enabled"]}
+        required = generated | _optimizer_keys(job) | {"train_batch_size": batch_rows(job.workload.example)}
+        required |= {"gradient_clipping": job.config.task.clip or 0, "bfloat16.enabled": required["bf16.enabled"]}
         # Without training, DeepSpeed is given a lower stage than the layout's.
-        ours["zero_optimization.stage"] = job.config.parallel.zero
+        required["zero_optimization.stage"] = job.config.parallel.zero
         for key, value in theirs.items():
             if key in generated and value == generated[key]:
                 continue
@@ -89,8 +89,8 @@ class DeepSpeedSettings:
                     f"{self.ds_config} sets {key} to {json.dumps(value)}, where the job needs a section of settings. "
                     'Make it a JSON object, or "auto".'
                 )
-            elif (owner := _owner(key)) and value != ours.get(key, False):
-                wanted = f"needs {json.dumps(ours[key])}" if key in ours else "does not use it"
+            elif (owner := _owner(key)) and value != required.get(key, False):
+                wanted = f"needs {json.dumps(required[key])}" if key in required else "does not use it"
                 fix = 'Make it "auto", or drop it.'
                 if key in _SET_BY:
                     fix = f'Change {owner} to agree, or make it "auto".'

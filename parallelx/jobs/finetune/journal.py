@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from parallelx.result import Check, Coverage, Result, Stepped, TrainStep, Verification
+from parallelx.result import Coverage, Result, Stepped, TrainStep, Verification
 from parallelx.tasks.identity import RunIdentity
 
 
@@ -93,16 +93,6 @@ class Journal:
             metrics["examples_per_second"] = self.rows / sum(self.seconds)
         metrics["verification_seconds"] = self.reference_seconds + sum(each.seconds for each in self.verifications)
         result.metrics |= metrics | {name: n for name, n in self.position.items() if name.startswith("rows_")}
-
-    def worst_checks(self) -> list[Check]:
-        """Of each name, the check that failed or else came nearest to its limit, among those that decided."""
-        found: dict[str, list[Check]] = {}
-        for check in (check for each in self.verifications for check in each.checks):
-            found.setdefault(check.name, []).append(check)
-        return [
-            max(checks, key=lambda each: (not each.passed, each.decided, (each.error or 0) / (each.limit or 1)))
-            for checks in found.values()
-        ]
 
 
 @dataclass

@@ -10,7 +10,7 @@ from parallelx.jobs.finetune.journal import Outcome, Start
 from parallelx.jobs.folder import JobFolder, save_unfinished
 from parallelx.jobs.handoff import Prepared, Referenced
 from parallelx.jobs.launching import Phases
-from parallelx.result import Stepped
+from parallelx.result import Stepped, worst_of_each_name
 
 _SECONDS_BETWEEN_SAVES = 30.0
 
@@ -117,7 +117,7 @@ class FinetuneRun:
     def _write_result(self) -> None:
         result, journal = self._result, self.journal
         journal.write_into(result)
-        result.checks[:0] = journal.worst_checks()
+        result.checks[:0] = worst_of_each_name([check for each in journal.verifications for check in each.checks])
         result.notes += journal.notes + self._data_notes() + journal.coverage.notes()
         if steps := result.coverage.replayed_steps:
             result.notes.append(f"{len(steps)} of {journal.step} steps were replayed, the last being step {steps[-1]}.")

@@ -91,7 +91,7 @@ def _as_refusal(job: Job) -> Iterator[None]:
 
 def _has_overflowed(run: Observation, plain: Observation) -> bool:
     """Whether a run has NaN in its outputs, or in a number of its steps that the plain model's have not."""
-    outputs = [run.reader(name) for name in run.stored if not name.startswith(("grad.", "buffer."))]
+    outputs = [run.stored[name] for name in run.stored if not name.startswith(("grad.", "buffer."))]
     if any(output.rows(rows).isnan().any() for output in outputs for rows in output.spans()):
         return True
     return _has_finite_steps(plain) and not _has_finite_steps(run)
@@ -106,7 +106,7 @@ def _needs_modules(job: Job, truth: Observation, noise_run: Observation) -> bool
     name = next((name for name in truth.stored if name.startswith("logits")), None)
     if job.is_coarse or name is None or noise_run.stored[name].shape != truth.stored[name].shape:
         return job.is_coarse
-    true, noisy = (each.reader(name).rows(slice(0, 4)) for each in (truth, noise_run))
+    true, noisy = (each.stored[name].rows(slice(0, 4)) for each in (truth, noise_run))
     with contextlib.suppress(Unsupported):
         return distance_between(noisy, true, noisy, Tolerance.of(job.rounding)).resolution > SHARP_ENOUGH
     return False

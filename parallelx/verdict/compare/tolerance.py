@@ -60,10 +60,3 @@ def verdict_on(
     """A check of one error against its limit. Only a failure has `where` and `detail`, and NaN fails."""
     check = Check(name, error <= limit, error if math.isfinite(error) else None, limit, step=step)
     return check if check.passed else dataclasses.replace(check, where=where, detail=detail)
-
-
-def worst_of(checks: list[Check]) -> Check:
-    """The first check that failed, or else the one nearest to its limit. It has decided if all of them have."""
-    failed = next((check for check in checks if not check.passed), None)
-    undecided = next((check for check in checks if not check.decided), None)
-    return failed or undecided or max(checks, key=lambda check: (check.error or 0) / (check.limit or 1))

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from parallelx.result import Check
+from parallelx.result import Check, worst_of
 from parallelx.verdict.compare.distance import norm_of, scaled_by
-from parallelx.verdict.compare.tolerance import FLOAT32_EPSILON, verdict_on, worst_of
+from parallelx.verdict.compare.tolerance import FLOAT32_EPSILON, verdict_on
 from parallelx.verdict.record.tensor_file import RUN, Tensors, checksums, runs_of
 
 WEIGHTS, STATE = "weights", "optimizer state"

@@ -134,7 +134,7 @@ class History:
                     key, _, name = full_name.partition(".")
                     kept = sample_of(tensor, schedule.sample_size) if schedule.may_sample else tensor
                     observation.store(f"optimizer after step {step}.{full_name}", kept)
-                    readers[name][key] = observation.reader(f"optimizer after step {step}.{full_name}")
+                    readers[name][key] = observation.stored[f"optimizer after step {step}.{full_name}"]
         if not observation.folder:
             return
         counters, miscounted = optimizer.counters(), optimizer.miscounted()
@@ -206,7 +206,7 @@ class History:
         readers = {} if self.schedule.may_sample else observation.readers(prefix)
         start = 0
         for name, size in observation.values.get(f"samples of {prefix}", {}).items():
-            samples = observation.reader(f"samples of {prefix}")
+            samples = observation.stored[f"samples of {prefix}"]
             readers[name] = functools.partial(samples.rows, slice(start, start + size))
             start += size
         return readers

@@ -68,13 +68,10 @@ class Observation:
     def __getitem__(self, name: str) -> torch.Tensor:
         return self.stored[name]()
 
-    def reader(self, name: str) -> StoredTensor:
-        return self.stored[name]
-
     def names(self, prefix: str) -> list[str]:
         """What was recorded under `prefix`, without it."""
         return [name.removeprefix(f"{prefix}.") for name in self.stored if name.startswith(f"{prefix}.")]
 
     def readers(self, prefix: str) -> dict[str, Reader]:
         """The tensors under `prefix`, each to be read when it is needed."""
-        return {name: self.reader(f"{prefix}.{name}") for name in self.names(prefix)}
+        return {name: self.stored[f"{prefix}.{name}"] for name in self.names(prefix)}

@@ -100,7 +100,7 @@ def copy_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 def outputs_in(observation: Observation) -> dict[str, StoredTensor]:
     """The model's outputs, whose names are the value `outputs`."""
-    return {name: observation.reader(name) for name in observation.values["outputs"]}
+    return {name: observation.stored[name] for name in observation.values["outputs"]}
 
 
 @dataclass
