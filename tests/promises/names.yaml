@@ -9,7 +9,7 @@ objects:
   parallelx.save_checkpoint: [model, folder, optimizer, extra]
   parallelx.start_checkpoint: [model, folder, optimizer, extra]
   parallelx.backends.base.Backend: []
-  parallelx.backends.base.EngineAdapter: []
+  parallelx.backends.base.Engine: []
   parallelx.backends.engine.BaseEngine: [job, mesh, model, wrapper]
   parallelx.backends.deepspeed.backend.DeepSpeedBackend: [offload, compiled_ops, ds_config]
   parallelx.backends.deepspeed.backend.DeepSpeedHybridBackend: [offload, compiled_ops, ds_config]

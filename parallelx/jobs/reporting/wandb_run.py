@@ -321,7 +321,7 @@ def _staging_in(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        if before is None:
+        if not before:
             del os.environ["WANDB_DATA_DIR"]
 
 

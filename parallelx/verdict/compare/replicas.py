@@ -28,7 +28,10 @@ def check_replicas(observations: list[Observation], tensor_ranks: int = 1) -> Ch
             if not (error := fingerprint_difference(other.fingerprints.get(name), expected)) <= REPLICA_LIMIT:
                 kind, _, where = name.partition(".")
                 detail = f"rank {rank} and rank 0 have different {kind}"
-                return verdict_on("replicas", error, REPLICA_LIMIT, where or kind, detail)
+                check = verdict_on("replicas", error, REPLICA_LIMIT, where or kind, detail)
+                if name in first.stored and not where:
+                    check.where_kind = "output"
+                return check
             worst = max(worst, error)
     return _unequal_dropout(observations, tensor_ranks) or verdict_on("replicas", worst, REPLICA_LIMIT, "")
 
