@@ -18,15 +18,10 @@ from parallelx.data.sources import Prompts, Source
 from parallelx.data.speech import SpeechPrompt
 from parallelx.data.stream import BatchStream, Drawn
 from parallelx.data.synthetic_media import SyntheticMedium, media_of
-from parallelx.data.tokenizer import (
-    configured_tokenizer,
-    most_positions,
-    ordinary_tokens,
-    pad_token_id,
-    target_language_tokens,
-)
+from parallelx.data.tokenizer import configured_tokenizer, ordinary_tokens, pad_token_id, target_language_tokens
 from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.models.spec import ModelSpec
+from parallelx.models.structure import most_positions
 
 # Prompts are not cut to task.seq_len. One that the model has no positions for is refused.
 _LONGEST_PROMPT = 2**16

@@ -120,12 +120,11 @@ class _Reader:
         return UserError(f"{self._path}, line {line}: {message}.")
 
     def texts(self, column: str, *, may_cut: bool) -> Iterator[tuple[int, Any]]:
-        limit = MAX_TEXT_CHARACTERS if may_cut else MAX_ROW_CHARACTERS
-        for line, text in enumerate(self._lines(limit, may_cut=may_cut), 1):
+        for line, text in enumerate(self._lines(may_cut=may_cut), 1):
             yield line, {column: text.removesuffix("\n")}
 
     def json_lines(self) -> Iterator[tuple[int, Any]]:
-        for line, text in enumerate(self._lines(MAX_ROW_CHARACTERS), 1):
+        for line, text in enumerate(self._lines(), 1):
             if line == 1 and text.strip() in ("[", "{"):
                 yield from self.json_values(text)
                 return
@@ -170,7 +169,7 @@ class _Reader:
             at = end
 
     def table(self, columns: Collection[str], delimiters: str) -> Iterator[tuple[int, Any]]:
-        lines = self._lines(MAX_ROW_CHARACTERS)
+        lines = self._lines()
         top = list(itertools.islice(lines, _MOST_LINES_ABOVE_HEADER))
         csv.field_size_limit(MAX_ROW_CHARACTERS)
         skipped, delimiter = _find_header(top, columns, delimiters)
@@ -196,7 +195,8 @@ class _Reader:
             fix = 'Put quotes around a cell that has any, and double those within it: "a ""b"""'
             raise self.error(line, f"the row's quotes do not match ({error}). {fix}") from None
 
-    def _lines(self, limit: int, *, may_cut: bool = False) -> Iterator[str]:
+    def _lines(self, *, may_cut: bool = False) -> Iterator[str]:
+        limit = MAX_TEXT_CHARACTERS if may_cut else MAX_ROW_CHARACTERS
         for line, text in enumerate(iter(lambda: self._file.readline(limit), ""), 1):
             is_cut = len(text) == limit and not text.endswith("\n")
             self._check(line, text)

@@ -120,16 +120,3 @@ def ordinary_tokens(config: Any) -> torch.Tensor:
     ids = [token for value in special for token in (value if isinstance(value, list) else [value])]
     tokens = torch.arange(text.vocab_size)
     return tokens[~torch.isin(tokens, torch.tensor([token for token in ids if isinstance(token, int)]))]
-
-
-def most_positions(model: Any) -> int | None:
-    """The longest row that the model was made for, if its config says."""
-    config = model.config.get_text_config()
-    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
-    if not isinstance(limit, int) or limit <= 0:
-        return None
-    for name, module in model.named_modules():
-        # RoBERTa and its kin number positions from after the padding token.
-        if "position" in name and getattr(module, "num_embeddings", 0) == limit and module.padding_idx is not None:
-            limit -= module.padding_idx + 1
-    return limit

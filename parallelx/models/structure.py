@@ -69,6 +69,19 @@ def set_adapter_state(model: nn.Module, state: dict[str, dict[str, Any]]) -> Non
         vars(layers[name]).update(state[name])
 
 
+def most_positions(model: Any) -> int | None:
+    """The longest row that the model was made for, if its config says."""
+    config = model.config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
+    if not isinstance(limit, int) or limit <= 0:
+        return None
+    for name, module in model.named_modules():
+        # RoBERTa and its kin number positions from after the padding token.
+        if "position" in name and getattr(module, "num_embeddings", 0) == limit and module.padding_idx is not None:
+            limit -= module.padding_idx + 1
+    return limit
+
+
 def rescaled_past(model: Any) -> float:
     """The length past which the model's rotary frequencies depend on the largest position in the batch."""
     config = model.config.get_text_config()

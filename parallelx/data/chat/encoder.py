@@ -60,8 +60,13 @@ class ChatEncoder:
         return self._targets(linked, length)
 
     def _targets(self, conversation: Conversation, length: int) -> LabelledTokens:
-        template, turns = self._prepared(self._source(conversation))
-        _refuse_unread_calls(conversation, template.source)
+        try:
+            source = self._tokenizer.get_chat_template(tools=conversation.tools)
+        except ValueError as error:
+            cause = first_line(error)
+            raise UserError(f"No chat template can be chosen ({cause}). Give one as data.chat_template.") from error
+        template, turns = self._prepared(source)
+        _refuse_unread_calls(conversation, source)
         rendered = template.render(conversation)
         _refuse_lost_parts(conversation, rendered)
         targets = self._tokenized(rendered.text, length, add_special_tokens=False)
@@ -69,13 +74,6 @@ class ChatEncoder:
         check_targets(conversation, targets, self._tokenizer, self._stop_ids)
         _follow_generation_blocks(conversation, rendered, targets)
         return targets
-
-    def _source(self, conversation: Conversation) -> str:
-        try:
-            return self._tokenizer.get_chat_template(tools=conversation.tools)
-        except ValueError as error:
-            cause = first_line(error)
-            raise UserError(f"No chat template can be chosen ({cause}). Give one as data.chat_template.") from error
 
     def _prepare(self, source: str) -> tuple[ChatTemplate, Turns]:
         template = ChatTemplate(self._tokenizer, source)

@@ -105,10 +105,9 @@ class Turns:
         if not (first := _TAG_OR_WORD.match(header)):
             return None
         places = [found.start() for found in re.finditer(re.escape(first[0]), gap)]
-        matches = [(_shared_length(gap[place : place + len(header)], header), place) for place in places]
-        if not matches:
+        if not places:
             return None
-        length, place = max(matches)
+        length, place = max((_shared_length(gap[place : place + len(header)], header), place) for place in places)
         return place + length
 
     def _prompt(self, conversation: Conversation, messages: list[Message]) -> tuple[str, str]:

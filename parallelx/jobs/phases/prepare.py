@@ -7,7 +7,6 @@ from typing import Any
 from parallelx.backends.compiling.support import check_compilable, modules_to_preload
 from parallelx.config.schema import Config
 from parallelx.data.batch import batch_rows
-from parallelx.data.tokenizer import most_positions
 from parallelx.errors import UserError
 from parallelx.jobs.components import backend_of, task_of
 from parallelx.jobs.handoff import Prepared
@@ -19,6 +18,7 @@ from parallelx.models.generation_settings import generation_notes
 from parallelx.models.kernels import kernel_notes
 from parallelx.models.lora import check_mergeable
 from parallelx.models.randomness import batch_norms
+from parallelx.models.structure import most_positions
 from parallelx.models.weights import PretrainedWeights, weights_of
 from parallelx.parallel.context.partition import Partition
 from parallelx.planning.plan import Plan
