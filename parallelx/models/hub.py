@@ -38,9 +38,9 @@ def local_folder(settings: ModelConfig, *, weights: bool) -> Path:
         folder = _download(name, settings.revision, tuple(patterns))
         if weights and settings.allow_pickle and not has_safetensors(folder):
             folder = _download(name, settings.revision, tuple(PICKLES))
-    if not (folder / "config.json").exists() and (folder / ADAPTER_CONFIG).exists():
-        raise UserError(f"{name} holds only an adapter. Load its base model, and add it with peft.")
     if not (folder / "config.json").exists():
+        if (folder / ADAPTER_CONFIG).exists():
+            raise UserError(f"{name} holds only an adapter. Load its base model, and add it with peft.")
         raise UserError(f"{name} has no config.json. Point model.name_or_path at a folder from save_pretrained.")
     if weights and not _has_usable_weights(folder, settings):
         raise UserError(

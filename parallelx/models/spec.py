@@ -87,7 +87,11 @@ class ModelSpec:
             else:
                 base = AutoConfig.from_pretrained(self.folder(), trust_remote_code=settings.trust_remote_code)
         except (OSError, ValueError, TypeError, StrictDataclassError) as error:
-            raise UserError(_config_trouble(settings, error)) from error
+            if "trust_remote_code" in str(error):
+                fix = "If you trust it, set model.trust_remote_code=true."
+                raise UserError(f"{settings.name_or_path} brings its own code. {fix}") from error
+            name = settings.name_or_path or settings.name
+            raise UserError(f"The config of {name} cannot be read: {_in_one_line(error)}") from error
         # Where a composite's checkpoint is loaded as its language model alone, that class takes only the text config.
         taken = getattr(getattr(transformers, settings.architecture or "", None), "config_class", None)
         return base.get_text_config() if taken and taken is base.sub_configs.get("text_config") else base
@@ -198,7 +202,7 @@ class ModelSpec:
         try:
             model = build_meta_model(construct, dtype, self.seed, self.contents if self.pretrained else None)
         except ImportError as error:
-            raise _missing_package(error) from error
+            raise Unsupported(_in_one_line(error)) from error
         if self.pretrained and model.can_generate():
             model.generation_config = self.generation_config
         self.fixed_rates.attach(model)
@@ -272,7 +276,7 @@ class ModelSpec:
                 **options,
             )
         except ImportError as error:
-            raise _missing_package(error) from error
+            raise Unsupported(_in_one_line(error)) from error
         except OSError as error:
             raise UserError(f"{self.settings.name_or_path} cannot be loaded ({first_line(error)}).") from error
         resized = {name for name, *_ in info["mismatched_keys"]}
@@ -320,15 +324,5 @@ def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {first_line(error)}"
 
 
-def _missing_package(error: ImportError) -> Unsupported:
-    return Unsupported(_in_one_line(error))
-
-
 def _in_one_line(error: Exception) -> str:
     return " ".join(str(error).split())[:300]
-
-
-def _config_trouble(settings: ModelConfig, error: Exception) -> str:
-    if "trust_remote_code" in str(error):
-        return f"{settings.name_or_path} brings its own code. If you trust it, set model.trust_remote_code=true."
-    return f"The config of {settings.name_or_path or settings.name} cannot be read: {_in_one_line(error)}"

@@ -1,5 +1,6 @@
 """Sources of weights. Each hands out one tensor's shard at a time, so no rank holds the whole model."""
 
+import copy
 import functools
 import itertools
 import math
@@ -14,12 +15,13 @@ import torch
 from filelock import FileLock
 from safetensors.torch import save_file
 from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
 
-from parallelx.errors import UserError
+from parallelx.errors import UserError, first_line
 from parallelx.models import lora
 from parallelx.models.contents import open_checkpoint
 from parallelx.models.cut import Chunk, Shard, box
-from parallelx.models.fused import FusedWeights
 from parallelx.models.spec import ModelSpec
 from parallelx.models.stored import StoredWeights
 from parallelx.models.structure import aliases, assign, lookup, output_dim, owner
@@ -114,6 +116,44 @@ def _mean_and_std(module: nn.Module, attribute: str) -> tuple[float, float]:
         return 0.0, math.prod(shape[1:]) ** -0.5
     fan_in = shape[0] if output_dim(module) == 1 else shape[-1]
     return 0.0, 0.6 * max(fan_in, 16) ** -0.5
+
+
+class FusedWeights:
+    """Tensors that transformers makes from several stored ones as it loads, such as a layer's stack of experts.
+
+    Its own converter runs for one tensor at a time, so that no more than that is ever whole.
+    """
+
+    def __init__(self, spec: ModelSpec, stored: StoredWeights, dtype: torch.dtype) -> None:
+        self._spec, self._stored, self._dtype = spec, stored, dtype
+
+    def read(self, name: str) -> torch.Tensor:
+        model = self._model
+        first, sources = self._spec.contents(model).fused[name]
+        converter = copy.deepcopy(self._converters[sources[0].pattern])
+        for key, pattern in sources:
+            converter.add_tensor(first, key, pattern, self._stored.read(key).to(lookup(model, first).dtype))
+        try:
+            made = converter.convert(first, model=model, config=model.config)[name]
+        except (RuntimeError, ValueError) as error:
+            raise UserError(f"The checkpoint's tensors do not make up {name} ({first_line(error)}).") from error
+        whole = made[0] if isinstance(made, list) else made
+        if whole.shape != lookup(model, name).shape:
+            raise self._spec.shape_mismatch(name)
+        return whole
+
+    def fill(self, name: str, shard: Shard) -> None:
+        shard.copy_from(self.read(name))
+
+    @functools.cached_property
+    def _model(self) -> Any:
+        """A meta model that is not split, from which the converters read shapes and head counts."""
+        return self._spec.meta_model(self._dtype)
+
+    @functools.cached_property
+    def _converters(self) -> dict[str, Any]:
+        converters = [each for each in get_model_conversion_mapping(self._model) if isinstance(each, WeightConverter)]
+        return {pattern: each for each in converters for pattern in each.source_patterns}
 
 
 class PretrainedWeights(WeightSource):

@@ -22,8 +22,10 @@ def whole_model(spec: ModelSpec, dtype: torch.dtype) -> PreTrainedModel:
     read: Callable[[str], torch.Tensor]
     if spec.pretrained:
         model, missing = spec.from_pretrained(dtype)
+        if not missing:
+            return model
         # transformers has filled the gaps too, but with draws that differ from process to process.
-        read = (initial_weights(spec, missing) if missing else {}).__getitem__
+        read = initial_weights(spec, missing).__getitem__
     else:
         model = spec.meta_model(dtype)
         missing = set(aliases(model))

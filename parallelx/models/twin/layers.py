@@ -38,7 +38,8 @@ def fewer_layers(fields: dict[str, Any], layers: int) -> dict[str, Any]:
     depths = {name: value for name, value in fields.items() if _DEPTH.fullmatch(name) and type(value) is int}
     changes: dict[str, Any] = {name: min(depth, layers) if depth < 2 else layers for name, depth in depths.items()}
     changes |= _shorter_periods(fields)
-    depth = fields.get("num_hidden_layers") or next(iter(depths.values()), None) or _listed_depth(fields)
+    depth = fields.get("num_hidden_layers") or next(iter(depths.values()), None)
+    depth = depth or len(fields.get("layers_block_type") or fields.get("layer_types") or ())
     if not depth:
         return changes
 
@@ -53,10 +54,6 @@ def fewer_layers(fields: dict[str, Any], layers: int) -> dict[str, Any]:
         if _trait(name, value, 0, depth) is not None:
             changes[name] = _for_kept_layers(name, value, kept, depth)
     return changes
-
-
-def _listed_depth(fields: dict[str, Any]) -> int:
-    return len(fields.get("layers_block_type") or fields.get("layer_types") or ())
 
 
 def _trait(name: str, value: Any, layer: int, depth: int) -> Hashable:
