@@ -16,7 +16,7 @@ from parallelx.models.cut import Cut
 from parallelx.models.mixed_precision import cast_by_autocast
 from parallelx.models.structure import aliases, ancestors, block_names, join
 from parallelx.parallel.chunked_loss.cross_entropy import chunk_rows
-from parallelx.planning.plan import GENERATION, ContextPlan, ExpertPlan, Plan, Split
+from parallelx.planning.plan import GENERATION, ContextPlan, ExpertPlan, PipelinePlan, Plan, Split
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class DividedTrace:
     Figures are those of the tensor and data rank with the largest share.
     """
 
-    def __init__(self, run: Pass, plan: Plan, config: Config, device_type: str = "cpu") -> None:
+    def __init__(self, run: Pass, plan: Plan, config: Config, device_type: str) -> None:
         self._is_cpu = device_type == "cpu"
         self.run, self.trace, self.layout = run, run.trace, config.parallel
         layout, end = self.layout, run.trace.end
@@ -91,7 +91,7 @@ class DividedTrace:
         # For each cut, the ranks on both sides and the bytes that cross it in one call.
         self.cuts: list[tuple[int, int, float]] = []
         if plan.pipeline:
-            self._cut(plan)
+            self._cut(plan.pipeline)
 
     def _spans(self, scope: str, names: Iterable[str]) -> list[CallSpan]:
         """All calls of the named modules of `scope`."""
@@ -157,11 +157,10 @@ class DividedTrace:
             size = span.output_bytes * self.run.experts_per_token / self.layout.context
             self.exchanges.append(Collective(span.stop - 1, size, False, plan.ranks, "context"))
 
-    def _cut(self, plan: Plan) -> None:
+    def _cut(self, plan: PipelinePlan) -> None:
         """Assign the operators to pipeline ranks, and record the bytes that cross each cut."""
-        assert plan.pipeline is not None
         tensors, made = self.trace.tensors, collections.Counter[str]()
-        for before, stage in itertools.pairwise(plan.pipeline.stages):
+        for before, stage in itertools.pairwise(plan.stages):
             made.update(name for entry, name, _ in before.calls if entry != GENERATION)
             names = [name for entry, name, _ in stage.calls if entry != GENERATION]
             starts = (span.start for name in names for span in self.trace.calls.get(name, [])[made[name] :])

@@ -73,12 +73,8 @@ class Forecast:
         """The job's plan. A dry run of a large model makes do with a draft."""
         config = self._config
         self._backend.refuse_missing_axes(config)
-        if (
-            config.dry_run
-            and self._is_torch_backend
-            and not config.parallel.plan
-            and self._parameters > LARGE_MODEL_PARAMETERS
-        ):
+        is_large = self._parameters > LARGE_MODEL_PARAMETERS
+        if config.dry_run and is_large and self._is_torch_backend and not config.parallel.plan:
             return self._drafts.plan(config.parallel)
         return self._backend.plan(config, self._meta_model, self._job.workload.example)
 
@@ -147,9 +143,10 @@ class Forecast:
         A job without a prediction is judged by its weights, as if no rank's were split.
         """
         job, size = self._job, getattr(torch, dtype).itemsize
-        if self.budget is None or not prediction:
-            needed = self._parameters * size * (6 if job.trains else 2)
-            return self.budget is None or needed <= self.budget.nbytes
+        if self.budget is None:
+            return True
+        if not prediction:
+            return self._parameters * size * (6 if job.trains else 2) <= self.budget.nbytes
 
         def widened(group: PredictedMemory) -> PredictedMemory:
             state = group.weights_bytes + group.gradients_bytes + group.optimizer_bytes

@@ -133,7 +133,7 @@ class MemoryModel:
         is_cache = tensors.growth > 0
         passing = own & ~is_cache
         cached = own & is_cache
-        output = own & ~is_cache & (tensors.died == NEVER)
+        output = passing & (tensors.died == NEVER)
         timeline.add("activations", tensors.born[passing], _last_moment(division)[passing], sizes[passing])
         # The prompt's pass builds the cache, which has its full size only when those activations are gone.
         timeline.add("cache", tensors.born[cached], end, (sizes * numpy.minimum(tensors.growth, 1))[cached])
