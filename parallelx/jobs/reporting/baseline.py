@@ -24,11 +24,11 @@ class Comparison:
 
 @dataclass
 class Changes:
-    rows: list[Comparison] = field(default_factory=list)
-    regressions: list[str] = field(default_factory=list)
+    rows: list[Comparison]
+    regressions: list[str]
     # Worth reading, but no reason to fail a build.
-    notes: list[str] = field(default_factory=list)
-    matched: int = 0
+    notes: list[str]
+    matched: int
 
     @property
     def summary(self) -> str:
@@ -42,26 +42,25 @@ def compare_with_baseline(groups: Sequence[Ranking], baseline: Sequence[Result],
         job = JobLabels.of(result)
         earlier[job.model, job.setup].append((result, settings(result)))
 
-    changes = Changes()
-    seen: set[int] = set()
+    rows = []
     for group in groups:
         for entry in group.entries:
             wanted = settings(entry.result)
             candidates = earlier[entry.job.model, entry.job.setup]
             exact = [old for old, config in candidates if config == wanted]
             matches = exact or [old for old, config in candidates if agree(wanted, config)]
-            seen.update(map(id, matches))
-            changes.matched += bool(matches)
             row = Comparison(f"{group.title} {entry.label}", matches, entry.result)
-            changes.rows.append(row)
+            rows.append(row)
             _compare_verdicts(entry.result, matches, row)
             _compare_speeds(entry.result, matches, tolerance, row)
+    matched = sum(bool(row.before) for row in rows)
+    seen = {id(old) for row in rows for old in row.before}
     missing = {JobLabels.of(result).name: result for result in baseline if id(result) not in seen}
-    changes.rows += [Comparison(name, [old], None, notes=["only in the baseline."]) for name, old in missing.items()]
-    changes.regressions = [f"{row.name}: {line}" for row in changes.rows for line in row.regressions]
-    changes.notes = [f"{row.name}: {line}" for row in changes.rows for line in row.notes]
-    changes.rows.sort(key=lambda row: (not row.regressions, not (row.regressions or row.notes)))
-    return changes
+    rows += [Comparison(name, [old], None, notes=["only in the baseline."]) for name, old in missing.items()]
+    regressions = [f"{row.name}: {line}" for row in rows for line in row.regressions]
+    notes = [f"{row.name}: {line}" for row in rows for line in row.notes]
+    rows.sort(key=lambda row: (not row.regressions, not (row.regressions or row.notes)))
+    return Changes(rows, regressions, notes, matched)
 
 
 def _compare_verdicts(result: Result, matches: list[Result], row: Comparison) -> None:
