@@ -75,10 +75,8 @@ def separate_dropout(model: nn.Module, plan: TensorPlan, rank: int, device: torc
 
     Otherwise heads on different ranks would drop alike, and uneven shards would put the ranks out of step.
     """
-    for split in plan.splits:
-        if split.kind != "paired":
-            continue
-        for name in split.scopes:
+    for name, split in plan.by_scope():
+        if split.kind == "paired":
             scope, stream = model.get_submodule(name), _OwnStream(device, rank)
             for column in split.columns:
                 scope.get_submodule(column).register_forward_pre_hook(stream.enter)

@@ -74,12 +74,11 @@ def _cut_before_relu(model: nn.Module, plan: Plan, name: str, dim: int) -> Cut |
     """
     if plan.tensor is None:
         return None
-    for split in plan.tensor.splits:
-        for scope in split.scopes:
-            if [join(scope, column) for column in split.columns] == [name] and split.kind == "paired":
-                cut = split.cuts.get(join(split.columns[0], "weight"))
-                has_relu = any(isinstance(module, nn.ReLU) for module in model.get_submodule(scope).modules())
-                return cut.along(dim) if cut and has_relu and not cut.overlaps else None
+    for scope, split in plan.tensor.by_scope():
+        if [join(scope, column) for column in split.columns] == [name] and split.kind == "paired":
+            cut = split.cuts.get(join(split.columns[0], "weight"))
+            has_relu = any(isinstance(module, nn.ReLU) for module in model.get_submodule(scope).modules())
+            return cut.along(dim) if cut and has_relu and not cut.overlaps else None
     return None
 
 

@@ -59,16 +59,19 @@ class TensorPlan:
     # Gathered layers whose pair could not be proved, under the reason. They save memory but cost more collectives.
     unpaired: dict[str, list[str]] = field(default_factory=dict)
 
+    def by_scope(self) -> list[tuple[str, Split]]:
+        return [(scope, split) for split in self.splits for scope in split.scopes]
+
     def cuts(self) -> dict[str, Cut]:
-        return {join(scope, name): cut for s in self.splits for scope in s.scopes for name, cut in s.cuts.items()}
+        return {join(scope, name): cut for scope, split in self.by_scope() for name, cut in split.cuts.items()}
 
     def layers(self) -> list[str]:
         """The full names of the layers whose `forward` is split: columns, rows, experts and single layers."""
-        return [join(scope, name) for s in self.splits for scope in s.scopes for name in [*s.columns, s.row or ""]]
+        return [join(scope, name) for scope, split in self.by_scope() for name in [*split.columns, split.row or ""]]
 
     def shared(self) -> set[str]:
         """The full names of the replicated parameters whose gradients are summed over the ranks."""
-        return {join(scope, name) for split in self.splits for scope in split.scopes for name in split.shared}
+        return {join(scope, name) for scope, split in self.by_scope() for name in split.shared}
 
 
 @dataclass

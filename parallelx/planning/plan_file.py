@@ -1,6 +1,5 @@
 """A plan as people read it: plan.yaml, which they may also hand back, and the metrics and notes of a result."""
 
-import itertools
 import math
 from pathlib import Path
 from typing import Any
@@ -91,8 +90,8 @@ def read_tensor_plan(path: Path, ranks: int, shapes: dict[str, tuple[int, ...]])
             raise UserError(f"{path} names {name}, which the model does not have. Is it another model's plan?")
     if not splits or not all(split.scopes and split.cuts for split in splits):
         raise UserError(f"{path} needs at least one split, and `scopes` and `cuts` in each.")
-    for split in splits:
-        for scope, (key, cut) in itertools.product(split.scopes, split.cuts.items()):
+    for scope, split in plan.by_scope():
+        for key, cut in split.cuts.items():
             _check_cut(path, join(scope, key), cut, shapes[join(scope, key)], ranks)
     for split in splits:
         if split.kind == "experts":

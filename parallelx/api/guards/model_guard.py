@@ -90,9 +90,8 @@ def structure_of(model: ParallelModel) -> dict[str, Any]:
     found: dict[str, Any] = {name or "the model": id(module) for name, module in root.named_modules()}
     found |= {name: parameter.shape for name, parameter in root.named_parameters()}
     if plan.tensor:
-        for split in plan.tensor.splits:
-            for scope in split.scopes:
-                found |= _structure_of_split(root, split, scope)
+        for scope, split in plan.tensor.by_scope():
+            found |= _structure_of_split(root, split, scope)
     divided = block_names(root) if model.mesh.layout.sequence else []
     if plan.context:
         for block in plan.context.by_block():

@@ -125,14 +125,12 @@ class LogitShards(LazyTensor):
 def split_layers(model: nn.Module, plan: TensorPlan, collectives: Collectives) -> None:
     """Make the layers expect their shard of the weights, which is loaded separately."""
     appliers = {"paired": _pair, "experts": _experts, "gathered": _gathered, "embedding": _embedding}
-    for split in plan.splits:
-        for scope in split.scopes:
-            appliers[split.kind](model.get_submodule(scope), split, collectives)
+    for scope, split in plan.by_scope():
+        appliers[split.kind](model.get_submodule(scope), split, collectives)
     # Last, since a layer with shared outputs may itself be gathered.
-    for split in plan.splits:
-        for scope in split.scopes:
-            for name, span in split.shared_outputs.items():
-                _share_outputs(model.get_submodule(scope).get_submodule(name), *span, collectives)
+    for scope, split in plan.by_scope():
+        for name, span in split.shared_outputs.items():
+            _share_outputs(model.get_submodule(scope).get_submodule(name), *span, collectives)
 
 
 def _pair(scope: nn.Module, split: Split, collectives: Collectives) -> None:

@@ -38,16 +38,15 @@ def _check_rules(model: nn.Module, plan: TensorPlan) -> None:
     The model must have every parameter that the plan cuts, in the size that the plan gives.
     """
     blocks = set(block_names(model))
-    for split in plan.splits:
-        for scope in split.scopes:
-            _check_fields(split, scope, plan.ranks)
-            if split.kind == "paired":
-                _check_pair(model.get_submodule(scope), split, scope)
-            elif split.kind != "experts":
-                _check_single(model.get_submodule(scope), split, scope)
-            for name in [*split.shared, *(name for name, cut in split.cuts.items() if cut.overlaps)]:
-                if blocks.isdisjoint(ancestors(join(scope, name))):
-                    raise WrongSplit(scope, f"ranks can share {name} only inside a block. Remove the split.")
+    for scope, split in plan.by_scope():
+        _check_fields(split, scope, plan.ranks)
+        if split.kind == "paired":
+            _check_pair(model.get_submodule(scope), split, scope)
+        elif split.kind != "experts":
+            _check_single(model.get_submodule(scope), split, scope)
+        for name in [*split.shared, *(name for name, cut in split.cuts.items() if cut.overlaps)]:
+            if blocks.isdisjoint(ancestors(join(scope, name))):
+                raise WrongSplit(scope, f"ranks can share {name} only inside a block. Remove the split.")
     _check_each_weight_has_one_cut(model, plan)
 
 
@@ -116,10 +115,10 @@ def _check_outputs(layer: nn.Module, cuts: dict[str, Cut], prefix: str, scope: s
 
 def _check_each_weight_has_one_cut(model: nn.Module, plan: TensorPlan) -> None:
     counts = collections.Counter(
-        join(scope, name) for split in plan.splits for scope in split.scopes for name in [*split.cuts, *split.shared]
+        join(scope, name) for scope, split in plan.by_scope() for name in [*split.cuts, *split.shared]
     )
     cuts = plan.cuts()
-    singles = {scope for split in plan.splits if split.kind in ("gathered", "embedding") for scope in split.scopes}
+    singles = {scope for scope, split in plan.by_scope() if split.kind in ("gathered", "embedding")}
     for names in aliases(model).values():
         if not (named := [name for name in names if name in counts]):
             continue

@@ -92,8 +92,8 @@ class TensorPlanner:
         for name, parameter in self._model.named_parameters():
             if name not in cut and sum(size > 1 for size in parameter.shape) > 1:
                 plan.replicated.setdefault(self._why_whole(name), []).append(name)
-        for scope in (scope for split in splits if split.kind == "gathered" for scope in split.scopes):
-            if reason := self._reason(scope):
+        for scope, split in plan.by_scope():
+            if split.kind == "gathered" and (reason := self._reason(scope)):
                 plan.unpaired.setdefault(reason, []).append(scope)
         return plan
 
