@@ -155,31 +155,20 @@ def plan_metrics(plan: Plan, model: nn.Module) -> dict[str, float]:
 
 def summarise(plan: Plan, model: nn.Module) -> list[str]:
     """Notes for the result, where the plan saves less than its layout promises."""
-    notes = _tensor_notes(plan.tensor, model) if plan.tensor else []
-    if plan.context:
-        notes += _context_notes(plan.context)
-    if plan.expert and (whole := sum(map(len, plan.expert.whole.values()))):
-        notes.append(f"Every rank holds all experts of {whole} layers; plan.yaml says why.")
-    return notes
-
-
-def _tensor_notes(plan: TensorPlan, model: nn.Module) -> list[str]:
     notes = []
-    share, even = block_share(plan, model), 1 / plan.ranks
-    if share > even + 0.1:
-        notes.append(f"A tensor rank holds {share:.0%} of the blocks' weights, not {even:.0%}; plan.yaml says why.")
-    if unpaired := sum(map(len, plan.unpaired.values())):
-        notes.append(f"{unpaired} layers are split singly, which costs more collectives; plan.yaml says why.")
-    return notes
-
-
-def _context_notes(plan: ContextPlan) -> list[str]:
-    notes = []
-    if kinds := [kind for kind in plan.kinds if not kind.is_wholly_divided]:
+    if plan.tensor:
+        share, even = block_share(plan.tensor, model), 1 / plan.tensor.ranks
+        if share > even + 0.1:
+            notes.append(f"A tensor rank holds {share:.0%} of the blocks' weights, not {even:.0%}; plan.yaml says why.")
+        if unpaired := sum(map(len, plan.tensor.unpaired.values())):
+            notes.append(f"{unpaired} layers are split singly, which costs more collectives; plan.yaml says why.")
+    if plan.context and (kinds := [kind for kind in plan.context.kinds if not kind.is_wholly_divided]):
         names = {name for kind in kinds for name in kind.gathered}
         names |= {name for kind in kinds for name, proved in kind.attention.items() if not proved}
         blocks = sum(len(kind.blocks) for kind in kinds)
         notes.append(f"In {blocks} blocks, every context rank runs {', '.join(sorted(names))} on the whole sequence.")
-    if whole := sum(map(len, plan.whole.values())):
+    if plan.context and (whole := sum(map(len, plan.context.whole.values()))):
         notes.append(f"Every context rank runs {whole} blocks on the whole sequence; plan.yaml says why.")
+    if plan.expert and (whole := sum(map(len, plan.expert.whole.values()))):
+        notes.append(f"Every rank holds all experts of {whole} layers; plan.yaml says why.")
     return notes

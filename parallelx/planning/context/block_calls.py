@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Collection, MutableMapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -43,6 +43,8 @@ class RecordedCall:
 class BlockCall:
     """The first call of a block. Modules are named relative to it."""
 
+    name: str
+    rows: int
     length: int
     signatures: dict[str, CallLayout] = field(default_factory=dict)
     # Modules whose own code counts or ranks positions or tests the length, and those whose attention function does.
@@ -52,12 +54,6 @@ class BlockCall:
     is_cross: dict[str, bool] = field(default_factory=dict)
     calls: dict[str, list[RecordedCall]] = field(default_factory=lambda: collections.defaultdict(list))
     attention: dict[str, list[RecordedCall]] = field(default_factory=lambda: collections.defaultdict(list))
-
-
-class _RunningBlock(NamedTuple):
-    name: str
-    call: BlockCall
-    rows: int
 
 
 def is_in_experts(name: str) -> bool:
@@ -76,7 +72,7 @@ class BlockCalls(TorchDispatchMode):
         self._kept = kept
         self._names = set(sketch.blocks)
         self._lengths = [value.shape[1] for name, value in inputs.items() if name.endswith("input_ids")]
-        self._block: _RunningBlock | None = None
+        self._block: BlockCall | None = None
         self._open: list[tuple[str, CallLayout, RecordedCall | None]] = []
         self._attending: str | None = None
         # Dicts that arrive empty, for the blocks to pass values on in.
@@ -102,14 +98,14 @@ class BlockCalls(TorchDispatchMode):
         """The sizes of a dim that runs along the sequence, in the block that is running."""
         if not (self._block and self._open):
             return set()
-        return {self._block.call.length, self._block.rows * self._block.call.length}
+        return {self._block.length, self._block.rows * self._block.length}
 
     def _note_counting(self) -> None:
         if self._block and self._open and not is_in_experts(name := self._open[-1][0]):
             if self._attending is None:
-                self._block.call.counting.add(name)
+                self._block.counting.add(name)
             else:
-                self._block.call.counting_attention.add(name)
+                self._block.counting_attention.add(name)
 
     def _enter(self, name: str, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         if not self._open:
@@ -144,12 +140,12 @@ class BlockCalls(TorchDispatchMode):
             return value
 
         map_outputs(note, output)
-        self._block.call.signatures.setdefault(name, signature)
+        self._block.signatures.setdefault(name, signature)
         if call:
             call.output = snapshot(output)
-            self._block.call.calls[name].append(call)
+            self._block.calls[name].append(call)
 
-    def _start(self, name: str, given: list[torch.Tensor]) -> _RunningBlock | None:
+    def _start(self, name: str, given: list[torch.Tensor]) -> BlockCall | None:
         """Begin a block's record. Returns None for a repeated call, and for an input that is not a sequence."""
         if name in self.blocks or name not in self._names or not given or not given[0].is_floating_point():
             return None
@@ -158,12 +154,12 @@ class BlockCalls(TorchDispatchMode):
         if not known and len(shape) not in (2, 3):
             return None
         dim = known[-1] if known else len(shape) - 2
-        self.blocks[name] = BlockCall(shape[dim])
-        return _RunningBlock(name, self.blocks[name], shape[0] if dim else 1)
+        self.blocks[name] = BlockCall(name, shape[0] if dim else 1, shape[dim])
+        return self.blocks[name]
 
     def _positions(self, value: torch.Tensor) -> Positions | None:
         assert self._block is not None
-        length, rows = self._block.call.length, self._block.rows
+        length, rows = self._block.length, self._block.rows
         dims = [dim for dim, size in enumerate(value.shape) if size == length]
         if len(dims) == 1 or (dims == [1, 2] and value.ndim == 3 and length not in self._lengths):
             return Positions(dims[0], value.ndim)
@@ -174,8 +170,8 @@ class BlockCalls(TorchDispatchMode):
     def _attend(self, function: Callable, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if self._block is None or module not in self._paths:
             return function(module, *args, **kwargs)
-        name, block, _ = self._block
-        path = relative(self._paths[module], name)
+        block = self._block
+        path = relative(self._paths[module], block.name)
         call = RecordedCall(snapshot(args), snapshot(kwargs), function=function)
         self._attending = path
         output = function(module, *args, **kwargs)
@@ -184,7 +180,7 @@ class BlockCalls(TorchDispatchMode):
         if query.ndim == 4 and query.shape[2] == block.length:
             block.is_cross[path] = key.shape[2] != block.length
             call.output = output[0].clone()
-            if name in self._kept:
+            if block.name in self._kept:
                 block.attention[path].append(call)
         return output
 

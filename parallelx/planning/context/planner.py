@@ -125,6 +125,7 @@ class _BlockPlanner:
     def __init__(self, sketch: Sketch, name: str, call: BlockCall, threads: ThreadRanks) -> None:
         self._block = sketch.model.get_submodule(name)
         self._call, self._threads = call, threads
+        self._partition = ContextPartition.of(threads, call.length)
         handed = {parameter.rpartition(".")[0] for parameter in sketch.handed_weights}
         self._has_kernel = {path for path in call.signatures if join(name, path) in handed}
         # The sketch runs batch norms in evaluation mode. In training, their statistics are over all positions.
@@ -175,9 +176,9 @@ class _BlockPlanner:
                 # A fused kernel would read the child's weights and bypass its `forward`.
                 return None
             gathered |= {child: self._call.signatures[child]} if inner is None else inner
-        return (
-            gathered if gathered and self._holds(path, BlockPlan([], CallLayout({}, {}), gathered=gathered)) else None
-        )
+        if gathered and self._holds(path, BlockPlan([], CallLayout({}, {}), gathered=gathered)):
+            return gathered
+        return None
 
     def _children(self, path: str) -> list[str]:
         """The outermost modules inside `path` that were called. Containers, which never are, are skipped."""
@@ -187,16 +188,14 @@ class _BlockPlanner:
 
     def _holds(self, path: str, mixers: BlockPlan | None = None) -> bool:
         module = self._block.get_submodule(path)
-        signature = self._call.signatures[path]
+        signature, partition = self._call.signatures[path], self._partition
         exchanges = {self._block.get_submodule(name): proved for name, proved in self._attention.items()}
 
+        def take(known: Any, at: str, value: torch.Tensor) -> torch.Tensor:
+            is_whole = known.get(at) and partition.is_whole(value, known[at])
+            return partition.take_at(value, known[at]) if is_whole else value
+
         def as_rank(call: RecordedCall) -> bool:
-            partition = self._partition()
-
-            def take(known: Any, at: str, value: torch.Tensor) -> torch.Tensor:
-                is_whole = known.get(at) and partition.is_whole(value, known[at])
-                return partition.take_at(value, known[at]) if is_whole else value
-
             given = snapshot((call.args, call.kwargs))
             args, kwargs = map_arguments(functools.partial(take, signature.arguments), module, *given)
             with Running(partition, exchanges=exchanges, must_stay_divided=bool(mixers and mixers.traced)).entered():
@@ -218,14 +217,15 @@ class _BlockPlanner:
         is_cross = self._call.is_cross[path]
 
         def as_rank(exchange: Exchange, call: RecordedCall) -> bool:
-            partition = self._partition()
             args, kwargs = snapshot((call.args, call.kwargs))
-            parts = {id(each): partition.take(each, 2) for each in tensors((args, kwargs))[: 1 if is_cross else 3]}
+            parts = {
+                id(each): self._partition.take(each, 2) for each in tensors((args, kwargs))[: 1 if is_cross else 3]
+            }
             args = [parts.get(id(each), each) for each in args]
             kwargs = {name: parts.get(id(each), each) for name, each in kwargs.items()}
             assert call.function is not None
-            actual = attend(partition, [exchange], call.function, module, *args, **kwargs)[0]
-            return close(actual, partition.take(call.output, 1))
+            actual = attend(self._partition, [exchange], call.function, module, *args, **kwargs)[0]
+            return close(actual, self._partition.take(call.output, 1))
 
         candidates: list[Exchange] = ["cross"] if is_cross else ["heads", "keys"]
         if any(path in ancestors(each) for each in self._call.counting_attention):
@@ -247,9 +247,6 @@ class _BlockPlanner:
             if not any(is_adapter_layer(self._block.get_submodule(outer)) for outer in ancestors(path))
         ]
         return [path for path in idle if not any(_is_inside(path, other) for other in idle)]
-
-    def _partition(self) -> ContextPartition:
-        return ContextPartition.of(self._threads, self._call.length)
 
 
 def _without_tracing(kind: BlockPlan) -> BlockPlan:

@@ -57,7 +57,7 @@ def split_pair(sketch: Sketch, flow: Flow, pair: Pair, arguments: dict[str, Any]
     # What the columns read is whole. If it also reaches the row another way, that way's gradient would not be summed.
     whole = dependence.of_columns() if pair.outside else {}
     names = [name for name in arguments if name in reached[0] and name not in whole]
-    _add_arguments(split, names, reached, heads, head_spans)
+    _add_arguments(split, names, reached, Cut(0, heads.count, tuple((span,) for span in head_spans)))
     cut_sources = {source.name for name in split.arguments for source in flow.sources_of(arguments[name])}
     if outside := pair.outside - cut_sources:
         raise Unsplittable(f"all its heads use {min(outside)}, which lies outside it")
@@ -126,19 +126,12 @@ def _add_latents(split: Split, pair: Pair, dependence: Dependence) -> None:
         split.shared_outputs[name] = ranges[0]
 
 
-def _add_arguments(
-    split: Split,
-    names: list[str],
-    reached: list[dict[str, torch.Tensor]],
-    heads: Heads,
-    head_spans: list[tuple[int, int]],
-) -> None:
+def _add_arguments(split: Split, names: list[str], reached: list[dict[str, torch.Tensor]], heads: Cut) -> None:
     for name in names:
         cut = _differing_cut([masks[name] for masks in reached])
-        if cut is not None and cut.size % heads.count == 0:
-            by_head = Cut(cut.dim, heads.count, tuple((span,) for span in head_spans))
-            is_folded = cut.dim == 0 and (cut.size > heads.count or reached[0][name].ndim == 3)
-            split.arguments[name] = Argument(by_head, is_folded)
+        if cut is not None and cut.size % heads.size == 0:
+            is_folded = cut.dim == 0 and (cut.size > heads.size or reached[0][name].ndim == 3)
+            split.arguments[name] = Argument(heads.along(cut.dim), is_folded)
 
 
 def _guess_attributes(
