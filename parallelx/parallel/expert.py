@@ -1,6 +1,5 @@
 """The expert axis: each rank holds some experts of every stack, and tokens travel to them by all-to-all."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +14,6 @@ from parallelx.parallel.context.running import running
 from parallelx.parallel.mesh import Mesh
 from parallelx.planning.plan import ExpertPlan
 from parallelx.utils.lazy import whole
-from parallelx.utils.scopes import temporarily
 
 
 class ExpertAxis:
@@ -25,18 +23,15 @@ class ExpertAxis:
         self._mesh, self._group = mesh, mesh.expert
         # How many of this rank's tokens each expert has been sent.
         self._load = {name: torch.zeros(count, dtype=torch.int64) for name, count in plan.stacks.items()}
-        self._counts = False
-        for name, count in plan.stacks.items():
+        self._shards = {name: spans(count, plan.ranks) for name, count in plan.stacks.items()}
+        # Whether the tokens that are routed now count toward `load`.
+        self.counts = False
+        for name, shards in self._shards.items():
             stack: Any = model.get_submodule(name)
-            shards = spans(count, plan.ranks)
             start, stop = shards[self._group.rank]
             stack.num_experts = stop - start
-            dispatch = functools.partial(self._dispatch, name, stack, stack.forward, shards)
+            dispatch = functools.partial(self._dispatch, name, stack, stack.forward)
             stack.forward = functools.update_wrapper(dispatch, stack.forward)
-
-    def counting(self, counts: bool) -> contextlib.AbstractContextManager:
-        """Set whether the tokens that are routed while the block runs count toward `load`."""
-        return temporarily(self, _counts=counts)
 
     def mark_load(self) -> Callable[[], None]:
         """Returns a function that resets `load` to its present value."""
@@ -51,23 +46,14 @@ class ExpertAxis:
         totals = self._mesh.world.host.all_reduce(own).split([len(each) for each in self._load.values()])
         return {name: total.tolist() for name, total in zip(self._load, totals, strict=True)}
 
-    def _dispatch(
-        self,
-        name: str,
-        stack: nn.Module,
-        forward: Callable,
-        shards: list[tuple[int, int]],
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> torch.Tensor:
+    def _dispatch(self, name: str, stack: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         tokens, chosen, weights = map(whole, routed_arguments(stack, args, kwargs))
-        group, experts = self._group, chosen.flatten()
+        group, shards, experts = self._group, self._shards[name], chosen.flatten()
         order = experts.argsort(stable=True)
         # The host waits for the device here, as it needs the sizes of what it sends.
         counts = group.host.all_gather(experts.cpu().bincount(minlength=shards[-1][1]))
         # Context ranks that run the whole sequence all have the same tokens.
-        if self._counts and (running().partition or self._mesh.context.rank == 0):
+        if self.counts and (running().partition or self._mesh.context.rank == 0):
             self._load[name] = self._load[name] + counts[group.rank]
         sizes = torch.stack([counts[:, start:stop].sum(1) for start, stop in shards], 1)
         start, stop = shards[group.rank]

@@ -100,8 +100,8 @@ class ParallelModel(nn.Module):
             sum_shared_gradients(module, plan.tensor, mesh.tensor)
             if not self.divides_rows:
                 AveragingAfterBackward(module, plan.tensor, mesh.tensor)
-        if plan.tensor and hides_shards:
-            hide_shards(module, plan.tensor)
+            if hides_shards:
+                hide_shards(module, plan.tensor)
         self._chunked_loss.accept_head(collectives)
         self._blocks = None
         if plan.context or mesh.layout.sequence:
@@ -287,7 +287,7 @@ class ParallelModel(nn.Module):
             yield
             return
         flush = functools.partial(self._deferred.flush, least_rows=0)
-        with self._deferred.collecting(self.data_axis.buckets), self._collectives.overlapping(flush):
+        with self._deferred.collecting(self.data_axis.buckets), temporarily(self._collectives, overlapped_work=flush):
             yield
 
     @functools.cached_property
@@ -296,7 +296,7 @@ class ParallelModel(nn.Module):
         return DeferredWeightGrads(self.module, on_request=on_request, matmul=self.mesh.matmul)
 
     def _counting(self, counts: bool) -> contextlib.AbstractContextManager:
-        return self._experts.counting(counts) if self._experts else contextlib.nullcontext()
+        return temporarily(self._experts, counts=counts) if self._experts else contextlib.nullcontext()
 
     def _batch(self, inputs: Mapping[str, Any]) -> Batch:
         return Batch(inputs, transformers_model(self.module).config).to(self.mesh.device)

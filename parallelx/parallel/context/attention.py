@@ -172,9 +172,8 @@ class _Attention:
         settings = {"dropout_p": self.options.get("dropout", 0.0), "scale": self.options.get("scaling")}
         outputs = []
         for (_, stop), queries in zip(own, query.split([stop - start for start, stop in own], _POSITIONS), strict=True):
-            outputs.append(
-                _causal_from_the_end(queries, key[:, :, :stop], value[:, :, :stop], settings).transpose(1, 2)
-            )
+            output = _causal_from_the_end(queries, key[:, :, :stop], value[:, :, :stop], settings)
+            outputs.append(output.transpose(1, 2))
         return torch.cat(outputs, 1)
 
 

@@ -23,7 +23,7 @@ from parallelx.planning.plan import BlockPlan, ContextPlan
 from parallelx.utils.generators import own_stream, shared_stream
 from parallelx.utils.hooks import has_users_hooks, intercept_calls, replace_forward
 from parallelx.utils.lazy import whole
-from parallelx.utils.scopes import binding
+from parallelx.utils.scopes import binding, temporarily
 from parallelx.utils.trees import leaves, map_tensors, tensors
 
 # Makes a shard of the plain tensor that carries its values.
@@ -151,8 +151,7 @@ class DividedBlocks:
                 if crossing.running.partition and block.training and self._has_dropout:
                     stack.enter_context(own_stream(tensors((args, kwargs))[0].device, self._peers.rank))
                 if _checkpoints_in_forward(block):
-                    stack.callback(setattr, block, "gradient_checkpointing", True)
-                    vars(block)["gradient_checkpointing"] = False
+                    stack.enter_context(temporarily(block, gradient_checkpointing=False))
                 output = forward(*args, **kwargs)
             return map_outputs(
                 lambda path, each: _carried(each, path, crossing.outputs, may_stay=crossing.passes_shards), output

@@ -19,7 +19,7 @@ class DataAxis:
     A parameter that no rank's rows used is left without a gradient, as on one device, so that it is not decayed.
     """
 
-    def __init__(self, model: Any, mesh: Mesh, experts: Collection[str] = ()) -> None:
+    def __init__(self, model: Any, mesh: Mesh, experts: Collection[str]) -> None:
         """`experts` are the modules that the expert axis has spread."""
         self._model, self._device, self._experts = model, mesh.device, experts
         self._is_multimodal = is_multimodal(transformers_model(model).config)

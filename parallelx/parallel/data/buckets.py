@@ -27,14 +27,7 @@ class GradientBuckets:
     its gradients away from the parameters, so whatever is added to one later is seen, and is averaged at the end.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        group: Group,
-        covers: Callable[[str], bool] = lambda name: True,
-        *,
-        overlaps: bool = True,
-    ) -> None:
+    def __init__(self, model: nn.Module, group: Group, covers: Callable[[str], bool], *, overlaps: bool) -> None:
         """For the parameters whose names it `covers`. Unless it `overlaps`, all buckets wait for the step's end."""
         self._model, self._group, self._covers, self._overlaps = model, group, covers, overlaps
         self._turns: dict[str, float] = {}

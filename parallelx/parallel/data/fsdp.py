@@ -26,7 +26,7 @@ from parallelx.utils.internals import in_backward
 class ShardedWeights:
     """One rank's shards of a model. ZeRO 2 keeps a unit whole from its forward to its backward, and ZeRO 3 does not."""
 
-    def __init__(self, model: Any, mesh: Mesh, experts: Collection[str] = ()) -> None:
+    def __init__(self, model: Any, mesh: Mesh, experts: Collection[str]) -> None:
         self._model, self._mesh, self._experts = model, mesh, experts
         # Experts that no other rank has a copy of.
         self._unshared: set[nn.Parameter] = set()

@@ -1,6 +1,5 @@
 """The differentiable collectives that tensor parallelism needs."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,6 @@ from parallelx.parallel.context.partition import TensorPartition
 from parallelx.parallel.context.running import running
 from parallelx.parallel.context.shard import SequenceShard
 from parallelx.utils.lazy import LazyTensor
-from parallelx.utils.scopes import temporarily
 
 # Operators take only plain values, so a compiled graph names its collectives by a position here.
 _REGISTERED: list["Collectives"] = []
@@ -50,11 +48,8 @@ class Collectives:
         _REGISTERED.append(self)
         # During greedy generation, the layer whose logits need not be gathered.
         self.greedy_head: torch.nn.Module | None = None
+        # What to do between the start and the end of each all-reduce of a backward.
         self.overlapped_work: Callable[[], None] | None = None
-
-    def overlapping(self, work: Callable[[], None]) -> contextlib.AbstractContextManager:
-        """While the block runs, do `work` between the start and the end of each all-reduce of a backward."""
-        return temporarily(self, overlapped_work=work)
 
     def copy_to_tensor_ranks(self, tensor: torch.Tensor) -> torch.Tensor:
         """Identity forward, all-reduce backward: for a replicated tensor that enters code which computes a shard.
