@@ -50,8 +50,8 @@ class InputRules:
             return
         options = ("output_hidden_states", "output_attentions")
         model.stages.sends_everything = any(self._asks_for(option, inputs) for option in options)
-        given = {name for name, value in inputs.items() if name in self._accepted and _has_rows(value)}
-        new = sorted(given - self._planned)
+        unplanned = (inputs.keys() & self._accepted.keys()) - self._planned
+        new = sorted(name for name in unplanned if any(each.ndim for each in tensors(inputs[name])))
         if is_local:
             # One data rank may have images where another has none.
             new = [name for each in model.mesh.data.gather_objects(new) for name in each]
@@ -126,7 +126,3 @@ def _tables(batch: Batch) -> set[tuple[str, torch.Size]]:
     others = [name for name in batch if batch.row_dim(name) is None and not batch.is_option(name)]
     others = [name for name in others if name not in batch.media_names]
     return {(name, batch[name].shape) for name in others if torch.is_tensor(batch[name])}
-
-
-def _has_rows(value: Any) -> bool:
-    return any(each.ndim for each in tensors(value))

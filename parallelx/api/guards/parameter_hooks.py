@@ -90,8 +90,7 @@ def _apply(placement: Any, name: str, hooks: list[Callable], gradient: torch.Ten
     for hook in hooks:
         if (changed := hook(whole)) is not None:
             whole = changed
-    for chunk in placement.shard(name, gradient).chunks():
-        chunk.values.copy_(chunk.within(whole))
+    placement.shard(name, gradient).copy_from(whole)
 
 
 _MODEL = "parallelx model"

@@ -234,10 +234,8 @@ class Operation:
         moved = [each for each in self._operands if each is not target and self._is_aligned(each)]
         if self._name == "__setitem__" and (self._args[1] is Ellipsis or isinstance(self._args[1], slice)):
             return self._args[1] in (Ellipsis, slice(None)) or not moved
-        return not moved or (all(each.dtype == torch.bool for each in moved) and not self._has_plain_values())
-
-    def _has_plain_values(self) -> bool:
-        return any(each.ndim for each in self._operands if id(each) not in self._marks)
+        has_plain_values = any(each.ndim for each in self._operands if id(each) not in self._marks)
+        return not moved or (all(each.dtype == torch.bool for each in moved) and not has_plain_values)
 
     def _fits_the_shard(self, region: Region) -> bool:
         others = [each for each in self._operands if not self._is_aligned(each) and each.ndim]
