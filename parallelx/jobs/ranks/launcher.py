@@ -7,6 +7,7 @@ import os
 import pickle
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,7 @@ class Launcher:
         with self._lock:
             number = next(self._job_numbers)
             worker = Worker(name, logs / f"{name}.log", self._local)
-            request = StartJob(number, function, _pickle(args), [None], LOOPBACK_ONLY)
+            request = StartJob(number, function, pickle.dumps(args, pickle.HIGHEST_PROTOCOL), [None], LOOPBACK_ONLY)
             return JobMonitor(number, [worker], self._inbox, timeout, on_progress).run({self._local: request})[0]
 
     def run_ranks(
@@ -73,25 +74,21 @@ class Launcher:
 
         With `stops_itself`, SIGTERM and Ctrl-C end nothing, and the function must poll `stopping.is_requested`.
         """
-        waiting: Any = stopping.deferring(self._interrupt) if stops_itself else contextlib.nullcontext()
         with self._lock:
             number = next(self._job_numbers)
             store = self.scratch / f"store-{number}"
-            pickled_args = _pickle(args)
+            pickled_args = pickle.dumps(args, pickle.HIGHEST_PROTOCOL)
             workers: list[Worker] = []
             requests: dict[Host, StartJob] = {}
             for host, (rank, environment) in self._place(world_size, store):
                 workers.append(Worker(f"rank {rank.rank}", logs / f"rank{rank.rank}.log", host))
                 request = StartJob(number, function, pickled_args, [], environment, stops_itself=stops_itself)
                 requests.setdefault(host, request).ranks.append(rank)
-            try:
-                with waiting:
-                    return JobMonitor(number, workers, self._inbox, timeout, on_progress).run(requests)
-            finally:
-                store.unlink(missing_ok=True)
-
-    def _interrupt(self) -> None:
-        self._local.channel.send(Interrupt())
+            with contextlib.ExitStack() as cleanup:
+                cleanup.callback(store.unlink, missing_ok=True)
+                if stops_itself:
+                    cleanup.enter_context(stopping.deferring(lambda: self._local.channel.send(Interrupt())))
+                return JobMonitor(number, workers, self._inbox, timeout, on_progress).run(requests)
 
     def _place(self, world_size: int, store: Path) -> list[tuple[Host, RankSlot]]:
         if self._lead is None:
@@ -134,10 +131,6 @@ def place_across_machines(followers: list[FollowerHost], lead_address: str) -> l
     return places
 
 
-def _pickle(args: tuple[Any, ...]) -> bytes:
-    return pickle.dumps(args, pickle.HIGHEST_PROTOCOL)
-
-
 _launcher: Launcher | None = None
 
 
@@ -150,20 +143,13 @@ def get_launcher() -> Launcher:
     return _launcher
 
 
-@atexit.register
-def _close_launcher() -> None:
+def _drop_launcher(end: Callable[[Launcher], None]) -> None:
     global _launcher
     launcher, _launcher = _launcher, None
     if launcher:
-        launcher.close()
+        end(launcher)
 
 
-def _forget_launcher() -> None:
-    """Drop the launcher in a fork of the parent, which must neither talk to its server nor keep it alive."""
-    global _launcher
-    launcher, _launcher = _launcher, None
-    if launcher:
-        launcher.disown()
-
-
-os.register_at_fork(after_in_child=_forget_launcher)
+atexit.register(_drop_launcher, Launcher.close)
+# A fork of the parent must neither talk to its server nor keep it alive.
+os.register_at_fork(after_in_child=lambda: _drop_launcher(Launcher.disown))

@@ -83,10 +83,7 @@ class JobMonitor:
             failure = self._watch()
             for host in self._busy_hosts:
                 host.send(StopJob(self._number))
-            if all(worker.started for worker in self._workers):
-                self._listen_until(lambda: not self._busy_hosts, _STOP_SECONDS)
-            else:
-                self._listen_until(self._only_importing_hosts_are_busy, _STOP_SECONDS)
+            self._listen_until(self._only_importing_hosts_are_busy, _STOP_SECONDS)
         finally:
             for host in self._busy_hosts:
                 host.abandon()

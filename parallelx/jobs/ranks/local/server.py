@@ -131,13 +131,14 @@ class _Server:
                 try:
                     child.close()
                     self._close_inherited()
+                    set_by_imports = dict(os.environ.items() - self._environment_before_imports.items())
                     worker.run(
                         request,
                         rank,
                         connection=worker_end,
                         log=writers["log"],
                         stack=writers["stack"],
-                        environment_defaults=self._set_by_imports(),
+                        environment_defaults=set_by_imports,
                     )
                 except BaseException:
                     traceback.print_exc()
@@ -157,9 +158,6 @@ class _Server:
         for sibling in self._children.values():
             sibling.close()
         self._children.clear()
-
-    def _set_by_imports(self) -> dict[str, str]:
-        return dict(os.environ.items() - self._environment_before_imports.items())
 
     def _relay(self, child: _Child) -> None:
         messages = []
@@ -245,7 +243,8 @@ def import_if_harmless(module: str) -> None:
         is_harmless = False
         try:
             _import(module)
-            is_harmless = not _has_started_gpu()
+            # Ask the CUDA driver and torch: triton starts the driver without torch, and torch also drives other GPUs.
+            is_harmless = not (_driver_is_started() or _torch_refuses_forks())
         finally:
             if not is_harmless:
                 os._exit(0)
@@ -267,11 +266,6 @@ def _import(module: str) -> None:
         importlib.import_module(module)
     gc.freeze()
     gc.enable()
-
-
-def _has_started_gpu() -> bool:
-    """Ask the CUDA driver and torch: triton starts the driver without torch, and torch also drives other GPUs."""
-    return _driver_is_started() or _torch_refuses_forks()
 
 
 def _driver_is_started() -> bool:
