@@ -15,7 +15,7 @@ from parallelx.utils.trees import leaves, map_leaves
 _ALIGNMENT = 64
 # The first message has the length of the description, and as much of that as fits.
 _HEAD_BYTES, _LENGTH_BYTES = 4096, 4
-# CacheUpdates of a failure may come while torch's schedule waits for its own messages, which are in lane 0.
+# A report of a failure may come while torch's schedule waits for its own messages, which are in lane 0.
 _HOST_LANE = 1
 
 
