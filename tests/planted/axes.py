@@ -72,10 +72,10 @@ def expert_gradients_not_averaged(model):
 
 @fault("mixtral task=train parallel=ep2", "layers.3", "huggingface/transformers#48687")
 def router_gradient_of_own_experts_only(model):
-    def partly_detached(original, self, name, stack, forward, shares, tokens, chosen, weights):
-        start, stop = shares[self._group.rank]
+    def partly_detached(original, self, name, stack, forward, tokens, chosen, weights):
+        start, stop = self._shards[name][self._group.rank]
         weights = weights.where((chosen >= start) & (chosen < stop), weights.detach())
-        return original(self, name, stack, forward, shares, tokens, chosen, weights)
+        return original(self, name, stack, forward, tokens, chosen, weights)
 
     for layer in model.model.layers:
         dispatch = layer.mlp.experts.forward

@@ -103,9 +103,7 @@ class StageCache:
             rows, length, steps, states = now
             if length and (missing := length - _length(layer)) > 0:
                 if layer.is_initialized and layer.keys.ndim == 4:
-                    marks = [
-                        held.new_zeros(*held.shape[:2], missing, held.shape[3]) for held in (layer.keys, layer.values)
-                    ]
+                    marks = [_zeros_like(held, missing) for held in (layer.keys, layer.values)]
                 else:
                     marks = [torch.zeros(rows, 1, missing, 1, device=device)] * 2
                 layer.update(*marks)
@@ -202,6 +200,10 @@ def _progress(layer: Any) -> LayerProgress:
 
 def _length(layer: Any) -> int:
     return int(layer.get_seq_length()) if isinstance(layer, cache_utils.CacheLayerMixin) else 0
+
+
+def _zeros_like(held: torch.Tensor, length: int) -> torch.Tensor:
+    return held.new_zeros(*held.shape[:2], length, held.shape[3])
 
 
 def _frozen(layer: Any) -> Any:
