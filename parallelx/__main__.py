@@ -5,7 +5,7 @@ import os
 import sys
 
 from parallelx import __version__
-from parallelx.errors import exiting_on_ctrl_c
+from parallelx.errors import INTERRUPTED
 
 _COMMANDS = {
     "check": "parallelx.check.cli",
@@ -15,8 +15,12 @@ _COMMANDS = {
 
 
 def main() -> int:
-    """Run the command line, and return the exit status."""
-    return exiting_on_ctrl_c(lambda: _run(sys.argv[1:]))
+    """Run the command line, and return the exit status. Slow imports come later, so that Ctrl-C is quiet in them."""
+    try:
+        return _run(sys.argv[1:])
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return INTERRUPTED
 
 
 def _run(arguments: list[str]) -> int:

@@ -1,8 +1,6 @@
 """Failures that are explained in a sentence instead of a traceback."""
 
 import errno
-import sys
-from collections.abc import Callable
 
 # The exit status that shells give a command which Ctrl-C has ended.
 INTERRUPTED = 130
@@ -52,20 +50,13 @@ def first_line(error: object) -> str:
     return str(error).strip().partition("\n")[0][:200].rstrip(".")
 
 
+def cause_of(error: Exception) -> str:
+    """An exception's class and the first line of its message."""
+    return f"{type(error).__name__}: {first_line(error)}"
+
+
 def cannot_write(error: OSError) -> str:
     """A sentence for a full disk or a read-only folder."""
     fix = "Make room there" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Allow writing there"
     place = error.filename or "The output folder"
     return f"{place} cannot be written ({error.strerror}). {fix}, or choose another folder."
-
-
-def exiting_on_ctrl_c(command: Callable[[], int]) -> int:
-    """Run a command and return its exit status, with no traceback after Ctrl-C.
-
-    The command should do its slow imports itself, so that they are covered too.
-    """
-    try:
-        return command()
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return INTERRUPTED

@@ -15,7 +15,7 @@ from parallelx.jobs.job import Job, NamedTensors, Runner
 from parallelx.parallel.mesh import Mesh
 from parallelx.planning.plan import Plan
 from parallelx.result import Check
-from parallelx.utils.watching import Watched, as_it_is
+from parallelx.utils.hooks import Watched, as_it_is
 
 
 class Engine(Runner, Protocol):
@@ -25,6 +25,12 @@ class Engine(Runner, Protocol):
     notes: list[str]
     # Checks of the engine's own, which count in the verdict.
     checks: list[Check]
+
+    def save(self, folder: Path, progress: dict[str, Any] | None = None) -> None:
+        """Write a Hugging Face folder from rank 0; given `progress`, with that and the optimizer's state."""
+
+    def resume(self, folder: Path) -> None:
+        """Load what `save` wrote."""
 
     def held_parameters(self) -> list[torch.Tensor]:
         """The weights that this rank stores, as plain tensors."""

@@ -25,7 +25,7 @@ from parallelx.parallel.model import ParallelModel
 from parallelx.parallel.training.optimizer import build_optimizer
 from parallelx.planning.plan import Plan
 from parallelx.planning.planner import make_plan
-from parallelx.utils.watching import Watched
+from parallelx.utils.hooks import Watched
 
 
 class TorchBackend(Backend):

@@ -60,7 +60,7 @@ class Command:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._tell(DONE)
+        self._send(DONE)
         # The record must outlast the restoring of files, also after a second Ctrl-C.
         while self._keeper.returncode is None:
             with contextlib.suppress(KeyboardInterrupt):
@@ -68,7 +68,7 @@ class Command:
 
     def stop(self) -> None:
         """Kill the command's processes. Its files stay as they are until the context ends."""
-        self._tell(STOP)
+        self._send(STOP)
         while not self._has_stopped:
             self._read_line()
 
@@ -113,7 +113,7 @@ class Command:
         found = _EXCEPTION.search(self._tail().partition("Traceback (most recent")[2])
         return found[2][:_LONGEST_LINE] if found else None
 
-    def _tell(self, word: bytes) -> None:
+    def _send(self, word: bytes) -> None:
         assert self._keeper.stdin is not None
         with contextlib.suppress(BrokenPipeError):
             self._keeper.stdin.write(word)

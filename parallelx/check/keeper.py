@@ -59,7 +59,7 @@ def keep(folder: RecordFolder, python_path: str, command: list[str], *, is_guard
             # On a full disk, the files are to be restored all the same.
             with contextlib.suppress(OSError):
                 guard.command_has_ended()
-        _tell(STOPPED)
+        _send(STOPPED)
         # The replay comes first, since it may need what the command has installed.
         check_is_alive = DONE in sys.stdin.buffer.read()
         if guard:
@@ -75,9 +75,9 @@ def _run(command: list[str], environment: dict[str, str], has_started: threading
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, env=environment)
     except OSError as error:
         print(f"{command[0]}: {error.strerror}", file=sys.stderr, flush=True)
-        _tell(b"%d\n" % _NOT_FOUND)
+        _send(b"%d\n" % _NOT_FOUND)
     else:
-        threading.Thread(target=lambda: _tell(b"%d\n" % process.wait()), daemon=True).start()
+        threading.Thread(target=lambda: _send(b"%d\n" % process.wait()), daemon=True).start()
     finally:
         has_started.set()
 
@@ -136,7 +136,7 @@ def _kill_command() -> None:
     reap_children()
 
 
-def _tell(line: bytes) -> None:
+def _send(line: bytes) -> None:
     with contextlib.suppress(OSError):
         os.write(1, line)
 

@@ -1,7 +1,7 @@
 """A prepared job, and what runs it: the types that tasks, backends and the verdict share."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,8 +16,7 @@ from parallelx.models.spec import ModelSpec
 from parallelx.parallel.training.optimizer import configured_optimizer
 from parallelx.planning.plan import Plan
 from parallelx.utils import gpu
-
-NamedTensors = Iterable[tuple[str, torch.Tensor]]
+from parallelx.utils.trees import NamedTensors
 
 # With Adam's usual 1e-8, rounding noise in a gradient near zero becomes a full-size step.
 ADAM_EPSILON = 1e-6
@@ -157,9 +156,3 @@ class Runner(Protocol):
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Each parameter whole, under its first name, on every rank. A rank uses its own copy where it has one."""
-
-    def save(self, folder: Path, progress: dict[str, Any] | None = None) -> None:
-        """Write a Hugging Face folder from rank 0; given `progress`, with that and the optimizer's state."""
-
-    def resume(self, folder: Path) -> None:
-        """Load what `save` wrote."""

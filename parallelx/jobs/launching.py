@@ -1,7 +1,7 @@
 """Starts each phase of a job in processes of its own."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +52,7 @@ class Phases:
         return trial.with_fallbacks(lambda: self._cached_reference(trial), notes)
 
     def _cached_reference(self, trial: Trial) -> Referenced:
-        folder = get_launcher().scratch / "references" / f"{trial.work}-{trial.budget}"
+        folder = get_launcher().scratch / "references" / "-".join(map(str, (trial.work, *astuple(trial.budget))))
         entry = _references.pop(folder, None)
         if entry is None or not folder.exists():
             _evict_references()

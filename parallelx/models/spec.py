@@ -14,7 +14,7 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from parallelx.config.schema import AdapterConfig, ModelConfig
-from parallelx.errors import Unsupported, UserError, first_line
+from parallelx.errors import Unsupported, UserError, cause_of, first_line
 from parallelx.models import hub, lora
 from parallelx.models.contents import Contents, read_contents
 from parallelx.models.generation_settings import GENERATION_FILE, read_generation_config, token_overrides
@@ -308,7 +308,7 @@ def _construct(model_class: type[PreTrainedModel], config: PreTrainedConfig, opt
         return model_class._from_config(config, **options)
     except (AttributeError, KeyError, ValueError, ZeroDivisionError) as error:
         raise UserError(
-            f"{model_class.__name__} cannot be built from this {type(config).__name__} ({_cause(error)}). "
+            f"{model_class.__name__} cannot be built from this {type(config).__name__} ({cause_of(error)}). "
             "Check model.architecture and the model.config overrides."
         ) from error
 
@@ -317,11 +317,7 @@ def _load(what: str, loader: Any, folder: Path, options: dict[str, Any]) -> Any:
     try:
         return loader.from_pretrained(folder, **options)
     except (OSError, ValueError, KeyError) as error:
-        raise UserError(f"The {what} in {folder} cannot be loaded ({_cause(error)}).") from error
-
-
-def _cause(error: Exception) -> str:
-    return f"{type(error).__name__}: {first_line(error)}"
+        raise UserError(f"The {what} in {folder} cannot be loaded ({cause_of(error)}).") from error
 
 
 def _in_one_line(error: Exception) -> str:

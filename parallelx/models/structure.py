@@ -267,3 +267,24 @@ def language_model_classes() -> dict[str, str]:
         **modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     }
     return dict(sorted(classes.items()))
+
+
+def cast_by_autocast(model: Any) -> set[str]:
+    """The names of the weights that autocast turns into 16 bits whenever they are used.
+
+    These are the matrices of linear layers and experts, unless they serve as something else too or are kept in float32.
+    """
+    kept = getattr(transformers_model(model), "_keep_in_fp32_modules_strict", None) or ()
+    return {
+        name
+        for name, names in aliases(model).items()
+        if all(_is_multiplied(*owner(model, alias)) and not any(part in alias for part in kept) for alias in names)
+    }
+
+
+def _is_multiplied(module: nn.Module, attribute: str) -> bool:
+    if output_dim(module) is not None:
+        return attribute == "weight"
+    # Autocast does not cover `grouped_mm`, so there float32 experts compute in float32.
+    is_eager = getattr(getattr(module, "config", None), "_experts_implementation", None) in (None, "eager")
+    return is_eager and module.get_parameter(attribute).ndim == 3 and ExpertStack.of(module) is not None

@@ -38,9 +38,9 @@ from parallelx.parallel.training.model_loss import ModelLoss
 from parallelx.parallel.training.step import LossFunction, TrainingStep
 from parallelx.parallel.watching import watch
 from parallelx.planning.plan import Plan
+from parallelx.utils.hooks import Watched
 from parallelx.utils.scopes import temporarily
 from parallelx.utils.trees import map_tensors
-from parallelx.utils.watching import Watched
 
 # What a batch is divided for: a training step, or a forward whose output has this rank's rows or all.
 Purpose = Literal["step", "own rows", "all rows"]

@@ -14,7 +14,7 @@ from parallelx.parallel.context.running import running
 from parallelx.parallel.context.shard import SequenceShard
 from parallelx.parallel.mesh import Mesh
 from parallelx.planning.plan import Plan
-from parallelx.utils.watching import Watched
+from parallelx.utils.hooks import Watched
 
 # Logits that the loss never holds are computed for the verdict only up to this size.
 _MOST_LOGIT_BYTES = 2**30

@@ -14,7 +14,7 @@ from torch import nn
 from transformers import GenerationMixin
 
 from parallelx.data.batch import Batch, ModelInputs, batch_rows, place
-from parallelx.errors import Unsupported, first_line
+from parallelx.errors import Unsupported, cause_of
 from parallelx.models.calls import without_cache
 from parallelx.models.kernels import Target, replace_kernels
 from parallelx.models.randomness import Randomness, set_training
@@ -194,8 +194,7 @@ def unsupported_if_it_fails() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = f"{type(error).__name__}: {first_line(error)}"
-        raise Unsupported(f"The model's forward fails on the planner's inputs ({cause}).") from error
+        raise Unsupported(f"The model's forward fails on the planner's inputs ({cause_of(error)}).") from error
 
 
 def close(actual: torch.Tensor, expected: torch.Tensor) -> bool:

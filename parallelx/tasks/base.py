@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
+from parallelx.backends.base import Engine
 from parallelx.config.schema import DEFAULT_BATCH_SIZE, Config
 from parallelx.data.batch import ModelInputs, batch_rows, batch_tokens
 from parallelx.data.inputs import Inputs
@@ -42,11 +43,11 @@ class Run:
 
     def save_model(self, progress: dict[str, Any] | None = None) -> None:
         """Write the job's model/ folder, with the tokenizer if there is one."""
-        folder = self.job.saved_folder
+        folder, engine = self.job.saved_folder, cast(Engine, self.runner)
         if self.observation.folder is None:
-            return self.runner.save(folder, progress)
+            return engine.save(folder, progress)
         earlier = _weight_files(folder)
-        self.runner.save(folder, progress)
+        engine.save(folder, progress)
         self.observation.values["files not rewritten"] = sorted(name for name, *_ in earlier & _weight_files(folder))
         self.job.save_companions(folder)
 

@@ -101,12 +101,6 @@ class PlainRunner(ReferenceModel):
             return ((name, self._read(name)) for name in self._readers)
         return self.model.named_parameters()
 
-    def save(self, folder: Path, progress: dict[str, Any] | None = None) -> None:
-        raise NotImplementedError("The reference is what a save is compared with; it saves nothing.")
-
-    def resume(self, folder: Path) -> None:
-        raise NotImplementedError("The reference trains without interruption; it resumes nothing.")
-
     @functools.cached_property
     def _optimizer(self) -> torch.optim.Optimizer:
         if self._streamer:

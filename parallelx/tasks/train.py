@@ -62,7 +62,7 @@ class Train(Task):
             self._observe_reference(run)
             return
         if self.settings.resume:
-            run.runner.resume(Path(self.settings.resume))
+            cast(Engine, run.runner).resume(Path(self.settings.resume))
         if run.recorder:
             self._train_verified(run)
         else:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,6 +17,27 @@ from parallelx.utils.trees import tensors
 
 class WatchingHook(functools.partial):
     """A hook that leaves every value as it is, such as the verdict's."""
+
+
+@dataclass(frozen=True)
+class Watched:
+    """How to read one output whole. All ranks that hold a part of it must call `values` and `gradient` together."""
+
+    values: Callable[[], torch.Tensor | None]
+    # The tensor in this rank's graph, if there is one.
+    own: torch.Tensor | None = None
+    # From the gradient of `own` to that of the whole.
+    gradient: Callable[[torch.Tensor], torch.Tensor] = lambda gradient: gradient
+    # What takes the output's place, given a view of `own`.
+    rebuilt: Callable[[torch.Tensor], torch.Tensor] = lambda view: view
+
+
+# Takes the module's name and its output, while its hooks run.
+OutputReader = Callable[[str, torch.Tensor], Watched]
+
+
+def as_it_is(_name: str, output: torch.Tensor) -> Watched:
+    return Watched(lambda: output, output)
 
 
 def changing_hooks(hooks: Mapping[int, Callable]) -> list[int]:
@@ -108,13 +130,13 @@ def graph_nodes(tree: Any) -> set[Any]:
     return {get_gradient_edge(value).node for value in tensors(tree) if value.requires_grad}
 
 
-def nodes_behind(tree: Any, given: Any = ()) -> Iterator[Any]:
-    """The nodes that a backward from `tree` reaches, by ways that do not lead through the nodes `given`."""
+def nodes_behind(tree: Any, given: Any = (), kind: Any = ()) -> Iterator[Any]:
+    """The nodes that a backward from `tree` reaches, by ways that lead through no node `given` or of this `kind`."""
     seen = set(given)
     waiting = [get_gradient_edge(each).node for each in tensors(tree) if each.requires_grad]
     while waiting:
         node: Any = waiting.pop()
-        if node is not None and node not in seen:
+        if node is not None and node not in seen and not isinstance(node, kind):
             seen.add(node)
             yield node
             waiting += [earlier for earlier, _ in node.next_functions]

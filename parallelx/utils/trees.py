@@ -1,10 +1,12 @@
 """Walks the nested tuples, lists and dicts that modules take and return."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import is_dataclass
 from typing import Any
 
 import torch
+
+NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -20,7 +20,7 @@ from parallelx.verdict.compare.modules import ModuleReplay
 from parallelx.verdict.compare.outputs import outputs_of, unpadded
 from parallelx.verdict.record.micro_batches import MicroBatchTrace, spans_of
 from parallelx.verdict.record.observation import Observation
-from parallelx.verdict.record.recorder import vectors_of
+from parallelx.verdict.record.recorder import OutputSample
 from parallelx.verdict.record.step import Call, StepPart, StepRecord
 from parallelx.verdict.record.tensor_file import LazyTensors, StoredTensor, TensorFile, Tensors
 from parallelx.verdict.reference.coverage import unread_parameters, without_gradient
@@ -36,7 +36,6 @@ RunTrace = Callable[[Any, MicroBatchTrace], object]
 
 # A loss that is scaled by one of these has the same forward, and a backward that rounds differently.
 _OTHER_SCALES = (0.7, 0.9, 0.55, 0.8)
-_FEW_POSITIONS = 32
 
 
 @dataclass
@@ -45,7 +44,7 @@ class ReplayedCall:
     loss: float | None = None
     # The positions at which the outputs mean something, if not all do.
     mask: torch.Tensor | None = None
-    # Of a call whose loss is fused with the head on the ranks, which then have no logits: those of a few positions.
+    # Of a call whose loss is fused with the head on the ranks, which then have no logits: those at some positions.
     some_logits: torch.Tensor | None = None
 
 
@@ -270,11 +269,8 @@ def _run_part(
         if sample.path in outputs and outputs[sample.path].shape == sample.shape:
             replayed.outputs[name] = file.keep(sample.of(outputs[sample.path]))
     if not part.samples and (logits := outputs.get(("logits",), outputs.get((1,)))) is not None:
-        vectors, mask = vectors_of(logits.detach()), unpadded(inputs, plain.model.config)
-        positions = torch.arange(len(vectors))
-        if mask is not None and mask.shape == logits.shape[:-1]:
-            positions = positions[mask.flatten().cpu()]
-        replayed.some_logits = vectors[positions[-_FEW_POSITIONS:]]
+        sample = OutputSample.spread_over((), logits, unpadded(inputs, plain.model.config))
+        replayed.some_logits = sample.of(logits)
     _backward(outputs, {path: read() * scale for path, read in part.seeds.items()})
     return replayed
 

@@ -9,11 +9,12 @@ from parallelx.check.replay import ranks
 from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.model import ModelJudge
 from parallelx.check.replay.updates import check_clipping, check_updates
-from parallelx.errors import Unsupported, first_line
+from parallelx.errors import Unsupported, cause_of
 from parallelx.jobs.reporting.text import count
 from parallelx.result import Result
 from parallelx.utils.environment import describe_environment
 from parallelx.utils.vector_math import settle_kernels
+from parallelx.verdict.reference.reference import dtype_name
 
 
 def judge(folder: RecordFolder, steps: int) -> Result:
@@ -28,7 +29,7 @@ def judge(folder: RecordFolder, steps: int) -> Result:
     except Unsupported as error:
         findings.undecided = error
     except Exception as error:
-        result.verdict, result.reason = "error", f"The replay failed ({type(error).__name__}: {first_line(error)})."
+        result.verdict, result.reason = "error", f"The replay failed ({cause_of(error)})."
         result.traceback = traceback.format_exc()
     if steps < folder.settings.steps:
         reasons = [each.end.reason for each in statuses.values() if each.end and each.end.reason]
@@ -78,7 +79,7 @@ def _describe(steps: list[RecordedStep], result: Result, findings: ScriptFinding
         "model": {"name_or_path": model.source, "classes": [each.name for each in models.values()]},
         "parallel": model.setup.layout | {"data": len(step.groups(index))},
         "backend": {"name": model.setup.engine},
-        "dtype": str(step.dtype).removeprefix("torch."),
+        "dtype": dtype_name(step.dtype),
     }
     result.ranks = [each.usage for each in steps[-1].ranks if each.usage]
     result.environment = describe_environment("cuda" if result.ranks[0].device.startswith("cuda") else "cpu")

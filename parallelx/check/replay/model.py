@@ -13,7 +13,7 @@ from parallelx.check.replay import plain
 from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.suspects import GradientDiagnosis
 from parallelx.check.replay.weighting import Weigher, Weighting
-from parallelx.errors import Unsupported, first_line
+from parallelx.errors import Unsupported, cause_of
 from parallelx.models.structure import assign
 from parallelx.result import Check
 from parallelx.verdict.compare.distance import norm_of
@@ -180,8 +180,7 @@ def _judged(record: StepRecord, reference: Reference) -> tuple[Findings, StepVer
             frame.f_code is plain.ScriptModel.call.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)
         ):
             raise
-        cause = f"{type(error).__name__}: {first_line(error)}"
-        raise Unsupported(f"The plain model cannot run what the script gave its own ({cause}).") from error
+        raise Unsupported(f"The plain model cannot run what the script gave its own ({cause_of(error)}).") from error
     if findings.undecided:
         raise findings.undecided
     return findings, *attempts[-1]

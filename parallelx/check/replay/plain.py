@@ -12,7 +12,7 @@ from torch import nn
 from parallelx.check.record import Model, Parameter, RecordedStep, WholeTensor
 from parallelx.check.replay.findings import ScriptFindings
 from parallelx.data.batch import IGNORED_LABEL, Batch
-from parallelx.errors import Unsupported, first_line
+from parallelx.errors import Unsupported, cause_of
 from parallelx.models.calls import without_cache
 from parallelx.models.meta import build_meta_model
 from parallelx.models.randomness import Randomness
@@ -30,8 +30,7 @@ def meta_model(model: Model, seed: int = 0) -> Any:
     try:
         built = build_meta_model(pickle.loads(model.recipe), torch.float32, seed)
     except Exception as error:
-        cause = f"{type(error).__name__}: {first_line(error)}"
-        raise Unsupported(f"No plain {model.name} can be built from the script's config ({cause}).") from error
+        raise Unsupported(f"No plain {model.name} can be built from its config ({cause_of(error)}).") from error
     Randomness(built).switch(on=False)
     return built
 

@@ -16,12 +16,11 @@ from parallelx.check.record import WatchedCall, plain_name
 from parallelx.check.watch.engines.base import whole
 from parallelx.errors import Unsupported
 from parallelx.models.structure import adapter_state, transformers_model
+from parallelx.utils.hooks import nodes_behind
 from parallelx.utils.trees import map_leaves, map_tensors, named_tensors, tensors
-from parallelx.verdict.record.recorder import OutputPath, OutputSample, vectors_of
+from parallelx.verdict.record.recorder import OutputPath, OutputSample
 from parallelx.verdict.record.tensor_file import TensorFile, raw_bytes
 
-# An output with more values than this is kept only at some positions. Faults at the others show in the gradients.
-_SAMPLED_VALUES = 2**20
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.Size, slice, numpy.number, numpy.ndarray)
 
 
@@ -89,15 +88,9 @@ class OpenCall:
             self.call.scalars[path] = whole(value).to("cpu", copy=True)
         # An encoder's states reach the logits, and are checked through them.
         elif value.numel() and not name.startswith("encoder_"):
-            rows, mask = vectors_of(whole(value)), self.mask
-            with torch.device("cpu"):
-                positions = torch.arange(len(rows))
-                if mask is not None and mask.shape == value.shape[:-1]:
-                    positions = positions[mask.flatten().cpu()]
-                if len(positions) > (most := max(1, _SAMPLED_VALUES // rows.shape[1])):
-                    positions = positions[torch.linspace(0, len(positions) - 1, most, dtype=torch.float64).long()]
-            self.call.samples[name] = OutputSample(path, tuple(value.shape), positions)
-            self.call.outputs[name] = self.file.keep(rows[positions])
+            value = whole(value)
+            sample = self.call.samples[name] = OutputSample.spread_over(path, value, self.mask)
+            self.call.outputs[name] = self.file.keep(sample.of(value))
 
 
 class _Seed(torch.autograd.Function):
@@ -122,13 +115,4 @@ class _Seed(torch.autograd.Function):
 
 def leaves_beside_outputs(roots: Any) -> list[torch.Tensor]:
     """The tensors that get a gradient from `roots` by a way that leads through no watched call."""
-    waiting = [each.grad_fn for each in tensors(roots)]
-    seen, leaves = set(), [each for each in tensors(roots) if each.is_leaf and each.requires_grad]
-    while waiting:
-        node: Any = waiting.pop()
-        if node is not None and node not in seen and not isinstance(node, _Seed._backward_cls):
-            seen.add(node)
-            if hasattr(node, "variable"):
-                leaves.append(node.variable)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return leaves
+    return [node.variable for node in nodes_behind(roots, kind=_Seed._backward_cls) if hasattr(node, "variable")]

@@ -21,9 +21,8 @@ from parallelx.check.watch.engines.base import Slot
 from parallelx.errors import Unsupported, first_line
 from parallelx.models.randomness import Randomness, batch_norms
 from parallelx.models.structure import join, transformers_model
-from parallelx.utils.hooks import WatchingHook
+from parallelx.utils.hooks import Watched, WatchingHook
 from parallelx.utils.trees import map_leaves
-from parallelx.utils.watching import Watched
 from parallelx.verdict.record.recorder import Recorder
 
 # What these put on a model is meant to leave its results as they are.

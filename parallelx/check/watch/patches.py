@@ -209,7 +209,7 @@ class _Steps:
         wrap("deepspeed.runtime.engine:DeepSpeedEngine._take_model_step", self._deepspeed_step)
         wrap("deepspeed.runtime.engine:clip_grad_norm_", self._deepspeed_clip)
 
-    def _tell(self, event: str, *args: Any) -> None:
+    def _notify(self, event: str, *args: Any) -> None:
         """Call a method of the watcher, if this process trains."""
         process = self._process
         if not process.is_paused and (process.watcher or (process.has_run_backward and event == "begin_update")):
@@ -230,15 +230,15 @@ class _Steps:
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
             self._stepping = optimizer
-            self._tell("begin_update", optimizer)
+            self._notify("begin_update", optimizer)
             return None
 
         def watched_closure() -> Any:
             if self._stepping is optimizer:
-                self._tell("refuse", f"{type(optimizer).__name__} runs the model several times in one update.")
+                self._notify("refuse", f"{type(optimizer).__name__} runs the model several times in one update.")
             loss = closure()
             self._stepping = optimizer
-            self._tell("begin_update", optimizer)
+            self._notify("begin_update", optimizer)
             return loss
 
         return args[:1], kwargs | {"closure": watched_closure}
@@ -249,10 +249,10 @@ class _Steps:
             self._process.depth -= 1
         elif optimizer is self._stepping:
             self._stepping = None
-            self._tell("end_update")
+            self._notify("end_update")
 
     def _zero_grad(self, original: Original, holder: Any, *args: Any, **kwargs: Any) -> None:
-        self._tell("note_clearing")
+        self._notify("note_clearing")
         return original(holder, *args, **kwargs)
 
     def _total_norm(self, original: Original, tensors: Any, norm_type: Any = 2.0, *args: Any, **kwargs: Any) -> Any:
@@ -263,35 +263,35 @@ class _Steps:
         self, original: Original, parameters: Any, max_norm: Any, total_norm: Any, *a: Any, **k: Any
     ) -> Any:
         parameters = _listed(parameters)
-        self._tell("note_clip", parameters, max_norm, total_norm, self._norm_type)
+        self._notify("note_clip", parameters, max_norm, total_norm, self._norm_type)
         return original(parameters, max_norm, total_norm, *a, **k)
 
     def _clip_by_value(self, original: Original, parameters: Any, clip_value: Any, *args: Any, **kwargs: Any) -> None:
         parameters = _listed(parameters)
-        self._tell("note_clip", parameters, clip_value, None)
+        self._notify("note_clip", parameters, clip_value, None)
         return original(parameters, clip_value, *args, **kwargs)
 
     def _clip_fsdp(self, original: Original, model: Any, max_norm: Any, norm_type: Any = 2.0) -> Any:
         with self._process.paused():
             norm = original(model, max_norm, norm_type)
-        self._tell("note_clip", list(model.parameters()), max_norm, norm, float(norm_type))
+        self._notify("note_clip", list(model.parameters()), max_norm, norm, float(norm_type))
         return norm
 
     def _scale(self, original: Original, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         scaled = original(scaler, *args, **kwargs)
-        self._tell("note_loss_scale", scaler.get_scale())
+        self._notify("note_loss_scale", scaler.get_scale())
         return scaled
 
     def _update_scale(self, original: Original, scaler: Any, *args: Any, **kwargs: Any) -> None:
         before = scaler.get_scale()
         original(scaler, *args, **kwargs)
         if scaler.get_scale() < before:
-            self._tell("skip_step")
+            self._notify("skip_step")
 
     def _parallel_step(self, original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
         self._rescaled = 1.0
         loss = original(model, *args, **kwargs)
-        self._tell("note_loss_scale", kwargs.get("loss_scale", 1.0) / self._rescaled)
+        self._notify("note_loss_scale", kwargs.get("loss_scale", 1.0) / self._rescaled)
         return loss
 
     def _rescale(self, original: Original, passes: Any, factor: float) -> None:
@@ -301,9 +301,9 @@ class _Steps:
     def _clip_parallel(self, original: Original, model: Any, max_norm: Any, **kwargs: Any) -> Any:
         norm = original(model, max_norm, **kwargs)
         if kwargs.get("loss_scale", 1) != 1 and not norm.isfinite():
-            self._tell("skip_step")
+            self._notify("skip_step")
         elif max_norm:
-            self._tell("note_clip", [model], max_norm, norm)
+            self._notify("note_clip", [model], max_norm, norm)
         return norm
 
     def _remember_groups(self, original: Original, engine: Any, optimizer: Any) -> Any:
@@ -314,10 +314,10 @@ class _Steps:
 
     def _deepspeed_step(self, original: Original, engine: Any, *args: Any, **kwargs: Any) -> None:
         self._deepspeed_norm = None
-        self._tell("begin_update", engine)
+        self._notify("begin_update", engine)
         with self._process.paused():
             original(engine, *args, **kwargs)
-        self._tell("end_update", self._deepspeed_norm)
+        self._notify("end_update", self._deepspeed_norm)
 
     def _deepspeed_clip(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         """Catch the norm that DeepSpeed clips by, which it does not keep without ZeRO."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from parallelx.check.folder import End, RankStatus, RecordFolder
 from parallelx.check.watch.imports import lacks
-from parallelx.errors import Unsupported, UserError, first_line
+from parallelx.errors import Unsupported, UserError, cause_of
 
 if TYPE_CHECKING:
     from parallelx.check.watch.watcher import Watcher
@@ -81,7 +81,7 @@ class Process:
         except Exception as error:
             if isinstance(error, AttributeError) and (reason := _missing_from_library(error)):
                 self.halt(End(reason, "unsupported", traceback.format_exc()))
-            reason = f"Rank {self.rank} could not be watched ({type(error).__name__}: {first_line(error)})."
+            reason = f"Rank {self.rank} could not be watched ({cause_of(error)})."
             self.halt(End(reason, "error", traceback.format_exc()))
 
     def publish(self, end: End | None = None) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from parallelx.errors import NoReference, Unsupported, first_line
+from parallelx.errors import NoReference, Unsupported, cause_of
 from parallelx.jobs.components import open_for_checking, task_of
 from parallelx.jobs.handoff import Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
@@ -83,9 +83,8 @@ def _as_refusal(job: Job) -> Iterator[None]:
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError, KeyError, AssertionError) as error:
         if is_out_of_memory(error):
             raise
-        cause = f"{type(error).__name__}: {first_line(error)}"
         raise Unsupported(
-            f"The plain transformers model itself cannot do this job in {job.config.dtype} ({cause})."
+            f"The plain transformers model itself cannot do this job in {job.config.dtype} ({cause_of(error)})."
         ) from error
 
 

@@ -13,8 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from parallelx.models.mixed_precision import cast_by_autocast
-from parallelx.models.structure import join, lookup
+from parallelx.models.structure import cast_by_autocast, join, lookup
 from parallelx.parallel.comm.group import Group
 from parallelx.parallel.comm.recovery import commit
 from parallelx.parallel.data.unit import Unit, reset_fsdp

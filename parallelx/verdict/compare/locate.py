@@ -16,7 +16,7 @@ from parallelx.models.cut import Cut
 from parallelx.models.structure import join
 from parallelx.planning.plan import Plan
 from parallelx.result import LayerError
-from parallelx.utils.watching import OutputReader, as_it_is
+from parallelx.utils.hooks import OutputReader, as_it_is
 from parallelx.verdict.compare.distance import explain
 from parallelx.verdict.compare.tolerance import Tolerance
 from parallelx.verdict.record.recorder import main_output

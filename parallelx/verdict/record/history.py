@@ -4,19 +4,18 @@ import collections
 import functools
 import math
 import random
-from collections.abc import Iterable, Set
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from parallelx.checkpoint.optimizer_state import SavedOptimizer
+from parallelx.utils.trees import NamedTensors
 from parallelx.verdict.compare.distance import norm_of
 from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.step import ParameterState
 from parallelx.verdict.record.tensor_file import Reader, checksums, sample_of, scaled_to_half
-
-NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 _FEWEST_STEPS, _MOST_STEPS = 4, 32
 # Beyond the fewest steps, as many are kept whole as fit in this, at 8 bytes a parameter.

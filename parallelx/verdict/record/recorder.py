@@ -14,9 +14,8 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from parallelx.utils.hooks import WatchingHook
+from parallelx.utils.hooks import OutputReader, Watched, WatchingHook, as_it_is
 from parallelx.utils.trees import map_tensors, named_tensors, tensors
-from parallelx.utils.watching import OutputReader, Watched, as_it_is
 from parallelx.verdict.record.tensor_file import StoredTensor, TensorFile, fingerprint, raw_bytes
 from parallelx.verdict.reference.routing import intercepting_choices, routing_modules
 
@@ -26,6 +25,8 @@ CUT_SHORT = (
     "A rank records at most 1 GiB, so the later modules were replayed together. "
     "A smaller batch has each one judged on its own."
 )
+# An output with more values than this is kept only at some positions. Faults at the others show in the gradients.
+_SAMPLED_VALUES = 2**20
 # The keys and indices that lead to one tensor in a model's output.
 OutputPath = tuple[Any, ...]
 
@@ -55,6 +56,18 @@ class OutputSample:
     path: OutputPath
     shape: tuple[int, ...]
     positions: torch.Tensor
+
+    @classmethod
+    def spread_over(cls, path: OutputPath, output: torch.Tensor, mask: torch.Tensor | None) -> "OutputSample":
+        """The positions in `mask`, or evenly spaced ones among them if they are many."""
+        count, width = vectors_of(output).shape
+        with torch.device("cpu"):
+            positions = torch.arange(count)
+            if mask is not None and mask.shape == output.shape[:-1]:
+                positions = positions[mask.flatten().cpu()]
+            if len(positions) > (most := max(1, _SAMPLED_VALUES // width)):
+                positions = positions[torch.linspace(0, len(positions) - 1, most, dtype=torch.float64).long()]
+        return cls(path, tuple(output.shape), positions)
 
     def of(self, output: torch.Tensor) -> torch.Tensor:
         return vectors_of(output)[self.positions]

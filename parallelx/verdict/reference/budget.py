@@ -21,6 +21,3 @@ class ReferenceBudget:
         if self.rows_at_once:
             ways.append(f"with the batch in parts of {self.rows_at_once}")
         return ", ".join(ways)
-
-    def __str__(self) -> str:
-        return f"{self.widest}-{self.device}-{'streamed' if self.is_streamed else 'whole'}-{self.rows_at_once or 'all'}"

@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 from parallelx.check.record import Setup, plain_name
 from parallelx.errors import Unsupported
 from parallelx.parallel.training.optimizer import is_quantised
+from parallelx.utils.hooks import Watched, as_it_is
 from parallelx.utils.trees import map_tensors
-from parallelx.utils.watching import Watched, as_it_is
 
 # A module and the name of one of its own parameters.
 Slot = tuple[nn.Module, str]

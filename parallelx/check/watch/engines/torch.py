@@ -14,7 +14,7 @@ from parallelx.check.watch.engines.base import EngineAdapter, Held, Slot, around
 from parallelx.check.watch.imports import lacks
 from parallelx.errors import Unsupported
 from parallelx.models.structure import owner
-from parallelx.utils.watching import Watched
+from parallelx.utils.hooks import Watched
 
 
 class Torch(EngineAdapter):

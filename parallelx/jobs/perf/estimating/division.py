@@ -13,8 +13,7 @@ from torch import nn
 from parallelx.config.schema import Config
 from parallelx.jobs.perf.estimating.probe import CallSpan, Pass
 from parallelx.models.cut import Cut
-from parallelx.models.mixed_precision import cast_by_autocast
-from parallelx.models.structure import aliases, ancestors, block_names, join
+from parallelx.models.structure import aliases, ancestors, block_names, cast_by_autocast, join
 from parallelx.parallel.chunked_loss.cross_entropy import chunk_rows
 from parallelx.planning.plan import GENERATION, ContextPlan, ExpertPlan, PipelinePlan, Plan, Split
 

@@ -20,12 +20,12 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from parallelx.data.batch import IGNORED_LABEL, ModelInputs, batch_rows, place
-from parallelx.errors import Unsupported, first_line
+from parallelx.errors import Unsupported, cause_of
 from parallelx.jobs.job import Job
 from parallelx.models.calls import without_cache
 from parallelx.models.kernels import Target, fuse_activations, replace_kernels
-from parallelx.models.mixed_precision import cast_by_autocast
 from parallelx.models.randomness import Randomness, set_training
+from parallelx.models.structure import cast_by_autocast
 from parallelx.parallel.chunked_loss.logits import chunkable_head
 from parallelx.utils.trees import map_tensors, tensors
 
@@ -275,7 +275,7 @@ def _pass(job: Job, meta_model: nn.Module, batch: ModelInputs, *, trains: bool, 
             top_k = getattr(config, "num_experts_per_tok", None) or 1
             return Pass(trace, batch_rows(batch), length, trains, new_tokens, name, vocabulary, top_k)
         except Exception as error:
-            cause = f"{type(error).__name__}: {first_line(error)}"
+            cause = cause_of(error)
     raise Unsupported(f"the model's forward fails without its weights ({cause})")
 
 
