@@ -9,15 +9,7 @@ from typing import Any
 
 import torch
 
-from parallelx.api.guards import generation, loss_rules, model_guard, parameter_hooks
-from parallelx.api.guards.agreement import (
-    check_agreement,
-    copy_from_first_rank,
-    divide_local,
-    gather_batches,
-    join_local,
-    require_same,
-)
+from parallelx.api.guards import agreement, generation, loss_rules, model_guard, parameter_hooks
 from parallelx.api.guards.divisibility import Divisibility, Division
 from parallelx.api.guards.inputs import InputRules, check_step_arguments, named_arguments
 from parallelx.api.guards.model_guard import DirectCalls
@@ -146,7 +138,7 @@ class GuardedModel(ParallelModel):
                     with parameter_hooks.hooks_held_back(self):
                         loss = super().step(inputs, guarded, **options)
                 if own := self._training_step.loss_parameters:
-                    require_same(self.mesh.world, {"parameters": own}, _DIFFERENT_LOSS_PARAMETERS)
+                    agreement.require_same(self.mesh.world, {"parameters": own}, _DIFFERENT_LOSS_PARAMETERS)
                 self._guard.set_gradients(are_there=True)
         except Exception:
             # Each rank got to another point. An optimizer that steps all the same must find nothing to apply.
@@ -181,7 +173,7 @@ class GuardedModel(ParallelModel):
         with torch.inference_mode(False):
             batch = map_tensors(lambda tensor: tensor.clone() if tensor.is_inference() else tensor, dict(batch))
         own = self._batch(batch)
-        batches = gather_batches(own, self.mesh) if self._is_local else [own]
+        batches = agreement.gather_batches(own, self.mesh) if self._is_local else [own]
         if not any(each.rows for each in batches):
             raise UserError("The batch has no rows to verify. Pass the keyword arguments of one call of the model.")
         with (
@@ -209,13 +201,15 @@ class GuardedModel(ParallelModel):
         self._watched.stepped = None if stepped is None else False
         call = (call, self.module.training)
         hooked = parameter_hooks.hooked_shards(self)
-        check_agreement(self.mesh, call, inputs or {}, is_local=self._is_local, stepped=stepped, hooked=hooked)
+        agreement.check_agreement(
+            self.mesh, call, inputs or {}, is_local=self._is_local, stepped=stepped, hooked=hooked
+        )
         self.data_axis.reshard()
         if (now := model_guard.structure_of(self)) != self._structure:
             if self.is_partial:
                 model_guard.refuse_change(self._structure, now)
             # Every rank has the whole model, so it is enough to start over from the first one's.
-            copy_from_first_rank(self.module.to(self.mesh.device), self.mesh)
+            agreement.copy_from_first_rank(self.module.to(self.mesh.device), self.mesh)
             self._divisibility = Divisibility(self.module, self._example)
             self.original = Original(self.module, self._example, self.original.code)
             self.placement = Placement(self.module, self.plan, self.mesh)
@@ -288,7 +282,7 @@ class GuardedModel(ParallelModel):
         return iter(lambda: take(self), None)
 
     def _join(self, batches: list[Batch]) -> Batch:
-        return join_local(batches, self._divisibility)
+        return agreement.join_local(batches, self._divisibility)
 
     def _check_direct_call(self, inputs: Mapping[str, Any]) -> None:
         if self.is_partial and (now := model_guard.structure_of(self)) != self._structure:
@@ -308,7 +302,7 @@ class GuardedModel(ParallelModel):
         obstacle = self._rules.obstacle(batch, is_local=is_local) or (None if is_local else batch.indivisible)
         division = self._divisibility.of(batch) if can_part and not obstacle else Division(obstacle=obstacle)
         if is_local:
-            divided, division = divide_local(batch, division, self.mesh, self._join)
+            divided, division = agreement.divide_local(batch, division, self.mesh, self._join)
             if division.obstacle and purpose == "own rows":
                 divided = dataclasses.replace(divided, most_microbatches=1, is_whole=True)
             elif division.obstacle:

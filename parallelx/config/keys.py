@@ -90,9 +90,10 @@ def stamps(files: Iterable[Path]) -> dict[str, tuple[int, int]]:
 
 def setting(values: Mapping[str, Any], key: str) -> Any:
     """The value of a dotted key, or None. The config may be of another release, or one that was refused."""
-    section, _, name = key.rpartition(".")
-    found = values.get(section) if section else values
-    return found.get(name) if isinstance(found, Mapping) else None
+    found: Any = values
+    for part in key.split("."):
+        found = found.get(part) if isinstance(found, Mapping) else None
+    return found
 
 
 def is_input(path: Path, config: Config) -> bool:

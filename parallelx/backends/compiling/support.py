@@ -39,7 +39,8 @@ def check_compilable(job: Job, *, runs_model: bool) -> None:
         )
     if settings.mode and settings.mode not in (modes := list(torch._inductor.list_mode_options())):
         raise ConfigError([f"compile.mode={settings.mode} is not a mode of inductor. Choose from: {', '.join(modes)}."])
-    if settings.name == "inductor" and job.device_type == "cpu" and not _has_cpp_compiler():
+    compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"]
+    if settings.name == "inductor" and job.device_type == "cpu" and not any(map(shutil.which, compilers)):
         raise Unsupported("On CPU, compile=inductor needs a C++ compiler; install g++, or name another in CXX.")
 
 
@@ -47,7 +48,3 @@ def modules_to_preload(config: Config) -> list[str]:
     """What the fork server imports for a compiled job. None of these starts a thread or a process."""
     names = ["_functorch.aot_autograd", "_inductor.codegen.cpp", "_inductor.compile_fx", "_inductor.lowering"]
     return [] if config.compile.name == "none" else [f"torch.{name}" for name in names]
-
-
-def _has_cpp_compiler() -> bool:
-    return any(map(shutil.which, [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"]))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from parallelx.config import keys
 from parallelx.config.schema import Layout
 from parallelx.jobs.reporting.text import one_line, scientific
 from parallelx.result import DISTURBED, Check, Result
@@ -67,10 +68,7 @@ class JobLabels:
 
 def setting(result: Result, key: str) -> Any:
     """The config value at a dotted key, or None."""
-    value: Any = result.config
-    for part in key.split("."):
-        value = value.get(part) if isinstance(value, dict) else None
-    return value
+    return keys.setting(result.config, key)
 
 
 def finite(value: Any) -> float | None:

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from parallelx.jobs.reporting import text
 from parallelx.jobs.reporting.terminal import PIPE_WIDTH, Screen
-from parallelx.result import Stepped, Verification
+from parallelx.result import Stepped, Verification, worst_of
 
 _SECONDS_BETWEEN_LINES = 10.0
 # The speed and the time left are those of this many recent steps.
@@ -100,6 +100,5 @@ def _verified(verification: Verification) -> str:
     if not verification.decided:
         return "the verification could not decide"
     # The `sharding` check is always at its limit.
-    checks = [check for check in verification.checks if check.limit and check.name != "sharding"]
-    worst = max(checks, key=lambda check: (check.error or 0) / (check.limit or 1))
+    worst = worst_of([check for check in verification.checks if check.limit and check.name != "sharding"])
     return f"verified ({worst.name} {text.scientific(worst.error)}, limit {text.scientific(worst.limit)})"

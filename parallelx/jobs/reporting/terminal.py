@@ -8,17 +8,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from parallelx.jobs.reporting import text
-from parallelx.jobs.reporting.labels import (
-    JobLabels,
-    error_and_limit,
-    finite,
-    listed_output,
-    metric,
-    peak_memory,
-    speedup,
-    throughput,
-)
+from parallelx.jobs.reporting import labels, text
 from parallelx.jobs.reporting.tables import MAX_CANDIDATES, candidate_rows, memory_rows, predicted_speed, profile_rows
 from parallelx.jobs.reporting.text import one_line
 from parallelx.result import FILE_NAME, TIMELINE_NAME, Check, Result
@@ -63,7 +53,7 @@ class Screen(Console):
 
 def show_result(result: Result) -> None:
     screen = Screen()
-    screen.show(Text.assemble(verdict_label(result), "  ", (JobLabels.of(result).name, "bold")))
+    screen.show(Text.assemble(verdict_label(result), "  ", (labels.JobLabels.of(result).name, "bold")))
     if result.reason:
         screen.show(text.printable(result.reason))
     if result.checks:
@@ -72,7 +62,7 @@ def show_result(result: Result) -> None:
     _show_tables(screen, result)
     screen.show()
     sections = {
-        "Plan": [one_line(line) for line in listed_output(result, "plan")],
+        "Plan": [one_line(line) for line in labels.listed_output(result, "plan")],
         "Note": [one_line(note) for note in result.notes],
         "Output": _generated(result),
         "Loss": _losses(result),
@@ -80,7 +70,7 @@ def show_result(result: Result) -> None:
         "Speed": _speed(result),
         "Profile": [one_line(result.profile.largest_loss)] if result.profile else [],
         "Memory": _memory(result),
-        "Use": [one_line(line) for line in listed_output(result, "overrides")],
+        "Use": [one_line(line) for line in labels.listed_output(result, "overrides")],
         "Files": _files(result),
     }
     for title, lines in sections.items():
@@ -91,11 +81,11 @@ def show_result(result: Result) -> None:
 def show_line(result: Result) -> None:
     facts = []
     if result.succeeded:
-        if rate := throughput(result):
+        if rate := labels.throughput(result):
             facts.append(text.rate(rate))
-        if (gain := speedup(result)) is not None:
+        if (gain := labels.speedup(result)) is not None:
             facts.append(f"speed-up {text.ratio(gain)}")
-        if memory := peak_memory(result):
+        if memory := labels.peak_memory(result):
             facts.append(f"peak {text.size(memory)}")
         if rate and result.metrics.get("timing_valid") is False:
             facts.append("timing not valid")
@@ -103,7 +93,7 @@ def show_line(result: Result) -> None:
         facts.append(one_line(result.reason, 300))
     line = Text.assemble(verdict_label(result))
     line.align("left", len("UNSUPPORTED "))
-    Screen().show(Text.assemble(line, JobLabels.of(result).name, "  ", (", ".join(facts), "dim")))
+    Screen().show(Text.assemble(line, labels.JobLabels.of(result).name, "  ", (", ".join(facts), "dim")))
 
 
 def show_problems(problems: list[str]) -> None:
@@ -155,20 +145,20 @@ def _checks(checks: list[Check]) -> Table:
         table.add_row(
             Text("ok" if check.decided else "?", "green") if check.passed else Text("FAIL", "bold red"),
             one_line(check.name),
-            *error_and_limit(check),
+            *labels.error_and_limit(check),
             Text(one_line(": ".join(filter(None, remarks)), 400), "dim" if check.passed else ""),
         )
     return table
 
 
 def _generated(result: Result) -> list[str]:
-    prompts, rows = listed_output(result, "prompts"), listed_output(result, "text")
+    prompts, rows = labels.listed_output(result, "prompts"), labels.listed_output(result, "text")
     if rows and len(prompts) == len(rows):
         rows = [
             row if str(row).startswith(str(prompt)) else f"{one_line(prompt, 100)} ->{row}"
             for prompt, row in zip(prompts, rows, strict=True)
         ]
-    rows = rows or [f"tokens {row}" for row in listed_output(result, "token_ids")]
+    rows = rows or [f"tokens {row}" for row in labels.listed_output(result, "token_ids")]
     lines = [one_line(row, 400) for row in rows[:MAX_TEXT_ROWS]]
     if len(rows) > MAX_TEXT_ROWS:
         lines.append(f"and {len(rows) - MAX_TEXT_ROWS} more in {FILE_NAME}")
@@ -177,19 +167,19 @@ def _generated(result: Result) -> list[str]:
 
 def _losses(result: Result) -> list[str]:
     def curve(values: list[float | None]) -> str:
-        shown = ["nan" if finite(value) is None else f"{value:.4f}" for value in values]
+        shown = ["nan" if labels.finite(value) is None else f"{value:.4f}" for value in values]
         if len(shown) > MAX_LOSSES:
             shown[MAX_LOSSES // 2 : -MAX_LOSSES // 2] = ["..."]
         return " ".join(shown)
 
     # A check knows no loss that the script computes by itself.
-    steps = [step for step in result.steps if step.loss is not None or JobLabels.of(result).task != "check"]
-    actual = listed_output(result, "losses") or [step.loss for step in steps]
+    steps = [step for step in result.steps if step.loss is not None or labels.JobLabels.of(result).task != "check"]
+    actual = labels.listed_output(result, "losses") or [step.loss for step in steps]
     reference = [step.reference_loss for step in steps]
     lines = [curve(actual)] if actual else []
     if any(loss is not None for loss in reference):
         lines.append(f"{curve(reference)} (reference)")
-    if evaluated := listed_output(result, "eval_losses"):
+    if evaluated := labels.listed_output(result, "eval_losses"):
         lines.append(f"{curve(evaluated)} (evaluation)")
     return lines
 
@@ -212,25 +202,25 @@ def _devices(result: Result) -> list[str]:
 
 def _speed(result: Result) -> list[str]:
     overall, parts, compiler = [], [], []
-    if rate := throughput(result):
+    if rate := labels.throughput(result):
         overall.append(text.rate(rate))
-    if (step := metric(result, "step_seconds")) is not None:
-        spread = metric(result, "step_seconds_spread")
+    if (step := labels.metric(result, "step_seconds")) is not None:
+        spread = labels.metric(result, "step_seconds_spread")
         overall.append(f"{text.seconds(step)} a step" + (f" (spread {text.seconds(spread)})" if spread else ""))
-    if (gain := speedup(result)) is not None:
+    if (gain := labels.speedup(result)) is not None:
         overall.append(f"speed-up {text.ratio(gain)} over the plain model")
-    if (first := metric(result, "time_to_first_token_seconds")) is not None:
+    if (first := labels.metric(result, "time_to_first_token_seconds")) is not None:
         parts.append(f"first token in {text.seconds(first)}")
-    if share := metric(result, "collective_share"):
+    if share := labels.metric(result, "collective_share"):
         parts.append(f"{share:.0%} of the time in collectives")
-    if utilisation := metric(result, "mfu"):
+    if utilisation := labels.metric(result, "mfu"):
         parts.append(f"{utilisation:.1%} of peak FLOP/s")
-    if (compiling := metric(result, "compile_seconds")) is not None:
+    if (compiling := labels.metric(result, "compile_seconds")) is not None:
         compiler.append(f"compiled in {text.seconds(compiling)}")
     for name, noun in (("graph_breaks", "graph break"), ("recompiles", "recompile")):
-        if (times := metric(result, name)) is not None:
+        if (times := labels.metric(result, name)) is not None:
             compiler.append(text.count(int(times), noun))
-    if (gain := speedup(result, "compile_speedup")) is not None:
+    if (gain := labels.speedup(result, "compile_speedup")) is not None:
         compiler.append(f"speed-up {text.ratio(gain)} over eager")
     lines = [", ".join(facts) for facts in (overall, parts, compiler) if facts]
     if overall and result.metrics.get("timing_valid") is False:
@@ -241,7 +231,7 @@ def _speed(result: Result) -> list[str]:
 
 
 def _memory(result: Result) -> list[str]:
-    whole = metric(result, "model_parameter_bytes")
+    whole = labels.metric(result, "model_parameter_bytes")
     largest = sorted(result.ranks, key=lambda usage: -usage.peak_memory_bytes)[:MAX_RANKS]
     lines = []
     for usage in sorted(largest, key=lambda usage: usage.rank):
@@ -254,9 +244,9 @@ def _memory(result: Result) -> list[str]:
         lines.append(line)
     if len(result.ranks) > MAX_RANKS:
         lines.append(f"and {text.count(len(result.ranks) - MAX_RANKS, 'rank')} with no higher peak")
-    if lines and (predicted := metric(result, "predicted_peak_memory_bytes")):
+    if lines and (predicted := labels.metric(result, "predicted_peak_memory_bytes")):
         lines.append(f"predicted peak {text.size(predicted)}")
-    if lines and (reference := metric(result, "reference_peak_memory_bytes")):
+    if lines and (reference := labels.metric(result, "reference_peak_memory_bytes")):
         lines.append(f"plain model: peak {text.size(reference)}")
     return lines
 

@@ -8,34 +8,25 @@ import transformers
 from transformers import AutoConfig, PreTrainedConfig
 
 from parallelx.models.structure import language_model_classes
+from parallelx.models.twin import sizes
 from parallelx.models.twin.layers import LAYERS, TOWER_LAYERS, fewer_layers
-from parallelx.models.twin.sizes import (
-    QUIRKS,
-    QUIRKS_OF_PARTS,
-    REQUIRED,
-    hidden_size,
-    missing_fields,
-    move_special_tokens,
-    smaller_overrides,
-    smaller_sizes,
-)
 
 
 def default_config(dimensions: dict[str, Any]) -> PreTrainedConfig:
     """The config of the `model_type` in `dimensions`, with its defaults for all that they leave out."""
-    return AutoConfig.for_model(**copy.deepcopy(REQUIRED.get(dimensions.get("model_type", ""), {}) | dimensions))
+    return AutoConfig.for_model(**copy.deepcopy(sizes.REQUIRED.get(dimensions.get("model_type", ""), {}) | dimensions))
 
 
 def shrink(config: PreTrainedConfig) -> PreTrainedConfig:
     """The config of a tiny twin. `config` is left as it is."""
     twin = _language_model(copy.deepcopy(config))
     parts = list(_parts(twin, LAYERS))
-    hidden_sizes = {hidden_size(vars(part)) for part, _ in parts}
+    hidden_sizes = {sizes.hidden_size(vars(part)) for part, _ in parts}
     for part, layers in parts:
         _shrink_part(part, layers, hidden_sizes)
     for part, _ in parts[1:]:
-        vars(part).update(QUIRKS_OF_PARTS.get(twin.model_type, {}))
-    move_special_tokens([vars(part) for part, _ in parts])
+        vars(part).update(sizes.QUIRKS_OF_PARTS.get(twin.model_type, {}))
+    sizes.move_special_tokens([vars(part) for part, _ in parts])
     # Rebuilding validates the twin and recomputes derived fields, so a saved twin loads back unchanged.
     return type(twin).from_dict(twin.to_dict())
 
@@ -65,11 +56,11 @@ def _shrink_part(part: PreTrainedConfig, layers: int, hidden_sizes: set[int | No
         part.per_layer_config = None
         by_number = {int(layer): overrides for layer, overrides in by_layer.items()}
         fields["layer_overrides"] = [by_number.get(layer, {}) for layer in range(part.num_hidden_layers)]
-    fields |= copy.deepcopy(missing_fields(part.model_type or type(part).__name__, fields))
+    fields |= copy.deepcopy(sizes.missing_fields(part.model_type or type(part).__name__, fields))
     fields |= fewer_layers(fields, layers)
-    kept_overrides = [smaller_overrides(overrides, fields) for overrides in fields.pop("layer_overrides", [])]
-    fields |= smaller_sizes(fields, hidden_sizes)
-    fields |= copy.deepcopy(QUIRKS.get(part.model_type, {}))
+    kept_overrides = [sizes.smaller_overrides(overrides, fields) for overrides in fields.pop("layer_overrides", [])]
+    fields |= sizes.smaller_sizes(fields, hidden_sizes)
+    fields |= copy.deepcopy(sizes.QUIRKS.get(part.model_type, {}))
     if kept_overrides:
         part.per_layer_config = dict(enumerate(kept_overrides))
 

@@ -17,19 +17,9 @@ import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 
+from parallelx.jobs.ranks import messages
 from parallelx.jobs.ranks.local import worker
 from parallelx.jobs.ranks.local.processes import SCHEDULER_SIGNALS, adopt_orphans, kill_session, reap_children
-from parallelx.jobs.ranks.messages import (
-    DumpStacks,
-    Event,
-    EventKind,
-    Interrupt,
-    Preload,
-    Rank,
-    Request,
-    StartJob,
-    StopJob,
-)
 from parallelx.utils import stopping
 
 _PIPE_BYTES = 1 << 16
@@ -41,7 +31,7 @@ class _Child:
     job: int
     number: int
     connection: Connection
-    pipes: dict[EventKind, int]
+    pipes: dict[messages.EventKind, int]
 
     def close(self) -> None:
         self.connection.close()
@@ -76,11 +66,11 @@ class _Server:
             if self._parent in ready:
                 self._handle(self._parent.recv())
 
-    def _handle(self, request: Request) -> None:
+    def _handle(self, request: messages.Request) -> None:
         match request:
-            case Preload(modules):
+            case messages.Preload(modules):
                 self._preload(modules)
-            case StartJob():
+            case messages.StartJob():
                 if request.stops_itself:
                     # The workers inherit the handlers.
                     self._until_stop.enter_context(stopping.deferring(self._interrupt))
@@ -89,17 +79,17 @@ class _Server:
                     try:
                         self._fork(request, rank, number)
                     except OSError as error:
-                        self._parent.send(Event(request.job, number, "lost", f"could not start: {error}"))
+                        self._parent.send(messages.Event(request.job, number, "lost", f"could not start: {error}"))
                         break
-            case Interrupt():
+            case messages.Interrupt():
                 self._interrupt()
-            case DumpStacks():
+            case messages.DumpStacks():
                 for pid in self._children:
                     os.kill(pid, worker.DUMP_SIGNAL)
-            case StopJob(job):
+            case messages.StopJob(job):
                 self._stop()
                 self._until_stop.close()
-                self._parent.send(Event(job, 0, "stopped"))
+                self._parent.send(messages.Event(job, 0, "stopped"))
 
     def _interrupt(self) -> None:
         for pid in self._children:
@@ -114,14 +104,14 @@ class _Server:
                 with contextlib.suppress(OSError):
                     import_if_harmless(module)
 
-    def _fork(self, request: StartJob, rank: Rank | None, number: int) -> None:
+    def _fork(self, request: messages.StartJob, rank: messages.Rank | None, number: int) -> None:
         with contextlib.ExitStack() as worker_ends, contextlib.ExitStack() as undo:
             server_end, worker_end = Pipe()
             worker_ends.callback(worker_end.close)
             child = _Child(request.job, number, server_end, {})
             undo.callback(child.close)
             writers = {}
-            kind: EventKind
+            kind: messages.EventKind
             for kind in ("log", "stack"):
                 child.pipes[kind], writers[kind] = os.pipe()
                 worker_ends.callback(os.close, writers[kind])
@@ -146,7 +136,7 @@ class _Server:
                     os._exit(1)
             undo.pop_all()
         self._children[pid] = child
-        self._parent.send(Event(child.job, child.number, "started"))
+        self._parent.send(messages.Event(child.job, child.number, "started"))
 
     def _close_inherited(self) -> None:
         """In a new worker, drop what belongs to the server."""
@@ -160,20 +150,20 @@ class _Server:
         self._children.clear()
 
     def _relay(self, child: _Child) -> None:
-        messages = []
+        received = []
         try:
             while child.connection.poll():
-                messages.append(child.connection.recv())
+                received.append(child.connection.recv())
         except (EOFError, OSError):
             child.connection.close()
         for kind, pipe in list(child.pipes.items()):
             with contextlib.suppress(BlockingIOError):
                 if data := os.read(pipe, _PIPE_BYTES):
-                    self._parent.send(Event(child.job, child.number, kind, data))
+                    self._parent.send(messages.Event(child.job, child.number, kind, data))
                 else:
                     os.close(child.pipes.pop(kind))
-        for kind, data in messages:
-            self._parent.send(Event(child.job, child.number, kind, data))
+        for kind, data in received:
+            self._parent.send(messages.Event(child.job, child.number, kind, data))
 
     def _report_exits(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -185,7 +175,7 @@ class _Server:
             if child := self._children.pop(pid, None):
                 self._relay(child)
                 child.close()
-                self._parent.send(Event(child.job, child.number, "exited", os.waitstatus_to_exitcode(status)))
+                self._parent.send(messages.Event(child.job, child.number, "exited", os.waitstatus_to_exitcode(status)))
 
     def _stop(self) -> None:
         kill_session(os.getsid(0))
