@@ -11,8 +11,8 @@ def test_inductor_trains_a_split_model_and_is_timed_against_eager(tiny):
     result = passed(tiny("gpt2 compile=inductor parallel=tp2 task=train measure.repeats=2 measure.baseline=false"))
     metrics = result.metrics
     assert check(result, "compiled").passed
-    # One graph without gradients and one with them, shared by all four blocks.
-    assert (metrics["compiled_graphs"], metrics["recompiles"], metrics["graph_breaks"]) == (2, 1, 0)
+    # All four blocks share a graph with gradients, one without, and one for evaluation mode.
+    assert (metrics["compiled_graphs"], metrics["recompiles"], metrics["graph_breaks"]) == (3, 2, 0)
     assert min(metrics["compile_seconds"], metrics["eager_step_seconds"], metrics["compile_memory_ratio"]) > 0
     assert (metrics["compile_speedup"] is not None) == metrics["timing_valid"]
 

@@ -22,7 +22,7 @@ def test_the_rank_that_failed_is_named(tiny, fault, cause):
     result = tiny(f"gpt2 parallel=tp2 patch=tests.planted.jobs.{fault}")
     assert result.verdict == "error"
     assert result.reason.startswith(cause)
-    assert "killed" in cause or "faults.py" in result.traceback
+    assert "killed" in cause or "planted/jobs.py" in result.traceback
     assert Result.load(result.folder) == result
 
 

@@ -50,7 +50,9 @@ def check_closeness(job: Job, evidence: Evidence, tolerance: float) -> Check:
     """As `torch.allclose` with this `rtol` and `atol`, on the outputs and the first step's gradients."""
     errors = dict(_errors(job, evidence))
     where = next((name for name, error in errors.items() if not error <= tolerance), None)
-    return verdict_on("closeness", errors[where] if where else max(errors.values()), tolerance, where or "")
+    check = verdict_on("closeness", errors[where] if where else max(errors.values()), tolerance, where or "")
+    check.where_kind = "output" if where in evidence.truth else None
+    return check
 
 
 def _errors(job: Job, evidence: Evidence) -> Iterator[tuple[str, float]]:

@@ -156,6 +156,8 @@ class RankWorker:
         device = start_process_group(job.device_type, init_method=rank.init_method, rank=rank.rank, world_size=size)
         mesh = Mesh(config.parallel, device, shared_memory=config.shared_memory, fastest_kernels=config.fastest_kernels)
         self.rank, self.job, self.mesh = rank, job, mesh
+        # First, since the module of a user's task may register what the model is built with.
+        self.task = task_of(config)
         self.engine = backend_of(config).build(job, mesh)
         if job.trains and config.fastest_kernels and not gpu.is_gpu(device):
             memory.keep_freed_memory()
@@ -232,8 +234,7 @@ class RankWorker:
 
 def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[RankReport]:
     worker = RankWorker(rank, trial)
-    job, engine, mesh = worker.job, worker.engine, worker.mesh
-    task = task_of(job.config)
+    job, task, engine, mesh = worker.job, worker.task, worker.engine, worker.mesh
     compiler = Compiler(engine.model, job, mesh) if job.config.compile.name != "none" else None
     loading_peak = memory.peak_bytes(mesh.device)
 
@@ -282,9 +283,8 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
 def trace_rank(rank: Rank, trial: Trial, reference_values: dict[str, Any] | None) -> Sealed[list[ModuleOutput]]:
     """After a failure: run again, recording every module's output."""
     worker = RankWorker(rank, trial)
-    job, engine, run = worker.job, worker.engine, worker.new_run()
+    job, task, engine, run = worker.job, worker.task, worker.engine, worker.new_run()
     run.reference_values = reference_values
-    task = task_of(job.config)
     with tracing(engine.model, engine.computes, watch=engine.watch) as calls:
         task.retrace(run)
     if job.config.compile.name != "none":
