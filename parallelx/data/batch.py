@@ -96,6 +96,10 @@ class Batch(dict[str, Any]):
     def to(self, device: torch.device) -> "Batch":
         return Batch(map_tensors(lambda value: value.to(device), dict(self)), self.config)
 
+    def cloned(self) -> "Batch":
+        """A copy for one call of a model or a loss, which may write into what it is given."""
+        return Batch(map_tensors(torch.clone, dict(self)), self.config)
+
     def with_options(self, **options: Any) -> "Batch":
         return Batch({**self, **options}, self.config)
 

@@ -40,15 +40,15 @@ class DividedBatch:
     is_local: bool = False
 
     def microbatches(self, count: int) -> list[MicroBatch]:
-        """This rank's rows in `count` micro-batches, whose sizes differ by at most one. Fillers make up the count."""
+        """Copies of this rank's rows, in `count` micro-batches of nearly equal size. Fillers make up the count."""
         own = self.own
         real: list[MicroBatch] = []
         if self.has_rows and (filled := min(count, self.most_microbatches, 1 if own.indivisible else own.rows)):
-            real = [MicroBatch(own.take(*span)) for span in spans(own.rows, filled)]
+            real = [MicroBatch(own.take(*span).cloned()) for span in spans(own.rows, filled)]
         if len(real) == count:
             return real
         borrowed = own if self.is_whole or own.indivisible else own.take(0, 1)
-        return real + [MicroBatch(borrowed, is_filler=True)] * (count - len(real))
+        return real + [MicroBatch(borrowed.cloned(), is_filler=True) for _ in range(count - len(real))]
 
 
 def split_batch(batch: Batch, *, rank: int, ranks: int, sizes: list[int] | None = None) -> DividedBatch:

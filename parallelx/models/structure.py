@@ -69,6 +69,15 @@ def set_adapter_state(model: nn.Module, state: dict[str, dict[str, Any]]) -> Non
         vars(layers[name]).update(state[name])
 
 
+def restore_modes_by(undo: contextlib.ExitStack, model: nn.Module) -> None:
+    """Have `undo` put back which adapters are on, which modules are in training mode, and which parameters train."""
+    undo.callback(set_adapter_state, model, adapter_state(model))
+    for module in model.modules():
+        undo.callback(setattr, module, "training", module.training)
+    for parameter in model.parameters():
+        undo.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
+
+
 def most_positions(model: Any) -> int | None:
     """The longest row that the model was made for, if its config says."""
     config = model.config.get_text_config()

@@ -103,7 +103,7 @@ class PipelineSchedule:
                     descriptions[stage - 1] = serialize.describe(received)[0]
                 if stage == self._pipeline.stages.last:
                     return None
-                transcript = self._pipeline.run_stage(stage, received, batch)
+                transcript = self._pipeline.run_stage(stage, received, map_tensors(torch.clone, batch))
                 descriptions[stage] = serialize.describe(transcript)[0]
                 return transcript
 

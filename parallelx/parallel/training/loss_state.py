@@ -54,6 +54,7 @@ class LossState:
             if not isinstance(value := waiting.popleft(), _VALUES) and id(value) not in seen:
                 seen[id(value)] = value
                 waiting.extend(self._take(value))
+        self.models = [value for value in seen.values() if isinstance(value, nn.Module) and _is_model(value)]
         self.tensors = {key: value for key, value in seen.items() if isinstance(value, torch.Tensor)}
 
     @property
@@ -97,8 +98,7 @@ class LossState:
         if isinstance(value, type):
             return self._take_class(value) if is_users_module(value.__module__) else ()
         if isinstance(value, nn.Module):
-            is_model = any(isinstance(each, PreTrainedModel) for each in value.modules())
-            return () if is_model else [vars(value), type(value)]
+            return () if _is_model(value) else [vars(value), type(value)]
         if isinstance(value, types.SimpleNamespace) or is_users_module(type(value).__module__):
             members = (
                 item for kind in type(value).__mro__ if is_users_module(kind.__module__) for item in vars(kind).items()
@@ -206,6 +206,10 @@ class RefusingToRead(TorchFunctionMode):
                 "it as an output (output_hidden_states=True), or use the tensor axis without accumulation."
             )
         return func(*args, **(kwargs or {}))
+
+
+def _is_model(module: nn.Module) -> bool:
+    return any(isinstance(each, PreTrainedModel) for each in module.modules())
 
 
 def _are_same(now: list[Any], before: list[Any]) -> bool:

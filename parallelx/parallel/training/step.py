@@ -20,7 +20,7 @@ from parallelx.data.batch import Batch
 from parallelx.data.splitting import DividedBatch, MicroBatch
 from parallelx.errors import NoLabels, UserError
 from parallelx.models.calls import forward_parameters
-from parallelx.models.structure import transformers_model
+from parallelx.models.structure import restore_modes_by, transformers_model
 from parallelx.parallel.training.loss_state import STATEFUL, LossState, RefusingToRead, adds_up, changes_its_answer
 from parallelx.parallel.training.model_loss import MicroBatchResult, ModelLoss
 from parallelx.utils.hooks import graph_nodes, other_leaves
@@ -175,7 +175,7 @@ class TrainingStep:
                 hides_state.add_(changes_its_answer(call, output, microbatches[0].batch))
                 if entries and not adds_up(call, output, microbatches[0].batch, entries):
                     is_no_sum.add_(not microbatches[0].is_filler)
-            with self._trying_a_microbatch():
+            with self._trying_a_microbatch(state):
                 value = loss_fn(output, microbatches[index].batch)
             others = other_leaves(value, given)
             reads_weights.add_(self._has_weight(others))
@@ -207,18 +207,23 @@ class TrainingStep:
         return (sums[0] / counted).float()
 
     @contextlib.contextmanager
-    def _trying_a_microbatch(self) -> Iterator[None]:
+    def _trying_a_microbatch(self, state: LossState) -> Iterator[None]:
         """A loss of pairs may well fail on a micro-batch. If it fails on the whole batch too, every rank sees that."""
-        with binding(_ON_ONE_STAGE, self._layout.pipeline > 1), contextlib.suppress(Exception):
-            yield
+        with contextlib.ExitStack() as undo, contextlib.suppress(Exception):
+            # A loss that stops half way may have switched a model's adapter or mode, and not yet switched it back.
+            for model in (self._model, *state.models):
+                restore_modes_by(undo, model)
+            with binding(_ON_ONE_STAGE, self._layout.pipeline > 1):
+                yield
+            undo.pop_all()
 
     def _trial_call(
         self, passes: PassRunner, loss_fn: LossFunction, state: LossState, output: Any, batch: Batch
     ) -> Any:
         """What the loss returns, or None if it raises. Its state and its random numbers stay as they were."""
         value = None
-        with self._trying_a_microbatch(), torch.no_grad(), passes.computing_loss():
-            value = map_tensors(torch.clone, loss_fn(output, batch))
+        with self._trying_a_microbatch(state), torch.no_grad(), passes.computing_loss():
+            value = map_tensors(torch.clone, loss_fn(output, batch.cloned()))
         state.restore()
         return value
 
@@ -252,7 +257,7 @@ class TrainingStep:
         with passes.computing_loss(), RefusingToRead(kept) if kept else contextlib.nullcontext():
             # Copies, which the loss may write into as it could into a model's outputs.
             output = own_loss.join([map_tensors(torch.clone, each) for each in results if each is not None])
-            loss = _own_loss(output) if loss_fn is None else _as_scalar(loss_fn(output, whole))
+            loss = _own_loss(output) if loss_fn is None else _as_scalar(loss_fn(output, whole.cloned()))
         self._take_parameters(other_leaves(loss, graph_nodes(results)))
         # This also gives a loss's own parameters, such as a learned temperature, their gradients on every rank.
         (loss * passes.loss_scale).backward()
@@ -275,7 +280,7 @@ class TrainingStep:
             return torch.stack(terms).sum() if terms else _zero_loss(output)
 
         with own_loss.deferred():
-            passes.train(microbatches, microbatch_loss)
+            passes.train(batch.microbatches(count), microbatch_loss)
         return loss
 
     def _take_parameters(self, leaves: list[torch.Tensor], *, may_read_weights: bool = False) -> None:
