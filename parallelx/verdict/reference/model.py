@@ -24,8 +24,6 @@ from parallelx.verdict.reference.budget import ReferenceBudget
 from parallelx.verdict.reference.row_parts import RowParts
 from parallelx.verdict.reference.streaming import Streamer
 
-_CROSS_ENTROPY = torch.nn.functional.cross_entropy
-
 
 @dataclass(frozen=True)
 class Mode:
@@ -209,13 +207,17 @@ def exact_cross_entropy() -> contextlib.AbstractContextManager:
     after another, and loses the many that are tiny beside a confident prediction: up to 1e-4 of the gradient. If the
     truth shared that error with the plain model, it would not count as noise, and a more exact loss would fail.
     """
-    return mock.patch.object(torch.nn.functional, "cross_entropy", _summed_pairwise)
+    own = torch.nn.functional.cross_entropy
+    if getattr(own, "__globals__", None) is not vars(torch.nn.functional):
+        # The user's function is a part of the model.
+        return contextlib.nullcontext()
+    return mock.patch.object(torch.nn.functional, "cross_entropy", functools.partial(_summed_pairwise, own))
 
 
-def _summed_pairwise(input: torch.Tensor, target: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
+def _summed_pairwise(own: Any, input: torch.Tensor, target: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
     is_plain = input.dtype == torch.float32 and input.ndim > 1 and not target.is_floating_point()
     if not is_plain or args or options.get("label_smoothing"):
-        return _CROSS_ENTROPY(input, target, *args, **options)
+        return own(input, target, *args, **options)
     options.pop("label_smoothing", None)
     shifted = input - input.detach().amax(1, keepdim=True)
     return torch.nn.functional.nll_loss(shifted - shifted.exp().sum(1, keepdim=True).log(), target, **options)

@@ -8,6 +8,7 @@ in a process that no patch has touched.
 import contextlib
 import functools
 import inspect
+import re
 from collections.abc import Iterable, Iterator, MutableMapping
 from types import FunctionType, ModuleType
 from typing import Any
@@ -15,11 +16,18 @@ from unittest import mock
 
 import torch
 from torch import nn
+from torch.utils import _python_dispatch
 from transformers.utils.generic import GeneralInterface
 
+from parallelx.errors import UserError
 from parallelx.utils.code import is_users_module, names_in
 
 _MISSING = object()
+_MODE_STACKS: list[tuple[Any, Any]] = [
+    (torch.overrides._get_current_function_mode_stack, torch.overrides._pop_mode_temporarily),
+    (_python_dispatch._get_current_dispatch_mode_stack, _python_dispatch._pop_mode_temporarily),
+]
+_ATEN_KERNEL = re.compile(r"aten/.*/(Autograd|(Autograd)?(CPU|CUDA))")
 
 
 class CodeSnapshot:
@@ -33,6 +41,8 @@ class CodeSnapshot:
         # By the id of a module's namespace or of a registry: that table, and its entries.
         self._tables: dict[int, tuple[MutableMapping, dict[Any, Any]]] = {}
         self._global_hooks = {key for hooks in _global_hooks() for key in hooks}
+        self._modes = [mode for stack, _ in _MODE_STACKS for mode in stack()]
+        self._kernels = set(torch.library._impls)
 
     def add(self, model: nn.Module) -> None:
         """Take in the code of this model. What is in the snapshot already stays as it is there."""
@@ -51,7 +61,17 @@ class CodeSnapshot:
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         """Take out every patch that has been made since the snapshot, and put it back after the block."""
+        if name := next(filter(_ATEN_KERNEL.fullmatch, torch.library._impls - self._kernels), None):
+            raise UserError(
+                f"The kernel {name} was replaced through torch.library after parallelize, and the reference would run "
+                "it too. Use `parallelx check`, whose reference has a process of its own."
+            )
         with contextlib.ExitStack() as undo:
+            for stack, suspend_last in _MODE_STACKS:
+                while stack() and stack()[-1] not in self._modes:
+                    undo.enter_context(suspend_last())
+            if torch._C._autograd._top_saved_tensors_default_hooks(True):
+                undo.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
             for kind in self._classes:
                 for name, original in self._replaced_in(kind).items():
                     undo.enter_context(mock.patch.object(kind, name, original, create=True))
