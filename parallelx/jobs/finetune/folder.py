@@ -23,8 +23,10 @@ from parallelx.utils.ownership import FolderInUse
 JOURNAL = "finetune"
 # In checkpoints/ until the run has ended well, holding a digest of its settings.
 _UNFINISHED = ".unfinished"
-# What a checkpoint holds beside its weights and training/. A model's own code comes with its config.
-_DESCRIPTIONS = ("config.json", "generation_config.json", "adapter_config.json", "*.index.json", "configuration_*.py")
+# What a checkpoint holds. A model's own code comes with its config.
+_DESCRIPTIONS = ("config.json", "generation_config.json", "adapter_config.json", "configuration_*.py")
+_WEIGHTS = ("model.safetensors", "model.safetensors.*.json", "model-*-of-*.safetensors", "adapter_model.safetensors")
+_TRAINING = ("state.json", "*/shapes.json", "*/rank*.safetensors", "generators.safetensors", "trained*.safetensors*")
 
 
 class Checkpoints:
@@ -83,16 +85,16 @@ class Checkpoints:
 
     def _remove(self, checkpoint: Path) -> None:
         """Files that others have put in a checkpoint stay, in kept-step-N."""
-        files = set(checkpoint.iterdir())
-        weights = {path for path in checkpoint.glob("*.safetensors") if has_checksum(path)}
-        small = {path for pattern in _DESCRIPTIONS for path in checkpoint.glob(pattern)}
-        if checkpoint.is_symlink() or files <= {checkpoint / "training", *weights, *small}:
+        own = [path for pattern in _WEIGHTS for path in checkpoint.glob(pattern)]
+        own = [path for path in own if path.suffix == ".json" or has_checksum(path)]
+        own += [path for pattern in _TRAINING for path in checkpoint.glob(f"training/{pattern}")]
+        small = [path for pattern in _DESCRIPTIONS for path in checkpoint.glob(pattern)]
+        if checkpoint.is_symlink() or all(path.is_dir() for path in set(checkpoint.rglob("*")) - {*own, *small}):
             shutil.rmtree(checkpoint.rename(self.folder / f".{checkpoint.name}.removed"), ignore_errors=True)
             return
         kept = self.set_aside(checkpoint, "kept")
-        shutil.rmtree(kept / "training", ignore_errors=True)
-        for path in weights:
-            (kept / path.name).unlink()
+        for path in own:
+            (kept / path.relative_to(checkpoint)).unlink()
 
     def _own_steps(self) -> list[int]:
         """A folder without a journal may be another program's."""
