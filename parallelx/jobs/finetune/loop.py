@@ -80,6 +80,9 @@ class Trainer:
             self.engine.resume(checkpoint)
             if self.verifier.is_enabled:
                 self.verifier.restored = check_checkpoint(self.engine, checkpoint)
+            if self.verifier.is_new_setup and 0 < journal.last_verified < journal.step:
+                steps = f"Steps {journal.last_verified + 1} to {journal.step}"
+                journal.note(f"{steps} ran under another layout, patch or device, and no verification followed there.")
         elif self.should_evaluate(0):
             evaluated = TrainStep(0, None, None, eval_loss=self.evaluate())
             self.report(Stepped(evaluated, journal.total_steps))
@@ -169,7 +172,7 @@ class Trainer:
         if verifier.is_enabled and not journal.checksums:
             # The checkpoint has none from a verification, so its own weights stand for the last step's.
             journal.checksums = checksums_in(self.engine)
-        if verifier.is_enabled and journal.last_verified and not verifier.has_proved_the_end:
+        if verifier.is_enabled and journal.last_verified and (journal.last_verified < step or verifier.is_new_setup):
             journal.verifications.append(self.verify_and_undo(step + 1, drawn.batch))
             journal.note(f"Step {step + 1} was verified in place of step {step}, and then undone.")
         if self.should_evaluate(step):
@@ -182,6 +185,8 @@ class Trainer:
     def evaluate(self) -> float:
         """The mean loss over all targets of the evaluation data, whose last batch is followed by its position."""
         progress.report("evaluating")
+        # As in a verification, which therefore speaks for this too.
+        self.engine.switch_dropout(on=False)
         self.engine.set_training(False)
         total, count = 0.0, 0
         while isinstance(drawn := self.next_batch("evaluation"), Drawn):

@@ -37,12 +37,14 @@ class RunEnded(Exception):
 class Window:
     """Takes and records a few consecutive steps on one rank. All ranks do so together, with dropout off."""
 
-    def __init__(self, worker: RankWorker, steps: range, restored: Check | None) -> None:
+    def __init__(self, worker: RankWorker, steps: range, restored: Check | None, *, is_new_setup: bool) -> None:
         job, engine = worker.job, cast(ResumableEngine, worker.engine)
         self._worker, self._job, self._engine = worker, job, engine
         self.folder, self.opened = job.scratch / "window", time.perf_counter()
         rule = update_rule(job)
-        schedule = ReplaySchedule(steps, tuple(steps), may_rebuild=rule.is_adam, may_sample=rule.is_elementwise)
+        # A setup's first updates are checked on all elements. For Adam's very first, checksums do that.
+        may_sample = rule.is_elementwise and (not is_new_setup or (rule.is_adam and steps[0] == 1))
+        schedule = ReplaySchedule(steps, tuple(steps), may_rebuild=rule.is_adam, may_sample=may_sample)
         self.recorded = RecordedSteps(schedule, engine.loss_scale, restored)
         self._run = worker.new_run(self.folder)
         self._run.traced_steps = steps
@@ -109,9 +111,8 @@ class StepVerifier:
         return step <= FIRST_STEPS or step == total or self._is_overdue or is_due(step, interval)
 
     @property
-    def has_proved_the_end(self) -> bool:
-        journal = self._journal
-        return journal.last_verified >= journal.total_steps and journal.proved_setup == self._setup
+    def is_new_setup(self) -> bool:
+        return self._journal.proved_setup != self._setup
 
     def after_step(self, report: Stepped) -> None:
         """If a window ends with this step, put its verification into `report`."""
@@ -131,7 +132,7 @@ class StepVerifier:
         last = step
         while last < min(FIRST_STEPS, self._journal.total_steps) and not is_due(last, self._job.config.task.save_every):
             last += 1
-        self.window = Window(self._worker, range(step, last + 1), self.restored)
+        self.window = Window(self._worker, range(step, last + 1), self.restored, is_new_setup=self.is_new_setup)
 
     def close_window(self) -> Verification:
         window, journal = self.window, self._journal
@@ -164,7 +165,7 @@ class StepVerifier:
         noisy = next((check.name for check in verification.checks if not check.decided), "numbers")
         why = self.findings.undecided or f"The plain model's own {noisy} are too noisy at this dtype. Use a wider one."
         reason = f"Nothing could be proved of step {verification.steps[-1]}. {why}"
-        if journal.proved_setup == self._setup:
+        if not self.is_new_setup:
             journal.note(reason)
             return
         if journal.last_verified:
