@@ -22,10 +22,13 @@ from parallelx.models.randomness import Randomness
 from parallelx.models.weights import weights_of
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.model import ParallelModel
-from parallelx.parallel.training.optimizer import build_optimizer
+from parallelx.parallel.training.optimizer import build_optimizer, constructor_arguments, local_optimizer
 from parallelx.planning.plan import Plan
 from parallelx.planning.planner import make_plan
 from parallelx.utils.hooks import Watched
+
+# The numbers that an optimizer keeps on itself, such as one step count for all parameters.
+_ATTRIBUTES = "optimizer attributes"
 
 
 class TorchBackend(Backend):
@@ -112,16 +115,22 @@ class TorchEngine(ModelEngine, ResumableEngine):
         with self._randomness.as_configured():
             if progress is None:
                 return save_checkpoint(self.parallel, folder)
-            return save_checkpoint(self.parallel, folder, self.optimizer, extra=progress | self.scaler.state_dict())
+            return save_checkpoint(self.parallel, folder, self.optimizer, extra=progress | self._other_state())
 
     def start_save(self, folder: Path, progress: dict[str, Any]) -> PendingSave:
         with self._randomness.as_configured():
-            return start_checkpoint(self.parallel, folder, self.optimizer, extra=progress | self.scaler.state_dict())
+            return start_checkpoint(self.parallel, folder, self.optimizer, extra=progress | self._other_state())
 
     def resume(self, folder: Path) -> None:
-        self.scaler.load_state_dict(load_checkpoint(self.parallel, folder, self.optimizer))
-        # A job's settings are those of its config.
-        self.set_optimizer(**self.job.optimizer.keywords)
+        extra, own = load_checkpoint(self.parallel, folder, self.optimizer), local_optimizer(self.optimizer)
+        self.scaler.load_state_dict(extra)
+        vars(own).update(extra.get(_ATTRIBUTES, {}))
+        # A job's settings are those of its config, or else its optimizer's defaults.
+        defaults = {key: own.defaults[key] for key in own.defaults.keys() & constructor_arguments(own)}
+        self.set_optimizer(**defaults | self.job.optimizer.keywords)
+
+    def _other_state(self) -> dict[str, Any]:
+        return self.scaler.state_dict() | {_ATTRIBUTES: self.saved_optimizer().shared_numbers()[1]}
 
     def begin_step(self, step: int, learning_rate: float) -> None:
         self.set_optimizer(lr=learning_rate)

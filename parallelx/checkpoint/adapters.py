@@ -34,13 +34,18 @@ def trained_names(model: ParallelModel, stepped: Collection[str]) -> set[str]:
     return set(stepped).union(*model.mesh.world.gather_objects(thawed))
 
 
-def keeping_test(model: ParallelModel, trained: Collection[str]) -> Callable[[str, int], bool]:
+def keeping_test(
+    model: ParallelModel, trained: Collection[str], *, in_shards: bool = False
+) -> Callable[[str, int], bool]:
     """A test, by name and number of dims, for the tensors that a checkpoint may need.
 
     PEFT never saves the base model's matrices in the blocks, which are most of the weights.
     """
     peft, blocks = model.module, set(block_names(model.module))
     needed = {*trained, *_frozen_in_adapter(peft)}
+    if in_shards and "frozen_in_adapter" in vars(peft):
+        # Only the job resumes from these, and it reads its base again, perhaps in a wider dtype.
+        return lambda name, _: is_adapter(peft, name) or name in needed
     return lambda name, ndim: is_adapter(peft, name) or name in needed or ndim < 2 or blocks.isdisjoint(ancestors(name))
 
 

@@ -1,6 +1,5 @@
 """An optimizer's state and parameter groups, by parameter name, so that they resume under any layout."""
 
-import inspect
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,11 +12,13 @@ from parallelx.checkpoint.shards import CheckpointTensors, stored_dtype
 from parallelx.errors import UserError
 from parallelx.models.cut import Shard
 from parallelx.parallel.model import ParallelModel
-from parallelx.parallel.placement import is_absent
-from parallelx.parallel.training.optimizer import UPDATE_COUNTS, local_optimizer
+from parallelx.parallel.placement import STAMP, is_absent
+from parallelx.parallel.training.optimizer import UPDATE_COUNTS, constructor_arguments, local_optimizer
 
 # These say how the update is computed on this machine, and not what it is.
 _NOT_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
+# The entries of any optimizer's `state_dict`. A class may add others, such as one step count for all parameters.
+_USUAL_STATE = ("state", "param_groups", STAMP)
 
 
 @dataclass
@@ -59,6 +60,9 @@ class SavedOptimizer:
             "counters": {name: entries for rank in self._ranks for name, entries in rank.counters.items()},
             "updates": {name: count for rank in self._ranks for name, count in rank.updates.items()},
         }
+        if type(self._optimizer).state_dict is not torch.optim.Optimizer.state_dict:
+            entries = self._optimizer.state_dict().items()
+            self.description["other state"] = {key: value for key, value in entries if key not in _USUAL_STATE}
 
     def own_shards(self) -> dict[str, Shard]:
         """This rank's shard of each tensor."""
@@ -107,8 +111,7 @@ class SavedOptimizer:
 
         Its constructor's arguments are left out, since they are settings.
         """
-        constructors = [kind.__init__ for kind in type(self._optimizer).__mro__]  # type: ignore[misc]
-        arguments = {name for constructor in constructors for name in inspect.signature(constructor).parameters}
+        arguments = constructor_arguments(self._optimizer)
 
         def numbers(values: dict[str, Any]) -> dict[str, Any]:
             return {key: value for key, value in values.items() if key not in arguments and type(value) in (int, float)}
@@ -177,13 +180,15 @@ def check_optimizer_fits(
 
 
 def load_optimizer(model: ParallelModel, optimizer: Any, stored: CheckpointTensors, state: dict[str, Any]) -> None:
+    own, names = local_optimizer(optimizer), _names(model, optimizer)
+    if state.get("other state"):
+        own.load_state_dict(own.state_dict() | state["other state"])
     for group, saved in zip(optimizer.param_groups, state.get("groups", []), strict=False):
         for key, value in saved["settings"].items():
             if isinstance(group.get(key), torch.Tensor):
                 group[key].copy_(torch.tensor(value))
             else:
                 group[key] = tuple(value) if isinstance(group.get(key), tuple) else value
-    own, names = local_optimizer(optimizer), _names(model, optimizer)
     keys = {full_name.partition(".")[0] for full_name in stored.shapes}
     # torch's optimizers need their state in the parameter's dtype, which may have changed since the save.
     follows_parameter = type(own).__module__.startswith("torch.optim.")

@@ -107,7 +107,7 @@ def _weight_shards(model: ParallelModel, training: TrainingState) -> dict[str, S
         for name, place in placement.held.items()
     }
     if adapters.has_adapters(model.module):
-        is_kept = adapters.keeping_test(model, adapters.trained_names(model, training.stepped or ()))
+        is_kept = adapters.keeping_test(model, adapters.trained_names(model, training.stepped or ()), in_shards=True)
         shards = {name: shard for name, shard in shards.items() if is_kept(name, len(shard.shape))}
     return shards | {name: Shard.of(buffer) for name, buffer in buffers.items() if model.mesh.world.rank == 0}
 

@@ -19,6 +19,9 @@ from parallelx.planning.plan import Plan
 from parallelx.utils import progress
 from parallelx.utils.machine import map_huge_pages
 
+# The key under which a saved shard, or the state of an optimizer of shards, says which part of the whole it is.
+STAMP = "parallelx_shard"
+
 
 @dataclass(frozen=True)
 class Place:

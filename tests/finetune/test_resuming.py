@@ -7,10 +7,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from transformers import ViTConfig, ViTImageProcessor
 
+from parallelx.checkpoint.files import write_file
 from parallelx.config.schema import Config, DataConfig, ModelConfig
 from parallelx.data.encoding import Encoder
 from parallelx.data.position import DataPosition
@@ -170,16 +172,20 @@ def test_no_suspect_replaces_another_and_no_other_programs_checkpoint_is_pruned(
     assert checkpoints() == ["step-1", "suspect-step-2", "suspect-step-2.2"]
 
 
-def test_a_users_file_outlives_the_checkpoint_that_it_lies_in(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["scores.txt", "eval.index.json", "training/notes.txt", "best.safetensors"])
+def test_a_users_file_outlives_the_checkpoint_that_it_lies_in(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     own = Checkpoints(Path("run"))
     for step in (1, 2, 3):
         shutil.copytree(STORED / "full/checkpoints/step-2", own.path(step))
-    (own.path(1) / "scores.txt").write_text("0.9")
+    # With parallelx's checksum, as a copy of an export has.
+    write_file(own.path(1) / name, {"weight": torch.ones(2)})
+    before = (own.path(1) / name).read_bytes()
     own.prune(keep=1, last_verified=0)
     assert checkpoints() == ["kept-step-1", "step-3"]
-    assert Path("run/checkpoints/kept-step-1/scores.txt").read_text() == "0.9"
-    assert not list(Path("run/checkpoints/kept-step-1").rglob("*.safetensors"))
+    kept = Path("run/checkpoints/kept-step-1")
+    assert (kept / name).read_bytes() == before
+    assert set(kept.rglob("*.safetensors")) <= {kept / name}
 
 
 @slow
@@ -229,3 +235,20 @@ def test_images_are_known_by_their_contents(tmp_path, batches):
     assert next(stream(0).endless(dataclasses.replace(last.position, files_checksum=0))).origins == following.origins
     with pytest.raises(DataChanged):
         next(stream(100).endless(last.position))
+
+
+def test_a_setting_that_a_new_run_drops_returns_to_its_default(run):
+    passed(run("task.steps=1 optimizer.betas=[0.5,0.6]"))
+    passed(run("task.steps=2 task.resume=run hydra.run.dir=later"))
+
+
+@pytest.mark.slow
+def test_a_16_bit_adapter_resumes_in_float32_on_its_unrounded_base(run):
+    passed(run("task.steps=1 adapter=lora dtype=bfloat16"))
+    passed(run("task.steps=2 adapter=lora task.resume=run hydra.run.dir=later"))
+
+
+def test_steps_that_no_verification_of_their_own_setup_followed_are_named(run):
+    passed(run("task.steps=6 task.save_every=5"))
+    result = passed(run("task.steps=6 task.resume=run/checkpoints/step-5 parallel=dp2 hydra.run.dir=later"))
+    assert any(note.startswith("Steps 4 to 5 ran under another layout") for note in result.notes)

@@ -58,3 +58,25 @@ class RoundsAtRandom(torch.optim.Optimizer):
             for weight in (each for each in group["params"] if each.grad is not None):
                 chance = torch.rand(weight.shape, generator=self.generator)
                 weight.sub_((weight.grad * 1024 + chance).floor() / 1024, alpha=group["lr"])
+
+
+class OwnCount(torch.optim.Optimizer):
+    """Steps that grow with one count, which is an attribute and an entry of the `state_dict`."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+        self.count = 0
+
+    def state_dict(self):
+        return super().state_dict() | {"count": self.count}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.count = state["count"]
+
+    @torch.no_grad()
+    def step(self):
+        self.count += 1
+        for group in self.param_groups:
+            for parameter in (each for each in group["params"] if each.grad is not None):
+                parameter.sub_(parameter.grad, alpha=group["lr"] * self.count)

@@ -25,11 +25,10 @@ from parallelx.parallel.comm.group import Group
 from parallelx.parallel.comm.recovery import can_recover, failing_together
 from parallelx.parallel.comm.together import wait_for_all
 from parallelx.parallel.model import ParallelModel
+from parallelx.parallel.placement import STAMP
 from parallelx.parallel.training.optimizer import ELEMENTWISE, quantises_state, works_on_parts
 from parallelx.utils.trees import tensors
 
-# The key under which an optimizer's state dict says which part of the model it is for.
-STAMP = "parallelx_shard"
 _FIX = "Use parallelx.save_checkpoint and load_checkpoint, or let each rank save and load a file of its own."
 
 

@@ -13,7 +13,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from parallelx.errors import UserError
-from parallelx.parallel.placement import Place
+from parallelx.parallel.placement import STAMP, Place
 from parallelx.utils.trees import map_tensors, tensors
 
 _ALIASES = {"data", "detach", "grad", "requires_grad_", "detach_", "share_memory_"}
@@ -32,8 +32,6 @@ _BY_POSITION = {"__setitem__", "index_fill_", "index_copy_", "index_add_", "inde
 _BY_POSITION |= {"triu_", "scatter_", "scatter_add_"}
 # These say nothing of the whole that its shard would make untrue, or only rearrange the shard.
 _OF_THE_SHARD = {"any", "all", "flatten", "ravel", "view", "reshape", "cat", "stack", "T", "t", "mT"}
-# The attribute that is pickled with a shard, by which the rank that saved it can load it and copy it back.
-STAMP = "parallelx_shard"
 _FIX = (
     "Read the whole tensor from model.whole_parameters() or whole_gradients() on every rank, and copy_ a whole one "
     "back. to_local() gives this rank's shard as a plain tensor, to read or to write into."

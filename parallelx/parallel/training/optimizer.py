@@ -39,6 +39,8 @@ def is_per_parameter(kind: type) -> bool:
 def check_optimizer(make: functools.partial, layout: Layout, model: torch.nn.Module) -> None:
     """Refuse an optimizer that cannot step the model's parameters, or that would do so wrongly under `layout`."""
     name = getattr(make.func, "__name__", "The optimizer")
+    if make.keywords["lr"] is None:
+        raise ConfigError([f"A run sets each step's rate, so {name} cannot choose its own. Give task.lr instead."])
     parameter = _small_parameter()
     try:
         parameter.grad = torch.ones_like(parameter)
@@ -208,6 +210,11 @@ def build_optimizer(
         UPDATE_COUNTS[local_optimizer(optimizer)] = collections.Counter()
         local_optimizer(optimizer).register_step_pre_hook(_count_updates)
     return optimizer
+
+
+def constructor_arguments(optimizer: torch.optim.Optimizer) -> set[str]:
+    constructors = [kind.__init__ for kind in type(optimizer).__mro__]  # type: ignore[misc]
+    return {name for constructor in constructors for name in inspect.signature(constructor).parameters}
 
 
 def _count_updates(optimizer: torch.optim.Optimizer, *_: Any) -> None:
