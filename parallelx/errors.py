@@ -1,6 +1,8 @@
 """Failures that are explained in a sentence instead of a traceback."""
 
 import errno
+import importlib
+from typing import Any
 
 # The exit status that shells give a command which Ctrl-C has ended.
 INTERRUPTED = 130
@@ -60,3 +62,11 @@ def cannot_write(error: OSError) -> str:
     fix = "Make room there" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Allow writing there"
     place = error.filename or "The output folder"
     return f"{place} cannot be written ({error.strerror}). {fix}, or choose another folder."
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """The module, or a UserError that says which of our extras brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(f"{purpose} needs {error.name}. Install it with: pip install 'parallelx[{extra}]'") from error

@@ -16,7 +16,7 @@ from parallelx.data.batch import Batch
 from parallelx.data.splitting import join_batches
 from parallelx.errors import UserError, first_line
 from parallelx.models.randomness import Randomness, batch_norms, set_training
-from parallelx.models.structure import adapter_state, transformers_model
+from parallelx.models.structure import adapter_state, restore_modes_by, transformers_model
 from parallelx.parallel.data import local
 from parallelx.parallel.dropout import generator_states, set_generator_states
 from parallelx.parallel.training.loss_state import LossState
@@ -36,7 +36,7 @@ from parallelx.verdict.judge import run_judge
 from parallelx.verdict.record.micro_batches import join_recordings
 from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.recorder import Recorder, Recording
-from parallelx.verdict.record.step import FORWARD, LOSS, NORM, Call, StepRecord, copy_inputs, outputs_in, section_of
+from parallelx.verdict.record.step import FORWARD, LOSS, NORM, Call, StepRecord, copy_inputs, section_of
 from parallelx.verdict.reference.model import Mode, Precision, main_dtype
 from parallelx.verdict.reference.reference import Reference, ReferenceSize
 from parallelx.verdict.reference.row_parts import rows_of
@@ -111,8 +111,7 @@ class Verifier:
         randomness = Randomness(module)
         undo.callback(randomness.switch, on=True)
         undo.callback(setattr, model.streams, "calls", model.streams.calls)
-        for each in module.modules():
-            undo.callback(setattr, each, "training", each.training)
+        restore_modes_by(undo, module)
         for parameter in module.parameters():
             undo.callback(setattr, parameter, "grad", parameter.grad)
         for buffer in module.buffers():
@@ -209,7 +208,7 @@ class Verifier:
             actual.readers("grad"),
             norm=actual.values[NORM],
             loss_scale=self._loss_scale,
-            forward=Call(batch, mode, outputs_in(actual), traces=traces.get(FORWARD, [])),
+            forward=Call(batch, mode, actual.outputs(), traces=traces.get(FORWARD, [])),
             replays_backward=self._replays_backward,
             is_models_loss=self.loss_fn is None,
         )

@@ -38,6 +38,7 @@ from parallelx.utils import progress
 from parallelx.utils.gpu import is_gpu
 
 _LONGEST_CAUSE = 200
+_NO_RESUME = "parallelx can resume training on backend=torch only; load the weights with model.name_or_path instead."
 # An error of the machine or of another rank says nothing about the engine.
 _NOT_THE_ENGINE = re.compile(r"out of memory|allocate memory|by (remote )?peer|gloo.transport", re.IGNORECASE)
 
@@ -66,17 +67,16 @@ def task_does(config: Config, ability: str) -> bool:
     return getattr(get_object(str(config.task.target).replace(":", ".")), ability)
 
 
-def refuse_our_tensor_plan(config: Config, engine: str) -> None:
+def refuse_plan_or_resume(config: Config, engine: str) -> None:
     if config.parallel.plan:
         raise Unsupported(f"{engine} splits tensors by its own plan, so parallel.plan needs backend=torch.")
+    if config.task.resume:
+        raise Unsupported(_NO_RESUME)
 
 
 def refuse_shared_gpu(mesh: Mesh, engine: str) -> None:
     if is_gpu(mesh.device) and mesh.world.size > 1 and not mesh.world.uses_nccl:
         raise Unsupported(f"{engine} needs a GPU for each rank; set device=cpu, or use backend=torch.")
-
-
-NO_RESUME = "parallelx can resume training on backend=torch only; load the weights with model.name_or_path instead."
 
 
 class ModelEngine(Engine):
@@ -229,7 +229,7 @@ class BaseEngine(ModelEngine):
         collections.deque(weights, maxlen=0)
 
     def resume(self, folder: Path) -> None:
-        raise Unsupported(NO_RESUME)
+        raise Unsupported(_NO_RESUME)
 
     def try_forward(self, engine: str) -> None:
         """Run one row, and raise Unsupported if that fails.

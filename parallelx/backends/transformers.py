@@ -15,14 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from parallelx.backends.base import Backend
-from parallelx.backends.engine import (
-    NO_RESUME,
-    BaseEngine,
-    refuse_our_tensor_plan,
-    refuse_shared_gpu,
-    refusing,
-    task_does,
-)
+from parallelx.backends.engine import BaseEngine, refuse_plan_or_resume, refuse_shared_gpu, refusing, task_does
 from parallelx.checkpoint.files import write_description, write_tensors
 from parallelx.checkpoint.replacing import replacing
 from parallelx.config.schema import Config, Layout
@@ -54,9 +47,7 @@ class TransformersBackend(Backend):
 
     def plan(self, config: Config, meta_model: Any, example: ModelInputs) -> Plan:
         layout, kind = config.parallel, type(meta_model).__name__
-        refuse_our_tensor_plan(config, "transformers")
-        if config.task.resume:
-            raise Unsupported(NO_RESUME)
+        refuse_plan_or_resume(config, "transformers")
         if layout.world_size > 1 and not transformers.utils.is_accelerate_available():
             raise UserError("transformers needs accelerate to split a model. Install it with: pip install accelerate")
         if layout.data > 1 and layout.zero in (1, 2):

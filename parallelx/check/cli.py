@@ -1,8 +1,6 @@
 """The command line of `parallelx check`."""
 
 import argparse
-import contextlib
-import math
 import os
 import shlex
 import signal
@@ -17,13 +15,14 @@ from parallelx.config.schema import WandbConfig
 from parallelx.errors import INTERRUPTED, UserError, cannot_write
 from parallelx.jobs.reporting.progress import ProgressDisplay
 from parallelx.jobs.reporting.terminal import Screen, show_result
-from parallelx.jobs.reporting.text import printable
+from parallelx.jobs.reporting.text import number_option, printable
 from parallelx.jobs.reporting.wandb_run import log_result
 from parallelx.jobs.reporting.wandb_session import LINK_FILE, RunLink
 from parallelx.result import Result
 from parallelx.utils.redaction import redact, remember_secrets
 
 _REFUSED = 2
+_steps, _seconds = number_option(int, 1, "a whole number from 1"), number_option(float, 1e-9, "a number of seconds")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -64,19 +63,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--wandb-log-data", action="store_true", help="also log an error's reason, which may quote the script's data")
     add("command", metavar="COMMAND", nargs=argparse.REMAINDER, help="torchrun, accelerate launch, deepspeed or python")
     return parser
-
-
-def _steps(argument: str) -> int:
-    if not argument.isdecimal() or not int(argument):
-        raise argparse.ArgumentTypeError(f"{argument!r} is not a whole number from 1")
-    return int(argument)
-
-
-def _seconds(argument: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(argument) < math.inf:
-            return float(argument)
-    raise argparse.ArgumentTypeError(f"{argument!r} is not a number of seconds")
 
 
 def _check(options: argparse.Namespace) -> int:

@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from parallelx.checkpoint import checksums
 from parallelx.errors import UserError
 from parallelx.utils import progress
+from parallelx.utils.trees import raw_bytes
 
 # Of the training state. Format 1, which is still read, had the optimizer's tensors whole.
 FORMAT = 2
@@ -57,14 +58,9 @@ def writing(size: int) -> contextlib.AbstractContextManager[None]:
 def write_file(path: Path, tensors: dict[str, torch.Tensor], metadata: Mapping[str, str] | None = None) -> None:
     """Write one safetensors file. Its checksum is taken from the tensors in memory, so a bad write shows too."""
     metadata = {"format": "pt", **(metadata or {})}
-    raw = [(name, tensor.shape, _bytes_of(tensor)) for name, tensor in tensors.items()]
+    raw = [(name, tensor.shape, [raw_bytes(tensor)]) for name, tensor in tensors.items()]
     save_file(tensors, path, metadata=metadata | {checksums.CHECKSUM: checksums.of_tensors(raw, metadata)})
     checksums.sort_metadata(path)
-
-
-def _bytes_of(tensor: torch.Tensor) -> Iterator[Any]:
-    if tensor.numel():
-        yield tensor.detach().flatten().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
 
 
 def in_files(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str, torch.Tensor]]:

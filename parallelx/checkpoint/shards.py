@@ -14,13 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch.distributed.checkpoint import DefaultSavePlanner
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    MetadataIndex,
-    TensorProperties,
-    TensorStorageMetadata,
-)
+from torch.distributed.checkpoint import DefaultSavePlanner, metadata
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
@@ -101,7 +95,7 @@ class ShardedTensors:
             raise UserError(f"The checkpoint's {name} has shape {self.shapes[name]}, not {shard.shape}.")
         files, wanted = self._files[name], shard.chunks()
         saved = [_box(offsets, file.shapes[name]) for offsets, file in files.items()]
-        tensor = TensorStorageMetadata(TensorProperties(), torch.Size(shard.shape), saved)
+        tensor = metadata.TensorStorageMetadata(metadata.TensorProperties(), torch.Size(shard.shape), saved)
         for item in create_read_items_for_chunk_list(name, tensor, [_box(at, each.shape) for at, each in wanted]):
             assert item.dest_index.index is not None and item.storage_index.offset is not None
             values = box(wanted[item.dest_index.index].values, item.dest_offsets, item.lengths)
@@ -122,8 +116,8 @@ def open_tensors(checkpoint: Path, part: str) -> CheckpointTensors:
     return StoredWeights.in_folder(checkpoint / TRAINING if part == OPTIMIZER else checkpoint, part)
 
 
-def _box(offsets: tuple[int, ...], sizes: tuple[int, ...]) -> ChunkStorageMetadata:
-    return ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+def _box(offsets: tuple[int, ...], sizes: tuple[int, ...]) -> metadata.ChunkStorageMetadata:
+    return metadata.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
 
 
 # For each part of a checkpoint, such as the optimizer, the whole shape of each tensor.
@@ -202,7 +196,7 @@ class ShardWriter:
 
     def _item(self, offer: _Offer) -> WriteItem:
         whole = torch.Size(self._shapes[offer.part][offer.name])
-        tensor = TensorWriteData(_box(offer.offsets, offer.sizes), TensorProperties(offer.dtype), whole)
+        tensor = TensorWriteData(_box(offer.offsets, offer.sizes), metadata.TensorProperties(offer.dtype), whole)
         return WriteItem(_index(offer), WriteItemType.SHARD, tensor_data=tensor)
 
 
@@ -221,8 +215,8 @@ def _pack(offers: list[_Offer], rank: int) -> dict[str, list[_Offer]]:
     return {path: list(named.values()) for path, named in packed.items()}
 
 
-def _index(offer: _Offer) -> MetadataIndex:
-    return MetadataIndex(f"{offer.part}/{offer.name}", offer.offsets)
+def _index(offer: _Offer) -> metadata.MetadataIndex:
+    return metadata.MetadataIndex(f"{offer.part}/{offer.name}", offer.offsets)
 
 
 def _bytes(offer: _Offer) -> int:

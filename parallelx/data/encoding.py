@@ -27,9 +27,8 @@ from parallelx.data.tokenizer import (
     with_template,
 )
 from parallelx.data.tokenizing import TextTokenizer
-from parallelx.errors import ConfigError, Unsupported, UserError
+from parallelx.errors import ConfigError, Unsupported, UserError, import_extra
 from parallelx.models.spec import ModelSpec
-from parallelx.utils.extras import import_extra
 
 # BERT's recipe: this fraction of the tokens is predicted, of which 80% are masked and 10% replaced.
 _MASKED_FRACTION = 0.15

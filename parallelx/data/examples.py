@@ -16,9 +16,8 @@ from parallelx.data.fields import BadRow, field_text, field_value, refuse_traini
 from parallelx.data.folders import Medium
 from parallelx.data.sources import UNLABELLED, Prompts, Source
 from parallelx.data.text_files import Row
-from parallelx.errors import UserError, first_line
+from parallelx.errors import UserError, first_line, import_extra
 from parallelx.utils import progress
-from parallelx.utils.extras import import_extra
 
 # What a model learns of a row that is no conversation: its text or transcript, its class, or to write its label.
 TargetKind = Literal["text", "class", "label"]

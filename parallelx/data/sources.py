@@ -13,9 +13,8 @@ from parallelx.config.validate import may_be_hub_id
 from parallelx.data import folders
 from parallelx.data.folders import EVALUATION_SPLITS, TABLE_FORMATS, Medium
 from parallelx.data.text_files import TEXT_FORMATS, Row, format_of, read_text_file
-from parallelx.errors import UserError, first_line
+from parallelx.errors import UserError, first_line, import_extra
 from parallelx.utils import progress
-from parallelx.utils.extras import import_extra
 
 _ROWS_AT_ONCE = 100
 # The label of a row that `datasets` has no class for.

@@ -15,7 +15,7 @@ from parallelx.utils.redaction import redact
 from parallelx.verdict.compare.outputs import outputs_of, unpadded
 from parallelx.verdict.evidence import Evidence
 from parallelx.verdict.record.observation import Observation
-from parallelx.verdict.record.step import FORWARD, Call, outputs_in
+from parallelx.verdict.record.step import FORWARD, Call
 from parallelx.verdict.reference.model import Mode
 from parallelx.verdict.reference.row_parts import RowParts
 from parallelx.verdict.replay import ReplayedCall
@@ -42,10 +42,10 @@ class Forward(Task):
         batch = job.workload.batches[0]
         mask = unpadded(batch, job.model.config)
         call = Call(
-            batch, Mode(autocast=job.autocast), outputs_in(evidence.actual), traces=evidence.traces.get(FORWARD, [])
+            batch, Mode(autocast=job.autocast), evidence.actual.outputs(), traces=evidence.traces.get(FORWARD, [])
         )
         # The reference phase has run this batch already, but with its own choice of experts.
-        truth, noisy = (ReplayedCall(outputs_in(run), mask=mask) for run in (evidence.truth, evidence.noise_run))
+        truth, noisy = (ReplayedCall(run.outputs(), mask=mask) for run in (evidence.truth, evidence.noise_run))
         checks = evidence.judge.forward(call, known=None if call.has_routing else (truth, noisy))
         for index, first in enumerate(checks):
             if first.passed and (again := f"again.{first.name}") in evidence.actual:

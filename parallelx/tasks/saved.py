@@ -29,10 +29,10 @@ from parallelx.models.structure import aliases, assign, lookup, owner, stored_bu
 from parallelx.models.whole import whole_model
 from parallelx.result import Check
 from parallelx.utils import progress
+from parallelx.utils.trees import raw_bytes
 from parallelx.verdict.compare.distance import distance_between
 from parallelx.verdict.compare.outputs import outputs_of, unpadded
 from parallelx.verdict.compare.tolerance import Tolerance
-from parallelx.verdict.record.tensor_file import raw_bytes
 
 Checksums = dict[str, int]
 

@@ -18,20 +18,12 @@ from parallelx.jobs.job import Job, Workload
 from parallelx.models.structure import lookup, stored_buffers
 from parallelx.parallel.training.optimizer import LossScaler
 from parallelx.result import Check
+from parallelx.tasks import steps
 from parallelx.tasks.base import Run, Task, Timed
 from parallelx.tasks.forward import record_forward
 from parallelx.tasks.identity import RunIdentity
 from parallelx.tasks.input_fingerprints import fingerprints
 from parallelx.tasks.saved import check_saved, checksums_of
-from parallelx.tasks.steps import (
-    STEPS,
-    RecordedSteps,
-    StepRecorder,
-    check_checkpoint,
-    judge_steps,
-    record_results,
-    timed_step,
-)
 from parallelx.utils import progress
 from parallelx.verdict.compare.replicas import recording_blocks
 from parallelx.verdict.evidence import Evidence
@@ -72,11 +64,11 @@ class Train(Task):
 
     def _train_verified(self, run: Run) -> None:
         job, engine = run.job, cast(Engine, run.runner)
-        steps = RecordedSteps(self.schedule(job), LossScaler.for_autocast(job.autocast).scale)
+        recorded = steps.RecordedSteps(self.schedule(job), LossScaler.for_autocast(job.autocast).scale)
         if self.settings.resume:
-            steps.restored = check_checkpoint(engine, Path(self.settings.resume))
-        recorder = StepRecorder(run, steps)
-        for step in steps.schedule.steps:
+            recorded.restored = steps.check_checkpoint(engine, Path(self.settings.resume))
+        recorder = steps.StepRecorder(run, recorded)
+        for step in recorded.schedule.steps:
             progress.report(f"training step {step} of {len(job.workload.batches)}")
             recorder.train_step(step, job.workload.batches[step - 1])
         recorder.finish()
@@ -92,15 +84,17 @@ class Train(Task):
             if keeps_tensors and step == workload.steps_done + 1:
                 record_forward(run.runner, run.observation, batch)
                 inspect = functools.partial(run.observation.record_all, "grad")
-            results.append(timed_step(run.runner, batch, inspect))
-        record_results(run.observation, results)
+            results.append(steps.timed_step(run.runner, batch, inspect))
+        steps.record_results(run.observation, results)
 
     def _save(self, run: Run) -> None:
         batches = run.job.workload.batches
         identity = self._identity(batches)
         run.save_model({"steps": len(batches), "run": identity.settings, "inputs": identity.inputs})
         if run.recorder:
-            run.observation.values["saved state"] = check_checkpoint(cast(Engine, run.runner), run.job.saved_folder)
+            run.observation.values["saved state"] = steps.check_checkpoint(
+                cast(Engine, run.runner), run.job.saved_folder
+            )
 
     def _observe_reference(self, run: Run) -> None:
         """Let the plain model train by itself where that is needed, and record its first outputs.
@@ -121,8 +115,8 @@ class Train(Task):
         run.observation.values["checksums"] = checksums_of(unchanged)
 
     def schedule(self, job: Job) -> ReplaySchedule:
-        steps = range(job.workload.steps_done + 1, len(job.workload.batches) + 1)
-        return ReplaySchedule.of(steps, job.parameters, self.config.seed)
+        numbers = range(job.workload.steps_done + 1, len(job.workload.batches) + 1)
+        return ReplaySchedule.of(numbers, job.parameters, self.config.seed)
 
     def can_stream(self) -> bool:
         return not self.config.compile.closeness
@@ -139,7 +133,7 @@ class Train(Task):
         self._record_blocks(run, with_dropout=False)
         run.runner.enable_dropout()
         self._record_blocks(run, with_dropout=True)
-        results = [timed_step(run.runner, batch) for batch in run.job.workload.batches[:2]]
+        results = [steps.timed_step(run.runner, batch) for batch in run.job.workload.batches[:2]]
         numbers = [result.loss for result in results]
         # A float16 step's gradient may overflow, and the step is then skipped.
         if run.job.autocast != torch.float16:
@@ -161,13 +155,13 @@ class Train(Task):
     def judge(self, job: Job, evidence: Evidence) -> StepWeights | None:
         """Add the checks to the judge's findings. Returns the last weights, if the updates to them were right."""
         values, findings = evidence.actual.values, evidence.judge.findings
-        weights = judge_steps(job, evidence)
+        weights = steps.judge_steps(job, evidence)
         if self.settings.dropout:
             is_finite = values["finite with dropout"]
             detail = "the loss and its gradient are finite" if is_finite else "the loss or its gradient is not finite"
             findings.add(Check("dropout", is_finite, None, None, None if is_finite else "a step with dropout", detail))
         if self.settings.save:
-            verified = values[STEPS].checksums | evidence.plain.values["checksums"]
+            verified = values[steps.STEPS].checksums | evidence.plain.values["checksums"]
             saved, state = check_saved(job, verified, values["files not rewritten"]), values["saved state"]
             if saved.passed and state and not state.passed:
                 saved = dataclasses.replace(state, name=saved.name)

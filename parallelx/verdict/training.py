@@ -21,22 +21,11 @@ from parallelx.verdict.judge import Judge, check_own_norm, relative_error, step_
 from parallelx.verdict.record.history import History
 from parallelx.verdict.record.micro_batches import MicroBatchTrace
 from parallelx.verdict.record.observation import Observation
-from parallelx.verdict.record.step import (
-    EVALUATION_LOSS,
-    FORWARD,
-    LOSS,
-    NORM,
-    TRAINED,
-    Call,
-    StepRecord,
-    Update,
-    outputs_in,
-    section_of,
-)
+from parallelx.verdict.record.step import EVALUATION_LOSS, FORWARD, LOSS, NORM, TRAINED, Call, StepRecord, section_of
 from parallelx.verdict.record.tensor_file import Reader, sample_of
 from parallelx.verdict.reference.model import Mode
 from parallelx.verdict.reference.reference import Reference, StepWeights
-from parallelx.verdict.updates import ADAMS, UpdateVerdict, choose_kernel, judge_updates
+from parallelx.verdict.updates import ADAMS, Update, UpdateVerdict, choose_kernel, judge_updates
 
 # The share of the learning rate by which an update from a 16-bit job's rounded gradients may be off.
 _ROUNDED_STEP_LIMIT = 2**-11
@@ -121,7 +110,7 @@ class TrainingRecord:
             norm=self.number(NORM, step),
             loss_scale=self.loss_scale / 2 ** sum(map(self.is_skipped, range(first, step))),
             is_skipped=self.is_skipped(step),
-            forward=self.call(step, FORWARD, outputs=outputs_in(self.observation)) if step == first else None,
+            forward=self.call(step, FORWARD, outputs=self.observation.outputs()) if step == first else None,
         )
 
 

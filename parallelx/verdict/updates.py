@@ -7,7 +7,7 @@ steps that it causes. Where the ranks' state was recorded, it is compared, and t
 import collections
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,8 +20,8 @@ from parallelx.result import Check, worst_of
 from parallelx.utils import progress
 from parallelx.verdict.compare.tolerance import verdict_on
 from parallelx.verdict.compare.updates import STATE, WEIGHTS, compare_state_entry, compare_weights, distance
-from parallelx.verdict.record.step import ParameterState, Update
-from parallelx.verdict.record.tensor_file import Tensors
+from parallelx.verdict.record.step import ParameterState
+from parallelx.verdict.record.tensor_file import Readers, Tensors
 
 # These move every element by about the learning rate, and are replayed in float64. Others may compute something else
 # in a wider dtype.
@@ -34,6 +34,23 @@ _NOISE_MULTIPLE = 4
 
 # By parameter, and then by key.
 State = dict[str, dict[str, Any]]
+
+
+@dataclass
+class Update:
+    """One step of one optimizer. An elementwise optimizer's tensors may all be samples; any other's are whole."""
+
+    step: int
+    kind: Any
+    # Makes the optimizer as it was built, with this step's settings, for these tensors in place of its parameters.
+    build: Callable[[dict[str, torch.Tensor]], torch.optim.Optimizer]
+    before: Readers
+    # As the optimizer got them: clipped, and without a loss scale. A parameter without one must stay as it is.
+    gradients: Readers
+    after: Readers
+    # By parameter, as far as it was recorded.
+    state_before: Mapping[str, ParameterState] = field(default_factory=dict)
+    state_after: Mapping[str, ParameterState] = field(default_factory=dict)
 
 
 @dataclass

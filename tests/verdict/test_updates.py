@@ -12,9 +12,9 @@ from parallelx.check.pickled_optimizer import PickledOptimizer, dump_optimizer
 from parallelx.errors import Unsupported
 from parallelx.verdict.record.history import History, ReplaySchedule
 from parallelx.verdict.record.observation import Observation
-from parallelx.verdict.record.step import ParameterState, Update
+from parallelx.verdict.record.step import ParameterState
 from parallelx.verdict.training import Trajectory, UpdateRule
-from parallelx.verdict.updates import judge_updates
+from parallelx.verdict.updates import Update, judge_updates
 from tests.verdict.optimizers import Annealed, Lion, RoundsAtRandom, adamw_8bit
 
 KINDS = {

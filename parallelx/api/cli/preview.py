@@ -22,10 +22,11 @@ from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.jobs.components import task_of
 from parallelx.jobs.job import Job
 from parallelx.jobs.reporting.terminal import Screen, show_problems
-from parallelx.jobs.reporting.text import count, one_line, printable
+from parallelx.jobs.reporting.text import count, number_option, one_line, printable
 from parallelx.jobs.resolve import resolve_job, spec_of
 
 OK, DATA_REFUSED, CONFIG_REFUSED = 0, 1, 2
+_positive = number_option(int, 1, "a count: write a whole number from 1")
 _OPENS, _CLOSES = "«", "»"
 _LEGEND = f"Targets are between {_OPENS} and {_CLOSES}. Padding is not shown."
 # What a row's other entries already say.
@@ -57,12 +58,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         Screen(stderr=True).show(printable(error))
         return DATA_REFUSED
     return OK
-
-
-def _positive(argument: str) -> int:
-    if not (argument.isdecimal() and 0 < int(argument) <= sys.maxsize):
-        raise argparse.ArgumentTypeError(f"{argument!r} is not a count: write a whole number from 1")
-    return int(argument)
 
 
 def _config(overrides: list[str], config_dir: str | None) -> Config:

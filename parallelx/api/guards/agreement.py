@@ -15,7 +15,7 @@ from parallelx.errors import OutOfStep, UserError
 from parallelx.parallel.comm.group import Group
 from parallelx.parallel.data.axis import autocast_dtype
 from parallelx.parallel.mesh import Mesh
-from parallelx.utils.trees import leaves
+from parallelx.utils.trees import leaves, raw_bytes
 
 _DIFFERENT_CALLS = (
     "The ranks are in different calls of the model, or gave it different settings. Every rank must make each call, "
@@ -84,19 +84,12 @@ def checksum(inputs: Mapping[str, Any]) -> int:
     total = 0
     for leaf in leaves(sorted(inputs.items())):
         if isinstance(leaf, torch.Tensor):
-            total, leaf = zlib.crc32(_bytes_of(leaf), total), str(leaf.shape)
+            total, leaf = zlib.crc32(raw_bytes(leaf).data, total), str(leaf.shape)
         elif isinstance(leaf, numpy.ndarray | numpy.generic) and not leaf.dtype.hasobject:
             total, leaf = zlib.crc32(leaf.tobytes(), total), str(leaf.shape)
         is_plain = isinstance(leaf, bool | int | float | str | torch.dtype)
         total = zlib.crc32(repr(leaf if is_plain else type(leaf)).encode(), total)
     return total
-
-
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    flat = tensor.detach().cpu().to_dense().resolve_conj().flatten()
-    # `contiguous` would leave a single element with any stride, which a view as bytes refuses.
-    flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
-    return flat.view(torch.uint8).numpy().data
 
 
 def copy_from_first_rank(model: nn.Module, mesh: Mesh) -> None:

@@ -63,9 +63,9 @@ def _errors(job: Job, evidence: Evidence) -> Iterator[tuple[str, float]]:
     mask = None if job.model.config.is_encoder_decoder else batch.get("attention_mask")
     for name in plain.values["outputs"]:
         yield name, _error(actual[name], plain[name], mask) if name in actual else math.inf
-    for name in plain.names("grad"):
-        expected = plain[f"grad.{name}"]
-        yield name, _error(actual[f"grad.{name}"] if f"grad.{name}" in actual else torch.zeros_like(expected), expected)
+    gradients = actual.readers("grad")
+    for name, read in plain.readers("grad").items():
+        yield name, _error(gradients[name]() if name in gradients else torch.zeros_like(read()), read())
 
 
 def _error(actual: torch.Tensor, expected: torch.Tensor, mask: torch.Tensor | None = None) -> float:

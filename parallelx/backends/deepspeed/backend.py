@@ -15,14 +15,7 @@ from parallelx.backends.deepspeed.pipeline import PipelineEngine
 from parallelx.backends.deepspeed.settings import DeepSpeedSettings, output_limit, save_config
 from parallelx.backends.deepspeed.training import AutoEPEngine, TrainingEngine, check_autoep, partitioned_model
 from parallelx.backends.deepspeed.ulysses import UlyssesEngine, check_ulysses
-from parallelx.backends.engine import (
-    NO_RESUME,
-    BaseEngine,
-    refuse_our_tensor_plan,
-    refuse_shared_gpu,
-    refusing,
-    task_does,
-)
+from parallelx.backends.engine import BaseEngine, refuse_plan_or_resume, refuse_shared_gpu, refusing, task_does
 from parallelx.backends.torch import TorchBackend
 from parallelx.config.schema import Config
 from parallelx.data.batch import ModelInputs
@@ -57,9 +50,7 @@ class DeepSpeedBackend(Backend):
 
     def plan(self, config: Config, meta_model: Any, example: ModelInputs) -> Plan:
         deepspeed = import_deepspeed(config.device)
-        refuse_our_tensor_plan(config, "DeepSpeed")
-        if config.task.resume:
-            raise Unsupported(NO_RESUME)
+        refuse_plan_or_resume(config, "DeepSpeed")
         if config.parallel.replicas > 1:
             raise Unsupported("DeepSpeed's ZeRO shards over all data ranks, so parallel.replicas needs backend=torch.")
         if config.parallel.pipeline > 1:

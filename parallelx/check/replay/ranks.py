@@ -14,9 +14,9 @@ from parallelx.data.batch import IGNORED_LABEL, Batch
 from parallelx.errors import Unsupported
 from parallelx.jobs.reporting.text import count
 from parallelx.result import Check
+from parallelx.utils.trees import raw_bytes
 from parallelx.verdict.compare.replicas import REPLICA_LIMIT, fingerprint_difference
 from parallelx.verdict.compare.tolerance import Tolerance, verdict_on
-from parallelx.verdict.record.tensor_file import raw_bytes
 
 Select = Callable[[Parameter], WholeTensor | None]
 

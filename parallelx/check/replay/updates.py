@@ -18,9 +18,9 @@ from parallelx.result import Check
 from parallelx.verdict.compare.distance import norm_of
 from parallelx.verdict.compare.tolerance import verdict_on
 from parallelx.verdict.compare.updates import STEP_LIMIT
-from parallelx.verdict.record.step import ParameterState, Update
+from parallelx.verdict.record.step import ParameterState
 from parallelx.verdict.record.tensor_file import sample_of
-from parallelx.verdict.updates import judge_updates
+from parallelx.verdict.updates import Update, judge_updates
 
 # Of a larger parameter, an elementwise optimizer is replayed on this many values.
 _SAMPLED = 2**18

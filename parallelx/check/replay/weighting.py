@@ -22,6 +22,7 @@ from parallelx.data.batch import IGNORED_LABEL, TARGETS, Batch
 from parallelx.errors import Unsupported
 from parallelx.models.randomness import set_training
 from parallelx.models.structure import transformers_model
+from parallelx.parallel.training.model_loss import router_coefficient
 from parallelx.verdict.record.recorder import OutputPath
 from parallelx.verdict.record.tensor_file import Reader
 
@@ -174,7 +175,7 @@ class Weigher:
         divisor = told.pop() if len(told) == 1 and told <= set(counts.values()) else None
         weighting.expected = [targets / (divisor or sum(weighting.targets)) for targets in weighting.targets]
         if all(_ROUTER in batch.call.scalars for batch in weighting.batches):
-            weighting.router_coefficient = _router_coefficient(self._meta)
+            weighting.router_coefficient = router_coefficient(transformers_model(self._meta))
             self._findings.note("The router's loss is taken for each micro-batch, as the script does.")
         return None if _combines_losses(weighting) else weighting
 
@@ -225,10 +226,3 @@ def _combines_losses(weighting: Weighting) -> bool:
     backwards = collections.Counter((batch.data_rank, batch.call.backward) for batch in weighting.batches)
     is_known = weighting.are_like(weighting.in_script, weighting.targets) or weighting.mean_of_means()
     return max(backwards.values()) > 1 and not is_known
-
-
-def _router_coefficient(meta: Any) -> float:
-    inner = transformers_model(meta)
-    holders = (inner, inner.config, inner.config.get_text_config())
-    found = (getattr(each, name, None) for each in holders for name in ("router_aux_loss_coef", "aux_loss_coef"))
-    return next((value for value in found if value is not None), 0.0)

@@ -17,9 +17,9 @@ from parallelx.check.watch.engines.base import whole
 from parallelx.errors import Unsupported
 from parallelx.models.structure import adapter_state, transformers_model
 from parallelx.utils.hooks import nodes_behind
-from parallelx.utils.trees import map_leaves, map_tensors, named_tensors, tensors
+from parallelx.utils.trees import map_leaves, map_tensors, named_tensors, raw_bytes, tensors
 from parallelx.verdict.record.recorder import OutputPath, OutputSample
-from parallelx.verdict.record.tensor_file import TensorFile, raw_bytes
+from parallelx.verdict.record.tensor_file import TensorFile
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.Size, slice, numpy.number, numpy.ndarray)
 

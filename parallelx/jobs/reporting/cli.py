@@ -1,8 +1,6 @@
 """`parallelx report DIR...`: compare the results under some folders."""
 
 import argparse
-import contextlib
-import math
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,7 +10,7 @@ from parallelx.jobs.reporting.baseline import compare_with_baseline
 from parallelx.jobs.reporting.compare import publish
 from parallelx.jobs.reporting.ranking import DEFAULT_TOLERANCE, group_results
 from parallelx.jobs.reporting.terminal import Screen
-from parallelx.jobs.reporting.text import printable
+from parallelx.jobs.reporting.text import number_option, printable
 from parallelx.jobs.reporting.wandb_report import publish_to_wandb
 from parallelx.result import FILE_NAME, Result
 
@@ -71,19 +69,12 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--tolerance",
         metavar="SHARE",
-        type=_share,
+        type=number_option(float, 0, "a share: write 0.1 for 10%"),
         default=DEFAULT_TOLERANCE,
         help="the slow-down that --baseline always accepts (default: %(default)s)",
     )
     parser.add_argument("--wandb", action="store_true", help="also publish the comparison as a W&B Report")
     return parser
-
-
-def _share(argument: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= float(argument) < math.inf:
-            return float(argument)
-    raise argparse.ArgumentTypeError(f"{argument!r} is not a share: write 0.1 for 10%")
 
 
 def _report(options: argparse.Namespace) -> int:

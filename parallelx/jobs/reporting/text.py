@@ -1,6 +1,11 @@
-"""Turns numbers and untrusted text into short strings that are safe to show."""
+"""Turns numbers and untrusted text into short strings that are safe to show, and reads numbers from options."""
 
+import argparse
+import contextlib
 import re
+import sys
+from collections.abc import Callable
+from typing import Any
 
 # Control characters drive terminals, direction marks reorder what follows, and surrogates cannot be encoded.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -55,3 +60,15 @@ def scientific(value: float | None) -> str:
     if value is None:
         return MISSING
     return f"{value:.0f}" if abs(value) < 1000 and value == int(value) else f"{value:.1e}"
+
+
+def number_option(kind: Callable[[str], Any], least: float, what: str) -> Callable[[str], Any]:
+    """An argparse `type` for a finite number from `least` on."""
+
+    def parse(argument: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if least <= kind(argument) <= sys.maxsize:
+                return kind(argument)
+        raise argparse.ArgumentTypeError(f"{argument!r} is not {what}")
+
+    return parse

@@ -40,7 +40,7 @@ class ModelLoss:
         self._function: Callable | None = vars(self._model).get(LOSS_FUNCTION)
         self._calls: list[Any] = []
         wanted = batch.get("output_router_logits")
-        self._has_router = self._setting("output_router_logits") if wanted is None else wanted
+        self._has_router = _setting(self._model, "output_router_logits") if wanted is None else wanted
 
     @property
     def needs_whole_batch(self) -> bool:
@@ -89,8 +89,7 @@ class ModelLoss:
             joined[name] = self._reduce(results, name)
         if "aux_loss" in scalars and (balance := self._load_balancing_loss(results, joined)) is not None:
             if "loss" in scalars:
-                coefficient = self._setting("router_aux_loss_coef") or self._setting("aux_loss_coef") or 0
-                joined["loss"] = joined["loss"] + coefficient * (balance - joined["aux_loss"])
+                joined["loss"] = joined["loss"] + router_coefficient(self._model) * (balance - joined["aux_loss"])
             joined["aux_loss"] = balance
         for args, kwargs in join_outputs([result["loss_calls"] for result in results]):
             assert self._function is not None
@@ -110,13 +109,18 @@ class ModelLoss:
         modules = (sys.modules[base.__module__] for base in type(self._model).__mro__)
         function = next(filter(None, (vars(module).get("load_balancing_loss_func") for module in modules)), None)
         logits = joined.get("router_logits")
-        top_k = self._setting("num_experts_per_tok")
+        top_k = _setting(self._model, "num_experts_per_tok")
         if not (function and logits and top_k) or len(inspect.signature(function).parameters) != 4:
             return None
         mask = join_outputs([result["attention_mask"] for result in results])
-        return function(logits, self._setting("num_experts"), top_k, mask)
+        return function(logits, _setting(self._model, "num_experts"), top_k, mask)
 
-    def _setting(self, name: str) -> Any:
-        config = self._model.config
-        values = (getattr(holder, name, None) for holder in (self._model, config, config.get_text_config()))
-        return next((value for value in values if value is not None), None)
+
+def router_coefficient(model: Any) -> float:
+    """The weight of the router's load-balancing loss."""
+    return _setting(model, "router_aux_loss_coef") or _setting(model, "aux_loss_coef") or 0.0
+
+
+def _setting(model: Any, name: str) -> Any:
+    values = (getattr(holder, name, None) for holder in (model, model.config, model.config.get_text_config()))
+    return next((value for value in values if value is not None), None)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from parallelx.models.structure import ancestors
-from parallelx.utils.trees import tensors
+from parallelx.utils.trees import raw_bytes, tensors
 from parallelx.verdict.record.recorder import ModelCall, ModuleCall, OutputPath, RecordedTensor, Recording
-from parallelx.verdict.record.tensor_file import Reader, StoredTensor, raw_bytes, times
+from parallelx.verdict.record.tensor_file import Reader, StoredTensor, times
 from parallelx.verdict.reference.routing import Choices
 from parallelx.verdict.reference.row_parts import RowParts, rows_of, take_rows
 

@@ -68,10 +68,11 @@ class Observation:
     def __getitem__(self, name: str) -> torch.Tensor:
         return self.stored[name]()
 
-    def names(self, prefix: str) -> list[str]:
-        """What was recorded under `prefix`, without it."""
-        return [name.removeprefix(f"{prefix}.") for name in self.stored if name.startswith(f"{prefix}.")]
+    def outputs(self) -> dict[str, StoredTensor]:
+        """The model's outputs, whose names are the value `outputs`."""
+        return {name: self.stored[name] for name in self.values["outputs"]}
 
     def readers(self, prefix: str) -> dict[str, Reader]:
         """The tensors under `prefix`, each to be read when it is needed."""
-        return {name: self.stored[f"{prefix}.{name}"] for name in self.names(prefix)}
+        start = f"{prefix}."
+        return {name.removeprefix(start): read for name, read in self.stored.items() if name.startswith(start)}

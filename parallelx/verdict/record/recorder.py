@@ -15,8 +15,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from parallelx.utils.hooks import OutputReader, Watched, WatchingHook, as_it_is
-from parallelx.utils.trees import map_tensors, named_tensors, tensors
-from parallelx.verdict.record.tensor_file import StoredTensor, TensorFile, fingerprint, raw_bytes
+from parallelx.utils.trees import map_tensors, named_tensors, raw_bytes, tensors
+from parallelx.verdict.record.tensor_file import StoredTensor, TensorFile, fingerprint
 from parallelx.verdict.reference.routing import intercepting_choices, routing_modules
 
 # Past this, a rank records no more outputs, and the rest of the model is replayed as a whole.

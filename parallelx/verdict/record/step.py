@@ -1,14 +1,11 @@
 """What the ranks did in one training step, in the form that the judge takes from every caller."""
 
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from parallelx.utils.trees import map_tensors
 from parallelx.verdict.record.micro_batches import MicroBatchTrace
-from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.recorder import OutputPath, OutputSample
 from parallelx.verdict.record.tensor_file import Reader, Readers, StoredTensor
 from parallelx.verdict.reference.model import Mode
@@ -98,11 +95,6 @@ def copy_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:
     return map_tensors(lambda value: value.detach().to("cpu", copy=True), dict(inputs))
 
 
-def outputs_in(observation: Observation) -> dict[str, StoredTensor]:
-    """The model's outputs, whose names are the value `outputs`."""
-    return {name: observation.stored[name] for name in observation.values["outputs"]}
-
-
 @dataclass
 class ParameterState:
     """What an optimizer on the ranks keeps for one parameter, by key and in its own dtypes."""
@@ -114,20 +106,3 @@ class ParameterState:
     # Whether the step count is not the number of updates that the parameter was seen to get.
     is_miscounted: bool = False
     is_from_cpu: bool = True
-
-
-@dataclass
-class Update:
-    """One step of one optimizer. An elementwise optimizer's tensors may all be samples; any other's are whole."""
-
-    step: int
-    kind: Any
-    # Makes the optimizer as it was built, with this step's settings, for these tensors in place of its parameters.
-    build: Callable[[dict[str, torch.Tensor]], torch.optim.Optimizer]
-    before: Readers
-    # As the optimizer got them: clipped, and without a loss scale. A parameter without one must stay as it is.
-    gradients: Readers
-    after: Readers
-    # By parameter, as far as it was recorded.
-    state_before: Mapping[str, ParameterState] = field(default_factory=dict)
-    state_after: Mapping[str, ParameterState] = field(default_factory=dict)

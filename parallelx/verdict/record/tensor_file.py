@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy
 import torch
 from torch.nn.functional import pad
 
 from parallelx.utils import progress
+from parallelx.utils.trees import raw_bytes
 
 Reader = Callable[[], torch.Tensor]
 Readers = Mapping[str, Reader]
@@ -110,12 +110,6 @@ class LazyTensors(UserDict[str, Any]):
 
 def times(read: Reader, factor: float) -> Reader:
     return lambda: read() * factor
-
-
-def raw_bytes(tensor: torch.Tensor) -> numpy.ndarray:
-    """A tensor's bytes in row-major order. For a contiguous tensor on the CPU they are its own memory."""
-    flat = tensor.detach().cpu().contiguous().view(-1)
-    return flat.as_strided((len(flat),), (1,)).view(torch.uint8).numpy()
 
 
 RUN = 256

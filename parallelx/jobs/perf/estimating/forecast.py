@@ -16,15 +16,7 @@ from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.jobs.components import backend_of
 from parallelx.jobs.handoff import Surveyed
 from parallelx.jobs.job import Job
-from parallelx.jobs.perf.estimating.layouts import (
-    LARGE_MODEL_PARAMETERS,
-    Drafts,
-    Estimator,
-    Tried,
-    best_settings,
-    chosen_keys,
-    layouts_of,
-)
+from parallelx.jobs.perf.estimating import layouts
 from parallelx.jobs.perf.estimating.memory import MemoryBudget, gigabytes
 from parallelx.jobs.perf.estimating.speed import devices_per_node
 from parallelx.jobs.resolve import resolve_job
@@ -62,8 +54,8 @@ class Forecast:
         self._backend = backend_of(job.config)
         self._is_torch_backend = isinstance(self._backend, TorchBackend)
         self._has_hardware = job.config.hardware != HardwareConfig()
-        self._drafts = Drafts(meta_model, job.workload.example)
-        self._estimator = Estimator(job, meta_model, process_bytes)
+        self._drafts = layouts.Drafts(meta_model, job.workload.example)
+        self._estimator = layouts.Estimator(job, meta_model, process_bytes)
         self._parameters = sum(parameter.numel() for parameter in meta_model.parameters())
         self._weight_bytes = self._parameters * job.weight_dtype.itemsize
         self._seconds: float | None = None
@@ -73,7 +65,7 @@ class Forecast:
         """The job's plan. A dry run of a large model makes do with a draft."""
         config = self._config
         self._backend.refuse_missing_axes(config)
-        is_large = self._parameters > LARGE_MODEL_PARAMETERS
+        is_large = self._parameters > layouts.LARGE_MODEL_PARAMETERS
         if config.dry_run and is_large and self._is_torch_backend and not config.parallel.plan:
             return self._drafts.plan(config.parallel)
         return self._backend.plan(config, self._meta_model, self._job.workload.example)
@@ -191,7 +183,9 @@ class Forecast:
         positions = 0 if ids is None or self._config.compile.name != "none" else ids.shape[1]
         stacks = (module for module in self._meta_model.modules() if ExpertStack.of(module))
         experts = min((getattr(stack, "num_experts", 1) for stack in stacks), default=1)
-        layouts = layouts_of(devices, self._config.parallel, trains=job.trains, positions=positions, experts=experts)
+        found = layouts.layouts_of(
+            devices, self._config.parallel, trains=job.trains, positions=positions, experts=experts
+        )
         # A tensor split exchanges activations in every layer, which no link between nodes keeps up with.
         widest = devices_per_node(self._config, job.device_type)
         if self._config.parallel.auto:
@@ -201,11 +195,11 @@ class Forecast:
             cost = candidate.estimated_seconds if candidate.status == "fits" else candidate.predicted_peak_bytes or 0
             return ("fits", "too large", "invalid").index(candidate.status), cost
 
-        return sorted((self._candidate(layout, budget) for layout in layouts if layout.tensor <= widest), key=order)
+        return sorted((self._candidate(layout, budget) for layout in found if layout.tensor <= widest), key=order)
 
     def _candidate(self, layout: Layout, budget: MemoryBudget | None) -> Candidate:
         progress.report()
-        candidate = Candidate(layout.name, chosen_keys(layout), "invalid")
+        candidate = Candidate(layout.name, layouts.chosen_keys(layout), "invalid")
         try:
             if not self._is_torch_backend:
                 config = self._config.model_copy(update={"parallel": layout})
@@ -216,12 +210,14 @@ class Forecast:
             candidate.reason = str(refusal)
             return candidate
 
-        def estimate(tried: Layout, task: dict[str, Any]) -> Tried:
+        def estimate(tried: Layout, task: dict[str, Any]) -> layouts.Tried:
             found = self._estimator.estimate(tried, plan, task)
-            return Tried(tried, task, found, fits=budget is None or budget.needed(found.memory) <= budget.nbytes)
+            return layouts.Tried(
+                tried, task, found, fits=budget is None or budget.needed(found.memory) <= budget.nbytes
+            )
 
         if self._job.trains and self._config.parallel.auto:
-            best = best_settings(layout, self._config.task, batch_rows(self._job.workload.example), estimate)
+            best = layouts.best_settings(layout, self._config.task, batch_rows(self._job.workload.example), estimate)
         else:
             best = estimate(layout, {})
         if best.layout.microbatches != layout.microbatches:
