@@ -84,6 +84,7 @@ def test_a_fault_of_compiled_code_alone_is_traced_to_its_block(tiny):
     assert failed_checks(result) == {"logits": "transformer.h.2", "closeness": "transformer.h.2"}
 
 
+@pytest.mark.breadth
 def test_compiling_counts_as_progress(tiny):
     assert passed(tiny(f"gpt2 {QUICK} task=forward timeout=7 patch=tests.planted.compiling.slow_compiler"))
 

@@ -151,6 +151,7 @@ def test_a_late_fault_is_located_and_the_last_good_checkpoint_is_kept(tune, tmp_
 
 
 @slow
+@pytest.mark.breadth
 def test_a_fault_from_step_500_of_1000_is_caught_at_the_next_verification(tune, monkeypatch):
     monkeypatch.setenv("FAULT_STEP", "500")
     result = tune(

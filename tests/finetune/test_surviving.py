@@ -50,7 +50,7 @@ def test_without_dropout_under_other_layouts(tune, tmp_path, more):
     assert resumed.output["losses"] == pytest.approx(passed(tune(overrides)).output["losses"], rel=1e-3)
 
 
-@pytest.mark.sample("job_terminated", "job_killed")
+@pytest.mark.sample("job_terminated")
 @pytest.mark.parametrize("fault", ["job_terminated", "job_interrupted", "job_killed"])
 def test_the_same_command_finds_its_folder_and_its_wandb_run(tune, chat, tmp_path, fault):
     status, output = command(f"{chat} {RUN} parallel=dp2 {FAULTS}.{fault}", tmp_path)

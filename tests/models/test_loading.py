@@ -156,7 +156,7 @@ def test_chat_templates_are_downloaded_and_other_subfolders_are_not(tmp_path, mo
     assert fetched == wanted
 
 
-@pytest.mark.slow
+@pytest.mark.breadth
 def test_flan_t5_keeps_the_head_that_its_config_ties(job):
     result = passed(job("model=auto model.name_or_path=google/flan-t5-small parallel=tp2"))
     plain = AutoModelForSeq2SeqLM.from_pretrained("google/flan-t5-small")

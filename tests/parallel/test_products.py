@@ -68,7 +68,7 @@ def test_the_choice_can_be_turned_off(job):
     assert passed(job(f"{WIDE} task=forward fastest_kernels=false")).kernels == {}
 
 
-@pytest.mark.slow
+@pytest.mark.breadth
 def test_inductor_writes_the_products_of_a_decoding_step(job):
     decoding = "task.batch_size=1 task.max_new_tokens=3 task.cache=static compile=inductor"
     passed(job(f"{WIDE} parallel=tp2 device=cpu {decoding}"))

@@ -34,6 +34,7 @@ def signal_step(submitter, number):
             process.send_signal(number)
 
 
+@pytest.mark.breadth
 def test_a_preempted_submitit_job_waits_for_its_requeue_and_then_passes(tmp_path):
     (tmp_path / "stall.py").write_text(STALL_TWICE)
     overrides = "model=gpt2 model.size=tiny task=forward measure.repeats=0 wandb.mode=disabled patch=stall.apply"

@@ -187,7 +187,7 @@ TO_TRAIN, TO_INFER = "reference_memory_gb=0.025", "reference_memory_gb=0.016"
 
 
 @pytest.mark.slow
-@pytest.mark.sample("@mixtral task=train *", "@mixtral task=forward *", "t5-small *")
+@pytest.mark.sample("@mixtral task=train *", "@mixtral task=forward *")
 @pytest.mark.parametrize(
     "overrides",
     [
