@@ -155,7 +155,7 @@ def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[list
             label = f"memory reads at {statistics.median(ceilings) / 1e9:.0f} GB/s"
             rows.append([*lead, label, with_range(shares, "{:.0%}")])
         if shares := [each.metrics["mfu"] for each in results if "mfu" in each.metrics]:
-            rows.append([*lead, "the machine's fastest product", with_range(shares, "{:.0%}")])
+            rows.append([*lead, "peak matmul throughput", with_range(shares, "{:.0%}")])
     return rows, result.environment
 
 

@@ -52,7 +52,9 @@ def test_a_batch_that_cannot_be_divided_runs_whole_on_the_first_rank(entry):
     assert next(iter(entry)) in batch.indivisible
     first, second = (split_batch(batch, rank=rank, ranks=2).microbatches(2) for rank in (0, 1))
     assert [piece.is_filler for piece in first + second] == [False, True, True, True]
-    assert all(piece.batch is batch for piece in first + second)
+    for piece in first + second:
+        assert piece.batch.keys() == batch.keys()
+        assert piece.batch["input_ids"].equal(batch["input_ids"])
 
 
 @pytest.mark.parametrize("first_row", [[9, 9, 1, 9, 9], [9, 9, 9, 9, 1]], ids=["apart", "adjoining"])

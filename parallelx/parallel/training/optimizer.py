@@ -39,7 +39,7 @@ def is_per_parameter(kind: type) -> bool:
 def check_optimizer(make: functools.partial, layout: Layout, model: torch.nn.Module) -> None:
     """Refuse an optimizer that cannot step the model's parameters, or that would do so wrongly under `layout`."""
     name = getattr(make.func, "__name__", "The optimizer")
-    if make.keywords["lr"] is None:
+    if ("lr", None) in make.keywords.items():
         raise ConfigError([f"A run sets each step's rate, so {name} cannot choose its own. Give task.lr instead."])
     parameter = _small_parameter()
     try:
