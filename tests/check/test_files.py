@@ -67,6 +67,7 @@ def check(tmp_path, command, *flags):
     return result
 
 
+@pytest.mark.slow
 def test_whatever_a_shell_does_is_undone(tmp_path, work):
     make(work, *"abcdefgh\udcff", "log", "run/deep/weights", "best/weights", "other/weights")
     (work / "latest").symlink_to("best")

@@ -56,6 +56,7 @@ def test_a_prompt_stays_as_typed(typed, prompts):
     assert config_of(f"task.prompts={typed}").task.prompts == prompts
 
 
+@pytest.mark.slow
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(st.text("aé中 ()[]{}'\"=#&~+1.", min_size=1, max_size=8).map(lambda text: f"x{text}y"))
 @example("1.10")

@@ -190,6 +190,7 @@ def outcomes(path, seed):
         yield kind, "right"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(TRL is None, reason="trl is not installed")
 def test_every_template_is_right_or_refuses_by_name():
     counts = collections.Counter()

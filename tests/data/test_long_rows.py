@@ -117,7 +117,7 @@ for overrides in sys.argv[1:]:
 """
 
 
-@pytest.mark.slow
+@pytest.mark.breadth
 def test_rows_of_20_megabytes_are_read_within_a_cap_on_memory(model, tmp_path):
     def cap():
         resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))

@@ -20,10 +20,9 @@ def saved_adapter(chat_model, tmp_path):
     return model, tmp_path / "adapter"
 
 
+@pytest.mark.slow
 @pytest.mark.sample("tp2", "pp2 *")
-@pytest.mark.parametrize(
-    "layout", ["tp2", pytest.param("pp2 adapter.merge=true", marks=slow), pytest.param("fsdp2", marks=slow)]
-)
+@pytest.mark.parametrize("layout", ["tp2", "pp2 adapter.merge=true", "fsdp2"])
 def test_what_is_saved_has_learned(tune, chat_model, tmp_path, layout):
     result = passed(tune(f"parallel={layout} adapter=lora task.steps=9 data.eval_path={tmp_path}/chat.jsonl"))
     tokenizer, folder = AutoTokenizer.from_pretrained(result.folder / "model"), result.folder / "model"
@@ -65,8 +64,7 @@ def test_every_task_takes_an_adapter(job, chat_model, saved_adapter, overrides):
     passed(job(f"model={chat_model} adapter=lora adapter.path={saved_adapter[1]} {overrides}"))
 
 
-@slow
-@pytest.mark.sample("t5-small *")
+@pytest.mark.breadth
 @pytest.mark.parametrize("model", ["gpt2 parallel=tp2", "t5-small parallel=pp2", "@mixtral parallel=tp2", "bert"])
 def test_twins_train_save_and_resume(tiny, model):
     first = passed(tiny(f"{model} task=train adapter=lora task.save=true"))

@@ -40,6 +40,7 @@ def test_vit_learns_from_a_folder_of_images(job, tmp_path, layout):
     assert classify(Image.new("RGB", (9, 9), "green"))[0]["label"] == "green"
 
 
+@pytest.mark.breadth
 @pytest.mark.sample("pp2")
 def test_whisper_learns_from_sounds(job, tmp_path, layout):
     sizes = {f"{side}coder_{key}": size for side in ("en", "de") for key, size in [("layers", 2), ("ffn_dim", 64)]}

@@ -84,6 +84,7 @@ def test_stochastic_rounding_is_never_a_failure(tune):
     assert result.verdict == "unsupported" and "draws random numbers" in result.reason
 
 
+@pytest.mark.slow
 def test_a_count_that_the_optimizer_keeps_on_itself_survives_a_stop(tune, chat_model, tmp_path):
     same = f"optimizer._target_={OwnCount.__module__}.OwnCount task.dropout=false data.shuffle=false"
     passed(tune(f"{same} task.steps=2 hydra.run.dir={tmp_path}/run"))
@@ -118,6 +119,7 @@ def dropout_forgets_its_mode(model):
     torch.nn.Dropout.forward = lambda self, values: torch.nn.functional.dropout(values, self.p)
 
 
+@pytest.mark.slow
 def test_an_evaluation_between_verifications_runs_as_theirs_does(tune):
     same = "task.steps=5 task.eval_every=4 data.eval_path=${data.path} adapter=lora adapter.dropout=0.5"
     results = [passed(tune(f"{same} {patch}")) for patch in ("", f"patch={__name__}.dropout_forgets_its_mode")]

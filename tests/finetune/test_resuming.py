@@ -237,6 +237,7 @@ def test_images_are_known_by_their_contents(tmp_path, batches):
         next(stream(100).endless(last.position))
 
 
+@pytest.mark.slow
 def test_a_setting_that_a_new_run_drops_returns_to_its_default(run):
     passed(run("task.steps=1 optimizer.betas=[0.5,0.6]"))
     passed(run("task.steps=2 task.resume=run hydra.run.dir=later"))
@@ -248,6 +249,7 @@ def test_a_16_bit_adapter_resumes_in_float32_on_its_unrounded_base(run):
     passed(run("task.steps=2 adapter=lora task.resume=run hydra.run.dir=later"))
 
 
+@pytest.mark.slow
 def test_steps_that_no_verification_of_their_own_setup_followed_are_named(run):
     passed(run("task.steps=6 task.save_every=5"))
     result = passed(run("task.steps=6 task.resume=run/checkpoints/step-5 parallel=dp2 hydra.run.dir=later"))

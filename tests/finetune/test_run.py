@@ -138,6 +138,7 @@ def test_synthetic_rows_and_a_twin_will_do(tiny):
     assert len(result.output["losses"]) == 5
 
 
+@pytest.mark.slow
 def test_a_late_fault_is_located_and_the_last_good_checkpoint_is_kept(tune, tmp_path, monkeypatch):
     monkeypatch.setenv("FAULT_STEP", "9")
     overrides = (

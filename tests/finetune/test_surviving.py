@@ -39,7 +39,7 @@ def test_with_dropout_under_the_same_layout(tune, tmp_path, fault, layout, reaso
     assert resumed.output["losses"] == passed(tune(overrides)).output["losses"]
 
 
-@pytest.mark.sample("adapter=lora *")
+@pytest.mark.breadth
 @pytest.mark.parametrize("more", ["", "adapter=lora data.pack=true task.seq_len=128 task.batch_size=2"])
 def test_without_dropout_under_other_layouts(tune, tmp_path, more):
     overrides, folder = f"{RUN} task.dropout=false {more}", f"hydra.run.dir={tmp_path}/run"
@@ -75,6 +75,7 @@ def test_a_killed_job_of_another_task_leaves_a_result_and_a_wandb_run(tmp_path):
     assert [run.config["task"]["steps"] for run in read_runs(tmp_path)] == [9]
 
 
+@pytest.mark.breadth
 def test_torchrun_restarts_it(chat, tmp_path):
     torchrun = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2 --max-restarts=1"
     overrides = f"{chat} {RUN} parallel=tp2 {FAULTS}.killed_at_first_start wandb.mode=disabled"

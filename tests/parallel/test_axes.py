@@ -15,6 +15,7 @@ def layout(name):
     return " ".join(f"parallel.{key}={value}" for key, value in keys.items())
 
 
+@pytest.mark.slow
 def test_every_module_is_judged_whole_though_each_rank_has_a_part(tiny):
     whole, divided = (
         passed(tiny(f"@llama task=train task.steps=1 task.seq_len=15 parallel={name}")) for name in ("single", "cp2")

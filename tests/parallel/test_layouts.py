@@ -83,7 +83,7 @@ def test_a_stage_holds_only_what_it_uses(tiny):
     assert [stage["layers"] for stage in plan(result)["pipeline"]["stages"]] == [1, 1, 1, 1]
 
 
-@pytest.mark.slow
+@pytest.mark.breadth
 @settings(max_examples=10, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 @given(
     model=st.sampled_from(["gpt2", "bert", "@bart", "@qwen3"]),

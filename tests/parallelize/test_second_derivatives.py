@@ -48,7 +48,7 @@ def compare(layout, *, is_trained, autocast=None):
         assert (gradient - expected).norm() < (5e-2 if autocast else 1e-4) * expected.norm(), (layout, name)
 
 
-@pytest.mark.slow
+@pytest.mark.breadth
 def test_a_loss_may_differentiate_the_model_itself(tmp_path):
     assert "compared" in torchrun(2, __file__, tmp_path, cold=True)
 

@@ -42,6 +42,7 @@ def test_every_choice_of_every_group_is_there():
     assert not missing
 
 
+@pytest.mark.slow
 def test_the_report_takes_its_flags(tmp_path):
     _, usage = command("report --help", tmp_path)
     assert [flag for flag in NAMES["report flags"] if flag not in usage] == []

@@ -48,7 +48,7 @@ def no_weight_is_gathered(model):
     del Placement.whole
 
 
-@pytest.mark.slow
+@pytest.mark.breadth
 def test_a_text_may_take_longer_than_the_timeout(tiny):
     result = tiny(f"gpt2 verify=false task.max_new_tokens=24 timeout=10 patch={__name__}.slow_tokens")
     assert result.verdict == "unverified", result.reason

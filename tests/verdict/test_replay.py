@@ -72,8 +72,7 @@ def test_a_fault_that_the_outputs_show_is_explained_too(tiny, name, words):
     assert words in tiny(f"@{FAULTS[name].job} patch={FAULTS[name].patch}").reason
 
 
-@pytest.mark.slow
-@pytest.mark.sample("model=distilgpt2 *")
+@pytest.mark.breadth
 @pytest.mark.parametrize(
     ("overrides", "where"),
     [
@@ -187,7 +186,7 @@ TO_TRAIN, TO_INFER = "reference_memory_gb=0.025", "reference_memory_gb=0.016"
 
 
 @pytest.mark.slow
-@pytest.mark.sample("@mixtral task=train *", "@mixtral task=forward *")
+@pytest.mark.sample("@llama task=train *", "@mixtral task=forward *")
 @pytest.mark.parametrize(
     "overrides",
     [
