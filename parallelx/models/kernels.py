@@ -179,5 +179,7 @@ def fuse_activations(model: nn.Module) -> None:
             module.forward = _tanh_gelu
 
 
-def _tanh_gelu(input: torch.Tensor) -> torch.Tensor:
+def _tanh_gelu(input: torch.Tensor, unpatched: Any = NewGELUActivation.forward) -> torch.Tensor:
+    if NewGELUActivation.forward is not unpatched:
+        return NewGELUActivation()(input)
     return nn.functional.gelu(input, approximate="tanh")

@@ -13,6 +13,7 @@ from parallelx.parallel.context.partition import with_backward
 from parallelx.parallel.context.running import running
 from parallelx.parallel.mesh import Mesh
 from parallelx.planning.plan import ExpertPlan
+from parallelx.utils.hooks import forward_of
 from parallelx.utils.lazy import whole
 
 
@@ -30,7 +31,7 @@ class ExpertAxis:
             stack: Any = model.get_submodule(name)
             start, stop = shards[self._group.rank]
             stack.num_experts = stop - start
-            dispatch = functools.partial(self._dispatch, name, stack, stack.forward)
+            dispatch = functools.partial(self._dispatch, name, stack, forward_of(stack))
             stack.forward = functools.update_wrapper(dispatch, stack.forward)
 
     def mark_load(self) -> Callable[[], None]:

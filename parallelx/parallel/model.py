@@ -38,7 +38,7 @@ from parallelx.parallel.training.model_loss import ModelLoss
 from parallelx.parallel.training.step import LossFunction, TrainingStep
 from parallelx.parallel.watching import watch
 from parallelx.planning.plan import Plan
-from parallelx.utils.hooks import Watched
+from parallelx.utils.hooks import Watched, forward_of
 from parallelx.utils.scopes import temporarily
 from parallelx.utils.trees import map_tensors
 
@@ -341,7 +341,7 @@ class ParallelModel(nn.Module):
 
 
 def _recompute_in_backward(block: nn.Module) -> None:
-    forward = block.forward
+    forward = forward_of(block)
 
     @functools.wraps(forward)
     def recomputing(*args: Any, **kwargs: Any) -> Any:

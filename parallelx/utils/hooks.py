@@ -87,6 +87,17 @@ def after_accumulating(
     return parameter.register_post_accumulate_grad_hook(hook)
 
 
+def forward_of(module: nn.Module) -> Callable:
+    """The module's `forward`, for a wrapper to call. Unlike a bound method, it follows a later patch of the class."""
+    if "forward" in vars(module):
+        return module.forward
+    return functools.wraps(module.forward)(functools.partial(_forward_of_class, module))
+
+
+def _forward_of_class(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)
+
+
 def replace_forward(module: nn.Module, forward: Callable) -> contextlib.ExitStack:
     """Give the module another `forward`, until the returned stack is closed."""
     undo = contextlib.ExitStack()

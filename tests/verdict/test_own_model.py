@@ -255,3 +255,17 @@ def test_a_split_relu_that_rounding_flips_is_decided(layout):
     assert model.verify(rows()).raise_unless_passed().coverage.smallest_fault["gradients"] < 1e-4
     model.module.model.decoder.layers[0].fc1.weight.register_hook(lambda gradient: gradient * 1.01)
     assert model.verify(rows()).verdict == "fail"
+
+
+@on_ranks(*EACH_AXIS, patched=[llama.LlamaDecoderLayer, llama.LlamaMLP, llama.LlamaAttention, torch.nn.Embedding])
+def test_a_class_that_is_patched_after_the_split_runs_as_patched(layout, patched):
+    model, forward = split(small(), layout), patched.forward
+
+    def doubled(*args, **kwargs):
+        output = forward(*args, **kwargs)
+        return (2 * output[0], *output[1:]) if isinstance(output, tuple) else 2 * output
+
+    batch = rows(2, 8)
+    with mock.patch.object(patched, "forward", doubled):
+        torch.testing.assert_close(model(**batch, gather=True).logits, small()(**batch).logits)
+        assert model.verify(batch).verdict == "fail"

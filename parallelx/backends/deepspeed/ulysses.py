@@ -15,6 +15,7 @@ from parallelx.errors import Unsupported
 from parallelx.jobs.job import Job
 from parallelx.parallel.context.partition import with_backward
 from parallelx.parallel.mesh import Mesh
+from parallelx.utils.hooks import forward_of
 
 
 def check_ulysses(job: Job) -> None:
@@ -45,7 +46,7 @@ class UlyssesEngine(TrainingEngine):
             self.mpu = UlyssesSPAttentionHF.register_with_transformers(
                 model, model.config._attn_implementation, mesh.context.size, rows
             )
-        model.forward = functools.wraps(model.forward)(functools.partial(self._forward, model.forward))
+        model.forward = functools.wraps(model.forward)(functools.partial(self._forward, forward_of(model)))
         super().__init__(deepspeed, job, mesh, settings, model)
         self.forward_microbatches = part_count(job)
 

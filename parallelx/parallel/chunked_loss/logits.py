@@ -51,7 +51,7 @@ class ChunkedLoss:
     def accept_head(self, collectives: Collectives | None) -> None:
         """Note the head's `forward` after the split. One that replaces it later is the user's, and is not bypassed."""
         self._collectives = collectives if self._cut else None
-        self._accepted = self._head and vars(self._head).get("forward")
+        self._accepted = self._head and (self._head.forward, type(self._head).forward)
 
     @contextlib.contextmanager
     def in_place_of_logits(self) -> Iterator[None]:
@@ -69,7 +69,7 @@ class ChunkedLoss:
         if not (self._head and self._mesh.layout.chunked_loss and self._head is inner.get_output_embeddings()):
             return False
         # A user's loss function, hook or `forward` may read the logits.
-        has_own_forward = vars(self._head).get("forward") is not self._accepted
+        has_own_forward = (self._head.forward, type(self._head).forward) != self._accepted
         return not (LOSS_FUNCTION in vars(inner) or has_users_hooks(self._model) or has_own_forward)
 
     def _forward(self, input: torch.Tensor) -> torch.Tensor:

@@ -21,7 +21,7 @@ from parallelx.parallel.context.running import Running, not_planned, running
 from parallelx.parallel.context.shard import SequenceShard, TracedShard
 from parallelx.planning.plan import BlockPlan, ContextPlan
 from parallelx.utils.generators import own_stream, shared_stream
-from parallelx.utils.hooks import has_users_hooks, intercept_calls, replace_forward
+from parallelx.utils.hooks import forward_of, has_users_hooks, intercept_calls, replace_forward
 from parallelx.utils.lazy import whole
 from parallelx.utils.scopes import binding, temporarily
 from parallelx.utils.trees import leaves, map_tensors, tensors
@@ -68,7 +68,8 @@ class DividedBlocks:
                 continue
             prepare_mixers(block, plans[name], self.undo)
             for module in filter(drops_rows, block.modules()):
-                self.undo.enter_context(replace_forward(module, functools.partial(_alike_on_all_ranks, module.forward)))
+                alike = functools.partial(_alike_on_all_ranks, forward_of(module))
+                self.undo.enter_context(replace_forward(module, alike))
             for inner in plans[name].unproved:
                 refuse = functools.partial(_refuse_a_part, join(name, inner))
                 self.undo.enter_context(block.get_submodule(inner).register_forward_pre_hook(refuse))
@@ -141,7 +142,7 @@ class DividedBlocks:
         return Running(partition, shape[0] if at.dim else 1, exchanges, self._scatters)
 
     def _forward(self, block: nn.Module) -> Callable:
-        forward = block.forward
+        forward = forward_of(block)
 
         def on_a_part(crossing: _Crossing, /, *args: Any, **kwargs: Any) -> Any:
             forms = crossing.arguments

@@ -17,7 +17,7 @@ from parallelx.parallel.context.partition import ContextPartition
 from parallelx.parallel.context.running import Running, running
 from parallelx.parallel.context.shard import SequenceShard, TracedShard
 from parallelx.planning.plan import BlockPlan, CallLayout, Positions
-from parallelx.utils.hooks import replace_forward
+from parallelx.utils.hooks import forward_of, replace_forward
 from parallelx.utils.lazy import whole
 from parallelx.utils.trees import map_tensors, tensors
 
@@ -49,7 +49,7 @@ def gathering(module: nn.Module, signature: CallLayout, *, traces: bool = False)
 
     With `traces`, shards stand in for the whole.
     """
-    forward = module.forward
+    forward = forward_of(module)
 
     def on_the_whole(*args: Any, **kwargs: Any) -> Any:
         outer = running()
@@ -104,7 +104,7 @@ def _is_shard(value: torch.Tensor, partition: ContextPartition, at: Positions) -
 
 def _on_a_part(module: nn.Module, signature: CallLayout) -> Callable:
     """The `forward` of a layer in a traced module that treats each position alone, and so is given the part itself."""
-    forward = module.forward
+    forward = forward_of(module)
     first = next(iter(signature.arguments.values()))
 
     def on_a_part(*args: Any, **kwargs: Any) -> Any:

@@ -45,11 +45,13 @@ def linear(layer: Any, input: torch.Tensor, bias: torch.Tensor | None, *, transp
 
 
 def use_our_linear(layer: Any) -> None:
-    """Replace the layer's `forward` with `linear`."""
-    layer.forward = functools.partial(_with_own_bias, layer, output_dim(layer) == 1)
+    """Replace the layer's `forward` with `linear`, for as long as its class is not patched."""
+    layer.forward = functools.partial(_with_own_bias, layer, type(layer).forward, output_dim(layer) == 1)
 
 
-def _with_own_bias(layer: Any, transposed: bool, input: torch.Tensor) -> torch.Tensor:
+def _with_own_bias(layer: Any, unpatched: Any, transposed: bool, input: torch.Tensor) -> torch.Tensor:
+    if type(layer).forward is not unpatched:
+        return type(layer).forward(layer, input)
     return linear(layer, input, layer.bias, transposed=transposed)
 
 

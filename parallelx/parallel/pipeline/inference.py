@@ -26,6 +26,7 @@ from parallelx.parallel.pipeline.cache import (
 )
 from parallelx.parallel.pipeline.stage import Stages, Transcript
 from parallelx.planning.plan import GENERATION
+from parallelx.utils.hooks import forward_of
 from parallelx.utils.scopes import temporarily
 from parallelx.utils.trees import map_leaves
 
@@ -54,7 +55,7 @@ class PipelineInference:
         if stages.plan.encoder:
             entries[model.get_submodule(stages.plan.encoder)] = stages.plan.encoder
         for module, entry in entries.items():
-            staged = functools.partial(self._enter, entry, module.forward)
+            staged = functools.partial(self._enter, entry, forward_of(module))
             module.forward = functools.update_wrapper(staged, module.forward)
         # `generate` also calls the image, video and audio towers on their own.
         for module, name in itertools.product(model.modules(), _TOWER_METHODS):

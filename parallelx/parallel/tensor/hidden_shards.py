@@ -14,6 +14,7 @@ from torch import nn
 from parallelx.errors import UserError
 from parallelx.models.structure import block_names, join, transformers_model
 from parallelx.planning.plan import TensorPlan
+from parallelx.utils.hooks import forward_of
 from parallelx.utils.trees import map_tensors, tensors
 
 _METADATA = {"dtype", "device", "shape", "ndim", "layout", "requires_grad", "size", "dim", "numel", "element_size"}
@@ -42,7 +43,7 @@ class _Layer:
     def __init__(self, module: nn.Module, name: str, cut: list[str]) -> None:
         self._module, self.is_hidden = module, False
         self._stand_ins = {key: _Hidden.of(module, key, name) for key in cut}
-        module.forward = self._showing(module.forward)
+        module.forward = self._showing(forward_of(module))
         module._call_impl = self._showing(module._call_impl)  # type: ignore[method-assign]
 
     def _showing(self, forward: Callable) -> Callable:
@@ -73,7 +74,7 @@ class _Layer:
 
 
 def _hide_during(module: nn.Module, layers: list[_Layer]) -> None:
-    forward = module.forward
+    forward = forward_of(module)
 
     @functools.wraps(forward)
     def hiding(*args: Any, **kwargs: Any) -> Any:

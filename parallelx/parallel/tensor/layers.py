@@ -17,6 +17,7 @@ from parallelx.parallel.comm.group import Group
 from parallelx.parallel.matmul.linear import linear, use_our_linear
 from parallelx.parallel.tensor.collectives import Collectives
 from parallelx.planning.plan import Argument, Split, TensorPlan
+from parallelx.utils.hooks import forward_of
 from parallelx.utils.lazy import LazyTensor
 from parallelx.utils.trees import map_tensors
 
@@ -162,9 +163,11 @@ def _pair(scope: nn.Module, split: Split, collectives: Collectives) -> None:
         column.forward = entering(column.forward)
 
     row: Any = scope.get_submodule(str(split.row))
-    transposed = output_dim(row) == 1
+    transposed, unpatched = output_dim(row) == 1, type(row).forward
 
     def row_forward(input: torch.Tensor) -> torch.Tensor:
+        if type(row).forward is not unpatched:
+            raise UserError(f"{split.row} is split by its inputs, and cannot run a patched forward. Use a hook.")
         if entered:
             entered.clear()
         output = collectives.reduce_row_output(linear(row, input, None, transposed=transposed))
@@ -202,7 +205,7 @@ def _gathered(layer: nn.Module, split: Split, collectives: Collectives) -> None:
 
 def _experts(experts: Any, split: Split, collectives: Collectives) -> None:
     _refuse_unaligned(experts, split)
-    forward, ranks = experts.forward, collectives.group.size
+    forward, ranks = forward_of(experts), collectives.group.size
 
     @functools.wraps(forward)
     def summing(*args: Any, **kwargs: Any) -> torch.Tensor:
@@ -233,7 +236,7 @@ def _refuse_unaligned(experts: Any, split: Split) -> None:
 def _embedding(embedding: Any, split: Split, collectives: Collectives) -> None:
     cut: Cut = split.cuts["weight"]
     ((start, stop),) = cut.ranges[collectives.rank]
-    forward, padding = embedding.forward, embedding.padding_idx
+    forward, padding = forward_of(embedding), embedding.padding_idx
     embedding.padding_idx = padding - start if padding is not None and start <= padding < stop else None
     # Ids outside the vocabulary go to the first or last rank, whose lookup refuses them as the whole one would.
     lowest = start if start > 0 else torch.iinfo(torch.int32).min
