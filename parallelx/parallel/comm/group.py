@@ -243,14 +243,14 @@ class Group:
         dist.all_gather_object(pickled, pickled[self.rank], group=self.host.process_group)
         return [pickle.loads(each) for each in pickled]
 
-    def broadcast_object(self, value: Any, source: int = 0) -> Any:
+    def broadcast_object(self, value: Any) -> Any:
         if self.size == 1:
             return value
-        pickled = bytearray(pickle.dumps(value) if self.rank == source else b"")
-        size = int(self.host.broadcast(torch.tensor([len(pickled)]), source))
+        pickled = bytearray(pickle.dumps(value) if self.rank == 0 else b"")
+        size = int(self.host.broadcast(torch.tensor([len(pickled)]), 0))
         buffer = pickled or bytearray(size)
-        self.host.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source)
-        return value if self.rank == source else pickle.loads(buffer)
+        self.host.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0)
+        return value if self.rank == 0 else pickle.loads(buffer)
 
     def barrier(self) -> None:
         self.all_gather(torch.zeros(1, device=self.comm_device), label=_BARRIER)[0].item()

@@ -95,14 +95,10 @@ class Stages:
 
         `on_call` sees each call's arguments, to follow a state. The plan knows none, so all outputs are then kept.
         """
-        self._run = run = _Run(stage, dict(received), entry, on_call)
-        self._on_start(stage)
-        try:
+        run, output = _Run(stage, dict(received), entry, on_call), None
+        with temporarily(self, _run=run), contextlib.suppress(_EndOfStage):
+            self._on_start(stage)
             output = forward()
-        except _EndOfStage:
-            output = None
-        finally:
-            self._run = None
         if stage == self.last:
             return output
         return {call: self._kept(call, each, run) for call, each in run.transcript.items()}

@@ -15,6 +15,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from parallelx.utils.hooks import OutputReader, Watched, WatchingHook, as_it_is
+from parallelx.utils.scopes import temporarily
 from parallelx.utils.trees import map_tensors, named_tensors, raw_bytes, tensors
 from parallelx.verdict.record.tensor_file import StoredTensor, TensorFile, fingerprint
 from parallelx.verdict.reference.routing import intercepting_choices, routing_modules
@@ -164,15 +165,9 @@ class Recorder:
                 start(None, (), inputs)
             yield
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self) -> contextlib.AbstractContextManager:
         """Record no call of the model, such as one that a loss makes. A call that is open stays so."""
-        before = self._open, self._is_paused
-        self._open, self._is_paused = None, True
-        try:
-            yield
-        finally:
-            self._open, self._is_paused = before
+        return temporarily(self, _open=None, _is_paused=True)
 
     def _finish(self, _module: nn.Module, _inputs: Any, output: Any) -> Any:
         call, self._open = self._open, None
