@@ -45,6 +45,8 @@ class Unit:
 
     def gather_for(self, autocast: torch.dtype | None) -> None:
         """From now on, gather the castable weights in this dtype, or with None in their own. They must be sharded."""
+        # A module's `unshard` would initialise the group again, and so reset these dtypes under the gathered forms.
+        _reset(self._group, lazy_init=lambda: None)
         if autocast == self._autocast:
             return
         self._set_aside[self._autocast] = [
