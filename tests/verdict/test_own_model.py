@@ -5,6 +5,7 @@ from unittest import mock
 import peft
 import pytest
 import torch
+from transformers.activations import NewGELUActivation
 from transformers.models.llama import modeling_llama as llama
 
 import parallelx
@@ -257,15 +258,35 @@ def test_a_split_relu_that_rounding_flips_is_decided(layout):
     assert model.verify(rows()).verdict == "fail"
 
 
-@on_ranks(*EACH_AXIS, patched=[llama.LlamaDecoderLayer, llama.LlamaMLP, llama.LlamaAttention, torch.nn.Embedding])
-def test_a_class_that_is_patched_after_the_split_runs_as_patched(layout, patched):
-    model, forward = split(small(), layout), patched.forward
+def doubling(kind):
+    forward = kind.forward
 
     def doubled(*args, **kwargs):
         output = forward(*args, **kwargs)
         return (2 * output[0], *output[1:]) if isinstance(output, tuple) else 2 * output
 
-    batch = rows(2, 8)
-    with mock.patch.object(patched, "forward", doubled):
+    return mock.patch.object(kind, "forward", doubled)
+
+
+@on_ranks(*EACH_AXIS, patched=[llama.LlamaDecoderLayer, llama.LlamaMLP, llama.LlamaAttention, torch.nn.Embedding])
+def test_a_class_that_is_patched_after_the_split_runs_as_patched(layout, patched):
+    model, batch = split(small(), layout), rows(2, 8)
+    with doubling(patched):
         torch.testing.assert_close(model(**batch, gather=True).logits, small()(**batch).logits)
         assert model.verify(batch).verdict == "fail"
+
+
+@on_ranks("pp2")
+def test_our_faster_layers_give_way_to_a_patched_class(layout):
+    for kind, patched in (("llama", torch.nn.Linear), ("gpt2", NewGELUActivation)):
+        plain, batch = small(kind).eval(), rows(2, 8)
+        model = split(plain, layout, fastest_kernels=True)
+        with doubling(patched):
+            torch.testing.assert_close(model.step(batch), plain(**batch).loss)
+
+
+@on_ranks("tp2")
+def test_a_layer_that_is_split_by_its_inputs_refuses_a_patched_class(layout):
+    model = split(small(), layout)
+    with doubling(torch.nn.Linear), refused("cannot run a patched forward"):
+        model(**rows(2, 8))

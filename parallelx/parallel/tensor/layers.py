@@ -178,7 +178,7 @@ def _pair(scope: nn.Module, split: Split, collectives: Collectives) -> None:
 
 
 def _share_outputs(layer: nn.Module, start: int, stop: int, collectives: Collectives) -> None:
-    forward = layer.forward
+    forward = forward_of(layer)
 
     def sharing(input: torch.Tensor) -> torch.Tensor:
         output = forward(input)
