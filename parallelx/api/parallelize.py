@@ -54,7 +54,7 @@ def parallelize(
     check_options(model, loading)
     settle_kernels()
     mesh = Mesh(layout, join_ranks(layout, device), fastest_kernels=fastest_kernels)
-    enrol(list(mesh.by_ranks.values()))
+    enrol(mesh.all_groups)
     with guards_lifted(), failing_together(mesh.world), as_user_errors():
         example = _common_example(example_inputs, mesh)
         with opened(model, loading, mesh) as (module, weights):

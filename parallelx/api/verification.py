@@ -66,7 +66,6 @@ class Verifier:
         """The verdict. `undo` gets what puts the generators and the state of the user's losses back."""
         world, device, usage = self.model.mesh.world, self.model.mesh.device, self._usage()
         undo.callback(set_generator_states, generator_states(device), device)
-        self._loss_scale = LossScaler.for_autocast(self.autocast).scale
         # Each run of the user's losses finds their state as it is now.
         self._loss_state = LossState(self.loss_fn, copies_tensors=True)
         undo.callback(self._loss_state.restore)
@@ -126,6 +125,10 @@ class Verifier:
         usage = RankUsage(mesh.world.rank, str(mesh.device), held, peak_bytes(mesh.device))
         usage.device_name, usage.transport = device_name(mesh.device), mesh.transport
         return usage
+
+    @property
+    def _loss_scale(self) -> float:
+        return LossScaler.for_autocast(self.autocast).scale
 
     def _observe(self, actual: Observation, folder: Path) -> Recording:
         """Run a forward and a step. Each gets a copy of the batch, since a model may write into what it is given."""

@@ -7,7 +7,6 @@ pickled before each update. Its parameters go by name, and the replay puts its o
 import collections
 import io
 import pickle
-import re
 import types
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +18,7 @@ from torch import nn
 from parallelx.parallel.training.optimizer import ELEMENTWISE
 
 # What torch, a scheduler, a GradScaler or accelerate has put on the object, and the replay must do without.
-_NOT_SENT = re.compile("state|param_groups|step|grad_scale|found_inf|.*_hooks|_accelerate.*")
+_NOT_SENT = ("state", "param_groups", "step", "grad_scale", "found_inf")
 
 
 @dataclass(frozen=True)
@@ -46,11 +45,14 @@ def dump_optimizer(optimizer: Any, groups: list[dict[str, Any]], names: dict[int
         # Each parameter's settings say all, also where an engine has put flat buffers into the groups.
         attributes = {"defaults": optimizer.defaults, "param_groups": []}
     else:
-        attributes = {key: value for key, value in vars(optimizer).items() if not _NOT_SENT.fullmatch(key)}
-        attributes["param_groups"] = groups
+        attributes = {key: value for key, value in vars(optimizer).items() if _is_sent(key)} | {"param_groups": groups}
     file = io.BytesIO()
     _Pickler(file, optimizer, names).dump(attributes)
     return file.getvalue()
+
+
+def _is_sent(attribute: str) -> bool:
+    return attribute not in _NOT_SENT and not attribute.endswith("_hooks") and not attribute.startswith("_accelerate")
 
 
 class _Pickler(cloudpickle.Pickler):

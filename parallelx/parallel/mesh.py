@@ -69,7 +69,7 @@ class Mesh:
         self._shared_memory = shared_memory
         self._spin = local_ranks <= usable_cores()
         self.world = self._group(dist.group.WORLD if layout.world_size > 1 else None, torch.arange(ranks)[None])
-        self.by_ranks = {str([list(range(layout.world_size))]): self.world}
+        self._made = {str([list(range(layout.world_size))]): self.world}
         self.groups = {name: self._along(self._lines(name)) for name in MESH_ORDER}
         self.data, self.tensor, self.pipeline = (self.groups[name] for name in ("data", "tensor", "pipeline"))
         self.context = self.groups["context"]
@@ -89,6 +89,10 @@ class Mesh:
         """Which rows a rank of the world sees: its place along the axes that divide rows."""
         places = numpy.unravel_index(rank, [self.layout.sizes[name] for name in MESH_ORDER])
         return tuple(int(places[MESH_ORDER.index(axis.name)]) for axis in AXES if axis.divides == "rows")
+
+    @property
+    def all_groups(self) -> list[Group]:
+        return list(self._made.values())
 
     @property
     def transport(self) -> str | None:
@@ -121,9 +125,9 @@ class Mesh:
 
     def _along(self, lines: torch.Tensor) -> Group:
         """This rank's group among `lines`. Groups of the same ranks are made once."""
-        if (key := str(lines.tolist())) not in self.by_ranks:
-            self.by_ranks[key] = self._group(_own_group(lines) if lines.shape[1] > 1 else None, lines)
-        return self.by_ranks[key]
+        if (key := str(lines.tolist())) not in self._made:
+            self._made[key] = self._group(_own_group(lines) if lines.shape[1] > 1 else None, lines)
+        return self._made[key]
 
     def _group(self, process_group: dist.ProcessGroup | None, lines: torch.Tensor) -> Group:
         """Wrap a process group. `lines` has its ranks and those of all like groups, which are made at the same time."""

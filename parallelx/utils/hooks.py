@@ -41,9 +41,13 @@ def as_it_is(_name: str, output: torch.Tensor) -> Watched:
 
 
 def changing_hooks(hooks: Mapping[int, Callable]) -> list[int]:
-    """The ids of a module's hooks, except a `WatchingHook` and those by which transformers collects outputs."""
-    others = {key: hook for key, hook in hooks.items() if not isinstance(hook, WatchingHook)}
-    return [key for key, hook in others.items() if getattr(hook, "__name__", "") != "output_capturing_hook"]
+    """The ids of those of a module's hooks that are not known only to watch."""
+    return [key for key, hook in hooks.items() if not _only_watches(hook)]
+
+
+def _only_watches(hook: Callable) -> bool:
+    """Whether the hook is a `WatchingHook`, or one by which transformers collects hidden states or router logits."""
+    return isinstance(hook, WatchingHook) or getattr(hook, "__name__", "") == "output_capturing_hook"
 
 
 def has_users_hooks(module: nn.Module) -> bool:

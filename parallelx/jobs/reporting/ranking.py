@@ -200,10 +200,7 @@ def _tell_entries_apart(entries: list[RankingEntry]) -> None:
     for entry in entries:
         namesakes[entry.label].append(entry)
     for same in namesakes.values():
-        configs = [
-            {key: value for key, value in settings(entry.result).items() if key.split(".")[0] not in WORK_SECTIONS}
-            for entry in same
-        ]
+        configs = [_setup_settings(entry.result) for entry in same]
         # `hardware` changes nothing that is measured, but is all that some dry runs differ in.
         for entry, config in zip(same, configs, strict=True):
             config["hardware"] = setting(entry.result, "hardware.name") if config.get("dry_run") else None
@@ -225,6 +222,10 @@ def _tell_groups_apart(groups: Iterable[Ranking]) -> None:
         for group in same:
             if titles.count(group.title) > 1 and group.work:
                 group.title += f" (work {text.one_line(group.work, 16)})"
+
+
+def _setup_settings(result: Result) -> dict[str, Any]:
+    return {key: value for key, value in settings(result).items() if key.split(".")[0] not in WORK_SECTIONS}
 
 
 def _differences(configs: list[dict[str, Any]]) -> list[str]:
