@@ -20,4 +20,9 @@ PARALLELX_CLUSTER_KEY=$("$PYTHON" -c "import secrets; print(secrets.token_hex())
 export PARALLELX_CLUSTER_KEY
 
 # Unbound, so that the one-process reference can use as many cores as the ranks it is compared with.
-exec srun --cpu-bind=none --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1 "$PYTHON" -m parallelx "$@"
+options=(--cpu-bind=none --kill-on-bad-exit=1)
+# Some releases of srun do not inherit sbatch's number. Without one, the tasks share all of the job's CPUs.
+if [[ -n ${SLURM_CPUS_PER_TASK:-} ]]; then
+    options+=(--cpus-per-task="$SLURM_CPUS_PER_TASK")
+fi
+exec srun "${options[@]}" "$PYTHON" -m parallelx "$@"

@@ -85,3 +85,16 @@ def test_test_newest_asks_for_the_last_admitted_minor_versions(checkout):
     pins = dict(re.findall(r"(.*)==(.*)", (checkout.parent / "newest/pins.txt").read_text()))
     assert pins["torch"] == "2.19.*" and {"transformers", "peft", "deepspeed"} <= pins.keys()
     assert "--upgrade" in calls.read_text()
+
+
+@pytest.mark.parametrize(("asked", "flags"), [("", []), ("6", ["--cpus-per-task=6"])])
+def test_slurms_tasks_get_all_of_the_jobs_cpus_unless_it_asked_for_a_number(checkout, asked, flags):
+    """With --cpus-per-task, srun confines the step to that many, also on a node that the job has to itself."""
+    srun = checkout / "srun"
+    srun.write_text('#!/bin/sh\necho "$@"')
+    for script in (srun, checkout / "launch/slurm.sbatch"):
+        script.chmod(0o755)
+    job = {"SLURM_SUBMIT_DIR": str(checkout), "SLURM_CPUS_PER_TASK": asked, "PATH": f"{checkout}:{os.environ['PATH']}"}
+    done = launch(checkout / "launch/slurm.sbatch", "model=gpt2", PARALLELX_PYTHON=sys.executable, **job)
+    assert done.stdout.endswith("-m parallelx model=gpt2\n"), done.stderr
+    assert re.findall(r"--cpus-per-task\S*", done.stdout) == flags
