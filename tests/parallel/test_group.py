@@ -1,3 +1,6 @@
+import sys
+
+import psutil
 import pytest
 import torch
 
@@ -63,3 +66,19 @@ def test_ranks_in_different_collectives_get_an_error(tmp_path, shared_memory):
     function = "tests.parallel.test_group:enter_different_collectives"
     sums = get_launcher().run_ranks(function, shared_memory, world_size=2, logs=tmp_path, timeout=120)
     assert sums == [[2.0] * 4] * 2
+
+
+def bytes_sent_by_reduce_scatter(rank, nbytes):
+    device = start_process_group("cpu", init_method=rank.init_method, rank=rank.rank, world_size=2)
+    group, tensor = Mesh(Layout(tensor=2), device, shared_memory=False).tensor, torch.ones(nbytes // 4)
+    before = psutil.Process().io_counters().write_chars
+    group.reduce_scatter(tensor, torch.empty(len(tensor) // 2))
+    group.barrier()
+    return psutil.Process().io_counters().write_chars - before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts the bytes that a process writes to sockets")
+def test_a_reduce_scatter_sends_only_the_other_ranks_parts(tmp_path):
+    function, nbytes = "tests.parallel.test_group:bytes_sent_by_reduce_scatter", 2**20
+    sent = get_launcher().run_ranks(function, nbytes, world_size=2, logs=tmp_path, timeout=120)
+    assert sent == pytest.approx([nbytes / 2] * 2, rel=0.05)

@@ -165,13 +165,16 @@ class Group:
         """Sum `tensor`, which is `size` equal parts, over the ranks, and write this rank's part into `out`."""
         parts = tensor.view(self.size, -1).to(self.comm_device)
         tag = self._tag(_REDUCE_SCATTER, tensor, label)
-        if self._shared is None:
-            dist.all_reduce(parts, group=self.process_group)
-            return out.copy_(parts[self.rank].view_as(out))
         staged = out if out.device == self.comm_device else torch.empty_like(out, device=self.comm_device)
-        step = SLOT_BYTES // (self.size * tensor.itemsize)
-        for chunk, target in zip(parts.split(step, dim=1), staged.view(-1).split(step), strict=True):
-            _sum([slot[self.rank] for slot in self._shared.exchange(chunk, tag)], out=target)
+        if self._shared is None:
+            # gloo's own reduce-scatter is an all-reduce, which sends twice as much.
+            terms = torch.empty_like(parts)
+            dist.all_to_all_single(terms, parts, group=self.process_group)
+            _sum(terms.unbind(), out=staged.view(-1))
+        else:
+            step = SLOT_BYTES // (self.size * tensor.itemsize)
+            for chunk, target in zip(parts.split(step, dim=1), staged.view(-1).split(step), strict=True):
+                _sum([slot[self.rank] for slot in self._shared.exchange(chunk, tag)], out=target)
         return out if staged is out else out.copy_(staged)
 
     @_collective
