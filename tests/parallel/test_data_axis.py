@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import parallelx
 from parallelx.parallel.comm import averaging
-from parallelx.parallel.data import buckets, local
+from parallelx.parallel.data import buckets, fsdp, local
 from parallelx.parallel.matmul import deferred_weight_grads
 from tests.helpers import passed
 from tests.parallelize.scripts import assert_same_step, on_ranks, refused, rows, small, split
@@ -59,6 +59,36 @@ def test_bfloat16_gathers(layout):
 def test_bfloat16_gathers_of_experts_that_run_one_by_one(tiny):
     sizes = "model.config.num_hidden_layers=1 model.config.experts_implementation=eager"
     passed(tiny(f"@mixtral {sizes} task=train task.steps=2 parallel=fsdp2 dtype=bfloat16"))
+
+
+def adapted_in_bfloat16():
+    """PEFT keeps the adapter in float32."""
+    import peft
+
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(small().bfloat16(), config)
+
+
+@on_ranks("fsdp2")
+def test_an_adapter_is_gathered_and_reduced_with_its_block(layout):
+    plain, tokens = adapted_in_bfloat16(), rows()["input_ids"]
+    model, calls = split(plain, {"data": 2, "zero": 3, "chunked_loss": False}), []
+    run = fsdp._Collective.__call__
+    fsdp._Collective.__call__ = lambda *call, **options: (calls.append(None), run(*call, **options))[1]
+    model.step({"input_ids": tokens, "labels": tokens}, autocast=torch.bfloat16)
+    # Two gathers and a reduction at most, for each of the two blocks and for the rest.
+    assert 0 < len(calls) <= 3 * 3
+
+    for half in tokens.chunk(2):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = plain(half, labels=half, use_cache=False).loss
+        (loss / 2).backward()
+    expected = {name: each.grad for name, each in plain.named_parameters() if each.requires_grad}
+    torch.testing.assert_close(dict(model.whole_gradients()), expected, rtol=0, atol=0)
+
+    model.module.get_base_model().model.layers[0].input_layernorm.weight.requires_grad_()
+    with refused("input_layernorm.weight.*before parallelize"):
+        model.step(rows())
 
 
 @on_ranks("fsdp4_replicas2")

@@ -47,8 +47,8 @@ class ShardedWeights:
                     self.shard(name)
                 else:
                     self._unshared.update(inner.parameters())
-        # FSDP wants one dtype in each unit, and T5 keeps some layers in float32 when the rest is float16.
-        if len({parameter.dtype for _, parameter in self._unsharded(module)}) > 1:
+        # What trains in a unit must have one dtype, and T5 keeps some layers in float32 when the rest is float16.
+        if len({parameter.dtype for _, parameter in self._unsharded(module) if parameter.requires_grad}) > 1:
             for name, _ in module.named_children():
                 self._shard_float32_parts(join(unit, name))
         names = [join(unit, name) for name, _ in self._unsharded(module)]
@@ -83,6 +83,8 @@ class ShardedWeights:
         A loss may call the model in the middle of a step, so these blocks can be nested.
         """
         outer, is_nested = self._autocast, self._is_running
+        for unit in self._units.values():
+            unit.check_trained_dtypes()
         # Initialise FSDP now: its lazy init would reset the dtypes that we set below.
         self._model._get_fsdp_state()._lazy_init()
         self._gather_for(autocast)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from parallelx.errors import UserError
 from parallelx.utils.internals import changed
 
 # Where FSDP keeps a parameter's gathered form.
@@ -37,6 +38,17 @@ class Unit:
         # A gather that was started early and never used would be taken for the next step's weights.
         self._group.wait_for_unshard()
         self._group.reshard()
+
+    def check_trained_dtypes(self) -> None:
+        """Refuse a parameter that was unfrozen beside trained ones of another dtype. FSDP reduces them as one."""
+        shards = {name: each.sharded_param for name, each in self._parameters.items()}
+        examples = {shard.dtype: name for name, shard in shards.items() if shard.requires_grad}
+        if len(examples) > 1:
+            listed = " and ".join(f"{name} ({dtype})" for dtype, name in examples.items())
+            raise UserError(
+                f"{listed} both train now, but FSDP has sharded them together, and needs one dtype for their "
+                "gradients. Set requires_grad before parallelize."
+            )
 
     def check_reduced(self) -> None:
         """Raise if FSDP has made gradients without `_after_backward`. They would be dropped as unused."""
