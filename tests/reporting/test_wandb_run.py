@@ -9,9 +9,9 @@ import pytest
 from parallelx.config.compose import compose
 from parallelx.config.schema import WandbConfig
 from parallelx.jobs.reporting import wandb_run
-from parallelx.jobs.reporting.wandb_run import log_result
+from parallelx.jobs.reporting.wandb_run import WandbRun, log_result
 from parallelx.jobs.reporting.wandb_session import RunLink, call_quietly, has_key
-from parallelx.result import Result, TrainStep
+from parallelx.result import Result, Stepped, TrainStep
 from tests.reporting.samples import PROFILE, make_result
 from tests.reporting.wandb_files import read_run, read_runs
 from tests.reporting.wandb_server import API_KEY
@@ -168,3 +168,25 @@ def test_a_profile_goes_to_wandb_with_its_timeline(server, tmp_path):
     log_result(result, tmp_path, AUTO)
     assert read_run(tmp_path).summary["profile/largest_loss"] == PROFILE.largest_loss
     assert [path.read_bytes() for path in tmp_path.glob("wandb/*run-*/files/timeline.json.gz")] == [b"events"]
+
+
+def test_steps_that_a_resumed_run_takes_again_are_logged(server, tmp_path):
+    starts = [("fail", {1: 1.0, 2: 0.9, 3: 50.0, 4: 60.0}), (None, {3: 0.8}), ("pass", {3: 0.8, 4: 0.7, 5: 0.6})]
+    for verdict, losses in starts:
+        run, result = WandbRun(tmp_path, AUTO, resumes=True), make_result(verdict or "error", task="finetune")
+        run.update(result)
+        for step, loss in losses.items():
+            run.update(Stepped(TrainStep(step, loss, 1.0), 5))
+        if verdict:
+            run.finish(result)
+        else:
+            # As after a kill, parallelx gets no last word.
+            run._run.finish()
+
+    parts = read_runs(tmp_path)
+    assert len({part.id for part in parts}) == 1
+    # W&B keeps one row for each `_step`, and draws the rows in that order.
+    rows = {row["_step"]: row for part in reversed(parts) for row in part.history}
+    kept = [(row["train/step"], row["train/loss"]) for _, row in sorted(rows.items())]
+    assert kept == [pair for _, losses in starts for pair in losses.items()]
+    assert all(part.x_axes["train/*"] == "train/step" for part in parts)

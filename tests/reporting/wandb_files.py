@@ -28,6 +28,8 @@ class LoggedRun:
     # As W&B shows it: the last value of each history key, and whatever was set directly.
     summary: dict[str, Any] = field(default_factory=dict)
     history: list[dict[str, Any]] = field(default_factory=list)
+    # For each pattern of keys, the key that its charts are drawn against.
+    x_axes: dict[str, str] = field(default_factory=dict)
     finished: bool = False
     record_kinds: set[str] = field(default_factory=set)
 
@@ -63,6 +65,8 @@ def _read(path: Path) -> LoggedRun:
             run.summary.update(run.history[-1])
         elif kind == "summary":
             run.summary.update(_values(record.summary.update))
+        elif kind == "metric":
+            run.x_axes[record.metric.glob_name] = record.metric.step_metric
         elif kind == "exit":
             run.finished = record.exit.exit_code == 0
     return run

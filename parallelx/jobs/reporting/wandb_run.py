@@ -98,8 +98,8 @@ class WandbRun:
             if isinstance(update, Result) and self._run is None:
                 self._start(shareable(update, with_data=self._settings.log_data))
             elif isinstance(update, Stepped) and self._run is not None:
-                self._has_steps = True
-                self._run.log(_step_row(update.step, update.verification), step=update.step.step, commit=True)
+                self._log_step(update.step, update.verification, commit=True)
+                self._link.save(self._folder)
 
     def finish(self, result: Result) -> str:
         """Log the result and end the run. Returns a line for the screen."""
@@ -189,7 +189,22 @@ class WandbRun:
         self._directory = Path(run.dir).parent
         directory = os.path.relpath(self._directory, self._folder)
         self._link = RunLink(id=run.id, project=run.project, entity=run.entity or None, directory=directory)
+        if self._earlier:
+            self._link.next_row = (RunLink.load(self._folder) or self._earlier).next_row
         self._link.save(self._folder)
+
+    def _log_step(self, step: TrainStep, verification: Verification | None, *, commit: bool) -> None:
+        """Add a row to the history, after all that earlier starts have logged.
+
+        W&B drops a row whose number it has passed, and a resumed run takes the steps since its checkpoint again. So
+        rows may be numbered ahead of their steps, and the charts are drawn against `train/step`.
+        """
+        if not self._has_steps:
+            for keys in ("train/*", "eval/*", "verify/*"):
+                self._run.define_metric(keys, step_metric="train/step")
+        row = max(step.step, self._link.next_row)
+        self._has_steps, self._link.next_row = True, row + 1
+        self._run.log(_step_row(step, verification), step=row, commit=commit)
 
     def _description(self, result: Result) -> dict[str, Any]:
         job = JobLabels.of(result)
@@ -244,7 +259,7 @@ class WandbRun:
         if not (self._has_steps or self._earlier):
             verified = {each.steps[-1]: each for each in result.verifications}
             for step in result.steps:
-                run.log(_step_row(step, verified.get(step.step)), step=step.step)
+                self._log_step(step, verified.get(step.step), commit=False)
         summary = _summary(result)
         with _staging_in(self._folder):
             if JobLabels.of(result).task == "finetune":

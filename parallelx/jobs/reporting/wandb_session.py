@@ -35,6 +35,8 @@ class RunLink(BaseModel):
     uploaded: bool = False
     # Relative to the job's folder, so that the folder can be moved.
     directory: str
+    # The lowest number that W&B still takes for a row of the run's history.
+    next_row: int = 0
 
     def save(self, folder: Path) -> None:
         write_atomically(folder / LINK_FILE, self.model_dump_json(indent=2) + "\n")
