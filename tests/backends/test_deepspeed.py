@@ -3,8 +3,10 @@ import sys
 
 import pytest
 
-from parallelx.backends.deepspeed.backend import import_deepspeed
-from parallelx.errors import UserError
+from parallelx.backends.deepspeed.backend import DeepSpeedHybridBackend, import_deepspeed
+from parallelx.config.compose import compose
+from parallelx.errors import Unsupported, UserError
+from tests.parallelize.scripts import small
 
 # Five rows in two parts on two ranks: unequal label counts, which a mean of means would get wrong.
 UNEVEN = "task.batch_size=5 task.accumulate=2"
@@ -65,6 +67,22 @@ def test_what_it_cannot_do_is_unsupported(run, model, job, reason):
     result = run(model, job)
     assert result.verdict == "unsupported"
     assert reason in result.reason
+
+
+@pytest.mark.parametrize(
+    ("config", "lacking"),
+    [
+        ({"num_key_value_heads": 2}, "grouped-query attention"),
+        ({"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}, "rope_type=linear"),
+        ({"head_dim": 16}, "head_dim"),
+        ({"attention_bias": True}, "biases"),
+        ({"hidden_act": "gelu"}, "hidden_act=gelu"),
+    ],
+)
+def test_the_hybrid_engine_refuses_a_llama_that_its_kernels_cannot_compute(config, lacking):
+    settings, _ = compose(["backend=deepspeed_hybrid", "task=generate"])
+    with pytest.raises(Unsupported, match=f"Llama 3.*{lacking}.*backend=deepspeed"):
+        DeepSpeedHybridBackend().plan(settings, small(**{"num_key_value_heads": 4} | config), {})
 
 
 def test_a_users_config_is_merged_and_saved(run, tmp_path):

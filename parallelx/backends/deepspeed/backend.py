@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 
 from parallelx.backends.base import Backend, Engine
-from parallelx.backends.deepspeed.hybrid import HybridEngine
+from parallelx.backends.deepspeed.hybrid import HybridEngine, check_kernels
 from parallelx.backends.deepspeed.pipeline import PipelineEngine
 from parallelx.backends.deepspeed.settings import DeepSpeedSettings, output_limit, save_config
 from parallelx.backends.deepspeed.training import AutoEPEngine, TrainingEngine, check_autoep, partitioned_model
@@ -119,6 +119,7 @@ class DeepSpeedHybridBackend(DeepSpeedBackend):
             raise Unsupported("DeepSpeed's hybrid engine is for task=hybrid and generate; use backend=deepspeed.")
         if config.parallel.tensor > 1 or config.parallel.pipeline > 1:
             raise Unsupported("DeepSpeed's hybrid engine trains on the data axis only; use backend=deepspeed or torch.")
+        check_kernels(meta_model)
         return super().plan(config, meta_model, example)
 
 

@@ -18,6 +18,30 @@ from parallelx.parallel.training.step import OnOutput
 from parallelx.utils import progress
 
 
+def check_kernels(model: nn.Module) -> None:
+    """Refuse a Llama that differs from the first one in a way that DeepSpeed's kernels ignore or cannot run.
+
+    The engine injects them into every `LlamaDecoderLayer`, and has no setting that keeps it from doing so.
+    """
+    block: Any = next((each for each in model.modules() if type(each).__name__ == "LlamaDecoderLayer"), None)
+    if block is None:
+        return
+    config = block.self_attn.config
+    rope_type = config.rope_parameters.get("rope_type", "default")
+    features = {
+        "grouped-query attention": config.num_key_value_heads != config.num_attention_heads,
+        f"rope_type={rope_type}": rope_type != "default",
+        "a head_dim of its own": block.self_attn.head_dim * config.num_attention_heads != config.hidden_size,
+        "biases": config.attention_bias or config.mlp_bias,
+        f"hidden_act={config.hidden_act}": config.hidden_act not in ("silu", "swish"),
+    }
+    if lacking := [feature for feature, is_used in features.items() if is_used]:
+        raise Unsupported(
+            f"The kernels that {HybridEngine.title} injects compute the first Llama, and not Llama 3 or other later "
+            f"ones: this model has {' and '.join(lacking)}; {HybridEngine.advice}."
+        )
+
+
 class HybridEngine(TrainingEngine):
     """One rank of DeepSpeed's hybrid engine. Its notes say whether any kernels were injected.
 
