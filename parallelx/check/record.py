@@ -183,6 +183,7 @@ class Step:
     skipped: int = 0
     is_finite: bool = True
     uses_tf32: bool = False
+    gpu_uuid: str | None = None
     usage: RankUsage | None = None
 
     def gradient(self, name: str, *, clipped: bool) -> torch.Tensor:

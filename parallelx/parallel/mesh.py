@@ -260,7 +260,7 @@ def _take_device(device: torch.device, store: dist.Store, rank: int, size: int) 
     if not gpu.is_gpu(device):
         return device, False
     module = torch.get_device_module(device)
-    uuids = [str(module.get_device_properties(index).uuid) for index in range(module.device_count())]
+    uuids = gpu.visible_uuids(device.type)
     if device.index is not None and device.index >= len(uuids):
         raise UserError(f"There is no {device}: rank {rank} sees {len(uuids)} GPUs, numbered from 0.")
     own = (uuids, module.current_device(), False) if device.index is None else (uuids, device.index, True)

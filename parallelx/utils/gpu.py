@@ -47,6 +47,24 @@ def synchronize(device: torch.device) -> None:
         torch.get_device_module(device).synchronize(device)
 
 
+def uuid_of(device: torch.device) -> str | None:
+    """What names a GPU in every process, whichever ones each sees. None for a device that has no such name."""
+    module = torch.get_device_module(device)
+    return str(module.get_device_properties(device).uuid) if hasattr(module, "get_device_properties") else None
+
+
+def visible_uuids(device_type: str) -> list[str | None]:
+    """Those of the GPUs that this process sees, by their index."""
+    count = torch.get_device_module(device_type).device_count()
+    return [uuid_of(torch.device(device_type, index)) for index in range(count)]
+
+
+def switch_to(uuid: str) -> None:
+    """Make this GPU the current one, if this process sees it."""
+    if (kind := gpu_type()) and uuid in (uuids := visible_uuids(kind)):
+        torch.get_device_module(kind).set_device(uuids.index(uuid))
+
+
 def why_unusable() -> str | None:
     """Where `gpu_type` finds no GPU but the driver lists one: the cause and the fix."""
     if (listed := _listed_by_driver()) is None:

@@ -26,3 +26,15 @@ def without_pinned_memory(model):
     """The simulated device has none."""
     if not torch.cuda.is_available():
         shards.is_gpu = lambda _: False
+
+
+def with_dtensor_gathers():
+    """DTensor gathers in C++, which cannot reach the simulated device's process group. This is for the world's."""
+
+    def all_gather(shard, size, _group):
+        shards = [torch.empty_like(shard) for _ in range(size)]
+        dist.all_gather(shards, shard)
+        return torch.cat(shards)
+
+    if not torch.cuda.is_available():
+        torch.library.impl("_c10d_functional::all_gather_into_tensor", "PrivateUse1", all_gather)

@@ -1,12 +1,18 @@
 """A user's script on a GPU."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
 import parallelx
-from tests.gpu.stand_ins import atomic_token_types, without_pinned_memory
+from parallelx.check.watch.engines.base import Held, compute_device
+from parallelx.utils.gpu import gpu_type
+from tests.gpu.stand_ins import atomic_token_types, with_dtensor_gathers, without_pinned_memory
 from tests.parallelize import test_failures
 from tests.parallelize.scripts import assert_same_step, on_ranks, rows, small, split
 
@@ -64,3 +70,18 @@ def test_an_exception_on_one_rank_reaches_all(layout):
 def test_ranks_that_nccl_has_left_out_of_step_are_told(layout):
     if split(small(), layout, device="auto").mesh.world.uses_nccl:
         test_failures.lose_a_rank_under_nccl()
+
+
+@on_ranks("fsdp2", on_gpu=True)
+def test_check_gathers_shards_that_fsdp_has_offloaded(layout):
+    if "nccl" not in dist.get_backend_config():
+        # The ranks share a GPU.
+        return
+    with_dtensor_gathers()
+    mesh = init_device_mesh(gpu_type(), (2,))
+    plain = small()
+    model = copy.deepcopy(plain)
+    fully_shard(model, mesh=mesh, offload_policy=CPUOffloadPolicy(pin_memory=False))
+    assert model.lm_head.weight.to_local().is_cpu
+    assert Held.of(model.lm_head.weight, []).weight().cpu().equal(plain.lm_head.weight)
+    assert compute_device(model.parameters()).type == mesh.device_type

@@ -12,6 +12,7 @@ from parallelx.check.replay.updates import check_clipping, check_updates
 from parallelx.errors import Unsupported, cause_of
 from parallelx.jobs.reporting.text import count
 from parallelx.result import Result
+from parallelx.utils import gpu
 from parallelx.utils.environment import describe_environment
 from parallelx.utils.vector_math import settle_kernels
 from parallelx.verdict.reference.reference import dtype_name
@@ -24,6 +25,9 @@ def judge(folder: RecordFolder, steps: int) -> Result:
     result, findings = Result("pass"), ScriptFindings()
     recorded = [RecordedStep.load(folder, number, len(statuses)) for number in range(1, steps + 1)]
     try:
+        if uuid := recorded[0].first.gpu_uuid:
+            # The command may have kept off the first GPU, which may be someone else's.
+            gpu.switch_to(uuid)
         _describe(recorded, result, findings)
         _replay(recorded, folder, findings)
     except Unsupported as error:

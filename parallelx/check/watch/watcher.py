@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from parallelx.check.folder import End
 from parallelx.check.record import Clip, ParameterUpdate, Step, WatchedCall, plain_name
 from parallelx.check.watch.calls import OpenCall, leaves_beside_outputs, named_inputs, start_call
-from parallelx.check.watch.engines.base import WatchedOptimizer, is_a, whole
+from parallelx.check.watch.engines.base import WatchedOptimizer, compute_device, is_a, whole
 from parallelx.check.watch.engines.deepspeed import DeepSpeedOptimizer
 from parallelx.check.watch.model import WatchedModel, own_class
 from parallelx.check.watch.parameters import ParameterRecorder
@@ -20,6 +20,7 @@ from parallelx.check.watch.process import Process
 from parallelx.errors import Unsupported, UserError
 from parallelx.models.structure import transformers_model
 from parallelx.result import RankUsage
+from parallelx.utils import gpu
 from parallelx.utils.environment import device_name
 from parallelx.utils.memory import peak_bytes
 from parallelx.verdict.compare.outputs import unpadded
@@ -172,6 +173,7 @@ class Watcher:
         idle += [each.module for each in self._models.values() if each.index not in step.models]
         step.untrained, step.usage = {own_class(each).__name__ for each in idle}, self._usage()
         step.uses_tf32 = step.usage.device != "cpu" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        step.gpu_uuid = gpu.uuid_of(torch.device(step.usage.device))
         self._start_step(step)
         self._unwatched = 0
         process.folder.step_file(process.rank, process.steps + 1).write_bytes(pickle.dumps((sys.path, step)))
@@ -229,7 +231,7 @@ class Watcher:
         shards = [
             getattr(each, "ds_tensor", each.to_local() if isinstance(each, DTensor) else each) for each in parameters
         ]
-        device = next((each.device for each in parameters if each.device.type != "cpu"), torch.device("cpu"))
+        device = compute_device(parameters)
         held = sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in shards)
         return RankUsage(self._process.rank, str(device), held, peak_bytes(device), device_name=device_name(device))
 

@@ -127,8 +127,20 @@ def from_any_rank(own: Any, group: dist.ProcessGroup) -> Any:
 def whole(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach()
     if isinstance(tensor, DTensor):
-        tensor = tensor.full_tensor()
+        # FSDP may have offloaded the shard to the CPU, which its mesh's NCCL cannot gather from.
+        shard: Any = tensor.to(tensor.device_mesh.device_type) if tensor.is_cpu else tensor
+        tensor = shard.full_tensor()
     return tensor.wait() if hasattr(tensor, "wait") else tensor.to_dense()
+
+
+def compute_device(parameters: Iterable[torch.Tensor]) -> torch.device:
+    """The GPU on which these parameters are used, or else the CPU. An offloaded shard is used on its mesh's."""
+    for each in parameters:
+        if each.device.type != "cpu":
+            return each.device
+        if isinstance(each, DTensor) and (kind := each.device_mesh.device_type) != "cpu":
+            return torch.device(kind, torch.get_device_module(kind).current_device())
+    return torch.device("cpu")
 
 
 def parameters_in(model: nn.Module, instead: Mapping[Slot, Any] | None = None) -> list[tuple[Any, list[Slot]]]:
