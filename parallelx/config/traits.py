@@ -18,13 +18,15 @@ class TaskTraits:
     keeps_checkpoints: bool = False
     # It steps with the `optimizer` group, and not with the AdamW that all backends share.
     configures_optimizer: bool = False
+    # It generates token by token, so its keys and values grow unless its cache is static.
+    decodes: bool = False
 
 
 BUILT_IN_TASKS = {
     "auto": TaskTraits(can_resume=False),
     "forward": TaskTraits(can_resume=False),
-    "generate": TaskTraits(can_resume=False),
-    "hybrid": TaskTraits(can_resume=False),
+    "generate": TaskTraits(can_resume=False, decodes=True),
+    "hybrid": TaskTraits(can_resume=False, decodes=True),
     "train": TaskTraits(),
     "checkpoint": TaskTraits(always_saves=True, is_timed=False, can_resume=False),
     "finetune": TaskTraits(

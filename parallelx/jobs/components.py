@@ -22,7 +22,17 @@ def configure_torch(config: Config, threads: int) -> None:
     torch.set_num_threads(max(1, threads))
     settle_kernels()
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
+    if _lengths_vary(config):
+        # torch prefers cuDNN's attention on recent GPUs, and that takes up to a second to plan each new shape:
+        # https://github.com/modelscope/FunASR/issues/3704
+        torch.backends.cuda.enable_cudnn_sdp(False)
     torch.manual_seed(config.seed)
+
+
+def _lengths_vary(config: Config) -> bool:
+    traits = config.task.traits
+    has_growing_cache = traits.decodes and config.task.cache == "dynamic"
+    return has_growing_cache or traits.streams_data or config.data.name != "synthetic"
 
 
 def open_for_checking(trial: Trial) -> Job:

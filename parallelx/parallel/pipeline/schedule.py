@@ -35,8 +35,8 @@ class PipelineSchedule:
     """Runs a training step's micro-batches through a `torch.distributed.pipelining` schedule.
 
     torch's stages exchange tensors of fixed shapes. Ours pack a transcript (the module outputs that later stages need)
-    into one vector, padded to the longest in the step, so micro-batches may differ in shape and a stage may send any
-    number of tensors.
+    into one vector, padded to at least the longest in the step, so micro-batches may differ in shape and a stage may
+    send any number of tensors.
 
     A schedule cannot be interrupted. In a script, a stage that has failed sends zeros until the schedule has ended.
     """
@@ -49,7 +49,8 @@ class PipelineSchedule:
         self._deferred = deferred
         # For each shape of micro-batch, the description of the transcript after each stage.
         self._descriptions: dict[Hashable, dict[int, Any]] = {}
-        self._built: tuple[Hashable, Any] | None = None
+        # The last schedule's number of micro-batches, and that schedule.
+        self._built: tuple[int, Any] | None = None
         self._buffers: dict[int, tuple[int, torch.dtype]] = {}
         self._is_multimodal = is_multimodal(transformers_model(model).config)
         self._sharding = mesh.data.host if mesh.layout.shards_weights or mesh.expert.size > 1 else None
@@ -63,10 +64,12 @@ class PipelineSchedule:
         """
         self._microbatches, self._loss, self._running, self._buckets = microbatches, loss, running, buckets
         self._described = described = [self._describe(index) for index in range(len(microbatches))]
-        self._buffers = {stage: buffer_for([each[stage] for each in described]) for stage in described[0]}
-        key = (len(microbatches), *self._buffers.items())
-        if self._built is None or self._built[0] != key:
-            self._built = (key, self._build(len(microbatches)))
+        needed = {stage: buffer_for([each[stage] for each in described]) for stage in described[0]}
+        # A new schedule starts with a handshake through all stages, and a rank knows only its own stages' shapes.
+        is_unfit = self._group.host.all_reduce(torch.tensor([int(not self._fits(len(microbatches), needed))]))
+        if self._built is None or is_unfit:
+            self._buffers = needed
+            self._built = (len(microbatches), self._build(len(microbatches)))
         # torch wants an input and a target to split into micro-batches. Our stages take theirs from `_microbatches`.
         placeholder = torch.zeros(len(microbatches), device=self._group.comm_device)
         inputs = [placeholder] if 0 in self._pipeline.stages.own else []
@@ -84,6 +87,15 @@ class PipelineSchedule:
     def forget(self) -> None:
         """Start over, after a failure that may have left the stages knowing different shapes."""
         self._descriptions, self._built = {}, None
+
+    def _fits(self, count: int, needed: dict[int, tuple[int, torch.dtype]]) -> bool:
+        """Whether the last schedule can run this step, with send buffers of which at most half is padding."""
+        if self._built is None or self._built[0] != count:
+            return False
+        return all(
+            dtype == self._buffers[stage][1] and size <= self._buffers[stage][0] <= 2 * size
+            for stage, (size, dtype) in needed.items()
+        )
 
     def _describe(self, index: int) -> dict[int, Any]:
         """Learn the shapes that this rank's stages send and receive, by one forward for each shape of input."""
