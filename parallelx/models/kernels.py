@@ -15,11 +15,16 @@ import torch
 from torch import nn
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from transformers.activations import NewGELUActivation
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from parallelx.models.autocast_experts import autocast_experts_forward
+from parallelx.models.structure import AUTOCAST_EXPERTS, GROUPED_EXPERTS
 from parallelx.utils.gpu import is_gpu
 from parallelx.utils.trees import tensors
 
-_TORCH_EXPERTS = (None, "auto", "grouped_mm", "batched_mm", "eager")
+_TORCH_EXPERTS = (None, "auto", "grouped_mm", "batched_mm", "eager", AUTOCAST_EXPERTS)
+
+ALL_EXPERTS_FUNCTIONS.register(AUTOCAST_EXPERTS, autocast_experts_forward)
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,17 @@ def replace_kernels(model: nn.Module, target: Target) -> list[str]:
                     replaced.append(f"the hub's {layer.kernel_layer_name}")
     limit_package_kernels(model)
     return list(dict.fromkeys(replaced))
+
+
+def let_experts_autocast(model: nn.Module, asked: PreTrainedConfig, target: Target) -> None:
+    """For mixed precision, replace the experts' default kernel, which ignores autocast. `asked` is the job's config."""
+    is_default = all(each._experts_implementation is None for each in _nested(asked))
+    if not (is_default and target.trains and target.dtype.itemsize == 2):
+        return
+    for module in model.modules():
+        config = getattr(module, "config", None)
+        if isinstance(config, PreTrainedConfig) and config._experts_implementation in GROUPED_EXPERTS:
+            config._experts_implementation_internal = AUTOCAST_EXPERTS
 
 
 def kernel_notes(config: PreTrainedConfig, target: Target) -> list[str]:

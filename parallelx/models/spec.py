@@ -18,7 +18,7 @@ from parallelx.errors import Unsupported, UserError, cause_of, first_line
 from parallelx.models import hub, lora
 from parallelx.models.contents import Contents, read_contents
 from parallelx.models.generation_settings import GENERATION_FILE, read_generation_config, token_overrides
-from parallelx.models.kernels import Target, kernel_options, limit_package_kernels
+from parallelx.models.kernels import Target, kernel_options, let_experts_autocast, limit_package_kernels
 from parallelx.models.meta import build_meta_model, parameters_on_meta
 from parallelx.models.overrides import with_overrides
 from parallelx.models.randomness import FixedRates
@@ -207,6 +207,7 @@ class ModelSpec:
             model.generation_config = self.generation_config
         self.fixed_rates.attach(model)
         limit_package_kernels(model)
+        let_experts_autocast(model, self.config, self.target)
         if self.adapter:
             lora.check_targets(self.adapter, model)
             lacking = self._new_parameters(model) + self.resized_head(model) + self.resized_embeddings(model)
@@ -287,6 +288,7 @@ class ModelSpec:
                 setattr(model.generation_config, key, value)
         self.fixed_rates.attach(model)
         limit_package_kernels(model)
+        let_experts_autocast(model, self.config, self.target)
         new_head = self.resized_head(model) if self.settings.new_head else []
         return model, {*info["missing_keys"], *resized, *new_head}
 

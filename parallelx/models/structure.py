@@ -199,6 +199,10 @@ def statistics_restored(model: nn.Module) -> Iterator[None]:
         buffer.copy_(values)
 
 
+# The values of `experts_implementation` under which transformers may call `grouped_mm`.
+GROUPED_EXPERTS = ("grouped_mm", "auto")
+# The value that selects parallelx's form of that kernel, which follows autocast.
+AUTOCAST_EXPERTS = "parallelx_autocast"
 # torch's `grouped_mm` takes only rows of a multiple of this many bytes.
 ROW_ALIGNMENT = 16
 
@@ -294,6 +298,7 @@ def cast_by_autocast(model: Any) -> set[str]:
 def _is_multiplied(module: nn.Module, attribute: str) -> bool:
     if output_dim(module) is not None:
         return attribute == "weight"
-    # Autocast does not cover `grouped_mm`, so there float32 experts compute in float32.
-    is_eager = getattr(getattr(module, "config", None), "_experts_implementation", None) in (None, "eager")
-    return is_eager and module.get_parameter(attribute).ndim == 3 and ExpertStack.of(module) is not None
+    # Under transformers' other kernels, float32 experts may compute in float32.
+    kernel = getattr(getattr(module, "config", None), "_experts_implementation", None)
+    is_cast = kernel in (None, "eager", AUTOCAST_EXPERTS)
+    return is_cast and module.get_parameter(attribute).ndim == 3 and ExpertStack.of(module) is not None

@@ -1,14 +1,19 @@
-"""Stacked experts keep the alignment that `grouped_mm` needs."""
+"""Stacked experts keep the alignment that `grouped_mm` needs, and follow autocast."""
+
+import collections
 
 import pytest
 import torch
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from parallelx.models.kernels import Target
 from parallelx.models.structure import ExpertStack
+from parallelx.models.whole import whole_model
 from parallelx.planning.plan_file import to_yaml
-from tests.helpers import passed, plan
+from tests.helpers import passed, plan, twin_spec
 from tests.planning.test_planning import plan_of
 
 
@@ -48,3 +53,47 @@ def test_a_users_plan_off_the_alignment_is_refused(tiny, tmp_path):
     path.write_text(yaml.safe_dump(document))
     result = tiny("@qwen3_moe task=forward parallel=tp2", f"parallel.plan={path}")
     assert "grouped_mm needs multiples of 4" in result.reason
+
+
+class MatmulDtypes(TorchDispatchMode):
+    """The dtypes in which each kind of matmul ran."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = collections.defaultdict(set)
+
+    def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
+        if operator._opname.endswith("mm"):
+            self.seen[operator._opname].add(args[1].dtype)
+        return operator(*args, **kwargs or {})
+
+
+def training_step(width, dtype, **settings):
+    """The matmuls and gradients of a one-layer Mixtral with float32 weights, as a job in `dtype` builds it."""
+    spec = twin_spec("mixtral", num_hidden_layers=1, intermediate_size=width, **settings)
+    model, tokens = whole_model(spec.on(Target(dtype=dtype)), torch.float32), torch.arange(3, 27).view(2, 12)
+    with MatmulDtypes() as matmuls:
+        with torch.autocast("cpu", dtype):
+            loss = model(tokens, labels=tokens).loss
+        loss.backward()
+    return matmuls.seen, {name: each.grad for name, each in model.named_parameters()}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_experts_compute_in_autocasts_dtype(dtype):
+    matmuls, gradients = training_step(32, dtype)
+    assert matmuls["_grouped_mm"] == {dtype}
+    _, expected = training_step(32, dtype, experts_implementation="eager")
+    for name, gradient in gradients.items():
+        assert gradient.dtype == torch.float32
+        assert (gradient - expected[name]).norm() <= 2 * torch.finfo(dtype).eps * expected[name].norm(), name
+
+
+def test_experts_that_are_aligned_only_in_float32_run_one_by_one_in_16_bits():
+    matmuls, _ = training_step(36, torch.bfloat16)
+    assert "_grouped_mm" not in matmuls and matmuls["mm"] == {torch.bfloat16}
+
+
+def test_a_kernel_that_was_asked_for_stays():
+    matmuls, _ = training_step(32, torch.bfloat16, experts_implementation="grouped_mm")
+    assert matmuls["_grouped_mm"] == {torch.float32}

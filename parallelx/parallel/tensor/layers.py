@@ -12,7 +12,7 @@ from torch import nn
 from parallelx.errors import UserError
 from parallelx.models.calls import argument_names
 from parallelx.models.cut import Cut
-from parallelx.models.structure import ROW_ALIGNMENT, output_dim, owner
+from parallelx.models.structure import GROUPED_EXPERTS, ROW_ALIGNMENT, output_dim, owner
 from parallelx.parallel.comm.group import Group
 from parallelx.parallel.matmul.linear import linear, use_our_linear
 from parallelx.parallel.tensor.collectives import Collectives
@@ -222,7 +222,7 @@ def _experts(experts: Any, split: Split, collectives: Collectives) -> None:
 
 def _refuse_unaligned(experts: Any, split: Split) -> None:
     """Raise UserError for cuts that break the alignment that `grouped_mm` needs. Only a user's plan can have them."""
-    if getattr(getattr(experts, "config", None), "_experts_implementation", None) not in ("grouped_mm", "auto"):
+    if getattr(getattr(experts, "config", None), "_experts_implementation", None) not in GROUPED_EXPERTS:
         return
     for name, cut in split.cuts.items():
         unit = ROW_ALIGNMENT // experts.get_parameter(name).itemsize

@@ -1,0 +1,41 @@
+"""transformers' kernel for stacked experts, made to follow autocast.
+
+Autocast does not cover `grouped_mm` (https://github.com/pytorch/pytorch/issues/174763), and transformers then casts the
+input to the weight's dtype. With float32 weights, CUDA would run the experts one by one, in float32.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from parallelx.models.structure import ROW_ALIGNMENT
+
+# Older versions of transformers have no "auto".
+_DEFAULT = ALL_EXPERTS_FUNCTIONS["auto" if "auto" in ALL_EXPERTS_FUNCTIONS else "grouped_mm"]
+
+
+class _Cast:
+    """Stands for a stack of experts, with its matrices in another dtype."""
+
+    def __init__(self, experts: nn.Module, dtype: torch.dtype) -> None:
+        self._experts = experts
+        for name in ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj"):
+            setattr(self, name, getattr(experts, name).to(dtype))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._experts, name)
+
+
+def autocast_experts_forward(experts: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    device = hidden_states.device.type
+    if not torch.is_autocast_enabled(device):
+        return _DEFAULT(experts, hidden_states, *args, **kwargs)
+    dtype = torch.get_autocast_dtype(device)
+    cast: Any = _Cast(experts, dtype)
+    if any(size * dtype.itemsize % ROW_ALIGNMENT for size in cast.down_proj.shape[1:]):
+        # `grouped_mm` cannot take such rows. The model's own loop over its experts can, and follows autocast.
+        return inspect.unwrap(type(experts).forward)(experts, hidden_states, *args, **kwargs)
+    return _DEFAULT(cast, hidden_states, *args, **kwargs)
