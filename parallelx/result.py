@@ -17,6 +17,12 @@ DISTURBED = "Other programs took the cores during timing"
 # How a check's `detail` says that its `where` is a module.
 LOCATED = "the first module whose output differs"
 
+_SAMPLED = {
+    "positions": "the modules inside the blocks at {:.1%} of the positions",
+    "blocks": "the outputs of {:.0%} of the blocks at all positions, and the others' at the same few",
+    "logits": "{:.1%} of each position's logits",
+}
+
 Verdict = Literal["pass", "fail", "unsupported", "error", "unverified"]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 
@@ -74,9 +80,11 @@ class Coverage:
     replayed_steps: list[int] = field(default_factory=list)
     # For outputs, modules, gradients and updates: the relative error that would have failed anywhere among them.
     smallest_fault: dict[str, float | None] = field(default_factory=dict)
+    # For each kind in `_SAMPLED` that was not compared whole: the share that was.
+    sampled: dict[str, float] = field(default_factory=dict)
 
     def notes(self) -> list[str]:
-        """A sentence for each kind of parameter that the checks say nothing about."""
+        """A sentence for each kind of parameter that the checks say nothing about, and one on what was sampled."""
         idle = [name for name in self.no_gradient if name not in self.never_ran]
         kinds = (
             (self.never_ran, "never ran on these inputs"),
@@ -88,6 +96,8 @@ class Coverage:
             if names:
                 noun = "parameters" if len(names) > 1 else "parameter"
                 notes.append(f"{len(names)} {noun} {what}, such as {names[0]}; see `coverage`.")
+        if shares := [words.format(self.sampled[kind]) for kind, words in _SAMPLED.items() if kind in self.sampled]:
+            notes.append(f"Every row and block was judged, in part on samples: {'; '.join(shares)}.")
         return notes
 
 

@@ -32,14 +32,17 @@ from parallelx.utils.scopes import binding
 from parallelx.utils.trees import map_tensors
 from parallelx.verdict.compare.outputs import outputs_of
 from parallelx.verdict.compare.replicas import check_replicas
-from parallelx.verdict.judge import run_judge
+from parallelx.verdict.judge import run_judge_in_memory
 from parallelx.verdict.record.micro_batches import join_recordings
 from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.recorder import Recorder, Recording
+from parallelx.verdict.record.sampling import LogitSample, sampling_logits
 from parallelx.verdict.record.step import FORWARD, LOSS, NORM, Call, StepRecord, copy_inputs, section_of
+from parallelx.verdict.reference.budget import ReferenceBudget
 from parallelx.verdict.reference.model import Mode, Precision, main_dtype
-from parallelx.verdict.reference.reference import Reference, ReferenceSize
+from parallelx.verdict.reference.reference import Reference
 from parallelx.verdict.reference.row_parts import rows_of
+from parallelx.verdict.reference.size import ReferenceSize
 
 
 @dataclass
@@ -87,7 +90,7 @@ class Verifier:
             _record_weights(teacher, records[-1])
         share_a_disk = all(path.exists() for path in world.gather_objects(folder))
         if not all(world.gather_objects(share_a_disk)):
-            recording.file.take_along()
+            recording.take_along()
         own_trained = {name for name, each in self.model.module.named_parameters() if each.requires_grad}
         report = Observation(None, fingerprints=actual.fingerprints), recording, own_trained, usage
         ranks, recordings, trained, usages = map(list, zip(*world.gather_objects(report), strict=True))
@@ -130,6 +133,12 @@ class Verifier:
     def _loss_scale(self) -> float:
         return LossScaler.for_autocast(self.autocast).scale
 
+    @property
+    def _logit_sample(self) -> LogitSample | None:
+        """The rows of local batches are padded as they are joined, which may move their positions."""
+        is_aligned = len({rows_of(batch).shape[1:] for batch in self.batches if batch.rows}) == 1
+        return LogitSample.for_batch(self.whole, transformers_model(self.model.module).config) if is_aligned else None
+
     def _observe(self, actual: Observation, folder: Path) -> Recording:
         """Run a forward and a step. Each gets a copy of the batch, since a model may write into what it is given."""
         model, mesh, scale = self.model, self.model.mesh, self._loss_scale
@@ -145,8 +154,9 @@ class Verifier:
         )
         autocast = torch.autocast(mesh.device.type, self.autocast, enabled=self.autocast is not None)
         with recorder.watching(FORWARD, modules=False), torch.no_grad(), autocast:
-            output = model(**map_tensors(torch.clone, self.batch) | {"return_dict": True}, gather=True)
-            for name, value in outputs_of(output, self.whole.rows).items():
+            with sampling_logits(model.module, self._logit_sample):
+                output = model(**map_tensors(torch.clone, self.batch) | {"return_dict": True}, gather=True)
+            for name, value in outputs_of(output, self.whole.rows, self._logit_sample).items():
                 actual.record(name, value)
                 actual.values.setdefault("outputs", []).append(name)
         del output, value
@@ -185,9 +195,9 @@ class Verifier:
             with contextlib.ExitStack() as patches:
                 for each in reversed(self._called):
                     patches.enter_context(each.original.code.restored())
-                reference = self._reference(records, trained, folder)
+                references = self._references(records, trained, folder)
                 record = self._step_record(records[0], recordings)
-                run_judge(reference, lambda judge: judge.step(record)).conclude(result)
+                run_judge_in_memory(references, lambda judge: judge.step(record)).conclude(result)
         except UserError as error:
             result.verdict, result.reason = "error", str(error)
         except Exception as error:
@@ -208,12 +218,14 @@ class Verifier:
             actual.readers("grad"),
             norm=actual.values[NORM],
             loss_scale=self._loss_scale,
-            forward=Call(batch, mode, actual.outputs(), traces=traces.get(FORWARD, [])),
+            forward=Call(
+                batch, mode, actual.outputs(), traces=traces.get(FORWARD, []), logit_sample=self._logit_sample
+            ),
             replays_backward=self._replays_backward,
             is_models_loss=self.loss_fn is None,
         )
 
-    def _reference(self, records: list[Observation], trained: set[str], folder: Path) -> Reference:
+    def _references(self, records: list[Observation], trained: set[str], folder: Path) -> list[Reference]:
         """The model as it was handed in, with the recorded weights; and likewise each one that its loss calls."""
         model, device = self.model, self.model.mesh.device
         meta = model.original.as_recorded(records[0], trained)
@@ -222,12 +234,11 @@ class Verifier:
         if own_function := vars(transformers_model(model.module)).get(LOSS_FUNCTION):
             settings[LOSS_FUNCTION] = own_function
         dtype = self.autocast or main_dtype(meta)
-        is_tf32 = dtype == torch.float32 and is_gpu(device) and torch.backends.cuda.matmul.allow_tf32
+        is_tf32 = dtype == torch.float32 and is_gpu(device) and torch.backends.cuda.matmul.fp32_precision == "tf32"
         rounding = torch.float16 if is_tf32 else dtype
-        budget = ReferenceSize(meta, self.whole).budget(device, dtype)
         loss = UsersLoss(self.loss_fn, self._loss_state, self._loss_batches(), self.whole.config)
 
-        def build(precision: Precision) -> StandIn:
+        def build(budget: ReferenceBudget, precision: Precision) -> StandIn:
             plain = StandIn(model, meta, records[0], precision, budget, folder, loss)
             for teacher, record in zip(self._called[1:], records[1:], strict=True):
                 frozen = teacher.original.as_recorded(record, trained=set())
@@ -235,7 +246,12 @@ class Verifier:
             plain.replaced_kernels = self._replaced_kernels
             return plain
 
-        return Reference(build, dtype, rounding, budget, folder, model.mesh.layout.fault_factors)
+        return [
+            Reference(
+                functools.partial(build, budget), dtype, rounding, budget, folder, model.mesh.layout.fault_factors
+            )
+            for budget in ReferenceSize(meta, self.whole).budgets_for_script(device, dtype)
+        ]
 
     def _loss_batches(self) -> list[dict[str, Any]]:
         """The batches for the reference to take its loss on, or none if that is the joined batch.

@@ -75,6 +75,9 @@ class ResumableEngine(Engine, Protocol):
     @property
     def has_dropout(self) -> bool: ...
 
+    def trained_weights(self) -> NamedTensors:
+        """`weights` without the frozen ones, which need not be gathered."""
+
     def switch_dropout(self, *, on: bool) -> None: ...
 
     def begin_step(self, step: int, learning_rate: float) -> None:

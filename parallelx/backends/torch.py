@@ -107,6 +107,9 @@ class TorchEngine(ModelEngine, ResumableEngine):
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         return self.parallel.whole_parameters()
 
+    def trained_weights(self) -> NamedTensors:
+        return self.parallel.placement.whole(lambda name, weight: None if name in self.job.frozen else weight)
+
     def buffers(self) -> NamedTensors:
         return self.parallel.placement.whole_buffers()
 

@@ -13,9 +13,10 @@ from parallelx.errors import ConfigError, first_line
 from parallelx.jobs.handoff import Trial
 from parallelx.jobs.job import Job
 from parallelx.tasks.base import Task
-from parallelx.utils import progress
+from parallelx.utils import memory, progress
 from parallelx.utils.machine import usable_cores
 from parallelx.utils.vector_math import settle_kernels
+from parallelx.verdict.reference.matmuls import widen_slow_matmuls
 
 
 def configure_torch(config: Config, threads: int) -> None:
@@ -38,7 +39,11 @@ def _lengths_vary(config: Config) -> bool:
 def open_for_checking(trial: Trial) -> Job:
     """Set this process up for work that is not timed. On a tiny twin, threads would meet for longer than they work."""
     job: Job = trial.job.open()
-    configure_torch(job.config, 1 if job.config.model.size == "tiny" else usable_cores())
+    configure_torch(job.config, 1 if job.config.model.size == "tiny" else usable_cores() // trial.budget.on_host)
+    if job.is_coarse:
+        widen_slow_matmuls()
+    if job.trains and not (trial.budget.is_streamed or trial.budget.rows_at_once or trial.budget.limit_bytes):
+        memory.keep_freed_memory()
     torch.nn.modules.module.register_module_forward_hook(_report_module)
     return job
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from parallelx.config.schema import Config
+from parallelx.errors import UserError
 from parallelx.jobs.ranks.failures import WorkerOutOfMemory
 from parallelx.result import Candidate, Result
 from parallelx.verdict.reference.budget import ReferenceBudget
@@ -41,22 +42,36 @@ class Trial:
     replaces_model: bool = False
     # Set when the trial runs again, to record this training step's modules.
     traced_step: int | None = None
-    # More frugal budgets, for a reference that runs out of memory after all.
-    fallbacks: list[ReferenceBudget] = field(default_factory=list)
+    # All the ways in which the reference could run, `budget` among them. On each device the most frugal comes last.
+    budgets: list[ReferenceBudget] = field(default_factory=list)
 
     def with_fallbacks(self, phase: Callable[[], T], notes: list[str]) -> T:
-        """Run `phase`, and again under the next budget whenever it runs out of memory."""
+        """Run `phase`, and again under a more frugal budget whenever it runs out of memory."""
         while True:
             try:
                 outcome = phase()
                 # A later replay must be in the dtypes that the reference ran in.
-                self.fallbacks = [budget for budget in self.fallbacks if budget.widest == self.budget.widest]
+                self.budgets = [budget for budget in self.budgets if budget.widest == self.budget.widest]
                 return outcome
             except WorkerOutOfMemory:
-                if not self.fallbacks:
+                here = [budget for budget in self.budgets if budget.device == self.budget.device]
+                elsewhere = [budget for budget in self.budgets if budget not in here]
+                self.budgets = [budget for budget in here[-1:] if budget != self.budget] + elsewhere
+                if not self.budgets:
                     raise
-            self.budget = self.fallbacks.pop(0)
+            self.budget = self.budgets[0]
             notes.append(f"The reference ran out of memory, so it ran again {self.budget.describe()}.")
+
+    def keep_batch_whole(self) -> None:
+        """Leave only the budgets for a loss that cannot be taken in parts."""
+        self.budgets = [each for each in self.budgets if not each.rows_at_once and each.widest == self.budget.widest]
+        if self.budget.rows_at_once:
+            if not self.budgets:
+                raise UserError(
+                    "The reference has no room for the whole batch, and this model's loss is no mean over its labels, "
+                    "so the batch cannot be taken in parts. Lower task.batch_size, or raise reference_memory_gb."
+                )
+            self.budget = self.budgets[0]
 
 
 @dataclass
@@ -93,6 +108,8 @@ class Referenced:
     notes: list[str]
     # Noise at the outputs could hide a fault in one module, so the ranks record each module for a replay.
     needs_modules: bool = False
+    # False for a training loss that has not proved to be a mean over the labels.
+    is_divisible: bool = True
 
 
 @dataclass

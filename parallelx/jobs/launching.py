@@ -1,7 +1,7 @@
 """Starts each phase of a job in processes of its own."""
 
 import shutil
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -49,10 +49,15 @@ class Phases:
         return found
 
     def reference(self, trial: Trial, notes: list[str]) -> Referenced:
-        return trial.with_fallbacks(lambda: self._cached_reference(trial), notes)
+        referenced = trial.with_fallbacks(lambda: self._cached_reference(trial), notes)
+        if not referenced.is_divisible:
+            trial.keep_batch_whole()
+        if trial.is_measured and (rows := trial.budget.rows_at_once):
+            notes.append(f"The reference has no room for the whole batch, so it took it in parts of {rows}.")
+        return referenced
 
     def _cached_reference(self, trial: Trial) -> Referenced:
-        folder = get_launcher().scratch / "references" / "-".join(map(str, (trial.work, *astuple(trial.budget))))
+        folder = get_launcher().scratch / "references" / f"{trial.work}-{trial.budget.name}"
         entry = _references.pop(folder, None)
         if entry is None or not folder.exists():
             _evict_references()

@@ -16,15 +16,18 @@ from parallelx.parallel.mesh import Mesh
 from parallelx.planning.plan import Plan
 from parallelx.utils.hooks import Watched
 
-# Logits that the loss never holds are computed for the verdict only up to this size.
+# Logits that the loss never holds are computed whole for the verdict only up to this size.
 _MOST_LOGIT_BYTES = 2**30
 
 
 def watch(model: nn.Module, plan: Plan, mesh: Mesh, name: str, output: torch.Tensor) -> Watched:
     """How to get the whole of the module `name`'s output, and of its gradient, from this rank's part."""
     if isinstance(output, LazyLogits):
-        is_small = output.numel() * output.element_size() <= _MOST_LOGIT_BYTES and not output.transforms
-        return Watched(torch.no_grad()(output.head_call.logits) if is_small else lambda: None)
+        if output.transforms:
+            return Watched(lambda: None)
+        is_small = output.numel() * output.element_size() <= _MOST_LOGIT_BYTES
+        head = output.head_call
+        return Watched(torch.no_grad()(head.logits) if is_small else lambda: None, some=head.some_logits)
     if (plan.context or plan.expert) and _is_inside_experts(name, plan):
         return Watched(lambda: None)
 

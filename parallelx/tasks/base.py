@@ -39,6 +39,7 @@ class Run:
         """A context in which the model's routing, and with `modules` their outputs, are recorded for a replay."""
         if self.recorder is None:
             return contextlib.nullcontext()
+        self.recorder.sampler.refill()
         return self.recorder.watching(section, modules=modules, gradients=gradients, inputs=inputs)
 
     def save_model(self, progress: dict[str, Any] | None = None) -> None:

@@ -9,7 +9,6 @@ from parallelx.data.position import DataPosition
 from parallelx.jobs.job import Job, Workload
 from parallelx.parallel.training.optimizer import check_optimizer
 from parallelx.tasks.base import Run
-from parallelx.tasks.forward import record_forward
 from parallelx.tasks.train import Train
 from parallelx.utils import progress
 
@@ -46,7 +45,7 @@ class Finetune(Train):
     def observe(self, run: Run) -> None:
         """The reference only shows which dtypes the plain model runs in. The steps are replayed as they are taken."""
         run.runner.set_training(True)
-        record_forward(run.runner, run.observation, run.job.workload.batches[0])
+        self._record_first_forward(run)
 
     def temporary_bytes(self, job: Job) -> int:
         """What one verification writes. Each one's files are removed before the next."""

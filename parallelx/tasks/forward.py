@@ -15,10 +15,10 @@ from parallelx.utils.redaction import redact
 from parallelx.verdict.compare.outputs import outputs_of, unpadded
 from parallelx.verdict.evidence import Evidence
 from parallelx.verdict.record.observation import Observation
+from parallelx.verdict.record.sampling import LogitSample
 from parallelx.verdict.record.step import FORWARD, Call
 from parallelx.verdict.reference.model import Mode
 from parallelx.verdict.reference.row_parts import RowParts
-from parallelx.verdict.replay import ReplayedCall
 
 
 class Forward(Task):
@@ -44,9 +44,8 @@ class Forward(Task):
         call = Call(
             batch, Mode(autocast=job.autocast), evidence.actual.outputs(), traces=evidence.traces.get(FORWARD, [])
         )
-        # The reference phase has run this batch already, but with its own choice of experts.
-        truth, noisy = (ReplayedCall(run.outputs(), mask=mask) for run in (evidence.truth, evidence.noise_run))
-        checks = evidence.judge.forward(call, known=None if call.has_routing else (truth, noisy))
+        call.expected, call.mask = (evidence.truth.outputs(), evidence.noise_run.outputs()), mask
+        checks = evidence.judge.forward(call)
         for index, first in enumerate(checks):
             if first.passed and (again := f"again.{first.name}") in evidence.actual:
                 if call.has_routing:
@@ -71,11 +70,17 @@ class Forward(Task):
         return with_text(job, batch, tokens)
 
 
-def record_forward(runner: Runner, observation: Observation, batch: ModelInputs, logits_as: str | None = None) -> None:
-    """Record all outputs, or under the name `logits_as` only the first."""
+def record_forward(
+    runner: Runner,
+    observation: Observation,
+    batch: ModelInputs,
+    logits_as: str | None = None,
+    sample: LogitSample | None = None,
+) -> None:
+    """Record all outputs, or under the name `logits_as` only the first. Given a `sample`, only that of the logits."""
     parts = runner.parts if isinstance(runner, PlainRunner) else RowParts()
     for part in parts.of(batch):
-        outputs = outputs_of(runner.forward(part, gather=True), batch_rows(part))
+        outputs = outputs_of(runner.forward(part, gather=True), batch_rows(part), sample)
         if logits_as is None:
             observation.values["outputs"] = list(outputs)
         for name, value in ({logits_as: outputs["logits"]} if logits_as else outputs).items():

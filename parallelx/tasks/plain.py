@@ -38,6 +38,8 @@ class ObservedReference:
     # Parameters that no operation read.
     never_ran: list[str] = field(default_factory=list)
     peak_bytes: int = 0
+    # The loss has proved to be a mean over the labels, so a batch may be replayed in parts.
+    is_mean: bool = False
 
 
 def job_reference(

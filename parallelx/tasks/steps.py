@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 
 import torch
 
-from parallelx.backends.base import Engine
+from parallelx.backends.base import Engine, ResumableEngine
 from parallelx.checkpoint.reader import check_restored
 from parallelx.data.batch import ModelInputs
 from parallelx.jobs.job import Job, NamedTensors, Runner
@@ -20,10 +20,14 @@ from parallelx.result import Check
 from parallelx.tasks.base import Run
 from parallelx.tasks.forward import record_forward
 from parallelx.tasks.saved import Checksums, checksums_of
+from parallelx.verdict.compare.outputs import unpadded
 from parallelx.verdict.evidence import Evidence
+from parallelx.verdict.local import LocalReplay
 from parallelx.verdict.record.history import History, ReplaySchedule
+from parallelx.verdict.record.micro_batches import MicroBatchTrace
 from parallelx.verdict.record.observation import Observation
-from parallelx.verdict.record.step import FORWARD, LOSS, NORM, TRAINED, copy_inputs, section_of
+from parallelx.verdict.record.sampling import LogitSample, sampling_logits
+from parallelx.verdict.record.step import FORWARD, LOSS, NORM, TRAINED, Call, copy_inputs, section_of
 from parallelx.verdict.reference.model import Mode
 from parallelx.verdict.reference.reference import StepWeights
 from parallelx.verdict.training import TrainingRecord, UpdateRule, judge_training
@@ -50,6 +54,10 @@ class RecordedSteps:
     batches: dict[int, ModelInputs] = field(default_factory=dict)
     # Those of the weights and buffers after the last step, which a saved model must have.
     checksums: Checksums = field(default_factory=dict)
+    # The same ranks have passed a verification already: of a forward without gradients, and of the frozen weights.
+    is_later: bool = False
+    # The steps that a local replay may pass, each with that replay if other judges have made it already.
+    local: dict[int, LocalReplay | None] = field(default_factory=dict)
 
 
 class StepRecorder:
@@ -57,7 +65,7 @@ class StepRecorder:
 
     def __init__(self, run: Run, steps: RecordedSteps) -> None:
         self._run, self._engine, self._observation = run, cast(Engine, run.runner), run.observation
-        self._history = history_of(run.job, run.observation, steps.schedule)
+        self._history = history_of(run.job, run.observation, steps)
         self._results: list[StepResult] = []
         self.steps = steps
         if run.observation.folder:
@@ -70,8 +78,9 @@ class StepRecorder:
         if is_first:
             if step > 1:
                 self._record_state(step - 1)
-            with self._run.watching(FORWARD):
-                record_forward(engine, self._observation, copy_inputs(batch))
+            if not self.steps.is_later:
+                with self._run.watching(FORWARD):
+                    self._record_forward(batch)
         with contextlib.ExitStack() as watching:
             if step in schedule.replayed:
                 self.steps.batches[step] = batch
@@ -82,10 +91,10 @@ class StepRecorder:
         self._results.append(result)
         return result
 
-    def finish(self) -> None:
-        """End the record, and tie it to the weights that the last step has left."""
+    def finish(self, *, is_saved: bool) -> None:
+        """End the record. If the model `is_saved` as it is now, tie the record to its weights."""
         record_results(self._observation, self._results)
-        if self._run.job.config.saves_model:
+        if is_saved:
             self.steps.checksums = checksums_in(self._engine)
 
     def record_evaluation(self) -> None:
@@ -93,10 +102,19 @@ class StepRecorder:
         step = max(self.steps.batches)
         self._engine.set_training(False)
         with self._run.watching(TRAINED, modules=step in self._run.traced_steps):
-            record_forward(self._engine, self._observation, copy_inputs(self.steps.batches[step]), logits_as=TRAINED)
+            self._record_forward(self.steps.batches[step], TRAINED)
+
+    def _record_forward(self, batch: ModelInputs, logits_as: str | None = None) -> None:
+        job, engine = self._run.job, self._engine
+        sample = logit_sample(job, batch)
+        # A hook would change the graph of a model that is compiled whole.
+        with sampling_logits(engine.model, None if job.config.compile.whole else sample):
+            record_forward(engine, self._observation, copy_inputs(batch), logits_as, sample)
 
     def _record_state(self, step: int) -> None:
-        self._history.record_weights(step, self._engine.weights())
+        engine = self._engine
+        weights = cast(ResumableEngine, engine).trained_weights() if self.steps.is_later else engine.weights()
+        self._history.record_weights(step, weights)
         if optimizer := self._engine.saved_optimizer():
             self._history.record_optimizer(step, optimizer)
 
@@ -107,11 +125,36 @@ def judge_steps(job: Job, evidence: Evidence) -> StepWeights | None:
     steps: RecordedSteps = observation.values[STEPS]
     if steps.restored:
         judge.findings.add(steps.restored, steps.schedule.steps[0])
-    history, mode = history_of(job, observation, steps.schedule), Mode(autocast=job.autocast)
-    rule = update_rule(job)
-    record = TrainingRecord(observation, history, steps.batches, evidence.traces, rule, mode, steps.loss_scale)
+    record = training_record(job, observation, evidence.traces)
+    if (forward := record.forward) and _has_been_run(job, forward, evidence):
+        forward.expected = evidence.truth.outputs(), evidence.noise_run.outputs()
+        forward.mask = unpadded(forward.inputs, job.model.config)
     trajectory = judge_training(judge, record, (evidence.truth.values, evidence.noise_run.values))
     return trajectory.after(record.steps[-1]) if judge.findings.has_passed("weights") else None
+
+
+def training_record(job: Job, observation: Observation, traces: dict[str, list[MicroBatchTrace]]) -> TrainingRecord:
+    steps: RecordedSteps = observation.values[STEPS]
+    history, mode = history_of(job, observation, steps), Mode(autocast=job.autocast)
+    record = TrainingRecord(observation, history, steps.batches, traces, update_rule(job), mode, steps.loss_scale)
+    first, last = record.steps[0], record.steps[-1]
+    record.local, record.logit_sample = steps.local, logit_sample(job, steps.batches[last])
+    if not steps.is_later:
+        sample = logit_sample(job, steps.batches[first])
+        record.forward = record.call(first, FORWARD, outputs=observation.outputs(), logit_sample=sample)
+    return record
+
+
+def _has_been_run(job: Job, forward: Call, evidence: Evidence) -> bool:
+    """Whether the reference phase has made this very call: on the first batch, from the first weights."""
+    first, inputs, steps = job.workload.batches[0], forward.inputs, evidence.actual.values[STEPS]
+    is_same = first.keys() == inputs.keys() and all(value.equal(inputs[name]) for name, value in first.items())
+    return is_same and steps.schedule.steps[0] == 1 and not job.config.save_tensors
+
+
+def logit_sample(job: Job, batch: ModelInputs) -> LogitSample | None:
+    is_kept_whole = job.config.save_tensors or job.config.compile.closeness
+    return None if is_kept_whole else LogitSample.for_batch(batch, job.model.config)
 
 
 def timed_step(runner: Runner, batch: ModelInputs, inspect: Callable[[NamedTensors], None] | None = None) -> StepResult:
@@ -157,13 +200,13 @@ def update_rule(job: Job) -> UpdateRule:
     return UpdateRule(optimizer.func, optimizer.keywords, task.clip, rates)
 
 
-def history_of(job: Job, observation: Observation, schedule: ReplaySchedule) -> History:
+def history_of(job: Job, observation: Observation, steps: RecordedSteps) -> History:
     return History(
         observation,
-        schedule,
+        steps.schedule,
         job.trained_dtype,
         job.is_coarse,
         keeps_first_gradients=job.config.save_tensors or bool(job.config.compile.closeness),
-        frozen=job.frozen,
+        frozen=set() if steps.is_later else job.frozen,
         has_narrow_weights=job.weight_dtype != job.trained_dtype,
     )

@@ -29,10 +29,12 @@ from parallelx.verdict.compare.replicas import recording_blocks
 from parallelx.verdict.evidence import Evidence
 from parallelx.verdict.record.history import ReplaySchedule
 from parallelx.verdict.record.observation import Observation
+from parallelx.verdict.record.sampling import LogitSample
 from parallelx.verdict.record.step import LOSS
 from parallelx.verdict.reference.reference import StepWeights
 
 _FIRST_BATCH, _ALL_BATCHES = "data with checksum", "checksum of all data"
+_LARGE_MODEL = 2**24
 
 
 class Train(Task):
@@ -71,7 +73,7 @@ class Train(Task):
         for step in recorded.schedule.steps:
             progress.report(f"training step {step} of {len(job.workload.batches)}")
             recorder.train_step(step, job.workload.batches[step - 1])
-        recorder.finish()
+        recorder.finish(is_saved=self.config.saves_model)
         recorder.record_evaluation()
         engine.set_training(True)
 
@@ -99,20 +101,26 @@ class Train(Task):
     def _observe_reference(self, run: Run) -> None:
         """Let the plain model train by itself where that is needed, and record its first outputs.
 
-        At the job's dtype, its steps are shown beside the ranks'. A wider dtype trains only to judge steps that are
-        not replayed.
+        At the job's dtype, its steps are shown beside the ranks'; a large model's replayed steps do for that. A wider
+        dtype trains only to judge steps that are not replayed.
         """
         job, model, is_plain = run.job, run.runner.model, run.reference_values is None
         is_close = bool(self.config.compile.closeness)
         buffers = {name: value.clone() for name, value in stored_buffers(model).items()}
         if not is_close:
-            record_forward(run.runner, run.observation, job.workload.batches[job.workload.steps_done])
-        has_gaps = self.schedule(job).has_gaps and not job.is_coarse
-        if (is_plain or is_close or has_gaps) and run.runner.takes_steps:
+            self._record_first_forward(run)
+        has_gaps = self.schedule(job).has_gaps
+        is_shown = is_plain and (has_gaps or job.parameters < _LARGE_MODEL)
+        if (is_shown or is_close or (has_gaps and not job.is_coarse)) and run.runner.takes_steps:
             self._train_unverified(run, 0, keeps_tensors=is_close)
         # A save must have those buffers that training leaves alone.
         unchanged = ((name, value) for name, value in buffers.items() if value.equal(lookup(model, name)))
         run.observation.values["checksums"] = checksums_of(unchanged)
+
+    def _record_first_forward(self, run: Run) -> None:
+        """Jobs share the reference whether or not they save their tensors, so it keeps only a sample of the logits."""
+        batch = run.job.workload.batches[run.job.workload.steps_done]
+        record_forward(run.runner, run.observation, batch, sample=LogitSample.for_batch(batch, run.job.model.config))
 
     def schedule(self, job: Job) -> ReplaySchedule:
         numbers = range(job.workload.steps_done + 1, len(job.workload.batches) + 1)

@@ -30,6 +30,8 @@ class Watched:
     gradient: Callable[[torch.Tensor], torch.Tensor] = lambda gradient: gradient
     # What takes the output's place, given a view of `own`.
     rebuilt: Callable[[torch.Tensor], torch.Tensor] = lambda view: view
+    # Given a function that picks positions, the values at those alone, where that is cheaper than `values`.
+    some: Callable[[Callable[[torch.Tensor], torch.Tensor]], torch.Tensor] | None = None
 
 
 # Takes the module's name and its output, while its hooks run.

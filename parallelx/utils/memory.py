@@ -15,6 +15,7 @@ import torch
 from parallelx.utils import gpu
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_NO_MEMORY = re.compile("allocate memory|out of memory|ALLOC_FAILED")
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # For cgroups v2 and v1: the files with the limit and the usage, and the prefix of the counts that include subgroups.
 _CGROUP_FILES = {
@@ -56,8 +57,20 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's CPU allocator raises a plain RuntimeError, and so do CUDA's libraries."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_NO_MEMORY.search(str(error)))
+
+
+def release_cache(device: torch.device) -> None:
+    """Give the GPU back what torch keeps for reuse, so that another process can have it."""
+    if gpu.is_gpu(device):
+        torch.get_device_module(device).empty_cache()
+
+
 def free_bytes(device_type: str) -> int:
     if gpu.is_gpu(device_type):
+        release_cache(torch.device(device_type))
         return torch.get_device_module(device_type).mem_get_info()[0]
     return min([psutil.virtual_memory().available, *_room_in_cgroups()])
 

@@ -1,7 +1,7 @@
 """What the judge has found, and the verdict that follows from it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from parallelx.errors import Unsupported
@@ -37,6 +37,8 @@ class Findings:
     notes: list[str] = field(default_factory=list)
     # Rounding could switch a ReLU on or off, which makes the limits on gradients loose.
     has_relu_flips: bool = False
+    # The loss and the gradient norm of each step that the plain model replayed in the ranks' dtype.
+    plain_steps: dict[int, tuple[float | None, float]] = field(default_factory=dict)
     # Why the judge could not finish. The exception's class tells the causes apart.
     undecided: Unsupported | None = None
 
@@ -69,6 +71,11 @@ class Findings:
         """Say how small a fault of this kind would have shown. The first comparison of each kind speaks for it."""
         self.coverage.smallest_fault.setdefault(kind, limit)
 
+    def note_sampled(self, shares: Mapping[str, float]) -> None:
+        """Say which share of the values of each kind was compared. The smallest speaks for all."""
+        sampled = self.coverage.sampled
+        sampled |= {kind: share for kind, share in shares.items() if share < sampled.get(kind, 1.0)}
+
     def note_coverage(self, other: Coverage) -> None:
         """Add what further steps reached. A parameter goes unchecked only if it did in every step."""
         own = self.coverage
@@ -81,6 +88,7 @@ class Findings:
         own.replayed_modules = max(own.replayed_modules, other.replayed_modules)
         for kind, limit in other.smallest_fault.items():
             self.note_resolution(kind, limit)
+        self.note_sampled(other.sampled)
 
     def merge(self, other: "Findings") -> None:
         self.comparisons += other.comparisons

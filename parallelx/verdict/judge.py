@@ -11,22 +11,24 @@ import functools
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
 
-from parallelx.errors import NoReference, Unsupported
-from parallelx.result import Check, Coverage, worst_of_each_name
+from parallelx.errors import NoReference, Unsupported, UserError
+from parallelx.result import Check, Coverage, worst_of, worst_of_each_name
 from parallelx.utils import progress
+from parallelx.utils.memory import is_out_of_memory
 from parallelx.verdict.compare.distance import distance_between, norm_of
 from parallelx.verdict.compare.gradients import GradientVerdict, judge_gradients
 from parallelx.verdict.compare.modules import ModuleReplay, ModuleVerdict, judge_modules
 from parallelx.verdict.compare.outputs import compare_output
 from parallelx.verdict.compare.tolerance import SHARP_ENOUGH, verdict_on
 from parallelx.verdict.findings import Diverged, Findings, RandomModel
+from parallelx.verdict.local import LocalReplay
 from parallelx.verdict.record.step import EVALUATION_LOSS, LOSS, NORM, Call, StepRecord
-from parallelx.verdict.record.tensor_file import LazyTensors, Readers, Tensors, times
+from parallelx.verdict.record.tensor_file import LazyTensors, Readers, Tensors, sketch_of, times
 from parallelx.verdict.reference.reference import Reference, StepWeights
 from parallelx.verdict.replay import ReplayedCall, ReplayedStep, Replayer, run_forward, run_forward_and_backward
 
@@ -73,6 +75,22 @@ def run_judge(reference: Reference, work: Callable[["Judge"], object]) -> Findin
     return findings
 
 
+def run_judge_in_memory(references: Iterable[Reference], work: Callable[["Judge"], object]) -> Findings:
+    """`run_judge` on the first of these references that does not run out of memory."""
+    tried = None
+    for reference in references:
+        if tried:
+            reference.notes.append(f"The reference ran out of memory, so it ran again {reference.budget.describe()}.")
+        try:
+            return run_judge(reference, work)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        tried = reference.budget.describe()
+        reference.release()
+    raise UserError(f"The reference ran out of memory, even {tried}. Use fewer or shorter rows.")
+
+
 class Judge:
     """Compares records with the reference, and keeps what it finds. It raises `Unsupported` where it cannot decide."""
 
@@ -86,9 +104,10 @@ class Judge:
 
     def step(self, record: StepRecord) -> StepVerdict:
         """Judge a step's forward and backward: from end to end, and then module by module where that sees more."""
-        progress.report()
+        progress.report(f"replaying step {record.number}")
         verdict = StepVerdict()
         self._refuse_divergence(record)
+        self._note_samples([*record.calls, *filter(None, [record.forward])])
         with self._deciding(record.calls, record.weights, record.number) as checks:
             if record.forward:
                 runs = self.replayer.outputs(record.forward, record.weights)
@@ -117,16 +136,43 @@ class Judge:
                 self._judge_modules(record, verdict, checks)
         return verdict
 
-    def forward(
-        self,
-        call: Call,
-        weights: StepWeights | None = None,
-        known: tuple[ReplayedCall, ReplayedCall] | None = None,
-        step: int | None = None,
-    ) -> list[Check]:
-        """Judge a call without gradients. `known` has the truth's and the noise's outputs, if they need no replay."""
+    def pass_locally(self, record: StepRecord, replay: LocalReplay) -> set[str] | None:
+        """Pass a step whose local replay shows nothing amiss, and return the parameters that it gave a gradient.
+
+        Otherwise nothing is kept, and the step needs `step`.
+        """
+        (call,), modules = record.calls, replay.forward + replay.backward
+        if not (record.gradients and record.norm and replay.forward and all(each.is_complete for each in modules)):
+            return None
+        actual, norms = {}, []
+        for name, read in record.gradients.items():
+            actual[name] = sketch_of(gradient := read()).detach
+            norms.append(norm_of(gradient))
+        truth, noisy = replay.truth, replay.noisy
+        try:
+            gradients = judge_gradients(actual, truth.gradients, noisy.gradients, self.tolerance)
+            loss = self._compare_loss(LOSS, call, truth.loss, noisy.loss, record.norm, 0.0, record.number)
+        except NoReference:
+            return None
+        outputs = dataclasses.replace(worst_of([each.check for each in replay.forward]), name="logits")
+        norm = step_check(NORM, relative_error(record.norm, math.hypot(*norms)), _OWN_NORM_LIMIT, record.number)
+        checks = [outputs, *replay.routing, gradients.check, norm, loss]
+        if not all(check.passed and check.decided for check in [*checks, *(each.check for each in modules)]):
+            return None
+        for check in checks:
+            self.findings.add(check, record.number)
+        for each in modules:
+            self._note_modules(each)
+        self._note_samples([call])
+        self._note_gradients(gradients, replay.without_gradient or [], record.number)
+        self.replayer.has_relu_flips |= replay.has_relu_flips
+        return set(truth.gradients)
+
+    def forward(self, call: Call, weights: StepWeights | None = None, step: int | None = None) -> list[Check]:
+        """Judge a call without gradients."""
+        self._note_samples([call])
         with self._deciding([call], weights, step) as checks:
-            checks += self._compare_outputs(call, *(known or self.replayer.outputs(call, weights)))
+            checks += self._compare_outputs(call, *self.replayer.outputs(call, weights))
             outputs = list(checks)
             if call.has_modules:
                 replays = self.replayer.by_module([call], run_forward, weights)
@@ -225,10 +271,13 @@ class Judge:
         )
         if not verdict.check.passed:
             self.findings.note_layers(verdict.layers)
+        self._note_gradients(verdict, truth.without_gradient, record.number)
+        return verdict
+
+    def _note_gradients(self, verdict: GradientVerdict, without_gradient: list[str], step: int) -> None:
         self.noise = max(self.noise, verdict.noise)
         self.findings.note_resolution("gradients", verdict.resolution)
-        self.findings.note_coverage(Coverage([], truth.without_gradient, verdict.too_noisy, 0, [record.number]))
-        return verdict
+        self.findings.note_coverage(Coverage([], without_gradient, verdict.too_noisy, 0, [step]))
 
     def _compare_numbers(
         self, record: StepRecord, truth: ReplayedStep, noisy: ReplayedStep, step: StepVerdict
@@ -280,6 +329,7 @@ class Judge:
 
     def _judge_modules(self, record: StepRecord, step: StepVerdict, checks: list[Check]) -> None:
         """Judge each module on the ranks' own input to it, and on the ranks' own gradient at its output."""
+        progress.report(f"replaying step {record.number} module by module")
         traces = [trace for trace in record.traces if trace.modules]
         has_seeds = all(trace.seeds and all(trace.seeds.values()) for trace in traces)
         gradients = step.gradients if record.replays_backward and has_seeds else None
@@ -336,9 +386,7 @@ class Judge:
         """
         if modules is None:
             return
-        coverage = self.findings.coverage
-        coverage.replayed_modules = max(coverage.replayed_modules, len(modules.layers))
-        coverage.smallest_fault["modules"] = max(modules.resolution, coverage.smallest_fault.get("modules") or 0.0)
+        self._note_modules(modules)
         if not modules.check.passed:
             if self.findings.passed:
                 self.findings.layers = modules.layers
@@ -348,6 +396,19 @@ class Judge:
             check.detail = f"{check.detail}; end to end, the plain model is too noisy to decide"
         elif check.passed:
             check.detail = check.detail or modules.check.detail
+
+    def _note_modules(self, modules: ModuleVerdict) -> None:
+        coverage = self.findings.coverage
+        coverage.replayed_modules = max(coverage.replayed_modules, len(modules.layers))
+        coverage.smallest_fault["modules"] = max(modules.resolution, coverage.smallest_fault.get("modules") or 0.0)
+
+    def _note_samples(self, calls: list[Call]) -> None:
+        for call in calls:
+            if call.logit_sample:
+                self.findings.note_sampled({"logits": 1 / call.logit_sample.stride})
+            for sample in (trace.sample for trace in call.traces if trace.sample):
+                positions = len(sample.positions.kept) / sample.positions.length
+                self.findings.note_sampled({"positions": positions, "blocks": 1 / sample.stride})
 
 
 def step_check(name: str, error: float, limit: float, step: int, detail: str | None = None) -> Check:

@@ -14,6 +14,7 @@ import torch
 
 from parallelx.errors import Unsupported
 from parallelx.result import Check
+from parallelx.utils import progress
 from parallelx.utils.trees import named_tensors
 from parallelx.verdict.compare.distance import norm_of
 from parallelx.verdict.compare.modules import ModuleReplay
@@ -58,7 +59,7 @@ class ReplayedStep:
 
 class Replayer:
     def __init__(self, reference: Reference) -> None:
-        self._reference = reference
+        self.reference = reference
         self._file = functools.partial(TensorFile.temporary, reference.folder)
         self._routing: list[Check] = []
         self.has_relu_flips = False
@@ -86,12 +87,15 @@ class Replayer:
         def work(plain: ReferenceModel) -> ReplayedCall:
             outputs, first = Observation(None, file=self._file()), 0
             for rows in plain.parts.of(call.inputs):
-                for name, value in outputs_of(plain.call(rows), count_rows(rows)).items():
+                for name, value in outputs_of(plain.call(rows), count_rows(rows), call.logit_sample).items():
                     outputs.store_rows(name, value, first=first, total=count_rows(call.inputs))
                 first += count_rows(rows)
                 del value
             return ReplayedCall(outputs.stored, mask=unpadded(call.inputs, plain.model.config))
 
+        if call.expected and not call.has_routing:
+            truth, noisy = (ReplayedCall(each, mask=call.mask) for each in call.expected)
+            return truth, noisy
         return self.whole(work, call, weights)
 
     @torch.no_grad()
@@ -107,26 +111,26 @@ class Replayer:
 
         One run's error is a single draw wherever a result hangs on a single number, and may be small by luck.
         """
-        for weights in self._reference.redrawn(record.weights):
+        for weights in self.reference.redrawn(record.weights):
             with self._flipping((torch.float16, torch.bfloat16))[1]:
-                replayed = self._step(record, self._reference.model(False, weights), Follower())
+                replayed = self._step(record, self.reference.model(False, weights), Follower())
             yield replayed.gradients
 
     def more_backward_noise(self, record: StepRecord) -> Iterator[Tensors]:
         """The gradients of further noise runs with the same forward, in which only the backward rounds otherwise."""
         for factor in _OTHER_SCALES:
-            yield self._step(record, self._reference.model(False, record.weights), Follower(), factor).gradients
+            yield self._step(record, self.reference.model(False, record.weights), Follower(), factor).gradients
 
     def each_call(self, record: StepRecord, *, is_truth: bool) -> Iterator[Tensors]:
         """Each call's part of the step's gradients."""
-        plain = self._reference.model(is_truth, record.weights)
+        plain = self.reference.model(is_truth, record.weights)
         for call in record.calls:
             self._call(call, plain, Follower(), record.loss_scale)
             yield plain.take_gradients(record.loss_scale)
 
     def overflows(self, record: StepRecord, loss_scale: float) -> bool:
         """Whether the plain model's gradients overflow in the ranks' dtype with this scale."""
-        plain = self._reference.model(False, record.weights)
+        plain = self.reference.model(False, record.weights)
         for call in record.calls:
             self._call(call, plain, Follower(), loss_scale)
         return not all(gradient.isfinite().all() for gradient in plain.take_gradients(1.0).values())
@@ -138,21 +142,21 @@ class Replayer:
         unmatched: set[str] = set()
 
         def work(plain: ReferenceModel, follower: Follower) -> ModuleReplay:
-            return _substituted(calls, run, plain, follower, ModuleReplay(self._file(), unmatched, may_run_on))
+            return _substituted(calls, run, plain, follower, ModuleReplay(plain.spool, unmatched, may_run_on))
 
         while True:
             known, earlier_routing = len(unmatched), list(self._routing)
             # In 16 bits, a module's own input leaves too little rounding for many flips.
-            replays = self._twice(work, weights, (torch.float32,))
+            replays = self._twice(work, weights, (torch.float32,), notes_reads=False)
             if len(unmatched) == known:
                 return replays
             # Outputs that were substituted at the wrong calls have spoilt what followed them.
             self._routing = earlier_routing
 
     def more_noise_by_module(self, record: StepRecord, run: RunTrace, unmatched: set[str]) -> Iterator[Tensors]:
-        for weights in self._reference.redrawn(record.weights):
-            replay = ModuleReplay(self._file(), unmatched)
-            yield _substituted(record.calls, run, self._reference.model(False, weights), Follower(), replay).parameters
+        for weights in self.reference.redrawn(record.weights):
+            plain = self.reference.model(False, weights)
+            yield _substituted(record.calls, run, plain, Follower(), ModuleReplay(plain.spool, unmatched)).parameters
 
     def among_trained(self, gradients: Tensors, record: StepRecord) -> Tensors:
         """Those of the plain model's gradients that the record can have, in the order of the forward."""
@@ -166,19 +170,21 @@ class Replayer:
         work: Callable[[ReferenceModel, Follower], T],
         weights: StepWeights | None,
         flips_in: tuple[torch.dtype, ...] = (),
+        *,
+        notes_reads: bool = True,
     ) -> tuple[T, T]:
         """Do `work` for the truth, and then for the noise. ReLUs flip if the ranks round as one of `flips_in`."""
         followers = Follower(), Follower()
         noting, flipping = self._flipping(flips_in)
-        plain = self._reference.model(True, weights)
-        with noting, self._noting_reads(plain):
+        plain = self.reference.model(True, weights)
+        with noting, self._noting_reads(plain) if notes_reads else contextlib.nullcontext():
             truth = work(plain, followers[0])
         # There may be no room for both models.
         del plain
-        plain = self._reference.model(False, weights)
+        plain = self.reference.model(False, weights)
         with flipping:
             noisy = work(plain, followers[1])
-        if check := check_routing(*followers, self._reference.tolerance):
+        if check := check_routing(*followers, self.reference.tolerance):
             self._routing.append(check)
         return truth, noisy
 
@@ -202,8 +208,8 @@ class Replayer:
 
     def _flipping(self, dtypes: tuple[torch.dtype, ...]) -> tuple[Any, Any]:
         """A context in which the truth notes the ReLUs that rounding could flip, and one in which the noise does so."""
-        rounding = self._reference.rounding
-        if not self._reference.trains or rounding not in dtypes:
+        rounding = self.reference.rounding
+        if not self.reference.trains or rounding not in dtypes:
             return contextlib.nullcontext(), contextlib.nullcontext()
         near_zero = NearZero(rounding)
 
@@ -291,6 +297,8 @@ def _substituted(
     traced = [(mode, rows) for mode, trace in watched for rows in trace.divided(plain.parts)]
     for number, (mode, trace) in enumerate(traced):
         plain.set_mode(mode)
+        if len(traced) > 1 and progress.is_due():
+            progress.report(f"replaying the modules of micro-batch {number + 1} of {len(traced)}")
         if not number and any(path[:1] not in (("loss",), ("logits",)) for path in trace.seeds):
             # transformers hooks the layers whose outputs it returns at its first call, which must precede our hooks.
             run_forward(plain, trace)
@@ -298,6 +306,6 @@ def _substituted(
             follower.following(plain.model, [(slice(0, 1), trace.choices)], 1, RowParts()),
             replay.substituting(plain.model, number, trace),
         ):
-            run(plain, trace)
+            replay.returned.append(run(plain, trace))
     replay.parameters = plain.take_gradients(1.0)
     return replay

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,10 +18,12 @@ from parallelx.utils import progress
 from parallelx.verdict.compare.updates import STEP_LIMIT, compare_checksums
 from parallelx.verdict.findings import Diverged
 from parallelx.verdict.judge import Judge, check_own_norm, relative_error, step_check
+from parallelx.verdict.local import LocalReplay, replay_locally
 from parallelx.verdict.record.history import History
 from parallelx.verdict.record.micro_batches import MicroBatchTrace
 from parallelx.verdict.record.observation import Observation
-from parallelx.verdict.record.step import EVALUATION_LOSS, FORWARD, LOSS, NORM, TRAINED, Call, StepRecord, section_of
+from parallelx.verdict.record.sampling import LogitSample
+from parallelx.verdict.record.step import EVALUATION_LOSS, LOSS, NORM, TRAINED, Call, StepRecord, section_of
 from parallelx.verdict.record.tensor_file import Reader, sample_of
 from parallelx.verdict.reference.model import Mode
 from parallelx.verdict.reference.reference import Reference, StepWeights
@@ -85,6 +87,12 @@ class TrainingRecord:
     mode: Mode
     # Where a float16 run's scale starts.
     loss_scale: float = 1.0
+    # The forward before the first step, if one was recorded.
+    forward: Call | None = None
+    # How the logits after the last step were sampled.
+    logit_sample: LogitSample | None = None
+    # The steps that a local replay may pass, each with that replay if other judges have made it already.
+    local: Mapping[int, LocalReplay | None] = field(default_factory=dict)
 
     @property
     def steps(self) -> range:
@@ -110,7 +118,7 @@ class TrainingRecord:
             norm=self.number(NORM, step),
             loss_scale=self.loss_scale / 2 ** sum(map(self.is_skipped, range(first, step))),
             is_skipped=self.is_skipped(step),
-            forward=self.call(step, FORWARD, outputs=self.observation.outputs()) if step == first else None,
+            forward=self.forward if step == first else None,
         )
 
 
@@ -129,8 +137,12 @@ class Trajectory:
         done = history.schedule.steps[0] - 1
         self._first = history.weights(done) if done else {}
         if history.frozen or not done:
-            own = reference.model(not history.has_narrow_weights).first_weights(history.dtype)
-            self._first |= {name: read for name, read in own.items() if name in history.frozen or not done}
+            plain = reference.model(not history.has_narrow_weights)
+            if not done:
+                self._first = plain.first_weights(history.dtype, but=history.frozen)
+            for name in sorted(history.frozen):
+                sample = sample_of(plain.frozen_weight(name), history.schedule.sample_size)
+                self._first[name] = sample.to(history.dtype, copy=True).detach
         self._gradients = functools.cache(history.gradients)
         self._rebuilt = functools.lru_cache(1)(self._rebuilders)
         # For each replayed step, the parameters to which the reference gives a gradient. torch decays one whose
@@ -138,11 +150,8 @@ class Trajectory:
         self.trained: dict[int, set[str]] = {}
 
     def after(self, step: int) -> StepWeights | None:
-        """The weights after `step`. None for step 0, whose weights are the plain model's own."""
-        if not step:
-            return None
-        frozen = {name: self._first[name] for name in self._history.frozen}
-        return StepWeights(f"after step {step}", frozen | self._rebuilt(step) | self._history.weights(step))
+        """The trained weights after `step`. None for step 0, whose weights are the plain model's own."""
+        return StepWeights(f"after step {step}", self._rebuilt(step) | self._history.weights(step)) if step else None
 
     def check_updates(self) -> UpdateVerdict:
         """Replay every update. If one is wrong, say which common mistake explains it, if any does."""
@@ -236,6 +245,7 @@ def judge_training(judge: Judge, run: TrainingRecord, free_run: FreeRun) -> Traj
         _judge_steps(judge, run, trajectory)
     except Unsupported as error:
         obstacle = error
+    progress.report("replaying the updates")
     updates = trajectory.check_updates()
     if isinstance(obstacle, Diverged) and updates.step >= obstacle.step:
         raise obstacle
@@ -269,8 +279,8 @@ def _judge_steps(judge: Judge, run: TrainingRecord, trajectory: Trajectory) -> N
     """Replay the steps up to the first that is wrong."""
     findings = judge.findings
     for step in run.history.schedule.replayed:
-        if truth := judge.step(run.step(step, trajectory.after(step - 1))).truth:
-            trajectory.trained[step] = set(truth.gradients)
+        if (trained := _judge_step(judge, run, run.step(step, trajectory.after(step - 1)))) is not None:
+            trajectory.trained[step] = trained
         if step in run.history.schedule.rebuilt and findings.passed:
             for check in trajectory.check_whole(step):
                 findings.add(check)
@@ -278,12 +288,28 @@ def _judge_steps(judge: Judge, run: TrainingRecord, trajectory: Trajectory) -> N
             break
 
 
+def _judge_step(judge: Judge, run: TrainingRecord, record: StepRecord) -> set[str] | None:
+    """Returns the parameters to which the plain model gives a gradient, unless the step was skipped."""
+    if record.number in run.local:
+        progress.report(f"replaying step {record.number} module by module")
+        replay = run.local[record.number] or replay_locally(judge.replayer, record)
+        if replay and (trained := judge.pass_locally(record, replay)) is not None:
+            return trained
+    verdict = judge.step(record)
+    if not (verdict.truth and verdict.noisy):
+        return None
+    judge.findings.plain_steps[record.number] = verdict.noisy.calls[0].loss, verdict.noisy.norm
+    return set(verdict.truth.gradients)
+
+
 def _judge_evaluation(judge: Judge, run: TrainingRecord, weights: StepWeights | None) -> None:
     """An engine may compute with other weights than those it reports, and a layer may be wrong only in evaluation."""
     observation, last = run.observation, run.steps[-1]
     if TRAINED in observation:
         outputs = {"logits": observation.stored[TRAINED]}
+        progress.report("replaying the evaluation")
         call = run.call(last, TRAINED, training=False, outputs=outputs, check_name=TRAINED)
+        call.logit_sample = run.logit_sample
         for check in judge.forward(call, weights, step=last):
             # Training may leave a model too noisy for this, when its steps have been judged already.
             check.decided = True

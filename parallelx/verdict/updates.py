@@ -18,6 +18,7 @@ from parallelx.errors import Unsupported, first_line
 from parallelx.parallel.training.optimizer import ELEMENTWISE, is_per_parameter
 from parallelx.result import Check, worst_of
 from parallelx.utils import progress
+from parallelx.utils.memory import is_out_of_memory
 from parallelx.verdict.compare.tolerance import verdict_on
 from parallelx.verdict.compare.updates import STATE, WEIGHTS, compare_state_entry, compare_weights, distance
 from parallelx.verdict.record.step import ParameterState
@@ -204,6 +205,8 @@ def _run(update: Update, before: Tensors, state: State, gradient_factor: float =
                 optimizer.state[parameter] = {key: _copy(update.kind, key, each, parameter) for key, each in entries}
         optimizer.step()
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise Unsupported(f"{update.kind.__name__} cannot be replayed on the CPU ({first_line(error)}).") from error
     weights = {name: parameter.detach() for name, parameter in parameters.items()}
     return _Outcome(weights, {name: optimizer.state.get(each, {}) for name, each in parameters.items()}, rates)

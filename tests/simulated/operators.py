@@ -65,7 +65,7 @@ def _run(op, *args, **kwargs):
     if name == "histc" and not inputs[0].is_floating_point():
         # Only CUDA's kernel counts integers.
         return up(op(inputs[0].double(), *inputs[1:], **options).to(inputs[0].dtype))
-    if name in _PRODUCTS and torch.backends.cuda.matmul.allow_tf32:
+    if name in _PRODUCTS and torch.backends.cuda.matmul.fp32_precision == "tf32":
         inputs[-2:] = map(_in_tf32, inputs[-2:])
     with _own_generator() if torch.Tag.nondeterministic_seeded in op.tags else contextlib.nullcontext():
         # A number that torch had wrapped in a tensor arrives as a number again, which takes another overload.

@@ -45,10 +45,10 @@ def test_a_temporary_folder_without_room_is_named_with_the_size(tmp_path, monkey
     config = Config(task=TaskConfig.model_validate({"_target_": "parallelx.tasks.train.Train"}))
     job, _ = unplanned_job(config, twin_spec("llama"), "cpu", tmp_path, tmp_path / "job")
     job.scratch.mkdir()
-    refuse_if_disk_is_short(job, ReferenceBudget("cpu", "float64"))
+    refuse_if_disk_is_short(job)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=5 * job.parameters))
     with pytest.raises(UserError, match=rf"need about 0\.00\d+ GB in {tmp_path}"):
-        refuse_if_disk_is_short(job, ReferenceBudget("cpu", "float64"))
+        refuse_if_disk_is_short(job)
 
 
 @pytest.mark.slow

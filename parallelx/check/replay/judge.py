@@ -9,7 +9,7 @@ from parallelx.check.replay import ranks
 from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.model import ModelJudge
 from parallelx.check.replay.updates import check_clipping, check_updates
-from parallelx.errors import Unsupported, cause_of
+from parallelx.errors import Unsupported, UserError, cause_of
 from parallelx.jobs.reporting.text import count
 from parallelx.result import Result
 from parallelx.utils import gpu
@@ -32,6 +32,8 @@ def judge(folder: RecordFolder, steps: int) -> Result:
         _replay(recorded, folder, findings)
     except Unsupported as error:
         findings.undecided = error
+    except UserError as error:
+        result.end_with(error)
     except Exception as error:
         result.verdict, result.reason = "error", f"The replay failed ({cause_of(error)})."
         result.traceback = traceback.format_exc()

@@ -18,7 +18,7 @@ from parallelx.models.structure import assign
 from parallelx.result import Check
 from parallelx.verdict.compare.distance import norm_of
 from parallelx.verdict.findings import Findings
-from parallelx.verdict.judge import StepVerdict, run_judge
+from parallelx.verdict.judge import StepVerdict, run_judge_in_memory
 from parallelx.verdict.record.step import Call, StepPart, StepRecord
 from parallelx.verdict.reference.model import Mode
 from parallelx.verdict.reference.reference import Reference
@@ -107,8 +107,8 @@ class ModelJudge:
         weighting = self._weigher.weigh(step, batches)
         record = step_record(step, self._index, weighting, has_gradients=gradients_are_known)
         factors = (self._model.setup.layout.get("tensor", 1), weighting.data_ranks)
-        reference = plain.script_reference(self._meta, self._index, step, factors, self._folder)
-        found, verdict, replayer = _judged(record, reference)
+        references = plain.script_references(self._meta, self._index, step, factors, self._folder)
+        found, verdict, replayer = _judged(record, references)
         self._note_numbers(step, weighting, record, verdict)
         failed = [check for check in found.comparisons if not check.passed]
         try:
@@ -171,10 +171,10 @@ class ModelJudge:
             row.reference_loss = weighting.mean_loss([call.loss for call in verdict.noisy.calls])
 
 
-def _judged(record: StepRecord, reference: Reference) -> tuple[Findings, StepVerdict, Replayer]:
+def _judged(record: StepRecord, references: list[Reference]) -> tuple[Findings, StepVerdict, Replayer]:
     attempts: list[tuple[StepVerdict, Replayer]] = []
     try:
-        findings = run_judge(reference, lambda judge: attempts.append((judge.step(record), judge.replayer)))
+        findings = run_judge_in_memory(references, lambda judge: attempts.append((judge.step(record), judge.replayer)))
     except Exception as error:
         if not any(
             frame.f_code is plain.ScriptModel.call.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)

@@ -1,6 +1,7 @@
 """The reference: the script's model class, built anew from its config, with the weights that the ranks had."""
 
 import copy
+import functools
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,8 +18,10 @@ from parallelx.models.calls import without_cache
 from parallelx.models.meta import build_meta_model
 from parallelx.models.randomness import Randomness
 from parallelx.models.structure import aliases, ancestors, assign, block_names, lookup
+from parallelx.verdict.reference.budget import ReferenceBudget
 from parallelx.verdict.reference.model import Precision, ReferenceModel, main_dtype, weightless_copy
-from parallelx.verdict.reference.reference import Reference, ReferenceSize
+from parallelx.verdict.reference.reference import Reference
+from parallelx.verdict.reference.size import ReferenceSize
 
 # TRL's forward takes these, and then returns the labels' log-probabilities in place of the logits.
 _FUSED_HEAD = ("fused_lm_head", "router_aux_loss_coef")
@@ -83,8 +86,10 @@ def check_buffers(meta: nn.Module, model: Model, buffers: Mapping[str, WholeTens
                 return findings.note(f"{seen} The replay took the script's.")
 
 
-def script_reference(meta: Any, index: int, step: RecordedStep, factors: tuple[int, ...], folder: Path) -> Reference:
-    """The reference for one of the script's models, with the weights, buffers and dtypes that it had in `step`."""
+def script_references(
+    meta: Any, index: int, step: RecordedStep, factors: tuple[int, ...], folder: Path
+) -> list[Reference]:
+    """The references to try for one of the script's models, with its weights, buffers and dtypes in `step`."""
     parameters, usage = step.parameters_of(index), step.first.usage
     device = torch.device("cuda" if usage and usage.device.startswith("cuda") else "cpu")
     if step.rounding != step.dtype:
@@ -95,13 +100,15 @@ def script_reference(meta: Any, index: int, step: RecordedStep, factors: tuple[i
         assign(meta, each.aliases[index], torch.empty(each.weight.shape, dtype=each.dtype, device="meta"))
     weights = {name: each.weight for name, each in parameters.items()}
     example = next((call.inputs() for call in step.calls_of(0, index) if not call.missing), {})
-    budget = ReferenceSize(meta, example).budget(device, step.dtype)
 
-    def build(precision: Precision) -> ScriptModel:
+    def build(budget: ReferenceBudget, precision: Precision) -> ScriptModel:
         model = weightless_copy(meta, step.first.buffers[index], precision)
         return ScriptModel(model, weights, main_dtype(model), precision, budget, folder)
 
-    return Reference(build, step.dtype, step.rounding, budget, folder, factors)
+    return [
+        Reference(functools.partial(build, budget), step.dtype, step.rounding, budget, folder, factors)
+        for budget in ReferenceSize(meta, example).budgets_for_script(device, step.dtype)
+    ]
 
 
 class ScriptModel(ReferenceModel):

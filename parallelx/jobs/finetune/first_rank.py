@@ -1,6 +1,5 @@
 """What only rank 0 can do, because the data, the judge and the run's folder are on its machine."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -16,21 +15,15 @@ from parallelx.data.inputs import Inputs
 from parallelx.data.position import DataPosition
 from parallelx.data.stream import DataChanged, Drawn
 from parallelx.errors import Unsupported, UserError
-from parallelx.jobs.components import open_for_checking, task_of
+from parallelx.jobs.components import task_of
 from parallelx.jobs.finetune.journal import Start
+from parallelx.jobs.finetune.judges import Request, serve
 from parallelx.jobs.handoff import Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
-from parallelx.jobs.phases.judge import STEP_CHECKS, judge_ranks
-from parallelx.jobs.phases.rank import RankReport
 from parallelx.jobs.ranks.failures import WorkerFailed
 from parallelx.jobs.ranks.sidecar import Sidecar
 from parallelx.parallel.comm.group import Group
-from parallelx.result import Check
-from parallelx.tasks.saved import Checksums, check_saved
-from parallelx.tasks.steps import STEPS, RecordedSteps, judge_steps
 from parallelx.utils import stopping
-from parallelx.verdict.findings import Findings
-from parallelx.verdict.reference.relu_flips import LOOSE_GRADIENTS
 
 T = TypeVar("T")
 
@@ -43,14 +36,14 @@ class StopRequested(Exception):
 ORDERLY = (StopRequested, UserError, Unsupported, WorkerFailed, OSError)
 
 
-def start_sidecars(trial: Trial, referenced: Referenced | None, start: Start) -> dict[str, Sidecar]:
-    """Fork rank 0's processes for the training data, the evaluation data and the verdict."""
-    sidecars = {
-        "training": Sidecar("the data's reader", lambda _: _training_batches(trial.job, start)),
-        "evaluation": Sidecar("the data's reader", lambda _: _evaluation_batches(trial.job)),
-    }
+def start_sidecars(rank: int, trial: Trial, referenced: Referenced | None, start: Start) -> dict[str, Sidecar]:
+    """Fork a rank's judge, and rank 0's processes for the training data and the evaluation data."""
+    sidecars = {}
+    if rank == 0:
+        sidecars["training"] = Sidecar("the data's reader", lambda _: _training_batches(trial.job, start))
+        sidecars["evaluation"] = Sidecar("the data's reader", lambda _: _evaluation_batches(trial.job))
     if referenced:
-        sidecars["judge"] = Sidecar("the judge", functools.partial(_serve, trial, referenced))
+        sidecars["judge"] = Sidecar("the judge", functools.partial(serve, trial, referenced))
     return sidecars
 
 
@@ -75,10 +68,27 @@ class FirstRank:
     def receive(self, sidecar: str) -> Any:
         return self.call(lambda: self._sidecars[sidecar].receive(_raise_if_stopped))
 
-    def judge(self, function: Callable[..., T], argument: Any) -> T:
-        """Call `judge_window` or `judge_saved` in a process that no patch has touched."""
-        self.call(lambda: self._sidecars["judge"].send((function, argument)))
-        return self.receive("judge")
+    def judge(self, request: Request) -> Any:
+        """Have rank 0's judge answer."""
+        return self.call(lambda: self._ask_judge(request))
+
+    def judge_together(self, request: Request | None) -> list[Any]:
+        """Have the judge of each rank that has a request answer it. Returns those answers."""
+        answers = []
+        try:
+            answers = [self._ask_judge(request)] if request else []
+        except ORDERLY as error:
+            answers = [error]
+        answers = [answer for own in self._world.gather_objects(answers) for answer in own]
+        if errors := [answer for answer in answers if isinstance(answer, Exception)]:
+            raise errors[0]
+        return answers
+
+    def _ask_judge(self, request: Request) -> Any:
+        self._sidecars["judge"].send(request)
+        if isinstance(answer := self._sidecars["judge"].receive(_raise_if_stopped), Exception):
+            raise answer
+        return answer
 
 
 def _raise_if_stopped() -> None:
@@ -139,40 +149,3 @@ def _open(sealed: Sealed[Job]) -> tuple[Job, Inputs]:
     torch.set_num_threads(1)
     job = sealed.open()
     return job, Inputs(job.model, job.model.base.meta_model(), job.config.data, job.config.task.prompts)
-
-
-def _serve(trial: Trial, referenced: Referenced, requests: Iterator[tuple[Callable, Any]]) -> Iterator[Any]:
-    """Answer rank 0's requests, each a function and its last argument. An error is yielded too.
-
-    This process is forked before the ranks build their model, so no patch has touched it. Each request runs in a fork
-    of its own, which gives all its memory back.
-    """
-    for function, argument in requests:
-        try:
-            outcome = trial.with_fallbacks(functools.partial(_call_in_fork, function, trial, referenced, argument), [])
-        except Exception as error:
-            outcome = error
-        yield outcome
-
-
-def judge_window(trial: Trial, referenced: Referenced, reports: list[RankReport]) -> Findings:
-    job = open_for_checking(trial)
-    recorded: RecordedSteps = reports[0].observation.values[STEPS]
-    job.workload.batches = list(recorded.batches.values())
-    work = functools.partial(judge_steps, job)
-    findings = judge_ranks(job, trial.budget, referenced.reference.open(), reports, work, max(recorded.batches))
-    if findings.has_relu_flips:
-        findings.note(LOOSE_GRADIENTS)
-        # What flipped ReLUs leave open, the wider trials have decided before the run.
-        for check in findings.comparisons:
-            check.decided |= check.name in STEP_CHECKS and job.config.dtype != "float64"
-    return findings
-
-
-def judge_saved(trial: Trial, _: Referenced, verified: Checksums) -> Check:
-    return check_saved(open_for_checking(trial), verified)
-
-
-def _call_in_fork(function: Callable, *arguments: Any) -> Any:
-    with contextlib.closing(Sidecar("the replay", lambda _: iter([function(*arguments)]))) as fork:
-        return fork.receive()

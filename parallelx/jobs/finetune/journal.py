@@ -27,7 +27,7 @@ class Journal:
     # The fields of a `DataPosition`.
     position: dict[str, int] = field(default_factory=dict)
     eval_position: dict[str, int] = field(default_factory=dict)
-    # The time that the reference and the wider trials took, summed over all starts of the run.
+    # The time that the reference, the wider trials and the last check took, summed over all starts of the run.
     reference_seconds: float = 0.0
     # The time of each step that was not verified, as recording slows a step down. `tokens` and `rows` are theirs.
     seconds: list[float] = field(default_factory=list)
@@ -92,6 +92,8 @@ class Journal:
             metrics["tokens_per_second"] = self.tokens / sum(self.seconds) or None
             metrics["examples_per_second"] = self.rows / sum(self.seconds)
         metrics["verification_seconds"] = self.reference_seconds + sum(each.seconds for each in self.verifications)
+        if later := [each.seconds for each in self.verifications[1:] if each.steps[-1] < self.total_steps]:
+            metrics["later_verification_seconds"] = statistics.median(later)
         result.metrics |= metrics | {name: n for name, n in self.position.items() if name.startswith("rows_")}
 
 

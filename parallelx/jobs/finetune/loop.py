@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import time
 from typing import Any, cast
 
 import torch
@@ -11,8 +12,9 @@ from parallelx.backends.base import ResumableEngine
 from parallelx.data.batch import Batch, ModelInputs, batch_rows
 from parallelx.data.stream import Drawn
 from parallelx.jobs.finetune.checkpointer import Checkpointer
-from parallelx.jobs.finetune.first_rank import ORDERLY, FirstRank, StopRequested, judge_saved, start_sidecars
+from parallelx.jobs.finetune.first_rank import ORDERLY, FirstRank, StopRequested, start_sidecars
 from parallelx.jobs.finetune.journal import Outcome, Start, is_due
+from parallelx.jobs.finetune.judges import judge_saved
 from parallelx.jobs.finetune.verifier import RunEnded, StepVerifier
 from parallelx.jobs.handoff import Referenced, Trial
 from parallelx.jobs.perf.timing import Timing, starved_seconds
@@ -26,9 +28,11 @@ from parallelx.utils import memory, progress, stopping
 
 def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None, start: Start) -> Outcome | None:
     """One rank's part in a fine-tuning run. Rank 0 returns the outcome."""
-    sidecars = start_sidecars(trial, referenced, start) if rank.rank == 0 else {}
+    sidecars = start_sidecars(rank.rank, trial, referenced, start)
     worker = RankWorker(rank, trial)
-    outcome = Trainer(worker, FirstRank(worker.mesh.world, sidecars), start).run()
+    first = FirstRank(worker.mesh.world, sidecars)
+    verifier = StepVerifier(worker, first, start.journal, is_divisible=bool(referenced and referenced.is_divisible))
+    outcome = Trainer(worker, first, verifier, start).run()
 
     measurement = Measurement(peak_memory_bytes=memory.peak_bytes(worker.mesh.device))
     if seconds := start.journal.seconds:
@@ -43,13 +47,13 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None, start: Sta
 class Trainer:
     """Loads the start; then for each step trains, verifies, evaluates and saves; and last exports the model."""
 
-    def __init__(self, worker: RankWorker, first: FirstRank, start: Start) -> None:
+    def __init__(self, worker: RankWorker, first: FirstRank, verifier: StepVerifier, start: Start) -> None:
         job, engine = worker.job, cast(ResumableEngine, worker.engine)
         self.job, self.engine, self.world, self.first = job, engine, worker.mesh.world, first
         self.journal, self.start = start.journal, start
         self.learning_rate = update_rule(job).rate
         self.has_dropout = job.config.task.dropout and engine.has_dropout
-        self.verifier = StepVerifier(worker, first, self.journal)
+        self.verifier = verifier
         self.checkpointer = Checkpointer(job, engine, self.world, first, self.journal)
 
     def run(self) -> Outcome:
@@ -60,7 +64,9 @@ class Trainer:
             self.train()
             self.export()
             if self.verifier.is_enabled:
-                result.checks = [self.first.judge(judge_saved, self.journal.checksums)]
+                began = time.perf_counter()
+                result.checks = [self.verifier.ask_judge(judge_saved, self.journal.checksums)]
+                self.journal.reference_seconds += time.perf_counter() - began
             result.succeed(verified=self.verifier.is_enabled)
         except RunEnded as end:
             result.verdict, result.reason = end.verdict, end.reason

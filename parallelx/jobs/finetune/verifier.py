@@ -2,24 +2,36 @@
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 import math
+import operator
+import secrets
 import shutil
 import time
-from typing import cast
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
 from parallelx.backends.base import ResumableEngine
-from parallelx.data.batch import ModelInputs
-from parallelx.jobs.finetune.first_rank import ORDERLY, FirstRank, judge_window
+from parallelx.data.batch import ModelInputs, batch_rows
+from parallelx.jobs.finetune.first_rank import ORDERLY, FirstRank
+from parallelx.jobs.finetune.frozen import FrozenWeights
 from parallelx.jobs.finetune.journal import Journal, is_due
+from parallelx.jobs.finetune.judges import Request, judge_window, replay_share
 from parallelx.jobs.phases.rank import Measurement, RankReport, RankWorker
 from parallelx.result import Check, Stepped, Verdict, Verification
 from parallelx.tasks.finetune import FIRST_STEPS
-from parallelx.tasks.steps import RecordedSteps, StepRecorder, StepResult, update_rule
-from parallelx.utils import progress
+from parallelx.tasks.steps import STEPS, RecordedSteps, StepRecorder, StepResult, update_rule
+from parallelx.utils import memory, progress
 from parallelx.verdict.compare.replicas import recording_blocks
+from parallelx.verdict.compare.updates import WEIGHTS
 from parallelx.verdict.findings import Findings
 from parallelx.verdict.record.history import ReplaySchedule
 from parallelx.verdict.record.step import EVALUATION_LOSS, copy_inputs
+from parallelx.verdict.record.tensor_file import memory_file
+
+T = TypeVar("T")
 
 # The keys that a resumed run may change, and that decide how the ranks compute.
 _SETUP = {"parallel", "patch", "tf32"}
@@ -35,21 +47,20 @@ class RunEnded(Exception):
 
 
 class Window:
-    """Takes and records a few consecutive steps on one rank. All ranks do so together, with dropout off."""
+    """Takes and records a few consecutive steps on one rank. All ranks do so together, with dropout off.
 
-    def __init__(self, worker: RankWorker, steps: range, restored: Check | None, *, is_new_setup: bool) -> None:
-        job, engine = worker.job, cast(ResumableEngine, worker.engine)
-        self._worker, self._job, self._engine = worker, job, engine
-        self.folder, self.opened = job.scratch / "window", time.perf_counter()
-        rule = update_rule(job)
-        # A setup's first updates are checked on all elements. For Adam's very first, checksums do that.
-        may_sample = rule.is_elementwise and (not is_new_setup or (rule.is_adam and steps[0] == 1))
-        schedule = ReplaySchedule(steps, tuple(steps), may_rebuild=rule.is_adam, may_sample=may_sample)
-        self.recorded = RecordedSteps(schedule, engine.loss_scale, restored)
+    The modules' outputs stay in memory. `is_near` says whether this rank and rank 0 can read each other's.
+    """
+
+    def __init__(self, worker: RankWorker, recorded: RecordedSteps, *, is_near: bool) -> None:
+        self._worker, self._job, self._engine = worker, worker.job, cast(ResumableEngine, worker.engine)
+        self.folder, self.opened = worker.job.scratch / "window", time.perf_counter()
+        self.recorded, self._is_near = recorded, is_near
+        self.files = contextlib.ExitStack()
         self._run = worker.new_run(self.folder)
-        self._run.traced_steps = steps
-        self._run.recorder = worker.recorder(self.folder)
-        self._recorder = StepRecorder(self._run, self.recorded)
+        self._run.traced_steps = self.steps
+        self._run.recorder = worker.recorder(self._new_file(worker.rank.rank))
+        self._recorder = StepRecorder(self._run, recorded)
         self._rows: list[int] = []
 
     @property
@@ -63,21 +74,28 @@ class Window:
             return self._recorder.train_step(step, batch)
 
     def finish(self) -> list[RankReport]:
-        """End the window at the step that it has come to. Rank 0 gets every rank's record."""
+        """End the window at the step that it has come to. Returns every rank's record, on rank 0 alone."""
         steps = range(self.steps[0], max(self.recorded.batches) + 1)
         self.recorded.schedule = dataclasses.replace(self.recorded.schedule, steps=steps, replayed=tuple(steps))
-        self._recorder.finish()
-        # Evaluation mode matters to the evaluation losses, and to the user of the saved model.
-        has_evaluation = self._job.config.data.has_evaluation
-        if has_evaluation or steps[-1] >= self._job.workload.total_steps:
+        is_last = steps[-1] >= self._job.workload.total_steps
+        self._recorder.finish(is_saved=is_last)
+        if self._job.config.data.has_evaluation or is_last:
             self._recorder.record_evaluation()
-        if has_evaluation:
+        if self._job.config.data.has_evaluation:
             batch = copy_inputs(self.recorded.batches[steps[-1]])
             with self._run.watching(EVALUATION_LOSS):
                 self._run.observation.values[EVALUATION_LOSS] = self._engine.loss(batch)
         own = self._worker.report(self._run, self._rows, Measurement())
-        # Rank 0's record is large, and it alone needs that.
-        return [own, *self._worker.mesh.world.gather_objects(own if own.usage.rank else None)[1:]]
+        if own.recording and not self._is_near:
+            own.recording.take_along()
+        reports: list[RankReport] = self._worker.mesh.world.gather_to_first(own)
+        for rank, recording in enumerate(report.recording for report in reports):
+            if recording and recording.has_travelled:
+                recording.file.put_down(self._new_file(rank))
+        return reports
+
+    def _new_file(self, rank: int) -> Path:
+        return memory_file(self.files, self.folder / f"rank{rank}")
 
     def _record_dropout(self, batch: ModelInputs) -> None:
         """Record each block's output with dropout and without, to show that the tensor ranks draw the same masks."""
@@ -93,8 +111,8 @@ class Window:
 class StepVerifier:
     """With `verify=false` it opens no window, and only ends a run whose loss is not finite."""
 
-    def __init__(self, worker: RankWorker, first: FirstRank, journal: Journal) -> None:
-        job = worker.job
+    def __init__(self, worker: RankWorker, first: FirstRank, journal: Journal, *, is_divisible: bool) -> None:
+        job, self._is_divisible = worker.job, is_divisible
         self._worker, self._job, self._first, self._journal = worker, job, first, journal
         self._setup = job.config.model_dump(mode="json", include=_SETUP) | {"device": job.device_type}
         self.is_enabled = job.config.verify
@@ -105,6 +123,11 @@ class StepVerifier:
         self.restored: Check | None = None
         # The last window's step overflowed in float16 and was skipped, so the next is verified in its place.
         self._is_overdue = False
+        # The ranks on rank 0's machine, whose judges share the later steps' rows.
+        self._near = _ranks_near_the_first(worker) if self.is_enabled else []
+        # As they were before the first verification of these ranks; and whether one has passed.
+        self._frozen: FrozenWeights | None = None
+        self._has_passed = False
 
     def is_due(self, step: int) -> bool:
         interval, total = self._job.config.task.verify_every, self._journal.total_steps
@@ -132,7 +155,18 @@ class StepVerifier:
         last = step
         while last < min(FIRST_STEPS, self._journal.total_steps) and not is_due(last, self._job.config.task.save_every):
             last += 1
-        self.window = Window(self._worker, range(step, last + 1), self.restored, is_new_setup=self.is_new_setup)
+        steps, rule = range(step, last + 1), update_rule(self._job)
+        # A setup's first updates are checked on all elements. For Adam's very first, checksums do that.
+        may_sample = rule.is_elementwise and (not self.is_new_setup or (rule.is_adam and step == 1))
+        # Evaluation mode matters to the evaluation losses, and to the user of the saved model.
+        is_evaluated = self._job.config.data.has_evaluation or last >= self._job.workload.total_steps
+        schedule = ReplaySchedule(steps, tuple(steps), rule.is_adam, may_sample, runs_last_weights=is_evaluated)
+        recorded = RecordedSteps(schedule, cast(ResumableEngine, self._worker.engine).loss_scale, self.restored)
+        recorded.is_later = self._has_passed
+        self._frozen = self._frozen or FrozenWeights(self._worker.engine.model, self._job.frozen)
+        if self._is_divisible:
+            recorded.local = dict.fromkeys(steps if recorded.is_later else steps[1:])
+        self.window = Window(self._worker, recorded, is_near=self._worker.rank.rank in self._near)
 
     def close_window(self) -> Verification:
         window, journal = self.window, self._journal
@@ -140,19 +174,59 @@ class StepVerifier:
         ranks = window.finish()
         progress.report(f"verifying step {window.steps[-1]}")
         try:
-            self.findings = findings = self._first.judge(judge_window, ranks)
+            self._share_replay(window, ranks)
+            self.findings = findings = self.ask_judge(judge_window, ranks)
         finally:
             self._drop_window()
+        self._check_frozen(window.steps[-1])
         self.restored = None
         if window.steps[-1] <= journal.total_steps:
             journal.checksums = window.recorded.checksums
         if not journal.verifications:
             journal.coverage = findings.coverage
+        findings.note_sampled(journal.coverage.sampled)
+        journal.coverage.sampled = findings.coverage.sampled
         journal.note(*findings.notes)
         checks = findings.checks
         if findings.undecided and findings.passed:
             checks = [dataclasses.replace(check, decided=False) for check in checks]
         return Verification(list(window.steps), checks, time.perf_counter() - window.opened)
+
+    def ask_judge(self, function: Callable[..., T], argument: Any) -> T:
+        """Have rank 0's judge call one of the functions in `judges`."""
+        memory.release_cache(self._worker.mesh.device)
+        answer, notes = self._first.judge(Request(function, (argument,), self._worker.mesh.device))
+        self._journal.note(*notes)
+        return answer
+
+    def _share_replay(self, window: Window, reports: list[RankReport]) -> None:
+        """Have each rank's judge replay some rows of a later step, and add what they found to rank 0's record."""
+        step, mesh, rank = window.steps[0], self._worker.mesh, self._worker.rank.rank
+        judges = self._near[: batch_rows(window.recorded.batches[step])]
+        # Only rank 0's judge has the weights of a step that it rebuilds.
+        if len(judges) < 2 or step not in window.recorded.local or step <= FIRST_STEPS:
+            return
+        memory.release_cache(mesh.device)
+        request, shared = None, mesh.world.broadcast_object(reports)
+        if rank in judges:
+            on_device = 1 if mesh.world.uses_nccl else len(judges)
+            arguments = shared, judges.index(rank), len(judges)
+            request = Request(replay_share, arguments, mesh.device, on_device, len(judges))
+        shares, notes = zip(*self._first.judge_together(request), strict=True)
+        self._journal.note(*itertools.chain(*notes))
+        if reports:
+            local = reports[0].observation.values[STEPS].local
+            if all(shares):
+                local[step] = functools.reduce(operator.add, shares)
+            else:
+                del local[step]
+
+    def _check_frozen(self, step: int) -> None:
+        """The first verification compares samples of the frozen weights. No bit of them may change from then on."""
+        assert self._frozen is not None
+        if changed := list(itertools.chain(*self._worker.mesh.world.gather_objects(self._frozen.changed()))):
+            check = Check(WEIGHTS, False, None, None, changed[0], "it is frozen, and has changed", step=step)
+            self.findings.comparisons.insert(0, check)
 
     def stop_unless_proved(self, verification: Verification) -> None:
         """Stop after a failure, and unless this setup has passed a verification that was not too noisy to decide."""
@@ -160,7 +234,7 @@ class StepVerifier:
         if not verification.passed:
             raise RunEnded
         if verification.decided:
-            journal.proved_setup = self._setup
+            journal.proved_setup, self._has_passed = self._setup, True
             return
         noisy = next((check.name for check in verification.checks if not check.decided), "numbers")
         why = self.findings.undecided or f"The plain model's own {noisy} are too noisy at this dtype. Use a wider one."
@@ -183,8 +257,24 @@ class StepVerifier:
 
     def _drop_window(self) -> None:
         assert self.window is not None
-        folder, self.window = self.window.folder, None
+        window, self.window = self.window, None
         # No rank writes the next window's files until these are gone.
         self._worker.mesh.world.barrier()
-        shutil.rmtree(folder, ignore_errors=True)
+        window.files.close()
+        shutil.rmtree(window.folder, ignore_errors=True)
         self._worker.mesh.world.barrier()
+
+
+def _ranks_near_the_first(worker: RankWorker) -> list[int]:
+    """The ranks that can read a file in rank 0's memory. On another machine its path is another file, or none."""
+    world = worker.mesh.world
+    with contextlib.ExitStack() as files:
+        offer = None
+        if world.rank == 0:
+            offer = memory_file(files, worker.job.scratch / "token"), secrets.token_bytes()
+            offer[0].write_bytes(offer[1])
+        path, token = world.broadcast_object(offer)
+        is_near = False
+        with contextlib.suppress(OSError):
+            is_near = path.is_file() and path.stat().st_size == len(token) and path.read_bytes() == token
+        return [rank for rank, each in enumerate(world.gather_objects(is_near)) if each]

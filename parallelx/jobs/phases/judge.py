@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import shutil
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -68,7 +69,9 @@ def _add_measurements(result: Result, job: Job, reports: list[RankReport], basel
         result.notes += compilations[0].notes
 
 
-def _training_steps(job: Job, reports: list[RankReport], plain: dict[str, Any]) -> list[TrainStep]:
+def _training_steps(
+    job: Job, reports: list[RankReport], plain: dict[str, Any], baseline: Measurement | None
+) -> list[TrainStep]:
     values, workload = reports[0].observation.values, job.workload
     if LOSS not in values:
         return []
@@ -79,7 +82,8 @@ def _training_steps(job: Job, reports: list[RankReport], plain: dict[str, Any]) 
         step = TrainStep(index + 1, values[LOSS][offset], values[NORM][offset], tokens / seconds[offset] or None)
         if LOSS in plain:
             step.reference_loss, step.reference_grad_norm = plain[LOSS][index], plain[NORM][index]
-            step.reference_tokens_per_second = tokens / plain["seconds"][index] or None
+        if baseline and "step" in baseline.timings:
+            step.reference_tokens_per_second = tokens / statistics.median(baseline.timings["step"].repeats) or None
         steps.append(step)
     return steps
 
@@ -103,9 +107,10 @@ def judge(
     # Even with verify=false: a time that was not the compiled code's must not be shown as one.
     compiled = [check_compiled(compilations)] if compilations else []
     if trial.is_measured:
-        _add_measurements(result, job, reports, timed.open() if timed else None)
+        baseline = timed.open() if timed else None
+        _add_measurements(result, job, reports, baseline)
         result.output |= task.output(job, reports[0].observation)
-        result.steps = _training_steps(job, reports, referenced.reference_values if referenced else {})
+        result.steps = _training_steps(job, reports, referenced.reference_values if referenced else {}, baseline)
         if job.config.save_tensors:
             _save_tensors(job, reports[0].observation)
     if referenced is None:
@@ -127,6 +132,9 @@ def judge(
     if findings.undecided:
         raise findings.undecided
     result.checks, result.layers, result.coverage = findings.checks, findings.layers, findings.coverage
+    for step in result.steps:
+        if step.reference_loss is None and step.step in findings.plain_steps:
+            step.reference_loss, step.reference_grad_norm = findings.plain_steps[step.step]
     # Each of an engine's own checks stands for the rank on which it went worst.
     own = zip(*(report.checks for report in reports), strict=True)
     result.checks += [min(checks, key=lambda check: check.passed) for checks in own] + compiled

@@ -30,6 +30,7 @@ from parallelx.utils.trees import tensors
 from parallelx.verdict.compare.locate import ModuleOutput, tracing
 from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.recorder import Recorder, Recording
+from parallelx.verdict.record.sampling import ROOM_FOR_A_CHECK, ROOM_FOR_A_STEP
 from parallelx.verdict.reference.budget import ReferenceBudget
 from parallelx.verdict.reference.model import Precision
 from parallelx.verdict.reference.routing import routing_modules
@@ -168,7 +169,7 @@ class RankWorker:
         """Only rank 0 stores tensors in `folder`."""
         return Run(self.job, self.engine, Observation(folder if self.rank.rank == 0 else None), is_reference=False)
 
-    def recorder(self, folder: Path, compiler: Compiler | None = None, *, has_modules: bool = True) -> Recorder:
+    def recorder(self, path: Path, compiler: Compiler | None = None, *, has_modules: bool = True) -> Recorder:
         """A hook inside compiled code would change what is compiled, so there only the boundaries are watched."""
         engine, mesh = self.engine, self.mesh
 
@@ -179,13 +180,14 @@ class RankWorker:
         is_hidden = compiler is not None and bool(routing_modules(engine.model))
         return Recorder(
             engine.model,
-            folder / f"rank{mesh.world.rank}",
+            path,
             modules=lambda name: has_modules and not is_hidden and can_watch(name),
             routers=lambda name: compiler is None and engine.computes(name),
             watch=engine.watch,
             stores=mesh.tensor.rank == mesh.context.rank == 0,
             data_rank=mesh.data.rank,
             stage=mesh.pipeline.rank,
+            room=ROOM_FOR_A_STEP // mesh.data.size if self.job.trains else ROOM_FOR_A_CHECK,
         )
 
     def counting_rows(self, rows: list[int]) -> RemovableHandle:
@@ -204,8 +206,6 @@ class RankWorker:
         usage = RankUsage(rank.rank, str(mesh.device), parameter_bytes, measurement.peak_memory_bytes, state_bytes)
         usage.device_name, usage.transport = device_name(mesh.device), engine.transport(mesh)
         recording = run.recorder.recording if run.recorder else None
-        if recording and rank.rank and rank.local_world_size < rank.world_size:
-            recording.file.take_along()
         return RankReport(
             run.observation,
             recording,
@@ -244,7 +244,8 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
     if referenced:
         run.reference_values = referenced.reference_values
         run.traced_steps = [trial.traced_step] if trial.traced_step else []
-        run.recorder = worker.recorder(folder, compiler, has_modules=referenced.needs_modules or bool(run.traced_steps))
+        has_modules = referenced.needs_modules or bool(run.traced_steps)
+        run.recorder = worker.recorder(folder / f"rank{rank.rank}", compiler, has_modules=has_modules)
     rows: list[int] = []
     # Each call of the model counts as progress, since generating a long text may outlast the timeout.
     with worker.counting_rows(rows), engine.model.register_forward_pre_hook(lambda *_: progress.report()):
@@ -273,6 +274,8 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
         task.observe_again(run)
     report = worker.report(run, rows, measurement)
     report.expert_load, report.trace = load, trace
+    if report.recording and rank.rank and rank.local_world_size < rank.world_size:
+        report.recording.take_along()
     if compiler:
         compiler.release()
         report.compilation = compiler.report()

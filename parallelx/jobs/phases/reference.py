@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 
+from parallelx.data.batch import ModelInputs
 from parallelx.errors import NoReference, Unsupported, cause_of
 from parallelx.jobs.components import open_for_checking, task_of
 from parallelx.jobs.handoff import Referenced, Sealed, Trial
 from parallelx.jobs.job import Job
+from parallelx.models.structure import statistics_restored
 from parallelx.tasks.base import Run
 from parallelx.tasks.plain import ObservedReference, PlainRunner, job_reference
 from parallelx.utils import memory, progress
@@ -21,7 +23,7 @@ from parallelx.verdict.compare.tolerance import SHARP_ENOUGH, Tolerance
 from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.reference.coverage import unread_parameters
 from parallelx.verdict.reference.model import Precision
-from parallelx.verdict.reference.reference import Reference, dtype_name, is_out_of_memory
+from parallelx.verdict.reference.reference import Reference, dtype_name
 from parallelx.verdict.reference.relu_flips import ReluFlips
 
 
@@ -34,7 +36,8 @@ def observe_reference(trial: Trial, folder: Path) -> Referenced:
             observation.flush()
     observed.peak_bytes = memory.peak_bytes(torch.device(trial.budget.device))
     needs_modules = _needs_modules(job, observed.truth, observed.noise_run)
-    return Referenced(Sealed(observed), observed.plain.values, observed.has_relu_flips, reference.notes, needs_modules)
+    values, is_divisible = observed.plain.values, observed.is_mean or not job.trains
+    return Referenced(Sealed(observed), values, observed.has_relu_flips, reference.notes, needs_modules, is_divisible)
 
 
 def _observe_all(job: Job, reference: Reference[PlainRunner]) -> ObservedReference:
@@ -44,18 +47,16 @@ def _observe_all(job: Job, reference: Reference[PlainRunner]) -> ObservedReferen
         truth = noise_run = Precision()
     # The one that rounds as the ranks do goes first, and the other follows its tokens.
     own, other = (noise_run, truth) if truth.dtype else (truth, noise_run)
-    flips, never_ran = ReluFlips(torch.float32), list[str]()
+    flips, never_ran, is_mean = ReluFlips(torch.float32), list[str](), False
 
     def observe(precision: Precision, plain_values: dict[str, Any] | None) -> Observation:
-        nonlocal never_ran
+        nonlocal never_ran, is_mean
         progress.report(f"running the plain model in {dtype_name(precision.dtype or job.dtype)}")
         folder = reference.folder / ("truth" if precision.is_truth else "noise")
         shutil.rmtree(folder, ignore_errors=True)
         runner = reference.build(precision)
-        if runner.parts.size and job.trains and precision.is_truth:
-            runner.set_training(True)
-            limit = Tolerance.of(torch.float32).limit(1e-6)
-            runner.parts.prove(lambda rows: float(runner.forward(rows, gather=True).loss), job.workload.example, limit)
+        if job.trains and precision.is_truth and (runner.parts.size or job.config.task.traits.streams_data):
+            is_mean = _is_mean(runner, job.workload.example)
         run = Run(job, runner, Observation(folder), is_reference=True, reference_values=plain_values)
         with contextlib.ExitStack() as watching:
             if precision.is_truth:
@@ -73,7 +74,16 @@ def _observe_all(job: Job, reference: Reference[PlainRunner]) -> ObservedReferen
         raise NoReference(f"The plain model overflows in {dtype_name(other.dtype)}.")
     # The reference of a fine-tuning run takes no steps. In so long a run, any ReLU will flip sooner or later.
     has_flips = flips.has_relu if job.config.task.traits.streams_data else flips.found
-    return ObservedReference(plain, runs[truth], runs[noise_run], reference.is_narrowed, has_flips, never_ran)
+    return ObservedReference(
+        plain, runs[truth], runs[noise_run], reference.is_narrowed, has_flips, never_ran, is_mean=is_mean
+    )
+
+
+def _is_mean(runner: PlainRunner, batch: ModelInputs) -> bool:
+    runner.set_training(True)
+    limit = Tolerance.of(torch.float32).limit(1e-6)
+    with statistics_restored(runner.model):
+        return runner.parts.is_mean(lambda rows: float(runner.forward(rows, gather=True).loss), batch, limit)
 
 
 @contextlib.contextmanager
@@ -81,7 +91,7 @@ def _as_refusal(job: Job) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError, KeyError, AssertionError) as error:
-        if is_out_of_memory(error):
+        if memory.is_out_of_memory(error):
             raise
         raise Unsupported(
             f"The plain transformers model itself cannot do this job in {job.config.dtype} ({cause_of(error)})."

@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,22 +21,21 @@ from parallelx.jobs.handoff import Sealed, Trial
 from parallelx.jobs.job import Job
 from parallelx.jobs.resolve import spec_of, unplanned_job
 from parallelx.utils.memory import free_bytes
-from parallelx.verdict.reference.budget import ReferenceBudget
-from parallelx.verdict.reference.reference import ReferenceSize, dtype_name, wider_than
+from parallelx.verdict.reference.budget import ReferenceBudget, best_of
+from parallelx.verdict.reference.reference import wider_than
+from parallelx.verdict.reference.size import ReferenceSize
 
 
 class ReferenceMemory:
     """Chooses the budgets of a job's reference."""
 
-    def __init__(self, job: Job, meta_model: Any) -> None:
+    def __init__(self, job: Job, meta_model: Any, free: Mapping[str, float] | None = None) -> None:
         self._job = job
-        self.size = ReferenceSize(meta_model, job.workload.example, trains=job.trains)
+        self._size = ReferenceSize(meta_model, job.workload.example, trains=job.trains)
+        self.free = free or {device: free_bytes(device) for device in (job.device_type, "cpu")}
 
     def budgets(self) -> list[ReferenceBudget]:
-        """The best way to run the job's reference, then those to fall back on; empty if none fits.
-
-        The sizes are estimates, so after the best way on a device comes the most frugal one.
-        """
+        """Every way to run the job's reference that fits, on each device in the widest dtype that does."""
         job, task = self._job, task_of(self._job.config)
         streams = (False, True) if task.can_stream() else (False,)
         found = []
@@ -49,12 +48,16 @@ class ReferenceMemory:
             if task.generates:
                 # Every token would read all the weights again.
                 ways.sort(key=lambda way: way[1])
-            for widest, streamed, rows in ways:
-                if self.size.needed(widest, streamed=streamed, rows=rows) <= self.available(device):
-                    found.append(ReferenceBudget(device, dtype_name(widest), streamed, rows))
-                    found.append(ReferenceBudget(device, dtype_name(widest), streams[-1], self._row_counts()[-1]))
-                    break
-        return list(dict.fromkeys(found))
+            budgets = [self.budget(device, widest, streamed, rows) for widest, streamed, rows in ways]
+            fitting = [budget for budget in budgets if budget.fits(self.free)]
+            found += [budget for budget in fitting if budget.widest == fitting[0].widest]
+        return found
+
+    def budget(
+        self, device: str, dtype: torch.dtype, streamed: bool = False, rows: int | None = None
+    ) -> ReferenceBudget:
+        limit = self._job.config.reference_memory_gb
+        return self._size.budget(device, dtype, streamed=streamed, rows=rows, limit=limit * 1e9 if limit else None)
 
     def _row_counts(self) -> list[int | None]:
         """How many rows the reference could take at once, from the whole batch down to one."""
@@ -64,26 +67,18 @@ class ReferenceMemory:
             return [None]
         return [None, *(rows >> halvings for halvings in range(1, rows.bit_length()))]
 
-    def available(self, device: str) -> float:
-        limit = self._job.config.reference_memory_gb
-        return limit * 1e9 if limit else free_bytes(device)
-
     def refusal(self) -> UserError:
         job = self._job
-        can_stream = task_of(job.config).can_stream()
-        least = self.size.needed(job.weight_dtype, streamed=can_stream, rows=self._row_counts()[-1])
+        least = self.budget("cpu", job.weight_dtype, task_of(job.config).can_stream(), self._row_counts()[-1])
         return UserError(
-            f"The reference needs about {least / 1e9:.2g} GB on one device, and {self.available('cpu') / 1e9:.2g} GB "
-            "are free. Check the layout with model.size=tiny or a smaller batch, "
-            "and measure this size with verify=false."
+            f"The reference needs about {least.needed_bytes / 1e9:.2g} GB on one device, and "
+            f"{(least.limit_bytes or self.free['cpu']) / 1e9:.2g} GB are free. Check the layout with model.size=tiny "
+            "or a smaller batch, and measure this size with verify=false."
         )
 
 
-def refuse_if_disk_is_short(job: Job, budget: ReferenceBudget) -> None:
-    needed, free = task_of(job.config).temporary_bytes(job), shutil.disk_usage(job.scratch).free
-    if budget.is_streamed and job.trains:
-        # A streamed backward keeps the weights that it needs on disk, and then the gradients of both runs.
-        needed += 3 * job.parameters * getattr(torch, budget.widest).itemsize
+def refuse_if_disk_is_short(job: Job, spooled_bytes: float = 0.0) -> None:
+    needed, free = task_of(job.config).temporary_bytes(job) + spooled_bytes, shutil.disk_usage(job.scratch).free
     if needed > free:
         raise UserError(
             f"The checks need about {needed / 1e9:.2g} GB in {job.scratch.parent}, which has {free / 1e9:.2g} GB free. "
@@ -100,14 +95,14 @@ def trials_of(job: Job, meta_model: Any, notes: list[str], ranks_fit: Callable[[
     budgets, is_exact = memory.budgets(), task_of(config).exact
     if not budgets and config.verify:
         raise memory.refusal()
-    trials = [_trial(job, budgets if config.verify else [ReferenceBudget("none", config.dtype)])]
+    trials = [_trial(job, budgets if config.verify else [ReferenceBudget("none", config.dtype)], free=memory.free)]
     is_timed = config.measure.baseline and config.measure.repeats > 0 and config.task.traits.is_timed and not is_exact
     trials[0].is_measured = True
-    trials[0].has_baseline = is_timed and memory.size.needed(job.weight_dtype) <= memory.available(job.device_type)
+    trials[0].has_baseline = is_timed and memory.budget(job.device_type, job.weight_dtype).fits(memory.free)
     if not config.verify:
         return trials
-    budget = budgets[0]
-    refuse_if_disk_is_short(job, budget)
+    budget = trials[0].budget
+    refuse_if_disk_is_short(job, budget.disk_bytes(memory.free))
     if budget.device != job.device_type:
         notes.append("The plain model does not fit on one GPU, so the reference ran on the CPU and was not timed.")
     if is_exact:
@@ -115,8 +110,6 @@ def trials_of(job: Job, meta_model: Any, notes: list[str], ranks_fit: Callable[[
     if budget.is_streamed:
         reader = ", which parallelx's own reader took from the checkpoint" if job.model.pretrained else ""
         notes.append(f"The whole reference does not fit in {budget.widest}, so it held one block at a time{reader}.")
-    if budget.rows_at_once:
-        notes.append(f"The reference has no room for the whole batch, so it took it in parts of {budget.rows_at_once}.")
     if job.uses_tf32 and budget.device == "cpu":
         notes.append("The CPU has no TF32, so the reference's noise is that of weights nudged by TF32's rounding.")
     elif budget.widest == config.dtype != "float64":
@@ -128,7 +121,7 @@ def trials_of(job: Job, meta_model: Any, notes: list[str], ranks_fit: Callable[[
         if dtype == "float64" and not backend_of(config).has_float64:
             return trials + _trials_without_relu_flips(job)
         if ranks_fit(dtype) and (wider := ReferenceMemory(_in_dtype(job, dtype), meta_model).budgets()):
-            trials.append(_trial(_in_dtype(job, dtype), wider))
+            trials.append(_trial(_in_dtype(job, dtype), wider, free=memory.free))
         else:
             trials.append(_trial(_twin(job, dtype), [ReferenceBudget(job.device_type, "float64")], "tiny twin, "))
             trials[-1].replaces_model = True
@@ -145,10 +138,11 @@ def _trials_without_relu_flips(job: Job) -> list[Trial]:
     return [_trial(_twin(job, "float32", seed, seq_len=4), budgets, f"small copy, seed {seed}, ") for seed in seeds]
 
 
-def _trial(job: Job, budgets: list[ReferenceBudget], label: str = "") -> Trial:
+def _trial(job: Job, budgets: list[ReferenceBudget], label: str = "", free: Mapping[str, float] | None = None) -> Trial:
     label += "tf32" if job.uses_tf32 else job.config.dtype
     is_coarse = job.is_coarse and not task_of(job.config).exact
-    return Trial(Sealed(job), _work(job), label, budgets[0], is_coarse=is_coarse, fallbacks=budgets[1:])
+    best = best_of(budgets, free) if free and len(budgets) > 1 else None
+    return Trial(Sealed(job), _work(job), label, best or budgets[0], is_coarse=is_coarse, budgets=budgets)
 
 
 def _in_dtype(job: Job, dtype: str) -> Job:

@@ -112,6 +112,15 @@ class _HeadCall:
             shard = nn.functional.linear(hidden.to(self.head.dtype), *given)  # type: ignore[arg-type]
         return self.collectives.gather_from_tensor_ranks(shard, self.cut.widths) if self.collectives else shard
 
+    @torch.no_grad()
+    def some_logits(self, select: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        """The logits of the hidden states that `select` picks."""
+        hidden, dtype = select(whole(self._entered(self.hidden))), self.head.dtype
+        with torch.autocast(hidden.device.type, enabled=False):
+            shard = self.mesh.matmul.multiply(hidden.flatten(0, -2).to(dtype), self.weight.to(dtype).T)
+        shard = (shard if self.bias is None else shard + self.bias.to(dtype)).unflatten(0, hidden.shape[:-1])
+        return self.collectives.gather_from_tensor_ranks(shard, self.cut.widths) if self.collectives else shard
+
     def summed_loss(self, targets: torch.Tensor, transforms: tuple[Callable, ...]) -> torch.Tensor:
         """`targets` has an entry for each hidden state. Each context rank takes its own, and all get the sum."""
         hidden, context = self.hidden, self.mesh.context

@@ -246,6 +246,15 @@ class Group:
         dist.all_gather_object(pickled, pickled[self.rank], group=self.host.process_group)
         return [pickle.loads(each) for each in pickled]
 
+    def gather_to_first(self, value: Any) -> list[Any]:
+        """`gather_objects` for values that are too large for every rank to hold. The other ranks get none."""
+        if self.size == 1:
+            return [value]
+        own, pickled = pickle.dumps(value), [b""] * self.size
+        self.meet(_OBJECTS)
+        dist.gather_object(own, None if self.rank else pickled, group=self.host.process_group, group_dst=0)
+        return [] if self.rank else [pickle.loads(each) for each in pickled]
+
     def broadcast_object(self, value: Any) -> Any:
         if self.size == 1:
             return value

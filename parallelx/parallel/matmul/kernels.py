@@ -24,7 +24,9 @@ def _onednn(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 
 def _widened(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """Multiply in float32, for processors without 16-bit arithmetic."""
-    return torch.mm(left.float(), right.float()).to(left.dtype)
+    # Autocast would narrow the operands again.
+    with torch.autocast("cpu", enabled=False):
+        return torch.mm(left.float(), right.float()).to(left.dtype)
 
 
 def _without_onednn(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:

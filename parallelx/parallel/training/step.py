@@ -24,6 +24,7 @@ from parallelx.models.structure import restore_modes_by, transformers_model
 from parallelx.parallel.training.loss_state import STATEFUL, LossState, RefusingToRead, adds_up, changes_its_answer
 from parallelx.parallel.training.model_loss import MicroBatchResult, ModelLoss
 from parallelx.utils.hooks import graph_nodes, other_leaves
+from parallelx.utils.memory import is_out_of_memory
 from parallelx.utils.scopes import binding, temporarily
 from parallelx.utils.trees import map_tensors, named_tensors, tensors
 
@@ -209,13 +210,18 @@ class TrainingStep:
     @contextlib.contextmanager
     def _trying_a_microbatch(self, state: LossState) -> Iterator[None]:
         """A loss of pairs may well fail on a micro-batch. If it fails on the whole batch too, every rank sees that."""
-        with contextlib.ExitStack() as undo, contextlib.suppress(Exception):
+        with contextlib.ExitStack() as undo:
             # A loss that stops half way may have switched a model's adapter or mode, and not yet switched it back.
             for model in (self._model, *state.models):
                 restore_modes_by(undo, model)
-            with binding(_ON_ONE_STAGE, self._layout.pipeline > 1):
-                yield
-            undo.pop_all()
+            try:
+                with binding(_ON_ONE_STAGE, self._layout.pipeline > 1):
+                    yield
+                undo.pop_all()
+            except Exception as error:
+                # The whole batch would need more still.
+                if is_out_of_memory(error):
+                    raise
 
     def _trial_call(
         self, passes: PassRunner, loss_fn: LossFunction, state: LossState, output: Any, batch: Batch

@@ -2,7 +2,8 @@
 
 The plain model runs a micro-batch as usual, but whenever a module returns, its output is put aside and the ranks' takes
 its place; likewise for the gradient that comes back to it. So all that lies between two boundaries, be it a layer or
-the code between layers, is judged on the ranks' input to it, with no gap, and noise cannot compound.
+the code between layers, is judged on the ranks' input to it, with no gap, and noise cannot compound. Where the
+ranks kept only some positions, the others go on from the plain model's own values until the block's end.
 """
 
 import collections
@@ -23,7 +24,9 @@ from parallelx.verdict.compare.distance import Distance, distance_between, expla
 from parallelx.verdict.compare.tolerance import Tolerance, verdict_on
 from parallelx.verdict.record.micro_batches import ALIKE, Boundary, MicroBatchTrace
 from parallelx.verdict.record.recorder import main_output, replaced
-from parallelx.verdict.record.tensor_file import Reader, TensorFile, Tensors
+from parallelx.verdict.record.sampling import Positions
+from parallelx.verdict.record.tensor_file import Reader, Tensors
+from parallelx.verdict.reference.spool import Spool
 
 # The micro-batch's number, the module's name, and which of its calls.
 _Key = tuple[int, str, int]
@@ -42,7 +45,7 @@ class _Replayed:
 class ModuleReplay:
     """One run of the plain model over the micro-batches, with what it would have computed at each boundary."""
 
-    file: TensorFile
+    spool: Spool
     # Modules whose calls cannot be matched with the ranks' one for one.
     unmatched: set[str]
     # Whether the ranks may have made more calls at the end than the plain model does.
@@ -52,6 +55,10 @@ class ModuleReplay:
     biases: dict[str, torch.Tensor] = field(default_factory=dict)
     # The parameters' gradients, if the run had a backward.
     parameters: Tensors = field(default_factory=dict)
+    # Where the plain model ran, and its outputs are compared.
+    device: torch.device | None = None
+    # What the run returned for each micro-batch.
+    returned: list[Any] = field(default_factory=list)
 
     @contextlib.contextmanager
     def substituting(self, model: Any, number: int, trace: MicroBatchTrace) -> Iterator[None]:
@@ -83,22 +90,37 @@ class ModuleReplay:
                 self.unmatched.add(name)
 
     def _exchange(self, key: _Key, own: torch.Tensor, boundary: Boundary, mask: Any) -> torch.Tensor | None:
-        if boundary.output is None or (values := boundary.output()).shape != own.shape:
+        if boundary.output is None:
             return None
-        if boundary.spread and not norm_of(values.to(own) - own) <= ALIKE * norm_of(own):
+        positions, values = boundary.positions, boundary.output()
+        if positions and not positions.fits(own, len(values)):
             return None
-        self.outputs[key] = _Replayed(self.file.keep(own), boundary.output, _positions(mask, own), boundary.spread)
+        kept = positions.of(own.detach()) if positions else own.detach()
+        if values.shape != kept.shape:
+            return None
+        if boundary.spread and not norm_of(values.to(kept) - kept) <= ALIKE * norm_of(kept):
+            return None
+        unpadded = _unpadded(mask, own, positions)
+        self.outputs[key] = _Replayed(self.spool.keep(kept, copy=True), boundary.output, unpadded, boundary.spread)
+        self.device, actual = own.device, own.clone()
+        if positions:
+            positions.put(actual.data, values)
+        else:
+            actual.data.copy_(values)
+        if actual.requires_grad and boundary.gradient:
+            actual.register_hook(functools.partial(self._exchange_gradient, key, boundary.gradient, positions))
+        return actual
+
+    def _exchange_gradient(
+        self, key: _Key, read: Reader, positions: Positions | None, own: torch.Tensor | None
+    ) -> torch.Tensor | None:
+        if own is None or own.is_sparse:
+            return None
+        self.gradients[key] = _Replayed(self.spool.keep(positions.of(own) if positions else own, copy=True), read)
+        if positions is None:
+            return read().to(own)
         actual = own.clone()
-        actual.data.copy_(values)
-        if actual.requires_grad and (read := boundary.gradient):
-
-            def exchange_gradient(gradient: torch.Tensor | None) -> torch.Tensor | None:
-                if gradient is None or gradient.is_sparse:
-                    return None
-                self.gradients[key] = _Replayed(self.file.keep(gradient), read)
-                return read().to(gradient)
-
-            actual.register_hook(exchange_gradient)
+        positions.put(actual, read())
         return actual
 
 
@@ -110,6 +132,8 @@ class ModuleVerdict:
     layers: list[LayerError]
     # The limit of the noisiest module: any larger fault in a module's whole output would have shown.
     resolution: float
+    # False if the plain model overflowed at some module, which then went unjudged.
+    is_complete: bool = True
 
 
 def judge_modules(
@@ -123,12 +147,14 @@ def judge_modules(
             calls[key[1]].append((true[key], noisy[key]))
     distances: dict[str, Distance] = {}
     wrong: tuple[str, str | None] | None = None
+    is_complete = True
     for name, pairs in calls.items():
-        for actual, expected, plain in _by_width(pairs):
+        for actual, expected, plain in _by_width(pairs, truth.device):
             try:
                 distance = distance_between(actual, expected, plain, tolerance.for_one_module(ranks[0] if ranks else 1))
             except Unsupported:
                 # The plain model overflows here too, or has been handed the ranks' NaN, which failed where it arose.
+                is_complete = False
                 continue
             is_right_on_first_rank = distance.passed
             if is_right_on_first_rank and (spread := max(true.spread for true, _ in pairs)) > distance.resolution:
@@ -138,7 +164,8 @@ def judge_modules(
                 distances[name] = distance
             if not distance.passed and wrong is None:
                 bias = None if backward else truth.biases.get(name)
-                wrong = name, None if is_right_on_first_rank else explain(actual, expected, bias=bias, ranks=ranks)
+                likeness = explain(actual.cpu(), expected.cpu(), bias=bias, ranks=ranks)
+                wrong = name, None if is_right_on_first_rank else likeness
     if not distances:
         return None
     name, likeness = wrong or (max(distances, key=lambda name: distances[name].share), None)
@@ -152,25 +179,25 @@ def judge_modules(
     else:
         check.detail = f"{len(distances)} modules, each on its own input"
         check.decided = resolution <= tolerance.too_noisy
-    return ModuleVerdict(check, [LayerError(name, d.error, d.limit) for name, d in distances.items()], resolution)
+    layers = [LayerError(name, distance.error, distance.limit) for name, distance in distances.items()]
+    return ModuleVerdict(check, layers, resolution, is_complete)
 
 
-def _by_width(pairs: list[tuple[_Replayed, _Replayed]]) -> Iterator[list[torch.Tensor]]:
+def _by_width(pairs: list[tuple[_Replayed, _Replayed]], device: torch.device | None) -> Iterator[list[torch.Tensor]]:
     """The actual values, the truth and the noise run, each with all of a module's calls in one matrix."""
     groups = collections.defaultdict(list)
     for true, noisy in pairs:
-        three = [read() for read in (true.actual, true.own, noisy.own)]
-        rows = [each.flatten(0, -2) if true.mask is None else each.flatten(0, -2)[true.mask] for each in three]
-        groups[three[0].shape[-1]].append(rows)
+        three = [read().to(device).flatten(0, -2) for read in (true.actual, true.own, noisy.own)]
+        groups[three[0].shape[-1]].append(three if true.mask is None else [each[true.mask] for each in three])
     for group in groups.values():
-        yield [torch.cat(side) for side in zip(*group, strict=True)]
+        yield group[0] if len(group) == 1 else [torch.cat(side) for side in zip(*group, strict=True)]
 
 
-def _positions(mask: Any, output: torch.Tensor) -> torch.Tensor | None:
-    """Which of an output's vectors are not padding, where kernels may differ; None if that cannot be told."""
-    if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
+def _unpadded(mask: Any, output: torch.Tensor, positions: Positions | None) -> torch.Tensor | None:
+    """Which of an output's kept vectors are not padding, where kernels may differ. None for all of them."""
+    if not isinstance(mask, torch.Tensor) or mask.ndim != 2 or output.shape[:-1] not in (mask.shape, (mask.numel(),)):
         return None
-    return mask.flatten().bool() if output.shape[:-1] in (mask.shape, (mask.numel(),)) else None
+    return None if mask.all() else (positions.of(mask[..., None]) if positions else mask).flatten().bool()
 
 
 def _is_alike(name: str, modules: dict[str, nn.Module], trace: MicroBatchTrace) -> bool:

@@ -35,6 +35,8 @@ class ReplaySchedule:
     may_rebuild: bool = True
     # Whether updates may be replayed on samples, which takes an elementwise optimizer. If not, all steps are whole.
     may_sample: bool = True
+    # Whether the last weights are run, as in an evaluation. If not, their samples will do.
+    runs_last_weights: bool = True
 
     @classmethod
     def of(cls, steps: range, parameters: int, seed: int) -> "ReplaySchedule":
@@ -64,7 +66,8 @@ class ReplaySchedule:
     @property
     def with_weights(self) -> set[int]:
         """The steps whose weights the verdict needs whole."""
-        return {step - 1 for step in self.replayed if step > 1} | {self.steps[-1]}
+        before = {step - 1 for step in self.replayed if step > 1}
+        return before | {self.steps[-1]} if self.runs_last_weights else before
 
     def stored_bytes(self, itemsize: int) -> int:
         """At most how many bytes of each parameter are kept."""
@@ -115,8 +118,9 @@ class History:
             is_rebuilt = step in self.schedule.rebuilt and self._is_large(weight)
             if is_rebuilt and observation.folder:
                 observation.store(f"checksums of {prefix}.{name}", checksums(weight))
-            if step in self.schedule.with_weights or not self.schedule.may_sample:
-                observation.record(f"{prefix}.{name}", weight, store=not is_rebuilt)
+            is_whole = step in self.schedule.with_weights or not self.schedule.may_sample
+            if is_whole or step == self.schedule.steps[-1]:
+                observation.record(f"{prefix}.{name}", weight, store=is_whole and not is_rebuilt)
 
     def record_optimizer(self, step: int, optimizer: SavedOptimizer) -> None:
         """Record the optimizer's state after `step`. All ranks call this, before the first step and after each.

@@ -1,6 +1,7 @@
 """Joins the ranks' recordings into traces: each is what the whole model did on one micro-batch."""
 
 import collections
+import dataclasses
 import functools
 import math
 import zlib
@@ -12,6 +13,7 @@ import torch
 from parallelx.models.structure import ancestors
 from parallelx.utils.trees import raw_bytes, tensors
 from parallelx.verdict.record.recorder import ModelCall, ModuleCall, OutputPath, RecordedTensor, Recording
+from parallelx.verdict.record.sampling import CallSample, Positions
 from parallelx.verdict.record.tensor_file import Reader, StoredTensor, times
 from parallelx.verdict.reference.routing import Choices
 from parallelx.verdict.reference.row_parts import RowParts, rows_of, take_rows
@@ -29,6 +31,8 @@ class Boundary:
     gradient: Reader | None
     # How far the other tensor ranks' outputs are from the first one's, as a share of it.
     spread: float = 0.0
+    # Those at which both values were kept, or None for all.
+    positions: Positions | None = None
 
 
 @dataclass
@@ -42,6 +46,7 @@ class MicroBatchTrace:
     # The gradients that reached the model's outputs; None for one that each tensor rank had only a part of.
     seeds: dict[OutputPath, Reader | None] = field(default_factory=dict)
     classes: dict[str, str] = field(default_factory=dict)
+    sample: CallSample | None = None
 
     @functools.cached_property
     def choices(self) -> Choices:
@@ -56,20 +61,21 @@ class MicroBatchTrace:
         if not parts.size or parts.size >= leading[0]:
             return [self]
 
-        def of_rows(read: Reader | None, rows: slice, *, is_gradient: bool = True) -> Reader | None:
+        def of_rows(read: Reader | None, rows: slice, length: int, *, is_gradient: bool = True) -> Reader | None:
             if not isinstance(read, StoredTensor):
                 return read
             if read.shape[0] == 1:
                 # All rows share such an output, and its gradient is their sum.
                 return None if is_gradient else read
-            return functools.partial(read.rows, rows) if read.shape[:2] == leading else None
+            return functools.partial(read.rows, rows) if read.shape[:2] == (leading[0], length) else None
 
         def boundary(call: Boundary, rows: slice) -> Boundary:
-            output = of_rows(call.output, rows, is_gradient=False)
-            return Boundary(call.time, output, of_rows(call.gradient, rows), call.spread)
+            length = len(call.positions.kept) if call.positions else leading[-1]
+            output = of_rows(call.output, rows, length, is_gradient=False)
+            return dataclasses.replace(call, output=output, gradient=of_rows(call.gradient, rows, length))
 
         def part(rows: slice) -> "MicroBatchTrace":
-            trace = MicroBatchTrace(take_rows(self.inputs, rows), classes=self.classes)
+            trace = MicroBatchTrace(take_rows(self.inputs, rows), classes=self.classes, sample=self.sample)
             for name, calls in self.modules.items():
                 trace.modules[name] = [boundary(call, rows) for call in calls]
             trace.choices = {
@@ -79,7 +85,7 @@ class MicroBatchTrace:
                 if read and key == ("loss",):
                     trace.seeds[key] = times(read, parts.share(trace.inputs, self.inputs))
                 else:
-                    trace.seeds[key] = of_rows(read, rows)
+                    trace.seeds[key] = of_rows(read, rows, leading[-1])
             return trace
 
         return [part(rows) for rows in parts.spans(leading[0])]
@@ -92,8 +98,7 @@ def _of_tokens(choices: torch.Tensor, rows: slice, total: int) -> torch.Tensor:
 
 def join_recordings(recordings: list[Recording]) -> dict[str, list[MicroBatchTrace]]:
     """The traces of each section that was watched. The first recording of each tensor group has the tensors."""
-    # Only recordings that come from several machines bring their bytes along.
-    share_a_clock = all(recording.file.contents is None for recording in recordings)
+    share_a_clock = not any(recording.has_travelled for recording in recordings)
     groups = collections.defaultdict(list)
     for recording in recordings:
         groups[recording.data_rank, recording.stage].append(recording)
@@ -136,7 +141,8 @@ def _add(
 
     def boundary(calls: tuple[ModuleCall, ...]) -> Boundary:
         outputs, gradients = [each.output for each in calls], [each.gradient for each in calls]
-        return Boundary(calls[0].time, agreed(outputs, within=ALIKE), agreed(gradients), _spread(outputs))
+        time, positions = calls[0].time, calls[0].positions
+        return Boundary(time, agreed(outputs, within=ALIKE), agreed(gradients), _spread(outputs), positions)
 
     def merged(earlier: list[Boundary], own: list[ModuleCall], others: list[list[ModuleCall]]) -> list[Boundary]:
         """Add this stage's calls to those of earlier stages that share the module, in order of time."""
@@ -146,6 +152,7 @@ def _add(
             return [Boundary(0, None, None)] * len(boundaries)
         return sorted(boundaries, key=lambda each: each.time)
 
+    trace.sample = trace.sample or call.sample
     for name, own in call.modules.items():
         # Every stage may return the model's output.
         earlier = trace.modules.get(name, []) if name else []

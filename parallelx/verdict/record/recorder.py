@@ -14,17 +14,18 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from parallelx.utils.hooks import OutputReader, Watched, WatchingHook, as_it_is
+from parallelx.utils.hooks import OutputReader, WatchingHook, as_it_is
 from parallelx.utils.scopes import temporarily
 from parallelx.utils.trees import map_tensors, named_tensors, raw_bytes, tensors
+from parallelx.verdict.record.sampling import ROOM_FOR_A_CHECK, CallSample, ModuleSampler, Positions
 from parallelx.verdict.record.tensor_file import StoredTensor, TensorFile, fingerprint
 from parallelx.verdict.reference.routing import intercepting_choices, routing_modules
 
-# Past this, a rank records no more outputs, and the rest of the model is replayed as a whole.
+# Past this, a rank records no more of the outputs that cannot be sampled by position, such as an image's.
 MOST_RECORDED_BYTES = 2**30
 CUT_SHORT = (
-    "A rank records at most 1 GiB, so the later modules were replayed together. "
-    "A smaller batch has each one judged on its own."
+    "A rank records at most 1 GiB of outputs that do not run along a text, so the later of those modules were "
+    "replayed together. A smaller batch has each one judged on its own."
 )
 # An output with more values than this is kept only at some positions. Faults at the others show in the gradients.
 _SAMPLED_VALUES = 2**20
@@ -42,12 +43,16 @@ class RecordedTensor:
     fingerprint: numpy.ndarray
 
     @classmethod
-    def of(cls, tensor: torch.Tensor, file: TensorFile | None) -> "RecordedTensor":
+    def of(cls, tensor: torch.Tensor, file: TensorFile | None, known: dict | None = None) -> "RecordedTensor":
+        """A module often returns what its last layer did. A value that is `known` is not stored again."""
         # A copy makes an ordinary tensor of one that waits for a collective.
         plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-        stored = file.keep(plain) if file else None
         with torch.autocast("cpu", enabled=False):
-            return cls(zlib.crc32(raw_bytes(plain).data), stored, fingerprint(plain).numpy())
+            checksum, sums = zlib.crc32(raw_bytes(plain).data), fingerprint(plain).numpy()
+        known, key = {} if known is None else known, (plain.shape, plain.dtype, checksum, sums.tobytes())
+        if key not in known:
+            known[key] = cls(checksum, file.keep(plain) if file else None, sums)
+        return known[key]
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,8 @@ class ModuleCall:
     time: int
     output: RecordedTensor | None
     gradient: RecordedTensor | None = None
+    # Those at which both were kept, or None for all.
+    positions: Positions | None = None
 
 
 @dataclass
@@ -90,6 +97,7 @@ class ModelCall:
     choices: dict[str, list[ModuleCall]] = field(default_factory=dict)
     # The gradients that reached the model's outputs. The loss's is the call's share of the batch's, times any scale.
     seeds: dict[OutputPath, RecordedTensor] = field(default_factory=dict)
+    sample: CallSample | None = None
 
 
 @dataclass
@@ -103,10 +111,19 @@ class Recording:
     calls: dict[str, list[ModelCall]] = field(default_factory=dict)
     classes: dict[str, str] = field(default_factory=dict)
     is_cut_short: bool = False
+    # It may come from another machine, with another clock.
+    has_travelled: bool = False
+
+    def take_along(self) -> None:
+        self.file.take_along()
+        self.has_travelled = True
 
 
 class Recorder:
-    """Hooks on one rank's model. `modules` are those whose outputs are real on this rank and can be watched."""
+    """Hooks on one rank's model. `modules` are those whose outputs are real on this rank and can be watched.
+
+    Once its calls have used up the `room`, they are sampled.
+    """
 
     def __init__(
         self,
@@ -119,7 +136,9 @@ class Recorder:
         data_rank: int = 0,
         stage: int = 0,
         watch: OutputReader = as_it_is,
+        room: int = ROOM_FOR_A_CHECK,
     ) -> None:
+        self.sampler = ModuleSampler(model, room)
         self._watch = watch
         self._model = model
         # Whether the gradients that come back to the modules are recorded too.
@@ -128,7 +147,9 @@ class Recorder:
         self._routers = [name for name in routing_modules(model) if routers(name)]
         self.recording = Recording(TensorFile(path), data_rank, stage)
         self.recording.classes = {name: type(module).__name__ for name, module in model.named_modules()}
-        self._value = functools.partial(RecordedTensor.of, file=self.recording.file if stores else None)
+        self._known: dict[tuple, RecordedTensor] = {}
+        file = self.recording.file if stores else None
+        self._value = functools.partial(RecordedTensor.of, file=file, known=self._known)
         self._open: ModelCall | None = None
         self._is_paused = False
         self._bytes = 0
@@ -146,11 +167,13 @@ class Recorder:
             yield
             return
         calls = self.recording.calls[name] = []
+        self._known.clear()
 
         def start(_: nn.Module | None, args: tuple, kwargs: dict[str, Any]) -> None:
             if not self._is_paused and (torch.is_grad_enabled() or not gradients):
                 given = dict(zip([str(self._model.main_input_name)], args, strict=False)) | kwargs
                 self._open = ModelCall(map_tensors(lambda value: value.detach().cpu().clone(), given))
+                self._open.sample = self.sampler.for_call(given, name) if watched else None
                 calls.append(self._open)
 
         with contextlib.ExitStack() as hooks:
@@ -190,30 +213,42 @@ class Recorder:
         if self._open and not isinstance(chosen, DTensor) and (whole := self._watch(name, chosen).values()) is not None:
             self._open.choices.setdefault(name, []).append(ModuleCall(time.time_ns(), self._value(whole)))
 
-    def _note_output(self, name: str, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+    def _note_output(self, name: str, module: nn.Module, inputs: Any, output: Any) -> Any:
         # A stage that is not the last returns a transcript in place of the model's output.
         if self._open is None or not (name or hasattr(output, "to_tuple")):
             return None
         has_no_logits = not name and isinstance(logits := output.get("logits"), torch.Tensor) and not logits.numel()
         value = None if has_no_logits else main_output(output)
-        watched = Watched(lambda: None) if value is None else self._watch(name, value)
-        whole, own = watched.values(), watched.own
-        call = ModuleCall(time.time_ns(), None if whole is None else self._value_within_budget(whole))
+        call = ModuleCall(time.time_ns(), None)
         self._open.modules.setdefault(name, []).append(call)
+        is_idle = isinstance(module, nn.Identity | nn.Dropout) and any(value is each for each in inputs)
+        if value is None or (is_idle and self._open.sample):
+            return None
+        watched, sample = self._watch(name, value), self._open.sample
+
+        def keep(whole: torch.Tensor) -> RecordedTensor | None:
+            if isinstance(whole, DTensor):
+                return None
+            if sample and sample.positions.fits(whole, sample.rows):
+                call.positions = self.sampler.positions(sample, name, whole)
+                return self._value(call.positions.of(whole.detach()) if call.positions else whole)
+            self._bytes += whole.numel() * whole.element_size()
+            self.recording.is_cut_short = self._bytes > MOST_RECORDED_BYTES
+            return None if self.recording.is_cut_short else self._value(whole)
+
+        if watched.some and (positions := self.sampler.positions(sample, name, value)):
+            call.output, call.positions = self._value(watched.some(positions.of)), positions
+        elif (whole := watched.values()) is not None:
+            call.output = keep(whole)
         records_gradient = name and self.with_backward and torch.is_grad_enabled()
-        if value is None or own is None or not (records_gradient and own.requires_grad):
+        if watched.own is None or not (records_gradient and watched.own.requires_grad):
             return None
         whole_gradient = watched.gradient
 
         def note_gradient(gradient: torch.Tensor) -> None:
-            call.gradient = self._value_within_budget(whole_gradient(gradient))
+            call.gradient = keep(whole_gradient(gradient))
 
-        return replaced(output, value, watched.rebuilt(_watched_view(own, note_gradient)))
-
-    def _value_within_budget(self, tensor: torch.Tensor) -> RecordedTensor | None:
-        self._bytes += tensor.numel() * tensor.element_size()
-        self.recording.is_cut_short = self._bytes > MOST_RECORDED_BYTES
-        return None if self.recording.is_cut_short or isinstance(tensor, DTensor) else self._value(tensor)
+        return replaced(output, value, watched.rebuilt(_watched_view(watched.own, note_gradient)))
 
 
 def _watched_view(value: torch.Tensor, note: Callable[[torch.Tensor], None]) -> torch.Tensor:

@@ -1,12 +1,16 @@
 """What the ranks did in one training step, in the form that the judge takes from every caller."""
 
+import math
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from parallelx.utils.trees import map_tensors
 from parallelx.verdict.record.micro_batches import MicroBatchTrace
 from parallelx.verdict.record.recorder import OutputPath, OutputSample
+from parallelx.verdict.record.sampling import LogitSample
 from parallelx.verdict.record.tensor_file import Reader, Readers, StoredTensor
 from parallelx.verdict.reference.model import Mode
 from parallelx.verdict.reference.reference import StepWeights
@@ -36,6 +40,12 @@ class Call:
     check_name: str | None = None
     # Set for a call that is only a part of its step.
     part: "StepPart | None" = None
+    # Set if only some of the logits are in `outputs`.
+    logit_sample: LogitSample | None = None
+    # The truth's outputs and the noise's, if the plain model has made this call already, with its own routing.
+    expected: tuple[dict[str, StoredTensor], dict[str, StoredTensor]] | None = None
+    # The positions at which those mean something, if not all do.
+    mask: torch.Tensor | None = None
 
     @property
     def has_routing(self) -> bool:
@@ -89,6 +99,11 @@ class StepRecord:
     @property
     def traces(self) -> list[MicroBatchTrace]:
         return [trace for call in self.calls for trace in call.traces]
+
+    @property
+    def is_finite(self) -> bool:
+        numbers = [self.norm, *(call.loss for call in self.calls)]
+        return all(math.isfinite(number) for number in numbers if number is not None)
 
 
 def copy_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:

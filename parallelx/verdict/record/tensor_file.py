@@ -1,7 +1,10 @@
 """Tensors appended to one file as raw bytes, so that recording thousands of small ones is cheap."""
 
+import contextlib
 import functools
 import math
+import os
+import sys
 import uuid
 from collections import UserDict
 from collections.abc import Callable, Mapping
@@ -56,10 +59,31 @@ class TensorFile:
     def take_along(self) -> None:
         """Move the bytes from the disk into this object, which is about to be sent to another machine."""
         self.contents = self.path.read_bytes() if self.size else b""
-        self.path.unlink(missing_ok=True)
+        # A file in memory goes with its descriptor.
+        if not self.path.is_symlink():
+            self.path.unlink(missing_ok=True)
+
+    def put_down(self, path: Path) -> None:
+        """Move the bytes that were taken along into a file, which other processes of this machine can read."""
+        assert self.contents is not None
+        path.write_bytes(self.contents)
+        self.path, self.contents = path, None
 
 
-@dataclass(frozen=True)
+def memory_file(undo: contextlib.ExitStack, otherwise: Path) -> Path:
+    """The path of a new file in memory, which this machine's processes can open until `undo` is closed.
+
+    Only Linux has such files.
+    """
+    if sys.platform != "linux":
+        otherwise.parent.mkdir(parents=True, exist_ok=True)
+        return otherwise
+    descriptor = os.memfd_create("record")
+    undo.callback(os.close, descriptor)
+    return Path(f"/proc/{os.getpid()}/fd/{descriptor}")
+
+
+@dataclass(frozen=True, eq=False)
 class StoredTensor:
     """Reads one tensor when it is called."""
 
@@ -116,6 +140,7 @@ RUN = 256
 # Elements that are worked on together, so that intermediate values stay in the processor's cache.
 CHUNK = 2**18
 _FINGERPRINT = 64
+_SKETCHED = 2**14
 _LARGEST_HALF = 2.0**15
 
 
@@ -142,8 +167,20 @@ def _spread(count: int, size: int) -> torch.Tensor:
 
 def checksums(tensor: torch.Tensor) -> torch.Tensor:
     """One checksum for each run of 256 elements: their sum with fixed random signs, which an error in any changes."""
-    signs = _signs().to(tensor.device)
+    signs = _signs(RUN).to(tensor.device)
     return torch.cat([runs_of(part).double() @ signs for part in tensor.detach().reshape(-1).split(CHUNK)]).cpu()
+
+
+def sketch_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A large tensor's runs, each summed with random signs. Sketches add up, and lie as far apart as their tensors.
+
+    Their root mean square is the tensor's too. A small tensor is its own sketch.
+    """
+    if tensor.numel() <= _SKETCHED:
+        return tensor.detach().cpu()
+    signs = _signs(CHUNK).to(tensor.device, torch.promote_types(tensor.dtype, torch.float32))
+    sums = [runs_of(part * signs[: len(part)]).sum(1) for part in tensor.detach().reshape(-1).split(CHUNK)]
+    return torch.cat(sums).div_(math.sqrt(RUN)).cpu()
 
 
 def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
@@ -175,5 +212,5 @@ def runs_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @functools.cache
-def _signs() -> torch.Tensor:
-    return torch.randint(2, (RUN,), generator=torch.Generator().manual_seed(0), dtype=torch.float64) * 2 - 1
+def _signs(count: int) -> torch.Tensor:
+    return torch.randint(2, (count,), generator=torch.Generator().manual_seed(0), dtype=torch.float64) * 2 - 1

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from parallelx.utils.trees import map_tensors, tensors
 from parallelx.verdict.record.tensor_file import Reader, Readers, Tensors
 from parallelx.verdict.reference.budget import ReferenceBudget
 from parallelx.verdict.reference.row_parts import RowParts
+from parallelx.verdict.reference.spool import Spool
 from parallelx.verdict.reference.streaming import Streamer
 
 
@@ -57,7 +58,7 @@ class ReferenceModel:
     """Takes over `model`, whose real-valued inputs are to be in `dtype`.
 
     Given `weights`, the model's parameters are on the meta device, and are read from those: all at once, or under a
-    streamed budget one block at a time, with `folder` for what must wait on disk.
+    streamed budget one block at a time, with `folder` for what finds no room in memory.
     """
 
     def __init__(
@@ -82,10 +83,11 @@ class ReferenceModel:
         self._readers = dict(weights or {})
         self._defaults = without_cache(model)
         self._streamer: Streamer | None = None
+        self.spool = Spool(budget, folder)
         for name, buffer in list(model.named_buffers(remove_duplicate=False)):
             setattr(*owner(model, name), buffer.to(self.device))
         if budget.is_streamed:
-            self._streamer = Streamer(model, self._read, self.device, folder)
+            self._streamer = Streamer(model, self._read, self.device, self.spool)
         elif weights is not None:
             for name, names in aliases(model).items():
                 assign(model, names, self._read(name).to(self.device, copy=True))
@@ -148,12 +150,16 @@ class ReferenceModel:
             if name in weights and (values := weights[name]()).shape == parameter.shape:
                 parameter.data.copy_(nudged(name, values.to(parameter.dtype), self.precision.jitter))
 
-    def first_weights(self, dtype: torch.dtype) -> dict[str, Reader]:
+    def first_weights(self, dtype: torch.dtype, but: Container[str] = ()) -> dict[str, Reader]:
         """The parameters that the model was built with. Ask before `load`, which does not change what these give."""
-        parameters = self.model.named_parameters()
+        parameters = ((name, weight) for name, weight in self.model.named_parameters() if name not in but)
         if (readers := self._first_readers) is None:
             return {name: weight.detach().to("cpu", dtype, copy=True).detach for name, weight in parameters}
         return {name: functools.partial(_rounded, readers[name], weight.dtype, dtype) for name, weight in parameters}
+
+    def frozen_weight(self, name: str) -> torch.Tensor:
+        """A parameter that `load` has left alone. It is no copy."""
+        return self._read(name) if self._streamer else self.model.get_parameter(name).detach()
 
     def take_gradients(self, scale: float) -> Tensors:
         """The parameters' gradients over `scale`. The model is left without any."""

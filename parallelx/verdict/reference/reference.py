@@ -13,13 +13,11 @@ import torch
 
 from parallelx.errors import NoReference, Unsupported, UserError
 from parallelx.utils.generators import generator_of
-from parallelx.utils.memory import free_bytes
+from parallelx.utils.memory import is_out_of_memory
 from parallelx.verdict.compare.tolerance import Tolerance
 from parallelx.verdict.record.tensor_file import Readers
 from parallelx.verdict.reference.budget import ReferenceBudget
 from parallelx.verdict.reference.model import Mode, Precision, ReferenceModel, nudged
-from parallelx.verdict.reference.row_parts import count_rows
-from parallelx.verdict.reference.streaming import block_members
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound=ReferenceModel)
@@ -29,18 +27,11 @@ _MOST_REDRAWS = 6
 _SEEDS = 4
 # Two copies of a model with fewer parameters than this take no room worth counting.
 _SMALL_MODEL = 2**24
-# Copies of the weights: in training two models with their gradients, the first weights and the rebuilt ones.
-_WHOLE_TRAINING, _WHOLE_INFERENCE = 6.0, 1.2
-# A weight is read in float32 before it is cast; in training, a tied one has two gradients and their sum, and
-# the weights of a later step are rebuilt beside it.
-_STREAMED_TRAINING, _STREAMED_INFERENCE = 5.5, 1.6
-# Values for each token and unit of width that a block holds at once, or keeps for the backward.
-_BLOCK_INFERENCE, _BLOCK_TRAINING = 12, 30
 
 
 @dataclass(frozen=True)
 class StepWeights:
-    """The ranks' weights at one moment, under a label that tells it from other moments."""
+    """The ranks' weights at one moment, under a label that tells it from other moments. Frozen ones are left out."""
 
     label: str
     readers: Readers
@@ -63,8 +54,8 @@ class Reference(Generic[Model]):
     # The model has failed or overflowed in the other dtype, so both runs are in the ranks' own.
     is_narrowed: bool = False
     notes: list[str] = field(default_factory=list)
-    # By `is_truth`, each with the label of the weights that it has been given.
-    _models: dict[bool, tuple[Model, str | None]] = field(default_factory=dict)
+    # By `is_truth`, each with the weights that it has been given.
+    _models: dict[bool, tuple[Model, StepWeights | None]] = field(default_factory=dict)
 
     @property
     def tolerance(self) -> Tolerance:
@@ -83,13 +74,13 @@ class Reference(Generic[Model]):
         if (not is_truth) in self._models and not self._has_room_for_two(self._models[not is_truth][0]):
             del self._models[not is_truth]
             gc.collect()
-        if is_truth not in self._models or (weights is None and self._models[is_truth][1] is not None):
+        if is_truth not in self._models or not _replaces(weights, self._models[is_truth][1]):
             self._models.pop(is_truth, None)
             self._models[is_truth] = self.build(self.precision(is_truth)), None
         model, loaded = self._models[is_truth]
-        if weights and weights.label != loaded:
+        if weights and not (loaded and loaded.label == weights.label):
             model.load(weights.readers)
-            self._models[is_truth] = model, weights.label
+            self._models[is_truth] = model, weights
         return model
 
     def run(self, work: Callable[["Reference[Model]"], T]) -> T:
@@ -118,7 +109,8 @@ class Reference(Generic[Model]):
 
     def redrawn(self, weights: StepWeights | None) -> Iterator[StepWeights]:
         """Weights that hardly differ from these, each of which gives a run other rounding errors."""
-        readers = weights.readers if weights else self.model(False).first_weights(torch.float32)
+        given = dict(weights.readers) if weights else {}
+        readers = self.model(False, weights).first_weights(torch.float32, but=given) | given
 
         def moved(label: str, name: str) -> torch.Tensor:
             return nudged(label + name, readers[name](), 2 * self.tolerance.floor, one_in=128)
@@ -152,6 +144,10 @@ class Reference(Generic[Model]):
                 return True
         return False
 
+    def release(self) -> None:
+        self._models.clear()
+        gc.collect()
+
     def _other_dtype(self) -> torch.dtype | None:
         """The dtype that the ranks' is compared with, if there is one that the model runs in and has room for."""
         if self.is_narrowed:
@@ -170,35 +166,9 @@ class Reference(Generic[Model]):
         return not self.budget.is_streamed and (self.trains or is_small)
 
 
-class ReferenceSize:
-    """Estimates the plain model's memory, whole or streamed, on batches like `example`. No weight is read."""
-
-    def __init__(self, meta_model: Any, example: Mapping[str, Any], *, trains: bool = True) -> None:
-        config, members = meta_model.config.get_text_config(), block_members(meta_model)
-        sizes = {home: sum(meta_model.get_parameter(name).numel() for name in names) for home, names in members.items()}
-        self._parameters = sum(sizes.values())
-        self._held_at_once = sizes.pop("") + max(sizes.values(), default=0)
-        self._blocks = max(1, len(sizes))
-        self._width, self._vocabulary = getattr(config, "hidden_size", 0), getattr(config, "vocab_size", 0)
-        self._rows = count_rows(example) if example else 0
-        self._length = 1 if example.get("input_ids") is None else example["input_ids"].shape[-1]
-        self._trains = trains
-
-    def needed(self, dtype: torch.dtype, *, streamed: bool = False, rows: int | None = None) -> float:
-        """Bytes for the weights and for the activations of `rows` rows, or of the whole batch."""
-        if self._trains:
-            copies = _STREAMED_TRAINING if streamed else _WHOLE_TRAINING
-            per_token = _BLOCK_TRAINING * self._width * (1 if streamed else self._blocks) + 4 * self._vocabulary
-        else:
-            copies = _STREAMED_INFERENCE if streamed else _WHOLE_INFERENCE
-            per_token = _BLOCK_INFERENCE * self._width + self._vocabulary
-        weights = copies * (self._held_at_once if streamed else self._parameters)
-        return dtype.itemsize * (weights + (rows or self._rows) * self._length * per_token)
-
-    def budget(self, device: torch.device, dtype: torch.dtype) -> ReferenceBudget:
-        """For a script whose ranks compute in `dtype`. Its loss may be anything, so its batch stays whole."""
-        widest = wider_than(dtype)
-        return ReferenceBudget(device.type, dtype_name(widest), self.needed(widest) > free_bytes(device.type))
+def _replaces(weights: StepWeights | None, loaded: StepWeights | None) -> bool:
+    """Whether loading `weights` leaves nothing of those that were loaded before."""
+    return loaded is None or (weights is not None and loaded.readers.keys() <= weights.readers.keys())
 
 
 def wider_than(dtype: torch.dtype) -> torch.dtype:
@@ -208,11 +178,6 @@ def wider_than(dtype: torch.dtype) -> torch.dtype:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """torch's CPU allocator raises a plain RuntimeError."""
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
 
 
 def _may_depend_on_dtype(error: Exception) -> bool:

@@ -1,13 +1,12 @@
 """Takes a batch a few rows at a time, for a reference that has no room for the activations of all."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from parallelx.data.batch import IGNORED_LABEL, ModelInputs
-from parallelx.errors import UserError
 
 
 @dataclass
@@ -36,19 +35,18 @@ class RowParts:
         """How much of a mean over the batch's targets is the part's."""
         return self._targets(part) / max(1, self._targets(batch)) if self.size else 1.0
 
-    def prove(self, loss_of: Callable[[ModelInputs], float], batch: ModelInputs, limit: float) -> None:
-        """Refuse a loss that is no mean over the targets, such as one with a router's term. Two rows show it."""
+    def is_mean(self, loss_of: Callable[[ModelInputs], float], batch: ModelInputs, limit: float) -> bool:
+        """Whether the loss is a mean over the targets, unlike one with a router's term. Two rows show it."""
+        if count_rows(batch) < 2 or any(len(value) != count_rows(batch) for value in batch.values()):
+            return False
         pair = {name: value.clone() for name, value in take_rows(batch, slice(0, 2)).items()}
         if pair["labels"].ndim == 2 and not pair["labels"].is_floating_point():
             # Rows with equally many targets would hide a wrong count.
-            pair["labels"][0, 2 * pair["labels"].shape[1] // 3 :] = IGNORED_LABEL
-        rows = [take_rows(pair, slice(row, row + 1)) for row in range(2)]
-        summed = sum(share * loss_of(row) for row in rows if (share := self.share(row, pair)))
-        if abs(summed - (whole := loss_of(pair))) > limit * abs(whole):
-            raise UserError(
-                "The reference has no room for the whole batch, and this model's loss is no mean over its labels, so "
-                "the batch cannot be taken in parts. Lower task.batch_size, or raise reference_memory_gb."
-            )
+            targets = pair["labels"][0].ne(IGNORED_LABEL).nonzero()
+            pair["labels"][0, targets[1 + 2 * len(targets) // 3 :]] = IGNORED_LABEL
+        rows, by_row = [take_rows(pair, slice(row, row + 1)) for row in range(2)], replace(self, size=1)
+        summed = sum(share * loss_of(row) for row in rows if (share := by_row.share(row, pair)))
+        return abs(summed - (whole := loss_of(pair))) <= limit * abs(whole)
 
     def _targets(self, batch: ModelInputs) -> int:
         labels = batch["labels"]
