@@ -77,10 +77,7 @@ class Draft:
         """Put the draft in the folder's place, once it is all on disk. The earlier one may be left at `path`."""
         if self.folder.exists():
             outdated = _outdated(self.folder, self.path)
-            # peft writes a blank model card, and the folder may have the user's.
-            if (self.folder / "README.md").exists():
-                (self.path / "README.md").unlink(missing_ok=True)
-            _carry_over(self.folder, self.path, outdated)
+            complete_draft(self.folder, self.path)
             _flush_folder(self.path)
             _exchange(self.path, self.folder)
             # The script runs on during a background save, and may have added files since.
@@ -122,6 +119,22 @@ def replacing(folder: Path) -> contextlib.AbstractContextManager[Path]:
     """For one process: an empty folder that takes the place of `folder`, in one step, if the block ends well."""
     cpu = torch.device("cpu")
     return Draft(folder, Group(None, cpu, Clock(cpu))).committing()
+
+
+def complete_draft(folder: Path, draft: Path) -> None:
+    """Add the files that a commit keeps of `folder`, so that the draft can be checked as its user will find it."""
+    if not folder.exists():
+        return
+    # peft writes a blank model card, and the folder may have the user's.
+    if (folder / "README.md").exists():
+        (draft / "README.md").unlink(missing_ok=True)
+    _carry_over(folder, draft, _outdated(folder, draft))
+
+
+def final_name(folder: Path) -> str:
+    """The folder's name, or for a draft the one that it has once it is committed."""
+    name, is_draft, _ = folder.name.partition(".partial-")
+    return name.removeprefix(".") if is_draft else name
 
 
 @contextlib.contextmanager

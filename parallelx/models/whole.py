@@ -1,11 +1,13 @@
 """Builds the unsplit model, with the job's weights."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 from transformers import PreTrainedModel
 
 from parallelx.models import lora
+from parallelx.models.deferred import Deferred, copies_deferred, defer_only_blocks
 from parallelx.models.spec import ModelSpec
 from parallelx.models.structure import aliases, assign
 from parallelx.models.weights import RandomWeights, initial_weights, new_lora_weight
@@ -34,6 +36,25 @@ def whole_model(spec: ModelSpec, dtype: torch.dtype) -> PreTrainedModel:
         if name in missing:
             assign(model, names, read(name).to(model.get_parameter(name).dtype))
             progress.report()
+    return model
+
+
+def deferred_model(spec: ModelSpec, dtype: torch.dtype) -> PreTrainedModel:
+    """Like `whole_model` for a spec without an adapter, but the blocks' weights are read or drawn for each use."""
+    if spec.pretrained:
+        with copies_deferred():
+            model = whole_model(spec, dtype)
+    else:
+        model = spec.meta_model(dtype)
+        weights = RandomWeights(model, spec.seed)
+
+        def draw(name: str, dtype: torch.dtype) -> torch.Tensor:
+            return weights.read(name).to(dtype)
+
+        for name, names in aliases(model).items():
+            like = model.get_parameter(name)
+            assign(model, names, Deferred(like, functools.partial(draw, name, like.dtype)))
+    defer_only_blocks(model)
     return model
 
 
