@@ -1,13 +1,21 @@
 """What only the simulated device can show: its memory can be made small, and it counts synchronisations."""
 
+import os
+import signal
+
 import pytest
+import torch
 import torch.distributed as dist
 
 from parallelx.jobs.reporting.terminal import show_result
 from parallelx.parallel.mesh import JOB_TIMEOUT
+from parallelx.utils.memory import free_bytes
 from tests.gpu import host_syncs
 from tests.helpers import check, passed
 from tests.parallelize.scripts import on_ranks, rows, small, split
+from tests.planted import scripts
+from tests.simulated import NAME
+from tests.warm import ROOT, SIMULATED_PATH
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("simulated")]
 WIDE = "@llama model.config.num_hidden_layers=2 model.config.intermediate_size=4096"
@@ -42,6 +50,49 @@ def test_the_next_block_is_gathered_while_one_computes(layout):
     model.step(rows())
     # The rest of the model, and the first two blocks.
     assert events[:6] == ["gather", "gather", "gather", 0, "gather", 1]
+
+
+@on_ranks("dp2", on_gpu=True)
+def test_a_process_that_is_no_rank_shares_the_first_gpu_until_it_dies(layout):
+    os.environ["SIMULATED_GPU_BYTES"] = "1000"
+    kept = torch.empty(100, dtype=torch.uint8, device=NAME)
+    if dist.get_rank() == 1:
+        dist.barrier()
+        assert free_bytes(NAME) == 1000 - len(kept)
+        dist.barrier()
+        return
+    if (child := os.fork()) == 0:
+        try:
+            del os.environ["RANK"]
+            kept = torch.empty(600, dtype=torch.uint8, device=NAME)
+            os.kill(os.getpid(), signal.SIGSTOP)
+        finally:
+            os._exit(1)
+    try:
+        os.waitpid(child, os.WUNTRACED)
+        dist.barrier()
+        assert free_bytes(NAME) == torch.accelerator.get_memory_info()[0] == 300
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(301, dtype=torch.uint8, device=NAME)
+        dist.barrier()
+    finally:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+    torch.empty(900, dtype=torch.uint8, device=NAME)
+
+
+def test_a_users_script_is_checked(tmp_path):
+    def checked(text):
+        (tmp_path / "train.py").write_text(text)
+        command = [*scripts.Script("train.py").launch(), "train.py", "--tiny"]
+        return scripts.check(command, tmp_path, "--steps=2", path=SIMULATED_PATH)
+
+    text = (ROOT / "benchmarks" / "fsdp2_script.py").read_text()
+    result = passed(checked(text))
+    assert [rank.device for rank in result.ranks] == [f"{NAME}:0"] * 2 and result.config["dtype"] == "bfloat16"
+    faulty = checked(text.replace("    optimizer.zero_grad()\n", ""))
+    assert faulty.verdict == "fail"
+    assert [each["fault"] for each in faulty.output["diagnoses"]] == ["gradients not cleared"]
 
 
 def test_ranks_that_share_a_gpu_say_so(tiny, monkeypatch, capsys):

@@ -58,10 +58,10 @@ class Script:
         return [sys.executable] + (["-m", *modules[self.launcher].split()] if self.launcher != "python" else [])
 
 
-def check(command: list[str], folder: Path, *flags: str, cold: bool = False) -> Result:
+def check(command: list[str], folder: Path, *flags: str, cold: bool = False, path: str = str(ROOT)) -> Result:
     """Unless `cold`, every Python of the check and of the command is a fork of a warm one."""
     arguments = ["-m", "parallelx", "check", "--out=checked", "--wandb=disabled", *flags, "--", *command]
-    variables = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
+    variables = {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"}
     process = start_python(arguments, folder, os.environ | variables, cold=cold)
     screen, _ = process.communicate()
     assert (folder / "checked/result.json").exists(), screen

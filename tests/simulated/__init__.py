@@ -12,10 +12,11 @@ SITE = Path(__file__).with_name("site")
 
 
 def install():
-    from tests.simulated import device, nccl, operators
+    from tests.simulated import device, ledger, nccl, operators
 
     # torch's flight recorder takes only a process group that has a backend in C++.
     os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
+    ledger.join_machine()
     device.register()
     operators.register()
     nccl.register()

@@ -1,13 +1,13 @@
 """What `torch.cuda` is to a GPU. Each process sees one device, as under Slurm's --gpus-per-task=1."""
 
 import contextlib
-import os
 import types
 
 import torch
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 from tests.simulated import NAME, syncs
+from tests.simulated.ledger import own_gpu
 from tests.simulated.memory import ALLOCATOR, let_storages_be_cloned, let_storages_shrink
 
 GENERATOR = torch.Generator()
@@ -64,8 +64,7 @@ class DeviceModule(_DummyBackendModule):
         return "simulated GPU"
 
     def get_device_properties(self, device=None):
-        uuid = "shared" if os.environ.get("SIMULATED_GPU_SHARED") else os.getpid()
-        return types.SimpleNamespace(name=self.get_device_name(), uuid=uuid, total_memory=ALLOCATOR.capacity)
+        return types.SimpleNamespace(name=self.get_device_name(), uuid=own_gpu(), total_memory=ALLOCATOR.capacity)
 
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
@@ -80,7 +79,7 @@ class DeviceModule(_DummyBackendModule):
         GENERATOR.set_state(state)
 
     def mem_get_info(self, device=None):
-        return ALLOCATOR.capacity - ALLOCATOR.used, ALLOCATOR.capacity
+        return max(0, ALLOCATOR.free_bytes()), ALLOCATOR.capacity
 
     def memory_allocated(self, device=None):
         return ALLOCATOR.used
@@ -96,7 +95,12 @@ class DeviceModule(_DummyBackendModule):
 
 
 def register():
-    _setup_privateuseone_for_python_backend(NAME, backend_module=DeviceModule())
+    module = DeviceModule()
+    _setup_privateuseone_for_python_backend(NAME, backend_module=module)
+    # torch would ask an allocator in C++.
+    torch.accelerator.get_memory_info = module.mem_get_info
+    for name in ("empty_cache", "memory_allocated", "max_memory_allocated", "reset_peak_memory_stats"):
+        setattr(torch.accelerator, name, getattr(module, name))
     torch.Generator = _AnyGenerator("Generator", (), {})
     let_storages_shrink()
     let_storages_be_cloned()

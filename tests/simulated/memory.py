@@ -1,12 +1,14 @@
 """The device's memory: host memory under another label, counted as an allocator would count it."""
 
 import ctypes
+import functools
 import os
 import weakref
 
 import torch
 
 from tests.simulated import NAME
+from tests.simulated.ledger import Ledger
 
 CPU = torch.device("cpu")
 CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -18,17 +20,27 @@ _address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 
 
 class Allocator:
+    """Counts this process's tensors. They must fit on its GPU beside those of other processes."""
+
     def __init__(self):
         self.used = self.peak = 0
         self._sizes = {}
+        os.register_at_fork(after_in_child=self._leave_to_parent)
 
     @property
     def capacity(self):
         return int(float(os.environ.get("SIMULATED_GPU_BYTES", 16e9)))
 
+    def free_bytes(self):
+        self._ledger.forget_the_dead()
+        return self.capacity - self._ledger.held_by_all()
+
     def set_size(self, address, size):
         change = size - self._sizes.get(address, 0)
-        if change > 0 and self.used + change > self.capacity:
+        # Claimed first, so that two processes cannot both take the last bytes.
+        self._ledger.hold(self.used + change)
+        if change > 0 and self._ledger.held_by_all() > self.capacity and self.free_bytes() < 0:
+            self._ledger.hold(self.used)
             raise torch.OutOfMemoryError(f"The simulated GPU is out of memory. Tried to allocate {change} bytes.")
         self._sizes[address] = size
         self.used += change
@@ -39,6 +51,17 @@ class Allocator:
 
     def free(self, address):
         self.used -= self._sizes.pop(address)
+        self._ledger.hold(self.used)
+
+    @functools.cached_property
+    def _ledger(self):
+        return Ledger()
+
+    def _leave_to_parent(self):
+        """A fork holds none of its parent's memory, and needs a row of its own."""
+        self.used = self.peak = 0
+        self._sizes = dict.fromkeys(self._sizes, 0)
+        vars(self).pop("_ledger", None)
 
 
 ALLOCATOR = Allocator()

@@ -16,6 +16,7 @@ from tests.simulated.memory import is_on_device, on_host
 BACKEND = "simulated_nccl"
 # The sends and receives of the batch that is being issued, if one is.
 _BATCHES = []
+_LIBRARIES = []
 
 
 class _Work(dist.Work):
@@ -137,8 +138,34 @@ class SimulatedNccl(dist.ProcessGroup):
         return work
 
 
+def _group(name):
+    return dist.distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name
+
+
+def _all_gather(tensor, size, group):
+    output = tensor.new_empty(size * len(tensor), *tensor.shape[1:])
+    options = types.SimpleNamespace(asyncOp=False)
+    _group(group).all_gather_single(output, tensor.contiguous(), options)
+    return output
+
+
+def _all_reduce(tensor, op, group):
+    output = tensor.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(output, getattr(dist.ReduceOp, op.upper()), _group(group))
+    return output
+
+
+def _register_functional_collectives():
+    """DTensor uses these for `full_tensor` and for a norm, and torch's own look for a backend in C++."""
+    kernels = torch.library.Library("_c10d_functional", "IMPL")
+    _LIBRARIES.append(kernels)
+    kernels.impl("all_gather_into_tensor", _all_gather, "PrivateUse1")
+    kernels.impl("all_reduce", _all_reduce, "PrivateUse1")
+
+
 def register():
     dist.Backend.register_backend(BACKEND, SimulatedNccl, devices=[NAME])
+    _register_functional_collectives()
     issue = dist.batch_isend_irecv
 
     def blocking_batch(operations):

@@ -17,9 +17,13 @@ from pathlib import Path
 
 import torch
 
+from tests.simulated import SITE
+
 ROOT = Path(__file__).parents[2]
+# The PYTHONPATH of a program that has the simulated device.
+SIMULATED_PATH = f"{ROOT}{os.pathsep}{SITE}"
 # Libraries read these when they are imported, so each choice of them has its own server.
-_READ_ON_IMPORT = ("CUDA_", "HF_", "MALLOC_", "TORCH", "TRANSFORMERS_")
+_READ_ON_IMPORT = ("CUDA_", "HF_", "MALLOC_", "PYTHONPATH", "TORCH", "TRANSFORMERS_")
 # As it is before any test has changed it.
 _ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(_READ_ON_IMPORT)}
 _PR_SET_CHILD_SUBREAPER = 36
@@ -37,7 +41,7 @@ def _can_fork(environment):
     if sys.platform != "linux" or torch.cuda.is_available():
         return False
     # The server has its own parallelx, and not one that PYTHONPATH may name instead.
-    return environment.get("PYTHONPATH") == str(ROOT)
+    return environment.get("PYTHONPATH") in (str(ROOT), SIMULATED_PATH)
 
 
 def _import_settings(environment):
@@ -54,7 +58,7 @@ def _server(import_settings):
         subprocess.Popen(
             [sys.executable, "-u", "-m", "tests.warm.server", str(remote.fileno())],
             cwd=ROOT,
-            env=_ENVIRONMENT | dict(import_settings) | {"PYTHONPATH": str(ROOT)},
+            env=_ENVIRONMENT | dict(import_settings),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=[remote.fileno()],

@@ -207,7 +207,8 @@ class WatchedModel:
         )
 
     def _note_autocast(self, *_: Any) -> None:
-        for device in ("cpu", "cuda"):
+        accelerator = torch.accelerator.current_accelerator() or torch.device("cpu")
+        for device in ("cpu", accelerator.type):
             if torch.is_autocast_enabled(device):
                 self.autocast = torch.get_autocast_dtype(device)
 
