@@ -1,4 +1,4 @@
-"""Runs the GPU benchmarks, tests and experiments within a time limit, and writes one file with all that they said.
+"""Runs what users do first on a GPU, then the benchmarks, tests and experiments, and writes one file with the outcome.
 
 Each stage is a process of its own and this one imports only the standard library, so whatever breaks is reported.
 """
@@ -22,6 +22,8 @@ ROOT = Path(__file__).parents[1]
 OFFLINE = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 # Seconds that an interrupted stage has to print what it has found.
 GRACE = 10
+# From the note of a hybrid engine that has started. One that has no kernels for a model passes without them.
+INJECTED = "injected its kernels"
 MACHINE = """
 import importlib.metadata as metadata, platform, torch
 from parallelx.utils import gpu
@@ -39,12 +41,18 @@ class Stage:
     name: str
     # For Python. `{folder}` is the stage's own.
     arguments: list[str]
-    # The most of the whole time limit that it may take.
+    # The most of the whole time limit that it may take, when all stages run.
     share: float = 1.0
     # Which of its cases are left out, and why.
     note: str = ""
+    # It has failed unless it leaves jobs and each has one of these verdicts. Otherwise its exit status decides.
+    verdicts: tuple[str, ...] = ()
+    # Words that a note of one of its jobs must have.
+    must_note: str = ""
     outcome: str = ""
     output: str = ""
+    # Its table of measurements and targets.
+    figures: str = ""
     seconds: float = 0.0
 
 
@@ -66,9 +74,11 @@ class Check:
         command = [sys.executable, *(each.replace("{folder}", str(folder)) for each in stage.arguments)]
         with (folder / "output").open("wb") as output:
             status = self._status_of(command, output, end)
-        stage.outcome = {0: "ok", None: "OUT OF TIME"}.get(status, "FAILED")
         stage.output, stage.seconds = (folder / "output").read_text(errors="replace"), time.monotonic() - start
-        _add_jobs(stage, folder, with_logs=status is None)
+        stage.figures = "\n\n".join(path.read_text() for path in folder.rglob("figures.md"))
+        results = {path: json.loads(path.read_bytes()) for path in sorted(folder.rglob("result.json"))}
+        stage.outcome = _outcome(stage, status, list(results.values()))
+        _add_jobs(stage, folder, results, with_logs=status is None)
         print(f"{stage.name}: {stage.outcome} ({stage.seconds:.0f} s)", flush=True)
 
     def _status_of(self, command: list[str], output: object, end: float) -> int | None:
@@ -90,9 +100,21 @@ class Check:
         return None
 
 
-def _add_jobs(stage: Stage, folder: Path, *, with_logs: bool) -> None:
+def _outcome(stage: Stage, status: int | None, results: list[dict]) -> str:
+    if status is None:
+        return "OUT OF TIME"
+    if not stage.verdicts:
+        return "FAILED" if status else "ok"
+    verdicts = {result["verdict"] for result in results}
+    if not verdicts or verdicts.difference(stage.verdicts) or (status and verdicts == {"pass"}):
+        return "FAILED"
+    if stage.must_note and not any(stage.must_note in note for result in results for note in result["notes"]):
+        return f'FAILED, as no note says "{stage.must_note}"'
+    return "ok" if "pass" in verdicts else "skipped"
+
+
+def _add_jobs(stage: Stage, folder: Path, results: dict[Path, dict], *, with_logs: bool) -> None:
     """Count the verdicts of the stage's jobs, and add the reason and traceback of each that did not pass."""
-    results = {path: json.loads(path.read_bytes()) for path in sorted(folder.rglob("result.json"))}
     counts = collections.Counter(result["verdict"] for result in results.values())
     for path, result in results.items():
         if result["verdict"] not in ("pass", "unverified"):
@@ -105,12 +127,44 @@ def _add_jobs(stage: Stage, folder: Path, *, with_logs: bool) -> None:
         stage.outcome += ": " + ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
 
 
+def first_uses(gpus: int) -> list[Stage]:
+    """What users do first, the most telling first."""
+    size = [] if gpus else ["model.size=tiny"]
+    main_job = Stage("main job", _job("model=gpt2", "parallel=tp2", *size), 0.1, verdicts=("pass",))
+    lora = Stage("lora run", _benchmark("lora"), 0.35, verdicts=("pass",))
+    return [main_job, lora, _check(gpus), _hybrid_engine(gpus)]
+
+
+def _check(gpus: int) -> Stage:
+    ranks = 1 if gpus == 1 else 2
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    script = ["benchmarks/fsdp2_script.py"] if gpus else ["benchmarks/fsdp2_script.py", "--tiny"]
+    arguments = ["-m", "parallelx", "check", "--out={folder}/checked", "--", sys.executable, *launch, *script]
+    note = "on one rank, as NCCL needs a GPU for each" if gpus == 1 else ""
+    return Stage("check of a script", arguments, 0.15, note, verdicts=("pass",))
+
+
+def _hybrid_engine(gpus: int) -> Stage:
+    job = ["model=llama-7b", "model.config.num_hidden_layers=2", "task=hybrid", "backend=deepspeed_hybrid"]
+    job += ["parallel.zero=3", f"parallel.data={1 if gpus == 1 else 2}"]
+    if gpus:
+        return Stage("hybrid engine", _job(*job, "dtype=float16"), 0.2, verdicts=("pass",), must_note=INJECTED)
+    if not _is_installed("deepspeed"):
+        return Stage("hybrid engine", [], note="DeepSpeed is not installed")
+    note = "its kernels need CUDA"
+    return Stage("hybrid engine", _job(*job, "model.size=tiny"), 0.2, note, verdicts=("pass", "unsupported"))
+
+
+def _job(*overrides: str) -> list[str]:
+    return ["-m", "parallelx", *overrides, "model.weights=random", "hydra.run.dir='{folder}/job'"]
+
+
 def benchmarks() -> list[Stage]:
-    shares = {"decode": 0.35, "train": 0.25}
-    return [
-        Stage(f"{work} benchmark", ["benchmarks/gpu.py", work, "--folder", "{folder}"], share)
-        for work, share in shares.items()
-    ]
+    return [Stage(f"{work} benchmark", _benchmark(work), 0.15) for work in ("decode", "train")]
+
+
+def _benchmark(work: str) -> list[str]:
+    return ["benchmarks/gpu.py", work, "--folder", "{folder}"]
 
 
 def tests(workers: int) -> Stage:
@@ -134,6 +188,9 @@ def experiments(gpus: int) -> list[Stage]:
     elif gpus == 1:
         hybrid.arguments.append("parallel.data=1")
         hybrid.note = "on one rank, as DeepSpeed needs a GPU for each"
+    if gpus:
+        # A sweep's exit status lets an engine that could not start pass as `unsupported`.
+        hybrid.verdicts = ("pass",)
     # transformers 5.17 refuses a vocabulary that the ranks do not divide, as a twin's is.
     tensor_parallel = _experiment("tensor_parallel", "model.config.vocab_size=102")
     if gpus == 1:
@@ -158,7 +215,8 @@ def summary(stages: list[Stage], gpus: int, seconds: float) -> str:
     rows = [
         f"{each.name:30} {each.seconds:4.0f} s  {each.outcome}" + f" ({each.note})" * bool(each.note) for each in stages
     ]
-    return "\n".join([f"parallelx GPU check, {what}; {seconds:.0f} s", "", *rows])
+    figures = [each.figures for each in stages if each.figures]
+    return "\n\n".join([f"parallelx GPU check, {what}; {seconds:.0f} s", "\n".join(rows), *figures])
 
 
 def details(stage: Stage) -> str:
@@ -170,10 +228,10 @@ def main() -> None:
     arguments = argparse.ArgumentParser(prog="launch/gpu_check.sh", description=__doc__.partition("\n")[0])
     arguments.add_argument("only", nargs="*", help="run only the stages with one of these words in their name")
     arguments.add_argument("--output", type=Path, default=Path("outputs/gpu_check.txt"))
-    arguments.add_argument("--minutes", type=float, default=8.8, help="stages still running then are interrupted")
+    arguments.add_argument("--minutes", type=float, default=30, help="stages still running then are interrupted")
     options = arguments.parse_args()
     machine = Stage("machine", ["-c", MACHINE], 0.2)
-    names = [stage.name for stage in [machine, *benchmarks(), tests(1), *experiments(0)]]
+    names = [stage.name for stage in [machine, *first_uses(0), *benchmarks(), tests(1), *experiments(0)]]
     if unknown := [word for word in options.only if not any(word in name for name in names)]:
         arguments.error(f"no stage has {unknown[0]!r} in its name. They are: {', '.join(names)}")
     try:
@@ -192,9 +250,13 @@ def main() -> None:
             signal.signal(number, check.stop)
         check.run(machine)
         gpus = machine.output.count("GPU: ")
-        timed, untimed = chosen(benchmarks()), chosen([tests(min(8, max(1, cores // 2))), *experiments(gpus)])
-        # The benchmarks have the machine to themselves.
+        timed = chosen([*first_uses(gpus), *benchmarks()])
+        untimed = chosen([tests(min(8, max(1, cores // 2))), *experiments(gpus)])
+        # The time of the stages that were not chosen goes to those that were.
+        total = min(1.0, sum(stage.share for stage in [*timed, *untimed]))
+        # These have the machine to themselves.
         for stage in timed:
+            stage.share /= total
             check.run(stage)
         with ThreadPoolExecutor(max(2, cores // 2)) as pool:
             list(pool.map(check.run, untimed))

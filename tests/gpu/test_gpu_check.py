@@ -16,7 +16,8 @@ def test_one_file_has_every_stage(tmp_path, monkeypatch):
     writes = f"import sys; open(sys.argv[1], 'w').write({FAILED_JOB!r}); sys.exit(1)"
     hangs = "import time; print('started'); time.sleep(600)"
     monkeypatch.setattr(gpu_check, "MACHINE", "print('GPU: one')")
-    timed = [Stage("raises", ["-c", "1 / 0"]), Stage("hangs", ["-c", hangs], share=0.003)]
+    timed = [Stage("raises", ["-c", "1 / 0"]), Stage("hangs", ["-c", hangs], share=0.001)]
+    monkeypatch.setattr(gpu_check, "first_uses", lambda _: [])
     monkeypatch.setattr(gpu_check, "benchmarks", lambda: timed)
     monkeypatch.setattr(gpu_check, "_is_installed", lambda _: False)
     others = [Stage("job", ["-c", writes, "{folder}/result.json"]), Stage("works", ["-c", "print('fine')"])]
@@ -37,6 +38,25 @@ def test_one_file_has_every_stage(tmp_path, monkeypatch):
         "skipped (pytest is not",
     ):
         assert said in text
+
+
+@pytest.mark.parametrize(
+    ("gpus", "verdict", "note", "outcome"),
+    [
+        (1, "pass", "It injected its kernels into 2 layers.", "ok"),
+        (1, "pass", "It injected no kernels.", "FAILED"),
+        (1, "unsupported", "", "FAILED"),
+        (0, "unsupported", "", "skipped"),
+        (0, "error", "", "FAILED"),
+    ],
+)
+def test_a_hybrid_engine_must_start_on_a_gpu(tmp_path, monkeypatch, gpus, verdict, note, outcome):
+    monkeypatch.setattr(gpu_check, "_is_installed", lambda _: True)
+    stage = gpu_check.first_uses(gpus)[-1]
+    result = json.dumps({"verdict": verdict, "notes": [note], "reason": None, "traceback": None})
+    stage.arguments = ["-c", f"import sys; open(sys.argv[1], 'w').write({result!r})", "{folder}/result.json"]
+    gpu_check.Check(600, tmp_path).run(stage)
+    assert stage.outcome.startswith(outcome)
 
 
 def test_a_missing_extra_skips_only_its_own_cases(monkeypatch):
