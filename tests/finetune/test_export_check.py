@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from parallelx.checkpoint import files
+from parallelx.checkpoint.replacing import complete_draft
 from parallelx.config.schema import Config
 from parallelx.jobs.phases import merge
 from parallelx.jobs.resolve import resolve_job
@@ -84,6 +85,16 @@ def test_each_change_is_named(chat_model, tmp_path, adapter, changes):
         check = check_saved(job, checksums)
         assert (check.passed, check.where) == (False, where)
         shutil.copyfile(intact / name, job.saved_folder / name)
+
+
+def test_a_draft_is_checked_with_the_files_that_it_will_inherit(chat_model, tmp_path):
+    job, checksums = saved_job(chat_model, tmp_path)
+    draft = shutil.copytree(job.saved_folder, tmp_path / "draft")
+    (job.saved_folder / "additional_chat_templates").mkdir()
+    (job.saved_folder / "additional_chat_templates" / "earlier.jinja").write_text("{{ messages }}")
+    assert check_saved(job, checksums, draft=draft).passed
+    complete_draft(job.saved_folder, draft)
+    assert check_saved(job, checksums, draft=draft).where == "tokenizer.chat_template"
 
 
 def test_a_loader_that_builds_another_model_from_the_right_files_is_seen(chat_model, tmp_path, monkeypatch):
