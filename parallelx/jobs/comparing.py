@@ -40,15 +40,16 @@ def _run_trial(
     suffix = "" if trial.is_measured else f" ({trial.label})"
     if traced_step:
         trial = dataclasses.replace(trial, is_measured=False, has_baseline=False, traced_step=traced_step)
-    reports = phases.run_ranks("phases.rank:run_rank", trial, referenced)
-    baseline = None
-    if trial.has_baseline:
-        try:
-            baseline = phases.call("baseline", trial, referenced and referenced.reference_values)
-        except WorkerOutOfMemory:
-            # The batch was sized for all ranks together.
-            notes.append("The plain model ran out of memory on one device, so there is no speed-up to report.")
-    judged: Judged = trial.with_fallbacks(lambda: phases.call("judge", trial, referenced, reports, baseline), notes)
+    with phases.recordings(trial) as trial.recordings:
+        reports = phases.run_ranks("phases.rank:run_rank", trial, referenced)
+        baseline = None
+        if trial.has_baseline:
+            try:
+                baseline = phases.call("baseline", trial, referenced and referenced.reference_values)
+            except WorkerOutOfMemory:
+                # The batch was sized for all ranks together.
+                notes.append("The plain model ran out of memory on one device, so there is no speed-up to report.")
+        judged: Judged = trial.with_fallbacks(lambda: phases.call("judge", trial, referenced, reports, baseline), notes)
     for check in judged.result.checks:
         check.name += suffix
     return judged

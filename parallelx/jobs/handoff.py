@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from parallelx.config.schema import Config
@@ -42,6 +43,8 @@ class Trial:
     replaces_model: bool = False
     # Set when the trial runs again, to record this training step's modules.
     traced_step: int | None = None
+    # Where each rank records its modules: in memory, unless the ranks are on several machines.
+    recordings: list[Path] = field(default_factory=list)
     # All the ways in which the reference could run, `budget` among them. On each device the most frugal comes last.
     budgets: list[ReferenceBudget] = field(default_factory=list)
 

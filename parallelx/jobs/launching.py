@@ -1,6 +1,8 @@
 """Starts each phase of a job in processes of its own."""
 
+import contextlib
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ from parallelx.config.schema import Config
 from parallelx.jobs.handoff import Referenced, Trial
 from parallelx.jobs.ranks.launcher import get_launcher
 from parallelx.jobs.ranks.watcher import OnProgress
+from parallelx.utils.machine import memory_file
 
 # The function of each phase that runs in one process. The name is also that of its log.
 PHASES = {
@@ -55,6 +58,14 @@ class Phases:
         if trial.is_measured and (rows := trial.budget.rows_at_once):
             notes.append(f"The reference has no room for the whole batch, so it took it in parts of {rows}.")
         return referenced
+
+    @contextlib.contextmanager
+    def recordings(self, trial: Trial) -> Iterator[list[Path]]:
+        """Yields a file for each rank's recording. This process holds them, since the judge outlasts the ranks."""
+        folder = self.scratch / "actual" / trial.label
+        paths = [folder / f"rank{rank}" for rank in range(self.config.parallel.world_size)]
+        with contextlib.ExitStack() as files:
+            yield paths if get_launcher().world_size else [memory_file(files, path) for path in paths]
 
     def _cached_reference(self, trial: Trial) -> Referenced:
         folder = get_launcher().scratch / "references" / f"{trial.work}-{trial.budget.name}"

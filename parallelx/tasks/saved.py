@@ -32,6 +32,7 @@ from parallelx.models.structure import aliases, assign, lookup, owner, stored_bu
 from parallelx.models.whole import deferred_model
 from parallelx.result import Check
 from parallelx.utils import progress
+from parallelx.utils.memory import is_out_of_memory
 from parallelx.utils.trees import raw_bytes
 from parallelx.verdict.compare.distance import distance_between
 from parallelx.verdict.compare.outputs import outputs_of, unpadded
@@ -97,6 +98,8 @@ def check_folder(name: str, job: Job, folder: Path, expected: ExpectedModel) -> 
         mismatches += _setting_mismatches(job, folder, model, expected)
         mismatches += _tokenizer_mismatches(job, folder, expected.export)
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         return Check(name, False, None, None, final_name(folder), f"it cannot be loaded: {first_line(error)}")
     if mismatches:
         return Check(name, False, None, None, *mismatches[0])

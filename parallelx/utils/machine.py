@@ -9,6 +9,7 @@ import mmap
 import os
 import platform
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -63,3 +64,18 @@ def measured_once(facts: list[Any], measure: Callable[[], Any]) -> Any:
         return json.loads(path.read_bytes())["value"]
     except (ValueError, KeyError, TypeError) as error:
         raise OSError(f"{path} is damaged. Delete it.") from error
+
+
+def memory_file(undo: contextlib.ExitStack, otherwise: Path) -> Path:
+    """The path of a new file in memory, which the user's processes on this machine can open until `undo` is closed.
+
+    Only Linux has such files, and it hides those of a process that has changed its user. There it is `otherwise`.
+    """
+    if sys.platform == "linux":
+        descriptor = os.memfd_create("record")
+        undo.callback(os.close, descriptor)
+        path = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
+        if path.exists() and path.parent.stat().st_uid == os.geteuid():
+            return path
+    otherwise.parent.mkdir(parents=True, exist_ok=True)
+    return otherwise

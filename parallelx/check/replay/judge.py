@@ -88,7 +88,7 @@ def _describe(steps: list[RecordedStep], result: Result, findings: ScriptFinding
         "dtype": dtype_name(step.dtype),
     }
     result.ranks = [each.usage for each in steps[-1].ranks if each.usage]
-    result.environment = describe_environment("cuda" if result.ranks[0].device.startswith("cuda") else "cpu")
+    result.environment = describe_environment(result.ranks[0].device.partition(":")[0])
     for each in steps:
         rates = (update.settings.get("lr") for update in each.updates.values())
         findings.step(each.number).learning_rate = next(rates, None)

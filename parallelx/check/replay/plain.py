@@ -91,7 +91,7 @@ def script_references(
 ) -> list[Reference]:
     """The references to try for one of the script's models, with its weights, buffers and dtypes in `step`."""
     parameters, usage = step.parameters_of(index), step.first.usage
-    device = torch.device("cuda" if usage and usage.device.startswith("cuda") else "cpu")
+    device = torch.device(torch.device(usage.device).type if usage else "cpu")
     if step.rounding != step.dtype:
         torch.backends.cuda.matmul.fp32_precision = "tf32"
     meta = copy.deepcopy(meta)

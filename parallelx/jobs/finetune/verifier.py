@@ -24,12 +24,12 @@ from parallelx.result import Check, Stepped, Verdict, Verification
 from parallelx.tasks.finetune import FIRST_STEPS
 from parallelx.tasks.steps import STEPS, RecordedSteps, StepRecorder, StepResult, update_rule
 from parallelx.utils import memory, progress
+from parallelx.utils.machine import memory_file
 from parallelx.verdict.compare.replicas import recording_blocks
 from parallelx.verdict.compare.updates import WEIGHTS
 from parallelx.verdict.findings import Findings
 from parallelx.verdict.record.history import ReplaySchedule
 from parallelx.verdict.record.step import EVALUATION_LOSS, copy_inputs
-from parallelx.verdict.record.tensor_file import memory_file
 
 T = TypeVar("T")
 

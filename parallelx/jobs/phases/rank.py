@@ -245,7 +245,7 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
         run.reference_values = referenced.reference_values
         run.traced_steps = [trial.traced_step] if trial.traced_step else []
         has_modules = referenced.needs_modules or bool(run.traced_steps)
-        run.recorder = worker.recorder(folder / f"rank{rank.rank}", compiler, has_modules=has_modules)
+        run.recorder = worker.recorder(trial.recordings[rank.rank], compiler, has_modules=has_modules)
     rows: list[int] = []
     # Each call of the model counts as progress, since generating a long text may outlast the timeout.
     with worker.counting_rows(rows), engine.model.register_forward_pre_hook(lambda *_: progress.report()):

@@ -1,6 +1,7 @@
 """Which values of a large step are recorded, so that its record stays small and still has every row and every block."""
 
 import contextlib
+import functools
 import math
 import random
 import re
@@ -35,13 +36,19 @@ class Positions:
         return tensor.shape[:-1] == (rows * self.length,) or tensor.shape[:-1][:2] == (rows, self.length)
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._by_rows(tensor)[:, list(self.kept)]
+        return self._by_rows(tensor).index_select(1, _index(self.kept, tensor.device))
 
     def put(self, tensor: torch.Tensor, values: torch.Tensor) -> None:
-        self._by_rows(tensor)[:, list(self.kept)] = values.to(tensor)
+        self._by_rows(tensor).index_copy_(1, _index(self.kept, tensor.device), values.to(tensor))
 
     def _by_rows(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if tensor.ndim > 2 else tensor.unflatten(0, (-1, self.length))
+
+
+@functools.lru_cache(64)
+def _index(kept: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(kept, device=device)
 
 
 @dataclass(frozen=True)

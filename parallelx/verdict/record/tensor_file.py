@@ -1,10 +1,7 @@
 """Tensors appended to one file as raw bytes, so that recording thousands of small ones is cheap."""
 
-import contextlib
 import functools
 import math
-import os
-import sys
 import uuid
 from collections import UserDict
 from collections.abc import Callable, Mapping
@@ -68,19 +65,6 @@ class TensorFile:
         assert self.contents is not None
         path.write_bytes(self.contents)
         self.path, self.contents = path, None
-
-
-def memory_file(undo: contextlib.ExitStack, otherwise: Path) -> Path:
-    """The path of a new file in memory, which this machine's processes can open until `undo` is closed.
-
-    Only Linux has such files.
-    """
-    if sys.platform != "linux":
-        otherwise.parent.mkdir(parents=True, exist_ok=True)
-        return otherwise
-    descriptor = os.memfd_create("record")
-    undo.callback(os.close, descriptor)
-    return Path(f"/proc/{os.getpid()}/fd/{descriptor}")
 
 
 @dataclass(frozen=True, eq=False)
