@@ -262,6 +262,8 @@ class HardwareConfig(Section):
     """Each device's memory."""
     reserved_gb: Annotated[float, Field(ge=0)] = 3
     """What the CUDA context, NCCL and the allocator's fragments take of that."""
+    host_memory_gb: Positive = 64
+    """The host's memory for each device."""
     tflops: Positive | None = None
     """The data sheet's dense TFLOP/s in 16 bits."""
     float32_tflops: Positive | None = None

@@ -55,14 +55,17 @@ class Job:
     # Where the job's files go, and a folder that lasts as long as the job. Both exist on rank 0's machine only.
     folder: Path
     scratch: Path
-    # How many numbers the whole model's parameters hold.
-    parameters: int = 0
-    # If the model has an adapter: the names of its other parameters, and how many numbers those hold.
+    # How many numbers each of the whole model's parameters holds.
+    sizes: dict[str, int] = field(default_factory=dict)
+    # If the model has an adapter, the names of its other parameters.
     frozen: set[str] = field(default_factory=set)
-    frozen_parameters: int = 0
 
     def __post_init__(self) -> None:
         self.model = self.model.on(Target(self.device_type, self.dtype, self.trains))
+
+    @property
+    def parameters(self) -> int:
+        return sum(self.sizes.values())
 
     @property
     def dtype(self) -> torch.dtype:

@@ -127,7 +127,6 @@ def unplanned_job(config: Config, spec: ModelSpec, device_type: str, folder: Pat
     workload.notes += inputs.notes()
     if not config.dry_run:
         find_fixed_rates(meta_model, workload.example, trains=task.trains)
-    parameters = sum(parameter.numel() for parameter in meta_model.parameters())
-    frozen = {n: each.numel() for n, each in meta_model.named_parameters() if spec.adapter and not each.requires_grad}
-    sizes: dict[str, Any] = {"parameters": parameters, "frozen": set(frozen), "frozen_parameters": sum(frozen.values())}
-    return dataclasses.replace(job, workload=workload, **sizes), meta_model
+    sizes = {name: parameter.numel() for name, parameter in meta_model.named_parameters()}
+    frozen = {name for name, each in meta_model.named_parameters() if spec.adapter and not each.requires_grad}
+    return dataclasses.replace(job, workload=workload, sizes=sizes, frozen=frozen), meta_model

@@ -9,8 +9,10 @@ from parallelx.data.position import DataPosition
 from parallelx.jobs.job import Job, Workload
 from parallelx.parallel.training.optimizer import check_optimizer
 from parallelx.tasks.base import Run
+from parallelx.tasks.steps import update_rule
 from parallelx.tasks.train import Train
 from parallelx.utils import progress
+from parallelx.verdict.record.history import ReplaySchedule
 
 # These are verified before the run continues.
 FIRST_STEPS = 3
@@ -48,5 +50,14 @@ class Finetune(Train):
         self._record_first_forward(run)
 
     def temporary_bytes(self, job: Job) -> int:
-        """What one verification writes. Each one's files are removed before the next."""
-        return super().temporary_bytes(job) + job.trained_dtype.itemsize * (job.parameters - job.frozen_parameters)
+        """What the larger of the first verification and the last writes. Each one's files are removed after it."""
+        windows = range(1, FIRST_STEPS + 1), range(FIRST_STEPS + 1, FIRST_STEPS + 2)
+        return max(self._stored_bytes(job, window_schedule(job, each, is_new_setup=each[0] == 1)) for each in windows)
+
+
+def window_schedule(job: Job, steps: range, *, is_new_setup: bool, is_evaluated: bool = True) -> ReplaySchedule:
+    """A setup's first updates are checked on all elements. For Adam's very first, checksums do that."""
+    rule = update_rule(job)
+    may_sample = rule.is_elementwise and (not is_new_setup or (rule.is_adam and steps[0] == 1))
+    # An adapter's weights take little room.
+    return ReplaySchedule(steps, tuple(steps), rule.is_adam, may_sample, is_evaluated, keeps_rebuilt=bool(job.frozen))

@@ -130,8 +130,13 @@ class Train(Task):
         return not self.config.compile.closeness
 
     def temporary_bytes(self, job: Job) -> int:
-        each = self.schedule(job).stored_bytes(job.trained_dtype.itemsize)
-        return 2 * super().temporary_bytes(job) + each * (job.parameters - job.frozen_parameters)
+        return self._stored_bytes(job, self.schedule(job))
+
+    def _stored_bytes(self, job: Job, schedule: ReplaySchedule) -> int:
+        """The history, and the logits before and after it."""
+        history = steps.history_of(job, Observation(None), steps.RecordedSteps(schedule, 1.0))
+        sample = steps.logit_sample(job, job.workload.example)
+        return history.stored_bytes(job.sizes) + 2 * super().temporary_bytes(job) // (sample.stride if sample else 1)
 
     def finish(self, run: Run) -> None:
         """Take two steps with dropout. They match no reference, but must be finite and keep the replicas equal."""

@@ -135,3 +135,16 @@ def test_tf32_passes_against_a_reference_on_the_cpu(tiny, monkeypatch):
 def test_sums_of_eight_ranks_in_bfloat16_are_within_the_limits(tiny):
     sizes = "model.config.num_hidden_layers=1 model.config.num_attention_heads=8 model.config.num_key_value_heads=8"
     passed(tiny(f"@llama {sizes} task=forward parallel.tensor=8 dtype=bfloat16"))
+
+
+def test_a_judge_is_budgeted_beside_its_rank_and_says_so(tiny, monkeypatch):
+    monkeypatch.setenv("SIMULATED_GPU_BYTES", "9e7")
+    result = passed(tiny(f"{WIDE} task=finetune task.steps=4 task.batch_size=2 task.seq_len=4 parallel=dp2"))
+    assert has_note(result, "Beside the ranks, the reference ran on the GPU, one block at a time")
+    assert not has_note(result, "ran out of memory")
+
+
+@on_ranks("dp2", on_gpu=True)
+def test_verify_reads_tf32_however_it_was_set(layout):
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    passed(split(small(), layout, device="auto").verify(rows()))

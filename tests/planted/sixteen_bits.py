@@ -6,6 +6,7 @@ from .tools import (
     after_step,
     fault,
     is_16_bit,
+    is_rank,
     on_gradient,
     on_input,
     on_output,
@@ -166,3 +167,36 @@ def moments_rounded(model):
 @fault(TRAIN, "step 1")
 def no_decay_in_mixed_precision(model):
     set_options(is_16_bit(model), weight_decay=0.0)
+
+
+# So many rows that the modules inside the blocks are recorded at a few positions only.
+SAMPLED = f"{TRAIN} task.steps=1 task.batch_size=40 task.seq_len=256 parallel=dp2"
+
+
+def scaled(tensor, factor, *index):
+    tensor = tensor.clone()
+    tensor[index] *= factor
+    return tensor
+
+
+@fault(SAMPLED, "layers.1.mlp")
+def one_row_of_many_5_percent_large(model):
+    is_coarse = is_16_bit(model)
+    on_output(model.model.layers[1].mlp, lambda output: scaled(output, 1.05, 7), lambda: is_coarse() and is_rank(1))
+
+
+@fault(SAMPLED, "layers.2")
+def one_position_of_many_lost(model):
+    is_coarse = is_16_bit(model)
+    on_output(model.model.layers[2].mlp, lambda output: zeroed(output, 3, 201), lambda: is_coarse() and is_rank(0))
+
+
+@fault(SAMPLED, "layers.2")
+def one_position_of_many_without_gradient(model):
+    is_coarse = is_16_bit(model)
+    on_gradient(model.model.layers[2], lambda gradient: zeroed(gradient, 3, 20), lambda: is_coarse() and is_rank(0))
+
+
+@fault(f"{TRAIN} task.steps=1 task.seq_len=256 model.config.num_hidden_layers=40", "layers.37.mlp")
+def one_block_of_many_2_percent_large(model):
+    on_output(model.model.layers[37].mlp, lambda output: (output.float() * 1.02).to(output.dtype), is_16_bit(model))

@@ -107,3 +107,7 @@ def zeroed(tensor, *index):
     tensor = tensor.clone()
     tensor[index] = 0
     return tensor
+
+
+def is_rank(rank: int) -> bool:
+    return torch.distributed.get_rank() == rank

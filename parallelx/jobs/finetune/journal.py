@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from parallelx.result import Coverage, Result, Stepped, TrainStep, Verification
+from parallelx.result import Check, Coverage, Result, Stepped, TrainStep, Verification
 from parallelx.tasks.identity import RunIdentity
 
 
@@ -22,6 +22,9 @@ class Journal:
     verifications: list[Verification] = field(default_factory=list)
     # The layout, patch and device of the last verification that decided. It says nothing of any other.
     proved_setup: dict[str, Any] = field(default_factory=dict)
+    # The checks of the last wider trials that passed, and the `Start.logic` for which they hold.
+    wider_checks: list[Check] = field(default_factory=list)
+    proved_logic: str = ""
     # Those of the last step's weights and buffers as they were verified, if they were. An export must have them.
     checksums: dict[str, int] = field(default_factory=dict)
     # The fields of a `DataPosition`.
@@ -107,6 +110,8 @@ class Start:
     is_chosen: bool = False
     # The run's own later checkpoints, which were passed over.
     damaged: list[Path] = field(default_factory=list)
+    # A digest of all that a wider trial depends on.
+    logic: str = ""
 
 
 @dataclass

@@ -69,17 +69,20 @@ def _answer(request: Request, trial: Trial, referenced: Referenced) -> tuple[Any
 
 
 def replay_share(
-    trial: Trial, referenced: Referenced, reports: list[RankReport], judge: int, judges: int
-) -> LocalReplay | None:
-    """Replay this judge's share of the rows of a window's only step."""
+    trial: Trial, referenced: Referenced, reports: list[RankReport], steps: list[int], judge: int, judges: int
+) -> list[LocalReplay | None]:
+    """Replay this judge's share of the rows of each of these steps."""
     job, observation = open_for_checking(trial), reports[0].observation
     observed: ObservedReference = referenced.reference.open()
     run = training_record(job, observation, join_recordings([each.recording for each in reports if each.recording]))
-    (step,) = run.steps
-    record = run.step(step, StepWeights("before the step", run.history.weights(step - 1)))
     assert observation.folder is not None
     reference = job_reference(job, trial.budget, observation.folder, is_narrowed=observed.is_narrowed)
-    return reference.run(lambda _: replay_locally(Replayer(reference), record, judge, judges))
+
+    def replay(step: int) -> LocalReplay | None:
+        weights = StepWeights(f"after step {step - 1}", run.history.weights(step - 1))
+        return replay_locally(Replayer(reference), run.step(step, weights), judge, judges)
+
+    return reference.run(lambda _: [replay(step) for step in steps])
 
 
 def judge_window(trial: Trial, referenced: Referenced, reports: list[RankReport]) -> Findings:

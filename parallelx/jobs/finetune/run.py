@@ -80,8 +80,12 @@ class FinetuneRun:
 
     def _pass_wider_trials(self, referenced: Referenced) -> bool:
         """Where rounding could hide a fault, check a few steps in wider dtypes. False if that ends the run."""
-        result = self._result
+        result, journal = self._result, self.journal
         if not (self._wider_trials and (self._trial.is_coarse or referenced.has_relu_flips)):
+            return True
+        if journal.proved_logic == self._start.logic:
+            result.checks += journal.wider_checks
+            result.notes.append("The checks in a wider dtype are an earlier start's, which had the same setup.")
             return True
         run_trials(self._phases, self._wider_trials, result, verifies=True)
         if not all(check.passed for check in result.checks):
@@ -89,6 +93,7 @@ class FinetuneRun:
         elif result.verdict == "pass":
             # The run has passed only once it has ended.
             result.verdict = "error"
+            journal.wider_checks, journal.proved_logic = list(result.checks), self._start.logic
             return True
         return False
 

@@ -1,11 +1,17 @@
 """The phase that finds where a fine-tuning run starts: at a checkpoint that is whole and its own, or at step 1."""
 
+import hashlib
+import json
+import sys
 from pathlib import Path
+from typing import Any
 
+from parallelx.checkpoint import checksums
 from parallelx.checkpoint.files import TRAINING
 from parallelx.checkpoint.reader import refuse_damaged
 from parallelx.config.schema import Config
 from parallelx.errors import UserError
+from parallelx.jobs.components import backend_of, patch_of, task_of
 from parallelx.jobs.finetune.folder import Checkpoints, read_journal
 from parallelx.jobs.finetune.journal import Journal, Start
 from parallelx.jobs.handoff import Trial
@@ -13,6 +19,14 @@ from parallelx.jobs.job import Job
 from parallelx.tasks.identity import RunIdentity
 from parallelx.tasks.input_fingerprints import CLASSES, TEMPLATE, WEIGHTS, fingerprints
 from parallelx.utils import progress
+from parallelx.utils.code import is_users_module
+from parallelx.utils.environment import describe_environment
+
+_BESIDE_THE_LOGIC: dict[str, Any] = {
+    "wandb": True,
+    "timeout": True,
+    "task": {"steps", "epochs", "resume", "keep", "save_every", "eval_every", "verify_every"},
+}
 
 
 def find_start(trial: Trial, config: Config) -> Start:
@@ -27,7 +41,22 @@ def find_start(trial: Trial, config: Config) -> Start:
     else:
         start = Start(Journal({}, 0))
     start.journal.settings, start.journal.inputs = identity.settings, identity.inputs
+    start.logic = _logic_of(job)
     return start
+
+
+def _logic_of(job: Job) -> str:
+    """A digest of the job's settings, its libraries, its kind of device and the code that its config names."""
+    config, environment = job.config, describe_environment(job.device_type)
+    named = {getattr(each, "__module__", None) for each in (patch_of(config), task_of(config), backend_of(config))}
+    modules = [module for name, module in list(sys.modules.items()) if name in named or is_users_module(name)]
+    files = sorted(Path(file) for module in modules if (file := getattr(module, "__file__", None)))
+    facts = [
+        config.model_dump(mode="json", exclude=_BESIDE_THE_LOGIC),
+        [environment["versions"], environment["commit"], environment["devices"][:1]],
+        [checksums.of_file(path) for path in files if path.is_file()],
+    ]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _newest_whole(checkpoints: list[Path]) -> Start:

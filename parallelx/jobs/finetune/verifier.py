@@ -21,14 +21,13 @@ from parallelx.jobs.finetune.journal import Journal, is_due
 from parallelx.jobs.finetune.judges import Request, judge_window, replay_share
 from parallelx.jobs.phases.rank import Measurement, RankReport, RankWorker
 from parallelx.result import Check, Stepped, Verdict, Verification
-from parallelx.tasks.finetune import FIRST_STEPS
-from parallelx.tasks.steps import STEPS, RecordedSteps, StepRecorder, StepResult, update_rule
+from parallelx.tasks.finetune import FIRST_STEPS, window_schedule
+from parallelx.tasks.steps import STEPS, RecordedSteps, StepRecorder, StepResult
 from parallelx.utils import memory, progress
 from parallelx.utils.machine import memory_file
 from parallelx.verdict.compare.replicas import recording_blocks
 from parallelx.verdict.compare.updates import WEIGHTS
 from parallelx.verdict.findings import Findings
-from parallelx.verdict.record.history import ReplaySchedule
 from parallelx.verdict.record.step import EVALUATION_LOSS, copy_inputs
 
 T = TypeVar("T")
@@ -155,12 +154,10 @@ class StepVerifier:
         last = step
         while last < min(FIRST_STEPS, self._journal.total_steps) and not is_due(last, self._job.config.task.save_every):
             last += 1
-        steps, rule = range(step, last + 1), update_rule(self._job)
-        # A setup's first updates are checked on all elements. For Adam's very first, checksums do that.
-        may_sample = rule.is_elementwise and (not self.is_new_setup or (rule.is_adam and step == 1))
+        steps = range(step, last + 1)
         # Evaluation mode matters to the evaluation losses, and to the user of the saved model.
         is_evaluated = self._job.config.data.has_evaluation or last >= self._job.workload.total_steps
-        schedule = ReplaySchedule(steps, tuple(steps), rule.is_adam, may_sample, runs_last_weights=is_evaluated)
+        schedule = window_schedule(self._job, steps, is_new_setup=self.is_new_setup, is_evaluated=is_evaluated)
         recorded = RecordedSteps(schedule, cast(ResumableEngine, self._worker.engine).loss_scale, self.restored)
         recorded.is_later = self._has_passed
         self._frozen = self._frozen or FrozenWeights(self._worker.engine.model, self._job.frozen)
@@ -200,26 +197,27 @@ class StepVerifier:
         return answer
 
     def _share_replay(self, window: Window, reports: list[RankReport]) -> None:
-        """Have each rank's judge replay some rows of a later step, and add what they found to rank 0's record."""
-        step, mesh, rank = window.steps[0], self._worker.mesh, self._worker.rank.rank
-        judges = self._near[: batch_rows(window.recorded.batches[step])]
-        # Only rank 0's judge has the weights of a step that it rebuilds.
-        if len(judges) < 2 or step not in window.recorded.local or step <= FIRST_STEPS:
+        """Have each rank's judge replay some rows of the later steps, and add what they found to rank 0's record."""
+        recorded, mesh, rank = window.recorded, self._worker.mesh, self._worker.rank.rank
+        judges = self._near[: batch_rows(recorded.batches[window.steps[0]])]
+        steps = [step for step in window.steps if step in recorded.local and recorded.schedule.has_whole(step - 1)]
+        if len(judges) < 2 or not steps:
             return
         memory.release_cache(mesh.device)
         request, shared = None, mesh.world.broadcast_object(reports)
         if rank in judges:
             on_device = 1 if mesh.world.uses_nccl else len(judges)
-            arguments = shared, judges.index(rank), len(judges)
+            arguments = shared, steps, judges.index(rank), len(judges)
             request = Request(replay_share, arguments, mesh.device, on_device, len(judges))
-        shares, notes = zip(*self._first.judge_together(request), strict=True)
+        by_judge, notes = zip(*self._first.judge_together(request), strict=True)
         self._journal.note(*itertools.chain(*notes))
-        if reports:
+        if rank == 0:
             local = reports[0].observation.values[STEPS].local
-            if all(shares):
-                local[step] = functools.reduce(operator.add, shares)
-            else:
-                del local[step]
+            for step, shares in zip(steps, zip(*by_judge, strict=True), strict=True):
+                if all(shares):
+                    local[step] = functools.reduce(operator.add, shares)
+                else:
+                    del local[step]
 
     def _check_frozen(self, step: int) -> None:
         """The first verification compares samples of the frozen weights. No bit of them may change from then on."""

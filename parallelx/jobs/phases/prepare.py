@@ -12,6 +12,7 @@ from parallelx.jobs.components import backend_of, task_of
 from parallelx.jobs.handoff import Prepared
 from parallelx.jobs.job import Job
 from parallelx.jobs.perf.estimating.forecast import Forecast, outline, process_bytes
+from parallelx.jobs.phases.cost import verdict_cost
 from parallelx.jobs.phases.trials import trials_of
 from parallelx.jobs.resolve import resolve_job
 from parallelx.models.generation_settings import generation_notes
@@ -74,6 +75,9 @@ def prepare(given: Config, folder: Path, scratch: Path, on_cluster: bool, baseli
     if config.dry_run:
         result.verdict, result.reason = "unverified", "This was a dry run: no weights were loaded and nothing was run."
         result.output = {"plan": outline(job, meta_model)}
+        if config.verify and (cost := verdict_cost(job, meta_model, forecast, prediction)):
+            result.metrics |= cost.metrics()
+            result.notes.append(cost.note(result.metrics.get("predicted_step_seconds")))
         return Prepared(config, result, [], _modules_needed(job))
     trials = trials_of(job, meta_model, notes, functools.partial(forecast.fits_in_dtype, prediction))
     result.work = trials[0].work
@@ -123,7 +127,7 @@ def _weight_notes(job: Job, meta_model: Any) -> list[str]:
     spec, notes = job.model, []
     if spec.adapter:
         weights_of(spec, meta_model, job.scratch)
-        trained = job.parameters - job.frozen_parameters
+        trained = sum(size for name, size in job.sizes.items() if name not in job.frozen)
         notes.append(f"The adapter has {trained:,} parameters, {trained / job.parameters:.1%} of all.")
         if not (job.trains or spec.adapter.path):
             notes.append("A new adapter changes no output, so nothing is known of its own layers. Set adapter.path.")

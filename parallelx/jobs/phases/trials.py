@@ -25,6 +25,9 @@ from parallelx.verdict.reference.budget import ReferenceBudget, best_of
 from parallelx.verdict.reference.reference import wider_than
 from parallelx.verdict.reference.size import ReferenceSize
 
+# A wider trial that would keep more than this on disk is left to the model's tiny twin.
+_MOST_SPOOLED = 2**33
+
 
 class ReferenceMemory:
     """Chooses the budgets of a job's reference."""
@@ -120,12 +123,21 @@ def trials_of(job: Job, meta_model: Any, notes: list[str], ranks_fit: Callable[[
     for dtype in wider_dtypes:
         if dtype == "float64" and not backend_of(config).has_float64:
             return trials + _trials_without_relu_flips(job)
-        if ranks_fit(dtype) and (wider := ReferenceMemory(_in_dtype(job, dtype), meta_model).budgets()):
-            trials.append(_trial(_in_dtype(job, dtype), wider, free=memory.free))
+        if ranks_fit(dtype) and (wider := wider_budgets(job, dtype, meta_model, memory.free)):
+            trials.append(_trial(in_dtype(job, dtype), wider, free=memory.free))
+            if len(trials) == 2 and job.is_coarse:
+                refuse_if_disk_is_short(in_dtype(job, dtype), trials[-1].budget.disk_bytes(memory.free))
         else:
             trials.append(_trial(_twin(job, dtype), [ReferenceBudget(job.device_type, "float64")], "tiny twin, "))
             trials[-1].replaces_model = True
     return trials
+
+
+def wider_budgets(job: Job, dtype: str, meta_model: Any, free: Mapping[str, float]) -> list[ReferenceBudget]:
+    """The ways to check the job's logic on its own model. There are none unless one suits the job's own device."""
+    budgets = ReferenceMemory(in_dtype(job, dtype), meta_model, free).budgets()
+    suits = (each.device == job.device_type and each.disk_bytes(free) < _MOST_SPOOLED for each in budgets)
+    return budgets if any(suits) else []
 
 
 def _trials_without_relu_flips(job: Job) -> list[Trial]:
@@ -145,7 +157,7 @@ def _trial(job: Job, budgets: list[ReferenceBudget], label: str = "", free: Mapp
     return Trial(Sealed(job), _work(job), label, best or budgets[0], is_coarse=is_coarse, budgets=budgets)
 
 
-def _in_dtype(job: Job, dtype: str) -> Job:
+def in_dtype(job: Job, dtype: str) -> Job:
     """The job in another dtype, for a later trial. It neither saves nor resumes: that would be another loss curve."""
     config = job.config.as_short_job(len(job.workload.batches))
     task = config.task.model_copy(update={"save": False, "resume": None})
@@ -156,7 +168,7 @@ def _in_dtype(job: Job, dtype: str) -> Job:
 
 def _twin(job: Job, dtype: str, seed: int | None = None, seq_len: int | None = None) -> Job:
     """The job in `dtype` on the model's tiny twin, with a plan of its own."""
-    config = _in_dtype(job, dtype).config
+    config = in_dtype(job, dtype).config
     config.seed = config.seed if seed is None else seed
     depth = {"num_hidden_layers": config.parallel.stages} if config.parallel.stages > 4 else {}
     kernels = {key: value for key, value in config.model.config.items() if key == "attn_implementation"}

@@ -4,7 +4,7 @@ import collections
 import functools
 import math
 import random
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +37,8 @@ class ReplaySchedule:
     may_sample: bool = True
     # Whether the last weights are run, as in an evaluation. If not, their samples will do.
     runs_last_weights: bool = True
+    # Whether the weights that can be rebuilt are kept whole all the same, for judges that replay a single step.
+    keeps_rebuilt: bool = False
 
     @classmethod
     def of(cls, steps: range, parameters: int, seed: int) -> "ReplaySchedule":
@@ -63,15 +65,16 @@ class ReplaySchedule:
         count = next((step for step in range(_MOST_REBUILT) if step + 1 not in self.replayed), _MOST_REBUILT)
         return range(1, count + 1 if self.may_rebuild else 1)
 
+    def has_whole(self, step: int) -> bool:
+        """Whether the large weights after `step` are in the record."""
+        is_rebuilt = step in self.rebuilt and not self.keeps_rebuilt
+        return not self.may_sample or (step in self.with_weights and not is_rebuilt)
+
     @property
     def with_weights(self) -> set[int]:
         """The steps whose weights the verdict needs whole."""
         before = {step - 1 for step in self.replayed if step > 1}
         return before | {self.steps[-1]} if self.runs_last_weights else before
-
-    def stored_bytes(self, itemsize: int) -> int:
-        """At most how many bytes of each parameter are kept."""
-        return itemsize * (len(self.replayed) + len(self.with_weights - set(self.rebuilt)))
 
 
 @dataclass
@@ -118,9 +121,10 @@ class History:
             is_rebuilt = step in self.schedule.rebuilt and self._is_large(weight)
             if is_rebuilt and observation.folder:
                 observation.store(f"checksums of {prefix}.{name}", checksums(weight))
-            is_whole = step in self.schedule.with_weights or not self.schedule.may_sample
-            if is_whole or step == self.schedule.steps[-1]:
-                observation.record(f"{prefix}.{name}", weight, store=is_whole and not is_rebuilt)
+            is_needed = step in self.schedule.with_weights
+            is_kept = self.schedule.has_whole(step) or (is_needed and not is_rebuilt)
+            if is_kept or is_needed or step == self.schedule.steps[-1]:
+                observation.record(f"{prefix}.{name}", weight, store=is_kept)
 
     def record_optimizer(self, step: int, optimizer: SavedOptimizer) -> None:
         """Record the optimizer's state after `step`. All ranks call this, before the first step and after each.
@@ -179,6 +183,26 @@ class History:
     def update(self, step: int) -> tuple[dict[str, Reader], dict[str, Reader]]:
         """The step's gradients and the weights after it, for a replay: samples, or whole where those would not do."""
         return self._replayed(self._gradient_prefix(step)), self._replayed(self._weight_prefix(step))
+
+    def stored_bytes(self, sizes: Mapping[str, int]) -> int:
+        """About how much is kept of parameters with so many elements, under an optimizer with Adam's state."""
+        schedule, itemsize = self.schedule, self.dtype.itemsize
+        steps, is_resumed = len(schedule.steps), schedule.steps[0] > 1
+        total = 0
+        for name, size in sizes.items():
+            sample = min(size, schedule.sample_size) * itemsize
+            if name in self.frozen:
+                total += sample * (steps + is_resumed)
+                continue
+            whole, is_large = size * itemsize, schedule.may_sample and size > schedule.sample_size
+            gradient = size * 2 if is_large and self.is_coarse else whole
+            if schedule.may_sample:
+                weights = [step for step in schedule.with_weights if schedule.has_whole(step) or not is_large]
+                total += gradient * len(schedule.replayed) + whole * len(weights) + sample * (2 * steps + 2)
+                total += 3 * sample * is_resumed
+            else:
+                total += gradient * steps + 3 * whole * (steps + is_resumed)
+        return total
 
     def is_sampled(self, name: str) -> bool:
         return self.schedule.may_sample or name in self.frozen

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 _MARGIN = 1.25
 # The rest of the host's memory is left to the ranks' records, and to files that are being read.
 _SHARE_OF_HOST = 0.7
+_LITTLE_DISK = 2**30
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class ReferenceBudget:
     # What it needs on the device, and what a streamed backward keeps wherever there is room.
     needed_bytes: float = field(default=0.0, compare=False)
     spooled_bytes: float = field(default=0.0, compare=False)
+    # What the replays of all rows keep of their modules, likewise. Judges that share the rows share this.
+    kept_bytes: float = field(default=0.0, compare=False)
     # The user's limit on either memory.
     limit_bytes: float | None = field(default=None, compare=False)
     # How many judges use the device at once, and how many the host.
@@ -41,8 +44,15 @@ class ReferenceBudget:
         room[self.device] = room.get(self.device, self._available(free, self.device)) - _MARGIN * self.needed_bytes
         return {device: max(0.0, nbytes) for device, nbytes in room.items()}
 
+    def places(self, free: Mapping[str, float]) -> tuple[float, float, float]:
+        """One judge's bytes on its device, on the host beside that, and on disk."""
+        spare, spooled = self.spare(free), self.spooled_bytes + self.kept_bytes / self.on_host
+        on_device = min(spooled, spare.pop(self.device))
+        on_host = min(spooled - on_device, sum(spare.values()))
+        return self.needed_bytes + on_device, on_host, spooled - on_device - on_host
+
     def disk_bytes(self, free: Mapping[str, float]) -> float:
-        return max(0.0, self.spooled_bytes - sum(self.spare(free).values()))
+        return self.places(free)[2]
 
     def describe(self) -> str:
         ways = ["on the CPU" if self.device == "cpu" else "on the GPU"]
@@ -57,7 +67,7 @@ class ReferenceBudget:
 
 
 def best_of(budgets: list[ReferenceBudget], free: Mapping[str, float]) -> ReferenceBudget | None:
-    """On the first device where any fits: the first that needs no disk, or else the one that needs least."""
+    """On the first device where any fits: the first that needs little disk, or else the one that needs least."""
     fitting = [budget for budget in budgets if budget.fits(free)]
     alike = [each for each in fitting if (each.device, each.widest) == (fitting[0].device, fitting[0].widest)]
-    return min(alike, key=lambda budget: budget.disk_bytes(free), default=None)
+    return min(alike, key=lambda budget: max(budget.disk_bytes(free), _LITTLE_DISK), default=None)

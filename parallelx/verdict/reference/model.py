@@ -174,7 +174,9 @@ class ReferenceModel:
         return gradients
 
     def _read(self, name: str) -> torch.Tensor:
-        return nudged(name, self._readers[name]().to(self.model.get_parameter(name).dtype), self.precision.jitter)
+        """A weight is widened only once it is on the device, since fewer bytes travel faster."""
+        weight = self._readers[name]().to(self.device).to(self.model.get_parameter(name).dtype)
+        return nudged(name, weight, self.precision.jitter)
 
 
 def weightless_copy(meta: Any, buffers: Readers, precision: Precision) -> Any:

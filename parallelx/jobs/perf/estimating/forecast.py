@@ -58,7 +58,8 @@ class Forecast:
         self._estimator = layouts.Estimator(job, meta_model, process_bytes)
         self._parameters = sum(parameter.numel() for parameter in meta_model.parameters())
         self._weight_bytes = self._parameters * job.weight_dtype.itemsize
-        self._seconds: float | None = None
+        # Of the layout that was last predicted.
+        self.step_seconds: float | None = None
         self.budget = MemoryBudget.of(job.config, job.device_type, on_cluster=on_cluster)
 
     def plan(self) -> Plan:
@@ -82,7 +83,7 @@ class Forecast:
                 return []
         try:
             estimate = self._estimator.estimate(layout, plan if self._is_torch_backend else self._drafts.plan(layout))
-            self._seconds = estimate.seconds
+            self.step_seconds = estimate.seconds
             return estimate.memory
         except (Unsupported, UserError):
             return []
@@ -96,15 +97,19 @@ class Forecast:
     def predicted_speed(self) -> dict[str, float]:
         """Metrics for the layout that was last predicted, if the job names its hardware."""
         workload = self._job.workload
-        if not (self._has_hardware and self._seconds):
+        if not (self._has_hardware and self.step_seconds):
             return {}
         tokens = batch_tokens(workload.batches[0]) if workload.batches else 0
         if workload.prompts:
             tokens += batch_rows(workload.prompts) * workload.new_tokens
-        metrics = {"predicted_step_seconds": self._seconds}
+        metrics = {"predicted_step_seconds": self.step_seconds}
         if tokens:
-            metrics["predicted_tokens_per_second"] = tokens / self._seconds
+            metrics["predicted_tokens_per_second"] = tokens / self.step_seconds
         return metrics
+
+    def module_outputs(self) -> dict[str, float]:
+        """For each module, the bytes that it returns for one row."""
+        return self._estimator.module_outputs()
 
     def findings(self, prediction: list[PredictedMemory]) -> list[str]:
         """The notes that a dry run reports about its prediction, such as whether the job fits."""

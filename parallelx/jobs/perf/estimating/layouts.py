@@ -66,6 +66,10 @@ class Estimator:
             step_seconds(config, job.device_type, held, divisions),
         )
 
+    def module_outputs(self) -> dict[str, float]:
+        calls = self._passes[0].trace.calls if self._passes else {}
+        return {name: sum(span.output_bytes for span in spans) for name, spans in calls.items()}
+
     @functools.cached_property
     def _passes(self) -> list[Pass]:
         try:

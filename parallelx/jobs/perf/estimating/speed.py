@@ -57,7 +57,7 @@ _NOMINAL = {
 }
 
 
-def _rates_of(config: Config, device_type: str) -> Rates:
+def rates_of(config: Config, device_type: str) -> Rates:
     if config.hardware.name == "measured":
         return _measured(config)
     hardware = config.hardware if config.hardware.is_described else _NOMINAL["cpu" if device_type == "cpu" else "gpu"]
@@ -124,7 +124,7 @@ def step_seconds(
     config: Config, device_type: str, held: list[list[HeldParameter]], divisions: list[DividedTrace]
 ) -> float:
     """The estimated time of one step. `held` lists the parameters of each pipeline rank."""
-    rates = _rates_of(config, device_type)
+    rates = rates_of(config, device_type)
     return sum(_Step(config, rates, held, division).seconds() for division in divisions)
 
 

@@ -1,0 +1,70 @@
+"""Samples and sketches are small, and lose no row, position, token or block."""
+
+import pytest
+import torch
+import transformers
+
+from parallelx.verdict.record.sampling import ROOM_FOR_A_STEP, LogitSample, ModuleSampler
+from parallelx.verdict.record.tensor_file import sketch_of
+from parallelx.verdict.reference.budget import ReferenceBudget, best_of
+from parallelx.verdict.reference.matmuls import _multiply
+from parallelx.verdict.reference.spool import Spool
+
+
+@pytest.mark.parametrize(("rows", "length", "vocabulary"), [(4, 128, 49152), (2, 37, 50257), (32, 2048, 128256)])
+def test_a_sample_of_logits_has_every_position_and_every_token(rows, length, vocabulary):
+    config = transformers.LlamaConfig(vocab_size=vocabulary)
+    sample = LogitSample.for_batch({"input_ids": torch.zeros(rows, length)}, config)
+    taken = sample.of(torch.arange(vocabulary).expand(1, length, vocabulary))
+    assert taken.shape[1] == length and len(taken.unique()) == vocabulary
+    assert rows * taken.numel() < 2**25 and sample.of(taken) is taken
+
+
+def test_every_block_of_a_7b_is_recorded_at_all_positions_and_every_module_at_some():
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig())
+    sampler, hidden = ModuleSampler(model, ROOM_FOR_A_STEP), torch.empty(1, 1024, 4096, device="meta")
+    sample = sampler.for_call({"input_ids": torch.zeros(1, 1024)}, "a step")
+    assert all(sampler.positions(sample, f"model.layers.{block}", hidden) is None for block in range(32))
+    assert sampler.positions(sample, "model.layers.31.mlp", hidden).of(hidden).shape == (1, 8, 4096)
+    assert sampler.for_call({"input_ids": torch.zeros(1, 1024)}, "another step").positions != sample.positions
+
+
+@pytest.mark.parametrize("kind", ["one element", "one row", "rank one", "all"])
+def test_sketches_lie_as_far_apart_as_their_tensors(kind):
+    generator = torch.Generator().manual_seed(0)
+    gradient, error = torch.randn(2, 576, 192, generator=generator)
+    error = {
+        "one element": error * (torch.arange(error.numel()).view_as(error) == 777),
+        "one row": error * (torch.arange(576) == 5)[:, None],
+        "rank one": error[:, :1] * error[:1],
+        "all": error,
+    }[kind]
+    found = (sketch_of(gradient + error) - sketch_of(gradient)).square().mean().sqrt()
+    assert found == pytest.approx(error.square().mean().sqrt(), rel=0.2)
+
+
+def test_a_widened_matmul_rounds_the_exact_product_once():
+    left, right = torch.randn(2, 128, 128, generator=torch.Generator().manual_seed(0)).bfloat16()
+    found = _multiply(torch.ops.aten.mm.out, {torch.bfloat16}, left, right)
+    assert found.dtype == torch.bfloat16
+    assert (found != (left.double() @ right.double()).bfloat16()).float().mean() < 0.001
+
+
+def test_a_spool_writes_only_what_has_no_room_and_frees_it(tmp_path):
+    spool, values = Spool(ReferenceBudget("cpu", "float32", limit_bytes=1e4), tmp_path), torch.arange(1000.0)
+    first = spool.keep(values)
+    assert not any(tmp_path.iterdir())
+    second = spool.keep(values + 1)
+    assert len(list(tmp_path.iterdir())) == 1 and first().equal(values) and second().equal(values + 1)
+    del first, second
+    kept = spool.keep(values)
+    assert not any(tmp_path.iterdir()) and kept().equal(values)
+
+
+def test_judges_that_share_a_host_take_fewer_rows_at_once():
+    def best(judges):
+        ways = [ReferenceBudget("cuda", "float32", True, rows, 2e10, rows * 8e10, on_host=judges) for rows in (4, 2, 1)]
+        return best_of(ways, {"cuda": 7e10, "cpu": 5e11}).rows_at_once
+
+    assert (best(1), best(8)) == (4, 1)
