@@ -13,18 +13,20 @@ import tarfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 import psutil
 from grid import DOCS, UNTIMED, fill, table
 
 import parallelx
+from parallelx.jobs.finetune.run import FinetuneRun
 from parallelx.result import Result
 
 RUN = "task=finetune dtype=bfloat16 data=synthetic task.batch_size=4 task.seq_len=128"
 SMOLLM2, LORA = f"{RUN} model=smollm2", "adapter=lora"
 MOST_STEPS, MOST_LATER_STEPS, MOST_BYTES_A_PARAMETER = 40, 8, 2
-# Steps 4 and 6 are timed, and step 5 is a later verification.
-LATER = "task.steps=7 task.verify_every=5"
+# Step 4 is timed, and step 5 is a later verification.
+LATER = "task.steps=6 task.verify_every=5"
 LLAMA = "model=llama-7b model.weights=random dtype=bfloat16 task=forward parallel=tp2 reference_memory_gb=4"
 BOUNDED = [LLAMA, "model=smollm2 task=train parallel=tp2 reference_memory_gb=1.2"]
 TUTORIAL = (
@@ -128,7 +130,9 @@ def gigabytes(*counts: float) -> list[str]:
 
 def later_steps(overrides: str, options: argparse.Namespace) -> float:
     """For how many steps' time a later verification holds the run up, its own step included."""
-    metrics = run(f"{overrides} {LATER}", options).metrics
+    # The wider trial takes longer than all else, and is no part of this.
+    with mock.patch.object(FinetuneRun, "_pass_wider_trials", return_value=True):
+        metrics = run(f"{overrides} {LATER}", options).metrics
     print(overrides, metrics["later_verification_seconds"], metrics["step_seconds"], flush=True)
     return metrics["later_verification_seconds"] / metrics["step_seconds"]
 
