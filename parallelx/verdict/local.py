@@ -17,6 +17,7 @@ import torch
 from parallelx.errors import Unsupported
 from parallelx.result import Check
 from parallelx.verdict.compare.modules import ModuleReplay, ModuleVerdict, judge_modules
+from parallelx.verdict.compare.tolerance import verdict_on
 from parallelx.verdict.record.micro_batches import MicroBatchTrace, spans_of
 from parallelx.verdict.record.step import Call, StepRecord
 from parallelx.verdict.record.tensor_file import sketch_of
@@ -26,6 +27,7 @@ from parallelx.verdict.reference.row_parts import RowParts, count_rows, take_row
 from parallelx.verdict.replay import Replayer
 
 _LOSS = ("loss",)
+_WEIGHTING_LIMIT = 1e-4
 
 
 @dataclass
@@ -95,14 +97,41 @@ def replay_locally(replayer: Replayer, record: StepRecord, judge: int = 0, judge
     return LocalReplay([forward], [backward], routing, *terms, idle, replayer.has_relu_flips)
 
 
+def check_weighting(call: Call, parts: RowParts, step: int) -> Check | None:
+    """A failed check, if a micro-batch's loss was not weighted by its share of the targets.
+
+    In 16 bits a few percent of that hide in the noise of the gradients.
+    """
+    if not _has_rows(call):
+        return None
+    seeds = {id(trace): read() for trace in call.traces if (read := trace.seeds.get(_LOSS)) and read().any()}
+    spans = spans_of([trace for trace in call.traces if id(trace) in seeds], call.inputs)
+    scale, by_row = sum(map(float, seeds.values())), dataclasses.replace(parts, size=1)
+    # Only then is it known which rows each seed is for.
+    if sorted(row for span, _ in spans for row in range(span.start, span.stop)) != list(range(count_rows(call.inputs))):
+        return None
+    for span, trace in spans:
+        seed, share = seeds[id(trace)], by_row.share(take_rows(call.inputs, span), call.inputs)
+        weight, limit = float(seed) / scale, max(_WEIGHTING_LIMIT, 2 * torch.finfo(seed.dtype).eps)
+        if share and not (error := abs(weight / share - 1)) <= limit:
+            rows = f"rows {span.start + 1} to {span.stop}"
+            detail = f"they have {share:.2%} of the targets, and their loss counted for {weight:.2%}"
+            return verdict_on("gradients", error, limit, rows, detail, step=step)
+    return None
+
+
+def _has_rows(call: Call) -> bool:
+    return all(len(value) == count_rows(call.inputs) for value in call.inputs.values())
+
+
 def _weighted_traces(call: Call, parts: RowParts, scale: float, judges: int) -> list[MicroBatchTrace] | None:
     """The traces that have targets, with the batch's own rows and the weight that each should have had.
 
     None unless they cover every row once.
     """
-    rows = count_rows(call.inputs)
-    if any(len(value) != rows for value in call.inputs.values()):
+    if not _has_rows(call):
         return None
+    rows = count_rows(call.inputs)
     counted = [trace for trace in call.traces if (read := trace.seeds.get(_LOSS)) and read().any()]
     spans = spans_of([trace for trace in counted if trace.modules], call.inputs)
     parts = dataclasses.replace(parts, size=min(parts.size or rows, math.ceil(rows / judges)))

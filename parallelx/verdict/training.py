@@ -18,7 +18,7 @@ from parallelx.utils import progress
 from parallelx.verdict.compare.updates import STEP_LIMIT, compare_checksums
 from parallelx.verdict.findings import Diverged
 from parallelx.verdict.judge import Judge, check_own_norm, relative_error, step_check
-from parallelx.verdict.local import LocalReplay, replay_locally
+from parallelx.verdict.local import LocalReplay, check_weighting, replay_locally
 from parallelx.verdict.record.history import History
 from parallelx.verdict.record.micro_batches import MicroBatchTrace
 from parallelx.verdict.record.observation import Observation
@@ -298,6 +298,10 @@ def _judge_step(judge: Judge, run: TrainingRecord, record: StepRecord) -> set[st
     verdict = judge.step(record)
     if not (verdict.truth and verdict.noisy):
         return None
+    if record.number in run.local and judge.findings.passed:
+        parts = judge.reference.model(False, record.weights).parts
+        if wrong := check_weighting(record.calls[0], parts, record.number):
+            judge.findings.add(wrong)
     judge.findings.plain_steps[record.number] = verdict.noisy.calls[0].loss, verdict.noisy.norm
     return set(verdict.truth.gradients)
 

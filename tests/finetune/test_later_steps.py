@@ -4,12 +4,12 @@ import pytest
 
 from tests.helpers import check, failed_checks, passed
 
-RUN = "task.steps=5 dtype=bfloat16 parallel=dp2 task.dropout=false model.config.vocab_size=2000"
+RUN = "task.steps=5 dtype=bfloat16 parallel=dp2 task.dropout=false model.weights=random model.config.vocab_size=2000"
 LATER = "patch=tests.planted.later"
 
 
 @pytest.mark.slow
-@pytest.mark.sample("mean_of_means-*", "one_row_of_a_gradient-*")
+@pytest.mark.sample("ranks_weighted_wrongly-*", "one_row_of_a_gradient-*")
 @pytest.mark.parametrize(
     ("fault", "failing", "where"),
     [
@@ -17,7 +17,7 @@ LATER = "patch=tests.planted.later"
         ("backward", "gradients", "model.layers.1.mlp"),
         ("one_gradient", "gradients", "lm_head.weight"),
         ("one_row_of_a_gradient", "gradients", "lm_head.weight"),
-        ("mean_of_means", "gradients", ""),
+        ("ranks_weighted_wrongly", "gradients", "rows 1 to 2"),
         ("one_rank_left_out", "gradients", ""),
         ("tokens_shifted", "logits", "model.embed_tokens"),
         ("labels_shifted", "gradients", ""),

@@ -195,6 +195,7 @@ def test_only_the_weights_that_were_verified_are_exported_even_after_a_resume(tu
     overrides = f"task.steps=1 hydra.run.dir={tmp_path}/run"
     for patch in ("patch=tests.planted.finetune.weight_changes_after_the_last_verification", ""):
         assert failed_checks(tune(f"{overrides} {patch}")) == {"saved model": "model.norm.weight"}
+        assert not (tmp_path / "run" / "model").exists()
 
 
 @slow

@@ -6,6 +6,7 @@ import torch
 from parallelx.jobs.ranks import launcher
 from parallelx.jobs.ranks.hosts import STARTUP_MODULES
 from tests.simulated import SITE
+from tests.simulated.ledger import join_machine
 
 
 @pytest.fixture(scope="session")
@@ -21,6 +22,8 @@ def simulated_launcher():
 def simulated(simulated_launcher, monkeypatch):
     """Gives the test's jobs and ranks the simulated device, with one for each rank."""
     monkeypatch.syspath_prepend(SITE)
+    # A job's processes get this one's environment, and with it the same GPUs.
+    join_machine()
     monkeypatch.setattr(launcher, "_launcher", simulated_launcher)
 
 

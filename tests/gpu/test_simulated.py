@@ -138,10 +138,16 @@ def test_sums_of_eight_ranks_in_bfloat16_are_within_the_limits(tiny):
 
 
 def test_a_judge_is_budgeted_beside_its_rank_and_says_so(tiny, monkeypatch):
-    monkeypatch.setenv("SIMULATED_GPU_BYTES", "9e7")
-    result = passed(tiny(f"{WIDE} task=finetune task.steps=4 task.batch_size=2 task.seq_len=4 parallel=dp2"))
-    assert has_note(result, "Beside the ranks, the reference ran on the GPU, one block at a time")
+    monkeypatch.setenv("SIMULATED_GPU_BYTES", "8.2e7")
+    result = passed(tiny(f"{WIDE} task=finetune task.steps=4 task.batch_size=2 task.seq_len=4 parallel=single"))
+    assert has_note(result, "Beside the ranks, the reference ran on the GPU, one block at a time"), result.notes
     assert not has_note(result, "ran out of memory")
+
+
+def test_the_judges_share_a_later_step_on_their_devices(tiny):
+    sampled = "task.batch_size=18 task.seq_len=256"
+    result = passed(tiny(f"@llama {sampled} task=finetune task.steps=2 adapter=lora parallel=fsdp2"))
+    assert result.coverage.sampled.keys() == {"positions"}
 
 
 @on_ranks("dp2", on_gpu=True)

@@ -27,9 +27,10 @@ def one_row_of_a_gradient(model):
     on_weight_gradient(model.lm_head.weight, doubled, _started())
 
 
-def mean_of_means(model):
+def ranks_weighted_wrongly(model):
+    """The weights still add up to one."""
     started, weight = _started(), ModelLoss.weight
-    ModelLoss.weight = lambda self, *args: 0.5 if started() else weight(self, *args)
+    ModelLoss.weight = lambda self, *args: weight(self, *args) + started() * (0.02 if is_rank(0) else -0.02)
 
 
 def one_rank_left_out(model):

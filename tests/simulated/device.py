@@ -1,6 +1,7 @@
 """What `torch.cuda` is to a GPU. Each process sees one device, as under Slurm's --gpus-per-task=1."""
 
 import contextlib
+import functools
 import types
 
 import torch
@@ -94,6 +95,11 @@ class DeviceModule(_DummyBackendModule):
         pass
 
 
+def _never_pinned(empty):
+    """torch would ask the device for pinned memory, and this one has none."""
+    return functools.wraps(empty)(lambda *args, pin_memory=False, **kwargs: empty(*args, **kwargs))
+
+
 def register():
     module = DeviceModule()
     _setup_privateuseone_for_python_backend(NAME, backend_module=module)
@@ -102,5 +108,6 @@ def register():
     for name in ("empty_cache", "memory_allocated", "max_memory_allocated", "reset_peak_memory_stats"):
         setattr(torch.accelerator, name, getattr(module, name))
     torch.Generator = _AnyGenerator("Generator", (), {})
+    torch.empty = _never_pinned(torch.empty)
     let_storages_shrink()
     let_storages_be_cloned()

@@ -30,18 +30,20 @@ def test_every_block_of_a_7b_is_recorded_at_all_positions_and_every_module_at_so
     assert sampler.for_call({"input_ids": torch.zeros(1, 1024)}, "another step").positions != sample.positions
 
 
-@pytest.mark.parametrize("kind", ["one element", "one row", "rank one", "all"])
+@pytest.mark.parametrize("kind", ["one element", "one row", "one column", "constant", "rank one", "all"])
 def test_sketches_lie_as_far_apart_as_their_tensors(kind):
     generator = torch.Generator().manual_seed(0)
     gradient, error = torch.randn(2, 576, 192, generator=generator)
     error = {
         "one element": error * (torch.arange(error.numel()).view_as(error) == 777),
         "one row": error * (torch.arange(576) == 5)[:, None],
+        "one column": error * (torch.arange(192) == 5),
+        "constant": torch.ones_like(error),
         "rank one": error[:, :1] * error[:1],
         "all": error,
     }[kind]
     found = (sketch_of(gradient + error) - sketch_of(gradient)).square().mean().sqrt()
-    assert found == pytest.approx(error.square().mean().sqrt(), rel=0.2)
+    assert float(found) == pytest.approx(float(error.square().mean().sqrt()), rel=0.2)
 
 
 def test_a_widened_matmul_rounds_the_exact_product_once():

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -98,5 +99,5 @@ def judge_window(trial: Trial, referenced: Referenced, reports: list[RankReport]
     return findings
 
 
-def judge_saved(trial: Trial, _: Referenced, verified: Checksums) -> Check:
-    return check_saved(open_for_checking(trial), verified)
+def judge_saved(trial: Trial, _: Referenced, verified: Checksums, draft: Path) -> Check:
+    return check_saved(open_for_checking(trial), verified, draft=draft)

@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 
 from parallelx.backends.base import ResumableEngine
+from parallelx.checkpoint.replacing import Draft, complete_draft
 from parallelx.data.batch import Batch, ModelInputs, batch_rows
 from parallelx.data.stream import Drawn
 from parallelx.jobs.finetune.checkpointer import Checkpointer
@@ -24,6 +25,10 @@ from parallelx.jobs.ranks.messages import Rank
 from parallelx.result import Result, Stepped, TrainStep, Verification
 from parallelx.tasks.steps import StepResult, check_checkpoint, checksums_in, timed_step, update_rule
 from parallelx.utils import memory, progress, stopping
+
+
+class _WrongExport(Exception):
+    """Discards the draft of a model that has failed its check."""
 
 
 def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None, start: Start) -> Outcome | None:
@@ -62,11 +67,7 @@ class Trainer:
         try:
             self.load()
             self.train()
-            self.export()
-            if self.verifier.is_enabled:
-                began = time.perf_counter()
-                result.checks = [self.verifier.ask_judge(judge_saved, self.journal.checksums)]
-                self.journal.reference_seconds += time.perf_counter() - began
+            self.export(result)
             result.succeed(verified=self.verifier.is_enabled)
         except RunEnded as end:
             result.verdict, result.reason = end.verdict, end.reason
@@ -206,10 +207,20 @@ class Trainer:
         self.journal.eval_position = position
         return total / count
 
-    def export(self) -> None:
+    def export(self, result: Result) -> None:
+        """Save the model, and add its check to `result`. One that fails leaves an earlier model as it was."""
         progress.report("saving the model")
-        self.engine.save(self.job.saved_folder)
-        self.first.call(lambda: self.job.save_companions(self.job.saved_folder))
+        folder = self.job.saved_folder
+        with contextlib.suppress(_WrongExport), Draft(folder, self.world).committing() as draft:
+            self.engine.save(draft)
+            self.first.call(lambda: self.job.save_companions(draft))
+            if self.verifier.is_enabled:
+                self.first.call(lambda: complete_draft(folder, draft))
+                began = time.perf_counter()
+                result.checks = [check := self.verifier.ask_judge(judge_saved, self.journal.checksums, draft)]
+                self.journal.reference_seconds += time.perf_counter() - began
+                if not check.passed:
+                    raise _WrongExport
 
     def next_batch(self, data: str) -> Any:
         """Rank 0's next batch. This is where all ranks learn of a signal to any, and of a save that has ended."""

@@ -189,10 +189,10 @@ class StepVerifier:
             checks = [dataclasses.replace(check, decided=False) for check in checks]
         return Verification(list(window.steps), checks, time.perf_counter() - window.opened)
 
-    def ask_judge(self, function: Callable[..., T], argument: Any) -> T:
+    def ask_judge(self, function: Callable[..., T], *arguments: Any) -> T:
         """Have rank 0's judge call one of the functions in `judges`."""
         memory.release_cache(self._worker.mesh.device)
-        answer, notes = self._first.judge(Request(function, (argument,), self._worker.mesh.device))
+        answer, notes = self._first.judge(Request(function, arguments, self._worker.mesh.device))
         self._journal.note(*notes)
         return answer
 

@@ -1,6 +1,7 @@
 """Tensors appended to one file as raw bytes, so that recording thousands of small ones is cheap."""
 
 import functools
+import itertools
 import math
 import uuid
 from collections import UserDict
@@ -156,15 +157,26 @@ def checksums(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def sketch_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A large tensor's runs, each summed with random signs. Sketches add up, and lie as far apart as their tensors.
+    """Sums of about 256 of a large tensor's elements each, with random signs. A small tensor is its own sketch.
 
-    Their root mean square is the tensor's too. A small tensor is its own sketch.
+    Sketches add up, and keep the root mean square of any difference. The elements of one sum lie a prime number of
+    places apart, so a wrong row or column is spread over many sums, and cannot cancel in one.
     """
     if tensor.numel() <= _SKETCHED:
         return tensor.detach().cpu()
-    signs = _signs(CHUNK).to(tensor.device, torch.promote_types(tensor.dtype, torch.float32))
-    sums = [runs_of(part * signs[: len(part)]).sum(1) for part in tensor.detach().reshape(-1).split(CHUNK)]
-    return torch.cat(sums).div_(math.sqrt(RUN)).cpu()
+    flat, count = tensor.detach().reshape(-1), _prime_from(tensor.numel() // RUN)
+    terms, left_over = divmod(len(flat), count)
+    signs = _signs(CHUNK).to(flat.device, torch.promote_types(flat.dtype, torch.float32)).view(RUN, -1)
+    parts = flat[: terms * count].view(terms, count).split(signs.shape[1], dim=1)
+    sums = torch.cat([(part * signs[:terms, : part.shape[1]]).sum(0) for part in parts])
+    sums[:left_over] += flat[terms * count :]
+    return sums.mul_(math.sqrt(count / len(flat))).cpu()
+
+
+@functools.cache
+def _prime_from(least: int) -> int:
+    candidates = itertools.count(least + 1)
+    return next(each for each in candidates if all(each % factor for factor in range(2, math.isqrt(each) + 1)))
 
 
 def fingerprint(tensor: torch.Tensor) -> torch.Tensor:

@@ -44,6 +44,8 @@ class RowParts:
             # Rows with equally many targets would hide a wrong count.
             targets = pair["labels"][0].ne(IGNORED_LABEL).nonzero()
             pair["labels"][0, targets[1 + 2 * len(targets) // 3 :]] = IGNORED_LABEL
+            # So would a first label that is ignored, which counts only if the model does not shift them.
+            pair["labels"][1, 0] = pair["labels"].max()
         rows, by_row = [take_rows(pair, slice(row, row + 1)) for row in range(2)], replace(self, size=1)
         summed = sum(share * loss_of(row) for row in rows if (share := by_row.share(row, pair)))
         return abs(summed - (whole := loss_of(pair))) <= limit * abs(whole)
