@@ -18,9 +18,10 @@ DISTURBED = "Other programs took the cores during timing"
 LOCATED = "the first module whose output differs"
 
 _SAMPLED = {
-    "positions": "the modules inside the blocks at {:.1%} of the positions",
+    "positions": "the innermost modules at {:.1%} of the positions",
+    "branches": "the blocks' branches at {:.1%} of them",
     "blocks": "the outputs of {:.0%} of the blocks at all positions, and the others' at the same few",
-    "logits": "{:.1%} of each position's logits",
+    "logits": "the logits as signed sums, {:.1%} as many",
 }
 
 Verdict = Literal["pass", "fail", "unsupported", "error", "unverified"]

@@ -36,7 +36,7 @@ from parallelx.verdict.judge import run_judge_in_memory
 from parallelx.verdict.record.micro_batches import join_recordings
 from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.recorder import Recorder, Recording
-from parallelx.verdict.record.sampling import LogitSample, sampling_logits
+from parallelx.verdict.record.sampling import LogitSketch, sketching_logits
 from parallelx.verdict.record.step import FORWARD, LOSS, NORM, Call, StepRecord, copy_inputs, section_of
 from parallelx.verdict.reference.budget import ReferenceBudget
 from parallelx.verdict.reference.model import Mode, Precision, main_dtype
@@ -134,10 +134,8 @@ class Verifier:
         return LossScaler.for_autocast(self.autocast).scale
 
     @property
-    def _logit_sample(self) -> LogitSample | None:
-        """The rows of local batches are padded as they are joined, which may move their positions."""
-        is_aligned = len({rows_of(batch).shape[1:] for batch in self.batches if batch.rows}) == 1
-        return LogitSample.for_batch(self.whole, transformers_model(self.model.module).config) if is_aligned else None
+    def _logit_sketch(self) -> LogitSketch | None:
+        return LogitSketch.for_batch(self.whole, transformers_model(self.model.module).config)
 
     def _observe(self, actual: Observation, folder: Path) -> Recording:
         """Run a forward and a step. Each gets a copy of the batch, since a model may write into what it is given."""
@@ -154,9 +152,9 @@ class Verifier:
         )
         autocast = torch.autocast(mesh.device.type, self.autocast, enabled=self.autocast is not None)
         with recorder.watching(FORWARD, modules=False), torch.no_grad(), autocast:
-            with sampling_logits(model.module, self._logit_sample):
+            with sketching_logits(model.module, self._logit_sketch):
                 output = model(**map_tensors(torch.clone, self.batch) | {"return_dict": True}, gather=True)
-            for name, value in outputs_of(output, self.whole.rows, self._logit_sample).items():
+            for name, value in outputs_of(output, self.whole.rows, self._logit_sketch).items():
                 actual.record(name, value)
                 actual.values.setdefault("outputs", []).append(name)
         del output, value
@@ -219,7 +217,7 @@ class Verifier:
             norm=actual.values[NORM],
             loss_scale=self._loss_scale,
             forward=Call(
-                batch, mode, actual.outputs(), traces=traces.get(FORWARD, []), logit_sample=self._logit_sample
+                batch, mode, actual.outputs(), traces=traces.get(FORWARD, []), logit_sketch=self._logit_sketch
             ),
             replays_backward=self._replays_backward,
             is_models_loss=self.loss_fn is None,

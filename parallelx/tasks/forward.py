@@ -15,7 +15,7 @@ from parallelx.utils.redaction import redact
 from parallelx.verdict.compare.outputs import outputs_of, unpadded
 from parallelx.verdict.evidence import Evidence
 from parallelx.verdict.record.observation import Observation
-from parallelx.verdict.record.sampling import LogitSample
+from parallelx.verdict.record.sampling import LogitSketch
 from parallelx.verdict.record.step import FORWARD, Call
 from parallelx.verdict.reference.model import Mode
 from parallelx.verdict.reference.row_parts import RowParts
@@ -75,12 +75,12 @@ def record_forward(
     observation: Observation,
     batch: ModelInputs,
     logits_as: str | None = None,
-    sample: LogitSample | None = None,
+    sketch: LogitSketch | None = None,
 ) -> None:
-    """Record all outputs, or under the name `logits_as` only the first. Given a `sample`, only that of the logits."""
+    """Record all outputs, or under the name `logits_as` only the first. Given a `sketch`, only that of the logits."""
     parts = runner.parts if isinstance(runner, PlainRunner) else RowParts()
     for part in parts.of(batch):
-        outputs = outputs_of(runner.forward(part, gather=True), batch_rows(part), sample)
+        outputs = outputs_of(runner.forward(part, gather=True), batch_rows(part), sketch)
         if logits_as is None:
             observation.values["outputs"] = list(outputs)
         for name, value in ({logits_as: outputs["logits"]} if logits_as else outputs).items():

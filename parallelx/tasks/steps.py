@@ -26,7 +26,7 @@ from parallelx.verdict.local import LocalReplay
 from parallelx.verdict.record.history import History, ReplaySchedule
 from parallelx.verdict.record.micro_batches import MicroBatchTrace
 from parallelx.verdict.record.observation import Observation
-from parallelx.verdict.record.sampling import LogitSample, sampling_logits
+from parallelx.verdict.record.sampling import LogitSketch, sketching_logits
 from parallelx.verdict.record.step import FORWARD, LOSS, NORM, TRAINED, Call, copy_inputs, section_of
 from parallelx.verdict.reference.model import Mode
 from parallelx.verdict.reference.reference import StepWeights
@@ -106,10 +106,10 @@ class StepRecorder:
 
     def _record_forward(self, batch: ModelInputs, logits_as: str | None = None) -> None:
         job, engine = self._run.job, self._engine
-        sample = logit_sample(job, batch)
+        sketch = logit_sketch(job, batch)
         # A hook would change the graph of a model that is compiled whole.
-        with sampling_logits(engine.model, None if job.config.compile.whole else sample):
-            record_forward(engine, self._observation, copy_inputs(batch), logits_as, sample)
+        with sketching_logits(engine.model, None if job.config.compile.whole else sketch):
+            record_forward(engine, self._observation, copy_inputs(batch), logits_as, sketch)
 
     def _record_state(self, step: int) -> None:
         engine = self._engine
@@ -138,10 +138,10 @@ def training_record(job: Job, observation: Observation, traces: dict[str, list[M
     history, mode = history_of(job, observation, steps), Mode(autocast=job.autocast)
     record = TrainingRecord(observation, history, steps.batches, traces, update_rule(job), mode, steps.loss_scale)
     first, last = record.steps[0], record.steps[-1]
-    record.local, record.logit_sample = steps.local, logit_sample(job, steps.batches[last])
+    record.local, record.logit_sketch = steps.local, logit_sketch(job, steps.batches[last])
     if not steps.is_later:
-        sample = logit_sample(job, steps.batches[first])
-        record.forward = record.call(first, FORWARD, outputs=observation.outputs(), logit_sample=sample)
+        sketch = logit_sketch(job, steps.batches[first])
+        record.forward = record.call(first, FORWARD, outputs=observation.outputs(), logit_sketch=sketch)
     return record
 
 
@@ -152,9 +152,9 @@ def _has_been_run(job: Job, forward: Call, evidence: Evidence) -> bool:
     return is_same and steps.schedule.steps[0] == 1 and not job.config.save_tensors
 
 
-def logit_sample(job: Job, batch: ModelInputs) -> LogitSample | None:
+def logit_sketch(job: Job, batch: ModelInputs) -> LogitSketch | None:
     is_kept_whole = job.config.save_tensors or job.config.compile.closeness
-    return None if is_kept_whole else LogitSample.for_batch(batch, job.model.config)
+    return None if is_kept_whole else LogitSketch.for_batch(batch, job.model.config)
 
 
 def timed_step(runner: Runner, batch: ModelInputs, inspect: Callable[[NamedTensors], None] | None = None) -> StepResult:

@@ -29,7 +29,7 @@ from parallelx.verdict.compare.replicas import recording_blocks
 from parallelx.verdict.evidence import Evidence
 from parallelx.verdict.record.history import ReplaySchedule
 from parallelx.verdict.record.observation import Observation
-from parallelx.verdict.record.sampling import LogitSample
+from parallelx.verdict.record.sampling import LogitSketch
 from parallelx.verdict.record.step import LOSS
 from parallelx.verdict.reference.reference import StepWeights
 
@@ -118,9 +118,9 @@ class Train(Task):
         run.observation.values["checksums"] = checksums_of(unchanged)
 
     def _record_first_forward(self, run: Run) -> None:
-        """Jobs share the reference whether or not they save their tensors, so it keeps only a sample of the logits."""
+        """Jobs share the reference whether or not they save their tensors, so it keeps only a sketch of the logits."""
         batch = run.job.workload.batches[run.job.workload.steps_done]
-        record_forward(run.runner, run.observation, batch, sample=LogitSample.for_batch(batch, run.job.model.config))
+        record_forward(run.runner, run.observation, batch, sketch=LogitSketch.for_batch(batch, run.job.model.config))
 
     def schedule(self, job: Job) -> ReplaySchedule:
         numbers = range(job.workload.steps_done + 1, len(job.workload.batches) + 1)
@@ -135,8 +135,8 @@ class Train(Task):
     def _stored_bytes(self, job: Job, schedule: ReplaySchedule) -> int:
         """The history, and the logits before and after it."""
         history = steps.history_of(job, Observation(None), steps.RecordedSteps(schedule, 1.0))
-        sample = steps.logit_sample(job, job.workload.example)
-        return history.stored_bytes(job.sizes) + 2 * super().temporary_bytes(job) // (sample.stride if sample else 1)
+        sketch = steps.logit_sketch(job, job.workload.example)
+        return history.stored_bytes(job.sizes) + 2 * super().temporary_bytes(job) // (sketch.terms if sketch else 1)
 
     def finish(self, run: Run) -> None:
         """Take two steps with dropout. They match no reference, but must be finite and keep the replicas equal."""

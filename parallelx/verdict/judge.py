@@ -404,11 +404,12 @@ class Judge:
 
     def _note_samples(self, calls: list[Call]) -> None:
         for call in calls:
-            if call.logit_sample:
-                self.findings.note_sampled({"logits": 1 / call.logit_sample.stride})
+            if call.logit_sketch:
+                self.findings.note_sampled({"logits": 1 / call.logit_sketch.terms})
             for sample in (trace.sample for trace in call.traces if trace.sample):
                 positions = len(sample.positions.kept) / sample.positions.length
                 self.findings.note_sampled({"positions": positions, "blocks": 1 / sample.stride})
+                self.findings.note_sampled({} if sample.has_branches else {"branches": positions})
 
 
 def step_check(name: str, error: float, limit: float, step: int, detail: str | None = None) -> Check:

@@ -87,7 +87,7 @@ class Replayer:
         def work(plain: ReferenceModel) -> ReplayedCall:
             outputs, first = Observation(None, file=self._file()), 0
             for rows in plain.parts.of(call.inputs):
-                for name, value in outputs_of(plain.call(rows), count_rows(rows), call.logit_sample).items():
+                for name, value in outputs_of(plain.call(rows), count_rows(rows), call.logit_sketch).items():
                     outputs.store_rows(name, value, first=first, total=count_rows(call.inputs))
                 first += count_rows(rows)
                 del value

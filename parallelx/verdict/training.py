@@ -22,7 +22,7 @@ from parallelx.verdict.local import LocalReplay, check_weighting, replay_locally
 from parallelx.verdict.record.history import History
 from parallelx.verdict.record.micro_batches import MicroBatchTrace
 from parallelx.verdict.record.observation import Observation
-from parallelx.verdict.record.sampling import LogitSample
+from parallelx.verdict.record.sampling import LogitSketch
 from parallelx.verdict.record.step import EVALUATION_LOSS, LOSS, NORM, TRAINED, Call, StepRecord, section_of
 from parallelx.verdict.record.tensor_file import Reader, sample_of
 from parallelx.verdict.reference.model import Mode
@@ -89,8 +89,8 @@ class TrainingRecord:
     loss_scale: float = 1.0
     # The forward before the first step, if one was recorded.
     forward: Call | None = None
-    # How the logits after the last step were sampled.
-    logit_sample: LogitSample | None = None
+    # How the logits after the last step were sketched.
+    logit_sketch: LogitSketch | None = None
     # The steps that a local replay may pass, each with that replay if other judges have made it already.
     local: Mapping[int, LocalReplay | None] = field(default_factory=dict)
 
@@ -313,7 +313,7 @@ def _judge_evaluation(judge: Judge, run: TrainingRecord, weights: StepWeights | 
         outputs = {"logits": observation.stored[TRAINED]}
         progress.report("replaying the evaluation")
         call = run.call(last, TRAINED, training=False, outputs=outputs, check_name=TRAINED)
-        call.logit_sample = run.logit_sample
+        call.logit_sketch = run.logit_sketch
         for check in judge.forward(call, weights, step=last):
             # Training may leave a model too noisy for this, when its steps have been judged already.
             check.decided = True

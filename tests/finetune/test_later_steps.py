@@ -1,7 +1,9 @@
 """Later verifications are shared among the ranks' judges and go by module alone, and what is proved is proved once."""
 
 import pytest
+import torch
 
+from parallelx.jobs.finetune.frozen import FrozenWeights
 from tests.helpers import check, failed_checks, passed
 
 RUN = "task.steps=5 dtype=bfloat16 parallel=dp2 task.dropout=false model.weights=random model.config.vocab_size=2000"
@@ -38,16 +40,28 @@ def test_one_bit_of_a_frozen_weight_is_noticed(tune, monkeypatch):
     assert check(result, "weights").step == 5
 
 
+@pytest.mark.parametrize("change", [torch.Tensor.neg, lambda weight: weight * 2, lambda weight: weight.flip(0)])
+def test_a_frozen_weight_that_is_changed_all_over_is_noticed(change):
+    layer = torch.nn.Linear(1024, 512, bias=False, dtype=torch.bfloat16)
+    frozen = FrozenWeights(layer, {"weight"})
+    assert not frozen.changed()
+    layer.weight.data = change(layer.weight.data)
+    assert frozen.changed() == ["weight"]
+
+
 @pytest.mark.slow
-def test_a_resumed_run_repeats_its_wider_trial_only_after_a_change(tune, tmp_path, monkeypatch):
-    def has_run_wider_trial(steps):
-        result = passed(tune(f"dtype=bfloat16 task.steps={steps} hydra.run.dir={tmp_path}/run patch=own_kernel.apply"))
+def test_padding_that_reaches_other_positions_is_not_taken_over(tiny, monkeypatch):
+    monkeypatch.setenv("FAULT_STEP", "2")
+    assert "logits" in failed_checks(tiny(f"@convbert task=finetune task.steps=2 task.dropout=false {LATER}.padding"))
+
+
+@pytest.mark.slow
+def test_a_resumed_run_repeats_its_wider_trial_only_if_something_may_have_changed(tune, tmp_path):
+    def has_run_wider_trial(overrides):
+        result = passed(tune(f"dtype=bfloat16 hydra.run.dir={tmp_path}/run {overrides}"))
         assert check(result, "gradients (float32)").decided
         return not any("an earlier start's" in note for note in result.notes)
 
-    monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "own_kernel.py").write_text("def apply(model):\n    pass\n")
-    assert has_run_wider_trial(1)
-    assert not has_run_wider_trial(2)
-    (tmp_path / "own_kernel.py").write_text("def apply(model):\n    return None\n")
-    assert has_run_wider_trial(3)
+    assert has_run_wider_trial("task.steps=1")
+    assert not has_run_wider_trial("task.steps=2")
+    assert all(has_run_wider_trial(f"task.steps={steps} patch=builtins.id") for steps in (3, 4))

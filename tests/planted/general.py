@@ -115,3 +115,13 @@ def gradient_between_stages_scaled(model):
 @fault("llama task=train", "embed_tokens")
 def one_token_never_learnt(model):
     on_gradient(model.model.embed_tokens, lambda gradient: zeroed(gradient, 0, 3))
+
+
+@fault("llama task=train task.steps=1 task.seq_len=256 model.config.vocab_size=8000", "lm_head")
+def one_logit_without_a_label_raised(model):
+    def raised(logits):
+        logits = logits.clone()
+        logits[0, -1, 2] += 1
+        return logits
+
+    on_output(model.lm_head, raised)

@@ -57,3 +57,13 @@ def labels_shifted(model):
 def one_frozen_bit(model):
     bits = model.model.embed_tokens.weight.data.view(torch.int16)
     after_step(lambda _: bits[-1, 0].bitwise_xor_(1), _started())
+
+
+def padding(model):
+    started, given = _started(), {}
+    model.register_forward_pre_hook(lambda _, __, inputs: given.update(inputs), with_kwargs=True)
+
+    def shift(embeddings):
+        return embeddings + (given["attention_mask"] == 0)[..., None]
+
+    on_output(model.base_model.embeddings, shift, lambda: started() and model.training)

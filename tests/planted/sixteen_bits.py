@@ -185,10 +185,10 @@ def one_row_of_many_5_percent_large(model):
     on_output(model.model.layers[1].mlp, lambda output: scaled(output, 1.05, 7), lambda: is_coarse() and is_rank(1))
 
 
-@fault(SAMPLED, "layers.2")
-def one_position_of_many_lost(model):
+@fault(SAMPLED, "layers.2.mlp")
+def one_position_of_many_10_percent_large(model):
     is_coarse = is_16_bit(model)
-    on_output(model.model.layers[2].mlp, lambda output: zeroed(output, 3, 201), lambda: is_coarse() and is_rank(0))
+    on_output(model.model.layers[2].mlp, lambda output: scaled(output, 1.1, 3, 201), lambda: is_coarse() and is_rank(0))
 
 
 @fault(SAMPLED, "layers.2")

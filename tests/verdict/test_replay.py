@@ -25,6 +25,7 @@ def slow(*values):
         ("one_token_sent_to_its_worst_experts", "routing", "not within the noise"),
         ("backward_3_percent_large", "gradients", "times the reference's"),
         ("no_weight_decay", "weights", "not decayed"),
+        slow("one_logit_without_a_label_raised", "logits", "own input"),
         slow("best_token_lost", "logits", "own input"),
         slow("one_column_zero", "logits", "1 of its 8000 columns"),
         slow("mlp_3_percent_large", "logits", "1.03"),

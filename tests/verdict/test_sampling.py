@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from parallelx.verdict.record.sampling import ROOM_FOR_A_STEP, LogitSample, ModuleSampler
+from parallelx.verdict.record.sampling import ROOM_FOR_A_STEP, LogitSketch, ModuleSampler
 from parallelx.verdict.record.tensor_file import sketch_of
 from parallelx.verdict.reference.budget import ReferenceBudget, best_of
 from parallelx.verdict.reference.matmuls import _multiply
@@ -12,12 +12,16 @@ from parallelx.verdict.reference.spool import Spool
 
 
 @pytest.mark.parametrize(("rows", "length", "vocabulary"), [(4, 128, 49152), (2, 37, 50257), (32, 2048, 128256)])
-def test_a_sample_of_logits_has_every_position_and_every_token(rows, length, vocabulary):
+def test_any_wrong_logit_changes_the_sketch_even_beside_banned_tokens(rows, length, vocabulary):
     config = transformers.LlamaConfig(vocab_size=vocabulary)
-    sample = LogitSample.for_batch({"input_ids": torch.zeros(rows, length)}, config)
-    taken = sample.of(torch.arange(vocabulary).expand(1, length, vocabulary))
-    assert taken.shape[1] == length and len(taken.unique()) == vocabulary
-    assert rows * taken.numel() < 2**25 and sample.of(taken) is taken
+    sketch = LogitSketch.for_batch({"input_ids": torch.zeros(rows, length)}, config)
+    logits = torch.randn(vocabulary, generator=torch.Generator().manual_seed(0)).repeat(1, 4, 1)
+    logits[..., 3::3] = -torch.inf
+    for position, token in enumerate([0, 7777, vocabulary - 1]):
+        logits[0, position, token] = 9
+    sums = sketch.of(logits)
+    assert ((sums[0, :3] - sums[0, 3]).abs() > 0.1).sum(1).tolist() == [1, 1, 1]
+    assert rows * length * sums.shape[-1] < 2**24 and sketch.of(sums) is sums
 
 
 def test_every_block_of_a_7b_is_recorded_at_all_positions_and_every_module_at_some():

@@ -24,5 +24,5 @@ class FrozenWeights:
         for name, parameter in self._model.named_parameters():
             if name in self._names and (shard := data.local(parameter).detach()).numel():
                 bits = shard.reshape(len(shard) if shard.ndim else 1, -1).contiguous().view(torch.int16)
-                sums = torch.cat([bits.sum(dim, dtype=torch.int16) for dim in (0, 1)])
+                sums = torch.cat([bits.sum(dim, dtype=torch.int32) for dim in (0, 1)])
                 yield name, hash(sums.cpu().numpy().tobytes())

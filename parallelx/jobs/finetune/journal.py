@@ -24,7 +24,7 @@ class Journal:
     proved_setup: dict[str, Any] = field(default_factory=dict)
     # The checks of the last wider trials that passed, and the `Start.logic` for which they hold.
     wider_checks: list[Check] = field(default_factory=list)
-    proved_logic: str = ""
+    proved_logic: str | None = None
     # Those of the last step's weights and buffers as they were verified, if they were. An export must have them.
     checksums: dict[str, int] = field(default_factory=dict)
     # The fields of a `DataPosition`.
@@ -110,8 +110,8 @@ class Start:
     is_chosen: bool = False
     # The run's own later checkpoints, which were passed over.
     damaged: list[Path] = field(default_factory=list)
-    # A digest of all that a wider trial depends on.
-    logic: str = ""
+    # A digest of all that a wider trial depends on, if that can be known.
+    logic: str | None = None
 
 
 @dataclass

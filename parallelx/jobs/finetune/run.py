@@ -83,7 +83,7 @@ class FinetuneRun:
         result, journal = self._result, self.journal
         if not (self._wider_trials and (self._trial.is_coarse or referenced.has_relu_flips)):
             return True
-        if journal.proved_logic == self._start.logic:
+        if journal.proved_logic and journal.proved_logic == self._start.logic:
             result.checks += journal.wider_checks
             result.notes.append("The checks in a wider dtype are an earlier start's, which had the same setup.")
             return True

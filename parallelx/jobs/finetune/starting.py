@@ -2,16 +2,14 @@
 
 import hashlib
 import json
-import sys
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from parallelx.checkpoint import checksums
 from parallelx.checkpoint.files import TRAINING
 from parallelx.checkpoint.reader import refuse_damaged
 from parallelx.config.schema import Config
 from parallelx.errors import UserError
-from parallelx.jobs.components import backend_of, patch_of, task_of
 from parallelx.jobs.finetune.folder import Checkpoints, read_journal
 from parallelx.jobs.finetune.journal import Journal, Start
 from parallelx.jobs.handoff import Trial
@@ -19,7 +17,7 @@ from parallelx.jobs.job import Job
 from parallelx.tasks.identity import RunIdentity
 from parallelx.tasks.input_fingerprints import CLASSES, TEMPLATE, WEIGHTS, fingerprints
 from parallelx.utils import progress
-from parallelx.utils.code import is_users_module
+from parallelx.utils.code import is_our_module
 from parallelx.utils.environment import describe_environment
 
 _BESIDE_THE_LOGIC: dict[str, Any] = {
@@ -41,20 +39,22 @@ def find_start(trial: Trial, config: Config) -> Start:
     else:
         start = Start(Journal({}, 0))
     start.journal.settings, start.journal.inputs = identity.settings, identity.inputs
-    start.logic = _logic_of(job)
+    start.logic = _logic_of(job) if job.config.verify else None
     return start
 
 
-def _logic_of(job: Job) -> str:
-    """A digest of the job's settings, its libraries, its kind of device and the code that its config names."""
+def _logic_of(job: Job) -> str | None:
+    """A digest of the job's settings, the installed libraries and the kind of device.
+
+    None if the user's own code runs on the ranks, since nothing shows that it still does what it did.
+    """
     config, environment = job.config, describe_environment(job.device_type)
-    named = {getattr(each, "__module__", None) for each in (patch_of(config), task_of(config), backend_of(config))}
-    modules = [module for name, module in list(sys.modules.items()) if name in named or is_users_module(name)]
-    files = sorted(Path(file) for module in modules if (file := getattr(module, "__file__", None)))
+    if config.patch or not all(is_our_module(str(each.target)) for each in (config.task, config.backend)):
+        return None
     facts = [
         config.model_dump(mode="json", exclude=_BESIDE_THE_LOGIC),
-        [environment["versions"], environment["commit"], environment["devices"][:1]],
-        [checksums.of_file(path) for path in files if path.is_file()],
+        sorted({f"{each.name} {each.version}" for each in metadata.distributions()}),
+        [environment["commit"], environment["devices"][:1]],
     ]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 

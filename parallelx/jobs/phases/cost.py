@@ -151,5 +151,6 @@ class _Estimate:
         each_row = _DISTINCT * sum(calls.values())
         if sample:
             blocks = sum(calls.get(name, 0) for name in block_names(self.meta_model))
-            each_row = each_row * len(sample.positions.kept) / sample.positions.length + blocks / sample.stride
+            each_row = each_row * len(sample.positions.kept) / sample.positions.length
+            each_row += blocks * (3 if sample.has_branches else 1 / sample.stride)
         return 2 * max(rows, data) * each_row * job.dtype.itemsize / self.job.dtype.itemsize

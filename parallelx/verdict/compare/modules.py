@@ -102,6 +102,9 @@ class ModuleReplay:
             return None
         unpadded = _unpadded(mask, own, positions)
         self.outputs[key] = _Replayed(self.spool.keep(kept, copy=True), boundary.output, unpadded, boundary.spread)
+        if unpadded is not None:
+            # What is not compared must not be taken over: in some models, padding reaches the other positions.
+            values = values.to(kept).where(unpadded.to(kept.device).view(*kept.shape[:-1], 1), kept)
         self.device, actual = own.device, own.clone()
         if positions:
             positions.put(actual.data, values)

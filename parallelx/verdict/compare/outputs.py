@@ -10,11 +10,11 @@ from parallelx.errors import Unsupported
 from parallelx.result import Check
 from parallelx.verdict.compare.distance import Distance, distance_between, explain
 from parallelx.verdict.compare.tolerance import Tolerance, verdict_on
-from parallelx.verdict.record.sampling import LogitSample
+from parallelx.verdict.record.sampling import LogitSketch
 from parallelx.verdict.record.tensor_file import Reader, StoredTensor
 
 
-def outputs_of(output: Mapping[str, Any], rows: int, sample: LogitSample | None = None) -> dict[str, torch.Tensor]:
+def outputs_of(output: Mapping[str, Any], rows: int, sketch: LogitSketch | None = None) -> dict[str, torch.Tensor]:
     """The outputs that have a row for each example. The first is named `logits`, whatever the model calls it."""
     found = {
         name: value
@@ -25,8 +25,8 @@ def outputs_of(output: Mapping[str, Any], rows: int, sample: LogitSample | None 
     }
     if not found:
         raise Unsupported("The model returns no tensor with a row for each example, so there is nothing to compare.")
-    if sample and "logits" in found:
-        found["logits"] = sample.of(found["logits"])
+    if sketch and "logits" in found:
+        found["logits"] = sketch.of(found["logits"])
     first = "logits" if "logits" in found else next(iter(found))
     return {"logits" if name == first else name: value for name, value in found.items()}
 

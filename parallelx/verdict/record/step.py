@@ -10,7 +10,7 @@ import torch
 from parallelx.utils.trees import map_tensors
 from parallelx.verdict.record.micro_batches import MicroBatchTrace
 from parallelx.verdict.record.recorder import OutputPath, OutputSample
-from parallelx.verdict.record.sampling import LogitSample
+from parallelx.verdict.record.sampling import LogitSketch
 from parallelx.verdict.record.tensor_file import Reader, Readers, StoredTensor
 from parallelx.verdict.reference.model import Mode
 from parallelx.verdict.reference.reference import StepWeights
@@ -40,8 +40,8 @@ class Call:
     check_name: str | None = None
     # Set for a call that is only a part of its step.
     part: "StepPart | None" = None
-    # Set if only some of the logits are in `outputs`.
-    logit_sample: LogitSample | None = None
+    # Set if only a sketch of the logits is in `outputs`.
+    logit_sketch: LogitSketch | None = None
     # The truth's outputs and the noise's, if the plain model has made this call already, with its own routing.
     expected: tuple[dict[str, StoredTensor], dict[str, StoredTensor]] | None = None
     # The positions at which those mean something, if not all do.

@@ -152,7 +152,7 @@ def _spread(count: int, size: int) -> torch.Tensor:
 
 def checksums(tensor: torch.Tensor) -> torch.Tensor:
     """One checksum for each run of 256 elements: their sum with fixed random signs, which an error in any changes."""
-    signs = _signs(RUN).to(tensor.device)
+    signs = random_signs(RUN).to(tensor.device)
     return torch.cat([runs_of(part).double() @ signs for part in tensor.detach().reshape(-1).split(CHUNK)]).cpu()
 
 
@@ -166,7 +166,7 @@ def sketch_of(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().cpu()
     flat, count = tensor.detach().reshape(-1), _prime_from(tensor.numel() // RUN)
     terms, left_over = divmod(len(flat), count)
-    signs = _signs(CHUNK).to(flat.device, torch.promote_types(flat.dtype, torch.float32)).view(RUN, -1)
+    signs = random_signs(CHUNK).to(flat.device, torch.promote_types(flat.dtype, torch.float32)).view(RUN, -1)
     parts = flat[: terms * count].view(terms, count).split(signs.shape[1], dim=1)
     sums = torch.cat([(part * signs[:terms, : part.shape[1]]).sum(0) for part in parts])
     sums[:left_over] += flat[terms * count :]
@@ -208,5 +208,5 @@ def runs_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @functools.cache
-def _signs(count: int) -> torch.Tensor:
+def random_signs(count: int) -> torch.Tensor:
     return torch.randint(2, (count,), generator=torch.Generator().manual_seed(0), dtype=torch.float64) * 2 - 1
