@@ -10,6 +10,9 @@ from transformers.models.llama import modeling_llama as llama
 
 import parallelx
 from parallelx.errors import NotPassed
+from parallelx.parallel.comm import serialize
+from parallelx.utils.trees import tensors
+from parallelx.verdict.reference.model import ReferenceModel
 from parallelx.verdict.reference.streaming import Streamer
 from tests.helpers import check
 from tests.parallelize import losses
@@ -237,12 +240,50 @@ def test_a_reference_without_room_is_streamed_and_one_that_overflows_is_narrowed
     batch = {name: value.flip(1) for name, value in batch.items()}
     model = split(small("bloom"), layout, batch)
     with (
-        mock.patch("parallelx.verdict.reference.reference.free_bytes", return_value=0),
+        mock.patch("parallelx.verdict.reference.size.free_bytes", return_value=0),
         mock.patch.object(Streamer, "_drop", autospec=True, side_effect=Streamer._drop) as dropped,
     ):
         result = model.verify(batch).raise_unless_passed()
     assert any("judged in float32" in note for note in result.notes)
     assert dropped.called or torch.distributed.get_rank()
+
+
+@on_ranks("tp2")
+def test_running_out_of_memory_is_retried_and_called_by_its_name(layout):
+    model, call = split(small(), layout), ReferenceModel.call
+
+    def call_if_streamed(plain, inputs):
+        if not plain._streamer:
+            raise torch.OutOfMemoryError
+        return call(plain, inputs)
+
+    with mock.patch.object(ReferenceModel, "call", call_if_streamed):
+        assert any("ran out of memory" in note for note in model.verify(rows()).raise_unless_passed().notes)
+    with mock.patch.object(ReferenceModel, "call", side_effect=torch.OutOfMemoryError):
+        result = model.verify(rows())
+    assert result.verdict == "error" and "ran out of memory" in result.reason
+
+    def loss_without_room(output, batch):
+        if len(output.logits) < 4:
+            raise torch.OutOfMemoryError
+        return output.logits.sum()
+
+    with pytest.raises(torch.OutOfMemoryError):
+        model.step(rows(), loss_without_room, accumulate=2)
+
+
+@on_ranks("dp2")
+def test_no_rank_gathers_all_logits(layout):
+    model, sent = split(small(vocab_size=8000), layout), []
+    gather = serialize.all_gather
+
+    def measured(group, value, device):
+        sent.extend(each.numel() for each in tensors(value))
+        return gather(group, value, device)
+
+    with mock.patch.object(serialize, "all_gather", measured):
+        assert model.verify(rows(16, 32)).raise_unless_passed().coverage.sampled == {"logits": 1 / 4}
+    assert max(sent) == 8 * 32 * 8000 // 4
 
 
 @on_ranks("tp2")

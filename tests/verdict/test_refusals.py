@@ -47,7 +47,7 @@ def test_a_temporary_folder_without_room_is_named_with_the_size(tmp_path, monkey
     job.scratch.mkdir()
     refuse_if_disk_is_short(job)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=5 * job.parameters))
-    with pytest.raises(UserError, match=rf"need about 0\.00\d+ GB in {tmp_path}"):
+    with pytest.raises(UserError, match=rf"need about 0\.01\d* GB in {tmp_path}"):
         refuse_if_disk_is_short(job)
 
 
@@ -88,3 +88,11 @@ def test_a_plan_that_was_edited_in_the_jobs_own_folder_is_read_and_kept(tiny, tm
     path.write_text(edited := f"# Mine.\n{path.read_text()}")
     passed(tiny(f"{overrides} parallel.plan={path}"))
     assert path.read_text() == edited
+
+
+def test_a_dry_run_predicts_the_disk_that_the_checks_take(tiny):
+    overrides = "@llama task=train model.config.vocab_size=8000 parallel=dp2"
+    predicted = tiny(f"{overrides} dry_run=true")
+    assert any(note.startswith("Verifying will take") for note in predicted.notes)
+    measured = passed(tiny(overrides)).metrics["verdict_temporary_bytes"]
+    assert predicted.metrics["predicted_verdict_disk_bytes"] == pytest.approx(measured, rel=0.25)
