@@ -6,29 +6,25 @@ import functools
 import itertools
 import math
 import operator
-import secrets
 import shutil
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from parallelx.backends.base import ResumableEngine
-from parallelx.data.batch import ModelInputs, batch_rows
+from parallelx.data.batch import batch_rows
 from parallelx.jobs.finetune.first_rank import ORDERLY, FirstRank
 from parallelx.jobs.finetune.frozen import FrozenWeights
 from parallelx.jobs.finetune.journal import Journal, is_due
 from parallelx.jobs.finetune.judges import Request, judge_window, replay_share
-from parallelx.jobs.phases.rank import Measurement, RankReport, RankWorker
+from parallelx.jobs.finetune.window import Window, ranks_near_the_first
+from parallelx.jobs.phases.rank import RankReport, RankWorker
 from parallelx.result import Check, Stepped, Verdict, Verification
 from parallelx.tasks.finetune import FIRST_STEPS, window_schedule
-from parallelx.tasks.steps import STEPS, RecordedSteps, StepRecorder, StepResult
+from parallelx.tasks.steps import STEPS, RecordedSteps
 from parallelx.utils import memory, progress
-from parallelx.utils.machine import memory_file
-from parallelx.verdict.compare.replicas import recording_blocks
 from parallelx.verdict.compare.updates import WEIGHTS
 from parallelx.verdict.findings import Findings
-from parallelx.verdict.record.step import EVALUATION_LOSS, copy_inputs
 
 T = TypeVar("T")
 
@@ -43,68 +39,6 @@ class RunEnded(Exception):
     # A failed check overrules both, and needs no reason.
     reason: str | None = None
     verdict: Verdict = "error"
-
-
-class Window:
-    """Takes and records a few consecutive steps on one rank. All ranks do so together, with dropout off.
-
-    The modules' outputs stay in memory. `is_near` says whether this rank and rank 0 can read each other's.
-    """
-
-    def __init__(self, worker: RankWorker, recorded: RecordedSteps, *, is_near: bool) -> None:
-        self._worker, self._job, self._engine = worker, worker.job, cast(ResumableEngine, worker.engine)
-        self.folder, self.opened = worker.job.scratch / "window", time.perf_counter()
-        self.recorded, self._is_near = recorded, is_near
-        self.files = contextlib.ExitStack()
-        self._run = worker.new_run(self.folder)
-        self._run.traced_steps = self.steps
-        self._run.recorder = worker.recorder(self._new_file(worker.rank.rank))
-        self._recorder = StepRecorder(self._run, recorded)
-        self._rows: list[int] = []
-
-    @property
-    def steps(self) -> range:
-        return self.recorded.schedule.steps
-
-    def train_step(self, step: int, batch: ModelInputs) -> StepResult:
-        if step == self.steps[0]:
-            self._record_dropout(batch)
-        with self._worker.counting_rows(self._rows):
-            return self._recorder.train_step(step, batch)
-
-    def finish(self) -> list[RankReport]:
-        """End the window at the step that it has come to. Returns every rank's record, on rank 0 alone."""
-        steps = range(self.steps[0], max(self.recorded.batches) + 1)
-        self.recorded.schedule = dataclasses.replace(self.recorded.schedule, steps=steps, replayed=tuple(steps))
-        is_last = steps[-1] >= self._job.workload.total_steps
-        self._recorder.finish(is_saved=is_last)
-        if self._job.config.data.has_evaluation or is_last:
-            self._recorder.record_evaluation()
-        if self._job.config.data.has_evaluation:
-            batch = copy_inputs(self.recorded.batches[steps[-1]])
-            with self._run.watching(EVALUATION_LOSS):
-                self._run.observation.values[EVALUATION_LOSS] = self._engine.loss(batch)
-        own = self._worker.report(self._run, self._rows, Measurement())
-        if own.recording and not self._is_near:
-            own.recording.take_along()
-        reports: list[RankReport] = self._worker.mesh.world.gather_to_first(own)
-        for rank, recording in enumerate(report.recording for report in reports):
-            if recording and recording.has_travelled:
-                recording.file.put_down(self._new_file(rank))
-        return reports
-
-    def _new_file(self, rank: int) -> Path:
-        return memory_file(self.files, self.folder / f"rank{rank}")
-
-    def _record_dropout(self, batch: ModelInputs) -> None:
-        """Record each block's output with dropout and without, to show that the tensor ranks draw the same masks."""
-        engine = self._engine
-        if self._worker.mesh.tensor.size == 1 or not (self._job.config.task.dropout and engine.has_dropout):
-            return
-        for is_on in (True, False):
-            engine.switch_dropout(on=is_on)
-            with recording_blocks(engine.model, self._run.observation, with_dropout=is_on):
-                engine.forward(copy_inputs(batch), gather=False)
 
 
 class StepVerifier:
@@ -123,7 +57,7 @@ class StepVerifier:
         # The last window's step overflowed in float16 and was skipped, so the next is verified in its place.
         self._is_overdue = False
         # The ranks on rank 0's machine, whose judges share the later steps' rows.
-        self._near = _ranks_near_the_first(worker) if self.is_enabled else []
+        self._near = ranks_near_the_first(worker) if self.is_enabled else []
         # As they were before the first verification of these ranks; and whether one has passed.
         self._frozen: FrozenWeights | None = None
         self._has_passed = False
@@ -261,18 +195,3 @@ class StepVerifier:
         window.files.close()
         shutil.rmtree(window.folder, ignore_errors=True)
         self._worker.mesh.world.barrier()
-
-
-def _ranks_near_the_first(worker: RankWorker) -> list[int]:
-    """The ranks that can read a file in rank 0's memory. On another machine its path is another file, or none."""
-    world = worker.mesh.world
-    with contextlib.ExitStack() as files:
-        offer = None
-        if world.rank == 0:
-            offer = memory_file(files, worker.job.scratch / "token"), secrets.token_bytes()
-            offer[0].write_bytes(offer[1])
-        path, token = world.broadcast_object(offer)
-        is_near = False
-        with contextlib.suppress(OSError):
-            is_near = path.is_file() and path.stat().st_size == len(token) and path.read_bytes() == token
-        return [rank for rank, each in enumerate(world.gather_objects(is_near)) if each]
