@@ -151,7 +151,8 @@ class Judge:
         truth, noisy = replay.truth, replay.noisy
         try:
             gradients = judge_gradients(actual, truth.gradients, noisy.gradients, self.tolerance)
-            loss = self._compare_loss(LOSS, call, truth.loss, noisy.loss, record.norm, 0.0, record.number)
+            noise = self._within_outputs_limit(gradients.noise)
+            loss = self._compare_loss(LOSS, call, truth.loss, noisy.loss, record.norm, noise, record.number)
         except NoReference:
             return None
         outputs = dataclasses.replace(worst_of([each.check for each in replay.forward]), name="logits")

@@ -4,6 +4,8 @@ import pytest
 import torch
 import transformers
 
+from parallelx.verdict.compare.distance import distance_between
+from parallelx.verdict.compare.tolerance import Tolerance
 from parallelx.verdict.record.sampling import ROOM_FOR_A_STEP, LogitSketch, ModuleSampler
 from parallelx.verdict.record.tensor_file import sketch_of
 from parallelx.verdict.reference.budget import ReferenceBudget, best_of
@@ -74,3 +76,16 @@ def test_judges_that_share_a_host_take_fewer_rows_at_once():
         return best_of(ways, {"cuda": 7e10, "cpu": 5e11}).rows_at_once
 
     assert (best(1), best(8)) == (4, 1)
+
+
+def test_a_gradient_that_two_ranks_round_in_terms_passes_and_a_wrong_row_or_column_does_not():
+    generator = torch.Generator().manual_seed(0)
+    first, second, gate = torch.randn(3, 60, 1536, generator=generator)
+    first[7, 8], second[7, 8], gate[7, 8] = 1.003, -1, 200
+    truth, plain = (first + second) * gate, (first + second).bfloat16() * gate
+    actual = (first.bfloat16() + second.bfloat16()) * gate
+    tolerance = Tolerance.of(torch.bfloat16)
+    assert not distance_between(actual, truth, plain, tolerance.for_one_backward(1)).passed
+    assert distance_between(actual, truth, plain, tolerance.for_one_backward(2)).passed
+    for wrong in (actual.index_fill(0, torch.tensor(3), 0), actual.index_fill(1, torch.tensor(3), 0)):
+        assert not distance_between(wrong, truth, plain, tolerance.for_one_backward(2)).passed

@@ -62,7 +62,9 @@ def distance_between(
         limits[0] = limits[1]
     elif matrices[0].numel() >= _MANY_VALUES:
         limits[0] *= tolerance.share_for_many
-    at = max(range(len(MEASURES)), key=lambda at: math.inf if math.isnan(errors[at]) else errors[at] / limits[at])
+    # In a few rows, one value decides its column too.
+    judged = range(len(MEASURES) if tolerance.judges_single_values else MEASURES.index("the worst column"))
+    at = max(judged, key=lambda at: math.inf if math.isnan(errors[at]) else errors[at] / limits[at])
     return Distance(errors[at], limits[at], MEASURES[at], limits[0])
 
 

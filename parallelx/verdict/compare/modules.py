@@ -151,10 +151,11 @@ def judge_modules(
     distances: dict[str, Distance] = {}
     wrong: tuple[str, str | None] | None = None
     is_complete = True
+    tolerance = (tolerance.for_one_backward if backward else tolerance.for_one_module)(ranks[0] if ranks else 1)
     for name, pairs in calls.items():
         for actual, expected, plain in _by_width(pairs, truth.device):
             try:
-                distance = distance_between(actual, expected, plain, tolerance.for_one_module(ranks[0] if ranks else 1))
+                distance = distance_between(actual, expected, plain, tolerance)
             except Unsupported:
                 # The plain model overflows here too, or has been handed the ranks' NaN, which failed where it arose.
                 is_complete = False

@@ -25,6 +25,8 @@ class Tolerance:
     too_noisy: float = 1e-2
     # The share of `multiple` that is allowed for the error over many values, which varies little by chance.
     share_for_many: float = 1.0
+    # False where the plain model's error says nothing about how far a single value may be off.
+    judges_single_values: bool = True
 
     @classmethod
     def of(cls, dtype: torch.dtype) -> "Tolerance":
@@ -44,6 +46,14 @@ class Tolerance:
         """
         share = min(1.0, 2.5 * math.sqrt(max(1.0, tensor_ranks / 2)) / self.multiple)
         return dataclasses.replace(self, floor=self.floor / 2, share_for_many=share) if self.is_coarse else self
+
+    def for_one_backward(self, tensor_ranks: int) -> "Tolerance":
+        """Tensor ranks round their terms of an input's gradient, and the plain model only the sum.
+
+        Where the terms cancel, and a large activation multiplies what is left, one value is far off and none is wrong.
+        """
+        is_rounded_in_terms = self.is_coarse and tensor_ranks > 1
+        return dataclasses.replace(self.for_one_module(tensor_ranks), judges_single_values=not is_rounded_in_terms)
 
     def limit(self, *noises: float) -> float:
         if not all(map(math.isfinite, noises)):
