@@ -54,10 +54,12 @@ class RecordedSteps:
     batches: dict[int, ModelInputs] = field(default_factory=dict)
     # Those of the weights and buffers after the last step, which a saved model must have.
     checksums: Checksums = field(default_factory=dict)
-    # The same ranks have passed a verification already: of a forward without gradients, and of the frozen weights.
+    # The same ranks have passed a verification already, and with it their frozen weights.
     is_later: bool = False
     # The steps that a local replay may pass, each with that replay if other judges have made it already.
     local: dict[int, LocalReplay | None] = field(default_factory=dict)
+    # Whether a forward without gradients comes before the first step, for its logits.
+    has_forward: bool = True
 
 
 class StepRecorder:
@@ -78,7 +80,7 @@ class StepRecorder:
         if is_first:
             if step > 1:
                 self._record_state(step - 1)
-            if not self.steps.is_later:
+            if self.steps.has_forward:
                 with self._run.watching(FORWARD):
                     self._record_forward(batch)
         with contextlib.ExitStack() as watching:
@@ -139,7 +141,7 @@ def training_record(job: Job, observation: Observation, traces: dict[str, list[M
     record = TrainingRecord(observation, history, steps.batches, traces, update_rule(job), mode, steps.loss_scale)
     first, last = record.steps[0], record.steps[-1]
     record.local, record.logit_sketch = steps.local, logit_sketch(job, steps.batches[last])
-    if not steps.is_later:
+    if steps.has_forward:
         sketch = logit_sketch(job, steps.batches[first])
         record.forward = record.call(first, FORWARD, outputs=observation.outputs(), logit_sketch=sketch)
     return record

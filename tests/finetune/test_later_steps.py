@@ -51,8 +51,9 @@ def test_a_frozen_weight_that_is_changed_all_over_is_noticed(change):
 
 @pytest.mark.slow
 def test_padding_that_reaches_other_positions_is_not_taken_over(tiny, monkeypatch):
-    monkeypatch.setenv("FAULT_STEP", "2")
-    assert "logits" in failed_checks(tiny(f"@convbert task=finetune task.steps=2 task.dropout=false {LATER}.padding"))
+    monkeypatch.setenv("FAULT_STEP", "4")
+    result = tiny(f"@convbert task=finetune task.steps=4 task.dropout=false dtype=bfloat16 {LATER}.padding")
+    assert "logits" in failed_checks(result) and "step 4" in result.reason
 
 
 @pytest.mark.slow

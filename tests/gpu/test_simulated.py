@@ -147,7 +147,7 @@ def test_a_judge_is_budgeted_beside_its_rank_and_says_so(tiny, monkeypatch):
 @pytest.mark.breadth
 def test_the_judges_share_a_later_step_on_their_devices(tiny):
     sampled = "task.batch_size=18 task.seq_len=256"
-    result = passed(tiny(f"@llama {sampled} task=finetune task.steps=2 adapter=lora parallel=fsdp2"))
+    result = passed(tiny(f"@llama {sampled} task=finetune task.steps=2 adapter=lora parallel=fsdp2 dtype=bfloat16"))
     assert result.coverage.sampled.keys() == {"positions"}
 
 

@@ -95,8 +95,10 @@ class StepVerifier:
         recorded = RecordedSteps(schedule, cast(ResumableEngine, self._worker.engine).loss_scale, self.restored)
         recorded.is_later = self._has_passed
         self._frozen = self._frozen or FrozenWeights(self._worker.engine.model, self._job.frozen)
-        if self._is_divisible:
+        # In a wider dtype the replay from end to end is the sharper one.
+        if self._is_divisible and self._job.is_coarse:
             recorded.local = dict.fromkeys(steps if recorded.is_later else steps[1:])
+            recorded.has_forward = not recorded.is_later
         self.window = Window(self._worker, recorded, is_near=self._worker.rank.rank in self._near)
 
     def close_window(self) -> Verification:

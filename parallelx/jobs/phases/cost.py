@@ -96,7 +96,7 @@ class _Estimate:
         device, ranks = job.device_type, job.config.parallel.world_size
         is_run, is_cpu = job.config.task.traits.streams_data, device == "cpu"
         near = min(ranks, devices_per_node(job.config, device))
-        judges = min(near, len(job.workload.example["labels"])) if is_run else 1
+        judges = min(near, len(job.workload.example["labels"])) if is_run and job.is_coarse else 1
         steps = FIRST_STEPS if is_run else len(job.workload.batches) - job.workload.steps_done
         records = self._recorded_bytes(job) * (steps if is_run else 1)
 
