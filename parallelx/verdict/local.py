@@ -23,7 +23,7 @@ from parallelx.verdict.record.step import Call, StepRecord
 from parallelx.verdict.record.tensor_file import sketch_of
 from parallelx.verdict.reference.coverage import without_gradient
 from parallelx.verdict.reference.model import ReferenceModel
-from parallelx.verdict.reference.row_parts import RowParts, count_rows, take_rows
+from parallelx.verdict.reference.row_parts import RowParts, count_rows, is_by_rows, take_rows
 from parallelx.verdict.replay import Replayer
 
 _LOSS = ("loss",)
@@ -102,7 +102,7 @@ def check_weighting(call: Call, parts: RowParts, step: int) -> Check | None:
 
     In 16 bits a few percent of that hide in the noise of the gradients.
     """
-    if not _has_rows(call):
+    if not is_by_rows(call.inputs):
         return None
     seeds = {id(trace): read() for trace in call.traces if (read := trace.seeds.get(_LOSS)) and read().any()}
     spans = spans_of([trace for trace in call.traces if id(trace) in seeds], call.inputs)
@@ -120,16 +120,12 @@ def check_weighting(call: Call, parts: RowParts, step: int) -> Check | None:
     return None
 
 
-def _has_rows(call: Call) -> bool:
-    return all(len(value) == count_rows(call.inputs) for value in call.inputs.values())
-
-
 def _weighted_traces(call: Call, parts: RowParts, scale: float, judges: int) -> list[MicroBatchTrace] | None:
     """The traces that have targets, with the batch's own rows and the weight that each should have had.
 
     None unless they cover every row once.
     """
-    if not _has_rows(call):
+    if not is_by_rows(call.inputs):
         return None
     rows = count_rows(call.inputs)
     counted = [trace for trace in call.traces if (read := trace.seeds.get(_LOSS)) and read().any()]

@@ -37,7 +37,7 @@ class RowParts:
 
     def is_mean(self, loss_of: Callable[[ModelInputs], float], batch: ModelInputs, limit: float) -> bool:
         """Whether the loss is a mean over the targets, unlike one with a router's term. Two rows show it."""
-        if count_rows(batch) < 2 or any(len(value) != count_rows(batch) for value in batch.values()):
+        if count_rows(batch) < 2 or not is_by_rows(batch):
             return False
         pair = {name: value.clone() for name, value in take_rows(batch, slice(0, 2)).items()}
         if pair["labels"].ndim == 2 and not pair["labels"].is_floating_point():
@@ -64,6 +64,12 @@ def rows_of(inputs: Mapping[str, Any]) -> torch.Tensor:
 
 def count_rows(inputs: Mapping[str, Any]) -> int:
     return len(rows_of(inputs))
+
+
+def is_by_rows(inputs: Mapping[str, Any]) -> bool:
+    """Whether every input has one entry for each row, so that `take_rows` can cut them all."""
+    rows = count_rows(inputs)
+    return all(len(value) == rows for value in inputs.values())
 
 
 def take_rows(batch: ModelInputs, rows: slice) -> ModelInputs:
