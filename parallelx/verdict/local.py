@@ -102,16 +102,11 @@ def check_weighting(call: Call, parts: RowParts, step: int) -> Check | None:
 
     In 16 bits a few percent of that hide in the noise of the gradients.
     """
-    if not is_by_rows(call.inputs):
-        return None
-    seeds = {id(trace): read() for trace in call.traces if (read := trace.seeds.get(_LOSS)) and read().any()}
-    spans = spans_of([trace for trace in call.traces if id(trace) in seeds], call.inputs)
-    scale, by_row = sum(map(float, seeds.values())), dataclasses.replace(parts, size=1)
-    # Only then is it known which rows each seed is for.
-    if sorted(row for span, _ in spans for row in range(span.start, span.stop)) != list(range(count_rows(call.inputs))):
-        return None
-    for span, trace in spans:
-        seed, share = seeds[id(trace)], by_row.share(take_rows(call.inputs, span), call.inputs)
+    spans, by_row = _counted_spans(call, parts) or [], dataclasses.replace(parts, size=1)
+    seeds = [(span, read()) for span, trace in spans if (read := trace.seeds[_LOSS])]
+    scale = sum(float(seed) for _, seed in seeds)
+    for span, seed in seeds:
+        share = by_row.share(take_rows(call.inputs, span), call.inputs)
         weight, limit = float(seed) / scale, max(_WEIGHTING_LIMIT, 2 * torch.finfo(seed.dtype).eps)
         if share and not (error := abs(weight / share - 1)) <= limit:
             rows = f"rows {span.start + 1} to {span.stop}"
@@ -120,21 +115,27 @@ def check_weighting(call: Call, parts: RowParts, step: int) -> Check | None:
     return None
 
 
+def _counted_spans(call: Call, parts: RowParts) -> list[tuple[slice, MicroBatchTrace]] | None:
+    """The traces whose loss counted, each with its rows. None unless they have every row with targets once."""
+    if not is_by_rows(call.inputs):
+        return None
+    counted = [trace for trace in call.traces if (read := trace.seeds.get(_LOSS)) and read().any()]
+    spans, by_row = spans_of(counted, call.inputs), dataclasses.replace(parts, size=1)
+    rows = range(count_rows(call.inputs))
+    with_targets = [row for row in rows if by_row.share(take_rows(call.inputs, slice(row, row + 1)), call.inputs)]
+    taken = sorted(row for span, _ in spans for row in rows[span] if row in with_targets)
+    return spans if len(spans) == len(counted) and taken == with_targets else None
+
+
 def _weighted_traces(call: Call, parts: RowParts, scale: float, judges: int) -> list[MicroBatchTrace] | None:
     """The traces that have targets, with the batch's own rows and the weight that each should have had.
 
-    None unless they cover every row once.
+    None unless the modules of all those rows were recorded.
     """
-    if not is_by_rows(call.inputs):
+    spans, rows = _counted_spans(call, parts), count_rows(call.inputs)
+    if spans is None or not all(trace.modules for _, trace in spans):
         return None
-    rows = count_rows(call.inputs)
-    counted = [trace for trace in call.traces if (read := trace.seeds.get(_LOSS)) and read().any()]
-    spans = spans_of([trace for trace in counted if trace.modules], call.inputs)
     parts = dataclasses.replace(parts, size=min(parts.size or rows, math.ceil(rows / judges)))
-    has_targets = [parts.share(take_rows(call.inputs, slice(row, row + 1)), call.inputs) > 0 for row in range(rows)]
-    taken = [row for span, _ in spans for row in range(span.start, span.stop) if has_targets[row]]
-    if len(spans) < len(counted) or sorted(taken) != [row for row in range(rows) if has_targets[row]]:
-        return None
     traces = []
     for span, trace in spans:
         for part in dataclasses.replace(trace, inputs=take_rows(call.inputs, span)).divided(parts):

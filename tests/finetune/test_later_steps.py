@@ -4,6 +4,11 @@ import pytest
 import torch
 
 from parallelx.jobs.finetune.frozen import FrozenWeights
+from parallelx.verdict.local import check_weighting
+from parallelx.verdict.record.micro_batches import MicroBatchTrace
+from parallelx.verdict.record.step import Call
+from parallelx.verdict.reference.model import Mode
+from parallelx.verdict.reference.row_parts import RowParts, take_rows
 from tests.helpers import check, failed_checks, passed
 
 RUN = "task.steps=5 dtype=bfloat16 parallel=dp2 task.dropout=false model.weights=random model.config.vocab_size=2000"
@@ -66,3 +71,15 @@ def test_a_resumed_run_repeats_its_wider_trial_only_if_something_may_have_change
     assert has_run_wider_trial("task.steps=1")
     assert not has_run_wider_trial("task.steps=2")
     assert all(has_run_wider_trial(f"task.steps={steps} patch=builtins.id") for steps in (3, 4))
+
+
+@pytest.mark.parametrize(("weights", "where"), [((0.5, 0.0, 0.5), None), ((0.52, 0.0, 0.48), "rows 1 to 1")])
+def test_the_weighting_is_checked_beside_a_micro_batch_without_targets(weights, where):
+    tokens = torch.arange(12).view(3, 4)
+    batch = {"input_ids": tokens, "labels": tokens.index_fill(0, torch.tensor(1), -100)}
+    traces = [
+        MicroBatchTrace(take_rows(batch, slice(row, row + 1)), seeds={("loss",): torch.tensor(weight).detach})
+        for row, weight in enumerate(weights)
+    ]
+    wrong = check_weighting(Call(batch, Mode(), traces=traces), RowParts(), 5)
+    assert (wrong and wrong.where) == where
