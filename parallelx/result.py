@@ -1,14 +1,13 @@
 """The record of one job, stored as result.json."""
 
+import functools
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args
 
-from pydantic import TypeAdapter, ValidationError
-
 from parallelx.errors import NotPassed, Unsupported, UserError
-from parallelx.utils.ownership import write_atomically
+from parallelx.utils.files import write_atomically
 
 FORMAT = 1
 FILE_NAME, TIMELINE_NAME = "result.json", "timeline.json.gz"
@@ -24,7 +23,7 @@ _SAMPLED = {
     "logits": "the logits as signed sums, {:.1%} as many",
 }
 
-Verdict = Literal["pass", "fail", "unsupported", "error", "unverified"]
+Verdict = Literal["pass", "partial", "fail", "unsupported", "error", "unverified"]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 
 
@@ -325,6 +324,9 @@ class Result:
     @classmethod
     def load(cls, path: Path | str) -> "Result":
         """Read a result.json, or the one in a folder."""
+        # `check` makes results in a Python that may have no pydantic.
+        from pydantic import ValidationError
+
         path = Path(path)
         if path.is_dir():
             path /= FILE_NAME
@@ -337,11 +339,15 @@ class Result:
         if record["format"] > FORMAT:
             raise UserError(f"{path} has format {record['format']}, from a later release. Upgrade parallelx.")
         try:
-            return _RESULT.validate_python({**record, "folder": path.parent})
+            return _validator().validate_python({**record, "folder": path.parent})
         except ValidationError as error:
             first = error.errors()[0]
             place = ".".join(map(str, first["loc"]))
             raise UserError(f"{path} is damaged ({place}: {first['msg']}). Run that job again.") from error
 
 
-_RESULT = TypeAdapter(Result)
+@functools.cache
+def _validator() -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(Result)

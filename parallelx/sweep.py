@@ -23,7 +23,8 @@ from parallelx.jobs.ranks.failures import came_from_outside
 from parallelx.jobs.reporting.compare import report_ledger
 from parallelx.jobs.reporting.labels import finite, metric, timing_is_valid
 from parallelx.result import FILE_NAME, Result
-from parallelx.utils.ownership import FolderInUse, Ledger, mentions, write_atomically
+from parallelx.utils.files import write_atomically
+from parallelx.utils.ownership import FolderInUse, Ledger, mentions
 from parallelx.utils.redaction import redact_files
 
 # In the sweep's folder from its start to its end, holding a digest of the command, and locked while it runs.

@@ -1,13 +1,17 @@
 """The command line of `parallelx check`."""
 
 import argparse
+import functools
 import os
 import shlex
 import signal
 from collections.abc import Sequence
 from pathlib import Path
 
+import cloudpickle
+
 import parallelx
+from parallelx.check.faults import ACCEPTABLE, OWN_LOSS, option_for
 from parallelx.check.folder import CheckSettings
 from parallelx.check.run import CheckRun
 from parallelx.config.compose import new_folder
@@ -55,8 +59,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", metavar="DIR", type=Path, help="for result.json and the record; on a shared disk for several machines")
     add("--steps", metavar="N", type=_steps, default=3, help="optimizer steps to watch (default: %(default)s)")
     add("--timeout", metavar="SECONDS", type=_seconds, default=900, help="to wait for each step (default: %(default)s)")
-    add("--accept-mean-of-means", action="store_true", help="take a mean of each micro-batch's mean loss as intended")
-    add("--own-loss", action="store_true", help="take the script's loss as it is, and check only what follows from it")
+    add("--accept", metavar="NAME", type=_finding, action="append", default=[], help="take this finding as intended")
+    accept = functools.partial(add, action="append_const", dest="accept")
+    accept("--accept-mean-of-means", const="mean of means", help="take a mean of each micro-batch's mean as intended")
+    accept("--own-loss", const=OWN_LOSS, help="take the script's loss as it is, and check only what follows from it")
     add("--unguarded-files", action="store_true", help="do not undo what the command does to files")
     add("--wandb", choices=["auto", "online", "offline", "disabled"], default="auto", help="for the check's own run")
     add("--wandb-project", metavar="NAME", default=os.environ.get("WANDB_PROJECT") or WandbConfig().project)
@@ -65,12 +71,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _finding(given: str) -> str:
+    names = {option_for(name): name for name in ACCEPTABLE}
+    if option_for(given) not in names:
+        raise argparse.ArgumentTypeError(f"{given!r} is nothing that can be accepted. These are: {', '.join(names)}")
+    return names[option_for(given)]
+
+
 def _check(options: argparse.Namespace) -> int:
     out = Path(os.path.expanduser(options.out or new_folder())).absolute()
     root = str(Path(parallelx.__file__).absolute().parents[1])
-    settings = CheckSettings(
-        options.steps, root, options.accept_mean_of_means, options.own_loss, not options.unguarded_files
-    )
+    lent = str(Path(cloudpickle.__file__).absolute().parents[1])
+    settings = CheckSettings(options.steps, root, lent, options.accept, not options.unguarded_files)
     wandb = WandbConfig(mode=options.wandb, project=options.wandb_project, log_data=options.wandb_log_data)
     if wandb.mode != "disabled" and (out / LINK_FILE).exists() and RunLink.load(out) is None:
         raise UserError(f"{out / LINK_FILE} is not a check's, and would be replaced. Choose another --out.")
@@ -94,5 +106,6 @@ def _describe(result: Result, options: argparse.Namespace) -> None:
     script = next((word for word in command if word.endswith((".py", ".sh"))), None)
     if script is None:
         script = command[command.index("-m") + 1] if "-m" in command[:-1] else command[0]
-    asked = {name: getattr(options, name) for name in ("steps", "accept_mean_of_means", "own_loss")}
+    asked = {"steps": options.steps, "accept": options.accept}
+    asked |= {"accept_mean_of_means": "mean of means" in options.accept, "own_loss": OWN_LOSS in options.accept}
     result.config |= {"task": {"name": "check", "script": Path(script).name, "command": shlex.join(command), **asked}}

@@ -42,7 +42,7 @@ class Command:
         self._unwatched: set[int] = set()
         # For each command line and environment that was seen, whether a watched process had them.
         self._is_watched: dict[tuple, bool] = {}
-        self._has_stopped = False
+        self._has_stopped, self._started = False, time.time_ns()
         keeper = [sys.executable, "-m", "parallelx.check.keeper", str(folder.path), _python_path(str(folder.path))]
         environment = {"PYTHONUNBUFFERED": "1", "PYTHONPATH": _python_path(folder.settings.root), **_NO_WANDB_CAPTURE}
         with log.open("wb") as output:
@@ -108,9 +108,15 @@ class Command:
         lines = (line.rstrip().rpartition("\r")[2] for line in self._tail().split("\n"))
         return [line[:_LONGEST_LINE] for line in lines if line][-_LAST_LINES:]
 
+    def traceback(self) -> list[str]:
+        """The last lines of the first exception that has ended one of its Pythons, if one has."""
+        found = redact(self._folder.first_exception(self._started) or "").splitlines()
+        return [line[:_LONGEST_LINE] for line in found if line.strip(" ^~")][-_LAST_LINES:]
+
     def exception(self) -> str | None:
         """The first exception that ended a process. Those of other ranks follow from it."""
         found = _EXCEPTION.search(self._tail().partition("Traceback (most recent")[2])
+        found = _EXCEPTION.search("".join(self.traceback()[-1:])) or found
         return found[2][:_LONGEST_LINE] if found else None
 
     def _send(self, word: bytes) -> None:

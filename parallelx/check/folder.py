@@ -7,6 +7,8 @@ import contextlib
 import json
 import os
 import socket
+import time
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -17,10 +19,11 @@ RECORD_PREFIX = "record-"
 @dataclass(frozen=True)
 class CheckSettings:
     steps: int
-    # The folder that holds the parallelx package.
+    # The folders that hold the two packages which the script's Python borrows.
     root: str
-    accepts_mean_of_means: bool = False
-    has_own_loss: bool = False
+    cloudpickle_root: str
+    # The names of the findings that are taken as intended.
+    accepted: Sequence[str] = ()
     guards_files: bool = True
 
 
@@ -87,6 +90,14 @@ class RecordFolder:
             for rank, each in sorted(found.items())
             if each
         }
+
+    def note_exception(self, traceback: str) -> None:
+        self.write(f"exception-{time.time_ns()}", traceback)
+
+    def first_exception(self, since: int) -> str | None:
+        """The traceback of the first that ended a process since that time. Those of other ranks follow from it."""
+        times = (int(path.stem.removeprefix("exception-")) for path in self.path.glob("exception-*"))
+        return self.read(f"exception-{min((each for each in times if each >= since), default=None)}")
 
     def mark_process(self) -> None:
         """Say that this process is being watched."""

@@ -5,6 +5,7 @@ pickled before each update. Its parameters go by name, and the replay puts its o
 """
 
 import collections
+import functools
 import io
 import pickle
 import types
@@ -15,7 +16,8 @@ import cloudpickle
 import torch
 from torch import nn
 
-from parallelx.parallel.training.optimizer import ELEMENTWISE
+from parallelx.check.pickling import unpickled
+from parallelx.utils.optimizers import ELEMENTWISE
 
 # What torch, a scheduler, a GradScaler or accelerate has put on the object, and the replay must do without.
 _NOT_SENT = ("state", "param_groups", "step", "grad_scale", "found_inf")
@@ -30,7 +32,9 @@ class PickledOptimizer:
         """The optimizer, without state, for `parameters`. One that its groups lack gets a group with its `settings`."""
         optimizer = object.__new__(pickle.loads(self.kind))
         optimizer.state = collections.defaultdict(dict)
-        attributes = _Unpickler(self.contents, optimizer, parameters).load()
+        # A parameter that is not being replayed is an empty one, which gets no gradient.
+        known = collections.defaultdict(nn.Parameter, parameters)
+        attributes = unpickled(self.contents, functools.partial(_resolve, optimizer, known))
         torch.optim.Optimizer.__setstate__(optimizer, attributes)
         held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
         for name, parameter in parameters.items():
@@ -84,21 +88,14 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, contents: bytes, optimizer: Any, parameters: dict[str, torch.Tensor]) -> None:
-        super().__init__(io.BytesIO(contents))
-        self._optimizer = optimizer
-        # A parameter that is not being replayed is an empty one, which gets no gradient.
-        self._parameters = collections.defaultdict(nn.Parameter, parameters)
-
-    def persistent_load(self, key: tuple) -> Any:
-        match key:
-            case ("optimizer",):
-                return self._optimizer
-            case ("state",):
-                return self._optimizer.state
-            case ("id", name):
-                return id(self._parameters[name])
-        _, name, marks = key
-        vars(self._parameters[name]).update(marks)
-        return self._parameters[name]
+def _resolve(optimizer: Any, parameters: dict[str, torch.Tensor], key: tuple) -> Any:
+    match key:
+        case ("optimizer",):
+            return optimizer
+        case ("state",):
+            return optimizer.state
+        case ("id", name):
+            return id(parameters[name])
+    _, name, marks = key
+    vars(parameters[name]).update(marks)
+    return parameters[name]

@@ -1,26 +1,28 @@
 """What the ranks record of each optimizer step, and the replay reads."""
 
+import collections
 import functools
 import pickle
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
-import numpy
 import torch
 
 from parallelx.check.folder import RecordFolder
+from parallelx.check.loss_terms import Term
+from parallelx.check.pickled_module import WRAPPER_ATTRIBUTES, PickledModule, State
 from parallelx.check.pickled_optimizer import PickledOptimizer
+from parallelx.check.pickling import unpickled
+from parallelx.check.values import tensors_in
 from parallelx.result import RankUsage
-from parallelx.utils.trees import map_leaves
 from parallelx.verdict.record.micro_batches import MicroBatchTrace, Reader, join_recordings
-from parallelx.verdict.record.recorder import OutputPath, OutputSample, Recording
+from parallelx.verdict.record.recorder import OutputSample, Recording
 from parallelx.verdict.record.step import ParameterState
-from parallelx.verdict.record.tensor_file import StoredTensor
+from parallelx.verdict.record.tensor_file import Fingerprint, StoredTensor
 
-WRAPPER_ATTRIBUTES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 _WRAPPER = re.compile(rf"\b({'|'.join(WRAPPER_ATTRIBUTES)})(\.|$)")
 
 
@@ -45,62 +47,112 @@ class Setup:
     # Whether no engine synchronises the gradients, so that the script must do it.
     is_manual: bool = False
     reduce_dtype: torch.dtype | None = None
+    # What a communication hook rounds the gradients to; and the name of one that approximates them by design.
+    hook_dtype: torch.dtype | None = None
+    lossy_hook: str | None = None
 
 
 @dataclass
 class Model:
-    """A model that trains. `recipe`, from the first rank, is a pickled function that builds it anew, unsplit."""
+    """A module that trains, with all that it holds. Only the first rank has `module`."""
 
     name: str
     source: str
     setup: Setup
-    recipe: bytes | None
-    # Modules on which the script has put a hook or a `forward`, which the plain model lacks.
-    altered: list[str]
-    # The parameters that transformers takes to be tied to others.
-    tied_keys: list[str]
+    module: PickledModule | None
+    # Two parameters that were one before the model was moved or sharded.
+    untied: tuple[str, str] | None
+    # By which TRL's fused head divides the logits.
+    temperature: float
     has_dropout: bool
     has_batch_norm: bool
     recording: Recording
 
 
 @dataclass
+class Arguments:
+    """A call's arguments by name, pickled, with their tensors apart."""
+
+    contents: bytes = pickle.dumps({})
+    tensors: list[StoredTensor] = field(default_factory=list)
+    # The names of those that were given by position.
+    positional: list[str] = field(default_factory=list)
+
+    def __call__(self) -> dict[str, Any]:
+        return unpickled(self.contents, functools.cache(lambda at: self.tensors[at]()))
+
+
+@dataclass(eq=False)
 class WatchedCall:
-    """One forward with gradients: a micro-batch on one rank."""
+    """One forward with gradients on one rank: of a model, or of one of its modules by itself."""
 
     model: int
-    stored_inputs: dict[str, Any]
+    # The module's name in the model. None stands for the parameters that the script reads outside any call, which are
+    # then the outputs.
+    path: str | None
+    inputs: Arguments = field(default_factory=Arguments)
     # Equal for calls with equal inputs. It names the call's modules and routing in the model's `recording`.
-    section: str
-    is_training: bool
-    adapter_state: dict[str, dict[str, Any]]
+    section: str = ""
+    # Equal for calls from the same place in the script.
+    site: int = 0
+    # Where the modules' attributes differ from those that were pickled; and the buffers that the call then changed.
+    state: State = field(default_factory=dict)
+    buffers: dict[str, StoredTensor] = field(default_factory=dict)
     autocast: torch.dtype | None = None
     # Each output by its name: where it was sampled, and what it was there.
     samples: dict[str, OutputSample] = field(default_factory=dict)
     outputs: dict[str, StoredTensor] = field(default_factory=dict)
-    scalars: dict[OutputPath, torch.Tensor] = field(default_factory=dict)
-    # The gradients that reached each output; then the number of the last backward that brought one.
-    seeds: dict[OutputPath, list[StoredTensor]] = field(default_factory=dict)
+    scalars: dict[str, torch.Tensor] = field(default_factory=dict)
+    # The gradients other than zero that reached each output; then the number of the last backward that brought any.
+    seeds: dict[str, list[StoredTensor]] = field(default_factory=dict)
     backward: int | None = None
     # Whether `zero_grad` was called between that backward and the step.
     was_cleared: bool = False
     # An argument that could not be recorded, such as a cache.
     missing: str | None = None
+    # The outputs that the script's loss is no linear function of; and whether another call's are among the inputs.
+    nonlinear: set[str] = field(default_factory=set)
+    is_fed: bool = False
+    # The usual losses that the script has computed from the outputs.
+    terms: list[Term] = field(default_factory=list)
 
-    def inputs(self) -> dict[str, Any]:
-        return map_leaves(lambda leaf: leaf() if isinstance(leaf, StoredTensor) else leaf, self.stored_inputs)
-
-    def seed(self, path: OutputPath) -> torch.Tensor:
-        first, *others = (read() for read in self.seeds[path])
+    def seed(self, name: str) -> torch.Tensor:
+        first, *others = (read() for read in self.seeds[name])
         return sum(others, first)
 
-    def has_gradient(self) -> bool:
-        """Whether any output got a nonzero gradient. A rank's filler rows do not: their loss is multiplied by 0."""
-        return any(self.seed(path).any() for path in self.seeds)
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The tensors among its arguments, by their dotted paths."""
+        return tensors_in(self.inputs())
 
     @property
-    def loss_path(self) -> OutputPath | None:
-        return next((path for path in (("loss",), (0,)) if path in self.scalars), None)
+    def loss_name(self) -> str | None:
+        """The output that is the module's own loss, if it returns one."""
+        return next((name for name in ("loss", *self.scalars) if name in self.scalars and "aux" not in name), None)
+
+
+@dataclass
+class Backward:
+    """What the loss of one backward has beside the usual terms."""
+
+    has_other_terms: bool = False
+    has_other_likelihood: bool = False
+    # The gradient at the sum of all terms, if there are several.
+    joint_weight: float | None = None
+    # Whether each of its terms comes from one call alone.
+    is_separable: bool = True
+
+
+@dataclass
+class Slope:
+    """How far a hand-written backward is from the slope of its own forward."""
+
+    function: str
+    # Such as "model.norm (LlamaRMSNorm)".
+    place: str
+    # One that is `meant` to differ has a forward that is the identity or a staircase.
+    outcome: Literal["measured", "meant", "untried"]
+    error: float = 0.0
+    limit: float = 0.0
 
 
 @dataclass
@@ -125,7 +177,7 @@ class Clip:
 class WholeTensor:
     """A whole tensor. Every rank keeps its fingerprint, and the first stores it."""
 
-    fingerprint: numpy.ndarray
+    fingerprint: Fingerprint
     shape: tuple[int, ...]
     dtype: torch.dtype
     stored: StoredTensor | None = None
@@ -135,8 +187,7 @@ class WholeTensor:
         return self.stored()
 
     def equals(self, other: "WholeTensor") -> bool:
-        is_alike = (self.shape, self.dtype) == (other.shape, other.dtype)
-        return is_alike and self.fingerprint.tobytes() == other.fingerprint.tobytes()
+        return (self.shape, self.dtype, self.fingerprint) == (other.shape, other.dtype, other.fingerprint)
 
 
 @dataclass
@@ -147,6 +198,9 @@ class ParameterUpdate:
     optimizer: PickledOptimizer | None
     settings: dict[str, Any]
     state_before: ParameterState | None
+    # Whether the optimizer had any state for it before the update, and after.
+    has_state: bool
+    keeps_state: bool = False
     after: WholeTensor | None = None
     state_after: ParameterState | None = None
 
@@ -163,6 +217,7 @@ class Parameter:
     # A loss scale that is still in the gradient, where the optimizer removes it by itself.
     scale: float = 1.0
     update: ParameterUpdate | None = None
+    looks_uninitialised: bool = False
 
 
 @dataclass
@@ -176,12 +231,23 @@ class Step:
     models: dict[int, Model] = field(default_factory=dict)
     # What the gradients at the outputs are to be divided by: a float16 loss scale, mostly.
     loss_scale: float = 1.0
-    # For each model, the parameters that the loss reaches other than through its outputs.
+    backwards: dict[int, Backward] = field(default_factory=dict)
+    slopes: list[Slope] = field(default_factory=list)
+    # For each model, the parameters that the loss reaches other than through a call's outputs; and whether the
+    # gradient that they got in that way is missing from the record.
     read_directly: dict[int, set[str]] = field(default_factory=dict)
+    lacks_direct_reads: bool = False
+    # The number of values in each parameter that has a gradient, and that no optimizer updated.
+    without_optimizer: dict[str, int] = field(default_factory=dict)
     # The classes of models that ran and do not train; and how many steps before this one overflowed.
     untrained: set[str] = field(default_factory=set)
     skipped: int = 0
     is_finite: bool = True
+    # What calls the backward, such as Trainer.
+    framework: str | None = None
+    has_process_group: bool = True
+    has_model_averager: bool = False
+    default_dtype: torch.dtype = torch.float32
     uses_tf32: bool = False
     gpu_uuid: str | None = None
     usage: RankUsage | None = None
@@ -204,15 +270,14 @@ class Step:
 
 
 @dataclass(eq=False)
-class RecordedMicroBatch:
-    """One call of a model by one data rank, which may be several tensor and pipeline ranks."""
+class MicroBatch:
+    """The calls that one backward of one data rank went through. That may be several tensor and pipeline ranks."""
 
-    call: WatchedCall
+    calls: list[WatchedCall]
     data_rank: int
-    # Its place among that data rank's calls of the model.
+    # Its place among that data rank's.
     number: int
-    # The modules' outputs and the routing, as far as they were recorded.
-    trace: MicroBatchTrace | None
+    backward: Backward = field(default_factory=Backward)
 
 
 @dataclass
@@ -247,35 +312,58 @@ class RecordedStep:
         parameters = self.first.parameters.items()
         return {each.aliases[model][0]: name for name, each in parameters if model in each.aliases and each.update}
 
-    def groups(self, model: int) -> list[list[int]]:
-        """For each data rank, the ranks that it consists of."""
+    @functools.cached_property
+    def groups(self) -> list[list[int]]:
+        """For each data rank, the ranks that it consists of. A head that is not split follows the model that is."""
         members: dict[int, list[int]] = {}
         for rank, step in enumerate(self.ranks):
-            group = step.models[model].setup.group
-            members.setdefault(rank if group is None else group, []).append(rank)
+            group = next((each.setup.group for each in step.models.values() if each.setup.group is not None), rank)
+            members.setdefault(group, []).append(rank)
         return list(members.values())
 
-    def calls_of(self, rank: int, model: int) -> list[WatchedCall]:
-        return [call for call in self.ranks[rank].calls if call.model == model]
+    def rank_with_outputs(self, group: list[int]) -> Step:
+        """The record of the first of these ranks that has outputs. Of a pipeline's stages, only the last does."""
+        steps = [self.ranks[rank] for rank in group]
+        return next((step for step in steps if any(call.outputs or call.scalars for call in step.calls)), steps[0])
 
-    def micro_batches(self, model: int) -> list[RecordedMicroBatch]:
-        found = []
-        for data_rank, group in enumerate(self.groups(model)):
-            traces = join_recordings([self.ranks[rank].models[model].recording for rank in group])
-            # Of a pipeline's stages, only the last has the model's outputs.
-            ended = ([call for call in self.calls_of(rank, model) if call.outputs or call.scalars] for rank in group)
-            for number, call in enumerate(next(filter(None, ended), [])):
-                trace = next(iter(traces.get(call.section, [])), None)
-                found.append(RecordedMicroBatch(call, data_rank, number, trace))
-                if trace:
-                    # A later call on the same inputs chooses the same experts, but has a backward of its own.
-                    traces[call.section] = [replace(trace, modules={})]
+    @functools.cached_property
+    def traces(self) -> dict[WatchedCall, MicroBatchTrace]:
+        """The modules' outputs and the routing, for the calls of which they were recorded."""
+        found = {}
+        for group in self.groups:
+            for model in self.first.models:
+                traces = join_recordings([self.ranks[rank].models[model].recording for rank in group])
+                for call in self.rank_with_outputs(group).calls:
+                    if call.model == model and (call.outputs or call.scalars) and traces.get(call.section):
+                        found[call] = traces[call.section][0]
+                        # A later call on the same inputs chooses the same experts, but has a backward of its own.
+                        traces[call.section] = [replace(found[call], modules={})]
         return found
+
+    def micro_batches(self, *, with_cleared: bool = True) -> list[MicroBatch]:
+        """Those that brought a gradient. A rank's filler rows do not: their loss is multiplied by 0."""
+        found = []
+        for data_rank, group in enumerate(self.groups):
+            step, by_backward = self.rank_with_outputs(group), collections.defaultdict(list)
+            for call in step.calls:
+                if call.seeds and (with_cleared or not call.was_cleared):
+                    by_backward[call.backward or 0].append(call)
+            for number, (key, calls) in enumerate(by_backward.items()):
+                found.append(MicroBatch(calls, data_rank, number, step.backwards.get(key, Backward())))
+        return found
+
+    @property
+    def has_finite_outputs(self) -> bool:
+        """Whether rank 0's are free of NaN."""
+        return not any(read().isnan().any() for call in self.first.calls for read in call.outputs.values())
 
     @functools.cached_property
     def rounding(self) -> torch.dtype:
         """The dtype whose rounding the limits allow for. TF32 has the digits of float16."""
-        return torch.float16 if self.first.uses_tf32 and self.dtype == torch.float32 else self.dtype
+        dtypes = [self.dtype, *(model.setup.hook_dtype for model in self.first.models.values())]
+        if self.first.uses_tf32 and self.dtype == torch.float32:
+            dtypes.append(torch.float16)
+        return coarsest(dtypes)
 
     @functools.cached_property
     def dtype(self) -> torch.dtype:
@@ -286,4 +374,8 @@ class RecordedStep:
             *(call.autocast for call in calls),
             *(model.setup.reduce_dtype for model in self.first.models.values()),
         ]
-        return max((each for each in dtypes if each and each.is_floating_point), key=lambda each: torch.finfo(each).eps)
+        return coarsest(dtypes)
+
+
+def coarsest(dtypes: Iterable[torch.dtype | None]) -> torch.dtype:
+    return max((each for each in dtypes if each and each.is_floating_point), key=lambda each: torch.finfo(each).eps)

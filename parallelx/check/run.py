@@ -209,7 +209,7 @@ def _common_steps(ranks: dict[int, RankStatus]) -> int:
 
 def _position(ranks: dict[int, RankStatus]) -> str:
     if not ranks:
-        return "before it trained a transformers or PEFT model"
+        return "before it trained a model"
     world_size = max(each.world_size for each in ranks.values())
     steps = [ranks[rank].steps if rank in ranks else 0 for rank in range(world_size)]
     if min(steps) < max(steps):
@@ -219,8 +219,8 @@ def _position(ranks: dict[int, RankStatus]) -> str:
 
 
 def _error(reason: str, command: Command) -> Result:
-    lines = command.last_output()
-    return Result("error", "\n    ".join([f"{reason} Its last output:", *lines]) if lines else reason)
+    title, lines = ("Its traceback:", own) if (own := command.traceback()) else ("Its last output:", command.last_output())
+    return Result("error", "\n    ".join([f"{reason} {title}", *lines]) if lines else reason)
 
 
 def remove_earlier_result(out: Path) -> None:

@@ -9,19 +9,22 @@ import os
 import sys
 
 
-class _Fallback:
-    """Finds parallelx, and nothing else, where the check itself found it."""
+class _Lender:
+    """Finds one package, and nothing else, in the folder where the check itself has it."""
 
-    def __init__(self, root: str) -> None:
-        self._root = root
+    def __init__(self, name: str, folder: str) -> None:
+        self._name, self._folder = name, folder
 
     def find_spec(self, name: str, *_: object) -> object:
-        return importlib.machinery.PathFinder.find_spec(name, [self._root]) if name == "parallelx" else None
+        return importlib.machinery.PathFinder.find_spec(name, [self._folder]) if name == self._name else None
 
 
 def _watch(folder: str) -> None:
     with open(os.path.join(folder, "settings.json")) as file:
-        sys.meta_path.append(_Fallback(json.load(file)["root"]))  # type: ignore[arg-type]
+        settings = json.load(file)
+    # The record's two ends must be of one version. cloudpickle is pure Python, and the script's own serves as well.
+    sys.meta_path.insert(0, _Lender("parallelx", settings["root"]))  # type: ignore[arg-type]
+    sys.meta_path.append(_Lender("cloudpickle", settings["cloudpickle_root"]))  # type: ignore[arg-type]
     from parallelx.check.watch import patches
 
     patches.install(folder)

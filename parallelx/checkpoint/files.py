@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import json
-import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -142,11 +141,3 @@ def folder_checksum(folder: Path) -> int:
                 file.seek(max(0, path.stat().st_size - 2**20))
                 total = zlib.crc32(file.read(), total)
     return total
-
-
-def flush_to_disk(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

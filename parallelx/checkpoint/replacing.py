@@ -13,10 +13,11 @@ import torch
 from safetensors import SafetensorError
 
 from parallelx.checkpoint.checksums import has_checksum
-from parallelx.checkpoint.files import MODEL, OPTIMIZER, SHAPES, STATE, TRAINING, flush_to_disk, writing
+from parallelx.checkpoint.files import MODEL, OPTIMIZER, SHAPES, STATE, TRAINING, writing
 from parallelx.errors import UserError
 from parallelx.parallel.comm.group import Clock, Group
 from parallelx.parallel.comm.together import raise_together
+from parallelx.utils.files import flush_to_disk
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _PICKLES = ("pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json")

@@ -19,12 +19,13 @@ from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, Writ
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from parallelx.checkpoint import files
-from parallelx.checkpoint.files import OPTIMIZER, SAVE_ID, SHAPES, STATE, TRAINING, flush_to_disk, write_file
+from parallelx.checkpoint.files import OPTIMIZER, SAVE_ID, SHAPES, STATE, TRAINING, write_file
 from parallelx.errors import UserError
 from parallelx.models.cut import Chunk, Shard, box
 from parallelx.models.stored import StoredWeights
 from parallelx.parallel.comm.group import Group
 from parallelx.parallel.comm.serialize import aligned
+from parallelx.utils.files import flush_to_disk
 from parallelx.utils.gpu import is_gpu, synchronize
 from parallelx.utils.machine import map_huge_pages
 

@@ -18,7 +18,8 @@ from parallelx.config.traits import traits_of
 from parallelx.errors import UserError
 from parallelx.jobs.launching import PHASES
 from parallelx.result import FILE_NAME, TIMELINE_NAME, Result
-from parallelx.utils.ownership import FolderInUse, Ledger, mentions, write_atomically
+from parallelx.utils.files import write_atomically
+from parallelx.utils.ownership import FolderInUse, Ledger, mentions
 from parallelx.utils.redaction import redact
 
 UNFINISHED = "The job has not ended: it is still running, or it was killed."

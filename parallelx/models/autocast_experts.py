@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from parallelx.models.structure import ROW_ALIGNMENT
+from parallelx.models.kernels import Target, nested_configs
+from parallelx.models.structure import AUTOCAST_EXPERTS, GROUPED_EXPERTS, ROW_ALIGNMENT
 
 # Older versions of transformers have no "auto".
 _DEFAULT = ALL_EXPERTS_FUNCTIONS["auto" if "auto" in ALL_EXPERTS_FUNCTIONS else "grouped_mm"]
@@ -39,3 +41,17 @@ def autocast_experts_forward(experts: Any, hidden_states: torch.Tensor, *args: A
         # `grouped_mm` cannot take such rows. The model's own loop over its experts can, and follows autocast.
         return inspect.unwrap(type(experts).forward)(experts, hidden_states, *args, **kwargs)
     return _DEFAULT(cast, hidden_states, *args, **kwargs)
+
+
+ALL_EXPERTS_FUNCTIONS.register(AUTOCAST_EXPERTS, autocast_experts_forward)
+
+
+def let_experts_autocast(model: nn.Module, asked: PreTrainedConfig, target: Target) -> None:
+    """For mixed precision, replace the experts' default kernel, which ignores autocast. `asked` is the job's config."""
+    is_default = all(each._experts_implementation is None for each in nested_configs(asked))
+    if not (is_default and target.trains and target.dtype.itemsize == 2):
+        return
+    for module in model.modules():
+        config = getattr(module, "config", None)
+        if isinstance(config, PreTrainedConfig) and config._experts_implementation in GROUPED_EXPERTS:
+            config._experts_implementation_internal = AUTOCAST_EXPERTS

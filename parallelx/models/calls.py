@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from parallelx.models.structure import recorded_outputs, transformers_model
+from parallelx.models.structure import recorded_outputs, text_config_of, transformers_model
 
 Mapper = Callable[[str, torch.Tensor], torch.Tensor]
 
@@ -21,9 +21,11 @@ def forward_parameters(model: Any) -> Mapping[str, inspect.Parameter]:
 def without_cache(model: Any) -> dict[str, Any]:
     """The argument that stops a model from building a cache, if it would build one."""
     model = transformers_model(model)
+    if (config := text_config_of(model)) is None or not hasattr(model, "can_generate"):
+        return {}
     accepted = forward_parameters(model)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
-    caches = getattr(model.config.get_text_config(), "use_cache", False) and takes_any
+    caches = getattr(config, "use_cache", False) and takes_any
     return {"use_cache": False} if "use_cache" in accepted or caches else {}
 
 

@@ -1,30 +1,29 @@
 """Which of a model's fast kernels can run where, and what takes their place elsewhere.
 
 Only kernels that are known to compute the model's own function are replaced. An attention function that a user has
-registered may compute anything, so it stays.
+registered may compute anything, so it stays. `check` loads this beside any transformers, or none.
 """
+
+from __future__ import annotations
 
 import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
-from transformers.activations import NewGELUActivation
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from parallelx.models.autocast_experts import autocast_experts_forward
-from parallelx.models.structure import AUTOCAST_EXPERTS, GROUPED_EXPERTS
+from parallelx.models.structure import AUTOCAST_EXPERTS
 from parallelx.utils.gpu import is_gpu
 from parallelx.utils.trees import tensors
 
-_TORCH_EXPERTS = (None, "auto", "grouped_mm", "batched_mm", "eager", AUTOCAST_EXPERTS)
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
-ALL_EXPERTS_FUNCTIONS.register(AUTOCAST_EXPERTS, autocast_experts_forward)
+_TORCH_EXPERTS = (None, "auto", "grouped_mm", "batched_mm", "eager", AUTOCAST_EXPERTS)
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Target:
         if name == "flex_attention":
             return self.dtype != torch.float64 and (is_gpu(self.device_type) or not self.trains)
         # A kernel from the hub is named by its repository.
-        is_fused = "/" in name or ("flash" in name and name in AttentionInterface())
+        is_fused = "/" in name or ("flash" in name and _is_transformers_own(name))
         return self.runs_fused_kernels or not is_fused
 
     def runs_experts(self, name: str | None) -> bool:
@@ -54,9 +53,15 @@ class Target:
         return self.runs_fused_kernels or name in _TORCH_EXPERTS
 
 
+def _is_transformers_own(attention: str) -> bool:
+    """A new interface lists only those. Versions that have none let no user register any."""
+    interface = getattr(sys.modules["transformers"], "AttentionInterface", None)
+    return interface is None or attention in interface()
+
+
 def kernel_options(config: PreTrainedConfig, target: Target) -> dict[str, Any]:
     """Arguments of `from_pretrained` that choose other kernels where the config's cannot run."""
-    configs = list(_nested(config))
+    configs = list(nested_configs(config))
     options: dict[str, Any] = {}
     if not all(target.runs_attention(each._attn_implementation) for each in configs):
         # None leaves the choice to transformers.
@@ -69,11 +74,11 @@ def kernel_options(config: PreTrainedConfig, target: Target) -> dict[str, Any]:
 def replace_kernels(model: nn.Module, target: Target) -> list[str]:
     """Switch a model that is built already to kernels that can run. Returns the special ones that it gave up."""
     modules: list[Any] = list(model.modules())
-    held = (module.config for module in modules if isinstance(getattr(module, "config", None), PreTrainedConfig))
+    held = (module.config for module in modules if _is_config(getattr(module, "config", None)))
     configs = list({id(config): config for config in held}.values())
     replaced = _special_kernels(configs, target)
     if fused := [config for config in configs if not target.runs_attention(config._attn_implementation)]:
-        models = [module for module in modules if isinstance(module, PreTrainedModel)]
+        models = [module for module in modules if hasattr(type(module), "_supports_sdpa")]
         has_sdpa = all(each._supports_sdpa for each in models) and not any(map(_caps_scores, configs))
         # Older models have a subclass for the kernel, whose base class is the eager attention.
         subclassed = [module for module in modules if _is_flash_subclass(type(module))]
@@ -82,7 +87,7 @@ def replace_kernels(model: nn.Module, target: Target) -> list[str]:
         for config in fused:
             config._attn_implementation_internal = "sdpa" if has_sdpa and not subclassed else "eager"
     for config in configs:
-        if not target.runs_experts(config._experts_implementation):
+        if not target.runs_experts(_experts_kernel(config)):
             config._experts_implementation_internal = "eager"
     if not target.runs_fused_kernels:
         # What `use_kernels=True` has put in the place of a layer, or of a function that the layer calls.
@@ -95,20 +100,9 @@ def replace_kernels(model: nn.Module, target: Target) -> list[str]:
     return list(dict.fromkeys(replaced))
 
 
-def let_experts_autocast(model: nn.Module, asked: PreTrainedConfig, target: Target) -> None:
-    """For mixed precision, replace the experts' default kernel, which ignores autocast. `asked` is the job's config."""
-    is_default = all(each._experts_implementation is None for each in _nested(asked))
-    if not (is_default and target.trains and target.dtype.itemsize == 2):
-        return
-    for module in model.modules():
-        config = getattr(module, "config", None)
-        if isinstance(config, PreTrainedConfig) and config._experts_implementation in GROUPED_EXPERTS:
-            config._experts_implementation_internal = AUTOCAST_EXPERTS
-
-
 def kernel_notes(config: PreTrainedConfig, target: Target) -> list[str]:
     """For a job's result: where the kernels that the config asks for did not run."""
-    configs = list(_nested(config))
+    configs = list(nested_configs(config))
     unused = _special_kernels(configs, target)
     used = [name for name in _special_kernels(configs, Target(dtype=torch.float64)) if name not in unused]
     place = f"on {target.device_type} in {str(target.dtype).removeprefix('torch.')}"
@@ -166,17 +160,26 @@ def _limited(fused: Callable, plain: Callable) -> Callable:
 def _special_kernels(configs: list[PreTrainedConfig], target: Target) -> list[str]:
     """The kernels that cannot run on `target`, leaving out the defaults that nobody asked for."""
     attention = [each._attn_implementation for each in configs]
-    experts = [each._experts_implementation for each in configs]
-    names = [name for name in attention if not target.runs_attention(name)]
+    experts = [_experts_kernel(each) for each in configs]
+    names: list[Any] = [name for name in attention if not target.runs_attention(name)]
     names += [name for name in experts if name not in _TORCH_EXPERTS and not target.runs_experts(name)]
     return list(dict.fromkeys(names))
 
 
-def _nested(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
+def _is_config(value: object) -> bool:
+    return hasattr(type(value), "_attn_implementation")
+
+
+def _experts_kernel(config: PreTrainedConfig) -> str | None:
+    """Before transformers 5 there was only the eager one."""
+    return getattr(config, "_experts_implementation", "eager")
+
+
+def nested_configs(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
     yield config
     for key in config.sub_configs:
-        if isinstance(inner := getattr(config, key, None), PreTrainedConfig):
-            yield from _nested(inner)
+        if _is_config(inner := getattr(config, key, None)):
+            yield from nested_configs(inner)
 
 
 def _caps_scores(config: PreTrainedConfig) -> bool:
@@ -186,16 +189,3 @@ def _caps_scores(config: PreTrainedConfig) -> bool:
 
 def _is_flash_subclass(kind: type) -> bool:
     return "FlashAttention" in kind.__name__ and "Attention" in kind.__mro__[1].__name__
-
-
-def fuse_activations(model: nn.Module) -> None:
-    """Run GPT-2's GELU as one operator, which keeps one tensor for the backward instead of four."""
-    for module in model.modules():
-        if type(module) is NewGELUActivation and "forward" not in vars(module):
-            module.forward = _tanh_gelu
-
-
-def _tanh_gelu(input: torch.Tensor, unpatched: Any = NewGELUActivation.forward) -> torch.Tensor:
-    if NewGELUActivation.forward is not unpatched:
-        return NewGELUActivation()(input)
-    return nn.functional.gelu(input, approximate="tanh")

@@ -16,9 +16,9 @@ from parallelx.config.schema import AdapterConfig, Config, ModelConfig
 from parallelx.config.validate import suggest
 from parallelx.errors import ConfigError, Unsupported, UserError, first_line, import_extra
 from parallelx.models import hub
-from parallelx.models.meta import fill_meta_buffers
 from parallelx.models.stored import damaged
 from parallelx.models.structure import ExpertStack, aliases, assign, has_parameters, output_dim, owner
+from parallelx.models.weightless import fill_meta_buffers
 
 PEFT_PREFIX = "base_model.model."
 # Beside an adapter: how to build the model that it belongs to, which peft's own file says only in part.

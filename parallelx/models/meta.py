@@ -4,20 +4,17 @@ Each decision is transformers' own: its dtype plan, its initialiser, its `tie_we
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 from transformers.core_model_loading import build_glob_alternation
 from transformers.initialization import no_init_weights, no_tie_weights
 
 from parallelx.models.contents import Contents
 from parallelx.models.structure import aliases, assign, lookup, owner, stored_buffers
-
-_INITIALISERS = ("normal_", "uniform_", "kaiming_uniform_", "kaiming_normal_", "trunc_normal_", "erfinv_", "clamp_")
+from parallelx.models.weightless import constructing, fill_meta_buffers, parameters_on_meta
 
 
 def build_meta_model(
@@ -33,8 +30,7 @@ def build_meta_model(
     Given `contents_of`, the model is left as `from_pretrained` would leave it after loading that checkpoint.
     With `keep_vectors`, parameters of at most one dim are real too.
     """
-    with torch.random.fork_rng(devices=[]), _SkipInitialisers():
-        torch.default_generator.manual_seed(seed)
+    with constructing(seed):
         with parameters_on_meta(keep_vectors), contextlib.ExitStack() as deferred:
             if contents_of:
                 # `from_pretrained` puts these off until it has loaded.
@@ -47,38 +43,6 @@ def build_meta_model(
         else:
             widen_fragile_tensors(model, dtype)
     return model.eval()
-
-
-def fill_meta_buffers(model: nn.Module) -> None:
-    """Give zeros to the buffers that were made in the likeness of a parameter on the meta device."""
-    for name, buffer in list(model.named_buffers()):
-        if buffer.is_meta:
-            setattr(*owner(model, name), torch.zeros_like(buffer, device="cpu"))
-
-
-class _SkipInitialisers(TorchFunctionMode):
-    """Skips weight initialisers on meta tensors.
-
-    There they do nothing, but take longer than all the rest of building a small model.
-    """
-
-    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in _INITIALISERS and (target := args[0] if args else kwargs["tensor"]).is_meta:
-            return target
-        return func(*args, **(kwargs or {}))
-
-
-@contextlib.contextmanager
-def parameters_on_meta(keep_vectors: bool = False) -> Iterator[None]:
-    """Have the parameters that modules get in the block take no memory."""
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
-        if parameter is None or parameter.is_meta or (keep_vectors and parameter.ndim < 2):
-            return None
-        return nn.Parameter(parameter.detach().to("meta"), requires_grad=parameter.requires_grad)
-
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        yield
 
 
 def follow_checkpoint(model: PreTrainedModel, contents: Contents, dtype: torch.dtype) -> None:

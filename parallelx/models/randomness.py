@@ -85,7 +85,8 @@ class Randomness:
         fixed = FixedRates.of(self._model)
         kept = fixed.in_training if self._model.training else fixed.in_eval
         for holder, name, value, kind in self.rates:
-            setattr(holder, name, value if self._on or kind in kept else 0.0)
+            # A config may be a frozen dataclass.
+            object.__setattr__(holder, name, value if self._on or kind in kept else 0.0)
 
     @contextlib.contextmanager
     def as_configured(self) -> Iterator[None]:
@@ -102,6 +103,16 @@ def _is_rate(holder: object, name: str, value: Any) -> bool:
     if name == "neftune_noise_alpha":
         return bool(value)
     return isinstance(value, float) and value > 0 and bool(_RATE.search(name) or (name == "p" and is_dropout(holder)))
+
+
+def switch_off_functional_dropout() -> None:
+    """For the rest of this process, also where a `forward` has the rate written into it."""
+    for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"):
+        setattr(nn.functional, name, _no_dropout)
+
+
+def _no_dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    return input
 
 
 def is_dropout(module: object) -> bool:

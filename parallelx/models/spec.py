@@ -16,15 +16,17 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrained
 from parallelx.config.schema import AdapterConfig, ModelConfig
 from parallelx.errors import Unsupported, UserError, cause_of, first_line
 from parallelx.models import hub, lora
+from parallelx.models.autocast_experts import let_experts_autocast
 from parallelx.models.contents import Contents, read_contents
 from parallelx.models.generation_settings import GENERATION_FILE, read_generation_config, token_overrides
-from parallelx.models.kernels import Target, kernel_options, let_experts_autocast, limit_package_kernels
-from parallelx.models.meta import build_meta_model, parameters_on_meta
+from parallelx.models.kernels import Target, kernel_options, limit_package_kernels
+from parallelx.models.meta import build_meta_model
 from parallelx.models.overrides import with_overrides
 from parallelx.models.randomness import FixedRates
 from parallelx.models.stored import StoredWeights
 from parallelx.models.structure import aliases, language_model_classes
 from parallelx.models.twin import default_config, shrink
+from parallelx.models.weightless import parameters_on_meta
 from parallelx.utils import progress
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")

@@ -1,4 +1,4 @@
-"""What any transformers model is made of, read from its modules and never from its name."""
+"""What any model is made of, read from its modules and never from its name."""
 
 import contextlib
 import copy
@@ -10,8 +10,6 @@ from typing import Any, ClassVar
 
 import torch
 from torch import nn
-from transformers.models.auto import modeling_auto
-from transformers.pytorch_utils import Conv1D
 
 from parallelx.models.cut import Cut, Ranges, spans
 from parallelx.utils.internals import ADAPTER_STATE, collected_outputs
@@ -19,6 +17,8 @@ from parallelx.utils.internals import ADAPTER_STATE, collected_outputs
 
 def output_dim(module: nn.Module) -> int | None:
     """Which dim of a linear layer's weight runs over its outputs; None if the module is not a linear layer."""
+    from transformers.pytorch_utils import Conv1D
+
     if type(module).forward is Conv1D.forward:
         return 1
     if type(module).forward is nn.Linear.forward:
@@ -48,6 +48,21 @@ def _acts_as_linear(module: nn.Linear) -> bool:
 def transformers_model(model: Any) -> Any:
     """The model itself, or the one inside a PEFT model."""
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def config_of(model: nn.Module) -> Any:
+    """The config of the first transformers model in it. None for a module that has none, as a checked script's may."""
+    configs = (vars(module).get("config") for module in model.modules())
+    return next((config for config in configs if hasattr(config, "get_text_config")), None)
+
+
+def text_config_of(model: nn.Module) -> Any:
+    return None if (config := config_of(model)) is None else config.get_text_config()
+
+
+def is_causal(model: Any) -> bool:
+    """Whether it is a transformers model that predicts each next token of its own input."""
+    return hasattr(model, "can_generate") and model.can_generate() and not model.config.is_encoder_decoder
 
 
 def is_adapter_layer(module: nn.Module) -> bool:
@@ -274,6 +289,8 @@ class ExpertStack:
 
 def language_model_classes() -> dict[str, str]:
     """Each model type's class name: sequence-to-sequence if it has one, else masked, else causal."""
+    from transformers.models.auto import modeling_auto
+
     classes = {
         **modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
         **modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,

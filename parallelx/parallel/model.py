@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from parallelx.data.batch import Batch
 from parallelx.data.splitting import DividedBatch, split_batch
+from parallelx.models.activations import fuse_activations
 from parallelx.models.calls import without_cache
-from parallelx.models.kernels import fuse_activations
 from parallelx.models.structure import block_names, is_plain_linear, transformers_model
 from parallelx.models.weights import WeightSource
 from parallelx.parallel import data

@@ -257,7 +257,7 @@ def _encoded(tokenizer: Any, text: str) -> list[int] | None:
 def _checksum(tensor: torch.Tensor) -> int:
     progress.report()
     header = f"{tensor.dtype}{tuple(tensor.shape)}".encode()
-    return zlib.crc32(raw_bytes(tensor).data, zlib.crc32(header))
+    return zlib.crc32(raw_bytes(tensor), zlib.crc32(header))
 
 
 def _wrong_tensors(job: Job, model: Any, expected: ExpectedModel) -> list[str]:

@@ -41,6 +41,12 @@ def collectives_backend(device_type: str) -> str:
     return dist.Backend.default_device_backend_map.get(device_type, "")
 
 
+def uses_tf32() -> bool:
+    """Whether a GPU's float32 matmuls round as TF32. torch has had the first setting since 2.9."""
+    matmul = torch.backends.cuda.matmul
+    return matmul.fp32_precision == "tf32" if torch.__version__ >= (2, 9) else matmul.allow_tf32
+
+
 def synchronize(device: torch.device) -> None:
     """Wait until the device has done all that it was given."""
     if is_gpu(device):

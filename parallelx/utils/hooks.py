@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -143,16 +143,21 @@ def graph_nodes(tree: Any) -> set[Any]:
     return {get_gradient_edge(value).node for value in tensors(tree) if value.requires_grad}
 
 
-def nodes_behind(tree: Any, given: Any = (), kind: Any = ()) -> Iterator[Any]:
-    """The nodes that a backward from `tree` reaches, by ways that lead through no node `given` or of this `kind`."""
-    seen = set(given)
-    waiting = [get_gradient_edge(each).node for each in tensors(tree) if each.requires_grad]
+def nodes_from(roots: Iterable[Any], is_end: Callable[[Any], bool]) -> Iterator[Any]:
+    """The nodes that a backward from these reaches, up to and with those that are ends."""
+    seen, waiting = set(), list(roots)
     while waiting:
-        node: Any = waiting.pop()
-        if node is not None and node not in seen and not isinstance(node, kind):
+        if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             yield node
-            waiting += [earlier for earlier, _ in node.next_functions]
+            if not is_end(node):
+                waiting += [earlier for earlier, _ in node.next_functions]
+
+
+def nodes_behind(tree: Any, given: Container[Any] = ()) -> Iterator[Any]:
+    """The nodes that a backward from `tree` reaches, by ways that lead through no node `given`."""
+    roots = [get_gradient_edge(each).node for each in tensors(tree) if each.requires_grad]
+    return (node for node in nodes_from(roots, given.__contains__) if node not in given)
 
 
 def other_leaves(loss: Any, given: set[Any]) -> list[torch.Tensor]:

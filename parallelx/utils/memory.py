@@ -9,7 +9,6 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
 import torch
 
 from parallelx.utils import gpu
@@ -72,7 +71,16 @@ def free_bytes(device_type: str) -> int:
     if gpu.is_gpu(device_type):
         release_cache(torch.device(device_type))
         return torch.get_device_module(device_type).mem_get_info()[0]
-    return min([psutil.virtual_memory().available, *_room_in_cgroups()])
+    return min([_available_on_host(), *_room_in_cgroups()])
+
+
+def _available_on_host() -> int:
+    try:
+        import psutil
+    except ImportError:
+        # The Python of a script that is checked.
+        return int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) * 1024
+    return psutil.virtual_memory().available
 
 
 def _room_in_cgroups() -> Iterator[int]:

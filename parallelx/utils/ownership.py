@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from parallelx.errors import UserError
+from parallelx.utils.files import write_atomically
 
 # A larger file is known by its size and its two ends. parallelx's weights have their checksum in the header.
 _END_BYTES = 2**22
@@ -114,16 +115,3 @@ def _fingerprint(path: Path) -> str:
         start = file.read(_END_BYTES)
         file.seek(max(len(start), size - _END_BYTES))
         return f"{size} bytes, crc {zlib.crc32(file.read(), zlib.crc32(start)):08x}"
-
-
-def write_atomically(path: Path, text: str) -> None:
-    """Replace `path` in one step, so that a crash or a full disk leaves the earlier file whole."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

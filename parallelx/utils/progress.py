@@ -6,8 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-import psutil
-
 Listener = Callable[[object], None]
 
 _QUIET_SECONDS = 0.2
@@ -53,6 +51,8 @@ def waiting(text: str, at_most: float = math.inf) -> contextlib.AbstractContextM
 @contextlib.contextmanager
 def loading() -> Iterator[None]:
     """Count as making progress while the block takes more memory, as a library's loader does until it is done."""
+    import psutil
+
     process, most = psutil.Process(), 0
 
     def has_grown() -> bool:

@@ -1,10 +1,10 @@
 """Walks the nested tuples, lists and dicts that modules take and return, and reads the tensors in them."""
 
+import ctypes
 from collections.abc import Callable, Iterable
 from dataclasses import is_dataclass
 from typing import Any
 
-import numpy
 import torch
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
@@ -39,11 +39,14 @@ def tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def raw_bytes(tensor: torch.Tensor) -> numpy.ndarray:
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
     """A tensor's bytes in row-major order. For a contiguous tensor on the CPU they are its own memory."""
-    flat = tensor.detach().cpu().to_dense().resolve_conj().contiguous().view(-1)
-    # `contiguous` leaves a single element with any stride, which a view as bytes refuses.
-    return flat.as_strided((len(flat),), (1,)).view(torch.uint8).numpy()
+    flat = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg().contiguous()
+    if flat.nbytes and not flat.data_ptr():
+        raise TypeError(f"A {type(flat).__name__} has no memory of its own to read.")
+    buffer: Any = (ctypes.c_ubyte * flat.nbytes).from_address(flat.data_ptr())
+    buffer.keeps_alive = flat
+    return memoryview(buffer).cast("B")
 
 
 def named_tensors(tree: Any, path: tuple = ()) -> list[tuple[tuple, torch.Tensor]]:

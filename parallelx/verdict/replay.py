@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from parallelx.errors import Unsupported
+from parallelx.models.structure import config_of
 from parallelx.result import Check
 from parallelx.utils import progress
 from parallelx.utils.trees import named_tensors
@@ -226,7 +227,7 @@ class Replayer:
         if self._read:
             yield
             return
-        with unread_parameters(plain.model, self._read) as unread:
+        with unread_parameters(plain.model, self._read, plain.entries) as unread:
             yield
         if self.never_ran is None:
             self.never_ran = unread
@@ -274,8 +275,8 @@ def _run_part(
     for name, sample in part.samples.items():
         if sample.path in outputs and outputs[sample.path].shape == sample.shape:
             replayed.outputs[name] = file.keep(sample.of(outputs[sample.path]))
-    if not part.samples and (logits := outputs.get(("logits",), outputs.get((1,)))) is not None:
-        sample = OutputSample.spread_over((), logits, unpadded(inputs, plain.model.config))
+    if not part.samples and (logits := outputs.get(("logits",))) is not None:
+        sample = OutputSample.spread_over((), logits, unpadded(inputs, config_of(plain.model)))
         replayed.some_logits = sample.of(logits)
     _backward(outputs, {path: read() * scale for path, read in part.seeds.items()})
     return replayed

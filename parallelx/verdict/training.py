@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from parallelx.errors import Unsupported
-from parallelx.parallel.training.optimizer import ELEMENTWISE
 from parallelx.result import Check, worst_of
 from parallelx.utils import progress
+from parallelx.utils.optimizers import ELEMENTWISE
 from parallelx.verdict.compare.updates import STEP_LIMIT, compare_checksums
 from parallelx.verdict.findings import Diverged
 from parallelx.verdict.judge import Judge, check_own_norm, relative_error, step_check

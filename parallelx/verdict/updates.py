@@ -15,10 +15,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from parallelx.errors import Unsupported, first_line
-from parallelx.parallel.training.optimizer import ELEMENTWISE, is_per_parameter
 from parallelx.result import Check, worst_of
 from parallelx.utils import progress
 from parallelx.utils.memory import is_out_of_memory
+from parallelx.utils.optimizers import ELEMENTWISE, is_per_parameter
 from parallelx.verdict.compare.tolerance import verdict_on
 from parallelx.verdict.compare.updates import STATE, WEIGHTS, compare_state_entry, compare_weights, distance
 from parallelx.verdict.record.step import ParameterState
@@ -88,6 +88,19 @@ def judge_updates(updates: Sequence[Update]) -> UpdateVerdict:
     by_name = ([check for check in checks if check.name == name] for name in (WEIGHTS, STATE))
     last = max((update.step for update in updates), default=0)
     return UpdateVerdict([worst_of(each) for each in by_name if each], next(wrong_steps, last), has_moved)
+
+
+def exact_change(update: Update, name: str, adjust: Callable[[torch.optim.Optimizer], None]) -> torch.Tensor:
+    """What the optimizer would add to one weight if that were in float32. `adjust` may change its settings."""
+
+    def build(parameters: dict[str, torch.Tensor]) -> torch.optim.Optimizer:
+        adjust(optimizer := update.build(parameters))
+        return optimizer
+
+    before, state = update.before[name]().float(), {}
+    if (recorded := update.state_before.get(name)) and recorded.tensors and update.kind in ELEMENTWISE:
+        state[name] = recorded.counters | {key: read() for key, read in recorded.tensors.items()}
+    return (_run(dataclasses.replace(update, build=build), {name: before}, state).weights[name] - before).float()
 
 
 def _independent_parts(updates: Sequence[Update]) -> Iterator[tuple[list[Update], list[str]]]:

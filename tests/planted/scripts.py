@@ -23,12 +23,18 @@ class Script:
     edit: tuple[str, str] | None = None
     # The diagnosis that a faulty one must get, or else the words that its reason must have.
     fault: str | None = None
+    flags: tuple[str, ...] = ()
+    # What a correct one must get.
+    verdict: str = "pass"
+    # A module that it imports, and that the tests' environment may lack.
+    needs: str | None = None
 
     def command(self, folder: Path, dtype: str = "float32") -> list[str]:
         """Writes the script into `folder`, in which the command is to run."""
         name, *arguments = self.line.split()
         folder.mkdir(parents=True, exist_ok=True)
-        shutil.copy(SCRIPTS / "common.py", folder)
+        for shared in ("common.py", "plain.py"):
+            shutil.copy(SCRIPTS / shared, folder)
         text = (SCRIPTS / name).read_text()
         if self.edit:
             assert text.count(self.edit[0]) == 1, f"{name} must have {self.edit[0]!r} once"
@@ -37,12 +43,12 @@ class Script:
         return [*self.launch(), name, f"--dtype={dtype}", *arguments]
 
     def check(self, folder: Path, dtype: str = "float32", *flags: str, cold: bool = False) -> Result:
-        return check(self.command(folder, dtype), folder, *flags, cold=cold)
+        return check(self.command(folder, dtype), folder, *self.flags, *flags, cold=cold)
 
     def is_right(self, result: Result) -> bool:
         """Whether it passed, or if it is faulty, failed with that diagnosis alone."""
         if not self.fault:
-            return result.verdict == "pass"
+            return result.verdict == self.verdict
         named = [each["fault"] for each in result.output.get("diagnoses", [])]
         return result.verdict == "fail" and (named == [self.fault] if named else self.fault in str(result.reason))
 

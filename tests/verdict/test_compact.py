@@ -32,4 +32,4 @@ def test_a_fingerprint_does_not_show_the_order_of_its_sums(monkeypatch):
     tensor = torch.randn(2**18, generator=torch.Generator().manual_seed(0))
     here = fingerprint(tensor)
     monkeypatch.setattr(torch.Tensor, "__matmul__", lambda left, right: (left * right).flip(-1).sum(-1))
-    torch.testing.assert_close(fingerprint(tensor), here, rtol=0, atol=1e-10)
+    assert fingerprint(tensor) == pytest.approx(here, rel=0, abs=1e-10)

@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import traceback
 import weakref
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -74,7 +73,7 @@ def _become(arguments, environment, kept_descriptors):
             print(ending.code, file=sys.stderr)
     except BaseException as error:
         sys.last_value = error
-        traceback.print_exc()
+        sys.excepthook(type(error), error, error.__traceback__)
     finally:
         _exit(status)
 

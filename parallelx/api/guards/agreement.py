@@ -84,7 +84,7 @@ def checksum(inputs: Mapping[str, Any]) -> int:
     total = 0
     for leaf in leaves(sorted(inputs.items())):
         if isinstance(leaf, torch.Tensor):
-            total, leaf = zlib.crc32(raw_bytes(leaf).data, total), str(leaf.shape)
+            total, leaf = zlib.crc32(raw_bytes(leaf), total), str(leaf.shape)
         elif isinstance(leaf, numpy.ndarray | numpy.generic) and not leaf.dtype.hasobject:
             total, leaf = zlib.crc32(leaf.tobytes(), total), str(leaf.shape)
         is_plain = isinstance(leaf, bool | int | float | str | torch.dtype)

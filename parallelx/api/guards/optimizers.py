@@ -26,7 +26,8 @@ from parallelx.parallel.comm.recovery import can_recover, failing_together
 from parallelx.parallel.comm.together import wait_for_all
 from parallelx.parallel.model import ParallelModel
 from parallelx.parallel.placement import STAMP
-from parallelx.parallel.training.optimizer import ELEMENTWISE, quantises_state, works_on_parts
+from parallelx.parallel.training.optimizer import quantises_state, works_on_parts
+from parallelx.utils.optimizers import ELEMENTWISE
 from parallelx.utils.trees import tensors
 
 _FIX = "Use parallelx.save_checkpoint and load_checkpoint, or let each rank save and load a file of its own."
@@ -104,7 +105,7 @@ class WatchedParameters:
             raise UserError(
                 f"This {kind} has the parameters from before FSDP sharded them, or from the meta device. {rebuild}"
             )
-        if type(optimizer) not in ELEMENTWISE:
+        if type(optimizer) not in (*ELEMENTWISE, ZeroRedundancyOptimizer):
             self._check_works_on_parts(optimizer)
         if isinstance(optimizer, ZeroRedundancyOptimizer):
             ranks = set(dist.get_process_group_ranks(optimizer.process_group))

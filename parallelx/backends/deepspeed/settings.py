@@ -15,8 +15,8 @@ from parallelx.data.batch import batch_rows
 from parallelx.data.splitting import most_rows
 from parallelx.errors import ConfigError
 from parallelx.jobs.job import Job
+from parallelx.utils.files import write_atomically
 from parallelx.utils.gpu import is_gpu
-from parallelx.utils.ownership import write_atomically
 
 FILE_NAME = "ds_config.json"
 # DeepSpeed measures the gradient norm only when it clips, and by default clips at 1.

@@ -2,34 +2,42 @@
 
 import traceback
 from collections.abc import Iterator
+from pathlib import Path
 
+from parallelx.check.faults import OWN_LOSS, UNTRIED_BACKWARD
 from parallelx.check.folder import RecordFolder
-from parallelx.check.record import RecordedStep
-from parallelx.check.replay import ranks
+from parallelx.check.record import MicroBatch, RecordedStep
+from parallelx.check.replay import ranks, rows, start
 from parallelx.check.replay.findings import ScriptFindings
+from parallelx.check.replay.losses import Loss, losses_of, separated
 from parallelx.check.replay.model import ModelJudge
+from parallelx.check.replay.targets import Rows, check_targets
 from parallelx.check.replay.updates import check_clipping, check_updates
+from parallelx.check.replay.weighting import Weigher, Weighting, check_router_loss
 from parallelx.errors import Unsupported, UserError, cause_of
 from parallelx.jobs.reporting.text import count
-from parallelx.result import Result
+from parallelx.models.randomness import switch_off_functional_dropout
+from parallelx.result import Check, Result
 from parallelx.utils import gpu
 from parallelx.utils.environment import describe_environment
 from parallelx.utils.vector_math import settle_kernels
+from parallelx.verdict.compare.tolerance import verdict_on
 from parallelx.verdict.reference.reference import dtype_name
 
 
 def judge(folder: RecordFolder, steps: int) -> Result:
     """Replay the first `steps` recorded steps. A failed check gives `fail`, even if the replay cannot go on."""
     settle_kernels()
+    switch_off_functional_dropout()
     statuses = folder.statuses()
-    result, findings = Result("pass"), ScriptFindings()
+    result, findings = Result("pass"), ScriptFindings(accepted=folder.settings.accepted)
     recorded = [RecordedStep.load(folder, number, len(statuses)) for number in range(1, steps + 1)]
     try:
         if uuid := recorded[0].first.gpu_uuid:
             # The command may have kept off the first GPU, which may be someone else's.
             gpu.switch_to(uuid)
         _describe(recorded, result, findings)
-        _replay(recorded, folder, findings)
+        _replay(recorded, folder.path / "replay", findings)
     except Unsupported as error:
         findings.undecided = error
     except UserError as error:
@@ -49,41 +57,131 @@ def judge(folder: RecordFolder, steps: int) -> Result:
     return result
 
 
-def _replay(steps: list[RecordedStep], folder: RecordFolder, findings: ScriptFindings) -> None:
+def _replay(steps: list[RecordedStep], folder: Path, findings: ScriptFindings) -> None:
     for step in steps:
         ranks.check_same_models(step)
-    judges = {}
-    for index in dict.fromkeys(index for step in steps for index in step.first.models):
-        own = [step for step in steps if index in step.first.models]
-        judges[index] = ModelJudge(index, own, folder.settings, findings, folder.path / "replay")
-        judges[index].check_start()
-        if not all(ranks.check_tensor_ranks_rows(step, index, findings) for step in own):
-            return
-        ranks.check_rows(own, index, findings)
-    has_replicas = len(steps[0].ranks) > 1
-    if has_replicas and not ranks.check_first_weights(steps[0], findings):
+    if not _check_start(steps, folder, findings):
         return
-    for step in steps:
-        agree = not has_replicas or ranks.check_gradients_agree(step, findings)
-        are_known = check_clipping(step, findings) if agree else not any(clip.is_early for clip in step.first.clips)
-        for index in step.first.models:
-            judges[index].check_step(step, gradients_are_known=are_known, ranks_agree=agree)
-        # Once the ranks have different weights, the first rank's say nothing about the others' outputs.
-        if not agree or (has_replicas and not ranks.check_weights_agree(step, findings)):
-            break
-    check_updates(steps[: step.number], findings)
+    rows.check_data_ranks_rows(steps, findings)
+    steps = ranks.follow_local_sgd(steps, findings) or steps
+    judges = _judges(steps, folder, findings)
     for each in judges.values():
-        each.finish()
+        each.check_calls_without_backward()
+    _check_slopes(steps, findings)
+    losses, weightings = [], []
+    for step in steps:
+        agree = len(step.ranks) == 1 or ranks.check_gradients_agree(step, findings)
+        are_known = check_clipping(step, findings) if agree else not any(clip.is_early for clip in step.first.clips)
+        own = [judges[index] for index in step.first.models]
+        batches = _counted(step, steps)
+        inside = {call: loss for each in own for call, loss in each.read_losses(step, batches).items()}
+        apart = separated(batches)
+        losses.append(losses_of(batches, inside))
+        if losses[-1]:
+            options = Weigher(step, findings).weigh(losses[-1], apart and losses_of(apart, inside))
+            for each in own:
+                options = [each.check_step(step, options, gradients_are_known=are_known, ranks_agree=agree)]
+            weightings.append(options[0])
+            _conclude_loss(step, options[0], losses[-1], findings)
+        # Once the ranks have different weights, the first rank's say nothing about the others' outputs.
+        if not agree or (len(step.ranks) > 1 and not ranks.check_weights_agree(step, findings)):
+            break
+    steps = steps[: step.number]
+    if not weightings:
+        raise Unsupported("The loss's gradient was zero in every watched step, so nothing was checked. Raise --steps.")
+    if all(len(each.targets) > 1 and len(set(each.targets)) == 1 for each in weightings):
+        findings.note("All micro-batches had equally many targets, so a mean of means would not have shown.")
+    _check_data(steps, losses, judges, findings)
+    check_updates(steps, findings)
+
+
+def _judges(steps: list[RecordedStep], folder: Path, findings: ScriptFindings) -> dict[int, ModelJudge]:
+    indices = dict.fromkeys(index for step in steps for index in step.first.models)
+    own = {index: [step for step in steps if index in step.first.models] for index in indices}
+    return {index: ModelJudge(index, own[index], findings, folder) for index in indices}
+
+
+def _check_start(steps: list[RecordedStep], folder: Path, findings: ScriptFindings) -> bool:
+    """Returns whether the steps can be judged. After a fault here, all that follows is wrong for the same reason."""
+    first, has_replicas = steps[0], len(steps[0].ranks) > 1
+    if (has_replicas and not ranks.check_process_group(first, findings)) or not start.check_memory(first, findings):
+        return False
+    for index, each in _judges(steps, folder, findings).items():
+        own = [step for step in steps if index in step.first.models]
+        start.check_model(each.plain(own[0]), findings)
+        if not all(rows.check_tensor_ranks_rows(step, index, findings) for step in own):
+            return False
+        if not ranks.start_alike(first):
+            each.try_forward(own[0])
+    if "uninitialised memory" in findings.diagnoses or (findings.diagnoses and not first.has_finite_outputs):
+        return False
+    return not has_replicas or (ranks.check_first_weights(first, findings) and ranks.check_optimizer_states(first, findings))
+
+
+def _counted(step: RecordedStep, steps: list[RecordedStep]) -> list[MicroBatch]:
+    """The micro-batches that count in the step's gradient.
+
+    One whose gradient is cleared again is left out as a warm-up, unless later steps do that too.
+    """
+    later = [call for each in steps[1:] for rank in each.ranks for call in rank.calls]
+    return step.micro_batches(with_cleared=not later or any(call.was_cleared for call in later))
+
+
+def _check_slopes(steps: list[RecordedStep], findings: ScriptFindings) -> None:
+    slopes = [(step.number, slope) for step in steps for slope in step.first.slopes]
+    modules = [model.module for model in steps[0].first.models.values()]
+    has_stock = any(module and any(not patch.is_hook for patch in module.patches) for module in modules)
+    for number, slope in slopes:
+        which = f"the backward of {slope.function}, in {slope.place},"
+        if slope.outcome == "meant":
+            findings.note(f"{slope.function} has a flat or an identical forward, so its backward is taken as meant.")
+        elif slope.outcome == "untried" and not has_stock:
+            findings.leave_unchecked(UNTRIED_BACKWARD, f"{which} is written by hand, and does not run by itself.")
+        elif slope.outcome == "measured":
+            check = verdict_on("slopes", slope.error, slope.limit, slope.place, "wrong backward")
+            seen = f"{which} is {slope.error:.1%} off the slope of its own forward."
+            if check.passed or not findings.takes_as_intended("wrong backward", seen):
+                findings.add(check, number, is_explained=True)
+                if not check.passed:
+                    findings.diagnose("wrong backward", seen)
+
+
+def _conclude_loss(step: RecordedStep, weighting: Weighting, losses: list[Loss], findings: ScriptFindings) -> None:
+    if weighting.obstacle:
+        what = f"the loss itself was not checked, nor how it weights ranks and micro-batches: {weighting.obstacle}."
+        return findings.leave_unchecked(OWN_LOSS, what)
+    check_router_loss(step, weighting, findings)
+    if weighting.is_right:
+        detail = f"{sum(weighting.targets):g} targets in step {step.number}, each with the weight that it should have"
+        findings.add(Check("loss", True, None, None, detail=detail), step.number)
+    if weighting.remark:
+        findings.note(weighting.remark)
+    if any(loss.has_other_terms or len(loss.main) < len(loss.terms) for loss in losses):
+        findings.note("The loss has further terms, such as a router's. They are taken as each micro-batch has them.")
+
+
+def _check_data(
+    steps: list[RecordedStep], losses: list[list[Loss]], judges: dict[int, ModelJudge], findings: ScriptFindings
+) -> None:
+    """Look for the faults in the rows that one device would have too."""
+    rows.check_repeats(steps, losses, findings)
+    texts = [[each for loss in own for each in Rows.of(loss)] for own in losses]
+    for index, judge in judges.items():
+        for step, own in zip(steps, texts, strict=True):
+            if index in step.first.models and findings.has_passed("outputs") and judge.check_packing(step, own):
+                break
+        step = next((step for step in reversed(steps) if index in step.first.models), None)
+        if step and (own := [each for in_step in texts for each in in_step if each.call.model == index]):
+            check_targets(own, judge.plain(step).weightless(), findings)
 
 
 def _describe(steps: list[RecordedStep], result: Result, findings: ScriptFindings) -> None:
     step = steps[0]
     models = {index: model for each in steps for index, model in each.first.models.items()}
-    index = min(step.first.models)
-    model = models[index]
+    model, findings.framework = models[min(step.first.models)], step.first.framework
     result.config = {
         "model": {"name_or_path": model.source, "classes": [each.name for each in models.values()]},
-        "parallel": model.setup.layout | {"data": len(step.groups(index))},
+        "parallel": model.setup.layout | {"data": len(step.groups)},
         "backend": {"name": model.setup.engine},
         "dtype": dtype_name(step.dtype),
     }
@@ -108,8 +206,8 @@ def _blind_spots(steps: list[RecordedStep]) -> Iterator[str]:
         )
     if outside := updated - {name for name, each in parameters if each.aliases}:
         yield f"Of {count(len(outside), 'parameter')} outside the model, only the update and the copies were checked."
-    if left_out := {name for name, each in parameters if each.aliases and each.trains} - updated:
-        yield f"The optimizer lacks {count(len(left_out), 'trainable parameter')}, such as {min(left_out)}."
+    if read := {name for step in steps for names in step.first.read_directly.values() for name in names}:
+        yield f"The script reads {min(read)} outside the model's calls. That part of its gradient was taken as it is."
     if untrained := set().union(*(step.first.untrained for step in steps)):
         yield f"A model that ran without being trained was not checked: {', '.join(sorted(untrained))}."
     if skipped := sum(step.first.skipped for step in steps):

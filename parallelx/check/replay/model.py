@@ -1,28 +1,39 @@
 """The verdict on one model's forward and backward in each step."""
 
+import collections
+import contextlib
 import dataclasses
+import functools
 import math
 import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
-from parallelx.check.folder import CheckSettings
-from parallelx.check.record import RecordedMicroBatch, RecordedStep
-from parallelx.check.replay import plain
+from parallelx.check.faults import LOSSY_HOOK, OWN_LOSS
+from parallelx.check.pickled_module import Patch
+from parallelx.check.record import MicroBatch, RecordedStep, WatchedCall
 from parallelx.check.replay.findings import ScriptFindings
+from parallelx.check.replay.losses import COUNT, CallLoss, linear_outputs, read_inside
+from parallelx.check.replay.plain import CannotRun, PlainModel, ScriptModel, inputs_of
 from parallelx.check.replay.suspects import GradientDiagnosis
-from parallelx.check.replay.weighting import Weigher, Weighting
+from parallelx.check.replay.targets import Rows, leak_between_documents
+from parallelx.check.replay.weighting import Weighting
 from parallelx.errors import Unsupported, cause_of
-from parallelx.models.structure import assign
 from parallelx.result import Check
+from parallelx.utils.memory import is_out_of_memory
 from parallelx.verdict.compare.distance import norm_of
+from parallelx.verdict.compare.tolerance import Tolerance
 from parallelx.verdict.findings import Findings
 from parallelx.verdict.judge import StepVerdict, run_judge_in_memory
 from parallelx.verdict.record.step import Call, StepPart, StepRecord
 from parallelx.verdict.reference.model import Mode
-from parallelx.verdict.reference.reference import Reference
 from parallelx.verdict.replay import Replayer
+
+T = TypeVar("T")
 
 
 def step_record(step: RecordedStep, model: int, weighting: Weighting, *, has_gradients: bool) -> StepRecord:
@@ -30,9 +41,15 @@ def step_record(step: RecordedStep, model: int, weighting: Weighting, *, has_gra
     first, names = step.first, step.updated_names(model)
     limits = {name: clip.limit for clip in first.clips if clip.norm is None for name in clip.names}
     clip_values = {own: limits[name] for own, name in names.items() if name in limits}
+    calls = [
+        _call(step, batch, call, weighting.multiplier(at))
+        for at, batch in enumerate(weighting.batches)
+        for call in batch.calls
+        if call.model == model
+    ]
     return StepRecord(
         step.number,
-        [_call(weighting, at) for at in range(len(weighting.batches))],
+        calls,
         first.gradients(names, clipped=False) if has_gradients else None,
         # float16 needs the script's scale, or its gradients underflow.
         loss_scale=first.loss_scale if step.dtype == torch.float16 else 1.0,
@@ -52,155 +69,276 @@ def _limit_of_own_clipping(step: RecordedStep) -> float | None:
     return limit if norm and math.isclose(norm, limit, rel_tol=2e-5) else None
 
 
-def _call(weighting: Weighting, at: int) -> Call:
-    batch = weighting.batches[at]
-    watched, inputs = batch.call, batch.call.inputs()
-    traces = []
-    if batch.trace:
-        traces.append(dataclasses.replace(batch.trace, inputs=inputs, seeds=weighting.actual_seeds(at)))
+def _call(step: RecordedStep, batch: MicroBatch, watched: WatchedCall, multiplier: float) -> Call:
+    inputs, loss = inputs_of(watched), watched.loss_name
+    actual = {(name,): functools.partial(watched.seed, name) for name in watched.seeds}
+    traces = [dataclasses.replace(trace, inputs=inputs, seeds=dict(actual)) for trace in [step.traces.get(watched)] if trace]
+    seeds = {path: functools.partial(_times, read, multiplier) for path, read in actual.items()}
     label = f"data rank {batch.data_rank}'s micro-batch {batch.number + 1}"
     return Call(
         inputs,
-        Mode(watched.is_training, watched.autocast, watched.adapter_state),
+        Mode(autocast=watched.autocast),
         watched.outputs,
-        None if watched.loss_path is None else float(watched.scalars[watched.loss_path]),
+        None if loss is None else float(watched.scalars[loss]),
         traces,
         "outputs",
-        StepPart(label, weighting.seeds(at), watched.loss_path, watched.samples),
+        StepPart(label, seeds, None if loss is None else (loss,), watched.samples),
     )
 
 
+def _times(read: functools.partial[torch.Tensor], multiplier: float) -> torch.Tensor:
+    return read().double() * multiplier
+
+
+@dataclass
+class Attempt:
+    """The judge's findings on a step under one weighting, against one form of the plain model."""
+
+    weighting: Weighting
+    record: StepRecord
+    found: Findings
+    verdict: StepVerdict
+    replayer: Replayer
+
+    @property
+    def failed(self) -> list[Check]:
+        return [check for check in self.found.comparisons if not check.passed]
+
+    @property
+    def wrong_output(self) -> Check | None:
+        return next((check for check in self.failed if check.name != "gradients"), None)
+
+    @property
+    def misses_parameters(self) -> bool:
+        """Whether the ranks have a gradient for a parameter that the plain model never read."""
+        unread = self.verdict.actual.keys() & self.found.coverage.never_ran
+        return any(self.verdict.actual[name]().any() for name in unread)
+
+
 class ModelJudge:
-    """Checks one of the script's models. `steps` are those in which it trains."""
+    """Checks one of the script's models. `steps` are those in which it trains.
 
-    def __init__(
-        self, index: int, steps: list[RecordedStep], settings: CheckSettings, findings: ScriptFindings, folder: Path
-    ) -> None:
+    The plain model has its libraries' stock code. It gets the script's hooks, and then its other patches, only if it
+    cannot do without them what the ranks did.
+    """
+
+    def __init__(self, index: int, steps: list[RecordedStep], findings: ScriptFindings, folder: Path) -> None:
         self._index, self._steps, self._findings, self._folder = index, steps, findings, folder
-        self._settings = settings
         self._model = steps[0].first.models[index]
-        self._meta = plain.meta_model(self._model)
-        self._has_unequal_targets: bool | None = None
+        self._level = 2 if "wrong backward" in findings.accepted else 0
+        self._plain: PlainModel | None = None
 
-    def check_start(self) -> None:
-        """The model that the ranks start from must be the one that its config describes."""
-        step, findings = self._steps[0], self._findings
-        parameters = step.parameters_of(self._index)
-        plain.check_structure(self._meta, self._model, parameters)
-        if any(len(each.aliases) > 1 and each.trains for each in parameters.values()):
-            raise Unsupported(f"{self._model.name} shares weights with another model that the script calls.")
-        plain.check_ties(self._meta, self._model, parameters, findings)
-        for each in parameters.values():
-            assign(self._meta, each.aliases[self._index], torch.empty(each.weight.shape, device="meta"))
-        self._weigher = Weigher(self._meta, self._index, self._settings, findings)
-        plain.check_buffers(self._meta, self._model, step.first.buffers[self._index], findings)
-        if not self._settings.has_own_loss:
-            self._check_calls_without_backward()
+    def plain(self, step: RecordedStep) -> PlainModel:
+        patches = self._patches(step, self._level)
+        if self._plain is None or self._plain.step is not step or self._plain.patches != patches:
+            self._plain = PlainModel(self._index, step, self._folder, patches)
+        return self._plain
 
-    def check_step(self, step: RecordedStep, *, gradients_are_known: bool, ranks_agree: bool) -> None:
-        """Have the judge compare a step with one device's, and diagnose what it finds."""
-        batches, findings = self._counted(step), self._findings
-        if not batches:
-            raise Unsupported(f"In step {step.number}, no backward reached the outputs of {self._model.name}.")
-        if missing := next((batch.call.missing for batch in batches if batch.call.missing), None):
-            raise Unsupported(f"The model is given {missing}, which cannot be recorded.")
-        weighting = self._weigher.weigh(step, batches)
-        record = step_record(step, self._index, weighting, has_gradients=gradients_are_known)
-        factors = (self._model.setup.layout.get("tensor", 1), weighting.data_ranks)
-        references = plain.script_references(self._meta, self._index, step, factors, self._folder)
-        found, verdict, replayer = _judged(record, references)
-        self._note_numbers(step, weighting, record, verdict)
-        failed = [check for check in found.comparisons if not check.passed]
+    def read_losses(self, step: RecordedStep, batches: list[MicroBatch]) -> dict[WatchedCall, CallLoss]:
+        """The terms that the model computes itself."""
+        calls = [call for batch in batches for call in batch.calls if call.model == self._index]
+        found = {}
+        for call in filter(linear_outputs, calls):
+            found[call] = self._with_plain(step, functools.partial(read_inside, call=call))
+        return found
+
+    def try_forward(self, step: RecordedStep) -> None:
+        """Raise Unsupported if the plain model cannot run, as when the script has cut its weights by hand."""
+        call = next(call for call in step.first.calls if call.model == self._index)
+
+        def run(plain: ScriptModel) -> None:
+            plain.set_mode(Mode(autocast=call.autocast))
+            plain.call(inputs_of(call))
+
+        self._with_plain(step, run)
+
+    def check_step(
+        self, step: RecordedStep, options: list[Weighting], *, gradients_are_known: bool, ranks_agree: bool
+    ) -> Weighting:
+        """Have the judge compare a step with one device's, and diagnose what it finds. Returns the weighting."""
+        if not any(call.model == self._index for batch in options[0].batches for call in batch.calls):
+            self._findings.note(f"In step {step.number}, the loss gave {self._model.name} no gradient but zero.")
+            return options[0]
+        records = [step_record(step, self._index, each, has_gradients=gradients_are_known) for each in options]
+        attempt = self._with_needed_patches(step, options[0], records[0])
+        if attempt.failed and not attempt.wrong_output and ranks_agree:
+            others = (self._attempt(step, *pair) for pair in zip(options[1:], records[1:], strict=True))
+            attempt = next((each for each in others if not each.failed), attempt)
+        self._note_numbers(step, attempt)
+        coverage, read = attempt.found.coverage, step.first.read_directly.get(self._index, ())
+        coverage.never_ran = [name for name in coverage.never_ran if name not in read]
         try:
-            if verdict.gradients and not ranks_agree:
-                # Rank 0's gradients show where the ranks part. Why they do has been diagnosed, if it is known.
-                failed = [check for check in failed if check.name != "gradients"]
-                if "gradients not synchronised" in findings.diagnoses:
-                    findings.explained.append(verdict.gradients.check)
-            # Wrong outputs account for any gradients.
-            elif verdict.gradients and all(check.name in ("gradients", "loss") for check in failed):
-                earlier = next((each for each in reversed(self._steps) if each.number < step.number), None)
-                diagnosis = GradientDiagnosis(
-                    self._index, step, earlier, weighting, record, verdict, replayer, findings
-                )
-                if diagnosis.run(verdict.gradients):
-                    failed = [check for check in failed if check.name != "gradients"]
-            if failed and self._model.altered:
-                raise _may_be_the_hook(self._model.altered[0], failed[0])
+            self._explain(step, attempt, ranks_agree=ranks_agree)
         except Unsupported:
-            found.comparisons = [check for check in found.comparisons if check.passed]
+            attempt.found.comparisons = [check for check in attempt.found.comparisons if check.passed]
             raise
         finally:
-            findings.merge(found)
+            self._findings.merge(attempt.found)
+        return attempt.weighting
 
-    def finish(self) -> None:
-        if self._has_unequal_targets is False:
-            self._findings.note("All micro-batches had equally many targets, so a mean of means would not have shown.")
+    def check_packing(self, step: RecordedStep, rows: list[Rows]) -> bool:
+        """Fail if a packed document's outputs depend on another's tokens. Returns whether the step has any."""
+        packed = next((each for each in rows if each.call.model == self._index and each.starts().any()), None)
+        if packed is None:
+            return False
+        change = self._with_plain(step, functools.partial(leak_between_documents, rows=packed))
+        # Experts that get other tokens beside a document's own round otherwise.
+        if change > Tolerance.of(step.dtype).limit(0.0) * (1 if step.dtype.itemsize == 2 else 10):
+            seen = f"a packed document sees another: its outputs change by {change:.2%} with the tokens before it."
+            self._findings.fail("targets", "the packing", "packed documents leak", seen, size=change)
+        return True
 
-    def _counted(self, step: RecordedStep) -> list[RecordedMicroBatch]:
-        """The micro-batches that count in the step's gradient.
-
-        One whose gradient is cleared again is left out as a warm-up, unless later steps do that too.
-        """
-        batches = [batch for batch in step.micro_batches(self._index) if batch.call.has_gradient()]
-        later = [call for each in self._steps[1:] for rank in each.ranks for call in rank.calls]
-        if later and not any(call.was_cleared for call in later):
-            return [batch for batch in batches if not batch.call.was_cleared]
-        return batches
-
-    def _check_calls_without_backward(self) -> None:
+    def check_calls_without_backward(self) -> None:
         """Fail if every step has a forward with gradients that no backward follows.
 
         If only some steps have one, it is taken for an evaluation without `no_grad`.
         """
-        if all(counts := [_without_backward(step.micro_batches(self._index)) for step in self._steps]):
-            total = len(self._steps[0].micro_batches(self._index))
-            seen = f"{counts[0]} of a step's {total} micro-batches run forward with gradients, and never backward."
+        own = [[call for rank in step.ranks for call in rank.calls if call.model == self._index] for step in self._steps]
+        if all(counts := [_without_backward(calls) for calls in own]) and OWN_LOSS not in self._findings.accepted:
+            seen = f"{counts[0]} of a step's {len(own[0])} micro-batches run forward with gradients, and never backward."
             self._findings.fail("gradients", "the backward", "micro-batches lost", seen)
 
-    def _note_numbers(self, step: RecordedStep, weighting: Weighting, record: StepRecord, verdict: StepVerdict) -> None:
+    def _explain(self, step: RecordedStep, attempt: Attempt, *, ranks_agree: bool) -> None:
+        findings, gradients = self._findings, attempt.verdict.gradients
+        calls = [call for batch in attempt.weighting.batches for call in batch.calls if call.model == self._index]
+        if attempt.wrong_output and (missing := next((call.missing for call in calls if call.missing), None)):
+            raise Unsupported(f"The model is given {missing}, which cannot be recorded, and differs without it.")
+        if attempt.wrong_output and attempt.wrong_output.name != "loss":
+            # Wrong outputs account for all that follows.
+            if "changed forward" in findings.diagnoses:
+                findings.explained += attempt.failed
+        elif gradients and not ranks_agree:
+            # Rank 0's gradients show where the ranks part. Why they do has been diagnosed, if it is known.
+            if "gradients not synchronised" in findings.diagnoses:
+                findings.explained.append(gradients.check)
+        elif gradients and not gradients.check.passed and "wrong backward" in findings.diagnoses:
+            findings.explained.append(gradients.check)
+        elif gradients and not gradients.check.passed and (hook := self._model.setup.lossy_hook):
+            what = f"{hook} approximates the gradients, by up to {gradients.check.error:.2g}, so they were not checked."
+            findings.leave_unchecked(LOSSY_HOOK, what)
+            attempt.found.comparisons.remove(gradients.check)
+        elif gradients:
+            earlier = next((each for each in reversed(self._steps) if each.number < step.number), None)
+            parts = attempt.weighting, attempt.record, attempt.verdict, attempt.replayer
+            GradientDiagnosis(self._index, step, earlier, *parts, findings).run(gradients)
+
+    # Patches
+
+    def _patches(self, step: RecordedStep, level: int) -> tuple[Patch, ...]:
+        """None at level 0, the hooks at level 1, and all at level 2."""
+        sent = step.first.models[self._index].module
+        return tuple(each for each in (sent.patches if sent else []) if level >= (1 if each.is_hook else 2))
+
+    def _higher_levels(self, step: RecordedStep) -> list[int]:
+        counts = [len(self._patches(step, level)) for level in range(3)]
+        return [level for level in range(self._level + 1, 3) if counts[level] > counts[level - 1]]
+
+    def _with_plain(self, step: RecordedStep, work: Callable[[ScriptModel], T]) -> T:
+        """Do `work` with the model that rounds as the ranks do, in the first form that can."""
+        while True:
+            references = self.plain(step).references
+            try:
+                with _running_the_script():
+                    return work(references[0].model(False))
+            except (CannotRun, KeyError) as error:
+                if not (levels := self._higher_levels(step)):
+                    lacking = Unsupported(f"The loss reads the output {error}, which the plain model lacks.")
+                    raise lacking if isinstance(error, KeyError) else error from error.__cause__
+                self._level = levels[0]
+            except Exception as error:
+                if not is_out_of_memory(error) or len(references) == 1:
+                    raise
+                references.pop(0).release()
+
+    def _with_needed_patches(self, step: RecordedStep, weighting: Weighting, record: StepRecord) -> Attempt:
+        first_level, stock, refusal = self._level, None, None
+        for self._level in [self._level, *self._higher_levels(step)]:  # noqa: B020 (later steps start from it)
+            try:
+                attempt = self._attempt(step, weighting, record)
+            except Unsupported as error:
+                refusal = refusal or error
+                continue
+            if not attempt.wrong_output and not (attempt.failed and attempt.misses_parameters):
+                if stock and stock.wrong_output and not stock.misses_parameters and self._level == 2:
+                    self._judge_patch(step, stock.wrong_output)
+                return attempt
+            stock = attempt if self._level < 2 or stock is None else stock
+        self._level = first_level
+        if stock is None:
+            assert refusal is not None
+            raise refusal
+        return stock
+
+    def _judge_patch(self, step: RecordedStep, wrong: Check) -> None:
+        """The ranks compute what their patches do, and that is not what the stock code does."""
+        labels = [patch.label for patch in self._patches(step, 2) if not patch.is_hook]
+        label = next((each for each in labels if each.endswith(f" {wrong.where}")), labels[0])
+        size = "" if wrong.error is None else f" by {wrong.error:.2g}"
+        seen = f"the script has replaced {label}, and {wrong.where} then differs from the stock module{size}."
+        if not self._findings.takes_as_intended("changed forward", seen):
+            self._findings.add(wrong, is_explained=True)
+            self._findings.diagnose("changed forward", seen)
+
+    def _attempt(self, step: RecordedStep, weighting: Weighting, record: StepRecord) -> Attempt:
+        runs: list[tuple[StepVerdict, Replayer]] = []
+        with _running_the_script():
+            found = run_judge_in_memory(
+                self.plain(step).references, lambda judge: runs.append((judge.step(record), judge.replayer))
+            )
+        if found.undecided:
+            raise found.undecided
+        return Attempt(weighting, record, found, *runs[-1])
+
+    def _note_numbers(self, step: RecordedStep, attempt: Attempt) -> None:
         """Record the step's norm and loss on both sides. The loss is a mean over all targets, whatever is logged."""
-        row = self._findings.step(step.number)
+        row, record, verdict = self._findings.step(step.number), attempt.record, attempt.verdict
         if record.gradients is not None and verdict.truth and row.reference_grad_norm is None:
             row.grad_norm = row.grad_norm or math.hypot(*(norm_of(read()) for read in record.gradients.values()))
             row.reference_grad_norm = verdict.truth.norm
-        if len(weighting.targets) > 1:
-            self._has_unequal_targets = self._has_unequal_targets or len(set(weighting.targets)) > 1
-        if weighting.checks_loss and verdict.noisy and row.loss is None:
-            row.loss = weighting.mean_loss([call.loss for call in record.calls])
-            row.reference_loss = weighting.mean_loss([call.loss for call in verdict.noisy.calls])
+        weights = _weights_of_own_losses(attempt.weighting)
+        if weights and verdict.noisy and len(weights) == len(record.calls) and row.loss is None:
+            row.loss, row.reference_loss = (
+                math.fsum(weight * (math.nan if call.loss is None else call.loss) for weight, call in pairs)
+                for pairs in (zip(weights, calls, strict=True) for calls in (record.calls, verdict.noisy.calls))
+            )
 
 
-def _judged(record: StepRecord, references: list[Reference]) -> tuple[Findings, StepVerdict, Replayer]:
-    attempts: list[tuple[StepVerdict, Replayer]] = []
+@contextlib.contextmanager
+def _running_the_script() -> Iterator[None]:
+    """Raise CannotRun in the place of what the script's module raises."""
     try:
-        findings = run_judge_in_memory(references, lambda judge: attempts.append((judge.step(record), judge.replayer)))
+        yield
     except Exception as error:
-        if not any(
-            frame.f_code is plain.ScriptModel.call.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)
-        ):
+        frames = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+        if ScriptModel.call.__code__ not in frames or is_out_of_memory(error):
             raise
-        raise Unsupported(f"The plain model cannot run what the script gave its own ({cause_of(error)}).") from error
-    if findings.undecided:
-        raise findings.undecided
-    return findings, *attempts[-1]
+        raise CannotRun(f"The plain model cannot run what the script gave its own ({cause_of(error)}).") from error
 
 
-def _may_be_the_hook(module: str, check: Check) -> Unsupported:
-    size = f" by {check.error:.2g}" if check.error else ""
-    return Unsupported(
-        f"The script has put a hook or its own forward on {module}, which a plain model lacks, and the two "
-        f"differ{size} in {check.name}, at {check.where}. Make the change in a subclass, which can be built."
-    )
+def _weights_of_own_losses(weighting: Weighting) -> list[float] | None:
+    """What the loss that each call returned counts for on one device. None unless there is one for each micro-batch."""
+    weights = []
+    for at, batch in enumerate(weighting.batches if weighting.checks_loss else []):
+        call = batch.calls[0]
+        if len(batch.calls) > 1 or call.loss_name is None:
+            return None
+        if call.loss_name in call.seeds:
+            weights.append(float(call.seed(call.loss_name)) * weighting.multiplier(at))
+        else:
+            # TRL sums the labels' log-probabilities by itself.
+            targets = weighting.targets[at]
+            weights.append(weighting.expected[at] * float(call.inputs().get(COUNT) or targets) / targets)
+    return weights
 
 
-def _without_backward(batches: list[RecordedMicroBatch]) -> int:
-    """How many calls look like training micro-batches, and had no backward.
+def _without_backward(calls: list[WatchedCall]) -> int:
+    """How many calls come from the same place in the script as those that trained, and had no backward.
 
-    An evaluation runs in another mode, a reference policy without its adapter, and a NaN loss may be skipped.
+    A NaN loss may be skipped.
     """
-    calls = [batch.call for batch in batches]
-    modes = [(call.is_training, call.adapter_state) for call in calls if call.seeds]
-    trained = {call.section for call in calls if call.seeds}
-    others = [call for call in calls if call.section not in trained and (call.is_training, call.adapter_state) in modes]
-    return sum(call.loss_path is None or bool(call.scalars[call.loss_path].isfinite()) for call in others)
+    trained = collections.defaultdict(set)
+    for call in (call for call in calls if call.backward is not None):
+        trained[call.site].add(call.section)
+    ended = (call for call in calls if call.outputs or call.scalars)
+    others = [call for call in ended if call.site in trained and call.section not in trained[call.site]]
+    return sum(call.loss_name is None or bool(call.scalars[call.loss_name].isfinite()) for call in others)

@@ -1,14 +1,16 @@
-"""Compares the ranks with each other: the same weights and gradients, and different rows."""
+"""Compares the ranks with each other: the same weights, optimizer states and gradients."""
 
 import collections
 import itertools
 import math
 import zlib
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from parallelx.check.record import Parameter, RecordedStep, WatchedCall, WholeTensor
+from parallelx.check.faults import LOCAL_SGD
+from parallelx.check.record import Parameter, ParameterUpdate, RecordedStep, Step, WholeTensor
 from parallelx.check.replay.findings import ScriptFindings
 from parallelx.data.batch import IGNORED_LABEL, Batch
 from parallelx.errors import Unsupported
@@ -30,6 +32,10 @@ def check_same_models(step: RecordedStep) -> None:
             )
 
 
+def start_alike(step: RecordedStep) -> bool:
+    return _compare(step, "", lambda each: each.weight, REPLICA_LIMIT)[0].passed
+
+
 def check_first_weights(step: RecordedStep, findings: ScriptFindings) -> bool:
     check, rank, names = _compare(step, "first weights", lambda each: each.weight, REPLICA_LIMIT)
     findings.add(check, is_explained=True)
@@ -43,7 +49,7 @@ def check_gradients_agree(step: RecordedStep, findings: ScriptFindings) -> bool:
 
     Tensor ranks get some room: each computes its own copy of some, and a GPU's sums may round differently.
     """
-    groups = step.groups(min(step.first.models))
+    groups = step.groups
     limit = Tolerance.of(step.rounding).limit(0.0) if len(groups) < len(step.ranks) else REPLICA_LIMIT
     check, rank, names = _compare(step, "replicas", _applied_gradient, limit)
     is_data_rank = rank not in groups[0]
@@ -112,68 +118,60 @@ def _some(names: list[str], noun: str) -> str:
     return f"{count(len(names), f'different {noun}')} ({example})"
 
 
-def check_tensor_ranks_rows(step: RecordedStep, model: int, findings: ScriptFindings) -> bool:
-    stages = [each.models[model].setup.stage for each in step.ranks]
-    sections = [[call.section for call in each.calls if call.model == model] for each in step.ranks]
-    for first, *others in step.groups(model):
-        for rank in others:
-            if stages[rank] == stages[first] and sections[rank] != sections[first]:
-                seen = f"ranks {first} and {rank} each hold a part of the same layers, and are given different inputs."
-                findings.fail("rows", f"rank {rank}", "tensor ranks with different rows", seen, step.number)
-                return False
+def check_process_group(step: RecordedStep, findings: ScriptFindings) -> bool:
+    """Fail if the ranks train apart, since they have not met. They may share their gradients by other means."""
+    agree = _compare(step, "replicas", _applied_gradient, REPLICA_LIMIT)[0].passed
+    if step.first.has_process_group or (agree and not _have_same_inputs(step)):
+        return True
+    seen = f"the {len(step.ranks)} ranks share no process group, so each trains a model of its own."
+    findings.fail("replicas", "the process group", "no process group", seen)
+    return False
+
+
+def _have_same_inputs(step: RecordedStep) -> bool:
+    return len({tuple(call.section for call in rank.calls) for rank in step.ranks}) == 1
+
+
+def check_optimizer_states(step: RecordedStep, findings: ScriptFindings) -> bool:
+    """Check that the optimizers of all ranks start from the same state."""
+    for rank, other in enumerate(step.ranks[1:], 1):
+        names = [name for name, own in step.updates.items() if _state(own) != _state(other.parameters[name].update)]
+        if names:
+            seen = f"the optimizer states of rank {rank} and rank 0 differ, for {count(len(names), 'parameter')}."
+            findings.fail("optimizer state", names[0], "different optimizer states", seen)
+            return False
     return True
 
 
-def check_rows(steps: list[RecordedStep], model: int, findings: ScriptFindings) -> None:
-    """Fail if two data ranks share their rows in every step. Small data sets repeat some rows by chance."""
-    groups, is_masked = steps[0].groups(model), steps[0].first.models[model].name.endswith("MaskedLM")
-    if len(groups) == 1:
-        return
-    rows: list[list[list[int]]] = [[[] for _ in steps] for _ in groups]
-    for at, step in enumerate(steps):
-        for batch in (each for each in step.micro_batches(model) if each.call.has_gradient()):
-            rows[batch.data_rank][at] += _row_checksums(batch.call, is_masked)
-    for one, other in itertools.combinations(range(len(groups)), 2):
-        if all(map(_are_shared, rows[one], rows[other])):
-            shared = sum(sum(row in theirs for row in own) for own, theirs in zip(rows[one], rows[other], strict=True))
-            seen = (
-                f"{shared} of the {sum(map(len, rows[one]))} rows of rank {groups[one][0]} also went to rank "
-                f"{groups[other][0]} in the same step, so that rank adds work and no data."
-            )
-            return findings.fail("rows", f"rank {groups[other][0]}", "same rows on every rank", seen)
-    if _have_same_labels(steps, model):
-        findings.note(
-            "The data ranks had the same labels in every step. If their inputs differ only by random augmentation, "
-            "they have the same rows, and need a DistributedSampler."
-        )
-    total = sum(len(own) for rank in rows for own in rank)
-    findings.add(Check("rows", True, None, None, detail=f"{total} rows, divided among {len(groups)} data ranks"))
+def _state(update: ParameterUpdate | None) -> Any:
+    if update is None or update.state_before is None:
+        return None
+    tensors: Any = update.state_before.tensors or {}
+    counters = {key: repr(each) for key, each in update.state_before.counters.items()}
+    return counters, {key: each.fingerprint for key, each in tensors.items()}
 
 
-def _have_same_labels(steps: list[RecordedStep], model: int) -> bool:
-    labels = collections.defaultdict(list)
-    for batch in (batch for step in steps for batch in step.micro_batches(model)):
-        if isinstance(own := batch.call.inputs().get("labels"), torch.Tensor):
-            labels[batch.data_rank].append(zlib.crc32(raw_bytes(own).data))
-    return len(labels) > 1 and len(set(map(tuple, labels.values()))) == 1
+def follow_local_sgd(steps: list[RecordedStep], findings: ScriptFindings) -> list[RecordedStep] | None:
+    """Under local SGD, the steps with only the ranks that share rank 0's gradients. Otherwise None."""
+    peers = [[each for each in step.ranks if _share_gradients(each, step)] for step in steps]
+    parted = [at for at, step in enumerate(steps) if len(peers[at]) < len(step.groups) == len(step.ranks)]
+    if not parted or not (
+        LOCAL_SGD in findings.accepted
+        or steps[0].first.has_model_averager
+        or any(_were_averaged(steps[at], steps[at + 1]) for at in parted if at + 1 < len(steps))
+    ):
+        return None
+    what = "each rank takes steps of its own and the weights are averaged, which is not one device's training. "
+    findings.leave_unchecked(LOCAL_SGD, f"{what}Only rank 0's steps were checked.")
+    return [RecordedStep(step.number, own) for step, own in zip(steps, peers, strict=True)]
 
 
-def _are_shared(own: list[int], theirs: list[int]) -> bool:
-    has_repeats = len(set(own)) < len(own) or len(set(theirs)) < len(theirs)
-    return bool(own) and (own == theirs or (not has_repeats and 2 * len(set(own) & set(theirs)) >= len(own)))
+def _share_gradients(rank: Step, step: RecordedStep) -> bool:
+    return _compare(RecordedStep(step.number, [step.first, rank]), "", _applied_gradient, REPLICA_LIMIT)[0].passed
 
 
-def _row_checksums(call: WatchedCall, is_masked: bool) -> list[int]:
-    """A checksum of each row, without its padding and without the masks that each rank draws for a masked model."""
-    batch = Batch(call.inputs())
-    if is_masked and "input_ids" in batch and batch.get("labels") is not None:
-        batch["input_ids"] = batch["labels"].where(batch["labels"] != IGNORED_LABEL, batch["input_ids"])
-        del batch["labels"]
-    mask = batch.get("attention_mask")
-    names = [name for name in batch if isinstance(batch[name], torch.Tensor) and batch.row_dim(name) == 0]
-
-    def unpadded(value: torch.Tensor, row: int) -> torch.Tensor:
-        return value[row][mask[row].bool()] if mask is not None and mask.shape == value.shape[:2] else value[row]
-
-    rows = range(batch.rows)
-    return [zlib.crc32(b"".join(raw_bytes(unpadded(batch[name], row)).tobytes() for name in names)) for row in rows]
+def _were_averaged(step: RecordedStep, later: RecordedStep) -> bool:
+    """Whether the ranks start the later step from the same weights, and those are not what rank 0's update left."""
+    weights = later.first.parameters
+    has_changed = any(each.after and not each.after.equals(weights[name].weight) for name, each in step.updates.items())
+    return has_changed and start_alike(later)

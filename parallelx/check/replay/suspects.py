@@ -5,6 +5,7 @@ is replayed once, and least squares finds their weights in the ranks' gradient.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from parallelx.verdict.replay import Replayer
 _SAMPLED = 2**18
 # The fit must account for all but this share of the error.
 _UNEXPLAINED = 0.25
+_BY_RANKS, _BY_STEPS = "scaled by the number of ranks", "scaled by the accumulation steps"
 
 
 def sampled(gradients: Mapping[str, torch.Tensor], sizes: Mapping[str, int]) -> torch.Tensor:
@@ -81,7 +83,7 @@ def as_in_script(weighting: Weighting) -> list[float]:
 def diagnose(fit: Fit, weighting: Weighting, findings: ScriptFindings) -> bool:
     """Add the known faults that the fit shows to `findings`, and return whether there are any."""
     room = max(1e-5, 4 * fit.residual)
-    found = _lost(fit, weighting) or _reweighted(fit, weighting, room)
+    found = _lost(fit, weighting) or _as_one_cause(_reweighted(fit, weighting, room), weighting, findings)
     if abs(fit.carried) > max(0.2, room):
         found["gradients not cleared"] = "each step's gradient still has the previous step's in it."
     for fault, seen in found.items():
@@ -123,7 +125,7 @@ def _misweighted(fit: Fit, weighting: Weighting) -> dict[str, str]:
     factors = as_in_script(weighting)
     size = f"{100 * fit.distance(factors):.3g}%"
     effect = (
-        f"The micro-batches have {min(weighting.targets)} to {max(weighting.targets)} targets. Some targets count "
+        f"The micro-batches have {min(weighting.targets):g} to {max(weighting.targets):g} targets. Some targets count "
         f"{max(factors) / min(factors):.3g} times as much as others, and the gradient is off by {size}."
     )
     if kind := weighting.mean_of_means():
@@ -135,22 +137,45 @@ def _scaled(factor: float, weighting: Weighting, room: float) -> dict[str, str]:
     ranks, parts = weighting.data_ranks, weighting.accumulation
     size = max(factor, 1 / factor) if factor > 0 else math.nan
     how = f"the gradients are {size:.3g} times too {'large' if factor > 1 else 'small'}"
-    by_ranks = {"scaled by the number of ranks": f"{how}, and there are {count(ranks, 'data rank')}."}
-    by_parts = {"scaled by the accumulation steps": f"{how}, and each rank accumulates {parts} micro-batches."}
-
-    def is_size(number: int) -> bool:
-        return number > 1 and math.isclose(size, number, rel_tol=max(room, 0.05))
-
+    faults = weighting.scaled_by(factor, room)
     # The weights at the losses do not show what is done with the gradients afterwards.
     is_in_loss = weighting.checks_loss and math.isclose(sum(weighting.in_script), factor, rel_tol=0.1)
-    if is_size(ranks) and is_size(parts) and is_in_loss:
-        either = f"{how}. That is the number of data ranks, and of accumulation steps too; one of them is the cause."
-        return dict.fromkeys([*by_ranks, *by_parts], either)
-    if is_size(ranks) or is_size(parts):
-        return by_ranks if is_size(ranks) else by_parts
-    if is_size(ranks * parts):
-        return by_ranks | by_parts
-    return {"scaled loss": f"the gradients are {factor:.4g} times one device's."}
+    if faults == [_BY_STEPS] and ranks == parts:
+        # A loss is more often left undivided by the steps, and the ranks' average more often forgotten.
+        faults = [_BY_STEPS if is_in_loss and factor > 1 else _BY_RANKS]
+        how += f" (there are {ranks} data ranks and {parts} accumulation steps, and either could be the cause)"
+    if faults == ["scaled loss"]:
+        return {"scaled loss": f"the gradients are {factor:.4g} times one device's."}
+    if faults == [_BY_RANKS]:
+        return {_BY_RANKS: f"{how}, and there are {count(ranks, 'data rank')}."}
+    divided = "not divided by the accumulation steps" if factor > 1 else "divided by the accumulation steps twice"
+    also = f", and is off by the {ranks} data ranks too" if _BY_RANKS in faults else ""
+    return {_BY_STEPS: f"{how}. The loss is {divided} ({parts} on each rank){also}."}
+
+
+def _as_one_cause(found: dict[str, str], weighting: Weighting, findings: ScriptFindings) -> dict[str, str]:
+    """One diagnosis, where each micro-batch's mean loss goes backward with no weight for its share of the step."""
+    scaled = next((fault for fault in found if fault in (_BY_STEPS, _BY_RANKS)), None)
+    if not scaled or not weighting.checks_loss:
+        return found
+    multipliers = [weight * weighting.data_ranks for weight in weighting.in_script]
+    # Trainer multiplies by the number of ranks a loss that it takes to be divided by all ranks' targets.
+    untouched = (1, weighting.data_ranks) if findings.framework == "Trainer" else (1,)
+    if not any(all(math.isclose(each, own, rel_tol=weighting.precision) for each in multipliers) for own in untouched):
+        return found
+    causes = [f"{weighting.accumulation} accumulation steps"] if weighting.accumulation > 1 else []
+    if not math.isclose(multipliers[0], 1, rel_tol=0.1):
+        causes.append(f"{weighting.data_ranks} ranks")
+    seen = "each micro-batch's mean loss is"
+    if findings.framework == "Trainer":
+        seen = "Trainer expects a loss that is divided by num_items_in_batch, and this one ignores that count. So it is"
+    divisor = "the accumulation steps" if weighting.accumulation > 1 else "the number of ranks"
+    seen += f" not divided by {divisor}, and the gradients are {sum(weighting.in_script):.3g} times too large"
+    seen += f" ({' x '.join(causes)})."
+    if "mean of means" in found:
+        seen += f" With {min(weighting.targets):g} to {max(weighting.targets):g} targets in a micro-batch, some also"
+        seen += f" count {max(weighting.targets) / min(weighting.targets):.3g} times as much as others."
+    return {_BY_STEPS if weighting.accumulation > 1 else _BY_RANKS: seen}
 
 
 @dataclass
@@ -164,54 +189,43 @@ class GradientDiagnosis:
     replayer: Replayer
     findings: ScriptFindings
 
-    def run(self, gradients: GradientVerdict) -> bool:
-        """Add the known faults to the findings. Returns whether a weighting of the micro-batches gives the gradients.
-
-        Raises Unsupported if a difference may be what the script means.
-        """
-        is_weighting = True
+    def run(self, gradients: GradientVerdict) -> None:
+        """Add the known faults to the findings. Raises Unsupported if a difference may be what the script means."""
+        # Only the micro-batches that reach this model have a part in its gradient.
+        own = [any(call.model == self.index for call in batch.calls) for batch in self.weighting.batches]
+        self.weighting = self.weighting.only(own)
         if wrong := {layer.name for layer in gradients.layers if not (layer.error or 0) <= (layer.limit or 0)}:
-            is_weighting = self._diagnose(gradients, wrong)
+            self._diagnose(gradients, wrong)
         elif gradients.check.passed:
             self._check_weights_within_noise()
-        else:
-            # Only the replay by module has found something.
-            is_weighting = False
-        self._check_router_weight()
-        return is_weighting
 
     def _fit(self, without: set[str]) -> Fit:
         parameters, names = self.step.first.parameters, self.step.updated_names(self.index)
         sizes = {own: math.prod(parameters[name].weight.shape) for own, name in names.items() if own not in without}
-        parts = self.replayer.each_call(self.record, is_truth=not self.verdict.shares_forward)
+        of_calls = (sampled(each, sizes) for each in self.replayer.each_call(self.record, is_truth=not self.verdict.shares_forward))
+        counts = (sum(call.model == self.index for call in batch.calls) for batch in self.weighting.batches)
+        parts = [torch.stack(list(itertools.islice(of_calls, number))).sum(0) for number in counts]
         earlier = None
         if self.earlier:
             names = {own: name for own, name in names.items() if name in self.earlier.first.parameters}
             earlier = sampled(LazyTensors(self.earlier.first.gradients(names, clipped=True)), sizes)
-        actual = sampled(LazyTensors(self.verdict.actual), sizes)
-        return Fit.of((sampled(part, sizes) for part in parts), actual, earlier)
+        return Fit.of(parts, sampled(LazyTensors(self.verdict.actual), sizes), earlier)
 
-    def _diagnose(self, gradients: GradientVerdict, wrong: set[str]) -> bool:
+    def _diagnose(self, gradients: GradientVerdict, wrong: set[str]) -> None:
         read = set().union(*(each.read_directly.get(self.index, ()) for each in self.step.ranks))
         # FSDP 1 has one leaf for many parameters.
-        if read and (wrong <= read or not read <= self.step.parameters_of(self.index).keys()):
+        is_flat = not read <= self.step.parameters_of(self.index).keys()
+        may_be_the_reads = bool(read) and (wrong <= read or is_flat)
+        is_recorded = not any(each.lacks_direct_reads for each in self.step.ranks)
+        if is_recorded or not may_be_the_reads:
+            fit = self._fit(set() if is_recorded else read)
+            if fit.explains(gradients.noise) and diagnose(fit, self.weighting, self.findings):
+                return self.findings.explained.append(gradients.check)
+        if may_be_the_reads:
             raise Unsupported(
-                f"The loss reaches {min(wrong & read or read)} other than through a call of the model, as a penalty on "
-                "weights does, or a layer that is called by itself. That part of its gradient cannot be replayed."
+                f"The loss reaches {min(wrong & read or read)} other than through a call that can be replayed: as a "
+                "shard, by a hook inside the model, or under reentrant checkpointing outside it."
             )
-        fit, weighting = self._fit(read), self.weighting
-        if not fit.explains(gradients.noise):
-            return False
-        is_summed = all(math.isclose(each, weighting.data_ranks, rel_tol=0.05) for each in fit.factors)
-        is_manual = self.step.first.models[self.index].setup.is_manual
-        if is_summed and weighting.data_ranks > 1 and is_manual and not weighting.checks_loss:
-            raise Unsupported(
-                "The script sums the ranks' gradients and computes its own loss. That is right only if the loss is "
-                "divided by all ranks' targets, which cannot be seen. Have the model compute the loss, or average."
-            )
-        if diagnose(fit, weighting, self.findings):
-            self.findings.explained.append(gradients.check)
-        return True
 
     def _check_weights_within_noise(self) -> None:
         """Find wrong weights on the micro-batches' losses whose effect is within the gradients' rounding.
@@ -230,15 +244,3 @@ class GradientDiagnosis:
             check = verdict_on("loss", error, weighting.precision, "its weights")
             exact = dataclasses.replace(fit, factors=nearest, carried=0.0, residual=weighting.precision / 4)
             self.findings.add(check, self.step.number, is_explained=diagnose(exact, weighting, self.findings))
-
-    def _check_router_weight(self) -> None:
-        """Fail if a router's auxiliary loss counts once for each micro-batch.
-
-        A model that is given `num_items_in_batch` divides its main loss by that, but not the router's.
-        """
-        weighting = self.weighting
-        if weighting.router_coefficient and math.isclose(sum(weighting.in_script), 1, rel_tol=0.1):
-            total = sum(weighting.router_in_script) / sum(weighting.in_script)
-            if total > 1.25:
-                seen = f"the router's loss is added for each micro-batch, and so counts {total:.3g} times, not once."
-                self.findings.fail("loss", "the router's loss", "router loss scaled", seen, self.step.number)

@@ -1,54 +1,41 @@
 """What each micro-batch counts for: on one device that has all their rows, and in the script.
 
-One device's loss is a mean over all targets, so it weights each micro-batch's own mean by its share of them. What the
-script does can be read from the gradient that reached each loss.
+One device's loss is a mean over all targets, so it weights each micro-batch's own mean by its share of them. The replay
+starts from the gradients that reached the ranks' outputs, each corrected to that weight.
 """
 
 import collections
-import copy
-import functools
+import dataclasses
+import itertools
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
-from parallelx.api.guards.divisibility import Divisibility, Division
-from parallelx.check.folder import CheckSettings
-from parallelx.check.record import RecordedMicroBatch, RecordedStep, WatchedCall
+from parallelx.check.faults import OWN_LOSS
+from parallelx.check.record import MicroBatch, RecordedStep
 from parallelx.check.replay.findings import ScriptFindings
-from parallelx.check.replay.plain import model_inputs, shifted_labels
-from parallelx.data.batch import IGNORED_LABEL, TARGETS, Batch
-from parallelx.errors import Unsupported
-from parallelx.models.randomness import set_training
-from parallelx.models.structure import transformers_model
-from parallelx.parallel.training.model_loss import router_coefficient
-from parallelx.verdict.record.recorder import OutputPath
-from parallelx.verdict.record.tensor_file import Reader
+from parallelx.check.replay.losses import COUNT, Loss, rows_in
 
 Weights = list[float]
-_ROUTER, _LOG_PROBS, _COUNT = ("aux_loss",), ("log_probs",), "num_items_in_batch"
 
 
 @dataclass
 class Weighting:
     """The weights of a step's micro-batches. Each list has an entry for each of `batches`."""
 
-    batches: list[RecordedMicroBatch]
+    batches: list[MicroBatch]
     data_ranks: int
     # What the gradients at the outputs are multiplied by on their way into the parameters' gradients.
     factor: float
-    # The rest is empty if the script's loss is taken as it is. Weights are those of each micro-batch's mean loss.
-    targets: list[int] = field(default_factory=list)
+    # These are empty if the script's loss is taken as it is. Weights are those of each micro-batch's mean loss.
+    targets: list[float] = field(default_factory=list)
     expected: Weights = field(default_factory=list)
     in_script: Weights = field(default_factory=list)
-    # The returned loss divided by the micro-batch's mean loss: below 1 if the model is given `num_items_in_batch`.
-    returned_share: list[float] = field(default_factory=list)
-    # The coefficient of a router's loss within the model's, and the weights that the script gives that term.
-    router_coefficient: float = 0.0
-    router_in_script: Weights = field(default_factory=list)
     # The relative difference between two weights that rounding explains.
     precision: float = 1e-5
+    # Why the loss is taken as it is; or how it differs from one device's mean, as the script means it to.
+    obstacle: str | None = None
+    remark: str | None = None
 
     @property
     def checks_loss(self) -> bool:
@@ -59,33 +46,20 @@ class Weighting:
         return max(collections.Counter(batch.data_rank for batch in self.batches).values())
 
     @property
+    def is_right(self) -> bool:
+        pairs = zip(self.in_script, self.expected, strict=True)
+        return all(math.isclose(own, right, rel_tol=self.precision) for own, right in pairs)
+
+    @property
     def follows_backward(self) -> bool:
         """Whether each call had one backward, whose weight the script had no need to correct afterwards."""
-        has_one_each = all(len(seeds) == 1 for batch in self.batches for seeds in batch.call.seeds.values())
+        calls = (call for batch in self.batches for call in batch.calls)
+        has_one_each = all(len(seeds) == 1 for call in calls if call.path is not None for seeds in call.seeds.values())
         return has_one_each and (not self.checks_loss or self.are_like(self.in_script, self.expected))
 
-    def seeds(self, at: int) -> dict[OutputPath, Reader]:
-        """The gradients at one micro-batch's outputs that lead to its part of one device's gradients."""
-        call = self.batches[at].call
-        if not self.checks_loss:
-            return {path: functools.partial(_scaled_seed, call, path, self.factor) for path in call.seeds}
-        weight = self.expected[at] / self.returned_share[at]
-        seeds = {call.loss_path or (): _constant(weight)}
-        if self.router_coefficient:
-            seeds[_ROUTER] = _constant(self.router_coefficient * (normalised(self.router_in_script)[at] - weight))
-        return seeds
-
-    def actual_seeds(self, at: int) -> dict[OutputPath, Reader | None]:
-        """The gradients that reached one micro-batch's outputs in the script."""
-        call = self.batches[at].call
-        if not self.checks_loss:
-            return {path: functools.partial(call.seed, path) for path in call.seeds}
-        return {call.loss_path or (): _constant(self.router_in_script[at] / self.factor)}
-
-    def mean_loss(self, losses: list[float | None]) -> float:
-        """One device's loss, given those that the micro-batches' calls returned."""
-        terms = zip(losses, self.expected, self.returned_share, strict=True)
-        return math.fsum(math.nan if loss is None else loss * weight / share for loss, weight, share in terms)
+    def multiplier(self, at: int) -> float:
+        """From the gradients at one micro-batch's outputs, to those that lead to its part of one device's gradients."""
+        return self.factor * (self.expected[at] / self.in_script[at] if self.checks_loss else 1.0)
 
     def means_of_means(self) -> dict[str, Weights]:
         """The weights that each kind of mean of means would give, under what its inner means are of."""
@@ -96,7 +70,7 @@ class Weighting:
         }
         found = {}
         for kind, keys in kinds.items():
-            totals = collections.Counter[int]()
+            totals = collections.defaultdict[int, float](float)
             for key, targets in zip(keys, self.targets, strict=True):
                 totals[key] += targets
             found[kind] = normalised([targets / totals[key] for key, targets in zip(keys, self.targets, strict=True)])
@@ -108,121 +82,153 @@ class Weighting:
             return None
         return next((kind for kind, each in self.means_of_means().items() if self.are_like(self.in_script, each)), None)
 
+    def scaled_by(self, factor: float, room: float = 0.0) -> list[str]:
+        """The faults that would leave the gradients this many times too large: one, or two together."""
+        size = max(factor, 1 / factor) if factor > 0 else math.nan
+        ranks, steps = "scaled by the number of ranks", "scaled by the accumulation steps"
+        sizes = {(steps,): self.accumulation, (ranks,): self.data_ranks}
+        sizes[ranks, steps] = self.accumulation * self.data_ranks
+        found = (names for names, each in sizes.items() if each > 1 and math.isclose(size, each, rel_tol=max(room, 0.05)))
+        return list(next(found, ["scaled loss"]))
+
     def are_like(self, one: list[Any], other: list[Any]) -> bool:
         """Whether two weightings differ by no more than a factor."""
         pairs = zip(normalised(one), normalised(other), strict=True)
         return all(math.isclose(first, second, rel_tol=self.precision) for first, second in pairs)
+
+    def scaled(self, total: float, remark: str | None = None) -> "Weighting":
+        """With expected weights that add up to `total`."""
+        return dataclasses.replace(self, expected=[total * each for each in normalised(self.expected)], remark=remark)
+
+    def only(self, kept: list[bool]) -> "Weighting":
+        lists = ("batches", "targets", "expected", "in_script")
+        return dataclasses.replace(self, **{name: list(itertools.compress(getattr(self, name), kept)) for name in lists})  # type: ignore[arg-type]
+
+    def as_it_is(self, obstacle: str) -> "Weighting":
+        return Weighting(self.batches, self.data_ranks, self.factor, obstacle=obstacle)
 
 
 def normalised(weights: list[Any]) -> Weights:
     return [weight / (sum(weights) or math.nan) for weight in weights]
 
 
-def _scaled_seed(call: WatchedCall, path: OutputPath, factor: float) -> torch.Tensor:
-    return call.seed(path).double() * factor
-
-
-def _constant(number: float) -> Reader:
-    return lambda: torch.tensor(number, dtype=torch.float64)
-
-
+@dataclass
 class Weigher:
-    """Finds the weighting of one model's micro-batches in each step."""
+    """Finds the weightings that a step's gradients may be right under. A fault is measured against the first."""
 
-    def __init__(self, meta: Any, index: int, settings: CheckSettings, findings: ScriptFindings) -> None:
-        self._meta, self._index, self._settings, self._findings = copy.deepcopy(meta), index, settings, findings
-        self._divisibility: Divisibility | None = None
+    step: RecordedStep
+    findings: ScriptFindings
 
-    def weigh(self, step: RecordedStep, batches: list[RecordedMicroBatch]) -> Weighting:
-        data_ranks, model = len(step.groups(self._index)), step.first.models[self._index]
-        factor = 1 / (model.setup.divisor or data_ranks) / step.first.loss_scale
-        as_given = Weighting(batches, data_ranks, factor)
-        weighting = None if self._settings.has_own_loss else self._of_model_loss(as_given)
-        if weighting is None:
-            self._findings.note(
-                f"The loss is computed outside {model.name}, so the replay starts from the gradients that reached its "
-                "outputs. The loss itself was not checked, nor how it weights ranks and micro-batches."
-            )
-            return as_given
-        if self._settings.accepts_mean_of_means and (kind := weighting.mean_of_means()):
-            scale = sum(weighting.expected)
-            weighting.expected = [weight * scale for weight in weighting.means_of_means()[kind]]
-            self._findings.note(f"A mean of each {kind}'s mean was accepted as the loss.")
-        return weighting
+    def weigh(self, losses: list[Loss], apart: list[Loss] | None) -> list[Weighting]:
+        """`apart` are the losses with a micro-batch for each call, where one backward has several."""
+        setups = [model.setup for model in self.step.first.models.values()]
+        ranks = len(self.step.groups)
+        factor = 1 / next((each.divisor for each in setups if each.divisor), ranks) / self.step.first.loss_scale
+        given = Weighting([loss.batch for loss in losses], ranks, factor)
+        if apart and not self._obstacle(apart):
+            # Calls that are not weighted as parts of one mean are taken for the terms of one loss.
+            each = self._nearest_to_right(apart, dataclasses.replace(given, batches=[loss.batch for loss in apart]))
+            if each.is_right or (each.mean_of_means() and math.isclose(sum(each.in_script), 1, rel_tol=each.precision)):
+                return self._with_what_is_meant(each, apart)
+        if obstacle := self._obstacle(losses):
+            options = [given.as_it_is(obstacle)]
+            # Only the loss would say whether a script that joins the ranks' gradients by hand should sum them.
+            if ranks > 1 and all(each.is_manual for each in setups):
+                options.append(dataclasses.replace(options[0], factor=factor * ranks))
+            return options
+        return self._with_what_is_meant(self._nearest_to_right(losses, given), losses)
 
-    def _of_model_loss(self, given: Weighting) -> Weighting | None:
-        """The weighting, if the script's loss is a weighted sum of those that the model returns; else None."""
-        weighting = Weighting([], given.data_ranks, given.factor)
-        counts, told = collections.Counter[str](), set()
-        for batch in given.batches:
-            call, inputs = batch.call, Batch(model_inputs(batch.call.inputs()), transformers_model(self._meta).config)
-            if (seed := _seed_of_loss(call, inputs)) is None:
-                return None
-            reduction, total = self._reduction(call, inputs)
-            counts.update({kind: inputs.count(kind) for kind in TARGETS})
-            if targets := inputs.count(reduction):
-                told.add(total)
-                weighting.batches.append(batch)
-                weighting.targets.append(targets)
-                weighting.returned_share.append(targets / total if total else 1.0)
-                weighting.in_script.append(seed * given.factor * weighting.returned_share[-1])
-                weighting.router_in_script.append(seed * given.factor)
-                loss = call.scalars[call.loss_path or ()]
-                weighting.precision = max(weighting.precision, 4 * torch.finfo(loss.dtype).eps)
-        if not weighting.batches:
-            return None
-        # Trainer may count the labels that a causal model never predicts. It does on one device too.
-        divisor = told.pop() if len(told) == 1 and told <= set(counts.values()) else None
-        weighting.expected = [targets / (divisor or sum(weighting.targets)) for targets in weighting.targets]
-        if all(_ROUTER in batch.call.scalars for batch in weighting.batches):
-            weighting.router_coefficient = router_coefficient(transformers_model(self._meta))
-            self._findings.note("The router's loss is taken for each micro-batch, as the script does.")
-        return None if _combines_losses(weighting) else weighting
-
-    def _reduction(self, call: WatchedCall, inputs: Batch) -> tuple[Any, float | None]:
-        """What the model's loss is a mean over; and the count that it divides by instead, if it is given one."""
-        set_training(self._meta, call.is_training)
-        arguments = {name: each for name, each in inputs.items() if name not in (_COUNT, "return_dict")}
-        plain = Batch(arguments, inputs.config)
-        division = self._divided(plain)
-        if division.obstacle or division.reduction == "sum":
-            why = division.obstacle or "it is a sum, which engines average over the ranks"
-            raise Unsupported(
-                f"One device's loss on all rows cannot be put together from the micro-batches': "
-                f"{why.partition(' (pass')[0]}. With --own-loss, all but the loss is checked."
-            )
-        count = inputs.get(_COUNT)
-        is_told = count is not None and self._divided(plain.with_options(**{_COUNT: count})).reduction == "sum"
-        return division.reduction, float(inputs[_COUNT]) if is_told else None
-
-    def _divided(self, batch: Batch) -> Division:
-        if self._divisibility is None:
-            example = {name: each for name, each in batch.items() if isinstance(each, torch.Tensor) and each.ndim}
-            self._meta.register_forward_hook(_as_dict)
-            self._divisibility = Divisibility(self._meta, example)
-        return self._divisibility.of(batch)
-
-
-def _as_dict(_module: Any, _inputs: Any, output: Any) -> Any:
-    """A hook that names a tuple's loss and logits, since a script's own model class may return one."""
-    return {"loss": output[0], "logits": output[1]} if isinstance(output, tuple) else output
-
-
-def _seed_of_loss(call: WatchedCall, inputs: Batch) -> float | None:
-    """The gradient at the model's own loss. None if another output got one."""
-    reached = [path for path in call.seeds if path == call.loss_path or call.seed(path).any()]
-    if reached == [call.loss_path]:
-        return float(call.seed(reached[0]))
-    if reached != [_LOG_PROBS] or call.loss_path is None or _ROUTER in call.scalars:
+    def _obstacle(self, losses: list[Loss]) -> str | None:
+        if obstacle := next((loss.obstacle for loss in losses if loss.obstacle), None):
+            return obstacle
+        if OWN_LOSS in self.findings.accepted:
+            return "it is taken as it is"
+        if len(losses) > 1 and all(loss.is_contrastive for loss in losses):
+            own_rows = sum(rows_in(call) for call in losses[0].batch.calls if not call.is_fed)
+            if len(self.step.groups) > 1 and losses[0].main[0].classes > own_rows:
+                return "it contrasts a rank's rows with others, whose gradients may not get back to them"
+            self.findings.note("Each micro-batch's rows are contrasted only with each other, as the script does.")
         return None
-    # TRL sums the labels' log-probabilities by itself. With one weight for all, that is the model's loss.
-    is_target = shifted_labels(inputs) != IGNORED_LABEL
-    values = call.seed(_LOG_PROBS)[is_target].unique()
-    return -float(values[0]) * float(inputs.get(_COUNT) or is_target.sum()) if len(values) == 1 else None
+
+    def _nearest_to_right(self, losses: list[Loss], given: Weighting) -> Weighting:
+        """Of the ways to read the script's weights, the first that is right; or else even; or else a mean of means."""
+        targets, ways = [loss.targets for loss in losses], [loss.weights() for loss in losses]
+        precision = max(term.precision for loss in losses for term in loss.main)
+        base = dataclasses.replace(given, targets=targets, expected=normalised(targets), precision=precision)
+        names = [name for name in ways[0] if all(each.get(name, 0) > 0 for each in ways)]
+        readings = [dataclasses.replace(base, in_script=[each[name] * given.factor for each in ways]) for name in names]
+
+        def faults(each: Weighting) -> tuple[bool, bool, bool]:
+            is_even = each.are_like(each.in_script, targets)
+            is_scaled = not math.isclose(sum(each.in_script), 1, rel_tol=precision)
+            return not is_even and not each.mean_of_means(), is_scaled, not is_even
+
+        return min(readings, key=faults)
+
+    def _with_what_is_meant(self, mean: Weighting, losses: list[Loss]) -> list[Weighting]:
+        """A script may correct its weights after the backward, so one device's mean is always among the options."""
+        accepts = self.findings.takes_as_intended
+        if not mean.are_like(mean.in_script, mean.targets):
+            kind = mean.mean_of_means()
+            if kind:
+                is_meant = accepts("mean of means", f"the loss is a mean of each {kind}'s mean.")
+            else:
+                is_meant = accepts("wrong weights on micro-batches", "the losses are not weighted by their targets.")
+            mean = dataclasses.replace(mean, expected=normalised(mean.in_script)) if is_meant else mean
+        total = sum(mean.in_script)
+        if math.isclose(total, 1, rel_tol=mean.precision):
+            return [mean]
+        meant = self._meant_total(mean, losses, total)
+        return [meant, mean] if meant else [mean]
+
+    def _meant_total(self, mean: Weighting, losses: list[Loss], total: float) -> Weighting | None:
+        """The weighting, if the script may mean its weights to add up to this and not to one."""
+        targets, rows = sum(mean.targets), sum(loss.rows for loss in losses)
+        count, faults = targets / total, mean.scaled_by(total)
+        seen = f"the loss is {total:.4g} times one device's mean."
+
+        def is_count(number: float) -> bool:
+            return math.isclose(count, number, rel_tol=mean.precision)
+
+        # Trainer may count each row's first label, which a causal model never predicts. It does on one device too.
+        is_told = self.step.first.framework == "Trainer" or COUNT in losses[0].batch.calls[0].inputs()
+        documents = max(rows, sum(_documents(loss) for loss in losses))
+        if is_told and targets < round(count) <= targets + documents and is_count(round(count)):
+            return mean.scaled(total)
+        if all(fault in self.findings.accepted for fault in faults):
+            for fault in faults:
+                self.findings.takes_as_intended(fault, seen)
+            return mean.scaled(total)
+        if faults != ["scaled loss"] and not is_count(1):
+            return None
+        if not mean.are_like(mean.in_script, mean.expected):
+            return None
+        if is_count(1) or is_count(rows):
+            what = "the targets" if is_count(1) else "each row's targets"
+            return mean.scaled(total, f"The loss is a sum over {what}, as it would be on one device.")
+        if is_count(mean.data_ranks):
+            return mean.as_it_is("it is a sum, which the engine averages over the ranks")
+        if all(loss.is_alone and loss.main[0].kind == "labels" for loss in losses):
+            return None
+        if len(losses) == 1:
+            return mean.scaled(total, f"The script multiplies its mean loss by {total:.4g}.")
+        return mean.as_it_is(f"it is {total:.4g} times the mean over its targets, which may be a coefficient")
 
 
-def _combines_losses(weighting: Weighting) -> bool:
-    """Whether one backward ran several calls' losses with weights of its own, as a preference loss does."""
-    backwards = collections.Counter((batch.data_rank, batch.call.backward) for batch in weighting.batches)
-    is_known = weighting.are_like(weighting.in_script, weighting.targets) or weighting.mean_of_means()
-    return max(backwards.values()) > 1 and not is_known
+def check_router_loss(step: RecordedStep, weighting: Weighting, findings: ScriptFindings) -> None:
+    """Fail if a router's auxiliary loss counts once for each micro-batch.
+
+    A model that is given `num_items_in_batch` divides its main loss by that, but not the router's.
+    """
+    calls = [call for batch in weighting.batches for call in batch.calls]
+    if weighting.checks_loss and all("aux_loss" in call.scalars and "loss" in call.seeds for call in calls):
+        total = sum(float(call.seed("loss")) for call in calls) * weighting.factor / sum(weighting.in_script)
+        if total > 1.25 and math.isclose(sum(weighting.in_script), 1, rel_tol=0.1):
+            seen = f"the router's loss is added for each micro-batch, and so counts {total:.3g} times, not once."
+            findings.fail("loss", "the router's loss", "router loss scaled", seen, step.number, total - 1)
+
+
+def _documents(loss: Loss) -> int:
+    """How many there are in the micro-batch, if it is packed."""
+    positions = loss.batch.calls[0].tensors().get("position_ids")
+    return 0 if positions is None else int((positions == 0).sum())

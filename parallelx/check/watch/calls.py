@@ -1,66 +1,73 @@
-"""Records one call of a model: its inputs, a sample of its outputs, and the gradients that come back to them."""
+"""Records one call of a module: its inputs, a sample of its outputs, and the gradients that come back to them."""
 
 import contextlib
 import functools
 import inspect
+import sys
+import traceback
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy
 import torch
 from torch import nn
 
-from parallelx.check.record import WatchedCall, plain_name
+from parallelx.check.pickling import LenientPickler, pickled
+from parallelx.check.record import Arguments, WatchedCall, plain_name
+from parallelx.check.values import change_tensors, is_cache, left_on_modules, tensors_in
 from parallelx.check.watch.engines.base import whole
-from parallelx.errors import Unsupported
-from parallelx.models.structure import adapter_state, transformers_model
-from parallelx.utils.hooks import nodes_behind
-from parallelx.utils.trees import map_leaves, map_tensors, named_tensors, raw_bytes, tensors
-from parallelx.verdict.record.recorder import OutputPath, OutputSample
+from parallelx.models.structure import transformers_model
+from parallelx.utils.trees import raw_bytes
+from parallelx.verdict.record.recorder import OutputSample
 from parallelx.verdict.record.tensor_file import TensorFile
 
-_PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.Size, slice, numpy.number, numpy.ndarray)
+OnSeed = Callable[[WatchedCall, str, torch.Tensor], None]
 
 
-def named_inputs(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
-    names = inspect.signature(type(transformers_model(model)).forward).parameters.values()
-    positional = [each.name for each in names if each.kind is each.POSITIONAL_OR_KEYWORD][1:]
-    if len(args) > len(positional):
-        raise Unsupported(f"{type(model).__name__} is called with arguments that have no name.")
-    return dict(zip(positional, args, strict=False)) | kwargs
+def named_inputs(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments by name, with those that were given by position first."""
+    names = _positional_names(module) or _positional_names(transformers_model(module))
+    names += [f"argument {at}" for at in range(len(names), len(args))]
+    return dict(zip(names, args, strict=False)) | kwargs
 
 
-def start_call(index: int, model: nn.Module, inputs: dict[str, Any], file: TensorFile, step: int) -> WatchedCall:
-    digest = [(tuple(each.shape), zlib.crc32(raw_bytes(whole(each)).data)) for each in tensors(inputs)]
-    adapters = {plain_name(name): state for name, state in adapter_state(model).items()}
-    section = f"step {step}, {digest}, {zlib.crc32(repr(adapters).encode())}"
-    call = WatchedCall(index, {}, section, model.training, adapters)
+def _positional_names(module: nn.Module) -> list[str]:
+    parameters = inspect.signature(type(module).forward).parameters.values()
+    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD][1:]
 
-    def keep(name: str, leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return file.keep(whole(leaf))
-        if isinstance(leaf, Mapping):
-            return map_leaves(functools.partial(keep, name), dict(leaf))
-        if isinstance(leaf, _PLAIN):
-            return leaf
-        call.missing = call.missing or f"{name} (a {type(leaf).__name__})"
-        return None
 
-    call.stored_inputs = {name: map_leaves(functools.partial(keep, name), value) for name, value in inputs.items()}
-    return call
+def record_inputs(call: WatchedCall, inputs: dict[str, Any], positional: int, file: TensorFile) -> list[torch.Tensor]:
+    """Give the call its `inputs` and its `site`, and add to its `section`. Returns the tensors among the inputs."""
+    found: dict[int, torch.Tensor] = {}
+    places: dict[int, int] = {}
+
+    def reference(value: Any) -> int | None:
+        if not isinstance(value, torch.Tensor):
+            return None
+        found[id(value)] = value
+        return places.setdefault(id(value), len(places))
+
+    if caches := [name for name, value in inputs.items() if is_cache(value)]:
+        call.missing = f"{caches[0]} (a {type(inputs[caches[0]]).__name__})"
+    contents = pickled(inputs | dict.fromkeys(caches), dict, LenientPickler(reference).dumps)
+    values = [whole(each) for each in found.values()]
+    call.inputs = Arguments(contents, [file.keep(each) for each in values], list(inputs)[:positional])
+    call.section += str([(tuple(each.shape), zlib.crc32(raw_bytes(each))) for each in values])
+    call.site = hash(tuple((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())))
+    return list(found.values())
 
 
 @dataclass
 class OpenCall:
-    """A call whose forward is running. `hooks` are taken off when it ends."""
+    """A call of `module` whose forward is running. `hooks` are taken off when it ends."""
 
     call: WatchedCall
+    module: nn.Module
     mask: torch.Tensor | None
     file: TensorFile
     hooks: contextlib.ExitStack
-    on_seed: Callable[[WatchedCall, OutputPath, torch.Tensor], None]
+    on_seed: OnSeed
     # On a pipeline stage that is not the last, a plain dict stands in for the model's output.
     may_be_a_stage: bool
 
@@ -69,50 +76,48 @@ class OpenCall:
         self.hooks.close()
         if self.may_be_a_stage and not hasattr(output, "to_tuple"):
             return output
-        watched = {}
-        for path, value in named_tensors(output):
-            if value.is_floating_point() and len(path) <= 1:
-                self._keep(path, value)
+        values = {name: value for name, value in tensors_in(output).items() if value.is_floating_point()}
+        # Lists of every layer's states are large, and lead to the outputs that are compared.
+        for name in [name for name in values if "." not in name] or values:
+            self._keep(name, values[name])
+        watched: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+        def watch(name: str, value: torch.Tensor) -> torch.Tensor:
             if value.requires_grad and id(value) not in watched:
-                watched[id(value)] = _Seed.apply(value, functools.partial(self.on_seed, self.call, path))
-        if not isinstance(output, dict):
-            return map_tensors(lambda value: watched.get(id(value), value), output)
-        for name, entry in list(output.items()):
-            if tensors(entry):
-                output[name] = map_tensors(lambda value: watched.get(id(value), value), entry)
+                watched[id(value)] = value, Seed.apply(value, self.call, name, self.on_seed)
+            return watched[id(value)][1] if value.requires_grad else value
+
+        output = change_tensors(watch, output)
+        for name, (holder, attribute) in left_on_modules(self.module).items():
+            if not isinstance(vars(holder)[attribute].grad_fn, Seed._backward_cls):
+                vars(holder)[attribute] = watch(plain_name(name), vars(holder)[attribute])
         return output
 
-    def _keep(self, path: OutputPath, value: torch.Tensor) -> None:
-        name = str(path[0]) if path else "the output"
+    def _keep(self, name: str, value: torch.Tensor) -> None:
         if not value.ndim:
-            self.call.scalars[path] = whole(value).to("cpu", copy=True)
+            self.call.scalars[name] = whole(value).to("cpu", copy=True)
         # An encoder's states reach the logits, and are checked through them.
         elif value.numel() and not name.startswith("encoder_"):
             value = whole(value)
-            sample = self.call.samples[name] = OutputSample.spread_over(path, value, self.mask)
+            sample = self.call.samples[name] = OutputSample.spread_over((name,), value, self.mask)
             self.call.outputs[name] = self.file.keep(sample.of(value))
 
 
-class _Seed(torch.autograd.Function):
+class Seed(torch.autograd.Function):
     """An identity that reports the gradient which reaches an output.
 
     It is a node and not a tensor hook, so that it runs after any hook that an engine later puts on the output.
     """
 
     @staticmethod
-    def forward(context: Any, value: torch.Tensor, note: Callable[[torch.Tensor], None]) -> torch.Tensor:
+    def forward(context: Any, value: torch.Tensor, call: WatchedCall, name: str, on_seed: OnSeed) -> torch.Tensor:
         context.set_materialize_grads(False)
-        context.note = note
+        context.call, context.output, context.note = call, name, functools.partial(on_seed, call, name)
         # Not a view, which the script could not write into.
         return value.detach()
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
+    def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None, None, None]:
         if gradient is not None:
             context.note(gradient)
-        return gradient, None
-
-
-def leaves_beside_outputs(roots: Any) -> list[torch.Tensor]:
-    """The tensors that get a gradient from `roots` by a way that leads through no watched call."""
-    return [node.variable for node in nodes_behind(roots, kind=_Seed._backward_cls) if hasattr(node, "variable")]
+        return gradient, None, None, None

@@ -16,6 +16,18 @@ from typing import Any
 
 from parallelx.errors import Unsupported
 
+# The names that came with a later version of their library than the oldest that can be watched. An older version has
+# nothing there to hook. In any other, a name that is missing is reported.
+_SINCE = {
+    "torch.distributed.tensor.experimental._context_parallel._attention": (2, 10),
+    "transformers.utils.output_capturing": (5, 2),
+    "deepspeed.runtime.engine.torch_autocast_z0_gradscaler": (0, 19),
+    "deepspeed.runtime.zero.stage_1_and_2.torch_autocast_gradscaler": (0, 18),
+    "deepspeed.runtime.zero.stage3.torch_autocast_gradscaler": (0, 18),
+    "deepspeed.runtime.fp16.fused_optimizer.loss_scale_config": (0, 19),
+    "deepspeed.runtime.fp16.unfused_optimizer.loss_scale_config": (0, 19),
+}
+
 
 def when_missing(report: Callable[[str], object]) -> None:
     """Have `report` called with a sentence about each name that a library turns out to lack."""
@@ -61,17 +73,26 @@ def expect_mention(path: str) -> None:
 
 def lacks(library: str, name: str) -> str:
     """The sentence that says that the installed `library` has no `name`."""
+    return (
+        f"{library} {_version_text(library) or '(unknown version)'} has no {name}, which the check needs in order to watch the script. "
+        f"Upgrade parallelx, or run the script with a version of {library} that it supports."
+    )
+
+
+@functools.cache
+def version_of(library: str) -> tuple[int, ...]:
+    """The installed library's major and minor version; empty if it is unknown."""
+    return tuple(map(int, re.findall(r"\d+", _version_text(library))[:2]))
+
+
+def _version_text(library: str) -> str:
     # Every Python of the command loads this module, and few need that one.
     import importlib.metadata
 
     try:
-        version = importlib.metadata.version(library)
+        return importlib.metadata.version(library)
     except importlib.metadata.PackageNotFoundError:
-        version = "(unknown version)"
-    return (
-        f"{library} {version} has no {name}, which the check needs in order to watch the script. "
-        f"Upgrade parallelx, or run the script with a version of {library} that it supports."
-    )
+        return ""
 
 
 def wrap(path: str, around: Callable[..., Any]) -> None:
@@ -99,7 +120,11 @@ def _after_import(name: str, action: Callable[[ModuleType], object]) -> None:
 
 
 def _report(path: str) -> None:
-    _finder().report(lacks(re.split("[.:]", path)[0], path.replace(":", ".")))
+    name = path.replace(":", ".")
+    library = name.partition(".")[0]
+    since = next((version for start, version in _SINCE.items() if name.startswith(start)), ())
+    if not () < version_of(library) < since:
+        _finder().report(lacks(library, name))
 
 
 def _raise(reason: str) -> None:

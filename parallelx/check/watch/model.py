@@ -1,143 +1,83 @@
-"""One model of the script, from its first call with gradients."""
+"""One model of the script, from the first call with gradients of any of its modules."""
 
 import contextlib
-import copy
 import dataclasses
-import functools
+import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
-from transformers import PreTrainedModel
 
-from parallelx.check.record import WRAPPER_ATTRIBUTES, Model, WatchedCall, plain_name
+from parallelx.check.pickled_module import (
+    WRAPPER_ATTRIBUTES,
+    ModuleSender,
+    PickledModule,
+    Slot,
+    State,
+    is_4_bit,
+    own_class,
+    patched_forward,
+    plain_modules,
+    scalar_state,
+)
+from parallelx.check.pickling import is_from
+from parallelx.check.record import Model, WatchedCall, plain_name
 from parallelx.check.watch.engines import engine_of
-from parallelx.check.watch.engines.base import Slot
-from parallelx.errors import Unsupported, first_line
+from parallelx.check.watch.engines.base import parameters_in
+from parallelx.check.watch.process import Process
+from parallelx.errors import Unsupported
 from parallelx.models.randomness import Randomness, batch_norms
-from parallelx.models.structure import join, transformers_model
+from parallelx.models.structure import config_of, join, transformers_model
 from parallelx.utils.hooks import Watched, WatchingHook
-from parallelx.utils.trees import map_leaves
 from parallelx.verdict.record.recorder import Recorder
+from parallelx.verdict.record.tensor_file import Reader, TensorFile
 
-# What these put on a model is meant to leave its results as they are.
-_ENGINES = ("torch", "transformers", "accelerate", "deepspeed", "peft", "parallelx", "wandb")
 _MOST_LOGITS = 2**24
 
 
-def recipe_of(model: Any, constructed_with: Mapping[Any, tuple[tuple, dict[str, Any]]]) -> bytes:
-    """A pickled function that builds the model anew. It must refer to none of the model's modules."""
-    inner = transformers_model(model)
-    if getattr(inner, "is_quantized", False):
-        raise Unsupported("The model's weights are quantised, and a plain model's are not.")
-    kind, config = own_class(inner), copy.copy(inner.config)
-    vars(config).pop("distributed_config", None)
-    # A part that was handed in may be split. Models such as EncoderDecoderModel build it from the config instead.
-    arguments, keywords = map_leaves(
-        lambda each: None if isinstance(each, nn.Module) else each, constructed_with.get(inner, ((), {}))
-    )
-    numbers = [name for name, each in vars(inner).items() if isinstance(each, int | float) and name[0] != "_"]
-    kept = {*numbers, "_loss_function", "loss_type"} - {"training"}
-    attributes = {name: each for name, each in vars(inner).items() if name in kept}
-    adapters = dict(getattr(model, "peft_config", {}))
-    peft_kind: Any = None if model is inner else own_class(model)
-    # Scripts often set the config's pad token after the embeddings have taken theirs from it.
-    modules = ((plain_name(name), vars(module)) for name, module in model.named_modules())
-    padding = {name: own["padding_idx"] for name, own in modules if "padding_idx" in own}
-
-    def build() -> nn.Module:
-        plain = kind(config, *arguments, **keywords)
-        vars(plain).update(attributes)
-        for name, adapter in adapters.items():
-            import peft
-
-            if isinstance(getattr(adapter, "init_lora_weights", None), str):
-                # Such an initialisation reads weights. Its outcome is in those that were recorded.
-                adapter.init_lora_weights = True
-            if peft_kind is None:
-                peft.inject_adapter_in_model(adapter, plain, name)
-            elif isinstance(plain, peft_kind):
-                plain.add_adapter(name, adapter)
-            else:
-                plain = peft_kind(plain, adapter, name)
-        for name, module in plain.named_modules():
-            if name in padding:
-                module.padding_idx = padding[name]
-        return plain
-
-    return pickled(build, kind)
-
-
-def pickled(value: Any, kind: type, dumps: Callable[[Any], bytes] = cloudpickle.dumps) -> bytes:
-    """Pickle `value`, which refers to the class `kind`, for the replay.
-
-    A class of the script's own is pickled by value, since importing the script would start its training.
-    """
-    module = sys.modules.get(kind.__module__)
-    if module and (kind.__module__ == "__mp_main__" or getattr(module.__spec__, "_initializing", False)):
-        cloudpickle.register_pickle_by_value(module)
-    with contextlib.ExitStack() as restore:
-        # torch wraps an optimizer's `step` in one that calls all hooks, the watcher's among them.
-        for base in (each for each in kind.__mro__ if hasattr(vars(each).get("step"), "hooked")):
-            restore.callback(setattr, base, "step", step := vars(base)["step"])
-            base.step = step.__wrapped__  # type: ignore[attr-defined]
-        try:
-            return dumps(value)
-        except Exception as error:
-            raise Unsupported(f"{kind.__name__} cannot be sent to the replay ({first_line(error)}).") from error
-
-
-def own_class(model: nn.Module) -> type:
-    """The model's class, without the subclass that FSDP2 puts in its place."""
-    kinds = (kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch."))
-    return next(kind for kind in kinds if kind.__bases__[0].__name__ != "FSDPModule")
-
-
-def _is_altered(module: nn.Module) -> bool:
-    """Whether the script, or a library that is no engine, has put a hook or a `forward` on the module."""
-    added = [*module._forward_pre_hooks.values(), *module._forward_hooks.values(), *module._backward_hooks.values()]
-    if "forward" in vars(module):
-        added.append(module.forward)
-    return any(_home(function) not in _ENGINES for function in added)
-
-
-def _home(function: Any) -> str:
-    """The package that a function was written in, which `functools.wraps` hides."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    function = getattr(function, "__func__", function)
-    return getattr(function, "__globals__", {}).get("__name__", type(function).__module__).partition(".")[0]
+def send_unsplit(module: nn.Module) -> PickledModule:
+    """A module that `parallelize` is about to take apart. The tensors that are not its weights go along in memory."""
+    slots = [slot for _, own in parameters_in(module) for slot in own]
+    return ModuleSender(module, slots, lambda tensor: tensor.detach().cpu().clone().detach).send()
 
 
 class WatchedModel:
     """Records a model's modules and describes it for the replay. It switches the model's dropout off for good."""
 
-    def __init__(self, index: int, module: nn.Module, folder: Path) -> None:
-        self.index, self.module, self._folder = index, module, folder
-        self._inner = transformers_model(module)
+    def __init__(self, index: int, module: nn.Module, process: Process, folder: Path) -> None:
+        self.index, self.module, self._process, self._folder = index, module, process, folder
+        self.modules = plain_modules(module)
+        self.paths = {id(each): name for name, each in reversed(self.modules.items())}
+        _refuse_quantised(self.modules)
         self._randomness, self._batch_norms = Randomness(module), batch_norms(module)
         self._has_run_batch_norm = False
         self._randomness.switch(on=False)
         self._split_by: Any = None
+        # The module as it was pickled for this step, and its attributes then.
+        self._sent: PickledModule | None = None
+        self._state: State | None = None
+        # The buffers that a forward changes. None until one has run.
+        self._changing: set[str] | None = None
         self.autocast: torch.dtype | None = None
         # accelerate starts autocast inside the model's own `forward`.
-        inside = [each for each in self._inner.modules() if isinstance(each, PreTrainedModel | nn.Embedding)]
-        for each in [each for each in inside if each is not self._inner] or self._inner.children():
+        inner = transformers_model(module)
+        inside = [each for each in inner.modules() if isinstance(each, nn.Embedding) or hasattr(each, "can_generate")]
+        for each in [each for each in inside if each is not inner] or inner.children():
             each.register_forward_pre_hook(WatchingHook(self._note_autocast))
 
-    def find_engine(self, wrappers: list[Any]) -> None:
+    def find_engine(self) -> None:
         """Find the engine that runs the model, again if that has changed: a script may call it before splitting it."""
-        module = self.module
+        module, wrappers = self.module, list(self._process.wrappers.values())
         split_by = list(map(id, wrappers)), any(isinstance(each, DTensor) for each in module.parameters())
         if split_by == self._split_by:
             return
-        self._split_by, self.engine = split_by, engine_of(module, wrappers)
-        modules, head = dict(module.named_modules()), self._inner.get_output_embeddings()
+        self._split_by, self.engine, self._state = split_by, engine_of(module, wrappers), None
+        modules = dict(module.named_modules())
+        heads = [each.get_output_embeddings() for each in modules.values() if hasattr(type(each), "can_generate")]
 
         def is_recorded(name: str) -> bool:
             is_wrapper = any(attribute in modules[name]._modules for attribute in WRAPPER_ATTRIBUTES)
@@ -145,7 +85,7 @@ class WatchedModel:
 
         def watch(name: str, output: torch.Tensor) -> Watched:
             watched = self.engine.watch(name, output)
-            if modules[name] is not head:
+            if not any(modules[name] is head for head in heads):
                 return watched
             # Logits are large. Their gradient is not watched, since scripts write into them.
             return Watched(watched.values if output.numel() <= _MOST_LOGITS else lambda: None)
@@ -160,16 +100,33 @@ class WatchedModel:
             watch=watch,
         )
 
-    def running(
-        self, call: WatchedCall, inputs: dict[str, Any], *, modules: bool, is_compiled: bool
-    ) -> contextlib.ExitStack:
-        """The context of one forward. It records the choices of experts, and with `modules` what each returns."""
-        self.autocast = None
+    def note_state(self, call: WatchedCall, keep: Callable[[torch.Tensor], Reader]) -> None:
+        """Pickle the model at a step's first call, and give each call the attributes that have changed since."""
         for norm in self._batch_norms:
             self._has_run_batch_norm |= norm.training
             norm.eval()
+        state = scalar_state(self.module)
+        if self._state is None:
+            self._state = state
+            self._sent = self._send(keep) if self._process.rank == 0 else None
+        for name, values in state.items():
+            known = self._state.get(name, {})
+            call.state[name] = {key: each for key, each in values.items() if key == "training" or known.get(key) != each}
+
+    def running(
+        self, call: WatchedCall, inputs: dict[str, Any], file: TensorFile, *, modules: bool, is_compiled: bool
+    ) -> contextlib.ExitStack:
+        """The context of one forward. It records the choices of experts, and with `modules` what each returns."""
+        self.autocast = None
+        self._note_autocast()
+        called = self.modules[call.path or ""]
+        if "_original_forward" in vars(called) and not any(called.children()):
+            self.autocast = _accelerates_autocast()
         hooks = contextlib.ExitStack()
         hooks.callback(lambda: setattr(call, "autocast", self.autocast))
+        buffers = {plain_name(name): each for name, each in self.module.named_buffers() if type(each) is torch.Tensor}
+        names = buffers.keys() if self._changing is None else self._changing & buffers.keys()
+        hooks.callback(self._note_buffers, call, {name: buffers[name].detach().clone() for name in names}, file)
         # Hooks would break a compiled graph, and so change what is being checked.
         is_compiled = is_compiled or any(map(_is_compiled, self.module.modules()))
         if not is_compiled and call.section not in self._recorder.recording.calls:
@@ -183,7 +140,7 @@ class WatchedModel:
             names.setdefault(module, []).append(plain_name(name))
         return names
 
-    def describe(self, constructed_with: Any, *, with_recipe: bool) -> Model:
+    def describe(self) -> Model:
         """The model's record for one step. It takes the modules' outputs that were recorded since the last."""
         own = self._recorder.recording
         recording = dataclasses.replace(own, classes=_renamed(own.classes), calls=dict(own.calls))
@@ -192,23 +149,51 @@ class WatchedModel:
         self._recorder.with_backward = False
         for call in (call for calls in recording.calls.values() for call in calls):
             call.modules, call.choices, call.inputs = _renamed(call.modules), _renamed(call.choices), {}
-        with self._randomness.as_configured():
-            recipe = recipe_of(self.module, constructed_with) if with_recipe else None
+        if not self.engine.runs_backward:
+            self._state = None
         return Model(
-            own_class(self._inner).__name__,
-            self._inner.config.name_or_path,
-            self.engine.setup,
-            recipe,
-            [plain_name(name) or "the model" for name, each in self.module.named_modules() if _is_altered(each)],
-            list(getattr(self._inner, "all_tied_weights_keys", ())),
+            own_class(transformers_model(self.module)).__name__,
+            getattr(config_of(self.module), "name_or_path", ""),
+            dataclasses.replace(self.engine.setup, **self._process.communication),
+            self._sent,
+            self._untied(),
+            self._temperature(),
             bool(self._randomness),
             self._has_run_batch_norm,
             recording,
         )
 
+    def _send(self, keep: Callable[[torch.Tensor], Reader]) -> PickledModule:
+        if self.engine.runs_backward:
+            return self._process.unsplit[id(self.module)]
+        undivided = self._process.construction.undivided(self.engine.setup.layout.get("tensor", 1))
+        return ModuleSender(self.module, [slot for held in self.engine.parameters() for slot in held.slots], keep, undivided).send()
+
+    def _note_buffers(self, call: WatchedCall, before: dict[str, torch.Tensor], file: TensorFile) -> None:
+        """Keep the values from before the call of each buffer that it has changed, as a codebook's average."""
+        now = {plain_name(name): each for name, each in self.module.named_buffers()}
+        changed = {name for name, old in before.items() if name in now and not _are_same(old, now[name])}
+        self._changing = (self._changing or set()) | changed
+        call.buffers = {name: file.keep(before[name]) for name in self._changing & before.keys()}
+
+    def _untied(self) -> tuple[str, str] | None:
+        if self.engine.runs_backward or not self._process.construction.ties:
+            return None
+        held = {slot: each for each in self.engine.parameters() for slot in each.slots if each.trains}
+        for tie in self._process.construction.ties:
+            slots = [slot for weak, name in tie if (slot := (weak(), name)) in held and id(slot[0]) in self.paths]
+            if apart := [slot for slot in slots if held[slot] is not held[slots[0]]]:
+                first, other = (join(self.paths[id(module)], name) for module, name in (slots[0], apart[0]))
+                return first, other
+        return None
+
+    def _temperature(self) -> float:
+        forwards = (patched_forward(module) for module in self.modules.values())
+        fused = next((each for each in forwards if inspect.ismethod(each) and is_from(each, ("trl",))), None)
+        return inspect.getclosurevars(fused.__func__).nonlocals.get("temperature", 1.0) if fused else 1.0
+
     def _note_autocast(self, *_: Any) -> None:
-        accelerator = torch.accelerator.current_accelerator() or torch.device("cpu")
-        for device in ("cpu", accelerator.type):
+        for device in ("cpu", self._process.accelerator):
             if torch.is_autocast_enabled(device):
                 self.autocast = torch.get_autocast_dtype(device)
 
@@ -218,6 +203,25 @@ def aliases_of(slots: list[Slot], names: dict[nn.Module, list[str]]) -> list[str
     order = {module: at for at, module in enumerate(names)} if len(slots) > 1 else {}
     ordered = sorted((slot for slot in slots if slot[0] in names), key=lambda slot: order.get(slot[0], 0))
     return list(dict.fromkeys(join(path, attribute) for module, attribute in ordered for path in names[module]))
+
+
+def _refuse_quantised(modules: dict[str, nn.Module]) -> None:
+    is_quantised = any(vars(module).get("is_quantized") for module in modules.values())
+    has_8_bits = any(type(module).__name__ == "Linear8bitLt" for module in modules.values())
+    if has_8_bits or (is_quantised and not any(map(is_4_bit, modules.values()))):
+        raise Unsupported(
+            "Of quantised weights, only bitsandbytes' 4-bit ones can be replayed, and not under FSDP 1. Check the "
+            "script with those, or with 16-bit weights."
+        )
+
+
+def _accelerates_autocast() -> torch.dtype | None:
+    precision = sys.modules["accelerate.state"].AcceleratorState().mixed_precision
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
+
+
+def _are_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.shape == other.shape and one.dtype == other.dtype and bool(one.isclose(other, 0, 0, True).all())
 
 
 def _renamed(by_name: dict[str, Any]) -> dict[str, Any]:

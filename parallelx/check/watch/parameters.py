@@ -9,11 +9,12 @@ import torch
 from parallelx.check.pickled_optimizer import PickledOptimizer, dump_optimizer
 from parallelx.check.record import Parameter, ParameterUpdate, Step, WholeTensor
 from parallelx.check.watch.engines.base import Held, WatchedOptimizer, whole
-from parallelx.check.watch.model import WatchedModel, aliases_of, pickled
-from parallelx.parallel.training.optimizer import ELEMENTWISE
+from parallelx.check.pickling import pickled
+from parallelx.check.watch.model import WatchedModel, aliases_of
+from parallelx.utils.optimizers import ELEMENTWISE
 from parallelx.utils.trees import map_tensors
 from parallelx.verdict.record.step import ParameterState
-from parallelx.verdict.record.tensor_file import TensorFile, fingerprint
+from parallelx.verdict.record.tensor_file import TensorFile, fingerprint, sample_of
 
 
 class ParameterRecorder:
@@ -60,7 +61,10 @@ class ParameterRecorder:
             group = held.agreed(optimizer.settings(held)) if held.trains else None
             if name in step.parameters and group is None:
                 continue
-            parameter = Parameter(held.aliases, held.dtype, self.value(name, held.weight()), held.trains)
+            is_new, weight = name not in self._last, held.weight()
+            parameter = Parameter(held.aliases, held.dtype, self.value(name, weight), held.trains)
+            parameter.looks_uninitialised = is_new and _looks_uninitialised(weight)
+            del weight
             if held.trains and (gradient := held.gradient()) is not None:
                 parameter.gradient = self.value(f"gradient of {name}", gradient)
                 parameter.scale = optimizer.scale if group else 1.0
@@ -70,10 +74,10 @@ class ParameterRecorder:
             if group is not None:
                 # The replay derives the tensors of later states. A flat buffer's step count is not the parameter's.
                 is_first = name not in self._has_state
-                state = None
+                state, has_state = None, bool(held.agreed(optimizer.has_state(held) or None))
                 if is_first or not held.is_flattened:
                     state = self._state(name, optimizer, with_tensors=is_first)
-                parameter.update = updates[name] = ParameterUpdate(as_built, group, state)
+                parameter.update = updates[name] = ParameterUpdate(as_built, group, state, has_state)
             step.parameters[name] = parameter
         return updates
 
@@ -82,6 +86,7 @@ class ParameterRecorder:
         for name, update in updates.items():
             held = self.held[name]
             update.after = self.value(name, held.weight())
+            update.keeps_state = bool(held.agreed(optimizer.has_state(held) or None))
             if not held.is_flattened:
                 update.state_after = self._state(name, optimizer, with_tensors=not is_elementwise)
             elif not is_elementwise:
@@ -97,7 +102,7 @@ class ParameterRecorder:
     def value(self, name: str, tensor: torch.Tensor) -> WholeTensor:
         tensor = tensor.detach().cpu().contiguous()
         with torch.autocast("cpu", enabled=False):
-            value = WholeTensor(fingerprint(tensor).numpy(), tuple(tensor.shape), tensor.dtype)
+            value = WholeTensor(fingerprint(tensor), tuple(tensor.shape), tensor.dtype)
         if name in self._last and self._last[name].equals(value):
             return self._last[name]
         value.stored = self._file.keep(tensor) if self._file else None
@@ -132,3 +137,13 @@ class ParameterRecorder:
                 value = held.state_tensor(state.get(key)) if entry is ... else entry
                 tensors[key] = self.value(f"{key} of {name}", value)
         return ParameterState(counters, tensors if with_tensors else None, is_from_cpu=held.handles[0].is_cpu)
+
+
+def _looks_uninitialised(weight: torch.Tensor) -> bool:
+    """Whether it has NaN, or mostly the sizes that pointers and small integers have when they are read as numbers."""
+    if not weight.is_floating_point() or not weight.numel():
+        return False
+    sizes = sample_of(weight, 2**12).double().abs()
+    sizes = sizes[(sizes != 0) & sizes.isfinite()]
+    is_wild = (sizes < 1e-30) | (sizes > 1e15)
+    return bool(weight.max().isnan()) or 2 * int(is_wild.sum()) > len(sizes)

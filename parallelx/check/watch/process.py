@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from parallelx.check.folder import End, RankStatus, RecordFolder
+from parallelx.check.watch.construction import Construction
 from parallelx.check.watch.imports import lacks
 from parallelx.errors import Unsupported, UserError, cause_of
 
@@ -31,10 +32,15 @@ class Process:
         self.rank, self.world_size, self.steps = 0, 1, 0
         # The engines' objects that wrap a model, in the order they were made.
         self.wrappers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self.untrained: weakref.WeakSet[Any] = weakref.WeakSet()
-        # For each transformers model, its constructor's arguments other than the config.
-        self.constructed_with: weakref.WeakKeyDictionary[Any, tuple[tuple, dict]] = weakref.WeakKeyDictionary()
-        self.has_run_backward = False
+        # By their ids, the modules that have run without gradients in this step, or before the first.
+        self.untrained: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.construction = Construction()
+        # By its id, each model that `parallelize` has split, as it was before.
+        self.unsplit: dict[int, Any] = {}
+        # What a communication hook does, as fields of a `Setup`.
+        self.communication: dict[str, Any] = {}
+        self.accelerator = "cpu"
+        self.has_run_backward = self.has_model_averager = False
         self.watcher: Watcher | None = None
         self.when_training: Callable[[], object] = lambda: None
         # How many unwatched calls the script is inside. The hooks do nothing unless it is 0.
@@ -45,6 +51,20 @@ class Process:
         self.own.mark_process()
         self._is_left_alone |= self.watcher is not None
         self.watcher = None
+
+    def note_untrained(self, module: Any) -> None:
+        self.untrained[id(module)] = module
+
+    def report_exceptions(self) -> None:
+        """Have an exception that ends this process written down whole. In the log, all ranks' lines are mixed."""
+        own_hook = sys.excepthook
+
+        def hook(kind: type[BaseException], error: BaseException, frames: Any) -> None:
+            with contextlib.suppress(OSError):
+                self.own.note_exception(_without_our_frames(error))
+            own_hook(kind, error, frames)
+
+        sys.excepthook = hook
 
     @property
     def is_loader(self) -> bool:
@@ -65,13 +85,19 @@ class Process:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator["Watcher"]:
-        """Yield the watcher, with the hooks paused. An exception in the block ends the check, unseen by the script."""
+        """Yield the watcher, inside `reporting`."""
+        with self.reporting():
+            self.watcher = self.watcher or self._become_rank()
+            yield self.watcher
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Pause the hooks. An exception in the block ends the check, unseen by the script."""
         # `parallelize` refuses a script's own reading of its shards.
         shard_guard = sys.modules.get("parallelx.api.guards.shard_guard")
         try:
             with self.paused(), shard_guard.guards_lifted() if shard_guard else contextlib.nullcontext():
-                self.watcher = self.watcher or self._become_rank()
-                yield self.watcher
+                yield
         except Unsupported as error:
             self.halt(End(str(error), "unsupported"))
         except UserError as error:
@@ -106,12 +132,15 @@ class Process:
         os._exit(1)
 
     def _become_rank(self) -> "Watcher":
-        try:
-            from parallelx.check.watch.watcher import Watcher
-        except ImportError as error:
-            raise Unsupported(f"{sys.executable} cannot load parallelx ({error}). Install it there.") from error
+        import torch
         import torch.distributed as dist
 
+        from parallelx.check.watch.watcher import Watcher
+
+        self.construction.end()
+        # torch 2.6 raises where there is none.
+        with contextlib.suppress(RuntimeError):
+            self.accelerator = getattr(torch.accelerator.current_accelerator(), "type", "cpu")
         self.rank, self.world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         if dist.is_initialized():
             self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
@@ -129,6 +158,13 @@ class Process:
         self.publish()
         self.when_training()
         return Watcher(self)
+
+
+def _without_our_frames(error: BaseException) -> str:
+    described = traceback.TracebackException.from_exception(error)
+    hooks = os.path.dirname(__file__)
+    described.stack[:] = [frame for frame in described.stack if not frame.filename.startswith(hooks)]
+    return "".join(described.format())
 
 
 def _missing_from_library(error: AttributeError) -> str | None:

@@ -1,32 +1,50 @@
 """Puts what one rank does together into optimizer steps, and stops the script after the last that is wanted."""
 
+import functools
 import math
 import pickle
 import sys
+import traceback
+import zlib
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from parallelx.check.folder import End
+from parallelx.check.pickled_module import own_class
 from parallelx.check.record import Clip, ParameterUpdate, Step, WatchedCall, plain_name
-from parallelx.check.watch.calls import OpenCall, leaves_beside_outputs, named_inputs, start_call
+from parallelx.check.watch.calls import OpenCall, named_inputs, record_inputs
 from parallelx.check.watch.engines.base import WatchedOptimizer, compute_device, is_a, whole
 from parallelx.check.watch.engines.deepspeed import DeepSpeedOptimizer
-from parallelx.check.watch.model import WatchedModel, own_class
+from parallelx.check.watch.graph import OuterGraph
+from parallelx.check.watch.imports import version_of
+from parallelx.check.watch.model import WatchedModel
+from parallelx.check.watch.owners import owner_of
 from parallelx.check.watch.parameters import ParameterRecorder
 from parallelx.check.watch.process import Process
+from parallelx.check.watch.slopes import SlopeJudge
 from parallelx.errors import Unsupported, UserError
-from parallelx.models.structure import transformers_model
+from parallelx.models.randomness import switch_off_functional_dropout
+from parallelx.models.structure import adapter_state, config_of, has_parameters
 from parallelx.result import RankUsage
 from parallelx.utils import gpu
 from parallelx.utils.environment import device_name
 from parallelx.utils.memory import peak_bytes
 from parallelx.verdict.compare.outputs import unpadded
-from parallelx.verdict.record.recorder import OutputPath
-from parallelx.verdict.record.tensor_file import TensorFile
+from parallelx.verdict.record.tensor_file import Reader, TensorFile
 
+# By the module that a backward is called from. One that is listed earlier may call a later one.
+_FRAMEWORKS = {
+    "transformers.trainer": "Trainer",
+    "lightning.pytorch": "Lightning",
+    "pytorch_lightning": "Lightning",
+    "accelerate": "accelerate",
+    "deepspeed": "DeepSpeed",
+}
 _MOST_CALLS = 1024
 # The check gives up after so many updates in a row that reach no watched model, or steps that overflow in float16.
 _MOST_UNWATCHED, _MOST_SKIPPED = 3, 32
@@ -43,44 +61,62 @@ class Watcher:
         self._folder = process.folder.of_rank(process.rank)
         self._file = TensorFile(self._folder / "calls")
         self._parameters = ParameterRecorder(TensorFile(self._folder / "parameters") if process.rank == 0 else None)
-        self._models: dict[nn.Module, WatchedModel] = {}
-        self._step = Step()
+        self._models: list[WatchedModel] = []
+        self._step, self._graph = Step(), OuterGraph(self._note_read, process.recording)
         self._clipped: list[list[Any]] = []
         # The parameters that the loss reads outside the models, until an optimizer has updated them.
         self._unstepped: dict[int, torch.Tensor] = {}
         self._updating: tuple[WatchedOptimizer, dict[str, ParameterUpdate]] | None = None
+        # The ids of all that this step's optimizers have.
+        self._optimized: set[int] = set()
+        self._unregistered: dict[int, torch.Tensor] = {}
         self._backwards = self._unwatched = 0
         self.is_in_backward = False
+        self.slopes = SlopeJudge() if process.rank == 0 else None
+        switch_off_functional_dropout()
 
-    def begin_call(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], *, is_compiled: bool) -> OpenCall:
+    def begin_call(
+        self, module: nn.Module, args: tuple, kwargs: dict[str, Any], *, is_compiled: bool
+    ) -> OpenCall | None:
+        """None if the calls inside this one are to be watched in its place."""
         self.settle()
-        is_new = module not in self._models
-        if is_new:
-            self._models[module] = WatchedModel(len(self._models), module, self._folder)
-        model, inputs, calls = self._models[module], named_inputs(module, args, kwargs), self._step.calls
-        if is_new or not self._process.steps:
-            model.find_engine(list(self._process.wrappers.values()))
-        if len(calls) == _MOST_CALLS:
-            raise UserError(
-                f"The model ran {_MOST_CALLS} times with gradients and no step of a torch optimizer followed."
-            )
-        call = start_call(model.index, module, inputs, self._file, self._process.steps + 1)
+        model, calls = self._model_of(module), self._step.calls
+        if model is None or (model.engine.runs_backward and module is not model.module):
+            return None
+        call, inputs = WatchedCall(model.index, model.paths[id(module)]), named_inputs(module, args, kwargs)
+        alike = [each for each in calls if (each.model, each.path) == (call.model, call.path)]
+        if len(alike) == _MOST_CALLS:
+            raise UserError(f"The model ran {_MOST_CALLS} times with gradients, and no optimizer's step followed.")
+        adapters = zlib.crc32(repr(list(adapter_state(model.module).values())).encode())
+        call.section = f"step {self._process.steps + 1}, {call.path}, {adapters}, "
+        self._graph.follow_inputs(call, record_inputs(call, inputs, len(args), self._file))
+        model.note_state(call, self._keep_constant)
         # A pipeline's stages each run the first micro-batch in their own time.
-        is_first = all(each.section == call.section for each in calls if each.model == model.index)
+        is_first = all(each.section == call.section for each in alike)
         calls.append(call)
         self._process.has_run_backward = True
-        self._note_direct_reads(inputs)
-        hooks = model.running(call, inputs, modules=is_first, is_compiled=is_compiled)
-        mask = unpadded(inputs, transformers_model(module).config)
-        return OpenCall(call, mask, self._file, hooks, self._note_seed, model.engine.runs_backward)
+        hooks = model.running(call, inputs, self._file, modules=is_first, is_compiled=is_compiled)
+        hooks.enter_context(self._graph.inside_a_call())
+        mask = unpadded(inputs, config_of(model.module))
+        return OpenCall(call, module, mask, self._file, hooks, self._note_seed, model.engine.runs_backward)
 
-    def begin_backward(self, roots: Any) -> None:
+    def begin_backward(self, roots: list[Any]) -> None:
         self.settle()
         self._backwards += 1
         self.is_in_backward = self._process.has_run_backward = True
         for clip in self._step.clips:
             clip.is_early = True
-        self._note_direct_reads(roots)
+        self._step.framework = _framework()
+        if not any(model.engine.runs_backward for model in self._models):
+            self._step.backwards[self._backwards] = self._graph.follow_loss(roots)
+
+    def note_nested_backward(self) -> None:
+        """Reentrant checkpointing and gradient caching run a module without gradients, and again in the backward."""
+        for model in self._models:
+            for key in self._process.untrained.keys() & model.paths.keys():
+                names = model.modules[model.paths[key]].named_parameters(model.paths[key])
+                self._step.read_directly.setdefault(model.index, set()).update(plain_name(name) for name, _ in names)
+                self._step.lacks_direct_reads = True
 
     def note_clearing(self) -> None:
         if self._step.parameters:
@@ -107,8 +143,8 @@ class Watcher:
         """Record what an update starts from. `stepper` is an optimizer, or a DeepSpeed engine."""
         optimizer = DeepSpeedOptimizer(stepper) if is_a(stepper, "DeepSpeedEngine") else WatchedOptimizer(stepper)
         # Only a pipeline's last stage sees the gradients at the outputs.
-        models = list(self._models.values())
-        indices = {call.model for call in self._step.calls if call.seeds or models[call.model].engine.runs_backward}
+        models, calls = self._models, self._step.calls
+        indices = {call.model for call in calls if call.backward is not None or models[call.model].engine.runs_backward}
         called = [models[index] for index in sorted(indices)]
         held = {model: model.engine.parameters() for model in called}
         trained = [model for model in called if any(each.agreed(optimizer.settings(each)) for each in held[model])]
@@ -117,6 +153,7 @@ class Watcher:
             return self._pass_over(is_stale=bool(called))
         for tensor in optimizer.tensors:
             self._unstepped.pop(id(tensor), None)
+        self._optimized |= set(map(id, optimizer.tensors))
         clipped = [each for tensors in self._clipped for each in tensors if isinstance(each, torch.Tensor)]
         of_models = {id(handle) for model in called for each in held[model] for handle in each.handles}
         others = [each for each in [*optimizer.tensors, *clipped] if each.requires_grad and id(each) not in of_models]
@@ -143,7 +180,7 @@ class Watcher:
             if clipping := optimizer.clipping(unkept_norm):
                 step.clips.append(Clip(*clipping, names=list(updates), is_pending=True))
                 self._clipped.append([])
-        waiting = {call.model for call in step.calls if call.seeds} - step.buffers.keys()
+        waiting = {call.model for call in step.calls if call.backward is not None} - step.buffers.keys()
         is_head_waiting = any(each.grad is not None for each in self._unstepped.values())
         are_updated = all(each.update or not each.gradient for each in step.parameters.values())
         if are_updated and not waiting and not is_head_waiting:
@@ -166,14 +203,8 @@ class Watcher:
             return self._pass_over(is_stale=False)
         for clip, tensors in zip(step.clips, self._clipped, strict=True):
             clip.names += self._parameters.names_of(tensors)
-        for model in self._models.values():
-            if model.index in step.buffers:
-                step.models[model.index] = model.describe(process.constructed_with, with_recipe=process.rank == 0)
-        idle = [each for each in process.untrained if each not in self._models]
-        idle += [each.module for each in self._models.values() if each.index not in step.models]
-        step.untrained, step.usage = {own_class(each).__name__ for each in idle}, self._usage()
-        step.uses_tf32 = step.usage.device != "cpu" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        step.gpu_uuid = gpu.uuid_of(torch.device(step.usage.device))
+        step.models = {model.index: model.describe() for model in self._models if model.index in step.buffers}
+        self._describe(step)
         self._start_step(step)
         self._unwatched = 0
         process.folder.step_file(process.rank, process.steps + 1).write_bytes(pickle.dumps((sys.path, step)))
@@ -193,25 +224,96 @@ class Watcher:
 
     def _start_step(self, taken: Step | None, skipped: int = 0) -> None:
         self._parameters.end_step(taken)
-        self._step, self._clipped, self._unstepped = Step(skipped=skipped), [], {}
+        self._step, self._clipped, self._unstepped, self._optimized = Step(skipped=skipped), [], {}, set()
+        self._graph = OuterGraph(self._note_read, self._process.recording)
+        self._process.untrained.clear()
+        self.slopes = self.slopes and SlopeJudge()
 
-    def _note_seed(self, call: WatchedCall, path: OutputPath, gradient: torch.Tensor) -> None:
+    def _model_of(self, module: nn.Module) -> WatchedModel | None:
+        """The model that the module belongs to. None if it holds a model that was called by itself before."""
+        model = next((each for each in self._models if id(module) in each.paths), None)
+        is_new = model is None
+        if model is None:
+            known = {id(each.module) for each in self._models}
+            owners = owner_of(module, list(self._process.wrappers.values())), module
+            owner = next((each for each in owners if known.isdisjoint(map(id, each.modules()))), None)
+            if owner is None:
+                return None
+            self._models.append(model := WatchedModel(len(self._models), owner, self._process, self._folder))
+        if is_new or not self._process.steps:
+            model.find_engine()
+        return model
+
+    def _keep_constant(self, tensor: torch.Tensor) -> Reader:
+        """Store a tensor that a model refers to. It may be a parameter of a layer that was never registered."""
+        if isinstance(tensor, nn.Parameter):
+            self._unregistered[id(tensor)] = tensor
+        return self._parameters.value(f"tensor {id(tensor)}", tensor)
+
+    def _describe(self, step: Step) -> None:
+        """Add what the step's calls and updates do not show."""
+        process, trained = self._process, [model for model in self._models if model.index in step.models]
+        idle = [*process.untrained.values(), *(model.module for model in self._models)]
+        inside = {key for model in trained for key in model.paths}
+        idle = [each for each in idle if inside.isdisjoint(map(id, each.modules())) and has_parameters(each)]
+        step.untrained, step.usage = {own_class(each).__name__ for each in idle}, self._usage()
+        step.uses_tf32 = step.usage.device != "cpu" and gpu.uses_tf32()
+        step.gpu_uuid = gpu.uuid_of(torch.device(step.usage.device))
+        step.has_process_group, step.has_model_averager = dist.is_initialized(), process.has_model_averager
+        step.default_dtype = torch.get_default_dtype()
+        step.without_optimizer = self._without_optimizer(step)
+        if self.slopes:
+            judge, self.slopes = self.slopes, None
+            step.slopes = judge.judge({each: name for model in trained for name, each in model.modules.items()})
+            self.slopes = judge
+
+    def _without_optimizer(self, step: Step) -> dict[str, int]:
+        """Those of the models that train, of the models that no optimizer has at all, and of the script's own code."""
+        found = {
+            name: math.prod(each.weight.shape)
+            for name, each in step.parameters.items()
+            if each.gradient and any(each.gradient.fingerprint) and not each.update
+        }
+        reached = {call.model for call in step.calls if call.seeds} - step.models.keys()
+        for model in (self._models[index] for index in reached):
+            names = model.module.named_parameters(own_class(model.module).__name__)
+            found |= {plain_name(name): each.numel() for name, each in names if each.requires_grad}
+        registered = {id(each) for model in self._models for each in model.module.parameters()}
+        loose = {key: each for key, each in self._unregistered.items() if each.grad is not None} | self._unstepped
+        unstepped = [each for key, each in loose.items() if key not in self._optimized and key not in registered]
+        return found | {f"a parameter of shape {tuple(each.shape)}": each.numel() for each in unstepped}
+
+    def _note_seed(self, call: WatchedCall, name: str, gradient: torch.Tensor) -> None:
         """Record the gradient at an output, unless it comes from `torch.autograd.grad`, which accumulates nothing."""
-        if self.is_in_backward or list(self._models.values())[call.model].engine.runs_backward:
+        runs_backward = self._models[call.model].engine.runs_backward
+        if self.is_in_backward or runs_backward:
             with self._process.recording():
-                if not any(call is each for each in self._step.calls):
+                if call not in self._step.calls:
                     raise Unsupported("A backward goes through a forward from before the last optimizer step.")
-                call.seeds.setdefault(path, []).append(self._file.keep(whole(gradient)))
-                call.backward = self._backwards
+                if (values := whole(gradient)).any():
+                    call.seeds.setdefault(name, []).append(self._file.keep(values))
+                call.backward = self._step.calls.index(call) if runs_backward else self._backwards
 
-    def _note_direct_reads(self, roots: Any) -> None:
-        """Note the parameters that `roots` depend on other than through a model's outputs, as a penalty does."""
-        leaves = {id(each): each for each in leaves_beside_outputs(roots)}
-        self._unstepped |= {key: each for key, each in leaves.items() if isinstance(each, nn.Parameter)}
-        for model in self._models.values():
-            if leaves and not model.engine.runs_backward:
-                names = {plain_name(name) for name, each in model.module.named_parameters() if id(each) in leaves}
-                self._step.read_directly.setdefault(model.index, set()).update(names)
+    def _note_read(self, parameter: torch.Tensor, can_be_recorded: bool) -> Callable[[torch.Tensor], None] | None:
+        """Note a parameter that the script reads outside any call, as a penalty on weights does."""
+        for model in self._models:
+            if name := next((name for name, each in model.module.named_parameters() if each is parameter), None):
+                self._step.read_directly.setdefault(model.index, set()).add(plain_name(name))
+                # The gradient of a shard is not divided among the ranks, and FSDP 1's leaves are no parameters.
+                if can_be_recorded and type(parameter) is nn.Parameter and model.engine.setup.engine != "FSDP1":
+                    return functools.partial(self._note_read_gradient, model.index, plain_name(name))
+                self._step.lacks_direct_reads = True
+                return None
+        self._unstepped[id(parameter)] = parameter
+        return None
+
+    def _note_read_gradient(self, model: int, name: str, gradient: torch.Tensor) -> None:
+        if self.is_in_backward:
+            key, calls = (model, None, self._backwards), self._step.calls
+            call = next((each for each in calls if (each.model, each.path, each.backward) == key), None)
+            if call is None:
+                calls.append(call := WatchedCall(model, None))
+            self._note_seed(call, name, gradient)
 
     def _pass_over(self, *, is_stale: bool) -> None:
         """Count an update that reaches no watched model, and give up after several in a row.
@@ -227,7 +329,7 @@ class Watcher:
         raise Unsupported(_NO_MODEL)
 
     def _usage(self) -> RankUsage:
-        parameters = {id(each): each for model in self._models for each in model.parameters()}.values()
+        parameters = {id(each): each for model in self._models for each in model.module.parameters()}.values()
         shards = [
             getattr(each, "ds_tensor", each.to_local() if isinstance(each, DTensor) else each) for each in parameters
         ]
@@ -236,11 +338,19 @@ class Watcher:
         return RankUsage(self._process.rank, str(device), held, peak_bytes(device), device_name=device_name(device))
 
 
+def _framework() -> str | None:
+    callers = [f"{frame.f_globals.get('__name__')}." for frame, _ in traceback.walk_stack(sys._getframe())]
+    found = (name for home, name in _FRAMEWORKS.items() if any(each.startswith(f"{home}.") for each in callers))
+    framework = next(found, None)
+    # It has had a count of the step's targets since then.
+    return "Trainer before 4.46" if framework == "Trainer" and version_of("transformers") < (4, 46) else framework
+
+
 _STALE_OPTIMIZER = (
     "The optimizer holds none of the parameters that the model runs with, so its steps change nothing. "
     "Fix: make the optimizer after the model has been sharded or wrapped."
 )
 _NO_MODEL = (
-    "The script's optimizer steps, but no backward reaches a transformers or PEFT model whose parameters it has. "
-    "Only such a model can be watched, when it is called as model(...)."
+    "The script's optimizer steps, but no backward reaches the output of a module whose parameters it has. Only "
+    "calls of an nn.Module can be watched."
 )

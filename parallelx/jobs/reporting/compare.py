@@ -23,7 +23,8 @@ from parallelx.jobs.reporting.baseline import Changes, typical_of
 from parallelx.jobs.reporting.labels import finite, location, peak_memory, setting, speedup
 from parallelx.jobs.reporting.ranking import Ranking, RankingEntry, geometric_means, group_results, speed, step_seconds
 from parallelx.jobs.reporting.terminal import Screen, plain_table, short_path, verdict_label
-from parallelx.result import VERDICTS, Result, write_atomically
+from parallelx.result import VERDICTS, Result
+from parallelx.utils.files import write_atomically
 from parallelx.utils.ownership import Ledger, mentions
 
 CSV_NAME, PAGE_NAME = "report.csv", "report.html"

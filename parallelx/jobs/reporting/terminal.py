@@ -16,6 +16,7 @@ from parallelx.utils.redaction import redact
 
 VERDICT_STYLES = {
     "pass": "bold green",
+    "partial": "bold yellow",
     "fail": "bold red",
     "error": "bold magenta",
     "unsupported": "bold yellow",

@@ -16,7 +16,8 @@ from pydantic import BaseModel
 from parallelx.errors import first_line
 from parallelx.jobs.reporting.labels import setting
 from parallelx.jobs.reporting.text import one_line
-from parallelx.result import Result, write_atomically
+from parallelx.result import Result
+from parallelx.utils.files import write_atomically
 from parallelx.utils.redaction import redact
 
 LINK_FILE = Path("wandb", "run.json")

@@ -20,20 +20,10 @@ from transformers.optimization import get_scheduler
 
 from parallelx.config.schema import Config, Layout, TaskConfig
 from parallelx.errors import ConfigError, Refused, Unsupported, first_line
+from parallelx.utils.optimizers import ELEMENTWISE, is_per_parameter, is_quantised
 
-# These update each element from its own gradient alone. The last passes its work to another, which is checked.
-ELEMENTWISE = (
-    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop, optim.Adadelta, optim.Adamax),
-    *(optim.NAdam, optim.RAdam, optim.ASGD, optim.Rprop, ZeroRedundancyOptimizer),
-)
-_LIBRARIES = ("torch.optim.", "transformers.", "bitsandbytes.optim.")
 # Quantised optimizers keep full precision for tensors of under 4,096 elements, so a smaller trial would pass them.
 _TRIAL_SHAPE = (192, 128)
-
-
-def is_per_parameter(kind: type) -> bool:
-    """Whether the class is known to update each parameter, and count its steps, without regard to the others."""
-    return getattr(kind, "__module__", "").startswith(_LIBRARIES) and kind is not optim.LBFGS
 
 
 def check_optimizer(make: functools.partial, layout: Layout, model: torch.nn.Module) -> None:
@@ -121,10 +111,6 @@ def quantises_state(optimizer: optim.Optimizer, group: dict[str, Any], device: t
     with contextlib.suppress(Exception):
         trial.step()
     return is_quantised(trial.state[parameter])
-
-
-def is_quantised(state: dict[str, Any]) -> bool:
-    return any(isinstance(each, torch.Tensor) and each.ndim and not each.is_floating_point() for each in state.values())
 
 
 def _trial_copy(optimizer: optim.Optimizer, group: dict[str, Any], parameters: list[Any]) -> optim.Optimizer:

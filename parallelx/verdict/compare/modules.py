@@ -17,10 +17,11 @@ import torch
 from torch import nn
 
 from parallelx.errors import Unsupported
-from parallelx.models.structure import ancestors
+from parallelx.models.structure import ancestors, config_of
 from parallelx.result import LOCATED, Check, LayerError
 from parallelx.utils.internals import in_backward
 from parallelx.verdict.compare.distance import Distance, distance_between, explain, norm_of
+from parallelx.verdict.compare.outputs import unpadded
 from parallelx.verdict.compare.tolerance import Tolerance, verdict_on
 from parallelx.verdict.record.micro_batches import ALIKE, Boundary, MicroBatchTrace
 from parallelx.verdict.record.recorder import main_output, replaced
@@ -65,7 +66,7 @@ class ModuleReplay:
         """A context in which `model` runs the traced micro-batch."""
         modules, counts = dict(model.named_modules()), collections.Counter[str]()
         names = [name for name in trace.modules if name not in self.unmatched and _is_alike(name, modules, trace)]
-        mask = None if model.config.is_encoder_decoder else trace.inputs.get("attention_mask")
+        mask = unpadded(trace.inputs, config_of(model))
 
         def substitute(name: str, module: nn.Module, _inputs: Any, output: Any) -> Any:
             # A model that computes its own backward calls its modules again.
@@ -100,11 +101,11 @@ class ModuleReplay:
             return None
         if boundary.spread and not norm_of(values.to(kept) - kept) <= ALIKE * norm_of(kept):
             return None
-        unpadded = _unpadded(mask, own, positions)
-        self.outputs[key] = _Replayed(self.spool.keep(kept, copy=True), boundary.output, unpadded, boundary.spread)
-        if unpadded is not None:
+        real = _unpadded(mask, own, positions)
+        self.outputs[key] = _Replayed(self.spool.keep(kept, copy=True), boundary.output, real, boundary.spread)
+        if real is not None:
             # What is not compared must not be taken over: in some models, padding reaches the other positions.
-            values = values.to(kept).where(unpadded.to(kept.device).view(*kept.shape[:-1], 1), kept)
+            values = values.to(kept).where(real.to(kept.device).view(*kept.shape[:-1], 1), kept)
         self.device, actual = own.device, own.clone()
         if positions:
             positions.put(actual.data, values)
@@ -199,7 +200,7 @@ def _by_width(pairs: list[tuple[_Replayed, _Replayed]], device: torch.device | N
 
 def _unpadded(mask: Any, output: torch.Tensor, positions: Positions | None) -> torch.Tensor | None:
     """Which of an output's kept vectors are not padding, where kernels may differ. None for all of them."""
-    if not isinstance(mask, torch.Tensor) or mask.ndim != 2 or output.shape[:-1] not in (mask.shape, (mask.numel(),)):
+    if mask is None or output.shape[:-1] not in (mask.shape, (mask.numel(),)):
         return None
     return None if mask.all() else (positions.of(mask[..., None]) if positions else mask).flatten().bool()
 

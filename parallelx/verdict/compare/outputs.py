@@ -69,8 +69,8 @@ def compare_output(
 
 def unpadded(batch: Mapping[str, Any], config: Any) -> torch.Tensor | None:
     """The positions that are not padding. Outputs at the others mean nothing, and attention kernels differ on them."""
-    mask = None if config.is_encoder_decoder else batch.get("attention_mask")
-    return mask.bool() if isinstance(mask, torch.Tensor) else None
+    mask = None if getattr(config, "is_encoder_decoder", False) else batch.get("attention_mask")
+    return mask.bool() if isinstance(mask, torch.Tensor) and mask.ndim == 2 else None
 
 
 Tokens = list[list[int]]

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy
 from torch import nn
 
 from parallelx.models.structure import block_names
@@ -14,6 +13,7 @@ from parallelx.utils.hooks import WatchingHook
 from parallelx.verdict.compare.tolerance import FLOAT32_EPSILON, verdict_on
 from parallelx.verdict.record.observation import Observation
 from parallelx.verdict.record.recorder import RecordedTensor, main_output
+from parallelx.verdict.record.tensor_file import Fingerprint
 
 # Replicas do the same sums in the same order, so they should agree to the bit. This allows for unlike processors.
 REPLICA_LIMIT = 4 * FLOAT32_EPSILON
@@ -70,7 +70,8 @@ def _unequal_dropout(observations: list[Observation], tensor_ranks: int) -> Chec
     return None
 
 
-def fingerprint_difference(actual: Any, expected: Any) -> float:
-    if actual is None or expected is None or actual.shape != expected.shape:
+def fingerprint_difference(actual: Fingerprint | None, expected: Fingerprint | None) -> float:
+    if actual is None or expected is None or len(actual) != len(expected):
         return math.inf
-    return float(numpy.abs(actual - expected).max() / max(numpy.sqrt(numpy.mean(expected**2)), 1e-30))
+    largest = max(abs(one - other) for one, other in zip(actual, expected, strict=True))
+    return largest / max(math.hypot(*expected) / math.sqrt(len(expected)), 1e-30)

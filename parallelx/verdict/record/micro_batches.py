@@ -108,7 +108,7 @@ def join_recordings(recordings: list[Recording]) -> dict[str, list[MicroBatchTra
             repeats: collections.Counter[Any] = collections.Counter()
             for number, call in enumerate(calls):
                 # Micro-batches may have equal inputs, and a rank with two stages runs each of them twice.
-                digest = tuple((each.shape, zlib.crc32(raw_bytes(each).data)) for each in tensors(call.inputs))
+                digest = tuple((each.shape, zlib.crc32(raw_bytes(each))) for each in tensors(call.inputs))
                 ran = tuple(sorted((path, len(each)) for path, each in [*call.modules.items(), *call.choices.items()]))
                 repeats[digest, ran] += 1
                 key = data_rank, digest, repeats[digest, ran]
@@ -169,7 +169,7 @@ def _spread(values: list[RecordedTensor | None]) -> float:
     first, *others = values
     distances = [0.0]
     for other in others:
-        if first is None or other is None or other.fingerprint.shape != first.fingerprint.shape:
+        if first is None or other is None or len(other.fingerprint) != len(first.fingerprint):
             return math.inf
         if other.checksum != first.checksum:
             distance = math.dist(other.fingerprint, first.fingerprint) / (math.hypot(*first.fingerprint) or 1e-30)

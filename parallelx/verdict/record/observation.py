@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from parallelx.checkpoint.files import flush_to_disk
 from parallelx.utils import progress
+from parallelx.utils.files import flush_to_disk
 from parallelx.verdict.record.tensor_file import Reader, StoredTensor, TensorFile, fingerprint
 
 _LARGE_FILE_BYTES = 2**20
@@ -36,7 +36,7 @@ class Observation:
     def record(self, name: str, tensor: torch.Tensor, *, store: bool = True) -> None:
         tensor = tensor.detach().cpu().contiguous()
         progress.report()
-        self.fingerprints[name] = fingerprint(tensor).numpy()
+        self.fingerprints[name] = fingerprint(tensor)
         if store:
             self.store(name, tensor)
 

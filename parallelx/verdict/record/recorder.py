@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -18,7 +17,7 @@ from parallelx.utils.hooks import OutputReader, WatchingHook, as_it_is
 from parallelx.utils.scopes import temporarily
 from parallelx.utils.trees import map_tensors, named_tensors, raw_bytes, tensors
 from parallelx.verdict.record.sampling import ROOM_FOR_A_CHECK, CallSample, ModuleSampler, Positions
-from parallelx.verdict.record.tensor_file import StoredTensor, TensorFile, fingerprint
+from parallelx.verdict.record.tensor_file import Fingerprint, StoredTensor, TensorFile, fingerprint
 from parallelx.verdict.reference.routing import intercepting_choices, routing_modules
 
 # Past this, a rank records no more of the outputs that cannot be sampled by position, such as an image's.
@@ -40,7 +39,7 @@ class RecordedTensor:
     checksum: int
     stored: StoredTensor | None
     # If they do not, these show by how much.
-    fingerprint: numpy.ndarray
+    fingerprint: Fingerprint
 
     @classmethod
     def of(cls, tensor: torch.Tensor, file: TensorFile | None, known: dict | None = None) -> "RecordedTensor":
@@ -48,8 +47,8 @@ class RecordedTensor:
         # A copy makes an ordinary tensor of one that waits for a collective.
         plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
         with torch.autocast("cpu", enabled=False):
-            checksum, sums = zlib.crc32(raw_bytes(plain).data), fingerprint(plain).numpy()
-        known, key = {} if known is None else known, (plain.shape, plain.dtype, checksum, sums.tobytes())
+            checksum, sums = zlib.crc32(raw_bytes(plain)), fingerprint(plain)
+        known, key = {} if known is None else known, (plain.shape, plain.dtype, checksum, sums)
         if key not in known:
             known[key] = cls(checksum, file.keep(plain) if file else None, sums)
         return known[key]
@@ -171,7 +170,7 @@ class Recorder:
 
         def start(_: nn.Module | None, args: tuple, kwargs: dict[str, Any]) -> None:
             if not self._is_paused and (torch.is_grad_enabled() or not gradients):
-                given = dict(zip([str(self._model.main_input_name)], args, strict=False)) | kwargs
+                given = ({str(self._model.main_input_name): args[0]} if args else {}) | kwargs
                 self._open = ModelCall(map_tensors(lambda value: value.detach().cpu().clone(), given))
                 self._open.sample = self.sampler.for_call(given, name) if watched else None
                 calls.append(self._open)

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn.functional import pad
 
-from parallelx.models.structure import ancestors, block_names, join, transformers_model
+from parallelx.models.structure import ancestors, block_names, join, text_config_of
 from parallelx.utils.hooks import WatchingHook
 from parallelx.verdict.record.tensor_file import random_signs
 
@@ -81,7 +81,7 @@ class ModuleSampler:
             for name, child in model.get_submodule(block).named_children()
             if any(child.children())
         }
-        self._width = getattr(transformers_model(model).config.get_text_config(), "hidden_size", 0)
+        self._width = getattr(text_config_of(model), "hidden_size", 0)
         self._rooms = room, _ROOM_FOR_BLOCKS
         self.refill()
 
@@ -90,8 +90,9 @@ class ModuleSampler:
 
     def for_call(self, inputs: Mapping[str, Any], seed: str) -> CallSample | None:
         """None if the call is kept whole."""
-        tokens = next((inputs[name] for name in ("input_ids", "inputs_embeds") if inputs.get(name) is not None), None)
-        if tokens is None or tokens.ndim < 2 or not (per_position := len(tokens) * self._width * len(self._blocks)):
+        given = (inputs.get(name) for name in ("input_ids", "inputs_embeds"))
+        tokens: Any = next((each for each in given if each is not None), None)
+        if getattr(tokens, "ndim", 0) < 2 or not (per_position := len(tokens) * self._width * len(self._blocks)):
             return None
         rows, length = tokens.shape[:2]
         count = min(length, max(self._room // per_position, math.ceil(_FEWEST_TOKENS / rows)))

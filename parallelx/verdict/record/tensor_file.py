@@ -19,6 +19,7 @@ from parallelx.utils.trees import raw_bytes
 Reader = Callable[[], torch.Tensor]
 Readers = Mapping[str, Reader]
 Tensors = Mapping[str, torch.Tensor]
+Fingerprint = tuple[float, ...]
 
 _MOST_VALUES = 2**24
 
@@ -48,7 +49,7 @@ class TensorFile:
         shape = tuple(tensor.shape) if rows is None else (rows, *tensor.shape[1:])
         stored = StoredTensor(self, self.size, shape, tensor.dtype)
         with self.path.open("ab" if self.size else "wb") as file:
-            file.write(raw_bytes(tensor).data)
+            file.write(raw_bytes(tensor))
             self.size += math.prod(shape) * tensor.itemsize
             if rows is not None:
                 file.truncate(self.size)
@@ -80,7 +81,7 @@ class StoredTensor:
     def __call__(self) -> torch.Tensor:
         progress.report()
         tensor = torch.empty(self.shape, dtype=self.dtype)
-        buffer, count = raw_bytes(tensor).data, tensor.nbytes
+        buffer, count = raw_bytes(tensor), tensor.nbytes
         if self.file.contents is not None and count:
             buffer[:] = memoryview(self.file.contents)[self.offset : self.offset + count]
         elif count:
@@ -104,7 +105,7 @@ class StoredTensor:
     def write_rows(self, first: int, rows: torch.Tensor) -> None:
         with self.file.path.open("r+b") as file:
             file.seek(self._offset_of(first))
-            file.write(raw_bytes(rows).data)
+            file.write(raw_bytes(rows))
 
     def _offset_of(self, row: int) -> int:
         return self.offset + row * math.prod(self.shape[1:]) * self.dtype.itemsize
@@ -179,13 +180,15 @@ def _prime_from(least: int) -> int:
     return next(each for each in candidates if all(each % factor for factor in range(2, math.isqrt(each) + 1)))
 
 
-def fingerprint(tensor: torch.Tensor) -> torch.Tensor:
+def fingerprint(tensor: torch.Tensor) -> Fingerprint:
     """A position-weighted checksum of each of 64 runs of values, so that a permutation changes it.
 
     The sums are in float64. Each kind of processor adds in its own order, which float32 would show.
     """
     sums = _weighted_sums(tensor.view(-1))
-    return sums if sums.isfinite().all() else _weighted_sums(tensor.view(-1).nan_to_num(1e4, 1e4, -1e4))
+    if not sums.isfinite().all():
+        sums = _weighted_sums(tensor.view(-1).nan_to_num(1e4, 1e4, -1e4))
+    return tuple(sums.tolist())
 
 
 def _weighted_sums(flat: torch.Tensor) -> torch.Tensor:

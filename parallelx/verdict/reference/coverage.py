@@ -1,7 +1,7 @@
 """What a run did not reach: parameters that nothing read, and those that got no gradient."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Container, Iterator, Mapping, Set
 from typing import Any
 
 import torch
@@ -12,17 +12,19 @@ from parallelx.utils.trees import tensors
 
 
 @contextlib.contextmanager
-def unread_parameters(model: nn.Module, order: list[str] | None = None) -> Iterator[list[str]]:
+def unread_parameters(
+    model: nn.Module, order: list[str] | None = None, entries: Container[str] = ()
+) -> Iterator[list[str]]:
     """Yields a list that gets, when the context ends, the parameters that no operation inside the model read.
 
-    `order` gets each of the others when it is first read.
+    `order` gets each of the others when it is first read. `entries` are inner modules that are called by themselves.
     """
     unread: list[str] = []
     reads = _Reads(model, [] if order is None else order)
     with contextlib.ExitStack() as hooks:
         # `generate` calls an encoder past the model's own hooks.
         for name, module in model.named_modules():
-            if name.count(".") < 2:
+            if name.count(".") < 2 or name in entries:
                 hooks.enter_context(module.register_forward_pre_hook(reads.descend))
                 hooks.enter_context(module.register_forward_hook(reads.ascend, always_call=True))
         yield unread

@@ -17,7 +17,7 @@ import torch
 from parallelx.models.calls import without_cache
 from parallelx.models.kernels import Target, replace_kernels
 from parallelx.models.randomness import Randomness, set_training
-from parallelx.models.structure import aliases, assign, owner, set_adapter_state
+from parallelx.models.structure import aliases, assign, is_causal, owner, set_adapter_state
 from parallelx.utils.trees import map_tensors, tensors
 from parallelx.verdict.record.tensor_file import Reader, Readers, Tensors
 from parallelx.verdict.reference.budget import ReferenceBudget
@@ -61,6 +61,9 @@ class ReferenceModel:
     streamed budget one block at a time, with `folder` for what finds no room in memory.
     """
 
+    # The inner modules that `call` runs by themselves.
+    entries: Container[str] = ()
+
     def __init__(
         self,
         model: Any,
@@ -74,7 +77,7 @@ class ReferenceModel:
     ) -> None:
         self.model, self.precision, self.mode = model, precision, Mode()
         self.device = torch.empty(0, device=budget.device).device
-        self.parts = RowParts(budget.rows_at_once, model.can_generate() and not model.config.is_encoder_decoder)
+        self.parts = RowParts(budget.rows_at_once, is_causal(model))
         # The special kernels that could not run here.
         self.replaced_kernels: list[str] = []
         self._dtype, self._trains = dtype, trains
@@ -181,7 +184,10 @@ class ReferenceModel:
 
 def weightless_copy(meta: Any, buffers: Readers, precision: Precision) -> Any:
     """A copy of a model whose parameters are on the meta device, with the ranks' `buffers`, in `precision`."""
-    model = copy.deepcopy(meta)
+    return in_precision(copy.deepcopy(meta), buffers, precision)
+
+
+def in_precision(model: Any, buffers: Readers, precision: Precision) -> Any:
     for parameter in model.parameters():
         parameter.data = parameter.data.to(precision.dtype_for(parameter.dtype))
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):

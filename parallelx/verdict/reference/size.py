@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
+from parallelx.data.batch import batch_rows
+from parallelx.models.structure import text_config_of
 from parallelx.utils.gpu import is_gpu
 from parallelx.utils.memory import free_bytes
 from parallelx.verdict.reference.budget import ReferenceBudget
 from parallelx.verdict.reference.reference import dtype_name, wider_than
-from parallelx.verdict.reference.row_parts import count_rows
 from parallelx.verdict.reference.streaming import block_members
 
 # Copies of a weight, in the widest dtype. One that trains is in two models with its gradients, and is kept as it was at
@@ -31,7 +32,7 @@ class ReferenceSize:
     """For batches like `example`."""
 
     def __init__(self, meta_model: Any, example: Mapping[str, Any], *, trains: bool = True) -> None:
-        config, members = meta_model.config.get_text_config(), block_members(meta_model)
+        config, members = text_config_of(meta_model), block_members(meta_model)
         parameters = dict(meta_model.named_parameters())
 
         def copies(names: Any, trained: float, other: float) -> float:
@@ -50,7 +51,7 @@ class ReferenceSize:
         experts = top_k if isinstance(top_k := getattr(config, "num_experts_per_tok", 1), int) else 1
         self._saved = _SAVED_BY_WIDTH * self._width + _SAVED_BY_INNER_WIDTH * inner * experts
         self._heads = heads if isinstance(heads := getattr(config, "num_attention_heads", 0), int) else 0
-        self._rows = count_rows(example) if example else 0
+        self._rows = batch_rows(example)
         self._length = 1 if example.get("input_ids") is None else example["input_ids"].shape[-1]
         self._trains = trains
 

@@ -9,6 +9,7 @@ from parallelx.check.watch.engines.base import EngineAdapter, around, is_a
 from parallelx.check.watch.engines.deepspeed import DeepSpeed
 from parallelx.check.watch.engines.fsdp1 import FSDP1, Fsdp1
 from parallelx.check.watch.engines.torch import Parallelized, Torch
+from parallelx.check.watch.imports import version_of
 from parallelx.errors import Unsupported
 
 
@@ -38,7 +39,8 @@ def _refuse_split_sequences() -> None:
     if "accelerate.parallelism_config" in sys.modules:
         state = sys.modules["accelerate.state"].AcceleratorState
         config = state().parallelism_config if state._shared_state else None
-    ring = sys.modules.get("torch.distributed.tensor.experimental._context_parallel._attention")
+    home = "_context_parallel._attention" if version_of("torch") >= (2, 10) else "_attention"
+    ring = sys.modules.get(f"torch.distributed.tensor.experimental.{home}")
     if (config and config.non_data_parallel_size > config.tp_size) or (ring and ring._replaced_functions):
         raise Unsupported(
             "The script divides each sequence among ranks (context parallelism), which cannot be watched."

@@ -1,5 +1,6 @@
 """What the watcher asks of an engine."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -10,14 +11,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from parallelx.check.pickled_module import Slot, is_4_bit
 from parallelx.check.record import Setup, plain_name
 from parallelx.errors import Unsupported
-from parallelx.parallel.training.optimizer import is_quantised
 from parallelx.utils.hooks import Watched, as_it_is
+from parallelx.utils.optimizers import is_quantised
 from parallelx.utils.trees import map_tensors
-
-# A module and the name of one of its own parameters.
-Slot = tuple[nn.Module, str]
 
 
 @dataclass
@@ -47,7 +46,21 @@ class Held:
         def gradient() -> torch.Tensor | None:
             return None if tensor.grad is None else whole(tensor.grad)
 
+        if slots and is_4_bit(slots[0][0]) and slots[0][1] == "weight":
+            return cls._dequantised(tensor, slots)
         return cls(slots, [tensor], tensor.requires_grad, dtype or tensor.dtype, lambda: whole(tensor), gradient, whole)
+
+    @classmethod
+    def _dequantised(cls, packed: Any, slots: list[Slot]) -> "Held":
+        layer: Any = slots[0][0]
+        if isinstance(packed, DTensor) or packed.quant_state is None:
+            raise Unsupported("4-bit weights that are sharded, or not yet quantised, cannot be watched. Use DDP.")
+
+        def weight() -> torch.Tensor:
+            return sys.modules["bitsandbytes.functional"].dequantize_4bit(packed.data, packed.quant_state)
+
+        dtype = layer.compute_dtype or packed.quant_state.dtype
+        return cls(slots, [packed], False, dtype, weight, lambda: None, whole)
 
 
 class EngineAdapter(ABC):
@@ -103,6 +116,10 @@ class WatchedOptimizer:
         # Under ZeRO 1, one rank has all of a parameter's state.
         state = from_any_rank(map_tensors(torch.Tensor.cpu, state), self._optimizer.process_group)
         return map_tensors(lambda each: each.to(held.handles[0].device), state or {})
+
+    def has_state(self, held: Held) -> bool:
+        """Under ZeRO 1, only on the rank that keeps it."""
+        return bool(self.stepper.state.get(held.handles[0]))
 
     def has_skipped(self, gradients_are_finite: bool) -> bool:
         """Whether the update was skipped because its float16 gradients overflowed."""

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from parallelx.check.pickled_module import Slot
 from parallelx.check.record import Setup
-from parallelx.check.watch.engines.base import EngineAdapter, Held, Slot, WatchedOptimizer, is_a, parameters_in
+from parallelx.check.watch.engines.base import EngineAdapter, Held, WatchedOptimizer, is_a, parameters_in
 from parallelx.errors import Unsupported
 
 # These are replayed as torch's Adam. They may count their steps by group, as an optimizer of flat buffers does.
@@ -78,7 +79,7 @@ class DeepSpeedOptimizer(WatchedOptimizer):
         # Its own groups are of flat buffers.
         self.groups, self.tensors = [], []
         wrapper = engine.optimizer
-        scaler = getattr(wrapper, "torch_autocast_gradscaler", None) or engine.torch_autocast_z0_gradscaler
+        scaler = getattr(wrapper, "torch_autocast_gradscaler", None) or getattr(engine, "torch_autocast_z0_gradscaler", None)
         own = getattr(getattr(wrapper, "loss_scale_config", wrapper), "cur_scale", 1.0)
         self.scale = float(scaler.get_scale() if scaler else own)
         if type(self._optimizer).__name__ in _ADAM_KERNELS:
@@ -102,6 +103,9 @@ class DeepSpeedOptimizer(WatchedOptimizer):
         return {
             key: gathered(key) if key != "step" and getattr(each, "ndim", 0) else each for key, each in kept.items()
         }
+
+    def has_state(self, held: Held) -> bool:
+        return any(self._optimizer.state.values())
 
     def clipping(self, unkept_norm: Any) -> tuple[float, float] | None:
         """The limit and the norm that the engine clipped the last update by, if it clips.

@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from parallelx.check.pickled_module import Slot
 from parallelx.check.record import Setup
-from parallelx.check.watch.engines.base import EngineAdapter, Held, Slot, around, is_a, parameters_in
-from parallelx.check.watch.imports import lacks
+from parallelx.check.watch.engines.base import EngineAdapter, Held, around, is_a, parameters_in
+from parallelx.check.watch.imports import lacks, version_of
 from parallelx.errors import Unsupported
 from parallelx.models.structure import owner
 from parallelx.utils.hooks import Watched
@@ -41,7 +42,7 @@ class Torch(EngineAdapter):
             {"tensor": len(peers) or 1, "zero": 3 if groups else 0},
             group=peers[0] if peers else None,
             tensor_rank=peers.index(dist.get_rank()) if peers else 0,
-            divisor=groups[0].gradient_divide_factor if groups else None,
+            divisor=_divisor(groups[0]) if groups else None,
             is_manual=not groups and not has_ddp,
             reduce_dtype=min(reduce_dtypes, key=lambda dtype: dtype.itemsize, default=None),
         )
@@ -70,6 +71,15 @@ class Torch(EngineAdapter):
         if len(found[False]) > 1 or not found[True] <= found[False]:
             raise Unsupported("The weights are cut along an axis other than the data and tensor axes, as experts are.")
         return next(iter(found[False]), ())
+
+
+def _divisor(group: Any) -> float | None:
+    """What the script has told FSDP2 to divide the summed gradients by."""
+    if version_of("torch") >= (2, 8):
+        return group.gradient_divide_factor
+    operation = group.reduce_scatter_reduce_op
+    # It multiplies by the factor's inverse before it sums.
+    return None if operation is None else 1 / float(operation.__getstate__()[1])
 
 
 def _holds_fsdp_shards(module: nn.Module) -> bool:

@@ -22,8 +22,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from parallelx.data.batch import IGNORED_LABEL, ModelInputs, batch_rows, place
 from parallelx.errors import Unsupported, cause_of
 from parallelx.jobs.job import Job
+from parallelx.models.activations import fuse_activations
 from parallelx.models.calls import without_cache
-from parallelx.models.kernels import Target, fuse_activations, replace_kernels
+from parallelx.models.kernels import Target, replace_kernels
 from parallelx.models.randomness import Randomness, set_training
 from parallelx.models.structure import cast_by_autocast
 from parallelx.parallel.chunked_loss.logits import chunkable_head
