@@ -1,0 +1,7 @@
+"""Trainer with its default settings, on two ranks that have unequal numbers of targets."""
+
+from common import answered, arguments, llama
+from transformers import Trainer
+
+rows = [answered(prompt=1 + number % 13) for number in range(32)]
+Trainer(llama(), arguments(), train_dataset=rows).train()
