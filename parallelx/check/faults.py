@@ -64,7 +64,8 @@ _WHERE_IT_DIVIDES = {
 _FIXES_UNDER = {
     "Trainer": {
         "no process group": 'on CPUs, set ddp_backend="gloo" and use_cpu=True in TrainingArguments.',
-        "mean of means": f"set average_tokens_across_devices=True, and unless the model takes that count, {_LOSS_FUNCTION}",
+        "mean of means": "set average_tokens_across_devices=True; and unless the model takes num_items_in_batch, "
+        f"{_LOSS_FUNCTION}",
         "scaled by the accumulation steps": _LOSS_FUNCTION,
         "scaled by the number of ranks": _LOSS_FUNCTION,
         "scaled loss": _LOSS_FUNCTION,

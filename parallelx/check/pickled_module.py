@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from parallelx.check.pickling import LenientPickler, home_of, is_from, is_machinery, pickled, unpickled
-from parallelx.models.structure import adapter_state, join, lookup
+from parallelx.models.structure import adapter_state, has_parameters, join, lookup
 from parallelx.verdict.record.tensor_file import Reader
 
 WRAPPER_ATTRIBUTES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
@@ -56,11 +56,13 @@ class PickledModule:
     swapped: list[str]
 
     def build(self, tensor: Callable[[str], torch.Tensor], place: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-        """The module without its patches. `tensor` gives a parameter or buffer by name, and `place` takes a constant."""
-        return unpickled(self.contents, lambda key: tensor(key) if isinstance(key, str) else place(self.constants[key]()))
+        """The module without patches. `tensor` gives a parameter or buffer by name, and `place` takes a constant."""
+        return unpickled(
+            self.contents, lambda key: tensor(key) if isinstance(key, str) else place(self.constants[key]())
+        )
 
     def apply(self, patches: list[Patch], model: nn.Module, place: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-        """Put the patches on a model that was built. Returns a function that makes a context with those of libraries."""
+        """Put the patches on a model. Those of libraries hold only in a context, which the returned function makes."""
 
         def resolve(key: Any) -> Any:
             if isinstance(key, int):
@@ -194,6 +196,8 @@ class _ModulePickler(LenientPickler):
             return type(None), ()
         if unwrapped(value) is not value:
             return unwrapped, (unwrapped(value),)
+        if type(value).__reduce__ is not object.__reduce__ and not has_parameters(value):
+            return super().reducer_override(value)
         kind = Dequantised if is_4_bit(value) else own_class(value)
         return object.__new__, (kind,), self._state_of(value)
 
@@ -202,7 +206,9 @@ def patched_forward(module: nn.Module) -> Any:
     """The `forward` that the script, or a library that is no engine, has put on the module. None if there is none."""
     own = type(module).forward
     given = (vars(module)[name] for name in _FORWARDS if name in vars(module))
-    return next((each for each in given if not is_from(each, _ENGINES) and getattr(each, "__func__", 0) is not own), None)
+    return next(
+        (each for each in given if not is_from(each, _ENGINES) and getattr(each, "__func__", 0) is not own), None
+    )
 
 
 def _patches_in_libraries(classes: set[type]) -> Iterator[tuple[str, bool, tuple]]:
@@ -225,7 +231,7 @@ def _is_foreign(name: str, value: Any, holder: Any) -> bool:
         return True
     if home.partition(".")[0] in (*sys.stdlib_module_names, "huggingface_hub", "kernels", "typing_extensions"):
         return False
-    return isinstance(holder, type) or value.__name__ != name or _defines(holder, name)
+    return isinstance(holder, type) or _defines(holder, name)
 
 
 def _defines(module: Any, name: str) -> bool:

@@ -64,6 +64,7 @@ class Model:
     untied: tuple[str, str] | None
     # By which TRL's fused head divides the logits.
     temperature: float
+    is_encoder_decoder: bool
     has_dropout: bool
     has_batch_norm: bool
     recording: Recording

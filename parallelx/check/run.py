@@ -219,7 +219,9 @@ def _position(ranks: dict[int, RankStatus]) -> str:
 
 
 def _error(reason: str, command: Command) -> Result:
-    title, lines = ("Its traceback:", own) if (own := command.traceback()) else ("Its last output:", command.last_output())
+    title, lines = (
+        ("Its traceback:", own) if (own := command.traceback()) else ("Its last output:", command.last_output())
+    )
     return Result("error", "\n    ".join([f"{reason} {title}", *lines]) if lines else reason)
 
 

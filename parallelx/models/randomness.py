@@ -109,6 +109,14 @@ def switch_off_functional_dropout() -> None:
     """For the rest of this process, also where a `forward` has the rate written into it."""
     for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"):
         setattr(nn.functional, name, _no_dropout)
+    attend = nn.functional.scaled_dot_product_attention
+
+    def attend_to_all(
+        query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, *more: Any, **options: Any
+    ) -> Any:
+        return attend(query, key, value, attn_mask, 0.0, *more, **options)
+
+    nn.functional.scaled_dot_product_attention = attend_to_all
 
 
 def _no_dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:

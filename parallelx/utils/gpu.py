@@ -44,7 +44,7 @@ def collectives_backend(device_type: str) -> str:
 def uses_tf32() -> bool:
     """Whether a GPU's float32 matmuls round as TF32. torch has had the first setting since 2.9."""
     matmul = torch.backends.cuda.matmul
-    return matmul.fp32_precision == "tf32" if torch.__version__ >= (2, 9) else matmul.allow_tf32
+    return matmul.fp32_precision == "tf32" if torch.__version__ >= "2.9" else matmul.allow_tf32
 
 
 def synchronize(device: torch.device) -> None:

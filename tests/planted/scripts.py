@@ -163,7 +163,7 @@ FAULTY = {
     "the optimizer is made too early": _faulty("DTensor", "stale parameters", _SPLIT + _ADAMW, _ADAMW + _SPLIT),
     "a wrong kernel": _faulty(
         "DDP",
-        "model.layers.0.mlp",
+        "changed forward",
         "optimizer = torch",
         "type(model.module.model.layers[0].mlp.act_fn).forward = lambda _, x: x.relu()\noptimizer = torch",
     ),

@@ -78,7 +78,7 @@ def _replay(steps: list[RecordedStep], folder: Path, findings: ScriptFindings) -
         apart = separated(batches)
         losses.append(losses_of(batches, inside))
         if losses[-1]:
-            options = Weigher(step, findings).weigh(losses[-1], apart and losses_of(apart, inside))
+            options = Weigher(step, findings).weigh(losses[-1], losses_of(apart, inside))
             for each in own:
                 options = [each.check_step(step, options, gradients_are_known=are_known, ranks_agree=agree)]
             weightings.append(options[0])
@@ -115,7 +115,9 @@ def _check_start(steps: list[RecordedStep], folder: Path, findings: ScriptFindin
             each.try_forward(own[0])
     if "uninitialised memory" in findings.diagnoses or (findings.diagnoses and not first.has_finite_outputs):
         return False
-    return not has_replicas or (ranks.check_first_weights(first, findings) and ranks.check_optimizer_states(first, findings))
+    return not has_replicas or (
+        ranks.check_first_weights(first, findings) and ranks.check_optimizer_states(first, findings)
+    )
 
 
 def _counted(step: RecordedStep, steps: list[RecordedStep]) -> list[MicroBatch]:
@@ -165,14 +167,15 @@ def _check_data(
 ) -> None:
     """Look for the faults in the rows that one device would have too."""
     rows.check_repeats(steps, losses, findings)
-    texts = [[each for loss in own for each in Rows.of(loss)] for own in losses]
+    encoder_decoders = {index for step in steps for index, each in step.first.models.items() if each.is_encoder_decoder}
+    texts = [[each for loss in own for each in Rows.of(loss, encoder_decoders)] for own in losses]
     for index, judge in judges.items():
         for step, own in zip(steps, texts, strict=True):
             if index in step.first.models and findings.has_passed("outputs") and judge.check_packing(step, own):
                 break
-        step = next((step for step in reversed(steps) if index in step.first.models), None)
-        if step and (own := [each for in_step in texts for each in in_step if each.call.model == index]):
-            check_targets(own, judge.plain(step).weightless(), findings)
+        last = next((step for step in reversed(steps) if index in step.first.models), None)
+        if last and (own := [each for in_step in texts for each in in_step if each.call.model == index]):
+            check_targets(own, judge.plain(last).weightless(), findings)
 
 
 def _describe(steps: list[RecordedStep], result: Result, findings: ScriptFindings) -> None:

@@ -140,15 +140,15 @@ def losses_of(batches: list[MicroBatch], inside: dict[WatchedCall, CallLoss]) ->
     return [loss for batch in batches if not (loss := Loss.of(batch, inside)).is_empty]
 
 
-def separated(batches: list[MicroBatch]) -> list[MicroBatch] | None:
-    """One micro-batch for each call, where the script adds up like calls' losses before one backward. Else None."""
+def separated(batches: list[MicroBatch]) -> list[MicroBatch]:
+    """One micro-batch for each call, where the script adds up like calls' losses before one backward; or none."""
     if all(len(batch.calls) == 1 for batch in batches):
-        return None
+        return []
     found, numbers = [], collections.Counter[int]()
     for batch in batches:
         kinds = {(call.model, call.path, call.is_fed) for call in batch.calls}
         if not batch.backward.is_separable or len(kinds) > 1 or batch.calls[0].is_fed:
-            return None
+            return []
         for call in batch.calls:
             own = {"calls": [call], "number": numbers[batch.data_rank], "backward": Backward()}
             found.append(dataclasses.replace(batch, **own))  # type: ignore[arg-type]

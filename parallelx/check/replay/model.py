@@ -72,7 +72,9 @@ def _limit_of_own_clipping(step: RecordedStep) -> float | None:
 def _call(step: RecordedStep, batch: MicroBatch, watched: WatchedCall, multiplier: float) -> Call:
     inputs, loss = inputs_of(watched), watched.loss_name
     actual = {(name,): functools.partial(watched.seed, name) for name in watched.seeds}
-    traces = [dataclasses.replace(trace, inputs=inputs, seeds=dict(actual)) for trace in [step.traces.get(watched)] if trace]
+    traces = [
+        dataclasses.replace(trace, inputs=inputs, seeds=dict(actual)) for trace in [step.traces.get(watched)] if trace
+    ]
     seeds = {path: functools.partial(_times, read, multiplier) for path, read in actual.items()}
     label = f"data rank {batch.data_rank}'s micro-batch {batch.number + 1}"
     return Call(
@@ -107,6 +109,13 @@ class Attempt:
     @property
     def wrong_output(self) -> Check | None:
         return next((check for check in self.failed if check.name != "gradients"), None)
+
+    @property
+    def misscaling(self) -> float:
+        """By how many powers of e the norm of the ranks' gradients is off."""
+        norm = math.hypot(*(norm_of(read()) for read in self.verdict.actual.values()))
+        true = self.verdict.truth.norm if self.verdict.truth else 0.0
+        return abs(math.log(norm / true)) if norm > 0 and 0 < true < math.inf else math.inf
 
     @property
     def misses_parameters(self) -> bool:
@@ -162,8 +171,8 @@ class ModelJudge:
         records = [step_record(step, self._index, each, has_gradients=gradients_are_known) for each in options]
         attempt = self._with_needed_patches(step, options[0], records[0])
         if attempt.failed and not attempt.wrong_output and ranks_agree:
-            others = (self._attempt(step, *pair) for pair in zip(options[1:], records[1:], strict=True))
-            attempt = next((each for each in others if not each.failed), attempt)
+            others = [self._attempt(step, *pair) for pair in zip(options[1:], records[1:], strict=True)]
+            attempt = min([attempt, *others], key=lambda each: (bool(each.failed), each.misscaling))
         self._note_numbers(step, attempt)
         coverage, read = attempt.found.coverage, step.first.read_directly.get(self._index, ())
         coverage.never_ran = [name for name in coverage.never_ran if name not in read]
@@ -193,9 +202,13 @@ class ModelJudge:
 
         If only some steps have one, it is taken for an evaluation without `no_grad`.
         """
-        own = [[call for rank in step.ranks for call in rank.calls if call.model == self._index] for step in self._steps]
+        own = [
+            [call for rank in step.ranks for call in rank.calls if call.model == self._index] for step in self._steps
+        ]
         if all(counts := [_without_backward(calls) for calls in own]) and OWN_LOSS not in self._findings.accepted:
-            seen = f"{counts[0]} of a step's {len(own[0])} micro-batches run forward with gradients, and never backward."
+            seen = (
+                f"{counts[0]} of a step's {len(own[0])} micro-batches run forward with gradients, and never backward."
+            )
             self._findings.fail("gradients", "the backward", "micro-batches lost", seen)
 
     def _explain(self, step: RecordedStep, attempt: Attempt, *, ranks_agree: bool) -> None:
@@ -297,10 +310,14 @@ class ModelJudge:
             row.reference_grad_norm = verdict.truth.norm
         weights = _weights_of_own_losses(attempt.weighting)
         if weights and verdict.noisy and len(weights) == len(record.calls) and row.loss is None:
-            row.loss, row.reference_loss = (
-                math.fsum(weight * (math.nan if call.loss is None else call.loss) for weight, call in pairs)
-                for pairs in (zip(weights, calls, strict=True) for calls in (record.calls, verdict.noisy.calls))
-            )
+            row.loss = _weighted_sum(weights, [call.loss for call in record.calls])
+            row.reference_loss = _weighted_sum(weights, [call.loss for call in verdict.noisy.calls])
+
+
+def _weighted_sum(weights: list[float], losses: list[float | None]) -> float:
+    return math.fsum(
+        weight * (math.nan if loss is None else loss) for weight, loss in zip(weights, losses, strict=True)
+    )
 
 
 @contextlib.contextmanager

@@ -94,7 +94,9 @@ class PlainModel:
         for prefix, _, stock in from_configs(model):
             for path, module in list(stock.named_modules(prefix=prefix)):
                 own = {name for name, _ in module.named_parameters(path)}
-                if path in self.sent.swapped and own == {name for name in self.parameters if name.startswith(f"{path}.")}:
+                if path in self.sent.swapped and own == {
+                    name for name in self.parameters if name.startswith(f"{path}.")
+                }:
                     setattr(*owner(model, path), module)
                     for name in own:
                         setattr(*owner(model, name), tensor(name))

@@ -1,22 +1,15 @@
 """Compares the ranks with each other: the same weights, optimizer states and gradients."""
 
-import collections
-import itertools
 import math
-import zlib
 from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from parallelx.check.faults import LOCAL_SGD
 from parallelx.check.record import Parameter, ParameterUpdate, RecordedStep, Step, WholeTensor
 from parallelx.check.replay.findings import ScriptFindings
-from parallelx.data.batch import IGNORED_LABEL, Batch
 from parallelx.errors import Unsupported
 from parallelx.jobs.reporting.text import count
 from parallelx.result import Check
-from parallelx.utils.trees import raw_bytes
 from parallelx.verdict.compare.replicas import REPLICA_LIMIT, fingerprint_difference
 from parallelx.verdict.compare.tolerance import Tolerance, verdict_on
 

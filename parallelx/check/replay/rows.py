@@ -64,7 +64,9 @@ def check_repeats(steps: list[RecordedStep], losses: list[list[Loss]], findings:
 
     Rows that are equal by chance, or in a small data set, repeat between steps as well.
     """
-    rows = [[row for loss in own for row in _distinct_views(loss, step)] for step, own in zip(steps, losses, strict=True)]
+    rows = [
+        [row for loss in own for row in _distinct_views(loss, step)] for step, own in zip(steps, losses, strict=True)
+    ]
     counts = [collections.Counter(own) for own in rows]
     repeats = [sum(number - 1 for (_, (_, size)), number in each.items() if size >= _TELLING_VALUES) for each in counts]
     # A sampled completion may equal another. Under such a loss, only a loader that gives every row twice is at fault.
@@ -78,7 +80,9 @@ def check_repeats(steps: list[RecordedStep], losses: list[list[Loss]], findings:
     pairs = list(itertools.combinations(counts, 2))
     between = sum(number * other[row] for one, other in pairs for row, number in one.items())
     between /= max(1, sum(one.total() * other.total() for one, other in pairs))  # type: ignore[assignment]
-    seen = f"{sum(repeats)} of the {sum(map(len, rows))} rows were copies of another in the same step, on the same rank."
+    seen = (
+        f"{sum(repeats)} of the {sum(map(len, rows))} rows were copies of another in the same step, on the same rank."
+    )
     if within > 4 * between:
         findings.fail("rows", "the data loader", "repeated rows", seen, size=sum(repeats) / sum(map(len, rows)))
     else:
@@ -93,7 +97,7 @@ def _distinct_views(loss: Loss, step: RecordedStep) -> list[tuple[int, Row]]:
 
 
 def _have_same_labels(steps: list[RecordedStep]) -> bool:
-    labels = collections.defaultdict(list)
+    labels = collections.defaultdict[int, list[int]](list)
     for batch in (batch for step in steps for batch in step.micro_batches()):
         for call in batch.calls:
             given = [call.tensors().get("labels"), *(term.labels for term in call.terms)]
@@ -128,6 +132,9 @@ def _checksums(call: WatchedCall, step: RecordedStep) -> list[Row]:
     values = [each for name, each in given.items() if each.shape[:1] == (rows,) and not name.startswith(_SETTINGS)]
     found = []
     for row in range(rows):
-        parts = [each[row][mask[row].bool()] if mask is not None and mask.shape == each.shape[:2] else each[row] for each in values]
+        parts = [
+            each[row][mask[row].bool()] if mask is not None and mask.shape == each.shape[:2] else each[row]
+            for each in values
+        ]
         found.append((zlib.crc32(b"".join(map(raw_bytes, parts))), max((part.numel() for part in parts), default=0)))
     return found

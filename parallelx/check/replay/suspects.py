@@ -202,7 +202,10 @@ class GradientDiagnosis:
     def _fit(self, without: set[str]) -> Fit:
         parameters, names = self.step.first.parameters, self.step.updated_names(self.index)
         sizes = {own: math.prod(parameters[name].weight.shape) for own, name in names.items() if own not in without}
-        of_calls = (sampled(each, sizes) for each in self.replayer.each_call(self.record, is_truth=not self.verdict.shares_forward))
+        of_calls = (
+            sampled(each, sizes)
+            for each in self.replayer.each_call(self.record, is_truth=not self.verdict.shares_forward)
+        )
         counts = (sum(call.model == self.index for call in batch.calls) for batch in self.weighting.batches)
         parts = [torch.stack(list(itertools.islice(of_calls, number))).sum(0) for number in counts]
         earlier = None

@@ -3,6 +3,7 @@
 The targets are those that the loss really had, as read from its graph, beside the tokens that the model was given.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,20 +38,26 @@ class Rows:
     targets: torch.Tensor | None
 
     @classmethod
-    def of(cls, loss: Loss) -> list["Rows"]:
-        entered = [(call, found) for call in loss.batch.calls if not call.is_fed and (found := _text_in(call))]
-        if entered:
-            # An embedding of positions takes whole numbers too.
-            largest = max(found[0].numel() for _, found in entered)
-            entered = [(call, found) for call, found in entered if found[0].numel() == largest or not call.path]
+    def of(cls, loss: Loss, encoder_decoders: Container[int]) -> list["Rows"]:
+        """`encoder_decoders` are the indices of such models, whose rows are taken to be their decoders'."""
+        calls = (call for call in loss.batch.calls if not call.is_fed)
+        texts = ((call, (_decoders_text if call.model in encoder_decoders else _text_in)(call)) for call in calls)
+        entered = [(call, text) for call, text in texts if text]
+        # An embedding of positions takes whole numbers too.
+        largest = max((text[0].numel() for _, text in entered), default=0)
+        entered = [(call, text) for call, text in entered if text[0].numel() == largest or not call.path]
         rows = []
         for call, (tokens, mask, positions) in entered:
             terms = [term for source, term in loss.terms if source is call or len(entered) == 1]
-            lined_up = [each for term in terms if (each := _by_position(term.labels, tokens)) is not None]
-            if not lined_up and {"labels", "fused_lm_head"} <= call.inputs().keys():
-                lined_up = [each for each in [_by_position(call.tensors()["labels"][:, 1:], tokens)] if each is not None]
+            labels = [term.labels for term in terms if term.labels is not None]
+            # A loss in chunks has them in several terms.
+            if len(labels) > 1 and len(entered) == 1 and len(loss.main) == len(labels):
+                labels = [*labels, *_joined(labels, len(tokens))]
+            lined_up = [each for own in labels if (each := _by_position(own, tokens)) is not None]
             # A model may have further heads for the tokens after the next.
-            targets = max(lined_up, key=lambda each: _matches(tokens, each, 1), default=None)
+            targets = max(
+                lined_up, key=lambda each: 2 * _matches(tokens, each, 1) + _matches(tokens, each, 2), default=None
+            )
             rows.append(cls(call, tokens, mask, positions, targets))
         return rows
 
@@ -84,12 +91,11 @@ def check_targets(rows: list[Rows], model: Any, findings: ScriptFindings) -> Non
     shares = [sum(_matches(each.tokens, each.targets, ahead) for each in known) / total for ahead in range(3)]
     # The last targets of a row have no token so far ahead in it.
     reach = sum(int(each.is_target[:, :-2].sum()) for each in known) / total
-    is_seq2seq = getattr(config, "is_encoder_decoder", False)
     predicts_next = shares[1] >= _LINED_UP * reach and shares[1] > 0.5
     if shares[2] >= _LINED_UP * reach and shares[2] > 2 * shares[1] and shares[2] > 2 * shares[0] and total >= 8:
         seen = f"{shares[2]:.0%} of the targets are the token after the next, and {shares[1]:.0%} the next."
         return findings.fail("targets", "the labels", "labels shifted twice", seen, size=shares[2])
-    _check_padding(known, total, _ids(config, None, "pad_token_id"), findings, ahead=int(predicts_next), is_seq2seq=is_seq2seq)
+    _check_padding(known, total, _ids(config, None, "pad_token_id"), findings, ahead=int(predicts_next))
     if predicts_next:
         _check_stop_tokens(known, _ids(config, causal, "eos_token_id"), findings)
         if causal and all(each.is_target[:, :-1].equal(each.is_real[:, 1:] & each.is_real[:, :-1]) for each in known):
@@ -97,19 +103,16 @@ def check_targets(rows: list[Rows], model: Any, findings: ScriptFindings) -> Non
     findings.add(Check("targets", True, None, None, detail=f"{count(total, 'target')} beside their tokens"))
 
 
-def _check_padding(
-    rows: list[Rows], total: int, pad_ids: set[int], findings: ScriptFindings, *, ahead: int, is_seq2seq: bool
-) -> None:
+def _check_padding(rows: list[Rows], total: int, pad_ids: set[int], findings: ScriptFindings, *, ahead: int) -> None:
     """The first padding after a row may be learned as its stop token, so only what follows that counts."""
-    learned = 0
+    learned, unmasked = 0, []
     for each in rows:
         assert each.targets is not None
-        if each.mask is not None and not is_seq2seq:
-            is_padding = ~pad(each.is_real[:, ahead:], (0, ahead), value=True) & ~each.is_real
-            learned += int((is_padding & each.is_target).sum())
-    if not learned and (ahead or is_seq2seq):
-        lists = [row[row != IGNORED_LABEL] for each in rows if each.mask is None or is_seq2seq for row in each.targets]  # type: ignore[union-attr]
-        learned = _padding_at_ends([row for row in lists if len(row)], pad_ids)
+        is_padding = ~pad(each.is_real[:, ahead:], (0, ahead), value=True) & ~each.is_real
+        learned += int((is_padding & each.is_target).sum())
+        if ahead and each.is_real.all():
+            unmasked += [own for row in each.targets if len(own := row[row != IGNORED_LABEL])]
+    learned = learned or _padding_at_ends(unmasked, pad_ids)
     if learned > 1:
         seen = f"{learned} of the {total} targets ({learned / total:.0%}) are padding."
         findings.fail("targets", "the labels", "padding learned", seen, size=learned / total)
@@ -163,7 +166,9 @@ def leak_between_documents(plain: ScriptModel, rows: Rows) -> float:
     is_first = ~is_later & is_later.any(1, keepdim=True) & rows.is_real
     if rows.targets is not None:
         is_later &= rows.is_target
-    other = rows.tokens.where(~is_first, rows.tokens.roll(1, 1).where(rows.tokens.roll(1, 1) != rows.tokens, rows.tokens.flip(1)))
+    other = rows.tokens.where(
+        ~is_first, rows.tokens.roll(1, 1).where(rows.tokens.roll(1, 1) != rows.tokens, rows.tokens.flip(1))
+    )
 
     def changed(name: str, value: torch.Tensor) -> torch.Tensor:
         return other if name.endswith("input_ids") and value.shape == other.shape else value
@@ -191,6 +196,24 @@ def _text_in(call: WatchedCall) -> tuple[torch.Tensor, torch.Tensor | None, torc
     if positions is not None:
         positions = positions.expand_as(tokens) if positions.shape[1:] == tokens.shape[1:] else None
     return tokens.long(), mask if mask is not None and mask.shape == tokens.shape else None, positions
+
+
+def _decoders_text(call: WatchedCall) -> tuple[torch.Tensor, None, None] | None:
+    """A model that is given only labels makes its decoder's tokens by moving those one to the right."""
+    given = call.tensors()
+    if "decoder_input_ids" in given:
+        return given["decoder_input_ids"], None, None
+    labels = given.get("labels")
+    return None if labels is None or labels.ndim != 2 else (pad(labels[:, :-1], (1, 0), value=-1), None, None)
+
+
+def _joined(chunks: list[torch.Tensor], rows: int) -> list[torch.Tensor]:
+    """The labels of chunks that follow each other, along the flattened rows or along each row. Either order may be."""
+    orders = [chunks, chunks[::-1]]
+    found = [torch.cat([each.flatten() for each in order]) for order in orders]
+    if all(each.numel() % rows == 0 for each in chunks):
+        found += [torch.cat([each.reshape(rows, -1) for each in order], 1) for order in orders]
+    return found
 
 
 def _by_position(labels: torch.Tensor | None, tokens: torch.Tensor) -> torch.Tensor | None:

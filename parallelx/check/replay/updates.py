@@ -20,8 +20,8 @@ from parallelx.verdict.compare.tolerance import verdict_on
 from parallelx.verdict.compare.updates import STEP_LIMIT
 from parallelx.verdict.record.step import ParameterState
 from parallelx.verdict.record.tensor_file import sample_of
-from parallelx.verdict.updates import Update, exact_change, judge_updates
 from parallelx.verdict.reference.reference import dtype_name
+from parallelx.verdict.updates import Update, exact_change, judge_updates
 
 # Of a larger parameter, an elementwise optimizer is replayed on this many values.
 _SAMPLED = 2**18
@@ -103,13 +103,20 @@ def check_updates(steps: list[RecordedStep], findings: ScriptFindings) -> None:
 def _check_all_are_optimized(steps: list[RecordedStep], findings: ScriptFindings) -> None:
     """Fail if a parameter gets gradients and is never updated. Optimizers may take turns."""
     updated = {name for step in steps for name in step.updates}
-    always = [name for name in steps[0].first.without_optimizer if all(name in s.first.without_optimizer for s in steps)]
+    always = [
+        name for name in steps[0].first.without_optimizer if all(name in s.first.without_optimizer for s in steps)
+    ]
     # A parameter of a model that trains has the same name in the steps that update it.
-    known = {name: size for s in steps for name, size in s.first.without_optimizer.items() if name in s.first.parameters}
+    known = {
+        name: size for s in steps for name, size in s.first.without_optimizer.items() if name in s.first.parameters
+    }
     sizes = {name: size for name, size in known.items() if name not in updated}
     sizes |= {name: steps[0].first.without_optimizer[name] for name in always if name not in known}
     if sizes:
-        first, trained = next(iter(sizes)), sum(math.prod(steps[0].first.parameters[name].weight.shape) for name in steps[0].updates)
+        first, trained = (
+            next(iter(sizes)),
+            sum(math.prod(steps[0].first.parameters[name].weight.shape) for name in steps[0].updates),
+        )
         share = sum(sizes.values()) / (sum(sizes.values()) + trained)
         others = f", like {count(len(sizes) - 1, 'other parameter')}" if len(sizes) > 1 else ""
         seen = f"{first} has a gradient and no optimizer{others}. That is {share:.1%} of the weights that could train."
@@ -121,7 +128,11 @@ def _unbroken_runs(steps: list[RecordedStep], findings: ScriptFindings) -> list[
     runs = [[steps[0]]]
     for earlier, step in itertools.pairwise(steps):
         before = earlier.updates
-        lost = [name for name, each in step.updates.items() if name in before and before[name].keeps_state and not each.has_state]
+        lost = [
+            name
+            for name, each in step.updates.items()
+            if name in before and before[name].keeps_state and not each.has_state
+        ]
         if lost:
             seen = (
                 f"step {step.number} starts without the state that step {earlier.number} left, such as Adam's moments, "

@@ -86,10 +86,11 @@ class Weighting:
         """The faults that would leave the gradients this many times too large: one, or two together."""
         size = max(factor, 1 / factor) if factor > 0 else math.nan
         ranks, steps = "scaled by the number of ranks", "scaled by the accumulation steps"
-        sizes = {(steps,): self.accumulation, (ranks,): self.data_ranks}
-        sizes[ranks, steps] = self.accumulation * self.data_ranks
-        found = (names for names, each in sizes.items() if each > 1 and math.isclose(size, each, rel_tol=max(room, 0.05)))
-        return list(next(found, ["scaled loss"]))
+        sizes = [([steps], self.accumulation), ([ranks], self.data_ranks)]
+        sizes.append(([ranks, steps], self.accumulation * self.data_ranks))
+        tolerance = max(room, 0.05)
+        found = (names for names, each in sizes if each > 1 and math.isclose(size, each, rel_tol=tolerance))
+        return next(found, ["scaled loss"])
 
     def are_like(self, one: list[Any], other: list[Any]) -> bool:
         """Whether two weightings differ by no more than a factor."""
@@ -101,8 +102,9 @@ class Weighting:
         return dataclasses.replace(self, expected=[total * each for each in normalised(self.expected)], remark=remark)
 
     def only(self, kept: list[bool]) -> "Weighting":
-        lists = ("batches", "targets", "expected", "in_script")
-        return dataclasses.replace(self, **{name: list(itertools.compress(getattr(self, name), kept)) for name in lists})  # type: ignore[arg-type]
+        names = ("batches", "targets", "expected", "in_script")
+        lists: dict[str, Any] = {name: list(itertools.compress(getattr(self, name), kept)) for name in names}
+        return dataclasses.replace(self, **lists)
 
     def as_it_is(self, obstacle: str) -> "Weighting":
         return Weighting(self.batches, self.data_ranks, self.factor, obstacle=obstacle)
@@ -114,12 +116,12 @@ def normalised(weights: list[Any]) -> Weights:
 
 @dataclass
 class Weigher:
-    """Finds the weightings that a step's gradients may be right under. A fault is measured against the first."""
+    """Finds the weightings that a step's gradients may be right under."""
 
     step: RecordedStep
     findings: ScriptFindings
 
-    def weigh(self, losses: list[Loss], apart: list[Loss] | None) -> list[Weighting]:
+    def weigh(self, losses: list[Loss], apart: list[Loss]) -> list[Weighting]:
         """`apart` are the losses with a micro-batch for each call, where one backward has several."""
         setups = [model.setup for model in self.step.first.models.values()]
         ranks = len(self.step.groups)
@@ -194,7 +196,8 @@ class Weigher:
         is_told = self.step.first.framework == "Trainer" or COUNT in losses[0].batch.calls[0].inputs()
         documents = max(rows, sum(_documents(loss) for loss in losses))
         if is_told and targets < round(count) <= targets + documents and is_count(round(count)):
-            return mean.scaled(total)
+            uncounted = f"which no position predicts, so the loss is {total:.3g} times the mean"
+            return mean.scaled(total, f"Trainer counts each row's first label, {uncounted}. It does on one device too.")
         if all(fault in self.findings.accepted for fault in faults):
             for fault in faults:
                 self.findings.takes_as_intended(fault, seen)

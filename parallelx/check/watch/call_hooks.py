@@ -91,7 +91,8 @@ class CallHooks:
         if not torch.is_grad_enabled():
             process.note_untrained(module)
             return True, None
-        if not any(True for _ in module.parameters()) and not process.wrappers:
+        has_parameters = any(True for _ in module.parameters())
+        if not has_parameters and not process.wrappers:
             return False, None
         from parallelx.check.watch import owners
 
@@ -101,7 +102,7 @@ class CallHooks:
             return False, None
         if not owners.may_train(called, list(process.wrappers.values())):
             process.note_untrained(called)
-            return True, None
+            return has_parameters, None
         with process.recording() as watcher:
             opened = watcher.begin_call(called, args, kwargs, is_compiled=is_compiled or called is not module)
         return opened is not None, opened
@@ -148,9 +149,9 @@ class CallHooks:
 
         class Sent(TorchDispatchMode):
             def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-                dtypes = (each.dtype for each in tree_leaves(args) if hasattr(each, "dtype"))
-                if "c10d" in func.namespace:
-                    found.update({"hook_dtype": each for each in dtypes if each.is_floating_point and each.itemsize == 2})
+                for dtype in (each.dtype for each in tree_leaves(args) if hasattr(each, "dtype")):
+                    if "c10d" in func.namespace and dtype.is_floating_point and dtype.itemsize == 2:
+                        found["hook_dtype"] = dtype
                 return func(*args, **kwargs or {})
 
         @functools.wraps(hook)

@@ -36,9 +36,9 @@ class OuterGraph:
 
     @contextlib.contextmanager
     def inside_a_call(self) -> Iterator[None]:
-        first = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+        first = torch.autograd._get_sequence_nr()
         yield
-        self._inside.append(range(first, torch.autograd._get_sequence_nr()))  # type: ignore[attr-defined]
+        self._inside.append(range(first, torch.autograd._get_sequence_nr()))
 
     def follow_inputs(self, call: WatchedCall, inputs: list[torch.Tensor]) -> None:
         nodes = _nodes_of(inputs)

@@ -73,8 +73,9 @@ def expect_mention(path: str) -> None:
 
 def lacks(library: str, name: str) -> str:
     """The sentence that says that the installed `library` has no `name`."""
+    version = _version_text(library) or "(unknown version)"
     return (
-        f"{library} {_version_text(library) or '(unknown version)'} has no {name}, which the check needs in order to watch the script. "
+        f"{library} {version} has no {name}, which the check needs in order to watch the script. "
         f"Upgrade parallelx, or run the script with a version of {library} that it supports."
     )
 

@@ -111,7 +111,9 @@ class WatchedModel:
             self._sent = self._send(keep) if self._process.rank == 0 else None
         for name, values in state.items():
             known = self._state.get(name, {})
-            call.state[name] = {key: each for key, each in values.items() if key == "training" or known.get(key) != each}
+            call.state[name] = {
+                key: each for key, each in values.items() if key == "training" or known.get(key) != each
+            }
 
     def running(
         self, call: WatchedCall, inputs: dict[str, Any], file: TensorFile, *, modules: bool, is_compiled: bool
@@ -158,6 +160,7 @@ class WatchedModel:
             self._sent,
             self._untied(),
             self._temperature(),
+            getattr(config_of(self.module), "is_encoder_decoder", False),
             bool(self._randomness),
             self._has_run_batch_norm,
             recording,
@@ -167,7 +170,7 @@ class WatchedModel:
         if self.engine.runs_backward:
             return self._process.unsplit[id(self.module)]
         undivided = self._process.construction.undivided(self.engine.setup.layout.get("tensor", 1))
-        return ModuleSender(self.module, [slot for held in self.engine.parameters() for slot in held.slots], keep, undivided).send()
+        return ModuleSender(self.module, self.engine.slots(self.module), keep, undivided).send()
 
     def _note_buffers(self, call: WatchedCall, before: dict[str, torch.Tensor], file: TensorFile) -> None:
         """Keep the values from before the call of each buffer that it has changed, as a codebook's average."""

@@ -31,7 +31,9 @@ def passes_on(module: nn.Module, arguments: list[Any]) -> bool:
 
 
 def holds_an_engine(module: nn.Module) -> bool:
-    return any(is_a(kind, name) for kind in {type(each): each for each in module.modules()}.values() for name in _ENGINES)
+    return any(
+        is_a(kind, name) for kind in {type(each): each for each in module.modules()}.values() for name in _ENGINES
+    )
 
 
 def may_train(module: nn.Module, wrappers: list[Any]) -> bool:
@@ -54,7 +56,9 @@ def owner_of(module: nn.Module, wrappers: list[Any]) -> nn.Module:
             return owner
     else:
         # A module does not know its parent.
-        everything = [each for each in gc.get_objects() if issubclass(type(each), nn.Module) and "_modules" in vars(each)]
+        everything = [
+            each for each in gc.get_objects() if issubclass(type(each), nn.Module) and "_modules" in vars(each)
+        ]
         owner = _outermost(module, everything)
     while owner is not module:
         trained = {id(each) for each in owner.parameters() if each.requires_grad}

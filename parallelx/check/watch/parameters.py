@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from parallelx.check.pickled_optimizer import PickledOptimizer, dump_optimizer
+from parallelx.check.pickling import pickled
 from parallelx.check.record import Parameter, ParameterUpdate, Step, WholeTensor
 from parallelx.check.watch.engines.base import Held, WatchedOptimizer, whole
-from parallelx.check.pickling import pickled
 from parallelx.check.watch.model import WatchedModel, aliases_of
 from parallelx.utils.optimizers import ELEMENTWISE
 from parallelx.utils.trees import map_tensors

@@ -7,7 +7,7 @@ import contextlib
 import math
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,8 @@ class _Use:
     # The places and devices of the arguments that get a gradient.
     varied: dict[int, torch.device]
     module: nn.Module | None
+    # The ids of those that are parameters.
+    parameters: dict[int, int]
     gradients: list[torch.Tensor | None] | None = None
 
 
@@ -58,14 +60,18 @@ class SlopeJudge:
         is_plain = all(type(arguments[at]) in (torch.Tensor, nn.Parameter) for at in varied)
         if not (varied and is_kernel and is_plain) or key in self._uses or len(self._uses) == _MOST_IN_A_STEP:
             return apply(*arguments)
-        copies = [each.detach().to("cpu", copy=True) if at in varied else _own(each) for at, each in enumerate(arguments)]
-        use = self._uses[key] = _Use(kind.__name__, apply, copies, varied, _calling_module())
+        copies = [
+            each.detach().to("cpu", copy=True) if at in varied else _own(each) for at, each in enumerate(arguments)
+        ]
+        parameters = {at: id(arguments[at]) for at in varied if arguments[at].is_leaf}
+        use = self._uses[key] = _Use(kind.__name__, apply, copies, varied, _calling_module(), parameters)
         output = apply(*arguments)
         if node := next((each.grad_fn for each in tensors(output) if each.grad_fn), None):
             node.register_prehook(lambda given: setattr(use, "gradients", [_on_host(each) for each in given]))
         return output
 
-    def judge(self, names: dict[nn.Module, str]) -> list[Slope]:
+    def judge(self, names: dict[nn.Module, str], optimized: Container[int]) -> list[Slope]:
+        """`optimized` has the ids of the parameters that train. A function need give others no gradient."""
         uses, self._uses = self._uses, {}
         slopes = []
         for use in (use for use in uses.values() if use.gradients):
@@ -73,8 +79,9 @@ class SlopeJudge:
             if use.module is not None:
                 kind = type(use.module).__name__
                 place = f"{names[use.module]} ({kind})" if names.get(use.module) else kind
+            wanted = [at for at in use.varied if at not in use.parameters or use.parameters[at] in optimized]
             with torch.enable_grad(), _without_autocast(use), _NoCollectives():
-                slopes += [Slope(use.name, place, *_judge(use, at)) for at in use.varied]
+                slopes += [Slope(use.name, place, *_judge(use, at)) for at in wanted]
         return slopes
 
 
@@ -116,7 +123,7 @@ class _Function:
         self._size = float(self._point.double().square().mean().sqrt()) or 1.0
         leaf = self._point.clone().requires_grad_()
         outputs, weights = self._run(leaf)
-        self.is_identity = all(each.shape == leaf.shape and each.equal(leaf) for each in outputs)
+        self.is_identity = all(any(_are_equal(each, given) for given in tensors(use.arguments)) for each in outputs)
         (gradient,) = torch.autograd.grad(outputs, leaf, weights, materialize_grads=True)
         self._norm = float(gradient.double().norm())
         self.expected = [float((gradient.double() * self._direction(number)).sum()) for number in range(_DIRECTIONS)]
@@ -137,7 +144,9 @@ class _Function:
 
     def _direction(self, number: int) -> torch.Tensor:
         generator = torch.Generator().manual_seed(number)
-        return torch.randn(self._point.shape, generator=generator, dtype=torch.float32, device="cpu").to(self._point.device)
+        return torch.randn(self._point.shape, generator=generator, dtype=torch.float32, device="cpu").to(
+            self._point.device
+        )
 
     def _run(self, point: torch.Tensor) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """The outputs that got a gradient, and copies of those gradients. A kernel may write into all it is given."""
@@ -170,6 +179,10 @@ def _without_autocast(use: _Use) -> Iterator[None]:
     devices = [] if device.type == "cpu" else [device]
     with torch.autocast(device.type, enabled=False), torch.random.fork_rng(devices, device_type=device.type):
         yield
+
+
+def _are_equal(output: torch.Tensor, given: torch.Tensor) -> bool:
+    return output.shape == given.shape and output.equal(given.to(output))
 
 
 def _own(value: Any) -> Any:

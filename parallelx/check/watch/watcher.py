@@ -69,7 +69,9 @@ class Watcher:
         self._updating: tuple[WatchedOptimizer, dict[str, ParameterUpdate]] | None = None
         # The ids of all that this step's optimizers have.
         self._optimized: set[int] = set()
+        # The parameters that models refer to without having them; and of those and the last, all that get gradients.
         self._unregistered: dict[int, torch.Tensor] = {}
+        self._loose: dict[int, torch.Tensor] = {}
         self._backwards = self._unwatched = 0
         self.is_in_backward = False
         self.slopes = SlopeJudge() if process.rank == 0 else None
@@ -154,6 +156,9 @@ class Watcher:
         for tensor in optimizer.tensors:
             self._unstepped.pop(id(tensor), None)
         self._optimized |= set(map(id, optimizer.tensors))
+        self._optimized |= {id(each) for model in called for each in model.module.parameters() if model in trained}
+        loose = self._unregistered | self._unstepped
+        self._loose |= {key: each for key, each in loose.items() if each.grad is not None}
         clipped = [each for tensors in self._clipped for each in tensors if isinstance(each, torch.Tensor)]
         of_models = {id(handle) for model in called for each in held[model] for handle in each.handles}
         others = [each for each in [*optimizer.tensors, *clipped] if each.requires_grad and id(each) not in of_models]
@@ -264,7 +269,9 @@ class Watcher:
         step.without_optimizer = self._without_optimizer(step)
         if self.slopes:
             judge, self.slopes = self.slopes, None
-            step.slopes = judge.judge({each: name for model in trained for name, each in model.modules.items()})
+            step.slopes = judge.judge(
+                {each: name for model in trained for name, each in model.modules.items()}, self._optimized
+            )
             self.slopes = judge
 
     def _without_optimizer(self, step: Step) -> dict[str, int]:
@@ -279,8 +286,7 @@ class Watcher:
             names = model.module.named_parameters(own_class(model.module).__name__)
             found |= {plain_name(name): each.numel() for name, each in names if each.requires_grad}
         registered = {id(each) for model in self._models for each in model.module.parameters()}
-        loose = {key: each for key, each in self._unregistered.items() if each.grad is not None} | self._unstepped
-        unstepped = [each for key, each in loose.items() if key not in self._optimized and key not in registered]
+        unstepped = [each for key, each in self._loose.items() if key not in self._optimized and key not in registered]
         return found | {f"a parameter of shape {tuple(each.shape)}": each.numel() for each in unstepped}
 
     def _note_seed(self, call: WatchedCall, name: str, gradient: torch.Tensor) -> None:

@@ -57,9 +57,9 @@ class MicroBatchTrace:
 
     def divided(self, parts: RowParts) -> list["MicroBatchTrace"]:
         """Cut this trace into traces of fewer rows, leaving out values that do not run along rows and positions."""
-        leading = rows_of(self.inputs).shape[:2]
-        if not parts.size or parts.size >= leading[0]:
+        if not parts.size or parts.size >= len(rows_of(self.inputs)):
             return [self]
+        leading = rows_of(self.inputs).shape[:2]
 
         def of_rows(read: Reader | None, rows: slice, length: int, *, is_gradient: bool = True) -> Reader | None:
             if not isinstance(read, StoredTensor):

@@ -72,6 +72,10 @@ class EngineAdapter(ABC):
     def parameters(self) -> list[Held]:
         """Those of the model, and any others that the engine has split with it, in the same order on all ranks."""
 
+    def slots(self, model: nn.Module) -> list[Slot]:
+        """Those of the unsplit model's parameters. One rank may ask alone, also before the first forward."""
+        return [slot for _, slots in parameters_in(model) for slot in slots]
+
     def computes(self, module: str) -> bool:
         """Whether the named module runs on this rank."""
         return True

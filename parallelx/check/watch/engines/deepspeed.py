@@ -79,7 +79,9 @@ class DeepSpeedOptimizer(WatchedOptimizer):
         # Its own groups are of flat buffers.
         self.groups, self.tensors = [], []
         wrapper = engine.optimizer
-        scaler = getattr(wrapper, "torch_autocast_gradscaler", None) or getattr(engine, "torch_autocast_z0_gradscaler", None)
+        scaler = getattr(wrapper, "torch_autocast_gradscaler", None) or getattr(
+            engine, "torch_autocast_z0_gradscaler", None
+        )
         own = getattr(getattr(wrapper, "loss_scale_config", wrapper), "cur_scale", 1.0)
         self.scale = float(scaler.get_scale() if scaler else own)
         if type(self._optimizer).__name__ in _ADAM_KERNELS:

@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
+from parallelx.check.pickled_module import Slot
 from parallelx.check.record import Setup
 from parallelx.check.watch.engines.base import EngineAdapter, Held, from_any_rank, is_a, parameters_in
 from parallelx.errors import Unsupported
@@ -21,6 +23,9 @@ class Fsdp1(EngineAdapter):
         layout = {"zero": 3 if any(handle.uses_sharded_strategy for handle in self._handles) else 0}
         reduce_dtype = self._handles[0]._reduce_dtype if self._handles else None
         self.setup = Setup("FSDP1", layout, reduce_dtype=reduce_dtype)
+
+    def slots(self, model: nn.Module) -> list[Slot]:
+        return [slot for held in self.parameters() for slot in held.slots]
 
     def parameters(self) -> list[Held]:
         held = [_flattened(handle, at) for handle in self._handles for at in range(len(handle.flat_param._param_infos))]
