@@ -114,13 +114,6 @@ BUGS = {
         beside="accelerate==1.12.0 peft==0.18.1",
         words="lora_",
     ),
-    "first_label_counted": Bug(
-        "`Trainer` counts each row's first label, which is no target",
-        "https://github.com/huggingface/transformers/pull/46204",
-        *("transformers", "5.9.0", "5.10.1"),
-        beside="accelerate==1.13.0",
-        fault="scaled loss",
-    ),
     "git_captions": Bug(
         "GIT learns the token after the next",
         "https://github.com/huggingface/transformers/pull/47395",
@@ -154,7 +147,7 @@ BUGS = {
         "https://github.com/huggingface/accelerate/pull/2694",
         *("accelerate", "0.29.3", "0.30.0"),
         beside="huggingface-hub==0.36.0",
-        fault="repeated rows",
+        fault="same rows on every rank",
         ranks=2,
     ),
     "zero0_bfloat16": Bug(

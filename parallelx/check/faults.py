@@ -22,7 +22,7 @@ FIXES = {
     "wrong backward": "mend it until torch.autograd.gradcheck passes in float64, or let autograd derive it.",
     "gradients not synchronised": "call the wrapper and not its .module, end no_sync() before the last micro-batch's "
     "forward, and add no parameter after wrapping. If the ranks average their weights later, pass --accept local-sgd.",
-    "same rows on every rank": "use a DistributedSampler.",
+    "same rows on every rank": "use a DistributedSampler, with the same seed on every rank.",
     "repeated rows": "have each loader worker of an IterableDataset take its own part (get_worker_info()), or set "
     "num_workers=0.",
     "labels shifted twice": "give the model labels that line up with its input_ids, since it shifts them itself.",
@@ -44,7 +44,7 @@ FIXES = {
     "scaled by the accumulation steps": f"multiply each micro-batch's mean loss {_BY_TARGETS}. Where all have equally "
     "many targets, that is to divide it by the accumulation steps, once.",
     "scaled loss": "make the micro-batches' weights add up to one.",
-    "router loss scaled": "divide the router's loss by the number of micro-batches on all ranks.",
+    "router loss scaled": "add the router's loss once, divided by the number of micro-batches on all ranks.",
     "wrong weights on micro-batches": "weight each by its share of the targets (for a causal model, "
     "labels[..., 1:] != -100).",
     "mean of means": f"multiply each micro-batch's mean loss {_BY_TARGETS}.",
@@ -75,7 +75,7 @@ _FIXES_UNDER = {
     "Trainer before 4.46": {"mean of means": "upgrade transformers; its Trainer has counted the targets since 4.46."},
     "accelerate": {
         **_WHERE_IT_DIVIDES,
-        "same rows on every rank": "pass the loader through accelerator.prepare.",
+        "same rows on every rank": "pass the loader through accelerator.prepare, and shuffle alike on every rank.",
         "clipping during accumulation": "clip only under `if accelerator.sync_gradients`.",
         "no process group": "launch with `accelerate launch --multi_gpu`; on CPUs, make Accelerator(cpu=True).",
     },

@@ -152,7 +152,7 @@ def _conclude_loss(step: RecordedStep, weighting: Weighting, losses: list[Loss],
     if weighting.obstacle:
         what = f"the loss itself was not checked, nor how it weights ranks and micro-batches: {weighting.obstacle}."
         return findings.leave_unchecked(OWN_LOSS, what)
-    check_router_loss(step, weighting, findings)
+    check_router_loss(step, weighting, losses, findings)
     if weighting.is_right:
         detail = f"{sum(weighting.targets):g} targets in step {step.number}, each with the weight that it should have"
         findings.add(Check("loss", True, None, None, detail=detail), step.number)

@@ -12,10 +12,13 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from parallelx.check.loss_terms import LossGraph, Term
 from parallelx.check.record import Backward, MicroBatch, WatchedCall
 from parallelx.check.replay.plain import ScriptModel, inputs_of
+from parallelx.data.batch import IGNORED_LABEL
+from parallelx.models.structure import text_config_of
+from parallelx.utils.hooks import nodes_behind
 from parallelx.verdict.reference.model import Mode
 
 _KINDS = ("values", "soft labels", "labels")
-COUNT = "num_items_in_batch"
+COUNT, ROUTER_LOSS = "num_items_in_batch", "aux_loss"
 
 
 @dataclass
@@ -25,6 +28,8 @@ class CallLoss:
     terms: list[Term]
     has_other_terms: bool = False
     has_other_likelihood: bool = False
+    # Whether the loss that the model returns has a router's in it.
+    holds_router_loss: bool = False
 
 
 def linear_outputs(call: WatchedCall) -> list[str]:
@@ -43,6 +48,8 @@ def read_inside(plain: ScriptModel, call: WatchedCall) -> CallLoss:
     roots = {name: outputs[name] for name in linear_outputs(call) if outputs[name].requires_grad}
     graph = LossGraph.behind(get_gradient_edge(each).node for each in roots.values())
     found = CallLoss([], bool(graph.others), graph.has_other_likelihood)
+    if "loss" in roots and ROUTER_LOSS in outputs and getattr(text_config_of(plain.model), "router_aux_loss_coef", 1):
+        found.holds_router_loss = outputs[ROUTER_LOSS].grad_fn in set(nodes_behind(roots["loss"]))
     if graph.terms:
         seeds = [call.seed(name).to(each) for name, each in roots.items()]
         edges: Any = [GradientEdge(node, 0) for node in graph.terms]
@@ -63,6 +70,7 @@ class Loss:
     obstacle: str | None = None
     main: list[Term] = field(default_factory=list)
     targets: float = 0.0
+    holds_router_loss: bool = False
 
     @classmethod
     def of(cls, batch: MicroBatch, inside: dict[WatchedCall, CallLoss]) -> "Loss":
@@ -70,6 +78,7 @@ class Loss:
         own = [(call, term) for call in batch.calls for term in call.terms]
         own += [(call, term) for call in batch.calls if call in inside for term in inside[call].terms]
         loss = cls(batch, [pair for pair in own if pair[1].targets], any(each.has_other_terms for each in parts))
+        loss.holds_router_loss = any(each.holds_router_loss for each in parts[1:])
         if any(each.has_other_likelihood for each in parts) or not own:
             loss.obstacle = "it is no sum of cross-entropies, or of distances such as squared errors"
         elif loss.terms:
@@ -83,6 +92,15 @@ class Loss:
     @property
     def rows(self) -> int:
         return max(rows_in(call) for call in self.batch.calls)
+
+    @property
+    def first_labels(self) -> int:
+        """How many rows have a label at their first position. The script may have kept the labels from the model."""
+        given, targets = self.batch.calls[0].tensors(), self.main[0].labels
+        labels = given.get("labels")
+        if labels is None and targets is not None and "input_ids" in given and targets.numel() % self.rows == 0:
+            labels = targets.reshape(self.rows, -1)
+        return 0 if labels is None or labels.shape[1:] <= (1,) else int((labels[:, 0] != IGNORED_LABEL).sum())
 
     @property
     def is_alone(self) -> bool:

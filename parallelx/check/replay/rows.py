@@ -17,6 +17,7 @@ from parallelx.utils.trees import raw_bytes
 _SETTINGS = ("cache_position", "logits_to_keep", "cu_seq")
 # Rows with fewer values than this may well be equal by chance.
 _TELLING_VALUES = 8
+_CHANCE = 1e-3
 # A row's checksum, and the number of values in its largest entry.
 Row = tuple[int, int]
 
@@ -50,6 +51,8 @@ def check_data_ranks_rows(steps: list[RecordedStep], findings: ScriptFindings) -
                 f"{groups[other][0]} in the same step, so that rank adds work and no data."
             )
             return findings.fail("rows", f"rank {groups[other][0]}", "same rows on every rank", seen)
+    if seen := _overlap([[row for in_step in own for row in in_step] for own in rows]):
+        return findings.fail("rows", "the sampler", "same rows on every rank", seen)
     if _have_same_labels(steps):
         findings.note(
             "The data ranks had the same labels in every step. If their inputs differ only by random augmentation, "
@@ -94,6 +97,19 @@ def _distinct_views(loss: Loss, step: RecordedStep) -> list[tuple[int, Row]]:
     rows = _rows_of(loss.batch, step)
     compares_rows = not loss.is_alone or loss.obstacle or loss.main[0].classes in (len(rows), len(rows) // 2)
     return [(loss.batch.data_rank, row) for row in (dict.fromkeys(rows) if compares_rows else rows)]
+
+
+def _overlap(rows: list[list[Row]]) -> str | None:
+    """Describe it, if many rows go to several ranks and none comes twice on one, as when each shuffles in its own way.
+
+    Equal rows in the data would fall on the same rank as often as on any other.
+    """
+    telling = [[row for row in own if row[1] >= _TELLING_VALUES] for own in rows]
+    total = sum(map(len, telling))
+    shared = total - len({row for own in telling for row in own})
+    if any(len(set(own)) < len(own) for own in telling) or (1 - 1 / len(rows)) ** shared > _CHANCE:
+        return None
+    return f"{shared} of the {total} rows also went to another rank, so the ranks' parts of the data overlap."
 
 
 def _have_same_labels(steps: list[RecordedStep]) -> bool:

@@ -95,7 +95,7 @@ def diagnose(fit: Fit, weighting: Weighting, findings: ScriptFindings) -> bool:
 
 def _lost(fit: Fit, weighting: Weighting) -> dict[str, str]:
     kept = [abs(factor / own) for factor, own in zip(fit.factors, as_in_script(weighting), strict=True)]
-    lost = [batch for batch, each in zip(weighting.batches, kept, strict=True) if each < max(0.1 * max(kept), 1e-3)]
+    lost = [batch for batch, each in zip(weighting.batches, kept, strict=True) if each < max(0.1 * max(kept), 1e-9)]
     if not lost:
         return {}
     if lost == [batch for batch in weighting.batches if batch.data_rank]:

@@ -14,9 +14,13 @@ from typing import Any
 from parallelx.check.faults import OWN_LOSS
 from parallelx.check.record import MicroBatch, RecordedStep
 from parallelx.check.replay.findings import ScriptFindings
-from parallelx.check.replay.losses import COUNT, Loss, rows_in
+from parallelx.check.replay.losses import COUNT, ROUTER_LOSS, Loss, rows_in
 
 Weights = list[float]
+_FIRST_LABELS = (
+    "The count of targets includes each row's first label, which no position predicts, as Trainer's did before 5.10. "
+    "That makes the loss a little smaller, on one device too."
+)
 
 
 @dataclass
@@ -192,12 +196,9 @@ class Weigher:
         def is_count(number: float) -> bool:
             return math.isclose(count, number, rel_tol=mean.precision)
 
-        # Trainer may count each row's first label, which a causal model never predicts. It does on one device too.
         is_told = self.step.first.framework == "Trainer" or COUNT in losses[0].batch.calls[0].inputs()
-        documents = max(rows, sum(_documents(loss) for loss in losses))
-        if is_told and targets < round(count) <= targets + documents and is_count(round(count)):
-            uncounted = f"which no position predicts, so the loss is {total:.3g} times the mean"
-            return mean.scaled(total, f"Trainer counts each row's first label, {uncounted}. It does on one device too.")
+        if is_told and is_count(targets + sum(loss.first_labels for loss in losses)):
+            return mean.scaled(total, _FIRST_LABELS)
         if all(fault in self.findings.accepted for fault in faults):
             for fault in faults:
                 self.findings.takes_as_intended(fault, seen)
@@ -218,20 +219,18 @@ class Weigher:
         return mean.as_it_is(f"it is {total:.4g} times the mean over its targets, which may be a coefficient")
 
 
-def check_router_loss(step: RecordedStep, weighting: Weighting, findings: ScriptFindings) -> None:
-    """Fail if a router's auxiliary loss counts once for each micro-batch.
+def check_router_loss(step: RecordedStep, weighting: Weighting, losses: list[Loss], findings: ScriptFindings) -> None:
+    """Fail if the router's loss, which is a part of the model's, counts once for each micro-batch or is added again.
 
     A model that is given `num_items_in_batch` divides its main loss by that, but not the router's.
     """
-    calls = [call for batch in weighting.batches for call in batch.calls]
-    if weighting.checks_loss and all("aux_loss" in call.scalars and "loss" in call.seeds for call in calls):
-        total = sum(float(call.seed("loss")) for call in calls) * weighting.factor / sum(weighting.in_script)
-        if total > 1.25 and math.isclose(sum(weighting.in_script), 1, rel_tol=0.1):
-            seen = f"the router's loss is added for each micro-batch, and so counts {total:.3g} times, not once."
-            findings.fail("loss", "the router's loss", "router loss scaled", seen, step.number, total - 1)
-
-
-def _documents(loss: Loss) -> int:
-    """How many there are in the micro-batch, if it is packed."""
-    positions = loss.batch.calls[0].tensors().get("position_ids")
-    return 0 if positions is None else int((positions == 0).sum())
+    if not all(loss.holds_router_loss for loss in losses) or not math.isclose(sum(weighting.in_script), 1, rel_tol=0.1):
+        return
+    calls = [call for loss in losses for call in loss.batch.calls if "loss" in call.seeds]
+    total = sum(float(call.seed("loss")) for call in calls) * weighting.factor / sum(weighting.in_script)
+    if any(ROUTER_LOSS in call.seeds for call in calls):
+        seen = "the model's loss has the router's in it, and the script adds that a second time."
+        findings.fail("loss", "the router's loss", "router loss scaled", seen, step.number)
+    elif total > 1.25:
+        seen = f"the router's loss is added for each micro-batch, and so counts {total:.3g} times, not once."
+        findings.fail("loss", "the router's loss", "router loss scaled", seen, step.number, total - 1)

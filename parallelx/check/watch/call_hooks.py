@@ -31,7 +31,8 @@ class CallHooks:
         self._process = process
         self._own_call: Any = None
         # What runs outside any compiled graph. torch's compiler takes long to import, so it is asked only once it is.
-        self._outermost, self._begin, self._end = self._call, self._begin_call, self._end_call
+        self._outermost: Any = CallHooks._call
+        self._begin, self._end = self._begin_call, self._end_call
 
     def install(self) -> None:
         after_import("torch.nn.modules.module", lambda module: self._watch_modules(module.Module))
@@ -53,7 +54,7 @@ class CallHooks:
         self._own_call = own_call
 
         def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return own_call(module, *args, **kwargs) if process.depth else self._outermost(module, args, kwargs)
+            return own_call(module, *args, **kwargs) if process.depth else self._outermost(self, module, args, kwargs)
 
         kind.__call__ = __call__
 
@@ -63,7 +64,7 @@ class CallHooks:
         module.unpatched_nn_module_call = self._own_call
 
     def _hide_from_compiler(self, compiler: Any) -> None:
-        self._outermost = compiler.disable(self._call, recursive=False)
+        self._outermost = compiler.disable(CallHooks._call, recursive=False)
         self._begin, self._end = map(compiler.disable, (self._begin_call, self._end_call))
 
     def _call(self, module: Any, args: tuple, kwargs: dict) -> Any:

@@ -84,7 +84,7 @@ class OpenCall:
 
         def watch(name: str, value: torch.Tensor) -> torch.Tensor:
             if value.requires_grad and id(value) not in watched:
-                watched[id(value)] = value, Seed.apply(value, self.call, name, self.on_seed)
+                watched[id(value)] = value, _reporting(value, self.call, name, self.on_seed)
             return watched[id(value)][1] if value.requires_grad else value
 
         output = change_tensors(watch, output)
@@ -103,6 +103,31 @@ class OpenCall:
             self.call.outputs[name] = self.file.keep(sample.of(value))
 
 
+def _reporting(value: torch.Tensor, call: WatchedCall, name: str, on_seed: OnSeed) -> torch.Tensor:
+    """The tensor that the script gets in the place of an output.
+
+    The model may have used the output itself, as it does the logits for its loss. Unwatched, a hook that is put on
+    the output would change that part of its gradient too, and so it must here.
+    """
+    passed: list[torch.Tensor] = []
+    given: Any = Seed.apply(value, call, name, on_seed, passed)
+    given.register_hook(print).remove()
+    hooks = given._backward_hooks
+
+    def on_all(gradient: torch.Tensor | None) -> torch.Tensor | None:
+        outer = passed.pop() if passed else None
+        if gradient is None or not hooks or (outer is not None and whole(gradient).equal(whole(outer))):
+            return None
+        inner = gradient if outer is None else gradient - outer
+        for hook in list(hooks.values()):
+            inner = inner if (changed := hook(inner)) is None else changed
+        return inner if outer is None else inner + outer
+
+    if value.grad_fn:
+        value.register_hook(on_all)
+    return given
+
+
 class Seed(torch.autograd.Function):
     """An identity that reports the gradient which reaches an output.
 
@@ -110,14 +135,18 @@ class Seed(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(context: Any, value: torch.Tensor, call: WatchedCall, name: str, on_seed: OnSeed) -> torch.Tensor:
+    def forward(
+        context: Any, value: torch.Tensor, call: WatchedCall, name: str, on_seed: OnSeed, passed: list[torch.Tensor]
+    ) -> torch.Tensor:
         context.set_materialize_grads(False)
+        context.passed = passed
         context.call, context.output, context.note = call, name, functools.partial(on_seed, call, name)
         # Not a view, which the script could not write into.
         return value.detach()
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None, None, None]:
+    def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         if gradient is not None:
             context.note(gradient)
-        return gradient, None, None, None
+            context.passed[:] = [gradient]
+        return gradient, None, None, None, None

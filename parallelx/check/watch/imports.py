@@ -50,7 +50,7 @@ def after_import(path: str, action: Callable[[ModuleType], object]) -> None:
         try:
             action(module)
         except AttributeError as error:
-            _report(f"{name}:{needed or error.name}")
+            _report(f"{name}:{needed or error.name or error}")
 
     if inner:
         _after_import(library, find_source)

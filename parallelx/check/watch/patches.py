@@ -26,6 +26,7 @@ _MARKS = (
     "accelerate.hooks:_old_forward",
     "transformers.quantizers.base:is_quantized",
     "deepspeed.runtime.engine:torch_autocast_z0_gradscaler",
+    "deepspeed.runtime.bf16_optimizer:_hp_grad",
     "deepspeed.runtime.zero.partition_parameters:ds_id",
     "deepspeed.runtime.zero.partition_parameters:ds_tensor",
     "deepspeed.runtime.zero.stage_1_and_2:torch_autocast_gradscaler",

@@ -44,7 +44,10 @@ class DeepSpeed(EngineAdapter):
             return master if master.to(used.dtype).equal(used) else used.to(master.dtype)
 
         def gradient() -> torch.Tensor | None:
-            found = self._tools.safe_get_full_grad(parameter) if is_optimized else None
+            # Where the gradients are summed in float32, DeepSpeed's own function may give the last micro-batch's.
+            found = getattr(parameter, "_hp_grad", None)
+            if found is None and is_optimized:
+                found = self._tools.safe_get_full_grad(parameter)
             return None if found is None else found.detach().to_dense()
 
         held = Held(slots, [parameter], parameter.requires_grad, parameter.dtype, weight, gradient, lambda each: each)
