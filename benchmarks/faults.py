@@ -10,7 +10,7 @@ from grid import fill, parser, run_grid, table, twin
 from safetensors.torch import load_file
 
 from parallelx.result import Result
-from tests.planted import axes, general, reported, scripts, sixteen_bits
+from tests.planted import axes, everyday, general, reported, scripts, sixteen_bits
 from tests.planted.tools import FAULTS, Fault
 
 GROUPS = {
@@ -33,11 +33,17 @@ def main() -> int:
 
 
 def in_scripts(options: argparse.Namespace) -> int:
-    """Each correct script must pass under `parallelx check`, and each faulty one get its own diagnosis alone."""
-    dtypes = ("float32", "bfloat16")
+    """Each correct script must get its verdict from `parallelx check`, and each faulty one its diagnosis alone."""
+    dtypes, correct, faulty = (
+        ("float32", "bfloat16"),
+        scripts.CORRECT | everyday.CORRECT,
+        scripts.FAULTY | everyday.FAULTY,
+    )
+    if lacking := sorted({each.needs for each in [*correct.values(), *faulty.values()] if not each.can_run}):
+        sys.exit(f"The scripts need {', '.join(lacking)}. Install that beside parallelx.")
     groups = {
-        "Correct": [(name, script, dtype) for name, script in scripts.CORRECT.items() for dtype in dtypes],
-        "With one fault": [(name, script, dtype) for name, script in scripts.FAULTY.items() for dtype in dtypes],
+        "Correct": [(name, script, dtype) for name, script in correct.items() for dtype in dtypes],
+        "With one fault": [(name, script, dtype) for name, script in faulty.items() for dtype in dtypes],
         "With a fault of the engine": [(name, *pair) for name, pair in scripts.IN_ENGINES.items()],
     }
 

@@ -14,7 +14,6 @@ if [ -n "${PARALLELX_PYTHON:-}" ]; then
     export PARALLELX_PYTHON="$PYTHON" PYTHONPATH="$ROOT${PYTHONPATH:+:$PYTHONPATH}"
 else
     PYTHON="$ROOT/.venv/bin/python"
-    # Tests of `parallelx check` run TRL, which needs more than the lower bounds in pyproject.toml. bitsandbytes has
-    # the 8-bit optimizers that the verdict is tested on.
-    install_parallelx "$ROOT/.venv" python3 "$(cat "$ROOT/launch/constraints.txt")" trl bitsandbytes
+    # Tests of `parallelx check` run TRL, which needs more than the lower bounds in pyproject.toml.
+    install_parallelx "$ROOT/.venv" python3 "$(cat "$ROOT/launch/constraints.txt")" trl
 fi

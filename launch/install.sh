@@ -18,7 +18,7 @@ install_parallelx() {
     # torch comes first, since DeepSpeed's build looks for it. Its pin names no build, so pip keeps one that is there
     # already, such as +cu126.
     { "${install[@]}" "$(grep '^torch==' <<<"$pins")" &&
-        DS_BUILD_OPS=0 "${install[@]}" --editable "$ROOT[deepspeed,finetune,media,optuna,reports,slurm,dev]" "${@:4}"; } >"$log" 2>&1 || {
+        DS_BUILD_OPS=0 "${install[@]}" --editable "$ROOT[deepspeed,finetune,media,optuna,quantization,reports,slurm,dev]" "${@:4}"; } >"$log" 2>&1 || {
         tail -n 20 "$log" >&2
         echo "The installation failed; $log has all of pip's output." >&2
         exit 1

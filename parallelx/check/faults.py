@@ -13,7 +13,7 @@ FIXES = {
     "uninitialised memory": "load or initialise every parameter after to_empty() or torch.empty().",
     "different first weights": "seed every rank alike before the model is built, or broadcast rank 0's weights.",
     "different optimizer states": "load the optimizer's state on every rank.",
-    "stale parameters": "list the parameters, and make the optimizer, after the model has been sharded.",
+    "stale parameters": "list the parameters, and make the optimizer, once the model is complete and sharded.",
     "untied weights": "tie them again (model.tie_weights()) after to_empty() or loading, and before sharding, and "
     "shard the two layers as one unit. If they are meant to part, set tie_word_embeddings=False.",
     "lost buffers": "compute them again after to_empty(); no checkpoint has them.",
@@ -26,7 +26,8 @@ FIXES = {
     "repeated rows": "have each loader worker of an IterableDataset take its own part (get_worker_info()), or set "
     "num_workers=0.",
     "labels shifted twice": "give the model labels that line up with its input_ids, since it shifts them itself.",
-    "padding learned": "set the labels to -100 wherever the attention mask is 0.",
+    "labels not shifted": "compare each position's logits with the next token: logits[:, :-1] with labels[:, 1:].",
+    "padding learned": "set the padding's labels to -100, or give the loss the pad token as its ignore_index.",
     "stop token never learned": "mask the labels by the attention mask and not by the pad token's id, or use a pad "
     "token that is not the stop token.",
     "two start tokens": "tokenize with add_special_tokens=False a text that has its start token, as a chat template's.",
@@ -51,7 +52,8 @@ FIXES = {
     "parameter without optimizer": "make the optimizer from all of the model's parameters, after the last has been "
     "added; or freeze this one with requires_grad_(False).",
     "different optimizer settings": "make the same optimizer, and step the scheduler, on every rank.",
-    "optimizer state lost": "make the optimizer once, before the loop. To change its rate, set param_groups[i]['lr'].",
+    "optimizer state lost": "make the optimizer, and load its state, once before the loop. To change its rate, set "
+    "param_groups[i]['lr'].",
     "update lost to rounding": "keep the weights that train in float32, and compute under autocast.",
 }
 _WHERE_IT_DIVIDES = {
@@ -88,7 +90,8 @@ OWN_LOSS, LOCAL_SGD, LOSSY_HOOK, UNTRIED_BACKWARD = "own loss", "local SGD", "lo
 ACCEPTABLE = (
     *(OWN_LOSS, LOCAL_SGD, LOSSY_HOOK, UNTRIED_BACKWARD),
     *("untied weights", "lost buffers", "changed forward", "wrong backward", "same rows on every rank"),
-    *("repeated rows", "labels shifted twice", "padding learned", "stop token never learned", "two start tokens"),
+    *("repeated rows", "labels shifted twice", "labels not shifted"),
+    *("padding learned", "stop token never learned", "two start tokens"),
     *("packed documents leak", "scaled by the number of ranks", "scaled by the accumulation steps", "scaled loss"),
     *("router loss scaled", "wrong weights on micro-batches", "mean of means", "parameter without optimizer"),
     *("optimizer state lost", "update lost to rounding"),

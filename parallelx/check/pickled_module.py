@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from parallelx.check.pickling import LenientPickler, home_of, is_from, is_machinery, pickled, unpickled
 from parallelx.models.structure import adapter_state, has_parameters, join, lookup
@@ -23,7 +24,7 @@ WRAPPER_ATTRIBUTES = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_or
 # What these put on a model is meant to leave its results as they are.
 _ENGINES = ("torch", "transformers", "accelerate", "deepspeed", "peft", "parallelx", "wandb")
 # Hooks from these are a part of the module, as weight norm's is.
-_PARTS = ("torch.nn", "transformers.models", "peft.tuners")
+_PARTS = ("torch.nn.utils", "transformers.models", "peft.tuners")
 _HOOKS = {"_forward_pre_hooks": "register_forward_pre_hook", "_forward_hooks": "register_forward_hook"}
 # accelerate keeps the `forward` that it wraps in the last two.
 _FORWARDS = ("forward", "_original_forward", "_old_forward")
@@ -151,6 +152,7 @@ class ModuleSender:
         # A parametrised module refuses to give its state, and some leave out of it what is not theirs.
         own: Any = vars(module) if hasattr(module, "parametrizations") else module.__getstate__()
         state = {key: value for key, value in own.items() if key not in _FORWARDS and not is_machinery(value)}
+        state = {key: value for key, value in state.items() if not isinstance(value, RemovableHandle)}
         state |= {key: value for key, value in _SWITCHED_OFF.items() if key in state} | self.undivided.get(module, {})
         for key in (key for key, value in state.items() if key.endswith("_hooks") and isinstance(value, dict)):
             hooks = state[key].items() if key in _HOOKS else ()
@@ -198,7 +200,8 @@ class _ModulePickler(LenientPickler):
             return unwrapped, (unwrapped(value),)
         if type(value).__reduce__ is not object.__reduce__ and not has_parameters(value):
             return super().reducer_override(value)
-        kind = Dequantised if is_4_bit(value) else own_class(value)
+        # A lazy module has its parameters by the time they are recorded.
+        kind = Dequantised if is_4_bit(value) else getattr(type(value), "cls_to_become", None) or own_class(value)
         return object.__new__, (kind,), self._state_of(value)
 
 

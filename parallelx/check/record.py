@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import torch
 
+from parallelx.check.draws import Draws
 from parallelx.check.folder import RecordFolder
 from parallelx.check.loss_terms import Term
 from parallelx.check.pickled_module import WRAPPER_ATTRIBUTES, PickledModule, State
@@ -99,6 +100,7 @@ class WatchedCall:
     # Where the modules' attributes differ from those that were pickled; and the buffers that the call then changed.
     state: State = field(default_factory=dict)
     buffers: dict[str, StoredTensor] = field(default_factory=dict)
+    draws: Draws = field(default_factory=Draws)
     autocast: torch.dtype | None = None
     # Each output by its name: where it was sampled, and what it was there.
     samples: dict[str, OutputSample] = field(default_factory=dict)

@@ -102,7 +102,8 @@ class Randomness:
 def _is_rate(holder: object, name: str, value: Any) -> bool:
     if name == "neftune_noise_alpha":
         return bool(value)
-    return isinstance(value, float) and value > 0 and bool(_RATE.search(name) or (name == "p" and is_dropout(holder)))
+    is_named = _RATE.search(name) or (name == "p" and (is_dropout(holder) or drops_rows(holder)))
+    return isinstance(value, float) and value > 0 and bool(is_named)
 
 
 def switch_off_functional_dropout() -> None:
@@ -143,6 +144,6 @@ def set_training(model: nn.Module, training: bool) -> None:
         randomness.follow_mode()
 
 
-def drops_rows(module: nn.Module) -> bool:
+def drops_rows(module: object) -> bool:
     """Whether this is stochastic depth, which skips a branch for a whole row."""
     return type(module).__name__.endswith(("DropPath", "StochasticDepth"))

@@ -90,19 +90,6 @@ def judge_updates(updates: Sequence[Update]) -> UpdateVerdict:
     return UpdateVerdict([worst_of(each) for each in by_name if each], next(wrong_steps, last), has_moved)
 
 
-def exact_change(update: Update, name: str, adjust: Callable[[torch.optim.Optimizer], None]) -> torch.Tensor:
-    """What the optimizer would add to one weight if that were in float32. `adjust` may change its settings."""
-
-    def build(parameters: dict[str, torch.Tensor]) -> torch.optim.Optimizer:
-        adjust(optimizer := update.build(parameters))
-        return optimizer
-
-    before, state = update.before[name]().float(), {}
-    if (recorded := update.state_before.get(name)) and recorded.tensors and update.kind in ELEMENTWISE:
-        state[name] = recorded.counters | {key: read() for key, read in recorded.tensors.items()}
-    return (_run(dataclasses.replace(update, build=build), {name: before}, state).weights[name] - before).float()
-
-
 def _independent_parts(updates: Sequence[Update]) -> Iterator[tuple[list[Update], list[str]]]:
     """Each kind of optimizer's updates, with as few of its parameters at a time as is known to give the same."""
     by_kind = collections.defaultdict(list)
@@ -148,13 +135,13 @@ class _Replay:
                 return self._add(update, Check(WEIGHTS, False, None, None, name, "it is missing or has another shape"))
         self.has_moved = self.has_moved or any(not after[name].equal(before[name]) for name in names)
         self._follow(update, update.state_before, names, [])
-        expected = _run(update, before, self._state)
+        expected = take_step(update, before, self._state)
         check = compare_weights(before, after, expected.weights, expected.rates)
         noise_runs = []
         if update.kind not in ELEMENTWISE and not (check.passed and _agrees(update.state_after, expected.state)):
             self._is_random = self._is_random or _is_random(update, before, self._state, expected)
             if not self._is_random:
-                noise_runs = [_run(update, before, self._state, 1 + nudge) for nudge in (_NUDGE, -_NUDGE)]
+                noise_runs = [take_step(update, before, self._state, 1 + nudge) for nudge in (_NUDGE, -_NUDGE)]
                 check = worst_of([_compare_with_noise(name, before, after, expected, noise_runs) for name in names])
         self._state |= expected.state
         if not self._add(update, check):
@@ -191,7 +178,7 @@ class _Replay:
         return check.passed
 
 
-def _run(update: Update, before: Tensors, state: State, gradient_factor: float = 1.0) -> _Outcome:
+def take_step(update: Update, before: Tensors, state: State, gradient_factor: float = 1.0) -> _Outcome:
     """Take the step on copies of the weights and the state."""
     parameters: dict[str, torch.Tensor] = {}
     for name, weight in before.items():
@@ -291,7 +278,7 @@ def _compare_with_noise(
 def _is_random(update: Update, before: Tensors, state: State, expected: _Outcome) -> bool:
     """Whether the step draws from one of torch's generators, or gives other weights the second time."""
     with _DrawDetector() as detector:
-        again = _run(update, before, state)
+        again = take_step(update, before, state)
     same = (torch.allclose(again.weights[name], each, 0, 0, equal_nan=True) for name, each in expected.weights.items())
     return detector.has_drawn or not all(same)
 

@@ -18,11 +18,12 @@ print("loading the data")
 """
 
 
-def test_a_crash_is_an_error_with_the_last_output(checked):
+def test_a_crash_is_an_error_with_one_traceback(checked):
     result = checked(LEAVES_A_DAEMON + "raise KeyError('no such column')", head=False)
     assert result.verdict == "error"
     assert "status 1" in result.reason and "(KeyError: 'no such column')" in result.reason
-    assert "loading the data" in result.reason and "loading the data" in checked.screen
+    assert result.reason.count("Traceback") == 1 and "loading the data" not in result.reason
+    assert "raise KeyError" in checked.screen
 
 
 def test_a_hang_is_an_error(checked):

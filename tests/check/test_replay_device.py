@@ -1,6 +1,7 @@
 """The replay runs on the GPU that the first rank had."""
 
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +22,8 @@ def test_the_gpu_is_found_by_its_uuid(monkeypatch, of_rank, expected):
     monkeypatch.setattr(RecordedStep, "load", lambda *_: types.SimpleNamespace(first=Step(gpu_uuid=of_rank)))
     monkeypatch.setattr(judge, "_describe", lambda *_: None)
     monkeypatch.setattr(judge, "_replay", lambda *_: when_replaying.append(list(chosen)))
-    folder = types.SimpleNamespace(statuses=lambda: {0: None}, settings=types.SimpleNamespace(steps=1))
+    folder = types.SimpleNamespace(
+        statuses=lambda: {0: None}, settings=types.SimpleNamespace(steps=1, accepted=()), path=Path()
+    )
     judge.judge(folder, 1)
     assert when_replaying == [expected]

@@ -5,6 +5,7 @@ import importlib.util
 import pytest
 
 from tests.helpers import check, passed
+from tests.planted import everyday
 from tests.planted.scripts import CORRECT, FAULTY, IN_ENGINES
 
 pytestmark = pytest.mark.slow
@@ -73,7 +74,7 @@ def test_a_mean_of_means_fails_with_its_size_unless_it_is_accepted(tmp_path):
 
 
 def test_every_fault_can_be_put_into_its_script(tmp_path):
-    for script in [*FAULTY.values(), *(script for script, _ in IN_ENGINES.values())]:
+    for script in [*FAULTY.values(), *everyday.FAULTY.values(), *(script for script, _ in IN_ENGINES.values())]:
         name = script.line.split()[0]
         assert name in script.command(tmp_path)
         compile((tmp_path / name).read_text(), name, "exec")

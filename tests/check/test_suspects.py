@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from parallelx.check.record import RecordedMicroBatch
+from parallelx.check.record import MicroBatch
 from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.suspects import Fit, diagnose
 from parallelx.check.replay.weighting import Weighting, normalised
@@ -16,7 +16,7 @@ RANKS, ACCUMULATION = 2, 3
 def diagnosed(targets, in_script, *, kept=lambda batch: 1.0, carried=0.0, noise=0.0):
     generator = torch.Generator().manual_seed(sum(targets))
     *own, earlier, rounding = torch.randn(len(targets) + 2, 4096, generator=generator, dtype=torch.float64)
-    batches = [RecordedMicroBatch(None, *divmod(at, ACCUMULATION), None) for at in range(len(targets))]
+    batches = [MicroBatch([], *divmod(at, ACCUMULATION)) for at in range(len(targets))]
     weighting = Weighting(batches, RANKS, 1.0, targets, normalised(targets), in_script)
     ours = sum(each * weight * kept(batch) for each, weight, batch in zip(own, in_script, batches, strict=True))
     ours = ours + carried * earlier + noise * ours.std() * rounding
@@ -43,6 +43,8 @@ def test_faults_are_told_apart_in_any_mix(targets, averages_means, scaling, is_c
         f"scaled by {scaling[1]}": scaling[1],
         "gradients not cleared": not is_cleared,
     }
+    # A loss that is not divided at all is one cause of both.
+    expected["mean of means"] &= scaling[0] != ACCUMULATION
     found = diagnosed(targets, weights, carried=float(not is_cleared), noise=noise)
     assert found == {fault for fault, is_planted in expected.items() if is_planted}
 

@@ -83,8 +83,10 @@ def test_a_head_of_the_scripts_own_with_two_optimizers_and_earlier_state(checked
             other.step(); optimizer.step()
             optimizer.zero_grad(); other.zero_grad()
     """
-    notes = " ".join(passed(checked(script)).notes)
-    assert "The loss itself was not checked" in notes and "2 parameters outside the model" in notes
+    result = checked(script)
+    assert result.verdict == "partial" and "the loss itself was not checked" in result.reason
+    assert "loss" not in {check.name for check in result.checks} and "PARTIAL" in checked.screen
+    assert passed(checked(script, "--own-loss")).config["model"]["classes"] == ["LlamaForCausalLM", "Linear"]
 
 
 def test_classes_and_settings_of_the_scripts_own(checked):
@@ -201,15 +203,16 @@ def test_sixteen_bits_do_not_hide_slightly_wrong_weights(checked):
     ("script", "words"),
     [
         (
+            "seen = []; model.model.layers[0].register_forward_hook(lambda *call: seen.append(call[-1]))\n"
             "for batch in loader():\n"
-            "    (model(**batch).loss + model.lm_head.weight.square().sum()).backward()\n"
+            "    (model(**batch).loss + seen.pop().square().sum()).backward()\n"
             "    optimizer.step(); optimizer.zero_grad()",
-            "reaches lm_head.weight other than through a call",
+            "other than through a call that can be replayed",
         ),
         (
-            "net = torch.nn.Linear(2, 2); optimizer = torch.optim.SGD(net.parameters())\n"
-            "while True: net(torch.ones(2)).sum().backward(); optimizer.step()",
-            "no backward reaches a transformers or PEFT model",
+            "weight = torch.ones(2, requires_grad=True); optimizer = torch.optim.SGD([weight])\n"
+            "while True: weight.sum().backward(); optimizer.step()",
+            "no backward reaches the output of a module",
         ),
     ],
 )
@@ -231,6 +234,6 @@ def test_a_check_on_each_machine_gives_one_result(tmp_path):
     for status, screen in map(finish, checks):
         assert status == 0 and "PASS  distillation.py check dp2 DDP" in screen, screen
     notes = " ".join(Result.load(tmp_path / "out").notes)
-    assert "The loss itself was not checked" in notes and "not checked: GPT2LMHeadModel" in notes
+    assert "The loss is a sum over each row's targets" in notes and "not checked: GPT2LMHeadModel" in notes
     assert json.loads((tmp_path / "out/result.json").read_text())["format"] == 1
     assert not processes_in(tmp_path) and len(list(tmp_path.glob("out/logs/command*.log"))) == 2

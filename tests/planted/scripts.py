@@ -1,5 +1,6 @@
 """Training scripts for `parallelx check`: those in training_scripts/ as they are, and each with one fault put in."""
 
+import importlib.util
 import os
 import shutil
 import socket
@@ -28,6 +29,10 @@ class Script:
     verdict: str = "pass"
     # A module that it imports, and that the tests' environment may lack.
     needs: str | None = None
+
+    @property
+    def can_run(self) -> bool:
+        return self.needs is None or importlib.util.find_spec(self.needs) is not None
 
     def command(self, folder: Path, dtype: str = "float32") -> list[str]:
         """Writes the script into `folder`, in which the command is to run."""

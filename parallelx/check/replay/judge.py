@@ -6,7 +6,7 @@ from pathlib import Path
 
 from parallelx.check.faults import OWN_LOSS, UNTRIED_BACKWARD
 from parallelx.check.folder import RecordFolder
-from parallelx.check.record import MicroBatch, RecordedStep
+from parallelx.check.record import MicroBatch, RecordedStep, WatchedCall
 from parallelx.check.replay import ranks, rows, start
 from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.losses import Loss, losses_of, separated
@@ -21,7 +21,8 @@ from parallelx.result import Check, Result
 from parallelx.utils import gpu
 from parallelx.utils.environment import describe_environment
 from parallelx.utils.vector_math import settle_kernels
-from parallelx.verdict.compare.tolerance import verdict_on
+from parallelx.verdict.compare.distance import norm_of
+from parallelx.verdict.compare.tolerance import Tolerance, verdict_on
 from parallelx.verdict.reference.reference import dtype_name
 
 
@@ -60,6 +61,7 @@ def judge(folder: RecordFolder, steps: int) -> Result:
 def _replay(steps: list[RecordedStep], folder: Path, findings: ScriptFindings) -> None:
     for step in steps:
         ranks.check_same_models(step)
+        _refuse_moving_weights(step)
     if not _check_start(steps, folder, findings):
         return
     rows.check_data_ranks_rows(steps, findings)
@@ -69,6 +71,7 @@ def _replay(steps: list[RecordedStep], folder: Path, findings: ScriptFindings) -
         each.check_calls_without_backward()
     _check_slopes(steps, findings)
     losses, weightings = [], []
+    takes_turns = any(step.first.models.keys() != steps[0].first.models.keys() for step in steps)
     for step in steps:
         agree = len(step.ranks) == 1 or ranks.check_gradients_agree(step, findings)
         are_known = check_clipping(step, findings) if agree else not any(clip.is_early for clip in step.first.clips)
@@ -78,7 +81,7 @@ def _replay(steps: list[RecordedStep], folder: Path, findings: ScriptFindings) -
         apart = separated(batches)
         losses.append(losses_of(batches, inside))
         if losses[-1]:
-            options = Weigher(step, findings).weigh(losses[-1], losses_of(apart, inside))
+            options = Weigher(step, findings, takes_turns).weigh(losses[-1], losses_of(apart, inside))
             for each in own:
                 options = [each.check_step(step, options, gradients_are_known=are_known, ranks_agree=agree)]
             weightings.append(options[0])
@@ -93,6 +96,22 @@ def _replay(steps: list[RecordedStep], folder: Path, findings: ScriptFindings) -
         findings.note("All micro-batches had equally many targets, so a mean of means would not have shown.")
     _check_data(steps, losses, judges, findings)
     check_updates(steps, findings)
+
+
+def _refuse_moving_weights(step: RecordedStep) -> None:
+    """Refuse a step in which one call gives two results. The record has only the weights from before the update."""
+    seen: dict[tuple, WatchedCall] = {}
+    for call in (call for call in step.first.calls if call.outputs and not call.draws and not call.buffers):
+        first = seen.setdefault((call.model, call.section, repr(call.state), call.autocast), call)
+        for name in call.outputs.keys() & first.outputs.keys() if first is not call else ():
+            one, other = first.outputs[name](), call.outputs[name]()
+            if one.shape == other.shape and norm_of(one - other) > Tolerance.of(step.rounding).limit(0.0) * norm_of(
+                one
+            ):
+                raise Unsupported(
+                    "The model gives two results for the same rows in one step, as when SAM moves its weights between "
+                    "two passes. That cannot be replayed."
+                )
 
 
 def _judges(steps: list[RecordedStep], folder: Path, findings: ScriptFindings) -> dict[int, ModelJudge]:

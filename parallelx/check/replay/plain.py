@@ -145,7 +145,7 @@ class ScriptModel(ReferenceModel):
             setattr(*owner(self.model, name), self._place(read()))
         module = self.model.get_submodule(watched.path)
         given = self.own_copy({name: value for name, value in inputs.items() if name != CALL})
-        with self.running(), self._with_patches(), self._default_dtype():
+        with self.running(), self._with_patches(), self._default_dtype(), watched.draws.repeating():
             output = self._run(module, given, watched.inputs.positional)
         return tensors_in(output) | {name: getattr(*slot) for name, slot in left_on_modules(module).items()}
 

@@ -51,8 +51,10 @@ def check_data_ranks_rows(steps: list[RecordedStep], findings: ScriptFindings) -
                 f"{groups[other][0]} in the same step, so that rank adds work and no data."
             )
             return findings.fail("rows", f"rank {groups[other][0]}", "same rows on every rank", seen)
-    if seen := _overlap([[row for in_step in own for row in in_step] for own in rows]):
-        return findings.fail("rows", "the sampler", "same rows on every rank", seen)
+    # An epoch may end among the steps.
+    for number in range(len(steps), 0, -1):
+        if seen := _overlap([[row for in_step in own[:number] for row in in_step] for own in rows]):
+            return findings.fail("rows", "the sampler", "same rows on every rank", seen)
     if _have_same_labels(steps):
         findings.note(
             "The data ranks had the same labels in every step. If their inputs differ only by random augmentation, "
@@ -95,7 +97,8 @@ def check_repeats(steps: list[RecordedStep], losses: list[list[Loss]], findings:
 def _distinct_views(loss: Loss, step: RecordedStep) -> list[tuple[int, Row]]:
     """The micro-batch's rows, with its data rank. A loss that compares views of one row has that row once."""
     rows = _rows_of(loss.batch, step)
-    compares_rows = not loss.is_alone or loss.obstacle or loss.main[0].classes in (len(rows), len(rows) // 2)
+    has_distance = len({term.kind for _, term in loss.terms}) > 1
+    compares_rows = has_distance or loss.obstacle or loss.main[0].classes in (len(rows), len(rows) // 2)
     return [(loss.batch.data_rank, row) for row in (dict.fromkeys(rows) if compares_rows else rows)]
 
 

@@ -3,6 +3,8 @@
 The targets are those that the loss really had, as read from its graph, beside the tokens that the model was given.
 """
 
+import dataclasses
+import re
 from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
+from parallelx.check.loss_terms import Term
 from parallelx.check.record import WatchedCall
 from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.losses import Loss
@@ -25,6 +28,7 @@ from parallelx.verdict.reference.model import Mode
 _LINED_UP = 0.9
 # So many equal tokens at a row's end are padding.
 _SHORTEST_PADDING = 3
+_NO_TOKENS = re.compile("mask|label|target|position|type_ids|grid|sizes")
 
 
 @dataclass
@@ -33,33 +37,62 @@ class Rows:
 
     call: WatchedCall
     tokens: torch.Tensor
-    mask: torch.Tensor | None
-    positions: torch.Tensor | None
-    targets: torch.Tensor | None
+    mask: torch.Tensor | None = None
+    positions: torch.Tensor | None = None
+    targets: torch.Tensor | None = None
+    # Whether the model has the positions along the first dim.
+    is_transposed: bool = False
 
     @classmethod
     def of(cls, loss: Loss, encoder_decoders: Container[int]) -> list["Rows"]:
         """`encoder_decoders` are the indices of such models, whose rows are taken to be their decoders'."""
         calls = (call for call in loss.batch.calls if not call.is_fed)
-        texts = ((call, (_decoders_text if call.model in encoder_decoders else _text_in)(call)) for call in calls)
-        entered = [(call, text) for call, text in texts if text]
+        texts = ((call, (_decoders_text if call.model in encoder_decoders else _texts_in)(call)) for call in calls)
+        entered = [(call, own) for call, own in texts if own]
         # An embedding of positions takes whole numbers too.
-        largest = max((text[0].numel() for _, text in entered), default=0)
-        entered = [(call, text) for call, text in entered if text[0].numel() == largest or not call.path]
+        largest = max((own[0].tokens.numel() for _, own in entered), default=0)
+        entered = [(call, own) for call, own in entered if own[0].tokens.numel() == largest or not call.path]
         rows = []
-        for call, (tokens, mask, positions) in entered:
-            terms = [term for source, term in loss.terms if source is call or len(entered) == 1]
-            labels = [term.labels for term in terms if term.labels is not None]
-            # A loss in chunks has them in several terms.
-            if len(labels) > 1 and len(entered) == 1 and len(loss.main) == len(labels):
-                labels = [*labels, *_joined(labels, len(tokens))]
-            lined_up = [each for own in labels if (each := _by_position(own, tokens)) is not None]
-            # A model may have further heads for the tokens after the next.
-            targets = max(
-                lined_up, key=lambda each: 2 * _matches(tokens, each, 1) + _matches(tokens, each, 2), default=None
-            )
-            rows.append(cls(call, tokens, mask, positions, targets))
+        for call, candidates in entered:
+            terms = [(source, term) for source, term in loss.terms if source is call or len(entered) == 1]
+            read = [each.with_targets(terms) for each in candidates]
+            rows.append(next((each for each in read if each.predicts_ahead), read[0]))
         return rows
+
+    def with_targets(self, terms: list[tuple[WatchedCall, Term]]) -> "Rows":
+        """With the labels that line up best. A model may have further heads for the tokens after the next."""
+        labels = [term.labels for _, term in terms if term.labels is not None]
+        # A loss in chunks has them in several terms.
+        labels += _joined(labels, len(self.tokens)) if len(labels) > 1 else []
+        lined_up = [each for own in labels if (each := self._by_position(own)) is not None]
+        if not lined_up:
+            found = (_labels_in_seeds(source, term) for source, term in terms[:1])
+            lined_up = [each for own in found if own is not None and (each := self._by_position(own)) is not None]
+
+        def fit(targets: torch.Tensor) -> int:
+            return 2 * _matches(self.tokens, targets, 1) + _matches(self.tokens, targets, 2)
+
+        return dataclasses.replace(self, targets=max(lined_up, key=fit, default=None))
+
+    def _by_position(self, labels: torch.Tensor) -> torch.Tensor | None:
+        """The labels in the shape of the tokens. A loss that shifts them leaves out the last position."""
+        rows, length = self.tokens.shape
+        if length < 3 or labels.numel() not in (rows * length, rows * (length - 1)):
+            return None
+        by_row = labels.reshape(-1, rows).T if self.is_transposed else labels.reshape(rows, -1)
+        return pad(by_row, (0, length - by_row.shape[1]), value=IGNORED_LABEL)
+
+    @property
+    def predicts_ahead(self) -> bool:
+        """Whether most targets are the next token, or the one after."""
+        if self.targets is None:
+            return False
+        return 2 * max(_matches(self.tokens, self.targets, ahead) for ahead in (1, 2)) > int(self.is_target.sum())
+
+    def without_left_padding(self, pad_ids: set[int]) -> "Rows":
+        """With a mask for the pad tokens that rows begin with, if the model got none."""
+        is_padding = torch.isin(self.tokens, torch.tensor(sorted(pad_ids), dtype=torch.long)).cumprod(1).bool()
+        return dataclasses.replace(self, mask=~is_padding) if self.mask is None and is_padding.any() else self
 
     @property
     def is_real(self) -> torch.Tensor:
@@ -84,9 +117,13 @@ def check_targets(rows: list[Rows], model: Any, findings: ScriptFindings) -> Non
     """`model` is the plain module, for its config."""
     config = config_of(model)
     causal = next((each for each in model.modules() if is_causal(each)), None)
+    start_ids, pad_ids = _ids(config, None, "bos_token_id"), _ids(config, None, "pad_token_id")
+    rows = [each.without_left_padding(pad_ids - start_ids) for each in rows]
     known = [each for each in rows if each.targets is not None]
-    _check_start_tokens(rows, _ids(config, None, "bos_token_id"), findings)
+    _check_start_tokens(rows, start_ids, findings)
     if not (total := sum(int(each.is_target.sum()) for each in known)):
+        if causal:
+            findings.note("The loss's targets could not be lined up with the tokens, so the labels were not checked.")
         return
     shares = [sum(_matches(each.tokens, each.targets, ahead) for each in known) / total for ahead in range(3)]
     # The last targets of a row have no token so far ahead in it.
@@ -95,7 +132,10 @@ def check_targets(rows: list[Rows], model: Any, findings: ScriptFindings) -> Non
     if shares[2] >= _LINED_UP * reach and shares[2] > 2 * shares[1] and shares[2] > 2 * shares[0] and total >= 8:
         seen = f"{shares[2]:.0%} of the targets are the token after the next, and {shares[1]:.0%} the next."
         return findings.fail("targets", "the labels", "labels shifted twice", seen, size=shares[2])
-    _check_padding(known, total, _ids(config, None, "pad_token_id"), findings, ahead=int(predicts_next))
+    if causal and shares[0] >= _LINED_UP and shares[0] > 2 * shares[1] and not getattr(config, "is_encoder_decoder", 0):
+        seen = f"{shares[0]:.0%} of the targets are the token that the position was given, so the model learns to copy."
+        return findings.fail("targets", "the labels", "labels not shifted", seen, size=shares[0])
+    _check_padding(known, total, pad_ids, findings, ahead=int(predicts_next))
     if predicts_next:
         _check_stop_tokens(known, _ids(config, causal, "eos_token_id"), findings)
         if causal and all(each.is_target[:, :-1].equal(each.is_real[:, 1:] & each.is_real[:, :-1]) for each in known):
@@ -131,14 +171,19 @@ def _padding_at_ends(rows: list[torch.Tensor], pad_ids: set[int]) -> int:
 
 def _check_stop_tokens(rows: list[Rows], stop_ids: set[int], findings: ScriptFindings) -> None:
     """Fail if answers end in a stop token that is masked. A row that has none may have been cut before its end."""
-    stops, masked = torch.tensor(sorted(stop_ids), dtype=torch.long), 0
+    stops = torch.tensor(sorted(stop_ids), dtype=torch.long)
     if not stop_ids or any(torch.isin(each.targets, stops).any() for each in rows):  # type: ignore[arg-type]
         return
-    for each in rows:
-        is_stop = (torch.isin(each.tokens, stops) & each.is_real & ~each.starts())[:, 2:]
-        after_target = is_stop & each.is_target[:, :-2]
-        # Without a mask, it may be padding that follows a row with no stop token. The longest row has no padding.
-        masked += int(after_target.sum()) if each.mask is not None or after_target.any(1).all() else 0
+    ends = [torch.isin(each.tokens, stops)[:, 2:] & ~each.starts()[:, 2:] & each.is_target[:, :-2] for each in rows]
+    # Padding with the stop token may follow rows that have none. But a batch's longest row has no padding.
+    if all(each.any(1).all() and each[:, -1].any() for each in ends):
+        masked = sum(int(each.sum()) for each in ends)
+    else:
+        masked = sum(
+            int((own & each.is_real[:, 2:]).sum())
+            for own, each in zip(ends, rows, strict=True)
+            if each.mask is not None
+        )
     if masked > 1:
         seen = f"{masked} answers end in the stop token, and it is never a target, so the model will not stop."
         findings.fail("targets", "the labels", "stop token never learned", seen, size=1.0)
@@ -184,27 +229,38 @@ def leak_between_documents(plain: ScriptModel, rows: Rows) -> float:
     return 0.0
 
 
-def _text_in(call: WatchedCall) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None] | None:
-    """The call's tokens, attention mask and positions. A module of the script's own may give them any name."""
+def _texts_in(call: WatchedCall) -> list[Rows]:
+    """Each input that may be the tokens. A module of the script's own may give them any name, and put rows last."""
     given = {name.rpartition(".")[2]: each for name, each in reversed(call.tensors().items())}
-    whole = [each for each in call.tensors().values() if each.ndim == 2 and each.dtype in (torch.long, torch.int)]
-    is_named = any(name in given for name in ("attention_mask", "labels", "pixel_values", "inputs_embeds"))
-    tokens = given.get("input_ids", whole[0] if whole and not is_named else None)
-    if tokens is None or tokens.ndim != 2:
-        return None
     mask, positions = given.get("attention_mask"), given.get("position_ids")
-    if positions is not None:
-        positions = positions.expand_as(tokens) if positions.shape[1:] == tokens.shape[1:] else None
-    return tokens.long(), mask if mask is not None and mask.shape == tokens.shape else None, positions
+    if (tokens := given.get("input_ids")) is not None and tokens.ndim == 2:
+        if positions is not None:
+            positions = positions.expand_as(tokens) if positions.shape[1:] == tokens.shape[1:] else None
+        return [Rows(call, tokens.long(), mask if mask is not None and mask.shape == tokens.shape else None, positions)]
+    found = []
+    for name, each in call.tensors().items():
+        if each.ndim == 2 and each.dtype in (torch.long, torch.int) and not _NO_TOKENS.search(name):
+            found.append(Rows(call, each.long(), mask if mask is not None and mask.shape == each.shape else None))
+            found.append(Rows(call, each.long().T, is_transposed=True))
+    return found
 
 
-def _decoders_text(call: WatchedCall) -> tuple[torch.Tensor, None, None] | None:
+def _decoders_text(call: WatchedCall) -> list[Rows]:
     """A model that is given only labels makes its decoder's tokens by moving those one to the right."""
     given = call.tensors()
     if "decoder_input_ids" in given:
-        return given["decoder_input_ids"], None, None
+        return [Rows(call, given["decoder_input_ids"])]
     labels = given.get("labels")
-    return None if labels is None or labels.ndim != 2 else (pad(labels[:, :-1], (1, 0), value=-1), None, None)
+    return [] if labels is None or labels.ndim != 2 else [Rows(call, pad(labels[:, :-1], (1, 0), value=-1))]
+
+
+def _labels_in_seeds(call: WatchedCall, term: Term) -> torch.Tensor | None:
+    """The labels by the gradient at the logits, for a loss that picks its positions first. It is least at the label."""
+    names = (name for name, (first, *_) in call.seeds.items() if first.shape[2:] == (term.classes,))
+    if term.kind != "labels" or (name := next(names, None)) is None:
+        return None
+    least, labels = call.seed(name).min(-1)
+    return labels.masked_fill(least >= 0, IGNORED_LABEL)
 
 
 def _joined(chunks: list[torch.Tensor], rows: int) -> list[torch.Tensor]:
@@ -214,14 +270,6 @@ def _joined(chunks: list[torch.Tensor], rows: int) -> list[torch.Tensor]:
     if all(each.numel() % rows == 0 for each in chunks):
         found += [torch.cat([each.reshape(rows, -1) for each in order], 1) for order in orders]
     return found
-
-
-def _by_position(labels: torch.Tensor | None, tokens: torch.Tensor) -> torch.Tensor | None:
-    """The labels in the shape of the tokens. A loss that shifts them leaves out the last position."""
-    rows, length = tokens.shape
-    if labels is None or length < 3 or labels.numel() not in (rows * length, rows * (length - 1)):
-        return None
-    return pad(labels.reshape(rows, -1), (0, length - labels.numel() // rows), value=IGNORED_LABEL)
 
 
 def _matches(tokens: torch.Tensor, targets: Any, ahead: int) -> int:

@@ -10,23 +10,21 @@ from typing import Any
 
 import torch
 
-from parallelx.check.record import Clip, RecordedStep
+from parallelx.check.record import Clip, ParameterUpdate, RecordedStep
 from parallelx.check.replay.findings import ScriptFindings
+from parallelx.check.replay.rounding import check_rounding
 from parallelx.jobs.reporting.text import count
 from parallelx.result import Check
-from parallelx.utils.optimizers import ELEMENTWISE, is_per_parameter
+from parallelx.utils.optimizers import ELEMENTWISE
 from parallelx.verdict.compare.distance import norm_of
 from parallelx.verdict.compare.tolerance import verdict_on
 from parallelx.verdict.compare.updates import STEP_LIMIT
 from parallelx.verdict.record.step import ParameterState
 from parallelx.verdict.record.tensor_file import sample_of
-from parallelx.verdict.reference.reference import dtype_name
-from parallelx.verdict.updates import Update, exact_change, judge_updates
+from parallelx.verdict.updates import Update, judge_updates
 
 # Of a larger parameter, an elementwise optimizer is replayed on this many values.
 _SAMPLED = 2**18
-# The share of an update, by its square, that rounding may lose.
-_MOST_LOST = 0.5
 # One long float32 sum is off by 1e-4, and a 16-bit norm is rounded at least twice.
 _NORM_LIMIT, _NARROW_NORM_LIMIT = 2e-3, 2e-2
 
@@ -95,7 +93,7 @@ def check_updates(steps: list[RecordedStep], findings: ScriptFindings) -> None:
             findings.add(check, check.step)
         has_moved |= verdict.has_moved
     findings.note_resolution("updates", STEP_LIMIT)
-    _check_rounding(steps, findings)
+    check_rounding(steps, list(_updates_in(steps[0])), findings)
     if not has_moved and "update lost to rounding" not in findings.diagnoses:
         findings.note("No weight moved in these steps, as at the start of a warm-up. Raise --steps to check an update.")
 
@@ -103,24 +101,20 @@ def check_updates(steps: list[RecordedStep], findings: ScriptFindings) -> None:
 def _check_all_are_optimized(steps: list[RecordedStep], findings: ScriptFindings) -> None:
     """Fail if a parameter gets gradients and is never updated. Optimizers may take turns."""
     updated = {name for step in steps for name in step.updates}
-    always = [
-        name for name in steps[0].first.without_optimizer if all(name in s.first.without_optimizer for s in steps)
-    ]
-    # A parameter of a model that trains has the same name in the steps that update it.
-    known = {
-        name: size for s in steps for name, size in s.first.without_optimizer.items() if name in s.first.parameters
-    }
-    sizes = {name: size for name, size in known.items() if name not in updated}
-    sizes |= {name: steps[0].first.without_optimizer[name] for name in always if name not in known}
-    if sizes:
-        first, trained = (
-            next(iter(sizes)),
-            sum(math.prod(steps[0].first.parameters[name].weight.shape) for name in steps[0].updates),
-        )
-        share = sum(sizes.values()) / (sum(sizes.values()) + trained)
-        others = f", like {count(len(sizes) - 1, 'other parameter')}" if len(sizes) > 1 else ""
-        seen = f"{first} has a gradient and no optimizer{others}. That is {share:.1%} of the weights that could train."
-        findings.fail("weights", first, "parameter without optimizer", seen, size=share)
+    sizes = {}
+    for step in steps:
+        for name, size in step.first.without_optimizer.items():
+            # Only a parameter of a model that trains has the same name in the steps that update it.
+            is_always = all(name in other.first.without_optimizer for other in steps)
+            if is_always or (name in step.first.parameters and name not in updated):
+                sizes[name] = size
+    if not sizes:
+        return
+    trained = sum(math.prod(steps[0].first.parameters[name].weight.shape) for name in steps[0].updates)
+    first, share = next(iter(sizes)), sum(sizes.values()) / (sum(sizes.values()) + trained)
+    others = f", like {count(len(sizes) - 1, 'other parameter')}" if len(sizes) > 1 else ""
+    seen = f"{first} has a gradient and no optimizer{others}. That is {share:.1%} of the weights that could train."
+    findings.fail("weights", first, "parameter without optimizer", seen, size=share)
 
 
 def _unbroken_runs(steps: list[RecordedStep], findings: ScriptFindings) -> list[list[RecordedStep]]:
@@ -128,51 +122,24 @@ def _unbroken_runs(steps: list[RecordedStep], findings: ScriptFindings) -> list[
     runs = [[steps[0]]]
     for earlier, step in itertools.pairwise(steps):
         before = earlier.updates
-        lost = [
-            name
-            for name, each in step.updates.items()
-            if name in before and before[name].keeps_state and not each.has_state
-        ]
+        lost = [name for name, each in step.updates.items() if name in before and _has_lost_state(before[name], each)]
         if lost:
             seen = (
                 f"step {step.number} starts without the state that step {earlier.number} left, such as Adam's moments, "
                 f"for {len(lost)} of {count(len(step.updates), 'parameter')}."
             )
             findings.fail("optimizer state", lost[0], "optimizer state lost", seen, size=len(lost) / len(step.updates))
+            # A state that was put back is not in the record.
+            if any(step.updates[name].has_state for name in lost):
+                break
             runs.append([])
         runs[-1].append(step)
     return runs
 
 
-def _check_rounding(steps: list[RecordedStep], findings: ScriptFindings) -> None:
-    """Fail if 16-bit weights lose most of an update at the schedule's peak, since it is less than they can move by."""
-    lost = total = 0.0
-    names = [name for name, each in steps[0].updates.items() if each.after and each.after.dtype.itemsize == 2]
-    if not names:
-        return
-    rates = {name: [step.updates[name].settings.get("lr") for step in steps if name in step.updates] for name in names}
-    for update in _updates_in(steps[0]):
-        # Another optimizer may carry over what rounding has lost.
-        for name in (name for name in names if name in update.gradients and is_per_parameter(update.kind)):
-            before = update.before[name]()
-            wanted = exact_change(update, name, functools.partial(_set_peak_rate, seen=rates[name]))
-            is_lost = (before.float() + wanted).to(before.dtype) == before
-            scale = math.prod(steps[0].first.parameters[name].weight.shape) / max(1, before.numel())
-            lost += scale * norm_of(wanted[is_lost]) ** 2
-            total += scale * norm_of(wanted) ** 2
-    if total and lost > _MOST_LOST * total:
-        dtype = dtype_name(steps[0].first.parameters[names[0]].weight.dtype)
-        seen = f"{lost / total:.0%} of an update at the full learning rate is too small to move the {dtype} weights."
-        findings.fail("weights", names[0], "update lost to rounding", seen, size=lost / total)
-
-
-def _set_peak_rate(optimizer: torch.optim.Optimizer, seen: list[Any]) -> None:
-    """A scheduler keeps the peak in the group. A warm-up by hand mostly leads to the rate that was given at first."""
-    if None in seen:
-        return
-    for group in optimizer.param_groups:
-        given = [optimizer.defaults.get("lr")] if seen[0] < seen[-1] or not seen[0] else []
-        group["lr"] = max(float(each or 0) for each in (*seen, *given, group.get("initial_lr"), group.get("max_lr")))
+def _has_lost_state(earlier: ParameterUpdate, update: ParameterUpdate) -> bool:
+    counts = [float(each.counters.get("step", 0)) if each else 0 for each in (earlier.state_after, update.state_before)]
+    return earlier.keeps_state and (not update.has_state or (update.state_before is not None and counts[1] < counts[0]))
 
 
 def _check_stale_parameters(step: RecordedStep, findings: ScriptFindings) -> None:

@@ -124,6 +124,8 @@ class Weigher:
 
     step: RecordedStep
     findings: ScriptFindings
+    # Whether other steps train other models, as a GAN's do.
+    takes_turns: bool = False
 
     def weigh(self, losses: list[Loss], apart: list[Loss]) -> list[Weighting]:
         """`apart` are the losses with a micro-batch for each call, where one backward has several."""
@@ -203,6 +205,9 @@ class Weigher:
             for fault in faults:
                 self.findings.takes_as_intended(fault, seen)
             return mean.scaled(total)
+        sites = [(loss.batch.data_rank, loss.batch.calls[0].site) for loss in losses]
+        if self.takes_turns and len(set(sites)) == len(sites) > mean.data_ranks:
+            return mean.as_it_is("it is a sum of losses from several places in the script")
         if faults != ["scaled loss"] and not is_count(1):
             return None
         if not mean.are_like(mean.in_script, mean.expected):

@@ -95,15 +95,16 @@ class CallHooks:
         has_parameters = any(True for _ in module.parameters())
         if not has_parameters and not process.wrappers:
             return False, None
-        from parallelx.check.watch import owners
+        with process.reporting():
+            from parallelx.check.watch import owners
 
-        # A compiled model is watched from outside its compiled call, so that the graph is not broken.
-        called = module._modules.get("_orig_mod", module)
-        if owners.passes_on(called, [*args, *kwargs.values()]):
-            return False, None
-        if not owners.may_train(called, list(process.wrappers.values())):
-            process.note_untrained(called)
-            return has_parameters, None
+            # A compiled model is watched from outside its compiled call, so that the graph is not broken.
+            called = module._orig_mod if "_orig_mod" in module._modules else module
+            if owners.passes_on(called, [*args, *kwargs.values()]):
+                return False, None
+            if not owners.may_train(called, list(process.wrappers.values())):
+                process.note_untrained(called)
+                return has_parameters, None
         with process.recording() as watcher:
             opened = watcher.begin_call(called, args, kwargs, is_compiled=is_compiled or called is not module)
         return opened is not None, opened

@@ -19,7 +19,7 @@ _FOLLOWED = "parallelx has followed it"
 
 
 class OuterGraph:
-    """The graph of one step.
+    """Follows one rank's graph.
 
     `on_read` gets each parameter that the script reads, and whether the gradient from that read can be had by itself.
     It returns the function that is to take that gradient, or None.

@@ -52,7 +52,7 @@ class WatchedModel:
         self.index, self.module, self._process, self._folder = index, module, process, folder
         self.modules = plain_modules(module)
         self.paths = {id(each): name for name, each in reversed(self.modules.items())}
-        _refuse_quantised(self.modules)
+        _refuse_opaque(self.modules)
         self._randomness, self._batch_norms = Randomness(module), batch_norms(module)
         self._has_run_batch_norm = False
         self._randomness.switch(on=False)
@@ -131,6 +131,8 @@ class WatchedModel:
         hooks.callback(self._note_buffers, call, {name: buffers[name].detach().clone() for name in names}, file)
         # Hooks would break a compiled graph, and so change what is being checked.
         is_compiled = is_compiled or any(map(_is_compiled, self.module.modules()))
+        if not is_compiled and not self.engine.runs_backward:
+            hooks.enter_context(call.draws.recording(file))
         if not is_compiled and call.section not in self._recorder.recording.calls:
             hooks.enter_context(self._recorder.watching(call.section, modules=modules, inputs=inputs))
         return hooks
@@ -208,7 +210,9 @@ def aliases_of(slots: list[Slot], names: dict[nn.Module, list[str]]) -> list[str
     return list(dict.fromkeys(join(path, attribute) for module, attribute in ordered for path in names[module]))
 
 
-def _refuse_quantised(modules: dict[str, nn.Module]) -> None:
+def _refuse_opaque(modules: dict[str, nn.Module]) -> None:
+    if any(isinstance(module, torch.jit.ScriptModule) for module in modules.values()):
+        raise Unsupported("A TorchScript module cannot be replayed. Check the script without torch.jit.")
     is_quantised = any(vars(module).get("is_quantized") for module in modules.values())
     has_8_bits = any(type(module).__name__ == "Linear8bitLt" for module in modules.values())
     if has_8_bits or (is_quantised and not any(map(is_4_bit, modules.values()))):

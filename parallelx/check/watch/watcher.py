@@ -88,7 +88,7 @@ class Watcher:
         call, inputs = WatchedCall(model.index, model.paths[id(module)]), named_inputs(module, args, kwargs)
         alike = [each for each in calls if (each.model, each.path) == (call.model, call.path)]
         if len(alike) == _MOST_CALLS:
-            raise UserError(f"The model ran {_MOST_CALLS} times with gradients, and no optimizer's step followed.")
+            raise Unsupported(_NO_OPTIMIZER.format(len(alike)))
         adapters = zlib.crc32(repr(list(adapter_state(model.module).values())).encode())
         call.section = f"step {self._process.steps + 1}, {call.path}, {adapters}, "
         self._graph.follow_inputs(call, record_inputs(call, inputs, len(args), self._file))
@@ -210,7 +210,11 @@ class Watcher:
             clip.names += self._parameters.names_of(tensors)
         step.models = {model.index: model.describe() for model in self._models if model.index in step.buffers}
         self._describe(step)
+        # Where optimizers take turns, as a GAN's do, a model's backward may come after another's update.
+        waiting = [call for call in step.calls if call.backward is None and call.model not in step.models]
+        step.calls = [call for call in step.calls if call not in waiting]
         self._start_step(step)
+        self._step.calls += waiting
         self._unwatched = 0
         process.folder.step_file(process.rank, process.steps + 1).write_bytes(pickle.dumps((sys.path, step)))
         process.steps += 1
@@ -223,6 +227,8 @@ class Watcher:
         self.settle()
         if self._unwatched and not self._process.steps:
             raise Unsupported(_NO_MODEL)
+        if not self._process.steps and self._backwards > 1 and not self._step.skipped:
+            raise Unsupported(_NO_OPTIMIZER.format(self._backwards))
 
     def refuse(self, reason: str) -> NoReturn:
         raise Unsupported(reason)
@@ -230,7 +236,6 @@ class Watcher:
     def _start_step(self, taken: Step | None, skipped: int = 0) -> None:
         self._parameters.end_step(taken)
         self._step, self._clipped, self._unstepped, self._optimized = Step(skipped=skipped), [], {}, set()
-        self._graph = OuterGraph(self._note_read, self._process.recording)
         self._process.untrained.clear()
         self.slopes = self.slopes and SlopeJudge()
 
@@ -354,9 +359,13 @@ def _framework() -> str | None:
 
 _STALE_OPTIMIZER = (
     "The optimizer holds none of the parameters that the model runs with, so its steps change nothing. "
-    "Fix: make the optimizer after the model has been sharded or wrapped."
+    "Fix: make the optimizer after the model has been sharded, wrapped or copied."
 )
 _NO_MODEL = (
-    "The script's optimizer steps, but no backward reaches the output of a module whose parameters it has. Only "
-    "calls of an nn.Module can be watched."
+    "The script's optimizer steps, but no backward reaches the output of a module whose parameters it has. The "
+    "weights must be an nn.Module's own: not loose tensors, and not copies that the script keeps for the optimizer."
+)
+_NO_OPTIMIZER = (
+    "The model ran {} times with gradients, and no step of a torch.optim.Optimizer followed. An update by hand cannot "
+    "be watched."
 )
