@@ -26,7 +26,8 @@ FIXES = {
     "repeated rows": "have each loader worker of an IterableDataset take its own part (get_worker_info()), or set "
     "num_workers=0.",
     "labels shifted twice": "give the model labels that line up with its input_ids, since it shifts them itself.",
-    "labels not shifted": "compare each position's logits with the next token: logits[:, :-1] with labels[:, 1:].",
+    "labels not shifted": "compare each position's logits with the next token: logits[:, :-1] with labels[:, 1:]. An "
+    "encoder-decoder makes its decoder_input_ids from the labels by itself.",
     "padding learned": "set the padding's labels to -100, or give the loss the pad token as its ignore_index.",
     "stop token never learned": "mask the labels by the attention mask and not by the pad token's id, or use a pad "
     "token that is not the stop token.",
@@ -55,6 +56,7 @@ FIXES = {
     "optimizer state lost": "make the optimizer, and load its state, once before the loop. To change its rate, set "
     "param_groups[i]['lr'].",
     "update lost to rounding": "keep the weights that train in float32, and compute under autocast.",
+    "update overflows": "keep the weights that train in float32, and compute under autocast with a GradScaler.",
 }
 _WHERE_IT_DIVIDES = {
     "mean of means": f"multiply each micro-batch's mean loss {_BY_TARGETS} and the accumulation steps, since {{0}} "

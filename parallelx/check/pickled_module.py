@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from parallelx.check.pickling import LenientPickler, home_of, is_from, is_machinery, pickled, unpickled
+from parallelx.check.values import is_flat_view
 from parallelx.models.structure import adapter_state, has_parameters, join, lookup
 from parallelx.verdict.record.tensor_file import Reader
 
@@ -268,6 +269,30 @@ def own_class(module: nn.Module) -> type:
 
 def is_4_bit(module: nn.Module) -> bool:
     return type(module._parameters.get("weight")).__name__ == "Params4bit"
+
+
+def carried_tensors(model: nn.Module) -> dict[tuple[str, str], Any]:
+    """By module and attribute, what may carry a state from one call to the next: a tensor, a sequence, or None."""
+
+    def is_carried(value: Any) -> bool:
+        parts = value if isinstance(value, tuple | list) else [value]
+        return all(each is None or (type(each) is torch.Tensor and not is_flat_view(each)) for each in parts)
+
+    modules = plain_modules(model).items()
+    return {(name, key): each for name, module in modules for key, each in vars(module).items() if is_carried(each)}
+
+
+@contextlib.contextmanager
+def attributes_restored(model: nn.Module) -> Iterator[None]:
+    """Put each module's attributes back after the block, since a forward may count its calls or keep a state."""
+    before = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for own, earlier in before:
+            kept = {key: own[key] for key in _SWITCHED_OFF if key in own}
+            own.clear()
+            own.update(earlier | kept)
 
 
 def scalar_state(model: nn.Module) -> State:

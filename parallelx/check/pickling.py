@@ -6,12 +6,14 @@ import functools
 import inspect
 import io
 import pickle
+import re
 import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
+import torch
 
 from parallelx.errors import Unsupported, first_line
 
@@ -87,6 +89,9 @@ class LenientPickler(cloudpickle.Pickler):
         if issubclass(type(value), _ALWAYS_SENT):
             send_by_value_if_running(value)
             return super().reducer_override(value)
+        if type(value).__name__ == "CustomOpDef":
+            parts = value._qualname, value._schema, value._init_fn, value._backward_fn, value._setup_context_fn
+            return _custom_operator, parts
         if isinstance(value, io.TextIOWrapper) and value not in (sys.stdout, sys.stderr):
             return type(None), ()
         if type(value) in self.dispatch_table:
@@ -97,6 +102,15 @@ class LenientPickler(cloudpickle.Pickler):
             return value.__reduce_ex__(self.proto)
         except Exception:
             return type(None), ()
+
+
+def _custom_operator(name: str, schema: str, forward: Any, backward: Any, setup_context: Any) -> Any:
+    """Define one of the script's `torch.library.custom_op`s again."""
+    written = re.findall(r"!\)\S* (\w+)", schema)
+    operator = torch.library.custom_op(name, forward, mutates_args=written, schema=schema)
+    if backward:
+        operator.register_autograd(backward, setup_context=setup_context)
+    return operator
 
 
 def unpickled(contents: bytes, resolve: Callable[[Any], Any]) -> Any:

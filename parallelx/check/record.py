@@ -66,6 +66,7 @@ class Model:
     # By which TRL's fused head divides the logits.
     temperature: float
     is_encoder_decoder: bool
+    is_compiled: bool
     has_dropout: bool
     has_batch_norm: bool
     recording: Recording
@@ -100,6 +101,8 @@ class WatchedCall:
     # Where the modules' attributes differ from those that were pickled; and the buffers that the call then changed.
     state: State = field(default_factory=dict)
     buffers: dict[str, StoredTensor] = field(default_factory=dict)
+    # By module and attribute, the tensors that an earlier call has left for it, as an RNN's state.
+    carried: dict[tuple[str, str], Any] = field(default_factory=dict)
     draws: Draws = field(default_factory=Draws)
     autocast: torch.dtype | None = None
     # Each output by its name: where it was sampled, and what it was there.
@@ -349,7 +352,7 @@ class RecordedStep:
         for data_rank, group in enumerate(self.groups):
             step, by_backward = self.rank_with_outputs(group), collections.defaultdict(list)
             for call in step.calls:
-                if call.seeds and (with_cleared or not call.was_cleared):
+                if (call.seeds or any(term.targets for term in call.terms)) and (with_cleared or not call.was_cleared):
                     by_backward[call.backward or 0].append(call)
             for number, (key, calls) in enumerate(by_backward.items()):
                 found.append(MicroBatch(calls, data_rank, number, step.backwards.get(key, Backward())))

@@ -47,9 +47,13 @@ def left_on_modules(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
         f"attribute.{join(path, attribute)}": (module, attribute)
         for path, module in model.named_modules()
         for attribute, value in vars(module).items()
-        # FSDP 1 keeps a module's weights in attributes, as views.
-        if isinstance(value, torch.Tensor) and value.grad_fn and not hasattr(value._base, "_is_flat_param")
+        if isinstance(value, torch.Tensor) and value.grad_fn and not is_flat_view(value)
     }
+
+
+def is_flat_view(tensor: torch.Tensor) -> bool:
+    """Whether it is a weight as FSDP 1 keeps it in a module's attribute."""
+    return hasattr(tensor._base, "_is_flat_param")
 
 
 def is_cache(value: Any) -> bool:

@@ -38,9 +38,8 @@ def test_a_fault_gets_one_diagnosis_and_passes_once_it_is_accepted(name, tmp_pat
     result = _checked(script, tmp_path)
     assert script.is_right(result), result.reason
     option = f"--accept {option_for(script.fault)}"
-    # A loss that is not divided at all is a mean of means too, and one in a kernel cannot be read.
+    # A loss in a kernel cannot be read.
     if option in result.reason:
-        flags = [*option.split(), *(["--accept-mean-of-means"] if "also count" in result.reason else [])]
-        accepted = _checked(script, tmp_path, *flags)
+        accepted = _checked(script, tmp_path, *option.split())
         assert accepted.verdict == "partial" if "loss itself" in " ".join(result.notes) else passed(accepted)
         assert any("was accepted" in note for note in accepted.notes)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from parallelx.check.watch.slopes import SlopeJudge
+from parallelx.check.slopes import SlopeJudge
 
 
 def slope_of(forward, backward, width=64, dtype=torch.float32):

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from parallelx.check.faults import OWN_LOSS, UNTRIED_BACKWARD
 from parallelx.check.folder import RecordFolder
-from parallelx.check.record import MicroBatch, RecordedStep, WatchedCall
+from parallelx.check.record import MicroBatch, RecordedStep, Slope, WatchedCall
 from parallelx.check.replay import ranks, rows, start
 from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.losses import Loss, losses_of, separated
 from parallelx.check.replay.model import ModelJudge
+from parallelx.check.replay.rounding import check_weights_are_finite
 from parallelx.check.replay.targets import Rows, check_targets
 from parallelx.check.replay.updates import check_clipping, check_updates
 from parallelx.check.replay.weighting import Weigher, Weighting, check_router_loss
@@ -69,7 +70,8 @@ def _replay(steps: list[RecordedStep], folder: Path, findings: ScriptFindings) -
     judges = _judges(steps, folder, findings)
     for each in judges.values():
         each.check_calls_without_backward()
-    _check_slopes(steps, findings)
+    compiled = [slope for index in steps[-1].first.models for slope in judges[index].slopes_when_compiled(steps[-1])]
+    _check_slopes(steps, compiled, findings)
     losses, weightings = [], []
     takes_turns = any(step.first.models.keys() != steps[0].first.models.keys() for step in steps)
     for step in steps:
@@ -89,6 +91,8 @@ def _replay(steps: list[RecordedStep], folder: Path, findings: ScriptFindings) -
         # Once the ranks have different weights, the first rank's say nothing about the others' outputs.
         if not agree or (len(step.ranks) > 1 and not ranks.check_weights_agree(step, findings)):
             break
+        if not check_weights_are_finite(step, findings):
+            return
     steps = steps[: step.number]
     if not weightings:
         raise Unsupported("The loss's gradient was zero in every watched step, so nothing was checked. Raise --steps.")
@@ -101,7 +105,9 @@ def _replay(steps: list[RecordedStep], folder: Path, findings: ScriptFindings) -
 def _refuse_moving_weights(step: RecordedStep) -> None:
     """Refuse a step in which one call gives two results. The record has only the weights from before the update."""
     seen: dict[tuple, WatchedCall] = {}
-    for call in (call for call in step.first.calls if call.outputs and not call.draws and not call.buffers):
+    for call in (
+        call for call in step.first.calls if call.outputs and not (call.draws or call.buffers or call.carried)
+    ):
         first = seen.setdefault((call.model, call.section, repr(call.state), call.autocast), call)
         for name in call.outputs.keys() & first.outputs.keys() if first is not call else ():
             one, other = first.outputs[name](), call.outputs[name]()
@@ -148,8 +154,10 @@ def _counted(step: RecordedStep, steps: list[RecordedStep]) -> list[MicroBatch]:
     return step.micro_batches(with_cleared=not later or any(call.was_cleared for call in later))
 
 
-def _check_slopes(steps: list[RecordedStep], findings: ScriptFindings) -> None:
+def _check_slopes(steps: list[RecordedStep], compiled: list[Slope], findings: ScriptFindings) -> None:
+    """`compiled` are those that the replay has measured in the last step."""
     slopes = [(step.number, slope) for step in steps for slope in step.first.slopes]
+    slopes += [(steps[-1].number, slope) for slope in compiled]
     modules = [model.module for model in steps[0].first.models.values()]
     has_stock = any(module and any(not patch.is_hook for patch in module.patches) for module in modules)
     for number, slope in slopes:

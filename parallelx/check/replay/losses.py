@@ -17,6 +17,7 @@ from parallelx.models.structure import text_config_of
 from parallelx.utils.hooks import nodes_behind
 from parallelx.verdict.reference.model import Mode
 
+_SLIGHT = 0.05
 _KINDS = ("values", "soft labels", "labels")
 COUNT, ROUTER_LOSS = "num_items_in_batch", "aux_loss"
 
@@ -136,6 +137,11 @@ class Loss:
             found["joint"] = self.batch.backward.joint_weight
         return found
 
+    def _is_slight(self) -> bool:
+        """Whether the main term has a small coefficient in the sum of all."""
+        weights = self.weights()
+        return weights["main"] < _SLIGHT * weights.get("returned", weights.get("joint", 0.0))
+
     def _find_main(self) -> None:
         def rank(term: Term) -> tuple:
             return _KINDS.index(term.kind), term.classes, term.targets, term.weight
@@ -148,6 +154,8 @@ class Loss:
         self.targets = math.fsum(term.targets for term in self.main)
         if first.weight <= 0:
             self.obstacle = "its targets have negative weights, as a policy gradient's do"
+        elif first.kind != "labels" and self.has_other_terms and self._is_slight():
+            self.obstacle = "its only usual term is a slight one, such as a regulariser"
         elif not all(term.is_even for term in self.main):
             self.targets = _rows_with_equal_weight(first, self.rows) if len(self.main) == 1 else 0
             if not self.targets:

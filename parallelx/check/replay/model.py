@@ -15,25 +15,30 @@ import torch
 
 from parallelx.check.faults import LOSSY_HOOK, OWN_LOSS
 from parallelx.check.pickled_module import Patch
-from parallelx.check.record import MicroBatch, RecordedStep, WatchedCall
+from parallelx.check.record import MicroBatch, RecordedStep, Slope, WatchedCall
 from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.losses import COUNT, CallLoss, linear_outputs, read_inside
 from parallelx.check.replay.plain import CannotRun, PlainModel, ScriptModel, inputs_of
 from parallelx.check.replay.suspects import GradientDiagnosis
 from parallelx.check.replay.targets import Rows, leak_between_documents
-from parallelx.check.replay.weighting import Weighting
+from parallelx.check.replay.weighting import BY_RANKS, BY_STEPS, Weighting
+from parallelx.check.slopes import SlopeJudge
 from parallelx.errors import Unsupported, cause_of
 from parallelx.result import Check
 from parallelx.utils.memory import is_out_of_memory
 from parallelx.verdict.compare.distance import norm_of
 from parallelx.verdict.compare.tolerance import Tolerance
-from parallelx.verdict.findings import Findings
+from parallelx.verdict.findings import Findings, RandomModel
 from parallelx.verdict.judge import StepVerdict, run_judge_in_memory
 from parallelx.verdict.record.step import Call, StepPart, StepRecord
 from parallelx.verdict.reference.model import Mode
 from parallelx.verdict.replay import Replayer
 
 T = TypeVar("T")
+_NOT_REPEATED = (
+    "The plain model gives another result each time it repeats a call: it draws random numbers that were not recorded, "
+    "as under torch.compile, or its forward changes its own weights."
+)
 
 
 def step_record(step: RecordedStep, model: int, weighting: Weighting, *, has_gradients: bool) -> StepRecord:
@@ -111,11 +116,15 @@ class Attempt:
         return next((check for check in self.failed if check.name != "gradients"), None)
 
     @property
-    def misscaling(self) -> float:
-        """By how many powers of e the norm of the ranks' gradients is off."""
+    def scale(self) -> float:
+        """The norm of the ranks' gradients over the true one. 0 if that is no number."""
         norm = math.hypot(*(norm_of(read()) for read in self.verdict.actual.values()))
         true = self.verdict.truth.norm if self.verdict.truth else 0.0
-        return abs(math.log(norm / true)) if norm > 0 and 0 < true < math.inf else math.inf
+        return norm / true if 0 < norm < math.inf and 0 < true < math.inf else 0.0
+
+    @property
+    def misscaling(self) -> float:
+        return abs(math.log(scale)) if (scale := self.scale) else math.inf
 
     @property
     def misses_parameters(self) -> bool:
@@ -173,6 +182,7 @@ class ModelJudge:
         if attempt.failed and not attempt.wrong_output and ranks_agree:
             others = [self._attempt(step, *pair) for pair in zip(options[1:], records[1:], strict=True)]
             attempt = min([attempt, *others], key=lambda each: (bool(each.failed), each.misscaling))
+            attempt = self._with_accepted_scale(step, attempt) if attempt.failed else attempt
         self._note_numbers(step, attempt)
         coverage, read = attempt.found.coverage, step.first.read_directly.get(self._index, ())
         coverage.never_ran = [name for name in coverage.never_ran if name not in read]
@@ -184,6 +194,30 @@ class ModelJudge:
         finally:
             self._findings.merge(attempt.found)
         return attempt.weighting
+
+    def slopes_when_compiled(self, step: RecordedStep) -> list[Slope]:
+        """Try the plain model's hand-written backwards, since a compiled graph hides them from the ranks' hook."""
+        call = next(
+            (each for each in step.first.calls if each.model == self._index and each.path is not None and each.seeds),
+            None,
+        )
+        if call is None or not step.first.models[self._index].is_compiled:
+            return []
+
+        def run(plain: ScriptModel) -> list[Slope]:
+            judge = SlopeJudge()
+            plain.set_mode(Mode(autocast=call.autocast))
+            with judge.watching():
+                outputs = plain.call(inputs_of(call))
+                reached = {name: outputs[name] for name in call.seeds if outputs[name].requires_grad}
+                torch.autograd.backward(
+                    [*reached.values()], [call.seed(name).to(each) for name, each in reached.items()]
+                )
+            plain.take_gradients(1.0)
+            names = {module: name for name, module in plain.model.named_modules()}
+            return judge.judge(names, set(map(id, plain.model.parameters())))
+
+        return self._with_plain(step, run)
 
     def check_packing(self, step: RecordedStep, rows: list[Rows]) -> bool:
         """Fail if a packed document's outputs depend on another's tokens. Returns whether the step has any."""
@@ -210,6 +244,27 @@ class ModelJudge:
                 f"{counts[0]} of a step's {len(own[0])} micro-batches run forward with gradients, and never backward."
             )
             self._findings.fail("gradients", "the backward", "micro-batches lost", seen)
+
+    def _with_accepted_scale(self, step: RecordedStep, attempt: Attempt) -> Attempt:
+        """Judge the step again at the scale that its gradients have, if the user has accepted such a factor."""
+        weighting, scale = attempt.weighting, attempt.scale
+        faults = weighting.scaled_by(scale)
+        # Where there are as many ranks as accumulation steps, either may have been named.
+        if (
+            weighting.accumulation == weighting.data_ranks
+            and faults == [BY_STEPS]
+            and BY_RANKS in self._findings.accepted
+        ):
+            faults = [BY_RANKS]
+        if not scale or faults[-1] not in self._findings.accepted:
+            return attempt
+        self._findings.takes_as_intended(faults[-1], f"the gradients are {scale:.3g} times one device's.")
+        total = sum(weighting.in_script)
+        if weighting.checks_loss and math.isclose(total, scale, rel_tol=0.05):
+            scaled = weighting.scaled(total)
+        else:
+            scaled = dataclasses.replace(weighting, later_scale=scale)
+        return self._attempt(step, scaled, step_record(step, self._index, scaled, has_gradients=True))
 
     def _explain(self, step: RecordedStep, attempt: Attempt, *, ranks_agree: bool) -> None:
         findings, gradients = self._findings, attempt.verdict.gradients
@@ -298,6 +353,8 @@ class ModelJudge:
             found = run_judge_in_memory(
                 self.plain(step).references, lambda judge: runs.append((judge.step(record), judge.replayer))
             )
+        if isinstance(found.undecided, RandomModel):
+            raise Unsupported(_NOT_REPEATED)
         if found.undecided:
             raise found.undecided
         return Attempt(weighting, record, found, *runs[-1])

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from parallelx.check.pickled_module import Patch, scalar_state
+from parallelx.check.pickled_module import Patch, attributes_restored
 from parallelx.check.record import RecordedStep, WatchedCall
 from parallelx.check.values import change_tensors, left_on_modules, tensors_in
 from parallelx.data.batch import IGNORED_LABEL, Batch
@@ -19,6 +19,7 @@ from parallelx.errors import Unsupported, cause_of
 from parallelx.models.calls import without_cache
 from parallelx.models.structure import config_of, owner, set_adapter_state
 from parallelx.models.weightless import constructing, fill_meta_buffers, parameters_on_meta
+from parallelx.utils.trees import map_leaves
 from parallelx.verdict.record.tensor_file import LazyTensors, Tensors
 from parallelx.verdict.reference.budget import ReferenceBudget
 from parallelx.verdict.reference.model import Mode, Precision, ReferenceModel, in_precision, main_dtype
@@ -126,7 +127,7 @@ class ScriptModel(ReferenceModel):
         model = in_precision(plain.weightless(place), plain.step.first.buffers[plain.index], precision)
         weights = {name: each.weight for name, each in plain.parameters.items()}
         super().__init__(model, weights, main_dtype(model), precision, budget, plain.folder)
-        self._plain, self._place, self._state = plain, place, scalar_state(model)
+        self._plain, self._place = plain, place
         self._with_patches = plain.sent.apply(list(plain.patches), model, place)
         self.entries = {call.path for call in plain.calls if call.path}
         # Whether the graph is to show the loss, which matters more than to round as the ranks do.
@@ -139,15 +140,21 @@ class ScriptModel(ReferenceModel):
         watched: WatchedCall = inputs[CALL]
         if watched.path is None:
             return {name: self.model.get_parameter(name) for name in watched.seeds}
-        set_adapter_state(self.model, self._state)
+        module = self.model.get_submodule(watched.path)
+        given = self.own_copy({name: value for name, value in inputs.items() if name != CALL})
+        with self.running(), attributes_restored(self.model), self._with_patches(), self._default_dtype():
+            self._take_state(watched)
+            with watched.draws.repeating():
+                outputs = tensors_in(self._run(module, given, watched.inputs.positional))
+            return outputs | {name: getattr(*slot) for name, slot in left_on_modules(module).items()}
+
+    def _take_state(self, watched: WatchedCall) -> None:
         set_adapter_state(self.model, copy.deepcopy(watched.state))
         for name, read in watched.buffers.items():
             setattr(*owner(self.model, name), self._place(read()))
-        module = self.model.get_submodule(watched.path)
-        given = self.own_copy({name: value for name, value in inputs.items() if name != CALL})
-        with self.running(), self._with_patches(), self._default_dtype(), watched.draws.repeating():
-            output = self._run(module, given, watched.inputs.positional)
-        return tensors_in(output) | {name: getattr(*slot) for name, slot in left_on_modules(module).items()}
+        for (name, attribute), stored in watched.carried.items():
+            values = map_leaves(lambda read: None if read is None else self._place(read()), stored)
+            vars(self.model.get_submodule(name))[attribute] = values
 
     def results(self, batch: dict[str, Any]) -> list[torch.Tensor]:
         return list(self.call(batch).values())

@@ -1,4 +1,4 @@
-"""Finds updates that 16-bit weights mostly lose, since they are smaller than the weights can move by."""
+"""Finds updates that 16-bit weights cannot take: smaller than they can move by, or out of their range."""
 
 import contextlib
 import dataclasses
@@ -17,6 +17,16 @@ from parallelx.verdict.updates import Update, choose_kernel, take_step
 
 # The share of an update, by its square, that rounding may lose.
 _MOST_LOST = 0.5
+
+
+def check_weights_are_finite(step: RecordedStep, findings: ScriptFindings) -> bool:
+    """Fail if an update leaves NaN in a float16 weight, as Adam's does, whose epsilon is 0 in that dtype."""
+    for name, update in step.updates.items():
+        if update.after and update.after.dtype == torch.float16 and (lost := int((~update.after().isfinite()).sum())):
+            seen = f"the update of step {step.number} leaves {lost} of the float16 values of {name} NaN or infinite."
+            findings.fail("weights", name, "update overflows", seen, step.number)
+            return False
+    return True
 
 
 def check_rounding(steps: list[RecordedStep], updates: list[Update], findings: ScriptFindings) -> None:
@@ -41,7 +51,11 @@ def check_rounding(steps: list[RecordedStep], updates: list[Update], findings: S
                     total += scale * norm_of(wanted) ** 2
     if lost > _MOST_LOST * total:
         dtype = dtype_name(parameters[narrow[0]].weight.dtype)
-        seen = f"{lost / total:.0%} of an update at the full learning rate is too small to move the {dtype} weights."
+        size = f"{lost / total:.0%} of an update is too small to move the {dtype} weights."
+        seen = f"at the full learning rate, {size}"
+        first, defaults = steps[0].updates[narrow[0]].settings, _defaults_of(updates, narrow[0])
+        if _is_rising(rates[narrow[0]]) and _peak(rates[narrow[0]], first, defaults) == rates[narrow[0]][-1]:
+            return findings.note(f"The warm-up's peak is not known. At its last watched rate, {size}")
         findings.fail("weights", narrow[0], "update lost to rounding", seen, size=lost / total)
 
 
@@ -65,9 +79,17 @@ def _weights_in_float32(update: Update, names: list[str], rates: list[Any]) -> A
 def _peak(rates: list[float], group: dict[str, Any], defaults: dict[str, Any]) -> float:
     """A scheduler keeps it in the group. A warm-up by hand mostly leads to the rate that the optimizer was given."""
     known = [*rates, group.get("initial_lr"), group.get("max_lr")]
-    if rates[0] < rates[-1] or not rates[0]:
+    if _is_rising(rates):
         known.append(defaults.get("lr"))
     return max(float(each or 0) for each in known)
+
+
+def _is_rising(rates: list[Any]) -> bool:
+    return None not in rates and (rates[0] < rates[-1] or not rates[0])
+
+
+def _defaults_of(updates: list[Update], name: str) -> dict[str, Any]:
+    return next(update for update in updates if name in update.before).build({}).defaults
 
 
 def _carries_over(update: Update, dtype: torch.dtype) -> bool:

@@ -65,33 +65,46 @@ def check_data_ranks_rows(steps: list[RecordedStep], findings: ScriptFindings) -
 
 
 def check_repeats(steps: list[RecordedStep], losses: list[list[Loss]], findings: ScriptFindings) -> None:
-    """Fail if, in every step, rows come twice on a rank, and far more often than they do from step to step.
+    """Fail if rows come twice on a rank: in every step, or in two steps one after the other.
 
-    Rows that are equal by chance, or in a small data set, repeat between steps as well.
+    Rows that are equal by chance, or in a small data set, repeat between all steps alike.
     """
-    rows = [
-        [row for loss in own for row in _distinct_views(loss, step)] for step, own in zip(steps, losses, strict=True)
+    counts = [
+        collections.Counter(row for loss in own for row in _distinct_views(loss, step))
+        for step, own in zip(steps, losses, strict=True)
     ]
-    counts = [collections.Counter(own) for own in rows]
-    repeats = [sum(number - 1 for (_, (_, size)), number in each.items() if size >= _TELLING_VALUES) for each in counts]
-    # A sampled completion may equal another. Under such a loss, only a loader that gives every row twice is at fault.
-    least = 0.5 if any(loss.obstacle for own in losses for loss in own) else 0.25
-    if not all(own and repeated >= least * len(own) for repeated, own in zip(repeats, rows, strict=True)):
-        if len(steps) > 1 and rows[0] and any(one == other for one, other in itertools.pairwise(counts)):
-            findings.note("Two steps in a row had the same rows. Is the data that small, or does the loader restart?")
-        return
-    within = sum(number * (number - 1) for each in counts for number in each.values())
-    within /= sum(len(own) * (len(own) - 1) for own in rows)  # type: ignore[assignment]
+    telling = [[number for (_, (_, size)), number in each.items() if size >= _TELLING_VALUES] for each in counts]
+    copies, total = [sum(numbers) - len(numbers) for numbers in telling], sum(each.total() for each in counts)
+    # Under other losses, a sampled completion may equal another, and a batch may serve for several steps.
+    is_usual = not any(loss.obstacle for own in losses for loss in own)
+    least = 0.25 if is_usual else 0.5
+    are_equal = [one == other for one, other in itertools.pairwise(counts)]
+    if all(each and number >= least * each.total() for number, each in zip(copies, counts, strict=True)):
+        seen = f"{sum(copies)} of the {total} rows were copies of another in the same step, on the same rank."
+        if _chance_within(counts) > 4 * _chance_between(counts):
+            findings.fail("rows", "the data loader", "repeated rows", seen, size=sum(copies) / total)
+        else:
+            findings.note(f"{seen} They repeat between steps too, as those of a small data set do.")
+    elif any(are_equal) and all(telling):
+        seen = f"steps {are_equal.index(True) + 1} and {are_equal.index(True) + 2} had the same rows."
+        if is_usual and not all(are_equal):
+            findings.fail("rows", "the data loader", "repeated rows", seen)
+        elif is_usual:
+            findings.note(
+                f"{seen.capitalize()} Is the data that small, or do the loader's workers each read all of it?"
+            )
+
+
+def _chance_within(counts: list[collections.Counter]) -> float:
+    """That two rows of one step are equal."""
+    equal = sum(number * (number - 1) for each in counts for number in each.values())
+    return equal / sum(each.total() * (each.total() - 1) for each in counts)
+
+
+def _chance_between(counts: list[collections.Counter]) -> float:
     pairs = list(itertools.combinations(counts, 2))
-    between = sum(number * other[row] for one, other in pairs for row, number in one.items())
-    between /= max(1, sum(one.total() * other.total() for one, other in pairs))  # type: ignore[assignment]
-    seen = (
-        f"{sum(repeats)} of the {sum(map(len, rows))} rows were copies of another in the same step, on the same rank."
-    )
-    if within > 4 * between:
-        findings.fail("rows", "the data loader", "repeated rows", seen, size=sum(repeats) / sum(map(len, rows)))
-    else:
-        findings.note(f"{seen} They repeat between steps too, as those of a small data set do.")
+    equal = sum(number * other[row] for one, other in pairs for row, number in one.items())
+    return equal / max(1, sum(one.total() * other.total() for one, other in pairs))
 
 
 def _distinct_views(loss: Loss, step: RecordedStep) -> list[tuple[int, Row]]:

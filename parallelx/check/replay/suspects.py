@@ -14,7 +14,7 @@ import torch
 
 from parallelx.check.record import RecordedStep
 from parallelx.check.replay.findings import ScriptFindings
-from parallelx.check.replay.weighting import Weighting, normalised
+from parallelx.check.replay.weighting import BY_RANKS, BY_STEPS, Weighting, normalised
 from parallelx.errors import Unsupported
 from parallelx.jobs.reporting.text import count
 from parallelx.verdict.compare.gradients import GradientVerdict
@@ -28,7 +28,6 @@ from parallelx.verdict.replay import Replayer
 _SAMPLED = 2**18
 # The fit must account for all but this share of the error.
 _UNEXPLAINED = 0.25
-_BY_RANKS, _BY_STEPS = "scaled by the number of ranks", "scaled by the accumulation steps"
 
 
 def sampled(gradients: Mapping[str, torch.Tensor], sizes: Mapping[str, int]) -> torch.Tensor:
@@ -83,7 +82,7 @@ def as_in_script(weighting: Weighting) -> list[float]:
 def diagnose(fit: Fit, weighting: Weighting, findings: ScriptFindings) -> bool:
     """Add the known faults that the fit shows to `findings`, and return whether there are any."""
     room = max(1e-5, 4 * fit.residual)
-    found = _lost(fit, weighting) or _as_one_cause(_reweighted(fit, weighting, room), weighting, findings)
+    found = _lost(fit, weighting) or _as_one_cause(_reweighted(fit, weighting, room), weighting, findings.framework)
     if abs(fit.carried) > max(0.2, room):
         found["gradients not cleared"] = "each step's gradient still has the previous step's in it."
     for fault, seen in found.items():
@@ -140,42 +139,37 @@ def _scaled(factor: float, weighting: Weighting, room: float) -> dict[str, str]:
     faults = weighting.scaled_by(factor, room)
     # The weights at the losses do not show what is done with the gradients afterwards.
     is_in_loss = weighting.checks_loss and math.isclose(sum(weighting.in_script), factor, rel_tol=0.1)
-    if faults == [_BY_STEPS] and ranks == parts:
+    if faults == [BY_STEPS] and ranks == parts:
         # A loss is more often left undivided by the steps, and the ranks' average more often forgotten.
-        faults = [_BY_STEPS if is_in_loss and factor > 1 else _BY_RANKS]
+        faults = [BY_STEPS if is_in_loss and factor > 1 else BY_RANKS]
         how += f" (there are {ranks} data ranks and {parts} accumulation steps, and either could be the cause)"
     if faults == ["scaled loss"]:
         return {"scaled loss": f"the gradients are {factor:.4g} times one device's."}
-    if faults == [_BY_RANKS]:
-        return {_BY_RANKS: f"{how}, and there are {count(ranks, 'data rank')}."}
+    if faults == [BY_RANKS]:
+        return {BY_RANKS: f"{how}, and there are {count(ranks, 'data rank')}."}
     divided = "not divided by the accumulation steps" if factor > 1 else "divided by the accumulation steps twice"
-    also = f", and is off by the {ranks} data ranks too" if _BY_RANKS in faults else ""
-    return {_BY_STEPS: f"{how}. The loss is {divided} ({parts} on each rank){also}."}
+    also = f", and is off by the {ranks} data ranks too" if BY_RANKS in faults else ""
+    return {BY_STEPS: f"{how}. The loss is {divided} ({parts} on each rank){also}."}
 
 
-def _as_one_cause(found: dict[str, str], weighting: Weighting, findings: ScriptFindings) -> dict[str, str]:
-    """One diagnosis, where each micro-batch's mean loss goes backward with no weight for its share of the step."""
-    scaled = next((fault for fault in found if fault in (_BY_STEPS, _BY_RANKS)), None)
-    if not scaled or not weighting.checks_loss:
+def _as_one_cause(found: dict[str, str], weighting: Weighting, framework: str | None) -> dict[str, str]:
+    """A mean loss that is not weighted at all is too large, and a mean of means too. That gets one diagnosis."""
+    fault = weighting.unweighted(framework)
+    if fault is None or found.keys().isdisjoint([BY_STEPS, BY_RANKS]):
         return found
-    multipliers = [weight * weighting.data_ranks for weight in weighting.in_script]
-    # Trainer multiplies by the number of ranks a loss that it takes to be divided by all ranks' targets.
-    untouched = (1, weighting.data_ranks) if findings.framework == "Trainer" else (1,)
-    if not any(all(math.isclose(each, own, rel_tol=weighting.precision) for each in multipliers) for own in untouched):
-        return found
-    causes = [f"{weighting.accumulation} accumulation steps"] if weighting.accumulation > 1 else []
-    if not math.isclose(multipliers[0], 1, rel_tol=0.1):
-        causes.append(f"{weighting.data_ranks} ranks")
-    seen = "each micro-batch's mean loss is"
-    if findings.framework == "Trainer":
-        seen = "Trainer expects a loss that is divided by num_items_in_batch, and this one ignores that count. So it is"
-    divisor = "the accumulation steps" if weighting.accumulation > 1 else "the number of ranks"
-    seen += f" not divided by {divisor}, and the gradients are {sum(weighting.in_script):.3g} times too large"
-    seen += f" ({' x '.join(causes)})."
+    subject = "each micro-batch's mean loss"
+    if framework == "Trainer":
+        subject = "Trainer expects a loss that is divided by num_items_in_batch, and this one ignores that count. So it"
+    divisor = "the accumulation steps" if fault == BY_STEPS else "the number of ranks"
+    factors = [f"{weighting.accumulation} accumulation steps"] if fault == BY_STEPS else []
+    if sum(weighting.in_script) > 1.5 * weighting.accumulation:
+        factors.append(f"{weighting.data_ranks} ranks")
+    size = f"{sum(weighting.in_script):.3g} times too large ({' x '.join(factors)})"
+    seen = f"{subject} is not divided by {divisor}, and the gradients are {size}."
     if "mean of means" in found:
-        seen += f" With {min(weighting.targets):g} to {max(weighting.targets):g} targets in a micro-batch, some also"
-        seen += f" count {max(weighting.targets) / min(weighting.targets):.3g} times as much as others."
-    return {_BY_STEPS if weighting.accumulation > 1 else _BY_RANKS: seen}
+        fewest, most = min(weighting.targets), max(weighting.targets)
+        seen += f" A target also counts up to {most / fewest:.3g} times as much as another, as in a mean of means."
+    return {fault: seen}
 
 
 @dataclass
@@ -223,6 +217,12 @@ class GradientDiagnosis:
         if is_recorded or not may_be_the_reads:
             fit = self._fit(set() if is_recorded else read)
             if fit.explains(gradients.noise) and diagnose(fit, self.weighting, self.findings):
+                return self.findings.explained.append(gradients.check)
+        if is_recorded and self.earlier and len(wrong) < len(gradients.layers):
+            fit = self._fit(self.step.updated_names(self.index).keys() - wrong)
+            if fit.explains(gradients.noise) and fit.carried > 0.2:
+                seen = f"the gradients of {count(len(wrong), 'parameter')}, such as {min(wrong)}, keep the last step's."
+                self.findings.diagnose("gradients not cleared", seen)
                 return self.findings.explained.append(gradients.check)
         if may_be_the_reads:
             raise Unsupported(

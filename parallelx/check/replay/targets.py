@@ -22,13 +22,17 @@ from parallelx.data.batch import IGNORED_LABEL
 from parallelx.jobs.reporting.text import count
 from parallelx.models.structure import config_of, is_causal
 from parallelx.result import Check
+from parallelx.verdict.compare.distance import norm_of
+from parallelx.verdict.record.recorder import main_output
 from parallelx.verdict.reference.model import Mode
 
 # The share of the targets that must be some token of the input, for the labels to count as lined up with it.
 _LINED_UP = 0.9
 # So many equal tokens at a row's end are padding.
 _SHORTEST_PADDING = 3
-_NO_TOKENS = re.compile("mask|label|target|position|type_ids|grid|sizes")
+_WHOLE_NUMBERS = (torch.int64, torch.int32, torch.int16, torch.uint8, torch.uint16, torch.uint32)
+_POSITIONS = re.compile(r"(\b|_)pos(itions?)?(\b|_ids)")
+_NO_TOKENS = re.compile(f"mask|label|target|type_ids|grid|sizes|{_POSITIONS.pattern}")
 
 
 @dataclass
@@ -42,6 +46,10 @@ class Rows:
     targets: torch.Tensor | None = None
     # Whether the model has the positions along the first dim.
     is_transposed: bool = False
+    # The path of the tokens among the call's arguments.
+    name: str = ""
+    # Whether its cross-entropy has more targets than there are rows.
+    predicts_a_sequence: bool = False
 
     @classmethod
     def of(cls, loss: Loss, encoder_decoders: Container[int]) -> list["Rows"]:
@@ -72,7 +80,9 @@ class Rows:
         def fit(targets: torch.Tensor) -> int:
             return 2 * _matches(self.tokens, targets, 1) + _matches(self.tokens, targets, 2)
 
-        return dataclasses.replace(self, targets=max(lined_up, key=fit, default=None))
+        is_sequence = any(term.kind == "labels" and term.targets > len(self.tokens) for _, term in terms)
+        targets = max(lined_up, key=fit, default=None)
+        return dataclasses.replace(self, targets=targets, predicts_a_sequence=is_sequence)
 
     def _by_position(self, labels: torch.Tensor) -> torch.Tensor | None:
         """The labels in the shape of the tokens. A loss that shifts them leaves out the last position."""
@@ -122,7 +132,7 @@ def check_targets(rows: list[Rows], model: Any, findings: ScriptFindings) -> Non
     known = [each for each in rows if each.targets is not None]
     _check_start_tokens(rows, start_ids, findings)
     if not (total := sum(int(each.is_target.sum()) for each in known)):
-        if causal:
+        if causal or any(each.predicts_a_sequence for each in rows):
             findings.note("The loss's targets could not be lined up with the tokens, so the labels were not checked.")
         return
     shares = [sum(_matches(each.tokens, each.targets, ahead) for each in known) / total for ahead in range(3)]
@@ -132,7 +142,8 @@ def check_targets(rows: list[Rows], model: Any, findings: ScriptFindings) -> Non
     if shares[2] >= _LINED_UP * reach and shares[2] > 2 * shares[1] and shares[2] > 2 * shares[0] and total >= 8:
         seen = f"{shares[2]:.0%} of the targets are the token after the next, and {shares[1]:.0%} the next."
         return findings.fail("targets", "the labels", "labels shifted twice", seen, size=shares[2])
-    if causal and shares[0] >= _LINED_UP and shares[0] > 2 * shares[1] and not getattr(config, "is_encoder_decoder", 0):
+    is_decoder = causal or getattr(config, "is_encoder_decoder", False)
+    if is_decoder and shares[0] >= _LINED_UP and shares[0] > 2 * shares[1]:
         seen = f"{shares[0]:.0%} of the targets are the token that the position was given, so the model learns to copy."
         return findings.fail("targets", "the labels", "labels not shifted", seen, size=shares[0])
     _check_padding(known, total, pad_ids, findings, ahead=int(predicts_next))
@@ -211,37 +222,44 @@ def leak_between_documents(plain: ScriptModel, rows: Rows) -> float:
     is_first = ~is_later & is_later.any(1, keepdim=True) & rows.is_real
     if rows.targets is not None:
         is_later &= rows.is_target
-    other = rows.tokens.where(
-        ~is_first, rows.tokens.roll(1, 1).where(rows.tokens.roll(1, 1) != rows.tokens, rows.tokens.flip(1))
-    )
+    rolled = rows.tokens.roll(1, 1)
+    other = rows.tokens.where(~is_first, rolled.where(rolled != rows.tokens, rows.tokens.flip(1)))
 
     def changed(name: str, value: torch.Tensor) -> torch.Tensor:
-        return other if name.endswith("input_ids") and value.shape == other.shape else value
+        return other.to(value.dtype) if name == rows.name else value
+
+    def last_by_position(inputs: dict[str, Any]) -> torch.Tensor | None:
+        """The last output of any module that has a vector for each token. The model may return only its loss."""
+        found: list[torch.Tensor | None] = [None]
+
+        def note(_module: Any, _inputs: Any, output: Any) -> None:
+            if (value := main_output(output)) is not None and value.shape[:-1] == other.shape:
+                found[0] = value[is_later.to(value.device)].float()
+
+        with torch.nn.modules.module.register_module_forward_hook(note):
+            plain.call(inputs)
+        return found[0]
 
     plain.set_mode(Mode(autocast=rows.call.autocast))
     inputs = inputs_of(rows.call)
-    before = plain.call(inputs)
-    after = plain.call(inputs | change_tensors(changed, rows.call.inputs()))
-    for name, value in before.items():
-        if value.is_floating_point() and value.ndim > 1 and value.shape[1] in (other.shape[1], other.shape[1] - 1):
-            kept = is_later[:, : value.shape[1]].to(value.device)
-            return float((after[name][kept] - value[kept]).norm() / value[kept].norm().clamp(min=1e-30))
-    return 0.0
+    before, after = last_by_position(inputs), last_by_position(inputs | change_tensors(changed, rows.call.inputs()))
+    return 0.0 if before is None or after is None else norm_of(after - before) / max(norm_of(before), 1e-30)
 
 
 def _texts_in(call: WatchedCall) -> list[Rows]:
     """Each input that may be the tokens. A module of the script's own may give them any name, and put rows last."""
-    given = {name.rpartition(".")[2]: each for name, each in reversed(call.tensors().items())}
-    mask, positions = given.get("attention_mask"), given.get("position_ids")
-    if (tokens := given.get("input_ids")) is not None and tokens.ndim == 2:
-        if positions is not None:
-            positions = positions.expand_as(tokens) if positions.shape[1:] == tokens.shape[1:] else None
-        return [Rows(call, tokens.long(), mask if mask is not None and mask.shape == tokens.shape else None, positions)]
+    given = call.tensors()
+    whole = {name: each.long() for name, each in given.items() if each.ndim == 2 and each.dtype in _WHOLE_NUMBERS}
+    named = [name for name in whole if name.rpartition(".")[2] == "input_ids"][:1]
     found = []
-    for name, each in call.tensors().items():
-        if each.ndim == 2 and each.dtype in (torch.long, torch.int) and not _NO_TOKENS.search(name):
-            found.append(Rows(call, each.long(), mask if mask is not None and mask.shape == each.shape else None))
-            found.append(Rows(call, each.long().T, is_transposed=True))
+    for name in named or [name for name in whole if not _NO_TOKENS.search(name)]:
+        tokens, shapes = whole[name], (whole[name].shape, (1, whole[name].shape[1]))
+        mask = next((each for key, each in given.items() if key.endswith("attention_mask")), None)
+        positions = next((each for key, each in whole.items() if _POSITIONS.search(key) and each.shape in shapes), None)
+        mask = mask if mask is not None and mask.shape == tokens.shape else None
+        found.append(Rows(call, tokens, mask, None if positions is None else positions.expand_as(tokens), name=name))
+        if not named:
+            found.append(Rows(call, tokens.T, is_transposed=True))
     return found
 
 

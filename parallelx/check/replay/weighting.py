@@ -17,9 +17,10 @@ from parallelx.check.replay.findings import ScriptFindings
 from parallelx.check.replay.losses import COUNT, ROUTER_LOSS, Loss, rows_in
 
 Weights = list[float]
+BY_RANKS, BY_STEPS = "scaled by the number of ranks", "scaled by the accumulation steps"
 _FIRST_LABELS = (
-    "The count of targets includes each row's first label, which no position predicts, as Trainer's did before 5.10. "
-    "That makes the loss a little smaller, on one device too."
+    "The count of targets is off by each row's first label, as Trainer's is before 5.10 and under prompt tuning. "
+    "That scales the loss a little, on one device too."
 )
 
 
@@ -40,6 +41,8 @@ class Weighting:
     # Why the loss is taken as it is; or how it differs from one device's mean, as the script means it to.
     obstacle: str | None = None
     remark: str | None = None
+    # What the script is known to multiply its gradients by after the backward.
+    later_scale: float = 1.0
 
     @property
     def checks_loss(self) -> bool:
@@ -63,7 +66,8 @@ class Weighting:
 
     def multiplier(self, at: int) -> float:
         """From the gradients at one micro-batch's outputs, to those that lead to its part of one device's gradients."""
-        return self.factor * (self.expected[at] / self.in_script[at] if self.checks_loss else 1.0)
+        correction = self.expected[at] / self.in_script[at] if self.checks_loss else 1.0
+        return self.factor * correction * self.later_scale
 
     def means_of_means(self) -> dict[str, Weights]:
         """The weights that each kind of mean of means would give, under what its inner means are of."""
@@ -89,12 +93,20 @@ class Weighting:
     def scaled_by(self, factor: float, room: float = 0.0) -> list[str]:
         """The faults that would leave the gradients this many times too large: one, or two together."""
         size = max(factor, 1 / factor) if factor > 0 else math.nan
-        ranks, steps = "scaled by the number of ranks", "scaled by the accumulation steps"
-        sizes = [([steps], self.accumulation), ([ranks], self.data_ranks)]
-        sizes.append(([ranks, steps], self.accumulation * self.data_ranks))
+        sizes = [([BY_STEPS], self.accumulation), ([BY_RANKS], self.data_ranks)]
+        sizes.append(([BY_RANKS, BY_STEPS], self.accumulation * self.data_ranks))
         tolerance = max(room, 0.05)
         found = (names for names, each in sizes if each > 1 and math.isclose(size, each, rel_tol=tolerance))
         return next(found, ["scaled loss"])
+
+    def unweighted(self, framework: str | None) -> str | None:
+        """The fault, if each micro-batch's mean loss goes backward with no weight for its share of the step."""
+        # Trainer multiplies by the number of ranks a loss that it takes to be divided by all ranks' targets.
+        for weight in [1 / self.data_ranks, 1] if framework == "Trainer" else [1 / self.data_ranks]:
+            is_whole = all(math.isclose(each, weight, rel_tol=self.precision) for each in self.in_script)
+            if is_whole and sum(self.in_script) > 1.5:
+                return BY_STEPS if self.accumulation > 1 else BY_RANKS
+        return None
 
     def are_like(self, one: list[Any], other: list[Any]) -> bool:
         """Whether two weightings differ by no more than a factor."""
@@ -176,6 +188,9 @@ class Weigher:
     def _with_what_is_meant(self, mean: Weighting, losses: list[Loss]) -> list[Weighting]:
         """A script may correct its weights after the backward, so one device's mean is always among the options."""
         accepts = self.findings.takes_as_intended
+        unweighted = mean.unweighted(self.step.first.framework)
+        if unweighted and accepts(unweighted, "each micro-batch's mean loss counts whole."):
+            return [dataclasses.replace(mean, expected=mean.in_script)]
         if not mean.are_like(mean.in_script, mean.targets):
             kind = mean.mean_of_means()
             if kind:
@@ -193,18 +208,14 @@ class Weigher:
         """The weighting, if the script may mean its weights to add up to this and not to one."""
         targets, rows = sum(mean.targets), sum(loss.rows for loss in losses)
         count, faults = targets / total, mean.scaled_by(total)
-        seen = f"the loss is {total:.4g} times one device's mean."
 
         def is_count(number: float) -> bool:
             return math.isclose(count, number, rel_tol=mean.precision)
 
         is_told = self.step.first.framework == "Trainer" or COUNT in losses[0].batch.calls[0].inputs()
-        if is_told and is_count(targets + sum(loss.first_labels for loss in losses)):
+        first_labels = sum(loss.first_labels for loss in losses)
+        if is_told and (is_count(targets + first_labels) or is_count(targets - first_labels)):
             return mean.scaled(total, _FIRST_LABELS)
-        if all(fault in self.findings.accepted for fault in faults):
-            for fault in faults:
-                self.findings.takes_as_intended(fault, seen)
-            return mean.scaled(total)
         sites = [(loss.batch.data_rank, loss.batch.calls[0].site) for loss in losses]
         if self.takes_turns and len(set(sites)) == len(sites) > mean.data_ranks:
             return mean.as_it_is("it is a sum of losses from several places in the script")

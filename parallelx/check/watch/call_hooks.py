@@ -30,6 +30,7 @@ class CallHooks:
     def __init__(self, process: Process) -> None:
         self._process = process
         self._own_call: Any = None
+        self._hooks: list[Callable] = []
         # What runs outside any compiled graph. torch's compiler takes long to import, so it is asked only once it is.
         self._outermost: Any = CallHooks._call
         self._begin, self._end = self._begin_call, self._end_call
@@ -37,8 +38,8 @@ class CallHooks:
     def install(self) -> None:
         after_import("torch.nn.modules.module", lambda module: self._watch_modules(module.Module))
         after_import("torch._dynamo.utils:unpatched_nn_module_call", self._show_to_compiler)
-        after_import("torch._dynamo", self._hide_from_compiler)
         after_import("torch.autograd.function", lambda module: self._watch_functions(module.Function))
+        after_import("torch._dynamo", self._hide_from_compiler)
         wrap("torch.autograd:backward", self._backward)
         wrap(f"{_DDP}.register_comm_hook", self._register_communication)
         wrap("parallelx.api.parallelize:parallelize", self._parallelize)
@@ -57,6 +58,7 @@ class CallHooks:
             return own_call(module, *args, **kwargs) if process.depth else self._outermost(self, module, args, kwargs)
 
         kind.__call__ = __call__
+        self._hooks.append(__call__)
 
     def _show_to_compiler(self, module: Any) -> None:
         """The compiler would take our `__call__` for torch's, and go straight to a module's `forward`."""
@@ -64,6 +66,9 @@ class CallHooks:
         module.unpatched_nn_module_call = self._own_call
 
     def _hide_from_compiler(self, compiler: Any) -> None:
+        # These may still be traced as a part of the code that calls them.
+        for hook in self._hooks:
+            compiler.eval_frame.skip_code(hook.__code__)
         self._outermost = compiler.disable(CallHooks._call, recursive=False)
         self._begin, self._end = map(compiler.disable, (self._begin_call, self._end_call))
 
@@ -118,11 +123,13 @@ class CallHooks:
 
         def apply(function: type, *args: Any, **kwargs: Any) -> Any:
             bound, watcher = own.__get__(None, function), self._process.watcher
-            if kwargs or watcher is None or watcher.slopes is None or sys.modules["torch"].compiler.is_compiling():
+            is_compiled = sys.modules["torch"]._C._dynamo.eval_frame.get_eval_frame_callback()
+            if kwargs or watcher is None or watcher.slopes is None or is_compiled:
                 return bound(*args, **kwargs)
             return watcher.slopes.applying(function, bound, args)
 
         kind.apply = classmethod(apply)
+        self._hooks.append(apply)
 
     def _backward(self, original: Original, tensors: Any, *args: Any, **kwargs: Any) -> None:
         process = self._process

@@ -18,6 +18,7 @@ from parallelx.check.pickled_module import (
     PickledModule,
     Slot,
     State,
+    carried_tensors,
     is_4_bit,
     own_class,
     patched_forward,
@@ -33,6 +34,7 @@ from parallelx.errors import Unsupported
 from parallelx.models.randomness import Randomness, batch_norms
 from parallelx.models.structure import config_of, join, transformers_model
 from parallelx.utils.hooks import Watched, WatchingHook
+from parallelx.utils.trees import map_tensors, tensors
 from parallelx.verdict.record.recorder import Recorder
 from parallelx.verdict.record.tensor_file import Reader, TensorFile
 
@@ -54,12 +56,13 @@ class WatchedModel:
         self.paths = {id(each): name for name, each in reversed(self.modules.items())}
         _refuse_opaque(self.modules)
         self._randomness, self._batch_norms = Randomness(module), batch_norms(module)
-        self._has_run_batch_norm = False
+        self._has_run_batch_norm = self._is_compiled = False
         self._randomness.switch(on=False)
         self._split_by: Any = None
         # The module as it was pickled for this step, and its attributes then.
         self._sent: PickledModule | None = None
         self._state: State | None = None
+        self._versions: dict[tuple[str, str], list] = {}
         # The buffers that a forward changes. None until one has run.
         self._changing: set[str] | None = None
         self.autocast: torch.dtype | None = None
@@ -100,15 +103,18 @@ class WatchedModel:
             watch=watch,
         )
 
-    def note_state(self, call: WatchedCall, keep: Callable[[torch.Tensor], Reader]) -> None:
+    def note_state(self, call: WatchedCall, file: TensorFile, keep: Callable[[torch.Tensor], Reader]) -> None:
         """Pickle the model at a step's first call, and give each call the attributes that have changed since."""
         for norm in self._batch_norms:
             self._has_run_batch_norm |= norm.training
             norm.eval()
-        state = scalar_state(self.module)
+        state, carried = scalar_state(self.module), carried_tensors(self.module)
+        versions = {key: [_version_of(each) for each in tensors(value)] for key, value in carried.items()}
         if self._state is None:
-            self._state = state
+            self._state, self._versions = state, versions
             self._sent = self._send(keep) if self._process.rank == 0 else None
+        for key in (key for key in carried if versions[key] != self._versions.get(key, [])):
+            call.carried[key] = map_tensors(file.keep, carried[key])
         for name, values in state.items():
             known = self._state.get(name, {})
             call.state[name] = {
@@ -131,6 +137,7 @@ class WatchedModel:
         hooks.callback(self._note_buffers, call, {name: buffers[name].detach().clone() for name in names}, file)
         # Hooks would break a compiled graph, and so change what is being checked.
         is_compiled = is_compiled or any(map(_is_compiled, self.module.modules()))
+        self._is_compiled |= is_compiled
         if not is_compiled and not self.engine.runs_backward:
             hooks.enter_context(call.draws.recording(file))
         if not is_compiled and call.section not in self._recorder.recording.calls:
@@ -163,6 +170,7 @@ class WatchedModel:
             self._untied(),
             self._temperature(),
             getattr(config_of(self.module), "is_encoder_decoder", False),
+            self._is_compiled,
             bool(self._randomness),
             self._has_run_batch_norm,
             recording,
@@ -225,6 +233,11 @@ def _refuse_opaque(modules: dict[str, nn.Module]) -> None:
 def _accelerates_autocast() -> torch.dtype | None:
     precision = sys.modules["accelerate.state"].AcceleratorState().mixed_precision
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
+
+
+def _version_of(tensor: torch.Tensor) -> tuple:
+    """Equal only for the same tensor with the same values. An id alone may be used again."""
+    return vars(tensor).setdefault("_parallelx_identity", object()), 0 if tensor.is_inference() else tensor._version
 
 
 def _are_same(one: torch.Tensor, other: torch.Tensor) -> bool:

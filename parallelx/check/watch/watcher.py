@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from parallelx.check.folder import End
 from parallelx.check.pickled_module import own_class
 from parallelx.check.record import Clip, ParameterUpdate, Step, WatchedCall, plain_name
+from parallelx.check.slopes import SlopeJudge
 from parallelx.check.watch.calls import OpenCall, named_inputs, record_inputs
 from parallelx.check.watch.engines.base import WatchedOptimizer, compute_device, is_a, whole
 from parallelx.check.watch.engines.deepspeed import DeepSpeedOptimizer
@@ -26,7 +27,6 @@ from parallelx.check.watch.model import WatchedModel
 from parallelx.check.watch.owners import owner_of
 from parallelx.check.watch.parameters import ParameterRecorder
 from parallelx.check.watch.process import Process
-from parallelx.check.watch.slopes import SlopeJudge
 from parallelx.errors import Unsupported, UserError
 from parallelx.models.randomness import switch_off_functional_dropout
 from parallelx.models.structure import adapter_state, config_of, has_parameters
@@ -92,7 +92,7 @@ class Watcher:
         adapters = zlib.crc32(repr(list(adapter_state(model.module).values())).encode())
         call.section = f"step {self._process.steps + 1}, {call.path}, {adapters}, "
         self._graph.follow_inputs(call, record_inputs(call, inputs, len(args), self._file))
-        model.note_state(call, self._keep_constant)
+        model.note_state(call, self._file, self._keep_constant)
         # A pipeline's stages each run the first micro-batch in their own time.
         is_first = all(each.section == call.section for each in alike)
         calls.append(call)

@@ -4,12 +4,15 @@ It needs no reference, so it also reaches the kernels of a subclass and of the s
 """
 
 import contextlib
+import functools
+import inspect
 import math
 import sys
 import traceback
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -69,6 +72,17 @@ class SlopeJudge:
         if node := next((each.grad_fn for each in tensors(output) if each.grad_fn), None):
             node.register_prehook(lambda given: setattr(use, "gradients", [_on_host(each) for each in given]))
         return output
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """See each function that is applied in the block. A rank has a hook for that from its start."""
+        own = inspect.getattr_static(torch.autograd.Function, "apply")
+
+        def apply(kind: type, *arguments: Any, **keywords: Any) -> Any:
+            return self.applying(kind, functools.partial(own.__get__(None, kind), **keywords), arguments)
+
+        with mock.patch.object(torch.autograd.Function, "apply", classmethod(apply)):
+            yield
 
     def judge(self, names: dict[nn.Module, str], optimized: Container[int]) -> list[Slope]:
         """`optimized` has the ids of the parameters that train. A function need give others no gradient."""
