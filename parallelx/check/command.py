@@ -25,8 +25,8 @@ _LAUNCHER_SUMMARY = re.compile(
     r"^.*(Sending process \d+ closing signal|failed \(exitcode:|Killing subprocess \d+)", re.M
 )
 _EXCEPTION = re.compile(r"^(\[rank\d+\]: )?([\w.]+(Error|Exception)\b.*)$", re.M)
-# torch starts it with a PYTHONPATH of its own, and it runs nothing of the script's.
-_COMPILE_WORKER = "torch/_inductor/compile_worker"
+# Inductor starts its workers, and its test of the CPU, with a PYTHONPATH of its own. They run nothing of the script's.
+_OF_THE_COMPILER = re.compile(r"torch/_inductor/compile_worker|cdll\.LoadLibrary\(")
 
 # A script's own W&B run would capture the command line and the output, which may hold keys and rows.
 _NO_WANDB_CAPTURE = {"WANDB_CONSOLE": "off", "WANDB__DISABLE_META": "true", "WANDB_DISABLE_JOB_CREATION": "true"}
@@ -98,7 +98,7 @@ class Command:
                     if (program := (*arguments, *environment.items())) not in self._is_watched:
                         self._is_watched[program] = False
                         remember_secrets([arguments, environment])
-                    is_compiler = any(_COMPILE_WORKER in argument for argument in arguments)
+                    is_compiler = any(map(_OF_THE_COMPILER.search, arguments))
                     self._is_watched[program] |= is_compiler or self._folder.knows_process(process.pid)
                     if not self._is_watched[program] and _has_loaded_torch(process.pid):
                         if process.pid in earlier:

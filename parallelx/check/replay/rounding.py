@@ -76,7 +76,7 @@ def _weights_in_float32(update: Update, names: list[str], rates: list[Any]) -> A
     return take_step(dataclasses.replace(update, build=build), before, state).weights
 
 
-def _peak(rates: list[float], group: dict[str, Any], defaults: dict[str, Any]) -> float:
+def _peak(rates: list[Any], group: dict[str, Any], defaults: dict[str, Any]) -> float:
     """A scheduler keeps it in the group. A warm-up by hand mostly leads to the rate that the optimizer was given."""
     known = [*rates, group.get("initial_lr"), group.get("max_lr")]
     if _is_rising(rates):

@@ -53,8 +53,8 @@ def check_data_ranks_rows(steps: list[RecordedStep], findings: ScriptFindings) -
             return findings.fail("rows", f"rank {groups[other][0]}", "same rows on every rank", seen)
     # An epoch may end among the steps.
     for number in range(len(steps), 0, -1):
-        if seen := _overlap([[row for in_step in own[:number] for row in in_step] for own in rows]):
-            return findings.fail("rows", "the sampler", "same rows on every rank", seen)
+        if overlap := _overlap([[row for in_step in own[:number] for row in in_step] for own in rows]):
+            return findings.fail("rows", "the sampler", "same rows on every rank", overlap)
     if _have_same_labels(steps):
         findings.note(
             "The data ranks had the same labels in every step. If their inputs differ only by random augmentation, "

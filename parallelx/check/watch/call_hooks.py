@@ -40,6 +40,7 @@ class CallHooks:
         after_import("torch._dynamo.utils:unpatched_nn_module_call", self._show_to_compiler)
         after_import("torch.autograd.function", lambda module: self._watch_functions(module.Function))
         after_import("torch._dynamo", self._hide_from_compiler)
+        wrap("torch:compile", self._compile)
         wrap("torch.autograd:backward", self._backward)
         wrap(f"{_DDP}.register_comm_hook", self._register_communication)
         wrap("parallelx.api.parallelize:parallelize", self._parallelize)
@@ -67,16 +68,19 @@ class CallHooks:
 
     def _hide_from_compiler(self, compiler: Any) -> None:
         # These may still be traced as a part of the code that calls them.
-        for hook in self._hooks:
+        for hook in (*self._hooks, _is_under_compiler):
             compiler.eval_frame.skip_code(hook.__code__)
         self._outermost = compiler.disable(CallHooks._call, recursive=False)
         self._begin, self._end = map(compiler.disable, (self._begin_call, self._end_call))
 
-    def _call(self, module: Any, args: tuple, kwargs: dict) -> Any:
-        import torch
+    def _compile(self, original: Original, model: Any = None, **options: Any) -> Any:
+        """Let a compiled function's graph break at the call of a model in it, which is watched from outside."""
+        if not hasattr(model, "_modules") and not hasattr(getattr(model, "__self__", None), "_modules"):
+            options.pop("fullgraph", None)
+        return original(model, **options)
 
-        is_compiled = bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
-        is_entered, opened = self._begin(module, args, kwargs, is_compiled)
+    def _call(self, module: Any, args: tuple, kwargs: dict) -> Any:
+        is_entered, opened = self._begin(module, args, kwargs, _is_under_compiler())
         self._process.depth += is_entered
         output = None
         try:
@@ -123,8 +127,7 @@ class CallHooks:
 
         def apply(function: type, *args: Any, **kwargs: Any) -> Any:
             bound, watcher = own.__get__(None, function), self._process.watcher
-            is_compiled = sys.modules["torch"]._C._dynamo.eval_frame.get_eval_frame_callback()
-            if kwargs or watcher is None or watcher.slopes is None or is_compiled:
+            if kwargs or watcher is None or watcher.slopes is None or _is_under_compiler():
                 return bound(*args, **kwargs)
             return watcher.slopes.applying(function, bound, args)
 
@@ -188,3 +191,10 @@ class CallHooks:
     def _unwatched(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         with self._process.paused():
             return original(*args, **kwargs)
+
+
+def _is_under_compiler() -> bool:
+    # torch 2.6 has a function that only asks, which frees the callback.
+    set_callback = sys.modules["torch"]._C._dynamo.eval_frame.set_eval_frame
+    set_callback(callback := set_callback(None))
+    return bool(callback)
