@@ -13,7 +13,7 @@ from typing import Self
 
 import psutil
 
-from parallelx.check.folder import RecordFolder
+from parallelx.check.folder import REPLAY_VARIABLE, RecordFolder
 from parallelx.check.keeper import DONE, STOP, STOPPED
 from parallelx.utils.redaction import redact, remember_secrets
 
@@ -38,7 +38,9 @@ class Command:
     Leaving the context kills every process that it started, and with `guards_files` undoes its changes to files.
     """
 
-    def __init__(self, arguments: Sequence[str], folder: RecordFolder, log: Path, *, guards_files: bool) -> None:
+    def __init__(
+        self, arguments: Sequence[str], folder: RecordFolder, log: Path, *, guards_files: bool, is_replay: bool = False
+    ) -> None:
         self._folder, self._log = folder, log
         self._status: int | None = None
         self._unwatched: set[int] = set()
@@ -47,6 +49,8 @@ class Command:
         self._has_stopped, self._started = False, time.time_ns()
         keeper = [sys.executable, "-m", "parallelx.check.keeper", str(folder.path), _python_path(str(folder.path))]
         environment = {"PYTHONUNBUFFERED": "1", "PYTHONPATH": _python_path(folder.settings.root), **_NO_WANDB_CAPTURE}
+        if is_replay:
+            environment[REPLAY_VARIABLE] = "1"
         with log.open("wb") as output:
             self._keeper = subprocess.Popen(
                 [*keeper, "guarded" if guards_files else "unguarded", *arguments],

@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import socket
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -14,6 +15,14 @@ from pathlib import Path
 from typing import Any
 
 RECORD_PREFIX = "record-"
+# Set for the replay, which borrows the same packages as the ranks and is not watched.
+REPLAY_VARIABLE = "PARALLELX_REPLAYS"
+
+
+def library_stamps() -> dict[str, str]:
+    """What tells the torch and the transformers that this process has loaded from any other."""
+    files = {name: getattr(sys.modules.get(name), "__file__", None) for name in ("torch", "transformers")}
+    return {name: f"{file} {os.stat(file).st_mtime_ns}" for name, file in files.items() if file}
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,9 @@ class End:
 class RankStatus:
     world_size: int
     python: str
+    # Its `sys.path`, and its `library_stamps`.
+    path: list[str]
+    libraries: dict[str, str]
     steps: int = 0
     end: End | None = None
 
@@ -112,6 +124,11 @@ class RecordFolder:
         partial = self.path / f".{name}-{socket.gethostname()}-{os.getpid()}"
         partial.write_text(json.dumps(value))
         partial.replace(self.file(name))
+
+    def tell(self, name: str, value: Any) -> None:
+        """Write a hint that only saves time, if that can be done."""
+        with contextlib.suppress(OSError):
+            self.write(name, value)
 
     def read(self, name: str) -> Any:
         """The value under `name`; None if it has not been written, or if another machine is replacing it."""

@@ -20,7 +20,7 @@ import psutil
 
 from parallelx.check.files.guard import FileGuard
 from parallelx.check.files.seccomp import Listener, SystemCall
-from parallelx.check.folder import RecordFolder
+from parallelx.check.folder import REPLAY_VARIABLE, RecordFolder
 from parallelx.errors import UserError
 from parallelx.jobs.ranks.local.processes import SCHEDULER_SIGNALS, adopt_orphans, kill_session, reap_children
 
@@ -66,7 +66,8 @@ def keep(folder: RecordFolder, python_path: str, command: list[str], *, is_guard
             notes = guard.restore()
             with contextlib.suppress(OSError):
                 folder.write("notes on files", notes)
-        if not check_is_alive:
+        # The replay has a keeper too, which must not take the record from the one that restores.
+        if not check_is_alive and REPLAY_VARIABLE not in os.environ:
             shutil.rmtree(folder.path, ignore_errors=True)
 
 

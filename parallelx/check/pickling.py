@@ -53,7 +53,7 @@ def home_of(value: Any) -> str:
     while isinstance(value, functools.partial) and type(value) is functools.partial:
         value = value.func
     if inspect.ismethod(value):
-        value = value.__func__
+        value = value.__self__ if isinstance(value.__self__, type) else value.__func__
     if isinstance(value, types.FunctionType):
         return str(value.__globals__.get("__name__"))
     return str((value if isinstance(value, type) else type(value)).__module__)
@@ -89,6 +89,9 @@ class LenientPickler(cloudpickle.Pickler):
         if issubclass(type(value), _ALWAYS_SENT):
             send_by_value_if_running(value)
             return super().reducer_override(value)
+        if inspect.ismethod(value) and isinstance(value.__self__, type):
+            # Such as a function's `apply`, whose place a hook has taken here.
+            return getattr, (value.__self__, value.__name__)
         if type(value).__name__ == "CustomOpDef":
             parts = value._qualname, value._schema, value._init_fn, value._backward_fn, value._setup_context_fn
             return _custom_operator, parts

@@ -4,7 +4,6 @@ import collections
 import functools
 import pickle
 import re
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -295,10 +294,7 @@ class RecordedStep:
 
     @classmethod
     def load(cls, folder: RecordFolder, number: int, world_size: int) -> "RecordedStep":
-        loaded = [pickle.loads(folder.step_file(rank, number).read_bytes()) for rank in range(world_size)]
-        # The script's own classes are found where it found them.
-        sys.path += [entry for entry in loaded[0][0] if entry not in sys.path]
-        return cls(number, [step for _, step in loaded])
+        return cls(number, [pickle.loads(folder.step_file(rank, number).read_bytes()) for rank in range(world_size)])
 
     @property
     def first(self) -> Step:

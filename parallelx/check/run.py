@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from parallelx.check.command import Command
@@ -26,7 +26,7 @@ from parallelx.jobs.reporting.text import count
 from parallelx.result import FILE_NAME, Result
 from parallelx.utils.redaction import redact, redact_bytes
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.1
 # Ranks on other machines may end a little later than the local command.
 _GRACE_SECONDS = 5.0
 _MOST_NOTES = 10
@@ -45,6 +45,9 @@ class CheckRun:
     say: Callable[[str], None]
     # Whether a check on another machine replays the steps, and writes the result.
     follows: bool = False
+    # By its Python, each replay that has been started.
+    _replays: dict[str, Command] = field(default_factory=dict)
+    _replays_end: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     @contextlib.contextmanager
     def result(self) -> Iterator[Result]:
@@ -85,7 +88,7 @@ class CheckRun:
     def _watch_and_replay(self, folder: RecordFolder) -> Result:
         self.say("Starting the command")
         log = folder.path / "command.log"
-        with Command(self.command, folder, log, guards_files=self.settings.guards_files) as command:
+        with Command(self.command, folder, log, guards_files=self.settings.guards_files) as command, self._replays_end:
             outcome = self._watch(folder, command)
             folder.write("over", True)
             command.stop()
@@ -114,6 +117,8 @@ class CheckRun:
         deadline = time.monotonic() + self.timeout
         while True:
             status = command.poll(_POLL_SECONDS)
+            if not self._replays and (python := own.read("python")):
+                self._start_replay(own, python)
             folder = own.lead
             now = time.monotonic()
             ranks = folder.statuses()
@@ -154,15 +159,23 @@ class CheckRun:
     def _replay(self, folder: RecordFolder, steps: int) -> Result:
         self.say(f"Replaying {count(steps, 'step')} on one plain model")
         # The script's own Python has the versions of the libraries that the ranks ran.
-        python = shutil.which(folder.statuses()[0].python) or sys.executable
-        arguments = [python, "-m", "parallelx.check.replay", str(folder.path), str(steps)]
-        with Command(arguments, folder, folder.path / "replay.log", guards_files=False) as replay:
-            while (status := replay.poll(1.0)) is None:
-                folder.path.touch()
+        python = folder.statuses()[0].python
+        if self._replays.keys() != {python}:
+            self._replays_end.close()
+            self._start_replay(folder, python)
+        replay = self._replays[python]
+        folder.write("steps to replay", steps)
+        while (status := replay.poll(1.0)) is None:
+            folder.path.touch()
         if (folder.path / FILE_NAME).exists():
             return Result.load(folder.path)
         cause = "was killed, most likely for want of memory" if status < 0 else f"exited with status {status}"
         return _error(f"The replay {cause}.", replay)
+
+    def _start_replay(self, folder: RecordFolder, python: str) -> None:
+        arguments = [shutil.which(python) or sys.executable, "-m", "parallelx.check.replay", str(folder.path)]
+        replay = Command(arguments, folder, folder.path / "replay.log", guards_files=False, is_replay=True)
+        self._replays[python] = self._replays_end.enter_context(replay)
 
     def _result_of(self, lead: RecordFolder, outcome: Result | int) -> Result:
         """Tell the leading check of any failure here, and wait for its result."""

@@ -26,6 +26,11 @@ def test_a_crash_is_an_error_with_one_traceback(checked):
     assert "raise KeyError" in checked.screen
 
 
+def test_an_unknown_finding_is_refused_with_those_that_can_be_accepted(tmp_path):
+    status, screen = finish(start_check(tmp_path, "true", flags=["--accept=everything"]))
+    assert status == 2 and "padding-learned" in screen and not list(tmp_path.iterdir())
+
+
 def test_a_hang_is_an_error(checked):
     result = checked(LEAVES_A_DAEMON + "time.sleep(600)", "--timeout=3", head=False)
     assert result.verdict == "error" and "no optimizer step for 3 s" in result.reason

@@ -21,7 +21,13 @@ def _offline_bitsandbytes(monkeypatch):
 
 
 @pytest.mark.sample(
-    "trained through .forward", "LoRA by patched*", "a penalty*", "SFT with QLoRA", "gradients sent*", "local SGD*"
+    "trained through .forward",
+    "LoRA by patched*",
+    "a penalty*",
+    "a VAE",
+    "SFT with QLoRA",
+    "gradients sent*",
+    "local SGD*",
 )
 @pytest.mark.parametrize("name", CORRECT)
 def test_a_correct_script_gets_no_fail(name, tmp_path):

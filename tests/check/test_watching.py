@@ -143,6 +143,27 @@ def test_lost_micro_batches_in_evaluation_mode_under_an_outside_loss(checked):
     assert checked(script).reason.startswith("Micro-batches lost")
 
 
+def test_a_hook_on_the_logits_acts_on_the_models_own_loss_as_it_does_unwatched(checked):
+    script = """
+        for batch in loader():
+            output = model(**batch)
+            output.logits.register_hook(lambda gradient: gradient / 3)
+            output.loss.backward()
+            optimizer.step(); optimizer.zero_grad()
+    """
+    assert "0.3333 times" in checked(script).reason
+
+
+def test_labels_are_checked_where_the_loss_picks_its_positions_first(checked):
+    script = """
+        for batch in loader():
+            logits, labels = model(batch["input_ids"]).logits[:, :-2], batch["labels"][:, 2:]
+            torch.nn.functional.cross_entropy(logits[labels >= 0], labels[labels >= 0]).backward()
+            optimizer.step(); optimizer.zero_grad()
+    """
+    assert checked(script).reason.startswith("Labels shifted twice")
+
+
 def test_a_wrong_update_fails(checked):
     script = """
         optimizer.register_step_post_hook(lambda *_: model.lm_head.weight.data[5].add_(1e-4))

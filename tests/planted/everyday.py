@@ -23,6 +23,11 @@ CORRECT = {
     "LoRA by swapped modules": _alone("lora_by_hand.py swapped"),
     "LoRA by patched forwards": _alone("lora_by_hand.py patched"),
     "a head outside the backbone": _alone("backbone.py"),
+    "a VAE": _alone("stateful.py vae"),
+    "an RNN that keeps its state": _alone("stateful.py rnn"),
+    "a lazy layer and a custom operator": _alone("stateful.py operator"),
+    "a GAN": _alone("stateful.py gan", verdict="partial"),
+    "translation, with positions first": _alone("translation.py"),
     # Losses
     "label smoothing": Script("outside_loss.py smoothed"),
     "class weights": Script("outside_loss.py weighted"),
@@ -89,6 +94,18 @@ FAULTY = {
         "labels shifted twice",
         "logits.view(-1, VOCABULARY), targets.view(-1)",
         "logits[:, :-1].flatten(0, 1), targets[:, 1:].flatten()",
+    ),
+    "translation shifts twice": _faulty(
+        "translation, with positions first", "labels shifted twice", "[:-1], target[1:]", "[:-2], target[2:]"
+    ),
+    "translation learns its padding": _faulty(
+        "translation, with positions first", "padding learned", "ignore_index=PAD", "ignore_index=-100"
+    ),
+    "a custom operator's backward": _faulty(
+        "a lazy layer and a custom operator", "wrong backward", "2 * context", "context"
+    ),
+    "a wrong backward under torch.compile": _faulty(
+        "a VAE", "wrong backward", "model = VAE()", "model = torch.compile(Squaring(Wrong.apply), backend='aot_eager')"
     ),
     "labels are padded like tokens": _faulty(
         "answers to prompts", "padding learned", "padding_value=-100", "padding_value=PAD"

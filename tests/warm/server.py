@@ -17,7 +17,7 @@ MODULES = [
     "parallelx.jobs.ranks.local.preload",
     "parallelx.api.cli.run",
     "parallelx.check.cli",
-    "parallelx.check.replay.__main__",
+    "parallelx.check.replay.judge",
     "parallelx.check.watch.patches",
     "parallelx.check.watch.watcher",
     "parallelx.api.parallelize",

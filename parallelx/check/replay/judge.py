@@ -133,7 +133,7 @@ def _check_start(steps: list[RecordedStep], folder: Path, findings: ScriptFindin
         return False
     for index, each in _judges(steps, folder, findings).items():
         own = [step for step in steps if index in step.first.models]
-        start.check_model(each.plain(own[0]), findings)
+        start.check_model(each.forms.plain(own[0]), findings)
         if not all(rows.check_tensor_ranks_rows(step, index, findings) for step in own):
             return False
         if not ranks.start_alike(first):
@@ -202,7 +202,7 @@ def _check_data(
                 break
         last = next((step for step in reversed(steps) if index in step.first.models), None)
         if last and (own := [each for in_step in texts for each in in_step if each.call.model == index]):
-            check_targets(own, judge.plain(last).weightless(), findings)
+            check_targets(own, judge.forms.plain(last).weightless(), findings)
 
 
 def _describe(steps: list[RecordedStep], result: Result, findings: ScriptFindings) -> None:

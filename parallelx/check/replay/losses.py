@@ -49,7 +49,11 @@ def read_inside(plain: ScriptModel, call: WatchedCall) -> CallLoss:
     roots = {name: outputs[name] for name in linear_outputs(call) if outputs[name].requires_grad}
     graph = LossGraph.behind(get_gradient_edge(each).node for each in roots.values())
     found = CallLoss([], bool(graph.others), graph.has_other_likelihood)
-    if "loss" in roots and ROUTER_LOSS in outputs and getattr(text_config_of(plain.model), "router_aux_loss_coef", True):
+    if (
+        "loss" in roots
+        and ROUTER_LOSS in outputs
+        and getattr(text_config_of(plain.model), "router_aux_loss_coef", True)
+    ):
         found.holds_router_loss = outputs[ROUTER_LOSS].grad_fn in set(nodes_behind(roots["loss"]))
     if graph.terms:
         seeds = [call.seed(name).to(each) for name, each in roots.items()]

@@ -31,9 +31,8 @@ def passes_on(module: nn.Module, arguments: list[Any]) -> bool:
 
 
 def holds_an_engine(module: nn.Module) -> bool:
-    return any(
-        is_a(kind, name) for kind in {type(each): each for each in module.modules()}.values() for name in _ENGINES
-    )
+    bases = {base.__name__ for kind in set(map(type, module.modules())) for base in kind.__mro__}
+    return not bases.isdisjoint(_ENGINES)
 
 
 def may_train(module: nn.Module, wrappers: list[Any]) -> bool:

@@ -1,12 +1,13 @@
 """Puts all hooks into a Python of the checked command, as it starts."""
 
 import os
+import sys
 from pathlib import Path
 
-from parallelx.check.folder import End, RecordFolder
+from parallelx.check.folder import REPLAY_VARIABLE, End, RecordFolder
 from parallelx.check.watch import guards
 from parallelx.check.watch.call_hooks import CallHooks
-from parallelx.check.watch.imports import expect_mention, when_missing
+from parallelx.check.watch.imports import after_import, expect_mention, when_missing
 from parallelx.check.watch.process import Process
 from parallelx.check.watch.step_hooks import StepHooks
 
@@ -45,8 +46,7 @@ _UNGUARDED = (
 
 def install(folder: str) -> None:
     process = Process(RecordFolder(Path(folder)))
-    if process.own.is_over:
-        # This is the replay.
+    if process.own.is_over or REPLAY_VARIABLE in os.environ:
         return
     process.own.mark_process()
     if process.own.settings.guards_files and not process.own.guards_this_process:
@@ -55,6 +55,8 @@ def install(folder: str) -> None:
     for path in _MARKS:
         expect_mention(path)
     os.register_at_fork(after_in_child=process.forked)
+    after_import("torch", lambda _: process.own.tell("python", sys.executable))
+    after_import("transformers.modeling_utils", lambda _: process.own.tell("uses transformers", True))
     process.report_exceptions()
     process.construction.install()
     CallHooks(process).install()

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from parallelx.check.folder import End, RankStatus, RecordFolder
+from parallelx.check.folder import End, RankStatus, RecordFolder, library_stamps
 from parallelx.check.watch.construction import Construction
 from parallelx.check.watch.imports import lacks
 from parallelx.errors import Unsupported, UserError, cause_of
@@ -111,7 +111,9 @@ class Process:
             self.halt(End(reason, "error", traceback.format_exc()))
 
     def publish(self, end: End | None = None) -> None:
-        self.folder.set_status(self.rank, RankStatus(self.world_size, sys.executable, self.steps, end))
+        path = [os.path.abspath(entry) for entry in sys.path]
+        status = RankStatus(self.world_size, sys.executable, path, library_stamps(), self.steps, end)
+        self.folder.set_status(self.rank, status)
 
     def halt(self, end: End) -> NoReturn:
         """Report `end`, and wait to be killed. Exiting would take down ranks that have yet to finish their step."""

@@ -216,7 +216,7 @@ class Watcher:
         self._start_step(step)
         self._step.calls += waiting
         self._unwatched = 0
-        process.folder.step_file(process.rank, process.steps + 1).write_bytes(pickle.dumps((sys.path, step)))
+        process.folder.step_file(process.rank, process.steps + 1).write_bytes(pickle.dumps(step))
         process.steps += 1
         if process.steps == self._wanted:
             process.halt(End())
