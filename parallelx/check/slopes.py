@@ -12,7 +12,6 @@ import traceback
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
@@ -75,14 +74,12 @@ class SlopeJudge:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """See each function that is applied in the block. A rank has a hook for that from its start."""
-        own = inspect.getattr_static(torch.autograd.Function, "apply")
-
-        def apply(kind: type, *arguments: Any, **keywords: Any) -> Any:
-            return self.applying(kind, functools.partial(own.__get__(None, kind), **keywords), arguments)
-
-        with mock.patch.object(torch.autograd.Function, "apply", classmethod(apply)):
+        """See each function that is applied in the block, once `hook_functions` has been called."""
+        _watching.append(self)
+        try:
             yield
+        finally:
+            _watching.remove(self)
 
     def judge(self, names: dict[nn.Module, str], optimized: Container[int]) -> list[Slope]:
         """`optimized` has the ids of the parameters that train. A function need give others no gradient."""
@@ -97,6 +94,20 @@ class SlopeJudge:
             with torch.enable_grad(), _without_autocast(use), _NoCollectives():
                 slopes += [Slope(use.name, place, *_judge(use, at)) for at in wanted]
         return slopes
+
+
+_watching: list[SlopeJudge] = []
+
+
+def hook_functions() -> None:
+    """For the replay, before any of the script's code binds a function's `apply`. A rank has a hook of its own."""
+    own = inspect.getattr_static(torch.autograd.Function, "apply")
+
+    def apply(kind: type, *arguments: Any, **keywords: Any) -> Any:
+        bound = functools.partial(own.__get__(None, kind), **keywords)
+        return _watching[-1].applying(kind, bound, arguments) if _watching else bound(*arguments)
+
+    torch.autograd.Function.apply = classmethod(apply)  # type: ignore[method-assign, assignment]
 
 
 def _judge(use: _Use, at: int) -> tuple[Any, float, float]:

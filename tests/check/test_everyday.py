@@ -36,7 +36,12 @@ def test_a_correct_script_gets_no_fail(name, tmp_path):
 
 
 @pytest.mark.sample(
-    "the collator*", "a mask of ones*", "a new optimizer*", "a wrong backward on*", "the usual compute_loss*"
+    "the collator*",
+    "a mask of ones*",
+    "a new optimizer*",
+    "a wrong backward on*",
+    "*under torch.compile",
+    "the usual compute_loss*",
 )
 @pytest.mark.parametrize("name", FAULTY)
 def test_a_fault_gets_one_diagnosis_and_passes_once_it_is_accepted(name, tmp_path):

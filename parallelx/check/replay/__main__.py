@@ -11,6 +11,8 @@ from pathlib import Path
 
 from parallelx.check.folder import RecordFolder, library_stamps
 from parallelx.check.replay.judge import judge
+from parallelx.check.slopes import hook_functions
+from parallelx.models.randomness import switch_off_functional_dropout
 
 if __name__ == "__main__":
     folder = RecordFolder(Path(sys.argv[1]))
@@ -29,6 +31,8 @@ if __name__ == "__main__":
             rank.python, [rank.python, "-m", __package__, sys.argv[1], "again"], os.environ | {"PYTHONPATH": path}
         )
     sys.path[:] = dict.fromkeys([*rank.path, *sys.path])
+    switch_off_functional_dropout()
+    hook_functions()
     judge(folder, steps).save(folder.path)
     sys.stdout.flush()
     # Unloading torch takes a second.

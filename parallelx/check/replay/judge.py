@@ -17,7 +17,6 @@ from parallelx.check.replay.updates import check_clipping, check_updates
 from parallelx.check.replay.weighting import Weigher, Weighting, check_router_loss
 from parallelx.errors import Unsupported, UserError, cause_of
 from parallelx.jobs.reporting.text import count
-from parallelx.models.randomness import switch_off_functional_dropout
 from parallelx.result import Check, Result
 from parallelx.utils import gpu
 from parallelx.utils.environment import describe_environment
@@ -30,7 +29,6 @@ from parallelx.verdict.reference.reference import dtype_name
 def judge(folder: RecordFolder, steps: int) -> Result:
     """Replay the first `steps` recorded steps. A failed check gives `fail`, even if the replay cannot go on."""
     settle_kernels()
-    switch_off_functional_dropout()
     statuses = folder.statuses()
     result, findings = Result("pass"), ScriptFindings(accepted=folder.settings.accepted)
     recorded = [RecordedStep.load(folder, number, len(statuses)) for number in range(1, steps + 1)]
