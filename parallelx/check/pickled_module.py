@@ -11,6 +11,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -56,6 +57,8 @@ class PickledModule:
     constants: list[Reader]
     # The modules whose class has been put in the place of one of a library's.
     swapped: list[str]
+    # The plain globals of the script's own files, which it may have set since it imported them.
+    settings: State
 
     def build(self, tensor: Callable[[str], torch.Tensor], place: Callable[[torch.Tensor], torch.Tensor]) -> Any:
         """The module without patches. `tensor` gives a parameter or buffer by name, and `place` takes a constant."""
@@ -74,22 +77,37 @@ class PickledModule:
         shared = []
         for patch in patches:
             holder, name, value, options = unpickled(patch.contents, resolve)
-            if patch.is_hook:
+            if not isinstance(holder, nn.Module):
+                shared.append((holder, name, value, options))
+            elif patch.is_hook:
                 getattr(holder, name)(value, **options)
-            elif isinstance(holder, nn.Module):
-                vars(holder)[name] = value
             else:
-                shared.append((holder, name, value))
+                vars(holder)[name] = value
 
         @contextlib.contextmanager
         def with_shared() -> Iterator[None]:
             with contextlib.ExitStack() as undo:
-                for holder, name, value in shared:
-                    undo.callback(setattr, holder, name, getattr(holder, name, None))
-                    setattr(holder, name, value)
+                for holder, name, value, options in shared:
+                    undo.enter_context(_patched(holder, name, value, **options))
                 yield
 
+        self._restore_settings()
         return with_shared
+
+    def _restore_settings(self) -> None:
+        for name in self.settings.keys() & sys.modules.keys():
+            vars(sys.modules[name]).update(self.settings[name])
+
+
+def _patched(holder: Any, name: str, value: Any, key: Any = None) -> contextlib.AbstractContextManager:
+    """A context with `value` as a hook on all modules, as an attribute, or as the entry `key` of a registry."""
+    if holder is None:
+        return getattr(nn.modules.module, name)(value)
+    if key is None:
+        return mock.patch.object(holder, name, value, create=True)
+    registry = getattr(holder, name)
+    # transformers' interfaces keep what is set on them in a dict of their own.
+    return mock.patch.dict(getattr(registry, "_local_mapping", registry), {key: value})
 
 
 class Dequantised(nn.Linear):
@@ -133,9 +151,9 @@ class ModuleSender:
             # The replay does without one that cannot be sent. If that matters, it shows as a difference.
             with contextlib.suppress(Exception):
                 patches.append(Patch(label, is_hook, _ModulePickler(self._any_id, self._plain_state).dumps(parts)))
-        classes = {value for _, _, (_, name, value, _) in shared if isinstance(value, type) and name[0].isupper()}
+        classes = {value for _, _, (_, _, value, _) in shared if isinstance(value, type)}
         swapped = [name for name, module in self._modules.items() if own_class(module) in classes]
-        return PickledModule(contents, patches, self._constants, swapped)
+        return PickledModule(contents, patches, self._constants, swapped, _own_globals())
 
     def _tensor_id(self, value: Any) -> str | int | None:
         if id(value) in self._tensor_names:
@@ -173,6 +191,10 @@ class ModuleSender:
         return placeholder
 
     def _patches_on_modules(self) -> Iterator[tuple[str, bool, tuple]]:
+        for key, register in _HOOKS.items():
+            for hook in getattr(nn.modules.module, f"_global{key}").values():
+                if not is_from(hook, _ENGINES):
+                    yield "a hook on all modules", True, (None, register.replace("_", "_module_", 1), hook, {})
         for name, module in self._modules.items():
             where = name or "the model"
             for key, register in _HOOKS.items():
@@ -223,24 +245,41 @@ def _patches_in_libraries(classes: set[type]) -> Iterator[tuple[str, bool, tuple
     for holder in sorted([*importable, *homes], key=lambda each: each.__name__):
         package = (holder.__module__ if isinstance(holder, type) else holder.__name__).partition(".")[0]
         for name, value in list(vars(holder).items()):
-            is_code = issubclass(type(value), types.FunctionType | type)
-            if is_code and not is_from(value, (package, *_ENGINES)) and _is_foreign(name, value, holder):
-                yield f"{holder.__name__.rpartition('.')[2]}.{name}", False, (holder, name, value, {})
+            label = f"{holder.__name__.rpartition('.')[2]}.{name}"
+            if _is_foreign(value, package) and (isinstance(holder, type) or _is_replaced(holder, name, value)):
+                yield label, False, (holder, name, value, {})
+            elif name.isupper() and package == "transformers" and isinstance(value, Mapping):
+                # A registry, such as that of activations or of attention functions.
+                entries = dict.items(value) if isinstance(value, dict) else value.items()
+                for key, entry in (pair for pair in entries if _is_foreign(pair[1], package)):
+                    yield f"{name}[{key!r}]", False, (holder, name, entry, {"key": key})
 
 
-def _is_foreign(name: str, value: Any, holder: Any) -> bool:
-    """Whether it is more than a name that a library has imported, or a decorator's wrapper of its own function."""
-    home = home_of(value)
-    if home in ("__main__", "__mp_main__"):
+def _is_foreign(value: Any, package: str) -> bool:
+    """Whether it is a function or a class from outside the package, and from outside those that decorate its own."""
+    usual = (package, *_ENGINES, "huggingface_hub", "kernels", "typing_extensions")
+    is_code = issubclass(type(value), types.FunctionType | type)
+    return is_code and not is_from(value, usual) and home_of(value).partition(".")[0] not in sys.stdlib_module_names
+
+
+def _is_replaced(module: Any, name: str, value: Any) -> bool:
+    """Whether the value stands in the place of the module's own, and is more than a name that it has imported."""
+    if home_of(value) in ("__main__", "__mp_main__"):
         return True
-    if home.partition(".")[0] in (*sys.stdlib_module_names, "huggingface_hub", "kernels", "typing_extensions"):
-        return False
-    return isinstance(holder, type) or _defines(holder, name)
-
-
-def _defines(module: Any, name: str) -> bool:
     source = getattr(module.__loader__, "get_source", lambda _: None)(module.__name__) or ""
     return f"\ndef {name}(" in source or f"\nclass {name}(" in source
+
+
+def _own_globals() -> State:
+    installed = (sys.prefix, sys.base_prefix)
+    found = {}
+    for name, module in list(sys.modules.items()):
+        values = getattr(module, "__dict__", {})
+        file = values.get("__file__")
+        is_own = isinstance(file, str) and not file.startswith(installed) and "-packages" not in file
+        if is_own and name.partition(".")[0] not in ("__main__", *_ENGINES):
+            found[name] = {key: each for key, each in values.items() if type(each) in _SCALARS and key[:2] != "__"}
+    return found
 
 
 def unwrapped(module: Any) -> Any:

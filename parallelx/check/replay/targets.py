@@ -30,6 +30,8 @@ from parallelx.verdict.reference.model import Mode
 _LINED_UP = 0.9
 # So many equal tokens at a row's end are padding.
 _SHORTEST_PADDING = 3
+# Stands for the first token of a decoder, until the config is at hand.
+_START = -1
 _WHOLE_NUMBERS = (torch.int64, torch.int32, torch.int16, torch.uint8, torch.uint16, torch.uint32)
 _POSITIONS = re.compile(r"(\b|_)pos(itions?)?(\b|_ids)")
 _NO_TOKENS = re.compile(f"mask|label|target|type_ids|grid|sizes|{_POSITIONS.pattern}")
@@ -99,6 +101,18 @@ class Rows:
             return False
         return 2 * max(_matches(self.tokens, self.targets, ahead) for ahead in (1, 2)) > int(self.is_target.sum())
 
+    def with_targets_moved(self, by: int) -> "Rows":
+        assert self.targets is not None
+        return dataclasses.replace(self, targets=pad(self.targets, (by, -by), value=IGNORED_LABEL))
+
+    def with_start(self, token: int | None) -> "Rows":
+        """With the token that an encoder-decoder puts before its decoder's."""
+        return (
+            self
+            if token is None
+            else dataclasses.replace(self, tokens=self.tokens.masked_fill(self.tokens == _START, token))
+        )
+
     def without_left_padding(self, pad_ids: set[int]) -> "Rows":
         """With a mask for the pad tokens that rows begin with, if the model got none."""
         is_padding = torch.isin(self.tokens, torch.tensor(sorted(pad_ids), dtype=torch.long)).cumprod(1).bool()
@@ -128,6 +142,9 @@ def check_targets(rows: list[Rows], model: Any, findings: ScriptFindings) -> Non
     config = config_of(model)
     causal = next((each for each in model.modules() if is_causal(each)), None)
     start_ids, pad_ids = _ids(config, None, "bos_token_id"), _ids(config, None, "pad_token_id")
+    if getattr(config, "is_encoder_decoder", False):
+        start = getattr(config, "decoder_start_token_id", None)
+        rows, start_ids = [each.with_start(start) for each in rows], start_ids | {start}
     rows = [each.without_left_padding(pad_ids - start_ids) for each in rows]
     known = [each for each in rows if each.targets is not None]
     _check_start_tokens(rows, start_ids, findings)
@@ -135,23 +152,34 @@ def check_targets(rows: list[Rows], model: Any, findings: ScriptFindings) -> Non
         if causal or any(each.predicts_a_sequence for each in rows):
             findings.note("The loss's targets could not be lined up with the tokens, so the labels were not checked.")
         return
-    shares = [sum(_matches(each.tokens, each.targets, ahead) for each in known) / total for ahead in range(3)]
-    # The last targets of a row have no token so far ahead in it.
-    reach = sum(int(each.is_target[:, :-2].sum()) for each in known) / total
-    predicts_next = shares[1] >= _LINED_UP * reach and shares[1] > 0.5
-    if shares[2] >= _LINED_UP * reach and shares[2] > 2 * shares[1] and shares[2] > 2 * shares[0] and total >= 8:
-        seen = f"{shares[2]:.0%} of the targets are the token after the next, and {shares[1]:.0%} the next."
-        return findings.fail("targets", "the labels", "labels shifted twice", seen, size=shares[2])
-    is_decoder = causal or getattr(config, "is_encoder_decoder", False)
-    if is_decoder and shares[0] >= _LINED_UP and shares[0] > 2 * shares[1]:
-        seen = f"{shares[0]:.0%} of the targets are the token that the position was given, so the model learns to copy."
-        return findings.fail("targets", "the labels", "labels not shifted", seen, size=shares[0])
+    ahead = _check_shift(known, total, findings, is_decoder=bool(causal or getattr(config, "is_encoder_decoder", 0)))
+    if ahead not in (None, 1) and not findings.has_passed("targets"):
+        return
+    predicts_next = ahead is not None
+    # An accepted shift is undone, so that the other checks apply.
+    known = [each.with_targets_moved((ahead or 0) - 1) if predicts_next else each for each in known]
     _check_padding(known, total, pad_ids, findings, ahead=int(predicts_next))
     if predicts_next:
         _check_stop_tokens(known, _ids(config, causal, "eos_token_id"), findings)
         if causal and all(each.is_target[:, :-1].equal(each.is_real[:, 1:] & each.is_real[:, :-1]) for each in known):
             findings.note("Every token of a row is a target, a prompt's too.")
     findings.add(Check("targets", True, None, None, detail=f"{count(total, 'target')} beside their tokens"))
+
+
+def _check_shift(rows: list[Rows], total: int, findings: ScriptFindings, *, is_decoder: bool) -> int | None:
+    """How far ahead of its position the token is that each target equals. None if the targets are no such tokens."""
+    shares = [sum(_matches(each.tokens, each.targets, ahead) for each in rows) / total for ahead in range(3)]
+    # The last targets of a row have no token so far ahead in it.
+    least = _LINED_UP * sum(int(each.is_target[:, :-2].sum()) for each in rows) / total
+    if shares[2] >= least and shares[2] > 2 * max(shares[:2]) and total >= 8:
+        seen = f"{shares[2]:.0%} of the targets are the token after the next, and {shares[1]:.0%} the next."
+        findings.fail("targets", "the labels", "labels shifted twice", seen, size=shares[2])
+        return 2
+    if is_decoder and shares[0] >= _LINED_UP and shares[0] > 2 * shares[1]:
+        seen = f"{shares[0]:.0%} of the targets are the token that the position was given, so the model learns to copy."
+        findings.fail("targets", "the labels", "labels not shifted", seen, size=shares[0])
+        return 0
+    return 1 if shares[1] >= least and shares[1] > 0.5 else None
 
 
 def _check_padding(rows: list[Rows], total: int, pad_ids: set[int], findings: ScriptFindings, *, ahead: int) -> None:
@@ -269,7 +297,7 @@ def _decoders_text(call: WatchedCall) -> list[Rows]:
     if "decoder_input_ids" in given:
         return [Rows(call, given["decoder_input_ids"])]
     labels = given.get("labels")
-    return [] if labels is None or labels.ndim != 2 else [Rows(call, pad(labels[:, :-1], (1, 0), value=-1))]
+    return [] if labels is None or labels.ndim != 2 else [Rows(call, pad(labels[:, :-1], (1, 0), value=_START))]
 
 
 def _labels_in_seeds(call: WatchedCall, term: Term) -> torch.Tensor | None:

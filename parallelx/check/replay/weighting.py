@@ -189,7 +189,7 @@ class Weigher:
         """A script may correct its weights after the backward, so one device's mean is always among the options."""
         accepts = self.findings.takes_as_intended
         unweighted = mean.unweighted(self.step.first.framework)
-        if unweighted and accepts(unweighted, "each micro-batch's mean loss counts whole."):
+        if unweighted and accepts(unweighted, "each micro-batch's mean loss counts whole, however few its targets."):
             return [dataclasses.replace(mean, expected=mean.in_script)]
         if not mean.are_like(mean.in_script, mean.targets):
             kind = mean.mean_of_means()
