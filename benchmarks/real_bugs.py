@@ -31,17 +31,15 @@ class Bug:
     mended: str
     # The pins that both releases are installed with.
     beside: str
-    # The diagnosis that the faulty release must get. Where none fits, the words that its reason must have.
+    # The diagnosis that the faulty release must get.
     fault: str = ""
-    words: str = ""
     ranks: int = 1
 
     def pins(self, release: str) -> list[str]:
         return sorted([f"{self.library}=={release}", *self.beside.split()])
 
     def is_found(self, result: Result) -> bool:
-        is_named = self.fault in diagnoses(result) if self.fault else self.words in str(result.reason)
-        return result.verdict == "fail" and is_named
+        return result.verdict == "fail" and self.fault in diagnoses(result)
 
     def citation(self) -> str:
         *_, repository, _, number = self.source.split("/")
@@ -112,7 +110,7 @@ BUGS = {
         "https://github.com/huggingface/transformers/issues/26221",
         *("transformers", "4.57.6", "5.0.0"),
         beside="accelerate==1.12.0 peft==0.18.1",
-        words="lora_",
+        fault="gradients missing",
     ),
     "git_captions": Bug(
         "GIT learns the token after the next",
@@ -215,9 +213,7 @@ def diagnoses(result: Result) -> list[str]:
 
 
 def told(result: Result) -> str:
-    """The verdict with its diagnoses, or else with the checks that failed."""
-    causes = diagnoses(result) or [f"`{each.name}`" for each in result.checks if not each.passed]
-    return ", ".join([f"`{result.verdict}`", *causes])
+    return ", ".join([f"`{result.verdict}`", *diagnoses(result)])
 
 
 def environment(pins: list[str], folder: Path) -> Path:

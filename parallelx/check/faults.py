@@ -40,6 +40,8 @@ FIXES = {
     "clipping during accumulation": "clip only before the optimizer's step.",
     "micro-batches lost": "call backward for every micro-batch, and zero_grad only after the optimizer's step. Put "
     "a forward that is not meant to train under torch.no_grad().",
+    "gradients missing": "under activation checkpointing, pass use_reentrant=False. Under FSDP2, let every block "
+    "synchronise in a step's last backward.",
     "gradients not cleared": "call optimizer.zero_grad() after each step.",
     "scaled by the number of ranks": "DDP, FSDP and DeepSpeed average over the ranks, so neither sum nor divide again. "
     "Multiply by their number only a loss that is divided by all ranks' targets.",

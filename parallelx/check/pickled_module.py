@@ -6,6 +6,7 @@ the script's hooks, travel apart as patches.
 
 import collections
 import contextlib
+import importlib
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +18,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from parallelx.check.pickling import LenientPickler, home_of, is_from, is_machinery, pickled, unpickled
+from parallelx.check.pickling import LenientPickler, home_of, is_from, is_machinery, is_own, pickled, unpickled
 from parallelx.check.values import is_flat_view
 from parallelx.models.structure import adapter_state, has_parameters, join, lookup
 from parallelx.verdict.record.tensor_file import Reader
@@ -57,14 +58,17 @@ class PickledModule:
     constants: list[Reader]
     # The modules whose class has been put in the place of one of a library's.
     swapped: list[str]
-    # The plain globals of the script's own files, which it may have set since it imported them.
-    settings: State
+    # The modules of torch and transformers that define its classes.
+    libraries: list[str]
 
     def build(self, tensor: Callable[[str], torch.Tensor], place: Callable[[torch.Tensor], torch.Tensor]) -> Any:
         """The module without patches. `tensor` gives a parameter or buffer by name, and `place` takes a constant."""
-        return unpickled(
-            self.contents, lambda key: tensor(key) if isinstance(key, str) else place(self.constants[key]())
-        )
+
+        def resolve(key: Any) -> torch.Tensor:
+            return tensor(key) if isinstance(key, str) else place(self.constants[key]())
+
+        with _kept_stock(self.libraries):
+            return unpickled(self.contents, resolve)
 
     def apply(self, patches: list[Patch], model: nn.Module, place: Callable[[torch.Tensor], torch.Tensor]) -> Any:
         """Put the patches on a model. Those of libraries hold only in a context, which the returned function makes."""
@@ -76,7 +80,8 @@ class PickledModule:
 
         shared = []
         for patch in patches:
-            holder, name, value, options = unpickled(patch.contents, resolve)
+            with _kept_stock(self.libraries):
+                holder, name, value, options = unpickled(patch.contents, resolve)
             if not isinstance(holder, nn.Module):
                 shared.append((holder, name, value, options))
             elif patch.is_hook:
@@ -91,12 +96,7 @@ class PickledModule:
                     undo.enter_context(_patched(holder, name, value, **options))
                 yield
 
-        self._restore_settings()
         return with_shared
-
-    def _restore_settings(self) -> None:
-        for name in self.settings.keys() & sys.modules.keys():
-            vars(sys.modules[name]).update(self.settings[name])
 
 
 def _patched(holder: Any, name: str, value: Any, key: Any = None) -> contextlib.AbstractContextManager:
@@ -145,7 +145,8 @@ class ModuleSender:
     def send(self) -> PickledModule:
         pickler = _ModulePickler(self._tensor_id, self._plain_state)
         contents = pickled(self.model, own_class(self.model), pickler.dumps)
-        shared = list(_patches_in_libraries({own_class(module) for module in self._modules.values()}))
+        holders = _libraries_of({own_class(module) for module in self._modules.values()})
+        shared = list(_patches_in(holders))
         patches = []
         for label, is_hook, parts in [*self._patches_on_modules(), *shared]:
             # The replay does without one that cannot be sent. If that matters, it shows as a difference.
@@ -153,7 +154,9 @@ class ModuleSender:
                 patches.append(Patch(label, is_hook, _ModulePickler(self._any_id, self._plain_state).dumps(parts)))
         classes = {value for _, _, (_, _, value, _) in shared if isinstance(value, type)}
         swapped = [name for name, module in self._modules.items() if own_class(module) in classes]
-        return PickledModule(contents, patches, self._constants, swapped, _own_globals())
+        names = [each.__name__ for each in holders if isinstance(each, types.ModuleType)]
+        libraries = [name for name in names if name.startswith(("torch.", "transformers."))]
+        return PickledModule(contents, patches, self._constants, swapped, libraries)
 
     def _tensor_id(self, value: Any) -> str | int | None:
         if id(value) in self._tensor_names:
@@ -237,12 +240,9 @@ def patched_forward(module: nn.Module) -> Any:
     )
 
 
-def _patches_in_libraries(classes: set[type]) -> Iterator[tuple[str, bool, tuple]]:
-    """Functions and classes from elsewhere, in these classes and in the modules that define them."""
-    bases = {base for kind in classes for base in kind.__mro__ if issubclass(base, nn.Module)}
-    importable = [base for base in bases if base.__module__ not in ("__main__", "__mp_main__")]
-    homes: set[Any] = {sys.modules.get(base.__module__) for base in importable} - {None}
-    for holder in sorted([*importable, *homes], key=lambda each: each.__name__):
+def _patches_in(holders: list[Any]) -> Iterator[tuple[str, bool, tuple]]:
+    """Functions and classes from elsewhere, in these classes and modules of libraries."""
+    for holder in holders:
         package = (holder.__module__ if isinstance(holder, type) else holder.__name__).partition(".")[0]
         for name, value in list(vars(holder).items()):
             label = f"{holder.__name__.rpartition('.')[2]}.{name}"
@@ -264,22 +264,33 @@ def _is_foreign(value: Any, package: str) -> bool:
 
 def _is_replaced(module: Any, name: str, value: Any) -> bool:
     """Whether the value stands in the place of the module's own, and is more than a name that it has imported."""
-    if home_of(value) in ("__main__", "__mp_main__"):
+    if (home := sys.modules.get(home_of(value))) and is_own(home):
         return True
     source = getattr(module.__loader__, "get_source", lambda _: None)(module.__name__) or ""
     return f"\ndef {name}(" in source or f"\nclass {name}(" in source
 
 
-def _own_globals() -> State:
-    installed = (sys.prefix, sys.base_prefix)
-    found = {}
-    for name, module in list(sys.modules.items()):
-        values = getattr(module, "__dict__", {})
-        file = values.get("__file__")
-        is_own = isinstance(file, str) and not file.startswith(installed) and "-packages" not in file
-        if is_own and name.partition(".")[0] not in ("__main__", *_ENGINES):
-            found[name] = {key: each for key, each in values.items() if type(each) in _SCALARS and key[:2] != "__"}
-    return found
+def _libraries_of(classes: set[type]) -> list[Any]:
+    """The libraries' classes among these and their bases, and the modules that define them."""
+    bases = {base for kind in classes for base in kind.__mro__ if issubclass(base, nn.Module)}
+    homes = {base: sys.modules.get(base.__module__) for base in bases}
+    holders = {each for base, home in homes.items() if home and not is_own(home) for each in (base, home)}
+    return sorted(holders, key=lambda each: each.__name__)
+
+
+@contextlib.contextmanager
+def _kept_stock(names: list[str]) -> Iterator[None]:
+    """Undo what the block does to these modules and their classes. A package of kernels may patch them on import."""
+    holders: list[Any] = []
+    for module in map(importlib.import_module, names):
+        own = (each for each in vars(module).values() if isinstance(each, type) and each.__module__ == module.__name__)
+        holders += [module, *own]
+    before = [(holder, dict(vars(holder))) for holder in holders]
+    yield
+    for holder, attributes in before:
+        for name, value in attributes.items():
+            if callable(value) and vars(holder).get(name) is not value:
+                setattr(holder, name, value)
 
 
 def unwrapped(module: Any) -> Any:

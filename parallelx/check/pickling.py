@@ -8,6 +8,7 @@ import io
 import pickle
 import re
 import sys
+import sysconfig
 import types
 from collections.abc import Callable
 from typing import Any
@@ -22,12 +23,14 @@ _MACHINERY = (
     *("torch.distributed", "torch._dynamo", "torch.optim", "torch.utils.data", "transformers.trainer"),
     *("accelerate", "deepspeed", "parallelx", "wandb"),
 )
+# These are libraries also where they run from a checkout, or from the hub's cache of a model's own code.
+_LIBRARIES = ("torch", "transformers", "transformers_modules", "peft", "trl", "accelerate", "deepspeed", "parallelx")
 _ALWAYS_SENT = (type, types.FunctionType, types.ModuleType, enum.Enum)
 
 
 def pickled(value: Any, kind: type, dumps: Callable[[Any], bytes] = cloudpickle.dumps) -> bytes:
     """Pickle `value`, which refers to the class `kind`."""
-    send_by_value_if_running(kind)
+    send_by_value_if_own(kind)
     with contextlib.ExitStack() as restore:
         # torch wraps an optimizer's `step` in one that calls all hooks, the watcher's among them.
         for base in (each for each in kind.__mro__ if hasattr(vars(each).get("step"), "hooked")):
@@ -41,11 +44,25 @@ def pickled(value: Any, kind: type, dumps: Callable[[Any], bytes] = cloudpickle.
             raise Unsupported(f"{kind.__name__} cannot be sent to the replay ({first_line(error)}).") from error
 
 
-def send_by_value_if_running(definition: Any) -> None:
-    """Have a class or function of the script's own pickled by value: importing the script would start its training."""
-    module = sys.modules.get(name := getattr(definition, "__module__", None) or "")
-    if module and (name == "__mp_main__" or getattr(getattr(module, "__spec__", None), "_initializing", False)):
+def send_by_value_if_own(definition: Any) -> None:
+    """Have a class, a function or a module from the script's own files pickled by value, as it is now.
+
+    Importing the script would start its training, and importing its other files would lose what it has set in them.
+    """
+    is_module = isinstance(definition, types.ModuleType)
+    module = sys.modules.get(definition.__name__ if is_module else getattr(definition, "__module__", None) or "")
+    if module is not None and is_own(module):
         cloudpickle.register_pickle_by_value(module)
+
+
+def is_own(module: types.ModuleType) -> bool:
+    """Whether it is one of the script's files, and no installed library's."""
+    if module.__name__ in ("__main__", "__mp_main__") or getattr(vars(module).get("__spec__"), "_initializing", False):
+        return True
+    file = vars(module).get("__file__")
+    if not isinstance(file, str) or not file.endswith(".py") or module.__name__.partition(".")[0] in _LIBRARIES:
+        return False
+    return "-packages" not in file and not file.startswith(sysconfig.get_path("stdlib"))
 
 
 def home_of(value: Any) -> str:
@@ -87,7 +104,7 @@ class LenientPickler(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if issubclass(type(value), _ALWAYS_SENT):
-            send_by_value_if_running(value)
+            send_by_value_if_own(value)
             return super().reducer_override(value)
         if inspect.ismethod(value) and isinstance(value.__self__, type):
             # Such as a function's `apply`, whose place a hook has taken here.

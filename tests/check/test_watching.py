@@ -164,6 +164,22 @@ def test_labels_are_checked_where_the_loss_picks_its_positions_first(checked):
     assert checked(script).reason.startswith("Labels shifted twice")
 
 
+def test_a_file_that_patches_a_library_on_import_does_not_patch_the_reference(checked, tmp_path):
+    (tmp_path / "fast.py").write_text(
+        "import transformers\n"
+        "from transformers.models.llama import modeling_llama\n"
+        "modeling_llama.LlamaRMSNorm.forward = lambda self, x: self.weight * x\n"
+        "class Fast(transformers.LlamaForCausalLM): pass\n"
+    )
+    script = """
+        import fast
+        model.__class__ = fast.Fast
+        for batch in loader():
+            train(batch)
+    """
+    assert checked(script).reason.startswith("Changed forward: the script has replaced LlamaRMSNorm.forward")
+
+
 def test_a_wrong_update_fails(checked):
     script = """
         optimizer.register_step_post_hook(lambda *_: model.lm_head.weight.data[5].add_(1e-4))

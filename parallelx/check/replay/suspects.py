@@ -81,8 +81,8 @@ def as_in_script(weighting: Weighting) -> list[float]:
 
 def diagnose(fit: Fit, weighting: Weighting, findings: ScriptFindings) -> bool:
     """Add the known faults that the fit shows to `findings`, and return whether there are any."""
-    room = max(1e-5, 4 * fit.residual)
-    found = _lost(fit, weighting) or _as_one_cause(_reweighted(fit, weighting, room), weighting, findings.framework)
+    room, framework = max(1e-5, 4 * fit.residual), findings.framework
+    found = _lost(fit, weighting) or _as_one_cause(_reweighted(fit, weighting, room, framework), weighting, framework)
     if abs(fit.carried) > max(0.2, room):
         found["gradients not cleared"] = "each step's gradient still has the previous step's in it."
     for fault, seen in found.items():
@@ -104,7 +104,7 @@ def _lost(fit: Fit, weighting: Weighting) -> dict[str, str]:
     return {"micro-batches lost": seen}
 
 
-def _reweighted(fit: Fit, weighting: Weighting, room: float) -> dict[str, str]:
+def _reweighted(fit: Fit, weighting: Weighting, room: float, framework: str | None) -> dict[str, str]:
     """The faults in how the micro-batches are weighted: unevenly, by a common factor, or both.
 
     Uneven weights at the losses are no fault if the fit shows that the script corrects them afterwards.
@@ -115,7 +115,7 @@ def _reweighted(fit: Fit, weighting: Weighting, room: float) -> dict[str, str]:
     if max(own) - min(own) > max(room, 0.02) * abs(max(own)):
         return {}
     factor = sum(own) / len(own)
-    return found | (_scaled(factor, weighting, room) if abs(factor - 1) > room else {})
+    return found | (_scaled(factor, weighting, room, framework) if abs(factor - 1) > room else {})
 
 
 def _misweighted(fit: Fit, weighting: Weighting) -> dict[str, str]:
@@ -132,7 +132,7 @@ def _misweighted(fit: Fit, weighting: Weighting) -> dict[str, str]:
     return {"wrong weights on micro-batches": f"the losses are not weighted by their targets. {effect}"}
 
 
-def _scaled(factor: float, weighting: Weighting, room: float) -> dict[str, str]:
+def _scaled(factor: float, weighting: Weighting, room: float, framework: str | None) -> dict[str, str]:
     ranks, parts = weighting.data_ranks, weighting.accumulation
     size = max(factor, 1 / factor) if factor > 0 else math.nan
     how = f"the gradients are {size:.3g} times too {'large' if factor > 1 else 'small'}"
@@ -140,8 +140,8 @@ def _scaled(factor: float, weighting: Weighting, room: float) -> dict[str, str]:
     # The weights at the losses do not show what is done with the gradients afterwards.
     is_in_loss = weighting.checks_loss and math.isclose(sum(weighting.in_script), factor, rel_tol=0.1)
     if faults == [BY_STEPS] and ranks == parts:
-        # A loss is more often left undivided by the steps, and the ranks' average more often forgotten.
-        faults = [BY_STEPS if is_in_loss and factor > 1 else BY_RANKS]
+        # A loop of one's own more often forgets that ranks average. A framework divides by the steps itself.
+        faults = [BY_STEPS if is_in_loss and (factor > 1 or framework) else BY_RANKS]
         how += f" (there are {ranks} data ranks and {parts} accumulation steps, and either could be the cause)"
     if faults == ["scaled loss"]:
         return {"scaled loss": f"the gradients are {factor:.4g} times one device's."}
@@ -214,6 +214,12 @@ class GradientDiagnosis:
         is_flat = not read <= self.step.parameters_of(self.index).keys()
         may_be_the_reads = bool(read) and (wrong <= read or is_flat)
         is_recorded = not any(each.lacks_direct_reads for each in self.step.ranks)
+        if not may_be_the_reads and (missing := wrong - self.verdict.actual.keys()):
+            seen = (
+                f"the loss depends on {count(len(missing), 'parameter')} that got no gradient, such as {min(missing)}."
+            )
+            self.findings.diagnose("gradients missing", seen)
+            return self.findings.explained.append(gradients.check)
         if is_recorded or not may_be_the_reads:
             fit = self._fit(set() if is_recorded else read)
             if fit.explains(gradients.noise) and diagnose(fit, self.weighting, self.findings):

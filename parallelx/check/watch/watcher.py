@@ -363,7 +363,8 @@ _STALE_OPTIMIZER = (
 )
 _NO_MODEL = (
     "The script's optimizer steps, but no backward reaches the output of a module whose parameters it has. The "
-    "weights must be an nn.Module's own: not loose tensors, and not copies that the script keeps for the optimizer."
+    "weights must be an nn.Module's own: not loose tensors, and not copies that the script keeps for the optimizer. "
+    "And its forward must not run inside the backward, as under gradient caching."
 )
 _NO_OPTIMIZER = (
     "The model ran {} times with gradients, and no step of a torch.optim.Optimizer followed. An update by hand cannot "
