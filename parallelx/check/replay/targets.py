@@ -143,7 +143,7 @@ def check_targets(rows: list[Rows], model: Any, findings: ScriptFindings) -> Non
     causal = next((each for each in model.modules() if is_causal(each)), None)
     start_ids, pad_ids = _ids(config, None, "bos_token_id"), _ids(config, None, "pad_token_id")
     if getattr(config, "is_encoder_decoder", False):
-        start = getattr(config, "decoder_start_token_id", None)
+        start: Any = getattr(config, "decoder_start_token_id", None)
         rows, start_ids = [each.with_start(start) for each in rows], start_ids | {start}
     rows = [each.without_left_padding(pad_ids - start_ids) for each in rows]
     known = [each for each in rows if each.targets is not None]
