@@ -103,15 +103,16 @@ def _replay(steps: list[RecordedStep], folder: Path, findings: ScriptFindings) -
 def _refuse_moving_weights(step: RecordedStep) -> None:
     """Refuse a step in which one call gives two results. The record has only the weights from before the update."""
     seen: dict[tuple, WatchedCall] = {}
-    for call in (
-        call for call in step.first.calls if call.outputs and not (call.draws or call.buffers or call.carried)
-    ):
+    limit = Tolerance.of(step.rounding).limit(0.0)
+    for call in step.first.calls:
+        if not call.outputs or call.draws or call.buffers or call.carried:
+            continue
         first = seen.setdefault((call.model, call.section, repr(call.state), call.autocast), call)
-        for name in call.outputs.keys() & first.outputs.keys() if first is not call else ():
+        if first is call:
+            continue
+        for name in call.outputs.keys() & first.outputs.keys():
             one, other = first.outputs[name](), call.outputs[name]()
-            if one.shape == other.shape and norm_of(one - other) > Tolerance.of(step.rounding).limit(0.0) * norm_of(
-                one
-            ):
+            if one.shape == other.shape and norm_of(one - other) > limit * norm_of(one):
                 raise Unsupported(
                     "The model gives two results for the same rows in one step, as when SAM moves its weights between "
                     "two passes. That cannot be replayed."
@@ -138,9 +139,9 @@ def _check_start(steps: list[RecordedStep], folder: Path, findings: ScriptFindin
             each.try_forward(own[0])
     if "uninitialised memory" in findings.diagnoses or (findings.diagnoses and not first.has_finite_outputs):
         return False
-    return not has_replicas or (
-        ranks.check_first_weights(first, findings) and ranks.check_optimizer_states(first, findings)
-    )
+    if not has_replicas:
+        return True
+    return ranks.check_first_weights(first, findings) and ranks.check_optimizer_states(first, findings)
 
 
 def _counted(step: RecordedStep, steps: list[RecordedStep]) -> list[MicroBatch]:

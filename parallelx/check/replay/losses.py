@@ -15,7 +15,6 @@ from parallelx.check.replay.plain import ScriptModel, inputs_of
 from parallelx.data.batch import IGNORED_LABEL
 from parallelx.models.structure import text_config_of
 from parallelx.utils.hooks import nodes_behind
-from parallelx.verdict.reference.model import Mode
 
 _SLIGHT = 0.05
 _KINDS = ("values", "soft labels", "labels")
@@ -40,7 +39,6 @@ def linear_outputs(call: WatchedCall) -> list[str]:
 
 def read_inside(plain: ScriptModel, call: WatchedCall) -> CallLoss:
     """Read the plain model's graph behind those outputs. The ranks' may be compiled, or end in a fused kernel."""
-    plain.set_mode(Mode(autocast=call.autocast))
     plain.shows_loss, before = True, plain.shows_loss
     try:
         outputs = plain.call(inputs_of(call))

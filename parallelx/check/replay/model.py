@@ -22,7 +22,6 @@ from parallelx.check.slopes import SlopeJudge
 from parallelx.errors import Unsupported
 from parallelx.verdict.compare.distance import norm_of
 from parallelx.verdict.compare.tolerance import Tolerance
-from parallelx.verdict.reference.model import Mode
 
 
 class ModelJudge:
@@ -44,12 +43,7 @@ class ModelJudge:
     def try_forward(self, step: RecordedStep) -> None:
         """Raise Unsupported if the plain model cannot run, as when the script has cut its weights by hand."""
         call = next(call for call in step.first.calls if call.model == self._index)
-
-        def run(plain: ScriptModel) -> None:
-            plain.set_mode(Mode(autocast=call.autocast))
-            plain.call(inputs_of(call))
-
-        self.forms.run(step, run)
+        self.forms.run(step, lambda plain: plain.call(inputs_of(call)))
 
     def check_step(
         self, step: RecordedStep, options: list[Weighting], *, gradients_are_known: bool, ranks_agree: bool
@@ -85,7 +79,6 @@ class ModelJudge:
 
         def run(plain: ScriptModel) -> list[Slope]:
             judge = SlopeJudge()
-            plain.set_mode(Mode(autocast=call.autocast))
             with judge.watching():
                 outputs = plain.call(inputs_of(call))
                 names = [name for name in call.seeds if outputs[name].requires_grad]

@@ -134,13 +134,13 @@ class ScriptModel(ReferenceModel):
         self.shows_loss = precision.is_truth
 
     def set_mode(self, mode: Mode) -> None:
-        self.mode = mode
+        """Each call brings its own mode."""
 
     def call(self, inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         watched: WatchedCall = inputs[CALL]
         if watched.path is None:
             return {name: self.model.get_parameter(name) for name in watched.seeds}
-        module = self.model.get_submodule(watched.path)
+        module, self.mode = self.model.get_submodule(watched.path), Mode(autocast=watched.autocast)
         given = self.own_copy({name: value for name, value in inputs.items() if name != CALL})
         with self.running(), attributes_restored(self.model), self._with_patches(), self._default_dtype():
             self._take_state(watched)

@@ -28,7 +28,9 @@ def check_model(plain: PlainModel, findings: ScriptFindings) -> None:
         raise Unsupported(f"{plain.record.name} shares weights with another model that the script calls.")
     model, untied = plain.weightless(), plain.record.untied
     witnesses = list(from_configs(model))
-    if untied := untied or next(filter(None, (_untied(plain, prefix, stock) for prefix, _, stock in witnesses)), None):
+    for prefix, own, stock in witnesses:
+        untied = untied or _untied(plain, prefix, own, stock)
+    if untied:
         seen = f"{untied[0]} and {untied[1]} are one weight as the model is built, and are trained as two."
         findings.fail("first weights", untied[1], "untied weights", seen)
     for prefix, own, stock in witnesses:
@@ -39,13 +41,13 @@ def check_model(plain: PlainModel, findings: ScriptFindings) -> None:
                 return findings.fail("first weights", name, "uninitialised memory", f"{name} never got any values.")
 
 
-def _untied(plain: PlainModel, prefix: str, stock: Any) -> tuple[str, str] | None:
+def _untied(plain: PlainModel, prefix: str, model: Any, stock: Any) -> tuple[str, str] | None:
     """Two names that the config ties, and that are separate parameters of one shape.
 
     transformers itself leaves apart those that a checkpoint has with different values, and then drops them from its
     list. Before version 5 it had no such list.
     """
-    own, listed = plain.parameters, getattr(plain.weightless().get_submodule(prefix), "all_tied_weights_keys", None)
+    own, listed = plain.parameters, getattr(model, "all_tied_weights_keys", None)
     for names in aliases(stock).values():
         first, *others = [full for name in names if (full := join(prefix, name)) in own] or [""]
         for other in (name for name in others if own[name] is not own[first]):

@@ -56,7 +56,7 @@ def _call(step: RecordedStep, batch: MicroBatch, watched: WatchedCall, multiplie
     label = f"data rank {batch.data_rank}'s micro-batch {batch.number + 1}"
     return Call(
         inputs,
-        Mode(autocast=watched.autocast),
+        Mode(),
         watched.outputs,
         None if loss is None else float(watched.scalars[loss]),
         traces,

@@ -24,7 +24,6 @@ from parallelx.models.structure import config_of, is_causal
 from parallelx.result import Check
 from parallelx.verdict.compare.distance import norm_of
 from parallelx.verdict.record.recorder import main_output
-from parallelx.verdict.reference.model import Mode
 
 # The share of the targets that must be some token of the input, for the labels to count as lined up with it.
 _LINED_UP = 0.9
@@ -268,7 +267,6 @@ def leak_between_documents(plain: ScriptModel, rows: Rows) -> float:
             plain.call(inputs)
         return found[0]
 
-    plain.set_mode(Mode(autocast=rows.call.autocast))
     inputs = inputs_of(rows.call)
     before, after = last_by_position(inputs), last_by_position(inputs | change_tensors(changed, rows.call.inputs()))
     return 0.0 if before is None or after is None else norm_of(after - before) / max(norm_of(before), 1e-30)
