@@ -1,4 +1,4 @@
-"""`parallelx model=gpt2 parallel=tp2`, `parallelx preview ...`, `parallelx check ...` and `parallelx report ...`"""
+"""`parallelx model=gpt2 parallel=tp2`, and the commands `preview`, `check`, `diff` and `report`."""
 
 import importlib
 import os
@@ -9,6 +9,7 @@ from parallelx.errors import INTERRUPTED
 
 _COMMANDS = {
     "check": "parallelx.check.cli",
+    "diff": "parallelx.diff.cli",
     "preview": "parallelx.api.cli.preview",
     "report": "parallelx.jobs.reporting.cli",
 }

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import os
 import shlex
 import signal
 from collections.abc import Sequence
@@ -14,19 +13,16 @@ import parallelx
 from parallelx.check.faults import ACCEPTABLE, OWN_LOSS, option_for
 from parallelx.check.folder import CheckSettings
 from parallelx.check.run import CheckRun
-from parallelx.config.compose import new_folder
-from parallelx.config.schema import WandbConfig
-from parallelx.errors import INTERRUPTED, UserError, cannot_write
+from parallelx.jobs.reporting import commands
 from parallelx.jobs.reporting.progress import ProgressDisplay
 from parallelx.jobs.reporting.terminal import Screen, show_result
-from parallelx.jobs.reporting.text import number_option, printable
+from parallelx.jobs.reporting.text import number_option
 from parallelx.jobs.reporting.wandb_run import log_result
-from parallelx.jobs.reporting.wandb_session import LINK_FILE, RunLink
 from parallelx.result import Result
 from parallelx.utils.redaction import redact, remember_secrets
 
-_REFUSED = 2
 _steps, _seconds = number_option(int, 1, "a whole number from 1"), number_option(float, 1e-9, "a number of seconds")
+_skipped = number_option(int, 0, "a whole number")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -37,14 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not options.command:
         parser.error("give the training command after --, as in: -- torchrun --nproc-per-node=2 train.py")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        return _check(options)
-    except (UserError, OSError) as error:
-        Screen(stderr=True).show(printable(error if isinstance(error, UserError) else cannot_write(error)))
-        return _REFUSED
-    except KeyboardInterrupt as interruption:
-        Screen(stderr=True).show(printable("\n".join(["Interrupted.", *interruption.args])))
-        return INTERRUPTED
+    return commands.exit_status(lambda: _check(options))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -53,20 +42,20 @@ def _parser() -> argparse.ArgumentParser:
         usage="%(prog)s [options] -- COMMAND...",
         description="Run a training command unchanged, stop it after its first optimizer steps, and replay those on "
         "one plain model.",
-        epilog="Exits 0 on pass, 1 on any other verdict, and 2 if the request could not be carried out.",
+        epilog=commands.EPILOG,
     )
     add = parser.add_argument
     add("--out", metavar="DIR", type=Path, help="for result.json and the record; on a shared disk for several machines")
     add("--steps", metavar="N", type=_steps, default=3, help="optimizer steps to watch (default: %(default)s)")
+    add("--skip", metavar="N", type=_skipped, default=0, help="optimizer steps to let pass unwatched before those")
+    add("--keep-record", action="store_true", help="leave a record of the watched steps in --out, for `diff`")
     add("--timeout", metavar="SECONDS", type=_seconds, default=900, help="to wait for each step (default: %(default)s)")
     add("--accept", metavar="NAME", type=_finding, action="append", default=[], help="take this finding as intended")
     accept = functools.partial(add, action="append_const", dest="accept")
     accept("--accept-mean-of-means", const="mean of means", help="take a mean of each micro-batch's mean as intended")
     accept("--own-loss", const=OWN_LOSS, help="take the script's loss as it is, and check only what follows from it")
     add("--unguarded-files", action="store_true", help="do not undo what the command does to files")
-    add("--wandb", choices=["auto", "online", "offline", "disabled"], default="auto", help="for the check's own run")
-    add("--wandb-project", metavar="NAME", default=os.environ.get("WANDB_PROJECT") or WandbConfig().project)
-    add("--wandb-log-data", action="store_true", help="also log an error's reason, which may quote the script's data")
+    commands.add_wandb_options(parser, "check")
     add("command", metavar="COMMAND", nargs=argparse.REMAINDER, help="torchrun, accelerate launch, deepspeed or python")
     return parser
 
@@ -79,13 +68,12 @@ def _finding(given: str) -> str:
 
 
 def _check(options: argparse.Namespace) -> int:
-    out = Path(os.path.expanduser(options.out or new_folder())).absolute()
+    out = commands.out_folder(options)
     root = str(Path(parallelx.__file__).absolute().parents[1])
     lent = str(Path(cloudpickle.__file__).absolute().parents[1])
-    settings = CheckSettings(options.steps, root, lent, options.accept, not options.unguarded_files)
-    wandb = WandbConfig(mode=options.wandb, project=options.wandb_project, log_data=options.wandb_log_data)
-    if wandb.mode != "disabled" and (out / LINK_FILE).exists() and RunLink.load(out) is None:
-        raise UserError(f"{out / LINK_FILE} is not a check's, and would be replaced. Choose another --out.")
+    guards_files = not options.unguarded_files
+    settings = CheckSettings(options.steps, root, lent, options.accept, guards_files, options.skip, options.keep_record)
+    wandb = commands.wandb_settings(options, out, "check")
     remember_secrets(options.command)
     progress = ProgressDisplay()
     run = CheckRun(options.command, out, settings, options.timeout, progress.update)
@@ -106,6 +94,6 @@ def _describe(result: Result, options: argparse.Namespace) -> None:
     script = next((word for word in command if word.endswith((".py", ".sh"))), None)
     if script is None:
         script = command[command.index("-m") + 1] if "-m" in command[:-1] else command[0]
-    asked = {"steps": options.steps, "accept": options.accept}
+    asked = {"steps": options.steps, "skip": options.skip, "accept": options.accept}
     asked |= {"accept_mean_of_means": "mean of means" in options.accept, "own_loss": OWN_LOSS in options.accept}
     result.config |= {"task": {"name": "check", "script": Path(script).name, "command": shlex.join(command), **asked}}

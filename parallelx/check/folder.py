@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import Any
 
 RECORD_PREFIX = "record-"
+# What `--keep-record` leaves in --out: a folder with an index and the tensors that it lists.
+KEPT_FOLDER, KEPT_INDEX, KEPT_TENSORS = "record", "record.json", "tensors.bin"
 # Set for the replay, which borrows the same packages as the ranks and is not watched.
 REPLAY_VARIABLE = "PARALLELX_REPLAYS"
 
@@ -34,6 +36,9 @@ class CheckSettings:
     # The names of the findings that are taken as intended.
     accepted: Sequence[str] = ()
     guards_files: bool = True
+    # The optimizer steps that pass unwatched before the first watched one.
+    skip: int = 0
+    keeps_record: bool = False
 
 
 @dataclass(frozen=True)

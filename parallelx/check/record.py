@@ -66,7 +66,8 @@ class Model:
     temperature: float
     is_encoder_decoder: bool
     is_compiled: bool
-    has_dropout: bool
+    # The rates that would be on if the script were not watched.
+    dropout: set[float]
     has_batch_norm: bool
     recording: Recording
 
@@ -256,6 +257,9 @@ class Step:
     uses_tf32: bool = False
     gpu_uuid: str | None = None
     usage: RankUsage | None = None
+    # A checksum of torch's generator at the step's first call; and in the first step, see `Skipping.rows`.
+    random_state: int = 0
+    skipped_rows: dict[int, list[str]] = field(default_factory=dict)
 
     def gradient(self, name: str, *, clipped: bool) -> torch.Tensor:
         """A parameter's recorded gradient without the loss scale, either after or before any clipping by norm."""
@@ -283,6 +287,10 @@ class MicroBatch:
     # Its place among that data rank's.
     number: int
     backward: Backward = field(default_factory=Backward)
+
+    @property
+    def label(self) -> str:
+        return f"data rank {self.data_rank}'s micro-batch {self.number + 1}"
 
 
 @dataclass
@@ -342,13 +350,20 @@ class RecordedStep:
                         traces[call.section] = [replace(found[call], modules={})]
         return found
 
-    def micro_batches(self, *, with_cleared: bool = True) -> list[MicroBatch]:
-        """Those that brought a gradient. A rank's filler rows do not: their loss is multiplied by 0."""
+    @property
+    def factor(self) -> float:
+        """What the gradients at the outputs are multiplied by on their way into the parameters' gradients."""
+        divisors = (model.setup.divisor for model in self.first.models.values())
+        return 1 / next(filter(None, divisors), len(self.groups)) / self.first.loss_scale
+
+    def micro_batches(self, *, with_cleared: bool = True, with_idle: bool = False) -> list[MicroBatch]:
+        """Those that brought a gradient. An idle one, such as a rank's filler, has its loss multiplied by 0."""
         found = []
         for data_rank, group in enumerate(self.groups):
             step, by_backward = self.rank_with_outputs(group), collections.defaultdict(list)
             for call in step.calls:
-                if (call.seeds or any(term.targets for term in call.terms)) and (with_cleared or not call.was_cleared):
+                counts = call.seeds or any(term.targets for term in call.terms)
+                if (counts or (with_idle and call.backward is not None)) and (with_cleared or not call.was_cleared):
                     by_backward[call.backward or 0].append(call)
             for number, (key, calls) in enumerate(by_backward.items()):
                 found.append(MicroBatch(calls, data_rank, number, step.backwards.get(key, Backward())))

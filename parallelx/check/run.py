@@ -20,10 +20,20 @@ from pathlib import Path
 from parallelx.check.command import Command
 from parallelx.check.files.guard import FileGuard
 from parallelx.check.files.seccomp import why_unavailable
-from parallelx.check.folder import RECORD_PREFIX, CheckSettings, RankStatus, RecordFolder
+from parallelx.check.folder import (
+    KEPT_FOLDER,
+    KEPT_INDEX,
+    KEPT_TENSORS,
+    RECORD_PREFIX,
+    CheckSettings,
+    RankStatus,
+    RecordFolder,
+)
 from parallelx.errors import UserError
+from parallelx.jobs.reporting.commands import refuse_other_result
 from parallelx.jobs.reporting.text import count
 from parallelx.result import FILE_NAME, Result
+from parallelx.utils.ownership import mentions
 from parallelx.utils.redaction import redact, redact_bytes
 
 _POLL_SECONDS = 0.1
@@ -32,6 +42,7 @@ _GRACE_SECONDS = 5.0
 _MOST_NOTES = 10
 _LOG_HEADER = b"# parallelx check\n"
 _BYTES_AT_ONCE = 2**20
+_START_OF_A_RECORD = b'"checksums": {"run": '
 
 
 @dataclass
@@ -64,6 +75,8 @@ class CheckRun:
             except KeyboardInterrupt as interruption:
                 raise KeyboardInterrupt(*self._notes_on_files(folder)) from interruption
             result.notes += self._notes_on_files(folder)
+            if (folder.path / KEPT_FOLDER / KEPT_INDEX).exists():
+                (folder.path / KEPT_FOLDER).rename(self.out / KEPT_FOLDER)
             yield result
 
     @contextlib.contextmanager
@@ -71,7 +84,7 @@ class CheckRun:
         if os.pathsep in str(self.out):
             raise UserError(f"--out {self.out} has a {os.pathsep!r} in it, which PYTHONPATH cannot. Choose another.")
         try:
-            remove_earlier_result(self.out)
+            remove_earlier_result(self.out, keeps_record=self.settings.keeps_record)
             (self.out / "logs").mkdir(parents=True, exist_ok=True)
             folder = RecordFolder(Path(tempfile.mkdtemp(prefix=RECORD_PREFIX, dir=self.out)))
         except OSError as error:
@@ -113,7 +126,7 @@ class CheckRun:
 
     def _watch(self, own: RecordFolder, command: Command) -> Result | int:
         """Wait until all ranks have recorded their steps, and return how many; or else what went wrong."""
-        taken, ended_at = 0, None
+        taken, skipped, ended_at = 0, 0, None
         deadline = time.monotonic() + self.timeout
         while True:
             status = command.poll(_POLL_SECONDS)
@@ -128,6 +141,9 @@ class CheckRun:
                 return Result(stopped.verdict, stopped.reason, traceback=stopped.traceback)  # type: ignore[arg-type]
             if failure := own.read("failure"):
                 return Result(**failure)
+            if not taken and (done := own.read("skipped steps") or 0) > skipped:
+                skipped, deadline = done, now + self.timeout
+                self.say(f"Letting {count(self.settings.skip, 'step')} pass")
             if (steps := _common_steps(ranks)) > taken:
                 taken, deadline = steps, now + self.timeout
                 self.say(f"Watched step {steps} of {self.settings.steps}")
@@ -136,6 +152,9 @@ class CheckRun:
                 return _error(f"The script was stopped before its first optimizer step: {min(ends)[1]}.", command)
             if ends and min(ends)[0] <= steps and folder == own:
                 return steps
+            if skipped and not ranks and (status == 0 or own.read("stopped")):
+                ended = f"was stopped because {why}" if (why := own.read("stopped")) else "ended"
+                return _error(f"The script {ended}, after {count(skipped, 'unwatched step')}. Lower --skip.", command)
             if status and steps and (missed := _missed_save(own, command)):
                 own.write("stopped", f"it needed {missed}, which the check had kept it from saving")
                 return steps
@@ -238,17 +257,19 @@ def _error(reason: str, command: Command) -> Result:
     return Result("error", "\n    ".join([f"{reason} {title}", *lines]) if lines else reason)
 
 
-def remove_earlier_result(out: Path) -> None:
-    """Remove an earlier check's result, lest it pass for this one's if that is killed. Refuse any other result."""
-    file = out / FILE_NAME
-    try:
-        task = Result.load(file).config.get("task")
-    except UserError:
-        task = None
-    is_a_checks = isinstance(task, dict) and task.get("name") == "check"
-    if not is_a_checks and (file.exists() or file.is_symlink()):
-        raise UserError(f"{file} is not a check's result, and would be replaced. Choose another --out.")
-    file.unlink(missing_ok=True)
+def remove_earlier_result(out: Path, *, keeps_record: bool = False) -> None:
+    """Remove an earlier check's result and record, lest they pass for this one's. Refuse to replace anything else."""
+    refuse_other_result(out, "check")
+    kept = out / KEPT_FOLDER
+    if (kept / KEPT_INDEX).exists() and not keeps_record:
+        raise UserError(f"{kept} is an earlier check's record. Pass --keep-record to replace it, or another --out.")
+    if keeps_record and (kept.exists() or kept.is_symlink()):
+        is_a_record = kept.is_dir() and {each.name for each in kept.iterdir()} == {KEPT_INDEX, KEPT_TENSORS}
+        if kept.is_symlink() or not (is_a_record and mentions(kept / KEPT_INDEX, _START_OF_A_RECORD)):
+            raise UserError(f"{kept} is not a check's record alone, and would be replaced. Choose another --out.")
+        # With a check on each machine, another may be removing it too.
+        shutil.rmtree(kept, ignore_errors=True)
+    (out / FILE_NAME).unlink(missing_ok=True)
 
 
 def keep_logs(record: RecordFolder, suffix: str = "") -> None:

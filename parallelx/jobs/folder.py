@@ -228,7 +228,7 @@ def _result_of_a_job(path: Path) -> Result | None:
         if mentions(path, _START_OF_A_RESULT) and not path.read_bytes().rstrip().endswith(b"\n}"):
             return None
     else:
-        if result.config and setting(result.config, "task.name") != "check":
+        if result.config and setting(result.config, "task.name") not in ("check", "diff"):
             return result
     raise FolderInUse(f"{path} is not the result of a job, and would be replaced. Move it away, or {_ELSEWHERE}.")
 

@@ -257,21 +257,34 @@ def described_base(folder: Path) -> dict[str, Any]:
 
 def saved_config(path: str) -> Any:
     """peft's config of a saved adapter, for training. Refuses the kinds that a job would run wrongly."""
-    peft, folder = import_peft(), hub.adapter_folder(path)
+    folder = hub.adapter_folder(path)
+    config = stored_config(folder)
+    if why := why_not_followed(folder, config):
+        raise Unsupported(f"{path} {why}; use parallelx.parallelize.")
+    config.inference_mode = False
+    return config
+
+
+def stored_config(folder: Path) -> Any:
+    """peft's config of a saved adapter of any kind."""
+    peft = import_peft()
     try:
-        config = peft.PeftConfig.from_pretrained(str(folder))
+        return peft.PeftConfig.from_pretrained(str(folder))
     except (ValueError, TypeError, KeyError) as error:
         raise UserError(
             f"{folder / hub.ADAPTER_CONFIG} cannot be read ({first_line(error)}). Save it again."
         ) from error
+
+
+def why_not_followed(folder: Path, config: Any) -> str | None:
+    """A clause on why the saved adapter needs more than its layers in the model. None if it does not."""
     if config.peft_type != "LORA" or config.init_lora_weights not in _PLAIN_STARTS:
         kind = config.init_lora_weights if config.peft_type == "LORA" else config.peft_type.value
-        raise Unsupported(f"{path} is a {kind} adapter, and jobs take only LoRA; use parallelx.parallelize.")
+        return f"is a {kind} adapter, and jobs take only LoRA"
     for key, value in json.loads((folder / hub.ADAPTER_CONFIG).read_bytes()).items():
-        if value and key not in _FOLLOWED_KEYS and value != getattr(peft.LoraConfig, key, None):
-            raise Unsupported(f"{path} has {key}, which jobs do not follow; use parallelx.parallelize.")
-    config.inference_mode = False
-    return config
+        if value and key not in _FOLLOWED_KEYS and value != getattr(import_peft().LoraConfig, key, None):
+            return f"has {key}, which jobs do not follow"
+    return None
 
 
 def _inside(peft_model: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-_RATE = re.compile(r"dropout|pdrop|layerdrop|drop_path|drop_prob|drop_rate|jitter|mask_\w+_prob")
+RATE = re.compile(r"dropout|pdrop|layerdrop|drop_path|drop_prob|drop_rate|jitter|mask_\w+_prob")
 
 
 # A kind of rate: the class of the module or config that holds it, and its name there.
@@ -102,7 +102,7 @@ class Randomness:
 def _is_rate(holder: object, name: str, value: Any) -> bool:
     if name == "neftune_noise_alpha":
         return bool(value)
-    is_named = _RATE.search(name) or (name == "p" and (is_dropout(holder) or drops_rows(holder)))
+    is_named = RATE.search(name) or (name == "p" and (is_dropout(holder) or drops_rows(holder)))
     return isinstance(value, float) and value > 0 and bool(is_named)
 
 

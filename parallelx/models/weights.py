@@ -219,9 +219,9 @@ class PretrainedWeights(WeightSource):
 class AdaptedWeights(WeightSource):
     """The weights of a model with LoRA: the base model's, and the adapter's from its folder or else new."""
 
-    def __init__(self, spec: ModelSpec, meta_model: Any, scratch: Path) -> None:
+    def __init__(self, spec: ModelSpec, meta_model: Any, base: WeightSource) -> None:
         base_model = spec.base.meta_model(meta_model.config.dtype)
-        self._base = weights_of(spec.base, base_model, scratch)
+        self._base = base
         self._model, self._seed = meta_model, spec.seed
         first = {alias: names[0] for names in aliases(base_model).values() for alias in names}
         names = [*aliases(meta_model), *(names[0] for names in buffer_aliases(meta_model))]
@@ -372,8 +372,9 @@ def _convert(spec: ModelSpec, names: list[str], dtype: torch.dtype, scratch: Pat
     return path
 
 
-def weights_of(spec: ModelSpec, meta_model: nn.Module, scratch: Path) -> WeightSource:
+def weights_of(spec: ModelSpec, meta_model: Any, scratch: Path) -> WeightSource:
     """The source of the spec's weights: its checkpoint, or seeded random values."""
     if spec.adapter:
-        return AdaptedWeights(spec, meta_model, scratch)
+        base = weights_of(spec.base, spec.base.meta_model(meta_model.config.dtype), scratch)
+        return AdaptedWeights(spec, meta_model, base)
     return PretrainedWeights(spec, meta_model, scratch) if spec.pretrained else RandomWeights(meta_model, spec.seed)

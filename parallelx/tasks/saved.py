@@ -20,6 +20,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from parallelx.checkpoint.replacing import final_name
 from parallelx.data.batch import Batch, ModelInputs, place
+from parallelx.data.tokenizer_differences import are_identical, encoding_difference, vocabulary_difference
 from parallelx.errors import first_line
 from parallelx.jobs.job import Export, Job, NamedTensors
 from parallelx.models import lora
@@ -27,6 +28,7 @@ from parallelx.models.calls import without_cache
 from parallelx.models.deferred import computed_once_per_call, copies_deferred, defer_only_blocks, values_of
 from parallelx.models.hub import ADAPTER_CONFIG
 from parallelx.models.kernels import Target, kernel_options
+from parallelx.models.settings import BOOKKEEPING, as_json
 from parallelx.models.spec import ModelSpec
 from parallelx.models.structure import aliases, assign, lookup, owner, stored_buffers
 from parallelx.models.whole import deferred_model
@@ -40,18 +42,12 @@ from parallelx.verdict.compare.tolerance import Tolerance
 
 Checksums = dict[str, int]
 
-# Saving or loading sets these, and they say nothing of what the model computes.
-_BOOKKEEPING = {
-    *("dtype", "architectures", "_name_or_path", "transformers_version", "_from_model_config", "model_type"),
-    *("inference_mode", "peft_version"),
-}
 # Both sides compute in 32 bits or more, and merging an adapter rounds each weight once. The limit is 10 times this.
 _OUTPUT_NOISE = 1e-4
 # The logits of this many tokens pass through every weight. The settings that act further on are compared exactly.
 _TOKENS = 64
 _PER_TOKEN = {"input_ids", "attention_mask", "position_ids", "token_type_ids", "labels"}
 _TOKENIZER_SETTINGS = ("bos_token", "eos_token", "pad_token", "unk_token", "padding_side", "chat_template")
-_TEXT = "It's 12.5 km to Zoë's CAFÉ,\n\tover  there: 東京!"
 
 
 @dataclass
@@ -127,8 +123,8 @@ def logits_of(job: Job, model: Any) -> torch.Tensor:
 def settings_of(export: Export, model: Any) -> dict[str, Any]:
     """The configs that a saved copy of `model` must have."""
     settings = _configs(model)
-    if model.can_generate():
-        settings["generation_config"] = _as_json(export.generation_config)
+    if model.can_generate() and export.generation_config is not None:
+        settings["generation_config"] = as_json(export.generation_config.to_dict())
     return settings
 
 
@@ -148,13 +144,7 @@ def _configs(model: Any) -> dict[str, Any]:
         configs["generation_config"] = model.generation_config
     if adapters := getattr(model, "peft_config", None):
         configs["adapter_config"] = adapters["default"]
-    return {name: _as_json(config) for name, config in configs.items()}
-
-
-def _as_json(config: Any) -> dict[str, Any]:
-    """A config as it is after a save, where tuples and sets become lists and keys text."""
-    text = json.dumps(config.to_dict(), default=lambda value: sorted(value) if isinstance(value, set) else str(value))
-    return json.loads(text)
+    return {name: as_json(config.to_dict()) for name, config in configs.items()}
 
 
 def _first_row(job: Job) -> ModelInputs:
@@ -223,7 +213,7 @@ def _differences(name: str, actual: Any, expected: Any) -> Iterator[tuple[str, s
     if isinstance(actual, dict) and isinstance(expected, dict):
         for key in expected:
             # A classifier's loss fills in `problem_type` from the first labels that it sees.
-            if key not in _BOOKKEEPING and (key, expected[key]) != ("problem_type", None):
+            if key not in BOOKKEEPING and (key, expected[key]) != ("problem_type", None):
                 yield from _differences(f"{name}.{key}", actual.get(key), expected[key])
     elif actual != expected:
         yield name, f"it is {actual!r:.80}, where the model's is {expected!r:.80}"
@@ -238,20 +228,10 @@ def _tokenizer_mismatches(job: Job, folder: Path, export: Export) -> Iterator[tu
     actual = AutoTokenizer.from_pretrained(folder, trust_remote_code=job.config.model.trust_remote_code)
     for key in _TOKENIZER_SETTINGS:
         yield from _differences(f"tokenizer.{key}", getattr(actual, key, None), getattr(expected, key, None))
-    if actual.get_vocab() != (vocabulary := expected.get_vocab()):
+    if vocabulary_difference(expected, actual):
         yield "tokenizer", "it has other tokens, or other ids for them"
-    ids = sorted(vocabulary.values())
-    text = _TEXT + expected.decode(ids[:: len(ids) // 1000 + 1])
-    if _encoded(actual, text) != _encoded(expected, text):
+    elif not are_identical(expected, actual) and encoding_difference(expected, actual):
         yield "tokenizer", "it encodes text in another way"
-
-
-def _encoded(tokenizer: Any, text: str) -> list[int] | None:
-    """None from a tokenizer that needs more than text, such as the words' places on a page."""
-    try:
-        return tokenizer.encode(text, verbose=False)
-    except (ValueError, TypeError, AssertionError):
-        return None
 
 
 def _checksum(tensor: torch.Tensor) -> int:

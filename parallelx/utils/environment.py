@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import platform
 import subprocess
+from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,20 @@ from parallelx.utils.machine import processor_name, usable_cores
 
 
 def describe_environment(device_type: str) -> dict[str, Any]:
-    versions = {"python": platform.python_version()}
-    for package in ("parallelx", "torch", "transformers", "deepspeed"):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
+    versions = versions_of(("parallelx", "torch", "transformers", "deepspeed"))
     count = torch.get_device_module(device_type).device_count()
     devices = [device_name(torch.device(device_type, index)) for index in range(count)] or [processor_name()]
     date = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     return {"versions": versions, "devices": devices, "cores": usable_cores(), "commit": _commit(), "date": date}
+
+
+def versions_of(packages: Iterable[str]) -> dict[str, str]:
+    """Python's, and those of the packages that are installed."""
+    versions = {"python": platform.python_version()}
+    for package in packages:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
 
 
 def device_name(device: torch.device) -> str:

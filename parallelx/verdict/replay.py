@@ -107,6 +107,10 @@ class Replayer:
         # In bfloat16, flips are mostly so many that the plain model shows their effect unaided.
         return self._twice(functools.partial(self._step, record), record.weights, (torch.float32, torch.float16))
 
+    def twice(self, work: Callable[[Any], T]) -> tuple[T, T]:
+        """What `work` returns for the truth and for the noise, each with its own routing. It may run a backward."""
+        return self._twice(lambda plain, _: work(plain), None, (torch.float32, torch.float16), notes_reads=False)
+
     def more_noise(self, record: StepRecord) -> Iterator[Tensors]:
         """The gradients of further noise runs, each with other rounding errors.
 

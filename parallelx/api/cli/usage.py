@@ -14,6 +14,7 @@ Usage:
   parallelx [-m] [GROUP=PRESET ...] [KEY=VALUE ...]    run a job, or with -m every combination
   parallelx preview [GROUP=PRESET ...] [KEY=VALUE ...] show a job's rows with their targets, and count its data
   parallelx check -- COMMAND ...                       the same verdict for your own training script
+  parallelx diff A B                                   where two models, runs or log-probabilities first differ
   parallelx report DIR ...                             compare results
 
 Examples:
@@ -75,7 +76,7 @@ def help_text() -> str:
 def completions(line: str) -> list[str]:
     """What the last word of a command line could become. With none, the shell offers file names."""
     _, *before, word = line.split(" ") if " " in line else [line, ""]
-    if before[:1] in (["check"], ["report"]):
+    if before[:1] in (["check"], ["diff"], ["report"]):
         return []
     values = {key.name: key.choices for key in all_keys() if not key.is_section} | groups()
     name, equals, typed = word.partition("=")
@@ -88,7 +89,7 @@ def completions(line: str) -> list[str]:
         if word.startswith("-"):
             options += _FLAGS
         if not before:
-            options += ["check", "preview", "report"]
+            options += ["check", "diff", "preview", "report"]
     return sorted({option for option in options if option.startswith(word)})
 
 

@@ -11,6 +11,10 @@ _ORDER = (
     *("first weights", "rows", "targets", "outputs", "routing", "slopes", "gradients", "gradient norm", "loss"),
     *("weights", "optimizer state", "replicas"),
 )
+_COMPARE_SPLITS = (
+    "To test it, check the script with --keep-record under two splits of the same batch, such as on one rank and on "
+    "two, and give both folders to `parallelx diff`."
+)
 
 
 @dataclass
@@ -75,6 +79,8 @@ class ScriptFindings(Findings):
             options = " ".join(_option(name) for name in self.gaps)
             result.verdict = "partial"
             result.reason = "\n".join([*gaps, f"All else holds. To take that as it is, pass {options}."])
+            if OWN_LOSS in self.gaps:
+                result.reason += f"\n{_COMPARE_SPLITS}"
         else:
             result.notes += gaps
         if result.verdict == "fail":

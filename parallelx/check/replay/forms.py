@@ -110,6 +110,16 @@ class PlainForms:
                     raise
                 references.pop(0).release()
 
+    def twice(self, step: RecordedStep, work: Callable[[ScriptModel], T]) -> tuple[T, T]:
+        """Do `work` with the truth, and then with the model that rounds as the ranks do."""
+        outcomes: list[tuple[T, T]] = []
+        with _running_the_script():
+            references = self.plain(step).references
+            found = run_judge_in_memory(references, lambda judge: outcomes.append(judge.replayer.twice(work)))
+        if found.undecided:
+            raise found.undecided
+        return outcomes[-1]
+
     def first_attempt(self, step: RecordedStep, weighting: Weighting, record: StepRecord) -> Attempt:
         """Judge the step against the first form that computes what the ranks did; or else against the stock one."""
         first_level = self._level

@@ -2,13 +2,14 @@
 
 import traceback
 from collections.abc import Iterator
-from pathlib import Path
 
 from parallelx.check.faults import OWN_LOSS, UNTRIED_BACKWARD
-from parallelx.check.folder import RecordFolder
+from parallelx.check.folder import KEPT_FOLDER, RecordFolder
 from parallelx.check.record import MicroBatch, RecordedStep, Slope, WatchedCall
 from parallelx.check.replay import ranks, rows, start
 from parallelx.check.replay.findings import ScriptFindings
+from parallelx.check.replay.forms import PlainForms
+from parallelx.check.replay.keeping import Keeper
 from parallelx.check.replay.losses import Loss, losses_of, separated
 from parallelx.check.replay.model import ModelJudge
 from parallelx.check.replay.rounding import check_weights_are_finite
@@ -32,12 +33,14 @@ def judge(folder: RecordFolder, steps: int) -> Result:
     statuses = folder.statuses()
     result, findings = Result("pass"), ScriptFindings(accepted=folder.settings.accepted)
     recorded = [RecordedStep.load(folder, number, len(statuses)) for number in range(1, steps + 1)]
+    models = {index for step in recorded for index in step.first.models}
+    forms = {index: PlainForms(index, findings, folder.path / "replay") for index in models}
     try:
         if uuid := recorded[0].first.gpu_uuid:
             # The command may have kept off the first GPU, which may be someone else's.
             gpu.switch_to(uuid)
         _describe(recorded, result, findings)
-        _replay(recorded, folder.path / "replay", findings)
+        _replay(recorded, forms, findings)
     except Unsupported as error:
         findings.undecided = error
     except UserError as error:
@@ -53,19 +56,35 @@ def judge(folder: RecordFolder, steps: int) -> Result:
         findings.note(f"Only {count(steps, 'step')} could be watched: the script {why}.")
     if steps == 1:
         findings.note("One step cannot show gradients that are not cleared, or an update that the next forward misses.")
+    if skipped := folder.settings.skip:
+        findings.note(f"{count(skipped, 'step')} passed unwatched, so step 1 here is the script's step {skipped + 1}.")
     findings.conclude(result)
+    if folder.settings.keeps_record:
+        _keep_record(Keeper(recorded, forms, folder.path / KEPT_FOLDER), skipped, result)
     return result
 
 
-def _replay(steps: list[RecordedStep], folder: Path, findings: ScriptFindings) -> None:
+def _keep_record(keeper: Keeper, skipped: int, result: Result) -> None:
+    try:
+        keeper.write(result, skipped)
+    except Exception as error:
+        reason = f"No record could be kept ({cause_of(error)})."
+        if result.verdict in ("pass", "partial"):
+            result.notes += filter(None, [result.reason])
+            result.verdict, result.reason, result.traceback = "error", reason, traceback.format_exc()
+        else:
+            result.notes.append(reason)
+
+
+def _replay(steps: list[RecordedStep], forms: dict[int, PlainForms], findings: ScriptFindings) -> None:
     for step in steps:
         ranks.check_same_models(step)
         _refuse_moving_weights(step)
-    if not _check_start(steps, folder, findings):
+    if not _check_start(steps, forms, findings):
         return
     rows.check_data_ranks_rows(steps, findings)
     steps = ranks.follow_local_sgd(steps, findings) or steps
-    judges = _judges(steps, folder, findings)
+    judges = _judges(steps, forms, findings)
     for each in judges.values():
         each.check_calls_without_backward()
     compiled = [slope for index in steps[-1].first.models for slope in judges[index].slopes_when_compiled(steps[-1])]
@@ -119,18 +138,18 @@ def _refuse_moving_weights(step: RecordedStep) -> None:
                 )
 
 
-def _judges(steps: list[RecordedStep], folder: Path, findings: ScriptFindings) -> dict[int, ModelJudge]:
+def _judges(steps: list[RecordedStep], forms: dict[int, PlainForms], findings: ScriptFindings) -> dict[int, ModelJudge]:
     indices = dict.fromkeys(index for step in steps for index in step.first.models)
     own = {index: [step for step in steps if index in step.first.models] for index in indices}
-    return {index: ModelJudge(index, own[index], findings, folder) for index in indices}
+    return {index: ModelJudge(index, own[index], findings, forms[index]) for index in indices}
 
 
-def _check_start(steps: list[RecordedStep], folder: Path, findings: ScriptFindings) -> bool:
+def _check_start(steps: list[RecordedStep], forms: dict[int, PlainForms], findings: ScriptFindings) -> bool:
     """Returns whether the steps can be judged. After a fault here, all that follows is wrong for the same reason."""
     first, has_replicas = steps[0], len(steps[0].ranks) > 1
     if (has_replicas and not ranks.check_process_group(first, findings)) or not start.check_memory(first, findings):
         return False
-    for index, each in _judges(steps, folder, findings).items():
+    for index, each in _judges(steps, forms, findings).items():
         own = [step for step in steps if index in step.first.models]
         start.check_model(each.forms.plain(own[0]), findings)
         if not all(rows.check_tensor_ranks_rows(step, index, findings) for step in own):
@@ -226,7 +245,7 @@ def _blind_spots(steps: list[RecordedStep]) -> Iterator[str]:
     models = [model for step in steps for model in step.first.models.values()]
     parameters = [pair for step in steps for pair in step.first.parameters.items()]
     updated = {name for step in steps for name in step.updates}
-    if any(model.has_dropout for model in models):
+    if any(model.dropout for model in models):
         yield "Dropout was off while the script was watched, and in the replay."
     if any(model.has_batch_norm for model in models):
         yield (

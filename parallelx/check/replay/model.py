@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import functools
 import math
-from pathlib import Path
 
 import torch
 
@@ -27,10 +26,10 @@ from parallelx.verdict.compare.tolerance import Tolerance
 class ModelJudge:
     """Checks one of the script's models. `steps` are those in which it trains."""
 
-    def __init__(self, index: int, steps: list[RecordedStep], findings: ScriptFindings, folder: Path) -> None:
+    def __init__(self, index: int, steps: list[RecordedStep], findings: ScriptFindings, forms: PlainForms) -> None:
         self._index, self._steps, self._findings = index, steps, findings
         self._model = steps[0].first.models[index]
-        self.forms = PlainForms(index, findings, folder)
+        self.forms = forms
 
     def read_losses(self, step: RecordedStep, batches: list[MicroBatch]) -> dict[WatchedCall, CallLoss]:
         """The terms that the model computes itself."""

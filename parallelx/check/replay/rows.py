@@ -142,14 +142,19 @@ def _are_shared(own: list[Row], theirs: list[Row]) -> bool:
     return bool(own) and (own == theirs or (not has_repeats and 2 * len(set(own) & set(theirs)) >= len(own)))
 
 
-def _rows_of(batch: MicroBatch, step: RecordedStep) -> list[Row]:
-    """Each row of the micro-batch, as all the calls that it enters by have it."""
+def entering_calls(batch: MicroBatch) -> list[WatchedCall]:
+    """The calls by which the micro-batch's rows enter the models."""
     calls = [call for call in batch.calls if call.path is not None and not call.is_fed and call.inputs.tensors]
     if not calls:
         return []
     # An embedding of positions is called with fewer values than one of tokens.
     largest = max(calls, key=lambda call: torch.Size(call.inputs.tensors[0].shape).numel())
-    each = [_checksums(call, step) for call in calls if rows_in(call) == rows_in(largest)]
+    return [call for call in calls if rows_in(call) == rows_in(largest)]
+
+
+def _rows_of(batch: MicroBatch, step: RecordedStep) -> list[Row]:
+    """Each row of the micro-batch, as all the calls that it enters by have it."""
+    each = [_checksums(call, step) for call in entering_calls(batch)]
     return [(hash(same), max(size for _, size in same)) for same in zip(*each, strict=True)]
 
 

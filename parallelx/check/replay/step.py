@@ -53,7 +53,6 @@ def _call(step: RecordedStep, batch: MicroBatch, watched: WatchedCall, multiplie
     trace = step.traces.get(watched)
     traces = [dataclasses.replace(trace, inputs=inputs, seeds=dict(actual))] if trace else []
     seeds = {path: functools.partial(_times, read, multiplier) for path, read in actual.items()}
-    label = f"data rank {batch.data_rank}'s micro-batch {batch.number + 1}"
     return Call(
         inputs,
         Mode(),
@@ -61,7 +60,7 @@ def _call(step: RecordedStep, batch: MicroBatch, watched: WatchedCall, multiplie
         None if loss is None else float(watched.scalars[loss]),
         traces,
         "outputs",
-        StepPart(label, seeds, None if loss is None else (loss,), watched.samples),
+        StepPart(batch.label, seeds, None if loss is None else (loss,), watched.samples),
     )
 
 

@@ -142,8 +142,7 @@ class Weigher:
     def weigh(self, losses: list[Loss], apart: list[Loss]) -> list[Weighting]:
         """`apart` are the losses with a micro-batch for each call, where one backward has several."""
         setups = [model.setup for model in self.step.first.models.values()]
-        ranks = len(self.step.groups)
-        factor = 1 / next((each.divisor for each in setups if each.divisor), ranks) / self.step.first.loss_scale
+        ranks, factor = len(self.step.groups), self.step.factor
         given = Weighting([loss.batch for loss in losses], ranks, factor)
         if apart and not self._obstacle(apart):
             # Calls that are not weighted as parts of one mean are taken for the terms of one loss.

@@ -102,6 +102,10 @@ class CallHooks:
             process.note_untrained(module)
             return True, None
         has_parameters = any(True for _ in module.parameters())
+        if process.skipping.is_on:
+            with process.reporting():
+                process.skipping.note_call(module, args, kwargs)
+            return True, None
         if not has_parameters and not process.wrappers:
             return False, None
         with process.reporting():

@@ -107,7 +107,8 @@ class _Guard:
         That includes the parent of ranks that `mp.spawn` has started, and a child that saves for a rank.
         """
         process = self._process
-        return not process.is_loader and bool(process.watcher or process.has_run_backward or process.own.read("lead"))
+        has_trained = process.watcher or process.has_run_backward or process.skipping.done
+        return not process.is_loader and bool(has_trained or process.own.read("lead"))
 
     def _stop(self, reason: str) -> None:
         if self._is_on:

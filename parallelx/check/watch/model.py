@@ -58,6 +58,7 @@ class WatchedModel:
         self._randomness, self._batch_norms = Randomness(module), batch_norms(module)
         self._has_run_batch_norm = self._is_compiled = False
         self._randomness.switch(on=False)
+        self._dropout: set[float] = set()
         self._split_by: Any = None
         # The module as it was pickled for this step, and its attributes then.
         self._sent: PickledModule | None = None
@@ -108,6 +109,7 @@ class WatchedModel:
         for norm in self._batch_norms:
             self._has_run_batch_norm |= norm.training
             norm.eval()
+        self._dropout |= {each.value for each in self._randomness.rates if getattr(each.holder, "training", False)}
         state, carried = scalar_state(self.module), carried_tensors(self.module)
         versions = {key: [_version_of(each) for each in tensors(value)] for key, value in carried.items()}
         if self._state is None:
@@ -171,7 +173,7 @@ class WatchedModel:
             self._temperature(),
             getattr(config_of(self.module), "is_encoder_decoder", False),
             self._is_compiled,
-            bool(self._randomness),
+            self._dropout,
             self._has_run_batch_norm,
             recording,
         )

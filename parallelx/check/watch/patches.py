@@ -51,6 +51,7 @@ def install(folder: str) -> None:
     process.own.mark_process()
     if process.own.settings.guards_files and not process.own.guards_this_process:
         process.halt(End(_UNGUARDED.format(os.uname().nodename), "unsupported"))
+    process.skipping.wanted = process.own.settings.skip
     when_missing(lambda reason: process.halt(End(reason, "unsupported")))
     for path in _MARKS:
         expect_mention(path)

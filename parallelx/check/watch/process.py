@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from parallelx.check.folder import End, RankStatus, RecordFolder, library_stamps
 from parallelx.check.watch.construction import Construction
 from parallelx.check.watch.imports import lacks
+from parallelx.check.watch.skipping import Skipping
 from parallelx.errors import Unsupported, UserError, cause_of
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class Process:
         # By their ids, the modules that have run without gradients in this step, or before the first.
         self.untrained: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.construction = Construction()
+        self.skipping = Skipping(0)
         # By its id, each model that `parallelize` has split, as it was before.
         self.unsplit: dict[int, Any] = {}
         # What a communication hook does, as fields of a `Setup`.
@@ -54,6 +56,13 @@ class Process:
 
     def note_untrained(self, module: Any) -> None:
         self.untrained[id(module)] = module
+
+    def note_skipped_update(self) -> None:
+        """Count a step. A further optimizer's update, with no backward before it, is a part of the same."""
+        if self.has_run_backward:
+            self.has_run_backward = False
+            self.skipping.done += 1
+            self.own.tell("skipped steps", self.skipping.done)
 
     def report_exceptions(self) -> None:
         """Have an exception that ends this process written down whole. In the log, all ranks' lines are mixed."""

@@ -40,7 +40,10 @@ class StepHooks:
     def _notify(self, event: str, *args: Any) -> None:
         """Call a method of the watcher, if this process trains."""
         process = self._process
-        if not process.is_paused and (process.watcher or (process.has_run_backward and event == "begin_update")):
+        if process.skipping.is_on:
+            if event == "begin_update" and not process.is_paused:
+                process.note_skipped_update()
+        elif not process.is_paused and (process.watcher or (process.has_run_backward and event == "begin_update")):
             with process.recording() as watcher:
                 getattr(watcher, event)(*args)
 

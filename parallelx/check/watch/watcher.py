@@ -33,7 +33,9 @@ from parallelx.models.structure import adapter_state, config_of, has_parameters
 from parallelx.result import RankUsage
 from parallelx.utils import gpu
 from parallelx.utils.environment import device_name
+from parallelx.utils.generators import generator_of
 from parallelx.utils.memory import peak_bytes
+from parallelx.utils.trees import raw_bytes
 from parallelx.verdict.compare.outputs import unpadded
 from parallelx.verdict.record.tensor_file import Reader, TensorFile
 
@@ -75,6 +77,7 @@ class Watcher:
         self._backwards = self._unwatched = 0
         self.is_in_backward = False
         self.slopes = SlopeJudge() if process.rank == 0 else None
+        self._step.skipped_rows = dict(process.skipping.rows)
         switch_off_functional_dropout()
 
     def begin_call(
@@ -85,6 +88,9 @@ class Watcher:
         model, calls = self._model_of(module), self._step.calls
         if model is None or (model.engine.runs_backward and module is not model.module):
             return None
+        if not calls:
+            generator = generator_of(compute_device(model.module.parameters()))
+            self._step.random_state = zlib.crc32(raw_bytes(generator.get_state()))
         call, inputs = WatchedCall(model.index, model.paths[id(module)]), named_inputs(module, args, kwargs)
         alike = [each for each in calls if (each.model, each.path) == (call.model, call.path)]
         if len(alike) == _MOST_CALLS:

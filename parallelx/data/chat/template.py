@@ -30,7 +30,7 @@ _OLDER_ROLES = {"developer": "system", "ipython": "tool"}
 # The messages of probes, which show what a template does.
 QUESTION: Message = {"role": "user", "content": "Question"}
 ANSWER: Message = {"role": "assistant", "content": "Answer"}
-_CALL = {"type": "function", "id": "call00001", "function": {"name": "look_up", "arguments": {"probe": "value"}}}
+CALL = {"type": "function", "id": "call00001", "function": {"name": "look_up", "arguments": {"probe": "value"}}}
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,7 +157,7 @@ class ChatTemplate:
             elif role == "assistant":
                 messages = [QUESTION, message]
             elif role in ("tool", "ipython"):
-                messages = [QUESTION, ANSWER | {"tool_calls": [_CALL]}, message]
+                messages = [QUESTION, ANSWER | {"tool_calls": [CALL]}, message]
             else:
                 messages = [message, QUESTION]
             for takes_parts in (False, True):
@@ -198,7 +198,7 @@ class ChatTemplate:
             for as_text in (False, True)
         ]
         for form in forms:
-            text = self._probe_answer(form(ANSWER | {"content": "", "tool_calls": [_CALL]}))
+            text = self._probe_answer(form(ANSWER | {"content": "", "tool_calls": [CALL]}))
             if "probe" in text and "{'probe'" not in text and '\\"probe' not in text:
                 return form
         return forms[0]

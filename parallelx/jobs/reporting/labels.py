@@ -63,7 +63,7 @@ class JobLabels:
 
     @property
     def name(self) -> str:
-        return f"{self.work} {self.setup}"
+        return self.work if self.task == "diff" else f"{self.work} {self.setup}"
 
 
 def setting(result: Result, key: str) -> Any:

@@ -22,7 +22,10 @@ VERDICT_STYLES = {
     "unsupported": "bold yellow",
     "unverified": "bold cyan",
 }
-_FILES = (FILE_NAME, TIMELINE_NAME, "plan.yaml", "tensors.safetensors", "model/", "adapter/", "checkpoints/", "logs/")
+_FILES = (
+    *(FILE_NAME, TIMELINE_NAME, "plan.yaml", "tensors.safetensors"),
+    *("model/", "adapter/", "checkpoints/", "record/", "logs/"),
+)
 MAX_TEXT_ROWS = 4
 MAX_RANKS = 8
 MAX_LOSSES = 8

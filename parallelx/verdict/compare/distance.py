@@ -131,7 +131,12 @@ _MOST_VALUES = 2**24
 
 
 def explain(
-    actual: torch.Tensor, truth: torch.Tensor, *, bias: torch.Tensor | None = None, ranks: tuple[int, ...] = ()
+    actual: torch.Tensor,
+    truth: torch.Tensor,
+    *,
+    bias: torch.Tensor | None = None,
+    ranks: tuple[int, ...] = (),
+    reference: str = "the reference",
 ) -> str | None:
     """A clause such as "it is 2 times the reference's". `ranks` are the sizes of the axes that split the model."""
     if actual.shape != truth.shape or not truth.numel():
@@ -155,8 +160,8 @@ def explain(
         for size in ranks:
             for factor, verb in ((size, "multiplied"), (1 / size, "divided")):
                 if size > 1 and abs(slope / factor - 1) < 0.02:
-                    return f"it is the reference's {verb} by the number of ranks, {size}"
-        return scaled_by(slope)
+                    return f"it is {reference}'s {verb} by the number of ranks, {size}"
+        return scaled_by(slope, reference)
     for dim, noun in ((0, "rows"), (1, "columns")):
         moved = (actual.sort(dim).values - truth.sort(dim).values).norm() < 0.1 * error.norm()
         if moved and truth.shape[dim] > 1:
@@ -178,7 +183,7 @@ def explain(
     return None
 
 
-def scaled_by(factor: float) -> str:
+def scaled_by(factor: float, reference: str = "the reference") -> str:
     """The clause for a scaled tensor, with enough digits to tell the factor from 1."""
     digits = 4 if abs(factor - 1) >= 1e-3 else 7
-    return f"it is {factor:.{digits}g} times the reference's"
+    return f"it is {factor:.{digits}g} times {reference}'s"

@@ -1,0 +1,1 @@
+"""`parallelx diff`: where two things that should be equal first differ."""

@@ -1,0 +1,1 @@
+"""Compares two models: folders, hub ids or adapters."""

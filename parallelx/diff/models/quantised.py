@@ -1,0 +1,113 @@
+"""Tells a quantised copy from other weights, and ranks its modules by the harm that they do."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.func import functional_call
+
+from parallelx.diff.models.distance import Outputs
+from parallelx.diff.rounding import Weight
+from parallelx.utils import progress
+from parallelx.verdict.compare.distance import norm_of
+from parallelx.verdict.compare.outputs import outputs_of
+from parallelx.verdict.record.recorder import main_output
+from parallelx.verdict.record.tensor_file import Reader, Readers
+from parallelx.verdict.reference.model import ReferenceModel
+
+# So many neighbours in a row share their scale, whatever the format's size of a block.
+_GROUP = 16
+_SAMPLED_GROUPS = 2**14
+_BACKWARDS = 4
+MEASURED_MODULES = 5
+
+
+def is_quantised_copy(one: Weight, other: Weight, *, is_declared: bool) -> bool:
+    """Rounding to a grid keeps the order of the values that share a scale. Training, noise or an adapter does not.
+
+    Without a config that declares it, the grid must also show: it makes neighbours equal.
+    """
+    first, second = one.values.float(), other.values.float()
+    if first.ndim < 2 or first.numel() < _GROUP:
+        return False
+    pairs = [(first, second)]
+    # Under QLoRA, the base is quantised and the adapter is not.
+    pairs += [(first - update, second - update) for each in (one, other) if (update := each.update) is not None]
+    pairs += [(left.mT, right.mT) for left, right in pairs]
+    return any(_is_rounded(*pair, is_declared=is_declared) for pair in pairs)
+
+
+def _is_rounded(first: torch.Tensor, second: torch.Tensor, *, is_declared: bool) -> bool:
+    width = next(each for each in (_GROUP, 8, 4, 2, 1) if first.shape[-1] % each == 0)
+    first, second = (each.reshape(-1, width) for each in (first, second))
+    first, second = (each[:: len(each) // _SAMPLED_GROUPS | 1] for each in (first, second))
+    size = norm_of(first)
+    is_near = norm_of(first - second) < 0.5 * size and abs(float((first * second).sum()) - size**2) < 0.1 * size**2
+    # A merge in 16 bits may have swapped two close values before they were quantised.
+    slack = 2**-7 * first.abs().amax(1, keepdim=True) if is_declared else 0.0
+    ordered, order = first.sort(1)
+    steps, other_steps = ordered.diff(dim=1), second.gather(1, order).diff(dim=1)
+    if not is_near or width == 1 or ((steps > slack) & (other_steps < -slack)).any():
+        return False
+    ties = [float((each.sort(1).values.diff(dim=1) == 0).float().mean()) for each in (first, second)]
+    # Pruning and clamping keep the order too, and leave most values as they are.
+    return is_declared or (abs(ties[0] - ties[1]) > 0.01 and float((first != second).float().mean()) > 0.8)
+
+
+def rank_modules(
+    build: Callable[[Readers], ReferenceModel], own: Readers, quantised: Readers, batch: dict[str, Any], exact: Outputs
+) -> list[dict[str, Any]]:
+    """Each module with the divergence from the `exact` outputs when it alone is quantised, from the largest down.
+
+    One run estimates it for all modules. The first few are then measured, each in a run of its own.
+    """
+    by_module: dict[str, dict[str, Reader]] = collections.defaultdict(dict)
+    for name, read in quantised.items():
+        by_module[name.rpartition(".")[0]][name] = read
+    estimates = _estimates(build(own), by_module, batch, exact)
+    order = sorted(estimates, key=estimates.__getitem__, reverse=True)
+    measured = {}
+    for module in order[:MEASURED_MODULES]:
+        progress.report("Measuring the harm of single modules")
+        measured[module] = exact.divergence(Outputs.of(build({**own, **by_module[module]}), batch))
+    ranked = sorted(measured, key=measured.__getitem__, reverse=True) + order[MEASURED_MODULES:]
+    return [
+        {"module": each, "harm": measured.get(each, estimates[each]), "measured": each in measured} for each in ranked
+    ]
+
+
+def _estimates(
+    plain: ReferenceModel, by_module: Mapping[str, Readers], batch: dict[str, Any], exact: Outputs
+) -> dict[str, float]:
+    """To second order, the divergence is half the mean square of a change's effect on a sampled token's score."""
+    progress.report("Estimating the harm of each module")
+    sums, is_inside = dict.fromkeys(by_module, 0.0), False
+
+    def add(name: str, change: Reader, gradient: torch.Tensor) -> None:
+        sums[name] += norm_of((gradient * change().to(gradient)).sum(-1)) ** 2
+
+    def watch(name: str, module: nn.Module, args: tuple, kwargs: dict, output: Any) -> None:
+        nonlocal is_inside
+        if is_inside or (value := main_output(output)) is None:
+            return
+        is_inside = True
+        with torch.no_grad():
+            weights = {key.rpartition(".")[2]: read().to(value) for key, read in by_module[name].items()}
+            other: Any = main_output(functional_call(module, weights, args, kwargs))
+            change = plain.spool.keep(other - value)
+        is_inside = False
+        value.requires_grad_().register_hook(functools.partial(add, name, change))
+
+    with contextlib.ExitStack() as hooks:
+        for name in by_module:
+            hook = functools.partial(watch, name)
+            hooks.enter_context(plain.model.get_submodule(name).register_forward_hook(hook, with_kwargs=True))
+        logits = outputs_of(plain.call(batch), len(exact.values))["logits"]
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(_BACKWARDS if logits.requires_grad else 0):
+        logits.backward(exact.random_gradient(generator).to(logits), retain_graph=True)
+    return {name: total / (2 * _BACKWARDS * exact.positions) for name, total in sums.items()}

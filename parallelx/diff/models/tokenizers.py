@@ -1,0 +1,67 @@
+"""Compares two models' tokenizers and chat templates by what they do, since their files have many layouts."""
+
+from typing import Any
+
+import jinja2
+
+from parallelx.data.tokenizer_differences import (
+    are_identical,
+    encoding_difference,
+    template_differences,
+    vocabulary_difference,
+)
+from parallelx.diff.findings import Differences, both
+from parallelx.diff.model import NamedModel
+
+_SETTINGS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+_WITHOUT_EFFECT = ("whitespace", "comment", "_begin", "_end")
+_SIDES = ("padding_side", "truncation_side")
+
+
+def compare_tokenizers(a: NamedModel, b: NamedModel, texts: list[str], found: Differences) -> None:
+    one, other = a.tokenizer, b.tokenizer
+    if one is None or other is None:
+        if one is not other:
+            found.note(f"{'A' if one is None else 'B'} has no tokenizer, so none was compared.")
+        return
+    places = []
+    if seen := vocabulary_difference(one, other):
+        places.append(("its vocabulary", seen))
+    for key in _SETTINGS + _SIDES:
+        values = [getattr(each, key, None) for each in (one, other)]
+        if key == "pad_token" and values.count(None) == 1:
+            found.note(f"{'AB'[values.index(None)]}'s tokenizer has no pad token, so it refuses to pad a batch.")
+        elif values[0] != values[1]:
+            places.append((key, both(*values)))
+    if not places and not are_identical(one, other) and (seen := encoding_difference(one, other, texts)):
+        places.append(("its encoding", seen))
+    if places:
+        found.differ_first("tokenizer", places)
+    else:
+        found.same("tokenizer", f"{len(one)} tokens")
+    _compare_templates(one, other, found)
+
+
+def _compare_templates(one: Any, other: Any, found: Differences) -> None:
+    sources = [each.chat_template for each in (one, other)]
+    if not any(sources):
+        return
+    if not all(sources):
+        return found.differ("chat template", "its source", f"only {'A' if sources[0] else 'B'} has one")
+    if seen := next(template_differences(one, other), None):
+        return found.differ("chat template", "its output", seen)
+    found.same("chat template", None)
+    if _parsed(sources[0]) != _parsed(sources[1]):
+        found.gaps.append("The chat templates are different programs. They agree on the few conversations tried.")
+
+
+def _parsed(source: str | dict[str, str]) -> dict[str, list[str]]:
+    """Each template's tokens, without its comments and the spaces that change nothing."""
+    environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True)
+    templates = source if isinstance(source, dict) else {"default": source}
+
+    def tokens(template: str) -> list[str]:
+        lexed = environment.lex(template)
+        return [text for _, kind, text in lexed if text and not kind.endswith(_WITHOUT_EFFECT)]
+
+    return {name: tokens(template) for name, template in templates.items()}

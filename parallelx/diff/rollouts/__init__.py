@@ -1,0 +1,1 @@
+"""Compares the log-probabilities that an engine has logged with a model's."""

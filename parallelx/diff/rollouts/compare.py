@@ -1,0 +1,174 @@
+"""Whether the logged log-probabilities of rollouts are the model's, within the model's own 16-bit rounding."""
+
+import dataclasses
+import math
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from parallelx.diff.findings import Differences, listed
+from parallelx.diff.model import NamedModel
+from parallelx.diff.rollouts.causes import Explanation, Suspects
+from parallelx.diff.rollouts.rows import Rollout, read_rollouts
+from parallelx.diff.rollouts.sampling import GAIN, squared_error
+from parallelx.diff.rollouts.scores import Scores, inputs_of, length_of, score
+from parallelx.errors import UserError
+from parallelx.jobs.reporting.text import count
+from parallelx.verdict.compare.tolerance import Tolerance
+from parallelx.verdict.reference.matmuls import widen_slow_matmuls
+from parallelx.verdict.reference.reference import Reference
+
+NAME = "log-probabilities"
+_TOLERANCE = Tolerance.of(torch.bfloat16).for_one_module(1)
+# float16 has three more bits than bfloat16.
+_FINEST = 1 / 8
+# Logged numbers may have been cut to two decimals.
+_LEAST_NOISE = 3e-3
+# The causes are tried on so many tokens.
+_TRIED_TOKENS = 768
+# Where nothing is past its limit, a cause must take away this many squared errors of one token each.
+_CERTAIN = 40
+_TOKENS_FOR_A_CAUSE = 6
+_FIXES = {
+    "temperature": "If that is meant, divide the trainer's logits by it too, and pass --temperature.",
+    "top-k": "Have the engine log the raw log-probabilities, from before any cut.",
+    "top-p": "Have the engine log the raw log-probabilities, from before any cut.",
+    "start token": "Give the engine token ids and not text, and log the ids that it ran.",
+    "adapter ignored": "Load the adapter in the engine, and name it in each request.",
+    "shift by one": "A token's log-probability comes from the logits at the position before it.",
+}
+
+
+@dataclass
+class Row:
+    """One rollout's errors, and what rounding explains of each."""
+
+    rollout: Rollout
+    truth: torch.Tensor
+    errors: torch.Tensor
+    noise: torch.Tensor
+    limits: torch.Tensor
+
+    @property
+    def shares(self) -> torch.Tensor:
+        return self.errors.abs() / self.limits
+
+
+def compare_rollouts(model: NamedModel, path: Path, temperature: float, found: Differences) -> None:
+    if not model.meta.can_generate() or model.meta.main_input_name != "input_ids":
+        raise UserError(f"{type(model.meta).__name__} does not generate from token ids. Give the model that did.")
+    rollouts, unread = read_rollouts(path, model.meta)
+    if missing := model.missing:
+        raise UserError(f"The model's files lack {listed(missing)}, which would be random. Give a whole checkpoint.")
+    found.note(*([f"The rows' other fields were not read: {listed(unread)}."] if unread else []))
+    widen_slow_matmuls()
+    reference = model.reference(inputs_of([max(rollouts, key=length_of)], model.meta), torch.bfloat16)
+    scores = score(reference, rollouts, temperature)
+    rows = _with_limits(rollouts, scores)
+    _measure(rows, found)
+    wrong = [row for row in rows if row.shares.max() > 1 or _overall_share([row]) > 1]
+    has_failed = bool(wrong) or _overall_share(rows) > 1
+    explanation = _explain(model, reference, wrong or rows, temperature, has_failed=has_failed)
+    if has_failed or explanation:
+        _fail(model, rows, wrong, explanation, found)
+    else:
+        worst = max(rows, key=lambda row: float(row.shares.max()))
+        at, tokens = int(worst.shares.argmax()), sum(len(row.errors) for row in rows)
+        detail = f"{count(tokens, 'token')} in {count(len(rows), 'row')}"
+        found.same(NAME, detail, float(worst.errors[at].abs()), float(worst.limits[at]))
+        gap, own = found.metrics["mean_gap"], float(torch.cat([each.error for each in scores]).abs().mean())
+        found.note(f"The mean gap is {gap:.2g} nats. The plain model in bfloat16 has {own:.2g}.")
+
+
+def _with_limits(rollouts: list[Rollout], scores: list[Scores]) -> list[Row]:
+    """An engine that is mostly more exact than bfloat16 is held to that, down to the rounding of float16."""
+    typical = float(torch.cat([each.noise for each in scores]).median())
+    worst = float(torch.cat([each.error for each in scores]).abs().max())
+    # This raises if the plain model has overflowed.
+    _TOLERANCE.limit(typical, worst)
+    errors = [torch.tensor(row.logprobs) - each.truth for row, each in zip(rollouts, scores, strict=True)]
+    own = torch.cat([each.error for each in scores]).abs().sum().clamp(min=1e-30)
+    # The tenth of the tokens with the largest errors may be the fault, and are left out.
+    sizes = torch.cat(errors).abs().sort().values
+    exactness = min(1.0, max(_FINEST, 6 * float(sizes[: math.ceil(0.9 * len(sizes))].sum() / own)))
+    # Of few tokens, all may be certain ones, which no rounding moves.
+    exactness = exactness if len(sizes) >= 32 else 1.0
+    rows = []
+    for rollout, each, error in zip(rollouts, scores, errors, strict=True):
+        # The logged number may itself have been rounded to 16 bits.
+        least = (each.truth.abs() * _TOLERANCE.floor).clamp(min=_LEAST_NOISE)
+        noise = torch.maximum(each.noise.clamp(min=typical) * exactness, least)
+        limits = (2 * _TOLERANCE.multiple * noise).clamp(min=2 * worst * exactness)
+        rows.append(Row(rollout, each.truth, error, noise, limits))
+    return rows
+
+
+def _overall_share(rows: list[Row]) -> float:
+    """How much of its limit the mean error takes. That of few tokens varies more by chance."""
+    sizes = torch.cat([row.errors / row.noise for row in rows]).abs()
+    return float(sizes.mean()) / (_TOLERANCE.multiple / 2 * (1 + 3 / math.sqrt(len(sizes))))
+
+
+def _measure(rows: list[Row], found: Differences) -> None:
+    errors = torch.cat([row.errors for row in rows]).double()
+    found.metrics |= {"mean_gap": float(errors.abs().mean()), "largest_gap": float(errors.abs().max())}
+    # For tokens that the engine has sampled, this estimates KL(engine || model) and is never negative.
+    found.metrics["kl"] = float(((-errors).exp() - 1 + errors).mean())
+
+
+def _explain(
+    model: NamedModel, reference: Reference, rows: list[Row], temperature: float, *, has_failed: bool
+) -> Explanation | None:
+    """The simplest usual cause that takes away most of the error. One may show although no token is past its limit."""
+    tried, room = [], _TRIED_TOKENS
+    for row in random.Random(0).sample(rows, len(rows)):
+        if room > 0:
+            tried.append(_cut(row, min(room, _TRIED_TOKENS // 4) if len(rows) >= 4 else room))
+            room -= len(tried[-1].errors)
+    noise, truth = torch.cat([row.noise for row in tried]), torch.cat([row.truth for row in tried])
+    if torch.cat([row.errors for row in tried]).abs().max() <= _LEAST_NOISE:
+        return None
+    suspects = Suspects(model, reference.model(True), [row.rollout for row in tried], noise, temperature)
+    before = squared_error(suspects.logged, truth, noise)
+    best = min(suspects.explanations(with_shifts=has_failed), key=lambda each: each.error / GAIN ** len(each.causes))
+    # Each setting that is fitted takes away the error of a few tokens by itself.
+    spare = len(noise) - _TOKENS_FOR_A_CAUSE * len(best.causes)
+    if not best.causes or best.error > GAIN * before or spare <= 0:
+        return None
+    if has_failed:
+        return best if best.error < before / 4 or best.error < 1 else None
+    return best if (before - best.error) * spare > _CERTAIN * len(best.causes) * best.error else None
+
+
+def _cut(row: Row, tokens: int) -> Row:
+    own = row.rollout
+    rollout = dataclasses.replace(own, completion=own.completion[:tokens], logprobs=own.logprobs[:tokens])
+    return Row(rollout, row.truth[:tokens], row.errors[:tokens], row.noise[:tokens], row.limits[:tokens])
+
+
+def _fail(
+    model: NamedModel, rows: list[Row], wrong: list[Row], explanation: Explanation | None, found: Differences
+) -> None:
+    """Name the first token that is past its limit, or if none is, the one that is nearest to it."""
+    past = [row for row in rows if row.shares.max() > 1]
+    row = past[0] if past else max(wrong or rows, key=lambda each: float(each.shares.max()))
+    at = int((row.shares > 1).int().argmax() if past else row.shares.argmax())
+    token, where = row.rollout.completion[at], f"token {at + 1} of the completion in {row.rollout.line}"
+    seen = f"{row.rollout.logprobs[at]:.4g} was logged for the id {token}, and the model gives {row.truth[at]:.4g}"
+    if past:
+        tokens, total = sum(int((each.shares > 1).sum()) for each in past), sum(len(each.errors) for each in rows)
+        seen += f"; {tokens} of {total} tokens differ, in {len(past)} of {count(len(rows), 'row')}"
+        found.differ(NAME, where, seen, float(row.errors[at].abs()), float(row.limits[at]))
+    else:
+        found.differ(NAME, where, f"{seen}; rounding could explain each token's gap, but not all of them together")
+    found.output |= {"causes": list(explanation.causes) if explanation else []}
+    if explanation:
+        fixes = dict.fromkeys(_FIXES[cause] for cause in explanation.causes)
+        found.suspects.append(f"The logged values {', and '.join(explanation.causes.values())}. {' '.join(fixes)}")
+    else:
+        found.suspects.append("No usual cause explains it. The engine may have other weights, or other inputs.")
+    if model.tokenizer is not None:
+        before = model.tokenizer.decode((row.rollout.prompt + row.rollout.completion[:at])[-8:])
+        found.note(f"That token is {model.tokenizer.decode([token])!r}, after {before!r}.")

@@ -1,0 +1,1 @@
+"""Compares two runs, from the records that `check --keep-record` has left."""
