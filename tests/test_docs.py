@@ -42,7 +42,9 @@ def test_the_readmes_and_the_tutorials_jobs_compose(monkeypatch):
     monkeypatch.chdir(ROOT)
     jobs = [shlex.split(line, comments=True)[1:] for line in commands("README.md") + commands("docs/tutorial.md")]
     configs = [
-        compose([word for word in job if "=" in word], sweep="-m" in job)[0] for job in jobs if job[0] != "check"
+        compose([word for word in job if "=" in word], sweep="-m" in job)[0]
+        for job in jobs
+        if job[0] not in ("check", "diff")
     ]
     assert {config.task.name for config in configs} >= {"auto", "train", "finetune"}
 

@@ -1,13 +1,15 @@
 """The command line of `parallelx diff`. It loads torch only once the request is known to be sound."""
 
 import argparse
+import contextlib
+import gc
 import os
 import signal
 import tempfile
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from parallelx.check.folder import KEPT_FOLDER, KEPT_INDEX
 from parallelx.config.schema import ModelConfig
@@ -20,6 +22,9 @@ from parallelx.jobs.reporting.wandb_run import log_result
 from parallelx.result import FILE_NAME, Result
 from parallelx.utils import progress
 from parallelx.utils.redaction import redact, remember_secrets
+
+if TYPE_CHECKING:
+    from parallelx.diff.findings import Differences
 
 Kind = Literal["model", "record", "rollouts"]
 _FORMS: dict[tuple[Kind, Kind], str] = {
@@ -136,17 +141,17 @@ def _described(options: argparse.Namespace, form: str) -> dict[str, Any]:
 
 def _compare(options: argparse.Namespace, form: str, scratch: Path, result: Result) -> None:
     """Give `result` its verdict. A difference stands, even if the comparison cannot go on."""
-    from parallelx.diff.findings import Differences
-    from parallelx.utils import gpu
-    from parallelx.utils.environment import describe_environment
-    from parallelx.utils.vector_math import settle_kernels
+    with _importing():
+        from parallelx.diff.findings import Differences
+        from parallelx.diff.runs.compare import compare_runs
+        from parallelx.utils import gpu
+        from parallelx.utils.environment import describe_environment
+        from parallelx.utils.vector_math import settle_kernels
 
     settle_kernels()
     found, result.environment = Differences(), describe_environment(gpu.gpu_type() or "cpu")
     try:
         if form == "two runs":
-            from parallelx.diff.runs.compare import compare_runs
-
             compare_runs([_record_at(each) or Path() for each in (options.a, options.b)], found)
         else:
             _compare_model(options, form, scratch, found)
@@ -160,13 +165,14 @@ def _compare(options: argparse.Namespace, form: str, scratch: Path, result: Resu
     found.conclude(result)
 
 
-def _compare_model(options: argparse.Namespace, form: str, scratch: Path, found: Any) -> None:
-    import transformers
+def _compare_model(options: argparse.Namespace, form: str, scratch: Path, found: "Differences") -> None:
+    with _importing():
+        import transformers
 
-    from parallelx.diff.model import NamedModel
-    from parallelx.diff.models.compare import compare_models
-    from parallelx.diff.models.inputs import Text
-    from parallelx.diff.rollouts.compare import compare_rollouts
+        from parallelx.diff.model import NamedModel
+        from parallelx.diff.models.compare import compare_models
+        from parallelx.diff.models.inputs import Text
+        from parallelx.diff.rollouts.compare import compare_rollouts
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -176,8 +182,18 @@ def _compare_model(options: argparse.Namespace, form: str, scratch: Path, found:
     if options.base and not any(each.has_adapter for each in models):
         raise UserError("--base is for an adapter, and none was given. Drop it.")
     if form == "two models":
-        compare_models(
-            models[0], models[1], Text(options.text or [], options.data, options.length or Text.length), found
-        )
+        text = Text(options.text or [], options.data, options.length or Text.length)
+        compare_models(models[0], models[1], text, found)
     else:
         compare_rollouts(models[0], Path(os.path.expanduser(options.b)), options.temperature or 1.0, found)
+
+
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """Keep the garbage collector from walking the libraries' objects again and again, which takes seconds."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

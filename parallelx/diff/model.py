@@ -13,7 +13,6 @@ from torch import nn
 from parallelx.config.schema import AdapterConfig, Config, ModelConfig
 from parallelx.diff.rounding import Weight, precision_of
 from parallelx.errors import UserError, first_line
-from parallelx.jobs.resolve import spec_of
 from parallelx.models import hub, lora
 from parallelx.models.kernels import Target
 from parallelx.models.quantised import DequantisedWeights, quantisation_of
@@ -49,7 +48,7 @@ class NamedModel:
         """`name` may end in @revision. `base` takes the place of the one that an adapter names."""
         config = Config(model=_found(name, settings))
         if not hub.is_adapter(config.model):
-            return cls(label, _with_weights(spec_of(config)), folder)
+            return cls(label, _with_weights(ModelSpec(config.model)), folder)
         adapter = hub.adapter_folder(str(config.model.name_or_path), config.model.revision)
         described, stored = lora.described_base(adapter), lora.stored_config(adapter)
         config = config.model_copy(update={"seed": described.get("seed", config.seed)})
@@ -62,7 +61,9 @@ class NamedModel:
             return cls(label, _with_weights(ModelSpec(own)), folder, adapter)
         if base:
             config = config.model_copy(update={"model": own, "adapter": AdapterConfig(name="lora", path=str(adapter))})
-        return cls(label, fitted_to_adapter(_with_weights(spec_of(lora.as_base_and_adapter(config)))), folder)
+        config = lora.as_base_and_adapter(config)
+        spec = ModelSpec(config.model, config.seed, adapter=config.adapter)
+        return cls(label, fitted_to_adapter(_with_weights(spec)), folder)
 
     @property
     def has_adapter(self) -> bool:
@@ -120,7 +121,8 @@ class NamedModel:
         for device in filter(None, [gpu.gpu_type(), "cpu"]):
             free = {device: free_bytes(device)}
             whole, streamed = (size.budget(device, widest, streamed=each) for each in (False, True))
-            if whole.needed_bytes <= _MOST_WHOLE_BYTES and whole.fits(free):
+            # The truth and the noise are held together.
+            if 1.5 * whole.needed_bytes <= min(_MOST_WHOLE_BYTES, free[device]):
                 return whole
             if streamed.fits(free):
                 return streamed
@@ -151,7 +153,7 @@ class NamedModel:
         """The truth and the noise, against which results that were computed in `dtype` are judged."""
         budget = self.budget(example, wider_than(dtype))
         build = functools.partial(self.build, budget, dtype=dtype, merged=merged)
-        return Reference(build, dtype, dtype, budget, self.folder, trains=False)
+        return Reference(build, dtype, dtype, budget, self.folder, trains=False, keeps_both=True)
 
     @functools.cached_property
     def _source(self) -> WeightSource:

@@ -53,6 +53,8 @@ class Reference(Generic[Model]):
     trains: bool = True
     # The model has failed or overflowed in the other dtype, so both runs are in the ranks' own.
     is_narrowed: bool = False
+    # Whether a whole model's budget has room for both, as that of one which trains always has.
+    keeps_both: bool = False
     notes: list[str] = field(default_factory=list)
     # By `is_truth`, each with the weights that it has been given.
     _models: dict[bool, tuple[Model, StepWeights | None]] = field(default_factory=dict)
@@ -161,9 +163,8 @@ class Reference(Generic[Model]):
         self._models.clear()
 
     def _has_room_for_two(self, plain: Model) -> bool:
-        """The budget of a whole model that trains allows for both."""
         is_small = sum(parameter.numel() for parameter in plain.model.parameters()) < _SMALL_MODEL
-        return not self.budget.is_streamed and (self.trains or is_small)
+        return not self.budget.is_streamed and (self.trains or self.keeps_both or is_small)
 
 
 def _replaces(weights: StepWeights | None, loaded: StepWeights | None) -> bool:
