@@ -155,6 +155,7 @@ class Slope:
     function: str
     # Such as "model.norm (LlamaRMSNorm)".
     place: str
+    is_in_a_model: bool
     # One that is `meant` to differ has a forward that is the identity or a staircase.
     outcome: Literal["measured", "meant", "untried"]
     error: float = 0.0

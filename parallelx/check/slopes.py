@@ -92,11 +92,13 @@ class SlopeJudge:
                 place = f"{names[use.module]} ({kind})" if names.get(use.module) else kind
             wanted = [at for at in use.varied if at not in use.parameters or use.parameters[at] in optimized]
             with torch.enable_grad(), _without_autocast(use), _NoCollectives():
-                slopes += [Slope(use.name, place, *_judge(use, at)) for at in wanted]
+                slopes += [Slope(use.name, place, use.module in names, *_judge(use, at)) for at in wanted]
         return slopes
 
 
 _watching: list[SlopeJudge] = []
+# The names of the functions that the replay's plain models have applied.
+applied_in_replay: set[str] = set()
 
 
 def hook_functions() -> None:
@@ -104,6 +106,7 @@ def hook_functions() -> None:
     own = inspect.getattr_static(torch.autograd.Function, "apply")
 
     def apply(kind: type, *arguments: Any, **keywords: Any) -> Any:
+        applied_in_replay.add(kind.__name__)
         bound = functools.partial(own.__get__(None, kind), **keywords)
         return _watching[-1].applying(kind, bound, arguments) if _watching else bound(*arguments)
 

@@ -1,7 +1,9 @@
 """Chooses the form of the plain model that a step is judged against, and so judges the script's patches."""
 
+import collections
 import contextlib
 import math
+import re
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -78,6 +80,8 @@ class PlainForms:
         self._index, self._findings, self._folder = index, findings, folder
         self._level = _ALL if "wrong backward" in findings.accepted else _NONE
         self._plain: PlainModel | None = None
+        self._left_out: list[str] = []
+        self._has_judged_patches = self._level == _ALL
 
     def plain(self, step: RecordedStep) -> PlainModel:
         patches = self._patches(step, self._level)
@@ -87,7 +91,8 @@ class PlainForms:
 
     def _patches(self, step: RecordedStep, level: int) -> tuple[Patch, ...]:
         sent = step.first.models[self._index].module
-        return tuple(each for each in (sent.patches if sent else []) if level >= (_HOOKS if each.is_hook else _ALL))
+        patches = (each for each in (sent.patches if sent else []) if each.label not in self._left_out)
+        return tuple(each for each in patches if level >= (_HOOKS if each.is_hook else _ALL))
 
     def _higher_levels(self, step: RecordedStep) -> list[int]:
         counts = [len(self._patches(step, level)) for level in (_NONE, _HOOKS, _ALL)]
@@ -137,18 +142,37 @@ class PlainForms:
                 continue
             stock = differing[-1] if differing else None
             if level == _ALL and stock and stock.wrong_output and not stock.misses_parameters:
-                self._judge_patch(step, stock.wrong_output)
-            elif level == _ALL > first_level:
+                labels = [patch.label for patch in self._patches(step, _ALL) if not patch.is_hook]
+                self._has_judged_patches = True
+                self._judge_patch(labels, stock.wrong_output)
+            elif level == _ALL and not self._has_judged_patches:
+                self._has_judged_patches = True
                 self._findings.note("The replay ran the script's patches, since the stock code cannot do their work.")
+                self._judge_each_patch(step, weighting, record)
             return attempt
         self._level = first_level
         if not differing:
             raise refusals[0]
         return differing[0]
 
-    def _judge_patch(self, step: RecordedStep, wrong: Check) -> None:
-        """The ranks compute what their patches do, and that is not what the stock code does."""
-        labels = [patch.label for patch in self._patches(step, _ALL) if not patch.is_hook]
+    def _judge_each_patch(self, step: RecordedStep, weighting: Weighting, record: StepRecord) -> None:
+        """Some patch is needed. Any other kind of them is still judged against the stock code that it replaces."""
+        kinds = collections.defaultdict(list)
+        for patch in (each for each in self._patches(step, _ALL) if not each.is_hook):
+            kinds[re.sub(r"\d+", "", patch.label)].append(patch.label)
+        for labels in kinds.values() if len(kinds) > 1 else ():
+            self._left_out = labels
+            try:
+                stock = self.attempt(step, weighting, record)
+            except Unsupported:
+                continue
+            finally:
+                self._left_out = []
+            if stock.wrong_output and not stock.misses_parameters:
+                return self._judge_patch(labels, stock.wrong_output)
+
+    def _judge_patch(self, labels: list[str], wrong: Check) -> None:
+        """The ranks compute what these patches do, and that is not what the stock code does."""
         label = next((each for each in labels if each.endswith(f" {wrong.where}")), labels[0])
         size = "" if wrong.error is None else f" by {wrong.error:.2g}"
         seen = f"the script has replaced {label}, and {wrong.where} then differs from the stock module{size}."

@@ -16,6 +16,7 @@ from parallelx.check.replay.rounding import check_weights_are_finite
 from parallelx.check.replay.targets import Rows, check_targets
 from parallelx.check.replay.updates import check_clipping, check_updates
 from parallelx.check.replay.weighting import Weigher, Weighting, check_router_loss
+from parallelx.check.slopes import applied_in_replay
 from parallelx.errors import Unsupported, UserError, cause_of
 from parallelx.jobs.reporting.text import count
 from parallelx.result import Check, Result
@@ -110,6 +111,7 @@ def _replay(steps: list[RecordedStep], forms: dict[int, PlainForms], findings: S
             break
         if not check_weights_are_finite(step, findings):
             return
+    _leave_untried_slopes(steps, compiled, findings)
     steps = steps[: step.number]
     if not weightings:
         raise Unsupported("The loss's gradient was zero in every watched step, so nothing was checked. Raise --steps.")
@@ -176,14 +178,10 @@ def _check_slopes(steps: list[RecordedStep], compiled: list[Slope], findings: Sc
     """`compiled` are those that the replay has measured in the last step."""
     slopes = [(step.number, slope) for step in steps for slope in step.first.slopes]
     slopes += [(steps[-1].number, slope) for slope in compiled]
-    modules = [model.module for model in steps[0].first.models.values()]
-    has_stock = any(module and any(not patch.is_hook for patch in module.patches) for module in modules)
     for number, slope in slopes:
         which = f"the backward of {slope.function}, in {slope.place},"
         if slope.outcome == "meant":
             findings.note(f"{slope.function} has a flat or an identical forward, so its backward is taken as meant.")
-        elif slope.outcome == "untried" and not has_stock:
-            findings.leave_unchecked(UNTRIED_BACKWARD, f"{which} is written by hand, and does not run by itself.")
         elif slope.outcome == "measured":
             check = verdict_on("slopes", slope.error, slope.limit, slope.place, "wrong backward")
             seen = f"{which} is {slope.error:.1%} off the slope of its own forward."
@@ -191,6 +189,14 @@ def _check_slopes(steps: list[RecordedStep], compiled: list[Slope], findings: Sc
                 findings.add(check, number, is_explained=True)
                 if not check.passed:
                     findings.diagnose("wrong backward", seen)
+
+
+def _leave_untried_slopes(steps: list[RecordedStep], compiled: list[Slope], findings: ScriptFindings) -> None:
+    """One that stands in for stock code has been judged by that: the plain model has done without it."""
+    for slope in [*(slope for step in steps for slope in step.first.slopes), *compiled]:
+        if slope.outcome == "untried" and (slope.function in applied_in_replay or not slope.is_in_a_model):
+            which = f"the backward of {slope.function}, in {slope.place},"
+            findings.leave_unchecked(UNTRIED_BACKWARD, f"{which} is written by hand, and does not run by itself.")
 
 
 def _conclude_loss(step: RecordedStep, weighting: Weighting, losses: list[Loss], findings: ScriptFindings) -> None:
