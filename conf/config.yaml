@@ -7,6 +7,7 @@ defaults:
   - compile: none
   - task: auto
   - optimizer: adamw
+  - loss: model
   - adapter: none
   - data: synthetic
   - hardware: none

@@ -138,6 +138,8 @@ class TaskConfig(Section):
     """For finetune: passes over the data, in place of `steps`."""
     warmup_steps: CountOrZero = 0
     """For finetune: steps in which the learning rate rises from 0."""
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """For finetune: that share of all steps, rounded up, in place of `warmup_steps`."""
     lr_schedule: Literal["constant", "linear", "cosine", "inverse_sqrt"] = "constant"
     """For finetune: how the learning rate falls."""
     eval_every: CountOrZero | None = None
@@ -145,7 +147,9 @@ class TaskConfig(Section):
     save_every: CountOrZero | None = 500
     """For finetune: steps between checkpoints."""
     keep: Count = 3
-    """For finetune: how many checkpoints stay."""
+    """For finetune: how many checkpoints stay, beside the one with the lowest evaluation loss."""
+    samples: Annotated[CountOrZero, Field(le=64)] = 3
+    """For finetune: how many evaluation prompts the model continues, before and after."""
     verify_every: CountOrZero | None = 1000
     """For finetune: steps between verifications."""
 
@@ -166,6 +170,21 @@ class OptimizerConfig(Section):
     """The optimizer's label in reports."""
     target: str = Field(default="torch.optim.AdamW", alias="_target_")
     """Any optimizer class."""
+
+
+class LossConfig(Section):
+    """What finetune minimises. Keys other than `name` are the arguments of `hydra.utils.instantiate`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str = "model"
+    """The loss's label in reports."""
+    target: str | None = Field(default=None, alias="_target_")
+    """A loss_fn(output, batch), or a class or function that gives one. The default is the model's own loss."""
+
+    @property
+    def is_dpo(self) -> bool:
+        return self.target == "parallelx.losses.DPO"
 
 
 class AdapterConfig(Section):
@@ -190,7 +209,7 @@ class AdapterConfig(Section):
 class DataConfig(Section):
     """Where the inputs come from."""
 
-    name: Literal["synthetic", "text", "prompts", "chat", "dataset"] = "synthetic"
+    name: Literal["synthetic", "text", "prompts", "chat", "dataset", "preference"] = "synthetic"
     """The kind of data."""
     path: str | None = None
     """A file, a folder or a hub id."""
@@ -231,7 +250,7 @@ class DataConfig(Section):
     @property
     def has_source(self) -> bool:
         """Whether the rows are read from `path`."""
-        return self.name in ("text", "chat", "dataset")
+        return self.name in ("text", "chat", "dataset", "preference")
 
     @property
     def has_evaluation(self) -> bool:
@@ -329,6 +348,7 @@ class Config(Section):
     compile: CompileConfig = CompileConfig()
     task: TaskConfig = TaskConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
+    loss: LossConfig = LossConfig()
     adapter: AdapterConfig = AdapterConfig()
     data: DataConfig = DataConfig()
     measure: MeasureConfig = MeasureConfig()
@@ -389,7 +409,7 @@ class Config(Section):
         """`task.seq_len`, or its default for this data and for a model with so many positions."""
         if self.task.seq_len:
             return self.task.seq_len
-        if self.data.name in ("chat", "dataset") or (self.data.has_source and self.task.traits.streams_data):
+        if self.data.name in ("chat", "dataset", "preference") or (self.data.has_source and self.task.traits.streams_data):
             return min(_FULL_LENGTH, most_positions or _FULL_LENGTH)
         return _TINY_LENGTH if self.model.size == "tiny" else _SHORT_LENGTH
 

@@ -34,7 +34,10 @@ BUILT_IN_TASKS = {
     ),
 }
 # The keys under `task` that only finetune reads.
-FINETUNE_KEYS = {"epochs", "warmup_steps", "lr_schedule", "eval_every", "save_every", "keep", "verify_every"}
+FINETUNE_KEYS = {
+    *("epochs", "warmup_steps", "warmup_ratio", "lr_schedule"),
+    *("eval_every", "samples", "save_every", "keep", "verify_every"),
+}
 
 
 def traits_of(task_name: object) -> TaskTraits:

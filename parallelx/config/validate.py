@@ -22,6 +22,7 @@ MOST_HELD_STEPS, MOST_HELD_TOKENS = 10**5, 2**28
 _KEYS_FOR_FILES = ("path", "pack", "eval_path", "eval_split", "shuffle", "pair", "subset")
 _DATA_FILE = re.compile(r"\.(txt|jsonl?|ndjson|csv|tsv|parquet|arrow|gz|bz2|xz|zst|zip)$", re.IGNORECASE)
 _SHORT_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64", "gpu": "cuda"}
+_NOT_FOR_PAIRS = ("data.pack", "data.pair", "data.field", "data.labels")
 _TRAINING = ("finetune", "train", "hybrid")
 
 
@@ -42,7 +43,7 @@ _RULES = (
         readers=("finetune",),
         misled=("auto", "checkpoint", "train", "hybrid"),
     ),
-    _Keys(("optimizer",), readers=("finetune",), misled=tuple(BUILT_IN_TASKS.keys() - {"finetune"})),
+    _Keys(("optimizer", "loss"), readers=("finetune",), misled=tuple(BUILT_IN_TASKS.keys() - {"finetune"})),
     _Keys(("task.lr",), readers=_TRAINING, misled=("checkpoint",)),
     _Keys(("save_tensors",), readers=("train", "hybrid", "forward", "generate", "auto"), misled=("finetune",)),
     _Keys(("task.save",), readers=(*_TRAINING, "checkpoint"), misled=("auto", "forward", "generate")),
@@ -127,6 +128,7 @@ def _conflicts(config: Config, cluster_ranks: int | None) -> Iterator[str]:
     yield from _size_conflicts(config)
     yield from _data_conflicts(config)
     yield from _training_conflicts(config)
+    yield from _loss_conflicts(config)
     yield from _unused_keys(config)
     if task.resume and not task.traits.can_resume:
         yield "task.resume continues training. Set task=train, or load the weights with model.name_or_path."
@@ -237,14 +239,28 @@ def _training_conflicts(config: Config) -> Iterator[str]:
         yield "task.steps=null is for task=finetune, which can count epochs. Give a number."
 
 
+def _loss_conflicts(config: Config) -> Iterator[str]:
+    loss, data = config.loss, config.data
+    if loss.target is None and loss.model_extra:
+        yield f"loss.{min(loss.model_extra)} is set, but the loss is the model's own. Set loss=dpo, or loss._target_."
+    if loss.is_dpo and data.name != "preference":
+        yield f"loss=dpo needs a chosen and a rejected answer, and data={data.name} has none. Set data=preference."
+    if data.name == "preference" and loss.target is None:
+        yield "data=preference has rejected answers, which the model's own loss would learn. Set loss=dpo."
+    if data.name == "preference" and (key := next(filter(lambda key: _is_set(config, key), _NOT_FOR_PAIRS), None)):
+        yield f"{key} is set, but data=preference reads whole pairs of 'chosen' and 'rejected'. Drop it."
+
+
 def _finetuning_conflicts(config: Config) -> Iterator[str]:
     task, data = config.task, config.data
     if task.steps and task.epochs:
         yield "task.steps and task.epochs both say how long to train. Drop one."
+    if task.warmup_steps and task.warmup_ratio:
+        yield "task.warmup_steps and task.warmup_ratio both say how long to warm up. Drop one."
     if not task.steps and not data.has_source:
         yield f"data={data.name} has no end, and so no epochs. Set task.steps, or give a file as data.path."
-    for key in ("task.eval_every", "data.eval_rows"):
-        if _value(config, key) and not data.has_evaluation:
+    for key in ("task.eval_every", "task.samples", "data.eval_rows"):
+        if _value(config, key) and _is_set(config, key) and not data.has_evaluation:
             yield f"{key} is set, but there is nothing to evaluate on. Set data.eval_path or data.eval_split."
     if config.adapter.dropout and not task.dropout:
         yield "adapter.dropout is set, but task.dropout=false turns all dropout off. Drop one of them."

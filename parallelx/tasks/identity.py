@@ -13,8 +13,12 @@ _DATA_SOURCES = {"path", "subset", "split", "encoding", "eval_path", "eval_split
 # The keys that decide the losses. The layout, the machine and how often the run saves or checks do not.
 _DECIDING: dict[str, Any] = {
     "model": {"name_or_path", "revision", "weights", "size", "architecture", "dimensions", "config"},
-    "task": {"batch_size", "seq_len", "lr", "weight_decay", "clip", "dropout", "warmup_steps", "lr_schedule", "resume"},
+    "task": {
+        *("batch_size", "seq_len", "lr", "weight_decay", "clip", "dropout", "resume"),
+        *("warmup_steps", "warmup_ratio", "lr_schedule"),
+    },
     "optimizer": True,
+    "loss": True,
     "adapter": {"name", "r", "alpha", "dropout", "targets", "path"},
     "data": set(DataConfig.model_fields) - _DATA_SOURCES,
     "dtype": True,
