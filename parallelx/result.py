@@ -173,6 +173,11 @@ class TrainStep:
     # Of a fine-tuning run. The evaluation, if there was one, followed the step.
     learning_rate: float | None = None
     eval_loss: float | None = None
+    # Under DPO: the mean of the chosen answer's reward less the rejected one's, and how often it is ahead.
+    reward_margin: float | None = None
+    reward_accuracy: float | None = None
+    eval_reward_margin: float | None = None
+    eval_reward_accuracy: float | None = None
 
 
 @dataclass

@@ -83,8 +83,11 @@ class ResumableEngine(Engine, Protocol):
     def begin_step(self, step: int, learning_rate: float) -> None:
         """Set the rate, and make dropout's masks depend on the step alone, however many calls there have been."""
 
-    def loss(self, batch: ModelInputs) -> float:
-        """The batch's loss, without gradients."""
+    def loss(self, batch: ModelInputs) -> tuple[float, float]:
+        """The batch's loss without gradients, and how many terms that is the mean of."""
+
+    def scores(self) -> torch.Tensor:
+        """Under DPO, each row's summed log-probabilities in the last step or `loss`."""
 
     def start_save(self, folder: Path, progress: dict[str, Any]) -> PendingSave:
         """Save the training state in the background."""

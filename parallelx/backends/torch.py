@@ -15,14 +15,17 @@ from parallelx.checkpoint.optimizer_state import SavedOptimizer
 from parallelx.checkpoint.reader import load_checkpoint
 from parallelx.checkpoint.state import save_checkpoint, start_checkpoint
 from parallelx.config.schema import Config
-from parallelx.data.batch import ModelInputs
+from parallelx.data.batch import Batch, ModelInputs, batch_rows, without_scores
 from parallelx.errors import Unsupported
 from parallelx.jobs.job import Job, NamedTensors
+from parallelx.losses import DPO
 from parallelx.models.randomness import Randomness
 from parallelx.models.weights import weights_of
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.model import ParallelModel
 from parallelx.parallel.training.optimizer import build_optimizer, constructor_arguments, local_optimizer
+from parallelx.parallel.training.preference_loss import PreferenceLoss
+from parallelx.parallel.training.step import as_scalar
 from parallelx.planning.plan import Plan
 from parallelx.planning.planner import make_plan
 from parallelx.utils.hooks import Watched
@@ -70,6 +73,9 @@ class TorchEngine(ModelEngine, ResumableEngine):
             # A patch is written for the split model, so it may compute with shards.
             hides_shards=not job.config.patch,
         )
+        loss, self.parallel.rows_together = job.loss_fn, job.config.data.rows_together
+        self.parallel.preference_loss = PreferenceLoss(loss) if isinstance(loss, DPO) else None
+        self._loss_fn = None if isinstance(loss, DPO) else loss
 
     def enable_dropout(self) -> None:
         self._randomness.switch(on=True)
@@ -80,7 +86,7 @@ class TorchEngine(ModelEngine, ResumableEngine):
 
     def forward(self, batch: ModelInputs, *, gather: bool) -> Any:
         with torch.no_grad(), self.autocast():
-            return self.parallel(**self.place(batch), **self.options, gather=gather)
+            return self.parallel(**self.place(without_scores(batch)), **self.options, gather=gather)
 
     def generate(self, batch: ModelInputs, **options: Any) -> Any:
         job = self.job
@@ -93,8 +99,8 @@ class TorchEngine(ModelEngine, ResumableEngine):
         self, batch: ModelInputs, inspect: Callable[[NamedTensors], None] | None = None
     ) -> tuple[float, float]:
         task, scale = self.job.config.task, self.loss_scale
-        batch = self.place(batch)
-        loss = self.parallel.step(batch, accumulate=task.accumulate, autocast=self.job.autocast, loss_scale=scale)
+        options: dict[str, Any] = {"accumulate": task.accumulate, "autocast": self.job.autocast, "loss_scale": scale}
+        loss = self.parallel.step(self.place(batch), self._loss_fn, **options)
         if inspect:
             inspect((name, gradient / scale) for name, gradient in self.parallel.whole_gradients())
         with self.mesh.clock.mark("Optimizer.clip"):
@@ -146,9 +152,17 @@ class TorchEngine(ModelEngine, ResumableEngine):
     def saved_optimizer(self) -> SavedOptimizer:
         return SavedOptimizer(self.parallel, self.optimizer)
 
-    def loss(self, batch: ModelInputs) -> float:
+    def loss(self, batch: ModelInputs) -> tuple[float, float]:
         with torch.no_grad(), self.autocast():
-            return self.parallel.batch_loss(self.place(batch)).item()
+            if self._loss_fn is None:
+                count = Batch(batch).count("rows" if self.parallel.preference_loss else "labels")
+                return self.parallel.batch_loss(self.place(batch)).item(), count
+            value = self._loss_fn(self.forward(batch, gather=True), Batch(self.place(batch), self.model.config))
+        return as_scalar(value).item(), float(value[1]) if isinstance(value, tuple | list) else batch_rows(batch)
+
+    def scores(self) -> torch.Tensor:
+        assert self.parallel.preference_loss is not None
+        return self.parallel.preference_loss.scores(self.mesh.world)
 
     @property
     def has_dropout(self) -> bool:

@@ -253,6 +253,11 @@ class DataConfig(Section):
         return self.name in ("text", "chat", "dataset", "preference")
 
     @property
+    def rows_together(self) -> int:
+        """How many consecutive rows of a batch one example gives."""
+        return 2 if self.name == "preference" else 1
+
+    @property
     def has_evaluation(self) -> bool:
         return bool(self.eval_path or self.eval_split)
 
@@ -409,7 +414,9 @@ class Config(Section):
         """`task.seq_len`, or its default for this data and for a model with so many positions."""
         if self.task.seq_len:
             return self.task.seq_len
-        if self.data.name in ("chat", "dataset", "preference") or (self.data.has_source and self.task.traits.streams_data):
+        if self.data.name in ("chat", "dataset", "preference") or (
+            self.data.has_source and self.task.traits.streams_data
+        ):
             return min(_FULL_LENGTH, most_positions or _FULL_LENGTH)
         return _TINY_LENGTH if self.model.size == "tiny" else _SHORT_LENGTH
 

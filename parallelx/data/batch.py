@@ -11,6 +11,8 @@ from parallelx.utils.trees import leaves, map_tensors
 
 ModelInputs = dict[str, Any]
 IGNORED_LABEL = -100
+# The entry of a batch of preferences that has each row's score under the reference model.
+REFERENCE_SCORES = "reference_scores"
 
 # What a loss is the mean over. Most decoders shift their labels, and so never predict a row's first.
 Targets = Literal["labels", "shifted labels", "rows"]
@@ -135,8 +137,15 @@ def batch_tokens(batch: ModelInputs) -> int:
 
 
 def place(batch: ModelInputs, device: torch.device, dtype: torch.dtype) -> ModelInputs:
-    """The batch on `device`, with its floating-point tensors in `dtype`."""
-    return map_tensors(lambda value: value.to(device, dtype if value.is_floating_point() else None), batch)
+    """The batch on `device`, with the model's floating-point inputs in `dtype`. Scores need more than 16 bits."""
+    placed = map_tensors(lambda value: value.to(device, dtype if value.is_floating_point() else None), batch)
+    if REFERENCE_SCORES in batch:
+        placed[REFERENCE_SCORES] = batch[REFERENCE_SCORES].to(device, torch.promote_types(dtype, torch.float32))
+    return placed
+
+
+def without_scores(batch: Mapping[str, Any]) -> ModelInputs:
+    return {name: value for name, value in batch.items() if name != REFERENCE_SCORES}
 
 
 def _row_dim(name: str, value: torch.Tensor) -> int:

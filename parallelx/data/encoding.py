@@ -50,6 +50,12 @@ class Encoded:
     has_unknown_targets: bool = False
     is_conversation: bool = False
     where: str = ""
+    # Of a preference, whose `tensors` are the chosen answer's. It is the next row of the batch.
+    rejected: "Encoded | None" = None
+
+    @property
+    def rows(self) -> list["Encoded"]:
+        return [self, self.rejected] if self.rejected else [self]
 
 
 class Encoder:
@@ -85,6 +91,8 @@ class Encoder:
             raise ConfigError([f"data={data.name} gives only text, but the model needs {wanted}. Set data=dataset."])
         if self.head and not data.label:
             raise ConfigError([f"data.label=null, but a {name} learns labels. Name their column."])
+        if data.name == "preference" and not self.is_decoder:
+            raise Unsupported(f"data=preference is for a model that continues its input, which a {name} does not.")
         if data.pair and self._medium != "text":
             raise ConfigError([f"data.pair is set, but a {name} reads no text. Drop it."])
         if learns and data.chat_template and not self.is_decoder:
@@ -127,6 +135,8 @@ class Encoder:
         """The example, cut to the length."""
         if self.is_unlabelled(example):
             return Encoded({}, is_skipped=True)
+        if example.rejected:
+            return self._preference(example)
         if example.media:
             encoded = self._image(example) if self._medium == "image" else self._audio(example)
         elif example.conversation:
@@ -279,6 +289,21 @@ class Encoder:
         encoded.tensors["labels"] = _without_first(self._model_ids(labels[: self.length]))
         encoded.lost_targets = encoded.was_cut
         return encoded
+
+    def _preference(self, example: Example) -> Encoded:
+        """It is skipped if the cut has left one answer without a target, or both alike."""
+        answers = {"chosen": example.conversation, "rejected": example.rejected}
+        sides = [Example(f"{example.where}, {name}", conversation=each) for name, each in answers.items()]
+        chosen, rejected = (self._finished(self._conversation(each), each) for each in sides)
+        for encoded in (each for each in (chosen, rejected) if not each.is_skipped):
+            # As in TRL, all that follows the prompt is scored, also the markup after the stop token.
+            ids, labels = encoded.tensors["input_ids"], encoded.tensors["labels"]
+            end = int((labels != IGNORED_LABEL).nonzero()[-1]) + 1
+            labels[end:] = ids[end:]
+        chosen.is_skipped |= rejected.is_skipped or chosen.tensors["input_ids"].equal(rejected.tensors["input_ids"])
+        chosen.was_cut = chosen.lost_targets = chosen.was_cut or rejected.was_cut
+        chosen.rejected = rejected
+        return chosen
 
     def _to_write(self, example: Example) -> tuple[list[int], bool]:
         """The labels of an encoder-decoder, and whether they were cut."""

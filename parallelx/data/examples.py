@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from parallelx.config.schema import DataConfig
 from parallelx.data.chat.conversations import CONVERSATION_COLUMNS, Conversation, is_conversation, read_conversation
+from parallelx.data.chat.preferences import PREFERENCE_COLUMNS, read_preference
 from parallelx.data.fields import BadRow, field_text, field_value, refuse_training_marks, type_name
 from parallelx.data.folders import Medium
 from parallelx.data.sources import UNLABELLED, Prompts, Source
@@ -37,6 +38,8 @@ class Example:
     # A file, or its bytes.
     media: Path | bytes | None = None
     conversation: Conversation | None = None
+    # Of a preference, whose `conversation` is the chosen one.
+    rejected: Conversation | None = None
     # What the row says of its audio's `language` and `task`.
     speech: dict[str, str] = field(default_factory=dict)
 
@@ -48,6 +51,8 @@ class Example:
         """The example as bytes, for a checksum that survives moving the data."""
         media = self.media if isinstance(self.media, bytes) else ascii(self.media and self.media.name).encode()
         conversation = (self.conversation or Conversation()).identity()
+        if self.rejected:
+            conversation += self.rejected.identity()
         return ascii([self.text, self.pair, self.label, *conversation, *self.speech.values()]).encode() + media
 
 
@@ -63,6 +68,8 @@ class ExampleReader:
     @property
     def columns(self) -> list[str]:
         data = self.data
+        if data.name == "preference":
+            return list(PREFERENCE_COLUMNS)
         chat = CONVERSATION_COLUMNS if data.name != "text" else ()
         media = [self.medium, "file_name", *_TRANSCRIPTS, *_SPEECH] if self.medium != "text" else []
         return [name for name in (data.field, data.pair, data.label, *chat, *media) if name]
@@ -88,6 +95,9 @@ class ExampleReader:
     def _example(self, row: Row) -> Example:
         values, data = row.values, self.data
         example = Example(row.where)
+        if data.name == "preference":
+            example.conversation, example.rejected = read_preference(values, from_table=row.from_table)
+            return example
         is_chat = data.name == "dataset" and self.medium == "text" and data.field not in values
         if data.name == "chat" or (is_chat and self.target != "class" and is_conversation(values)):
             if data.field != "text":

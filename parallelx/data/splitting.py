@@ -38,27 +38,31 @@ class DividedBatch:
     is_whole: bool = False
     # Each data rank was given its own rows, so only micro-batches cut them.
     is_local: bool = False
+    # So many consecutive rows always stay together, as a preference pair's do.
+    unit: int = 1
 
     def microbatches(self, count: int) -> list[MicroBatch]:
         """Copies of this rank's rows, in `count` micro-batches of nearly equal size. Fillers make up the count."""
-        own = self.own
+        own, unit = self.own, self.unit
         real: list[MicroBatch] = []
-        if self.has_rows and (filled := min(count, self.most_microbatches, 1 if own.indivisible else own.rows)):
-            real = [MicroBatch(own.take(*span).cloned()) for span in spans(own.rows, filled)]
+        if self.has_rows and (filled := min(count, self.most_microbatches, 1 if own.indivisible else own.rows // unit)):
+            real = [MicroBatch(own.take(a * unit, b * unit).cloned()) for a, b in spans(own.rows // unit, filled)]
         if len(real) == count:
             return real
-        borrowed = own if self.is_whole or own.indivisible else own.take(0, 1)
+        borrowed = own if self.is_whole or own.indivisible else own.take(0, unit)
         return real + [MicroBatch(borrowed.cloned(), is_filler=True) for _ in range(count - len(real))]
 
 
-def split_batch(batch: Batch, *, rank: int, ranks: int, sizes: list[int] | None = None) -> DividedBatch:
-    """Give each data rank consecutive rows: as many as the others, or `sizes[rank]`."""
+def split_batch(batch: Batch, *, rank: int, ranks: int, sizes: list[int] | None = None, unit: int = 1) -> DividedBatch:
+    """Give each data rank consecutive units of rows: as many as the others, or `sizes[rank]`."""
     if batch.indivisible:
         return keep_whole(batch, rank=rank)
-    sizes = sizes or [stop - start for start, stop in spans(batch.rows, ranks)]
-    start, stop = sum(sizes[:rank]), sum(sizes[: rank + 1])
-    own = batch.take(start, stop) if start < stop else batch.take(0, 1)
-    divided: DividedBatch = DividedBatch(own, start < stop, max(sizes), batch.count, lambda: (batch, divided))
+    sizes = sizes or [stop - start for start, stop in spans(batch.rows // unit, ranks)]
+    start, stop = unit * sum(sizes[:rank]), unit * sum(sizes[: rank + 1])
+    own = batch.take(start, stop) if start < stop else batch.take(0, unit)
+    divided: DividedBatch = DividedBatch(
+        own, start < stop, max(sizes), batch.count, lambda: (batch, divided), unit=unit
+    )
     return divided
 
 

@@ -146,6 +146,8 @@ class BatchStream:
         return next((row for row in rows if sum(map(_tokens, [*row, new])) <= self.encoder.length), None)
 
     def _drawn(self, rows: list[list[Encoded]], position: DataPosition) -> Drawn:
+        if self.packs_with is None:
+            rows = [[each] for row in rows for encoded in row for each in encoded.rows]
         documents = [encoded for row in rows for encoded in row]
         if self.packs_with is None:
             batch = self.encoder.collate(documents)

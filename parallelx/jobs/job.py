@@ -11,6 +11,7 @@ import torch
 from parallelx.config.schema import Config
 from parallelx.data.batch import ModelInputs
 from parallelx.jobs.export import Export
+from parallelx.losses import configured_loss
 from parallelx.models.kernels import Target
 from parallelx.models.spec import ModelSpec
 from parallelx.parallel.training.optimizer import configured_optimizer
@@ -116,6 +117,11 @@ class Job:
         if self.config.task.traits.configures_optimizer:
             return configured_optimizer(self.config)
         return functools.partial(torch.optim.AdamW, **self.adamw)  # type: ignore[arg-type]
+
+    @property
+    def loss_fn(self) -> Callable | None:
+        """None stands for the model's own loss."""
+        return configured_loss(self.config.loss)
 
     @property
     def export(self) -> Export:

@@ -84,6 +84,17 @@ def set_adapter_state(model: nn.Module, state: dict[str, dict[str, Any]]) -> Non
         vars(layers[name]).update(state[name])
 
 
+@contextlib.contextmanager
+def adapter_switched_off(model: nn.Module) -> Iterator[None]:
+    """The model computes what its base does. Unlike peft's own switch, this leaves `requires_grad` alone."""
+    state = adapter_state(model)
+    set_adapter_state(model, {name: {"_disable_adapters": True} for name in state})
+    try:
+        yield
+    finally:
+        set_adapter_state(model, {name: {"_disable_adapters": False} | own for name, own in state.items()})
+
+
 def restore_modes_by(undo: contextlib.ExitStack, model: nn.Module) -> None:
     """Have `undo` put back which adapters are on, which modules are in training mode, and which parameters train."""
     undo.callback(set_adapter_state, model, adapter_state(model))

@@ -35,6 +35,7 @@ from parallelx.parallel.tensor.gradients import AveragingAfterBackward, sum_shar
 from parallelx.parallel.tensor.hidden_shards import hide_shards
 from parallelx.parallel.tensor.layers import split_layers
 from parallelx.parallel.training.model_loss import ModelLoss
+from parallelx.parallel.training.preference_loss import PreferenceLoss
 from parallelx.parallel.training.step import LossFunction, TrainingStep
 from parallelx.parallel.watching import watch
 from parallelx.planning.plan import Plan
@@ -83,6 +84,9 @@ class ParallelModel(nn.Module):
         self._training_step = TrainingStep(module, mesh.layout, mesh.device)
         self.stages: Stages | None = None
         self._pipeline = None
+        # A job may keep so many consecutive rows together, and put DPO in the place of the model's own loss.
+        self.rows_together = 1
+        self.preference_loss: PreferenceLoss | None = None
         self._chunked_loss = ChunkedLoss(module, plan.tensor, mesh)
         self._collectives = collectives = Collectives(mesh.tensor) if plan.tensor else None
 
@@ -125,8 +129,20 @@ class ParallelModel(nn.Module):
 
     def batch_loss(self, batch: Mapping[str, Any]) -> torch.Tensor:
         """The model's own loss on every rank. No logits travel for it."""
-        with self._chunked_loss.in_place_of_logits():
-            return self._forward({**batch, **without_cache(self.module)}, gather=True, only_loss=True)["loss"]
+        with self._without_logits():
+            return self._forward(self._with_loss_inputs(batch), gather=True, only_loss=True)["loss"]
+
+    def _with_loss_inputs(self, batch: Mapping[str, Any]) -> Batch:
+        numbered = self.preference_loss.numbered(batch) if self.preference_loss else batch
+        return self._batch({**numbered, **without_cache(self.module)})
+
+    @contextlib.contextmanager
+    def _without_logits(self) -> Iterator[None]:
+        """Around the calls of which only the loss is wanted."""
+        with self._chunked_loss.in_place_of_logits(), contextlib.ExitStack() as hooks:
+            if self.preference_loss:
+                hooks.enter_context(self.preference_loss.in_place_of_own(self.module))
+            yield
 
     def _forward(self, inputs: dict[str, Any], *, gather: bool, only_loss: bool = False) -> Any:
         self.streams.advance()
@@ -180,7 +196,7 @@ class ParallelModel(nn.Module):
         times its shard of the whole batch's gradient.
         """
         self.streams.advance()
-        given = self._batch({**batch, **without_cache(self.module)})
+        given = self._with_loss_inputs(batch)
         if self.mesh.data.size * self.mesh.pipeline.size * accumulate > 1:
             divided, own_loss = self._divide(given, "step")
         else:
@@ -189,8 +205,7 @@ class ParallelModel(nn.Module):
         accumulate = min(accumulate, divided.most_microbatches)
         count = self._microbatch_count(divided, default=4 * self.mesh.pipeline.size, parts=accumulate)
         passes = self._passes(divided, per_run=count, autocast=autocast, loss_scale=loss_scale)
-        logits = self._chunked_loss.in_place_of_logits() if loss_fn is None else contextlib.nullcontext()
-        with torch.enable_grad(), logits:
+        with torch.enable_grad(), self._without_logits() if loss_fn is None else contextlib.nullcontext():
             return self._training_step(passes, divided, accumulate * count, own_loss, loss_fn)
 
     @property
@@ -306,7 +321,8 @@ class ParallelModel(nn.Module):
 
         A job's batches have no label on a first token, and its verdict shows any loss that is not a mean over labels.
         """
-        return split_batch(batch, rank=self.mesh.data.rank, ranks=self.mesh.data.size), ModelLoss(self.module, batch)
+        divided = split_batch(batch, rank=self.mesh.data.rank, ranks=self.mesh.data.size, unit=self.rows_together)
+        return divided, ModelLoss(self.module, batch, "rows" if self.preference_loss else "labels")
 
     def _load(self, weights: WeightSource, *, for_decoding: bool) -> None:
         """Read the weights unit by unit. Each is sharded while empty, so that an FSDP rank reads only its own rows."""

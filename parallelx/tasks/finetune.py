@@ -6,7 +6,10 @@ from typing import Any
 
 from parallelx.data.inputs import Inputs
 from parallelx.data.position import DataPosition
+from parallelx.errors import ConfigError
 from parallelx.jobs.job import Job, Workload
+from parallelx.losses import DPO
+from parallelx.models.structure import text_config_of
 from parallelx.parallel.training.optimizer import check_optimizer
 from parallelx.tasks.base import Run
 from parallelx.tasks.steps import update_rule
@@ -40,6 +43,8 @@ class Finetune(Train):
 
     def check_settings(self, job: Job, meta_model: Any) -> None:
         check_optimizer(job.optimizer, self.config.parallel, meta_model)
+        if isinstance(job.loss_fn, DPO) and getattr(text_config_of(meta_model), "output_router_logits", False):
+            raise ConfigError(["loss=dpo leaves out the router's loss. Set model.config.output_router_logits=false."])
 
     def modules(self) -> list[str]:
         return ["parallelx.jobs.finetune.loop"]

@@ -3,15 +3,17 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.modeling_outputs import CausalLMOutput
 
-from parallelx.data.batch import ModelInputs
+from parallelx.data.batch import REFERENCE_SCORES, Batch, ModelInputs
 from parallelx.jobs.job import Job, NamedTensors
+from parallelx.losses import DPO, scores_of
 from parallelx.models.structure import owner
 from parallelx.models.weights import weights_of
 from parallelx.models.whole import whole_model
@@ -23,6 +25,8 @@ from parallelx.verdict.record.tensor_file import Readers
 from parallelx.verdict.reference.budget import ReferenceBudget
 from parallelx.verdict.reference.model import Mode, Precision, ReferenceModel
 from parallelx.verdict.reference.reference import Reference, dtype_name
+
+_OF_A_PAIR = ("input_ids", "attention_mask")
 
 
 @dataclass
@@ -64,7 +68,7 @@ class PlainRunner(ReferenceModel):
         folder = job.scratch / "streamed"
         super().__init__(model, weights, job.weight_dtype, precision, budget, folder, trains=job.trains)
         self.set_mode(Mode(autocast=job.autocast))
-        self._job = job
+        self._job, self._loss_fn = job, job.loss_fn
         self._scaler = torch.amp.GradScaler(budget.device, INITIAL_LOSS_SCALE, enabled=job.autocast == torch.float16)
 
     def own_rows(self, rows: int) -> slice:
@@ -72,6 +76,23 @@ class PlainRunner(ReferenceModel):
 
     def enable_dropout(self) -> None:
         self._randomness.switch(on=True)
+
+    def call(self, inputs: Mapping[str, Any]) -> Any:
+        """DPO takes the place of the model's own loss, as it does on the ranks."""
+        if not isinstance(self._loss_fn, DPO) or "labels" not in inputs:
+            return super().call(inputs)
+        output = super().call({name: inputs[name] for name in _OF_A_PAIR if name in inputs})
+        scores = scores_of(output["logits"], inputs["labels"].to(self.device))
+        loss = self._loss_fn.of_scores(scores, inputs.get(REFERENCE_SCORES, scores.detach()).to(scores))
+        return CausalLMOutput(loss, output["logits"])
+
+    def loss(self, batch: ModelInputs) -> torch.Tensor:
+        if self._loss_fn is None or isinstance(self._loss_fn, DPO):
+            return super().loss(batch)
+        output = self.call(batch)
+        with self.running():
+            value = self._loss_fn(output, Batch(self.own_copy(batch), self.model.config))
+        return (value[0] / value[1] if isinstance(value, tuple | list) else value).view(())
 
     def forward(self, batch: ModelInputs, *, gather: bool) -> Any:
         with torch.no_grad():

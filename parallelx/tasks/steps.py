@@ -13,12 +13,13 @@ import torch
 
 from parallelx.backends.base import Engine, ResumableEngine
 from parallelx.checkpoint.reader import check_restored
-from parallelx.data.batch import ModelInputs
+from parallelx.data.batch import REFERENCE_SCORES, ModelInputs
 from parallelx.jobs.job import Job, NamedTensors, Runner
 from parallelx.parallel.training.optimizer import learning_rates
 from parallelx.result import Check
 from parallelx.tasks.base import Run
 from parallelx.tasks.forward import record_forward
+from parallelx.tasks.reference_scores import check_reference_scores
 from parallelx.tasks.saved import Checksums, checksums_of
 from parallelx.verdict.compare.outputs import unpadded
 from parallelx.verdict.evidence import Evidence
@@ -131,6 +132,8 @@ def judge_steps(job: Job, evidence: Evidence) -> StepWeights | None:
     if (forward := record.forward) and _has_been_run(job, forward, evidence):
         forward.expected = evidence.truth.outputs(), evidence.noise_run.outputs()
         forward.mask = unpadded(forward.inputs, job.model.config)
+    if REFERENCE_SCORES in (first := steps.batches[record.steps[0]]):
+        judge.findings.add(check_reference_scores(judge, first, record.mode), record.steps[0])
     trajectory = judge_training(judge, record, (evidence.truth.values, evidence.noise_run.values))
     return trajectory.after(record.steps[-1]) if judge.findings.has_passed("weights") else None
 
@@ -141,6 +144,7 @@ def training_record(job: Job, observation: Observation, traces: dict[str, list[M
     record = TrainingRecord(observation, history, steps.batches, traces, update_rule(job), mode, steps.loss_scale)
     first, last = record.steps[0], record.steps[-1]
     record.local, record.logit_sketch = steps.local, logit_sketch(job, steps.batches[last])
+    record.is_models_loss = job.config.loss.target is None or job.config.loss.is_dpo
     if steps.has_forward:
         sketch = logit_sketch(job, steps.batches[first])
         record.forward = record.call(first, FORWARD, outputs=observation.outputs(), logit_sketch=sketch)

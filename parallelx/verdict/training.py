@@ -91,6 +91,8 @@ class TrainingRecord:
     forward: Call | None = None
     # How the logits after the last step were sketched.
     logit_sketch: LogitSketch | None = None
+    # See `StepRecord`.
+    is_models_loss: bool = True
     # The steps that a local replay may pass, each with that replay if other judges have made it already.
     local: Mapping[int, LocalReplay | None] = field(default_factory=dict)
 
@@ -119,6 +121,7 @@ class TrainingRecord:
             loss_scale=self.loss_scale / 2 ** sum(map(self.is_skipped, range(first, step))),
             is_skipped=self.is_skipped(step),
             forward=self.forward if step == first else None,
+            is_models_loss=self.is_models_loss,
         )
 
 

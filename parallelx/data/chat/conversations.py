@@ -36,6 +36,8 @@ class Conversation:
     options: dict[str, Any] = field(default_factory=dict)
     # It was a prompt and a completion, which a model without a chat template reads joined.
     is_exchange: bool = False
+    # They are joined even if the model has one, as TRL joins a preference's texts.
+    is_text: bool = False
 
     def identity(self) -> list[Any]:
         """What the checksum of a checkpoint's rows covers."""

@@ -39,7 +39,7 @@ class ChatEncoder:
         """
         assert example.conversation is not None
         try:
-            if self._tokenizer.chat_template:
+            if self._tokenizer.chat_template and not example.conversation.is_text:
                 targets = self._templated(example.conversation, length)
             else:
                 targets = self._joined(example, length)

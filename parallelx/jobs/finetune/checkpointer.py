@@ -23,6 +23,8 @@ class Checkpointer:
         self._first_step = self._saved_step = journal.step
         self._pending: PendingSave | None = None
         self._is_paused = False
+        # The best step up to the last save. A later one has no checkpoint yet to take its place.
+        self._saved_best = journal.best_step
 
     @property
     def is_saving(self) -> bool:
@@ -37,7 +39,8 @@ class Checkpointer:
 
     def save_if_due(self) -> None:
         step, interval = self._journal.step, self._config.task.save_every
-        if interval and (step == self._journal.total_steps or is_due(step, interval)):
+        is_best = self._journal.steps[-1].eval_loss is not None and step == self._journal.best_step
+        if interval and (step == self._journal.total_steps or is_best or is_due(step, interval)):
             self._save()
 
     def wait(self) -> None:
@@ -45,7 +48,8 @@ class Checkpointer:
         if self._pending:
             self._pending = None
             finish_pending(self._world)
-            self._first.call(lambda: self._checkpoints.prune(self._config.task.keep, self._journal.last_verified))
+            keep, verified = self._config.task.keep, self._journal.last_verified
+            self._first.call(lambda: self._checkpoints.prune(keep, verified, self._saved_best))
 
     def save_before_stopping(self) -> None:
         """Save the latest step, unless the run's first steps have not been verified yet."""
@@ -70,6 +74,7 @@ class Checkpointer:
     def _save(self) -> None:
         self.wait()
         self._saved_step = step = self._journal.step
+        self._saved_best = self._journal.best_step
         # Each rank has its own timings.
         journal = self._first.call(self._journal.to_json)
         self._pending = self._engine.start_save(self._checkpoints.path(step), {JOURNAL: journal})

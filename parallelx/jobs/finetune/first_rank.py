@@ -42,6 +42,8 @@ def start_sidecars(rank: int, trial: Trial, referenced: Referenced | None, start
     if rank == 0:
         sidecars["training"] = Sidecar("the data's reader", lambda _: _training_batches(trial.job, start))
         sidecars["evaluation"] = Sidecar("the data's reader", lambda _: _evaluation_batches(trial.job))
+        if start.scores_in_advance:
+            sidecars["all"] = Sidecar("the data's reader", lambda _: _all_batches(trial.job))
     if referenced:
         sidecars["judge"] = Sidecar("the judge", functools.partial(serve, trial, referenced))
     return sidecars
@@ -143,6 +145,15 @@ def _evaluation_batches(sealed: Sealed[Job]) -> Iterator[Drawn | DataPosition]:
             if not kept.peek():
                 kept.seek(0)
             yield pickle.load(kept)
+
+
+def _all_batches(sealed: Sealed[Job]) -> Iterator[Drawn | DataPosition | None]:
+    """Batches that have every row which the run trains or evaluates on, and then something that is no batch."""
+    job, inputs = _open(sealed)
+    # One more step may be verified in the last one's place.
+    yield from itertools.islice(inputs.stream(*task_of(job.config).shape(inputs)).once(), job.workload.total_steps + 1)
+    yield from itertools.takewhile(lambda each: isinstance(each, Drawn), _evaluation_batches(sealed))
+    yield None
 
 
 def _open(sealed: Sealed[Job]) -> tuple[Job, Inputs]:

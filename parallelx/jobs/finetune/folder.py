@@ -45,12 +45,12 @@ class Checkpoints:
     def newest_first(self) -> list[Path]:
         return [self.path(step) for step in reversed(self.steps())]
 
-    def prune(self, keep: int, last_verified: int) -> None:
-        """Keep the newest, and also the last one that a verification has followed."""
+    def prune(self, keep: int, last_verified: int, best: int | None = None) -> None:
+        """Keep the newest, the last one that a verification has followed, and that of the `best` step."""
         steps = self._own_steps()
         good = max((step for step in steps if step <= last_verified), default=None)
         for step in steps[:-keep]:
-            if step != good:
+            if step not in (good, best):
                 self._remove(self.path(step))
 
     def set_aside_unverified(self, last_verified: int) -> list[str]:

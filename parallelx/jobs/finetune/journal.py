@@ -1,5 +1,6 @@
 """All that a run has done so far. It travels in each checkpoint, and the result is written from it."""
 
+import math
 import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,8 @@ class Journal:
     inputs: dict[str, str] = field(default_factory=dict)
     steps: list[TrainStep] = field(default_factory=list)
     first_eval_loss: float | None = None
+    # From a few evaluation prompts to what the model wrote for them before it was trained.
+    first_samples: dict[str, str] = field(default_factory=dict)
     verifications: list[Verification] = field(default_factory=list)
     # The layout, patch and device of the last verification that decided. It says nothing of any other.
     proved_setup: dict[str, Any] = field(default_factory=dict)
@@ -53,6 +56,12 @@ class Journal:
     def last_verified(self) -> int:
         """The last step that passed. The checkpoints up to it are good."""
         return max((each.steps[-1] for each in self.verifications if each.passed and each.decided), default=0)
+
+    @property
+    def best_step(self) -> int | None:
+        """The first step with the lowest evaluation loss."""
+        losses = {each.step: each.eval_loss for each in self.steps if each.eval_loss is not None}
+        return min(filter(lambda step: math.isfinite(losses[step]), losses), key=losses.__getitem__, default=None)
 
     def add(self, news: Stepped) -> None:
         if not news.step.step:
@@ -90,6 +99,11 @@ class Journal:
         if evaluated:
             result.output |= {"eval_steps": list(evaluated), "eval_losses": list(evaluated.values())}
             metrics["eval_loss"] = evaluated[max(evaluated)]
+        if best := self.best_step:
+            metrics |= {"best_step": best, "best_eval_loss": evaluated[best]}
+        for name in ("reward_margin", "reward_accuracy", "eval_reward_margin", "eval_reward_accuracy"):
+            if known := [value for step in self.steps if (value := getattr(step, name)) is not None]:
+                metrics[name] = known[-1]
         if self.seconds:
             metrics["step_seconds"] = statistics.median(self.seconds)
             metrics["tokens_per_second"] = self.tokens / sum(self.seconds) or None
@@ -112,6 +126,8 @@ class Start:
     damaged: list[Path] = field(default_factory=list)
     # A digest of all that a wider trial depends on, if that can be known.
     logic: str | None = None
+    # DPO without an adapter needs all rows' scores from the first weights.
+    scores_in_advance: bool = False
 
 
 @dataclass

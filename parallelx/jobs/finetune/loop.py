@@ -10,18 +10,21 @@ import torch
 
 from parallelx.backends.base import ResumableEngine
 from parallelx.checkpoint.replacing import Draft, complete_draft
-from parallelx.data.batch import Batch, ModelInputs, batch_rows
+from parallelx.data.batch import ModelInputs, batch_rows
 from parallelx.data.stream import Drawn
 from parallelx.jobs.finetune.checkpointer import Checkpointer
 from parallelx.jobs.finetune.first_rank import ORDERLY, FirstRank, StopRequested, start_sidecars
 from parallelx.jobs.finetune.journal import Outcome, Start, is_due
 from parallelx.jobs.finetune.judges import judge_saved
+from parallelx.jobs.finetune.preferences import Preferences, summarised
+from parallelx.jobs.finetune.samples import Sampler
 from parallelx.jobs.finetune.verifier import RunEnded, StepVerifier
 from parallelx.jobs.handoff import Referenced, Trial
 from parallelx.jobs.perf.timing import Timing, starved_seconds
 from parallelx.jobs.phases.judge import add_ranks
 from parallelx.jobs.phases.rank import Measurement, RankWorker
 from parallelx.jobs.ranks.messages import Rank
+from parallelx.losses import DPO
 from parallelx.result import Result, Stepped, TrainStep, Verification
 from parallelx.tasks.steps import StepResult, check_checkpoint, checksums_in, timed_step, update_rule
 from parallelx.utils import memory, progress, stopping
@@ -58,7 +61,8 @@ class Trainer:
         self.journal, self.start = start.journal, start
         self.learning_rate = update_rule(job).rate
         self.has_dropout = job.config.task.dropout and engine.has_dropout
-        self.verifier = verifier
+        self.verifier, self.sampler = verifier, Sampler(job, engine)
+        self.preferences = Preferences(job, engine, loss) if isinstance(loss := job.loss_fn, DPO) else None
         self.checkpointer = Checkpointer(job, engine, self.world, first, self.journal)
 
     def run(self) -> Outcome:
@@ -67,6 +71,7 @@ class Trainer:
         try:
             self.load()
             self.train()
+            self.add_samples(result)
             self.export(result)
             result.succeed(verified=self.verifier.is_enabled)
         except RunEnded as end:
@@ -83,6 +88,8 @@ class Trainer:
         journal = self.journal
         self.engine.enable_dropout()
         self.engine.skips_non_finite_steps = True
+        if self.preferences and self.start.scores_in_advance:
+            self.preferences.score_in_advance(lambda: self.receive("all"))
         if checkpoint := self.start.checkpoint:
             self.engine.resume(checkpoint)
             if self.verifier.is_enabled:
@@ -91,7 +98,8 @@ class Trainer:
                 steps = f"Steps {journal.last_verified + 1} to {journal.step}"
                 journal.note(f"{steps} ran under another layout, patch or device, and no verification followed there.")
         elif self.should_evaluate(0):
-            evaluated = TrainStep(0, None, None, eval_loss=self.evaluate())
+            self.evaluate(evaluated := TrainStep(0, None, None))
+            journal.first_samples = self.sampler.write()
             self.report(Stepped(evaluated, journal.total_steps))
         if journal.step == journal.total_steps:
             self.repeat_last_checks()
@@ -113,7 +121,7 @@ class Trainer:
                     self.stop_unless_finite(report, drawn.batch)
                     self.verifier.after_step(report)
                     if self.should_evaluate(step):
-                        report.step.eval_loss = self.evaluate()
+                        self.evaluate(report.step)
                 finally:
                     self.report(report)
             self.checkpointer.save_if_due()
@@ -129,6 +137,8 @@ class Trainer:
             verifier.open_window(step)
         starved_before = starved_seconds()
         report.step.loss, report.step.grad_norm, seconds = self.forward_backward_update(step, drawn.batch)
+        if self.preferences:
+            report.step.reward_margin, report.step.reward_accuracy = summarised(self.preferences.margins(drawn.batch))
         if not verifier.window:
             report.seconds, report.tokens, report.rows = seconds, drawn.tokens, batch_rows(drawn.batch)
             report.step.tokens_per_second = drawn.tokens / seconds or None
@@ -183,29 +193,38 @@ class Trainer:
             journal.verifications.append(self.verify_and_undo(step + 1, drawn.batch))
             journal.note(f"Step {step + 1} was verified in place of step {step}, and then undone.")
         if self.should_evaluate(step):
-            journal.steps[-1].eval_loss = self.evaluate()
+            self.evaluate(journal.steps[-1])
 
     def should_evaluate(self, step: int) -> bool:
         is_wanted = step in (0, self.journal.total_steps) or is_due(step, self.job.config.task.eval_every)
         return self.job.config.data.has_evaluation and is_wanted
 
-    def evaluate(self) -> float:
-        """The mean loss over all targets of the evaluation data, whose last batch is followed by its position."""
+    def evaluate(self, step: TrainStep) -> None:
+        """Add the mean loss over all of the evaluation data, whose last batch is followed by its position."""
         progress.report("evaluating")
         # As in a verification, which therefore speaks for this too.
         self.engine.switch_dropout(on=False)
         self.engine.set_training(False)
-        total, count = 0.0, 0
+        total, count, margins = 0.0, 0.0, []
         while isinstance(drawn := self.next_batch("evaluation"), Drawn):
-            targets = Batch(drawn.batch).count("labels")
-            total += self.engine.loss(drawn.batch) * targets
-            count += targets
+            loss, terms = self.engine.loss(drawn.batch)
+            total, count = total + loss * terms, count + terms
+            if self.preferences:
+                margins.append(self.preferences.margins(drawn.batch))
+            self.sampler.take_prompts(drawn.batch)
             progress.report()
+        step.eval_loss = total / count
+        if margins:
+            step.eval_reward_margin, step.eval_reward_accuracy = summarised(torch.cat(margins))
         position = dataclasses.asdict(drawn)
         if any(self.journal.eval_position.get(key, now) != now for key, now in position.items() if "checksum" in key):
             self.journal.note("The evaluation rows changed during the run, so its evaluation losses are of two sets.")
         self.journal.eval_position = position
-        return total / count
+
+    def add_samples(self, result: Result) -> None:
+        before, after = self.journal.first_samples, self.sampler.write()
+        if samples := [{"prompt": each, "before": before.get(each), "after": after[each]} for each in after]:
+            result.output["samples"] = samples
 
     def export(self, result: Result) -> None:
         """Save the model, and add its check to `result`. One that fails leaves an earlier model as it was."""
@@ -223,6 +242,12 @@ class Trainer:
                     raise _WrongExport
 
     def next_batch(self, data: str) -> Any:
+        drawn = self.receive(data)
+        if self.preferences and isinstance(drawn, Drawn):
+            drawn.batch = self.preferences.with_reference_scores(drawn.batch)
+        return drawn
+
+    def receive(self, data: str) -> Any:
         """Rank 0's next batch. This is where all ranks learn of a signal to any, and of a save that has ended."""
         flags = torch.tensor([stopping.is_requested(), self.checkpointer.is_saving])
         is_stopping, is_saving = self.world.host.all_reduce(flags.int()).tolist()

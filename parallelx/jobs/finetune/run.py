@@ -126,6 +126,11 @@ class FinetuneRun:
         result.notes += journal.notes + self._data_notes() + journal.coverage.notes()
         if steps := result.coverage.replayed_steps:
             result.notes.append(f"{len(steps)} of {journal.step} steps were replayed, the last being step {steps[-1]}.")
+        if (best := journal.best_step) != journal.step and best in self._checkpoints.steps():
+            result.notes.append(
+                f"The evaluation loss was lowest after step {best}. To export that model, run the same command with "
+                f"task.resume=FOLDER/checkpoints/step-{best} task.steps={best}, where FOLDER is this run's."
+            )
         is_over = result.succeeded and all(check.passed for check in result.checks)
         if not is_over and (steps := self._checkpoints.steps()):
             result.notes.append(f"The same command resumes from checkpoints/step-{steps[-1]}.")

@@ -23,7 +23,7 @@ from parallelx.utils.environment import describe_environment
 _BESIDE_THE_LOGIC: dict[str, Any] = {
     "wandb": True,
     "timeout": True,
-    "task": {"steps", "epochs", "resume", "keep", "save_every", "eval_every", "verify_every"},
+    "task": {"steps", "epochs", "resume", "keep", "save_every", "eval_every", "samples", "verify_every"},
 }
 
 
@@ -40,6 +40,7 @@ def find_start(trial: Trial, config: Config) -> Start:
         start = Start(Journal({}, 0))
     start.journal.settings, start.journal.inputs = identity.settings, identity.inputs
     start.logic = _logic_of(job) if job.config.verify else None
+    start.scores_in_advance = job.config.loss.is_dpo and not job.config.has_adapter
     return start
 
 
@@ -49,7 +50,8 @@ def _logic_of(job: Job) -> str | None:
     None if the user's own code runs on the ranks, since nothing shows that it still does what it did.
     """
     config, environment = job.config, describe_environment(job.device_type)
-    if config.patch or not all(is_our_module(str(each.target)) for each in (config.task, config.backend)):
+    targets = [each.target for each in (config.task, config.backend, config.loss) if each.target]
+    if config.patch or not all(map(is_our_module, targets)):
         return None
     facts = [
         config.model_dump(mode="json", exclude=_BESIDE_THE_LOGIC),

@@ -54,7 +54,7 @@ class Window:
         if self._job.config.data.has_evaluation:
             batch = copy_inputs(self.recorded.batches[steps[-1]])
             with self._run.watching(EVALUATION_LOSS):
-                self._run.observation.values[EVALUATION_LOSS] = self._engine.loss(batch)
+                self._run.observation.values[EVALUATION_LOSS] = self._engine.loss(batch)[0]
         own = self._worker.report(self._run, self._rows, Measurement())
         if own.recording and not self._is_near:
             own.recording.take_along()

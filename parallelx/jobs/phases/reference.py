@@ -55,7 +55,8 @@ def _observe_all(job: Job, reference: Reference[PlainRunner]) -> ObservedReferen
         folder = reference.folder / ("truth" if precision.is_truth else "noise")
         shutil.rmtree(folder, ignore_errors=True)
         runner = reference.build(precision)
-        if job.trains and precision.is_truth and (runner.parts.size or job.config.task.traits.streams_data):
+        has_own_loss = job.trains and job.config.loss.target is None
+        if has_own_loss and precision.is_truth and (runner.parts.size or job.config.task.traits.streams_data):
             is_mean = _is_mean(runner, job.workload.example)
         run = Run(job, runner, Observation(folder), is_reference=True, reference_values=plain_values)
         with contextlib.ExitStack() as watching:

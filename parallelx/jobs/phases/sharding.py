@@ -30,7 +30,8 @@ def check_sharding(job: Job, reports: list[RankReport]) -> Check:
 def _data_axis_problem(job: Job, reports: list[RankReport], allowed: list[float]) -> str | None:
     layout, workload = job.config.parallel, job.workload
     rows = max(map(batch_rows, filter(None, [*workload.batches, workload.prompts])))
-    if (most := max(report.rows for report in reports)) > math.ceil(rows / layout.data):
+    unit = job.config.data.rows_together
+    if (most := max(report.rows for report in reports)) > unit * math.ceil(rows / unit / layout.data):
         return f"a rank ran {most} of the batch's {rows} rows"
     if job.optimizer.func is not torch.optim.AdamW or job.optimizer.keywords.get("amsgrad"):
         # How much state another optimizer needs is not known.

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from parallelx.config.keys import stamps
-from parallelx.config.schema import DataConfig
+from parallelx.config.schema import DataConfig, LossConfig
 from parallelx.config.traits import FINETUNE_KEYS
 from parallelx.data.batch import batch_rows
 from parallelx.errors import UserError
@@ -66,7 +66,13 @@ class ReferenceMemory:
         """How many rows the reference could take at once, from the whole batch down to one."""
         task, example = task_of(self._job.config), self._job.workload.example
         rows = batch_rows(example)
-        if task.generates or not task.can_stream() or any(len(value) != rows for value in example.values()):
+        has_other_loss = self._job.config.loss.target is not None
+        if (
+            task.generates
+            or has_other_loss
+            or not task.can_stream()
+            or any(len(value) != rows for value in example.values())
+        ):
             return [None]
         return [None, *(rows >> halvings for halvings in range(1, rows.bit_length()))]
 
@@ -177,9 +183,9 @@ def _twin(job: Job, dtype: str, seed: int | None = None, seq_len: int | None = N
     config.parallel = config.parallel.model_copy(update={"stage_layers": None, "plan": None})
     config.task = config.task.model_copy(update={"seq_len": seq_len, "max_length": None, "max_new_tokens": 8})
     config.adapter = config.adapter.model_copy(update={"path": None})
-    if config.data.name in ("chat", "dataset"):
-        # A twin has neither a processor nor room for a conversation.
-        config.data = DataConfig()
+    if config.data.name in ("chat", "dataset", "preference"):
+        # A twin has neither a processor nor room for a conversation. Its rows may not suit another loss.
+        config.data, config.loss = DataConfig(), LossConfig()
     twin, meta_model = unplanned_job(config, spec_of(config), job.device_type, job.folder, job.scratch)
     twin.plan = backend_of(config).plan(config, meta_model, twin.workload.example)
     return twin
@@ -203,6 +209,8 @@ def _work(job: Job) -> str:
         facts.append("closeness")
     if config.has_adapter:
         facts.append([config.adapter.model_dump(), _named_stamps(job.model.adapter_folder)])
+    if config.loss.target:
+        facts.append(config.loss.model_dump())
     if workload.total_steps:
         facts.append([config.optimizer.model_dump(), workload.total_steps])
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode())

@@ -41,7 +41,19 @@ def summed_cross_entropy(
         # On a GPU the host would have to wait to learn which these are.
         (kept,) = (targets != NO_TARGET).nonzero(as_tuple=True)
         hidden, targets = hidden.index_select(0, kept), targets[kept]
-    return _CrossEntropy.apply(hidden, weight, bias, targets, head, torch.is_grad_enabled())
+    return _CrossEntropy.apply(hidden, weight, bias, targets, head, torch.is_grad_enabled(), False)
+
+
+def cross_entropies(
+    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor, head: HeadSpec
+) -> torch.Tensor:
+    """Like `summed_cross_entropy`, with a loss for each row. That of a row without a target is 0."""
+    if not hidden.is_cpu:
+        return _CrossEntropy.apply(hidden, weight, bias, targets, head, torch.is_grad_enabled(), True)
+    (kept,) = (targets != NO_TARGET).nonzero(as_tuple=True)
+    rows = hidden.index_select(0, kept)
+    losses = _CrossEntropy.apply(rows, weight, bias, targets[kept], head, torch.is_grad_enabled(), True)
+    return losses.new_zeros(len(targets)).index_copy(0, kept, losses)
 
 
 def chunk_rows(tokens: int, *, is_cpu: bool) -> int:
@@ -53,35 +65,38 @@ class _CrossEntropy(torch.autograd.Function):
     """Computes the gradients with the loss, while each chunk is at hand, and scales them in the backward.
 
     float16 has too little range for that, so there the backward computes the chunks again, with the loss scale known.
+    So it does for a loss `by_row`, where each row has a scale of its own.
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Any, weight: Any, bias: Any, targets: Any, head: HeadSpec, trains: bool) -> Any:
+    def forward(
+        ctx: Any, hidden: Any, weight: Any, bias: Any, targets: Any, head: HeadSpec, trains: bool, by_row: bool
+    ) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.head, ctx.is_late = head, head.dtype == torch.float16
+        ctx.head, ctx.is_late = head, by_row or head.dtype == torch.float16
         ctx.dtypes = [None if each is None else each.dtype for each in (hidden, weight, bias)]
         wanted = [each and trains and not ctx.is_late for each in ctx.needs_input_grad[:3]]
-        total, gradients = _in_chunks(hidden, weight, bias, targets, head, wanted)
+        losses, gradients = _in_chunks(hidden, weight, bias, targets, head, wanted)
         ctx.save_for_backward(*((hidden, weight, bias, targets) if ctx.is_late else gradients))
-        return total
+        return losses if by_row else losses.sum()
 
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         if scale is None:
-            return (None,) * 6
+            return (None,) * 7
         if ctx.is_late:
             hidden, weight, bias, targets = ctx.saved_tensors
             _, gradients = _in_chunks(hidden, weight, bias, targets, ctx.head, ctx.needs_input_grad[:3], scale)
         else:
             gradients = [None if each is None else each.mul_(scale) for each in ctx.saved_tensors]
         pairs = zip(gradients, ctx.dtypes, strict=True)
-        return *(None if each is None else each.to(dtype) for each, dtype in pairs), None, None, None
+        return *(None if each is None else each.to(dtype) for each, dtype in pairs), None, None, None, None
 
 
 def _in_chunks(
     hidden: Any, weight: Any, bias: Any, targets: torch.Tensor, head: HeadSpec, wanted: Any, scale: Any = None
 ) -> tuple[torch.Tensor, list[Any]]:
-    """The summed loss, and of its gradients for `hidden`, `weight` and `bias` those that are `wanted`."""
+    """Each row's loss, and the `wanted` gradients of their sum, times `scale`, for `hidden`, `weight` and `bias`."""
     wide = torch.promote_types(head.dtype, torch.float32)
     given = (hidden, weight, bias)
     gradients = [
@@ -90,26 +105,26 @@ def _in_chunks(
     grad_hidden, grad_weight, grad_bias = gradients
     hidden, weight, bias = (None if each is None else each.detach().to(head.dtype) for each in given)
     step = chunk_rows(head.widest, is_cpu=hidden.is_cpu)
-    total = hidden.new_zeros((), dtype=wide)
+    losses = hidden.new_zeros(len(hidden), dtype=wide)
     with torch.autocast(hidden.device.type, enabled=False):
         for start in range(0, len(hidden), step):
             rows = slice(start, start + step)
             projected = head.matmul.multiply(hidden[rows], weight.T)
             if bias is not None:
                 projected += bias
-            loss, gradient = _chunk(projected, targets[rows], head, has_gradient=any(wanted), scale=scale)
-            total += loss
+            own_scale = scale[rows, None] if scale is not None and scale.ndim else scale
+            losses[rows], gradient = _chunk(projected, targets[rows], head, has_gradient=any(wanted), scale=own_scale)
             if grad_hidden is not None:
                 grad_hidden[rows] = head.matmul.multiply(gradient, weight)
             if grad_weight is not None:
                 head.matmul.add_to(grad_weight, gradient.T, hidden[rows])
             if grad_bias is not None:
                 grad_bias += gradient.sum(0, dtype=wide)
-    return total, gradients
+    return losses, gradients
 
 
 def _chunk(projected: torch.Tensor, targets: torch.Tensor, head: HeadSpec, *, has_gradient: bool, scale: Any) -> Any:
-    """The summed loss of some rows, and its gradient for their `projected`."""
+    """The losses of some rows, and the gradient for their `projected`."""
     logits = projected.requires_grad_(has_gradient and bool(head.transforms))
     with torch.enable_grad():
         for transform in head.transforms:
@@ -133,7 +148,7 @@ def _chunk(projected: torch.Tensor, targets: torch.Tensor, head: HeadSpec, *, ha
         factor = (largest - overall).exp()
         sums = (all_sums * (all_largest - overall).exp()).sum(0)
         largest, picked = overall, all_picked.sum(0)
-    loss = (sums.log() - (picked - largest)).where(has_target, 0).sum()
+    loss = (sums.log() - (picked - largest)).where(has_target, 0)[:, 0]
     if not has_gradient:
         return loss, None
     weights = has_target.to(sums.dtype) if scale is None else has_target * scale

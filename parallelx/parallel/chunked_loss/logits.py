@@ -12,7 +12,7 @@ from torch import nn
 from parallelx.models.calls import map_outputs
 from parallelx.models.cut import Cut, spans
 from parallelx.models.structure import is_plain_linear, output_dim, transformers_model
-from parallelx.parallel.chunked_loss.cross_entropy import NO_TARGET, HeadSpec, summed_cross_entropy
+from parallelx.parallel.chunked_loss.cross_entropy import NO_TARGET, HeadSpec, cross_entropies, summed_cross_entropy
 from parallelx.parallel.context.partition import ContextPartition, with_backward
 from parallelx.parallel.context.shard import SequenceShard
 from parallelx.parallel.mesh import Mesh
@@ -122,21 +122,37 @@ class _HeadCall:
         return self.collectives.gather_from_tensor_ranks(shard, self.cut.widths) if self.collectives else shard
 
     def summed_loss(self, targets: torch.Tensor, transforms: tuple[Callable, ...]) -> torch.Tensor:
-        """`targets` has an entry for each hidden state. Each context rank takes its own, and all get the sum."""
+        """`targets` has an entry for each hidden state."""
+        (rows, own), head = self._own_rows(len(targets)), dataclasses.replace(self.head, transforms=transforms)
+        self.total = self._from_all_context_ranks(
+            summed_cross_entropy(rows, self.weight, self.bias, targets[own], head)
+        )
+        return self.total
+
+    def losses(self, targets: torch.Tensor, transforms: tuple[Callable, ...]) -> torch.Tensor:
+        """Like `summed_loss`, with one for each hidden state."""
+        (rows, own), head = self._own_rows(len(targets)), dataclasses.replace(self.head, transforms=transforms)
+        losses = cross_entropies(rows, self.weight, self.bias, targets[own], head)
+        losses = self._from_all_context_ranks(losses.new_zeros(len(targets)).index_copy(0, own, losses))
+        self.total = losses.sum()
+        return losses
+
+    def _own_rows(self, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """This context rank's hidden states, and their numbers among all."""
         hidden, context = self.hidden, self.mesh.context
+        numbers = torch.arange(count, device=hidden.device)
         if isinstance(hidden, SequenceShard) and isinstance(hidden.partition, ContextPartition) and hidden.is_intact:
-            targets = hidden.partition.take(targets.view(hidden.shape[:-1]), hidden.along + 1).flatten()
-            rows = self._entered(hidden.part).flatten(0, -2)
-        else:
-            own = slice(*spans(len(targets), context.size)[context.rank])
-            rows, targets = self._entered(hidden).flatten(0, -2)[own], targets[own]
-        head = dataclasses.replace(self.head, transforms=transforms)
-        total = summed_cross_entropy(rows, self.weight, self.bias, targets, head)
-        if context.size > 1:
-            # All context ranks compute the same from here on, so summing their gradients needs no collective.
-            total = with_backward(total, lambda own: context.all_reduce(own.clone()), lambda grad: grad * context.size)
-        self.total = total
-        return total
+            own = hidden.partition.take(numbers.view(hidden.shape[:-1]), hidden.along + 1).flatten()
+            return self._entered(hidden.part).flatten(0, -2), own
+        span = slice(*spans(count, context.size)[context.rank])
+        return self._entered(hidden).flatten(0, -2)[span], numbers[span]
+
+    def _from_all_context_ranks(self, term: torch.Tensor) -> torch.Tensor:
+        context = self.mesh.context
+        if context.size == 1:
+            return term
+        # All context ranks compute the same from here on, so summing their gradients needs no collective.
+        return with_backward(term, lambda own: context.all_reduce(own.clone()), lambda grad: grad * context.size)
 
     def _entered(self, hidden: torch.Tensor) -> torch.Tensor:
         return self.collectives.copy_to_tensor_ranks(hidden) if self.collectives else whole(hidden)
@@ -221,14 +237,17 @@ class LazyLogits(LazyTensor):
     def _cross_entropy(self, target: torch.Tensor, *, ignore_index: int, reduction: str, **options: Any) -> Any:
         is_plain = not options.pop("label_smoothing", 0) and all(value is None for value in options.values())
         has_classes = target.dtype == torch.int64 and target.shape == self.shape[:1] and self.ndim == 2
-        if not (is_plain and has_classes and reduction in ("mean", "sum")):
+        if not (is_plain and has_classes and reduction in ("mean", "sum", "none")):
             return None
         counts = target != ignore_index
         is_known = ((target >= 0) & (target < self.shape[1])) | ~counts
         torch._assert_async(is_known.all(), f"A label is out of bounds for the model's {self.shape[1]} classes.")
         targets = target.new_full([self.head_call.hidden.shape[:-1].numel()], NO_TARGET)
         targets.scatter_(0, self.origins, target.where(counts, NO_TARGET))
-        total = self.head_call.summed_loss(targets, self.transforms)
+        if reduction == "none":
+            total = self.head_call.losses(targets, self.transforms)[self.origins]
+        else:
+            total = self.head_call.summed_loss(targets, self.transforms)
         if reduction == "mean":
             # As in torch, a mean over no targets is NaN and has a gradient of zero.
             total = (total / counts.sum().clamp(min=1)).where(counts.any(), torch.nan)

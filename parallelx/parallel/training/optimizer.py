@@ -154,7 +154,8 @@ def configured_optimizer(config: Config) -> functools.partial:
 def learning_rates(task: TaskConfig, peak: float, total_steps: int) -> Callable[[int], float]:
     """The rate of each step, counted from 1, by transformers' schedule. A warm-up's first is 0, as in `Trainer`."""
     name = "constant_with_warmup" if task.lr_schedule == "constant" else task.lr_schedule
-    schedule = get_scheduler(name, torch.optim.SGD([torch.zeros(1)]), task.warmup_steps, total_steps)
+    warmup = task.warmup_steps or math.ceil(task.warmup_ratio * total_steps)
+    schedule = get_scheduler(name, torch.optim.SGD([torch.zeros(1)]), warmup, total_steps)
     return lambda step: peak * schedule.lr_lambdas[0](step - 1)
 
 

@@ -141,7 +141,7 @@ class TrainingStep:
 
         def microbatch_loss(_: int, output: Any) -> torch.Tensor:
             given = graph_nodes(output)
-            loss = _as_scalar(loss_fn(output, microbatches[0].batch))
+            loss = as_scalar(loss_fn(output, microbatches[0].batch))
             self._take_parameters(other_leaves(loss, given), may_read_weights=self._layout.world_size == 1)
             total.add_(loss.detach())
             return loss
@@ -184,7 +184,7 @@ class TrainingStep:
                 state.restore()
                 is_no_sum.add_(1)
                 return zero
-            loss = _as_scalar(value[0])
+            loss = as_scalar(value[0])
             number = torch.as_tensor(value[1], dtype=torch.float64).view(()).to(self._device, non_blocking=True)
             is_usable.copy_((loss.isfinite() | (number != 0)) & (not microbatches[index].is_filler))
             total.add_(loss.detach().where(is_usable, 0))
@@ -263,7 +263,7 @@ class TrainingStep:
         with passes.computing_loss(), RefusingToRead(kept) if kept else contextlib.nullcontext():
             # Copies, which the loss may write into as it could into a model's outputs.
             output = own_loss.join([map_tensors(torch.clone, each) for each in results if each is not None])
-            loss = _own_loss(output) if loss_fn is None else _as_scalar(loss_fn(output, whole.cloned()))
+            loss = _own_loss(output) if loss_fn is None else as_scalar(loss_fn(output, whole.cloned()))
         self._take_parameters(other_leaves(loss, graph_nodes(results)))
         # This also gives a loss's own parameters, such as a learned temperature, their gradients on every rank.
         (loss * passes.loss_scale).backward()
@@ -325,7 +325,7 @@ class _Gate(torch.autograd.Function):
 def _own_loss(output: Any) -> torch.Tensor:
     if output.get("loss") is None:
         raise UserError(NO_LOSS)
-    return _as_scalar(output["loss"])
+    return as_scalar(output["loss"])
 
 
 def _is_total_and_count(value: Any) -> bool:
@@ -336,9 +336,9 @@ def _is_total_and_count(value: Any) -> bool:
     return count is not None and value[0].numel() == count.numel() == 1 and not count.requires_grad
 
 
-def _as_scalar(loss: Any) -> torch.Tensor:
+def as_scalar(loss: Any) -> torch.Tensor:
     if isinstance(loss, tuple | list) and len(loss) == 2 and isinstance(loss[1], torch.Tensor | numbers.Real):
-        loss = _as_scalar(loss[0]) / loss[1]
+        loss = as_scalar(loss[0]) / loss[1]
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
         raise UserError(f"A loss must be one number in a tensor, or (total, count); this one is {found}.")
