@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, pad
 from transformers.modeling_outputs import CausalLMOutput
+from transformers.utils import ModelOutput
 
 from parallelx.data.batch import IGNORED_LABEL, REFERENCE_SCORES
 from parallelx.losses import DPO
@@ -52,7 +53,7 @@ class PreferenceLoss:
         return args, {name: value for name, value in kwargs.items() if name not in self._taken}
 
     def _add_loss(self, _module: nn.Module, _inputs: Any, output: Any) -> CausalLMOutput | None:
-        if output is None:
+        if not isinstance(output, ModelOutput):
             # A pipeline stage before the last.
             return None
         logits, labels = output["logits"], pad(self._taken["labels"][:, 1:], (0, 1), value=IGNORED_LABEL)
