@@ -15,7 +15,6 @@ import torch
 from torch.nn.functional import pad
 
 from parallelx.check.folder import KEPT_INDEX, KEPT_TENSORS
-from parallelx.utils.trees import raw_bytes
 from parallelx.verdict.record.tensor_file import TensorFile, random_signs, sample_of, sketch_of
 
 FORMAT = 1
@@ -54,6 +53,8 @@ class KeptRow:
     tokens: Ref | None
     # By the name of their argument.
     labels: dict[str, Ref]
+    # No mask showed where it ends, so it was cut after its last target.
+    has_no_mask: bool = False
     # How many positions of its padding the loss reaches.
     padding_targets: int = 0
     # For each module, a sketch of its output in the wider dtype, and the norm of the error in the ranks' own.
@@ -78,6 +79,8 @@ class KeptRow:
 class KeptUpdate:
     optimizer: str
     is_elementwise: bool
+    # A checksum of the class's code, if that is the script's own.
+    code: int | None
     settings: dict[str, Any]
     # The optimizer's state before the update. Its tensors are samples, and known in the first watched step only.
     has_state: bool
@@ -113,9 +116,13 @@ class KeptRun:
     versions: dict[str, str]
     # Such as the engine and the number of data ranks. They may differ between equal runs.
     setup: dict[str, Any]
-    # The model's settings that have an effect, and the rates of dropout that were switched off.
+    # The model's settings that have an effect.
     settings: dict[str, Any]
-    dropout: list[float]
+    # What the check has switched off, by module: each rate of dropout, and each batch norm that would have trained.
+    dropout: dict[str, float]
+    batch_norms: dict[str, str]
+    # The rates that functions such as `F.dropout` were called with. None under the compiler, which hides them.
+    functional_dropout: list[float] | None
     # A checksum of torch's generator as the first watched step began.
     random_state: int
     # The dtype whose rounding the run has.
@@ -134,11 +141,10 @@ class KeptRun:
 
 class RecordWriter:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._file, self._checksum = folder, TensorFile(folder / KEPT_TENSORS), 0
+        self._folder, self._file = folder, TensorFile(folder / KEPT_TENSORS)
 
     def keep(self, tensor: torch.Tensor) -> Ref:
         tensor = tensor.detach().cpu().contiguous()
-        self._checksum = zlib.crc32(raw_bytes(tensor), self._checksum)
         return Ref(self._file.keep(tensor).offset, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
 
     def sample(self, tensor: torch.Tensor) -> Ref:
@@ -151,12 +157,21 @@ class RecordWriter:
     def finish(self, run: KeptRun) -> None:
         """JSON has no NaN or infinity, so they become None."""
         body = json.loads(json.dumps(asdict(run)), parse_constant=lambda _: None)
-        index = {"format": FORMAT, "checksums": {"run": checksum_of(body), "tensors": self._checksum}, "run": body}
+        checksums = {"run": checksum_of(body), "tensors": checksum_of_file(self._file.path)}
+        index = {"format": FORMAT, "checksums": checksums, "run": body}
         (self._folder / KEPT_INDEX).write_text(json.dumps(index) + "\n")
 
 
 def checksum_of(body: Any) -> int:
     return zlib.crc32(json.dumps(body, sort_keys=True).encode())
+
+
+def checksum_of_file(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while part := file.read(2**24):
+            checksum = zlib.crc32(part, checksum)
+    return checksum
 
 
 def sketched(tensor: torch.Tensor) -> torch.Tensor:

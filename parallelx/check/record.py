@@ -66,9 +66,9 @@ class Model:
     temperature: float
     is_encoder_decoder: bool
     is_compiled: bool
-    # The rates that would be on if the script were not watched.
-    dropout: set[float]
-    has_batch_norm: bool
+    # By module, what would be on if the script were not watched: rates of dropout, and batch norms.
+    dropout: dict[str, float]
+    batch_norms: dict[str, str]
     recording: Recording
 
 
@@ -254,6 +254,7 @@ class Step:
     framework: str | None = None
     has_process_group: bool = True
     has_model_averager: bool = False
+    functional_dropout: set[float] = field(default_factory=set)
     default_dtype: torch.dtype = torch.float32
     uses_tf32: bool = False
     gpu_uuid: str | None = None

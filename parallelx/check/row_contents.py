@@ -24,6 +24,7 @@ class RowContents:
     key: str
     tokens: torch.Tensor | None
     labels: dict[str, torch.Tensor]
+    has_no_mask: bool
 
 
 def main_input(given: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
@@ -50,7 +51,8 @@ def contents_of(given: Mapping[str, torch.Tensor], is_target: torch.Tensor | Non
         for span in _spans(by_row, leading, index, is_target, is_text=is_text):
             own = {name: _without_padding(of_row(each, index, span)) for name, each in labels.items()}
             tokens = of_row(main.detach().cpu(), index, span).long() if is_text else None
-            rows.append(RowContents(index, span, digest([of_row(each, index, span) for each in inputs]), tokens, own))
+            key = digest([of_row(each, index, span) for each in inputs])
+            rows.append(RowContents(index, span, key, tokens, own, is_text and "attention_mask" not in given))
     return rows
 
 

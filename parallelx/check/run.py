@@ -42,6 +42,7 @@ _GRACE_SECONDS = 5.0
 _MOST_NOTES = 10
 _LOG_HEADER = b"# parallelx check\n"
 _BYTES_AT_ONCE = 2**20
+_EARLIER_RECORD = "earlier-record"
 _START_OF_A_RECORD = b'"checksums": {"run": '
 
 
@@ -77,6 +78,9 @@ class CheckRun:
             result.notes += self._notes_on_files(folder)
             if (folder.path / KEPT_FOLDER / KEPT_INDEX).exists():
                 (folder.path / KEPT_FOLDER).rename(self.out / KEPT_FOLDER)
+                shutil.rmtree(self.out / _EARLIER_RECORD, ignore_errors=True)
+            elif self.settings.keeps_record and (self.out / _EARLIER_RECORD).exists():
+                result.notes.append(f"No record was kept. That of an earlier check is in {_EARLIER_RECORD}/.")
             yield result
 
     @contextlib.contextmanager
@@ -258,17 +262,20 @@ def _error(reason: str, command: Command) -> Result:
 
 
 def remove_earlier_result(out: Path, *, keeps_record: bool = False) -> None:
-    """Remove an earlier check's result and record, lest they pass for this one's. Refuse to replace anything else."""
+    """Remove an earlier check's result, and set its record aside, lest they pass for this one's. Refuse any other."""
     refuse_other_result(out, "check")
-    kept = out / KEPT_FOLDER
+    kept, earlier = out / KEPT_FOLDER, out / _EARLIER_RECORD
     if (kept / KEPT_INDEX).exists() and not keeps_record:
         raise UserError(f"{kept} is an earlier check's record. Pass --keep-record to replace it, or another --out.")
-    if keeps_record and (kept.exists() or kept.is_symlink()):
-        is_a_record = kept.is_dir() and {each.name for each in kept.iterdir()} == {KEPT_INDEX, KEPT_TENSORS}
-        if kept.is_symlink() or not (is_a_record and mentions(kept / KEPT_INDEX, _START_OF_A_RECORD)):
-            raise UserError(f"{kept} is not a check's record alone, and would be replaced. Choose another --out.")
-        # With a check on each machine, another may be removing it too.
-        shutil.rmtree(kept, ignore_errors=True)
+    for folder in (each for each in (kept, earlier) if keeps_record and os.path.lexists(each)):
+        is_alone = folder.is_dir() and {each.name for each in folder.iterdir()} == {KEPT_INDEX, KEPT_TENSORS}
+        if folder.is_symlink() or not (is_alone and mentions(folder / KEPT_INDEX, _START_OF_A_RECORD)):
+            raise UserError(f"{folder} is not a check's record alone, and would be replaced. Choose another --out.")
+    if keeps_record and kept.exists():
+        # With a check on each machine, another may have moved it just now.
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(earlier, ignore_errors=True)
+            kept.rename(earlier)
     (out / FILE_NAME).unlink(missing_ok=True)
 
 

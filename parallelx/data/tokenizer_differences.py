@@ -55,6 +55,8 @@ def encoding_difference(a: Any, b: Any, texts: Sequence[str] = ()) -> str | None
                 return f"they encode text {number} differently from its token {at + 1} on"
             shown = [each.convert_ids_to_tokens(row[at : at + 3]) for each, row in ((a, one), (b, other))]
             return f"at token {at + 1} of the same text, A has {shown[0]}, and B {shown[1]}"
+    if _encoded(a, ["One"], ["Two"]) != _encoded(b, ["One"], ["Two"]):
+        return "they join a pair of texts in different ways"
     for row in _encoded(a, [" a ".join([_TEXT, *a.all_special_tokens])]):
         for skips in (False, True):
             if seen := _text_difference(*(each.decode(row, skip_special_tokens=skips) for each in (a, b))):
@@ -80,10 +82,11 @@ def _text_difference(one: str, other: str) -> str | None:
     return f"A writes {one[span]!r}, and B {other[span]!r}"
 
 
-def _encoded(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+def _encoded(tokenizer: Any, texts: list[str], pairs: list[str] | None = None) -> list[list[int]]:
     """Nothing from a tokenizer that needs more than text, such as the words' places on a page."""
     try:
-        return tokenizer(texts, verbose=False)["input_ids"] if texts else []
+        encoded = tokenizer(texts, pairs, verbose=False) if texts else {"input_ids": []}
+        return encoded["input_ids"] + (encoded.get("token_type_ids", []) if pairs else [])
     except (ValueError, TypeError, AssertionError):
         return []
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from parallelx.check.folder import KEPT_FOLDER, KEPT_INDEX
+from parallelx.check.folder import KEPT_FOLDER, KEPT_INDEX, KEPT_TENSORS
 from parallelx.config.schema import ModelConfig
 from parallelx.errors import Unsupported, UserError, cause_of
 from parallelx.jobs.reporting import commands
@@ -36,7 +36,7 @@ _FORMS: dict[tuple[Kind, Kind], str] = {
 _OPTIONS = {
     **dict.fromkeys(("text", "data", "length"), ("two models",)),
     **dict.fromkeys(("base", "keys"), ("two models", "rollouts")),
-    "temperature": ("rollouts",),
+    **dict.fromkeys(("temperature", "dtype"), ("rollouts",)),
 }
 _KEYS = _TRUST, _PICKLE = "model.trust_remote_code=true", "model.allow_pickle=true"
 
@@ -66,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--length", metavar="N", type=length, help="the tokens at which each row is cut (default: 256)")
     add("--base", metavar="MODEL", help="an adapter's base, in place of the one that it names")
     add("--temperature", metavar="T", type=number_option(float, 1e-3, "a number above 0"), help="of the logprobs")
+    add("--dtype", choices=["bfloat16", "float16", "float32"], help="the engine's, if it is known (default: any)")
     commands.add_wandb_options(parser, "diff")
     return parser
 
@@ -126,14 +127,16 @@ def _record_at(name: str) -> Path | None:
     """The folder of the kept record that the name stands for."""
     path = Path(os.path.expanduser(name))
     folders = [path.parent] if path.name == KEPT_INDEX else [path, path / KEPT_FOLDER]
-    return next((each for each in folders if (each / KEPT_INDEX).is_file()), None)
+    return next((each for each in folders if (each / KEPT_INDEX).is_file() or (each / KEPT_TENSORS).is_file()), None)
 
 
 def _described(options: argparse.Namespace, form: str) -> dict[str, Any]:
     names = [Path(os.path.abspath(each)).name for each in (options.a, options.b)]
     names = [options.a, options.b] if names[0] == names[1] else names
     task = {"name": "diff", "form": form, "a": options.a, "b": options.b}
-    task |= {name: getattr(options, name) for name in ("base", "length", "temperature") if getattr(options, name)}
+    task |= {
+        name: getattr(options, name) for name in ("base", "length", "temperature", "dtype") if getattr(options, name)
+    }
     # Where there is data, its text is kept from W&B.
     data = options.data or ("--text" if options.text else None) if form == "two models" else options.b
     return {"model": {"name": " vs ".join(names)}, "task": task, "data": {"path": data}}
@@ -185,7 +188,8 @@ def _compare_model(options: argparse.Namespace, form: str, scratch: Path, found:
         text = Text(options.text or [], options.data, options.length or Text.length)
         compare_models(models[0], models[1], text, found)
     else:
-        compare_rollouts(models[0], Path(os.path.expanduser(options.b)), options.temperature or 1.0, found)
+        path = Path(os.path.expanduser(options.b))
+        compare_rollouts(models[0], path, options.temperature or 1.0, options.dtype, found)
 
 
 @contextlib.contextmanager

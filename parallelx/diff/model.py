@@ -57,7 +57,7 @@ class NamedModel:
                 own = _found(base or stored.base_model_name_or_path or "", settings)
             except UserError as error:
                 raise UserError(f"The base of the adapter {name} is not found. {error} Or give --base.") from error
-        if lora.why_not_followed(adapter, stored):
+        if lora.why_not_followed(adapter, stored) or getattr(stored, "target_parameters", None):
             return cls(label, _with_weights(ModelSpec(own)), folder, adapter)
         if base:
             config = config.model_copy(update={"model": own, "adapter": AdapterConfig(name="lora", path=str(adapter))})
@@ -96,6 +96,11 @@ class NamedModel:
         names = {name: first.get(name, name) for name in [*self.meta.state_dict(), *first]}
         return {name: functools.partial(self._source.read, own) for name, own in names.items() if own in self._source}
 
+    def is_packed(self, name: str) -> bool:
+        """Whether the checkpoint has this weight of the base model in a quantised format."""
+        source = self.base._source
+        return isinstance(source, DequantisedWeights) and source.is_packed(name)
+
     @property
     def missing(self) -> list[str]:
         """The parameters that no file has, and that transformers would draw at random."""
@@ -106,7 +111,8 @@ class NamedModel:
     @functools.cached_property
     def merged(self) -> dict[str, Callable[[], Weight]]:
         """The weights under the base model's names, with any adapter merged into them in float32."""
-        return {name: functools.partial(self._merged, name) for name in self.base.weights}
+        names = (name for name in self.base.weights if not name.endswith("num_batches_tracked"))
+        return {name: functools.partial(self._merged, name) for name in names}
 
     @functools.cached_property
     def precision(self) -> torch.dtype:

@@ -64,7 +64,9 @@ def likeness(one: Weight, other: Weight, precisions: tuple[torch.dtype, torch.dt
         return Likeness("different", math.inf)
     sides = list(zip((one, other), precisions, strict=True))
     dtypes = [own if side.base is None else side.adapter_dtype for side, own in sides]
-    if one.base is not None and other.base is not None and not one.base.float().equal(other.base.float()):
+    if one.base is not None and other.base is not None:
+        if one.base.float().equal(other.base.float()):
+            return _of_two_adapters(one, other)
         dtypes += precisions
     dtype = max(dtypes, key=lambda each: torch.finfo(each).eps)
     size = max(_root_mean_square(one.values.float().nan_to_num(0, 0, 0)), 1e-30)
@@ -88,6 +90,17 @@ def likeness(one: Weight, other: Weight, precisions: tuple[torch.dtype, torch.dt
     if overall > limit:
         return Likeness("different", overall, limit, dtype)
     return Likeness("different", worst[1] / size, worst[2] / size, dtype)
+
+
+def _of_two_adapters(one: Weight, other: Weight) -> Likeness:
+    """On one base, only what the adapters add can have been rounded."""
+    assert one.update is not None and other.update is not None
+    dtype = max(one.adapter_dtype, other.adapter_dtype, key=lambda each: torch.finfo(each).eps)
+    size = max(_root_mean_square(one.update), _root_mean_square(other.update))
+    exact = _FLOAT32_ROUNDING * _root_mean_square(one.values) / size
+    error = _root_mean_square(one.update - other.update) / size
+    limit = exact + (torch.finfo(dtype).eps if one.adapter_dtype != other.adapter_dtype else 0.0)
+    return Likeness("equal" if error <= exact else "rounded" if error <= limit else "different", error, limit, dtype)
 
 
 def _with_allowance(

@@ -39,12 +39,16 @@ class DequantisedWeights(WeightSource):
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
+    def is_packed(self, name: str) -> bool:
+        values = getattr(*owner(self._packed, name), None)
+        is_plain = isinstance(values, torch.Tensor) and type(values.data) is torch.Tensor and values.itemsize > 1
+        return not (is_plain and values is not None and values.shape == lookup(self._meta, name).shape)
+
     @torch.no_grad()
     def read(self, name: str) -> torch.Tensor:
         (layer, attribute), wanted = owner(self._packed, name), lookup(self._meta, name)
         values: Any = getattr(layer, attribute, None)
-        is_plain = isinstance(values, torch.Tensor) and type(values.data) is torch.Tensor and values.itemsize > 1
-        if is_plain and values.shape == wanted.shape:
+        if not self.is_packed(name):
             return values.detach()
         if attribute != "weight" or (dim := output_dim(owner(self._meta, name)[0])) is None:
             raise Unsupported(f"{name} of {self._name} is quantised, and only a linear layer's weight can be unpacked.")

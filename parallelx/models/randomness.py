@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 RATE = re.compile(r"dropout|pdrop|layerdrop|drop_path|drop_prob|drop_rate|jitter|mask_\w+_prob")
-
+# Those that the functions have been called with since `switch_off_functional_dropout`.
+FUNCTIONAL_RATES: set[float] = set()
 
 # A kind of rate: the class of the module or config that holds it, and its name there.
 RateKind = tuple[str, str]
@@ -115,13 +117,20 @@ def switch_off_functional_dropout() -> None:
     def attend_to_all(
         query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, *more: Any, **options: Any
     ) -> Any:
+        _note_rate(dropout_p)
         return attend(query, key, value, attn_mask, 0.0, *more, **options)
 
     nn.functional.scaled_dot_product_attention = attend_to_all
 
 
 def _no_dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    _note_rate(p if training else 0)
     return input
+
+
+def _note_rate(rate: float) -> None:
+    if rate and not torch.compiler.is_compiling():
+        FUNCTIONAL_RATES.add(float(rate))
 
 
 def is_dropout(module: object) -> bool:

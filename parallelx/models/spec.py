@@ -23,7 +23,6 @@ from parallelx.models.kernels import Target, kernel_options, limit_package_kerne
 from parallelx.models.meta import build_meta_model
 from parallelx.models.overrides import with_overrides
 from parallelx.models.randomness import FixedRates
-from parallelx.models.settings import as_json
 from parallelx.models.stored import StoredWeights
 from parallelx.models.structure import aliases, language_model_classes
 from parallelx.models.twin import default_config, shrink
@@ -182,10 +181,6 @@ class ModelSpec:
         loader: Any = AutoImageProcessor if is_visual else transformers.AutoFeatureExtractor
         folder = self.folder_with(*PROCESSOR_FILES)
         return folder and _load("processor", loader, folder, {"trust_remote_code": self.settings.trust_remote_code})
-
-    def processor_settings(self) -> dict[str, Any]:
-        """Those of `processor`, with its defaults."""
-        return as_json(processor.to_dict()) if (processor := self.processor()) else {}
 
     def folder_with(self, *patterns: str) -> Path | None:
         """The adapter's folder or else the model's, if it has such a file."""

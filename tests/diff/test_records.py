@@ -71,7 +71,7 @@ def test_a_record_is_replaced_only_by_another_and_only_if_it_is_alone(record):
         remove_earlier_result(record.parent, keeps_record=True)
     (record / "notes.txt").unlink()
     remove_earlier_result(record.parent, keeps_record=True)
-    assert not record.exists()
+    assert not record.exists() and Record.load("A", record.with_name("earlier-record"))
 
 
 @pytest.mark.slow

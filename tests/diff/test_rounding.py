@@ -58,7 +58,7 @@ def on_a_grid(values, levels):
 @pytest.mark.parametrize("levels", [7, 127])
 def test_a_grid_along_either_dim_is_quantisation(levels):
     for copy in (on_a_grid(drawn(), levels), on_a_grid(drawn().T, levels).T):
-        assert is_quantised_copy(Weight(drawn()), Weight(copy), is_declared=False)
+        assert is_quantised_copy(Weight(drawn()), Weight(copy))
 
 
 @pytest.mark.parametrize(
@@ -67,4 +67,4 @@ def test_a_grid_along_either_dim_is_quantisation(levels):
     ids=["scaled", "noise", "clamped", "trained and then quantised"],
 )
 def test_other_changes_are_no_quantisation(copy):
-    assert not is_quantised_copy(Weight(drawn()), Weight(copy), is_declared=False)
+    assert not is_quantised_copy(Weight(drawn()), Weight(copy))

@@ -251,9 +251,9 @@ def _blind_spots(steps: list[RecordedStep]) -> Iterator[str]:
     models = [model for step in steps for model in step.first.models.values()]
     parameters = [pair for step in steps for pair in step.first.parameters.items()]
     updated = {name for step in steps for name in step.updates}
-    if any(model.dropout for model in models):
+    if any(model.dropout for model in models) or steps[-1].first.functional_dropout:
         yield "Dropout was off while the script was watched, and in the replay."
-    if any(model.has_batch_norm for model in models):
+    if any(model.batch_norms for model in models):
         yield (
             "Batch norm used its running statistics, on both sides. In training it takes those of each rank's own "
             "rows, unless it is a SyncBatchNorm."

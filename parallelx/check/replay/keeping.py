@@ -1,8 +1,11 @@
 """Makes the kept record from the ranks' own. Weights, gradients and updates are the ranks'; the noise is replayed."""
 
 import functools
+import inspect
 import math
 import pickle
+import types
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +23,7 @@ from parallelx.check.kept import (
     sampling_probe,
     sketched,
 )
+from parallelx.check.pickled_optimizer import PickledOptimizer
 from parallelx.check.record import Clip, MicroBatch, ParameterUpdate, RecordedStep, WatchedCall, WholeTensor
 from parallelx.check.replay.forms import PlainForms
 from parallelx.check.replay.plain import ScriptModel
@@ -29,7 +33,7 @@ from parallelx.check.row_contents import RowContents, contents_of
 from parallelx.models.settings import as_json, settings_with_effect
 from parallelx.result import Result
 from parallelx.utils.environment import versions_of
-from parallelx.utils.optimizers import ELEMENTWISE
+from parallelx.utils.optimizers import ELEMENTWISE, is_per_parameter
 from parallelx.verdict.compare.distance import norm_of
 from parallelx.verdict.reference.reference import dtype_name
 
@@ -52,6 +56,7 @@ class Keeper:
     forms: dict[int, PlainForms]
     folder: Path
     _kept: dict[tuple, Values] = field(default_factory=dict)
+    _known_attributes: dict[PickledOptimizer, dict[str, Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._writer = RecordWriter(self.folder)
@@ -68,11 +73,15 @@ class Keeper:
             settings |= {f"model {index + 1}: {key}" if index else key: value for key, value in own.items()}
         setup = {"engine": result.config["backend"]["name"], "dtype": result.config["dtype"]}
         setup |= {f"{axis} ranks": size for axis, size in result.config["parallel"].items()}
+        models = first.first.models.values()
+        is_compiled = any(model.is_compiled for model in models)
         run = KeptRun(
             versions=versions_of(_LIBRARIES),
             setup=setup | {"micro-batches": len(first.micro_batches())},
             settings=settings,
-            dropout=sorted({rate for model in first.first.models.values() for rate in model.dropout}),
+            dropout={name: rate for model in models for name, rate in model.dropout.items()},
+            batch_norms={name: kind for model in models for name, kind in model.batch_norms.items()},
+            functional_dropout=None if is_compiled else sorted(self.steps[-1].first.functional_dropout),
             random_state=first.first.random_state,
             rounding=dtype_name(first.rounding),
             skipped=skipped,
@@ -123,7 +132,9 @@ class Keeper:
         keep = self._writer.keep
         tokens = None if row.tokens is None else keep(row.tokens.int())
         labels = {name: keep(each) for name, each in row.labels.items()}
-        kept = KeptRow(row.key, batch.label, tokens, labels, has_own_loss=batch.backward.has_other_terms)
+        kept = KeptRow(
+            row.key, batch.label, tokens, labels, row.has_no_mask, has_own_loss=batch.backward.has_other_terms
+        )
         # The noise may round a small gradient to zero, so the truth says which positions are targets.
         gradient, noisy_gradient, noisy.gradient = truth.gradient, noisy.gradient, truth.gradient
         outputs, noisy_outputs = truth.outputs(row), noisy.outputs(row)
@@ -174,12 +185,23 @@ class Keeper:
         return KeptUpdate(
             kind.__name__,
             kind in ELEMENTWISE,
-            as_json({key: _plain(value) for key, value in update.settings.items()}),
+            None if is_per_parameter(kind) else _checksum_of_code(kind),
+            as_json(
+                {key: _plain(value) for key, value in (self._attributes(update.optimizer) | update.settings).items()}
+            ),
             update.has_state,
             {key: float(value) for key, value in counters.items() if isinstance(value, int | float)},
             {key: self._writer.sample(read()) for key, read in ((state and state.tensors) or {}).items()},
             self._values(after).sample,
         )
+
+    def _attributes(self, pickled: PickledOptimizer) -> dict[str, Any]:
+        """The settings that an optimizer keeps on itself, and not in its groups."""
+        if pickled not in self._known_attributes:
+            own = vars(pickled.build({}, {})).items()
+            plain = {key: each for key, each in own if type(each) in (bool, float, str) and not key.startswith("_")}
+            self._known_attributes[pickled] = plain
+        return self._known_attributes[pickled]
 
     def _values(self, tensor: WholeTensor) -> Values:
         """A weight that has not changed is kept once."""
@@ -196,6 +218,17 @@ def _replay(step: RecordedStep, model: int, calls: list[WatchedCall], plain: Scr
     sketches = {call: CallSketch.of(plain, call, step.factor, scale) for call in calls}
     gradients, names = plain.take_gradients(scale), step.updated_names(model)
     return _Run(sketches, {names[name]: sketched(gradients[name]) for name in gradients if name in names})
+
+
+def _checksum_of_code(kind: type) -> int:
+    """It is the same wherever the class stands in its file, under one version of Python."""
+
+    def parts(code: types.CodeType) -> list[Any]:
+        constants = (each for each in code.co_consts if isinstance(each, int | float | types.CodeType))
+        return [code.co_code, code.co_names, *(parts(e) if isinstance(e, types.CodeType) else e for e in constants)]
+
+    functions = (inspect.unwrap(each) for each in vars(kind).values() if isinstance(each, types.FunctionType))
+    return zlib.crc32(repr([parts(each.__code__) for each in functions]).encode())
 
 
 def _plain(value: Any) -> Any:

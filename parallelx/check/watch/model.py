@@ -56,9 +56,10 @@ class WatchedModel:
         self.paths = {id(each): name for name, each in reversed(self.modules.items())}
         _refuse_opaque(self.modules)
         self._randomness, self._batch_norms = Randomness(module), batch_norms(module)
-        self._has_run_batch_norm = self._is_compiled = False
+        self._is_compiled = False
         self._randomness.switch(on=False)
-        self._dropout: set[float] = set()
+        self._dropout: dict[str, float] = {}
+        self._frozen_norms: dict[str, str] = {}
         self._split_by: Any = None
         # The module as it was pickled for this step, and its attributes then.
         self._sent: PickledModule | None = None
@@ -106,10 +107,12 @@ class WatchedModel:
 
     def note_state(self, call: WatchedCall, file: TensorFile, keep: Callable[[torch.Tensor], Reader]) -> None:
         """Pickle the model at a step's first call, and give each call the attributes that have changed since."""
-        for norm in self._batch_norms:
-            self._has_run_batch_norm |= norm.training
+        for norm in (each for each in self._batch_norms if each.training):
+            kind = "SyncBatchNorm" if isinstance(norm, nn.SyncBatchNorm) else "BatchNorm"
+            self._frozen_norms[self.paths[id(norm)]] = f"{kind} with momentum {norm.momentum}"
             norm.eval()
-        self._dropout |= {each.value for each in self._randomness.rates if getattr(each.holder, "training", False)}
+        for rate in (each for each in self._randomness.rates if id(each.holder) in self.paths and each.holder.training):
+            self._dropout[join(self.paths[id(rate.holder)], rate.name)] = rate.value
         state, carried = scalar_state(self.module), carried_tensors(self.module)
         versions = {key: [_version_of(each) for each in tensors(value)] for key, value in carried.items()}
         if self._state is None:
@@ -174,7 +177,7 @@ class WatchedModel:
             getattr(config_of(self.module), "is_encoder_decoder", False),
             self._is_compiled,
             self._dropout,
-            self._has_run_batch_norm,
+            self._frozen_norms,
             recording,
         )
 

@@ -28,7 +28,7 @@ from parallelx.check.watch.owners import owner_of
 from parallelx.check.watch.parameters import ParameterRecorder
 from parallelx.check.watch.process import Process
 from parallelx.errors import Unsupported, UserError
-from parallelx.models.randomness import switch_off_functional_dropout
+from parallelx.models.randomness import FUNCTIONAL_RATES, switch_off_functional_dropout
 from parallelx.models.structure import adapter_state, config_of, has_parameters
 from parallelx.result import RankUsage
 from parallelx.utils import gpu
@@ -276,7 +276,7 @@ class Watcher:
         step.uses_tf32 = step.usage.device != "cpu" and gpu.uses_tf32()
         step.gpu_uuid = gpu.uuid_of(torch.device(step.usage.device))
         step.has_process_group, step.has_model_averager = dist.is_initialized(), process.has_model_averager
-        step.default_dtype = torch.get_default_dtype()
+        step.default_dtype, step.functional_dropout = torch.get_default_dtype(), set(FUNCTIONAL_RATES)
         step.without_optimizer = self._without_optimizer(step)
         if self.slopes:
             judge, self.slopes = self.slopes, None

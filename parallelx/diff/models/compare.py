@@ -2,7 +2,7 @@
 
 from parallelx.diff.findings import Differences
 from parallelx.diff.model import NamedModel
-from parallelx.diff.models.inputs import Text, batch_for
+from parallelx.diff.models.inputs import Text, batch_for, texts_for
 from parallelx.diff.models.outputs import OutputComparison
 from parallelx.diff.models.settings import compare_settings
 from parallelx.diff.models.tokenizers import compare_tokenizers
@@ -12,12 +12,11 @@ from parallelx.errors import UserError, cause_of
 
 def compare_models(a: NamedModel, b: NamedModel, text: Text, found: Differences) -> None:
     _refuse_unrelated(a, b)
-    batch, notes = batch_for(b if a.tokenizer is None and b.tokenizer is not None else a, text)
-    found.note(*notes)
+    reader = b if a.tokenizer is None and b.tokenizer is not None else a
+    texts, left_out = texts_for(reader, text)
+    batch, cut = batch_for(reader, texts, text.length)
+    found.note(*left_out, *cut)
     compare_settings(a, b, found)
-    texts = text.texts
-    if text.path and a.tokenizer is not None:
-        texts = a.tokenizer.batch_decode(batch["input_ids"])
     compare_tokenizers(a, b, texts, found)
     outputs = OutputComparison(a, b, batch, compare_weights(a, b, found), found)
     try:

@@ -1,16 +1,23 @@
 """The batch that both models are run on: the user's text, or else a few sentences, or else random inputs."""
 
+import itertools
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
+
 from parallelx.config.schema import DataConfig
+from parallelx.data.chat.messages import read_messages
+from parallelx.data.fields import BadRow
 from parallelx.data.inputs import Inputs
-from parallelx.data.sources import Source
+from parallelx.data.text_files import Row, read_text_file
 from parallelx.diff.model import NamedModel
-from parallelx.errors import UserError
+from parallelx.errors import UserError, first_line
 
 MOST_ROWS = 8
-_CHAT_COLUMNS = ("messages", "conversations", "conversation")
+_COLUMNS = ("text", "messages", "conversations", "prompt")
 _SYNTHETIC_ROWS, _SYNTHETIC_LENGTH = 2, 48
 _SENTENCES = [
     "The ferry left the harbour at seven, an hour later than the timetable said, because the fog had not lifted. "
@@ -29,26 +36,50 @@ class Text:
     length: int = 256
 
 
-def batch_for(model: NamedModel, given: Text) -> tuple[dict[str, Any], list[str]]:
-    """The batch, as this model's tokenizer makes it, and the notes on what was cut or left out."""
-    has_text = model.meta.main_input_name == "input_ids" and model.tokenizer is not None
-    if not has_text and (given.texts or given.path):
-        raise UserError("Neither model has a tokenizer that reads text. Drop --text and --data.")
-    data, texts = DataConfig(name="prompts" if has_text else "synthetic"), given.texts or _SENTENCES
-    rows, length = (len(texts), given.length) if has_text else (_SYNTHETIC_ROWS, _SYNTHETIC_LENGTH)
-    notes = []
-    if given.path:
-        data = DataConfig(name="text", path=given.path)
-        source = Source.for_training(data).rows([data.field, *_CHAT_COLUMNS])
-        first = [row for _, row in zip(range(MOST_ROWS + 1), source, strict=False)]
-        if first and not first[0].values.keys().isdisjoint(_CHAT_COLUMNS):
-            data = DataConfig(name="chat", path=given.path)
-        elif first and "text" not in first[0].values and "prompt" in first[0].values:
-            data = DataConfig(name="text", path=given.path, field="prompt")
-        rows = max(1, min(MOST_ROWS, len(first)))
-        notes += [f"The models were run on the first {MOST_ROWS} rows of {given.path}."] if len(first) > rows else []
-    inputs = Inputs(model.spec, model.meta, data, texts)
+def texts_for(model: NamedModel, given: Text) -> tuple[list[str], list[str]]:
+    """The user's texts, with each conversation in this model's chat template; and a note on any that were left out."""
+    if (given.texts or given.path) and not _reads_text(model):
+        raise UserError("Neither model has a tokenizer, or runs on text alone. Drop --text and --data.")
+    if not given.path:
+        return given.texts, []
+    if not (path := Path(os.path.expanduser(given.path))).is_file():
+        raise UserError(f"There is no file {given.path}. Give --data a .txt, .jsonl, .json or .csv file.")
+    found = (_text_of(row, model.tokenizer) for row in read_text_file(path, _COLUMNS))
+    if not (texts := list(itertools.islice(filter(str.strip, found), MOST_ROWS + 1))):
+        raise UserError(f"{path} holds no text. Add a row, or drop --data.")
+    notes = [f"The models were run on the first {MOST_ROWS} rows of {given.path}."] if len(texts) > MOST_ROWS else []
+    return texts[:MOST_ROWS], notes
+
+
+def batch_for(model: NamedModel, texts: list[str], length: int) -> tuple[dict[str, Any], list[str]]:
+    """The batch, as this model's tokenizer makes it, and the notes on what was cut."""
+    texts, has_text = texts or _SENTENCES, _reads_text(model)
+    rows, length = (len(texts), length) if has_text else (_SYNTHETIC_ROWS, _SYNTHETIC_LENGTH)
+    inputs = Inputs(model.spec, model.meta, DataConfig(name="prompts" if has_text else "synthetic"), texts)
     batch = inputs.batch(rows, min(length, inputs.most_positions or length), labels=False)
     if inputs.is_encoder_decoder and "decoder_input_ids" not in batch:
         batch["decoder_input_ids"] = batch["input_ids"].clone()
-    return dict(batch), notes + inputs.notes()
+    is_cut = has_text and batch["input_ids"].shape[1] == length
+    return dict(batch), [f"Rows were cut to {length} tokens. --length sets that."] if is_cut else []
+
+
+def _reads_text(model: NamedModel) -> bool:
+    """CLIP has a tokenizer, and needs an image too."""
+    needs_images = hasattr(model.spec.config, "vision_config") and not model.meta.can_generate()
+    return model.meta.main_input_name == "input_ids" and model.tokenizer is not None and not needs_images
+
+
+def _text_of(row: Row, tokenizer: Any) -> str:
+    column = next((name for name in _COLUMNS if row.values.get(name) is not None), None)
+    if column is None:
+        raise UserError(f"{row.where}: it has none of {', '.join(_COLUMNS)}. Give each row one of those.")
+    if isinstance(value := row.values[column], str):
+        return value
+    try:
+        messages = [message for message, _ in read_messages(value, f"field {column!r}")]
+        if not tokenizer.chat_template:
+            return "\n".join(str(each.get("content", "")) for each in messages)
+        is_prompt = messages[-1]["role"] != "assistant"
+        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=is_prompt)
+    except (BadRow, IndexError, TemplateError) as error:
+        raise UserError(f"{row.where}: {first_line(error)}.") from error

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,14 +22,16 @@ from parallelx.verdict.reference.model import ReferenceModel
 # So many neighbours in a row share their scale, whatever the format's size of a block.
 _GROUP = 16
 _SAMPLED_GROUPS = 2**14
+# As shares of the largest value: int8 after a cast to 16 bits, and half of a 2-bit grid's step.
+_FINE_STEP, _COARSE_STEP = 0.015, 0.5
 _BACKWARDS = 4
 MEASURED_MODULES = 5
 
 
-def is_quantised_copy(one: Weight, other: Weight, *, is_declared: bool) -> bool:
+def is_quantised_copy(one: Weight, other: Weight, formats: Sequence[str | None] = ()) -> bool:
     """Rounding to a grid keeps the order of the values that share a scale. Training, noise or an adapter does not.
 
-    Without a config that declares it, the grid must also show: it makes neighbours equal.
+    Unless `formats` has the one that either is packed in, the grid must also show: it makes neighbours equal.
     """
     first, second = one.values.float(), other.values.float()
     if first.ndim < 2 or first.numel() < _GROUP:
@@ -38,20 +40,28 @@ def is_quantised_copy(one: Weight, other: Weight, *, is_declared: bool) -> bool:
     # Under QLoRA, the base is quantised and the adapter is not.
     pairs += [(first - update, second - update) for each in (one, other) if (update := each.update) is not None]
     pairs += [(left.mT, right.mT) for left, right in pairs]
-    return any(_is_rounded(*pair, is_declared=is_declared) for pair in pairs)
+    step = _FINE_STEP if set(formats) == {"int8"} else _COARSE_STEP * max(1, len(formats))
+    return any(_is_near(*pair, step) and _keeps_order(*pair, is_declared=bool(formats)) for pair in pairs)
 
 
-def _is_rounded(first: torch.Tensor, second: torch.Tensor, *, is_declared: bool) -> bool:
+def _is_near(first: torch.Tensor, second: torch.Tensor, step: float) -> bool:
+    """A grid is scaled to the largest value, moves none by more than its `step` times that, and shrinks no row."""
+    largest, sizes = first.abs().max(), first.square().sum(-1)
+    slopes = ((first * second).sum(-1) / sizes)[sizes > 0.01 * sizes.median()]
+    is_scaled_alike = abs(float(second.abs().max() / largest) - 1) < 0.02 and bool(((slopes - 1).abs() < 0.5).all())
+    scales = first.abs().amax(-1, keepdim=True) if step == _FINE_STEP else largest
+    return is_scaled_alike and bool(((first - second).abs() <= step * scales).all())
+
+
+def _keeps_order(first: torch.Tensor, second: torch.Tensor, *, is_declared: bool) -> bool:
     width = next(each for each in (_GROUP, 8, 4, 2, 1) if first.shape[-1] % each == 0)
     first, second = (each.reshape(-1, width) for each in (first, second))
     first, second = (each[:: len(each) // _SAMPLED_GROUPS | 1] for each in (first, second))
-    size = norm_of(first)
-    is_near = norm_of(first - second) < 0.5 * size and abs(float((first * second).sum()) - size**2) < 0.1 * size**2
     # A merge in 16 bits may have swapped two close values before they were quantised.
     slack = 2**-7 * first.abs().amax(1, keepdim=True) if is_declared else 0.0
     ordered, order = first.sort(1)
     steps, other_steps = ordered.diff(dim=1), second.gather(1, order).diff(dim=1)
-    if not is_near or width == 1 or ((steps > slack) & (other_steps < -slack)).any():
+    if width == 1 or ((steps > slack) & (other_steps < -slack)).any():
         return False
     ties = [float((each.sort(1).values.diff(dim=1) == 0).float().mean()) for each in (first, second)]
     # Pruning and clamping keep the order too, and leave most values as they are.

@@ -1,5 +1,6 @@
 """Compares the settings that change what two models compute or generate. Other keys may differ."""
 
+import json
 import re
 from typing import Any
 
@@ -10,6 +11,8 @@ from parallelx.diff.model import NamedModel
 from parallelx.jobs.reporting.text import count
 from parallelx.models.randomness import RATE
 from parallelx.models.settings import BOOKKEEPING, as_json, differing, flattened, settings_with_effect
+from parallelx.models.spec import PROCESSOR_FILES
+from parallelx.models.stored import damaged
 
 _FOR_TRAINING = re.compile(rf"{RATE.pattern}|_loss_|^output_router_logits|^problem_type")
 # A model that generates takes these from its generation settings.
@@ -19,6 +22,10 @@ _HOW_IT_GENERATES = re.compile(r"cache|compile|^output_|^return_dict|^low_memory
 
 def compare_settings(a: NamedModel, b: NamedModel, found: Differences) -> None:
     settings = [_settings(each) for each in (a, b)]
+    # One that only a newer release has written is its default.
+    processors = [_processor_settings(each) for each in (a, b)]
+    for own, processor in zip(settings, processors, strict=True):
+        own |= {key: processor[key] for key in processors[0] if key in processors[1]}
     if places := [(key, both(one, other)) for key, one, other in differing(*settings)]:
         found.differ_first("settings", places)
     else:
@@ -41,9 +48,24 @@ def _settings(named: NamedModel) -> dict[str, Any]:
         settings |= flattened(_generation_settings(named.meta.generation_config), "generation_config.")
     elif "Classification" in head or "Detection" in head:
         config |= flattened({"id2label": as_json(model.config.id2label)})
-    if named.spec.model_class.main_input_name != "input_ids" or hasattr(model.config, "vision_config"):
-        settings |= flattened(named.spec.processor_settings(), "processor.")
-    return flattened(config, "config.") | settings
+        # A pipeline chooses between a softmax, a sigmoid and neither by this.
+        config["problem_type"] = (model.config.problem_type or "").replace("single_label_classification", "") or None
+    return flattened({key: "silu" if each == "swish" else each for key, each in config.items()}, "config.") | settings
+
+
+def _processor_settings(named: NamedModel) -> dict[str, Any]:
+    """Those of images and audio. Older folders have them at the top of one file, and newer ones inside the other."""
+    folder, settings = named.spec.folder_with(*PROCESSOR_FILES), dict[str, Any]()
+    for path in (folder / name for name in PROCESSOR_FILES if folder and (folder / name).exists()):
+        try:
+            stored = json.loads(path.read_bytes())
+            inner = stored.pop("image_processor", {}) | stored.pop("feature_extractor", {})
+            settings |= stored | inner
+        except (ValueError, TypeError, AttributeError) as error:
+            raise damaged(path, error) from error
+    return {
+        key: each for key, each in flattened(settings, "processor.").items() if not key.endswith(("_type", "_class"))
+    }
 
 
 def _generation_settings(stored: GenerationConfig) -> dict[str, Any]:

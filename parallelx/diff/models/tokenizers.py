@@ -15,19 +15,22 @@ from parallelx.diff.model import NamedModel
 
 _SETTINGS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _WITHOUT_EFFECT = ("whitespace", "comment", "_begin", "_end")
-_SIDES = ("padding_side", "truncation_side")
+_OF_BATCHES = ("padding_side", "truncation_side", "model_max_length", "model_input_names")
 
 
 def compare_tokenizers(a: NamedModel, b: NamedModel, texts: list[str], found: Differences) -> None:
     one, other = a.tokenizer, b.tokenizer
     if one is None or other is None:
-        if one is not other:
-            found.note(f"{'A' if one is None else 'B'} has no tokenizer, so none was compared.")
+        lacking = a if one is None else b
+        if one is not other and lacking.spec.folder_with("tokenizer_config.json"):
+            found.differ("tokenizer", "its files", f"{lacking.label} has a tokenizer_config.json, and no vocabulary")
+        elif one is not other:
+            found.note(f"{lacking.label} has no tokenizer, so none was compared.")
         return
     places = []
     if seen := vocabulary_difference(one, other):
         places.append(("its vocabulary", seen))
-    for key in _SETTINGS + _SIDES:
+    for key in _SETTINGS + _OF_BATCHES:
         values = [getattr(each, key, None) for each in (one, other)]
         if key == "pad_token" and values.count(None) == 1:
             found.note(f"{'AB'[values.index(None)]}'s tokenizer has no pad token, so it refuses to pad a batch.")

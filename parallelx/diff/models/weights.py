@@ -58,7 +58,6 @@ def _compare(name: str, a: NamedModel, b: NamedModel, verdict: WeightVerdict) ->
         verdict.seen[name] = f"its shape is {tuple(one.values.shape)} in A, and {tuple(other.values.shape)} in B"
         return
     own = verdict.likenesses[name] = likeness(one, other, (_precision(one, a), _precision(other, b)))
-    declared = a.quantisation or b.quantisation
     if own.kind == "rounded" and (one.base is None) != (other.base is None):
         adapted, merged = (one, other) if other.base is None else (other, one)
         squared, along = _along_update(adapted, merged)
@@ -67,11 +66,19 @@ def _compare(name: str, a: NamedModel, b: NamedModel, verdict: WeightVerdict) ->
         return
     # The other methods move each value to make up for the error in others, and may rescale the norms.
     is_opaque = any(each.quantisation and not is_bitsandbytes(each.quantisation) for each in (a, b))
-    if is_opaque or is_quantised_copy(one, other, is_declared=bool(declared)):
+    formats = [each.quantisation for each in (a, b) if each.is_packed(name)]
+    may_be_quantised = (formats or not (a.quantisation or b.quantisation)) and not _lacks_update(one, other)
+    if is_opaque or (may_be_quantised and is_quantised_copy(one, other, formats)):
         verdict.quantised.append(name)
     else:
         # Only the first is shown.
         verdict.seen[name] = None if verdict.seen else _merged_into_tie(name, a, b) or _explain(one, other)
+
+
+def _lacks_update(one: Weight, other: Weight) -> bool:
+    """Whether one side's weight is the other's without its adapter."""
+    pairs = ((one, other), (other, one))
+    return any(own.base is not None and own.base.float().equal(theirs.values.float()) for own, theirs in pairs)
 
 
 def _precision(weight: Weight, model: NamedModel) -> torch.dtype:

@@ -1,6 +1,7 @@
 """Tries the usual reasons why an engine's log-probabilities are not the model's."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -37,13 +38,14 @@ class Suspects:
     def __post_init__(self) -> None:
         self.logged = torch.tensor([each for rollout in self.rollouts for each in rollout.logprobs]).double()
 
-    def explanations(self, *, with_shifts: bool) -> Iterator[Explanation]:
+    def explanations(self, *, has_failed: bool) -> Iterator[Explanation]:
         """Each other model or prompt comes with the sampling settings that fit it best."""
         yield self._fitted({}, self.plain, self.rollouts)
         for words, rollouts in self._other_prompts():
             yield self._fitted({"start token": words}, self.plain, rollouts)
-        if with_shifts:
+        if has_failed:
             yield from self._shifts()
+            yield from self._without_padding()
         if self.model.has_adapter:
             base = self.model.base.build(self.model.budget({}, torch.float32))
             words = "are those of the base model: the engine has ignored the adapter"
@@ -64,7 +66,28 @@ class Suspects:
             causes["top-k"] = f"were renormalised over the top-k tokens, with k = {sampling.top_k}"
         if sampling.top_p is not None:
             causes["top-p"] = f"were renormalised over the top-p tokens, with p = {sampling.top_p:g}"
+        if sampling.min_p is not None:
+            causes["min-p"] = f"were renormalised over the min-p tokens, with p = {sampling.min_p:g}"
         return causes
+
+    def _without_padding(self) -> Iterator[Explanation]:
+        """A trainer's batches have pad tokens before the prompt, and after the completion with a logged 0."""
+        settings = self.model.meta.generation_config
+        pads = {settings.pad_token_id, getattr(self.model.tokenizer, "pad_token_id", None)}
+        prompts = [list(itertools.dropwhile(pads.__contains__, each.prompt)) or each.prompt for each in self.rollouts]
+        rollouts = [dataclasses.replace(each, prompt=own) for each, own in zip(self.rollouts, prompts, strict=True)]
+        tokens = (token for each in self.rollouts for token in each.completion)
+        is_padding = torch.tensor([token in pads for token in tokens]) & (self.logged == 0)
+        if rollouts != self.rollouts or is_padding.any():
+            rows = dict(logits_of(self.plain, rollouts, "Trying the usual causes"))
+            own = [
+                self._scores(rows[at])[range(len(each.completion)), each.completion] for at, each in enumerate(rollouts)
+            ]
+            words = "are those of the rows without their padding"
+            yield self._explanation({"padding": words}, torch.cat(own).masked_fill(is_padding, 0))
+
+    def _scores(self, logits: torch.Tensor) -> torch.Tensor:
+        return (logits.float() / self.temperature).log_softmax(-1).cpu()
 
     def _other_prompts(self) -> Iterator[tuple[str, list[Rollout]]]:
         model, tokenizer = self.model.meta, self.model.tokenizer
@@ -89,7 +112,7 @@ class Suspects:
 
     def _shifted(self, rollout: Rollout, logits: torch.Tensor) -> dict[str, torch.Tensor]:
         """The value at a row's end that has no neighbour is taken as it was logged."""
-        scores, tokens = (logits.float() / self.temperature).log_softmax(-1).cpu(), torch.tensor(rollout.completion)
+        scores, tokens = self._scores(logits), torch.tensor(rollout.completion)
         at, logged = torch.arange(len(tokens)), torch.tensor(rollout.logprobs, dtype=scores.dtype)
         own = scores[at, tokens]
         return {

@@ -19,11 +19,13 @@ from parallelx.jobs.reporting.text import count
 from parallelx.verdict.compare.tolerance import Tolerance
 from parallelx.verdict.reference.matmuls import widen_slow_matmuls
 from parallelx.verdict.reference.reference import Reference
+from parallelx.verdict.reference.routing import routing_modules
 
 NAME = "log-probabilities"
 _TOLERANCE = Tolerance.of(torch.bfloat16).for_one_module(1)
-# float16 has three more bits than bfloat16.
-_FINEST = 1 / 8
+# An engine's noise as a share of bfloat16's. float16 has three more bits.
+_EXACTNESS = {"bfloat16": 1.0, "float16": 1 / 8, "float32": 0.0}
+_FEW_TOKENS, _MORE_OFTEN = 32, 3
 # Logged numbers may have been cut to two decimals.
 _LEAST_NOISE = 3e-3
 # The causes are tried on so many tokens.
@@ -31,10 +33,13 @@ _TRIED_TOKENS = 768
 # Where nothing is past its limit, a cause must take away this many squared errors of one token each.
 _CERTAIN = 40
 _TOKENS_FOR_A_CAUSE = 6
+_LARGEST_LOG_RATIO = 20
 _FIXES = {
     "temperature": "If that is meant, divide the trainer's logits by it too, and pass --temperature.",
     "top-k": "Have the engine log the raw log-probabilities, from before any cut.",
     "top-p": "Have the engine log the raw log-probabilities, from before any cut.",
+    "min-p": "Have the engine log the raw log-probabilities, from before any cut.",
+    "padding": "Log each row without its padding.",
     "start token": "Give the engine token ids and not text, and log the ids that it ran.",
     "adapter ignored": "Load the adapter in the engine, and name it in each request.",
     "shift by one": "A token's log-probability comes from the logits at the position before it.",
@@ -56,7 +61,8 @@ class Row:
         return self.errors.abs() / self.limits
 
 
-def compare_rollouts(model: NamedModel, path: Path, temperature: float, found: Differences) -> None:
+def compare_rollouts(model: NamedModel, path: Path, temperature: float, dtype: str | None, found: Differences) -> None:
+    """`dtype` is the engine's, if the user has stated it."""
     if not model.meta.can_generate() or model.meta.main_input_name != "input_ids":
         raise UserError(f"{type(model.meta).__name__} does not generate from token ids. Give the model that did.")
     rollouts, unread = read_rollouts(path, model.meta)
@@ -66,7 +72,7 @@ def compare_rollouts(model: NamedModel, path: Path, temperature: float, found: D
     widen_slow_matmuls()
     reference = model.reference(inputs_of([max(rollouts, key=length_of)], model.meta), torch.bfloat16)
     scores = score(reference, rollouts, temperature)
-    rows = _with_limits(rollouts, scores)
+    rows = _with_limits(rollouts, scores, dtype, has_experts=bool(routing_modules(model.meta)))
     _measure(rows, found)
     wrong = [row for row in rows if row.shares.max() > 1 or _overall_share([row]) > 1]
     has_failed = bool(wrong) or _overall_share(rows) > 1
@@ -82,27 +88,38 @@ def compare_rollouts(model: NamedModel, path: Path, temperature: float, found: D
         found.note(f"The mean gap is {gap:.2g} nats. The plain model in bfloat16 has {own:.2g}.")
 
 
-def _with_limits(rollouts: list[Rollout], scores: list[Scores]) -> list[Row]:
-    """An engine that is mostly more exact than bfloat16 is held to that, down to the rounding of float16."""
+def _with_limits(rollouts: list[Rollout], scores: list[Scores], dtype: str | None, *, has_experts: bool) -> list[Row]:
     typical = float(torch.cat([each.noise for each in scores]).median())
-    worst = float(torch.cat([each.error for each in scores]).abs().max())
+    own = torch.cat([each.error for each in scores]).abs().sort(descending=True).values
     # This raises if the plain model has overflowed.
-    _TOLERANCE.limit(typical, worst)
+    _TOLERANCE.limit(typical, float(own[0]))
     errors = [torch.tensor(row.logprobs) - each.truth for row, each in zip(rollouts, scores, strict=True)]
-    own = torch.cat([each.error for each in scores]).abs().sum().clamp(min=1e-30)
-    # The tenth of the tokens with the largest errors may be the fault, and are left out.
-    sizes = torch.cat(errors).abs().sort().values
-    exactness = min(1.0, max(_FINEST, 6 * float(sizes[: math.ceil(0.9 * len(sizes))].sum() / own)))
-    # Of few tokens, all may be certain ones, which no rounding moves.
-    exactness = exactness if len(sizes) >= 32 else 1.0
+    sizes = torch.cat(errors).abs()
+    exactness = _EXACTNESS[dtype] if dtype else _measured_exactness(sizes, own)
+    # Rounding has rare large errors. An engine may have them twice as large, and a few times as often.
+    ranks = sizes.argsort(descending=True).argsort()
+    rare = 2 * own[(ranks - _MORE_OFTEN).clamp(min=0) // _MORE_OFTEN]
+    # A token that changes its expert is as far off in any dtype.
+    rare = (rare if has_experts and dtype != "float32" else rare * exactness).split([len(each) for each in errors])
     rows = []
-    for rollout, each, error in zip(rollouts, scores, errors, strict=True):
+    for rollout, each, error, least_limits in zip(rollouts, scores, errors, rare, strict=True):
         # The logged number may itself have been rounded to 16 bits.
         least = (each.truth.abs() * _TOLERANCE.floor).clamp(min=_LEAST_NOISE)
         noise = torch.maximum(each.noise.clamp(min=typical) * exactness, least)
-        limits = (2 * _TOLERANCE.multiple * noise).clamp(min=2 * worst * exactness)
-        rows.append(Row(rollout, each.truth, error, noise, limits))
+        rows.append(
+            Row(rollout, each.truth, error, noise, torch.maximum(2 * _TOLERANCE.multiple * noise, least_limits))
+        )
     return rows
+
+
+def _measured_exactness(sizes: torch.Tensor, own: torch.Tensor) -> float:
+    """An engine that is mostly more exact than bfloat16 is held to that, down to the rounding of float16."""
+    # Of few tokens, all may be certain ones, which no rounding moves.
+    if len(sizes) < _FEW_TOKENS:
+        return 1.0
+    # The tenth of the tokens with the largest errors may be the fault, and are left out.
+    usual = sizes.sort().values[: math.ceil(0.9 * len(sizes))].sum()
+    return min(1.0, max(_EXACTNESS["float16"], 6 * float(usual / own.sum().clamp(min=1e-30))))
 
 
 def _overall_share(rows: list[Row]) -> float:
@@ -115,7 +132,8 @@ def _measure(rows: list[Row], found: Differences) -> None:
     errors = torch.cat([row.errors for row in rows]).double()
     found.metrics |= {"mean_gap": float(errors.abs().mean()), "largest_gap": float(errors.abs().max())}
     # For tokens that the engine has sampled, this estimates KL(engine || model) and is never negative.
-    found.metrics["kl"] = float(((-errors).exp() - 1 + errors).mean())
+    ratios = (-errors).clamp(max=_LARGEST_LOG_RATIO)
+    found.metrics["kl"] = float((ratios.exp() - 1 - ratios).mean())
 
 
 def _explain(
@@ -132,7 +150,7 @@ def _explain(
         return None
     suspects = Suspects(model, reference.model(True), [row.rollout for row in tried], noise, temperature)
     before = squared_error(suspects.logged, truth, noise)
-    best = min(suspects.explanations(with_shifts=has_failed), key=lambda each: each.error / GAIN ** len(each.causes))
+    best = min(suspects.explanations(has_failed=has_failed), key=lambda each: each.error / GAIN ** len(each.causes))
     # Each setting that is fitted takes away the error of a few tokens by itself.
     spare = len(noise) - _TOKENS_FOR_A_CAUSE * len(best.causes)
     if not best.causes or best.error > GAIN * before or spare <= 0:

@@ -7,7 +7,7 @@ from typing import Any
 
 from parallelx.data.text_files import read_text_file
 from parallelx.errors import UserError
-from parallelx.models.structure import most_positions
+from parallelx.models.structure import most_positions, rescaled_past
 
 FIELDS = ("prompt_ids", "completion_ids", "logprobs")
 # An engine's rounding may leave a certain token's log-probability a little above 0.
@@ -26,7 +26,9 @@ class Rollout:
 def read_rollouts(path: Path, model: Any) -> tuple[list[Rollout], list[str]]:
     """The rows that have a completion, and the names of the fields that are not read. They must fit the `model`."""
     rollouts, unread = [], dict[str, None]()
-    vocabulary, positions = model.get_input_embeddings().weight.shape[0], most_positions(model) or math.inf
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    # Such a model stretches its rotary positions to fit.
+    positions = (most_positions(model) if rescaled_past(model) == math.inf else None) or math.inf
     for row in read_text_file(path, FIELDS):
         try:
             prompt, completion, logprobs = (_numbers(row.values, name) for name in FIELDS)

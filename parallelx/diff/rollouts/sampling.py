@@ -12,6 +12,9 @@ _TEMPERATURES = [round(0.05 * each, 2) for each in range(1, 41)] + [2.5, 3.0, 4.
 _TOP_PS = torch.tensor([*(each / 100 for each in range(10, 100)), 0.995, 0.999]).double()
 # Those that people set beside a top-p.
 _USUAL_TOP_KS = (20, 40, 50, 64, 100)
+_MIN_PS = torch.tensor(
+    [0.001, 0.005, 0.01, 0.02, 0.025, 0.03, 0.05, 0.08, 0.1, 0.15, 0.2, 0.25, 0.3], dtype=torch.float64
+)
 _FITTED_TOKENS = 192
 # A further setting must leave no more than this share of the squared error.
 GAIN = 0.7
@@ -22,6 +25,11 @@ class Sampling:
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float | None = None
+    min_p: float | None = None
+
+    def count_beside(self, temperature: float) -> int:
+        """How many settings it has that a sampler at this temperature has not."""
+        return (self.temperature != temperature) + 3 - [self.top_k, self.top_p, self.min_p].count(None)
 
 
 @dataclass
@@ -46,11 +54,14 @@ class Distributions:
     def joined(cls, parts: list["Distributions"]) -> "Distributions":
         return cls(torch.cat([each.logits for each in parts]), parts[0].counts, torch.cat([e.chosen for e in parts]))
 
-    def log_probabilities(self, sampling: Sampling, tokens: torch.Tensor | None = None) -> torch.Tensor:
-        """Those of the chosen tokens; or of `tokens`, which are logits less the largest at each position."""
-        masses = self._masses(sampling.temperature, sampling.top_k)
-        kept = masses[:, -1:] if sampling.top_p is None else _nucleus(masses, torch.tensor([sampling.top_p]))
-        return (self.chosen if tokens is None else tokens) / sampling.temperature - kept[:, 0].log()
+    def log_probabilities(self, sampling: Sampling) -> torch.Tensor:
+        """Those of the chosen tokens."""
+        kept = masses = self._masses(sampling.temperature, sampling.top_k)
+        if sampling.top_p:
+            kept = _nucleus(masses, torch.tensor([sampling.top_p], dtype=torch.float64))
+        elif sampling.min_p:
+            kept = self._above(masses, sampling.temperature, torch.tensor([sampling.min_p], dtype=torch.float64))
+        return self.chosen / sampling.temperature - kept[:, -1].log()
 
     def best_sampling(self, logged: torch.Tensor, noise: torch.Tensor, stated: float) -> Sampling:
         """The fewest settings that fit, beside the temperature that the user has `stated`."""
@@ -65,13 +76,14 @@ class Distributions:
             candidates.append(min(nearby, key=lambda pair: pair[0])[1])
 
         def price(sampling: Sampling) -> float:
-            settings = (sampling.temperature != stated) + (sampling.top_k is not None) + (sampling.top_p is not None)
-            return squared_error(logged, self.log_probabilities(sampling), noise) / GAIN**settings
+            return squared_error(logged, self.log_probabilities(sampling), noise) / GAIN ** sampling.count_beside(
+                stated
+            )
 
         return min(candidates, key=price)
 
     def _fits(self, logged: torch.Tensor, noise: torch.Tensor, temperature: float) -> list[tuple[float, Sampling]]:
-        """At this temperature, the least error with no cut, with a top-k, with a top-p, and with both."""
+        """At this temperature, the least error with no cut, with a top-k, with a top-p, with both, and with a min-p."""
         masses = self._masses(temperature, None)
 
         def best(kept: torch.Tensor) -> tuple[float, int]:
@@ -82,14 +94,25 @@ class Distributions:
             error, at = best(_nucleus(masses[:, :top_k].contiguous(), _TOP_PS))
             return error, Sampling(temperature, top_k, float(_TOP_PS[at]))
 
-        error, at = best(masses[:, :_EXACT_RANKS])
+        error, at = best(masses)
+        by_top_k = error, Sampling(temperature, int(self.counts[: at + 1].sum()))
+        error, at = best(self._above(masses, temperature, _MIN_PS))
+        by_min_p = error, Sampling(temperature, min_p=float(_MIN_PS[at]))
         whole = best(masses[:, -1:])[0], Sampling(temperature)
         with_both = min(map(by_top_p, _USUAL_TOP_KS), key=lambda pair: pair[0])
-        return [whole, (error, Sampling(temperature, at + 1)), by_top_p(None), with_both]
+        return [whole, by_top_k, by_top_p(None), with_both, by_min_p]
 
     def _masses(self, temperature: float, top_k: int | None) -> torch.Tensor:
         """The unnormalised probability of each number of likeliest tokens."""
-        return ((self.logits[:, :top_k] / temperature).exp() * self.counts[:top_k]).cumsum(1)
+        columns = top_k and int((self.counts.cumsum(0) <= top_k).sum())
+        return ((self.logits[:, :columns] / temperature).exp() * self.counts[:columns]).cumsum(1)
+
+    def _above(self, masses: torch.Tensor, temperature: float, shares: torch.Tensor) -> torch.Tensor:
+        """For each share, the mass of the tokens that have at least that much of the likeliest one's probability."""
+        kept = torch.searchsorted(
+            -self.logits, (-temperature * shares.log()).expand(len(masses), -1).contiguous(), right=True
+        )
+        return masses.gather(1, (kept - 1).clamp(min=0))
 
 
 def squared_error(logged: torch.Tensor, expected: torch.Tensor, noise: torch.Tensor) -> float:

@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from parallelx.diff.rollouts.rows import Rollout
 from parallelx.models.calls import forward_parameters
+from parallelx.models.structure import rescaled_past
 from parallelx.utils import progress
 from parallelx.verdict.reference.model import ReferenceModel
 from parallelx.verdict.reference.reference import Reference
@@ -48,7 +49,7 @@ def _log_probabilities(logits: torch.Tensor, tokens: torch.Tensor, temperature: 
 
 def logits_of(plain: ReferenceModel, rollouts: list[Rollout], doing: str) -> Iterator[tuple[int, torch.Tensor]]:
     """Each rollout's index and the logits that predict its completion."""
-    for indices in _batches(rollouts):
+    for indices in _batches(rollouts, rescaled_past(plain.model)):
         progress.report(doing)
         own = [rollouts[at] for at in indices]
         with torch.no_grad():
@@ -79,11 +80,12 @@ def length_of(rollout: Rollout) -> int:
     return len(rollout.prompt) + len(rollout.completion)
 
 
-def _batches(rollouts: list[Rollout]) -> Iterator[list[int]]:
-    """Rows of like length together, from the longest."""
+def _batches(rollouts: list[Rollout], longest_shared: float) -> Iterator[list[int]]:
+    """Rows of like length together. One past `longest_shared` would change the others' rotary frequencies."""
     order = sorted(range(len(rollouts)), key=lambda at: -length_of(rollouts[at]))
     start = 0
     while start < len(order):
-        size = max(1, _TOKENS_AT_ONCE // length_of(rollouts[order[start]]))
+        length = length_of(rollouts[order[start]])
+        size = 1 if length > longest_shared else max(1, _TOKENS_AT_ONCE // length)
         yield order[start : start + size]
         start += size

@@ -3,15 +3,15 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from parallelx.diff.findings import Differences, both, listed
-from parallelx.diff.runs.matching import StepPair, paired_steps, take_over_names
+from parallelx.diff.findings import Differences, listed
+from parallelx.diff.runs.matching import Drift, StepPair, paired_steps, take_over_names
 from parallelx.diff.runs.parameters import compare_first_weights, compare_gradients
 from parallelx.diff.runs.record import Record
 from parallelx.diff.runs.rows import RowPair, compare_modules, match_rows
+from parallelx.diff.runs.settings import compare_random_states, compare_settings
 from parallelx.diff.runs.targets import compare_targets
 from parallelx.diff.runs.updates import UpdateComparison, compare_first_state, compare_optimizers
 from parallelx.errors import UserError
-from parallelx.models.randomness import RATE
 from parallelx.models.settings import differing
 from parallelx.result import Check
 
@@ -25,11 +25,12 @@ def compare_runs(folders: list[Path], found: Differences) -> None:
     take_over_names(a, b)
     pairs = paired_steps(a, b)
     _describe(a, b, pairs, found)
-    _compare_settings(a, b, found)
+    compare_settings(pairs[0], found)
     comparison = _Comparison(found)
     for pair in pairs:
-        comparison.compare(pair, is_first=pair is pairs[0])
-    _compare_random_states(a, b, pairs[0], found)
+        comparison.compare(pair)
+    compare_random_states(pairs[0], found)
+    _compare_own_checks(a, b, found)
 
 
 def _describe(a: Record, b: Record, pairs: list[StepPair], found: Differences) -> None:
@@ -44,54 +45,25 @@ def _describe(a: Record, b: Record, pairs: list[StepPair], found: Differences) -
     found.output["steps"] = [pair.number for pair in pairs]
 
 
-def _compare_settings(a: Record, b: Record, found: Differences) -> None:
-    """Two versions of transformers may spell one setting in two ways, so there only the results can tell."""
-    changed = (each for each in differing(a.run.settings, b.run.settings) if not RATE.search(each[0]))
-    places = [(f"config.{key}", both(one, other)) for key, one, other in changed]
-    if a.run.versions.get("transformers") != b.run.versions.get("transformers"):
-        places = [(key, seen) for key, seen in places if _are_numbers(key.removeprefix("config."), a, b)]
-    if not (a.run.settings and b.run.settings):
-        places = []
-    if a.run.dropout != b.run.dropout:
-        places.append(("the rates of dropout", both(*(each.run.dropout or "off" for each in (a, b)))))
-    if places:
-        found.differ_first("settings", places)
-    else:
-        found.same("settings", None)
-
-
-def _are_numbers(key: str, a: Record, b: Record) -> bool:
-    return all(type(each.run.settings.get(key)) in (int, float) for each in (a, b))
-
-
-def _compare_random_states(a: Record, b: Record, first: StepPair, found: Differences) -> None:
-    are_starts = first.one is a.run.steps[0] and first.other is b.run.steps[0]
-    is_resume = are_starts and a.run.skipped != b.run.skipped and a.run.setup == b.run.setup
-    if is_resume and a.run.dropout and a.run.random_state != b.run.random_state:
-        found.gaps.append(
-            f"torch's random state differs as step {first.number} starts, so with dropout on the runs part there. "
-            "Save and restore it with the checkpoint."
-        )
-
-
 @dataclass
 class _Comparison:
     found: Differences
     # Once the weights have parted, later steps' numbers differ for that reason alone.
     _has_parted: bool = False
+    _is_first: bool = True
     _updates: UpdateComparison = field(default_factory=UpdateComparison)
 
-    def compare(self, pair: StepPair, *, is_first: bool) -> None:
-        found = self.found
+    def compare(self, pair: StepPair) -> None:
+        found, is_first = self.found, self._is_first
         rows, are_all = match_rows(pair, found)
         starts_alike = not is_first or compare_first_weights(pair, found)
         agrees = False
         if not self._has_parted:
-            growth = _growth(pair) if starts_alike else 1.0
-            compare_modules(pair, rows, growth, found)
+            drift = Drift.at(pair) if starts_alike else Drift()
+            compare_modules(pair, rows, drift, found)
             if is_first:
                 _compare_own_outputs(pair, found)
-            agrees = are_all and self._compare_backward(pair, rows, growth)
+            agrees = are_all and self._compare_backward(pair, rows, drift)
         agrees &= compare_optimizers(pair, found)
         if is_first:
             agrees &= compare_first_state(pair, found)
@@ -99,10 +71,11 @@ class _Comparison:
             self._has_parted = True
             if not are_all:
                 found.note(f"From step {pair.number} on the rows differ, so gradients and updates were not compared.")
+        self._is_first = False
 
-    def _compare_backward(self, pair: StepPair, rows: list[RowPair], growth: float) -> bool:
-        found, targets = self.found, compare_targets(pair, rows, growth)
-        spread = targets.spread if targets and targets.check.passed else 0.0
+    def _compare_backward(self, pair: StepPair, rows: list[RowPair], drift: Drift) -> bool:
+        found, targets = self.found, compare_targets(pair, rows, drift)
+        growth, spread = drift.growth, drift.share + (targets.spread if targets and targets.check.passed else 0.0)
         gradients = compare_gradients(pair, growth, spread)
         if gradients is None:
             return True
@@ -133,14 +106,18 @@ class _Comparison:
     def _add(self, check: Check, pair: StepPair, seen: str) -> None:
         if not check.passed or check.decided:
             self.found.add(check, pair.number)
-        elif check.error and not self.found.gaps:
+        elif check.error and self._is_first:
             self.found.gaps.append(f"In step {pair.number} {seen}, and {_TOO_NOISY}")
+        elif check.error:
+            self.found.note("Rounding has moved the weights too far apart to compare the later steps' gradients.")
 
 
-def _growth(pair: StepPair) -> float:
-    """How many times the noise of one step two equal runs may be apart, given how far their weights are."""
-    distance, size = pair.distance(pair.names)[0], pair.distance(pair.trained or pair.names)[1]
-    return 1 + distance / (size or 1.0) / pair.tolerance.floor
+def _compare_own_checks(a: Record, b: Record, found: Differences) -> None:
+    """Later steps are compared loosely, and only on the first rank. A run's own check sees more of those."""
+    for name in ("gradients", "weights", "replicas"):
+        failed = [each.label for each in (a, b) if name in each.run.failures]
+        if len(failed) == 1 and found.passed:
+            found.gaps.append(f"Only {failed[0]}'s own check has failed in its {name}. Mend that, and compare again.")
 
 
 def _compare_own_outputs(pair: StepPair, found: Differences) -> None:

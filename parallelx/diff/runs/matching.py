@@ -39,6 +39,11 @@ class StepPair:
     def trained(self) -> list[str]:
         return [name for name in self.names if self.one.parameters[name].update and self.other.parameters[name].update]
 
+    @property
+    def have_same_buffers(self) -> bool:
+        pairs = ((each, self.other.buffers.get(name)) for name, each in self.one.buffers.items())
+        return all(other is None or self.a.read(one.sample).equal(self.b.read(other.sample)) for one, other in pairs)
+
     def distance(self, names: list[str]) -> tuple[float, float]:
         """Between the samples of these weights as the step starts, and the norm of A's."""
         pairs = [
@@ -49,6 +54,23 @@ class StepPair:
             for name in names
         ]
         return math.hypot(*(norm_of(x - y) for x, y in pairs)), math.hypot(*(norm_of(x) for x, _ in pairs))
+
+
+@dataclass(frozen=True)
+class Drift:
+    """How far rounding has moved two equal runs' weights apart when a step starts."""
+
+    # How many times one step's noise that explains, if the weights have moved in no special direction.
+    growth: float = 1.0
+    # But Adam moves them where they matter most. This is their distance as a share of one update.
+    share: float = 0.0
+
+    @classmethod
+    def at(cls, pair: StepPair) -> "Drift":
+        distance, size = pair.distance(pair.names)[0], pair.distance(pair.trained or pair.names)[1]
+        update = max(largest_update(pair.a), largest_update(pair.b))
+        share = pair.distance(pair.trained)[0] / update if update and pair.number > 1 else 0.0
+        return cls(1 + distance / (size or 1.0) / pair.tolerance.floor, min(share, 1.0))
 
 
 def largest_update(record: Record) -> float:
@@ -80,10 +102,18 @@ def take_over_names(a: Record, b: Record) -> None:
         return
     for old, new in list(renamed.items()):
         renamed |= dict(zip(ancestors(old), ancestors(new), strict=False))
+    b.run.dropout = {_in_renamed(key, renamed): each for key, each in b.run.dropout.items()}
+    b.run.batch_norms = {_in_renamed(key, renamed): each for key, each in b.run.batch_norms.items()}
     for step in b.run.steps:
         step.parameters = {renamed[name]: each for name, each in step.parameters.items()}
         for row in step.rows:
-            row.modules = [renamed.get(name, name) for name in row.modules]
+            row.modules = [_in_renamed(name, renamed) for name in row.modules]
+
+
+def _in_renamed(name: str, renamed: dict[str, str]) -> str:
+    """A module without parameters follows the one that holds it."""
+    holder = next((each for each in ancestors(name) if each in renamed), None)
+    return renamed[holder] + name[len(holder) :] if holder else name
 
 
 def _common_prefix(names: list[str]) -> str:
@@ -115,8 +145,8 @@ def paired_steps(a: Record, b: Record) -> list[StepPair]:
     if counted := next(filter(counts_agree, starts), None):
         return pairs_from(counted)
     earlier, later = sorted((a, b), key=lambda each: _place(each, 0))
-    # A run that should have resumed may have loaded nothing.
     if _place(earlier, 0) == 1 and later.run.skipped:
+        _refuse_other_skip(earlier, later)
         return pairs_from((0, 0))
     first, other = _place(earlier, 0), _place(later, 0)
     raise UserError(
@@ -124,6 +154,18 @@ def paired_steps(a: Record, b: Record) -> list[StepPair]:
         f", and {later.label} starts at step {other}. Check {earlier.label}'s command again with "
         f"--skip {earlier.run.skipped + other - first}."
     )
+
+
+def _refuse_other_skip(resumed: Record, unbroken: Record) -> None:
+    """A resume that shows no count of steps is at another one, unless its rows say that it has loaded no weights."""
+    keys = {row.key for row in resumed.run.steps[0].rows}
+    number = next((at for at, own in unbroken.run.skipped_rows.items() if keys.intersection(own)), None)
+    if number != 1 and keys.isdisjoint(row.key for row in unbroken.run.steps[0].rows):
+        skip = f"--skip {number - 1}" if number else "--skip at the number of steps that the checkpoint has taken"
+        raise UserError(
+            f"The records have no step in common: none starts at the same weights, or has the same rows. Check "
+            f"{unbroken.label}'s command again with {skip}."
+        )
 
 
 def _place(record: Record, at: int) -> int:

@@ -7,7 +7,7 @@ import torch
 from parallelx.check.kept import Values
 from parallelx.diff.findings import Differences
 from parallelx.diff.rounding import Weight, likeness, precision_of
-from parallelx.diff.runs.matching import StepPair, largest_update
+from parallelx.diff.runs.matching import StepPair
 from parallelx.jobs.reporting.text import count
 from parallelx.verdict.compare.distance import norm_of, scaled_by
 from parallelx.verdict.compare.gradients import GradientVerdict, judge_gradients
@@ -15,8 +15,8 @@ from parallelx.verdict.compare.tolerance import FLOAT32_EPSILON
 from parallelx.verdict.reference.reference import dtype_name
 
 _FIRST = "first weights"
-# After earlier steps, rounding alone has moved the weights apart, by at most this share of one update.
-_DRIFT, _COARSE_DRIFT = 0.02, 0.5
+# After earlier steps, rounding alone has moved the weights apart, in each by at most this share of an update.
+_DRIFT, _COARSE_DRIFT = 0.005, 0.15
 
 
 def compare_first_weights(pair: StepPair, found: Differences) -> bool:
@@ -34,10 +34,9 @@ def compare_first_weights(pair: StepPair, found: Differences) -> bool:
     wrong = [name for name, (error, limit) in errors.items() if not error <= limit]
     cast = _cast_between(pair, [values[name] for name in wrong]) if wrong else None
     if wrong and not cast and set(wrong) <= set(pair.trained) and pair.number > 1:
-        distance, update = pair.distance(wrong)[0], max(map(largest_update, (pair.a, pair.b)))
-        limit = _COARSE_DRIFT if pair.tolerance.is_coarse else _DRIFT
-        if 0 < distance <= limit * update:
-            found.same(_FIRST, "as near as the rounding of earlier steps leaves them", distance / update, limit)
+        limit = (_COARSE_DRIFT if pair.tolerance.is_coarse else _DRIFT) * math.sqrt(pair.number)
+        if 0 < (drift := max(_drift_of(pair, name) for name in wrong)) <= limit:
+            found.same(_FIRST, "as near as the rounding of earlier steps leaves them", drift, limit)
             return True
     if wrong:
         seen = "; ".join(filter(None, [cast, f"{len(wrong)} of {count(len(values), 'tensor')} differ"]))
@@ -62,6 +61,23 @@ def _error(pair: StepPair, one: Values, other: Values) -> tuple[float, float]:
         if own.kind in ("equal", "rounded")
         else (max(own.error, error), min(own.limit, own.error / 2))
     )
+
+
+def _drift_of(pair: StepPair, name: str) -> float:
+    """The typical distance between a weight's values, in updates. It is infinite if no steps could explain one.
+
+    Values whose gradient is all rounding, as a key's bias, part by a whole update in every step.
+    """
+    one, other = pair.one.parameters[name], pair.other.parameters[name]
+    assert one.update is not None
+    weight = pair.a.read(one.weight.sample)
+    distances, updates = (
+        (pair.b.read(other.weight.sample) - weight).abs(),
+        (pair.a.read(one.update.after) - weight).abs(),
+    )
+    if not updates.any() or not distances.max() <= 4 * pair.number * updates.max():
+        return math.inf
+    return max(float(distances.median() / updates.square().mean().sqrt()), 1e-30)
 
 
 def _cast_between(pair: StepPair, values: list[tuple[Values, Values]]) -> str | None:

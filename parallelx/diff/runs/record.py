@@ -2,7 +2,6 @@
 
 import json
 import math
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +11,9 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 
 from parallelx.check.folder import KEPT_INDEX, KEPT_TENSORS
-from parallelx.check.kept import FORMAT, KeptRun, KeptStep, Ref, checksum_of
+from parallelx.check.kept import FORMAT, KeptRun, KeptStep, Ref, checksum_of, checksum_of_file
 from parallelx.errors import UserError, first_line
 from parallelx.verdict.record.tensor_file import StoredTensor, TensorFile
-
-_BYTES_AT_ONCE = 2**24
 
 
 @dataclass
@@ -43,7 +40,7 @@ class Record:
             raise _damaged(index, "its checksum is wrong")
         try:
             run = TypeAdapter(KeptRun).validate_python(stored["run"])
-            if checksums.get("tensors") != _checksum_of_file(tensors):
+            if checksums.get("tensors") != checksum_of_file(tensors):
                 raise _damaged(tensors, "its checksum is wrong")
         except ValidationError as error:
             raise _damaged(index, ".".join(map(str, error.errors()[0]["loc"]))) from error
@@ -72,14 +69,6 @@ class Record:
 
 def _damaged(path: Path, why: object) -> UserError:
     return UserError(f"{path} is damaged ({why}). Copy the record again, or check again with --keep-record.")
-
-
-def _checksum_of_file(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while part := file.read(_BYTES_AT_ONCE):
-            checksum = zlib.crc32(part, checksum)
-    return checksum
 
 
 def _refs_in(value: Any) -> Iterator[Ref]:

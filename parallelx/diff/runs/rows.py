@@ -1,6 +1,7 @@
 """Matches two steps' rows by their contents, and compares their labels and their modules' outputs."""
 
 import collections
+import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from parallelx.check.row_contents import digest
 from parallelx.data.batch import IGNORED_LABEL
 from parallelx.data.tokenizer_differences import parting
 from parallelx.diff.findings import Differences
-from parallelx.diff.runs.matching import StepPair
+from parallelx.diff.runs.matching import Drift, StepPair
 from parallelx.diff.runs.record import Record
 from parallelx.jobs.reporting.text import count
 from parallelx.result import LayerError
@@ -19,6 +20,12 @@ from parallelx.verdict.compare.distance import norm_of
 
 # So many tokens in a row make two rows versions of one text.
 _TELLING_TOKENS = 4
+# From the same weights, the plain models' outputs are float32's, and have far less than the noise of 16 bits.
+_SHARE_OF_COARSE_NOISE = 0.02
+# An update changes a module's output by at most about this share.
+_CHANGE_BY_AN_UPDATE = 0.1
+# A step's rows by their key.
+Rows = dict[str, list[KeptRow]]
 
 
 @dataclass
@@ -36,8 +43,14 @@ class RowPair:
 def match_rows(pair: StepPair, found: Differences) -> tuple[list[RowPair], bool]:
     """The rows that both steps have, and whether those are all, with the same labels."""
     own, theirs = _by_key(pair.one), _by_key(pair.other)
+    theirs = _with_ends_matched(pair, own, theirs)
     shared = [key for key in own if key in theirs]
-    if own.keys() == theirs.keys():
+    counts = [{key: sum(map(_counts, rows)) for key, rows in side.items()} for side in (own, theirs)]
+    repeated = [key for key in shared if counts[0][key] != counts[1][key] and counts[0][key] and counts[1][key]]
+    if repeated and own.keys() == theirs.keys():
+        seen = f"they have the same rows, but not as often: {len(repeated)} come more often in one"
+        found.differ("rows", f"step {pair.number}", f"{seen}; A has {len(pair.one.rows)} and B {len(pair.other.rows)}")
+    elif own.keys() == theirs.keys():
         found.same("rows", f"{count(len(pair.one.rows), 'row')} in step {pair.number}, matched by content")
     else:
         sizes = f"A has {count(len(own), 'row')} and B {len(theirs)}, with {len(shared) or 'none'} in common"
@@ -60,23 +73,31 @@ def match_rows(pair: StepPair, found: Differences) -> tuple[list[RowPair], bool]
         found.differ("labels", "the padding", seen, step=pair.number)
     elif any(each.one[0].labels.keys() & each.other[0].labels.keys() for each in pairs):
         found.same("labels", None)
-    return pairs + [each for each, _ in wrong], own.keys() == theirs.keys() and not wrong
+    return pairs + [each for each, _ in wrong], own.keys() == theirs.keys() and not (wrong or repeated)
 
 
-def compare_modules(pair: StepPair, rows: list[RowPair], growth: float, found: Differences) -> None:
-    """Name the first module that differs, if the model's output does. `growth` is what the noise is multiplied by."""
+def compare_modules(pair: StepPair, rows: list[RowPair], drift: Drift, found: Differences) -> None:
+    """Name the first module that differs, if the model's output does."""
     sums: dict[str, torch.Tensor] = collections.defaultdict(lambda: torch.zeros(3, dtype=torch.float64))
     for each in rows:
         one, other = _outputs(pair.a, each.one[0]), _outputs(pair.b, each.other[0])
         if each.one[0].width != each.other[0].width or _targets_of(each.one[0]) != _targets_of(each.other[0]):
             one.pop(OUTPUT, None)
+        if len(_tokens(pair.a, each.one[0])) != len(_tokens(pair.b, each.other[0])):
+            one = {name: one[name] for name in one if name == OUTPUT}
         for name in filter(other.__contains__, one):
             (first, noise), (second, other_noise) = one[name], other[name]
             sums[name] += torch.tensor([norm_of(first - second), norm_of(first), max(noise, other_noise)]).square()
-    layers = []
+    layers, tolerance, growth = [], pair.tolerance, drift.growth
+    if tolerance.is_coarse and growth == 1 and pair.have_same_buffers and all(each.one[0].tokens for each in rows):
+        growth, tolerance = (
+            _SHARE_OF_COARSE_NOISE,
+            dataclasses.replace(tolerance, floor=tolerance.floor * _SHARE_OF_COARSE_NOISE),
+        )
     for name, squares in sums.items():
         error, size, noise = squares.sqrt().tolist()
-        layers.append(LayerError(name, error / (size or 1), pair.tolerance.limit(growth * noise / (size or 1))))
+        limit = tolerance.limit(growth * noise / (size or 1), _CHANGE_BY_AN_UPDATE * drift.share)
+        layers.append(LayerError(name, error / (size or 1), limit))
     wrong = [layer for layer in layers if not (layer.error or 0) <= (layer.limit or 0)]
     # Inside, equal runs may differ: padding on the left moves the rotary positions, for one.
     last = next((layer for layer in layers if layer.name == OUTPUT), layers[-1] if layers else None)
@@ -99,11 +120,36 @@ def _outputs(record: Record, row: KeptRow) -> dict[str, tuple[torch.Tensor, floa
     return dict(zip(row.modules, zip(record.read(row.outputs), noises, strict=True), strict=True))
 
 
-def _by_key(step: KeptStep) -> dict[str, list[KeptRow]]:
+def _by_key(step: KeptStep) -> Rows:
     rows = collections.defaultdict(list)
     for row in step.rows:
         rows[row.key].append(row)
     return dict(rows)
+
+
+def _counts(row: KeptRow) -> bool:
+    """A rank's filler repeats a row, and gives it no gradient."""
+    return row.targets is None or row.targets.shape[0] > 0
+
+
+def _with_ends_matched(pair: StepPair, own: Rows, theirs: Rows) -> Rows:
+    """B's rows, under the key of one of A's if they differ only past an end that had to be guessed."""
+    left = {key: _tokens(pair.a, rows[0]) for key, rows in own.items() if key not in theirs}
+    matched = {}
+    for key, rows in theirs.items():
+        tokens = [] if key in own else _tokens(pair.b, rows[0])
+        for other, others in left.items() if tokens else ():
+            shorter = rows[0] if len(tokens) < len(others) else own[other][0]
+            if shorter.has_no_mask and parting(tokens, others) == min(len(tokens), len(others)) >= 2:
+                del left[other]
+                key = other
+                break
+        matched[key] = rows
+    return matched
+
+
+def _tokens(record: Record, row: KeptRow) -> list[int]:
+    return record.stored(row.tokens).tolist() if row.tokens else []
 
 
 def _by_labels(record: Record, rows: list[KeptRow], names: list[str]) -> dict[str, list[KeptRow]]:
@@ -139,7 +185,7 @@ def _label_difference(pair: StepPair, rows: RowPair, names: list[str]) -> str:
     return "it comes with other labels"
 
 
-def _why_other_rows(pair: StepPair, own: dict[str, list[KeptRow]], theirs: dict[str, list[KeptRow]]) -> str | None:
+def _why_other_rows(pair: StepPair, own: Rows, theirs: Rows) -> str | None:
     for record, other, keys in ((pair.a, pair.b, theirs.keys() - own), (pair.b, pair.a, own.keys() - theirs)):
         if keys and (number := _step_with(record, pair, set(keys))):
             again = ", so it has started its data again" if number == 1 else ""

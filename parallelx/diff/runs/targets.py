@@ -9,7 +9,7 @@ import torch
 
 from parallelx.check.kept import KeptRow
 from parallelx.data.tokenizer_differences import parting
-from parallelx.diff.runs.matching import StepPair
+from parallelx.diff.runs.matching import Drift, StepPair
 from parallelx.diff.runs.record import Record
 from parallelx.diff.runs.rows import RowPair
 from parallelx.jobs.reporting.text import count
@@ -24,6 +24,8 @@ _SENSITIVITY = 0.25
 _LEAST_NOISE = 1e-6
 # With fewer numbers than this, the gradient's direction says nothing about the noise in its size.
 _TELLING_SUMS = 32
+# Most of the gradient has turned.
+_OTHER_LABELS = 0.7
 # A limit wider than the first decides nothing about a difference that is larger than the second.
 _TOO_NOISY, _SLIGHT = 0.2, 0.05
 
@@ -50,7 +52,7 @@ class TargetVerdict:
     spread: float = 0.0
 
 
-def compare_targets(pair: StepPair, rows: list[RowPair], growth: float) -> TargetVerdict | None:
+def compare_targets(pair: StepPair, rows: list[RowPair], drift: Drift) -> TargetVerdict | None:
     """None if the two runs' losses read the model at different places."""
     fits = []
     for each in rows:
@@ -66,12 +68,13 @@ def compare_targets(pair: StepPair, rows: list[RowPair], growth: float) -> Targe
     if not fits:
         return None
     kept = [row for each in fits for row in (each.rows.one[0], each.rows.other[0])]
-    noise = growth * max(max(row.target_noise, row.logit_noise) for row in kept)
+    noise = max(drift.growth * max(max(row.target_noise, row.logit_noise) for row in kept), drift.share / 2)
     tolerance, turned = pair.tolerance, max(fits, key=lambda each: each.residual)
     if turned.residual > tolerance.limit(noise):
         seen = "its targets have other weights among themselves, or another loss, such as a smoothed one"
+        seen = "the loss has other labels for its targets" if turned.residual > _OTHER_LABELS else seen
         return TargetVerdict(verdict_on(NAME, turned.residual, tolerance.limit(noise), turned.rows.place, seen))
-    limit = _limit(fits, kept, noise, growth, tolerance)
+    limit = _limit(fits, kept, noise, drift.growth, tolerance)
     worst = max(fits, key=lambda each: each.error)
     check = verdict_on(NAME, worst.error, limit, worst.rows.place, _described(fits, limit))
     if check.passed:
@@ -92,12 +95,18 @@ def _limit(fits: list[_Fit], kept: list[KeptRow], noise: float, growth: float, t
 
 def _spread_within_micro_batches(fits: list[_Fit]) -> float:
     """Rounding moves each row's weight by itself, and a loss that depends on the split moves a micro-batch's alike."""
+    cells = _by_micro_batches(fits)
+    # The two rows of a preference pair have one weight.
+    spreads = [max(ratios) - min(ratios) for ratios in cells if len(ratios) > 2]
+    return 2 * max(spreads) if len(spreads) > 1 or max(map(len, cells)) > 6 else math.inf
+
+
+def _by_micro_batches(fits: list[_Fit]) -> list[list[float]]:
+    """The ratios of the rows that share their micro-batch in both runs."""
     cells = collections.defaultdict(list)
     for each in fits:
         cells[each.rows.one[0].micro_batch, each.rows.other[0].micro_batch].append(each.ratio)
-    # The two rows of a preference pair have one weight.
-    spreads = [max(ratios) - min(ratios) for ratios in cells.values() if len(ratios) > 2]
-    return 2 * max(spreads) if len(spreads) > 1 or max(map(len, cells.values())) > 6 else math.inf
+    return list(cells.values())
 
 
 def _gradient(record: Record, copies: list[KeptRow]) -> torch.Tensor | None:
@@ -121,13 +130,6 @@ def _described(fits: list[_Fit], limit: float) -> str:
     if most - least <= limit * abs(most):
         return f"every target counts for {statistics.fmean([least, most]):.4g} times as much in B as in A"
     seen = f"what each target counts for is {least:.3g} to {most:.3g} times as much in B as in A"
-    if _spread_by_split(fits) <= limit:
+    if all(max(ratios) - min(ratios) <= limit * abs(max(ratios)) for ratios in _by_micro_batches(fits)):
         seen += ", by its micro-batch: the loss depends on how the batch is split"
     return seen
-
-
-def _spread_by_split(fits: list[_Fit]) -> float:
-    cells = collections.defaultdict(list)
-    for each in fits:
-        cells[each.rows.one[0].micro_batch, each.rows.other[0].micro_batch].append(each.ratio)
-    return max((max(ratios) - min(ratios)) / max(abs(max(ratios)), 1e-30) for ratios in cells.values())

@@ -1,6 +1,8 @@
 """Compares what follows two steps' gradients: the optimizers' settings, their state, and their updates."""
 
+import collections
 import math
+import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +11,7 @@ import torch
 from parallelx.check.kept import KeptUpdate
 from parallelx.diff.findings import Differences, both
 from parallelx.diff.runs.matching import StepPair
+from parallelx.diff.runs.record import Record
 from parallelx.jobs.reporting.text import count
 from parallelx.result import Check, worst_of
 from parallelx.verdict.compare.distance import norm_of, scaled_by
@@ -21,10 +24,10 @@ _WITHOUT_EFFECT = {
     *("lr", "foreach", "fused", "capturable", "differentiable", "step", "param_names", "name"),
     *("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "decoupled_weight_decay"),
 }
-# An optimizer that mixes a parameter's values may turn rounding into much more, so only its update's size is compared.
-_SIZE_LIMIT = 0.1
-# How far the state may be apart after earlier steps, if the weights are not the same to the bit.
-_DRIFTED_STATE = 0.3
+# An optimizer that mixes a parameter's values, as Muon does, may have noise of its own and magnify the gradient's.
+_MIXING_LIMIT, _MAGNIFIED = 0.1, 30
+# How far all parameters' state may be apart after earlier steps, if the weights are not the same to the bit.
+_DRIFTED_STATE, _COARSE_DRIFTED_STATE = 0.05, 0.3
 
 
 def compare_optimizers(pair: StepPair, found: Differences) -> bool:
@@ -75,32 +78,42 @@ def _are_close(one: Any, other: Any) -> bool:
 
 def compare_first_state(pair: StepPair, found: Differences) -> bool:
     """The state that each optimizer starts from, if either has a past."""
-    checks, is_drifted = [], bool(pair.distance(pair.trained)[0])
+    checks = []
+    # By key and parameter, the state's distance and its size.
+    distances: dict[str, dict[str, tuple[float, float]]] = collections.defaultdict(dict)
     for name, (one, other) in _updates(pair).items():
-        has_past = [_has_past(pair, side, each) for side, each in enumerate((one, other))]
+        has_past, counts = (
+            [_has_past(pair.a, one), _has_past(pair.b, other)],
+            [e.counters.get("step") for e in (one, other)],
+        )
         if has_past[0] != has_past[1]:
             lacking, having = ("B", "A") if has_past[0] else ("A", "B")
             seen = f"{lacking} starts without the optimizer's state, such as Adam's moments, that {having} has"
             checks.append(Check(_STATE, False, None, None, name, seen))
-        elif (counts := [each.counters.get("step") for each in (one, other)])[0] != counts[1] and all(counts):
+        elif counts[0] != counts[1] and all(counts):
             checks.append(Check(_STATE, False, None, None, name, f"its count of steps differs: {both(*counts)}"))
         elif has_past[0]:
-            for key in (
-                key for key in one.state if key in other.state and one.state[key].shape == other.state[key].shape
-            ):
-                first, second = pair.a.read(one.state[key]), pair.b.read(other.state[key])
-                error = norm_of(first - second) / (max(norm_of(first), norm_of(second)) or 1.0)
-                if not is_drifted:
-                    checks.append(verdict_on(_STATE, error, STEP_LIMIT, name, f"its {key} differs"))
             checks.append(Check(_STATE, True, None, None))
+            for key in (key for key in one.state if key in other.state):
+                first, second = pair.a.read(one.state[key]), pair.b.read(other.state[key])
+                if first.shape == second.shape:
+                    distances[key][name] = norm_of(first - second), max(norm_of(first), norm_of(second))
+    is_drifted = bool(pair.distance(pair.trained)[0])
+    for key, own in distances.items():
+        shares = {name: distance / (size or 1.0) for name, (distance, size) in own.items()}
+        worst = max(shares, key=shares.__getitem__)
+        error, limit = shares[worst], STEP_LIMIT
+        if is_drifted:
+            error = statistics.median(shares.values())
+            limit = _COARSE_DRIFTED_STATE if pair.tolerance.is_coarse else _DRIFTED_STATE
+        checks.append(verdict_on(_STATE, error, limit, worst, f"its {key} differs"))
     if checks:
         found.add(worst_of(checks), pair.number)
     return all(check.passed for check in checks)
 
 
-def _has_past(pair: StepPair, side: int, update: KeptUpdate) -> bool:
+def _has_past(record: Record, update: KeptUpdate) -> bool:
     """Some engines make a state of zeros before the first step."""
-    record = (pair.a, pair.b)[side]
     if update.state:
         return any(bool(record.stored(each).any()) for each in update.state.values())
     return update.has_state and update.counters.get("step") != 0
@@ -127,6 +140,7 @@ class UpdateComparison:
         else:
             one, other = updates[check.where or ""]
             kinds = f"A has {one.optimizer} and B {other.optimizer}" if one.optimizer != other.optimizer else None
+            kinds = kinds or ("the optimizers' code differs" if _has_other_code(pair, one, other) else None)
             wrong = f"{sum(not each.passed for each in checks)} of {len(checks)} parameters differ"
             check.detail = "; ".join(filter(None, [check.detail, kinds, wrong]))
         found.add(check, pair.number)
@@ -155,11 +169,17 @@ class UpdateComparison:
         epsilon = max(torch.finfo(getattr(torch, each.after.dtype)).eps for each in (one, other))
         rounding = epsilon * norm_of(weight) / size + 2 * pair.tolerance.multiple * worst
         if one.is_elementwise and other.is_elementwise:
-            error, limit = norm_of(first - second) / size, STEP_LIMIT + rounding
-        elif one.optimizer == other.optimizer:
-            error, limit = abs(norm_of(first) - norm_of(second)) / size, _SIZE_LIMIT + rounding
+            limit = STEP_LIMIT + rounding
+        elif one.optimizer == other.optimizer and not _has_other_code(pair, one, other):
+            # Each check has replayed that same code, so this need only show what it has missed.
+            limit = _MIXING_LIMIT + rounding + _MAGNIFIED * worst
         else:
-            error, limit = norm_of(first - second) / size, 10 * STEP_LIMIT + rounding
+            limit = 10 * STEP_LIMIT + rounding
         slope = float(first @ second) / max(norm_of(first) ** 2, 1e-300)
         is_scaled = norm_of(second - slope * first) < 0.1 * norm_of(second - first)
-        return verdict_on("updates", error, limit, name, scaled_by(slope, "A") if is_scaled else None)
+        seen = scaled_by(slope, "A") if is_scaled else None
+        return verdict_on("updates", norm_of(first - second) / size, limit, name, seen)
+
+
+def _has_other_code(pair: StepPair, one: KeptUpdate, other: KeptUpdate) -> bool:
+    return one.code != other.code and pair.a.run.versions["python"] == pair.b.run.versions["python"]
