@@ -4,6 +4,7 @@ Weights that differ only by rounding or quantisation have been judged as such. H
 those, so that all else is judged as sharply as in float32. A second run then measures what the rounding does.
 """
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -108,6 +109,8 @@ class OutputComparison:
         return Call(self.batch, Mode(), stored, traces=join_recordings([recorder.recording]).get(FORWARD, []))
 
     def _judge(self, call: Call, judge: Judge) -> None:
+        # A second attempt must not find the outputs of a first one that has overflowed.
+        call = dataclasses.replace(call)
         truth, noisy = judge.replayer.outputs(call, None)
         call.expected, call.mask = (truth.outputs, noisy.outputs), truth.mask
         first = judge.forward(call)[0]

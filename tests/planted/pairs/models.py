@@ -253,6 +253,7 @@ EQUAL = {
     "shards": Pair(resaved(max_shard_size="50KB")),
     "experts in bfloat16": Pair(resaved(torch.bfloat16, model_type="mixtral", settings=_EXPERTS)),
     "an encoder-decoder in float16": Pair(resaved(torch.float16, model_type="t5", settings=_T5)),
+    "a window that padding fills": Pair(resaved(model_type="gemma2", settings={"head_dim": 16, "sliding_window": 8})),
     "keys without the base's prefix": Pair(copied(_renamed(lambda name: name.removeprefix("transformer.")), "gpt2")),
     "keys without effect": Pair(keyed("config.json", use_cache=False, attention_dropout=0.1, made_by="a tool")),
     "the stop token in a list": Pair(keyed("generation_config.json", eos_token_id=[2], top_k=50)),

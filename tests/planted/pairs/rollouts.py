@@ -84,6 +84,7 @@ DIFFERENT = {
     "a slight temperature": _named(rolled_out(temperature=1.03), r"temperature of 1\.03\. "),
     "top-k": _named(rolled_out(top_k=50), r"values were renormalised over the top-k tokens, with k = 50\. "),
     "top-p": _named(rolled_out(top_p=0.9), r"values were renormalised over the top-p tokens, with p = 0\.9\. "),
+    "min-p": _named(rolled_out(min_p=0.1), r"values were renormalised over the min-p tokens, with p = 0\.1\. "),
     "a temperature, top-k and top-p": _named(
         rolled_out(temperature=0.7, top_k=20, top_p=0.8), r"of 0\.7, .* k = 20, .* p = 0\.8\. "
     ),
@@ -92,6 +93,7 @@ DIFFERENT = {
     "an ignored adapter and a temperature": _named(_with_adapter(is_on=False, temperature=0.8), r"adapter, .* 0\.8\. "),
     "a start token dropped": _named(rolled_out(ran=lambda prompt: prompt[1:]), "without the start token"),
     "a start token added": _named(rolled_out(start=(), ran=lambda prompt: [1, *prompt]), "start token .* has added"),
+    "bfloat16 that is said to be float32": _named(rolled_out(flags=["--dtype=float32"]), "No usual cause"),
     "one token": _named(rolled_out(_one_token), "No usual cause", "token 7 of the completion in line 5$"),
     "older weights": _named(_older_weights, "No usual cause"),
 }
