@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from jinja2 import TemplateError
 
 from parallelx.config.schema import DataConfig
@@ -59,14 +60,17 @@ def batch_for(model: NamedModel, texts: list[str], length: int) -> tuple[dict[st
     batch = inputs.batch(rows, min(length, inputs.most_positions or length), labels=False)
     if inputs.is_encoder_decoder and "decoder_input_ids" not in batch:
         batch["decoder_input_ids"] = batch["input_ids"].clone()
+    vision = getattr(model.spec.config, "vision_config", None)
+    if vision and not model.meta.can_generate() and "pixel_values" not in batch:
+        # CLIP needs an image beside each text.
+        shape = (rows, vision.num_channels, vision.image_size, vision.image_size)
+        batch["pixel_values"] = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     is_cut = has_text and batch["input_ids"].shape[1] == length
     return dict(batch), [f"Rows were cut to {length} tokens. --length sets that."] if is_cut else []
 
 
 def _reads_text(model: NamedModel) -> bool:
-    """CLIP has a tokenizer, and needs an image too."""
-    needs_images = hasattr(model.spec.config, "vision_config") and not model.meta.can_generate()
-    return model.meta.main_input_name == "input_ids" and model.tokenizer is not None and not needs_images
+    return model.meta.main_input_name == "input_ids" and model.tokenizer is not None
 
 
 def _text_of(row: Row, tokenizer: Any) -> str:

@@ -1,5 +1,7 @@
 """Compares two models' tokenizers and chat templates by what they do, since their files have many layouts."""
 
+import copy
+import json
 from typing import Any
 
 import jinja2
@@ -12,7 +14,9 @@ from parallelx.data.tokenizer_differences import (
 )
 from parallelx.diff.findings import Differences, both
 from parallelx.diff.model import NamedModel
+from parallelx.models.stored import damaged
 
+_PROCESSORS_TEMPLATE = "chat_template.json"
 _SETTINGS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _WITHOUT_EFFECT = ("whitespace", "comment", "_begin", "_end")
 _OF_BATCHES = ("padding_side", "truncation_side", "model_max_length", "model_input_names")
@@ -43,6 +47,19 @@ def compare_tokenizers(a: NamedModel, b: NamedModel, texts: list[str], found: Di
     else:
         found.same("tokenizer", f"{len(one)} tokens")
     _compare_templates(one, other, found)
+    if any(each.spec.folder_with(_PROCESSORS_TEMPLATE) for each in (a, b)):
+        _compare_templates(_as_in_processor(a), _as_in_processor(b), found)
+
+
+def _as_in_processor(model: NamedModel) -> Any:
+    """The tokenizer with the template that older processors keep in a file of their own."""
+    tokenizer: Any = copy.copy(model.tokenizer)
+    if folder := model.spec.folder_with(_PROCESSORS_TEMPLATE):
+        try:
+            tokenizer.chat_template = json.loads((folder / _PROCESSORS_TEMPLATE).read_bytes())["chat_template"]
+        except (ValueError, TypeError, KeyError) as error:
+            raise damaged(folder / _PROCESSORS_TEMPLATE, error) from error
+    return tokenizer
 
 
 def _compare_templates(one: Any, other: Any, found: Differences) -> None:

@@ -124,7 +124,8 @@ def _measured_exactness(sizes: torch.Tensor, own: torch.Tensor) -> float:
 
 def _overall_share(rows: list[Row]) -> float:
     """How much of its limit the mean error takes. That of few tokens varies more by chance."""
-    sizes = torch.cat([row.errors / row.noise for row in rows]).abs()
+    # A rare large error, as of a token that changes its expert, has a limit of its own.
+    sizes = torch.cat([row.errors / row.noise for row in rows]).abs().clamp(max=2 * _TOLERANCE.multiple)
     return float(sizes.mean()) / (_TOLERANCE.multiple / 2 * (1 + 3 / math.sqrt(len(sizes))))
 
 

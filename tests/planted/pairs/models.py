@@ -176,6 +176,10 @@ def _with_token(folder):
     added.save_pretrained(folder)
 
 
+def _with_processors_template(folder):
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE.replace("<assistant>", "<bot>")}))
+
+
 def _one_value(values):
     values[3, 5] += 1e-3
     return values
@@ -215,10 +219,13 @@ DIFFERENT = {
     "an added token": Pair(copied(_with_token), "tokenizer", "vocabulary", "<tool>"),
     "no start token": Pair(tokenized(start="$A"), "tokenizer", "encoding", "<s>"),
     "a lost merge": Pair(tokenized(merges=_MERGES[:-1]), "tokenizer", "encoding"),
+    "the longest input": Pair(tokenized(model_max_length=16), "tokenizer", "model_max_length"),
+    "a lost tokenizer.json": Pair(copied(lambda folder: (folder / "tokenizer.json").unlink()), "tokenizer", ""),
     "padding side": Pair(tokenized(padding_side="left"), "tokenizer", "padding_side"),
     "a space in the template": Pair(
         tokenized(chat_template=TEMPLATE.replace("<assistant>", "<assistant> ")), "chat template", "", "<assistant> "
     ),
+    "a processor's template": Pair(copied(_with_processors_template), "chat template", "", "<bot>"),
     "a scaled weight": Pair(weight(_UP, lambda each: each * 1.01), "weights", _UP, "1.01 times"),
     "a new norm, scaled": Pair(weight("model.norm.weight", lambda each: each * 1.001), "weights", "model.norm"),
     "one value": Pair(weight(_UP, _one_value), "weights", _UP),

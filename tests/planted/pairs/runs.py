@@ -89,6 +89,8 @@ _WITHOUT_DROPOUT = {"model": {"attention_dropout": 0.0}}
 DIFFERENT = {
     "a setting of the model": Pair(runs(model={"rms_norm_eps": 1e-5}), "settings", "rms_norm_eps"),
     "dropout": Pair(runs(model={"attention_dropout": 0.2}), "settings", "dropout"),
+    "dropout in a function": Pair(runs(own_dropout=0.1), "settings", "dropout in functions"),
+    "batch norm under two splits": Pair(runs({"batch_norm": True}, accumulation=2), "settings", "model.norm", "split"),
     "other rows": Pair(runs(first_row=100), "rows", "step 1", "drawn other rows"),
     "rows that are cut": Pair(runs(longest=20), "rows", "step 1", "more at its end in A"),
     "masked prompts": Pair(runs(prompt=3), "labels", "a row", "token 2 is a target only in A"),
@@ -105,6 +107,9 @@ DIFFERENT = {
     "a warm-up": Pair(runs(warmup=3), "learning rates", "", "in step 1, lr is 0.0005 in A"),
     "weight decay": Pair(runs(options={"weight_decay": 0.1}), "optimizer settings", "", "weight_decay"),
     "Adam for AdamW": Pair(runs({"options": {"weight_decay": 0.1}}, optimizer="Adam"), "updates", "", "B Adam"),
+    "an optimizer's own setting": Pair(
+        runs({"optimizer": "Normalised"}, options={"sign": -1.0}), "optimizer settings", "", "sign"
+    ),
     "a resume that restarts the data": Pair(resumed("data"), "rows", "step 5", "started its data again"),
     "a resume that drops the optimizer": Pair(resumed("optimizer"), "optimizer state", "", "B starts without"),
     "a resume that restarts the schedule": Pair(resumed("scheduler"), "learning rates", "", "in step 6"),
@@ -120,6 +125,8 @@ EQUAL = {
     "FSDP2 in bfloat16": Pair(runs(_NARROW, engine="fsdp", **_SPLIT)),
     "float32 and bfloat16": Pair(runs(**_NARROW)),
     "packed and padded": Pair(runs(packed=True)),
+    "right padding without a mask": Pair(runs({"loss": "own"}, masks=False)),
+    "rows without targets": Pair(runs({"loss": "own", "prompt": 16}, accumulation=2)),
     "a wrapper's names": Pair(runs(wrapped=True)),
     "the model's loss and the script's": Pair(runs(loss="own", accumulation=2)),
     "divided after the backward": Pair(runs(loss="summed late", accumulation=2)),

@@ -15,6 +15,7 @@ DEFAULTS = {
     **{"accumulation": 1, "engine": "ddp", "dtype": "float32", "model": {}, "seed": 0, "wrapped": False},
     **{"loss": "model", "smoothing": 0.0, "packed": False, "first_row": 0, "longest": 99, "prompt": 0},
     **{"optimizer": "AdamW", "options": {}, "lr": 1e-3, "warmup": 2, "clip": 1.0, "frozen": None},
+    **{"batch_norm": False, "own_dropout": 0.0, "masks": True},
     # With `save`, it stops after that step. `resume` lists what it loads.
     **{"save": None, "resume": [], "saved_dtype": "float32"},
 }
@@ -29,6 +30,23 @@ class Wrapper(torch.nn.Module):
 
     def forward(self, **batch):
         return self.network(**batch)
+
+
+class BatchNorm(torch.nn.BatchNorm1d):
+    def forward(self, hidden):
+        return super().forward(hidden.mT).mT
+
+
+class Normalised(torch.optim.Optimizer):
+    def __init__(self, parameters, lr, sign=1.0):
+        super().__init__(parameters, {"lr": lr})
+        self.sign = sign
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for each in group["params"]:
+                each -= self.sign * group["lr"] * each.grad / each.grad.norm()
 
 
 def batch_of(examples):
@@ -50,6 +68,8 @@ def loss_of(batch, examples):
         weights = {"model": targets(batch) / total, "mean of means": share, "summed late": targets(batch)}
         return model(**batch).loss * weights[settings.loss]
     labels = batch.pop("labels")[:, 1:]
+    if not settings.masks:
+        del batch["attention_mask"]
     logits = model(**batch).logits[:, :-1].float()
     losses = torch.nn.functional.cross_entropy(logits.mT, labels, reduction="none", label_smoothing=settings.smoothing)
     if settings.loss == "own":
@@ -64,6 +84,10 @@ def loss_of(batch, examples):
 if ranks > 1:
     dist.init_process_group("gloo")
 inner = small_model(seed=settings.seed, **settings.model).train()
+if settings.batch_norm:
+    inner.model.norm = BatchNorm(inner.config.hidden_size)
+if settings.own_dropout:
+    inner.model.norm.register_forward_hook(lambda *given: torch.nn.functional.dropout(given[2], settings.own_dropout))
 if settings.frozen:
     inner.get_submodule(settings.frozen).requires_grad_(False)
 state = torch.load("state.pt") if settings.resume else {}
@@ -72,7 +96,8 @@ if "model" in settings.resume:
 model = Wrapper(inner) if settings.wrapped else inner
 if ranks > 1:
     model = fully_shard(model) if settings.engine == "fsdp" else DistributedDataParallel(model)
-optimizer = getattr(torch.optim, settings.optimizer)(model.parameters(), settings.lr, **settings.options)
+kind = getattr(torch.optim, settings.optimizer, Normalised)
+optimizer = kind(model.parameters(), settings.lr, **settings.options)
 scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda at: min((at + 1) / settings.warmup, 1 - at / 20))
 if "optimizer" in settings.resume:
     optimizer.load_state_dict(state["optimizer"])
