@@ -1,5 +1,7 @@
 """Compares two models' tokenizers and chat templates by what they do, since their files have many layouts."""
 
+import copy
+import json
 from typing import Any
 
 import jinja2
@@ -12,22 +14,27 @@ from parallelx.data.tokenizer_differences import (
 )
 from parallelx.diff.findings import Differences, both
 from parallelx.diff.model import NamedModel
+from parallelx.models.stored import damaged
 
+_PROCESSORS_TEMPLATE = "chat_template.json"
 _SETTINGS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _WITHOUT_EFFECT = ("whitespace", "comment", "_begin", "_end")
-_SIDES = ("padding_side", "truncation_side")
+_OF_BATCHES = ("padding_side", "truncation_side", "model_max_length", "model_input_names")
 
 
 def compare_tokenizers(a: NamedModel, b: NamedModel, texts: list[str], found: Differences) -> None:
     one, other = a.tokenizer, b.tokenizer
     if one is None or other is None:
-        if one is not other:
-            found.note(f"{'A' if one is None else 'B'} has no tokenizer, so none was compared.")
+        lacking = a if one is None else b
+        if one is not other and lacking.spec.folder_with("tokenizer_config.json"):
+            found.differ("tokenizer", "its files", f"{lacking.label} has a tokenizer_config.json, and no vocabulary")
+        elif one is not other:
+            found.note(f"{lacking.label} has no tokenizer, so none was compared.")
         return
     places = []
     if seen := vocabulary_difference(one, other):
         places.append(("its vocabulary", seen))
-    for key in _SETTINGS + _SIDES:
+    for key in _SETTINGS + _OF_BATCHES:
         values = [getattr(each, key, None) for each in (one, other)]
         if key == "pad_token" and values.count(None) == 1:
             found.note(f"{'AB'[values.index(None)]}'s tokenizer has no pad token, so it refuses to pad a batch.")
@@ -40,6 +47,19 @@ def compare_tokenizers(a: NamedModel, b: NamedModel, texts: list[str], found: Di
     else:
         found.same("tokenizer", f"{len(one)} tokens")
     _compare_templates(one, other, found)
+    if any(each.spec.folder_with(_PROCESSORS_TEMPLATE) for each in (a, b)):
+        _compare_templates(_as_in_processor(a), _as_in_processor(b), found)
+
+
+def _as_in_processor(model: NamedModel) -> Any:
+    """The tokenizer with the template that older processors keep in a file of their own."""
+    tokenizer: Any = copy.copy(model.tokenizer)
+    if folder := model.spec.folder_with(_PROCESSORS_TEMPLATE):
+        try:
+            tokenizer.chat_template = json.loads((folder / _PROCESSORS_TEMPLATE).read_bytes())["chat_template"]
+        except (ValueError, TypeError, KeyError) as error:
+            raise damaged(folder / _PROCESSORS_TEMPLATE, error) from error
+    return tokenizer
 
 
 def _compare_templates(one: Any, other: Any, found: Differences) -> None:
