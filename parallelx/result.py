@@ -272,6 +272,9 @@ class Result:
     profile: Profile | None = None
     # For each class of matmul on a CPU, the kernel that rank 0 chose.
     kernels: dict[str, str] = field(default_factory=dict)
+    # Of a job on the command line: the arguments that run it alone, and the direction of its sweeper, if that has one.
+    command: list[str] = field(default_factory=list)
+    direction: Literal["minimize", "maximize"] | None = None
     # Where the record lies. Not stored, so that a result folder can be moved.
     folder: Path | None = field(default=None, compare=False)
 

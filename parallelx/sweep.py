@@ -1,27 +1,23 @@
-"""Sweeps: which of a multirun's jobs have finished, so that it can resume, and the objective that each returns."""
+"""Sweeps: which of a multirun's jobs have finished, so that it can resume."""
 
 import fcntl
 import functools
 import hashlib
 import json
-import math
 import re
 import sys
-from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import IO, Any
 
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from parallelx.config.compose import new_folder
 from parallelx.config.keys import input_stamps, setting, stamps
-from parallelx.config.validate import suggest
-from parallelx.errors import ConfigError, UserError, cannot_write
+from parallelx.errors import UserError, cannot_write
 from parallelx.jobs.ranks.failures import came_from_outside
 from parallelx.jobs.reporting.compare import report_ledger
-from parallelx.jobs.reporting.labels import finite, metric, timing_is_valid
 from parallelx.result import FILE_NAME, Result
 from parallelx.utils.files import write_atomically
 from parallelx.utils.ownership import FolderInUse, Ledger, mentions
@@ -164,7 +160,8 @@ def _try_lock(file: IO[str]) -> bool:
 
 
 def _command_digest() -> str:
-    return _digest(sorted(sys.argv[1:]))
+    # `sweep.swept` lists its keys in the order in which they were typed.
+    return _digest(sorted(argument for argument in sys.argv[1:] if not argument.startswith("sweep.swept=")))
 
 
 def job_digest(values: dict[str, Any]) -> str:
@@ -201,55 +198,3 @@ def _digest(value: Any) -> str:
 
 
 OmegaConf.register_new_resolver("parallelx.sweep_folder", _sweep_folder, use_cache=True, replace=True)
-
-
-_MORE_IS_BETTER, _LESS_IS_BETTER = ("per_second", "speedup", "mfu"), ("seconds", "bytes", "loss")
-_TIMED = (*_MORE_IS_BETTER, "seconds", "collective_share")
-
-
-@dataclass(frozen=True)
-class Objective:
-    """A metric, and which way the sweeper wants it."""
-
-    name: str
-    maximizes: bool
-
-    @classmethod
-    def of(cls, name: str, direction: object) -> "Objective":
-        """Pair a metric with the sweeper's `direction`, if any. Raises ConfigError if it would seek the worst job."""
-        if isinstance(direction, ListConfig):
-            if len(direction) != 1:
-                raise ConfigError(["A job returns one objective. Give hydra.sweeper.direction one value."])
-            direction = direction[0]
-        maximizes = name.endswith(_MORE_IS_BETTER) if direction is None else str(direction).endswith("maximize")
-        if name == "auto":
-            return cls("tokens_per_second" if maximizes else "step_seconds", maximizes)
-        if name.endswith(_LESS_IS_BETTER if maximizes else _MORE_IS_BETTER):
-            right = "minimize" if maximizes else "maximize"
-            raise ConfigError([f"The sweeper would look for the worst {name}. Set hydra.sweeper.direction={right}."])
-        return cls(name, maximizes)
-
-    def value(self, result: Result) -> float:
-        """The job's metric, or the worst possible value if the job did not pass or its timing is not valid."""
-        is_trusted = result.verdict == "pass" and (timing_is_valid(result) or not self.name.endswith(_TIMED))
-        value = self._values(result).get(self.name) if is_trusted else None
-        worst = -math.inf if self.maximizes else math.inf
-        return worst if value is None else float(value)
-
-    def why_missing(self, result: Result) -> str | None:
-        """A message if the job passed but lacks the metric, in which case the whole search would find nothing."""
-        values = self._values(result)
-        is_disturbed = self.name.endswith(_TIMED) and "step_seconds" in values and not timing_is_valid(result)
-        if result.verdict != "pass" or self.name in values or is_disturbed:
-            return None
-        if self.name == "eval_loss":
-            return "The job has no evaluation loss. Set task=finetune, and data.eval_path or data.eval_split."
-        if self.name.endswith(_TIMED) and "step_seconds" not in values:
-            return f"The job was not timed, so it has no {self.name}. Raise measure.repeats, or choose an objective."
-        return f"The job has no metric {self.name}. {suggest(self.name, values, 'objective={}')}"
-
-    @staticmethod
-    def _values(result: Result) -> dict[str, float]:
-        values = {name: metric(result, name) for name in result.metrics}
-        values["loss"] = finite(result.steps[-1].loss) if result.steps else None
-        return {name: value for name, value in values.items() if value is not None}

@@ -26,8 +26,9 @@ from parallelx.jobs.finetune.folder import read_journal
 from parallelx.jobs.finetune.journal import Journal
 from parallelx.jobs.ranks.failures import WorkerFailed
 from parallelx.jobs.ranks.launcher import Launcher
+from parallelx.jobs.reporting.objective import Objective
 from parallelx.result import Result
-from parallelx.sweep import Objective, Sweep, mark_finished
+from parallelx.sweep import Sweep, mark_finished
 from tests.helpers import ROOT, command, finish, start
 from tests.reporting.samples import make_result
 

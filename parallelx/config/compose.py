@@ -14,6 +14,7 @@ import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -66,6 +67,8 @@ def compose(
             composed = hydra.compose("config", search + usable, return_hydra_config=True)
             if not (problems or composed.sweep.tasks):
                 composed.sweep.tasks = _swept_tasks(overrides, composed)
+            if sweep and not (problems or composed.sweep.swept):
+                composed.sweep.swept = _swept_keys(overrides, composed)
             config = validate(plain(composed), cluster_ranks=cluster_ranks, combinations=not sweep)
         except ConfigError as error:
             problems += error.problems
@@ -95,17 +98,27 @@ def asks_for_sweep(overrides: list[str], config_dir: str | None) -> bool:
 
 
 def sweep_overrides(overrides: list[str], composed: DictConfig) -> list[str]:
-    """The override that tells each job of a sweep about the other jobs' tasks, if there are any."""
-    is_given = any(text.lstrip("+").startswith("sweep.tasks=") for text in overrides)
-    return [f"sweep.tasks=[{','.join(composed.sweep.tasks)}]"] if composed.sweep.tasks and not is_given else []
+    """The overrides that tell each job of a sweep about the other jobs' tasks, and which keys are swept."""
+    given = {text.lstrip("+").partition("=")[0] for text in overrides}
+    lists = {"sweep.tasks": composed.sweep.tasks, "sweep.swept": [quoted(key) for key in composed.sweep.swept]}
+    return [f"{key}=[{','.join(names)}]" for key, names in lists.items() if names and key not in given]
+
+
+def _sweeper_overrides(overrides: list[str], composed: DictConfig) -> list[Override]:
+    """The experiment's sweeps and then the command line, as the sweeper reads them."""
+    params = composed.hydra.sweeper.get("params") or {}
+    texts = [f"{key}={value}" for key, value in params.items()] + lenient(overrides)
+    return OverridesParser.create(GlobalHydra.instance().config_loader()).parse_overrides(texts)
+
+
+def _swept_keys(overrides: list[str], composed: DictConfig) -> list[str]:
+    last = {each.key_or_group: each for each in _sweeper_overrides(overrides, composed)}
+    return [key for key, each in last.items() if each.is_sweep_override()]
 
 
 def _swept_tasks(overrides: list[str], composed: DictConfig) -> list[str]:
     """The tasks that the command line or the experiment sweeps over."""
-    params = composed.hydra.sweeper.get("params") or {}
-    texts = [f"{key}={value}" for key, value in params.items()] + lenient(overrides)
-    parser = OverridesParser.create(GlobalHydra.instance().config_loader())
-    chosen = parser.parse_overrides([text for text in texts if text.startswith("task=")])
+    chosen = [each for each in _sweeper_overrides(overrides, composed) if each.key_or_group == "task"]
     return sorted({name for each in chosen if each.is_discrete_sweep() for name in each.sweep_string_iterator()})
 
 

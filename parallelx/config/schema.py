@@ -318,6 +318,8 @@ class SweepConfig(Section):
     """The same command resumes an interrupted sweep or fine-tuning run."""
     tasks: list[str] = []
     """The tasks of the sweep, which -m fills in. A job does not refuse a key that one of them uses."""
+    swept: list[str] = []
+    """The keys that have several values, which -m fills in. They name the W&B runs and the report's columns."""
 
 
 class Config(Section):
@@ -349,7 +351,7 @@ class Config(Section):
     profile: bool = False
     """Record a timeline of one step, and say where its time goes."""
     objective: str = "auto"
-    """The metric that a job returns to Hydra's sweeper. `auto` is its speed."""
+    """The metric that ranks a sweep, and that Hydra's sweeper gets. `auto` is the evaluation loss, or else speed."""
     patch: str | None = None
     """A function, as module.name, that changes the split model on every rank and never the reference."""
     verify: bool = True

@@ -134,6 +134,14 @@ def batch_tokens(batch: ModelInputs) -> int:
     return int(batch["attention_mask"].sum()) if "attention_mask" in batch else batch["input_ids"].numel()
 
 
+def sum_of_labels(batch: ModelInputs) -> int:
+    """The sum of the target ids: a checksum that batching, padding and packing leave as it is."""
+    labels = batch.get("labels")
+    if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
+        return 0
+    return int(labels[labels != IGNORED_LABEL].sum())
+
+
 def place(batch: ModelInputs, device: torch.device, dtype: torch.dtype) -> ModelInputs:
     """The batch on `device`, with its floating-point tensors in `dtype`."""
     return map_tensors(lambda value: value.to(device, dtype if value.is_floating_point() else None), batch)

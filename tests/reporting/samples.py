@@ -81,6 +81,34 @@ def make_result(
     return result
 
 
+def tuned(loss, verdict="pass", *, lr=0.001, r=8, seed=0, swept=("task.lr", "seed"), **options) -> Result:
+    """A fine-tuning run of a sweep, whose evaluation loss ends at `loss`."""
+    config = {
+        "task": {"name": "finetune", "lr": lr},
+        "adapter": {"name": "lora", "r": r},
+        "data": {"name": "text", "path": "train.jsonl", "eval_path": "eval.jsonl"},
+        "sweep": {"swept": list(swept)},
+        "seed": seed,
+    }
+    result = make_result(verdict, task="finetune", config=config, **options)
+    result.command = ["task=finetune", f"task.lr={lr}", f"adapter.r={r}", f"seed={seed}"]
+    result.work = result.work and " ".join(result.command)
+    result.metrics |= {"eval_loss": loss, "eval_checksum": 7}
+    result.steps = [TrainStep(0, None, None, eval_loss=4.0), TrainStep(1, 3.9, 1.5, eval_loss=loss)]
+    result.output = {"eval_steps": [0, 1], "eval_losses": [4.0, loss]}
+    return result
+
+
+def tuning_sweep() -> list[Result]:
+    """Rate, rank and two seeds. The last job is the best."""
+    losses = {(0.001, 4): (3.5, 3.6), (0.001, 8): (3.2, 3.3), (0.01, 4): (2.5, 3.1), (0.01, 8): (2.1, 2.0)}
+    return [
+        tuned(loss, lr=lr, r=r, seed=seed, swept=["task.lr", "adapter.r", "seed"])
+        for (lr, r), pair in losses.items()
+        for seed, loss in enumerate(pair)
+    ]
+
+
 def save_all(folder: Path, results: list[Result]) -> list[Result]:
     for index, result in enumerate(results):
         (folder / str(index)).mkdir(parents=True)

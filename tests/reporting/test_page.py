@@ -4,6 +4,7 @@ import html
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 
@@ -13,7 +14,7 @@ from parallelx.jobs.reporting.baseline import compare_with_baseline
 from parallelx.jobs.reporting.compare import publish
 from parallelx.jobs.reporting.ranking import group_results
 from parallelx.result import PredictedMemory
-from tests.reporting.samples import MARKUP, PROFILE, make_result, save_all
+from tests.reporting.samples import MARKUP, PROFILE, make_result, save_all, tuning_sweep
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
@@ -36,6 +37,8 @@ onload = () => {
     slower: all(".slower").map(each => each.innerText),
     baseline: all("#baseline tbody tr").map(row => [...row.cells].map(cell => cell.innerText.trim())),
     predictions: page.getElementById("predictions").innerText,
+    leaderboard: all(".headline, .leading td, .command").map(each => each.innerText),
+    curves: all("#leaderboards svg").map(chart => chart.querySelectorAll("polyline").length),
     spans: all("#profiles rect").length,
     sections: all("section").map(section => section.id),
     winners: all(".winner").map(winner => winner.innerText),
@@ -61,7 +64,10 @@ def page(tmp_path_factory):
     crowd = [make_result(model="bert", step_seconds=2 + size / 1000, tensor=size) for size in range(2, 20)]
     dry = make_result("unverified", model="llama", config={"dry_run": True})
     dry.prediction = [PredictedMemory(0, 8, *[2**30] * 7, 5 * 2**30)]
-    results = save_all(folder, [prompted, wrong, *others, *crowd, dry])
+    sweep = tuning_sweep()
+    sweep[-1].command.append(f"patch={MARKUP[:-4]}")
+    sweep[0].config["patch"] = MARKUP
+    results = save_all(folder, [prompted, wrong, *others, *crowd, dry, *sweep])
     changes = compare_with_baseline(group_results(results), [make_result(task="train", tensor=2)], tolerance=0.1)
     publish(results, folder, changes=changes)
     (folder / "probe.html").write_text(PROBE)
@@ -86,8 +92,9 @@ def page(tmp_path_factory):
     return json.loads(html.unescape(re.search(r'<pre id="found">(.*?)</pre>', dom, re.DOTALL)[1]))
 
 
-def test_the_page_opens_with_the_failures_and_says_what_it_was_run_on(page):
+def test_the_page_opens_with_the_best_setting_and_the_failures_and_says_what_it_was_run_on(page):
     assert page["sections"] == [
+        "leaderboards",
         "failures",
         "baseline",
         "answer",
@@ -103,13 +110,21 @@ def test_the_page_opens_with_the_failures_and_says_what_it_was_run_on(page):
     assert page["dead_links"] == 0
 
 
+def test_a_sweep_has_its_winner_its_command_and_all_curves_on_one_chart(page):
+    headline, *row, command = page["leaderboard"]
+    assert headline.startswith("Winner, with the lowest evaluation loss: task.lr=0.01 adapter.r=8")
+    assert row == ["1", "0.01", "8", "null", "2.0500", "2.0000 to 2.1000", "0,1", "pass", "winner"]
+    assert shlex.split(command)[-2:] == ["seed=1", f"patch={MARKUP[:-4]}"]
+    assert page["curves"] == [8, 8]
+
+
 def test_markup_in_a_prompt_stays_text_and_nothing_is_fetched(page):
     assert MARKUP.replace("\x1b", "\\x1b") in page["texts"]
     assert (page["title"], page["active"]) == ("parallelx report", 0)
 
 
 def test_the_charts_are_drawn_and_the_page_fits_a_phone(page):
-    assert len(page["charts"]) == 6 and min(page["charts"]) > 80
+    assert len(page["charts"]) == 8 and min(page["charts"]) > 80
     assert page["layers_over_limit"] == 9
     assert page["overflows"] == [False, False]
 

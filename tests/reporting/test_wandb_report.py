@@ -9,7 +9,7 @@ from parallelx.config.schema import WandbConfig
 from parallelx.jobs.reporting.cli import main
 from parallelx.jobs.reporting.wandb_run import log_result
 from parallelx.result import Check, TrainStep, Verification
-from tests.reporting.samples import make_result, save_all
+from tests.reporting.samples import make_result, save_all, tuning_sweep
 from tests.reporting.wandb_files import read_run
 
 pytest.importorskip("wandb_workspaces")
@@ -34,6 +34,10 @@ def keys_of(panel):
         return ["summary:" + config["panel2Config"]["exp"]["fromOp"]["inputs"]["key"]["val"]]
     axes = [config[axis] for axis in ("xAxis", "yAxis") if axis in config]
     return [*axes, *config.get("metrics", []), *(column["accessor"] for column in config.get("columns", []))]
+
+
+def text_of(block):
+    return block.get("text", "") + "".join(map(text_of, block.get("children", [])))
 
 
 def has_key(run, key):
@@ -96,6 +100,31 @@ def test_fine_tuning_has_a_panel_for_each_curve_that_it_logged(logged_in, tmp_pa
     assert len({(panel["layout"]["x"], panel["layout"]["y"]) for panel in panels}) == len(panels)
     # A verification that could not decide has not passed.
     assert [row["verify/passed"] for row in run.history if "verify/passed" in row] == [1, 0]
+
+
+def test_the_report_leads_with_the_winner_and_has_all_curves_in_one_panel(logged_in, tmp_path):
+    results = save_all(tmp_path, tuning_sweep()[4:])
+    results[-1].command.append("data.tokenizer.token=hf_" + "x" * 34)
+    results[-1].save(results[-1].folder)
+    # The winner's other seed counts, although it has no run.
+    logged = [results[0], results[-1]]
+    for result in logged:
+        log_result(result, result.folder, WandbConfig(mode="online"), group="sweep")
+
+    assert main([str(tmp_path), "--wandb"]) == 0
+    (report,) = logged_in.reports
+    texts = [text for block in report["blocks"] if block["type"] != "panel-grid" and (text := text_of(block))]
+    assert texts[:3] == [
+        "Best setting",
+        "gpt2 finetune",
+        "Winner, with the lowest evaluation loss: task.lr=0.01 adapter.r=8 (2.0500).",
+    ]
+    assert texts[3].splitlines()[1].split()[:4] == ["1", "0.01", "8", "2.0500"]
+    assert texts[5] == "parallelx task=finetune task.lr=0.01 adapter.r=8 seed=1 data.tokenizer.token=REDACTED"
+    assert "Put your secret" in texts[4]
+    curves, _ = (block["metadata"] for block in report["blocks"] if block["type"] == "panel-grid")
+    assert set(selected_ids(curves)) == {read_run(result.folder).id for result in logged}
+    assert ["eval/loss"] in [panel["config"]["metrics"] for panel in curves["panelBankSectionConfig"]["panels"]]
 
 
 @pytest.mark.slow

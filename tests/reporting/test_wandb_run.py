@@ -50,6 +50,12 @@ def test_training_is_logged_step_by_step_beside_the_reference(server, tmp_path):
     assert run.finished and run.summary["verdict"] == "fail" and "speedup" not in run.summary
 
 
+def test_the_run_of_a_sweep_is_named_by_what_differs(server, tmp_path):
+    swept = {"task.lr": "0.001", "data.path": f"'{'long/' * 30}first.jsonl'", "seed": "1"}
+    WandbRun(tmp_path, AUTO, "sweep", swept=swept).finish(make_result())
+    assert read_run(tmp_path).name == f"task.lr=0.001 data.path=.../{'long/' * 5}first.jsonl seed=1"
+
+
 def test_a_refused_job_with_an_invalid_config_gets_a_finished_run(server, tmp_path):
     config = {"model": {"name_or_path": "x" * 300}, "parallel": {"tensor": "two"}, "task": 3, "patch": "\udcff"}
     log_result(Result("error", "Bad \udcff.", config=config), tmp_path, AUTO, group=None)

@@ -26,18 +26,20 @@ from parallelx.jobs.finetune.folder import resumes_run
 from parallelx.jobs.ranks.cluster import roles
 from parallelx.jobs.ranks.launcher import get_launcher
 from parallelx.jobs.reporting.compare import publish
+from parallelx.jobs.reporting.objective import Objective
+from parallelx.jobs.reporting.overrides import given
 from parallelx.jobs.reporting.progress import ProgressDisplay
-from parallelx.jobs.reporting.terminal import Screen, show_line, show_problems, show_result
+from parallelx.jobs.reporting.terminal import Screen, short_path, show_line, show_problems, show_result
 from parallelx.jobs.reporting.wandb_run import WandbRun
 from parallelx.jobs.runner import Interrupted, Unrecorded, opening, run_job
 from parallelx.result import FILE_NAME, Result
-from parallelx.sweep import Objective
 from parallelx.utils.ownership import FolderInUse
 from parallelx.utils.redaction import redact, redact_files, remember_secrets
 
 _REFUSED = 2
 # Slurm sends SIGTERM when a preemption's grace time starts, and again when it ends.
 _SUBMITIT_RETRIES = 2
+_JOB_KEYS_OF_HYDRA = ("hydra.searchpath", "hydra.job.env_set")
 _Section = TypeVar("_Section", SweepConfig, WandbConfig)
 
 
@@ -161,7 +163,6 @@ def _job(composed: DictConfig) -> float | None:
     if roles.is_follower():
         roles.follow()
         return None
-    direction = HydraConfig.get().sweeper.get("direction")
     try:
         result = _run_and_record(composed)
     except Unrecorded as ending:
@@ -172,8 +173,8 @@ def _job(composed: DictConfig) -> float | None:
         raise _Stop(1) from None
     except OSError as error:
         raise sweep.CannotWrite(error) from error
-    objective = Objective.of(str(composed.objective), direction)
-    if direction and (reason := objective.why_missing(result)):
+    objective = Objective.of_result(result)
+    if result.direction and (reason := objective.why_missing(result)):
         Screen(stderr=True).show(reason)
         raise _Stop(_REFUSED)
     return objective.value(result)
@@ -186,6 +187,19 @@ def _hydra_record(composed: DictConfig) -> dict[str, str]:
     runtime = OmegaConf.to_container(HydraConfig.get())
     parts = {"config": composed, "hydra": {"hydra": runtime}, "overrides": HydraConfig.get().overrides.task}
     return {f"{name}.yaml": redact(OmegaConf.to_yaml(part)) for name, part in parts.items()}
+
+
+def _own_command() -> list[str]:
+    """The arguments that run the current job alone, in a new folder and without its sweep's launcher."""
+    runtime = HydraConfig.get()
+    sources = [source.path for source in runtime.runtime.config_sources if source.provider == "command-line"]
+    command = [f"--config-dir={short_path(Path(folder))}" for folder in sources]
+    command += [text for text in runtime.overrides.task if not text.startswith("sweep.swept=")]
+    command += [text for text in runtime.overrides.hydra if text.lstrip("+").startswith(_JOB_KEYS_OF_HYDRA)]
+    if runtime.runtime.choices.get("experiment"):
+        # An experiment may start its sweep without -m.
+        command.append("hydra.mode=RUN")
+    return redact(command)
 
 
 def _run_and_record(composed: DictConfig) -> Result:
@@ -203,7 +217,9 @@ def _run_and_record(composed: DictConfig) -> Result:
             show_line(earlier)
             return earlier
         group = "-".join(Path(runtime.sweep.dir).parts[-2:]).strip("/-")
-    record = _hydra_record(composed)
+    record, command = _hydra_record(composed), _own_command()
+    sweep_config = _section_or(SweepConfig(), values.get("sweep"))
+    swept = {key: text for key, text in given(command).items() if key in sweep_config.swept}
     is_interrupted = False
     try:
         config = validate(values, cluster_ranks=get_launcher().world_size)
@@ -212,15 +228,18 @@ def _run_and_record(composed: DictConfig) -> Result:
         # It writes no more than the plainest job does.
         with opening(Config(), folder, record) as own:
             own.begin()
-        run = WandbRun(folder, _section_or(WandbConfig(mode="disabled"), values.get("wandb")), group)
+        run = WandbRun(folder, _section_or(WandbConfig(mode="disabled"), values.get("wandb")), group, swept=swept)
     else:
         run_id = None if in_sweep else os.environ.get("WANDB_RUN_ID")
-        run = WandbRun(folder, config.wandb, group, resumes=resumes_run(config, folder), run_id=run_id)
+        run = WandbRun(folder, config.wandb, group, resumes=resumes_run(config, folder), run_id=run_id, swept=swept)
         try:
             with ProgressDisplay(shows_stages=not in_sweep or sys.stderr.isatty()) as progress:
                 result = _run_job(config, folder, record, progress, run)
         except Interrupted as interruption:
             result, is_interrupted = interruption.result, True
+    result.command = command
+    if direction := runtime.sweeper.get("direction"):
+        result.direction = "maximize" if Objective.of("auto", direction).maximizes else "minimize"
     try:
         result.save(folder)
     except OSError as error:
@@ -237,7 +256,7 @@ def _run_and_record(composed: DictConfig) -> Result:
     if not in_sweep:
         raise _Stop(int(not result.succeeded))
     sweep.mark_finished(folder, digest)
-    if _section_or(SweepConfig(), values.get("sweep")).fail_fast and result.verdict in ("fail", "error"):
+    if sweep_config.fail_fast and result.verdict in ("fail", "error"):
         raise _Stop(1)
     return result
 

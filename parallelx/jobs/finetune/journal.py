@@ -19,6 +19,8 @@ class Journal:
     inputs: dict[str, str] = field(default_factory=dict)
     steps: list[TrainStep] = field(default_factory=list)
     first_eval_loss: float | None = None
+    # Of the last evaluation's rows and targets. Two runs' evaluation losses can be compared only if it is equal.
+    eval_checksum: int | None = None
     verifications: list[Verification] = field(default_factory=list)
     # The layout, patch and device of the last verification that decided. It says nothing of any other.
     proved_setup: dict[str, Any] = field(default_factory=dict)
@@ -90,6 +92,7 @@ class Journal:
         if evaluated:
             result.output |= {"eval_steps": list(evaluated), "eval_losses": list(evaluated.values())}
             metrics["eval_loss"] = evaluated[max(evaluated)]
+            metrics["eval_checksum"] = self.eval_checksum
         if self.seconds:
             metrics["step_seconds"] = statistics.median(self.seconds)
             metrics["tokens_per_second"] = self.tokens / sum(self.seconds) or None

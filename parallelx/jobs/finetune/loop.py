@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import math
 import time
+import zlib
 from typing import Any, cast
 
 import torch
 
 from parallelx.backends.base import ResumableEngine
 from parallelx.checkpoint.replacing import Draft, complete_draft
-from parallelx.data.batch import Batch, ModelInputs, batch_rows
+from parallelx.data.batch import Batch, ModelInputs, batch_rows, sum_of_labels
 from parallelx.data.stream import Drawn
 from parallelx.jobs.finetune.checkpointer import Checkpointer
 from parallelx.jobs.finetune.first_rank import ORDERLY, FirstRank, StopRequested, start_sidecars
@@ -195,16 +196,18 @@ class Trainer:
         # As in a verification, which therefore speaks for this too.
         self.engine.switch_dropout(on=False)
         self.engine.set_training(False)
-        total, count = 0.0, 0
+        total, count, label_sum = 0.0, 0, 0
         while isinstance(drawn := self.next_batch("evaluation"), Drawn):
             targets = Batch(drawn.batch).count("labels")
             total += self.engine.loss(drawn.batch) * targets
             count += targets
+            label_sum += sum_of_labels(drawn.batch)
             progress.report()
         position = dataclasses.asdict(drawn)
         if any(self.journal.eval_position.get(key, now) != now for key, now in position.items() if "checksum" in key):
             self.journal.note("The evaluation rows changed during the run, so its evaluation losses are of two sets.")
         self.journal.eval_position = position
+        self.journal.eval_checksum = zlib.crc32(repr([drawn.checksum, drawn.files_checksum, count, label_sum]).encode())
         return total / count
 
     def export(self, result: Result) -> None:

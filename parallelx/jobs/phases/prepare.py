@@ -69,6 +69,8 @@ def prepare(given: Config, folder: Path, scratch: Path, on_cluster: bool, baseli
     metrics |= plan_metrics(job.plan, meta_model) | forecast.predicted_speed()
     if prediction:
         metrics["predicted_peak_memory_bytes"] = max(group.peak_bytes for group in prediction)
+        if forecast.budget:
+            metrics["predicted_to_fit"] = bool(forecast.budget.needed(prediction) <= forecast.budget.nbytes)
     config = config.model_copy(update={"task": shown})
     result = Result("error", metrics=metrics, config=config.model_dump(mode="json"), notes=notes, prediction=prediction)
     result.environment = describe_environment(job.device_type)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from parallelx.jobs.reporting import text
-from parallelx.jobs.reporting.labels import JobLabels
-from parallelx.jobs.reporting.ranking import Ranking, agree, hardware, is_rankable, is_slower, settings, step_seconds
+from parallelx.jobs.reporting.labels import JobLabels, settings
+from parallelx.jobs.reporting.ranking import Ranking, agree, hardware, is_rankable, is_slower, step_seconds
 from parallelx.result import Result
 
 

@@ -10,14 +10,16 @@ from markupsafe import Markup
 
 from parallelx.jobs.reporting import text
 from parallelx.jobs.reporting.labels import finite, listed_output, peak_memory, throughput
-from parallelx.jobs.reporting.ranking import Ranking, RankingEntry, speed, step_seconds
-from parallelx.result import LayerError, Profile
+from parallelx.jobs.reporting.leaderboard import Leaderboard
+from parallelx.jobs.reporting.overrides import described
+from parallelx.jobs.reporting.ranking import Ranking, speed, step_seconds
+from parallelx.result import LayerError, Profile, Result
 
 WIDTH, HEIGHT = 480, 280
 LEFT, RIGHT, TOP, BOTTOM = 62, 462, 14, 236
 # The column of names beside a plot. Slower jobs than these have only a tooltip.
 LABELS_WIDTH, LINE, MAX_LABELS = 125, 15, 15
-SUSPECT_COLOURS = 4
+SUSPECT_COLOURS, SERIES_COLOURS = 4, 8
 MAX_CURVE_POINTS = 400
 # Values are clamped to this, so that a diverged run cannot overflow an axis.
 LARGEST = 1e100
@@ -141,11 +143,11 @@ def timeline_chart(profile: Profile) -> Markup | None:
 
 def loss_chart(group: Ranking) -> Markup | None:
     """Each job's loss over a broad band that is the reference's, so that a curve which leaves it stands out."""
-    curves = [(entry, points) for entry in group.entries if (points := _losses(entry, "loss"))]
+    curves = [(entry, points) for entry in group.entries if (points := _losses(entry.result, "loss"))]
     if not curves:
         return None
-    reference = max((_losses(entry, "reference_loss") for entry in group.entries), key=len)
-    evaluations = [(entry, points) for entry in group.entries if (points := _evaluations(entry))]
+    reference = max((_losses(entry.result, "reference_loss") for entry in group.entries), key=len)
+    evaluations = [(entry, points) for entry in group.entries if (points := _evaluations(entry.result))]
     steps, losses = zip(*reference, *(point for _, points in curves + evaluations for point in points), strict=True)
     plot = Plot(ChartAxis.covering("step", steps, whole=True), ChartAxis.covering("loss", losses))
     lines = [plot.line("reference", reference, "reference")]
@@ -163,6 +165,39 @@ def loss_chart(group: Ranking) -> Markup | None:
     if evaluations:
         keys.append(("evaluation", "evaluation"))
     return join(plot.draw(lines), _legend(keys))
+
+
+def sweep_charts(board: Leaderboard) -> Markup | None:
+    """The evaluation losses of all jobs on one chart, and their training losses on another. Seeds share a colour."""
+    if not board.objective.is_loss:
+        return None
+    styles = [f"series{index}" if index < SERIES_COLOURS else "others" for index in range(len(board.settings))]
+    kinds: dict[str, Callable[[Result], list[tuple[float, float]]]] = {
+        "evaluation loss": _evaluations,
+        "training loss": lambda result: _losses(result, "loss"),
+    }
+    drawn = []
+    for title, points_of in kinds.items():
+        curves = [
+            (style, f"{entry.label} {described(result, ['seed'])}", points)
+            for entry, style in zip(board.settings, styles, strict=True)
+            for result in entry.results
+            if (points := points_of(result))
+        ]
+        if not curves:
+            continue
+        steps, losses = zip(*(point for _, _, points in curves for point in points), strict=True)
+        # A run that diverges leaves by the top, so that it cannot flatten the others.
+        ceiling = 1.5 * max(abs(points[0][1]) for _, _, points in curves)
+        up = ChartAxis.covering(title, [min(loss, ceiling) for loss in losses])
+        plot = Plot(ChartAxis.covering("step", steps, whole=True), up)
+        drawn.append(
+            tag("div", plot.draw([plot.line(style, points, name) for style, name, points in reversed(curves)]))
+        )
+    keys = [(style, entry.label) for entry, style in zip(board.settings[:SERIES_COLOURS], styles, strict=False)]
+    if len(board.settings) > SERIES_COLOURS:
+        keys.append(("others", f"{len(board.settings) - SERIES_COLOURS} more"))
+    return join(tag("div.pair", drawn), _legend(keys)) if drawn else None
 
 
 def layer_chart(layers: Sequence[LayerError]) -> Markup | None:
@@ -195,12 +230,12 @@ def exceeds(layer: LayerError) -> bool:
     return layer.error is None or (layer.limit is not None and not layer.error <= layer.limit)
 
 
-def _losses(entry: RankingEntry, name: str) -> list[tuple[float, float]]:
-    return [(step.step, loss) for step in entry.result.steps if (loss := finite(getattr(step, name))) is not None]
+def _losses(result: Result, name: str) -> list[tuple[float, float]]:
+    return [(step.step, loss) for step in result.steps if (loss := finite(getattr(step, name))) is not None]
 
 
-def _evaluations(entry: RankingEntry) -> list[tuple[float, float]]:
-    pairs = zip(listed_output(entry.result, "eval_steps"), listed_output(entry.result, "eval_losses"), strict=False)
+def _evaluations(result: Result) -> list[tuple[float, float]]:
+    pairs = zip(listed_output(result, "eval_steps"), listed_output(result, "eval_losses"), strict=False)
     return [(step, loss) for step, loss in pairs if finite(step) is not None and finite(loss) is not None]
 
 

@@ -18,9 +18,18 @@ from markupsafe import Markup
 from rich.text import Text
 
 from parallelx.errors import UserError
-from parallelx.jobs.reporting import charts, labels, ranking, tables, text
+from parallelx.jobs.reporting import charts, labels, overrides, ranking, tables, text
 from parallelx.jobs.reporting.baseline import Changes, typical_of
 from parallelx.jobs.reporting.labels import finite, location, peak_memory, setting, speedup
+from parallelx.jobs.reporting.leaderboard import (
+    Leaderboard,
+    Setting,
+    advice_to_evaluate,
+    leaderboards,
+    with_own_curves,
+    with_own_ranking,
+)
+from parallelx.jobs.reporting.overrides import command_line, repeat_hint, shown, swept_keys, value_of
 from parallelx.jobs.reporting.ranking import Ranking, RankingEntry, geometric_means, group_results, speed, step_seconds
 from parallelx.jobs.reporting.terminal import Screen, plain_table, short_path, verdict_label
 from parallelx.result import VERDICTS, Result
@@ -48,9 +57,16 @@ def publish(
     results: Sequence[Result], folder: Path, *, unreadable: Sequence[str] = (), changes: Changes | None = None
 ) -> None:
     """Print the table and write both files in `folder`. Raises UserError if they cannot be written."""
-    groups, screen = group_results(results), Screen()
-    for group in groups:
+    groups, boards, screen = group_results(results), leaderboards(results), Screen()
+    for board in boards:
+        _show_leaderboard(screen, board)
+    for group in with_own_ranking(groups, boards, is_brief=True):
         _show_group(screen, group)
+    if advice := advice_to_evaluate(results):
+        screen.show()
+        screen.show(advice)
+    if dry_runs := _dry_runs(results):
+        _show_dry_runs(screen, dry_runs)
     if means := geometric_means(results):
         screen.show()
         screen.show(Text("\n".join(means), "bold"))
@@ -64,13 +80,56 @@ def publish(
         ledger = report_ledger(folder, "name another folder first")
         folder.mkdir(parents=True, exist_ok=True)
         ledger.claim(_MARKS)
-        write_atomically(folder / CSV_NAME, render_csv(groups, folder))
-        write_atomically(folder / PAGE_NAME, render_page(groups, folder, unreadable, changes))
+        write_atomically(folder / CSV_NAME, render_csv(groups, boards, folder))
+        write_atomically(folder / PAGE_NAME, render_page(results, groups, boards, folder, unreadable, changes))
         ledger.seal()
     except OSError as error:
         raise UserError(f"The report cannot be written in {folder} ({error.strerror}).") from error
     screen.show()
     screen.show(Text.assemble(("Report  ", "bold"), f"{short_path(folder / PAGE_NAME)} (and {CSV_NAME})"))
+
+
+def _dry_runs(results: Sequence[Result]) -> list[Result]:
+    return [result for result in results if setting(result, "dry_run")]
+
+
+def _show_leaderboard(screen: Screen, board: Leaderboard) -> None:
+    header, *rows = board.rows()
+    table = plain_table(*header, numeric=("#",))
+    for entry, row in zip(board.settings, rows, strict=True):
+        table.add_row(*row, style="bold" if board.outcome(entry) else "")
+    screen.show()
+    screen.show(Text.assemble((board.title, "bold"), ". ", board.answer))
+    screen.show(table)
+    for remark in board.remarks:
+        screen.show(Text(f"   {remark}", "dim"))
+    if board.ranked:
+        best = board.ranked[0].best
+        if best.folder:
+            screen.show(Text.assemble(("Best    ", "bold"), short_path(best.folder)))
+        _show_command(screen, best)
+
+
+def _show_command(screen: Screen, result: Result) -> None:
+    if command := command_line(result):
+        screen.show(Text.assemble(("Repeat  ", "bold"), command))
+    if hint := repeat_hint(result):
+        screen.show(Text(f"   {hint}", "dim"))
+
+
+def _show_dry_runs(screen: Screen, results: list[Result]) -> None:
+    header, *rows = tables.dry_run_rows(results)
+    table = plain_table(*header, numeric=tables.DRY_RUN_MEASURES)
+    for row in rows:
+        table.add_row(*row)
+    screen.show()
+    screen.show(Text.assemble(("Dry runs", "bold"), ". These figures were computed, not measured."))
+    screen.show(table)
+    remarks = [result.reason for result in results if not result.succeeded]
+    if any(result.succeeded and not labels.metric(result, "predicted_step_seconds") for result in results):
+        remarks.append("A time is predicted only for a job that names its hardware, as in hardware=h100.")
+    for remark in dict.fromkeys(filter(None, remarks)):
+        screen.show(Text(f"   {text.one_line(remark, 300)}", "dim"))
 
 
 def _show_group(screen: Screen, group: Ranking) -> None:
@@ -96,10 +155,20 @@ def _show_group(screen: Screen, group: Ranking) -> None:
             remarks.setdefault(entry.remark, []).append(entry.label)
     for remark, names in remarks.items():
         screen.show(Text(f"   {', '.join(names)}: {text.one_line(remark, 300)}", "dim"))
+    if group.winner:
+        _show_command(screen, group.winner.result)
 
 
-def render_csv(groups: Sequence[Ranking], folder: Path) -> str:
-    rows = [_row(group, entry, folder) for group in groups for entry in group.entries]
+def render_csv(groups: Sequence[Ranking], boards: Sequence[Leaderboard], folder: Path) -> str:
+    """A row for each job. Those of the leaderboards come first, in their order, and start with their rank."""
+    jobs = [(group, entry) for group in groups for entry in group.entries]
+    keys = swept_keys(entry.result for _, entry in jobs)
+    plain_rows = {id(entry.result): _row(group, entry, folder, keys) for group, entry in jobs}
+    rows = []
+    for board in boards:
+        for ranked in board.settings:
+            rows += [_standing(board, ranked, result) | plain_rows.pop(id(result)) for result in ranked.results]
+    rows += plain_rows.values()
     columns = list(dict.fromkeys(column for row in rows for column in row))
     file = io.StringIO()
     # Quoted, so that a spreadsheet which splits on semicolons cannot find a formula inside a cell.
@@ -109,7 +178,31 @@ def render_csv(groups: Sequence[Ranking], folder: Path) -> str:
     return file.getvalue()
 
 
-def _row(group: Ranking, entry: RankingEntry, folder: Path) -> dict[str, Any]:
+def _standing(board: Leaderboard, ranked: Setting, result: Result) -> dict[str, Any]:
+    return {
+        "rank": ranked.rank,
+        "outcome": board.outcome(ranked),
+        **_key_columns(result, [*board.keys, "seed"]),
+        "objective": board.objective.name,
+        "objective_mean": ranked.mean,
+        "objective_min": min(ranked.values, default=None),
+        "objective_max": max(ranked.values, default=None),
+        "leaderboard": board.title,
+    }
+
+
+def _key_columns(result: Result, keys: list[str]) -> dict[str, Any]:
+    columns = {}
+    for key in keys:
+        value = value_of(result, key)
+        # The column `hardware` is the machine that ran the job.
+        columns["hardware.name" if key == "hardware" else key] = (
+            shown(value) if isinstance(value, list | dict) else value
+        )
+    return columns
+
+
+def _row(group: Ranking, entry: RankingEntry, folder: Path, keys: list[str]) -> dict[str, Any]:
     result = entry.result
     metrics = {**dict.fromkeys(METRICS), **result.metrics, "peak_memory_bytes": peak_memory(result)}
     metrics |= {name: speedup(result, name) for name in ("speedup", "compile_speedup") if name in metrics}
@@ -127,7 +220,8 @@ def _row(group: Ranking, entry: RankingEntry, folder: Path) -> dict[str, Any]:
         "commit": result.environment.get("commit"),
         "folder": location(result, folder),
     }
-    return row | {name: value for name, value in metrics.items() if name not in row}
+    added = metrics | _key_columns(result, keys) | {"command": command_line(result)}
+    return row | {name: value for name, value in added.items() if name not in row}
 
 
 def _cell(value: Any) -> float | str:
@@ -141,19 +235,30 @@ def _cell(value: Any) -> float | str:
     return f"'{cell}" if cell.lstrip().startswith(FORMULA_STARTS) else cell
 
 
-def render_page(groups: Sequence[Ranking], folder: Path, unreadable: Sequence[str], changes: Changes | None) -> str:
+def render_page(
+    results: Sequence[Result],
+    groups: Sequence[Ranking],
+    boards: Sequence[Leaderboard],
+    folder: Path,
+    unreadable: Sequence[str],
+    changes: Changes | None,
+) -> str:
     jobs = [(group, entry) for group in groups for entry in group.entries]
-    results = [entry.result for _, entry in jobs]
-    anchors = {id(entry): f"job-{index}" for index, (_, entry) in enumerate(jobs)}
+    anchors = {id(entry.result): f"job-{index}" for index, (_, entry) in enumerate(jobs)}
     counts = Counter(result.verdict for result in results)
     setups = {entry.job.setup: entry.job for _, entry in jobs}.values()
     return _template().render(
         groups=groups,
+        boards=boards,
+        advice=advice_to_evaluate(results),
+        speed_groups=with_own_ranking(groups, boards),
+        loss_groups=with_own_curves(groups, boards),
+        dry_runs=_dry_runs(results),
         jobs=jobs,
         folder=folder,
         unreadable=unreadable,
         changes=changes,
-        anchor=lambda entry: anchors[id(entry)],
+        anchor=lambda result: anchors[id(result)],
         counts={verdict: counts[verdict] for verdict in VERDICTS if counts[verdict]},
         machines=sorted({group.hardware for group in groups if group.hardware}),
         provenance=_provenance(results),
@@ -193,5 +298,5 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.globals |= {"charts": charts, "labels": labels, "ranking": ranking, "tables": tables, "text": text}
-    environment.globals |= {"typical_of": typical_of, "provenance_of": _provenance}
+    environment.globals |= {"overrides": overrides, "typical_of": typical_of, "provenance_of": _provenance}
     return environment.get_template("page.html")

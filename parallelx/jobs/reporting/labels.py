@@ -11,6 +11,20 @@ from parallelx.config.schema import Layout
 from parallelx.jobs.reporting.text import one_line, scientific
 from parallelx.result import DISTURBED, Check, Result
 
+# The config sections that change neither the answer nor its cost.
+BOOKKEEPING_SECTIONS = (
+    "wandb",
+    "sweep",
+    "measure",
+    "timeout",
+    "save_tensors",
+    "verify",
+    "hydra",
+    "profile",
+    "hardware",
+    "objective",
+)
+
 
 @dataclass(frozen=True)
 class JobLabels:
@@ -69,6 +83,24 @@ class JobLabels:
 def setting(result: Result, key: str) -> Any:
     """The config value at a dotted key, or None."""
     return keys.setting(result.config, key)
+
+
+def settings(result: Result) -> dict[str, Any]:
+    """The config as `section.key` and value, without bookkeeping."""
+    flat: dict[str, Any] = {}
+    for name, section in result.config.items():
+        if name in BOOKKEEPING_SECTIONS:
+            continue
+        if isinstance(section, dict):
+            flat |= {f"{name}.{key}": value for key, value in section.items()}
+        else:
+            flat[name] = section
+    return flat
+
+
+def has_run(result: Result) -> bool:
+    """Whether the job got as far as its work. One that ended earlier may not have resolved its config."""
+    return result.work is not None and (bool(result.ranks) or result.succeeded)
 
 
 def finite(value: Any) -> float | None:

@@ -1,5 +1,6 @@
 """Sorts results into groups of like work, and ranks the correct, validly timed jobs of each."""
 
+import math
 import re
 import statistics
 from collections import defaultdict
@@ -8,24 +9,24 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from parallelx.jobs.reporting import text
-from parallelx.jobs.reporting.labels import JobLabels, metric, setting, speedup, throughput, timing_is_valid
+from parallelx.jobs.reporting.labels import (
+    JobLabels,
+    has_run,
+    metric,
+    setting,
+    settings,
+    speedup,
+    throughput,
+    timing_is_valid,
+)
+from parallelx.jobs.reporting.overrides import swept_keys, value_of
 from parallelx.result import VERDICTS, Result
 
-# The config sections that say what is computed, and those that change neither the answer nor its cost.
+# The config sections that say what is computed.
 WORK_SECTIONS = ("model", "task", "adapter", "optimizer", "data", "seed", "dtype")
-BOOKKEEPING_SECTIONS = (
-    "wandb",
-    "sweep",
-    "measure",
-    "timeout",
-    "save_tensors",
-    "verify",
-    "hydra",
-    "profile",
-    "hardware",
-    "objective",
-)
 DEFAULT_TOLERANCE = 0.1
+# A gap in speed up to this share is never a win.
+_NOISE = 0.02
 
 
 @dataclass
@@ -62,10 +63,15 @@ class Ranking:
         return [entry for entry in self.entries if entry.place]
 
     @property
+    def winner(self) -> RankingEntry | None:
+        """The fastest job, if it had others to beat."""
+        return self.ranked[0] if self.ranked and len(self.entries) > 1 else None
+
+    @property
     def ties(self) -> list[RankingEntry]:
         """The runners-up that noise does not separate from the fastest."""
         ranked = self.ranked
-        return [entry for entry in ranked[1:] if not is_slower(entry.result, ranked[0].result, tolerance=0.02)]
+        return [entry for entry in ranked[1:] if not is_slower(entry.result, ranked[0].result, tolerance=_NOISE)]
 
     @property
     def loses_to_plain_model(self) -> bool:
@@ -93,9 +99,9 @@ def group_results(results: Sequence[Result]) -> list[Ranking]:
     entries = [RankingEntry(result, job := JobLabels.of(result), job.setup) for result in results]
     groups: dict[tuple[str | None, str, str], Ranking] = {}
     # Jobs that never ran come last, so that they can join the group that they were meant for.
-    for entry in sorted(entries, key=lambda entry: not _ran(entry.result)):
+    for entry in sorted(entries, key=lambda entry: not has_run(entry.result)):
         result = entry.result
-        group = None if _ran(result) else _intended_group(entry, groups.values())
+        group = None if has_run(result) else _intended_group(entry, groups.values())
         if group is None:
             key = (result.work, entry.job.work, hardware(result))
             group = groups.setdefault(key, Ranking(entry.job.work, result.work, hardware(result)))
@@ -118,6 +124,12 @@ def is_slower(result: Result, other: Result, *, tolerance: float) -> bool:
     return step_seconds(result) - step_seconds(other) > max(tolerance * step_seconds(other), noise)
 
 
+def is_within_noise(first: float, second: float, results: Iterable[Result]) -> bool:
+    """Whether two timed values are apart by no greater share than the steps of their jobs vary by."""
+    spreads = [(metric(one, "step_seconds_spread") or 0) / (step_seconds(one) or 1) for one in results]
+    return math.isclose(first, second, rel_tol=max(_NOISE, sum(spreads)))
+
+
 def step_seconds(result: Result) -> float:
     return metric(result, "step_seconds") or 0
 
@@ -133,19 +145,6 @@ def hardware(result: Result) -> str:
     return _machine(result) + (" (CUDA)" if on_gpu else "")
 
 
-def settings(result: Result) -> dict[str, Any]:
-    """The config as `section.key` and value, without bookkeeping."""
-    flat: dict[str, Any] = {}
-    for name, section in result.config.items():
-        if name in BOOKKEEPING_SECTIONS:
-            continue
-        if isinstance(section, dict):
-            flat |= {f"{name}.{key}": value for key, value in section.items()}
-        else:
-            flat[name] = section
-    return flat
-
-
 def agree(first: dict[str, Any], second: dict[str, Any]) -> bool:
     """Whether two jobs' `settings` ask for the same. A job that died early has not resolved its task."""
     unresolved = {"task.name": "auto", "task._target_": None, "task.batch_size": None, "task.seq_len": None}
@@ -153,10 +152,6 @@ def agree(first: dict[str, Any], second: dict[str, Any]) -> bool:
         first[key] == second[key] or (key in unresolved and unresolved[key] in (first[key], second[key]))
         for key in first.keys() & second.keys()
     )
-
-
-def _ran(result: Result) -> bool:
-    return result.work is not None and (bool(result.ranks) or result.succeeded)
 
 
 def _machine(result: Result) -> str:
@@ -225,7 +220,9 @@ def _tell_groups_apart(groups: Iterable[Ranking]) -> None:
 
 
 def _setup_settings(result: Result) -> dict[str, Any]:
-    return {key: value for key, value in settings(result).items() if key.split(".")[0] not in WORK_SECTIONS}
+    """What may differ between jobs of like work. That includes a swept key such as `task.accumulate`."""
+    setup = {key: value for key, value in settings(result).items() if key.split(".")[0] not in WORK_SECTIONS}
+    return setup | {key: value_of(result, key) for key in swept_keys([result]) if key.split(".")[0] in WORK_SECTIONS}
 
 
 def _differences(configs: list[dict[str, Any]]) -> list[str]:

@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from parallelx.jobs.reporting import labels, text
+from parallelx.jobs.reporting.overrides import described, swept_keys
 from parallelx.jobs.reporting.tables import MAX_CANDIDATES, candidate_rows, memory_rows, predicted_speed, profile_rows
 from parallelx.jobs.reporting.text import one_line
 from parallelx.result import FILE_NAME, TIMELINE_NAME, Check, Result
@@ -85,6 +86,8 @@ def show_result(result: Result) -> None:
 def show_line(result: Result) -> None:
     facts = []
     if result.succeeded:
+        if (loss := labels.metric(result, "eval_loss")) is not None:
+            facts.append(f"evaluation loss {loss:.4f}")
         if rate := labels.throughput(result):
             facts.append(text.rate(rate))
         if (gain := labels.speedup(result)) is not None:
@@ -97,7 +100,10 @@ def show_line(result: Result) -> None:
         facts.append(one_line(result.reason, 300))
     line = Text.assemble(verdict_label(result))
     line.align("left", len("UNSUPPORTED "))
-    Screen().show(Text.assemble(line, labels.JobLabels.of(result).name, "  ", (", ".join(facts), "dim")))
+    # The job's name already has its groups.
+    swept = [key for key in swept_keys([result]) if key not in ("model", "task", "parallel", "backend", "compile")]
+    name = f"{labels.JobLabels.of(result).name} {described(result, swept)}".strip()
+    Screen().show(Text.assemble(line, name, "  ", (", ".join(facts), "dim")))
 
 
 def show_problems(problems: list[str]) -> None:

@@ -12,6 +12,8 @@ from parallelx.config.layout import AXES
 from parallelx.errors import UserError
 from parallelx.jobs.reporting import text
 from parallelx.jobs.reporting.labels import metric, setting
+from parallelx.jobs.reporting.leaderboard import Leaderboard, leaderboards, with_own_curves, with_own_ranking
+from parallelx.jobs.reporting.overrides import command_line, repeat_hint
 from parallelx.jobs.reporting.ranking import Ranking, RankingEntry, group_results
 from parallelx.jobs.reporting.terminal import short_path
 from parallelx.jobs.reporting.wandb_run import check_row
@@ -38,9 +40,12 @@ def publish_to_wandb(results: Sequence[Result]) -> str:
             f"{len(waiting)} of {text.count(len(links), 'run')} must be uploaded to W&B first. "
             "Run this, then the report again:\n  " + "\n  ".join(["wandb login", *_sync_commands(waiting)])
         )
-    groups = group_results([shareable(result, with_data=False) for result in results if result.folder in links])
+    shared = [shareable(result, with_data=False) for result in results]
+    groups = group_results([result for result in shared if result.folder in links])
+    # Jobs without a run are ranked too, so that the Report names the same winner as the page.
+    boards = leaderboards(shared)
     try:
-        url = call_quietly(lambda: _save(groups, links), seconds=PUBLISH_SECONDS)
+        url = call_quietly(lambda: _save(groups, boards, links), seconds=PUBLISH_SECONDS)
     except UserError:
         raise
     except Exception as error:
@@ -73,7 +78,7 @@ def _sync_commands(directories: list[Path]) -> list[str]:
     return commands
 
 
-def _save(groups: list[Ranking], links: dict[Path, RunLink]) -> str:
+def _save(groups: list[Ranking], boards: list[Leaderboard], links: dict[Path, RunLink]) -> str:
     # wandb-workspaces itself ignores offline mode, and would prompt for a missing key.
     if (mode := client_settings().mode) in ("offline", "dryrun", "disabled"):
         raise UserError(f"W&B is set to {mode}. Unset WANDB_MODE or run `wandb online`, then run the report again.")
@@ -84,9 +89,9 @@ def _save(groups: list[Ranking], links: dict[Path, RunLink]) -> str:
 
     default_entity = "" if all(link.entity for link in links.values()) else wandb.Api().default_entity or ""
 
-    def grid(name: str, entries: list[RankingEntry], panels: list[Any]) -> Any:
+    def grid(name: str, results: list[Result], panels: list[Any]) -> Any:
         ids = defaultdict(list)
-        for link in (links[entry.result.folder] for entry in entries if entry.result.folder):
+        for link in (links[result.folder] for result in results if result.folder in links):
             ids[link.entity or default_entity, link.project].append(link.id)
         runsets = [
             wr.Runset(entity=entity, project=project, name=name, filters=f"Metric('ID') in {run_ids!r}")
@@ -94,24 +99,37 @@ def _save(groups: list[Ranking], links: dict[Path, RunLink]) -> str:
         ]
         return wr.PanelGrid(runsets=runsets, panels=panels)
 
-    blocks: list[Any] = [
-        wr.H1("Fastest correct configuration"),
-        wr.UnorderedList([f"{group.title}. {group.answer}" for group in groups]),
-    ]
+    def training_grids(results: list[Result]) -> list[Any]:
+        logged = [result for result in results if result.folder in links]
+        trained = [result for result in logged if any(step.loss is not None for step in result.steps)]
+        return [grid("Trained", trained, _training_panels(wr, trained))] if trained else []
+
+    blocks: list[Any] = [wr.H1("Best setting")] if boards else []
+    for board in boards:
+        blocks += _leaderboard_blocks(wr, board)
+        if board.objective.is_loss:
+            blocks += training_grids(board.results)
+    speed_groups, loss_groups = with_own_ranking(groups, boards), with_own_curves(groups, boards)
+    if speed_groups:
+        blocks.append(wr.H1("Fastest correct configuration"))
+        blocks.append(wr.UnorderedList([f"{group.title}. {group.answer}" for group in speed_groups]))
     for group in groups:
-        trained = [entry for entry in group.entries if any(step.loss is not None for step in entry.result.steps)]
-        if group.ranked or trained:
-            blocks.append(wr.H2(group.title))
-        if group.ranked:
-            blocks.append(grid("Correct and validly timed", group.ranked, _speed_panels(wr, group.ranked)))
-        if trained:
-            blocks.append(grid("Trained", trained, _training_panels(wr, trained)))
+        section = []
+        if group.ranked and group in speed_groups:
+            if group.winner:
+                section += _command_blocks(wr, group.winner.result)
+            timed = [entry.result for entry in group.ranked]
+            section.append(grid("Correct and validly timed", timed, _speed_panels(wr, group.ranked)))
+        if group in loss_groups:
+            section += training_grids([entry.result for entry in group.entries])
+        if section:
+            blocks += [wr.H2(group.title), *section]
     every_job = [
         wr.WeavePanelSummaryTable(table_name="checks", layout=wr.Layout(w=FULL, h=PANEL_HEIGHT)),
         wr.RunComparer(diff_only=True, layout=wr.Layout(y=PANEL_HEIGHT, w=FULL, h=PANEL_HEIGHT)),
     ]
     entries = [entry for group in groups for entry in group.entries]
-    blocks += [wr.H1("Every job and its checks"), grid("Every job", entries, every_job)]
+    blocks += [wr.H1("Every job and its checks"), grid("Every job", [entry.result for entry in entries], every_job)]
 
     home = next(iter(links.values()))
     report = wr.Report(
@@ -123,6 +141,24 @@ def _save(groups: list[Ranking], links: dict[Path, RunLink]) -> str:
         blocks=blocks,
     )
     return str(report.save().url)
+
+
+def _leaderboard_blocks(wr: Any, board: Leaderboard) -> list[Any]:
+    """The answer, the table and the command. The table is a block of code, in which no value can become Markdown."""
+    rows = board.rows()
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    blocks = [wr.H2(board.title), wr.P(board.answer), wr.CodeBlock(table, language=None), *map(wr.P, board.remarks)]
+    if board.ranked:
+        blocks += _command_blocks(wr, board.ranked[0].best)
+    return blocks
+
+
+def _command_blocks(wr: Any, result: Result) -> list[Any]:
+    if not result.command:
+        return []
+    introduction = f"This repeats the best job. {repeat_hint(result)}".strip()
+    return [wr.P(introduction), wr.CodeBlock(command_line(result), language=None)]
 
 
 def _speed_panels(wr: Any, entries: list[RankingEntry]) -> list[Any]:
@@ -153,9 +189,9 @@ def _speed_panels(wr: Any, entries: list[RankingEntry]) -> list[Any]:
     return panels
 
 
-def _training_panels(wr: Any, entries: list[RankingEntry]) -> list[Any]:
+def _training_panels(wr: Any, results: list[Result]) -> list[Any]:
     """The loss; and for fine-tuning its evaluations, its learning rate, and each check's error beside its limit."""
-    steps = [step for entry in entries for step in entry.result.steps]
+    steps = [step for result in results for step in result.steps]
 
     def logged(**keys: str) -> list[str]:
         return [key for name, key in keys.items() if any(getattr(step, name) is not None for step in steps)]
@@ -165,7 +201,7 @@ def _training_panels(wr: Any, entries: list[RankingEntry]) -> list[Any]:
         "Evaluation loss": logged(eval_loss="eval/loss"),
         "Learning rate": logged(learning_rate="train/learning_rate"),
     }
-    for check in (check for entry in entries for each in entry.result.verifications for check in each.checks):
+    for check in (check for result in results for each in result.verifications for check in each.checks):
         if check.limit and check.error is not None and check.name != "sharding":
             plots[f"Verified {check.name}"] = list(check_row(check))
     shown = [(title, keys) for title, keys in plots.items() if keys]
@@ -176,7 +212,7 @@ def _training_panels(wr: Any, entries: list[RankingEntry]) -> list[Any]:
             x="train/step",
             y=keys,
             log_y=title.startswith("Verified") or None,
-            max_runs_to_show=len(entries),
+            max_runs_to_show=len(results),
             layout=wr.Layout(x=HALF * (index % 2), y=PANEL_HEIGHT * (index // 2), w=width, h=PANEL_HEIGHT),
         )
         for index, (title, keys) in enumerate(shown)

@@ -8,7 +8,7 @@ import secrets
 import shlex
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, astuple, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ LOCAL_SECONDS = 20.0
 # After a failure, the jobs that follow go straight to offline instead of each waiting for the server.
 RETRY_AFTER_SECONDS = 600.0
 MAX_TAG_LENGTH = 64
+MAX_NAMED_VALUE = 40
 # What a killed job loses of its run's local file. The client's default is 15 seconds.
 FLUSH_SECONDS = 0.25
 RUNS_BETWEEN_COLLECTIONS = 25
@@ -70,6 +71,8 @@ _run_numbers = itertools.count(1)
 class WandbRun:
     """Logs one job to W&B, offline if the server cannot be reached. With `resumes`, it continues the folder's run.
 
+    A job of a sweep is named by `swept`, its values for the keys that differ.
+
     No method raises, so that W&B cannot cost a job its result. `finish` returns any error as a line for the screen.
     """
 
@@ -81,10 +84,11 @@ class WandbRun:
         *,
         resumes: bool = False,
         run_id: str | None = None,
+        swept: Mapping[str, str] | None = None,
     ) -> None:
         self._folder = Path(folder).absolute()
         self._settings, self._run_id = settings, run_id
-        self._in_sweep = group is not None
+        self._in_sweep, self._swept = group is not None, swept or {}
         self._group = settings.group or os.environ.get("WANDB_RUN_GROUP") or group
         self._home = Path(os.environ.get("WANDB_DIR") or folder).expanduser().absolute()
         self._earlier = RunLink.load(self._folder) if resumes else None
@@ -214,7 +218,8 @@ class WandbRun:
         tags += os.environ.get("WANDB_TAGS", "").split(",")
         name = os.environ.get("WANDB_NAME")
         if not name or self._in_sweep:
-            name = f"{name or ''} {job.name}".strip()
+            differences = " ".join(f"{key}={_tail(value)}" for key, value in self._swept.items())
+            name = f"{name or ''} {differences or job.name}".strip()
         tags, name = redact(tags), redact(name)
         notes = redact([os.environ.get("WANDB_NOTES"), result.reason])
         return {
@@ -277,6 +282,12 @@ class WandbRun:
 def log_result(result: Result, folder: Path, settings: WandbConfig, *, group: str | None = None) -> str:
     """Log a result as a whole run, with its files in `folder`. Returns a line for the screen."""
     return WandbRun(folder, settings, group).finish(result)
+
+
+def _tail(value: str) -> str:
+    """The end of a long value, which is where paths differ."""
+    value = value.strip("'")
+    return value if len(value) <= MAX_NAMED_VALUE else "..." + value[3 - MAX_NAMED_VALUE :]
 
 
 def _note_outage(error: Exception) -> str:
