@@ -93,6 +93,14 @@ def test_losses_of_other_targets_or_of_another_kind_are_ranked_apart(change):
     assert second.answer.startswith("The only setting")
 
 
+def test_a_failed_seed_counts_against_its_own_setting_among_several_rankings():
+    other = [tuned(3.0, r=4), tuned(3.1, r=4, seed=1)]
+    for result in other:
+        result.metrics["eval_checksum"] = 1
+    boards = leaderboards([*other, tuned(1.0), tuned(None, "error", seed=1)])
+    assert [(len(board.results), len(board.ranked)) for board in boards] == [(2, 1), (2, 0)]
+
+
 def test_results_of_an_earlier_release_are_compared_by_their_configs():
     results = [tuned(3.0), tuned(2.0, lr=0.1), tuned(2.1, lr=0.1, seed=1), tuned(1.0)]
     results[3].config["data"]["eval_path"] = "easy.jsonl"
@@ -173,6 +181,9 @@ def test_a_shell_reads_the_command_as_it_was_given():
     line = command_line(Result("pass", command=arguments))
     echoed = subprocess.run(["bash", "-c", f"printf '%s\\0' {line}"], capture_output=True, check=True).stdout
     assert echoed.decode().split("\0")[1:-1] == arguments and line.isprintable()
+    assert (
+        command_line(Result("pass", command=["model.name_or_path='org/a-1'"])) == "parallelx model.name_or_path=org/a-1"
+    )
 
 
 def test_the_swept_keys_are_those_of_the_experiment_and_the_command_line():

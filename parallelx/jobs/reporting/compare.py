@@ -20,6 +20,7 @@ from rich.text import Text
 from parallelx.errors import UserError
 from parallelx.jobs.reporting import charts, labels, overrides, ranking, tables, text
 from parallelx.jobs.reporting.baseline import Changes, typical_of
+from parallelx.jobs.reporting.dry_runs import DRY_RUN_MEASURES, dry_run_rows
 from parallelx.jobs.reporting.labels import finite, location, peak_memory, setting, speedup
 from parallelx.jobs.reporting.leaderboard import (
     Leaderboard,
@@ -118,8 +119,8 @@ def _show_command(screen: Screen, result: Result) -> None:
 
 
 def _show_dry_runs(screen: Screen, results: list[Result]) -> None:
-    header, *rows = tables.dry_run_rows(results)
-    table = plain_table(*header, numeric=tables.DRY_RUN_MEASURES)
+    header, *rows = dry_run_rows(results)
+    table = plain_table(*header, numeric=DRY_RUN_MEASURES)
     for row in rows:
         table.add_row(*row)
     screen.show()
@@ -298,5 +299,10 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.globals |= {"charts": charts, "labels": labels, "ranking": ranking, "tables": tables, "text": text}
-    environment.globals |= {"overrides": overrides, "typical_of": typical_of, "provenance_of": _provenance}
+    environment.globals |= {
+        "dry_run_rows": dry_run_rows,
+        "overrides": overrides,
+        "typical_of": typical_of,
+        "provenance_of": _provenance,
+    }
     return environment.get_template("page.html")

@@ -262,22 +262,23 @@ def _comparable(results: list[Result], objective: Objective, *, same_work: bool)
             parts[_basis(result, objective) + (_work(result) if same_work else "")].append(result)
     if not parts:
         return [results]
-    configs = {id(result): all_settings(result).items() for result in results}
-
-    def likeness(result: Result, part: list[Result]) -> int:
-        return max(sum(item in configs[id(other)] for item in configs[id(result)]) for other in part)
-
-    measured = {basis: list(part) for basis, part in parts.items()}
+    measured = [(part, _setting_items(result)) for part in parts.values() for result in part]
     for result in results:
         if objective.measured(result) is None:
-            parts[max(measured, key=lambda basis: likeness(result, measured[basis]))].append(result)
+            own = _setting_items(result)
+            part, _ = max(measured, key=lambda other: len(own & other[1]))
+            part.append(result)
     return list(parts.values())
+
+
+def _setting_items(result: Result) -> set[tuple[str, str]]:
+    """Without the seed, so that a failed job is most like the other seeds of its own setting."""
+    return {(key, shown(value)) for key, value in all_settings(result).items() if key != "seed"}
 
 
 def _basis(result: Result, objective: Objective) -> str:
     """What two jobs must share for their values to be compared: the hardware, or the loss and its targets."""
-    is_on_data = objective.is_loss or objective.name.endswith(("accuracy", "margin"))
-    if not is_on_data:
+    if not objective.is_about_data:
         return hardware(result)
     config = all_settings(result)
     # Such as model.config.router_aux_loss_coef, which is part of the loss that is reported.
@@ -327,5 +328,5 @@ def _tell_apart(boards: list[Leaderboard], *, needs_caveat: bool) -> None:
         telling = [key for key in keys if len(own[key]) == 1 and any(other[key] != own[key] for other in values)]
         board.title = text.one_line(f"{board.title} {described(board.results[0], telling)}".strip(), 240)
         if needs_caveat:
-            cause = "data, tokenizer, cut rows or kind of loss" if board.objective.is_loss else "hardware or data"
-            board.caveat = f"Ranked apart from the other jobs, whose {board.metric_title} is for other {cause}."
+            shared = "rows, target tokens and kind of loss" if board.objective.is_about_data else "hardware"
+            board.caveat = f"Ranked apart from the other jobs, which are not known to have the same {shared}."

@@ -10,8 +10,8 @@ from parallelx.errors import ConfigError
 from parallelx.jobs.reporting.labels import finite, metric, setting, timing_is_valid
 from parallelx.result import Result
 
-_SPEEDS = ("per_second", "speedup", "mfu")
-_MORE_IS_BETTER, _LESS_IS_BETTER = (*_SPEEDS, "accuracy", "margin"), ("seconds", "bytes", "loss")
+_SPEEDS, _SKILLS = ("per_second", "speedup", "mfu"), ("accuracy", "margin")
+_MORE_IS_BETTER, _LESS_IS_BETTER = (*_SPEEDS, *_SKILLS), ("seconds", "bytes", "loss")
 _TIMED = (*_SPEEDS, "seconds", "collective_share")
 
 
@@ -53,6 +53,11 @@ class Objective:
     @property
     def is_loss(self) -> bool:
         return self.name.endswith("loss")
+
+    @property
+    def is_about_data(self) -> bool:
+        """Whether it says how well the model has learned, and not what that cost."""
+        return self.is_loss or self.name.endswith(_SKILLS)
 
     def measured(self, result: Result) -> float | None:
         """The metric of a job that ran to its end, verified or not. None if it is not finite or not validly timed."""

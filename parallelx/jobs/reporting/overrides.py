@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from parallelx.config.keys import PATH_KEYS
 from parallelx.config.schema import Config
 from parallelx.jobs.reporting import text
 from parallelx.jobs.reporting.labels import JobLabels, has_run, setting, settings
@@ -111,7 +112,11 @@ def repeat_hint(result: Result) -> str:
 
 
 def _shell_word(argument: str) -> str:
-    """A word with a control character is spelled in $'...', since a report would not show that character itself."""
+    """Quote an argument. A control character is spelled out in $'...', since a report would not show it."""
+    key, _, value = argument.partition("=")
+    if key in PATH_KEYS and re.fullmatch(r"'[\w.-]*/[\w./-]+'", value):
+        # parallelx added these quotes, and does so again where Hydra needs them.
+        argument = f"{key}={value[1:-1]}"
     if text.one_line(argument) == argument:
         return shlex.quote(argument)
     escaped = re.sub(rb"[^ -~]|['\\]", lambda found: b"\\x%02x" % found[0][0], os.fsencode(argument))

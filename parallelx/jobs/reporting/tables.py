@@ -1,14 +1,12 @@
 """Tables for both the terminal and the page: predicted memory, the layouts that were considered, and the profile."""
 
 from parallelx.jobs.reporting import text
-from parallelx.jobs.reporting.labels import JobLabels, metric, setting
-from parallelx.jobs.reporting.overrides import differing_keys, shown, value_of
+from parallelx.jobs.reporting.labels import metric, setting
 from parallelx.result import PredictedMemory, Profile, RankProfile, Result
 
 _PARTS = ("weights", "gradients", "optimizer", "activations", "cache", "buffers", "process", "peak")
 MAX_CANDIDATES = 16
 MAX_RANKS = 16
-DRY_RUN_MEASURES = ("predicted step", "predicted tokens/s", "predicted peak")
 
 
 def memory_rows(prediction: list[PredictedMemory]) -> list[list[str]]:
@@ -55,26 +53,3 @@ def profile_rows(profile: Profile) -> list[list[str]]:
         [str(rank.rank), str(rank.stage), *(f"{getattr(rank, part) / step:.0%}" for part in RankProfile.PARTS)]
         for rank in sorted(busiest, key=lambda rank: rank.rank)
     ]
-
-
-def dry_run_rows(results: list[Result]) -> list[list[str]]:
-    """The table of several dry runs, with its header and a column for each key in which they differ."""
-    keys = differing_keys(results)
-    if "hardware" not in keys and len({shown(value_of(result, "hardware")) for result in results}) > 1:
-        keys.append("hardware")
-    rows = [[*(map(text.one_line, keys) if keys else ["job"]), *DRY_RUN_MEASURES, "fits"]]
-    for result in results:
-        names = [shown(value_of(result, key)) for key in keys] or [JobLabels.of(result).name]
-        step = text.seconds(metric(result, "predicted_step_seconds"))
-        rate = text.number(metric(result, "predicted_tokens_per_second"))
-        peak = text.size(metric(result, "predicted_peak_memory_bytes"))
-        rows.append([*names, step, rate, peak, _fit(result)])
-    return rows
-
-
-def _fit(result: Result) -> str:
-    if not result.succeeded:
-        return result.verdict
-    if (fits := result.metrics.get("predicted_to_fit")) is None:
-        return text.MISSING
-    return "yes" if fits else "no"
