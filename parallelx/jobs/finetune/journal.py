@@ -22,6 +22,8 @@ class Journal:
     first_eval_loss: float | None = None
     # From a few evaluation prompts to what the model wrote for them before it was trained.
     first_samples: dict[str, str] = field(default_factory=dict)
+    # Of the last evaluation's rows and targets. Two runs' evaluation losses can be compared only if it is equal.
+    eval_checksum: int | None = None
     verifications: list[Verification] = field(default_factory=list)
     # The layout, patch and device of the last verification that decided. It says nothing of any other.
     proved_setup: dict[str, Any] = field(default_factory=dict)
@@ -99,6 +101,7 @@ class Journal:
         if evaluated:
             result.output |= {"eval_steps": list(evaluated), "eval_losses": list(evaluated.values())}
             metrics["eval_loss"] = evaluated[max(evaluated)]
+            metrics["eval_checksum"] = self.eval_checksum
         if best := self.best_step:
             metrics |= {"best_step": best, "best_eval_loss": evaluated[best]}
         for name in ("reward_margin", "reward_accuracy", "eval_reward_margin", "eval_reward_accuracy"):
