@@ -1,16 +1,18 @@
 """Divides a model's parameters and a traced pass among the ranks, as a plan and a layout would."""
 
 import collections
+import copy
 import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy
 import torch
 from torch import nn
 
-from parallelx.config.schema import Config
+from parallelx.config.schema import Layout
 from parallelx.jobs.perf.estimating.probe import CallSpan, Pass
 from parallelx.models.cut import Cut
 from parallelx.models.structure import aliases, ancestors, block_names, cast_by_autocast, join
@@ -20,14 +22,28 @@ from parallelx.planning.plan import GENERATION, ContextPlan, ExpertPlan, Pipelin
 
 @dataclass(frozen=True)
 class Collective:
-    """A collective among `ranks`, on a tensor of `nbytes` for each row. A gather sends half of what a sum does."""
+    """A collective among `ranks`, on a tensor of `nbytes` for each row. A gather sends half of what a sum does.
 
-    time: int
-    nbytes: float
+    Where `time` and `nbytes` are arrays, it stands for all collectives of its kind.
+    """
+
+    time: Any
+    nbytes: Any
     gathers: bool
     ranks: int
     # The expert axis lies along the context and data ranks.
     axis: str = "tensor"
+
+
+def _by_kind(exchanges: list[Collective]) -> list[Collective]:
+    """Join the collectives that differ only in time and size. A search goes over them thousands of times."""
+    kinds = collections.defaultdict(list)
+    for each in exchanges:
+        kinds[each.gathers, each.ranks, each.axis].append(each)
+    return [
+        Collective(numpy.array([each.time for each in alike]), numpy.array([each.nbytes for each in alike]), *kind)
+        for kind, alike in kinds.items()
+    ]
 
 
 def widest_share(cut: Cut | None) -> float:
@@ -38,20 +54,15 @@ def widest_share(cut: Cut | None) -> float:
 class DividedTrace:
     """A traced pass under one layout: each operator's share of the work, its stage, and the collectives.
 
-    Figures are those of the tensor and data rank with the largest share.
+    Figures are those of the tensor and data rank with the largest share. They are for one row, until `batched`.
     """
 
-    def __init__(self, run: Pass, plan: Plan, config: Config, device_type: str) -> None:
+    def __init__(self, run: Pass, plan: Plan, layout: Layout, device_type: str) -> None:
         self._is_cpu = device_type == "cpu"
-        self.run, self.trace, self.layout = run, run.trace, config.parallel
-        layout, end = self.layout, run.trace.end
-        self.own_rows = math.ceil(run.rows / layout.data)
-        self.parts = min(config.task.accumulate, self.own_rows) if run.trains else 1
-        wanted = layout.microbatches or layout.pipeline * (4 if run.trains else 1)
-        is_pipelined = layout.pipeline > 1 and not run.new_tokens
-        self.microbatches = min(wanted, math.ceil(self.own_rows / self.parts)) if is_pipelined else 1
-        # In one call of the model.
-        self.rows = math.ceil(self.own_rows / (self.parts * self.microbatches))
+        self.run, self.trace, self.layout = run, run.trace, layout
+        end = run.trace.end
+        # The parts in which a step accumulates its gradient, each part's micro-batches, and the rows of one of those.
+        self.parts = self.microbatches = self.rows = 1
 
         # For each operator, a rank's share of its work, of the tensors that it makes, and of those that are cached.
         self.work, self._made, self._cached = numpy.ones((3, end + 1))
@@ -60,9 +71,10 @@ class DividedTrace:
             for split in plan.tensor.splits:
                 for scope in split.scopes:
                     self._split(split, scope)
-        # When a rank keeps further tensors for the backward, and their bytes; and the size of a chunk of logits.
-        self.also_saved: list[tuple[int, float]] = []
-        self.chunk_bytes = 0.0
+        # For each operator, the bytes of further tensors that a rank keeps of one row for the backward.
+        self.also_saved = numpy.zeros(end + 1)
+        # Under a chunked loss, a rank's part of the vocabulary.
+        self._chunk_width = 0.0
         tensors = self.trace.tensors
         head = self.trace.calls[run.head][-1] if run.head in self.trace.calls and layout.chunked_loss else None
         # Sequence parallelism divides the tensors between the splits, except those that a split layer reads.
@@ -77,20 +89,42 @@ class DividedTrace:
             self._divide_positions(plan.context)
         if plan.expert:
             self._spread_experts(plan.expert)
+        self.exchanges = _by_kind(self.exchanges)
         made = numpy.where(tensors.growth > 0, self._cached[tensors.born], self._made[tensors.born])
         if layout.sequence and not run.new_tokens:
             made /= numpy.where(is_scattered, layout.tensor, 1)
-        of_rows = numpy.where(tensors.learned, made, 1) * self.rows
+        of_rows = numpy.where(tensors.learned, made, 1)
         self.sizes = tensors.bytes * numpy.where(tensors.per_row, of_rows, self.weight_share[tensors.born])
         if layout.shards_weights:
             self.sizes[tensors.is_cast] = 0
 
         # For each operator, the pipeline rank that runs it.
         self.rank_at = numpy.zeros(end + 1, int)
-        # For each cut, the ranks on both sides and the bytes that cross it in one call.
+        # For each cut, the ranks on both sides and the bytes that cross it for one row.
         self.cuts: list[tuple[int, int, float]] = []
         if plan.pipeline:
             self._cut(plan.pipeline)
+
+    def batched(self, accumulate: int, microbatches: int | None) -> Self:
+        """A copy for the job's whole batch, which is run in calls of `rows` rows."""
+        run, layout, batched = self.run, self.layout, copy.copy(self)
+        own_rows = math.ceil(run.rows / layout.data)
+        if run.trains:
+            batched.parts = min(accumulate, own_rows)
+        if layout.pipeline > 1 and not run.new_tokens:
+            wanted = microbatches or layout.pipeline * (4 if run.trains else 1)
+            batched.microbatches = min(wanted, math.ceil(own_rows / batched.parts))
+        batched.rows = math.ceil(own_rows / (batched.parts * batched.microbatches))
+        batched.sizes = self.sizes * numpy.where(self.trace.tensors.per_row, batched.rows, 1)
+        return batched
+
+    @property
+    def chunk_bytes(self) -> float:
+        """The size of a chunked loss's chunk of logits."""
+        if not self._chunk_width:
+            return 0.0
+        tokens = self.rows * self.run.length / self.layout.context
+        return 4 * self._chunk_width * min(tokens, chunk_rows(round(self._chunk_width), is_cpu=self._is_cpu))
 
     def _spans(self, scope: str, names: Iterable[str]) -> list[CallSpan]:
         """All calls of the named modules of `scope`."""
@@ -123,11 +157,9 @@ class DividedTrace:
     def _chunk_loss(self, head: CallSpan) -> None:
         """Account for the chunked loss: from the head on, one chunk of logits is held, and none is gathered."""
         share = self.work[head.start]
-        tokens = self.rows * self.run.length / self.layout.context
         self.work[head.start :], self._made[head.start :] = share, 0
         self.exchanges = [each for each in self.exchanges if each.time < head.start]
-        tokens_in_share = self.run.vocabulary * share
-        self.chunk_bytes = 4 * tokens_in_share * min(tokens, chunk_rows(round(tokens_in_share), is_cpu=self._is_cpu))
+        self._chunk_width = self.run.vocabulary * share
 
     def _divide_positions(self, plan: ContextPlan) -> None:
         calls, ranks = self.trace.calls, self.layout.context
@@ -141,10 +173,10 @@ class DividedTrace:
                 added.append(Collective(span.start, span.output_bytes, True, ranks, "context"))
             for span in self._spans(name, {*kind.attention, *kind.traced}):
                 # Queries, keys, values and outputs, of which the last are kept on both sides of the exchange.
-                size = span.output_bytes * min(self.work[span.start : span.stop]) / ranks
+                size = span.output_bytes * self.work[span.start : span.stop].min() / ranks
                 added.append(Collective(span.stop - 1, 2 * size, False, ranks, "context"))
-                self.also_saved.append((span.stop - 1, size * self.rows))
-        if self.chunk_bytes:
+                self.also_saved[span.stop - 1] += size
+        if self._chunk_width:
             share[max(ends, default=len(share)) :] = 1 / ranks
         self.exchanges = [replace(each, nbytes=each.nbytes * share[each.time]) for each in self.exchanges] + added
         self.work *= share

@@ -215,22 +215,18 @@ class Forecast:
             candidate.reason = str(refusal)
             return candidate
 
-        def estimate(tried: Layout, task: dict[str, Any]) -> layouts.Tried:
-            found = self._estimator.estimate(tried, plan, task)
-            return layouts.Tried(
-                tried, task, found, fits=budget is None or budget.needed(found.memory) <= budget.nbytes
-            )
-
-        if self._job.trains and self._config.parallel.auto:
-            best = layouts.best_settings(layout, self._config.task, batch_rows(self._job.workload.example), estimate)
+        task = self._config.task
+        if self._job.trains:
+            rows = batch_rows(self._job.workload.example)
+            best = layouts.best_settings(layout, task, rows, self._estimator.for_layout(layout, plan), budget)
         else:
-            best = estimate(layout, {})
-        if best.layout.microbatches != layout.microbatches:
-            candidate.layout["microbatches"] = best.layout.microbatches
-        candidate.status = "fits" if best.fits else "too large"
-        candidate.task = best.task
-        candidate.predicted_peak_bytes = max(group.peak_bytes for group in best.estimate.memory)
-        candidate.estimated_seconds = best.estimate.seconds
+            best = self._estimator.estimate(layout, plan)
+        if best.config.parallel.microbatches != layout.microbatches:
+            candidate.layout["microbatches"] = best.config.parallel.microbatches
+        candidate.status = "fits" if best.fits(budget) else "too large"
+        candidate.task = {key: value for key, value in best.config.task if value != getattr(task, key)}
+        candidate.predicted_peak_bytes = max(group.peak_bytes for group in best.memory)
+        candidate.estimated_seconds = best.seconds
         return candidate
 
 

@@ -1,20 +1,20 @@
 """The layouts that a number of devices can take, and for each the settings with which it is fastest."""
 
-import bisect
 import dataclasses
 import functools
+import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from parallelx.config.layout import AXES, MESH_AXES
-from parallelx.config.schema import Layout, TaskConfig
+from parallelx.config.schema import Config, Layout, TaskConfig
 from parallelx.data.batch import ModelInputs
 from parallelx.errors import Unsupported
 from parallelx.jobs.job import Job
-from parallelx.jobs.perf.estimating.division import DividedTrace, Parameters
-from parallelx.jobs.perf.estimating.memory import MemoryModel
+from parallelx.jobs.perf.estimating.division import DividedTrace, HeldParameter, Parameters
+from parallelx.jobs.perf.estimating.memory import MemoryBudget, MemoryModel
 from parallelx.jobs.perf.estimating.probe import Pass, probe
 from parallelx.jobs.perf.estimating.speed import step_seconds
 from parallelx.planning.context.planner import ContextPlanner
@@ -34,10 +34,36 @@ _FEW_TOKENS = 3
 
 @dataclasses.dataclass
 class Estimate:
-    """A layout's predicted memory, for each pipeline rank, and its step time."""
+    """One layout with its settings. Each figure is computed when it is first read, since a search needs few of them."""
 
-    memory: list[PredictedMemory]
-    seconds: float
+    config: Config
+    device_type: str
+    memory_model: MemoryModel
+    # The parameters of each pipeline rank.
+    held: list[list[HeldParameter]]
+    divisions: list[DividedTrace]
+    _predicted: list[PredictedMemory] = dataclasses.field(default_factory=list)
+
+    @functools.cached_property
+    def seconds(self) -> float:
+        return step_seconds(self.config, self.device_type, self.held, self.divisions)
+
+    @property
+    def memory(self) -> list[PredictedMemory]:
+        return list(self._memory_by_rank())
+
+    def fits(self, budget: MemoryBudget | None) -> bool:
+        return budget is None or budget.holds(self._memory_by_rank())
+
+    def _memory_by_rank(self) -> Iterator[PredictedMemory]:
+        for rank, own in enumerate(self.held):
+            if rank == len(self._predicted):
+                self._predicted.append(self.memory_model.predict(rank, own, self.divisions))
+            yield self._predicted[rank]
+
+
+# Estimates one layout for a number of micro-batches, and with keys under `task` that replace the job's.
+LayoutEstimator = Callable[[int | None, dict[str, Any]], Estimate]
 
 
 class Estimator:
@@ -54,17 +80,25 @@ class Estimator:
         self._process_bytes = process_bytes + kernels if job.device_type == "cpu" else None
         self.notes: list[str] = []
 
-    def estimate(self, layout: Layout, plan: Plan, task: dict[str, Any] | None = None) -> Estimate:
-        """Estimate the job under `layout`. `task` has keys that replace the job's, such as `accumulate`."""
+    def estimate(self, layout: Layout, plan: Plan) -> Estimate:
+        """Estimate the job as it is set, under `layout`."""
+        return self.for_layout(layout, plan)(layout.microbatches, {})
+
+    def for_layout(self, layout: Layout, plan: Plan) -> LayoutEstimator:
+        """Divide the model and its trace once, for all the settings that are to be tried with `layout`."""
         job = self._job
-        config = job.config.model_copy(update={"parallel": layout, "task": job.config.task.model_copy(update=task)})
         held = self._parameters.by_pipeline_rank(plan, layout.pipeline)
-        divisions = [DividedTrace(run, plan, config, job.device_type) for run in self._passes]
-        model = MemoryModel(config, self._parameters, trains=job.trains, process_bytes=self._process_bytes)
-        return Estimate(
-            [model.predict(rank, own, divisions) for rank, own in enumerate(held)],
-            step_seconds(config, job.device_type, held, divisions),
-        )
+        divided = [DividedTrace(run, plan, layout, job.device_type) for run in self._passes]
+
+        def estimate(microbatches: int | None, changes: dict[str, Any]) -> Estimate:
+            parallel = layout.model_copy(update={"microbatches": microbatches})
+            task = job.config.task.model_copy(update=changes)
+            config = job.config.model_copy(update={"parallel": parallel, "task": task})
+            model = MemoryModel(config, self._parameters, trains=job.trains, process_bytes=self._process_bytes)
+            divisions = [each.batched(task.accumulate, microbatches) for each in divided]
+            return Estimate(config, job.device_type, model, held, divisions)
+
+        return estimate
 
     def module_outputs(self) -> dict[str, float]:
         calls = self._passes[0].trace.calls if self._passes else {}
@@ -176,49 +210,28 @@ def _divisors(number: int) -> list[int]:
     return sorted({*small, *(number // divisor for divisor in small)})
 
 
-class Tried(NamedTuple):
-    layout: Layout
-    # The keys under `task` that differ from the job's.
-    task: dict[str, Any]
-    estimate: Estimate
-    fits: bool
-
-
-def best_settings(layout: Layout, task: TaskConfig, rows: int, estimate: Callable[[Layout, dict], Tried]) -> Tried:
-    """The fastest settings that fit, or else the most frugal. What the job has set is kept."""
+def best_settings(
+    layout: Layout, task: TaskConfig, rows: int, estimate: LayoutEstimator, budget: MemoryBudget | None
+) -> Estimate:
+    """The fastest settings for training that fit, or else the most frugal. What the job has set is kept."""
     own_rows = math.ceil(rows / layout.data)
     powers = [2**power for power in range(own_rows.bit_length()) if 2**power < own_rows] + [own_rows]
-
-    @functools.cache
-    def attempt(recomputes: bool, parts: int, microbatches: int | None) -> Tried:
-        keys = {"activation_checkpointing": recomputes, "accumulate": parts}
-        changed = {key: value for key, value in keys.items() if value != getattr(task, key)}
-        return estimate(layout.model_copy(update={"microbatches": microbatches}), changed)
-
+    splits = powers if task.accumulate == 1 else [task.accumulate]
     # More micro-batches shrink a pipeline's bubble, and fewer make larger matmuls.
     counts = [layout.microbatches]
     if layout.pipeline > 1 and layout.microbatches is None:
         counts += [layout.pipeline * factor for factor in (1, 2, 8, 16) if layout.pipeline * factor <= own_rows]
-    splits = powers if task.accumulate == 1 else [task.accumulate]
 
-    def with_fewest_parts(recomputes: bool, microbatches: int | None) -> list[Tried]:
-        def is_enough(parts: int) -> bool:
-            return attempt(recomputes, parts, microbatches).fits
+    @functools.cache
+    def attempt(recomputes: bool, microbatches: int | None, parts: int) -> Estimate:
+        return estimate(microbatches, {"activation_checkpointing": recomputes, "accumulate": parts})
 
-        fewest = 0 if is_enough(splits[0]) else bisect.bisect(splits, False, key=is_enough)
-        return [attempt(recomputes, parts, microbatches) for parts in splits[fewest : fewest + 1]]
-
-    found = []
+    # Each series accumulates in more and more parts, and so gets slower. Merged, they give all settings in order of
+    # time, and memory, which costs far more to predict, is needed only up to the first that fits.
+    series = []
     for recomputes in dict.fromkeys([task.activation_checkpointing, True]):
-        if not (frugal := attempt(recomputes, splits[-1], counts[0])).fits:
-            continue
-        for count in counts:
-            found += with_fewest_parts(recomputes, count)
-        # Recomputation pays only by letting more rows run at once.
-        if "accumulate" not in min(found, key=_seconds).task:
-            break
-    return min(found, key=_seconds, default=frugal)
-
-
-def _seconds(tried: Tried) -> float:
-    return tried.estimate.seconds
+        frugal = attempt(recomputes, counts[0], splits[-1])
+        if frugal.fits(budget):
+            series += [map(functools.partial(attempt, recomputes, count), splits) for count in counts]
+    by_time = heapq.merge(*series, key=lambda each: each.seconds)
+    return next((each for each in by_time if each.fits(budget)), frugal)

@@ -119,10 +119,10 @@ class MemoryModel:
                 # A job that also trains keeps its last gradients while it generates.
                 timeline.hold("gradients", [self._stored(each) for each in held if each.is_trained])
         for exchange in division.exchanges:
-            if division.rank_at[exchange.time] == rank:
-                # A gather stacks the shares, and then joins them.
-                copies = 1 + 1 / exchange.ranks if exchange.gathers else 1
-                timeline.add("buffers", exchange.time, exchange.time, exchange.nbytes * division.rows, copies=copies)
+            own = division.rank_at[exchange.time] == rank
+            times, sizes = exchange.time[own], exchange.nbytes[own] * division.rows
+            # A gather stacks the shares, and then joins them.
+            timeline.add("buffers", times, times, sizes, copies=1 + 1 / exchange.ranks if exchange.gathers else 1)
         if self._shards > 1:
             self._gathered_weights(timeline, [each for each in held if each.spread < self._shards], division)
         return timeline
@@ -163,15 +163,16 @@ class MemoryModel:
         timeline.add("activations", mirror - tensors.last_read[learned], mirror - born[learned], sizes[learned])
         in_flight = self._in_flight(rank, division.microbatches)
         timeline.hold("activations", sizes[kept], copies=in_flight - 1)
-        for time, size in division.also_saved:
-            if division.rank_at[time] == rank and not self._recomputes:
-                timeline.add("activations", time, mirror - time, size, copies=in_flight)
+        if not self._recomputes:
+            times = numpy.flatnonzero(division.also_saved * (division.rank_at == rank))
+            saved = division.also_saved[times] * division.rows
+            timeline.add("activations", times, mirror - times, saved, copies=in_flight)
         if division.rank_at[-1] == rank:
             timeline.add("activations", mirror // 2 - 1, mirror // 2, division.chunk_bytes, copies=2)
         for sender, receiver, size in division.cuts:
             if rank in (sender, receiver):
                 # Each side has a buffer for every micro-batch, and keeps what it sent until the step ends.
-                timeline.hold("buffers", size, copies=2 * division.microbatches)
+                timeline.hold("buffers", size * division.rows, copies=2 * division.microbatches)
 
     def _in_flight(self, rank: int, microbatches: int) -> float:
         """How many micro-batches have had their forward on this rank and wait for their backward."""
@@ -281,6 +282,12 @@ class MemoryBudget:
 
     def __str__(self) -> str:
         return f"the {gigabytes(self.nbytes)} {self.description}"
+
+    def holds(self, prediction: Iterable[PredictedMemory]) -> bool:
+        """Whether the ranks fit. Where each has its own memory, `prediction` is read only up to one that does not."""
+        if self.count is None:
+            return all(group.peak_bytes <= self.nbytes for group in prediction)
+        return self.needed(list(prediction)) <= self.nbytes
 
     def needed(self, prediction: list[PredictedMemory]) -> float:
         """The bytes needed on one device or machine. Forked ranks share most of what a process starts with."""

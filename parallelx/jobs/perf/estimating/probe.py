@@ -12,6 +12,7 @@ import re
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import numpy
@@ -78,8 +79,8 @@ class CallSpan:
 class Trace:
     """One recorded forward: its tensors, each operator's cost, and when each module and parameter is used."""
 
-    # One record for each Allocation, with its fields.
-    tensors: Any
+    # For each field of Allocation, an array of all tensors' values.
+    tensors: SimpleNamespace
     # For each operator: its FLOP for one row, and the bytes of the weights that it multiplies by.
     flops: numpy.ndarray
     weight_bytes: numpy.ndarray
@@ -141,10 +142,12 @@ class _Tracer(TorchDispatchMode):
 
     def trace(self) -> Trace:
         """The trace so far. Tensors that are still alive count as the model's output."""
-        rows = [tuple(vars(allocation).values()) for allocation in self._allocations]
-        records = numpy.rec.array(rows, dtype=list(Allocation.__annotations__.items()))
+        columns = {
+            name: numpy.array([getattr(allocation, name) for allocation in self._allocations], kind)
+            for name, kind in Allocation.__annotations__.items()
+        }
         flops, weight_bytes = numpy.array(self._flops), numpy.array(self._weight_bytes)
-        return Trace(records, flops, weight_bytes, dict(self._calls), dict(self._uses))
+        return Trace(SimpleNamespace(**columns), flops, weight_bytes, dict(self._calls), dict(self._uses))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

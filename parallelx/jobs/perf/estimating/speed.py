@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import numpy
 import torch
@@ -169,9 +170,9 @@ class _Step:
         for exchange in division.exchanges:
             size = exchange.nbytes * division.rows * tokens * (1 if exchange.gathers else 2)
             each = self._collective(size, exchange.ranks, exchange.axis)
-            seconds[stage_of[exchange.time]] += each * collectives
+            seconds += numpy.bincount(stage_of[exchange.time], each * collectives, layout.pipeline)
         for sender, _, size in division.cuts:
-            seconds[sender] += self._collective(2 * size * tokens, 2, "pipeline") * (2 if trains else 1)
+            seconds[sender] += self._collective(2 * size * division.rows * tokens, 2, "pipeline") * (2 if trains else 1)
         if layout.zero < 2:
             return seconds
         # A training step gathers the weights once or twice, and reduces their gradients once.
@@ -214,8 +215,8 @@ class _Step:
         tied = sum(each.nbytes for each in held if each.is_tied_across_stages)
         return seconds + summing + self._collective(2 * tied, 2, "pipeline")
 
-    def _collective(self, size: float, ranks: int, axis: str, messages: int = 1) -> float:
-        """The time of a ring all-gather of `size` bytes. An all-reduce is two of those.
+    def _collective(self, size: Any, ranks: int, axis: str, messages: int = 1) -> Any:
+        """The time of a ring all-gather of `size` bytes, a number or an array. An all-reduce is two of those.
 
         The ranks are as far apart as neighbours on `axis` are.
         """
@@ -225,4 +226,4 @@ class _Step:
         # The members on one node each bring their own link to the others.
         on_a_node = max(1, rates.devices_per_node // stride)
         link = rates.intra_node if ranks <= on_a_node else min(rates.intra_node, rates.inter_node * on_a_node)
-        return (ranks - 1) * (messages * rates.message_seconds + size / ranks / link) if size else 0.0
+        return (ranks - 1) * (messages * rates.message_seconds + size / ranks / link) * (size > 0)
