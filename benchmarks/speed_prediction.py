@@ -77,9 +77,7 @@ def published(folder: Path) -> str:
         sizes = " ".join(f"model.dimensions.{each}" for each in dimensions.split())
         job = f"model=auto {sizes} {overrides} task=train task.steps=1 dtype=bfloat16 hardware=h100 dry_run=true"
         result = run(job, folder)
-        # Their rows are packed, so the padding of our synthetic rows counts as tokens too.
-        positions = result.config["task"]["batch_size"] * result.config["task"]["seq_len"]
-        ours = positions / result.metrics["predicted_step_seconds"] / result.config["parallel"]["data"]
+        ours = result.metrics["predicted_tokens_per_second"] / result.config["parallel"]["data"]
         rows.append([model, f"`{overrides}`", f"{ours:,.0f}", f"{theirs:,} ({source})", f"{ours / theirs - 1:+.0%}"])
     return table(["Model", "Overrides", "Predicted", "Published", "Difference"], rows)
 

@@ -97,7 +97,7 @@ class Surveyed:
     candidates: list[Candidate]
     environment: dict[str, Any]
     notes: list[str]
-    # Why the job is refused, if no layout fits.
+    # If no layout fits: that, and what would.
     shortage: str | None
     modules: list[str]
 

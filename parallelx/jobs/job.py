@@ -36,6 +36,8 @@ class Workload:
     steps_done: int = 0
     # The length of a fine-tuning run, of which `batches` are only the first.
     total_steps: int = 0
+    # The tokens of such a run's first batch that are not padding. Packed rows have no mask that would tell.
+    first_batch_tokens: int = 0
     # On what was cut, skipped or left out of the data.
     notes: list[str] = field(default_factory=list)
 

@@ -45,9 +45,9 @@ class Phases:
         size = self.config.parallel.world_size
         return get_launcher().run_ranks(f"parallelx.jobs.{function}", *args, world_size=size, **self._watch | options)
 
-    def open_model(self, phase: str) -> Any:
+    def open_model(self, phase: str, *args: Any) -> Any:
         """Run `survey` or `prepare`, and have the fork server import what the later phases need."""
-        found = self.call(phase, self.config, self.folder, self.scratch, get_launcher().world_size is not None)
+        found = self.call(phase, self.config, self.folder, self.scratch, get_launcher().world_size is not None, *args)
         get_launcher().preload(found.modules)
         return found
 

@@ -81,8 +81,10 @@ def run_job(config: Config, folder: Path, on_progress: OnProgress, hydra_record:
         return result
 
 
-def _run_in(folder: Path, config: Config, own: JobFolder, on_progress: OnProgress) -> Result:
-    """Run the job in its own folder or, to time a layout, in one below it."""
+def _run_in(
+    folder: Path, config: Config, own: JobFolder, on_progress: OnProgress, *, is_candidate: bool = False
+) -> Result:
+    """Run the job in its own folder or, to time a layout, in one below it. `parallel=auto` runs candidates."""
     start = time.perf_counter()
     is_interrupted = False
     result = Result("error", config=config.model_dump(mode="json"))
@@ -93,7 +95,7 @@ def _run_in(folder: Path, config: Config, own: JobFolder, on_progress: OnProgres
             if config.parallel.auto:
                 result = _search(phases, result, own)
             else:
-                prepared = _prepare(phases, own)
+                prepared = _prepare(phases, own, advises=not is_candidate)
                 result = prepared.result
                 if not config.dry_run:
                     _run(phases, prepared, own)
@@ -124,16 +126,16 @@ def _search(phases: Phases, result: Result, own: JobFolder) -> Result:
         def label_progress(news: object) -> None:
             phases.on_progress(f"{chosen.parallel.name}: {news}" if isinstance(news, str) else news)
 
-        return _run_in(place, chosen, own, label_progress)
+        return _run_in(place, chosen, own, label_progress, is_candidate=True)
 
     return choose_layout(phases.config, surveyed, own.path, run)
 
 
-def _prepare(phases: Phases, own: JobFolder) -> Prepared:
+def _prepare(phases: Phases, own: JobFolder, *, advises: bool) -> Prepared:
     """The plan is kept even if the job is then refused."""
     plan = phases.scratch / "plan.yaml"
     try:
-        return phases.open_model("prepare")
+        return phases.open_model("prepare", advises)
     finally:
         own.keep_plan(phases.folder, plan.read_text() if plan.exists() else None)
 

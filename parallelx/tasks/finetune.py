@@ -30,13 +30,13 @@ class Finetune(Train):
         inputs.check_length(length, "task.seq_len")
         progress.report("reading the data")
         stream = inputs.stream(rows, length)
-        batches = [drawn.batch for drawn in itertools.islice(stream.endless(DataPosition()), FIRST_STEPS)]
+        drawn = list(itertools.islice(stream.endless(DataPosition()), FIRST_STEPS))
         if data.has_evaluation:
             next(inputs.stream(rows, length, evaluation=True).once())
         if total is None:
             progress.report("counting the rows")
             total = math.ceil(round((self.settings.epochs or 1) * stream.batches_in_an_epoch(), 6))
-        return Workload(batches, total_steps=total)
+        return Workload([each.batch for each in drawn], total_steps=total, first_batch_tokens=drawn[0].tokens)
 
     def check_settings(self, job: Job, meta_model: Any) -> None:
         check_optimizer(job.optimizer, self.config.parallel, meta_model)

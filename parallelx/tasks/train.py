@@ -35,6 +35,8 @@ from parallelx.verdict.reference.reference import StepWeights
 
 _FIRST_BATCH, _ALL_BATCHES = "data with checksum", "checksum of all data"
 _LARGE_MODEL = 2**24
+# A dry run only counts the later batches, which in a long run would fill the memory.
+_DRY_RUN_BATCHES = 8
 
 
 class Train(Task):
@@ -45,7 +47,10 @@ class Train(Task):
     def workload(self, inputs: Inputs) -> Workload:
         rows, length = self.shape(inputs)
         done = self._saved_progress()["steps"] if self.settings.resume else 0
-        batches = [inputs.batch(rows, length, labels=True) for _ in range(done + (self.settings.steps or 1))]
+        count = self.settings.steps or 1
+        drawn = min(count, _DRY_RUN_BATCHES) if self.config.dry_run else count
+        batches = [inputs.batch(rows, length, labels=True) for _ in range(done + drawn)]
+        batches += [batches[-1]] * (count - drawn)
         if done and self.config.verify:
             self._refuse_other_run(batches[:done])
         return Workload(batches, steps_done=done)

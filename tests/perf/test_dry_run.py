@@ -8,7 +8,7 @@ from tests.helpers import plan, twin_spec
 
 
 def suggestion(text):
-    return re.search(r"would fit.*: (parallel\.data=.*zero=\d)", text)[1]
+    return re.search(r"would fit.*: (parallel\.data=.*)\. To run", text)[1]
 
 
 @pytest.mark.slow

@@ -49,6 +49,13 @@ class VerdictCost:
             self.later_steps,
         )
 
+    def steps_in_all(self, total_steps: int, verify_every: int | None) -> float:
+        """The cost of all a run's verifications. `steps` covers those of its first steps and of its last."""
+        if not (self.later_steps and verify_every):
+            return self.steps
+        between = (total_steps - 1) // verify_every - FIRST_STEPS // verify_every
+        return self.steps + max(0, between) * self.later_steps
+
     def metrics(self) -> dict[str, float]:
         return {f"predicted_verdict_{name}": round(value) for name, value in vars(self).items() if value is not None}
 

@@ -12,6 +12,7 @@ from parallelx.jobs.components import backend_of, task_of
 from parallelx.jobs.handoff import Prepared
 from parallelx.jobs.job import Job
 from parallelx.jobs.perf.estimating.forecast import Forecast, outline, process_bytes
+from parallelx.jobs.perf.estimating.totals import checkpoint_bytes, training_steps
 from parallelx.jobs.phases.cost import verdict_cost
 from parallelx.jobs.phases.trials import trials_of
 from parallelx.jobs.resolve import resolve_job
@@ -29,8 +30,13 @@ from parallelx.utils import progress
 from parallelx.utils.environment import describe_environment
 
 
-def prepare(given: Config, folder: Path, scratch: Path, on_cluster: bool, baseline: int | None = None) -> Prepared:
-    """A second pass, with the weights downloaded, gets the `baseline` of the process's memory from the first."""
+def prepare(
+    given: Config, folder: Path, scratch: Path, on_cluster: bool, advises: bool = True, baseline: int | None = None
+) -> Prepared:
+    """With `advises`, a job that does not fit is told of a layout that would.
+
+    A second pass, with the weights downloaded, gets the `baseline` of the process's memory from the first.
+    """
     download = baseline is not None
     baseline = baseline or process_bytes()
     notes: list[str] = []
@@ -40,7 +46,7 @@ def prepare(given: Config, folder: Path, scratch: Path, on_cluster: bool, baseli
     task_of(config).check_settings(job, meta_model)
     if config.has_adapter and config.saves_model:
         _check_adapter_can_be_saved(job, meta_model)
-    forecast = Forecast(job, meta_model, process_bytes=baseline, on_cluster=on_cluster)
+    forecast = Forecast(job, meta_model, process_bytes=baseline, on_cluster=on_cluster, advises=advises)
     job.plan = forecast.plan()
     backend_of(config).check(job)
     check_compilable(job, runs_model=not task_of(config).exact)
@@ -54,7 +60,7 @@ def prepare(given: Config, folder: Path, scratch: Path, on_cluster: bool, baseli
         forecast.refuse_if_too_large(prediction)
         if spec.preview:
             # Nothing refuses the job, so its weights are worth a download. They may tie the model in another way.
-            return prepare(given, folder, scratch, on_cluster, baseline)
+            return prepare(given, folder, scratch, on_cluster, advises, baseline)
         notes += _weight_notes(job, meta_model)
     if spec.pretrained and task_of(config).generates:
         notes += generation_notes(meta_model.generation_config, spec.folder(), config.task, job.workload.new_tokens)
@@ -75,13 +81,29 @@ def prepare(given: Config, folder: Path, scratch: Path, on_cluster: bool, baseli
     if config.dry_run:
         result.verdict, result.reason = "unverified", "This was a dry run: no weights were loaded and nothing was run."
         result.output = {"plan": outline(job, meta_model)}
-        if config.verify and (cost := verdict_cost(job, meta_model, forecast, prediction)):
-            result.metrics |= cost.metrics()
-            result.notes.append(cost.note(result.metrics.get("predicted_step_seconds")))
+        _predict_whole_run(result, job, meta_model, forecast)
         return Prepared(config, result, [], _modules_needed(job))
     trials = trials_of(job, meta_model, notes, functools.partial(forecast.fits_in_dtype, prediction))
     result.work = trials[0].work
     return Prepared(config, result, trials, _modules_needed(job), job.workload.total_steps)
+
+
+def _predict_whole_run(result: Result, job: Job, meta_model: Any, forecast: Forecast) -> None:
+    """Add to a dry run's result the checkpoint's size, the cost of verifying, and the time of all steps."""
+    metrics, step_seconds = result.metrics, result.metrics.get("predicted_step_seconds")
+    if job.trains or job.config.saves_model:
+        metrics["predicted_checkpoint_bytes"] = checkpoint_bytes(job, meta_model)
+    if not job.trains:
+        return
+    metrics["total_steps"] = steps = training_steps(job)
+    verifying = 0.0
+    if job.config.verify and (cost := verdict_cost(job, meta_model, forecast, result.prediction)):
+        metrics |= cost.metrics()
+        result.notes.append(cost.note(step_seconds))
+        verifying = cost.steps_in_all(steps, job.config.task.verify_every)
+    if step_seconds:
+        metrics["predicted_training_seconds"] = steps * step_seconds
+        metrics["predicted_run_seconds"] = (steps + verifying) * step_seconds
 
 
 def _modules_needed(job: Job) -> list[str]:

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from parallelx.jobs.reporting import labels, text
-from parallelx.jobs.reporting.tables import MAX_CANDIDATES, candidate_rows, memory_rows, predicted_speed, profile_rows
+from parallelx.jobs.reporting.tables import candidate_rows, memory_rows, predicted_run, predicted_speed, profile_rows
 from parallelx.jobs.reporting.text import one_line
 from parallelx.result import FILE_NAME, TIMELINE_NAME, Check, Result
 from parallelx.utils.redaction import redact
@@ -72,6 +72,7 @@ def show_result(result: Result) -> None:
         "Loss": _losses(result),
         "Device": _devices(result),
         "Speed": _speed(result),
+        "Run": predicted_run(result),
         "Profile": [one_line(result.profile.largest_loss)] if result.profile else [],
         "Memory": _memory(result),
         "Use": [one_line(line) for line in labels.listed_output(result, "overrides")],
@@ -133,9 +134,10 @@ def _show_tables(screen: Screen, result: Result) -> None:
         screen.show(table)
 
     if result.candidates:
-        show(*candidate_rows(result))
-    if len(result.candidates) > MAX_CANDIDATES:
-        screen.show(f"and {len(result.candidates) - MAX_CANDIDATES} more in {FILE_NAME}")
+        header, *rows = candidate_rows(result)
+        show(header, *rows)
+        if len(rows) < len(result.candidates):
+            screen.show(f"These are the best of each kind. All {len(result.candidates)} layouts are in {FILE_NAME}.")
     if result.prediction and result.config.get("dry_run"):
         show(*memory_rows(result.prediction))
     if result.profile:

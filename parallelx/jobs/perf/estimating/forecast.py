@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import traceback
 from pathlib import Path
 from typing import Any
@@ -11,16 +12,16 @@ import torch
 
 from parallelx.backends.torch import TorchBackend
 from parallelx.config.schema import Config, HardwareConfig, Layout
-from parallelx.data.batch import batch_rows, batch_tokens
+from parallelx.data.batch import batch_rows
 from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.jobs.components import backend_of
 from parallelx.jobs.handoff import Surveyed
 from parallelx.jobs.job import Job
-from parallelx.jobs.perf.estimating import layouts
+from parallelx.jobs.perf.estimating import layouts, totals
 from parallelx.jobs.perf.estimating.memory import MemoryBudget, gigabytes
-from parallelx.jobs.perf.estimating.speed import devices_per_node
+from parallelx.jobs.perf.estimating.speed import devices_per_node, rates_of
 from parallelx.jobs.resolve import resolve_job
-from parallelx.models.structure import ExpertStack
+from parallelx.models.structure import ExpertStack, most_positions
 from parallelx.planning.plan import Plan
 from parallelx.planning.plan_file import divided_block_share
 from parallelx.result import Candidate, PredictedMemory
@@ -33,6 +34,8 @@ _DOUBT = 0.15
 _SMALL_MODEL_PARAMETERS = 2 * 10**6
 # In search of a layout that fits, the devices are doubled until they can hold the weights, and a few times more.
 _MOST_DOUBLINGS, _MOST_TRIES = 16, 4
+# A log gets a line for each report of progress.
+_LAYOUTS_BETWEEN_REPORTS = 25
 
 
 def process_bytes() -> int:
@@ -46,10 +49,13 @@ def process_bytes() -> int:
 class Forecast:
     """Predicts a job's memory, refuses a job that cannot fit, and compares layouts.
 
-    The job's own plan is not read, so a forecast may be made before that exists.
+    The job's own plan is not read, so a forecast may be made before that exists. `advises` is false for a layout that
+    `parallel=auto` has chosen, as the search gives its own advice.
     """
 
-    def __init__(self, job: Job, meta_model: Any, *, process_bytes: int, on_cluster: bool) -> None:
+    def __init__(
+        self, job: Job, meta_model: Any, *, process_bytes: int, on_cluster: bool, advises: bool = True
+    ) -> None:
         self._job, self._config, self._meta_model = job, job.config, meta_model
         self._backend = backend_of(job.config)
         self._is_torch_backend = isinstance(self._backend, TorchBackend)
@@ -58,6 +64,8 @@ class Forecast:
         self._estimator = layouts.Estimator(job, meta_model, process_bytes)
         self._parameters = sum(parameter.numel() for parameter in meta_model.parameters())
         self._weight_bytes = self._parameters * job.weight_dtype.itemsize
+        self._advises = advises
+        self.candidates = functools.cache(self._candidates)
         # Of the layout that was last predicted.
         self.step_seconds: float | None = None
         self.budget = MemoryBudget.of(job.config, job.device_type, on_cluster=on_cluster)
@@ -96,15 +104,14 @@ class Forecast:
 
     def predicted_speed(self) -> dict[str, float]:
         """Metrics for the layout that was last predicted, if the job names its hardware."""
-        workload = self._job.workload
-        if not (self._has_hardware and self.step_seconds):
+        job, seconds = self._job, self.step_seconds
+        if not (self._has_hardware and seconds):
             return {}
-        tokens = batch_tokens(workload.batches[0]) if workload.batches else 0
-        if workload.prompts:
-            tokens += batch_rows(workload.prompts) * workload.new_tokens
-        metrics = {"predicted_step_seconds": self.step_seconds}
-        if tokens:
-            metrics["predicted_tokens_per_second"] = tokens / self.step_seconds
+        metrics = {"predicted_step_seconds": seconds}
+        if tokens := totals.step_tokens(job):
+            metrics |= {"predicted_step_tokens": tokens, "predicted_tokens_per_second": tokens / seconds}
+        peak = rates_of(job.config, job.device_type).peak_flops * job.config.parallel.world_size
+        metrics["predicted_mfu"] = self._estimator.step_flops() / seconds / peak
         return metrics
 
     def module_outputs(self) -> dict[str, float]:
@@ -124,6 +131,13 @@ class Forecast:
         notes = list(self._estimator.notes)
         if not self._is_torch_backend:
             notes.append(f"The prediction is for the torch backend's split; {backend} may need more or less.")
+        ids = self._job.workload.example.get("input_ids")
+        longest = self._config.sequence_length(most_positions(self._meta_model))
+        if self._config.task.traits.streams_data and ids is not None and ids.shape[1] < longest:
+            notes.append(
+                f"The prediction is for the first batch, with rows of {ids.shape[1]} tokens. Later ones may have "
+                f"{longest}; for that case, repeat the dry run on data=synthetic with task.seq_len={longest}."
+            )
         return [*notes, fit]
 
     def refuse_if_too_large(self, prediction: list[PredictedMemory]) -> None:
@@ -157,11 +171,11 @@ class Forecast:
         """If the job does not fit: by how much, and what would."""
         if self.budget is None or (needed := self.budget.needed(prediction)) <= self.budget.nbytes:
             return None
-        advice = self.advice(self._config.parallel.world_size)
-        return f"The job needs about {gigabytes(needed)} and does not fit in {self.budget}. {advice}"
+        shortage = f"The job needs about {gigabytes(needed)} and does not fit in {self.budget}."
+        return f"{shortage} {self.advice(self._config.parallel.world_size)}" if self._advises else shortage
 
     def advice(self, devices: int) -> str:
-        """A sentence that names the fastest layout that fits on `devices`, or else on the fewest doublings of them."""
+        """A sentence that names the first choice of `parallel=auto` on `devices`, or on the fewest doublings."""
         assert self.budget is not None
         progress.report("looking for a layout that fits")
         budget, tries = self.budget, []
@@ -170,18 +184,29 @@ class Forecast:
             tries = [(count, budget) for count in dict.fromkeys([devices, budget.count])]
         apart = dataclasses.replace(budget, count=None)
         tries += [(devices * 2**doublings, apart) for doublings in range(_MOST_DOUBLINGS + 1)]
-        # Full training also holds a gradient and two values of optimizer state for each weight.
-        least = self._weight_bytes * (4 if self._job.trains and not self._job.frozen else 1)
+        least = float(self._weight_bytes)
+        if self._job.trains and not self._job.frozen:
+            # Full training also holds a gradient and the optimizer's state for each weight.
+            least *= 2 + self._estimator.state_ratio
         plausible = [(count, each) for count, each in tries if (each.count or count) * each.nbytes >= least]
         for count, each in plausible[:_MOST_TRIES]:
             if best := next((found for found in self.candidates(count, each) if found.status == "fits"), None):
                 is_at_hand = each.count or (count == devices and not budget.count)
                 place = "" if is_at_hand else f" on {count} devices that each have that much to themselves"
-                return f"The layout {best.name} would fit{place}: {best.overrides}."
-        smaller = "task.activation_checkpointing=true, task.accumulate, " if self._job.trains else "a 16-bit dtype, "
-        return f"No layout was found that would. Try {smaller}or a lower task.batch_size or task.seq_len."
+                return f"The layout {best.name} would fit{place}: {self._overrides_for(best)}."
+        smaller = "adapter=lora" if self._job.trains and not self._job.frozen else "a 16-bit dtype"
+        return f"No layout was found that would. Try {smaller}, or a lower task.batch_size or task.seq_len."
 
-    def candidates(self, devices: int, budget: MemoryBudget | None) -> list[Candidate]:
+    def _overrides_for(self, candidate: Candidate) -> str:
+        """What to add to the job's command for `candidate`. It also undoes the rest of the job's own layout."""
+        own = self._config.parallel.model_dump(
+            include={*layouts.SEARCHED, "stage_layers", "plan"}, exclude_defaults=True
+        )
+        defaults = Layout().model_dump(include=own.keys() - candidate.layout.keys())
+        undone = {key: "null" if value is None else value for key, value in defaults.items()}
+        return dataclasses.replace(candidate, layout=candidate.layout | undone).overrides
+
+    def _candidates(self, devices: int, budget: MemoryBudget | None) -> list[Candidate]:
         """Every layout of `devices`: first those that fit, fastest first; then those that do not; then the invalid."""
         job = self._job
         ids = job.workload.batches[0].get("input_ids") if job.workload.batches else None
@@ -200,7 +225,12 @@ class Forecast:
             cost = candidate.estimated_seconds if candidate.status == "fits" else candidate.predicted_peak_bytes or 0
             return ("fits", "too large", "invalid").index(candidate.status), cost
 
-        return sorted((self._candidate(layout, budget) for layout in found if layout.tensor <= widest), key=order)
+        possible, candidates = [layout for layout in found if layout.tensor <= widest], []
+        for done, layout in enumerate(possible):
+            if done % _LAYOUTS_BETWEEN_REPORTS == 0:
+                progress.report(f"comparing layouts of {devices} devices: {done} of {len(possible)}")
+            candidates.append(self._candidate(layout, budget))
+        return sorted(candidates, key=order)
 
     def _candidate(self, layout: Layout, budget: MemoryBudget | None) -> Candidate:
         progress.report()
@@ -270,7 +300,6 @@ def survey(config: Config, folder: Path, scratch: Path, on_cluster: bool) -> Sur
     baseline = process_bytes()
     job, meta_model = resolve_job(config, folder, scratch, notes=[])
     forecast = Forecast(job, meta_model, process_bytes=baseline, on_cluster=on_cluster)
-    progress.report("comparing layouts")
     devices = config.parallel.devices or 1
     candidates = forecast.candidates(devices, forecast.budget)
     notes, shortage = [], None
@@ -282,7 +311,7 @@ def survey(config: Config, folder: Path, scratch: Path, on_cluster: bool) -> Sur
             break
         devices, candidates = devices - 1, fewer + candidates
         notes = [f"The model can take no layout of {config.parallel.devices} devices, so {devices} are used."]
-    if candidates[0].status == "too large" and forecast.budget and not config.dry_run:
+    if candidates[0].status == "too large" and forecast.budget:
         shortage = f"No layout of {devices} devices fits in {forecast.budget}. {forecast.advice(devices)}"
     modules = [] if config.model.trust_remote_code else [job.model.model_class.__module__]
     return Surveyed(job.config, candidates, describe_environment(job.device_type), notes, shortage, modules)

@@ -17,6 +17,7 @@ from parallelx.jobs.perf.estimating.division import DividedTrace, HeldParameter,
 from parallelx.jobs.perf.estimating.memory import MemoryBudget, MemoryModel
 from parallelx.jobs.perf.estimating.probe import Pass, probe
 from parallelx.jobs.perf.estimating.speed import step_seconds
+from parallelx.jobs.perf.estimating.totals import optimizer_state_ratio, step_flops
 from parallelx.planning.context.planner import ContextPlanner
 from parallelx.planning.expert import plan_experts
 from parallelx.planning.pipeline import follow_units, plan_stages
@@ -78,6 +79,7 @@ class Estimator:
         self._parameters = Parameters(meta_model, job.autocast)
         kernels = _TRAINING_KERNEL_BYTES if job.trains else _KERNEL_BYTES
         self._process_bytes = process_bytes + kernels if job.device_type == "cpu" else None
+        self.state_ratio = optimizer_state_ratio(job)
         self.notes: list[str] = []
 
     def estimate(self, layout: Layout, plan: Plan) -> Estimate:
@@ -94,11 +96,20 @@ class Estimator:
             parallel = layout.model_copy(update={"microbatches": microbatches})
             task = job.config.task.model_copy(update=changes)
             config = job.config.model_copy(update={"parallel": parallel, "task": task})
-            model = MemoryModel(config, self._parameters, trains=job.trains, process_bytes=self._process_bytes)
+            model = MemoryModel(
+                config,
+                self._parameters,
+                trains=job.trains,
+                process_bytes=self._process_bytes,
+                state_ratio=self.state_ratio,
+            )
             divisions = [each.batched(task.accumulate, microbatches) for each in divided]
             return Estimate(config, job.device_type, model, held, divisions)
 
         return estimate
+
+    def step_flops(self) -> float:
+        return step_flops(self._job, self._passes)
 
     def module_outputs(self) -> dict[str, float]:
         calls = self._passes[0].trace.calls if self._passes else {}

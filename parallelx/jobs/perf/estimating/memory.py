@@ -63,10 +63,14 @@ def _highest(changes: Iterable[numpy.ndarray]) -> float:
 class MemoryModel:
     """Predicts a rank's memory under one layout.
 
-    `process_bytes` is what a CPU rank needs before it has a model, and None for a GPU.
+    `process_bytes` is what a CPU rank needs before it has a model, and None for a GPU. `state_ratio` is the size of
+    the optimizer's state over that of the weights that train.
     """
 
-    def __init__(self, config: Config, parameters: Parameters, *, trains: bool, process_bytes: int | None) -> None:
+    def __init__(
+        self, config: Config, parameters: Parameters, *, trains: bool, process_bytes: int | None, state_ratio: float
+    ) -> None:
+        self._state_ratio = state_ratio
         self._layout, self._parameters, self._trains, self._process = config.parallel, parameters, trains, process_bytes
         # A checkpoint is read a few rows at a time.
         self._is_random = config.model.weights == "random"
@@ -79,9 +83,11 @@ class MemoryModel:
         weights = sum(map(self._stored, held)) + self._parameters.buffer_bytes
         trained = [each for each in held if each.is_trained and self._trains]
         gradients = sum(map(self._stored, trained))
-        # AdamW keeps two values for each weight. ZeRO 1 shards them, except for spread experts.
+        # ZeRO 1 shards the optimizer's state, except for spread experts.
         shards = layout.shards if layout.zero == 1 else 1
-        optimizer = 2 * sum(self._stored(each) / (shards if each.spread == 1 else 1) for each in trained)
+        optimizer = self._state_ratio * sum(
+            self._stored(each) / (shards if each.spread == 1 else 1) for each in trained
+        )
         timelines = [self._timeline(rank, held, division) for division in divisions]
         working = max((timeline.peak(has_heap=is_cpu) for timeline in timelines), default=gradients)
         peak = max(weights + optimizer + working, self._loading(held) if is_cpu else 0)

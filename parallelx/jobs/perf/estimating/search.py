@@ -18,18 +18,21 @@ _WORTH_TIMING = 4
 def choose_layout(config: Config, surveyed: Surveyed, folder: Path, run: RunJob) -> Result:
     """Run the best candidates until one passes, and return its result with what became of the others.
 
-    Raises Unsupported if there is none to try.
+    Raises Unsupported if there is none to try. If none fits, a dry run shows the smallest, and recommends none.
     """
     candidates, notes = surveyed.candidates, list(surveyed.notes)
     if candidates[0].status == "invalid":
         raise Unsupported(f"No layout suits this job. {candidates[0].name}: {candidates[0].reason}")
-    if surveyed.shortage:
+    if surveyed.shortage and not config.dry_run:
         raise Unsupported(surveyed.shortage)
     fitting = [candidate for candidate in candidates if candidate.status == "fits"]
-    shortlist = _shortlist(fitting, config.parallel.candidates) or candidates[:1]
     if not fitting:
-        notes.append("No layout fits. This is the one that needs the least memory.")
-    elif len(fitting) > 1 and (obstacle := _time(config, shortlist, folder, run)):
+        result = run(_with_layout(config, candidates[0]), folder)
+        result.notes += [*notes, f"This layout needs the least memory. {surveyed.shortage}"]
+        result.candidates = candidates
+        return result
+    shortlist = _shortlist(fitting, config.parallel.candidates)
+    if len(fitting) > 1 and (obstacle := _time(config, shortlist, folder, run)):
         notes.append(f"The layouts are in the cost model's order and not by measured speed, because {obstacle}.")
     else:
         shortlist.sort(key=lambda candidate: candidate.measured_seconds or float("inf"))
@@ -60,7 +63,7 @@ def _shortlist(fitting: list[Candidate], count: int) -> list[Candidate]:
 
     The cost model errs most between different meshes, so each mesh is picked once before any gets a second ZeRO stage.
     """
-    slowest = _WORTH_TIMING * min((candidate.estimated_seconds or 0 for candidate in fitting), default=0)
+    slowest = _WORTH_TIMING * min(candidate.estimated_seconds or 0 for candidate in fitting)
     fitting = [candidate for candidate in fitting if (candidate.estimated_seconds or 0) <= slowest]
     first_of_mesh: dict[tuple[int, ...], Candidate] = {}
     for candidate in fitting:

@@ -29,7 +29,9 @@ _CLIP_PASSES, _UPDATE_PASSES = 3, 7
 class Rates:
     """In FLOP or bytes a second, and in seconds."""
 
+    # What real matmuls reach, and what utilisation is a share of.
     flops: float
+    peak_flops: float
     memory: float
     intra_node: float
     inter_node: float
@@ -71,8 +73,10 @@ def rates_of(config: Config, device_type: str) -> Rates:
         tflops = full
     memory, intra_node, inter_node = (each * 1e9 * hardware.bandwidth_efficiency for each in bandwidths)
     flops = config.measure.peak_flops or tflops * 1e12 * hardware.product_efficiency
+    peak = config.measure.peak_flops or tflops * 1e12
     seconds = hardware.operator_us / 1e6, hardware.latency_us / 1e6
-    return Rates(flops, memory, intra_node, inter_node, hardware.devices_per_node, *seconds, hardware.device == "cuda")
+    overlaps = hardware.device == "cuda"
+    return Rates(flops, peak, memory, intra_node, inter_node, hardware.devices_per_node, *seconds, overlaps)
 
 
 def devices_per_node(config: Config, device_type: str) -> int:
@@ -95,7 +99,8 @@ def _measured(config: Config) -> Rates:
     ranks = config.parallel.world_size
     share = max(1, cores // ranks) * min(1, cores / ranks)
     flops, memory = flops * share, memory * share
-    return Rates(flops, memory, memory / 5, memory / 5, 2**16, operator / min(1, share), 5 * operator, overlaps=False)
+    peak, link = config.measure.peak_flops or flops, memory / 5
+    return Rates(flops, peak, memory, link, link, 2**16, operator / min(1, share), 5 * operator, overlaps=False)
 
 
 def _measure_a_core(kernel: Callable, matrix: torch.Tensor, cores: int) -> list[float]:
@@ -172,7 +177,8 @@ class _Step:
             each = self._collective(size, exchange.ranks, exchange.axis)
             seconds += numpy.bincount(stage_of[exchange.time], each * collectives, layout.pipeline)
         for sender, _, size in division.cuts:
-            seconds[sender] += self._collective(2 * size * division.rows * tokens, 2, "pipeline") * (2 if trains else 1)
+            sending = self._collective(2 * size * division.rows * tokens, 2, "pipeline")
+            seconds[sender] += sending * (2 if trains else 1)
         if layout.zero < 2:
             return seconds
         # A training step gathers the weights once or twice, and reduces their gradients once.
