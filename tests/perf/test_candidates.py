@@ -17,6 +17,7 @@ from tests.perf.test_prediction import unplanned
 TRAINING = "gpt2 task=train task.batch_size=32 task.seq_len=64 device=cuda dry_run=true"
 
 
+@pytest.mark.sample("fsdp2")
 @pytest.mark.parametrize("name", ["fsdp2", "fsdp2_pp2"])
 def test_a_layout_gets_the_fastest_of_all_settings_that_fit(name):
     job, meta_model = unplanned("model=gpt2 task=train task.batch_size=32 task.seq_len=64 hardware=h100")

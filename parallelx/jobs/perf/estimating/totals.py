@@ -59,10 +59,11 @@ def optimizer_state_ratio(job: Job) -> float:
     try:
         optimizer = job.optimizer([weight])
         optimizer.step()
+        state = tensors(optimizer.state[weight])
     except Exception:
-        # The task refuses such an optimizer, and says why.
+        # If it cannot step at all, the task refuses it and says why.
         return _ADAMW_STATE
-    return sum(state.nbytes for state in tensors(optimizer.state[weight]) if state.ndim) / weight.nbytes
+    return sum(each.nbytes for each in state if each.ndim) / weight.nbytes
 
 
 def checkpoint_bytes(job: Job, meta_model: nn.Module) -> int:
