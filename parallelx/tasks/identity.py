@@ -45,9 +45,9 @@ class RunIdentity:
     def changed_settings(self, saved: "RunIdentity") -> list[str]:
         before = redact(saved.settings)
         keys = [key for key in before if key in self.settings]
-        if "optimizer.name" in before:
-            # An optimizer's arguments are keys only where they are given.
-            keys += [key for key in sorted(before.keys() ^ self.settings.keys()) if key.startswith("optimizer.")]
+        # An optimizer's arguments, and a loss's, are keys only where they are given.
+        groups = tuple(group for group in ("optimizer.", "loss.") if f"{group}name" in before)
+        keys += [key for key in sorted(before.keys() ^ self.settings.keys()) if key.startswith(groups)]
         return [key for key in keys if before.get(key) != self.settings.get(key)]
 
     def changed_inputs(self, saved: "RunIdentity") -> list[str]:

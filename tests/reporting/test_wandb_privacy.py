@@ -22,6 +22,7 @@ def with_data(verdict, label=ROW):
     model = {"name": "gpt2", "config": {"id2label": {0: label}, "label2id": {label: 0}}}
     result = make_result(verdict, config={"data": {"name": "chat", "path": "rows.jsonl"}, "model": model})
     result.output, result.notes = {"prompts": [ROW], "text": [ROW]}, [ROW]
+    result.output["samples"] = [{"prompt": ROW, "before": ROW, "after": ROW}]
     if verdict in ("error", "unsupported"):
         result.reason = result.traceback = f"prepare raised ValueError: {ROW}"
     return result
@@ -42,6 +43,7 @@ def test_rows_are_logged_on_request_but_no_key(server, tmp_path, monkeypatch):
     result.output["text"] = ["sk-proj-" + "aB3" * 9]
     log_result(result, tmp_path, WandbConfig(log_data=True))
     assert read_run(tmp_path).table("generated") == [{"prompt": ROW, "text": "REDACTED"}]
+    assert read_run(tmp_path).table("samples") == result.output["samples"]
     assert not files_with("Zq7xLm2Vb9Tr", tmp_path)
 
 

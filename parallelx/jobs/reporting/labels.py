@@ -24,6 +24,7 @@ BOOKKEEPING_SECTIONS = (
     "hardware",
     "objective",
 )
+SAMPLE_COLUMNS = ["prompt", "before", "after"]
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,12 @@ def finite(value: Any) -> float | None:
 
 def metric(result: Result, name: str) -> float | None:
     return finite(result.metrics.get(name))
+
+
+def samples(result: Result) -> list[list[str]]:
+    """A fine-tuning run's prompts, each with what the model wrote before and after."""
+    found = (each for each in listed_output(result, "samples") if isinstance(each, dict))
+    return [[str(each.get(name) or "") for name in SAMPLE_COLUMNS] for each in found]
 
 
 def listed_output(result: Result, name: str) -> list[Any]:

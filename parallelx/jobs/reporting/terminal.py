@@ -28,6 +28,7 @@ _FILES = (
     *("model/", "adapter/", "checkpoints/", "record/", "logs/"),
 )
 MAX_TEXT_ROWS = 4
+_PROMPT_END = 100
 MAX_RANKS = 8
 MAX_LOSSES = 8
 # Wide enough that a log file or a pipe gets each fact on one line.
@@ -70,6 +71,7 @@ def show_result(result: Result) -> None:
         "Plan": [one_line(line) for line in labels.listed_output(result, "plan")],
         "Note": [one_line(note) for note in result.notes],
         "Output": _generated(result),
+        "Sample": _samples(result),
         "Loss": _losses(result),
         "Device": _devices(result),
         "Speed": _speed(result),
@@ -177,6 +179,15 @@ def _generated(result: Result) -> list[str]:
     return lines
 
 
+def _samples(result: Result) -> list[str]:
+    lines = []
+    for prompt, before, after in labels.samples(result)[:MAX_TEXT_ROWS]:
+        # A chat's question is at its end.
+        shown = prompt if len(prompt) <= _PROMPT_END else f"...{prompt[-_PROMPT_END:]}"
+        lines += [one_line(shown), f"  before: {one_line(before, 400)}", f"  after:  {one_line(after, 400)}"]
+    return lines
+
+
 def _losses(result: Result) -> list[str]:
     def curve(values: list[float | None]) -> str:
         shown = ["nan" if labels.finite(value) is None else f"{value:.4f}" for value in values]
@@ -193,6 +204,12 @@ def _losses(result: Result) -> list[str]:
         lines.append(f"{curve(reference)} (reference)")
     if evaluated := labels.listed_output(result, "eval_losses"):
         lines.append(f"{curve(evaluated)} (evaluation)")
+    if (best := labels.metric(result, "best_step")) and best != labels.metric(result, "steps"):
+        lines.append(f"lowest after step {best:.0f}: {labels.metric(result, 'best_eval_loss'):.4f}")
+    for prefix, rows in (("", "the last step's"), ("eval_", "the evaluation")):
+        margin, accuracy = (labels.metric(result, f"{prefix}reward_{name}") for name in ("margin", "accuracy"))
+        if margin is not None and accuracy is not None:
+            lines.append(f"reward margin {margin:.4f} and accuracy {accuracy:.0%} on {rows} pairs")
     return lines
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from parallelx.config.schema import WandbConfig
-from parallelx.jobs.reporting.labels import JobLabels, finite, listed_output, speedup
+from parallelx.jobs.reporting.labels import SAMPLE_COLUMNS, JobLabels, finite, listed_output, samples, speedup
 from parallelx.jobs.reporting.terminal import short_path
 from parallelx.jobs.reporting.text import one_line, printable
 from parallelx.jobs.reporting.wandb_session import (
@@ -297,7 +297,10 @@ def _note_outage(error: Exception) -> str:
 
 def _step_row(step: TrainStep, verification: Verification | None) -> dict[str, Any]:
     """The step's numbers, and each of its checks' errors beside its limit."""
-    row = {"eval/loss" if name == "eval_loss" else f"train/{name}": value for name, value in asdict(step).items()}
+    row = {
+        name.replace("_", "/", 1) if name.startswith("eval_") else f"train/{name}": value
+        for name, value in asdict(step).items()
+    }
     if verification:
         for check in verification.checks:
             row |= check_row(check)
@@ -334,6 +337,8 @@ def _tables(result: Result) -> dict[str, Any]:
         prompts = listed_output(result, "prompts")
         rows = [(str(prompts[row]) if row < len(prompts) else "", str(text)) for row, text in enumerate(texts)]
         tables["generated"] = table(["prompt", "text"], rows)
+    if written := samples(result):
+        tables["samples"] = table(SAMPLE_COLUMNS, written)
     if profile := result.profile:
         tables["profile"] = table([item.name for item in fields(RankProfile)], list(map(astuple, profile.ranks)))
     return tables
