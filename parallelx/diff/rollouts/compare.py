@@ -55,6 +55,8 @@ class Row:
     errors: torch.Tensor
     noise: torch.Tensor
     limits: torch.Tensor
+    # How many times its limit the row's mean error may be.
+    slack: float
 
     @property
     def shares(self) -> torch.Tensor:
@@ -74,7 +76,7 @@ def compare_rollouts(model: NamedModel, path: Path, temperature: float, dtype: s
     scores = score(reference, rollouts, temperature)
     rows = _with_limits(rollouts, scores, dtype, has_experts=bool(routing_modules(model.meta)))
     _measure(rows, found)
-    wrong = [row for row in rows if row.shares.max() > 1 or _overall_share([row]) > 1]
+    wrong = [row for row in rows if row.shares.max() > 1 or _overall_share([row]) > row.slack]
     has_failed = bool(wrong) or _overall_share(rows) > 1
     explanation = _explain(model, reference, wrong or rows, temperature, has_failed=has_failed)
     if has_failed or explanation:
@@ -99,16 +101,16 @@ def _with_limits(rollouts: list[Rollout], scores: list[Scores], dtype: str | Non
     # Rounding has rare large errors. An engine may have them twice as large, and a few times as often.
     ranks = sizes.argsort(descending=True).argsort()
     rare = 2 * own[(ranks - _MORE_OFTEN).clamp(min=0) // _MORE_OFTEN]
-    # A token that changes its expert is as far off in any dtype.
-    rare = (rare if has_experts and dtype != "float32" else rare * exactness).split([len(each) for each in errors])
+    # A token that changes its expert is as far off in any dtype, and moves the rest of its row.
+    slack = 1 / exactness if has_experts and exactness else 1.0
+    rare = (rare * exactness * slack).split([len(each) for each in errors])
     rows = []
     for rollout, each, error, least_limits in zip(rollouts, scores, errors, rare, strict=True):
         # The logged number may itself have been rounded to 16 bits.
         least = (each.truth.abs() * _TOLERANCE.floor).clamp(min=_LEAST_NOISE)
         noise = torch.maximum(each.noise.clamp(min=typical) * exactness, least)
-        rows.append(
-            Row(rollout, each.truth, error, noise, torch.maximum(2 * _TOLERANCE.multiple * noise, least_limits))
-        )
+        limits = torch.maximum(2 * _TOLERANCE.multiple * noise, least_limits)
+        rows.append(Row(rollout, each.truth, error, noise, limits, slack))
     return rows
 
 

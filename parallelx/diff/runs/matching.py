@@ -142,12 +142,11 @@ def paired_steps(a: Record, b: Record) -> list[StepPair]:
         return pairs_from(
             next((s for s in starts if counts_agree(s) and distances[s] <= 2 * distances[nearest]), nearest)
         )
-    if counted := next(filter(counts_agree, starts), None):
-        return pairs_from(counted)
     earlier, later = sorted((a, b), key=lambda each: _place(each, 0))
-    if _place(earlier, 0) == 1 and later.run.skipped:
+    if may_be_uncounted := _place(earlier, 0) == 1 and later.run.skipped:
         _refuse_other_skip(earlier, later)
-        return pairs_from((0, 0))
+    if (counted := next(filter(counts_agree, starts), None)) or may_be_uncounted:
+        return pairs_from(counted or (0, 0))
     first, other = _place(earlier, 0), _place(later, 0)
     raise UserError(
         f"The records have no step in common: {earlier.label} has steps {first} to {first + len(earlier.run.steps) - 1}"
