@@ -166,7 +166,7 @@ def _explain(
 def _cut(row: Row, tokens: int) -> Row:
     own = row.rollout
     rollout = dataclasses.replace(own, completion=own.completion[:tokens], logprobs=own.logprobs[:tokens])
-    return Row(rollout, row.truth[:tokens], row.errors[:tokens], row.noise[:tokens], row.limits[:tokens])
+    return Row(rollout, row.truth[:tokens], row.errors[:tokens], row.noise[:tokens], row.limits[:tokens], row.slack)
 
 
 def _fail(

@@ -76,7 +76,10 @@ class _Comparison:
     def _compare_backward(self, pair: StepPair, rows: list[RowPair], drift: Drift) -> bool:
         found, targets = self.found, compare_targets(pair, rows, drift)
         growth, spread = drift.growth, drift.share + (targets.spread if targets and targets.check.passed else 0.0)
-        gradients = compare_gradients(pair, growth, spread)
+        # The weights may have drifted only where that has no effect. A wider limit would then hide a clear answer.
+        gradients = compare_gradients(pair, 1.0, 0.0)
+        if gradients and not gradients.check.passed:
+            gradients = compare_gradients(pair, growth, spread)
         if gradients is None:
             return True
         clips_alone = bool(pair.one.clipping) != bool(pair.other.clipping)
