@@ -64,6 +64,9 @@ def configured_loss(config: LossConfig) -> Callable | None:
         ) from error
     if not callable(loss):
         raise ConfigError([f"{given} gives a {type(loss).__name__}. It must give a function of (output, batch)."])
+    if isinstance(loss, DPO) and not config.is_dpo:
+        problem = f"{given} gives a {type(loss).__name__}, but a job computes DPO in chunks and would not call it"
+        raise ConfigError([f"{problem}. Set loss=dpo, or use it with parallelx.parallelize."])
     if isinstance(loss, torch.nn.Module) and any(each.requires_grad for each in loss.parameters()):
         raise ConfigError([f"{given} has parameters, which a job would not train. Use parallelx.parallelize."])
     return loss

@@ -263,7 +263,7 @@ def _finetuning_conflicts(config: Config) -> Iterator[str]:
         if _value(config, key) and _is_set(config, key) and not data.has_evaluation:
             yield f"{key} is set, but there is nothing to evaluate on. Set data.eval_path or data.eval_split."
     if config.adapter.dropout and not task.dropout:
-        yield "adapter.dropout is set, but task.dropout=false turns all dropout off. Drop one of them."
+        yield "adapter.dropout is set, but task.dropout=false turns all dropout off. Drop it, or set task.dropout=true."
     for key in ("lr", "weight_decay"):
         own = getattr(config.optimizer, key, None)
         if own is not None and _is_set(config, f"task.{key}") and own != getattr(task, key):

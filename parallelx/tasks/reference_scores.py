@@ -6,13 +6,12 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from parallelx.data.batch import REFERENCE_SCORES, ModelInputs
-from parallelx.models.structure import adapter_switched_off
 from parallelx.result import Check, worst_of
 from parallelx.verdict.compare.tolerance import verdict_on
 from parallelx.verdict.judge import Judge
 from parallelx.verdict.reference.model import Mode, ReferenceModel
 
-_WRONG = "it is not the score of the model that the run started from, without an adapter"
+_WRONG = "it is not the score of the model that the run started from"
 
 
 def check_reference_scores(judge: Judge, batch: ModelInputs, mode: Mode) -> Check:
@@ -31,8 +30,8 @@ def check_reference_scores(judge: Judge, batch: ModelInputs, mode: Mode) -> Chec
 
 @torch.no_grad()
 def _token_scores(batch: ModelInputs, mode: Mode, plain: ReferenceModel) -> torch.Tensor:
+    """`plain` has the first weights, with which a new adapter adds nothing."""
     plain.set_mode(mode)
-    with adapter_switched_off(plain.model):
-        logits = plain.call(batch)["logits"]
+    logits = plain.call(batch)["logits"]
     rows = zip(logits[:, :-1], batch["labels"][:, 1:].to(logits.device), strict=True)
     return -torch.stack([cross_entropy(own.double(), labels, reduction="none") for own, labels in rows]).cpu()

@@ -2,14 +2,16 @@
 
 import csv
 import json
+import math
 
 import pytest
 import torch
 
-from parallelx.config.schema import DataConfig
+from parallelx.config.schema import DataConfig, LossConfig
 from parallelx.data.examples import ExampleReader
 from parallelx.data.sources import Source
 from parallelx.errors import ConfigError, UserError
+from parallelx.losses import configured_loss
 from tests.finetune.samples import write_rows
 from tests.helpers import check, failed_checks, passed
 
@@ -128,6 +130,14 @@ def test_a_resumed_run_keeps_its_reference(dpo, tmp_path):
     whole = passed(dpo("task.save_every=2"))
     resumed = passed(dpo(f"task.resume={whole.folder}/checkpoints/step-2 parallel=dp2"))
     assert resumed.output["losses"] == pytest.approx(whole.output["losses"], rel=1e-4)
+    passed(dpo(f"task.resume={whole.folder}/checkpoints/step-2 task.batch_size=1 task.steps=4"))
+
+
+@pytest.mark.slow
+def test_a_saved_adapter_is_its_own_reference(dpo):
+    first = passed(dpo("adapter=lora"))
+    further = passed(dpo(f"adapter=lora adapter.path={first.folder / 'model'} task.steps=2"))
+    assert first.output["losses"][-1] < 0.68 and further.output["losses"][0] == pytest.approx(math.log(2))
 
 
 @pytest.mark.slow
@@ -154,6 +164,11 @@ def test_what_does_not_go_together_is_refused(dpo, overrides, words):
         dpo(overrides)
 
 
+def test_a_subclass_whose_code_would_not_run_is_refused():
+    with pytest.raises(ConfigError, match="would not call it"):
+        configured_loss(LossConfig(_target_="tests.planted.preferences.Squared"))
+
+
 def read(path):
     data = DataConfig(name="preference", path=str(path))
     return [(each.conversation, each.rejected) for each in ExampleReader(Source.for_training(data), data).examples()]
@@ -174,7 +189,13 @@ def test_a_prompt_may_be_in_the_answers(tmp_path):
     whole = [{name: row["prompt"] + row[name] for name in ("chosen", "rejected")} for row in MESSAGES]
     beside = [row | {"prompt": row["chosen"][0]["content"]} for row in whole]
     joined = [{name: row["prompt"] + row[name] for name in ("chosen", "rejected")} for row in TEXTS]
-    for rows, expected in ((whole, MESSAGES), (beside, MESSAGES), (joined, TEXTS)):
+    in_cells = [{name: json.dumps(value) for name, value in row.items()} for row in MESSAGES]
+    renamed = [{name.replace("prompt", "input"): value for name, value in row.items()} for row in TEXTS]
+    for rows, expected in (
+        *((each, MESSAGES) for each in (whole, beside, in_cells)),
+        (joined, TEXTS),
+        (renamed, TEXTS),
+    ):
         assert read(write_rows(tmp_path / "a.jsonl", rows)) == read(write_rows(tmp_path / "b.jsonl", expected))
 
 
@@ -187,6 +208,11 @@ def test_a_prompt_may_be_in_the_answers(tmp_path):
         ({"chosen": MESSAGES[0]["chosen"]}, "in one form"),
         ({"prompt": "", "chosen": "Yes", "rejected": "No"}, "no 'prompt'"),
         ({"weight": 0.5}, "'weight'"),
+        ({"prompt": "", "chosen": "It is 4", "rejected": "It is 5"}, "no 'prompt'"),
+        ({"chosen": MESSAGES[0]["chosen"], "rejected": [{"role": "assistant", "content": ""}]}, "is empty"),
+        ({"chosen": MESSAGES[0]["chosen"], "rejected": MESSAGES[1]["prompt"] + MESSAGES[1]["chosen"]}, "different pr"),
+        ({"prompt": None, "messages": MESSAGES[0]["prompt"] + MESSAGES[0]["chosen"]}, "ends with an answer"),
+        ({"chosen": repr(MESSAGES[0]["chosen"])}, "not JSON"),
     ],
 )
 def test_a_bad_row_is_named_by_its_line(tmp_path, change, words):

@@ -41,3 +41,8 @@ class SquaredMean:
 
     def __call__(self, output, batch):
         return (smoothed(output, batch)[0] / 100).square()
+
+
+class Squared(DPO):
+    def __call__(self, output, batch):
+        return super().__call__(output, batch).square()

@@ -150,8 +150,9 @@ def _evaluation_batches(sealed: Sealed[Job]) -> Iterator[Drawn | DataPosition]:
 def _all_batches(sealed: Sealed[Job]) -> Iterator[Drawn | DataPosition | None]:
     """Batches that have every row which the run trains or evaluates on, and then something that is no batch."""
     job, inputs = _open(sealed)
-    # One more step may be verified in the last one's place.
-    yield from itertools.islice(inputs.stream(*task_of(job.config).shape(inputs)).once(), job.workload.total_steps + 1)
+    # One more step may be verified in the last one's place. Another run's checkpoint may be anywhere in the data.
+    batches = None if job.config.task.resume else job.workload.total_steps + 1
+    yield from itertools.islice(inputs.stream(*task_of(job.config).shape(inputs)).once(), batches)
     yield from itertools.takewhile(lambda each: isinstance(each, Drawn), _evaluation_batches(sealed))
     yield None
 

@@ -24,6 +24,8 @@ class Journal:
     first_samples: dict[str, str] = field(default_factory=dict)
     # Of the last evaluation's rows and targets. Two runs' evaluation losses can be compared only if it is equal.
     eval_checksum: int | None = None
+    # Earlier steps cannot be the best: they are another run's, or were evaluated on other rows.
+    best_from: int = 0
     verifications: list[Verification] = field(default_factory=list)
     # The layout, patch and device of the last verification that decided. It says nothing of any other.
     proved_setup: dict[str, Any] = field(default_factory=dict)
@@ -62,7 +64,8 @@ class Journal:
     @property
     def best_step(self) -> int | None:
         """The first step with the lowest evaluation loss."""
-        losses = {each.step: each.eval_loss for each in self.steps if each.eval_loss is not None}
+        steps = (each for each in self.steps if each.step >= self.best_from)
+        losses = {each.step: each.eval_loss for each in steps if each.eval_loss is not None}
         return min(filter(lambda step: math.isfinite(losses[step]), losses), key=losses.__getitem__, default=None)
 
     def add(self, news: Stepped) -> None:
@@ -129,7 +132,7 @@ class Start:
     damaged: list[Path] = field(default_factory=list)
     # A digest of all that a wider trial depends on, if that can be known.
     logic: str | None = None
-    # DPO without an adapter needs all rows' scores from the first weights.
+    # DPO without a new adapter needs all rows' scores from the first weights.
     scores_in_advance: bool = False
 
 

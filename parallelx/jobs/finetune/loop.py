@@ -63,7 +63,9 @@ class Trainer:
         self.learning_rate = update_rule(job).rate
         self.has_dropout = job.config.task.dropout and engine.has_dropout
         self.verifier, self.sampler = verifier, Sampler(job, engine)
-        self.preferences = Preferences(job, engine, loss) if isinstance(loss := job.loss_fn, DPO) else None
+        self.preferences: Preferences | None = None
+        if isinstance(loss := job.loss_fn, DPO):
+            self.preferences = Preferences(engine, loss, scores_in_advance=start.scores_in_advance)
         self.checkpointer = Checkpointer(job, engine, self.world, first, self.journal)
 
     def run(self) -> Outcome:
@@ -98,6 +100,9 @@ class Trainer:
             if self.verifier.is_new_setup and 0 < journal.last_verified < journal.step:
                 steps = f"Steps {journal.last_verified + 1} to {journal.step}"
                 journal.note(f"{steps} ran under another layout, patch or device, and no verification followed there.")
+            was_cut_short = 0 < journal.step < journal.total_steps and journal.steps[-1].eval_loss is None
+            if was_cut_short and self.should_evaluate(journal.step):
+                self.evaluate(journal.steps[-1])
         elif self.should_evaluate(0):
             self.evaluate(evaluated := TrainStep(0, None, None))
             journal.first_samples = self.sampler.write()
@@ -221,8 +226,13 @@ class Trainer:
         position = dataclasses.asdict(drawn)
         if any(self.journal.eval_position.get(key, now) != now for key, now in position.items() if "checksum" in key):
             self.journal.note("The evaluation rows changed during the run, so its evaluation losses are of two sets.")
+            self.journal.best_from = step.step
         self.journal.eval_position = position
-        self.journal.eval_checksum = zlib.crc32(repr([drawn.checksum, drawn.files_checksum, count, label_sum]).encode())
+        basis = [drawn.checksum, drawn.files_checksum, count, label_sum]
+        if self.job.loss_fn and not self.preferences:
+            # A loss of the user's own may depend on which rows share a batch.
+            basis.append(self.job.config.task.batch_size)
+        self.journal.eval_checksum = zlib.crc32(repr(basis).encode())
 
     def add_samples(self, result: Result) -> None:
         before, after = self.journal.first_samples, self.sampler.write()

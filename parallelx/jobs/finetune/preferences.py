@@ -11,7 +11,6 @@ from parallelx.backends.base import ResumableEngine
 from parallelx.data.batch import IGNORED_LABEL, REFERENCE_SCORES, ModelInputs
 from parallelx.data.stream import Drawn
 from parallelx.errors import UserError
-from parallelx.jobs.job import Job
 from parallelx.losses import DPO
 from parallelx.models.structure import adapter_switched_off
 from parallelx.utils import progress
@@ -19,10 +18,10 @@ from parallelx.utils.trees import raw_bytes
 
 
 class Preferences:
-    """The reference is the model with its adapter off. Without one, all rows are scored before the first step."""
+    """The reference is the first model. Unless a new adapter can be switched off, all rows are scored in advance."""
 
-    def __init__(self, job: Job, engine: ResumableEngine, dpo: DPO) -> None:
-        self._engine, self._dpo, self._has_adapter = engine, dpo, job.config.has_adapter
+    def __init__(self, engine: ResumableEngine, dpo: DPO, *, scores_in_advance: bool) -> None:
+        self._engine, self._dpo, self._has_new_adapter = engine, dpo, not scores_in_advance
         # By a digest of the row.
         self._known: dict[bytes, float] = {}
 
@@ -34,7 +33,7 @@ class Preferences:
                 self._known.setdefault(key, score)
 
     def with_reference_scores(self, batch: ModelInputs) -> ModelInputs:
-        if self._has_adapter:
+        if self._has_new_adapter:
             return batch | {REFERENCE_SCORES: self._scores(batch)}
         if not self._known.keys() >= set(keys := _keys(batch)):
             raise UserError("A row has changed since the run began, and has no reference score. Start the run again.")
@@ -48,7 +47,7 @@ class Preferences:
         engine = self._engine
         engine.switch_dropout(on=False)
         engine.set_training(False)
-        with adapter_switched_off(engine.model) if self._has_adapter else contextlib.nullcontext():
+        with adapter_switched_off(engine.model) if self._has_new_adapter else contextlib.nullcontext():
             engine.loss(batch)
         return engine.scores()
 

@@ -128,8 +128,9 @@ class FinetuneRun:
             result.notes.append(f"{len(steps)} of {journal.step} steps were replayed, the last being step {steps[-1]}.")
         if (best := journal.best_step) != journal.step and best in self._checkpoints.steps():
             result.notes.append(
-                f"The evaluation loss was lowest after step {best}. To export that model, run the same command with "
-                f"task.resume=FOLDER/checkpoints/step-{best} task.steps={best}, where FOLDER is this run's."
+                f"The evaluation loss was lowest after step {best}. To export that model, add these to the command: "
+                f"task.resume=THIS_FOLDER/checkpoints/step-{best} task.steps={best} task.epochs=null "
+                "hydra.run.dir=NEW_FOLDER"
             )
         is_over = result.succeeded and all(check.passed for check in result.checks)
         if not is_over and (steps := self._checkpoints.steps()):

@@ -40,7 +40,8 @@ def find_start(trial: Trial, config: Config) -> Start:
         start = Start(Journal({}, 0))
     start.journal.settings, start.journal.inputs = identity.settings, identity.inputs
     start.logic = _logic_of(job) if job.config.verify else None
-    start.scores_in_advance = job.config.loss.is_dpo and not job.config.has_adapter
+    has_new_adapter = job.config.has_adapter and not job.model.adapter_folder
+    start.scores_in_advance = job.config.loss.is_dpo and not has_new_adapter
     return start
 
 
@@ -106,6 +107,11 @@ def _chosen_start(job: Job, config: Config, identity: RunIdentity) -> Start:
             f"The head in {found.checkpoint} was trained for other classes, or for another order of them. List those "
             "as data.labels, or start a new run from the saved model with model=FOLDER."
         )
+    if config.loss.is_dpo and saved.settings.get("loss.name") != config.loss.name:
+        raise UserError(
+            f"{found.checkpoint} was not trained with DPO, whose reference would be the model from before that run. "
+            "Start a new run from its saved model, with model=FOLDER."
+        )
     if WEIGHTS in changed and job.config.has_adapter:
         raise UserError(
             f"The base model's weights are not those that {found.checkpoint} was trained on, and an adapter's "
@@ -116,6 +122,7 @@ def _chosen_start(job: Job, config: Config, identity: RunIdentity) -> Start:
         _refuse_changes([name for name in changed if not chosen.get(name)], given)
     changes = f", with other settings: {identity.describe(keys, saved)}" if keys else ""
     journal.note(f"The run resumes from {found.checkpoint}{changes}.")
+    journal.best_from = journal.step + 1
     return Start(journal, found.checkpoint, is_chosen=True)
 
 

@@ -282,7 +282,7 @@ def _basis(result: Result, objective: Objective) -> str:
         return hardware(result)
     config = all_settings(result)
     # Such as model.config.router_aux_loss_coef, which is part of the loss that is reported.
-    basis = {key: value for key, value in config.items() if "loss" in key}
+    basis = {key: value for key, value in config.items() if "loss" in key and not key.startswith("parallel.")}
     if objective.name.startswith("eval_") and (checksum := metric(result, "eval_checksum")) is not None:
         basis["targets"] = checksum
     else:
