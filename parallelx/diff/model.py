@@ -211,7 +211,7 @@ def _found(name: str, settings: ModelConfig) -> ModelConfig:
         return settings.model_copy(update={"name_or_path": name})
     name, _, revision = name.partition("@")
     settings = settings.model_copy(update={"name_or_path": name, "revision": revision or None})
-    if not name or folder.exists() or not hub.may_be_hub_id(name):
+    if not name or folder.exists() or not hub.may_be_model_id(name):
         raise UserError(f"There is no folder {name}. Give a model's folder or its hub id.")
     try:
         hub.is_adapter(settings)

@@ -28,7 +28,7 @@ def local_folder(settings: ModelConfig, *, weights: bool) -> Path:
         raise UserError(f"model={settings.name} names no checkpoint. Set model.name_or_path to a hub id or a folder.")
     folder = as_path(name)
     if not folder.is_dir():
-        if not may_be_hub_id(name):
+        if not may_be_model_id(name):
             raise UserError(f"There is no folder {name}. Set model.name_or_path to a hub id or a model's folder.")
         patterns = list(_DESCRIPTION)
         if settings.trust_remote_code:
@@ -55,7 +55,7 @@ def is_adapter(settings: ModelConfig) -> bool:
     name = str(settings.name_or_path)
     folder = as_path(name)
     # A preset is a model, and may have to do without the hub.
-    if not folder.is_dir() and may_be_hub_id(name) and not settings.dimensions:
+    if not folder.is_dir() and may_be_model_id(name) and not settings.dimensions:
         folder = _download(name, settings.revision, tuple(_DESCRIPTION))
     if not (folder / ADAPTER_CONFIG).exists():
         return False
@@ -69,7 +69,7 @@ def is_adapter(settings: ModelConfig) -> bool:
 
 def adapter_folder(name: str, revision: str | None = None) -> Path:
     folder = as_path(name)
-    if not folder.is_dir() and may_be_hub_id(name):
+    if not folder.is_dir() and may_be_model_id(name):
         folder = _download(name, revision, (*_DESCRIPTION, f"{ADAPTER_WEIGHTS}*.safetensors"))
     if not (folder / ADAPTER_CONFIG).exists() or not _has(folder, [f"{ADAPTER_WEIGHTS}*.safetensors"]):
         raise UserError(f"{name} has no {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}.safetensors. Name an adapter's folder.")
@@ -94,7 +94,7 @@ def as_path(name: str) -> Path:
     return Path(os.path.expanduser(name))
 
 
-def may_be_hub_id(name: str) -> bool:
+def may_be_model_id(name: str) -> bool:
     return not name.startswith((".", "/", "~")) and name.count("/") <= 1
 
 
