@@ -42,6 +42,8 @@ class ModelConfig(Section):
     """A transformers config for random weights, as in model.dimensions.model_type=qwen3."""
     config: dict[str, Any] = {}
     """Overrides of the transformers config, as in model.config.n_layer=4."""
+    quantization: Literal["nf4"] | None = None
+    """Hold the blocks' frozen linear layers in 4 bits. A checkpoint that is stored so needs no key."""
     new_head: bool = False
     """Draw a classifier's last layer anew. A job sets it where the data's classes are not the head's."""
     random_if_unavailable: bool = False
@@ -200,10 +202,16 @@ class AdapterConfig(Section):
     """Dropout on the adapter's input."""
     targets: Annotated[list[str], Field(min_length=1)] | str = "all-linear"
     """The names of layers, a regular expression for their paths, or all-linear."""
+    modules_to_save: Annotated[list[str], Field(min_length=1)] | None = None
+    """The names of modules that train whole, and are saved with the adapter."""
+    use_dora: bool = False
+    """DoRA: each output of a layer gets a magnitude of its own."""
+    use_rslora: bool = False
+    """Scale the update by alpha / sqrt(r)."""
     merge: bool = False
     """Save the model with the adapter merged into its weights."""
     path: str | None = None
-    """A saved adapter to start from. It brings its own r, alpha, dropout and targets."""
+    """A saved adapter to start from. It brings its own settings."""
 
 
 class DataConfig(Section):
@@ -232,6 +240,8 @@ class DataConfig(Section):
     """A Jinja file, in place of the tokenizer's template."""
     tokenizer: dict[str, Any] = {}
     """Arguments for loading the tokenizer, such as Whisper's language."""
+    add_tokens: list[Annotated[str, Field(min_length=1)]] = []
+    """Tokens to add to the tokenizer. The embeddings grow to hold them, and train."""
 
     shuffle: bool | None = None
     """Shuffle the rows. The default is to do so for finetune alone."""
@@ -409,7 +419,9 @@ class Config(Section):
         """`task.seq_len`, or its default for this data and for a model with so many positions."""
         if self.task.seq_len:
             return self.task.seq_len
-        if self.data.name in ("chat", "dataset", "preference") or (self.data.has_source and self.task.traits.streams_data):
+        if self.data.name in ("chat", "dataset", "preference") or (
+            self.data.has_source and self.task.traits.streams_data
+        ):
             return min(_FULL_LENGTH, most_positions or _FULL_LENGTH)
         return _TINY_LENGTH if self.model.size == "tiny" else _SHORT_LENGTH
 

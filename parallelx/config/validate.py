@@ -44,6 +44,7 @@ _RULES = (
         misled=("auto", "checkpoint", "train", "hybrid"),
     ),
     _Keys(("optimizer", "loss"), readers=("finetune",), misled=tuple(BUILT_IN_TASKS.keys() - {"finetune"})),
+    _Keys(("data.add_tokens",), readers=_TRAINING, misled=("auto", "forward", "generate", "checkpoint")),
     _Keys(("task.lr",), readers=_TRAINING, misled=("checkpoint",)),
     _Keys(("save_tensors",), readers=("train", "hybrid", "forward", "generate", "auto"), misled=("finetune",)),
     _Keys(("task.save",), readers=(*_TRAINING, "checkpoint"), misled=("auto", "forward", "generate")),

@@ -1,4 +1,4 @@
-"""A model's tokenizer as `data.tokenizer` and `data.chat_template` set it up, and which tokens are special."""
+"""A model's tokenizer as the keys of `data` set it up, and which tokens are special."""
 
 import inspect
 from pathlib import Path
@@ -33,6 +33,10 @@ def configured_tokenizer(spec: ModelSpec, data: DataConfig) -> Any | None:
     if tokenizer is None:
         return None
     _refuse_unread_arguments(tokenizer, data)
+    if data.add_tokens:
+        # To add an ordinary token again would cut it out of every word that has it.
+        known = tokenizer.get_vocab()
+        tokenizer.add_tokens([token for token in data.add_tokens if token not in known])
     return with_template(tokenizer, data)
 
 

@@ -15,7 +15,7 @@ from parallelx.diff.rounding import Weight, precision_of
 from parallelx.errors import UserError, first_line
 from parallelx.models import hub, lora
 from parallelx.models.kernels import Target
-from parallelx.models.quantised import DequantisedWeights, quantisation_of
+from parallelx.models.quantised import DequantisedWeights
 from parallelx.models.saved_adapter import fitted_to_adapter
 from parallelx.models.spec import ModelSpec
 from parallelx.models.structure import aliases, ancestors, is_adapter_layer, join, lookup, owner, relative
@@ -71,7 +71,7 @@ class NamedModel:
 
     @property
     def quantisation(self) -> str | None:
-        return quantisation_of(self.spec.config)
+        return self.spec.quantisation
 
     @functools.cached_property
     def base(self) -> "NamedModel":
@@ -159,7 +159,7 @@ class NamedModel:
     def _source(self) -> WeightSource:
         if self.spec.adapter:
             return AdaptedWeights(self.spec, self.meta, self.base._source)
-        if self.quantisation:
+        if self.quantisation and self.spec.pretrained:
             return DequantisedWeights(self.spec, self.meta)
         return weights_of(self.spec, self.meta, self.folder)
 

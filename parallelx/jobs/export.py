@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,7 @@ from parallelx.data.sources import Source
 from parallelx.data.speech import generation_settings
 from parallelx.data.tokenizer import configured_tokenizer, stop_token_ids, target_language_tokens
 from parallelx.errors import ConfigError, UserError
-from parallelx.models import lora
+from parallelx.models import four_bit, lora
 from parallelx.models.generation_settings import GENERATION_FILE, read_generation_config
 from parallelx.models.spec import PROCESSOR_FILES, ModelSpec
 
@@ -87,6 +88,11 @@ class Export:
         config = copy.deepcopy(self.spec.config)
         config.architectures, config.dtype = [self.spec.model_class.__name__], dtype
         config.save_pretrained(folder / lora.BASE_CONFIG_FOLDER)
+        if self.spec.quantises_on_loading:
+            settings = self.spec.four_bit_settings(self.spec.base.meta_model())
+            settings["bnb_4bit_compute_dtype"] = self.config.dtype.replace("float64", "float32")
+            text = json.dumps(settings, indent=2)
+            (folder / lora.BASE_CONFIG_FOLDER / four_bit.SETTINGS_FILE).write_text(f"{text}\n")
 
     def notes(self) -> list[str]:
         """Name what peft's Auto classes would miss of an adapter."""
@@ -102,11 +108,14 @@ class Export:
         reads_text = spec.model_class.main_input_name == "input_ids"
         if reads_text and self.tokenizer and len(self.tokenizer) > self._vocabulary:
             missed.append("vocab_size")
+        page = "saved-models"
+        if spec.quantises_on_loading:
+            missed, page = [*missed, "quantization_config"], "qlora"
         if not missed:
             return []
         return [
             f"The adapter has its own {', '.join(dict.fromkeys(missed))}. peft's Auto classes would miss that, so load "
-            f"the base with model/{lora.BASE_CONFIG_FOLDER}/config.json, by the lines in docs/saved-models.md."
+            f"the base with model/{lora.BASE_CONFIG_FOLDER}/config.json, by the lines in docs/{page}.md."
         ]
 
     @property
@@ -150,8 +159,8 @@ class Export:
             return
         stored = plain.get_vocab()
         for token, index in self.tokenizer.get_added_vocab().items():
-            if token not in stored and index >= self._vocabulary:
-                fix = "Choose a token that it has, or start from a model that was saved after resize_token_embeddings."
+            if token not in stored and token not in self.config.data.add_tokens and index >= self._vocabulary:
+                fix = "Choose a token that it has, or list this one in data.add_tokens too."
                 problem = f"data.tokenizer adds the token {token}, for which the model has no embedding. {fix}"
                 raise ConfigError([problem])
 

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 
 from parallelx.config.schema import Config, HardwareConfig
+from parallelx.data.added_tokens import fitted_to_added_tokens
 from parallelx.data.classes import fitted_to_classes
 from parallelx.data.inputs import Inputs
 from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.jobs.components import backend_of, configure_torch, patch_of, task_of
 from parallelx.jobs.job import Job, Workload
+from parallelx.jobs.quantisation import check_quantised_layers, check_quantised_settings
 from parallelx.models import hub
 from parallelx.models.kernels import Target
-from parallelx.models.lora import as_base_and_adapter
+from parallelx.models.lora import as_base_and_adapter, described_base
 from parallelx.models.overrides import check_dimensions
 from parallelx.models.saved_adapter import fitted_to_adapter
 from parallelx.models.spec import ModelSpec
@@ -46,12 +48,19 @@ def resolve_job(
     spec = _available_model(config, notes)
     if given.dimensions:
         check_dimensions(spec.settings, spec.stored_config, pretrained=spec.pretrained)
-    spec = fitted_to_adapter(spec)
+    spec = fitted_to_added_tokens(fitted_to_adapter(spec), config.data, notes)
     if (settings := fitted_to_classes(spec, config.data, notes)) != spec.settings:
         spec = dataclasses.replace(spec, settings=settings)
     if spec.pretrained and not download and (config.dry_run or not hub.has_weights(spec.settings)):
         spec = dataclasses.replace(spec, preview=True)
-    job, meta_model = unplanned_job(_resolved(config, spec), spec, device_type, folder, scratch)
+    config = _resolved(config, spec)
+    if spec.quantisation:
+        check_quantised_settings(config, spec)
+    job, meta_model = unplanned_job(config, spec, device_type, folder, scratch)
+    if spec.is_4_bit:
+        notes.append(check_quantised_layers(meta_model, spec))
+    elif spec.adapter_folder and (trained_on := described_base(spec.adapter_folder).get("quantization")):
+        notes.append(f"The adapter was trained with model.quantization={trained_on}, and this job's base is without.")
     if config.saves_model:
         job.export.check_tokens()
         notes += job.export.notes()

@@ -25,7 +25,7 @@ _WITHOUT_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 class Deferred(torch.Tensor):
-    """A CPU tensor that holds no values, and computes them for each operation. Once it is written to, it keeps them."""
+    """A tensor that holds no values, and computes them for each operation. Once it is written to, it keeps them."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -34,8 +34,20 @@ class Deferred(torch.Tensor):
     viewed: "Deferred | None"
     kept: torch.Tensor | None
 
-    def __new__(cls, like: torch.Tensor, compute: Callable[[], torch.Tensor], viewed: "Deferred | None" = None) -> Any:
-        tensor = torch.Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=_CPU)
+    def __new__(
+        cls,
+        like: torch.Tensor,
+        compute: Callable[[], torch.Tensor],
+        viewed: "Deferred | None" = None,
+        device: torch.device = _CPU,
+    ) -> Any:
+        if viewed is not None:
+            device = viewed.device
+        # A view shares its base's version counter, which a tensor that is made in inference mode cannot take.
+        with torch.inference_mode(viewed is not None and viewed.is_inference()):
+            tensor = torch.Tensor._make_wrapper_subclass(
+                cls, like.shape, like.stride(), dtype=like.dtype, device=device
+            )
         tensor.compute, tensor.viewed, tensor.kept = compute, viewed, None
         return tensor
 

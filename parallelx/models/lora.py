@@ -17,7 +17,7 @@ from parallelx.config.validate import suggest
 from parallelx.errors import ConfigError, Unsupported, UserError, first_line, import_extra
 from parallelx.models import hub
 from parallelx.models.stored import damaged
-from parallelx.models.structure import ExpertStack, aliases, assign, has_parameters, output_dim, owner
+from parallelx.models.structure import ExpertStack, aliases, ancestors, assign, has_parameters, output_dim, owner
 from parallelx.models.weightless import fill_meta_buffers
 
 PEFT_PREFIX = "base_model.model."
@@ -25,7 +25,7 @@ PEFT_PREFIX = "base_model.model."
 BASE_FILE = "base_model.json"
 # Beside it too: the transformers config that the base had in training. At the top, loaders would look for weights.
 BASE_CONFIG_FOLDER = "base"
-_BASE_KEYS = {"weights", "size", "architecture", "dimensions", "config", "revision"}
+_BASE_KEYS = {"weights", "size", "architecture", "dimensions", "config", "revision", "quantization"}
 # The other ways to start an adapter change the base model's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")
 # The keys of peft's config that need nothing but its layers. Others need its wrapper's `forward` or a loss of their
@@ -52,8 +52,11 @@ def import_peft() -> Any:
     return import_extra("peft", "finetune", "An adapter")
 
 
-def lora_config(adapter: AdapterConfig, model: Any, new: Collection[str]) -> Any:
-    """peft's config. Heads, and the layers with `new` parameters that no checkpoint has, are trained whole."""
+def lora_config(adapter: AdapterConfig, model: Any, new: Collection[str], *, embeddings: bool = False) -> Any:
+    """peft's config. Heads, and the layers with `new` parameters that no checkpoint has, are trained whole.
+
+    With `embeddings`, so are the input and output embeddings, which stay tied if they are.
+    """
     peft = import_peft()
     if adapter.path:
         config = saved_config(adapter.path)
@@ -66,6 +69,15 @@ def lora_config(adapter: AdapterConfig, model: Any, new: Collection[str]) -> Any
     for path in dict.fromkeys(name.rpartition(".")[0] for name in new):
         if path.partition(".")[0] not in whole and isinstance(model.get_submodule(path), nn.Linear | nn.LayerNorm):
             whole.append(path)
+    whole += [name for name in adapter.modules_to_save or [] if name not in whole]
+    stays_tied = False
+    if embeddings:
+        by_token = model.get_input_embeddings(), model.get_output_embeddings()
+        stays_tied = by_token[1] is not None and by_token[0].weight is by_token[1].weight
+        paths = [path for path, layer in model.named_modules() if layer in by_token]
+        whole += [
+            path for path in paths if not any(_is_named(each, name) for each in ancestors(path) for name in whole)
+        ]
     targets = adapter.targets
     if targets == "all-linear" and any(map(ExpertStack.of, model.modules())):
         # peft would adapt the stacked experts too, by rebuilding them whole in every forward.
@@ -79,6 +91,7 @@ def lora_config(adapter: AdapterConfig, model: Any, new: Collection[str]) -> Any
         task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
     alpha = int(adapter.alpha) if adapter.alpha == int(adapter.alpha) else adapter.alpha
     settings = {"r": adapter.r, "lora_alpha": alpha, "lora_dropout": float(adapter.dropout), "task_type": task}
+    settings |= {"use_dora": adapter.use_dora, "use_rslora": adapter.use_rslora, "ensure_weight_tying": stays_tied}
     return peft.LoraConfig(target_modules=targets, modules_to_save=whole or None, **settings)
 
 
@@ -101,15 +114,23 @@ def with_lora(model: Any, config: Any) -> Any:
     return model
 
 
-def check_targets(adapter: AdapterConfig, model: Any) -> None:
+def check_layer_names(adapter: AdapterConfig, model: Any) -> None:
     """Refuse a misspelt layer, which peft would pass over as long as another matches."""
     paths = [f".{name}" for name, module in model.named_modules() if getattr(module, "weight", None) is not None]
-    if adapter.path or not isinstance(adapter.targets, list):
-        return
-    for target in adapter.targets:
-        if not any(f".{name}".endswith(f".{target}") for name, _ in model.named_modules()):
-            names = sorted({path.rpartition(".")[2] for path in paths if "norm" not in path.lower()})
-            raise ConfigError([f"adapter.targets has {target}, which is no layer. {suggest(target, names)}"])
+    layers = {path.rpartition(".")[2] for path in paths}
+    if isinstance(adapter.targets, list) and not adapter.path:
+        for target in adapter.targets:
+            if not any(_is_named(path, target) for path, _ in model.named_modules()):
+                names = {path.rpartition(".")[2] for path in paths if "norm" not in path.lower()}
+                raise ConfigError([f"adapter.targets has {target}, which is no layer. {suggest(target, names)}"])
+    for name in adapter.modules_to_save or []:
+        if not any(_is_named(path, name) and has_parameters(each) for path, each in model.named_modules()):
+            problem = f"adapter.modules_to_save has {name}, which is no module with weights"
+            raise ConfigError([f"{problem}. {suggest(name, layers)}"])
+
+
+def _is_named(path: str, name: str) -> bool:
+    return f".{path}".endswith(f".{name}")
 
 
 def check_mergeable(model: Any) -> None:
@@ -198,6 +219,8 @@ def stored_name(name: str, adapter: str = "default") -> str:
 
 def describe_base(folder: Path, settings: ModelConfig, seed: int) -> None:
     model = settings.model_dump(mode="json", include=_BASE_KEYS)
+    if not settings.quantization:
+        del model["quantization"]
     if not is_pretrained(settings):
         model["name_or_path"] = _lasting_name(settings)
     described = {"format": 1, "model": model, "seed": seed}

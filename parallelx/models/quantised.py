@@ -1,39 +1,44 @@
 """A quantised checkpoint's weights, as the unquantised model would have to hold them to compute the same."""
 
 import functools
-import sys
 from typing import Any
 
 import torch
 from torch import nn
+from transformers import BitsAndBytesConfig
 
-from parallelx.errors import Unsupported, import_extra
+from parallelx.errors import Unsupported
+from parallelx.models.four_bit import FOUR_BIT_TYPES, dequantise, import_bitsandbytes
 from parallelx.models.spec import ModelSpec
 from parallelx.models.structure import lookup, output_dim, owner
 from parallelx.models.weights import WeightSource
 
 
-def quantisation_of(config: Any) -> str | None:
-    """Such as "nf4", "int8" or "gptq". None if the checkpoint is not quantised."""
-    settings = getattr(config, "quantization_config", None) or {}
-    settings = settings if isinstance(settings, dict) else settings.to_dict()
-    if settings.get("load_in_4bit"):
-        return settings.get("bnb_4bit_quant_type", "fp4")
-    return "int8" if settings.get("load_in_8bit") else settings.get("quant_method")
-
-
 def is_bitsandbytes(quantisation: str | None) -> bool:
-    return quantisation in ("nf4", "fp4", "int8")
+    return quantisation in (*FOUR_BIT_TYPES, "int8")
 
 
 class DequantisedWeights(WeightSource):
-    """transformers loads the checkpoint, which stays packed. Each weight is unpacked when it is read."""
+    """transformers loads the checkpoint, which stays packed. Each weight is unpacked when it is read.
 
-    def __init__(self, spec: ModelSpec, meta_model: nn.Module) -> None:
-        if is_bitsandbytes(quantisation_of(spec.config)):
-            import_extra("bitsandbytes", "quantization", "A checkpoint in 4 or 8 bits")
-        self._meta, self._name = meta_model, spec.settings.name_or_path
-        self._packed, missing = spec.from_pretrained(torch.float32, device_map="cpu")
+    4-bit weights are unpacked to `dtype`, or else to the one that they were quantised from. A checkpoint that is not
+    stored quantised is loaded with the spec's `BitsAndBytesConfig`, or with the arguments `settings` for one.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        meta_model: nn.Module,
+        dtype: torch.dtype | None = None,
+        settings: dict[str, Any] | None = None,
+    ) -> None:
+        if is_bitsandbytes(spec.quantisation):
+            import_bitsandbytes()
+        self._meta, self._name, self._dtype = meta_model, spec.settings.name_or_path, dtype
+        options: dict[str, Any] = {"device_map": "cpu"}
+        if spec.quantises_on_loading:
+            options["quantization_config"] = BitsAndBytesConfig(**settings or spec.four_bit_settings(meta_model))
+        self._packed, missing = spec.from_pretrained(torch.float32, **options)
         self.missing = [name for name, _ in meta_model.named_parameters() if name in missing]
 
     def __contains__(self, name: str) -> bool:
@@ -49,7 +54,7 @@ class DequantisedWeights(WeightSource):
         if attribute != "weight" or (dim := output_dim(owner(self._meta, name)[0])) is None:
             raise Unsupported(f"{name} of {self._name} is quantised, and only a linear layer's weight can be unpacked.")
         if state := getattr(values, "quant_state", None):
-            weight = sys.modules["bitsandbytes.functional"].dequantize_4bit(values.data, state)
+            weight = dequantise(values.data, state, self._dtype)
         else:
             # Whatever its format, a linear layer turns the identity into its weight.
             identity = torch.eye(wanted.shape[1 - dim])

@@ -30,7 +30,7 @@ def fitted_to_adapter(spec: ModelSpec) -> ModelSpec:
         by_token = [id(layer.weight) for layer in layers if hasattr(layer, "weight")]
         body.update(by_token)
         if tokens := next((rows[each] for each in by_token if each in rows), None) or _grown_vocabulary(spec):
-            spec = _with_vocabulary(spec, tokens)
+            spec = with_vocabulary(spec, tokens)
     classes = getattr(model.config, "num_labels", None)
     head = [id(each) for each in parameters.values() if id(each) not in body and each.shape[:1] == (classes,)]
     # The head's last layer is the one with a row for each class.
@@ -62,7 +62,8 @@ def _grown_vocabulary(spec: ModelSpec) -> int | None:
     return own if own > max(stored, spec.config.get_text_config().vocab_size) else None
 
 
-def _with_vocabulary(spec: ModelSpec, tokens: int) -> ModelSpec:
+def with_vocabulary(spec: ModelSpec, tokens: int) -> ModelSpec:
+    """The spec with embeddings for so many tokens."""
     stored, given = spec.stored_config, spec.settings.config
     text = stored.get_text_config()
     if tokens == text.vocab_size:

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrained
 
 from parallelx.config.schema import AdapterConfig, ModelConfig
 from parallelx.errors import Unsupported, UserError, cause_of, first_line
-from parallelx.models import hub, lora
+from parallelx.models import four_bit, hub, lora
 from parallelx.models.autocast_experts import let_experts_autocast
 from parallelx.models.contents import Contents, read_contents
 from parallelx.models.generation_settings import GENERATION_FILE, read_generation_config, token_overrides
@@ -46,8 +46,10 @@ class ModelSpec:
     # It decides which of the config's kernels a model is built with.
     target: Target = field(default=Target(), compare=False, repr=False)
     adapter: AdapterConfig | None = field(default=None, repr=False)
-    # The adapter was trained with another number of tokens than the checkpoint has.
+    # The job or its adapter has another number of tokens than the checkpoint.
     has_new_vocabulary: bool = False
+    # The job adds tokens, so a new adapter trains the embeddings too.
+    has_added_tokens: bool = False
 
     @property
     def base(self) -> "ModelSpec":
@@ -76,6 +78,27 @@ class ModelSpec:
     @property
     def pretrained(self) -> bool:
         return lora.is_pretrained(self.settings)
+
+    @property
+    def stored_quantisation(self) -> str | None:
+        return four_bit.quantisation_of(self.config) if self.pretrained else None
+
+    @property
+    def quantisation(self) -> str | None:
+        """Such as "nf4" or "gptq": how the checkpoint is stored, or else `model.quantization`."""
+        return self.stored_quantisation or self.settings.quantization
+
+    @property
+    def quantises_on_loading(self) -> bool:
+        return bool(self.settings.quantization) and not self.stored_quantisation
+
+    @property
+    def is_4_bit(self) -> bool:
+        return self.quantisation in four_bit.FOUR_BIT_TYPES
+
+    def four_bit_settings(self, model: Any) -> dict[str, Any]:
+        """The arguments of the `BitsAndBytesConfig` for `model`, which has no adapter."""
+        return four_bit.nf4_settings(model) if self.quantises_on_loading else four_bit.stored_settings(self.config)
 
     def folder(self, *, weights: bool = False) -> Path:
         return hub.local_folder(self.settings, weights=weights)
@@ -215,8 +238,10 @@ class ModelSpec:
         self.fixed_rates.attach(model)
         limit_package_kernels(model)
         let_experts_autocast(model, self.config, self.target)
+        if self.is_4_bit:
+            four_bit.mark_layers(model, self.four_bit_settings(model))
         if self.adapter:
-            lora.check_targets(self.adapter, model)
+            lora.check_layer_names(self.adapter, model)
             lacking = self._new_parameters(model) + self.resized_head(model) + self.resized_embeddings(model)
             with torch.random.fork_rng(devices=[]), parameters_on_meta():
                 self.finish_adapting(lora.with_lora(model, self.lora_config(model)))
@@ -226,7 +251,7 @@ class ModelSpec:
     def lora_config(self, model: PreTrainedModel) -> Any:
         """peft's config for `model`, which has no adapter yet."""
         assert self.adapter is not None
-        return lora.lora_config(self.adapter, model, self._new_parameters(model))
+        return lora.lora_config(self.adapter, model, self._new_parameters(model), embeddings=self.has_added_tokens)
 
     def _new_parameters(self, model: PreTrainedModel) -> list[str]:
         stored = self.contents(model).keys if self.pretrained else model.state_dict()
@@ -300,6 +325,11 @@ class ModelSpec:
         return model, {*info["missing_keys"], *resized, *new_head}
 
     def shape_mismatch(self, example: str | None = None) -> UserError:
+        if self.stored_quantisation and not self.settings.config:
+            return UserError(
+                f"{self.settings.name_or_path} is stored in {self.stored_quantisation}, and {example or 'a weight'} "
+                "cannot be read from that. Start from the unquantised model, with model.quantization=nf4 for 4 bits."
+            )
         return UserError(
             f"The weights of {self.settings.name_or_path}{f', such as {example},' if example else ''} do not have the "
             "shapes that its config asks for. Drop the model.config overrides that change shapes, or set "

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from filelock import FileLock
@@ -22,6 +22,8 @@ from parallelx.errors import UserError, first_line
 from parallelx.models import lora
 from parallelx.models.contents import open_checkpoint
 from parallelx.models.cut import Chunk, Shard, box
+from parallelx.models.four_bit import PackedWeight, four_bit_weights
+from parallelx.models.new_adapter import NewAdapterWeights
 from parallelx.models.spec import ModelSpec
 from parallelx.models.stored import StoredWeights
 from parallelx.models.structure import aliases, assign, lookup, output_dim, owner
@@ -38,6 +40,18 @@ class WeightSource(Protocol):
     def fill(self, name: str, shard: Shard) -> None:
         """Copy into `shard` its part of the tensor `name`. Sources on disk read no more than that."""
         shard.copy_from(self.read(name))
+
+
+@runtime_checkable
+class PackedSource(Protocol):
+    """A source that may have some of its weights in 4 bits."""
+
+    def packed(self, name: str) -> PackedWeight | None: ...
+
+
+def packed_in(source: WeightSource, name: str) -> PackedWeight | None:
+    """The weight in 4 bits, if a rank is to hold it so."""
+    return source.packed(name) if isinstance(source, PackedSource) else None
 
 
 class HeldWeights(WeightSource):
@@ -167,7 +181,7 @@ class PretrainedWeights(WeightSource):
         contents = spec.contents(meta_model)
         parameters, state = aliases(meta_model), meta_model.state_dict()
         order = {name: at for at, name in enumerate(contents.keys)}
-        in_place = bool(stored.places) and _is_plain(spec.config)
+        in_place = bool(stored.places) and _is_plain(spec)
         self._sources: dict[str, tuple[StoredWeights | FusedWeights, str]] = {}
         fused = FusedWeights(spec, stored, meta_model.config.dtype)
         to_convert = []
@@ -185,8 +199,13 @@ class PretrainedWeights(WeightSource):
         if to_convert:
             converted = StoredWeights([_convert(spec, to_convert, meta_model.config.dtype, scratch)])
             self._sources |= {name: (converted, name) for name in converted.places}
+        self._spec, self._stored, self._model = spec, stored, meta_model
+        self._packed = four_bit_weights(meta_model) if spec.stored_quantisation else set()
         for name, (source, key) in list(self._sources.items()):
-            if isinstance(source, StoredWeights) and source.shapes[key] != tuple(state[name].shape):
+            if name in self._packed:
+                if source is not stored or f"{key}.absmax" not in stored:
+                    raise spec.shape_mismatch(name)
+            elif isinstance(source, StoredWeights) and source.shapes[key] != tuple(state[name].shape):
                 if name not in spec.resized_head(meta_model) + spec.resized_embeddings(meta_model):
                     raise spec.shape_mismatch(name)
                 del self._sources[name]
@@ -194,7 +213,11 @@ class PretrainedWeights(WeightSource):
             for name in spec.resized_head(meta_model):
                 self._sources.pop(name, None)
         self.missing = [name for name in parameters if name not in self._sources]
-        self._spec = spec
+        if lacking := four_bit_weights(meta_model).intersection(self.missing):
+            raise UserError(
+                f"{spec.settings.name_or_path} has no {min(lacking)}, which would stay random and in 4 bits. Use the "
+                "model.architecture that it was saved with, or the model without quantisation."
+            )
 
     def __contains__(self, name: str) -> bool:
         return name in self._sources or name in self.missing
@@ -211,9 +234,47 @@ class PretrainedWeights(WeightSource):
         source, key = self._sources[name]
         return source.fill(key, shard)
 
+    def packed(self, name: str) -> PackedWeight | None:
+        if name not in self._packed:
+            return None
+        is_transposed = output_dim(owner(self._model, name)[0]) == 1
+        packed = PackedWeight.read(self._stored, self._sources[name][1], is_transposed=is_transposed)
+        if packed.shape != lookup(self._model, name).shape:
+            raise self._spec.shape_mismatch(name)
+        return packed
+
     @functools.cached_property
     def _initial(self) -> dict[str, torch.Tensor]:
         return initial_weights(self._spec, self.missing)
+
+
+class FourBitWeights(WeightSource):
+    """The weights of `source`, with the marked layers' in 4 bits: as they are stored, or quantised one at a time.
+
+    `read` gives the values that those stand for.
+    """
+
+    def __init__(self, source: WeightSource, meta_model: nn.Module) -> None:
+        self.source = source
+        names = four_bit_weights(meta_model)
+        self._is_transposed = {name: output_dim(owner(meta_model, name)[0]) == 1 for name in names}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.source
+
+    def read(self, name: str) -> torch.Tensor:
+        return packed() if (packed := self.packed(name)) else self.source.read(name)
+
+    def fill(self, name: str, shard: Shard) -> None:
+        if name in self._is_transposed:
+            return super().fill(name, shard)
+        return self.source.fill(name, shard)
+
+    def packed(self, name: str) -> PackedWeight | None:
+        if name not in self._is_transposed:
+            return None
+        stored = packed_in(self.source, name)
+        return stored or PackedWeight.quantise(self.source.read(name), is_transposed=self._is_transposed[name])
 
 
 class AdaptedWeights(WeightSource):
@@ -222,7 +283,8 @@ class AdaptedWeights(WeightSource):
     def __init__(self, spec: ModelSpec, meta_model: Any, base: WeightSource) -> None:
         base_model = spec.base.meta_model(meta_model.config.dtype)
         self._base = base
-        self._model, self._seed = meta_model, spec.seed
+        self._model = meta_model
+        self._first_weights = NewAdapterWeights(meta_model, spec.seed, self.read)
         first = {alias: names[0] for names in aliases(base_model).values() for alias in names}
         names = [*aliases(meta_model), *(names[0] for names in buffer_aliases(meta_model))]
         self._sources: dict[str, tuple[Any, str]] = {
@@ -230,7 +292,7 @@ class AdaptedWeights(WeightSource):
             for name in names
             if (key := first.get(lora.base_name(name), lora.base_name(name))) in self._base
         }
-        self._new = {name: each.shape for name, each in meta_model.named_parameters() if name not in self._sources}
+        self._new = {name for name, _ in meta_model.named_parameters() if name not in self._sources}
         # A layer that trains whole starts as a copy of the base's, so it is rounded as that is before it is widened.
         self._rounded = {
             name: dtype
@@ -239,8 +301,9 @@ class AdaptedWeights(WeightSource):
         }
         if spec.adapter_folder:
             self._use_saved(spec, names)
-            if isinstance(self._base, PretrainedWeights):
-                self._refuse_random_head(spec, base_model, self._base.missing)
+            checkpoint = base.source if isinstance(base, FourBitWeights) else base
+            if isinstance(checkpoint, PretrainedWeights):
+                self._refuse_random_head(spec, base_model, checkpoint.missing)
 
     def __contains__(self, name: str) -> bool:
         return name in self._sources or name in self._new
@@ -250,13 +313,18 @@ class AdaptedWeights(WeightSource):
             source, key = self._sources[name]
             values = source.read(key)
             return values.to(self._rounded.get(name, values.dtype))
-        return new_lora_weight(name, self._new[name], self._seed)
+        return self._first_weights.read(name)
 
     def fill(self, name: str, shard: Shard) -> None:
         if name not in self._sources or name in self._rounded:
             return super().fill(name, shard)
         source, key = self._sources[name]
         return source.fill(key, shard)
+
+    def packed(self, name: str) -> PackedWeight | None:
+        source, key = self._sources.get(name, (None, name))
+        is_frozen_base = source is self._base and not lookup(self._model, name).requires_grad
+        return packed_in(self._base, key) if is_frozen_base else None
 
     def _use_saved(self, spec: ModelSpec, names: list[str]) -> None:
         stored, every = spec.adapter_weights, aliases(self._model)
@@ -268,7 +336,7 @@ class AdaptedWeights(WeightSource):
                     self._sources[name] = stored, key
                     self._rounded.pop(name, None)
                     unread.discard(key)
-        if odd := sorted(unread) or sorted(self._new.keys() - self._sources.keys()):
+        if odd := sorted(unread) or sorted(self._new - self._sources.keys()):
             raise UserError(
                 f"The adapter in {spec.adapter_folder} does not fit this model, as {odd[0]} shows. Use the base model "
                 "that it was trained on, with the same model.architecture and number of labels."
@@ -286,15 +354,6 @@ class AdaptedWeights(WeightSource):
                     f"{type(base_model).__name__}, so it would stay random. Merge the adapter with task=checkpoint "
                     "adapter.merge=true, and start from that model."
                 )
-
-
-def new_lora_weight(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
-    """Drawn as peft draws it, so that the adapter starts as no change, but seeded by its name."""
-    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-    if ".lora_A." in name:
-        bound = math.prod(shape[1:]) ** -0.5
-        return torch.empty(shape).uniform_(-bound, bound, generator=generator)
-    return torch.randn(shape, generator=generator) if ".lora_embedding_B." in name else torch.zeros(shape)
 
 
 def initial_weights(spec: ModelSpec, names: Collection[str]) -> dict[str, torch.Tensor]:
@@ -340,9 +399,11 @@ def buffer_aliases(model: nn.Module) -> list[list[str]]:
     return list(names.values())
 
 
-def _is_plain(config: Any) -> bool:
-    """Whether the weights are unquantised, and all in the usual files."""
-    return not any(getattr(config, key, None) for key in ("quantization_config", "transformers_weights", "extra_files"))
+def _is_plain(spec: ModelSpec) -> bool:
+    """Whether the weights are unquantised or in 4 bits, and all in the usual files."""
+    if getattr(spec.config, "quantization_config", None) and not spec.is_4_bit:
+        return False
+    return not any(getattr(spec.config, key, None) for key in ("transformers_weights", "extra_files"))
 
 
 def _is_computed(model: Any, name: str) -> bool:
@@ -377,4 +438,8 @@ def weights_of(spec: ModelSpec, meta_model: Any, scratch: Path) -> WeightSource:
     if spec.adapter:
         base = weights_of(spec.base, spec.base.meta_model(meta_model.config.dtype), scratch)
         return AdaptedWeights(spec, meta_model, base)
-    return PretrainedWeights(spec, meta_model, scratch) if spec.pretrained else RandomWeights(meta_model, spec.seed)
+    if spec.is_4_bit:
+        # A weight that is rounded to 16 bits on its way would be quantised to other codes.
+        meta_model = spec.meta_model(torch.float32)
+    source = PretrainedWeights(spec, meta_model, scratch) if spec.pretrained else RandomWeights(meta_model, spec.seed)
+    return FourBitWeights(source, meta_model) if spec.is_4_bit else source

@@ -311,7 +311,8 @@ class ParallelModel(nn.Module):
     def _load(self, weights: WeightSource, *, for_decoding: bool) -> None:
         """Read the weights unit by unit. Each is sharded while empty, so that an FSDP rank reads only its own rows."""
         self.placement.load_buffers(weights)
-        for unit, names in self.data_axis.units().items():
+        for unit, members in self.data_axis.units().items():
+            names = self.placement.pack(members, weights)
             self.placement.allocate(names, for_decoding=for_decoding)
             if not unit or any(name in self.placement.held for name in names):
                 self.data_axis.shard(unit)

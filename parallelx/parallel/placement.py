@@ -9,8 +9,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from parallelx.models.cut import Cut, Shard
+from parallelx.models.deferred import values_of
 from parallelx.models.structure import aliases, ancestors, assign, lookup, output_dim, owner, stored_buffers
-from parallelx.models.weights import WeightSource, buffer_aliases
+from parallelx.models.weights import WeightSource, buffer_aliases, packed_in
 from parallelx.parallel import data
 from parallelx.parallel.comm.serialize import aligned
 from parallelx.parallel.matmul.kernels import SMALLEST_MATRIX
@@ -136,6 +137,20 @@ class Placement:
         for name in filter(self.held.__contains__, names):
             weights.fill(name, self.shard(name, self.parameter(name)))
             progress.report()
+
+    def pack(self, names: list[str], weights: WeightSource) -> list[str]:
+        """Load those of the named parameters that `weights` has in 4 bits. Returns the names of the others."""
+        others = []
+        for name in names:
+            place = self.places[name]
+            if name in self.held and (packed := packed_in(weights, name)):
+                assign(self._model, place.names, packed.as_tensor(place.dtype, self._mesh.device))
+                # Without an adapter, nothing has frozen it.
+                self.parameter(name).requires_grad_(False)
+                progress.report()
+            else:
+                others.append(name)
+        return others
 
     def load_buffers(self, weights: WeightSource) -> None:
         for name, *_ in buffer_aliases(self._model):
@@ -273,7 +288,7 @@ class Placement:
     def joined(self, name: str, value: torch.Tensor) -> torch.Tensor:
         """Gather a tensor that is stored as the parameter `name` is, among the ranks of this stage."""
         place = self.places[name]
-        shard = data.unshard(value, self.copies(name).shards)
+        shard = data.unshard(values_of(value), self.copies(name).shards)
         tensor = self._mesh.tensor
         if place.experts:
             shard = torch.cat(self._mesh.expert.gather_uneven(shard, 0, place.experts.widths))

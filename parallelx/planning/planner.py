@@ -7,6 +7,7 @@ from torch import nn
 from parallelx.config.schema import Layout
 from parallelx.data.batch import ModelInputs
 from parallelx.errors import UserError
+from parallelx.models.four_bit import refuse_sharding
 from parallelx.planning.context.planner import ContextPlanner
 from parallelx.planning.expert import plan_experts
 from parallelx.planning.pipeline import plan_stages
@@ -21,6 +22,7 @@ from parallelx.utils import internals
 
 def make_plan(model: nn.Module, layout: Layout, example: ModelInputs) -> Plan:
     """Plan `layout` for a model, whose weights are not read and may be on the meta device."""
+    refuse_sharding(model, layout)
     internals.prove("torch")
     internals.prove("transformers")
     if hasattr(model, "peft_config"):

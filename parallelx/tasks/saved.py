@@ -23,7 +23,7 @@ from parallelx.data.batch import Batch, ModelInputs, place
 from parallelx.data.tokenizer_differences import are_identical, encoding_difference, vocabulary_difference
 from parallelx.errors import first_line
 from parallelx.jobs.job import Export, Job, NamedTensors
-from parallelx.models import lora
+from parallelx.models import four_bit, lora
 from parallelx.models.calls import without_cache
 from parallelx.models.deferred import computed_once_per_call, copies_deferred, defer_only_blocks, values_of
 from parallelx.models.hub import ADAPTER_CONFIG
@@ -31,7 +31,7 @@ from parallelx.models.kernels import Target, kernel_options
 from parallelx.models.settings import BOOKKEEPING, as_json
 from parallelx.models.spec import ModelSpec
 from parallelx.models.structure import aliases, assign, lookup, owner, stored_buffers
-from parallelx.models.whole import deferred_model
+from parallelx.models.whole import deferred_model, dequantised_model
 from parallelx.result import Check
 from parallelx.utils import progress
 from parallelx.utils.memory import is_out_of_memory
@@ -182,7 +182,12 @@ def _load(job: Job, folder: Path) -> tuple[Any, list[tuple[str, str]]]:
         return model, [(name, f"this tensor is {kind}") for kind in kinds for name in sorted(info[f"{kind}_keys"])]
     config = type(spec.config).from_pretrained(folder, subfolder=lora.BASE_CONFIG_FOLDER)
     base = spec.base.on(Target()).with_model(config, spec.model_class)
-    if spec.pretrained:
+    if spec.pretrained and spec.is_4_bit:
+        settings = folder / lora.BASE_CONFIG_FOLDER / four_bit.SETTINGS_FILE
+        arguments = json.loads(settings.read_bytes()) if spec.quantises_on_loading else None
+        model, _ = dequantised_model(base, job.trained_dtype, arguments)
+        defer_only_blocks(model)
+    elif spec.pretrained:
         # What the checkpoint lacks stays as transformers draws it, as it does for the user.
         with copies_deferred():
             model, _ = base.from_pretrained(job.trained_dtype)

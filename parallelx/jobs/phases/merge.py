@@ -40,6 +40,9 @@ def merge_adapter(trial: Trial) -> Check:
     logits = saved.logits_of(job, base)
     _defer_merges(base)
     merged = adapted.merge_and_unload()
+    if job.model.is_4_bit:
+        # The adapter is merged into the dequantised weights, which it was trained on.
+        vars(merged.config).pop("quantization_config", None)
     expected = saved.ExpectedModel(export, saved.settings_of(export, merged), {}, lambda _: logits)
     expected.settings.pop("adapter_config", None)
     try:

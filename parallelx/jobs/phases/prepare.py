@@ -15,6 +15,7 @@ from parallelx.jobs.perf.estimating.forecast import Forecast, outline, process_b
 from parallelx.jobs.phases.cost import verdict_cost
 from parallelx.jobs.phases.trials import trials_of
 from parallelx.jobs.resolve import resolve_job
+from parallelx.models.four_bit import model_bytes
 from parallelx.models.generation_settings import generation_notes
 from parallelx.models.kernels import kernel_notes
 from parallelx.models.lora import check_mergeable
@@ -65,7 +66,7 @@ def prepare(given: Config, folder: Path, scratch: Path, on_cluster: bool, baseli
     shown = config.task.model_copy(update={"batch_size": batch_rows(example)})
     if job.workload.prompts is None and "input_ids" in example:
         shown.seq_len = config.sequence_length(most_positions(meta_model))
-    metrics: dict[str, Any] = {"model_parameter_bytes": sum(each.nbytes for each in meta_model.parameters())}
+    metrics: dict[str, Any] = {"model_parameter_bytes": model_bytes(meta_model)}
     metrics |= plan_metrics(job.plan, meta_model) | forecast.predicted_speed()
     if prediction:
         metrics["predicted_peak_memory_bytes"] = max(group.peak_bytes for group in prediction)

@@ -19,6 +19,7 @@ from parallelx.jobs.job import Job
 from parallelx.jobs.perf.profiler import RankTrace, trace_step
 from parallelx.jobs.perf.timing import Timing, peak_flops, slowest, spread, time_work, training_flops, was_disturbed
 from parallelx.jobs.ranks.messages import Rank
+from parallelx.models.four_bit import held_bytes
 from parallelx.parallel.mesh import Mesh, start_process_group
 from parallelx.result import Check, RankUsage
 from parallelx.tasks.base import Run, Task, Timed
@@ -202,7 +203,7 @@ class RankWorker:
         rank, engine, mesh = self.rank, self.engine, self.mesh
         held = engine.held_parameters(), engine.held_moments()
         parameters, state = (sum(tensor.numel() for tensor in each) for each in held)
-        parameter_bytes, state_bytes = (sum(tensor.nbytes for tensor in each) for each in held)
+        parameter_bytes, state_bytes = (sum(map(held_bytes, each)) for each in held)
         usage = RankUsage(rank.rank, str(mesh.device), parameter_bytes, measurement.peak_memory_bytes, state_bytes)
         usage.device_name, usage.transport = device_name(mesh.device), engine.transport(mesh)
         recording = run.recorder.recording if run.recorder else None

@@ -173,6 +173,8 @@ def _twin(job: Job, dtype: str, seed: int | None = None, seq_len: int | None = N
     depth = {"num_hidden_layers": config.parallel.stages} if config.parallel.stages > 4 else {}
     kernels = {key: value for key, value in config.model.config.items() if key == "attn_implementation"}
     changes = {"size": "tiny", "dimensions": job.model.config.to_dict(), "config": depth | kernels}
+    if job.model.is_4_bit:
+        changes["quantization"] = "nf4"
     config.model = config.model.model_copy(update=changes)
     config.parallel = config.parallel.model_copy(update={"stage_layers": None, "plan": None})
     config.task = config.task.model_copy(update={"seq_len": seq_len, "max_length": None, "max_new_tokens": 8})
@@ -192,7 +194,7 @@ def _work(job: Job) -> str:
     bookkeeping = {"transformers_version", "_name_or_path"}
     is_local = job.model.pretrained and Path(str(config.model.name_or_path)).expanduser().is_dir()
     facts: list[Any] = [
-        [job.model.model_class.__name__, config.model.config],
+        [job.model.model_class.__name__, config.model.config, job.model.quantisation],
         {key: value for key, value in job.model.config.to_dict().items() if key not in bookkeeping},
         [config.model.name_or_path, config.model.revision] if job.model.pretrained else None,
         _named_stamps(job.model.folder(weights=True) if is_local else None),

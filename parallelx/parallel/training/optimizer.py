@@ -19,7 +19,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from transformers.optimization import get_scheduler
 
 from parallelx.config.schema import Config, Layout, TaskConfig
-from parallelx.errors import ConfigError, Refused, Unsupported, first_line
+from parallelx.errors import ConfigError, Refused, Unsupported, first_line, import_extra
 from parallelx.utils.optimizers import ELEMENTWISE, is_per_parameter, is_quantised
 
 # Quantised optimizers keep full precision for tensors of under 4,096 elements, so a smaller trial would pass them.
@@ -137,6 +137,8 @@ UPDATE_COUNTS: weakref.WeakKeyDictionary[torch.optim.Optimizer, collections.Coun
 
 def configured_optimizer(config: Config) -> functools.partial:
     """The `optimizer` group as a class and its arguments. `task.lr` and `task.weight_decay` are their defaults."""
+    if config.optimizer.target.startswith("bitsandbytes."):
+        import_extra("bitsandbytes", "quantization", "An 8-bit optimizer")
     try:
         optimizer = instantiate(config.optimizer.model_dump(exclude={"name"}), _partial_=True, _convert_="all")
     except InstantiationException as error:

@@ -13,6 +13,7 @@ from torch import nn
 from parallelx.config.schema import Config
 from parallelx.jobs.perf.estimating.probe import CallSpan, Pass
 from parallelx.models.cut import Cut
+from parallelx.models.four_bit import bytes_per_value
 from parallelx.models.structure import aliases, ancestors, block_names, cast_by_autocast, join
 from parallelx.parallel.chunked_loss.cross_entropy import chunk_rows
 from parallelx.planning.plan import GENERATION, ContextPlan, ExpertPlan, PipelinePlan, Plan, Split
@@ -197,7 +198,7 @@ class Parameters:
         parameters = dict(meta_model.named_parameters())
         self._aliases = aliases(meta_model)
         self._frozen = {name for name, value in parameters.items() if not value.requires_grad}
-        self._sizes = {name: (value.numel(), value.itemsize) for name, value in parameters.items()}
+        self._sizes = {name: (parameters[name].numel(), size) for name, size in bytes_per_value(meta_model).items()}
         self._homes = {name: next((a for a in ancestors(name) if a in blocks), "") for name in parameters}
         self._narrow = dict.fromkeys(cast_by_autocast(meta_model), autocast.itemsize) if autocast else {}
         self.buffer_bytes = sum(buffer.nbytes for buffer in meta_model.buffers())

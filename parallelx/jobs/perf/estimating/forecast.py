@@ -20,6 +20,7 @@ from parallelx.jobs.perf.estimating import layouts
 from parallelx.jobs.perf.estimating.memory import MemoryBudget, gigabytes
 from parallelx.jobs.perf.estimating.speed import devices_per_node
 from parallelx.jobs.resolve import resolve_job
+from parallelx.models.four_bit import model_bytes
 from parallelx.models.structure import ExpertStack
 from parallelx.planning.plan import Plan
 from parallelx.planning.plan_file import divided_block_share
@@ -57,7 +58,7 @@ class Forecast:
         self._drafts = layouts.Drafts(meta_model, job.workload.example)
         self._estimator = layouts.Estimator(job, meta_model, process_bytes)
         self._parameters = sum(parameter.numel() for parameter in meta_model.parameters())
-        self._weight_bytes = self._parameters * job.weight_dtype.itemsize
+        self._weight_bytes = model_bytes(meta_model)
         # Of the layout that was last predicted.
         self.step_seconds: float | None = None
         self.budget = MemoryBudget.of(job.config, job.device_type, on_cluster=on_cluster)

@@ -17,6 +17,7 @@ from parallelx.jobs.perf.estimating.division import DividedTrace, Parameters
 from parallelx.jobs.perf.estimating.memory import MemoryModel
 from parallelx.jobs.perf.estimating.probe import Pass, probe
 from parallelx.jobs.perf.estimating.speed import step_seconds
+from parallelx.models.four_bit import refuse_sharding
 from parallelx.planning.context.planner import ContextPlanner
 from parallelx.planning.expert import plan_experts
 from parallelx.planning.pipeline import follow_units, plan_stages
@@ -93,6 +94,7 @@ class Drafts:
 
     def plan(self, layout: Layout) -> Plan:
         """The draft plan for `layout`. Raises what the planner does for a layout that the model cannot take."""
+        refuse_sharding(self._meta_model, layout)
         stages = (layout.pipeline, layout.schedule, *(layout.stage_layers or []))
         if layout.pipeline > 1 and stages not in self._pipeline:
             self._pipeline[stages] = plan_stages(self._sketch, layout, self._units)

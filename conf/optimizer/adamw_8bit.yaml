@@ -1,0 +1,2 @@
+name: adamw_8bit
+_target_: bitsandbytes.optim.AdamW8bit
