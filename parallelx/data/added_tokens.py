@@ -4,9 +4,10 @@ import dataclasses
 
 from parallelx.config.schema import DataConfig
 from parallelx.data.tokenizer import configured_tokenizer
-from parallelx.errors import ConfigError
+from parallelx.errors import ConfigError, Unsupported
 from parallelx.models.saved_adapter import with_vocabulary
 from parallelx.models.spec import ModelSpec
+from parallelx.models.structure import stored_buffers
 
 
 def fitted_to_added_tokens(spec: ModelSpec, data: DataConfig, notes: list[str]) -> ModelSpec:
@@ -28,8 +29,20 @@ def fitted_to_added_tokens(spec: ModelSpec, data: DataConfig, notes: list[str]) 
     rows = max(tokenizer.convert_tokens_to_ids(new)) + 1
     if rows > spec.stored_config.get_text_config().vocab_size:
         spec = with_vocabulary(spec, rows)
+        _refuse_unless_resizable(spec, rows)
     if rows > (size := spec.config.get_text_config().vocab_size):
         raise ConfigError([f"The added tokens need {rows} embeddings, and model.config sets {size}. Drop that."])
     if spec.adapter:
         notes.append("For the added tokens, the embeddings train whole and are saved with the adapter.")
     return dataclasses.replace(spec, has_added_tokens=True)
+
+
+def _refuse_unless_resizable(spec: ModelSpec, rows: int) -> None:
+    """Only parameters can grow. BART, for one, keeps a bias for each token in a buffer."""
+    model = dataclasses.replace(spec, adapter=None, preview=True).meta_model()
+    for name, buffer in stored_buffers(model).items():
+        if spec.pretrained and rows in buffer.shape:
+            raise Unsupported(
+                f"{name} cannot grow for data.add_tokens; start from a model that was saved after "
+                "resize_token_embeddings."
+            )

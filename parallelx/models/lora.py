@@ -69,15 +69,12 @@ def lora_config(adapter: AdapterConfig, model: Any, new: Collection[str], *, emb
     for path in dict.fromkeys(name.rpartition(".")[0] for name in new):
         if path.partition(".")[0] not in whole and isinstance(model.get_submodule(path), nn.Linear | nn.LayerNorm):
             whole.append(path)
-    whole += [name for name in adapter.modules_to_save or [] if name not in whole]
-    stays_tied = False
-    if embeddings:
-        by_token = model.get_input_embeddings(), model.get_output_embeddings()
-        stays_tied = by_token[1] is not None and by_token[0].weight is by_token[1].weight
-        paths = [path for path, layer in model.named_modules() if layer in by_token]
-        whole += [
-            path for path in paths if not any(_is_named(each, name) for each in ancestors(path) for name in whole)
-        ]
+    chosen = list(adapter.modules_to_save or [])
+    by_token = _embedding_layers(model) if embeddings else {}
+    chosen += [path for path in by_token if not _is_inside(path, chosen)]
+    _refuse_unused_targets(adapter, model, chosen)
+    whole += [name for name in chosen if name not in whole]
+    stays_tied = len({id(layer.weight) for layer in by_token.values()}) < len(by_token)
     targets = adapter.targets
     if targets == "all-linear" and any(map(ExpertStack.of, model.modules())):
         # peft would adapt the stacked experts too, by rebuilding them whole in every forward.
@@ -93,6 +90,27 @@ def lora_config(adapter: AdapterConfig, model: Any, new: Collection[str], *, emb
     settings = {"r": adapter.r, "lora_alpha": alpha, "lora_dropout": float(adapter.dropout), "task_type": task}
     settings |= {"use_dora": adapter.use_dora, "use_rslora": adapter.use_rslora, "ensure_weight_tying": stays_tied}
     return peft.LoraConfig(target_modules=targets, modules_to_save=whole or None, **settings)
+
+
+def _embedding_layers(model: Any) -> dict[str, Any]:
+    """The input and output embeddings, and any other layer that shares their weights."""
+    weights = {id(layer.weight) for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer}
+    layers = {path: layer for path, layer in model.named_modules() if id(getattr(layer, "weight", None)) in weights}
+    if sum(isinstance(layer, nn.Embedding) for layer in layers.values()) > 1:
+        raise Unsupported(
+            f"peft cannot train the embeddings that {type(model).__name__} has in several layers, so data.add_tokens "
+            "needs adapter=none."
+        )
+    return layers
+
+
+def _refuse_unused_targets(adapter: AdapterConfig, model: Any, whole: list[str]) -> None:
+    """peft puts no LoRA on a layer that trains whole."""
+    for target in adapter.targets if isinstance(adapter.targets, list) else []:
+        paths = [path for path, _ in model.named_modules() if _is_named(path, target)]
+        if paths and all(_is_inside(path, whole) for path in paths):
+            cause = "which trains whole for adapter.modules_to_save or data.add_tokens"
+            raise ConfigError([f"adapter.targets has {target}, {cause}. Drop it."])
 
 
 def with_lora(model: Any, config: Any) -> Any:
@@ -131,6 +149,10 @@ def check_layer_names(adapter: AdapterConfig, model: Any) -> None:
 
 def _is_named(path: str, name: str) -> bool:
     return f".{path}".endswith(f".{name}")
+
+
+def _is_inside(path: str, names: list[str]) -> bool:
+    return any(_is_named(holder, name) for holder in ancestors(path) for name in names)
 
 
 def check_mergeable(model: Any) -> None:

@@ -4,6 +4,7 @@ import functools
 import zlib
 
 import peft
+import pytest
 import torch
 from transformers import AutoTokenizer
 
@@ -29,3 +30,8 @@ def lora_losses(base, tokenizer_folder, steps, make_optimizer=ADAMW, **options):
         optimizer.zero_grad()
         losses.append(loss.item())
     return losses
+
+
+def assert_loads_as_trained(result, model, tokenizer):
+    loss = chatml_loss(model, tokenizer, conversations(10)).item()
+    assert loss == pytest.approx(result.output["eval_losses"][-1], rel=2e-5)

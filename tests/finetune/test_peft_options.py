@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tests.finetune.documented import load_as_documented
-from tests.finetune.samples import chatml_loss, conversations
-from tests.finetune.scripts import lora_losses
+from tests.finetune.samples import SIZES, chat_tokenizer, save_model, write_rows
+from tests.finetune.scripts import assert_loads_as_trained, lora_losses
 from tests.finetune.test_peft_adapters import decoder
 from tests.helpers import failed_checks, passed
 from tests.planted.tools import on_weight_gradient, zeroed
@@ -14,6 +15,11 @@ from tests.planted.tools import on_weight_gradient, zeroed
 slow, breadth = pytest.mark.slow, pytest.mark.breadth
 PLAIN = "task.dropout=false data.shuffle=false data.eval_path=${data.path}"
 OPTIONS = "adapter=lora adapter.use_dora=true adapter.use_rslora=true adapter.modules_to_save=[norm,lm_head]"
+OTHER_KINDS = {
+    "T5ForConditionalGeneration": {"d_model": 32, "d_kv": 8, "num_layers": 2, "decoder_start_token_id": 257},
+    "BartForConditionalGeneration": {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1},
+    "BertForSequenceClassification": SIZES,
+}
 
 
 @slow
@@ -24,8 +30,7 @@ def test_the_options_train_as_in_a_plain_script(tune, chat_model, layout):
     options = {"use_dora": True, "use_rslora": True, "modules_to_save": ["norm", "lm_head"]}
     expected = lora_losses(AutoModelForCausalLM.from_pretrained(chat_model), chat_model, 4, **options)
     assert result.output["losses"] == pytest.approx(expected, rel=1e-4)
-    loss = chatml_loss(*load_as_documented(result.folder / "model"), conversations(10)).item()
-    assert loss == pytest.approx(result.output["eval_losses"][-1], rel=2e-5)
+    assert_loads_as_trained(result, *load_as_documented(result.folder / "model"))
 
 
 @breadth
@@ -44,8 +49,7 @@ def test_dora_on_other_layers_and_axes(tiny, overrides):
     passed(tiny(f"{overrides} task=finetune task.steps=4 adapter=lora adapter.use_dora=true"))
 
 
-@slow
-@pytest.mark.sample("True-adapter=lora parallel=pp2")
+@breadth
 @pytest.mark.parametrize(
     ("tied", "overrides"),
     [
@@ -64,18 +68,52 @@ def test_added_tokens_train_and_load_again(tune, tmp_path, tied, overrides):
     result = passed(tune(f"{same} task.steps=4"))
     model, tokenizer = load_as_documented(result.folder / "model")
     assert tokenizer("It is a")["input_ids"] == [259, 32, 260, 32, 97]
-    loss = chatml_loss(model, tokenizer, conversations(10)).item()
-    assert loss == pytest.approx(result.output["eval_losses"][-1], rel=2e-5)
+    assert_loads_as_trained(result, model, tokenizer)
     rows = model.get_input_embeddings()(torch.tensor([259, 260]))
     assert 2e-3 < (rows - before.mean(0)).abs().amax(1).min() < 0.02
     assert torch.equal(model.get_output_embeddings()(torch.eye(32)).T[259:], rows) == tied
 
 
-@breadth
+@slow
 def test_an_added_token_can_have_a_role_or_a_spare_row(tune):
     result = passed(tune("task.steps=1 data.add_tokens=[PAD] data.tokenizer.pad_token=PAD"))
     model, tokenizer = load_as_documented(result.folder / "model")
     assert (tokenizer.pad_token_id, model.generation_config.pad_token_id, model.config.vocab_size) == (259, 259, 260)
+
+
+@breadth
+@pytest.mark.parametrize(
+    ("kind", "adapter", "refusal"),
+    [
+        ("BertForSequenceClassification", "lora", None),
+        ("T5ForConditionalGeneration", "none", None),
+        ("T5ForConditionalGeneration", "lora", "needs adapter=none"),
+        ("BartForConditionalGeneration", "none", "final_logits_bias cannot grow"),
+    ],
+)
+def test_added_tokens_reach_every_layer_that_reads_tokens_or_are_refused(job, tmp_path, kind, adapter, refusal):
+    base = save_model(tmp_path / "base", kind, **OTHER_KINDS[kind], vocab_size=259, eos_token_id=256, pad_token_id=257)
+    chat_tokenizer().save_pretrained(base)
+    rows = write_rows(tmp_path / "rows.jsonl", [{"text": "It is", "label": "It was"}, {"text": "Is It", "label": "no"}])
+    data = f"data=dataset data.path={rows} data.add_tokens=[It]"
+    result = job(f"model={base} task=finetune adapter={adapter} task.steps=2 task.lr=1e-2 {data}")
+    if refusal:
+        assert result.verdict == "unsupported" and refusal in result.reason
+        return
+    model, _ = load_as_documented(passed(result).folder / "model")
+    stored = load_file(base / "model.safetensors")
+    mean = next(value for value in stored.values() if value.shape == (259, 32)).mean(0)
+    readers = [model.get_encoder(), model.get_decoder()] if model.config.is_encoder_decoder else [model]
+    for reader in readers:
+        assert 5e-3 < (reader.get_input_embeddings()(torch.tensor(259)) - mean).abs().max() < 0.03
+
+
+@breadth
+def test_one_of_two_tied_layers_trains_alone_and_merges(tune, tmp_path):
+    decoder(tmp_path / "base", tied=True)
+    options = "adapter=lora adapter.modules_to_save=[embed_tokens] adapter.merge=true"
+    result = passed(tune(f"model={tmp_path}/base {options} {PLAIN} parallel=pp2 task.steps=3"))
+    assert_loads_as_trained(result, *load_as_documented(result.folder / "model"))
 
 
 def magnitudes_start_at_one(model):
@@ -99,6 +137,7 @@ def test_a_planted_fault_fails(tune, fault):
 
 def test_a_misspelt_module_is_named(tune):
     assert "Did you mean lm_head?" in tune("adapter=lora adapter.modules_to_save=[lm_haed]").reason
+    assert "trains whole" in tune("adapter=lora adapter.modules_to_save=[mlp] adapter.targets=[q_proj,up_proj]").reason
 
 
 @breadth

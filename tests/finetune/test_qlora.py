@@ -3,14 +3,15 @@
 import functools
 import re
 
+import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from parallelx.models.four_bit import PackedWeight, packed_form
 from tests.finetune.documented import PAGE, load_as_documented
-from tests.finetune.samples import SIZES, chat_tokenizer, chatml_loss, conversations, save_model, write_rows
-from tests.finetune.scripts import lora_losses
+from tests.finetune.samples import SIZES, chat_tokenizer, save_model, write_rows
+from tests.finetune.scripts import assert_loads_as_trained, lora_losses
 from tests.helpers import check, failed_checks, passed
 from tests.planted.tools import after_step, is_rank, on_gradient, steps_taken
 from tests.verdict.optimizers import adamw_8bit
@@ -40,12 +41,6 @@ def load_qlora_as_documented(folder):
     return names["model"], names["tokenizer"]
 
 
-def assert_loads_as_trained(result, load):
-    assert chatml_loss(*load(result.folder / "model"), conversations(10)).item() == pytest.approx(
-        result.output["eval_losses"][-1], rel=2e-5
-    )
-
-
 @slow
 @pytest.mark.sample("pp2")
 @pytest.mark.parametrize("layout", ["single", "dp2", "pp2", "dp2 parallel.zero=1", "cp2"])
@@ -57,7 +52,7 @@ def test_the_losses_are_those_of_peft_and_bitsandbytes_across_a_stop(tune, chat_
     make = functools.partial(adamw_8bit, lr=3e-3, min_8bit_size=64)
     assert result.output["losses"] == pytest.approx(lora_losses(in_4_bits(chat_model), chat_model, 6, make), rel=1e-4)
     assert check(result, "restored state").passed
-    assert_loads_as_trained(result, load_qlora_as_documented)
+    assert_loads_as_trained(result, *load_qlora_as_documented(result.folder / "model"))
     # Two blocks' matrices in 4.5 bits; and in float32 the embeddings, the head, the norms and the adapter.
     expected = 2 * 10240 * 4.5 / 8 + 4 * (2 * 260 * 32 + 5 * 32 + 2 * 8 * (4 * 64 + 3 * 96))
     held = [usage.parameter_bytes for usage in result.ranks]
@@ -84,14 +79,16 @@ STORED = {
 
 @slow
 @pytest.mark.sample("double-*")
-@pytest.mark.parametrize(("kind", "layout"), [("double", "dp2"), ("fp4", "pp2"), ("in-bfloat16", "single")])
+@pytest.mark.parametrize(("kind", "layout"), [("double", "single"), ("fp4", "pp2"), ("in-bfloat16", "dp2")])
 def test_a_stored_checkpoint_needs_no_key(tune, chat_model, tmp_path, kind, layout):
     in_4_bits(chat_model, **STORED[kind]).save_pretrained(stored := tmp_path / "stored")
     chat_tokenizer().save_pretrained(stored)
     result = passed(tune(f"model={stored} adapter=lora parallel={layout} {PLAIN} task.steps=4"))
-    base = AutoModelForCausalLM.from_pretrained(stored, dtype=torch.float32)
+    base = peft.prepare_model_for_kbit_training(AutoModelForCausalLM.from_pretrained(stored), False)
     assert result.output["losses"] == pytest.approx(lora_losses(base, stored, 4), rel=1e-4)
-    assert_loads_as_trained(result, load_as_documented)
+    model, tokenizer = load_as_documented(result.folder / "model")
+    # transformers leaves a stored checkpoint's other weights in their own dtype, and this widens them.
+    assert_loads_as_trained(result, peft.prepare_model_for_kbit_training(model, False), tokenizer)
 
 
 @breadth
@@ -105,13 +102,13 @@ def test_transposed_weights_and_a_merge(tune, tmp_path, is_stored):
     chat_tokenizer().save_pretrained(folder)
     result = passed(tune(f"model={folder} {QLORA} {PLAIN} parallel=pp2 task.steps=3 adapter.merge=true"))
     assert result.output["losses"] == pytest.approx(lora_losses(base, folder, 3), rel=1e-4)
-    assert_loads_as_trained(result, load_as_documented)
+    assert_loads_as_trained(result, *load_as_documented(result.folder / "model"))
 
 
 @breadth
 def test_with_dora_and_added_tokens_and_then_as_a_model(tune, chat_model):
     first = passed(tune(f"{QLORA} {PLAIN} adapter.use_dora=true data.add_tokens=[It] parallel=dp2 task.steps=3"))
-    assert_loads_as_trained(first, load_qlora_as_documented)
+    assert_loads_as_trained(first, *load_qlora_as_documented(first.folder / "model"))
     second = passed(tune(f"model={first.folder}/model {PLAIN} task.steps=1"))
     assert second.output["eval_losses"][0] == pytest.approx(first.output["eval_losses"][-1], rel=2e-5)
 
