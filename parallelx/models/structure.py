@@ -305,11 +305,14 @@ def cast_by_autocast(model: Any) -> set[str]:
     These are the matrices of linear layers and experts, unless they serve as something else too or are kept in float32.
     """
     kept = getattr(transformers_model(model), "_keep_in_fp32_modules_strict", None) or ()
-    return {
-        name
-        for name, names in aliases(model).items()
-        if all(_is_multiplied(*owner(model, alias)) and not any(part in alias for part in kept) for alias in names)
-    }
+    # DoRA takes the norms of its layer's weights, in the dtype that it finds them in.
+    with_dora = {path for path, layer in model.named_modules() if layer._modules.get("lora_magnitude_vector")}
+
+    def is_cast(name: str) -> bool:
+        is_kept = any(part in name for part in kept) or not with_dora.isdisjoint(ancestors(name))
+        return _is_multiplied(*owner(model, name)) and not is_kept
+
+    return {name for name, names in aliases(model).items() if all(map(is_cast, names))}
 
 
 def _is_multiplied(module: nn.Module, attribute: str) -> bool:

@@ -40,6 +40,8 @@ def test_the_options_train_as_in_a_plain_script(tune, chat_model, layout):
         "@llama parallel=tp2 adapter.dropout=0.1 adapter.targets=[q_proj,down_proj]",
         "@llama parallel=tp2 parallel.sequence=true adapter.targets=[v_proj]",
         "@llama parallel=fsdp2 dtype=bfloat16",
+        "@llama parallel=tp2 dtype=bfloat16",
+        "@llama parallel=pp2 dtype=bfloat16 model.quantization=nf4",
         "@llama parallel=pp2 adapter.targets=[embed_tokens,q_proj] adapter.dropout=0.1",
         "gpt2 parallel=dp2 adapter.merge=true",
         "@mixtral parallel=ep2",
