@@ -70,6 +70,7 @@ def test_added_tokens_train_and_load_again(tune, tmp_path, tied, overrides):
     result = passed(tune(f"{same} task.steps=4"))
     model, tokenizer = load_as_documented(result.folder / "model")
     assert tokenizer("It is a")["input_ids"] == [259, 32, 260, 32, 97]
+    assert not any("newly initialised" in note for note in result.notes)
     assert_loads_as_trained(result, model, tokenizer)
     rows = model.get_input_embeddings()(torch.tensor([259, 260]))
     assert 2e-3 < (rows - before.mean(0)).abs().amax(1).min() < 0.02

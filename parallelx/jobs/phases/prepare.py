@@ -133,7 +133,11 @@ def _weight_notes(job: Job, meta_model: Any) -> list[str]:
         if not (job.trains or spec.adapter.path):
             notes.append("A new adapter changes no output, so nothing is known of its own layers. Set adapter.path.")
         meta_model = spec.base.meta_model(job.weight_dtype)
-    if spec.pretrained and (missing := PretrainedWeights(spec.base, meta_model, job.scratch).missing):
+    missing = PretrainedWeights(spec.base, meta_model, job.scratch).missing if spec.pretrained else []
+    if spec.has_added_tokens:
+        # They keep their stored rows.
+        missing = [name for name in missing if name not in spec.resized_embeddings(meta_model)]
+    if missing:
         origin = "come from the adapter or are new" if spec.adapter_folder else "are newly initialised"
         notes.append(f"The checkpoint lacks {len(missing)} tensors, such as {missing[0]}; they {origin}.")
     return notes
