@@ -231,7 +231,7 @@ class Trainer:
         basis = [drawn.checksum, drawn.files_checksum, count, label_sum]
         if self.job.loss_fn and not self.preferences:
             # A loss of the user's own may depend on which rows share a batch.
-            basis.append(self.job.config.task.batch_size)
+            basis += [self.job.config.task.batch_size, self.job.config.task.accumulate]
         self.journal.eval_checksum = zlib.crc32(repr(basis).encode())
 
     def add_samples(self, result: Result) -> None:

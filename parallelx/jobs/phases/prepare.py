@@ -16,6 +16,7 @@ from parallelx.jobs.perf.estimating.totals import checkpoint_bytes, training_ste
 from parallelx.jobs.phases.cost import verdict_cost
 from parallelx.jobs.phases.trials import trials_of
 from parallelx.jobs.resolve import resolve_job
+from parallelx.models.four_bit import model_bytes
 from parallelx.models.generation_settings import generation_notes
 from parallelx.models.kernels import kernel_notes
 from parallelx.models.lora import check_mergeable
@@ -71,7 +72,7 @@ def prepare(
     shown = config.task.model_copy(update={"batch_size": batch_rows(example)})
     if job.workload.prompts is None and "input_ids" in example:
         shown.seq_len = config.sequence_length(most_positions(meta_model))
-    metrics: dict[str, Any] = {"model_parameter_bytes": sum(each.nbytes for each in meta_model.parameters())}
+    metrics: dict[str, Any] = {"model_parameter_bytes": model_bytes(meta_model)}
     metrics |= plan_metrics(job.plan, meta_model) | forecast.predicted_speed()
     if prediction:
         metrics["predicted_peak_memory_bytes"] = max(group.peak_bytes for group in prediction)
@@ -156,7 +157,11 @@ def _weight_notes(job: Job, meta_model: Any) -> list[str]:
         if not (job.trains or spec.adapter.path):
             notes.append("A new adapter changes no output, so nothing is known of its own layers. Set adapter.path.")
         meta_model = spec.base.meta_model(job.weight_dtype)
-    if spec.pretrained and (missing := PretrainedWeights(spec.base, meta_model, job.scratch).missing):
+    missing = PretrainedWeights(spec.base, meta_model, job.scratch).missing if spec.pretrained else []
+    if spec.has_added_tokens:
+        # They keep their stored rows.
+        missing = [name for name in missing if name not in spec.resized_embeddings(meta_model)]
+    if missing:
         origin = "come from the adapter or are new" if spec.adapter_folder else "are newly initialised"
         notes.append(f"The checkpoint lacks {len(missing)} tensors, such as {missing[0]}; they {origin}.")
     return notes

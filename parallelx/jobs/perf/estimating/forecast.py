@@ -21,6 +21,7 @@ from parallelx.jobs.perf.estimating import layouts, totals
 from parallelx.jobs.perf.estimating.memory import MemoryBudget, gigabytes
 from parallelx.jobs.perf.estimating.speed import devices_per_node, rates_of
 from parallelx.jobs.resolve import resolve_job
+from parallelx.models.four_bit import model_bytes
 from parallelx.models.structure import ExpertStack, most_positions
 from parallelx.planning.plan import Plan
 from parallelx.planning.plan_file import divided_block_share
@@ -63,7 +64,7 @@ class Forecast:
         self._drafts = layouts.Drafts(meta_model, job.workload.example)
         self._estimator = layouts.Estimator(job, meta_model, process_bytes)
         self._parameters = sum(parameter.numel() for parameter in meta_model.parameters())
-        self._weight_bytes = self._parameters * job.weight_dtype.itemsize
+        self._weight_bytes = model_bytes(meta_model)
         self._advises = advises
         self.candidates = functools.cache(self._candidates)
         # Of the layout that was last predicted.
