@@ -19,6 +19,7 @@ from parallelx.parallel.mesh import Copies, Mesh
 from parallelx.planning.plan import Plan
 from parallelx.utils import progress
 from parallelx.utils.machine import map_huge_pages
+from parallelx.utils.memory import return_freed_memory
 
 # The key under which a saved shard, or the state of an optimizer of shards, says which part of the whole it is.
 STAMP = "parallelx_shard"
@@ -150,6 +151,9 @@ class Placement:
                 progress.report()
             else:
                 others.append(name)
+        if len(others) < len(names):
+            # From here on. The codes would pin the quantiser's freed buffers between them in the heap.
+            return_freed_memory()
         return others
 
     def load_buffers(self, weights: WeightSource) -> None:
