@@ -41,7 +41,7 @@ def pairs(folder: Path) -> str:
                 print(f"{result.verdict:8} {name}: {result.reason or ''}", flush=True)
                 right += pair.is_right(result)
                 wrong += [] if pair.is_right(result) else [name]
-            rows[-1] += [len(own), right]
+            rows[-1] += [str(len(own)), str(right)]
     header = ["Form", "With one difference", "Named with its cause and place", "Equal or quantised", "Not failed"]
     return f"{table(header, rows)}\n\nWrong: {', '.join(wrong) or 'none'}."
 
