@@ -336,4 +336,9 @@ def _inside(peft_model: Any) -> Any:
     """The transformers model, marked as one that carries its adapter itself."""
     model = peft_model.get_base_model()
     model._hf_peft_config_loaded = True
+    config = peft_model.peft_config["default"]
+    if tied := getattr(config, "modules_to_tie", None):
+        # peft has dropped the tied head from this list. It ties it on loading only if the list has a name that it
+        # knows, and GPT-2's `wte` is none.
+        config.modules_to_save = list(dict.fromkeys([*config.modules_to_save, *sorted(tied)]))
     return model.eval()

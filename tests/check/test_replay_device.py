@@ -23,7 +23,9 @@ def test_the_gpu_is_found_by_its_uuid(monkeypatch, of_rank, expected):
     monkeypatch.setattr(judge, "_describe", lambda *_: None)
     monkeypatch.setattr(judge, "_replay", lambda *_: when_replaying.append(list(chosen)))
     folder = types.SimpleNamespace(
-        statuses=lambda: {0: None}, settings=types.SimpleNamespace(steps=1, accepted=()), path=Path()
+        statuses=lambda: {0: None},
+        settings=types.SimpleNamespace(steps=1, accepted=(), skip=0, keeps_record=False),
+        path=Path(),
     )
     judge.judge(folder, 1)
     assert when_replaying == [expected]

@@ -78,6 +78,18 @@ def test_added_tokens_train_and_load_again(tune, tmp_path, tied, overrides):
 
 
 @slow
+def test_added_tokens_stay_tied_under_any_name_and_in_their_order(tune, tmp_path):
+    sizes = {"n_embd": 32, "n_layer": 2, "n_head": 4, "vocab_size": 259, "bos_token_id": 256, "eos_token_id": 256}
+    chat_tokenizer().save_pretrained(save_model(tmp_path / "base", "GPT2LMHeadModel", **sizes))
+    same = f"model={tmp_path}/base adapter=lora task.steps=2"
+    result = passed(tune(f"{same} data.add_tokens=[It,is]"))
+    model, _ = load_as_documented(result.folder / "model")
+    rows = model.get_input_embeddings()(torch.tensor([259, 260]))
+    assert torch.equal(model.get_output_embeddings()(torch.eye(32)).T[259:], rows)
+    assert "another order" in tune(f"{same} data.add_tokens=[is,It] task.resume={result.folder}").reason
+
+
+@slow
 def test_an_added_token_can_have_a_role_or_a_spare_row(tune):
     result = passed(tune("task.steps=1 data.add_tokens=[PAD] data.tokenizer.pad_token=PAD"))
     model, tokenizer = load_as_documented(result.folder / "model")

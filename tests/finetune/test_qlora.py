@@ -242,6 +242,7 @@ def test_a_run_does_not_resume_on_another_base(tune, tmp_path):
     same = f"adapter=lora hydra.run.dir={tmp_path}/run"
     passed(tune(f"{same} task.steps=1"))
     assert "model.quantization was None and is nf4" in tune(f"{same} task.steps=2 model.quantization=nf4").reason
+    assert "not those that" in tune(f"adapter=lora task.resume={tmp_path}/run model.quantization=nf4").reason
 
 
 @breadth

@@ -112,7 +112,12 @@ def _chosen_start(job: Job, config: Config, identity: RunIdentity) -> Start:
             f"{found.checkpoint} was not trained with DPO, whose reference would be the model from before that run. "
             "Start a new run from its saved model, with model=FOLDER."
         )
-    if WEIGHTS in changed and job.config.has_adapter:
+    if "data.add_tokens" in keys:
+        raise UserError(
+            f"The embeddings in {found.checkpoint} are for other added tokens, or for another order of them. Give "
+            "data.add_tokens as it was, or start a new run from the saved model with model=FOLDER."
+        )
+    if (WEIGHTS in changed or "model.quantization" in keys) and job.config.has_adapter:
         raise UserError(
             f"The base model's weights are not those that {found.checkpoint} was trained on, and an adapter's "
             "checkpoint holds only a part of them. Put them back, or start from the saved adapter with adapter.path."
