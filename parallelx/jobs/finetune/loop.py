@@ -13,6 +13,7 @@ from parallelx.backends.base import ResumableEngine
 from parallelx.checkpoint.replacing import Draft, complete_draft
 from parallelx.data.batch import ModelInputs, batch_rows, sum_of_labels
 from parallelx.data.stream import Drawn
+from parallelx.errors import Unsupported
 from parallelx.jobs.finetune.checkpointer import Checkpointer
 from parallelx.jobs.finetune.first_rank import ORDERLY, FirstRank, StopRequested, start_sidecars
 from parallelx.jobs.finetune.journal import Outcome, Start, is_due
@@ -105,7 +106,7 @@ class Trainer:
                 self.evaluate(journal.steps[-1])
         elif self.should_evaluate(0):
             self.evaluate(evaluated := TrainStep(0, None, None))
-            journal.first_samples = self.sampler.write()
+            journal.first_samples = self.samples()
             self.report(Stepped(evaluated, journal.total_steps))
         if journal.step == journal.total_steps:
             self.repeat_last_checks()
@@ -234,8 +235,16 @@ class Trainer:
             basis += [self.job.config.task.batch_size, self.job.config.task.accumulate]
         self.journal.eval_checksum = zlib.crc32(repr(basis).encode())
 
+    def samples(self) -> dict[str, str]:
+        """A model that cannot generate under this layout trains all the same."""
+        try:
+            return self.sampler.write()
+        except Unsupported as refusal:
+            self.journal.note(f"No samples were written. {refusal}")
+            return {}
+
     def add_samples(self, result: Result) -> None:
-        before, after = self.journal.first_samples, self.sampler.write()
+        before, after = self.journal.first_samples, self.samples()
         if samples := [{"prompt": each, "before": before.get(each), "after": after[each]} for each in after]:
             result.output["samples"] = samples
 
