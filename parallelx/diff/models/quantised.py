@@ -98,7 +98,7 @@ def _estimates(
     sums, is_inside = dict.fromkeys(by_module, 0.0), False
 
     def add(name: str, change: Reader, gradient: torch.Tensor) -> None:
-        sums[name] += norm_of((gradient * change().to(gradient)).sum(-1)) ** 2
+        sums[name] += _squared_effect(*torch.atleast_2d(change().to(gradient), gradient))
 
     def watch(name: str, module: nn.Module, args: tuple, kwargs: dict, output: Any) -> None:
         nonlocal is_inside
@@ -121,3 +121,10 @@ def _estimates(
     for _ in range(_BACKWARDS if logits.requires_grad else 0):
         logits.backward(exact.random_gradient(generator).to(logits), retain_graph=True)
     return {name: total / (2 * _BACKWARDS * exact.positions) for name, total in sums.items()}
+
+
+def _squared_effect(change: torch.Tensor, gradient: torch.Tensor) -> float:
+    """What a row's positions have in common adds up, as attention averages its values. The rest adds at random."""
+    is_used = gradient.any(-1, keepdim=True)
+    common = (change * is_used).sum(-2, keepdim=True) / is_used.sum(-2, keepdim=True).clamp(min=1)
+    return norm_of((gradient * common).sum((-2, -1))) ** 2 + norm_of((gradient * (change - common)).sum(-1)) ** 2
