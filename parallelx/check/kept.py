@@ -15,6 +15,7 @@ import torch
 from torch.nn.functional import pad
 
 from parallelx.check.folder import KEPT_INDEX, KEPT_TENSORS
+from parallelx.checkpoint.checksums import of_file
 from parallelx.verdict.record.tensor_file import TensorFile, random_signs, sample_of, sketch_of
 
 FORMAT = 1
@@ -167,11 +168,7 @@ def checksum_of(body: Any) -> int:
 
 
 def checksum_of_file(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while part := file.read(2**24):
-            checksum = zlib.crc32(part, checksum)
-    return checksum
+    return int(of_file(path), 16)
 
 
 def sketched(tensor: torch.Tensor) -> torch.Tensor:

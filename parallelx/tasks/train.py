@@ -50,7 +50,9 @@ class Train(Task):
         count = self.settings.steps or 1
         drawn = min(count, _DRY_RUN_BATCHES) if self.config.dry_run else count
         batches = [inputs.batch(rows, length, labels=True) for _ in range(done + drawn)]
-        batches += [batches[-1]] * (count - drawn)
+        if drawn < count:
+            # A dry run only counts the later steps.
+            batches += [batches[-1]] * (count - drawn)
         if done and self.config.verify:
             self._refuse_other_run(batches[:done])
         return Workload(batches, steps_done=done)

@@ -160,7 +160,9 @@ class PlainForms:
         kinds = collections.defaultdict(list)
         for patch in (each for each in self._patches(step, _ALL) if not each.is_hook):
             kinds[re.sub(r"\d+", "", patch.label)].append(patch.label)
-        for labels in kinds.values() if len(kinds) > 1 else ():
+        if len(kinds) < 2:
+            return
+        for labels in kinds.values():
             self._left_out = labels
             try:
                 stock = self.attempt(step, weighting, record)

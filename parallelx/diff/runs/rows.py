@@ -135,16 +135,18 @@ def _counts(row: KeptRow) -> bool:
 def _with_ends_matched(pair: StepPair, own: Rows, theirs: Rows) -> Rows:
     """B's rows, under the key of one of A's if they differ only past an end that had to be guessed."""
     left = {key: _tokens(pair.a, rows[0]) for key, rows in own.items() if key not in theirs}
+    unmatched = {key: _tokens(pair.b, rows[0]) for key, rows in theirs.items() if key not in own}
+
+    def is_same_row(one: str, other: str) -> bool:
+        first, second = left[one], unmatched[other]
+        shorter = theirs[other][0] if len(second) < len(first) else own[one][0]
+        return shorter.has_no_mask and parting(second, first) == min(len(first), len(second)) >= 2
+
     matched = {}
     for key, rows in theirs.items():
-        tokens = [] if key in own else _tokens(pair.b, rows[0])
-        for other, others in left.items() if tokens else ():
-            shorter = rows[0] if len(tokens) < len(others) else own[other][0]
-            if shorter.has_no_mask and parting(tokens, others) == min(len(tokens), len(others)) >= 2:
-                del left[other]
-                key = other
-                break
-        matched[key] = rows
+        match = next((each for each in left if key in unmatched and is_same_row(each, key)), key)
+        left.pop(match, None)
+        matched[match] = rows
     return matched
 
 

@@ -18,7 +18,7 @@ from parallelx.jobs.finetune.checkpointer import Checkpointer
 from parallelx.jobs.finetune.first_rank import ORDERLY, FirstRank, StopRequested, start_sidecars
 from parallelx.jobs.finetune.journal import Outcome, Start, is_due
 from parallelx.jobs.finetune.judges import judge_saved
-from parallelx.jobs.finetune.preferences import Preferences, summarised
+from parallelx.jobs.finetune.preferences import Preferences, margin_and_accuracy
 from parallelx.jobs.finetune.samples import Sampler
 from parallelx.jobs.finetune.verifier import RunEnded, StepVerifier
 from parallelx.jobs.handoff import Referenced, Trial
@@ -145,7 +145,8 @@ class Trainer:
         starved_before = starved_seconds()
         report.step.loss, report.step.grad_norm, seconds = self.forward_backward_update(step, drawn.batch)
         if self.preferences:
-            report.step.reward_margin, report.step.reward_accuracy = summarised(self.preferences.margins(drawn.batch))
+            margins = self.preferences.margins(drawn.batch)
+            report.step.reward_margin, report.step.reward_accuracy = margin_and_accuracy(margins)
         if not verifier.window:
             report.seconds, report.tokens, report.rows = seconds, drawn.tokens, batch_rows(drawn.batch)
             report.step.tokens_per_second = drawn.tokens / seconds or None
@@ -223,7 +224,7 @@ class Trainer:
             progress.report()
         step.eval_loss = total / count
         if margins:
-            step.eval_reward_margin, step.eval_reward_accuracy = summarised(torch.cat(margins))
+            step.eval_reward_margin, step.eval_reward_accuracy = margin_and_accuracy(torch.cat(margins))
         position = dataclasses.asdict(drawn)
         if any(self.journal.eval_position.get(key, now) != now for key, now in position.items() if "checksum" in key):
             self.journal.note("The evaluation rows changed during the run, so its evaluation losses are of two sets.")

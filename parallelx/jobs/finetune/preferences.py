@@ -52,7 +52,7 @@ class Preferences:
         return engine.scores()
 
 
-def summarised(margins: torch.Tensor) -> tuple[float, float]:
+def margin_and_accuracy(margins: torch.Tensor) -> tuple[float, float]:
     """Their mean, and the share of the pairs whose chosen answer is ahead."""
     return float(margins.mean()), float((margins > 0).double().mean())
 

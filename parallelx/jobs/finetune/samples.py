@@ -26,9 +26,13 @@ class Sampler:
 
     def take_prompts(self, batch: ModelInputs) -> None:
         """Note the prompts of an evaluation batch, until there are enough."""
-        for row in range(len(batch["input_ids"]) if self._tokenizer else 0):
+        if self._tokenizer is None:
+            return
+        for row in range(len(batch["input_ids"])):
+            if len(self._prompts) == self._task.samples:
+                return
             prompt = self._prompt_of(batch, row)
-            if len(self._prompts) < self._task.samples and not any(map(prompt.equal, self._prompts)):
+            if not any(map(prompt.equal, self._prompts)):
                 self._prompts.append(prompt)
 
     def write(self) -> dict[str, str]:
