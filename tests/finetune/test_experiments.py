@@ -49,3 +49,17 @@ def test_the_best_checkpoint_stays_and_can_be_exported(tune, tmp_path):
         tune(f"{given} task.warmup_ratio=0.2 task.steps={best} task.resume={result.folder}/checkpoints/step-{best}")
     )
     assert exported.metrics["eval_loss"] == pytest.approx(min(losses), rel=1e-5)
+
+
+def test_a_resume_evaluates_a_step_that_was_saved_without_its_evaluation(tune, tmp_path):
+    same = f"data.eval_path={tmp_path / 'chat.jsonl'} task.samples=0 task.steps=3 verify=false"
+    first = tune(f"{same} task.save_every=2")
+    resumed = tune(f"{same} task.eval_every=2 task.resume={first.folder}/checkpoints/step-2")
+    assert (first.output["eval_steps"], resumed.output["eval_steps"]) == ([0, 3], [0, 2, 3])
+
+
+def test_a_loss_of_ones_own_is_not_compared_across_batch_sizes(tune, tmp_path):
+    same = f"data.eval_path={tmp_path / 'chat.jsonl'} task.samples=0 task.steps=1 verify=false"
+    own = "+loss._target_=tests.planted.preferences.SquaredMean"
+    one, other = (tune(f"{same} {own} task.batch_size={rows}").metrics["eval_checksum"] for rows in (1, 2))
+    assert one != other

@@ -141,6 +141,12 @@ def test_a_saved_adapter_is_its_own_reference(dpo):
 
 
 @pytest.mark.slow
+def test_a_run_with_another_loss_is_no_checkpoint_for_dpo(dpo, tune):
+    first = tune("task.steps=1 verify=false")
+    assert "was not trained with DPO" in dpo(f"task.resume={first.folder}").reason
+
+
+@pytest.mark.slow
 @pytest.mark.sample("adapter_stays_on")
 @pytest.mark.parametrize(
     ("fault", "overrides", "named"),
