@@ -54,6 +54,9 @@ class Engine(Runner, Protocol):
         """The optimizer's state, if the engine can show it. Without it, a fault in it shows only in later updates."""
         return None
 
+    def prepare_decoding(self, batch: ModelInputs, **options: Any) -> None:
+        """Called before the first `generate` with these arguments, and while no module is watched."""
+
     def expert_load(self) -> dict[str, list[int]]:
         """How many tokens each expert has had, for each layer whose experts are spread over the ranks."""
         return {}

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from parallelx.backends.base import Backend, ResumableEngine
+from parallelx.backends.capturing.decoding import CapturedDecoding
+from parallelx.backends.capturing.support import can_capture, capture_decoding
 from parallelx.backends.engine import ModelEngine
 from parallelx.checkpoint.background import PendingSave
 from parallelx.checkpoint.optimizer_state import SavedOptimizer
@@ -60,6 +62,7 @@ class TorchEngine(ModelEngine, ResumableEngine):
     def __init__(self, job: Job, mesh: Mesh) -> None:
         super().__init__(job, mesh, job.model.meta_model(job.weight_dtype))
         self.skips_non_finite_steps = False
+        self._decoding: CapturedDecoding | None = None
         weights = weights_of(job.model, self.model, job.scratch)
         decodes = job.workload.prompts is not None and not job.trains
         mesh.matmul.is_traced = mesh.matmul.chooses and decodes and job.config.compile.name == "inductor"
@@ -88,12 +91,21 @@ class TorchEngine(ModelEngine, ResumableEngine):
         with torch.no_grad(), self.autocast():
             return self.parallel(**self.place(without_scores(batch)), **self.options, gather=gather)
 
+    def prepare_decoding(self, batch: ModelInputs, **options: Any) -> None:
+        if self._only_decodes and can_capture(self.job, self.model, batch):
+            self._decoding = capture_decoding(self.parallel, self.place(batch) | options)
+
     def generate(self, batch: ModelInputs, **options: Any) -> Any:
-        job = self.job
         # It saves a little on every operator, but its tensors cannot later be trained, sharded or compiled against.
-        is_final = not job.trains and job.config.parallel.zero < 2 and job.config.compile.name == "none"
-        with torch.inference_mode() if is_final else self.autocast():
+        with torch.inference_mode() if self._only_decodes else self.autocast():
+            if self._decoding:
+                return self._decoding.generate(self.place(batch) | options)
             return self.parallel.generate(**(self.place(batch) | options))
+
+    @property
+    def _only_decodes(self) -> bool:
+        config = self.job.config
+        return not self.job.trains and config.parallel.zero < 2 and config.compile.name == "none"
 
     def train_step(
         self, batch: ModelInputs, inspect: Callable[[NamedTensors], None] | None = None

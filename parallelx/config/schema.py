@@ -106,7 +106,7 @@ class TaskConfig(Section):
     """How many tokens to generate."""
     max_length: Length | None = None
     """Prompt and new tokens together. When set, it replaces max_new_tokens."""
-    cache: Literal["dynamic", "static"] = "dynamic"
+    cache: Literal["auto", "dynamic", "static"] = "auto"
     """The kind of key-value cache. A static one compiles best."""
     sample: bool = False
     """Draw tokens as the plain model does after torch.manual_seed(seed), and not greedily."""

@@ -32,7 +32,7 @@ def configure_torch(config: Config, threads: int) -> None:
 
 def _lengths_vary(config: Config) -> bool:
     traits = config.task.traits
-    has_growing_cache = traits.decodes and config.task.cache == "dynamic"
+    has_growing_cache = traits.decodes and config.task.cache != "static"
     return has_growing_cache or traits.streams_data or config.data.name != "synthetic"
 
 

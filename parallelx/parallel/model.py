@@ -82,6 +82,8 @@ class ParallelModel(nn.Module):
         self.streams = RandomStreams(mesh.device)
         self.data_axis = data.DataAxis(module, mesh, plan.expert.stacks if plan.expert else ())
         self._training_step = TrainingStep(module, mesh.layout, mesh.device)
+        # Whether `generate` gets whole logits even where it only picks the largest.
+        self.gathers_logits = False
         self.stages: Stages | None = None
         self._pipeline = None
         # A job may keep so many consecutive rows together, and put DPO in the place of the model's own loss.
@@ -291,7 +293,8 @@ class ParallelModel(nn.Module):
             yield
 
     def _greedy_without_gather(self, arguments: dict[str, Any]) -> contextlib.AbstractContextManager:
-        if self._collectives is None or self._pipeline or not wants_only_greedy_tokens(self.module, arguments):
+        may_skip_gather = not (self.gathers_logits or self._pipeline)
+        if self._collectives is None or not (may_skip_gather and wants_only_greedy_tokens(self.module, arguments)):
             return contextlib.nullcontext()
         return temporarily(self._collectives, greedy_head=transformers_model(self.module).get_output_embeddings())
 

@@ -2,11 +2,12 @@
 
 import dataclasses
 import itertools
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import LogitsProcessor, LogitsProcessorList
 
+from parallelx.backends.base import Engine
 from parallelx.data.batch import Batch, batch_rows
 from parallelx.data.inputs import Inputs
 from parallelx.errors import ConfigError
@@ -53,6 +54,8 @@ class Generate(Task):
         own = run.runner.own_rows(batch_rows(prompts))
         batch = Batch(prompts, run.job.model.config)
         inputs = dict(batch if batch.indivisible else batch.take(own.start, own.stop))
+        if not run.is_reference:
+            cast(Engine, run.runner).prepare_decoding(prompts, **self._options(run.job, run.runner))
         with run.watching(_section(name), modules=True, inputs=inputs):
             tokens, logits = self.decode(run.job, run.runner, forced=expected if run.is_reference else None)
         run.observation.values[name] = tokens
@@ -141,6 +144,11 @@ class Generate(Task):
         return tokens, torch.stack(output.logits, 1).cpu()
 
     def _generate(self, job: Job, runner: Runner, **extra: Any) -> Any:
+        if self.settings.sample:
+            torch.manual_seed(self.config.seed)
+        return runner.generate(job.workload.prompts or {}, **self._options(job, runner) | extra)
+
+    def _options(self, job: Job, runner: Runner) -> dict[str, Any]:
         settings, workload = self.settings, job.workload
         options: dict[str, Any] = {
             "max_new_tokens": workload.new_tokens,
@@ -154,10 +162,9 @@ class Generate(Task):
         }
         if settings.sample:
             options |= {"temperature": settings.temperature, "top_k": settings.top_k, "top_p": settings.top_p}
-            torch.manual_seed(self.config.seed)
         if settings.cache == "static":
             options["cache_implementation"] = "static"
-        return runner.generate(workload.prompts or {}, **options | extra)
+        return options
 
     def _picks_from(self, job: Job, evidence: Evidence, logits: torch.Tensor) -> Tokens:
         """The tokens that the plain `generate` picks when it is handed these logits."""

@@ -13,6 +13,7 @@ from transformers import Cache
 from parallelx.backends.compiling import cuda_graphs, dynamo
 from parallelx.backends.compiling.checks import Compilation
 from parallelx.backends.compiling.support import can_compile_whole
+from parallelx.backends.kept_cache import KeptCache
 from parallelx.errors import Unsupported
 from parallelx.jobs.job import Job
 from parallelx.models.structure import block_names
@@ -60,9 +61,9 @@ class Compiler:
         for name in self.blocks:
             self._compile_block(name, model.get_submodule(name))
         self._compile_model(model)
-        self._kept: cuda_graphs.KeptCache | None = None
+        self._kept: KeptCache | None = None
         if self._decodes_whole and job.workload.prompts is not None and job.config.task.cache == "static":
-            self._kept = cuda_graphs.KeptCache(model, self._forget_filled_cache)
+            self._kept = KeptCache(model, self._forget_filled_cache)
             cuda_graphs.declare_compiled(model, lambda: not self._is_eager)
         if job.trains and self._is_whole and self._wants_cuda_graphs(None):
             cuda_graphs.copy_gradients_out(model)

@@ -17,6 +17,7 @@ from parallelx.errors import OutOfStep
 from parallelx.parallel.comm.alarm import FAILED, PeerFailed, alarm
 from parallelx.parallel.comm.shared_memory import MOST_POSTED_BYTES, OUT_OF_STEP, SLOT_BYTES, SharedMemory
 from parallelx.utils import gpu
+from parallelx.utils.opaque import opaque
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -103,6 +104,7 @@ class Group:
             return "nccl"
         return "shared memory" if self._shared else "gloo"
 
+    @opaque
     @_collective
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sum in place. Every rank gets the same bits."""
@@ -142,6 +144,7 @@ class Group:
         self.all_reduce(tensor)
         return lambda: None
 
+    @opaque
     @_collective
     def all_gather(self, tensor: torch.Tensor, out: torch.Tensor | None = None, label: int = 0) -> torch.Tensor:
         """Gather every rank's tensor, all of one shape, stacked along a new first dim."""

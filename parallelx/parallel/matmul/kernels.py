@@ -11,6 +11,7 @@ import torch
 
 from parallelx.utils import progress
 from parallelx.utils.machine import measured_once, processor_name
+from parallelx.utils.opaque import opaque
 
 Kernel = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 DEFAULT = "torch"
@@ -29,6 +30,7 @@ def _widened(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         return torch.mm(left.float(), right.float()).to(left.dtype)
 
 
+@opaque
 def _without_onednn(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """torch's own 16-bit loop, which reads a matrix once where oneDNN would first repack it."""
     was_enabled = torch._C._get_mkldnn_enabled()

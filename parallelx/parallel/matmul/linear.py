@@ -13,6 +13,8 @@ from parallelx.parallel.matmul.kernels import traced_matvec
 from parallelx.utils.lazy import whole
 
 _DEFAULT = MatmulKernels()
+# The attribute in which a layer remembers the last shape of input for which torch's default kernel was chosen.
+DEFAULT_SHAPE = "default_shape"
 
 
 def linear(layer: Any, input: torch.Tensor, bias: torch.Tensor | None, *, transposed: bool) -> torch.Tensor:
@@ -22,7 +24,7 @@ def linear(layer: Any, input: torch.Tensor, bias: torch.Tensor | None, *, transp
         return _traced(input, weight.T if transposed else weight, bias, getattr(layer, "matmul", _DEFAULT))
     state, trains = layer.__dict__, torch.is_grad_enabled()
     # torch's default was chosen for this shape. Looking that up again would take a tenth of a token's time.
-    if not trains and state.get("default_shape") == input.shape:
+    if not trains and state.get(DEFAULT_SHAPE) == input.shape:
         return nn.functional.linear(input, weight.T if transposed else weight, bias)
     matmul: MatmulKernels = state.get("matmul", _DEFAULT)
     deferred = state.get("deferred_grads") if trains and can_defer(weight) else None
@@ -39,7 +41,7 @@ def linear(layer: Any, input: torch.Tensor, bias: torch.Tensor | None, *, transp
         return _Linear.apply(input, weight, bias, matmul, deferred, transposed)
     matrix = (weight if transposed else weight.T).to(input.dtype)
     if matmul.kernel_for(input.reshape(-1, input.shape[-1]), matrix) is torch.mm:
-        state["default_shape"] = input.shape
+        state[DEFAULT_SHAPE] = input.shape
         return nn.functional.linear(input, matrix.T, bias)
     return _forward(input, matrix, bias, matmul)
 

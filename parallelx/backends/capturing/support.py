@@ -1,0 +1,56 @@
+"""Which jobs decode with a captured step, and the short generation that captures it."""
+
+from typing import Any
+
+import torch
+from transformers import StoppingCriteria, StoppingCriteriaList
+
+from parallelx.backends.capturing.decoding import TOKENS_TO_CAPTURE, CapturedDecoding
+from parallelx.data.batch import ModelInputs, batch_rows
+from parallelx.jobs.job import Job
+from parallelx.models.structure import transformers_model
+from parallelx.parallel.generation import has_stock_loop
+from parallelx.parallel.model import ParallelModel
+
+# Attention reads all of a static cache from the first token on, and the proof copies it. Past this many positions,
+# over all rows, that can cost more than Python does.
+MOST_POSITIONS = 4096
+
+
+def can_capture(job: Job, model: Any, prompts: ModelInputs) -> bool:
+    config, layout, model = job.config, job.config.parallel, transformers_model(model)
+    # A patch may count its calls, and the verdict is to see it do so.
+    if config.patch or config.task.cache == "dynamic" or job.workload.new_tokens <= TOKENS_TO_CAPTURE:
+        return False
+    if layout.pipeline > 1 or layout.context > 1 or layout.expert > 1 or "input_ids" not in prompts:
+        return False
+    if batch_rows(prompts) * (prompts["input_ids"].shape[1] + job.workload.new_tokens) > MOST_POSITIONS:
+        return False
+    settings = model.generation_config
+    has_own_cache = settings.use_cache is False or settings.cache_implementation not in (None, "static")
+    # transformers tests a static cache only on the models that have this flag.
+    return has_stock_loop(model) and not has_own_cache and getattr(model, "_can_compile_fullgraph", False)
+
+
+def capture_decoding(parallel: ParallelModel, arguments: dict[str, Any]) -> CapturedDecoding | None:
+    """Generate a few tokens to capture a step. If any rank cannot, its log says why, and the model is left as it was."""
+    decoding = CapturedDecoding(parallel)
+    short = {"min_new_tokens": TOKENS_TO_CAPTURE, "stopping_criteria": StoppingCriteriaList([_StopWhenCaptured()])}
+    decoding.generate(arguments | short)
+    if any(parallel.mesh.world.gather_objects(decoding.program is None)):
+        print(f"The decoding step is not captured: {decoding.obstacle or 'some rank has none'}.")
+        decoding.close()
+        return None
+    print(f"The decoding step is captured, as {len(decoding.program or ())} operators.")
+    return decoding
+
+
+class _StopWhenCaptured(StoppingCriteria):
+    """Ends the generation early, though its cache has room for all of the job's tokens."""
+
+    def __init__(self) -> None:
+        self._tokens = 0
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> Any:
+        self._tokens += 1
+        return torch.full(input_ids.shape[:1], self._tokens >= TOKENS_TO_CAPTURE, device=input_ids.device)
