@@ -53,9 +53,9 @@ class Inputs:
         self.is_encoder_decoder = meta_model.config.is_encoder_decoder
         self.is_text = meta_model.main_input_name == "input_ids"
 
-    @functools.cached_property
-    def tokenizer(self) -> Any | None:
-        return configured_tokenizer(self._spec, self._data) if self.is_text else None
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.is_text and self._spec.tokenizer_folder is not None
 
     @property
     def pad_token_id(self) -> int:
@@ -78,7 +78,7 @@ class Inputs:
     def prompts(self, rows: int | None, length: int) -> ModelInputs:
         """What to generate from. A decoder continues its input, so its padding goes on the left."""
         side = "right" if self.is_encoder_decoder else "left"
-        if self._data.name != "synthetic" or self.tokenizer is not None:
+        if self._data.name != "synthetic" or self.has_tokenizer:
             batch = self._drawn_prompts(rows, length, side)
         elif self.is_text:
             batch = self._with_media(self._token_inputs(rows or 2, length, side=side), column=-1)
@@ -154,7 +154,7 @@ class Inputs:
     def _drawn_prompts(self, rows: int | None, length: int, side: str) -> ModelInputs:
         """A file's text is cut to `length`. A conversation gives all that precedes its first learned token."""
         data = self._data
-        is_cut = data.name == "text" or (data.name == "prompts" and self.tokenizer is None)
+        is_cut = data.name == "text" or (data.name == "prompts" and not self.has_tokenizer)
         limit = length if is_cut else max(self.most_positions or 0, _LONGEST_PROMPT)
         rows = rows or (2 if data.has_source else len(self._prompts))
         stream = self.stream(rows, limit, labels=False)

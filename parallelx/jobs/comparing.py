@@ -45,7 +45,7 @@ def _run_trial(
         baseline = None
         if trial.has_baseline:
             try:
-                baseline = phases.call("baseline", trial, referenced and referenced.reference_values)
+                baseline = phases.call("baseline", trial, referenced and referenced.reference_values, reports[0])
             except WorkerOutOfMemory:
                 # The batch was sized for all ranks together.
                 notes.append("The plain model ran out of memory on one device, so there is no speed-up to report.")

@@ -12,6 +12,7 @@ from parallelx.config.schema import Config
 from parallelx.data.batch import ModelInputs
 from parallelx.jobs.export import Export
 from parallelx.losses import configured_loss
+from parallelx.models.hub import Downloads
 from parallelx.models.kernels import Target
 from parallelx.models.spec import ModelSpec
 from parallelx.parallel.training.optimizer import configured_optimizer
@@ -62,6 +63,7 @@ class Job:
     sizes: dict[str, int] = field(default_factory=dict)
     # If the model has an adapter, the names of its other parameters.
     frozen: set[str] = field(default_factory=set)
+    downloads: Downloads = field(default_factory=Downloads)
 
     def __post_init__(self) -> None:
         self.model = self.model.on(Target(self.device_type, self.dtype, self.trains))

@@ -7,7 +7,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from transformers import GenerationConfig
+import torch
+from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
 from parallelx.config.schema import TaskConfig
 from parallelx.models.stored import damaged
@@ -58,6 +59,20 @@ def token_overrides(overrides: dict[str, Any]) -> dict[str, Any]:
 def one_token_at_a_time(settings: GenerationConfig) -> dict[str, Any]:
     """The arguments of `generate` that switch off beam search and whatever else cannot be compared step by step."""
     return {"num_beams": 1} | {name: _NEUTRAL[name] for name in _set_aside(settings)}
+
+
+def stop_after(tokens: int) -> StoppingCriteriaList:
+    """End one generation early. Unlike `max_new_tokens`, this leaves a static cache at its full size."""
+    return StoppingCriteriaList([_Countdown(tokens)])
+
+
+class _Countdown(StoppingCriteria):
+    def __init__(self, tokens: int) -> None:
+        self._left = tokens
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> Any:
+        self._left -= 1
+        return torch.full(input_ids.shape[:1], self._left <= 0, device=input_ids.device)
 
 
 def generation_notes(settings: GenerationConfig, folder: Path, task: TaskConfig, new_tokens: int) -> list[str]:

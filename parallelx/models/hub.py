@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import socket
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download
@@ -19,6 +20,10 @@ _OTHER_FOLDERS = [f"{_CHAT_TEMPLATES[:at]}[!{letter}]*/*" for at, letter in enum
 _SAFETENSORS = ["model.safetensors", "model-*.safetensors", "model.safetensors-*"]
 PICKLES = ["pytorch_model*.bin"]
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model"
+
+# A hub id, its revision, and the patterns of the files that are wanted.
+_Request = tuple[str, str | None, tuple[str, ...]]
+_fetched: dict[_Request, Path] = {}
 
 
 def local_folder(settings: ModelConfig, *, weights: bool) -> Path:
@@ -102,8 +107,26 @@ def _has(folder: Path, patterns: list[str]) -> bool:
     return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
-@functools.cache
+class Downloads:
+    """Pickles as the folders that this process has fetched, so that a job's later phases do not ask the hub again."""
+
+    def __getstate__(self) -> tuple[str, dict[_Request, Path]]:
+        return socket.gethostname(), _fetched
+
+    def __setstate__(self, state: tuple[str, dict[_Request, Path]]) -> None:
+        host, fetched = state
+        # Another machine has a cache of its own.
+        if host == socket.gethostname():
+            _fetched.update({request: folder for request, folder in fetched.items() if folder.is_dir()})
+
+
 def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
+    if (request := (name, revision, patterns)) not in _fetched:
+        _fetched[request] = _fetch(*request)
+    return _fetched[request]
+
+
+def _fetch(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
     fetch = functools.partial(snapshot_download, name, allow_patterns=list(patterns), ignore_patterns=_OTHER_FOLDERS)
     try:
         # A download has its own time-outs, and may rightly take longer than the job's.

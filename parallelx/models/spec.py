@@ -178,10 +178,14 @@ class ModelSpec:
             vars(spec)["_contents"] = contents
         return spec
 
+    @property
+    def tokenizer_folder(self) -> Path | None:
+        """None without a tokenizer's files, for which transformers would build one with an empty vocabulary."""
+        return self.folder_with("tokenizer.json", "vocab.*", "*.model")
+
     def tokenizer(self, **options: Any) -> Any | None:
         """The model's tokenizer; None for a tiny twin, whose vocabulary is its own, or where there is none."""
-        # Without its files, transformers builds a tokenizer with an empty vocabulary.
-        folder = self.folder_with("tokenizer.json", "vocab.*", "*.model")
+        folder = self.tokenizer_folder
         options["trust_remote_code"] = self.settings.trust_remote_code
         if folder is None:
             return None

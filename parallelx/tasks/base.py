@@ -28,6 +28,8 @@ class Run:
     is_reference: bool
     # The values that the plain model observed; None for the plain model itself, and when nothing is verified.
     reference_values: dict[str, Any] | None = None
+    # For the truth, what the plain model has observed in the job's narrower dtype.
+    narrow: Observation | None = None
     # On the ranks of a job that is verified.
     recorder: Recorder | None = None
     # The training steps whose modules the recorder is to watch. The default is the first.
@@ -64,6 +66,8 @@ class Timed:
     call: Callable[[], object]
     tokens: int = 0
     examples: int = 0
+    # Where less than a whole `call` warms up all that it uses.
+    warm_up: Callable[[], object] | None = None
 
 
 class Task(ABC):

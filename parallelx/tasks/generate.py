@@ -12,10 +12,12 @@ from parallelx.data.batch import Batch, batch_rows
 from parallelx.data.inputs import Inputs
 from parallelx.errors import ConfigError
 from parallelx.jobs.job import Job, Runner, Workload
-from parallelx.models.generation_settings import one_token_at_a_time
+from parallelx.models.generation_settings import one_token_at_a_time, stop_after
+from parallelx.parallel.generation import has_stock_loop
 from parallelx.result import Check
 from parallelx.tasks.base import Run, Task, Timed
 from parallelx.tasks.forward import with_text
+from parallelx.tasks.one_pass import DECODED_STEPS, can_take_one_pass, logits_in_one_pass, stands_for_decoding
 from parallelx.verdict.compare.modules import judge_modules
 from parallelx.verdict.compare.outputs import NO_TIE, Tokens, first_false_tie, partings, place_of
 from parallelx.verdict.evidence import Evidence
@@ -56,11 +58,26 @@ class Generate(Task):
         inputs = dict(batch if batch.indivisible else batch.take(own.start, own.stop))
         if not run.is_reference:
             cast(Engine, run.runner).prepare_decoding(prompts, **self._options(run.job, run.runner))
-        with run.watching(_section(name), modules=True, inputs=inputs):
-            tokens, logits = self.decode(run.job, run.runner, forced=expected if run.is_reference else None)
+        if expected and run.narrow and (logits := self._in_one_pass(run, expected, run.narrow[name])) is not None:
+            tokens = expected
+        else:
+            with run.watching(_section(name), modules=True, inputs=inputs):
+                tokens, logits = self.decode(run.job, run.runner, forced=expected if run.is_reference else None)
         run.observation.values[name] = tokens
         run.observation.record(name, logits)
         run.observation.record(f"tokens.{name}", torch.tensor([token for row in tokens for token in row]), store=False)
+
+    def _in_one_pass(self, run: Run, tokens: Tokens, narrow: torch.Tensor) -> torch.Tensor | None:
+        """The truth's logits along the plain model's tokens, if one forward is shown to give what decoding does."""
+        job, runner, prompts = run.job, run.runner, run.job.workload.prompts or {}
+        if not (has_stock_loop(runner.model) and can_take_one_pass(runner.model, prompts, tokens)):
+            return None
+        options = self._options(job, runner)
+        logits = logits_in_one_pass(
+            runner.model, lambda batch, **own: runner.generate(batch, **options | own), prompts, tokens
+        )
+        _, decoded = self.decode(job, runner, forced=tokens, stopping_criteria=stop_after(DECODED_STEPS))
+        return logits if logits is not None and stands_for_decoding(logits, decoded, narrow) else None
 
     def check(self, job: Job, evidence: Evidence, name: str = "logits") -> list[Check]:
         """Logits can be compared only on the same prefix, so other tokens than the plain model's take a replay."""
@@ -110,8 +127,12 @@ class Generate(Task):
         def step() -> None:
             self._last_timed = self._generate(job, runner)
 
+        def warm_up() -> None:
+            """The prompt and one decoding step."""
+            self._generate(job, runner, stopping_criteria=stop_after(2))
+
         return {
-            "step": Timed(step, sum(map(len, tokens)), len(tokens)),
+            "step": Timed(step, sum(map(len, tokens)), len(tokens), warm_up if has_stock_loop(runner.model) else None),
             "first_token": Timed(lambda: self._generate(job, runner, max_new_tokens=1)),
         }
 
@@ -129,10 +150,12 @@ class Generate(Task):
     def output(self, job: Job, observation: Observation, name: str = "logits") -> dict[str, Any]:
         return with_text(job, job.workload.prompts or {}, observation.values[name])
 
-    def decode(self, job: Job, runner: Runner, forced: Tokens | None = None) -> tuple[Tokens, torch.Tensor]:
+    def decode(
+        self, job: Job, runner: Runner, forced: Tokens | None = None, **options: Any
+    ) -> tuple[Tokens, torch.Tensor]:
         """Each row's new tokens up to its end token, and the logits of every step."""
         assert job.workload.prompts is not None
-        options: dict[str, Any] = {"return_dict_in_generate": True, "output_logits": True}
+        options |= {"return_dict_in_generate": True, "output_logits": True}
         if forced:
             own = forced[runner.own_rows(batch_rows(job.workload.prompts))]
             options["logits_processor"] = LogitsProcessorList([_Lead(own)])

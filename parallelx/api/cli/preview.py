@@ -142,7 +142,7 @@ class _View:
         self._config, self._is_packed = job.model.config, job.config.data.pack
         self._is_encoder_decoder = inputs.is_encoder_decoder
         self._writes = job.model.model_class.can_generate() or job.config.data.name != "synthetic"
-        has_text = job.config.data.name != "synthetic" or inputs.tokenizer is not None
+        has_text = job.config.data.name != "synthetic" or inputs.has_tokenizer
         self._decode = Encoder(job.model, job.config.data, 1, learns=False).decode if has_text else _as_numbers
         self._trains = job.trains
 

@@ -88,6 +88,7 @@ class Capture(TorchDispatchMode):
         self.obstacle: str | None = None
         self.is_paused = False
         self._buffers = weakref.WeakKeyDictionary[torch.UntypedStorage, Buffer]()
+        self._bindings: dict[str, tuple[Callable, bool]] = {}
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -112,7 +113,10 @@ class Capture(TorchDispatchMode):
             output, operator = self._call(func, args, kwargs)
             operator.written = [self.view_of(each).buffer for each in _written_by(func, args, kwargs)]
             if operator.written or operator.made:
-                operator.function, operator.takes_out = _fastest_binding(func, args, kwargs, output)
+                kind = repr((func, map_tensors(lambda each: (each.shape, each.stride(), each.dtype), (args, kwargs))))
+                if kind not in self._bindings:
+                    self._bindings[kind] = _fastest_binding(func, args, kwargs, output)
+                operator.function, operator.takes_out = self._bindings[kind]
                 operator.is_random = torch.Tag.nondeterministic_seeded in func.tags
                 self.operators.append(operator)
             elif not tensors(output):

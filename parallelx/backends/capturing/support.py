@@ -2,12 +2,10 @@
 
 from typing import Any
 
-import torch
-from transformers import StoppingCriteria, StoppingCriteriaList
-
 from parallelx.backends.capturing.decoding import TOKENS_TO_CAPTURE, CapturedDecoding
 from parallelx.data.batch import ModelInputs, batch_rows
 from parallelx.jobs.job import Job
+from parallelx.models.generation_settings import stop_after
 from parallelx.models.structure import transformers_model
 from parallelx.parallel.generation import has_stock_loop
 from parallelx.parallel.model import ParallelModel
@@ -33,9 +31,9 @@ def can_capture(job: Job, model: Any, prompts: ModelInputs) -> bool:
 
 
 def capture_decoding(parallel: ParallelModel, arguments: dict[str, Any]) -> CapturedDecoding | None:
-    """Generate a few tokens to capture a step. If any rank cannot, its log says why, and the model is left as it was."""
+    """Capture a step in a short generation. If any rank cannot, the model is left as it was, and the log says why."""
     decoding = CapturedDecoding(parallel)
-    short = {"min_new_tokens": TOKENS_TO_CAPTURE, "stopping_criteria": StoppingCriteriaList([_StopWhenCaptured()])}
+    short = {"min_new_tokens": TOKENS_TO_CAPTURE, "stopping_criteria": stop_after(TOKENS_TO_CAPTURE)}
     decoding.generate(arguments | short)
     if any(parallel.mesh.world.gather_objects(decoding.program is None)):
         print(f"The decoding step is not captured: {decoding.obstacle or 'some rank has none'}.")
@@ -43,14 +41,3 @@ def capture_decoding(parallel: ParallelModel, arguments: dict[str, Any]) -> Capt
         return None
     print(f"The decoding step is captured, as {len(decoding.program or ())} operators.")
     return decoding
-
-
-class _StopWhenCaptured(StoppingCriteria):
-    """Ends the generation early, though its cache has room for all of the job's tokens."""
-
-    def __init__(self) -> None:
-        self._tokens = 0
-
-    def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> Any:
-        self._tokens += 1
-        return torch.full(input_ids.shape[:1], self._tokens >= TOKENS_TO_CAPTURE, device=input_ids.device)

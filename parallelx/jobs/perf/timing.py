@@ -1,6 +1,7 @@
 """Measures speed: the time of some work on each rank, and the FLOP/s that it could reach."""
 
 import contextlib
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -49,10 +50,14 @@ def time_work(
     world: Group,
     device: torch.device,
     baseline: Callable[[], object] | None = None,
+    *,
+    warm_up: Callable[[], object] | None = None,
+    seconds: float = math.inf,
 ) -> Timing:
     """Time the warm-up and repeats of `work`, and of `baseline`, the work to compare it with.
 
-    The two take turns, so that a change in the machine's load falls on both.
+    The two take turns, so that a change in the machine's load falls on both. Otherwise `warm_up` may stand in
+    for the work before it is timed. After the first, no repeat starts that would take them all past `seconds`.
     """
     timing = Timing(baseline=Timing() if baseline else None)
     clock = world.clock
@@ -70,6 +75,10 @@ def time_work(
         is_warmup = turn < settings.warmup
         measures_memory = baseline is not None and turn == 0
         own = clocked if is_free and not is_warmup else work
+        if is_warmup and warm_up and not baseline:
+            own = warm_up
+        if timing.repeats and sum(timing.repeats) + timing.repeats[-1] > seconds:
+            break
         for record, call in ((timing.baseline, baseline), (timing, own)):
             if record is None or call is None:
                 continue

@@ -24,6 +24,7 @@ from parallelx.models.randomness import batch_norms
 from parallelx.models.structure import most_positions
 from parallelx.models.weights import PretrainedWeights, weights_of
 from parallelx.parallel.context.partition import Partition
+from parallelx.parallel.training.optimizer import SLOW_MODULES
 from parallelx.planning.plan import Plan
 from parallelx.planning.plan_file import plan_metrics, summarise, to_yaml
 from parallelx.result import Result
@@ -113,6 +114,8 @@ def _modules_needed(job: Job) -> list[str]:
     """What the later phases import, so that the fork server can do it once for all of them."""
     config = job.config
     modules = backend_of(config).modules() + task_of(config).modules() + modules_to_preload(config)
+    if job.trains:
+        modules += SLOW_MODULES
     if config.has_adapter:
         # peft imports the last two only when it makes an adapter. A module that is missing is skipped.
         modules += ["peft", "peft.tuners.lora.bnb", "peft.utils.transformers_weight_conversion"]

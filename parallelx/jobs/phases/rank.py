@@ -1,6 +1,7 @@
 """Phase 3: each rank builds its shard, does the task for the verdict, and is timed. Phase 4 times the plain model."""
 
 import functools
+import math
 import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,7 +23,7 @@ from parallelx.jobs.ranks.messages import Rank
 from parallelx.models.four_bit import held_bytes
 from parallelx.parallel.mesh import Mesh, start_process_group
 from parallelx.result import Check, RankUsage
-from parallelx.tasks.base import Run, Task, Timed
+from parallelx.tasks.base import Run, Timed
 from parallelx.tasks.plain import PlainRunner
 from parallelx.utils import gpu, memory, progress
 from parallelx.utils.environment import device_name
@@ -52,12 +53,15 @@ class Measurement:
         return any(map(was_disturbed, self.timings.values()))
 
 
-def measure(task: Task, run: Run, mesh: Mesh, compiler: Compiler | None = None) -> Measurement:
-    measurement, settings = Measurement(), run.job.config.measure
-    work = task.timed(run) if settings.repeats else {}
+def measure(
+    work: dict[str, Timed], job: Job, mesh: Mesh, compiler: Compiler | None = None, seconds: float = math.inf
+) -> Measurement:
+    measurement, settings = Measurement(), job.config.measure
     for name, timed in work.items():
         eager = functools.partial(_call_eagerly, compiler, timed) if compiler and name == "step" else None
-        measurement.timings[name] = time_work(timed.call, settings, mesh.world, mesh.device, baseline=eager)
+        measurement.timings[name] = time_work(
+            timed.call, settings, mesh.world, mesh.device, eager, warm_up=timed.warm_up, seconds=seconds
+        )
         if compiler and compiler.has_cuda_graphs:
             # The clock does not see the collectives that a graph replays.
             measurement.timings[name].collective_seconds = None
@@ -263,7 +267,7 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
         if job.config.measure.repeats and not task.exact:
             run.observation.flush()
             memory.reset_peak(mesh.device)
-        measurement = measure(task, run, mesh, compiler)
+        measurement = measure(task.timed(run) if job.config.measure.repeats else {}, job, mesh, compiler)
         measurement.peak_memory_bytes = max(measurement.peak_memory_bytes, loading_peak)
         if job.trains and measurement.timings:
             measurement.peak_flops = job.config.measure.peak_flops or peak_flops(job.dtype, mesh.world, mesh.device)
@@ -301,8 +305,14 @@ def trace_rank(rank: Rank, trial: Trial, reference_values: dict[str, Any] | None
     return Sealed(calls)
 
 
-def time_plain(trial: Trial, reference_values: dict[str, Any] | None) -> Sealed[Measurement]:
-    """Its peak memory is this fresh process's. On a CPU it gets as many threads as the ranks have together."""
+def time_plain(
+    trial: Trial, reference_values: dict[str, Any] | None, first_rank: Sealed[RankReport]
+) -> Sealed[Measurement]:
+    """Time the plain model's step, at least once and otherwise for no longer than the ranks' was timed.
+
+    Its peak memory is this fresh process's. On a CPU it gets as many threads as the ranks have together.
+    """
+    seconds = sum(first_rank.open().measurement.timings.get("step", Timing()).repeats)
     job: Job = trial.job.open()
     ranks, cores = job.config.parallel.world_size, usable_cores()
     configure_torch(job.config, min(cores, max(1, cores // ranks) * ranks))
@@ -313,7 +323,8 @@ def time_plain(trial: Trial, reference_values: dict[str, Any] | None) -> Sealed[
     # It need not generate once more only to count its tokens. After training, they would be other ones.
     run.observation.values.update(reference_values if reference_values and not task.trains else {})
     task.finish(run)
-    measurement = measure(task, run, Mesh(Layout(), torch.device(job.device_type)))
+    work = {name: timed for name, timed in task.timed(run).items() if name == "step"}
+    measurement = measure(work, job, Mesh(Layout(), torch.device(job.device_type)), seconds=seconds)
     if task.trains and not task.generates:
         measurement.flops = training_flops(lambda: run.runner.forward(job.workload.batches[0], gather=False))
     return Sealed(measurement)

@@ -5,7 +5,6 @@ import math
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -49,7 +48,7 @@ def _observe_all(job: Job, reference: Reference[PlainRunner]) -> ObservedReferen
     own, other = (noise_run, truth) if truth.dtype else (truth, noise_run)
     flips, never_ran, is_mean = ReluFlips(torch.float32), list[str](), False
 
-    def observe(precision: Precision, plain_values: dict[str, Any] | None) -> Observation:
+    def observe(precision: Precision, plain: Observation | None) -> Observation:
         nonlocal never_ran, is_mean
         progress.report(f"running the plain model in {dtype_name(precision.dtype or job.dtype)}")
         folder = reference.folder / ("truth" if precision.is_truth else "noise")
@@ -58,7 +57,9 @@ def _observe_all(job: Job, reference: Reference[PlainRunner]) -> ObservedReferen
         has_own_loss = job.trains and job.config.loss.target is None
         if has_own_loss and precision.is_truth and (runner.parts.size or job.config.task.traits.streams_data):
             is_mean = _is_mean(runner, job.workload.example)
-        run = Run(job, runner, Observation(folder), is_reference=True, reference_values=plain_values)
+        run = Run(job, runner, Observation(folder), is_reference=True)
+        run.reference_values = plain.values if plain else None
+        run.narrow = plain if precision.is_truth else None
         with contextlib.ExitStack() as watching:
             if precision.is_truth:
                 never_ran = watching.enter_context(unread_parameters(runner.model))
@@ -70,7 +71,7 @@ def _observe_all(job: Job, reference: Reference[PlainRunner]) -> ObservedReferen
 
     with _as_refusal(job):
         plain = observe(own, None)
-    runs = {own: plain, other: plain if other == own else observe(other, plain.values)}
+    runs = {own: plain, other: plain if other == own else observe(other, plain)}
     if other.dtype and _has_overflowed(runs[other], plain):
         raise NoReference(f"The plain model overflows in {dtype_name(other.dtype)}.")
     # The reference of a fine-tuning run takes no steps. In so long a run, any ReLU will flip sooner or later.

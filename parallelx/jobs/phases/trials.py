@@ -199,12 +199,13 @@ def _work(job: Job) -> str:
     ranks_alone = {"accumulate", "activation_checkpointing", "save", "resume", "prompts", "batch_size", "seq_len"}
     bookkeeping = {"transformers_version", "_name_or_path"}
     is_local = job.model.pretrained and Path(str(config.model.name_or_path)).expanduser().is_dir()
+    plain_cache = "static" if config.task.cache == "static" else "dynamic"
     facts: list[Any] = [
         [job.model.model_class.__name__, config.model.config, job.model.quantisation],
         {key: value for key, value in job.model.config.to_dict().items() if key not in bookkeeping},
         [config.model.name_or_path, config.model.revision] if job.model.pretrained else None,
         _named_stamps(job.model.folder(weights=True) if is_local else None),
-        config.task.model_dump(exclude=ranks_alone | FINETUNE_KEYS),
+        config.task.model_dump(exclude=ranks_alone | FINETUNE_KEYS) | {"cache": plain_cache},
         [config.dtype, config.tf32, config.seed, workload.new_tokens, workload.steps_done],
     ]
     if job.trains and config.compile.closeness:

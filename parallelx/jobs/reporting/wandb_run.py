@@ -196,6 +196,8 @@ class WandbRun:
         if self._earlier:
             self._link.next_row = (RunLink.load(self._folder) or self._earlier).next_row
         self._link.save(self._folder)
+        # The first table imports pandas. Now the job is waiting for torch anyway; at its end the user would be.
+        wandb.Table(columns=[], data=[])
 
     def _log_step(self, step: TrainStep, verification: Verification | None, *, commit: bool) -> None:
         """Add a row to the history, after all that earlier starts have logged.

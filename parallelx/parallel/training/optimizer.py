@@ -15,12 +15,13 @@ import torch.distributed as dist
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from torch import optim
-from torch.distributed.optim import ZeroRedundancyOptimizer
-from transformers.optimization import get_scheduler
 
 from parallelx.config.schema import Config, Layout, TaskConfig
 from parallelx.errors import ConfigError, Refused, Unsupported, first_line, import_extra
 from parallelx.utils.optimizers import ELEMENTWISE, is_per_parameter, is_quantised
+
+# These take half a second to import, so they are imported where they are used, and preloaded for a job that trains.
+SLOW_MODULES = ["torch.distributed.optim", "transformers.optimization"]
 
 # Quantised optimizers keep full precision for tensors of under 4,096 elements, so a smaller trial would pass them.
 _TRIAL_SHAPE = (192, 128)
@@ -155,6 +156,8 @@ def configured_optimizer(config: Config) -> functools.partial:
 
 def learning_rates(task: TaskConfig, peak: float, total_steps: int) -> Callable[[int], float]:
     """The rate of each step, counted from 1, by transformers' schedule. A warm-up's first is 0, as in `Trainer`."""
+    from transformers.optimization import get_scheduler
+
     name = "constant_with_warmup" if task.lr_schedule == "constant" else task.lr_schedule
     warmup = task.warmup_steps or math.ceil(task.warmup_ratio * total_steps)
     schedule = get_scheduler(name, torch.optim.SGD([torch.zeros(1)]), warmup, total_steps)
@@ -190,6 +193,8 @@ def build_optimizer(
     if shard_over is None:
         optimizer = kind(groups, **settings)
     else:
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
         optimizer = ZeroRedundancyOptimizer(groups, kind, shard_over, **settings)
     if apart:
         # The rank's own parameters go into copies of the groups, since ZeRO broadcasts all that is in the originals.
@@ -213,6 +218,8 @@ def _count_updates(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 def local_optimizer(optimizer: Any) -> torch.optim.Optimizer:
     """The optimizer whose state this rank holds."""
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
     return optimizer.optim if isinstance(optimizer, ZeroRedundancyOptimizer) else optimizer
 
 

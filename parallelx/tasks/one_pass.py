@@ -1,0 +1,59 @@
+"""The wider plain model's logits along known tokens, from one forward in the place of one for each token."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from parallelx.data.batch import ModelInputs
+from parallelx.models.calls import argument_names
+from parallelx.verdict.compare.outputs import Tokens
+
+# The steps that are decoded all the same: the prompt's, and the first that reads the cache.
+DECODED_STEPS = 2
+# The one pass must equal them to this share of the noise, which is the narrower model's error.
+_SHARE_OF_NOISE = 0.1
+# How much larger than theirs the noise of any other step may be.
+_MOST_NOISE = 3.0
+
+
+def can_take_one_pass(model: Any, prompts: ModelInputs, tokens: Tokens) -> bool:
+    """Whether the prompts are plain text that a decoder continues, with all rows to the same length."""
+    is_text = prompts.keys() == {"input_ids", "attention_mask"} and not model.config.is_encoder_decoder
+    is_long = len(set(map(len, tokens))) == 1 and len(tokens[0]) > 2 * DECODED_STEPS
+    return is_text and is_long and "logits_to_keep" in argument_names(model)
+
+
+def logits_in_one_pass(
+    model: Any, generate: Callable[..., Any], prompts: ModelInputs, tokens: Tokens
+) -> torch.Tensor | None:
+    """The logits from which each of `tokens` was picked. `generate` makes the masks and positions, as for a prompt."""
+    given = torch.tensor(tokens)[:, :-1]
+    longer = {
+        "input_ids": torch.cat([prompts["input_ids"], given], 1),
+        "attention_mask": torch.cat([prompts["attention_mask"], torch.ones_like(given)], 1),
+    }
+    calls: list[torch.Tensor] = []
+    with model.register_forward_hook(lambda _module, _inputs, output: calls.append(output.logits)):
+        generate(longer, max_new_tokens=1, logits_to_keep=len(tokens[0]))
+    # `generate` hands on its logits in float32.
+    return calls[0].float().cpu() if len(calls) == 1 else None
+
+
+def stands_for_decoding(one_pass: torch.Tensor, decoded: torch.Tensor, narrow: torch.Tensor) -> bool:
+    """Whether decoding every step would give the logits of the one pass. For most models it does.
+
+    Where a position depends on the length, as under dynamic RoPE, the first steps differ from those `decoded`.
+    Where the cache departs from the whole sequence later on, the logits that the plain model decoded in the job's
+    dtype, `narrow`, move away. That would be taken for rounding, and widen the limit.
+    """
+    if one_pass.shape != narrow.shape:
+        return False
+    steps = decoded.shape[1]
+    noise = _error_by_step(narrow[:, :steps], decoded).max()
+    is_equal = _error_by_step(one_pass[:, :steps], decoded).max() <= _SHARE_OF_NOISE * noise
+    return bool(is_equal and _error_by_step(narrow, one_pass).max() <= _MOST_NOISE * noise)
+
+
+def _error_by_step(logits: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+    return torch.linalg.vector_norm(logits - truth, dim=(0, 2))
