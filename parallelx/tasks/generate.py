@@ -70,7 +70,8 @@ class Generate(Task):
     def _in_one_pass(self, run: Run, tokens: Tokens, narrow: torch.Tensor) -> torch.Tensor | None:
         """The truth's logits along the plain model's tokens, if one forward is shown to give what decoding does."""
         job, runner, prompts = run.job, run.runner, run.job.workload.prompts or {}
-        if not (has_stock_loop(runner.model) and can_take_one_pass(runner.model, prompts, tokens)):
+        # In 16 bits the noise would hide a real difference between the two.
+        if job.is_coarse or not (has_stock_loop(runner.model) and can_take_one_pass(runner.model, prompts, tokens)):
             return None
         options = self._options(job, runner)
         logits = logits_in_one_pass(

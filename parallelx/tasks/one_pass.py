@@ -1,4 +1,4 @@
-"""The wider plain model's logits along known tokens, from one forward in the place of one for each token."""
+"""The float64 model's logits along known tokens, from one forward in the place of one for each token."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +13,8 @@ from parallelx.verdict.compare.outputs import Tokens
 DECODED_STEPS = 2
 # The one pass must equal them to this share of the noise, which is the narrower model's error.
 _SHARE_OF_NOISE = 0.1
-# How much larger than theirs the noise of any other step may be.
-_MOST_NOISE = 3.0
+# How much larger than theirs the noise of any other step may be. GPT-2's is up to four times as large by chance.
+_MOST_NOISE = 8.0
 
 
 def can_take_one_pass(model: Any, prompts: ModelInputs, tokens: Tokens) -> bool:
@@ -44,8 +44,8 @@ def stands_for_decoding(one_pass: torch.Tensor, decoded: torch.Tensor, narrow: t
     """Whether decoding every step would give the logits of the one pass. For most models it does.
 
     Where a position depends on the length, as under dynamic RoPE, the first steps differ from those `decoded`.
-    Where the cache departs from the whole sequence later on, the logits that the plain model decoded in the job's
-    dtype, `narrow`, move away. That would be taken for rounding, and widen the limit.
+    Where the cache departs from the whole sequence later on, the logits that the plain model decoded in
+    float32, `narrow`, move away. That would be taken for rounding, and widen the limit.
     """
     if one_pass.shape != narrow.shape:
         return False
