@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
+from parallelx.backends.compiling.compiler import Compiler
 from parallelx.checkpoint.background import PendingSave
 from parallelx.checkpoint.optimizer_state import SavedOptimizer
 from parallelx.config.schema import Config
@@ -54,7 +55,7 @@ class Engine(Runner, Protocol):
         """The optimizer's state, if the engine can show it. Without it, a fault in it shows only in later updates."""
         return None
 
-    def prepare_decoding(self, batch: ModelInputs, **options: Any) -> None:
+    def prepare_decoding(self, batch: ModelInputs, options: dict[str, Any], compiler: Compiler | None) -> None:
         """Called before the first `generate` with these arguments, and while no module is watched."""
 
     def expert_load(self) -> dict[str, list[int]]:

@@ -19,9 +19,8 @@ class KeptCache:
         model._prepare_static_cache = self._prepare_or_reuse
 
     def close(self) -> None:
-        """Free the cache, and let `generate` make its own again."""
-        self.cache = None
-        del self._model._prepare_static_cache
+        """Free the cache, and let `generate` make its caches as before."""
+        self.cache, self._model._prepare_static_cache = None, self._prepare
 
     def _prepare_or_reuse(self, *, batch_size: int, **arguments: Any) -> Cache:
         # A cache takes no memory until it is filled.

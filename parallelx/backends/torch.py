@@ -11,6 +11,7 @@ import torch
 from parallelx.backends.base import Backend, ResumableEngine
 from parallelx.backends.capturing.decoding import CapturedDecoding
 from parallelx.backends.capturing.support import can_capture, capture_decoding
+from parallelx.backends.compiling.compiler import Compiler
 from parallelx.backends.engine import ModelEngine
 from parallelx.checkpoint.background import PendingSave
 from parallelx.checkpoint.optimizer_state import SavedOptimizer
@@ -91,21 +92,18 @@ class TorchEngine(ModelEngine, ResumableEngine):
         with torch.no_grad(), self.autocast():
             return self.parallel(**self.place(without_scores(batch)), **self.options, gather=gather)
 
-    def prepare_decoding(self, batch: ModelInputs, **options: Any) -> None:
-        if self._only_decodes and can_capture(self.job, self.model, batch):
-            self._decoding = capture_decoding(self.parallel, self.place(batch) | options)
+    def prepare_decoding(self, batch: ModelInputs, options: dict[str, Any], compiler: Compiler | None) -> None:
+        if can_capture(self.job, self.model):
+            self._decoding = capture_decoding(self.parallel, self.place(batch) | options, compiler)
 
     def generate(self, batch: ModelInputs, **options: Any) -> Any:
+        job = self.job
         # It saves a little on every operator, but its tensors cannot later be trained, sharded or compiled against.
-        with torch.inference_mode() if self._only_decodes else self.autocast():
+        is_final = not job.trains and job.config.parallel.zero < 2 and job.config.compile.name == "none"
+        with torch.inference_mode() if is_final else self.autocast():
             if self._decoding:
                 return self._decoding.generate(self.place(batch) | options)
             return self.parallel.generate(**(self.place(batch) | options))
-
-    @property
-    def _only_decodes(self) -> bool:
-        config = self.job.config
-        return not self.job.trains and config.parallel.zero < 2 and config.compile.name == "none"
 
     def train_step(
         self, batch: ModelInputs, inspect: Callable[[NamedTensors], None] | None = None

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, cast
 
 from parallelx.backends.base import Engine
+from parallelx.backends.compiling.compiler import Compiler
 from parallelx.config.schema import DEFAULT_BATCH_SIZE, Config
 from parallelx.data.batch import ModelInputs, batch_rows, batch_tokens
 from parallelx.data.inputs import Inputs
@@ -32,6 +33,7 @@ class Run:
     narrow: Observation | None = None
     # On the ranks of a job that is verified.
     recorder: Recorder | None = None
+    compiler: Compiler | None = None
     # The training steps whose modules the recorder is to watch. The default is the first.
     traced_steps: Collection[int] = ()
 

@@ -57,7 +57,7 @@ class Generate(Task):
         batch = Batch(prompts, run.job.model.config)
         inputs = dict(batch if batch.indivisible else batch.take(own.start, own.stop))
         if not run.is_reference:
-            cast(Engine, run.runner).prepare_decoding(prompts, **self._options(run.job, run.runner))
+            cast(Engine, run.runner).prepare_decoding(prompts, self._options(run.job, run.runner), run.compiler)
         if expected and run.narrow and (logits := self._in_one_pass(run, expected, run.narrow[name])) is not None:
             tokens = expected
         else:

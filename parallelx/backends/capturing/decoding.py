@@ -8,6 +8,7 @@ from transformers import Cache
 
 from parallelx.backends.capturing.operators import Capture
 from parallelx.backends.capturing.program import Program
+from parallelx.backends.compiling.compiler import Compiler
 from parallelx.backends.kept_cache import KeptCache
 from parallelx.models.structure import transformers_model
 from parallelx.parallel.matmul.linear import DEFAULT_SHAPE
@@ -23,22 +24,22 @@ TOKENS_TO_CAPTURE = 4
 class CapturedDecoding:
     """Captures a decoding step during a short `generate` with a static cache, and runs it in all later ones.
 
-    The operators stand for `forward` only if its Python would take the same path again. So the step must read no
-    tensor's value and set no attribute, and is used only for inputs of the same shapes and on the same cache.
+    The operators, or a `compiler`'s kernels, stand for `forward` only if its Python would take the same path again. So
+    the step must read no tensor's value and set no attribute, and is used only on the same shapes and the same cache.
 
     The step after the captured one runs both ways, and must give the same bits. So does every step of a generation in
     which the model is not as it was, such as one that the verdict watches through hooks. On any difference the
-    capture is dropped, and `obstacle` says why. Tensor ranks run the same steps, and decide together.
+    capture is dropped. Tensor ranks run the same steps, and decide together.
     """
 
-    def __init__(self, parallel: ParallelModel) -> None:
+    def __init__(self, parallel: ParallelModel, compiler: Compiler | None) -> None:
         model = transformers_model(parallel.module)
         self._parallel, self._model, self._group = parallel, model, parallel.mesh.tensor.host
-        self._forward = forward_of(model)
+        self._forward, self._compiler = forward_of(model), compiler
         self._kept = KeptCache(model, self._start_generation)
         self._step = 0
         self.program: Program | None = None
-        self.obstacle: str | None = None
+        self._is_dropped = False
         self._inputs: dict[str, Any] = {}
         self._signature: list[Any] = []
         self._state: list[Any] = []
@@ -46,7 +47,8 @@ class CapturedDecoding:
 
         @functools.wraps(self._forward)
         def forward(*args: Any, **kwargs: Any) -> Any:
-            if args or self.obstacle or not any(value is self._kept.cache for value in kwargs.values()):
+            has_kept_cache = any(value is self._kept.cache for value in kwargs.values())
+            if args or self._is_dropped or not has_kept_cache or (compiler and compiler.is_eager):
                 return self._forward(*args, **kwargs)
             return self._next_step(kwargs)
 
@@ -56,6 +58,12 @@ class CapturedDecoding:
         """The whole logits are gathered, so that a timed step is the one that was checked."""
         with temporarily(self._parallel, gathers_logits=True):
             return self._parallel.generate(**arguments | {"cache_implementation": "static"})
+
+    def drop(self, obstacle: str) -> None:
+        """Run the model's own `forward` from now on, and say why in the rank's log."""
+        if not self._is_dropped:
+            print(f"The decoding step is not captured: {obstacle}.")
+        self.program, self._is_dropped = None, True
 
     def close(self) -> None:
         """Leave the model as it was."""
@@ -80,7 +88,7 @@ class CapturedDecoding:
             self._inputs = map_tensors(torch.clone, inputs)
         self._signature, self._state = _signature(inputs), self._python_state()
         capture = Capture()
-        with capture.running():
+        with self._compiler.capturing(capture) if self._compiler else capture.running():
             output = self._forward(**self._inputs)
         obstacle = capture.obstacle
         if not _are_the_same(self._python_state(), self._state):
@@ -88,7 +96,7 @@ class CapturedDecoding:
         if any(type(each) is not torch.Tensor for each in tensors(output)):
             obstacle = obstacle or "the model returns a tensor that is more than its memory"
         if self._on_any_rank(obstacle is not None):
-            self.obstacle = obstacle or "another rank cannot capture it"
+            self.drop(obstacle or "another rank cannot capture it")
         else:
             self.program = Program(capture.operators, map_tensors(capture.view_of, output))
         return output
@@ -103,7 +111,8 @@ class CapturedDecoding:
     def _run_both_ways(self, inputs: dict[str, Any]) -> Any:
         """Run the operators, undo what they wrote, and run `forward`. Its output is the one returned."""
         assert self.program is not None
-        state = [_bytes_of(storage) for storage in self.program.state]
+        held = (each for each in tensors(self._state) if not isinstance(each, torch.nn.Parameter))
+        state = [_bytes_of(storage) for storage in self.program.written & {each.untyped_storage() for each in held}]
         before = [each.clone() for each in state]
         captured = self._run(inputs)
         for memory, kept in zip(state, before, strict=True):
@@ -113,7 +122,7 @@ class CapturedDecoding:
         output = self._forward(**inputs)
         ours, theirs = [*tensors(captured), *before], [*tensors(output), *state]
         if self._on_any_rank(len(ours) != len(theirs) or not all(map(torch.equal, ours, theirs))):
-            self.program, self.obstacle = None, "the captured operators did not give the same bits as the model"
+            self.drop("its operators did not give the same bits as the model")
         return output
 
     def _on_any_rank(self, holds: bool) -> bool:

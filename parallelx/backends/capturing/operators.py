@@ -58,7 +58,7 @@ class Operator:
     written: list[Buffer]
     # The function takes the tensor for its one result as `out`.
     takes_out: bool = False
-    # All ranks must run it, whether or not this one uses its result.
+    # It is a collective or a compiled kernel, and runs whether or not anything reads its result.
     is_opaque: bool = False
     is_random: bool = False
 
@@ -95,6 +95,17 @@ class Capture(TorchDispatchMode):
         with binding(ON_OPAQUE_CALL, self._opaque_call), _MemoryReads(self), self:
             yield
 
+    def as_kernel(self, kernel: Callable) -> Callable:
+        """Wrap a compiled kernel, which returns nothing and may write to any of its arguments."""
+
+        def call(*args: Any) -> None:
+            with temporarily(self, is_paused=True):
+                _, operator = self._call(kernel, args, {})
+            operator.written, operator.is_opaque = operator.read, True
+            self.operators.append(operator)
+
+        return call
+
     def view_of(self, tensor: torch.Tensor, *, is_new: bool = False) -> View:
         storage = tensor.untyped_storage()
         if storage not in self._buffers:
@@ -107,6 +118,10 @@ class Capture(TorchDispatchMode):
             self.obstacle = self.obstacle or _obstacle_in(func, args, kwargs)
         if self.is_paused or self.obstacle or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
+        if func.namespace == "parallelx":
+            # A compiled graph's collective. Its Python is captured, which saves a way through the dispatcher.
+            with self:
+                return func._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         # A literal tensor may be changed in place afterwards, so each run needs a copy of it.
         func = _ATEN.clone.default if func is _ATEN.lift_fresh.default else func
         with temporarily(self, is_paused=True):

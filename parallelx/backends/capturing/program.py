@@ -34,9 +34,8 @@ class Program:
                     self._calls.append(call)
                 self._memory.release(operator, position)
             self.output = self._memory.tensors_for(output)
-        written = {buffer for operator in operators for buffer in operator.written}
-        # The memory that a run changes and that outlasts it, such as a cache.
-        self.state = [buffer.storage for buffer in written if buffer.storage is not None]
+        # The memory from before the capture that a run may change, such as a cache.
+        self.written = {buffer.storage for operator in operators for buffer in operator.written} - {None}
 
     def __len__(self) -> int:
         return len(self._calls)

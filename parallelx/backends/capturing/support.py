@@ -3,7 +3,10 @@
 from typing import Any
 
 from parallelx.backends.capturing.decoding import TOKENS_TO_CAPTURE, CapturedDecoding
-from parallelx.data.batch import ModelInputs, batch_rows
+from parallelx.backends.compiling.compiler import Compiler
+from parallelx.backends.compiling.support import can_compile_whole
+from parallelx.data.batch import batch_rows
+from parallelx.errors import cause_of
 from parallelx.jobs.job import Job
 from parallelx.models.generation_settings import stop_after
 from parallelx.models.structure import transformers_model
@@ -15,12 +18,23 @@ from parallelx.parallel.model import ParallelModel
 MOST_POSITIONS = 4096
 
 
-def can_capture(job: Job, model: Any, prompts: ModelInputs) -> bool:
-    config, layout, model = job.config, job.config.parallel, transformers_model(model)
+def can_capture(job: Job, model: Any) -> bool:
+    config, layout = job.config, job.config.parallel
     # A patch may count its calls, and the verdict is to see it do so.
-    if config.patch or config.task.cache == "dynamic" or job.workload.new_tokens <= TOKENS_TO_CAPTURE:
+    if config.patch or job.workload.new_tokens <= TOKENS_TO_CAPTURE:
         return False
-    if layout.pipeline > 1 or layout.context > 1 or layout.expert > 1 or "input_ids" not in prompts:
+    if layout.context > 1 or layout.expert > 1:
+        return False
+    # On a GPU, a compiled step is a CUDA graph.
+    return (config.compile.name == "none" or job.device_type == "cpu") and suits_static_cache(job, model)
+
+
+def suits_static_cache(job: Job, model: Any) -> bool:
+    """Whether every decoding step of the job can have the same shapes, at little cost."""
+    prompts, model = job.workload.prompts or {}, transformers_model(model)
+    if job.trains or job.config.task.cache == "dynamic" or "input_ids" not in prompts:
+        return False
+    if not can_compile_whole(job.config.parallel):
         return False
     if batch_rows(prompts) * (prompts["input_ids"].shape[1] + job.workload.new_tokens) > MOST_POSITIONS:
         return False
@@ -30,13 +44,19 @@ def can_capture(job: Job, model: Any, prompts: ModelInputs) -> bool:
     return has_stock_loop(model) and not has_own_cache and getattr(model, "_can_compile_fullgraph", False)
 
 
-def capture_decoding(parallel: ParallelModel, arguments: dict[str, Any]) -> CapturedDecoding | None:
+def capture_decoding(
+    parallel: ParallelModel, arguments: dict[str, Any], compiler: Compiler | None
+) -> CapturedDecoding | None:
     """Capture a step in a short generation. If any rank cannot, the model is left as it was, and the log says why."""
-    decoding = CapturedDecoding(parallel)
+    decoding = CapturedDecoding(parallel, compiler)
     short = {"min_new_tokens": TOKENS_TO_CAPTURE, "stopping_criteria": stop_after(TOKENS_TO_CAPTURE)}
-    decoding.generate(arguments | short)
+    try:
+        decoding.generate(arguments | short)
+    except Exception as error:
+        # If the static cache is not the cause, the job's own generation raises it again.
+        decoding.drop(f"a static cache gives {cause_of(error)}")
     if any(parallel.mesh.world.gather_objects(decoding.program is None)):
-        print(f"The decoding step is not captured: {decoding.obstacle or 'some rank has none'}.")
+        decoding.drop("some rank has no step to capture")
         decoding.close()
         return None
     print(f"The decoding step is captured, as {len(decoding.program or ())} operators.")

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import Cache
 
+from parallelx.backends.capturing.operators import Capture
 from parallelx.backends.compiling import cuda_graphs, dynamo
 from parallelx.backends.compiling.checks import Compilation
 from parallelx.backends.compiling.support import can_compile_whole
@@ -46,6 +47,7 @@ class Compiler:
         )
         self._is_eager = self._is_capturing = False
         self.has_cuda_graphs = False
+        self._around_graph: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
         self._forget_filled_cache()
         self._has_prefilled = self._has_decoded = False
         # How often each graph has run.
@@ -70,6 +72,22 @@ class Compiler:
 
     def eager(self) -> contextlib.AbstractContextManager:
         return temporarily(self, _is_eager=True)
+
+    @property
+    def is_eager(self) -> bool:
+        return self._is_eager
+
+    @contextlib.contextmanager
+    def capturing(self, capture: Capture) -> Iterator[None]:
+        """Capture the kernels and operators that one call of the model runs in its graph.
+
+        Dynamo's guards and the Python that calls the kernels take a fifth of a decoding step on a CPU.
+        """
+        before = self._total_runs
+        with temporarily(self, _around_graph=capture.running), dynamo.wrapping_cpu_kernels(capture.as_kernel):
+            yield
+        if self._total_runs != before + 1 or dynamo.read_counters().graph_breaks:
+            capture.obstacle = capture.obstacle or "the step is not one compiled graph"
 
     def is_outside_graphs(self, module: str) -> bool:
         """Whether a hook on the named module runs outside all compiled code, and so leaves it as it is."""
@@ -175,7 +193,8 @@ class Compiler:
             def counted(*args: Any) -> Any:
                 self._runs[index] += 1
                 self._total_runs += 1
-                return compiled(*args)
+                with self._around_graph():
+                    return compiled(*args)
 
             return counted
 

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch._dynamo import config, lookup_backend, utils
 from parallelx.backends.compiling.checks import Compilation
 from parallelx.errors import first_line
 from parallelx.utils import progress
+from parallelx.utils.scopes import temporarily
 
 # Dynamo's names for code that it cannot trace. It breaks the graph there; anything else is an error.
 _GRAPH_BREAKS = ("Unsupported", "UserError")
@@ -46,6 +47,18 @@ def compile_graph(graph: Any, inputs: list[Any], *, backend: str, mode: str | No
         return lookup_backend(backend)(graph, inputs)
     options = torch._inductor.list_mode_options(mode or "default") | {"triton.cudagraphs": capture}
     return lookup_backend(backend)(graph, inputs, config_patches=options)  # type: ignore[call-arg]
+
+
+@contextlib.contextmanager
+def wrapping_cpu_kernels(wrap: Callable[[Callable], Callable]) -> Iterator[None]:
+    """Have the code that inductor has written call `wrap(kernel)` in the place of each of its C++ kernels."""
+    from torch._inductor.codecache import PyCodeCache
+
+    with contextlib.ExitStack() as undo:
+        for module in PyCodeCache.modules:
+            kernels = {name: wrap(value) for name, value in vars(module).items() if name.startswith("cpp_fused")}
+            undo.enter_context(temporarily(module, **kernels))
+        yield
 
 
 def mode_uses_cuda_graphs(mode: str) -> bool:

@@ -246,6 +246,7 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None) -> Sealed[
     progress.report(f"running {job.config.task.name} in {job.config.dtype}")
     folder = job.scratch / "actual" / trial.label
     run = worker.new_run(folder)
+    run.compiler = compiler
     if referenced:
         run.reference_values = referenced.reference_values
         run.traced_steps = [trial.traced_step] if trial.traced_step else []
