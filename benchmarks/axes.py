@@ -10,7 +10,7 @@ from pathlib import Path
 
 import memory_prediction
 import torch
-from grid import DOCS, machine, run_grid, table, tally, twin, write_parts
+from grid import DOCS, checkout, machine, run_grid, table, tally, twin, write_parts
 from speed import ONE_RANK, Peer, saved_model, time_peer, with_range
 
 import parallelx
@@ -55,9 +55,7 @@ def activations(folder: Path) -> str:
         whole = added_bytes("single", config, 1, 8192)
         for layout in layouts:
             add(work, layout, added_bytes(layout, config, 1, 8192), "one rank's", whole)
-    archive = subprocess.run(["git", "archive", RELEASED], cwd=DOCS.parent, capture_output=True, check=True).stdout
-    subprocess.run(["tar", "-x"], cwd=folder, input=archive, check=True)
-    released = added_bytes("tp2", GPT2, 4, 1024, folder)
+    released = added_bytes("tp2", GPT2, 4, 1024, checkout(RELEASED, folder))
     for layout in ("tp2", "tp2_sp"):
         add("GPT-2, 4 x 1,024 tokens", layout, added_bytes(layout, GPT2, 4, 1024), f"`tp2` at {RELEASED}", released)
     return table(["Work", "Layout", "MiB", "Share"], rows)

@@ -2,9 +2,11 @@
 
 import argparse
 import collections
+import io
 import os
 import re
 import subprocess
+import tarfile
 import tempfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
@@ -27,6 +29,14 @@ def parser(description: str | None, name: str) -> argparse.ArgumentParser:
 
 def twin(model_type: str) -> list[str]:
     return ["model=auto", "model.size=tiny", f"model.dimensions.model_type={model_type}"]
+
+
+def checkout(commit: str, folder: Path) -> Path:
+    """Write an earlier commit's files into `folder`."""
+    archive = subprocess.run(["git", "archive", commit], cwd=DOCS.parent, capture_output=True, check=True)
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+    return folder
 
 
 def run_grid(jobs: dict[str, list[str]], options: argparse.Namespace) -> dict[str, Result]:

@@ -2,21 +2,19 @@
 
 import argparse
 import contextlib
-import io
 import json
 import os
 import shutil
 import statistics
 import subprocess
 import sys
-import tarfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
 import psutil
-from grid import DOCS, UNTIMED, fill, table
+from grid import DOCS, UNTIMED, checkout, fill, table
 
 import parallelx
 from parallelx.jobs.finetune.run import FinetuneRun
@@ -225,10 +223,7 @@ def one_head_lost_in_layer_20(model) -> None:
 
 
 def time_beside(options: argparse.Namespace) -> tuple[str, bool]:
-    earlier = options.folder / options.commit
-    archive = subprocess.run(["git", "archive", options.commit], cwd=DOCS.parent, capture_output=True, check=True)
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(earlier, filter="data")
+    earlier = checkout(options.commit, options.folder / options.commit)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         subprocess.Popen([sys.executable, "-c", RUN_JOBS], cwd=DOCS.parent, **pipes) as ours,

@@ -1,5 +1,6 @@
 """`parallelx model=gpt2 parallel=tp2`, and the commands `preview`, `check`, `diff` and `report`."""
 
+import gc
 import importlib
 import os
 import sys
@@ -46,7 +47,10 @@ def _run(arguments: list[str]) -> int:
     get_launcher()
     from parallelx.api.cli import run
 
-    return run.main()
+    status = run.main()
+    # Or the interpreter would look through all of W&B's and pandas' objects before it exits.
+    gc.freeze()
+    return status
 
 
 if __name__ == "__main__":

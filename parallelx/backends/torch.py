@@ -94,7 +94,7 @@ class TorchEngine(ModelEngine, ResumableEngine):
 
     def prepare_decoding(self, batch: ModelInputs, options: dict[str, Any], compiler: Compiler | None) -> None:
         if can_capture(self.job, self.model):
-            self._decoding = capture_decoding(self.parallel, self.place(batch) | options, compiler)
+            self._decoding = capture_decoding(self.job, self.parallel, self.place(batch) | options, compiler)
 
     def generate(self, batch: ModelInputs, **options: Any) -> Any:
         job = self.job

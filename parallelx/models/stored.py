@@ -71,5 +71,10 @@ class StoredWeights:
         first, *others = chunk.offsets
         rows = max(1, _SLAB // math.prod(self.shapes[name][1:]))
         for number, slab in enumerate(chunk.values.split(rows)):
-            slab.copy_(Chunk((first + number * rows, *others), slab).within(self.read(name)))
+            stored = Chunk((first + number * rows, *others), slab).within(self.read(name))
+            if slab.ndim == 2 and slab.stride(1) > 1:
+                # torch transposes in blocks only into contiguous memory, which is three times as fast.
+                slab.T.copy_(stored.T.contiguous())
+            else:
+                slab.copy_(stored)
             progress.report()

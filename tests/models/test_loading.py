@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import pickle
+import socket
 
 import pytest
 import torch
@@ -182,3 +183,17 @@ def test_a_repository_without_a_config_is_told_so(tmp_path, monkeypatch):
     monkeypatch.setattr(hub, "snapshot_download", lambda *_, **__: tmp_path)
     with pytest.raises(UserError, match=r"has no config\.json"):
         hub.local_folder(ModelConfig(name_or_path="nobody/no-config"), weights=False)
+
+
+def test_a_later_phase_does_not_ask_the_hub_again(tmp_path, monkeypatch):
+    asked, settings = [], ModelConfig(name_or_path="nobody/asked-once")
+    (tmp_path / "config.json").touch()
+    monkeypatch.setattr(hub, "hf_hub_download", lambda *_, **__: "snapshots/commit/config.json")
+    monkeypatch.setattr(hub, "snapshot_download", lambda name, **_: asked.append(name) or tmp_path)
+    hub.local_folder(settings, weights=False)
+    handed_on = pickle.dumps(hub.Downloads())
+    for host, count in ((socket.gethostname(), 1), ("another machine", 2)):
+        monkeypatch.setattr(hub, "_fetched", {})
+        monkeypatch.setattr(socket, "gethostname", lambda host=host: host)
+        pickle.loads(handed_on)
+        assert (hub.local_folder(settings, weights=False), len(asked)) == (tmp_path, count)

@@ -108,6 +108,12 @@ def test_the_baseline_flags_new_failures_and_slow_downs_beyond_noise(tmp_path, c
     assert ("REGRESSION" in capsys.readouterr().out) == (code == 1)
 
 
+def test_a_baseline_that_was_stored_with_a_dynamic_cache_matches_the_default(tmp_path):
+    before, now = make_result(), make_result("fail")
+    before.config["task"]["cache"], now.config["task"]["cache"] = "dynamic", "auto"
+    assert against_baseline(tmp_path, [before], [now]) == 1
+
+
 def test_the_tolerance_can_be_widened(tmp_path):
     assert against_baseline(tmp_path, [make_result()], [make_result(step_seconds=0.7)], "--tolerance", "0.5") == 0
 

@@ -4,9 +4,9 @@ import functools
 from typing import Any
 
 import torch
-from transformers import Cache
+from transformers import Cache, StaticLayer, StaticSlidingWindowLayer
 
-from parallelx.backends.capturing.operators import Capture
+from parallelx.backends.capturing.operators import Capture, is_plain
 from parallelx.backends.capturing.program import Program
 from parallelx.backends.compiling.compiler import Compiler
 from parallelx.backends.kept_cache import KeptCache
@@ -32,12 +32,13 @@ class CapturedDecoding:
     capture is dropped. Tensor ranks run the same steps, and decide together.
     """
 
-    def __init__(self, parallel: ParallelModel, compiler: Compiler | None) -> None:
+    def __init__(self, parallel: ParallelModel, compiler: Compiler | None, length: int) -> None:
+        """`length` is that of a prompt with all its new tokens."""
         model = transformers_model(parallel.module)
         self._parallel, self._model, self._group = parallel, model, parallel.mesh.tensor.host
         self._forward, self._compiler = forward_of(model), compiler
         self._kept = KeptCache(model, self._start_generation)
-        self._step = 0
+        self._length, self._step = length, 0
         self.program: Program | None = None
         self._is_dropped = False
         self._inputs: dict[str, Any] = {}
@@ -71,7 +72,11 @@ class CapturedDecoding:
         self._kept.close()
 
     def _start_generation(self) -> None:
+        """A sliding window's layer counts its positions in Python. A full one gives the same, under the same mask."""
         self._step = 0
+        layers = getattr(self._kept.cache, "layers", [])
+        if any(type(layer) is StaticSlidingWindowLayer for layer in layers):
+            layers[:] = [StaticLayer(self._length) if isinstance(layer, StaticLayer) else layer for layer in layers]
 
     def _next_step(self, inputs: dict[str, Any]) -> Any:
         step, self._step = self._step, self._step + 1
@@ -93,7 +98,7 @@ class CapturedDecoding:
         obstacle = capture.obstacle
         if not _are_the_same(self._python_state(), self._state):
             obstacle = obstacle or "a step changes an attribute of the model or of its cache"
-        if any(type(each) is not torch.Tensor for each in tensors(output)):
+        if not all(map(is_plain, tensors(output))):
             obstacle = obstacle or "the model returns a tensor that is more than its memory"
         if self._on_any_rank(obstacle is not None):
             self.drop(obstacle or "another rank cannot capture it")

@@ -151,6 +151,9 @@ class Capture(TorchDispatchMode):
     def _call(self, function: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Operator]:
         views, named_views = map_tensors(self.view_of, (args, kwargs))
         output = function(*args, **kwargs)
+        if not all(map(is_plain, tensors(output))):
+            self.obstacle = f"{function} returns a tensor that is more than its memory"
+            return output, Operator(function, views, named_views, results=[], written=[])
         is_new = [each.untyped_storage() not in self._buffers for each in tensors(output)]
         results = [
             self.view_of(each, is_new=True) if new else None for each, new in zip(tensors(output), is_new, strict=True)
@@ -173,12 +176,16 @@ class _MemoryReads(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a `View` says all that there is to say about a tensor."""
+    is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_dense and not (tensor.is_conj() or tensor.is_neg())
+
+
 def _obstacle_in(func: Any, args: tuple, kwargs: dict[str, Any]) -> str | None:
     given = tensors((args, kwargs))
-    for tensor in given:
-        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-        if not is_plain or tensor.is_conj() or tensor.is_neg():
-            return f"{func} gets a tensor that is more than its memory"
+    if not all(map(is_plain, given)):
+        return f"{func} gets a tensor that is more than its memory"
     # Indexing has the tag for the sake of masks alone.
     is_lookup = func is _ATEN.index.Tensor and all(each.dtype not in (torch.bool, torch.uint8) for each in given[1:])
     if torch.Tag.dynamic_output_shape in func.tags and not is_lookup:

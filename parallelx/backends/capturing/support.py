@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from transformers import StaticCache, StaticLayer, StaticSlidingWindowLayer
+
 from parallelx.backends.capturing.decoding import TOKENS_TO_CAPTURE, CapturedDecoding
 from parallelx.backends.compiling.compiler import Compiler
 from parallelx.backends.compiling.support import can_compile_whole
@@ -16,6 +18,7 @@ from parallelx.parallel.model import ParallelModel
 # Attention reads all of a static cache from the first token on, and the proof copies it. Past this many positions,
 # over all rows, that can cost more than Python does.
 MOST_POSITIONS = 4096
+_PLAIN_LAYERS = (StaticLayer, StaticSlidingWindowLayer)
 
 
 def can_capture(job: Job, model: Any) -> bool:
@@ -23,7 +26,8 @@ def can_capture(job: Job, model: Any) -> bool:
     # A patch may count its calls, and the verdict is to see it do so.
     if config.patch or job.workload.new_tokens <= TOKENS_TO_CAPTURE:
         return False
-    if layout.context > 1 or layout.expert > 1:
+    # An encoder-decoder's code reads its cache's length.
+    if layout.context > 1 or layout.expert > 1 or job.model.config.is_encoder_decoder:
         return False
     # On a GPU, a compiled step is a CUDA graph.
     return (config.compile.name == "none" or job.device_type == "cpu") and suits_static_cache(job, model)
@@ -36,19 +40,27 @@ def suits_static_cache(job: Job, model: Any) -> bool:
         return False
     if not can_compile_whole(job.config.parallel):
         return False
-    if batch_rows(prompts) * (prompts["input_ids"].shape[1] + job.workload.new_tokens) > MOST_POSITIONS:
+    if batch_rows(prompts) * _length(job) > MOST_POSITIONS:
         return False
     settings = model.generation_config
     has_own_cache = settings.use_cache is False or settings.cache_implementation not in (None, "static")
     # transformers tests a static cache only on the models that have this flag.
-    return has_stock_loop(model) and not has_own_cache and getattr(model, "_can_compile_fullgraph", False)
+    if has_own_cache or not (has_stock_loop(model) and getattr(model, "_can_compile_fullgraph", False)):
+        return False
+    # Other kinds choose positions by their scores, and break ties in another way than their dynamic kind does.
+    layers = StaticCache(model.config.get_text_config(decoder=True), max_cache_len=1).layers
+    return all(type(layer) in _PLAIN_LAYERS for layer in layers if isinstance(layer, StaticLayer))
+
+
+def _length(job: Job) -> int:
+    return (job.workload.prompts or {})["input_ids"].shape[1] + job.workload.new_tokens
 
 
 def capture_decoding(
-    parallel: ParallelModel, arguments: dict[str, Any], compiler: Compiler | None
+    job: Job, parallel: ParallelModel, arguments: dict[str, Any], compiler: Compiler | None
 ) -> CapturedDecoding | None:
     """Capture a step in a short generation. If any rank cannot, the model is left as it was, and the log says why."""
-    decoding = CapturedDecoding(parallel, compiler)
+    decoding = CapturedDecoding(parallel, compiler, _length(job))
     short = {"min_new_tokens": TOKENS_TO_CAPTURE, "stopping_criteria": stop_after(TOKENS_TO_CAPTURE)}
     try:
         decoding.generate(arguments | short)

@@ -49,6 +49,9 @@ def compare_with_baseline(groups: Sequence[Ranking], baseline: Sequence[Result],
             candidates = earlier[entry.job.model, entry.job.setup]
             exact = [old for old, config in candidates if config == wanted]
             matches = exact or [old for old, config in candidates if agree(wanted, config)]
+            if not matches and wanted.get("task.cache") == "auto":
+                # Results that were stored before `auto` existed have the default of their time.
+                matches = [old for old, config in candidates if agree(wanted | {"task.cache": "dynamic"}, config)]
             row = Comparison(f"{group.title} {entry.label}", matches, entry.result)
             rows.append(row)
             _compare_verdicts(entry.result, matches, row)
