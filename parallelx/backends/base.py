@@ -103,6 +103,8 @@ class Backend(ABC):
     has_float64 = True
     # Its engines are `ResumableEngine`s, and save adapters.
     can_resume = False
+    # Its engines follow `Job.is_padding_free`.
+    joins_rows = False
     # Which of `context`, `expert` and `sequence` it has. A layout with another of these is refused before `plan`.
     axes: frozenset[str] = frozenset()
 

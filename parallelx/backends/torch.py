@@ -21,6 +21,7 @@ from parallelx.jobs.job import Job, NamedTensors
 from parallelx.losses import DPO
 from parallelx.models.randomness import Randomness
 from parallelx.models.weights import weights_of
+from parallelx.parallel.matmul.lora import fuse_lora
 from parallelx.parallel.mesh import Mesh
 from parallelx.parallel.model import ParallelModel
 from parallelx.parallel.training.optimizer import build_optimizer, constructor_arguments, local_optimizer
@@ -38,7 +39,7 @@ class TorchBackend(Backend):
     """The default backend: plans the split with `make_plan`, and runs it as a `ParallelModel`."""
 
     axes = frozenset({"context", "expert", "sequence"})
-    can_resume = True
+    can_resume = joins_rows = True
 
     def plan(self, config: Config, meta_model: Any, example: ModelInputs) -> Plan:
         layout = config.parallel
@@ -73,8 +74,11 @@ class TorchEngine(ModelEngine, ResumableEngine):
             # A patch is written for the split model, so it may compute with shards.
             hides_shards=not job.config.patch,
         )
+        if job.model.adapter and job.trains and mesh.tensor.size == mesh.context.size == 1:
+            fuse_lora(self.model, mesh.matmul)
         loss, self.parallel.rows_together = job.loss_fn, job.config.data.rows_together
         self.parallel.preference_loss = PreferenceLoss(loss) if isinstance(loss, DPO) else None
+        self.parallel.is_padding_free = job.is_padding_free
         self._loss_fn = None if isinstance(loss, DPO) else loss
 
     def enable_dropout(self) -> None:

@@ -129,6 +129,8 @@ class TaskConfig(Section):
     """The optimizer's weight decay."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward, to save memory."""
+    padding_free: bool | None = None
+    """Join a micro-batch's rows into one, without their padding. The default is to do so for finetune, where it can."""
     dropout: bool = False
     """Train with the model's dropout, in the steps that are not compared."""
     save: bool = False

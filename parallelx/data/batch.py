@@ -86,6 +86,18 @@ class Batch(dict[str, Any]):
                 taken[name] = value[:, start:stop] if dim else value[start:stop]
         return Batch(taken, self.config)
 
+    def reordered(self, order: list[int]) -> "Batch":
+        """The same rows in another order, for a batch without images or audio."""
+        entries = dict(self)
+        for name, value in self.items():
+            if (dim := self.row_dim(name)) is None:
+                continue
+            if isinstance(value, list):
+                entries[name] = [value[row] for row in order]
+            else:
+                entries[name] = value.index_select(dim, torch.tensor(order).to(value.device, non_blocking=True))
+        return Batch(entries, self.config)
+
     def count(self, targets: Targets) -> int:
         """How many terms a loss over `targets` has. Without class labels, it has one for each row."""
         labels = self.get("labels")

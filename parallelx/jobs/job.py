@@ -62,6 +62,8 @@ class Job:
     sizes: dict[str, int] = field(default_factory=dict)
     # If the model has an adapter, the names of its other parameters.
     frozen: set[str] = field(default_factory=set)
+    # Whether the ranks join each micro-batch's rows into one. The reference never does.
+    is_padding_free: bool = False
 
     def __post_init__(self) -> None:
         self.model = self.model.on(Target(self.device_type, self.dtype, self.trains))

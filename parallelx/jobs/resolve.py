@@ -13,6 +13,7 @@ from parallelx.data.inputs import Inputs
 from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.jobs.components import backend_of, configure_torch, patch_of, task_of
 from parallelx.jobs.job import Job, Workload
+from parallelx.jobs.padding import is_padding_free
 from parallelx.jobs.quantisation import check_quantised_layers, check_quantised_settings
 from parallelx.models import hub
 from parallelx.models.kernels import Target
@@ -138,4 +139,6 @@ def unplanned_job(config: Config, spec: ModelSpec, device_type: str, folder: Pat
         find_fixed_rates(meta_model, workload.example, trains=task.trains)
     sizes = {name: parameter.numel() for name, parameter in meta_model.named_parameters()}
     frozen = {name for name, each in meta_model.named_parameters() if spec.adapter and not each.requires_grad}
-    return dataclasses.replace(job, workload=workload, sizes=sizes, frozen=frozen), meta_model
+    job = dataclasses.replace(job, workload=workload, sizes=sizes, frozen=frozen)
+    job.is_padding_free = is_padding_free(job, meta_model, workload.notes)
+    return job, meta_model

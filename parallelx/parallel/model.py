@@ -25,6 +25,7 @@ from parallelx.parallel.matmul.deferred_weight_grads import DeferredWeightGrads
 from parallelx.parallel.matmul.kernels import SMALLEST_MATRIX
 from parallelx.parallel.matmul.linear import use_our_linear
 from parallelx.parallel.mesh import Mesh
+from parallelx.parallel.padding_free.joiner import ROW_SIZES, RowJoiner, balanced, row_sizes
 from parallelx.parallel.passes import SplitPasses
 from parallelx.parallel.pipeline.inference import PipelineInference
 from parallelx.parallel.pipeline.schedule import PipelineSchedule
@@ -87,6 +88,9 @@ class ParallelModel(nn.Module):
         # A job may keep so many consecutive rows together, and put DPO in the place of the model's own loss.
         self.rows_together = 1
         self.preference_loss: PreferenceLoss | None = None
+        # A job may also run its rows without their padding, once the model is proved to keep joined rows apart.
+        self.is_padding_free = False
+        self._joiner = RowJoiner(module)
         self._chunked_loss = ChunkedLoss(module, plan.tensor, mesh)
         self._collectives = collectives = Collectives(mesh.tensor) if plan.tensor else None
 
@@ -132,16 +136,25 @@ class ParallelModel(nn.Module):
         with self._without_logits():
             return self._forward(self._with_loss_inputs(batch), gather=True, only_loss=True)["loss"]
 
-    def _with_loss_inputs(self, batch: Mapping[str, Any]) -> Batch:
+    def _with_loss_inputs(self, batch: Mapping[str, Any], microbatches: int = 1) -> Batch:
+        """The batch with what its loss needs. Rows that will be joined come in an order that balances their tokens."""
         numbered = self.preference_loss.numbered(batch) if self.preference_loss else batch
-        return self._batch({**numbered, **without_cache(self.module)})
+        given = self._batch({**numbered, **without_cache(self.module)})
+        if not (self.is_padding_free and (sizes := row_sizes(batch))):
+            return given
+        given = given.with_options(**{ROW_SIZES: sizes})
+        return balanced(given, ranks=self.mesh.data.size, microbatches=microbatches, unit=self.rows_together)
 
     @contextlib.contextmanager
     def _without_logits(self) -> Iterator[None]:
         """Around the calls of which only the loss is wanted."""
-        with self._chunked_loss.in_place_of_logits(), contextlib.ExitStack() as hooks:
+        with contextlib.ExitStack() as hooks:
+            # Each one's hook on the model's output runs before those of the ones above it.
+            if self.is_padding_free:
+                hooks.enter_context(self._joiner.joining())
+            hooks.enter_context(self._chunked_loss.in_place_of_logits(lambda: self._joiner.labels))
             if self.preference_loss:
-                hooks.enter_context(self.preference_loss.in_place_of_own(self.module))
+                hooks.enter_context(self.preference_loss.in_place_of_own(self.module, lambda: self._joiner.rows))
             yield
 
     def _forward(self, inputs: dict[str, Any], *, gather: bool, only_loss: bool = False) -> Any:
@@ -196,14 +209,15 @@ class ParallelModel(nn.Module):
         times its shard of the whole batch's gradient.
         """
         self.streams.advance()
-        given = self._with_loss_inputs(batch)
+        per_run = (self.mesh.layout.microbatches or 4 * self.mesh.pipeline.size) if self._pipeline else 1
+        given = self._with_loss_inputs(batch, accumulate * per_run)
         if self.mesh.data.size * self.mesh.pipeline.size * accumulate > 1:
             divided, own_loss = self._divide(given, "step")
         else:
             divided = split_batch(given, rank=0, ranks=1)
             own_loss = ModelLoss(self.module, given)
         accumulate = min(accumulate, divided.most_microbatches)
-        count = self._microbatch_count(divided, default=4 * self.mesh.pipeline.size, parts=accumulate)
+        count = self._microbatch_count(divided, default=per_run, parts=accumulate)
         passes = self._passes(divided, per_run=count, autocast=autocast, loss_scale=loss_scale)
         with torch.enable_grad(), self._without_logits() if loss_fn is None else contextlib.nullcontext():
             return self._training_step(passes, divided, accumulate * count, own_loss, loss_fn)
@@ -256,7 +270,7 @@ class ParallelModel(nn.Module):
 
     def watch(self, module: str, output: torch.Tensor) -> Watched:
         """The named module's output, made whole for the verdict."""
-        return watch(self.module, self.plan, self.mesh, module, output)
+        return self._joiner.as_padded(watch(self.module, self.plan, self.mesh, module, output), output)
 
     def begin(self, *call: Any) -> None:
         """Called first by whatever all ranks do together. A job's ranks run the same code, and need no check."""

@@ -32,6 +32,8 @@ class Watched:
     rebuilt: Callable[[torch.Tensor], torch.Tensor] = lambda view: view
     # Given a function that picks positions, the values at those alone, where that is cheaper than `values`.
     some: Callable[[Callable[[torch.Tensor], torch.Tensor]], torch.Tensor] | None = None
+    # A tensor with the shape of `values`, where that is not the output's.
+    outline: torch.Tensor | None = None
 
 
 # Takes the module's name and its output, while its hooks run.

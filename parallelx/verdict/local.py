@@ -14,16 +14,17 @@ from dataclasses import dataclass
 
 import torch
 
+from parallelx.data.batch import ModelInputs
 from parallelx.errors import Unsupported
 from parallelx.result import Check
 from parallelx.verdict.compare.modules import ModuleReplay, ModuleVerdict, judge_modules
 from parallelx.verdict.compare.tolerance import verdict_on
-from parallelx.verdict.record.micro_batches import MicroBatchTrace, spans_of
+from parallelx.verdict.record.micro_batches import MicroBatchTrace
 from parallelx.verdict.record.step import Call, StepRecord
 from parallelx.verdict.record.tensor_file import sketch_of
 from parallelx.verdict.reference.coverage import without_gradient
 from parallelx.verdict.reference.model import ReferenceModel
-from parallelx.verdict.reference.row_parts import RowParts, count_rows, is_by_rows, take_rows
+from parallelx.verdict.reference.row_parts import RowParts, count_rows, is_by_rows, rows_of, take_rows
 from parallelx.verdict.replay import Replayer
 
 _LOSS = ("loss",)
@@ -102,29 +103,46 @@ def check_weighting(call: Call, parts: RowParts, step: int) -> Check | None:
 
     In 16 bits a few percent of that hide in the noise of the gradients.
     """
-    spans, by_row = _counted_spans(call, parts) or [], dataclasses.replace(parts, size=1)
-    seeds = [(span, read()) for span, trace in spans if (read := trace.seeds[_LOSS])]
+    counted, by_row = _counted_rows(call, parts) or [], dataclasses.replace(parts, size=1)
+    seeds = [(rows, read()) for rows, trace in counted if (read := trace.seeds[_LOSS])]
     scale = sum(float(seed) for _, seed in seeds)
-    for span, seed in seeds:
-        share = by_row.share(take_rows(call.inputs, span), call.inputs)
+    for rows, seed in seeds:
+        share = by_row.share(take_rows(call.inputs, rows), call.inputs)
         weight, limit = float(seed) / scale, max(_WEIGHTING_LIMIT, 2 * torch.finfo(seed.dtype).eps)
         if share and not (error := abs(weight / share - 1)) <= limit:
-            rows = f"rows {span.start + 1} to {span.stop}"
+            where = f"rows {', '.join(str(row + 1) for row in sorted(rows))}"
             detail = f"they have {share:.2%} of the targets, and their loss counted for {weight:.2%}"
-            return verdict_on("gradients", error, limit, rows, detail, step=step)
+            return verdict_on("gradients", error, limit, where, detail, step=step)
     return None
 
 
-def _counted_spans(call: Call, parts: RowParts) -> list[tuple[slice, MicroBatchTrace]] | None:
+def _counted_rows(call: Call, parts: RowParts) -> list[tuple[list[int], MicroBatchTrace]] | None:
     """The traces whose loss counted, each with its rows. None unless they have every row with targets once."""
     if not is_by_rows(call.inputs):
         return None
-    counted = [trace for trace in call.traces if (read := trace.seeds.get(_LOSS)) and read().any()]
-    spans, by_row = spans_of(counted, call.inputs), dataclasses.replace(parts, size=1)
-    rows = range(count_rows(call.inputs))
-    with_targets = [row for row in rows if by_row.share(take_rows(call.inputs, slice(row, row + 1)), call.inputs)]
-    taken = sorted(row for span, _ in spans for row in rows[span] if row in with_targets)
-    return spans if len(spans) == len(counted) and taken == with_targets else None
+    counted, free = [], list(range(count_rows(call.inputs)))
+    for trace in call.traces:
+        if not ((read := trace.seeds.get(_LOSS)) and read().any()):
+            continue
+        rows = []
+        for own in range(count_rows(trace.inputs)):
+            # The ranks may take the rows in any order.
+            row = next((row for row in free if _is_same_row(trace.inputs, own, call.inputs, row)), None)
+            if row is None:
+                return None
+            free.remove(row)
+            rows.append(row)
+        counted.append((rows, trace))
+    is_any_left_out = free and dataclasses.replace(parts, size=1).share(take_rows(call.inputs, free), call.inputs)
+    return None if is_any_left_out else counted
+
+
+def _is_same_row(traced: ModelInputs, own: int, batch: ModelInputs, row: int) -> bool:
+    """Rows with the same inputs may differ in their labels."""
+    pairs = [(rows_of(traced), rows_of(batch)), (traced.get("labels"), batch.get("labels"))]
+    return all(
+        one[own].equal(other[row].to(one.dtype)) for one, other in pairs if one is not None and other is not None
+    )
 
 
 def _weighted_traces(call: Call, parts: RowParts, scale: float, judges: int) -> list[MicroBatchTrace] | None:
@@ -132,13 +150,13 @@ def _weighted_traces(call: Call, parts: RowParts, scale: float, judges: int) -> 
 
     None unless the modules of all those rows were recorded.
     """
-    spans, rows = _counted_spans(call, parts), count_rows(call.inputs)
-    if spans is None or not all(trace.modules for _, trace in spans):
+    counted, rows = _counted_rows(call, parts), count_rows(call.inputs)
+    if counted is None or not all(trace.modules for _, trace in counted):
         return None
     parts = dataclasses.replace(parts, size=min(parts.size or rows, math.ceil(rows / judges)))
     traces = []
-    for span, trace in spans:
-        for part in dataclasses.replace(trace, inputs=take_rows(call.inputs, span)).divided(parts):
+    for own, trace in counted:
+        for part in dataclasses.replace(trace, inputs=take_rows(call.inputs, own)).divided(parts):
             if share := parts.share(part.inputs, call.inputs):
                 part.seeds = {_LOSS: functools.partial(torch.tensor, scale * share, dtype=torch.float64)}
                 traces.append(part)

@@ -48,6 +48,9 @@ class StepVerifier:
         job, self._is_divisible = worker.job, is_divisible
         self._worker, self._job, self._first, self._journal = worker, job, first, journal
         self._setup = job.config.model_dump(mode="json", include=_SETUP) | {"device": job.device_type}
+        # Entries only where they are on, since earlier releases' setups lack them.
+        if job.is_padding_free:
+            self._setup["padding_free"] = True
         self.is_enabled = job.config.verify
         self.window: Window | None = None
         # Those of the last window.

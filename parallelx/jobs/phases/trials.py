@@ -184,11 +184,13 @@ def _twin(job: Job, dtype: str, seed: int | None = None, seq_len: int | None = N
     config.model = config.model.model_copy(update=changes)
     config.parallel = config.parallel.model_copy(update={"stage_layers": None, "plan": None})
     config.task = config.task.model_copy(update={"seq_len": seq_len, "max_length": None, "max_new_tokens": 8})
+    config.task.padding_free = False
     config.adapter = config.adapter.model_copy(update={"path": None})
     if config.data.name in ("chat", "dataset", "preference"):
         # A twin has neither a processor nor room for a conversation. Its rows may not suit another loss.
         config.data, config.loss = DataConfig(), LossConfig()
     twin, meta_model = unplanned_job(config, spec_of(config), job.device_type, job.folder, job.scratch)
+    twin.is_padding_free = job.is_padding_free
     twin.plan = backend_of(config).plan(config, meta_model, twin.workload.example)
     return twin
 
@@ -197,6 +199,7 @@ def _work(job: Job) -> str:
     """A digest of everything that decides what the plain model computes."""
     config, workload = job.config, job.workload
     ranks_alone = {"accumulate", "activation_checkpointing", "save", "resume", "prompts", "batch_size", "seq_len"}
+    ranks_alone.add("padding_free")
     bookkeeping = {"transformers_version", "_name_or_path"}
     is_local = job.model.pretrained and Path(str(config.model.name_or_path)).expanduser().is_dir()
     facts: list[Any] = [

@@ -31,15 +31,15 @@ class HeadSpec:
     matmul: MatmulKernels
     # What the model does to each logit, such as a scale or a soft cap.
     transforms: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()
+    # At most how many rows have a target, if the host knows.
+    most_targets: int | None = None
 
 
 def summed_cross_entropy(
     hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor, head: HeadSpec
 ) -> torch.Tensor:
     """The sum over the rows of `hidden` that have a target. Its gradient for `hidden` is this shard's term."""
-    if hidden.is_cpu:
-        # On a GPU the host would have to wait to learn which these are.
-        (kept,) = (targets != NO_TARGET).nonzero(as_tuple=True)
+    if (kept := _rows_with_targets(targets, head.most_targets)) is not None:
         hidden, targets = hidden.index_select(0, kept), targets[kept]
     return _CrossEntropy.apply(hidden, weight, bias, targets, head, torch.is_grad_enabled(), False)
 
@@ -48,12 +48,22 @@ def cross_entropies(
     hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor, head: HeadSpec
 ) -> torch.Tensor:
     """Like `summed_cross_entropy`, with a loss for each row. That of a row without a target is 0."""
-    if not hidden.is_cpu:
+    if (kept := _rows_with_targets(targets, head.most_targets)) is None:
         return _CrossEntropy.apply(hidden, weight, bias, targets, head, torch.is_grad_enabled(), True)
-    (kept,) = (targets != NO_TARGET).nonzero(as_tuple=True)
     rows = hidden.index_select(0, kept)
     losses = _CrossEntropy.apply(rows, weight, bias, targets[kept], head, torch.is_grad_enabled(), True)
     return losses.new_zeros(len(targets)).index_copy(0, kept, losses)
+
+
+def _rows_with_targets(targets: torch.Tensor, most: int | None) -> torch.Tensor | None:
+    """The rows to compute, or None for all. On a GPU the host would have to wait to learn how many they are."""
+    has_target = targets != NO_TARGET
+    if targets.is_cpu:
+        return has_target.nonzero()[:, 0]
+    if most is None:
+        return None
+    torch._assert_async(has_target.sum() <= most, "The model's loss has more targets than the batch has labels.")
+    return has_target.byte().argsort(descending=True, stable=True)[:most]
 
 
 def chunk_rows(tokens: int, *, is_cpu: bool) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -54,14 +55,18 @@ class ChunkedLoss:
         self._accepted = self._head and (self._head.forward, type(self._head).forward)
 
     @contextlib.contextmanager
-    def in_place_of_logits(self) -> Iterator[None]:
-        """For calls of the model whose loss alone is wanted. Where it was computed in chunks, `logits` is empty."""
+    def in_place_of_logits(self, most_targets: Callable[[], int | None] = lambda: None) -> Iterator[None]:
+        """For calls of the model whose loss alone is wanted. Where it was computed in chunks, `logits` is empty.
+
+        `most_targets` gives a bound on the running call's targets, if the host has one.
+        """
         if not self._can_chunk():
             yield
             return
         self._plain_forward = self._head.forward
+        forward = functools.partial(self._forward, most_targets)
         # Before FSDP's hook, which frees the head's weight.
-        with replace_forward(self._head, self._forward), self._model.register_forward_hook(_finish, prepend=True):
+        with replace_forward(self._head, forward), self._model.register_forward_hook(_finish, prepend=True):
             yield
 
     def _can_chunk(self) -> bool:
@@ -72,7 +77,7 @@ class ChunkedLoss:
         has_own_forward = (self._head.forward, type(self._head).forward) != self._accepted
         return not (LOSS_FUNCTION in vars(inner) or has_users_hooks(self._model) or has_own_forward)
 
-    def _forward(self, input: torch.Tensor) -> torch.Tensor:
+    def _forward(self, most_targets: Callable[[], int | None], input: torch.Tensor) -> torch.Tensor:
         head, device = self._head, input.device.type
         # Chunking allocates a whole weight gradient, which is larger than a short micro-batch's logits.
         is_deferred = self._mesh.pipeline.size > 1 and vars(head).get("deferred_grads")
@@ -84,9 +89,8 @@ class ChunkedLoss:
         cut = self._cut or Cut.even(0, len(head.weight), 1)
         collectives = self._collectives
         first = cut.ranges[collectives.rank if collectives else 0][0][0]
-        settings = HeadSpec(
-            dtype, first, max(cut.widths), collectives.group if collectives else None, self._mesh.matmul
-        )
+        peers = collectives.group if collectives else None
+        settings = HeadSpec(dtype, first, max(cut.widths), peers, self._mesh.matmul, most_targets=most_targets())
         return LazyLogits.of(_HeadCall(input, head.weight, head.bias, settings, cut, collectives, self._mesh))
 
 

@@ -21,6 +21,8 @@ from parallelx.parallel.data.axis import autocast_dtype
 from parallelx.parallel.data.buckets import GradientBuckets
 from parallelx.parallel.matmul.deferred_weight_grads import DeferredWeightGrads
 from parallelx.parallel.mesh import Mesh
+from parallelx.parallel.padding_free.joiner import ROW_SIZES
+from parallelx.parallel.padding_free.rows import joined_length
 from parallelx.parallel.pipeline.inference import PipelineInference
 from parallelx.parallel.pipeline.send_buffer import buffer_for, pack, unpack
 from parallelx.parallel.pipeline.stage import Transcript
@@ -102,7 +104,7 @@ class PipelineSchedule:
         batch = self._microbatches[index]
         with self._running(index):
             dtype = autocast_dtype(self._device)
-        key = repr([[(name, _form(value)) for name, value in batch.items()], dtype, self._model_form()])
+        key = repr([_batch_form(batch), dtype, self._model_form()])
         is_new = key not in self._descriptions
         if self._sharding:
             # A forward takes every rank that holds a shard of the weights, or some of the experts.
@@ -207,6 +209,13 @@ def _unwrapping(*kinds: type[Exception]) -> Iterator[None]:
 def _depending_on(buffer: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
     """`output`, with a gradient for `buffer` even if it does not depend on that: the stage before waits for one."""
     return output + buffer[:0].sum().to(output.dtype)
+
+
+def _batch_form(batch: Batch) -> Any:
+    """Rows that will be joined count only with their joined length, of which there are few."""
+    if ROW_SIZES in batch:
+        return joined_length(sum(size.tokens for size in batch[ROW_SIZES]))
+    return [(name, _form(value)) for name, value in batch.items()]
 
 
 def _form(value: Any) -> Any:

@@ -1,7 +1,8 @@
 """Makes DPO a split model's own loss. It is then a mean over micro-batches of whole pairs, and needs no logits."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,7 @@ from transformers.utils import ModelOutput
 from parallelx.data.batch import IGNORED_LABEL, REFERENCE_SCORES
 from parallelx.losses import DPO
 from parallelx.parallel.comm.group import Group
+from parallelx.parallel.padding_free.rows import JoinedRows
 
 _ROW_NUMBERS = "row_numbers"
 
@@ -32,11 +34,14 @@ class PreferenceLoss:
         return {**batch, _ROW_NUMBERS: torch.arange(len(batch["input_ids"]))}
 
     @contextlib.contextmanager
-    def in_place_of_own(self, model: nn.Module) -> Iterator[None]:
-        """Its hook must be the first on the model's output, since the others would have the logits computed."""
+    def in_place_of_own(self, model: nn.Module, joined_rows: Callable[[], JoinedRows | None]) -> Iterator[None]:
+        """Its hook must be the first on the model's output, since the others would have the logits computed.
+
+        `joined_rows` gives those of the running call, if it has no padding.
+        """
         with (
             model.register_forward_pre_hook(self._take_labels, with_kwargs=True),
-            model.register_forward_hook(self._add_loss, prepend=True),
+            model.register_forward_hook(functools.partial(self._add_loss, joined_rows), prepend=True),
         ):
             yield
 
@@ -52,14 +57,18 @@ class PreferenceLoss:
         self._taken = {name: kwargs.get(name) for name in ("labels", REFERENCE_SCORES, _ROW_NUMBERS)}
         return args, {name: value for name, value in kwargs.items() if name not in self._taken}
 
-    def _add_loss(self, _module: nn.Module, _inputs: Any, output: Any) -> CausalLMOutput | None:
+    def _add_loss(
+        self, joined_rows: Callable[[], JoinedRows | None], _module: nn.Module, _inputs: Any, output: Any
+    ) -> CausalLMOutput | None:
         if not isinstance(output, ModelOutput):
             # A pipeline stage before the last.
             return None
         logits, labels = output["logits"], pad(self._taken["labels"][:, 1:], (0, 1), value=IGNORED_LABEL)
+        if rows := joined_rows():
+            labels = rows.join(labels, IGNORED_LABEL)
         wide = logits.to(torch.promote_types(logits.dtype, torch.float32)).flatten(0, 1)
-        losses = cross_entropy(wide, labels.flatten(), ignore_index=IGNORED_LABEL, reduction="none")
-        scores, reference = -losses.view(labels.shape).sum(1), self._taken[REFERENCE_SCORES]
+        losses = cross_entropy(wide, labels.flatten(), ignore_index=IGNORED_LABEL, reduction="none").view(labels.shape)
+        scores, reference = -(rows.padded(losses) if rows else losses).sum(1), self._taken[REFERENCE_SCORES]
         self._scored.append((self._taken[_ROW_NUMBERS], scores.detach()))
         # Before there are reference scores, the model is its own reference.
         loss: Any = self.dpo.of_scores(scores, scores.detach() if reference is None else reference)

@@ -235,7 +235,8 @@ class Recorder:
             self.recording.is_cut_short = self._bytes > MOST_RECORDED_BYTES
             return None if self.recording.is_cut_short else self._value(whole)
 
-        if watched.some and (positions := self.sampler.positions(sample, name, value)):
+        outline = value if watched.outline is None else watched.outline
+        if watched.some and (positions := self.sampler.positions(sample, name, outline)):
             call.output, call.positions = self._value(watched.some(positions.of)), positions
         elif (whole := watched.values()) is not None:
             call.output = keep(whole)

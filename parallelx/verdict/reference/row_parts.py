@@ -72,5 +72,5 @@ def is_by_rows(inputs: Mapping[str, Any]) -> bool:
     return all(len(value) == rows for value in inputs.values())
 
 
-def take_rows(batch: ModelInputs, rows: slice) -> ModelInputs:
+def take_rows(batch: ModelInputs, rows: slice | list[int]) -> ModelInputs:
     return {name: value[rows] if isinstance(value, torch.Tensor) else value for name, value in batch.items()}
