@@ -37,3 +37,22 @@ def write_chats(path: Path, megabytes: float) -> Path:
         while file.tell() < megabytes * 1e6:
             file.writelines(itertools.islice(rows, 100))
     return path
+
+
+def write_uneven_chats(path: Path, lengths: list[int]) -> Path:
+    """Rows with these numbers of the chat model's tokens, of which half are the assistant's."""
+    tokenizer, draws = transformers.AutoTokenizer.from_pretrained(CHAT_MODEL), random.Random(0)
+
+    def messages(asked: int, answered: int) -> list[dict[str, str]]:
+        # After a space, each of the words is one token.
+        turns = [("system", 0), ("user", asked), ("assistant", answered)]
+        return [{"role": role, "content": " ".join(["a", *draws.choices(_WORDS, k=words)])} for role, words in turns]
+
+    least = len(tokenizer.apply_chat_template(messages(0, 0))["input_ids"])
+    with path.open("w") as file:
+        for length in lengths:
+            answered = min(length // 2 - 2, length - least)
+            row = messages(length - least - answered, answered)
+            assert len(tokenizer.apply_chat_template(row)["input_ids"]) == length
+            file.write(json.dumps({"messages": row}) + "\n")
+    return path

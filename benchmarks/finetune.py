@@ -1,18 +1,21 @@
-"""What a fine-tuning run costs as it grows, and its speed beside Trainer's. Writes docs/performance.md."""
+"""What a fine-tuning run costs as it grows, and its speed beside Trainer's and TRL's. Writes docs/performance.md."""
 
 import collections
 import contextlib
+import json
 import os
+import random
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 import psutil
-from chat_samples import CHAT_MODEL, save_small_model, write_chats
+from chat_samples import CHAT_MODEL, save_small_model, write_chats, write_uneven_chats
 from grid import machine, table, write_parts
 from kills import workers_of
 
@@ -28,6 +31,14 @@ RUN = [
     f"task.seq_len={LENGTH}",
 ]
 PROCESSES = ("Parent", "Largest rank", "Data reader")
+# The comparison with other trainers: its timed steps, the rows of each, and their range of lengths.
+CHAT_STEPS, CHAT_ROWS, SHORTEST, LONGEST = 2, 8, 32, 512
+# By their names in peer_trainer.py, which has TRL's slower settings too.
+PEERS = {
+    "trainer": "`Trainer` at its defaults",
+    "trl": "`SFTTrainer` at its defaults",
+    "trl-grouped-single-rows": "`SFTTrainer` at its fastest",
+}
 
 
 @dataclass
@@ -94,24 +105,62 @@ def file_size(folder: Path) -> str:
     return table(["File", "The first step ends after", *PROCESSES], rows)
 
 
+def chat_lengths(seed: int) -> list[int]:
+    """Those of one step that warms up, and of the timed ones. Both are evenly spaced, and in a seeded order."""
+    lengths, draws = [], random.Random(seed)
+    for count in (CHAT_ROWS, CHAT_STEPS * CHAT_ROWS):
+        spaced = [SHORTEST + (LONGEST - SHORTEST) * index // (count - 1) for index in range(count)]
+        lengths += draws.sample(spaced, count)
+    return lengths
+
+
+def our_run(folder: Path, path: Path, *overrides: str) -> Result:
+    """Steps that are verified are not timed, so none is."""
+    shape = [f"task.batch_size={CHAT_ROWS}", f"task.seq_len={LONGEST}", f"task.steps={1 + CHAT_STEPS}"]
+    data = [f"data.path={path}", "data.shuffle=false"]
+    return watch(folder, f"model={CHAT_MODEL}", *data, *shape, "verify=false", *overrides).result
+
+
+def our_speed(result: Result, lengths: list[int]) -> float:
+    """Real tokens per second, after the step that warms up."""
+    tokens = [sum(lengths[first : first + CHAT_ROWS]) for first in range(CHAT_ROWS, len(lengths), CHAT_ROWS)]
+    speeds = [step.tokens_per_second for step in result.steps if step.step > 1]
+    return sum(tokens) / sum(count / speed for count, speed in zip(tokens, speeds, strict=True))
+
+
+def peer_speeds(path: Path, settings: list[str]) -> dict[str, float]:
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command += ["--nproc-per-node=2", str(Path(__file__).with_name("peer_trainer.py"))]
+    command += [CHAT_MODEL, str(path), str(CHAT_ROWS), *settings]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    lines = [json.loads(line) for line in printed.splitlines() if line.startswith('{"setting"')]
+    return {line["setting"]: line["tokens_per_second"] for line in lines}
+
+
 def trainer(folder: Path, rounds: int = 3) -> str:
-    """Ours is the time from one step's end to the next's, as Trainer's is."""
-    path, rows = write_chats(folder / "chat.jsonl", 1), []
-    peer = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    peer += ["--nproc-per-node=2", str(Path(__file__).with_name("peer_trainer.py"))]
-    models = {"SmolLM2-135M": (CHAT_MODEL, 6), "the small Llama": (str(save_small_model(folder / "model")), 60)}
-    for label, (name, steps) in models.items():
-        ours, ratios = [], []
-        for _ in range(rounds):
-            result = watch(folder, f"model={name}", f"data.path={path}", f"task.steps={steps}", "verify=false").result
-            shape = map(str, (ROWS, LENGTH, steps))
-            printed = subprocess.run([*peer, name, str(path), *shape], capture_output=True, text=True, check=True)
-            ours.append(result.metrics["step_seconds"])
-            ratios.append(float(printed.stdout.split()[-1]) / ours[-1])
-        speed = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}x to {max(ratios):.2f}x)"
-        rows.append([label, f"{ROWS * LENGTH / statistics.median(ours):,.0f}", speed])
-    header = ["Model", "Our tokens/s", "Our speed over Trainer's (range)"]
-    return f"{table(header, rows)}\n\nMeasured in float32 on {machine(result.environment)}."
+    """Each round has its own order of the rows. The first also compares our losses with the padded run's."""
+    ratios, ours = collections.defaultdict(list), []
+    for seed in range(rounds):
+        lengths = chat_lengths(seed)
+        path = write_uneven_chats(folder / "chat.jsonl", lengths)
+        result = our_run(folder, path)
+        ours.append(our_speed(result, lengths))
+        others = {PEERS[setting]: speed for setting, speed in peer_speeds(path, list(PEERS)).items()}
+        if not seed:
+            padded = our_run(folder, path, "task.padding_free=false")
+            others["ours with padding, in the first round"] = our_speed(padded, lengths)
+            losses = zip(result.output["losses"], padded.output["losses"], strict=True)
+            if not (difference := max(abs(one / other - 1) for one, other in losses)) <= 1e-5:
+                raise SystemExit(f"Our losses differ from the padded run's by {difference:.1g}.")
+        for label, speed in others.items():
+            ratios[label].append(ours[-1] / speed)
+        print(f"Round {seed + 1}: ours {ours[-1]:.0f} tokens/s, {others}", flush=True)
+    rows = [[label, ", ".join(f"{ratio:.2f}x" for ratio in each)] for label, each in ratios.items()]
+    return (
+        f"{table(['Against', 'Our speed in each round'], rows)}\n\nOurs is {statistics.median(ours):.0f} tokens/s, and "
+        f"its losses are within {difference:.0e} of the padded run's. "
+        f"Measured in float32 on {machine(result.environment)}, trl {metadata.version('trl')}."
+    )
 
 
 if __name__ == "__main__":

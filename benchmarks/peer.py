@@ -11,6 +11,7 @@ import time
 
 import torch
 import torch.distributed as dist
+from our_kernels import use_our_kernels
 from safetensors.torch import load_file
 from torch import nn
 from transformers import AutoModelForCausalLM
@@ -156,16 +157,6 @@ def build(batch):
             fully_shard(block)
         fully_shard(model)
     return decoding(model, batch) if NEW_TOKENS else training(model, batch)
-
-
-def use_our_kernels():
-    """Replace torch's own `mm`, which every engine's forward and backward end in."""
-    from parallelx.parallel.matmul import MatmulKernels, kernels
-
-    products, library = MatmulKernels(chooses=True), torch.library.Library("aten", "IMPL")
-    kernels.KERNELS[kernels.DEFAULT] = lambda left, right: torch.mm(left, right, out=left.new_empty(0))
-    library.impl("mm", torch.no_grad()(products.multiply), "CPU")
-    return library
 
 
 def timed(step):

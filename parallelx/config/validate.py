@@ -269,8 +269,12 @@ def _finetuning_conflicts(config: Config) -> Iterator[str]:
         own = getattr(config.optimizer, key, None)
         if own is not None and _is_set(config, f"task.{key}") and own != getattr(task, key):
             yield f"task.{key} and optimizer.{key} differ, and only the second would count. Drop one."
-    if config.compile.name != "none":
-        yield "task=finetune cannot be compiled yet: each new length of a batch would compile again. Set compile=none."
+    settings = config.compile
+    if settings.name == "cudagraphs" or settings.whole or settings.closeness:
+        yield (
+            "task=finetune is compiled block by block, for any length, and so takes none of compile=cudagraphs, "
+            "compile.whole and compile.closeness. Set just compile=inductor."
+        )
 
 
 def _without_other_tasks_keys(config: Config) -> Config:

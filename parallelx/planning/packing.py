@@ -39,7 +39,7 @@ def refuse_unless_packable(meta_model: Any) -> None:
 
 
 def why_not_joinable(meta_model: Any) -> str | None:
-    """A clause on why the model's rows need their padding. None if joined rows give the padded ones' logits and loss."""
+    """A clause on why the model's rows need their padding. None if joining them changes no logit and no loss."""
     name = type(meta_model).__name__
     if not meta_model.can_generate() or meta_model.config.is_encoder_decoder:
         return f"{name} is no decoder"

@@ -9,6 +9,7 @@ from parallelx.data.position import DataPosition
 from parallelx.errors import ConfigError
 from parallelx.jobs.job import Job, Workload
 from parallelx.losses import DPO
+from parallelx.models.randomness import Randomness
 from parallelx.models.structure import text_config_of
 from parallelx.parallel.training.optimizer import check_optimizer
 from parallelx.tasks.base import Run
@@ -43,6 +44,9 @@ class Finetune(Train):
 
     def check_settings(self, job: Job, meta_model: Any) -> None:
         check_optimizer(job.optimizer, self.config.parallel, meta_model)
+        if self.config.compile.name != "none" and self.settings.dropout and Randomness(meta_model):
+            why = "Steps with dropout would run other graphs than the verified steps do"
+            raise ConfigError([f"{why}. Set task.dropout=false, or compile=none."])
         if isinstance(job.loss_fn, DPO) and getattr(text_config_of(meta_model), "output_router_logits", False):
             raise ConfigError(["loss=dpo leaves out the router's loss. Set model.config.output_router_logits=false."])
 

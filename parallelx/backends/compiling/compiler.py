@@ -149,7 +149,10 @@ class Compiler:
         model.forward = choose
 
     def _watched(self, name: str, forward: Callable) -> Callable:
-        compiled = torch.compile(forward, backend=self._backend, dynamic=None if self._shapes_vary else False)
+        dynamic = None if self._shapes_vary else False
+        # The lengths of a stream's later batches are not known, so its first graph must take any.
+        is_streamed = self._job.config.task.traits.streams_data
+        compiled = torch.compile(forward, backend=self._backend, dynamic=is_streamed or dynamic)
 
         def run(*args: Any, **kwargs: Any) -> Any:
             before = self._total_runs

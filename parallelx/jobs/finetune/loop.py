@@ -15,6 +15,7 @@ from parallelx.data.batch import ModelInputs, batch_rows, sum_of_labels
 from parallelx.data.stream import Drawn
 from parallelx.errors import Unsupported
 from parallelx.jobs.finetune.checkpointer import Checkpointer
+from parallelx.jobs.finetune.compiled import CompiledSteps
 from parallelx.jobs.finetune.first_rank import ORDERLY, FirstRank, StopRequested, start_sidecars
 from parallelx.jobs.finetune.journal import Outcome, Start, is_due
 from parallelx.jobs.finetune.judges import judge_saved
@@ -41,8 +42,13 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None, start: Sta
     sidecars = start_sidecars(rank.rank, trial, referenced, start)
     worker = RankWorker(rank, trial)
     first = FirstRank(worker.mesh.world, sidecars)
-    verifier = StepVerifier(worker, first, start.journal, is_divisible=bool(referenced and referenced.is_divisible))
-    outcome = Trainer(worker, first, verifier, start).run()
+    compiled = CompiledSteps(worker) if worker.job.config.compile.name != "none" else None
+    is_divisible = bool(referenced and referenced.is_divisible)
+    compiler = compiled.compiler if compiled else None
+    verifier = StepVerifier(worker, first, start.journal, compiler, is_divisible=is_divisible)
+    outcome = Trainer(worker, first, verifier, start, compiled).run()
+    if compiled:
+        compiled.add_to(outcome.result)
 
     measurement = Measurement(peak_memory_bytes=memory.peak_bytes(worker.mesh.device))
     if seconds := start.journal.seconds:
@@ -57,10 +63,12 @@ def run_rank(rank: Rank, trial: Trial, referenced: Referenced | None, start: Sta
 class Trainer:
     """Loads the start; then for each step trains, verifies, evaluates and saves; and last exports the model."""
 
-    def __init__(self, worker: RankWorker, first: FirstRank, verifier: StepVerifier, start: Start) -> None:
+    def __init__(
+        self, worker: RankWorker, first: FirstRank, verifier: StepVerifier, start: Start, compiled: CompiledSteps | None
+    ) -> None:
         job, engine = worker.job, cast(ResumableEngine, worker.engine)
         self.job, self.engine, self.world, self.first = job, engine, worker.mesh.world, first
-        self.journal, self.start = start.journal, start
+        self.journal, self.start, self.compiled = start.journal, start, compiled
         self.learning_rate = update_rule(job).rate
         self.has_dropout = job.config.task.dropout and engine.has_dropout
         self.verifier, self.sampler = verifier, Sampler(job, engine)
@@ -159,7 +167,8 @@ class Trainer:
         engine.begin_step(step, self.learning_rate(step))
         engine.switch_dropout(on=self.has_dropout and not window)
         engine.set_training(True)
-        return window.train_step(step, batch) if window else timed_step(engine, batch)
+        with self.compiled.step(is_recorded=bool(window)) if self.compiled else contextlib.nullcontext():
+            return window.train_step(step, batch) if window else timed_step(engine, batch)
 
     def stop_unless_finite(self, report: Stepped, batch: ModelInputs) -> None:
         """A step that is not finite has left the weights as they were, so it can be taken again and recorded."""

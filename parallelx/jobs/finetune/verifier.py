@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from parallelx.backends.base import ResumableEngine
+from parallelx.backends.compiling.compiler import Compiler
 from parallelx.data.batch import batch_rows
 from parallelx.jobs.finetune.first_rank import ORDERLY, FirstRank
 from parallelx.jobs.finetune.frozen import FrozenWeights
@@ -44,13 +45,18 @@ class RunEnded(Exception):
 class StepVerifier:
     """With `verify=false` it opens no window, and only ends a run whose loss is not finite."""
 
-    def __init__(self, worker: RankWorker, first: FirstRank, journal: Journal, *, is_divisible: bool) -> None:
+    def __init__(
+        self, worker: RankWorker, first: FirstRank, journal: Journal, compiler: Compiler | None, *, is_divisible: bool
+    ) -> None:
         job, self._is_divisible = worker.job, is_divisible
         self._worker, self._job, self._first, self._journal = worker, job, first, journal
         self._setup = job.config.model_dump(mode="json", include=_SETUP) | {"device": job.device_type}
         # Entries only where they are on, since earlier releases' setups lack them.
         if job.is_padding_free:
             self._setup["padding_free"] = True
+        if compiler:
+            self._setup["compile"] = job.config.compile.model_dump(include={"name", "mode"})
+        self._compiler = compiler
         self.is_enabled = job.config.verify
         self.window: Window | None = None
         # Those of the last window.
@@ -102,7 +108,7 @@ class StepVerifier:
         if self._is_divisible and self._job.is_coarse:
             recorded.local = dict.fromkeys(steps if recorded.is_later else steps[1:])
             recorded.has_forward = not recorded.is_later
-        self.window = Window(self._worker, recorded, is_near=self._worker.rank.rank in self._near)
+        self.window = Window(self._worker, recorded, self._compiler, is_near=self._worker.rank.rank in self._near)
 
     def close_window(self) -> Verification:
         window, journal = self.window, self._journal

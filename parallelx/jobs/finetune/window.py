@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import cast
 
 from parallelx.backends.base import ResumableEngine
+from parallelx.backends.compiling.compiler import Compiler
 from parallelx.data.batch import ModelInputs
 from parallelx.jobs.phases.rank import Measurement, RankReport, RankWorker
 from parallelx.tasks.steps import RecordedSteps, StepRecorder, StepResult
@@ -22,14 +23,16 @@ class Window:
     The modules' outputs stay in memory. `is_near` says whether this rank and rank 0 can read each other's.
     """
 
-    def __init__(self, worker: RankWorker, recorded: RecordedSteps, *, is_near: bool) -> None:
+    def __init__(
+        self, worker: RankWorker, recorded: RecordedSteps, compiler: Compiler | None, *, is_near: bool
+    ) -> None:
         self._worker, self._job, self._engine = worker, worker.job, cast(ResumableEngine, worker.engine)
         self.folder, self.opened = worker.job.scratch / "window", time.perf_counter()
         self.recorded, self._is_near = recorded, is_near
         self.files = contextlib.ExitStack()
         self._run = worker.new_run(self.folder)
         self._run.traced_steps = self.steps
-        self._run.recorder = worker.recorder(self._new_file(worker.rank.rank))
+        self._run.recorder = worker.recorder(self._new_file(worker.rank.rank), compiler)
         self._recorder = StepRecorder(self._run, recorded)
         self._rows: list[int] = []
 

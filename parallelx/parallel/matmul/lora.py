@@ -73,9 +73,9 @@ class _Lora(torch.autograd.Function):
     ) -> torch.Tensor:
         rows = x.reshape(-1, x.shape[-1])
         adapted = rows if dropped is None else dropped.reshape(rows.shape)
-        reduced = matmul.multiply(adapted, down.T).mul_(scale)
+        reduced, up = _reduce(adapted, down, scale), up.T.contiguous()
         output = matmul.multiply(rows, matrix)
-        matmul.add_to(output, reduced, up.T)
+        _add_expanded(output, reduced, up, matmul)
         if bias is not None:
             output += bias
         ctx.save_for_backward(adapted, reduced, matrix, down, up)
@@ -89,14 +89,27 @@ class _Lora(torch.autograd.Function):
         adapted, reduced, matrix, down, up = ctx.saved_tensors
         matmul, shape = ctx.matmul, (*gradient.shape[:-1], adapted.shape[1])
         outputs = gradient.reshape(-1, gradient.shape[-1])
-        grad_reduced = matmul.multiply(outputs, up).mul_(ctx.scale)
-        grad_up, grad_down = matmul.multiply(outputs.T, reduced), matmul.multiply(grad_reduced.T, adapted)
+        grad_reduced = _reduce(outputs, up, ctx.scale)
+        grad_up, grad_down = (reduced.T @ outputs).T, grad_reduced.T @ adapted
         grad_x = grad_dropped = None
         if ctx.needs_input_grad[0]:
             grad_x = matmul.multiply(outputs, matrix.T)
             if ctx.has_dropout:
                 grad_dropped = matmul.multiply(grad_reduced, down).view(shape)
             else:
-                matmul.add_to(grad_x, grad_reduced, down)
+                _add_expanded(grad_x, grad_reduced, down, matmul)
             grad_x = grad_x.view(shape)
         return grad_x, grad_dropped, None, None, grad_down, grad_up, None, None
+
+
+def _reduce(rows: torch.Tensor, factor: torch.Tensor, scale: float) -> torch.Tensor:
+    """`scale * rows @ factor.T`. A CPU's BLAS is up to seven times faster with the adapter's rank on the left."""
+    return (factor @ rows.T).mul_(scale).T.contiguous()
+
+
+def _add_expanded(total: torch.Tensor, reduced: torch.Tensor, factor: torch.Tensor, matmul: MatmulKernels) -> None:
+    """In 32 bits no other kernel repays a separate addition. In 16, a processor may lack the arithmetic."""
+    if total.itemsize == 2:
+        matmul.add_to(total, reduced, factor)
+    else:
+        total.addmm_(reduced, factor)

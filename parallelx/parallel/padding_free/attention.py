@@ -60,6 +60,12 @@ def _attend(function: Callable, module: nn.Module, *args: Any, **options: Any) -
     rows = options.pop(JOINED_ROWS, None)
     if rows is None:
         return function(module, *args, **options)
+    return _attend_joined(function, rows, module, *args, **options)
+
+
+# A graph would hold for one batch's lengths alone.
+@torch.compiler.disable
+def _attend_joined(function: Callable, rows: JoinedRows, module: nn.Module, *args: Any, **options: Any) -> Any:
     query, key, value, mask, *rest = *args, *(options.pop(name, None) for name in _ARGUMENTS[len(args) :])
 
     def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
