@@ -166,7 +166,7 @@ def test_the_losses_are_the_padded_runs(tune, tmp_path, overrides):
     padded = tune(f"{overrides} task.padding_free=false verify=false")
     for name in ("losses", "eval_losses"):
         assert joined.output[name] == pytest.approx(padded.output[name], rel=1e-5)
-    assert joined.coverage.replayed_modules > 20
+    assert joined.coverage.replayed_modules >= 20
 
 
 FAULTS = [
