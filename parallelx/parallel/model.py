@@ -140,7 +140,9 @@ class ParallelModel(nn.Module):
         """The batch with what its loss needs. Rows that will be joined come in an order that balances their tokens."""
         numbered = self.preference_loss.numbered(batch) if self.preference_loss else batch
         given = self._batch({**numbered, **without_cache(self.module)})
-        if not (self.is_padding_free and (sizes := row_sizes(batch))):
+        sizes = row_sizes(batch) if self.is_padding_free else None
+        # A patch may have put in a `loss_function`, which gets all rows at once.
+        if not sizes or ModelLoss(self.module, given).needs_whole_batch:
             return given
         given = given.with_options(**{ROW_SIZES: sizes})
         return balanced(given, ranks=self.mesh.data.size, microbatches=microbatches, unit=self.rows_together)

@@ -26,7 +26,7 @@ def fuse_lora(model: nn.Module, matmul: MatmulKernels) -> None:
             continue
         if output_dim(layer.base_layer) is not None and layer.lora_B[_ADAPTER].bias is None:
             parts = layer.base_layer, layer.lora_A[_ADAPTER], layer.lora_B[_ADAPTER]
-            layer.forward = functools.partial(_forward, layer, parts, _code_of(layer, parts), matmul)
+            vars(layer)["forward"] = functools.partial(_forward, layer, parts, _code_of(layer, parts), matmul)
 
 
 def _code_of(layer: nn.Module, parts: tuple) -> list[Any]:
@@ -42,7 +42,7 @@ def _forward(layer: Any, parts: tuple, code: list[Any], matmul: MatmulKernels, x
     dropped, device = layer.lora_dropout[_ADAPTER](x), x.device.type
     is_cast = torch.is_autocast_enabled(device) and x.dtype != torch.float64
     matrix = base.weight.T if output_dim(base) == 0 else base.weight
-    operands = x, None if dropped is x else dropped, matrix, base.bias, down.weight, up.weight
+    operands: tuple[Any, ...] = x, None if dropped is x else dropped, matrix, base.bias, down.weight, up.weight
     if is_cast:
         operands = tuple(None if each is None else each.to(torch.get_autocast_dtype(device)) for each in operands)
     return _Lora.apply(*operands, layer.scaling[_ADAPTER], matmul)
