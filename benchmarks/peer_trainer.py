@@ -40,6 +40,7 @@ class Setting:
 _KEEPS_ACTIVATIONS = {"activation_checkpointing": False}
 SETTINGS = {
     "trainer": Setting(is_trl=False),
+    "trainer-grouped-single-rows": Setting(is_trl=False, rows=1, is_grouped=True),
     "trl": Setting(),
     "trl-no-checkpointing": Setting(arguments=_KEEPS_ACTIVATIONS),
     "trl-padding-free": Setting(arguments=_KEEPS_ACTIVATIONS | {"padding_free": True}, is_grouped=True),

@@ -74,7 +74,9 @@ class TorchEngine(ModelEngine, ResumableEngine):
             # A patch is written for the split model, so it may compute with shards.
             hides_shards=not job.config.patch,
         )
-        if job.model.adapter and job.trains and mesh.tensor.size == mesh.context.size == 1:
+        has_whole_layers = mesh.tensor.size == mesh.context.size == 1
+        # A compiler fuses for itself, and its blocks would no longer share a graph.
+        if job.model.adapter and job.trains and has_whole_layers and job.config.compile.name == "none":
             fuse_lora(self.model, mesh.matmul)
         loss, self.parallel.rows_together = job.loss_fn, job.config.data.rows_together
         self.parallel.preference_loss = PreferenceLoss(loss) if isinstance(loss, DPO) else None

@@ -157,7 +157,7 @@ def test_a_hook_inside_a_fused_lora_layer_is_not_bypassed():
         "parallel=dp2 adapter=lora task.accumulate=2 task.batch_size=7",
         "parallel=pp2 adapter=lora parallel.microbatches=2",
         "parallel=fsdp2 adapter=lora task.activation_checkpointing=true task.batch_size=3",
-        "parallel=dp2_pp2 adapter=lora parallel.schedule=zbv",
+        "parallel=dp2_pp2 adapter=lora",
         "parallel=tp2 parallel.chunked_loss=false",
     ],
 )

@@ -35,8 +35,7 @@ def _code_of(layer: nn.Module, parts: tuple) -> list[Any]:
 
 
 def _forward(layer: Any, parts: tuple, code: list[Any], matmul: MatmulKernels, x: torch.Tensor) -> torch.Tensor:
-    # The compiler fuses for itself.
-    if torch.compiler.is_compiling() or not (_is_fusable(layer, parts, x) and _code_of(layer, parts) == code):
+    if not (_is_fusable(layer, parts, x) and _code_of(layer, parts) == code):
         return type(layer).forward(layer, x)
     base, down, up = parts
     dropped, device = layer.lora_dropout[_ADAPTER](x), x.device.type

@@ -34,7 +34,7 @@ def _balanced_groups(tokens: list[int], count: int) -> list[list[int]]:
 
 def _swap_rows(groups: list[list[int]], tokens: numpy.ndarray) -> None:
     """Swap rows between the heaviest group and the lightest, for as long as that brings them closer."""
-    while True:
+    while len(groups) > 1:
         heavy, light = (pick(groups, key=lambda group: tokens[group].sum()) for pick in (max, min))
         gap = tokens[heavy].sum() - tokens[light].sum()
         gaps = abs(gap - 2 * (tokens[heavy][:, None] - tokens[light]))
