@@ -170,6 +170,13 @@ def test_the_losses_are_the_padded_runs(tune, tmp_path, overrides):
     assert joined.coverage.replayed_modules >= 20
 
 
+@slow
+@pytest.mark.sample("qwen3")
+@pytest.mark.parametrize("model_type", ["qwen3", "gemma3_text", "gemma3n_text", "opt", "gpt2"])
+def test_modules_whose_outputs_have_other_shapes_raise_no_false_alarm(tiny, model_type):
+    passed(tiny(f"@{model_type} task=finetune task.steps=2 task.padding_free=true task.accumulate=3"))
+
+
 FAULTS = [
     "rows_see_each_other",
     "positions_stretched",

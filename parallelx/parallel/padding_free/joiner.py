@@ -72,12 +72,12 @@ class RowJoiner:
         """A module's output as it would lie in the padded rows, which the reference runs."""
         if (rows := self.rows) is None:
             return watched
-        if output.ndim == 2 and len(output) == rows.length:
-            shape: tuple[int, ...] = (len(rows.lengths) * rows.width, output.shape[1])
-        # In [1, heads, length, features], the heads may be as many as the positions.
-        elif output.shape[:2] == (1, rows.length) and rows.length not in output.shape[2:-1]:
-            shape = (len(rows.lengths), rows.width, *output.shape[2:])
+        if output.shape[:-1] == (1, rows.length):
+            leading: tuple[int, ...] = (len(rows.lengths), rows.width)
+        elif output.shape[:-1] == (rows.length,):
+            leading = (len(rows.lengths) * rows.width,)
         else:
+            # The judge cannot tell the padding in other shapes, such as one with heads. The next output speaks for it.
             return Watched(lambda: None)
 
         def padded(values: torch.Tensor) -> torch.Tensor:
@@ -96,7 +96,7 @@ class RowJoiner:
             values=values,
             gradient=lambda own: padded(watched.gradient(own)),
             some=some if watched.some else None,
-            outline=torch.empty(shape, device="meta"),
+            outline=torch.empty(*leading, output.shape[-1], device="meta"),
         )
 
     def _take_sizes(self, _module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
