@@ -63,6 +63,8 @@ class Job:
     sizes: dict[str, int] = field(default_factory=dict)
     # If the model has an adapter, the names of its other parameters.
     frozen: set[str] = field(default_factory=set)
+    # Whether the ranks join each micro-batch's rows into one. The reference never does.
+    is_padding_free: bool = False
     downloads: Downloads = field(default_factory=Downloads)
 
     def __post_init__(self) -> None:
