@@ -57,6 +57,7 @@ class Engine(Runner, Protocol):
 
     def prepare_decoding(self, batch: ModelInputs, options: dict[str, Any], compiler: Compiler | None) -> None:
         """Called before the first `generate` with these arguments, and while no module is watched."""
+        return
 
     def expert_load(self) -> dict[str, list[int]]:
         """How many tokens each expert has had, for each layer whose experts are spread over the ranks."""

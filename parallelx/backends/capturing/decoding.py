@@ -58,7 +58,7 @@ class CapturedDecoding:
     def generate(self, arguments: dict[str, Any]) -> Any:
         """The whole logits are gathered, so that a timed step is the one that was checked."""
         with temporarily(self._parallel, gathers_logits=True):
-            return self._parallel.generate(**arguments | {"cache_implementation": "static"})
+            return self._parallel.generate_rows(arguments | {"cache_implementation": "static"}, gather=True)
 
     def drop(self, obstacle: str) -> None:
         """Run the model's own `forward` from now on, and say why in the rank's log."""
@@ -117,7 +117,7 @@ class CapturedDecoding:
         """Run the operators, undo what they wrote, and run `forward`. Its output is the one returned."""
         assert self.program is not None
         held = (each for each in tensors(self._state) if not isinstance(each, torch.nn.Parameter))
-        state = [_bytes_of(storage) for storage in self.program.written & {each.untyped_storage() for each in held}]
+        state = [_bytes_of(each) for each in {each.untyped_storage() for each in held} & self.program.written]
         before = [each.clone() for each in state]
         captured = self._run(inputs)
         for memory, kept in zip(state, before, strict=True):

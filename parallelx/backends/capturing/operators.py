@@ -42,7 +42,7 @@ class View:
 
     def on(self, storage: torch.UntypedStorage) -> torch.Tensor:
         empty = torch.empty(0, dtype=self.dtype, device=self.buffer.device)
-        return empty.set_(storage, self.offset, self.shape, self.strides)  # type: ignore[call-overload]
+        return empty.set_(storage, self.offset, self.shape, self.strides)
 
 
 @dataclass
