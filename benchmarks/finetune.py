@@ -38,6 +38,7 @@ PEERS = {
     "trainer": "`Trainer` at its defaults",
     "trl": "`SFTTrainer` at its defaults",
     "trl-grouped-single-rows": "`SFTTrainer` at its fastest",
+    "trainer-grouped-single-rows": "`Trainer` with those settings",
 }
 
 

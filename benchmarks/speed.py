@@ -127,7 +127,8 @@ def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[list
     ceilings = []
     # A shared machine's speed drifts from minute to minute, so each ratio is taken within a round.
     for turn in range(options.rounds):
-        for title, more in variants.items():
+        # The variants in 16 bits come first, so that those which are compared with the peers run nearest to them.
+        for title, more in reversed(variants.items()):
             result = parallelx.run([*common, *case.overrides, *more, f"verify={turn == 0}"])
             if result.succeeded and not result.metrics["timing_valid"]:
                 result = parallelx.run([*common, *case.overrides, *more, "verify=false"])

@@ -31,6 +31,11 @@ def test_layouts(tiny, overrides):
     assert passed(tiny(f"@llama {QUICK} {overrides}")).metrics["graph_breaks"] == 0
 
 
+def test_blocks_that_choose_their_kernels_share_a_graph(tiny):
+    wide = "model.config.hidden_size=256 model.config.intermediate_size=256"
+    assert passed(tiny(f"@llama {QUICK} {wide} task=forward")).metrics["compiled_graphs"] == 1
+
+
 def test_deepspeed_zero_3_breaks_no_graph(tiny):
     pytest.importorskip("deepspeed")
     result = passed(tiny(f"@llama {QUICK} backend=deepspeed parallel=fsdp2 task=train task.steps=1"))

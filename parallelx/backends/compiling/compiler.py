@@ -129,6 +129,9 @@ class Compiler:
         self._filled_cache: Callable[[], object] = lambda: None
 
     def _compile_block(self, name: str, block: nn.Module) -> None:
+        for module in block.modules():
+            if module is not block and isinstance(vars(module).get("forward"), functools.partial):
+                module.forward = _as_function(module.forward)
         forward = block.forward
         compiled = self._watched(name, forward)
 
@@ -226,3 +229,8 @@ class Compiler:
         shapes = {tuple(value.shape for value in batch.values()) for batch in workload.batches}
         # Even a static cache counts its length in a Python number, where it has a sliding window.
         return len(shapes) > 1 or workload.prompts is not None
+
+
+def _as_function(forward: Callable) -> Callable:
+    """Dynamo knows a function by its code, but a partial by its identity, so that each block would compile anew."""
+    return lambda *args, **kwargs: forward(*args, **kwargs)

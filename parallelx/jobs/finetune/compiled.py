@@ -10,7 +10,6 @@ import torch
 from parallelx.backends.compiling.checks import Compilation, check_compiled, compile_metrics
 from parallelx.backends.compiling.compiler import Compiler
 from parallelx.jobs.phases.rank import RankWorker
-from parallelx.models.structure import block_names
 from parallelx.result import Result
 
 
@@ -19,10 +18,6 @@ class CompiledSteps:
 
     def __init__(self, worker: RankWorker) -> None:
         model = worker.engine.model
-        for block in block_names(model):
-            for module in model.get_submodule(block).modules():
-                if isinstance(vars(module).get("forward"), functools.partial):
-                    module.forward = _as_function(module.forward)
         self.compiler = Compiler(model, worker.job, worker.mesh)
         self._world, self._verifies = worker.mesh.world, worker.job.config.verify
         self._after_first_step: Compilation | None = None
@@ -51,8 +46,3 @@ class CompiledSteps:
     def _forward(self, forward: Callable, *args: Any, **kwargs: Any) -> Any:
         with contextlib.nullcontext() if torch.is_grad_enabled() else self.compiler.eager():
             return forward(*args, **kwargs)
-
-
-def _as_function(forward: Callable) -> Callable:
-    """Dynamo knows a function by its code, but a partial by its identity, so that each block would compile anew."""
-    return lambda *args, **kwargs: forward(*args, **kwargs)
