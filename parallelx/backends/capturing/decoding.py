@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import torch
-from transformers import Cache, StaticLayer, StaticSlidingWindowLayer
+from transformers import StaticLayer, StaticSlidingWindowLayer
 
 from parallelx.backends.capturing.operators import Capture, is_plain
 from parallelx.backends.capturing.program import Program
@@ -48,7 +48,9 @@ class CapturedDecoding:
 
         @functools.wraps(self._forward)
         def forward(*args: Any, **kwargs: Any) -> Any:
-            has_kept_cache = any(value is self._kept.cache for value in kwargs.values())
+            has_kept_cache = self._kept.cache is not None and any(
+                value is self._kept.cache for value in kwargs.values()
+            )
             if args or self._is_dropped or not has_kept_cache or (compiler and compiler.is_eager):
                 return self._forward(*args, **kwargs)
             return self._next_step(kwargs)
@@ -71,10 +73,15 @@ class CapturedDecoding:
         self._undo.close()
         self._kept.close()
 
+    @property
+    def _layers(self) -> list[Any]:
+        assert self._kept.cache is not None
+        return self._kept.cache.layers
+
     def _start_generation(self) -> None:
         """A sliding window's layer counts its positions in Python. A full one gives the same, under the same mask."""
         self._step = 0
-        layers = getattr(self._kept.cache, "layers", [])
+        layers = self._layers
         if any(type(layer) is StaticSlidingWindowLayer for layer in layers):
             layers[:] = [StaticLayer(self._length) if isinstance(layer, StaticLayer) else layer for layer in layers]
 
@@ -84,7 +91,9 @@ class CapturedDecoding:
             return self._capture(inputs) if step == 2 else self._forward(**inputs)
         if step == 1:
             self._runs_both_ways = self._on_any_rank(not _are_the_same(self._python_state(), self._state))
-        if step == 0 or not _are_the_same(_signature(inputs), self._signature):
+        if step and not _are_the_same(_signature(inputs), self._signature):
+            self.drop("its inputs change their shapes from step to step")
+        if step == 0 or self._is_dropped:
             return self._forward(**inputs)
         return self._run_both_ways(inputs) if self._runs_both_ways else self._run(inputs)
 
@@ -136,7 +145,7 @@ class CapturedDecoding:
     def _python_state(self) -> list[Any]:
         """The attributes of the modules and the cache. The model's own hooks run outside its `forward`."""
         state: list[Any] = []
-        for holder in [*self._model.modules(), *_parts_of(self._kept.cache)]:
+        for holder in [*self._model.modules(), self._kept.cache, *self._layers]:
             for name, value in vars(holder).items():
                 if isinstance(value, dict):
                     if value and not (holder is self._model and name.startswith("_forward_")):
@@ -146,12 +155,6 @@ class CapturedDecoding:
                 elif name != DEFAULT_SHAPE:
                     state.append(value)
         return state
-
-
-def _parts_of(cache: Any) -> list[Any]:
-    """A cache with its layers, and any caches inside it."""
-    inner = [each for each in leaves(vars(cache)) if isinstance(each, Cache)]
-    return [cache, *getattr(cache, "layers", ()), *(part for each in inner for part in _parts_of(each))]
 
 
 def _signature(inputs: dict[str, Any]) -> list[Any]:
