@@ -107,7 +107,7 @@ class TaskConfig(Section):
     max_length: Length | None = None
     """Prompt and new tokens together. When set, it replaces max_new_tokens."""
     cache: Literal["auto", "dynamic", "static"] = "auto"
-    """The kind of key-value cache. `auto` is static where that lets a step be captured or compiled whole."""
+    """The kind of key-value cache. `auto` is static where that lets a decoding step be captured."""
     sample: bool = False
     """Draw tokens as the plain model does after torch.manual_seed(seed), and not greedily."""
     temperature: Positive = 1.0

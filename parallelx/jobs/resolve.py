@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from parallelx.backends.capturing.support import suits_static_cache
 from parallelx.config.schema import Config, HardwareConfig
 from parallelx.data.added_tokens import fitted_to_added_tokens
 from parallelx.data.classes import fitted_to_classes
@@ -59,9 +58,6 @@ def resolve_job(
     if spec.quantisation:
         check_quantised_settings(config, spec)
     job, meta_model = unplanned_job(config, spec, device_type, folder, scratch)
-    is_ours_compiled = config.compile.name != "none" and config.backend.name == "torch"
-    if config.task.cache == "auto" and is_ours_compiled and suits_static_cache(job, meta_model):
-        job.config = config.model_copy(update={"task": config.task.model_copy(update={"cache": "static"})})
     if spec.is_4_bit:
         notes.append(check_quantised_layers(meta_model, spec))
     elif spec.adapter_folder and (trained_on := described_base(spec.adapter_folder).get("quantization")):

@@ -42,7 +42,7 @@ def test_tokens_and_logits_are_those_of_plain_transformers(job, tmp_path):
     [
         "@llama parallel=dp2_tp2 task.sample=true task.batch_size=3",
         "@mixtral parallel=tp2",
-        "@gemma2 parallel=tp2 model.config.sliding_window=11",
+        "@gemma3_text parallel=tp2 model.config.sliding_window=11",
         "@llama parallel=tp2 adapter=lora shared_memory=false",
         "@llama parallel=tp2 compile=inductor model.config.num_hidden_layers=1",
     ],
@@ -58,8 +58,17 @@ def test_a_step_that_reads_a_value_runs_as_python(tiny):
 
 
 @pytest.mark.slow
-def test_a_model_that_chooses_its_positions_keeps_its_dynamic_cache(tiny):
-    assert not said(passed(tiny(f"@axk2 parallel=tp2 {TIMED}")))
+@pytest.mark.parametrize("model", ["@axk2", "@mimo_v2_flash"])
+def test_a_model_that_a_static_cache_changes_keeps_its_dynamic_one(tiny, model):
+    """The first breaks ties among positions in another way, and the second routes its padding elsewhere."""
+    assert not said(passed(tiny(f"{model} parallel=tp2 {TIMED}")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["none", "aot_eager"])
+def test_a_model_that_raises_on_a_static_cache_decodes_with_a_dynamic_one(tiny, compiler):
+    model = "@falcon model.config.alibi=true model.config.num_hidden_layers=1"
+    assert not is_captured(passed(tiny(f"{model} parallel=tp2 compile={compiler} {TIMED}")))
 
 
 def test_a_dynamic_cache_turns_it_off(tiny):

@@ -114,7 +114,7 @@ def test_an_opaque_function_is_called_though_nothing_reads_its_result():
         lambda x: x.nonzero(),
         lambda x: x + torch.equal(x, x),
         lambda x: x.repeat_interleave(x.long()),
-        lambda x: x.to_sparse() * 2,
+        lambda x: (x.to_sparse() * 2).to_dense(),
     ],
 )
 def test_code_that_learns_a_value_is_not_captured(function):

@@ -79,8 +79,10 @@ class CapturedDecoding:
         return self._kept.cache.layers
 
     def _start_generation(self) -> None:
-        """A sliding window's layer counts its positions in Python. A full one gives the same, under the same mask."""
         self._step = 0
+        if self._compiler:
+            self._compiler.expect_prompt()
+        # A sliding window's layer counts its positions in Python. A full one gives the same, under the same mask.
         layers = self._layers
         if any(type(layer) is StaticSlidingWindowLayer for layer in layers):
             layers[:] = [StaticLayer(self._length) if isinstance(layer, StaticLayer) else layer for layer in layers]

@@ -22,25 +22,29 @@ _PLAIN_LAYERS = (StaticLayer, StaticSlidingWindowLayer)
 
 
 def can_capture(job: Job, model: Any) -> bool:
+    """Whether to try. What the step's own Python does shows only in the attempt."""
     config, layout = job.config, job.config.parallel
     # A patch may count its calls, and the verdict is to see it do so.
-    if config.patch or job.workload.new_tokens <= TOKENS_TO_CAPTURE:
+    if job.trains or config.patch or config.task.cache == "dynamic" or job.workload.new_tokens <= TOKENS_TO_CAPTURE:
         return False
-    # An encoder-decoder's code reads its cache's length.
-    if layout.context > 1 or layout.expert > 1 or job.model.config.is_encoder_decoder:
+    if layout.context > 1 or layout.expert > 1 or not can_compile_whole(layout):
         return False
     # On a GPU, a compiled step is a CUDA graph.
-    return (config.compile.name == "none" or job.device_type == "cpu") and suits_static_cache(job, model)
-
-
-def suits_static_cache(job: Job, model: Any) -> bool:
-    """Whether every decoding step of the job can have the same shapes, at little cost."""
-    prompts, model = job.workload.prompts or {}, transformers_model(model)
-    if job.trains or job.config.task.cache == "dynamic" or "input_ids" not in prompts:
+    if config.compile.name != "none" and job.device_type != "cpu":
         return False
-    if not can_compile_whole(job.config.parallel):
+    return _suits_static_cache(job, transformers_model(model))
+
+
+def _suits_static_cache(job: Job, model: Any) -> bool:
+    """Whether a static cache gives what a dynamic one does, at little cost."""
+    prompts = job.workload.prompts or {}
+    if model.config.is_encoder_decoder or "input_ids" not in prompts:
         return False
     if batch_rows(prompts) * _length(job) > MOST_POSITIONS:
+        return False
+    # Except under sdpa, padding attends to the whole cache. Its routing would then differ from the reference's.
+    is_padded = "attention_mask" in prompts and not prompts["attention_mask"].all()
+    if is_padded and model.config.get_text_config()._attn_implementation != "sdpa":
         return False
     settings = model.generation_config
     has_own_cache = settings.use_cache is False or settings.cache_implementation not in (None, "static")

@@ -48,7 +48,7 @@ class Compiler:
         self._is_eager = self._is_capturing = False
         self.has_cuda_graphs = False
         self._around_graph: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
-        self._forget_filled_cache()
+        self.expect_prompt()
         self._has_prefilled = self._has_decoded = False
         # How often each graph has run.
         self._runs: list[int] = []
@@ -65,7 +65,7 @@ class Compiler:
         self._compile_model(model)
         self._kept: KeptCache | None = None
         if self._decodes_whole and job.workload.prompts is not None and job.config.task.cache == "static":
-            self._kept = KeptCache(model, self._forget_filled_cache)
+            self._kept = KeptCache(model, self.expect_prompt)
             cuda_graphs.declare_compiled(model, lambda: not self._is_eager)
         if job.trains and self._is_whole and self._wants_cuda_graphs(None):
             cuda_graphs.copy_gradients_out(model)
@@ -125,7 +125,8 @@ class Compiler:
                 compilation.notes.append("No CUDA graph was recorded: that takes compile.whole=true or a static cache.")
         return compilation
 
-    def _forget_filled_cache(self) -> None:
+    def expect_prompt(self) -> None:
+        """The next call with a cache fills it, even if that cache is the last call's."""
         self._filled_cache: Callable[[], object] = lambda: None
 
     def _compile_block(self, name: str, block: nn.Module) -> None:

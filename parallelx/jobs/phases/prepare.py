@@ -70,7 +70,7 @@ def prepare(
     if job.trains and batch_norms(meta_model):
         notes.append("Batch norm uses its running statistics, in the reference too: a split batch has other ones.")
     example = job.workload.prompts or job.workload.example
-    shown = config.task.model_copy(update={"batch_size": batch_rows(example), "cache": given.task.cache})
+    shown = config.task.model_copy(update={"batch_size": batch_rows(example)})
     if job.workload.prompts is None and "input_ids" in example:
         shown.seq_len = config.sequence_length(most_positions(meta_model))
     metrics: dict[str, Any] = {"model_parameter_bytes": model_bytes(meta_model)}
