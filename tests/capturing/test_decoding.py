@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, GPT2Config
+from transformers import AutoModelForCausalLM, LlamaConfig, StaticLayer
 from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
 
 from parallelx.backends.capturing.program import Program
@@ -22,16 +22,19 @@ def is_captured(result):
     return [line.split(",")[0] for line in said(result)] == ["captured"]
 
 
-def test_tokens_and_logits_are_those_of_plain_transformers(job, tmp_path):
+@pytest.mark.parametrize(("window", "can_capture"), [(None, True), (12, True), (4, False)])
+def test_tokens_and_logits_are_those_of_plain_transformers(job, tmp_path, window, can_capture):
+    """A Llama applies its config's window to the prompt only under a static cache."""
     torch.manual_seed(0)
-    config = GPT2Config(n_embd=32, n_layer=2, n_head=4, vocab_size=101, eos_token_id=None, initializer_range=0.3)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = LlamaConfig(vocab_size=101, eos_token_id=None, initializer_range=0.3, sliding_window=window, **sizes)
     plain = AutoModelForCausalLM.from_config(config).eval()
     plain.save_pretrained(tmp_path / "model")
     result = passed(job(f"model=auto model.name_or_path={tmp_path}/model parallel=tp2 {TIMED} save_tensors=true"))
     saved = tensors(result)
     prompts = {name: saved[f"input.{name}"] for name in ("input_ids", "attention_mask")}
     expected = plain.generate(**prompts, max_new_tokens=10, return_dict_in_generate=True, output_logits=True)
-    assert is_captured(result)
+    assert is_captured(result) == can_capture
     assert result.output["token_ids"] == expected.sequences[:, -10:].tolist()
     torch.testing.assert_close(saved["logits"], torch.stack(expected.logits, 1), rtol=1e-4, atol=1e-4)
 
@@ -69,6 +72,18 @@ def test_a_model_that_a_static_cache_changes_keeps_its_dynamic_one(tiny, model):
 def test_a_model_that_raises_on_a_static_cache_decodes_with_a_dynamic_one(tiny, compiler):
     model = "@falcon model.config.alibi=true model.config.num_hidden_layers=1"
     assert not is_captured(passed(tiny(f"{model} parallel=tp2 compile={compiler} {TIMED}")))
+
+
+class WithOtherStaticCache(Generate):
+    def observe(self, run):
+        update = StaticLayer.update
+        StaticLayer.update = lambda layer, keys, values, *args, **kwargs: update(layer, keys, values * 1.1)
+        super().observe(run)
+
+
+def test_a_static_cache_that_gives_other_logits_is_not_used(tiny):
+    result = passed(tiny(f"@llama parallel=dp2 {TIMED} task._target_={__name__}.WithOtherStaticCache"))
+    assert said(result) == ["not captured: a static cache gives other logits"]
 
 
 def test_a_dynamic_cache_turns_it_off(tiny):

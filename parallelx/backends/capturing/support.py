@@ -1,7 +1,11 @@
 """Which jobs decode with a captured step, and the short generation that captures it."""
 
+import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from transformers import StaticCache, StaticLayer, StaticSlidingWindowLayer
 
 from parallelx.backends.capturing.decoding import TOKENS_TO_CAPTURE, CapturedDecoding
@@ -19,13 +23,17 @@ from parallelx.parallel.model import ParallelModel
 # over all rows, that can cost more than Python does.
 MOST_POSITIONS = 4096
 _PLAIN_LAYERS = (StaticLayer, StaticSlidingWindowLayer)
+# The prompt's logits and the next step's must be those of the job's usual cache, to within rounding.
+_COMPARED_STEPS, _LEAST_LIMIT = 2, 1e-4
 
 
 def can_capture(job: Job, model: Any) -> bool:
     """Whether to try. What the step's own Python does shows only in the attempt."""
     config, layout = job.config, job.config.parallel
-    # A patch may count its calls, and the verdict is to see it do so.
-    if job.trains or config.patch or config.task.cache == "dynamic" or job.workload.new_tokens <= TOKENS_TO_CAPTURE:
+    if job.trains or config.task.cache == "dynamic" or job.workload.new_tokens <= TOKENS_TO_CAPTURE:
+        return False
+    # Code from outside transformers may count its calls where no attribute shows it.
+    if config.patch or not type(transformers_model(model)).__module__.startswith("transformers.models."):
         return False
     if layout.context > 1 or layout.expert > 1 or not can_compile_whole(layout):
         return False
@@ -52,8 +60,13 @@ def _suits_static_cache(job: Job, model: Any) -> bool:
     if has_own_cache or not (has_stock_loop(model) and getattr(model, "_can_compile_fullgraph", False)):
         return False
     # Other kinds choose positions by their scores, and break ties in another way than their dynamic kind does.
-    layers = StaticCache(model.config.get_text_config(decoder=True), max_cache_len=1).layers
-    return all(type(layer) in _PLAIN_LAYERS for layer in layers if isinstance(layer, StaticLayer))
+    layers = StaticCache(model.config.get_text_config(decoder=True), max_cache_len=_length(job)).layers
+    if any(isinstance(layer, StaticLayer) and type(layer) not in _PLAIN_LAYERS for layer in layers):
+        return False
+    # Some models ignore their config's window in the prompt, unless the cache is static.
+    return all(
+        layer.max_cache_len >= prompts["input_ids"].shape[1] for layer in layers if isinstance(layer, StaticLayer)
+    )
 
 
 def _length(job: Job) -> int:
@@ -65,9 +78,12 @@ def capture_decoding(
 ) -> CapturedDecoding | None:
     """Capture a step in a short generation. If any rank cannot, the model is left as it was, and the log says why."""
     decoding = CapturedDecoding(parallel, compiler, _length(job))
-    short = {"min_new_tokens": TOKENS_TO_CAPTURE, "stopping_criteria": stop_after(TOKENS_TO_CAPTURE)}
     try:
-        decoding.generate(arguments | short)
+        static = _first_logits(decoding.generate, arguments, TOKENS_TO_CAPTURE)[:_COMPARED_STEPS]
+        with compiler.eager() if compiler else contextlib.nullcontext():
+            usual = _first_logits(functools.partial(parallel.generate_rows, gather=True), arguments, _COMPARED_STEPS)
+        if not (static - usual).norm() <= max(_LEAST_LIMIT, 8 * torch.finfo(job.dtype).eps) * usual.norm():
+            decoding.drop("a static cache gives other logits")
     except Exception as error:
         # If the static cache is not the cause, the job's own generation raises it again.
         decoding.drop(f"a static cache gives {cause_of(error)}")
@@ -77,3 +93,8 @@ def capture_decoding(
         return None
     print(f"The decoding step is captured, as {len(decoding.program or ())} operators.")
     return decoding
+
+
+def _first_logits(generate: Callable[[dict[str, Any]], Any], arguments: dict[str, Any], tokens: int) -> torch.Tensor:
+    short = {"min_new_tokens": tokens, "stopping_criteria": stop_after(tokens), "do_sample": False}
+    return torch.stack(generate(arguments | short | {"return_dict_in_generate": True, "output_logits": True}).logits)
