@@ -34,6 +34,8 @@ def _why_padded(job: Job, meta_model: Any) -> str | None:
         return "the model is compiled whole"
     if config.loss.target and not config.loss.is_dpo:
         return "a loss of your own gets their outputs"
+    if config.patch and not config.task.padding_free:
+        return "the patch is not proved to keep joined rows apart; if it does, set task.padding_free=true"
     if routing_modules(meta_model):
         return "a router's loss and capacity may count it"
     if not all(map(row_sizes, job.workload.batches)):

@@ -1,8 +1,10 @@
 """Proves that a model keeps the documents in one row apart: those of `data.pack`, and a batch's joined rows."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from parallelx.data.batch import IGNORED_LABEL, pack
 from parallelx.data.tokenizer import ordinary_tokens
@@ -12,6 +14,7 @@ from parallelx.parallel.padding_free.rows import JoinedRows
 from parallelx.planning.sketch import Sketch
 
 _LIMIT, _LOSS_LIMIT = 1e-4, 1e-5
+_FAR = 2**22
 
 
 def refuse_unless_packable(meta_model: Any) -> None:
@@ -54,7 +57,7 @@ def why_not_joinable(meta_model: Any) -> str | None:
         expected = sketch.run(padded)
         for is_attended_singly in (True, False):
             rows = JoinedRows(lengths, tokens.shape[1], tokens.device, is_attended_singly)
-            with attending_by_row():
+            with attending_by_row(), _FarAlong(rows.length):
                 joined = call_joined(lambda **inputs: sketch.run(inputs), rows, padded)
             has_same_loss = (joined.loss - expected.loss).abs() <= _LOSS_LIMIT * expected.loss.abs()
             if not (has_same_loss and _is_close(rows.padded(joined.logits)[mask], expected.logits[mask])):
@@ -62,6 +65,21 @@ def why_not_joinable(meta_model: Any) -> str | None:
     except Exception as error:
         return f"{name} cannot run joined rows ({first_line(error)})"
     return None
+
+
+class _FarAlong(TorchFunctionMode):
+    """Has code that counts a joined row's tokens by itself, and not by their positions, find them far along in it.
+
+    Llama 4 scales its queries by such a count, in steps that a short row would never reach.
+    """
+
+    def __init__(self, length: int) -> None:
+        super().__init__()
+        self._length = length
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        return output + _FAR if func is torch.arange and args in ((self._length,), (0, self._length)) else output
 
 
 def _random_tokens(meta_model: Any, *shape: int) -> torch.Tensor:

@@ -23,7 +23,7 @@ from tests.helpers import check, failed_checks, passed, twin_spec
 
 slow = pytest.mark.slow
 LENGTHS = [5, 23, 1, 14]
-PLANTED = "patch=tests.planted.padding_free"
+PLANTED = "task.padding_free=true patch=tests.planted.padding_free"
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 100.0}
 
 
@@ -93,6 +93,17 @@ def test_only_a_model_that_keeps_rows_apart_is_joined(model_type, why):
     mixers = {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2} if model_type == "lfm2" else {}
     found = why_not_joinable(twin_spec(model_type, **mixers).meta_model())
     assert found is None if why is None else why in found
+
+
+@pytest.mark.parametrize("counts_tokens", [True, False])
+def test_a_model_that_counts_tokens_is_not_joined_though_short_rows_hide_it(counts_tokens):
+    spec = twin_spec("llama4_text", moe_layers=[], attn_temperature_tuning=counts_tokens, floor_scale=8192)
+    assert (why_not_joinable(spec.meta_model()) is not None) == counts_tokens
+
+
+def test_a_patch_keeps_the_padding_by_default(tiny):
+    notes = tiny("@llama task=finetune task.steps=2 dry_run=true patch=builtins.id").notes
+    assert any("the patch is not proved" in note for note in notes)
 
 
 def test_only_text_that_is_padded_on_the_right_is_joined():
