@@ -15,13 +15,18 @@ DECODED_STEPS = 2
 _SHARE_OF_NOISE = 0.1
 # How much larger than theirs the noise of any other step may be. GPT-2's is up to four times as large by chance.
 _MOST_NOISE = 8.0
+# In float64, attention takes memory for the square of its length.
+_MOST_POSITIONS = 1024
 
 
 def can_take_one_pass(model: Any, prompts: ModelInputs, tokens: Tokens) -> bool:
-    """Whether the prompts are plain text that a decoder continues, with all rows to the same length."""
-    is_text = prompts.keys() == {"input_ids", "attention_mask"} and not model.config.is_encoder_decoder
-    is_long = len(set(map(len, tokens))) == 1 and len(tokens[0]) > 2 * DECODED_STEPS
-    return is_text and is_long and "logits_to_keep" in argument_names(model)
+    """Whether one of transformers' own decoders continues a short text, with all rows to the same length."""
+    if model.config.is_encoder_decoder or not type(model).__module__.startswith("transformers.models."):
+        return False
+    if prompts.keys() != {"input_ids", "attention_mask"} or "logits_to_keep" not in argument_names(model):
+        return False
+    is_even = len(set(map(len, tokens))) == 1 and len(tokens[0]) > 2 * DECODED_STEPS
+    return is_even and prompts["input_ids"].numel() + sum(map(len, tokens)) <= _MOST_POSITIONS
 
 
 def logits_in_one_pass(

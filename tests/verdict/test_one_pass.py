@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from parallelx.tasks.one_pass import DECODED_STEPS, logits_in_one_pass, stands_for_decoding
+from parallelx.tasks.one_pass import DECODED_STEPS, can_take_one_pass, logits_in_one_pass, stands_for_decoding
 
 PROMPTS = {
     "input_ids": torch.tensor([[0, 0, 5, 6], [7, 8, 9, 10]]),
@@ -31,6 +31,12 @@ def test_one_pass_gives_the_decoded_logits():
     one_pass, decoded, narrow = runs()
     torch.testing.assert_close(one_pass, decoded, rtol=0, atol=1e-9)
     assert stands_for_decoding(one_pass, decoded[:, :DECODED_STEPS], narrow)
+
+
+def test_a_long_text_is_decoded_since_one_pass_takes_its_length_squared():
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(LlamaConfig(num_hidden_layers=1))
+    assert [can_take_one_pass(model, PROMPTS, [[1] * count] * 2) for count in (20, 600)] == [True, False]
 
 
 def test_positions_that_depend_on_the_length_are_decoded():
