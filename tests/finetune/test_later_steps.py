@@ -12,7 +12,7 @@ from parallelx.verdict.reference.row_parts import RowParts, take_rows
 from tests.helpers import check, failed_checks, passed
 
 RUN = "task.steps=5 dtype=bfloat16 parallel=dp2 task.dropout=false model.weights=random model.config.vocab_size=2000"
-LATER = "patch=tests.planted.later"
+LATER = "task.padding_free=true patch=tests.planted.later"
 
 
 @pytest.mark.slow
@@ -57,7 +57,8 @@ def test_a_frozen_weight_that_is_changed_all_over_is_noticed(change):
 @pytest.mark.slow
 def test_padding_that_reaches_other_positions_is_not_taken_over(tiny, monkeypatch):
     monkeypatch.setenv("FAULT_STEP", "4")
-    result = tiny(f"@convbert task=finetune task.steps=4 task.dropout=false dtype=bfloat16 {LATER}.padding")
+    fault = "patch=tests.planted.later.padding"
+    result = tiny(f"@convbert task=finetune task.steps=4 task.dropout=false dtype=bfloat16 {fault}")
     assert "logits" in failed_checks(result) and "step 4" in result.reason
 
 

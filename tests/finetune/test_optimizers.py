@@ -122,5 +122,6 @@ def dropout_forgets_its_mode(model):
 @pytest.mark.slow
 def test_an_evaluation_between_verifications_runs_as_theirs_does(tune):
     same = "task.steps=5 task.eval_every=4 data.eval_path=${data.path} adapter=lora adapter.dropout=0.5"
+    same += " task.padding_free=true"
     results = [passed(tune(f"{same} {patch}")) for patch in ("", f"patch={__name__}.dropout_forgets_its_mode")]
     assert results[0].output["eval_losses"] == results[1].output["eval_losses"]

@@ -144,7 +144,7 @@ def test_a_late_fault_is_located_and_the_last_good_checkpoint_is_kept(tune, tmp_
     overrides = (
         f"parallel=tp2 task.steps=20 task.verify_every=6 task.save_every=2 task.keep=1 hydra.run.dir={tmp_path}/r"
     )
-    result = tune(f"{overrides} patch=tests.planted.finetune.scaled_mlp")
+    result = tune(f"{overrides} task.padding_free=true patch=tests.planted.finetune.scaled_mlp")
     assert failed_checks(result)["logits"] == "model.layers.1.mlp" and "step 12" in result.reason
     assert len(result.steps) == 12 and not (result.folder / "model").exists()
     assert sorted(path.name for path in result.folder.glob("checkpoints/*step*")) == ["step-6", "suspect-step-10"]

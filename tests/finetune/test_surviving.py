@@ -13,7 +13,8 @@ from tests.reporting.wandb_files import read_runs
 pytestmark = pytest.mark.slow
 
 RUN = "task.steps=14 task.save_every=3 task.verify_every=6 task.warmup_steps=2 task.lr_schedule=linear"
-FAULTS = "patch=tests.planted.finetune"
+# The rows are joined as in the run without a patch, so that dropout draws the same masks.
+FAULTS = "task.padding_free=true patch=tests.planted.finetune"
 
 
 @pytest.fixture(autouse=True)
