@@ -45,6 +45,11 @@ def _acts_as_linear(module: nn.Linear) -> bool:
         return False
 
 
+def is_built_in(model: nn.Module) -> bool:
+    """Whether the model's class ships with transformers, and is not remote code or a user's own."""
+    return type(model).__module__.startswith("transformers.models.")
+
+
 def transformers_model(model: Any) -> Any:
     """The model itself, or the one inside a PEFT model."""
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model

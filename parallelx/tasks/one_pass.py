@@ -7,6 +7,7 @@ import torch
 
 from parallelx.data.batch import ModelInputs
 from parallelx.models.calls import argument_names
+from parallelx.models.structure import is_built_in
 from parallelx.verdict.compare.outputs import Tokens
 
 # The steps that are decoded all the same: the prompt's, and the first that reads the cache.
@@ -21,7 +22,7 @@ _MOST_POSITIONS = 1024
 
 def can_take_one_pass(model: Any, prompts: ModelInputs, tokens: Tokens) -> bool:
     """Whether one of transformers' own decoders continues a short text, with all rows to the same length."""
-    if model.config.is_encoder_decoder or not type(model).__module__.startswith("transformers.models."):
+    if model.config.is_encoder_decoder or not is_built_in(model):
         return False
     if prompts.keys() != {"input_ids", "attention_mask"} or "logits_to_keep" not in argument_names(model):
         return False

@@ -86,6 +86,17 @@ def test_a_static_cache_that_gives_other_logits_is_not_used(tiny):
     assert said(result) == ["not captured: a static cache gives other logits"]
 
 
+class AsRemoteCode(Generate):
+    def observe(self, run):
+        if not run.is_reference:
+            type(run.runner.model).__module__ = "transformers_modules.own"
+        super().observe(run)
+
+
+def test_remote_code_is_not_captured(tiny):
+    assert not said(passed(tiny(f"@llama {TIMED} task._target_={__name__}.AsRemoteCode")))
+
+
 def test_a_dynamic_cache_turns_it_off(tiny):
     assert not said(passed(tiny(f"gpt2 task.cache=dynamic {TIMED}")))
 

@@ -1,6 +1,6 @@
 """Turns captured operators into a flat list of calls on fixed memory.
 
-As in a CUDA graph, every tensor has its address for good. So views are made once, and nothing is allocated in a run.
+As in a CUDA graph, every tensor has its address for good. So views are made once, and few calls allocate.
 """
 
 import collections

@@ -15,7 +15,7 @@ from parallelx.data.batch import batch_rows
 from parallelx.errors import cause_of
 from parallelx.jobs.job import Job
 from parallelx.models.generation_settings import stop_after
-from parallelx.models.structure import transformers_model
+from parallelx.models.structure import is_built_in, transformers_model
 from parallelx.parallel.generation import has_stock_loop
 from parallelx.parallel.model import ParallelModel
 
@@ -33,7 +33,7 @@ def can_capture(job: Job, model: Any) -> bool:
     if job.trains or config.task.cache == "dynamic" or job.workload.new_tokens <= TOKENS_TO_CAPTURE:
         return False
     # Code from outside transformers may count its calls where no attribute shows it.
-    if config.patch or not type(transformers_model(model)).__module__.startswith("transformers.models."):
+    if config.patch or not is_built_in(transformers_model(model)):
         return False
     if layout.context > 1 or layout.expert > 1 or not can_compile_whole(layout):
         return False
@@ -59,14 +59,13 @@ def _suits_static_cache(job: Job, model: Any) -> bool:
     # transformers tests a static cache only on the models that have this flag.
     if has_own_cache or not (has_stock_loop(model) and getattr(model, "_can_compile_fullgraph", False)):
         return False
+    cache = StaticCache(model.config.get_text_config(decoder=True), max_cache_len=_length(job))
+    layers = [layer for layer in cache.layers if isinstance(layer, StaticLayer)]
     # Other kinds choose positions by their scores, and break ties in another way than their dynamic kind does.
-    layers = StaticCache(model.config.get_text_config(decoder=True), max_cache_len=_length(job)).layers
-    if any(isinstance(layer, StaticLayer) and type(layer) not in _PLAIN_LAYERS for layer in layers):
+    if any(type(layer) not in _PLAIN_LAYERS for layer in layers):
         return False
     # Some models ignore their config's window in the prompt, unless the cache is static.
-    return all(
-        layer.max_cache_len >= prompts["input_ids"].shape[1] for layer in layers if isinstance(layer, StaticLayer)
-    )
+    return all(layer.max_cache_len >= prompts["input_ids"].shape[1] for layer in layers)
 
 
 def _length(job: Job) -> int:
