@@ -1,6 +1,6 @@
 """Prints the most memory that one training step adds to any rank. benchmarks/axes.py runs it under torchrun.
 
-Arguments: the layout, the config as JSON, the rows and their length. It uses only what the first release had.
+Arguments: the layout, the config as JSON, the rows and their length.
 """
 
 import ctypes

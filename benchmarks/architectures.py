@@ -1,4 +1,4 @@
-"""Runs a tiny twin of every language-model type in transformers on each axis, and writes the coverage pages."""
+"""Runs a tiny twin of every language-model type in transformers on each axis, and writes results/coverage.md."""
 
 import re
 
@@ -20,7 +20,7 @@ Results = dict[tuple[str, str], Result]
 
 def main() -> None:
     arguments = parser(__doc__, "coverage")
-    arguments.add_argument("types", nargs="*", help="only these, and leave the docs alone")
+    arguments.add_argument("types", nargs="*", help="only these, and write no results")
     options, classes = arguments.parse_args(), language_model_classes()
     tasks = {
         name: [*TRAINING, "generate"] if getattr(transformers, classes[name]).can_generate() else list(TRAINING)
@@ -51,7 +51,7 @@ def main() -> None:
         fill("coverage.md", "summary", f"{summary}\n\nMeasured on {machine(environments[0])}.", environments)
         header = ["Type", "tp2", "Share", "Without singles", "pp2", "cp2", "Divided", "ep2", "Generation", "Why not"]
         rows = [_row(name, found) for name, found in results.items()]
-        fill("coverage-by-type.md", "types", table(header, rows), environments)
+        fill("coverage.md", "types", table(header, rows), environments)
 
 
 def _has_experts(result: Result) -> bool:

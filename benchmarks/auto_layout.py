@@ -44,7 +44,7 @@ def main() -> int:
     text = table(["Task", "Layout", "Step, ms", "Behind the best", "`auto`"], rows)
     print(text)
     if len(sys.argv) == 1:
-        fill("choosing-a-layout.md", "auto", f"{text}\n\nMeasured on {machine(run('model.size=tiny').environment)}.")
+        fill("predictions.md", "auto", f"{text}\n\nMeasured on {machine(run('model.size=tiny').environment)}.")
     print(f"\nThe choice is within {LIMIT:.0%} of the best for {sum(close)} of {len(close)} tasks.")
     return int(not all(close))
 

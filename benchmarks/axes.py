@@ -10,13 +10,13 @@ from pathlib import Path
 
 import memory_prediction
 import torch
-from grid import DOCS, checkout, machine, run_grid, table, tally, twin, write_parts
+from grid import ROOT, machine, run_grid, table, tally, twin, write_parts
 from speed import ONE_RANK, Peer, saved_model, time_peer, with_range
 
 import parallelx
 from parallelx import Layout
 
-RELEASED, ROUNDS = "1d17b4a", 3
+ROUNDS = 3
 LLAMA = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 6}
 LLAMA |= {"num_attention_heads": 8, "vocab_size": 8192, "max_position_embeddings": 8192}
 GPT2 = {"model_type": "gpt2", "attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0}
@@ -31,33 +31,29 @@ def overrides(name: str) -> list[str]:
     ]
 
 
-def added_bytes(layout: str, config: dict, rows: int, length: int, package: Path = DOCS.parent) -> int:
+def added_bytes(layout: str, config: dict, rows: int, length: int) -> int:
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     script = [Path(__file__).with_name("activations.py"), layout, json.dumps(config), rows, length]
     # Otherwise the peak depends on what the allocator happens to keep.
-    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(2**17), "PYTHONPATH": str(package)}
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(2**17), "PYTHONPATH": str(ROOT)}
     command = [*launch, f"--nproc-per-node={Layout.from_name(layout).world_size}", *map(str, script)]
-    printed = subprocess.run(
-        command, stdout=subprocess.PIPE, text=True, env=environment, check=True, cwd=package
-    ).stdout
+    printed = subprocess.check_output(command, text=True, env=environment)
     return int(printed.rpartition("bytes ")[2])
 
 
-def activations(folder: Path) -> str:
+def activations(_folder: Path) -> str:
+    cases = [
+        ("Llama with 8 key heads", LLAMA | {"num_key_value_heads": 8}, (1, 8192), ["cp2", "cp4"]),
+        ("Llama with 2 key heads", LLAMA | {"num_key_value_heads": 2}, (1, 8192), ["cp4"]),
+        ("GPT-2", GPT2, (4, 1024), ["tp2", "tp2_sp"]),
+    ]
     rows = []
-
-    def add(work: str, layout: str, size: int, against: str, whole: int) -> None:
-        rows.append([work, f"`{layout}`", f"{size / 2**20:,.0f}", f"{size / whole:.0%} of {against}"])
-        print(rows[-1], flush=True)
-
-    for heads, layouts in ((8, ("cp2", "cp4")), (2, ("cp4",))):
-        config, work = LLAMA | {"num_key_value_heads": heads}, f"Llama with {heads} key heads, 1 x 8,192 tokens"
-        whole = added_bytes("single", config, 1, 8192)
+    for name, config, shape, layouts in cases:
+        work, whole = "{}, {} x {:,} tokens".format(name, *shape), added_bytes("single", config, *shape)
         for layout in layouts:
-            add(work, layout, added_bytes(layout, config, 1, 8192), "one rank's", whole)
-    released = added_bytes("tp2", GPT2, 4, 1024, checkout(RELEASED, folder))
-    for layout in ("tp2", "tp2_sp"):
-        add("GPT-2, 4 x 1,024 tokens", layout, added_bytes(layout, GPT2, 4, 1024), f"`tp2` at {RELEASED}", released)
+            size = added_bytes(layout, config, *shape)
+            rows.append([work, f"`{layout}`", f"{size / 2**20:,.0f}", f"{size / whole:.0%} of one rank's"])
+            print(rows[-1], flush=True)
     return table(["Work", "Layout", "MiB", "Share"], rows)
 
 
@@ -140,4 +136,4 @@ def pairs(folder: Path) -> str:
 
 if __name__ == "__main__":
     parts = {"activations": activations, "predictions": predictions, "speed": speed, "pairs": pairs}
-    write_parts(__doc__, "long-sequences-and-experts.md", parts)
+    write_parts(__doc__, "axes.md", parts)

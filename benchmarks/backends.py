@@ -1,4 +1,4 @@
-"""Runs every task on every backend over tiny twins, and writes docs/backends.md and docs/backends-by-model.md.
+"""Runs every task on every backend over tiny twins, and writes results/backends.md.
 
 python benchmarks/backends.py run [model_type ...]     # skips the jobs that already have a result
 python benchmarks/backends.py tables
@@ -105,7 +105,7 @@ def write_tables(outputs: Path) -> None:
     environments = [result.environment for result in results.values()]
     fill("backends.md", "grid", table(["backend", "layout", *TASKS], grid), environments)
     text = "\n\n".join([f"{len(verdicts)} jobs, with those on Qwen2: {counts}.", *survey])
-    fill("backends-by-model.md", "survey", text, environments)
+    fill("backends.md", "survey", text, environments)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Writes the table in docs/compile-suite.md from the results of `experiment=compile_suite`."""
+"""Writes the table in results/compile-suite.md from the results of `experiment=compile_suite`."""
 
 import argparse
 from pathlib import Path
@@ -50,7 +50,7 @@ def section(results: list[Result]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="+", type=Path, help="the sweep's output folder, or several")
-    parser.add_argument("--print", action="store_true", help="show the table and leave the docs alone")
+    parser.add_argument("--print", action="store_true", help="show the table and write no results")
     options = parser.parse_args()
     if missing := [str(folder) for folder in options.folders if not folder.exists()]:
         parser.error(f"{', '.join(missing)} does not exist.")

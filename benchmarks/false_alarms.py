@@ -52,7 +52,7 @@ def main() -> int:
     print(text)
     if others:
         text = "\n".join([text, "", *others])
-    fill("verdict-tests.md", "false alarms", text, [result.environment for result in results.values()])
+    fill("faults.md", "false alarms", text, [result.environment for result in results.values()])
     return int(any(result.verdict in ("fail", "error") for result in results.values()))
 
 

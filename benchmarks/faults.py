@@ -95,7 +95,7 @@ def in_jobs(options: argparse.Namespace) -> int:
     for title, names in (("Missed", missed), ("Caught but not located", unlocated)):
         lines.append(f"{title}: {', '.join(f'`{name}`' for name in names) or 'none'}.")
     print("\n".join(lines))
-    fill("verdict-tests.md", "faults", "\n".join(lines), [result.environment for result in results.values()])
+    fill("faults.md", "faults", "\n".join(lines), [result.environment for result in results.values()])
     return int(len(missed) > 0.05 * len(FAULTS))
 
 

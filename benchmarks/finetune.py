@@ -1,4 +1,4 @@
-"""What a fine-tuning run costs as it grows, and its speed beside Trainer's and TRL's. Writes docs/performance.md."""
+"""What a fine-tuning run costs as it grows, and its speed beside Trainer's and TRL's. Writes results/finetuning.md."""
 
 import collections
 import contextlib
@@ -165,4 +165,4 @@ def trainer(folder: Path, rounds: int = 3) -> str:
 
 
 if __name__ == "__main__":
-    write_parts(__doc__, "performance.md", {"long-run": long_run, "file-size": file_size, "trainer": trainer})
+    write_parts(__doc__, "finetuning.md", {"long-run": long_run, "file-size": file_size, "trainer": trainer})

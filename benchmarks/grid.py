@@ -1,12 +1,10 @@
-"""Runs many untimed jobs, resumably, and writes generated tables into the docs."""
+"""Runs many untimed jobs, resumably, and writes generated tables into benchmarks/results/."""
 
 import argparse
 import collections
-import io
 import os
 import re
 import subprocess
-import tarfile
 import tempfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
@@ -15,7 +13,8 @@ from pathlib import Path
 import parallelx
 from parallelx.result import FILE_NAME, Result
 
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks" / "results"
 UNTIMED = ["wandb.mode=disabled", "measure.repeats=0"]
 
 
@@ -29,14 +28,6 @@ def parser(description: str | None, name: str) -> argparse.ArgumentParser:
 
 def twin(model_type: str) -> list[str]:
     return ["model=auto", "model.size=tiny", f"model.dimensions.model_type={model_type}"]
-
-
-def checkout(commit: str, folder: Path) -> Path:
-    """Write an earlier commit's files into `folder`."""
-    archive = subprocess.run(["git", "archive", commit], cwd=DOCS.parent, capture_output=True, check=True)
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
-    return folder
 
 
 def run_grid(jobs: dict[str, list[str]], options: argparse.Namespace) -> dict[str, Result]:
@@ -75,14 +66,14 @@ def table(header: list[str], rows: list[list[str]]) -> str:
 
 
 def fill(page: str, name: str, text: str, environments: Iterable[dict] = ()) -> None:
-    """Replace what stands between `<!-- name -->` and `<!-- end -->` in a docs page, and name the figures' commit.
+    """Replace what stands between `<!-- name -->` and `<!-- end -->` in a page of results, and name the figures' commit.
 
     That is the checkout's. Jobs that were kept from an earlier run may be of another, which their `environments` have.
     """
     commits = {each["commit"] for each in environments if each.get("commit")}
-    commits = commits or {subprocess.check_output(["git", "-C", DOCS, "rev-parse", "HEAD"], text=True)}
+    commits = commits or {subprocess.check_output(["git", "-C", ROOT, "rev-parse", "HEAD"], text=True)}
     text += f"\n\n*From commit {' and '.join(sorted(commit[:7] for commit in commits))}.*"
-    path = DOCS / page
+    path = RESULTS / page
     pattern = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
     filled, count = pattern.subn(lambda found: f"{found[1]}{text}\n{found[2]}", path.read_text())
     if count != 1:

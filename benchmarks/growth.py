@@ -1,4 +1,4 @@
-"""How costs grow: a rank's memory, planning and checking, and a long sweep. Writes docs/performance.md."""
+"""How costs grow: a rank's memory, planning and checking, and a long sweep. Writes results/memory.md."""
 
 import subprocess
 import sys
@@ -64,4 +64,4 @@ def sweep(folder: Path, jobs: int = 300) -> str:
 
 
 if __name__ == "__main__":
-    write_parts(__doc__, "performance.md", {"memory": memory, "size": size, "sweep": sweep})
+    write_parts(__doc__, "memory.md", {"memory": memory, "size": size, "sweep": sweep})

@@ -65,7 +65,7 @@ def main() -> None:
     ]
     print(text := table([f"Layout ({settings.dtype})", "Largest rank's peak", "Of one process's", "Time"], rows))
     if settings == arguments.parse_args([]):
-        fill("performance.md", "loading", text)
+        fill("memory.md", "loading", text)
     sys.exit(any(shares[layout] > TARGET for layout in settings.layouts))
 
 

@@ -1,4 +1,4 @@
-"""Compares predicted with measured peak memory, rank by rank. Writes docs/predictions.md.
+"""Compares predicted with measured peak memory, rank by rank. Writes results/predictions.md.
 
 Arguments are other cases, which are only printed.
 """

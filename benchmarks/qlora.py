@@ -35,7 +35,7 @@ def main() -> None:
         for name, size in held.items()
     ]
     print(text := table(["SmolLM2-135M", "The blocks' linear layers", "Of bfloat16", "All weights"], rows))
-    fill("qlora.md", "qlora", f"`python benchmarks/qlora.py` counts the bytes that a rank holds.\n\n{text}")
+    fill("finetuning.md", "qlora", f"`python benchmarks/qlora.py` counts the bytes that a rank holds.\n\n{text}")
     sys.exit(shares["nf4"] > TARGET)
 
 

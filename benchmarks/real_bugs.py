@@ -177,7 +177,7 @@ BUGS = {
 
 def main() -> int:
     arguments = argparse.ArgumentParser(description=__doc__)
-    arguments.add_argument("--only", choices=BUGS, metavar="NAME", help="check this one, and leave the docs alone")
+    arguments.add_argument("--only", choices=BUGS, metavar="NAME", help="check this one, and write no results")
     arguments.add_argument("--folder", type=Path, default=Path("outputs/real_bugs"), help="environments here are kept")
     options = arguments.parse_args()
     rows, wrong = [], []
@@ -188,7 +188,7 @@ def main() -> int:
             wrong.append(name)
         verdicts = [f"{bug.faulty}: {told(faulty)}", f"{bug.mended}: {told(mended)}"]
         rows.append([f"`{name}`", f"{bug.wrong} ({bug.citation()})", bug.library, *verdicts])
-    text = table(["Script", "Bug", "Library", "Faulty release", "Mended release"], rows)
+    text = table(["Script", "Bug", "Library", "Faulty release", "Fixed release"], rows)
     text += f"\n\nWrong: {', '.join(f'`{name}`' for name in wrong) or 'none'}."
     print(text)
     if not options.only:

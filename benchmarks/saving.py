@@ -77,7 +77,7 @@ def main() -> None:
         rows = [[name, f"{took:.3f} s", f"{took / blocking:.0%}"] for name, took in medians.items()]
         title = f"{settings.layout} on {model.mesh.device.type}, {12 * parameters / 1e9:.1f} GB"
         print(text := table([title, "Median", "Of the faster blocking save"], rows))
-        fill("performance.md", "saving", text)
+        fill("memory.md", "saving", text)
     sys.exit(medians["start_checkpoint"] > TARGET * blocking)
 
 

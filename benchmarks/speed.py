@@ -1,4 +1,4 @@
-"""Times parallelx and its peers in turn on the same model, data, dtype and cores, and writes docs/performance.md."""
+"""Times parallelx and its peers in turn on the same model, data, dtype and cores, and writes results/speed.md."""
 
 import argparse
 import json
@@ -112,7 +112,7 @@ def main() -> None:
     rows = [row for case in measured for row in case["rows"]]
     text = table(["Model", "Work", "Our tokens/s", "Against", "Our speed (range)"], rows)
     text += f"\n\nMeasured in {options.dtype} on {machine(environment)}."
-    fill("performance.md", "speed", text, [case["environment"] for case in measured])
+    fill("speed.md", "speed", text, [case["environment"] for case in measured])
 
 
 def compare(case: Case, options: argparse.Namespace, folder: Path) -> tuple[list[list[str]], dict]:

@@ -1,4 +1,4 @@
-"""Predicted step times beside measured ones, and beside published ones for H100s. Writes docs/predictions.md."""
+"""Predicted step times beside measured ones, and beside published ones for H100s. Writes results/predictions.md."""
 
 from pathlib import Path
 

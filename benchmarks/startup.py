@@ -1,4 +1,4 @@
-"""What a job costs in a sweep of tiny jobs, against starting its ranks with torchrun. Writes docs/performance.md."""
+"""What a job costs in a sweep of tiny jobs, against starting its ranks with torchrun. Writes results/speed.md."""
 
 import argparse
 import statistics
@@ -70,7 +70,7 @@ def main() -> None:
         )
         text = table(["Work", "parallelx", "With torchrun", "Ratio"], [[*row[:3], f"{row[3]:.1f}x"] for row in rows])
         print(text)
-        fill("performance.md", "startup", f"{text}\n\nMeasured on {machine(Result.load(results[0]).environment)}.")
+        fill("speed.md", "startup", f"{text}\n\nMeasured on {machine(Result.load(results[0]).environment)}.")
 
 
 if __name__ == "__main__":

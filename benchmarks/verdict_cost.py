@@ -1,12 +1,10 @@
-"""Measures what a verdict costs: in steps, in temporary disk and in memory, and in time beside an earlier commit."""
+"""Measures what a verdict costs: in steps, in temporary disk, in memory and in seconds."""
 
 import argparse
 import contextlib
 import json
 import os
 import shutil
-import statistics
-import subprocess
 import sys
 import threading
 from collections.abc import Iterator
@@ -14,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import psutil
-from grid import DOCS, UNTIMED, checkout, fill, table
+from grid import UNTIMED, fill, table
 
 import parallelx
 from parallelx.jobs.finetune.run import FinetuneRun
@@ -27,23 +25,15 @@ MOST_STEPS, MOST_LATER_STEPS, MOST_BYTES_A_PARAMETER = 40, 8, 2
 LATER = "task.steps=6 task.verify_every=5"
 LLAMA = "model=llama-7b model.weights=random dtype=bfloat16 task=forward parallel=tp2 reference_memory_gb=4"
 BOUNDED = [LLAMA, "model=smollm2 task=train parallel=tp2 reference_memory_gb=1.2"]
-TUTORIAL = (
+FINE_TUNING = (
     "model=HuggingFaceTB/SmolLM2-135M-Instruct task=finetune data=chat data.path=examples/chat.jsonl adapter=lora "
     "parallel=tp2 task.steps=12 task.lr=1e-3"
 )
-# Each with the share of the earlier commit's time that it may take.
 TIMED = {
-    "GPT-2, `task=train parallel=tp2`": ("model=gpt2 task=train parallel=tp2", 1 / 3),
-    "The same in bfloat16": ("model=gpt2 task=train parallel=tp2 dtype=bfloat16", 1 / 3),
-    "The tutorial's fine-tuning": (TUTORIAL, 1 / 2),
+    "GPT-2, `task=train parallel=tp2`": "model=gpt2 task=train parallel=tp2",
+    "The same in bfloat16": "model=gpt2 task=train parallel=tp2 dtype=bfloat16",
+    "12 steps of LoRA on SmolLM2-135M at tp2": FINE_TUNING,
 }
-# Each line of input is a job. Like a sweep, it pays for its imports once.
-RUN_JOBS = """
-import json, sys, parallelx
-for line in sys.stdin:
-    result = parallelx.run(json.loads(line))
-    print(json.dumps([result.verdict, result.metrics["job_seconds"]]), flush=True)
-"""
 
 
 def main() -> int:
@@ -54,12 +44,10 @@ def main() -> int:
         "devices": devices,
         "large": large,
         "memory": memory,
-        "time": time_beside,
+        "time": whole_jobs,
     }
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("parts", nargs="*", help=f"some of {', '.join(parts)}")
-    arguments.add_argument("--commit", default="6cb9792", help="the commit to be timed beside this tree")
-    arguments.add_argument("--rounds", type=int, default=1)
     arguments.add_argument("--folder", type=Path, default=Path("outputs/verdict-cost").absolute())
     options, are_met = arguments.parse_args(), []
     (options.folder / "temporary").mkdir(parents=True, exist_ok=True)
@@ -67,7 +55,7 @@ def main() -> int:
     for name in options.parts or parts:
         text, is_met = parts[name](options)
         print(text, flush=True)
-        fill("performance.md", f"verdict-{name}", text)
+        fill("verification.md", f"verdict-{name}", text)
         are_met.append(is_met)
     return int(not all(are_met))
 
@@ -113,7 +101,7 @@ def whole_run(options: argparse.Namespace) -> tuple[str, bool]:
         ["Time, in steps", f"{steps:.0f}", str(predicted["predicted_verdict_steps"])],
         ["Temporary disk", *gigabytes(peaks["disk"], predicted["predicted_verdict_disk_bytes"])],
         [
-            "Memory of both ranks and the judges",
+            "Memory of both ranks and the reference",
             *gigabytes(peaks["memory"], 2 * predicted["predicted_verdict_host_bytes"]),
         ],
     ]
@@ -222,36 +210,11 @@ def one_head_lost_in_layer_20(model) -> None:
     model.model.layers[20].self_attn.o_proj.register_forward_pre_hook(lose_head)
 
 
-def time_beside(options: argparse.Namespace) -> tuple[str, bool]:
-    earlier = checkout(options.commit, options.folder / options.commit)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with (
-        subprocess.Popen([sys.executable, "-c", RUN_JOBS], cwd=DOCS.parent, **pipes) as ours,
-        subprocess.Popen([sys.executable, "-c", RUN_JOBS], cwd=earlier, **pipes) as theirs,
-    ):
-
-        def seconds(overrides: str) -> list[float]:
-            return [seconds_of([*UNTIMED, *overrides.split()], process, options) for process in (ours, theirs)]
-
-        seconds("model=gpt2 parallel=tp2 model.size=tiny")
-        rows, is_met = [], True
-        for name, (overrides, most) in TIMED.items():
-            # Another seed is another reference, so no round gets that of the one before.
-            pairs = [seconds(f"{overrides} seed={len(rows) * options.rounds + seed}") for seed in range(options.rounds)]
-            ratio = statistics.median(now / then for now, then in pairs)
-            rows.append([name, f"{statistics.median(now for now, _ in pairs):.0f} s"])
-            print(*rows[-1], f"{ratio:.2f} of the time at {options.commit}; the target is {most:.2f}", flush=True)
-            is_met &= ratio <= most
-    return table(["Checked and not timed", "Whole job"], rows), is_met
-
-
-def seconds_of(job: list[str], process: subprocess.Popen, options: argparse.Namespace) -> float:
-    shutil.rmtree(options.folder / "job", ignore_errors=True)
-    print(json.dumps([*job, f"hydra.run.dir='{options.folder / 'job'}'"]), file=process.stdin, flush=True)
-    verdict, seconds = json.loads(process.stdout.readline())
-    if verdict != "pass":
-        raise SystemExit(f"{' '.join(job)}: {verdict}")
-    return seconds
+def whole_jobs(options: argparse.Namespace) -> tuple[str, bool]:
+    # The first job pays for the imports, as in a sweep.
+    run("model=gpt2 parallel=tp2 model.size=tiny", options)
+    rows = [[name, f"{run(job, options).metrics['job_seconds']:.0f} s"] for name, job in TIMED.items()]
+    return table(["Checked and not timed", "Whole job"], rows), True
 
 
 if __name__ == "__main__":

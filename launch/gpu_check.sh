@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs users' first jobs and the GPU benchmarks, tests and experiments, and writes one file: see docs/gpus.md.
+# Runs users' first jobs and the GPU benchmarks, tests and experiments, and writes one file: see docs/clusters.md.
 # It needs no network and installs nothing. It takes PARALLELX_PYTHON, or else .venv, or else python3.
 set -euo pipefail
 own="$(dirname "${BASH_SOURCE[0]}")/../.venv"

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from parallelx.config.schema import Layout
     from parallelx.result import Result
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Layout", "Result", "load_checkpoint", "parallelize", "run", "save_checkpoint", "start_checkpoint"]
 
 _HOMES = {

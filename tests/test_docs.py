@@ -1,12 +1,10 @@
-"""The docs' links lead somewhere, their commands compose, and the tutorial's quick ones run."""
+"""The docs' links lead somewhere, their jobs compose, and the quick commands of the README and the guides run."""
 
-import os
 import re
 import shlex
 import shutil
-import subprocess
+import socket
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -14,12 +12,18 @@ from benchmarks import grid
 from parallelx.config.compose import compose
 from tests.helpers import ROOT, finish, start
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*MANUAL, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "benchmarks").rglob("*.md"))]
 
 
 def commands(page):
-    blocks = re.findall(r"```bash\n(.*?)```", (ROOT / page).read_text().replace("\\\n", ""), re.DOTALL)
-    return re.findall(r"^parallelx .*", "".join(blocks), re.MULTILINE)
+    """Each command's words, and the comment that says what to expect of it."""
+    blocks = re.findall(r"```bash\n(.*?)```", page.read_text().replace("\\\n", ""), re.DOTALL)
+    return [(shlex.split(line, comments=True), line.partition("  # ")[2]) for line in "".join(blocks).splitlines()]
+
+
+def quick_commands(page):
+    return [(words, comment) for words, comment in commands(page) if not re.search("downloads|takes|needs", comment)]
 
 
 def anchors(page):
@@ -38,48 +42,45 @@ def test_every_link_leads_somewhere():
     assert dead == []
 
 
-def test_the_readmes_and_the_tutorials_jobs_compose(monkeypatch):
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in MANUAL[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_every_page_that_the_code_names_exists():
+    sources = [path for folder in ("parallelx", "conf", "launch", "examples") for path in (ROOT / folder).rglob("*")]
+    texts = [path.read_text() for path in sources if path.suffix in (".py", ".yaml", ".sh", ".sbatch")]
+    named = set(re.findall(r"docs/[\w-]+\.md", "".join(texts)))
+    assert named and [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_manuals_jobs_compose(monkeypatch):
     monkeypatch.chdir(ROOT)
-    jobs = [shlex.split(line, comments=True)[1:] for line in commands("README.md") + commands("docs/tutorial.md")]
+    jobs = [words[1:] for page in MANUAL for words, _ in commands(page) if words[0] in ("parallelx", "launch/run.sh")]
     configs = [
-        compose([word for word in job if "=" in word], sweep="-m" in job)[0]
+        compose([word for word in job if "=" in word])[0]
         for job in jobs
-        if job[0] not in ("check", "diff")
+        if job[0] not in ("check", "diff", "report", "preview", "-m")
     ]
     assert {config.task.name for config in configs} >= {"auto", "train", "finetune"}
 
 
-TUTORIAL = [line for line in commands("docs/tutorial.md") if "HuggingFaceTB" not in line]
-
-
-@pytest.fixture
-def offline_with_examples(tmp_path, monkeypatch):
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in MANUAL if quick_commands(page)], ids=lambda page: page.stem)
+def test_a_pages_quick_commands_run_in_order(tmp_path, monkeypatch, page):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    (tmp_path / "outputs").mkdir()
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-
-
-@pytest.mark.slow
-@pytest.mark.sample("*parallel=tp2 task=train")
-@pytest.mark.usefixtures("offline_with_examples")
-@pytest.mark.parametrize("line", TUTORIAL)
-def test_the_tutorial_runs(tmp_path, line):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)}
-    done = subprocess.run(line, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
-    fails = line.endswith("# fails")
-    assert (done.returncode, done.stdout.startswith("FAIL")) == (int(fails), fails), done.stdout + done.stderr
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("offline_with_examples")
-@pytest.mark.parametrize("line", TUTORIAL[1:])
-def test_the_rest_of_the_tutorial_runs_warm(tmp_path, line):
-    words = shlex.split(
-        line.replace("torchrun", shlex.join([sys.executable, "-m", "torch.distributed.run"])), comments=True
-    )
-    status, screen = finish(start(["-m", *words], tmp_path))
-    fails = line.endswith("# fails")
-    assert (status, bool(re.search("^FAIL", screen, re.MULTILINE))) == (int(fails), fails), screen
+    # Another test's torchrun may have the default port.
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        monkeypatch.setenv("PET_MASTER_PORT", str(free.getsockname()[1]))
+    programs = {"torchrun": [sys.executable, "-m", "torch.distributed.run"], "python": [sys.executable]}
+    for words, comment in quick_commands(page):
+        arguments = [part for word in words[1:] for part in programs.get(word, [word])]
+        module = {"parallelx": ["-m", "parallelx"], "python": []}[words[0]]
+        status, screen = finish(start([*module, *arguments], tmp_path, cold=False))
+        fails = "fails" in comment
+        assert (status, bool(re.search("^FAIL", screen, re.MULTILINE))) == (int(fails), fails), f"{words}\n{screen}"
 
 
 def test_every_generated_section_names_its_commit():
@@ -88,12 +89,12 @@ def test_every_generated_section_names_its_commit():
         for page in PAGES
         for name, text in re.findall(r"<!-- ([\w -]+) -->\n((?:(?!<!--).)*)<!-- end -->", page.read_text(), re.DOTALL)
     }
-    assert "performance.md: speed" in sections
+    assert "speed.md: speed" in sections
     assert [name for name, text in sections.items() if not re.search(r"\*From commit [0-9a-f]{7}", text)] == []
 
 
 def test_a_benchmark_writes_its_section_with_the_commits_of_its_jobs(tmp_path, monkeypatch):
-    monkeypatch.setattr(grid, "DOCS", tmp_path)
+    monkeypatch.setattr(grid, "RESULTS", tmp_path)
     (page := tmp_path / "page.md").write_text("Before\n<!-- a -->\nold\n<!-- end -->\n<!-- b -->\nkept\n<!-- end -->\n")
     grid.fill("page.md", "a", r"new \1", [{"commit": "b" * 40}, {}, {"commit": "a" * 40}])
     new = "new \\1\n\n*From commit aaaaaaa and bbbbbbb.*"

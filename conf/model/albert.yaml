@@ -1,6 +1,7 @@
 name: albert
 name_or_path: albert/albert-base-v2
 architecture: AlbertForMaskedLM
+# From the checkpoint's config.json.
 dimensions:
   model_type: albert
   vocab_size: 30000

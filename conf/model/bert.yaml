@@ -1,6 +1,7 @@
 name: bert
 name_or_path: google-bert/bert-base-uncased
 architecture: BertForMaskedLM
+# From the checkpoint's config.json.
 dimensions:
   model_type: bert
   vocab_size: 30522

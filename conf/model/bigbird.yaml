@@ -1,6 +1,7 @@
 name: bigbird
 name_or_path: google/bigbird-roberta-base
 architecture: BigBirdForMaskedLM
+# From the defaults of transformers' config class.
 dimensions:
   model_type: big_bird
   vocab_size: 50358

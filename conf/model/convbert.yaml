@@ -1,6 +1,7 @@
 name: convbert
 name_or_path: YituTech/conv-bert-base
 architecture: ConvBertForMaskedLM
+# From the defaults of transformers' config class.
 dimensions:
   model_type: convbert
   vocab_size: 30522

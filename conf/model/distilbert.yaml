@@ -1,6 +1,7 @@
 name: distilbert
 name_or_path: distilbert/distilbert-base-uncased
 architecture: DistilBertForMaskedLM
+# From the checkpoint's config.json.
 dimensions:
   model_type: distilbert
   vocab_size: 30522

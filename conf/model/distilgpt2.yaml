@@ -1,6 +1,7 @@
 name: distilgpt2
 name_or_path: distilbert/distilgpt2
 architecture: GPT2LMHeadModel
+# From the checkpoint's config.json.
 dimensions:
   model_type: gpt2
   vocab_size: 50257

@@ -2,6 +2,7 @@ name: electra
 name_or_path: google/electra-base-discriminator
 # The checkpoint has no masked-LM head, so that head starts from random weights.
 architecture: ElectraForMaskedLM
+# From other projects' copies of the checkpoint's config.
 dimensions:
   model_type: electra
   vocab_size: 30522

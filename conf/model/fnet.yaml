@@ -1,6 +1,7 @@
 name: fnet
 name_or_path: google/fnet-base
 architecture: FNetForMaskedLM
+# From the defaults of transformers' config class.
 dimensions:
   model_type: fnet
   vocab_size: 32000

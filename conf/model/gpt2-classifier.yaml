@@ -2,6 +2,7 @@ name: gpt2-classifier
 name_or_path: openai-community/gpt2
 # The checkpoint has no classification head, so that head starts from random weights.
 architecture: GPT2ForSequenceClassification
+# From the checkpoint's config.json.
 dimensions:
   model_type: gpt2
   vocab_size: 50257

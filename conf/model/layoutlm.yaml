@@ -1,6 +1,7 @@
 name: layoutlm
 name_or_path: microsoft/layoutlm-base-uncased
 architecture: LayoutLMForMaskedLM
+# From the defaults of transformers' config class.
 dimensions:
   model_type: layoutlm
   vocab_size: 30522

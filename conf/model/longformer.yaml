@@ -1,6 +1,7 @@
 name: longformer
 name_or_path: allenai/longformer-base-4096
 architecture: LongformerForMaskedLM
+# From other projects' copies of the checkpoint's config.
 dimensions:
   model_type: longformer
   vocab_size: 50265

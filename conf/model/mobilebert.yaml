@@ -1,6 +1,7 @@
 name: mobilebert
 name_or_path: google/mobilebert-uncased
 architecture: MobileBertForMaskedLM
+# From the defaults of transformers' config class.
 dimensions:
   model_type: mobilebert
   vocab_size: 30522

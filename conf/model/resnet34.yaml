@@ -1,6 +1,7 @@
 name: resnet34
 name_or_path: microsoft/resnet-34
 architecture: ResNetForImageClassification
+# From other projects' copies of the checkpoint's config.
 dimensions:
   model_type: resnet
   layer_type: basic

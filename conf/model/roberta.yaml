@@ -1,6 +1,7 @@
 name: roberta
 name_or_path: FacebookAI/roberta-base
 architecture: RobertaForMaskedLM
+# From the checkpoint's config.json.
 dimensions:
   model_type: roberta
   vocab_size: 50265

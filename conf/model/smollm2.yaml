@@ -1,6 +1,7 @@
 name: smollm2
 name_or_path: HuggingFaceTB/SmolLM2-135M
 architecture: LlamaForCausalLM
+# From the checkpoint's config.json.
 dimensions:
   model_type: llama
   vocab_size: 49152

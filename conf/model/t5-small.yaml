@@ -1,6 +1,7 @@
 name: t5-small
 name_or_path: google-t5/t5-small
 architecture: T5ForConditionalGeneration
+# From the checkpoint's config.json.
 dimensions:
   model_type: t5
   vocab_size: 32128

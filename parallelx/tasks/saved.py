@@ -1,4 +1,4 @@
-"""Checks a saved model the way its user would open it, by the lines in docs/saved-models.md.
+"""Checks a saved model the way its user would open it, by the lines in docs/checkpoints.md.
 
 The last verification has shown that the ranks compute what the job's model does on their weights. This shows that the
 folder has those very weights, and that what a user builds from it computes the same. The blocks' weights are deferred,

@@ -12,11 +12,11 @@ import soundfile
 import torch
 import transformers
 
-PAGE = Path(__file__).parents[2] / "docs/saved-models.md"
+PAGE = Path(__file__).parents[2] / "docs/checkpoints.md"
 
 
 def load_as_documented(folder):
-    whole, adapter = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+    whole, adapter, _ = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
     names = {"folder": str(folder)}
     exec(adapter if (Path(folder) / "adapter_config.json").exists() else whole, names)
     return names["model"], names["tokenizer"]

@@ -173,7 +173,7 @@ FAULTY = {
         "type(model.module.model.layers[0].mlp.act_fn).forward = lambda _, x: x.relu()\noptimizer = torch",
     ),
 }
-# The training faults of docs/engine-faults.md in the engines that can be watched, and the dtype that each needs.
+# The training faults of benchmarks/engine_faults/ in the engines that can be watched, and the dtype that each needs.
 IN_ENGINES = {
     "Trainer's accumulation": (
         _faulty(

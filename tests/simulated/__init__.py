@@ -1,4 +1,4 @@
-"""A strict simulated GPU, made of host memory, for testing the branches that CUDA takes. See docs/gpus.md.
+"""A strict simulated GPU, made of host memory, for testing the branches that CUDA takes. See CONTRIBUTING.md.
 
 torch loads it as it loads any vendor's device, in every process that has `SITE` on its import path. The product
 knows nothing of it.
