@@ -41,19 +41,21 @@ def _parser() -> argparse.ArgumentParser:
         prog="parallelx check",
         usage="%(prog)s [options] -- COMMAND...",
         description="Run a training command unchanged, stop it after its first optimizer steps, and replay those on "
-        "one plain model.",
+        "the unsplit model.",
         epilog=commands.EPILOG,
     )
     add = parser.add_argument
-    add("--out", metavar="DIR", type=Path, help="for result.json and the record; on a shared disk for several machines")
+    add("--out", metavar="DIR", type=Path, help="the folder for the results; with several machines, on a shared disk")
     add("--steps", metavar="N", type=_steps, default=3, help="optimizer steps to watch (default: %(default)s)")
-    add("--skip", metavar="N", type=_skipped, default=0, help="optimizer steps to let pass unwatched before those")
+    add("--skip", metavar="N", type=_skipped, default=0, help="optimizer steps to run unwatched first (default: 0)")
     add("--keep-record", action="store_true", help="leave a record of the watched steps in --out, for `diff`")
-    add("--timeout", metavar="SECONDS", type=_seconds, default=900, help="to wait for each step (default: %(default)s)")
-    add("--accept", metavar="NAME", type=_finding, action="append", default=[], help="take this finding as intended")
+    add(
+        "--timeout", metavar="SECONDS", type=_seconds, default=900, help="the wait for each step (default: %(default)s)"
+    )
+    add("--accept", metavar="NAME", type=_finding, action="append", default=[], help="accept a finding as intended")
     accept = functools.partial(add, action="append_const", dest="accept")
-    accept("--accept-mean-of-means", const="mean of means", help="take a mean of each micro-batch's mean as intended")
-    accept("--own-loss", const=OWN_LOSS, help="take the script's loss as it is, and check only what follows from it")
+    accept("--accept-mean-of-means", const="mean of means", help="accept a loss that averages micro-batches' means")
+    accept("--own-loss", const=OWN_LOSS, help="trust the script's loss, and check only what follows from it")
     add("--unguarded-files", action="store_true", help="do not undo what the command does to files")
     commands.add_wandb_options(parser, "check")
     add("command", metavar="COMMAND", nargs=argparse.REMAINDER, help="torchrun, accelerate launch, deepspeed or python")
@@ -63,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
 def _finding(given: str) -> str:
     names = {option_for(name): name for name in ACCEPTABLE}
     if option_for(given) not in names:
-        raise argparse.ArgumentTypeError(f"{given!r} is nothing that can be accepted. These are: {', '.join(names)}")
+        raise argparse.ArgumentTypeError(f"{given!r} is not a finding that can be accepted. Use: {', '.join(names)}")
     return names[option_for(given)]
 
 

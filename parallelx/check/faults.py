@@ -2,10 +2,10 @@
 
 import re
 
-_BY_TARGETS = "by its share of the step's targets on all ranks, and by the number of ranks"
+_BY_TARGETS = "by its fraction of the step's target tokens on all ranks, and by the number of ranks"
 _LOSS_FUNCTION = (
-    "give Trainer a compute_loss_func(outputs, labels, num_items_in_batch) that sums the targets' losses and divides "
-    "by num_items_in_batch, in the place of any compute_loss of your own."
+    "give Trainer a compute_loss_func(outputs, labels, num_items_in_batch) that sums the tokens' losses and divides "
+    "by num_items_in_batch, in place of any compute_loss of your own."
 )
 # Each fault's usual fix. One that is listed earlier is reported first, since it may be the cause of later ones.
 FIXES = {
@@ -15,11 +15,11 @@ FIXES = {
     "different optimizer states": "load the optimizer's state on every rank.",
     "stale parameters": "list the parameters, and make the optimizer, once the model is complete and sharded.",
     "untied weights": "tie them again (model.tie_weights()) after to_empty() or loading, and before sharding, and "
-    "shard the two layers as one unit. If they are meant to part, set tie_word_embeddings=False.",
+    "shard the two layers as one unit. If they are meant to be separate, set tie_word_embeddings=False.",
     "lost buffers": "compute them again after to_empty(); no checkpoint has them.",
     "tensor ranks with different rows": "give the sampler the rank and the size of the data axis, not of the world.",
-    "changed forward": "mend the patch, or remove it.",
-    "wrong backward": "mend it until torch.autograd.gradcheck passes in float64, or let autograd derive it.",
+    "changed forward": "correct the patch, or remove it.",
+    "wrong backward": "correct it until torch.autograd.gradcheck passes in float64, or let autograd derive it.",
     "gradients not synchronised": "call the wrapper and not its .module, end no_sync() before the last micro-batch's "
     "forward, and add no parameter after wrapping. If the ranks average their weights later, pass --accept local-sgd.",
     "same rows on every rank": "use a DistributedSampler, with the same seed on every rank.",
@@ -31,7 +31,7 @@ FIXES = {
     "padding learned": "set the padding's labels to -100, or give the loss the pad token as its ignore_index.",
     "stop token never learned": "mask the labels by the attention mask and not by the pad token's id, or use a pad "
     "token that is not the stop token.",
-    "two start tokens": "tokenize with add_special_tokens=False a text that has its start token, as a chat template's.",
+    "two start tokens": "pass add_special_tokens=False for text that has its start token, as a chat template's does.",
     "packed documents leak": "pass position_ids with no attention_mask and use_cache=False (transformers 4.54 or "
     "later, or flash attention), or pass a mask that keeps the documents apart.",
     "clipping by one rank's norm": "clip once, after the gradients are synchronised, with the engine's own function "
@@ -44,12 +44,12 @@ FIXES = {
     "synchronise in a step's last backward.",
     "gradients not cleared": "call optimizer.zero_grad() after each step.",
     "scaled by the number of ranks": "DDP, FSDP and DeepSpeed average over the ranks, so neither sum nor divide again. "
-    "Multiply by their number only a loss that is divided by all ranks' targets.",
-    "scaled by the accumulation steps": f"multiply each micro-batch's mean loss {_BY_TARGETS}. Where all have equally "
-    "many targets, that is to divide it by the accumulation steps, once.",
+    "Multiply by their number only a loss that is divided by the count of target tokens on all ranks.",
+    "scaled by the accumulation steps": f"multiply each micro-batch's mean loss {_BY_TARGETS}. If all have equally "
+    "many target tokens, just divide it by the accumulation steps, once.",
     "scaled loss": "make the micro-batches' weights add up to one.",
     "router loss scaled": "add the router's loss once, divided by the number of micro-batches on all ranks.",
-    "wrong weights on micro-batches": "weight each by its share of the targets (for a causal model, "
+    "wrong weights on micro-batches": "weight each by its fraction of the target tokens (for a causal model, "
     "labels[..., 1:] != -100).",
     "mean of means": f"multiply each micro-batch's mean loss {_BY_TARGETS}.",
     "parameter without optimizer": "make the optimizer from all of the model's parameters, after the last has been "
@@ -78,7 +78,7 @@ _FIXES_UNDER = {
         "update lost to rounding": "load the model in float32, and set bf16=True in TrainingArguments.",
         "same rows on every rank": "let Trainer make the data loader, and give every rank the same data set.",
     },
-    "Trainer before 4.46": {"mean of means": "upgrade transformers; its Trainer has counted the targets since 4.46."},
+    "Trainer before 4.46": {"mean of means": "upgrade transformers; since 4.46, its Trainer counts the target tokens."},
     "accelerate": {
         **_WHERE_IT_DIVIDES,
         "same rows on every rank": "pass the loader through accelerator.prepare, and shuffle alike on every rank.",
@@ -109,4 +109,4 @@ def option_for(name: str) -> str:
 
 def fix_for(fault: str, framework: str | None) -> str:
     fix = _FIXES_UNDER.get(framework or "", {}).get(fault, FIXES[fault]).format(framework)
-    return f"{fix} If it is meant, pass --accept {option_for(fault)}." if fault in ACCEPTABLE else fix
+    return f"{fix} If it is intended, pass --accept {option_for(fault)}." if fault in ACCEPTABLE else fix

@@ -122,7 +122,7 @@ def _answer(listener: Listener, guard: FileGuard, call: SystemCall) -> None:
             proceeds = guard.before(call, paths)
     except OSError as error:
         raise UserError(
-            f"The command was stopped before it changed {os.path.realpath(paths[-1])}, which cannot be set aside "
+            f"The command was stopped before it changed {os.path.realpath(paths[-1])}, which cannot be backed up "
             f"({error}). Make room for a copy on its disk, or have the script write elsewhere."
         ) from error
     listener.answer(call, pretend=not proceeds)

@@ -41,7 +41,7 @@ def pickled(value: Any, kind: type, dumps: Callable[[Any], bytes] = cloudpickle.
         except OSError:
             raise
         except Exception as error:
-            raise Unsupported(f"{kind.__name__} cannot be sent to the replay ({first_line(error)}).") from error
+            raise Unsupported(f"{kind.__name__} cannot be pickled for the replay ({first_line(error)}).") from error
 
 
 def send_by_value_if_own(definition: Any) -> None:

@@ -86,7 +86,7 @@ class CheckRun:
     @contextlib.contextmanager
     def _record_folder(self) -> Iterator[RecordFolder]:
         if os.pathsep in str(self.out):
-            raise UserError(f"--out {self.out} has a {os.pathsep!r} in it, which PYTHONPATH cannot. Choose another.")
+            raise UserError(f"--out {self.out} contains {os.pathsep!r}, which breaks PYTHONPATH. Choose another.")
         try:
             remove_earlier_result(self.out, keeps_record=self.settings.keeps_record)
             (self.out / "logs").mkdir(parents=True, exist_ok=True)
@@ -125,7 +125,7 @@ class CheckRun:
             # The keeper was killed. A new guard restores what an earlier one has left.
             notes = FileGuard(folder).restore()
         if (more := len(notes) - _MOST_NOTES) > 0:
-            notes[_MOST_NOTES:] = [f"The like holds for {count(more, 'more file')}."]
+            notes[_MOST_NOTES:] = [f"The same applies to {count(more, 'more file')}."]
         return notes
 
     def _watch(self, own: RecordFolder, command: Command) -> Result | int:
@@ -147,7 +147,7 @@ class CheckRun:
                 return Result(**failure)
             if not taken and (done := own.read("skipped steps") or 0) > skipped:
                 skipped, deadline = done, now + self.timeout
-                self.say(f"Letting {count(self.settings.skip, 'step')} pass")
+                self.say(f"Running {count(self.settings.skip, 'step')} unwatched")
             if (steps := _common_steps(ranks)) > taken:
                 taken, deadline = steps, now + self.timeout
                 self.say(f"Watched step {steps} of {self.settings.steps}")
@@ -180,7 +180,7 @@ class CheckRun:
                 return _error(f"The command {waited}. If it is only slow, raise --timeout.", command)
 
     def _replay(self, folder: RecordFolder, steps: int) -> Result:
-        self.say(f"Replaying {count(steps, 'step')} on one plain model")
+        self.say(f"Replaying {count(steps, 'step')} on the unsplit model")
         # The script's own Python has the versions of the libraries that the ranks ran.
         python = folder.statuses()[0].python
         if self._replays.keys() != {python}:
@@ -192,7 +192,7 @@ class CheckRun:
             folder.path.touch()
         if (folder.path / FILE_NAME).exists():
             return Result.load(folder.path)
-        cause = "was killed, most likely for want of memory" if status < 0 else f"exited with status {status}"
+        cause = "was killed, most likely for lack of memory" if status < 0 else f"exited with status {status}"
         return _error(f"The replay {cause}.", replay)
 
     def _start_replay(self, folder: RecordFolder, python: str) -> None:
@@ -270,7 +270,7 @@ def remove_earlier_result(out: Path, *, keeps_record: bool = False) -> None:
     for folder in (each for each in (kept, earlier) if keeps_record and os.path.lexists(each)):
         is_alone = folder.is_dir() and {each.name for each in folder.iterdir()} == {KEPT_INDEX, KEPT_TENSORS}
         if folder.is_symlink() or not (is_alone and mentions(folder / KEPT_INDEX, _START_OF_A_RECORD)):
-            raise UserError(f"{folder} is not a check's record alone, and would be replaced. Choose another --out.")
+            raise UserError(f"{folder} holds other files than a record, which would be lost. Choose another --out.")
     if keeps_record and kept.exists():
         # With a check on each machine, another may have moved it just now.
         with contextlib.suppress(FileNotFoundError):

@@ -52,21 +52,22 @@ def _parser() -> argparse.ArgumentParser:
         prog="parallelx diff",
         usage="%(prog)s [options] A B",
         description="Say where two things that should be equal first differ: two models, two runs that "
-        "`check --keep-record` has recorded, or a model and the log-probabilities that an engine has logged.",
+        "`check --keep-record` has recorded, or a model and the log-probabilities that an inference engine has logged.",
         epilog=commands.EPILOG,
     )
     add, length = parser.add_argument, number_option(int, 2, "a whole number from 2")
-    add("a", metavar="A", help="a model's folder or hub id (ID@REVISION), an adapter, or a check's --out")
+    add("a", metavar="A", help="a model's folder or hub id (ID@REVISION), an adapter, or a check's --out folder")
     add("b", metavar="B", help="another of the same kind, or a .jsonl of prompt_ids, completion_ids and logprobs")
     add("keys", metavar="KEY=true", nargs="*", help=f"{' or '.join(_KEYS)}; either lets the files run code")
-    add("--out", metavar="DIR", type=Path, help="for result.json")
+    add("--out", metavar="DIR", type=Path, help="the folder for result.json")
     inputs = parser.add_mutually_exclusive_group().add_argument
     inputs("--text", action="append", help="run two models on this text; it may be repeated")
-    inputs("--data", metavar="FILE", help="or on the first rows of this file of texts or conversations")
-    add("--length", metavar="N", type=length, help="the tokens at which each row is cut (default: 256)")
-    add("--base", metavar="MODEL", help="an adapter's base, in place of the one that it names")
-    add("--temperature", metavar="T", type=number_option(float, 1e-3, "a number above 0"), help="of the logprobs")
-    add("--dtype", choices=["bfloat16", "float16", "float32"], help="the engine's, if it is known (default: any)")
+    inputs("--data", metavar="FILE", help="run two models on the first rows of this file of texts or chats")
+    add("--length", metavar="N", type=length, help="truncate each row to N tokens (default: 256)")
+    add("--base", metavar="MODEL", help="an adapter's base model, in place of the one that its config names")
+    temperature = number_option(float, 1e-3, "a number above 0")
+    add("--temperature", metavar="T", type=temperature, help="the temperature of the logged logprobs (default: 1)")
+    add("--dtype", choices=["bfloat16", "float16", "float32"], help="the inference engine's dtype (default: any)")
     commands.add_wandb_options(parser, "diff")
     return parser
 
@@ -115,11 +116,11 @@ def _kind_of(name: str) -> Kind:
     if path.is_file() and {".jsonl", ".ndjson", ".json"}.intersection(map(str.lower, path.suffixes)):
         return "rollouts"
     if path.is_file():
-        raise UserError(f"{name} is a file, and no .jsonl of rollouts. For a model or a record, give its folder.")
+        raise UserError(f"{name} is a file, but not a .jsonl of rollouts. For a model or a record, give its folder.")
     if not path.exists() and path.suffix.lower() in (".jsonl", ".json"):
         raise UserError(f"There is no file {name}.")
     if commands.task_of_result(path) == "check":
-        raise UserError(f"{name} has a check's result, and no record. Check again with --keep-record.")
+        raise UserError(f"{name} has a check's result, but no record. Check again with --keep-record.")
     return "model"
 
 

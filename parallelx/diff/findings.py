@@ -48,7 +48,7 @@ class Differences(Findings):
         if failed:
             lines = [_first_difference(failed[0])]
             if later := [f"{check.name}, at {check.where}" for check in failed[1:]]:
-                lines.append(f"Later: {'; '.join(later)}.")
+                lines.append(f"Later differences: {'; '.join(later)}.")
             result.reason = "\n".join(lines + self.suspects)
             result.notes += self.gaps
             return
@@ -70,5 +70,5 @@ def _first_difference(check: Check) -> str:
     seen = f": {check.detail}" if check.detail else ""
     size = ""
     if check.error is not None and check.limit:
-        size = f" The difference is {check.error:.2g}, where rounding explains up to {check.limit:.2g}."
+        size = f" The difference is {check.error:.2g}, where rounding error explains up to {check.limit:.2g}."
     return f"The first difference is in the {check.name}, at {check.where}{seen}.{size}"

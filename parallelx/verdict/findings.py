@@ -22,7 +22,7 @@ class Diverged(Unsupported):
 
     def __str__(self) -> str:
         return (
-            f"From the weights of step {self.step}, the plain model itself overflows too. "
+            f"From the weights of step {self.step}, the unsplit model overflows too. "
             "Try a lower learning rate, a warm-up, or a wider dtype."
         )
 

@@ -115,7 +115,7 @@ class Judge:
             if record.is_skipped:
                 # The loss scaler may skip only a step in which the plain model is near to overflowing too.
                 if not self.replayer.overflows(record, record.loss_scale * _ROOM_FOR_OVERFLOW):
-                    detail = "it overflowed, and the plain model's is far from doing so"
+                    detail = "it overflowed, and on one device it is far from overflowing"
                     checks.append(Check(NORM, False, None, None, f"step {record.number}", detail, step=record.number))
                 return verdict
 
@@ -254,7 +254,8 @@ class Judge:
         if not 0 < norm < true_norm:
             return gradients
         self.findings.note(
-            f"The script clips to {record.clip_norm:g} by its own code, which hides a gradient that is too large."
+            f"The script's own code clips the gradients to a norm of {record.clip_norm:g}, so gradients that are too "
+            "large would not show."
         )
         return {name: times(read, true_norm / norm) for name, read in gradients.items()}
 
@@ -378,7 +379,7 @@ class Judge:
         if not local.check.passed:
             self.findings.note_layers(local.layers)
             _take_over(check, local.check)
-            check.detail = f"judged on its module's own input, {check.detail}"
+            check.detail = f"with each module given the same input, {check.detail}"
 
     def add_modules(self, check: Check, modules: ModuleVerdict | None) -> None:
         """Sharpen an end-to-end `check` with the replay of the modules that lead to it.
@@ -394,7 +395,7 @@ class Judge:
             _take_over(check, modules.check)
         elif check.passed and not check.decided and modules.check.decided:
             _take_over(check, modules.check)
-            check.detail = f"{check.detail}; end to end, the plain model is too noisy to decide"
+            check.detail = f"{check.detail}; end to end, the rounding error is too large to decide"
         elif check.passed:
             check.detail = check.detail or modules.check.detail
 

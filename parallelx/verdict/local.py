@@ -111,7 +111,7 @@ def check_weighting(call: Call, parts: RowParts, step: int) -> Check | None:
         weight, limit = float(seed) / scale, max(_WEIGHTING_LIMIT, 2 * torch.finfo(seed.dtype).eps)
         if share and not (error := abs(weight / share - 1)) <= limit:
             where = f"rows {', '.join(str(row + 1) for row in sorted(rows))}"
-            detail = f"they have {share:.2%} of the targets, and their loss counted for {weight:.2%}"
+            detail = f"they have {share:.2%} of the target tokens, and their loss counted for {weight:.2%}"
             return verdict_on("gradients", error, limit, where, detail, step=step)
     return None
 

@@ -290,7 +290,9 @@ def _backward(outputs: dict[tuple, torch.Tensor], seeds: dict[tuple, torch.Tenso
     for path, seed in seeds.items():
         if path not in outputs or outputs[path].shape != seed.shape:
             name = ".".join(map(str, path))
-            raise Unsupported(f"The loss reads the output {name}, which the plain model lacks or has in another shape.")
+            raise Unsupported(
+                f"The loss reads the output {name}, which the unsplit model lacks or has in another shape."
+            )
     if paths := [path for path in seeds if outputs[path].requires_grad]:
         torch.autograd.backward([outputs[path] for path in paths], [seeds[path].to(outputs[path]) for path in paths])
 

@@ -268,7 +268,7 @@ def judge_training(judge: Judge, run: TrainingRecord, free_run: FreeRun) -> Traj
     if obstacle and findings.passed:
         raise obstacle
     if not findings.coverage.replayed_steps and findings.passed:
-        raise Unsupported("Every step overflowed in float16, in the plain model too; try dtype=bfloat16.")
+        raise Unsupported("Every step overflowed in float16, on one device too; try dtype=bfloat16.")
 
     _check_other_steps(judge, run, free_run)
 
@@ -333,12 +333,12 @@ def _check_other_steps(judge: Judge, run: TrainingRecord, free_run: FreeRun) -> 
     if LOSS in free_run[0] and schedule.has_gaps and not (has_routing or judge.replayer.has_relu_flips):
         decided = _compare_with_free_run(judge, run, free_run)
     if others := [step for step in run.steps if step not in schedule.replayed]:
-        rest = "two honest runs differ too much for the loss to decide anything"
+        rest = "the loss was not compared, since even two correct runs drift too far apart"
         if decided >= others[0]:
-            rest = f"the loss and the norm were compared up to step {decided}"
+            rest = f"the loss and the gradient norm were compared up to step {decided}"
         judge.findings.note(
-            f"Of {len(run.steps)} steps, these were replayed: {_ranges(schedule.replayed)}. Every update was. "
-            f"In the other steps {rest}."
+            f"Of {len(run.steps)} steps, these were replayed in full: {_ranges(schedule.replayed)}. "
+            f"In the others, the optimizer's update was replayed, and {rest}."
         )
 
 
@@ -355,7 +355,7 @@ def _compare_with_free_run(judge: Judge, run: TrainingRecord, free_run: FreeRun)
             continue
         for name in (NORM, LOSS):
             if not (error := relative_error(run.number(name, step), truth[name][step - 1])) <= limit:
-                detail = "against a run of the plain model from the first step"
+                detail = "against a run of the unsplit model from the first step"
                 judge.findings.add(step_check(name, error, limit, step, detail))
     return run.steps[-1]
 

@@ -171,9 +171,9 @@ class _Replay:
             wrong = f"the update of step {update.step} is wrong"
             check.detail = f"{wrong}; {check.detail}" if check.detail else wrong
         elif not check.passed:
-            check.detail = check.detail or f"it is not what {kind} makes from the gradients"
+            check.detail = check.detail or f"it is not what {kind} computes from the gradients"
         elif not check.decided:
-            check.detail = f"{kind} turns the rounding of its gradients into changes as large as its step"
+            check.detail = f"{kind} magnifies its gradients' rounding errors to the size of a whole step"
         self._checks.append(dataclasses.replace(check, step=update.step))
         return check.passed
 

@@ -236,7 +236,7 @@ def test_a_file_that_cannot_be_set_aside_is_not_changed(tmp_path, work):
     finish(start_check(tmp_path, *shell("echo new > large"), preexec_fn=leave_no_room))
     assert (work / "large").read_bytes() == b"x" * 2**21
     # A file system that shares blocks between copies needs no room.
-    assert "large, which cannot be set aside" in (reason := Result.load(tmp_path / "out").reason) or "ended" in reason
+    assert "large, which cannot be backed up" in (reason := Result.load(tmp_path / "out").reason) or "ended" in reason
 
 
 def test_a_python_that_the_guard_cannot_follow_is_stopped_before_its_script(tmp_path, work):

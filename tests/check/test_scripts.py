@@ -67,7 +67,7 @@ def test_faults_in_engines_are_caught(name, tmp_path):
 def test_a_mean_of_means_fails_with_its_size_unless_it_is_accepted(tmp_path):
     script = FAULTY["the usual FSDP2 loop"]
     result = script.check(tmp_path)
-    assert script.is_right(result) and "31 to 46 targets" in result.reason and "off by 17" in result.reason
+    assert script.is_right(result) and "31 to 46 target tokens" in result.reason and "off by 17" in result.reason
     assert not check(result, "gradients").passed and check(result, "outputs").passed
     accepted = passed(script.check(tmp_path, "float32", "--accept-mean-of-means"))
     assert any("was accepted" in note for note in accepted.notes)

@@ -271,6 +271,6 @@ def test_a_check_on_each_machine_gives_one_result(tmp_path):
     for status, screen in map(finish, checks):
         assert status == 0 and "PASS  distillation.py check dp2 DDP" in screen, screen
     notes = " ".join(Result.load(tmp_path / "out").notes)
-    assert "The loss is a sum over each row's targets" in notes and "not checked: GPT2LMHeadModel" in notes
+    assert "The loss is a sum over each row's target tokens" in notes and "not checked: GPT2LMHeadModel" in notes
     assert json.loads((tmp_path / "out/result.json").read_text())["format"] == 1
     assert not processes_in(tmp_path) and len(list(tmp_path.glob("out/logs/command*.log"))) == 2

@@ -25,7 +25,7 @@ def gpt2():
         ({"logprobs": [-1, float("-inf")]}, r"logprobs\[1\] is -inf"),
         ({"logprobs": [0.6, 0.1]}, "not logits, probabilities or losses"),
         ({"prompt_ids": []}, "prompt_ids is empty"),
-        ({"prompt_ids": "Hello"}, "prompt_ids is no list"),
+        ({"prompt_ids": "Hello"}, "prompt_ids is not a list"),
         ({"prompt_ids": [1] * 8}, "needs 9 positions"),
         ({"completion_ids": [6, -100]}, r"completion_ids\[1\] is -100"),
         ({"completion_ids": [6, 272]}, "tokens are 0 to 271"),

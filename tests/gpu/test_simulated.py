@@ -124,7 +124,9 @@ def test_a_batch_sized_for_all_gpus_keeps_its_verdict_and_its_timings(tiny, monk
 
 def test_a_reference_with_no_room_for_a_wider_dtype_nudges_its_weights(tiny, monkeypatch):
     monkeypatch.setenv("SIMULATED_GPU_BYTES", "4.2e6")
-    assert has_note(passed(tiny(f"{WIDE} {ONE_ROW} parallel=tp2 dtype=bfloat16")), "rounding is judged in bfloat16")
+    assert has_note(
+        passed(tiny(f"{WIDE} {ONE_ROW} parallel=tp2 dtype=bfloat16")), "rounding error was estimated in bfloat16"
+    )
 
 
 def test_tf32_passes_against_a_reference_on_the_cpu(tiny, monkeypatch):

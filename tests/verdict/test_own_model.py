@@ -244,7 +244,7 @@ def test_a_reference_without_room_is_streamed_and_one_that_overflows_is_narrowed
         mock.patch.object(Streamer, "_drop", autospec=True, side_effect=Streamer._drop) as dropped,
     ):
         result = model.verify(batch).raise_unless_passed()
-    assert any("judged in float32" in note for note in result.notes)
+    assert any("estimated in float32" in note for note in result.notes)
     assert dropped.called or torch.distributed.get_rank()
 
 

@@ -128,7 +128,7 @@ def test_work_is_done_again_in_the_ranks_dtype_only_if_that_helps(tmp_path):
         reference.run(raising(NoReference(), torch.float64, torch.float32))
     assert reference.run(raising(None)) == torch.float64 and not reference.notes
     assert reference.run(raising(NoReference(), torch.float64)) == torch.float32
-    assert "judged in float32" in reference.notes[0]
+    assert "estimated in float32" in reference.notes[0]
     truth, noisy = (reference.model(is_truth).call(rows()).logits for is_truth in (True, False))
     assert 0 < (truth - noisy).norm() / truth.norm() < 1e-5
 

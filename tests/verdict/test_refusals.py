@@ -56,7 +56,7 @@ def test_a_temporary_folder_without_room_is_named_with_the_size(tmp_path, monkey
 def test_a_model_whose_float64_gradients_overflow_is_judged_in_float32(tiny, task):
     job = f"@longformer parallel=tp2 task={task} task.steps=1"
     assert (result := tiny(job)).verdict == "pass", result.reason
-    assert any("judged in float32" in note for note in result.notes)
+    assert any("estimated in float32" in note for note in result.notes)
     assert tiny(f"{job} patch={__name__}.gradient_off_by_a_hundredth").verdict == "fail"
 
 

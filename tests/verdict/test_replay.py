@@ -20,17 +20,17 @@ def slow(*values):
     ("name", "failing", "words"),
     [
         ("last_position_zero", "logits", "1 of its"),
-        ("one_head_lost", "logits", "own input"),
+        ("one_head_lost", "logits", "given the same input"),
         ("bias_missing", "logits", "its bias is missing"),
-        ("one_token_sent_to_its_worst_experts", "routing", "not within the noise"),
+        ("one_token_sent_to_its_worst_experts", "routing", "not within rounding error"),
         ("backward_3_percent_large", "gradients", "times the reference's"),
         ("no_weight_decay", "weights", "not decayed"),
-        slow("one_logit_without_a_label_raised", "logits", "own input"),
-        slow("best_token_lost", "logits", "own input"),
+        slow("one_logit_without_a_label_raised", "logits", "given the same input"),
+        slow("best_token_lost", "logits", "given the same input"),
         slow("one_column_zero", "logits", "1 of its 8000 columns"),
         slow("mlp_3_percent_large", "logits", "1.03"),
-        slow("mlp_half_a_percent_large", "logits", "own input"),
-        slow("cache_in_8_bits", "logits", "own input"),
+        slow("mlp_half_a_percent_large", "logits", "given the same input"),
+        slow("cache_in_8_bits", "logits", "given the same input"),
         slow("one_gradient_4_percent_large", "gradients", "times the reference's"),
         slow("clipping_off_in_bfloat16", "weights", "not clipped"),
         slow("one_weight_left_behind", "weights", "step 2"),
@@ -52,7 +52,7 @@ def test_a_planted_fault_is_located_and_explained(tiny, name, failing, words):
         (f"gpt2 dtype=bfloat16 {OWN}.clipping_undone", "the update of step 1"),
         slow(f"@llama task.steps=25 task.lr=1e-2 seed=4 {PLANTED}.general.gradients_grow_from_step_2", "step 2"),
         slow(f"@llama task.steps=20 task.lr=1e-2 {PLANTED}.general.one_gradient_zero", "layers.1.self_attn.q_proj"),
-        slow(f"@llama {SMALL} dtype=float16 {OWN}.overflows_for_no_reason", "far from doing so"),
+        slow(f"@llama {SMALL} dtype=float16 {OWN}.overflows_for_no_reason", "far from overflowing"),
         (f"@llama {SMALL} {OWN}.weights_become_nan", "lm_head.weight"),
         slow(f"@llama {SMALL} dtype=bfloat16 task.clip=0 {OWN}.reports_another_norm", "not the norm of the gradients"),
         (f"@llama {SMALL} task.save=true {OWN}.moment_spoilt_after_the_last_step", "exp_avg.lm_head.weight"),
@@ -111,7 +111,7 @@ def test_a_long_run_passes_and_says_which_steps_were_replayed(tiny):
     result = passed(tiny("@llama task=train task.steps=40 task.lr=3e-3 parallel=tp2"))
     steps = result.coverage.replayed_steps
     assert (steps[:3], steps[-1], len(steps)) == ([1, 2, 3], 40, 32)
-    assert any("these were replayed: 1-" in note for note in result.notes)
+    assert any("these were replayed in full: 1-" in note for note in result.notes)
 
 
 @pytest.mark.slow

@@ -71,15 +71,17 @@ def restore(vault: Vault, appended: Path) -> list[str]:
         except OSError as error:
             failed.add(entry.path)
             notes.append(
-                f"{entry.path} could not be restored ({error.strerror}). What it was is kept in {vault.folder}. "
-                "Mend that, and run a check with the same --out."
+                f"{entry.path} could not be restored ({error.strerror}). The original is kept in {vault.folder}. "
+                "Fix the cause, and run a check with the same --out to restore it."
             )
 
     for entry in own:
         if entry.original and _is_open(entry, in_use) and not _is_unchanged(entry):
             with restoring(entry):
                 shutil.copy(entry.path, beside := _free_name(f"{entry.path}.during-check"))
-                notes.append(f"{entry.path} was restored while another program had it open. It was as {beside} is.")
+                notes.append(
+                    f"{entry.path} was restored while another program had it open. The newer copy is {beside}."
+                )
     for entry in reversed(_to_remove([entry for entry in own if entry.path not in failed], vault)):
         with restoring(entry):
             _remove(entry.path)

@@ -78,7 +78,7 @@ class ScriptFindings(Findings):
         if result.verdict == "pass" and gaps:
             options = " ".join(_option(name) for name in self.gaps)
             result.verdict = "partial"
-            result.reason = "\n".join([*gaps, f"All else holds. To take that as it is, pass {options}."])
+            result.reason = "\n".join([*gaps, f"Everything else passed. To accept this, pass {options}."])
             if OWN_LOSS in self.gaps:
                 result.reason += f"\n{_COMPARE_SPLITS}"
         else:

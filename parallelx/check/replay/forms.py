@@ -26,7 +26,7 @@ from parallelx.verdict.replay import Replayer
 
 T = TypeVar("T")
 _NOT_REPEATED = (
-    "The plain model gives another result each time it repeats a call: it draws random numbers that were not recorded, "
+    "The unsplit model gives different results for the same call: it draws random numbers that were not recorded, "
     "as under torch.compile, or its forward changes its own weights."
 )
 # Which patches a form has.
@@ -107,7 +107,7 @@ class PlainForms:
                     return work(references[0].model(False))
             except (CannotRun, KeyError) as error:
                 if not (levels := self._higher_levels(step)):
-                    lacking = Unsupported(f"The loss reads the output {error}, which the plain model lacks.")
+                    lacking = Unsupported(f"The loss reads the output {error}, which the unsplit model lacks.")
                     raise lacking if isinstance(error, KeyError) else error from error.__cause__
                 self._level = levels[0]
             except Exception as error:
@@ -147,7 +147,7 @@ class PlainForms:
                 self._judge_patch(labels, stock.wrong_output)
             elif level == _ALL and not self._has_judged_patches:
                 self._has_judged_patches = True
-                self._findings.note("The replay ran the script's patches, since the stock code cannot do their work.")
+                self._findings.note("The replay ran the script's patches, since the stock code cannot replace them.")
                 self._judge_each_patch(step, weighting, record)
             return attempt
         self._level = first_level
@@ -204,4 +204,4 @@ def _running_the_script() -> Iterator[None]:
         frames = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
         if ScriptModel.call.__code__ not in frames or is_out_of_memory(error):
             raise
-        raise CannotRun(f"The plain model cannot run what the script gave its own ({cause_of(error)}).") from error
+        raise CannotRun(f"The unsplit model cannot run the script's inputs ({cause_of(error)}).") from error

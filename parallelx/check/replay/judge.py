@@ -58,7 +58,7 @@ def judge(folder: RecordFolder, steps: int) -> Result:
     if steps == 1:
         findings.note("One step cannot show gradients that are not cleared, or an update that the next forward misses.")
     if skipped := folder.settings.skip:
-        findings.note(f"{count(skipped, 'step')} passed unwatched, so step 1 here is the script's step {skipped + 1}.")
+        findings.note(f"{count(skipped, 'step')} ran unwatched, so step 1 here is the script's step {skipped + 1}.")
     findings.conclude(result)
     if folder.settings.keeps_record:
         _keep_record(Keeper(recorded, forms, folder.path / KEPT_FOLDER), skipped, result)
@@ -116,7 +116,7 @@ def _replay(steps: list[RecordedStep], forms: dict[int, PlainForms], findings: S
     if not weightings:
         raise Unsupported("The loss's gradient was zero in every watched step, so nothing was checked. Raise --steps.")
     if all(len(each.targets) > 1 and len(set(each.targets)) == 1 for each in weightings):
-        findings.note("All micro-batches had equally many targets, so a mean of means would not have shown.")
+        findings.note("All micro-batches had equally many target tokens, so a mean of means would not have shown.")
     _check_data(steps, losses, judges, findings)
     check_updates(steps, findings)
 
@@ -181,10 +181,10 @@ def _check_slopes(steps: list[RecordedStep], compiled: list[Slope], findings: Sc
     for number, slope in slopes:
         which = f"the backward of {slope.function}, in {slope.place},"
         if slope.outcome == "meant":
-            findings.note(f"{slope.function} has a flat or an identical forward, so its backward is taken as meant.")
+            findings.note(f"{slope.function}'s forward is an identity or a step function, so its backward is trusted.")
         elif slope.outcome == "measured":
             check = verdict_on("slopes", slope.error, slope.limit, slope.place, "wrong backward")
-            seen = f"{which} is {slope.error:.1%} off the slope of its own forward."
+            seen = f"{which} is {slope.error:.1%} off the numerical gradient of its forward."
             if check.passed or not findings.takes_as_intended("wrong backward", seen):
                 findings.add(check, number, is_explained=True)
                 if not check.passed:
@@ -196,7 +196,9 @@ def _leave_untried_slopes(steps: list[RecordedStep], compiled: list[Slope], find
     for slope in [*(slope for step in steps for slope in step.first.slopes), *compiled]:
         if slope.outcome == "untried" and (slope.function in applied_in_replay or not slope.is_in_a_model):
             which = f"the backward of {slope.function}, in {slope.place},"
-            findings.leave_unchecked(UNTRIED_BACKWARD, f"{which} is written by hand, and does not run by itself.")
+            findings.leave_unchecked(
+                UNTRIED_BACKWARD, f"{which} is hand-written, and could not be run alone to test it."
+            )
 
 
 def _conclude_loss(step: RecordedStep, weighting: Weighting, losses: list[Loss], findings: ScriptFindings) -> None:
@@ -205,12 +207,12 @@ def _conclude_loss(step: RecordedStep, weighting: Weighting, losses: list[Loss],
         return findings.leave_unchecked(OWN_LOSS, what)
     check_router_loss(step, weighting, losses, findings)
     if weighting.is_right:
-        detail = f"{sum(weighting.targets):g} targets in step {step.number}, each with the weight that it should have"
+        detail = f"{sum(weighting.targets):g} target tokens in step {step.number}, each with the right weight"
         findings.add(Check("loss", True, None, None, detail=detail), step.number)
     if weighting.remark:
         findings.note(weighting.remark)
     if any(loss.has_other_terms or len(loss.main) < len(loss.terms) for loss in losses):
-        findings.note("The loss has further terms, such as a router's. They are taken as each micro-batch has them.")
+        findings.note("The loss has extra terms, such as a router's. Their weights were taken from the script.")
 
 
 def _check_data(
@@ -259,9 +261,9 @@ def _blind_spots(steps: list[RecordedStep]) -> Iterator[str]:
             "rows, unless it is a SyncBatchNorm."
         )
     if outside := updated - {name for name, each in parameters if each.aliases}:
-        yield f"Of {count(len(outside), 'parameter')} outside the model, only the update and the copies were checked."
+        yield f"Of {count(len(outside), 'parameter')} outside the model, only updates and replicas were checked."
     if read := {name for step in steps for names in step.first.read_directly.values() for name in names}:
-        yield f"The script reads {min(read)} outside the model's calls. That part of its gradient was taken as it is."
+        yield f"The script reads {min(read)} outside the model's calls. That part of its gradient was not checked."
     if untrained := set().union(*(step.first.untrained for step in steps)):
         yield f"A model that ran without being trained was not checked: {', '.join(sorted(untrained))}."
     if skipped := sum(step.first.skipped for step in steps):

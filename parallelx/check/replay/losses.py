@@ -83,7 +83,7 @@ class Loss:
         loss = cls(batch, [pair for pair in own if pair[1].targets], any(each.has_other_terms for each in parts))
         loss.holds_router_loss = any(each.holds_router_loss for each in parts[1:])
         if any(each.has_other_likelihood for each in parts) or not own:
-            loss.obstacle = "it is no sum of cross-entropies, or of distances such as squared errors"
+            loss.obstacle = "it is not a sum of cross-entropies, or of distances such as squared errors"
         elif loss.terms:
             loss._find_main()
         return loss
@@ -155,13 +155,13 @@ class Loss:
         self.main = [first, *(t for t in alike if math.isclose(t.weight / t.targets, each, rel_tol=first.precision))]
         self.targets = math.fsum(term.targets for term in self.main)
         if first.weight <= 0:
-            self.obstacle = "its targets have negative weights, as a policy gradient's do"
+            self.obstacle = "its target tokens have negative weights, as a policy gradient's do"
         elif first.kind != "labels" and self.has_other_terms and self._is_slight():
-            self.obstacle = "its only usual term is a slight one, such as a regulariser"
+            self.obstacle = "its only recognised term is a small one, such as a regulariser"
         elif not all(term.is_even for term in self.main):
             self.targets = _rows_with_equal_weight(first, self.rows) if len(self.main) == 1 else 0
             if not self.targets:
-                self.obstacle = "its targets have weights of their own"
+                self.obstacle = "its target tokens are weighted unequally"
 
 
 def losses_of(batches: list[MicroBatch], inside: dict[WatchedCall, CallLoss]) -> list[Loss]:

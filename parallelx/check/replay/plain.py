@@ -70,7 +70,7 @@ class PlainModel:
         try:
             model = self.sent.build(tensor, place)
         except Exception as error:
-            raise Unsupported(f"No plain {self.record.name} can be built ({cause_of(error)}).") from error
+            raise Unsupported(f"The unsplit {self.record.name} cannot be built ({cause_of(error)}).") from error
         if self.sent.swapped and all(patch.is_hook for patch in self.patches):
             self._put_stock_classes_back(model, tensor)
         return model

@@ -154,7 +154,7 @@ def follow_local_sgd(steps: list[RecordedStep], findings: ScriptFindings) -> lis
         or any(_were_averaged(steps[at], steps[at + 1]) for at in parted if at + 1 < len(steps))
     ):
         return None
-    what = "each rank takes steps of its own and the weights are averaged, which is not one device's training. "
+    what = "each rank takes its own steps and the weights are averaged, which is not one device's training. "
     findings.leave_unchecked(LOCAL_SGD, f"{what}Only rank 0's steps were checked.")
     return [RecordedStep(step.number, own) for step, own in zip(steps, peers, strict=True)]
 

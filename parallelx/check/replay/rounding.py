@@ -55,7 +55,7 @@ def check_rounding(steps: list[RecordedStep], updates: list[Update], findings: S
         seen = f"at the full learning rate, {size}"
         first, defaults = steps[0].updates[narrow[0]].settings, _defaults_of(updates, narrow[0])
         if _is_rising(rates[narrow[0]]) and _peak(rates[narrow[0]], first, defaults) == rates[narrow[0]][-1]:
-            return findings.note(f"The warm-up's peak is not known. At its last watched rate, {size}")
+            return findings.note(f"The peak learning rate is not known. At the last watched one, {size}")
         findings.fail("weights", narrow[0], "update lost to rounding", seen, size=lost / total)
 
 

@@ -28,7 +28,7 @@ def check_tensor_ranks_rows(step: RecordedStep, model: int, findings: ScriptFind
     for first, *others in step.groups:
         for rank in others:
             if stages[rank] == stages[first] and sections[rank] != sections[first]:
-                seen = f"ranks {first} and {rank} each hold a part of the same layers, and are given different inputs."
+                seen = f"ranks {first} and {rank} each hold a shard of the same layers, but are given different inputs."
                 findings.fail("rows", f"rank {rank}", "tensor ranks with different rows", seen, step.number)
                 return False
     return True

@@ -17,7 +17,7 @@ def check_memory(step: RecordedStep, findings: ScriptFindings) -> bool:
     """Fail if a parameter holds what was in memory before. Returns whether none does."""
     for rank, own in enumerate(step.ranks):
         if names := [name for name, each in own.parameters.items() if each.looks_uninitialised]:
-            seen = f"on rank {rank}, {count(len(names), 'parameter')} never got any values, such as {names[0]}."
+            seen = f"on rank {rank}, {count(len(names), 'parameter')} looked uninitialised, such as {names[0]}."
             findings.fail("first weights", names[0], "uninitialised memory", seen)
             return False
     return True
@@ -38,7 +38,7 @@ def check_model(plain: PlainModel, findings: ScriptFindings) -> None:
     if "lost buffers" not in findings.diagnoses and not plain.step.has_finite_outputs:
         for name, read in plain.step.first.buffers[plain.index].items():
             if read().isnan().any():
-                return findings.fail("first weights", name, "uninitialised memory", f"{name} never got any values.")
+                return findings.fail("first weights", name, "uninitialised memory", f"{name} was never initialised.")
 
 
 def _untied(plain: PlainModel, prefix: str, model: Any, stock: Any) -> tuple[str, str] | None:

@@ -84,7 +84,7 @@ def diagnose(fit: Fit, weighting: Weighting, findings: ScriptFindings) -> bool:
     room, framework = max(1e-5, 4 * fit.residual), findings.framework
     found = _lost(fit, weighting) or _as_one_cause(_reweighted(fit, weighting, room, framework), weighting, framework)
     if abs(fit.carried) > max(0.2, room):
-        found["gradients not cleared"] = "each step's gradient still has the previous step's in it."
+        found["gradients not cleared"] = "each step's gradient still includes the previous step's."
     for fault, seen in found.items():
         # Micro-batches that never ran backward leave the others' weights short of one.
         if not (fault.startswith("scaled") and "micro-batches lost" in findings.diagnoses):
@@ -124,12 +124,12 @@ def _misweighted(fit: Fit, weighting: Weighting) -> dict[str, str]:
     factors = as_in_script(weighting)
     size = f"{100 * fit.distance(factors):.3g}%"
     effect = (
-        f"The micro-batches have {min(weighting.targets):g} to {max(weighting.targets):g} targets. Some targets count "
-        f"{max(factors) / min(factors):.3g} times as much as others, and the gradient is off by {size}."
+        f"The micro-batches have {min(weighting.targets):g} to {max(weighting.targets):g} target tokens. Some tokens "
+        f"count {max(factors) / min(factors):.3g} times as much as others, and the gradient is off by {size}."
     )
     if kind := weighting.mean_of_means():
         return {"mean of means": f"the loss is a mean of each {kind}'s mean. {effect}"}
-    return {"wrong weights on micro-batches": f"the losses are not weighted by their targets. {effect}"}
+    return {"wrong weights on micro-batches": f"the losses are not weighted by their target tokens. {effect}"}
 
 
 def _scaled(factor: float, weighting: Weighting, room: float, framework: str | None) -> dict[str, str]:
@@ -168,7 +168,7 @@ def _as_one_cause(found: dict[str, str], weighting: Weighting, framework: str | 
     seen = f"{subject} is not divided by {divisor}, and the gradients are {size}."
     if "mean of means" in found:
         fewest, most = min(weighting.targets), max(weighting.targets)
-        seen += f" A target also counts up to {most / fewest:.3g} times as much as another, as in a mean of means."
+        seen += f" A token also counts up to {most / fewest:.3g} times as much as another, as in a mean of means."
     return {fault: seen}
 
 

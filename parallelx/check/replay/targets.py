@@ -149,7 +149,7 @@ def check_targets(rows: list[Rows], model: Any, findings: ScriptFindings) -> Non
     _check_start_tokens(rows, start_ids, findings)
     if not (total := sum(int(each.is_target.sum()) for each in known)):
         if causal or any(each.predicts_a_sequence for each in rows):
-            findings.note("The loss's targets could not be lined up with the tokens, so the labels were not checked.")
+            findings.note("The labels could not be aligned with the input tokens, so they were not checked.")
         return
     ahead = _check_shift(known, total, findings, is_decoder=bool(causal or getattr(config, "is_encoder_decoder", 0)))
     if ahead not in (None, 1) and not findings.has_passed("targets"):
@@ -161,8 +161,8 @@ def check_targets(rows: list[Rows], model: Any, findings: ScriptFindings) -> Non
     if predicts_next:
         _check_stop_tokens(known, _ids(config, causal, "eos_token_id"), findings)
         if causal and all(each.is_target[:, :-1].equal(each.is_real[:, 1:] & each.is_real[:, :-1]) for each in known):
-            findings.note("Every token of a row is a target, a prompt's too.")
-    findings.add(Check("targets", True, None, None, detail=f"{count(total, 'target')} beside their tokens"))
+            findings.note("Every token is a target token, including any prompt's.")
+    findings.add(Check("targets", True, None, None, detail=f"{count(total, 'label')} compared with the inputs"))
 
 
 def _check_shift(rows: list[Rows], total: int, findings: ScriptFindings, *, is_decoder: bool) -> int | None:
@@ -171,11 +171,11 @@ def _check_shift(rows: list[Rows], total: int, findings: ScriptFindings, *, is_d
     # The last targets of a row have no token so far ahead in it.
     least = _LINED_UP * sum(int(each.is_target[:, :-2].sum()) for each in rows) / total
     if shares[2] >= least and shares[2] > 2 * max(shares[:2]) and total >= 8:
-        seen = f"{shares[2]:.0%} of the targets are the token after the next, and {shares[1]:.0%} the next."
+        seen = f"{shares[2]:.0%} of the labels are the token after the next, and {shares[1]:.0%} the next."
         findings.fail("targets", "the labels", "labels shifted twice", seen, size=shares[2])
         return 2
     if is_decoder and shares[0] >= _LINED_UP and shares[0] > 2 * shares[1]:
-        seen = f"{shares[0]:.0%} of the targets are the token that the position was given, so the model learns to copy."
+        seen = f"{shares[0]:.0%} of the labels equal the input token at their position, so the model learns to copy."
         findings.fail("targets", "the labels", "labels not shifted", seen, size=shares[0])
         return 0
     return 1 if shares[1] >= least and shares[1] > 0.5 else None
@@ -192,7 +192,7 @@ def _check_padding(rows: list[Rows], total: int, pad_ids: set[int], findings: Sc
             unmasked += [own for row in each.targets if len(own := row[row != IGNORED_LABEL])]
     learned = learned or _padding_at_ends(unmasked, pad_ids)
     if learned > 1:
-        seen = f"{learned} of the {total} targets ({learned / total:.0%}) are padding."
+        seen = f"{learned} of the {total} target tokens ({learned / total:.0%}) are padding."
         findings.fail("targets", "the labels", "padding learned", seen, size=learned / total)
 
 
@@ -223,7 +223,7 @@ def _check_stop_tokens(rows: list[Rows], stop_ids: set[int], findings: ScriptFin
             if each.mask is not None
         )
     if masked > 1:
-        seen = f"{masked} answers end in the stop token, and it is never a target, so the model will not stop."
+        seen = f"{masked} answers end in the stop token, but its label is masked, so the model will not stop."
         findings.fail("targets", "the labels", "stop token never learned", seen, size=1.0)
     else:
         findings.note("No row had a stop token. If they are whole answers, the model will not learn to end one.")

@@ -72,7 +72,7 @@ def _check_norm(step: RecordedStep, clip: Clip, limit: float, findings: ScriptFi
     check = verdict_on("gradient norm", abs(clip.norm - own) / max(own, 1e-30), limit, "the clipping")
     scale, is_scaled = step.first.loss_scale, False
     if not check.passed:
-        check.detail = f"it went by a norm of {clip.norm:.4g}, where the gradients have {own:.4g}"
+        check.detail = f"it used a norm of {clip.norm:.4g}, where the gradients have {own:.4g}"
         if is_scaled := scale != 1 and math.isclose(clip.norm, own * scale, rel_tol=_NARROW_NORM_LIMIT):
             seen = f"a gradient of norm {own:.4g} is clipped as if it had {clip.norm:.4g}; the loss scale is {scale:g}."
             findings.diagnose("clipping scaled gradients", seen)
@@ -125,7 +125,7 @@ def _unbroken_runs(steps: list[RecordedStep], findings: ScriptFindings) -> list[
         lost = [name for name, each in step.updates.items() if name in before and _has_lost_state(before[name], each)]
         if lost:
             seen = (
-                f"step {step.number} starts without the state that step {earlier.number} left, such as Adam's moments, "
+                f"step {step.number} starts without the optimizer state that step {earlier.number} left, "
                 f"for {len(lost)} of {count(len(step.updates), 'parameter')}."
             )
             findings.fail("optimizer state", lost[0], "optimizer state lost", seen, size=len(lost) / len(step.updates))

@@ -19,8 +19,8 @@ from parallelx.check.replay.losses import COUNT, ROUTER_LOSS, Loss, rows_in
 Weights = list[float]
 BY_RANKS, BY_STEPS = "scaled by the number of ranks", "scaled by the accumulation steps"
 _FIRST_LABELS = (
-    "The count of targets is off by each row's first label, as Trainer's is before 5.10 and under prompt tuning. "
-    "That scales the loss a little, on one device too."
+    "The count of target tokens is off by each row's first label, as Trainer's is before 5.10 and under prompt "
+    "tuning. That scales the loss a little, on one device too."
 )
 
 
@@ -161,7 +161,7 @@ class Weigher:
         if obstacle := next((loss.obstacle for loss in losses if loss.obstacle), None):
             return obstacle
         if OWN_LOSS in self.findings.accepted:
-            return "it is taken as it is"
+            return "--own-loss was given"
         if len(losses) > 1 and all(loss.is_contrastive for loss in losses):
             own_rows = sum(rows_in(call) for call in losses[0].batch.calls if not call.is_fed)
             if len(self.step.groups) > 1 and losses[0].main[0].classes > own_rows:
@@ -188,14 +188,14 @@ class Weigher:
         """A script may correct its weights after the backward, so one device's mean is always among the options."""
         accepts = self.findings.takes_as_intended
         unweighted = mean.unweighted(self.step.first.framework)
-        if unweighted and accepts(unweighted, "each micro-batch's mean loss counts whole, however few its targets."):
+        if unweighted and accepts(unweighted, "each micro-batch's mean loss counts in full, whatever its size."):
             return [dataclasses.replace(mean, expected=mean.in_script)]
         if not mean.are_like(mean.in_script, mean.targets):
             kind = mean.mean_of_means()
             if kind:
                 is_meant = accepts("mean of means", f"the loss is a mean of each {kind}'s mean.")
             else:
-                is_meant = accepts("wrong weights on micro-batches", "the losses are not weighted by their targets.")
+                is_meant = accepts("wrong weights on micro-batches", "the losses are not weighted by target tokens.")
             mean = dataclasses.replace(mean, expected=normalised(mean.in_script)) if is_meant else mean
         total = sum(mean.in_script)
         if math.isclose(total, 1, rel_tol=mean.precision):
@@ -223,7 +223,7 @@ class Weigher:
         if not mean.are_like(mean.in_script, mean.expected):
             return None
         if is_count(1) or is_count(rows):
-            what = "the targets" if is_count(1) else "each row's targets"
+            what = "the target tokens" if is_count(1) else "each row's target tokens"
             return mean.scaled(total, f"The loss is a sum over {what}, as it would be on one device.")
         if is_count(mean.data_ranks):
             return mean.as_it_is("it is a sum, which the engine averages over the ranks")
@@ -231,7 +231,7 @@ class Weigher:
             return None
         if len(losses) == 1:
             return mean.scaled(total, f"The script multiplies its mean loss by {total:.4g}.")
-        return mean.as_it_is(f"it is {total:.4g} times the mean over its targets, which may be a coefficient")
+        return mean.as_it_is(f"it is {total:.4g} times the mean over its target tokens, which may be a coefficient")
 
 
 def check_router_loss(step: RecordedStep, weighting: Weighting, losses: list[Loss], findings: ScriptFindings) -> None:
@@ -244,7 +244,7 @@ def check_router_loss(step: RecordedStep, weighting: Weighting, losses: list[Los
     calls = [call for loss in losses for call in loss.batch.calls if "loss" in call.seeds]
     total = sum(float(call.seed("loss")) for call in calls) * weighting.factor / sum(weighting.in_script)
     if any(ROUTER_LOSS in call.seeds for call in calls):
-        seen = "the model's loss has the router's in it, and the script adds that a second time."
+        seen = "the model's loss already includes the router's, and the script adds that a second time."
         findings.fail("loss", "the router's loss", "router loss scaled", seen, step.number)
     elif total > 1.25:
         seen = f"the router's loss is added for each micro-batch, and so counts {total:.3g} times, not once."

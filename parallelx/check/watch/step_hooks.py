@@ -54,7 +54,7 @@ class StepHooks:
     def _before_step(self, optimizer: Any, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
         if (watcher := self._process.watcher) and watcher.is_in_backward:
             with self._process.recording():
-                watcher.refuse("An optimizer steps during the backward, when the gradients are not yet whole.")
+                watcher.refuse("An optimizer steps during the backward, before all gradients are complete.")
         if self._stepping is not None or self._process.depth:
             self._process.depth += optimizer is self._stepping
             return None

@@ -373,6 +373,6 @@ _NO_MODEL = (
     "And its forward must not run inside the backward, as under gradient caching."
 )
 _NO_OPTIMIZER = (
-    "The model ran {} times with gradients, and no step of a torch.optim.Optimizer followed. An update by hand cannot "
-    "be watched."
+    "The model ran {} times with gradients, and no step of a torch.optim.Optimizer followed. A hand-written update "
+    "cannot be watched; put it in an Optimizer subclass."
 )

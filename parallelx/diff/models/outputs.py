@@ -130,7 +130,7 @@ class OutputComparison:
         worst = ", ".join(f"{each['module']} ({each['harm']:.2g})" for each in ranking[:MEASURED_MODULES])
         self.found.gaps += [
             f"{quantised.label} is {exact.label} quantised{kind}, so they cannot be equal: {distance}.",
-            f"Quantised alone, these of its {count(len(ranking), 'module')} do the most harm: {worst}.",
+            f"Of its {count(len(ranking), 'module')}, these change the output most when quantised alone: {worst}.",
         ]
 
 
@@ -149,5 +149,5 @@ def _compare_top_tokens(logits: tuple[StoredTensor, ...], mask: torch.Tensor | N
     place = first_false_tie((logits[0], logits[1], logits[2]), judge.tolerance, tokens.tolist(), rivals.tolist())
     if place is None:
         return Check("tokens", True, None, None, detail="the same top token at every position")
-    seen = f"the top token after it is another, as at {count(int((tokens != rivals).sum()), 'position')} in all"
+    seen = f"the most likely next token differs, at {count(int((tokens != rivals).sum()), 'position')} in all"
     return Check("tokens", False, None, None, place_of(*place), seen)

@@ -82,7 +82,7 @@ def rank_modules(
     order = sorted(estimates, key=estimates.__getitem__, reverse=True)
     measured = {}
     for module in order[:MEASURED_MODULES]:
-        progress.report("Measuring the harm of single modules")
+        progress.report("Measuring the quantisation error of single modules")
         measured[module] = exact.divergence(Outputs.of(build({**own, **by_module[module]}), batch))
     ranked = sorted(measured, key=measured.__getitem__, reverse=True) + order[MEASURED_MODULES:]
     return [
@@ -94,7 +94,7 @@ def _estimates(
     plain: ReferenceModel, by_module: Mapping[str, Readers], batch: dict[str, Any], exact: Outputs
 ) -> dict[str, float]:
     """To second order, the divergence is half the mean square of a change's effect on a sampled token's score."""
-    progress.report("Estimating the harm of each module")
+    progress.report("Estimating each module's quantisation error")
     sums, is_inside = dict.fromkeys(by_module, 0.0), False
 
     def add(name: str, change: Reader, gradient: torch.Tensor) -> None:

@@ -72,7 +72,7 @@ def _compare_templates(one: Any, other: Any, found: Differences) -> None:
         return found.differ("chat template", "its output", seen)
     found.same("chat template", None)
     if _parsed(sources[0]) != _parsed(sources[1]):
-        found.gaps.append("The chat templates are different programs. They agree on the few conversations tried.")
+        found.gaps.append("The chat templates' code differs, though they agree on the few conversations tried.")
 
 
 def _parsed(source: str | dict[str, str]) -> dict[str, list[str]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from parallelx.diff.findings import Differences, listed
+from parallelx.diff.findings import Differences
 from parallelx.diff.model import NamedModel
 from parallelx.diff.models.quantised import is_quantised_copy
 from parallelx.diff.rounding import Likeness, Weight, likeness, precision_of
@@ -141,7 +141,7 @@ def _conclude(a: NamedModel, b: NamedModel, verdict: WeightVerdict, found: Diffe
         found.note_layers([LayerError(name, each.error, each.limit) for name, each in likenesses.items()])
         return
     if alone and a.spec.config.model_type == b.spec.config.model_type:
-        seen = f"only {'A' if alone[0] in a.merged else 'B'} has it; {len(alone)} of the weights are in one alone"
+        seen = f"only {'A' if alone[0] in a.merged else 'B'} has it; {len(alone)} of the weights are in one model only"
         return found.differ("weights", alone[0], seen)
     if alone:
         found.gaps.append(f"The two model types name {len(alone)} weights differently, so those were not compared.")
@@ -159,7 +159,7 @@ def _lacking(model: NamedModel, missing: list[str]) -> str:
     keys, _ = open_checkpoint(model.spec.folder(weights=True), pickles=model.spec.settings.allow_pickle)
     used = set(model.spec.contents(model.base.meta).keys.values())
     unused = [key for key in keys if key not in used]
-    return f"{seen}; it does not read their {listed(unused[:1])}" if unused else seen
+    return f"{seen}; their key {unused[0]} is unused" if unused else seen
 
 
 def _remark_on_rounding(verdict: WeightVerdict, dtype: str, found: Differences) -> None:

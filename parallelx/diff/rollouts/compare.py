@@ -35,10 +35,10 @@ _CERTAIN = 40
 _TOKENS_FOR_A_CAUSE = 6
 _LARGEST_LOG_RATIO = 20
 _FIXES = {
-    "temperature": "If that is meant, divide the trainer's logits by it too, and pass --temperature.",
-    "top-k": "Have the engine log the raw log-probabilities, from before any cut.",
-    "top-p": "Have the engine log the raw log-probabilities, from before any cut.",
-    "min-p": "Have the engine log the raw log-probabilities, from before any cut.",
+    "temperature": "If that is intended, divide the trainer's logits by it too, and pass --temperature.",
+    "top-k": "Have the engine log the raw log-probabilities, from before top-k, top-p or min-p.",
+    "top-p": "Have the engine log the raw log-probabilities, from before top-k, top-p or min-p.",
+    "min-p": "Have the engine log the raw log-probabilities, from before top-k, top-p or min-p.",
     "padding": "Log each row without its padding.",
     "start token": "Give the engine token ids and not text, and log the ids that it ran.",
     "adapter ignored": "Load the adapter in the engine, and name it in each request.",
@@ -87,7 +87,7 @@ def compare_rollouts(model: NamedModel, path: Path, temperature: float, dtype: s
         detail = f"{count(tokens, 'token')} in {count(len(rows), 'row')}"
         found.same(NAME, detail, float(worst.errors[at].abs()), float(worst.limits[at]))
         gap, own = found.metrics["mean_gap"], float(torch.cat([each.error for each in scores]).abs().mean())
-        found.note(f"The mean gap is {gap:.2g} nats. The plain model in bfloat16 has {own:.2g}.")
+        found.note(f"The mean gap is {gap:.2g} nats. The model's own bfloat16 rounding error is {own:.2g}.")
 
 
 def _with_limits(rollouts: list[Rollout], scores: list[Scores], dtype: str | None, *, has_experts: bool) -> list[Row]:

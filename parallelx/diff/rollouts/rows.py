@@ -50,7 +50,7 @@ def _numbers(values: dict[str, Any], name: str) -> list[Any]:
     if name not in values:
         raise ValueError(f"it has no {name}. A row needs {', '.join(FIELDS)}")
     if not isinstance(values[name], list):
-        raise ValueError(f"{name} is no list. Give one number for each token")
+        raise ValueError(f"{name} is not a list. Give one number for each token")
     for at, each in enumerate(values[name]):
         if type(each) not in (int, float) or not abs(each) < 1e30:
             raise ValueError(f"{name}[{at}] is {each!r:.40}. Give one finite number for each token")

@@ -15,7 +15,7 @@ from parallelx.errors import UserError
 from parallelx.models.settings import differing
 from parallelx.result import Check
 
-_TOO_NOISY = "the rounding of this dtype hides whether that is a fault. Record both runs in float32."
+_TOO_NOISY = "this dtype's rounding error is too large to tell whether that is a fault. Record both runs in float32."
 
 
 def compare_runs(folders: list[Path], found: Differences) -> None:
@@ -88,22 +88,22 @@ class _Comparison:
             found.note("One run clips its gradients by its own code, so they were compared after clipping.")
             gradients, clips_alone = applied, False
         if targets is None:
-            found.note("What each target counts for could not be read from both records. The gradients show it.")
+            found.note("The target tokens' weights in the loss are not in both records. The gradients would show them.")
         elif (
             not targets.check.passed
             and gradients.check.passed
             and (targets.check.error or 0) > 3 * gradients.resolution
         ):
-            found.note("The losses weight their targets differently, and one run makes up for that after the backward.")
+            found.note("The losses weight their target tokens differently, and one run corrects it after the backward.")
         else:
-            self._add(targets.check, pair, f"the targets' weights differ by {targets.check.error or 0:.0%}")
+            self._add(targets.check, pair, f"the target tokens' weights differ by {targets.check.error or 0:.0%}")
         self._add(gradients.check, pair, f"the gradients differ by {gradients.check.error or 0:.2g}")
         if not gradients.check.passed:
             found.note_layers(gradients.layers)
         if clips_alone:
             clips, other = ("A", "B") if pair.one.clipping else ("B", "A")
             seen = f"{clips} clips {' and '.join(pair.one.clipping + pair.other.clipping)}, and {other} does not"
-            found.differ("clipping", "its limit", seen, step=pair.number)
+            found.differ("clipping", "its threshold", seen, step=pair.number)
         return gradients.check.passed and not clips_alone
 
     def _add(self, check: Check, pair: StepPair, seen: str) -> None:
@@ -120,7 +120,7 @@ def _compare_own_checks(a: Record, b: Record, found: Differences) -> None:
     for name in ("gradients", "weights", "replicas"):
         failed = [each.label for each in (a, b) if name in each.run.failures]
         if len(failed) == 1 and found.passed:
-            found.gaps.append(f"Only {failed[0]}'s own check has failed in its {name}. Mend that, and compare again.")
+            found.gaps.append(f"Only {failed[0]}'s own check failed, at its {name}. Fix that, and compare again.")
 
 
 def _compare_own_outputs(pair: StepPair, found: Differences) -> None:
@@ -128,4 +128,4 @@ def _compare_own_outputs(pair: StepPair, found: Differences) -> None:
     places = [record.run.failures.get("outputs") for record in (pair.a, pair.b)]
     if places[0] != places[1]:
         label, where = ("A", places[0]) if places[0] else ("B", places[1])
-        found.differ("modules", where or "", f"{label}'s ranks do not compute what its own plain model does")
+        found.differ("modules", where or "", f"{label}'s ranks do not compute what its unsplit model does")

@@ -36,12 +36,12 @@ def compare_first_weights(pair: StepPair, found: Differences) -> bool:
     if wrong and not cast and set(wrong) <= set(pair.trained) and pair.number > 1:
         limit = (_COARSE_DRIFT if pair.tolerance.is_coarse else _DRIFT) * math.sqrt(pair.number)
         if 0 < (drift := max(_drift_of(pair, name) for name in wrong)) <= limit:
-            found.same(_FIRST, "as near as the rounding of earlier steps leaves them", drift, limit)
+            found.same(_FIRST, "equal within the rounding error of the earlier steps", drift, limit)
             return True
     if wrong:
         seen = "; ".join(filter(None, [cast, f"{len(wrong)} of {count(len(values), 'tensor')} differ"]))
         if (pair.a.run.skipped > 0) != (pair.b.run.skipped > 0) and not cast:
-            seen += ". A resume must load the checkpoint that the unbroken command saves after the skipped steps"
+            seen += ". A resume must load the checkpoint that the uninterrupted run saves after the skipped steps"
         found.differ(_FIRST, wrong[0], seen, *errors[wrong[0]])
     else:
         found.same(_FIRST, count(len(values), "tensor"), *max(errors.values(), key=lambda each: each[0] / each[1]))

@@ -69,7 +69,7 @@ def match_rows(pair: StepPair, found: Differences) -> tuple[list[RowPair], bool]
         seen = f"{_label_difference(pair, *wrong[0])}; those of {len(wrong)} of {count(len(shared), 'row')} differ"
         found.differ("labels", wrong[0][0].place, seen, step=pair.number)
     elif padded[0] != padded[1] and own.keys() == theirs.keys():
-        seen = f"{count(padded[0], 'position')} of padding count as targets in A, and {padded[1]} in B"
+        seen = f"{count(padded[0], 'position')} of padding count as target tokens in A, and {padded[1]} in B"
         found.differ("labels", "the padding", seen, step=pair.number)
     elif any(each.one[0].labels.keys() & each.other[0].labels.keys() for each in pairs):
         found.same("labels", None)
@@ -184,22 +184,22 @@ def _label_difference(pair: StepPair, rows: RowPair, names: list[str]) -> str:
         if IGNORED_LABEL in labels:
             return f"its token {at + 1} is a target only in {'AB'[labels[0] == IGNORED_LABEL]}"
         return f"{name}[{at}] is {labels[0]:g} in A, and {labels[1]:g} in B"
-    return "it comes with other labels"
+    return "its labels differ"
 
 
 def _why_other_rows(pair: StepPair, own: Rows, theirs: Rows) -> str | None:
     for record, other, keys in ((pair.a, pair.b, theirs.keys() - own), (pair.b, pair.a, own.keys() - theirs)):
         if keys and (number := _step_with(record, pair, set(keys))):
-            again = ", so it has started its data again" if number == 1 else ""
+            again = ", so it has restarted its data from the beginning" if number == 1 else ""
             return f"{other.label} has the rows of {record.label}'s step {number}{again}"
     if own.keys() < theirs.keys() or theirs.keys() < own.keys():
-        return "the batch has another size"
+        return "the batch sizes differ"
     texts = [
         [record.stored(rows[0].tokens).tolist() for key, rows in side.items() if rows[0].tokens and key not in rest]
         for record, side, rest in ((pair.a, own, theirs), (pair.b, theirs, own))
     ]
     versions = (_version_of(one, other) for one in texts[0][:8] for other in texts[1])
-    return next(filter(None, versions), "they have drawn other rows")
+    return next(filter(None, versions), "they have drawn different rows")
 
 
 def _step_with(record: Record, pair: StepPair, keys: set[str]) -> int | None:
@@ -216,7 +216,7 @@ def _version_of(one: list[int], other: list[int]) -> str | None:
     """How two rows differ, if most of the shorter is in the longer too."""
     start, end = parting(one, other), parting(one[::-1], other[::-1])
     if start is None or end is None:
-        return "a row has the same tokens in both, and other inputs beside them"
+        return "a row has the same tokens in both, but its other inputs differ"
     shorter, extra = min(len(one), len(other)), abs(len(one) - len(other))
     if start + end < max(_TELLING_TOKENS, math.ceil(0.75 * shorter)):
         return None
@@ -224,4 +224,4 @@ def _version_of(one: list[int], other: list[int]) -> str | None:
     if max(start, end) >= shorter:
         side = "end" if start >= shorter else "start"
         return f"a row has {count(extra, 'token')} more at its {side} in {longer}, and is otherwise the same"
-    return f"a row is the same text in other tokens, from its token {start + 1} on"
+    return f"a row is the same text tokenized differently, from its token {start + 1} on"

@@ -19,7 +19,7 @@ def compare_settings(first: StepPair, found: Differences) -> None:
         name, kind = next(iter(a.run.batch_norms.items()))
         seen = "batch norm takes its statistics from each micro-batch, and the two runs split their rows differently"
         if kind.startswith("Sync"):
-            found.gaps.append("SyncBatchNorm was frozen. It is the same only if both runs accumulate equally often.")
+            found.gaps.append("The check froze SyncBatchNorm. It matches only if the accumulation steps are equal.")
         else:
             places.append((name, seen))
     if places:
@@ -33,7 +33,7 @@ def compare_random_states(first: StepPair, found: Differences) -> None:
     is_resume = first.one is a.steps[0] and first.other is b.steps[0] and a.skipped != b.skipped and a.setup == b.setup
     if is_resume and (a.dropout or a.functional_dropout) and a.random_state != b.random_state:
         found.gaps.append(
-            f"torch's random state differs as step {first.number} starts, so with dropout on the runs part there. "
+            f"torch's random state differs as step {first.number} starts, so with dropout on the runs diverge there. "
             "Save and restore it with the checkpoint."
         )
 

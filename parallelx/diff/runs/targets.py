@@ -71,14 +71,14 @@ def compare_targets(pair: StepPair, rows: list[RowPair], drift: Drift) -> Target
     noise = max(drift.growth * max(max(row.target_noise, row.logit_noise) for row in kept), drift.share / 2)
     tolerance, turned = pair.tolerance, max(fits, key=lambda each: each.residual)
     if turned.residual > tolerance.limit(noise):
-        seen = "its targets have other weights among themselves, or another loss, such as a smoothed one"
-        seen = "the loss has other labels for its targets" if turned.residual > _OTHER_LABELS else seen
+        seen = "its target tokens are weighted differently, or the loss differs, as with label smoothing"
+        seen = "the loss uses different labels for it" if turned.residual > _OTHER_LABELS else seen
         return TargetVerdict(verdict_on(NAME, turned.residual, tolerance.limit(noise), turned.rows.place, seen))
     limit = _limit(fits, kept, noise, drift.growth, tolerance)
     worst = max(fits, key=lambda each: each.error)
     check = verdict_on(NAME, worst.error, limit, worst.rows.place, _described(fits, limit))
     if check.passed:
-        check.detail = f"{count(sum(each.targets for each in fits), 'target')} in step {pair.number}"
+        check.detail = f"{count(sum(each.targets for each in fits), 'target token')} in step {pair.number}"
         check.decided = limit <= _TOO_NOISY or worst.error <= _SLIGHT
     return TargetVerdict(check, math.sqrt(statistics.fmean(each.error**2 + each.residual**2 for each in fits)))
 
@@ -122,14 +122,14 @@ def _other_targets(rows: RowPair, own: int, theirs: int) -> str | None:
     if one and other and (at := parting(one, other)) is not None:
         position = min(one[at : at + 1] + other[at : at + 1])
         return f"the loss reads the logits of its token {position + 1} only in {'A' if position in one else 'B'}"
-    return None if own == theirs else f"it has {count(own, 'target')} in A, and {theirs} in B"
+    return None if own == theirs else f"it has {count(own, 'target token')} in A, and {theirs} in B"
 
 
 def _described(fits: list[_Fit], limit: float) -> str:
     least, most = min(each.ratio for each in fits), max(each.ratio for each in fits)
     if most - least <= limit * abs(most):
-        return f"every target counts for {statistics.fmean([least, most]):.4g} times as much in B as in A"
-    seen = f"what each target counts for is {least:.3g} to {most:.3g} times as much in B as in A"
+        return f"every target token counts for {statistics.fmean([least, most]):.4g} times as much in B as in A"
+    seen = f"a target token counts for {least:.3g} to {most:.3g} times as much in B as in A"
     if all(max(ratios) - min(ratios) <= limit * abs(max(ratios)) for ratios in _by_micro_batches(fits)):
-        seen += ", by its micro-batch: the loss depends on how the batch is split"
+        seen += ", depending on its micro-batch: the loss depends on how the batch is split"
     return seen

@@ -35,7 +35,7 @@ def compare_optimizers(pair: StepPair, found: Differences) -> bool:
     updates, before = _updates(pair), len([each for each in found.comparisons if not each.passed])
     if pair.one.clipping != pair.other.clipping and pair.one.clipping and pair.other.clipping:
         seen = f"A clips {' and '.join(pair.one.clipping)}, and B {' and '.join(pair.other.clipping)}"
-        found.differ("clipping", "its limit", seen, step=pair.number)
+        found.differ("clipping", "its threshold", seen, step=pair.number)
     if odd := [name for name in pair.names if (name in updates) != any(_has_update(pair, name))]:
         seen = f"only {'A' if pair.one.parameters[odd[0]].update else 'B'} updates it; {len(odd)} such parameters"
         found.differ("optimizer settings", odd[0], seen, step=pair.number)
@@ -88,10 +88,10 @@ def compare_first_state(pair: StepPair, found: Differences) -> bool:
         )
         if has_past[0] != has_past[1]:
             lacking, having = ("B", "A") if has_past[0] else ("A", "B")
-            seen = f"{lacking} starts without the optimizer's state, such as Adam's moments, that {having} has"
+            seen = f"{lacking} starts without the optimizer state that {having} has"
             checks.append(Check(_STATE, False, None, None, name, seen))
         elif counts[0] != counts[1] and all(counts):
-            checks.append(Check(_STATE, False, None, None, name, f"its count of steps differs: {both(*counts)}"))
+            checks.append(Check(_STATE, False, None, None, name, f"its step count differs: {both(*counts)}"))
         elif has_past[0]:
             checks.append(Check(_STATE, True, None, None))
             for key in (key for key in one.state if key in other.state):

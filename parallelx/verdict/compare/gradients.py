@@ -89,7 +89,7 @@ def judge_gradients(
     check = verdict_on("gradients", errors[shown], limits[shown], shown)
     if wrong:
         check.detail = f"{len(wrong)} of {len(scales)} parameters differ"
-        likeness: str | None = "only one side has it"
+        likeness: str | None = f"only {'the ranks have' if shown in actual else 'the reference has'} this gradient"
         if shown in actual and shown in truth:
             likeness = explain(actual[shown](), truth[shown].cpu(), ranks=ranks)
         if likeness:
@@ -97,7 +97,7 @@ def judge_gradients(
     else:
         check.detail = f"{len(scales)} parameters"
         if too_noisy:
-            check.detail += f", of which {len(too_noisy)} too noisy to decide"
+            check.detail += f", {len(too_noisy)} with too much rounding error to decide"
         check.decided = len(too_noisy) < len(scales)
     layers = [LayerError(name, errors[name], limits[name]) for name in scales]
     resolution = max((limit for limit in limits.values() if limit <= tolerance.too_noisy), default=math.inf)

@@ -179,7 +179,8 @@ def judge_modules(
     check = verdict_on("modules", shown.error, shown.limit, name or "the model's output")
     if wrong:
         what = f"the backward first differs at the output of {check.where}" if backward else LOCATED
-        check.detail = f"{what}, judged on its own input by {shown.measure}" + (f"; {likeness}" if likeness else "")
+        check.detail = f"{what}, given the same input, measured on {shown.measure}"
+        check.detail += f"; {likeness}" if likeness else ""
         check.where_kind = None if backward else "module"
     else:
         check.detail = f"{len(distances)} modules, each on its own input"

@@ -59,11 +59,11 @@ def compare_output(
     check = verdict_on(name, distance.error, distance.limit, name)
     if not check.passed:
         likeness = explain(actual.rows(rows), truth.rows(rows), ranks=factors)
-        check.detail = f"judged by {distance.measure}" + (f"; {likeness}" if likeness else "")
+        check.detail = f"measured on {distance.measure}" + (f"; {likeness}" if likeness else "")
         check.where_kind = "output"
     elif distance.resolution > tolerance.too_noisy:
         check.decided = False
-        check.detail = "the plain model's own are too noisy to decide"
+        check.detail = "the unsplit model's own rounding error is too large to decide"
     return check, distance.resolution
 
 
@@ -76,7 +76,7 @@ def unpadded(batch: Mapping[str, Any], config: Any) -> torch.Tensor | None:
 Tokens = list[list[int]]
 # A step and a row, both from 0.
 Place = tuple[int, int]
-NO_TIE = "the reference's scores for the two tokens are further apart than its noise"
+NO_TIE = "the reference's scores for the two tokens differ by more than rounding error"
 
 
 def partings(actual: Tokens, expected: Tokens) -> list[Place]:

@@ -58,7 +58,7 @@ class Tolerance:
     def limit(self, *noises: float) -> float:
         if not all(map(math.isfinite, noises)):
             raise NoReference(
-                "The plain model itself overflows or gives NaN at this dtype, so there is nothing to compare with; "
+                "The unsplit model itself overflows or gives NaN at this dtype, so there is nothing to compare with; "
                 "try dtype=bfloat16 or float32."
             )
         return min(self.multiple * max(self.floor, *noises), self.ceiling)

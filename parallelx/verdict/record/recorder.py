@@ -23,8 +23,8 @@ from parallelx.verdict.reference.routing import intercepting_choices, routing_mo
 # Past this, a rank records no more of the outputs that cannot be sampled by position, such as an image's.
 MOST_RECORDED_BYTES = 2**30
 CUT_SHORT = (
-    "A rank records at most 1 GiB of outputs that do not run along a text, so the later of those modules were "
-    "replayed together. A smaller batch has each one judged on its own."
+    "A rank records at most 1 GiB of module outputs that are not per token, such as an image's, so the later modules "
+    "were compared as one. Use a smaller batch to compare each on its own."
 )
 # An output with more values than this is kept only at some positions. Faults at the others show in the gradients.
 _SAMPLED_VALUES = 2**20

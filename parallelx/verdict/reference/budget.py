@@ -59,7 +59,7 @@ class ReferenceBudget:
         if self.is_streamed:
             ways.append("one block at a time")
         if self.rows_at_once:
-            ways.append(f"with the batch in parts of {self.rows_at_once}")
+            ways.append(f"with a micro-batch size of {self.rows_at_once}")
         return ", ".join(ways)
 
     def _available(self, free: Mapping[str, float], device: str) -> float:

@@ -104,7 +104,7 @@ class Reference(Generic[Model]):
             self._set_narrowed(False)
             raise
         self.notes.append(
-            f"The plain model fails or overflows in {dtype_name(other)}, so rounding is judged in "
+            f"The unsplit model fails or overflows in {dtype_name(other)}, so its rounding error was estimated in "
             f"{dtype_name(self.dtype)}."
         )
         return outcome

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-LOOSE_GRADIENTS = "Rounding could flip a ReLU, so the limits on gradients are loose."
+LOOSE_GRADIENTS = "Rounding could flip a ReLU on or off, so the tolerances on gradients are loose."
 # How near to zero is within rounding, as a fraction of the typical input: in units of the dtype's epsilon.
 _WIDTHS = {torch.float32: 32, torch.float16: 2, torch.bfloat16: 1}
 _RELUS = (torch.relu, torch.Tensor.relu, torch.nn.functional.relu)

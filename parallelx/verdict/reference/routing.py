@@ -153,11 +153,11 @@ def check_routing(truth: Follower, noise_run: Follower, tolerance: Tolerance) ->
         token = int((gaps / limits).argmax())
         gap, limit = float(gaps[token]), float(limits[token])
         if gap > limit:
-            detail = f"token {token + 1} went to an expert whose score is not within the noise of the best"
+            detail = f"token {token + 1} went to an expert whose score is not within rounding error of the best"
             return Check("routing", False, gap, limit, name, detail)
         if worst is None or gap / limit > worst[0] / worst[1]:
             worst = gap, limit
     if worst is None:
         return None
-    detail = f"{ties} near ties, decided by rounding" if ties else "the same experts as the plain model's"
+    detail = f"{ties} near ties, decided by rounding" if ties else "the same experts as on one device"
     return Check("routing", True, *worst, detail=detail)

@@ -210,7 +210,7 @@ DIFFERENT = {
     "rope theta": Pair(keyed("config.json", rope_parameters=_ROPE), "settings", "rope_theta", "500000"),
     "norm epsilon": Pair(keyed("config.json", rms_norm_eps=1e-5), "settings", "rms_norm_eps"),
     "activation": Pair(
-        keyed("config.json", hidden_act="gelu"), "settings", "hidden_act", "Later: modules, at .*act_fn"
+        keyed("config.json", hidden_act="gelu"), "settings", "hidden_act", "Later differences: modules, at .*act_fn"
     ),
     "a window longer than the text": Pair(keyed("config.json", "mistral", sliding_window=999), "settings", "sliding_w"),
     "stop token": Pair(keyed("generation_config.json", eos_token_id=[2, 7]), "settings", "generation_config.eos_token"),
@@ -274,7 +274,9 @@ EQUAL = {
     "GPT-2 with rsLoRA, merged": Pair(merged(base=lambda: model("gpt2"), use_rslora=True, fan_in_fan_out=True)),
     "a classifier's adapter, merged": Pair(merged(base=_classifier, task_type="SEQ_CLS")),
     "IA3, merged": Pair(merged(config="IA3Config")),
-    "nf4": Pair(quantised(**_NF4), verdict="partial", cause=r"most harm: model.layers.1.mlp.up_proj \("),
+    "nf4": Pair(
+        quantised(**_NF4), verdict="partial", cause=r"most when quantised alone: model.layers.1.mlp.up_proj \("
+    ),
     "int8": Pair(quantised(load_in_8bit=True), verdict="partial", cause="quantised to int8"),
     "4 bits, stored as float32": Pair(copied(lambda b: edit_weights(b, _on_a_grid)), verdict="partial", cause="KL is"),
 }

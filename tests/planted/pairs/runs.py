@@ -91,32 +91,32 @@ DIFFERENT = {
     "dropout": Pair(runs(model={"attention_dropout": 0.2}), "settings", "dropout"),
     "dropout in a function": Pair(runs(own_dropout=0.1), "settings", "dropout in functions"),
     "batch norm under two splits": Pair(runs({"batch_norm": True}, accumulation=2), "settings", "model.norm", "split"),
-    "other rows": Pair(runs(first_row=100), "rows", "step 1", "drawn other rows"),
+    "other rows": Pair(runs(first_row=100), "rows", "step 1", "drawn different rows"),
     "rows that are cut": Pair(runs(longest=20), "rows", "step 1", "more at its end in A"),
     "masked prompts": Pair(runs(prompt=3), "labels", "a row", "token 2 is a target only in A"),
     "another seed": Pair(runs(seed=1), "first weights", "embed_tokens"),
     "a mean of means": Pair(runs(loss="mean of means", **_SPLIT), _TARGETS, "a row", _BY_SPLIT),
     "a mean of means in bfloat16": Pair(runs(_NARROW, loss="mean of means", accumulation=2), _TARGETS, "", _BY_SPLIT),
-    "label smoothing": Pair(runs({"loss": "own"}, smoothing=0.1), _TARGETS, "a row", "smoothed"),
+    "label smoothing": Pair(runs({"loss": "own"}, smoothing=0.1), _TARGETS, "a row", "label smoothing"),
     "a preference loss that depends on the split": Pair(
         runs({"loss": "preference by the micro-batch's length"}, **_SPLIT), _TARGETS, "a row", _BY_SPLIT
     ),
     "a frozen layer": Pair(runs(frozen="model.layers.0.mlp"), "gradients", "layers.0.mlp", "trains only in A"),
-    "clipping": Pair(runs(clip=0.5), "clipping", "limit", "0.5"),
-    "no clipping": Pair(runs(clip=None), "clipping", "limit", "B does not"),
+    "clipping": Pair(runs(clip=0.5), "clipping", "threshold", "0.5"),
+    "no clipping": Pair(runs(clip=None), "clipping", "threshold", "B does not"),
     "a warm-up": Pair(runs(warmup=3), "learning rates", "", "in step 1, lr is 0.0005 in A"),
     "weight decay": Pair(runs(options={"weight_decay": 0.1}), "optimizer settings", "", "weight_decay"),
     "Adam for AdamW": Pair(runs({"options": {"weight_decay": 0.1}}, optimizer="Adam"), "updates", "", "B Adam"),
     "an optimizer's own setting": Pair(
         runs({"optimizer": "Normalised"}, options={"sign": -1.0}), "optimizer settings", "", "sign"
     ),
-    "a resume that restarts the data": Pair(resumed("data"), "rows", "step 5", "started its data again"),
+    "a resume that restarts the data": Pair(resumed("data"), "rows", "step 5", "restarted its data"),
     "a resume that drops the optimizer": Pair(resumed("optimizer"), "optimizer state", "", "B starts without"),
     "a resume that restarts the schedule": Pair(resumed("scheduler"), "learning rates", "", "in step 6"),
     "a resume that loads no weights": Pair(resumed("model"), "first weights", "embed_tokens"),
     "a resume from 16-bit weights": Pair(resumed(saved_dtype="bfloat16"), "first weights", "", "rounded to bfloat16"),
     "Trainer with ignore_data_skip": Pair(
-        trainer_resumed("arguments.ignore_data_skip = True"), "rows", "step 5", "started its data again"
+        trainer_resumed("arguments.ignore_data_skip = True"), "rows", "step 5", "restarted its data"
     ),
 }
 EQUAL = {

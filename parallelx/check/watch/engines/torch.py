@@ -69,7 +69,7 @@ class Torch(EngineAdapter):
                 if not placement.is_replicate() and tensor.device_mesh.size(dim) > 1:
                     found[slots[0][0] in experts] |= {_ranks(tensor.device_mesh, dim)} - of_fsdp
         if len(found[False]) > 1 or not found[True] <= found[False]:
-            raise Unsupported("The weights are cut along an axis other than the data and tensor axes, as experts are.")
+            raise Unsupported("The weights are sharded along an axis other than data and tensor, as experts are.")
         return next(iter(found[False]), ())
 
 
