@@ -108,8 +108,6 @@ class KeptStep:
     buffers: dict[str, Values]
     # Such as "to a norm of 1".
     clipping: list[str]
-    grad_norm: float | None
-    loss: float | None
 
 
 @dataclass

@@ -358,6 +358,11 @@ class RecordedStep:
         divisors = (model.setup.divisor for model in self.first.models.values())
         return 1 / next(filter(None, divisors), len(self.groups)) / self.first.loss_scale
 
+    @property
+    def replay_scale(self) -> float:
+        """The replay's loss scale. float16 needs the script's, or its gradients underflow."""
+        return self.first.loss_scale if self.dtype == torch.float16 else 1.0
+
     def micro_batches(self, *, with_cleared: bool = True, with_idle: bool = False) -> list[MicroBatch]:
         """Those that brought a gradient. An idle one, such as a rank's filler, has its loss multiplied by 0."""
         found = []

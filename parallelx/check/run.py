@@ -279,7 +279,7 @@ def remove_earlier_result(out: Path, *, keeps_record: bool = False) -> None:
     (out / FILE_NAME).unlink(missing_ok=True)
 
 
-def keep_logs(record: RecordFolder, suffix: str = "") -> None:
+def keep_logs(record: RecordFolder, suffix: str) -> None:
     """Copy the record's logs into logs/ beside it, without secrets. A name that is another file's gets a number."""
     logs = record.path.with_name("logs")
     logs.mkdir(exist_ok=True)

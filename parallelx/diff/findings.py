@@ -33,11 +33,11 @@ class Differences(Findings):
     ) -> None:
         self.add(Check(name, False, error, limit, where, seen), step)
 
-    def differ_first(self, name: str, places: list[tuple[str, str]], step: int | None = None) -> None:
+    def differ_first(self, name: str, places: list[tuple[str, str]]) -> None:
         """Fail at the first of these places, each of which comes with what was seen there, and list the others."""
         (where, seen), *others = places
         also = f"; also {listed([each for each, _ in others])}" if others else ""
-        self.differ(name, where, seen + also, step=step)
+        self.differ(name, where, seen + also)
 
     def conclude(self, result: Result) -> None:
         super().conclude(result)

@@ -180,7 +180,8 @@ class NamedModel:
         layer, dtypes = copy.deepcopy(self.meta.get_submodule(path)), []
         for own, parameter in list(layer.named_parameters(remove_duplicate=False)):
             values = self.weights[join(path, own)]()
-            dtypes += [values.dtype] if "lora_" in own else []
+            if "lora_" in own:
+                dtypes.append(values.dtype)
             setattr(*owner(layer, own), nn.Parameter(values.to(parameter.dtype, copy=True), requires_grad=False))
         if hasattr(layer, "unload_and_optionally_merge_module"):
             layer = layer.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)

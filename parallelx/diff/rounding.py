@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from parallelx.verdict.compare.distance import norm_of
+from parallelx.verdict.compare.distance import norm_of, root_mean_square
 from parallelx.verdict.compare.tolerance import FLOAT32_EPSILON
 from parallelx.verdict.record.tensor_file import CHUNK
 
@@ -69,7 +69,7 @@ def likeness(one: Weight, other: Weight, precisions: tuple[torch.dtype, torch.dt
             return _of_two_adapters(one, other)
         dtypes += precisions
     dtype = max(dtypes, key=lambda each: torch.finfo(each).eps)
-    size = max(_root_mean_square(one.values.float().nan_to_num(0, 0, 0)), 1e-30)
+    size = max(root_mean_square(one.values.float().nan_to_num(0, 0, 0)), 1e-30)
     unit = torch.finfo(dtype).eps / 2 if dtype in _NARROW else 0.0
     distance, worst = 0.0, (-math.inf, 0.0, 0.0)
     is_equal = is_rounded = is_near = True
@@ -96,9 +96,9 @@ def _of_two_adapters(one: Weight, other: Weight) -> Likeness:
     """On one base, only what the adapters add can have been rounded."""
     assert one.update is not None and other.update is not None
     dtype = max(one.adapter_dtype, other.adapter_dtype, key=lambda each: torch.finfo(each).eps)
-    size = max(_root_mean_square(one.update), _root_mean_square(other.update))
-    exact = _FLOAT32_ROUNDING * _root_mean_square(one.values) / size
-    error = _root_mean_square(one.update - other.update) / size
+    size = max(root_mean_square(one.update), root_mean_square(other.update))
+    exact = _FLOAT32_ROUNDING * root_mean_square(one.values) / size
+    error = root_mean_square(one.update - other.update) / size
     limit = exact + (torch.finfo(dtype).eps if one.adapter_dtype != other.adapter_dtype else 0.0)
     return Likeness("equal" if error <= exact else "rounded" if error <= limit else "different", error, limit, dtype)
 
@@ -112,7 +112,7 @@ def _with_allowance(
     casts = set() if adapted is None and dtypes[0] == dtypes[1] else set(dtypes).intersection(_NARROW)
     unit = sum(torch.finfo(each).eps / 2 for each in casts)
     update = adapted.update if adapted else None
-    spread = 0.0 if update is None else 3 * _root_mean_square(update)
+    spread = 0.0 if update is None else 3 * root_mean_square(update)
     floor = _SMALLEST_STEP if any(dtype in _NARROW for dtype in dtypes) else 0.0
     flat = [each.reshape(-1) for each in (one.values, other.values, update) if each is not None]
     for start in range(0, len(flat[0]), CHUNK):
@@ -121,7 +121,3 @@ def _with_allowance(
         # The base, the update and their sum are each rounded.
         moved = 2 * (2 * moved + 2 * added[0].abs() + spread) if added else moved
         yield first, second, moved.mul_(unit).add_(floor)
-
-
-def _root_mean_square(values: torch.Tensor) -> float:
-    return norm_of(values) / math.sqrt(max(1, values.numel()))

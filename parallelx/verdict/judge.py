@@ -411,7 +411,8 @@ class Judge:
             for sample in (trace.sample for trace in call.traces if trace.sample):
                 positions = len(sample.positions.kept) / sample.positions.length
                 self.findings.note_sampled({"positions": positions, "blocks": 1 / sample.stride})
-                self.findings.note_sampled({} if sample.has_branches else {"branches": positions})
+                if not sample.has_branches:
+                    self.findings.note_sampled({"branches": positions})
 
 
 def step_check(name: str, error: float, limit: float, step: int, detail: str | None = None) -> Check:

@@ -89,12 +89,12 @@ class Keeper:
             verdict=result.verdict,
             diagnoses=[each["fault"] for each in result.output.get("diagnoses", [])],
             failures={check.name: check.where for check in result.checks if not check.passed},
-            steps=[self._step(step, result) for step in self.steps],
+            steps=[self._step(step) for step in self.steps],
             probe=sampling_probe(),
         )
         self._writer.finish(run)
 
-    def _step(self, step: RecordedStep, result: Result) -> KeptStep:
+    def _step(self, step: RecordedStep) -> KeptStep:
         batches = step.micro_batches(with_cleared=False, with_idle=True)
         calls = [call for batch in batches for call in batch.calls]
         truth, noisy = _Run({}, {}), _Run({}, {})
@@ -115,10 +115,8 @@ class Keeper:
             for index, own in step.first.buffers.items()
             for name, each in own.items()
         }
-        numbers = next((each for each in result.steps if each.step == step.number), None)
-        norm, loss = (numbers.grad_norm, numbers.loss) if numbers else (None, None)
         clipping = list(dict.fromkeys(map(_described, step.first.clips)))
-        return KeptStep(rows, self._parameters(step, truth, noisy), buffers, clipping, norm, loss)
+        return KeptStep(rows, self._parameters(step, truth, noisy), buffers, clipping)
 
     def _row(
         self,
@@ -213,10 +211,8 @@ class Keeper:
 
 
 def _replay(step: RecordedStep, model: int, calls: list[WatchedCall], plain: ScriptModel) -> _Run:
-    # float16 needs the script's scale, or its gradients underflow.
-    scale = step.first.loss_scale if step.dtype == torch.float16 else 1.0
-    sketches = {call: CallSketch.of(plain, call, step.factor, scale) for call in calls}
-    gradients, names = plain.take_gradients(scale), step.updated_names(model)
+    sketches = {call: CallSketch.of(plain, call, step.factor, step.replay_scale) for call in calls}
+    gradients, names = plain.take_gradients(step.replay_scale), step.updated_names(model)
     return _Run(sketches, {names[name]: sketched(gradients[name]) for name in gradients if name in names})
 
 

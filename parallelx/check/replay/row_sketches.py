@@ -50,7 +50,8 @@ class CallSketch:
         def note(name: str, module: nn.Module, _inputs: Any, output: Any) -> None:
             if not in_backward() and (value := main_output(output)) is not None:
                 sketch._note_output(name, value)
-                from_heads.extend([value] if any(module is head for head in heads) else [])
+                if any(module is head for head in heads):
+                    from_heads.append(value)
 
         with contextlib.ExitStack() as hooks:
             for name, module in list(plain.model.named_modules())[1:]:

@@ -29,8 +29,7 @@ def step_record(step: RecordedStep, model: int, weighting: Weighting, *, has_gra
         step.number,
         calls,
         first.gradients(names, clipped=False) if has_gradients else None,
-        # float16 needs the script's scale, or its gradients underflow.
-        loss_scale=first.loss_scale if step.dtype == torch.float16 else 1.0,
+        loss_scale=step.replay_scale,
         is_models_loss=False,
         replays_backward=step.number == 1 and weighting.follows_backward and not clip_values,
         trained=names.keys(),

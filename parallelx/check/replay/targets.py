@@ -72,7 +72,8 @@ class Rows:
         """With the labels that line up best. A model may have further heads for the tokens after the next."""
         labels = [term.labels for _, term in terms if term.labels is not None]
         # A loss in chunks has them in several terms.
-        labels += _joined(labels, len(self.tokens)) if len(labels) > 1 else []
+        if len(labels) > 1:
+            labels += _joined(labels, len(self.tokens))
         lined_up = [each for own in labels if (each := self._by_position(own)) is not None]
         if not lined_up:
             found = (_labels_in_seeds(source, term) for source, term in terms[:1])
@@ -106,11 +107,9 @@ class Rows:
 
     def with_start(self, token: int | None) -> "Rows":
         """With the token that an encoder-decoder puts before its decoder's."""
-        return (
-            self
-            if token is None
-            else dataclasses.replace(self, tokens=self.tokens.masked_fill(self.tokens == _START, token))
-        )
+        if token is None:
+            return self
+        return dataclasses.replace(self, tokens=self.tokens.masked_fill(self.tokens == _START, token))
 
     def without_left_padding(self, pad_ids: set[int]) -> "Rows":
         """With a mask for the pad tokens that rows begin with, if the model got none."""

@@ -70,7 +70,8 @@ def compare_rollouts(model: NamedModel, path: Path, temperature: float, dtype: s
     rollouts, unread = read_rollouts(path, model.meta)
     if missing := model.missing:
         raise UserError(f"The model's files lack {listed(missing)}, which would be random. Give a whole checkpoint.")
-    found.note(*([f"The rows' other fields were not read: {listed(unread)}."] if unread else []))
+    if unread:
+        found.note(f"The rows' other fields were not read: {listed(unread)}.")
     widen_slow_matmuls()
     reference = model.reference(inputs_of([max(rollouts, key=length_of)], model.meta), torch.bfloat16)
     scores = score(reference, rollouts, temperature)

@@ -76,9 +76,8 @@ class Distributions:
             candidates.append(min(nearby, key=lambda pair: pair[0])[1])
 
         def price(sampling: Sampling) -> float:
-            return squared_error(logged, self.log_probabilities(sampling), noise) / GAIN ** sampling.count_beside(
-                stated
-            )
+            error = squared_error(logged, self.log_probabilities(sampling), noise)
+            return error / GAIN ** sampling.count_beside(stated)
 
         return min(candidates, key=price)
 

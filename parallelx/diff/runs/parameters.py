@@ -9,7 +9,7 @@ from parallelx.diff.findings import Differences
 from parallelx.diff.rounding import Weight, likeness, precision_of
 from parallelx.diff.runs.matching import StepPair
 from parallelx.jobs.reporting.text import count
-from parallelx.verdict.compare.distance import norm_of, scaled_by
+from parallelx.verdict.compare.distance import explain_scale, norm_of
 from parallelx.verdict.compare.gradients import GradientVerdict, judge_gradients
 from parallelx.verdict.compare.tolerance import FLOAT32_EPSILON
 from parallelx.verdict.reference.reference import dtype_name
@@ -56,11 +56,9 @@ def _error(pair: StepPair, one: Values, other: Values) -> tuple[float, float]:
     if first.dtype == second.dtype or not first.is_floating_point():
         return error, 8 * FLOAT32_EPSILON
     own = likeness(Weight(first), Weight(second), (first.dtype, second.dtype))
-    return (
-        (error, own.limit)
-        if own.kind in ("equal", "rounded")
-        else (max(own.error, error), min(own.limit, own.error / 2))
-    )
+    if own.kind in ("equal", "rounded"):
+        return error, own.limit
+    return max(own.error, error), min(own.limit, own.error / 2)
 
 
 def _drift_of(pair: StepPair, name: str) -> float:
@@ -71,10 +69,8 @@ def _drift_of(pair: StepPair, name: str) -> float:
     one, other = pair.one.parameters[name], pair.other.parameters[name]
     assert one.update is not None
     weight = pair.a.read(one.weight.sample)
-    distances, updates = (
-        (pair.b.read(other.weight.sample) - weight).abs(),
-        (pair.a.read(one.update.after) - weight).abs(),
-    )
+    distances = (pair.b.read(other.weight.sample) - weight).abs()
+    updates = (pair.a.read(one.update.after) - weight).abs()
     if not updates.any() or not distances.max() <= 4 * pair.number * updates.max():
         return math.inf
     return max(float(distances.median() / updates.square().mean().sqrt()), 1e-30)
@@ -119,6 +115,4 @@ def _likeness(one: torch.Tensor | None, other: torch.Tensor | None) -> str | Non
     """Only the scale is told, since a sketch has mixed the rows and columns."""
     if one is None or other is None:
         return f"it trains only in {'B' if one is None else 'A'}"
-    slope = float(one @ other) / max(norm_of(one) ** 2, 1e-300)
-    is_scaled = math.isfinite(slope) and norm_of(other - slope * one) < 0.25 * norm_of(other - one)
-    return scaled_by(slope, "A") if is_scaled else None
+    return explain_scale(other, one, "A", unexplained=0.25)

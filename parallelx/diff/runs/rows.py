@@ -90,10 +90,8 @@ def compare_modules(pair: StepPair, rows: list[RowPair], drift: Drift, found: Di
             sums[name] += torch.tensor([norm_of(first - second), norm_of(first), max(noise, other_noise)]).square()
     layers, tolerance, growth = [], pair.tolerance, drift.growth
     if tolerance.is_coarse and growth == 1 and pair.have_same_buffers and all(each.one[0].tokens for each in rows):
-        growth, tolerance = (
-            _SHARE_OF_COARSE_NOISE,
-            dataclasses.replace(tolerance, floor=tolerance.floor * _SHARE_OF_COARSE_NOISE),
-        )
+        growth = _SHARE_OF_COARSE_NOISE
+        tolerance = dataclasses.replace(tolerance, floor=tolerance.floor * growth)
     for name, squares in sums.items():
         error, size, noise = squares.sqrt().tolist()
         limit = tolerance.limit(growth * noise / (size or 1), _CHANGE_BY_AN_UPDATE * drift.share)

@@ -14,7 +14,7 @@ from parallelx.diff.runs.matching import StepPair
 from parallelx.diff.runs.record import Record
 from parallelx.jobs.reporting.text import count
 from parallelx.result import Check, worst_of
-from parallelx.verdict.compare.distance import norm_of, scaled_by
+from parallelx.verdict.compare.distance import explain_scale, norm_of
 from parallelx.verdict.compare.tolerance import verdict_on
 from parallelx.verdict.compare.updates import STEP_LIMIT
 
@@ -82,10 +82,8 @@ def compare_first_state(pair: StepPair, found: Differences) -> bool:
     # By key and parameter, the state's distance and its size.
     distances: dict[str, dict[str, tuple[float, float]]] = collections.defaultdict(dict)
     for name, (one, other) in _updates(pair).items():
-        has_past, counts = (
-            [_has_past(pair.a, one), _has_past(pair.b, other)],
-            [e.counters.get("step") for e in (one, other)],
-        )
+        has_past = [_has_past(pair.a, one), _has_past(pair.b, other)]
+        counts = [each.counters.get("step") for each in (one, other)]
         if has_past[0] != has_past[1]:
             lacking, having = ("B", "A") if has_past[0] else ("A", "B")
             seen = f"{lacking} starts without the optimizer state that {having} has"
@@ -175,10 +173,7 @@ class UpdateComparison:
             limit = _MIXING_LIMIT + rounding + _MAGNIFIED * worst
         else:
             limit = 10 * STEP_LIMIT + rounding
-        slope = float(first @ second) / max(norm_of(first) ** 2, 1e-300)
-        is_scaled = norm_of(second - slope * first) < 0.1 * norm_of(second - first)
-        seen = scaled_by(slope, "A") if is_scaled else None
-        return verdict_on("updates", norm_of(first - second) / size, limit, name, seen)
+        return verdict_on("updates", norm_of(first - second) / size, limit, name, explain_scale(second, first, "A"))
 
 
 def _has_other_code(pair: StepPair, one: KeptUpdate, other: KeptUpdate) -> bool:

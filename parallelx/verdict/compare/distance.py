@@ -115,6 +115,10 @@ def _usual_size(truth: torch.Tensor) -> float:
     return 10 * float(ordinary.median()) if len(ordinary) else 1e4
 
 
+def root_mean_square(tensor: torch.Tensor) -> float:
+    return norm_of(tensor) / math.sqrt(max(1, tensor.numel()))
+
+
 def norm_of(tensor: torch.Tensor) -> float:
     """The Euclidean norm. On CPU one long float32 sum is off by 1e-4, so runs of values are summed in float64."""
     flat = tensor.detach().reshape(-1).to(torch.promote_types(tensor.dtype, torch.float32))
@@ -161,7 +165,7 @@ def explain(
             for factor, verb in ((size, "multiplied"), (1 / size, "divided")):
                 if size > 1 and abs(slope / factor - 1) < 0.02:
                     return f"it is {reference}'s {verb} by the number of ranks, {size}"
-        return scaled_by(slope, reference)
+        return _scaled_by(slope, reference)
     for dim, noun in ((0, "rows"), (1, "columns")):
         moved = (actual.sort(dim).values - truth.sort(dim).values).norm() < 0.1 * error.norm()
         if moved and truth.shape[dim] > 1:
@@ -183,7 +187,16 @@ def explain(
     return None
 
 
-def scaled_by(factor: float, reference: str = "the reference") -> str:
+def explain_scale(
+    actual: torch.Tensor, expected: torch.Tensor, reference: str = "the reference", unexplained: float = 0.1
+) -> str | None:
+    """A clause, if one vector is a multiple of the other but for the share `unexplained` of their difference."""
+    slope = float(actual @ expected) / max(norm_of(expected) ** 2, 1e-300)
+    is_scaled = norm_of(actual - slope * expected) < unexplained * norm_of(actual - expected)
+    return _scaled_by(slope, reference) if is_scaled else None
+
+
+def _scaled_by(factor: float, reference: str) -> str:
     """The clause for a scaled tensor, with enough digits to tell the factor from 1."""
     digits = 4 if abs(factor - 1) >= 1e-3 else 7
     return f"it is {factor:.{digits}g} times {reference}'s"

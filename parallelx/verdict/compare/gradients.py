@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from parallelx.result import Check, LayerError
-from parallelx.verdict.compare.distance import explain, norm_of
+from parallelx.verdict.compare.distance import explain, norm_of, root_mean_square
 from parallelx.verdict.compare.tolerance import Tolerance, verdict_on
 from parallelx.verdict.record.tensor_file import Readers, Tensors
 
@@ -52,14 +52,14 @@ def judge_gradients(
     """
     sizes, counts = {}, {}
     for name, gradient in truth.items():
-        sizes[name], counts[name] = _root_mean_square(gradient), gradient.numel()
+        sizes[name], counts[name] = root_mean_square(gradient), gradient.numel()
     least = _GRADIENT_FLOOR * statistics.median([size for size in sizes.values() if size > 0] or [1.0])
     scales = {name: max(sizes.get(name, 0.0), least) for name in reversed([*truth, *sorted(actual.keys() - truth)])}
 
     def error(name: str, gradient: torch.Tensor | None) -> float:
         true = truth.get(name)
         if gradient is None or true is None:
-            return (sizes.get(name, 0.0) if gradient is None else _root_mean_square(gradient)) / scales[name]
+            return (sizes.get(name, 0.0) if gradient is None else root_mean_square(gradient)) / scales[name]
         if gradient.shape != true.shape:
             return math.inf
         pairs = zip(true.reshape(-1).split(_CHUNK), gradient.reshape(-1).split(_CHUNK), strict=True)
@@ -119,7 +119,3 @@ def _pooled(counts: Mapping[str, int], noises: Mapping[str, float], scales: Mapp
         largest = max(noises[name] * scales[name] for name in names)
         pooled |= {name: room * largest / scales[name] for name in names}
     return pooled
-
-
-def _root_mean_square(tensor: torch.Tensor) -> float:
-    return norm_of(tensor) / math.sqrt(max(1, tensor.numel()))

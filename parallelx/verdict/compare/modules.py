@@ -180,7 +180,8 @@ def judge_modules(
     if wrong:
         what = f"the backward first differs at the output of {check.where}" if backward else LOCATED
         check.detail = f"{what}, given the same input, measured on {shown.measure}"
-        check.detail += f"; {likeness}" if likeness else ""
+        if likeness:
+            check.detail += f"; {likeness}"
         check.where_kind = None if backward else "module"
     else:
         check.detail = f"{len(distances)} modules, each on its own input"

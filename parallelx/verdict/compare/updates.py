@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from parallelx.result import Check, worst_of
-from parallelx.verdict.compare.distance import norm_of, scaled_by
+from parallelx.verdict.compare.distance import explain_scale, norm_of
 from parallelx.verdict.compare.tolerance import FLOAT32_EPSILON, verdict_on
 from parallelx.verdict.record.tensor_file import RUN, Tensors, checksums, runs_of
 
@@ -37,7 +37,7 @@ def compare_weights(before: Tensors, actual: Tensors, expected: Tensors, rates: 
     return worst_of(checks)
 
 
-def compare_state_entry(where: str, actual: Any, expected: Any, allowance: float = 0.0) -> Check:
+def compare_state_entry(where: str, actual: Any, expected: Any, allowance: float) -> Check:
     """Compare one tensor or number of an optimizer's state. `allowance` is an error that is known to be harmless."""
     if actual is None or torch.as_tensor(actual).shape != torch.as_tensor(expected).shape:
         return Check(STATE, False, None, None, where, "it is missing or has another shape")
@@ -116,13 +116,6 @@ def _compare_wide(names: list[str], rates: Mapping[str, float], *sides: Tensors)
     if not check.passed:
         start = int(sizes[:at].sum())
         own = slice(start, start + int(sizes[at]))
-        check.detail = _likeness(actual[own] - before[own], change[own])
+        moved = actual[own] - before[own]
+        check.detail = explain_scale(moved, change[own]) if moved.any() else "the parameter did not move"
     return check
-
-
-def _likeness(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
-    if not actual.any():
-        return "the parameter did not move"
-    slope = float(actual @ expected / (expected @ expected).clamp(min=1e-300))
-    is_scaled = (actual - slope * expected).norm() < 0.1 * (actual - expected).norm()
-    return scaled_by(slope) if is_scaled else None

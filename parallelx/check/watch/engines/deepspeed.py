@@ -48,11 +48,9 @@ class DeepSpeed(EngineAdapter):
             found = getattr(parameter, "_hp_grad", None)
             if found is None and is_optimized:
                 found = self._tools.safe_get_full_grad(parameter)
-            return (
-                None
-                if found is None
-                else found.detach().to_dense().view(getattr(parameter, "ds_shape", parameter.shape))
-            )
+            if found is None:
+                return None
+            return found.detach().to_dense().view(getattr(parameter, "ds_shape", parameter.shape))
 
         held = Held(slots, [parameter], parameter.requires_grad, parameter.dtype, weight, gradient, lambda each: each)
         basic = self._engine.basic_optimizer
