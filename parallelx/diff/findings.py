@@ -33,11 +33,11 @@ class Differences(Findings):
     ) -> None:
         self.add(Check(name, False, error, limit, where, seen), step)
 
-    def differ_first(self, name: str, places: list[tuple[str, str]], step: int | None = None) -> None:
+    def differ_first(self, name: str, places: list[tuple[str, str]]) -> None:
         """Fail at the first of these places, each of which comes with what was seen there, and list the others."""
         (where, seen), *others = places
         also = f"; also {listed([each for each, _ in others])}" if others else ""
-        self.differ(name, where, seen + also, step=step)
+        self.differ(name, where, seen + also)
 
     def conclude(self, result: Result) -> None:
         super().conclude(result)
@@ -48,7 +48,7 @@ class Differences(Findings):
         if failed:
             lines = [_first_difference(failed[0])]
             if later := [f"{check.name}, at {check.where}" for check in failed[1:]]:
-                lines.append(f"Later: {'; '.join(later)}.")
+                lines.append(f"Later differences: {'; '.join(later)}.")
             result.reason = "\n".join(lines + self.suspects)
             result.notes += self.gaps
             return
@@ -70,5 +70,5 @@ def _first_difference(check: Check) -> str:
     seen = f": {check.detail}" if check.detail else ""
     size = ""
     if check.error is not None and check.limit:
-        size = f" The difference is {check.error:.2g}, where rounding explains up to {check.limit:.2g}."
+        size = f" The difference is {check.error:.2g}, where rounding error explains up to {check.limit:.2g}."
     return f"The first difference is in the {check.name}, at {check.where}{seen}.{size}"

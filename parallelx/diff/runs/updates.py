@@ -14,7 +14,7 @@ from parallelx.diff.runs.matching import StepPair
 from parallelx.diff.runs.record import Record
 from parallelx.jobs.reporting.text import count
 from parallelx.result import Check, worst_of
-from parallelx.verdict.compare.distance import norm_of, scaled_by
+from parallelx.verdict.compare.distance import explain_scale, norm_of
 from parallelx.verdict.compare.tolerance import verdict_on
 from parallelx.verdict.compare.updates import STEP_LIMIT
 
@@ -35,7 +35,7 @@ def compare_optimizers(pair: StepPair, found: Differences) -> bool:
     updates, before = _updates(pair), len([each for each in found.comparisons if not each.passed])
     if pair.one.clipping != pair.other.clipping and pair.one.clipping and pair.other.clipping:
         seen = f"A clips {' and '.join(pair.one.clipping)}, and B {' and '.join(pair.other.clipping)}"
-        found.differ("clipping", "its limit", seen, step=pair.number)
+        found.differ("clipping", "its threshold", seen, step=pair.number)
     if odd := [name for name in pair.names if (name in updates) != any(_has_update(pair, name))]:
         seen = f"only {'A' if pair.one.parameters[odd[0]].update else 'B'} updates it; {len(odd)} such parameters"
         found.differ("optimizer settings", odd[0], seen, step=pair.number)
@@ -82,16 +82,14 @@ def compare_first_state(pair: StepPair, found: Differences) -> bool:
     # By key and parameter, the state's distance and its size.
     distances: dict[str, dict[str, tuple[float, float]]] = collections.defaultdict(dict)
     for name, (one, other) in _updates(pair).items():
-        has_past, counts = (
-            [_has_past(pair.a, one), _has_past(pair.b, other)],
-            [e.counters.get("step") for e in (one, other)],
-        )
+        has_past = [_has_past(pair.a, one), _has_past(pair.b, other)]
+        counts = [each.counters.get("step") for each in (one, other)]
         if has_past[0] != has_past[1]:
             lacking, having = ("B", "A") if has_past[0] else ("A", "B")
-            seen = f"{lacking} starts without the optimizer's state, such as Adam's moments, that {having} has"
+            seen = f"{lacking} starts without the optimizer state that {having} has"
             checks.append(Check(_STATE, False, None, None, name, seen))
         elif counts[0] != counts[1] and all(counts):
-            checks.append(Check(_STATE, False, None, None, name, f"its count of steps differs: {both(*counts)}"))
+            checks.append(Check(_STATE, False, None, None, name, f"its step count differs: {both(*counts)}"))
         elif has_past[0]:
             checks.append(Check(_STATE, True, None, None))
             for key in (key for key in one.state if key in other.state):
@@ -175,10 +173,7 @@ class UpdateComparison:
             limit = _MIXING_LIMIT + rounding + _MAGNIFIED * worst
         else:
             limit = 10 * STEP_LIMIT + rounding
-        slope = float(first @ second) / max(norm_of(first) ** 2, 1e-300)
-        is_scaled = norm_of(second - slope * first) < 0.1 * norm_of(second - first)
-        seen = scaled_by(slope, "A") if is_scaled else None
-        return verdict_on("updates", norm_of(first - second) / size, limit, name, seen)
+        return verdict_on("updates", norm_of(first - second) / size, limit, name, explain_scale(second, first, "A"))
 
 
 def _has_other_code(pair: StepPair, one: KeptUpdate, other: KeptUpdate) -> bool:
