@@ -66,7 +66,7 @@ def table(header: list[str], rows: list[list[str]]) -> str:
 
 
 def fill(page: str, name: str, text: str, environments: Iterable[dict] = ()) -> None:
-    """Replace what stands between `<!-- name -->` and `<!-- end -->` in a page of results, and name the figures' commit.
+    """Replace what stands between `<!-- name -->` and `<!-- end -->` in a page of results, and name the commit.
 
     That is the checkout's. Jobs that were kept from an earlier run may be of another, which their `environments` have.
     """

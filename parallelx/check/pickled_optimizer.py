@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from parallelx.check.pickling import unpickled
+from parallelx.errors import Unsupported
 from parallelx.utils.optimizers import ELEMENTWISE
 
 # What torch, a scheduler, a GradScaler or accelerate has put on the object, and the replay must do without.
@@ -43,6 +44,13 @@ class PickledOptimizer:
         return optimizer
 
 
+def dump_class(kind: type) -> bytes:
+    """The `kind` of a PickledOptimizer. A script's class goes with the globals that it names, but for a model."""
+    file = io.BytesIO()
+    _ClassPickler(file).dump(kind)
+    return file.getvalue()
+
+
 def dump_optimizer(optimizer: Any, groups: list[dict[str, Any]], names: dict[int, str]) -> bytes:
     """The `contents` of a PickledOptimizer. `names` are those of the parameters, by their ids."""
     if type(optimizer) in ELEMENTWISE:
@@ -57,6 +65,21 @@ def dump_optimizer(optimizer: Any, groups: list[dict[str, Any]], names: dict[int
 
 def _is_sent(attribute: str) -> bool:
     return attribute not in _NOT_SENT and not attribute.endswith("_hooks") and not attribute.startswith("_accelerate")
+
+
+class _ClassPickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        return (_AbsentModel, ()) if isinstance(value, nn.Module) else super().reducer_override(value)
+
+
+class _AbsentModel:
+    """A copy of the model would hold other tensors than those that the replay steps."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise Unsupported(
+            f"The optimizer's step reads `{name}` of a global model, which the replay does not have. "
+            "Keep the parameters that it needs as attributes of the optimizer."
+        )
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -57,6 +57,20 @@ optimizer.load_state_dict(other.state_dict())
     assert passed(checked(_8_BIT + resume + _LOOP))
 
 
+@pytest.mark.slow
+def test_an_optimizer_whose_step_reads_the_global_model_is_unsupported(checked):
+    script = """
+class Reading(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight -= (0.01 if weight is model.lm_head.weight else 0.1) * weight.grad
+optimizer = Reading(model.parameters(), {"lr": 0.1})
+"""
+    result = checked(script + _LOOP)
+    assert result.verdict == "unsupported" and "reads `lm_head` of a global model" in result.reason
+
+
 @pytest.mark.breadth
 def test_the_scripts_own_optimizer_keeps_its_constructors_arguments_and_its_marks_on_parameters(checked):
     script = """

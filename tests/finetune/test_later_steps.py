@@ -21,7 +21,6 @@ LATER = "task.padding_free=true patch=tests.planted.later"
     ("fault", "failing", "where"),
     [
         ("one_position", "logits", "model.layers.1.mlp"),
-        ("backward", "gradients", "model.layers.1.mlp"),
         ("one_gradient", "gradients", "lm_head.weight"),
         ("one_row_of_a_gradient", "gradients", "lm_head.weight"),
         ("ranks_weighted_wrongly", "gradients", "rows "),
@@ -34,6 +33,14 @@ def test_a_fault_that_starts_late_fails_its_step(tune, monkeypatch, fault, faili
     monkeypatch.setenv("FAULT_STEP", "5")
     result = tune(f"{RUN} {LATER}.{fault}")
     assert failed_checks(result)[failing].startswith(where)
+    assert [each.passed for each in result.verifications] == [True, False]
+
+
+@pytest.mark.breadth
+def test_a_backward_that_goes_wrong_late_is_named_by_its_module(tune, monkeypatch):
+    monkeypatch.setenv("FAULT_STEP", "5")
+    result = tune(f"{RUN} {LATER}.backward")
+    assert "the backward first differs at the output of model.layers.1.mlp" in check(result, "gradients").detail
     assert [each.passed for each in result.verifications] == [True, False]
 
 

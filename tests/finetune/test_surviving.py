@@ -45,7 +45,7 @@ def test_with_dropout_under_the_same_layout(tune, tmp_path, fault, layout, reaso
 def test_without_dropout_under_other_layouts(tune, tmp_path, more):
     overrides, folder = f"{RUN} task.dropout=false {more}", f"hydra.run.dir={tmp_path}/run"
     with pytest.raises(KeyboardInterrupt):
-        tune(f"{overrides} {folder} parallel=pp2 {FAULTS}.terminated")
+        tune(f"{overrides} {folder} parallel=pp2 patch=tests.planted.finetune.terminated")
     assert "stopped after step 8 of 14" in Result.load(tmp_path / "run").reason
     resumed = passed(tune(f"{overrides} {folder} parallel=fsdp2 parallel.tensor=2"))
     assert resumed.output["losses"] == pytest.approx(passed(tune(overrides)).output["losses"], rel=1e-3)

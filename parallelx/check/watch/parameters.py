@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from parallelx.check.pickled_optimizer import PickledOptimizer, dump_optimizer
+from parallelx.check.pickled_optimizer import PickledOptimizer, dump_class, dump_optimizer
 from parallelx.check.pickling import pickled
 from parallelx.check.record import Parameter, ParameterUpdate, Step, WholeTensor
 from parallelx.check.watch.engines.base import Held, WatchedOptimizer, whole
@@ -115,7 +115,7 @@ class ParameterRecorder:
         kind = type(optimizer.stepper)
         names = {id(held.handles[0]): name for name, held in self.held.items() if not held.is_flattened}
         dump = functools.partial(dump_optimizer, groups=optimizer.groups, names=names)
-        return PickledOptimizer(pickled(kind, kind), pickled(optimizer.stepper, kind, dump))
+        return PickledOptimizer(pickled(kind, kind, dump_class), pickled(optimizer.stepper, kind, dump))
 
     def _state(self, name: str, optimizer: WatchedOptimizer, *, with_tensors: bool) -> ParameterState:
         """The optimizer's state for one parameter. All ranks call this together."""
