@@ -2,7 +2,6 @@ name: camembert
 name_or_path: almanach/camembert-base
 architecture: CamembertForMaskedLM
 # The sizes agree with other projects' copies of the config. The token ids and layer_norm_eps are not confirmed.
-# From other projects' copies of the checkpoint's config; token ids and norm epsilon unconfirmed.
 dimensions:
   model_type: camembert
   vocab_size: 32005

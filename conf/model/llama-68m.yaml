@@ -2,7 +2,6 @@ name: llama-68m
 name_or_path: JackFram/llama-68m
 architecture: LlamaForCausalLM
 # Not confirmed against the checkpoint's config; these sizes do give its 68M parameters.
-# These are not confirmed against the checkpoint.
 dimensions:
   model_type: llama
   vocab_size: 32000

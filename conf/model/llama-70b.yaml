@@ -2,7 +2,6 @@ name: llama-70b
 name_or_path: meta-llama/Llama-3.1-70B-Instruct
 architecture: LlamaForCausalLM
 # The sizes are from other projects' copies of the config. Token ids and the scaling of positions are left out.
-# From other projects' copies of the checkpoint's config; token ids and position scaling left out.
 dimensions:
   model_type: llama
   vocab_size: 128256

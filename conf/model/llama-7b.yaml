@@ -2,7 +2,6 @@ name: llama-7b
 name_or_path: huggyllama/llama-7b
 architecture: LlamaForCausalLM
 # The sizes are the defaults of LlamaConfig. The position limit and pad token are not confirmed against the checkpoint.
-# From the defaults of transformers' config class; position limit and pad token unconfirmed.
 dimensions:
   model_type: llama
   vocab_size: 32000

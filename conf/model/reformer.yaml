@@ -2,7 +2,6 @@ name: reformer
 name_or_path: google/reformer-crime-and-punishment
 architecture: ReformerModelWithLMHead
 # The sizes agree with another project's copy of the config. Axial positions train at length 524288 only.
-# From other projects' copies of the checkpoint's config.
 dimensions:
   model_type: reformer
   vocab_size: 320
