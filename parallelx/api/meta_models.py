@@ -121,8 +121,9 @@ def _start_lora(model: Any) -> None:
         linear = [lookup(model, name) for name in empty if ".lora_A." in name or ".lora_B." in name]
         if config.inference_mode or not is_plain or _was_loaded(config, linear):
             raise UserError(
-                f"The adapter {adapter!r} lost its values on the meta device, and only new, plain LoRA can start "
-                "again. Pass one from a new LoraConfig and call load_checkpoint, or load the base model on the CPU."
+                f"The adapter {adapter!r} lost its values on the meta device, and only new, plain LoRA can be "
+                "re-initialised. Pass one from a new LoraConfig and call load_checkpoint, or load the base model on "
+                "the CPU."
             )
         for name in empty:
             assign(model, [name], torch.empty_like(lookup(model, name), device="cpu"))

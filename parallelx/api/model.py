@@ -37,7 +37,9 @@ from parallelx.result import Result
 from parallelx.utils.trees import map_tensors
 from parallelx.verdict.reference.snapshot import CodeSnapshot
 
-_DIFFERENT_LOSS_PARAMETERS = "loss_fn has parameters that differ between the ranks. Seed the ranks alike to make them."
+_DIFFERENT_LOSS_PARAMETERS = (
+    "loss_fn has parameters that differ between the ranks. Use the same seed on every rank when you create them."
+)
 
 
 class GuardedModel(ParallelModel):
@@ -328,4 +330,4 @@ def as_user_errors() -> Iterator[None]:
 
 def _warn_of(obstacle: str | None) -> None:
     if obstacle:
-        warnings.warn(f"The batch runs whole, not divided among ranks or in parts: {obstacle}.", stacklevel=2)
+        warnings.warn(f"The batch runs whole, not divided among ranks or into micro-batches: {obstacle}.", stacklevel=2)

@@ -48,7 +48,10 @@ def parallelize(
         kind = type(example_inputs).__name__
         raise UserError(f"example_inputs is a dict of the model's keyword arguments, not a {kind}.")
     if layout.zero == 1:
-        raise UserError("ZeRO 1 is a kind of optimizer: use zero=0 with torch's ZeroRedundancyOptimizer.")
+        raise UserError(
+            "parallelize does not take zero=1, as ZeRO 1 shards only the optimizer: use zero=0 with torch's "
+            "ZeroRedundancyOptimizer."
+        )
     if isinstance(model, GuardedModel) or (isinstance(model, nn.Module) and is_split(model)):
         raise UserError("The model is split already. To change its layout, save it and split a fresh copy.")
     check_options(model, loading)

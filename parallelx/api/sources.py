@@ -83,7 +83,9 @@ def _weights_in(spec: ModelSpec, meta_model: Any, scratch: Path) -> WeightSource
     if len(weights.missing) == len(parameters):
         raise UserError(f"{name} has none of the weights of {type(meta_model).__name__}. Check the model's class.")
     if weights.missing:
-        warnings.warn(f"{name} lacks {', '.join(weights.missing)}, which start at random. Train them.", stacklevel=2)
+        warnings.warn(
+            f"{name} lacks {', '.join(weights.missing)}, which are randomly initialised. Train them.", stacklevel=2
+        )
     return weights
 
 
@@ -116,7 +118,7 @@ def _config_and_class(spec: ModelSpec, wanted: Any) -> tuple[PreTrainedConfig, t
         if type(built.config) is not type(config):
             config = config.get_text_config()
     else:
-        raise UserError(f"model_class={wanted!r} is no class of transformers. Pass one, such as AutoModelForCausalLM.")
+        raise UserError(f"model_class={wanted!r} is not a transformers class. Pass one, such as AutoModelForCausalLM.")
     if quantization := getattr(spec.config, "quantization_config", None):
         config.quantization_config = quantization
     return config, wanted
@@ -157,7 +159,9 @@ def opened(model: Any, options: dict[str, Any], mesh: Mesh) -> Iterator[tuple[An
     """Yields the model to split, whose weights may be on the meta device, and where they are read from."""
     world, is_built = mesh.world, isinstance(model, nn.Module)
     if len({repr(each) for each in world.gather_objects(_on_meta(model) if is_built else None)}) > 1:
-        raise UserError("Only some ranks have the model's weights. Pass all a hub id, a folder or a meta model.")
+        raise UserError(
+            "Only some ranks have the model's weights. Pass a hub id, a folder or a meta model on every rank."
+        )
     if is_built and not _on_meta(model):
         copy_from_first_rank(model, mesh)
         yield model, HeldWeights(model)
@@ -176,7 +180,9 @@ def opened(model: Any, options: dict[str, Any], mesh: Mesh) -> Iterator[tuple[An
             spec, model, weights = open_source(model, options, seed, scratch)
         refuse_damaged_together(source, world, has_optimizer=False)
         if len(set(world.gather_objects(spec.pretrained and folder_checksum(spec.folder())))) > 1:
-            raise UserError(f"The ranks see different weights in {spec.settings.name_or_path}. Give all the same.")
+            raise UserError(
+                f"The ranks see different weights in {spec.settings.name_or_path}. Give every rank the same files."
+            )
         if is_built:
             copy_from_first_rank(model, mesh)
         yield model, weights
@@ -195,7 +201,7 @@ def _open_checkpoint(
     spec = _pretrained(_settings(name, options), seed, config, model_class)
     if (spec.folder() / "adapter_config.json").exists():
         raise UserError(
-            f"{name} has an adapter, which would be left out. Put PEFT around a meta model, pass that, and call "
+            f"{name} has an adapter, which would be left out. Wrap a meta model with PEFT, pass that, and call "
             "load_checkpoint."
         )
     model = spec.meta_model(_dtype(spec, options.get("dtype") or "auto"))
@@ -209,7 +215,7 @@ def _open_meta(model: Any, options: dict[str, Any], seed: int, scratch: Path) ->
     if options.get("weights") is None and name != RANDOM:
         # Nothing on a meta model tells from_config from from_pretrained, or which revision was asked for.
         raise UserError(
-            f"The meta model has the config of {name}, and may or may not be meant to have its weights. Pass "
+            f"The meta model has the config of {name}, but it is unclear whether to load that model's weights. Pass "
             f"weights={name!r} or weights='random'."
         )
     if name == RANDOM:

@@ -199,12 +199,12 @@ class Verifier:
         except UserError as error:
             result.verdict, result.reason = "error", str(error)
         except Exception as error:
-            result.verdict, result.reason = "error", f"The plain model cannot run this batch ({first_line(error)})."
+            result.verdict, result.reason = "error", f"The unsplit model cannot run this batch ({first_line(error)})."
         if model.module.training and (Randomness(model.module) or batch_norms(model.module)):
             result.notes.append("Dropout was off, and batch norm used its running statistics, on both sides.")
         result.notes += model.original.fixed_rates.notes()
         for name in sorted(set(self._replaced_kernels)):
-            result.notes.append(f"In the wider reference, torch's own operators took the place of {name}.")
+            result.notes.append(f"In the high-precision reference, torch's own operators took the place of {name}.")
         return result
 
     def _step_record(self, actual: Observation, recordings: list[Recording]) -> StepRecord:

@@ -70,7 +70,7 @@ def finish_in_background(draft: Draft, write: Callable[[], object], total_bytes:
             draft.attempt(write, catching=Exception)
             return _conclude(dist.PrefixStore(f"parallelx/{draft.path.name}", server.clone()), draft)
         except dist.DistError as error:
-            return f"A rank was lost while saving to {draft.folder} ({error}). Whichever checkpoint is there is whole."
+            return f"A rank was lost while saving to {draft.folder} ({error}). Any checkpoint in that folder is intact."
         finally:
             draft.discard()
 

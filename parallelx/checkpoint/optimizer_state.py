@@ -167,8 +167,8 @@ def check_optimizer_fits(
         fits &= all(saved.get(names[each], index) == index for each in group["params"] if each in names)
     if not all(model.mesh.world.gather_objects(fits)):
         raise UserError(
-            f"The checkpoint is of {state['optimizer']} with {len(state['groups'])} parameter groups, which this "
-            f"{kind} does not match. Build it as it was, or load the weights alone by passing no optimizer."
+            f"The checkpoint was saved with {state['optimizer']} with {len(state['groups'])} parameter groups, which "
+            f"this {kind} does not match. Build it as it was, or load the weights alone by passing no optimizer."
         )
     for full_name, shape in stored.shapes.items():
         place = model.placement.places.get(full_name.partition(".")[2])

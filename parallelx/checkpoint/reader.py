@@ -116,7 +116,7 @@ def _open_optimizer_tensors(folder: Path, state: dict[str, Any]) -> CheckpointTe
     Only the first release's checkpoints may have no file at all.
     """
     if "counters" not in state:
-        raise UserError(f"{folder} was saved without an optimizer. Pass none to load its weights alone.")
+        raise UserError(f"{folder} was saved without an optimizer. To load only its weights, pass no optimizer.")
     if lost := [name for name in state.get(files.BESIDE_STATE, []) if not (folder / TRAINING / name).exists()]:
         raise UserError(f"{folder / TRAINING} has lost {lost[0]}. Copy the whole folder again.")
     if (state["counters"] or "groups" in state) and not any((folder / TRAINING).glob(f"{OPTIMIZER}*")):

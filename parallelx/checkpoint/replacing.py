@@ -50,7 +50,7 @@ class Draft:
             self.failure = str(error)
         except catching as error:
             self.failure = (
-                f"The checkpoint could not be written to {self.folder} ({error}). Any earlier one there is whole."
+                f"The checkpoint could not be written to {self.folder} ({error}). Any earlier one there is intact."
             )
 
     def on_first_rank(self, write: Callable[[], object]) -> None:

@@ -69,7 +69,7 @@ class ShardedTensors:
                 file = StoredWeights([path])
                 if file.metadata[SAVE_ID] != save_id:
                     raise UserError(
-                        f"{path} and the {STATE} above it are of different saves. Copy the whole folder again."
+                        f"{path} and the {STATE} above it come from different saves. Copy the whole folder again."
                     )
                 for name, place in json.loads(file.metadata[_PLACES]).items():
                     self._files[name][tuple(place[_OFFSETS])] = file
@@ -187,7 +187,7 @@ class ShardWriter:
         try:
             plans, _ = DefaultSavePlanner(flatten_state_dict=False).create_global_plan(plans)
         except ValueError as error:
-            message = f"The ranks' parts do not make whole tensors ({error})."
+            message = f"The ranks' shards do not add up to whole tensors ({error})."
             raise UserError(f"{message} Build and step the optimizer alike on every rank.") from error
         kept = [{item.index for item in plan.items} for plan in plans]
         own = [[each for each in offered if _index(each) in kept[rank]] for rank, (offered, _) in enumerate(ranks)]

@@ -33,7 +33,7 @@ def fitted_to_added_tokens(spec: ModelSpec, data: DataConfig, notes: list[str]) 
     if rows > (size := spec.config.get_text_config().vocab_size):
         raise ConfigError([f"The added tokens need {rows} embeddings, and model.config sets {size}. Drop that."])
     if spec.adapter:
-        notes.append("For the added tokens, the embeddings train whole and are saved with the adapter.")
+        notes.append("For the added tokens, the embeddings are trained in full and are saved with the adapter.")
     return dataclasses.replace(spec, has_added_tokens=True)
 
 

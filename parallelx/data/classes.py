@@ -97,12 +97,15 @@ def fitted_to_classes(spec: ModelSpec, data: DataConfig, notes: list[str]) -> Mo
     first = reader.first_row()
     if not is_classifier(model_class):
         if data.label == "label" and data.label not in first.values and not data.labels:
-            notes.append("The rows have no 'label', so no classes are learned. data.label would name their column.")
+            notes.append(
+                "The rows have no 'label', so no classes are learned. To train a classifier, set data.label to their "
+                "column."
+            )
             return settings
         if not (name := _CLASSIFIERS[medium].get(spec.config.model_type)):
             raise Unsupported(f"transformers has no classifier of type {spec.config.model_type}; set data.label=null.")
         name = name if isinstance(name, str) else name[0]
-        notes.append(f"The rows have a {data.label!r}, so the model is a {name}. data.label=null would ignore it.")
+        notes.append(f"The rows have a {data.label!r}, so the model is a {name}. Set data.label=null to ignore it.")
         settings = settings.model_copy(update={"architecture": name})
     if medium == "text":
         settings = _with_config(settings, _padding(spec, data))
@@ -156,7 +159,7 @@ def _with_head(spec: ModelSpec, settings: ModelConfig, names: list[str], notes: 
     settings = settings.model_copy(update={"config": others | changes | {"problem_type": problem}})
     # A head of another size is new anyway. One of the same size would keep rows that stand for other classes.
     if head.has_names and len(names) == len(head.names) and not is_own:
-        notes.append(f"The model's own classes are {_some(head.names)}, so its head is drawn anew.")
+        notes.append(f"The model's own classes are {_some(head.names)}, so its head is re-initialised.")
         settings = settings.model_copy(update={"new_head": True})
     return settings
 
@@ -190,8 +193,8 @@ def _is_regression(labels: dict[str, str], config: Any) -> bool:
         return False
     if others:
         raise UserError(
-            f"{labels[others[0]]}: the label {others[0]!r} is no number, as most others are. Fix or remove the row, or "
-            "list the classes as data.labels."
+            f"{labels[others[0]]}: the label {others[0]!r} is not a number, though most others are. Fix or remove the "
+            "row, or list the classes as data.labels."
         )
     return True
 

@@ -92,7 +92,7 @@ class Encoder:
         if self.head and not data.label:
             raise ConfigError([f"data.label=null, but a {name} learns labels. Name their column."])
         if data.name == "preference" and not self.is_decoder:
-            raise Unsupported(f"data=preference is for a model that continues its input, which a {name} does not.")
+            raise Unsupported(f"data=preference needs a causal language model, which a {name} is not.")
         if data.pair and self._medium != "text":
             raise ConfigError([f"data.pair is set, but a {name} reads no text. Drop it."])
         if learns and data.chat_template and not self.is_decoder:
@@ -124,7 +124,7 @@ class Encoder:
                 notes.append("The model learns to write each row's 'label'. With data.label=null it learns the text.")
             elif reader.target == "text" and self._medium != "text" and "label" in reader.first_row().values:
                 notes.append(
-                    "The model learns each row's text and not its 'label'. data.field=label would choose that."
+                    "The model learns each row's text and not its 'label'. Set data.field=label to learn the label."
                 )
         return notes
 
@@ -160,8 +160,8 @@ class Encoder:
         if example.conversation or example.pair is not None or self.length < 2:
             if (encoded := self.encode(example, generator)).was_cut:
                 raise UserError(
-                    f"{example.where}: the row is longer than {self.length} tokens. Packing cuts nothing short, and "
-                    "its end means nothing without its start. Raise task.seq_len, or drop data.pack to have it cut."
+                    f"{example.where}: the row is longer than {self.length} tokens. Packing does not truncate, and "
+                    "this row cannot be split. Raise task.seq_len, or drop data.pack to truncate it."
                 )
             yield encoded
             return
@@ -360,7 +360,7 @@ class Encoder:
         if (processor := self._spec.processor()) is None:
             raise UserError(
                 f"The model has no processor to prepare {self._medium} files with. Save one in its folder, as "
-                "preprocessor_config.json. A tiny twin takes data=synthetic."
+                "preprocessor_config.json. For a tiny model, set data=synthetic."
             )
         return processor
 

@@ -63,8 +63,8 @@ def is_learned(message: dict[str, Any], where: str) -> bool | None:
     for name, learns in _marks(message, judges_answer=message.get("role") == "assistant"):
         if learns is None:
             raise BadRow(
-                f"{where} has {name!r}: {message[name]!r:.60}, which cannot be followed: a turn is learned whole or "
-                "not at all. Give it a 'weight' of 0 or 1 instead"
+                f"{where} has {name!r}: {message[name]!r:.60}, which is not supported: a turn is learned whole or not "
+                "at all. Give it a 'weight' of 0 or 1 instead"
             )
         marks.append(learns)
     return all(marks) if marks else None
@@ -80,8 +80,8 @@ def refuse_training_marks(values: dict[str, Any], besides: Collection[str] = (),
         field = f"field {name!r} is {values[name]!r:.60}"
         if learns is None:
             raise BadRow(
-                f"{field}, which cannot be followed: fine-tuning learns every row alike, and no preferences or masks. "
-                "Keep only what is to be learned, and remove or rename the field"
+                f"{field}, which is not supported: fine-tuning weights every row equally, and reads no preferences or "
+                "masks. Keep only what is to be learned, and remove or rename the field"
             )
         if not learns:
             raise BadRow(

@@ -27,11 +27,11 @@ class DataPosition:
 
     def notes(self, length: int | str, rows: str = "rows") -> list[str]:
         """A sentence for each kind of row that did not reach the model as it was written."""
-        lost = f", and {self.rows_with_cut_targets} of them lost targets" if self.rows_with_cut_targets else ""
+        lost = f", and {self.rows_with_cut_targets} of them lost target tokens" if self.rows_with_cut_targets else ""
         counts = {
             f"were cut to {length} tokens{lost}": self.rows_cut,
             f"were split into parts of {length} tokens": self.rows_split,
-            "had no label or no token to learn, and were left out": self.rows_without_targets,
+            "had no label or no target token, and were left out": self.rows_without_targets,
             "teach the model to write its unknown token, for characters that it lacks": self.rows_with_unknown_targets,
         }
         return [f"{count} of {self.rows_read} {rows} {fate}." for fate, count in counts.items() if count]

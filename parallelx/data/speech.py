@@ -104,7 +104,7 @@ class SpeechPrompt:
     def generate_options(self) -> dict[str, str]:
         """The arguments of `generate` for the language and the task under `data.tokenizer`."""
         if self._asks_for_times:
-            raise UserError("task=generate writes no times. Drop data.tokenizer.predict_timestamps.")
+            raise UserError("task=generate writes no timestamps. Drop data.tokenizer.predict_timestamps.")
         if self._is_multilingual and self._given and not self._has_tables:
             raise UserError(
                 "The model's generation_config.json has no lang_to_id, so it cannot be told a language or a task. "
@@ -135,9 +135,11 @@ class SpeechPrompt:
     def _check_transcript(self, example: Example) -> None:
         text = example.text or ""
         if mark := _MARK.search(text):
-            raise UserError(f"{example.where}: the transcript has the mark {mark[0]}, which the job adds. Remove it.")
+            raise UserError(
+                f"{example.where}: the transcript has the special token {mark[0]}, which the job adds. Remove it."
+            )
         if text.strip() and bool(_TIME.search(text)) != self._has_times:
-            found, setting = ("no times", "false") if self._has_times else ("times", "true")
+            found, setting = ("no timestamps", "false") if self._has_times else ("timestamps", "true")
             raise UserError(
                 f"{example.where}: the transcript has {found} such as <|0.00|>. Set "
                 f"data.tokenizer.predict_timestamps={setting}, or fix the row."

@@ -144,13 +144,13 @@ def _join_entry(name: str, batches: list[Batch], pad_left: bool) -> Any:
         values = [_with_rows(name, value, dim or 0, batch.rows) for value, batch in zip(values, batches, strict=True)]
     elif len({len(value) / batch.rows for value, batch in zip(values, batches, strict=True)}) > 1:
         # One entry for each pair of rows, say, would be in proportion.
-        _refuse(f"{name} does not follow their rows")
+        _refuse(f"{name} does not have one entry for each row")
     return _concatenate(name, _padded(name, values, (dim or 0) + 1, batches[0].config, pad_left), dim or 0)
 
 
 def _with_rows(name: str, value: torch.Tensor, dim: int, rows: int) -> torch.Tensor:
     if value.shape[dim] not in (1, rows):
-        _refuse(f"{name} does not follow their rows")
+        _refuse(f"{name} does not have one entry for each row")
     return value.expand(*value.shape[:dim], rows, *value.shape[dim + 1 :])
 
 
@@ -205,6 +205,6 @@ def _same(one: Any, other: Any) -> bool:
 
 def _refuse(cause: str) -> NoReturn:
     raise UserError(
-        f"This call needs the data ranks' batches as one, but {cause}. Make them alike in that, or use a loss_fn "
-        "that returns (total, count), which is computed where the rows are."
+        f"This call must concatenate the data ranks' batches, but {cause}. Make the batches match, or use a loss_fn "
+        "that returns (total, count), which each rank computes on its own rows."
     )

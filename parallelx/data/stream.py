@@ -111,8 +111,8 @@ class BatchStream:
             yield from _with_positions(itertools.chain([first], encoded), position)
         if not has_targets:
             raise UserError(
-                f"No row of {self.source.path} has a token to learn among its first {self.encoder.length}, or a "
-                "label. Raise task.seq_len, or use longer or labelled rows."
+                f"No row of {self.source.path} has a label, or a target token among its first {self.encoder.length}. "
+                "Raise task.seq_len, or use longer or labelled rows."
             )
         return dataclasses.replace(position, parts=0)
 

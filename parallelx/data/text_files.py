@@ -129,7 +129,9 @@ class _Reader:
                 yield from self.json_values(text)
                 return
             if text.strip() in ("[", "{"):
-                raise self.error(line, "this JSON spans several lines. Name the file .json, or put an object on each")
+                raise self.error(
+                    line, "this JSON spans several lines. Name the file .json, or put one object on each line"
+                )
             if text.strip():
                 with self._parsing(line):
                     values = _JSON.decode(text.removesuffix("\n"))
@@ -221,7 +223,7 @@ class _Reader:
             yield
         except json.JSONDecodeError as error:
             place = f" at column {error.colno}" if column else ""
-            raise self.error(line, f"not valid JSON ({error.msg.removesuffix(' at')}{place}). Mend the row") from None
+            raise self.error(line, f"not valid JSON ({error.msg.removesuffix(' at')}{place}). Fix the row") from None
         except (RecursionError, ValueError):
             raise self.error(line, "the row nests too deeply or holds too long a number. Remove the row") from None
 

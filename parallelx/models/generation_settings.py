@@ -87,7 +87,10 @@ def generation_notes(settings: GenerationConfig, folder: Path, task: TaskConfig,
     if replaced:
         stored = {name: value for name, (value, _) in replaced.items()}
         fixes = " ".join(f"task.{key}={str(value).lower()}" for value, key in replaced.values())
-        notes.append(f"The checkpoint's {_listed(stored)} not followed: the task's settings come first. Set {fixes}.")
+        notes.append(
+            f"The checkpoint's {_listed(stored)} not followed: the task's settings come first. To follow the "
+            f"checkpoint, set {fixes}."
+        )
     if shadowed := _shadowed(settings, folder):
         notes.append(
             f"In config.json, {_listed(shadowed)} not followed: transformers reads generation_config.json alone "

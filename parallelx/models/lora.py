@@ -109,7 +109,7 @@ def _refuse_unused_targets(adapter: AdapterConfig, model: Any, whole: list[str])
     for target in adapter.targets if isinstance(adapter.targets, list) else []:
         paths = [path for path, _ in model.named_modules() if _is_named(path, target)]
         if paths and all(_is_inside(path, whole) for path in paths):
-            cause = "which trains whole for adapter.modules_to_save or data.add_tokens"
+            cause = "which is trained in full for adapter.modules_to_save or data.add_tokens"
             raise ConfigError([f"adapter.targets has {target}, {cause}. Drop it."])
 
 
@@ -140,10 +140,10 @@ def check_layer_names(adapter: AdapterConfig, model: Any) -> None:
         for target in adapter.targets:
             if not any(_is_named(path, target) for path, _ in model.named_modules()):
                 names = {path.rpartition(".")[2] for path in paths if "norm" not in path.lower()}
-                raise ConfigError([f"adapter.targets has {target}, which is no layer. {suggest(target, names)}"])
+                raise ConfigError([f"adapter.targets has {target}, which matches no layer. {suggest(target, names)}"])
     for name in adapter.modules_to_save or []:
         if not any(_is_named(path, name) and has_parameters(each) for path, each in model.named_modules()):
-            problem = f"adapter.modules_to_save has {name}, which is no module with weights"
+            problem = f"adapter.modules_to_save has {name}, which matches no module with weights"
             raise ConfigError([f"{problem}. {suggest(name, layers)}"])
 
 
@@ -270,7 +270,7 @@ def as_base_and_adapter(config: Config) -> Config:
     if seed is None and not saved.base_model_name_or_path:
         raise UserError(f"{folder} does not name its base model. Give that as the model, and this as adapter.path.")
     if model.size == "tiny" and base.get("size") != "tiny":
-        raise ConfigError([f"{model.name_or_path} is an adapter, and fits no tiny twin. Drop model.size."])
+        raise ConfigError([f"{model.name_or_path} is an adapter, and does not fit a tiny model. Drop model.size."])
     if model.dimensions and model.dimensions != base.get("dimensions"):
         raise ConfigError([f"{model.name_or_path} is an adapter, and names its own base. Drop model.dimensions."])
     base = {"name_or_path": saved.base_model_name_or_path} | base | _with_described(model, base)
@@ -328,7 +328,7 @@ def why_not_followed(folder: Path, config: Any) -> str | None:
         return f"is a {kind} adapter, and jobs take only LoRA"
     for key, value in json.loads((folder / hub.ADAPTER_CONFIG).read_bytes()).items():
         if value and key not in _FOLLOWED_KEYS and value != getattr(import_peft().LoraConfig, key, None):
-            return f"has {key}, which jobs do not follow"
+            return f"has {key}, which jobs do not support"
     return None
 
 

@@ -38,7 +38,9 @@ class FixedRates:
         vars(model)["_fixed_rates"] = self
 
     def notes(self) -> list[str]:
-        return [f"{name} is 0 for the verdict, in the reference too: {why}." for name, why in self.lost.items()]
+        return [
+            f"{name} is set to 0 during verification, in the reference too: {why}." for name, why in self.lost.items()
+        ]
 
 
 class Rate(NamedTuple):

@@ -114,7 +114,7 @@ class ModelSpec:
         except (OSError, ValueError, TypeError, StrictDataclassError) as error:
             if "trust_remote_code" in str(error):
                 fix = "If you trust it, set model.trust_remote_code=true."
-                raise UserError(f"{settings.name_or_path} brings its own code. {fix}") from error
+                raise UserError(f"{settings.name_or_path} needs to run its own code (remote code). {fix}") from error
             name = settings.name_or_path or settings.name
             raise UserError(f"The config of {name} cannot be read: {_in_one_line(error)}") from error
         # Where a composite's checkpoint is loaded as its language model alone, that class takes only the text config.
@@ -149,7 +149,7 @@ class ModelSpec:
         found = getattr(transformers, name)
         if not (isinstance(found, type) and issubclass(found, PreTrainedModel)):
             example = language_model_classes().get(config.model_type, "LlamaForCausalLM")
-            raise UserError(f"{name} is no model class. Set model.architecture to one such as {example}.")
+            raise UserError(f"{name} is not a model class. Set model.architecture to one such as {example}.")
         return found
 
     @property

@@ -225,7 +225,7 @@ def _resolved(wanted: torch.device | str) -> torch.device:
     try:
         device = None if wanted == "auto" else torch.device(wanted)
     except RuntimeError:
-        raise UserError(f"device={wanted!r} is no device. Choose 'auto', 'cpu', 'cuda' or 'cuda:N'.") from None
+        raise UserError(f"device={wanted!r} is not a device. Choose 'auto', 'cpu', 'cuda' or 'cuda:N'.") from None
     if device and not gpu.is_gpu(device):
         return torch.device("cpu")
     kind = gpu.gpu_type()

@@ -28,7 +28,7 @@ def plan_experts(sketch: Sketch, ranks: int) -> ExpertPlan:
         elif name.endswith(".base_layer"):
             reason = "an adapter computes its weights"
         elif not _holds(module, calls[name]):
-            reason = "its experts do not take tokens, choices and weights, one token at a time"
+            reason = "its experts are not a per-token function of hidden states, expert indices and routing weights"
         else:
             plan.stacks[name] = module.num_experts
             continue

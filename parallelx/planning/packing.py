@@ -24,7 +24,7 @@ def refuse_unless_packable(meta_model: Any) -> None:
     """
     name, fix = type(meta_model).__name__, "drop data.pack"
     if not meta_model.can_generate() or meta_model.config.is_encoder_decoder:
-        raise Unsupported(f"Only a decoder's documents can be packed, and {name} is none; {fix}.")
+        raise Unsupported(f"Packing needs a decoder-only model, which {name} is not; {fix}.")
     if "flash" in (meta_model.config._attn_implementation or ""):
         fix = f"set model.config.attn_implementation=sdpa, or {fix}"
         raise Unsupported(f"Flash attention keeps packed documents apart only in a batch of one row; {fix}.")
@@ -45,7 +45,7 @@ def why_not_joinable(meta_model: Any) -> str | None:
     """A clause on why the model's rows need their padding. None if joining them changes no logit and no loss."""
     name = type(meta_model).__name__
     if not meta_model.can_generate() or meta_model.config.is_encoder_decoder:
-        return f"{name} is no decoder"
+        return f"{name} is not a decoder-only model"
     if (attention := meta_model.config.get_text_config()._attn_implementation) not in IMPLEMENTATIONS:
         return f"its attention is {attention}"
     lengths = [6, 11, 3]

@@ -191,7 +191,9 @@ def _bounds(costs: list[float], allowed: list[int], layout: Layout) -> list[int]
         if bounds[-1] != total:
             raise ConfigError([f"parallel.stage_layers adds up to {bounds[-1]}; make it the model's {total} layers."])
         if not set(bounds[1:-1]) <= set(allowed):
-            raise ConfigError([f"parallel.stage_layers parts layers that share values. Cut after one of {allowed}."])
+            raise ConfigError(
+                [f"parallel.stage_layers separates layers that share values. Cut after one of {allowed}."]
+            )
         return bounds
     if len(allowed) < count - 1:
         raise Unsupported(f"The model's layers share values that they do not return, so it cannot form {count} stages.")

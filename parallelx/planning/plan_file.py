@@ -161,7 +161,10 @@ def summarise(plan: Plan, model: nn.Module) -> list[str]:
         if share > even + 0.1:
             notes.append(f"A tensor rank holds {share:.0%} of the blocks' weights, not {even:.0%}; plan.yaml says why.")
         if unpaired := sum(map(len, plan.tensor.unpaired.values())):
-            notes.append(f"{unpaired} layers are split singly, which costs more collectives; plan.yaml says why.")
+            notes.append(
+                f"{unpaired} layers are not in a column/row-parallel pair, so each needs its own all-gather; plan.yaml "
+                "says why."
+            )
     if plan.context and (kinds := [kind for kind in plan.context.kinds if not kind.is_wholly_divided]):
         names = {name for kind in kinds for name in kind.gathered}
         names |= {name for kind in kinds for name, proved in kind.attention.items() if not proved}

@@ -217,7 +217,7 @@ def test_a_shard_of_another_save_is_refused(part):
         optimizer.step()
         in_shards(model, folder, optimizer)
     shutil.copytree(f"earlier/training/{part}", f"out/training/{part}", dirs_exist_ok=True)
-    with refused("of different saves"):
+    with refused("from different saves"):
         parallelx.load_checkpoint(model, "out", optimizer)
 
 

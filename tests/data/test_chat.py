@@ -362,7 +362,7 @@ def test_a_row_that_the_template_would_spoil_is_refused(show, turn, row, message
     [
         (lambda span: Span(span.message, 0, span.end, span.stop_id), "message 1"),
         (lambda span: Span(span.message, span.end - 1, span.end, span.stop_id), "text of message 2"),
-        (lambda span: Span(span.message, span.start, span.end, None), "no token at which the model stops"),
+        (lambda span: Span(span.message, span.start, span.end, None), "does not end in a stop token"),
     ],
 )
 def test_the_witness_catches_wrong_spans(show, monkeypatch, spoil, message):

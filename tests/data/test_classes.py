@@ -72,7 +72,7 @@ def test_the_ranks_draw_the_same_new_head_as_the_reference(job, painter, rows):
     [
         ([0, 1, -1], {}, r"-1 may be a class.*data\.labels=\[RED,GREEN,BLUE,GREY\]"),
         (["good", "bad", -1], {}, r"data\.labels=\[bad,good\]"),
-        ([0.5, 1.5, "n/a"], {}, "line 3: the label 'n/a' is no number"),
+        ([0.5, 1.5, "n/a"], {}, "line 3: the label 'n/a' is not a number"),
         (["a", "b"], {"config": {"num_labels": 5}}, r"model\.config\.num_labels does not fit"),
         (["a", "b"], {"label": None}, "learns labels"),
         (["a", "b"], {"name": "text"}, "needs labels"),

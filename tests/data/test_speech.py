@@ -106,7 +106,7 @@ def test_generation_follows_the_language(transcribe, whispers, kind, options, pr
     [
         ("english", {"language": "de"}, "only transcribes English"),
         ("old", {"language": "de"}, "no lang_to_id"),
-        ("many", {"predict_timestamps": True}, "writes no times"),
+        ("many", {"predict_timestamps": True}, "writes no timestamps"),
     ],
 )
 def test_generation_refuses_what_it_cannot_follow(transcribe, kind, options, message):
@@ -138,4 +138,4 @@ def test_a_prompt_that_cannot_be_right_is_refused(transcribe, kind, options, row
 def test_a_cut_transcript_is_counted_and_does_not_end(transcribe):
     job, notes = transcribe("english", {}, {"text": "far too many words"}, {}, seq_len=6)
     assert [row[-1] == IDS["endoftext"] for row in targets(job.workload.example["labels"])] == [False, True]
-    assert "1 of 2 rows were cut to 6 tokens, and 1 of them lost targets" in notes
+    assert "1 of 2 rows were cut to 6 tokens, and 1 of them lost target tokens" in notes

@@ -58,7 +58,7 @@ def test_it_goes_on_from_any_position(stream, packs_with):
 def test_rows_that_are_cut_or_have_nothing_to_learn_are_counted(stream):
     *_, last = stream(["a", "short", "exactly 10", "one too many"], length=10).once()
     assert (last.position.rows_read, last.position.rows_cut, last.position.rows_without_targets) == (4, 1, 1)
-    with pytest.raises(UserError, match="has a token to learn"):
+    with pytest.raises(UserError, match="has a label, or a target token"):
         next(stream(["a", "b"]).endless(DataPosition()))
 
 

@@ -95,7 +95,7 @@ def test_a_count_that_the_optimizer_keeps_on_itself_survives_a_stop(tune, chat_m
 
 def test_an_optimizer_without_a_rate_is_refused(tune):
     result = tune("task.steps=1 optimizer._target_=transformers.Adafactor optimizer.lr=null")
-    assert (result.verdict, result.traceback) == ("error", None) and "Give task.lr" in result.reason
+    assert (result.verdict, result.traceback) == ("error", None) and "Set task.lr" in result.reason
 
 
 def one_element_outside_the_sample_moves(model):

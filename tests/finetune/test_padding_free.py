@@ -86,7 +86,7 @@ def test_nothing_has_the_joined_length_squared(attention):
         ("mamba", "MambaForCausalLM"),
         ("lfm2", "does not keep joined rows apart"),
         ("bloom", "BloomForCausalLM"),
-        ("t5", "is no decoder"),
+        ("t5", "is not a decoder-only model"),
     ],
 )
 def test_only_a_model_that_keeps_rows_apart_is_joined(model_type, why):

@@ -112,7 +112,7 @@ def test_a_variant_that_needs_more_than_its_layers_is_refused(job, tmp_path, key
     adapt(decoder(tmp_path / "base"), tmp_path / "adapter")
     config = tmp_path / "adapter/adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {key: [5]}))
-    assert f"has {key}, which jobs do not follow" in train_further(job, tmp_path).reason
+    assert f"has {key}, which jobs do not support" in train_further(job, tmp_path).reason
 
 
 @pytest.mark.parametrize("start", ["adapter", "base"])

@@ -152,7 +152,10 @@ def test_a_planted_fault_fails(tune, fault):
 
 def test_a_misspelt_module_is_named(tune):
     assert "Did you mean lm_head?" in tune("adapter=lora adapter.modules_to_save=[lm_haed]").reason
-    assert "trains whole" in tune("adapter=lora adapter.modules_to_save=[mlp] adapter.targets=[q_proj,up_proj]").reason
+    assert (
+        "is trained in full"
+        in tune("adapter=lora adapter.modules_to_save=[mlp] adapter.targets=[q_proj,up_proj]").reason
+    )
 
 
 @breadth

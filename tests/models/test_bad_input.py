@@ -42,7 +42,7 @@ def test_a_section_of_the_config_is_not_replaced_by_a_word():
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"architecture": "AutoModelForCausalLM"}, "no model class. Set model.architecture to one such as LlamaFor"),
+        ({"architecture": "AutoModelForCausalLM"}, "not a model class. Set model.architecture to one such as LlamaFor"),
         ({"architecture": "BertModel"}, "BertModel cannot be built from this LlamaConfig"),
         ({"config": {"hidden_act": "sliu"}}, "KeyError: 'sliu'"),
         ({"config": {"attn_implementation": "spda"}}, "spda"),

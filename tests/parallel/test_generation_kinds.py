@@ -43,7 +43,7 @@ def test_a_twin_generates_as_the_plain_model_does(tiny, overrides):
 @pytest.mark.slow
 def test_attention_that_picks_keys_only_beyond_the_prompt_is_not_split_by_head(tiny):
     result = passed(tiny(f"@kolibri1_1 parallel=tp2 {SHORT}"))
-    assert any("picks keys" in reason for reason in plan(result)["tensor"]["unpaired"])
+    assert any("selects keys" in reason for reason in plan(result)["tensor"]["unpaired"])
 
 
 @pytest.mark.slow

@@ -26,5 +26,5 @@ def test_ranks_take_their_machines_gpus_in_turn(ranks, indices):
 
 @pytest.mark.parametrize("device", ["cuda:99", torch.device("cuda", 99), "gpu"])
 def test_a_device_that_is_not_there_never_means_the_cpu(device):
-    with refused("cuda:99|no device"):
+    with refused("cuda:99|not a device"):
         split(small(), "single", device=device)

@@ -72,7 +72,7 @@ def test_the_base_model_is_the_reference_of_dpo(layout):
         assert_same(model(**batch, gather=True).logits, small()(**batch).logits)
     assert_same_step(model, plain, batch, losses.dpo)
     if layout != "dp2":
-        with refused("merge it into a plain model"):
+        with refused("merge it into the unsplit model"):
             model.merge_and_unload()
 
 

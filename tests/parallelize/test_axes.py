@@ -257,7 +257,7 @@ def test_a_share_of_the_experts_is_not_taken_for_all(layout):
     model = split(small("mixtral", **MIXTURE), layout)
     model.step(rows())
     for attempt in (model.module.state_dict, lambda: copy.deepcopy(model.module)):
-        with refused("one rank's share"):
+        with refused("one rank's shard of the model"):
             attempt()
     with refused("clip_grad_norm_"):
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -117,7 +117,7 @@ def test_what_only_one_stage_can_see(layout):
         model.step(batch | {"input_ids": batch["input_ids"] + 1000})
     with refused("no loss"):
         model.step({"input_ids": batch["input_ids"]})
-    with refused("not a number of parts"):
+    with refused("not a number of micro-batches"):
         model.step(batch, accumulate=dist.get_rank())
 
     def allowed(*_):

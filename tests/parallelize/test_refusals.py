@@ -90,7 +90,7 @@ def test_a_share_cannot_escape(layout):
         ("save_checkpoint", model.state_dict),
         ("save_checkpoint", model.module.model.state_dict),
         ("load_checkpoint", lambda: model.module.load_state_dict(plain.state_dict(), strict=False)),
-        ("one rank's share", lambda: model.module.save_pretrained("share")),
+        ("one rank's shard of the model", lambda: model.module.save_pretrained("share")),
         ("cannot be resized", lambda: model.module.resize_token_embeddings(70)),
         ("Copy it before", lambda: copy.deepcopy(model)),
         ("Copy it before", lambda: copy.deepcopy(model.module.model)),

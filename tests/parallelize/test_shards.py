@@ -178,7 +178,7 @@ def test_a_state_dict_goes_back_only_to_the_rank_that_it_came_from(layout):
         if fresh is not model:
             torch.testing.assert_close(fresh.state_dict()["state"], optimizer.state_dict()["state"])
     if layout != "fsdp2":
-        with refused("not of a whole model"):
+        with refused("not by a whole model"):
             torch.optim.AdamW(small().parameters()).load_state_dict(optimizer.state_dict())
 
 

@@ -173,7 +173,7 @@ def test_the_options_of_from_pretrained(tmp_path):
         ({"hidden_sizes": 8}, r"^hidden_sizes is not a key of LlamaConfig\. Did you mean hidden_size"),
         ({"intermediate_size": 8}, "do not have the shapes"),
         ({"dtype": "int8"}, "not allowed"),
-        ({"model_class": "llama"}, "no class"),
+        ({"model_class": "llama"}, "not a transformers class"),
         ({"model_class": transformers.AutoModelForCTC}, "no class for this checkpoint"),
         ({"weights": "random"}, "no argument weights"),
     ]:

@@ -152,7 +152,7 @@ def test_an_argument_whose_gradient_is_not_summed_is_refused(use):
     model = copy.deepcopy(derived("llama")[0])
     for layer in model.model.layers:
         layer.mlp = GatedMlp(layer.mlp)
-    with pytest.raises(UserError, match=r"gate, which it is handed.* a cut under `arguments`"):
+    with pytest.raises(UserError, match=r"gate, which it gets as arguments.* a cut under `arguments`"):
         use("llama", model=model)
     everywhere = {"cut": {"dim": 2, "size": 1, "ranges": [[[0, 1]], [[0, 1]]]}}
     use("llama", "mlp", setting(arguments={"gate": everywhere}), model)

@@ -119,7 +119,7 @@ def test_mamba_keeps_whole_what_an_installed_kernel_would_be_handed(monkeypatch,
     assert whole_model(twin_spec("mamba2"), torch.float32).train()(**rows()).loss.isfinite()
 
     (tmp_path / "plan.yaml").write_text(to_yaml(without))
-    with pytest.raises(UserError, match="hand this weight to a kernel"):
+    with pytest.raises(UserError, match="pass this weight straight to a kernel"):
         make_plan(model, Layout(tensor=2, plan=str(tmp_path / "plan.yaml")), rows())
 
 

@@ -27,17 +27,17 @@ _DIFFERENT_BATCHES = (
     'batches="local" to give each data rank its own rows.'
 )
 _DIFFERENT_ROWS = (
-    "Ranks that hold parts of one model were given different batches. Give the sampler "
-    "num_replicas=model.data_size and rank=model.data_rank, and draw any augmentation alike."
+    "Ranks that hold parts of one model were given different batches. Give the sampler num_replicas=model.data_size "
+    "and rank=model.data_rank, and seed any augmentation alike."
 )
 _DIFFERENT_UPDATES = (
-    "Some ranks stepped their optimizer and others did not, so their weights no longer belong together. torch's "
-    "GradScaler sees only one rank's overflow: pass loss_scale to step, and skip the update where the norm from "
-    "model.clip_grad_norm_ is not finite."
+    "Some ranks stepped their optimizer and others did not, so their weights are out of sync. torch's GradScaler sees "
+    "only one rank's overflow: pass loss_scale to step, and skip the update where the norm from model.clip_grad_norm_ "
+    "is not finite."
 )
 _DIFFERENT_HOOKS = (
-    "Only some ranks have a hook on a sharded parameter, whose whole gradient takes them all. Register it on every "
-    "rank."
+    "Only some ranks have a hook on a sharded parameter, and all ranks are needed to gather its gradient. Register it "
+    "on every rank."
 )
 
 

@@ -82,7 +82,7 @@ class Divisibility:
             self._known["positions", name] = found
         if self._known["positions", name] is None:
             raise UserError(
-                "This call needs the data ranks' batches as one, and more padding on the left would change this "
+                "This call must concatenate the data ranks' batches, and more padding on the left would change this "
                 "model's output. Pad all ranks' batches to one length, or pad on the right."
             )
         return self._known["positions", name]

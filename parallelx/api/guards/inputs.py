@@ -90,7 +90,7 @@ class InputRules:
         self._tables |= tables
         shapes = {(name, value.shape) for name, value in batch.items() if isinstance(value, torch.Tensor)}
         names = sorted(name for name, _ in shapes & (self._tables - tables))
-        return next((f"{name} did not follow the rows of an earlier batch" for name in names), None)
+        return next((f"{name} did not have one entry for each row in an earlier batch" for name in names), None)
 
     def _asks_for(self, option: str, inputs: Mapping[str, Any]) -> bool:
         holders = [inputs.get("generation_config"), getattr(self._inner, "generation_config", None), self._inner.config]
@@ -104,7 +104,7 @@ def check_step_arguments(batch: Any, loss_fn: Any, accumulate: Any, autocast: An
     if loss_fn is not None and not callable(loss_fn):
         raise UserError(f"loss_fn={loss_fn!r} is not a function. Pass one that takes the output and the batch.")
     if not isinstance(accumulate, numbers.Integral) or accumulate < 1:
-        raise UserError(f"accumulate={accumulate!r} is not a number of parts. Pass a whole number from 1.")
+        raise UserError(f"accumulate={accumulate!r} is not a number of micro-batches. Pass a whole number from 1.")
     if autocast and not isinstance(autocast, torch.dtype):
         raise UserError(f"autocast={autocast!r} is not a dtype. Pass torch.bfloat16, torch.float16 or None.")
     if not 0 < loss_scale < math.inf:

@@ -30,23 +30,23 @@ from parallelx.utils.internals import in_backward
 from parallelx.utils.scopes import temporarily
 
 _BEFORE = "Do that before parallelize."
-_SHARE = "This is one rank's share of the model"
+_SHARE = "This is one rank's shard of the model"
 _REFUSED_METHODS = {
     "save_pretrained": f"{_SHARE}. Call save_pretrained on what parallelize returned.",
     "resize_token_embeddings": f"{_SHARE}, which cannot be resized. {_BEFORE}",
     "resize_position_embeddings": f"{_SHARE}, which cannot be resized. {_BEFORE}",
-    "merge_and_unload": f"{_SHARE}. Save the adapter, and merge it into a plain model.",
-    "merge_adapter": f"{_SHARE}. Save the adapter, and merge it into a plain model.",
+    "merge_and_unload": f"{_SHARE}. Save the adapter, and merge it into the unsplit model.",
+    "merge_adapter": f"{_SHARE}. Save the adapter, and merge it into the unsplit model.",
     "unload": f"{_SHARE}. Use disable_adapter() for the base model's outputs.",
     "__deepcopy__": f"{_SHARE}, and a copy would keep using its weights. Copy it before parallelize, and split both.",
 }
 _STATE_DICT = (
-    f"{_SHARE}, so its state_dict would pass parts for whole tensors. Use parallelx.save_checkpoint and "
+    f"{_SHARE}, so its state_dict would hold shards in place of whole tensors. Use parallelx.save_checkpoint and "
     "load_checkpoint, or dict(model.whole_parameters())."
 )
 OTHER_TRAINERS = Refusing(
-    "Trainer, accelerate and DistributedDataParallel divide and sum on their own, and cannot drive a model that "
-    "parallelize has split. Train it with model.step(batch) in a loop of your own."
+    "Trainer, accelerate and DistributedDataParallel shard batches and reduce gradients themselves, and cannot drive "
+    "a model that parallelize has split. Train it with model.step(batch) in a loop of your own."
 )
 
 _SPLIT: weakref.WeakSet[nn.Module] = weakref.WeakSet()

@@ -44,7 +44,9 @@ def stamp_of(model: ParallelModel) -> str | None:
 def check_shards(state: dict[str, Any], stamp: str | None) -> None:
     """Refuse a state that is for another part of the model than the one with this `stamp`, or another FSDP rank's."""
     if (found := state.get(STAMP)) != stamp:
-        raise UserError(f"This state is that of {found or 'a whole model'}, not of {stamp or 'a whole model'}. {_FIX}")
+        raise UserError(
+            f"This state was saved by {found or 'a whole model'}, not by {stamp or 'a whole model'}. {_FIX}"
+        )
     # A DTensor that another rank has pickled still has that rank's values, and its place in the mesh.
     for value in tensors(state):
         if isinstance(value, DTensor):

@@ -180,7 +180,7 @@ class Operation:
             raise UserError("FSDP would keep using the old shard after an assignment to `data`. Use data.copy_.")
         if id(value) not in self._marks and not isinstance(value, DTensor):
             if value.shape != mark.region.place.shape:
-                self._refuse("puts a tensor of another shape than the whole's in the place of")
+                self._refuse("assigns a tensor that does not have the unsplit shape to")
             whole, value = value, torch.empty_like(target, dtype=value.dtype, requires_grad=False)
             mark.region.keep(whole.detach(), value)
         return self._func(target, value)
@@ -207,7 +207,7 @@ class Operation:
     def _read(self, mark: Mark) -> tuple[Any, Mark | None]:
         needs_other_ranks = any(each.region.needs_other_ranks for each in self._marks.values())
         if self._name in ("__getitem__", "__iter__", "unbind") and needs_other_ranks:
-            self._refuse("reads by position in")
+            self._refuse("indexes into")
         result = self._call()
         if self._name in ("numpy", "__array__") and mark.kind in ("stored", "view"):
             result.flags.writeable = False
@@ -225,7 +225,7 @@ class Operation:
             is_right = mark is None or (mark.is_aligned and mark.region.layout == region.layout)
             # A DTensor computes what it is asked for from all of FSDP's shards.
             if not (is_right or (isinstance(each, DTensor) and mark and not mark.region.needs_other_ranks)):
-                self._refuse("writes what was computed from only this rank's values into")
+                self._refuse("writes a result that was computed from only this rank's values into")
 
     def _keeps_places(self, target: torch.Tensor) -> bool:
         """Whether no value of a shard moves to another position, which may be another rank's."""
@@ -249,7 +249,7 @@ class Operation:
 
     def _on_whole(self, region: Region, target: torch.Tensor) -> Any:
         if self._name not in _BY_POSITION and not self._fits_the_whole(region):
-            self._refuse("takes a tensor of another shape than the whole's for")
+            self._refuse("got a tensor that does not fit the unsplit shape of")
         whole = region.spread(target)
         result = self._call_on_wholes(region, {id(target): whole})
         region.keep(whole, target)

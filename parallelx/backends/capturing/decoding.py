@@ -110,7 +110,7 @@ class CapturedDecoding:
         if not _are_the_same(self._python_state(), self._state):
             obstacle = obstacle or "a step changes an attribute of the model or of its cache"
         if not all(map(is_plain, tensors(output))):
-            obstacle = obstacle or "the model returns a tensor that is more than its memory"
+            obstacle = obstacle or "the model returns a tensor that is not a plain dense tensor"
         if self._on_any_rank(obstacle is not None):
             self.drop(obstacle or "another rank cannot capture it")
         else:

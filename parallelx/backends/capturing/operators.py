@@ -152,7 +152,7 @@ class Capture(TorchDispatchMode):
         views, named_views = map_tensors(self.view_of, (args, kwargs))
         output = function(*args, **kwargs)
         if not all(map(is_plain, tensors(output))):
-            self.obstacle = f"{function} returns a tensor that is more than its memory"
+            self.obstacle = f"{function} returns a tensor that is not a plain dense tensor"
             return output, Operator(function, views, named_views, results=[], written=[])
         is_new = [each.untyped_storage() not in self._buffers for each in tensors(output)]
         results = [
@@ -185,13 +185,13 @@ def is_plain(tensor: torch.Tensor) -> bool:
 def _obstacle_in(func: Any, args: tuple, kwargs: dict[str, Any]) -> str | None:
     given = tensors((args, kwargs))
     if not all(map(is_plain, given)):
-        return f"{func} gets a tensor that is more than its memory"
+        return f"{func} gets a tensor that is not a plain dense tensor"
     # Indexing has the tag for the sake of masks alone.
     is_lookup = func is _ATEN.index.Tensor and all(each.dtype not in (torch.bool, torch.uint8) for each in given[1:])
     if torch.Tag.dynamic_output_shape in func.tags and not is_lookup:
         return f"the shape that {func} returns depends on a tensor's values"
     if func.overloadpacket in (_ATEN.resize_, _ATEN.resize_as_, _ATEN.set_):
-        return f"{func} gives a tensor other memory"
+        return f"{func} replaces a tensor's storage"
     return None
 
 

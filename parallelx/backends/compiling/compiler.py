@@ -113,7 +113,7 @@ class Compiler:
         compilation.seconds, compilation.graphs = self._stopwatch.seconds, len(self._runs)
         compilation.faults |= self._faults
         if self._checked_runs is not None and sum(map(bool, self._runs)) > sum(map(bool, self._checked_runs)):
-            compilation.faults["the timed run"] = "it ran a graph that the checked run did not"
+            compilation.faults["the timed run"] = "it ran a graph that the verified run did not"
         if dynamo.skipped_cuda_graphs() and self._settings.name == "cudagraphs":
             compilation.faults["CUDA graphs"] = "torch declined to capture a graph; the rank's log says why"
         elif dynamo.skipped_cuda_graphs():

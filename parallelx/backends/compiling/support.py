@@ -22,7 +22,7 @@ def check_compilable(job: Job, *, runs_model: bool) -> None:
     if settings.name == "none":
         return
     if config.parallel.context > 1 or config.parallel.expert > 1 or config.parallel.sequence:
-        raise Unsupported(f"The exchanges of {config.parallel.name} cannot be compiled yet; set compile=none.")
+        raise Unsupported(f"The collectives of {config.parallel.name} cannot be compiled yet; set compile=none.")
     if not runs_model:
         raise Unsupported(f"task={config.task.name} never runs the model, so it cannot be compiled; set compile=none.")
     if not job.workload.batches and job.workload.new_tokens == 1:

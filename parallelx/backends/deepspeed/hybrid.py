@@ -79,7 +79,8 @@ class HybridEngine(TrainingEngine):
         self._swap_kernels_out()
         self.notes.append(
             f"{self.title} injected its kernels into {len(self._blocks)} layers. parallelx adapted their masks and "
-            "outputs to this transformers, cleared a bias that they leave unset, and thawed what injection froze."
+            "outputs to this transformers, cleared a bias that they leave unset, and unfroze the weights that "
+            "injection froze."
         )
 
     def generate(self, batch: ModelInputs, **options: Any) -> Any:

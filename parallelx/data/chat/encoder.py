@@ -122,7 +122,10 @@ class ChatEncoder:
                 raise BadRow(f"its first {characters:,} characters give hardly any tokens. Remove the row")
             characters *= 2
         if "offset_mapping" not in encoded:
-            raise UserError("The tokenizer cannot say where its tokens lie in the text. Save it with a tokenizer.json.")
+            raise UserError(
+                "The tokenizer gives no character offsets, which are needed to find the target tokens. Save it with a "
+                "tokenizer.json."
+            )
         ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
         # A token that the tokenizer adds at the end covers no text, and says that it lies at 0.
         while len(offsets) > 1 and offsets[-1] == (0, 0):

@@ -80,7 +80,7 @@ def parsed(stored: Any, name: str) -> Any:
     except RecursionError:
         raise BadRow(f"{name} nests too deeply. Remove the row") from None
     except ValueError as error:
-        raise BadRow(f"{name} is text that is not JSON ({error}). Mend it") from None
+        raise BadRow(f"{name} is text that is not JSON ({error}). Fix it") from None
     return plain(value, name)
 
 
@@ -121,7 +121,7 @@ def _call_turn(stored: Any, where: str) -> Message:
     reasoning = re.match(r"\s*<think>.*?</think>\s*", stored, re.DOTALL) if isinstance(stored, str) else None
     calls = stored[reasoning.end() :] if reasoning else stored
     if not calls:
-        raise BadRow(f'{where} is a tool call without one. Give it as {{"name": ..., "arguments": ...}}')
+        raise BadRow(f'{where} is marked as a tool call, but is empty. Give it as {{"name": ..., "arguments": ...}}')
     return {"content": reasoning[0] if reasoning else "", "tool_calls": calls}
 
 

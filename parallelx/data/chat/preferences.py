@@ -90,7 +90,9 @@ def _beside(prompt: Any, common: list[Any], answers: list[Any]) -> tuple[Any, li
         return (common if common[: len(prompt)] == prompt else prompt + common), answers
     texts = [str(value).strip() for each in common if isinstance(each, dict) for value in each.values()]
     if prompt is not None and str(prompt).strip() not in texts:
-        raise BadRow("'chosen' and 'rejected' are whole conversations, and the prompt is not in them. Remove it")
+        raise BadRow(
+            "'chosen' and 'rejected' are whole conversations, and the prompt is not in them. Remove the prompt"
+        )
     return common, answers
 
 
@@ -108,5 +110,8 @@ def _prompt_elsewhere(row: dict[str, Any], answers: list[Any]) -> tuple[Any, lis
     for name, value in row.items():
         is_text = isinstance(value, str) and not _LABEL.fullmatch(value)
         if name in _PROMPTS or (is_text and name not in (*ANSWERS, *_FOR_A_TEMPLATE)):
-            raise BadRow(f"it has no 'prompt'. If that is field {name!r}, fill it in or rename it; else remove that")
+            raise BadRow(
+                f"it has no 'prompt'. If field {name!r} is the prompt, fill it in or rename it to 'prompt'; otherwise "
+                "remove that field"
+            )
     return common, answers

@@ -161,8 +161,8 @@ def _check_stops(targets: LabelledTokens, judged: set[int], stop_ids: Collection
     for label, index, next_index in zip(targets.labels, targets.messages, following, strict=True):
         if index in judged and next_index is None and label not in stop_ids:
             raise BadRow(
-                f"under the chat template, message {index + 1} ends in no token at which the model stops. Name the "
-                "template's end-of-turn token as data.tokenizer.eos_token"
+                f"under the chat template, message {index + 1} does not end in a stop token, so the model would not "
+                "learn to stop. Name the template's end-of-turn token as data.tokenizer.eos_token"
             )
         if index in judged and next_index == index and label in stop_ids:
             raise BadRow(

@@ -30,7 +30,7 @@ from parallelx.parallel.comm.group import Group
 # How long a rank that has failed waits for the others before it says so. Under NCCL it then raises without them.
 PATIENCE_SECONDS = 30.0
 _LOST = (
-    "A call failed on only some ranks, and left the others in an NCCL collective, which cannot be taken back. End the "
+    "A call failed on only some ranks, and left the others in an NCCL collective, which cannot be cancelled. End the "
     "script, and resume from a checkpoint."
 )
 

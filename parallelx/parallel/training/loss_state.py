@@ -27,7 +27,7 @@ from parallelx.utils.code import LIBRARY_FOLDERS, is_our_module, is_users_module
 from parallelx.utils.trees import map_tensors, tensors
 
 STATEFUL = (
-    "loss_fn keeps state between its calls that parallelx cannot take back, and a step may call it several times. "
+    "loss_fn keeps state between its calls that parallelx cannot restore, and a step may call it several times. "
     "Change that state outside loss_fn, once in a step."
 )
 # A snapshot is taken for every call, so it stays small. Of a longer container only the length is kept.

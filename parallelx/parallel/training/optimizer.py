@@ -31,7 +31,9 @@ def check_optimizer(make: functools.partial, layout: Layout, model: torch.nn.Mod
     """Refuse an optimizer that cannot step the model's parameters, or that would do so wrongly under `layout`."""
     name = getattr(make.func, "__name__", "The optimizer")
     if ("lr", None) in make.keywords.items():
-        raise ConfigError([f"A run sets each step's rate, so {name} cannot choose its own. Give task.lr instead."])
+        raise ConfigError(
+            [f"A fine-tuning run sets the learning rate, so {name} cannot choose its own. Set task.lr instead."]
+        )
     parameter = _small_parameter()
     try:
         parameter.grad = torch.ones_like(parameter)

@@ -59,7 +59,7 @@ class ContextPlanner:
         self._kinds: list[BlockPlan] = []
         self._unused = [name for name in sketch.blocks if name not in outline.ran]
         ran_whole = [name for name in sketch.blocks if name in outline.ran and name not in outline.blocks]
-        self._whole = {"it has a hook, which expects all positions": hooked, "its input is no sequence": ran_whole}
+        self._whole = {"it has a hook, which expects all positions": hooked, "its input is not a sequence": ran_whole}
         for names in kinds.values():
             progress.report()
             if plan := _BlockPlanner(sketch, names[0], recorded[names[0]], self._threads).plan():
@@ -84,13 +84,15 @@ class ContextPlanner:
                 kept.append(untraced)
             else:
                 wrong += kind.blocks
-        return self._plan(ranks, kept, self._whole | {"it holds alone, but not within the whole model": wrong})
+        return self._plan(
+            ranks, kept, self._whole | {"its split is correct alone, but not within the whole model": wrong}
+        )
 
     def _plan(self, ranks: int, kinds: list[BlockPlan], whole: dict[str, list[str]]) -> ContextPlan:
         whole = {reason: names for reason, names in whole.items() if names}
         if not kinds:
             why = next((f" ({names[0]}: {reason})" for reason, names in whole.items()), "")
-            raise Unsupported(f"No block of this model can work on a part of a sequence{why}; use another axis.")
+            raise Unsupported(f"Context parallelism cannot split any block of this model{why}; use another axis.")
         return ContextPlan(ranks, kinds, whole, self._unused)
 
     def _kind(self, name: str, call: BlockCall) -> Hashable:

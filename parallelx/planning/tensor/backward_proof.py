@@ -75,7 +75,10 @@ class _Graph:
                 why = f"every rank has the whole gradient of {name}, and would add it again. Take it out of `shared`."
                 self._partial[join(scope, name)] = scope, why
             for name in split.cuts.keys() - {f"{split.row}.weight"}:
-                why = f"{name} is also used outside the pair. Drop its cuts, and take its layer out of `columns`."
+                why = (
+                    f"{name} is also used outside the column/row-parallel pair. Drop its cuts, and take its layer out "
+                    "of `columns`."
+                )
                 self._partial[join(scope, name)] = scope, why
 
     def watch(self, stack: contextlib.ExitStack) -> None:
@@ -122,7 +125,10 @@ class _Graph:
         stack.enter_context(row.register_forward_pre_hook(lambda _, args: self._row_inputs.append((scope, args[0]))))
 
     def sum_argument(self, scope: str, whole: torch.Tensor) -> torch.Tensor:
-        why = "one of its `arguments` is also used outside the pair, so its gradient would be added twice. Remove it."
+        why = (
+            "one of its `arguments` is also used outside the column/row-parallel pair, so its gradient would be added "
+            "twice. Remove it."
+        )
         return self._sum(whole, scope, why) if whole.requires_grad else whole
 
     def _sum(self, whole: torch.Tensor, scope: str, if_whole: str | None) -> torch.Tensor:
@@ -166,7 +172,7 @@ class _Graph:
             return f"{start} {relative(inside[-1], scope)}. Add it to `shared`."
         if arguments := _reached([row_input], self._arguments.get(scope, [])):
             names = " and ".join(dict.fromkeys(probe.name for probe in arguments))
-            return f"{start} {names}, which it is handed. Give what the heads read a cut under `arguments`."
+            return f"{start} {names}, which it gets as arguments. Give what the heads read a cut under `arguments`."
         return f"{start} {reached[-1].name}, which lies outside it. Remove the split."
 
 

@@ -78,7 +78,9 @@ def _check_pair(module: nn.Module, split: Split, scope: str) -> None:
         elif name == split.row:
             inputs = 1 - (output_dim(layer) or 0)
             if len(cuts) > 1 or cuts[f"{name}.weight"].dim != inputs:
-                raise WrongSplit(scope, f"{name} is its row. Cut only its weight, along its inputs (dim {inputs}).")
+                raise WrongSplit(
+                    scope, f"{name} is its row-parallel layer. Cut only its weight, along its inputs (dim {inputs})."
+                )
         elif cuts:
             raise WrongSplit(scope, f"{name} is cut, but is neither a column nor the row. Add it to `columns`.")
     for name, (start, stop) in split.shared_outputs.items():
@@ -134,7 +136,10 @@ def _check_each_weight_has_one_cut(model: nn.Module, plan: TensorPlan) -> None:
             if other not in cuts or (cuts[other].dim, _held(cuts[other])) != (cuts[first].dim, _held(cuts[first])):
                 raise WrongSplit(scope, f"{first} is tied to {other}. Cut both alike, or neither.")
             if not {scope, other.rpartition(".")[0]} <= singles:
-                raise WrongSplit(scope, f"{first} is tied to {other}, which a pair cannot allow. Remove the split.")
+                raise WrongSplit(
+                    scope,
+                    f"{first} is tied to {other}, so it cannot be in a column/row-parallel pair. Remove the split.",
+                )
 
 
 def _is_layer(module: nn.Module) -> bool:
@@ -150,7 +155,7 @@ def prove_plan(model: nn.Module, sketch: Sketch, planner: TensorPlanner, plan: T
     """Raise WrongSplit unless a user's tensor plan keeps the rules and is right both forward and backward."""
     _check_rules(model, plan)
     if handed := sorted(sketch.handed_weights & _layer_weights(plan)):
-        why = "the model may hand this weight to a kernel, past its layer. Remove the split."
+        why = "the model may pass this weight straight to a kernel, without calling its layer. Remove the split."
         raise WrongSplit(handed[0], why)
     pairs = [split for split in plan.splits if split.kind == "paired"]
     proof = Proof(sketch, sketch.run, plan.ranks)

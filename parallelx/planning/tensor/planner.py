@@ -67,9 +67,9 @@ class TensorPlanner:
         """The plan to run. Its pairs are also proved within the whole model, and in decoding where that can differ."""
         splits = self._paired()
         proof = Proof(self._sketch, self._sketch.run, self._ranks)
-        self._drop_wrong(splits, proof, "its split holds alone, but not within the whole model")
+        self._drop_wrong(splits, proof, "its split is correct alone, but not within the whole model")
         if decoding := decoding_proof(self._sketch, splits, self._ranks):
-            reason = "its split holds in a forward, but not with the state that generation keeps"
+            reason = "its split is correct in a forward, but not with generation's cache"
             self._drop_wrong(splits, decoding, reason)
         return self._completed(splits)
 
@@ -82,7 +82,7 @@ class TensorPlanner:
         splits += self._alike({name: name for name in self._sketch.experts}, self.split_experts, self._shapes)
         splits += self._single_layers(taken=TensorPlan(self._ranks, splits).cuts().keys())
         if not splits:
-            raise Unsupported("No layer of this model can be split by tensor; use the data or pipeline axis.")
+            raise Unsupported("Tensor parallelism cannot split any layer of this model; use the data or pipeline axis.")
         return self.explain(splits)
 
     def explain(self, splits: list[Split]) -> TensorPlan:
@@ -139,7 +139,7 @@ class TensorPlanner:
 
         for name, (given, returned) in self._selections.items():
             if pair.scope in ancestors(name) and from_columns(given) and not from_columns(returned):
-                raise Unsplittable("it picks keys by its heads, but only on inputs longer than the planner's")
+                raise Unsplittable("its sparse attention selects keys only on longer inputs than the planner tests")
 
     def split_experts(self, name: str) -> Split:
         if not self._is_free(name):
