@@ -37,7 +37,7 @@ class CapturedDecoding:
         model = transformers_model(parallel.module)
         self._parallel, self._model, self._group = parallel, model, parallel.mesh.tensor.host
         self._forward, self._compiler = forward_of(model), compiler
-        self._kept = KeptCache(model, self._start_generation)
+        self._kept = KeptCache.keep(model, self._start_generation)
         self._length, self._step = length, 0
         self.program: Program | None = None
         self._is_dropped = False
@@ -71,7 +71,7 @@ class CapturedDecoding:
     def close(self) -> None:
         """Leave the model as it was."""
         self._undo.close()
-        self._kept.close()
+        self._kept.release(self._start_generation)
 
     @property
     def _layers(self) -> list[Any]:

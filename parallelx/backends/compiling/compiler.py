@@ -65,7 +65,7 @@ class Compiler:
         self._compile_model(model)
         self._kept: KeptCache | None = None
         if self._decodes_whole and job.workload.prompts is not None and job.config.task.cache == "static":
-            self._kept = KeptCache(model, self.expect_prompt)
+            self._kept = KeptCache.keep(model, self.expect_prompt)
             cuda_graphs.declare_compiled(model, lambda: not self._is_eager)
         if job.trains and self._is_whole and self._wants_cuda_graphs(None):
             cuda_graphs.copy_gradients_out(model)
