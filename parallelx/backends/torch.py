@@ -84,7 +84,7 @@ class TorchEngine(ModelEngine, ResumableEngine):
             fuse_lora(self.model, mesh.matmul)
         loss, self.parallel.rows_together = job.loss_fn, job.config.data.rows_together
         self.parallel.preference_loss = PreferenceLoss(loss) if isinstance(loss, DPO) else None
-        self.parallel.is_padding_free = job.is_padding_free
+        self.parallel.joiner.is_enabled = job.is_padding_free
         self._loss_fn = None if isinstance(loss, DPO) else loss
 
     def enable_dropout(self) -> None:

@@ -25,7 +25,7 @@ from parallelx.parallel.matmul.deferred_weight_grads import DeferredWeightGrads
 from parallelx.parallel.matmul.kernels import SMALLEST_MATRIX
 from parallelx.parallel.matmul.linear import use_our_linear
 from parallelx.parallel.mesh import Mesh
-from parallelx.parallel.padding_free.joiner import ROW_SIZES, RowJoiner, balanced, row_sizes
+from parallelx.parallel.padding_free.joiner import RowJoiner
 from parallelx.parallel.passes import SplitPasses
 from parallelx.parallel.pipeline.inference import PipelineInference
 from parallelx.parallel.pipeline.schedule import PipelineSchedule
@@ -90,9 +90,7 @@ class ParallelModel(nn.Module):
         # A job may keep so many consecutive rows together, and put DPO in the place of the model's own loss.
         self.rows_together = 1
         self.preference_loss: PreferenceLoss | None = None
-        # A job may also run its rows without their padding, once the model is proved to keep joined rows apart.
-        self.is_padding_free = False
-        self._joiner = RowJoiner(module)
+        self.joiner = RowJoiner(module)
         self._chunked_loss = ChunkedLoss(module, plan.tensor, mesh)
         self._collectives = collectives = Collectives(mesh.tensor) if plan.tensor else None
 
@@ -139,26 +137,22 @@ class ParallelModel(nn.Module):
             return self._forward(self._with_loss_inputs(batch), gather=True, only_loss=True)["loss"]
 
     def _with_loss_inputs(self, batch: Mapping[str, Any], microbatches: int = 1) -> Batch:
-        """The batch with what its loss needs. Rows that will be joined come in an order that balances their tokens."""
         numbered = self.preference_loss.numbered(batch) if self.preference_loss else batch
         given = self._batch({**numbered, **without_cache(self.module)})
-        sizes = row_sizes(batch) if self.is_padding_free else None
-        # A patch may have put in a `loss_function`, which gets all rows at once.
-        if not sizes or ModelLoss(self.module, given).needs_whole_batch:
-            return given
-        given = given.with_options(**{ROW_SIZES: sizes})
-        return balanced(given, ranks=self.mesh.data.size, microbatches=microbatches, unit=self.rows_together)
+        return self.joiner.prepared(
+            given, batch, ranks=self.mesh.data.size, microbatches=microbatches, unit=self.rows_together
+        )
 
     @contextlib.contextmanager
     def _without_logits(self) -> Iterator[None]:
         """Around the calls of which only the loss is wanted."""
         with contextlib.ExitStack() as hooks:
             # Each one's hook on the model's output runs before those of the ones above it.
-            if self.is_padding_free:
-                hooks.enter_context(self._joiner.joining())
-            hooks.enter_context(self._chunked_loss.in_place_of_logits(lambda: self._joiner.labels))
+            if self.joiner.is_enabled:
+                hooks.enter_context(self.joiner.joining())
+            hooks.enter_context(self._chunked_loss.in_place_of_logits(lambda: self.joiner.labels))
             if self.preference_loss:
-                hooks.enter_context(self.preference_loss.in_place_of_own(self.module, lambda: self._joiner.rows))
+                hooks.enter_context(self.preference_loss.in_place_of_own(self.module, lambda: self.joiner.rows))
             yield
 
     def _forward(self, inputs: dict[str, Any], *, gather: bool, only_loss: bool = False) -> Any:
@@ -274,7 +268,7 @@ class ParallelModel(nn.Module):
 
     def watch(self, module: str, output: torch.Tensor) -> Watched:
         """The named module's output, made whole for the verdict."""
-        return self._joiner.as_padded(watch(self.module, self.plan, self.mesh, module, output), output)
+        return self.joiner.as_padded(watch(self.module, self.plan, self.mesh, module, output), output)
 
     def begin(self, *call: Any) -> None:
         """Called first by whatever all ranks do together. A job's ranks run the same code, and need no check."""

@@ -13,6 +13,7 @@ from parallelx.data.batch import IGNORED_LABEL, REFERENCE_SCORES, Batch
 from parallelx.parallel.padding_free.attention import attending_by_row, call_joined
 from parallelx.parallel.padding_free.balance import balanced_order
 from parallelx.parallel.padding_free.rows import JoinedRows
+from parallelx.parallel.training.model_loss import ModelLoss
 from parallelx.utils.gpu import is_gpu
 from parallelx.utils.hooks import Watched, forward_of, replace_forward
 
@@ -36,22 +37,29 @@ def row_sizes(batch: Mapping[str, Any]) -> list[RowSize] | None:
     return list(map(RowSize, mask.sum(1).tolist(), has_label.sum(1).tolist()))
 
 
-def balanced(batch: Batch, *, ranks: int, microbatches: int, unit: int) -> Batch:
-    """A batch that has `ROW_SIZES`, with its rows in a balanced order. Each `unit` of consecutive rows stays one."""
-    sizes = batch[ROW_SIZES]
-    tokens = [sum(size.tokens for size in sizes[first : first + unit]) for first in range(0, len(sizes), unit)]
-    order = [index * unit + row for index in balanced_order(tokens, ranks, microbatches) for row in range(unit)]
-    return batch.reordered(order)
-
-
 class RowJoiner:
     """Joins the rows inside the model's `forward`, after its hooks have seen the padded ones."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
+        # A job turns it on, once the model is proved to keep joined rows apart.
+        self.is_enabled = False
         # Those of the model's last call, if it was joined; and how many labels they have.
         self.rows: JoinedRows | None = None
         self.labels: int | None = None
+
+    def prepared(self, batch: Batch, original: Mapping[str, Any], *, ranks: int, microbatches: int, unit: int) -> Batch:
+        """If its rows are to be joined, the batch with `ROW_SIZES` and in an order that balances their tokens.
+
+        `original` is the batch without the model's options. Each `unit` of consecutive rows stays together.
+        """
+        sizes = row_sizes(original) if self.is_enabled else None
+        # A patch may have put in a `loss_function`, which gets all rows at once.
+        if not sizes or ModelLoss(self._model, batch).needs_whole_batch:
+            return batch
+        tokens = [sum(size.tokens for size in sizes[first : first + unit]) for first in range(0, len(sizes), unit)]
+        order = [index * unit + row for index in balanced_order(tokens, ranks, microbatches) for row in range(unit)]
+        return batch.with_options(**{ROW_SIZES: sizes}).reordered(order)
 
     @contextlib.contextmanager
     def joining(self) -> Iterator[None]:
