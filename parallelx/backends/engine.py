@@ -257,7 +257,7 @@ class BaseEngine(ModelEngine):
 
 
 class _EnginePasses:
-    """Adapts an engine to `training.step.Passes`. The engine scales the loss itself, in `backward`."""
+    """Adapts an engine to `training.step.PassRunner`. The engine scales the loss itself, in `backward`."""
 
     loss_scale = 1.0
 

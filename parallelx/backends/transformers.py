@@ -22,7 +22,7 @@ from parallelx.config.schema import Config, Layout
 from parallelx.data.batch import ModelInputs
 from parallelx.errors import ConfigError, Unsupported, UserError
 from parallelx.jobs.job import Job
-from parallelx.models.structure import ancestors, block_names, stored_buffers
+from parallelx.models.structure import ancestors, block_names, is_causal, stored_buffers
 from parallelx.models.weights import PretrainedWeights, weights_of
 from parallelx.parallel.mesh import Mesh
 from parallelx.planning.plan import Plan
@@ -178,7 +178,7 @@ def _check_pipeline(config: Config, meta_model: Any) -> None:
     if task_does(config, "trains"):
         raise Unsupported(f"The pipeline of {_NAME} has no backward pass; use backend=torch or deepspeed.")
     layers = f"{meta_model.base_model_prefix}.layers"
-    is_decoder = meta_model.can_generate() and not meta_model.config.is_encoder_decoder and base is not meta_model
+    is_decoder = is_causal(meta_model) and base is not meta_model
     if not is_decoder or not any(layers in ancestors(block) for block in block_names(meta_model)):
         raise Unsupported(
             f"The pipeline of {_NAME} needs a decoder with its blocks in `{layers}`, which "

@@ -45,7 +45,7 @@ def routed_arguments(experts: nn.Module, args: tuple, kwargs: dict[str, Any]) ->
 
 
 def map_arguments(function: Mapper, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
-    names = _positional_names(type(module).forward)
+    names = positional_names(type(module).forward)
     return (
         tuple(_map(function, value, names[at] if at < len(names) else str(at)) for at, value in enumerate(args)),
         {name: _map(function, value, name) for name, value in kwargs.items()},
@@ -57,7 +57,7 @@ def map_outputs(function: Mapper, output: Any) -> Any:
 
 
 @functools.cache
-def _positional_names(forward: Callable) -> list[str]:
+def positional_names(forward: Callable) -> list[str]:
     parameters = list(inspect.signature(forward).parameters.values())[1:]
     return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
 

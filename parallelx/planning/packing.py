@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from parallelx.data.batch import IGNORED_LABEL, pack
 from parallelx.data.tokenizer import ordinary_tokens
 from parallelx.errors import Unsupported, first_line
+from parallelx.models.structure import is_causal
 from parallelx.parallel.padding_free.attention import IMPLEMENTATIONS, attending_by_row, call_joined
 from parallelx.parallel.padding_free.rows import JoinedRows
 from parallelx.planning.sketch import Sketch
@@ -23,7 +24,7 @@ def refuse_unless_packable(meta_model: Any) -> None:
     The verdict cannot tell, since the reference would mix the documents too.
     """
     name, fix = type(meta_model).__name__, "drop data.pack"
-    if not meta_model.can_generate() or meta_model.config.is_encoder_decoder:
+    if not is_causal(meta_model):
         raise Unsupported(f"Packing needs a decoder-only model, which {name} is not; {fix}.")
     if "flash" in (meta_model.config._attn_implementation or ""):
         fix = f"set model.config.attn_implementation=sdpa, or {fix}"
@@ -44,7 +45,7 @@ def refuse_unless_packable(meta_model: Any) -> None:
 def why_not_joinable(meta_model: Any) -> str | None:
     """A clause on why the model's rows need their padding. None if joining them changes no logit and no loss."""
     name = type(meta_model).__name__
-    if not meta_model.can_generate() or meta_model.config.is_encoder_decoder:
+    if not is_causal(meta_model):
         return f"{name} is not a decoder-only model"
     if (attention := meta_model.config.get_text_config()._attn_implementation) not in IMPLEMENTATIONS:
         return f"its attention is {attention}"

@@ -16,6 +16,8 @@ from typing import Any
 
 from filelock import FileLock
 
+from parallelx.utils.files import write_atomically
+
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -57,9 +59,7 @@ def measured_once(facts: list[Any], measure: Callable[[], Any]) -> Any:
         # One lock for all, since two measurements at once would disturb each other.
         with FileLock(path.with_name("measuring.lock")):
             if not path.exists():
-                partial = path.with_suffix(".partial")
-                partial.write_text(json.dumps({"facts": facts, "value": measure()}))
-                partial.replace(path)
+                write_atomically(path, json.dumps({"facts": facts, "value": measure()}))
     try:
         return json.loads(path.read_bytes())["value"]
     except (ValueError, KeyError, TypeError) as error:

@@ -10,7 +10,7 @@ import torch
 from parallelx.api.guards.outputs import Refusing
 from parallelx.data.batch import Batch, ModelInputs
 from parallelx.errors import UserError
-from parallelx.models.calls import forward_parameters
+from parallelx.models.calls import forward_parameters, positional_names
 from parallelx.models.randomness import Randomness
 from parallelx.models.structure import rescaled_past, transformers_model
 from parallelx.parallel.model import ParallelModel
@@ -113,8 +113,7 @@ def check_step_arguments(batch: Any, loss_fn: Any, accumulate: Any, autocast: An
 
 def named_arguments(model: Any, args: tuple, inputs: ModelInputs) -> ModelInputs:
     """Positional arguments under the names that the model's `forward` gives them."""
-    signatures = (list(forward_parameters(each).values())[1:] for each in (model, transformers_model(model)))
-    lists = ([each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD] for parameters in signatures)
+    lists = (positional_names(type(each).forward) for each in (model, transformers_model(model)))
     names = next(filter(None, lists), [])[: len(args)]
     if len(names) < len(args) or not inputs.keys().isdisjoint(names):
         raise TypeError(f"{type(model).__name__}.forward got too many positional arguments, or one of them twice.")
