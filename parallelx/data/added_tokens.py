@@ -5,7 +5,7 @@ import dataclasses
 from parallelx.config.schema import DataConfig
 from parallelx.data.tokenizer import configured_tokenizer
 from parallelx.errors import ConfigError, Unsupported
-from parallelx.models.saved_adapter import with_vocabulary
+from parallelx.models.saved_adapter import base_meta_model, with_vocabulary
 from parallelx.models.spec import ModelSpec
 from parallelx.models.structure import stored_buffers
 
@@ -39,7 +39,7 @@ def fitted_to_added_tokens(spec: ModelSpec, data: DataConfig, notes: list[str]) 
 
 def _refuse_unless_resizable(spec: ModelSpec, rows: int) -> None:
     """Only parameters can grow. BART, for one, keeps a bias for each token in a buffer."""
-    model = dataclasses.replace(spec, adapter=None, preview=True).meta_model()
+    model = base_meta_model(spec)
     for name, buffer in stored_buffers(model).items():
         if spec.pretrained and rows in buffer.shape:
             raise Unsupported(

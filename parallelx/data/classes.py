@@ -98,8 +98,8 @@ def fitted_to_classes(spec: ModelSpec, data: DataConfig, notes: list[str]) -> Mo
     if not is_classifier(model_class):
         if data.label == "label" and data.label not in first.values and not data.labels:
             notes.append(
-                "The rows have no 'label', so no classes are learned. To train a classifier, set data.label to their "
-                "column."
+                "The rows have no 'label', so no classes are learned. To train a classifier, set data.label to the "
+                "column that has the labels."
             )
             return settings
         if not (name := _CLASSIFIERS[medium].get(spec.config.model_type)):

@@ -16,7 +16,7 @@ def fitted_to_adapter(spec: ModelSpec) -> ModelSpec:
     shapes = {key.removeprefix(lora.PEFT_PREFIX): shape for key, shape in spec.adapter_weights.shapes.items()}
     if not spec.settings.architecture:
         spec = _with_settings(spec, architecture=_architecture(spec, shapes))
-    model = _base_model(spec)
+    model = base_meta_model(spec)
     parameters = dict(model.named_parameters(remove_duplicate=False))
     # The rows of the base's own parameters, for those that the adapter holds whole.
     rows = {
@@ -50,7 +50,7 @@ def _architecture(spec: ModelSpec, shapes: dict[str, tuple[int, ...]]) -> str | 
     layers = {lora.base_name(key.partition(".lora_")[0] + ".")[:-1] for key in shapes if ".lora_" in key}
     for name in (name for name in (named, for_task) if isinstance(name, str)):
         with contextlib.suppress(UserError):
-            model = _base_model(_with_settings(spec, architecture=name))
+            model = base_meta_model(_with_settings(spec, architecture=name))
             if layers <= {path for path, _ in model.named_modules(remove_duplicate=False)}:
                 return name
     return None
@@ -76,7 +76,7 @@ def with_vocabulary(spec: ModelSpec, tokens: int) -> ModelSpec:
     return dataclasses.replace(_with_settings(spec, config=config), has_new_vocabulary=True)
 
 
-def _base_model(spec: ModelSpec) -> Any:
+def base_meta_model(spec: ModelSpec) -> Any:
     return dataclasses.replace(spec, adapter=None, preview=True).meta_model()
 
 

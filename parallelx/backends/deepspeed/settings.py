@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -15,6 +14,7 @@ from parallelx.data.batch import batch_rows
 from parallelx.data.splitting import most_rows
 from parallelx.errors import ConfigError
 from parallelx.jobs.job import Job
+from parallelx.models.settings import flattened
 from parallelx.utils.files import write_atomically
 from parallelx.utils.gpu import is_gpu
 
@@ -160,7 +160,7 @@ class DeepSpeedSettings:
         if not isinstance(given, dict):
             raise ConfigError([f"backend.ds_config={self.ds_config} must hold a JSON object."])
         # "auto" is how configs written for transformers' Trainer leave a value to the script.
-        return {key: value for key, value in _flattened(given) if value != "auto"}
+        return {key: value for key, value in flattened(given).items() if value != "auto"}
 
 
 def zero_stage(job: Job) -> int:
@@ -201,11 +201,3 @@ def _optimizer_keys(job: Job) -> dict[str, Any]:
 def _owner(key: str) -> str | None:
     """The key of ours that decides this key of DeepSpeed's, if any does."""
     return _SET_BY.get(key) or _SET_BY.get(key.partition(".")[0])
-
-
-def _flattened(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in section.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value

@@ -55,7 +55,7 @@ class ChunkedLoss:
         self._accepted = self._head and (self._head.forward, type(self._head).forward)
 
     @contextlib.contextmanager
-    def in_place_of_logits(self, most_targets: Callable[[], int | None] = lambda: None) -> Iterator[None]:
+    def in_place_of_logits(self, most_targets: Callable[[], int | None]) -> Iterator[None]:
         """For calls of the model whose loss alone is wanted. Where it was computed in chunks, `logits` is empty.
 
         `most_targets` gives a bound on the running call's targets, if the host has one.
