@@ -5,7 +5,7 @@ import dataclasses
 from parallelx.config.schema import DataConfig
 from parallelx.data.tokenizer import configured_tokenizer
 from parallelx.errors import ConfigError, Unsupported
-from parallelx.models.saved_adapter import with_vocabulary
+from parallelx.models.saved_adapter import base_meta_model, with_vocabulary
 from parallelx.models.spec import ModelSpec
 from parallelx.models.structure import stored_buffers
 
@@ -33,13 +33,13 @@ def fitted_to_added_tokens(spec: ModelSpec, data: DataConfig, notes: list[str]) 
     if rows > (size := spec.config.get_text_config().vocab_size):
         raise ConfigError([f"The added tokens need {rows} embeddings, and model.config sets {size}. Drop that."])
     if spec.adapter:
-        notes.append("For the added tokens, the embeddings train whole and are saved with the adapter.")
+        notes.append("For the added tokens, the embeddings are trained in full and are saved with the adapter.")
     return dataclasses.replace(spec, has_added_tokens=True)
 
 
 def _refuse_unless_resizable(spec: ModelSpec, rows: int) -> None:
     """Only parameters can grow. BART, for one, keeps a bias for each token in a buffer."""
-    model = dataclasses.replace(spec, adapter=None, preview=True).meta_model()
+    model = base_meta_model(spec)
     for name, buffer in stored_buffers(model).items():
         if spec.pretrained and rows in buffer.shape:
             raise Unsupported(

@@ -65,7 +65,7 @@ class Compiler:
         self._compile_model(model)
         self._kept: KeptCache | None = None
         if self._decodes_whole and job.workload.prompts is not None and job.config.task.cache == "static":
-            self._kept = KeptCache(model, self.expect_prompt)
+            self._kept = KeptCache.keep(model, self.expect_prompt)
             cuda_graphs.declare_compiled(model, lambda: not self._is_eager)
         if job.trains and self._is_whole and self._wants_cuda_graphs(None):
             cuda_graphs.copy_gradients_out(model)
@@ -113,7 +113,7 @@ class Compiler:
         compilation.seconds, compilation.graphs = self._stopwatch.seconds, len(self._runs)
         compilation.faults |= self._faults
         if self._checked_runs is not None and sum(map(bool, self._runs)) > sum(map(bool, self._checked_runs)):
-            compilation.faults["the timed run"] = "it ran a graph that the checked run did not"
+            compilation.faults["the timed run"] = "it ran a graph that the verified run did not"
         if dynamo.skipped_cuda_graphs() and self._settings.name == "cudagraphs":
             compilation.faults["CUDA graphs"] = "torch declined to capture a graph; the rank's log says why"
         elif dynamo.skipped_cuda_graphs():
