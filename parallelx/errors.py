@@ -49,7 +49,8 @@ class NotPassed(Exception):
 
 def first_line(error: object) -> str:
     """Enough of a library's message to quote in a sentence of ours."""
-    return str(error).strip().partition("\n")[0][:200].rstrip(".")
+    line = str(error).strip().partition("\n")[0]
+    return f"{line[:200]}..." if len(line) > 200 else line.rstrip(".")
 
 
 def cause_of(error: Exception) -> str:

@@ -18,9 +18,9 @@ LOCATED = "the first module whose output differs"
 
 _SAMPLED = {
     "positions": "the innermost modules at {:.1%} of the positions",
-    "branches": "the blocks' branches at {:.1%} of them",
-    "blocks": "the outputs of {:.0%} of the blocks at all positions, and the others' at the same few",
-    "logits": "the logits as signed sums, {:.1%} as many",
+    "branches": "the blocks' attention and MLP outputs at {:.1%} of the positions",
+    "blocks": "the outputs of {:.0%} of the blocks at all positions, and the others' at the sampled ones",
+    "logits": "the logits through a random projection to {:.1%} of their size",
 }
 
 Verdict = Literal["pass", "partial", "fail", "unsupported", "error", "unverified"]
@@ -46,9 +46,17 @@ class Check:
 
     def failure(self) -> str:
         """A sentence that says how it failed."""
-        size = f" ({self.error:.2g}, limit {self.limit:.2g})" if self.error is not None and self.limit else ""
+        size = f" (error {self.error:.2g}, tolerance {self.limit:.2g})" if self.error is not None and self.limit else ""
         ending = f": {self.detail}." if self.detail else "."
         return f"The check of {self.name} failed{size} at {self.where}{ending}"
+
+
+def why_undecided(name: str) -> str:
+    """The reason for a check of this name that passed under a tolerance too wide to decide."""
+    return (
+        f"In this dtype, the unsplit model's own rounding error in the {name} is so large that a comparison proves "
+        "nothing. Use a wider dtype."
+    )
 
 
 def worst_of(checks: list[Check]) -> Check:
@@ -89,15 +97,15 @@ class Coverage:
         kinds = (
             (self.never_ran, "never ran on these inputs"),
             (idle, "got no gradient"),
-            (self.too_noisy, "had gradients too noisy to judge at this dtype"),
+            (self.too_noisy, "had gradients with too much rounding error to compare in this dtype"),
         )
         notes = []
         for names, what in kinds:
             if names:
                 noun = "parameters" if len(names) > 1 else "parameter"
-                notes.append(f"{len(names)} {noun} {what}, such as {names[0]}; see `coverage`.")
+                notes.append(f"{len(names)} {noun} {what}, such as {names[0]}; see `coverage` in {FILE_NAME}.")
         if shares := [words.format(self.sampled[kind]) for kind, words in _SAMPLED.items() if kind in self.sampled]:
-            notes.append(f"Every row and block was judged, in part on samples: {'; '.join(shares)}.")
+            notes.append(f"Every row and block was compared, in part on samples: {'; '.join(shares)}.")
         return notes
 
 
@@ -305,11 +313,7 @@ class Result:
     def refuse_undecided(self, checks: list[Check]) -> None:
         """Make the verdict `error` if one of `checks` passed only because its limit was too wide to decide."""
         if undecided := next((check for check in checks if check.passed and not check.decided), None):
-            self.verdict = "error"
-            self.reason = (
-                f"The plain model's own {undecided.name} are so noisy at this dtype that a comparison with them "
-                "proves nothing. Use a wider dtype."
-            )
+            self.verdict, self.reason = "error", why_undecided(undecided.name)
 
     def conclude(self) -> None:
         """Let a check that failed decide the verdict, whatever went wrong afterwards."""

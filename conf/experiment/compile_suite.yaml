@@ -9,7 +9,7 @@ model:
   weights: random
 compile:
   closeness: 1.0e-3
-# A tiny twin has too few positions for the preset's shape, and keeps the default.
+# A tiny model has too few positions for the preset's shape, and keeps the default.
 task:
   batch_size: ${parallelx.if_equal:${model.size},tiny,null,${model.benchmark.batch_size}}
   seq_len: ${parallelx.if_equal:${model.size},tiny,null,${model.benchmark.seq_len}}

@@ -7,7 +7,7 @@ defaults:
 
 model:
   random_if_unavailable: true
-# A tiny twin has too few positions for the preset's shape, and keeps the default.
+# A tiny model has too few positions for the preset's shape, and keeps the default.
 task:
   batch_size: 2
   seq_len: ${parallelx.if_equal:${model.size},tiny,null,${model.benchmark.seq_len}}

@@ -4,5 +4,5 @@ loss:
   _target_: parallelx.losses.DPO
   beta: 0.1
 task:
-  # The reference scores are taken without dropout, so with it a margin would be mostly noise.
+  # The reference scores are taken without dropout, so with it a margin would be mostly random.
   dropout: false

@@ -172,7 +172,10 @@ def _fix(group: str, value: str, options: list[str]) -> str:
         return f"FSDP is ZeRO 2 or 3. Write parallel={value.replace('fsdp', 'dp')}."
     if group == "parallel" and re.search(r"\d", value):
         # The closest name would be another algorithm.
-        return "Join dp or fsdp, cp, ep, tp and pp with their sizes, each once, as in fsdp2_tp2, dp4_zero1 or tp2_sp."
+        return (
+            "A layout's name lists each axis (dp or fsdp, cp, ep, tp, pp) once with its size, as in fsdp2_tp2, "
+            "dp4_zero1 or tp2_sp."
+        )
     suggestion = suggest(value, options, group + "={}")
     if group == "model":
         suggestion += " For any other model, give its hub id or its folder: model=ORG/NAME, model=./folder."

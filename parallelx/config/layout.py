@@ -43,24 +43,24 @@ Schedule = Literal["gpipe", "1f1b", "interleaved", "zbv"]
 
 
 class Layout(Section):
-    """How many ways each axis of the device mesh splits, and how."""
+    """The size of each axis of the device mesh, and its options."""
 
     data: Size = 1
-    """Ranks that each take some rows of the batch."""
+    """Data parallelism: ranks that each take some rows of the batch."""
     tensor: Size = 1
-    """Ranks that each hold a shard of every layer."""
+    """Tensor parallelism: ranks that each hold a shard of every layer."""
     pipeline: Size = 1
-    """Ranks that each hold some of the layers."""
+    """Pipeline parallelism: ranks that each hold some of the layers."""
     context: Size = 1
-    """Ranks that each hold a part of every sequence."""
+    """Context parallelism: ranks that each hold a part of every sequence."""
     expert: Size = 1
-    """Experts are spread over this many of the data and context ranks."""
+    """Expert parallelism: experts are spread over this many of the data and context ranks."""
     sequence: bool = False
-    """Between the tensor splits, each tensor rank keeps a part of the sequence."""
+    """Sequence parallelism: between tensor-parallel layers, each rank keeps a part of the sequence."""
     chunked_loss: bool = True
     """Compute the model's cross-entropy in chunks, without ever holding the logits."""
     zero: Annotated[int, Field(ge=0, le=3, strict=True)] = 0
-    """0 is DDP, 1 shards the optimizer, and 2 and 3 are FSDP2. 3 frees weights between forward and backward."""
+    """The ZeRO stage. 0 is DDP, 1 shards the optimizer state, and 2 and 3 are FSDP2. 3 reshards after the forward."""
     replicas: Size = 1
     """Under ZeRO 2 or 3, this many groups of data ranks each hold all shards (HSDP)."""
     microbatches: Size | None = None
@@ -70,7 +70,7 @@ class Layout(Section):
     stage_layers: list[Count] | None = None
     """The layers in each stage, as in [7,5]. The default balances their cost."""
     plan: str | None = None
-    """A plan.yaml whose tensor splits are proved and then used, in place of derived ones."""
+    """A plan.yaml that says how to shard each layer, in place of the derived plan. It is verified first."""
     auto: bool = False
     """Search for the fastest layout that passes. `parallel=auto` sets it."""
     devices: Size | None = None

@@ -12,7 +12,7 @@ from parallelx.config.section import Count, CountOrZero, Dtype, Length, Positive
 from parallelx.config.traits import TaskTraits, traits_of
 
 DEFAULT_BATCH_SIZE = 4
-# The default lengths: of rows that a model is to learn from, of other rows, and of those for a tiny twin.
+# The default lengths: of rows that a model is to learn from, of other rows, and of those for a tiny model.
 _FULL_LENGTH, _SHORT_LENGTH, _TINY_LENGTH = 1024, 32, 16
 
 
@@ -33,9 +33,9 @@ class ModelConfig(Section):
     revision: str | None = None
     """A branch, tag or commit on the hub."""
     weights: Literal["pretrained", "random"] = "pretrained"
-    """Random weights are seeded, and a preset then needs no hub."""
+    """Where the weights come from. Random ones are seeded, and with them a preset needs no download."""
     size: Literal["full", "tiny"] = "full"
-    """`tiny` is a small random twin of the same architecture."""
+    """`tiny` is a small model of the same architecture, with random weights."""
     architecture: str | None = None
     """A transformers class name. The default is the one that the checkpoint's config names."""
     dimensions: dict[str, Any] = {}
@@ -43,13 +43,13 @@ class ModelConfig(Section):
     config: dict[str, Any] = {}
     """Overrides of the transformers config, as in model.config.n_layer=4."""
     quantization: Literal["nf4"] | None = None
-    """Hold the blocks' frozen linear layers in 4 bits. A checkpoint that is stored so needs no key."""
+    """Hold the blocks' frozen linear layers in 4 bits. A checkpoint that is already in 4 bits does not need it."""
     new_head: bool = False
-    """Draw a classifier's last layer anew. A job sets it where the data's classes are not the head's."""
+    """Reinitialise a classifier's head. It is set for you if the data's classes differ from the head's."""
     random_if_unavailable: bool = False
     """Use random weights if the model cannot be fetched, in a job that neither trains nor saves."""
     unsupported_dtypes: list[Dtype] = []
-    """The dtypes in which the plain model does not run."""
+    """The dtypes in which the model does not run even on one device."""
     benchmark: Shape = Shape()
     """The batch size and length for the compile suite."""
     trust_remote_code: bool = False
@@ -79,9 +79,9 @@ class CompileConfig(Section):
     whole: bool = False
     """Compile the model's forward as a whole, and not block by block."""
     closeness: Positive | None = None
-    """Also require torch.allclose to the plain model, with this rtol and atol."""
+    """Also require torch.allclose to the unsplit model, with this rtol and atol."""
     timeout: Positive = 1800
-    """Seconds for which one compilation counts as progress."""
+    """Seconds that one compilation may take before the job's `timeout` starts to count."""
 
 
 class TaskConfig(Section):
@@ -92,9 +92,9 @@ class TaskConfig(Section):
     target: str | None = Field(default=None, alias="_target_")
     """The task's class."""
     batch_size: Size | None = None
-    """Rows in the whole batch, before any split. The default is 4, or one for each prompt."""
+    """Rows in the global batch, or pairs under data=preference. The default is 4, or one for each prompt."""
     seq_len: Length | None = None
-    """Tokens in the longest row. Longer rows of text are cut."""
+    """Tokens in the longest row. Longer rows of text are truncated."""
 
     prompts: Annotated[
         list[Annotated[str, Field(min_length=1)]],
@@ -107,20 +107,20 @@ class TaskConfig(Section):
     max_length: Length | None = None
     """Prompt and new tokens together. When set, it replaces max_new_tokens."""
     cache: Literal["auto", "dynamic", "static"] = "auto"
-    """The kind of key-value cache. `auto` is static where that lets a decoding step be captured."""
+    """The kind of key-value cache. `auto` is static if a decoding step can then be captured as a graph."""
     sample: bool = False
-    """Draw tokens as the plain model does after torch.manual_seed(seed), and not greedily."""
+    """Sample tokens, as one device does after torch.manual_seed(seed). The default is greedy decoding."""
     temperature: Positive = 1.0
-    """Divides the logits before a draw."""
+    """The sampling temperature."""
     top_k: CountOrZero = 50
-    """Draw among this many of the likeliest tokens; 0 for all."""
+    """Sample from this many of the likeliest tokens; 0 for all."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Draw among the likeliest tokens that together have this probability."""
+    """Sample from the likeliest tokens that together have this probability."""
 
     steps: Annotated[Count, Field(le=10**8)] | None = 3
-    """Optimizer steps. Only finetune can do without, and then runs `epochs`."""
+    """Optimizer steps. For finetune it can be null, and `epochs` then sets the length."""
     accumulate: Size = 1
-    """The micro-batches in which each step's batch is run."""
+    """Gradient accumulation: the number of micro-batches into which each step's batch is divided."""
     clip: Annotated[float, Field(ge=0)] | None = 1.0
     """The largest gradient norm; null for no clipping."""
     lr: Positive = 1e-4
@@ -130,9 +130,9 @@ class TaskConfig(Section):
     activation_checkpointing: bool = False
     """Recompute each block in the backward, to save memory."""
     padding_free: bool | None = None
-    """Join a micro-batch's rows into one, without their padding. The default is to do so for finetune, where it can."""
+    """Concatenate a micro-batch's rows and drop their padding. By default, finetune does so where it can."""
     dropout: bool = False
-    """Train with the model's dropout, in the steps that are not compared."""
+    """Train with the model's dropout, except in the steps that are verified."""
     save: bool = False
     """Write model/ with its training state."""
     resume: str | None = None
@@ -143,17 +143,17 @@ class TaskConfig(Section):
     warmup_steps: CountOrZero = 0
     """For finetune: steps in which the learning rate rises from 0."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """For finetune: that share of all steps, rounded up, in place of `warmup_steps`."""
+    """For finetune: the warm-up as a fraction of all steps, rounded up, in place of `warmup_steps`."""
     lr_schedule: Literal["constant", "linear", "cosine", "inverse_sqrt"] = "constant"
-    """For finetune: how the learning rate falls."""
+    """For finetune: how the learning rate decays."""
     eval_every: CountOrZero | None = None
     """For finetune: steps between evaluations."""
     save_every: CountOrZero | None = 500
     """For finetune: steps between checkpoints."""
     keep: Count = 3
-    """For finetune: how many checkpoints stay, beside the one with the lowest evaluation loss."""
+    """For finetune: how many checkpoints to keep, in addition to the one with the lowest evaluation loss."""
     samples: Annotated[CountOrZero, Field(le=64)] = 3
-    """For finetune: how many evaluation prompts the model continues, before and after."""
+    """For finetune: how many evaluation prompts the model continues, before and after training."""
     verify_every: CountOrZero | None = 1000
     """For finetune: steps between verifications."""
 
@@ -166,7 +166,7 @@ class TaskConfig(Section):
 
 
 class OptimizerConfig(Section):
-    """What finetune steps with. Keys other than `name` are the arguments of `hydra.utils.instantiate`."""
+    """The optimizer for finetune. Keys other than `name` are the arguments of `hydra.utils.instantiate`."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -177,7 +177,7 @@ class OptimizerConfig(Section):
 
 
 class LossConfig(Section):
-    """What finetune minimises. Keys other than `name` are the arguments of `hydra.utils.instantiate`."""
+    """The loss for finetune. Keys other than `name` are the arguments of `hydra.utils.instantiate`."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -205,7 +205,7 @@ class AdapterConfig(Section):
     targets: Annotated[list[str], Field(min_length=1)] | str = "all-linear"
     """The names of layers, a regular expression for their paths, or all-linear."""
     modules_to_save: Annotated[list[str], Field(min_length=1)] | None = None
-    """The names of modules that train whole, and are saved with the adapter."""
+    """The names of modules that are trained in full, and saved with the adapter."""
     use_dora: bool = False
     """DoRA: each output of a layer gets a magnitude of its own."""
     use_rslora: bool = False
@@ -255,7 +255,7 @@ class DataConfig(Section):
     eval_path: str | None = None
     """The data to evaluate on."""
     eval_split: str | None = None
-    """Or another split of `path` to evaluate on."""
+    """A split of `path` to evaluate on, in place of `eval_path`."""
     eval_rows: Count | None = None
     """At most how many rows to evaluate on."""
 
@@ -282,7 +282,7 @@ class MeasureConfig(Section):
     repeats: Annotated[CountOrZero, Field(le=10**5)] = 3
     """Timed runs. 0 turns timing off."""
     baseline: bool = True
-    """Time the plain model too, for the speed-up."""
+    """Time the unsplit model on one device too, for the speed-up."""
     peak_flops: Positive | None = None
     """One device's FLOP/s, for utilisation. The default is its peak matmul throughput, as measured."""
 
@@ -297,7 +297,7 @@ class HardwareConfig(Section):
     memory_gb: Positive | None = None
     """Each device's memory."""
     reserved_gb: Annotated[float, Field(ge=0)] = 3
-    """What the CUDA context, NCCL and the allocator's fragments take of that."""
+    """How much of that goes to the CUDA context, NCCL and fragmentation."""
     host_memory_gb: Positive = 64
     """The host's memory for each device."""
     tflops: Positive | None = None
@@ -307,15 +307,15 @@ class HardwareConfig(Section):
     memory_gb_per_s: Positive | None = None
     """The bandwidth of a device's memory."""
     devices_per_node: Count = 8
-    """A tensor group stays within these."""
+    """The devices in one node. Tensor parallelism stays within a node."""
     intra_node_gb_per_s: Positive | None = None
     """The link between two devices of one node."""
     inter_node_gb_per_s: Positive | None = None
     """Each device's link to other nodes."""
     product_efficiency: Annotated[float, Field(gt=0, le=1)] = 0.65
-    """The share of the FLOP/s that real matmuls reach."""
+    """The fraction of the peak FLOP/s that real matmuls reach."""
     bandwidth_efficiency: Annotated[float, Field(gt=0, le=1)] = 0.8
-    """The share of each bandwidth that real work reaches."""
+    """The fraction of each bandwidth that real work reaches."""
     operator_us: Positive = 10
     """Microseconds for the host to start an operator."""
     latency_us: Positive = 5
@@ -380,11 +380,11 @@ class Config(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is CUDA if there is a GPU."""
     tf32: bool = False
-    """Allow TF32 matmuls on CUDA. The job is then judged as a 16-bit one."""
+    """Allow TF32 matmuls on CUDA. The job is then verified with float16's tolerances."""
     shared_memory: bool = True
-    """Ranks on one Linux host exchange tensors through it, in place of gloo."""
+    """Ranks on one Linux host exchange tensors through shared memory, in place of gloo."""
     fastest_kernels: bool = True
-    """On a CPU, measure which kernel multiplies each shape fastest, and use that."""
+    """On a CPU, time the matmul kernels for each shape, and use the fastest."""
     profile: bool = False
     """Record a timeline of one step, and say where its time goes."""
     objective: str = "auto"
@@ -394,9 +394,9 @@ class Config(Section):
     verify: bool = True
     """Compare with one device. Without that, the verdict is `unverified`."""
     reference_memory_gb: Positive | None = None
-    """What the reference may use. The default is the memory that is free."""
+    """The memory that the high-precision reference may use. The default is all that is free."""
     device_memory_gb: Positive | None = None
-    """Each device's memory, for refusing a job and choosing a layout."""
+    """Each device's memory, for choosing a layout and for refusing a job that would not fit."""
     save_tensors: bool = False
     """Write the inputs and outputs to tensors.safetensors."""
     dry_run: bool = False

@@ -268,12 +268,12 @@ def _finetuning_conflicts(config: Config) -> Iterator[str]:
     for key in ("lr", "weight_decay"):
         own = getattr(config.optimizer, key, None)
         if own is not None and _is_set(config, f"task.{key}") and own != getattr(task, key):
-            yield f"task.{key} and optimizer.{key} differ, and only the second would count. Drop one."
+            yield f"task.{key} and optimizer.{key} differ, and only optimizer.{key} would be used. Drop one."
     settings = config.compile
     if settings.name == "cudagraphs" or settings.whole or settings.closeness:
         yield (
-            "task=finetune is compiled block by block, for any length, and so takes none of compile=cudagraphs, "
-            "compile.whole and compile.closeness. Set just compile=inductor."
+            "task=finetune compiles each block with dynamic shapes, so it does not support compile=cudagraphs, "
+            "compile.whole or compile.closeness. Set just compile=inductor."
         )
 
 

@@ -28,7 +28,7 @@ def run_trials(phases: Phases, trials: list[Trial], result: Result, *, verifies:
         if referenced is None or not (trial.is_coarse or judged.has_relu_flips):
             break
     else:
-        result.notes.append("Rounding could flip a ReLU even in the widest run, so the limits on gradients are loose.")
+        result.notes.append("Even in the widest dtype, rounding could flip a ReLU, so gradient tolerances are loose.")
     result.succeed(verified=verifies)
     result.refuse_undecided(final)
 
@@ -48,7 +48,7 @@ def _run_trial(
                 baseline = phases.call("baseline", trial, referenced and referenced.reference_values, reports[0])
             except WorkerOutOfMemory:
                 # The batch was sized for all ranks together.
-                notes.append("The plain model ran out of memory on one device, so there is no speed-up to report.")
+                notes.append("The unsplit model ran out of memory on one device, so there is no speed-up to report.")
         judged: Judged = trial.with_fallbacks(lambda: phases.call("judge", trial, referenced, reports, baseline), notes)
     for check in judged.result.checks:
         check.name += suffix
@@ -68,7 +68,10 @@ def add_part(result: Result, part: Result) -> None:
 def _add_trial(result: Result, trial: Trial, judged: Result) -> None:
     """The measured trial fills the result. A later one adds its checks."""
     if trial.replaces_model:
-        judged.notes.append(f"The model does not fit in a wider dtype, so its logic was checked on its {trial.label}.")
+        judged.notes.append(
+            "The model does not fit in a wider dtype, so the checks marked "
+            f"({trial.label}) ran on a tiny model of the same architecture."
+        )
     if trial.is_measured:
         result.coverage = judged.coverage
     else:

@@ -37,7 +37,7 @@ def _lengths_vary(config: Config) -> bool:
 
 
 def open_for_checking(trial: Trial) -> Job:
-    """Set this process up for work that is not timed. On a tiny twin, threads would meet for longer than they work."""
+    """Set this process up for work that is not timed. On a tiny model, threads would meet for longer than they work."""
     job: Job = trial.job.open()
     configure_torch(job.config, 1 if job.config.model.size == "tiny" else usable_cores() // trial.budget.on_host)
     if job.is_coarse:

@@ -207,8 +207,8 @@ class JobFolder:
         if changed or not (saved and self._settings):
             difference = f" (it differs in {', '.join(changed[:4])})" if changed else ""
             raise FolderInUse(
-                f"{self.path} holds the model of a finished job, and this one{difference} would replace that or its "
-                f"record. Remove the folder, or {_ELSEWHERE}."
+                f"{self.path} holds the model of a finished job, and this one{difference} would replace that model or "
+                f"its result. Remove the folder, or {_ELSEWHERE}."
             )
 
 

@@ -39,7 +39,7 @@ class Trial:
     has_baseline: bool = False
     # Its rounding could hide a bug, so the next trial must run too.
     is_coarse: bool = False
-    # The model does not fit in this trial's dtype, so its tiny twin stands in for it.
+    # The model does not fit in this trial's dtype, so a tiny model stands in for it.
     replaces_model: bool = False
     # Set when the trial runs again, to record this training step's modules.
     traced_step: int | None = None
@@ -71,8 +71,8 @@ class Trial:
         if self.budget.rows_at_once:
             if not self.budgets:
                 raise UserError(
-                    "The reference has no room for the whole batch, and this model's loss is no mean over its labels, "
-                    "so the batch cannot be taken in parts. Lower task.batch_size, or raise reference_memory_gb."
+                    "The reference has no room for the whole batch, and cannot run it in micro-batches, as this "
+                    "model's loss is not a mean over its labels. Lower task.batch_size, or raise reference_memory_gb."
                 )
             self.budget = self.budgets[0]
 

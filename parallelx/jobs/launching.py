@@ -56,7 +56,7 @@ class Phases:
         if not referenced.is_divisible:
             trial.keep_batch_whole()
         if trial.is_measured and (rows := trial.budget.rows_at_once):
-            notes.append(f"The reference has no room for the whole batch, so it took it in parts of {rows}.")
+            notes.append(f"The reference has no room for the whole batch, so it ran micro-batches of size {rows}.")
         return referenced
 
     @contextlib.contextmanager

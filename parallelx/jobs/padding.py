@@ -27,17 +27,17 @@ def is_padding_free(job: Job, meta_model: Any, notes: list[str]) -> bool:
 def _why_padded(job: Job, meta_model: Any) -> str | None:
     config, layout = job.config, job.config.parallel
     if not backend_of(config).joins_rows:
-        return f"backend={config.backend.name} does not join them"
+        return f"backend={config.backend.name} cannot concatenate them"
     if layout.context > 1 or layout.sequence:
         return f"{layout.name} divides the sequence"
     if config.compile.whole or config.compile.name == "cudagraphs":
         return "the model is compiled whole"
     if config.loss.target and not config.loss.is_dpo:
-        return "a loss of your own gets their outputs"
+        return "a custom loss expects outputs in the batch's shape"
     if config.patch and not config.task.padding_free:
-        return "the patch is not proved to keep joined rows apart; if it does, set task.padding_free=true"
+        return "the patch may not keep concatenated rows apart; if it does, set task.padding_free=true"
     if routing_modules(meta_model):
-        return "a router's loss and capacity may count it"
+        return "an MoE router's loss and capacity may depend on it"
     if not all(map(row_sizes, job.workload.batches)):
         return "they are not texts that are padded on the right, with a label for each token"
     return why_not_joinable(meta_model)

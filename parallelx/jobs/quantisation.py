@@ -26,7 +26,7 @@ def check_quantised_settings(config: Config, spec: ModelSpec) -> None:
     if not spec.adapter and task_of(config).trains:
         raise Unsupported("4-bit weights cannot be trained; set adapter=lora to train an adapter on them.")
     if not spec.adapter and config.saves_model:
-        raise Unsupported("Of a 4-bit model only an adapter can be saved; set adapter=lora, or use save_pretrained.")
+        raise Unsupported("A job cannot save 4-bit weights, only an adapter; set adapter=lora, or use save_pretrained.")
     if not config.dry_run:
         import_bitsandbytes()
 
@@ -41,11 +41,11 @@ def check_quantised_layers(meta_model: Any, spec: ModelSpec) -> str:
         if spec.adapter and weight.requires_grad:
             layer = lora.base_name(name).removesuffix(".weight")
             raise Unsupported(
-                f"{layer} is in 4 bits, so it cannot train whole; take it out of adapter.modules_to_save, or use "
-                "the model without quantisation."
+                f"{layer} is in 4 bits, so it cannot be trained in full; take it out of adapter.modules_to_save, "
+                "or use the model without quantisation."
             )
     share = sum(weight.numel() for weight in weights.values()) / meta_model.num_parameters()
     return (
         f"{len(weights)} linear layers, {share:.0%} of the parameters, are in {spec.quantisation}. The reference has "
-        "their dequantised weights, so the verdict does not say what quantising costs."
+        "their dequantised weights, so the verdict does not cover the quantisation error."
     )

@@ -61,7 +61,7 @@ def resolve_job(
     if spec.is_4_bit:
         notes.append(check_quantised_layers(meta_model, spec))
     elif spec.adapter_folder and (trained_on := described_base(spec.adapter_folder).get("quantization")):
-        notes.append(f"The adapter was trained with model.quantization={trained_on}, and this job's base is without.")
+        notes.append(f"The adapter was trained with model.quantization={trained_on}, which this job does not set.")
     if config.saves_model:
         job.export.check_tokens()
         notes += job.export.notes()

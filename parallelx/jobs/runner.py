@@ -71,7 +71,7 @@ def run_job(config: Config, folder: Path, on_progress: OnProgress, hydra_record:
                 raise
             raise KeyboardInterrupt from None
         if not (own.has_begun or result.succeeded or own.has_changed_the_model()):
-            result.notes.append(f"The record of the run in {folder} is as it was, so this result is not saved.")
+            result.notes.append(f"This result is not saved, so that the run in {folder} keeps its own.")
             raise Unrecorded(result)
         own.begin()
         if result.succeeded:

@@ -45,7 +45,7 @@ class Finetune(Train):
     def check_settings(self, job: Job, meta_model: Any) -> None:
         check_optimizer(job.optimizer, self.config.parallel, meta_model)
         if self.config.compile.name != "none" and self.settings.dropout and Randomness(meta_model):
-            why = "Steps with dropout would run other graphs than the verified steps do"
+            why = "Steps with dropout would be compiled differently from the verified steps"
             raise ConfigError([f"{why}. Set task.dropout=false, or compile=none."])
         if isinstance(job.loss_fn, DPO) and getattr(text_config_of(meta_model), "output_router_logits", False):
             raise ConfigError(["loss=dpo leaves out the router's loss. Set model.config.output_router_logits=false."])

@@ -93,7 +93,7 @@ class Generate(Task):
                 picks.detail = f"a near tie, decided by rounding, at {place_of(*min(parted))}"
         else:
             closeness = evidence.output(name, mask=_unfinished(expected))
-            picks = Check(title, True, 0, 0, detail="the same as the plain model's")
+            picks = Check(title, True, 0, 0, detail="the same as the unsplit model's")
         if closeness.passed and evidence.actual.values.get("timed tokens differ"):
             picks = Check(picks.name, False, None, None, "a timed run", "its tokens are not the first run's")
         self.add_modules(closeness, job, evidence, name)
@@ -112,14 +112,14 @@ class Generate(Task):
         closeness = replayed.output(name, mask=_unfinished(tokens))
         picked = self._picks_from(job, evidence, evidence.actual[name])
         if parted := partings(tokens, picked):
-            detail = "the plain generate picks another token from the same logits"
+            detail = "transformers' generate picks another token from the same logits"
             return [closeness, Check(title, False, len(parted), 0, place_of(*min(parted)), detail)]
         if closeness.passed and not self.settings.sample:
             rivals = replayed.truth[name].argmax(-1).tolist()
             logits = replayed.actual.stored[name], replayed.truth.stored[name], replayed.noise_run.stored[name]
             if place := first_false_tie(logits, evidence.judge.tolerance, tokens, rivals):
                 return [closeness, Check(title, False, None, None, place_of(*place), NO_TIE)]
-        return [closeness, Check(title, True, 0, 0, detail="what the plain generate picks from these logits")]
+        return [closeness, Check(title, True, 0, 0, detail="what transformers' generate picks from these logits")]
 
     def timed(self, run: Run, name: str = "logits") -> dict[str, Timed]:
         job, runner = run.job, run.runner

@@ -32,7 +32,7 @@ def test_any_layout_name_is_a_preset(name):
 @pytest.mark.parametrize("name", ["fsdp2_tp2_tp2", "fdsp2_tp2", "tp0"])
 def test_a_wrong_layout_name_is_not_answered_with_another_algorithm(name):
     assert "Did you mean" not in (text := refusal(f"parallel={name}"))
-    assert "each once" in text
+    assert "once with its size" in text
 
 
 @pytest.mark.parametrize(

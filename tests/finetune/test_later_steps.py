@@ -67,7 +67,7 @@ def test_a_resumed_run_repeats_its_wider_trial_only_if_something_may_have_change
     def has_run_wider_trial(overrides):
         result = passed(tune(f"dtype=bfloat16 hydra.run.dir={tmp_path}/run {overrides}"))
         assert check(result, "gradients (float32)").decided
-        return not any("an earlier start's" in note for note in result.notes)
+        return not any("reused from before the resume" in note for note in result.notes)
 
     assert has_run_wider_trial("task.steps=1")
     assert not has_run_wider_trial("task.steps=2")

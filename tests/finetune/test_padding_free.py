@@ -103,7 +103,7 @@ def test_a_model_that_counts_tokens_is_not_joined_though_short_rows_hide_it(coun
 
 def test_a_patch_keeps_the_padding_by_default(tiny):
     notes = tiny("@llama task=finetune task.steps=2 dry_run=true patch=builtins.id").notes
-    assert any("the patch is not proved" in note for note in notes)
+    assert any("the patch may not keep" in note for note in notes)
 
 
 def test_only_text_that_is_padded_on_the_right_is_joined():
@@ -212,7 +212,7 @@ def test_a_fault_in_the_joined_rows_fails(tune, monkeypatch, dtype, step, fault)
 @pytest.mark.parametrize(
     ("overrides", "why"),
     [
-        ("@mixtral", "a router"),
+        ("@mixtral", "an MoE router"),
         ("@lfm2 model.config.layer_types=[conv,full_attention] model.config.num_hidden_layers=2", "does not keep"),
         ("@llama parallel.context=2", "divides the sequence"),
     ],
@@ -241,7 +241,7 @@ def test_a_compiled_run_that_runs_no_graph_fails(tune):
     assert "compiled" in failed_checks(result)
 
 
-@pytest.mark.parametrize(("overrides", "fix"), [("", "task.dropout=false"), ("compile.whole=true", "block by block")])
+@pytest.mark.parametrize(("overrides", "fix"), [("", "task.dropout=false"), ("compile.whole=true", "each block")])
 def test_what_cannot_be_compiled_is_refused(tune, overrides, fix):
     try:
         reason = tune(f"compile=inductor {overrides}").reason

@@ -218,7 +218,7 @@ def test_an_adapter_that_would_load_on_another_base_fails(tune):
         (f"{QLORA} parallel=fsdp2", "parallel.data=2"),
         (f"{QLORA} adapter.modules_to_save=[down_proj] adapter.targets=[q_proj]", "down_proj is in 4 bits"),
         ("model.quantization=nf4", "set adapter=lora"),
-        ("model.quantization=nf4 task=checkpoint", "only an adapter can be saved"),
+        ("model.quantization=nf4 task=checkpoint", "cannot save 4-bit weights, only an adapter"),
         ("model.quantization=nf4 task=forward backend=transformers", "set backend=torch"),
         ("model.quantization=nf4 task=forward compile=aot_eager", "set compile=none"),
         ("optimizer=adamw_8bit parallel=fsdp2", "choose dp2, pp2"),

@@ -73,7 +73,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_the_last_to_a_refu
     assert checkpoints() == ["damaged-step-2", "damaged-step-3", "step-1", "step-2", "step-3"]
     for step in (1, 2, 3):
         zero_the_end(f"run/checkpoints/step-{step}/training/model/*.safetensors")
-    refused(run, "task.steps=4", "no whole checkpoint")
+    refused(run, "task.steps=4", "no intact checkpoint")
 
 
 @slow

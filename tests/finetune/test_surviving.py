@@ -137,9 +137,9 @@ def test_an_undecided_verification_is_forgiven_only_under_a_layout_that_was_prov
     overrides = f"task.save_every=1 task.dropout=false hydra.run.dir={tmp_path}/run {FAULTS}.noisy_after_three_steps"
     passed(tune(f"{overrides} parallel=dp2 task.steps=3"))
     moved = tune(f"{overrides} parallel=tp2 task.steps=4")
-    assert moved.verdict == "error" and "step 4" in moved.reason and "under another layout" in moved.reason
+    assert moved.verdict == "error" and "Step 4" in moved.reason and "under another layout" in moved.reason
     resumed = tune(f"{overrides} parallel=dp2 task.steps=4")
-    assert resumed.verdict == "pass" and any("Nothing could be proved of step 4" in note for note in resumed.notes)
+    assert resumed.verdict == "pass" and any("Step 4 could not be verified" in note for note in resumed.notes)
 
 
 def test_a_finished_run_is_proved_again_under_another_patch(tune, tmp_path, monkeypatch):
@@ -155,7 +155,7 @@ def test_steps_between_two_verified_starts_are_not_passed_off_as_checked(tune, t
     passed(tune(f"{folder} task.steps=1"))
     assert tune(f"{folder} task.steps=2 verify=false parallel=dp2").verdict == "unverified"
     notes = passed(tune(f"{folder} task.steps=3")).notes
-    assert "The start at step 2 had verify=false, so its steps under dp2 were not checked." in notes
+    assert "At step 2 the run started under dp2 with verify=false, which checks no step." in notes
 
 
 def test_another_job_does_not_replace_a_runs_model_or_result(tune, tiny, tmp_path):

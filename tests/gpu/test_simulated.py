@@ -124,7 +124,7 @@ def test_a_batch_sized_for_all_gpus_keeps_its_verdict_and_its_timings(tiny, monk
 
 def test_a_reference_with_no_room_for_a_wider_dtype_nudges_its_weights(tiny, monkeypatch):
     monkeypatch.setenv("SIMULATED_GPU_BYTES", "4.2e6")
-    assert has_note(passed(tiny(f"{WIDE} {ONE_ROW} parallel=tp2 dtype=bfloat16")), "rounding is judged in bfloat16")
+    assert has_note(passed(tiny(f"{WIDE} {ONE_ROW} parallel=tp2 dtype=bfloat16")), "the reference ran in bfloat16")
 
 
 def test_tf32_passes_against_a_reference_on_the_cpu(tiny, monkeypatch):
@@ -140,7 +140,7 @@ def test_sums_of_eight_ranks_in_bfloat16_are_within_the_limits(tiny):
 def test_a_judge_is_budgeted_beside_its_rank_and_says_so(tiny, monkeypatch):
     monkeypatch.setenv("SIMULATED_GPU_BYTES", "8.2e7")
     result = passed(tiny(f"{WIDE} task=finetune task.steps=4 task.batch_size=2 task.seq_len=4 parallel=single"))
-    assert has_note(result, "Beside the ranks, the reference ran on the GPU, one block at a time"), result.notes
+    assert has_note(result, "beside the ranks, the reference ran on the GPU, one block at a time"), result.notes
     assert not has_note(result, "ran out of memory")
 
 

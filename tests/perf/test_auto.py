@@ -33,7 +33,7 @@ def test_the_fastest_that_passes_is_chosen():
     assert search(seconds).work == "pp2"
     result = search(seconds, verdicts={"pp2": "fail"})
     assert (result.verdict, result.work) == ("pass", "tp2")
-    assert "pp2 was passed over, with the verdict fail" in result.notes[0]
+    assert "pp2 was rejected, with the verdict fail" in result.notes[0]
 
 
 def test_nothing_is_recommended_if_nothing_passes():

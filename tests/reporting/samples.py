@@ -11,7 +11,7 @@ PROFILE = Profile(
     1.0,
     [RankProfile(0, 0, products=0.9, waiting=0.1), RankProfile(1, 1, products=0.5, waiting=0.5)],
     [StageSpan(0, "forward", 0, 0, 0, 0.3), StageSpan(1, "backward", 1, 0, 0.4, 0.2)],
-    "The largest loss, 20% of the step, is to stage 0.",
+    "The largest overhead, 20% of the step, comes from stage 0.",
 )
 
 

@@ -134,7 +134,7 @@ def test_points_that_lie_on_each_other_have_labels_that_do_not(page):
 
 
 def test_a_winner_that_is_slower_than_the_plain_model_says_so(page):
-    assert page["slower"] == ["tp2", "This is slower than the plain model on one device."]
+    assert page["slower"] == ["tp2", "This is slower than the unsplit model on one device."]
 
 
 def test_the_baseline_the_predictions_and_the_timeline_are_shown(page):

@@ -20,7 +20,7 @@ def test_only_a_pass_with_a_valid_timing_is_ranked():
         ]
     )
     assert places(group) == {"tp2": 1, "single": 2, **dict.fromkeys(["dp2", "pp2", "tp4", "pp4", "dp4"])}
-    assert group.answer == "Fastest correct: tp2 (25 tokens/s, 1.25x the plain model)."
+    assert group.answer == "Fastest correct: tp2 (25 tokens/s, 1.25x one device)."
 
 
 def test_a_gap_within_the_spread_is_a_tie():

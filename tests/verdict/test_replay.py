@@ -200,14 +200,14 @@ TO_TRAIN, TO_INFER = "reference_memory_gb=0.025", "reference_memory_gb=0.016"
 )
 def test_a_large_batch_is_taken_in_parts(tiny, overrides):
     result = passed(tiny(f"{overrides} {MANY_ROWS}", TO_TRAIN if "train" in overrides else TO_INFER))
-    assert any("took it in parts" in note for note in result.notes)
+    assert any("ran micro-batches of size" in note for note in result.notes)
     assert not any("twin" in note for note in result.notes)
 
 
 @pytest.mark.slow
 def test_a_fault_in_the_last_part_of_a_batch_is_located(tiny):
     result = tiny(f"@llama task=forward dtype=bfloat16 {MANY_ROWS} {TO_INFER} {OWN}.last_row_of_one_mlp_large")
-    assert any("took it in parts" in note for note in result.notes)
+    assert any("ran micro-batches of size" in note for note in result.notes)
     assert failed_checks(result)["logits"] == "model.layers.1.mlp"
 
 

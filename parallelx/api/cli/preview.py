@@ -28,7 +28,7 @@ from parallelx.jobs.resolve import resolve_job, spec_of
 OK, DATA_REFUSED, CONFIG_REFUSED = 0, 1, 2
 _positive = number_option(int, 1, "a count: write a whole number from 1")
 _OPENS, _CLOSES = "«", "»"
-_LEGEND = f"Targets are between {_OPENS} and {_CLOSES}. Padding is not shown."
+_LEGEND = f"Target tokens are between {_OPENS} and {_CLOSES}. Padding is not shown."
 # What a row's other entries already say.
 _NOT_SHOWN = ("attention_mask", "position_ids", "token_type_ids")
 
@@ -36,11 +36,11 @@ _NOT_SHOWN = ("attention_mask", "position_ids", "token_type_ids")
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="parallelx preview",
-        description="Show a job's first rows as the model will get them, with the targets marked, and count its data. "
-        "No weights are loaded and nothing is written.",
+        description="Show a job's first rows as the model will get them, with the target tokens marked, and count its "
+        "data. No weights are loaded and nothing is written.",
         epilog="Exits 1 if the job would refuse its data or its model, and 2 if it would refuse its config.",
     )
-    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="those of the job")
+    parser.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="the job's overrides")
     parser.add_argument("--rows", metavar="N", type=_positive, default=4, help="rows to show (default: %(default)s)")
     parser.add_argument(
         "--count", metavar="N", type=_positive, default=100_000, help="most rows to count (default: %(default)s)"

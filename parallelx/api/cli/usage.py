@@ -12,8 +12,8 @@ where it does not, measures it, and logs both to Weights & Biases.
 
 Usage:
   parallelx [-m] [GROUP=PRESET ...] [KEY=VALUE ...]    run a job, or with -m every combination
-  parallelx preview [GROUP=PRESET ...] [KEY=VALUE ...] show a job's rows with their targets, and count its data
-  parallelx check -- COMMAND ...                       the same verdict for your own training script
+  parallelx preview [GROUP=PRESET ...] [KEY=VALUE ...] show a job's rows and target tokens, and count its data
+  parallelx check -- COMMAND ...                       compare your own training script with one device
   parallelx diff A B                                   where two models, runs or log-probabilities first differ
   parallelx report DIR ...                             compare results
 
@@ -27,7 +27,7 @@ Examples:
   parallelx check -- torchrun --nproc-per-node=2 train.py
 
 Options:
-  -m, --multirun      run every combination of the values that commas divide, and write a report
+  -m, --multirun      run every combination of the comma-separated values, and write a report
   --config-dir DIR    add your own presets
   --cfg job           print the composed config and stop
   -sc install=bash    tab completion: eval "$(parallelx -sc install=bash)"

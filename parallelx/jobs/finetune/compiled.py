@@ -41,7 +41,7 @@ class CompiledSteps:
         if self._verifies or not check.passed:
             result.checks.append(check)
         if check.passed and any(each.faults for each in last):
-            result.notes.append("Some later steps ran eagerly, as they needed a graph that no verified step had run.")
+            result.notes.append("Some later steps ran eagerly, as they needed a recompile outside a verified step.")
 
     def _forward(self, forward: Callable, *args: Any, **kwargs: Any) -> Any:
         with contextlib.nullcontext() if torch.is_grad_enabled() else self.compiler.eager():

@@ -45,7 +45,7 @@ def start_sidecars(rank: int, trial: Trial, referenced: Referenced | None, start
         if start.scores_in_advance:
             sidecars["all"] = Sidecar("the data's reader", lambda _: _all_batches(trial.job))
     if referenced:
-        sidecars["judge"] = Sidecar("the judge", functools.partial(serve, trial, referenced))
+        sidecars["judge"] = Sidecar("the verification", functools.partial(serve, trial, referenced))
     return sidecars
 
 

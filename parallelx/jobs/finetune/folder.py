@@ -61,8 +61,8 @@ class Checkpoints:
         if not steps:
             return []
         return [
-            f"No verification that passed has followed the checkpoints from step {steps[0]} on, so they are now "
-            "named suspect-step-N. To resume from one anyway, give it its old name."
+            f"The checkpoints from step {steps[0]} on were saved after the last verification that passed, so they "
+            "are now named suspect-step-N. To resume from one anyway, give it its old name."
         ]
 
     def set_aside(self, checkpoint: Path, why: str) -> Path:
@@ -131,7 +131,7 @@ def refuse_other_jobs(config: Config, run_folder: Path) -> None:
     if changes := identity.describe(identity.changed_settings(journal.identity), journal.identity):
         raise FolderInUse(
             f"{run_folder} holds a run with other settings: {changes}. Set them back, or choose another "
-            f"hydra.run.dir; with task.resume={run_folder} that run starts from this one's last step."
+            f"hydra.run.dir. To continue there from this run's last step, add task.resume={run_folder}."
         )
 
 

@@ -65,7 +65,9 @@ def _answer(request: Request, trial: Trial, referenced: Referenced) -> tuple[Any
     budgets = [dataclasses.replace(budget, **shares) for budget in trial.budgets or [trial.budget]]  # type: ignore[arg-type]
     budget = best_of(budgets, {device: memory.free_bytes(device) for device in (request.device.type, "cpu")})
     budget = budget or budgets[-1]
-    notes = [] if budget == trial.budget else [f"Beside the ranks, the reference ran {budget.describe()}."]
+    notes = (
+        [] if budget == trial.budget else [f"To fit in memory beside the ranks, the reference ran {budget.describe()}."]
+    )
     return request.function(dataclasses.replace(trial, budget=budget), referenced, *request.arguments), notes
 
 

@@ -108,7 +108,7 @@ class Trainer:
                 self.verifier.restored = check_checkpoint(self.engine, checkpoint)
             if self.verifier.is_new_setup and 0 < journal.last_verified < journal.step:
                 steps = f"Steps {journal.last_verified + 1} to {journal.step}"
-                journal.note(f"{steps} ran under another layout, patch or device, and no verification followed there.")
+                journal.note(f"{steps} ran under another layout, patch or device, and were not verified under it.")
             was_cut_short = 0 < journal.step < journal.total_steps and journal.steps[-1].eval_loss is None
             if was_cut_short and self.should_evaluate(journal.step):
                 self.evaluate(journal.steps[-1])
@@ -120,7 +120,7 @@ class Trainer:
             self.repeat_last_checks()
         elif not self.verifier.is_enabled:
             first, layout = journal.step + 1, self.job.config.parallel.name
-            journal.note(f"The start at step {first} had verify=false, so its steps under {layout} were not checked.")
+            journal.note(f"At step {first} the run started under {layout} with verify=false, which checks no step.")
 
     def train(self) -> None:
         journal, total = self.journal, self.journal.total_steps
@@ -236,7 +236,7 @@ class Trainer:
             step.eval_reward_margin, step.eval_reward_accuracy = margin_and_accuracy(torch.cat(margins))
         position = dataclasses.asdict(drawn)
         if any(self.journal.eval_position.get(key, now) != now for key, now in position.items() if "checksum" in key):
-            self.journal.note("The evaluation rows changed during the run, so its evaluation losses are of two sets.")
+            self.journal.note("The evaluation rows changed during the run, so earlier losses are not comparable.")
             self.journal.best_from = step.step
         self.journal.eval_position = position
         basis = [drawn.checksum, drawn.files_checksum, count, label_sum]

@@ -67,7 +67,7 @@ class FinetuneRun:
         if journal.step and total_steps != journal.total_steps and config.task.lr_schedule in ("linear", "cosine"):
             journal.note(f"After step {journal.step}, the learning rate follows a schedule for {total_steps} steps.")
         if journal.step and config.verify and not journal.last_verified:
-            journal.note(f"The first {journal.step} steps were taken with verify=false, so nothing is known of them.")
+            journal.note(f"The first {journal.step} steps were taken with verify=false, so they were not checked.")
         journal.total_steps = total_steps
         if journal.step:
             self._result.notes.append(f"The run resumed from step {journal.step}.")
@@ -85,7 +85,9 @@ class FinetuneRun:
             return True
         if journal.proved_logic and journal.proved_logic == self._start.logic:
             result.checks += journal.wider_checks
-            result.notes.append("The checks in a wider dtype are an earlier start's, which had the same setup.")
+            result.notes.append(
+                "The checks in a wider dtype are reused from before the resume, as the setup is the same."
+            )
             return True
         run_trials(self._phases, self._wider_trials, result, verifies=True)
         if not all(check.passed for check in result.checks):

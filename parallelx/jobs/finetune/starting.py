@@ -72,9 +72,9 @@ def _newest_whole(checkpoints: list[Path]) -> Start:
         except UserError as error:
             damaged[checkpoint] = str(error)
             continue
-        journal.note(*(f"{path.name} was passed over. {why}" for path, why in damaged.items()))
+        journal.note(*(f"{path.name} was skipped. {why}" for path, why in damaged.items()))
         return Start(journal, checkpoint, damaged=list(damaged))
-    raise UserError(f"The run has no whole checkpoint to resume from. {damaged[checkpoints[0]]}")
+    raise UserError(f"The run has no intact checkpoint to resume from. {damaged[checkpoints[0]]}")
 
 
 def _chosen_start(job: Job, config: Config, identity: RunIdentity) -> Start:

@@ -20,7 +20,7 @@ from parallelx.jobs.finetune.journal import Journal, is_due
 from parallelx.jobs.finetune.judges import Request, judge_window, replay_share
 from parallelx.jobs.finetune.window import Window, ranks_near_the_first
 from parallelx.jobs.phases.rank import RankReport, RankWorker
-from parallelx.result import Check, Stepped, Verdict, Verification
+from parallelx.result import Check, Stepped, Verdict, Verification, why_undecided
 from parallelx.tasks.finetune import FIRST_STEPS, window_schedule
 from parallelx.tasks.steps import STEPS, RecordedSteps
 from parallelx.utils import memory, progress
@@ -179,14 +179,15 @@ class StepVerifier:
         if verification.decided:
             journal.proved_setup, self._has_passed = self._setup, True
             return
-        noisy = next((check.name for check in verification.checks if not check.decided), "numbers")
-        why = self.findings.undecided or f"The plain model's own {noisy} are too noisy at this dtype. Use a wider one."
-        reason = f"Nothing could be proved of step {verification.steps[-1]}. {why}"
+        name = next((check.name for check in verification.checks if not check.decided), "numbers")
+        reason = (
+            f"Step {verification.steps[-1]} could not be verified. {self.findings.undecided or why_undecided(name)}"
+        )
         if not self.is_new_setup:
             journal.note(reason)
             return
         if journal.last_verified:
-            reason += " The earlier steps were proved under another layout, patch or device."
+            reason += " The earlier steps were verified under another layout, patch or device."
         raise RunEnded(reason, "unsupported" if self.findings.undecided else "error")
 
     def stop_at_non_finite_step(self, report: Stepped) -> None:

@@ -242,4 +242,4 @@ def _largest_loss(ranks: list[RankProfile], seconds: float, slowest_collective: 
         advice = "or try parallel.schedule=zbv." if trains else "or, to generate, use the tensor axis."
         losses.append((bubble, "the pipeline's bubble", f"Raise parallel.microbatches, {advice}"))
     lost, cause, advice = max(losses)
-    return f"The largest loss, {lost / seconds:.0%} of the step, is to {cause}. {advice}"
+    return f"The largest overhead, {lost / seconds:.0%} of the step, comes from {cause}. {advice}"

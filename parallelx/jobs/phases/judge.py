@@ -60,7 +60,7 @@ def _add_measurements(result: Result, job: Job, reports: list[RankReport], basel
     is_valid = result.metrics["timing_valid"]
     result.metrics |= speed_metrics([report.measurement for report in reports], baseline, is_valid=is_valid)
     if is_valid and baseline and baseline.was_disturbed:
-        result.notes.append("Other programs took the cores from the plain model, so no speed-up is claimed.")
+        result.notes.append("Other programs took the cores while one device was timed, so there is no speed-up.")
     if traces := [report.trace for report in reports if report.trace]:
         result.profile = profile_of(traces)
         write_timeline(traces, job.folder / TIMELINE_NAME)
@@ -211,6 +211,6 @@ def locate(trial: Trial, referenced: Referenced, traces: list[Sealed]) -> tuple[
     first = next((layer for layer in layers if (layer.error or 0) > (layer.limit or 0)), None)
     if first is None:
         return None
-    detail = f"{LOCATED}, by {first.error:.2g} (limit {first.limit:.2g})"
+    detail = f"{LOCATED}, by {first.error:.2g} (tolerance {first.limit:.2g})"
     likeness = likeness_at(first.name, actual, truth, reference.factors)
     return first.name, f"{detail}; {likeness}" if likeness else detail, layers

@@ -68,7 +68,7 @@ def prepare(
         notes += generation_notes(meta_model.generation_config, spec.folder(), config.task, job.workload.new_tokens)
     notes += spec.fixed_rates.notes() + kernel_notes(spec.config, spec.target)
     if job.trains and batch_norms(meta_model):
-        notes.append("Batch norm uses its running statistics, in the reference too: a split batch has other ones.")
+        notes.append("Batch norm uses its running statistics, in the reference too, as batch statistics vary by rank.")
     example = job.workload.prompts or job.workload.example
     shown = config.task.model_copy(update={"batch_size": batch_rows(example)})
     if job.workload.prompts is None and "input_ids" in example:
@@ -158,7 +158,7 @@ def _weight_notes(job: Job, meta_model: Any) -> list[str]:
         trained = sum(size for name, size in job.sizes.items() if name not in job.frozen)
         notes.append(f"The adapter has {trained:,} parameters, {trained / job.parameters:.1%} of all.")
         if not (job.trains or spec.adapter.path):
-            notes.append("A new adapter changes no output, so nothing is known of its own layers. Set adapter.path.")
+            notes.append("A new adapter changes no output, so its own layers were not checked. Set adapter.path.")
         meta_model = spec.base.meta_model(job.weight_dtype)
     missing = PretrainedWeights(spec.base, meta_model, job.scratch).missing if spec.pretrained else []
     if spec.has_added_tokens:

@@ -317,7 +317,7 @@ def time_plain(
     job: Job = trial.job.open()
     ranks, cores = job.config.parallel.world_size, usable_cores()
     configure_torch(job.config, min(cores, max(1, cores // ranks) * ranks))
-    progress.report("timing the plain model")
+    progress.report("timing the unsplit model")
     task = task_of(job.config)
     runner = PlainRunner(job, Precision(), ReferenceBudget(job.device_type, job.config.dtype))
     run = Run(job, runner, Observation(None), is_reference=True)

@@ -50,7 +50,7 @@ def _observe_all(job: Job, reference: Reference[PlainRunner]) -> ObservedReferen
 
     def observe(precision: Precision, plain: Observation | None) -> Observation:
         nonlocal never_ran, is_mean
-        progress.report(f"running the plain model in {dtype_name(precision.dtype or job.dtype)}")
+        progress.report(f"running the reference in {dtype_name(precision.dtype or job.dtype)}")
         folder = reference.folder / ("truth" if precision.is_truth else "noise")
         shutil.rmtree(folder, ignore_errors=True)
         runner = reference.build(precision)
@@ -73,7 +73,7 @@ def _observe_all(job: Job, reference: Reference[PlainRunner]) -> ObservedReferen
         plain = observe(own, None)
     runs = {own: plain, other: plain if other == own else observe(other, plain)}
     if other.dtype and _has_overflowed(runs[other], plain):
-        raise NoReference(f"The plain model overflows in {dtype_name(other.dtype)}.")
+        raise NoReference(f"The unsplit model overflows in {dtype_name(other.dtype)}.")
     # The reference of a fine-tuning run takes no steps. In so long a run, any ReLU will flip sooner or later.
     has_flips = flips.has_relu if job.config.task.traits.streams_data else flips.found
     return ObservedReference(
@@ -96,7 +96,7 @@ def _as_refusal(job: Job) -> Iterator[None]:
         if memory.is_out_of_memory(error):
             raise
         raise Unsupported(
-            f"The plain transformers model itself cannot do this job in {job.config.dtype} ({cause_of(error)})."
+            f"The unsplit transformers model itself cannot do this job in {job.config.dtype} ({cause_of(error)})."
         ) from error
 
 

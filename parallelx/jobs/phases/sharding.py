@@ -41,7 +41,7 @@ def _data_axis_problem(job: Job, reports: list[RankReport], allowed: list[float]
     if layout.zero and state > 2 * 1.1 * sum(allowed) / _state_shards(job):
         return "the optimizer's state is not sharded"
     if layout.zero and job.trains and not state:
-        return "the engine shows no optimizer state, so it cannot be seen to be sharded"
+        return "the engine shows no optimizer state, so its sharding cannot be checked"
     return None
 
 

@@ -25,7 +25,7 @@ from parallelx.verdict.reference.budget import ReferenceBudget, best_of
 from parallelx.verdict.reference.reference import wider_than
 from parallelx.verdict.reference.size import ReferenceSize
 
-# A wider trial that would keep more than this on disk is left to the model's tiny twin.
+# A wider trial that would keep more than this on disk is left to a tiny model.
 _MOST_SPOOLED = 2**33
 
 
@@ -98,7 +98,7 @@ def refuse_if_disk_is_short(job: Job, spooled_bytes: float = 0.0) -> None:
 def trials_of(job: Job, meta_model: Any, notes: list[str], ranks_fit: Callable[[str], bool]) -> list[Trial]:
     """The job itself, then the same in wider dtypes for as long as rounding could hide a bug.
 
-    `ranks_fit` says whether the ranks could run the job in a dtype. Where they could not, a tiny twin does.
+    `ranks_fit` says whether the ranks could run the job in a dtype. Where they could not, a tiny model does.
     """
     config, memory = job.config, ReferenceMemory(job, meta_model)
     budgets, is_exact = memory.budgets(), task_of(config).exact
@@ -113,16 +113,16 @@ def trials_of(job: Job, meta_model: Any, notes: list[str], ranks_fit: Callable[[
     budget = trials[0].budget
     refuse_if_disk_is_short(job, budget.disk_bytes(memory.free))
     if budget.device != job.device_type:
-        notes.append("The plain model does not fit on one GPU, so the reference ran on the CPU and was not timed.")
+        notes.append("The unsplit model does not fit on one GPU, so the reference ran on the CPU and was not timed.")
     if is_exact:
         return trials
     if budget.is_streamed:
         reader = ", which parallelx's own reader took from the checkpoint" if job.model.pretrained else ""
         notes.append(f"The whole reference does not fit in {budget.widest}, so it held one block at a time{reader}.")
     if job.uses_tf32 and budget.device == "cpu":
-        notes.append("The CPU has no TF32, so the reference's noise is that of weights nudged by TF32's rounding.")
+        notes.append("The CPU has no TF32, so its rounding error was estimated by perturbing the reference's weights.")
     elif budget.widest == config.dtype != "float64":
-        notes.append(f"The plain model does not fit in a wider dtype, so rounding is judged in {budget.widest}.")
+        notes.append(f"The unsplit model does not fit in a wider dtype, so the reference ran in {budget.widest}.")
     wider_dtypes = ["float32"] if job.is_coarse else []
     if job.trains and config.dtype != "float64":
         wider_dtypes.append("float64")

@@ -219,10 +219,10 @@ def layer_chart(layers: Sequence[LayerError]) -> Markup | None:
     marks = [plot.line("limit", limits, "limit")]
     for index, layer in enumerate(layers, 1):
         error = "not finite" if layer.error is None else text.scientific(layer.error)
-        tip = tag("title", f"{layer.name}: {error} (limit {text.scientific(layer.limit)})")
+        tip = tag("title", f"{layer.name}: {error} (tolerance {text.scientific(layer.limit)})")
         style = "circle.over" if exceeds(layer) else "circle.within"
         marks.append(tag(style, tip, cx=plot.x(index), cy=plot.y(height(layer.error)), r=4 if len(layers) < 80 else 2))
-    keys = [("within", "within its limit"), ("over", "over its limit"), ("limit", "limit")]
+    keys = [("within", "within tolerance"), ("over", "over tolerance"), ("limit", "tolerance")]
     return join(plot.draw(marks), _legend(keys))
 
 

@@ -68,8 +68,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--baseline", metavar="DIR", type=Path, help="flag new failures and slow-downs against these")
     parser.add_argument(
         "--tolerance",
-        metavar="SHARE",
-        type=number_option(float, 0, "a share: write 0.1 for 10%"),
+        metavar="FRACTION",
+        type=number_option(float, 0, "a fraction: write 0.1 for 10%"),
         default=DEFAULT_TOLERANCE,
         help="the slow-down that --baseline always accepts (default: %(default)s)",
     )

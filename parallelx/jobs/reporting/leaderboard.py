@@ -226,7 +226,9 @@ def advice_to_evaluate(results: Sequence[Result]) -> str:
     ]
     if len({_work(result) for result in unevaluated}) < 2:
         return ""
-    return "To learn which setting trains best, set data.eval_path or data.eval_split. Without, only speed is ranked."
+    return (
+        "To learn which setting trains best, set data.eval_path or data.eval_split. Until then, only speed is ranked."
+    )
 
 
 def with_own_ranking(

@@ -98,7 +98,7 @@ def _verified(verification: Verification) -> str:
     if not verification.passed:
         return "the verification failed"
     if not verification.decided:
-        return "the verification could not decide"
+        return "the verification was inconclusive"
     # The `sharding` check is always at its limit.
     worst = worst_of([check for check in verification.checks if check.limit and check.name != "sharding"])
-    return f"verified ({worst.name} {text.scientific(worst.error)}, limit {text.scientific(worst.limit)})"
+    return f"verified ({worst.name} {text.scientific(worst.error)}, tolerance {text.scientific(worst.limit)})"

@@ -86,12 +86,12 @@ class Ranking:
         best = self.ranked[0]
         facts = [speed(best.result)]
         if (gain := speedup(best.result)) is not None:
-            facts.append(f"{text.ratio(gain)} the plain model")
+            facts.append(f"{text.ratio(gain)} one device")
         answer = f"Fastest correct: {best.label} ({', '.join(facts)})."
         if self.loses_to_plain_model:
-            answer += " It is slower than the plain model on one device."
+            answer += " It is slower than the unsplit model on one device."
         if self.ties:
-            answer += f" Within noise of it: {', '.join(entry.label for entry in self.ties)}."
+            answer += f" Too close to tell apart: {', '.join(entry.label for entry in self.ties)}."
         return answer
 
 

@@ -153,7 +153,7 @@ def _show_tables(screen: Screen, result: Result) -> None:
 
 
 def _checks(checks: list[Check]) -> Table:
-    table = plain_table("", "check", "error", "limit", "", numeric=("error", "limit"))
+    table = plain_table("", "check", "error", "tolerance", "", numeric=("error", "tolerance"))
     for check in checks:
         remarks = [f"at {check.where}" if check.where else None, check.detail]
         table.add_row(
@@ -225,7 +225,7 @@ def _devices(result: Result) -> list[str]:
         for (kind, name), ranks in kinds.items()
     ]
     if transport and "nccl" not in transport and any(kind != "cpu" for kind, _ in kinds):
-        lines.append("NCCL needs a GPU for each rank. These share, so their traffic goes through the host.")
+        lines.append("NCCL needs a GPU for each rank. These ranks share one, so their traffic goes through the host.")
     return list(map(one_line, lines))
 
 
@@ -237,7 +237,7 @@ def _speed(result: Result) -> list[str]:
         spread = labels.metric(result, "step_seconds_spread")
         overall.append(f"{text.seconds(step)} a step" + (f" (spread {text.seconds(spread)})" if spread else ""))
     if (gain := labels.speedup(result)) is not None:
-        overall.append(f"speed-up {text.ratio(gain)} over the plain model")
+        overall.append(f"speed-up {text.ratio(gain)} over one device")
     if (first := labels.metric(result, "time_to_first_token_seconds")) is not None:
         parts.append(f"first token in {text.seconds(first)}")
     if share := labels.metric(result, "collective_share"):
@@ -276,7 +276,7 @@ def _memory(result: Result) -> list[str]:
     if lines and (predicted := labels.metric(result, "predicted_peak_memory_bytes")):
         lines.append(f"predicted peak {text.size(predicted)}")
     if lines and (reference := labels.metric(result, "reference_peak_memory_bytes")):
-        lines.append(f"plain model: peak {text.size(reference)}")
+        lines.append(f"unsplit model: peak {text.size(reference)}")
     return lines
 
 

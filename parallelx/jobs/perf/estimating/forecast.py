@@ -193,10 +193,10 @@ class Forecast:
         for count, each in plausible[:_MOST_TRIES]:
             if best := next((found for found in self.candidates(count, each) if found.status == "fits"), None):
                 is_at_hand = each.count or (count == devices and not budget.count)
-                place = "" if is_at_hand else f" on {count} devices that each have that much to themselves"
+                place = "" if is_at_hand else f" on {count} devices with that much memory each"
                 return f"The layout {best.name} would fit{place}: {self._overrides_for(best)}."
         smaller = "adapter=lora" if self._job.trains and not self._job.frozen else "a 16-bit dtype"
-        return f"No layout was found that would. Try {smaller}, or a lower task.batch_size or task.seq_len."
+        return f"No layout was found that fits. Try {smaller}, or a lower task.batch_size or task.seq_len."
 
     def _overrides_for(self, candidate: Candidate) -> str:
         """What to add to the job's command for `candidate`. It also undoes the rest of the job's own layout."""
@@ -261,11 +261,11 @@ class Forecast:
         return candidate
 
 
-_SHARDED = ("nothing is", "the optimizer's state is", "weights, gradients and state are")
+_SHARDED = ("nothing is", "optimizer state is", "weights, gradients and optimizer state are")
 _SPLITS = {
-    "paired": "pairs of layers",
-    "experts": "stacks of experts",
-    "gathered": "single layers",
+    "paired": "column/row-parallel pairs",
+    "experts": "expert layers",
+    "gathered": "layers with a gathered output",
     "embedding": "embeddings",
 }
 
@@ -278,18 +278,20 @@ def outline(job: Job, meta_model: Any) -> list[str]:
     if layout.data > 1:
         lines.append(f"data {layout.data}: ZeRO {layout.zero}, {_SHARDED[min(layout.zero, 2)]} sharded")
     if plan.context:
-        lines.append(f"context {layout.context}: blocks wholly divided {divided_block_share(plan.context):.0%}")
+        lines.append(
+            f"context {layout.context}: blocks with a sharded sequence {divided_block_share(plan.context):.0%}"
+        )
         if layout.data == 1 and layout.zero:
             lines[-1] += f", ZeRO {layout.zero}"
     if plan.expert:
-        lines.append(f"expert {layout.expert}: stacks of experts {len(plan.expert.stacks)}")
+        lines.append(f"expert {layout.expert}: expert layers {len(plan.expert.stacks)}")
     if plan.tensor:
         counts = collections.Counter(split.kind for split in plan.tensor.splits for _ in split.scopes)
         kinds = ", ".join(f"{_SPLITS[kind]} {count}" for kind, count in counts.items())
         whole = sum(map(len, plan.tensor.replicated.values()))
-        lines.append(f"tensor {layout.tensor}: {kinds}, matrices left whole {whole}")
+        lines.append(f"tensor {layout.tensor}: {kinds}, replicated matrices {whole}")
         if layout.sequence:
-            lines[-1] += ", sequence divided"
+            lines[-1] += ", sequence parallel"
     if plan.pipeline:
         layers = ", ".join(str(stage.blocks) for stage in plan.pipeline.stages)
         lines.append(f"pipeline {layout.pipeline}: {layout.schedule}, layers in each stage {layers}")
@@ -311,7 +313,7 @@ def survey(config: Config, folder: Path, scratch: Path, on_cluster: bool) -> Sur
         if not (fewer := forecast.candidates(devices - 1, forecast.budget)):
             break
         devices, candidates = devices - 1, fewer + candidates
-        notes = [f"The model can take no layout of {config.parallel.devices} devices, so {devices} are used."]
+        notes = [f"The model has no valid layout of {config.parallel.devices} devices, so {devices} are used."]
     if candidates[0].status == "too large" and forecast.budget:
         shortage = f"No layout of {devices} devices fits in {forecast.budget}. {forecast.advice(devices)}"
     modules = [] if config.model.trust_remote_code else [job.model.model_class.__module__]

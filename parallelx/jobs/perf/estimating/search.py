@@ -33,7 +33,7 @@ def choose_layout(config: Config, surveyed: Surveyed, folder: Path, run: RunJob)
         return result
     shortlist = _shortlist(fitting, config.parallel.candidates)
     if len(fitting) > 1 and (obstacle := _time(config, shortlist, folder, run)):
-        notes.append(f"The layouts are in the cost model's order and not by measured speed, because {obstacle}.")
+        notes.append(f"The layouts are ranked by predicted speed and not by measured speed, because {obstacle}.")
     else:
         shortlist.sort(key=lambda candidate: candidate.measured_seconds or float("inf"))
 
@@ -49,7 +49,7 @@ def choose_layout(config: Config, surveyed: Surveyed, folder: Path, run: RunJob)
         result = next((each for each in reversed(results) if each.verdict == "fail"), result)
         notes.append("None of the layouts that were tried passed, so none is recommended.")
     notes += [
-        f"{candidate.name} was passed over, with the verdict {candidate.status}: {candidate.reason}"
+        f"{candidate.name} was rejected, with the verdict {candidate.status}: {candidate.reason}"
         for candidate, earlier in zip(shortlist, results, strict=False)
         if earlier is not result
     ]
